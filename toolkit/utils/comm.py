@@ -1,0 +1,172 @@
+"""Ranks, and communication between them. Everything here also works in a single process."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from . import signals
+from .errors import Preempted
+
+__all__ = [
+    "all_gather",
+    "all_reduce_sum",
+    "broadcast",
+    "get_local_rank",
+    "get_rank",
+    "get_world_size",
+    "interruptible",
+    "is_main_process",
+    "main_process_first",
+    "shard",
+    "synchronize",
+]
+
+T = TypeVar("T")
+
+_PATIENT_TIMEOUT = datetime.timedelta(days=7)
+
+# Both are gloo groups: objects and flags travel between hosts without waiting for a GPU.
+_groups: dict[str, Any] = {}
+
+
+def create_groups(timeout: datetime.timedelta) -> None:
+    """Create the groups that this module communicates over. Every rank must call it."""
+    _groups["host"] = dist.new_group(backend="gloo", timeout=timeout)
+    _groups["patient"] = dist.new_group(backend="gloo", timeout=_PATIENT_TIMEOUT)
+    _groups["world"] = dist.group.WORLD
+
+
+def _group(name: str = "host") -> Any:
+    if _groups.get("world") is not dist.group.WORLD:  # the script set up torch.distributed itself
+        create_groups(dist.default_pg_timeout)
+    return _groups[name]
+
+
+def set_timeout(seconds: float) -> None:
+    """Set how long a rank waits for the others before it gives up on the job."""
+    if get_world_size() > 1:
+        for group in (_group(), dist.group.WORLD):
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def get_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def get_local_rank() -> int:
+    """This process's rank among those on its machine."""
+    return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
+
+
+def get_local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if dist.is_initialized() else 1
+
+
+def is_main_process() -> bool:
+    return get_rank() == 0
+
+
+def synchronize() -> None:
+    """Wait until every rank is here."""
+    if get_world_size() > 1:
+        dist.barrier(group=_group())
+
+
+def all_gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order. Any picklable object works; keep tensors on the CPU."""
+    if get_world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * get_world_size()
+    dist.all_gather_object(values, value, group=_group())
+    return values
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's `value`, on every rank."""
+    if get_world_size() == 1:
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, src=0, group=_group())
+    return box[0]
+
+
+def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over ranks of tensors of one shape. The argument is left as it is."""
+    if get_world_size() == 1:
+        return tensor
+    total = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=_group() if total.device.type == "cpu" else None)
+    return total
+
+
+def any_rank(*flags: bool) -> list[bool]:
+    """For each flag, whether it is set on some rank."""
+    if get_world_size() == 1:
+        return list(flags)
+    votes = torch.tensor(flags, dtype=torch.int32)
+    dist.all_reduce(votes, group=_group())
+    return [count > 0 for count in votes.tolist()]
+
+
+def shard(total: int) -> range:
+    """This rank's part of `range(total)`: consecutive, never padded, possibly empty."""
+    return split_evenly(range(total), get_world_size())[get_rank()]
+
+
+def split_evenly(whole: range, parts: int) -> list[range]:
+    """Cut a range into consecutive parts whose lengths differ by one at most, longest first."""
+    size, extra = divmod(len(whole), parts)
+    starts = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [whole[starts[part] : starts[part + 1]] for part in range(parts)]
+
+
+@contextlib.contextmanager
+def main_process_first() -> Iterator[None]:
+    """Let rank 0 run the block before the others, as for a download or a cache.
+
+    The others wait outside the hang timeout. The block must not communicate, but it may nest.
+    """
+    if get_world_size() == 1 or _groups.get("inside_first"):
+        yield
+        return
+    group = _group("patient")
+    if not is_main_process():
+        dist.barrier(group=group)
+    _groups["inside_first"] = True
+    try:
+        yield
+    finally:
+        _groups["inside_first"] = False
+    if is_main_process():
+        dist.barrier(group=group)
+    dist.barrier(group=group)
+
+
+def interruptible(items: Iterable[T]) -> Iterator[T]:
+    """Iterate over `items`, but stop all ranks together when one of them gets a stop signal.
+
+    For long loops in an evaluation or in a hook's `after_step` or `after_epoch`. The trainer then
+    saves, and repeats that call on resume. Every rank must run the loop to its end; their numbers
+    of items may differ.
+    """
+    iterator = iter(items)
+    done: Any = object()
+    while True:
+        item = next(iterator, done)
+        wanted = signals.stop_requested() and signals.may_interrupt()
+        stop, unfinished = any_rank(wanted, item is not done)
+        if not unfinished:
+            return
+        if stop:
+            raise Preempted("Stopped by a signal.")
+        if item is not done:
+            yield item

@@ -1,0 +1,105 @@
+"""How any component reports a number, a picture or a histogram to every writer."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+
+from . import comm
+
+__all__ = ["log"]
+
+Kind = Literal["scalar", "latest", "image", "histogram"]
+
+_active: list["EventStorage"] = []
+
+
+def log(name: str, value: Any, kind: Kind = "scalar") -> None:
+    """Report `value` to the run's writers. Outside a run, it does nothing.
+
+    Args:
+        name: the key in `metrics.json` and the tag in TensorBoard.
+        value: a number or tensor. A tensor is not read, so no device is waited for.
+        kind: `scalar` is averaged over ranks and over the steps since the last row; `latest` keeps
+            only its newest value; `image` is C×H×W or a batch N×C×H×W, uint8 or floats in [0, 1];
+            `histogram` is any tensor. Images and histograms are taken from rank 0.
+    """
+    if _active:
+        _active[-1].put(name, value, kind)
+
+
+class Means:
+    """Running means by name."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, tuple[float, int]] = {}
+
+    def add(self, name: str, value: float, keep_earlier: bool) -> None:
+        total, count = self.totals.get(name, (0.0, 0)) if keep_earlier else (0.0, 0)
+        self.totals[name] = (total + value, count + 1)
+
+    def pop(self) -> dict[str, float]:
+        means = {name: total / count for name, (total, count) in self.totals.items()}
+        self.totals = {}
+        return means
+
+
+class EventStorage:
+    """Holds what was logged until the writers take it.
+
+    Values wait, unread, until `reduce` averages each step's over the ranks. That happens step by
+    step and in rank order, so the means do not depend on when a run was stopped and resumed.
+    """
+
+    def __init__(self) -> None:
+        self.iter = 0
+        self.since_row = Means()
+        self.since_epoch = Means()
+        self.media: list[tuple[Kind, str, torch.Tensor, int]] = []
+        self._pending: list[tuple[int, str, bool, Any, Any]] = []
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        _active.append(self)
+        try:
+            yield
+        finally:
+            _active.pop()
+
+    def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = 1.0) -> None:
+        """Add a value. Those of one step and name are averaged with their `weight`."""
+        if kind in ("image", "histogram"):
+            if comm.is_main_process():
+                copy = torch.as_tensor(value).detach().to("cpu", copy=True)
+                self.media.append((kind, name, copy, self.iter))
+            return
+        if kind not in ("scalar", "latest"):
+            raise ValueError(f"kind must be scalar, latest, image or histogram, not {kind!r}")
+        if isinstance(value, torch.Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
+            value = value.item() if value.is_cpu else value.detach().clone()
+        self._pending.append((self.iter, name, kind == "scalar", value, weight))
+
+    def reduce(self) -> None:
+        """Fold the waiting values of all ranks into the means. Every rank must call it."""
+        local = [(*key, float(value), float(weight)) for *key, value, weight in self._pending]
+        self._pending = []
+        sums: dict[tuple[Any, ...], tuple[float, float]] = {}
+        for entries in comm.all_gather(local):
+            for step, name, averaged, value, weight in entries:
+                total, count = sums.get((step, name, averaged), (0.0, 0.0))
+                if weight:
+                    sums[step, name, averaged] = (total + value * weight, count + weight)
+        for (_, name, averaged), (total, count) in sorted(sums.items()):
+            self.since_row.add(name, total / count, averaged)
+            self.since_epoch.add(name, total / count, averaged)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.reduce()
+        return {"row": dict(self.since_row.totals), "epoch": dict(self.since_epoch.totals)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.since_row.totals = dict(state["row"])
+        self.since_epoch.totals = dict(state["epoch"])

@@ -1,0 +1,72 @@
+"""Seeds for, and the state of, the global generators of Python, NumPy and torch."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+__all__ = ["derive_seed", "generator", "isolated_rng", "seed_host"]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 32-bit seed (all that CPU generators keep) that depends on every part and on their order."""
+    text = "/".join(str(part) for part in parts)
+    return int.from_bytes(hashlib.blake2s(text.encode(), digest_size=4).digest())
+
+
+def generator(*parts: int | str) -> torch.Generator:
+    """A new CPU generator seeded with `derive_seed(*parts)`."""
+    return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def seed_host(seed: int) -> None:
+    """Seed Python, NumPy and torch's CPU generator. It is cheap enough to call per sample."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    """Seed the host's generators and the current GPU's."""
+    seed_host(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def get_rng_state() -> dict[str, Any]:
+    """The state of all global generators, in types that a checkpoint can hold."""
+    numpy_state: Any = np.random.get_state()
+    name, keys, *rest = numpy_state
+    state = {
+        "python": random.getstate(),
+        "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    return state
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    name, keys, *rest = state["numpy"]
+    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextlib.contextmanager
+def isolated_rng(seed: int | None = None) -> Iterator[None]:
+    """Run a block, seeded if `seed` is given, and put all global generators back afterwards."""
+    state = get_rng_state()
+    try:
+        if seed is not None:
+            seed_all(seed)
+        yield
+    finally:
+        set_rng_state(state)

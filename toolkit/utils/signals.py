@@ -1,0 +1,61 @@
+"""Turns SIGTERM, SIGUSR1 and Ctrl-C into a request that the run honours at a safe point."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+_received: list[int] = []
+_depth = 0
+_may_interrupt = True
+
+
+def stop_requested() -> bool:
+    """Whether this process has been asked to stop. Other ranks may not know yet."""
+    return bool(_received)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT:
+        if signal.SIGINT in _received:
+            os._exit(128 + signal.SIGINT)
+        os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
+    _received.append(number)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Record stop signals instead of dying of them. Nests; does nothing off the main thread."""
+    global _depth
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if _depth == 0:
+            _received.clear()
+
+
+def may_interrupt() -> bool:
+    return _may_interrupt
+
+
+@contextlib.contextmanager
+def interruptions(allowed: bool) -> Iterator[None]:
+    """Say whether `comm.interruptible` may abandon its loop: only where the work can be redone."""
+    global _may_interrupt
+    previous, _may_interrupt = _may_interrupt, allowed
+    try:
+        yield
+    finally:
+        _may_interrupt = previous
