@@ -51,7 +51,7 @@ def set_timeout(seconds: float) -> None:
     """Set how long a rank waits for the others before it gives up on the job."""
     if get_world_size() > 1:
         for group in (_group(), dist.group.WORLD):
-            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
+            dist.set_timeout(datetime.timedelta(seconds=seconds), group)
 
 
 def get_world_size() -> int:

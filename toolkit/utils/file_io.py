@@ -92,7 +92,9 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
     try:
         return data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        raise UserError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -1,0 +1,228 @@
+"""Building a component from `{NAME, ARGS}`, with its signature as the schema."""
+
+import collections.abc
+import dataclasses
+import enum
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from toolkit.utils import Registry, UserError, did_you_mean
+from toolkit.utils.registry import UnknownNameError
+
+from . import keys
+from .node import CfgNode, component, find_key, is_component, to_plain
+from .plugins import plugin_that_offers
+
+_SCALARS: dict[Any, Callable[[Any], Any]] = {
+    bool: keys.to_bool,
+    int: keys.to_int,
+    float: keys.to_float,
+    str: keys.to_text,
+    Path: lambda value: Path(keys.to_path(value)),
+}
+_SEQUENCES = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
+_MAPPINGS = (dict, collections.abc.Mapping)
+
+
+@dataclasses.dataclass
+class Bound:
+    """A component whose arguments passed the checks, ready to be built."""
+
+    name: str
+    factory: Callable[..., Any]
+    arguments: dict[str, Any]
+    key: str
+
+    def build(self, offered: Mapping[str, Any]) -> Any:
+        arguments = _build_nested(self.arguments, offered)
+        for name, parameter in parameters(self.factory).items():
+            if name in offered:
+                arguments.setdefault(name, offered[name])
+            elif name not in arguments and parameter.default is parameter.empty:
+                raise UserError(
+                    f"{self.name} needs the argument {name}. Set {self.key}.ARGS.{name}."
+                )
+        try:
+            return self.factory(**arguments)
+        except ValueError as error:  # how a plain class refuses an argument
+            raise UserError(f"{self.key} ({self.name}): {error}") from error
+
+
+def build_component(registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+    """Build the entry of `registry` that `spec` names.
+
+    Args:
+        spec: a name, or a mapping with `NAME` and optionally `ARGS`.
+        key: where `spec` is in the config, for errors.
+        offered: values for the parameters that the signature names and `ARGS` does not.
+
+    An argument that is itself `{NAME, ARGS}` is built first, with the same offers. Its name is
+    looked up in the registry that the parameter is `Annotated` with, else in `registry`, else in
+    all. A parameter annotated `Path` is made absolute; one annotated `CfgNode` is left unbuilt.
+    """
+    return bind(registry, spec, key or registry.kind).build(offered)
+
+
+def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of `factory` that can be passed by name."""
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    found = inspect.signature(factory).parameters
+    return {name: parameter for name, parameter in found.items() if parameter.kind in by_name}
+
+
+def bind(registry: Registry, spec: Any, key: str) -> Bound:
+    """Look up `spec` and check its arguments, without building anything."""
+    spec = spec if is_component(spec) else component(spec, key)
+    factory = look_up(registry, spec.NAME, key)
+    known = parameters(factory)
+    arguments = {}
+    for written, value in spec.ARGS.items():
+        name = find_key(known, written)
+        if name is None and not _takes_any_argument(factory):
+            hint = did_you_mean(written, known, 30) or "It takes none."
+            raise UserError(f"{key}.ARGS: {spec.NAME} has no argument {written!r}. {hint}")
+        annotation = Any if name is None else _resolve(known[name].annotation, factory)
+        path = f"{key}.ARGS.{written}"
+        try:
+            arguments[name or written] = _convert(value, annotation, registry, path)
+        except ValueError as error:
+            shown = keys.shorten(to_plain(value))
+            raise UserError(f"{path} is {shown}; {spec.NAME} expects {error}.") from None
+    return Bound(spec.NAME, factory, arguments, key)
+
+
+def look_up(registry: Registry, name: str, key: str) -> Any:
+    try:
+        return registry.get(name)
+    except UnknownNameError as error:
+        if plugin := plugin_that_offers(registry, name):
+            raise UserError(
+                f"{key}: the {registry.kind} {name!r} is in the plugin {plugin}. "
+                f"Add {plugin} to PLUGINS."
+            ) from None
+        raise UserError(f"{key}: {error} If it is yours, name its file in PLUGINS.") from error
+
+
+def _takes_any_argument(factory: Callable[..., Any]) -> bool:
+    if inspect.isclass(factory) and factory.__init__.__module__ == "torch.nn.modules.module":
+        return False  # nn.Module's own __init__ has **kwargs, and refuses them all
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
+
+
+def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
+    """An annotation as an object, if it was postponed as text; Any if that is impossible."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    function = factory.__init__ if inspect.isclass(factory) else getattr(factory, "func", factory)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    try:
+        return typing.get_type_hints(holder, vars(module) if module else {}, include_extras=True)[
+            "it"
+        ]
+    except (NameError, TypeError, AttributeError):
+        return Any
+
+
+def _convert(value: Any, annotation: Any, registry: Registry, path: str) -> Any:
+    """`value` as `annotation` wants it. Raises ValueError with what was expected."""
+    origin, options = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is typing.Annotated:
+        registry = next((extra for extra in options if isinstance(extra, Registry)), registry)
+        return _convert(value, options[0], registry, path)
+    if origin in (typing.Union, types.UnionType):
+        return _convert_union(value, options, registry, path)
+    if origin is typing.Literal:
+        return _choose(value, {str(option): option for option in options})
+    if origin is type(None):
+        return _choose(value, {"None": None})
+    if origin in _SCALARS:
+        return _SCALARS[origin](value)
+    if origin is CfgNode:
+        return value if isinstance(value, CfgNode) else component(value, path)
+    if inspect.isclass(origin) and issubclass(origin, enum.Enum):
+        return _choose(value, dict(origin.__members__))
+    if origin in _SEQUENCES:
+        return _convert_sequence(value, origin, options, registry, path)
+    if origin in _MAPPINGS or (isinstance(value, Mapping) and not is_component(value)):
+        if not isinstance(value, Mapping):
+            raise ValueError("a mapping")
+        key_type, item_type = options if origin in _MAPPINGS and options else (Any, Any)
+        return {
+            _convert(name, key_type, registry, path): _convert(item, item_type, registry, path)
+            for name, item in value.items()
+        }
+    if is_component(value) or (isinstance(value, str) and origin not in (Any, object)):
+        return _bind_nested(value, registry, path)
+    if isinstance(value, tuple):
+        return _convert_sequence(value, list, (), registry, path)
+    return value
+
+
+def _choose(value: Any, options: dict[str, Any]) -> Any:
+    if (name := find_key(options, str(value))) is None:
+        raise ValueError("null" if options == {"None": None} else f"one of {', '.join(options)}")
+    return options[name]
+
+
+def _convert_union(value: Any, options: tuple[Any, ...], registry: Registry, path: str) -> Any:
+    def misfit(option: Any) -> int:
+        """Try the value's own type first, and a class that only a component can be last."""
+        origin = typing.get_origin(option) or option
+        if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
+            return 0
+        if origin in (type(None), typing.Literal) or (origin is float and type(value) is int):
+            return 1
+        return 2 if origin in _SCALARS else 3
+
+    expected = []
+    for option in sorted(options, key=misfit):
+        try:
+            return _convert(value, option, registry, path)
+        except ValueError as error:
+            expected.append(str(error))
+    raise ValueError(" or ".join(dict.fromkeys(expected)))
+
+
+def _convert_sequence(
+    value: Any, origin: Any, options: tuple[Any, ...], registry: Registry, path: str
+) -> Any:
+    items = value if isinstance(value, tuple) else (value,)
+    if origin is not tuple or not options or options[-1] is Ellipsis:
+        options = (options[0] if options else Any,) * len(items)
+    if len(items) != len(options):
+        raise ValueError(f"a list of {len(options)} values")
+    converted = [
+        _convert(item, option, registry, f"{path}.{index}")
+        for index, (item, option) in enumerate(zip(items, options, strict=True))
+    ]
+    return tuple(converted) if origin is tuple else converted
+
+
+def _bind_nested(value: Any, preferred: Registry, path: str) -> Bound:
+    name = value if isinstance(value, str) else value.NAME
+    if name in preferred:
+        return bind(preferred, value, path)
+    holders = [registry for registry in Registry.instances if name in registry]
+    if len(holders) > 1:
+        kinds = " and a ".join(registry.kind for registry in holders)
+        raise UserError(
+            f"{path}: {name!r} is both a {kinds}. Give the parameter the type "
+            "Annotated[..., REGISTRY] to say which is meant."
+        )
+    return bind(holders[0] if holders else preferred, value, path)
+
+
+def _build_nested(value: Any, offered: Mapping[str, Any]) -> Any:
+    if isinstance(value, Bound):
+        return value.build(offered)
+    if type(value) is dict:
+        return {name: _build_nested(item, offered) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_build_nested(item, offered) for item in value)
+    return value

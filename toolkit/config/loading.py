@@ -1,0 +1,125 @@
+"""Assembling a config: defaults, plugins' keys, `_BASE_` files, the file, then overrides."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit.utils import UserError
+from toolkit.utils.file_io import read_text
+
+from . import plugins, yaml_text
+from .defaults import get_cfg
+from .keys import Key
+from .node import CfgNode, find_key, merge
+from .overrides import apply_overrides, pair_up, parse_value
+from .recipes import find_config, recipe_name
+
+MAX_FILES = 64  # in one config's tree of _BASE_ files
+
+_NAMES = Key(str, many=True)
+
+
+@dataclasses.dataclass
+class _Layer:
+    path: Path
+    plugins: list[str]
+    tree: dict[str, Any]
+
+
+def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> CfgNode:
+    """The frozen config of a YAML file or a recipe's name, with `KEY VALUE` overrides."""
+    cfg = get_cfg()
+    # Plugins that the overrides name come before the file, which may use their keys.
+    merge_file(cfg, os.fspath(config_file), _plugins_in(pair_up(overrides)))
+    merge_overrides(cfg, overrides)
+    cfg.freeze()
+    return cfg
+
+
+def merge_file(cfg: CfgNode, name: str, more_plugins: Sequence[str] = ()) -> None:
+    layers: list[_Layer] = []
+    _read_layers(find_config(name, Path.cwd()), (), layers)
+    add_plugins(cfg, [plugin for layer in layers for plugin in layer.plugins] + list(more_plugins))
+    for layer in layers:
+        try:
+            merge(cfg, layer.tree)
+        except UserError as error:
+            raise UserError(f"{layer.path}: {error}") from None
+    if not cfg.OUTPUT_DIR:
+        cfg.OUTPUT_DIR = Path("output", recipe_name(layers[-1].path))
+
+
+def merge_overrides(cfg: CfgNode, words: Sequence[Any]) -> None:
+    pairs = pair_up(words)
+    add_plugins(cfg, _plugins_in(pairs))
+    apply_overrides(cfg, [pair for pair in pairs if pair[0].upper() != "PLUGINS"])
+
+
+def _plugins_in(pairs: Sequence[tuple[str, Any]]) -> list[str]:
+    values = [parse_value(value, key) for key, value in pairs if key.upper() == "PLUGINS"]
+    names = [name for value in values for name in _NAMES.convert(value, "PLUGINS")]
+    return [plugins.canonical(name, Path.cwd()) for name in names]
+
+
+def add_plugins(cfg: CfgNode, names: Sequence[str]) -> None:
+    """Import each plugin, let it add its keys to `cfg`, and record it in `cfg.PLUGINS`."""
+    applied: set[Any] = cfg.__dict__.setdefault("__applied__", set())
+    for name in names:
+        module = plugins.load_plugin(name)
+        if name not in cfg.PLUGINS:
+            cfg.PLUGINS = (*cfg.PLUGINS, name)
+        if hasattr(module, "add_config") and module.__name__ not in applied:
+            applied.add(module.__name__)
+            module.add_config(cfg)
+
+
+def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[_Layer]) -> None:
+    """Append the layers of `path` to `layers`, bases first. `chain` is the files that led here."""
+    if path in chain:
+        raise UserError(f"_BASE_ forms a cycle: {' -> '.join(map(str, (*chain, path)))}.")
+    if any(layer.path == path for layer in layers):
+        return  # shared by two bases: a second merge would undo the first one's changes
+    if len(layers) + len(chain) >= MAX_FILES:
+        raise UserError(f"{chain[0]} inherits from more than the limit of {MAX_FILES} files.")
+    tree = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} is not a config: it should hold `KEY: value` lines.")
+    try:
+        bases = [find_config(base, path.parent) for base in _pop_names(tree, "_BASE_")]
+        names = [plugins.canonical(name, path.parent) for name in _pop_names(tree, "PLUGINS")]
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    for base in bases:
+        _read_layers(base, (*chain, path), layers)
+    layers.append(_Layer(path, names, tree))
+
+
+def _pop_names(tree: dict[str, Any], key: str) -> tuple[str, ...]:
+    written = find_key(tree, key)
+    names: tuple[str, ...] = _NAMES.convert(tree.pop(written), key) if written else ()
+    return names
+
+
+def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> CfgNode:
+    """A config from one stored in a checkpoint, which may come from anyone.
+
+    Of the plugins that it names, only installed entry points are imported, besides `trusted`. The
+    keys of the others are left out.
+    """
+    cfg = get_cfg()
+    installed = plugins.installed_plugins()
+    add_plugins(cfg, [name for name in saved["PLUGINS"] if name in installed])
+    add_plugins(cfg, [plugins.canonical(name, Path.cwd()) for name in trusted])
+    merge(cfg, _known_part({**saved, "PLUGINS": cfg.PLUGINS}, cfg))
+    return cfg
+
+
+def _known_part(tree: Mapping[str, Any], node: CfgNode) -> dict[str, Any]:
+    known = {}
+    for name, value in tree.items():
+        if name in node:
+            closed = isinstance(node[name], CfgNode) and not node[name].is_new_allowed()
+            known[name] = _known_part(value, node[name]) if closed else value
+    return known

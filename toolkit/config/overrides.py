@@ -1,0 +1,86 @@
+"""`KEY VALUE` overrides from the command line."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from toolkit.utils import UserError, did_you_mean
+
+from . import yaml_text
+from .node import CfgNode, component, declaration, find_key, is_component, merge
+
+_KEY_PATH = re.compile(r"[A-Za-z_][^\s=]*")
+_STRUCTURED = ("component", "factors", "any")
+
+
+def pair_up(words: Sequence[Any]) -> list[tuple[str, Any]]:
+    """`(key, value)` pairs from words that are `KEY VALUE` or `KEY=VALUE`."""
+    pairs = []
+    remaining = list(words)
+    while remaining:
+        key, equals, value = str(remaining.pop(0)).partition("=")
+        if not _KEY_PATH.fullmatch(key):
+            raise UserError(
+                f"{key!r} stands where a config key should. Overrides are KEY VALUE pairs; "
+                "put a value that has spaces in quotes."
+            )
+        if not equals and not remaining:
+            raise UserError(f"The override {key} has no value. Write {key} VALUE.")
+        pairs.append((key, value if equals else remaining.pop(0)))
+    return pairs
+
+
+def parse_value(value: Any, path: str) -> Any:
+    """Command-line text as a list, a mapping, a quoted string or an unquoted scalar."""
+    if not isinstance(value, str) or not value:
+        return value
+    if value.startswith("(") and value.endswith(")"):  # a tuple, as Detectron2 spells lists
+        value = f"[{value[1:-1]}]"
+    if value[0] in "[{\"'":
+        return yaml_text.parse(value, f"The value of {path}")
+    return yaml_text.Plain(value)
+
+
+def apply_overrides(cfg: CfgNode, pairs: Sequence[tuple[str, Any]]) -> None:
+    # Names first: choosing a component drops inherited arguments, not those given beside it.
+    for path, value in sorted(pairs, key=lambda pair: pair[0].upper().split(".").count("ARGS")):
+        _apply(cfg, path.split("."), value, "")
+
+
+def _apply(node: CfgNode, parts: list[str], value: Any, prefix: str) -> None:
+    name = find_key(node, parts[0]) or parts[0]
+    current, rest = node.get(name), parts[1:]
+    if rest and node.is_new_allowed() and isinstance(current, str):
+        current = component(current, prefix + name)  # a nested one, written as just its name
+        merge(node, {name: current}, prefix)
+        current = node[name]
+    if rest and isinstance(current, CfgNode):
+        _apply(current, rest, value, f"{prefix}{name}.")
+    elif rest and isinstance(current, tuple) and all(map(is_component, current)):
+        entry = _list_entry(current, rest[0], prefix + name)
+        inner = rest[1:] or ["NAME"]
+        inner = inner if find_key(entry, inner[0]) else ["ARGS", *inner]
+        _apply(entry, inner, value, f"{prefix}{name}.{rest[0]}.")
+    elif rest and name in node:
+        raise UserError(f"{prefix}{name} is a value, with no key {'.'.join(rest)} under it.")
+    else:
+        key = declaration(node, name)
+        is_scalar = key is not None and not key.many and key.kind not in _STRUCTURED
+        is_name = is_component(node) and name == "NAME"
+        tree = value if is_scalar or is_name else parse_value(value, prefix + ".".join(parts))
+        for part in reversed(rest):
+            tree = {part: tree}
+        merge(node, {name: tree}, prefix)
+
+
+def _list_entry(entries: tuple[CfgNode, ...], selector: str, path: str) -> CfgNode:
+    """The entry of a component list at an index, or with a name."""
+    if selector.isdecimal() and int(selector) < len(entries):
+        return entries[int(selector)]
+    named = [entry for entry in entries if entry.NAME.lower() == selector.lower()]
+    if len(named) > 1:
+        raise UserError(f"{path} has {selector} more than once. Choose by position, as {path}.0")
+    if not named:
+        hint = did_you_mean(selector, [entry.NAME for entry in entries]) or "The list is empty."
+        raise UserError(f"{path} has no entry {selector}. {hint}")
+    return named[0]

@@ -1,0 +1,113 @@
+"""Finding and importing plugins: `.py` files, modules and installed entry points."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from toolkit.utils import Registry, UserError, did_you_mean
+
+ENTRY_POINT_GROUP = "toolkit.plugins"
+
+_loaded: dict[str, ModuleType] = {}
+
+
+def installed_plugins() -> dict[str, str]:
+    """The module of each installed plugin, by its name. Nothing is imported."""
+    points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return {point.name: point.module for point in points}
+
+
+def loaded_plugins() -> list[str]:
+    return list(_loaded)
+
+
+def is_file_plugin(plugin: str) -> bool:
+    return plugin.lower().endswith(".py")
+
+
+def canonical(plugin: str, folder: Path) -> str:
+    """`plugin` as a config stores it: a file by its absolute path, taken from `folder`."""
+    return str((folder / Path(plugin).expanduser()).resolve()) if is_file_plugin(plugin) else plugin
+
+
+def load_plugin(plugin: str) -> ModuleType:
+    """Import a plugin, once. An error inside it keeps its own traceback."""
+    plugin = canonical(plugin, Path.cwd())
+    if plugin not in _loaded:
+        load = _load_file if is_file_plugin(plugin) else _load_module
+        _loaded[plugin] = load(plugin)
+    return _loaded[plugin]
+
+
+def _load_module(plugin: str) -> ModuleType:
+    installed = installed_plugins()
+    name = installed.get(plugin, plugin)
+    if all(part.isidentifier() for part in name.split(".")):
+        if importlib.util.find_spec(name.partition(".")[0]) is None:
+            _extend_path(os.getcwd())  # as `python -m toolkit` has it, and the script does not
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    raise UserError(
+        f"PLUGINS names {plugin!r}, which is not an installed plugin, an importable module or a "
+        f".py file. Install it, or correct the name. {did_you_mean(plugin, installed, 0)}".rstrip()
+    )
+
+
+def _load_file(plugin: str) -> ModuleType:
+    path = Path(plugin)
+    if not path.is_file():
+        raise UserError(
+            f"PLUGINS names the file {path}, which does not exist. A relative path starts at "
+            "the YAML file that names it."
+        )
+    for name in (path.stem, "__main__"):  # the user's script may have imported it, or be it
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and Path(file).resolve() == path:
+            return sys.modules[name]
+    _extend_path(str(path.parent))  # so that it can import the files beside it
+    if path.stem.isidentifier() and path.stem not in sys.modules:
+        found = importlib.util.find_spec(path.stem)
+        if found and found.origin and Path(found.origin).resolve() == path:
+            return importlib.import_module(path.stem)
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UserError(f"PLUGINS names {path}, which Python cannot import. Name it *.py.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _extend_path(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+
+
+def plugin_that_offers(registry: Registry, name: str) -> str | None:
+    """The installed plugin that registers `name`, found by importing the ones not yet loaded."""
+    for plugin in installed_plugins():
+        try:
+            package = load_plugin(plugin).__name__
+        except Exception:  # a broken plugin must not hide the error that led here
+            continue
+        if name in registry and registry.get(name).__module__.startswith(package):
+            return plugin
+    return None
+
+
+def source_digest(plugin: str) -> str:
+    """A digest of a plugin's Python source, to notice that it changed."""
+    module = load_plugin(plugin)
+    files = [file for root in getattr(module, "__path__", []) for file in Path(root).rglob("*.py")]
+    if not files and module.__file__:
+        files = [Path(module.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
