@@ -4,8 +4,85 @@ from .node import CfgNode
 
 
 def add_image_config(cfg: CfgNode) -> None:
+    _input(cfg)
+    _datasets(cfg)
+    cfg.TEST.define("FLIP", False, "Average the predictions for each image and its mirror image.")
+    cfg.MODEL.define(
+        "CHANNELS_LAST",
+        "auto",
+        "Keep images and convolution weights channels-last in memory, which is faster. `auto`: "
+        "unless a trial forward pass shows that the model cannot take it.",
+        bool,
+        auto=True,
+    )
+
+
+def _input(cfg: CfgNode) -> None:
     cfg.INPUT = CfgNode()
     cfg.INPUT.define_component("AUGMENTATIONS", (), "Training transforms, in order.", "transform")
-    cfg.INPUT.define("SIZE", (), "Height and width. Empty: follow the dataset.", int, minimum=1)
-    cfg.INPUT.define("MEAN", (), "Per channel, on the 0-1 scale. Empty: follow the dataset.", float)
-    cfg.INPUT.define("STD", (), "Per channel, on the 0-1 scale. Empty: follow the dataset.", float)
+    define, follow = cfg.INPUT.define, "follow the pretrained model, else the dataset."
+    define("SIZE", (), f"One side, or height and width. Empty: {follow}", int, minimum=1)
+    define(
+        "MAX_AUTO_SIZE",
+        224,
+        "The longest side to choose for image files when nothing else sets `SIZE`.",
+        minimum=1,
+    )
+    define(
+        "CHANNELS", "auto", f"1 is grey and 3 is RGB. `auto`: {follow}", int, auto=True, minimum=1
+    )
+    define("MEAN", (), f"Per channel, on the 0-1 scale. Empty: {follow}", float)
+    define("STD", (), f"Per channel, on the 0-1 scale. Empty: {follow}", float)
+    define(
+        "CROP_FRACTION",
+        "auto",
+        "The share of the resized image that the centre crop keeps. `auto`: the pretrained "
+        "model's, 0.875 for ImageNet, else 1.",
+        float,
+        auto=True,
+        minimum=0.1,
+        maximum=1,
+    )
+    define(
+        "INTERPOLATION",
+        "auto",
+        "How images are resized. `auto`: as for the pretrained model, else bilinear.",
+        choices=("auto", "bilinear", "bicubic", "nearest"),
+    )
+
+
+def _datasets(cfg: CfgNode) -> None:
+    define = cfg.DATASETS.define
+    define(
+        "ROOT",
+        "",
+        "The folder of the standard datasets. Empty: `$TOOLKIT_DATASETS`, else `datasets` in the "
+        "toolkit's cache folder.",
+        "path",
+        may_change=True,
+    )
+    define("DOWNLOAD", True, "Download a standard dataset that is missing.", may_change=True)
+    define(
+        "MIRROR",
+        "",
+        "The URL of a folder to download from, in place of the publisher's.",
+        may_change=True,
+    )
+    define(
+        "VAL_FRACTION",
+        0.0,
+        "Hold out this share of each class of `TRAIN`, and use it as `VAL`.",
+        minimum=0,
+        maximum=0.9,
+    )
+    define("SPLIT_SEED", 0, "Picks the images of `VAL_FRACTION`, whatever `SEED` is.", minimum=0)
+    define(
+        "SKIP_UNREADABLE",
+        False,
+        "Read every image file at the start, and count and leave out those that fail.",
+    )
+    define(
+        "CACHE",
+        False,
+        "Decode the training files once, at the input size, and keep them on the device.",
+    )
