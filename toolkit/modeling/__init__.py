@@ -1,0 +1,20 @@
+"""Models and losses."""
+
+from toolkit.modeling import zoo  # noqa: F401  (registers the models)
+from toolkit.modeling.features import Features, forward_features, get_head
+from toolkit.modeling.losses import dual_cutout_loss
+from toolkit.modeling.macs import count_macs
+from toolkit.modeling.pretrained import model_preprocessing, skip_pretrained_weights
+from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
+
+__all__ = [
+    "LOSS_REGISTRY",
+    "MODEL_REGISTRY",
+    "Features",
+    "count_macs",
+    "dual_cutout_loss",
+    "forward_features",
+    "get_head",
+    "model_preprocessing",
+    "skip_pretrained_weights",
+]
