@@ -1,0 +1,69 @@
+"""LARS: layer-wise adaptive rate scaling (You et al., 2017)."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class Lars(Optimizer):
+    """Momentum SGD that scales each tensor's step by ‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps).
+
+    The rate is applied before the momentum, and every tensor is adapted, norms and biases too.
+
+    Args:
+        trust: multiplies that ratio. The paper has 0.001; at 1, good rates are near 0.01.
+        threshold: a tensor with a smaller norm takes a plain SGD step, so that it can leave zero.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        trust: float = 1.0,
+        threshold: float = 0.01,
+        eps: float = 1e-9,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "trust": trust,
+            "threshold": threshold,
+            "eps": eps,
+        }
+        for name, value in defaults.items():
+            if not value >= 0:
+                raise ValueError(f"{name} must not be negative, not {value}")
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                self._update(weights, group)
+        return loss
+
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        grads, decay = [weight.grad for weight in weights], group["weight_decay"]
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        velocities = [self.state[weight]["momentum_buffer"] for weight in weights]
+
+        weight_norms = torch.stack(torch._foreach_norm(weights))
+        grad_norms = torch.stack(torch._foreach_norm(grads))
+        ratios = group["trust"] * weight_norms / (grad_norms + decay * weight_norms + group["eps"])
+        rates = group["lr"] * torch.where(weight_norms < group["threshold"], 1.0, ratios)
+
+        steps = torch._foreach_add(grads, weights, alpha=decay)
+        torch._foreach_mul_(steps, rates.unbind())
+        torch._foreach_mul_(velocities, group["momentum"])
+        torch._foreach_add_(velocities, steps)
+        torch._foreach_sub_(weights, velocities)

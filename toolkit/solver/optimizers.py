@@ -1,0 +1,142 @@
+"""The optimizers that a config can name."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from toolkit.solver.adabound import AdaBound, AdaBoundW
+from toolkit.solver.lars import Lars
+from toolkit.utils import Registry
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+#: Which of torch's kernels takes the step. They agree up to rounding, not bit for bit.
+Implementation = Literal["auto", "fused", "foreach", "loop"]
+
+
+def _from_torch(name: str) -> type[Optimizer] | None:
+    for spelling, found in vars(torch.optim).items():
+        is_optimizer = isinstance(found, type) and Optimizer in found.__mro__[1:]
+        if is_optimizer and spelling.lower() == name.lower():
+            return found
+    return None
+
+
+#: Entries return a `torch.optim.Optimizer`. They are given `params`, `lr` and `weight_decay` if
+#: their signature names them. Every class of `torch.optim` is found by its name too.
+OPTIMIZER_REGISTRY = Registry("optimizer", fallback=_from_torch)
+OPTIMIZER_REGISTRY.register(Lars, name="lars")
+OPTIMIZER_REGISTRY.register(AdaBound, name="adabound")
+OPTIMIZER_REGISTRY.register(AdaBoundW, name="adaboundw")
+
+
+@OPTIMIZER_REGISTRY.register()
+def sgd(
+    params: Params,
+    lr: float,
+    weight_decay: float = 0.0,
+    momentum: float = 0.9,
+    nesterov: bool = True,
+    dampening: float = 0.0,
+    implementation: Implementation = "auto",
+) -> Optimizer:
+    """SGD, with Nesterov momentum by default."""
+    # The fused kernel needs every parameter to get a gradient in the first step.
+    kernel = "foreach" if implementation == "auto" else implementation
+    return _build(
+        torch.optim.SGD,
+        params,
+        kernel,
+        lr=lr,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        dampening=dampening,
+        nesterov=nesterov and momentum > 0,
+    )
+
+
+@OPTIMIZER_REGISTRY.register()
+def adam(
+    params: Params,
+    lr: float,
+    weight_decay: float = 0.0,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    amsgrad: bool = False,
+    implementation: Implementation = "auto",
+) -> Optimizer:
+    """Adam. Its weight decay is added to the gradient."""
+    settings = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "weight_decay": weight_decay}
+    return _build(torch.optim.Adam, params, implementation, lr=lr, **settings)
+
+
+@OPTIMIZER_REGISTRY.register()
+def amsgrad(
+    params: Params,
+    lr: float,
+    weight_decay: float = 0.0,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    implementation: Implementation = "auto",
+) -> Optimizer:
+    """Adam, scaled by the largest second moment so far."""
+    return adam(params, lr, weight_decay, betas, eps, True, implementation)
+
+
+@OPTIMIZER_REGISTRY.register()
+def adamw(
+    params: Params,
+    lr: float,
+    weight_decay: float = 0.0,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    amsgrad: bool = False,
+    implementation: Implementation = "auto",
+) -> Optimizer:
+    """Adam with decoupled weight decay: each step shrinks the weights by `lr * weight_decay`."""
+    settings = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "weight_decay": weight_decay}
+    return _build(torch.optim.AdamW, params, implementation, lr=lr, **settings)
+
+
+def _build(kind: Any, params: Params, implementation: Implementation, **settings: Any) -> Optimizer:
+    groups = _as_groups(params)
+    if implementation == "auto":
+        fusable = all(_can_fuse(weight) for group in groups for weight in group["params"])
+        implementation = "fused" if fusable else "foreach"
+    kernel = {"fused": True} if implementation == "fused" else {"foreach": implementation != "loop"}
+    optimizer = kind(groups, **settings, **kernel)
+    optimizer.register_load_state_dict_post_hook(_match_memory_layout)
+    return optimizer
+
+
+def _as_groups(params: Params) -> list[dict[str, Any]]:
+    """Parameter groups that can be read twice, although generators may have been given."""
+    entries: list[Any] = list(params)
+    if not entries:
+        raise ValueError("there are no parameters to train")
+    if not isinstance(entries[0], dict):
+        return [{"params": entries}]
+    return [{**group, "params": _listed(group["params"])} for group in entries]
+
+
+def _listed(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [params] if isinstance(params, Tensor) else list(params)
+
+
+def _can_fuse(entry: Tensor | tuple[str, Tensor]) -> bool:
+    weight = entry[1] if isinstance(entry, tuple) else entry
+    return weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
+
+
+def _match_memory_layout(optimizer: Optimizer) -> None:
+    """Lay out loaded state like its parameter, which may have become channels-last or ceased to.
+
+    Fused kernels walk both in memory order, and on a CPU they do not check that it is the same.
+    """
+    for weight, state in optimizer.state.items():
+        for key, value in state.items():
+            per_element = isinstance(value, Tensor) and value.shape == weight.shape
+            if per_element and value.stride() != weight.stride():
+                state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
