@@ -1,0 +1,119 @@
+"""What an evaluator is, and the general ones."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from toolkit.utils import Registry, comm, did_you_mean, require
+from toolkit.utils.tree import map_tensors
+
+EVALUATOR_REGISTRY = Registry("evaluator")
+"""`Evaluator` classes. They may also name `dataset`, `dataset_name`, and `output_dir`: a folder
+for reports during the final evaluation, None during periodic ones."""
+
+
+class Evaluator:
+    """Scores a dataset. Each rank processes its own shard, which may be empty.
+
+    `evaluate` runs on every rank. It must combine sums and counts (`comm.all_gather`), never
+    means, and return the same metrics everywhere, or at least on rank 0.
+
+    Attributes:
+        best_metric: the metric that picks the best weights. Empty: the first one.
+        lower_is_better: those of its metrics that should fall.
+    """
+
+    best_metric: str = ""
+    lower_is_better: tuple[str, ...] = ("loss",)
+
+    def reset(self) -> None:
+        """Forget what was processed."""
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        """Take a batch, as the loader gave it, and the model's outputs for it."""
+        raise NotImplementedError
+
+    def evaluate(self) -> dict[str, float]:
+        raise NotImplementedError
+
+
+class GatheringEvaluator(Evaluator):
+    """For metrics that need every sample at once, such as AUROC or a median.
+
+    A subclass writes `compute`, and `select` if it needs other than the outputs and targets.
+    """
+
+    def reset(self) -> None:
+        self._parts: list[tuple[torch.Tensor, ...]] = []
+
+    def select(self, inputs: Any, outputs: Any) -> tuple[torch.Tensor, ...]:
+        """The tensors to keep of a batch, each with one row per sample."""
+        return outputs, targets_of(inputs)
+
+    def compute(self, *columns: Any) -> dict[str, float]:
+        """Metrics from what `select` kept, concatenated over all batches and ranks."""
+        raise NotImplementedError
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        self._parts.append(map_tensors(_to_host, self.select(inputs, outputs)))
+
+    def evaluate(self) -> dict[str, float]:
+        parts = [part for shard in comm.all_gather(self._parts) for part in shard]
+        return self.compute(*map(torch.cat, zip(*parts, strict=True))) if parts else {}
+
+
+@EVALUATOR_REGISTRY.register(name="regression")
+class RegressionEvaluator(GatheringEvaluator):
+    """Mean squared, mean absolute and median absolute error."""
+
+    lower_is_better = ("mse", "mae", "median_ae")
+
+    def compute(self, *columns: Any) -> dict[str, float]:
+        outputs, targets = columns
+        errors = (outputs.double() - targets.double().reshape(outputs.shape)).abs().flatten()
+        middle = errors.sort().values[(len(errors) - 1) // 2 : len(errors) // 2 + 1]
+        return {
+            "mse": float(errors.square().mean()),
+            "mae": float(errors.mean()),
+            "median_ae": float(middle.mean()),
+        }
+
+
+@EVALUATOR_REGISTRY.register(name="torchmetrics")
+class TorchMetricsEvaluator(GatheringEvaluator):
+    """A torchmetrics class by name, such as `AUROC`, built with `options`."""
+
+    def __init__(
+        self,
+        metric: str,
+        options: Mapping[str, Any] | None = None,
+        mode: Literal["auto", "max", "min"] = "auto",
+    ) -> None:
+        library = require("torchmetrics", extra="metrics")
+        if not hasattr(library, metric):
+            hint = did_you_mean(metric, library.__all__)
+            raise ValueError(f"torchmetrics has no {metric}. {hint}")
+        # Its own sync hangs on an empty shard, so it sees all ranks' samples instead.
+        self.metric = getattr(library, metric)(**(options or {}), sync_on_compute=False)
+        self.best_metric = metric.lower()
+        if mode == "min" or (mode == "auto" and self.metric.higher_is_better is False):
+            self.lower_is_better = (self.best_metric,)
+
+    def compute(self, *columns: Any) -> dict[str, float]:
+        self.metric.reset()
+        self.metric.update(*columns)
+        values = self.metric.compute()
+        if values.numel() == 1:
+            return {self.best_metric: float(values)}
+        return {f"{self.best_metric}_{i}": float(v) for i, v in enumerate(values.flatten())}
+
+
+def targets_of(batch: Any) -> Any:
+    """The targets in a batch: `batch["targets"]` of a mapping, else its second item."""
+    return batch["targets"] if isinstance(batch, Mapping) else batch[1]
+
+
+def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+    low_precision = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().to("cpu", torch.float32 if low_precision else None, copy=True)

@@ -1,0 +1,6 @@
+"""Tasks: what is learned, in which phases, and how it is evaluated."""
+
+from .supervised import SupervisedTask
+from .task import TASK_REGISTRY, Phase, Task
+
+__all__ = ["TASK_REGISTRY", "Phase", "SupervisedTask", "Task"]

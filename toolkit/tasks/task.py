@@ -1,0 +1,242 @@
+"""What a run learns. The trainer knows a task only through this interface."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+
+from toolkit.config import CfgNode, build_component
+from toolkit.data import (
+    DATASET_REGISTRY,
+    SAMPLER_REGISTRY,
+    BatchPlan,
+    MapLoader,
+    StreamLoader,
+    TrainLoader,
+    eval_batches,
+)
+from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
+from toolkit.solver import OptimizerSpec
+from toolkit.solver.groups import BATCH_NORM, is_frozen
+from toolkit.utils import Registry, UserError, comm
+
+TASK_REGISTRY = Registry("task")
+"""Subclasses of `Task`."""
+
+Results = dict[str, dict[str, float]]
+Loss = torch.Tensor | Mapping[str, torch.Tensor]
+
+_OFFERED_FACTS = ("num_classes", "in_channels", "image_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """One loss, with the optimizers that it steps. A step runs a task's phases in order.
+
+    Attributes:
+        loss: takes a batch and returns its mean loss, or a dict of named terms to be summed.
+        optimizers: names from `Task.optimizer_specs`. Only their parameters get gradients, which
+            still flow through the other modules.
+        every: run on the steps whose number, counted from 1, is a multiple of this.
+        count: the denominator of a batch's mean, such as its valid pixels or tokens, if that is
+            not the loader's count. It keeps accumulation and DDP exact.
+    """
+
+    name: str
+    loss: Callable[[Any], Loss]
+    optimizers: Sequence[str] = ("model",)
+    every: int = 1
+    count: Callable[[Any], torch.Tensor | float] | None = None
+
+
+class Task(nn.Module):
+    """Owns the modules, and says how they are trained and evaluated.
+
+    A subclass sets `self.model` in `__init__` and writes `loss`; all else has a default. The
+    parameters after `cfg` and `info` come from `TASK.ARGS`. `__init__` must not need the data,
+    so that a checkpoint alone can rebuild the task. Every submodule, buffer and
+    `get_extra_state` is saved; `model` is also what `MODEL.WEIGHTS` and EMA act on.
+
+    Attributes:
+        info: what `describe` found.
+        step: the current step, from 0.
+        rows: while a loss runs, the positions of its chunk's samples in the step's whole batch.
+        needs_data: False for a task that trains without `DATASETS.TRAIN`.
+    """
+
+    model: nn.Module
+    needs_data = True
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.info = dict(info)
+        self.step = 0
+        self.rows = range(0)
+        self._evaluators: list[Any] = []
+
+    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+        """Build a component, offering `cfg`, `num_classes`, `in_channels` and `image_size`."""
+        facts = {
+            name: self.info[name] for name in _OFFERED_FACTS if self.info.get(name) is not None
+        }
+        if "image_size" in facts:
+            facts["image_size"] = tuple(facts["image_size"])
+        key = key or registry.kind.upper()
+        return build_component(registry, spec, key, **{"cfg": self.cfg, **facts, **offered})
+
+    # Data
+
+    @classmethod
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        """The dataset for one entry of `DATASETS.*`. Rank 0 runs it first; it must not communicate."""
+        return build_component(DATASET_REGISTRY, spec, key, cfg=cfg)
+
+    @classmethod
+    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        """All of `DATASETS.TRAIN` as one dataset, or None if there is none."""
+        parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
+        if len(parts) > 1 and any(isinstance(part, IterableDataset) for part in parts):
+            raise UserError("DATASETS.TRAIN can hold only one stream. Mix streams in your dataset.")
+        return ConcatDataset(parts) if len(parts) > 1 else next(iter(parts), None)
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Plain facts about the training data, which `__init__` gets and checkpoints keep."""
+        dataset = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else dataset
+        info = {name: getattr(dataset, name) for name in _OFFERED_FACTS if hasattr(dataset, name)}
+        if classes := [str(name) for name in getattr(dataset, "classes", ())]:
+            info |= {"classes": classes, "num_classes": len(classes)}
+        return info
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """The datasets of the split `VAL` or `TEST`, by the names that results use."""
+        datasets: dict[str, Any] = {}
+        for spec in self.cfg.DATASETS[split]:
+            name = stem = re.sub(r"\.[ct]sv$", "", Path(spec.NAME).name, flags=re.IGNORECASE)
+            while name in datasets:
+                name = f"{stem}_{len(datasets) + 1}" if name == stem else f"{name}_"
+            datasets[name] = self.build_dataset(self.cfg, spec, f"DATASETS.{split}")
+        return datasets
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        if dataset is None:
+            return TrainLoader(plan)
+        if isinstance(dataset, IterableDataset):
+            if self.cfg.DATALOADER.SAMPLER.NAME.lower() not in ("shuffle", "sequential"):
+                raise UserError("DATALOADER.SAMPLER cannot order a stream. Remove it.")
+            return StreamLoader(dataset, plan)
+        return MapLoader(dataset, plan, self.build_sampler(dataset))
+
+    def build_sampler(self, dataset: Dataset[Any]) -> Any:
+        spec = self.cfg.DATALOADER.SAMPLER
+        return self.build(SAMPLER_REGISTRY, spec, "DATALOADER.SAMPLER", dataset=dataset)
+
+    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+        """This rank's batches of `dataset`, on the device."""
+        return eval_batches(dataset, plan)
+
+    # Training
+
+    def loss(self, batch: Any) -> Loss:
+        """The mean loss of a batch, or a dict of named terms to be summed."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss() or phases()")
+
+    def phases(self) -> list[Phase]:
+        return [Phase("train", self.loss)]
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        """The optimizers, by name. By default one, `model`, trains every module of the task."""
+        others = [child for child in self.children() if child is not self.model]
+        trained = any(p.requires_grad for child in others for p in child.parameters())
+        direct = any(p.requires_grad for p in self.parameters(recurse=False))
+        return {"model": OptimizerSpec(self if trained or direct else self.model)}
+
+    def hooks(self) -> list[Any]:
+        """Hooks that the task always needs. They run before those of `HOOKS`."""
+        return []
+
+    def train(self, mode: bool = True) -> Self:
+        """Like a module's, but frozen BatchNorms and frozen helpers (a teacher) stay in eval mode."""
+        super().train(mode)
+        if mode:
+            helpers = [child for child in self.children() if child is not self.model]
+            for module in helpers + [m for m in self.modules() if isinstance(m, BATCH_NORM)]:
+                if is_frozen(module):
+                    module.eval()
+        return self
+
+    def input_images(self, batch: Any) -> torch.Tensor | None:
+        """A batch's inputs as N×C×H×W in [0, 1], for `TENSORBOARD.IMAGES`."""
+        return None
+
+    def example_inputs(self) -> tuple[Any, ...] | None:
+        """Arguments for `model` with a batch of one, to count its MACs."""
+        return None
+
+    # Evaluation
+
+    def inference(self, batch: Any) -> Any:
+        """The outputs that evaluators get for a batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define inference() or evaluate()")
+
+    def default_evaluators(self) -> list[Any]:
+        """The evaluators to use when `TEST.EVALUATORS` is empty: components, or instances."""
+        return []
+
+    def has_evaluation(self, datasets: Mapping[str, Any]) -> bool:
+        """Whether there is anything to evaluate. Override it to evaluate without a dataset."""
+        return bool(datasets)
+
+    def evaluate(
+        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+    ) -> Results:
+        """Metrics by dataset name. Rank 0's result counts.
+
+        Every rank calls it, in eval mode, without gradients, with averaged weights if EMA is on,
+        and with random numbers of its own. `output_dir` is None in periodic validation; in the
+        final evaluation it is a folder for reports. Wrap a long loop in `comm.interruptible`.
+        """
+        results: Results = {}
+        for name, dataset in datasets.items():
+            evaluators = self.build_evaluators(name, dataset, output_dir)
+            for evaluator in evaluators:
+                evaluator.reset()
+            for batch in comm.interruptible(self.build_eval_loader(dataset, plan)):
+                outputs = self.inference(batch)
+                for evaluator in evaluators:
+                    evaluator.process(batch, outputs)
+            results[name] = {}
+            for evaluator in evaluators:
+                for metric, value in (evaluator.evaluate() or {}).items():
+                    results[name].setdefault(metric, value)
+        return results
+
+    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+        offered = {
+            "dataset": dataset,
+            "dataset_name": name,
+            "output_dir": output_dir and output_dir / name,
+            "classes": self.info.get("classes"),
+        }
+        self._evaluators = [
+            spec
+            if isinstance(spec, Evaluator)
+            else self.build(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS", **offered)
+            for spec in self.cfg.TEST.EVALUATORS or self.default_evaluators()
+        ]
+        return self._evaluators
+
+    def best_metric(self, metrics: Sequence[str]) -> str:
+        """Which of the first dataset's metrics picks the best weights, unless the config says."""
+        chosen = (getattr(evaluator, "best_metric", "") for evaluator in self._evaluators[:1])
+        return next((name for name in chosen if name in metrics), metrics[0])
+
+    def lower_is_better(self, metric: str) -> bool:
+        lists = (getattr(evaluator, "lower_is_better", ()) for evaluator in self._evaluators)
+        return metric == "loss" or any(metric in names for names in lists)
