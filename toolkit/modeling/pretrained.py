@@ -88,7 +88,7 @@ def timm_model(
         raise UserError(f"timm has no weights for {name}. Set MODEL.ARGS.pretrained false.")
     arguments = {"num_classes": num_classes, "in_chans": in_channels}
     sized = {"img_size": tuple(image_size)} if image_size and spec.fixed_input_size else {}
-    with _explain_download(f"timm/{name}"):
+    with _explain_download(f"timm/{name}"), _explain_options():
         model = timm.create_model(
             name, pretrained and _weights_wanted.get(), **{**arguments, **sized, **(options or {})}
         )
@@ -125,7 +125,8 @@ def torchvision_model(
                 "timm's ViTs take any size"
             )
         arguments["image_size"] = height
-    model = get_model(architecture, **{**arguments, **(options or {})})
+    with _explain_options():
+        model = get_model(architecture, **{**arguments, **(options or {})})
     if pretrained and _weights_wanted.get():
         with _explain_download(f"torchvision/{name}"):
             _copy_weights(get_model(architecture, weights=weights), model)
@@ -165,6 +166,16 @@ def _explain_download(name: str) -> Iterator[None]:
             "connection, which caches them, or set MODEL.ARGS.pretrained false and give a file "
             "as MODEL.WEIGHTS."
         ) from error
+
+
+@contextmanager
+def _explain_options() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise ValueError(f"check its options: {error}") from error
 
 
 def _timm() -> Any:
