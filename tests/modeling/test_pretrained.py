@@ -33,15 +33,15 @@ def images(height=32, width=32):
 @pytest.fixture(autouse=True)
 def published(monkeypatch):
     """Stands in for torchvision's downloads: it serves the state put in it, or is offline."""
-    state = {}
+    states = []
 
     def download(*args, **kwargs):
-        if not state:
+        if not states:
             raise urllib.error.URLError("offline")
-        return state
+        return states[0]
 
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", download)
-    return state
+    return states
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,12 @@ def test_preprocessing(name, side, fraction, interpolation):
 
 
 @pytest.mark.parametrize("num_classes", [3, 1000])
-@pytest.mark.parametrize("architecture", ["shufflenet_v2_x0_5", "squeezenet1_1"])
+@pytest.mark.parametrize("architecture", ["mnasnet0_5", "squeezenet1_1"])
 def test_torchvision_weights_fill_all_but_a_new_head(architecture, num_classes, published):
-    source = torchvision.models.get_model(architecture).eval()
-    published.update(source.state_dict())
+    source = torchvision.models.get_model(architecture)
+    published.append(source.state_dict())
     model = build(f"torchvision/{architecture}", num_classes).eval()
+    source.eval()
     ours, theirs = forward_features(model, images()), forward_features(source, images())
     assert ours.logits.shape == (2, num_classes) and torch.equal(ours.embedding, theirs.embedding)
     assert torch.equal(ours.logits, theirs.logits) == (num_classes == 1000)
@@ -96,6 +97,13 @@ def test_features_of_a_convolutional_network():
     torch.testing.assert_close(features.pooled("max"), last_map.amax((2, 3)))
     torch.testing.assert_close(features.pooled("avg"), features.embedding)
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_features_of_a_model_that_pools_with_a_function():
+    model = build(SMALL, pretrained=False).eval()
+    features = forward_features(model, images(64, 96))
+    assert features.feature_map.shape == (2, 1024, 2, 3)
+    assert torch.equal(features.pooled("avg"), features.embedding)
 
 
 def test_a_transformer_is_built_for_the_image_size_and_has_one_vector():

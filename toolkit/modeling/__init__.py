@@ -4,7 +4,11 @@ from toolkit.modeling import zoo  # noqa: F401  (registers the models)
 from toolkit.modeling.features import Features, forward_features, get_head
 from toolkit.modeling.losses import dual_cutout_loss
 from toolkit.modeling.macs import count_macs
-from toolkit.modeling.pretrained import model_preprocessing, skip_pretrained_weights
+from toolkit.modeling.pretrained import (
+    model_preprocessing,
+    pretrained_weights_wanted,
+    skip_pretrained_weights,
+)
 from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
 
 __all__ = [
@@ -16,5 +20,6 @@ __all__ = [
     "forward_features",
     "get_head",
     "model_preprocessing",
+    "pretrained_weights_wanted",
     "skip_pretrained_weights",
 ]

@@ -1,9 +1,11 @@
 """One way to reach the head and the features of any image classifier."""
 
-from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from toolkit.utils import UserError
 
@@ -14,7 +16,7 @@ class Features(NamedTuple):
     logits: Tensor
     #: (N, D), the input of the head.
     embedding: Tensor
-    #: (N, C, H, W), the input of the last average pooling layer; None if there is no such layer.
+    #: (N, C, H, W), the last map that was averaged over space; None if there is no such map.
     feature_map: Tensor | None
 
     def pooled(self, pool: Literal["avg", "max"] = "avg") -> Tensor:
@@ -42,27 +44,31 @@ def get_head(model: nn.Module) -> nn.Module:
 
 def forward_features(model: nn.Module, images: Tensor) -> Features:
     """Run `model` once on normalised `images`, in its current mode and with gradients if on."""
-    seen: dict[str, Tensor] = {}
-
-    def keep_map(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        seen["map"] = inputs[0]
-
-    def keep_head_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        seen["head"] = inputs[0]
-
-    head = get_head(model)
-    with ExitStack() as hooks:
-        hooks.enter_context(head.register_forward_pre_hook(keep_head_input))
-        for module in model.modules():
-            if isinstance(module, nn.AdaptiveAvgPool2d):
-                hooks.enter_context(module.register_forward_pre_hook(keep_map))
+    head, seen = get_head(model), list[Tensor]()
+    with head.register_forward_pre_hook(lambda _, x: seen.append(x[0])), _PoolWatcher() as watcher:
         logits = model(images)
-    if "head" not in seen:
+    if not seen:
         raise UserError(
             f"{type(model).__name__} never calls {head}, which was taken for its head. Give it a "
             "get_classifier() method that returns the layer that makes the logits."
         )
-    embedding = seen["head"]
+    embedding = seen[-1]
     if embedding.ndim == 4:  # a convolutional head, whose output is averaged afterwards
         return Features(logits, embedding.mean((2, 3)), embedding)
-    return Features(logits, embedding, seen.get("map"))
+    return Features(logits, embedding, watcher.last_input)
+
+
+class _PoolWatcher(TorchFunctionMode):
+    """Notes the last map that is averaged over space, whether by a layer or by a function."""
+
+    last_input: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.adaptive_avg_pool2d and args:
+            self.last_input = args[0]
+        elif (func is Tensor.mean or func is torch.mean) and args and args[0].ndim == 4:
+            dims = args[1] if len(args) > 1 else kwargs.get("dim")
+            if isinstance(dims, list | tuple) and {dim % 4 for dim in dims} == {2, 3}:
+                self.last_input = args[0]
+        return func(*args, **kwargs)

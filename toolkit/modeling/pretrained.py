@@ -27,6 +27,11 @@ def skip_pretrained_weights() -> Iterator[None]:
         _weights_wanted.reset(token)
 
 
+def pretrained_weights_wanted() -> bool:
+    """False inside `skip_pretrained_weights`. For a model that loads published weights itself."""
+    return _weights_wanted.get()
+
+
 def find_library_model(name: str) -> Callable[..., nn.Module] | None:
     """The builder of a library's model, or None if `name` does not start with a library."""
     library, _, model = name.partition("/")
@@ -135,11 +140,13 @@ def torchvision_model(
 
 def _copy_weights(source: nn.Module, model: nn.Module) -> None:
     """Fill all of `model` from `source`, except a head of another size."""
-    head, state = get_head(model), source.state_dict()
-    if get_head(source).weight.shape != head.weight.shape:
-        path = next(path for path, module in model.named_modules() if module is head)
-        state.update(head.state_dict(prefix=f"{path}."))
-    model.load_state_dict({key: state[key] for key in model.state_dict()})
+    head: Any = get_head(model)
+    path = next(path for path, module in model.named_modules() if module is head)
+    state, published = model.state_dict(), source.state_dict()
+    if published[f"{path}.weight"].shape != head.weight.shape:
+        published.update(head.state_dict(prefix=f"{path}."))
+    state.update({key: published[key] for key in state})  # in place, to keep its version marks
+    model.load_state_dict(state)
 
 
 def _freeze_backbone(model: nn.Module) -> nn.Module:
