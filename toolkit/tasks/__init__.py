@@ -1,6 +1,7 @@
 """Tasks: what is learned, in which phases, and how it is evaluated."""
 
+from .classification import ClassificationTask
 from .supervised import SupervisedTask
 from .task import TASK_REGISTRY, Phase, Task
 
-__all__ = ["TASK_REGISTRY", "Phase", "SupervisedTask", "Task"]
+__all__ = ["TASK_REGISTRY", "ClassificationTask", "Phase", "SupervisedTask", "Task"]

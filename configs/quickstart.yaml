@@ -1,0 +1,23 @@
+# A small convnet on the sample of Fashion-MNIST that ships with the toolkit. It needs no download.
+# For your own images, add: DATASETS.TRAIN photos/train DATASETS.TEST photos/val
+MODEL:
+  NAME: convnet
+  ARGS: {widths: [16, 32, 64, 64]}
+LOSS: {NAME: cross_entropy, ARGS: {label_smoothing: 0.1}}
+DATASETS:
+  TRAIN: [fashion_mnist_sample_train]
+  TEST: [fashion_mnist_sample_test]
+INPUT:
+  AUGMENTATIONS:
+    - {NAME: random_crop, ARGS: {padding: 1}}
+    - horizontal_flip
+  MAX_AUTO_SIZE: 64  # photos are scaled down to suit so small a model
+SOLVER:
+  OPTIMIZER: {NAME: sgd}
+  SCHEDULER: {NAME: linear}
+  BASE_LR: 0.1
+  WARMUP: 15%
+  WEIGHT_DECAY: 1e-3
+  IMS_PER_BATCH: 64
+  MAX_EPOCHS: 12
+TEST: {IMS_PER_BATCH: 250}

@@ -1,0 +1,100 @@
+"""Folders of images: one subfolder per class, or a flat folder without labels."""
+
+import logging
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from toolkit.data.image_io import IMAGE_EXTENSIONS
+from toolkit.utils import UserError
+
+from .base import ImageFiles, PathList
+
+logger = logging.getLogger(__name__)
+
+_HIDDEN = (".", "__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+def class_name(text: str) -> str:
+    """`text` in one spelling: macOS stores accents apart from their letters, others do not."""
+    return unicodedata.normalize("NFC", text)
+
+
+def find_images(folder: str | os.PathLike[str]) -> list[str]:
+    """The paths of all images in and below `folder`, sorted, without hidden ones."""
+    return list(_walk(os.fspath(folder), Counter()))
+
+
+def read_folder(folder: str | os.PathLike[str]) -> ImageFiles:
+    """Index `folder/<class>/**/<image>`, with classes in sorted order, or else `folder/<image>`."""
+    root = os.path.abspath(folder)
+    ignored: Counter[str] = Counter()
+    paths, counts = PathList(), {}
+    subfolders, files = _list(root)
+    for name in subfolders:
+        before = len(paths)
+        for path in _walk(os.path.join(root, name), ignored, (os.path.realpath(root),)):
+            paths.append(path)
+        if len(paths) == before:
+            logger.warning("%s has no images, so it is not a class.", os.path.join(root, name))
+        else:
+            counts[class_name(name)] = counts.get(class_name(name), 0) + len(paths) - before
+    loose = PathList(_images_among(root, files, ignored))
+    _check_layout(root, list(counts), len(loose), ignored)
+    if not counts:
+        return ImageFiles(loose)
+    return ImageFiles(paths, np.repeat(np.arange(len(counts)), list(counts.values())), list(counts))
+
+
+def _check_layout(root: str, classes: list[str], loose: int, ignored: Counter[str]) -> None:
+    others = ", ".join(f"{count} {suffix}" for suffix, count in ignored.most_common(5))
+    if not classes and not loose:
+        raise UserError(
+            f"{root} has no images{f' (only {others})' if others else ''}. "
+            f"These are read: {' '.join(IMAGE_EXTENSIONS)}."
+        )
+    if len(classes) > 1 and {name.lower() for name in classes} <= _SPLITS:
+        raise UserError(
+            f"{root} holds the splits {', '.join(classes)}, not classes. "
+            f"Name one of them, such as {os.path.join(root, classes[0])}."
+        )
+    if classes and loose:
+        logger.warning("%s: ignoring %d images that are in no class folder.", root, loose)
+    if ignored:
+        logger.warning("%s: ignoring files of other types: %s.", root, others)
+
+
+def _list(folder: str) -> tuple[list[str], list[str]]:
+    """The visible subfolders and files, each in an order that no file system changes."""
+    subfolders: list[str] = []
+    files: list[str] = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(_HIDDEN):
+                    (subfolders if entry.is_dir() else files).append(entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot list the folder {folder}: {error.strerror}.") from None
+    return sorted(subfolders, key=class_name), sorted(files, key=class_name)
+
+
+def _walk(folder: str, ignored: Counter[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link back up the tree
+        return
+    subfolders, files = _list(folder)
+    yield from _images_among(folder, files, ignored)
+    for name in subfolders:
+        yield from _walk(os.path.join(folder, name), ignored, (*parents, real))
+
+
+def _images_among(folder: str, files: list[str], ignored: Counter[str]) -> Iterator[str]:
+    for name in files:
+        if name.lower().endswith(IMAGE_EXTENSIONS):
+            yield os.path.join(folder, name)
+        else:
+            ignored[os.path.splitext(name)[1].lower() or "without extension"] += 1

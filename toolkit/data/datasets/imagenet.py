@@ -1,0 +1,44 @@
+"""ImageNet, as class folders that the user provides."""
+
+from toolkit.config import CfgNode
+from toolkit.data.registry import DATASET_REGISTRY
+from toolkit.utils import UserError
+
+from .base import ImageFiles
+from .download import datasets_root
+from .folder import read_folder
+
+_PREPROCESSING = {
+    "image_size": (224, 224),
+    "in_channels": 3,
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+    "crop_fraction": 224 / 256,
+}
+
+
+def _load(cfg: CfgNode, split: str) -> ImageFiles:
+    root = datasets_root(cfg)
+    folders = [root / name / split for name in ("imagenet", "ImageNet", ".")]
+    folder = next((folder for folder in folders if folder.is_dir()), None)
+    dataset = None if folder is None else read_folder(folder)
+    if dataset is None or not dataset.classes:
+        raise UserError(
+            f"ImageNet cannot be downloaded for you. Arrange it as {folders[0]}/<class>/<image>, "
+            "or point DATASETS.ROOT or $TOOLKIT_DATASETS to the folder that holds `imagenet`."
+        )
+    dataset.preprocessing = dict(_PREPROCESSING)
+    return dataset
+
+
+@DATASET_REGISTRY.register()
+def imagenet_train(cfg: CfgNode) -> ImageFiles:
+    """The class folders in `imagenet/train`."""
+    return _load(cfg, "train")
+
+
+@DATASET_REGISTRY.register(name="imagenet_test")
+@DATASET_REGISTRY.register()
+def imagenet_val(cfg: CfgNode) -> ImageFiles:
+    """The class folders in `imagenet/val`, the split that results are reported on."""
+    return _load(cfg, "val")

@@ -1,0 +1,177 @@
+"""Datasets made from others: joined, renumbered or split."""
+
+import bisect
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from toolkit.data.image_io import ImageFile
+from toolkit.utils import UserError, did_you_mean, seeding
+
+from .base import ImageFiles, PathList, ResidentImages, is_plain, read_item
+from .folder import class_name
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The dataset's class names as text; empty if it has none."""
+    classes = getattr(dataset, "classes", None)
+    return [] if classes is None else [class_name(str(name)) for name in classes]
+
+
+def labels_of(dataset: Any) -> np.ndarray:
+    """Every item's label. If the dataset does not list them, all its items are read."""
+    for name in "labels", "targets":
+        if getattr(dataset, name, None) is not None:
+            return np.asarray(getattr(dataset, name), dtype=np.int64)
+    with seeding.isolated_rng(0):
+        return np.array([int(read_item(dataset, index)[1]) for index in range(len(dataset))])
+
+
+class _View(Dataset):
+    """Hands on other datasets' items, and what the first of them says about preprocessing."""
+
+    def __init__(self, first: Any, classes: Sequence[str]) -> None:
+        self.classes = list(classes)
+        for name in "mean", "std", "preprocessing":
+            if hasattr(first, name):
+                setattr(self, name, getattr(first, name))
+
+
+class _Subset(_View):
+    def __init__(self, dataset: Any, indices: np.ndarray) -> None:
+        super().__init__(dataset, classes_of(dataset))
+        self.dataset, self.indices = dataset, indices
+        weights = getattr(dataset, "weights", None)
+        self.weights = None if weights is None else np.asarray(weights)[indices]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return labels_of(self.dataset)[self.indices]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[int(self.indices[index])]
+
+    def read_item(self, index: int) -> tuple[Any, Any]:
+        return read_item(self.dataset, int(self.indices[index]))
+
+
+class _Joined(_View):
+    def __init__(self, parts: Sequence[Any], classes: Sequence[str]) -> None:
+        super().__init__(parts[0], classes)
+        self.parts, self.weights = parts, _joined_weights(parts)
+        self.numberings = [_numbering(part, classes) for part in parts]
+        self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
+
+    @property
+    def labels(self) -> np.ndarray:
+        pairs = zip(self.parts, self.numberings, strict=True)
+        return np.concatenate([_renumber(labels_of(part), numbers) for part, numbers in pairs])
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        image, target = self.read_item(index)
+        return image.to_pil() if isinstance(image, ImageFile) else image, target
+
+    def read_item(self, index: int) -> tuple[Any, Any]:
+        index = range(len(self))[index]
+        part = bisect.bisect_right(self.starts, index) - 1
+        image, target = read_item(self.parts[part], index - self.starts[part])
+        numbers = self.numberings[part]
+        return image, target if numbers is None else int(numbers[int(target)])
+
+
+def _numbering(dataset: Any, classes: Sequence[str]) -> np.ndarray | None:
+    """For each class of `dataset`, its index in `classes`; None if no label changes."""
+    own, index = classes_of(dataset), {name: number for number, name in enumerate(classes)}
+    return None if own == list(classes[: len(own)]) else np.array([index[name] for name in own])
+
+
+def _renumber(labels: np.ndarray, numbers: np.ndarray | None) -> np.ndarray:
+    return labels if numbers is None else numbers[labels]
+
+
+def _joined_weights(parts: Sequence[Any]) -> np.ndarray | None:
+    weights = [getattr(part, "weights", None) for part in parts]
+    return None if any(each is None for each in weights) else np.concatenate(weights)
+
+
+def join(datasets: Sequence[Any], classes: Sequence[str] | None = None) -> Any:
+    """One dataset of all items, labelled by `classes`: by default all their names."""
+    first, names = datasets[0], [classes_of(dataset) for dataset in datasets]
+    if any(names) and not all(names):
+        raise UserError("DATASETS.TRAIN mixes labelled and unlabelled datasets. List one kind.")
+    if classes is None:
+        same = all(each == names[0] for each in names)
+        classes = names[0] if same else list(dict.fromkeys(itertools.chain(*names)))
+    if len(datasets) == 1 and names[0] == list(classes):
+        return first
+    view = _Joined(datasets, classes)
+    # The fast paths and the file names survive if all parts are of one kind.
+    joined = copy.copy(first)
+    if all(is_plain(dataset, ImageFiles) for dataset in datasets):
+        joined.paths = PathList(itertools.chain(*(dataset.paths for dataset in datasets)))
+        joined.labels, joined.weights = view.labels, view.weights
+    elif all(_is_like_resident(dataset, first) for dataset in datasets):
+        joined.images = torch.cat([dataset.images for dataset in datasets])
+        joined.targets = torch.from_numpy(view.labels)
+    else:
+        return view
+    joined.classes = list(classes)
+    return joined
+
+
+def _is_like_resident(dataset: Any, first: Any) -> bool:
+    resident = is_plain(dataset, ResidentImages) and dataset.targets.ndim == 1
+    return resident and dataset.images.shape[1:] == first.images.shape[1:]
+
+
+def match_classes(dataset: Any, classes: Sequence[str], name: str) -> Any:
+    """`dataset` with its labels renumbered, by name, to index the training `classes`."""
+    own = classes_of(dataset)
+    if not own:
+        if hasattr(dataset, "classes"):
+            raise UserError(
+                f"{name} has no labels to score. Put its images in one subfolder per class; "
+                "`toolkit predict` classifies unlabelled images."
+            )
+        return dataset
+    unknown = sorted(set(own) - set(classes))
+    if unknown:
+        shown = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
+        raise UserError(
+            f"{name} has classes that the training data lacks: {shown}. Rename or remove them. "
+            + did_you_mean(unknown[0], classes)
+        )
+    return join([dataset], classes)
+
+
+def select(dataset: Any, indices: np.ndarray) -> Any:
+    """The items at `indices`, as a dataset of the same kind where possible."""
+    if is_plain(dataset, ImageFiles) or is_plain(dataset, ResidentImages):
+        return dataset.select(indices)
+    return _Subset(dataset, indices)
+
+
+def stratified_split(
+    labels: np.ndarray, fraction: float, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted indices to train on and to hold out. Each class gives up `fraction` of its items.
+
+    Counts are rounded to the nearest, and every class keeps at least one item for training.
+    """
+    shuffled = torch.randperm(len(labels), generator=seeding.generator(seed, "split")).numpy()
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    held = np.zeros(len(labels), dtype=bool)
+    for members in np.split(by_class, np.cumsum(np.unique(labels, return_counts=True)[1])[:-1]):
+        held[members[: min(int(len(members) * fraction + 0.5), len(members) - 1)]] = True
+    return np.flatnonzero(~held), np.flatnonzero(held)

@@ -1,0 +1,224 @@
+"""Batches of augmented, normalised images for training, and plain ones for evaluation."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from toolkit.config import CfgNode
+from toolkit.utils import UserError, seeding
+
+from . import image_ops as ops
+from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
+from .image_io import to_mask
+from .image_reader import ImageReader, Job, StreamCollate, check_targets
+from .image_spec import ImageSpec
+from .loader import Chunk, MapLoader, StepIndices
+from .plan import BatchPlan
+from .samplers import Sampler
+from .stream import StreamLoader, eval_batches
+from .transforms.pipeline import Pipeline
+from .transforms.registry import build_augmentations
+from .workers import map_in_workers
+
+MAX_CACHE_BYTES = 16 * 2**30
+
+# Resident images are augmented for several steps at once, up to this many values. That spreads
+# the cost of each call, while the floats still fit a CPU's cache.
+_BLOCK_VALUES = {"cpu": 2**20}
+_GPU_BLOCK_VALUES = 2**24
+
+_Step = tuple[int, Tensor, Tensor, Tensor]  # its number, images, targets and draws
+
+
+class ImageLoader(MapLoader):
+    """Gives normalised float images (N, C, H, W) with labels (N,) or masks (N, H, W).
+
+    After a `BatchMix`, targets are class probabilities (N, K). `ResidentImages` stay on the device,
+    unless a transform needs one image at a time; all else is read by workers. A step depends only
+    on the seed and its number, so there is no state to save.
+
+    Args:
+        transforms: callables on one image, `BatchTransform`s and `BatchMix`es, in order.
+        num_classes: needed for mixing; labels are checked against it.
+        mask_fill: the label of a mask's padding. Give the label that the loss ignores.
+        channels_last: the images' layout in memory.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        plan: BatchPlan,
+        spec: ImageSpec,
+        transforms: Sequence[Any] = (),
+        sampler: Sampler | None = None,
+        *,
+        num_classes: int = 0,
+        mask_fill: int = 255,
+        channels_last: bool = True,
+    ) -> None:
+        super().__init__(dataset, plan, sampler)
+        self.pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
+        self.channels_last = channels_last
+        self.resident = is_plain(dataset, ResidentImages) and not self.pipeline.needs_single_images
+        self._read = ImageReader(dataset, self.pipeline)
+        with seeding.isolated_rng(0):  # a trial, so that a misfit is refused before training
+            self.pipeline.check_targets(masks=to_mask(read_item(dataset, 0)[1]) is not None)
+            if not self.resident:
+                self._read(Job((), 0, [0], self.pipeline.draw(0, 0, 1).numpy()))
+        if self.resident:
+            self._images, self._targets = _place(dataset, plan.device, num_classes)
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        plan, produce = self.plan, self._resident_steps if self.resident else self._streamed_steps
+        for step, images, targets, draws in produce(self.step_indices(start)):
+            images, targets = self.pipeline.mix(images, targets, draws, plan.seed, step, plan.rank)
+            images = ops.in_layout(images, self.channels_last)
+            yield [Chunk((images[c], targets[c]), c.stop - c.start) for c in plan.chunks]
+
+    def _draws(self, step: int) -> Tensor:
+        plan = self.plan
+        return self.pipeline.draw(plan.seed, step, plan.batch_size)[
+            plan.rows.start : plan.rows.stop
+        ]
+
+    def _resident_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
+        pipeline, device, size = self.pipeline, self.plan.device, len(self.plan.rows)
+        spec = pipeline.spec
+        per_image = max(self._images[0].numel(), spec.in_channels * math.prod(spec.image_size))
+        length = max(1, _BLOCK_VALUES.get(device.type, _GPU_BLOCK_VALUES) // (size * per_image))
+        while block := list(itertools.islice(steps, length)):
+            numbers = [job.step for job in block]
+            indices = torch.cat([job.indices for job in block])
+            indices = indices.to(self._images.device, non_blocking=True)
+            draws = torch.cat([self._draws(step) for step in numbers])
+            images, targets = (
+                whole.index_select(0, indices).to(device) for whole in (self._images, self._targets)
+            )
+            batch = pipeline.load_batch(images.permute(0, 3, 1, 2), _widen(targets), draws)
+            parts = (tensor.split(size) for tensor in (*pipeline.augment(*batch, draws), draws))
+            yield from zip(numbers, *parts, strict=True)
+
+    def _streamed_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
+        plan, (ahead, behind) = self.plan, itertools.tee((s, self._draws(s.step)) for s in steps)
+        jobs = (
+            Job((plan.seed, "sample", s.epoch), s.position, s.indices.tolist(), draws.numpy())
+            for s, draws in ahead
+        )
+        for batch, (job, draws) in zip(
+            map_in_workers(self._read, jobs, plan), behind, strict=False
+        ):
+            images, targets = (tensor.to(plan.device, non_blocking=True) for tensor in batch)
+            yield job.step, *self.pipeline.augment(images, targets, draws), draws
+
+
+def _place(
+    dataset: ResidentImages, device: torch.device, num_classes: int
+) -> tuple[Tensor, Tensor]:
+    """Images as (N, H, W, C), and targets: on the device, unless they would crowd the model out."""
+    images, targets = dataset.images.permute(0, 2, 3, 1), dataset.targets
+    if targets.ndim == 1:
+        targets = check_targets(targets, num_classes)
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        device = device if images.nbytes + targets.nbytes <= memory / 4 else torch.device("cpu")
+    return images.to(device).contiguous(), targets.to(device)
+
+
+def _widen(targets: Tensor) -> Tensor:
+    return targets if targets.is_floating_point() else targets.long()
+
+
+class ImageStreamLoader(StreamLoader):
+    """`ImageLoader`'s batches from an `IterableDataset`. Each chunk is augmented in its worker."""
+
+    def __init__(
+        self, dataset: Any, plan: BatchPlan, pipeline: Pipeline, channels_last: bool
+    ) -> None:
+        super().__init__(dataset, plan, StreamCollate(pipeline, channels_last))
+        self.pipeline = pipeline
+
+
+def build_image_loader(
+    cfg: CfgNode,
+    dataset: Any,
+    plan: BatchPlan,
+    spec: ImageSpec,
+    sampler: Sampler | None = None,
+    *,
+    num_classes: int = 0,
+    mask_fill: int = 255,
+    channels_last: bool = True,
+) -> ImageLoader | ImageStreamLoader:
+    """An `ImageLoader` with `INPUT.AUGMENTATIONS` and `DATASETS.CACHE`, or a stream's loader."""
+    transforms = build_augmentations(cfg, spec, num_classes)
+    if isinstance(dataset, IterableDataset):
+        pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
+        return ImageStreamLoader(dataset, plan, pipeline, channels_last)
+    if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
+        dataset = _decode_all(dataset, plan, spec)
+    options: dict[str, Any] = {"mask_fill": mask_fill, "channels_last": channels_last}
+    return ImageLoader(dataset, plan, spec, transforms, sampler, num_classes=num_classes, **options)
+
+
+def _decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> ResidentImages:
+    height, width = (int(side / spec.crop_fraction) for side in spec.image_size)
+    shape = len(dataset), height, width, spec.in_channels
+    if math.prod(shape) > MAX_CACHE_BYTES:
+        raise UserError(
+            f"DATASETS.CACHE would take {math.prod(shape) / 2**30:.0f} GiB in each process; the "
+            f"limit is {MAX_CACHE_BYTES // 2**30}. Turn it off, or lower INPUT.SIZE."
+        )
+    images = torch.empty(shape, dtype=torch.uint8).permute(0, 3, 1, 2)
+    uncropped = dataclasses.replace(spec, image_size=(height, width), crop_fraction=1.0)
+    batches = _read_in_order(dataset, range(len(dataset)), plan, Pipeline((), uncropped))
+    for place, (batch, _) in zip(images.split(plan.test_batch_size), batches, strict=True):
+        place.copy_(batch)
+    return ResidentImages(images, torch.from_numpy(dataset.labels), dataset.classes)
+
+
+def image_eval_batches(
+    dataset: Any,
+    plan: BatchPlan,
+    spec: ImageSpec,
+    *,
+    num_classes: int = 0,
+    channels_last: bool = True,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """This rank's consecutive, unpadded shard of `dataset`: `(images, targets)` on the device."""
+    pipeline = Pipeline((), spec, num_classes)
+    if isinstance(dataset, IterableDataset):
+        yield from eval_batches(dataset, plan, StreamCollate(pipeline, channels_last))
+        return
+    read = _slice_in_order if is_plain(dataset, ResidentImages) else _read_in_order
+    for batch in read(dataset, plan.test_shard(len(dataset)), plan, pipeline):
+        images, targets = (tensor.to(plan.device, non_blocking=True) for tensor in batch)
+        yield ops.in_layout(spec.normalize(images), channels_last), targets
+
+
+def _batches_of(indices: range, size: int) -> list[range]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+def _read_in_order(
+    dataset: Any, indices: range, plan: BatchPlan, pipeline: Pipeline
+) -> Iterator[tuple[Tensor, Tensor]]:
+    batches = _batches_of(indices, plan.test_batch_size)
+    jobs = [Job((plan.seed, "evaluation"), batch.start, batch) for batch in batches]
+    workers = min(plan.num_workers, max(len(jobs) - 1, 0))
+    return map_in_workers(ImageReader(dataset, pipeline), jobs, plan, workers)
+
+
+def _slice_in_order(
+    dataset: ResidentImages, indices: range, plan: BatchPlan, pipeline: Pipeline
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for batch in _batches_of(indices, plan.test_batch_size):
+        rows = slice(batch.start, batch.stop)
+        targets = check_targets(dataset.targets[rows].clone(), pipeline.num_classes)
+        images = dataset.images[rows].to(plan.device, non_blocking=True)
+        yield pipeline.load_batch(images, targets, torch.empty(len(batch), 0))

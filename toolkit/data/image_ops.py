@@ -1,0 +1,98 @@
+"""Deterministic operations on image tensors: resizing, fitting and channel conversion.
+
+Images are (N, C, H, W) and masks (N, H, W). Images are kept channels-last in memory, which is how
+decoders deliver them and what the fast resize and convolution kernels want.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.utils import UserError
+
+Size = tuple[int, int]
+
+INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
+
+
+def size_of(images: Tensor) -> Size:
+    return images.shape[-2], images.shape[-1]
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """`images` densely packed as N, H, W, C in memory; no copy if they already are."""
+    return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def in_layout(images: Tensor, last: bool) -> Tensor:
+    """`images` channels-last or plainly contiguous, with strides that leave kernels no doubt."""
+    images = channels_last(images) if last else images.contiguous()
+    n, c, h, w = images.shape
+    # With one channel both layouts are the same bytes, and only the strides tell them apart.
+    strides = (h * w * c, 1, w * c, c) if last else (c * h * w, h * w, w, 1)
+    return images.as_strided((n, c, h, w), strides)
+
+
+def resize(images: Tensor, size: Size, interpolation: str = "bilinear") -> Tensor:
+    """Resize with antialiasing, keeping the dtype."""
+    if size_of(images) == size:
+        return images
+    if interpolation == "nearest":
+        return F.interpolate(images, size, mode="nearest-exact")
+    if images.dtype == torch.uint8 and images.device.type != "cpu":  # only the CPU has this kernel
+        resized = resize(images.float(), size, interpolation)
+        return resized.round_().clamp_(0, 255).to(torch.uint8)
+    return F.interpolate(channels_last(images), size, mode=interpolation, antialias=True)
+
+
+def resize_masks(masks: Tensor, size: Size) -> Tensor:
+    if size_of(masks) == size:
+        return masks
+    return resize(masks[:, None].float(), size, "nearest")[:, 0].to(masks.dtype)
+
+
+def cut(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
+    """A box of CPU images, densely packed. NumPy copies its rows several times faster."""
+    box = images.permute(0, 2, 3, 1).numpy()[:, top : top + height, left : left + width]
+    return torch.from_numpy(box.copy()).permute(0, 3, 1, 2)
+
+
+def center_crop(images: Tensor, size: Size) -> Tensor:
+    top, left = (round((have - want) / 2) for have, want in zip(size_of(images), size, strict=True))
+    return images[..., top : top + size[0], left : left + size[1]]
+
+
+def cover_size(source: Size, size: Size, crop_fraction: float) -> Size:
+    """The smallest size of the shape of `source` that covers `size` / `crop_fraction`."""
+    height, width = (int(side / crop_fraction) for side in size)
+    if source[0] * width <= source[1] * height:
+        return height, max(width, height * source[1] // source[0])
+    return max(height, width * source[0] // source[1]), width
+
+
+def trim_strip(images: Tensor, size: Size) -> Tensor:
+    """Cut the ends off a very long image, lest scaling it to cover `size` exhaust memory."""
+    height, width = size_of(images)
+    longest = 8 * -(-max(size) // min(size)) * min(height, width)
+    return center_crop(images, (min(height, longest), min(width, longest)))
+
+
+def to_channels(images: Tensor, channels: int) -> Tensor:
+    """Convert between grey and RGB, as needed."""
+    have = images.shape[1]
+    if have == channels:
+        return images
+    if have == 1:
+        return images.expand(-1, channels, -1, -1)
+    if (have, channels) != (3, 1):
+        raise UserError(f"An image has {have} channels, but the model takes {channels}.")
+    red, green, blue = images.split(1, dim=1)
+    grey = 0.299 * red + 0.587 * green + 0.114 * blue
+    return grey if images.is_floating_point() else grey.round_().to(images.dtype)
+
+
+def stack(images: list[Tensor]) -> Tensor:
+    """Join batches along N, channels-last. If any holds floats, all are scaled to 0 to 1."""
+    if len({image.dtype for image in images}) > 1:
+        images = [image if image.is_floating_point() else image / 255 for image in images]
+    return torch.cat([image.permute(0, 2, 3, 1) for image in images]).permute(0, 3, 1, 2)

@@ -1,0 +1,107 @@
+"""Reading images one at a time into a batch. This is the part that runs in loader workers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from toolkit.utils import UserError, seeding
+
+from . import image_ops as ops
+from .datasets.base import read_item, split_item
+from .datasets.screening import SKIP_HINT
+from .image_io import ImageFile, UnreadableImageError, to_mask, to_tensor
+from .transforms.pipeline import Pipeline
+
+
+class Job(NamedTuple):
+    """The items at `indices`. Item i is read with the seed of (*seed_parts, position + i)."""
+
+    seed_parts: tuple[Any, ...]
+    position: int
+    indices: Sequence[int]
+    draws: Any = None  # an array: a tensor would travel to the worker through shared memory
+
+
+@dataclass
+class ImageReader:
+    """Turns a `Job` into images (N, C, H, W), not yet normalised, and their targets."""
+
+    dataset: Any
+    pipeline: Pipeline
+
+    def __call__(self, job: Job) -> tuple[Tensor, Tensor]:
+        draws = torch.empty(len(job.indices), 0) if job.draws is None else torch.tensor(job.draws)
+        try:
+            return load_items(self.pipeline, self._items(job), draws)
+        except UnreadableImageError as error:
+            raise UserError(f"{error}\n{SKIP_HINT}") from error
+
+    def _items(self, job: Job) -> Iterable[tuple[Any, Any]]:
+        # A generator, so that an item's transforms run under its own seed too.
+        for position, index in enumerate(job.indices, job.position):
+            seeding.seed_host(seeding.derive_seed(*job.seed_parts, position))
+            yield read_item(self.dataset, index)
+
+
+@dataclass
+class StreamCollate:
+    """Runs a whole pipeline on a stream's samples, drawing from the global generator."""
+
+    pipeline: Pipeline
+    channels_last: bool
+
+    def __call__(self, samples: list[Any]) -> tuple[Tensor, Tensor]:
+        pipeline, seed = self.pipeline, int(torch.randint(2**31, ()))
+        items, draws = [split_item(s) for s in samples], pipeline.draw(seed, 0, len(samples))
+        pipeline.check_targets(masks=to_mask(items[0][1]) is not None)
+        batch = pipeline.augment(*load_items(pipeline, items, draws), draws)
+        images, targets = pipeline.mix(*batch, draws, seed)
+        return ops.in_layout(images, self.channels_last), targets
+
+
+def load_items(
+    pipeline: Pipeline, items: Iterable[tuple[Any, Any]], draws: Tensor
+) -> tuple[Tensor, Tensor]:
+    images, targets = [], []
+    for (image, target), row in zip(items, draws, strict=True):
+        mask = to_mask(target)
+        if mask is not None:
+            image = _check_same_size(image, mask)
+        image, masks = pipeline.load(image, mask, row)
+        images.append(image)
+        targets.append(target if masks is None else masks[0])
+    if len(sizes := {ops.size_of(image) for image in images}) > 1:
+        raise UserError(
+            f"INPUT.AUGMENTATIONS gave images of different sizes, such as {sorted(sizes)[:2]}. "
+            "End the per-image transforms with one that sets the size, such as RandomCrop."
+        )
+    return ops.stack(images), check_targets(default_collate(targets), pipeline.num_classes)
+
+
+def _check_same_size(image: Any, mask: Tensor) -> Any:
+    is_file = isinstance(image, ImageFile)
+    image = image if is_file else to_tensor(image)
+    size = image.size if is_file else ops.size_of(image)
+    if size != ops.size_of(mask):
+        name = image.path if is_file else "An image"
+        raise UserError(f"{name} is of size {size}, but its mask is of size {ops.size_of(mask)}.")
+    return image
+
+
+def check_targets(targets: Any, num_classes: int) -> Tensor:
+    """`targets`, with integers as int64. With `num_classes`, labels must be class indices."""
+    if not isinstance(targets, Tensor):
+        raise UserError("A dataset's label must be a number, such as an index into its `classes`.")
+    if num_classes and targets.ndim == 1:
+        wrong = targets[(targets < 0) | (targets >= num_classes) | (targets != targets.long())]
+        if len(wrong):
+            raise UserError(
+                f"A dataset has the label {wrong[0].item()}, but its {num_classes} classes are "
+                f"numbered from 0 to {num_classes - 1}."
+            )
+        return targets.long()
+    return targets if targets.is_floating_point() else targets.long()

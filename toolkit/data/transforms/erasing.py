@@ -1,0 +1,116 @@
+"""Augmentations that blank out a box. They work on normalised images and leave masks alone."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from toolkit.data.image_ops import size_of
+
+from .base import (
+    BatchTransform,
+    check_interval,
+    check_probability,
+    integers,
+)
+from .registry import TRANSFORM_REGISTRY
+
+
+def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) -> Tensor:
+    """(N, 1, H, W), true inside each image's box. A box may reach over the edge."""
+    edges = torch.stack([top, top + h, left, left + w]).to(images.device, non_blocking=True)
+    top, bottom, left, right = edges[..., None]
+    ys, xs = (torch.arange(side, device=images.device) for side in size_of(images))
+    rows, columns = (top <= ys) & (ys < bottom), (left <= xs) & (xs < right)
+    return rows[:, None, :, None] & columns[:, None, None, :]
+
+
+@TRANSFORM_REGISTRY.register(name="cutout")
+class Cutout(BatchTransform):
+    """Fill a square with the mean colour (DeVries and Taylor, 2017).
+
+    The square may reach over the edge unless `inside` is set.
+    """
+
+    num_draws = 3
+    normalized = True
+    geometric = False
+
+    def __init__(self, size: int = 16, p: float = 1.0, inside: bool = False) -> None:
+        if size < 1:
+            raise ValueError(f"size must be at least 1, not {size}")
+        self.length, self.p, self.inside = size, check_probability(p), inside
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        height, width = size_of(images)
+        top, left = self._start(draws[:, 0], height), self._start(draws[:, 1], width)
+        length = (draws[:, 2] < self.p) * self.length
+        return images.masked_fill_(_box_masks(images, top, left, length, length), 0)
+
+    def _start(self, draws: Tensor, extent: int) -> Tensor:
+        if self.inside:
+            return integers(draws, max(1, extent - self.length + 1))
+        # An even square is centred between pixels, which gives it one more position.
+        return integers(draws, extent + 1 - self.length % 2) - self.length // 2
+
+
+@TRANSFORM_REGISTRY.register(name="dual_cutout")
+class DualCutout(Cutout):
+    """Two Cutouts of each image, whose logits are pulled together with weight `alpha`.
+
+    The views travel side by side as (N, 2C, H, W), so that later augmentations treat them alike.
+    """
+
+    num_draws = 2 * Cutout.num_draws
+
+    def __init__(
+        self, size: int = 16, p: float = 1.0, inside: bool = False, alpha: float = 0.1
+    ) -> None:
+        super().__init__(size, p, inside)
+        if alpha < 0:
+            raise ValueError(f"alpha must not be negative, not {alpha}")
+        self.alpha = alpha
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        cut = super().__call__
+        return torch.cat([cut(images.clone(), half) for half in draws.chunk(2, dim=1)], dim=1)
+
+
+@TRANSFORM_REGISTRY.register(name="random_erasing")
+class RandomErasing(BatchTransform):
+    """Fill a box of random area (`scale`) and aspect (`ratio`) with one value (Zhong et al., 2017).
+
+    The value is uniform from 0 to 1, in normalised units.
+    """
+
+    TRIES = 20
+    num_draws = 2 * TRIES + 4
+    normalized = True
+    geometric = False
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: tuple[float, float] = (0.02, 0.4),
+        ratio: tuple[float, float] = (0.3, 1 / 0.3),
+    ) -> None:
+        self.p = check_probability(p)
+        self.scale = check_interval("scale", scale, 1.0)
+        self.ratio = check_interval("ratio", ratio, math.inf)
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        height, width = size_of(images)
+        area = _between(draws[:, 4::2], *self.scale) * height * width
+        ratio = _between(draws[:, 5::2], *self.ratio)
+        h, w = (area * ratio).sqrt().long(), (area / ratio).sqrt().long()
+        fits = (h < height) & (w < width)
+        first = fits.byte().argmax(dim=1, keepdim=True)
+        erased = fits.any(dim=1) & (draws[:, 0] < self.p)
+        h, w = h.gather(1, first)[:, 0] * erased, w.gather(1, first)[:, 0] * erased
+        top, left = integers(draws[:, 1], height - h), integers(draws[:, 2], width - w)
+        values = draws[:, 3, None, None, None].to(images.dtype).to(images.device, non_blocking=True)
+        return torch.where(_box_masks(images, top, left, h, w), values, images)
+
+
+def _between(draws: Tensor, low: float, high: float) -> Tensor:
+    return low + (high - low) * draws

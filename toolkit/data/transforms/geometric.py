@@ -1,0 +1,126 @@
+"""Augmentations that move pixels, and masks with them."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.data.image_ops import Size, size_of
+
+from .base import (
+    BatchTransform,
+    check_interval,
+    check_probability,
+    integers,
+)
+from .registry import TRANSFORM_REGISTRY
+
+
+@TRANSFORM_REGISTRY.register(name="random_crop")
+class RandomCrop(BatchTransform):
+    """Pad every side with `fill`, then take a random window of the original size."""
+
+    num_draws = 2
+
+    def __init__(self, padding: int = 4, fill: int = 0) -> None:
+        if not 0 <= padding <= 1024:
+            raise ValueError(f"padding must be from 0 to 1024, not {padding}")
+        if not 0 <= fill <= 255:
+            raise ValueError(f"fill must be from 0 to 255, not {fill}")
+        self.padding, self.fill = padding, fill
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        fill = self.fill / 255 if images.is_floating_point() else self.fill
+        return self._shift(images, draws, fill)
+
+    def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
+        return self._shift(masks[:, None], draws, fill)[:, 0]
+
+    def _shift(self, images: Tensor, draws: Tensor, fill: float) -> Tensor:
+        n, c, h, w = images.shape
+        pad = self.padding
+        padded = images.new_full((n, h + 2 * pad, w + 2 * pad, c), fill)
+        padded[:, pad : pad + h, pad : pad + w] = images.permute(0, 2, 3, 1)
+        # Each row of a window is one run of memory. Selecting runs is a memcpy per row, several
+        # times faster than indexing pixels.
+        per_image, per_row = padded[0].numel(), (w + 2 * pad) * c
+        top, left = integers(draws, 2 * pad + 1).unbind(1)
+        corners = torch.arange(n) * per_image + top * per_row + left * c
+        corners = corners.to(images.device, non_blocking=True)
+        starts = corners[:, None] + torch.arange(0, h * per_row, per_row, device=images.device)
+        runs = padded.view(-1).unfold(0, w * c, 1)
+        return runs.index_select(0, starts.view(-1)).view(n, h, w, c).permute(0, 3, 1, 2)
+
+
+@TRANSFORM_REGISTRY.register(name="horizontal_flip")
+class HorizontalFlip(BatchTransform):
+    """Mirror left and right with probability `p`."""
+
+    num_draws = 1
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = check_probability(p)
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        chosen = (draws[:, 0] < self.p).nonzero()[:, 0].to(images.device, non_blocking=True)
+        pixels = images.permute(0, 2, 3, 1).contiguous()
+        flipped = pixels.index_select(0, chosen).permute(0, 3, 1, 2).flip(3)
+        return pixels.index_copy_(0, chosen, flipped.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+    def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
+        return self(masks[:, None], draws)[:, 0]
+
+
+@TRANSFORM_REGISTRY.register(name="random_resized_crop")
+class RandomResizedCrop(BatchTransform):
+    """Resize a box of random area (`scale`) and aspect (`ratio`) to the input size."""
+
+    TRIES = 10
+    num_draws = 2 * TRIES + 2
+
+    def __init__(
+        self,
+        image_size: tuple[int, int],
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    ) -> None:
+        self.size: Size = (image_size[0], image_size[1])
+        self.scale = check_interval("scale", scale, 1.0)
+        self.ratio = check_interval("ratio", ratio, math.inf)
+
+    def box(self, source: Size, draws: list[float]) -> tuple[int, int, int, int]:
+        """The top, left, height and width that one row of draws picks in an image."""
+        height, width = source
+        (least, most), (narrow, wide) = self.scale, self.ratio
+        for area_draw, ratio_draw in zip(draws[2::2], draws[3::2], strict=True):
+            area = height * width * (least + (most - least) * area_draw)
+            ratio = narrow * (wide / narrow) ** ratio_draw
+            h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < h <= height and 0 < w <= width:
+                return int(draws[0] * (height - h + 1)), int(draws[1] * (width - w + 1)), h, w
+        h = max(1, min(height, round(width / narrow)))
+        w = max(1, min(width, round(height * wide)))
+        return (height - h) // 2, (width - w) // 2, h, w
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        resized = self._sample(images, draws, "bilinear")
+        return resized if images.is_floating_point() else resized.round_().to(images.dtype)
+
+    def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
+        return self._sample(masks[:, None], draws, "nearest")[:, 0].to(masks.dtype)
+
+    def _sample(self, images: Tensor, draws: Tensor, mode: str) -> Tensor:
+        source = size_of(images)
+        boxes = torch.tensor([self.box(source, row) for row in draws.tolist()], dtype=torch.float32)
+        top, left, h, w = boxes.to(images.device, non_blocking=True).split(1, dim=1)
+        ys = _sample_points(top, h, self.size[0], source[0])
+        xs = _sample_points(left, w, self.size[1], source[1])
+        grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)
+        return F.grid_sample(images.float(), grid, mode, "border", align_corners=False)
+
+
+def _sample_points(start: Tensor, length: Tensor, count: int, extent: int) -> Tensor:
+    """`count` pixel centres across each span, on grid_sample's scale of -1 to 1."""
+    centres = (torch.arange(count, device=start.device) + 0.5) / count * length
+    return (start + torch.minimum(centres.clamp(min=0.5), length - 0.5)) * (2 / extent) - 1

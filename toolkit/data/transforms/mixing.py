@@ -1,0 +1,98 @@
+"""Augmentations that mix a batch's images. Labels are mixed by each image's true share."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.data.image_ops import size_of
+
+from .base import BatchMix, check_probability
+from .registry import TRANSFORM_REGISTRY
+
+
+class _BetaMix(BatchMix):
+    """A mix that happens with probability `p`, in proportions from a symmetric Beta law."""
+
+    def __init__(self, name: str, concentration: float, p: float) -> None:
+        if not 0 < concentration < math.inf:
+            raise ValueError(f"{name} must be positive, not {concentration}")
+        self.concentration, self.p = concentration, check_probability(p)
+
+    def __call__(
+        self, images: Tensor, targets: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        return self.mix(images, targets, rng) if rng.random() < self.p else (images, targets)
+
+    def mix(
+        self, images: Tensor, targets: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def proportion(self, rng: np.random.Generator) -> float:
+        return float(rng.beta(self.concentration, self.concentration))
+
+
+def _partners(images: Tensor, rng: np.random.Generator) -> Tensor:
+    return torch.from_numpy(rng.permutation(len(images))).to(images.device, non_blocking=True)
+
+
+@TRANSFORM_REGISTRY.register(name="mixup")
+class Mixup(_BetaMix):
+    """Blend each image with another (Zhang et al., 2018)."""
+
+    def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
+        super().__init__("alpha", alpha, p)
+
+    def mix(
+        self, images: Tensor, targets: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        share, partners = self.proportion(rng), _partners(images, rng)
+        return images.lerp(images[partners], share), targets.lerp(targets[partners], share)
+
+
+@TRANSFORM_REGISTRY.register(name="cutmix")
+class CutMix(_BetaMix):
+    """Paste a box from another image (Yun et al., 2019)."""
+
+    def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
+        super().__init__("alpha", alpha, p)
+
+    def mix(
+        self, images: Tensor, targets: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        side, partners = math.sqrt(self.proportion(rng)), _partners(images, rng)
+        rows, columns = (_clipped_span(extent, side, rng) for extent in size_of(images))
+        box = images[:, :, rows, columns]
+        box.copy_(box[partners])
+        # Clipping shrinks the box, so the drawn proportion would overstate the pasted label.
+        return images, targets.lerp(targets[partners], box.numel() / images.numel())
+
+
+def _clipped_span(extent: int, fraction: float, rng: np.random.Generator) -> slice:
+    centre, half = rng.uniform(0, extent), extent * fraction / 2
+    return slice(round(max(centre - half, 0)), round(min(centre + half, extent)))
+
+
+@TRANSFORM_REGISTRY.register(name="ricap")
+class Ricap(_BetaMix):
+    """Patch together crops of four images (Takahashi et al., 2018)."""
+
+    def __init__(self, beta: float = 0.3, p: float = 1.0) -> None:
+        super().__init__("beta", beta, p)
+
+    def mix(
+        self, images: Tensor, targets: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        height, width = size_of(images)
+        y, x = round(height * self.proportion(rng)), round(width * self.proportion(rng))
+        patched, mixed = torch.empty_like(images), torch.zeros_like(targets)
+        for rows in slice(0, y), slice(y, height):
+            for columns in slice(0, x), slice(x, width):
+                tile, sources = patched[:, :, rows, columns], _partners(images, rng)
+                h, w = size_of(tile)
+                top, left = int(rng.integers(height - h + 1)), int(rng.integers(width - w + 1))
+                tile.copy_(images[:, :, top : top + h, left : left + w][sources])
+                mixed.add_(targets[sources], alpha=h * w / (height * width))
+        return patched, mixed

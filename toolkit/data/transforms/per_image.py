@@ -1,0 +1,87 @@
+"""Transforms that are called on one image at a time: torchvision's, and a plugin's callables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.data.image_io import to_tensor
+from toolkit.utils import UserError
+
+# Marks the pixels of a mask that came from the image. No fill value can be mistaken for it.
+_ORIGINAL = -12345
+_SURELY_UNSCALED = 32
+
+
+class PerImage:
+    """Gives a callable on one C×H×W tensor the interface that the pipeline needs.
+
+    Optional attributes of the callable: `size`, if it sets the output size, in which case it is
+    given the image before any resizing; `geometric = False`, if it moves no pixel, in which case
+    it may be used with masks.
+    """
+
+    def __init__(self, transform: Callable[..., Any]) -> None:
+        self.transform = transform
+        self.resizes = _sets_size(transform)
+        self.geometric = getattr(transform, "geometric", True)
+        self.moves_masks = _is_torchvision(transform)
+
+    def __call__(
+        self, image: Tensor, mask: Tensor | None, fill: int
+    ) -> tuple[Tensor, Tensor | None]:
+        if mask is None or not self.geometric:
+            return self._checked(self._call(image), image), mask
+        from torchvision import tv_tensors
+
+        # torchvision pads a mask with 0, a real class. A second layer shows where it did.
+        layers = torch.stack([mask, torch.full_like(mask, _ORIGINAL)]).int()
+        result, layers = self._call(tv_tensors.Image(image), tv_tensors.Mask(layers))
+        moved, marks = layers.as_subclass(Tensor).long()
+        return self._checked(result, image), moved.masked_fill(marks != _ORIGINAL, fill)
+
+    def _call(self, *inputs: Tensor) -> Any:
+        try:
+            return self.transform(*inputs)
+        except (TypeError, ValueError) as error:
+            if not self.moves_masks:  # a plugin's fault, whose author wants the traceback
+                raise
+            what = "move a mask with its image" if len(inputs) > 1 else "take this image"
+            raise UserError(
+                f"INPUT.AUGMENTATIONS: {name_of(self.transform)} cannot {what}: {error}"
+            ) from error
+
+    def _checked(self, result: Any, image: Tensor) -> Tensor:
+        where = f"INPUT.AUGMENTATIONS: {name_of(self.transform)}"
+        try:
+            pixels = to_tensor(result)
+        except UserError as error:
+            raise UserError(f"{where} must return one image. {error}") from None
+        if image.dtype != pixels.dtype == torch.float32 and pixels.max() > _SURELY_UNSCALED:
+            raise UserError(
+                f"{where} turned uint8 into floats of up to {pixels.max():.0f}. Floats are taken "
+                "to be on the scale of 0 to 1: divide by 255, or return uint8."
+            )
+        return pixels
+
+
+def name_of(transform: Any) -> str:
+    return getattr(transform, "__name__", type(transform).__name__)
+
+
+def _members(transform: Any) -> list[Any]:
+    """What a container such as Compose or RandomApply holds."""
+    return list(getattr(transform, "transforms", ()))
+
+
+def _sets_size(transform: Any) -> bool:
+    sized = getattr(transform, "size", None) is not None
+    return sized or any(map(_sets_size, _members(transform)))
+
+
+def _is_torchvision(transform: Any) -> bool:
+    """Whether it is a v2 transform through and through, and so knows what a mask is."""
+    modules = (kind.__module__ for kind in type(transform).__mro__)
+    is_v2 = any(module.startswith("torchvision.transforms.v2") for module in modules)
+    return is_v2 and all(map(_is_torchvision, _members(transform)))

@@ -1,0 +1,183 @@
+"""A list of augmentations, run in its order, each part where it is cheapest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.data import image_ops as ops
+from toolkit.data.image_io import ImageFile, to_tensor
+from toolkit.data.image_spec import ImageSpec
+from toolkit.utils import UserError, seeding
+
+from .base import BatchMix, BatchTransform
+from .erasing import DualCutout
+from .geometric import RandomResizedCrop
+from .per_image import PerImage, name_of
+
+
+class Pipeline:
+    """Cuts `transforms` into three consecutive stages. It holds no state.
+
+    1. `load`, on each image as it is read: up to the last transform that needs one image at a
+       time or its original size. For resident data `load_batch` does the same to many images.
+    2. `augment`, on any number of images, on the device. It normalises them just before the first
+       transform that needs it, or else at its end.
+    3. `mix`, on one process's batch: from the first `BatchMix` on.
+
+    Targets are labels (N,) or masks (N, H, W). `draws` are the images' rows of `draw`.
+    """
+
+    def __init__(
+        self, transforms: Sequence[Any], spec: ImageSpec, num_classes: int = 0, mask_fill: int = 255
+    ) -> None:
+        self.spec, self.num_classes, self.mask_fill = spec, num_classes, mask_fill
+        self.transforms = list(transforms)
+        steps, self.num_draws = [], 0
+        for transform in transforms:
+            batched = isinstance(transform, BatchTransform | BatchMix)
+            count = transform.num_draws if isinstance(transform, BatchTransform) else 0
+            columns = slice(self.num_draws, self.num_draws + count)
+            steps.append((transform if batched else PerImage(transform), columns))
+            self.num_draws += count
+        kinds = [step for step, _ in steps]
+        loaded = max((i + 1 for i, step in enumerate(kinds) if _loads(step)), default=0)
+        floats = next((i for i, step in enumerate(kinds) if _needs_floats(step)), len(kinds))
+        mixed = next((i for i, step in enumerate(kinds) if isinstance(step, BatchMix)), len(kinds))
+        self._check_list(loaded, floats)
+        self._load, self._raw = steps[:loaded], steps[loaded:floats]
+        self._normalized, self._mix = steps[floats:mixed], steps[mixed:]
+        self._resizes = any(isinstance(s, RandomResizedCrop) or _resizes(s) for s in kinds)
+        self.needs_single_images = any(isinstance(step, PerImage) for step in kinds)
+        self.dual_cutout = next((step for step in kinds if isinstance(step, DualCutout)), None)
+
+    def _check_list(self, loaded: int, floats: int) -> None:
+        for transform in self.transforms:
+            if not callable(transform):
+                raise UserError(f"INPUT.AUGMENTATIONS: {name_of(transform)} is not callable.")
+        if floats < loaded:
+            early, late = (name_of(self.transforms[index]) for index in (loaded - 1, floats))
+            raise UserError(
+                f"INPUT.AUGMENTATIONS: list {early} before {late}. {early} works on each image as "
+                f"it is read, and {late} on the normalised batch."
+            )
+        if sum(isinstance(transform, DualCutout) for transform in self.transforms) > 1:
+            raise UserError("INPUT.AUGMENTATIONS: dual_cutout can be listed only once.")
+
+    def check_targets(self, masks: bool) -> None:
+        """Refuse a transform that would leave the targets wrong."""
+        steps = [step for step, _ in self._load + self._raw + self._normalized + self._mix]
+        for transform, step in zip(self.transforms, steps, strict=True):
+            where = f"INPUT.AUGMENTATIONS: {name_of(transform)}"
+            if masks and not _keeps_masks(step):
+                raise UserError(
+                    f"{where} cannot move a mask with its image. Remove it; or, if it is your own "
+                    "and moves no pixel, give it the attribute `geometric = False`."
+                )
+            if isinstance(step, BatchMix) and not self.num_classes:
+                raise UserError(f"{where} mixes class labels, which this task lacks. Remove it.")
+
+    def draw(self, seed: int, step: int, count: int) -> Tensor:
+        """The random numbers for the `count` images of a step, over all processes."""
+        generator = seeding.generator(seed, "augment", step)
+        return torch.rand(count, self.num_draws, generator=generator, dtype=torch.float64)
+
+    def load(self, image: Any, mask: Tensor | None, draws: Tensor) -> tuple[Tensor, Tensor | None]:
+        """One image, its mask (H, W) and its row of draws, to batches of one."""
+        masks, steps = None if mask is None else mask[None], self._load
+        if not self._resizes:
+            image = self.spec.fit_one(image)
+            masks = None if masks is None else self.spec.fit_masks(masks)
+        elif not (isinstance(image, ImageFile) and isinstance(steps[0][0], RandomResizedCrop)):
+            image = ops.to_channels(to_tensor(image)[None], self.spec.in_channels)
+        for step, columns in steps:
+            if isinstance(step, RandomResizedCrop):
+                image, masks = self._resized_crop(step, image, masks, draws[columns])
+                continue
+            # The pixels may still be the dataset's own, and a transform may work in place.
+            image, masks = image.clone(), None if masks is None else masks.clone()
+            if isinstance(step, PerImage):
+                image, mask = step(image[0], None if masks is None else masks[0], self.mask_fill)
+                image, masks = image[None], None if mask is None else mask[None]
+            else:
+                image, masks = self._apply(step, image, masks, draws[None, columns])
+        return ops.to_channels(image, self.spec.in_channels), masks
+
+    def _resized_crop(
+        self, crop: RandomResizedCrop, image: Any, masks: Tensor | None, draws: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        source = image.size if isinstance(image, ImageFile) else ops.size_of(image)
+        box = top, left, h, w = crop.box(source, draws.tolist())
+        if masks is not None:
+            masks = ops.resize_masks(masks[:, top : top + h, left : left + w], crop.size)
+        if isinstance(image, ImageFile):
+            # A box rounded to a coarser grid would slip against its mask.
+            shrink = min(h / crop.size[0], w / crop.size[1]) if masks is None else 1
+            image = image.to_tensor(shrink)[None]
+            top, left, h, w = (value // round(source[0] / image.shape[2]) for value in box)
+        image = ops.resize(ops.cut(image, top, left, h, w), crop.size, self.spec.interpolation)
+        return ops.to_channels(image, self.spec.in_channels), masks
+
+    def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """`load` for images of one size, which it may overwrite."""
+        if not self._resizes:
+            images = self.spec.fit(images)
+            targets = self.spec.fit_masks(targets) if targets.ndim == 3 else targets
+        images, targets = self._run(self._load, images, targets, draws)
+        return ops.to_channels(images, self.spec.in_channels), targets
+
+    def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        images, targets = self._run(self._raw, ops.channels_last(images), targets, draws)
+        return self._run(self._normalized, self.spec.normalize(images), targets, draws)
+
+    def mix(
+        self, images: Tensor, targets: Tensor, draws: Tensor, *seed: int
+    ) -> tuple[Tensor, Tensor]:
+        if not self._mix:
+            return images, targets
+        rng = np.random.default_rng(seeding.derive_seed("mix", *seed))
+        targets = F.one_hot(targets, self.num_classes).float()
+        for step, columns in self._mix:
+            if isinstance(step, BatchMix):
+                images, targets = step(images, targets, rng)
+            else:
+                images = step(images, draws[:, columns])
+        return images, targets
+
+    def _run(
+        self, steps: list[tuple[Any, slice]], images: Tensor, targets: Tensor, draws: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        masks = targets if targets.ndim == 3 else None
+        for step, columns in steps:
+            images, masks = self._apply(step, images, masks, draws[:, columns])
+        return images, targets if masks is None else masks
+
+    def _apply(
+        self, step: BatchTransform, images: Tensor, masks: Tensor | None, draws: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        if masks is not None and step.geometric:
+            masks = step.move_masks(masks, draws, self.mask_fill)
+        return step(images, draws), masks
+
+
+def _loads(step: Any) -> bool:
+    return isinstance(step, PerImage | RandomResizedCrop)
+
+
+def _resizes(step: Any) -> bool:
+    return isinstance(step, PerImage) and step.resizes
+
+
+def _needs_floats(step: Any) -> bool:
+    return isinstance(step, BatchMix) or (isinstance(step, BatchTransform) and step.normalized)
+
+
+def _keeps_masks(step: Any) -> bool:
+    if isinstance(step, BatchMix | DualCutout):
+        return False
+    if isinstance(step, PerImage):
+        return step.moves_masks or not step.geometric
+    return not step.geometric or type(step).move_masks is not BatchTransform.move_masks
