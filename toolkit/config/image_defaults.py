@@ -10,8 +10,8 @@ def add_image_config(cfg: CfgNode) -> None:
     cfg.MODEL.define(
         "CHANNELS_LAST",
         "auto",
-        "Keep images and convolution weights channels-last in memory, which is faster. `auto`: "
-        "unless a trial forward pass shows that the model cannot take it.",
+        "Keep images and activations channels-last in memory, which is faster. `auto` does unless "
+        "a trial forward pass fails with it; `true` converts the convolution weights too.",
         bool,
         auto=True,
     )

@@ -1,7 +1,7 @@
 """Datasets, augmentation and loaders."""
 
 from .datasets.base import ImageFiles, ResidentImages
-from .datasets.build import build_dataset
+from .datasets.build import build_dataset, join_and_split
 from .datasets.folder import find_images
 from .datasets.views import match_classes
 from .image_io import read_image
@@ -36,6 +36,7 @@ __all__ = [
     "eval_batches",
     "find_images",
     "image_eval_batches",
+    "join_and_split",
     "match_classes",
     "read_image",
 ]

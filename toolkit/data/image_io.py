@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import struct
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from torch import Tensor
 from toolkit.utils import UserError
 
 MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 2**30
 
 _EXTENSIONS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
@@ -29,9 +31,16 @@ _EXTENSIONS = {
 }
 IMAGE_EXTENSIONS = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
 
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
+_JPEG_HARMLESS = (0xC4, 0xDB, 0xDD, 0xE0, 0xFE)  # tables, restart interval, JFIF, comment
+_JPEG_SCAN = 0xDA
+
 
 class UnreadableImageError(UserError):
     """A file is missing, damaged, too large or not an image. The message names it."""
+
+    def __str__(self) -> str:
+        return "Cannot read the image {}: {}.".format(*self.args)
 
 
 class ImageFile:
@@ -43,6 +52,10 @@ class ImageFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
+        self._data = _read_bytes(self.path)
+        if size := _plain_jpeg_size(self._data):
+            self.size, self._is_jpeg, self._is_plain = size, True, True
+            return
         with self._open() as image:
             self._is_jpeg = image.format in ("JPEG", "MPO")
             if self._is_jpeg:
@@ -66,27 +79,51 @@ class ImageFile:
     def to_tensor(self, shrink: float = 1.0) -> Tensor:
         """The same as a C×H×W uint8 tensor."""
         if self._is_jpeg and self._is_plain and shrink < 2 and (decode := _direct_decoder()):
-            with suppress(RuntimeError, OSError):  # Pillow has the last word on a doubtful file
-                return decode(torch.from_numpy(np.fromfile(self.path, np.uint8)))
+            with suppress(RuntimeError):  # Pillow has the last word on a doubtful file
+                return decode(torch.frombuffer(self._data, dtype=torch.uint8))
         return _from_array(np.array(self.to_pil(shrink)))
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         """The image, not yet decoded. Any failure inside the block names the file."""
         try:
-            # Given a name, Pillow maps a raw TIFF into memory and scrambles it if it is rotated.
-            with open(self.path, "rb") as file:
-                # Only raster formats: Pillow hands some others, such as EPS, to an interpreter.
-                image = Image.open(file, formats=list(_EXTENSIONS))
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                yield image
+            # Only raster formats: Pillow hands some others, such as EPS, to an interpreter.
+            image = Image.open(io.BytesIO(self._data), formats=list(_EXTENSIONS))
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
         except MemoryError:
             raise
         except Exception as error:  # decoders raise almost any type on a damaged file
-            raise UnreadableImageError(
-                f"Cannot read the image {self.path}: {_reason(error)}."
-            ) from error
+            raise UnreadableImageError(self.path, _reason(error)) from error
+
+
+def _read_bytes(path: str) -> bytearray:
+    try:
+        if (size := os.path.getsize(path)) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        data = bytearray(size)
+        with open(path, "rb") as file:
+            file.readinto(data)
+    except (OSError, ValueError) as error:
+        raise UnreadableImageError(path, _reason(error)) from error
+    return data
+
+
+def _plain_jpeg_size(data: bytearray) -> tuple[int, int] | None:
+    """(H, W) of a grey or colour JPEG without EXIF or XMP data, else None.
+
+    Pillow's header parser would add a tenth to the time that such a file takes to decode.
+    """
+    at, size = 2, None
+    while data.startswith(b"\xff\xd8") and at + 10 <= len(data) and data[at] == 0xFF:
+        marker, length, bits, height, width, channels = struct.unpack_from(">xBHBHHB", data, at)
+        if marker in _JPEG_FRAMES and bits == 8 and channels in (1, 3):
+            size = (height, width) if 0 < height * width <= MAX_PIXELS else None
+        elif marker not in _JPEG_HARMLESS:
+            return size if marker == _JPEG_SCAN else None
+        at += 2 + length
+    return None
 
 
 @functools.cache

@@ -7,6 +7,7 @@ decoders deliver them and what the fast resize and convolution kernels want.
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from toolkit.utils import UserError
 
@@ -92,7 +93,9 @@ def to_channels(images: Tensor, channels: int) -> Tensor:
 
 
 def stack(images: list[Tensor]) -> Tensor:
-    """Join batches along N, channels-last. If any holds floats, all are scaled to 0 to 1."""
+    """Join batches of one, channels-last. If any holds floats, all are scaled to 0 to 1."""
     if len({image.dtype for image in images}) > 1:
         images = [image if image.is_floating_point() else image / 255 for image in images]
-    return torch.cat([image.permute(0, 2, 3, 1) for image in images]).permute(0, 3, 1, 2)
+    # In a worker, default_collate writes straight into shared memory.
+    batch: Tensor = default_collate([image[0].permute(1, 2, 0) for image in images])
+    return batch.permute(0, 3, 1, 2)

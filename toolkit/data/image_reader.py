@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from toolkit.utils import UserError, seeding
 
 from . import image_ops as ops
-from .datasets.base import read_item, split_item
+from .datasets.base import ImageFiles, is_plain, read_item, split_item
 from .datasets.screening import SKIP_HINT
 from .image_io import ImageFile, UnreadableImageError, to_mask, to_tensor
 from .transforms.pipeline import Pipeline
@@ -42,8 +42,10 @@ class ImageReader:
 
     def _items(self, job: Job) -> Iterable[tuple[Any, Any]]:
         # A generator, so that an item's transforms run under its own seed too.
+        may_draw = self.pipeline.needs_single_images or not is_plain(self.dataset, ImageFiles)
         for position, index in enumerate(job.indices, job.position):
-            seeding.seed_host(seeding.derive_seed(*job.seed_parts, position))
+            if may_draw:
+                seeding.seed_host(seeding.derive_seed(*job.seed_parts, position))
             yield read_item(self.dataset, index)
 
 

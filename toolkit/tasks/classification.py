@@ -19,9 +19,9 @@ from toolkit.data import (
     build_image_loader,
     describe_images,
     image_eval_batches,
+    join_and_split,
     match_classes,
 )
-from toolkit.data.datasets.build import join_and_split
 from toolkit.data.datasets.views import classes_of, labels_of
 from toolkit.data.image_ops import in_layout
 from toolkit.data.image_reader import check_targets
@@ -56,6 +56,11 @@ class ClassificationTask(Task):
         self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Tensor | None = None
         self.channels_last = self._choose_layout()
+        if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
+            # Convolutions follow their input's layout anyway. Converting the weights saves a
+            # copy, but breaks any optimizer or hook that flattens them with `view`.
+            for weight in (p for p in self.model.parameters() if p.ndim == 4):
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
         self._dual_cutout: DualCutout | None = None
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:

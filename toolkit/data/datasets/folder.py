@@ -33,7 +33,7 @@ def read_folder(folder: str | os.PathLike[str]) -> ImageFiles:
     """Index `folder/<class>/**/<image>`, with classes in sorted order, or else `folder/<image>`."""
     root = os.path.abspath(folder)
     ignored: Counter[str] = Counter()
-    paths, counts = PathList(), {}
+    paths, counts = PathList(), dict[str, int]()
     subfolders, files = _list(root)
     for name in subfolders:
         before = len(paths)

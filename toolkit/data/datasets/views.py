@@ -101,7 +101,7 @@ def _renumber(labels: np.ndarray, numbers: np.ndarray | None) -> np.ndarray:
 
 
 def _joined_weights(parts: Sequence[Any]) -> np.ndarray | None:
-    weights = [getattr(part, "weights", None) for part in parts]
+    weights: list[Any] = [getattr(part, "weights", None) for part in parts]
     return None if any(each is None for each in weights) else np.concatenate(weights)
 
 

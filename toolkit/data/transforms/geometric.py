@@ -63,7 +63,12 @@ class HorizontalFlip(BatchTransform):
         self.p = check_probability(p)
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
-        chosen = (draws[:, 0] < self.p).nonzero()[:, 0].to(images.device, non_blocking=True)
+        chosen = (draws[:, 0] < self.p).nonzero()[:, 0]
+        if images.is_cpu and images[0].numel() > 2**14:  # one large image stays in the cache
+            for index in chosen.tolist():
+                images[index : index + 1] = images[index : index + 1].flip(3)
+            return images
+        chosen = chosen.to(images.device, non_blocking=True)
         pixels = images.permute(0, 2, 3, 1).contiguous()
         flipped = pixels.index_select(0, chosen).permute(0, 3, 1, 2).flip(3)
         return pixels.index_copy_(0, chosen, flipped.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)

@@ -36,7 +36,8 @@ class Pipeline:
     ) -> None:
         self.spec, self.num_classes, self.mask_fill = spec, num_classes, mask_fill
         self.transforms = list(transforms)
-        steps, self.num_draws = [], 0
+        steps: list[tuple[Any, slice]] = []
+        self.num_draws = 0
         for transform in transforms:
             batched = isinstance(transform, BatchTransform | BatchMix)
             count = transform.num_draws if isinstance(transform, BatchTransform) else 0
@@ -110,14 +111,15 @@ class Pipeline:
         self, crop: RandomResizedCrop, image: Any, masks: Tensor | None, draws: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         source = image.size if isinstance(image, ImageFile) else ops.size_of(image)
-        box = top, left, h, w = crop.box(source, draws.tolist())
+        top, left, h, w = crop.box(source, draws.tolist())
         if masks is not None:
             masks = ops.resize_masks(masks[:, top : top + h, left : left + w], crop.size)
         if isinstance(image, ImageFile):
             # A box rounded to a coarser grid would slip against its mask.
             shrink = min(h / crop.size[0], w / crop.size[1]) if masks is None else 1
             image = image.to_tensor(shrink)[None]
-            top, left, h, w = (value // round(source[0] / image.shape[2]) for value in box)
+            top, h = _scale_span(top, h, image.shape[2] / source[0])
+            left, w = _scale_span(left, w, image.shape[3] / source[1])
         image = ops.resize(ops.cut(image, top, left, h, w), crop.size, self.spec.interpolation)
         return ops.to_channels(image, self.spec.in_channels), masks
 
@@ -126,7 +128,7 @@ class Pipeline:
         if not self._resizes:
             images = self.spec.fit(images)
             targets = self.spec.fit_masks(targets) if targets.ndim == 3 else targets
-        images, targets = self._run(self._load, images, targets, draws)
+        images, targets = self._run(self._load, ops.channels_last(images), targets, draws)
         return ops.to_channels(images, self.spec.in_channels), targets
 
     def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,6 +163,11 @@ class Pipeline:
         if masks is not None and step.geometric:
             masks = step.move_masks(masks, draws, self.mask_fill)
         return step(images, draws), masks
+
+
+def _scale_span(start: int, length: int, factor: float) -> tuple[int, int]:
+    first = round(start * factor)
+    return first, max(1, round((start + length) * factor) - first)
 
 
 def _loads(step: Any) -> bool:

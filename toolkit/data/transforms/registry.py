@@ -4,8 +4,9 @@ import inspect
 from typing import Any
 
 from toolkit.config import CfgNode, build_component
+from toolkit.config.plugins import plugin_that_offers
 from toolkit.data.image_spec import ImageSpec
-from toolkit.utils import Registry, UserError
+from toolkit.utils import Registry, UserError, did_you_mean
 
 _KEY = "INPUT.AUGMENTATIONS"
 
@@ -37,6 +38,8 @@ def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> 
 
 
 def _build(entry: CfgNode, key: str, offered: dict[str, Any]) -> Any:
+    if entry.NAME not in TRANSFORM_REGISTRY:
+        _refuse_if_misspelt(entry.NAME, key)
     if entry.NAME not in TRANSFORM_REGISTRY or not _is_torchvisions(entry.NAME):
         return build_component(TRANSFORM_REGISTRY, entry, key, **offered)
     if entry.NAME.lower() == "normalize":
@@ -47,6 +50,16 @@ def _build(entry: CfgNode, key: str, offered: dict[str, Any]) -> Any:
         )
     except TypeError as error:  # torchvision's other way to refuse an argument
         raise UserError(f"{key} ({entry.NAME}): {error}") from error
+
+
+def _refuse_if_misspelt(name: str, key: str) -> None:
+    """The registry's own hint does not know torchvision's names."""
+    known = [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()]
+    if not plugin_that_offers(TRANSFORM_REGISTRY, name) and (hint := did_you_mean(name, known)):
+        raise UserError(
+            f"{key}: There is no transform named {name!r}. {hint} "
+            "If it is yours, name its file in PLUGINS."
+        )
 
 
 def _is_torchvisions(name: str) -> bool:

@@ -1,0 +1,194 @@
+import logging
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from toolkit.config import get_cfg
+from toolkit.data import (
+    BatchPlan,
+    ImageLoader,
+    ImageSpec,
+    ResidentImages,
+    build_dataset,
+    describe_images,
+    join_and_split,
+    match_classes,
+)
+from toolkit.data.datasets import manifest, screening
+from toolkit.utils import UserError
+
+
+@pytest.fixture
+def cfg():
+    return get_cfg()
+
+
+def make(root, *names, size=(8, 6), mode="RGB", colour="red"):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new(mode, size, colour).save(root / name, format="PNG")
+    return root
+
+
+def contents(dataset, root):
+    pairs = zip(dataset.paths, dataset.labels, strict=True)
+    return [(path.removeprefix(f"{root}/"), dataset.classes[label]) for path, label in pairs]
+
+
+def test_class_folders_are_indexed_without_hidden_or_foreign_files(cfg, tmp_path, caplog):
+    decomposed = unicodedata.normalize("NFD", "Bär")
+    make(tmp_path, "cat/b.PNG", "cat/a.jpeg", "cat/deep/c.png", f"{decomposed}/猫.png")
+    make(tmp_path, "cat/._a.jpeg", ".cache/x.png", "__MACOSX/x.png", "cat/x.heic", "cover.png")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "cat/loop").symlink_to(tmp_path)
+    with caplog.at_level(logging.WARNING):
+        dataset = build_dataset(cfg, tmp_path)
+    assert contents(dataset, tmp_path) == [
+        (f"{decomposed}/猫.png", "Bär"),
+        ("cat/a.jpeg", "cat"),
+        ("cat/b.PNG", "cat"),
+        ("cat/deep/c.png", "cat"),
+    ]
+    assert all(part in caplog.text for part in ("1 .heic", "no class folder", "empty has no"))
+
+
+def test_a_flat_folder_is_unlabelled(cfg, tmp_path):
+    dataset = build_dataset(cfg, make(tmp_path, "a.png", "b.png"))
+    assert (len(dataset), dataset.classes, dataset[1][1]) == (2, [], -1)
+    with pytest.raises(UserError, match="no labels"):
+        match_classes(dataset, ["a", "b"], "flat")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("photos", "holds the splits train, val"),
+        ("photos/trian", "no folder or file.*Did you mean train"),
+        ("photos/val/a/1.png", "neither a folder"),
+        ("heic", r"no images \(only 1 .heic\)"),
+    ],
+)
+def test_a_wrong_path_is_explained(cfg, tmp_path, name, message):
+    make(tmp_path, "photos/train/a/1.png", "photos/val/a/1.png", "heic/1.heic")
+    with pytest.raises(UserError, match=message):
+        build_dataset(cfg, tmp_path / name)
+
+
+def test_labels_are_matched_by_name(cfg, tmp_path):
+    files = build_dataset(cfg, make(tmp_path, "cat/1.png", "eel/1.png"))
+    images = torch.zeros(2, 1, 2, 2, dtype=torch.uint8)
+    resident = ResidentImages(images, torch.tensor([1, 0]), ["eel", "cat"])
+    other = torch.utils.data.TensorDataset(images, torch.tensor([0, 1]))
+    other.classes = ["cat", "eel"]
+    for dataset in files, resident, other:
+        matched = match_classes(dataset, ["ant", "cat", "dog", "eel"], "val")
+        assert [matched[i][1] for i in range(2)] == matched.labels.tolist() == [1, 3]
+    with pytest.raises(UserError, match=r"val has classes.*'cat'.*Did you mean Cats"):
+        match_classes(files, ["Cats", "eel"], "val")
+
+
+def test_several_training_sets_share_classes_by_name(cfg, tmp_path):
+    make(tmp_path, "x/cat/1.png", "x/dog/2.png", "y/ant/3.png", "y/dog/4.png")
+    joined, _ = join_and_split(cfg, [build_dataset(cfg, tmp_path / part) for part in "xy"])
+    assert joined.classes == ["cat", "dog", "ant"]
+    assert [label for _, label in contents(joined, tmp_path)] == ["cat", "dog", "ant", "dog"]
+
+
+def test_the_validation_split_is_stratified_disjoint_and_seeded(cfg):
+    labels = torch.tensor([0] * 100 + [1] * 10 + [2])
+    dataset = ResidentImages(torch.arange(111).byte().view(-1, 1, 1, 1), labels, "abc")
+    cfg.DATASETS.VAL_FRACTION = 0.2
+    train, val = join_and_split(cfg, [dataset])
+    assert np.bincount(val.labels).tolist() == [20, 2]
+    assert sorted(torch.cat([train.images, val.images]).flatten().tolist()) == list(range(111))
+    cfg.SEED = 5
+    assert torch.equal(join_and_split(cfg, [dataset])[1].images, val.images)
+    cfg.DATASETS.SPLIT_SEED = 5
+    assert not torch.equal(join_and_split(cfg, [dataset])[1].images, val.images)
+
+
+def test_an_unreadable_file_is_named_or_skipped_and_counted(cfg, tmp_path, caplog, monkeypatch):
+    (make(tmp_path, "a/1.png", "b/2.png") / "a/broken.jpg").write_text("<html>")
+    with pytest.raises(UserError, match=r"(?s)broken.jpg.*SKIP_UNREADABLE"):
+        build_dataset(cfg, tmp_path)
+    monkeypatch.setattr(screening, "SMALL_FILE_COUNT", 2)  # a large set is not read in advance
+    plan, spec = BatchPlan(3, num_workers=1), ImageSpec((4, 4), 3, 0, 1)
+    loader = ImageLoader(build_dataset(cfg, tmp_path), plan, spec)
+    with pytest.raises(UserError, match=r"(?s)^Cannot read.*broken.jpg.*SKIP_UNREADABLE"):
+        next(loader.steps(0))
+    cfg.DATASETS.SKIP_UNREADABLE = True
+    with caplog.at_level(logging.WARNING):
+        dataset = build_dataset(cfg, tmp_path)
+    assert contents(dataset, tmp_path) == [("a/1.png", "a"), ("b/2.png", "b")]
+    assert "skipped 1 unreadable of 3" in caplog.text
+
+
+def test_size_channels_and_statistics_are_measured(cfg, tmp_path):
+    make(tmp_path, "a/1.png", mode="L", colour=51)
+    make(tmp_path, "b/1.png", mode="L", colour=153)
+    assert describe_images(cfg, build_dataset(cfg, tmp_path)) == ImageSpec((6, 8), 1, 0.4, 0.2)
+    make(tmp_path, "b/2.png", "b/3.png", "b/4.png", size=(400, 300))
+    spec = describe_images(cfg, build_dataset(cfg, tmp_path))
+    assert (spec.image_size, spec.in_channels) == ((224, 224), 3)
+
+
+def test_config_wins_over_the_model_and_the_model_over_the_dataset(cfg):
+    dataset = build_dataset(cfg, "fashion_mnist_sample_test")
+    assert describe_images(cfg, dataset) == ImageSpec((28, 28), 1, 0.2860, 0.3530)
+    model = {"image_size": (64, 64), "in_channels": 3, "mean": (0.2, 0.4, 0.6), "std": (0.5,) * 3}
+    cfg.INPUT.SIZE = 32
+    assert describe_images(cfg, dataset, model) == ImageSpec((32, 32), 3, (0.2, 0.4, 0.6), 0.5)
+    cfg.INPUT.MEAN = [0.1, 0.2]
+    with pytest.raises(UserError, match=r"INPUT.MEAN has 2 values"):
+        describe_images(cfg, dataset, model)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ('path,label\nim/1.png,cat\nim/é 2.png,"dog, big"\n', "utf-8"),
+        ('im/1.png,cat\r\nim/é 2.png,"dog, big"', "utf-8-sig"),
+        ("Label\tFile Name\ncat\tim/1.png\ndog, big\tim/é 2.png\n", "utf-16"),
+        ("sep=;\nMy photos;\n\nPATH;LABEL\nim\\1.png;cat\n;\nim\\é 2.png;dog, big\n", "utf-8"),
+        (',path,note,label,\r0, im/1.png ,x, cat ,\r1,im/e\u0301 2.png,, "dog, big",\r', "utf-8"),
+        ("Tier|Bild\ncat|im/1.png\ndog, big|im/é 2.png\n", "utf-8"),
+    ],
+)
+def test_manifests_are_read_as_people_save_them(cfg, tmp_path, text, encoding):
+    make(tmp_path, "im/1.png", "im/é 2.png")
+    (tmp_path / "m.CSV").write_bytes(text.encode(encoding))
+    dataset = build_dataset(cfg, tmp_path / "m.CSV")
+    assert contents(dataset, tmp_path) == [("im/1.png", "cat"), ("im/é 2.png", "dog, big")]
+
+
+def test_a_manifest_may_give_sampling_weights(cfg, tmp_path):
+    (make(tmp_path, "1.png") / "m.csv").write_text("path,label,weight\n1.png,a,2.5\n1.png,a,0\n")
+    assert build_dataset(cfg, tmp_path / "m.csv").weights.tolist() == [2.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not a manifest"),
+        ("1.png\n2.png\n", "not a manifest"),
+        ("1.png,a,b\n2.png,a\n", "not a manifest"),
+        ("path,label\n", "lists no images"),
+        ("path,label\n1.png,a\n2.png\n", "line 3: the label is missing"),
+        ("path,label\n1.png,dog, big\n", "line 2: more than 2 columns"),
+        ("path,label\n1.png,a\n3.png,a\n", r"line 3: there is no file .*3.png"),
+        ("1.png,cat\n2.png,Cat\n", "line 2: .*'Cat'.*'cat' on line 1"),
+        ('path,label\n1.png,"a\n2.png,b\n', "spans several lines"),
+        ("path,label,Label\n1.png,a,b\n", "two columns are named label"),
+        ("path;label;weight\n1.png;a;1,5\n", "line 2: the weight '1,5'"),
+        ("1.png,a\n" * 200, "larger than the limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_doubtful_manifest_is_refused(cfg, tmp_path, monkeypatch, text, message):
+    monkeypatch.setattr(manifest, "MAX_MANIFEST_BYTES", 1000)
+    (make(tmp_path, "1.png", "2.png") / "m.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        build_dataset(cfg, tmp_path / "m.csv")

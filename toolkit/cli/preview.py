@@ -1,0 +1,86 @@
+"""`toolkit preview`: a picture of one training batch, as the model sees it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils.arguments import positive_int
+
+_EXAMPLES = """\
+examples:
+  %(prog)s --config-file quickstart
+  %(prog)s --config-file quickstart -o mixed.png INPUT.AUGMENTATIONS '[cutout, cutmix]'
+"""
+
+_MAX_IMAGES = 1024
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="toolkit preview",
+        description="Write a picture of one augmented training batch, with its labels.",
+        epilog=_EXAMPLES,
+    )
+    add = parser.add_argument
+    add("--config-file", required=True, metavar="FILE", help="a YAML file, or a recipe's name")
+    add("-o", "--output", default="preview.png", metavar="FILE.png", help="default: preview.png")
+    add("--step", type=int, default=0, metavar="N", help="the training step to show (default: 0)")
+    add("--count", type=positive_int, default=32, metavar="N", help="images to show (default: 32)")
+    parser.add_overrides()
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if not args.output.lower().endswith(".png"):
+        raise UserError(f"--output must be a .png file, not {args.output}.")
+    if args.step < 0 or args.count > _MAX_IMAGES:
+        raise UserError(f"--step must be at least 0, and --count at most {_MAX_IMAGES}.")
+
+    from toolkit.config import load_config
+    from toolkit.evaluation.pictures import captioned_grid, thumbnail
+    from toolkit.utils.file_io import atomic_write
+
+    cfg = load_config(args.config_file, args.opts)
+    task, batch = _task_and_batch(cfg, args.step)
+    images = task.input_images(batch)
+    if images is None:
+        raise UserError(f"The task {cfg.TASK.NAME} has no input images to show.")
+    tiles = [thumbnail(image, [0.0], [1.0]) for image in images[: args.count]]
+    captions = _captions(batch, task.info.get("classes"), len(images))[: len(tiles)]
+    with atomic_write(Path(args.output).expanduser()) as file:
+        captioned_grid(tiles, captions).save(file, format="PNG")
+    print(f"Wrote {len(tiles)} images of step {args.step} to {args.output}")
+
+
+def _task_and_batch(cfg: Any, step: int) -> tuple[Any, Any]:
+    from toolkit.config.components import bind
+    from toolkit.data import BatchPlan
+    from toolkit.modeling import skip_pretrained_weights
+    from toolkit.tasks import TASK_REGISTRY
+
+    bound = bind(TASK_REGISTRY, cfg.TASK, "TASK")
+    kind: Any = bound.factory
+    dataset = kind.build_train_dataset(cfg)
+    with skip_pretrained_weights():
+        task = bound.build({"cfg": cfg, "info": kind.describe(cfg, dataset)})
+    loader = task.build_train_loader(dataset, BatchPlan(cfg.SOLVER.IMS_PER_BATCH, seed=cfg.SEED))
+    if step and loader.steps_per_epoch is None:
+        raise UserError("--step needs a dataset of known length; a stream shows only step 0.")
+    (chunk,) = next(loader.steps(step))
+    return task, chunk.batch
+
+
+def _captions(batch: Any, classes: Sequence[str] | None, count: int) -> list[list[str]]:
+    """Each image's class, or the shares of the classes that were mixed in it."""
+    targets: Any = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+    if classes and getattr(targets, "ndim", 0) == 1:
+        return [[classes[label]] for label in targets.tolist()]
+    if classes and getattr(targets, "shape", ())[1:] == (len(classes),):
+        top = (values.tolist() for values in targets.topk(min(4, len(classes))))
+        return [
+            [f"{share:.0%} {classes[k]}" for share, k in zip(*row, strict=True) if share >= 0.005]
+            for row in zip(*top, strict=True)
+        ]
+    return [[]] * count
