@@ -1,0 +1,183 @@
+import dataclasses
+import json
+import shutil
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from toolkit.utils import UserError
+from toolkit_video.base import Base
+from toolkit_video.cache import EncodedClips, Settings, encode_folder
+from toolkit_video.clips import BrokenClip, find_clips, read_picture
+from toolkit_video.codec import build_codec
+from toolkit_video.moving import MovingImages
+
+SETTINGS = Settings((16, 16))
+
+
+@pytest.fixture
+def pixel_codec():
+    return build_codec(Base.for_pixels(3), "")
+
+
+def levels(clip, fps=0):
+    """Each frame's grey level, in tens."""
+    return [round(float(frame.float().mean()) / 10) for frame in clip.frames((8, 8), 3, fps)]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "A b é.MOV", "a.avi", "http:a.mkv"])
+def test_video_files_decode_in_order(tmp_path, write_video, name):
+    write_video(tmp_path / name)
+    (clip,) = find_clips(tmp_path)
+    assert levels(clip) == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_faster_video_is_thinned(tmp_path, write_video):
+    write_video(tmp_path / "a.mkv", frames=9, fps=30)
+    (clip,) = find_clips(tmp_path)
+    assert levels(clip, fps=10) == [0, 3, 6]
+    assert levels(clip, fps=60) == list(range(9))
+
+
+def test_frame_folders_sort_by_number_and_ignore_clutter(tmp_path):
+    (tmp_path / "walk").mkdir()
+    for number in (1, 2, 10):
+        Image.new("L", (8, 8), 10 * number).save(tmp_path / f"walk/frame{number}.PNG")
+    (tmp_path / "walk/._frame1.PNG").write_bytes(b"macOS")
+    (tmp_path / "walk/Thumbs.db").write_bytes(b"Windows")
+    (tmp_path / "walk/loop").symlink_to(tmp_path)
+    (tmp_path / "walk.txt").write_text("a walk")
+    (clip,) = find_clips(tmp_path)
+    assert (clip.name, clip.caption(), levels(clip)) == ("walk/", "a walk", [1, 2, 10])
+
+
+def test_pictures_are_upright_cropped_and_8_bit(tmp_path):
+    stripes = np.repeat(np.array([[0, 100, 200]], np.uint16) * 256, 4, axis=1).repeat(4, axis=0)
+    Image.fromarray(stripes).save(tmp_path / "deep.png")
+    assert read_picture(tmp_path / "deep.png", (4, 4), 1).unique().tolist() == [100]
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown turned clockwise
+    Image.fromarray(np.array([[0, 255], [0, 255]], np.uint8)).save(tmp_path / "t.png", exif=exif)
+    assert read_picture(tmp_path / "t.png", (2, 2), 1).tolist() == [[[0, 0], [255, 255]]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_captions_as_editors_save_them(tmp_path, write_video, encoding):
+    write_video(tmp_path / "a.mp4")
+    Image.new("L", (8, 8)).save(tmp_path / "a.jpg")  # its thumbnail
+    (tmp_path / "A.TXT").write_bytes("un café\r\nnoir\r\n\r\n".encode(encoding))
+    assert [clip.caption() for clip in find_clips(tmp_path)] == ["un café noir"]
+    (tmp_path / "a.mp4.txt").write_text("tea")
+    with pytest.raises(BrokenClip, match="differ"):
+        find_clips(tmp_path)[0].caption()
+
+
+def test_a_playlist_named_like_a_video_is_not_followed(tmp_path, write_video):
+    write_video(tmp_path / "b.mp4")
+    (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile b.mp4\n")
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert container.format.name == "concat"
+    with pytest.raises(BrokenClip):
+        levels(find_clips(tmp_path)[0])
+
+
+@torch.no_grad()
+def test_the_cache_holds_the_scaled_vae_mean_and_the_text_states(cache, base_folder):
+    from diffusers import AutoencoderKL
+    from transformers import CLIPTextModel
+
+    vae = AutoencoderKL.from_pretrained(base_folder / "vae")
+    encoder = CLIPTextModel.from_pretrained(base_folder / "text_encoder")
+    dataset = EncodedClips(cache, frames=6)
+    pixels = torch.stack(list(find_clips(cache.parent / "videos")[2].frames((16, 16), 3)))
+    expected = vae.encode(pixels / 127.5 - 1).latent_dist.mean * 0.18215
+    torch.testing.assert_close(dataset[2]["latents"], expected)
+    cat, nothing = [0, 4, 2, 47] + [1] * 8, [0] + [1] * 11
+    states = encoder(torch.tensor([cat, nothing])).last_hidden_state
+    torch.testing.assert_close(torch.stack([dataset[2]["text"], dataset.empty_text]), states)
+
+
+def test_each_visit_takes_a_random_run_of_consecutive_frames(cache):
+    whole, dataset = EncodedClips(cache, 6)[0]["latents"], EncodedClips(cache, 4)
+    starts = set()
+    for _ in range(30):
+        run = dataset[0]["latents"]
+        (start,) = [start for start in range(3) if torch.equal(run, whole[start : start + 4])]
+        starts.add(start)
+    assert starts == {0, 1, 2}
+
+
+def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, pixel_codec, caplog):
+    videos, cache = tmp_path / "videos", tmp_path / "cache"
+    for name, frames in {"good": 6, "brief": 3, "still": 1}.items():
+        write_video(videos / f"{name}.mp4", frames)
+    (videos / "cut.mp4").write_bytes((videos / "good.mp4").read_bytes()[:200])
+    (videos / "empty.webm").touch()
+    (videos / "frames").mkdir()
+    (videos / "frames/0.png").write_text("not a picture")
+    report = encode_folder(videos, cache, pixel_codec, SETTINGS)
+    assert report.short == {"still.mp4": 1}
+    assert list(report.broken) == ["cut.mp4", "empty.webm", "frames/"]
+
+    assert len(EncodedClips(cache, frames=4)) == 1
+    assert "2 left out as too short: brief.mp4, still.mp4" in caplog.text
+    assert "3 left out as broken: cut.mp4, empty.webm, frames/" in caplog.text
+    with pytest.raises(UserError, match=r"VIDEO\.FRAMES is 7.*has 6"):
+        EncodedClips(cache, frames=7)
+
+
+def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec):
+    videos, new = shutil.copytree(cache.parent / "videos", tmp_path / "videos"), tmp_path / "new"
+
+    def stop_after_four(clips):
+        yield from clips[:4]
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        encode_folder(videos, new, codec, SETTINGS, progress=stop_after_four)
+    with pytest.raises(UserError, match="unfinished"):
+        EncodedClips(new, 6)
+    assert encode_folder(videos, new, codec, SETTINGS).reused == 4
+    resumed, unbroken = (list(EncodedClips(root, 6)) for root in (new, cache))
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
+
+    (videos / "ant.txt").write_text("an ant")
+    (videos / "bee.mp4").unlink()
+    cut = new / "clips" / f"{json.loads((new / 'index.json').read_text())['clips'][2]['key']}"
+    cut = cut.with_suffix(".safetensors")
+    cut.write_bytes(cut.read_bytes()[:-9])
+    with pytest.raises(UserError, match="Repair the cache"):
+        EncodedClips(new, 6)[2]
+    report = encode_folder(videos, new, codec, SETTINGS)
+    assert (len(report.clips), report.reused, report.clips[0]["caption"]) == (5, 3, "an ant")
+
+
+def test_a_cache_is_never_mixed(cache, codec, pixel_codec):
+    videos = cache.parent / "videos"
+    with pytest.raises(UserError, match="another fps"):
+        encode_folder(videos, cache, codec, dataclasses.replace(SETTINGS, fps=5))
+    with pytest.raises(UserError, match="another base"):
+        encode_folder(videos, cache, pixel_codec, SETTINGS)
+    with pytest.raises(UserError, match="is not a cache"):
+        encode_folder(videos, videos, codec, SETTINGS)
+
+
+@pytest.mark.parametrize("frames", [4, 12])
+def test_moving_images_move_one_pixel_a_frame_and_stay_whole(frames):
+    class Squares(list):
+        classes = ("square",)
+
+    dataset = MovingImages(Squares([(Image.new("L", (5, 5), 255), 0)]), frames, canvas=7, size=3)
+    first_moves = set()
+    for _ in range(60):
+        clip, caption = dataset[0]
+        assert caption == "square"
+        assert (clip == 255).sum((1, 2, 3)).tolist() == [9] * frames
+        moves = torch.stack([frame[0].nonzero()[0] for frame in clip]).diff(dim=0)
+        assert moves.abs().amax(1).tolist() == [1] * (frames - 1)
+        assert frames > 5 or len(moves.unique(dim=0)) == 1
+        first_moves.add(tuple(moves[0].tolist()))
+    assert len(first_moves) == 8

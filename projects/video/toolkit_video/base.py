@@ -1,0 +1,207 @@
+"""Reading and writing model folders in the layout of diffusers.
+
+An inflated folder is an ordinary 2-D one plus `unet/temporal.safetensors`.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from toolkit.utils import UserError, file_io, require
+
+from .unet import VideoUNet, check_config
+
+TEMPORAL_FILE = "unet/temporal.safetensors"
+PIXELS_FILE = "pixels.json"
+ENCODER_PARTS = ("vae", "text_encoder", "tokenizer")
+
+_WORD_WIDTH = 32
+# Predicting the velocity keeps a briefly trained model stable at high noise, where ε is not.
+_PIXEL_SCHEDULE = {
+    "_class_name": "DDIMScheduler",
+    "beta_schedule": "squaredcos_cap_v2",
+    "num_train_timesteps": 1000,
+    "prediction_type": "v_prediction",
+    "timestep_spacing": "trailing",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """All about a model folder but its weights, in plain values that a checkpoint can keep.
+
+    Attributes:
+        unet, scheduler: their diffusers configs.
+        pixels: whether the model works on pixels and word codes, with no VAE or text encoder.
+    """
+
+    unet: dict[str, Any]
+    scheduler: dict[str, Any]
+    pixels: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Check a model folder and read its configs."""
+        pixels = (folder / PIXELS_FILE).is_file()
+        parts = ("unet", "scheduler", *(() if pixels else ENCODER_PARTS))
+        if missing := [f"{part}/" for part in parts if not (folder / part).is_dir()]:
+            problem = f"lacks {', '.join(missing)}" if folder.is_dir() else "is not a folder"
+            raise UserError(
+                f"The base model {folder} {problem}. Give a whole model folder in the layout of "
+                "diffusers, such as a download of Stable Diffusion 1.5."
+            )
+        unet = read_json(folder / "unet/config.json")
+        try:
+            check_config(unet)
+        except ValueError as error:
+            raise UserError(f"{folder / 'unet/config.json'}: {error}") from None
+        return cls(unet, read_json(folder / "scheduler/scheduler_config.json"), pixels)
+
+    @classmethod
+    def for_pixels(cls, channels: int) -> Self:
+        """What a new model of pixels is built on."""
+        unet = {"out_channels": channels, "cross_attention_dim": _WORD_WIDTH}
+        return cls(unet, dict(_PIXEL_SCHEDULE), pixels=True)
+
+    @property
+    def channels(self) -> int:
+        return int(self.unet.get("out_channels", 4))
+
+    @property
+    def text_width(self) -> int:
+        return int(self.unet.get("cross_attention_dim", 1280))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file_io.read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Restore the file.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore the file.")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The weights that count in a part's folder: safetensors first, then full precision first."""
+    for suffix in ("safetensors", "bin"):
+        files = sorted(set(folder.glob(f"*model*.{suffix}")))
+        plain = [file for file in files if "." not in file.stem]
+        if chosen := plain or [file for file in files if ".fp16" in file.stem]:
+            return chosen
+    raise UserError(f"{folder} holds no weights (.safetensors or .bin). Download them again.")
+
+
+def load_part(model_class: Any, folder: Path) -> Any:
+    """A diffusers or transformers model in float32. Both would only warn of missing tensors."""
+    first = weight_files(folder)[0]
+    try:
+        model, report = model_class.from_pretrained(
+            folder,
+            variant="fp16" if ".fp16" in first.stem else None,
+            use_safetensors=first.suffix == ".safetensors",
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # each library and file format has error types of its own
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot load {first}: {reason} Download it again.") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{first} lacks {len(missing)} tensors that its config.json calls for, such as "
+            f"{missing[0]}. Download both again."
+        )
+    return model.float()
+
+
+def load_unet(folder: str | Path, temporal: bool = True) -> VideoUNet:
+    """The U-Net of a 2-D or an inflated folder. With `temporal=False`, only its 2-D part."""
+    folder = Path(folder)
+    unet_class = require("diffusers", extra="video").UNet2DConditionModel
+    model = VideoUNet(load_part(unet_class, folder / "unet"), temporal)
+    if temporal and (folder / TEMPORAL_FILE).exists():
+        state = read_tensors(folder / TEMPORAL_FILE)
+        wanted = model.split_state()[1]
+        if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in wanted.items()}:
+            raise UserError(
+                f"{folder / TEMPORAL_FILE} was made for another U-Net. Restore it, or remove it "
+                "to inflate afresh."
+            )
+        model.unet.load_state_dict(state, strict=False)
+    return model
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    safetensors = require("safetensors", extra="video")
+    try:
+        return dict(require("safetensors.torch", extra="video").load_file(path))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Restore the file.") from None
+
+
+def save_folder(
+    folder: Path,
+    model: VideoUNet,
+    base: Base,
+    source: Path | None = None,
+    temporal: bool = True,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Write a whole model folder, which appears at once or not at all.
+
+    Args:
+        source: the folder to copy the VAE, text encoder and tokenizer from, if `base` has them.
+        temporal: False leaves the temporal tensors out.
+    """
+    save_file = require("safetensors.torch", extra="video").save_file
+    spatial, added = model.split_state()
+    states = {"unet/diffusion_pytorch_model.safetensors": spatial}
+    if temporal and added:
+        states[TEMPORAL_FILE] = added
+    with _new_folder(folder) as draft:
+        model.unet.save_config(draft / "unet")
+        for name, state in states.items():
+            tensors = {key: value.to("cpu", dtype).contiguous() for key, value in state.items()}
+            save_file(tensors, draft / name, metadata={"format": "pt"})
+        file_io.write_text(draft / "scheduler/scheduler_config.json", json.dumps(base.scheduler))
+        if base.pixels:
+            file_io.write_text(draft / PIXELS_FILE, '{"frames": "pixels", "text": "word codes"}')
+        elif source is not None:
+            _copy_encoders(source, draft)
+
+
+def _copy_encoders(source: Path, target: Path) -> None:
+    Base.read(source)
+    for part in ENCODER_PARTS:
+        shutil.copytree(source / part, target / part)
+    if (source / "model_index.json").is_file():  # lets diffusers open the folder as a pipeline
+        index = read_json(source / "model_index.json")
+        for name, entry in index.items():
+            if isinstance(entry, list) and not (target / name).is_dir():
+                if (source / name).is_dir():
+                    shutil.copytree(source / name, target / name)
+                else:
+                    index[name] = [None, None]
+        file_io.write_text(target / "model_index.json", json.dumps(index, indent=2))
+
+
+@contextlib.contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists already. Remove it, or give a new folder.")
+    draft = folder.absolute().with_name(f".{folder.name}.{os.getpid()}.partial")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        draft.replace(folder)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

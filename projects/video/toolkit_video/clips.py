@@ -1,0 +1,156 @@
+"""Finding and decoding a user's clips: video files, folders of frames, and their captions."""
+
+import dataclasses
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from toolkit.utils import UserError, file_io, require
+
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
+)
+FRAME_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+_MAX_CAPTION_BYTES = 100_000
+# FFmpeg picks a format by content, and some formats (playlists) open further files or addresses.
+_CONTAINERS = "asf,avi,flv,gif,matroska,webm,mov,mp4,mpeg,mpegts,mpegvideo"
+
+
+class BrokenClip(Exception):
+    """A clip or picture that cannot be read. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    """A video file, or a folder of frames.
+
+    Attributes:
+        name: its path below the data folder.
+        files: the video file, or the frames in order.
+        captions: the caption files found for it, of which there should be one at most.
+    """
+
+    name: str
+    files: tuple[Path, ...]
+    captions: tuple[Path, ...] = ()
+
+    def caption(self) -> str:
+        """The caption on one line; empty if there is none."""
+        try:
+            texts = {
+                " ".join(file_io.read_text(path, _MAX_CAPTION_BYTES).split())
+                for path in self.captions
+            }
+        except UserError as error:
+            raise BrokenClip(str(error)) from None
+        if len(texts) > 1:
+            names = " and ".join(path.name for path in self.captions)
+            raise BrokenClip(f"its captions {names} differ. Keep one.")
+        return next(iter(texts), "")
+
+    def frames(self, size: tuple[int, int], colors: int, fps: float = 0) -> Iterator[torch.Tensor]:
+        """Each frame as uint8 (C, H, W). With `fps`, a faster video file loses frames to match."""
+        if self.files[0].suffix.lower() in VIDEO_SUFFIXES:
+            return (_fit(image, size, colors) for image in _decode(self.files[0], fps))
+        return (read_picture(path, size, colors) for path in self.files)
+
+
+def find_clips(root: Path) -> list[Clip]:
+    """All clips at or below `root`, by name. Hidden files and folders are passed over."""
+    clips, seen = [], set()
+    captions: dict[tuple[Path, str], list[Path]] = {}
+
+    def captions_of(*places: tuple[Path, str]) -> tuple[Path, ...]:
+        keys = dict.fromkeys((folder, stem.casefold()) for folder, stem in places)
+        return tuple(path for key in keys for path in captions.get(key, ()))
+
+    for place, subfolders, names in os.walk(root, followlinks=True):
+        folder = Path(place)
+        if folder.resolve() in seen:  # a link back into the tree
+            subfolders.clear()
+            continue
+        seen.add(folder.resolve())
+        subfolders[:] = sorted(filter(_is_visible, subfolders))
+        files = [folder / name for name in sorted(filter(_is_visible, names), key=_natural_order)]
+        for path in files:
+            if path.suffix.lower() == ".txt":
+                captions.setdefault((folder, path.stem.casefold()), []).append(path)
+        videos = [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]
+        for path in videos:
+            found = captions_of((folder, path.stem), (folder, path.name))
+            clips.append(Clip(path.relative_to(root).as_posix(), (path,), found))
+        stems = {path.stem for path in videos}  # a picture named like a video is its thumbnail
+        frames = [p for p in files if p.suffix.lower() in FRAME_SUFFIXES and p.stem not in stems]
+        if frames:
+            found = captions_of((folder.parent, folder.name), (folder, "caption"))
+            clips.append(Clip(f"{folder.relative_to(root).as_posix()}/", tuple(frames), found))
+    return sorted(clips, key=lambda clip: clip.name)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def _natural_order(name: str) -> list[tuple[str, int]]:
+    """Puts `2.png` before `10.png`."""
+    pairs = re.findall(r"(\D*)(\d*)", name.casefold())
+    return [(text, int(digits or -1)) for text, digits in pairs]
+
+
+def read_picture(path: Path, size: tuple[int, int], colors: int) -> torch.Tensor:
+    """A picture, upright, resized and cropped at its centre, as uint8 (C, H, W)."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I;16"):  # Pillow would clip it to 255
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return _fit(image, size, colors)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BrokenClip(f"cannot read {path.name}: {error}") from None
+
+
+def _fit(image: Image.Image, size: tuple[int, int], colors: int) -> torch.Tensor:
+    image = ImageOps.fit(image.convert("L" if colors == 1 else "RGB"), (size[1], size[0]))
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
+    av = require("av", extra="video")
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    try:
+        with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
+            if not container.streams.video:
+                raise BrokenClip("it has no video stream")
+            stream = container.streams.video[0]
+            stretch = float(stream.sample_aspect_ratio or 1)
+            for frame in _thin(container.decode(stream), fps, float(stream.guessed_rate or 25)):
+                image = frame.to_image(width=round(frame.width * stretch), height=frame.height)
+                yield image.rotate(frame.rotation, expand=True)  # as a phone's video is shown
+    except (av.FFmpegError, OSError) as error:
+        raise BrokenClip(f"cannot decode it: {error.strerror or error}") from None
+
+
+def _thin(frames: Iterator[Any], fps: float, native_fps: float) -> Iterator[Any]:
+    """The first frame of each interval of 1 / `fps` seconds; all frames if `fps` is 0."""
+    start, last_slot = None, -1
+    for index, frame in enumerate(frames):
+        time = index / native_fps if frame.time is None else frame.time
+        start = time if start is None else start
+        slot = math.floor((time - start + 1e-3) * fps)  # some containers round to milliseconds
+        if not fps or slot > last_slot:
+            last_slot = slot
+            yield frame
+
+
+def in_groups(frames: Iterator[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
+    """Stacks of up to `size` frames, so that a long video is never held whole."""
+    while group := list(itertools.islice(frames, size)):
+        yield torch.stack(group)

@@ -1,0 +1,149 @@
+"""From frames and captions to what the U-Net works on, and back.
+
+Pixels are uint8 (F, C, H, W). Latents are float32 (F, C, h, w), scaled for the U-Net. The encoders
+are no part of the task: they load at first use, and checkpoints do not hold them.
+"""
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.utils import UserError, require, seeding
+
+from .base import Base, load_part, read_json, weight_files
+
+_MAX_WORDS = 8
+_PIXELS_PER_PASS = 4 * 512 * 512  # bounds the VAE's memory, whatever the clip's length
+
+
+class Codec:
+    """For a model of pixels: frames are scaled to [−1, 1], and each word has a fixed random code.
+
+    Attributes:
+        stride: pixels per latent, along one side.
+        colors: the channels of a frame.
+    """
+
+    stride = 1
+
+    def __init__(self, base: Base, device: torch.device) -> None:
+        self.base, self.device = base, device
+        self.colors = base.channels
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for two codecs only if they encode alike."""
+        return f"pixels/{self.colors}/{self.base.text_width}"
+
+    def encode(self, pixels: torch.Tensor, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """Latents for frames. Where `hidden`, (H, W), is true, they are made grey first."""
+        frames = pixels.to(self.device) / 127.5 - 1
+        return self._encode(frames if hidden is None else frames * ~hidden.to(self.device))
+
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        return ((self._decode(latents.float()) + 1) * 127.5).round().clamp(0, 255).byte().cpu()
+
+    def decode_clips(self, latents: torch.Tensor) -> torch.Tensor:
+        """Pixels (B, F, C, H, W) for latents in the U-Net's order, (B, C, F, h, w)."""
+        return torch.stack([self.decode(clip.transpose(0, 1)) for clip in latents])
+
+    def blank(self, height: int, width: int) -> torch.Tensor:
+        """The latent (C, h, w) of a grey frame, which is what a hidden hint looks like."""
+        return self._encode(torch.zeros(1, self.colors, height, width, device=self.device))[0]
+
+    def encode_text(self, captions: Sequence[str]) -> torch.Tensor:
+        """(N, tokens, width)."""
+        rows = []
+        for caption in captions:
+            words = (re.findall(r"\w+", caption.casefold()) + [""] * _MAX_WORDS)[:_MAX_WORDS]
+            rows.append(torch.stack([_word_code(word, self.base.text_width) for word in words]))
+        return torch.stack(rows).to(self.device)
+
+    def _encode(self, frames: torch.Tensor) -> torch.Tensor:
+        return frames
+
+    def _decode(self, latents: torch.Tensor) -> torch.Tensor:
+        return latents
+
+
+@functools.lru_cache(maxsize=4096)
+def _word_code(word: str, width: int) -> torch.Tensor:
+    return torch.randn(width, generator=seeding.generator("word", word)) * bool(word)
+
+
+class LatentCodec(Codec):
+    """A folder's VAE, of which the mean is taken, and its CLIP text encoder. Both in float32."""
+
+    def __init__(self, base: Base, device: torch.device, folder: Path) -> None:
+        super().__init__(base, device)
+        self.folder = folder
+        config = read_json(folder / "vae/config.json")
+        self.colors = config.get("in_channels", 3)
+        self.stride = 2 ** (len(config.get("block_out_channels", [64])) - 1)
+        self._scale = config.get("scaling_factor", 0.18215)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(str(self._scale).encode())
+        for path in weight_files(self.folder / "vae") + weight_files(self.folder / "text_encoder"):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:32]
+
+    @functools.cached_property
+    def _vae(self) -> Any:
+        vae_class = require("diffusers", extra="video").AutoencoderKL
+        return self._load(vae_class, "vae")
+
+    @functools.cached_property
+    def _text_parts(self) -> tuple[Any, Any]:
+        library = require("transformers", extra="video")
+        library.logging.disable_progress_bar()
+        folder = self.folder / "tokenizer"
+        # Given a folder with no vocabulary, transformers builds a tokenizer that knows no word.
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+            raise UserError(f"{folder} has no tokenizer.json or vocab.json. Download it again.")
+        tokenizer = library.CLIPTokenizer.from_pretrained(folder, local_files_only=True)
+        return tokenizer, self._load(library.CLIPTextModel, "text_encoder")
+
+    def _load(self, model_class: Any, part: str) -> Any:
+        with seeding.isolated_rng():  # a resumed run loads at another step than an unbroken one
+            return load_part(model_class, self.folder / part).requires_grad_(False).to(self.device)
+
+    def encode_text(self, captions: Sequence[str]) -> torch.Tensor:
+        tokenizer, encoder = self._text_parts
+        ids = tokenizer(
+            list(captions),
+            padding="max_length",
+            max_length=encoder.config.max_position_embeddings,
+            truncation=True,
+            return_tensors="pt",
+        ).input_ids
+        with torch.autocast(self.device.type, enabled=False):
+            return encoder(ids.to(self.device)).last_hidden_state
+
+    def _encode(self, frames: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            parts = [self._vae.encode(part).latent_dist.mean for part in _passes(frames, 1)]
+        return torch.cat(parts) * self._scale
+
+    def _decode(self, latents: torch.Tensor) -> torch.Tensor:
+        parts = _passes(latents.to(self.device) / self._scale, self.stride)
+        with torch.autocast(self.device.type, enabled=False):
+            return torch.cat([self._vae.decode(part).sample for part in parts])
+
+
+def _passes(frames: torch.Tensor, stride: int) -> Sequence[torch.Tensor]:
+    return frames.split(max(_PIXELS_PER_PASS // (frames[0, 0].numel() * stride**2), 1))
+
+
+def build_codec(base: Base, folder: str | Path, device: torch.device | str = "cpu") -> Codec:
+    """The codec of `base`, which was read from `folder`."""
+    if base.pixels:
+        return Codec(base, torch.device(device))
+    return LatentCodec(base, torch.device(device), Path(folder))

@@ -1,0 +1,53 @@
+"""Clips made from still images, for trying the project without any video."""
+
+from typing import Annotated, Any
+
+import torch
+from torch.utils.data import Dataset
+from torchvision.transforms.v2 import functional as TF
+
+from toolkit.data import DATASET_REGISTRY
+
+_DIRECTIONS = [(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx]
+
+
+@DATASET_REGISTRY.register(name="moving_images")
+class MovingImages(Dataset[tuple[torch.Tensor, str]]):
+    """Each image of a classification dataset glides over a black canvas, captioned by its class.
+
+    It moves one pixel a frame in one of eight directions, drawn anew at each visit, and turns back
+    at the edge if the clip is too long for a straight path.
+    """
+
+    def __init__(
+        self,
+        images: Annotated[Dataset[Any], DATASET_REGISTRY],
+        frames: int,
+        canvas: int = 20,
+        size: int = 14,
+    ) -> None:
+        if not 0 < size < canvas:
+            raise ValueError(f"size must be positive and less than canvas, {canvas}, not {size}")
+        self.images: Any = images
+        self.frames, self.canvas, self.size = frames, canvas, size
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, str]:
+        image, label = self.images[index]
+        sprite = TF.to_dtype(TF.to_image(image), torch.uint8, scale=True)
+        sprite = TF.resize(sprite, [self.size, self.size])
+        down, right = _DIRECTIONS[int(torch.randint(len(_DIRECTIONS), ()))]
+        clip = torch.zeros(self.frames, len(sprite), self.canvas, self.canvas, dtype=torch.uint8)
+        for frame, top, left in zip(clip, self._path(down), self._path(right), strict=True):
+            frame[:, top : top + self.size, left : left + self.size] = sprite
+        return clip, str(self.images.classes[int(label)])
+
+    def _path(self, velocity: int) -> list[int]:
+        room = self.canvas - self.size
+        travel = min(abs(velocity) * (self.frames - 1), room)
+        start = int(torch.randint(room - travel + 1, ()))
+        path = [(start + abs(velocity) * frame) % (2 * room) for frame in range(self.frames)]
+        path = [min(place, 2 * room - place) for place in path]
+        return path if velocity >= 0 else [room - place for place in path]

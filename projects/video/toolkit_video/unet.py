@@ -1,0 +1,127 @@
+"""Inflation: a diffusers `UNet2DConditionModel` becomes a model of clips."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .layers import Fold, HintedConv3d, PseudoConv3d, SpaceTimeBlock
+
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "_class_name": ("UNet2DConditionModel",),
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+    "mid_block_type": ("UNetMidBlock2DCrossAttn",),
+    "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    "addition_embed_type": (None,),
+    "class_embed_type": (None,),
+    "num_class_embeds": (None,),
+    "encoder_hid_dim": (None,),
+    "time_cond_proj_dim": (None,),
+    "attention_type": ("default",),
+    "only_cross_attention": (False,),
+    "dual_cross_attention": (False,),
+    "center_input_sample": (False,),
+}
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Raise ValueError if a U-Net with this diffusers config cannot be inflated."""
+    for key, allowed in _SUPPORTED.items():
+        value = config.get(key, allowed[0])
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item not in allowed:
+                raise ValueError(
+                    f"{key} is {item!r}, but only {' or '.join(map(repr, allowed))} is supported. "
+                    "Use a model with the layout of Stable Diffusion 1 or 2."
+                )
+    given, channels = config.get("in_channels", 4), config.get("out_channels", 4)
+    if given not in (channels, 2 * channels + 1):
+        raise ValueError(
+            f"in_channels is {given}. Use a text-to-image model ({channels}) or an inpainting "
+            f"model ({2 * channels + 1})."
+        )
+
+
+def is_temporal(name: str) -> bool:
+    """Whether inflation added the tensor of this name."""
+    return "temporal" in name
+
+
+class VideoUNet(nn.Module):
+    """A 2-D U-Net, changed in place to have pseudo-3D convolutions and temporal attention.
+
+    Until it is trained, it gives the 2-D model's output for each frame.
+
+    Attributes:
+        channels: C, the channels of a latent frame.
+        inflated: False if it was built with `temporal=False`, and so treats frames as images.
+    """
+
+    def __init__(self, unet: Any, temporal: bool = True) -> None:
+        super().__init__()
+        check_config(unet.config)
+        self.unet = unet
+        self.channels: int = unet.config.out_channels
+        self.inflated = temporal
+        self._base_channels: int = unet.config.in_channels
+        self._fold = Fold()
+        if temporal:
+            self._inflate()
+
+    def _inflate(self) -> None:
+        for path, module in list(self.unet.named_modules()):
+            parent, _, name = path.rpartition(".")
+            if path == "conv_in" and self._base_channels == self.channels:
+                self.unet.conv_in = HintedConv3d(module, self._fold, self.channels + 1)
+            elif isinstance(module, nn.Conv2d) and name not in ("proj_in", "proj_out"):
+                self.unet.set_submodule(path, PseudoConv3d(module, self._fold))
+            elif parent.endswith(".transformer_blocks"):
+                self.unet.set_submodule(path, SpaceTimeBlock(module, self._fold))
+
+    def forward(self, x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
+        """The prediction (B, C, F, H, W).
+
+        Args:
+            x: (B, 2C + 1, F, H, W): noisy latents, mask, hint. Images, without the F axis, skip
+                every temporal layer.
+            timesteps: (B,).
+            text: (B, tokens, width).
+        """
+        if x.ndim == 4:
+            return self._run(x, timesteps, text, None)
+        frames = x.shape[2]
+        output = self._run(
+            x.transpose(1, 2).flatten(0, 1),
+            timesteps.repeat_interleave(frames),
+            text.repeat_interleave(frames, dim=0),
+            frames if self.inflated else None,
+        )
+        return output.unflatten(0, (-1, frames)).transpose(1, 2)
+
+    def _run(
+        self, x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor, frames: int | None
+    ) -> torch.Tensor:
+        self._fold.frames = frames
+        x = x[:, : self._base_channels] if frames is None else x
+        x = x.contiguous(memory_format=torch.channels_last)
+        output: torch.Tensor = self.unet(x, timesteps, text, return_dict=False)[0]
+        if not torch.compiler.is_compiling() and output.requires_grad:
+            # Activation checkpointing reruns layers later, maybe after a clip of another length.
+            output.register_hook(lambda _: setattr(self._fold, "frames", frames))
+        return output
+
+    def split_state(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The state dict that diffusers' own 2-D model takes, and the temporal tensors."""
+        state = self.unet.state_dict()
+        temporal = {name: state.pop(name) for name in list(state) if is_temporal(name)}
+        return state, temporal
+
+    def freeze_spatial(self, dtype: torch.dtype = torch.float32) -> None:
+        """Train only the temporal tensors. Frozen convolutions and linears are kept in `dtype`."""
+        for path, module in self.unet.named_modules():
+            for name, parameter in module.named_parameters(path, recurse=False):
+                if not is_temporal(name):
+                    parameter.requires_grad_(False)
+                    if isinstance(module, nn.Conv2d | nn.Linear):
+                        parameter.data = parameter.data.to(dtype)
