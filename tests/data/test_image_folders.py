@@ -165,8 +165,9 @@ def test_manifests_are_read_as_people_save_them(cfg, tmp_path, text, encoding):
 
 
 def test_a_manifest_may_give_sampling_weights(cfg, tmp_path):
-    (make(tmp_path, "1.png") / "m.csv").write_text("path,label,weight\n1.png,a,2.5\n1.png,a,0\n")
-    assert build_dataset(cfg, tmp_path / "m.csv").weights.tolist() == [2.5, 0]
+    (make(tmp_path, "1.png") / "m.csv").write_text("path,label,weight\n1.png,7,2.5\n1.png,7.0,0\n")
+    dataset = build_dataset(cfg, tmp_path / "m.csv")
+    assert (dataset.weights.tolist(), dataset.classes) == ([2.5, 0], ["7"])
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,10 @@ def test_a_manifest_may_give_sampling_weights(cfg, tmp_path):
         ("path,label\n1.png,dog, big\n", "line 2: more than 2 columns"),
         ("path,label\n1.png,a\n3.png,a\n", r"line 3: there is no file .*3.png"),
         ("1.png,cat\n2.png,Cat\n", "line 2: .*'Cat'.*'cat' on line 1"),
-        ('path,label\n1.png,"a\n2.png,b\n', "spans several lines"),
+        ("1.png,cat\n2.png,cat.\n", "nearly the same"),
+        ("1.png,cat\0\n", "control character"),
+        ('path,label\n1.png,"a\n2.png,b"\n', "spans several lines"),
+        ('path,label,note\n1.png,a,"x\n2.png,b,y\n', "not valid CSV"),
         ("path,label,Label\n1.png,a,b\n", "two columns are named label"),
         ("path;label;weight\n1.png;a;1,5\n", "line 2: the weight '1,5'"),
         ("1.png,a\n" * 200, "larger than the limit"),

@@ -51,7 +51,7 @@ def read_manifest(manifest: str | os.PathLike[str], allow_missing: bool = False)
 def _read_rows(name: str, text: str, layout: _Layout, allow_missing: bool) -> ImageFiles:
     paths, labels, weights = PathList(), [], []
     spellings: dict[str, tuple[str, int]] = {}
-    for line, cells in _rows(text, layout.delimiter):
+    for line, cells in _rows(text, layout.delimiter, strict=True):
         if line <= layout.header_line:
             continue
         where = f"{name}, line {line}"
@@ -62,11 +62,12 @@ def _read_rows(name: str, text: str, layout: _Layout, allow_missing: bool) -> Im
                 f"{where}: there is no file {path}. Relative paths start at the manifest's folder. "
                 "Correct the row, or set DATASETS.SKIP_UNREADABLE true."
             )
-        label = class_name(cells[layout.label])
-        first, first_line = spellings.setdefault(label.casefold(), (label, line))
+        label = _parse_label(where, cells[layout.label])
+        likeness = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        first, first_line = spellings.setdefault(likeness, (label, line))
         if first != label:
             raise UserError(
-                f"{where}: the label {label!r} differs only in case from {first!r} on line "
+                f"{where}: the label {label!r} is nearly the same as {first!r} on line "
                 f"{first_line}. Spell one class one way, and two classes differently."
             )
         paths.append(path)
@@ -79,9 +80,11 @@ def _read_rows(name: str, text: str, layout: _Layout, allow_missing: bool) -> Im
     return ImageFiles(paths, [classes[label] for label in labels], list(classes), weights or None)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The line number and trimmed cells of each row that is not blank."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
     for row in reader:
         cells = [cell.strip() for cell in row]
         if any(cells):
@@ -155,8 +158,15 @@ def _locate(folder: str, written: str) -> str:
     """The file that a cell means, even if another system's separators or accents were used."""
     slashed = written.replace("\\", "/")
     spellings = written, slashed, class_name(slashed), unicodedata.normalize("NFD", slashed)
-    paths = [os.path.join(folder, os.path.expanduser(text)) for text in dict.fromkeys(spellings)]
+    names = (os.fsdecode(text.encode()) for text in dict.fromkeys(spellings))  # in any locale
+    paths = [os.path.join(folder, os.path.expanduser(name)) for name in names]
     return paths[0] if len(paths) == 1 else next(filter(os.path.isfile, paths), paths[0])
+
+
+def _parse_label(where: str, text: str) -> str:
+    if re.search(r"[\x00-\x1f]", text):
+        raise UserError(f"{where}: the label {text!r} has a control character. Remove it.")
+    return class_name(re.sub(r"^(\d+)\.0+$", r"\1", text))  # pandas writes the class 3 as 3.0
 
 
 def _parse_weight(where: str, text: str) -> float:
@@ -165,5 +175,8 @@ def _parse_weight(where: str, text: str) -> float:
     except ValueError:
         weight = math.nan
     if not 0 <= weight < math.inf:
-        raise UserError(f"{where}: the weight {text!r} must be a number like 0.5, and at least 0.")
+        raise UserError(
+            f"{where}: the weight {text!r} must be a number like 0.5, and at least 0. "
+            "If the column is not for sampling, rename it."
+        )
     return weight
