@@ -114,6 +114,12 @@ def test_samples_do_not_depend_on_ranks_chunks_workers_or_the_first_step(tmp_pat
     assert not torch.equal(take(dataset, listed, seed=1)[0], whole[0])
 
 
+def test_batches_outlive_the_buffers_that_workers_reuse():
+    loader = ImageLoader(Items(), BatchPlan(4, num_workers=1), PLAIN, normalize=False)
+    for (chunk,) in list(itertools.islice(loader.steps(0), 12)):
+        assert_same(chunk.batch[0], PIXELS[chunk.batch[1]])
+
+
 def test_mixing_resumes_and_precedes_the_split_into_chunks():
     listed = "[horizontal_flip, dual_cutout, mixup, ricap, cutout]"
     images, targets = whole = take(resident(), listed)

@@ -1,5 +1,6 @@
 """Batches of augmented, normalised images for training, and plain ones for evaluation."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -12,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError, seeding
+from toolkit.utils.tree import to_device
 
 from . import image_ops as ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
@@ -48,6 +50,7 @@ class ImageLoader(MapLoader):
         num_classes: needed for mixing; labels are checked against it.
         mask_fill: the label of a mask's padding. Give the label that the loss ignores.
         channels_last: the images' layout in memory.
+        normalize: if false, images stay uint8, for a model that normalises them itself.
     """
 
     def __init__(
@@ -61,16 +64,18 @@ class ImageLoader(MapLoader):
         num_classes: int = 0,
         mask_fill: int = 255,
         channels_last: bool = True,
+        normalize: bool = True,
     ) -> None:
         super().__init__(dataset, plan, sampler)
-        self.pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
+        self.pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize)
         self.channels_last = channels_last
         self.resident = is_plain(dataset, ResidentImages) and not self.pipeline.needs_single_images
-        self._read = ImageReader(dataset, self.pipeline)
         with seeding.isolated_rng(0):  # a trial, so that a misfit is refused before training
             self.pipeline.check_targets(masks=to_mask(read_item(dataset, 0)[1]) is not None)
             if not self.resident:
-                self._read(Job((), 0, [0], self.pipeline.draw(0, 0, 1).numpy()))
+                ImageReader(dataset, self.pipeline)(
+                    Job((), 0, [0], self.pipeline.draw(0, 0, 1).numpy())
+                )
         if self.resident:
             self._images, self._targets = _place(dataset, plan.device, num_classes)
 
@@ -105,16 +110,38 @@ class ImageLoader(MapLoader):
             yield from zip(numbers, *parts, strict=True)
 
     def _streamed_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
-        plan, (ahead, behind) = self.plan, itertools.tee((s, self._draws(s.step)) for s in steps)
-        jobs = (
-            Job((plan.seed, "sample", s.epoch), s.position, s.indices.tolist(), draws.numpy())
-            for s, draws in ahead
-        )
-        for batch, (job, draws) in zip(
-            map_in_workers(self._read, jobs, plan), behind, strict=False
-        ):
-            images, targets = (tensor.to(plan.device, non_blocking=True) for tensor in batch)
-            yield job.step, *self.pipeline.augment(images, targets, draws), draws
+        plan, buffers = self.plan, self._shared_buffers()
+        free, pending = list(range(len(buffers))), collections.deque[tuple[int, Job]]()
+
+        def jobs() -> Iterator[Job]:
+            for step, epoch, position, indices in steps:
+                seed_parts, draws = (plan.seed, "sample", epoch), self._draws(step).numpy()
+                job = Job(
+                    seed_parts, position, indices.tolist(), draws, free.pop() if free else None
+                )
+                pending.append((step, job))
+                yield job
+
+        read = ImageReader(self.dataset, self.pipeline, buffers)
+        for images, targets in map_in_workers(read, jobs(), plan):
+            step, job = pending.popleft()
+            images = buffers[job.buffer].permute(0, 3, 1, 2) if images is None else images
+            images, targets = to_device((images, targets), plan.device)
+            draws = torch.tensor(job.draws)
+            images, targets = self.pipeline.augment(images, targets, draws)
+            free += [] if job.buffer is None else [job.buffer]  # `augment` returned a copy
+            yield step, images, targets, draws
+
+    def _shared_buffers(self) -> Tensor:
+        """Room for the batches under way. Fresh shared memory costs a fifth of decoding a JPEG.
+
+        A GPU's batches go through pinned memory instead.
+        """
+        plan, spec = self.plan, self.pipeline.spec
+        count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device.type == "cpu" else 0
+        shape = count, len(plan.rows), *spec.image_size, spec.in_channels
+        buffers = torch.empty(shape, dtype=torch.uint8)
+        return buffers.share_memory_() if count else buffers
 
 
 def _place(

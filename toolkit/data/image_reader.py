@@ -24,21 +24,34 @@ class Job(NamedTuple):
     position: int
     indices: Sequence[int]
     draws: Any = None  # an array: a tensor would travel to the worker through shared memory
+    buffer: int | None = None
 
 
 @dataclass
 class ImageReader:
-    """Turns a `Job` into images (N, C, H, W), not yet normalised, and their targets."""
+    """Turns a `Job` into images (N, C, H, W), not yet normalised, and their targets.
+
+    If the job names one of the shared `buffers` (N, H, W, C) and the images fit it, they are left
+    there, and None is returned in their place.
+    """
 
     dataset: Any
     pipeline: Pipeline
+    buffers: Any = None
 
-    def __call__(self, job: Job) -> tuple[Tensor, Tensor]:
+    def __call__(self, job: Job) -> tuple[Any, Tensor]:
         draws = torch.empty(len(job.indices), 0) if job.draws is None else torch.tensor(job.draws)
         try:
-            return load_items(self.pipeline, self._items(job), draws)
+            images, targets = _load_items(self.pipeline, self._items(job), draws)
         except UnreadableImageError as error:
             raise UserError(f"{error}\n{SKIP_HINT}") from error
+        rows = [image.permute(0, 2, 3, 1) for image in images]
+        if job.buffer is not None:
+            buffer = self.buffers[job.buffer]
+            if all((row.dtype, row.shape[1:]) == (buffer.dtype, buffer.shape[1:]) for row in rows):
+                torch.cat(rows, out=buffer)
+                return None, targets
+        return ops.stack(images), targets
 
     def _items(self, job: Job) -> Iterable[tuple[Any, Any]]:
         # A generator, so that an item's transforms run under its own seed too.
@@ -60,14 +73,15 @@ class StreamCollate:
         pipeline, seed = self.pipeline, int(torch.randint(2**31, ()))
         items, draws = [split_item(s) for s in samples], pipeline.draw(seed, 0, len(samples))
         pipeline.check_targets(masks=to_mask(items[0][1]) is not None)
-        batch = pipeline.augment(*load_items(pipeline, items, draws), draws)
+        singles, targets = _load_items(pipeline, items, draws)
+        batch = pipeline.augment(ops.stack(singles), targets, draws)
         images, targets = pipeline.mix(*batch, draws, seed)
         return ops.in_layout(images, self.channels_last), targets
 
 
-def load_items(
+def _load_items(
     pipeline: Pipeline, items: Iterable[tuple[Any, Any]], draws: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[list[Tensor], Tensor]:
     images, targets = [], []
     for (image, target), row in zip(items, draws, strict=True):
         mask = to_mask(target)
@@ -81,7 +95,7 @@ def load_items(
             f"INPUT.AUGMENTATIONS gave images of different sizes, such as {sorted(sizes)[:2]}. "
             "End the per-image transforms with one that sets the size, such as RandomCrop."
         )
-    return ops.stack(images), check_targets(default_collate(targets), pipeline.num_classes)
+    return images, check_targets(default_collate(targets), pipeline.num_classes)
 
 
 def _check_same_size(image: Any, mask: Tensor) -> Any:

@@ -32,10 +32,15 @@ class Pipeline:
     """
 
     def __init__(
-        self, transforms: Sequence[Any], spec: ImageSpec, num_classes: int = 0, mask_fill: int = 255
+        self,
+        transforms: Sequence[Any],
+        spec: ImageSpec,
+        num_classes: int = 0,
+        mask_fill: int = 255,
+        normalize: bool = True,
     ) -> None:
         self.spec, self.num_classes, self.mask_fill = spec, num_classes, mask_fill
-        self.transforms = list(transforms)
+        self.transforms, self.normalize = list(transforms), normalize
         steps: list[tuple[Any, slice]] = []
         self.num_draws = 0
         for transform in transforms:
@@ -59,6 +64,8 @@ class Pipeline:
         for transform in self.transforms:
             if not callable(transform):
                 raise UserError(f"INPUT.AUGMENTATIONS: {name_of(transform)} is not callable.")
+        if floats < len(self.transforms) and not self.normalize:
+            raise UserError(f"{name_of(self.transforms[floats])} needs normalised images.")
         if floats < loaded:
             early, late = (name_of(self.transforms[index]) for index in (loaded - 1, floats))
             raise UserError(
@@ -132,8 +139,10 @@ class Pipeline:
         return ops.to_channels(images, self.spec.in_channels), targets
 
     def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """It may overwrite `images`, and returns a tensor that shares no memory with them."""
         images, targets = self._run(self._raw, ops.channels_last(images), targets, draws)
-        return self._run(self._normalized, self.spec.normalize(images), targets, draws)
+        images = self.spec.normalize(images) if self.normalize else images.clone()
+        return self._run(self._normalized, images, targets, draws)
 
     def mix(
         self, images: Tensor, targets: Tensor, draws: Tensor, *seed: int
