@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PROJECTS = ["diffusion", "hsivi", "knn", "segmentation", "video"]
+PROJECTS = ["diffusion", "hsivi", "knn", "segmentation", "template", "video"]
 
 packages = find_packages(include=["toolkit", "toolkit.*"])
 folders = {"toolkit": "toolkit"}

@@ -19,11 +19,13 @@ from .recipes import find_config, recipe_name
 MAX_FILES = 64  # in one config's tree of _BASE_ files
 
 _NAMES = Key(str, many=True)
+_SOURCE = "__source__"
 
 
 @dataclasses.dataclass
 class _Layer:
     path: Path
+    text: str
     plugins: list[str]
     tree: dict[str, Any]
 
@@ -47,8 +49,15 @@ def merge_file(cfg: CfgNode, name: str, more_plugins: Sequence[str] = ()) -> Non
             merge(cfg, layer.tree)
         except UserError as error:
             raise UserError(f"{layer.path}: {error}") from None
+    cfg.__dict__[_SOURCE] = (str(layers[-1].path), layers[-1].text)
     if not cfg.OUTPUT_DIR:
         cfg.OUTPUT_DIR = Path("output", recipe_name(layers[-1].path))
+
+
+def source_of(cfg: CfgNode) -> tuple[str, str] | None:
+    """The path and text of the file that was last merged into `cfg`."""
+    source: tuple[str, str] | None = cfg.__dict__.get(_SOURCE)
+    return source
 
 
 def merge_overrides(cfg: CfgNode, words: Sequence[Any]) -> None:
@@ -83,7 +92,8 @@ def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[_Layer]) -> N
         return  # shared by two bases: a second merge would undo the first one's changes
     if len(layers) + len(chain) >= MAX_FILES:
         raise UserError(f"{chain[0]} inherits from more than the limit of {MAX_FILES} files.")
-    tree = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path)) or {}
+    text = read_text(path, yaml_text.MAX_BYTES)
+    tree = yaml_text.parse(text, str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} is not a config: it should hold `KEY: value` lines.")
     try:
@@ -93,7 +103,7 @@ def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[_Layer]) -> N
         raise UserError(f"{path}: {error}") from None
     for base in bases:
         _read_layers(base, (*chain, path), layers)
-    layers.append(_Layer(path, names, tree))
+    layers.append(_Layer(path, text, names, tree))
 
 
 def _pop_names(tree: dict[str, Any], key: str) -> tuple[str, ...]:

@@ -146,6 +146,19 @@ def to_plain(value: Any) -> Any:
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value by its dotted path. The entries of a list of components go by their position."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, list | tuple) and value and all(isinstance(v, Mapping) for v in value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = to_plain(value)
+    return flat
+
+
 def declaration(node: CfgNode, name: str) -> Key | None:
     """The declaration of a key; None for a plain section or an argument."""
     key: Key | None = node.__dict__[_KEYS].get(name)

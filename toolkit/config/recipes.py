@@ -8,6 +8,8 @@ from toolkit.utils.file_io import local_path
 
 from .plugins import installed_plugins
 
+SWEEP_SUFFIX = ".sweep.yaml"
+
 
 def _recipe_folder(module: str) -> Path | None:
     """`configs` inside a package or, in a checkout, beside it. The package is not imported."""
@@ -21,14 +23,19 @@ def _recipe_folder(module: str) -> Path | None:
     return next((folder.resolve() for folder in folders if folder.is_dir()), None)
 
 
-def all_recipes() -> dict[str, Path]:
-    """Every recipe by its name: `quickstart`, `cifar10/wrn`, or `PLUGIN/NAME` for a plugin's."""
+def all_recipes(sweeps: bool = False) -> dict[str, Path]:
+    """Every recipe by its name: `quickstart`, `cifar10/wrn`, or `PLUGIN/NAME` for a plugin's.
+
+    With `sweeps`, the sweep files instead.
+    """
     owners = {"": "toolkit"} | {f"{name}/": module for name, module in installed_plugins().items()}
     recipes: dict[str, Path] = {}
     for prefix, module in owners.items():
         if (folder := _recipe_folder(module)) is not None:
             for path in sorted(folder.rglob("*.yaml")):
-                recipes.setdefault(prefix + str(path.relative_to(folder).with_suffix("")), path)
+                if path.name.endswith(SWEEP_SUFFIX) == sweeps:
+                    name = str(path.relative_to(folder)).removesuffix(SWEEP_SUFFIX)
+                    recipes.setdefault(prefix + name.removesuffix(".yaml"), path)
     return recipes
 
 

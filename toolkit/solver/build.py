@@ -101,12 +101,15 @@ class RateSchedule:
             factor *= self._start + (1 - self._start) * (step / self._warmup) ** self._power
         return factor
 
-    def apply(self, step: int) -> float:
-        """Set the rates for `step`, and return that of a parameter without a multiplier."""
+    def apply(self, step: int) -> None:
         factor = self.factor(step)
         for group in self.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * factor
-        return self._base_lr * factor
+
+    def current(self) -> float:
+        """The rate in use: that of the parameters without a multiplier, if there are any."""
+        groups = self.optimizer.param_groups
+        return float(min(groups, key=lambda group: group["initial_lr"] != self._base_lr)["lr"])
 
     def state_dict(self) -> dict[str, Any]:
         return self.schedule.state_dict() if hasattr(self.schedule, "state_dict") else {}

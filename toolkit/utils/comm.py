@@ -3,14 +3,14 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from . import signals
-from .errors import Preempted
+from .errors import Preempted, UserError
 
 __all__ = [
     "all_gather",
@@ -81,6 +81,12 @@ def synchronize() -> None:
         dist.barrier(group=_group())
 
 
+def wait_for_all() -> None:
+    """Like `synchronize`, but outside the hang timeout."""
+    if get_world_size() > 1:
+        dist.barrier(group=_group("patient"))
+
+
 def all_gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order. Any picklable object works; keep tensors on the CPU."""
     if get_world_size() == 1:
@@ -97,6 +103,22 @@ def broadcast(value: T) -> T:
     box = [value]
     dist.broadcast_object_list(box, src=0, group=_group())
     return box[0]
+
+
+def decided_by_main(function: Callable[[], T]) -> T:
+    """Run `function` on rank 0, and give every rank its result or its UserError."""
+    outcome: Any = None
+    if is_main_process():
+        try:
+            outcome = function()
+        except UserError as error:
+            if get_world_size() == 1:
+                raise
+            outcome = UserError(str(error))
+    result: T = broadcast(outcome)
+    if isinstance(result, UserError):
+        raise result
+    return result
 
 
 def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,17 +160,16 @@ def main_process_first() -> Iterator[None]:
     if get_world_size() == 1 or _groups.get("inside_first"):
         yield
         return
-    group = _group("patient")
     if not is_main_process():
-        dist.barrier(group=group)
+        wait_for_all()
     _groups["inside_first"] = True
     try:
         yield
     finally:
         _groups["inside_first"] = False
     if is_main_process():
-        dist.barrier(group=group)
-    dist.barrier(group=group)
+        wait_for_all()
+    wait_for_all()
 
 
 def interruptible(items: Iterable[T]) -> Iterator[T]:

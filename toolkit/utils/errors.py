@@ -73,3 +73,13 @@ def exit_status(command: Callable[..., Any], *args: Any) -> int:
         print(text, file=sys.stderr)
         return status
     return result if type(result) is int else 0
+
+
+def exit_with_status(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """A `sys.excepthook` that gives a script the messages and exit statuses of `exit_status`."""
+    if not isinstance(error, UserError | RunError | Preempted):
+        sys.__excepthook__(kind, error, trace)
+        return
+    status, text = describe_failure(error)
+    print(text, file=sys.stderr)
+    sys.exit(status)

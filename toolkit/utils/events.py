@@ -10,7 +10,7 @@ from . import comm
 
 __all__ = ["log"]
 
-Kind = Literal["scalar", "latest", "image", "histogram"]
+Kind = Literal["scalar", "latest", "image", "video", "histogram"]
 
 _active: list["EventStorage"] = []
 
@@ -23,7 +23,8 @@ def log(name: str, value: Any, kind: Kind = "scalar") -> None:
         value: a number or tensor. A tensor is not read, so no device is waited for.
         kind: `scalar` is averaged over ranks and over the steps since the last row; `latest` keeps
             only its newest value; `image` is C×H×W or a batch N×C×H×W, uint8 or floats in [0, 1];
-            `histogram` is any tensor. Images and histograms are taken from rank 0.
+            `video` is frames F×C×H×W like those; `histogram` is any tensor. The last three are
+            taken from rank 0.
     """
     if _active:
         _active[-1].put(name, value, kind)
@@ -40,7 +41,7 @@ class Means:
         self.totals[name] = (total + value, count + 1)
 
     def pop(self) -> dict[str, float]:
-        means = {name: total / count for name, (total, count) in self.totals.items()}
+        means = {name: total / count for name, (total, count) in sorted(self.totals.items())}
         self.totals = {}
         return means
 
@@ -69,13 +70,15 @@ class EventStorage:
 
     def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = 1.0) -> None:
         """Add a value. Those of one step and name are averaged with their `weight`."""
-        if kind in ("image", "histogram"):
+        if kind in ("image", "video", "histogram"):
             if comm.is_main_process():
                 copy = torch.as_tensor(value).detach().to("cpu", copy=True)
                 self.media.append((kind, name, copy, self.iter))
             return
         if kind not in ("scalar", "latest"):
-            raise ValueError(f"kind must be scalar, latest, image or histogram, not {kind!r}")
+            raise ValueError(
+                f"kind must be scalar, latest, image, video or histogram, not {kind!r}"
+            )
         if isinstance(value, torch.Tensor):
             if value.numel() != 1:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
@@ -87,19 +90,30 @@ class EventStorage:
         local = [(*key, float(value), float(weight)) for *key, value, weight in self._pending]
         self._pending = []
         sums: dict[tuple[Any, ...], tuple[float, float]] = {}
-        for entries in comm.all_gather(local):
+        for entries in reversed(comm.all_gather(local)):  # rank 0 has the last word on `latest`
             for step, name, averaged, value, weight in entries:
                 total, count = sums.get((step, name, averaged), (0.0, 0.0))
-                if weight:
+                if not averaged:
+                    sums[step, name, averaged] = (value, 1.0)
+                elif weight:
                     sums[step, name, averaged] = (total + value * weight, count + weight)
         for (_, name, averaged), (total, count) in sorted(sums.items()):
             self.since_row.add(name, total / count, averaged)
             self.since_epoch.add(name, total / count, averaged)
 
+    def mark(self) -> tuple[int, int]:
+        return len(self._pending), len(self.media)
+
+    def rewind(self, mark: tuple[int, int]) -> None:
+        """Forget what was logged since `mark`, by a call that will be repeated."""
+        del self._pending[mark[0] :], self.media[mark[1] :]
+
     def state_dict(self) -> dict[str, Any]:
         self.reduce()
-        return {"row": dict(self.since_row.totals), "epoch": dict(self.since_epoch.totals)}
+        row, epoch = dict(self.since_row.totals), dict(self.since_epoch.totals)
+        return {"row": row, "epoch": epoch, "media": list(self.media)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.since_row.totals = dict(state["row"])
         self.since_epoch.totals = dict(state["epoch"])
+        self.media = list(state["media"])

@@ -17,7 +17,8 @@ class Registry(FvcoreRegistry):
     Args:
         kind: what the entries are, in the singular, as messages and `toolkit list` show it.
         fallback: asked for a name that nobody registered; returns the entry or None. It lets a
-            registry offer a whole library, such as `torch.optim`, without listing it.
+            registry offer a whole library, such as `torch.optim`, without listing it. The first line
+            of its docstring is shown by `toolkit list`.
     """
 
     instances: ClassVar[list["Registry"]] = []
@@ -26,6 +27,7 @@ class Registry(FvcoreRegistry):
         super().__init__(kind)
         self.kind = kind
         self._fallback = fallback
+        self.also = (fallback.__doc__ or "").strip().partition("\n")[0] if fallback else ""
         self._spellings: dict[str, str] = {}
         Registry.instances.append(self)
 

@@ -10,7 +10,7 @@ from types import FrameType
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 _received: list[int] = []
-_depth = 0
+_active = False
 _may_interrupt = True
 
 
@@ -19,31 +19,36 @@ def stop_requested() -> bool:
     return bool(_received)
 
 
+def record(number: int, frame: FrameType | None) -> None:
+    """A signal handler that only notes the request."""
+    _received.append(number)
+
+
 def _on_signal(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         if signal.SIGINT in _received:
             os._exit(128 + signal.SIGINT)
-        os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
     _received.append(number)
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Record stop signals instead of dying of them. Nests; does nothing off the main thread."""
-    global _depth
-    if threading.current_thread() is not threading.main_thread():
+    global _active
+    if _active or threading.current_thread() is not threading.main_thread():
         yield
         return
     previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
-    _depth += 1
+    _active = True
     try:
         yield
     finally:
-        _depth -= 1
+        _active = False
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        if _depth == 0:
-            _received.clear()
+        _received.clear()
 
 
 def may_interrupt() -> bool:

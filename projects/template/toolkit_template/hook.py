@@ -1,0 +1,34 @@
+"""A hook."""
+
+from typing import Any
+
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from toolkit.engine import HOOK_REGISTRY, HookBase
+
+
+@HOOK_REGISTRY.register(name="template_weight_travel")
+class WeightTravel(HookBase):
+    """Logs how far the weights have moved since the run began."""
+
+    def __init__(self, period: int | str = 10) -> None:
+        self.period = period
+        self.origin: torch.Tensor | None = None
+
+    def _weights(self) -> torch.Tensor:
+        return parameters_to_vector(p.detach().flatten() for p in self.trainer.model.parameters())
+
+    def before_train(self) -> None:
+        origin = self._weights() if self.origin is None else self.origin  # set on resume
+        self.origin = origin.to(self.trainer.device)
+
+    def after_step(self) -> None:
+        if self.origin is not None and self.every(self.period):
+            self.trainer.log("weight_travel", (self._weights() - self.origin).norm(), "latest")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"origin": self.origin}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.origin = state["origin"]

@@ -1,0 +1,137 @@
+"""The checkpoints of one run folder: saving, pruning, and finding the one to resume from."""
+
+import logging
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.utils import UserError, comm
+from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
+
+from .files import DamagedCheckpointError, read_checkpoint, write_checkpoint
+
+logger = logging.getLogger(__name__)
+
+BEST = "model_best.pth"
+FINAL = "model_final.pth"
+POINTER = "last_checkpoint"
+
+_PERIODIC = re.compile(r"model_(\d{7,})\.pth")
+
+
+def periodic_name(iteration: int) -> str:
+    return f"model_{iteration:07d}.pth"
+
+
+class Checkpointer:
+    """Every rank calls its methods; rank 0 alone changes the folder, shards aside."""
+
+    def __init__(self, folder: Path, keep_last: int = 0) -> None:
+        self.folder = folder
+        self.keep_last = keep_last
+        self._writing: Future[None] | None = None
+        self._damaged: list[Path] = []
+
+    def resumable(self) -> list[Path]:
+        """The periodic and final checkpoints, newest first."""
+        found = [(_PERIODIC.fullmatch(path.name), path) for path in self.folder.glob("model_*.pth")]
+        periodic = sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
+        final = [self.folder / FINAL] if (self.folder / FINAL).exists() else []
+        return final + [path for _, path in periodic]
+
+    def _pointed_at(self) -> Path | None:
+        pointer = self.folder / POINTER
+        name = pointer.read_text(errors="replace").strip() if pointer.exists() else ""
+        return self.folder / name if name == FINAL or _PERIODIC.fullmatch(name) else None
+
+    def load_newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that is whole, or None if none was ever written."""
+        problems = []
+        if (pointed := self._pointed_at()) is not None and not pointed.exists():
+            problems.append(f"{pointed}, which {POINTER} names, is missing.")
+        for path in self.resumable():
+            try:
+                state = read_checkpoint(path)
+            except DamagedCheckpointError as error:
+                problems.append(str(error))
+                self._damaged.append(path)
+                continue
+            for problem in problems:
+                logger.warning("%s Falling back to %s.", problem, path.name)
+            return path, state
+        if problems:
+            raise UserError(
+                "\n".join(problems) + f"\nNo checkpoint in {self.folder} can be used, and starting "
+                "over would lose the run. Restore one, or choose another OUTPUT_DIR."
+            )
+        return None
+
+    def tidy(self) -> None:
+        """Clear away what a killed job left, and set aside what `load_newest` found damaged."""
+        if comm.is_main_process():
+            for path in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                path.unlink()
+            for path in self._damaged:
+                os.replace(path, path.with_suffix(".damaged"))
+            if newest := self.resumable()[:1]:
+                write_text(self.folder / POINTER, newest[0].name)
+        self._damaged = []
+
+    def reopen(self, iteration: int) -> None:
+        """Turn the final checkpoint into a periodic one, because the run goes on."""
+        if comm.is_main_process() and (self.folder / FINAL).exists():
+            os.replace(self.folder / FINAL, self.folder / periodic_name(iteration))
+            write_text(self.folder / POINTER, periodic_name(iteration))
+
+    def save(self, state: dict[str, Any], names: Sequence[str], background: bool = False) -> None:
+        """Write a snapshot under each name, in order. Call `wait` before taking the snapshot."""
+        if not comm.is_main_process():
+            return
+        if background:
+            self._writing = _in_thread(lambda: self._write(state, names))
+        else:
+            self._write(state, names)
+
+    def save_sharded(self, state: dict[str, Any], shards: list[torch.Tensor], name: str) -> None:
+        """Write every rank's shard, and only then the file that makes them a checkpoint."""
+        folder = comm.broadcast(f"{Path(name).stem}.{secrets.token_hex(4)}.shards")
+        write_checkpoint(self.folder / folder / f"rank{comm.get_rank()}.pth", {"tensors": shards})
+        comm.synchronize()
+        self.save({**state, "shards": {"folder": folder, "count": comm.get_world_size()}}, [name])
+
+    def wait(self) -> None:
+        """Wait for a background save, and raise its error if it had one."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, state: dict[str, Any], names: Sequence[str]) -> None:
+        for name in names:
+            write_checkpoint(self.folder / name, state)
+            if name != BEST:
+                write_text(self.folder / POINTER, name)
+                self._prune(Path(name).stem, state.get("shards", {}).get("folder"))
+
+    def _prune(self, newest: str, its_shards: str | None) -> None:
+        periodic = [path for path in self.resumable() if path.name != FINAL]
+        for path in periodic[self.keep_last :] if self.keep_last else []:
+            path.unlink()
+        for folder in self.folder.glob("model_*.shards"):
+            stem = folder.name.partition(".")[0]
+            replaced = stem == newest and folder.name != its_shards
+            if replaced or not (self.folder / f"{stem}.pth").exists():
+                shutil.rmtree(folder)
+
+
+def _in_thread(work: Callable[[], None]) -> Future[None]:
+    executor = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+    future = executor.submit(work)
+    executor.shutdown(wait=False)
+    return future

@@ -1,0 +1,5 @@
+"""The `toolkit` command."""
+
+from .main import main
+
+__all__ = ["main"]

@@ -1,0 +1,24 @@
+"""`toolkit check`."""
+
+from toolkit.utils import ArgumentParser
+
+
+def main(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        prog="toolkit check",
+        description="Test, in a temporary folder, that a config builds, runs, resumes bit for bit,\n"
+        "and evaluates the same on two processes. Exits 1 if it does not.",
+    )
+    parser.add_argument(
+        "--config-file", required=True, metavar="FILE", help="a YAML file or recipe"
+    )
+    parser.add_overrides()
+    args = parser.parse_args(argv)
+
+    from toolkit.testing.check import run_checks
+
+    broken = False
+    for finding in run_checks(args.config_file, args.opts):
+        print(finding, flush=True)
+        broken |= finding.problem is not None
+    return int(broken)

@@ -1,0 +1,106 @@
+"""`toolkit list`."""
+
+import inspect
+import shutil
+import sys
+import textwrap
+from typing import Any
+
+from toolkit.config import yaml_text
+from toolkit.config.components import parameters
+from toolkit.config.node import to_plain
+from toolkit.config.plugins import installed_plugins, load_plugin
+from toolkit.config.recipes import all_recipes
+from toolkit.utils import ArgumentParser, Registry, UserError, did_you_mean
+from toolkit.utils.registry import owner
+
+# What the toolkit fills in, so that a user need not read past it.
+_FILLED_IN = {
+    *("cfg", "info", "params", "lr", "weight_decay", "timeline", "max_iter", "optimizer"),
+    *("num_classes", "in_channels", "image_size", "classes", "class_counts"),
+    *("dataset", "dataset_name", "output_dir"),
+}
+
+
+def main(argv: list[str]) -> None:
+    parser = ArgumentParser(
+        prog="toolkit list",
+        description="Show what a config can name: each component's arguments, owner and purpose.",
+    )
+    parser.add_argument(
+        "kind", nargs="?", help="model, loss, dataset, ..., or recipes; default all"
+    )
+    parser.add_argument(
+        "--plugin", action="append", default=[], help="also load this file or module"
+    )
+    args = parser.parse_args(argv)
+    wanted = (args.kind or "").lower().replace("_", " ")
+    if wanted in ("recipe", "recipes", "config", "configs"):
+        _print_recipes()
+        return
+    owners = _load_everything(args.plugin)
+    registries = [
+        registry
+        for registry in sorted(Registry.instances, key=lambda registry: registry.kind)
+        if wanted in ("", registry.kind, f"{registry.kind}s", f"{registry.kind}es")
+    ]
+    if not registries:
+        kinds = [registry.kind for registry in Registry.instances] + ["recipes"]
+        raise UserError(f"There is no kind {args.kind!r}. {did_you_mean(wanted, kinds, 30)}")
+    for registry in registries:
+        _print_registry(registry, owners)
+    if not wanted:
+        _print_recipes()
+
+
+def _load_everything(named: list[str]) -> dict[str, str]:
+    """Import the toolkit's and all plugins' components. Returns each plugin's name by its module."""
+    import toolkit.engine  # noqa: F401
+
+    owners = {"toolkit": "toolkit"} | {load_plugin(name).__name__: name for name in named}
+    for name in installed_plugins():
+        try:
+            owners[load_plugin(name).__name__] = f"plugin {name}"
+        except Exception as error:
+            print(f"warning: the plugin {name} is broken: {error!r}", file=sys.stderr)
+    return owners
+
+
+def _print_registry(registry: Registry, owners: dict[str, str]) -> None:
+    width = shutil.get_terminal_size((120, 24)).columns
+    print(f"{registry.kind}:")
+    for name, entry in registry:
+        module = owner(entry)
+        by = next(
+            (who for top, who in owners.items() if f"{module}.".startswith(f"{top}.")), module
+        )
+        shown = [_argument(p) for p in parameters(entry).values() if p.name not in _FILLED_IN]
+        line = f"  {name}({', '.join(shown)})  [{by}]"
+        print(textwrap.fill(line, width, subsequent_indent=" " * 8, break_on_hyphens=False))
+        if summary := (getattr(entry, "func", entry).__doc__ or "").strip().partition("\n")[0]:
+            print(f"      {summary}")
+    if registry.also:
+        print(f"  Other names: {registry.also}")
+    print()
+
+
+def _argument(parameter: inspect.Parameter) -> str:
+    if parameter.default is parameter.empty:
+        return parameter.name
+    return f"{parameter.name}={_as_yaml(parameter.default)}"
+
+
+def _as_yaml(value: Any) -> str:
+    try:
+        return yaml_text.dump(to_plain(value), flow=True)
+    except Exception:  # a default that no config could spell
+        return getattr(value, "__name__", str(value))
+
+
+def _print_recipes() -> None:
+    for title, found in (("recipes", all_recipes()), ("sweeps", all_recipes(sweeps=True))):
+        print(f"{title}:")
+        for name, path in found.items():
+            first = path.read_text(errors="replace").partition("\n")[0]
+            summary = first.lstrip("# ") if first.startswith("#") else ""
+            print(f"  {name:<34} {summary}".rstrip())

@@ -1,0 +1,50 @@
+"""Checking every component that a config names, before anything is built."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from toolkit.config import CfgNode
+from toolkit.config.components import Bound, bind
+from toolkit.config.node import find_key, is_component, walk
+from toolkit.utils import Registry
+
+
+def resolve_components(cfg: CfgNode) -> CfgNode:
+    """A frozen copy of `cfg` whose components all exist and take their arguments.
+
+    Their paths are made absolute, so that the saved config works from any folder.
+    """
+    cfg = cfg.clone()
+    cfg.defrost()
+    registries = {registry.kind: registry for registry in Registry.instances}
+    for path, section, name, key in walk(cfg):
+        if key.kind != "component":
+            continue
+        registry = registries[key.registry]
+        for index, spec in enumerate(section[name] if key.many else [section[name]]):
+            if key.registry == "dataset" and spec.NAME not in registry and _is_path(spec.NAME):
+                dict.__setitem__(spec, "NAME", os.path.abspath(os.path.expanduser(spec.NAME)))
+            elif spec.NAME or key.many:
+                _pin_paths(spec, bind(registry, spec, f"{path}.{index}" if key.many else path))
+    cfg.freeze()
+    return cfg
+
+
+def _is_path(name: str) -> bool:
+    return os.sep in name or "." in name or os.path.exists(name)
+
+
+def _pin_paths(written: Any, converted: Any) -> Any:
+    """`written`, with the absolute form of whatever was converted to a Path."""
+    if isinstance(converted, Path):
+        return str(converted)
+    if isinstance(converted, Bound) and is_component(written):
+        for name, value in written.ARGS.items():
+            argument = converted.arguments[find_key(converted.arguments, name) or name]
+            dict.__setitem__(written.ARGS, name, _pin_paths(value, argument))
+    elif isinstance(converted, list | tuple):
+        items = written if isinstance(written, tuple) else (written,)
+        pinned = tuple(map(_pin_paths, items, converted))
+        return written if pinned == items else pinned
+    return written

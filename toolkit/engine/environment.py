@@ -1,0 +1,119 @@
+"""What a run records about where and how it was started."""
+
+import logging
+import os
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from tabulate import tabulate
+
+import toolkit
+from toolkit.config import CfgNode, yaml_text
+from toolkit.config.loading import source_of
+from toolkit.config.plugins import is_file_plugin, source_digest
+from toolkit.modeling import count_macs
+from toolkit.tasks import Task
+from toolkit.utils import comm, seeding
+from toolkit.utils.file_io import write_text
+from toolkit.utils.tree import to_device
+
+from .run_log import FILE_ONLY
+from .runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return (
+        f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else device.type
+    )
+
+
+def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any) -> dict[str, Any]:
+    """All that affects a run's bits but is not fixed by its config, by a name fit for a message."""
+    facts = {
+        "process count": runtime.plan.world_size,
+        "thread count": runtime.threads,
+        "number of accumulation steps": runtime.plan.accumulation_steps,
+        "device": _device_name(runtime.device),
+        "torch version": str(torch.__version__),
+        "toolkit version": toolkit.__version__,
+        "training set's size": len(dataset) if hasattr(dataset, "__len__") else None,
+    }
+    for plugin in cfg.PLUGINS:
+        name = Path(plugin).name if is_file_plugin(plugin) else plugin
+        facts[f"code of the plugin {name}"] = source_digest(plugin)
+    return facts
+
+
+def _code_state() -> str:
+    """The commit of the working directory's repository, marked if files have changed since."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return "not in a git repository"
+    return result.stdout.strip()
+
+
+def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
+    """Log a short table for the terminal and the whole story for the file, and write env.yaml."""
+    plan = runtime.plan
+    brief = {
+        "toolkit": toolkit.__version__,
+        "python": platform.python_version(),
+        "torch": f"{torch.__version__} (torchvision {torchvision.__version__})",
+        "device": _device_name(runtime.device),
+        "processes": f"{plan.world_size}, with {runtime.threads} thread(s) each",
+        "precision": str(runtime.amp_dtype or torch.float32).removeprefix("torch."),
+        "seed": cfg.SEED,
+    }
+    details = {
+        "command": shlex.join(sys.orig_argv),
+        "working directory": os.getcwd(),
+        "host": socket.gethostname(),
+        "platform": platform.platform(),
+        "slurm job": os.environ.get("SLURM_JOB_ID", "none"),
+        "rank": plan.rank,
+        "world size": plan.world_size,
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "not set"),
+        "visible GPUs": torch.cuda.device_count(),
+        "cuda": str(torch.version.cuda),
+        "code": _code_state() if comm.is_main_process() else "see rank 0",
+        "plugins": {plugin: source_digest(plugin) for plugin in cfg.PLUGINS},
+    }
+    if runtime.device.type == "cuda":
+        details["cudnn"] = torch.backends.cudnn.version()
+    logger.info("%s", tabulate(brief.items(), disable_numparse=True))
+    logger.info("Started:\n%s%s", yaml_text.dump(details), torch.__config__.show(), extra=FILE_ONLY)
+    if source := source_of(cfg):
+        logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
+    logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)
+    if comm.is_main_process():
+        write_text(folder / "env.yaml", yaml_text.dump(brief | details))
+
+
+def describe_model(task: Task) -> str:
+    """One line with the model's parameters and, if the task can say what it takes, its MACs."""
+    parameters = list(task.model.parameters())
+    total = sum(p.numel() for p in parameters)
+    trained = sum(p.numel() for p in parameters if p.requires_grad)
+    text = f"Model {task.cfg.MODEL.NAME}: {total:,} parameters"
+    text += f" ({trained:,} trained)" if trained != total else ""
+    with seeding.isolated_rng():
+        try:
+            if parameters and (inputs := task.example_inputs()) is not None:
+                macs = count_macs(task.model, to_device(inputs, parameters[0].device))
+                text += f", {macs / 1e6:,.2f} M MACs per sample"
+        except Exception as error:  # a count is never worth a run
+            logger.info("MACs were not counted: %r", error, extra=FILE_ONLY)
+    return text

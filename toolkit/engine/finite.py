@@ -1,0 +1,67 @@
+"""Noticing a NaN or infinite loss or gradient, without waiting for a GPU at every step."""
+
+import math
+from typing import Any
+
+import torch
+
+from toolkit.utils import comm
+from toolkit.utils.errors import RunError
+
+from .parallel import local
+
+_CURE = (
+    "No checkpoint holds this state. Lower SOLVER.BASE_LR, or set SOLVER.WARMUP or "
+    "SOLVER.CLIP_GRAD_NORM; to pass over rare bad batches, set SOLVER.SKIP_NONFINITE_STEPS."
+)
+
+
+class FiniteGuard:
+    """Collects each step's values, and raises on all ranks for the first that is not finite."""
+
+    def __init__(self, allowed_skips: int) -> None:
+        self.allowed_skips = allowed_skips
+        self.skipped = 0
+        self._watched: list[tuple[int, str, Any]] = []
+
+    def watch(self, step: int, name: str, value: torch.Tensor | float) -> None:
+        if isinstance(value, torch.Tensor) or not math.isfinite(value):
+            self._watched.append((step, name, value))
+
+    @property
+    def alarmed(self) -> bool:
+        """Whether this rank already knows of a bad value."""
+        return bool(self._watched) and not isinstance(self._watched[-1][2], torch.Tensor)
+
+    def _first_problem(self) -> str | None:
+        watched, self._watched = self._watched, []
+        values = ((step, name, float(value)) for step, name, value in watched)
+        mine = next((entry for entry in values if not math.isfinite(entry[2])), None)
+        if not comm.any_rank(mine is not None)[0]:
+            return None
+        found = [entry for entry in comm.all_gather(mine) if entry is not None]
+        step, name, value = min(found, key=lambda entry: (entry[0], "gradient" in entry[1]))
+        return f"At step {step}, {name} is {value}."
+
+    def check(self) -> None:
+        """Raise if any watched value was bad. Every rank must call it."""
+        if problem := self._first_problem():
+            raise RunError(f"{problem} {_CURE}")
+
+    def skip(self) -> str | None:
+        """Like `check`, but while skips are left it uses one and returns the problem."""
+        problem = self._first_problem()
+        if problem and self.skipped >= self.allowed_skips:
+            raise RunError(f"{problem} {self.skipped} steps were skipped already. {_CURE}")
+        self.skipped += problem is not None
+        return problem
+
+    def check_weights(self, module: torch.nn.Module, step: int) -> None:
+        """An update can overflow although its gradient was finite."""
+        trained = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
+        statistics = [(name, b) for name, b in module.named_buffers() if ".running_" in name]
+        for name, tensor in trained + statistics:
+            if (part := local(tensor).detach()).numel() and part.is_floating_point():
+                low, high = part.aminmax()
+                self.watch(step, f"the weight {name}", high / 2 - low / 2)
+        self.check()

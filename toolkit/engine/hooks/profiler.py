@@ -1,0 +1,46 @@
+"""A profiler trace of a few steps."""
+
+import logging
+
+import torch
+
+from toolkit.utils import comm
+
+from .base import HOOK_REGISTRY, HookBase
+
+logger = logging.getLogger(__name__)
+
+
+@HOOK_REGISTRY.register(name="profiler")
+class Profiler(HookBase):
+    """Traces `steps` steps from step `start` into `profile/`, for Perfetto or chrome://tracing."""
+
+    def __init__(self, start: int = 10, steps: int = 5, memory: bool = False) -> None:
+        if start < 0 or steps < 1:
+            raise ValueError("start must be at least 0, and steps at least 1")
+        self.start, self.steps, self.memory = start, steps, memory
+        self._profile: torch.profiler.profile | None = None
+
+    def before_train(self) -> None:
+        if self.start >= self.trainer.max_iter:
+            logger.warning("The profiler would start at step %d, after the run's end.", self.start)
+
+    def before_step(self) -> None:
+        if self._profile is None and self.start <= self.trainer.iter < self.start + self.steps:
+            self._profile = torch.profiler.profile(record_shapes=True, profile_memory=self.memory)
+            self._profile.start()
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        done = trainer.iter + 1 >= self.start + self.steps or trainer.is_last_step
+        if self._profile is None or not done:
+            return
+        profile, self._profile = self._profile, None
+        profile.stop()
+        path = trainer.output_dir / "profile" / f"trace_rank{comm.get_rank()}.json"
+        path.parent.mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(path))
+        column = "self_cpu_time_total" if trainer.device.type == "cpu" else "self_device_time_total"
+        table = profile.key_averages().table(sort_by=column, row_limit=15)
+        path.with_name(f"summary_rank{comm.get_rank()}.txt").write_text(table)
+        logger.info("Wrote the profiler trace %s.", path)

@@ -1,0 +1,61 @@
+"""How fast a run goes, and whether the loader holds it back."""
+
+import logging
+import time
+
+logger = logging.getLogger(__name__)
+
+_SETTLING_STEPS = 10  # start-up of workers and kernels says nothing about the run
+_VERDICT_AFTER_S = 10.0
+_LOADER_SHARE = 0.3
+
+
+class StepTimer:
+    """Times training steps, without the validation and saving between them."""
+
+    def __init__(self, batch_size: int, num_workers: int) -> None:
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self._row = [0, 0.0, 0.0]  # steps, seconds, seconds waiting for data
+        self._steps = 0
+        self._total = self._waiting = 0.0
+        self._judged = False
+        self._first_step_end = 0.0
+
+    def add(self, started: float, loaded: float) -> None:
+        """Count a step that ends now."""
+        now = time.perf_counter()
+        steps, seconds, waiting = self._row
+        self._row = [steps + 1, seconds + now - started, waiting + loaded - started]
+        self._steps += 1
+        if self._steps == 1:
+            self._first_step_end = now
+        elif self._steps > _SETTLING_STEPS and not self._judged:
+            self._total += now - started
+            self._waiting += loaded - started
+            if self._total >= _VERDICT_AFTER_S:
+                self._judge()
+
+    def _judge(self) -> None:
+        self._judged = True
+        if (share := self._waiting / self._total) >= _LOADER_SHARE:
+            logger.warning(
+                "The loader is the bottleneck: %.0f%% of each step waits for data. Raise "
+                "DATALOADER.NUM_WORKERS (now %d) if there are free cores, set DATASETS.CACHE true, "
+                "or use fewer per-sample transforms.",
+                100 * share,
+                self.num_workers,
+            )
+
+    def pop_row(self, steps_left: int) -> dict[str, float]:
+        """The timings since the last row. The time left includes validation and saving."""
+        (steps, seconds, waiting), self._row = self._row, [0, 0.0, 0.0]
+        if not steps or not seconds:
+            return {}
+        elapsed = time.perf_counter() - self._first_step_end
+        pace = elapsed / (self._steps - 1) if self._steps > 1 else seconds
+        return {
+            "time/step": seconds / steps,
+            "time/data": waiting / steps,
+            "time/images_per_s": steps * self.batch_size / seconds,
+            "time/eta": pace * steps_left,
+        }

@@ -1,0 +1,133 @@
+"""A task's optimizers, schedules and phases, with the state that they save."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from toolkit.config import CfgNode, Timeline
+from toolkit.solver import OptimizerSpec
+from toolkit.solver.build import RateSchedule
+from toolkit.solver.groups import check_patterns
+from toolkit.utils import UserError
+from toolkit.utils.events import EventStorage
+
+from .finite import FiniteGuard
+from .parallel import Parallel, shard_like
+from .runtime import Runtime
+from .step import PhaseRunner
+
+
+class Optimization:
+    def __init__(
+        self,
+        cfg: CfgNode,
+        parallel: Parallel,
+        runtime: Runtime,
+        timeline: Timeline,
+        storage: EventStorage,
+        build_optimizer: Callable[[OptimizerSpec], torch.optim.Optimizer],
+    ) -> None:
+        self.storage = storage
+        specs, phases = parallel.task.optimizer_specs(), parallel.task.phases()
+        names = [name for spec in specs.values() for name, _ in spec.module.named_parameters()]
+        check_patterns(cfg.SOLVER.LR_MULTIPLIERS, names, "SOLVER.LR_MULTIPLIERS")
+        if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
+            raise UserError("A task's phases need distinct names, and `every` of at least 1.")
+        self.optimizers = {name: build_optimizer(spec) for name, spec in specs.items()}
+        self.schedules = {
+            name: RateSchedule(cfg, self.optimizers[name], timeline, spec.scheduler)
+            for name, spec in specs.items()
+        }
+        self._configured = {name: _settings(each) for name, each in self.optimizers.items()}
+        self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS)
+        self.runners = [
+            PhaseRunner(
+                phase,
+                self.optimizers,
+                parallel,
+                runtime,
+                storage,
+                self.guard,
+                cfg.SOLVER.CLIP_GRAD_NORM,
+                suffix=f"/{phase.name}" if len(phases) > 1 else "",
+            )
+            for phase in phases
+        ]
+
+    def set_rates(self, step: int) -> None:
+        for schedule in self.schedules.values():
+            schedule.apply(step)
+
+    def rates(self) -> dict[str, float]:
+        """`lr`, which is the first optimizer's, and `lr/NAME` for each if there are several."""
+        rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
+        return {"lr": next(iter(rates.values()))} | (rates if len(rates) > 1 else {})
+
+    def follows_validation(self) -> bool:
+        return any(hasattr(each.schedule, "observe") for each in self.schedules.values())
+
+    def observe(self, score: float) -> None:
+        """Tell the schedules that follow validation its score, higher being better."""
+        for each in self.schedules.values():
+            if hasattr(each.schedule, "observe"):
+                each.schedule.observe(score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
+            "configured": self._configured,
+            "schedules": {name: each.state_dict() for name, each in self.schedules.items()},
+            "scalers": {runner.phase.name: runner.scaler.state_dict() for runner in self.runners},
+            "skipped_steps": self.guard.skipped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, optimizer in self.optimizers.items():
+            try:
+                saved = state["optimizers"][name]
+                _apply_changes(saved, state["configured"][name], self._configured[name])
+                _load_optimizer(optimizer, saved)
+            except (KeyError, ValueError) as error:
+                raise UserError(
+                    f"The checkpoint's state does not fit the optimizer {name!r} ({error}). To start "
+                    "a new run from its weights alone, set MODEL.WEIGHTS and a new OUTPUT_DIR."
+                ) from error
+            self.schedules[name].load_state_dict(state["schedules"][name])
+        for runner in self.runners:
+            if scaler := state["scalers"].get(runner.phase.name):
+                runner.scaler.load_state_dict(scaler)
+        self.guard.skipped = state["skipped_steps"]
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    simple = (bool, int, float, type(None))
+    return [
+        {key: value for key, value in group.items() if isinstance(value, simple)}
+        for group in optimizer.param_groups
+    ]
+
+
+def _apply_changes(
+    saved: dict[str, Any], earlier: list[dict[str, Any]], now: list[dict[str, Any]]
+) -> None:
+    """Let a changed config win over saved settings. What a hook set while training is kept."""
+    for group, old, new in zip(saved["param_groups"], earlier, now, strict=True):
+        group.update({key: value for key, value in new.items() if old.get(key) != value})
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for index, parameter in enumerate(parameters):
+        entry = saved["state"].get(index, {})
+        for key, value in entry.items():
+            entry[key] = _laid_out_like(shard_like(value, parameter), parameter)
+    optimizer.load_state_dict(saved)
+
+
+def _laid_out_like(value: Any, parameter: torch.Tensor) -> Any:
+    """Fused kernels walk memory in order, so state must have its parameter's strides."""
+    same_shape = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+    if same_shape and value.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
+    return value

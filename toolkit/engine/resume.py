@@ -1,0 +1,125 @@
+"""Where a run starts from, and what may differ from the run that it continues."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.checkpointer import Checkpointer
+from toolkit.config import CfgNode
+from toolkit.config.keys import shorten
+from toolkit.config.node import default_of, flatten, walk
+from toolkit.utils import UserError, comm
+from toolkit.utils.file_io import is_url
+
+from . import run_folder
+
+logger = logging.getLogger(__name__)
+
+_FREE_ARGUMENT = re.compile(r"(.*\.)?ARGS\.(lr|weight_decay|(\w+_)?period)", re.IGNORECASE)
+
+
+@dataclasses.dataclass
+class Origin:
+    """The checkpoint that a run continues. `branched` if it is another folder's."""
+
+    path: str
+    state: dict[str, Any]
+    branched: bool = False
+
+
+def find_origin(checkpointer: Checkpointer, resume: bool, resume_from: str | None) -> Origin | None:
+    """Rank 0 chooses, so that all ranks agree even if they see the folder at different moments."""
+    chosen: list[Origin] = []
+
+    def choose() -> tuple[str, bool] | None:
+        if not resume and run_folder.holds_a_run(checkpointer.folder):
+            raise UserError(
+                f"{checkpointer.folder} already holds a run. Add --resume to continue it, or set "
+                "another OUTPUT_DIR."
+            )
+        if resume and (newest := checkpointer.load_newest()):
+            chosen.append(Origin(str(newest[0]), newest[1]))
+        elif resume_from:
+            chosen.append(Origin(resume_from, read_checkpoint(resume_from), branched=True))
+        return (chosen[0].path, chosen[0].branched) if chosen else None
+
+    found = comm.decided_by_main(choose)
+    if found is None:
+        return None
+    origin = chosen[0] if chosen else Origin(found[0], read_checkpoint(found[0]), found[1])
+    if "trainer" not in origin.state:
+        raise UserError(
+            f"{origin.path} holds weights but no training state. Use it as MODEL.WEIGHTS."
+        )
+    return origin
+
+
+def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
+    """How `cfg` differs from a saved config, by key. Raises if a change would bend the run."""
+    free, absent = [], {}
+    for path, section, name, key in walk(cfg):
+        free += [path] if key.may_change else []
+        if not _has(saved, path):  # a key that was added since had its default then
+            absent |= flatten({path: default_of(section, name)})
+    old, new = absent | flatten(saved), flatten(cfg)
+    changes, refused = {}, []
+    for path in old | new:
+        before, after = old.get(path, _UNSET), new.get(path, _UNSET)
+        if before == after or (path.endswith("NAME") and str(before).lower() == str(after).lower()):
+            continue
+        changes[path] = f"{shorten(before)} -> {shorten(after)}"
+        allowed = any(path == key or path.startswith(f"{key}.") for key in free)
+        if not (allowed or _FREE_ARGUMENT.fullmatch(path) or _are_paths(before, after)):
+            refused.append(f"  {path}: {changes[path]}")
+    if refused:
+        raise UserError(
+            "\n".join(["These keys cannot change when a run is resumed:", *refused])
+            + "\nRestore them, or start a new run with another OUTPUT_DIR (and MODEL.WEIGHTS, to "
+            "keep the weights)."
+        )
+    return changes
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "(not set)"
+
+
+_UNSET = _Unset()
+
+
+def _has(tree: Any, path: str) -> bool:
+    for part in path.split("."):
+        if not isinstance(tree, Mapping) or part not in tree:
+            return False
+        tree = tree[part]
+    return True
+
+
+def _are_paths(before: Any, after: Any) -> bool:
+    if isinstance(before, list) and isinstance(after, list):
+        return len(before) == len(after) and all(map(_are_paths, before, after))
+    return all(isinstance(v, str) and (os.path.isabs(v) or is_url(v)) for v in (before, after))
+
+
+def report_differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Warn of each circumstance that keeps a resumed run from being bit-identical."""
+    for name in earlier.keys() & now.keys():
+        if earlier[name] != now[name]:
+            logger.warning(
+                "The %s changed from %s to %s. The run goes on from the same step, but will not "
+                "match an unbroken one bit for bit.",
+                name,
+                earlier[name],
+                now[name],
+            )
+
+
+def folder_of(origin: Origin) -> Path | None:
+    """The run folder that holds the checkpoint, unless it was downloaded."""
+    return None if is_url(origin.path) else Path(origin.path).expanduser().parent

@@ -1,0 +1,114 @@
+"""OUTPUT_DIR: who may write to it, and the small files that describe the run in it."""
+
+import datetime
+import errno
+import fcntl
+import json
+import logging
+import math
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from toolkit.checkpoint.checkpointer import POINTER
+from toolkit.config import CfgNode, yaml_text
+from toolkit.config.keys import untyped
+from toolkit.config.node import changed_from_defaults, to_plain
+from toolkit.utils import UserError
+from toolkit.utils.file_io import is_url, read_text, write_text
+from toolkit.utils.run_status import LOCK, METRICS, RESULTS, STATUS
+
+logger = logging.getLogger(__name__)
+
+HISTORY = "results_history.jsonl"
+
+_LOCK_WAIT_S = 3  # a job that was just killed may take a moment to die
+
+
+def output_dir(cfg: CfgNode) -> Path:
+    if not cfg.OUTPUT_DIR or is_url(cfg.OUTPUT_DIR):
+        raise UserError(f"OUTPUT_DIR is {cfg.OUTPUT_DIR!r}. Set it to a local or mounted folder.")
+    return Path(cfg.OUTPUT_DIR)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
+
+
+def lock(folder: Path) -> IO[str]:
+    """Claim `folder` until the returned file is closed or this process dies.
+
+    It is a POSIX record lock, which works over NFS and which loader workers do not inherit.
+    """
+    make_folder(folder)
+    try:
+        file = (folder / LOCK).open("a+")
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
+    deadline = time.monotonic() + _LOCK_WAIT_S
+    while True:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                logger.warning(
+                    "%s cannot be locked (%s): keep other jobs out of it.", folder, error
+                )
+                return file
+        if time.monotonic() > deadline:
+            file.close()
+            raise UserError(f"Another job is running in {folder}. Stop it, or change OUTPUT_DIR.")
+        time.sleep(0.1)
+
+
+def holds_a_run(folder: Path) -> bool:
+    metrics = folder / METRICS
+    has_rows = metrics.is_file() and metrics.stat().st_size > 0
+    return has_rows or (folder / POINTER).exists() or any(folder.glob("model_*.pth"))
+
+
+def write_config(folder: Path, cfg: CfgNode) -> None:
+    write_text(folder / "config.yaml", cfg.dump())
+    write_text(folder / "config_min.yaml", yaml_text.dump(changed_from_defaults(cfg)))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The run's saved config as plain values, without loading its plugins. Empty if it has none."""
+    path = folder / "config.yaml"
+    if not path.exists():
+        return {}
+    tree = to_plain(untyped(yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path))))
+    return tree if isinstance(tree, dict) else {}
+
+
+def write_status(folder: Path, state: str, **details: Any) -> None:
+    """`state` is running, stopped, failed or finished."""
+    status = {"state": state, **details, "host": socket.gethostname(), "pid": os.getpid()}
+    write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: strict(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(strict(value), indent=indent)
+
+
+def write_results(folder: Path, results: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+    """Write `results.json`, and add the results to the history with the weights that they scored."""
+    now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+    history = folder / HISTORY
+    earlier = history.read_text() if history.exists() else ""
+    write_text(history, earlier + to_json({"time": now, **weights, "results": results}) + "\n")
+    write_text(folder / RESULTS, to_json(results, indent=2) + "\n")

@@ -1,0 +1,56 @@
+"""The log: on the terminal from rank 0, and in a file from every rank."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from toolkit.config.plugins import load_plugin, loaded_plugins
+from toolkit.utils import comm
+
+FILE_ONLY = {"file_only": True}
+"""Pass it as `extra` to keep a record off the terminal."""
+
+
+class RunLog(logging.Handler):
+    """Holds records back from the file until `open`, so a refused start leaves a run untouched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[logging.LogRecord] = []
+        self._file: logging.FileHandler | None = None
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Capture the toolkit's and the plugins' records from INFO up, and others' warnings."""
+        plugins = [load_plugin(name).__name__.partition(".")[0] for name in loaded_plugins()]
+        with contextlib.ExitStack() as undo:
+            for logger in map(logging.getLogger, ["toolkit", "__main__", *plugins]):
+                undo.callback(logger.setLevel, logger.level)
+                logger.setLevel(logger.level or logging.INFO)
+            logging.root.addHandler(self)
+            undo.callback(logging.root.removeHandler, self)
+            undo.callback(lambda: self._file and self._file.close())
+            yield
+
+    def open(self, folder: Path) -> None:
+        rank = comm.get_rank()
+        path = folder / (f"log.txt.rank{rank}" if rank else "log.txt")
+        self._file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        self._file.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s"))
+        for record in self._held:
+            self._file.emit(record)
+        self._held = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._file is None:
+            self._held.append(record)
+        else:
+            self._file.emit(record)
+        if comm.is_main_process() and not getattr(record, "file_only", False):
+            warning = "warning: " if record.levelno >= logging.WARNING else ""
+            with contextlib.suppress(
+                OSError, UnicodeError
+            ):  # a closed terminal must not end the run
+                print(warning + self.format(record), file=sys.stdout, flush=True)

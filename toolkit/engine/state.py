@@ -1,0 +1,62 @@
+"""A task's part of a checkpoint: `model`, `ema`, `task` (its other state) and `frozen`."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from toolkit.checkpoint.snapshot import is_sharded
+from toolkit.checkpoint.weights import fit_weights, select_weights
+from toolkit.tasks import Task
+from toolkit.utils import UserError
+
+from .parallel import shard_like
+
+_MODEL = "model."
+
+
+def task_state(
+    task: Task, averages: Mapping[str, torch.Tensor] | None, frozen: Mapping[str, str]
+) -> dict[str, Any]:
+    """Live references to the task's state, without the parameters named in `frozen`."""
+    whole = {name: value for name, value in task.state_dict().items() if name not in frozen}
+    model = {name.removeprefix(_MODEL): v for name, v in whole.items() if name.startswith(_MODEL)}
+    state: dict[str, Any] = {"model": model}
+    if averages is not None:
+        state["ema"] = model | dict(averages)
+    state["task"] = {name: value for name, value in whole.items() if not name.startswith(_MODEL)}
+    return state | ({"frozen": dict(frozen)} if frozen else {})
+
+
+def frozen_digests(task: Task) -> dict[str, str]:
+    """A digest of each frozen parameter, by its name in the task. Call it before sharding."""
+    parameters = task.named_parameters(remove_duplicate=False)
+    saved = task.state_dict().keys()
+    return {name: _digest(p) for name, p in parameters if not p.requires_grad and name in saved}
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return hashlib.sha256(data.data).hexdigest()[:32]
+
+
+def restore_task(task: Task, state: Mapping[str, Any], kind: str, source: str) -> None:
+    """Load all of a task from a checkpoint, strictly. `kind` picks raw or averaged weights.
+
+    Frozen parameters that the checkpoint left out must already be in place, and are verified.
+    """
+    own = task.state_dict()
+    for name, digest in state.get("frozen", {}).items():
+        if name not in own or _digest(own[name]) != digest:
+            raise UserError(
+                f"{source} leaves out frozen weights, and the base is no longer the same: {name} "
+                "differs. Restore the weights that the run started from."
+            )
+    model = select_weights({**state, "frozen": None}, kind, source)
+    weights = {_MODEL + name: value for name, value in model.items()} | state["task"]
+    weights |= {name: own[name] for name in state.get("frozen", {})}
+    for name, value in weights.items():
+        if name in own and is_sharded(own[name]):
+            weights[name] = shard_like(value, own[name])
+    fit_weights(task, weights, source)

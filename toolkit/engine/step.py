@@ -1,0 +1,183 @@
+"""One phase of one step: precision, accumulation, gradient sync, clipping and the update."""
+
+import contextlib
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from toolkit.data import Chunk
+from toolkit.tasks import Phase
+from toolkit.utils import UserError, comm, did_you_mean
+from toolkit.utils.events import EventStorage
+
+from .finite import FiniteGuard
+from .parallel import Parallel, local
+from .runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+class PhaseRunner:
+    """Runs a phase on a step's chunks.
+
+    `suffix` sets this phase's metrics apart when a task has several: `loss/NAME`, `grad_norm/NAME`.
+    """
+
+    def __init__(
+        self,
+        phase: Phase,
+        optimizers: Mapping[str, torch.optim.Optimizer],
+        parallel: Parallel,
+        runtime: Runtime,
+        storage: EventStorage,
+        guard: FiniteGuard,
+        clip: float,
+        suffix: str,
+    ) -> None:
+        self.phase, self.parallel, self.runtime = phase, parallel, runtime
+        self.storage, self.guard, self.clip, self.suffix = storage, guard, clip, suffix
+        self.optimizers = [_optimizer(optimizers, name, phase) for name in phase.optimizers]
+        self.parameters = list(dict.fromkeys(_parameters(self.optimizers)))
+        own = set(self.parameters)
+        self.others = [p for p in _parameters(list(optimizers.values())) if p not in own]
+        self.forward = parallel.wrap(self.parameters)
+        self.scaler = torch.amp.GradScaler(
+            runtime.device.type, enabled=runtime.amp_dtype is torch.float16
+        )
+        self.on_cpu = runtime.device.type == "cpu"
+
+    def run(
+        self,
+        chunks: list[Chunk],
+        before_chunk: Callable[[int], None],
+        after_backward: Callable[[], None],
+    ) -> bool:
+        """Returns False if the step was skipped for not being finite."""
+        task, step = self.parallel.task, self.storage.iter
+        buffers = [b.clone() for b in task.buffers()] if self.guard.allowed_skips else []
+        losses = self._accumulate(chunks, before_chunk)
+        if self.scaler.is_enabled():
+            for optimizer in self.optimizers:
+                self.scaler.unscale_(optimizer)
+        after_backward()
+        gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
+        norm = self._norm(gradients)
+        logged_norm = self._read(norm)
+        if not self.scaler.is_enabled():  # the scaler finds its own overflows, and skips the update
+            self.guard.watch(step, f"the gradient norm{self.suffix}", logged_norm)
+        if self.guard.allowed_skips and (problem := self.guard.skip()):
+            logger.warning("%s Skipping that step.", problem)
+            self._undo(buffers)
+            return False
+        if self.guard.alarmed and self.runtime.plan.world_size == 1:
+            self.guard.check()
+        for name, value, count in losses:
+            self.storage.put(name, value, weight=count)
+        finite = norm.isfinite() if self.scaler.is_enabled() else 1.0
+        self.storage.put(f"grad_norm{self.suffix}", logged_norm, weight=finite)
+        if self.clip and gradients and (not self.on_cpu or logged_norm > self.clip):
+            torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))
+        self._update()
+        return True
+
+    def _read(self, value: torch.Tensor) -> Any:
+        """A number where that is free, and a tensor where it would mean waiting for the device."""
+        return value.item() if self.on_cpu else value.detach().clone()
+
+    def _accumulate(
+        self, chunks: list[Chunk], before_chunk: Callable[[int], None]
+    ) -> list[tuple[str, Any, Any]]:
+        """Leave the whole batch's mean gradient in place. Returns each chunk's terms and count."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        counts, weights = self._weights(chunks)
+        losses: list[tuple[str, Any, Any]] = []
+        switched_off = [p.requires_grad_(False) for p in self.others if p.requires_grad]
+        for index, chunk in enumerate(chunks):
+            before_chunk(index)
+            last = index == len(chunks) - 1
+            with contextlib.nullcontext() if last else self.parallel.accumulating(self.forward):
+                with self.runtime.autocast():
+                    result = self.forward(self.phase.loss, chunk.batch)
+                terms = self._terms(result)
+                total = terms[f"loss{self.suffix}"]
+                self.scaler.scale(total if weights is None else total * weights[index]).backward()
+            for name, term in terms.items():
+                value = self._read(term)
+                self.guard.watch(self.storage.iter, name, value)
+                losses.append((name, value, counts[index]))
+        for parameter in switched_off:
+            parameter.requires_grad_(True)
+        return losses
+
+    def _weights(self, chunks: list[Chunk]) -> tuple[list[Any], list[Any] | None]:
+        """Each chunk's count, and the factor for its mean. Gradient sync divides by the ranks."""
+        count, world = self.phase.count, self.runtime.plan.world_size
+        counts = [chunk.count if count is None else count(chunk.batch) for chunk in chunks]
+        if world == 1 and len(chunks) == 1:
+            return counts, None
+        device = "cpu" if count is None else self.runtime.device
+        total = comm.all_reduce_sum(torch.as_tensor(sum(counts), device=device).float())
+        share = world / total.clamp(min=1e-12)
+        return counts, [share * each for each in counts]
+
+    def _terms(self, result: Any) -> dict[str, torch.Tensor]:
+        """The named terms, then their sum under the phase's own name."""
+        name = f"loss{self.suffix}"
+        named = isinstance(result, Mapping)
+        terms = {f"{name}/{key}": term for key, term in result.items()} if named else {name: result}
+        for key, term in terms.items():
+            if not isinstance(term, torch.Tensor) or term.numel() != 1:
+                found = (
+                    f"has shape {tuple(term.shape)}"
+                    if hasattr(term, "shape")
+                    else f"is {term!r:.60}"
+                )
+                raise UserError(
+                    f"A loss must be a tensor with one value, its mean, but {key} {found}."
+                )
+        if named:
+            first, *rest = terms.values()
+            terms[name] = sum(rest, first)
+        return terms
+
+    def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        if gradients:
+            norm: torch.Tensor = torch.stack(torch._foreach_norm(gradients)).float().norm()
+        else:
+            norm = torch.zeros((), device=self.runtime.device)
+        return comm.all_reduce_sum(norm.square()).sqrt() if self.parallel.sharded else norm
+
+    def _undo(self, buffers: list[torch.Tensor]) -> None:
+        for buffer, before in zip(self.parallel.task.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+        self.storage.put("skipped_steps", self.guard.skipped, "latest")
+        if self.scaler.is_enabled():
+            self.scaler.update()
+
+    def _update(self) -> None:
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+        self.scaler.update()
+
+
+def _optimizer(
+    optimizers: Mapping[str, torch.optim.Optimizer], name: str, phase: Phase
+) -> torch.optim.Optimizer:
+    if name not in optimizers:
+        hint = did_you_mean(name, optimizers)
+        raise UserError(f"The phase {phase.name} steps {name!r}, not in optimizer_specs(). {hint}")
+    closure = inspect.signature(optimizers[name].step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        kind = type(optimizers[name]).__name__
+        raise UserError(
+            f"SOLVER.OPTIMIZER: {kind} needs a closure, so it cannot be used. Choose another."
+        )
+    return optimizers[name]
+
+
+def _parameters(optimizers: list[torch.optim.Optimizer]) -> list[torch.nn.Parameter]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

@@ -1,0 +1,58 @@
+"""The writer interface."""
+
+import io
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from PIL import Image
+from torchvision.utils import make_grid
+
+if TYPE_CHECKING:
+    from toolkit.engine.trainer import DefaultTrainer
+
+
+class Writer:
+    """Receives a run's metrics, on rank 0. An error in a writer is logged and never ends the run."""
+
+    essential = False  # True for the one writer whose file a resume depends on
+    failures = 0
+
+    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+        """Called at each start. Anything written earlier for `first_step` or later is void."""
+
+    def write_row(self, row: Mapping[str, float]) -> None:
+        """A row of `metrics.json`."""
+
+    def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
+        """The means over an epoch, and its last validation."""
+
+    def write_image(self, name: str, images: torch.Tensor, step: int) -> None: ...
+
+    def write_video(self, name: str, frames: torch.Tensor, step: int) -> None: ...
+
+    def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None: ...
+
+    def write_results(self, metrics: Mapping[str, float]) -> None:
+        """The final results, as `<dataset>/<metric>`."""
+
+    def flush(self) -> None:
+        """Called before each checkpoint."""
+
+    def close(self) -> None: ...
+
+
+def as_picture(images: torch.Tensor) -> torch.Tensor:
+    """An image or a batch of them as one uint8 3×H×W picture."""
+    if images.dtype != torch.uint8:
+        images = images.float().nan_to_num().clamp(0, 1).mul(255).round().to(torch.uint8)
+    picture: torch.Tensor = make_grid(images)
+    return picture
+
+
+def as_gif(frames: torch.Tensor) -> bytes:
+    """Frames F×C×H×W as a looping GIF."""
+    first, *rest = (Image.fromarray(as_picture(f).permute(1, 2, 0).numpy()) for f in frames)
+    buffer = io.BytesIO()
+    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=125, loop=0)
+    return buffer.getvalue()

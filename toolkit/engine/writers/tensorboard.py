@@ -1,0 +1,110 @@
+"""The two TensorBoard writers: by epoch in the run's folder, and by step in `running/`."""
+
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from toolkit.config.node import changed_from_defaults, flatten
+
+from .base import Writer, as_gif, as_picture
+
+if TYPE_CHECKING:
+    from toolkit.engine.trainer import DefaultTrainer
+
+_EVENTS = re.compile(r"events\.out\.tfevents\.(\d{10})(\..*)")
+_ALWAYS_SHOWN = (
+    "SEED",
+    "MODEL.NAME",
+    "SOLVER.OPTIMIZER.NAME",
+    "SOLVER.BASE_LR",
+    "SOLVER.IMS_PER_BATCH",
+)
+
+
+class TensorBoardWriter(Writer):
+    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+        self._trainer = trainer
+        epochs_done = first_step // (trainer.timeline.steps_per_epoch or trainer.max_iter + 1)
+        self._by_step = _open(trainer.output_dir / "running", first_step)
+        self._by_epoch = _open(trainer.output_dir, epochs_done + 1 if trainer.steps_done else 0)
+        self._write_hyperparameters()
+
+    def _write_hyperparameters(self) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
+        cfg = self._trainer.cfg
+        everything = flatten(cfg)
+        shown = {key: everything[key] for key in _ALWAYS_SHOWN} | flatten(
+            changed_from_defaults(cfg)
+        )
+        shown.pop("OUTPUT_DIR", None)
+        scalars = {k: v if isinstance(v, int | float | str) else str(v) for k, v in shown.items()}
+        # Without the experiment summary, the HParams view takes the union of all runs' columns.
+        _, session_start, _ = hparams(scalars, {})
+        self._by_epoch.file_writer.add_summary(session_start)
+
+    def write_row(self, row: Mapping[str, float]) -> None:
+        if row["iteration"] >= 0:
+            for name, value in row.items():
+                if name != "iteration":
+                    self._by_step.add_scalar(name, value, row["iteration"])
+
+    def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
+        for name, value in means.items():
+            self._by_epoch.add_scalar(name, value, epochs_done)
+
+    def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
+        self._by_step.add_image(name, as_picture(images), step)
+
+    def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        height, width = frames.shape[-2:]  # `add_video` would need moviepy
+        gif = Summary.Image(
+            height=height, width=width, colorspace=3, encoded_image_string=as_gif(frames)
+        )
+        self._by_step.file_writer.add_summary(Summary(value=[{"tag": name, "image": gif}]), step)
+
+    def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None:
+        finite = values.float()[values.isfinite()]
+        if finite.numel():
+            self._by_step.add_histogram(name, finite, step)
+
+    def write_results(self, metrics: Mapping[str, float]) -> None:
+        named = {f"result/{name}": value for name, value in metrics.items()}
+        self.write_epoch(self._trainer.epoch + 1, named)
+
+    def flush(self) -> None:
+        self._by_step.flush()
+        self._by_epoch.flush()
+
+    def close(self) -> None:
+        self._by_step.close()
+        self._by_epoch.close()
+
+
+def _open(folder: Path, purge_step: int) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    _make_room(folder)
+    # One of TensorBoard's readers ignores a run's first purge marker, so a fresh run writes one too.
+    return SummaryWriter(str(folder), purge_step=purge_step, max_queue=1000, flush_secs=10)
+
+
+def _make_room(folder: Path) -> None:
+    """Readers take files in name order, which starts with the time: date earlier ones before now.
+
+    They can be as new as now after a quick restart, or newer if another machine's clock is ahead.
+    """
+    matches = [_EVENTS.fullmatch(path.name) for path in sorted(folder.glob("events.out.*"))]
+    limit, renames = int(time.time()), []
+    for match in reversed([match for match in matches if match]):
+        limit = min(limit - 1, int(match[1]))
+        if limit != int(match[1]):
+            renames.append((match[0], f"events.out.tfevents.{limit:010d}{match[2]}"))
+    for old, new in reversed(renames):  # oldest first, so that the order holds at every moment
+        (folder / old).rename(folder / new)

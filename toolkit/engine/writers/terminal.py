@@ -1,0 +1,61 @@
+"""Progress: a live bar on a terminal, and plain lines elsewhere and in the log."""
+
+import datetime
+import logging
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from toolkit.engine.evaluation import format_number
+from toolkit.engine.run_log import FILE_ONLY
+
+from .base import Writer
+
+if TYPE_CHECKING:
+    from toolkit.engine.trainer import DefaultTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class TerminalWriter(Writer):
+    def __init__(self, live: bool = True) -> None:
+        self._live = live and sys.stdout.isatty()
+        self._bar: Any = None
+
+    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+        self._timeline = trainer.timeline
+        if self._live:
+            from rich.progress import BarColumn, Progress
+
+            # No refresh thread: a loader worker forked while it held a lock would hang.
+            columns = ("{task.fields[where]}", BarColumn(), "{task.fields[how]}")
+            self._bar = Progress(*columns, auto_refresh=False, transient=True)
+            self._task = self._bar.add_task(
+                "", total=trainer.max_iter, completed=first_step, where="starting", how=""
+            )
+            self._bar.start()
+
+    def write_row(self, row: Mapping[str, float]) -> None:
+        done, timeline = int(row["iteration"]) + 1, self._timeline
+        where = f"step {done}/{timeline.max_iter}"
+        if timeline.steps_per_epoch:
+            epochs = -(-timeline.max_iter // timeline.steps_per_epoch)
+            where = f"epoch {row['epoch'] + 1}/{epochs}  {where}"
+        parts = [f"loss {format_number(row['loss'])}"] if "loss" in row else []
+        if "time/eta" in row:
+            parts.append(f"{row['time/images_per_s']:,.0f} images/s")
+            parts.append(f"ETA {datetime.timedelta(seconds=round(row['time/eta']))}")
+        if self._bar is not None:
+            how = "  ".join(parts)
+            self._bar.update(self._task, completed=done, where=where, how=how, refresh=True)
+        shown = [name for name in row if name.startswith("loss/") or name == "lr"]
+        if done == 0:
+            shown = [name for name in row if "/" in name]
+        parts[1:1] = [f"{name} {row[name]:.4g}" for name in shown]
+        logger.info(
+            "%s", "  ".join([where, *parts]), extra=FILE_ONLY if self._bar and done else None
+        )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()

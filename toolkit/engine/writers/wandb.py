@@ -1,0 +1,66 @@
+"""Weights & Biases."""
+
+import io
+import secrets
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from toolkit.config.node import to_plain
+from toolkit.utils import require
+from toolkit.utils.file_io import write_text
+
+from .base import Writer, as_gif, as_picture
+
+if TYPE_CHECKING:
+    from toolkit.engine.trainer import DefaultTrainer
+
+
+class WandbWriter(Writer):
+    """Logs to one W&B run per run folder, whose id is kept in `wandb/run_id`.
+
+    W&B drops steps that it already has, so those redone after a kill appear once. Its own
+    variables apply, such as `WANDB_ENTITY` and `WANDB_MODE=offline`.
+    """
+
+    def __init__(self) -> None:
+        self._wandb = require("wandb", extra="wandb")
+        self._run: Any = None
+
+    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+        id_file = trainer.output_dir / "wandb" / "run_id"
+        if not id_file.exists():
+            write_text(id_file, secrets.token_hex(8))
+        self._run = self._wandb.init(
+            id=id_file.read_text().strip(),
+            resume="allow",
+            dir=trainer.output_dir,
+            name=trainer.output_dir.name,
+            project=trainer.cfg.WANDB.PROJECT or None,
+            group=trainer.cfg.WANDB.GROUP or None,
+            settings=self._wandb.Settings(console="off"),
+        )
+        self._run.config.update(to_plain(trainer.cfg), allow_val_change=True)
+
+    def write_row(self, row: Mapping[str, float]) -> None:
+        self._run.log(dict(row), step=int(row["iteration"]) + 1)  # W&B has no step -1
+
+    def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
+        picture = as_picture(images).permute(1, 2, 0).numpy()
+        self._run.log({name: self._wandb.Image(picture)}, step=step + 1)
+
+    def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
+        video = self._wandb.Video(io.BytesIO(as_gif(frames)), format="gif")
+        self._run.log({name: video}, step=step + 1)
+
+    def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None:
+        finite = values.float()[values.isfinite()].numpy()
+        self._run.log({name: self._wandb.Histogram(finite)}, step=step + 1)
+
+    def write_results(self, metrics: Mapping[str, float]) -> None:
+        self._run.summary.update({f"result/{name}": value for name, value in metrics.items()})
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()

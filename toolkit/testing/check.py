@@ -1,0 +1,151 @@
+"""`toolkit check`: whether a config's components keep the toolkit's promises."""
+
+import dataclasses
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.checkpoint.checkpointer import FINAL
+from toolkit.utils import UserError
+from toolkit.utils.errors import EXIT_PREEMPTED, EXIT_USER_ERROR
+from toolkit.utils.run_status import RESULTS, read_json
+
+from . import probe
+from .compare import differences, run_difference
+
+_SAVE_IT = (
+    "Save what a hook remembers in state_dict, and what a module remembers in a buffer or "
+    "get_extra_state. Draw random numbers from the global generators."
+)
+
+
+@dataclasses.dataclass
+class Finding:
+    """One promise, and how it was broken, if it was."""
+
+    promise: str
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"FAIL  {self.promise}\n      {self.problem}"
+            if self.problem
+            else f"ok    {self.promise}"
+        )
+
+
+def check_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
+    """`toolkit check` for a test: raises AssertionError for the first promise that is broken.
+
+    The runs are separate processes, so the config must name its components' files in `PLUGINS`.
+    """
+    for finding in run_checks(os.fspath(config_file), overrides):
+        if finding.problem:
+            raise AssertionError(str(finding))
+
+
+def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
+    """Check each promise in turn, in a temporary folder, up to the first that is broken."""
+    with tempfile.TemporaryDirectory(prefix="toolkit-check-") as folder:
+        checks = _Checks(config_file, list(overrides), Path(folder))
+        for promise, check in (
+            ("the config builds", checks.builds),
+            ("a few steps run, the same each time", checks.repeats),
+            ("a stop and resume is bit-exact", checks.resumes),
+            ("two processes evaluate like one", checks.evaluates),
+        ):
+            try:
+                check()
+            except _Broken as broken:
+                yield Finding(promise, str(broken))
+                return
+            yield Finding(promise)
+
+
+class _Broken(Exception):
+    pass
+
+
+class _Checks:
+    def __init__(self, config_file: str, overrides: list[Any], folder: Path) -> None:
+        self.config_file, self.overrides, self.folder = config_file, overrides, folder
+        self.settings: dict[str, Any] = {"SEED": 0, "WANDB.ENABLED": False}
+        self.half = 4
+
+    def _run(self, function: Callable[..., None], name: str, *args: Any, expect: int = 0) -> Path:
+        settings = self.settings | {"OUTPUT_DIR": self.folder / name}
+        overrides = self.overrides + [word for pair in settings.items() for word in pair]
+        status, text = probe.in_new_process(function, self.config_file, overrides, *args)
+        if status == EXIT_USER_ERROR and function is probe.build:
+            raise UserError(text.removeprefix("error: "))
+        if status != expect:
+            raise _Broken(text or "the run did not stop on SIGTERM")
+        return self.folder / name
+
+    def builds(self) -> None:
+        cycle = int((self._run(probe.build, "built") / "cycle").read_text())
+        self.half = max(self.half, cycle)
+        self.settings |= {
+            "SOLVER.MAX_ITER": 2 * self.half,
+            "SOLVER.CHECKPOINT_PERIOD": 0,
+            "LOG_PERIOD": 2,
+            "TEST.EVAL_PERIOD": self.half,
+            "TEST.EVAL_START": 0,
+            "TEST.PATIENCE": 0,
+            "TEST.IMS_PER_BATCH": 7,  # 21 samples make uneven shards, and uneven batches in them
+            "TEST.MAX_BATCHES": 3,
+            "TENSORBOARD.ENABLED": False,
+            "DETERMINISTIC": torch.cuda.is_available(),
+        }
+
+    def repeats(self) -> None:
+        if found := run_difference(
+            self._run(probe.train, "first"), self._run(probe.train, "again")
+        ):
+            raise _Broken(f"Between two runs with one seed, {found}. Is a generator unseeded?")
+
+    def resumes(self) -> None:
+        self._run(probe.train, "resumed", self.half + 1, expect=EXIT_PREEMPTED)
+        self._run(probe.train, "resumed")
+        first, again, resumed = (
+            torch.load(self.folder / name / probe.LIVE_STATE)
+            for name in ("first", "again", "resumed")
+        )
+        incidental = {path for path, _ in differences(first, again)}  # such as times and paths
+        unsaved = [entry for entry in differences(first, resumed) if entry[0] not in incidental]
+        found = run_difference(self.folder / "first", self.folder / "resumed")
+        if unsaved:
+            path, how = unsaved[0]
+            effect = (
+                f"As a result, {found}."
+                if found
+                else ("If it cannot affect a run, list its name in the class's `transient_state`.")
+            )
+            raise _Broken(f"After a resume, {path} differs: {how}. {effect} {_SAVE_IT}")
+        if found:
+            raise _Broken(f"After a resume, {found}. {_SAVE_IT}")
+
+    def evaluates(self) -> None:
+        if not read_json(self.folder / "first" / RESULTS):
+            return  # the config evaluates nothing
+        self.settings |= {"MODEL.WEIGHTS": self.folder / "first" / FINAL, "MODEL.WEIGHTS_INTO": ""}
+        self.settings |= {"MODEL.DEVICE": "cpu"} if torch.cuda.device_count() < 2 else {}
+        one, two = (
+            read_json(self._run(probe.evaluate, f"eval{count}", count) / "eval" / RESULTS)
+            for count in (1, 2)
+        )
+        for name, metrics in one.items():
+            for metric, value in metrics.items():
+                other = two.get(name, {}).get(metric)
+                numbers = isinstance(value, float) and isinstance(other, float)
+                close = numbers and math.isclose(value, other, rel_tol=1e-4, abs_tol=1e-6)
+                if value != other and not close:
+                    raise _Broken(
+                        f"{name}/{metric} is {value} on one process and {other} on two. An "
+                        "evaluator must combine sums and counts from all ranks (comm.all_gather)."
+                    )

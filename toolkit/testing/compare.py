@@ -1,0 +1,65 @@
+"""Finding the first difference between two states or two runs, bit for bit."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.checkpointer import FINAL
+from toolkit.config.keys import shorten
+from toolkit.utils.run_status import RESULTS, read_json, read_rows
+
+_MISSING = "(missing)"
+
+
+def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """The path and a description of each value that differs between two nested states."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        for key in {**first, **second}:
+            inner = f"{path}.{key}" if path else str(key)
+            yield from differences(first.get(key, _MISSING), second.get(key, _MISSING), inner)
+    elif isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        if len(first) != len(second):
+            yield path, f"{len(first)} entries against {len(second)}"
+        for index, pair in enumerate(zip(first, second, strict=False)):
+            yield from differences(*pair, f"{path}[{index}]")
+    elif isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            yield path, f"shape {tuple(first.shape)} against {tuple(second.shape)}, or another type"
+        elif not ((first == second) | (first.isnan() & second.isnan())).all():
+            yield path, f"by up to {(first.double() - second.double()).abs().max():.3g}"
+    elif type(first) is not type(second) or repr(first) != repr(second):
+        yield path, f"{shorten(first)} against {shorten(second)}"
+
+
+def _outcome(folder: Path) -> dict[str, Any]:
+    state = read_checkpoint(folder / FINAL)
+    trainer = state["trainer"]
+    rows = {
+        f"row {index} (iteration {row['iteration']})": {
+            name: value for name, value in row.items() if not name.startswith("time/")
+        }
+        for index, row in enumerate(read_rows(folder))
+    }
+    return {
+        "hooks": {f"rank{rank}": own.pop("hooks") for rank, own in enumerate(trainer["ranks"])},
+        **{key: state.get(key) for key in ("iteration", "model", "task", "ema")},
+        **{key: trainer[key] for key in ("optimizers", "schedules", "scalers", "ranks")},
+        "metrics.json": rows,
+        "results.json": read_json(folder / RESULTS),
+    }
+
+
+def run_difference(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> str | None:
+    """The first state that differs between two finished runs' folders, or None if none does.
+
+    It compares weights, averages, optimizer, hook and generator state, `metrics.json` without its
+    timings, and `results.json`.
+    """
+    found = differences(_outcome(Path(first)), _outcome(Path(second)))
+    # The toolkit's own hooks only echo what went wrong elsewhere, so they are named last.
+    ordered = sorted(found, key=lambda entry: ".Validation." in entry[0])
+    return f"{ordered[0][0]} differs: {ordered[0][1]}" if ordered else None

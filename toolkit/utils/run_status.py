@@ -1,0 +1,58 @@
+"""Reading a run folder from outside, without torch: its status, results and metrics."""
+
+import fcntl
+import json
+from pathlib import Path
+from typing import Any
+
+LOCK = ".lock"
+METRICS = "metrics.json"
+RESULTS = "results.json"
+STATUS = "status.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if the file is missing or garbled."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def read_rows(folder: Path) -> list[dict[str, Any]]:
+    """The rows of `metrics.json`, without one that a kill cut short."""
+    rows = []
+    path = folder / METRICS
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and "iteration" in row:
+            rows.append(row)
+    return rows
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether another process is training in `folder`. The one that is must not ask."""
+    try:
+        with (folder / LOCK).open() as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    """`status.json`, empty if the run never started. A run that was killed counts as stopped.
+
+    Its keys: `state` (running, stopped, failed or finished), `steps_saved`, `max_iter`, and `error`
+    if it failed.
+    """
+    status = read_json(folder / STATUS)
+    if status.get("state") == "running" and not is_locked(folder):
+        status["state"] = "stopped"
+    return status
