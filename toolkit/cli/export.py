@@ -1,0 +1,60 @@
+"""`toolkit export`: write a checkpoint's model for use without this toolkit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.utils import ArgumentParser, UserError
+
+SUFFIXES = {"safetensors": ".safetensors", "pt2": ".pt2", "onnx": ".onnx"}
+
+_EXAMPLES = """\
+examples:
+  %(prog)s output/quickstart/model_final.pth --format onnx
+  %(prog)s output/quickstart/model_final.pth --output model.safetensors
+"""
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="toolkit export",
+        description="Write a model as safetensors, torch.export (pt2) or ONNX. The file is read "
+        "back, and kept only if it agrees with the live model.",
+        epilog=_EXAMPLES,
+    )
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT")
+    add("--format", type=_format, choices=SUFFIXES, help="default: by the suffix of --output")
+    add("-o", "--output", metavar="FILE", help="default: beside the checkpoint")
+    add("--plugin", action="append", default=[], help="a file or module that the model needs")
+    return parser
+
+
+def _format(name: str) -> str:
+    return "pt2" if name.lower() == "torch.export" else name.lower()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    target = _target(args.checkpoint, args.format, args.output)
+
+    from toolkit.engine import load_task
+    from toolkit.engine.export import export_task
+
+    task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
+    gap = export_task(task, target)
+    size = target.stat().st_size / 1e6
+    print(f"Wrote {target} ({size:.2f} MB). Largest difference from the live model: {gap:.2g}.")
+
+
+def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
+    if output is not None:
+        target = Path(output).expanduser()
+        allowed = [SUFFIXES[kind]] if kind else list(SUFFIXES.values())
+        if target.suffix.lower() not in allowed:
+            raise UserError(f"--output must end in {' or '.join(allowed)}, but is {output}.")
+        return target
+    if kind is None:
+        raise UserError(f"Give --format ({', '.join(SUFFIXES)}), or --output with such a suffix.")
+    source = Path(checkpoint).expanduser()
+    folder = source.parent if source.exists() else Path()  # it may be a URL
+    return folder / f"{source.stem}{SUFFIXES[kind]}"

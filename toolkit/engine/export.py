@@ -1,0 +1,185 @@
+"""Writing a task's model in a portable format, checked against the live model."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.tasks import Task
+from toolkit.utils import UserError, require
+from toolkit.utils.errors import RunError
+from toolkit.utils.file_io import atomic_write
+
+#: The name under which each format carries the task's `info` (classes, preprocessing) as JSON.
+INFO_KEY = "toolkit_info"
+TOLERANCE = 1e-3
+
+_TRACED_BATCH = 2  # a batch of one would be taken for a constant
+_CHECKED_BATCHES = (1, 5)
+
+
+def export_task(task: Task, path: Path) -> float:
+    """Write `task`, which is on the CPU and in eval mode, in the format that `path`'s suffix names.
+
+    `.safetensors` holds the weights of `task.model`. `.pt2` and `.onnx` hold the graph of
+    `task.predict`, or failing that of `task.model`, for any batch size. The bytes are loaded
+    again first, and nothing is written unless they agree with the task.
+
+    Returns:
+        The largest difference that was found, in a weight or an output.
+    """
+    info = json.dumps(task.info, default=_as_list)
+    with torch.no_grad():
+        if path.suffix.lower() == ".safetensors":
+            data, gap = _safetensors(task.model, info), 0.0
+        else:
+            graph = _Graph(task)
+            convert = {".pt2": _pt2, ".onnx": _onnx}[path.suffix.lower()]
+            data, reloaded = convert(graph, info)
+            gap = max(_compare(graph, reloaded, size) for size in _CHECKED_BATCHES)
+    with atomic_write(path) as file:
+        file.write(data)
+    return gap
+
+
+def _as_list(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+class _Graph(nn.Module):
+    """What is exported, and inputs for it."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__()
+        self.task, self.example = task, task.example_inputs()
+        self.predicts = hasattr(task, "predict")
+        if not self.example or not all(isinstance(part, Tensor) for part in self.example):
+            raise UserError(
+                f"The task {task.cfg.TASK.NAME} has no example_inputs() of tensors to trace its "
+                "model with. Give it that method, or use --format safetensors."
+            )
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.task.predict(*inputs) if self.predicts else self.task.model(*inputs)
+
+    def inputs(self, size: int) -> tuple[Tensor, ...]:
+        """A batch shaped like the task's example: noise for floats, and copies otherwise."""
+        generator = torch.Generator().manual_seed(size)
+        return tuple(
+            torch.randn(size, *part.shape[1:], dtype=part.dtype, generator=generator)
+            if part.is_floating_point()
+            else part[:1].repeat_interleave(size, dim=0)
+            for part in self.example
+        )
+
+    def trace(self) -> torch.export.ExportedProgram:
+        inputs = self.inputs(_TRACED_BATCH)
+        shapes = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
+        with _exporting("torch.export"):
+            return torch.export.export(self, inputs, dynamic_shapes=(shapes,))
+
+
+def _safetensors(model: nn.Module, info: str) -> bytes:
+    library = require("safetensors.torch", extra="export")
+    state = model.state_dict()
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise UserError(
+            f"safetensors holds only tensors, and {others[0]} is not. Use --format pt2."
+        )
+    # The format takes neither channels-last nor shared memory.
+    copies = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
+    data: bytes = library.save(copies, {"format": "pt", INFO_KEY: info})
+    loaded = library.load(data)
+    for name, tensor in state.items():
+        if name not in loaded or not torch.equal(loaded[name], tensor):
+            raise RunError(f"The exported {name} differs from the model's. Nothing was written.")
+    return data
+
+
+def _pt2(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:
+    # A saved program, too, wants its weights in the standard layout.
+    program, file = graph.to(memory_format=torch.contiguous_format).trace(), io.BytesIO()
+    with _exporting("torch.export"):
+        torch.export.save(program, file, extra_files={INFO_KEY: info})
+        return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def _onnx(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:
+    require("onnxscript", extra="export")
+    runtime = require("onnxruntime", extra="export")
+    if sum(tensor.nbytes for tensor in graph.task.model.parameters()) >= 2**31:
+        raise UserError("One ONNX file holds at most 2 GiB of weights. Use --format pt2.")
+    count = len(graph.example)
+    names = ["input"] if count == 1 else [f"input_{index}" for index in range(count)]
+    program = graph.trace()
+    with _exporting("ONNX"):
+        converted: Any = torch.onnx.export(
+            program,
+            input_names=names,
+            output_names=["output"],
+            dynamic_shapes=(tuple({0: "batch"} for _ in names),),
+            verbose=False,
+        )
+        converted.model.metadata_props[INFO_KEY] = info
+        data = converted.model_proto.SerializeToString()
+        session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(output) for output in session.run(None, feed)]
+
+    return data, run
+
+
+def _compare(graph: _Graph, reloaded: Callable[..., Any], size: int) -> float:
+    """The largest difference on a batch of `size`. Raises RunError if it is beyond rounding."""
+    inputs, gap = graph.inputs(size), 0.0
+    for live, found in zip(_leaves(graph(*inputs)), _leaves(reloaded(*inputs)), strict=True):
+        live, found = live.double(), found.double()
+        if live.shape != found.shape or not _agree(live, found):
+            raise RunError(
+                f"The exported model disagrees with the live one on a batch of {size}. Does it "
+                "draw random numbers or keep state in eval mode? Nothing was written."
+            )
+        gap = max(gap, float((live - found).abs().max()))
+    return gap
+
+
+def _agree(live: Tensor, found: Tensor) -> bool:
+    if live.ndim > 1 and live.min() >= 0 and (live.sum(1) - 1).abs().max() < TOLERANCE:
+        # Probabilities: a saturated softmax would hide any error in the logits.
+        live, found = live.clamp_min(1e-30).log(), found.clamp_min(1e-30).log()
+    return bool((live - found).abs().max() <= TOLERANCE * live.abs().max().clamp_min(1))
+
+
+def _leaves(outputs: Any) -> list[Tensor]:
+    if isinstance(outputs, Mapping):
+        outputs = list(outputs.values())
+    if isinstance(outputs, Sequence):
+        return [leaf for output in outputs for leaf in _leaves(output)]
+    return [outputs] if isinstance(outputs, Tensor) else []
+
+
+@contextlib.contextmanager
+def _exporting(name: str) -> Iterator[None]:
+    """Silence the exporters' remarks about their own internals, and shorten their failures."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        reason = "\n".join(str(error.__cause__ or error).strip().splitlines()[:6])
+        raise RunError(
+            f"{name} cannot express this model; --format safetensors still works.\n{reason}"
+        ) from error
+    finally:
+        logging.disable(before)
