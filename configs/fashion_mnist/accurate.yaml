@@ -1,0 +1,10 @@
+# All of Fashion-MNIST in well under twenty minutes on two CPU cores.
+_BASE_: fast.yaml
+MODEL:
+  ARGS: {widths: [32, 32, 64, 64, 64]}
+INPUT:
+  AUGMENTATIONS:
+    - {NAME: random_crop, ARGS: {padding: 1}}
+    - horizontal_flip
+SOLVER: {BASE_LR: 0.08, MAX_EPOCHS: 12}
+TEST: {FLIP: true}

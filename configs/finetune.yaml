@@ -1,0 +1,18 @@
+# Fine-tune a pretrained ResNet-18 on your own images. Needs the `pretrained` extra.
+#   toolkit train --config-file finetune DATASETS.TRAIN photos/train DATASETS.TEST photos/val
+# Add MODEL.ARGS.frozen true to train the head alone. Size, mean and std follow the model.
+MODEL: {NAME: timm/resnet18.a1_in1k}
+LOSS: {NAME: cross_entropy, ARGS: {label_smoothing: 0.1}}
+INPUT:
+  AUGMENTATIONS:
+    - {NAME: random_resized_crop, ARGS: {scale: [0.5, 1.0]}}
+    - horizontal_flip
+SOLVER:
+  OPTIMIZER: {NAME: adamw}
+  SCHEDULER: {NAME: cosine}
+  BASE_LR: 1e-3
+  WARMUP: 10%
+  WEIGHT_DECAY: 0.05
+  DECAY_NORMS_AND_BIASES: false
+  IMS_PER_BATCH: 16
+  MAX_EPOCHS: 10
