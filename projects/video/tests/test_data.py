@@ -42,6 +42,19 @@ def test_a_faster_video_is_thinned(tmp_path, write_video):
     assert levels(clip, fps=60) == list(range(9))
 
 
+def test_a_phones_rotated_video_is_upright(tmp_path):
+    pixels = np.zeros((16, 32, 3), np.uint8)
+    pixels[:, 16:] = 250
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream("mpeg4", 10)
+        stream.height, stream.width = 16, 32
+        stream.set_display_rotation(90)  # anticlockwise, so the bright right half goes on top
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    (frame,) = find_clips(tmp_path)[0].frames((32, 16), 1)
+    assert frame[:, :14].min() > 240 and frame[:, 18:].max() < 10
+
+
 def test_frame_folders_sort_by_number_and_ignore_clutter(tmp_path):
     (tmp_path / "walk").mkdir()
     for number in (1, 2, 10):

@@ -1,0 +1,15 @@
+# The demonstration: inflate the image model, and train only its temporal layers on moving garments.
+#   toolkit train --config-file video/garments_2d
+#   python -m toolkit_video.convert output/garments_2d/model_final.pth output/garments_base
+_BASE_: garments_2d.yaml
+OUTPUT_DIR: output/garments
+MODEL: {NAME: inflated_unet}
+VIDEO:
+  BASE: output/garments_base
+  FRAMES: 6
+  ONLY_TEMPORAL: true
+  COMPARE_2D: true
+  SAMPLE: {PERIOD: 0, GUIDANCE: 1, SCORED: 64}
+SOLVER: {IMS_PER_BATCH: 6, MAX_ITER: 1000}
+CHECKPOINT: {SKIP_FROZEN: true}
+TEST: {IMS_PER_BATCH: 16, MAX_BATCHES: 32}

@@ -1,0 +1,199 @@
+"""One form of batch for cached clips, clips of pixels, and a user's prompts and pictures."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch.nn import functional as F
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+
+from toolkit.utils import UserError, seeding
+
+from .cache import EncodedClips
+from .clips import BrokenClip, read_picture
+from .codec import Codec
+from .diffusion import Condition, hint_channels, hint_sources
+
+
+class SeededClips(Dataset[dict[str, Any]]):
+    """A dataset of clips, each with a seed for its noise, level, mask and caption dropout.
+
+    The loader seeds every visit, so these do not depend on the number of processes or chunks.
+
+    Attributes:
+        form: whether it is encoded, and the channels and size of its frames or latents.
+    """
+
+    def __init__(self, source: Any, frames: int, key: str) -> None:
+        if isinstance(source, IterableDataset) or len(source) == 0:
+            raise UserError(f"{key} is empty or a stream. The video task needs clips by index.")
+        self.source, self.key = source, key
+        with seeding.isolated_rng(0):
+            first = source[0]
+        if isinstance(source, EncodedClips):
+            self.form = (True, first["latents"].shape[1], *source.image_size)
+        elif _is_clip(first, frames):
+            self.form = (False, *first[0].shape[1:])
+        else:
+            raise UserError(
+                f"{key} does not hold clips. Give an encoded cache, or a dataset whose items are "
+                f"(uint8 tensor of {frames}×C×H×W, caption). `moving_images` animates pictures."
+            )
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item = self.source[index]
+        if isinstance(self.source, EncodedClips):
+            item |= {"blank": self.source.blank_latent, "empty_text": self.source.empty_text}
+        else:
+            item = {"pixels": item[0], "caption": item[1]}
+        return item | {"index": index, "seed": int(torch.randint(2**32, ()))}
+
+    def check(self, codec: Codec) -> None:
+        """Refuse clips that are not for this codec."""
+        encoded, channels, height, width = self.form
+        if encoded and self.source.fingerprint != codec.fingerprint:
+            raise UserError(
+                f"{self.source.root} was encoded for another VAE or text encoder than those of "
+                "VIDEO.BASE. Encode it again, into a new folder, with that base."
+            )
+        if not encoded and (
+            channels != codec.colors or height % codec.stride + width % codec.stride
+        ):
+            raise UserError(
+                f"{self.key} has frames of {channels}×{height}×{width}, but the model needs "
+                f"{codec.colors} channels, and sides that are multiples of {codec.stride}."
+            )
+
+
+def _is_clip(item: Any, frames: int) -> bool:
+    match item:
+        case (torch.Tensor(dtype=torch.uint8, ndim=4) as pixels, str()):
+            return len(pixels) == frames
+    return False
+
+
+def parts_of(dataset: Any) -> list[SeededClips]:
+    parts: Any = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    return list(parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Encoded clips.
+
+    Attributes:
+        latents: (B, C, F, h, w).
+        text, empty_text: (B, tokens, width), for the captions and for no caption.
+        blank: (B, C, h, w), the latent of a grey frame.
+        seeds: (B,).
+    """
+
+    latents: torch.Tensor
+    text: torch.Tensor
+    empty_text: torch.Tensor
+    blank: torch.Tensor
+    seeds: torch.Tensor
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(tensor[rows] for tensor in vars(self).values()))
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(tensor.to(device) for tensor in vars(self).values()))
+
+    def generators(self, purpose: str) -> list[torch.Generator]:
+        return [seeding.generator(seed, purpose) for seed in self.seeds.tolist()]
+
+    def noise(self, purpose: str) -> torch.Tensor:
+        """Noise like `latents`, independent for each frame, and the same on any device."""
+        shape = self.latents.shape[1:]
+        rows = [torch.randn(shape, generator=source) for source in self.generators(purpose)]
+        return torch.stack(rows).to(self.latents.device)
+
+    def condition(self, spacing: int, mask: torch.Tensor | None = None) -> Condition:
+        """Captions and clean hint frames. `mask`, (B, h, w), is true where the hints are hidden."""
+        hints = self.latents[:, :, hint_sources(self.latents.shape[2], spacing)]
+        if mask is None:
+            mask = torch.zeros_like(hints[:, 0, 0], dtype=torch.bool)
+        return Condition(hint_channels(hints, mask.to(hints.device), self.blank), self.text)
+
+    @classmethod
+    def from_items(cls, items: Mapping[str, Any], codec: Codec) -> Self:
+        """From collated items of `SeededClips`."""
+        if "pixels" in items:
+            return cls.from_pixels(items["pixels"], items["caption"], items["seed"], codec)
+        latents = items["latents"].transpose(1, 2)
+        return cls(latents, items["text"], items["empty_text"], items["blank"], items["seed"])
+
+    @classmethod
+    def from_pixels(
+        cls,
+        pixels: torch.Tensor,
+        captions: Sequence[str],
+        seeds: torch.Tensor,
+        codec: Codec,
+        hidden: torch.Tensor | None = None,
+    ) -> Self:
+        """From uint8 clips (B, F, C, H, W). The VAE never sees `hidden` pixels, (H, W)."""
+        latents = codec.encode(pixels.flatten(0, 1), hidden).unflatten(0, pixels.shape[:2])
+        text = codec.encode_text(["", *captions])
+        blank = codec.blank(*pixels.shape[-2:]).expand_as(latents[:, 0])
+        return cls(latents.transpose(1, 2), text[1:], text[:1].expand_as(text[1:]), blank, seeds)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """What a user asks for.
+
+    Attributes:
+        hints: uint8 (K, C, H, W), one for each `HINT_SPACING` frames; None to generate one.
+        hidden: (H, W), true for the part of the hints to paint anew.
+    """
+
+    caption: str
+    frames: int
+    size: tuple[int, int]
+    hints: torch.Tensor | None = None
+    hidden: torch.Tensor | None = None
+
+    def latent_mask(self, stride: int) -> torch.Tensor | None:
+        if self.hidden is None:
+            return None
+        size = [side // stride for side in self.size]
+        return F.interpolate(self.hidden[None, None].float(), size, mode="nearest")[0].bool()
+
+
+def read_prompts(
+    captions: Sequence[str],
+    hints: Sequence[str | Path],
+    frames: int,
+    spacing: int,
+    size: tuple[int, int],
+    codec: Codec,
+    mask: Path | None = None,
+) -> list[Prompt]:
+    """Prompts from captions and picture files, which serve one caption each in turn, or all."""
+    if any(side % codec.stride for side in size):
+        raise UserError(f"The sides of a sample must be multiples of {codec.stride}, not {size}.")
+    count = -(-frames // (spacing or frames))
+    if len(hints) not in (count, count * len(captions)) and (hints or count > 1 or mask):
+        raise UserError(
+            f"Got {len(hints)} hint pictures for {len(captions)} prompts. A clip of {frames} "
+            f"frames takes {count}: give that many for each prompt, or once for all."
+        )
+    if not hints:
+        return [Prompt(caption, frames, size) for caption in captions]
+    try:
+        pictures = torch.stack([read_picture(Path(path), size, codec.colors) for path in hints])
+        hidden = None if mask is None else read_picture(mask, size, 1)[0] > 127
+    except BrokenClip as error:
+        raise UserError(f"Give a picture file as hint or mask: {error}") from None
+    groups = pictures.split(count)
+    return [
+        Prompt(caption, frames, size, groups[index % len(groups)], hidden)
+        for index, caption in enumerate(captions)
+    ]

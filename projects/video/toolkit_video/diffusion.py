@@ -1,0 +1,131 @@
+"""Hints, the denoising loss and guided DDIM sampling. Clips are (B, C, F, H, W)."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from toolkit.utils import UserError, require
+
+from .base import Base
+
+Denoiser = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def hint_sources(frames: int, spacing: int) -> torch.Tensor:
+    """For each frame, the index of the frame that is its hint. Spacing 0: always the first."""
+    spacing = spacing or frames
+    return torch.arange(frames) // spacing * spacing
+
+
+def hint_channels(hints: torch.Tensor, mask: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:
+    """The U-Net's last C + 1 input channels: the mask, then the hints with the masked part grey.
+
+    Args:
+        mask: (B, H, W), true where the hint is hidden.
+        blank: (B, C, H, W), the latent of a grey frame.
+    """
+    mask = mask[:, None, None].expand_as(hints[:, :1])
+    return torch.cat([mask.to(hints.dtype), torch.where(mask, blank[:, :, None], hints)], dim=1)
+
+
+def random_mask(height: int, width: int, generator: torch.Generator) -> torch.Tensor:
+    """A random rectangle or, one time in four, everything."""
+    mask = torch.full((height, width), bool(torch.rand((), generator=generator) < 0.25))
+    top, bottom = sorted(torch.randint(height, (2,), generator=generator).tolist())
+    left, right = sorted(torch.randint(width, (2,), generator=generator).tolist())
+    mask[top : bottom + 1, left : right + 1] = True
+    return mask
+
+
+def frame_by_frame(model: Denoiser) -> Denoiser:
+    """`model` run on each frame as an image, which skips its temporal layers."""
+
+    def denoise(x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
+        frames = x.shape[2]
+        repeated = (value.repeat_interleave(frames, dim=0) for value in (timesteps, text))
+        output = model(x.transpose(1, 2).flatten(0, 1), *repeated)
+        return output.unflatten(0, (-1, frames)).transpose(1, 2)
+
+    return denoise
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """What a batch of clips is generated from.
+
+    Attributes:
+        hint: from `hint_channels`.
+        text: (B, tokens, width).
+    """
+
+    hint: torch.Tensor
+    text: torch.Tensor
+
+
+class Diffusion:
+    """The noise schedule of a base, whichever solver its folder names."""
+
+    def __init__(self, base: Base) -> None:
+        self._pixels = base.pixels
+        scheduler_class = require("diffusers", extra="video").DDIMScheduler
+        kind = base.scheduler.get("prediction_type", "epsilon")
+        try:
+            if kind not in ("epsilon", "v_prediction"):
+                raise ValueError(f"prediction_type is {kind!r}, not epsilon or v_prediction")
+            # Other solvers' configs lack clip_sample, and DDIM's default would clip latents.
+            self.scheduler: Any = scheduler_class.from_config(
+                base.scheduler | {"clip_sample": base.pixels, "thresholding": False}
+            )
+        except (ValueError, NotImplementedError) as error:
+            raise UserError(f"The base's scheduler_config.json is unsupported: {error}.") from None
+        self.levels: int = self.scheduler.config.num_train_timesteps
+        self._predicts_noise = kind == "epsilon"
+
+    def errors(
+        self,
+        model: Denoiser,
+        clean: torch.Tensor,
+        noise: torch.Tensor,
+        timesteps: torch.Tensor,
+        condition: Condition,
+    ) -> torch.Tensor:
+        """The mean squared error of each frame, (B, F), in float32."""
+        noisy = self.scheduler.add_noise(clean, noise, timesteps)
+        target = noise
+        if not self._predicts_noise:
+            target = self.scheduler.get_velocity(clean, noise, timesteps)
+        output = model(torch.cat([noisy, condition.hint], dim=1), timesteps, condition.text)
+        return (output.float() - target).square().mean(dim=(1, 3, 4))
+
+    def timesteps(self, steps: int) -> list[int]:
+        """The noise levels that sampling passes through, highest first."""
+        if not 0 < steps < self.levels:
+            raise UserError(
+                f"VIDEO.SAMPLE.STEPS is {steps}, but the base has {self.levels} noise levels. "
+                f"Give 1 to {self.levels - 1}."
+            )
+        self.scheduler.set_timesteps(steps)
+        return list(self.scheduler.timesteps.tolist())
+
+    def sample(
+        self,
+        model: Denoiser,
+        x: torch.Tensor,
+        condition: Condition,
+        empty_text: torch.Tensor,
+        guidance: float,
+        timesteps: Iterable[int],
+    ) -> torch.Tensor:
+        """Deterministic DDIM from the noise `x`. Both passes of guidance see the hint."""
+        for level in timesteps:
+            inputs = torch.cat([x, condition.hint], dim=1)
+            levels = torch.full((len(x),), level, device=x.device)
+            output = model(inputs, levels, condition.text).float()
+            if guidance != 1:
+                empty = model(inputs, levels, empty_text.expand_as(condition.text)).float()
+                output = empty + guidance * (output - empty)
+            step = self.scheduler.step(output, level, x, use_clipped_model_output=self._pixels)
+            x = step.prev_sample
+        return x

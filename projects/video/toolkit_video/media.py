@@ -1,0 +1,44 @@
+"""Writing clips, uint8 (F, C, H, W), as GIF or MP4."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import IO
+
+import torch
+from PIL import Image
+from torch.nn import functional as F
+from torchvision.utils import make_grid
+
+from toolkit.utils import file_io, require
+
+FORMATS = ("gif", "mp4")
+_SMALLEST_SIDE = 64
+
+
+def tile(clips: torch.Tensor, columns: int) -> torch.Tensor:
+    """Clips (N, F, C, H, W) as one RGB clip of a grid. Tiny frames are enlarged to be seen."""
+    zoom = max(_SMALLEST_SIDE // min(clips.shape[-2:]), 1)
+    clips = clips.repeat_interleave(zoom, dim=-2).repeat_interleave(zoom, dim=-1)
+    return torch.stack([make_grid(frame, columns, pad_value=96) for frame in clips.unbind(1)])
+
+
+def write_clip(path: Path, clip: torch.Tensor, fps: float) -> None:
+    """Write an RGB clip atomically, in the format that the suffix names."""
+    with file_io.atomic_write(path) as file:
+        (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(file, clip, fps)
+
+
+def _write_gif(file: IO[bytes], clip: torch.Tensor, fps: float) -> None:
+    first, *rest = (Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in clip)
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+
+
+def _write_mp4(file: IO[bytes], clip: torch.Tensor, fps: float) -> None:
+    av = require("av", extra="video")
+    clip = F.pad(clip, (0, clip.shape[3] % 2, 0, clip.shape[2] % 2))  # 4:2:0 needs even sides
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001), {"crf": "18"})
+        stream.height, stream.width = clip.shape[2:]
+        for frame in clip.permute(0, 2, 3, 1).contiguous():
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.numpy(), "rgb24")))
+        container.mux(stream.encode())

@@ -1,0 +1,67 @@
+"""How well the frames of a clip agree with each other, and means of such scores."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from toolkit.evaluation import Evaluator
+from toolkit.utils import comm
+
+_REACH = 2
+_LONGEST_SIDE = 64
+
+
+class ClipScores(Evaluator):
+    """The mean of each score that the task's `inference` gives, over the clips that have it."""
+
+    best_metric = "loss"
+    lower_is_better = ("loss", "loss_unhinted", "loss_2d", "loss_unhinted_2d")
+
+    def reset(self) -> None:
+        self._scores: dict[str, list[float]] = {}
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        for name, values in outputs.items():
+            self._scores.setdefault(name, []).extend(values.tolist())
+
+    def evaluate(self) -> dict[str, float]:
+        scores: dict[str, list[float]] = {}
+        for share in comm.all_gather(self._scores):
+            for name, values in share.items():
+                scores.setdefault(name, []).extend(values)
+        means = {name: sum(values) / len(values) for name, values in scores.items()}
+        return means | {"num_samples": len(scores.get("loss", ()))}
+
+
+def correlation(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Pearson's correlation of pictures (..., C, H, W); 0 if one of them is flat."""
+    first, second = (x.flatten(-3) - x.flatten(-3).mean(-1, keepdim=True) for x in (first, second))
+    return F.cosine_similarity(first, second, dim=-1)
+
+
+def consistency(clips: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Two scores for each clip of (B, F, C, H, W), F ≥ 2, as means over successive frames.
+
+    `consistency` is their correlation at the whole-frame shift, of up to two pixels each way, that
+    aligns them best. A still clip scores 1 too, so `motion` gives that shift's length. Frames are
+    first reduced to 64 pixels at most.
+    """
+    clips = clips.float()
+    if (factor := -(-max(clips.shape[-2:]) // _LONGEST_SIDE)) > 1:
+        clips = F.avg_pool3d(clips, (1, factor, factor), ceil_mode=True)
+    reach = range(-_REACH, _REACH + 1)
+    shifts = sorted(itertools.product(reach, reach), key=lambda s: s[0] ** 2 + s[1] ** 2)
+    scores = [
+        correlation(_overlap(clips[:, :-1], -dy, -dx), _overlap(clips[:, 1:], dy, dx))
+        for dy, dx in shifts
+    ]
+    best, choice = torch.stack(scores).nan_to_num().max(dim=0)  # of equals, the shortest
+    lengths = torch.tensor(shifts, dtype=torch.float32).norm(dim=1)
+    return {"consistency": best.mean(1), "motion": lengths[choice].mean(1)}
+
+
+def _overlap(x: torch.Tensor, dy: int, dx: int) -> torch.Tensor:
+    height, width = x.shape[-2:]
+    return x[..., max(dy, 0) : height + min(dy, 0), max(dx, 0) : width + min(dx, 0)]

@@ -1,0 +1,57 @@
+"""The models that a config can name. Both are given the task's `base`."""
+
+from typing import Any
+
+from toolkit.config import CfgNode
+from toolkit.modeling import MODEL_REGISTRY, pretrained_weights_wanted
+from toolkit.utils import UserError, require
+
+from .base import Base, load_unet
+from .unet import VideoUNet
+
+_GROUPS = 8
+
+
+@MODEL_REGISTRY.register()
+def inflated_unet(cfg: CfgNode, base: Base, temporal: bool = True) -> VideoUNet:
+    """The U-Net of `VIDEO.BASE`, inflated unless `temporal` is false."""
+    if not cfg.VIDEO.BASE:
+        raise UserError("VIDEO.BASE is empty. Set it to the folder of the model to inflate.")
+    if pretrained_weights_wanted():
+        return load_unet(cfg.VIDEO.BASE, temporal)
+    return VideoUNet(_unet_class().from_config(base.unet), temporal)
+
+
+@MODEL_REGISTRY.register()
+def small_unet(
+    cfg: CfgNode,
+    base: Base,
+    widths: tuple[int, ...] = (16, 32, 48),
+    layers: int = 1,
+    heads: int = 2,
+    temporal: bool = True,
+) -> VideoUNet:
+    """A new, randomly initialised U-Net of pixels, with transformers at its deepest level."""
+    if cfg.VIDEO.BASE:
+        raise UserError("small_unet would ignore VIDEO.BASE. Set MODEL.NAME inflated_unet.")
+    if min(*widths, layers, heads) < 1 or not widths:
+        raise ValueError("widths, layers and heads must be positive")
+    if any(width % _GROUPS or width % heads for width in widths):
+        raise ValueError(f"widths must be multiples of {_GROUPS} and of heads")
+    plain_levels = len(widths) - 1
+    unet = _unet_class()(
+        in_channels=base.channels,
+        out_channels=base.channels,
+        block_out_channels=tuple(widths),
+        down_block_types=("DownBlock2D",) * plain_levels + ("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",) + ("UpBlock2D",) * plain_levels,
+        layers_per_block=layers,
+        attention_head_dim=heads,  # despite its name, the number of heads
+        cross_attention_dim=base.text_width,
+        norm_num_groups=_GROUPS,
+    )
+    return VideoUNet(unet, temporal)
+
+
+def _unet_class() -> Any:
+    return require("diffusers", extra="video").UNet2DConditionModel

@@ -1,0 +1,70 @@
+"""Samples during training."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from toolkit.engine import HookBase
+from toolkit.utils import UserError, comm, require, seeding
+
+from .batches import Batch, Prompt, read_prompts
+from .media import tile, write_clip
+
+
+class SampleWriter(HookBase):
+    """Each `VIDEO.SAMPLE.PERIOD`, writes a grid of clips to `samples/` and to TensorBoard.
+
+    A column keeps its hint, caption and noise throughout the run. The rows are the real clip if
+    there is one, the 2-D layers' sample under `COMPARE_2D`, and the model's sample.
+    """
+
+    def before_train(self) -> None:
+        task: Any = self.trainer.task
+        video = self.trainer.cfg.VIDEO
+        settings = video.SAMPLE
+        if settings.FORMAT == "mp4":
+            require("av", extra="video")
+        if settings.HINTS and not settings.PROMPTS:
+            raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
+        self._prompts: list[Prompt] = []
+        self._count = len(settings.PROMPTS)
+        if settings.PROMPTS:
+            shape = (video.FRAMES, video.HINT_SPACING, tuple(task.info["image_size"]))
+            self._prompts = read_prompts(settings.PROMPTS, settings.HINTS, *shape, task.codec)
+        elif settings.CLIPS:
+            self._dataset = self._pick_dataset()
+            self._count = min(settings.CLIPS, len(self._dataset))
+
+    def _pick_dataset(self) -> Any:
+        cfg = self.trainer.cfg
+        for split in ("VAL", "TEST"):
+            for spec in cfg.DATASETS[split]:
+                return self.trainer.task.build_dataset(cfg, spec, f"DATASETS.{split}")
+        return self.trainer.train_dataset
+
+    def after_step(self) -> None:
+        settings = self.trainer.cfg.VIDEO.SAMPLE
+        if not self._count or not self.every(settings.PERIOD):
+            return
+        with self.trainer.evaluating():
+            own = [self._column(index) for index in comm.interruptible(comm.shard(self._count))]
+        columns = [column for share in comm.all_gather(own) for column in share]
+        if comm.is_main_process():
+            grid = tile(torch.stack(columns, dim=1).flatten(0, 1), columns=self._count)
+            name = f"{self.trainer.iter:07d}.{settings.FORMAT}"
+            write_clip(self.trainer.output_dir / "samples" / name, grid, settings.FPS)
+            self.trainer.log("samples", grid, "video")
+
+    def _column(self, index: int) -> torch.Tensor:
+        task: Any = self.trainer.task
+        flats = (True, False) if task.cfg.VIDEO.COMPARE_2D else (False,)
+        animators = [task.animator(flat) for flat in flats]
+        seed = seeding.derive_seed(task.cfg.SEED, "preview", index)
+        if self._prompts:
+            return torch.stack([each.follow(self._prompts[index], seed) for each in animators])
+        with seeding.isolated_rng(seed):
+            items = default_collate([self._dataset[index]])
+        clips = Batch.from_items(items, task.codec).to(self.trainer.device)
+        real = task.codec.decode_clips(clips.latents)
+        return torch.cat([real, *(each.animate(clips) for each in animators)])

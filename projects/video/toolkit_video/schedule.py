@@ -1,0 +1,23 @@
+"""A learning rate that is held, then decays over the last part of the run."""
+
+import math
+from collections.abc import Callable
+
+from toolkit.config import Length, Timeline
+from toolkit.solver import SCHEDULER_REGISTRY
+
+
+@SCHEDULER_REGISTRY.register()
+def flat_cosine(
+    timeline: Timeline, decay: Length = 0, min_factor: float = 1e-4
+) -> Callable[[int], float]:
+    """Flat, then half a cosine over the last `decay` of the run, down to `min_factor`."""
+    if not 0 <= min_factor <= 1:
+        raise ValueError(f"min_factor must be from 0 to 1, not {min_factor}")
+    length = min(timeline.steps(decay, "flat_cosine's decay"), timeline.max_iter - timeline.warmup)
+
+    def schedule(step: int) -> float:
+        left = min(max(timeline.max_iter - step, 0) / length, 1.0) if length > 0 else 1.0
+        return min_factor + (1 - min_factor) * (1 - math.cos(math.pi * left)) / 2
+
+    return schedule

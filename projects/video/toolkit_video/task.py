@@ -1,0 +1,164 @@
+"""The task: denoise a clip, given its caption and its first frame."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.config import CfgNode, build_component
+from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
+from toolkit.modeling import MODEL_REGISTRY
+from toolkit.solver import OptimizerSpec
+from toolkit.tasks import TASK_REGISTRY, Task
+from toolkit.utils import UserError
+
+from .base import Base
+from .batches import Batch, SeededClips, parts_of
+from .cache import EncodedClips
+from .codec import Codec, build_codec
+from .diffusion import Condition, Denoiser, Diffusion, frame_by_frame, hint_sources, random_mask
+from .metrics import ClipScores, consistency, correlation
+from .previews import SampleWriter
+from .sampling import Animator
+from .unet import VideoUNet
+
+
+@TASK_REGISTRY.register(name="video")
+class VideoTask(Task):
+    """Trains a `VideoUNet`. Its settings are the `VIDEO` keys."""
+
+    model: VideoUNet
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        self._check_settings()
+        self.base = Base(**info["base"])
+        self.diffusion = Diffusion(self.base)
+        self.diffusion.timesteps(cfg.VIDEO.SAMPLE.STEPS)  # refused now, not at the first sample
+        self.model = self.build(MODEL_REGISTRY, cfg.MODEL, base=self.base)
+        if cfg.VIDEO.ONLY_TEMPORAL:
+            if not self.model.inflated:
+                raise UserError("The model has no temporal layers. Set VIDEO.ONLY_TEMPORAL false.")
+            self.model.freeze_spatial(getattr(torch, cfg.VIDEO.FROZEN_DTYPE))
+
+    def _check_settings(self) -> None:
+        video = self.cfg.VIDEO
+        if self.cfg.MODEL.NAME.lower() == "resnet":
+            raise UserError("Set MODEL.NAME to a model of clips: inflated_unet or small_unet.")
+        half = video.FROZEN_DTYPE != "float32"
+        if half and not (video.ONLY_TEMPORAL and self.cfg.SOLVER.AMP.ENABLED):
+            raise UserError(
+                f"VIDEO.FROZEN_DTYPE {video.FROZEN_DTYPE} needs VIDEO.ONLY_TEMPORAL and "
+                "SOLVER.AMP.ENABLED. Turn both on, or set it to float32."
+            )
+        if video.SAMPLE.SCORED and video.FRAMES < 2:
+            raise UserError("VIDEO.SAMPLE.SCORED compares frames, so it needs VIDEO.FRAMES ≥ 2.")
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        """Made at first use, when the model is on its device."""
+        return build_codec(self.base, self.cfg.VIDEO.BASE, next(self.parameters()).device)
+
+    def animator(self, flat: bool = False) -> Animator:
+        """A sampler for the model or, if `flat`, for its 2-D layers run frame by frame."""
+        video = self.cfg.VIDEO
+        settings = (video.SAMPLE.STEPS, video.SAMPLE.GUIDANCE, video.HINT_SPACING)
+        return Animator(self._denoiser(flat), self.diffusion, self.codec, *settings)
+
+    def _denoiser(self, flat: bool) -> Denoiser:
+        return frame_by_frame(self.model) if flat else self.model
+
+    # Data
+
+    @classmethod
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> SeededClips:
+        frames = cfg.VIDEO.FRAMES
+        if spec.NAME not in DATASET_REGISTRY and Path(spec.NAME).exists():
+            return SeededClips(EncodedClips(Path(spec.NAME), frames), frames, key)
+        source = build_component(DATASET_REGISTRY, spec, key, cfg=cfg, frames=frames)
+        return SeededClips(source, frames, key)
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        forms = {part.form for part in parts_of(dataset)}
+        if len(forms) > 1:
+            raise UserError(
+                "The parts of DATASETS.TRAIN differ in size or encoding. Make them alike."
+            )
+        _, channels, *size = forms.pop()
+        base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else Base.for_pixels(channels)
+        return {"base": dataclasses.asdict(base), "image_size": size}
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        for part in parts_of(dataset):
+            part.check(self.codec)
+        return super().build_train_loader(dataset, plan)
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        datasets = super().build_eval_datasets(split)
+        for dataset in datasets.values():
+            dataset.check(self.codec)
+        return datasets
+
+    # Training
+
+    def loss(self, batch: Any) -> torch.Tensor:
+        clips = Batch.from_items(batch, self.codec)
+        return self._errors(clips, self._training_condition(clips), self.model).mean()
+
+    def _training_condition(self, clips: Batch) -> Condition:
+        video, (height, width) = self.cfg.VIDEO, clips.latents.shape[-2:]
+        masks, dropped = [], []
+        for generator in clips.generators("condition"):
+            for_mask, for_caption = torch.rand(2, generator=generator).tolist()
+            masks.append(random_mask(height, width, generator) & (for_mask < video.MASK_PROB))
+            dropped.append(for_caption < video.CAPTION_DROPOUT)
+        condition = clips.condition(video.HINT_SPACING, torch.stack(masks))
+        without_caption = torch.tensor(dropped, device=clips.text.device)[:, None, None]
+        return Condition(condition.hint, torch.where(without_caption, clips.empty_text, clips.text))
+
+    def _errors(self, clips: Batch, condition: Condition, model: Denoiser) -> torch.Tensor:
+        count = self.diffusion.levels
+        levels = [torch.randint(count, (), generator=g) for g in clips.generators("level")]
+        timesteps = torch.stack(levels).to(clips.latents.device)
+        return self.diffusion.errors(
+            model, clips.latents, clips.noise("loss"), timesteps, condition
+        )
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        # Decay would pull the identity kernels towards zero, away from the 2-D model.
+        return {"model": OptimizerSpec(self.model, no_decay=["*temporal_conv", "*norm_temporal"])}
+
+    def hooks(self) -> list[Any]:
+        return [SampleWriter()]
+
+    # Evaluation
+
+    def inference(self, batch: Any) -> dict[str, torch.Tensor]:
+        """Each score by clip, with whole hints and captions, and the same noise each time."""
+        video = self.cfg.VIDEO
+        clips = Batch.from_items(batch, self.codec)
+        unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
+        sampled = batch["index"] < video.SAMPLE.SCORED
+        real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
+        scores = {}
+        for suffix in ("", "_2d") if video.COMPARE_2D else ("",):
+            flat = bool(suffix)
+            errors = self._errors(clips, clips.condition(video.HINT_SPACING), self._denoiser(flat))
+            own = {"loss": errors.mean(1)}
+            if unhinted.any():
+                own["loss_unhinted"] = errors[:, unhinted].mean(1)
+            if real is not None:
+                made = self.animator(flat).animate(clips[sampled])
+                own |= consistency(made)
+                own["hint_match"] = correlation(made[:, 0].float(), real[:, 0].float())
+            scores |= {name + suffix: values for name, values in own.items()}
+        if real is not None:
+            scores |= {f"{name}_real": values for name, values in consistency(real).items()}
+        return scores
+
+    def default_evaluators(self) -> list[Any]:
+        return [ClipScores()]
