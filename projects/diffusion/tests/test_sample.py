@@ -1,0 +1,71 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from toolkit.data import read_image
+from toolkit.utils import UserError
+from toolkit_diffusion.sample import main
+
+
+@pytest.fixture(scope="module")
+def checkpoint(train):
+    trainer = train("SAMPLING.SAMPLER", "euler_ancestral", "SOLVER.BASE_LR", 0.05)
+    return str(trainer.output_dir / "model_final.pth")
+
+
+@pytest.fixture
+def sample(checkpoint, tmp_path_factory):
+    def sample(*flags, run=main):
+        folder = tmp_path_factory.mktemp("samples")
+        run([checkpoint, "--output", str(folder), "--count", "5", *flags])
+        assert (folder / "grid.png").exists()
+        return np.stack([np.array(read_image(path)) for path in sorted(folder.glob("0*.png"))])
+
+    return sample
+
+
+def same(first, second):
+    """Up to the rounding of kernels that depend on the batch size."""
+    return first.shape == second.shape and np.abs(first.astype(int) - second).max() <= 1
+
+
+def test_a_sample_depends_on_its_number_and_not_its_batch(sample):
+    images = sample()
+    assert images.shape == (5, 8, 16, 3)
+    assert same(sample("--batch-size", "2", "--count", "3"), images[:3])
+    assert not same(sample("--seed", "1"), images)
+    assert not same(sample("SAMPLING.STEPS", "2"), images)
+
+
+def test_classes_by_name_or_number(sample):
+    images, light = sample(), sample("--class", "LIGHT")
+    assert same(light[1::2], images[1::2]) and not same(light, images)
+    assert same(sample("--class", "0", "--class", "light"), images)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--class", "lihgt"], "Did you mean light"),
+        (["--text", "a cat"], "not conditioned on what --text"),
+        (["--batch-size", "0"], "1 or more"),
+    ],
+)
+def test_mistakes_are_refused(sample, flags, message):
+    with pytest.raises(UserError, match=message):
+        sample(*flags)
+
+
+def test_files_are_not_overwritten(checkpoint, photos):
+    with pytest.raises(UserError, match="not an empty folder"):
+        main([checkpoint, "--output", str(photos)])
+
+
+@pytest.mark.slow
+def test_two_processes_draw_the_same_samples(sample):
+    def command(words):
+        subprocess.run([sys.executable, "-m", "toolkit_diffusion.sample", *words], check=True)
+
+    assert same(sample("--num-procs", "2", run=command), sample())

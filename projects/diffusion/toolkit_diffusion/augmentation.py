@@ -1,0 +1,57 @@
+"""Augmentation that the network is told about, so that it does not leak into the samples.
+
+After Karras et al. (2022), appendix F.2. A draw is a row of eight numbers: x-flip, y-flip, zoom,
+rotation, the angle and amount of a stretch, and shifts in x and y. All zeros is the identity.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_GROUP_OF_COLUMN = [0, 1, 2, 3, 4, 4, 5, 5]
+
+
+def draw_augmentations(count: int, probability: float, device: torch.device) -> Tensor:
+    """(count, 8): a fair x-flip, and each of the five other changes with `probability`."""
+    draws = torch.randn(count, 8, device=device)
+    draws[:, :2] = draws[:, :2] > 0
+    draws[:, 3:5] = math.pi * (2 * torch.rand(count, 2, device=device) - 1)
+    active = torch.rand(count, 6, device=device) < probability
+    active[:, 0] = True
+    return draws * active[:, _GROUP_OF_COLUMN]
+
+
+def describe_augmentations(draws: Tensor) -> Tensor:
+    """The (B, 9) numbers that the network is told; they are continuous across angles of ±pi."""
+    flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
+    turns = [angle.cos() - 1, angle.sin(), stretch * axis.cos(), stretch * axis.sin()]
+    return torch.stack([flip_x, flip_y, zoom, *turns, shift_x, shift_y], dim=1)
+
+
+def apply_augmentations(images: Tensor, draws: Tensor) -> Tensor:
+    """Warp (B, C, H, W) floats about their centre: bicubic, with reflection, not clipped."""
+    height, width = images.shape[2:]
+    flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
+    with torch.autocast(images.device.type, enabled=False):  # half precision would blur the grid
+        # Resampling asks where each output pixel came from, so every factor appears inverted.
+        inverse = (
+            _rotation(axis)
+            @ _diagonal(2 ** (-0.2 * stretch), 2 ** (0.2 * stretch))
+            @ _rotation(angle - axis)
+            @ _diagonal((1 - 2 * flip_x) / 2 ** (0.2 * zoom), (1 - 2 * flip_y) / 2 ** (0.2 * zoom))
+        )
+        shift = torch.stack([shift_x * width / 8, shift_y * height / 8], dim=1)
+        radii = images.new_tensor([width - 1, height - 1]) / 2
+        affine = torch.cat([inverse * radii, -shift[:, :, None]], dim=2) / radii[:, None]
+        grid = F.affine_grid(affine, list(images.shape), align_corners=True)
+        return F.grid_sample(images, grid, "bicubic", "reflection", align_corners=True)
+
+
+def _rotation(angle: Tensor) -> Tensor:
+    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1).view(-1, 2, 2)
+
+
+def _diagonal(x: Tensor, y: Tensor) -> Tensor:
+    return torch.diag_embed(torch.stack([x, y], dim=1))

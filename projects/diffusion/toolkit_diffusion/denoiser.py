@@ -1,0 +1,92 @@
+"""The preconditioning and loss of Karras et al. (2022), around any network."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from .condition import NO_CONDITION, Condition
+
+Weighting = Literal["karras", "soft-min-snr", "snr"]
+Denoise = Callable[[Tensor, Tensor], Tensor]
+"""(noisy images, (B,) noise levels) -> clean images: all that a sampler needs."""
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """Reshape (B,) so that it broadcasts against the batch `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def scalings(sigma: Tensor, sigma_data: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return c_skip, c_out and c_in, which give the network's input and target unit variance."""
+    variance = sigma**2 + sigma_data**2
+    return sigma_data**2 / variance, sigma * sigma_data * variance.rsqrt(), variance.rsqrt()
+
+
+def loss_weight(weighting: Weighting, sigma: Tensor, sigma_data: float) -> Tensor:
+    """The weight on the network's squared error. `snr` equals the plain noise-prediction loss."""
+    variance = sigma**2 + sigma_data**2
+    return {
+        "karras": torch.ones_like(sigma),
+        "soft-min-snr": (sigma * sigma_data / variance) ** 2,
+        "snr": sigma_data**2 / variance,
+    }[weighting]
+
+
+class Denoiser(nn.Module):
+    """D(x, sigma) = c_skip x + c_out F(c_in x, sigma), for a network F(x, sigma, condition).
+
+    With `learned_variance`, F has one more output channel. Its mean is the log variance of the
+    error, and the loss becomes a Gaussian negative log likelihood.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        sigma_data: float,
+        weighting: Weighting = "karras",
+        learned_variance: bool = False,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.sigma_data = sigma_data
+        self.weighting = weighting
+        self.learned_variance = learned_variance
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        skip, out, scale = scalings(per_sample(sigma, x), self.sigma_data)
+        return skip * x + out * self._predict(scale * x, sigma, condition)[0]
+
+    def loss(
+        self, clean: Tensor, noise: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION
+    ) -> Tensor:
+        """Return the (B,) losses for unit-variance `noise` at the levels `sigma`."""
+        level = per_sample(sigma, clean)
+        skip, out, scale = scalings(level, self.sigma_data)
+        noisy = clean + level * noise
+        prediction, log_variance = self._predict(scale * noisy, sigma, condition)
+        error = (prediction - (clean - skip * noisy) / out).square().flatten(1).mean(dim=1)
+        if log_variance is not None:
+            error = (error * torch.exp(-log_variance) + log_variance) / 2
+        return loss_weight(self.weighting, sigma, self.sigma_data) * error
+
+    def guided(self, condition: Condition, guidance: float = 1.0) -> Denoise:
+        """Bind a condition, with classifier-free guidance: 0 ignores it, above 1 stresses it."""
+
+        def denoise(x: Tensor, sigma: Tensor) -> Tensor:
+            conditional = self(x, sigma, condition)
+            if guidance == 1 or not condition.can_guide:
+                return conditional
+            free = self(x, sigma, condition.dropped(torch.ones_like(sigma, dtype=torch.bool)))
+            return free + guidance * (conditional - free)
+
+        return denoise
+
+    def _predict(
+        self, x: Tensor, sigma: Tensor, condition: Condition
+    ) -> tuple[Tensor, Tensor | None]:
+        output = self.network(x, sigma, condition).to(x.dtype)
+        if self.learned_variance:
+            return output[:, :-1], output[:, -1].flatten(1).mean(dim=1)
+        return output, None

@@ -1,0 +1,198 @@
+"""What every task that draws samples shares: numbered samples, their evaluation, the demo grid."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from toolkit.config import CfgNode
+from toolkit.data import BatchPlan, ImageSpec, build_dataset, image_eval_batches, match_classes
+from toolkit.tasks import Task
+from toolkit.utils import UserError, comm, seeding
+
+from .data import Batch, Examples
+from .demo import DemoGrid
+from .metrics import (
+    EXTRACTOR_REGISTRY,
+    Extractor,
+    FidEvaluator,
+    Statistics,
+    read_statistics,
+    reference_statistics,
+)
+from .noise import SampleNoise
+from .pictures import Gallery, to_uint8
+from .samplers import Noise
+
+Generate = Callable[[Noise, Batch], Tensor]
+
+
+class GenerativeTask(Task):
+    """A task with `generate`. It gets FID and KID, the demo grid and the sampling command.
+
+    `info` must hold `in_channels` and `image_size` and, if samples have classes, `classes`.
+
+    Attributes:
+        reads: the entries of a `Batch` that `generate` uses.
+    """
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        self.reads: set[str] = {"label"} if self.classes else set()
+        # In a dict, since an attribute would make the extractor a part of every checkpoint.
+        self._extractors: dict[str, Extractor] = {}
+        self._supplied: Statistics | None = None
+
+    def generate(self, noise: Noise, conditions: Batch) -> Tensor:
+        """A batch of samples in [-1, 1], unclipped. All randomness must come from `noise`."""
+        raise NotImplementedError
+
+    @property
+    def classes(self) -> list[str]:
+        return self.info.get("classes", [])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info["in_channels"], *self.info["image_size"]
+
+    @property
+    def spec(self) -> ImageSpec:
+        return ImageSpec.from_info({**self.info, "mean": 0.5, "std": 0.5})
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def hooks(self) -> list[Any]:
+        return [DemoGrid()]
+
+    # Sampling
+
+    def conditions(self, indices: Sequence[int], dataset: Any = None) -> Batch:
+        """What the numbered samples show: a shuffled dataset's items, or each class in turn."""
+        if dataset is not None and self.reads:
+            order = _shuffled(len(dataset))
+            return Examples(dataset, self.spec).batch(order[i % len(order)] for i in indices)
+        return {"label": torch.tensor(indices) % len(self.classes)} if self.classes else {}
+
+    def samples(
+        self,
+        indices: range,
+        seed: int,
+        batch_size: int,
+        conditions: Callable[[range], Batch] | None = None,
+        generate: Generate | None = None,
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """The conditions and the samples with these numbers, batch by batch.
+
+        All ranks must iterate to the end, each over its own numbers.
+        """
+        for start in comm.interruptible(range(0, len(indices), batch_size)):
+            part = indices[start : start + batch_size]
+            asked = (conditions or self.conditions)(part)
+            with torch.no_grad():
+                noise = SampleNoise(seed, part, self.shape, self.device)
+                drawn = (generate or self.generate)(noise, asked)
+            yield asked, drawn
+
+    # Evaluation
+
+    @classmethod
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        return build_dataset(cfg, spec, key)
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """The reference sets. Supplied statistics stand for one, whose dataset is None."""
+        datasets = self._reference_datasets(split)
+        if split == "TEST" and not datasets and self.cfg.FID.STATISTICS:
+            if self.reads - {"label"}:
+                raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
+            datasets = {Path(self.cfg.FID.STATISTICS).stem: None}
+        if datasets and not self.cfg.TEST.EVALUATORS:
+            self._extractor()  # so that a mistake in FID shows before training, not after
+        return {
+            name: data and self.checked(data, f"DATASETS.{split}", indexed=True)
+            for name, data in datasets.items()
+        }
+
+    def _reference_datasets(self, split: str) -> dict[str, Any]:
+        return super().build_eval_datasets(split)
+
+    def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
+        """`dataset` with its labels numbered as the task's. One that does not fit is refused."""
+        if indexed and (isinstance(dataset, IterableDataset) or len(dataset) < 2):
+            raise UserError(f"{key} must be a dataset of two or more images, and not a stream.")
+        if "label" in self.reads and not getattr(dataset, "classes", None):
+            raise UserError(f"The model is conditioned on classes, but {key} has none.")
+        return match_classes(dataset, self.classes, key) if "label" in self.reads else dataset
+
+    def evaluate(
+        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+    ) -> dict[str, dict[str, float]]:
+        return {name: self.score(name, data, plan, output_dir) for name, data in datasets.items()}
+
+    def score(
+        self,
+        name: str,
+        dataset: Any,
+        plan: BatchPlan,
+        output_dir: Path | None,
+        generate: Generate | None = None,
+    ) -> dict[str, float]:
+        """Draw `SAMPLING.EVAL_COUNT` samples; evaluators get `(conditions, samples)`.
+
+        With `output_dir`, the first samples are pictured in `<name>/samples.png`.
+        """
+        if self.cfg.TEST.EVALUATORS:
+            evaluators = self.build_evaluators(name, dataset, output_dir)
+        else:
+            reference = functools.partial(self._reference, dataset, plan)
+            extractor = self._extractor().to(self.device)
+            evaluators = self._evaluators = [FidEvaluator(extractor, reference, self.classes)]
+        for evaluator in evaluators:
+            evaluator.reset()
+        indices = plan.test_shard(self.cfg.SAMPLING.EVAL_COUNT)
+        conditions = functools.partial(self.conditions, dataset=dataset)
+        seed, gallery = self.cfg.SAMPLING.EVAL_SEED, Gallery(indices)
+        for asked, drawn in self.samples(indices, seed, plan.test_batch_size, conditions, generate):
+            for evaluator in evaluators:
+                evaluator.process(asked, drawn)
+            gallery.add(drawn)
+        if output_dir is not None:
+            gallery.save(output_dir / name / "samples.png")
+        return {key: value for each in evaluators for key, value in each.evaluate().items()}
+
+    def _extractor(self) -> Extractor:
+        if not self._extractors:
+            with seeding.isolated_rng(0):
+                extractor = self.build(EXTRACTOR_REGISTRY, self.cfg.FID.EXTRACTOR, "FID.EXTRACTOR")
+            self._extractors["fid"] = extractor.eval().requires_grad_(False).to(self.device)
+            if self.cfg.FID.STATISTICS:
+                self._supplied = self._supplied_statistics(extractor)
+        return self._extractors["fid"]
+
+    def _supplied_statistics(self, extractor: Extractor) -> Statistics:
+        statistics = read_statistics(self.cfg.FID.STATISTICS)
+        blank = torch.zeros(1, *self.shape, dtype=torch.uint8, device=self.device)
+        if (width := extractor(blank).shape[1]) != len(statistics.mean):
+            raise UserError(
+                f"FID.STATISTICS describes {len(statistics.mean)} features, but {extractor.name} "
+                f"gives {width}. Set FID.EXTRACTOR to the one that made the file."
+            )
+        return statistics
+
+    def _reference(self, dataset: Any, plan: BatchPlan) -> Statistics:
+        def pixels() -> Iterator[Tensor]:
+            return (to_uint8(images) for images, _ in image_eval_batches(dataset, plan, self.spec))
+
+        return self._supplied or reference_statistics(self._extractor(), pixels)
+
+
+@functools.lru_cache(maxsize=4)
+def _shuffled(count: int) -> list[int]:
+    """A fixed order of a dataset, in which a prefix is not just the first few classes."""
+    return torch.randperm(count, generator=seeding.generator("conditions")).tolist()

@@ -1,0 +1,102 @@
+"""The statistics of real images: read from a `.npz` file, or computed once and cached as one."""
+
+import hashlib
+import logging
+import zipfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.utils import UserError, comm, file_io
+
+from .distances import Statistics
+from .extractors import Extractor
+
+logger = logging.getLogger(__name__)
+
+
+def read_statistics(path: str | Path) -> Statistics:
+    """A file with the arrays `mu` and `sigma` and, if KID is wanted, `features`."""
+    try:
+        with np.load(file_io.local_path(path), allow_pickle=False) as file:
+            mean, covariance = (file[name].astype(np.float64) for name in ("mu", "sigma"))
+            features = file["features"].astype(np.float32) if "features" in file else None
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        reason = getattr(error, "strerror", None) or "it is no .npz file of the arrays mu and sigma"
+        raise UserError(f"Cannot read the statistics in {path}: {reason}.") from None
+    if mean.ndim != 1 or covariance.shape != mean.shape * 2:
+        raise UserError(
+            f"{path}: mu must have the shape (D,) and sigma (D, D), not {mean.shape} and "
+            f"{covariance.shape}."
+        )
+    if features is not None and (features.shape[1:] != mean.shape or len(features) < 2):
+        raise UserError(f"{path}: features must be two or more rows of {len(mean)} values.")
+    if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
+        raise UserError(f"{path} holds values that are not finite. Compute it again.")
+    rows = None if features is None else torch.from_numpy(features)
+    return Statistics(torch.from_numpy(mean), torch.from_numpy(covariance), rows)
+
+
+def write_statistics(statistics: Statistics, path: Path) -> None:
+    extra = {} if statistics.features is None else {"features": statistics.features.numpy()}
+    with file_io.atomic_write(path) as file:
+        np.savez(
+            file,
+            mu=statistics.mean.numpy(),
+            sigma=statistics.covariance.numpy(),
+            allow_pickle=False,
+            **extra,
+        )
+
+
+def extract(extractor: Extractor, pixels: Tensor) -> Tensor:
+    """Features on the CPU, in float32 whatever the run's precision, so that scores compare."""
+    with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
+        return extractor(pixels).float().cpu()
+
+
+def gather_rows(parts: list[Tensor]) -> Tensor:
+    """Every rank's parts, joined in rank order."""
+    return torch.cat([part for shard in comm.all_gather(parts) for part in shard])
+
+
+def reference_statistics(
+    extractor: Extractor, batches: Callable[[], Iterable[Tensor]]
+) -> Statistics:
+    """The statistics of the uint8 images that `batches()` yields on all ranks together.
+
+    The cache is keyed by the pixels themselves and by the extractor's weights, so it cannot be
+    stale. Reading the images for that is cheap beside running a network on them.
+    """
+    hashes = b"".join(
+        hashlib.blake2s(repr(image.shape).encode() + image.tobytes()).digest()
+        for pixels in comm.interruptible(batches())
+        for image in pixels.cpu().numpy()
+    )
+    key = hashlib.sha256(b"".join([extractor.fingerprint(), *comm.all_gather(hashes)]))
+    path = file_io.cache_dir() / "fid" / f"{key.hexdigest()[:32]}.npz"
+    statistics = comm.broadcast(_read_cache(path) if comm.is_main_process() else None)
+    if statistics is None:
+        parts = [extract(extractor, pixels) for pixels in comm.interruptible(batches())]
+        statistics = Statistics.of(gather_rows(parts))
+        if comm.is_main_process():
+            _write_cache(statistics, path)
+    return statistics
+
+
+def _read_cache(path: Path) -> Statistics | None:
+    try:
+        return read_statistics(path)
+    except UserError:
+        return None
+
+
+def _write_cache(statistics: Statistics, path: Path) -> None:
+    try:
+        write_statistics(statistics, path)
+        logger.info("Cached the reference statistics as %s.", path)
+    except RuntimeError as error:  # a read-only cache must not cost the run its result
+        logger.warning("The reference statistics are not cached. %s", error)

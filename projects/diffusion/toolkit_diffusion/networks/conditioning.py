@@ -1,0 +1,109 @@
+"""The parts through which a network reads its noise level and its conditions."""
+
+import math
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..condition import Condition
+
+AUGMENTATION_WIDTH = 9
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def zeroed(layer: Layer) -> Layer:
+    """Set a layer's parameters to zero, so that the branch it ends starts out silent."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def orthogonal(layer: Layer) -> Layer:
+    nn.init.orthogonal_(layer.weight)
+    return layer
+
+
+class MappingNetwork(nn.Module):
+    """Turns the noise level, class and augmentation into one (B, width) vector."""
+
+    frequencies: Tensor
+
+    def __init__(self, width: int, num_classes: int = 0, augmented: bool = False) -> None:
+        super().__init__()
+        if width < 2 or width % 2:
+            raise ValueError(f"mapping_width must be even and positive, got {width}")
+        self.register_buffer("frequencies", torch.randn(width // 2))
+        self.classes = nn.Embedding(num_classes + 1, width) if num_classes else None
+        self.augmentation = nn.Linear(AUGMENTATION_WIDTH, width, bias=False) if augmented else None
+        self.layers = nn.Sequential(
+            orthogonal(nn.Linear(width, width)),
+            nn.GELU(),
+            orthogonal(nn.Linear(width, width)),
+            nn.GELU(),
+        )
+
+    def forward(self, sigma: Tensor, condition: Condition) -> Tensor:
+        angles = 2 * math.pi * (sigma.log() / 4)[:, None] * self.frequencies
+        hidden = torch.cat([angles.cos(), angles.sin()], dim=1)
+        if self.classes is not None:
+            none = self.classes.num_embeddings - 1
+            labels = condition.labels
+            if labels is None:
+                labels = torch.full_like(sigma, none, dtype=torch.long)
+            hidden = hidden + self.classes(labels.masked_fill(labels < 0, none))
+        if self.augmentation is not None and condition.augmentation is not None:
+            hidden = hidden + self.augmentation(condition.augmentation)
+        return self.layers(hidden)
+
+
+def join_image_condition(x: Tensor, condition: Condition, channels: int) -> Tensor:
+    """Append the image condition to `x`, or zeros where there is none."""
+    if not channels:
+        return x
+    image = condition.image
+    if image is None:
+        image = x.new_zeros(len(x), channels, *x.shape[2:])
+    return torch.cat([x, image], dim=1)
+
+
+class Attention(nn.Module):
+    """Multi-head attention over (B, N, width): to itself, or to tokens if `token_width` is set.
+
+    The output starts at zero. It is also zero for a row without a single unpadded token, which
+    is what makes "no tokens" a real null condition.
+    """
+
+    def __init__(self, width: int, head_width: int, dropout: float, token_width: int = 0) -> None:
+        super().__init__()
+        self.heads = max(1, width // head_width)
+        if width % self.heads:
+            raise ValueError(f"a width of {width} cannot be split into {self.heads} heads")
+        self.dropout = dropout
+        self.token_norm = nn.LayerNorm(token_width) if token_width else None
+        self.query = nn.Linear(width, width)
+        self.key_value = nn.Linear(token_width or width, 2 * width)
+        self.out = zeroed(nn.Linear(width, width))
+
+    def forward(self, x: Tensor, condition: Condition) -> Tensor:
+        if self.token_norm is None:
+            return self._attend(x, x, None)
+        if condition.tokens is None:
+            return torch.zeros_like(x)
+        if condition.padding is None:
+            return self._attend(x, self.token_norm(condition.tokens), None)
+        padding = condition.padding.bool()
+        tokens = self.token_norm(condition.tokens.masked_fill(padding[..., None], 0))
+        empty = padding.all(dim=1)
+        # A softmax over nothing is undefined, so empty rows see everything and are then erased.
+        visible = ~padding | empty[:, None]
+        return self._attend(x, tokens, visible[:, None, None]).masked_fill(empty[:, None, None], 0)
+
+    def _attend(self, x: Tensor, source: Tensor, visible: Tensor | None) -> Tensor:
+        parts = (self.query(x), *self.key_value(source).chunk(2, dim=-1))
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
+        return self.out(mixed.transpose(1, 2).flatten(2))

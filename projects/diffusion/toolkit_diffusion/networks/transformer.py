@@ -1,0 +1,107 @@
+"""A transformer over image patches, with adaptive layer norm (Peebles and Xie, 2023)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..condition import NO_CONDITION, Condition
+from .conditioning import Attention, MappingNetwork, join_image_condition, zeroed
+
+
+class AdaptiveLayerNorm(nn.Module):
+    """Layer norm whose scale and shift come from the mapping network."""
+
+    def __init__(self, width: int, mapping_width: int) -> None:
+        super().__init__()
+        self.modulation = zeroed(nn.Linear(mapping_width, 2 * width))
+
+    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+        scale, shift = self.modulation(style)[:, None].chunk(2, dim=-1)
+        return F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
+
+
+class TransformerBlock(nn.Module):
+    """Self-attention, cross-attention if there are tokens, and a feed-forward layer."""
+
+    def __init__(
+        self, width: int, head_width: int, mapping_width: int, dropout: float, token_width: int
+    ) -> None:
+        super().__init__()
+        sources = [0, token_width] if token_width else [0]
+        self.norms = nn.ModuleList(AdaptiveLayerNorm(width, mapping_width) for _ in sources)
+        self.attentions = nn.ModuleList(Attention(width, head_width, dropout, s) for s in sources)
+        self.mlp_norm = AdaptiveLayerNorm(width, mapping_width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width),
+            nn.GELU(),
+            nn.Dropout(dropout),
+            zeroed(nn.Linear(4 * width, width)),
+        )
+
+    def forward(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        for norm, attention in zip(self.norms, self.attentions, strict=True):
+            x = x + attention(norm(x, style), condition)
+        return x + self.mlp(self.mlp_norm(x, style))
+
+
+class DiffusionTransformer(nn.Module):
+    """Maps (x, sigma, condition) to a tensor like x; zero at initialisation.
+
+    Args:
+        patch_size: each token covers this many pixels a side. Positions are learned.
+        width: the size of a token; keep it above the number of values in a patch.
+        mapping_width: the size of the vector that carries noise level, class and augmentation.
+
+    The diffusion task fills in the arguments from `in_channels` to `augmented`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        image_size: tuple[int, int],
+        out_channels: int | None = None,
+        num_classes: int = 0,
+        condition_channels: int = 0,
+        token_width: int = 0,
+        augmented: bool = False,
+        patch_size: int = 4,
+        width: int = 256,
+        depth: int = 8,
+        head_width: int = 64,
+        mapping_width: int = 256,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if min(patch_size, width, depth, head_width) < 1:
+            raise ValueError("patch_size, width, depth and head_width must be positive")
+        if any(side % patch_size for side in image_size):
+            raise ValueError(
+                f"images of {image_size[0]}x{image_size[1]} cannot be cut into patches of "
+                f"{patch_size}. Set INPUT.SIZE or patch_size so that they can"
+            )
+        self.patch_size, self.condition_channels = patch_size, condition_channels
+        area = patch_size**2
+        self.mapping = MappingNetwork(mapping_width, num_classes, augmented)
+        self.stem = nn.Linear((in_channels + condition_channels) * area, width)
+        patches = image_size[0] * image_size[1] // area
+        self.positions = nn.Parameter(0.2 * torch.randn(patches, width))
+        self.blocks = nn.ModuleList(
+            TransformerBlock(width, head_width, mapping_width, dropout, token_width)
+            for _ in range(depth)
+        )
+        self.norm = AdaptiveLayerNorm(width, mapping_width)
+        self.head = zeroed(nn.Linear(width, (out_channels or in_channels) * area))
+
+    def no_weight_decay(self) -> set[str]:
+        return {"stem.weight", "head.weight", "positions"}
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        style = self.mapping(sigma, condition)
+        x = join_image_condition(x, condition, self.condition_channels)
+        patches = F.pixel_unshuffle(x, self.patch_size)
+        hidden = self.stem(patches.flatten(2).transpose(1, 2)) + self.positions
+        for block in self.blocks:
+            hidden = block(hidden, style, condition)
+        hidden = self.head(self.norm(hidden, style))
+        hidden = hidden.transpose(1, 2).unflatten(2, patches.shape[2:])
+        return F.pixel_shuffle(hidden, self.patch_size)

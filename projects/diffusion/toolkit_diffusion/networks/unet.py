@@ -1,0 +1,183 @@
+"""The U-Net of k-diffusion (Crowson), with class, image and token conditions."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..condition import NO_CONDITION, Condition
+from .conditioning import Attention, MappingNetwork, join_image_condition, orthogonal, zeroed
+
+
+class AdaptiveGroupNorm(nn.Module):
+    """Group norm whose scale and shift come from the mapping network."""
+
+    def __init__(self, channels: int, mapping_width: int) -> None:
+        super().__init__()
+        self.groups = max(1, channels // 32)
+        if channels % self.groups:
+            raise ValueError(f"{channels} channels cannot be split into {self.groups} norm groups")
+        self.modulation = zeroed(nn.Linear(mapping_width, 2 * channels))
+
+    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+        scale, shift = self.modulation(style)[:, :, None, None].chunk(2, dim=1)
+        return F.group_norm(x, self.groups) * (1 + scale) + shift
+
+
+class ResidualBlock(nn.Module):
+    def __init__(
+        self, inputs: int, inner: int, outputs: int, mapping_width: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.norm1 = AdaptiveGroupNorm(inputs, mapping_width)
+        self.conv1 = nn.Conv2d(inputs, inner, 3, padding=1)
+        self.norm2 = AdaptiveGroupNorm(inner, mapping_width)
+        self.conv2 = zeroed(nn.Conv2d(inner, outputs, 3, padding=1))
+        self.dropout = nn.Dropout2d(dropout)
+        self.shortcut: nn.Module = nn.Identity()
+        if inputs != outputs:
+            self.shortcut = orthogonal(nn.Conv2d(inputs, outputs, 1, bias=False))
+
+    def forward(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        hidden = self.dropout(self.conv1(F.gelu(self.norm1(x, style))))
+        hidden = self.dropout(self.conv2(F.gelu(self.norm2(hidden, style))))
+        return self.shortcut(x) + hidden
+
+
+class AttentionBlock(nn.Module):
+    """Self-attention over the pixels, or cross-attention if `token_width` is set."""
+
+    def __init__(self, channels: int, mapping_width: int, dropout: float, token_width: int) -> None:
+        super().__init__()
+        self.norm = AdaptiveGroupNorm(channels, mapping_width)
+        self.attention = Attention(channels, 64, dropout, token_width)
+
+    def forward(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        pixels = self.norm(x, style).flatten(2).transpose(1, 2)
+        return x + self.attention(pixels, condition).transpose(1, 2).unflatten(2, x.shape[2:])
+
+
+def _filter(x: Tensor) -> Tensor:
+    taps = x.new_tensor([1, 3, 3, 1]) / 8
+    return torch.outer(taps, taps).expand(x.shape[1], 1, 4, 4)
+
+
+def downsample(x: Tensor) -> Tensor:
+    """Halve the size with a fixed low-pass filter."""
+    padded = F.pad(x, (1, 1, 1, 1), "reflect")
+    return F.conv2d(padded, _filter(x), stride=2, groups=x.shape[1])
+
+
+def upsample(x: Tensor) -> Tensor:
+    """Double the size with the transpose of that filter."""
+    padded = F.pad(x, (1, 1, 1, 1), "reflect")
+    return F.conv_transpose2d(padded, 4 * _filter(x), stride=2, padding=3, groups=x.shape[1])
+
+
+class DiffusionUNet(nn.Module):
+    """Maps (x, sigma, condition) to a tensor like x; zero at initialisation.
+
+    Args:
+        channels: the width of each level, finest first. Each further level halves the size.
+        depths: residual blocks in each level, on the way down and again on the way up.
+        self_attention: the levels that have it, from 0; negative numbers count from the deepest.
+        cross_attention: likewise; it exists only if there are tokens.
+        patch_size: this many pixels a side are folded into channels first.
+        mapping_width: the size of the vector that carries noise level, class and augmentation.
+
+    The diffusion task fills in the arguments from `in_channels` to `augmented`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        image_size: tuple[int, int],
+        out_channels: int | None = None,
+        num_classes: int = 0,
+        condition_channels: int = 0,
+        token_width: int = 0,
+        augmented: bool = False,
+        channels: Sequence[int] = (128, 128, 256),
+        depths: Sequence[int] = (2, 4, 4),
+        self_attention: Sequence[int] = (-1,),
+        cross_attention: Sequence[int] = (-1,),
+        patch_size: int = 1,
+        mapping_width: int = 256,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        _check_shape(image_size, channels, depths, patch_size)
+        attends = _levels("self_attention", self_attention, len(channels))
+        reads = _levels("cross_attention", cross_attention, len(channels)) if token_width else set()
+        if token_width and not reads:
+            raise ValueError("there are tokens to read, but cross_attention names no level")
+
+        def stack(level: int, inputs: int, outputs: int) -> nn.ModuleList:
+            inner, blocks = channels[level], nn.ModuleList()
+            for width in [inner] * (depths[level] - 1) + [outputs]:
+                blocks.append(ResidualBlock(inputs, inner, width, mapping_width, dropout))
+                if level in attends:
+                    blocks.append(AttentionBlock(width, mapping_width, dropout, 0))
+                if level in reads:
+                    blocks.append(AttentionBlock(width, mapping_width, dropout, token_width))
+                inputs = width
+            return blocks
+
+        self.patch_size, self.condition_channels = patch_size, condition_channels
+        self.mapping = MappingNetwork(mapping_width, num_classes, augmented)
+        area = patch_size**2
+        self.stem = nn.Conv2d((in_channels + condition_channels) * area, channels[0], 1)
+        self.down, self.up = nn.ModuleList(), nn.ModuleList()
+        for level, width in enumerate(channels):
+            finer = channels[max(0, level - 1)]
+            deepest = level == len(channels) - 1
+            self.down.append(stack(level, finer, width))
+            self.up.append(stack(level, width if deepest else 2 * width, finer))
+        self.head = zeroed(nn.Conv2d(channels[0], (out_channels or in_channels) * area, 1))
+
+    def no_weight_decay(self) -> set[str]:
+        return {"stem.weight", "head.weight"}
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        style = self.mapping(sigma, condition)
+        x = join_image_condition(x, condition, self.condition_channels)
+        x = self.stem(F.pixel_unshuffle(x, self.patch_size))
+        x = x.contiguous(memory_format=torch.channels_last)
+        skips = []
+        for level, blocks in enumerate(self.down):
+            if level:
+                skips.append(x)
+                x = downsample(x)
+            for block in blocks.children():
+                x = block(x, style, condition)
+        for blocks in reversed(self.up):
+            for block in blocks.children():
+                x = block(x, style, condition)
+            if skips:
+                x = torch.cat([upsample(x), skips.pop()], dim=1)
+        return F.pixel_shuffle(self.head(x), self.patch_size)
+
+
+def _levels(name: str, levels: Sequence[int], count: int) -> set[int]:
+    if any(not -count <= level < count for level in levels):
+        raise ValueError(f"{name} is {list(levels)}, but the levels are 0 to {count - 1}")
+    return {level % count for level in levels}
+
+
+def _check_shape(
+    image_size: tuple[int, int], channels: Sequence[int], depths: Sequence[int], patch_size: int
+) -> None:
+    if not channels or len(channels) != len(depths) or min(*channels, *depths, patch_size) < 1:
+        raise ValueError(
+            f"channels {list(channels)} and depths {list(depths)} need one positive entry for "
+            f"each level, and patch_size ({patch_size}) must be positive"
+        )
+    multiple = patch_size * 2 ** (len(channels) - 1)
+    smallest = 2 * multiple if len(channels) > 1 else multiple  # reflection needs two pixels
+    if any(side % multiple or side < smallest for side in image_size):
+        raise ValueError(
+            f"images of {image_size[0]}x{image_size[1]} do not fit {len(channels)} levels with "
+            f"patch_size {patch_size}: each side must be a multiple of {multiple} and at least "
+            f"{smallest}. Set INPUT.SIZE, or use fewer levels or smaller patches"
+        )

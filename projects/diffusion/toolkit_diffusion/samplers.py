@@ -1,0 +1,166 @@
+"""Solvers that turn noise into images, and the noise levels that they step through."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, Protocol
+
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+from toolkit.utils import Registry
+
+from .denoiser import Denoise
+
+Noise = Callable[[], Tensor]
+"""Each call gives fresh standard normal noise in the shape of the batch."""
+
+
+class Sampler(Protocol):
+    """Takes `x`, at the level `sigmas[0]`, down through the other levels, the last being 0.
+
+    A sampler draws only from `noise`, which keeps each sample independent of its batch.
+    """
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor: ...
+
+
+DIFFUSION_SAMPLER_REGISTRY = Registry("diffusion sampler")
+"""Entries return a `Sampler`."""
+
+
+def karras_sigmas(steps: int, sigma_min: float, sigma_max: float, rho: float = 7) -> list[float]:
+    """`steps` falling levels, evenly spaced in sigma ** (1 / rho), and then 0."""
+    roots = torch.linspace(
+        sigma_max ** (1 / rho), sigma_min ** (1 / rho), steps, dtype=torch.double
+    )
+    return [*(roots**rho).tolist(), 0.0]
+
+
+def _denoised(denoise: Denoise, x: Tensor, sigma: float) -> Tensor:
+    return denoise(x, x.new_full((len(x),), sigma))
+
+
+def _slope(denoise: Denoise, x: Tensor, sigma: float) -> Tensor:
+    return (x - _denoised(denoise, x, sigma)) / sigma
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="euler")
+@dataclass
+class Euler:
+    """First order, one network call a step.
+
+    With `churn`, each step between `churn_min` and `churn_max` first adds noise, scaled by
+    `churn_noise` (Karras et al., 2022, algorithm 2).
+    """
+
+    churn: float = 0.0
+    churn_min: float = 0.0
+    churn_max: float = math.inf
+    churn_noise: float = 1.0
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor:
+        growth = 1 + min(self.churn / (len(sigmas) - 1), math.sqrt(2) - 1)
+        for sigma, target in pairwise(sigmas):
+            if growth > 1 and self.churn_min <= sigma <= self.churn_max:
+                x = x + self.churn_noise * sigma * math.sqrt(growth**2 - 1) * noise()
+                sigma *= growth
+            x = self.step(denoise, x, sigma, target)
+        return x
+
+    def step(self, denoise: Denoise, x: Tensor, sigma: float, target: float) -> Tensor:
+        return x + (target - sigma) * _slope(denoise, x, sigma)
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="heun")
+class Heun(Euler):
+    """Second order, two network calls a step and one in the last. It takes Euler's churn."""
+
+    def step(self, denoise: Denoise, x: Tensor, sigma: float, target: float) -> Tensor:
+        slope = _slope(denoise, x, sigma)
+        if target > 0:
+            slope = (slope + _slope(denoise, x + (target - sigma) * slope, target)) / 2
+        return x + (target - sigma) * slope
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="euler_ancestral")
+@dataclass
+class EulerAncestral:
+    """Euler steps that go too far down and add fresh noise back; `eta` 0 is plain Euler."""
+
+    eta: float = 1.0
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor:
+        for sigma, target in pairwise(sigmas):
+            up = target * min(1, self.eta * math.sqrt(1 - (target / sigma) ** 2))
+            down = math.sqrt(target**2 - up**2)
+            x = x + (down - sigma) * _slope(denoise, x, sigma) + up * noise()
+        return x
+
+
+def lms_coefficients(nodes: Sequence[float], target: float) -> list[float]:
+    """The integral of each node's Lagrange basis polynomial, from `nodes[0]` to `target`."""
+    coefficients = []
+    for node in nodes:
+        basis = Polynomial([1])
+        for other in nodes:
+            if other != node:
+                basis *= Polynomial([nodes[0] - other, 1]) / (node - other)
+        coefficients.append(float(basis.integ()(target - nodes[0])))
+    return coefficients
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="lms")
+@dataclass
+class LinearMultistep:
+    """Integrates a polynomial through the last `order` slopes; one network call a step."""
+
+    order: int = 4
+
+    def __post_init__(self) -> None:
+        if self.order < 1:
+            raise ValueError(f"order must be 1 or more, got {self.order}")
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor:
+        nodes: list[float] = []
+        slopes: list[Tensor] = []
+        for sigma, target in pairwise(sigmas):
+            nodes = [sigma, *nodes][: self.order]
+            slopes = [_slope(denoise, x, sigma), *slopes][: self.order]
+            for weight, slope in zip(lms_coefficients(nodes, target), slopes, strict=True):
+                x = x + weight * slope
+        return x
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m")
+@dataclass
+class DpmSolver2M:
+    """DPM-Solver++ 2M (Lu et al., 2022): second order at one network call a step."""
+
+    form: Literal["midpoint", "heun"] = "midpoint"
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor:
+        previous: tuple[Tensor, float] | None = None
+        for sigma, target in pairwise(sigmas):
+            clean = _denoised(denoise, x, sigma)
+            if target == 0:
+                return clean
+            share, length = 1 - target / sigma, math.log(sigma / target)
+            x = x + share * (clean - x)
+            if previous is not None:
+                weight = share / 2 if self.form == "midpoint" else 1 - share / length
+                x = x + weight * length / previous[1] * (clean - previous[0])
+            previous = clean, length
+        return x

@@ -1,0 +1,270 @@
+"""Training a denoiser on images."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from toolkit.config import CfgNode
+from toolkit.data import (
+    BatchPlan,
+    ImageSpec,
+    MapLoader,
+    TrainLoader,
+    build_image_loader,
+    describe_images,
+    join_and_split,
+)
+from toolkit.modeling import MODEL_REGISTRY
+from toolkit.solver import OptimizerSpec
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import UserError
+
+from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
+from .blueprint import build_denoiser
+from .condition import Condition
+from .data import Batch, Examples, is_annotated
+from .denoiser import Denoiser
+from .densities import DENSITY_REGISTRY, stratified_uniform
+from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
+from .generative import GenerativeTask
+from .samplers import DIFFUSION_SAMPLER_REGISTRY, Noise, karras_sigmas
+
+_NEEDED_ARGUMENTS = {
+    "num_classes": "CLASS_CONDITIONAL",
+    "condition_channels": "IMAGE_CONDITION",
+    "token_width": "ENCODER",
+    "augmented": "AUGMENT_PROB",
+}
+
+
+@TASK_REGISTRY.register(name="diffusion")
+class DiffusionTask(GenerativeTask):
+    """Trains `MODEL` as the network of a Karras denoiser, as the keys `DIFFUSION` say.
+
+    Attributes:
+        model: the `Denoiser`.
+        blueprint: what `build_denoiser` needs to make another like it.
+        train_examples: the training data, where samples need captions or sources from it.
+    """
+
+    model: Denoiser
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        keys = cfg.DIFFUSION
+        self.encoder = self.build(ENCODER_REGISTRY, keys.ENCODER, "DIFFUSION.ENCODER")
+        self.image_condition = self.build(
+            IMAGE_CONDITION_REGISTRY, keys.IMAGE_CONDITION, "DIFFUSION.IMAGE_CONDITION"
+        )
+        self.reads |= {self.encoder.reads} if self.encoder else set()
+        self.reads |= {"source"} if self.image_condition else set()
+        self.blueprint = self._design()
+        self._check_keys()
+        self.model = build_denoiser(cfg, self.blueprint)
+        self.density = self.build(
+            DENSITY_REGISTRY,
+            keys.DENSITY,
+            "DIFFUSION.DENSITY",
+            sigma_data=info["sigma_data"],
+            sigma_min=keys.SIGMA_MIN,
+            sigma_max=keys.SIGMA_MAX,
+        )
+        self.sampler = self.build(
+            DIFFUSION_SAMPLER_REGISTRY, cfg.SAMPLING.SAMPLER, "SAMPLING.SAMPLER"
+        )
+        self.train_examples: Any = None
+
+    def _design(self) -> dict[str, Any]:
+        keys, model, blank = self.cfg.DIFFUSION, self.cfg.MODEL, torch.zeros(1, *self.shape)
+        facts = {
+            "in_channels": self.shape[0],
+            "image_size": list(self.shape[1:]),
+            "out_channels": self.shape[0] + keys.LEARNED_VARIANCE,
+            "num_classes": len(self.classes),
+            "condition_channels": self.image_condition(blank).shape[1]
+            if self.image_condition
+            else 0,
+            "token_width": self.encoder.width if self.encoder else 0,
+            "augmented": keys.AUGMENT_PROB > 0,
+        }
+        return {
+            "network": {"NAME": model.NAME, "ARGS": json.loads(json.dumps(model.ARGS))},
+            "facts": facts,
+            "denoiser": {
+                "sigma_data": self.info["sigma_data"],
+                "weighting": keys.WEIGHTING,
+                "learned_variance": keys.LEARNED_VARIANCE,
+            },
+        }
+
+    def _check_keys(self) -> None:
+        keys, name = self.cfg.DIFFUSION, self.cfg.MODEL.NAME
+        if keys.SIGMA_MIN >= keys.SIGMA_MAX:
+            raise UserError("DIFFUSION.SIGMA_MIN must be lower than DIFFUSION.SIGMA_MAX.")
+        if self.cfg.SAMPLING.GUIDANCE != 1 and not (self.reads and keys.CONDITION_DROPOUT):
+            raise UserError(
+                "SAMPLING.GUIDANCE needs a model that is trained with a condition and with "
+                "DIFFUSION.CONDITION_DROPOUT above 0. Set it to 1."
+            )
+        taken = inspect.signature(MODEL_REGISTRY.get(name)).parameters
+        if "out_channels" not in taken:
+            raise UserError(
+                f"MODEL {name} is no diffusion network, which takes the argument out_channels. "
+                "Choose diffusion_unet or diffusion_transformer."
+            )
+        for argument, key in _NEEDED_ARGUMENTS.items():
+            if self.blueprint["facts"][argument] and argument not in taken:
+                raise UserError(
+                    f"DIFFUSION.{key} needs a MODEL that takes the argument {argument}."
+                )
+
+    # Data
+
+    @classmethod
+    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        return cls._split(cfg)[0]
+
+    @classmethod
+    def _split(cls, cfg: CfgNode) -> tuple[Any, Any]:
+        parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
+        if any(map(is_annotated, parts)) and (len(parts) > 1 or cfg.DATASETS.VAL_FRACTION):
+            raise UserError(
+                "A dataset with captions or sources must be alone in DATASETS.TRAIN, and "
+                "DATASETS.VAL_FRACTION cannot split it. Arrange the files in folders instead."
+            )
+        return join_and_split(cfg, parts)
+
+    def _reference_datasets(self, split: str) -> dict[str, Any]:
+        if split == "VAL" and self.cfg.DATASETS.VAL_FRACTION:
+            return {"val": self._split(self.cfg)[1]}
+        return super()._reference_datasets(split)
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        if cfg.INPUT.MEAN or cfg.INPUT.STD or cfg.INPUT.CROP_FRACTION not in ("auto", 1):
+            raise UserError(
+                "Diffusion scales whole images to [-1, 1]. Remove INPUT.MEAN, INPUT.STD and "
+                "INPUT.CROP_FRACTION."
+            )
+        found = describe_images(cfg, dataset, {"mean": 0.5, "std": 0.5, "crop_fraction": 1.0})
+        info: dict[str, Any] = {
+            "in_channels": found.in_channels,
+            "image_size": list(found.image_size),
+            "interpolation": found.interpolation,
+            "sigma_data": _sigma_data(cfg, dataset, found),
+        }
+        if cfg.DIFFUSION.CLASS_CONDITIONAL:
+            info["classes"] = super().describe(cfg, dataset).get("classes")
+            if not info["classes"]:
+                raise UserError(
+                    "DIFFUSION.CLASS_CONDITIONAL is on, but DATASETS.TRAIN has no classes. Give "
+                    "each class a subfolder, or turn it off."
+                )
+        return info
+
+    def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
+        if "text" in self.reads and not (hasattr(dataset, "caption") or _has_classes(dataset)):
+            raise UserError(f"{key} has no captions or classes to encode. Use captioned_images.")
+        if self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired" and not hasattr(
+            dataset, "source"
+        ):
+            raise UserError(f"{key} has no source images to condition on. Use paired_images.")
+        return super().checked(dataset, key, indexed or bool(self.reads - {"label"}))
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        dataset = self.checked(dataset, "DATASETS.TRAIN")
+        sampler = None if isinstance(dataset, IterableDataset) else self.build_sampler(dataset)
+        self.train_examples = dataset
+        if "text" in self.reads or ("source" in self.reads and hasattr(dataset, "source")):
+            if self.cfg.INPUT.AUGMENTATIONS or self.cfg.DATASETS.CACHE:
+                raise UserError(
+                    "INPUT.AUGMENTATIONS and DATASETS.CACHE do not work with captions or source "
+                    "images. Remove them; DIFFUSION.AUGMENT_PROB does augment these."
+                )
+            return MapLoader(Examples(dataset, self.spec), plan, sampler)
+        return build_image_loader(self.cfg, dataset, plan, self.spec, sampler)
+
+    # Training
+
+    def loss(self, batch: Batch | tuple[Tensor, Tensor]) -> Tensor:
+        keys = self.cfg.DIFFUSION
+        parts = (
+            dict(batch) if isinstance(batch, Mapping) else {"image": batch[0], "label": batch[1]}
+        )
+        count, augmentation = len(parts["image"]), None
+        if keys.AUGMENT_PROB:
+            draws = draw_augmentations(count, keys.AUGMENT_PROB, self.device)
+            augmentation = describe_augmentations(draws)
+            for name in {"image", "source"} & set(parts):
+                parts[name] = apply_augmentations(parts[name], draws)
+        condition = self._encode(parts, augmentation)
+        if condition.can_guide:
+            unlucky = torch.rand(count, device=self.device) < keys.CONDITION_DROPOUT
+            condition = condition.dropped(unlucky)
+        noise = torch.randn(parts["image"].shape, device=self.device)
+        return self.model.loss(parts["image"], noise, self._draw_sigmas(count), condition).mean()
+
+    def _draw_sigmas(self, count: int) -> Tensor:
+        if not self.cfg.DIFFUSION.STRATIFIED:
+            return self.density(torch.rand(count, device=self.device))
+        strata = torch.arange(self.rows.start, self.rows.stop, device=self.device)
+        return self.density(stratified_uniform(strata, self.cfg.SOLVER.IMS_PER_BATCH))
+
+    def _encode(self, batch: Batch, augmentation: Tensor | None = None) -> Condition:
+        """The conditions that the batch holds. Without a source, an image is its own."""
+        parts = dict(batch)
+        if (
+            "source" in self.reads
+            and (source := batch.get("source", batch.get("image"))) is not None
+        ):
+            parts["source"] = source.to(self.device)
+        given = self.reads & set(parts)
+        tokens = padding = image = None
+        if self.encoder and self.encoder.reads in given:
+            tokens, padding = self.encoder(parts, self.device)
+        if self.image_condition and "source" in given:
+            image = self.image_condition(parts["source"])
+        labels = parts["label"].to(self.device) if "label" in given else None
+        return Condition(labels, image, tokens, padding, augmentation)
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        spared = getattr(self.model.network, "no_weight_decay", set)()
+        vectors = [name for name, value in self.model.named_parameters() if value.ndim < 2]
+        no_decay = [*vectors, *(f"network.{name}" for name in sorted(spared))]
+        return {"model": OptimizerSpec(self.model, no_decay=no_decay)}
+
+    def input_images(self, batch: Any) -> Tensor:
+        images = batch["image"] if isinstance(batch, Mapping) else batch[0]
+        return (images + 1) / 2
+
+    def example_inputs(self) -> tuple[Tensor, Tensor]:
+        return torch.zeros(1, *self.shape, device=self.device), torch.ones(1, device=self.device)
+
+    # Sampling
+
+    def generate(self, noise: Noise, conditions: Batch) -> Tensor:
+        keys, sampling = self.cfg.DIFFUSION, self.cfg.SAMPLING
+        sigmas = karras_sigmas(sampling.STEPS, keys.SIGMA_MIN, keys.SIGMA_MAX, sampling.RHO)
+        denoise = self.model.guided(self._encode(conditions), sampling.GUIDANCE)
+        return self.sampler(denoise, sigmas[0] * noise(), sigmas, noise)
+
+
+def _has_classes(dataset: Any) -> bool:
+    return bool(getattr(dataset, "classes", None))
+
+
+def _sigma_data(cfg: CfgNode, dataset: Any, spec: ImageSpec) -> float:
+    if cfg.DIFFUSION.SIGMA_DATA != "auto":
+        return float(cfg.DIFFUSION.SIGMA_DATA)
+    measured = 0.0 if isinstance(dataset, IterableDataset) else Examples(dataset, spec).pixel_std()
+    if not measured:
+        raise UserError(
+            "DIFFUSION.SIGMA_DATA cannot be measured on a stream or on blank images. Set it; 0.5 "
+            "suits most photos."
+        )
+    return measured
