@@ -1,0 +1,14 @@
+# What the HSIVI recipes share: the paper's optimizers. SOLVER is phi's, HSIVI.F_* is f's.
+PLUGINS: [hsivi]
+TASK: {NAME: hsivi}
+MODEL: {NAME: ""}  # the networks are copies of the teacher
+SOLVER:
+  OPTIMIZER: {NAME: amsgrad}
+  SCHEDULER: {NAME: hsivi_stepped}
+  BASE_LR: 1.6e-5
+  CLIP_GRAD_NORM: 1
+  MAX_ITER: 200000
+  CHECKPOINT_PERIOD: 15min
+EMA: {ENABLED: true, DECAY: 0.999, WARMUP: ratio}
+TEST: {EVAL_PERIOD: 0}
+LOG_PERIOD: 500

@@ -1,0 +1,60 @@
+"""The two sides of the game whose value is the Fisher divergence from the teacher.
+
+A layer's noise z / gamma averages, over all the ways to reach x_k, to the noise prediction of the
+sampler's own marginal. The auxiliary network f learns that average; the sampler phi then moves it
+towards the teacher's prediction. Both losses sum over a sample's elements.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .hierarchy import Hierarchy, NoisePredictor
+
+
+class Draw(NamedTuple):
+    """A training batch: for each row a layer `k`, its input x_{k+1} and its noise `z`."""
+
+    above: Tensor
+    k: Tensor
+    z: Tensor
+    labels: Tensor | None = None
+
+
+def draw_batch(phi: Hierarchy, count: int, num_classes: int = 0, antithetic: bool = False) -> Draw:
+    """Run phi from pure noise down to random layers.
+
+    With `antithetic`, rows come in pairs that differ only in the sign of z. The largest term of
+    both gradients is odd in z and cancels, and only half as many rows are run down.
+    """
+    distinct = (count + 1) // 2 if antithetic else count
+    k = phi.draw_layers(distinct)
+    labels = torch.randint(num_classes, (distinct,), device=k.device) if num_classes else None
+    above = phi.inputs_of(k, torch.randn(distinct, *phi.shape, device=k.device), labels)
+    z = torch.randn_like(above)
+    rows = torch.arange(count, device=k.device) % distinct
+    signed = torch.cat([z, -z])[:count]
+    return Draw(above[rows], k[rows], signed, None if labels is None else labels[rows])
+
+
+def auxiliary_loss(phi: Hierarchy, f: NoisePredictor, draw: Draw, power: float = 2) -> Tensor:
+    """The loss of f. Layer k has the weight s_k ** `power`."""
+    with torch.no_grad():
+        x, target = phi(*draw)
+    error = f(x, phi.times[draw.k], draw.labels) - target
+    return _weighted_mean(error.square(), phi.spread[draw.k] ** power)
+
+
+def sampler_loss(
+    phi: Hierarchy, f: NoisePredictor, teacher: NoisePredictor, draw: Draw, power: float = 2
+) -> Tensor:
+    """The loss of phi. Its gradient must pass through both f and the teacher into x_k."""
+    x, target = phi(*draw)
+    wanted = teacher(x, phi.times[draw.k], draw.labels)
+    gap = f(x, phi.times[draw.k], draw.labels) - wanted
+    return _weighted_mean(2 * gap * (target - wanted) - gap.square(), phi.spread[draw.k] ** power)
+
+
+def _weighted_mean(terms: Tensor, weights: Tensor) -> Tensor:
+    return (weights * terms.flatten(1).sum(dim=1)).mean()

@@ -1,0 +1,41 @@
+"""The learning-rate schedules of the HSIVI paper's code, in iterations counted from 1."""
+
+import math
+from collections.abc import Callable
+
+from toolkit.config import Length, Timeline
+from toolkit.solver import SCHEDULER_REGISTRY
+
+Schedule = Callable[[int], float]
+
+
+def _after_warmup(schedule: Schedule, warmup: int) -> Schedule:
+    return lambda step: (step + 1) / warmup if step < warmup else schedule(step + 1)
+
+
+def _stairs(timeline: Timeline, decay: float, period: Length) -> Schedule:
+    steps = timeline.steps(period, "The schedule's period")
+    if steps < 1 or not 0 <= decay <= 1:
+        raise ValueError("period must be at least one step, and decay from 0 to 1")
+    return lambda iteration: decay ** (iteration // steps)
+
+
+@SCHEDULER_REGISTRY.register()
+def hsivi_stepped(
+    timeline: Timeline, warmup: Length = 2500, decay: float = 0.9, period: Length = 3000
+) -> Schedule:
+    """A linear warm-up, then one more factor of `decay` for each `period`."""
+    return _after_warmup(_stairs(timeline, decay, period), timeline.steps(warmup, "warmup"))
+
+
+@SCHEDULER_REGISTRY.register()
+def hsivi_cosine(
+    timeline: Timeline, warmup: Length = 2500, decay: float = 0.9, period: Length = 3000
+) -> Schedule:
+    """A linear warm-up, then half a cosine that ends where `hsivi_stepped` would."""
+    last = _stairs(timeline, decay, period)(timeline.max_iter)
+
+    def cosine(iteration: int) -> float:
+        return last + (1 - last) * (1 + math.cos(math.pi * iteration / timeline.max_iter)) / 2
+
+    return _after_warmup(cosine, timeline.steps(warmup, "warmup"))

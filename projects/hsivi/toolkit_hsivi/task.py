@@ -1,0 +1,161 @@
+"""Training a few-step sampler from a teacher alone."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode, build_component
+from toolkit.data import BatchPlan
+from toolkit.engine import load_task
+from toolkit.modeling import pretrained_weights_wanted
+from toolkit.solver import OptimizerSpec
+from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.utils import UserError
+from toolkit_diffusion import Batch, GenerativeTask, Noise
+
+from .grid import time_grid
+from .hierarchy import Hierarchy
+from .objective import Draw, auxiliary_loss, draw_batch, sampler_loss
+from .teachers import TEACHER_REGISTRY, Teacher
+
+
+@TASK_REGISTRY.register(name="hsivi")
+class HsiviTask(GenerativeTask):
+    """Hierarchical semi-implicit variational inference by score matching (Yu et al., 2023).
+
+    Attributes:
+        model: the sampler phi, with its learned noise scales.
+        auxiliary: f, which learns the noise prediction of phi's own marginals.
+        teacher: frozen.
+    """
+
+    model: Hierarchy
+    needs_data = False
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        keys, fresh = cfg.HSIVI, pretrained_weights_wanted()
+        self.teacher = _build_teacher(cfg, None if fresh else info["teacher"])
+        self.model = self._hierarchy(
+            self.teacher.student(),
+            keys.NUM_STEPS,
+            "NUM_STEPS",
+            eta=keys.ETA,
+            gamma_per_layer=keys.GAMMA_PER_LAYER,
+            gamma_per_element=keys.GAMMA_PER_ELEMENT,
+        )
+        self.auxiliary = self.teacher.student()
+        # In a dict, so that these views of the teacher are no submodules.
+        self._baselines = {
+            steps: self._hierarchy(self.teacher, steps, "DDIM_STEPS", eta=0.0)
+            for steps in keys.DDIM_STEPS
+        }
+        if keys.WARM_START and fresh:
+            self._warm_start(keys.WARM_START)
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        if dataset is not None:
+            raise UserError("HSIVI reads no training data. Remove DATASETS.TRAIN.")
+        teacher = _build_teacher(cfg, None)
+        channels, *size = teacher.shape
+        facts = {"in_channels": channels, "image_size": size, "classes": teacher.classes}
+        return {**facts, "teacher": teacher.blueprint}
+
+    def _hierarchy(self, network: nn.Module, steps: int, key: str, **options: Any) -> Hierarchy:
+        schedule = self.teacher.alpha_bars
+        try:
+            times = time_grid(self.cfg.HSIVI.SKIP_TYPE, steps + 1, len(schedule))
+        except ValueError as error:
+            raise UserError(f"HSIVI.{key} is {steps}, but {error}.") from None
+        return Hierarchy(network, schedule, times, self.shape, **options)
+
+    def _warm_start(self, checkpoint: str) -> None:
+        other = load_task(checkpoint)
+        if not isinstance(other, HsiviTask):
+            raise UserError(
+                f"HSIVI.WARM_START: {checkpoint} holds a {other.cfg.TASK.NAME} task, not an HSIVI "
+                "sampler. A diffusion model belongs in HSIVI.TEACHER."
+            )
+        theirs, ours = other.model.log_gamma.shape, self.model.log_gamma.shape
+        if theirs != ours:
+            raise UserError(
+                f"HSIVI.WARM_START has noise scales of shape {tuple(theirs)}, and this run "
+                f"{tuple(ours)}. Both need the same GAMMA_PER_LAYER and GAMMA_PER_ELEMENT, and "
+                "NUM_STEPS can differ only without GAMMA_PER_LAYER."
+            )
+        try:
+            self.model.load_state_dict(other.model.state_dict())
+            self.auxiliary.load_state_dict(other.auxiliary.state_dict())
+        except RuntimeError:
+            raise UserError(
+                "HSIVI.WARM_START has another network than HSIVI.TEACHER. Use its teacher."
+            ) from None
+
+    def train(self, mode: bool = True) -> Self:
+        """The networks stay in eval mode: with dropout, a layer would no longer be Gaussian."""
+        super().train(False)
+        self.training = mode
+        return self
+
+    # Training
+
+    def phases(self) -> list[Phase]:
+        keys = self.cfg.HSIVI
+        if keys.ETA == 0:
+            raise UserError("HSIVI.ETA must be above 0 to train: the loss divides by the noise.")
+        if self.cfg.DISTRIBUTED.FSDP:  # ranks make different numbers of network calls
+            raise UserError("HSIVI cannot be sharded. Set DISTRIBUTED.FSDP false.")
+        return [
+            Phase("phi", self.phi_loss, ["model"], every=keys.F_LEARNING_TIMES),
+            Phase("f", self.f_loss, ["f"]),
+        ]
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        keys = self.cfg.HSIVI
+        return {
+            "model": OptimizerSpec(self.model, no_decay=["log_gamma"]),
+            "f": OptimizerSpec(
+                self.auxiliary, keys.F_LR, keys.F_WEIGHT_DECAY, keys.F_OPTIMIZER, keys.F_SCHEDULER
+            ),
+        }
+
+    def phi_loss(self, count: int) -> Tensor:
+        power = self.cfg.HSIVI.LAYER_WEIGHT_POWER
+        return sampler_loss(self.model, self.auxiliary, self.teacher, self._draw(count), power)
+
+    def f_loss(self, count: int) -> Tensor:
+        power = self.cfg.HSIVI.LAYER_WEIGHT_POWER
+        return auxiliary_loss(self.model, self.auxiliary, self._draw(count), power)
+
+    def _draw(self, count: int) -> Draw:
+        return draw_batch(self.model, count, len(self.classes), self.cfg.HSIVI.ANTITHETIC)
+
+    # Sampling
+
+    def generate(self, noise: Noise, conditions: Batch) -> Tensor:
+        return self._sample(self.model, noise, conditions)
+
+    def _sample(self, sampler: Hierarchy, noise: Noise, conditions: Batch) -> Tensor:
+        return sampler.sample(noise, conditions["label"].to(self.device) if self.classes else None)
+
+    def evaluate(
+        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+    ) -> dict[str, dict[str, float]]:
+        """The final evaluation adds `<dataset>_ddim<steps>`, from the same noise and classes."""
+        results = super().evaluate(datasets, plan, output_dir)
+        for steps, ddim in self._baselines.items() if output_dir else ():
+            generate = functools.partial(self._sample, ddim.to(self.device))
+            for name, dataset in datasets.items():
+                label = f"{name}_ddim{steps}"
+                results[label] = self.score(label, dataset, plan, output_dir, generate)
+        return results
+
+
+def _build_teacher(cfg: CfgNode, blueprint: dict[str, Any] | None) -> Teacher:
+    offered = {"cfg": cfg, "blueprint": blueprint}
+    teacher = build_component(TEACHER_REGISTRY, cfg.HSIVI.TEACHER, "HSIVI.TEACHER", **offered)
+    return teacher.eval().requires_grad_(False)

@@ -1,0 +1,159 @@
+"""The pretrained diffusion models that HSIVI learns from, all seen as noise predictors."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode
+from toolkit.engine import load_task
+from toolkit.utils import Registry, require
+from toolkit_diffusion import Condition, DiffusionTask, build_denoiser, per_sample
+
+from .grid import alpha_bars
+
+TEACHER_REGISTRY = Registry("teacher")
+"""Subclasses of `Teacher`. One that reads files should also take `blueprint`."""
+
+
+class Teacher(nn.Module):
+    """`forward(x, t, labels)` predicts the noise in x = a x_0 + s noise, at the (B,) times `t`.
+
+    Attributes:
+        alpha_bars: a ** 2 at each time; s ** 2 is 1 minus that.
+        shape: of one sample, as (C, H, W).
+        classes: the names of the labels; if there are none, `labels` is None.
+        blueprint: plain values for HSIVI's checkpoints. A constructor that is given them back
+            must read no file, so that such a checkpoint works without the teacher's.
+    """
+
+    alpha_bars: Tensor
+
+    def __init__(self, schedule: Tensor, shape: tuple[int, ...], classes: Any = ()) -> None:
+        super().__init__()
+        self.register_buffer("alpha_bars", schedule.float(), persistent=False)
+        self.shape, self.classes = shape, list(classes)
+        self.blueprint: dict[str, Any] = {}
+
+    def levels(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """a and s, shaped to broadcast against the batch `like`."""
+        alpha_bar = per_sample(self.alpha_bars[t], like)
+        return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+
+    def student(self) -> nn.Module:
+        """A trainable network that starts out with the teacher's predictions."""
+        return copy.deepcopy(self).requires_grad_(True)
+
+
+@TEACHER_REGISTRY.register(name="karras")
+class KarrasTeacher(Teacher):
+    """A checkpoint of the diffusion task, read on a DDPM schedule of `steps` steps.
+
+    Classes carry over. Text and image conditions do not: the teacher gets its null condition.
+
+    Args:
+        guidance: the teacher's classifier-free guidance. Students learn it in one network call.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        checkpoint: Path,
+        guidance: float = 1.0,
+        schedule: Literal["linear", "cosine"] = "linear",
+        steps: int = 1000,
+        blueprint: dict[str, Any] | None = None,
+    ) -> None:
+        if blueprint:
+            denoiser = build_denoiser(cfg, blueprint)
+        else:
+            task = _load_diffusion(checkpoint, guidance)
+            denoiser, blueprint = task.model, {**task.blueprint, "classes": task.classes}
+        facts = blueprint["facts"]
+        shape = facts["in_channels"], *facts["image_size"]
+        super().__init__(alpha_bars(schedule, steps), shape, blueprint["classes"])
+        self.denoiser, self.guidance, self.blueprint = denoiser.cpu(), guidance, blueprint
+
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        signal, spread = self.levels(t, x)
+        denoise = self.denoiser.guided(Condition(labels=labels), self.guidance)
+        return (x - signal * denoise(x / signal, (spread / signal).flatten())) / spread
+
+    def student(self) -> nn.Module:
+        student = copy.deepcopy(self).requires_grad_(True)
+        student.guidance = 1.0
+        return student
+
+
+def _load_diffusion(checkpoint: Path, guidance: float) -> DiffusionTask:
+    if not checkpoint.exists():
+        raise ValueError(
+            f"there is no checkpoint {checkpoint}. Train the teacher first, or name another as "
+            "HSIVI.TEACHER.ARGS.checkpoint"
+        )
+    task = load_task(checkpoint)
+    if not isinstance(task, DiffusionTask):
+        raise ValueError(f"{checkpoint} holds a {task.cfg.TASK.NAME} task, not a diffusion model")
+    knows_null = task.cfg.DIFFUSION.CONDITION_DROPOUT > 0
+    if task.reads - {"label"} and not knows_null:
+        raise ValueError(
+            f"{checkpoint} cannot sample without a caption or an image, of which HSIVI has none: "
+            "it was trained with DIFFUSION.CONDITION_DROPOUT 0"
+        )
+    if guidance != 1 and not (task.classes and knows_null):
+        raise ValueError("guidance needs a teacher trained with classes and condition dropout")
+    return task
+
+
+@TEACHER_REGISTRY.register(name="diffusers")
+class DiffusersTeacher(Teacher):
+    """The folder of a diffusers `DDPMPipeline`, with its own noise schedule."""
+
+    def __init__(self, folder: Path, blueprint: dict[str, Any] | None = None) -> None:
+        diffusers = require("diffusers", extra="diffusion")
+        if blueprint:
+            unet = diffusers.UNet2DModel.from_config(blueprint["unet"])
+        else:
+            unet, blueprint = _load_pipeline(diffusers, folder)
+        scheduler = diffusers.DDPMScheduler.from_config(blueprint["scheduler"])
+        size = unet.config.sample_size
+        shape = unet.config.in_channels, *((size, size) if isinstance(size, int) else size)
+        classes = map(str, range(unet.config.num_class_embeds or 0))
+        super().__init__(scheduler.alphas_cumprod, shape, classes)
+        self.unet, self.blueprint = unet, blueprint
+        self.predicts = scheduler.config.prediction_type
+
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        # A model that learned its variance has that in the second half of its channels.
+        output = self.unet(x, t, labels).sample[:, : self.shape[0]].to(x.dtype)
+        signal, spread = self.levels(t, x)
+        if self.predicts == "v_prediction":
+            return signal * output + spread * x
+        return (x - signal * output) / spread if self.predicts == "sample" else output
+
+
+def _load_pipeline(diffusers: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
+    if not folder.is_dir():
+        raise ValueError(f"there is no folder {folder}. Download the model into one first")
+    # Early pipelines keep their files at the top, later ones in a subfolder for each part.
+    unet_at, scheduler_at = (
+        folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
+    )
+    try:
+        unet_config = diffusers.UNet2DModel.load_config(unet_at)
+        scheduler_config = diffusers.DDPMScheduler.load_config(scheduler_at)
+        kind = unet_config.get("_class_name")
+        if kind != "UNet2DModel" or "beta_schedule" not in scheduler_config:
+            raise OSError(f"it has a {kind} and a {scheduler_config.get('_class_name')}")
+        if (folder / "vqvae").is_dir() or not unet_config.get("sample_size"):
+            raise OSError("it works on latents, or does not give its sample_size")
+        unet = diffusers.UNet2DModel.from_pretrained(
+            unet_at, torch_dtype=torch.float32, low_cpu_mem_usage=False
+        )
+    except OSError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{folder} is not a DDPM pipeline of diffusers: {reason}") from None
+    return unet, json.loads(json.dumps({"unet": unet_config, "scheduler": scheduler_config}))

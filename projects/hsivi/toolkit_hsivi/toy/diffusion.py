@@ -1,0 +1,65 @@
+"""Training a Karras teacher on points in the plane."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode
+from toolkit.data import BatchPlan, Chunk, MapLoader, TrainLoader
+from toolkit.modeling import MODEL_REGISTRY
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import UserError
+from toolkit_diffusion import Condition, DiffusionTask
+
+from .points import ToyPoints
+
+
+@MODEL_REGISTRY.register(name="point_mlp")
+class PointMlp(nn.Module):
+    """A diffusion network for points, on random Fourier features of the point and noise level."""
+
+    projection: Tensor
+
+    def __init__(
+        self, out_channels: int, width: int = 96, depth: int = 3, frequency: float = 3.0
+    ) -> None:
+        super().__init__()
+        self.register_buffer("projection", frequency * torch.randn(3, width // 2))
+        layers: list[nn.Module] = []
+        for inputs in [3 + width // 2 * 2] + [width] * (depth - 1):
+            layers += [nn.Linear(inputs, width), nn.SiLU()]
+        self.hidden, self.head = nn.Sequential(*layers), nn.Linear(width, out_channels)
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition | None = None) -> Tensor:
+        inputs = torch.cat([x.flatten(1), sigma.log()[:, None] / 4], dim=1)
+        angles = inputs @ self.projection
+        features = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)
+        return self.head(self.hidden(features))[:, :, None, None]
+
+
+class _PointLoader(MapLoader):
+    """Takes a batch with one indexing; reading points one by one would outlast the training."""
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        for step in self.step_indices(start):
+            points = self.dataset.points[step.indices].to(self.plan.device)
+            yield [Chunk({"image": points[part]}, len(points[part])) for part in self.plan.chunks]
+
+
+@TASK_REGISTRY.register(name="toy_diffusion")
+class ToyDiffusionTask(DiffusionTask):
+    """The diffusion task on a `toy_points` dataset."""
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        if not isinstance(dataset, ToyPoints):
+            raise UserError("The task toy_diffusion needs one toy_points in DATASETS.TRAIN.")
+        sigma_data = cfg.DIFFUSION.SIGMA_DATA
+        if sigma_data == "auto":
+            sigma_data = round(float(dataset.points.numpy().std(dtype=float)), 4)
+        return {"in_channels": 2, "image_size": [1, 1], "sigma_data": sigma_data}
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        return _PointLoader(dataset, plan, self.build_sampler(dataset))
