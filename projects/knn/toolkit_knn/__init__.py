@@ -1,0 +1,8 @@
+"""Nearest neighbours joined with a classifier (after Jia et al., 2021, arXiv:2112.08459)."""
+
+from .bank import FeatureBank
+from .config import add_config
+from .losses import KnnFocal, KnnRegularized, KnnWeightedLoss
+from .task import KnnTask
+
+__all__ = ["FeatureBank", "KnnFocal", "KnnRegularized", "KnnTask", "KnnWeightedLoss", "add_config"]

@@ -1,0 +1,56 @@
+"""What the `knn` task refuses before it starts."""
+
+import torch
+from torch import nn
+
+from toolkit.config import CfgNode
+from toolkit.data import ImageSpec
+from toolkit.modeling import forward_features, get_head
+from toolkit.utils import UserError, seeding
+
+
+def check_config(cfg: CfgNode) -> None:
+    keys, data = cfg.KNN, cfg.DATASETS
+    for name in "TEMPERATURE", "MIX":
+        if not keys[name]:
+            raise UserError(f"KNN.{name} is empty. Give one value, or a list of values to try.")
+    if cfg.TEST.FLIP:
+        raise UserError("The knn task searches with one view of an image. Turn TEST.FLIP off.")
+    if keys.TRAIN_TYPE != "finetune" and cfg.INPUT.AUGMENTATIONS:
+        raise UserError(
+            f"KNN.TRAIN_TYPE {keys.TRAIN_TYPE} sees each image once, so INPUT.AUGMENTATIONS must "
+            "be []. To train only the head on augmented images, use finetune and freeze the rest."
+        )
+    for spec in data.VAL:
+        for split, harm in ("TEST", "that is reported"), ("TRAIN", "that fills the bank"):
+            if spec in data[split]:
+                raise UserError(
+                    f"{spec.NAME} is in both DATASETS.VAL and DATASETS.{split}, so the kNN would "
+                    f"be tuned on the data {harm}. Use DATASETS.VAL_FRACTION instead of VAL."
+                )
+    choices = [keys.K, keys.TEMPERATURE] + ([] if keys.TRAIN_TYPE == "knn" else [keys.MIX])
+    if data.TRAIN and not (data.VAL or data.VAL_FRACTION) and any(len(c) != 1 for c in choices):
+        raise UserError(
+            "The kNN is tuned on held-out data, never on DATASETS.TEST. Set DATASETS.VAL or "
+            "DATASETS.VAL_FRACTION, or give KNN.K, KNN.TEMPERATURE and KNN.MIX one value each."
+        )
+
+
+def check_head(model: nn.Module, spec: ImageSpec, num_classes: int) -> None:
+    """Logits are computed from stored embeddings, so the head alone must give the model's."""
+    modes = {module: module.training for module in model.modules()}
+    with torch.no_grad(), seeding.isolated_rng(0):
+        found = forward_features(model.eval(), torch.randn(2, spec.in_channels, *spec.image_size))
+        head = get_head(model)
+        logits = None if isinstance(head, nn.Conv2d) else head(found.embedding)
+    for module, training in modes.items():
+        module.training = training
+    if logits is None or not (
+        logits.shape == found.logits.shape == (2, num_classes)
+        and torch.allclose(logits.softmax(1), found.logits.softmax(1), atol=1e-5, equal_nan=True)
+    ):
+        raise UserError(
+            f"The knn task needs a MODEL whose last layer maps one vector per image to the "
+            f"{num_classes} logits, and {head} does not. Choose another model, or give yours a "
+            "get_classifier() method that returns that layer."
+        )

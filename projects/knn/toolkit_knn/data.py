@@ -1,0 +1,64 @@
+"""A few images of each class, and the loaders of the three train types."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.data import BatchPlan, Chunk, MapLoader, TrainLoader
+from toolkit.utils import UserError, seeding
+
+
+def keep_per_class(dataset: Any, count: int, seed: int) -> Any:
+    """At most `count` images of each class. With one seed, a larger count keeps a superset."""
+    if not hasattr(dataset, "select") or getattr(dataset, "labels", None) is None:
+        raise UserError(
+            f"KNN.PER_CLASS cannot pick from a {type(dataset).__name__}. It needs a folder, a CSV "
+            "file, or a dataset with `labels` and `select(indices)`, such as ResidentImages."
+        )
+    labels = np.asarray(dataset.labels)
+    order = torch.randperm(len(labels), generator=seeding.generator(seed, "per class")).numpy()
+    shuffled = labels[order]
+    kept = [order[shuffled == label][:count] for label in np.unique(labels)]
+    return dataset.select(np.sort(np.concatenate(kept)))
+
+
+class IdleLoader(TrainLoader):
+    """For `knn`, which reads nothing in its one step."""
+
+    steps_per_epoch = 1
+
+
+class TableLoader(MapLoader):
+    """For `linear`: a batch is rows of the tensors that `table()` returns when the steps begin."""
+
+    def __init__(
+        self, dataset: Any, plan: BatchPlan, sampler: Any, table: Callable[[], Sequence[Tensor]]
+    ) -> None:
+        super().__init__(dataset, plan, sampler)
+        self.table = table
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        columns, device = self.table(), self.plan.device
+        for step in self.step_indices(start):
+            parts = (step.indices[chunk] for chunk in self.plan.chunks)
+            yield [Chunk([c[ids].to(device) for c in columns], len(ids)) for ids in parts]
+
+
+class LoaderWithIds(TrainLoader):
+    """For `finetune`: adds each image's id, its index in the dataset, to another loader's batch."""
+
+    def __init__(self, loader: MapLoader) -> None:
+        super().__init__(loader.plan)
+        self.loader, self.steps_per_epoch = loader, loader.steps_per_epoch
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        steps = zip(self.loader.steps(start), self.loader.step_indices(start), strict=True)
+        for chunks, step in steps:
+            ids = step.indices.to(self.plan.device)
+            yield [
+                Chunk((*chunk.batch, ids[rows]), chunk.count)
+                for chunk, rows in zip(chunks, self.plan.chunks, strict=True)
+            ]

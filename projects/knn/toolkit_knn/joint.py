@@ -1,0 +1,230 @@
+"""A classifier with a feature bank beside it: building, tuning, evaluating and predicting."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from toolkit.config import CfgNode
+from toolkit.data import BatchPlan, match_classes
+from toolkit.modeling import forward_features, get_head
+from toolkit.tasks import ClassificationTask
+from toolkit.utils import UserError, comm, file_io, seeding
+
+from .bank import FeatureBank
+from .checks import check_config, check_head
+from .data import keep_per_class
+from .features import Extracted, Extractor, digest
+from .report import write_neighbours, write_tuning
+from .search import QUERY_CHUNK
+from .tuning import Grid, Setting, candidate_ks, tune
+
+logger = logging.getLogger(__name__)
+
+_LEAST_PROBABILITY = 1e-12  # keeps the reported loss finite where no neighbour has the label
+
+
+class JointClassifier(ClassificationTask):
+    """All of the `knn` task but its training.
+
+    Attributes:
+        bank: the training set under the weights that were last evaluated. Its `notes` hold the
+            tuned settings, `alone` and `joint`, and digests of what all that was made from.
+    """
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        keys, num_classes = cfg.KNN, self.info["num_classes"]
+        check_config(cfg)
+        check_head(self.model, self.spec, num_classes)
+        self.train_type: str = keys.TRAIN_TYPE
+        self.bank = FeatureBank(num_classes, keys.CENTER, keys.SIMILARITY)
+        folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
+        cached = keys.CACHE and self.train_type != "finetune"
+        self.extract = Extractor(
+            self.model,
+            self.spec,
+            keys.POOL,
+            num_classes,
+            self.channels_last,
+            folder if cached else None,
+        )
+        self._fits_weights = False
+
+    # Data
+
+    @classmethod
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        dataset = super().build_dataset(cfg, spec, key)
+        if isinstance(dataset, IterableDataset):
+            raise UserError(
+                f"{key}: the knn task finds images by index, so it cannot use a stream."
+            )
+        if key == "DATASETS.TRAIN" and cfg.KNN.PER_CLASS:
+            return keep_per_class(dataset, cfg.KNN.PER_CLASS, cfg.DATASETS.SPLIT_SEED)
+        return dataset
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        datasets = super().build_eval_datasets(split)
+        if split == "VAL":
+            self.held_out = list(datasets.values())
+        return datasets
+
+    # The trainer's own datasets replace these two. They are built here under --eval-only.
+
+    @functools.cached_property
+    def train_data(self) -> Any:
+        seed = seeding.derive_seed(self.cfg.SEED, "TRAIN")
+        with comm.main_process_first(), seeding.isolated_rng(seed):
+            dataset = self.build_train_dataset(self.cfg)
+        return match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
+
+    @functools.cached_property
+    def held_out(self) -> list[Any]:
+        seed = seeding.derive_seed(self.cfg.SEED, "VAL")
+        with comm.main_process_first(), seeding.isolated_rng(seed):
+            return list(self.build_eval_datasets("VAL").values())
+
+    # The bank
+
+    def setting(self, which: str) -> Setting:
+        """The tuned setting of the kNN `alone`, or of the `joint` prediction."""
+        return Setting(*self.bank.notes[which])
+
+    def refresh(self, plan: BatchPlan) -> None:
+        """Rebuild and retune the bank, as far as the weights, data or keys have changed."""
+        bank, whole = self.bank, unlimited(plan)
+        filled_from = digest(self.extract.key(self.train_data, whole), bank.center)
+        if bank.notes.get("filled_from") != filled_from:
+            features = self.extract(self.train_data, whole)
+            bank.fill(features.vectors, features.labels)
+            bank.notes = {"filled_from": filled_from, "backbone": self.extract.backbone_digest()}
+        grid, head = self._grid(), self._head_digest()
+        held_out = [self.extract.key(dataset, plan) for dataset in self.held_out]
+        tuned_on = digest(grid, bank.similarity, head, held_out)
+        if bank.notes.get("tuned_on") != tuned_on:
+            bank.notes |= self._tune(grid, plan) | {"tuned_on": tuned_on, "head": head}
+
+    def _grid(self) -> Grid:
+        keys = self.cfg.KNN
+        ks = candidate_ks(keys.K, self.bank.size, self.bank.num_classes)
+        return Grid(ks, keys.TEMPERATURE, [1.0] if self.train_type == "knn" else keys.MIX)
+
+    def _head_digest(self) -> str:
+        return digest(*get_head(self.model).state_dict().values())
+
+    def _tune(self, grid: Grid, plan: BatchPlan) -> dict[str, Any]:
+        if not self.held_out:
+            (fixed,) = grid.settings()
+            return {"alone": list(fixed._replace(mix=1.0)), "joint": list(fixed)}
+        shards = [self._shard(dataset, plan) for dataset in self.held_out]
+        vectors, embeddings, labels = map(torch.cat, zip(*shards, strict=True))
+        tuned = tune(self.bank, vectors, self._head_logits(embeddings), labels, grid)
+        rows = [[*setting, accuracy] for setting, accuracy in tuned.accuracies.items()]
+        table = torch.tensor(rows, dtype=torch.float64)
+        return {"alone": list(tuned.alone), "joint": list(tuned.joint), "table": table}
+
+    def _shard(self, dataset: Any, plan: BatchPlan) -> Extracted:
+        rows = plan.test_shard(len(dataset))
+        return Extracted(*(each[rows.start : rows.stop] for each in self.extract(dataset, plan)))
+
+    def _head_logits(self, embeddings: Tensor) -> Tensor:
+        logits: Tensor = get_head(self.model)(embeddings.to(self.bank.mean.device))
+        return logits.float()
+
+    # Evaluation and prediction
+
+    def evaluate(
+        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+    ) -> dict[str, dict[str, float]]:
+        """The evaluators score the joint prediction. They get None in place of the images."""
+        if self.cfg.DATASETS.TRAIN:
+            self.refresh(plan)
+        else:
+            self._check_bank()
+        results = {}
+        for name, dataset in datasets.items():
+            evaluators = self.build_evaluators(name, dataset, output_dir)
+            results[name] = self._score(self._shard(dataset, plan), evaluators)
+            if output_dir and self.cfg.DATASETS.TRAIN:
+                features = self.extract(dataset, plan)
+                if comm.is_main_process():
+                    path, classes = output_dir / name / "neighbours.png", self.info["classes"]
+                    write_neighbours(
+                        path, self.bank, self.train_data, dataset, features, self.spec, classes
+                    )
+        if output_dir and comm.is_main_process() and "table" in self.bank.notes:
+            write_tuning(output_dir / "tuning.csv", self.bank.notes["table"])
+        return results
+
+    def _score(self, features: Extracted, evaluators: list[Any]) -> dict[str, float]:
+        alone, joint = self.setting("alone"), self.setting("joint")
+        counts = torch.zeros(3, dtype=torch.int64)
+        for evaluator in evaluators:
+            evaluator.reset()
+        for start in comm.interruptible(range(0, len(features.labels), QUERY_CHUNK)):
+            vectors, embeddings, labels = (each[start : start + QUERY_CHUNK] for each in features)
+            logits, labels = self._head_logits(embeddings), labels.to(self.bank.mean.device)
+            found = self.bank.neighbours(vectors, max(alone.k, joint.k))
+            votes = self.bank.vote(found, alone.k, alone.temperature)
+            hits = [int((each.argmax(1) == labels).sum()) for each in (logits, votes)]
+            counts += torch.tensor([*hits, len(labels)])
+            mixed = self._mix(logits, self.bank.vote(found, joint.k, joint.temperature))
+            for evaluator in evaluators:
+                evaluator.process((None, labels), mixed)
+        metrics: dict[str, float] = {}
+        for evaluator in evaluators:
+            metrics |= {k: v for k, v in (evaluator.evaluate() or {}).items() if k not in metrics}
+        classifier, knn, total = comm.all_reduce_sum(counts).tolist()
+        metrics |= {"knn_accuracy": knn / total, "knn_k": alone.k}
+        metrics["knn_temperature"] = alone.temperature
+        if self.train_type != "knn":
+            metrics["classifier_accuracy"] = classifier / total
+            metrics |= {f"joint_{name}": value for name, value in joint._asdict().items()}
+        return metrics
+
+    def _mix(self, logits: Tensor, votes: Tensor) -> Tensor:
+        joint = torch.lerp(logits.float().softmax(1), votes, self.setting("joint").mix)
+        return joint.clamp_min(_LEAST_PROBABILITY).log()
+
+    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        """The logarithms of the joint probabilities."""
+        if not (self._fits_weights or torch.compiler.is_exporting()):
+            self._check_bank()
+            self._fits_weights = True
+        self._require_bank()
+        found, joint = forward_features(self.model, batch[0]), self.setting("joint")
+        votes = self.bank(found.pooled(self.cfg.KNN.POOL), joint.k, joint.temperature)
+        return self._mix(found.logits, votes)
+
+    def _require_bank(self) -> None:
+        if "joint" not in self.bank.notes:
+            raise UserError(
+                "These weights come without a feature bank. Use the model_best.pth or "
+                "model_final.pth of a knn run, or evaluate them with DATASETS.TRAIN set."
+            )
+
+    def _check_bank(self) -> None:
+        self._require_bank()
+        if self.bank.notes["backbone"] != self.extract.backbone_digest():
+            raise UserError(
+                "The checkpoint's feature bank was made with other weights or preprocessing. Use "
+                "model_best.pth or model_final.pth, and leave INPUT, KNN.POOL and "
+                "MODEL.WEIGHTS_KIND as they were."
+            )
+        if self.bank.notes["head"] != self._head_digest():
+            logger.warning(
+                "The mixing weight was tuned for an earlier state of this classifier. "
+                "model_best.pth and model_final.pth are tuned for their own."
+            )
+
+
+def unlimited(plan: BatchPlan) -> BatchPlan:
+    """`TEST.MAX_BATCHES` shortens what is scored, never the bank."""
+    return dataclasses.replace(plan, max_test_samples=None)

@@ -1,0 +1,134 @@
+"""The `knn` task: its three train types."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.config import CfgNode
+from toolkit.data import BatchMix, BatchPlan, TrainLoader, match_classes
+from toolkit.modeling import forward_features, get_head
+from toolkit.solver import OptimizerSpec
+from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.utils import UserError, comm, events
+
+from .bank import FeatureBank
+from .data import IdleLoader, LoaderWithIds, TableLoader
+from .hooks import BankBuilder
+from .joint import JointClassifier, unlimited
+from .losses import KnnWeightedLoss
+from .search import QUERY_CHUNK
+
+logger = logging.getLogger(__name__)
+
+
+@TASK_REGISTRY.register(name="knn")
+class KnnTask(JointClassifier):
+    """Mixes a classifier's prediction with the vote of the nearest training images.
+
+    A batch is `(embeddings, labels)` in `linear` and `(images, targets)` in `finetune`. With a
+    kNN-weighted loss, the first also has each sample's support, and the second its id.
+
+    Attributes:
+        epoch_bank: what a kNN-weighted loss consults: `bank` as it was when the epoch began. It is
+            kept apart so that an evaluation within an epoch does not change the training.
+    """
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        self.loss_uses_knn = isinstance(self.criterion, KnnWeightedLoss)
+        self.epoch_bank = FeatureBank(self.bank.num_classes, cfg.KNN.CENTER, cfg.KNN.SIMILARITY)
+        self._table: list[Tensor] = []
+        if self.train_type != "finetune":
+            self.model.requires_grad_(False)
+            get_head(self.model).requires_grad_(self.train_type == "linear")
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        self.train_data = dataset = match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
+        self._warn_of_small_data()
+        if self.train_type == "knn":
+            return IdleLoader(plan)
+        if self.train_type == "linear":
+            return TableLoader(dataset, plan, self.build_sampler(dataset), lambda: self._table)
+        loader: Any = super().build_train_loader(dataset, plan)
+        if not self.loss_uses_knn:
+            return loader  # type: ignore[no-any-return]
+        pipeline = loader.pipeline
+        if pipeline.dual_cutout or any(isinstance(each, BatchMix) for each in pipeline.transforms):
+            raise UserError(
+                f"LOSS {self.cfg.LOSS.NAME} needs one image and one label for each sample. Remove "
+                "mixing and dual_cutout from INPUT.AUGMENTATIONS, or use cross_entropy."
+            )
+        return LoaderWithIds(loader)
+
+    def _warn_of_small_data(self) -> None:
+        size, k = len(self.train_data), max(self.cfg.KNN.K, default=0)
+        if k > size:
+            logger.warning("KNN.K %d is lowered to %d, the size of the bank.", k, size)
+        counts = zip(self.info["classes"], self.info.get("class_counts", ()), strict=False)
+        lonely = [name for name, count in counts if count == 1]
+        if lonely and self.loss_uses_knn and self.train_type != "knn":
+            logger.warning(
+                "Classes with one training image: %s. No neighbour can vote for such an image, so "
+                "the loss gives it the greatest weight.",
+                ", ".join(lonely[:10]) + (", ..." if len(lonely) > 10 else ""),
+            )
+
+    def hooks(self) -> list[Any]:
+        return [BankBuilder()]
+
+    def has_evaluation(self, datasets: Mapping[str, Any]) -> bool:
+        """Always, for the last evaluation is what puts the bank in the final checkpoint."""
+        return True
+
+    def begin_epoch(self, plan: BatchPlan) -> None:
+        """Bring the bank up to date, and let the loss use it until the next call."""
+        self.refresh(plan)
+        if self.loss_uses_knn:
+            self.epoch_bank.set_extra_state(self.bank.get_extra_state())
+
+    def load_table(self, plan: BatchPlan) -> None:
+        """Gather what `linear` trains on. The bank is fixed, so each support is found once."""
+        vectors, embeddings, labels = self.extract(self.train_data, unlimited(plan))
+        self._table = [embeddings, labels]
+        if self.loss_uses_knn:
+            rows, device = comm.shard(len(labels)), plan.device
+            own = [
+                self._support(vectors[ids], labels[ids].to(device), ids.to(device)).cpu()
+                for ids in comm.interruptible(
+                    torch.arange(rows.start, rows.stop).split(QUERY_CHUNK)
+                )
+            ]
+            self._table.append(torch.cat([part for each in comm.all_gather(own) for part in each]))
+
+    def _support(self, vectors: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
+        """The probability that the other training images give to each label."""
+        k, temperature, _ = self.epoch_bank.notes["alone"]
+        votes: Tensor = self.epoch_bank(vectors, k, temperature, own=ids)
+        return votes.gather(1, labels[:, None])[:, 0]
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        return {} if self.train_type == "knn" else super().optimizer_specs()
+
+    def phases(self) -> list[Phase]:
+        return [] if self.train_type == "knn" else super().phases()
+
+    def loss(self, batch: Sequence[Tensor]) -> Tensor | Mapping[str, Tensor]:
+        inputs, targets, *extra = batch
+        if self.train_type == "linear":
+            logits = get_head(self.model)(inputs)
+        elif self.loss_uses_knn:
+            found = forward_features(self.model, inputs)
+            logits = found.logits
+            extra = [self._support(found.pooled(self.cfg.KNN.POOL), targets, *extra)]
+        else:
+            return super().loss((inputs, targets))
+        self.outputs = logits.detach()
+        events.log("train_accuracy", (logits.argmax(1) == targets).float().mean())
+        loss: Tensor = self.criterion(logits, targets, *extra)
+        return loss
+
+    def input_images(self, batch: Any) -> Any:
+        return super().input_images(batch) if self.train_type == "finetune" else None
