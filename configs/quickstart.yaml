@@ -11,13 +11,14 @@ INPUT:
   AUGMENTATIONS:
     - {NAME: random_crop, ARGS: {padding: 1}}
     - horizontal_flip
-  MAX_AUTO_SIZE: 64  # photos are scaled down to suit so small a model
+  MAX_AUTO_SIZE: 32  # photos are scaled down to suit so small a model
 SOLVER:
   OPTIMIZER: {NAME: sgd}
   SCHEDULER: {NAME: linear}
   BASE_LR: 0.1
   WARMUP: 15%
   WEIGHT_DECAY: 1e-3
+  CLIP_GRAD_NORM: 1.0  # keeps this rate stable on other image sizes and on short runs
   IMS_PER_BATCH: 64
   MAX_EPOCHS: 10
 TEST: {IMS_PER_BATCH: 250}
