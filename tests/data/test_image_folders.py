@@ -90,6 +90,14 @@ def test_labels_are_matched_by_name(cfg, tmp_path):
         match_classes(files, ["Cats", "eel"], "val")
 
 
+def test_a_stream_with_other_class_numbers_is_refused():
+    stream = torch.utils.data.IterableDataset()
+    stream.classes = ["dog", "cat"]
+    assert match_classes(stream, ["dog", "cat"], "val") is stream
+    with pytest.raises(UserError, match="in their order"):
+        match_classes(stream, ["cat", "dog"], "val")
+
+
 def test_several_training_sets_share_classes_by_name(cfg, tmp_path):
     make(tmp_path, "x/cat/1.png", "x/dog/2.png", "y/ant/3.png", "y/dog/4.png")
     joined, _ = join_and_split(cfg, [build_dataset(cfg, tmp_path / part) for part in "xy"])

@@ -6,8 +6,10 @@ from torch import nn
 
 from toolkit.config import load_config
 from toolkit.data import BatchPlan
+from toolkit.engine import DefaultTrainer
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import ClassificationTask
+from toolkit.testing import check_config
 from toolkit.utils import UserError
 
 
@@ -117,3 +119,16 @@ def test_a_model_with_too_many_outputs_is_refused():
     task, dataset = build("MODEL.ARGS.num_classes=12")
     with pytest.raises(UserError, match=r"\(N, 10\).*\(8, 12\)"):
         task.loss(first_batch(task, dataset))
+
+
+@pytest.mark.slow
+def test_the_quickstart_reaches_88_percent(tmp_path):
+    results = DefaultTrainer(load_config("quickstart", ["OUTPUT_DIR", tmp_path])).train()
+    assert results["fashion_mnist_sample_test"]["accuracy"] >= 0.88
+
+
+@pytest.mark.slow
+def test_files_with_every_kind_of_augmentation_resume_exactly(photos):
+    listed = "[random_resized_crop, RandAugment, random_crop, dual_cutout, cutmix, mixup]"
+    overrides = [f"INPUT.AUGMENTATIONS={listed}", "SOLVER.IMS_PER_BATCH=5", *photos]
+    check_config("quickstart", [*overrides, "DATALOADER.SAMPLER=class_balanced"])

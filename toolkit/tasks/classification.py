@@ -122,7 +122,7 @@ class ClassificationTask(Task):
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         if split == "VAL" and self.cfg.DATASETS.VAL_FRACTION:
-            datasets = {"val": self._split(self.cfg)[1]}
+            datasets = {"held_out": self._split(self.cfg)[1]}
         else:
             datasets = super().build_eval_datasets(split)
         return {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.data.image_io import ImageFile
 from toolkit.utils import UserError, did_you_mean, seeding
@@ -151,6 +151,10 @@ def match_classes(dataset: Any, classes: Sequence[str], name: str) -> Any:
         raise UserError(
             f"{name} has classes that the training data lacks: {shown}. Rename or remove them. "
             + did_you_mean(unknown[0], classes)
+        )
+    if isinstance(dataset, IterableDataset) and own != list(classes):
+        raise UserError(
+            f"{name} is a stream, so it must list all training classes, in their order."
         )
     return join([dataset], classes)
 
