@@ -1,5 +1,6 @@
 """`toolkit train`."""
 
+import os
 import sys
 import traceback
 
@@ -18,8 +19,7 @@ def main(argv: list[str]) -> int:
             traceback.print_exc()
             return describe_failure(error)[0]
         return 0
-    # Ranks can be forked from a process that has only imported torch, which saves each the import.
-    can_fork = sys.platform == "linux" and "torch" not in sys.modules
+    can_fork = _can_fork()
     with signals.deferred():
         from toolkit.engine import DefaultTrainer, launch
 
@@ -33,3 +33,10 @@ def main(argv: list[str]) -> int:
             start_method="fork" if can_fork else "spawn",
         )
     return 0
+
+
+def _can_fork() -> bool:
+    """Forked ranks need not import torch again, but no thread pool or GPU context may exist yet."""
+    if sys.platform != "linux":
+        return False
+    return "torch" not in sys.modules or len(os.listdir("/proc/self/task")) == 1

@@ -53,7 +53,7 @@ def _load_module(plugin: str) -> ModuleType:
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
+            if plugin in installed or not f"{name}.".startswith(f"{error.name}."):
                 raise
     raise UserError(
         f"PLUGINS names {plugin!r}, which is not an installed plugin, an importable module or a "

@@ -1,6 +1,7 @@
 """Loader processes that survive a stop signal sent to the whole job, and die with their parent."""
 
 import dataclasses
+import gc
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -103,6 +104,7 @@ def _unchanged(result: Any) -> Any:
 
 
 def _shield(worker_id: int) -> None:
+    gc.freeze()  # a full collection would touch, and so copy, every page shared with the parent
     if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell who sent a signal
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         return
