@@ -91,7 +91,7 @@ def test_labels_are_matched_by_name(cfg, tmp_path):
 
 
 def test_a_stream_with_other_class_numbers_is_refused():
-    stream = torch.utils.data.IterableDataset()
+    stream = torch.utils.data.ChainDataset([])
     stream.classes = ["dog", "cat"]
     assert match_classes(stream, ["dog", "cat"], "val") is stream
     with pytest.raises(UserError, match="in their order"):
