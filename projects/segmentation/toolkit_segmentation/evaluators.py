@@ -1,0 +1,83 @@
+"""Mean IoU, and pictures of the predictions. Both take `(images, masks)` and the logits."""
+
+import colorsys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
+from torchvision.utils import make_grid
+
+from toolkit.data import ImageSpec
+from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
+from toolkit.utils import UserError, comm, events, file_io
+
+#: The label of pixels that count neither in the loss nor in a metric.
+IGNORE = 255
+
+_SHOWN = 8
+
+
+@EVALUATOR_REGISTRY.register(name="mean_iou")
+class MeanIoU(Evaluator):
+    """Intersection over union, on all pixels of a dataset, of each class that is seen or said."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = classes
+
+    def reset(self) -> None:
+        self.confusion = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
+
+    def process(self, inputs: Any, outputs: Tensor) -> None:
+        masks, count = inputs[1], len(self.classes)
+        pairs = (masks * count + outputs.argmax(1))[masks != IGNORE]
+        self.confusion += pairs.bincount(minlength=count**2).view(count, count).cpu()
+
+    def evaluate(self) -> dict[str, float]:
+        confusion = comm.all_reduce_sum(self.confusion).double()
+        if not confusion.any():
+            raise UserError("Every pixel of the evaluated masks is ignored. Check their values.")
+        hits = confusion.diag()
+        ious = hits / (confusion.sum(0) + confusion.sum(1) - hits)
+        each = zip(self.classes, ious, strict=True)
+        return {
+            "mean_iou": float(ious.nanmean()),
+            "pixel_accuracy": float(hits.sum() / confusion.sum()),
+            **{f"iou/{name}": float(iou) for name, iou in each if not iou.isnan()},
+        }
+
+
+class Overlays(Evaluator):
+    """Logs a dataset's first images, over their true masks, over their predicted ones."""
+
+    def __init__(self, name: str, spec: ImageSpec, output_dir: Path | None) -> None:
+        self.name, self.spec, self.output_dir = name, spec, output_dir
+
+    def reset(self) -> None:
+        self.done = not comm.is_main_process()
+
+    def process(self, inputs: Any, outputs: Tensor) -> None:
+        if self.done:
+            return
+        self.done = True
+        images, masks, logits = (each[:_SHOWN].cpu() for each in (*inputs, outputs))
+        pixels = self.spec.to_uint8(images)
+        pixels = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1].expand(-1, 3, -1, -1)
+        rows = pixels, overlay(pixels, masks), overlay(pixels, logits.argmax(1))
+        picture = make_grid(torch.cat(rows), nrow=len(pixels), pad_value=255)
+        events.log(f"{self.name}/overlays", picture, kind="image")
+        if self.output_dir:
+            with file_io.atomic_write(self.output_dir / self.name / "overlays.png") as file:
+                to_pil_image(picture).save(file, "PNG")
+
+    def evaluate(self) -> dict[str, float]:
+        return {}
+
+
+def overlay(pixels: Tensor, masks: Tensor) -> Tensor:
+    """Tint uint8 RGB images by class. Class 0 stays as it is, and ignored pixels turn white."""
+    hues = [colorsys.hsv_to_rgb(index * 0.618 % 1, 1, 255) for index in range(IGNORE)]
+    colours = torch.tensor([*hues, (255, 255, 255)])[masks].permute(0, 3, 1, 2)
+    return torch.where(masks[:, None] == 0, pixels, (0.4 * pixels + 0.6 * colours).byte())

@@ -1,0 +1,36 @@
+"""Scenes composed from Fashion-MNIST garments, with exact masks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from toolkit.data import DATASET_REGISTRY, ResidentImages
+
+from .evaluators import IGNORE
+
+_GARMENT_FROM, _BACKGROUND_BELOW = 32, 8  # grey levels; between them lies an uncertain rim
+
+
+@DATASET_REGISTRY.register()
+def garment_scenes(source: ResidentImages, count: int = 1000, size: int = 48) -> ResidentImages:
+    """`count` scenes of two or three garments of `source`, which may overlap, on a noisy ground."""
+    if not isinstance(source, ResidentImages) or source.images.shape[1] != 1:
+        raise ValueError("source must hold grey images on black, as fashion_mnist_train does")
+    height, width = source.images.shape[2:]
+    if count < 1 or size < max(height, width):
+        raise ValueError(f"count must be at least 1, and size at least {max(height, width)}")
+    rng = np.random.default_rng(0)
+    images = rng.integers(0, 48, (count, size, size), np.uint8)
+    masks = np.zeros_like(images)
+    garments: Any = source.images[:, 0].numpy()
+    for image, mask in zip(images, masks, strict=True):
+        for index in rng.integers(len(garments), size=rng.integers(2, 4)):
+            top, left = rng.integers([size - height + 1, size - width + 1])
+            place, garment = np.s_[top : top + height, left : left + width], garments[index]
+            shown = garment >= _BACKGROUND_BELOW
+            image[place][shown] = garment[shown]
+            mask[place][shown] = IGNORE
+            mask[place][garment >= _GARMENT_FROM] = int(source.targets[index]) + 1
+    classes = ["background", *source.classes]
+    return ResidentImages(torch.from_numpy(images)[:, None], torch.from_numpy(masks), classes)

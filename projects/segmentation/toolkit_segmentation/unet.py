@@ -1,0 +1,43 @@
+"""A U-Net (Ronneberger et al., 2015), with BatchNorm and padded convolutions."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.modeling import MODEL_REGISTRY
+
+
+@MODEL_REGISTRY.register(name="segmentation_unet")
+class UNet(nn.Module):
+    """Logits (N, K, H, W) for images of any size. Each of `widths` is a level, at half the last."""
+
+    def __init__(
+        self, num_classes: int, in_channels: int, widths: Sequence[int] = (32, 64, 128, 256)
+    ) -> None:
+        super().__init__()
+        if not widths or min(widths) < 1:
+            raise ValueError(f"widths must be one or more positive numbers, not {widths}")
+        steps = list(itertools.pairwise([in_channels, *widths]))
+        self.down = nn.ModuleList(_convs(narrow, wide, wide) for narrow, wide in steps)
+        self.up = nn.ModuleList(_convs(wide + narrow, narrow) for narrow, wide in steps[:0:-1])
+        self.head = nn.Conv2d(widths[0], num_classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips: list[Tensor] = []
+        for block in self.down:
+            x = block(F.max_pool2d(x, 2, ceil_mode=True) if skips else x)
+            skips.append(x)
+        for block, skip in zip(self.up, skips[-2::-1], strict=True):
+            x = block(torch.cat([F.interpolate(x, skip.shape[2:]), skip], 1))
+        return self.head(x)
+
+
+def _convs(*widths: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise(widths):
+        convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
