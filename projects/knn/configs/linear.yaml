@@ -17,4 +17,4 @@ SOLVER:
   MAX_EPOCHS: 100
   CHECKPOINT_PERIOD: 15min  # an epoch takes less time than saving the backbone
 TEST: {EVAL_PERIOD: 0, IMS_PER_BATCH: 64}
-LOG_PERIOD: 2%
+LOG_PERIOD: 10%

@@ -26,7 +26,7 @@ def keep_per_class(dataset: Any, count: int, seed: int) -> Any:
 
 
 class IdleLoader(TrainLoader):
-    """For `knn`, which reads nothing in its one step."""
+    """For `knn`, whose steps are empty: an epoch is one of them."""
 
     steps_per_epoch = 1
 

@@ -17,10 +17,6 @@ class BankBuilder(HookBase):
             if task.train_type == "linear":
                 task.load_table(trainer.plan)
 
-    def after_step(self) -> None:
-        if self.trainer.task.train_type == "knn":
-            self.trainer.stop_early()
-
     def after_epoch(self) -> None:
         # Not in `before_epoch`, which a stop signal cannot break off. A run that ends inside an
         # epoch keeps that epoch's bank, in case it is made longer.

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-#: At most `QUERY_CHUNK` × `ENTRY_CHUNK` similarities (32 MiB) exist at a time.
-QUERY_CHUNK, ENTRY_CHUNK = 1024, 8192
+#: At most `QUERY_CHUNK` × `ENTRY_CHUNK` similarities exist at a time.
+QUERY_CHUNK, ENTRY_CHUNK = 1024, 4096
+
+_BELOW_ANY_COSINE = -2.0
 
 
 class Neighbours(NamedTuple):
@@ -19,7 +21,7 @@ class Neighbours(NamedTuple):
 
 
 def search(queries: Tensor, entries: Tensor, k: int, own: Tensor | None = None) -> Neighbours:
-    """The `k` rows of `entries` with the largest dot product with each query, or all if fewer.
+    """The `k` rows of `entries` nearest each query, or all if fewer. Of equals, the first wins.
 
     Args:
         own: for leave-one-out, each query's own row in `entries`, which is never returned.
@@ -45,17 +47,24 @@ def _search_chunk(queries: Tensor, entries: Tensor, k: int, own: Tensor | None) 
         scores = queries @ block.T
         if own is not None:
             rows = torch.arange(start, start + len(block), device=own.device)
-            scores.masked_fill_(own[:, None] == rows, -torch.inf)
-        cosines, indices = scores.topk(min(k, len(block)))
+            scores.masked_fill_(own[:, None] == rows, _BELOW_ANY_COSINE)
+        cosines, indices = _top(scores, k)
         indices = indices + start
         if best is not None:
-            cosines = torch.cat([best.cosines, cosines], 1)
-            cosines, kept = cosines.topk(min(k, cosines.shape[1]))
+            cosines, kept = _top(torch.cat([best.cosines, cosines], 1), k)
             indices = torch.cat([best.indices, indices], 1).gather(1, kept)
         best = Neighbours(cosines, indices)
     if best is None:
         raise ValueError("there are no entries to search")
     return best
+
+
+def _top(cosines: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`, with ties in order. Otherwise a search for 4 might not begin a search for 512."""
+    count = cosines.shape[1]
+    ranks = (cosines * 2**30).long().mul_(count).sub_(torch.arange(count, device=cosines.device))
+    places = ranks.topk(min(k, count)).indices
+    return cosines.gather(1, places), places
 
 
 @contextlib.contextmanager

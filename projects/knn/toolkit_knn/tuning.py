@@ -83,4 +83,4 @@ def _score(
         joint = torch.lerp(classifier, bank.vote(found, k, temperature), mixes)
         hits = (joint.argmax(2) == labels).sum(1)
         sums.append(torch.stack([hits, (joint - truth).square().sum((1, 2))], 1))
-    return torch.cat(sums).double()
+    return torch.cat(sums)
