@@ -144,7 +144,7 @@ def test_imagenet_types_compute_what_torchvision_does(family):
         ours = build(family, stem="imagenet", blocks=[2, 2, 2, 2], growth=4)
         theirs = torchvision.models.DenseNet(4, (2, 2, 2, 2), 8, num_classes=10)
     ours.load_state_dict(dict(zip(ours.state_dict(), theirs.state_dict().values(), strict=True)))
-    images = wave((2, 3, 64, 72)).float()
+    images = wave((2, 3, 64, 96)).float()
     torch.testing.assert_close(ours(images), theirs(images))
 
 
@@ -172,6 +172,8 @@ def test_any_channels_and_odd_oblong_images(name, stem, monkeypatch):
     torch.testing.assert_close(get_head(model)(features.embedding), features.logits)
     features.logits.square().sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())
+    if name != "vgg":  # which is built for one size
+        assert model(torch.randn(2, 5, 3, 2)).shape == (2, 3)
 
 
 @pytest.mark.parametrize("image_size", [(28, 28), (37, 20), (3, 5)])

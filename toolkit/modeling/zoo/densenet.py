@@ -76,7 +76,8 @@ def densenet(
     for stage, size in enumerate(sizes):
         if stage:
             kept = max(int(width * compression), 1)
-            body.append(nn.Sequential(*unit(width, kept, 1), nn.AvgPool2d(2)))
+            pool = nn.AvgPool2d(2, ceil_mode=True)  # rounding up lets the smallest images through
+            body.append(nn.Sequential(*unit(width, kept, 1), pool))
             width = kept
         body.append(nn.Sequential(*(layer(width + index * growth) for index in range(size))))
         width += size * growth
