@@ -1,0 +1,192 @@
+"""`toolkit compare`, on run folders with known numbers."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from toolkit.cli import main
+from toolkit.cli.launch_folder import freeze_config
+from toolkit.cli.study.curves import mean_curve
+from toolkit.cli.study.runs import read_run
+from toolkit.config import get_cfg
+from toolkit.utils.run_status import read_rows
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    def make(name, *overrides, accuracy=0.5, state="finished", steps=20, **status):
+        folder, cfg = tmp_path / name, get_cfg()
+        cfg.merge_from_list(["OUTPUT_DIR", folder, "SOLVER.MAX_EPOCHS", 2, *overrides])
+        if state == "pending":
+            return freeze_config(folder, cfg).parents[1]
+        folder.mkdir(parents=True)
+        (folder / "config.yaml").write_text(cfg.dump())
+        (folder / "status.json").write_text(
+            json.dumps({"state": state, "max_iter": steps} | status)
+        )
+        results = {"val": {"accuracy": accuracy, "loss": 2.0}, "test": {"accuracy": 0.25}}
+        (folder / "results.json").write_text(json.dumps(results))
+        rows = [
+            {"iteration": steps // 2 - 1, "loss": 3.0, "val/accuracy": 0.1},
+            {"iteration": steps - 1, "loss": 1.0, "val/accuracy": accuracy},
+        ]
+        (folder / "metrics.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def study(make_run):
+    for seed, accuracy in enumerate([0.7, 0.8, 0.9]):
+        make_run(f"a/{seed}", "SEED", seed, "SOLVER.BASE_LR", 10, accuracy=accuracy)
+    make_run("b/0", "SOLVER.BASE_LR", 2, accuracy=0.6)
+    make_run("b/1", "SOLVER.BASE_LR", 2, "SEED", 1, state="failed", error="It broke.")
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(*words, status=0):
+        assert main(["compare", str(tmp_path), *map(str, words)]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def records(output):
+    return list(csv.DictReader(io.StringIO(output.out)))
+
+
+def test_the_table_has_what_differs_and_the_mean_over_seeds(study, compare):
+    output = compare()
+    header, _, *rows = (" ".join(line.split()) for line in output.out.splitlines())
+    assert header == "BASE_LR status seeds val/accuracy test/accuracy"
+    assert rows == [
+        "2 1 finished, 1 failed 1 0.6000 0.2500",
+        "10 finished 3 0.8000 ± 0.1000 0.2500 ± 0.0000",
+    ]
+    assert "b/1 failed: It broke." in output.err
+
+
+def test_csv_has_full_keys_and_plain_numbers(study, compare):
+    one, three = records(compare("--format", "csv"))
+    assert (one["SOLVER.BASE_LR"], one["val/accuracy std"]) == ("2.0", "")
+    found = [float(three[f"val/accuracy{part}"]) for part in ("", " std", " n")]
+    assert found == pytest.approx([0.8, 0.1, 3], abs=1e-12)
+
+
+def test_choosing_metrics_order_and_rows(study, compare):
+    def column(name, *words):
+        return [row[name] for row in records(compare("--format", "csv", *words))]
+
+    assert column("seeds", "--sort", "accuracy") == ["3", "1"]
+    assert column("SEED", "--each", "--sort", "accuracy", "--ascending") == list("00121")
+    assert column("seeds", "--ignore", "solver") == ["4"]
+    assert column("val/loss", "--metrics", "*") == ["2.0", "2.0"]
+    assert "accuracy" not in compare("--metrics", "LOSS").out
+    assert "Did you mean accuracy" in compare("--metrics", "acuracy", status=2).err
+    assert "no run has the key" in compare("--ignore", "SOLVR", status=2).err
+    assert "share a row and the seed 0" in compare("--ignore", "SOLVER.BASE_LR").err
+
+
+def test_running_means_that_a_process_holds_the_folder(make_run, compare):
+    live = make_run("live", "SEED", 0, state="running")
+    make_run("killed", "SEED", 1, state="running")
+    make_run("waiting", "SEED", 2, state="pending")
+    code = "import fcntl; f = open('.lock', 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-u", "-c", code], cwd=live, **pipes) as holder:
+        holder.stdout.readline()
+        rows = records(compare("--format", "csv"))
+        holder.communicate(b"\n")
+    assert rows == [{"status": "1 running, 1 stopped, 1 pending", "seeds": "0"}]
+
+
+def test_a_seed_that_diverged_or_lacks_a_metric_is_not_hidden(make_run, compare):
+    make_run("a", accuracy=None)
+    (make_run("b", "SEED", 1) / "results.json").write_text('{"val": {"accuracy": 0.9}}')
+    assert compare().out.split()[-5:] == ["finished", "2", "nan", "0.2500", "(n=1)"]
+
+
+def test_components_are_compared_by_name_and_argument(make_run, compare):
+    make_run("a", "SOLVER.OPTIMIZER", "sgd")
+    make_run("b", "SOLVER.OPTIMIZER", "SGD", "SEED", 1)
+    make_run("c", "SOLVER.OPTIMIZER", "{NAME: adam, ARGS: {betas: [0.5, 0.9]}}")
+    rows = [list(row.values())[:4] for row in records(compare("--format", "csv"))]
+    assert rows == [["adam", "[0.5, 0.9]", "finished", "1"], ["sgd", "", "finished", "2"]]
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "shown"),
+    [
+        ("csv", "=cmd()", "\n'=cmd(),"),
+        ("markdown", "<b>|*x*_ a_b", r"| \<b\>\|\*x\*\_ a_b "),
+        ("latex", r"\input{a}&5%_", r"\textbackslash{}input\{a\}\&5\%\_"),
+        ("text", "a\nb\x1b[2J", r"a\nb\x1b[2J"),
+    ],
+)
+def test_users_text_stays_text(make_run, compare, style, text, shown):
+    make_run("a")
+    make_run("b", "WANDB.GROUP", text)
+    assert shown in compare("--format", style).out
+
+
+def test_latex_and_markdown_tables(study, compare):
+    latex = compare("--format", "latex").out
+    assert latex.startswith(r"\begin{tabular}") and r"0.8000 $\pm$ 0.1000" in latex
+    assert [line.count("|") for line in compare("--format", "markdown").out.splitlines()] == [6] * 4
+
+
+def test_damaged_repeated_and_looping_folders(study, make_run, compare, tmp_path):
+    (make_run("damaged") / "config.yaml").write_text("SOLVER: [")
+    make_run("a/0/eval")
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    output = compare(tmp_path / "a", "--format", "csv")
+    assert [row["seeds"] for row in records(output)] == ["1", "3"]
+    assert "damaged/config.yaml is not a run's config" in output.err
+
+
+def test_no_runs(compare, tmp_path):
+    assert "There are no runs" in compare(status=2).err
+    assert "is not a folder" in compare(tmp_path / "absent", status=2).err
+
+
+def test_a_real_run(train, compare, capsys):
+    results = json.loads((train() / "results.json").read_text())
+    capsys.readouterr()
+    (row,) = records(compare("--format", "csv"))
+    assert float(row["toy_points_test/accuracy"]) == results["toy_points_test"]["accuracy"]
+
+
+def test_curves_are_means_over_seeds_on_a_shared_axis(make_run):
+    folders = [make_run("a", accuracy=0.4), make_run("b", accuracy=0.8)]
+    runs = [(read_run(folder), read_rows(folder)) for folder in folders]
+    curve = mean_curve(runs, "val/accuracy", "epoch")
+    assert curve.x == [1, 2]
+    assert [score.mean for score in curve.scores] == pytest.approx([0.1, 0.6])
+    assert curve.scores[1].deviation == pytest.approx(0.08**0.5)
+    assert mean_curve(runs, "loss", "step").x == [10, 20]
+    assert mean_curve(runs, "loss", "samples").x == [1280, 2560]
+
+
+def test_the_plot_has_a_line_for_each_row_and_needs_no_torch(study, make_run, tmp_path):
+    pytest.importorskip("matplotlib")
+    make_run("c", "WANDB.GROUP", r"$\bad{$", accuracy=None)
+    code = "import sys; from toolkit.cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "compare", tmp_path, "--plot", tmp_path / "curves.png"]
+    subprocess.run(command, check=True)
+    with Image.open(tmp_path / "curves.png") as picture:
+        colours = {colour for _, colour in picture.convert("RGB").getcolors(1 << 24)}
+    blue, orange, green, red = (31, 119, 180), (255, 127, 14), (44, 160, 44), (214, 39, 40)
+    assert colours & {blue, orange, green, red} == {blue, orange, green}
+
+
+def test_plot_mistakes(study, compare, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert ".png" in compare("--plot", tmp_path / "a.txt", status=2).err
+    assert "No run has" in compare("--plot", tmp_path / "a.png", "--curves", "x", status=2).err

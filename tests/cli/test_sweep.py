@@ -1,0 +1,155 @@
+"""`toolkit sweep` on this machine."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from toolkit.cli import main
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture
+def command(toy_file, tmp_path):
+    root = str(tmp_path / "sweep")
+    return lambda *words: ["sweep", "--config-file", str(toy_file), "OUTPUT_DIR", root, *words]
+
+
+@pytest.fixture
+def start():
+    """Start a command in a new process, as a user would, so that its trials are forked."""
+    started = []
+
+    def run(argv, **env):
+        options = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | env}
+        started.append(subprocess.Popen([sys.executable, "-m", "toolkit", *argv], **options))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_same_weights(one, other):
+    states = [torch.load(folder / "model_final.pth")["model"] for folder in (one, other)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_failing_trial_does_not_stop_the_rest(command, start, train, tmp_path, capsys):
+    root = tmp_path / "sweep"
+    sweep = start(command("SOLVER.IMS_PER_BATCH", "600,12", "SEED", "0,1"))
+    output = sweep.communicate()[0]
+    assert sweep.returncode == 1
+    assert "2 failed, 2 finished" in output
+    error = json.loads((root / "ims_per_batch=600,seed=1" / "status.json").read_text())["error"]
+    assert "IMS_PER_BATCH" in error and error in output
+    good = root / "ims_per_batch=12,seed=1"
+    assert_same_weights(good, train("alone", "SEED", 1))
+
+    assert main(["compare", str(root)]) == 0
+    shown = capsys.readouterr()
+    assert ["600", "failed", "0"] in [line.split() for line in shown.out.splitlines()]
+    assert error in shown.err
+
+    log = (good / "log.txt").read_text()
+    assert main(command("SEED", "1,0", "solver.ims_per_batch", "12,600", "--dry-run")) == 0
+    assert "2 finished, 2 to run" in capsys.readouterr().out
+    assert (good / "log.txt").read_text() == log
+
+
+def test_finished_trials_are_skipped_unless_the_config_changed(command, train, capsys):
+    folders = [train(f"sweep/seed={seed}", "SEED", seed) for seed in (0, 1)]
+    capsys.readouterr()
+    assert main(command("SEED", "0,1")) == 0
+    assert ": 2 finished." in capsys.readouterr().out
+    assert not (folders[0] / "launch").exists()
+    assert main(command("SEED", "0,1", "SOLVER.MAX_EPOCHS", "4", "--dry-run")) == 0
+    output = capsys.readouterr().out
+    assert "SOLVER.MAX_EPOCHS: 3 -> 4" in output and ": 2 to run." in output
+    assert main(command("SEED", "0,1", "MODEL.ARGS.width", "5")) == 2
+    assert "cannot change" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["MODEL.ARGS.width", "4,8,wide"], "Trial width=wide"),
+        (["SEED", "1"], "Nothing varies"),
+        (["SEED", "0,1", "--time", "5"], "Add --slurm"),
+    ],
+)
+def test_nothing_starts_unless_all_is_well(command, tmp_path, capsys, words, message):
+    assert main(command(*words)) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_the_script_of_an_array(command, tmp_path, capsys):
+    assert main(command("SEED", "0,1,2", "--slurm", "--jobs", "2", "--dry-run")) == 0
+    script = capsys.readouterr().out
+    assert "#SBATCH --array=0-2%2\n" in script
+    assert script.count("/launch/config-") == 3
+    assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_leaves_no_process_and_resumes_exactly(command, start, train, tmp_path):
+    argv = command("SEED", "0,1,2", "--jobs", "2", "DATALOADER.NUM_WORKERS", "1")
+    folders = [tmp_path / "sweep" / f"seed={seed}" for seed in range(3)]
+    sweep = start(argv, TOY_FAULT="hang@6")
+    until(lambda: all((folder / "last_checkpoint").exists() for folder in folders[:2]))
+    assert not (folders[2] / "status.json").exists()
+    family = psutil.Process(sweep.pid).children(recursive=True)
+    assert len(family) >= 4
+    assert {tuple(process.cmdline()) for process in family} == {tuple(sweep.args)}  # all forked
+    sweep.kill()
+    until(lambda: not any(map(is_alive, family)))
+
+    assert start(argv).wait() == 0
+    for seed, folder in enumerate(folders):
+        assert ("after 4 steps" in (folder / "log.txt").read_text()) == (seed < 2)
+        assert_same_weights(folder, train(f"alone{seed}", "SEED", seed))
+
+
+@pytest.mark.slow
+def test_a_signal_saves_the_running_trials_and_starts_no_more(command, start, tmp_path):
+    phase, root = tmp_path / "phase", tmp_path / "sweep"
+    argv = command("SEED", "0,1", "--jobs", "1", "SOLVER.MAX_EPOCHS", "100000")
+    sweep = start(argv, TOY_PHASE=str(phase))
+    until(phase.exists)
+    sweep.send_signal(signal.SIGTERM)
+    assert "1 stopped, 1 not started" in sweep.communicate()[0]
+    assert sweep.returncode == 75
+    assert json.loads((root / "seed=0" / "status.json").read_text())["steps_saved"] > 0
+    assert not (root / "seed=1" / "status.json").exists()
+
+
+@pytest.mark.slow
+def test_trials_of_two_ranks_in_new_processes(command, tmp_path):
+    """This process has used torch, so it cannot be forked."""
+    (tmp_path / "one.sweep.yaml").write_text(f"CONFIG: {command()[2]}\nGRID: {{SEED: [3]}}\n")
+    assert main(command("--config-file", str(tmp_path / "one.sweep.yaml"), "--num-gpus", "2")) == 0
+    assert "world size: 2" in (tmp_path / "sweep" / "seed=3" / "env.yaml").read_text()

@@ -1,0 +1,144 @@
+"""A real one-node Slurm cluster on loopback, with its own ports, key and state."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scontrol", "scancel")
+
+# A job in `urgent` pre-empts those in `requeued` and `cancelled`, in the way that each is named.
+SETTINGS = """\
+ClusterName=toolkit
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser={user}
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+SlurmdParameters=config_overrides
+MailProg=/bin/true
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+MinJobAge=3600
+ReturnToService=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+PartitionName=requeued Nodes=ALL Default=YES
+PartitionName=cancelled Nodes=ALL PreemptMode=CANCEL
+PartitionName=urgent Nodes=ALL PreemptMode=OFF PriorityTier=2
+"""
+
+
+class Cluster:
+    def __init__(self, settings):
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "SBATCH"))}
+        self.env["SLURM_CONF"] = str(settings)
+
+    def run(self, *command, **options):
+        words = list(map(str, command))
+        options = {"check": True, "timeout": 300} | options
+        return subprocess.run(words, env=self.env, capture_output=True, text=True, **options)
+
+    def show(self, job, field):
+        words = self.run("scontrol", "show", "job", job).stdout.split()
+        return next(word.partition("=")[2] for word in words if word.startswith(f"{field}="))
+
+    def wait(self, condition, seconds=300):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.run("scontrol", "show", "job").stdout
+            time.sleep(0.3)
+
+    def wait_until_idle(self, job):
+        """Wait for the start that is running to end, and return the job's state after it."""
+        self.wait(lambda: self.show(job, "JobState") not in ("RUNNING", "COMPLETING"))
+        return self.show(job, "JobState")
+
+    def start_now(self, job):
+        """Spare a requeued job its two minutes of waiting."""
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        self.wait(lambda: self.show(job, "JobState") != "PENDING")
+
+    def clear(self):
+        self.run("scancel", "--me")
+        self.wait(lambda: not self.run("squeue", "--noheader").stdout, seconds=90)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+@contextlib.contextmanager
+def running_cluster():
+    with contextlib.ExitStack() as stack:
+        # Not under pytest's folder: the path of a socket must be short.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
+        (folder / "spool").mkdir()
+        (folder / "munge.key").touch(0o600)
+        (folder / "munge.key").write_bytes(os.urandom(128))
+        host, user = socket.gethostname().partition(".")[0], getpass.getuser()
+        settings = folder / "slurm.conf"
+        settings.write_text(
+            SETTINGS.format(host=host, user=user, folder=folder, ports=_free_ports(2))
+        )
+        cluster = Cluster(settings)
+        log = stack.enter_context((folder / "daemons.log").open("a"))
+
+        def start(*command):
+            daemon = subprocess.Popen(command, env=cluster.env, stdout=log, stderr=log)
+            stack.callback(daemon.wait)
+            stack.callback(daemon.terminate)
+
+        def wait_for(condition):
+            deadline = time.monotonic() + 60
+            while not condition():
+                assert time.monotonic() < deadline, (folder / "daemons.log").read_text()
+                time.sleep(0.2)
+
+        files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+        start("munged", "-F", "--force", *(f"--{k}={folder}/munge.{v}" for k, v in files.items()))
+        wait_for((folder / "munge.socket").exists)
+        start("slurmctld", "-D")
+        start("slurmd", "-D")
+        wait_for(lambda: "idle" in cluster.run("sinfo", "-h", "-o%T", check=False).stdout)
+        stack.callback(cluster.clear)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}: install slurmctld slurmd slurm-client munge")
+    if os.geteuid() != 0:
+        pytest.skip("starting a Slurm cluster needs root")
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_cluster, monkeypatch):
+    """The cluster, with an empty queue. Slurm's commands reach it from this process too."""
+    monkeypatch.setenv("SLURM_CONF", _cluster.env["SLURM_CONF"])
+    yield _cluster
+    _cluster.clear()

@@ -1,0 +1,103 @@
+"""`toolkit compare`."""
+
+import collections
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.utils import ArgumentParser, UserError
+
+from .study.curves import AXES, MAX_LINES, draw_curves
+from .study.formats import FORMATS, one_line
+from .study.runs import Run, find_runs, read_run
+from .study.table import Table, build_table, result_names, select_metrics
+
+_EXAMPLES = """\
+examples:
+  %(prog)s output/quickstart_sweep --plot curves.png
+  %(prog)s output/a output/b --metrics accuracy,loss --sort accuracy --format markdown
+"""
+_MAX_NOTES = 10
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="toolkit compare",
+        description="Tabulate the keys that differ between runs, and their metrics over seeds.",
+        epilog=_EXAMPLES,
+    )
+    add = parser.add_argument
+    listed = {"type": _names, "action": "extend", "default": [], "metavar": "A,B"}
+    add("folders", nargs="+", metavar="DIR", help="a run's folder, or a folder with runs below it")
+    add("--format", choices=FORMATS, type=str.lower, default="text")
+    add(
+        "--metrics",
+        **listed,
+        help="as accuracy, DATASET/loss or '*' (default: each dataset's main one)",
+    )
+    add("--sort", metavar="METRIC", help="order the rows by a metric, highest first")
+    add("--ascending", action="store_true", help="with --sort: lowest first")
+    add("--ignore", **listed, help="keys or sections that should not tell runs apart")
+    add("--each", action="store_true", help="a row for each run, not a mean over seeds")
+    add("--plot", type=Path, metavar="FILE", help="draw the learning curves to a PNG, PDF or SVG")
+    add("--curves", **listed, help="the metrics to draw (default: loss and validation)")
+    add("--x-axis", choices=AXES, help="default: epoch if all runs count epochs, else step")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    runs = _read(find_runs(args.folders))
+    table = build_table(runs, args.metrics, args.ignore, args.each)
+    for metric in select_metrics([args.sort] if args.sort else [], result_names(runs))[:1]:
+        table.metrics += [metric] * (metric not in table.metrics)
+        table.sort(metric, args.ascending)
+    print(FORMATS[args.format](table), end="", flush=True)
+    _report([f"{run.folder} failed: {run.error}" for run in runs if run.state == "failed"])
+    _report(_repeated_seeds(table))
+    if args.plot:
+        draw_curves(table, args.plot.expanduser(), args.curves, args.x_axis)
+        if len(table.groups) > MAX_LINES:
+            _report([f"The plot has the first {MAX_LINES} rows. Choose them with --sort."])
+    return 0
+
+
+def _read(folders: Sequence[Path]) -> list[Run]:
+    """One damaged folder must not hide a study."""
+    runs, problems = [], []
+    for folder in folders:
+        try:
+            runs.append(read_run(folder))
+        except UserError as error:
+            problems.append(str(error))
+    if not runs:
+        raise UserError(problems[0])
+    _report([f"warning: {problem} That run is left out." for problem in problems])
+    return runs
+
+
+def _repeated_seeds(table: Table) -> list[str]:
+    notes = []
+    for group in table.groups:
+        folders = collections.defaultdict(list)
+        for run in group.runs:
+            folders[run.config.get("SEED")] += [str(run.folder)] * (run.state == "finished")
+        notes += [
+            f"warning: {names[0]} and {names[1]} share a row and the seed {seed}, so that row's "
+            "deviation is too small."
+            for seed, names in folders.items()
+            if len(names) > 1
+        ]
+    return notes
+
+
+def _report(notes: Sequence[str]) -> None:
+    """On standard error, so that the table can be redirected to a file."""
+    for note in notes[:_MAX_NOTES]:
+        print("\n".join(map(one_line, note.splitlines())), file=sys.stderr)
+    if len(notes) > _MAX_NOTES:
+        print(f"... and {len(notes) - _MAX_NOTES} more.", file=sys.stderr)

@@ -1,0 +1,63 @@
+"""`OUTPUT_DIR/launch`: what `submit` and `sweep` keep about a run that they start later."""
+
+import hashlib
+import json
+import re
+import signal
+from pathlib import Path
+
+from toolkit.config import CfgNode
+from toolkit.utils import UserError
+from toolkit.utils.file_io import write_text
+from toolkit.utils.run_status import STATUS, is_locked, read_json
+
+LAUNCH = "launch"
+TAIL_BYTES = 16_000  # of a run's output: enough to hold its error
+
+_ERROR_START = re.compile(r"^error: |^Traceback \(most recent call last\)", re.MULTILINE)
+_SLURM_CHATTER = re.compile(r"^(srun|slurmstepd\S*): .*\n?", re.MULTILINE)
+
+
+def frozen_config_path(folder: Path, cfg: CfgNode) -> Path:
+    """Named by its contents, so that no later command changes what a waiting job will read."""
+    digest = hashlib.sha256(cfg.dump().encode(errors="backslashreplace")).hexdigest()[:12]
+    return folder / LAUNCH / f"config-{digest}.yaml"
+
+
+def freeze_config(folder: Path, cfg: CfgNode) -> Path:
+    path = frozen_config_path(folder, cfg)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
+    write_text(path, cfg.dump())
+    return path
+
+
+def newest_frozen_config(folder: Path) -> Path | None:
+    files = (folder / LAUNCH).glob("config-*.yaml")
+    return max(files, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def explain_exit(status: int, output: str) -> str:
+    """Why a `toolkit train` process failed, from its exit status and the end of its output."""
+    output = _SLURM_CHATTER.sub("", output)
+    starts = list(_ERROR_START.finditer(output)) if status > 0 else []
+    number = -status if status < 0 else status - 128
+    if not starts and number in set(signal.Signals):
+        cure = " The kernel does that when memory runs out." if number == signal.SIGKILL else ""
+        return f"It was killed by {signal.Signals(number).name}.{cure}"
+    if not starts:
+        return f"It exited with status {status}."
+    first, *rest = output[starts[-1].start() :].strip().splitlines()
+    if "Traceback" in first:
+        return "\n".join(line for line in rest if not line.startswith(" "))[:1000] or first
+    return "\n".join([first.removeprefix("error: "), *rest])[:1000]
+
+
+def record_failure(folder: Path, error: str) -> None:
+    """Mark a run as failed. It cannot do so itself if it is killed, or fails while being built."""
+    status = read_json(folder / STATUS)
+    if status.get("state") != "finished" and not is_locked(folder):
+        status |= {"state": "failed", "error": error}
+        write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")

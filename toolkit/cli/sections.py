@@ -1,0 +1,34 @@
+"""Reading the small YAML files that are not configs: sweep files and site files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit.config import yaml_text
+from toolkit.config.keys import is_missing, shorten
+from toolkit.utils import UserError, did_you_mean
+from toolkit.utils.file_io import read_text
+
+
+def read_sections(path: Path, known: Sequence[str]) -> dict[str, Any]:
+    """The file's top-level values by their names in `known`. Empty ones are left out."""
+    tree = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold `KEY: value` lines, with the keys {', '.join(known)}.")
+    sections = {}
+    for written, value in tree.items():
+        name = written.upper()
+        if name not in known:
+            raise UserError(f"{path}: there is no key {written}. {did_you_mean(name, known)}")
+        if name in sections:
+            raise UserError(f"{path}: {name} is given twice (keys ignore case); keep one.")
+        sections[name] = value
+    return {name: value for name, value in sections.items() if not is_missing(value)}
+
+
+def as_mapping(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{name} is {shorten(value)}; expected `key: value` lines under it.")
+    if len({key.lower() for key in value}) < len(value):
+        raise UserError(f"{name} has a key twice (keys ignore case); keep one.")
+    return value

@@ -1,0 +1,1 @@
+"""What `toolkit submit` and `toolkit sweep --slurm` are made of."""

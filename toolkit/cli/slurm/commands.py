@@ -1,0 +1,63 @@
+"""Calling Slurm's programs."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.cli.launch_folder import LAUNCH
+from toolkit.utils import UserError
+from toolkit.utils.file_io import write_text
+
+_JOB_ID = f"{LAUNCH}/slurm_job_id"
+
+
+def call(*command: str, stdin: str = "") -> str:
+    """A Slurm program's output, with times in seconds and without the user's squeue filters."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        result = subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            env=os.environ if command[0] == "sbatch" else env | {"SLURM_TIME_FORMAT": "%s"},
+        )
+    except FileNotFoundError:
+        raise UserError(
+            f"Slurm's {command[0]} is not on the PATH. Run this on a cluster's login node, or add "
+            "--dry-run to see the script."
+        ) from None
+    if result.returncode:
+        raise UserError(f"{command[0]} failed:\n{result.stderr.strip()}")
+    return result.stdout
+
+
+def has_gpus(partition: str | None) -> bool:
+    """Whether any node of `partition`, or of the default one, offers a GPU."""
+    rows = [line.split() for line in call("sinfo", "--noheader", "--format=%P %G").splitlines()]
+    return any(
+        (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
+        and "gpu" in resources
+        for name, resources in rows
+    )
+
+
+def sbatch(script: str, flags: Sequence[str]) -> str:
+    """Submit, and return the job's id."""
+    return call("sbatch", "--parsable", *flags, stdin=script).split()[-1].partition(";")[0]
+
+
+def record_job(folder: Path, job: str) -> None:
+    write_text(folder / _JOB_ID, job + "\n")
+
+
+def jobs_in_queue(folders: Sequence[Path]) -> dict[Path, str]:
+    """For the folders whose last job is still waiting or running, that job's id."""
+    files = {folder: folder / _JOB_ID for folder in folders}
+    jobs = {folder: file.read_text().strip() for folder, file in files.items() if file.exists()}
+    if not jobs:
+        return {}
+    queue = set(call("squeue", "--all", "--array", "--noheader", "--format=%i").split())
+    return {folder: job for folder, job in jobs.items() if job in queue}

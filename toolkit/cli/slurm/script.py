@@ -1,0 +1,180 @@
+"""The sbatch script of one run, or of an array of them."""
+
+import dataclasses
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.cli.launch_folder import LAUNCH, freeze_config, frozen_config_path
+from toolkit.config import CfgNode
+from toolkit.utils import UserError
+from toolkit.utils.file_io import write_text
+
+from . import commands
+from .site import Options, Site
+
+_SAVE_LEAD_S = 120
+_CORES_PER_GPU = 4
+_LONGEST_LEAD_S = 65535  # Slurm's own limit
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_TASK_OPTIONS = {"ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket"}
+_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
+
+
+@dataclasses.dataclass
+class Job:
+    """Runs to send to Slurm.
+
+    Attributes:
+        folder: where the script and Slurm's log go.
+        runs: each run's config, by the folder that its files go in.
+        flags: for `toolkit train`, besides the config and the process count.
+        throttle: if not 0, the job is an array that runs so many at a time.
+    """
+
+    site: Site
+    folder: Path
+    runs: dict[Path, CfgNode]
+    processes: int = 1
+    machines: int = 1
+    flags: Sequence[str] = ()
+    throttle: int = 0
+
+    def show(self) -> None:
+        """Print the script. Nothing is written, and Slurm is not asked anything."""
+        options = self._options(gpus=self._devices() != {"cpu"})
+        print(self._script(options), end="")
+        if self._gpus_depend_on_partition() and "gpus-per-node" in options:
+            print("note: on a partition without GPUs, none are requested.", file=sys.stderr)
+
+    def submit(self) -> str:
+        """Freeze the configs, queue the job and return its id."""
+        gpus = self._devices() != {"cpu"}
+        if self._gpus_depend_on_partition():
+            partition = self.site.options.get("partition") or os.environ.get("SBATCH_PARTITION")
+            gpus = commands.has_gpus(str(partition) if partition else None)
+        options = self._options(gpus)
+        script = self._script(options)
+        for folder, cfg in self.runs.items():
+            freeze_config(folder, cfg)
+        write_text(self.folder / LAUNCH / "job.sh", script)
+        # As flags too, since SBATCH_* variables would override the script's lines.
+        flags = [f"--{name}" + ("" if v is True else f"={v}") for name, v in options.items()]
+        job = commands.sbatch(script, flags)
+        for index, folder in enumerate(self.runs):
+            commands.record_job(folder, f"{job}_{index}" if self.throttle else job)
+        return job
+
+    def _devices(self) -> set[str]:
+        return {cfg.MODEL.DEVICE.lower().partition(":")[0] for cfg in self.runs.values()}
+
+    def _gpus_depend_on_partition(self) -> bool:
+        chosen = self.site.options.keys() & _GPU_OPTIONS
+        return "auto" in self._devices() and "cuda" not in self._devices() and not chosen
+
+    def _options(self, gpus: bool) -> Options:
+        name = self.folder.name if self.folder.name.isprintable() else "toolkit"
+        options: Options = {"job-name": name, "open-mode": "append"}
+        if "output" not in self.site.options:
+            options["output"] = self._log_pattern()
+        options |= self._resources(gpus) | self.site.options
+        options |= {"requeue": True, "signal": f"B:USR1@{self._save_lead()}"}
+        if self.throttle:
+            options["array"] = f"0-{len(self.runs) - 1}%{self.throttle}"
+        return {name: value for name, value in options.items() if value is not False}
+
+    def _log_pattern(self) -> str:
+        folder = str(self.folder / LAUNCH)
+        if "\\" in folder or not folder.isprintable():
+            raise UserError(
+                f"Slurm cannot keep its log in {folder!r}, for a backslash or a control character. "
+                "Change OUTPUT_DIR, or add --sbatch output=FILE."
+            )
+        return f"{folder.replace('%', '%%')}/slurm-{'%A_%a' if self.throttle else '%j'}.out"
+
+    def _resources(self, gpus: bool) -> Options:
+        """One task per machine, which starts its ranks, unless the user lays out tasks."""
+        given = {name: value for name, value in self.site.options.items() if value is not False}
+        if self.machines > 1 and given.get("nodes", str(self.machines)) != str(self.machines):
+            raise UserError("--num-machines and the sbatch option nodes disagree. Give only one.")
+        if own_tasks := given.keys() & _TASK_OPTIONS:
+            if self.processes > 1:
+                raise UserError(
+                    f"With the sbatch option {own_tasks.pop()}, each of Slurm's tasks is one rank. "
+                    "Leave out either that or --num-gpus."
+                )
+            return {"nodes": str(self.machines)} if self.machines > 1 else {}
+        options: Options = {"nodes": str(self.machines), "ntasks-per-node": "1"}
+        if gpus and not given.keys() & _GPU_OPTIONS:
+            options["gpus-per-node"] = str(self.processes)
+        if "cpus-per-gpu" not in given:
+            threads = [cfg.NUM_THREADS for cfg in self.runs.values() if cfg.NUM_THREADS != "auto"]
+            cores = max([*threads, _CORES_PER_GPU if gpus else 1])
+            options["cpus-per-task"] = str(self.processes * cores)
+        return options
+
+    def _save_lead(self) -> int:
+        limit = time_limit(str(self.site.options.get("time") or 0))
+        lead = self.site.save_lead or min(_SAVE_LEAD_S, limit // 4 or _SAVE_LEAD_S)
+        if lead >= (most := min(limit or _LONGEST_LEAD_S, _LONGEST_LEAD_S)):
+            raise UserError(
+                f"--save-lead is {lead} seconds; it must be less than {most}. Lower it, or raise "
+                "--time."
+            )
+        return lead
+
+    def _script(self, options: Options) -> str:
+        configs = [shlex.quote(str(frozen_config_path(*run))) for run in self.runs.items()]
+        flags = ["--resume", "--num-gpus", str(self.processes), *self.flags]
+        python = shlex.quote(os.path.expanduser(self.site.python) or sys.executable)
+        if self.throttle:
+            choice = ["configs=(", *(f"  {config}" for config in configs), ")"]
+            choice += ['config="${configs[$SLURM_ARRAY_TASK_ID]}"']
+        else:
+            choice = [f"config={configs[0]}"]
+        lines = [
+            "#!/bin/bash",
+            *(_directive(name, value) for name, value in options.items()),
+            "",
+            "set -e",
+            "trap '' USR1  # until there is a run to save",
+            *(line.rstrip("\n") for line in self.site.setup),
+            "",
+            *choice,
+            "# Runs `srun toolkit train`, and requeues this job if the run has to go on.",
+            f'exec {python} -m toolkit.cli.slurm.job "$config" {shlex.join(flags)}',
+        ]
+        _check_syntax(self.site.setup)
+        return "\n".join(lines) + "\n"
+
+
+def time_limit(text: str) -> int:
+    """Slurm's time format in seconds, rounded up to minutes as Slurm does. 0: no limit."""
+    if text.lower() in ("infinite", "unlimited", "-1"):
+        return 0
+    if not (match := _TIME.fullmatch(text)):
+        raise UserError(f"--time is {text!r}; expected minutes, H:MM:SS or DAYS-HOURS.")
+    days, first, second, third = (int(part or 0) for part in match.groups())
+    has_hours = match[1] is not None or match[4] is not None
+    hours, minutes, seconds = (first, second, third) if has_hours else (0, first, second)
+    return 60 * ((days * 24 + hours) * 60 + minutes - (-seconds // 60))
+
+
+def _directive(name: str, value: str | bool) -> str:
+    """sbatch reads these lines with rules of its own, which know quotes and backslashes."""
+    if isinstance(value, bool):
+        return f"#SBATCH --{name}"
+    if not re.fullmatch(r"[\w%@+=:,./-]+", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH --{name}={value}"
+
+
+def _check_syntax(setup: Sequence[str]) -> None:
+    """An open quote would swallow the rest of the script, and turn the text there into code."""
+    result = subprocess.run(["bash", "-n"], input="\n".join(setup), capture_output=True, text=True)
+    if result.returncode or "here-document" in result.stderr:
+        raise UserError(f"The set-up lines are not valid bash:\n{result.stderr.strip()}")

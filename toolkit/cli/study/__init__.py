@@ -1,0 +1,1 @@
+"""What `toolkit sweep` and `toolkit compare` are made of."""

@@ -1,0 +1,90 @@
+"""A table as text, Markdown, LaTeX or CSV. In each, what users wrote stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tabulate import tabulate
+
+from .names import show
+from .table import Group, Score, Table
+
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # at the start of a row it would be read as an argument of the line break
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def _number(value: float, like: float) -> str:
+    return f"{value:.2e}" if 0 < abs(like) < 1e-2 or abs(like) >= 1e6 else f"{value:.4f}"
+
+
+def _score_text(group: Group, metric: str) -> str:
+    score = group.score(metric)
+    if not isinstance(score, Score):
+        return score or ""
+    text = _number(score.mean, score.mean)
+    if score.deviation is not None:
+        text += f" ± {_number(score.deviation, score.mean)}"
+    return text if score.count == group.seeds else f"{text} (n={score.count})"
+
+
+def _render(table: Table, style: str, escape: Callable[[str], str]) -> str:
+    rows = [[*table.key_titles, "status", "seeds", *table.metrics]]
+    for group in table.groups:
+        scores = [_score_text(group, metric) for metric in table.metrics]
+        rows.append([*map(show, group.values), group.status, str(group.seeds), *scores])
+    header, *body = [[escape(one_line(cell)) for cell in row] for row in rows]
+    return tabulate(body, header, style, disable_numparse=True) + "\n"
+
+
+def one_line(text: str) -> str:
+    """`text` with its line breaks and terminal codes spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def as_text(table: Table) -> str:
+    return _render(table, "simple", str)
+
+
+def as_markdown(table: Table) -> str:
+    return _render(table, "github", lambda cell: _MARKDOWN.sub(r"\\\g<0>", cell))
+
+
+def as_latex(table: Table) -> str:
+    return _render(table, "latex_raw", lambda cell: cell.translate(str.maketrans(_LATEX)))
+
+
+def as_csv(table: Table) -> str:
+    """Keys in full, and each metric as its mean, deviation and count, unrounded."""
+    parts = [f"{metric}{part}" for metric in table.metrics for part in ("", " std", " n")]
+    rows: list[list[Any]] = [[*table.keys, "status", "seeds", *parts]]
+    for group in table.groups:
+        row = [value if type(value) in (int, float) else show(value) for value in group.values]
+        row += [group.status, group.seeds]
+        for score in map(group.score, table.metrics):
+            is_number = isinstance(score, Score)
+            row += [score.mean, score.deviation, score.count] if is_number else [score, None, None]
+        rows.append(row)
+    text = io.StringIO()
+    csv.writer(text).writerows([map(_defuse, row) for row in rows])
+    return text.getvalue()
+
+
+def _defuse(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+FORMATS = {"text": as_text, "markdown": as_markdown, "latex": as_latex, "csv": as_csv}

@@ -1,0 +1,53 @@
+"""Short names for config keys and for trials."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from toolkit.config.keys import untyped
+
+_MAX_NAME = 120
+
+
+def short_keys(keys: Iterable[str]) -> dict[str, str]:
+    """The shortest ending that tells each dotted key from the others, without NAME or ARGS."""
+    parts = {
+        key: [part for part in key.split(".") if part.upper() not in ("NAME", "ARGS")] or [key]
+        for key in keys
+    }
+
+    def ending(key: str) -> str:
+        own = parts[key]
+        for size in range(1, len(own) + 1):
+            unique = all(other[-size:] != own[-size:] for k, other in parts.items() if k != key)
+            if unique and not (own[-size].isdecimal() or own[-size].upper() == "ENABLED"):
+                return ".".join(own[-size:])
+        return key
+
+    return {key: ending(key) for key in parts}
+
+
+def show(value: Any) -> str:
+    """A config value on one line."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(show, value)) + "]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    text = str(value)
+    return text.removesuffix(".0") if isinstance(value, float) else text
+
+
+def trial_name(setting: Mapping[str, Any]) -> str:
+    """A folder name that depends on the values alone, and not on their spelling or order."""
+    values = {key.lower(): show(untyped(value)) for key, value in setting.items()}
+    short = short_keys(values)
+    keys = sorted(values, key=lambda key: (key == "seed", short[key]))
+    full = ",".join(f"{short[key]}={values[key]}" for key in keys) or "default"
+    if re.fullmatch(r"\w[\w=,.+-]*", full, re.ASCII) and len(full) <= _MAX_NAME:
+        return full
+    safe = re.sub(r"[^\w=,.+-]+", "_", full.replace(", ", "_"), flags=re.ASCII).lstrip(".-")
+    digest = hashlib.sha256(full.encode(errors="backslashreplace")).hexdigest()[:8]
+    return f"{safe[: _MAX_NAME - 9]}-{digest}"

@@ -1,0 +1,129 @@
+"""Running trials on this machine, several at a time, each in a process of its own."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from toolkit.cli.launch_folder import LAUNCH, TAIL_BYTES, explain_exit, record_failure
+from toolkit.cli.main import main as run_command
+from toolkit.utils import UserError, signals
+from toolkit.utils.errors import EXIT_FAILED, EXIT_PREEMPTED
+
+OUTPUT = f"{LAUNCH}/output.txt"
+
+_PR_SET_PDEATHSIG = 1
+_POLL_S = 0.2
+_STOPPED = (EXIT_PREEMPTED, *(-number for number in signals.STOP_SIGNALS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The part of the machine that one trial at a time runs on."""
+
+    cores: Sequence[int]
+    gpus: Sequence[str]
+    processes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`state` is finished, stopped or failed."""
+
+    folder: Path
+    state: str
+    error: str = ""
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def divide_machine(
+    cores: Sequence[int], gpus: Sequence[str], processes: int, jobs: int | None, trials: int
+) -> list[Slot]:
+    """`jobs` equal slots; by default as many as the GPUs, or else the cores, allow."""
+    if 0 < len(gpus) < processes:
+        raise UserError(f"--num-gpus is {processes}, but only {len(gpus)} GPU(s) are visible.")
+    count = min(jobs or max(len(gpus or cores) // processes, 1), trials)
+
+    def share(items: Sequence[Any], index: int, size: int) -> list[Any]:
+        return [items[(index * size + i) % len(items)] for i in range(min(size, len(items)))]
+
+    width = max(len(cores) // count, processes)
+    return [
+        Slot(share(cores, i, width), share(gpus, i, processes), processes) for i in range(count)
+    ]
+
+
+def run_trials(configs: Sequence[Path], slots: Sequence[Slot], fork: bool) -> Iterator[Outcome]:
+    """Train each frozen config, and yield the outcomes as they come.
+
+    After a stop signal, running trials save and no more start. If this process dies, so do they.
+
+    Args:
+        fork: train in a copy of this process, which spares each trial the imports. It is safe
+            only if torch has started neither threads nor CUDA here.
+    """
+    waiting, free, forwarded = list(configs), list(slots), False
+    running: dict[Any, tuple[Path, Slot]] = {}
+    gc.freeze()  # so that no trial's collector touches, and so copies, this process's pages
+    with signals.deferred(), contextlib.ExitStack() as cleanup:
+        cleanup.callback(lambda: [(process.kill(), process.join()) for process in running])
+        while running or (waiting and not signals.stop_requested()):
+            while waiting and free and not signals.stop_requested():
+                config, slot = waiting.pop(0), free.pop(0)
+                process = multiprocessing.get_context("fork").Process(
+                    target=_trial, args=(config, slot, fork, os.getpid())
+                )
+                process.start()
+                running[process] = config.parents[1], slot
+            if signals.stop_requested() and not forwarded:
+                forwarded = True
+                for process in running:
+                    process.terminate()
+            wait([process.sentinel for process in running], _POLL_S)
+            for process in [process for process in running if process.exitcode is not None]:
+                folder, slot = running.pop(process)
+                free.append(slot)
+                yield _outcome(folder, process.exitcode)
+
+
+def _outcome(folder: Path, status: int) -> Outcome:
+    if status == 0 or status in _STOPPED:
+        return Outcome(folder, "stopped" if status else "finished")
+    output = b""
+    with contextlib.suppress(OSError), (folder / OUTPUT).open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+        output = file.read()
+    error = explain_exit(status, output.decode(errors="replace"))
+    record_failure(folder, error)
+    return Outcome(folder, "failed", error)
+
+
+def _trial(config: Path, slot: Slot, fork: bool, parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.sched_setaffinity(0, slot.cores)
+    if os.getppid() != parent:
+        os._exit(EXIT_FAILED)
+    with (config.parents[1] / OUTPUT).open("wb") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(slot.cores) // slot.processes, 1)))
+    if slot.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus)
+    argv = ["train", "--config-file", str(config), "--resume", "--num-gpus", str(slot.processes)]
+    if fork:
+        sys.exit(run_command(argv))
+    os.execv(sys.executable, [sys.executable, "-m", "toolkit", *argv])

@@ -1,0 +1,88 @@
+"""Finding runs and reading them, quickly and without torch."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from toolkit.cli.launch_folder import LAUNCH, newest_frozen_config
+from toolkit.config import yaml_text
+from toolkit.config.node import flatten
+from toolkit.utils import UserError
+from toolkit.utils.file_io import read_text
+from toolkit.utils.run_status import RESULTS, STATUS, read_json, read_status
+
+# The toolkit wrote these files, so they need none of the slow care that a user's config gets.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclasses.dataclass
+class Run:
+    """A run folder.
+
+    Attributes:
+        config: values by dotted key.
+        state: finished, running, stopped, failed or pending.
+        results: by `DATASET/METRIC`; empty unless the run is finished. None is not finite.
+        max_iter: the run's length in steps, or 0 if it never started.
+    """
+
+    folder: Path
+    config: dict[str, Any]
+    state: str
+    error: str = ""
+    results: dict[str, Any] = dataclasses.field(default_factory=dict)
+    max_iter: int = 0
+
+
+def find_runs(folders: Sequence[str]) -> list[Path]:
+    """The run folders at or below each of `folders`, each once."""
+    found: dict[Path, Path] = {}
+    for name in folders:
+        top = Path(name).expanduser()
+        if not top.is_dir():
+            raise UserError(f"{name} is not a folder. Give a run's OUTPUT_DIR, or one above it.")
+        for folder in _walk(top):
+            found.setdefault(folder.resolve(), folder)
+    if not found:
+        raise UserError(f"There are no runs in {', '.join(folders)}.")
+    return list(found.values())
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    seen = set()
+    for parent, folders, files in os.walk(top, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        started = "config.yaml" in files and (STATUS in files or RESULTS in files)
+        if started or (LAUNCH in folders and newest_frozen_config(Path(parent))):
+            yield Path(parent)
+            folders[:] = [name for name in folders if name not in ("eval", LAUNCH)]
+        folders.sort()
+
+
+def read_run(folder: Path) -> Run:
+    """Raises a UserError if the config is damaged."""
+    path = folder / "config.yaml"
+    path = path if path.exists() else newest_frozen_config(folder) or path
+    try:
+        tree = yaml.load(read_text(path, yaml_text.MAX_BYTES), _LOADER)
+    except (yaml.YAMLError, ValueError):
+        tree = None
+    if not isinstance(tree, dict) or "SOLVER" not in tree:
+        raise UserError(f"{path} is not a run's config.")
+    status, scores = read_status(folder), read_json(folder / RESULTS)
+    state = status.get("state", "finished" if scores else "pending")  # --eval-only has no status
+    results = {
+        f"{dataset}/{metric}": value
+        for dataset, metrics in scores.items()
+        if state == "finished" and isinstance(metrics, dict)
+        for metric, value in metrics.items()
+    }
+    error = status.get("error", "") if state == "failed" else ""
+    return Run(folder, flatten(tree), state, error, results, status.get("max_iter", 0))

@@ -1,0 +1,87 @@
+"""`toolkit submit`."""
+
+import argparse
+from pathlib import Path
+
+from toolkit.config import CfgNode, load_config
+from toolkit.config.keys import to_path
+from toolkit.utils import ArgumentParser, UserError, default_argument_parser
+from toolkit.utils.run_status import is_locked
+
+from .launch_folder import LAUNCH
+from .slurm.commands import jobs_in_queue
+from .slurm.script import Job
+from .slurm.site import add_slurm_flags, site_from_flags
+
+_EXAMPLES = """\
+examples:
+  %(prog)s --config-file my.yaml --num-gpus 8 --partition gpu --time 4:00:00
+  %(prog)s --config-file my.yaml --site cluster.yaml --sbatch exclusive --dry-run
+"""
+
+
+def _parser() -> ArgumentParser:
+    parser = default_argument_parser(
+        prog="toolkit submit",
+        description="Run `toolkit train` as a Slurm job that saves before its time limit, and\n"
+        "requeues itself until the run is done.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("--dry-run", action="store_true", help="check, and only print the script")
+    add_slurm_flags(parser)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    flags, site = _train_flags(args), site_from_flags(args)
+    cfg = load_config(args.config_file, args.opts)
+
+    from . import preflight
+
+    cfg = preflight.checked(cfg)
+    preflight.require_file("--resume-from", args.resume_from)
+    folder = Path(cfg.OUTPUT_DIR)
+    if args.eval_only or args.debug:
+        folder /= "eval" if args.eval_only else "debug"
+    elif not _has_work_left(cfg, args.resume):
+        print(f"The run in {folder} is already finished.")
+        return 0
+    job = Job(site, folder, {folder: cfg}, args.num_gpus, args.num_machines, flags)
+    if args.dry_run:
+        job.show()
+        return 0
+    if queued := jobs_in_queue([folder]):
+        raise UserError(
+            f"Job {queued[folder]} is already queued for {folder}. Stop it with scancel "
+            f"{queued[folder]}, or change OUTPUT_DIR."
+        )
+    number = job.submit()
+    log = site.options.get("output") or folder / LAUNCH / f"slurm-{number}.out"
+    print(f"Submitted job {number}. Its log will be {log}")
+    return 0
+
+
+def _train_flags(args: argparse.Namespace) -> list[str]:
+    if args.machine_rank or args.dist_url != "auto":
+        raise UserError("Slurm places the machines. Leave out --machine-rank and --dist-url.")
+    if args.eval_only and args.resume_from:
+        raise UserError("--eval-only takes its checkpoint as MODEL.WEIGHTS, not --resume-from.")
+    flags = ["--resume-from", to_path(args.resume_from)] if args.resume_from else []
+    return flags + ["--eval-only"] * args.eval_only + ["--debug"] * args.debug
+
+
+def _has_work_left(cfg: CfgNode, resume: bool) -> bool:
+    """The job always resumes, so what `toolkit train` refuses without --resume is refused here."""
+    from toolkit.engine.run_folder import holds_a_run
+
+    from . import preflight
+
+    folder = Path(cfg.OUTPUT_DIR)
+    if is_locked(folder):
+        raise UserError(f"Another job is running in {folder}. Stop it, or change OUTPUT_DIR.")
+    if not resume and holds_a_run(folder):
+        raise UserError(
+            f"{folder} already holds a run. Add --resume to continue it, or set another OUTPUT_DIR."
+        )
+    return bool(preflight.changes_on_resume(cfg)) or not preflight.is_finished(cfg)

@@ -1,0 +1,166 @@
+"""`toolkit sweep`."""
+
+import argparse
+import collections
+import os
+import shlex
+import shutil
+import sys
+import textwrap
+from typing import TYPE_CHECKING
+
+from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils.arguments import positive_int
+from toolkit.utils.errors import EXIT_FAILED, EXIT_PREEMPTED
+from toolkit.utils.run_status import is_locked
+
+from .launch_folder import freeze_config
+from .slurm.commands import jobs_in_queue
+from .slurm.script import Job
+from .slurm.site import Site, add_slurm_flags, site_from_flags, slurm_flags_given
+from .study import pool
+from .study.sweep_file import load_sweep
+
+if TYPE_CHECKING:
+    from .study.trials import Trial
+
+_SLURM_JOBS = 16
+_EXAMPLES = """\
+examples:
+  %(prog)s --config-file quickstart SOLVER.BASE_LR 0.1,0.01 SEED 0,1,2
+  %(prog)s --config-file quickstart --draws 20 SOLVER.BASE_LR 'loguniform(1e-3,1)'
+  %(prog)s --config-file studies/optimizers --slurm --jobs 8 --time 30
+
+Run the same command again to skip the finished trials and resume the others.
+"""
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="toolkit sweep",
+        description="Train a grid or random draws of configs.",
+        epilog=_EXAMPLES,
+    )
+    add = parser.add_argument
+    add(
+        "--config-file",
+        "--sweep-file",
+        required=True,
+        metavar="FILE",
+        help="a config or a NAME.sweep.yaml file, by its path or its shipped name",
+    )
+    add("--draws", type=positive_int, metavar="N", help="try N random settings, not the whole grid")
+    add("--draw-seed", type=int, metavar="S", help="chooses the draws (default: 0)")
+    add(
+        "--jobs",
+        type=positive_int,
+        metavar="N",
+        help=f"trials at a time (default: one per GPU, or else per core; {_SLURM_JOBS} on Slurm)",
+    )
+    add("--num-gpus", "--num-procs", type=positive_int, default=1, metavar="N", help="per trial")
+    add("--dry-run", action="store_true", help="check and list the trials, and start none")
+    add("--slurm", action="store_true", help="submit the trials as a Slurm array")
+    add_slurm_flags(parser)
+    parser.add_overrides("KEY A,B,C varies a key, and KEY VALUE fixes one")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if not args.slurm and (flags := slurm_flags_given(args)):
+        raise UserError(f"{flags[0]} is for Slurm. Add --slurm, or leave it out.")
+    site = site_from_flags(args) if args.slurm else None
+    sweep = load_sweep(args.config_file)
+    sweep.override(args.opts)
+    space = sweep.space
+    space.draws = args.draws or space.draws
+    space.draw_seed = space.draw_seed if args.draw_seed is None else args.draw_seed
+    if not (space.grid or space.cases):
+        raise UserError("Nothing varies. Give a key several values, such as SEED 0,1,2.")
+    settings = space.settings()
+
+    untouched = sys.platform == "linux" and "torch" not in sys.modules
+    if untouched:
+        import torch
+
+        torch.set_num_threads(1)  # a thread pool that a plugin's import started would hang a fork
+    from .study.trials import build_trials
+
+    trials = build_trials(sweep, settings)
+    due = _select(trials, args.dry_run)
+    if site:
+        return _submit(args, site, due)
+    return 0 if args.dry_run else _run_here(args, trials, due, untouched)
+
+
+def _select(trials: list["Trial"], dry_run: bool) -> list["Trial"]:
+    """The trials to start: those that are neither finished nor in other hands."""
+    due, counts = [], collections.Counter[str]()
+    unfinished = [trial.folder for trial in trials if not trial.done]
+    queued = jobs_in_queue(unfinished) if shutil.which("squeue") and not dry_run else {}
+    for trial in trials:
+        state = "queued" if trial.folder in queued else "to run"
+        state = "finished" if trial.done else "running" if is_locked(trial.folder) else state
+        counts[state] += 1
+        due += [trial] if state == "to run" else []
+        if dry_run:
+            print(f"{state:<9}{trial.folder.name}")
+        for key, change in trial.changes.items():
+            print(f"warning: {trial.folder.name} began with another {key}: {change}")
+    print(f"{len(trials)} trials in {trials[0].folder.parent}: {_tally(counts)}.", flush=True)
+    return due
+
+
+def _submit(args: argparse.Namespace, site: Site, due: list["Trial"]) -> int:
+    if not due:
+        return 0
+    root, runs = due[0].folder.parent, {trial.folder: trial.cfg for trial in due}
+    job = Job(site, root, runs, args.num_gpus, throttle=args.jobs or _SLURM_JOBS)
+    if args.dry_run:
+        job.show()
+    else:
+        print(f"Submitted job {job.submit()}, an array of {len(due)}, {job.throttle} at a time.")
+        print(f"Follow it with: toolkit compare {shlex.quote(str(root))}")
+    return 0
+
+
+def _run_here(
+    args: argparse.Namespace, trials: list["Trial"], due: list["Trial"], untouched: bool
+) -> int:
+    from toolkit.engine.run_folder import lock
+
+    root, gpus = trials[0].folder.parent, _gpus(trials)
+    # Counting all trials gives one that starts late as many threads as the first ones had.
+    slots = pool.divide_machine(pool.usable_cores(), gpus, args.num_gpus, args.jobs, len(trials))
+    counts = collections.Counter[str]()
+    with lock(root):
+        configs = [freeze_config(trial.folder, trial.cfg) for trial in due]
+        for outcome in pool.run_trials(configs, slots, fork=untouched and not gpus):
+            counts[outcome.state] += 1
+            print(f"[{counts.total()}/{len(due)}] {outcome.state:<9}{outcome.folder.name}")
+            if outcome.error:
+                print(
+                    textwrap.indent(f"{outcome.error}\nSee {outcome.folder / pool.OUTPUT}", "    ")
+                )
+            sys.stdout.flush()
+    counts["not started"] = len(due) - counts.total()
+    if counts["finished"] < len(due):
+        print(f"{_tally(counts)}. Run the same command again to resume or retry.")
+    print(f"See the results with: toolkit compare {shlex.quote(str(root))}")
+    if counts["stopped"] or counts["not started"]:
+        return EXIT_PREEMPTED
+    return EXIT_FAILED if counts["failed"] else 0
+
+
+def _gpus(trials: list["Trial"]) -> list[str]:
+    """The GPUs to share out, as CUDA_VISIBLE_DEVICES names them. None if the trials choose."""
+    import torch
+
+    if not any(trial.cfg.MODEL.DEVICE.lower() in ("auto", "cuda") for trial in trials):
+        return []
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _tally(counts: collections.Counter[str]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
