@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -68,6 +69,9 @@ def exit_status(command: Callable[..., Any], *args: Any) -> int:
     """
     try:
         result = command(*args)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILED
     except (Exception, Preempted, KeyboardInterrupt) as error:
         status, text = describe_failure(error)
         print(text, file=sys.stderr)

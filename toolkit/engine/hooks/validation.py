@@ -1,5 +1,6 @@
 """Periodic validation, the best score so far, and early stopping."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping
@@ -39,6 +40,21 @@ class Validation(HookBase):
             self._choose_metric(results)
             trainer._writers.write_first_evaluation(flat_metrics(results))
             trainer._call("after_eval", results)
+        elif test.BEST_METRIC and trainer.steps_done == 0:
+            self._choose_metric(self._rehearse())
+
+    def _rehearse(self) -> Results:
+        """Score one batch, to learn the metrics' names before a misspelt one costs an epoch."""
+        trainer = self.trainer
+        plan = dataclasses.replace(trainer.plan, max_test_samples=trainer.plan.test_batch_size)
+        runtime, mark = dataclasses.replace(trainer._runtime, plan=plan), trainer._storage.mark()
+        try:
+            with trainer.evaluating():
+                return score(trainer.task, self.datasets, runtime, None)
+        except (ValueError, ArithmeticError, UserError):  # a metric may need more samples
+            return {}
+        finally:
+            trainer._storage.rewind(mark)
 
     def _finish_step(self) -> None:
         trainer, done = self.trainer, self.trainer.iter + 1
