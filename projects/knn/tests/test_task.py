@@ -228,5 +228,7 @@ def test_export_carries_the_bank(tmp_path, garments):
 
 
 @pytest.mark.slow
-def test_toolkit_check():
-    check_config("knn/smoke")
+@pytest.mark.parametrize("train_type", TYPES)
+def test_toolkit_check(tmp_path, train_type):
+    settings = TYPES[train_type] | {"KNN.CACHE_DIR": tmp_path}
+    check_config("knn/smoke", [word for pair in settings.items() for word in pair])

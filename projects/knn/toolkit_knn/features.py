@@ -57,6 +57,8 @@ class Extractor:
     channels_last: bool = True
     folder: Path | None = None
 
+    transient_state = ("_fingerprints", "_latest")  # for `toolkit check`: these only save time
+
     def __post_init__(self) -> None:
         # By the datasets' ids. Holding a dataset keeps its id from being reused.
         self._fingerprints: dict[int, tuple[Any, str]] = {}
