@@ -41,7 +41,7 @@ def run(tmp_path):
     environment, work = tmp_path / "environment", tmp_path / "work"
     venv.create(environment)
     work.mkdir()
-    # A folder named in a .pth file is searched, but its own .pth files, and so the checkout, are not.
+    # A folder named in a .pth file is searched, but not its own .pth files, nor so the checkout.
     (site,) = environment.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

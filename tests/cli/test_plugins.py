@@ -86,7 +86,8 @@ def test_a_checkpoint_does_not_import_the_files_that_it_names(job, tmp_path):
     (tmp_path / "marks.py").write_text(
         f"open({str(tmp_path / 'imported')!r}, 'w').close()\n"
         "from toolkit.modeling import MODEL_REGISTRY\n"
-        "MODEL_REGISTRY.register(lambda: MODEL_REGISTRY.get('convnet')(10, 1, (28, 28)), name='marked')\n"
+        "convnet = MODEL_REGISTRY.get('convnet')\n"
+        "MODEL_REGISTRY.register(lambda: convnet(10, 1, (28, 28)), name='marked')\n"
     )
     opts = [
         "PLUGINS",

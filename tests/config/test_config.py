@@ -136,7 +136,8 @@ def test_files_as_editors_save_them(load, tmp_path, encoding):
 def test_layers(load):
     cfg = load(
         "_BASE_: [left.yaml, right.yaml]\nMODEL: {ARGS: {b: 3}}\nSOLVER: {OPTIMIZER: adam}",
-        root="SEED: 1\nMODEL: {NAME: m, ARGS: {a: 1, b: 1}}\nSOLVER: {MAX_EPOCHS: 7}\nHOOKS: [x, y]",
+        root="SEED: 1\nMODEL: {NAME: m, ARGS: {a: 1, b: 1}}\n"
+        "SOLVER: {MAX_EPOCHS: 7}\nHOOKS: [x, y]",
         left="_BASE_: root.yaml\nSEED: 2\nSOLVER: {OPTIMIZER: {ARGS: {momentum: 0.5}}}",
         right="_BASE_: root.yaml\nSOLVER: {MAX_ITER: 9}\nHOOKS: z",
     )

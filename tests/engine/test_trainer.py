@@ -87,7 +87,8 @@ def test_the_order_of_calls_across_a_resume(train):
     assert " ".join(calls) == (
         "before_train0 before_epoch0 before_step0 after_backward0 after_step0 "
         "before_train1 before_step1 after_backward1 after_step1 after_epoch1 after_eval1 "
-        "before_epoch2 before_step2 after_backward2 after_step2 after_epoch2 after_eval2 after_train2"
+        "before_epoch2 before_step2 after_backward2 after_step2 after_epoch2 after_eval2 "
+        "after_train2"
     )
 
 

@@ -69,6 +69,6 @@ def _copy(value: Any, copy_tensor: Callable[[Any], Any], path: str) -> Any:
         return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except Exception:
         raise UserError(
-            f"The state {path} is a {kind.__module__}.{kind.__qualname__}, which a checkpoint could "
-            "not load again. Keep state in tensors, plain numbers, strings, lists and dicts."
+            f"The state {path} is a {kind.__module__}.{kind.__qualname__}, which a checkpoint "
+            "could not load again. Keep state in tensors, plain numbers, strings, lists and dicts."
         ) from None

@@ -6,7 +6,7 @@ from toolkit.utils import ArgumentParser
 def main(argv: list[str]) -> int:
     parser = ArgumentParser(
         prog="toolkit check",
-        description="Test, in a temporary folder, that a config builds, runs, resumes bit for bit,\n"
+        description="Test in a temporary folder that a config builds, runs, resumes bit for bit,\n"
         "and evaluates the same on two processes. Exits 1 if it does not.",
     )
     parser.add_argument(

@@ -54,7 +54,7 @@ def main(argv: list[str]) -> None:
 
 
 def _load_everything(named: list[str]) -> dict[str, str]:
-    """Import the toolkit's and all plugins' components. Returns each plugin's name by its module."""
+    """Import the toolkit's and all plugins' components. Returns the plugins' names by module."""
     import toolkit.engine  # noqa: F401
 
     owners = {"toolkit": "toolkit"} | {load_plugin(name).__name__: name for name in named}
@@ -79,8 +79,8 @@ def _print_registry(registry: Registry, owners: dict[str, str]) -> None:
         print(textwrap.fill(line, width, subsequent_indent=" " * 8, break_on_hyphens=False))
         if summary := (getattr(entry, "func", entry).__doc__ or "").strip().partition("\n")[0]:
             print(f"      {summary}")
-    if registry.also:
-        print(f"  Other names: {registry.also}")
+    if registry.others:
+        print(f"  and {registry.others}")
     print()
 
 

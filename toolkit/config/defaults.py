@@ -83,7 +83,7 @@ def _data(cfg: CfgNode) -> None:
     for name, doc in {
         "TRAIN": "Training data: components, folders of class folders or CSV files. Several are "
         "joined.",
-        "VAL": "Data for periodic validation. With it, `TEST` is scored once, with the best weights.",
+        "VAL": "Data for validation. With it, `TEST` is scored once, with the best weights.",
         "TEST": "Data for the reported result. Without `VAL` it serves for validation too, and the "
         "result is the last weights'.",
     }.items():

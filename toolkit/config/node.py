@@ -54,7 +54,7 @@ class CfgNode(YacsNode):
     def define_component(
         self, name: str, default: Any, doc: str, registry: Registry | str, may_change: bool = False
     ) -> None:
-        """Declare a key that names an entry of `registry`, or a list of them if `default` is one."""
+        """Declare a key that names an entry of `registry`, or a list of them if `default` is."""
         kind = registry if isinstance(registry, str) else registry.kind
         many = isinstance(default, list | tuple)
         key = Key("component", doc, many=many, registry=kind, may_change=may_change)

@@ -63,7 +63,7 @@ class MapLoader(TrainLoader):
     """Loads a dataset of known length by index, in the sampler's order.
 
     Each sample is read with the global generators seeded from (seed, epoch, position), so it is
-    the same for any number of workers and processes. The last partial batch of an epoch is left out.
+    the same for any number of workers and processes. An epoch's last partial batch is left out.
     """
 
     steps_per_epoch: int

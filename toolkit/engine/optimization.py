@@ -90,8 +90,8 @@ class Optimization:
                 _load_optimizer(optimizer, saved)
             except (KeyError, ValueError) as error:
                 raise UserError(
-                    f"The checkpoint's state does not fit the optimizer {name!r} ({error}). To start "
-                    "a new run from its weights alone, set MODEL.WEIGHTS and a new OUTPUT_DIR."
+                    f"The checkpoint's state does not fit the optimizer {name!r} ({error}). To "
+                    "start a new run from its weights, set MODEL.WEIGHTS and a new OUTPUT_DIR."
                 ) from error
             self.schedules[name].load_state_dict(state["schedules"][name])
         for runner in self.runners:

@@ -1,5 +1,6 @@
 """How ranks share a task: one process, replicas (DDP), or shards (FSDP2)."""
 
+import collections
 import contextlib
 import os
 import warnings
@@ -151,7 +152,7 @@ class Sharded(Replicated):
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """Evaluation shards are uneven, so gathering unit by unit would hang. Gather all at once."""
+        """Evaluation shards are uneven, so gathering unit by unit would hang: gather them all."""
         with contextlib.ExitStack() as undo:
             for module in self.task.modules():
                 for name, parameter in module._parameters.items():
@@ -182,9 +183,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _without_shared_parameters(units: list[nn.Module], task: Task) -> list[nn.Module]:
     """Tied weights must be gathered together, so a unit that has one is left to the root."""
-    seen, tied = set(), set()
-    for _, parameter in task.named_parameters(remove_duplicate=False):
-        (tied if parameter in seen else seen).add(parameter)
+    uses = collections.Counter(p for _, p in task.named_parameters(remove_duplicate=False))
+    tied = {parameter for parameter, count in uses.items() if count > 1}
     return [unit for unit in units if tied.isdisjoint(unit.parameters())]
 
 

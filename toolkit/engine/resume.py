@@ -61,7 +61,8 @@ def find_origin(checkpointer: Checkpointer, resume: bool, resume_from: str | Non
 
 def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
     """How `cfg` differs from a saved config, by key. Raises if a change would bend the run."""
-    free, absent = [], {}
+    free: list[str] = []
+    absent: dict[str, Any] = {}
     for path, section, name, key in walk(cfg):
         free += [path] if key.may_change else []
         if not _has(saved, path):  # a key that was added since had its default then

@@ -106,7 +106,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_results(folder: Path, results: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
-    """Write `results.json`, and add the results to the history with the weights that they scored."""
+    """Write `results.json`, and add the results to the history with the weights they scored."""
     now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
     history = folder / HISTORY
     earlier = history.read_text() if history.exists() else ""

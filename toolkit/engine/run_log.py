@@ -31,8 +31,12 @@ class RunLog(logging.Handler):
                 logger.setLevel(logger.level or logging.INFO)
             logging.root.addHandler(self)
             undo.callback(logging.root.removeHandler, self)
-            undo.callback(lambda: self._file and self._file.close())
+            undo.callback(self._close_file)
             yield
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
     def open(self, folder: Path) -> None:
         rank = comm.get_rank()

@@ -135,7 +135,8 @@ def torch_settings(cfg: CfgNode, runtime: Runtime, training: bool) -> Iterator[N
             undo.callback(torch.use_deterministic_algorithms, enabled)
             torch.use_deterministic_algorithms(True)
         cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        switches = [(cudnn, "benchmark", cfg.CUDA.BENCHMARK and training and not cfg.DETERMINISTIC)]
+        benchmark = cfg.CUDA.BENCHMARK and training and not cfg.DETERMINISTIC
+        switches: list[tuple[Any, str, bool]] = [(cudnn, "benchmark", benchmark)]
         if runtime.device.type == "cuda":
             switches += [
                 (cudnn, "allow_tf32", cfg.CUDA.TF32),

@@ -95,7 +95,9 @@ class PhaseRunner:
             parameter.grad = None
         counts, weights = self._weights(chunks)
         losses: list[tuple[str, Any, Any]] = []
-        switched_off = [p.requires_grad_(False) for p in self.others if p.requires_grad]
+        switched_off = [parameter for parameter in self.others if parameter.requires_grad]
+        for parameter in switched_off:
+            parameter.requires_grad_(False)
         for index, chunk in enumerate(chunks):
             before_chunk(index)
             last = index == len(chunks) - 1

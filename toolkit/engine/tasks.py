@@ -135,8 +135,8 @@ def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
             return cfg.MODEL.WEIGHTS, read_checkpoint(cfg.MODEL.WEIGHTS)
     if (newest := checkpointer.load_newest()) is None:
         raise UserError(
-            f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {cfg.OUTPUT_DIR} has no "
-            "checkpoint. Set one of the two."
+            f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {cfg.OUTPUT_DIR} has "
+            "no checkpoint. Set one of the two."
         )
     return str(newest[0]), newest[1]
 

@@ -182,9 +182,9 @@ class DefaultTrainer(TrainingLoop):
         self._runtime = build_runtime(cfg, threads)
         if self.plan.batch_size < self.plan.world_size * self.plan.accumulation_steps:
             raise UserError(
-                f"SOLVER.IMS_PER_BATCH is {self.plan.batch_size}, too few for {self.plan.world_size} "
-                f"process(es) with SOLVER.ACCUMULATION_STEPS {self.plan.accumulation_steps}. It "
-                "counts the samples of all of them; raise it."
+                f"SOLVER.IMS_PER_BATCH is {self.plan.batch_size}, too few for "
+                f"{self.plan.world_size} process(es) with SOLVER.ACCUMULATION_STEPS "
+                f"{self.plan.accumulation_steps}. It counts the samples of all of them; raise it."
             )
 
     def _build(self, checkpointer: Checkpointer, origin: Origin | None) -> None:
@@ -234,8 +234,8 @@ class DefaultTrainer(TrainingLoop):
             self._validation = Validation(validated, is_test=not held_out)
         elif cfg.TEST.PATIENCE or self._optimization.follows_validation():
             raise UserError(
-                "Early stopping (TEST.PATIENCE) and the plateau schedule need something to validate "
-                "on. Set DATASETS.VAL."
+                "Early stopping (TEST.PATIENCE) and the plateau schedule need something to "
+                "validate on. Set DATASETS.VAL."
             )
         self._ema = Ema(self.model, cfg.EMA) if cfg.EMA.ENABLED else None
         self._writers = Writing(self.build_writers() if comm.is_main_process() else [])

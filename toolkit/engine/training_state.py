@@ -127,16 +127,18 @@ class TrainingState:
         trainer._resumed_rng = own["rng"] if same_ranks else None
 
     def adopt_history(self, origin: Origin) -> None:
-        """Give a branch its parent's metrics so far, and its best weights if they are still there."""
+        """Give a branch its parent's metrics so far, and its best weights if they still exist."""
         trainer, parent = self.trainer, folder_of(origin)
         best = trainer._validation.best if trainer._validation else {}
 
         def copy() -> bool:
-            names = [METRICS] if parent and (parent / METRICS).exists() else []
-            if parent and best and (parent / BEST).exists():
+            if parent is None:
+                return False
+            names = [METRICS] if (parent / METRICS).exists() else []
+            if best and (parent / BEST).exists():
                 same = read_checkpoint(parent / BEST)["iteration"] == best["iteration"]
                 names += [BEST] if same else []
-            for name in names if parent else []:
+            for name in names:
                 with (
                     (parent / name).open("rb") as old,
                     atomic_write(trainer.output_dir / name) as new,

@@ -43,7 +43,7 @@ def parameter_groups(
     decay_norms_and_biases: bool,
     no_decay: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
-    """The trained parameters, grouped by their `lr_multiplier` and by whether they are `decayed`."""
+    """The trained parameters, grouped by `lr_multiplier` and by whether they are `decayed`."""
     exempt = set()
     if not decay_norms_and_biases:
         for child in module.modules():

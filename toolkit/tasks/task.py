@@ -94,7 +94,7 @@ class Task(nn.Module):
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        """The dataset for one entry of `DATASETS.*`. Rank 0 runs it first; it must not communicate."""
+        """One entry of `DATASETS.*`. Rank 0 runs this first, so it must not communicate."""
         return build_component(DATASET_REGISTRY, spec, key, cfg=cfg)
 
     @classmethod
@@ -162,7 +162,7 @@ class Task(nn.Module):
         return []
 
     def train(self, mode: bool = True) -> Self:
-        """Like a module's, but frozen BatchNorms and frozen helpers (a teacher) stay in eval mode."""
+        """Like a module's, but frozen BatchNorms and helpers (a teacher) stay in eval mode."""
         super().train(mode)
         if mode:
             helpers = [child for child in self.children() if child is not self.model]

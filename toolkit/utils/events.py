@@ -87,7 +87,7 @@ class EventStorage:
 
     def reduce(self) -> None:
         """Fold the waiting values of all ranks into the means. Every rank must call it."""
-        local = [(*key, float(value), float(weight)) for *key, value, weight in self._pending]
+        local = [(s, n, a, float(value), float(weight)) for s, n, a, value, weight in self._pending]
         self._pending = []
         sums: dict[tuple[Any, ...], tuple[float, float]] = {}
         for entries in reversed(comm.all_gather(local)):  # rank 0 has the last word on `latest`

@@ -17,17 +17,19 @@ class Registry(FvcoreRegistry):
     Args:
         kind: what the entries are, in the singular, as messages and `toolkit list` show it.
         fallback: asked for a name that nobody registered; returns the entry or None. It lets a
-            registry offer a whole library, such as `torch.optim`, without listing it. The first line
-            of its docstring is shown by `toolkit list`.
+            registry offer a whole library, such as `torch.optim`, without listing it.
+        others: describes the fallback's names for `toolkit list`.
     """
 
     instances: ClassVar[list["Registry"]] = []
 
-    def __init__(self, kind: str, fallback: Callable[[str], Any] | None = None) -> None:
+    def __init__(
+        self, kind: str, fallback: Callable[[str], Any] | None = None, others: str = ""
+    ) -> None:
         super().__init__(kind)
         self.kind = kind
         self._fallback = fallback
-        self.also = (fallback.__doc__ or "").strip().partition("\n")[0] if fallback else ""
+        self.others = others
         self._spellings: dict[str, str] = {}
         Registry.instances.append(self)
 

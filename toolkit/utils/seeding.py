@@ -13,7 +13,7 @@ __all__ = ["derive_seed", "generator", "isolated_rng", "seed_host"]
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 32-bit seed (all that CPU generators keep) that depends on every part and on their order."""
+    """A 32-bit seed (all that CPU generators keep) that depends on every part and their order."""
     text = "/".join(str(part) for part in parts)
     return int.from_bytes(hashlib.blake2s(text.encode(), digest_size=4).digest())
 

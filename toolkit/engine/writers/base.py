@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Writer:
-    """Receives a run's metrics, on rank 0. An error in a writer is logged and never ends the run."""
+    """Receives a run's metrics, on rank 0. Its errors are logged and never end the run."""
 
     essential = False  # True for the one writer whose file a resume depends on
     failures = 0

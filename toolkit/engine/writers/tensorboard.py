@@ -91,7 +91,7 @@ def _open(folder: Path, purge_step: int) -> Any:
     from torch.utils.tensorboard import SummaryWriter
 
     _make_room(folder)
-    # One of TensorBoard's readers ignores a run's first purge marker, so a fresh run writes one too.
+    # One of TensorBoard's readers ignores a run's first purge marker, so a new run writes one too.
     return SummaryWriter(str(folder), purge_step=purge_step, max_queue=1000, flush_secs=10)
 
 

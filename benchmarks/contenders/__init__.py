@@ -1,0 +1,1 @@
+"""The same training, written for each library. Each module has `train(trial)`."""

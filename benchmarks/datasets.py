@@ -1,0 +1,50 @@
+"""The benchmarks' input files."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.functional import interpolate
+
+from toolkit.config import get_cfg
+from toolkit.data import build_dataset
+
+
+def _fashion_mnist() -> tuple[torch.Tensor, torch.Tensor]:
+    """The shipped sample, repeated to the full set's 60,000 images, to need no download."""
+    cfg = get_cfg()
+    cfg.DATASETS.TRAIN = "fashion_mnist_sample_train"
+    dataset = build_dataset(cfg, cfg.DATASETS.TRAIN[0], "DATASETS.TRAIN")
+    return dataset.images.repeat(10, 1, 1, 1), dataset.targets.long().repeat(10)
+
+
+def write_arrays(folder: Path, size: int = 28) -> str:
+    images, labels = _fashion_mnist()
+    if size != 28:
+        images, labels = interpolate(images[:12_800], size), labels[:12_800]
+    path = folder / f"images{size}.npz"
+    np.savez(path, images=images[:, 0].numpy(), labels=labels.numpy())
+    return str(path)
+
+
+def write_jpegs(folder: Path, distinct: int = 200, total: int = 40_000) -> str:
+    """500×375 JPEGs of quality 90, with detail at every scale, as photos have."""
+    generator = torch.Generator().manual_seed(0)
+    paths = [folder / "jpegs" / f"class{index % 2}" / f"{index}.jpg" for index in range(total)]
+    for index, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if index >= distinct:
+            os.link(paths[index % distinct], path)
+            continue
+        layers = [
+            interpolate(
+                torch.randn(1, 3, side, side, generator=generator), (375, 500), mode="bicubic"
+            )
+            * (60 / side**0.35)
+            for side in (4, 16, 64, 256)
+        ]
+        pixels = (128 + torch.cat(layers).sum(0)).clamp(0, 255).byte()
+        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(path, quality=90)
+    return str(folder / "jpegs")

@@ -1,0 +1,145 @@
+"""The comparisons. Each prints its own Markdown."""
+
+import dataclasses
+import importlib.util
+import os
+import statistics
+from pathlib import Path
+
+from tabulate import tabulate
+
+from .datasets import write_arrays, write_jpegs
+from .runner import Figures, interleave, ratios, run, run_cold, spread
+from .trial import DEVICE, Trial
+from .workloads import BATCH, JPEG_BATCH
+
+CORES = len(os.sched_getaffinity(0))
+PEERS = {"plain loop": "plain"} | {
+    name: f"with_{name.lower()}"
+    for name in ("Lightning", "Accelerate", "mmengine")
+    if importlib.util.find_spec(name.lower())
+}
+
+
+def _median(figures: list[Figures], name: str) -> float:
+    return float(statistics.median(each[name] for each in figures))
+
+
+def throughput(workload: str, folder: Path, rounds: int) -> None:
+    data = write_arrays(folder, 224 if workload == "resnet50" else 28)
+    trial = Trial(workload, data, seconds=2.5 if workload.startswith("resnet") else 1.5)
+    counts = sorted({0, 1, CORES // 2, min(CORES, 16)})
+    options = [dataclasses.replace(trial, workers=count, channels_last=True) for count in counts]
+    entries = {"toolkit": ("ours", trial), "ceiling": ("ceiling", trial)}
+    for name, contender in PEERS.items():
+        best = max(options, key=lambda option: run(contender, option)["steps_per_s"])
+        entries[name] = (contender, trial)
+        entries[f"{name}, tuned ({best.workers} workers)"] = (contender, best)
+    results = interleave(entries, rounds)
+    rows = [
+        [
+            name,
+            f"{_median(figures, 'steps_per_s') * BATCH:,.0f}",
+            spread(ratios(results["toolkit"], figures)) if name != "toolkit" else "",
+            f"{_median(figures, 'memory'):,.0f}",
+        ]
+        for name, figures in results.items()
+    ]
+    headers = [workload, "images/s", "toolkit's speed over it", "peak MiB"]
+    print(tabulate(rows, headers, "github", disable_numparse=True))
+
+
+def alternatives(folder: Path, rounds: int) -> None:
+    """Settings that are not defaults, against the defaults."""
+    trial = Trial("resnet20", write_arrays(folder), seconds=2.5)
+    settings = ["MODEL.CHANNELS_LAST false", "MODEL.CHANNELS_LAST true", "EMA.ENABLED true"]
+    settings += ["SOLVER.OPTIMIZER.ARGS.implementation fused"]
+    if DEVICE == "cpu":
+        settings += [f"--num-procs {CORES}"]
+    else:
+        settings += [
+            "SOLVER.AMP.ENABLED true",
+            "MODEL.COMPILE true MODEL.COMPILE_MODE reduce-overhead",
+        ]
+    entries = {
+        setting: ("ours", dataclasses.replace(trial, arguments=tuple(setting.split())))
+        for setting in ["", *settings]
+    }
+    results = interleave(entries, rounds)
+    rows = [[f"`{name}`", spread(ratios(results[name], results[""]))] for name in settings]
+    print(tabulate(rows, ["ResNet-20 with", "speed over the defaults"], "github"))
+
+
+def jpeg(folder: Path, rounds: int) -> None:
+    trial = Trial("jpeg", write_jpegs(folder), seconds=3, workers=min(CORES, 8))
+    results = interleave(
+        {name: (f"jpeg_{name}", trial) for name in ("ours", "torchvision")}, rounds
+    )
+    ours, theirs = (_median(figures, "steps_per_s") * JPEG_BATCH for figures in results.values())
+    ratio = spread(ratios(*results.values()))
+    print(f"JPEGs, {trial.workers} workers: {ours:,.0f} against {theirs:,.0f} images/s, {ratio}×")
+
+
+def overhead(folder: Path, rounds: int) -> None:
+    trial = Trial("empty", "", seconds=1)
+    names = ("ours", "with_lightning", "ceiling")
+    results = interleave({name: (name, trial) for name in names}, rounds)
+    ours, theirs, bare = ([1e6 / each["steps_per_s"] for each in results[name]] for name in names)
+    shares = [(a - c) / (b - c) for a, b, c in zip(ours, theirs, bare, strict=True)]
+    print(f"µs per step of an empty model: toolkit {spread(ours, '.0f')}, ", end="")
+    print(f"Lightning {spread(theirs, '.0f')}, bare loop {spread(bare, '.0f')}")
+    print(f"The engine's own cost is {spread(shares)} of Lightning's")
+
+
+def start_up(folder: Path, rounds: int) -> None:
+    trial = Trial("convnet", write_arrays(folder), seconds=0)
+    results = interleave({name: (name, trial) for name in ("ours", "plain")}, rounds, run_cold)
+    for name, figures in results.items():
+        seconds = [each["first_step"] - each["started"] for each in figures]
+        print(f"Seconds from command to first step, {name}: {spread(seconds)}")
+
+
+def resume(folder: Path, rounds: int) -> None:
+    entries = {}
+    for steps in (50, 5000):
+        where = ("--resume", f"OUTPUT_DIR={folder}/resume{steps}")
+        trial = Trial("convnet", write_arrays(folder), seconds=0, arguments=where)
+        length = (*where, f"SOLVER.MAX_ITER={steps}")
+        run("ours", dataclasses.replace(trial, seconds=-1, arguments=length))
+        entries[f"{steps:,}"] = ("ours", trial)
+    for name, figures in interleave(entries, rounds).items():
+        seconds = [each["first_step"] - each["started"] for each in figures]
+        print(f"Seconds to resume after {name} steps, imports aside: {spread(seconds)}")
+
+
+def checkpoints(folder: Path, rounds: int) -> None:
+    for background in (True, False):
+        words = "HOOKS=bench_pause SOLVER.CHECKPOINT_PERIOD=8 CHECKPOINT.KEEP_LAST=1"
+        arguments = (*words.split(), f"CHECKPOINT.BACKGROUND={background}")
+        figures = run("ours", Trial("ballast", write_arrays(folder), arguments=arguments))
+        print(
+            f"400 MB, background {background}: training pauses {spread(figures['pauses'])} s; ",
+            end="",
+        )
+        print(f"a copy takes {spread(figures['copies'])} s")
+
+
+def memory(folder: Path, rounds: int) -> None:
+    data = write_arrays(folder)
+    arguments = ("HOOKS=bench_memory", "SOLVER.MAX_ITER=5000", "DATASETS.VAL_FRACTION=0.05")
+    figures = run("ours", Trial("convnet", data, arguments=arguments))
+    print(f"Peak MiB after 500 steps: {figures['early']:,.0f}; after 5,000: {figures['late']:,.0f}")
+
+
+def sharding(folder: Path, rounds: int) -> None:
+    rows = []
+    for processes in (2, 4) if DEVICE == "cpu" else (2,):
+        for sharded in (False, True):
+            words = f"--num-procs={processes} DISTRIBUTED.FSDP={sharded} HOOKS=bench_memory"
+            words += " SOLVER.OPTIMIZER=adamw SOLVER.BASE_LR=1e-4 SOLVER.MAX_ITER=3"
+            figures = run(
+                "ours", Trial("wide", write_arrays(folder), arguments=tuple(words.split()))
+            )
+            peak = figures["gpu"] or figures["late"]
+            rows.append([processes, "FSDP" if sharded else "DDP", figures["state"], peak])
+    print(tabulate(rows, ["ranks", "", "state MiB per rank", "peak MiB"], "github", ",.0f"))

@@ -1,0 +1,75 @@
+"""One measurement: what to run, and the clock that ends it."""
+
+import dataclasses
+import json
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+import torch
+
+DEVICE = "cuda" if os.environ.get("BENCH_DEVICE") == "cuda" else "cpu"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """`data` is an .npz file or a folder of JPEGs; `folder` is scratch space."""
+
+    workload: str
+    data: str
+    folder: str = ""
+    seconds: float = 2.0
+    workers: int = 0
+    channels_last: bool = False
+    arguments: tuple[str, ...] = ()  # more for our command line
+
+    def export(self) -> None:
+        os.environ["BENCH_TRIAL"] = json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def current(cls) -> "Trial":
+        return cls(**json.loads(os.environ["BENCH_TRIAL"]))
+
+    def report(self, **figures: Any) -> NoReturn:
+        """Hand the figures over, and end the trial with all its processes."""
+        Path(self.folder, "result.json").write_text(json.dumps(figures))
+        os.killpg(0, signal.SIGKILL)
+        raise SystemExit
+
+
+def memory_mib() -> float:
+    """This process's peak, plus what its loader workers do not share with it."""
+    workers = sum(child.memory_full_info().uss for child in psutil.Process().children(True))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10 + workers / 2**20
+
+
+class Clock:
+    """Tick it after each step. It lets the run warm up, times it, and reports."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.first = self.start = 0.0
+        self.steps = 0
+
+    def tick(self) -> None:
+        now, seconds = time.monotonic(), self.trial.seconds
+        self.first = self.first or now
+        self.steps += 1
+        if not seconds:
+            self.trial.report(first_step=now)
+        if not self.start:
+            if self.steps >= 4 and now - self.first > seconds / 4:
+                self.start, self.steps = _settled_time(), 0
+        elif now - self.start > seconds:
+            rate = self.steps / (_settled_time() - self.start)
+            self.trial.report(steps_per_s=rate, memory=memory_mib())
+
+
+def _settled_time() -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.monotonic()

@@ -1,0 +1,76 @@
+"""The docs' examples run, and their links and keys exist."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from toolkit.config import get_cfg
+from toolkit.config.node import walk
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")])
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def follow(page, folder):
+    """Write each block that starts with a file's name, and run each command."""
+    for language, text in blocks(page):
+        if language != "bash":
+            (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
+            continue
+        for line in text.splitlines():
+            program, *arguments = shlex.split(line)
+            start = [sys.executable, *{"toolkit": ["-m", "toolkit"], "python": []}[program]]
+            result = subprocess.run(start + arguments, cwd=folder, capture_output=True, text=True)
+            assert result.returncode == 0, line + result.stdout + result.stderr
+
+
+def results(folder, name):
+    return json.loads((folder / "output" / name / "results.json").read_text())
+
+
+@pytest.mark.slow
+def test_the_extension_guide(tmp_path):
+    follow("docs/extending.md", tmp_path)
+    assert results(tmp_path, "waves")["waves"]["mse"] < 0.01
+    assert results(tmp_path, "duel")["samples"]["loss"] < 0.3
+    assert results(tmp_path, "own")["waves"]["num_samples"] == 101
+    assert results(tmp_path, "0.03") == results(tmp_path, "waves")
+
+
+@pytest.mark.slow
+def test_getting_started(tmp_path):
+    follow("docs/getting_started.md", tmp_path)
+    assert results(tmp_path, "adam")["fashion_mnist_sample_test"]["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_keys_that_the_docs_name_exist():
+    cfg = get_cfg()
+    known = {path for path, *_ in walk(cfg)} | {"MODEL.NAME", "MODEL.ARGS", "SOLVER.AMP"}
+    sections = "|".join(name for name in cfg if any(key.startswith(f"{name}.") for key in known))
+    wrong = [
+        f"{page.name}: {key}"
+        for page in PAGES
+        if page.name != "migrating.md" and page.parent.parent.name != "projects"
+        for key in re.findall(rf"(?<![\w.])(?:{sections})\.[A-Z_0-9]+\b", page.read_text())
+        if key not in known
+    ]
+    assert not wrong
