@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from toolkit.checkpoint import read_checkpoint
+from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer
 from toolkit.testing import run_difference
 from toolkit.utils import UserError
@@ -134,7 +135,7 @@ def test_with_every_checkpoint_bad_it_stops(train):
 def test_forbidden_changes_are_refused_by_key_and_touch_nothing(train):
     folder = train(fault="SIGTERM@5")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    with pytest.raises(UserError, match=r"(?s)MODEL.ARGS.width.*|SOLVER.IMS_PER_BATCH: 12 -> 10"):
+    with pytest.raises(UserError, match=r"SOLVER.IMS_PER_BATCH: 12 -> 10\n  MODEL.ARGS.width"):
         train("run", "MODEL.ARGS.width", 8, "SOLVER.IMS_PER_BATCH", 10)
     with pytest.raises(UserError, match="--resume"):
         train(resume=False)
@@ -179,7 +180,16 @@ def test_a_drawn_seed_is_reused(train):
 
 def test_a_moved_folder_resumes(train, tmp_path):
     shutil.move(train("before", fault="SIGTERM@5"), tmp_path / "after")
-    assert run_difference(train("whole"), train("after")) is None
+    DefaultTrainer(load_config(tmp_path / "after" / "config.yaml"), resume=True).train()
+    assert run_difference(train("whole"), tmp_path / "after") is None
+    assert not (tmp_path / "before").exists()
+
+
+def test_the_best_checkpoint_serves_if_it_is_the_only_one(train, toy_cfg, monkeypatch, capsys):
+    opts = ["SOLVER.CHECKPOINT_PERIOD", 0]
+    crash(toy_cfg, monkeypatch, "broken", 5, *opts)
+    assert run_difference(train("whole", *opts), train("broken", *opts)) is None
+    assert "model_best.pth, after 4 steps" in capsys.readouterr().out
 
 
 def test_a_branch_continues_its_parent_and_leaves_it_alone(train):

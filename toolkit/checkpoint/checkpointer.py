@@ -56,7 +56,10 @@ class Checkpointer:
         problems = []
         if (pointed := self._pointed_at()) is not None and not pointed.exists():
             problems.append(f"{pointed}, which {POINTER} names, is missing.")
-        for path in self.resumable():
+        candidates = self.resumable()
+        if not candidates and not problems and (self.folder / BEST).exists():
+            candidates = [self.folder / BEST]  # the run was killed before its first periodic save
+        for path in candidates:
             try:
                 state = read_checkpoint(path)
             except DamagedCheckpointError as error:

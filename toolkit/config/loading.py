@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit.utils import UserError
 from toolkit.utils.file_io import read_text
+from toolkit.utils.run_status import SAVED_CONFIGS, STATUS
 
 from . import plugins, yaml_text
 from .defaults import get_cfg
@@ -50,8 +51,11 @@ def merge_file(cfg: CfgNode, name: str, more_plugins: Sequence[str] = ()) -> Non
         except UserError as error:
             raise UserError(f"{layer.path}: {error}") from None
     cfg.__dict__[_SOURCE] = (str(layers[-1].path), layers[-1].text)
-    if not cfg.OUTPUT_DIR:
-        cfg.OUTPUT_DIR = Path("output", recipe_name(layers[-1].path))
+    path = layers[-1].path
+    if path.name in SAVED_CONFIGS and path.with_name(STATUS).exists():
+        cfg.OUTPUT_DIR = path.parent  # a run's own config follows its folder when that is moved
+    elif not cfg.OUTPUT_DIR:
+        cfg.OUTPUT_DIR = Path("output", recipe_name(path))
 
 
 def source_of(cfg: CfgNode) -> tuple[str, str] | None:

@@ -100,6 +100,7 @@ class PhaseRunner:
             parameter.requires_grad_(False)
         for index, chunk in enumerate(chunks):
             before_chunk(index)
+            self.storage.weight = chunk.count
             last = index == len(chunks) - 1
             with contextlib.nullcontext() if last else self.parallel.accumulating(self.forward):
                 with self.runtime.autocast():
@@ -111,6 +112,7 @@ class PhaseRunner:
                 value = self._read(term)
                 self.guard.watch(self.storage.iter, name, value)
                 losses.append((name, value, counts[index]))
+        self.storage.weight = 1
         for parameter in switched_off:
             parameter.requires_grad_(True)
         return losses
@@ -118,9 +120,9 @@ class PhaseRunner:
     def _weights(self, chunks: list[Chunk]) -> tuple[list[Any], list[Any] | None]:
         """Each chunk's count, and the factor for its mean. Gradient sync divides by the ranks."""
         count, world = self.phase.count, self.runtime.plan.world_size
-        counts = [chunk.count if count is None else count(chunk.batch) for chunk in chunks]
         if world == 1 and len(chunks) == 1:
-            return counts, None
+            return [1], None
+        counts = [chunk.count if count is None else count(chunk.batch) for chunk in chunks]
         device = "cpu" if count is None else self.runtime.device
         total = comm.all_reduce_sum(torch.as_tensor(sum(counts), device=device).float())
         share = world / total.clamp(min=1e-12)

@@ -93,7 +93,7 @@ class DefaultTrainer(TrainingLoop):
         super().__init__()
         self.cfg = resolve_components(cfg)
         self.output_dir = run_folder.output_dir(self.cfg)
-        self._debug = debug
+        self._debug, self._used = debug, False
         self._log = RunLog()
         self._held = contextlib.ExitStack()
         with self._held, self._log.attached(), self._storage.activate():
@@ -134,6 +134,9 @@ class DefaultTrainer(TrainingLoop):
 
     def train(self) -> Results:
         """Run to the end and return the results. A stop signal saves, then raises `Preempted`."""
+        if self._used:
+            raise UserError("A trainer runs once. To go on, build a new one with resume=True.")
+        self._used = True
         with (
             self._held,
             self._log.attached(),
@@ -195,6 +198,7 @@ class DefaultTrainer(TrainingLoop):
         self._summary = environment.describe_model(self.task) if comm.is_main_process() else ""
         prepare_modules(self.task, cfg, self.device)
         self._parallel = build_parallel(self.task, cfg, self.device)
+        seeding.seed_all(seeding.derive_seed(cfg.SEED, "components"))
         self._loader = self.build_train_loader(self.train_dataset, self.plan)
         self.timeline = _timeline(cfg, self._loader.steps_per_epoch)
         self._optimization = Optimization(

@@ -59,8 +59,9 @@ class Task(nn.Module):
 
     A subclass sets `self.model` in `__init__` and writes `loss`; all else has a default. The
     parameters after `cfg` and `info` come from `TASK.ARGS`. `__init__` must not need the data,
-    so that a checkpoint alone can rebuild the task. Every submodule, buffer and
-    `get_extra_state` is saved; `model` is also what `MODEL.WEIGHTS` and EMA act on.
+    so that a checkpoint alone can rebuild the task, nor communicate, since rank 0 runs it first.
+    Every submodule, buffer and `get_extra_state` is saved, as rank 0 has it. `model` is also what
+    `MODEL.WEIGHTS` and EMA act on.
 
     Attributes:
         info: what `describe` found.

@@ -55,6 +55,7 @@ class EventStorage:
 
     def __init__(self) -> None:
         self.iter = 0
+        self.weight = 1  # while a loss runs, its chunk's count
         self.since_row = Means()
         self.since_epoch = Means()
         self.media: list[tuple[Kind, str, torch.Tensor, int]] = []
@@ -68,7 +69,7 @@ class EventStorage:
         finally:
             _active.pop()
 
-    def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = 1.0) -> None:
+    def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = None) -> None:
         """Add a value. Those of one step and name are averaged with their `weight`."""
         if kind in ("image", "video", "histogram"):
             if comm.is_main_process():
@@ -83,6 +84,7 @@ class EventStorage:
             if value.numel() != 1:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
             value = value.item() if value.is_cpu else value.detach().clone()
+        weight = self.weight if weight is None else weight
         self._pending.append((self.iter, name, kind == "scalar", value, weight))
 
     def reduce(self) -> None:

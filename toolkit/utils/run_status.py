@@ -8,6 +8,7 @@ from typing import Any
 LOCK = ".lock"
 METRICS = "metrics.json"
 RESULTS = "results.json"
+SAVED_CONFIGS = ("config.yaml", "config_min.yaml")
 STATUS = "status.json"
 
 

@@ -24,7 +24,9 @@ def _find_in_torchvision(name: str) -> type | None:
     )
 
 
-TRANSFORM_REGISTRY = Registry("transform", fallback=_find_in_torchvision)
+TRANSFORM_REGISTRY = Registry(
+    "transform", _find_in_torchvision, others="any class of torchvision.transforms.v2"
+)
 """Factories of a callable on one image, a `BatchTransform` or a `BatchMix`. The classes of
 `torchvision.transforms.v2` are found by name too."""
 
