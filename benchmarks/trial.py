@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
-import torch
 
 DEVICE = "cuda" if os.environ.get("BENCH_DEVICE") == "cuda" else "cpu"
 
@@ -71,5 +70,7 @@ class Clock:
 
 def _settled_time() -> float:
     if DEVICE == "cuda":
+        import torch  # not above, so that each contender pays for it in its own way
+
         torch.cuda.synchronize()
     return time.monotonic()

@@ -4,7 +4,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import toolkit.engine  # noqa: F401  (so that forked trials share the import)
 from benchmarks.trial import DEVICE, Trial
 
 ROOT = Path(__file__).parents[2]

@@ -1,8 +1,11 @@
 """`toolkit train`."""
 
+import contextlib
+import gc
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
@@ -21,7 +24,8 @@ def main(argv: list[str]) -> int:
         return 0
     can_fork = _can_fork()
     with signals.deferred():
-        from toolkit.engine import DefaultTrainer, launch
+        with _collector_paused():
+            from toolkit.engine import DefaultTrainer, launch
 
         launch(
             DefaultTrainer.main,
@@ -40,3 +44,14 @@ def _can_fork() -> bool:
     if sys.platform != "linux":
         return False
     return "torch" not in sys.modules or len(os.listdir("/proc/self/task")) == 1
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch makes many lasting objects, which the collector would walk in vain."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

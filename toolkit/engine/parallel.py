@@ -163,7 +163,8 @@ class Sharded(Replicated):
                 for table in ("_forward_pre_hooks", "_forward_hooks"):
                     hooks = getattr(module, table)
                     undo.callback(setattr, module, table, hooks)
-                    setattr(module, table, {k: h for k, h in hooks.items() if not _is_fsdp(h)})
+                    others = [(key, hook) for key, hook in hooks.items() if not _is_fsdp(hook)]
+                    setattr(module, table, collections.OrderedDict(others))
             yield
 
 

@@ -79,7 +79,7 @@ class _ProbeTrainer(DefaultTrainer):
 def build(config_file: str, overrides: list[Any]) -> None:
     """Build the run at its real size, and note how many steps it takes for every phase to run."""
     trainer = DefaultTrainer(load_config(config_file, overrides))
-    longest = max(phase.every for phase in trainer.task.phases())
+    longest = max((phase.every for phase in trainer.task.phases()), default=1)
     (trainer.output_dir / "cycle").write_text(str(longest))
 
 
