@@ -170,6 +170,7 @@ SAVE_LEAD: 45
         ("MODEL.ARGS.widht 3", "width"),
         ("MODEL.WEIGHTS absent.pth", "does not exist"),
         ("--resume-from absent.pth", "does not exist"),
+        ("DATASETS.TRAIN photos/train", "does not exist"),
         ("--machine-rank 1", "Slurm places the machines"),
         ("--time soon", "expected minutes"),
         ("--time 5 --save-lead 300", "less than 300"),
@@ -214,6 +215,10 @@ def test_an_earlier_run_is_treated_as_train_would(submit, train):
     assert json.loads((folder / "status.json").read_text())["state"] == "finished"
 
 
+def test_inputs_may_come_from_an_earlier_job(submit):
+    assert "Submitted" in submit("--sbatch", "dependency=afterok:7", "MODEL.WEIGHTS", "later.pth")
+
+
 def test_time_limits_are_read_as_slurm_reads_them():
     minutes = {"90": 90, "1:30": 2, "2:03:00": 123, "1-2": 1560, "1-2:3": 1563, "0-0:0:1": 1}
     assert {text: time_limit(text) / 60 for text in minutes} == minutes
@@ -228,6 +233,7 @@ def test_a_short_limit_gets_a_short_lead(submit):
     ("record", "warned", "progressed", "requeue"),
     [
         (JobRecord("RUNNING"), True, True, True),
+        (JobRecord("SIGNALING"), True, True, True),
         (JobRecord("RUNNING"), True, False, False),
         (JobRecord("RUNNING"), False, True, False),  # scancel --signal
         (JobRecord("COMPLETING"), False, True, False),  # scancel
@@ -242,7 +248,12 @@ def test_a_short_limit_gets_a_short_lead(submit):
     ],
 )
 def test_when_to_requeue(record, warned, progressed, requeue):
-    assert decide(record, 0, warned, progressed)[0] is requeue
+    assert decide(record, 0, warned, progressed, "CANCELLED DUE TO PREEMPTION")[0] is requeue
+
+
+def test_scancel_at_the_very_start_of_a_grace_period_is_final():
+    record = JobRecord("COMPLETING", started=10, preempted=50, ended=50)
+    assert not decide(record, 0, False, True, "*** STEP 1.0 ON a CANCELLED AT 12:00 ***")[0]
 
 
 def test_a_failure_is_explained_from_the_output():

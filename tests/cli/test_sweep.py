@@ -97,6 +97,7 @@ def test_finished_trials_are_skipped_unless_the_config_changed(command, train, c
     ("words", "message"),
     [
         (["MODEL.ARGS.width", "4,8,wide"], "Trial width=wide"),
+        (["DATASETS.TEST", "toy_points_test,photos/test"], "does not exist"),
         (["SEED", "1"], "Nothing varies"),
         (["SEED", "0,1", "--time", "5"], "Add --slurm"),
     ],
@@ -110,6 +111,7 @@ def test_nothing_starts_unless_all_is_well(command, tmp_path, capsys, words, mes
 def test_the_script_of_an_array(command, tmp_path, capsys):
     assert main(command("SEED", "0,1,2", "--slurm", "--jobs", "2", "--dry-run")) == 0
     script = capsys.readouterr().out
+    assert script.startswith("#!/bin/bash\n")
     assert "#SBATCH --array=0-2%2\n" in script
     assert script.count("/launch/config-") == 3
     assert not (tmp_path / "sweep").exists()
@@ -145,6 +147,21 @@ def test_a_signal_saves_the_running_trials_and_starts_no_more(command, start, tm
     assert sweep.returncode == 75
     assert json.loads((root / "seed=0" / "status.json").read_text())["steps_saved"] > 0
     assert not (root / "seed=1" / "status.json").exists()
+
+
+@pytest.mark.slow
+def test_a_plugin_that_computes_at_import_does_not_hang_the_forks(command, start, tmp_path):
+    plugin = tmp_path / "eager.py"
+    plugin.write_text(
+        "import torch\nfrom toolkit.engine import HOOK_REGISTRY, HookBase\n"
+        "torch.ones(1 << 22).exp()\n"
+        "@HOOK_REGISTRY.register()\n"
+        "class Eager(HookBase):\n"
+        "    def before_train(self): torch.ones(1 << 22).exp()\n"
+    )
+    argv = command("PLUGINS", str(plugin), "HOOKS", "Eager", "SEED", "0,1", "--jobs", "1")
+    assert start(argv, OMP_NUM_THREADS="2").wait(240) == 0
+    assert "with 2 thread(s)" in (tmp_path / "sweep" / "seed=0" / "env.yaml").read_text()
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import pytest
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scontrol", "scancel")
 
-# A job in `urgent` pre-empts those in `requeued` and `cancelled`, in the way that each is named.
+# A job in `urgent` pre-empts those in the other partitions, in the way that each is named.
 SETTINGS = """\
 ClusterName=toolkit
 SlurmctldHost={host}(127.0.0.1)
@@ -42,6 +42,7 @@ ReturnToService=2
 NodeName={host} NodeAddr=127.0.0.1 CPUs=8
 PartitionName=requeued Nodes=ALL Default=YES
 PartitionName=cancelled Nodes=ALL PreemptMode=CANCEL
+PartitionName=graceful Nodes=ALL PreemptMode=CANCEL GraceTime=120
 PartitionName=urgent Nodes=ALL PreemptMode=OFF PriorityTier=2
 """
 
@@ -68,7 +69,7 @@ class Cluster:
 
     def wait_until_idle(self, job):
         """Wait for the start that is running to end, and return the job's state after it."""
-        self.wait(lambda: self.show(job, "JobState") not in ("RUNNING", "COMPLETING"))
+        self.wait(lambda: self.show(job, "JobState") not in ("RUNNING", "SIGNALING", "COMPLETING"))
         return self.show(job, "JobState")
 
     def start_now(self, job):

@@ -103,6 +103,14 @@ def test_a_run_outlasts_time_limits_and_preemptions(slurm, submit, config, tmp_p
     assert not Path("hacked").exists()
 
 
+def test_a_preemption_with_a_grace_period(slurm, submit, tmp_path):
+    job = submit(tmp_path, "--partition", "graceful", env="GATE=2")
+    reach(slurm, job, tmp_path / "at_2")
+    slurm.run("sbatch", "-p", "urgent", "-c8", "-o/dev/null", "--wrap", "true")
+    assert slurm.wait_until_idle(job) == "PENDING", log(tmp_path)
+    assert status(tmp_path)["steps_saved"] == 3
+
+
 def test_scancel_saves_two_ranks_and_ends_the_job(slurm, submit, config, tmp_path, capsys):
     folder = tmp_path / "run"
     job = submit(folder, "--num-gpus", "2", env="GATE=5")
@@ -118,6 +126,7 @@ def test_scancel_saves_two_ranks_and_ends_the_job(slurm, submit, config, tmp_pat
 
 def test_an_error_is_not_requeued(slurm, submit, tmp_path):
     job = submit(tmp_path, env="TOY_FAULT=raise@6")
+    slurm.wait(lambda: slurm.show(job, "JobState") != "PENDING")
     assert slurm.wait_until_idle(job) == "FAILED"
     assert slurm.show(job, "ExitCode") == "1:0"
     assert status(tmp_path)["error"] == "ZeroDivisionError: the toy broke"

@@ -4,6 +4,7 @@ import collections
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from toolkit.utils import ArgumentParser, UserError
 
@@ -31,7 +32,7 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    listed = {"type": _names, "action": "extend", "default": [], "metavar": "A,B"}
+    listed: dict[str, Any] = {"type": _names, "action": "extend", "default": [], "metavar": "A,B"}
     add("folders", nargs="+", metavar="DIR", help="a run's folder, or a folder with runs below it")
     add("--format", choices=FORMATS, type=str.lower, default="text")
     add(
@@ -83,7 +84,7 @@ def _read(folders: Sequence[Path]) -> list[Run]:
 def _repeated_seeds(table: Table) -> list[str]:
     notes = []
     for group in table.groups:
-        folders = collections.defaultdict(list)
+        folders: dict[Any, list[str]] = collections.defaultdict(list)
         for run in group.runs:
             folders[run.config.get("SEED")] += [str(run.folder)] * (run.state == "finished")
         notes += [

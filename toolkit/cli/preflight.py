@@ -1,31 +1,47 @@
 """The checks that `toolkit train` would make at its start, made now. Importing it imports torch."""
 
+import os
+import sys
+from collections.abc import Iterable
+
 from toolkit.checkpoint.checkpointer import FINAL
 from toolkit.config import CfgNode
 from toolkit.engine import run_folder
 from toolkit.engine.components import resolve_components
 from toolkit.engine.resume import config_changes
 from toolkit.utils import UserError
-from toolkit.utils.file_io import is_url, local_path
 from toolkit.utils.run_status import read_status
 
 
 def checked(cfg: CfgNode) -> CfgNode:
     """`cfg` with its components checked and all of its paths absolute."""
-    if not any(run_folder.output_dir(cfg).glob("model_*.pth")):  # or the run has its own by now
-        require_file("MODEL.WEIGHTS", cfg.MODEL.WEIGHTS)
+    run_folder.output_dir(cfg)
     return resolve_components(cfg)
 
 
-def require_file(name: str, path: str) -> None:
-    if path and not is_url(path) and not local_path(path).exists():
-        raise UserError(f"{name} is {path}, which does not exist.")
+def require_inputs(configs: Iterable[CfgNode], may_appear: bool, resume_from: str = "") -> None:
+    """Refuse weights and datasets that are not there, or only warn if they `may_appear` by then."""
+    paths = {resume_from: "--resume-from"}
+    for cfg in configs:
+        if not _has_checkpoint(cfg):
+            paths[cfg.MODEL.WEIGHTS] = "MODEL.WEIGHTS"
+        for split in ("TRAIN", "VAL", "TEST"):
+            paths |= {spec.NAME: f"DATASETS.{split}" for spec in cfg.DATASETS[split]}
+    for path, key in paths.items():
+        if os.path.isabs(path) and not os.path.exists(path):
+            problem = f"{key} names {path}, which does not exist"
+            if not may_appear:
+                raise UserError(f"{problem}. Correct the path.")
+            print(f"warning: {problem} yet.", file=sys.stderr)
+
+
+def _has_checkpoint(cfg: CfgNode) -> bool:
+    return any(run_folder.output_dir(cfg).glob("model_*.pth"))
 
 
 def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     """How `cfg` differs from the run that it would resume. Raises if that would be refused."""
-    folder = run_folder.output_dir(cfg)
-    saved = run_folder.read_config(folder) if any(folder.glob("model_*.pth")) else {}
+    saved = run_folder.read_config(run_folder.output_dir(cfg)) if _has_checkpoint(cfg) else {}
     if not saved:
         return {}
     same = {"OUTPUT_DIR": cfg.OUTPUT_DIR} | ({"SEED": -1} if cfg.SEED == -1 else {})

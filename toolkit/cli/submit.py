@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     from . import preflight
 
     cfg = preflight.checked(cfg)
-    preflight.require_file("--resume-from", args.resume_from)
+    preflight.require_inputs([cfg], site.may_make_files, to_path(args.resume_from or ""))
     folder = Path(cfg.OUTPUT_DIR)
     if args.eval_only or args.debug:
         folder /= "eval" if args.eval_only else "debug"

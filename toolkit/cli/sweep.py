@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import os
 import shlex
 import shutil
@@ -15,7 +16,7 @@ from toolkit.utils.errors import EXIT_FAILED, EXIT_PREEMPTED
 from toolkit.utils.run_status import is_locked
 
 from .launch_folder import freeze_config
-from .slurm.commands import jobs_in_queue
+from .slurm.commands import jobs_in_queue, largest_array
 from .slurm.script import Job
 from .slurm.site import Site, add_slurm_flags, site_from_flags, slurm_flags_given
 from .study import pool
@@ -84,10 +85,14 @@ def main(argv: list[str]) -> int:
         import torch
 
         torch.set_num_threads(1)  # a thread pool that a plugin's import started would hang a fork
+    from .preflight import require_inputs
     from .study.trials import build_trials
 
     trials = build_trials(sweep, settings)
-    due = _select(trials, args.dry_run)
+    # A script that is shown should be alone on standard output.
+    with contextlib.redirect_stdout(sys.stderr if site and args.dry_run else sys.stdout):
+        due = _select(trials, args.dry_run)
+    require_inputs([trial.cfg for trial in due], may_appear=bool(site and site.may_make_files))
     if site:
         return _submit(args, site, due)
     return 0 if args.dry_run else _run_here(args, trials, due, untouched)
@@ -114,6 +119,9 @@ def _select(trials: list["Trial"], dry_run: bool) -> list["Trial"]:
 def _submit(args: argparse.Namespace, site: Site, due: list["Trial"]) -> int:
     if not due:
         return 0
+    if not args.dry_run and len(due) > (most := largest_array()):
+        print(f"An array holds {most} trials here. Run the command again for the others.")
+        due = due[:most]
     root, runs = due[0].folder.parent, {trial.folder: trial.cfg for trial in due}
     job = Job(site, root, runs, args.num_gpus, throttle=args.jobs or _SLURM_JOBS)
     if args.dry_run:

@@ -1,6 +1,7 @@
 """Calling Slurm's programs."""
 
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,13 @@ def has_gpus(partition: str | None) -> bool:
         and "gpu" in resources
         for name, resources in rows
     )
+
+
+def largest_array() -> int:
+    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", call("scontrol", "show", "config"), re.M)
+    if not found or found[1] == "0":
+        raise UserError("This cluster takes no job arrays. Use `toolkit submit` for each run.")
+    return int(found[1])
 
 
 def sbatch(script: str, flags: Sequence[str]) -> str:

@@ -35,25 +35,35 @@ class JobRecord:
     ended: int = 0
 
     @property
-    def was_preempted(self) -> bool:
-        """A job that ends during its grace period may have been cancelled, so it does not count."""
-        in_this_start = self.preempted >= self.started > 0
-        return in_this_start and (self.state == "RUNNING" or self.ended - self.preempted <= 1)
+    def is_running(self) -> bool:
+        return self.state in ("RUNNING", "SIGNALING")
+
+    def was_preempted(self, errors: str) -> bool:
+        """Whether a pre-emption stopped the run, with no scancel after it. `errors` are srun's.
+
+        Slurm's record of a job that is ending does not tell a pre-emption from a scancel in its
+        grace period, so such a job counts only if the notice to its tasks names the cause too.
+        """
+        ended_by_it = self.ended - self.preempted <= 1 and "DUE TO PREEMPTION" in errors
+        return self.preempted >= self.started > 0 and (self.is_running or ended_by_it)
 
 
-def decide(record: JobRecord, restarts: int, warned: bool, progressed: bool) -> tuple[bool, str]:
+def decide(
+    record: JobRecord, restarts: int, warned: bool, progressed: bool, errors: str
+) -> tuple[bool, str]:
     """Whether to requeue a run that a signal stopped, and why.
 
     Args:
         restarts: the job's restart count when this start began.
         warned: the warning of the time limit came.
         progressed: this start saved steps beyond those that it began with.
+        errors: the end of srun's standard error.
     """
     if record.restarts > restarts:
         return False, "Slurm has requeued the job."
-    if record.was_preempted:
+    if record.was_preempted(errors):
         return True, "The job was pre-empted."
-    if not (record.reason == "TimeLimit" or (warned and record.state == "RUNNING")):
+    if not (record.reason == "TimeLimit" or (warned and record.is_running)):
         return False, "The job was stopped on request, so it is not requeued."
     if not progressed:
         return False, "This start saved no new step, so the job is not requeued. Raise --time."
@@ -104,10 +114,12 @@ def main(arguments: list[str]) -> int:
     before = read_json(folder / STATUS)
     status, warned, errors = _train(arguments)
     if status == 0:
+        if read_json(folder / STATUS).get("state") == "failed":
+            (folder / STATUS).unlink()  # an earlier job's: --eval-only writes no status of its own
         return 0
     after, record = read_json(folder / STATUS), _read_record(job)
     reported = after != before and after.get("state") == "failed"
-    signalled = status == EXIT_PREEMPTED or warned or record.state != "RUNNING" or record.preempted
+    signalled = status == EXIT_PREEMPTED or warned or not record.is_running or record.preempted
     if reported or status not in _STOPPED or not signalled:
         if not reported:
             record_failure(folder, explain_exit(status, errors))
@@ -115,7 +127,7 @@ def main(arguments: list[str]) -> int:
         return status if status > 0 else 128 - status
     progressed = after.get("steps_saved", 0) > before.get("steps_saved", 0)
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    requeue, reason = decide(record, restarts, warned, progressed)
+    requeue, reason = decide(record, restarts, warned, progressed, errors)
     print(reason + (f" Requeueing job {job}." if requeue else ""), flush=True)
     if requeue:
         commands.call("scontrol", "requeue", job)

@@ -41,6 +41,11 @@ class Site:
     save_lead: int = 0
     python: str = ""
 
+    @property
+    def may_make_files(self) -> bool:
+        """Whether a set-up line or an earlier job could provide inputs that are missing now."""
+        return bool(self.setup or self.options.get("dependency"))
+
     def set_option(self, written: str, value: Any) -> None:
         name = written.strip().lstrip("-").lower().replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):

@@ -1,6 +1,7 @@
 """A table as text, Markdown, LaTeX or CSV. In each, what users wrote stays text."""
 
 import csv
+import dataclasses
 import io
 import re
 from collections.abc import Callable
@@ -74,8 +75,7 @@ def as_csv(table: Table) -> str:
         row = [value if type(value) in (int, float) else show(value) for value in group.values]
         row += [group.status, group.seeds]
         for score in map(group.score, table.metrics):
-            is_number = isinstance(score, Score)
-            row += [score.mean, score.deviation, score.count] if is_number else [score, None, None]
+            row += dataclasses.astuple(score) if isinstance(score, Score) else [score, None, None]
         rows.append(row)
     text = io.StringIO()
     csv.writer(text).writerows([map(_defuse, row) for row in rows])

@@ -1,7 +1,9 @@
 """Finding runs and reading them, quickly and without torch."""
 
 import dataclasses
+import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from toolkit.utils.run_status import RESULTS, STATUS, read_json, read_status
 
 # The toolkit wrote these files, so they need none of the slow care that a user's config gets.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SECTION_START = re.compile(r"^(?=\w+:)", re.MULTILINE)
 
 
 @dataclasses.dataclass
@@ -62,19 +65,28 @@ def _walk(top: Path) -> Iterator[Path]:
         started = "config.yaml" in files and (STATUS in files or RESULTS in files)
         if started or (LAUNCH in folders and newest_frozen_config(Path(parent))):
             yield Path(parent)
-            folders[:] = [name for name in folders if name not in ("eval", LAUNCH)]
+            folders[:] = [name for name in folders if name not in ("eval", "debug", LAUNCH)]
         folders.sort()
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_section(text: str) -> dict[str, Any]:
+    """Parsing is the main cost of reading a run, and a study's runs share most sections."""
+    tree = yaml.load(text, _LOADER)
+    return flatten(tree) if isinstance(tree, dict) else {}
 
 
 def read_run(folder: Path) -> Run:
     """Raises a UserError if the config is damaged."""
     path = folder / "config.yaml"
     path = path if path.exists() else newest_frozen_config(folder) or path
+    config: dict[str, Any] = {}
     try:
-        tree = yaml.load(read_text(path, yaml_text.MAX_BYTES), _LOADER)
+        for section in _SECTION_START.split(read_text(path, yaml_text.MAX_BYTES)):
+            config |= _parse_section(section)
     except (yaml.YAMLError, ValueError):
-        tree = None
-    if not isinstance(tree, dict) or "SOLVER" not in tree:
+        config = {}
+    if "SOLVER.BASE_LR" not in config:
         raise UserError(f"{path} is not a run's config.")
     status, scores = read_status(folder), read_json(folder / RESULTS)
     state = status.get("state", "finished" if scores else "pending")  # --eval-only has no status
@@ -85,4 +97,4 @@ def read_run(folder: Path) -> Run:
         for metric, value in metrics.items()
     }
     error = status.get("error", "") if state == "failed" else ""
-    return Run(folder, flatten(tree), state, error, results, status.get("max_iter", 0))
+    return Run(folder, config, state, error, results, status.get("max_iter", 0))

@@ -87,8 +87,10 @@ class Space:
             draw = {}
             for key, axis in axes.items():
                 share = random.Random(f"{self.draw_seed}/{attempt}/{key.upper()}").random()
-                is_list = isinstance(axis, list)
-                draw[key] = axis[int(share * len(axis))] if is_list else axis.quantile(share)
+                if isinstance(axis, list):
+                    draw[key] = axis[int(share * len(axis))]
+                else:
+                    draw[key] = axis.quantile(share)
             found.setdefault(repr(draw), draw)
             if len(found) == self.draws:
                 break

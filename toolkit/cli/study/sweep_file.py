@@ -11,7 +11,6 @@ from toolkit.config.keys import Key, is_missing
 from toolkit.config.node import find_key
 from toolkit.config.overrides import pair_up
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, find_config
-from toolkit.config.yaml_text import Plain
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.file_io import local_path
 
@@ -107,7 +106,7 @@ def _grid(tree: dict[str, Any], prefix: str = "") -> dict[str, Axis]:
         elif isinstance(value, list):
             axes = {key: value}
         else:
-            axes = {key: parse_axis(value, key) if isinstance(value, Plain) else [value]}
+            axes = {key: parse_axis(value, key)}
         for repeated in (key for key in axes if find_key(grid, key)):
             raise UserError(f"GRID: {repeated} is given twice; join the two into one.")
         grid |= axes

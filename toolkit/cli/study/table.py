@@ -100,7 +100,7 @@ def build_table(
         if not below:
             raise UserError(f"--ignore: no run has the key {name}. {did_you_mean(name, known, 0)}")
         ignored |= below
-    keys = [key for key in known if key not in ignored and len(_spellings(runs, key)) > 1]
+    keys = [key for key in known if key not in ignored and _differs(runs, key)]
     groups: dict[Any, Group] = {}
     for run in runs:
         values = tuple(run.config.get(key, "") for key in keys)
@@ -120,8 +120,10 @@ def _spelling(run: Run, key: str) -> str | None:
     return text.lower() if is_name else text  # registries ignore case
 
 
-def _spellings(runs: Sequence[Run], key: str) -> set[str | None]:
-    return {_spelling(run, key) for run in runs}
+def _differs(runs: Sequence[Run], key: str) -> bool:
+    first = runs[0].config.get(key, ...)
+    others = (run for run in runs if run.config.get(key, ...) != first)
+    return any(_spelling(run, key) != _spelling(runs[0], key) for run in others)
 
 
 def _order(value: Any) -> tuple[int, Any]:
