@@ -99,6 +99,7 @@ def test_flags_may_follow_overrides():
         ("SEED: 1\nLOG_PERIOD: 2\nSEED: 3", [], "line 3: SEED is given twice"),
         ("SEED: 1\nseed: 3", [], "given twice"),
         ("SOLVER:\n\tBASE_LR: 1", [], "line 2.*tabs"),
+        ("SEED:\xa01\nLOG_PERIOD: 2", [], "Line 1 has a non-breaking space"),
         ("- SEED", [], "not a config"),
         ("SEED: !!python/object/apply:os.getpid []", [], "tags are not allowed"),
         ("SEED: 1\n---\nSEED: 2", [], "one document"),

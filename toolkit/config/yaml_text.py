@@ -42,6 +42,9 @@ def parse(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            number = text.count("\n", 0, text.index("\xa0")) + 1
+            cure += f" Line {number} has a non-breaking space; replace it with a plain one."
         raise UserError(f"{source}{line}: not valid YAML: {error.problem}.{cure}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None

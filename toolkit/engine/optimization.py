@@ -62,7 +62,7 @@ class Optimization:
     def rates(self) -> dict[str, float]:
         """`lr`, which is the first optimizer's, and `lr/NAME` for each if there are several."""
         rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
-        first = {"lr": rate for rate in list(rates.values())[:1]}
+        first = {"lr": next(iter(rates.values()))} if rates else {}
         return first | (rates if len(rates) > 1 else {})
 
     def follows_validation(self) -> bool:
