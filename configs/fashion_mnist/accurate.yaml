@@ -1,4 +1,4 @@
-# All of Fashion-MNIST in well under twenty minutes on two CPU cores.
+# All of Fashion-MNIST in about a quarter of an hour on one CPU core.
 _BASE_: fast.yaml
 MODEL:
   ARGS: {widths: [32, 32, 64, 64, 64]}
