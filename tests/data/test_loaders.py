@@ -8,6 +8,7 @@ import torch
 from toolkit.config import build_component
 from toolkit.data import SAMPLER_REGISTRY, BatchPlan, MapLoader, StreamLoader, eval_batches
 from toolkit.utils import UserError
+from toolkit.utils.tree import to_device
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -135,3 +136,10 @@ def test_samplers_draw_the_rare_class_in_proportion(spec, share):
     order = sampler(torch.Generator().manual_seed(0))
     assert len(order) == 5000
     assert dataset.labels[order].float().mean() == pytest.approx(share, abs=0.025)
+
+
+def test_ragged_objects_move_themselves():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
+    moved = to_device({"words": packed, "rest": [torch.ones(1), "name"]}, torch.device("meta"))
+    assert moved["words"].data.is_meta and moved["words"].batch_sizes.is_cpu
+    assert moved["rest"][0].is_meta and moved["rest"][1] == "name"

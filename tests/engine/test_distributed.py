@@ -169,3 +169,20 @@ class TestSharded:
         shard.write_bytes(data)
         assert "Falling back to model_0000003.pth" in job("broken", *opts, procs=3).wait().output
         assert run_difference(tmp_path / "whole", tmp_path / "broken") is None
+
+
+def test_sparse_gradients_are_averaged(job, tmp_path):
+    (tmp_path / "sparse_model.py").write_text(
+        "import toy\n"
+        "@toy.MODEL_REGISTRY.register()\n"
+        "class Table(toy.nn.Embedding):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(6, 3, sparse=True)\n"
+        "    def forward(self, inputs):\n"
+        "        return super().forward(inputs.argmax(1))\n"
+    )
+    opts = ["PLUGINS", tmp_path / "sparse_model.py", "MODEL", "Table", *PLAIN[2:]]
+    opts += ["SOLVER.OPTIMIZER", "SparseAdam", "SOLVER.WEIGHT_DECAY", 0]
+    for procs in (1, 2):
+        job(f"on{procs}", *opts, procs=procs).wait()
+    assert losses(tmp_path / "on2") == pytest.approx(losses(tmp_path / "on1"), rel=1e-4)

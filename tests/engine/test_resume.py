@@ -9,9 +9,9 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import load_config
-from toolkit.engine import DefaultTrainer
+from toolkit.engine import DefaultTrainer, HookBase
 from toolkit.testing import run_difference
-from toolkit.utils import UserError
+from toolkit.utils import UserError, comm
 from toolkit.utils.run_status import read_rows, read_status
 
 
@@ -232,3 +232,45 @@ def test_frozen_weights_are_left_out_and_verified(train, tmp_path):
     shutil.copy(train("other", "SEED", 1) / "model_final.pth", base)
     with pytest.raises(UserError, match="no longer the same"):
         train("run", *opts)
+
+
+def test_resume_never_goes_back_to_before_the_best(train, toy_cfg, monkeypatch, capsys):
+    opts = ["SOLVER.CHECKPOINT_PERIOD", 5, "TEST.BEST_METRIC", "loss"]
+    crash(toy_cfg, monkeypatch, "broken", 9, *opts)
+    assert run_difference(train("whole", *opts), train("broken", *opts)) is None
+    assert "model_best.pth, after 8 steps" in capsys.readouterr().out
+
+
+def test_a_hooks_long_loop_is_not_broken_off(train):
+    class Validation(HookBase):  # named like one of ours
+        def after_step(self):
+            self.trainer.log("drawn", sum(torch.rand(()) for _ in comm.interruptible(range(3))))
+
+        def state_dict(self):
+            return {"mine": 1}
+
+    class Trainer(DefaultTrainer):
+        def build_hooks(self):
+            return [*super().build_hooks(), Validation()]
+
+    opts = ["DATASETS.VAL", "toy_points_test"]
+    train("broken", *opts, trainer=Trainer, fault="SIGTERM@5")
+    assert (
+        run_difference(*(train(name, *opts, trainer=Trainer) for name in ("whole", "broken")))
+        is None
+    )
+
+
+def test_a_stop_in_the_final_test_keeps_the_last_partial_epoch(train, monkeypatch):
+    opts = ["TENSORBOARD.ENABLED", True, "SOLVER.MAX_ITER", 6, "DATASETS.VAL", "toy_points_test"]
+
+    class Trainer(DefaultTrainer):
+        def build_hooks(self):
+            hook = HookBase()
+            hook.after_train = lambda: 1 / 0
+            return [*super().build_hooks(), hook]
+
+    with pytest.raises(ZeroDivisionError):
+        train("run", *opts, trainer=Trainer)
+    board = event_accumulator.EventAccumulator(str(train("run", *opts))).Reload()
+    assert [event.step for event in board.Scalars("loss")] == [1, 2]

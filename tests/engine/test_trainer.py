@@ -12,7 +12,8 @@ from torch import nn
 from toolkit.checkpoint import read_checkpoint
 from toolkit.engine import DefaultTrainer, HookBase, Writer, load_task
 from toolkit.engine.hooks.ema import ema_decay
-from toolkit.solver import OptimizerSpec
+from toolkit.modeling import LOSS_REGISTRY
+from toolkit.solver import OPTIMIZER_REGISTRY, OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase, Task
 from toolkit.utils import UserError, events
 from toolkit.utils.errors import RunError
@@ -368,3 +369,50 @@ def test_a_compiled_model_trains_alike_and_saves_plain_names(train):
     eager, compiled = train("eager", *PLAIN), train("compiled", *PLAIN, "MODEL.COMPILE", True)
     models = [read_checkpoint(folder / "model_final.pth")["model"] for folder in (eager, compiled)]
     torch.testing.assert_close(*models, rtol=1e-3, atol=1e-4)
+
+
+def test_a_gradient_that_no_scale_makes_finite_is_fatal(train):
+    opts = ["SOLVER.AMP", "{ENABLED: true, DTYPE: float16}", "SOLVER.MAX_ITER", 40]
+    broken = with_hook(
+        before_train=lambda self: self.trainer.model.out.bias.register_hook(lambda g: g * torch.nan)
+    )
+    with pytest.raises(RunError, match="At step 31, the gradient norm is nan"):
+        train("run", *opts, trainer=broken)
+
+
+def test_a_hook_can_replace_the_batch_and_the_rate(train):
+    def before_step(self):
+        inputs, labels = self.trainer.batch
+        self.trainer.batch = inputs, torch.zeros_like(labels)
+        self.trainer.optimizers["model"].param_groups[0]["lr"] = 0.25
+
+    rows = read_rows(train("run", *PLAIN, trainer=with_hook(before_step=before_step)))
+    assert rows[-1]["loss"] < 0.01 and {row["lr"] for row in rows} == {0.25}
+
+
+def test_unfreezing_late_is_refused_and_the_cure_works(train, toy_cfg):
+    def before_step(self):
+        self.trainer.model.body.requires_grad_(self.trainer.iter >= 6)
+        seen.append(self.trainer.model.body[0].weight.sum().item())
+
+    seen, trainer = [], with_hook(before_step=before_step)
+    train("cured", trainer=trainer)
+    assert len(set(seen[:7])) == 1 and len(set(seen[6:])) == 6
+    with pytest.raises(UserError, match=r"model.body.0.weight joined training"):
+        train("refused", "SOLVER.FREEZE", "body", trainer=trainer)
+
+
+def test_an_optimizer_with_kwargs_and_a_plain_function_as_loss(toy_cfg):
+    @OPTIMIZER_REGISTRY.register(name="test_passing_on")
+    class PassingOn(torch.optim.AdamW):
+        def __init__(self, params, flavour=1, **kwargs):
+            super().__init__(params, **kwargs)
+
+    LOSS_REGISTRY.register(
+        lambda outputs, targets, level=1.0: outputs.sum() * 0 + level, name="test_flat"
+    )
+    opts = ["SOLVER.OPTIMIZER", "test_passing_on", "SOLVER.WEIGHT_DECAY", 0]
+    trainer = DefaultTrainer(toy_cfg("run", *opts, "LOSS", "{NAME: test_flat, ARGS: {level: 7}}"))
+    (group,) = trainer.optimizers["model"].param_groups
+    assert (group["lr"], group["weight_decay"]) == (0.02, 0)
+    assert trainer.train()["toy_points_test"]["loss"] == 7

@@ -83,3 +83,17 @@ def test_gathered_metrics_agree_with_scikit_learn():
     assert "auroc" not in evaluator.lower_is_better
     spec = {"NAME": "torchmetrics", "ARGS": {"metric": "MeanAbsoluteError"}}
     assert evaluate(spec, outputs, targets)[0].lower_is_better == ("meanabsoluteerror",)
+
+
+@DATASET_REGISTRY.register(name="test_pairs")
+def pairs():
+    return [(torch.zeros(6), (float(index), 0.0)) for index in range(25)]
+
+
+def test_tuples_of_targets_are_counted_by_sample(train):
+    LOSS_REGISTRY.register(
+        lambda outputs, targets: outputs.sum() * 0 + targets[0].mean(), name="test_first"
+    )
+    opts = ["DATASETS", "{TRAIN: test_pairs, TEST: test_pairs}", "MODEL.ARGS.num_classes", 1]
+    row = read_rows(train("run", *opts, "LOSS", "test_first", "TEST.EVALUATORS", "[]"))[-1]
+    assert (row["test_pairs/loss"], row["test_pairs/num_samples"]) == (12, 25)

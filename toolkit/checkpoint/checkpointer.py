@@ -51,14 +51,28 @@ class Checkpointer:
         name = pointer.read_text(errors="replace").strip() if pointer.exists() else ""
         return self.folder / name if name == FINAL or _PERIODIC.fullmatch(name) else None
 
-    def load_newest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The newest checkpoint that is whole, or None if none was ever written."""
+    def _best_is_newer(self, newest: list[Path]) -> bool:
+        match = _PERIODIC.fullmatch(newest[0].name) if newest else None
+        if newest and not match:
+            return False
+        try:  # mapped, so that no weights are read
+            best = torch.load(self.folder / BEST, "cpu", weights_only=True, mmap=True)
+            return bool(best["iteration"] > (int(match[1]) if match else -1))
+        except Exception:  # missing or damaged: the periodic ones serve
+            return False
+
+    def load_newest(self, or_best: bool = False) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that is whole, or None if none was ever written.
+
+        With `or_best`, the best one counts too. A resume must not go back to before it, or it would
+        hold weights from steps that are then done differently.
+        """
         problems = []
         if (pointed := self._pointed_at()) is not None and not pointed.exists():
             problems.append(f"{pointed}, which {POINTER} names, is missing.")
         candidates = self.resumable()
-        if not candidates and not problems and (self.folder / BEST).exists():
-            candidates = [self.folder / BEST]  # the run was killed before its first periodic save
+        if or_best and not problems and self._best_is_newer(candidates[:1]):
+            candidates.insert(0, self.folder / BEST)
         for path in candidates:
             try:
                 state = read_checkpoint(path)

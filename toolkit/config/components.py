@@ -3,6 +3,7 @@
 import collections.abc
 import dataclasses
 import enum
+import functools
 import inspect
 import sys
 import types
@@ -37,16 +38,25 @@ class Bound:
     factory: Callable[..., Any]
     arguments: dict[str, Any]
     key: str
+    called_with: int = 0
 
     def build(self, offered: Mapping[str, Any]) -> Any:
-        arguments = _build_nested(self.arguments, offered)
-        for name, parameter in parameters(self.factory).items():
+        arguments, known = _build_nested(self.arguments, offered), parameters(self.factory)
+        unfilled = [
+            name
+            for name, parameter in list(known.items())[: self.called_with]
+            if parameter.default is parameter.empty and name not in {*offered, *arguments}
+        ]
+        is_the_callable = inspect.isfunction(self.factory) and 0 < len(unfilled) == self.called_with
+        for name, parameter in list(known.items())[len(unfilled) * is_the_callable :]:
             if name in offered:
                 arguments.setdefault(name, offered[name])
             elif name not in arguments and parameter.default is parameter.empty:
                 raise UserError(
                     f"{self.name} needs the argument {name}. Set {self.key}.ARGS.{name}."
                 )
+        if is_the_callable:
+            return functools.partial(self.factory, **arguments)
         try:
             return self.factory(**arguments)
         except ValueError as error:  # how a plain class refuses an argument
@@ -83,7 +93,7 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
     arguments = {}
     for written, value in spec.ARGS.items():
         name = find_key(known, written)
-        if name is None and not _takes_any_argument(factory):
+        if name is None and not takes_any_argument(factory):
             hint = did_you_mean(written, known, 30) or "It takes none."
             raise UserError(f"{key}.ARGS: {spec.NAME} has no argument {written!r}. {hint}")
         annotation = Any if name is None else _resolve(known[name].annotation, factory)
@@ -93,7 +103,7 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
         except ValueError as error:
             shown = keys.shorten(to_plain(value))
             raise UserError(f"{path} is {shown}; {spec.NAME} expects {error}.") from None
-    return Bound(spec.NAME, factory, arguments, key)
+    return Bound(spec.NAME, factory, arguments, key, registry.called_with)
 
 
 def look_up(registry: Registry, name: str, key: str) -> Any:
@@ -108,7 +118,7 @@ def look_up(registry: Registry, name: str, key: str) -> Any:
         raise UserError(f"{key}: {error} If it is yours, name its file in PLUGINS.") from error
 
 
-def _takes_any_argument(factory: Callable[..., Any]) -> bool:
+def takes_any_argument(factory: Callable[..., Any]) -> bool:
     if inspect.isclass(factory) and factory.__init__.__module__ == "torch.nn.modules.module":
         return False  # nn.Module's own __init__ has **kwargs, and refuses them all
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())

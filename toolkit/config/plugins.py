@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -104,10 +105,27 @@ def plugin_that_offers(registry: Registry, name: str) -> str | None:
     return None
 
 
-def source_digest(plugin: str) -> str:
-    """A digest of a plugin's Python source, to notice that it changed."""
-    module = load_plugin(plugin)
-    files = [file for root in getattr(module, "__path__", []) for file in Path(root).rglob("*.py")]
-    if not files and module.__file__:
-        files = [Path(module.__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
+def source_digests(modules: Sequence[ModuleType]) -> dict[str, str]:
+    """Digests of source code by name, to notice that it changed.
+
+    A package counts as a whole. A single file counts with the loaded files beside it.
+    """
+    sources: dict[str, list[Path]] = {}
+    for module in modules:
+        if hasattr(module, "__path__"):
+            sources[module.__name__] = [
+                f for root in module.__path__ for f in Path(root).rglob("*.py")
+            ]
+        elif folder := os.path.dirname(vars(module).get("__file__") or ""):
+            loaded = (
+                getattr(other, "__dict__", {}).get("__file__")
+                for other in list(sys.modules.values())
+            )
+            beside = (
+                Path(f) for f in loaded if isinstance(f, str) and os.path.dirname(f) == folder
+            )
+            sources |= {file.name: [file] for file in beside if file.is_file()}
+    return {
+        name: hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
+        for name, files in sources.items()
+    }

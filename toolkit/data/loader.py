@@ -148,7 +148,7 @@ def collate_of(dataset: Any) -> Collate:
     return own or default_collate
 
 
-def map_eval_batches(dataset: Any, plan: BatchPlan, collate: Collate) -> Iterator[Any]:
+def map_eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate) -> Iterator[Chunk]:
     shard, size = plan.test_shard(len(dataset)), plan.test_batch_size
     jobs = [
         ((plan.seed, "evaluation"), shard[start], shard[start : start + size])
@@ -156,4 +156,4 @@ def map_eval_batches(dataset: Any, plan: BatchPlan, collate: Collate) -> Iterato
     ]
     workers = min(plan.num_workers, max(len(jobs) - 1, 0))
     for (chunk,) in map_in_workers(_Read(dataset, collate), jobs, plan, workers):
-        yield to_device(chunk.batch, plan.device)
+        yield to_device(chunk, plan.device)

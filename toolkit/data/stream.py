@@ -13,7 +13,7 @@ from torch.utils.data._utils import worker as torch_worker
 from toolkit.utils import UserError, seeding
 from toolkit.utils.tree import to_device
 
-from .loader import Chunk, Collate, TrainLoader, collate_chunks, collate_of, map_eval_batches
+from .loader import Chunk, Collate, TrainLoader, collate_chunks, collate_of, map_eval_chunks
 from .plan import BatchPlan
 from .workers import map_in_workers
 
@@ -149,9 +149,14 @@ class StreamLoader(TrainLoader):
 
 def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Any]:
     """This rank's batches of any dataset, on the device. No sample is repeated or dropped."""
+    return (chunk.batch for chunk in eval_chunks(dataset, plan, collate))
+
+
+def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Chunk]:
+    """`eval_batches`, each with its number of samples."""
     collate = collate or collate_of(dataset)
     if not isinstance(dataset, IterableDataset):
-        yield from map_eval_batches(dataset, plan, collate)
+        yield from map_eval_chunks(dataset, plan, collate)
         return
     source: Any = copy.deepcopy(dataset)
     if plan.max_test_samples:  # the same samples on any number of ranks
@@ -165,4 +170,4 @@ def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) 
             samples = list(itertools.islice(items, plan.test_batch_size))
         if not samples:
             return
-        yield to_device(collate(samples), plan.device)
+        yield Chunk(to_device(collate(samples), plan.device), len(samples))

@@ -56,6 +56,11 @@ def _score_best(trainer: "DefaultTrainer", weights: dict[str, Any]) -> Results:
     except UserError as error:
         logger.warning("%s The last weights are scored instead.", error)
         state = read_checkpoint(path := trainer.output_dir / FINAL)
+    best = trainer._validation.best if trainer._validation else {}
+    if path.name == BEST and state["iteration"] != best.get("iteration"):
+        logger.warning(
+            "%s is from steps that were abandoned on a resume, and scored best then.", BEST
+        )
     weights.update(weights=path.name, iteration=state["iteration"])
     restore_task(trainer.task, state, "auto", str(path))
     tested: Results = {}
@@ -64,5 +69,7 @@ def _score_best(trainer: "DefaultTrainer", weights: dict[str, Any]) -> Results:
             tested = score(
                 trainer.task, trainer._test_datasets, trainer._runtime, trainer.output_dir
             )
-    validated = state["trainer"]["ranks"][0]["hooks"]["Validation"]["latest"].get("results", {})
+    validated = state["trainer"]["ranks"][0]["hooks"]["toolkit.Validation"]["latest"].get(
+        "results", {}
+    )
     return {f"{k}_val" if k in tested else k: v for k, v in validated.items()} | tested

@@ -17,7 +17,7 @@ from tabulate import tabulate
 import toolkit
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.loading import source_of
-from toolkit.config.plugins import is_file_plugin, source_digest
+from toolkit.config.plugins import load_plugin, source_digests
 from toolkit.modeling import count_macs
 from toolkit.tasks import Task
 from toolkit.utils import comm, seeding
@@ -38,21 +38,23 @@ def _device_name(device: torch.device) -> str:
     )
 
 
-def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any) -> dict[str, Any]:
+def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any, trainer: type) -> dict[str, Any]:
     """All that affects a run's bits but is not fixed by its config, by a name fit for a message."""
     facts = {
         "process count": runtime.plan.world_size,
         "thread count": runtime.threads,
         "number of accumulation steps": runtime.plan.accumulation_steps,
         "device": _device_name(runtime.device),
+        "precision": runtime.precision,
         "torch version": str(torch.__version__),
         "toolkit version": toolkit.__version__,
         "training set's size": len(dataset) if hasattr(dataset, "__len__") else None,
     }
-    for plugin in cfg.PLUGINS:
-        name = Path(plugin).name if is_file_plugin(plugin) else plugin
-        facts[f"code of the plugin {name}"] = source_digest(plugin)
-    return facts
+    modules = [load_plugin(plugin) for plugin in cfg.PLUGINS]
+    modules += (
+        [] if trainer.__module__.startswith("toolkit.") else [sys.modules[trainer.__module__]]
+    )
+    return facts | {f"code of the plugin {k}": v for k, v in source_digests(modules).items()}
 
 
 def _code_state() -> str:
@@ -74,7 +76,7 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
         "torch": f"{torch.__version__} (torchvision {torchvision.__version__})",
         "device": _device_name(runtime.device),
         "processes": f"{plan.world_size}, with {runtime.threads} thread(s) each",
-        "precision": str(runtime.amp_dtype or torch.float32).removeprefix("torch."),
+        "precision": runtime.precision,
         "seed": cfg.SEED,
     }
     details = {
@@ -89,7 +91,7 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
         "visible GPUs": torch.cuda.device_count(),
         "cuda": str(torch.version.cuda),
         "code": _code_state() if comm.is_main_process() else "see rank 0",
-        "plugins": {plugin: source_digest(plugin) for plugin in cfg.PLUGINS},
+        "plugins": source_digests([load_plugin(plugin) for plugin in cfg.PLUGINS]),
     }
     if runtime.device.type == "cuda":
         details["cudnn"] = torch.backends.cudnn.version()

@@ -11,7 +11,7 @@ from toolkit.checkpoint.checkpointer import periodic_name
 from toolkit.config import CfgNode, Timeline
 from toolkit.data import BatchPlan, Chunk, TrainLoader
 from toolkit.tasks import Task
-from toolkit.utils import comm, seeding, signals
+from toolkit.utils import UserError, comm, seeding, signals
 from toolkit.utils.errors import Preempted
 from toolkit.utils.events import EventStorage, Kind
 
@@ -27,8 +27,10 @@ from .runtime import Runtime, explaining_out_of_memory
 if TYPE_CHECKING:
     from .training_state import TrainingState
 
-_CLOSING_MOMENTS = ("after_step", "after_epoch", "_finish_step")
-_MOMENTS = ("before_epoch", "before_step", "after_backward", "after_eval", *_CLOSING_MOMENTS)
+_MOMENTS = (
+    *("before_epoch", "before_step", "after_backward"),
+    *("after_step", "after_epoch", "after_eval", "_finish_step"),
+)
 
 
 class TrainingLoop:
@@ -39,7 +41,6 @@ class TrainingLoop:
         iter: the current step, from 0. `epoch` is its epoch, from 0.
         steps_done: steps completed, including those before a resume.
         chunks: this rank's chunks of the current step. A hook may replace them in `before_step`.
-        batch: the chunk being worked on: the first in `before_step`, and later the last.
         phase: the name of the phase that is running, or that ran last.
         stepped_phases: the phases that have updated their weights in the current step.
     """
@@ -60,12 +61,12 @@ class TrainingLoop:
     def __init__(self) -> None:
         self.iter = self.epoch = self.steps_done = 0
         self.chunks: list[Chunk] = []
-        self.batch: Any = None
+        self._batch: Any = None
         self.phase = ""
         self.stepped_phases: list[str] = []
         self._storage = EventStorage()
         self._stopped_early = False
-        self._next_call: str | None = None  # where in a step's closing calls a signal broke off
+        self._validation_pending = False
         self._resumed_rng: dict[str, Any] | None = None
         self._calls: dict[str, list[Callable[..., None]]] = {}
 
@@ -73,6 +74,20 @@ class TrainingLoop:
     def model(self) -> torch.nn.Module:
         """The task's main module, never wrapped."""
         return self.task.model
+
+    @property
+    def batch(self) -> Any:
+        """The chunk being worked on: the first in `before_step`, and after the update the last."""
+        return self._batch
+
+    @batch.setter
+    def batch(self, batch: Any) -> None:
+        if len(self.chunks) != 1:
+            raise UserError(
+                "With SOLVER.ACCUMULATION_STEPS a step has several batches, so a hook must replace "
+                "trainer.chunks, not trainer.batch."
+            )
+        self._batch, self.chunks = batch, [Chunk(batch, self.chunks[0].count)]
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -114,6 +129,9 @@ class TrainingLoop:
         with averaged, self._parallel.whole(), evaluation_mode(self.task, self._runtime):
             yield
 
+    def _has_steps_left(self) -> bool:
+        return self.steps_done < self.max_iter and not self._stopped_early
+
     def _begins_epoch(self) -> bool:
         return self.iter == self.epoch * (self.timeline.steps_per_epoch or 0)
 
@@ -136,22 +154,23 @@ class TrainingLoop:
             idle = getattr(HookBase, moment)
             self._calls[moment] = [c for c in calls if getattr(c, "__func__", None) is not idle]
         self._start()
-        if self._next_call is not None:
-            self._close_step()
         cure = "Raise SOLVER.ACCUMULATION_STEPS, which keeps the batch size, and resume."
         with contextlib.ExitStack() as stack:
             stack.enter_context(explaining_out_of_memory(cure))
+            stack.enter_context(signals.interruptions(allowed=False))  # half a step cannot be saved
+            if self._validation_pending:
+                self._finish_step()
             steps = self._loader.steps(self.steps_done)
             stack.callback(getattr(steps, "close", lambda: None))
-            while self.steps_done < self.max_iter and not self._stopped_early:
+            while self._has_steps_left():
                 if self._saving.stop_agreed:
                     raise Preempted
                 self._run_step(steps)
-                self._close_step()
+                self._finish_step()
 
     def _start(self) -> None:
         plan = self.plan
-        if self._next_call is None and self.steps_done < self.max_iter and not self._stopped_early:
+        if self._has_steps_left() and not self._validation_pending:
             self._move_to(self.steps_done)
         self.task.train()
         # A start's own random numbers must not shift those of the run that it continues.
@@ -168,27 +187,30 @@ class TrainingLoop:
 
     def _run_step(self, steps: Iterator[list[Chunk]]) -> None:
         self._move_to(self.steps_done)
-        with signals.interruptions(allowed=False):  # half a step could not be saved
-            if self._begins_epoch():
-                self._call("before_epoch")
-            started = time.perf_counter()
-            self.chunks = next(steps)
-            loaded = time.perf_counter()
-            self.batch = self.chunks[0].batch
-            self.stepped_phases = []
-            self._optimization.set_rates(self.iter)
-            self._call("before_step")
-            for runner in self._optimization.runners:
-                if (self.iter + 1) % runner.phase.every == 0:
-                    self.phase = runner.phase.name
-                    if runner.run(self.chunks, self._enter_chunk, self._after_backward):
-                        self.stepped_phases.append(self.phase)
-            self._parallel.sync_buffers()
+        if self._begins_epoch():
+            self._call("before_epoch")
+        started = time.perf_counter()
+        self.chunks = next(steps)
+        loaded = time.perf_counter()
+        self._batch = self.chunks[0].batch
+        self.stepped_phases = []
+        self._optimization.set_rates(self.iter)
+        self._call("before_step")
+        self._optimization.note_rates()
+        for runner in self._optimization.runners:
+            if (self.iter + 1) % runner.phase.every == 0:
+                self.phase = runner.phase.name
+                if runner.run(self.chunks, self._enter_chunk, self._after_backward):
+                    self.stepped_phases.append(self.phase)
+        self._parallel.sync_buffers()
         self.steps_done += 1
         self._timer.add(started, loaded)
+        self._call("after_step")
+        if self._ends_epoch():
+            self._call("after_epoch")
 
     def _enter_chunk(self, index: int) -> None:
-        self.batch = self.chunks[index].batch
+        self._batch = self.chunks[index].batch
         chunks = self.plan.chunks
         self.task.rows = self.plan.rows[
             chunks[index] if len(chunks) == len(self.chunks) else slice(None)
@@ -197,20 +219,14 @@ class TrainingLoop:
     def _after_backward(self) -> None:
         self._call("after_backward")
 
-    def _close_step(self) -> None:
-        """Make the calls that follow an update. A signal may break one off; resume repeats it."""
-        skip_to, self._next_call = self._next_call, None
-        for moment in _CLOSING_MOMENTS:
-            if moment == "after_epoch" and not self._ends_epoch() and moment not in (skip_to or ""):
-                continue
-            for index, call in enumerate(self._calls[moment]):
-                if skip_to is not None and skip_to != f"{moment}:{index}":
-                    continue
-                skip_to, mark = None, self._storage.mark()
-                try:
-                    call()
-                except Preempted:
-                    self._storage.rewind(mark)
-                    self._next_call = f"{moment}:{index}"
-                    self._state.save([periodic_name(self.iter)])
-                    raise
+    def _finish_step(self) -> None:
+        """Validate, write and save. A signal may break the validation off; resume repeats it."""
+        mark = self._storage.mark()
+        self._validation_pending = False
+        try:
+            self._call("_finish_step")
+        except Preempted:
+            self._storage.rewind(mark)
+            self._validation_pending = True
+            self._state.save([periodic_name(self.iter)])
+            raise

@@ -55,6 +55,15 @@ def prepare_modules(task: Task, cfg: CfgNode, device: torch.device) -> None:
         for module in select_modules(task.model, patterns, "MODEL.CHECKPOINT_ACTIVATIONS"):
             module.forward = functools.partial(_forward_recomputed, module, module.forward)
     if cfg.MODEL.COMPILE:
+        graphs = device.type == "cuda" and cfg.MODEL.COMPILE_MODE in (
+            "reduce-overhead",
+            "max-autotune",
+        )
+        if graphs and cfg.SOLVER.ACCUMULATION_STEPS > 1:
+            raise UserError(
+                "CUDA graphs reuse the memory that SOLVER.ACCUMULATION_STEPS adds gradients up in. "
+                "Set MODEL.COMPILE_MODE to default or max-autotune-no-cudagraphs."
+            )
         for child in task.children():
             if any(parameter.requires_grad for parameter in child.parameters()):
                 child.compile(mode=cfg.MODEL.COMPILE_MODE)

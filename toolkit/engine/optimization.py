@@ -9,6 +9,7 @@ from toolkit.config import CfgNode, Timeline
 from toolkit.solver import OptimizerSpec
 from toolkit.solver.build import RateSchedule
 from toolkit.solver.groups import check_patterns
+from toolkit.solver.optimizers import match_memory_layout
 from toolkit.utils import UserError
 from toolkit.utils.events import EventStorage
 
@@ -28,7 +29,7 @@ class Optimization:
         storage: EventStorage,
         build_optimizer: Callable[[OptimizerSpec], torch.optim.Optimizer],
     ) -> None:
-        self.storage = storage
+        self.rates: dict[str, float] = {}
         specs, phases = parallel.task.optimizer_specs(), parallel.task.phases()
         names = [name for spec in specs.values() for name, _ in spec.module.named_parameters()]
         check_patterns(cfg.SOLVER.LR_MULTIPLIERS, names, "SOLVER.LR_MULTIPLIERS")
@@ -40,6 +41,7 @@ class Optimization:
             for name, spec in specs.items()
         }
         self._configured = {name: _settings(each) for name, each in self.optimizers.items()}
+        self._frozen = {n: p for n, p in parallel.task.named_parameters() if not p.requires_grad}
         self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS)
         self.runners = [
             PhaseRunner(
@@ -59,11 +61,25 @@ class Optimization:
         for schedule in self.schedules.values():
             schedule.apply(step)
 
-    def rates(self) -> dict[str, float]:
-        """`lr`, which is the first optimizer's, and `lr/NAME` for each if there are several."""
+    def note_rates(self) -> None:
+        """Keep `lr`, which is the first optimizer's, and `lr/NAME` for each if there are several."""
         rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
         first = {"lr": next(iter(rates.values()))} if rates else {}
-        return first | (rates if len(rates) > 1 else {})
+        self.rates = first | (rates if len(rates) > 1 else {})
+
+    def check(self) -> None:
+        """Raise if training has gone wrong since the last check. Every rank must call it."""
+        self.guard.check()
+        thawed = [name for name, parameter in self._frozen.items() if parameter.requires_grad]
+        if thawed or any(
+            len(each.param_groups) != len(self._configured[name])
+            for name, each in self.optimizers.items()
+        ):
+            raise UserError(
+                f"{thawed[0] if thawed else 'A parameter group'} joined training after the start, "
+                "which could be neither synced nor resumed. Start with it trainable, and let a hook "
+                "set requires_grad in before_step for as long as it should rest."
+            )
 
     def follows_validation(self) -> bool:
         return any(hasattr(each.schedule, "observe") for each in self.schedules.values())
@@ -81,6 +97,7 @@ class Optimization:
             "schedules": {name: each.state_dict() for name, each in self.schedules.items()},
             "scalers": {runner.phase.name: runner.scaler.state_dict() for runner in self.runners},
             "skipped_steps": self.guard.skipped,
+            "rates": self.rates,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -98,7 +115,7 @@ class Optimization:
         for runner in self.runners:
             if scaler := state["scalers"].get(runner.phase.name):
                 runner.scaler.load_state_dict(scaler)
-        self.guard.skipped = state["skipped_steps"]
+        self.guard.skipped, self.rates = state["skipped_steps"], state["rates"]
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -122,13 +139,6 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> 
     for index, parameter in enumerate(parameters):
         entry = saved["state"].get(index, {})
         for key, value in entry.items():
-            entry[key] = _laid_out_like(shard_like(value, parameter), parameter)
+            entry[key] = shard_like(value, parameter)
     optimizer.load_state_dict(saved)
-
-
-def _laid_out_like(value: Any, parameter: torch.Tensor) -> Any:
-    """Fused kernels walk memory in order, so state must have its parameter's strides."""
-    same_shape = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-    if same_shape and value.stride() != parameter.stride():
-        return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
-    return value
+    match_memory_layout(optimizer)

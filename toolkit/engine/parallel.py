@@ -71,10 +71,15 @@ class Replicated(Parallel):
         if not self._wrappers:
             _silence_ddp_advice(parameters[0].device)
         if key not in self._wrappers:
+            # DDP learns that a gradient will be sparse from the module that holds its parameter.
+            sparse = [m for m in self.task.modules() if getattr(m, "sparse", False) is True]
+            held = [m for m in sparse if key.issuperset(m.parameters())] + [
+                nn.ParameterList(parameters)
+            ]
             # Looking for unused parameters also stops DDP from rebuilding its buckets after the
             # first step, which on three ranks or more changes the order of sums after a resume.
             self._wrappers[key] = DistributedDataParallel(
-                _Caller(nn.ParameterList(parameters)), find_unused_parameters=True, init_sync=False
+                _Caller(nn.ModuleList(held)), find_unused_parameters=True, init_sync=False
             )
         return self._wrappers[key]
 

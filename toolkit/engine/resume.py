@@ -42,7 +42,7 @@ def find_origin(checkpointer: Checkpointer, resume: bool, resume_from: str | Non
                 f"{checkpointer.folder} already holds a run. Add --resume to continue it, or set "
                 "another OUTPUT_DIR."
             )
-        if resume and (newest := checkpointer.load_newest()):
+        if resume and (newest := checkpointer.load_newest(or_best=True)):
             chosen.append(Origin(str(newest[0]), newest[1]))
         elif resume_from:
             chosen.append(Origin(resume_from, read_checkpoint(resume_from), branched=True))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,10 @@ class Runtime:
     @property
     def device(self) -> torch.device:
         return self.plan.device
+
+    @property
+    def precision(self) -> str:
+        return str(self.amp_dtype or torch.float32).removeprefix("torch.")
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.amp_dtype is None:
@@ -87,18 +91,19 @@ def _threads(cfg: CfgNode, earlier: int | None) -> int:
     return earlier or max(default, 1)
 
 
-def _amp_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
+def _amp_dtype(cfg: CfgNode, device: torch.device, earlier: str | None) -> torch.dtype | None:
     if not cfg.SOLVER.AMP.ENABLED:
         return None
     name = cfg.SOLVER.AMP.DTYPE
     if name == "auto":
         old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
-        name = "float16" if old_gpu else "bfloat16"
+        name = "float16" if old_gpu else earlier or "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def build_runtime(cfg: CfgNode, earlier_threads: int | None = None) -> Runtime:
+def build_runtime(cfg: CfgNode, earlier: Mapping[str, Any]) -> Runtime:
+    """`earlier` is the circumstances of the run that is resumed, whose `auto` values are reused."""
     device = select_device(cfg.MODEL.DEVICE)
     solver, world = cfg.SOLVER, comm.get_world_size()
     workers, share = cfg.DATALOADER.NUM_WORKERS, _share_of_cores()
@@ -119,7 +124,8 @@ def build_runtime(cfg: CfgNode, earlier_threads: int | None = None) -> Runtime:
         test_batch_size=test_batch,
         max_test_samples=cfg.TEST.MAX_BATCHES * test_batch or None,
     )
-    return Runtime(plan, _amp_dtype(cfg, device), _threads(cfg, earlier_threads))
+    threads = earlier["thread count"] if earlier.get("process count") == world else None
+    return Runtime(plan, _amp_dtype(cfg, device, earlier.get("precision")), _threads(cfg, threads))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,8 @@ from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
+_LOWEST_SCALE = 2.0**-14  # thirty halvings below where the scaler starts
+
 
 class PhaseRunner:
     """Runs a phase on a step's chunks.
@@ -66,8 +68,9 @@ class PhaseRunner:
         gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
         norm = self._norm(gradients)
         logged_norm = self._read(norm)
-        if not self.scaler.is_enabled():  # the scaler finds its own overflows, and skips the update
-            self.guard.watch(step, f"the gradient norm{self.suffix}", logged_norm)
+        self.guard.watch(
+            step, f"the gradient norm{self.suffix}", self._unexcused(norm, logged_norm)
+        )
         if self.guard.allowed_skips and (problem := self.guard.skip()):
             logger.warning("%s Skipping that step.", problem)
             self._undo(buffers)
@@ -82,6 +85,13 @@ class PhaseRunner:
             torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))
         self._update()
         return True
+
+    def _unexcused(self, norm: torch.Tensor, read: Any) -> Any:
+        """The scaler skips overflows and halves its scale, but at some point they are not overflows."""
+        if not self.scaler.is_enabled():
+            return read
+        scale = self.scaler.scale(torch.ones_like(norm))
+        return self._read(torch.where(scale < _LOWEST_SCALE, norm, 0.0))
 
     def _read(self, value: torch.Tensor) -> Any:
         """A number where that is free, and a tensor where it would mean waiting for the device."""
@@ -107,7 +117,7 @@ class PhaseRunner:
                     result = self.forward(self.phase.loss, chunk.batch)
                 terms = self._terms(result)
                 total = terms[f"loss{self.suffix}"]
-                self.scaler.scale(total if weights is None else total * weights[index]).backward()
+                self._backward(total if weights is None else total * weights[index])
             for name, term in terms.items():
                 value = self._read(term)
                 self.guard.watch(self.storage.iter, name, value)
@@ -116,6 +126,22 @@ class PhaseRunner:
         for parameter in switched_off:
             parameter.requires_grad_(True)
         return losses
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        if not loss.requires_grad:
+            raise UserError(
+                f"At step {self.storage.iter}, loss{self.suffix} depends on no trained parameter. "
+                "Look for a detach() or no_grad(); for a loss of zero, return outputs.sum() * 0."
+            )
+        try:
+            self.scaler.scale(loss).backward()
+        except RuntimeError as error:
+            if "ready twice" not in str(error):
+                raise
+            raise UserError(
+                "On several processes, a model may not run a backward pass of its own. If it calls "
+                "torch.utils.checkpoint, pass use_reentrant=False."
+            ) from error
 
     def _weights(self, chunks: list[Chunk]) -> tuple[list[Any], list[Any] | None]:
         """Each chunk's count, and the factor for its mean. Gradient sync divides by the ranks."""

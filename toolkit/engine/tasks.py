@@ -104,7 +104,7 @@ def evaluate_weights(
             cfg.defrost()
             cfg.SEED = state["config"]["SEED"] if "format_version" in state else 0
             cfg.freeze()
-        runtime = build_runtime(cfg)
+        runtime = build_runtime(cfg, {})
         with torch_settings(cfg, runtime, training=False):
             task = _task_with_weights(cfg, state, source, build_dataset, build).to(runtime.device)
             datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
@@ -176,6 +176,10 @@ def _task_with_weights(
     if ours and state["config"]["TASK"]["NAME"].lower() == cfg.TASK.NAME.lower():
         restore_task(task, state, model.WEIGHTS_KIND, source)
         task.step = state["iteration"]
-    else:
-        fit_weights(task.model, weights, source)
+        return task
+    if len(task.state_dict()) > len(task.model.state_dict()):
+        task = build(
+            cfg, info
+        )  # the file has nothing for its other modules, so they need their own
+    fit_weights(task.model, weights, source)
     return task

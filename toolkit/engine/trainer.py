@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from toolkit.checkpoint import load_weights
 from toolkit.checkpoint.checkpointer import FINAL, Checkpointer
@@ -149,7 +150,7 @@ class DefaultTrainer(TrainingLoop):
                 return comm.broadcast(read_json(self.output_dir / RESULTS))
             self._open_folder()
             with self._recording_outcome():
-                self._writers.open(self.steps_done - (self._next_call is not None))
+                self._writers.open(self.steps_done - self._validation_pending)
                 self._run()
                 return conclude(self)
 
@@ -170,7 +171,7 @@ class DefaultTrainer(TrainingLoop):
 
     def _settle_config(self, origin: Origin | None) -> None:
         """Fix the seed and the thread count, and compare the config with the resumed run's."""
-        cfg, threads = self.cfg, None
+        cfg, earlier = self.cfg, {}
         if cfg.SEED == -1:
             cfg.defrost()
             drawn = comm.broadcast(secrets.randbelow(2**31))
@@ -180,9 +181,7 @@ class DefaultTrainer(TrainingLoop):
             for key, change in config_changes(origin.state["config"], cfg).items():
                 logger.info("Changed on resume: %s %s", key, change)
             earlier = origin.state["trainer"]["circumstances"]
-            same_ranks = earlier["process count"] == comm.get_world_size()
-            threads = earlier["thread count"] if same_ranks else None
-        self._runtime = build_runtime(cfg, threads)
+        self._runtime = build_runtime(cfg, earlier)
         if self.plan.batch_size < self.plan.world_size * self.plan.accumulation_steps:
             raise UserError(
                 f"SOLVER.IMS_PER_BATCH is {self.plan.batch_size}, too few for "
@@ -206,7 +205,9 @@ class DefaultTrainer(TrainingLoop):
         )
         self._timer = StepTimer(self.plan.batch_size, self.plan.num_workers)
         self._assemble_hooks()
-        circumstances = environment.circumstances(cfg, self._runtime, self.train_dataset)
+        circumstances = environment.circumstances(
+            cfg, self._runtime, self.train_dataset, type(self)
+        )
         self._state = TrainingState(self, checkpointer, circumstances, frozen)
         if origin:
             self._state.restore(origin)
@@ -223,6 +224,8 @@ class DefaultTrainer(TrainingLoop):
                 load_weights(
                     task.model, model.WEIGHTS, model.WEIGHTS_KIND, model.WEIGHTS_INTO, True
                 )
+        if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
+            raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
         freeze(task.model, cfg.SOLVER.FREEZE)
         if origin:
             restore_task(task, origin.state, "raw", origin.path)
@@ -251,9 +254,6 @@ class DefaultTrainer(TrainingLoop):
             if not isinstance(hook, HookBase):
                 raise UserError(f"HOOKS: {type(hook).__name__} must be a subclass of HookBase.")
             hook.trainer = self
-
-    def _has_steps_left(self) -> bool:
-        return self.steps_done < self.max_iter and not self._stopped_early
 
     def _is_finished(self) -> bool:
         own_final = self._origin and Path(self._origin.path) == self.output_dir / FINAL

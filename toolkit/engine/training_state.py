@@ -16,6 +16,7 @@ from toolkit.config.node import to_plain
 from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.file_io import atomic_write
 from toolkit.utils.run_status import METRICS
+from toolkit.utils.tree import map_tensors
 
 from . import run_folder
 from .hooks.base import HookBase
@@ -59,7 +60,7 @@ class TrainingState:
             "trainer": {
                 **trainer._optimization.state_dict(),
                 "events": trainer._storage.state_dict(),
-                "next_call": trainer._next_call,
+                "validation_pending": trainer._validation_pending,
                 "stopped_early": trainer._stopped_early,
                 "circumstances": self.circumstances,
             },
@@ -71,6 +72,7 @@ class TrainingState:
             "rng": seeding.get_rng_state(),
             "loader": self.trainer._loader.state_dict(),
             "hooks": {name: state for name, state in hooks.items() if state},
+            "hooks_on_device": {name: _placement(state) for name, state in hooks.items() if state},
         }
 
     def check(self) -> None:
@@ -80,14 +82,14 @@ class TrainingState:
     def save(self, names: Sequence[str], background: bool = False) -> None:
         """Save under each name, in order. The best and the final checkpoint are always whole."""
         trainer = self.trainer
+        trainer._optimization.check()
         trainer._optimization.guard.check_weights(trainer.task, trainer.iter)
         trainer._writers.flush()
         reduced = bool(self.frozen) or trainer._parallel.sharded
         for group in [[name] for name in names] if reduced else [names]:
             self.checkpointer.wait()
             self._save(group, reduced and group[0] not in (BEST, FINAL), background)
-        if names[-1] != BEST:
-            self.steps_saved = trainer.iter + 1
+        self.steps_saved = trainer.iter + 1
 
     def _save(self, names: Sequence[str], reduced: bool, background: bool) -> None:
         sharded = self.trainer._parallel.sharded
@@ -113,7 +115,8 @@ class TrainingState:
         trainer._move_to(origin.state["iteration"])
         trainer.steps_done = trainer.iter + 1
         self.steps_saved = 0 if origin.branched else trainer.steps_done
-        trainer._next_call, trainer._stopped_early = saved["next_call"], saved["stopped_early"]
+        trainer._validation_pending = saved["validation_pending"]
+        trainer._stopped_early = saved["stopped_early"]
         same_ranks = len(saved["ranks"]) == comm.get_world_size()
         own = saved["ranks"][comm.get_rank() if comm.get_rank() < len(saved["ranks"]) else 0]
         trainer._loader.load_state_dict(own["loader"])
@@ -123,7 +126,9 @@ class TrainingState:
                 raise UserError(
                     f"{origin.path} holds the state of a hook {name}, which this run lacks."
                 )
-            hooks[name].load_state_dict(state)
+            hooks[name].load_state_dict(
+                _placed(state, own["hooks_on_device"][name], trainer.device)
+            )
         trainer._resumed_rng = own["rng"] if same_ranks else None
 
     def adopt_history(self, origin: Origin) -> None:
@@ -159,12 +164,24 @@ class TrainingState:
             run_folder.write_status(trainer.output_dir, state, **progress, **details)
 
 
+def _placement(state: Any) -> list[bool]:
+    """For each tensor in `state`, whether it is on an accelerator."""
+    flags: list[bool] = []
+    map_tensors(lambda tensor: flags.append(not tensor.is_cpu), state)
+    return flags
+
+
+def _placed(state: Any, placement: list[bool], device: torch.device) -> Any:
+    flags = iter(placement)
+    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, state)
+
+
 def _by_name(hooks: Sequence[HookBase]) -> dict[str, HookBase]:
-    """Hooks by class name; a second one of a class is `Name#2`."""
+    """Hooks by class name, with `toolkit.` before our own. A second one of a class is `Name#2`."""
     counts: collections.Counter[str] = collections.Counter()
     named = {}
     for hook in hooks:
-        name = type(hook).__name__
+        name = "toolkit." * type(hook).__module__.startswith("toolkit.") + type(hook).__name__
         counts[name] += 1
         named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = hook
     return named

@@ -91,9 +91,10 @@ class CrossEntropy(_ClassLoss):
             targets.to(logits.dtype if soft else torch.long),
             None if self.weight is None else self.weight.to(logits.dtype),
             ignore_index=-100 if soft else self.ignore_index,
-            reduction="sum",
+            # For dense targets, CUDA has no deterministic kernel that also sums.
+            reduction="sum" if logits.ndim == 2 else "none",
             label_smoothing=self.label_smoothing,
-        )
+        ).sum()
 
 
 @LOSS_REGISTRY.register(name="focal")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from fvcore.common.param_scheduler import ParamScheduler
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from toolkit.config import CfgNode, Timeline, build_component
-from toolkit.config.components import bind, parameters
+from toolkit.config.components import bind, parameters, takes_any_argument
 from toolkit.utils import UserError
 
 from .groups import parameter_groups
@@ -45,12 +45,14 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
     lr = solver.BASE_LR if spec.lr is None else spec.lr
     decay = solver.WEIGHT_DECAY if spec.weight_decay is None else spec.weight_decay
     bound = bind(OPTIMIZER_REGISTRY, spec.optimizer or solver.OPTIMIZER, "SOLVER.OPTIMIZER")
-    if decay and "weight_decay" not in parameters(bound.factory):
+    accepted = _accepted_arguments(bound.factory)
+    if decay and "weight_decay" not in accepted:
         raise UserError(
             f"SOLVER.WEIGHT_DECAY is {decay}, but the optimizer {bound.name} takes no "
             "weight_decay. Set it to 0, or choose another optimizer."
         )
     lr, decay = bound.arguments.get("lr", lr), bound.arguments.get("weight_decay", decay)
+    bound.arguments |= {k: v for k, v in {"lr": lr, "weight_decay": decay}.items() if k in accepted}
     multipliers = dict(solver.LR_MULTIPLIERS)
     multipliers |= {k: v for k, v in spec.lr_multipliers.items() if k not in multipliers}
     groups = parameter_groups(
@@ -65,10 +67,20 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
             group["weight_decay"] = 0.0
     # An optimizer written for a flat list of parameters works as long as one group is enough.
     params = groups[0]["params"] if [list(group) for group in groups] == [["params"]] else groups
-    optimizer: torch.optim.Optimizer = bound.build(
-        {"cfg": cfg, **offered, "params": params, "lr": lr, "weight_decay": decay}
-    )
+    optimizer: torch.optim.Optimizer = bound.build({"cfg": cfg, **offered, "params": params})
     return optimizer
+
+
+def _accepted_arguments(factory: Any) -> set[str]:
+    """With `**kwargs`, an optimizer also takes what it passes them on to."""
+    names = set(parameters(factory))
+    if takes_any_argument(factory):
+        parents = [
+            kind for kind in getattr(factory, "__mro__", ())[1:-1] if "__init__" in vars(kind)
+        ]
+        passed_on = _accepted_arguments(parents[0]) if parents else {"defaults"}
+        names |= {"lr", "weight_decay"} if "defaults" in passed_on else passed_on
+    return names
 
 
 class RateSchedule:
@@ -104,7 +116,7 @@ class RateSchedule:
     def apply(self, step: int) -> None:
         factor = self.factor(step)
         for group in self.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * factor
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
 
     def current(self) -> float:
         """The rate in use: that of the parameters without a multiplier, if there are any."""
@@ -122,6 +134,8 @@ class RateSchedule:
 def _as_function_of_step(schedule: Any, timeline: Timeline) -> Schedule:
     if isinstance(schedule, ParamScheduler):  # it takes progress, and refuses exactly 1
         return lambda step: schedule(min(timeline.progress(step), 1 - 1e-12))
+    if isinstance(schedule, ReduceLROnPlateau):
+        raise UserError("SOLVER.SCHEDULER: use `plateau` in place of torch's ReduceLROnPlateau.")
     if isinstance(schedule, LRScheduler):
         return _SteppedSchedule(schedule)
     if not callable(schedule):

@@ -26,7 +26,7 @@ def _from_torch(name: str) -> type[Optimizer] | None:
 
 #: Entries return a `torch.optim.Optimizer`. They are given `params`, `lr` and `weight_decay` if
 #: their signature names them. Every class of `torch.optim` is found by its name too.
-OPTIMIZER_REGISTRY = Registry("optimizer", fallback=_from_torch)
+OPTIMIZER_REGISTRY = Registry("optimizer", _from_torch, others="any class of torch.optim")
 OPTIMIZER_REGISTRY.register(Lars, name="lars")
 OPTIMIZER_REGISTRY.register(AdaBound, name="adabound")
 OPTIMIZER_REGISTRY.register(AdaBoundW, name="adaboundw")
@@ -107,7 +107,7 @@ def _build(kind: Any, params: Params, implementation: Implementation, **settings
         implementation = "fused" if fusable else "foreach"
     kernel = {"fused": True} if implementation == "fused" else {"foreach": implementation != "loop"}
     optimizer = kind(groups, **settings, **kernel)
-    optimizer.register_load_state_dict_post_hook(_match_memory_layout)
+    optimizer.register_load_state_dict_post_hook(match_memory_layout)
     return optimizer
 
 
@@ -130,7 +130,7 @@ def _can_fuse(entry: Tensor | tuple[str, Tensor]) -> bool:
     return weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
 
 
-def _match_memory_layout(optimizer: Optimizer) -> None:
+def match_memory_layout(optimizer: Optimizer) -> None:
     """Lay out loaded state like its parameter, which may have become channels-last or ceased to.
 
     Fused kernels walk both in memory order, and on a CPU they do not check that it is the same.

@@ -1,12 +1,14 @@
 """Any model, loss and evaluators, over batches of inputs and targets."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from toolkit.config import CfgNode
+from toolkit.data import BatchPlan
+from toolkit.data.stream import eval_chunks
 from toolkit.evaluation import Evaluator
 from toolkit.evaluation.evaluator import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
@@ -32,10 +34,11 @@ class SupervisedTask(Task):
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Any = None
+        self._batch_size = 0  # of the evaluation batch; a nested batch does not show it
 
     def phases(self) -> list[Phase]:
         counts = hasattr(self.criterion, "count")
-        return [Phase("train", self.loss, count=self.count if counts else None)]
+        return [Phase("train", self.loss, count=self._count if counts else None)]
 
     def loss(self, batch: Any) -> Loss:
         outputs = self.inference(batch)
@@ -43,13 +46,13 @@ class SupervisedTask(Task):
         loss: Loss = self.criterion(outputs, targets_of(batch))
         return loss
 
-    def count(self, batch: Any) -> torch.Tensor | float:
-        """What the loss of `batch` is a mean over: the loss's own `count`, else the samples."""
-        targets = targets_of(batch)
-        if hasattr(self.criterion, "count"):
-            count: torch.Tensor | float = self.criterion.count(targets)
-            return count
-        return _num_samples(targets)
+    def _count(self, batch: Any) -> torch.Tensor | float:
+        count: torch.Tensor | float = self.criterion.count(targets_of(batch))
+        return count
+
+    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+        for batch, self._batch_size in eval_chunks(dataset, plan):
+            yield batch
 
     def inference(self, batch: Any) -> Any:
         if isinstance(batch, Mapping) and "targets" in batch:
@@ -78,18 +81,13 @@ class _MeanLoss(Evaluator):
         self.sums = torch.zeros(3, dtype=torch.float64)  # loss, its count, samples
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        targets, count = targets_of(inputs), float(self.task.count(inputs))
-        loss = self.task.criterion(outputs, targets)
+        task, targets = self.task, targets_of(inputs)
+        samples = task._batch_size or len(targets)  # a subclass may load its own batches
+        count = float(task._count(inputs)) if hasattr(task.criterion, "count") else samples
+        loss = task.criterion(outputs, targets)
         mean = float(sum(loss.values()) if isinstance(loss, Mapping) else loss) if count else 0.0
-        self.sums += self.sums.new_tensor([mean * count, count, _num_samples(targets)])
+        self.sums += self.sums.new_tensor([mean * count, count, samples])
 
     def evaluate(self) -> dict[str, float]:
         loss, count, samples = comm.all_reduce_sum(self.sums).tolist()
         return {"loss": loss / count if count else 0.0, "num_samples": int(samples)}
-
-
-def _num_samples(targets: Any) -> int:
-    """The batch size: a list with one entry per sample, or the rows of a tensor."""
-    if isinstance(targets, Mapping):
-        return _num_samples(next(iter(targets.values())))
-    return _num_samples(targets[0]) if isinstance(targets, tuple) else len(targets)

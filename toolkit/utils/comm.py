@@ -175,9 +175,9 @@ def main_process_first() -> Iterator[None]:
 def interruptible(items: Iterable[T]) -> Iterator[T]:
     """Iterate over `items`, but stop all ranks together when one of them gets a stop signal.
 
-    For long loops in an evaluation or in a hook's `after_step` or `after_epoch`. The trainer then
-    saves, and repeats that call on resume. Every rank must run the loop to its end; their numbers
-    of items may differ.
+    For long loops in `Task.evaluate`: the trainer then saves, and repeats the evaluation on resume.
+    In a hook's calls within a step, which cannot be repeated, the loop runs on. Every rank must run
+    it to its end; their numbers of items may differ.
     """
     iterator = iter(items)
     done: Any = object()

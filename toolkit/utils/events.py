@@ -1,9 +1,11 @@
 """How any component reports a number, a picture or a histogram to every writer."""
 
 import contextlib
+import numbers
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from . import comm
@@ -84,6 +86,8 @@ class EventStorage:
             if value.numel() != 1:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
             value = value.item() if value.is_cpu else value.detach().clone()
+        elif not isinstance(value, numbers.Real | np.bool_):
+            raise ValueError(f"{name} must be logged as a number or a tensor, not {value!r:.60}")
         weight = self.weight if weight is None else weight
         self._pending.append((self.iter, name, kind == "scalar", value, weight))
 

@@ -18,18 +18,24 @@ class Registry(FvcoreRegistry):
         kind: what the entries are, in the singular, as messages and `toolkit list` show it.
         fallback: asked for a name that nobody registered; returns the entry or None. It lets a
             registry offer a whole library, such as `torch.optim`, without listing it.
+        called_with: if what an entry builds is called with so many arguments, a plain function of
+            that many may be registered in its place. Its further parameters are its `ARGS`.
         others: describes the fallback's names for `toolkit list`.
     """
 
     instances: ClassVar[list["Registry"]] = []
 
     def __init__(
-        self, kind: str, fallback: Callable[[str], Any] | None = None, others: str = ""
+        self,
+        kind: str,
+        fallback: Callable[[str], Any] | None = None,
+        others: str = "",
+        called_with: int = 0,
     ) -> None:
         super().__init__(kind)
         self.kind = kind
         self._fallback = fallback
-        self.others = others
+        self.others, self.called_with = others, called_with
         self._spellings: dict[str, str] = {}
         Registry.instances.append(self)
 

@@ -10,27 +10,38 @@ import torch
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
-    if isinstance(tree, torch.Tensor):
+    return _map(function, torch.is_tensor, tree)
+
+
+def _map(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], tree: Any) -> Any:
+    if is_leaf(tree):
         return function(tree)
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
         for key, value in tree.items():
-            mapped[key] = map_tensors(function, value)
+            mapped[key] = _map(function, is_leaf, value)
         return mapped
     if isinstance(tree, list | tuple):
-        items = [map_tensors(function, item) for item in tree]
+        items = [_map(function, is_leaf, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         instance = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            value = map_tensors(function, getattr(tree, field.name))
+            value = _map(function, is_leaf, getattr(tree, field.name))
             object.__setattr__(instance, field.name, value)
         return instance
     return tree
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """`batch` with its tensors on `device`. The copy does not block if they are pinned."""
+    """`batch` on `device`. The copy does not block if its tensors are pinned.
+
+    An object with a `to` method of its own, such as a PackedSequence, moves itself.
+    """
     if device.type == "cpu":
         return batch
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+    def move(part: Any) -> Any:
+        return part.to(device, non_blocking=True) if torch.is_tensor(part) else part.to(device)
+
+    return _map(move, lambda part: callable(getattr(part, "to", None)), batch)

@@ -8,7 +8,7 @@ from typing import Any
 
 from toolkit.engine.evaluation import format_number, score
 from toolkit.tasks.task import Results
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import UserError, did_you_mean, signals
 
 from .base import HookBase
 
@@ -61,7 +61,7 @@ class Validation(HookBase):
         due = self._period and done % self._period == 0 and done >= self._start
         if not (due or trainer.is_last_step):
             return
-        trainer._optimization.guard.check()
+        trainer._optimization.check()
         results = self._score(trainer.iter, reports=self.is_test and trainer.is_last_step)
         for name, value in flat_metrics(results).items():
             trainer.log(name, value, "latest")
@@ -70,7 +70,7 @@ class Validation(HookBase):
 
     def _score(self, iteration: int, reports: bool) -> Results:
         trainer = self.trainer
-        with trainer.evaluating():
+        with trainer.evaluating(), signals.interruptions(allowed=True):
             folder = trainer.output_dir if reports else None
             results = score(trainer.task, self.datasets, trainer._runtime, folder)
         self.latest = {"iteration": iteration, "results": results, "reports": reports}

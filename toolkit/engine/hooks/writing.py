@@ -69,7 +69,7 @@ class Writing(HookBase):
         row_due = periodic or validated or trainer.is_last_step
         if not (row_due or trainer._ends_epoch()):
             return
-        trainer._optimization.guard.check()
+        trainer._optimization.check()
         storage.reduce()
         if row_due:
             row = {"iteration": trainer.iter, "epoch": trainer.epoch}
@@ -83,7 +83,7 @@ class Writing(HookBase):
         optimization = self.trainer._optimization
         names = [f"loss{runner.suffix}" for runner in optimization.runners]
         losses = [means[name] for name in names if name in means]
-        return ({"loss": sum(losses)} if losses else {}) | optimization.rates() | means
+        return ({"loss": sum(losses)} if losses else {}) | optimization.rates | means
 
     def write_media(self) -> None:
         storage = self.trainer._storage

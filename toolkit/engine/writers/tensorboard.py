@@ -29,6 +29,8 @@ class TensorBoardWriter(Writer):
     def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
         self._trainer = trainer
         epochs_done = first_step // (trainer.timeline.steps_per_epoch or trainer.max_iter + 1)
+        if first_step == trainer.steps_done > 0 and not trainer._has_steps_left():
+            epochs_done = trainer.epoch + 1  # a last, partial epoch has been summed up too
         self._by_step = _open(trainer.output_dir / "running", first_step)
         self._by_epoch = _open(trainer.output_dir, epochs_done + 1 if trainer.steps_done else 0)
         self._write_hyperparameters()
