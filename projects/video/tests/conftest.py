@@ -12,6 +12,7 @@ from toolkit.utils import seeding
 av = pytest.importorskip("av")
 
 TINY_UNET = {
+    "sample_size": 64,
     "in_channels": 9,
     "block_out_channels": (32, 64),
     "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),

@@ -240,6 +240,8 @@ def test_the_sample_command_follows_its_seed_prompt_and_length(run, tmp_path):
         assert [(f.height, f.width) for f in video.decode(video=0)] == [(64, 96)] * 5
     with pytest.raises(UserError, match=r"\.gif or \.mp4"):
         make("c.png")
+    with pytest.raises(UserError, match="base has moved"):
+        make("c.gif", "VIDEO.BASE", str(tmp_path / "gone"))
 
 
 def test_a_converted_checkpoint_is_a_base(run, configure, tmp_path):

@@ -179,8 +179,10 @@ def read_prompts(
     """Prompts from captions and picture files, which serve one caption each in turn, or all."""
     if any(side % codec.stride for side in size):
         raise UserError(f"The sides of a sample must be multiples of {codec.stride}, not {size}.")
+    if mask and not hints:
+        raise UserError("A mask hides part of a hint. Give a hint too, or leave the mask out.")
     count = -(-frames // (spacing or frames))
-    if len(hints) not in (count, count * len(captions)) and (hints or count > 1 or mask):
+    if len(hints) not in (count, count * len(captions)) and (hints or count > 1):
         raise UserError(
             f"Got {len(hints)} hint pictures for {len(captions)} prompts. A clip of {frames} "
             f"frames takes {count}: give that many for each prompt, or once for all."

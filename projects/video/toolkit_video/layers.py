@@ -19,12 +19,16 @@ class Fold:
     frames: int | None = None
 
 
+def _geometry(conv: nn.Conv2d) -> dict[str, Any]:
+    names = ("out_channels", "kernel_size", "stride", "padding")
+    return {name: getattr(conv, name) for name in names}
+
+
 class PseudoConv3d(nn.Conv2d):
     """A 2-D convolution of each frame, then a 1-D convolution along the frames at each pixel."""
 
     def __init__(self, spatial: nn.Conv2d, fold: Fold) -> None:
-        shape: Any = (spatial.kernel_size, spatial.stride, spatial.padding)
-        super().__init__(spatial.in_channels, spatial.out_channels, *shape, device="meta")
+        super().__init__(spatial.in_channels, device="meta", **_geometry(spatial))
         self.weight, self.bias = spatial.weight, spatial.bias
         self.fold = fold
         self.temporal_conv = _FrameConv(self.out_channels, self.out_channels, 3, padding=1)
@@ -44,8 +48,7 @@ class HintedConv3d(PseudoConv3d):
 
     def __init__(self, spatial: nn.Conv2d, fold: Fold, extra_channels: int) -> None:
         super().__init__(spatial, fold)
-        shape: Any = (spatial.kernel_size, spatial.stride, spatial.padding)
-        self.temporal_hint = nn.Conv2d(extra_channels, self.out_channels, *shape, bias=False)
+        self.temporal_hint = nn.Conv2d(extra_channels, bias=False, **_geometry(spatial))
         nn.init.zeros_(self.temporal_hint.weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

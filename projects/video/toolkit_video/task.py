@@ -60,7 +60,10 @@ class VideoTask(Task):
     @functools.cached_property
     def codec(self) -> Codec:
         """Made at first use, when the model is on its device."""
-        return build_codec(self.base, self.cfg.VIDEO.BASE, next(self.parameters()).device)
+        folder = self.cfg.VIDEO.BASE
+        if not (self.base.pixels or Path(folder, "vae").is_dir()):
+            raise UserError(f"{folder} has no vae/. If the base has moved, set VIDEO.BASE to it.")
+        return build_codec(self.base, folder, next(self.parameters()).device)
 
     def animator(self, flat: bool = False) -> Animator:
         """A sampler for the model or, if `flat`, for its 2-D layers run frame by frame."""
@@ -144,7 +147,7 @@ class VideoTask(Task):
         unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
         sampled = batch["index"] < video.SAMPLE.SCORED
         real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
-        scores = {}
+        scores: dict[str, torch.Tensor] = {}
         for suffix in ("", "_2d") if video.COMPARE_2D else ("",):
             flat = bool(suffix)
             errors = self._errors(clips, clips.condition(video.HINT_SPACING), self._denoiser(flat))
