@@ -62,7 +62,7 @@ class Optimization:
             schedule.apply(step)
 
     def note_rates(self) -> None:
-        """Keep `lr`, which is the first optimizer's, and `lr/NAME` for each if there are several."""
+        """Keep `lr`, the first optimizer's, and `lr/NAME` for each if there are several."""
         rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
         first = {"lr": next(iter(rates.values()))} if rates else {}
         self.rates = first | (rates if len(rates) > 1 else {})
@@ -77,8 +77,8 @@ class Optimization:
         ):
             raise UserError(
                 f"{thawed[0] if thawed else 'A parameter group'} joined training after the start, "
-                "which could be neither synced nor resumed. Start with it trainable, and let a hook "
-                "set requires_grad in before_step for as long as it should rest."
+                "which could be neither synced nor resumed. Start with it trainable, and let a "
+                "hook clear requires_grad in before_step for as long as it should rest."
             )
 
     def follows_validation(self) -> bool:

@@ -87,7 +87,7 @@ class PhaseRunner:
         return True
 
     def _unexcused(self, norm: torch.Tensor, read: Any) -> Any:
-        """The scaler skips overflows and halves its scale, but at some point they are not overflows."""
+        """The scaler skips an overflow and halves its scale. At a tiny scale, it is no overflow."""
         if not self.scaler.is_enabled():
             return read
         scale = self.scaler.scale(torch.ones_like(norm))
