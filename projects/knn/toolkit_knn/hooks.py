@@ -18,8 +18,7 @@ class BankBuilder(HookBase):
                 task.load_table(trainer.plan)
 
     def after_epoch(self) -> None:
-        # Not in `before_epoch`, which a stop signal cannot break off. A run that ends inside an
-        # epoch keeps that epoch's bank, in case it is made longer.
+        # A run that ends inside an epoch keeps that epoch's bank, in case it is made longer.
         trainer = self.trainer
         task: Any = trainer.task
         whole = trainer.steps_done % (trainer.timeline.steps_per_epoch or 1) == 0

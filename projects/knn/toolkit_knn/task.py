@@ -54,7 +54,7 @@ class KnnTask(JointClassifier):
             return TableLoader(dataset, plan, self.build_sampler(dataset), lambda: self._table)
         loader: Any = super().build_train_loader(dataset, plan)
         if not self.loss_uses_knn:
-            return loader  # type: ignore[no-any-return]
+            return loader
         pipeline = loader.pipeline
         if pipeline.dual_cutout or any(isinstance(each, BatchMix) for each in pipeline.transforms):
             raise UserError(
