@@ -1,8 +1,5 @@
 """A classifier's per-sample results, and the metrics and files that are made from them."""
 
-import csv
-import io
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +9,8 @@ import numpy as np
 from PIL import Image
 
 from toolkit.evaluation.pictures import captioned_grid, confusion_picture
+from toolkit.utils.csv_text import csv_row
 from toolkit.utils.file_io import atomic_write, write_text
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 class Mistake(NamedTuple):
@@ -93,15 +88,11 @@ def write_report(
 
 
 def csv_line(cells: Iterable[Any]) -> str:
-    """One row of CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    line = io.StringIO()
-    csv.writer(line).writerow(map(_cell, cells))  # its default "\r\n" makes it quote both
-    return line.getvalue().removesuffix("\r\n") + "\n"
+    """One row of a report: numbers to six digits, and NaN as an empty cell."""
+    return csv_row(map(_cell, cells))
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else f"{value:.6g}"
     return value

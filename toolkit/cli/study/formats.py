@@ -1,13 +1,13 @@
 """A table as text, Markdown, LaTeX or CSV. In each, what users wrote stays text."""
 
-import csv
 import dataclasses
-import io
 import re
 from collections.abc import Callable
 from typing import Any
 
 from tabulate import tabulate
+
+from toolkit.utils.csv_text import csv_row
 
 from .names import show
 from .table import Group, Score, Table
@@ -77,14 +77,7 @@ def as_csv(table: Table) -> str:
         for score in map(group.score, table.metrics):
             row += dataclasses.astuple(score) if isinstance(score, Score) else [score, None, None]
         rows.append(row)
-    text = io.StringIO()
-    csv.writer(text).writerows([map(_defuse, row) for row in rows])
-    return text.getvalue()
-
-
-def _defuse(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell)
-    return f"'{cell}" if is_formula else cell
+    return "".join(map(csv_row, rows))
 
 
 FORMATS = {"text": as_text, "markdown": as_markdown, "latex": as_latex, "csv": as_csv}
