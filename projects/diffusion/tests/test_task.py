@@ -13,6 +13,7 @@ from pytest import approx
 from toolkit.config import load_config
 from toolkit.data import read_image
 from toolkit.engine import DefaultTrainer, load_task
+from toolkit.testing import check_config
 from toolkit.utils import UserError, seeding
 from toolkit_diffusion import DiffusionTask
 from toolkit_diffusion.data import CaptionedImages, PairedImages
@@ -217,6 +218,4 @@ def test_an_image_encoder_steers_the_samples(train, pretrained):
 
 @pytest.mark.slow
 def test_the_smoke_recipe_passes_toolkit_check():
-    from toolkit.testing import check_config
-
     check_config("diffusion/smoke")

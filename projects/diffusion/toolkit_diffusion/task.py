@@ -56,6 +56,8 @@ class DiffusionTask(GenerativeTask):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
+        if size := list(cfg.INPUT.SIZE):  # `info` may be a checkpoint's, sampled at another size
+            self.info["image_size"] = size * 2 if len(size) == 1 else size
         keys = cfg.DIFFUSION
         self.encoder = self.build(ENCODER_REGISTRY, keys.ENCODER, "DIFFUSION.ENCODER")
         self.image_condition = self.build(
@@ -233,7 +235,7 @@ class DiffusionTask(GenerativeTask):
         return Condition(labels, image, tokens, padding, augmentation)
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
-        spared = getattr(self.model.network, "no_weight_decay", set)()
+        spared: set[str] = getattr(self.model.network, "no_weight_decay", set)()
         vectors = [name for name, value in self.model.named_parameters() if value.ndim < 2]
         no_decay = [*vectors, *(f"network.{name}" for name in sorted(spared))]
         return {"model": OptimizerSpec(self.model, no_decay=no_decay)}

@@ -9,16 +9,16 @@ HSIVI:
   F_SCHEDULER: {NAME: hsivi_cosine, ARGS: {warmup: 50, decay: 0.1, period: 100%}}
   DDIM_STEPS: [5, 10]
 SOLVER:
-  SCHEDULER: {NAME: hsivi_cosine, ARGS: {warmup: 200, decay: 0.1, period: 100%}}
+  SCHEDULER: {NAME: hsivi_cosine, ARGS: {warmup: 100, decay: 0.1, period: 100%}}
   BASE_LR: 4e-5
   LR_MULTIPLIERS: {log_gamma: 30}
   IMS_PER_BATCH: 16
-  MAX_ITER: 2500
-  CHECKPOINT_PERIOD: 20%
+  MAX_ITER: 1200
+  CHECKPOINT_PERIOD: 25%
 DATASETS: {TEST: [fashion_mnist_test]}
-TEST: {EVAL_PERIOD: 20%, IMS_PER_BATCH: 50}
+TEST: {EVAL_PERIOD: 25%, IMS_PER_BATCH: 50}
 SAMPLING: {EVAL_COUNT: 1000}
-DEMO: {PERIOD: 20%, COUNT: 80}
+DEMO: {PERIOD: 25%, COUNT: 80}
 FID:
   EXTRACTOR: {NAME: classifier, ARGS: {checkpoint: output/fashion_mnist/fast/model_final.pth}}
 LOG_PERIOD: 100

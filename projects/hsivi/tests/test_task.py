@@ -1,6 +1,8 @@
 """HSIVI on the real trainer."""
 
 import csv
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 from toolkit.engine import DefaultTrainer, HookBase, load_task
+from toolkit.testing import check_config
 from toolkit.utils import UserError
 from toolkit_diffusion import sample
 from toolkit_hsivi import TEACHER_REGISTRY, Teacher
@@ -112,6 +115,7 @@ def test_the_sampling_command_writes_points(train, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        (["SAMPLING.STEPS", 20], "does not apply to HSIVI"),
         (["HSIVI.ETA", 0], "must be above 0"),
         (["HSIVI.NUM_STEPS", 1000], "NUM_STEPS is 1000"),
         (["DATASETS.TRAIN", "fashion_mnist_sample_test"], "reads no training data"),
@@ -132,6 +136,20 @@ def test_eight_gaussians_in_five_calls(train):
 
 @pytest.mark.slow
 def test_the_smoke_recipe_passes_toolkit_check():
-    from toolkit.testing import check_config
-
     check_config("hsivi/smoke")
+
+
+@pytest.mark.slow
+def test_two_processes_train_resume_and_evaluate(tmp_path):
+    def run(folder, *words):
+        command = [sys.executable, "-m", "toolkit", "train", "--config-file", "hsivi/smoke"]
+        options = ["--num-procs", "2", "OUTPUT_DIR", str(folder), "TENSORBOARD.ENABLED", "false"]
+        subprocess.run([*command, *options, *words], check=True)
+
+    whole, branch = tmp_path / "whole", tmp_path / "branch"
+    run(whole)
+    run(branch, "--resume-from", str(whole / "model_0000019.pth"))
+    finals = [load_task(folder / "model_final.pth").state_dict() for folder in (whole, branch)]
+    assert_close(*finals, rtol=0, atol=0)
+    run(branch, "--eval-only")
+    assert (branch / "eval/results.json").read_text() == (whole / "results.json").read_text()

@@ -73,7 +73,7 @@ class Hierarchy(nn.Module):
         noise = self.network(x, self.times[k + 1], labels).to(x.dtype)
         clean = (x - per_sample(self.spread[k + 1], x) * noise) / per_sample(self.signal[k + 1], x)
         mean = per_sample(self.signal[k], x) * clean + per_sample(self.kept[k], x) * noise
-        log_gamma = self.log_gamma
+        log_gamma: Tensor = self.log_gamma
         if self.gamma_per_layer:
             # Unlike plain indexing, index_select sums its gradient in a fixed order on the CPU.
             log_gamma = log_gamma.index_select(0, k)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from toolkit.config import CfgNode, build_component
+from toolkit.config import CfgNode, build_component, get_cfg
 from toolkit.data import BatchPlan
 from toolkit.engine import load_task
 from toolkit.modeling import pretrained_weights_wanted
@@ -15,6 +15,7 @@ from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
 from toolkit.utils import UserError
 from toolkit_diffusion import Batch, GenerativeTask, Noise
+from toolkit_diffusion import add_config as add_diffusion_config
 
 from .grid import time_grid
 from .hierarchy import Hierarchy
@@ -37,6 +38,7 @@ class HsiviTask(GenerativeTask):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
+        _refuse_diffusion_keys(cfg)
         keys, fresh = cfg.HSIVI, pretrained_weights_wanted()
         self.teacher = _build_teacher(cfg, None if fresh else info["teacher"])
         self.model = self._hierarchy(
@@ -153,6 +155,18 @@ class HsiviTask(GenerativeTask):
                 label = f"{name}_ddim{steps}"
                 results[label] = self.score(label, dataset, plan, output_dir, generate)
         return results
+
+
+def _refuse_diffusion_keys(cfg: CfgNode) -> None:
+    """These keys exist because the diffusion project is loaded, but would have no effect."""
+    defaults = get_cfg()
+    add_diffusion_config(defaults)
+    for name in "SAMPLER", "STEPS", "RHO", "GUIDANCE":
+        if cfg.SAMPLING[name] != defaults.SAMPLING[name]:
+            raise UserError(
+                f"SAMPLING.{name} does not apply to HSIVI, whose sampler is fixed by training. "
+                "See HSIVI.NUM_STEPS and HSIVI.TEACHER.ARGS.guidance."
+            )
 
 
 def _build_teacher(cfg: CfgNode, blueprint: dict[str, Any] | None) -> Teacher:

@@ -78,12 +78,13 @@ def reference_statistics(
     )
     key = hashlib.sha256(b"".join([extractor.fingerprint(), *comm.all_gather(hashes)]))
     path = file_io.cache_dir() / "fid" / f"{key.hexdigest()[:32]}.npz"
-    statistics = comm.broadcast(_read_cache(path) if comm.is_main_process() else None)
-    if statistics is None:
-        parts = [extract(extractor, pixels) for pixels in comm.interruptible(batches())]
-        statistics = Statistics.of(gather_rows(parts))
-        if comm.is_main_process():
-            _write_cache(statistics, path)
+    cached = _read_cache(path)
+    if all(comm.all_gather(cached is not None)) and cached:  # machines may not share a cache
+        return cached
+    parts = [extract(extractor, pixels) for pixels in comm.interruptible(batches())]
+    statistics = Statistics.of(gather_rows(parts))
+    if comm.get_local_rank() == 0:
+        _write_cache(statistics, path)
     return statistics
 
 
