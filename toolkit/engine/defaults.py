@@ -44,17 +44,21 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
     if getattr(args, "eval_only", False) and getattr(args, "resume_from", None):
         raise UserError("--eval-only takes its checkpoint as MODEL.WEIGHTS, not --resume-from.")
     resolve_components(cfg)
-    _keep_freed_memory()
+    _tune_allocator(keep_freed=not cfg.DISTRIBUTED.FSDP)
     gc.freeze()  # the collector need not walk what was imported, again and again
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each step's activations to the kernel, to fault them in again."""
+def _tune_allocator(keep_freed: bool) -> None:
+    """Stop glibc from returning each step's activations to the kernel, to fault them in again.
+
+    FSDP wants the opposite: its gathered buffers would fragment the heap to more than DDP takes.
+    """
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     libc = ctypes.CDLL(None)
     if sys.platform == "linux" and hasattr(libc, "mallopt") and not tuned_by_user:
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD if keep_freed else 1 << 20)
+        if keep_freed:
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def run_command(trainer: type["DefaultTrainer"], args: argparse.Namespace) -> Results:
