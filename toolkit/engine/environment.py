@@ -109,7 +109,7 @@ def describe_model(task: Task) -> str:
     parameters = list(task.model.parameters())
     total = sum(p.numel() for p in parameters)
     trained = sum(p.numel() for p in parameters if p.requires_grad)
-    text = f"Model {task.cfg.MODEL.NAME}: {total:,} parameters"
+    text = f"Model {task.cfg.MODEL.NAME or type(task.model).__name__}: {total:,} parameters"
     text += f" ({trained:,} trained)" if trained != total else ""
     with seeding.isolated_rng():
         try:

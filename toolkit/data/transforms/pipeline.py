@@ -15,7 +15,7 @@ from toolkit.utils import UserError, seeding
 
 from .base import BatchMix, BatchTransform
 from .erasing import DualCutout
-from .geometric import RandomResizedCrop
+from .geometric import HorizontalFlip, RandomResizedCrop
 from .per_image import PerImage, name_of
 
 
@@ -51,6 +51,8 @@ class Pipeline:
             self.num_draws += count
         kinds = [step for step, _ in steps]
         loaded = max((i + 1 for i, step in enumerate(kinds) if _loads(step)), default=0)
+        if loaded and any(type(step) is HorizontalFlip for step in kinds[loaded : loaded + 1]):
+            loaded += 1  # cheaper in the worker, while the image is in its cache
         floats = next((i for i, step in enumerate(kinds) if _needs_floats(step)), len(kinds))
         mixed = next((i for i, step in enumerate(kinds) if isinstance(step, BatchMix)), len(kinds))
         self._check_list(loaded, floats)
