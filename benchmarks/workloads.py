@@ -52,7 +52,7 @@ def build_model(workload: str) -> nn.Module:
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 2048), *layers, nn.Linear(2048, 10))
     from toolkit.modeling import MODEL_REGISTRY
 
-    options = {"resnet20": {"depth": 20}, "resnet50": {"depth": 50, "stem": "imagenet"}}[workload]
+    options = {"depth": 50, "stem": "imagenet"} if workload == "resnet50" else {"depth": 20}
     model: nn.Module = MODEL_REGISTRY.get("resnet")(num_classes=10, in_channels=1, **options)
     return model
 
