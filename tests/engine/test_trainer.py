@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from toolkit.checkpoint import read_checkpoint
+from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, HookBase, Writer, load_task
 from toolkit.engine.hooks.ema import ema_decay
 from toolkit.modeling import LOSS_REGISTRY
@@ -416,3 +417,10 @@ def test_an_optimizer_with_kwargs_and_a_plain_function_as_loss(toy_cfg):
     (group,) = trainer.optimizers["model"].param_groups
     assert (group["lr"], group["weight_decay"]) == (0.02, 0)
     assert trainer.train()["toy_points_test"]["loss"] == 7
+
+
+def test_input_images_reach_tensorboard(tmp_path):
+    opts = ["OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", 2, "DATASETS.TEST", "[]"]
+    DefaultTrainer(load_config("quickstart", [*opts, "TENSORBOARD.IMAGES", True])).train()
+    (picture,) = EventAccumulator(str(tmp_path / "running")).Reload().Images("inputs")
+    assert (picture.step, picture.width) == (0, 8 * 30 + 2)  # eight images across, with gaps
