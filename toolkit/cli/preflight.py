@@ -4,13 +4,11 @@ import os
 import sys
 from collections.abc import Iterable
 
-from toolkit.checkpoint.checkpointer import FINAL
 from toolkit.config import CfgNode
 from toolkit.engine import run_folder
 from toolkit.engine.components import resolve_components
 from toolkit.engine.resume import config_changes
 from toolkit.utils import UserError
-from toolkit.utils.run_status import read_status
 
 
 def checked(cfg: CfgNode) -> CfgNode:
@@ -44,11 +42,8 @@ def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     saved = run_folder.read_config(run_folder.output_dir(cfg)) if _has_checkpoint(cfg) else {}
     if not saved:
         return {}
-    same = {"OUTPUT_DIR": cfg.OUTPUT_DIR} | ({"SEED": -1} if cfg.SEED == -1 else {})
-    return config_changes(saved | same, cfg)
+    return config_changes(saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}, cfg)
 
 
 def is_finished(cfg: CfgNode) -> bool:
-    """Whether the run in `OUTPUT_DIR` reached its end, whatever config it had."""
-    folder = run_folder.output_dir(cfg)
-    return read_status(folder).get("state") == "finished" and (folder / FINAL).exists()
+    return run_folder.is_finished(run_folder.output_dir(cfg))

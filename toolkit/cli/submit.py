@@ -73,15 +73,13 @@ def _train_flags(args: argparse.Namespace) -> list[str]:
 
 def _has_work_left(cfg: CfgNode, resume: bool) -> bool:
     """The job always resumes, so what `toolkit train` refuses without --resume is refused here."""
-    from toolkit.engine.run_folder import holds_a_run
+    from toolkit.engine.run_folder import refuse_if_occupied
 
     from . import preflight
 
     folder = Path(cfg.OUTPUT_DIR)
     if is_locked(folder):
         raise UserError(f"Another job is running in {folder}. Stop it, or change OUTPUT_DIR.")
-    if not resume and holds_a_run(folder):
-        raise UserError(
-            f"{folder} already holds a run. Add --resume to continue it, or set another OUTPUT_DIR."
-        )
+    if not resume:
+        refuse_if_occupied(folder)
     return bool(preflight.changes_on_resume(cfg)) or not preflight.is_finished(cfg)

@@ -9,11 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toolkit.checkpoint.checkpointer import FINAL
 from toolkit.config import CfgNode, load_config
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm
-from toolkit.utils.run_status import RESULTS, STATUS, read_json
+from toolkit.utils.run_status import RESULTS, read_json
 
 from . import run_folder
 from .components import resolve_components
@@ -79,12 +78,9 @@ def _is_finished(cfg: CfgNode) -> bool:
     """Whether the run is known to be complete without building it."""
     folder = run_folder.output_dir(cfg)
     saved = run_folder.read_config(folder)
-    concluded = read_json(folder / STATUS).get("state") == "finished"
-    if not (concluded and saved and (folder / FINAL).exists()):
+    if not (saved and run_folder.is_finished(folder)):
         return False
-    cfg = resolve_components(cfg)
-    changes = config_changes(saved | {"SEED": -1} if cfg.SEED == -1 else saved, cfg)
-    return changes.keys() <= {"OUTPUT_DIR"}
+    return config_changes(saved, resolve_components(cfg)).keys() <= {"OUTPUT_DIR"}
 
 
 def _debug(trainer: type["DefaultTrainer"], cfg: CfgNode, args: argparse.Namespace) -> Results:

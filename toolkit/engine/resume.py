@@ -37,11 +37,8 @@ def find_origin(checkpointer: Checkpointer, resume: bool, resume_from: str | Non
     chosen: list[Origin] = []
 
     def choose() -> tuple[str, bool] | None:
-        if not resume and run_folder.holds_a_run(checkpointer.folder):
-            raise UserError(
-                f"{checkpointer.folder} already holds a run. Add --resume to continue it, or set "
-                "another OUTPUT_DIR."
-            )
+        if not resume:
+            run_folder.refuse_if_occupied(checkpointer.folder)
         if resume and (newest := checkpointer.load_newest(or_best=True)):
             chosen.append(Origin(str(newest[0]), newest[1]))
         elif resume_from:
@@ -68,6 +65,8 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         if not _has(saved, path):  # a key that was added since had its default then
             absent |= flatten({path: default_of(section, name)})
     old, new = absent | flatten(saved), flatten(cfg)
+    if cfg.SEED == -1:  # it stands for whichever seed was drawn
+        old["SEED"] = -1
     changes, refused = {}, []
     for path in old | new:
         before, after = old.get(path, _UNSET), new.get(path, _UNSET)

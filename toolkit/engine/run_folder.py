@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from toolkit.checkpoint.checkpointer import POINTER
+from toolkit.checkpoint.checkpointer import FINAL, POINTER
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.node import changed_from_defaults, to_plain
 from toolkit.utils import UserError
 from toolkit.utils.file_io import is_url, read_text, write_text
-from toolkit.utils.run_status import LOCK, METRICS, RESULTS, STATUS
+from toolkit.utils.run_status import LOCK, METRICS, RESULTS, STATUS, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -68,10 +68,19 @@ def lock(folder: Path) -> IO[str]:
         time.sleep(0.1)
 
 
-def holds_a_run(folder: Path) -> bool:
+def refuse_if_occupied(folder: Path) -> None:
+    """Without --resume, a folder that holds a checkpoint or a metrics row may not be used."""
     metrics = folder / METRICS
     has_rows = metrics.is_file() and metrics.stat().st_size > 0
-    return has_rows or (folder / POINTER).exists() or any(folder.glob("model_*.pth"))
+    if has_rows or (folder / POINTER).exists() or any(folder.glob("model_*.pth")):
+        raise UserError(
+            f"{folder} already holds a run. Add --resume to continue it, or set another OUTPUT_DIR."
+        )
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether the run in `folder` reached its end, whatever config it had."""
+    return read_json(folder / STATUS).get("state") == "finished" and (folder / FINAL).exists()
 
 
 def write_config(folder: Path, cfg: CfgNode) -> None:

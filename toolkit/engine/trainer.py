@@ -24,7 +24,7 @@ from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding, signals
 from toolkit.utils.errors import Preempted, describe_failure
-from toolkit.utils.run_status import RESULTS, STATUS, read_json
+from toolkit.utils.run_status import RESULTS, read_json
 
 from . import environment, run_folder, tasks
 from .components import resolve_components
@@ -257,7 +257,7 @@ class DefaultTrainer(TrainingLoop):
 
     def _is_finished(self) -> bool:
         own_final = self._origin and Path(self._origin.path) == self.output_dir / FINAL
-        concluded = read_json(self.output_dir / STATUS).get("state") == "finished"
+        concluded = run_folder.is_finished(self.output_dir)
         return bool(own_final) and concluded and not self._has_steps_left()
 
     def _open_folder(self) -> None:

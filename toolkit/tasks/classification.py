@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data import (
@@ -131,12 +130,9 @@ class ClassificationTask(Task):
         }
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        is_stream = isinstance(dataset, IterableDataset)
-        if is_stream and self.cfg.DATALOADER.SAMPLER.NAME.lower() not in ("shuffle", "sequential"):
-            raise UserError("DATALOADER.SAMPLER cannot order a stream. Remove it.")
         # Resumed or fine-tuned, the classes are the checkpoint's, whatever order the data has now.
         dataset = match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
-        sampler = None if is_stream else self.build_sampler(dataset)
+        sampler = self.build_sampler(dataset)
         loader = build_image_loader(self.cfg, dataset, plan, self.spec, sampler, **self._options())
         self._dual_cutout = loader.pipeline.dual_cutout
         return loader

@@ -128,14 +128,18 @@ class Task(nn.Module):
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         if dataset is None:
             return TrainLoader(plan)
+        sampler = self.build_sampler(dataset)
         if isinstance(dataset, IterableDataset):
-            if self.cfg.DATALOADER.SAMPLER.NAME.lower() not in ("shuffle", "sequential"):
-                raise UserError("DATALOADER.SAMPLER cannot order a stream. Remove it.")
             return StreamLoader(dataset, plan)
-        return MapLoader(dataset, plan, self.build_sampler(dataset))
+        return MapLoader(dataset, plan, sampler)
 
     def build_sampler(self, dataset: Dataset[Any]) -> Any:
+        """The configured sampler, or None for a stream, which keeps its own order."""
         spec = self.cfg.DATALOADER.SAMPLER
+        if isinstance(dataset, IterableDataset):
+            if spec.NAME.lower() not in ("shuffle", "sequential"):
+                raise UserError("DATALOADER.SAMPLER cannot order a stream. Remove it.")
+            return None
         return self.build(SAMPLER_REGISTRY, spec, "DATALOADER.SAMPLER", dataset=dataset)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
