@@ -2,9 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+OLDEST ?= .venv-oldest
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 
-.PHONY: demo test test-full lint format docs chaos bench
+.PHONY: demo test test-full test-oldest gpu-wheels gpu-check lint format docs chaos bench
 
 demo: $(VENV)/.core
 	$(BIN)/python tools/train_net.py --config-file quickstart --resume
@@ -14,6 +16,17 @@ test: lint
 
 test-full: $(VENV)/.dev
 	$(PYTEST) -m slow -rs
+
+test-oldest: $(OLDEST)/.floors
+	$(OLDEST)/bin/pytest $(IN_PARALLEL) -m "not slow"
+
+# Run this on a machine with a network, and copy the checkout to the GPU machine afterwards.
+gpu-wheels:
+	$(PYTHON) -m gpu_check.wheels
+
+# It installs nothing into $(PYTHON), which must have torch. Pass options as ARGS="...".
+gpu-check:
+	$(PYTHON) -m gpu_check $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,3 +56,9 @@ $(VENV)/.core: pyproject.toml setup.py | $(BIN)/python
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/pip install --editable '.[$*]'
 	touch $@ $(VENV)/.core
+
+$(OLDEST)/.floors: pyproject.toml setup.py
+	$(PYTHON) -m venv $(OLDEST)
+	grep -oE '[A-Za-z0-9-]+>=[0-9]+\.[0-9a-z.]+' pyproject.toml | sed 's/>=/==/' > $@.txt
+	$(OLDEST)/bin/pip install --constraint $@.txt --editable '.[test,bench]'
+	touch $@

@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .trial import Trial
+from .trial import DEVICE, Trial
 
 Figures = dict[str, Any]
 
@@ -46,7 +46,9 @@ def run(contender: str, trial: Trial) -> Figures:
 
 
 def _fork(contender: str, trial: Trial) -> None:
-    module = importlib.import_module(f"benchmarks.contenders.{contender}")
+    name = f"benchmarks.contenders.{contender}"
+    # Importing a peer may probe for GPUs, and a fork of a process that has done so cannot use one.
+    importlib.import_module(name if DEVICE == "cpu" else "benchmarks.workloads")
     if contender == "ours":  # its command line imports this late, which would be in every trial
         importlib.import_module("toolkit.engine")
 
@@ -56,7 +58,7 @@ def _fork(contender: str, trial: Trial) -> None:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         multiprocessing.set_start_method("fork", force=True)
-        module.train(trial)
+        importlib.import_module(name).train(trial)
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()

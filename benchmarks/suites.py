@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 from tabulate import tabulate
@@ -25,16 +26,20 @@ def _median(figures: list[Figures], name: str) -> float:
     return float(statistics.median(each[name] for each in figures))
 
 
-def throughput(workload: str, folder: Path, rounds: int) -> None:
+def throughput(workload: str, against: Sequence[str], folder: Path, rounds: int) -> Figures:
     data = write_arrays(folder, 224 if workload == "resnet50" else 28)
     trial = Trial(workload, data, seconds=2.5 if workload.startswith("resnet") else 1.5)
     counts = sorted({0, 1, CORES // 2, min(CORES, 16)})
     options = [dataclasses.replace(trial, workers=count, channels_last=True) for count in counts]
-    entries = {"toolkit": ("ours", trial), "ceiling": ("ceiling", trial)}
+    entries = {"toolkit": ("ours", trial)}
+    if "ceiling" in against:
+        entries["ceiling"] = ("ceiling", trial)
     for name, contender in PEERS.items():
-        best = max(options, key=lambda option: run(contender, option)["steps_per_s"])
-        entries[name] = (contender, trial)
-        entries[f"{name}, tuned ({best.workers} workers)"] = (contender, best)
+        if "peers" in against:
+            entries[name] = (contender, trial)
+        if "tuned" in against:
+            best = max(options, key=lambda option: run(contender, option)["steps_per_s"])
+            entries[f"{name}, tuned ({best.workers} workers)"] = (contender, best)
     results = interleave(entries, rounds)
     rows = [
         [
@@ -47,6 +52,13 @@ def throughput(workload: str, folder: Path, rounds: int) -> None:
     ]
     headers = [workload, "images/s", "toolkit's speed over it", "peak MiB"]
     print(tabulate(rows, headers, "github", disable_numparse=True))
+    ours = results.pop("toolkit")
+    return {
+        "images_per_s": _median(ours, "steps_per_s") * BATCH,
+        "speed_over": {
+            name: statistics.median(ratios(ours, each)) for name, each in results.items()
+        },
+    }
 
 
 def alternatives(folder: Path, rounds: int) -> None:

@@ -100,20 +100,29 @@ class Job:
 
 
 @pytest.fixture
-def job(tmp_path):
-    """`job(folder name, *arguments, procs=, fault=, env=)` starts `toolkit train --resume`."""
+def command(tmp_path):
+    """`command(*words, env=)` starts `toolkit` with these words."""
     if sys.platform != "linux":
         pytest.skip("needs Linux")
     started = []
 
-    def start(name, *arguments, procs=1, fault="", env=None, config=TOY):
-        argv = ["train", "--config-file", config, "--resume", "--num-procs", procs]
-        argv += ["OUTPUT_DIR", tmp_path / name, *arguments]
-        log = tmp_path / f"job{len(started)}.log"
-        started.append(Job(argv, {"TOY_FAULT": fault, **(env or {})}, log))
+    def start(*words, env=None):
+        started.append(Job(words, env or {}, tmp_path / f"job{len(started)}.log"))
         return started[-1]
 
     yield start
     for each in started:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(each.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def job(command, tmp_path):
+    """`job(folder name, *arguments, procs=, fault=, env=)` starts `toolkit train --resume`."""
+
+    def start(name, *arguments, procs=1, fault="", env=None, config=TOY):
+        argv = ["train", "--config-file", config, "--resume", "--num-procs", procs]
+        argv += ["OUTPUT_DIR", tmp_path / name, *arguments]
+        return command(*argv, env={"TOY_FAULT": fault, **(env or {})})
+
+    return start

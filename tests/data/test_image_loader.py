@@ -19,7 +19,7 @@ from toolkit.data import (
     build_image_loader,
     image_eval_batches,
 )
-from toolkit.utils import UserError
+from toolkit.utils import UserError, device
 
 PLAIN = ImageSpec((12, 16), 3, 0, 1 / 255)  # normalises to the pixels' own values
 PIXELS = torch.randint(256, (20, 3, 12, 16), generator=torch.Generator().manual_seed(0)).byte()
@@ -280,5 +280,5 @@ def test_a_stream_of_images_is_augmented_and_resumes():
 @pytest.mark.parametrize("dataset", [resident(), Items()])
 def test_a_gpu_gives_the_cpus_batches(dataset):
     listed = PER_SAMPLE.replace("]", ", mixup, cutmix, ricap]")
-    on_gpu = take(dataset, listed, device=torch.device("cuda"))
+    on_gpu = take(dataset, listed, device=device.select("auto"))
     torch.testing.assert_close(on_gpu, take(dataset, listed), atol=1.01, rtol=0)

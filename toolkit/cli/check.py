@@ -7,7 +7,7 @@ def main(argv: list[str]) -> int:
     parser = ArgumentParser(
         prog="toolkit check",
         description="Test in a temporary folder that a config builds, runs, resumes bit for bit,\n"
-        "and evaluates the same on two processes. Exits 1 if it does not.",
+        "evaluates the same on two processes, and would run on a GPU. Exits 1 if it does not.",
     )
     parser.add_argument(
         "--config-file", required=True, metavar="FILE", help="a YAML file or recipe"

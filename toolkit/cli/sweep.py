@@ -3,7 +3,6 @@
 import argparse
 import collections
 import contextlib
-import os
 import shlex
 import shutil
 import sys
@@ -136,8 +135,10 @@ def _run_here(
     args: argparse.Namespace, trials: list["Trial"], due: list["Trial"], untouched: bool
 ) -> int:
     from toolkit.engine.run_folder import lock
+    from toolkit.utils.device import gpus_to_share
 
-    root, gpus = trials[0].folder.parent, _gpus(trials)
+    root = trials[0].folder.parent
+    gpus = gpus_to_share([trial.cfg.MODEL.DEVICE for trial in trials])
     # Counting all trials gives one that starts late as many threads as the first ones had.
     slots = pool.divide_machine(pool.usable_cores(), gpus, args.num_gpus, args.jobs, len(trials))
     counts = collections.Counter[str]()
@@ -158,16 +159,6 @@ def _run_here(
     if counts["stopped"] or counts["not started"]:
         return EXIT_PREEMPTED
     return EXIT_FAILED if counts["failed"] else 0
-
-
-def _gpus(trials: list["Trial"]) -> list[str]:
-    """The GPUs to share out, as CUDA_VISIBLE_DEVICES names them. None if the trials choose."""
-    import torch
-
-    if not any(trial.cfg.MODEL.DEVICE.lower() in ("auto", "cuda") for trial in trials):
-        return []
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
 def _tally(counts: collections.Counter[str]) -> str:

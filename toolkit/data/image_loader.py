@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError, seeding
+from toolkit.utils import device as devices
 from toolkit.utils.tree import to_device
 
 from . import image_ops as ops
@@ -32,7 +33,7 @@ MAX_CACHE_BYTES = 16 * 2**30
 
 # Resident images are augmented for several steps at once, up to this many values. That spreads
 # the cost of each call, while the floats still fit a CPU's cache.
-_BLOCK_VALUES = {"cpu": 2**20}
+_CPU_BLOCK_VALUES = 2**20
 _GPU_BLOCK_VALUES = 2**24
 
 _Step = tuple[int, Tensor, Tensor, Tensor]  # its number, images, targets and draws
@@ -96,15 +97,15 @@ class ImageLoader(MapLoader):
         pipeline, device, size = self.pipeline, self.plan.device, len(self.plan.rows)
         spec = pipeline.spec
         per_image = max(self._images[0].numel(), spec.in_channels * math.prod(spec.image_size))
-        length = max(1, _BLOCK_VALUES.get(device.type, _GPU_BLOCK_VALUES) // (size * per_image))
+        values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
+        length = max(1, values // (size * per_image))
         while block := list(itertools.islice(steps, length)):
             numbers = [job.step for job in block]
             indices = torch.cat([job.indices for job in block])
             indices = indices.to(self._images.device, non_blocking=True)
             draws = torch.cat([self._draws(step) for step in numbers])
-            images, targets = (
-                whole.index_select(0, indices).to(device) for whole in (self._images, self._targets)
-            )
+            rows = [whole.index_select(0, indices) for whole in (self._images, self._targets)]
+            images, targets = to_device(rows, device)
             batch = pipeline.load_batch(images.permute(0, 3, 1, 2), _widen(targets), draws)
             parts = (tensor.split(size) for tensor in (*pipeline.augment(*batch, draws), draws))
             yield from zip(numbers, *parts, strict=True)
@@ -138,7 +139,7 @@ class ImageLoader(MapLoader):
         A GPU's batches go through pinned memory instead.
         """
         plan, spec = self.plan, self.pipeline.spec
-        count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device.type == "cpu" else 0
+        count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == devices.CPU else 0
         shape = count, len(plan.rows), *spec.image_size, spec.in_channels
         buffers = torch.empty(shape, dtype=torch.uint8)
         return buffers.share_memory_() if count else buffers
@@ -151,9 +152,8 @@ def _place(
     images, targets = dataset.images.permute(0, 2, 3, 1), dataset.targets
     if targets.ndim == 1:
         targets = check_targets(targets, num_classes)
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-        device = device if images.nbytes + targets.nbytes <= memory / 4 else torch.device("cpu")
+    if images.nbytes + targets.nbytes > devices.total_memory(device) / 4:
+        device = devices.CPU
     return images.to(device).contiguous(), targets.to(device)
 
 

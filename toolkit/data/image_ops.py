@@ -40,7 +40,7 @@ def resize(images: Tensor, size: Size, interpolation: str = "bilinear") -> Tenso
         return images
     if interpolation == "nearest":
         return F.interpolate(images, size, mode="nearest-exact")
-    if images.dtype == torch.uint8 and images.device.type != "cpu":  # only the CPU has this kernel
+    if images.dtype == torch.uint8 and not images.is_cpu:  # only the CPU has this kernel
         resized = resize(images.float(), size, interpolation)
         return resized.round_().clamp_(0, 255).to(torch.uint8)
     return F.interpolate(channels_last(images), size, mode=interpolation, antialias=True)

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils import worker as torch_worker
 
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError, seeding, torch_compat
 from toolkit.utils.tree import to_device
 
 from .loader import Chunk, Collate, TrainLoader, collate_chunks, collate_of, map_eval_chunks
@@ -105,7 +104,7 @@ class _ReadLane:
 
     def _open(self, lane: int) -> _Shard:
         # A dataset that splits itself by `get_worker_info` would be split twice, and lose data.
-        torch_worker._worker_info = None
+        torch_compat.hide_worker_info()
         lanes, plan = len(self.states), self.plan
         dataset = copy.deepcopy(self.dataset)
         shard = _Shard(dataset, plan.rank * lanes + lane, plan.world_size * lanes, plan.seed)

@@ -13,7 +13,8 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from toolkit.config.plugins import load_plugin, loaded_plugins
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils import device as devices
 from toolkit.utils.signals import STOP_SIGNALS
 
 from .plan import BatchPlan
@@ -42,7 +43,7 @@ def map_in_workers(
                 raise UserError(result.message)
             yield result
     finally:
-        results._shutdown_workers()
+        torch_compat.stop_loader_workers(results)
 
 
 @dataclasses.dataclass
@@ -84,7 +85,7 @@ def _start(
         sampler=jobs,
         num_workers=workers,
         collate_fn=_unchanged,
-        pin_memory=plan.device.type == "cuda",
+        pin_memory=devices.pins_memory(plan.device),
         worker_init_fn=_shield,
         multiprocessing_context=plan.start_method,
         generator=seeding.generator(plan.seed, "workers"),  # or it draws from the global one

@@ -21,21 +21,14 @@ from toolkit.config.plugins import load_plugin, source_digests
 from toolkit.modeling import count_macs
 from toolkit.tasks import Task
 from toolkit.utils import comm, seeding
+from toolkit.utils import device as devices
 from toolkit.utils.file_io import write_text
 from toolkit.utils.tree import to_device
 
 from .run_log import FILE_ONLY
-from .runtime import Runtime
+from .runtime import GRADIENT_ORDER, Runtime
 
 logger = logging.getLogger(__name__)
-
-
-def _device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return (
-        f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else device.type
-    )
 
 
 def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any, trainer: type) -> dict[str, Any]:
@@ -44,8 +37,9 @@ def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any, trainer: type) -
         "process count": runtime.plan.world_size,
         "thread count": runtime.threads,
         "number of accumulation steps": runtime.plan.accumulation_steps,
-        "device": _device_name(runtime.device),
+        "device": devices.describe(runtime.device),
         "precision": runtime.precision,
+        GRADIENT_ORDER: runtime.gradient_order,
         "torch version": str(torch.__version__),
         "toolkit version": toolkit.__version__,
         "training set's size": len(dataset) if hasattr(dataset, "__len__") else None,
@@ -74,7 +68,7 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
         "toolkit": toolkit.__version__,
         "python": platform.python_version(),
         "torch": f"{torch.__version__} (torchvision {torchvision.__version__})",
-        "device": _device_name(runtime.device),
+        "device": devices.describe(runtime.device),
         "processes": f"{plan.world_size}, with {runtime.threads} thread(s) each",
         "precision": runtime.precision,
         "seed": cfg.SEED,
@@ -87,14 +81,10 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
         "slurm job": os.environ.get("SLURM_JOB_ID", "none"),
         "rank": plan.rank,
         "world size": plan.world_size,
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "not set"),
-        "visible GPUs": torch.cuda.device_count(),
-        "cuda": str(torch.version.cuda),
+        **devices.software(runtime.device),
         "code": _code_state() if comm.is_main_process() else "see rank 0",
         "plugins": source_digests([load_plugin(plugin) for plugin in cfg.PLUGINS]),
     }
-    if runtime.device.type == "cuda":
-        details["cudnn"] = torch.backends.cudnn.version()
     logger.info("%s", tabulate(brief.items(), disable_numparse=True))
     logger.info("Started:\n%s%s", yaml_text.dump(details), torch.__config__.show(), extra=FILE_ONLY)
     if source := source_of(cfg):

@@ -7,6 +7,7 @@ import torch
 
 from toolkit.utils import comm
 from toolkit.utils.errors import RunError
+from toolkit.utils.events import EventStorage
 
 from .parallel import local
 
@@ -19,7 +20,8 @@ _CURE = (
 class FiniteGuard:
     """Collects each step's values, and raises on all ranks for the first that is not finite."""
 
-    def __init__(self, allowed_skips: int) -> None:
+    def __init__(self, allowed_skips: int, storage: EventStorage) -> None:
+        self._storage = storage
         self.allowed_skips = allowed_skips
         self.skipped = 0
         self._watched: list[tuple[int, str, Any]] = []
@@ -35,7 +37,8 @@ class FiniteGuard:
 
     def _first_problem(self) -> str | None:
         watched, self._watched = self._watched, []
-        values = ((step, name, float(value)) for step, name, value in watched)
+        numbers = self._storage.fetch([value for _, _, value in watched])
+        values = ((step, name, n) for (step, name, _), n in zip(watched, numbers, strict=True))
         mine = next((entry for entry in values if not math.isfinite(entry[2])), None)
         if not comm.any_rank(mine is not None)[0]:
             return None

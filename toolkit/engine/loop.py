@@ -126,7 +126,12 @@ class TrainingLoop:
         on, and with random numbers that start from the same seed each time.
         """
         averaged = self._ema.swapped_in() if self._ema else contextlib.nullcontext()
-        with averaged, self._parallel.whole(), evaluation_mode(self.task, self._runtime):
+        with (
+            self._timer.paused(),
+            averaged,
+            self._parallel.whole(),
+            evaluation_mode(self.task, self._runtime),
+        ):
             yield
 
     def _has_steps_left(self) -> bool:
@@ -204,8 +209,8 @@ class TrainingLoop:
                     self.stepped_phases.append(self.phase)
         self._parallel.sync_buffers()
         self.steps_done += 1
-        self._timer.add(started, loaded)
         self._call("after_step")
+        self._timer.add(started, loaded)  # after the hooks, since one may wait for the device
         if self._ends_epoch():
             self._call("after_epoch")
 

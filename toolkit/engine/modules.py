@@ -12,7 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from toolkit.config import CfgNode
 from toolkit.tasks import Task
-from toolkit.utils import UserError, comm, did_you_mean
+from toolkit.utils import UserError, comm, did_you_mean, torch_compat
+from toolkit.utils import device as devices
+
+from .compilation import compile_task
 
 
 def select_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Module]:
@@ -48,25 +51,14 @@ def _has_class(module: nn.Module, pattern: str) -> bool:
 
 def prepare_modules(task: Task, cfg: CfgNode, device: torch.device) -> None:
     if cfg.DISTRIBUTED.SYNC_BN and comm.get_world_size() > 1:
-        if device.type != "cuda":
+        if not devices.can_sync_batch_norm(device):
             raise UserError("DISTRIBUTED.SYNC_BN needs GPUs. Turn it off for CPU processes.")
         nn.SyncBatchNorm.convert_sync_batchnorm(task)
     if patterns := cfg.MODEL.CHECKPOINT_ACTIVATIONS:
         for module in select_modules(task.model, patterns, "MODEL.CHECKPOINT_ACTIVATIONS"):
             module.forward = functools.partial(_forward_recomputed, module, module.forward)
     if cfg.MODEL.COMPILE:
-        graphs = device.type == "cuda" and cfg.MODEL.COMPILE_MODE in (
-            "reduce-overhead",
-            "max-autotune",
-        )
-        if graphs and cfg.SOLVER.ACCUMULATION_STEPS > 1:
-            raise UserError(
-                "CUDA graphs reuse the memory that SOLVER.ACCUMULATION_STEPS adds gradients up in. "
-                "Set MODEL.COMPILE_MODE to default or max-autotune-no-cudagraphs."
-            )
-        for child in task.children():
-            if any(parameter.requires_grad for parameter in child.parameters()):
-                child.compile(mode=cfg.MODEL.COMPILE_MODE)
+        compile_task(task, device)
 
 
 def _forward_recomputed(
@@ -85,11 +77,12 @@ def _forward_recomputed(
 @contextlib.contextmanager
 def _scratch_buffers(module: nn.Module) -> Iterator[None]:
     """Let the second forward pass update copies, or BatchNorm would count each batch twice."""
-    originals = [(child, dict(child._buffers)) for child in module.modules() if child._buffers]
-    for child, buffers in originals:
-        child._buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
+    tables = [torch_compat.buffer_table(child) for child in module.modules()]
+    originals = [(table, dict(table)) for table in tables if table]
+    for table, buffers in originals:
+        table.update({k: v.clone() for k, v in buffers.items() if v is not None})
     try:
         yield
     finally:
-        for child, buffers in originals:
-            child._buffers.update(buffers)
+        for table, buffers in originals:
+            table.update(buffers)

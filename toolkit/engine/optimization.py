@@ -42,7 +42,7 @@ class Optimization:
         }
         self._configured = {name: _settings(each) for name, each in self.optimizers.items()}
         self._frozen = {n: p for n, p in parallel.task.named_parameters() if not p.requires_grad}
-        self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS)
+        self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS, storage)
         self.runners = [
             PhaseRunner(
                 phase,

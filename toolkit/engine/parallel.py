@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.checkpoint.snapshot import is_sharded
 from toolkit.config import CfgNode
 from toolkit.tasks import Task
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, torch_compat
 
 from .modules import select_modules
 
@@ -64,7 +63,7 @@ class Replicated(Parallel):
         super().__init__(task)
         _broadcast([*task.parameters(), *task.buffers()])
         self._wrappers: dict[frozenset[nn.Parameter], Forward] = {}
-        self._holders = [module for module in task.modules() if module._buffers]
+        self._holders = [module for module in task.modules() if torch_compat.buffer_table(module)]
 
     def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
         key = frozenset(parameters)
@@ -88,15 +87,8 @@ class Replicated(Parallel):
         return context
 
     def sync_buffers(self) -> None:
-        _broadcast(
-            [
-                buffer
-                for module in self._holders
-                for name, buffer in module._buffers.items()
-                if module.training and buffer is not None
-                if name not in module._non_persistent_buffers_set
-            ]
-        )
+        training = (module for module in self._holders if module.training)
+        _broadcast([b for module in training for b in torch_compat.saved_buffers(module)])
 
 
 def _silence_ddp_advice(device: torch.device) -> None:
@@ -119,9 +111,8 @@ def _silence_ddp_advice(device: torch.device) -> None:
 
 
 def _broadcast(tensors: list[torch.Tensor]) -> None:
-    if tensors and dist.group.WORLD is not None:
-        detached = [tensor.detach() for tensor in tensors]
-        dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BUCKET_BYTES, 0)
+    if tensors:
+        torch_compat.broadcast_coalesced([t.detach() for t in tensors], _BROADCAST_BUCKET_BYTES)
 
 
 class Sharded(Replicated):
@@ -160,16 +151,13 @@ class Sharded(Replicated):
         """Evaluation shards are uneven, so gathering unit by unit would hang: gather them all."""
         with contextlib.ExitStack() as undo:
             for module in self.task.modules():
-                for name, parameter in module._parameters.items():
+                table = torch_compat.parameter_table(module)
+                for name, parameter in table.items():
                     if parameter is not None and is_sharded(parameter):
-                        undo.callback(module._parameters.__setitem__, name, parameter)
-                        full = parameter.detach().full_tensor()  # type: ignore[attr-defined]
-                        module._parameters[name] = nn.Parameter(full, parameter.requires_grad)
-                for table in ("_forward_pre_hooks", "_forward_hooks"):
-                    hooks = getattr(module, table)
-                    undo.callback(setattr, module, table, hooks)
-                    others = [(key, hook) for key, hook in hooks.items() if not _is_fsdp(hook)]
-                    setattr(module, table, collections.OrderedDict(others))
+                        undo.callback(table.__setitem__, name, parameter)
+                        full = parameter.detach().full_tensor()
+                        table[name] = nn.Parameter(full, parameter.requires_grad)
+                undo.enter_context(torch_compat.without_forward_hooks(module, _is_fsdp))
             yield
 
 

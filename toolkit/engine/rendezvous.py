@@ -10,10 +10,10 @@ import tempfile
 import urllib.parse
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from toolkit.utils import UserError, comm
+from toolkit.utils import device as devices
 
 _MEETING_TIMEOUT = datetime.timedelta(minutes=30)
 
@@ -92,11 +92,8 @@ def join(place: Place) -> None:
         ) from error
     # torchrun keeps its store over restarts, with the dead attempt's addresses in it.
     store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    has_gpus = torch.cuda.is_available() and dist.is_nccl_available()
-    if has_gpus:
-        torch.cuda.set_device(place.local_rank % torch.cuda.device_count())
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if has_gpus else "gloo",
+        devices.prepare_process_group(place.local_rank),
         store=store,
         rank=place.rank,
         world_size=place.world_size,

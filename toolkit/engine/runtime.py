@@ -11,15 +11,26 @@ import torch
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
 from toolkit.utils import UserError, comm
+from toolkit.utils import device as devices
+
+GRADIENT_ORDER = "order of gradient sums"
 
 _MAX_AUTO_WORKERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
+    """How this rank computes.
+
+    Attributes:
+        gradient_order: whether DDP groups gradients in the order of the `model`, or, in a run that
+            version 1.0 began, in that of the `optimizer`. It decides how their sums are rounded.
+    """
+
     plan: BatchPlan
     amp_dtype: torch.dtype | None
     threads: int
+    gradient_order: str = "model"
 
     @property
     def device(self) -> torch.device:
@@ -33,40 +44,6 @@ class Runtime:
         if self.amp_dtype is None:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.amp_dtype)
-
-
-def select_device(name: str) -> torch.device:
-    """The device of this rank for a `MODEL.DEVICE`, made current if it is a GPU."""
-    name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise UserError(
-            f"MODEL.DEVICE is {name!r}; expected auto, cpu, cuda, cuda:N or mps."
-        ) from None
-    if device.type == "cpu":
-        return device
-    backend = getattr(torch, device.type, None)
-    if not hasattr(backend, "is_available") or not backend.is_available():  # type: ignore[union-attr]
-        raise UserError(f"MODEL.DEVICE is {name}, but torch sees no such device. Use auto or cpu.")
-    return _select_gpu(device) if device.type == "cuda" else device
-
-
-def _select_gpu(device: torch.device) -> torch.device:
-    visible = torch.cuda.device_count()
-    if device.index is not None and comm.get_local_size() > 1:
-        raise UserError("With several processes, set MODEL.DEVICE cuda and CUDA_VISIBLE_DEVICES.")
-    bound_by_slurm = visible == 1 and "SLURM_GPUS_PER_TASK" in os.environ
-    index = device.index or (0 if bound_by_slurm else comm.get_local_rank())
-    if index >= visible:
-        raise UserError(
-            f"This process needs GPU {index}, but only {visible} are visible. Lower --num-gpus, or "
-            "set MODEL.DEVICE cpu."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def available_cores() -> int:
@@ -96,15 +73,16 @@ def _amp_dtype(cfg: CfgNode, device: torch.device, earlier: str | None) -> torch
         return None
     name = cfg.SOLVER.AMP.DTYPE
     if name == "auto":
-        old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
-        name = "float16" if old_gpu else earlier or "bfloat16"
+        if earlier != "float16":
+            return devices.half_dtype(device)
+        name = earlier
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
 def build_runtime(cfg: CfgNode, earlier: Mapping[str, Any]) -> Runtime:
     """`earlier` is the circumstances of the run that is resumed, whose `auto` values are reused."""
-    device = select_device(cfg.MODEL.DEVICE)
+    device = devices.select(cfg.MODEL.DEVICE, began_on=earlier.get("device", ""))
     solver, world = cfg.SOLVER, comm.get_world_size()
     workers, share = cfg.DATALOADER.NUM_WORKERS, _share_of_cores()
     chunk = -(-solver.IMS_PER_BATCH // (world * solver.ACCUMULATION_STEPS))
@@ -124,8 +102,11 @@ def build_runtime(cfg: CfgNode, earlier: Mapping[str, Any]) -> Runtime:
         test_batch_size=test_batch,
         max_test_samples=cfg.TEST.MAX_BATCHES * test_batch or None,
     )
-    threads = earlier["thread count"] if earlier.get("process count") == world else None
-    return Runtime(plan, _amp_dtype(cfg, device, earlier.get("precision")), _threads(cfg, threads))
+    same_ranks = earlier.get("process count") == world
+    threads = _threads(cfg, earlier["thread count"] if same_ranks else None)
+    # A sum of two terms does not depend on their order, so only larger jobs keep the older one.
+    order = earlier.get(GRADIENT_ORDER, "optimizer") if same_ranks and world > 2 else "model"
+    return Runtime(plan, _amp_dtype(cfg, device, earlier.get("precision")), threads, order)
 
 
 @contextlib.contextmanager
@@ -135,23 +116,13 @@ def torch_settings(cfg: CfgNode, runtime: Runtime, training: bool) -> Iterator[N
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(runtime.threads)
-        if cfg.DETERMINISTIC:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            enabled = torch.are_deterministic_algorithms_enabled()
-            undo.callback(torch.use_deterministic_algorithms, enabled)
-            torch.use_deterministic_algorithms(True)
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        benchmark = cfg.CUDA.BENCHMARK and training and not cfg.DETERMINISTIC
-        switches: list[tuple[Any, str, bool]] = [(cudnn, "benchmark", benchmark)]
-        if runtime.device.type == "cuda":
-            switches += [
-                (cudnn, "allow_tf32", cfg.CUDA.TF32),
-                (matmul, "allow_tf32", cfg.CUDA.TF32),
-            ]
-        for holder, name, value in switches:
-            undo.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, value)
-        yield
+        with devices.kernel_settings(
+            runtime.device,
+            deterministic=cfg.DETERMINISTIC,
+            benchmark=cfg.CUDA.BENCHMARK and training,
+            tf32=cfg.CUDA.TF32,
+        ):
+            yield
 
 
 @contextlib.contextmanager

@@ -10,7 +10,8 @@ import torch
 
 from toolkit.data import Chunk
 from toolkit.tasks import Phase
-from toolkit.utils import UserError, comm, did_you_mean
+from toolkit.utils import UserError, comm, did_you_mean, torch_compat
+from toolkit.utils.device import CPU
 from toolkit.utils.events import EventStorage
 
 from .finite import FiniteGuard
@@ -45,11 +46,17 @@ class PhaseRunner:
         self.parameters = list(dict.fromkeys(_parameters(self.optimizers)))
         own = set(self.parameters)
         self.others = [p for p in _parameters(list(optimizers.values())) if p not in own]
-        self.forward = parallel.wrap(self.parameters)
+        # DDP sends gradients in buckets, from the end of this list to its start, so only the
+        # model's own order lets it begin while the backward pass still runs.
+        places = {parameter: place for place, parameter in enumerate(parallel.task.parameters())}
+        in_model_order = sorted(self.parameters, key=lambda p: places.get(p, len(places)))
+        self.forward = parallel.wrap(
+            in_model_order if runtime.gradient_order == "model" else self.parameters
+        )
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, enabled=runtime.amp_dtype is torch.float16
         )
-        self.on_cpu = runtime.device.type == "cpu"
+        self.on_cpu = runtime.device == CPU
 
     def run(
         self,
@@ -82,7 +89,7 @@ class PhaseRunner:
         finite = norm.isfinite() if self.scaler.is_enabled() else 1.0
         self.storage.put(f"grad_norm{self.suffix}", logged_norm, weight=finite)
         if self.clip and gradients and (not self.on_cpu or logged_norm > self.clip):
-            torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))
+            torch_compat.foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))
         self._update()
         return True
 
@@ -149,8 +156,10 @@ class PhaseRunner:
         if world == 1 and len(chunks) == 1:
             return [1], None
         counts = [chunk.count if count is None else count(chunk.batch) for chunk in chunks]
-        device = "cpu" if count is None else self.runtime.device
-        total = comm.all_reduce_sum(torch.as_tensor(sum(counts), device=device).float())
+        total = torch.as_tensor(sum(counts)).float()
+        if count is not None:  # it may give a tensor on one rank and a number on another
+            total = total.to(self.runtime.device, non_blocking=True)
+        total = comm.all_reduce_sum(total)
         share = world / total.clamp(min=1e-12)
         return counts, [share * each for each in counts]
 
@@ -176,7 +185,7 @@ class PhaseRunner:
 
     def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         if gradients:
-            norm: torch.Tensor = torch.stack(torch._foreach_norm(gradients)).float().norm()
+            norm: torch.Tensor = torch.stack([*torch_compat.foreach_norm(gradients)]).float().norm()
         else:
             norm = torch.zeros((), device=self.runtime.device)
         return comm.all_reduce_sum(norm.square()).sqrt() if self.parallel.sharded else norm

@@ -16,6 +16,7 @@ from toolkit.modeling import skip_pretrained_weights
 from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding
+from toolkit.utils import device as devices
 from toolkit.utils.errors import Preempted
 from toolkit.utils.file_io import write_text
 from toolkit.utils.registry import UnknownNameError
@@ -24,7 +25,7 @@ from . import environment, run_folder
 from .components import resolve_components
 from .evaluation import build_eval_datasets, evaluation_mode, results_table, score
 from .run_log import RunLog
-from .runtime import build_runtime, select_device, torch_settings
+from .runtime import build_runtime, torch_settings
 from .state import restore_task
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def load_task(
             f"({error.__cause__ or error}). If you trust them, add: {flags}"
         ) from error
     restore_task(task, state, cfg.MODEL.WEIGHTS_KIND, source)
-    return task.to(select_device(cfg.MODEL.DEVICE)).eval()
+    return task.to(devices.select(cfg.MODEL.DEVICE)).eval()
 
 
 def evaluate_weights(

@@ -203,7 +203,7 @@ class DefaultTrainer(TrainingLoop):
         self._optimization = Optimization(
             cfg, self._parallel, self._runtime, self.timeline, self._storage, self.build_optimizer
         )
-        self._timer = StepTimer(self.plan.batch_size, self.plan.num_workers)
+        self._timer = StepTimer(self.plan.batch_size, self.plan.num_workers, self.device)
         self._assemble_hooks()
         circumstances = environment.circumstances(
             cfg, self._runtime, self.train_dataset, type(self)

@@ -82,6 +82,7 @@ class TrainingState:
     def save(self, names: Sequence[str], background: bool = False) -> None:
         """Save under each name, in order. The best and the final checkpoint are always whole."""
         trainer = self.trainer
+        trainer._timer.settle()
         trainer._optimization.check()
         trainer._optimization.guard.check_weights(trainer.task, trainer.iter)
         trainer._writers.flush()

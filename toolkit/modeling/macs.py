@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
 from torch.utils.flop_counter import FlopCounterMode
 
+from toolkit.utils import seeding
+
 
 def count_macs(model: nn.Module, inputs: Tensor | Sequence[Any]) -> int:
     """The MACs of `model(*inputs)` in eval mode: pass a batch of one for a figure per sample.
@@ -23,10 +25,9 @@ def count_macs(model: nn.Module, inputs: Tensor | Sequence[Any]) -> int:
     # The copy has its own buffers and modes, but shares the weights to spare their memory.
     shared = {id(weight): weight for weight in model.parameters() if not is_lazy(weight)}
     stand_in = copy.deepcopy(model, shared).eval()
-    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
     with (
         torch.no_grad(),
-        torch.random.fork_rng(devices=list(gpus)),
+        seeding.isolated_rng(),
         _unfused_kernels(),
         FlopCounterMode(display=False) as counter,
     ):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from toolkit.utils import torch_compat
+
 
 class AdaBound(Optimizer):
     """Adam whose step sizes converge on `final_lr`. Weight decay is added to the gradient.
@@ -61,26 +63,26 @@ class AdaBound(Optimizer):
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         grads: Any = [weight.grad for weight in weights]
         if decay and self.decoupled_decay:
-            torch._foreach_mul_(weights, 1 - decay)
+            torch_compat.foreach_mul_(weights, 1 - decay)
         elif decay:
-            grads = torch._foreach_add(grads, weights, alpha=decay)
+            grads = torch_compat.foreach_add(grads, weights, alpha=decay)
 
-        torch._foreach_lerp_(means, grads, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+        torch_compat.foreach_lerp_(means, grads, 1 - beta1)
+        torch_compat.foreach_mul_(squares, beta2)
+        torch_compat.foreach_addcmul_(squares, grads, grads, 1 - beta2)
         if group["amsbound"]:
             largest = [state["max_exp_avg_sq"] for state in states]
-            torch._foreach_maximum_(largest, squares)
+            torch_compat.foreach_maximum_(largest, squares)
             squares = largest
 
         rates, lows, highs = zip(*(_rates(group, state["step"]) for state in states), strict=True)
-        sizes = torch._foreach_sqrt(squares)
-        torch._foreach_add_(sizes, group["eps"])
-        torch._foreach_reciprocal_(sizes)
-        torch._foreach_mul_(sizes, rates)
-        torch._foreach_clamp_min_(sizes, lows)
-        torch._foreach_clamp_max_(sizes, highs)
-        torch._foreach_addcmul_(weights, sizes, means, -1)
+        sizes = torch_compat.foreach_sqrt(squares)
+        torch_compat.foreach_add_(sizes, group["eps"])
+        torch_compat.foreach_reciprocal_(sizes)
+        torch_compat.foreach_mul_(sizes, rates)
+        torch_compat.foreach_clamp_min_(sizes, lows)
+        torch_compat.foreach_clamp_max_(sizes, highs)
+        torch_compat.foreach_addcmul_(weights, sizes, means, -1)
 
     def _advance(self, weight: Tensor, amsbound: bool) -> dict[str, Any]:
         """The state of `weight`, with this step counted."""

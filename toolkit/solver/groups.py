@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import UserError, did_you_mean, torch_compat
 
-BATCH_NORM = nn.modules.batchnorm._NormBase
+BATCH_NORM = torch_compat.BatchOrInstanceNorm
 _NORMS = (BATCH_NORM, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from toolkit.utils import torch_compat
+
 
 class Lars(Optimizer):
     """Momentum SGD that scales each tensor's step by ‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps).
@@ -57,13 +59,13 @@ class Lars(Optimizer):
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         velocities = [self.state[weight]["momentum_buffer"] for weight in weights]
 
-        weight_norms = torch.stack(torch._foreach_norm(weights))
-        grad_norms = torch.stack(torch._foreach_norm(grads))
+        weight_norms = torch.stack(torch_compat.foreach_norm(weights))
+        grad_norms = torch.stack(torch_compat.foreach_norm(grads))
         ratios = group["trust"] * weight_norms / (grad_norms + decay * weight_norms + group["eps"])
         rates = group["lr"] * torch.where(weight_norms < group["threshold"], 1.0, ratios)
 
-        steps = torch._foreach_add(grads, weights, alpha=decay)
-        torch._foreach_mul_(steps, rates.unbind())
-        torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_add_(velocities, steps)
-        torch._foreach_sub_(weights, velocities)
+        steps = torch_compat.foreach_add(grads, weights, alpha=decay)
+        torch_compat.foreach_mul_(steps, rates.unbind())
+        torch_compat.foreach_mul_(velocities, group["momentum"])
+        torch_compat.foreach_add_(velocities, steps)
+        torch_compat.foreach_sub_(weights, velocities)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from toolkit.solver.adabound import AdaBound, AdaBoundW
 from toolkit.solver.lars import Lars
 from toolkit.utils import Registry
+from toolkit.utils.device import has_fused_optimizers
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 #: Which of torch's kernels takes the step. They agree up to rounding, not bit for bit.
@@ -43,18 +44,45 @@ def sgd(
     implementation: Implementation = "auto",
 ) -> Optimizer:
     """SGD, with Nesterov momentum by default."""
-    # The fused kernel needs every parameter to get a gradient in the first step.
-    kernel = "foreach" if implementation == "auto" else implementation
-    return _build(
+    groups = _as_groups(params)
+    if implementation == "auto":
+        # On a GPU the fused kernel launches less, and skips a float16 overflow without waiting for
+        # the device. On a CPU it gains nothing.
+        fits = not dampening and all(_can_fuse(w) and not w.is_cpu for w in _weights(groups))
+        implementation = "fused" if fits else "foreach"
+    optimizer = _build(
         torch.optim.SGD,
-        params,
-        kernel,
+        groups,
+        implementation,
         lr=lr,
         weight_decay=weight_decay,
         momentum=momentum,
         dampening=dampening,
         nesterov=nesterov and momentum > 0,
     )
+    if implementation == "fused" and not dampening:
+        optimizer.register_step_pre_hook(_prepare_fused_sgd)
+    return optimizer
+
+
+def _prepare_fused_sgd(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Let the fused kernel serve any model.
+
+    It needs a momentum for all parameters or for none, and leaves a new one unwritten if the step
+    overflows. Without dampening, a momentum of zeros is the same as none. It also takes no sparse
+    gradient, so such a group goes to the foreach kernel, unless that would break loss scaling.
+    """
+    for group in optimizer.param_groups:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        sparse = [weight for weight in weights if weight.grad.is_sparse]
+        if sparse and not hasattr(optimizer, "found_inf"):
+            group.update(fused=False, foreach=True)
+            continue
+        for weight in sparse:
+            weight.grad = weight.grad.to_dense()
+        for weight in weights if group["momentum"] else ():
+            if optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 @OPTIMIZER_REGISTRY.register()
@@ -103,8 +131,7 @@ def adamw(
 def _build(kind: Any, params: Params, implementation: Implementation, **settings: Any) -> Optimizer:
     groups = _as_groups(params)
     if implementation == "auto":
-        fusable = all(_can_fuse(weight) for group in groups for weight in group["params"])
-        implementation = "fused" if fusable else "foreach"
+        implementation = "fused" if all(map(_can_fuse, _weights(groups))) else "foreach"
     kernel = {"fused": True} if implementation == "fused" else {"foreach": implementation != "loop"}
     optimizer = kind(groups, **settings, **kernel)
     optimizer.register_load_state_dict_post_hook(match_memory_layout)
@@ -125,9 +152,14 @@ def _listed(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [params] if isinstance(params, Tensor) else list(params)
 
 
-def _can_fuse(entry: Tensor | tuple[str, Tensor]) -> bool:
-    weight = entry[1] if isinstance(entry, tuple) else entry
-    return weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
+def _weights(groups: list[dict[str, Any]]) -> list[Tensor]:
+    """An entry may also be a pair of a name and a weight."""
+    entries = (entry for group in groups for entry in group["params"])
+    return [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
+
+
+def _can_fuse(weight: Tensor) -> bool:
+    return weight.is_floating_point() and has_fused_optimizers(weight.device)
 
 
 def match_memory_layout(optimizer: Optimizer) -> None:

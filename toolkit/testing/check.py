@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +18,34 @@ from toolkit.utils.run_status import RESULTS, read_json
 
 from . import probe
 from .compare import differences, run_difference
+from .device_probe import train_on_stand_in
 
 _SAVE_IT = (
     "Save what a hook remembers in state_dict, and what a module remembers in a buffer or "
     "get_extra_state. Draw random numbers from the global generators."
 )
+_MOVE_IT = (
+    "A tensor that a module keeps must be a buffer (register_buffer) or a parameter, and a new one "
+    "needs device=. Call .cpu() before .numpy()."
+)
+_NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
 
 @dataclasses.dataclass
 class Finding:
-    """One promise, and how it was broken, if it was."""
+    """One promise, how it was broken if it was, and advice that is no failure."""
 
     promise: str
     problem: str | None = None
+    advice: Sequence[str] = ()
 
     def __str__(self) -> str:
-        return (
+        head = (
             f"FAIL  {self.promise}\n      {self.problem}"
             if self.problem
             else f"ok    {self.promise}"
         )
+        return "\n".join([head, *(f"      advice: {line}" for line in self.advice)])
 
 
 def check_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
@@ -58,13 +67,14 @@ def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
             ("a few steps run, the same each time", checks.repeats),
             ("a stop and resume is bit-exact", checks.resumes),
             ("two processes evaluate like one", checks.evaluates),
+            ("it keeps a GPU's rules, on a stand-in device", checks.suits_a_gpu),
         ):
             try:
-                check()
+                advice = check()
             except _Broken as broken:
                 yield Finding(promise, str(broken))
                 return
-            yield Finding(promise)
+            yield Finding(promise, advice=advice or ())
 
 
 class _Broken(Exception):
@@ -76,9 +86,18 @@ class _Checks:
         self.config_file, self.overrides, self.folder = config_file, overrides, folder
         self.settings: dict[str, Any] = {"SEED": 0, "WANDB.ENABLED": False}
         self.half = 4
+        self.facts: dict[str, Any] = {}
 
-    def _run(self, function: Callable[..., None], name: str, *args: Any, expect: int = 0) -> Path:
-        settings = self.settings | {"OUTPUT_DIR": self.folder / name}
+    def _run(
+        self,
+        function: Callable[..., None],
+        name: str,
+        *args: Any,
+        expect: int = 0,
+        only: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Run in the folder `name`, with the settings so far and those `only` for this run."""
+        settings = self.settings | dict(only or {}) | {"OUTPUT_DIR": self.folder / name}
         overrides = self.overrides + [word for pair in settings.items() for word in pair]
         status, text = probe.in_new_process(function, self.config_file, overrides, *args)
         if status == EXIT_USER_ERROR and function is probe.build:
@@ -88,8 +107,8 @@ class _Checks:
         return self.folder / name
 
     def builds(self) -> None:
-        cycle = int((self._run(probe.build, "built") / "cycle").read_text())
-        self.half = max(self.half, cycle)
+        self.facts = read_json(self._run(probe.build, "built") / probe.FACTS)
+        self.half = max(self.half, self.facts["cycle"])
         self.settings |= {
             "SOLVER.MAX_ITER": 2 * self.half,
             "SOLVER.CHECKPOINT_PERIOD": 0,
@@ -100,14 +119,30 @@ class _Checks:
             "TEST.IMS_PER_BATCH": 7,  # 21 samples make uneven shards, and uneven batches in them
             "TEST.MAX_BATCHES": 3,
             "TENSORBOARD.ENABLED": False,
-            "DETERMINISTIC": torch.cuda.is_available(),
+            "DETERMINISTIC": self.facts["on_accelerator"] or self.facts["deterministic"],
         }
 
-    def repeats(self) -> None:
-        if found := run_difference(
-            self._run(probe.train, "first"), self._run(probe.train, "again")
-        ):
+    def repeats(self) -> list[str]:
+        advice = []
+        try:
+            first = self._run(probe.train, "first")
+        except _Broken as broken:
+            last_line = str(broken).strip().splitlines()[-1]
+            if _NO_DETERMINISTIC_KERNEL not in last_line or self.facts["deterministic"]:
+                raise
+            self.settings["DETERMINISTIC"] = False
+            self._run(probe.train, "nondeterministic")
+            self.settings["MODEL.DEVICE"] = "cpu"
+            shutil.rmtree(self.folder / "first")
+            first = self._run(probe.train, "first")
+            kernel = last_line.partition(_NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
+            advice.append(
+                f"{kernel} has no deterministic form on this device, so runs there match only up "
+                "to rounding. The comparisons are made on the CPU."
+            )
+        if found := run_difference(first, self._run(probe.train, "again")):
             raise _Broken(f"Between two runs with one seed, {found}. Is a generator unseeded?")
+        return advice
 
     def resumes(self) -> None:
         self._run(probe.train, "resumed", self.half + 1, expect=EXIT_PREEMPTED)
@@ -133,10 +168,15 @@ class _Checks:
     def evaluates(self) -> None:
         if not read_json(self.folder / "first" / RESULTS):
             return  # the config evaluates nothing
-        self.settings |= {"MODEL.WEIGHTS": self.folder / "first" / FINAL, "MODEL.WEIGHTS_INTO": ""}
-        self.settings |= {"MODEL.DEVICE": "cpu"} if torch.cuda.device_count() < 2 else {}
+        only: dict[str, Any] = {
+            "MODEL.WEIGHTS": self.folder / "first" / FINAL,
+            "MODEL.WEIGHTS_INTO": "",
+        }
+        only |= {"MODEL.DEVICE": "cpu"} if self.facts["accelerators"] < 2 else {}
         one, two = (
-            read_json(self._run(probe.evaluate, f"eval{count}", count) / "eval" / RESULTS)
+            read_json(
+                self._run(probe.evaluate, f"eval{count}", count, only=only) / "eval" / RESULTS
+            )
             for count in (1, 2)
         )
         for name, metrics in one.items():
@@ -149,3 +189,21 @@ class _Checks:
                         f"{name}/{metric} is {value} on one process and {other} on two. An "
                         "evaluator must combine sums and counts from all ranks (comm.all_gather)."
                     )
+
+    def suits_a_gpu(self) -> list[str]:
+        # Rows, validation and the compiler would hide the waits of the steps themselves.
+        only: dict[str, Any] = {
+            "MODEL.DEVICE": "standin",
+            "MODEL.COMPILE": False,
+            "DETERMINISTIC": False,
+        }
+        only |= {"LOG_PERIOD": 0, "TEST.EVAL_PERIOD": 0}
+        try:
+            facts = read_json(self._run(train_on_stand_in, "stand-in", only=only) / probe.FACTS)
+        except _Broken as broken:  # native code may not survive a device that it does not know
+            facts = {"unable": f"{str(broken).splitlines()[-1]}."}
+        if "fault" in facts:
+            raise _Broken(f"{facts['fault']} {_MOVE_IT}")
+        if "unable" in facts:
+            return [f"This was not checked, since the stand-in cannot run it: {facts['unable']}"]
+        return list(facts["waits"])

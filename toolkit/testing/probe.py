@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import json
 import multiprocessing
 import os
 import random
@@ -17,8 +18,11 @@ import torch
 from toolkit.config import load_config
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, launch
+from toolkit.utils import device as devices
+from toolkit.utils import torch_compat
 from toolkit.utils.errors import describe_failure
 
+FACTS = "facts.json"
 LIVE_STATE = "live_state.pth"
 
 _STEPS_PER_EPOCH = 3
@@ -77,10 +81,16 @@ class _ProbeTrainer(DefaultTrainer):
 
 
 def build(config_file: str, overrides: list[Any]) -> None:
-    """Build the run at its real size, and note how many steps it takes for every phase to run."""
+    """Build the run at its real size, and note its device and the steps that all phases take."""
     trainer = DefaultTrainer(load_config(config_file, overrides))
     longest = max((phase.every for phase in trainer.task.phases()), default=1)
-    (trainer.output_dir / "cycle").write_text(str(longest))
+    facts = {
+        "cycle": longest,
+        "on_accelerator": trainer.device != devices.CPU,
+        "accelerators": devices.accelerator_count(),
+        "deterministic": trainer.cfg.DETERMINISTIC,
+    }
+    (trainer.output_dir / FACTS).write_text(json.dumps(facts))
 
 
 def train(config_file: str, overrides: list[Any], stop_after: int = 0) -> None:
@@ -115,7 +125,12 @@ def _is_foreign(thing: Any) -> bool:
 
 
 def _attributes(thing: Any, depth: int) -> dict[str, Any]:
-    skipped = ("trainer", "cfg", "_modules", "_parameters", *getattr(thing, "transient_state", ()))
+    skipped = (
+        "trainer",
+        "cfg",
+        *torch_compat.MODULE_TABLES,
+        *getattr(thing, "transient_state", ()),
+    )
     return {
         name: _plain(value, depth + 1)
         for name, value in vars(thing).items()

@@ -1,6 +1,6 @@
 """Small shared tools. Importing this package does not import torch, so `--help` is instant.
 
-The submodules `comm`, `events`, `file_io` and `seeding` are public too.
+The submodules `comm`, `device`, `events`, `file_io` and `seeding` are public too.
 """
 
 from .arguments import ArgumentParser, default_argument_parser

@@ -51,7 +51,7 @@ def set_timeout(seconds: float) -> None:
     """Set how long a rank waits for the others before it gives up on the job."""
     if get_world_size() > 1:
         for group in (_group(), dist.group.WORLD):
-            dist.set_timeout(datetime.timedelta(seconds=seconds), group)
+            group.set_timeout(datetime.timedelta(seconds=seconds))
 
 
 def get_world_size() -> int:
@@ -126,7 +126,7 @@ def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     if get_world_size() == 1:
         return tensor
     total = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=_group() if total.device.type == "cpu" else None)
+    dist.all_reduce(total, group=_group() if total.is_cpu else None)
     return total
 
 

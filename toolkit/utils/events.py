@@ -2,13 +2,13 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from . import comm
+from . import comm, device
 
 __all__ = ["log"]
 
@@ -62,6 +62,7 @@ class EventStorage:
         self.since_epoch = Means()
         self.media: list[tuple[Kind, str, torch.Tensor, int]] = []
         self._pending: list[tuple[int, str, bool, Any, Any]] = []
+        self._fetched = 0  # so many of the pending values are plain numbers already
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -91,10 +92,18 @@ class EventStorage:
         weight = self.weight if weight is None else weight
         self._pending.append((self.iter, name, kind == "scalar", value, weight))
 
+    def fetch(self, others: Sequence[Any] = ()) -> list[float]:
+        """Read the waiting values from the device, and in the same transfer return `others`."""
+        unread = self._pending[self._fetched :]
+        numbers = iter(device.read_numbers([*(v for entry in unread for v in entry[3:]), *others]))
+        self._pending[self._fetched :] = [(*e[:3], next(numbers), next(numbers)) for e in unread]
+        self._fetched = len(self._pending)
+        return list(numbers)
+
     def reduce(self) -> None:
         """Fold the waiting values of all ranks into the means. Every rank must call it."""
-        local = [(s, n, a, float(value), float(weight)) for s, n, a, value, weight in self._pending]
-        self._pending = []
+        self.fetch()
+        local, self._pending, self._fetched = self._pending, [], 0
         sums: dict[tuple[Any, ...], tuple[float, float]] = {}
         for entries in reversed(comm.all_gather(local)):  # rank 0 has the last word on `latest`
             for step, name, averaged, value, weight in entries:
@@ -113,6 +122,7 @@ class EventStorage:
     def rewind(self, mark: tuple[int, int]) -> None:
         """Forget what was logged since `mark`, by a call that will be repeated."""
         del self._pending[mark[0] :], self.media[mark[1] :]
+        self._fetched = min(self._fetched, mark[0])
 
     def state_dict(self) -> dict[str, Any]:
         self.reduce()

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import device
+
 __all__ = ["derive_seed", "generator", "isolated_rng", "seed_host"]
 
 
@@ -31,24 +33,21 @@ def seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
-    """Seed the host's generators and the current GPU's."""
+    """Seed the host's generators and the current accelerator's."""
     seed_host(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    device.seed_generator(seed)
 
 
 def get_rng_state() -> dict[str, Any]:
     """The state of all global generators, in types that a checkpoint can hold."""
     numpy_state: Any = np.random.get_state()
     name, keys, *rest = numpy_state
-    state = {
+    return {
         "python": random.getstate(),
         "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
         "torch": torch.get_rng_state(),
+        **device.generator_state(),
     }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
@@ -56,8 +55,7 @@ def set_rng_state(state: dict[str, Any]) -> None:
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
+    device.set_generator_state(state)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .device import CPU
+
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
@@ -38,7 +40,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     An object with a `to` method of its own, such as a PackedSequence, moves itself.
     """
-    if device.type == "cpu":
+    if device == CPU:
         return batch
 
     def move(part: Any) -> Any:

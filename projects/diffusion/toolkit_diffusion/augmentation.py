@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_GROUP_OF_COLUMN = [0, 1, 2, 3, 4, 4, 5, 5]
-
 
 def draw_augmentations(count: int, probability: float, device: torch.device) -> Tensor:
     """(count, 8): a fair x-flip, and each of the five other changes with `probability`."""
@@ -20,7 +18,8 @@ def draw_augmentations(count: int, probability: float, device: torch.device) -> 
     draws[:, 3:5] = math.pi * (2 * torch.rand(count, 2, device=device) - 1)
     active = torch.rand(count, 6, device=device) < probability
     active[:, 0] = True
-    return draws * active[:, _GROUP_OF_COLUMN]
+    # The stretch and the shift have two columns each.
+    return draws * torch.cat([active[:, :4], active[:, 4:].repeat_interleave(2, dim=1)], dim=1)
 
 
 def describe_augmentations(draws: Tensor) -> Tensor:
@@ -43,7 +42,7 @@ def apply_augmentations(images: Tensor, draws: Tensor) -> Tensor:
             @ _diagonal((1 - 2 * flip_x) / 2 ** (0.2 * zoom), (1 - 2 * flip_y) / 2 ** (0.2 * zoom))
         )
         shift = torch.stack([shift_x * width / 8, shift_y * height / 8], dim=1)
-        radii = images.new_tensor([width - 1, height - 1]) / 2
+        radii = (torch.tensor([width - 1, height - 1]) / 2).to(images, non_blocking=True)
         affine = torch.cat([inverse * radii, -shift[:, :, None]], dim=2) / radii[:, None]
         grid = F.affine_grid(affine, list(images.shape), align_corners=True)
         return F.grid_sample(images, grid, "bicubic", "reflection", align_corners=True)

@@ -36,7 +36,12 @@ def _check_range(lowest: float, highest: float) -> None:
 @DENSITY_REGISTRY.register()
 def lognormal(mean: float = -1.2, std: float = 1.2) -> Density:
     """ln sigma is normal, as in Karras et al. (2022)."""
-    return lambda u: torch.exp(mean + std * torch.special.ndtri(_inside(u)))
+    return lambda u: torch.exp(mean + std * _normal_quantile(_inside(u)))
+
+
+def _normal_quantile(u: Tensor) -> Tensor:
+    # MPS lacks ndtri. The two forms differ in rounding, so the CPU keeps the one that it has used.
+    return torch.special.ndtri(u) if u.is_cpu else math.sqrt(2) * torch.erfinv(2 * u - 1)
 
 
 @DENSITY_REGISTRY.register()

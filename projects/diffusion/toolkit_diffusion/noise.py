@@ -28,4 +28,4 @@ class SampleNoise:
 
     def __call__(self) -> Tensor:
         draws = [torch.randn(self._shape, generator=generator) for generator in self._generators]
-        return torch.stack(draws).to(self._device)
+        return torch.stack(draws).to(self._device, non_blocking=True)

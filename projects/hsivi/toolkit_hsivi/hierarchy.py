@@ -93,10 +93,13 @@ class Hierarchy(nn.Module):
         labels: Tensor | None = None,
         noise_like: Callable[[Tensor], Tensor] = torch.randn_like,
     ) -> Tensor:
-        """Run each row of `top` through the layers above its `k`, which gives its x_{k+1}."""
+        """Run each row of `top` through the layers above its `k`, which gives its x_{k+1}.
+
+        Keep `k` on the CPU, so that choosing the rows need not wait for a GPU.
+        """
         x = top.clone()
         for layer in range(self.num_layers - 1, 0, -1):
-            rows = (k < layer).nonzero()[:, 0]
+            rows = (k < layer).nonzero()[:, 0].to(x.device, non_blocking=True)
             if len(rows):
                 above, chosen = x[rows], None if labels is None else labels[rows]
                 x[rows] = self(above, torch.full_like(rows, layer), noise_like(above), chosen).x
@@ -112,6 +115,6 @@ class Hierarchy(nn.Module):
         return x
 
     def draw_layers(self, count: int) -> Tensor:
-        """Random layers for a batch, in mirrored pairs so that high and low ones balance."""
-        half = torch.randint(self.num_layers, (count // 2 + 1,), device=self.times.device)
+        """Random layers, on the CPU, in mirrored pairs so that high and low ones balance."""
+        half = torch.randint(self.num_layers, (count // 2 + 1,))
         return torch.cat([half, self.num_layers - 1 - half])[:count]

@@ -29,9 +29,10 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int = 0, antithetic: boo
     both gradients is odd in z and cancels, and only half as many rows are run down.
     """
     distinct = (count + 1) // 2 if antithetic else count
-    k = phi.draw_layers(distinct)
+    layers = phi.draw_layers(distinct)
+    k = layers.to(phi.times.device, non_blocking=True)
     labels = torch.randint(num_classes, (distinct,), device=k.device) if num_classes else None
-    above = phi.inputs_of(k, torch.randn(distinct, *phi.shape, device=k.device), labels)
+    above = phi.inputs_of(layers, torch.randn(distinct, *phi.shape, device=k.device), labels)
     z = torch.randn_like(above)
     rows = torch.arange(count, device=k.device) % distinct
     signed = torch.cat([z, -z])[:count]

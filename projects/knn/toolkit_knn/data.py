@@ -44,7 +44,10 @@ class TableLoader(MapLoader):
         columns, device = self.table(), self.plan.device
         for step in self.step_indices(start):
             parts = (step.indices[chunk] for chunk in self.plan.chunks)
-            yield [Chunk([c[ids].to(device) for c in columns], len(ids)) for ids in parts]
+            yield [
+                Chunk([c[ids].to(device, non_blocking=True) for c in columns], len(ids))
+                for ids in parts
+            ]
 
 
 class LoaderWithIds(TrainLoader):
@@ -57,7 +60,7 @@ class LoaderWithIds(TrainLoader):
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         steps = zip(self.loader.steps(start), self.loader.step_indices(start), strict=True)
         for chunks, step in steps:
-            ids = step.indices.to(self.plan.device)
+            ids = step.indices.to(self.plan.device, non_blocking=True)
             yield [
                 Chunk((*chunk.batch, ids[rows]), chunk.count)
                 for chunk, rows in zip(chunks, self.plan.chunks, strict=True)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from toolkit.utils.device import without_tf32
+
 #: At most `QUERY_CHUNK` × `ENTRY_CHUNK` similarities exist at a time.
 QUERY_CHUNK, ENTRY_CHUNK = 1024, 4096
 
@@ -73,10 +75,7 @@ def _full_precision(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if torch.is_autocast_enabled(device.type):
             undo.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            matmul = torch.backends.cuda.matmul
-            undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
-            matmul.allow_tf32 = False
+        undo.enter_context(without_tf32(device))
         yield
 
 

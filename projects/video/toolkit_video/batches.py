@@ -51,7 +51,8 @@ class SeededClips(Dataset[dict[str, Any]]):
             item |= {"blank": self.source.blank_latent, "empty_text": self.source.empty_text}
         else:
             item = {"pixels": item[0], "caption": item[1]}
-        return item | {"index": index, "seed": int(torch.randint(2**32, ()))}
+        # As text, the seed stays on the host, where reading it need not wait for a GPU.
+        return item | {"index": index, "seed": str(int(torch.randint(2**32, ())))}
 
     def check(self, codec: Codec) -> None:
         """Refuse clips that are not for this codec."""
@@ -90,7 +91,7 @@ class Batch:
         latents: (B, C, F, h, w).
         text, empty_text: (B, tokens, width), for the captions and for no caption.
         blank: (B, C, h, w), the latent of a grey frame.
-        seeds: (B,).
+        seeds: (B,), on the CPU.
     """
 
     latents: torch.Tensor
@@ -100,10 +101,12 @@ class Batch:
     seeds: torch.Tensor
 
     def __getitem__(self, rows: Any) -> Self:
+        """The clips that a mask or an index on the CPU picks."""
         return type(self)(*(tensor[rows] for tensor in vars(self).values()))
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(*(tensor.to(device) for tensor in vars(self).values()))
+        moved = {name: tensor.to(device) for name, tensor in vars(self).items()}
+        return type(self)(**moved | {"seeds": self.seeds})
 
     def generators(self, purpose: str) -> list[torch.Generator]:
         return [seeding.generator(seed, purpose) for seed in self.seeds.tolist()]
@@ -112,22 +115,26 @@ class Batch:
         """Noise like `latents`, independent for each frame, and the same on any device."""
         shape = self.latents.shape[1:]
         rows = [torch.randn(shape, generator=source) for source in self.generators(purpose)]
-        return torch.stack(rows).to(self.latents.device)
+        return torch.stack(rows).to(self.latents.device, non_blocking=True)
 
     def condition(self, spacing: int, mask: torch.Tensor | None = None) -> Condition:
         """Captions and clean hint frames. `mask`, (B, h, w), is true where the hints are hidden."""
-        hints = self.latents[:, :, hint_sources(self.latents.shape[2], spacing)]
+        device = self.latents.device
+        hints = self.latents[:, :, hint_sources(self.latents.shape[2], spacing, device)]
         if mask is None:
             mask = torch.zeros_like(hints[:, 0, 0], dtype=torch.bool)
-        return Condition(hint_channels(hints, mask.to(hints.device), self.blank), self.text)
+        return Condition(
+            hint_channels(hints, mask.to(device, non_blocking=True), self.blank), self.text
+        )
 
     @classmethod
     def from_items(cls, items: Mapping[str, Any], codec: Codec) -> Self:
         """From collated items of `SeededClips`."""
+        seeds = torch.tensor([int(seed) for seed in items["seed"]])
         if "pixels" in items:
-            return cls.from_pixels(items["pixels"], items["caption"], items["seed"], codec)
+            return cls.from_pixels(items["pixels"], items["caption"], seeds, codec)
         latents = items["latents"].transpose(1, 2)
-        return cls(latents, items["text"], items["empty_text"], items["blank"], items["seed"])
+        return cls(latents, items["text"], items["empty_text"], items["blank"], seeds)
 
     @classmethod
     def from_pixels(

@@ -62,7 +62,7 @@ class Codec:
         for caption in captions:
             words = (re.findall(r"\w+", caption.casefold()) + [""] * _MAX_WORDS)[:_MAX_WORDS]
             rows.append(torch.stack([_word_code(word, self.base.text_width) for word in words]))
-        return torch.stack(rows).to(self.device)
+        return torch.stack(rows).to(self.device, non_blocking=True)
 
     def _encode(self, frames: torch.Tensor) -> torch.Tensor:
         return frames
@@ -125,7 +125,7 @@ class LatentCodec(Codec):
             return_tensors="pt",
         ).input_ids
         with torch.autocast(self.device.type, enabled=False):
-            return encoder(ids.to(self.device)).last_hidden_state
+            return encoder(ids.to(self.device, non_blocking=True)).last_hidden_state
 
     def _encode(self, frames: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):

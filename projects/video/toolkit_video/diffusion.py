@@ -13,10 +13,10 @@ from .base import Base
 Denoiser = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def hint_sources(frames: int, spacing: int) -> torch.Tensor:
+def hint_sources(frames: int, spacing: int, device: torch.device | None = None) -> torch.Tensor:
     """For each frame, the index of the frame that is its hint. Spacing 0: always the first."""
     spacing = spacing or frames
-    return torch.arange(frames) // spacing * spacing
+    return torch.arange(frames, device=device) // spacing * spacing
 
 
 def hint_channels(hints: torch.Tensor, mask: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import torch
 from rich.progress import track
 
-from toolkit.utils import ArgumentParser, UserError, exit_status
+from toolkit.utils import ArgumentParser, UserError, device, exit_status
 
 from .base import Base
 from .cache import Report, Settings, encode_folder
@@ -32,17 +31,18 @@ def _parser() -> ArgumentParser:
     add("--fps", type=number(float, 0), default=0.0, help="thin faster videos to this rate")
     add("--min-frames", type=number(int, 1), default=2, help="leave out shorter clips (default: 2)")
     add("--max-frames", type=number(int, 1), default=0, help="keep only the start of longer clips")
-    add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto")
+    add("--device", default="auto", help="as for MODEL.DEVICE")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if args.device not in ("auto", "cpu", found.type):
-        raise UserError(f"There is no {args.device} device here. Leave --device out.")
+    try:
+        found = device.select(args.device)
+    except UserError:
+        raise UserError(f"There is no {args.device} device here. Leave --device out.") from None
     base = Base.read(args.base) if args.base else Base.for_pixels(1 if args.pixels == "grey" else 3)
-    codec = build_codec(base, args.base or "", "cpu" if args.device == "cpu" else found)
+    codec = build_codec(base, args.base or "", found)
     settings = Settings(args.size, args.fps, args.max_frames)
     report = encode_folder(args.videos, args.cache, codec, settings, args.min_frames, _progress)
     _print_report(report, args.min_frames)

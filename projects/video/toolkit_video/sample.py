@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from toolkit.utils import ArgumentParser, UserError, exit_status, require, seeding
+from toolkit.utils import ArgumentParser, UserError, device, exit_status, require, seeding
 
 from .batches import read_prompts
 from .commands import add_checkpoint_options, frame_size, load_video_task, number
@@ -53,11 +53,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     animator = dataclasses.replace(
         task.animator(), **{name: value for name, value in chosen.items() if value is not None}
     )
-    half = amp.ENABLED and task.codec.device.type == "cuda"
+    place = task.codec.device
+    half = amp.ENABLED and place != torch.device("cpu")
     if not half:
         task.float()  # frozen weights may be stored in a half type
-    bfloat = half and amp.DTYPE != "float16" and torch.cuda.is_bf16_supported()
-    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16 if bfloat else None, enabled=half):
+    dtype = torch.float16 if half and amp.DTYPE == "float16" else device.half_dtype(place)
+    with torch.no_grad(), torch.autocast(place.type, dtype, enabled=half):
         clips = [
             animator.follow(prompt, seeding.derive_seed(args.seed, index))
             for index, prompt in enumerate(prompts)

@@ -120,13 +120,15 @@ class VideoTask(Task):
             masks.append(random_mask(height, width, generator) & (for_mask < video.MASK_PROB))
             dropped.append(for_caption < video.CAPTION_DROPOUT)
         condition = clips.condition(video.HINT_SPACING, torch.stack(masks))
-        without_caption = torch.tensor(dropped, device=clips.text.device)[:, None, None]
+        without_caption = (
+            torch.tensor(dropped).to(clips.text.device, non_blocking=True).view(-1, 1, 1)
+        )
         return Condition(condition.hint, torch.where(without_caption, clips.empty_text, clips.text))
 
     def _errors(self, clips: Batch, condition: Condition, model: Denoiser) -> torch.Tensor:
         count = self.diffusion.levels
         levels = [torch.randint(count, (), generator=g) for g in clips.generators("level")]
-        timesteps = torch.stack(levels).to(clips.latents.device)
+        timesteps = torch.stack(levels).to(clips.latents.device, non_blocking=True)
         return self.diffusion.errors(
             model, clips.latents, clips.noise("loss"), timesteps, condition
         )
@@ -145,7 +147,7 @@ class VideoTask(Task):
         video = self.cfg.VIDEO
         clips = Batch.from_items(batch, self.codec)
         unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
-        sampled = batch["index"] < video.SAMPLE.SCORED
+        sampled = batch["index"].cpu() < video.SAMPLE.SCORED
         real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
         scores: dict[str, torch.Tensor] = {}
         for suffix in ("", "_2d") if video.COMPARE_2D else ("",):

@@ -122,7 +122,9 @@ def _trial(config: Path, slot: Slot, fork: bool, parent: int) -> None:
             os.dup2(output.fileno(), descriptor)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(slot.cores) // slot.processes, 1)))
     if slot.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus)
+        from toolkit.utils.device import restrict_to_gpus
+
+        restrict_to_gpus(slot.gpus)
     argv = ["train", "--config-file", str(config), "--resume", "--num-gpus", str(slot.processes)]
     if fork:
         sys.exit(run_command(argv))

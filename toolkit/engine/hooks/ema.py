@@ -10,6 +10,7 @@ from torch import nn
 from toolkit.config import CfgNode
 from toolkit.engine.parallel import local, shard_like
 from toolkit.solver.groups import BATCH_NORM
+from toolkit.utils import torch_compat
 
 from .base import HookBase
 
@@ -53,7 +54,7 @@ class Ema(HookBase):
         if not self._phases.isdisjoint(self.trainer.stepped_phases):
             self.updates += 1
             weight = 1 - ema_decay(self.settings, self.updates)
-            torch._foreach_lerp_(self._average, self._live, weight)
+            torch_compat.foreach_lerp_(self._average, self._live, weight)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from toolkit.utils import comm
+from toolkit.utils.device import CPU
 
 from .base import HOOK_REGISTRY, HookBase
 
@@ -40,7 +41,7 @@ class Profiler(HookBase):
         path = trainer.output_dir / "profile" / f"trace_rank{comm.get_rank()}.json"
         path.parent.mkdir(exist_ok=True)
         profile.export_chrome_trace(str(path))
-        column = "self_cpu_time_total" if trainer.device.type == "cpu" else "self_device_time_total"
+        column = "self_cpu_time_total" if trainer.device == CPU else "self_device_time_total"
         table = profile.key_averages().table(sort_by=column, row_limit=15)
         path.with_name(f"summary_rank{comm.get_rank()}.txt").write_text(table)
         logger.info("Wrote the profiler trace %s.", path)

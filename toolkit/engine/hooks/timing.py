@@ -1,7 +1,13 @@
 """How fast a run goes, and whether the loader holds it back."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Iterator
+
+import torch
+
+from toolkit.utils.device import CPU, synchronize
 
 logger = logging.getLogger(__name__)
 
@@ -13,8 +19,9 @@ _LOADER_SHARE = 0.3
 class StepTimer:
     """Times training steps, without the validation and saving between them."""
 
-    def __init__(self, batch_size: int, num_workers: int) -> None:
-        self.batch_size, self.num_workers = batch_size, num_workers
+    def __init__(self, batch_size: int, num_workers: int, device: torch.device = CPU) -> None:
+        self.batch_size, self.num_workers, self.device = batch_size, num_workers, device
+        self._pauses: list[tuple[float, float]] = []  # the start and the length of each
         self._row = [0, 0.0, 0.0]  # steps, seconds, seconds waiting for data
         self._steps = 0
         self._total = self._waiting = 0.0
@@ -24,16 +31,34 @@ class StepTimer:
     def add(self, started: float, loaded: float) -> None:
         """Count a step that ends now."""
         now = time.perf_counter()
+        length = now - started
+        if self._pauses:
+            length -= sum(pause for start, pause in self._pauses if start >= started)
+            self._pauses = []
         steps, seconds, waiting = self._row
-        self._row = [steps + 1, seconds + now - started, waiting + loaded - started]
+        self._row = [steps + 1, seconds + length, waiting + loaded - started]
         self._steps += 1
         if self._steps == 1:
             self._first_step_end = now
         elif self._steps > _SETTLING_STEPS and not self._judged:
-            self._total += now - started
+            self._total += length
             self._waiting += loaded - started
             if self._total >= _VERDICT_AFTER_S:
                 self._judge()
+
+    def settle(self) -> None:
+        """Wait for the work that the steps so far have only queued, and count it as theirs."""
+        started = time.perf_counter()
+        synchronize(self.device)
+        self._row[1] += time.perf_counter() - started
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave a block inside a step, such as a hook's sampling, out of that step's time."""
+        synchronize(self.device)
+        started = time.perf_counter()
+        yield
+        self._pauses.append((started, time.perf_counter() - started))
 
     def _judge(self) -> None:
         self._judged = True

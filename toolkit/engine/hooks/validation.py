@@ -61,6 +61,7 @@ class Validation(HookBase):
         due = self._period and done % self._period == 0 and done >= self._start
         if not (due or trainer.is_last_step):
             return
+        trainer._timer.settle()
         trainer._optimization.check()
         results = self._score(trainer.iter, reports=self.is_test and trainer.is_last_step)
         for name, value in flat_metrics(results).items():

@@ -69,6 +69,7 @@ class Writing(HookBase):
         row_due = periodic or validated or trainer.is_last_step
         if not (row_due or trainer._ends_epoch()):
             return
+        trainer._timer.settle()
         trainer._optimization.check()
         storage.reduce()
         if row_due:

@@ -59,7 +59,8 @@ class AttentionBlock(nn.Module):
 
 
 def _filter(x: Tensor) -> Tensor:
-    taps = x.new_tensor([1, 3, 3, 1]) / 8
+    # Computed on the device, because copying [1, 3, 3, 1] there would wait for it.
+    taps = (4 - 2 * torch.linspace(-1.5, 1.5, 4, device=x.device).abs()).to(x.dtype) / 8
     return torch.outer(taps, taps).expand(x.shape[1], 1, 4, 4)
 
 

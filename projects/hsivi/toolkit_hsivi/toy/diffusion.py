@@ -44,7 +44,7 @@ class _PointLoader(MapLoader):
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         for step in self.step_indices(start):
-            points = self.dataset.points[step.indices].to(self.plan.device)
+            points = self.dataset.points[step.indices].to(self.plan.device, non_blocking=True)
             yield [Chunk({"image": points[part]}, len(points[part])) for part in self.plan.chunks]
 
 

@@ -1,0 +1,1 @@
+"""`make gpu-check`: every test and benchmark that needs a GPU, on a machine without a network."""

@@ -1,0 +1,97 @@
+"""Every smoke recipe on a device: on the stand-in everywhere, and on a GPU where there is one."""
+
+import math
+import os
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.config import load_config
+from toolkit.config.recipes import all_recipes
+from toolkit.testing import run_difference
+from toolkit.utils.run_status import read_json, read_rows
+
+HERE = Path(__file__).parent
+RECIPES = ["quickstart", *(name for name in all_recipes() if name.endswith("/smoke"))]
+SHORT = ["SEED", 1, "SOLVER.MAX_ITER", 10, "TEST.MAX_BATCHES", 2, "LOG_PERIOD", 5]
+COMPILED = ["quickstart", "diffusion/smoke", "knn/smoke", "segmentation/smoke", "hsivi/smoke"]
+
+on_both = pytest.mark.parametrize(
+    "target",
+    [pytest.param("standin", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+
+
+@pytest.fixture
+def plugins(target):
+    on_stand_in = target == "standin" or os.environ.get("TEST_ON_STAND_IN")
+    return [HERE / "watch.py", *([HERE / "like_mps.py"] if on_stand_in else [])]
+
+
+@pytest.fixture
+def run(job, tmp_path, recipe, plugins):
+    def start(name, *opts, status=0, **env):
+        hooks = [*(dict(hook)["NAME"] for hook in load_config(recipe).HOOKS), "watch"]
+        words = [*SHORT, "HOOKS", f"[{', '.join(hooks)}]", *opts]
+        words += [word for plugin in plugins for word in ("PLUGINS", plugin)]
+        env["TOOLKIT_CACHE"] = str(tmp_path / "cache")
+        job(name, *words, config=recipe, env=env).wait(status)
+        return tmp_path / name
+
+    return start
+
+
+def first_loss(folder):
+    return read_rows(folder)[0]["loss"]
+
+
+@on_both
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_trains_resumes_and_predicts(run, command, recipe, plugins, tmp_path):
+    whole = run("whole", "DETERMINISTIC", True)
+    run("broken", "DETERMINISTIC", True, status=75, WATCH_STOP="6")
+    assert run_difference(whole, run("broken", "DETERMINISTIC", True)) is None
+    checkpoint = whole / "model_final.pth"
+    assert "CPU" not in read_checkpoint(checkpoint)["trainer"]["circumstances"]["device"]
+
+    flags = [word for plugin in plugins for word in ("--plugin", plugin)]
+    project = recipe.partition("/")[0]
+    if project == "segmentation":
+        run("whole", "--eval-only", "DETERMINISTIC", True)
+        assert read_json(whole / "eval/results.json") == read_json(whole / "results.json")
+    elif project in ("diffusion", "hsivi", "video"):
+        output = tmp_path / ("clip.gif" if project == "video" else "samples")
+        command("sample", checkpoint, "--output", output, *flags).wait()
+        assert Image.open(output if project == "video" else output / "grid.png").entropy() > 0.01
+    else:
+        Image.new("L", (28, 28)).save(tmp_path / "blank.png")
+        assert "%" in command("predict", checkpoint, tmp_path / "blank.png", *flags).wait().output
+
+
+@on_both
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_no_step_waits_for_the_device_in_half_precision(run, dtype):
+    opts = ["SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", dtype]
+    assert math.isfinite(first_loss(run("half", *opts, WATCH_WAITS="1")))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(os.environ.get("TEST_ON_STAND_IN")), reason="needs a real GPU")
+@pytest.mark.parametrize("target", ["gpu"])
+@pytest.mark.parametrize(
+    ("recipe", "mode"), [("quickstart", "default"), *((r, "reduce-overhead") for r in COMPILED)]
+)
+def test_compiled_training_and_evaluation_agree_with_eager(run, recipe, mode):
+    """Under CUDA graphs, TEST.FLIP and guidance hold one output while the next is computed."""
+    opts = ["CUDA.TF32", False, *(["TEST.FLIP", True] if recipe == "quickstart" else [])]
+    opts += ["MODEL.ARGS.dropout", 0] if recipe == "diffusion/smoke" else []
+    eager = run("eager", *opts)
+    compiled = run("compiled", *opts, "MODEL.COMPILE", True, "MODEL.COMPILE_MODE", mode)
+    assert first_loss(compiled) == pytest.approx(first_loss(eager), rel=0.02)
+    for name, expected in read_json(eager / "results.json").items():
+        found = read_json(compiled / "results.json")[name]
+        for metric in expected.keys() & {"loss", "fid", "js"}:
+            assert found[metric] == pytest.approx(expected[metric], rel=0.05), metric

@@ -1,0 +1,83 @@
+"""Making the stand-in known to torch."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from toolkit.utils import torch_compat
+
+from . import kernels
+from .memory import DEVICE_TYPE, is_on_device, map_leaves
+from .rules import ledger
+
+# The part of CUDA's autocast policy that ordinary models meet.
+_IN_HALF = (
+    *("conv1d", "conv2d", "conv3d", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm"),
+    *("einsum", "scaled_dot_product_attention"),
+)
+_IN_FLOAT32 = (
+    *("exp", "log", "rsqrt", "reciprocal", "softplus", "layer_norm", "group_norm"),
+    *("mse_loss", "l1_loss", "nll_loss", "nll_loss2d"),
+)
+
+_libraries: list[torch.library.Library] = []  # a library's kernels last only as long as it does
+
+
+class _Module(torch_compat.BackendModule):
+    """`torch.standin`, with the functions of `torch.cuda` that torch and the toolkit call."""
+
+    has_fused_optimizers = True
+
+    def manual_seed(self, seed: int) -> None:
+        kernels.generator.manual_seed(seed)
+
+    manual_seed_all = manual_seed
+
+    def get_rng_state(self, device: Any = None) -> torch.Tensor:
+        return kernels.generator.get_state()
+
+    def set_rng_state(self, state: torch.Tensor, device: Any = None) -> None:
+        kernels.generator.set_state(state)
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    def synchronize(self, device: Any = None) -> None:
+        ledger.note_wait("synchronize")
+
+    def device(self, device: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def install() -> None:
+    torch_compat.register_backend(DEVICE_TYPE, _Module())
+    aten, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([aten, others])
+    for name in torch_compat.operator_names():
+        if name.startswith("aten::") and kernels.needs_kernel(name):
+            kernel = functools.partial(kernels.run, name)
+            aten.impl(name.removeprefix("aten::"), kernel, "PrivateUse1")
+    others.fallback(_run_extension, "PrivateUse1")
+    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for name in _IN_HALF + _IN_FLOAT32:
+        aten.impl(name, functools.partial(_run_autocast, name), "AutocastPrivateUse1")
+    # The backward pass then stays in the caller's thread, whose stack names the source line.
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def _run_extension(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An operator of another library, such as torchvision's `nms`, which may be imported later."""
+    return kernels.run(operator.name(), *args, **kwargs)
+
+
+def _run_autocast(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    dtype = torch.get_autocast_dtype(DEVICE_TYPE) if name in _IN_HALF else torch.float32
+
+    def cast(value: Any) -> Any:
+        eligible = is_on_device(value) and value.is_floating_point()
+        return value.to(dtype) if eligible and value.dtype != torch.float64 else value
+
+    with torch_compat.below_backend_autocast():
+        return getattr(torch.ops.aten, name).default(*map_leaves(cast, args), **kwargs)

@@ -1,0 +1,105 @@
+"""Running any of torch's operators for the stand-in, with the CPU's kernel."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.utils import torch_compat
+
+from .memory import DEVICE_TYPE, as_device, as_host, is_on_device, map_leaves, point_at
+from .rules import COMPOSITE_KEYS, Rules, leaves_device, tensors_in
+
+generator = torch.Generator()
+
+# These only describe memory differently, although their schemas do not say so.
+_RESHAPING = {"set_", "is_set_to", "_unsafe_view"}
+_ALREADY_GENERIC = {
+    *("t_", "transpose_", "as_strided_", "detach_", "resize_as_", "squeeze_", "unsqueeze_"),
+    *("_unsafe_view", "_has_same_storage_numel"),
+}
+
+
+def needs_kernel(full_name: str) -> bool:
+    """False for an operator that torch builds out of others, in a way that works on any device."""
+    if torch_compat.has_kernel(full_name, "CompositeImplicitAutograd"):
+        return False
+    if torch_compat.has_kernel(full_name, "CPU"):
+        return True
+    if not torch_compat.has_kernel(full_name, *COMPOSITE_KEYS):
+        return False
+    schema = torch_compat.schema(full_name)
+    name = schema.name.partition("::")[2]
+    return not (
+        any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        or name in _ALREADY_GENERIC
+        or name.endswith("_overrideable")
+        or name.startswith(("unsafe_", "is_", "_pin", "sym_"))
+    )
+
+
+def run(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _kernel(full_name)(*args, **kwargs)
+
+
+@functools.cache
+def _kernel(full_name: str) -> Callable[..., Any]:
+    namespace, _, rest = full_name.partition("::")
+    name, _, overload = rest.partition(".")
+    operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    reshapes_in_place = torch.Tag.inplace_view in operator.tags and name != "resize_"
+    if operator.is_view or reshapes_in_place or name in _RESHAPING:
+        return functools.partial(torch_compat.call_cpu_kernel, operator)
+    return functools.partial(_compute, operator, Rules(operator, full_name))
+
+
+def _compute(operator: Any, rules: Rules, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = dict(zip(rules.parameters, args, strict=False)) | kwargs
+    rules.enforce(arguments)
+    aliases = {id(t): as_host(t) for _, t in tensors_in(arguments) if is_on_device(t)}
+
+    def lower(value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type == DEVICE_TYPE:
+            return torch.device("cpu")
+        return aliases.get(id(value), value)
+
+    host_args = map_leaves(lower, args)
+    host_kwargs = {name: map_leaves(lower, value) for name, value in kwargs.items()}
+    host_kwargs |= {name: False for name in ("non_blocking", "pin_memory") if name in kwargs}
+    draws = torch.Tag.nondeterministic_seeded in operator.tags
+    with _own_generator() if draws else contextlib.nullcontext(), torch_compat.below_autograd():
+        if rules.name == "copy_" and not isinstance(host_args[1], Tensor):
+            result = host_args[0].fill_(host_args[1])
+        else:
+            result = operator(*host_args, **host_kwargs)
+
+    written = {id(lower(t)): t for name, t in tensors_in(arguments) if name in rules.written}
+    for tensor in filter(is_on_device, written.values()):
+        alias = lower(tensor)
+        if (alias.shape, alias.stride()) != (tensor.shape, tensor.stride()):
+            point_at(tensor, alias)  # the kernel has resized its output
+
+    def lift(value: Any) -> Any:
+        if not isinstance(value, Tensor) or leaves_device(arguments):
+            return value
+        if id(value) in written:
+            return written[id(value)]
+        rules.check_result(value)
+        return as_device(value)
+
+    return map_leaves(lift, result)
+
+
+@contextlib.contextmanager
+def _own_generator() -> Iterator[None]:
+    """Let the CPU's kernels draw from the stand-in's generator."""
+    host_state = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(host_state)

@@ -1,0 +1,48 @@
+"""Tensors that claim to be on the stand-in, while their memory is that of CPU tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.utils import torch_compat
+
+DEVICE_TYPE = "standin"
+
+
+def is_on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.device.type == DEVICE_TYPE
+
+
+def as_host(tensor: Tensor) -> Tensor:
+    """The CPU tensor that shares the memory of a tensor on the device."""
+    alias = torch.empty(0, dtype=tensor.dtype)
+    storage = getattr(tensor.untyped_storage(), "host_storage", None)
+    if storage is None:
+        return alias.new_empty(tensor.shape)
+    return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def as_device(source: Tensor) -> Tensor:
+    """The tensor on the device that shares the memory of a CPU tensor."""
+    return point_at(torch_compat.empty_backend_tensor(source.dtype), source)
+
+
+def point_at(tensor: Tensor, source: Tensor) -> Tensor:
+    """Give `tensor`, which is on the device, the memory and the shape of the CPU's `source`."""
+    held, storage = source.untyped_storage(), tensor.untyped_storage()
+    if getattr(storage, "host_storage", None) is not held or storage.nbytes() != held.nbytes():
+        storage = torch_compat.alias_storage(held, torch.device(DEVICE_TYPE, 0))
+        storage.host_storage = held  # type: ignore[attr-defined]  # this keeps the memory alive
+    set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+    geometry = source.storage_offset(), source.shape, source.stride()
+    torch_compat.call_cpu_kernel(set_storage, tensor, storage, *geometry)
+    return tensor
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to an operator's argument or result, or to each item if it is a list."""
+    if isinstance(value, list | tuple):
+        return type(value)([map_leaves(function, item) for item in value])
+    return function(value)

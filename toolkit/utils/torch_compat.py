@@ -1,0 +1,148 @@
+"""Every use of torch's private names, so that a new torch has one file to be checked against.
+
+All of it is tested on the oldest and the newest torch that the toolkit supports.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils import backend_registration
+from torch.utils.data._utils import worker as _loader_worker
+
+# Kernels that work on a whole list of tensors at once.
+
+foreach_add = torch._foreach_add
+foreach_add_ = torch._foreach_add_
+foreach_addcmul_ = torch._foreach_addcmul_
+foreach_clamp_max_ = torch._foreach_clamp_max_
+foreach_clamp_min_ = torch._foreach_clamp_min_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_maximum_ = torch._foreach_maximum_
+foreach_mul_ = torch._foreach_mul_
+foreach_reciprocal_ = torch._foreach_reciprocal_
+foreach_sqrt = torch._foreach_sqrt
+foreach_sub_ = torch._foreach_sub_
+
+
+def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Each tensor's norm. The kernel of torch 2.11 takes no sparse tensor."""
+    return torch._foreach_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
+
+
+# Modules
+
+BatchOrInstanceNorm = nn.modules.batchnorm._NormBase
+
+MODULE_TABLES = ("_modules", "_parameters")
+"""The attributes in which a module keeps its children and its parameters."""
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The live dict of a module's own buffers. An entry may be None."""
+    return module._buffers
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The live dict of a module's own parameters. An entry may be None."""
+    return module._parameters
+
+
+def saved_buffers(module: nn.Module) -> list[torch.Tensor]:
+    """The module's own buffers that are part of its state dict."""
+    unsaved = module._non_persistent_buffers_set
+    return [b for name, b in module._buffers.items() if b is not None and name not in unsaved]
+
+
+@contextlib.contextmanager
+def without_forward_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> Iterator[None]:
+    earlier = module._forward_pre_hooks, module._forward_hooks
+    module._forward_pre_hooks, module._forward_hooks = (
+        collections.OrderedDict((key, hook) for key, hook in table.items() if not unwanted(hook))
+        for table in earlier
+    )
+    try:
+        yield
+    finally:
+        module._forward_pre_hooks, module._forward_hooks = earlier
+
+
+def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Route `module(...)` through `wrap(its plain call)`, by the slot that `Module.compile` uses.
+
+    A copy of the module does not inherit the wrapper, and torch.compile traces past it.
+    """
+    module._compiled_call_impl = wrap(module._call_impl)
+
+
+# Loaders and ranks
+
+
+def stop_loader_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def hide_worker_info() -> None:
+    """Make `get_worker_info()` return None in this process."""
+    _loader_worker._worker_info = None
+
+
+def broadcast_coalesced(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
+    """Overwrite `tensors` with rank 0's, in few messages."""
+    world: Any = dist.group.WORLD
+    dist._broadcast_coalesced(world, tensors, bucket_bytes, 0)
+
+
+# The dispatcher, for the stand-in device
+
+
+class BackendModule(backend_registration._DummyBackendModule):
+    """The base of what becomes `torch.<device type>`."""
+
+
+def register_backend(name: str, module: BackendModule) -> None:
+    """Claim the one device type that torch leaves to extensions, for the rest of this process."""
+    backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def operator_names() -> list[str]:
+    """Such as `aten::add.Tensor`."""
+    return torch._C._dispatch_get_all_op_names()
+
+
+def has_kernel(operator_name: str, *dispatch_keys: str) -> bool:
+    has: Any = torch._C._dispatch_has_kernel_for_dispatch_key
+    return any(has(operator_name, key) for key in dispatch_keys)
+
+
+def schema(operator_name: str) -> Any:
+    name, _, overload = operator_name.partition(".")
+    return torch._C._get_schema(name, overload)
+
+
+def call_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the CPU's kernel, whichever device the tensors claim to be on."""
+    return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def below_backend_autocast() -> contextlib.AbstractContextManager[Any]:
+    key = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+def empty_backend_tensor(dtype: torch.dtype) -> torch.Tensor:
+    return torch._C._acc.create_empty_tensor((0,), dtype)
+
+
+def alias_storage(storage: torch.UntypedStorage, device: torch.device) -> Any:
+    """A storage that claims to be on `device`. It borrows the memory of `storage`."""
+    alias: Any = torch._C._construct_storage_from_data_pointer  # type: ignore[attr-defined]
+    return alias(storage.data_ptr(), device, storage.nbytes())
