@@ -61,7 +61,7 @@ def _test_outcome(case: ElementTree.Element) -> Outcome:
     for part in case:
         if part.tag in ("failure", "error", "skipped"):
             outcome.result = "skipped" if part.tag == "skipped" else "FAILED"
-            outcome.detail = part.get("message", "").strip().rpartition("\n")[2][:200]
+            outcome.detail = part.get("message", "").strip().partition("\n")[0][:100]
     return outcome
 
 

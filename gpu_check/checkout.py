@@ -37,8 +37,12 @@ def use_checkout() -> None:
     record = site / "train_toolkit-0.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Name: {project['name']}\nVersion: 0\n")
-    points = "".join(f"{name} = {module}\n" for name, module in plugins.items())
-    (record / "entry_points.txt").write_text(f"[toolkit.plugins]\n{points}")
+    lines = [
+        line
+        for group, points in project["entry-points"].items()
+        for line in (f"[{group}]", *map("=".join, points.items()))
+    ]
+    (record / "entry_points.txt").write_text("\n".join(lines))
     folders = [str(each) for each in (ROOT, *(ROOT / "projects" / name for name in plugins), site)]
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))

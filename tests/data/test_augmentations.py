@@ -3,9 +3,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from toolkit.data.transforms.erasing import Cutout, DualCutout, RandomErasing
-from toolkit.data.transforms.geometric import HorizontalFlip, RandomCrop, RandomResizedCrop
-from toolkit.data.transforms.mixing import CutMix, Mixup, Ricap
+from toolkit.data.images.transforms.erasing import Cutout, DualCutout, RandomErasing
+from toolkit.data.images.transforms.geometric import HorizontalFlip, RandomCrop, RandomResizedCrop
+from toolkit.data.images.transforms.mixing import CutMix, Mixup, Ricap
 
 
 def draws_for(transform, count):

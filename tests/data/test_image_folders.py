@@ -17,7 +17,7 @@ from toolkit.data import (
     join_and_split,
     match_classes,
 )
-from toolkit.data.datasets import manifest, screening
+from toolkit.data.images.datasets import manifest, screening
 from toolkit.utils import UserError
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from toolkit.data import image_io
-from toolkit.data.image_io import ImageFile, read_image, to_tensor
+from toolkit.data.images import decoding
+from toolkit.data.images.decoding import ImageFile, read_image, to_tensor
 from toolkit.utils import UserError
 
 ORANGE = (200, 100, 50)
@@ -79,7 +79,7 @@ def test_a_cut_file_is_named(tmp_path, suffix, kept, shrink):
 @pytest.mark.parametrize("side", [9000, 60000])
 def test_the_pixel_limit_is_enforced_from_the_header(tmp_path, side):
     (tmp_path / "huge.pgm").write_bytes(b"P5 %d %d 255\n" % (side, side))
-    with pytest.raises(UserError, match=f"huge.pgm.*{image_io.MAX_PIXELS:,} pixels"):
+    with pytest.raises(UserError, match=f"huge.pgm.*{decoding.MAX_PIXELS:,} pixels"):
         ImageFile(tmp_path / "huge.pgm")
 
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from toolkit.config import get_cfg
 from toolkit.data import build_dataset, describe_images
-from toolkit.data.datasets import mnist
+from toolkit.data.images.datasets import mnist
 from toolkit.utils import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 32, 32), np.uint8)

@@ -9,8 +9,9 @@ from sklearn import metrics
 from toolkit.evaluation import classification
 from toolkit.evaluation.classification import ClassificationEvaluator
 from toolkit.evaluation.classification_report import csv_line
-from toolkit.evaluation.pictures import GAP, INK, TILE, confusion_picture
+from toolkit.evaluation.confusion_picture import INK, confusion_picture
 from toolkit.utils import UserError
+from toolkit.utils.pictures import GAP, TILE
 
 
 def sample(count=90, num_classes=8):

@@ -39,18 +39,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--step must be at least 0, and --count at most {_MAX_IMAGES}.")
 
     from toolkit.config import load_config
-    from toolkit.evaluation.pictures import captioned_grid, thumbnail
-    from toolkit.utils.file_io import atomic_write
+    from toolkit.utils.pictures import captioned_grid, thumbnail, write_png
 
     cfg = load_config(args.config_file, args.opts)
     task, batch = _task_and_batch(cfg, args.step)
     images = task.input_images(batch)
     if images is None:
         raise UserError(f"The task {cfg.TASK.NAME} has no input images to show.")
-    tiles = [thumbnail(image, [0.0], [1.0]) for image in images[: args.count]]
+    tiles = [thumbnail(image) for image in images[: args.count]]
     captions = _captions(batch, task.info.get("classes"), len(images))[: len(tiles)]
-    with atomic_write(Path(args.output).expanduser()) as file:
-        captioned_grid(tiles, captions).save(file, format="PNG")
+    write_png(Path(args.output).expanduser(), captioned_grid(tiles, captions))
     print(f"Wrote {len(tiles)} images of step {args.step} to {args.output}")
 
 

@@ -1,18 +1,18 @@
 """Datasets, augmentation and loaders."""
 
-from .datasets.base import ImageFiles, ResidentImages
-from .datasets.build import build_dataset, join_and_split
-from .datasets.folder import find_images
-from .datasets.views import match_classes
-from .image_io import read_image
-from .image_loader import ImageLoader, build_image_loader, image_eval_batches
-from .image_spec import ImageSpec, describe_images
+from .images.datasets.base import ImageFiles, ResidentImages
+from .images.datasets.build import build_dataset, join_and_split
+from .images.datasets.folder import find_images
+from .images.datasets.views import match_classes
+from .images.decoding import read_image
+from .images.loader import ImageLoader, build_image_loader, image_eval_batches
+from .images.spec import ImageSpec, describe_images
+from .images.transforms.base import BatchMix, BatchTransform
+from .images.transforms.registry import TRANSFORM_REGISTRY, build_augmentations
 from .loader import Chunk, MapLoader, TrainLoader
 from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
 from .stream import StreamLoader, eval_batches
-from .transforms.base import BatchMix, BatchTransform
-from .transforms.registry import TRANSFORM_REGISTRY, build_augmentations
 
 __all__ = [
     "DATASET_REGISTRY",

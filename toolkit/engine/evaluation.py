@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from tabulate import tabulate
 
+from toolkit.modeling import modes
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding
@@ -18,20 +18,13 @@ from .runtime import Runtime, explaining_out_of_memory
 @contextlib.contextmanager
 def evaluation_mode(task: Task, runtime: Runtime) -> Iterator[None]:
     """Eval mode, no gradients, the run's precision, and the same random numbers every time."""
-    modes = [(module, module.training) for module in task.modules()]
     seed = seeding.derive_seed(runtime.plan.seed, "evaluation rank", runtime.plan.rank)
-    try:
-        with (
-            seeding.isolated_rng(seed),
-            torch.no_grad(),
-            runtime.autocast(),
-            explaining_out_of_memory("Lower TEST.IMS_PER_BATCH."),
-        ):
-            task.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    with (
+        modes.evaluation_mode(task, seed),
+        runtime.autocast(),
+        explaining_out_of_memory("Lower TEST.IMS_PER_BATCH."),
+    ):
+        yield
 
 
 def build_eval_datasets(task: Task, split: str) -> dict[str, Any]:

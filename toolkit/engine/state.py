@@ -1,11 +1,11 @@
 """A task's part of a checkpoint: `model`, `ema`, `task` (its other state) and `frozen`."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from toolkit.checkpoint.digests import digest, raw_bytes
 from toolkit.checkpoint.snapshot import is_sharded
 from toolkit.checkpoint.weights import fit_weights, select_weights
 from toolkit.tasks import Task
@@ -33,12 +33,11 @@ def frozen_digests(task: Task) -> dict[str, str]:
     """A digest of each frozen parameter, by its name in the task. Call it before sharding."""
     parameters = task.named_parameters(remove_duplicate=False)
     saved = task.state_dict().keys()
-    return {name: _digest(p) for name, p in parameters if not p.requires_grad and name in saved}
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    return hashlib.sha256(data.data).hexdigest()[:32]
+    return {
+        name: digest(raw_bytes(p))
+        for name, p in parameters
+        if not p.requires_grad and name in saved
+    }
 
 
 def restore_task(task: Task, state: Mapping[str, Any], kind: str, source: str) -> None:
@@ -47,8 +46,8 @@ def restore_task(task: Task, state: Mapping[str, Any], kind: str, source: str) -
     Frozen parameters that the checkpoint left out must already be in place, and are verified.
     """
     own = task.state_dict()
-    for name, digest in state.get("frozen", {}).items():
-        if name not in own or _digest(own[name]) != digest:
+    for name, expected in state.get("frozen", {}).items():
+        if name not in own or digest(raw_bytes(own[name])) != expected:
             raise UserError(
                 f"{source} leaves out frozen weights, and the base is no longer the same: {name} "
                 "differs. Restore the weights that the run started from."

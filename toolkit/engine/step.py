@@ -185,7 +185,7 @@ class PhaseRunner:
 
     def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         if gradients:
-            norm: torch.Tensor = torch.stack([*torch_compat.foreach_norm(gradients)]).float().norm()
+            norm: torch.Tensor = torch.stack(torch_compat.foreach_norm(gradients)).float().norm()
         else:
             norm = torch.zeros((), device=self.runtime.device)
         return comm.all_reduce_sum(norm.square()).sqrt() if self.parallel.sharded else norm

@@ -1,7 +1,6 @@
 """Starting one machine's ranks, passing signals on to them, and ending them all when one fails."""
 
 import contextlib
-import ctypes
 import dataclasses
 import faulthandler
 import multiprocessing
@@ -28,7 +27,6 @@ from toolkit.utils.errors import (
 
 from .rendezvous import Place, join
 
-_PR_SET_PDEATHSIG = 1
 _POLL_S = 0.1
 _GRACE_S = 1.0  # for the other ranks' reports, so that the cause can be told from its echoes
 
@@ -143,10 +141,7 @@ def _raise_outcome(ranks: list[_Rank]) -> None:
 def _rank(
     function: Callable[..., Any], args: Sequence[Any], place: Place, pipe: Connection, parent: int
 ) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(EXIT_FAILED)
+    signals.die_with_parent(parent)
     with contextlib.suppress(ValueError, OSError):  # standard error may not be a real file
         faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)
     with signals.deferred():

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from toolkit.evaluation.classification_report import Mistake, Predictions, write_report
 from toolkit.evaluation.evaluator import EVALUATOR_REGISTRY, Evaluator
-from toolkit.evaluation.pictures import thumbnail
 from toolkit.utils import UserError, comm
+from toolkit.utils.pictures import thumbnail
 
 MISTAKES_SHOWN = 32
 MAX_CLASSES_FOR_LOGITS = 1000

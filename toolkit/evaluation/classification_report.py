@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from toolkit.evaluation.pictures import captioned_grid, confusion_picture
+from toolkit.evaluation.confusion_picture import confusion_picture
 from toolkit.utils.csv_text import csv_row
 from toolkit.utils.file_io import atomic_write, write_text
+from toolkit.utils.pictures import captioned_grid, write_png
 
 
 class Mistake(NamedTuple):
@@ -75,11 +76,11 @@ def write_report(
     )
 
     drawn = [_for_picture(name, number) for number, name in enumerate(names)]
-    _write_png(folder / "confusion_matrix.png", confusion_picture(pairs, counts, drawn))
+    write_png(folder / "confusion_matrix.png", confusion_picture(pairs, counts, drawn))
 
     if mistakes:
         captions = [_caption(results, drawn, mistake) for mistake in mistakes]
-        _write_png(folder / "mistakes.png", captioned_grid([m.picture for m in mistakes], captions))
+        write_png(folder / "mistakes.png", captioned_grid([m.picture for m in mistakes], captions))
     else:
         (folder / "mistakes.png").unlink(missing_ok=True)
     if results.logits is not None:
@@ -128,8 +129,3 @@ def _caption(results: Predictions, names: Sequence[str], mistake: Mistake) -> li
 def _write_csv(path: Path, columns: dict[str, Any]) -> None:
     rows = zip(*columns.values(), strict=True)
     write_text(path, csv_line(columns) + "".join(map(csv_line, rows)))
-
-
-def _write_png(path: Path, picture: Image.Image) -> None:
-    with atomic_write(path) as file:
-        picture.save(file, "PNG")

@@ -11,12 +11,15 @@ from toolkit.modeling.pretrained import (
 )
 from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
 
+from .modes import evaluation_mode
+
 __all__ = [
     "LOSS_REGISTRY",
     "MODEL_REGISTRY",
     "Features",
     "count_macs",
     "dual_cutout_loss",
+    "evaluation_mode",
     "forward_features",
     "get_head",
     "model_preprocessing",

@@ -1,7 +1,8 @@
 """Tasks: what is learned, in which phases, and how it is evaluated."""
 
 from .classification import ClassificationTask
+from .image import ImageTask
 from .supervised import SupervisedTask
 from .task import TASK_REGISTRY, Phase, Task
 
-__all__ = ["TASK_REGISTRY", "ClassificationTask", "Phase", "SupervisedTask", "Task"]
+__all__ = ["TASK_REGISTRY", "ClassificationTask", "ImageTask", "Phase", "SupervisedTask", "Task"]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,45 +12,41 @@ from torch import Tensor
 from toolkit.config import CfgNode
 from toolkit.data import (
     BatchPlan,
-    ImageSpec,
     TrainLoader,
-    build_dataset,
-    build_image_loader,
     describe_images,
-    image_eval_batches,
-    join_and_split,
-    match_classes,
 )
-from toolkit.data.datasets.views import classes_of, labels_of
-from toolkit.data.image_ops import in_layout
-from toolkit.data.image_reader import check_targets
-from toolkit.data.image_spec import configured_fields
-from toolkit.data.transforms.erasing import DualCutout
-from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, dual_cutout_loss, model_preprocessing
-from toolkit.utils import Registry, UserError, events, seeding
+from toolkit.data.images.datasets.views import classes_of, labels_of
+from toolkit.data.images.ops import in_layout
+from toolkit.data.images.reader import check_targets
+from toolkit.data.images.transforms.erasing import DualCutout
+from toolkit.modeling import (
+    LOSS_REGISTRY,
+    MODEL_REGISTRY,
+    dual_cutout_loss,
+    evaluation_mode,
+    model_preprocessing,
+)
+from toolkit.utils import Registry, UserError, events
 
-from .task import TASK_REGISTRY, Loss, Phase, Task
+from .image import ImageTask
+from .task import TASK_REGISTRY, Loss, Phase
 
 logger = logging.getLogger(__name__)
 
 
 @TASK_REGISTRY.register(name="classification")
-class ClassificationTask(Task):
+class ClassificationTask(ImageTask):
     """Trains `MODEL` with `LOSS` on augmented images and their labels.
 
     A batch is `(images, targets)`. Targets are class indices, or class probabilities (N, K) after
-    mixing. `info` holds the classes and the preprocessing, so a checkpoint can predict by itself.
+    mixing.
 
     Attributes:
-        spec: the preprocessing.
         outputs: the detached logits of the latest training chunk, for hooks.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        # `info` may be a checkpoint's, evaluated now at another size.
-        self.spec = ImageSpec.from_info({**info, **configured_fields(cfg)})
-        self.info.update(self.spec.to_info())
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Tensor | None = None
@@ -75,33 +71,16 @@ class ClassificationTask(Task):
         wanted = self.cfg.MODEL.CHANNELS_LAST
         if wanted != "auto":
             return bool(wanted)
-        modes = {module: module.training for module in self.model.modules()}
         images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
         try:
-            with torch.no_grad(), seeding.isolated_rng():
-                self.model.eval()(in_layout(images, last=True))
+            with evaluation_mode(self.model):
+                self.model(in_layout(images, last=True))
         except RuntimeError as error:  # any other cause comes back at the first step
             logger.info("Not using channels-last: the model fails with it (%s).", error)
             return False
-        finally:
-            for module, training in modes.items():
-                module.training = training
         return True
 
     # Data
-
-    @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        return build_dataset(cfg, spec, key)
-
-    @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
-        return cls._split(cfg)[0]
-
-    @classmethod
-    def _split(cls, cfg: CfgNode) -> tuple[Any, Any]:
-        parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
-        return join_and_split(cfg, parts)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -119,28 +98,12 @@ class ClassificationTask(Task):
             info["class_counts"] = np.bincount(labels, minlength=len(classes)).tolist()
         return info
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        if split == "VAL" and self.cfg.DATASETS.VAL_FRACTION:
-            datasets = {"held_out": self._split(self.cfg)[1]}
-        else:
-            datasets = super().build_eval_datasets(split)
-        return {
-            name: match_classes(dataset, self.info["classes"], f"DATASETS.{split}: {name}")
-            for name, dataset in datasets.items()
-        }
-
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        # Resumed or fine-tuned, the classes are the checkpoint's, whatever order the data has now.
-        dataset = match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
-        sampler = self.build_sampler(dataset)
-        loader = build_image_loader(self.cfg, dataset, plan, self.spec, sampler, **self._options())
+        loader: Any = super().build_train_loader(dataset, plan)
         self._dual_cutout = loader.pipeline.dual_cutout
         return loader
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        return image_eval_batches(dataset, plan, self.spec, **self._options())
-
-    def _options(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, Any]:
         return {"num_classes": self.info["num_classes"], "channels_last": self.channels_last}
 
     # Training
@@ -175,13 +138,6 @@ class ClassificationTask(Task):
             f"class of the data, but returned {found}. Let it take the argument num_classes."
         )
 
-    def input_images(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return self.spec.to_uint8(batch[0][:, : self.spec.in_channels]) / 255
-
-    def example_inputs(self) -> tuple[Tensor]:
-        device = next((parameter.device for parameter in self.parameters()), None)
-        return (torch.zeros(1, self.spec.in_channels, *self.spec.image_size, device=device),)
-
     # Evaluation and prediction
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
@@ -192,10 +148,6 @@ class ClassificationTask(Task):
             return logits
         both = torch.stack([logits, self._logits(images.flip(3))])
         return both.float().log_softmax(2).logsumexp(0) - math.log(2)
-
-    def preprocess(self, image: Any) -> Tensor:
-        """A path, a PIL image or a C×H×W tensor, as evaluation would give it to the model."""
-        return self.spec.preprocess(image)
 
     def predict(self, images: Tensor) -> Tensor:
         """Class probabilities (N, K) for a stack of preprocessed images. Call it in eval mode."""

@@ -1,18 +1,22 @@
 """Small shared tools. Importing this package does not import torch, so `--help` is instant.
 
-The submodules `comm`, `device`, `events`, `file_io` and `seeding` are public too.
+The submodules `comm`, `device`, `events`, `file_io`, `pictures` and `seeding` are public too.
 """
 
-from .arguments import ArgumentParser, default_argument_parser
+from .arguments import ArgumentParser, default_argument_parser, image_size, number
 from .errors import UserError, did_you_mean, exit_status, require
 from .registry import Registry
+from .sample_request import SampleRequest
 
 __all__ = [
     "ArgumentParser",
     "Registry",
+    "SampleRequest",
     "UserError",
     "default_argument_parser",
     "did_you_mean",
     "exit_status",
+    "image_size",
+    "number",
     "require",
 ]

@@ -1,8 +1,9 @@
 """The command line of a training script."""
 
 import argparse
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _EXAMPLES = """\
@@ -36,6 +37,26 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
     return int(text)
+
+
+def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type for a finite `int` or `float` in a range."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not (lowest <= value <= highest and math.isfinite(value)):
+            limit = f"{lowest} to {highest}" if highest < math.inf else f"at least {lowest}"
+            raise argparse.ArgumentTypeError(f"expected {limit}, got {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names it in errors
+    return parse
+
+
+def image_size(text: str) -> tuple[int, int]:
+    """An argparse type for `512` or `320x512`, which gives the height and the width."""
+    sides = [number(int, 1, 4096)(side) for side in text.lower().split("x", 1)]
+    return sides[0], sides[-1]
 
 
 def default_argument_parser(**kwargs: Any) -> ArgumentParser:

@@ -50,7 +50,7 @@ def _group(name: str = "host") -> Any:
 def set_timeout(seconds: float) -> None:
     """Set how long a rank waits for the others before it gives up on the job."""
     if get_world_size() > 1:
-        for group in (_group(), dist.group.WORLD):
+        for group in (_group(), _group("world")):
             group.set_timeout(datetime.timedelta(seconds=seconds))
 
 

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import urllib.parse
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -15,12 +14,12 @@ from typing import IO, Any
 from iopath.common.file_io import PathHandler
 from iopath.common.file_io import PathManager as IopathManager
 
+from .download import download
 from .errors import RunError, UserError
 
 __all__ = ["PathManager", "atomic_write", "cache_dir", "local_path", "read_text", "write_text"]
 
 TEMPORARY_SUFFIX = ".partial"
-_DOWNLOAD_TIMEOUT_S = 60
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
 
 
@@ -41,13 +40,11 @@ class _HttpHandler(PathHandler):
         target = cache_dir() / "downloads" / hashlib.sha256(path.encode()).hexdigest()[:32] / name
         if force or not target.exists():
             try:
-                with (
-                    urllib.request.urlopen(path, timeout=_DOWNLOAD_TIMEOUT_S) as response,
-                    atomic_write(target) as file,
-                ):
-                    shutil.copyfileobj(response, file)
-                    if response.length:
-                        raise OSError(f"the connection closed {response.length} bytes early")
+                # As for pip, an address may end in #sha256=... or #md5=...
+                checksum = re.search(r"#((?:md5|sha256)=[0-9a-fA-F]+)$", path)
+                with atomic_write(target) as file:
+                    room = shutil.disk_usage(target.parent).free * 9 // 10
+                    download(path, file, room, checksum[1] if checksum else "")
             except (OSError, RunError) as error:
                 raise UserError(
                     f"Cannot download {path}: {error.__cause__ or error}. "

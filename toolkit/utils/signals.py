@@ -1,13 +1,17 @@
 """Turns SIGTERM, SIGUSR1 and Ctrl-C into a request that the run honours at a safe point."""
 
 import contextlib
+import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+_PR_SET_PDEATHSIG = 1
 
 _received: list[int] = []
 _active = False
@@ -64,3 +68,11 @@ def interruptions(allowed: bool) -> Iterator[None]:
         yield
     finally:
         _may_interrupt = previous
+
+
+def die_with_parent(parent: int) -> None:
+    """Have Linux kill this process when its parent dies, and exit now if that has happened."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)

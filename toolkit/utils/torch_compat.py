@@ -29,7 +29,7 @@ foreach_sqrt = torch._foreach_sqrt
 foreach_sub_ = torch._foreach_sub_
 
 
-def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def foreach_norm(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """Each tensor's norm. The kernel of torch 2.11 takes no sparse tensor."""
     return torch._foreach_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
 
@@ -144,5 +144,5 @@ def empty_backend_tensor(dtype: torch.dtype) -> torch.Tensor:
 
 def alias_storage(storage: torch.UntypedStorage, device: torch.device) -> Any:
     """A storage that claims to be on `device`. It borrows the memory of `storage`."""
-    alias: Any = torch._C._construct_storage_from_data_pointer  # type: ignore[attr-defined]
+    alias: Any = torch._C._construct_storage_from_data_pointer
     return alias(storage.data_ptr(), device, storage.nbytes())

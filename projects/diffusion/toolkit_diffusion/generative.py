@@ -1,18 +1,20 @@
 """What every task that draws samples shares: numbered samples, their evaluation, the demo grid."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, ImageSpec, build_dataset, image_eval_batches, match_classes
-from toolkit.tasks import Task
-from toolkit.utils import UserError, comm, seeding
+from toolkit.data import BatchPlan, image_eval_batches, match_classes
+from toolkit.tasks import ImageTask
+from toolkit.utils import SampleRequest, UserError, comm, seeding
 
 from .data import Batch, Examples
 from .demo import DemoGrid
@@ -26,19 +28,26 @@ from .metrics import (
 )
 from .noise import SampleNoise
 from .pictures import Gallery, to_uint8
+from .sample_files import write_samples
 from .samplers import Noise
+
+logger = logging.getLogger(__name__)
+
+WHOLE_IMAGES = {"mean": 0.5, "std": 0.5, "crop_fraction": 1.0}
 
 Generate = Callable[[Noise, Batch], Tensor]
 
 
-class GenerativeTask(Task):
-    """A task with `generate`. It gets FID and KID, the demo grid and the sampling command.
+class GenerativeTask(ImageTask):
+    """A task with `generate`. It gets FID and KID, the demo grid and `toolkit sample`.
 
     `info` must hold `in_channels` and `image_size` and, if samples have classes, `classes`.
 
     Attributes:
         reads: the entries of a `Batch` that `generate` uses.
     """
+
+    held_out_name = "val"
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
@@ -59,13 +68,27 @@ class GenerativeTask(Task):
     def shape(self) -> tuple[int, ...]:
         return self.info["in_channels"], *self.info["image_size"]
 
-    @property
-    def spec(self) -> ImageSpec:
-        return ImageSpec.from_info({**self.info, "mean": 0.5, "std": 0.5})
+    def configured_preprocessing(self) -> dict[str, Any]:
+        asked = super().configured_preprocessing()
+        if asked and not self.needs_data:
+            logger.warning("The INPUT keys have no effect: %s reads no images.", self.cfg.TASK.NAME)
+            return dict(WHOLE_IMAGES)
+        if any(np.any(np.array(asked.get(key, own)) != own) for key, own in WHOLE_IMAGES.items()):
+            raise UserError(
+                "Diffusion scales whole images to [-1, 1]. Remove INPUT.MEAN, INPUT.STD and "
+                "INPUT.CROP_FRACTION."
+            )
+        return asked | WHOLE_IMAGES
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def example_inputs(self) -> tuple[Any, ...] | None:
+        return None  # what a generator takes is no image
+
+    def input_images(self, batch: Any) -> Tensor | None:
+        return None
 
     def hooks(self) -> list[Any]:
         return [DemoGrid()]
@@ -99,33 +122,28 @@ class GenerativeTask(Task):
                 drawn = (generate or self.generate)(noise, asked)
             yield asked, drawn
 
-    # Evaluation
+    def write_samples(self, request: SampleRequest) -> None:
+        write_samples(self, request)
 
-    @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        return build_dataset(cfg, spec, key)
+    # Evaluation
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         """The reference sets. Supplied statistics stand for one, whose dataset is None."""
-        datasets = self._reference_datasets(split)
+        datasets = super().build_eval_datasets(split)
+        for dataset in datasets.values():
+            require_indexed(dataset, f"DATASETS.{split}")
         if split == "TEST" and not datasets and self.cfg.FID.STATISTICS:
             if self.reads - {"label"}:
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
             datasets = {Path(self.cfg.FID.STATISTICS).stem: None}
         if datasets and not self.cfg.TEST.EVALUATORS:
             self._extractor()  # so that a mistake in FID shows before training, not after
-        return {
-            name: data and self.checked(data, f"DATASETS.{split}", indexed=True)
-            for name, data in datasets.items()
-        }
-
-    def _reference_datasets(self, split: str) -> dict[str, Any]:
-        return super().build_eval_datasets(split)
+        return datasets
 
     def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
         """`dataset` with its labels numbered as the task's. One that does not fit is refused."""
-        if indexed and (isinstance(dataset, IterableDataset) or len(dataset) < 2):
-            raise UserError(f"{key} must be a dataset of two or more images, and not a stream.")
+        if indexed:
+            require_indexed(dataset, key)
         if "label" in self.reads and not getattr(dataset, "classes", None):
             raise UserError(f"The model is conditioned on classes, but {key} has none.")
         return match_classes(dataset, self.classes, key) if "label" in self.reads else dataset
@@ -190,6 +208,11 @@ class GenerativeTask(Task):
             return (to_uint8(images) for images, _ in image_eval_batches(dataset, plan, self.spec))
 
         return self._supplied or reference_statistics(self._extractor(), pixels)
+
+
+def require_indexed(dataset: Any, key: str) -> None:
+    if isinstance(dataset, IterableDataset) or len(dataset) < 2:
+        raise UserError(f"{key} must be a dataset of two or more images, and not a stream.")
 
 
 @functools.lru_cache(maxsize=4)

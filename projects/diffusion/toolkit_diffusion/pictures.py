@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from toolkit.utils import comm, file_io
+from toolkit.utils import comm, pictures
 
 POINT_SHAPE = (2, 1, 1)
 """A sample of this shape is a point in the plane."""
@@ -39,7 +38,7 @@ class Gallery:
         """Write the picture and return it. All ranks must call this."""
         pixels = picture(self.gather(), num_classes)
         if comm.is_main_process():
-            save_png(pixels, path)
+            pictures.write_png(path, pixels)
         return pixels
 
 
@@ -54,17 +53,13 @@ def are_points(samples: Tensor) -> bool:
 
 def picture(samples: Tensor, num_classes: int = 0) -> Tensor:
     """One C×H×W uint8 picture. With few enough classes, the grid has a column for each."""
-    from torchvision.utils import make_grid
-
     if are_points(samples):
         return scatter(samples.flatten(1))
     columns = math.ceil(math.sqrt(len(samples)))
     if 0 < num_classes <= 2 * columns:
         columns = num_classes * max(1, round(columns / num_classes))
-    pixels = to_uint8(samples).cpu()
-    if pixels.shape[1] not in (1, 3):
-        pixels = pixels[:, :1]
-    return make_grid(pixels, columns)
+    pixels = to_uint8(samples)
+    return pictures.grid(pixels if pixels.shape[1] == 3 else pixels[:, :1], columns)
 
 
 def scatter(points: Tensor) -> Tensor:
@@ -73,9 +68,3 @@ def scatter(points: Tensor) -> Tensor:
     counts = torch.histogramdd(points.float().cpu(), [_PLOT_SIDE] * 2, range=bounds).hist
     opacity = min(0.8, 12_000 / len(points))
     return (255 * (1 - opacity) ** counts.T.flip(0)).round().to(torch.uint8).expand(3, -1, -1)
-
-
-def save_png(pixels: Tensor, path: Path) -> None:
-    """Write a C×H×W uint8 picture."""
-    with file_io.atomic_write(path) as file:
-        Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy()).save(file, "PNG")

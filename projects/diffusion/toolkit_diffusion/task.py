@@ -1,5 +1,6 @@
 """Training a denoiser on images."""
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Mapping
@@ -15,14 +16,12 @@ from toolkit.data import (
     ImageSpec,
     MapLoader,
     TrainLoader,
-    build_image_loader,
     describe_images,
-    join_and_split,
 )
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY
-from toolkit.utils import UserError
+from toolkit.utils import SampleRequest, UserError
 
 from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
 from .blueprint import build_denoiser
@@ -31,7 +30,7 @@ from .data import Batch, Examples, is_annotated
 from .denoiser import Denoiser
 from .densities import DENSITY_REGISTRY, stratified_uniform
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
-from .generative import GenerativeTask
+from .generative import WHOLE_IMAGES, GenerativeTask
 from .samplers import DIFFUSION_SAMPLER_REGISTRY, Noise, karras_sigmas
 
 _NEEDED_ARGUMENTS = {
@@ -56,8 +55,6 @@ class DiffusionTask(GenerativeTask):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        if size := list(cfg.INPUT.SIZE):  # `info` may be a checkpoint's, sampled at another size
-            self.info["image_size"] = size * 2 if len(size) == 1 else size
         keys = cfg.DIFFUSION
         self.encoder = self.build(ENCODER_REGISTRY, keys.ENCODER, "DIFFUSION.ENCODER")
         self.image_condition = self.build(
@@ -128,32 +125,17 @@ class DiffusionTask(GenerativeTask):
     # Data
 
     @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
-        return cls._split(cfg)[0]
-
-    @classmethod
-    def _split(cls, cfg: CfgNode) -> tuple[Any, Any]:
-        parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
+    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
         if any(map(is_annotated, parts)) and (len(parts) > 1 or cfg.DATASETS.VAL_FRACTION):
             raise UserError(
                 "A dataset with captions or sources must be alone in DATASETS.TRAIN, and "
                 "DATASETS.VAL_FRACTION cannot split it. Arrange the files in folders instead."
             )
-        return join_and_split(cfg, parts)
-
-    def _reference_datasets(self, split: str) -> dict[str, Any]:
-        if split == "VAL" and self.cfg.DATASETS.VAL_FRACTION:
-            return {"val": self._split(self.cfg)[1]}
-        return super()._reference_datasets(split)
+        return super().split_parts(cfg, parts)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
-        if cfg.INPUT.MEAN or cfg.INPUT.STD or cfg.INPUT.CROP_FRACTION not in ("auto", 1):
-            raise UserError(
-                "Diffusion scales whole images to [-1, 1]. Remove INPUT.MEAN, INPUT.STD and "
-                "INPUT.CROP_FRACTION."
-            )
-        found = describe_images(cfg, dataset, {"mean": 0.5, "std": 0.5, "crop_fraction": 1.0})
+        found = describe_images(cfg, dataset, WHOLE_IMAGES)
         info: dict[str, Any] = {
             "in_channels": found.in_channels,
             "image_size": list(found.image_size),
@@ -161,7 +143,7 @@ class DiffusionTask(GenerativeTask):
             "sigma_data": _sigma_data(cfg, dataset, found),
         }
         if cfg.DIFFUSION.CLASS_CONDITIONAL:
-            info["classes"] = super().describe(cfg, dataset).get("classes")
+            info["classes"] = [str(name) for name in getattr(dataset, "classes", None) or ()]
             if not info["classes"]:
                 raise UserError(
                     "DIFFUSION.CLASS_CONDITIONAL is on, but DATASETS.TRAIN has no classes. Give "
@@ -180,7 +162,6 @@ class DiffusionTask(GenerativeTask):
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         dataset = self.checked(dataset, "DATASETS.TRAIN")
-        sampler = None if isinstance(dataset, IterableDataset) else self.build_sampler(dataset)
         self.train_examples = dataset
         if "text" in self.reads or ("source" in self.reads and hasattr(dataset, "source")):
             if self.cfg.INPUT.AUGMENTATIONS or self.cfg.DATASETS.CACHE:
@@ -188,8 +169,8 @@ class DiffusionTask(GenerativeTask):
                     "INPUT.AUGMENTATIONS and DATASETS.CACHE do not work with captions or source "
                     "images. Remove them; DIFFUSION.AUGMENT_PROB does augment these."
                 )
-            return MapLoader(Examples(dataset, self.spec), plan, sampler)
-        return build_image_loader(self.cfg, dataset, plan, self.spec, sampler)
+            return MapLoader(Examples(dataset, self.spec), plan, self.build_sampler(dataset))
+        return super().build_train_loader(dataset, plan)
 
     # Training
 
@@ -248,6 +229,15 @@ class DiffusionTask(GenerativeTask):
         return torch.zeros(1, *self.shape, device=self.device), torch.ones(1, device=self.device)
 
     # Sampling
+
+    def write_samples(self, request: SampleRequest) -> None:
+        """--steps and --guidance stand for the keys that `generate` reads."""
+        asked = {"SAMPLING.STEPS": request.steps, "SAMPLING.GUIDANCE": request.guidance}
+        self.cfg = self.cfg.clone()
+        self.cfg.defrost()
+        self.cfg.merge_from_list([w for pair in asked.items() if pair[1] is not None for w in pair])
+        self._check_keys()
+        super().write_samples(dataclasses.replace(request, steps=None, guidance=None))
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         keys, sampling = self.cfg.DIFFUSION, self.cfg.SAMPLING

@@ -15,7 +15,7 @@ _MAX_BYTES = 64 * 2**30
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = ArgumentParser(prog="python -m toolkit_knn.benchmark", description=__doc__)
+    parser = ArgumentParser(prog="toolkit knn-benchmark", description=__doc__)
     for flag, default in ("entries", 100_000), ("queries", 1024), ("dimensions", 512), ("k", 20):
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args(argv)

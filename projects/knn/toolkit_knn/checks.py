@@ -5,8 +5,8 @@ from torch import nn
 
 from toolkit.config import CfgNode
 from toolkit.data import ImageSpec
-from toolkit.modeling import forward_features, get_head
-from toolkit.utils import UserError, seeding
+from toolkit.modeling import evaluation_mode, forward_features, get_head
+from toolkit.utils import UserError
 
 
 def check_config(cfg: CfgNode) -> None:
@@ -38,13 +38,10 @@ def check_config(cfg: CfgNode) -> None:
 
 def check_head(model: nn.Module, spec: ImageSpec, num_classes: int) -> None:
     """Logits are computed from stored embeddings, so the head alone must give the model's."""
-    modes = {module: module.training for module in model.modules()}
-    with torch.no_grad(), seeding.isolated_rng(0):
-        found = forward_features(model.eval(), torch.randn(2, spec.in_channels, *spec.image_size))
+    with evaluation_mode(model, seed=0):
+        found = forward_features(model, torch.randn(2, spec.in_channels, *spec.image_size))
         head = get_head(model)
         logits = None if isinstance(head, nn.Conv2d) else head(found.embedding)
-    for module, training in modes.items():
-        module.training = training
     if logits is None or not (
         logits.shape == found.logits.shape == (2, num_classes)
         and torch.allclose(logits.softmax(1), found.logits.softmax(1), atol=1e-5, equal_nan=True)

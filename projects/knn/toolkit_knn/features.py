@@ -1,7 +1,6 @@
 """Running a backbone over a dataset, on all ranks, and not doing it twice."""
 
 import dataclasses
-import hashlib
 import logging
 import os
 import time
@@ -12,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint import digest, read_checkpoint
 from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, image_eval_batches
 from toolkit.modeling import forward_features, get_head
 from toolkit.utils import UserError, comm, file_io
@@ -29,18 +28,6 @@ class Extracted(NamedTuple):
     vectors: Tensor
     embeddings: Tensor
     labels: Tensor
-
-
-def digest(*parts: Any) -> str:
-    """A name for the values of tensors and the text of anything else."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor):
-            hasher.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            hasher.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        else:
-            hasher.update(ascii(part).encode())
-    return hasher.hexdigest()[:32]
 
 
 @dataclasses.dataclass

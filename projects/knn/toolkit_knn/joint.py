@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from toolkit.checkpoint import digest
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, match_classes
 from toolkit.modeling import forward_features, get_head
@@ -20,7 +21,7 @@ from toolkit.utils import UserError, comm, file_io, seeding
 from .bank import FeatureBank
 from .checks import check_config, check_head
 from .data import keep_per_class
-from .features import Extracted, Extractor, digest
+from .features import Extracted, Extractor
 from .report import write_neighbours, write_tuning
 from .search import QUERY_CHUNK
 from .tuning import Grid, Setting, candidate_ks, tune

@@ -2,28 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
 
 from toolkit.data import ImageSpec
-from toolkit.utils import file_io, seeding
+from toolkit.utils import file_io, pictures, seeding
 
 from .bank import FeatureBank
 from .features import Extracted
 
 QUERIES, NEIGHBOURS = 8, 7
-_TILE, _CAPTION, _GAP = 84, 18, 8
-_SAME, _OTHER = (0, 110, 60), (200, 30, 30)
-
-
-class _Tile(NamedTuple):
-    image: Any
-    caption: str
-    colour: tuple[int, int, int]
+_SAME, _OTHER = "#006e3c", "#c81e1e"
 
 
 def write_tuning(path: Path, table: Tensor) -> None:
@@ -41,44 +32,16 @@ def write_neighbours(
     spec: ImageSpec,
     classes: Sequence[str],
 ) -> None:
-    """A random sample of `dataset`, one query a row, each beside its nearest training images."""
+    """A random sample of `dataset`, one query a row, beside its training neighbours, nearest first."""
     order = torch.randperm(len(features.labels), generator=seeding.generator("neighbours"))
     queries = order[:QUERIES]
     found = bank.neighbours(features.vectors[queries], NEIGHBOURS)
-    rows = []
+    images, captions, colours = [], [], []
     for query, ids in zip(queries.tolist(), found.indices.tolist(), strict=True):
-        truth = int(features.labels[query])
-        row = [_Tile(dataset[query][0], classes[truth], (0, 0, 0))]
-        for index, label in zip(ids, bank.labels[ids].tolist(), strict=True):
-            row.append(
-                _Tile(train_data[index][0], classes[label], _SAME if label == truth else _OTHER)
-            )
-        rows.append(row)
-    with file_io.atomic_write(path) as file:
-        _draw(rows, spec).save(file, "PNG")
-
-
-def _draw(rows: list[list[_Tile]], spec: ImageSpec) -> Image.Image:
-    across, down, font = _TILE + _GAP, _TILE + _CAPTION + _GAP, _font()
-    size = len(rows[0]) * across + 3 * _GAP, len(rows) * down + _CAPTION + _GAP
-    sheet = Image.new("RGB", size, "white")
-    pen = ImageDraw.Draw(sheet)
-    pen.text((_GAP, _GAP // 2), "query", "grey", font)
-    pen.text((across + 3 * _GAP, _GAP // 2), "training images, nearest first", "grey", font)
-    for line, row in enumerate(rows):
-        for column, (image, caption, colour) in enumerate(row):
-            x, y = column * across + (3 if column else 1) * _GAP, line * down + _CAPTION + _GAP
-            pixels = spec.to_uint8(spec.preprocess(image)[None])[0]
-            picture = to_pil_image(pixels[:3] if len(pixels) >= 3 else pixels[:1])
-            sheet.paste(ImageOps.contain(picture, (_TILE, _TILE)), (x, y))
-            label = Image.new("RGB", (_TILE, _CAPTION), "white")  # cuts a long name off
-            ImageDraw.Draw(label).text((0, 2), " ".join(caption[:40].split()), colour, font)
-            sheet.paste(label, (x, y + _TILE))
-    return sheet
-
-
-def _font() -> Any:
-    try:
-        return ImageFont.truetype("DejaVuSans.ttf", 12)  # it covers more scripts
-    except OSError:
-        return ImageFont.load_default(12)
+        truth, labels = int(features.labels[query]), bank.labels[ids].tolist()
+        images += [dataset[query][0], *(train_data[index][0] for index in ids)]
+        captions += [[f"query: {classes[truth]}"], *([classes[label]] for label in labels)]
+        colours += ["black", *(_SAME if label == truth else _OTHER for label in labels)]
+    tiles = [pictures.thumbnail(spec.preprocess(image), spec.mean, spec.std) for image in images]
+    columns = 1 + found.indices.shape[1]
+    pictures.write_png(path, pictures.captioned_grid(tiles, captions, columns, colours))

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
-from torchvision.utils import make_grid
 
 from toolkit.data import ImageSpec
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
-from toolkit.utils import UserError, comm, events, file_io
+from toolkit.utils import UserError, comm, events, pictures
 
 #: The label of pixels that count neither in the loss nor in a metric.
 IGNORE = 255
@@ -66,11 +64,10 @@ class Overlays(Evaluator):
         pixels = self.spec.to_uint8(images)
         pixels = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1].expand(-1, 3, -1, -1)
         rows = pixels, overlay(pixels, masks), overlay(pixels, logits.argmax(1))
-        picture = make_grid(torch.cat(rows), nrow=len(pixels), pad_value=255)
+        picture = pictures.grid(torch.cat(rows), len(pixels), background=255)
         events.log(f"{self.name}/overlays", picture, kind="image")
         if self.output_dir:
-            with file_io.atomic_write(self.output_dir / self.name / "overlays.png") as file:
-                to_pil_image(picture).save(file, "PNG")
+            pictures.write_png(self.output_dir / self.name / "overlays.png", picture)
 
     def evaluate(self) -> dict[str, float]:
         return {}

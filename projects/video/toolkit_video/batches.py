@@ -198,7 +198,7 @@ def read_prompts(
         return [Prompt(caption, frames, size) for caption in captions]
     try:
         pictures = torch.stack([read_picture(Path(path), size, codec.colors) for path in hints])
-        hidden = None if mask is None else read_picture(mask, size, 1)[0] > 127
+        hidden = None if mask is None else read_picture(mask, size, 1, "black")[0] > 127
     except BrokenClip as error:
         raise UserError(f"Give a picture file as hint or mask: {error}") from None
     groups = pictures.split(count)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from toolkit.data import read_image
 from toolkit.utils import UserError, file_io, require
 
 VIDEO_SUFFIXES = frozenset(
@@ -105,16 +106,14 @@ def _natural_order(name: str) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in pairs]
 
 
-def read_picture(path: Path, size: tuple[int, int], colors: int) -> torch.Tensor:
-    """A picture, upright, resized and cropped at its centre, as uint8 (C, H, W)."""
+def read_picture(
+    path: Path, size: tuple[int, int], colors: int, background: str = "white"
+) -> torch.Tensor:
+    """A picture as a viewer shows it, resized and cropped at its centre, as uint8 (C, H, W)."""
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I;16"):  # Pillow would clip it to 255
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return _fit(image, size, colors)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BrokenClip(f"cannot read {path.name}: {error}") from None
+        return _fit(read_image(path, background), size, colors)
+    except UserError as error:
+        raise BrokenClip(f"cannot read {path.name}: {error.args[-1]}") from None
 
 
 def _fit(image: Image.Image, size: tuple[int, int], colors: int) -> torch.Tensor:
@@ -132,10 +131,18 @@ def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
             stream = container.streams.video[0]
             stretch = float(stream.sample_aspect_ratio or 1)
             for frame in _thin(container.decode(stream), fps, float(stream.guessed_rate or 25)):
-                image = frame.to_image(width=round(frame.width * stretch), height=frame.height)
+                image = _on_white(frame, width=round(frame.width * stretch), height=frame.height)
                 yield image.rotate(frame.rotation, expand=True)  # as a phone's video is shown
     except (av.FFmpegError, OSError) as error:
         raise BrokenClip(f"cannot decode it: {error.strerror or error}") from None
+
+
+def _on_white(frame: Any, **size: int) -> Image.Image:
+    """A decoded frame with its transparent parts white, as they are in pictures."""
+    if not (frame.format.has_palette or any(part.is_alpha for part in frame.format.components)):
+        return frame.to_image(**size)
+    image = Image.fromarray(frame.to_ndarray(format="rgba", **size))
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
 
 
 def _thin(frames: Iterator[Any], fps: float, native_fps: float) -> Iterator[Any]:

@@ -10,20 +10,22 @@ from pathlib import Path
 
 import torch
 
+from toolkit.engine import load_task
 from toolkit.utils import ArgumentParser, UserError, exit_status
 
 from .base import Base, load_unet, save_folder
-from .commands import add_checkpoint_options, load_video_task
+from .task import VideoTask
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = ArgumentParser(prog="python -m toolkit_video.convert", description=__doc__)
+    parser = ArgumentParser(prog="toolkit video-convert", description=__doc__)
     add = parser.add_argument
     add("source", help="a final or best checkpoint, or a model folder")
     add("folder", type=Path, help="the new folder")
     add("--deflate", action="store_true", help="leave the temporal layers out")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
-    add_checkpoint_options(parser)
+    add("--plugin", action="append", default=[], help="a file or module that the run needs")
+    parser.add_overrides("config overrides, such as VIDEO.BASE if that folder has moved")
     args = parser.parse_args(argv)
     source = Path(args.source)
     if (source / "last_checkpoint").exists():
@@ -31,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if source.is_dir():
         base, model = Base.read(source), load_unet(source, temporal=not args.deflate)
     else:
-        task = load_video_task(args.source, args.plugin, args.opts)
+        task = load_task(args.source, ["video", *args.plugin], args.opts)
+        if not isinstance(task, VideoTask):
+            raise UserError(f"{source} is from the task {task.cfg.TASK.NAME}, not video.")
         base, model, source = task.base, task.model, Path(task.cfg.VIDEO.BASE)
     save_folder(args.folder, model, base, source, not args.deflate, getattr(torch, args.dtype))
     print(f"Wrote {args.folder}")

@@ -10,24 +10,23 @@ from pathlib import Path
 
 from rich.progress import track
 
-from toolkit.utils import ArgumentParser, UserError, device, exit_status
+from toolkit.utils import ArgumentParser, UserError, device, exit_status, image_size, number
 
 from .base import Base
 from .cache import Report, Settings, encode_folder
 from .clips import Clip
 from .codec import build_codec
-from .commands import frame_size, number
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="python -m toolkit_video.encode", description=__doc__)
+    parser = ArgumentParser(prog="toolkit video-encode", description=__doc__)
     add = parser.add_argument
     add("videos", type=Path, help="the folder to search, with its subfolders")
     add("cache", type=Path, help="the folder to write")
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("--base", type=Path, help="the model folder that will be trained")
     model.add_argument("--pixels", choices=("grey", "rgb"), help="for a new model of pixels")
-    add("--size", type=frame_size, default="512", help="SIDE or HEIGHTxWIDTH (default: 512)")
+    add("--size", type=image_size, default="512", help="SIDE or HEIGHTxWIDTH (default: 512)")
     add("--fps", type=number(float, 0), default=0.0, help="thin faster videos to this rate")
     add("--min-frames", type=number(int, 1), default=2, help="leave out shorter clips (default: 2)")
     add("--max-frames", type=number(int, 1), default=0, help="keep only the start of longer clips")

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import IO
 
 import torch
-from PIL import Image
 from torch.nn import functional as F
-from torchvision.utils import make_grid
 
-from toolkit.utils import file_io, require
+from toolkit.utils import file_io, pictures, require
 
 FORMATS = ("gif", "mp4")
 _SMALLEST_SIDE = 64
@@ -19,18 +17,16 @@ def tile(clips: torch.Tensor, columns: int) -> torch.Tensor:
     """Clips (N, F, C, H, W) as one RGB clip of a grid. Tiny frames are enlarged to be seen."""
     zoom = max(_SMALLEST_SIDE // min(clips.shape[-2:]), 1)
     clips = clips.repeat_interleave(zoom, dim=-2).repeat_interleave(zoom, dim=-1)
-    return torch.stack([make_grid(frame, columns, pad_value=96) for frame in clips.unbind(1)])
+    return torch.stack([pictures.grid(frame, columns, 96) for frame in clips.unbind(1)])
 
 
 def write_clip(path: Path, clip: torch.Tensor, fps: float) -> None:
     """Write an RGB clip atomically, in the format that the suffix names."""
     with file_io.atomic_write(path) as file:
-        (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(file, clip, fps)
-
-
-def _write_gif(file: IO[bytes], clip: torch.Tensor, fps: float) -> None:
-    first, *rest = (Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in clip)
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+        if path.suffix.lower() == ".gif":
+            file.write(pictures.gif_bytes(clip, fps))
+        else:
+            _write_mp4(file, clip, fps)
 
 
 def _write_mp4(file: IO[bytes], clip: torch.Tensor, fps: float) -> None:

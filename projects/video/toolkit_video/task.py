@@ -13,7 +13,7 @@ from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Task
-from toolkit.utils import UserError
+from toolkit.utils import SampleRequest, UserError
 
 from .base import Base
 from .batches import Batch, SeededClips, parts_of
@@ -22,6 +22,7 @@ from .codec import Codec, build_codec
 from .diffusion import Condition, Denoiser, Diffusion, frame_by_frame, hint_sources, random_mask
 from .metrics import ClipScores, consistency, correlation
 from .previews import SampleWriter
+from .sample_files import write_samples
 from .sampling import Animator
 from .unet import VideoUNet
 
@@ -70,6 +71,9 @@ class VideoTask(Task):
         video = self.cfg.VIDEO
         settings = (video.SAMPLE.STEPS, video.SAMPLE.GUIDANCE, video.HINT_SPACING)
         return Animator(self._denoiser(flat), self.diffusion, self.codec, *settings)
+
+    def write_samples(self, request: SampleRequest) -> None:
+        write_samples(self, request)
 
     def _denoiser(self, flat: bool) -> Denoiser:
         return frame_by_frame(self.model) if flat else self.model

@@ -1,12 +1,10 @@
 """Running trials on this machine, several at a time, each in a process of its own."""
 
 import contextlib
-import ctypes
 import dataclasses
 import gc
 import multiprocessing
 import os
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
@@ -16,11 +14,10 @@ from typing import Any
 from toolkit.cli.launch_folder import LAUNCH, TAIL_BYTES, explain_exit, record_failure
 from toolkit.cli.main import main as run_command
 from toolkit.utils import UserError, signals
-from toolkit.utils.errors import EXIT_FAILED, EXIT_PREEMPTED
+from toolkit.utils.errors import EXIT_PREEMPTED
 
 OUTPUT = f"{LAUNCH}/output.txt"
 
-_PR_SET_PDEATHSIG = 1
 _POLL_S = 0.2
 _STOPPED = (EXIT_PREEMPTED, *(-number for number in signals.STOP_SIGNALS))
 
@@ -112,11 +109,9 @@ def _outcome(folder: Path, status: int) -> Outcome:
 
 
 def _trial(config: Path, slot: Slot, fork: bool, parent: int) -> None:
+    signals.die_with_parent(parent)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.sched_setaffinity(0, slot.cores)
-    if os.getppid() != parent:
-        os._exit(EXIT_FAILED)
     with (config.parents[1] / OUTPUT).open("wb") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)

@@ -1,12 +1,9 @@
 """The writer interface."""
 
-import io
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
-from PIL import Image
-from torchvision.utils import make_grid
 
 if TYPE_CHECKING:
     from toolkit.engine.trainer import DefaultTrainer
@@ -40,19 +37,3 @@ class Writer:
         """Called before each checkpoint."""
 
     def close(self) -> None: ...
-
-
-def as_picture(images: torch.Tensor) -> torch.Tensor:
-    """An image or a batch of them as one uint8 3×H×W picture."""
-    if images.dtype != torch.uint8:
-        images = images.float().nan_to_num().clamp(0, 1).mul(255).round().to(torch.uint8)
-    picture: torch.Tensor = make_grid(images)
-    return picture
-
-
-def as_gif(frames: torch.Tensor) -> bytes:
-    """Frames F×C×H×W as a looping GIF."""
-    first, *rest = (Image.fromarray(as_picture(f).permute(1, 2, 0).numpy()) for f in frames)
-    buffer = io.BytesIO()
-    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=125, loop=0)
-    return buffer.getvalue()

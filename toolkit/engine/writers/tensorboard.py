@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from toolkit.config.node import changed_from_defaults, flatten
+from toolkit.utils import pictures
 
-from .base import Writer, as_gif, as_picture
+from .base import Writer
 
 if TYPE_CHECKING:
     from toolkit.engine.trainer import DefaultTrainer
@@ -60,14 +61,17 @@ class TensorBoardWriter(Writer):
             self._by_epoch.add_scalar(name, value, epochs_done)
 
     def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
-        self._by_step.add_image(name, as_picture(images), step)
+        self._by_step.add_image(name, pictures.grid(images), step)
 
     def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         height, width = frames.shape[-2:]  # `add_video` would need moviepy
         gif = Summary.Image(
-            height=height, width=width, colorspace=3, encoded_image_string=as_gif(frames)
+            height=height,
+            width=width,
+            colorspace=3,
+            encoded_image_string=pictures.gif_bytes(frames),
         )
         self._by_step.file_writer.add_summary(Summary(value=[{"tag": name, "image": gif}]), step)
 

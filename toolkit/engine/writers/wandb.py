@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from toolkit.config.node import to_plain
-from toolkit.utils import require
+from toolkit.utils import pictures, require
 from toolkit.utils.file_io import write_text
 
-from .base import Writer, as_gif, as_picture
+from .base import Writer
 
 if TYPE_CHECKING:
     from toolkit.engine.trainer import DefaultTrainer
@@ -47,11 +47,11 @@ class WandbWriter(Writer):
         self._run.log(dict(row), step=int(row["iteration"]) + 1)  # W&B has no step -1
 
     def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
-        picture = as_picture(images).permute(1, 2, 0).numpy()
+        picture = pictures.grid(images).permute(1, 2, 0).numpy()
         self._run.log({name: self._wandb.Image(picture)}, step=step + 1)
 
     def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
-        video = self._wandb.Video(io.BytesIO(as_gif(frames)), format="gif")
+        video = self._wandb.Video(io.BytesIO(pictures.gif_bytes(frames)), format="gif")
         self._run.log({name: video}, step=step + 1)
 
     def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None:

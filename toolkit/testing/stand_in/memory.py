@@ -34,7 +34,7 @@ def point_at(tensor: Tensor, source: Tensor) -> Tensor:
     held, storage = source.untyped_storage(), tensor.untyped_storage()
     if getattr(storage, "host_storage", None) is not held or storage.nbytes() != held.nbytes():
         storage = torch_compat.alias_storage(held, torch.device(DEVICE_TYPE, 0))
-        storage.host_storage = held  # type: ignore[attr-defined]  # this keeps the memory alive
+        storage.host_storage = held  # this keeps the memory alive
     set_storage = torch.ops.aten.set_.source_Storage_storage_offset
     geometry = source.storage_offset(), source.shape, source.stride()
     torch_compat.call_cpu_kernel(set_storage, tensor, storage, *geometry)

@@ -1,6 +1,5 @@
 """The networks whose features FID and KID compare. Scores from two of them are not comparable."""
 
-import hashlib
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.checkpoint import digest
 from toolkit.data import ImageSpec
 from toolkit.engine import load_task
 from toolkit.modeling import forward_features
@@ -36,10 +36,7 @@ class Extractor(nn.Module):
 
     def fingerprint(self) -> bytes:
         """Differs between extractors that give different features, for the cache."""
-        digest = hashlib.sha256(f"{self.name} {self}".encode())
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().double().contiguous().numpy().tobytes())
-        return digest.digest()
+        return digest(self.name, str(self), *self.state_dict().values()).encode()
 
 
 @EXTRACTOR_REGISTRY.register(name="inception")

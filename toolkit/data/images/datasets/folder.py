@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from toolkit.data.image_io import IMAGE_EXTENSIONS
+from toolkit.data.images.decoding import IMAGE_EXTENSIONS
 from toolkit.utils import UserError
 
 from .base import ImageFiles, PathList

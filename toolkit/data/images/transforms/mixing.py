@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.data.image_ops import size_of
+from toolkit.data.images.ops import size_of
 
 from .base import BatchMix, check_probability
 from .registry import TRANSFORM_REGISTRY

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.data.image_ops import Size, size_of
+from toolkit.data.images.ops import Size, size_of
 
 from .base import (
     BatchTransform,

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data.image_io import ImageFile, read_image
+from toolkit.data.images.decoding import ImageFile, read_image
 from toolkit.utils import UserError
 
 #: The label of an image that has none. Such a dataset has no `classes`.

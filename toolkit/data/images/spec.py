@@ -20,10 +20,10 @@ from torch.utils.data import IterableDataset
 from toolkit.config import CfgNode
 from toolkit.utils import UserError, seeding
 
-from . import image_ops as ops
+from . import ops
 from .datasets.base import ResidentImages, is_plain, read_item, split_item
-from .image_io import ImageFile, to_tensor
-from .image_ops import Size
+from .decoding import ImageFile, to_tensor
+from .ops import Size
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from toolkit.data.image_io import ImageFile, UnreadableImageError
+from toolkit.data.images.decoding import ImageFile, UnreadableImageError
 from toolkit.utils import UserError
 
 from .base import ImageFiles

@@ -1,23 +1,17 @@
 """Where the standard datasets live, and how missing files get there."""
 
-import hashlib
-import http.client
 import logging
 import os
-import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
-
 from toolkit.config import CfgNode
 from toolkit.utils import UserError, file_io
+from toolkit.utils.download import download as fetch
 from toolkit.utils.errors import RunError
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT_S = 30
 _MAX_BYTES = 2**30  # far more than any of these files; a wrong server cannot fill the disk
 
 
@@ -54,28 +48,11 @@ def _try_sources(urls: list[str], md5: str, target: Path) -> str:
     failure = ""
     for url in urls:
         try:
-            _fetch(url, md5, target)
-        except (OSError, ValueError, RunError, http.client.HTTPException) as error:
+            logger.info("Downloading %s to %s", url, target.parent)
+            with file_io.atomic_write(target) as file:
+                fetch(url, file, _MAX_BYTES, f"md5={md5}")
+        except RunError as error:
             failure = str(error.__cause__ or error)
         else:
             return ""
     return failure
-
-
-def _fetch(url: str, md5: str, target: Path) -> None:
-    # torchvision's download_url has no timeout, and leaves half a file under the final name.
-    logger.info("Downloading %s to %s", url, target.parent)
-    digest, size = hashlib.md5(usedforsecurity=False), 0
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with (
-        urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response,
-        file_io.atomic_write(target) as file,
-        Progress(*columns, console=Console(stderr=True)) as progress,
-    ):
-        bar = progress.add_task(target.name, total=getattr(response, "length", None))
-        while size <= _MAX_BYTES and (chunk := response.read(2**16)):
-            size += file.write(chunk)
-            digest.update(chunk)
-            progress.update(bar, completed=size)
-        if digest.hexdigest() != md5:
-            raise ValueError(f"{url} has the checksum {digest.hexdigest()}, not {md5}")

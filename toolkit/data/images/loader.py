@@ -12,22 +12,22 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
+from toolkit.data.loader import Chunk, MapLoader, StepIndices
+from toolkit.data.plan import BatchPlan
+from toolkit.data.samplers import Sampler
+from toolkit.data.stream import StreamLoader, eval_batches
+from toolkit.data.workers import map_in_workers
 from toolkit.utils import UserError, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.tree import to_device
 
-from . import image_ops as ops
+from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
-from .image_io import to_mask
-from .image_reader import ImageReader, Job, StreamCollate, check_targets
-from .image_spec import ImageSpec
-from .loader import Chunk, MapLoader, StepIndices
-from .plan import BatchPlan
-from .samplers import Sampler
-from .stream import StreamLoader, eval_batches
+from .decoding import to_mask
+from .reader import ImageReader, Job, StreamCollate, check_targets
+from .spec import ImageSpec
 from .transforms.pipeline import Pipeline
 from .transforms.registry import build_augmentations
-from .workers import map_in_workers
 
 MAX_CACHE_BYTES = 16 * 2**30
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from toolkit.data.image_io import ImageFile
+from toolkit.data.images.decoding import ImageFile
 from toolkit.utils import UserError, did_you_mean, seeding
 
 from .base import ImageFiles, PathList, ResidentImages, is_plain, read_item

@@ -5,7 +5,7 @@ from typing import Any
 
 from toolkit.config import CfgNode, build_component
 from toolkit.config.plugins import plugin_that_offers
-from toolkit.data.image_spec import ImageSpec
+from toolkit.data.images.spec import ImageSpec
 from toolkit.utils import Registry, UserError, did_you_mean
 
 _KEY = "INPUT.AUGMENTATIONS"

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.data import image_ops as ops
-from toolkit.data.image_io import ImageFile, to_tensor
-from toolkit.data.image_spec import ImageSpec
+from toolkit.data.images import ops
+from toolkit.data.images.decoding import ImageFile, to_tensor
+from toolkit.data.images.spec import ImageSpec
 from toolkit.utils import UserError, seeding
 
 from .base import BatchMix, BatchTransform

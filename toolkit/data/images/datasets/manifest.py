@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from toolkit.data.image_io import IMAGE_EXTENSIONS
+from toolkit.data.images.decoding import IMAGE_EXTENSIONS
 from toolkit.utils import UserError, file_io
 
 from .base import ImageFiles, PathList

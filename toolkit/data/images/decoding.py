@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-import struct
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -31,10 +30,6 @@ _EXTENSIONS = {
 }
 IMAGE_EXTENSIONS = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
 
-_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
-_JPEG_HARMLESS = (0xC4, 0xDB, 0xDD, 0xE0, 0xFE)  # tables, restart interval, JFIF, comment
-_JPEG_SCAN = 0xDA
-
 
 class UnreadableImageError(UserError):
     """A file is missing, damaged, too large or not an image. The message names it."""
@@ -50,12 +45,9 @@ class ImageFile:
     faster at a half, a quarter or an eighth of its size. `size` is (H, W), upright.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], background: str = "white") -> None:
         self.path = os.fspath(path)
         self._data = _read_bytes(self.path)
-        if size := _plain_jpeg_size(self._data):
-            self.size, self._is_jpeg, self._is_plain = size, True, True
-            return
         with self._open() as image:
             self._is_jpeg = image.format in ("JPEG", "MPO")
             if self._is_jpeg:
@@ -63,7 +55,7 @@ class ImageFile:
                 self._is_plain = orientation == 1 and image.mode in ("L", "RGB")
                 self.size = image.size if orientation in (5, 6, 7, 8) else image.size[::-1]
             else:
-                self._decoded = as_viewed(image)
+                self._decoded = as_viewed(image, background)
                 self.size = self._decoded.size[::-1]
 
     def to_pil(self, shrink: float = 1.0) -> Image.Image:
@@ -78,9 +70,9 @@ class ImageFile:
 
     def to_tensor(self, shrink: float = 1.0) -> Tensor:
         """The same as a C×H×W uint8 tensor."""
-        if self._is_jpeg and self._is_plain and shrink < 2 and (decode := _direct_decoder()):
+        if self._is_jpeg and self._is_plain and shrink < 2:
             with suppress(RuntimeError):  # Pillow has the last word on a doubtful file
-                return decode(torch.frombuffer(self._data, dtype=torch.uint8))
+                return _direct_decoder()(torch.frombuffer(self._data, dtype=torch.uint8))
         return _from_array(np.array(self.to_pil(shrink)))
 
     @contextmanager
@@ -110,29 +102,13 @@ def _read_bytes(path: str) -> bytearray:
     return data
 
 
-def _plain_jpeg_size(data: bytearray) -> tuple[int, int] | None:
-    """(H, W) of a grey or colour JPEG without EXIF or XMP data, else None.
-
-    Pillow's header parser would add a tenth to the time that such a file takes to decode.
-    """
-    at, size = 2, None
-    while data.startswith(b"\xff\xd8") and at + 10 <= len(data) and data[at] == 0xFF:
-        marker, length, bits, height, width, channels = struct.unpack_from(">xBHBHHB", data, at)
-        if marker in _JPEG_FRAMES and bits == 8 and channels in (1, 3):
-            size = (height, width) if 0 < height * width <= MAX_PIXELS else None
-        elif marker not in _JPEG_HARMLESS:
-            return size if marker == _JPEG_SCAN else None
-        at += 2 + length
-    return None
-
-
 @functools.cache
-def _direct_decoder() -> Callable[[Tensor], Tensor] | None:
-    """torchvision's JPEG decoder, which saves Pillow's copies, for as long as it has one."""
-    import torchvision.io
+def _direct_decoder() -> Callable[[Tensor], Tensor]:
+    """torchvision's JPEG decoder, which saves Pillow's copies."""
+    from torchvision.io import decode_jpeg
 
     warnings.filterwarnings("ignore", "The image decoding and encoding", DeprecationWarning)
-    return getattr(torchvision.io, "decode_jpeg", None)
+    return decode_jpeg
 
 
 def _reason(error: Exception) -> str:
@@ -143,13 +119,13 @@ def _reason(error: Exception) -> str:
     return (getattr(error, "strerror", None) or str(error)).rstrip(".")
 
 
-def read_image(path: str | os.PathLike[str]) -> Image.Image:
+def read_image(path: str | os.PathLike[str], background: str = "white") -> Image.Image:
     """The image at `path` as a viewer shows it, in mode L or RGB. See `as_viewed`."""
-    return ImageFile(path).to_pil()
+    return ImageFile(path, background).to_pil()
 
 
-def as_viewed(image: Image.Image) -> Image.Image:
-    """`image` turned upright, with 8 bits per channel, on white if transparent; L or RGB."""
+def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
+    """`image` upright, with 8 bits per channel, over `background` if transparent; L or RGB."""
     image.load()
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
@@ -159,8 +135,8 @@ def as_viewed(image: Image.Image) -> Image.Image:
         return _through_profile(image)
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        backdrop = Image.new("RGBA", image.size, background)
+        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.data.image_io import to_tensor
+from toolkit.data.images.decoding import to_tensor
 from toolkit.utils import UserError
 
 # Marks the pixels of a mask that came from the image. No fill value can be mistaken for it.

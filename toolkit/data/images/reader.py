@@ -10,10 +10,10 @@ from torch.utils.data import default_collate
 
 from toolkit.utils import UserError, seeding
 
-from . import image_ops as ops
+from . import ops
 from .datasets.base import ImageFiles, is_plain, read_item, split_item
 from .datasets.screening import SKIP_HINT
-from .image_io import ImageFile, UnreadableImageError, to_mask, to_tensor
+from .decoding import ImageFile, UnreadableImageError, to_mask, to_tensor
 from .transforms.pipeline import Pipeline
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from toolkit.data.image_ops import size_of
+from toolkit.data.images.ops import size_of
 
 from .base import (
     BatchTransform,

@@ -1,0 +1,73 @@
+"""`toolkit sample`, for any task that has the method `write_samples`."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.utils import ArgumentParser, SampleRequest, UserError, image_size, number
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="toolkit sample",
+        description="Draw samples from a generative model. What is left out follows the run's\n"
+        "config, and a flag that does not apply to the model is refused.",
+    )
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="a final or best checkpoint")
+    add("-o", "--output", type=Path, help="a new or empty folder; for clips also a .gif or .mp4")
+    add("--count", type=int, metavar="N", help="default: 64 images, or a clip for each prompt")
+    add("--seed", type=int, default=0)
+    add("--steps", type=number(int, 1), metavar="N", help="of the sampler")
+    add("--guidance", type=number(float, 0), help="1 is none")
+    add("--size", type=image_size, help="SIDE or HEIGHTxWIDTH")
+    add("--batch-size", type=int, metavar="N", help="in each process (default: 64)")
+    add("--num-gpus", "--num-procs", type=int, default=1, metavar="N", help="processes")
+    add("--plugin", action="append", default=[], help="a file or module that the model needs")
+    add = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.").add_argument
+    add("--class", dest="labels", action="append", metavar="NAME", help="default: each in turn")
+    add("--prompt", "--text", dest="prompts", action="append", metavar="TEXT", help="a caption")
+    add(
+        *("--image", "--hint"),
+        dest="images",
+        action="append",
+        type=Path,
+        metavar="FILE",
+        help="an image to condition on, or a clip's first frame",
+    )
+    add = parser.add_argument_group("clips").add_argument
+    add("--mask", type=Path, metavar="FILE", help="white where the image is to be painted anew")
+    add("--frames", type=number(int, 1, 1024), metavar="N")
+    add("--fps", type=number(float, 0.1, 100))
+    parser.add_overrides()
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if any(
+        value is not None and value < 1 for value in (args.count, args.batch_size, args.num_gpus)
+    ):
+        raise UserError("--count, --batch-size and --num-gpus must be 1 or more.")
+    names = (Path(f"samples-{n}" if n > 1 else "samples") for n in itertools.count(1))
+    args.output = (args.output or next(name for name in names if not name.exists())).expanduser()
+    if args.output.is_dir() and any(args.output.iterdir()):
+        raise UserError(
+            f"{args.output} exists and is not an empty folder. Choose another --output."
+        )
+    given = {field.name: vars(args)[field.name] for field in dataclasses.fields(SampleRequest)}
+    request = SampleRequest(**{name: value for name, value in given.items() if value is not None})
+
+    from toolkit.engine import launch
+
+    launch(_write, args.num_gpus, args=(args.checkpoint, args.plugin, args.opts, request))
+
+
+def _write(checkpoint: str, plugins: list[str], opts: list[str], request: SampleRequest) -> None:
+    from toolkit.engine import load_task
+
+    task = load_task(checkpoint, plugins, opts)
+    if not callable(write := getattr(task, "write_samples", None)):
+        raise UserError(f"{checkpoint} holds a {task.cfg.TASK.NAME} task, which cannot sample.")
+    write(request)

@@ -1,0 +1,1 @@
+"""Images: decoding, preprocessing, datasets, transforms and loaders."""

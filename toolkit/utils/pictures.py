@@ -1,0 +1,123 @@
+"""Showing tensors: grids, captions, and PNG and GIF files.
+
+Pixels are tensors (C, H, W) on any device, of uint8 or of floats from 0 to 1.
+"""
+
+import functools
+import io
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from .file_io import atomic_write
+
+__all__ = ["captioned_grid", "gif_bytes", "grid", "thumbnail", "write_png"]
+
+TILE = 112
+LINE = 15
+GAP = 8
+
+
+def to_rgb(pixels: Tensor) -> Tensor:
+    """Pixels or a batch as uint8 RGB on the CPU: three channels, or else the first in grey."""
+    pixels = pixels.detach().cpu()
+    if pixels.dtype != torch.uint8:
+        pixels = pixels.float().nan_to_num().clamp(0, 1).mul(255).round().to(torch.uint8)
+    pixels = pixels[None] if pixels.ndim == 2 else pixels
+    return pixels[..., [0, 1, 2] if pixels.shape[-3] >= 3 else [0, 0, 0], :, :]
+
+
+def to_pil(pixels: Tensor) -> Image.Image:
+    picture = Image.fromarray(to_rgb(pixels).permute(1, 2, 0).numpy())
+    return picture.convert("L") if len(pixels) == 1 else picture
+
+
+def grid(images: Tensor, columns: int = 8, background: int = 0) -> Tensor:
+    """A batch of pixels (N, C, H, W) as one uint8 RGB picture, with a grey level between them."""
+    from torchvision.utils import make_grid
+
+    picture: Tensor = make_grid(to_rgb(images), columns, pad_value=background)
+    return picture
+
+
+def thumbnail(
+    image: Tensor, mean: Sequence[float] | None = (0.0,), std: Sequence[float] | None = (1.0,)
+) -> Image.Image:
+    """An image as a tile for `captioned_grid`, with its normalisation by `mean` and `std` undone.
+
+    If those are None, floats are stretched to full contrast.
+    """
+    pixels = image.detach().cpu()
+    if pixels.is_floating_point() and mean is not None and std is not None:
+        pixels = pixels * torch.tensor(std).view(-1, 1, 1) + torch.tensor(mean).view(-1, 1, 1)
+    elif pixels.dtype != torch.uint8:
+        pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).float().clamp_min(1e-12)
+    picture = to_pil(pixels).convert("RGB")
+    scale = TILE / max(picture.size)
+    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    return picture.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
+
+
+def captioned_grid(
+    tiles: Sequence[Image.Image],
+    captions: Sequence[Sequence[str]],
+    columns: int = 8,
+    colours: Sequence[str] | None = None,
+) -> Image.Image:
+    """Rows of thumbnails, each above its lines of text, which are black or in its own colour."""
+    tile_height = max(tile.height for tile in tiles)
+    across, down = TILE + GAP, tile_height + LINE * max(map(len, captions)) + 2 * GAP
+    size = GAP + min(len(tiles), columns) * across, GAP + math.ceil(len(tiles) / columns) * down
+    sheet = Image.new("RGB", size, "white")
+    for number, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
+        x, y = GAP + number % columns * across, GAP + number // columns * down
+        sheet.paste(tile, (x, y))
+        for row, line in enumerate(lines):
+            place = x, y + tile_height + 3 + row * LINE
+            draw_text(
+                sheet, place, fitted(line, TILE), "la", colours[number] if colours else "black"
+            )
+    return sheet
+
+
+def write_png(path: str | os.PathLike[str], picture: Tensor | Image.Image) -> None:
+    """Write pixels or a PIL image, atomically."""
+    with atomic_write(path) as file:
+        (to_pil(picture) if isinstance(picture, Tensor) else picture).save(file, "PNG")
+
+
+def gif_bytes(frames: Iterable[Tensor], fps: float = 8) -> bytes:
+    """Frames of pixels as a looping GIF. A frame that is a batch becomes a grid."""
+    first, *rest = (to_pil(grid(frame)) for frame in frames)
+    buffer = io.BytesIO()
+    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    return buffer.getvalue()
+
+
+def draw_text(
+    picture: Image.Image, place: tuple[float, float], text: str, anchor: str, colour: str = "black"
+) -> None:
+    ImageDraw.Draw(picture).text(place, text, fill=colour, font=font(), anchor=anchor)
+
+
+def fitted(text: str, width: int) -> str:
+    """`text` on one line of at most `width` pixels."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text[:width])
+    while font().getlength(text) > width:
+        text = text[:-2] + "…"
+    return text
+
+
+@functools.cache
+def font() -> Any:
+    for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # they cover more scripts
+        try:
+            return ImageFont.truetype(name, 12)
+        except OSError:
+            continue
+    return ImageFont.load_default(12)
