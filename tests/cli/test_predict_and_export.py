@@ -13,8 +13,8 @@ from PIL import Image
 
 from toolkit.cli import main
 from toolkit.engine import load_task
-from toolkit.engine.export import export_task
-from toolkit.engine.predictor import DefaultPredictor
+from toolkit.engine.inference.export import export_task
+from toolkit.engine.inference.predictor import DefaultPredictor
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError
 from toolkit.utils.errors import RunError

@@ -10,8 +10,8 @@ from PIL import Image
 
 from toolkit.cli import main
 from toolkit.config import build_component, load_config
+from toolkit.config.resolving import resolve_components
 from toolkit.data import TRANSFORM_REGISTRY
-from toolkit.engine.components import resolve_components
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, skip_pretrained_weights
 from toolkit.solver import OPTIMIZER_REGISTRY
 

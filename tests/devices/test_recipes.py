@@ -93,5 +93,5 @@ def test_compiled_training_and_evaluation_agree_with_eager(run, recipe, mode):
     assert first_loss(compiled) == pytest.approx(first_loss(eager), rel=0.02)
     for name, expected in read_json(eager / "results.json").items():
         found = read_json(compiled / "results.json")[name]
-        for metric in (name for name in expected if name.startswith(("loss", "fid", "js"))):
+        for metric in (name for name in expected if name.startswith(("loss", "fid", "jensen"))):
             assert found[metric] == pytest.approx(expected[metric], rel=0.05), metric

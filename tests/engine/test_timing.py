@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from toolkit.engine.hooks import timing
+from toolkit.engine.step import timing
 
 
 @pytest.mark.parametrize(("waiting", "warnings"), [(0.02, 0), (0.06, 1)])

@@ -11,13 +11,9 @@ import torch
 from toolkit.utils import UserError
 
 from .files import SHARD_MARKER
+from .shards import is_sharded
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    """Whether it is a DTensor, asked without the slow import of that class."""
-    return hasattr(tensor, "device_mesh")
 
 
 def snapshot(state: Any, shards: list[torch.Tensor] | None = None, path: str = "") -> Any:

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     target = _target(args.checkpoint, args.format, args.output)
 
     from toolkit.engine import load_task
-    from toolkit.engine.export import export_task
+    from toolkit.engine.inference.export import export_task
 
     task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
     gap = export_task(task, target)

@@ -7,9 +7,8 @@ import signal
 from pathlib import Path
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
 from toolkit.utils.file_io import write_text
-from toolkit.utils.run_status import STATUS, is_locked, read_json
+from toolkit.utils.run_status import STATUS, is_locked, make_folder, read_json
 
 LAUNCH = "launch"
 TAIL_BYTES = 16_000  # of a run's output: enough to hold its error
@@ -26,10 +25,7 @@ def frozen_config_path(folder: Path, cfg: CfgNode) -> Path:
 
 def freeze_config(folder: Path, cfg: CfgNode) -> Path:
     path = frozen_config_path(folder, cfg)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot create {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
+    make_folder(folder)
     write_text(path, cfg.dump())
     return path
 

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--output must be a .csv file or -, not {args.output}.")
     paths = [path for name in args.images for path in _image_paths(name)]
 
-    from toolkit.engine.predictor import DefaultPredictor
+    from toolkit.engine.inference.predictor import DefaultPredictor
     from toolkit.utils.file_io import atomic_write
 
     overrides = ["MODEL.DEVICE", args.device]

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 
 from toolkit.config import CfgNode
-from toolkit.engine import run_folder
-from toolkit.engine.components import resolve_components
-from toolkit.engine.resume import config_changes
+from toolkit.config.resolving import resolve_components
+from toolkit.engine.run import folder as run_folder
+from toolkit.engine.run.resume import config_changes
 from toolkit.utils import UserError
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from toolkit.config import CfgNode, load_config
 from toolkit.config.keys import to_path
 from toolkit.utils import ArgumentParser, UserError, default_argument_parser
-from toolkit.utils.run_status import is_locked
+from toolkit.utils.arguments import TrainFlags
+from toolkit.utils.run_status import busy_error, is_locked
 
 from .launch_folder import LAUNCH
 from .slurm.commands import jobs_in_queue
@@ -65,21 +66,20 @@ def main(argv: list[str]) -> int:
 def _train_flags(args: argparse.Namespace) -> list[str]:
     if args.machine_rank or args.dist_url != "auto":
         raise UserError("Slurm places the machines. Leave out --machine-rank and --dist-url.")
-    if args.eval_only and args.resume_from:
-        raise UserError("--eval-only takes its checkpoint as MODEL.WEIGHTS, not --resume-from.")
-    flags = ["--resume-from", to_path(args.resume_from)] if args.resume_from else []
-    return flags + ["--eval-only"] * args.eval_only + ["--debug"] * args.debug
+    asked = TrainFlags.of(args)
+    flags = ["--resume-from", to_path(asked.resume_from)] if asked.resume_from else []
+    return flags + ["--eval-only"] * asked.eval_only + ["--debug"] * asked.debug
 
 
 def _has_work_left(cfg: CfgNode, resume: bool) -> bool:
     """The job always resumes, so what `toolkit train` refuses without --resume is refused here."""
-    from toolkit.engine.run_folder import refuse_if_occupied
+    from toolkit.engine.run.folder import refuse_if_occupied
 
     from . import preflight
 
     folder = Path(cfg.OUTPUT_DIR)
     if is_locked(folder):
-        raise UserError(f"Another job is running in {folder}. Stop it, or change OUTPUT_DIR.")
+        raise busy_error(folder)
     if not resume:
         refuse_if_occupied(folder)
     return bool(preflight.changes_on_resume(cfg)) or not preflight.is_finished(cfg)

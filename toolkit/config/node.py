@@ -61,12 +61,12 @@ class CfgNode(YacsNode):
         self._declare(name, key, _components(default, name) if many else component(default, name))
 
     def _declare(self, name: str, key: Key, value: Any) -> None:
-        self._refuse_if_frozen(name)
+        self.refuse_if_frozen(name)
         self.__dict__[_KEYS][name] = key
         self.__dict__[_DEFAULTS][name] = to_plain(value)
         dict.__setitem__(self, name, value)
 
-    def _refuse_if_frozen(self, name: str) -> None:
+    def refuse_if_frozen(self, name: str) -> None:
         if self.is_frozen():
             raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
 
@@ -74,7 +74,7 @@ class CfgNode(YacsNode):
         self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._refuse_if_frozen(name)
+        self.refuse_if_frozen(name)
         if name in self:
             merge(self, {name: value})
         elif self.__dict__[_SEALED] and difflib.get_close_matches(name.upper(), self, cutoff=0.8):
@@ -246,7 +246,7 @@ def merge(node: CfgNode, tree: Mapping[str, Any], prefix: str = "") -> None:
     """Merge one layer into `node`. `prefix` is the node's dotted path, for errors."""
     resolved: dict[str, Any] = {}
     for written, value in tree.items():
-        node._refuse_if_frozen(prefix + written)
+        node.refuse_if_frozen(prefix + written)
         name = find_key(node, written)
         if name is None and not node.is_new_allowed():
             hint = unknown_key_hint(prefix, written, value, node)

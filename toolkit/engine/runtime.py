@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
-from toolkit.utils import UserError, comm
+from toolkit.utils import comm
 from toolkit.utils import device as devices
 
 GRADIENT_ORDER = "order of gradient sums"
@@ -20,17 +20,46 @@ _MAX_AUTO_WORKERS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """How this rank computes.
+    """How this rank computes under a config: its device, precision, threads and share of a batch.
 
     Attributes:
         gradient_order: whether DDP groups gradients in the order of the `model`, or, in a run that
             version 1.0 began, in that of the `optimizer`. It decides how their sums are rounded.
     """
 
+    cfg: CfgNode
     plan: BatchPlan
     amp_dtype: torch.dtype | None
     threads: int
     gradient_order: str = "model"
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, earlier: Mapping[str, Any] | None = None) -> Self:
+        """`earlier` is the circumstances of a resumed run, whose `auto` values are reused."""
+        earlier, world = earlier or {}, comm.get_world_size()
+        device = devices.select(cfg.MODEL.DEVICE, began_on=earlier.get("device", ""))
+        same_ranks = earlier.get("process count") == world
+        threads = _threads(cfg, earlier["thread count"] if same_ranks else None)
+        # A sum of two terms does not depend on their order, so only larger jobs keep the older one.
+        order = earlier.get(GRADIENT_ORDER, "optimizer") if same_ranks and world > 2 else "model"
+        amp_dtype = _amp_dtype(cfg, device, earlier.get("precision"))
+        return cls(cfg, _plan(cfg, device), amp_dtype, threads, order)
+
+    @contextlib.contextmanager
+    def applied(self, training: bool = True) -> Iterator[None]:
+        """Apply the process-wide torch settings, and put the earlier ones back afterwards."""
+        cfg = self.cfg
+        comm.set_timeout(cfg.DISTRIBUTED.TIMEOUT)
+        kernels = devices.kernel_settings(
+            self.device,
+            deterministic=cfg.DETERMINISTIC,
+            benchmark=cfg.CUDA.BENCHMARK and training,
+            tf32=cfg.CUDA.TF32,
+        )
+        with contextlib.ExitStack() as undo, kernels:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            yield
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +75,7 @@ class Runtime:
         return torch.autocast(self.device.type, self.amp_dtype)
 
 
-def available_cores() -> int:
+def _available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -55,8 +84,8 @@ def _share_of_cores() -> int:
     if per_task.isdecimal() and os.environ.get("SLURM_STEP_NUM_TASKS") == str(
         comm.get_world_size()
     ):
-        return min(int(per_task), available_cores())
-    return max(available_cores() // comm.get_local_size(), 1)
+        return min(int(per_task), _available_cores())
+    return max(_available_cores() // comm.get_local_size(), 1)
 
 
 def _threads(cfg: CfgNode, earlier: int | None) -> int:
@@ -80,16 +109,14 @@ def _amp_dtype(cfg: CfgNode, device: torch.device, earlier: str | None) -> torch
     return dtype
 
 
-def build_runtime(cfg: CfgNode, earlier: Mapping[str, Any]) -> Runtime:
-    """`earlier` is the circumstances of the run that is resumed, whose `auto` values are reused."""
-    device = devices.select(cfg.MODEL.DEVICE, began_on=earlier.get("device", ""))
+def _plan(cfg: CfgNode, device: torch.device) -> BatchPlan:
     solver, world = cfg.SOLVER, comm.get_world_size()
     workers, share = cfg.DATALOADER.NUM_WORKERS, _share_of_cores()
     chunk = -(-solver.IMS_PER_BATCH // (world * solver.ACCUMULATION_STEPS))
     if cfg.TEST.MAX_BATCHES:  # the samples scored must not depend on the process count
         chunk = solver.IMS_PER_BATCH
     test_batch = cfg.TEST.IMS_PER_BATCH or chunk
-    plan = BatchPlan(
+    return BatchPlan(
         batch_size=solver.IMS_PER_BATCH,
         accumulation_steps=solver.ACCUMULATION_STEPS,
         seed=cfg.SEED,
@@ -102,36 +129,3 @@ def build_runtime(cfg: CfgNode, earlier: Mapping[str, Any]) -> Runtime:
         test_batch_size=test_batch,
         max_test_samples=cfg.TEST.MAX_BATCHES * test_batch or None,
     )
-    same_ranks = earlier.get("process count") == world
-    threads = _threads(cfg, earlier["thread count"] if same_ranks else None)
-    # A sum of two terms does not depend on their order, so only larger jobs keep the older one.
-    order = earlier.get(GRADIENT_ORDER, "optimizer") if same_ranks and world > 2 else "model"
-    return Runtime(plan, _amp_dtype(cfg, device, earlier.get("precision")), threads, order)
-
-
-@contextlib.contextmanager
-def torch_settings(cfg: CfgNode, runtime: Runtime, training: bool) -> Iterator[None]:
-    """Apply the config's process-wide torch settings, and put the earlier ones back afterwards."""
-    comm.set_timeout(cfg.DISTRIBUTED.TIMEOUT)
-    with contextlib.ExitStack() as undo:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(runtime.threads)
-        with devices.kernel_settings(
-            runtime.device,
-            deterministic=cfg.DETERMINISTIC,
-            benchmark=cfg.CUDA.BENCHMARK and training,
-            tf32=cfg.CUDA.TF32,
-        ):
-            yield
-
-
-@contextlib.contextmanager
-def explaining_out_of_memory(cure: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-            error
-        ):
-            raise UserError(f"The device ran out of memory. {cure}") from error
-        raise

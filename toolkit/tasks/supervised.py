@@ -34,11 +34,11 @@ class SupervisedTask(Task):
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Any = None
-        self._batch_size = 0  # of the evaluation batch; a nested batch does not show it
+        self.eval_batch_size = 0  # a nested batch does not show it
 
     def phases(self) -> list[Phase]:
         counts = hasattr(self.criterion, "count")
-        return [Phase("train", self.loss, count=self._count if counts else None)]
+        return [Phase("train", self.loss, count=self.count_targets if counts else None)]
 
     def loss(self, batch: Any) -> Loss:
         outputs = self.inference(batch)
@@ -46,12 +46,12 @@ class SupervisedTask(Task):
         loss: Loss = self.criterion(outputs, targets_of(batch))
         return loss
 
-    def _count(self, batch: Any) -> torch.Tensor | float:
+    def count_targets(self, batch: Any) -> torch.Tensor | float:
         count: torch.Tensor | float = self.criterion.count(targets_of(batch))
         return count
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        for batch, self._batch_size in eval_chunks(dataset, plan):
+        for batch, self.eval_batch_size in eval_chunks(dataset, plan):
             yield batch
 
     def inference(self, batch: Any) -> Any:
@@ -82,8 +82,8 @@ class _MeanLoss(Evaluator):
 
     def process(self, inputs: Any, outputs: Any) -> None:
         task, targets = self.task, targets_of(inputs)
-        samples = task._batch_size or len(targets)  # a subclass may load its own batches
-        count = float(task._count(inputs)) if hasattr(task.criterion, "count") else samples
+        samples = task.eval_batch_size or len(targets)  # a subclass may load its own batches
+        count = float(task.count_targets(inputs)) if hasattr(task.criterion, "count") else samples
         loss = task.criterion(outputs, targets)
         mean = float(sum(loss.values()) if isinstance(loss, Mapping) else loss) if count else 0.0
         self.sums += self.sums.new_tensor([mean * count, count, samples])

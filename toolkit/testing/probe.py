@@ -79,6 +79,9 @@ class _ProbeTrainer(DefaultTrainer):
     def build_hooks(self) -> list[HookBase]:
         return [*super().build_hooks(), _Stop(self.stop_after)]
 
+    def schedules(self) -> dict[str, Any]:
+        return self._optimization.schedules
+
 
 def build(config_file: str, overrides: list[Any]) -> None:
     """Build the run at its real size, and note its device and the steps that all phases take."""
@@ -108,11 +111,11 @@ def _evaluate(config_file: str, overrides: list[Any]) -> None:
     DefaultTrainer.test(load_config(config_file, overrides))
 
 
-def _live_state(trainer: DefaultTrainer) -> Iterator[tuple[str, Any]]:
+def _live_state(trainer: _ProbeTrainer) -> Iterator[tuple[str, Any]]:
     """The attributes of the plugins' objects, whether or not a checkpoint holds them."""
     objects: dict[str, Any] = {f"hook {i}": hook for i, hook in enumerate(trainer.hooks)}
     objects |= {name or "task": module for name, module in trainer.task.named_modules()}
-    for name, each in trainer._optimization.schedules.items():
+    for name, each in trainer.schedules().items():
         objects |= {f"optimizer {name}": each.optimizer, f"schedule {name}": each.schedule}
     for place, thing in objects.items():
         if _is_foreign(thing):

@@ -1,10 +1,13 @@
 """The command line of a training script."""
 
 import argparse
+import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+from .errors import UserError
 
 _EXAMPLES = """\
 examples:
@@ -31,6 +34,28 @@ class ArgumentParser(argparse.ArgumentParser):
 
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         return self.parse_intermixed_args(None if args is None else list(args), namespace)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainFlags:
+    """What a training command was asked to do."""
+
+    config_file: str = ""
+    opts: Sequence[str] = ()
+    resume: bool = False
+    resume_from: str | None = None
+    eval_only: bool = False
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        if self.eval_only and self.resume_from:
+            raise UserError("--eval-only takes its checkpoint as MODEL.WEIGHTS, not --resume-from.")
+
+    @classmethod
+    def of(cls, args: argparse.Namespace | None) -> Self:
+        """From parsed arguments, which may have other flags too, or lack some of these."""
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
 
 def positive_int(text: str) -> int:

@@ -168,6 +168,18 @@ def replays_graphs(device: torch.device, compile_mode: str) -> bool:
     return device.type == "cuda" and compile_mode in _GRAPH_MODES
 
 
+@contextlib.contextmanager
+def explaining_out_of_memory(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
+            error
+        ):
+            raise UserError(f"The device ran out of memory. {cure}") from error
+        raise
+
+
 # Waiting for a device
 
 

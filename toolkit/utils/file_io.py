@@ -53,7 +53,12 @@ class _HttpHandler(PathHandler):
         return str(target)
 
 
-PathManager = IopathManager()
+class _Manager(IopathManager):
+    def knows(self, url: str) -> bool:
+        return any(url.startswith(prefix) for prefix in self._path_handlers)
+
+
+PathManager = _Manager()
 """The one manager for all that is read. A plugin adds a scheme with `register_handler`."""
 PathManager.set_logging(False)
 PathManager.register_handler(_HttpHandler())
@@ -68,7 +73,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     text = os.fspath(path)
     if not is_url(text):
         return Path(text).expanduser()
-    if not any(text.startswith(prefix) for prefix in PathManager._path_handlers):
+    if not PathManager.knows(text):
         raise UserError(
             f"Cannot read {text}: no handler knows this scheme. A plugin can add one with "
             "toolkit.utils.file_io.PathManager.register_handler."

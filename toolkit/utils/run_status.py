@@ -1,15 +1,28 @@
-"""Reading a run folder from outside, without torch: its status, results and metrics."""
+"""A run folder as any process can see it, without torch: its status, results and metrics."""
 
 import fcntl
 import json
 from pathlib import Path
 from typing import Any
 
+from .errors import UserError
+
 LOCK = ".lock"
 METRICS = "metrics.json"
 RESULTS = "results.json"
 SAVED_CONFIGS = ("config.yaml", "config_min.yaml")
 STATUS = "status.json"
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
+
+
+def busy_error(folder: Path) -> UserError:
+    return UserError(f"Another job is running in {folder}. Stop it, or change OUTPUT_DIR.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,7 +49,10 @@ def read_rows(folder: Path) -> list[dict[str, Any]]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether another process is training in `folder`. The one that is must not ask."""
+    """Whether another process is training in `folder`.
+
+    Never call this from the training process: closing the file would release its lock.
+    """
     try:
         with (folder / LOCK).open() as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

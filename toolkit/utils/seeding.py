@@ -11,7 +11,7 @@ import torch
 
 from . import device
 
-__all__ = ["derive_seed", "generator", "isolated_rng", "seed_host"]
+__all__ = ["derive_seed", "generator", "isolated_rng", "seed_all", "seed_host"]
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -68,3 +68,23 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         set_rng_state(state)
+
+
+class ResumedGenerators:
+    """The global generators as a part of a checkpoint. A loaded state waits for `apply`."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return get_rng_state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = state
+
+    def apply(self, fallback_seed: int) -> None:
+        """Go on from the loaded state or, if there is none, from this seed."""
+        if self._loaded:
+            set_rng_state(self._loaded)
+        else:
+            seed_all(fallback_seed)

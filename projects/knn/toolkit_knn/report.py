@@ -32,7 +32,7 @@ def write_neighbours(
     spec: ImageSpec,
     classes: Sequence[str],
 ) -> None:
-    """A random sample of `dataset`, one query a row, beside its training neighbours, nearest first."""
+    """A random sample of `dataset`, one query a row, each beside its nearest training images."""
     order = torch.randperm(len(features.labels), generator=seeding.generator("neighbours"))
     queries = order[:QUERIES]
     found = bank.neighbours(features.vectors[queries], NEIGHBOURS)

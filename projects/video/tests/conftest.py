@@ -44,7 +44,10 @@ def base_folder(tmp_path_factory, make_unet):
     make_unet(block_out_channels=(8, 16), norm_num_groups=2).save_pretrained(folder / "unet")
     letters = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
     vocab = {token: i for i, token in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
-    CLIPTokenizer(vocab=vocab, merges=[], model_max_length=12).save_pretrained(folder / "tokenizer")
+    words = tmp_path_factory.mktemp("words")
+    (words / "vocab.json").write_text(json.dumps(vocab))
+    (words / "merges.txt").write_text("#version: 0.2\n")
+    CLIPTokenizer.from_pretrained(words, model_max_length=12).save_pretrained(folder / "tokenizer")
     text = CLIPTextConfig(
         vocab_size=len(vocab),
         hidden_size=16,

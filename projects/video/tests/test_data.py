@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import shutil
+import struct
 
 import av
 import numpy as np
@@ -48,9 +49,12 @@ def test_a_phones_rotated_video_is_upright(tmp_path):
     with av.open(str(tmp_path / "a.mov"), "w") as container:
         stream = container.add_stream("mpeg4", 10)
         stream.height, stream.width = 16, 32
-        stream.set_display_rotation(90)  # anticlockwise, so the bright right half goes on top
         container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
+    # The track header's matrix turns it anticlockwise, so the bright right half goes on top.
+    data = bytearray((tmp_path / "a.mov").read_bytes())
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, 0, -(2**16), 0, 2**16, 0)
+    (tmp_path / "a.mov").write_bytes(data)
     (frame,) = find_clips(tmp_path)[0].frames((32, 16), 1)
     assert frame[:, :14].min() > 240 and frame[:, 18:].max() < 10
 

@@ -9,7 +9,7 @@ from toolkit.cli import preflight
 from toolkit.config import CfgNode, load_config
 from toolkit.config.node import find_key
 from toolkit.config.yaml_text import Plain
-from toolkit.engine.run_folder import output_dir
+from toolkit.engine.run.folder import output_dir
 from toolkit.utils import UserError
 
 from .names import trial_name

@@ -1,13 +1,11 @@
 """The hook interface."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit.config import Length
+from toolkit.engine.protocol import Trainer
 from toolkit.tasks.task import Results
 from toolkit.utils import Registry
-
-if TYPE_CHECKING:
-    from toolkit.engine.trainer import DefaultTrainer
 
 HOOK_REGISTRY = Registry("hook")
 """Subclasses of `HookBase`, for the `HOOKS` list."""
@@ -33,7 +31,7 @@ class HookBase:
     values. Each rank's is saved.
     """
 
-    trainer: "DefaultTrainer"
+    trainer: Trainer
 
     def before_train(self) -> None: ...
 
@@ -51,9 +49,6 @@ class HookBase:
 
     def after_train(self) -> None: ...
 
-    def _finish_step(self) -> None:
-        """For validation, writers and saving, which must follow every hook's `after_epoch`."""
-
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -63,3 +58,13 @@ class HookBase:
         """Whether the current step ends a period (`500`, `2ep`, `10%`; 0 is never) or the run."""
         steps = self.trainer.timeline.period(period, f"The period of {type(self).__name__}")
         return self.trainer.is_last_step or (steps > 0 and (self.trainer.iter + 1) % steps == 0)
+
+
+class FinishingHook(HookBase):
+    """For validation, the writers and saving, which must follow every hook's `after_epoch`."""
+
+    def finish_step(self) -> None:
+        """It may raise Preempted, if a resumed run can make up for the call."""
+
+    def finish_interrupted(self) -> None:
+        """Called if any hook's `finish_step` raised Preempted."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from toolkit.checkpoint.shards import local, shard_like
 from toolkit.config import CfgNode
-from toolkit.engine.parallel import local, shard_like
 from toolkit.solver.groups import BATCH_NORM
 from toolkit.utils import torch_compat
 
@@ -29,13 +29,15 @@ class Ema(HookBase):
     """Averages the trained parameters and BatchNorm statistics after each step that updates them.
 
     Frozen parameters and other buffers are not copied: the averaged model uses the live ones.
+
+    Args:
+        phases: the names of the phases that train the model.
     """
 
-    def __init__(self, model: nn.Module, settings: CfgNode) -> None:
-        self.settings = settings
+    def __init__(self, model: nn.Module, settings: CfgNode, phases: set[str]) -> None:
+        self.settings, self._phases = settings, phases
         self.updates = 0
         tracked: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
-        self._parameters = set(tracked)
         for module in model.modules():
             if isinstance(module, BATCH_NORM):
                 tracked += [b for b in module.buffers() if b.is_floating_point()]
@@ -44,11 +46,6 @@ class Ema(HookBase):
         self.averages = {n: copies[t] for n, t in named if torch.is_tensor(t) and t in copies}
         self._live = [local(tensor.detach()) for tensor in copies]
         self._average = [local(tensor) for tensor in copies.values()]
-        self._phases: set[str] = set()
-
-    def before_train(self) -> None:
-        runners = self.trainer._optimization.runners
-        self._phases = {r.phase.name for r in runners if self._parameters & set(r.parameters)}
 
     def after_step(self) -> None:
         if not self._phases.isdisjoint(self.trainer.stepped_phases):

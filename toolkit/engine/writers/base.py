@@ -1,12 +1,10 @@
 """The writer interface."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from toolkit.engine.trainer import DefaultTrainer
+from toolkit.engine.protocol import Trainer
 
 
 class Writer:
@@ -15,7 +13,7 @@ class Writer:
     essential = False  # True for the one writer whose file a resume depends on
     failures = 0
 
-    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+    def open(self, trainer: Trainer, first_step: int) -> None:
         """Called at each start. Anything written earlier for `first_step` or later is void."""
 
     def write_row(self, row: Mapping[str, float]) -> None:

@@ -2,17 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from toolkit.engine.run_folder import to_json
+from toolkit.engine.protocol import Trainer
+from toolkit.engine.run.folder import to_json
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import write_text
 from toolkit.utils.run_status import METRICS, read_rows
 
 from .base import Writer
-
-if TYPE_CHECKING:
-    from toolkit.engine.trainer import DefaultTrainer
 
 
 class JsonWriter(Writer):
@@ -20,7 +17,7 @@ class JsonWriter(Writer):
 
     essential = True
 
-    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+    def open(self, trainer: Trainer, first_step: int) -> None:
         self._path = trainer.output_dir / METRICS
         rows = read_rows(trainer.output_dir) if trainer.steps_done else []
         kept = [to_json(row) + "\n" for row in rows if row["iteration"] < first_step]

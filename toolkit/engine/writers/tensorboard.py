@@ -4,17 +4,15 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from toolkit.config.node import changed_from_defaults, flatten
+from toolkit.engine.protocol import Trainer
 from toolkit.utils import pictures
 
 from .base import Writer
-
-if TYPE_CHECKING:
-    from toolkit.engine.trainer import DefaultTrainer
 
 _EVENTS = re.compile(r"events\.out\.tfevents\.(\d{10})(\..*)")
 _ALWAYS_SHOWN = (
@@ -27,10 +25,10 @@ _ALWAYS_SHOWN = (
 
 
 class TensorBoardWriter(Writer):
-    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+    def open(self, trainer: Trainer, first_step: int) -> None:
         self._trainer = trainer
         epochs_done = first_step // (trainer.timeline.steps_per_epoch or trainer.max_iter + 1)
-        if first_step == trainer.steps_done > 0 and not trainer._has_steps_left():
+        if first_step == trainer.steps_done > 0 and trainer.is_last_step:
             epochs_done = trainer.epoch + 1  # a last, partial epoch has been summed up too
         self._by_step = _open(trainer.output_dir / "running", first_step)
         self._by_epoch = _open(trainer.output_dir, epochs_done + 1 if trainer.steps_done else 0)

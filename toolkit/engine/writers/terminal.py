@@ -4,15 +4,13 @@ import datetime
 import logging
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from toolkit.engine.evaluation import format_number
-from toolkit.engine.run_log import FILE_ONLY
+from toolkit.engine.protocol import Trainer
+from toolkit.engine.run.log import FILE_ONLY
+from toolkit.engine.scoring.tables import format_number
 
 from .base import Writer
-
-if TYPE_CHECKING:
-    from toolkit.engine.trainer import DefaultTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +20,7 @@ class TerminalWriter(Writer):
         self._live = live and sys.stdout.isatty()
         self._bar: Any = None
 
-    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+    def open(self, trainer: Trainer, first_step: int) -> None:
         self._timeline = trainer.timeline
         if self._live:
             from rich.progress import BarColumn, Progress

@@ -3,18 +3,16 @@
 import io
 import secrets
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from toolkit.config.node import to_plain
+from toolkit.engine.protocol import Trainer
 from toolkit.utils import pictures, require
 from toolkit.utils.file_io import write_text
 
 from .base import Writer
-
-if TYPE_CHECKING:
-    from toolkit.engine.trainer import DefaultTrainer
 
 
 class WandbWriter(Writer):
@@ -28,7 +26,7 @@ class WandbWriter(Writer):
         self._wandb = require("wandb", extra="wandb")
         self._run: Any = None
 
-    def open(self, trainer: "DefaultTrainer", first_step: int) -> None:
+    def open(self, trainer: Trainer, first_step: int) -> None:
         id_file = trainer.output_dir / "wandb" / "run_id"
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(8))

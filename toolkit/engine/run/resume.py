@@ -4,19 +4,21 @@ import dataclasses
 import logging
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.checkpoint.checkpointer import Checkpointer
+from toolkit.checkpoint.checkpointer import BEST, Checkpointer
 from toolkit.config import CfgNode
 from toolkit.config.keys import shorten
 from toolkit.config.node import default_of, flatten, walk
 from toolkit.utils import UserError, comm
-from toolkit.utils.file_io import is_url
+from toolkit.utils.file_io import atomic_write, is_url
+from toolkit.utils.run_status import METRICS
 
-from . import run_folder
+from . import folder as run_folder
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _FREE_ARGUMENT = re.compile(r"(.*\.)?ARGS\.(lr|weight_decay|(\w+_)?period)", re.
 
 
 @dataclasses.dataclass
-class Origin:
+class ResumePoint:
     """The checkpoint that a run continues. `branched` if it is another folder's."""
 
     path: str
@@ -32,28 +34,30 @@ class Origin:
     branched: bool = False
 
 
-def find_origin(checkpointer: Checkpointer, resume: bool, resume_from: str | None) -> Origin | None:
+def find_resume_point(
+    checkpointer: Checkpointer, resume: bool, resume_from: str | None
+) -> ResumePoint | None:
     """Rank 0 chooses, so that all ranks agree even if they see the folder at different moments."""
-    chosen: list[Origin] = []
+    chosen: list[ResumePoint] = []
 
     def choose() -> tuple[str, bool] | None:
         if not resume:
             run_folder.refuse_if_occupied(checkpointer.folder)
         if resume and (newest := checkpointer.load_newest(or_best=True)):
-            chosen.append(Origin(str(newest[0]), newest[1]))
+            chosen.append(ResumePoint(str(newest[0]), newest[1]))
         elif resume_from:
-            chosen.append(Origin(resume_from, read_checkpoint(resume_from), branched=True))
+            chosen.append(ResumePoint(resume_from, read_checkpoint(resume_from), branched=True))
         return (chosen[0].path, chosen[0].branched) if chosen else None
 
     found = comm.decided_by_main(choose)
     if found is None:
         return None
-    origin = chosen[0] if chosen else Origin(found[0], read_checkpoint(found[0]), found[1])
-    if "trainer" not in origin.state:
+    start = chosen[0] if chosen else ResumePoint(found[0], read_checkpoint(found[0]), found[1])
+    if "trainer" not in start.state:
         raise UserError(
-            f"{origin.path} holds weights but no training state. Use it as MODEL.WEIGHTS."
+            f"{start.path} holds weights but no training state. Use it as MODEL.WEIGHTS."
         )
-    return origin
+    return start
 
 
 def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
@@ -120,6 +124,19 @@ def report_differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> No
             )
 
 
-def folder_of(origin: Origin) -> Path | None:
-    """The run folder that holds the checkpoint, unless it was downloaded."""
-    return None if is_url(origin.path) else Path(origin.path).expanduser().parent
+def adopt_history(start: ResumePoint, folder: Path, best_step: int | None) -> bool:
+    """Give a branch its parent's metrics so far, and its best weights if they still exist.
+
+    Returns:
+        Whether the weights of `best_step` were found.
+    """
+    if is_url(start.path):
+        return False
+    parent = Path(start.path).expanduser().parent
+    names = [METRICS] if (parent / METRICS).exists() else []
+    if best_step is not None and (parent / BEST).exists():
+        names += [BEST] if read_checkpoint(parent / BEST)["iteration"] == best_step else []
+    for name in names:
+        with (parent / name).open("rb") as old, atomic_write(folder / name) as new:
+            shutil.copyfileobj(old, new)
+    return BEST in names

@@ -7,21 +7,22 @@ from typing import Any
 
 import torch
 
+from toolkit.engine.runtime import Runtime
 from toolkit.tasks import Task
 from toolkit.utils import UserError, torch_compat
 from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors
 
 
-def compile_task(task: Task, device: torch.device) -> None:
+def compile_task(task: Task, runtime: Runtime) -> None:
     """Compile each trained module at the moment when uncompiled code first calls it.
 
     A task may call its model, or a method such as `model.loss()` that calls the model's parts. In
     both cases the outermost module that is called becomes a graph, with all that is inside it.
     """
-    mode = task.cfg.MODEL.COMPILE_MODE
-    graphs = devices.replays_graphs(device, mode)
-    if graphs and task.cfg.SOLVER.ACCUMULATION_STEPS > 1:
+    mode = runtime.cfg.MODEL.COMPILE_MODE
+    graphs = devices.replays_graphs(runtime.device, mode)
+    if graphs and runtime.cfg.SOLVER.ACCUMULATION_STEPS > 1:
         raise UserError(
             "CUDA graphs reuse the memory that SOLVER.ACCUMULATION_STEPS adds gradients up in. "
             "Set MODEL.COMPILE_MODE to default or max-autotune-no-cudagraphs."

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from toolkit.checkpoint.digests import digest, raw_bytes
-from toolkit.checkpoint.snapshot import is_sharded
+from toolkit.checkpoint.shards import is_sharded, shard_like
 from toolkit.checkpoint.weights import fit_weights, select_weights
 from toolkit.tasks import Task
 from toolkit.utils import UserError
-
-from .parallel import shard_like
 
 _MODEL = "model."
 

@@ -1,12 +1,16 @@
 """A task's optimizers, schedules and phases, with the state that they save."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from toolkit.config import CfgNode, Timeline
-from toolkit.solver import OptimizerSpec
+from toolkit.checkpoint.shards import shard_like
+from toolkit.config import Timeline
+from toolkit.data import Chunk
+from toolkit.engine.distributed.placement import Placement
+from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.build import RateSchedule
 from toolkit.solver.groups import check_patterns
 from toolkit.solver.optimizers import match_memory_layout
@@ -14,41 +18,53 @@ from toolkit.utils import UserError
 from toolkit.utils.events import EventStorage
 
 from .finite import FiniteGuard
-from .parallel import Parallel, shard_like
-from .runtime import Runtime
-from .step import PhaseRunner
+from .phase import PhaseRunner
 
 
 class Optimization:
+    """Takes a placed task's steps: `prepare`, then `update`. Every rank must make the same calls.
+
+    Args:
+        build: makes an optimizer. By default that is `toolkit.solver.build_optimizer`.
+        storage: where losses and gradient norms are logged.
+
+    Attributes:
+        optimizers: by their names in `Task.optimizer_specs`.
+        batch, phase, stepped_phases: as a hook sees them on its trainer.
+    """
+
     def __init__(
         self,
-        cfg: CfgNode,
-        parallel: Parallel,
-        runtime: Runtime,
+        placement: Placement,
         timeline: Timeline,
-        storage: EventStorage,
-        build_optimizer: Callable[[OptimizerSpec], torch.optim.Optimizer],
+        build: Callable[[OptimizerSpec], torch.optim.Optimizer] | None = None,
+        storage: EventStorage | None = None,
     ) -> None:
+        task, cfg = placement.task, placement.runtime.cfg
+        build, storage = build or functools.partial(build_optimizer, cfg), storage or EventStorage()
+        self.placement, self.timeline, self.storage = placement, timeline, storage
         self.rates: dict[str, float] = {}
-        specs, phases = parallel.task.optimizer_specs(), parallel.task.phases()
+        self.batch: Any = None
+        self.phase = ""
+        self.stepped_phases: list[str] = []
+        specs, phases = task.optimizer_specs(), task.phases()
         names = [name for spec in specs.values() for name, _ in spec.module.named_parameters()]
         check_patterns(cfg.SOLVER.LR_MULTIPLIERS, names, "SOLVER.LR_MULTIPLIERS")
         if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
             raise UserError("A task's phases need distinct names, and `every` of at least 1.")
-        self.optimizers = {name: build_optimizer(spec) for name, spec in specs.items()}
+        self.optimizers = {name: build(spec) for name, spec in specs.items()}
         self.schedules = {
             name: RateSchedule(cfg, self.optimizers[name], timeline, spec.scheduler)
             for name, spec in specs.items()
         }
         self._configured = {name: _settings(each) for name, each in self.optimizers.items()}
-        self._frozen = {n: p for n, p in parallel.task.named_parameters() if not p.requires_grad}
+        self._frozen = {n: p for n, p in task.named_parameters() if not p.requires_grad}
         self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS, storage)
         self.runners = [
             PhaseRunner(
                 phase,
                 self.optimizers,
-                parallel,
-                runtime,
+                placement,
                 storage,
                 self.guard,
                 cfg.SOLVER.CLIP_GRAD_NORM,
@@ -57,11 +73,49 @@ class Optimization:
             for phase in phases
         ]
 
-    def set_rates(self, step: int) -> None:
+    def prepare(self, step: int, chunks: list[Chunk]) -> None:
+        """Begin a step, counted from 0, and set its learning rates."""
+        self.storage.iter = self.placement.task.step = step
+        self.batch, self.stepped_phases = chunks[0].batch, []
         for schedule in self.schedules.values():
             schedule.apply(step)
 
-    def note_rates(self) -> None:
+    def update(
+        self, chunks: list[Chunk], after_backward: Sequence[Callable[[], None]] = ()
+    ) -> None:
+        """Run the phases that are due: their forward and backward passes, and their optimizers."""
+        task, plan = self.placement.task, self.placement.runtime.plan
+
+        def enter_chunk(index: int) -> None:
+            self.batch = chunks[index].batch
+            as_planned = len(plan.chunks) == len(chunks)
+            task.rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
+
+        self._note_rates()
+        for runner in self.runners:
+            if (self.storage.iter + 1) % runner.phase.every == 0:
+                self.phase = runner.phase.name
+                if runner.run(chunks, enter_chunk, after_backward):
+                    self.stepped_phases.append(self.phase)
+        self.placement.sync_buffers()
+
+    def read_means(self) -> dict[str, float]:
+        """For a loop without writers: `check`, and give the means since the last call."""
+        self.check()
+        self.storage.reduce()
+        return self.summarize(self.storage.since_row.pop())
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """`means` with the rates, and with the sum of several phases' losses as `loss`."""
+        names = [f"loss{runner.suffix}" for runner in self.runners]
+        losses = [means[name] for name in names if name in means]
+        return ({"loss": sum(losses)} if losses else {}) | self.rates | means
+
+    def phases_that_train(self, module: torch.nn.Module) -> set[str]:
+        parameters = set(module.parameters())
+        return {each.phase.name for each in self.runners if parameters & set(each.parameters)}
+
+    def _note_rates(self) -> None:
         """Keep `lr`, the first optimizer's, and `lr/NAME` for each if there are several."""
         rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
         first = {"lr": next(iter(rates.values()))} if rates else {}

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from toolkit.config import CfgNode
-from toolkit.config.components import Bound, bind
-from toolkit.config.node import find_key, is_component, walk
 from toolkit.utils import Registry
+
+from .components import Bound, bind
+from .node import CfgNode, find_key, is_component, walk
 
 
 def resolve_components(cfg: CfgNode) -> CfgNode:

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
+from toolkit.checkpoint.shards import local
 from toolkit.utils import comm
 from toolkit.utils.errors import RunError
 from toolkit.utils.events import EventStorage
-
-from .parallel import local
 
 _CURE = (
     "No checkpoint holds this state. Lower SOLVER.BASE_LR, or set SOLVER.WARMUP or "

@@ -3,20 +3,20 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
+from toolkit.engine.distributed.placement import Placement
 from toolkit.tasks import Phase
 from toolkit.utils import UserError, comm, did_you_mean, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.events import EventStorage
 
 from .finite import FiniteGuard
-from .parallel import Parallel, local
-from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -33,26 +33,20 @@ class PhaseRunner:
         self,
         phase: Phase,
         optimizers: Mapping[str, torch.optim.Optimizer],
-        parallel: Parallel,
-        runtime: Runtime,
+        placement: Placement,
         storage: EventStorage,
         guard: FiniteGuard,
         clip: float,
         suffix: str,
     ) -> None:
-        self.phase, self.parallel, self.runtime = phase, parallel, runtime
+        runtime = placement.runtime
+        self.phase, self.placement, self.runtime = phase, placement, runtime
         self.storage, self.guard, self.clip, self.suffix = storage, guard, clip, suffix
         self.optimizers = [_optimizer(optimizers, name, phase) for name in phase.optimizers]
         self.parameters = list(dict.fromkeys(_parameters(self.optimizers)))
         own = set(self.parameters)
         self.others = [p for p in _parameters(list(optimizers.values())) if p not in own]
-        # DDP sends gradients in buckets, from the end of this list to its start, so only the
-        # model's own order lets it begin while the backward pass still runs.
-        places = {parameter: place for place, parameter in enumerate(parallel.task.parameters())}
-        in_model_order = sorted(self.parameters, key=lambda p: places.get(p, len(places)))
-        self.forward = parallel.wrap(
-            in_model_order if runtime.gradient_order == "model" else self.parameters
-        )
+        self.forward = placement.wrap(self.parameters)
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, enabled=runtime.amp_dtype is torch.float16
         )
@@ -62,16 +56,17 @@ class PhaseRunner:
         self,
         chunks: list[Chunk],
         before_chunk: Callable[[int], None],
-        after_backward: Callable[[], None],
+        after_backward: Sequence[Callable[[], None]],
     ) -> bool:
         """Returns False if the step was skipped for not being finite."""
-        task, step = self.parallel.task, self.storage.iter
+        task, step = self.placement.task, self.storage.iter
         buffers = [b.clone() for b in task.buffers()] if self.guard.allowed_skips else []
         losses = self._accumulate(chunks, before_chunk)
         if self.scaler.is_enabled():
             for optimizer in self.optimizers:
                 self.scaler.unscale_(optimizer)
-        after_backward()
+        for call in after_backward:
+            call()
         gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
         norm = self._norm(gradients)
         logged_norm = self._read(norm)
@@ -89,12 +84,15 @@ class PhaseRunner:
         finite = norm.isfinite() if self.scaler.is_enabled() else 1.0
         self.storage.put(f"grad_norm{self.suffix}", logged_norm, weight=finite)
         if self.clip and gradients and (not self.on_cpu or logged_norm > self.clip):
-            torch_compat.foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
         self._update()
         return True
 
     def _unexcused(self, norm: torch.Tensor, read: Any) -> Any:
-        """The scaler skips an overflow and halves its scale. At a tiny scale, it is no overflow."""
+        """The scaler skips an overflow and halves its scale, so the guard passes over those.
+
+        If gradients are still not finite below the lowest scale, the cause is not overflow.
+        """
         if not self.scaler.is_enabled():
             return read
         scale = self.scaler.scale(torch.ones_like(norm))
@@ -119,7 +117,7 @@ class PhaseRunner:
             before_chunk(index)
             self.storage.weight = chunk.count
             last = index == len(chunks) - 1
-            with contextlib.nullcontext() if last else self.parallel.accumulating(self.forward):
+            with contextlib.nullcontext() if last else self.placement.accumulating(self.forward):
                 with self.runtime.autocast():
                     result = self.forward(self.phase.loss, chunk.batch)
                 terms = self._terms(result)
@@ -188,10 +186,10 @@ class PhaseRunner:
             norm: torch.Tensor = torch.stack(torch_compat.foreach_norm(gradients)).float().norm()
         else:
             norm = torch.zeros((), device=self.runtime.device)
-        return comm.all_reduce_sum(norm.square()).sqrt() if self.parallel.sharded else norm
+        return comm.all_reduce_sum(norm.square()).sqrt() if self.placement.sharded else norm
 
     def _undo(self, buffers: list[torch.Tensor]) -> None:
-        for buffer, before in zip(self.parallel.task.buffers(), buffers, strict=True):
+        for buffer, before in zip(self.placement.task.buffers(), buffers, strict=True):
             buffer.copy_(before)
         self.storage.put("skipped_steps", self.guard.skipped, "latest")
         if self.scaler.is_enabled():

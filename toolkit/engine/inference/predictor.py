@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.engine.tasks import load_task
 from toolkit.utils import UserError
+
+from .loading import load_task
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,15 +18,12 @@ import toolkit
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.loading import source_of
 from toolkit.config.plugins import load_plugin, source_digests
-from toolkit.modeling import count_macs
-from toolkit.tasks import Task
-from toolkit.utils import comm, seeding
+from toolkit.engine.runtime import GRADIENT_ORDER, Runtime
+from toolkit.utils import comm
 from toolkit.utils import device as devices
 from toolkit.utils.file_io import write_text
-from toolkit.utils.tree import to_device
 
-from .run_log import FILE_ONLY
-from .runtime import GRADIENT_ORDER, Runtime
+from .log import FILE_ONLY
 
 logger = logging.getLogger(__name__)
 
@@ -92,20 +89,3 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)
     if comm.is_main_process():
         write_text(folder / "env.yaml", yaml_text.dump(brief | details))
-
-
-def describe_model(task: Task) -> str:
-    """One line with the model's parameters and, if the task can say what it takes, its MACs."""
-    parameters = list(task.model.parameters())
-    total = sum(p.numel() for p in parameters)
-    trained = sum(p.numel() for p in parameters if p.requires_grad)
-    text = f"Model {task.cfg.MODEL.NAME or type(task.model).__name__}: {total:,} parameters"
-    text += f" ({trained:,} trained)" if trained != total else ""
-    with seeding.isolated_rng():
-        try:
-            if parameters and (inputs := task.example_inputs()) is not None:
-                macs = count_macs(task.model, to_device(inputs, parameters[0].device))
-                text += f", {macs / 1e6:,.2f} M MACs per sample"
-        except Exception as error:  # a count is never worth a run
-            logger.info("MACs were not counted: %r", error, extra=FILE_ONLY)
-    return text

@@ -1,0 +1,145 @@
+"""From a config to the parts of a run, each built with the random numbers that belong to it."""
+
+import dataclasses
+import logging
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from toolkit.checkpoint import load_weights
+from toolkit.config import CfgNode, Timeline, build_component, lengths
+from toolkit.config.components import look_up
+from toolkit.config.resolving import resolve_components
+from toolkit.data import TrainLoader
+from toolkit.modeling import skip_pretrained_weights
+from toolkit.solver.groups import freeze
+from toolkit.tasks import TASK_REGISTRY, Task
+from toolkit.utils import UserError, comm, seeding
+from toolkit.utils.device import can_sync_batch_norm
+
+from .distributed.placement import Placement, Replicated
+from .distributed.sharded import Sharded
+from .run.resume import ResumePoint
+from .run.task_weights import restore_task
+from .runtime import Runtime
+from .step.compilation import compile_task
+from .step.recomputation import recompute_activations
+
+logger = logging.getLogger(__name__)
+
+BuildDataset = Callable[[CfgNode], Any]
+BuildTask = Callable[[CfgNode, Mapping[str, Any]], Task]
+
+
+def with_seed(cfg: CfgNode, stored: int | None = None) -> CfgNode:
+    """`cfg`, in which a `SEED` of -1 has become the `stored` one, or else a new one."""
+    if cfg.SEED == -1:
+        cfg = cfg.clone()
+        cfg.defrost()
+        cfg.SEED = comm.broadcast(secrets.randbelow(2**31)) if stored is None else stored
+        cfg.freeze()
+    return cfg
+
+
+def settle_config(cfg: CfgNode) -> CfgNode:
+    """A frozen copy for a new run: components checked, paths absolute, and the seed drawn."""
+    return with_seed(resolve_components(cfg))
+
+
+def task_class(cfg: CfgNode) -> type[Task]:
+    found = look_up(TASK_REGISTRY, cfg.TASK.NAME, "TASK")
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise UserError(f"TASK: {cfg.TASK.NAME} must be a subclass of toolkit.tasks.Task.")
+    return found
+
+
+def build_train_dataset(cfg: CfgNode) -> Any:
+    return task_class(cfg).build_train_dataset(cfg)
+
+
+def build_task(cfg: CfgNode, info: Mapping[str, Any]) -> Task:
+    task: Task = build_component(TASK_REGISTRY, cfg.TASK, "TASK", cfg=cfg, info=info)
+    return task
+
+
+def describe_data(cfg: CfgNode, build_dataset: BuildDataset) -> tuple[Any, dict[str, Any]]:
+    """The training dataset, and the task's facts about it."""
+    kind = task_class(cfg)
+    with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
+        dataset = build_dataset(cfg)
+        if kind.needs_data and dataset is None:
+            raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
+        return dataset, kind.describe(cfg, dataset)
+
+
+def build_task_and_data(
+    cfg: CfgNode,
+    build_dataset: BuildDataset = build_train_dataset,
+    build: BuildTask = build_task,
+    start: ResumePoint | None = None,
+) -> tuple[Task, Any]:
+    """The task on the CPU, with the weights that training starts from, and its training dataset."""
+    dataset, info = describe_data(cfg, build_dataset)
+    if start and start.state["info"].get("classes") != info.get("classes"):
+        raise UserError(f"DATASETS.TRAIN no longer has the classes that {start.path} learned.")
+    has_all_weights, model = start is not None and not start.state.get("frozen"), cfg.MODEL
+    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
+    with skip_pretrained_weights() if has_all_weights else comm.main_process_first():
+        task = build(cfg, start.state["info"] if start else info)
+        if model.WEIGHTS and not has_all_weights:
+            load_weights(task.model, model.WEIGHTS, model.WEIGHTS_KIND, model.WEIGHTS_INTO, True)
+    if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
+        raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
+    freeze(task.model, cfg.SOLVER.FREEZE)
+    if start:
+        restore_task(task, start.state, "raw", start.path)
+    return task, dataset
+
+
+def place_task(task: Task, runtime: Runtime) -> Placement:
+    """Make `task` ready to train: on its device, alike on all ranks, and compiled if so set.
+
+    It leaves the global generators seeded for whatever is built next, such as the loader.
+    """
+    cfg, plan = runtime.cfg, runtime.plan
+    if plan.batch_size < plan.world_size * plan.accumulation_steps:
+        raise UserError(
+            f"SOLVER.IMS_PER_BATCH is {plan.batch_size}, too few for {plan.world_size} process(es) "
+            f"with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. It counts the samples of "
+            "all of them; raise it."
+        )
+    if cfg.DISTRIBUTED.SYNC_BN and plan.world_size > 1:
+        if not can_sync_batch_norm(plan.device):
+            raise UserError("DISTRIBUTED.SYNC_BN needs GPUs. Turn it off for CPU processes.")
+        nn.SyncBatchNorm.convert_sync_batchnorm(task)
+    if patterns := cfg.MODEL.CHECKPOINT_ACTIVATIONS:
+        recompute_activations(task.model, patterns)
+    if cfg.MODEL.COMPILE:
+        compile_task(task, runtime)
+    shared = Sharded if cfg.DISTRIBUTED.FSDP else Replicated
+    placement = (shared if plan.world_size > 1 else Placement)(task, runtime)
+    seeding.seed_all(seeding.derive_seed(cfg.SEED, "components"))
+    return placement
+
+
+def build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline:
+    """The run's size. Every length in the config is resolved once, so that none fails later."""
+    solver, steps_per_epoch = cfg.SOLVER, loader.steps_per_epoch
+    if not (solver.MAX_ITER or (solver.MAX_EPOCHS and steps_per_epoch)):
+        reason = "this run has no dataset of known length" if solver.MAX_EPOCHS else "both are 0"
+        raise UserError(
+            f"Set SOLVER.MAX_ITER: SOLVER.MAX_EPOCHS cannot give the length, as {reason}."
+        )
+    timeline = Timeline(solver.MAX_ITER or solver.MAX_EPOCHS * steps_per_epoch, steps_per_epoch)
+    timeline.steps(cfg.TEST.EVAL_START, "TEST.EVAL_START")
+    timeline.period(cfg.TEST.EVAL_PERIOD, "TEST.EVAL_PERIOD")
+    timeline.period(cfg.LOG_PERIOD, "LOG_PERIOD")
+    if lengths.seconds(solver.CHECKPOINT_PERIOD) is None:
+        timeline.period(solver.CHECKPOINT_PERIOD, "SOLVER.CHECKPOINT_PERIOD")
+    warmup = timeline.steps(solver.WARMUP, "SOLVER.WARMUP")
+    if warmup > timeline.max_iter:
+        logger.warning("SOLVER.WARMUP (%d steps) is longer than the run.", warmup)
+    return dataclasses.replace(timeline, warmup=warmup)

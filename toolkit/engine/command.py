@@ -1,0 +1,66 @@
+"""What the flags of a training command mean."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from toolkit.config import CfgNode, load_config
+from toolkit.config.resolving import resolve_components
+from toolkit.tasks.task import Results
+from toolkit.utils import UserError, comm
+from toolkit.utils.arguments import TrainFlags
+from toolkit.utils.run_status import RESULTS, read_json
+
+from .run import folder as run_folder
+from .run.resume import config_changes
+from .tuning import default_setup
+
+_DEBUG_OVERRIDES = {
+    "SOLVER.MAX_ITER": 5,
+    "LOG_PERIOD": 1,
+    "TEST.EVAL_PERIOD": 0,
+    "TEST.MAX_BATCHES": 2,
+    "DATALOADER.NUM_WORKERS": 0,
+    "MODEL.COMPILE": False,
+    "WANDB.ENABLED": False,
+}
+
+
+def run_command(
+    flags: TrainFlags, build_trainer: Callable[..., Any], evaluate: Callable[[CfgNode], Results]
+) -> Results:
+    """`build_trainer` and `evaluate` are `DefaultTrainer` and its `test`, or a subclass's."""
+    cfg = load_config(flags.config_file, flags.opts)
+    default_setup(cfg)
+    results: Results
+    if flags.debug:
+        if flags.eval_only and not cfg.MODEL.WEIGHTS:
+            raise UserError(
+                "--debug works in a throw-away folder, so --eval-only needs MODEL.WEIGHTS."
+            )
+        with tempfile.TemporaryDirectory(prefix="toolkit-debug-") as folder:
+            cfg.defrost()
+            for key, value in (_DEBUG_OVERRIDES | {"OUTPUT_DIR": folder}).items():
+                cfg.merge_from_list([key, value])
+            cfg.freeze()
+            results = evaluate(cfg) if flags.eval_only else build_trainer(cfg, debug=True).train()
+        print("That folder was temporary, and is removed.")
+    elif flags.eval_only:
+        results = evaluate(cfg)
+    elif flags.resume and comm.decided_by_main(lambda: _is_finished(cfg)):
+        if comm.is_main_process():
+            print(f"The run in {cfg.OUTPUT_DIR} is already finished.")
+        results = read_json(Path(cfg.OUTPUT_DIR, RESULTS))
+    else:
+        results = build_trainer(cfg, resume=flags.resume, resume_from=flags.resume_from).train()
+    return results
+
+
+def _is_finished(cfg: CfgNode) -> bool:
+    """Whether the run is known to be complete without building it."""
+    folder = run_folder.output_dir(cfg)
+    saved = run_folder.read_config(folder)
+    if not (saved and run_folder.is_finished(folder)):
+        return False
+    return config_changes(saved, resolve_components(cfg)).keys() <= {"OUTPUT_DIR"}

@@ -1,0 +1,1 @@
+"""Starting the ranks of a job, and sharing a task between them."""

@@ -1,0 +1,126 @@
+"""How ranks share a task: as a single process, or as replicas with DDP."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from toolkit.engine.runtime import Runtime
+from toolkit.tasks import Task
+from toolkit.utils import torch_compat
+
+_BROADCAST_BUCKET_BYTES = 256 << 20
+
+Forward = Callable[[Callable[[Any], Any], Any], Any]
+
+
+class LossCaller(nn.Module):
+    """Makes any loss function the forward pass of a module, which is what the wrappers watch."""
+
+    def __init__(self, held: nn.Module) -> None:
+        super().__init__()
+        self.held = held
+
+    def forward(self, loss: Callable[[Any], Any], batch: Any) -> Any:
+        return loss(batch)
+
+
+class Placement:
+    """A task on its device. This class serves one process, and its subclasses several."""
+
+    sharded = False
+
+    def __init__(self, task: Task, runtime: Runtime) -> None:
+        self.task, self.runtime = task, runtime
+        self._place()
+
+    def _place(self) -> None:
+        self.task.to(self.runtime.device)
+
+    def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
+        """`forward(loss, batch)`, whose backward pass averages the gradients of `parameters`."""
+        return lambda loss, batch: loss(batch)
+
+    def accumulating(self, forward: Forward) -> contextlib.AbstractContextManager[Any]:
+        """The context for each chunk but a step's last."""
+        return contextlib.nullcontext()
+
+    def sync_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, so that one checkpoint describes them all."""
+
+    def whole(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the task is an ordinary module, whose passes need no other rank."""
+        return contextlib.nullcontext()
+
+
+class Replicated(Placement):
+    """Every rank holds the whole task."""
+
+    def _place(self) -> None:
+        super()._place()
+        self._agree()
+
+    def _agree(self) -> None:
+        task = self.task
+        _broadcast([*task.parameters(), *task.buffers()])
+        self._wrappers: dict[frozenset[nn.Parameter], Forward] = {}
+        self._holders = [module for module in task.modules() if torch_compat.buffer_table(module)]
+
+    def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
+        key = frozenset(parameters)
+        if self.runtime.gradient_order == "model":
+            # DDP sends gradients in buckets, from the end of the list to its start, so only the
+            # model's own order lets it begin while the backward pass still runs.
+            places = {parameter: place for place, parameter in enumerate(self.task.parameters())}
+            parameters = sorted(parameters, key=lambda p: places.get(p, len(places)))
+        if not self._wrappers:
+            _silence_ddp_advice(parameters[0].device)
+        if key not in self._wrappers:
+            # DDP learns that a gradient will be sparse from the module that holds its parameter.
+            sparse = [m for m in self.task.modules() if getattr(m, "sparse", False) is True]
+            held = [m for m in sparse if key.issuperset(m.parameters())] + [
+                nn.ParameterList(parameters)
+            ]
+            # Looking for unused parameters also stops DDP from rebuilding its buckets after the
+            # first step, which on three ranks or more changes the order of sums after a resume.
+            self._wrappers[key] = DistributedDataParallel(
+                LossCaller(nn.ModuleList(held)), find_unused_parameters=True, init_sync=False
+            )
+        return self._wrappers[key]
+
+    def accumulating(self, forward: Any) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = forward.no_sync()
+        return context
+
+    def sync_buffers(self) -> None:
+        training = (module for module in self._holders if module.training)
+        _broadcast([b for module in training for b in torch_compat.saved_buffers(module)])
+
+
+def _silence_ddp_advice(device: torch.device) -> None:
+    """DDP advises against settings that are deliberate here, and that a user cannot change."""
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # channels-last, one channel
+    # The advice against looking for unused parameters comes from C++, once: spend it on a dummy.
+    weight = nn.Parameter(torch.zeros(1, device=device))
+    dummy = DistributedDataParallel(
+        LossCaller(nn.ParameterList([weight])), find_unused_parameters=True, init_sync=False
+    )
+    standard_error = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            result = dummy(torch.sum, weight)
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)
+    result.backward()
+
+
+def _broadcast(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        torch_compat.broadcast_coalesced([t.detach() for t in tensors], _BROADCAST_BUCKET_BYTES)

@@ -1,0 +1,56 @@
+"""When to save: periodically, at a new best, at the end, and on a stop signal."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from toolkit.checkpoint.checkpointer import BEST, FINAL, periodic_name
+from toolkit.config import lengths
+from toolkit.engine.run.training_state import TrainingState
+from toolkit.engine.scoring.history import ValidationHistory
+from toolkit.utils import comm, signals
+
+from .base import FinishingHook
+
+
+class CheckpointSchedule(FinishingHook):
+    """Also where the ranks agree, once a step, on whether a signal or the clock calls for a save.
+
+    Args:
+        before_saving: raises if the state is unfit to be saved.
+    """
+
+    def __init__(
+        self, state: TrainingState, history: ValidationHistory, before_saving: Callable[[], None]
+    ) -> None:
+        self.state, self.history, self.before_saving = state, history, before_saving
+        self.progress = state.progress
+
+    def before_train(self) -> None:
+        period = self.trainer.cfg.SOLVER.CHECKPOINT_PERIOD
+        self._seconds = lengths.seconds(period)
+        self._steps = self.trainer.timeline.period(period) if self._seconds is None else 0
+        self._last_save = time.monotonic()
+        if self.progress.steps_done == 0:
+            self.state.check()
+
+    def finish_step(self) -> None:
+        progress = self.progress
+        overdue = bool(self._seconds) and time.monotonic() - self._last_save >= (self._seconds or 0)
+        signalled, overdue = comm.any_rank(signals.stop_requested(), overdue)
+        progress.stop_agreed, last = signalled, progress.is_last_step
+        # The best goes first, so that no resumable state refers to a missing one.
+        names = [BEST] if self.history.best.get("iteration") == progress.iter else []
+        if overdue or progress.ends_period(self._steps) or (signalled and not last):
+            names.append(periodic_name(progress.iter))
+            self._last_save = time.monotonic()
+        if last:
+            names.append(FINAL)
+        if names:
+            self.save(names, self.trainer.cfg.CHECKPOINT.BACKGROUND and not (signalled or last))
+
+    def finish_interrupted(self) -> None:
+        self.save([periodic_name(self.progress.iter)])
+
+    def save(self, names: Sequence[str], background: bool = False) -> None:
+        self.before_saving()
+        self.state.save(names, background)

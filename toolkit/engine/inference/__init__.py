@@ -1,0 +1,1 @@
+"""Using a trained task, with nothing but its checkpoint."""

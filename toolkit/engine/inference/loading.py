@@ -1,0 +1,53 @@
+"""Rebuilding a task from a checkpoint alone."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.weights import select_weights
+from toolkit.config.loading import config_from_saved
+from toolkit.config.plugins import installed_plugins
+from toolkit.engine.assembly import build_task
+from toolkit.engine.run.task_weights import restore_task
+from toolkit.modeling import skip_pretrained_weights
+from toolkit.tasks import Task
+from toolkit.utils import UserError, seeding
+from toolkit.utils import device as devices
+from toolkit.utils.registry import UnknownNameError
+
+
+def load_task(
+    checkpoint: str | os.PathLike[str], plugins: Sequence[str] = (), overrides: Sequence[Any] = ()
+) -> Task:
+    """The task in a checkpoint, ready for inference: on its device, in eval mode, with averaged
+    weights if it has them.
+
+    Args:
+        plugins: the files or modules that define its components. Of those that the checkpoint
+            itself names, only installed plugins are imported.
+        overrides: `KEY VALUE` changes to its config.
+    """
+    source = os.fspath(checkpoint)
+    state = read_checkpoint(source)
+    if "format_version" not in state:
+        raise UserError(f"{source} holds only weights. Give a checkpoint that a run wrote.")
+    cfg = config_from_saved(state["config"], plugins)
+    cfg.merge_from_list(["MODEL.DEVICE", "auto", "MODEL.WEIGHTS_KIND", "auto", *overrides])
+    cfg.freeze()
+    select_weights(state, cfg.MODEL.WEIGHTS_KIND, source)  # refuses one without its frozen weights
+    try:
+        with skip_pretrained_weights(), seeding.isolated_rng(cfg.SEED):
+            task = build_task(cfg, state["info"])
+    except (UserError, AttributeError) as error:
+        unknown = isinstance(error, AttributeError) or isinstance(error.__cause__, UnknownNameError)
+        absent = [name for name in state["config"]["PLUGINS"] if name not in installed_plugins()]
+        if not (unknown and len(absent) > len(plugins)):
+            raise
+        flags = " ".join(f"--plugin {name}" for name in absent)
+        raise UserError(
+            f"{source} needs code from plugins, which a checkpoint may not import by itself "
+            f"({error.__cause__ or error}). If you trust them, add: {flags}"
+        ) from error
+    restore_task(task, state, cfg.MODEL.WEIGHTS_KIND, source)
+    return task.to(devices.select(cfg.MODEL.DEVICE)).eval()

@@ -1,0 +1,29 @@
+"""The size of a model, for a run's log."""
+
+import logging
+
+from toolkit.modeling import count_macs
+from toolkit.tasks import Task
+from toolkit.utils import seeding
+from toolkit.utils.tree import to_device
+
+from .log import FILE_ONLY
+
+logger = logging.getLogger(__name__)
+
+
+def describe_model(task: Task) -> str:
+    """One line with the model's parameters and, if the task can say what it takes, its MACs."""
+    parameters = list(task.model.parameters())
+    total = sum(p.numel() for p in parameters)
+    trained = sum(p.numel() for p in parameters if p.requires_grad)
+    text = f"Model {task.cfg.MODEL.NAME or type(task.model).__name__}: {total:,} parameters"
+    text += f" ({trained:,} trained)" if trained != total else ""
+    with seeding.isolated_rng():
+        try:
+            if parameters and (inputs := task.example_inputs()) is not None:
+                macs = count_macs(task.model, to_device(inputs, parameters[0].device))
+                text += f", {macs / 1e6:,.2f} M MACs per sample"
+        except Exception as error:  # a count is never worth a run
+            logger.info("MACs were not counted: %r", error, extra=FILE_ONLY)
+    return text

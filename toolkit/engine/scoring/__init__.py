@@ -1,0 +1,1 @@
+"""Scoring a task: in validation, at the end of a run, or from a checkpoint."""

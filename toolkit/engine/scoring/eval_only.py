@@ -1,0 +1,127 @@
+"""`--eval-only`: scoring stored weights."""
+
+import logging
+from typing import Any
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.checkpointer import Checkpointer
+from toolkit.checkpoint.weights import fit_weights, select_weights
+from toolkit.config import CfgNode
+from toolkit.config.resolving import resolve_components
+from toolkit.engine.assembly import (
+    BuildDataset,
+    BuildTask,
+    build_task,
+    build_train_dataset,
+    describe_data,
+    with_seed,
+)
+from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.run import environment
+from toolkit.engine.run import folder as run_folder
+from toolkit.engine.run.log import RunLog
+from toolkit.engine.run.task_weights import restore_task
+from toolkit.engine.runtime import Runtime
+from toolkit.modeling import skip_pretrained_weights
+from toolkit.tasks import Task
+from toolkit.tasks.task import Results
+from toolkit.utils import UserError, comm, seeding
+from toolkit.utils.errors import Preempted
+from toolkit.utils.file_io import write_text
+from toolkit.utils.run_status import make_folder
+
+from .scorer import Scorer, build_eval_datasets
+from .tables import results_table
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_weights(
+    cfg: CfgNode,
+    build_dataset: BuildDataset = build_train_dataset,
+    build: BuildTask = build_task,
+) -> Results:
+    """Score `MODEL.WEIGHTS`, else the run's last checkpoint. Writes only under `eval/`."""
+    cfg = resolve_components(cfg)
+    folder, log = run_folder.output_dir(cfg) / "eval", RunLog()
+    with log.attached():
+        source, state = _weights_to_score(cfg)
+        cfg = with_seed(cfg, state["config"]["SEED"] if "format_version" in state else 0)
+        runtime = Runtime.from_config(cfg)
+        with runtime.applied(training=False):
+            task = _task_with_weights(cfg, state, source, build_dataset, build)
+            scorer = Scorer(Placement(task, runtime))
+            datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
+            if not task.has_evaluation(datasets):
+                raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")
+            make_folder(folder)
+            log.open(folder)
+            environment.log_start(cfg, runtime, folder)
+            try:
+                results = scorer.score(datasets, folder)
+            except Preempted:
+                raise Preempted("The evaluation was stopped by a signal.") from None
+        if comm.is_main_process():
+            averaged = "ema" in state and cfg.MODEL.WEIGHTS_KIND != "raw"
+            scored = {"weights": source, "iteration": state.get("iteration"), "ema": averaged}
+            write_text(folder / "config.yaml", cfg.dump())
+            run_folder.write_results(folder, results, scored)
+        logger.info("Results of %s:\n%s", source, results_table(results))
+        logger.info("The evaluation's files are in %s", folder)
+    return results
+
+
+def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
+    checkpointer = Checkpointer(run_folder.output_dir(cfg))
+    if cfg.MODEL.WEIGHTS and not _only_started_from(cfg, checkpointer):
+        with comm.main_process_first():
+            return cfg.MODEL.WEIGHTS, read_checkpoint(cfg.MODEL.WEIGHTS)
+    if (newest := checkpointer.load_newest()) is None:
+        raise UserError(
+            f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {cfg.OUTPUT_DIR} has "
+            "no checkpoint. Set one of the two."
+        )
+    return str(newest[0]), newest[1]
+
+
+def _only_started_from(cfg: CfgNode, checkpointer: Checkpointer) -> bool:
+    """Whether MODEL.WEIGHTS is just what the run in OUTPUT_DIR was fine-tuned from."""
+    saved = run_folder.read_config(checkpointer.folder)
+    if not checkpointer.resumable() or saved.get("MODEL", {}).get("WEIGHTS") != cfg.MODEL.WEIGHTS:
+        return False
+    logger.warning(
+        "MODEL.WEIGHTS is where the run in %s started, so its last checkpoint is scored. To score "
+        "those weights themselves, set another OUTPUT_DIR.",
+        checkpointer.folder,
+    )
+    return True
+
+
+def _task_with_weights(
+    cfg: CfgNode,
+    state: dict[str, Any],
+    source: str,
+    build_dataset: BuildDataset,
+    build: BuildTask,
+) -> Task:
+    model = cfg.MODEL
+    if source == model.WEIGHTS and model.WEIGHTS_INTO:
+        raise UserError(
+            "MODEL.WEIGHTS_INTO would leave the rest of the model untrained, so it cannot be used "
+            'to evaluate. Give weights for the whole model, and set MODEL.WEIGHTS_INTO "".'
+        )
+    weights = select_weights(state, model.WEIGHTS_KIND, source)
+    ours = "format_version" in state
+    info = state["info"] if ours else describe_data(cfg, build_dataset)[1]
+    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
+    with skip_pretrained_weights():
+        task = build(cfg, info)
+    if ours and state["config"]["TASK"]["NAME"].lower() == cfg.TASK.NAME.lower():
+        restore_task(task, state, model.WEIGHTS_KIND, source)
+        task.step = state["iteration"]
+        return task
+    if len(task.state_dict()) > len(task.model.state_dict()):
+        # The file has nothing for the task's other modules, so they need their pretrained weights.
+        task = build(cfg, info)
+    fit_weights(task.model, weights, source)
+    return task

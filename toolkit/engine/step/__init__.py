@@ -1,0 +1,1 @@
+"""One step: its phases, accumulation, precision, the update and the finite guard."""
