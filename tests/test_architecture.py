@@ -1,9 +1,13 @@
 """The rules of the layout: who imports whom, and what is public."""
 
 import ast
+import graphlib
 import importlib
+import itertools
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -85,3 +89,65 @@ for command in {list(COMMANDS)}:
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("usage: toolkit") == len(COMMANDS)
+
+
+CORE = sorted((ROOT / "toolkit").rglob("*.py"))
+SOURCES = [*CORE, *ROOT.glob("tools/*.py"), *ROOT.glob("projects/*/toolkit_*/**/*.py")]
+
+
+def file_of(module):
+    path = ROOT.joinpath(*module.split("."))
+    return next(
+        (each for each in (path.with_suffix(".py"), path / "__init__.py") if each in CORE), None
+    )
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = {
+        path: {file_of(f"{module}.{name}") or file_of(module) for module, name in imports(path)}
+        - {None}
+        for path in CORE
+    }
+    assert ROOT / "toolkit/engine/loop.py" in graph[ROOT / "toolkit/engine/trainer.py"]
+    graphlib.TopologicalSorter(graph).prepare()
+    engine = ROOT / "toolkit/engine"
+    importers = [path for path in CORE if engine / "trainer.py" in graph[path]]
+    assert importers == [engine / "__init__.py"]
+
+
+def private_reaches(tree):
+    documented = {"_replace", "_asdict", "_fields", "_exit", "_getframe"}  # of the standard library
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            own = ast.unparse(node.value) in ("self", "cls", "super()")
+            if not own and node.attr not in documented:
+                yield ast.unparse(node)
+        elif isinstance(node, ast.Import | ast.ImportFrom) and re.search(
+            r"[. ]_[^_]", ast.unparse(node)
+        ):
+            yield ast.unparse(node)
+
+
+def test_only_torch_compat_reaches_into_private_names():
+    found = {path.name: list(private_reaches(ast.parse(path.read_text()))) for path in SOURCES}
+    reaching = [path for path in SOURCES if any(private_reaches(ast.parse(path.read_text())))]
+    assert reaching == [ROOT / "toolkit/utils/torch_compat.py"], [found[p.name] for p in reaching]
+
+
+def test_only_the_device_layer_asks_for_a_kind_of_device():
+    asking = re.compile(
+        r"""torch\.(backends\.)?(cuda|cudnn|mps|accelerator)\.|is_cuda|\.type [=!]="""
+    )
+    found = [path for path in SOURCES if asking.search(path.read_text())]
+    # The stand-in is a device itself, and has to recognise its own tensors.
+    assert [path.name for path in found if "stand_in" not in path.parts] == ["device.py"]
+
+
+def test_every_dependency_has_a_floor():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = [
+        *project["dependencies"],
+        *itertools.chain(*project["optional-dependencies"].values()),
+    ]
+    assert [each for each in listed if ">=" not in each and project["name"] not in each] == []

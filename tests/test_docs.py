@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from toolkit.config import get_cfg
-from toolkit.config.node import walk
+from toolkit.config.section import walk
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")])

@@ -1,6 +1,8 @@
 import collections
 import functools
+import hashlib
 import http.server
+import io
 import os
 import random
 import resource
@@ -19,6 +21,7 @@ from toolkit.checkpoint.files import write_checkpoint
 from toolkit.checkpoint.snapshot import snapshot
 from toolkit.testing.compare import differences
 from toolkit.utils import UserError
+from toolkit.utils.download import download
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import PathManager
 
@@ -151,6 +154,13 @@ def test_urls_are_cached_by_their_whole_address(tmp_path, monkeypatch):
             assert read_checkpoint(urls[-1]) == {"number": number}
             with pytest.raises(UserError, match=r"Cannot download .*404"):
                 read_checkpoint(urls[-1] + "x")
+            served = (tmp_path / str(number) / "w.pth").read_bytes()
+            right = f"{urls[-1]}#sha256={hashlib.sha256(served).hexdigest()}"
+            assert read_checkpoint(right) == {"number": number}
+            with pytest.raises(UserError, match="has the checksum"):
+                read_checkpoint(f"{urls[-1]}#md5=00")
+            with pytest.raises(OSError, match="larger than the limit"):
+                download(urls[-1], io.BytesIO(), max_bytes=len(served) - 1)
             server.shutdown()
     assert [read_checkpoint(url)["number"] for url in urls] == [1, 2]
 

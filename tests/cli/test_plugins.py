@@ -37,7 +37,9 @@ def install(tmp_path, monkeypatch):
         for folder in (info, site / f"{name}_package" / "configs"):
             folder.mkdir(parents=True)
         (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-        (info / "entry_points.txt").write_text(f"[toolkit.plugins]\n{name} = {name}_package\n")
+        (info / "entry_points.txt").write_text(
+            f"[toolkit.plugins]\n{name} = {name}_package\n[toolkit.commands]\n{name} = {name}_package:main\n"
+        )
         (site / f"{name}_package" / "__init__.py").write_text(source.replace("NAME", name))
         (site / f"{name}_package" / "configs" / "tiny.yaml").write_text(recipe)
 
@@ -114,3 +116,13 @@ def test_new_refuses_a_name_that_would_not_work(tmp_path, name):
     (tmp_path / "occupied" / "notes.txt").write_text("mine")
     assert main(["new", str(tmp_path / name)]) == 2
     assert [path.name for path in tmp_path.rglob("*")] == ["occupied", "notes.txt"]
+
+
+def test_a_plugin_adds_a_command_but_cannot_replace_one(install, capsys):
+    install("greet", "def main(argv):\n    print('hello', *argv)\n    return 3")
+    install("list", "1 / 0")
+    assert main(["--help"]) == 0 and "greet_package" not in sys.modules
+    assert "greet" in capsys.readouterr().out
+    assert main(["greet", "--to", "you"]) == 3 and capsys.readouterr().out == "hello --to you\n"
+    assert main(["list", "recipes"]) == 0
+    assert main(["gret"]) == 2 and "Did you mean greet?" in capsys.readouterr().err

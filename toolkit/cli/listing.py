@@ -8,9 +8,9 @@ from typing import Any
 
 from toolkit.config import yaml_text
 from toolkit.config.components import parameters
-from toolkit.config.node import to_plain
 from toolkit.config.plugins import installed_plugins, load_plugin
 from toolkit.config.recipes import all_recipes
+from toolkit.config.section import to_plain
 from toolkit.utils import ArgumentParser, Registry, UserError, did_you_mean
 from toolkit.utils.registry import owner
 

@@ -16,8 +16,9 @@ from toolkit.utils import Registry, UserError, did_you_mean
 from toolkit.utils.registry import UnknownNameError
 
 from . import keys
-from .node import CfgNode, component, find_key, is_component, to_plain
+from .node import CfgNode
 from .plugins import plugin_that_offers
+from .section import component, find_key, is_component, to_plain
 
 _SCALARS: dict[Any, Callable[[Any], Any]] = {
     bool: keys.to_bool,
@@ -87,7 +88,7 @@ def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def bind(registry: Registry, spec: Any, key: str) -> Bound:
     """Look up `spec` and check its arguments, without building anything."""
-    spec = spec if is_component(spec) else component(spec, key)
+    spec = spec if is_component(spec) else component(CfgNode, spec, key)
     factory = look_up(registry, spec.NAME, key)
     known = parameters(factory)
     arguments = {}
@@ -154,7 +155,7 @@ def _convert(value: Any, annotation: Any, registry: Registry, path: str) -> Any:
     if origin in _SCALARS:
         return _SCALARS[origin](value)
     if origin is CfgNode:
-        return value if isinstance(value, CfgNode) else component(value, path)
+        return value if isinstance(value, CfgNode) else component(CfgNode, value, path)
     if inspect.isclass(origin) and issubclass(origin, enum.Enum):
         return _choose(value, dict(origin.__members__))
     if origin in _SEQUENCES:

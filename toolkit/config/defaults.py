@@ -1,7 +1,8 @@
 """The toolkit's own keys. `docs/config_reference.md` is generated from them."""
 
 from .image_defaults import add_image_config
-from .node import CfgNode, seal
+from .node import CfgNode
+from .section import seal
 
 
 def get_cfg() -> CfgNode:

@@ -1,119 +1,26 @@
-"""Assembling a config: defaults, plugins' keys, `_BASE_` files, the file, then overrides."""
+"""A whole config: from a file and overrides, or from a checkpoint."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import UserError
-from toolkit.utils.file_io import read_text
-from toolkit.utils.run_status import SAVED_CONFIGS, STATUS
-
-from . import plugins, yaml_text
+from . import plugins
 from .defaults import get_cfg
-from .keys import Key
-from .node import CfgNode, find_key, merge
-from .overrides import apply_overrides, pair_up, parse_value
-from .recipes import find_config, recipe_name
-
-MAX_FILES = 64  # in one config's tree of _BASE_ files
-
-_NAMES = Key(str, many=True)
-_SOURCE = "__source__"
-
-
-@dataclasses.dataclass
-class _Layer:
-    path: Path
-    text: str
-    plugins: list[str]
-    tree: dict[str, Any]
+from .merging import add_plugins, merge_file, merge_overrides, plugins_in
+from .node import CfgNode
+from .overrides import pair_up
+from .section import merge
 
 
 def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> CfgNode:
     """The frozen config of a YAML file or a recipe's name, with `KEY VALUE` overrides."""
     cfg = get_cfg()
     # Plugins that the overrides name come before the file, which may use their keys.
-    merge_file(cfg, os.fspath(config_file), _plugins_in(pair_up(overrides)))
+    merge_file(cfg, os.fspath(config_file), plugins_in(pair_up(overrides)))
     merge_overrides(cfg, overrides)
     cfg.freeze()
     return cfg
-
-
-def merge_file(cfg: CfgNode, name: str, more_plugins: Sequence[str] = ()) -> None:
-    layers: list[_Layer] = []
-    _read_layers(find_config(name, Path.cwd()), (), layers)
-    add_plugins(cfg, [plugin for layer in layers for plugin in layer.plugins] + list(more_plugins))
-    for layer in layers:
-        try:
-            merge(cfg, layer.tree)
-        except UserError as error:
-            raise UserError(f"{layer.path}: {error}") from None
-    cfg.__dict__[_SOURCE] = (str(layers[-1].path), layers[-1].text)
-    path = layers[-1].path
-    if path.name in SAVED_CONFIGS and path.with_name(STATUS).exists():
-        cfg.OUTPUT_DIR = path.parent  # a run's own config follows its folder when that is moved
-    elif not cfg.OUTPUT_DIR:
-        cfg.OUTPUT_DIR = Path("output", recipe_name(path))
-
-
-def source_of(cfg: CfgNode) -> tuple[str, str] | None:
-    """The path and text of the file that was last merged into `cfg`."""
-    source: tuple[str, str] | None = cfg.__dict__.get(_SOURCE)
-    return source
-
-
-def merge_overrides(cfg: CfgNode, words: Sequence[Any]) -> None:
-    pairs = pair_up(words)
-    add_plugins(cfg, _plugins_in(pairs))
-    apply_overrides(cfg, [pair for pair in pairs if pair[0].upper() != "PLUGINS"])
-
-
-def _plugins_in(pairs: Sequence[tuple[str, Any]]) -> list[str]:
-    values = [parse_value(value, key) for key, value in pairs if key.upper() == "PLUGINS"]
-    names = [name for value in values for name in _NAMES.convert(value, "PLUGINS")]
-    return [plugins.canonical(name, Path.cwd()) for name in names]
-
-
-def add_plugins(cfg: CfgNode, names: Sequence[str]) -> None:
-    """Import each plugin, let it add its keys to `cfg`, and record it in `cfg.PLUGINS`."""
-    applied: set[Any] = cfg.__dict__.setdefault("__applied__", set())
-    for name in names:
-        module = plugins.load_plugin(name)
-        if name not in cfg.PLUGINS:
-            cfg.PLUGINS = (*cfg.PLUGINS, name)
-        if hasattr(module, "add_config") and module.__name__ not in applied:
-            applied.add(module.__name__)
-            module.add_config(cfg)
-
-
-def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[_Layer]) -> None:
-    """Append the layers of `path` to `layers`, bases first. `chain` is the files that led here."""
-    if path in chain:
-        raise UserError(f"_BASE_ forms a cycle: {' -> '.join(map(str, (*chain, path)))}.")
-    if any(layer.path == path for layer in layers):
-        return  # shared by two bases: a second merge would undo the first one's changes
-    if len(layers) + len(chain) >= MAX_FILES:
-        raise UserError(f"{chain[0]} inherits from more than the limit of {MAX_FILES} files.")
-    text = read_text(path, yaml_text.MAX_BYTES)
-    tree = yaml_text.parse(text, str(path)) or {}
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} is not a config: it should hold `KEY: value` lines.")
-    try:
-        bases = [find_config(base, path.parent) for base in _pop_names(tree, "_BASE_")]
-        names = [plugins.canonical(name, path.parent) for name in _pop_names(tree, "PLUGINS")]
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    for base in bases:
-        _read_layers(base, (*chain, path), layers)
-    layers.append(_Layer(path, text, names, tree))
-
-
-def _pop_names(tree: dict[str, Any], key: str) -> tuple[str, ...]:
-    written = find_key(tree, key)
-    names: tuple[str, ...] = _NAMES.convert(tree.pop(written), key) if written else ()
-    return names
 
 
 def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> CfgNode:

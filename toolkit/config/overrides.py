@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.utils import UserError, did_you_mean
 
 from . import yaml_text
-from .node import CfgNode, component, declaration, find_key, is_component, merge
+from .section import Section, component, declaration, find_key, is_component, merge
 
 _KEY_PATH = re.compile(r"[A-Za-z_][^\s=]*")
 _STRUCTURED = ("component", "factors", "any")
@@ -41,20 +41,22 @@ def parse_value(value: Any, path: str) -> Any:
     return yaml_text.Plain(value)
 
 
-def apply_overrides(cfg: CfgNode, pairs: Sequence[tuple[str, Any]]) -> None:
+def apply_overrides(cfg: Section, pairs: Sequence[tuple[str, Any]]) -> None:
     # Names first: choosing a component drops inherited arguments, not those given beside it.
     for path, value in sorted(pairs, key=lambda pair: pair[0].upper().split(".").count("ARGS")):
         _apply(cfg, path.split("."), value, "")
 
 
-def _apply(node: CfgNode, parts: list[str], value: Any, prefix: str) -> None:
+def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
     name = find_key(node, parts[0]) or parts[0]
     current, rest = node.get(name), parts[1:]
     if rest and node.is_new_allowed() and isinstance(current, str):
-        current = component(current, prefix + name)  # a nested one, written as just its name
+        current = component(
+            type(node), current, prefix + name
+        )  # a nested one, written as just its name
         merge(node, {name: current}, prefix)
         current = node[name]
-    if rest and isinstance(current, CfgNode):
+    if rest and isinstance(current, Section):
         _apply(current, rest, value, f"{prefix}{name}.")
     elif rest and isinstance(current, tuple) and all(map(is_component, current)):
         entry = _list_entry(current, rest[0], prefix + name)
@@ -73,7 +75,7 @@ def _apply(node: CfgNode, parts: list[str], value: Any, prefix: str) -> None:
         merge(node, {name: tree}, prefix)
 
 
-def _list_entry(entries: tuple[CfgNode, ...], selector: str, path: str) -> CfgNode:
+def _list_entry(entries: tuple[Section, ...], selector: str, path: str) -> Section:
     """The entry of a component list at an index, or with a name."""
     if selector.isdecimal() and int(selector) < len(entries):
         return entries[int(selector)]

@@ -3,7 +3,7 @@
 from . import yaml_text
 from .defaults import get_cfg
 from .keys import Key
-from .node import default_of, walk
+from .section import default_of, walk
 
 _HEADER = """\
 # Config reference

@@ -7,7 +7,8 @@ from typing import Any
 from toolkit.utils import Registry
 
 from .components import Bound, bind
-from .node import CfgNode, find_key, is_component, walk
+from .node import CfgNode
+from .section import find_key, is_component, walk
 
 
 def resolve_components(cfg: CfgNode) -> CfgNode:

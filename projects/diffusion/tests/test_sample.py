@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 
+from toolkit import cli
 from toolkit.data import read_image
 from toolkit.utils import UserError
 from toolkit_diffusion.sample import main
@@ -50,6 +51,8 @@ def test_classes_by_name_or_number(sample):
     [
         (["--class", "lihgt"], "Did you mean light"),
         (["--text", "a cat"], "not conditioned on what --text"),
+        (["--frames", "3"], "--frames does not apply"),
+        (["INPUT.MEAN", "0.9"], "Remove INPUT.MEAN"),
         (["--batch-size", "0"], "1 or more"),
     ],
 )
@@ -69,3 +72,16 @@ def test_two_processes_draw_the_same_samples(sample):
         subprocess.run([sys.executable, "-m", "toolkit_diffusion.sample", *words], check=True)
 
     assert same(sample("--num-procs", "2", run=command), sample())
+
+
+def test_the_flags_stand_for_the_sampling_keys(sample):
+    by_keys = sample("SAMPLING.STEPS", "2", "SAMPLING.GUIDANCE", "4")
+    assert np.array_equal(sample("--steps", "2", "--guidance", "4"), by_keys)
+
+
+def test_toolkit_sample_needs_no_flag(checkpoint, train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    needs_an_image = train("DIFFUSION.IMAGE_CONDITION", "grey").output_dir / "model_final.pth"
+    for path, folder in (checkpoint, "samples"), (str(needs_an_image), "samples-2"):
+        assert cli.main(["sample", path]) == 0
+        assert len(list((tmp_path / folder).glob("0*.png"))) == 64

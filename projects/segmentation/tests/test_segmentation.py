@@ -152,3 +152,15 @@ def test_refusals(root, overrides, message):
 @pytest.mark.slow
 def test_toolkit_check():
     check_config("segmentation/smoke")
+
+
+def test_evaluation_follows_the_input_keys(root):
+    DefaultTrainer(config(root, "SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 4)).train()
+    changed = ["INPUT.SIZE", 64, "INPUT.MEAN", 0.9]
+    task = load_task(root.parent / "run/model_final.pth", overrides=changed)
+    assert task.spec.image_size == (64, 64) and set(task.spec.mean) == {0.9}
+    plain, larger, shifted = (
+        DefaultTrainer.test(config(root, *keys))["mask_folders"]["loss"]
+        for keys in ([], changed[:2], changed[2:])
+    )
+    assert len({plain, larger, shifted}) == 3

@@ -198,3 +198,15 @@ def test_moving_images_move_one_pixel_a_frame_and_stay_whole(frames):
         assert frames > 5 or len(moves.unique(dim=0)) == 1
         first_moves.add(tuple(moves[0].tolist()))
     assert len(first_moves) == 8
+
+
+def test_transparent_parts_are_white_as_in_the_core(tmp_path):
+    (tmp_path / "frames").mkdir()
+    Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save(tmp_path / "frames/0.png")
+    with av.open(str(tmp_path / "video.mov"), "w") as container:
+        stream = container.add_stream("png", 10)
+        stream.height, stream.width, stream.pix_fmt = 8, 8, "rgba"
+        blank = av.VideoFrame.from_ndarray(np.zeros((8, 8, 4), np.uint8), "rgba")
+        container.mux([*stream.encode(blank), *stream.encode()])
+    firsts = [next(clip.frames((8, 8), 3)) for clip in find_clips(tmp_path)]
+    assert [frame.unique().tolist() for frame in firsts] == [[255], [255]]

@@ -102,7 +102,8 @@ def test_unsupported_layouts_are_named(folder, changes):
 
 
 def test_missing_parts_are_named(folder):
-    (folder / "tokenizer/tokenizer.json").unlink()
+    for name in "tokenizer.json", "vocab.json":  # transformers 5 writes the first, 4 the second
+        (folder / "tokenizer" / name).unlink(missing_ok=True)
     with pytest.raises(UserError, match=r"no tokenizer\.json"):
         build_codec(Base.read(folder), folder).encode_text(["cat"])
     shutil.rmtree(folder / "vae")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import default_collate
 
+from toolkit import cli
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.utils import UserError, exit_status
@@ -252,3 +253,11 @@ def test_a_converted_checkpoint_is_a_base(run, configure, tmp_path):
 
     convert.main([str(tmp_path / "base"), str(tmp_path / "flat"), "--deflate"])
     assert not load_unet(tmp_path / "flat").unet.conv_out.temporal_conv.bias.any()
+
+
+def test_toolkit_sample_needs_no_flag(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["sample", str(run / "model_final.pth")]) == 0
+    with Image.open("samples/clips.gif") as gif:
+        assert gif.n_frames == 3
+    assert cli.main(["sample", str(run / "model_final.pth"), "--class", "cat"]) == 2

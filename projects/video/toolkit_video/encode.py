@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _progress(clips: Sequence[Clip]) -> Iterable[Clip]:
-    return track(clips, "Encoding", transient=True, disable=not sys.stdout.isatty())
+    return track(clips, "Encoding", transient=True) if sys.stdout.isatty() else clips
 
 
 def _print_report(report: Report, min_frames: int) -> None:

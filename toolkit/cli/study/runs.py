@@ -12,7 +12,7 @@ import yaml
 
 from toolkit.cli.launch_folder import LAUNCH, newest_frozen_config
 from toolkit.config import yaml_text
-from toolkit.config.node import flatten
+from toolkit.config.section import flatten
 from toolkit.utils import UserError
 from toolkit.utils.file_io import read_text
 from toolkit.utils.run_status import RESULTS, STATUS, read_json, read_status

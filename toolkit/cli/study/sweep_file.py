@@ -8,9 +8,9 @@ from typing import Any
 from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config import plugins
 from toolkit.config.keys import Key, is_missing
-from toolkit.config.node import find_key
 from toolkit.config.overrides import pair_up
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, find_config
+from toolkit.config.section import find_key
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.file_io import local_path
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit.cli import preflight
 from toolkit.config import CfgNode, load_config
-from toolkit.config.node import find_key
+from toolkit.config.section import find_key
 from toolkit.config.yaml_text import Plain
 from toolkit.engine.run.folder import output_dir
 from toolkit.utils import UserError

@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 import toolkit
 from toolkit.config import CfgNode, yaml_text
-from toolkit.config.loading import source_of
+from toolkit.config.merging import source_of
 from toolkit.config.plugins import load_plugin, source_digests
 from toolkit.engine.runtime import GRADIENT_ORDER, Runtime
 from toolkit.utils import comm

@@ -17,7 +17,7 @@ from typing import IO, Any
 from toolkit.checkpoint.checkpointer import FINAL, POINTER
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
-from toolkit.config.node import changed_from_defaults, to_plain
+from toolkit.config.section import changed_from_defaults, to_plain
 from toolkit.engine.progress import Progress
 from toolkit.utils import UserError, comm
 from toolkit.utils.errors import Preempted, describe_failure

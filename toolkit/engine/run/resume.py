@@ -13,7 +13,7 @@ from toolkit.checkpoint import read_checkpoint
 from toolkit.checkpoint.checkpointer import BEST, Checkpointer
 from toolkit.config import CfgNode
 from toolkit.config.keys import shorten
-from toolkit.config.node import default_of, flatten, walk
+from toolkit.config.section import default_of, flatten, walk
 from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import atomic_write, is_url
 from toolkit.utils.run_status import METRICS

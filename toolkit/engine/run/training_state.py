@@ -10,7 +10,8 @@ import torch
 from toolkit.checkpoint.checkpointer import BEST, FINAL, Checkpointer
 from toolkit.checkpoint.files import FORMAT_VERSION, write_checkpoint
 from toolkit.checkpoint.snapshot import check_storable, snapshot
-from toolkit.config.node import CfgNode, to_plain
+from toolkit.config.node import CfgNode
+from toolkit.config.section import to_plain
 from toolkit.engine.distributed.placement import Placement
 from toolkit.engine.progress import Progress
 from toolkit.tasks import Task

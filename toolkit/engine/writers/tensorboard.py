@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from toolkit.config.node import changed_from_defaults, flatten
+from toolkit.config.section import changed_from_defaults, flatten
 from toolkit.engine.protocol import Trainer
 from toolkit.utils import pictures
 

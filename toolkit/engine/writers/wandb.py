@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from toolkit.config.node import to_plain
+from toolkit.config.section import to_plain
 from toolkit.engine.protocol import Trainer
 from toolkit.utils import pictures, require
 from toolkit.utils.file_io import write_text

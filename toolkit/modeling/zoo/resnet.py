@@ -1,6 +1,7 @@
 """ResNet (He et al., 2016) and ResNeXt (Xie et al., 2017): ReLU follows each addition."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import nn
 
@@ -23,6 +24,8 @@ from toolkit.modeling.zoo.layout import (
     stem_width,
 )
 
+Shortcut = Literal["projection", "padding"]
+
 
 @MODEL_REGISTRY.register()
 def resnet(
@@ -34,11 +37,17 @@ def resnet(
     bottleneck: bool | None = None,
     width: int | None = None,
     init: Init = "fan_out",
+    shortcut: Shortcut = "projection",
 ) -> Classifier:
-    """ResNet, with projection shortcuts. With the ImageNet stem it equals torchvision's."""
+    """ResNet. With the ImageNet stem and projection shortcuts it equals torchvision's.
+
+    Args:
+        shortcut: where a block changes the shape. `padding` has no parameters, as in the paper's
+            CIFAR networks: it takes every other pixel, and adds channels of zeros.
+    """
     sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
     width = stem_width(width, stem)
-    model = _network(num_classes, in_channels, stem, sizes, bottleneck, width, width, groups=1)
+    model = _network(num_classes, in_channels, stem, sizes, bottleneck, width, width, 1, shortcut)
     return he_init(model, init)
 
 
@@ -71,15 +80,18 @@ def _network(
     width: int,
     inner: int,
     groups: int,
+    shortcut: Shortcut = "projection",
 ) -> Classifier:
     def block(inputs: int, stride: int, stage: int, _: int) -> tuple[nn.Module, int]:
         outputs = width * 2**stage * (4 if bottleneck else 1)
         chain = conv_chain(inputs, inner * 2**stage, outputs, stride, bottleneck, groups)
-        shortcut = []
-        if inputs != outputs:
-            shortcut = [conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)]
+        bypass: list[nn.Module] = []
+        if inputs != outputs and shortcut == "padding":
+            bypass = [nn.AvgPool2d(1, stride), nn.ZeroPad3d((0, 0, 0, 0, 0, outputs - inputs))]
+        elif inputs != outputs:
+            bypass = [conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)]
         branch = [*chain, nn.BatchNorm2d(outputs)]
-        return Residual(branch, shortcut, after=[nn.ReLU(inplace=True)]), outputs
+        return Residual(branch, bypass, after=[nn.ReLU(inplace=True)]), outputs
 
     if stem == "imagenet":
         first = imagenet_stem(in_channels, width)

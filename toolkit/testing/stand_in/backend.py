@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.utils import torch_compat
 
@@ -59,6 +60,8 @@ def install() -> None:
         if name.startswith("aten::") and kernels.needs_kernel(name):
             kernel = functools.partial(kernels.run, name)
             aten.impl(name.removeprefix("aten::"), kernel, "PrivateUse1")
+    aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+    aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     others.fallback(_run_extension, "PrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _IN_HALF + _IN_FLOAT32:
@@ -81,3 +84,29 @@ def _run_autocast(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
     with torch_compat.below_backend_autocast():
         return getattr(torch.ops.aten, name).default(*map_leaves(cast, args), **kwargs)
+
+
+# On any device but the CPU, torch's recurrent layers call these two kernels, which the CPU lacks.
+
+
+def _lstm_cell(
+    from_input: Tensor, from_hidden: Tensor, cell: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = from_input + from_hidden + sum(bias for bias in biases if bias is not None)
+    enter, forget, candidate, leave = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if input_bias is not None and hidden_bias is not None:
+        from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
+    (reset, keep, new), (old_reset, old_keep, old) = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+    candidate = (new + (reset + old_reset).sigmoid() * old).tanh()
+    return candidate.lerp(hidden, (keep + old_keep).sigmoid()), from_input

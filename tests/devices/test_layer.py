@@ -1,0 +1,153 @@
+"""The device layer, and the faults that a GPU would show, as far as a CPU can show them."""
+
+import json
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from toolkit.config import load_config
+from toolkit.engine import DefaultTrainer
+from toolkit.utils import comm, device, seeding, torch_compat
+
+ROOT = Path(__file__).parents[2]
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """torch as it is on a machine with MPS, whose generator is a CPU's here."""
+    generator = torch.Generator()
+    backend = types.SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        manual_seed=generator.manual_seed,
+        get_rng_state=generator.get_state,
+        set_rng_state=generator.set_state,
+    )
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr(torch, "mps", backend)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
+    monkeypatch.setattr(device, "_selected_types", set())
+    return generator
+
+
+def test_auto_picks_mps_unless_the_run_needs_the_cpu(mac, monkeypatch):
+    assert device.select("auto") == torch.device("mps", 0)
+    assert device.select("auto", began_on="CPU (DEFAULT)").type == "cpu"
+    monkeypatch.setattr(comm, "get_world_size", lambda: 2)
+    assert device.select("auto").type == "cpu"
+
+
+def test_the_generator_of_any_accelerator_is_seeded_and_saved(mac):
+    device.select("mps")
+    seeding.seed_all(5)
+    assert mac.initial_seed() == 5
+    state, first = seeding.get_rng_state(), torch.rand(3, generator=mac)
+    seeding.set_rng_state(state)
+    assert torch.equal(torch.rand(3, generator=mac), first)
+
+
+@pytest.mark.parametrize("asked", ["tf32", "ieee"])
+@pytest.mark.parametrize("configured", [True, False])
+def test_tf32_follows_the_config_after_a_plugin_set_fp32_precision(caplog, asked, configured):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with device.without_tf32(CUDA):  # so that this test leaves the switches as they were
+        matmul.fp32_precision = cudnn.conv.fp32_precision = asked
+        with device.kernel_settings(CUDA, deterministic=False, benchmark=False, tf32=configured):
+            assert matmul.allow_tf32 == cudnn.allow_tf32 == configured
+            assert matmul.fp32_precision == ("tf32" if configured else "ieee")
+        assert matmul.fp32_precision == cudnn.conv.fp32_precision == asked
+    assert ("CUDA.TF32" in caplog.text) == ((asked == "tf32") != configured)
+
+
+def test_the_norm_of_a_sparse_gradient_adds_its_repeated_rows():
+    table = torch.nn.Embedding(4, 1, sparse=True)
+    table(torch.tensor([0, 0, 0, 2, 2, 2, 2])).sum().backward()
+    assert torch_compat.foreach_norm([table.weight.grad])[0].item() == 5
+
+
+OVERLAP = """
+import json, torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from toolkit.engine import HOOK_REGISTRY, HookBase
+from toolkit.modeling import MODEL_REGISTRY
+
+@MODEL_REGISTRY.register()
+def deep():  # 34 MB of weights, so more than one bucket
+    layers = [torch.nn.Linear(1024, 1024) for _ in range(8)]
+    return torch.nn.Sequential(torch.nn.Linear(6, 1024), *layers, torch.nn.Linear(1024, 3))
+
+@HOOK_REGISTRY.register()
+class Overlap(HookBase):
+    def before_train(self):
+        self.ready, self.at_send = 0, []
+        for parameter in self.trainer.model.parameters():
+            parameter.register_hook(self.count)
+        self.trainer._optimization.runners[0].forward.register_comm_hook(None, self.send)
+
+    def count(self, gradient):
+        self.ready += 1
+
+    def send(self, state, bucket):
+        self.at_send.append(self.ready)
+        return allreduce_hook(state, bucket)
+
+    def after_train(self):
+        (self.trainer.output_dir / "sends.json").write_text(json.dumps(self.at_send))
+"""
+
+
+def test_parameter_groups_do_not_delay_the_first_bucket(job, tmp_path):
+    (tmp_path / "overlap.py").write_text(OVERLAP)
+    opts = ["PLUGINS", tmp_path / "overlap.py", "MODEL", "deep", "HOOKS", "Overlap"]
+    job("run", *opts, "SOLVER.DECAY_NORMS_AND_BIASES", False, "SOLVER.MAX_ITER", 1, procs=2).wait()
+    first, *_, last = json.loads((tmp_path / "run/sends.json").read_text())
+    assert first <= 6 and last == 20
+
+
+@pytest.mark.parametrize("recipe", ["diffusion/smoke", "template/smoke"])
+def test_compile_reaches_a_method_and_a_bare_sequential(recipe, tmp_path, monkeypatch):
+    """Diffusion calls `model.loss()`, and the template's model is an nn.Sequential."""
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(str(graph.graph))
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, mode: compile_(function, backend=backend)
+    )
+    opts = ["OUTPUT_DIR", tmp_path, "MODEL.COMPILE", True, "SOLVER.MAX_ITER", 2]
+    opts += ["DATASETS.TEST", "[]", *(["DEMO.PERIOD", 0] if "diffusion" in recipe else [])]
+    DefaultTrainer(load_config(recipe, opts)).train()
+    assert len(graphs) == 1 and graphs[0].count("linear") >= 2
+
+
+def test_outputs_outlive_the_next_replay_of_a_graph(toy_cfg, monkeypatch):
+    """Like a CUDA graph, this compiled function writes every result to the same memory."""
+
+    def compile_(function, mode):
+        memory = torch.empty(2, 3)
+        return lambda *args: memory.copy_(function(*args))
+
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(device, "replays_graphs", lambda *_: True)
+    monkeypatch.setattr(torch.compiler, "is_compiling", iter([False, *[True] * 99]).__next__)
+    model = DefaultTrainer(toy_cfg("run", "MODEL.COMPILE", True)).model.eval()
+    with torch.no_grad():
+        first = model(torch.ones(2, 6))
+        kept = first.clone()
+        monkeypatch.setattr(torch.compiler, "is_compiling", iter([False, *[True] * 99]).__next__)
+        second = model(torch.zeros(2, 6))
+    assert torch.equal(first, kept) and not torch.equal(first, second)
+
+
+@pytest.mark.skipif(bool(device.accelerator()), reason="this machine has a GPU")
+def test_gpu_check_fails_without_a_gpu():
+    command = [sys.executable, "-m", "gpu_check"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 1 and "sees no GPU" in result.stderr

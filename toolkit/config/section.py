@@ -1,0 +1,276 @@
+"""The config tree: a yacs node whose keys have types, and whose every change is checked."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from yacs.config import CfgNode as YacsNode
+
+from toolkit.utils import Registry, UserError, did_you_mean
+
+from . import yaml_text
+from .hints import unknown_key_hint
+from .keys import Key, is_missing, shorten, untyped
+
+_KEYS = "__keys__"  # name -> Key
+_DEFAULTS = "__defaults__"  # name -> plain default, for config_min.yaml and the reference
+_SEALED = "__sealed__"
+
+
+class Section(YacsNode):
+    """All of `Section` but the reading of files and overrides, which is built on this.
+
+    A section's children have its own class.
+    """
+
+    def __init__(
+        self,
+        init_dict: Mapping[str, Any] | None = None,
+        key_list: list[str] | None = None,
+        new_allowed: bool = False,
+    ) -> None:
+        super().__init__(new_allowed=new_allowed)
+        self.__dict__.update({_KEYS: {}, _DEFAULTS: {}, _SEALED: False})
+        for name, value in (init_dict or {}).items():
+            self[name] = value
+
+    def define(self, name: str, default: Any, doc: str, kind: Any = None, **limits: Any) -> None:
+        """Declare a key.
+
+        Args:
+            default: its default. A list or tuple makes it a list key.
+            doc: one or two sentences for the config reference.
+            kind: the type of the value or of its entries, if `default` does not show it: `bool`,
+                `int`, `float`, `str`, `"path"` (made absolute) or `"length"` (500, 2ep, 10%).
+            limits: `minimum`, `maximum`, `choices`; `auto=True` also accepts `auto`;
+                `may_change=True` lets the value change on resume.
+        """
+        key = Key.like(default, kind, doc=doc, **limits)
+        self._declare(name, key, key.convert(default, name))
+
+    def define_component(
+        self, name: str, default: Any, doc: str, registry: Registry | str, may_change: bool = False
+    ) -> None:
+        """Declare a key that names an entry of `registry`, or a list of them if `default` is."""
+        kind = registry if isinstance(registry, str) else registry.kind
+        many = isinstance(default, list | tuple)
+        key = Key("component", doc, many=many, registry=kind, may_change=may_change)
+        self._declare(name, key, (_components if many else component)(type(self), default, name))
+
+    def _declare(self, name: str, key: Key, value: Any) -> None:
+        self.refuse_if_frozen(name)
+        self.__dict__[_KEYS][name] = key
+        self.__dict__[_DEFAULTS][name] = to_plain(value)
+        dict.__setitem__(self, name, value)
+
+    def refuse_if_frozen(self, name: str) -> None:
+        if self.is_frozen():
+            raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.refuse_if_frozen(name)
+        if name in self:
+            merge(self, {name: value})
+        elif self.__dict__[_SEALED] and difflib.get_close_matches(name.upper(), self, cutoff=0.8):
+            raise UserError(f"There is no key {name}. {did_you_mean(name, self)}")
+        elif isinstance(value, Section):
+            dict.__setitem__(self, name, value)
+        elif self.is_new_allowed():
+            dict.__setitem__(self, name, _open_value(type(self), value, name))
+        elif isinstance(value, Mapping):
+            dict.__setitem__(self, name, type(self)(value))
+        else:
+            self.define(name, value, "")
+
+    def _immutable(self, is_immutable: bool) -> None:
+        for node in _nodes(self):
+            node.__dict__[self.IMMUTABLE] = is_immutable
+
+    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+        merge(self, cfg_other)
+
+    def dump(self, **kwargs: Any) -> str:
+        """YAML that loads back to an equal config."""
+        return yaml_text.dump(to_plain(self))
+
+    def __str__(self) -> str:
+        return self.dump()
+
+
+def _nodes(value: Any) -> Iterator[Section]:
+    if isinstance(value, Section):
+        yield value
+    if isinstance(value, Section | tuple):
+        for child in value.values() if isinstance(value, Section) else value:
+            yield from _nodes(child)
+
+
+def seal(cfg: Section) -> None:
+    """From now on, take assignment to a name very like an existing key for a typo."""
+    for node in _nodes(cfg):
+        node.__dict__[_SEALED] = not node.is_new_allowed()
+
+
+def to_plain(value: Any) -> Any:
+    """`value` as dicts, lists and scalars."""
+    if isinstance(value, Mapping):
+        return {name: to_plain(item) for name, item in value.items()}
+    return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value by its dotted path. The entries of a list of components go by their position."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, list | tuple) and value and all(isinstance(v, Mapping) for v in value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = to_plain(value)
+    return flat
+
+
+def declaration(node: Section, name: str) -> Key | None:
+    """The declaration of a key; None for a plain section or an argument."""
+    key: Key | None = node.__dict__[_KEYS].get(name)
+    return key
+
+
+def default_of(node: Section, name: str) -> Any:
+    return node.__dict__[_DEFAULTS][name]
+
+
+def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
+    """Every declared key below `node`: its dotted path, its section, its name and its Key."""
+    for name, value in node.items():
+        if (key := declaration(node, name)) is not None:
+            yield prefix + name, node, name, key
+        if isinstance(value, Section):
+            yield from walk(value, f"{prefix}{name}.")
+
+
+def changed_from_defaults(node: Section) -> dict[str, Any]:
+    """The smallest tree that gives `node` when it is merged into the defaults."""
+    changed = {}
+    for name, value in node.items():
+        key, plain = declaration(node, name), to_plain(value)
+        if key is not None and is_component(value):
+            chosen = {part: plain[part] for part in ("NAME", "ARGS")}
+            plain = {} if chosen == default_of(node, name) else chosen
+            plain = {k: v for k, v in plain.items() if v != {}} | changed_from_defaults(value)
+        elif key is None and is_component(node) and name in ("NAME", "ARGS"):
+            continue
+        elif isinstance(value, Section) and not value.is_new_allowed():
+            plain = changed_from_defaults(value)
+        elif key is not None and plain == default_of(node, name):
+            continue
+        if plain != {} or not isinstance(value, Section):
+            changed[name] = plain
+    return changed
+
+
+def is_component(value: Any) -> bool:
+    return isinstance(value, Section) and "NAME" in value and "ARGS" in value
+
+
+def component(kind: type[Section], value: Any, path: str = "A component") -> Any:
+    """A `{NAME, ARGS}` node from a name, or from a mapping with those keys."""
+    node = kind()
+    dict.update(node, NAME="", ARGS=kind(new_allowed=True))
+    _merge_section(node, value, f"{path}.")
+    if not node.NAME and node.ARGS:
+        raise UserError(f"{path} has ARGS but no NAME.")
+    return node
+
+
+def _components(kind: type[Section], value: Any, path: str) -> tuple[Section, ...]:
+    if is_missing(value):
+        raise UserError(f"{path} has no value; write [] for an empty list.")
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(component(kind, item, f"{path}.{index}") for index, item in enumerate(items))
+
+
+def _open_value(kind: type[Section], value: Any, path: str) -> Any:
+    """An argument: any plain value. A mapping with a NAME is a nested component."""
+    if isinstance(value, Mapping):
+        if "NAME" in value:
+            return component(kind, value, path)
+        node = kind(new_allowed=True)
+        merge(node, value, f"{path}.")
+        return node
+    if isinstance(value, list | tuple):
+        return tuple(_open_value(kind, item, f"{path}.{index}") for index, item in enumerate(value))
+    try:
+        return untyped(value)
+    except ValueError as error:
+        raise UserError(f"{path} is {shorten(value)}; expected {error}.") from None
+
+
+def find_key(node: Mapping[str, Any], name: str) -> str | None:
+    """The key of `node` that `name` means: itself, else the one that differs only in case."""
+    if name in node:
+        return name
+    return next((known for known in node if known.lower() == name.lower()), None)
+
+
+def merge(node: Section, tree: Mapping[str, Any], prefix: str = "") -> None:
+    """Merge one layer into `node`. `prefix` is the node's dotted path, for errors."""
+    resolved: dict[str, Any] = {}
+    for written, value in tree.items():
+        node.refuse_if_frozen(prefix + written)
+        name = find_key(node, written)
+        if name is None and not node.is_new_allowed():
+            hint = unknown_key_hint(prefix, written, value, node)
+            raise UserError(f"There is no key {prefix}{written}. {hint}".rstrip())
+        if (name := name or written) in resolved:
+            raise UserError(f"{prefix}{name} is given twice (keys ignore case); keep one.")
+        resolved[name] = value
+    if is_component(node) and "NAME" in resolved:
+        _rename(node, resolved.pop("NAME"), prefix)
+    for name, value in resolved.items():
+        _merge_key(node, name, value, prefix + name)
+    for name in resolved:
+        key = declaration(node, name)
+        if key is not None and key.clears and node[name]:
+            if key.clears in resolved and node[key.clears]:
+                raise UserError(f"Give {prefix}{name} or {prefix}{key.clears}, not both.")
+            dict.__setitem__(node, key.clears, 0)
+
+
+def _rename(node: Section, value: Any, prefix: str) -> None:
+    name = Key(str).convert(value, f"{prefix}NAME")
+    if name.lower() != node.NAME.lower():  # the old arguments belong to the old component
+        dict.__setitem__(node, "ARGS", type(node)(new_allowed=True))
+    dict.__setitem__(node, "NAME", name)
+
+
+def _merge_key(node: Section, name: str, value: Any, path: str) -> None:
+    current, key = node.get(name), declaration(node, name)
+    is_argument = key is None and node.is_new_allowed()
+    if isinstance(current, Section) and (not is_argument or _merges_into(current, value)):
+        _merge_section(current, value, f"{path}.")
+    elif key is None:
+        dict.__setitem__(node, name, _open_value(type(node), value, path))
+    elif key.kind == "component":
+        dict.__setitem__(node, name, _components(type(node), value, path))
+    else:
+        dict.__setitem__(node, name, key.convert(value, path))
+
+
+def _merges_into(argument: Section, value: Any) -> bool:
+    return isinstance(value, Mapping) and (is_component(argument) or "NAME" not in value)
+
+
+def _merge_section(section: Section, value: Any, prefix: str) -> None:
+    if is_component(section) and isinstance(value, str | os.PathLike) and not is_missing(value):
+        value = {"NAME": value}
+    if not isinstance(value, Mapping):
+        found = "has no keys under it" if is_missing(value) else f"is {shorten(value)}"
+        keys = f" such as {', '.join(list(section)[:3])}" if section else ""
+        raise UserError(f"{prefix[:-1]} {found}; it is a section, which holds keys{keys}.")
+    merge(section, value, prefix)
