@@ -38,7 +38,8 @@ def install(tmp_path, monkeypatch):
             folder.mkdir(parents=True)
         (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
         (info / "entry_points.txt").write_text(
-            f"[toolkit.plugins]\n{name} = {name}_package\n[toolkit.commands]\n{name} = {name}_package:main\n"
+            f"[toolkit.plugins]\n{name} = {name}_package\n"
+            f"[toolkit.commands]\n{name} = {name}_package:main\n"
         )
         (site / f"{name}_package" / "__init__.py").write_text(source.replace("NAME", name))
         (site / f"{name}_package" / "configs" / "tiny.yaml").write_text(recipe)

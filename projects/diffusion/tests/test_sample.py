@@ -81,7 +81,7 @@ def test_the_flags_stand_for_the_sampling_keys(sample):
 
 def test_toolkit_sample_needs_no_flag(checkpoint, train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    needs_an_image = train("DIFFUSION.IMAGE_CONDITION", "grey").output_dir / "model_final.pth"
+    needs_an_image = train("DIFFUSION.IMAGE_CONDITION", "grayscale").output_dir / "model_final.pth"
     for path, folder in (checkpoint, "samples"), (str(needs_an_image), "samples-2"):
         assert cli.main(["sample", path]) == 0
         assert len(list((tmp_path / folder).glob("0*.png"))) == 64
