@@ -26,7 +26,7 @@ def cli(toy_file, tmp_path, monkeypatch):
         ("MODEL.NAME resnett", "Did you mean resnet"),
         ("MODEL.ARGS.widht 3", "Did you mean width"),
         ("MODEL.ARGS.width wide", "expects a whole number"),
-        ("SOLVER.OPTIMIZER LBFGS SOLVER.WEIGHT_DECAY 0", "closure"),
+        ("SOLVER.OPTIMIZER sam SOLVER.AMP.ENABLED true SOLVER.AMP.DTYPE float16", "closure"),
         ("SOLVER.IMS_PER_BATCH 51", "only 50 samples"),
         ("SOLVER.ACCUMULATION_STEPS 13", "too few"),
         ("SOLVER.FREEZE bodyy", "Did you mean body"),

@@ -110,7 +110,7 @@ class Pooling(toy.Net):
 """)
     opts = ["PLUGINS", tmp_path / "pooling.py", "MODEL", "Pooling", "MODEL.DEVICE", "cuda"]
     findings = list(run_checks(str(toy_file), opts))
-    assert [finding.problem for finding in findings] == [None] * 5
+    assert [finding.problem for finding in findings] == [None] * 9
     assert "adaptive_avg_pool2d_backward_cuda has no deterministic form" in findings[1].advice[0]
 
 

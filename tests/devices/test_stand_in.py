@@ -99,14 +99,24 @@ def test_sound_code_is_not_accused(facts, expression):
     ("expression", "status", "shown"),
     [
         ("x + self.attribute", 1, f"{LINE}: add mixes devices"),
-        ("x / x.abs().max().item() if self.training else x", 0, f"{LINE} waits for the device"),
+        ("x + 0 * x.max().item()", 0, f"{LINE} waits for the device"),
         ("x + 0 * torch.eye(3).to_sparse().to(x.device).sum()", 0, "stand-in cannot run it"),
     ],
     ids=["fault", "wait", "unsupported"],
 )
 def test_only_a_fault_fails_the_check(command, case, toy_file, expression, status, shown):
     assert (
-        shown in command("check", "--config-file", toy_file, *case(expression)).wait(status).output
+        shown
+        in command(
+            "check",
+            "--config-file",
+            toy_file,
+            *case(expression),
+            "SOLVER.FREEZE",
+            "[lstm, attention]",
+        )
+        .wait(status)
+        .output
     )
 
 

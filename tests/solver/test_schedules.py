@@ -5,7 +5,7 @@ from torch import nn
 
 from toolkit.config import Timeline, get_cfg
 from toolkit.solver import SCHEDULER_REGISTRY, OptimizerSpec, build_optimizer
-from toolkit.solver.build import RateSchedule
+from toolkit.solver.rates import RateSchedule
 from toolkit.utils import UserError
 
 SCHEDULER_REGISTRY.register(LinearParamScheduler, name="test_fvcore")

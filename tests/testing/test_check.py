@@ -1,9 +1,12 @@
 """`toolkit check` passes honest components, and names what is wrong with the others."""
 
+from pathlib import Path
+
 import pytest
 
 from toolkit.cli import main
 from toolkit.testing import check_config
+from toolkit.testing.check import run_checks
 
 FAULTY = """
 import random
@@ -63,3 +66,41 @@ def test_faulty_components_exit_1(toy_file, tmp_path, capsys, opts, message):
 
 def test_a_bad_config_exits_2(toy_file):
     assert main(["check", "--config-file", str(toy_file), "MODEL.ARGS.widht", "3"]) == 2
+
+
+GALLERY = ["PLUGINS", Path(__file__).with_name("gallery.py"), "SOLVER.IMS_PER_BATCH", 11]
+TWINS = [
+    ("HOOKS", "LocalGradient", "SharedGradient", "out.bias differs between the processes"),
+    (
+        "TASK",
+        "DetachedGather",
+        "GatherWithGrad",
+        "on two processes differs .*all_gather_with_grad",
+    ),
+    ("TASK", "SplitContrast", "GatherWithGrad", "ACCUMULATION_STEPS 2 differs .* splittable=False"),
+    ("LOSS", "Uncounted", "Counted", "give it a `count`"),
+    (
+        "MODEL",
+        "SkippedLayer",
+        "UsedLayer",
+        "forgotten.weight, model.forgotten.bias never got a gradient",
+    ),
+    ("TEST.FLIP", "true", "false", "Nothing read TEST.FLIP"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("key", "broken", "mended", "message"), TWINS, ids=[t[1] for t in TWINS])
+def test_a_broken_plugin_fails_and_its_mended_twin_passes(toy_file, key, broken, mended, message):
+    with pytest.raises(AssertionError, match=message):
+        check_config(toy_file, [*GALLERY, key, broken])
+    findings = run_checks(str(toy_file), [*GALLERY, key, mended])
+    assert not any(finding.problem or finding.advice for finding in findings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "compared"), [("NoisyLayers", True), ("FunctionalNoise", False)])
+def test_noise_is_not_accused(toy_file, model, compared):
+    findings = list(run_checks(str(toy_file), [*GALLERY, "MODEL", model]))
+    assert not any(finding.problem for finding in findings)
+    assert any(finding.advice for finding in findings) != compared

@@ -21,7 +21,7 @@ from toolkit.data import DATASET_REGISTRY
 from toolkit.engine import HOOK_REGISTRY, HookBase
 from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.utils import comm
+from toolkit.utils import comm, signals
 
 
 def fault(where):
@@ -145,8 +145,9 @@ class Memory(HookBase):
 @EVALUATOR_REGISTRY.register(name="toy_accuracy")
 class Accuracy(GatheringEvaluator):
     def process(self, inputs, outputs):
-        mark_phase("eval")
-        fault("eval")
+        if signals.may_interrupt():  # the trial before the first step is no evaluation to stop in
+            mark_phase("eval")
+            fault("eval")
         super().process(inputs, outputs)
 
     def compute(self, outputs, targets):

@@ -4,6 +4,7 @@ It is a plain `torch.save` archive whose zip comment holds a CRC-32 of all that 
 `torch.load` checks nothing. A sharded checkpoint also has a folder with one such file per rank.
 """
 
+import argparse
 import os
 import pickle
 import zipfile
@@ -15,6 +16,8 @@ import torch
 
 from toolkit.utils import UserError, require
 from toolkit.utils.file_io import atomic_write, local_path
+
+from .foreign import INDEX_SUFFIX, read_shards, weights_file
 
 FORMAT_VERSION = 1
 SHARD_MARKER = "__shard__"
@@ -88,9 +91,14 @@ def _verify(path: Path) -> None:
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The verified contents of a checkpoint, state dict or safetensors file, on the CPU.
 
-    `path` may be a URL. Nothing in the file is run.
+    `path` may be a URL, or a folder that transformers or timm wrote. Nothing in the file is run.
     """
     file = local_path(path)
+    file = (weights_file(file) or file) if file.is_dir() else file
+    if file.name.endswith(INDEX_SUFFIX) and file.is_file():
+        return read_shards(
+            file, lambda shard: _load(shard) if shard.is_file() else read_checkpoint(shard)
+        )
     if not file.is_file():
         cure = " Give a .pth file in it." if file.is_dir() else ""
         raise UserError(f"There is no checkpoint file {file}.{cure}")
@@ -117,7 +125,9 @@ def _load(file: Path) -> Any:
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        # timm's training script stores its arguments. A Namespace only holds values.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except Exception as error:

@@ -1,5 +1,6 @@
 """Loading weights into a model: strictly, except for a new head when fine-tuning."""
 
+import collections
 import logging
 import os
 from collections.abc import Mapping
@@ -8,12 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import UserError, did_you_mean, seeding, torch_compat
 
 from .files import read_checkpoint
+from .foreign import as_transformers_reads, is_transformers_model
 
 logger = logging.getLogger(__name__)
 
+_RAW = ("model", "state_dict", "model_state_dict")
+_AVERAGED = ("ema", "state_dict_ema", "model_ema")
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
@@ -23,6 +27,7 @@ def load_weights(
     kind: str = "auto",
     into: str = "",
     allow_new_head: bool = False,
+    part: str = "",
 ) -> None:
     """Load a checkpoint, bare state dict or safetensors file into `model`.
 
@@ -30,9 +35,69 @@ def load_weights(
         kind: `raw`, `ema`, or `auto` for the average if the checkpoint has one.
         into: the dotted name of the submodule that the weights belong to.
         allow_new_head: let the last layer keep its initial weights if the file's do not fit.
+        part: the dotted name of the part of the file to load, as for `MODEL.WEIGHTS_FROM`.
     """
-    weights = select_weights(read_checkpoint(path), kind, str(path))
-    fit_weights(submodule(model, into), weights, str(path), allow_new_head)
+    load_part(model, read_checkpoint(path), str(path), kind, into, allow_new_head, part)
+
+
+def load_part(
+    model: nn.Module,
+    state: Mapping[str, Any],
+    source: str,
+    kind: str,
+    into: str,
+    allow_new_head: bool,
+    part: str,
+) -> None:
+    """`load_weights` for a file that has been read."""
+    weights = select_part(state, kind, source, part)
+    target = submodule(model, into)
+    fit_weights(target, weights, source, allow_new_head)
+    loaded = set(target.parameters())
+    if rest := [name for name, parameter in model.named_parameters() if parameter not in loaded]:
+        logger.info("Outside %s, these keep their initial values: %s.", into, _summary(rest))
+
+
+def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> Mapping[str, Any]:
+    """The weights below `part`: in the model's state dict, else anywhere in the file."""
+    weights = select_weights(state, kind, source)
+    if not part:
+        return weights
+    prefix = part.rstrip(".") + "."
+    for candidates in weights, state.get("task", {}) if "format_version" in state else {}, state:
+        flat = _flattened(candidates)
+        if found := {n.removeprefix(prefix): v for n, v in flat.items() if n.startswith(prefix)}:
+            others = [name for name in _flattened(weights) if not name.startswith(prefix)]
+            if others:
+                logger.info(
+                    "Only %s is taken from %s, and not: %s.", part, source, _summary(others)
+                )
+            return found
+    names = [*_flattened(weights), *_flattened(state.get("task", {})), *_flattened(state)]
+    parts = {".".join(name.split(".")[: prefix.count(".")]) for name in names}
+    raise UserError(
+        f"MODEL.WEIGHTS_FROM: {source} has no part {part!r}. {did_you_mean(part, parts, 20)}"
+    )
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every tensor by its dotted name, without what DDP and `torch.compile` add."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        name = prefix + _unwrapped(str(name), {})
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{name}.")
+        elif isinstance(value, torch.Tensor):
+            flat[name] = value
+    return flat
+
+
+def _summary(names: list[str]) -> str:
+    """All of `names`, by the top-level module that holds them if they are many."""
+    if len(names) <= 8:
+        return ", ".join(names)
+    counts = collections.Counter(name.partition(".")[0] for name in names)
+    return ", ".join(f"{top} ({count} tensors)" for top, count in counts.items())
 
 
 def submodule(model: nn.Module, name: str) -> nn.Module:
@@ -52,11 +117,12 @@ def select_weights(state: Mapping[str, Any], kind: str, source: str) -> Mapping[
             f"{source} leaves out frozen weights, so it serves resume only. "
             "Use model_best.pth or model_final.pth."
         )
-    if kind == "ema" and not isinstance(state.get("ema"), Mapping):
+    averaged = [key for key in _AVERAGED if isinstance(state.get(key), Mapping)]
+    if kind == "ema" and not averaged:
         raise UserError(
             f"MODEL.WEIGHTS_KIND is ema, but {source} has no averaged weights. Use raw."
         )
-    for key in ("model", "state_dict") if kind == "raw" else ("ema", "model", "state_dict"):
+    for key in [*(averaged if kind != "raw" else ()), *_RAW]:
         if isinstance(state.get(key), Mapping):
             return dict(state[key])
     return state
@@ -67,11 +133,33 @@ def fit_weights(
 ) -> None:
     own = model.state_dict()
     weights = {_unwrapped(str(name), own): value for name, value in weights.items()}
+    weights = _with_tied(weights, model)
+    outside_base: set[str] = set()
+    unexpected = [name for name in weights if name not in own]
+    if is_transformers_model(model) and weights.keys() != own.keys():
+        with seeding.isolated_rng():
+            found, unexpected = as_transformers_reads(model, weights)
+        weights = {name: value for name, value in weights.items() if name in own} | found
+        # A task's head, and the pooler that only some tasks have, are all that may differ.
+        base = getattr(model, "base_model_prefix", "")
+        is_base = not hasattr(model, base)
+        roots = {name.partition(".")[0] for name in own} if is_base else {base}
+        roots |= {base, *(name.split(".")[1] for name in own if name.startswith(f"{base}."))}
+        outside_base = {
+            name
+            for name in (*own, *unexpected)
+            if name.partition(".")[0] not in roots or "pooler" in name
+        }
+    computed = torch_compat.unsaved_buffer_names(model)
+    if ignored := [name for name in unexpected if name in computed]:
+        logger.info("The model computes these for itself: %s.", _summary(ignored))
+    unexpected = [name for name in unexpected if name not in computed]
     misshapen = [name for name in own if name in weights and _differ(own[name], weights[name])]
     missing = [name for name in own if name not in weights and "num_batches_tracked" not in name]
-    unexpected = [name for name in weights if name not in own]
     if misshapen or missing or unexpected:
-        head_only = _within_head(misshapen + missing, own) and _within_head(unexpected, weights)
+        head_only = outside_base.issuperset(misshapen + missing + unexpected) or (
+            _within_head(misshapen + missing, own) and _within_head(unexpected, weights)
+        )
         if not (allow_new_head and head_only and len(misshapen + missing) < len(own)):
             raise UserError(_describe_misfit(source, own, weights, misshapen, missing, unexpected))
         if misshapen or missing:
@@ -80,6 +168,21 @@ def fit_weights(
             logger.warning("The old head in %s is not used: %s.", source, ", ".join(unexpected))
     fitting = {name: weights[name] for name in own if name in weights and name not in misshapen}
     model.load_state_dict(fitting, strict=False)
+
+
+def _with_tied(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """safetensors holds a tied weight under only one of its names."""
+    names = collections.defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names[id(tensor) if isinstance(tensor, torch.Tensor) else name].append(name)
+    for tied in names.values():
+        if stored := [name for name in tied if name in weights]:
+            weights = (
+                weights
+                if len(stored) == len(tied)
+                else weights | {n: weights[stored[0]] for n in tied if n not in weights}
+            )
+    return weights
 
 
 def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
@@ -119,5 +222,8 @@ def _describe_misfit(
         if items:
             more = f", and {len(items) - 3} more" if len(items) > 3 else ""
             lines.append(f"  {label}: {'; '.join(items[:3])}{more}")
-    lines.append("Check MODEL.NAME and MODEL.ARGS. For one part's weights, set MODEL.WEIGHTS_INTO.")
+    lines.append(
+        "Check MODEL.NAME and MODEL.ARGS. For one part's weights, set MODEL.WEIGHTS_INTO or "
+        "MODEL.WEIGHTS_FROM."
+    )
     return "\n".join(lines)

@@ -16,7 +16,7 @@ from toolkit.utils.registry import owner
 
 # What the toolkit fills in, so that a user need not read past it.
 _FILLED_IN = {
-    *("cfg", "info", "params", "lr", "weight_decay", "timeline", "max_iter", "optimizer"),
+    *("cfg", "info", "params", "lr", "weight_decay", "timeline", "max_iter", "optimizer", "module"),
     *("num_classes", "in_channels", "image_size", "classes", "class_counts"),
     *("dataset", "dataset_name", "output_dir"),
 }

@@ -1,5 +1,6 @@
 """The toolkit's own keys. `docs/config_reference.md` is generated from them."""
 
+from . import rules
 from .image_defaults import add_image_config
 from .node import CfgNode
 from .section import seal
@@ -22,6 +23,7 @@ def _run(cfg: CfgNode) -> None:
         "import. The list accumulates through `_BASE_` and overrides.",
         str,
         may_change=True,
+        situational=True,
     )
     cfg.define(
         "OUTPUT_DIR",
@@ -31,6 +33,14 @@ def _run(cfg: CfgNode) -> None:
         may_change=True,
     )
     cfg.define("SEED", 0, "Seeds everything. -1 draws a seed and records it.", minimum=-1)
+    cfg.define(
+        "RULES",
+        rules.CURRENT,
+        "The version of the [rules](rules.md) by which a run computes. A stored run keeps its own.",
+        choices=tuple(range(1, rules.CURRENT + 1)),
+        may_change=True,
+        situational=True,
+    )
     cfg.define(
         "DETERMINISTIC", False, "Use only deterministic kernels, so that a GPU run resumes exactly."
     )
@@ -44,8 +54,8 @@ def _model(cfg: CfgNode) -> None:
     define(
         "WEIGHTS",
         "",
-        "A checkpoint, bare state dict or safetensors file to start from or to evaluate; a path "
-        "or URL.",
+        "A checkpoint, state dict or safetensors file to start from or to evaluate, by path or "
+        "URL; or a folder that transformers or timm wrote.",
         "path",
         may_change=True,
     )
@@ -55,9 +65,16 @@ def _model(cfg: CfgNode) -> None:
         "Which of a checkpoint's weights to take. `auto` takes the average if there is one.",
         choices=("auto", "raw", "ema"),
         may_change=True,
+        situational=True,
     )
     define(
         "WEIGHTS_INTO", "", "Load `WEIGHTS` into this submodule of the model, such as `backbone`."
+    )
+    define(
+        "WEIGHTS_FROM",
+        "",
+        "Load only this part of `WEIGHTS`: a submodule's dotted name, or a key of the file such as "
+        "`teacher`, or both.",
     )
     define("DEVICE", "auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", may_change=True)
     define("COMPILE", False, "Compile the trained modules with `torch.compile`.", may_change=True)
@@ -106,6 +123,7 @@ def _data(cfg: CfgNode) -> None:
         "How workers start. `auto` is the platform's default.",
         choices=("auto", "fork", "spawn", "forkserver"),
         may_change=True,
+        situational=True,
     )
     loader.define_component("SAMPLER", "shuffle", "The order of an epoch's samples.", "sampler")
 
@@ -117,13 +135,31 @@ def _solver(cfg: CfgNode) -> None:
     solver.define_component("SCHEDULER", "cosine", "The learning rate over the run.", "scheduler")
     define("BASE_LR", 0.1, "The learning rate before scheduling.", minimum=0, may_change=True)
     define("WEIGHT_DECAY", 0.0, "Refused if the optimizer takes none.", minimum=0, may_change=True)
-    define("DECAY_NORMS_AND_BIASES", True, "If false, norm layers and biases get no weight decay.")
+    define(
+        "DECAY_NORMS_AND_BIASES",
+        True,
+        "If false, norm layers, biases and other vectors get no weight decay.",
+    )
     define(
         "LR_MULTIPLIERS",
         {},
         "Factors for the learning rate by parameter name pattern, as `{'backbone.*': 0.1}`. The "
         "first match counts.",
         "factors",
+    )
+    define(
+        "GROUPS",
+        (),
+        "[Groups](optimizers.md#groups) of parameters, chosen by `MATCH` and `RANKS`, with their "
+        "own `OPTIMIZER`, `LR`, `WEIGHT_DECAY`, `SCHEDULER` or `START`.",
+        "any",
+    )
+    define(
+        "LAYER_DECAY",
+        1.0,
+        "Each layer's rate over the next layer's. The last layer has the full rate.",
+        minimum=0,
+        maximum=1,
     )
     define(
         "FREEZE",
@@ -251,7 +287,13 @@ def _output(cfg: CfgNode) -> None:
         minimum=0,
         may_change=True,
     )
-    saving.define("BACKGROUND", True, "Write periodic checkpoints while training.", may_change=True)
+    saving.define(
+        "BACKGROUND",
+        True,
+        "Write periodic checkpoints while training.",
+        may_change=True,
+        situational=True,
+    )
     saving.define(
         "SKIP_FROZEN",
         False,
@@ -310,4 +352,5 @@ def _hardware(cfg: CfgNode) -> None:
         "of each outermost `ModuleList` or `Sequential`.",
         str,
         may_change=True,
+        situational=True,
     )

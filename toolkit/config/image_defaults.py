@@ -27,6 +27,7 @@ def _input(cfg: CfgNode) -> None:
         224,
         "The longest side to choose for image files when nothing else sets `SIZE`.",
         minimum=1,
+        situational=True,
     )
     define(
         "CHANNELS", "auto", f"1 is grey and 3 is RGB. `auto`: {follow}", int, auto=True, minimum=1
@@ -60,13 +61,21 @@ def _datasets(cfg: CfgNode) -> None:
         "toolkit's cache folder.",
         "path",
         may_change=True,
+        situational=True,
     )
-    define("DOWNLOAD", True, "Download a standard dataset that is missing.", may_change=True)
+    define(
+        "DOWNLOAD",
+        True,
+        "Download a standard dataset that is missing.",
+        may_change=True,
+        situational=True,
+    )
     define(
         "MIRROR",
         "",
         "The URL of a folder to download from, in place of the publisher's.",
         may_change=True,
+        situational=True,
     )
     define(
         "VAL_FRACTION",

@@ -100,6 +100,7 @@ class Key:
     minimum: float | None = None
     maximum: float | None = None
     may_change: bool = False
+    situational: bool = False
     clears: str = ""
     registry: str = ""
 

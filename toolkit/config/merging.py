@@ -68,7 +68,7 @@ def add_plugins(cfg: Section, names: Sequence[str]) -> None:
     """Import each plugin, let it add its keys to `cfg`, and record it in `cfg.PLUGINS`."""
     applied: set[Any] = cfg.__dict__.setdefault("__applied__", set())
     for name in names:
-        module = plugins.load_plugin(name)
+        module = plugins.load_current_plugin(name)
         if name not in cfg.PLUGINS:
             cfg.PLUGINS = (*cfg.PLUGINS, name)
         if hasattr(module, "add_config") and module.__name__ not in applied:

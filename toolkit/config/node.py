@@ -25,7 +25,7 @@ class CfgNode(Section):
         merge_overrides(self, cfg_list)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), dict(self), self.__dict__)
+        return _restore, (type(self), dict(dict.items(self)), self.__dict__)
 
 
 def _restore(cls: type[CfgNode], items: dict[str, Any], attributes: dict[str, Any]) -> CfgNode:

@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.utils import UserError, did_you_mean
 
 from . import yaml_text
-from .section import Section, component, declaration, find_key, is_component, merge
+from .section import Section, component, declaration, find_key, is_component, merge, to_plain
 
 _KEY_PATH = re.compile(r"[A-Za-z_][^\s=]*")
 _STRUCTURED = ("component", "factors", "any")
@@ -51,9 +51,8 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
     name = find_key(node, parts[0]) or parts[0]
     current, rest = node.get(name), parts[1:]
     if rest and node.is_new_allowed() and isinstance(current, str):
-        current = component(
-            type(node), current, prefix + name
-        )  # a nested one, written as just its name
+        # A nested component, written as just its name.
+        current = component(type(node), current, prefix + name)
         merge(node, {name: current}, prefix)
         current = node[name]
     if rest and isinstance(current, Section):
@@ -63,6 +62,8 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
         inner = rest[1:] or ["NAME"]
         inner = inner if find_key(entry, inner[0]) else ["ARGS", *inner]
         _apply(entry, inner, value, f"{prefix}{name}.{rest[0]}.")
+    elif rest[1:] and isinstance(current, tuple) and all(isinstance(e, dict) for e in current):
+        merge(node, {name: _with_entry_changed(current, rest, value, prefix + name)}, prefix)
     elif rest and name in node:
         raise UserError(f"{prefix}{name} is a value, with no key {'.'.join(rest)} under it.")
     else:
@@ -73,6 +74,21 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
         for part in reversed(rest):
             tree = {part: tree}
         merge(node, {name: tree}, prefix)
+
+
+def _with_entry_changed(entries: tuple[Any, ...], parts: list[str], value: Any, path: str) -> Any:
+    """A list of plain mappings, in which one entry, chosen by index or NAME, has a new value."""
+    changed, names = to_plain(entries), [str(entry.get("NAME")) for entry in entries]
+    selector = str(names.index(parts[0])) if parts[0] in names else parts[0]
+    if not (selector.isdecimal() and int(selector) < len(entries)):
+        raise UserError(f"{path} has no entry {parts[0]}. Give its position, or its NAME.")
+    holder = changed[int(selector)]
+    for part in parts[1:-1]:
+        key = find_key(holder, part) or part
+        inner = holder.get(key, {})
+        holder[key] = holder = inner if isinstance(inner, dict) else {"NAME": inner}
+    holder[find_key(holder, parts[-1]) or parts[-1]] = parse_value(value, path)
+    return changed
 
 
 def _list_entry(entries: tuple[Section, ...], selector: str, path: str) -> Section:

@@ -15,6 +15,7 @@ from toolkit.utils import Registry, UserError, did_you_mean
 ENTRY_POINT_GROUP = "toolkit.plugins"
 
 _loaded: dict[str, ModuleType] = {}
+_running_source: dict[Path, bytes] = {}  # each file as it was when its plugin was imported
 
 
 def installed_plugins() -> dict[str, str]:
@@ -42,7 +43,33 @@ def load_plugin(plugin: str) -> ModuleType:
     if plugin not in _loaded:
         load = _load_file if is_file_plugin(plugin) else _load_module
         _loaded[plugin] = load(plugin)
+        source_digests([_loaded[plugin]])
     return _loaded[plugin]
+
+
+def load_current_plugin(plugin: str) -> ModuleType:
+    """`load_plugin`, but a file that was edited since, as happens in a notebook, is run again."""
+    module = load_plugin(plugin)
+    edited = edited_since_import([module])
+    own = {
+        Path(file): other
+        for other in list(sys.modules.values())
+        if isinstance(file := getattr(other, "__dict__", {}).get("__file__"), str)
+        and Path(file) in edited
+    }
+    runs_as_script = "__main__" in {each.__name__ for each in (module, *own.values())}
+    if not own or runs_as_script or hasattr(module, "__path__"):  # those cannot safely run twice
+        return module
+    helpers = [each for each in own.values() if each is not module]
+    for each in [*helpers, module]:
+        path = Path(str(each.__file__))
+        source = path.read_bytes()
+        for registry in Registry.instances:
+            registry.forget(each.__name__)
+        # Not importlib.reload, which trusts cached bytecode from the same second.
+        exec(compile(source, path, "exec"), vars(each))
+        _running_source[path] = source
+    return module
 
 
 def _load_module(plugin: str) -> ModuleType:
@@ -106,10 +133,21 @@ def plugin_that_offers(registry: Registry, name: str) -> str | None:
 
 
 def source_digests(modules: Sequence[ModuleType]) -> dict[str, str]:
-    """Digests of source code by name, to notice that it changed.
+    """Digests by name of the source code that is running, to notice that it changed."""
+    digests = {}
+    for name, files in _source_files(modules).items():
+        sources = (_running_source.setdefault(file, file.read_bytes()) for file in sorted(files))
+        digests[name] = hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+    return digests
 
-    A package counts as a whole. A single file counts with the loaded files beside it.
-    """
+
+def edited_since_import(modules: Sequence[ModuleType]) -> list[Path]:
+    files = [file for group in _source_files(modules).values() for file in group]
+    return [file for file in files if _running_source.get(file) not in (None, file.read_bytes())]
+
+
+def _source_files(modules: Sequence[ModuleType]) -> dict[str, list[Path]]:
+    """A package counts as a whole. A single file counts with the loaded files beside it."""
     sources: dict[str, list[Path]] = {}
     for module in modules:
         if hasattr(module, "__path__"):
@@ -125,7 +163,4 @@ def source_digests(modules: Sequence[ModuleType]) -> dict[str, str]:
                 Path(f) for f in loaded if isinstance(f, str) and os.path.dirname(f) == folder
             )
             sources |= {file.name: [file] for file in beside if file.is_file()}
-    return {
-        name: hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
-        for name, files in sources.items()
-    }
+    return sources

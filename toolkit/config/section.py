@@ -16,6 +16,9 @@ from .keys import Key, is_missing, shorten, untyped
 _KEYS = "__keys__"  # name -> Key
 _DEFAULTS = "__defaults__"  # name -> plain default, for config_min.yaml and the reference
 _SEALED = "__sealed__"
+READ_MARK = "__read_mark__"  # under `reads.track`: its token, and the section's dotted path
+
+keys_read: set[tuple[str, str]] = set()
 
 
 class Section(YacsNode):
@@ -44,7 +47,8 @@ class Section(YacsNode):
             kind: the type of the value or of its entries, if `default` does not show it: `bool`,
                 `int`, `float`, `str`, `"path"` (made absolute) or `"length"` (500, 2ep, 10%).
             limits: `minimum`, `maximum`, `choices`; `auto=True` also accepts `auto`;
-                `may_change=True` lets the value change on resume.
+                `may_change=True` lets the value change on resume; `situational=True` spares the
+                warning for a key that nothing read, since some runs have no use for it.
         """
         key = Key.like(default, kind, doc=doc, **limits)
         self._declare(name, key, key.convert(default, name))
@@ -67,6 +71,23 @@ class Section(YacsNode):
     def refuse_if_frozen(self, name: str) -> None:
         if self.is_frozen():
             raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
+
+    def __getitem__(self, name: str) -> Any:
+        if mark := self.__dict__.get(READ_MARK):
+            keys_read.add((mark[0], f"{mark[1]}{name}"))
+        return dict.__getitem__(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return dict.__iter__(self)  # with this defined, `**section` goes through __getitem__
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return {name: self[name] for name in self}.items()
+
+    def values(self) -> Any:
+        return dict(self.items()).values()
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
@@ -105,7 +126,7 @@ def _nodes(value: Any) -> Iterator[Section]:
     if isinstance(value, Section):
         yield value
     if isinstance(value, Section | tuple):
-        for child in value.values() if isinstance(value, Section) else value:
+        for child in dict.values(value) if isinstance(value, Section) else value:
             yield from _nodes(child)
 
 
@@ -115,17 +136,22 @@ def seal(cfg: Section) -> None:
         node.__dict__[_SEALED] = not node.is_new_allowed()
 
 
+def _entries(tree: Mapping[str, Any]) -> Any:
+    """The items, without counting as a read of each."""
+    return dict.items(tree) if isinstance(tree, Section) else tree.items()
+
+
 def to_plain(value: Any) -> Any:
     """`value` as dicts, lists and scalars."""
     if isinstance(value, Mapping):
-        return {name: to_plain(item) for name, item in value.items()}
+        return {name: to_plain(item) for name, item in _entries(value)}
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Every value by its dotted path. The entries of a list of components go by their position."""
     flat: dict[str, Any] = {}
-    for name, value in tree.items():
+    for name, value in _entries(tree):
         if isinstance(value, list | tuple) and value and all(isinstance(v, Mapping) for v in value):
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
@@ -147,7 +173,7 @@ def default_of(node: Section, name: str) -> Any:
 
 def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
     """Every declared key below `node`: its dotted path, its section, its name and its Key."""
-    for name, value in node.items():
+    for name, value in _entries(node):
         if (key := declaration(node, name)) is not None:
             yield prefix + name, node, name, key
         if isinstance(value, Section):
@@ -157,7 +183,7 @@ def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, K
 def changed_from_defaults(node: Section) -> dict[str, Any]:
     """The smallest tree that gives `node` when it is merged into the defaults."""
     changed = {}
-    for name, value in node.items():
+    for name, value in _entries(node):
         key, plain = declaration(node, name), to_plain(value)
         if key is not None and is_component(value):
             chosen = {part: plain[part] for part in ("NAME", "ARGS")}

@@ -1,5 +1,6 @@
 """Datasets, augmentation and loaders."""
 
+from .combining import MixedLoader, PairedLoader
 from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset, join_and_split
 from .images.datasets.folder import find_images
@@ -13,6 +14,7 @@ from .loader import Chunk, MapLoader, TrainLoader
 from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
 from .stream import StreamLoader, eval_batches
+from .subsets import hold_out
 
 __all__ = [
     "DATASET_REGISTRY",
@@ -26,6 +28,8 @@ __all__ = [
     "ImageLoader",
     "ImageSpec",
     "MapLoader",
+    "MixedLoader",
+    "PairedLoader",
     "ResidentImages",
     "StreamLoader",
     "TrainLoader",
@@ -35,6 +39,7 @@ __all__ = [
     "describe_images",
     "eval_batches",
     "find_images",
+    "hold_out",
     "image_eval_batches",
     "join_and_split",
     "match_classes",

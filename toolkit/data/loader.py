@@ -2,18 +2,23 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError, comm, seeding
+from toolkit.utils.errors import CAVEAT
 from toolkit.utils.tree import to_device
 
 from .plan import BatchPlan
-from .samplers import Sampler, shuffle
+from .samplers import Sampler, as_sampler, shuffle
 from .workers import map_in_workers
+
+logger = logging.getLogger(__name__)
 
 Collate = Callable[[list[Any]], Any]
 
@@ -64,6 +69,10 @@ class MapLoader(TrainLoader):
 
     Each sample is read with the global generators seeded from (seed, epoch, position), so it is
     the same for any number of workers and processes. An epoch's last partial batch is left out.
+
+    Args:
+        sampler: gives an epoch's indices, of any number, or its batches as lists of indices. It may
+            also be one of torch's samplers.
     """
 
     steps_per_epoch: int
@@ -75,16 +84,19 @@ class MapLoader(TrainLoader):
         sampler: Sampler | None = None,
         collate: Collate | None = None,
     ) -> None:
-        super().__init__(plan)
-        if len(dataset) < plan.batch_size:
+        super().__init__(plan.for_next_loader())
+        self.dataset = dataset
+        self.sampler = shuffle(dataset) if sampler is None else as_sampler(sampler)
+        self.collate = collate or collate_of(dataset)
+        self._latest_order: tuple[int, Any] = (-1, None)
+        self.steps_per_epoch = self._drawn_steps = len(self._batch_ends(self._order(0)))
+        if plan.rules == 1:
+            self.steps_per_epoch = self._drawn_steps = len(dataset) // plan.batch_size
+        if not self.steps_per_epoch:
             raise UserError(
                 f"SOLVER.IMS_PER_BATCH is {plan.batch_size}, but the training data has only "
-                f"{len(dataset)} samples. Lower it."
+                f"{len(self._order(0))} samples. Lower it."
             )
-        self.dataset = dataset
-        self.sampler = sampler or shuffle(dataset)
-        self.collate = collate or collate_of(dataset)
-        self.steps_per_epoch = len(dataset) // plan.batch_size
 
     def step_indices(self, start: int) -> Iterator[StepIndices]:
         """Which samples this rank takes at each step from `start` on. It reads no data."""
@@ -92,23 +104,65 @@ class MapLoader(TrainLoader):
         first_epoch, offset = divmod(start, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             order = self._order(epoch)
+            ends = self._batch_ends(order)
+            if len(ends) != self._drawn_steps and plan.rules > 1:
+                logger.warning(
+                    "DATALOADER.SAMPLER gives epochs of different lengths. Each is cut or "
+                    "repeated to the first one's %d steps.",
+                    self._drawn_steps,
+                    extra=CAVEAT,
+                )
             for step in range(offset if epoch == first_epoch else 0, self.steps_per_epoch):
-                position = step * plan.batch_size + plan.rows.start
-                indices = order[position : position + len(plan.rows)].clone()
-                yield StepIndices(epoch * self.steps_per_epoch + step, epoch, position, indices)
+                batch = step % len(ends)
+                rows = plan.rows
+                if isinstance(order, list):
+                    rows = comm.split_evenly(range(len(order[batch])), plan.world_size)[plan.rank]
+                    begin, indices = ends[batch] - len(order[batch]), order[batch]
+                else:
+                    begin, indices = batch * plan.batch_size, order[batch * plan.batch_size :]
+                own = indices[rows.start : rows.stop].clone()
+                yield StepIndices(
+                    epoch * self.steps_per_epoch + step, epoch, begin + rows.start, own
+                )
 
-    def _order(self, epoch: int) -> torch.Tensor:
-        with seeding.isolated_rng(seeding.derive_seed(self.plan.seed, "sampler", epoch)):
-            order = torch.as_tensor(self.sampler(seeding.generator(self.plan.seed, "order", epoch)))
-        if len(order) < self.steps_per_epoch * self.plan.batch_size:
-            raise UserError(
-                f"DATALOADER.SAMPLER gave {len(order)} indices; it must give one for each of "
-                f"the dataset's {len(self.dataset)} samples."
+    def _batch_ends(self, order: Any) -> Sequence[int]:
+        if isinstance(order, list):
+            return list(itertools.accumulate(map(len, order)))
+        return range(self.plan.batch_size, len(order) + 1, self.plan.batch_size)
+
+    def _order(self, epoch: int) -> Any:
+        """A tensor of indices, or a list of batches if the sampler's differ in size."""
+        if self._latest_order[0] != epoch:
+            plan = self.plan
+            with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
+                order = self.sampler(seeding.generator(plan.seed, "order", epoch))
+                order = order if hasattr(order, "shape") else list(order)
+            is_batches = len(order) and np.ndim(order[0]) > 0
+            self._latest_order = (
+                epoch,
+                self._checked(order) if is_batches else torch.as_tensor(order),
             )
-        return order
+        return self._latest_order[1]
+
+    def _checked(self, batches: Any) -> Any:
+        plan, parts = self.plan, [torch.as_tensor(batch) for batch in batches]
+        if all(len(batch) == plan.batch_size for batch in parts):
+            return torch.cat(parts)
+        if type(self).steps is not MapLoader.steps:
+            raise UserError(
+                f"This task's loader needs batches of SOLVER.IMS_PER_BATCH, {plan.batch_size}, but "
+                "DATALOADER.SAMPLER gives other sizes. Let it give that size, or single indices."
+            )
+        if (smallest := min(map(len, parts))) < plan.world_size * plan.accumulation_steps:
+            raise UserError(
+                f"DATALOADER.SAMPLER gives a batch of {smallest}, too few for {plan.world_size} "
+                f"process(es) with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Let it "
+                "leave such a batch out."
+            )
+        return parts
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        read = _Read(self.dataset, self.collate, self.plan.chunks)
+        read = _Read(self.dataset, self.collate, self.plan.accumulation_steps)
         jobs = (
             ((self.plan.seed, "sample", job.epoch), job.position, job.indices.tolist())
             for job in self.step_indices(start)
@@ -123,7 +177,7 @@ class _Read:
 
     dataset: Any
     collate: Collate
-    chunks: Sequence[slice] = (slice(None),)
+    chunks: int = 1
 
     def __call__(self, job: tuple[tuple[Any, ...], int, Sequence[int]]) -> list[Chunk]:
         seed_parts, first, indices = job
@@ -131,7 +185,8 @@ class _Read:
         for position, index in enumerate(indices, first):
             seeding.seed_host(seeding.derive_seed(*seed_parts, position))
             samples.append(self.dataset[index])
-        return collate_chunks(samples, self.chunks, self.collate)
+        parts = comm.split_evenly(range(len(samples)), self.chunks)
+        return collate_chunks(samples, [slice(p.start, p.stop) for p in parts], self.collate)
 
 
 def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate) -> list[Chunk]:

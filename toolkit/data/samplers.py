@@ -11,6 +11,23 @@ from .registry import SAMPLER_REGISTRY
 Sampler = Callable[[torch.Generator], Any]
 
 
+def as_sampler(given: Any) -> Sampler:
+    """`given`, or for an iterable such as torch's samplers, a function that draws from it."""
+    if callable(given):
+        function: Sampler = given
+        return function
+
+    def draw(generator: torch.Generator) -> list[Any]:
+        for part in given, getattr(given, "sampler", given):  # a BatchSampler holds another
+            if isinstance(getattr(part, "generator", None), torch.Generator):
+                part.generator.manual_seed(generator.initial_seed())
+            if hasattr(part, "set_epoch"):  # any number serves that differs from epoch to epoch
+                part.set_epoch(generator.initial_seed())
+        return list(given)
+
+    return draw
+
+
 @SAMPLER_REGISTRY.register()
 def shuffle(dataset: Any) -> Sampler:
     """Every sample once, in a new order each epoch."""

@@ -117,7 +117,7 @@ class StreamLoader(TrainLoader):
     """Loads an `IterableDataset`. Each rank has one lane per worker, and they take turns."""
 
     def __init__(self, dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> None:
-        super().__init__(plan)
+        super().__init__(plan.for_next_loader())
         self.dataset = dataset
         self.collate = collate or collate_of(dataset)
         lanes = 1 if plan.auto_workers else max(plan.num_workers, 1)

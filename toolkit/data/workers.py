@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from toolkit.config.plugins import load_plugin, loaded_plugins
+from toolkit.config.section import keys_read
 from toolkit.utils import UserError, seeding, torch_compat
 from toolkit.utils import device as devices
 from toolkit.utils.signals import STOP_SIGNALS
@@ -41,6 +42,9 @@ def map_in_workers(
         for result in results:
             if isinstance(result, _Refusal):
                 raise UserError(result.message)
+            if isinstance(result, _WithReads):
+                keys_read.update(result.keys)
+                result = result.value
             yield result
     finally:
         torch_compat.stop_loader_workers(results)
@@ -51,6 +55,14 @@ class _Refusal:
     """A UserError on its way out of a worker, where raising would wrap it in a traceback."""
 
     message: str
+
+
+@dataclasses.dataclass
+class _WithReads:
+    """A result, and the config keys read in its worker, of which the parent would not learn."""
+
+    value: Any
+    keys: set[tuple[str, str]]
 
 
 class _Plugins:
@@ -67,13 +79,17 @@ def _load_plugins(names: list[str]) -> list[str]:
 class _Jobs(Dataset[Any]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.plugins = _Plugins()  # first, so that the classes in `function` can be unpickled
-        self.function = function
+        self.function, self.keys_known = function, len(keys_read)
 
     def __getitem__(self, job: Any) -> Any:
         try:
-            return self.function(job)
+            result = self.function(job)
         except UserError as error:
             return _Refusal(str(error))
+        if len(keys_read) == self.keys_known:
+            return result
+        self.keys_known = len(keys_read)
+        return _WithReads(result, set(keys_read))
 
 
 def _start(

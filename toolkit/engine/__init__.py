@@ -5,6 +5,7 @@ from toolkit.utils.errors import Preempted
 
 from .assembly import build_task_and_data, build_timeline, place_task, settle_config
 from .distributed.launch import launch
+from .fit import fit
 from .hooks import profiler  # noqa: F401  (registers the hook)
 from .hooks.base import HOOK_REGISTRY, HookBase
 from .inference.loading import load_task
@@ -33,6 +34,7 @@ __all__ = [
     "default_argument_parser",
     "default_setup",
     "evaluate_weights",
+    "fit",
     "launch",
     "load_task",
     "place_task",

@@ -9,19 +9,23 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from toolkit.checkpoint import load_weights
-from toolkit.config import CfgNode, Timeline, build_component, lengths
+from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.weights import load_part
+from toolkit.config import CfgNode, Timeline, build_component, lengths, reads, rules
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
 from toolkit.data import TrainLoader
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
+from toolkit.tasks.modes import chosen_modes
 from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.device import can_sync_batch_norm
 
 from .distributed.placement import Placement, Replicated
 from .distributed.sharded import Sharded
+from .held_out import without_held_out
+from .precision import widen_trained_weights
 from .run.resume import ResumePoint
 from .run.task_weights import restore_task
 from .runtime import Runtime
@@ -30,23 +34,25 @@ from .step.recomputation import recompute_activations
 
 logger = logging.getLogger(__name__)
 
+GIVEN = "given"  # in the `info` of a task that `fit` trained: what it was given
+
 BuildDataset = Callable[[CfgNode], Any]
 BuildTask = Callable[[CfgNode, Mapping[str, Any]], Task]
 
 
-def with_seed(cfg: CfgNode, stored: int | None = None) -> CfgNode:
-    """`cfg`, in which a `SEED` of -1 has become the `stored` one, or else a new one."""
+def settle_config(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> CfgNode:
+    """A frozen copy for a run: components checked, paths absolute, the seed drawn, and reads noted.
+
+    Args:
+        stored: the config in the checkpoint that the run goes on from, whose rules it keeps.
+    """
+    cfg = rules.as_stored(resolve_components(cfg), stored) if stored else resolve_components(cfg)
     if cfg.SEED == -1:
-        cfg = cfg.clone()
         cfg.defrost()
-        cfg.SEED = comm.broadcast(secrets.randbelow(2**31)) if stored is None else stored
+        cfg.SEED = comm.broadcast(secrets.randbelow(2**31))
         cfg.freeze()
+    reads.track(cfg)
     return cfg
-
-
-def settle_config(cfg: CfgNode) -> CfgNode:
-    """A frozen copy for a new run: components checked, paths absolute, and the seed drawn."""
-    return with_seed(resolve_components(cfg))
 
 
 def task_class(cfg: CfgNode) -> type[Task]:
@@ -65,11 +71,13 @@ def build_task(cfg: CfgNode, info: Mapping[str, Any]) -> Task:
     return task
 
 
-def describe_data(cfg: CfgNode, build_dataset: BuildDataset) -> tuple[Any, dict[str, Any]]:
+def describe_data(
+    cfg: CfgNode, build_dataset: BuildDataset, kind: type[Task] | None = None
+) -> tuple[Any, dict[str, Any]]:
     """The training dataset, and the task's facts about it."""
-    kind = task_class(cfg)
+    kind = kind or task_class(cfg)
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
-        dataset = build_dataset(cfg)
+        dataset = without_held_out(cfg, build_dataset(cfg))
         if kind.needs_data and dataset is None:
             raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
         return dataset, kind.describe(cfg, dataset)
@@ -80,23 +88,43 @@ def build_task_and_data(
     build_dataset: BuildDataset = build_train_dataset,
     build: BuildTask = build_task,
     start: ResumePoint | None = None,
+    kind: type[Task] | None = None,
 ) -> tuple[Task, Any]:
     """The task on the CPU, with the weights that training starts from, and its training dataset."""
-    dataset, info = describe_data(cfg, build_dataset)
+    dataset, info = describe_data(cfg, build_dataset, kind)
     if start and start.state["info"].get("classes") != info.get("classes"):
         raise UserError(f"DATASETS.TRAIN no longer has the classes that {start.path} learned.")
     has_all_weights, model = start is not None and not start.state.get("frozen"), cfg.MODEL
     seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
     with skip_pretrained_weights() if has_all_weights else comm.main_process_first():
-        task = build(cfg, start.state["info"] if start else info)
-        if model.WEIGHTS and not has_all_weights:
-            load_weights(task.model, model.WEIGHTS, model.WEIGHTS_KIND, model.WEIGHTS_INTO, True)
+        stored = read_checkpoint(model.WEIGHTS) if model.WEIGHTS and not has_all_weights else None
+        task = build(cfg, start.state["info"] if start else info | _inherited(cfg, info, stored))
+        widen_trained_weights(task, cfg)
+        if not start and cfg.RULES > 1 and (modes := chosen_modes(task)):
+            task.info["modes"] = modes  # a resumed run has other weights, and could not tell
+        if stored is not None:
+            into, part = model.WEIGHTS_INTO, model.WEIGHTS_FROM
+            load_part(task.model, stored, model.WEIGHTS, model.WEIGHTS_KIND, into, True, part)
     if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
         raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
     freeze(task.model, cfg.SOLVER.FREEZE)
     if start:
         restore_task(task, start.state, "raw", start.path)
     return task, dataset
+
+
+def _inherited(cfg: CfgNode, info: Mapping[str, Any], stored: Any) -> dict[str, Any]:
+    """Weights from one of our checkpoints expect their images to be normalised as they were."""
+    earlier = stored["info"] if stored and "format_version" in stored else {}
+    names = ("in_channels", "mean", "std")
+    if cfg.RULES == 1 or not all(name in earlier and name in info for name in names):
+        return {}
+    if cfg.INPUT.CHANNELS not in ("auto", earlier["in_channels"]):
+        return {}
+    if not (cfg.INPUT.MEAN and cfg.INPUT.STD):
+        logger.info("Images are normalised as they were for %s.", cfg.MODEL.WEIGHTS)
+    asked = {"mean": list(cfg.INPUT.MEAN), "std": list(cfg.INPUT.STD)}
+    return {name: asked.get(name) or earlier[name] for name in names}
 
 
 def place_task(task: Task, runtime: Runtime) -> Placement:

@@ -11,6 +11,7 @@ import torch
 
 from toolkit.data import BatchPlan, Chunk, TrainLoader
 from toolkit.tasks import Task
+from toolkit.tasks.modes import chosen_modes
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
@@ -46,6 +47,7 @@ class TrainingLoop:
     ) -> None:
         if optimization is None:
             runtime = dataclasses.replace(Runtime.from_config(task.cfg), plan=loader.plan)
+            task.info.setdefault("modes", chosen_modes(task))
             optimization = Optimization(place_task(task, runtime), build_timeline(task.cfg, loader))
         self.cfg, self.task, self.hooks = optimization.placement.runtime.cfg, task, list(hooks)
         self.timeline, self.output_dir = optimization.timeline, Path(self.cfg.OUTPUT_DIR)
@@ -101,6 +103,8 @@ class TrainingLoop:
         seeding.seed_all(seeding.derive_seed(plan.seed, "start", plan.rank))
         for hook in self.hooks:
             hook.before_train()
+        if plan.loader_numbers:
+            plan.loader_numbers.stop_counting()
         self._generators.apply(seeding.derive_seed(plan.seed, "step", self.steps_done, plan.rank))
         progress.stop_agreed = comm.any_rank(signals.stop_requested())[0]
 

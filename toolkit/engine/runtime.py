@@ -10,28 +10,21 @@ import torch
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
+from toolkit.data.plan import LoaderNumbers
 from toolkit.utils import comm
 from toolkit.utils import device as devices
-
-GRADIENT_ORDER = "order of gradient sums"
 
 _MAX_AUTO_WORKERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """How this rank computes under a config: its device, precision, threads and share of a batch.
-
-    Attributes:
-        gradient_order: whether DDP groups gradients in the order of the `model`, or, in a run that
-            version 1.0 began, in that of the `optimizer`. It decides how their sums are rounded.
-    """
+    """How this rank computes: its device, precision, threads and share of a batch."""
 
     cfg: CfgNode
     plan: BatchPlan
     amp_dtype: torch.dtype | None
     threads: int
-    gradient_order: str = "model"
 
     @classmethod
     def from_config(cls, cfg: CfgNode, earlier: Mapping[str, Any] | None = None) -> Self:
@@ -40,10 +33,8 @@ class Runtime:
         device = devices.select(cfg.MODEL.DEVICE, began_on=earlier.get("device", ""))
         same_ranks = earlier.get("process count") == world
         threads = _threads(cfg, earlier["thread count"] if same_ranks else None)
-        # A sum of two terms does not depend on their order, so only larger jobs keep the older one.
-        order = earlier.get(GRADIENT_ORDER, "optimizer") if same_ranks and world > 2 else "model"
         amp_dtype = _amp_dtype(cfg, device, earlier.get("precision"))
-        return cls(cfg, _plan(cfg, device), amp_dtype, threads, order)
+        return cls(cfg, _plan(cfg, device), amp_dtype, threads)
 
     @contextlib.contextmanager
     def applied(self, training: bool = True) -> Iterator[None]:
@@ -128,4 +119,6 @@ def _plan(cfg: CfgNode, device: torch.device) -> BatchPlan:
         start_method=None if cfg.DATALOADER.START_METHOD == "auto" else cfg.DATALOADER.START_METHOD,
         test_batch_size=test_batch,
         max_test_samples=cfg.TEST.MAX_BATCHES * test_batch or None,
+        rules=cfg.RULES,
+        loader_numbers=LoaderNumbers(),
     )

@@ -16,6 +16,7 @@ from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.solver import OptimizerSpec, build_optimizer
+from toolkit.solver.audit import describe_groups
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, signals
@@ -25,10 +26,11 @@ from toolkit.utils.run_status import RESULTS, read_json
 
 from . import assembly
 from .command import run_command
+from .held_out import held_out_of
 from .hooks.base import HOOK_REGISTRY, HookBase
 from .hooks.checkpointing import CheckpointSchedule
 from .hooks.ema import Ema
-from .hooks.reporting import MetricRows
+from .hooks.reporting import MetricRows, UnreadKeyWarning
 from .hooks.seeding import EpochSeeding
 from .hooks.state import HookStates
 from .hooks.validation import EarlyStopping, Validation
@@ -40,6 +42,7 @@ from .run.resume import ResumePoint, adopt_history, config_changes, find_resume_
 from .run.summary import describe_model
 from .run.task_weights import frozen_digests
 from .run.training_state import Part, TrainingState
+from .run.unread import UnreadKeys
 from .runtime import Runtime
 from .scoring.eval_only import evaluate_weights
 from .scoring.final import score_best_weights, score_last_weights
@@ -99,7 +102,7 @@ class DefaultTrainer(TrainingLoop):
         with self._held, self._log.attached(), self._storage.activate():
             comm.decided_by_main(self._lock)
             start = find_resume_point(self._checkpointer, resume, resume_from)
-            self.cfg = assembly.with_seed(cfg, start.state["config"]["SEED"] if start else None)
+            self.cfg = assembly.settle_config(cfg, start.state["config"] if start else None)
             if start:
                 for key, change in config_changes(start.state["config"], self.cfg).items():
                     logger.info("Changed on resume: %s %s", key, change)
@@ -112,12 +115,22 @@ class DefaultTrainer(TrainingLoop):
             self._held = self._held.pop_all()
 
     @classmethod
+    def task_class(cls, cfg: CfgNode) -> type[Task]:
+        """The class that describes the training data, before there is a task."""
+        return assembly.task_class(cfg)
+
+    @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
         return assembly.build_train_dataset(cfg)
 
     @classmethod
     def build_task(cls, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
         return assembly.build_task(cfg, info)
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """The datasets of the split `VAL` or `TEST`, by the names that results use."""
+        own = self.task.build_eval_datasets(split)
+        return own or (held_out_of(self.train_dataset) if split == "VAL" else {})
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         return self.task.build_train_loader(dataset, plan)
@@ -146,7 +159,7 @@ class DefaultTrainer(TrainingLoop):
             self._log.attached(),
             self._storage.activate(),
             self._runtime.applied(),
-            contextlib.nullcontext() if self._debug else signals.deferred(),
+            contextlib.nullcontext() if self._debug else signals.deferred(ends_process=False),
         ):
             if comm.decided_by_main(self._is_finished):
                 logger.info("The run in %s is already finished.", self.output_dir)
@@ -178,7 +191,7 @@ class DefaultTrainer(TrainingLoop):
     def _build(self, start: ResumePoint | None) -> None:
         cfg = self.cfg
         task, dataset = assembly.build_task_and_data(
-            cfg, self.build_train_dataset, self.build_task, start
+            cfg, self.build_train_dataset, self.build_task, start, self.task_class(cfg)
         )
         self.task, self.train_dataset = task, dataset  # the other builders may ask for them
         frozen = frozen_digests(task) if cfg.CHECKPOINT.SKIP_FROZEN else {}
@@ -189,6 +202,7 @@ class DefaultTrainer(TrainingLoop):
         optimization = Optimization(placement, self.timeline, self.build_optimizer, self._storage)
         super().__init__(task, loader, optimization=optimization)
         self.train_dataset = dataset  # as it was built, which the loader may have changed
+        self._unread = UnreadKeys(cfg)
         self._history = ValidationHistory()
         self._writers = WriterGroup(self.build_writers() if comm.is_main_process() else [])
         validation = self._build_validation()
@@ -200,6 +214,7 @@ class DefaultTrainer(TrainingLoop):
             Part(None, optimization),
             Part("events", self._storage),
             Part(None, self._progress),
+            Part(None, self._unread, per_rank=True),
             Part("rng", self._generators, per_rank=True),
             Part("loader", loader, per_rank=True),
             Part(None, HookStates(lambda: self.hooks, self.device), per_rank=True),
@@ -218,7 +233,13 @@ class DefaultTrainer(TrainingLoop):
             self._writers, self._progress, optimization, self._timer, self._history, self._catch_up
         )
         self._saver = CheckpointSchedule(state, self._history, self._before_saving)
-        closing = [*([ema] if ema else []), *validation, rows, self._saver]
+        closing = [
+            *([ema] if ema else []),
+            *validation,
+            rows,
+            UnreadKeyWarning(self._unread),
+            self._saver,
+        ]
         self.hooks = [EpochSeeding(), *self.build_hooks(), *closing]
         for hook in self.hooks:
             if not isinstance(hook, HookBase):
@@ -231,8 +252,9 @@ class DefaultTrainer(TrainingLoop):
                 ema.load_averages(start.state["ema"])
 
     def _build_validation(self) -> list[HookBase]:
-        self._test_datasets = build_eval_datasets(self.task, "TEST")
-        held_out, patience = build_eval_datasets(self.task, "VAL"), self.cfg.TEST.PATIENCE
+        self._test_datasets = build_eval_datasets(self.task, "TEST", self.build_eval_datasets)
+        held_out = build_eval_datasets(self.task, "VAL", self.build_eval_datasets)
+        patience = self.cfg.TEST.PATIENCE
         self._validation = None
         if self.task.has_evaluation(datasets := held_out or self._test_datasets):
             given = self._history, self._optimization, self._writers, self._catch_up
@@ -281,7 +303,9 @@ class DefaultTrainer(TrainingLoop):
                 )
                 self._history.best = {}
         environment.log_start(self.cfg, self._runtime, folder)
-        logger.info("%s", self._summary)
+        logger.info(
+            "%s", "\n".join(filter(None, [self._summary, describe_groups(self.optimizers)]))
+        )
         if start:
             logger.info("Resuming from %s, after %d steps.", start.path, self.steps_done)
 
@@ -307,4 +331,6 @@ class DefaultTrainer(TrainingLoop):
         if results:
             source = f"{weights['weights']}, after {weights['iteration'] + 1} steps"
             logger.info("Results of %s:\n%s", source, results_table(results))
+        self._log.repeat_caveats()
+        self._unread.warn(finished=True)
         return results

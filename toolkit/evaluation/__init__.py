@@ -2,5 +2,12 @@
 
 from .classification import ClassificationEvaluator
 from .evaluator import EVALUATOR_REGISTRY, Evaluator, GatheringEvaluator
+from .metrics import collect_metrics
 
-__all__ = ["EVALUATOR_REGISTRY", "ClassificationEvaluator", "Evaluator", "GatheringEvaluator"]
+__all__ = [
+    "EVALUATOR_REGISTRY",
+    "ClassificationEvaluator",
+    "Evaluator",
+    "GatheringEvaluator",
+    "collect_metrics",
+]

@@ -1,13 +1,14 @@
 """Scoring a classifier."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.evaluation.classification_report import Mistake, Predictions, write_report
 from toolkit.evaluation.evaluator import EVALUATOR_REGISTRY, Evaluator
 from toolkit.utils import UserError, comm
@@ -54,8 +55,9 @@ class ClassificationEvaluator(Evaluator):
         self._mistakes: list[Mistake] = []
         self._seen = 0
 
-    def process(self, inputs: Any, outputs: Tensor) -> None:
-        images, labels = inputs[:2]
+    def process(self, inputs: Any, outputs: Any) -> None:
+        images = None if isinstance(inputs, Mapping) else inputs[0]
+        labels, outputs = targets_of(inputs), predictions_of(outputs)
         count = len(self.classes)
         if labels.ndim != 1 or outputs.shape != (len(labels), count):
             raise UserError(

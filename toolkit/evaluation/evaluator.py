@@ -8,6 +8,8 @@ import torch
 from toolkit.utils import Registry, comm, did_you_mean, require
 from toolkit.utils.tree import map_tensors
 
+from .batches import join, predictions_of, targets_of
+
 EVALUATOR_REGISTRY = Registry("evaluator")
 """`Evaluator` classes. They may also name `dataset`, `dataset_name`, and `output_dir`: a folder
 for reports during the final evaluation, None during periodic ones."""
@@ -21,11 +23,13 @@ class Evaluator:
 
     Attributes:
         best_metric: the metric that picks the best weights. Empty: the first one.
-        lower_is_better: those of its metrics that should fall.
+        lower_is_better, higher_is_better: its metrics that should fall, and that should rise. A
+            metric in neither is judged by its name, such as `perplexity` or `f1`, or warned of.
     """
 
     best_metric: str = ""
     lower_is_better: tuple[str, ...] = ("loss",)
+    higher_is_better: tuple[str, ...] = ()
 
     def reset(self) -> None:
         """Forget what was processed."""
@@ -47,12 +51,15 @@ class GatheringEvaluator(Evaluator):
     def reset(self) -> None:
         self._parts: list[tuple[torch.Tensor, ...]] = []
 
-    def select(self, inputs: Any, outputs: Any) -> tuple[torch.Tensor, ...]:
-        """The tensors to keep of a batch, each with one row per sample."""
+    def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
+        """What to keep of a batch: tensors or lists with an entry per sample, or dicts of them."""
         return outputs, targets_of(inputs)
 
     def compute(self, *columns: Any) -> dict[str, float]:
-        """Metrics from what `select` kept, concatenated over all batches and ranks."""
+        """Metrics from what `select` kept, joined over all batches and ranks.
+
+        A column whose batches differ in shape comes as a list of its samples.
+        """
         raise NotImplementedError
 
     def process(self, inputs: Any, outputs: Any) -> None:
@@ -60,17 +67,28 @@ class GatheringEvaluator(Evaluator):
 
     def evaluate(self) -> dict[str, float]:
         parts = [part for shard in comm.all_gather(self._parts) for part in shard]
-        return self.compute(*map(torch.cat, zip(*parts, strict=True))) if parts else {}
+        return self.compute(*map(join, zip(*parts, strict=True))) if parts else {}
+
+
+class _OnPredictions(GatheringEvaluator):
+    def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
+        targets = targets_of(inputs)
+        # Lists beside lists are a sample each, as in detection, and not several outputs.
+        by_sample = isinstance(outputs, list | tuple) and isinstance(targets, list | tuple)
+        return outputs if by_sample else predictions_of(outputs), targets
 
 
 @EVALUATOR_REGISTRY.register(name="regression")
-class RegressionEvaluator(GatheringEvaluator):
+class RegressionEvaluator(_OnPredictions):
     """Mean squared, mean absolute and median absolute error."""
 
     lower_is_better = ("mse", "mae", "median_ae")
 
     def compute(self, *columns: Any) -> dict[str, float]:
-        outputs, targets = columns
+        outputs, targets = (
+            torch.cat([row.flatten() for row in each]) if isinstance(each, list) else each
+            for each in columns
+        )
         errors = (outputs.double() - targets.double().reshape(outputs.shape)).abs().flatten()
         middle = errors.sort().values[(len(errors) - 1) // 2 : len(errors) // 2 + 1]
         return {
@@ -81,7 +99,7 @@ class RegressionEvaluator(GatheringEvaluator):
 
 
 @EVALUATOR_REGISTRY.register(name="torchmetrics")
-class TorchMetricsEvaluator(GatheringEvaluator):
+class TorchMetricsEvaluator(_OnPredictions):
     """A torchmetrics class by name, such as `AUROC`, built with `options`."""
 
     def __init__(
@@ -99,19 +117,22 @@ class TorchMetricsEvaluator(GatheringEvaluator):
         self.best_metric = metric.lower()
         if mode == "min" or (mode == "auto" and self.metric.higher_is_better is False):
             self.lower_is_better = (self.best_metric,)
+        elif mode == "max" or self.metric.higher_is_better:
+            self.higher_is_better = (self.best_metric,)
 
     def compute(self, *columns: Any) -> dict[str, float]:
         self.metric.reset()
-        self.metric.update(*columns)
+        if isinstance(columns[0], list) and isinstance(columns[0][0], torch.Tensor):
+            for sample in zip(*columns, strict=True):
+                self.metric.update(*(part[None] for part in sample))
+        else:
+            self.metric.update(*columns)
         values = self.metric.compute()
+        if isinstance(values, Mapping):
+            return {name: float(value) for name, value in values.items() if value.numel() == 1}
         if values.numel() == 1:
             return {self.best_metric: float(values)}
         return {f"{self.best_metric}_{i}": float(v) for i, v in enumerate(values.flatten())}
-
-
-def targets_of(batch: Any) -> Any:
-    """The targets in a batch: `batch["targets"]` of a mapping, else its second item."""
-    return batch["targets"] if isinstance(batch, Mapping) else batch[1]
 
 
 def _to_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,22 +1,21 @@
-"""An optimizer joined with its schedule."""
+"""From a config and a module to an optimizer with its parameter groups."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from fvcore.common.param_scheduler import ParamScheduler
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from toolkit.config import CfgNode, Timeline, build_component
+from toolkit.config import CfgNode
 from toolkit.config.components import bind, parameters, takes_any_argument
 from toolkit.utils import UserError
 
-from .groups import parameter_groups
+from .combined import Combined, needs_closure
+from .groups import GROUP_NAME, matches, norms_and_biases
+from .layer_decay import layer_factors
+from .named_groups import group_of, read_groups
 from .optimizers import OPTIMIZER_REGISTRY
-from .schedules import SCHEDULER_REGISTRY, Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,33 +40,94 @@ class OptimizerSpec:
 
 def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.optim.Optimizer:
     """The optimizer for `spec`, with the rates and decays of its parameter groups set."""
-    solver = cfg.SOLVER
-    lr = solver.BASE_LR if spec.lr is None else spec.lr
-    decay = solver.WEIGHT_DECAY if spec.weight_decay is None else spec.weight_decay
-    bound = bind(OPTIMIZER_REGISTRY, spec.optimizer or solver.OPTIMIZER, "SOLVER.OPTIMIZER")
-    accepted = _accepted_arguments(bound.factory)
-    if decay and "weight_decay" not in accepted:
-        raise UserError(
-            f"SOLVER.WEIGHT_DECAY is {decay}, but the optimizer {bound.name} takes no "
-            "weight_decay. Set it to 0, or choose another optimizer."
-        )
-    lr, decay = bound.arguments.get("lr", lr), bound.arguments.get("weight_decay", decay)
-    bound.arguments |= {k: v for k, v in {"lr": lr, "weight_decay": decay}.items() if k in accepted}
-    multipliers = dict(solver.LR_MULTIPLIERS)
-    multipliers |= {k: v for k, v in spec.lr_multipliers.items() if k not in multipliers}
-    groups = parameter_groups(
-        spec.module, multipliers, solver.DECAY_NORMS_AND_BIASES, spec.no_decay
-    )
+    named, groups = read_groups(cfg), _parameter_groups(cfg, spec)
     if not groups:
         raise UserError("There is nothing to train: every parameter is frozen. See SOLVER.FREEZE.")
-    for group in groups:
-        if (factor := group.pop("lr_multiplier")) != 1:
-            group["lr"] = lr * factor
-        if not group.pop("decayed") and decay:
-            group["weight_decay"] = 0.0
+    offered = {"cfg": cfg, "module": spec.module, **offered}
+    parts = []
+    for owner in [None, *(group for group in named if group.OPTIMIZER.NAME)]:
+        members = [
+            group
+            for group in groups
+            if (group.named if group.named and group.named.OPTIMIZER.NAME else None) == owner
+        ]
+        parts += [_build_part(cfg, spec, owner, members, offered)] if members else []
+    if len(parts) == 1:
+        return parts[0]
+    for part in parts:
+        if needs_closure(part) or type(part).state_dict is not torch.optim.Optimizer.state_dict:
+            raise UserError(
+                f"SOLVER.GROUPS: {type(part).__name__} needs a closure or saves state of its own, "
+                "so it cannot stand beside another optimizer. Remove the groups' OPTIMIZER."
+            )
+    return Combined(parts)
+
+
+@dataclasses.dataclass
+class _Group:
+    """Parameters that share an entry of `SOLVER.GROUPS`, a factor, and whether they decay."""
+
+    named: CfgNode | None
+    factor: float
+    decayed: bool
+    params: list[nn.Parameter] = dataclasses.field(default_factory=list)
+
+
+def _parameter_groups(cfg: CfgNode, spec: OptimizerSpec) -> list[_Group]:
+    solver, module, named_groups = cfg.SOLVER, spec.module, read_groups(cfg)
+    multipliers = dict(solver.LR_MULTIPLIERS)
+    multipliers |= {k: v for k, v in spec.lr_multipliers.items() if k not in multipliers}
+    exempt = set() if solver.DECAY_NORMS_AND_BIASES else norms_and_biases(module, cfg.RULES)
+    layers = layer_factors(module, solver.LAYER_DECAY) if solver.LAYER_DECAY != 1 else {}
+    groups: dict[tuple[Any, ...], _Group] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            factor = next((f for pattern, f in multipliers.items() if matches(name, pattern)), 1.0)
+            factor *= layers.get(parameter, 1)
+            decayed = not (parameter in exempt or any(matches(name, p) for p in spec.no_decay))
+            named = group_of(name, parameter, named_groups)
+            key = named and named.NAME, factor, decayed
+            groups.setdefault(key, _Group(named, factor, decayed)).params.append(parameter)
+    return list(groups.values())
+
+
+def _build_part(
+    cfg: CfgNode,
+    spec: OptimizerSpec,
+    owner: CfgNode | None,
+    members: list[_Group],
+    offered: Mapping[str, Any],
+) -> torch.optim.Optimizer:
+    """The optimizer of the entry `owner` of `SOLVER.GROUPS`, or with None that of all the rest."""
+    chosen = owner.OPTIMIZER if owner else spec.optimizer
+    key = f"SOLVER.GROUPS.{owner.NAME}.OPTIMIZER" if owner else "SOLVER.OPTIMIZER"
+    bound = bind(OPTIMIZER_REGISTRY, chosen or cfg.SOLVER.OPTIMIZER, key)
+    accepted, settings = _accepted_arguments(bound.factory), {}
+    for name, solver_key in ("lr", "BASE_LR"), ("weight_decay", "WEIGHT_DECAY"):
+        # The nearer a setting is to these parameters, the more it counts.
+        values = [getattr(spec, name), bound.arguments.get(name)]
+        values = values[::-1] if chosen or cfg.RULES == 1 else values
+        values.insert(0, owner[name.upper()] if owner else None)
+        given = [value for value in values if value not in (None, "auto")]
+        settings[name] = given[0] if given else cfg.SOLVER[solver_key]
+    bound.arguments |= {name: value for name, value in settings.items() if name in accepted}
+    groups = []
+    for member in members:
+        own = {name: member.named[name.upper()] for name in settings} if member.named else {}
+        wanted = settings | {name: value for name, value in own.items() if value != "auto"}
+        if wanted["weight_decay"] and "weight_decay" not in accepted:
+            raise UserError(
+                f"SOLVER.WEIGHT_DECAY is {wanted['weight_decay']}, but the optimizer {bound.name} "
+                "takes no weight_decay. Set it to 0, or choose another optimizer."
+            )
+        wanted["lr"] *= member.factor
+        wanted["weight_decay"] = wanted["weight_decay"] if member.decayed else 0.0
+        group = {name: value for name, value in wanted.items() if value != settings[name]}
+        group |= {GROUP_NAME: member.named.NAME} if member.named else {}
+        groups.append({"params": member.params, **group})
     # An optimizer written for a flat list of parameters works as long as one group is enough.
     params = groups[0]["params"] if [list(group) for group in groups] == [["params"]] else groups
-    optimizer: torch.optim.Optimizer = bound.build({"cfg": cfg, **offered, "params": params})
+    optimizer: torch.optim.Optimizer = bound.build({**offered, "params": params})
     return optimizer
 
 
@@ -81,84 +141,3 @@ def _accepted_arguments(factory: Any) -> set[str]:
         passed_on = _accepted_arguments(parents[0]) if parents else {"defaults"}
         names |= {"lr", "weight_decay"} if "defaults" in passed_on else passed_on
     return names
-
-
-class RateSchedule:
-    """Sets an optimizer's learning rates for each step: base rate × warm-up × schedule."""
-
-    def __init__(
-        self, cfg: CfgNode, optimizer: torch.optim.Optimizer, timeline: Timeline, spec: Any = None
-    ) -> None:
-        self.optimizer = optimizer
-        self._warmup = timeline.warmup
-        self._start, self._power = cfg.SOLVER.WARMUP_FACTOR, cfg.SOLVER.WARMUP_POWER
-        for group in optimizer.param_groups:
-            group["initial_lr"] = group["lr"]
-        self._base_lr: float = optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"])
-        stand_in = torch.optim.SGD([torch.zeros(())], lr=self._base_lr or 1.0)
-        schedule = build_component(
-            SCHEDULER_REGISTRY,
-            spec or cfg.SOLVER.SCHEDULER,
-            "SOLVER.SCHEDULER",
-            cfg=cfg,
-            timeline=timeline,
-            max_iter=timeline.max_iter,
-            optimizer=stand_in,
-        )
-        self.schedule: Any = _as_function_of_step(schedule, timeline)
-
-    def factor(self, step: int) -> float:
-        factor = float(self.schedule(step))
-        if step < self._warmup:
-            factor *= self._start + (1 - self._start) * (step / self._warmup) ** self._power
-        return factor
-
-    def apply(self, step: int) -> None:
-        factor = self.factor(step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-
-    def current(self) -> float:
-        """The rate in use: that of the parameters without a multiplier, if there are any."""
-        groups = self.optimizer.param_groups
-        return float(min(groups, key=lambda group: group["initial_lr"] != self._base_lr)["lr"])
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.schedule.state_dict() if hasattr(self.schedule, "state_dict") else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state:
-            self.schedule.load_state_dict(state)
-
-
-def _as_function_of_step(schedule: Any, timeline: Timeline) -> Schedule:
-    if isinstance(schedule, ParamScheduler):  # it takes progress, and refuses exactly 1
-        return lambda step: schedule(min(timeline.progress(step), 1 - 1e-12))
-    if isinstance(schedule, ReduceLROnPlateau):
-        raise UserError("SOLVER.SCHEDULER: use `plateau` in place of torch's ReduceLROnPlateau.")
-    if isinstance(schedule, LRScheduler):
-        return _SteppedSchedule(schedule)
-    if not callable(schedule):
-        raise UserError(f"SOLVER.SCHEDULER must give a function of the step, not {schedule!r}.")
-    function: Schedule = schedule
-    return function
-
-
-class _SteppedSchedule:
-    """Reads factors off a torch scheduler that drives a stand-in optimizer, once per step.
-
-    On resume it is stepped forward from 0, which needs no saved state and follows a changed config.
-    """
-
-    def __init__(self, scheduler: LRScheduler) -> None:
-        self.scheduler = scheduler
-        self.step = 0
-
-    def __call__(self, step: int) -> float:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            while self.step < step:
-                self.scheduler.step()
-                self.step += 1
-        optimizer = self.scheduler.optimizer
-        return float(optimizer.param_groups[0]["lr"] / optimizer.defaults["lr"])

@@ -1,14 +1,15 @@
 """Choosing parameters by name or module type: freezing, rate multipliers and weight decay."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
 from toolkit.utils import UserError, did_you_mean, torch_compat
 
 BATCH_NORM = torch_compat.BatchOrInstanceNorm
+GROUP_NAME = "group_name"  # the key of a torch parameter group that belongs to one of SOLVER.GROUPS
+
 _NORMS = (BATCH_NORM, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -37,26 +38,18 @@ def is_frozen(module: nn.Module) -> bool:
     return bool(flags) and not any(flags)
 
 
-def parameter_groups(
-    module: nn.Module,
-    multipliers: Mapping[str, float],
-    decay_norms_and_biases: bool,
-    no_decay: Sequence[str] = (),
-) -> list[dict[str, Any]]:
-    """The trained parameters, grouped by `lr_multiplier` and by whether they are `decayed`."""
-    exempt = set()
-    if not decay_norms_and_biases:
-        for child in module.modules():
-            for name, parameter in child.named_parameters(recurse=False):
-                if isinstance(child, _NORMS) or "bias" in name.split("_"):
-                    exempt.add(parameter)
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
-            factor = next((f for pattern, f in multipliers.items() if matches(name, pattern)), 1.0)
-            spared = parameter in exempt or any(matches(name, pattern) for pattern in no_decay)
-            groups.setdefault((factor, not spared), []).append(parameter)
-    return [
-        {"params": params, "lr_multiplier": factor, "decayed": decayed}
-        for (factor, decayed), params in groups.items()
-    ]
+def norms_and_biases(module: nn.Module, rules: int) -> set[nn.Parameter]:
+    """The parameters that `SOLVER.DECAY_NORMS_AND_BIASES false` spares.
+
+    Libraries write norm layers of their own, so those are told by shape: any vector counts, and so
+    does a weight such as (C, 1, 1) if its class has Norm in its name.
+    """
+    found = set()
+    for child in module.modules():
+        for name, parameter in child.named_parameters(recurse=False):
+            by_class = isinstance(child, _NORMS) or "bias" in name.split("_")
+            named_norm = "norm" in type(child).__name__.lower()
+            by_shape = sum(side > 1 or not named_norm for side in parameter.shape) <= 1
+            if by_class or (by_shape and rules > 1):
+                found.add(parameter)
+    return found

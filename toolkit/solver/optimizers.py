@@ -4,11 +4,15 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from toolkit.config import CfgNode, build_component
 from toolkit.solver.adabound import AdaBound, AdaBoundW
+from toolkit.solver.combined import Combined, needs_closure
 from toolkit.solver.lars import Lars
+from toolkit.solver.muon import Muon
+from toolkit.solver.sam import Sam
 from toolkit.utils import Registry
 from toolkit.utils.device import has_fused_optimizers
 
@@ -126,6 +130,63 @@ def adamw(
     """Adam with decoupled weight decay: each step shrinks the weights by `lr * weight_decay`."""
     settings = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "weight_decay": weight_decay}
     return _build(torch.optim.AdamW, params, implementation, lr=lr, **settings)
+
+
+@OPTIMIZER_REGISTRY.register()
+def muon(
+    params: Params,
+    lr: float,
+    weight_decay: float = 0.0,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    ns_steps: int = 5,
+    eps: float = 1e-7,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    adamw_factor: float = 1.0,
+    betas: tuple[float, float] = (0.9, 0.999),
+    module: Any = None,
+    cfg: Any = None,
+) -> Optimizer:
+    """torch's Muon for matrices and filters, and AdamW for vectors and embedding tables.
+
+    AdamW has `betas`, and `adamw_factor` times the rate. The other arguments are torch's Muon's.
+    """
+    modules = module.modules() if module is not None and (cfg is None or cfg.RULES > 1) else ()
+    tables = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    matrices, others = [], []
+    for group in _as_groups(params):
+        chosen = {weight for weight in group["params"] if weight.ndim > 1 and weight not in tables}
+        if chosen:
+            matrices.append({**group, "params": [w for w in group["params"] if w in chosen]})
+        if rest := [weight for weight in group["params"] if weight not in chosen]:
+            others.append({**group, "params": rest, "lr": group.get("lr", lr) * adamw_factor})
+    settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+    iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
+    parts: list[Optimizer] = []
+    parts += (
+        [Muon(matrices, **settings, **iteration, adjust_lr_fn=adjust_lr_fn)] if matrices else []
+    )
+    parts += [adamw(others, lr, weight_decay, betas)] if others else []
+    return Combined(parts)
+
+
+@OPTIMIZER_REGISTRY.register()
+def sam(
+    params: Params,
+    lr: float,
+    weight_decay: float = 0.0,
+    rho: float = 0.05,
+    base: CfgNode | None = None,
+    module: Any = None,
+) -> Optimizer:
+    """Sharpness-aware minimisation around `base`, by default sgd. It takes two passes a step."""
+    offered = {"params": params, "lr": lr, "weight_decay": weight_decay, "module": module}
+    key = "SOLVER.OPTIMIZER.ARGS.base"
+    inner = build_component(OPTIMIZER_REGISTRY, base or "sgd", key, **offered)
+    if needs_closure(inner) or (weight_decay and "weight_decay" not in inner.defaults):
+        raise ValueError("base must be an optimizer that takes weight_decay and needs no closure")
+    return Sam(inner, rho)
 
 
 def _build(kind: Any, params: Params, implementation: Implementation, **settings: Any) -> Optimizer:

@@ -29,6 +29,7 @@ from toolkit.modeling import (
 from toolkit.utils import Registry, UserError, events
 
 from .image import ImageTask
+from .losses import CriterionCount, apply_criterion, is_summed
 from .task import TASK_REGISTRY, Loss, Phase
 
 logger = logging.getLogger(__name__)
@@ -109,15 +110,19 @@ class ClassificationTask(ImageTask):
     # Training
 
     def phases(self) -> list[Phase]:
-        count = getattr(self.criterion, "count", None)
-        return [Phase("train", self.loss, count=count and (lambda batch: count(batch[1])))]
+        count = CriterionCount(
+            self.criterion, self.cfg.RULES, type(self).loss is ClassificationTask.loss
+        )
+        summed = is_summed(self.criterion) and self.cfg.RULES > 1
+        by_targets = (lambda batch: count(batch[1])) if count.counter else None
+        return [Phase("train", self.loss, count=by_targets, reduction="sum" if summed else "mean")]
 
     def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
         images, targets = batch
         loss: Loss
         if self._dual_cutout is None:
             logits = self._logits(images)
-            loss = self.criterion(logits, targets)
+            loss = apply_criterion(self.criterion, logits, targets)
         else:
             first, second = (self._logits(view) for view in images.chunk(2, dim=1))
             loss = dual_cutout_loss(self.criterion, first, second, targets, self._dual_cutout.alpha)

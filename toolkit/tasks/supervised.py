@@ -1,5 +1,6 @@
 """Any model, loss and evaluators, over batches of inputs and targets."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,26 @@ from typing import Any
 import torch
 
 from toolkit.config import CfgNode
+from toolkit.config.section import default_of, to_plain
 from toolkit.data import BatchPlan
 from toolkit.data.stream import eval_chunks
+from toolkit.data.subsets import renumbered
 from toolkit.evaluation import Evaluator
-from toolkit.evaluation.evaluator import targets_of
+from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
-from toolkit.utils import UserError, comm
+from toolkit.modeling.modes import evaluation_mode, scratch_buffers
+from toolkit.utils import UserError, comm, events
 from toolkit.utils.tree import map_tensors
 
+from .calling import (
+    call_model,
+    count_labels,
+    has_targets,
+    own_loss,
+    require_targets,
+    target_parameter,
+)
+from .losses import CriterionCount, apply_criterion, is_summed, takes_a_tensor, total_key
 from .task import TASK_REGISTRY, Loss, Phase, Task
 
 
@@ -22,11 +35,15 @@ from .task import TASK_REGISTRY, Loss, Phase, Task
 class SupervisedTask(Task):
     """Trains `LOSS(MODEL(inputs), targets)`, for inputs and targets of any shape or nesting.
 
-    A batch is `(inputs, targets)`, or a mapping with the key `targets`. Of a mapping, the model
-    gets `inputs` if there is such a key, and otherwise all the other entries as keyword arguments.
+    A batch is `(inputs, targets)`, or a mapping with the key `targets` or `labels`. Of a mapping,
+    the model gets `inputs` if there is such a key, and otherwise the other entries as keywords.
+
+    A model may compute its own loss. If `LOSS` is left as it is and `forward` has a parameter
+    `labels` or `targets`, it gets them, and the loss is taken from what it returns.
 
     Attributes:
         outputs: the model's detached outputs for the latest chunk, for hooks.
+        takes_own_loss: whether a loss that the model returns is used in place of `LOSS`.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
@@ -35,37 +52,77 @@ class SupervisedTask(Task):
         self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Any = None
         self.eval_batch_size = 0  # a nested batch does not show it
+        self._count = CriterionCount(
+            self.criterion, cfg.RULES, type(self).loss is SupervisedTask.loss
+        )
+        self.takes_own_loss = cfg.RULES > 1 and self.loss_is_default()
+        self._has_own_loss: bool | None = None
+        self._targets_as: str | None = None
 
     def phases(self) -> list[Phase]:
-        counts = hasattr(self.criterion, "count")
-        return [Phase("train", self.loss, count=self.count_targets if counts else None)]
+        summed = is_summed(self.criterion) and self.cfg.RULES > 1
+        return [Phase("train", self.loss, count=self.count, reduction="sum" if summed else "mean")]
 
     def loss(self, batch: Any) -> Loss:
         outputs = self.inference(batch)
         self.outputs = map_tensors(torch.Tensor.detach, outputs)
-        loss: Loss = self.criterion(outputs, targets_of(batch))
+        loss = self.loss_of(outputs, batch)
+        if loss is None:
+            raise UserError("MODEL has stopped returning a loss. It must do so for every batch.")
         return loss
 
-    def count_targets(self, batch: Any) -> torch.Tensor | float:
-        count: torch.Tensor | float = self.criterion.count(targets_of(batch))
-        return count
+    def loss_of(self, outputs: Any, batch: Any) -> Loss | None:
+        """The loss for the model's outputs. None if the model has its own, but not in this mode."""
+        if self._has_own_loss:
+            return own_loss(outputs)
+        outputs = predictions_of(outputs) if takes_a_tensor(self.criterion) else outputs
+        loss: Loss = apply_criterion(self.criterion, outputs, require_targets(batch))
+        return loss
+
+    def count(self, batch: Any) -> Any:
+        """The denominator of the loss's mean for a batch, or None if that is its samples."""
+        if self._has_own_loss:
+            return count_labels(self.model, targets_of(batch)) if has_targets(batch) else None
+        return self._count(targets_of(batch)) if self._count.applies() else None
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        datasets = super().build_eval_datasets(split).items()
+        return {name: self.checked(data, f"DATASETS.{split}: {name}") for name, data in datasets}
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        """`dataset` with its classes numbered as the task's. `key` names it in a refusal."""
+        return renumbered(dataset, self.info.get("classes", ()), key)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
         for batch, self.eval_batch_size in eval_chunks(dataset, plan):
             yield batch
 
     def inference(self, batch: Any) -> Any:
-        if isinstance(batch, Mapping) and "targets" in batch:
-            if "inputs" in batch:
-                return self.model(batch["inputs"])
-            return self.model(**{name: value for name, value in batch.items() if name != "targets"})
-        if isinstance(batch, list | tuple) and len(batch) == 2:
-            return self.model(batch[0])
-        found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else type(batch).__name__
-        raise UserError(
-            "The supervised task needs batches that are (inputs, targets), or a dict with the key "
-            f"'targets', but got {found}. Change the dataset's items, or give it a collate method."
-        )
+        if self._has_own_loss is None and (parameter := target_parameter(self.model)):
+            self._try_with_targets(batch, parameter)
+        outputs = call_model(self.model, batch, self._targets_as)
+        if self._has_own_loss is None:
+            # Beside targets that the model did not get, a lone number is a squeezed prediction.
+            may_be_loss = isinstance(outputs, Mapping) or not has_targets(batch)
+            has_loss = may_be_loss and own_loss(outputs) is not None
+            self._has_own_loss = self.takes_own_loss and has_loss
+        return outputs
+
+    def _try_with_targets(self, batch: Any, parameter: inspect.Parameter) -> None:
+        """Some models take labels as a condition, and some give a loss only in training mode.
+
+        So only a trial can tell. It leaves no trace in the model or in the generators.
+        """
+        with evaluation_mode(self.model), scratch_buffers(self.model), events.muted():
+            self._has_own_loss = self.takes_own_loss and any(
+                own_loss(call_model(self.model.train(training), batch, parameter.name)) is not None
+                for training in (False, True)
+            )
+        if self._has_own_loss or parameter.default is parameter.empty:
+            self._targets_as = parameter.name
+
+    def loss_is_default(self) -> bool:
+        return bool(to_plain(self.cfg.LOSS) == default_of(self.cfg, "LOSS"))
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
         """The configured evaluators, then the mean loss, which never hides one of their metrics."""
@@ -74,20 +131,44 @@ class SupervisedTask(Task):
 
 
 class _MeanLoss(Evaluator):
+    """The loss that the task trains on, as a mean over a whole dataset."""
+
+    fills_gaps = True
+
     def __init__(self, task: SupervisedTask) -> None:
         self.task = task
 
     def reset(self) -> None:
-        self.sums = torch.zeros(3, dtype=torch.float64)  # loss, its count, samples
+        self.sums: dict[str, tuple[float, float]] = {}  # each term's weighted sum and its count
+        self.samples = 0
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        task, targets = self.task, targets_of(inputs)
-        samples = task.eval_batch_size or len(targets)  # a subclass may load its own batches
-        count = float(task.count_targets(inputs)) if hasattr(task.criterion, "count") else samples
-        loss = task.criterion(outputs, targets)
-        mean = float(sum(loss.values()) if isinstance(loss, Mapping) else loss) if count else 0.0
-        self.sums += self.sums.new_tensor([mean * count, count, samples])
+        task = self.task
+        samples = task.eval_batch_size or len(targets_of(inputs))  # a subclass may load its own
+        self.samples += samples
+        if type(task).loss is SupervisedTask.loss or task.cfg.RULES == 1:
+            loss = task.loss_of(outputs, inputs)
+        else:
+            with events.muted():
+                loss = task.loss(inputs)
+        if loss is None:
+            return
+        terms = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+        if task.cfg.RULES > 1 and (key := total_key(terms)):
+            terms = {key: terms[key]}
+        counts = task.count(inputs)
+        for name, term in terms.items():
+            count = counts.get(name) if isinstance(counts, Mapping) else counts
+            summed = is_summed(task.criterion) and task.cfg.RULES > 1
+            count = float(samples if count is None or summed else count)
+            added = float(term) * (1 if summed else count) if count else 0.0
+            total, seen = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = total + added, seen + count
 
     def evaluate(self) -> dict[str, float]:
-        loss, count, samples = comm.all_reduce_sum(self.sums).tolist()
-        return {"loss": loss / count if count else 0.0, "num_samples": int(samples)}
+        parts, samples = zip(*comm.all_gather((self.sums, self.samples)), strict=True)
+        means = []
+        for name in dict.fromkeys(name for part in parts for name in part):
+            total, count = (sum(part[name][i] for part in parts if name in part) for i in (0, 1))
+            means.append(total / count if count else 0.0)
+        return ({"loss": sum(means)} if means else {}) | {"num_samples": sum(samples)}

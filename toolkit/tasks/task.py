@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -20,16 +20,21 @@ from toolkit.data import (
     TrainLoader,
     eval_batches,
 )
-from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
+from toolkit.data.subsets import class_names, concatenated
+from toolkit.evaluation import EVALUATOR_REGISTRY
+from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
-from toolkit.solver.groups import BATCH_NORM, is_frozen
 from toolkit.utils import Registry, UserError, comm
+
+from .modes import set_training_modes
 
 TASK_REGISTRY = Registry("task")
 """Subclasses of `Task`."""
 
 Results = dict[str, dict[str, float]]
 Loss = torch.Tensor | Mapping[str, torch.Tensor]
+
+BATCH_FAILURE = "failed on an evaluation batch. Check that it suits the data and the model."
 
 _OFFERED_FACTS = ("num_classes", "in_channels", "image_size")
 
@@ -39,19 +44,26 @@ class Phase:
     """One loss, with the optimizers that it steps. A step runs a task's phases in order.
 
     Attributes:
-        loss: takes a batch and returns its mean loss, or a dict of named terms to be summed.
+        loss: takes a batch and returns its mean loss, or a dict of named terms to be summed. If the
+            dict has an entry `loss` or `total`, that one is trained and the others are logged.
         optimizers: names from `Task.optimizer_specs`. Only their parameters get gradients, which
             still flow through the other modules.
         every: run on the steps whose number, counted from 1, is a multiple of this.
         count: the denominator of a batch's mean, such as its valid pixels or tokens, if that is
-            not the loader's count. It keeps accumulation and DDP exact.
+            not the loader's count. It keeps accumulation and DDP exact. For terms with different
+            denominators, it returns a dict of them by name. A term left out is a mean over samples.
+        splittable: False for a loss that compares a batch's samples with each other, so that
+            accumulation would change it. That is then refused.
+        reduction: `sum` for a loss that adds its samples' losses up.
     """
 
     name: str
     loss: Callable[[Any], Loss]
     optimizers: Sequence[str] = ("model",)
     every: int = 1
-    count: Callable[[Any], torch.Tensor | float] | None = None
+    count: Callable[[Any], Any] | None = None
+    splittable: bool = True
+    reduction: Literal["mean", "sum"] = "mean"
 
 
 class Task(nn.Module):
@@ -68,10 +80,12 @@ class Task(nn.Module):
         step: the current step, from 0.
         rows: while a loss runs, the positions of its chunk's samples in the step's whole batch.
         needs_data: False for a task that trains without `DATASETS.TRAIN`.
+        given_evaluators: those given to `fit`. They replace `TEST.EVALUATORS`.
     """
 
     model: nn.Module
     needs_data = True
+    given_evaluators: Sequence[Any] = ()
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__()
@@ -104,14 +118,16 @@ class Task(nn.Module):
         parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
         if len(parts) > 1 and any(isinstance(part, IterableDataset) for part in parts):
             raise UserError("DATASETS.TRAIN can hold only one stream. Mix streams in your dataset.")
-        return ConcatDataset(parts) if len(parts) > 1 else next(iter(parts), None)
+        if len(parts) < 2:
+            return next(iter(parts), None)
+        return concatenated(parts) if cfg.RULES > 1 else ConcatDataset(parts)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
         """Plain facts about the training data, which `__init__` gets and checkpoints keep."""
-        dataset = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else dataset
-        info = {name: getattr(dataset, name) for name in _OFFERED_FACTS if hasattr(dataset, name)}
-        if classes := [str(name) for name in getattr(dataset, "classes", ())]:
+        first = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else dataset
+        info = {name: getattr(first, name) for name in _OFFERED_FACTS if hasattr(first, name)}
+        if classes := class_names(dataset) or class_names(first):
             info |= {"classes": classes, "num_classes": len(classes)}
         return info
 
@@ -167,13 +183,13 @@ class Task(nn.Module):
         return []
 
     def train(self, mode: bool = True) -> Self:
-        """Like a module's, but frozen BatchNorms and helpers (a teacher) stay in eval mode."""
+        """Like a module's, but it keeps the modes that were chosen when the task was built.
+
+        Other frozen BatchNorms and helpers (a teacher) stay in eval mode. See `modes.chosen_modes`.
+        """
         super().train(mode)
         if mode:
-            helpers = [child for child in self.children() if child is not self.model]
-            for module in helpers + [m for m in self.modules() if isinstance(m, BATCH_NORM)]:
-                if is_frozen(module):
-                    module.eval()
+            set_training_modes(self, self.info.get("modes", {}))
         return self
 
     def input_images(self, batch: Any) -> torch.Tensor | None:
@@ -213,14 +229,20 @@ class Task(nn.Module):
             for evaluator in evaluators:
                 evaluator.reset()
             for batch in comm.interruptible(self.build_eval_loader(dataset, plan)):
-                outputs = self.inference(batch)
-                for evaluator in evaluators:
-                    evaluator.process(batch, outputs)
-            results[name] = {}
-            for evaluator in evaluators:
-                for metric, value in (evaluator.evaluate() or {}).items():
-                    results[name].setdefault(metric, value)
+                self._process(batch, evaluators)
+            results[name] = collect_metrics(evaluators)
         return results
+
+    def _process(self, batch: Any, evaluators: Sequence[Any]) -> None:
+        culprit = f"{type(self).__name__}.inference"
+        try:
+            outputs = self.inference(batch)
+            for evaluator in evaluators:
+                culprit = type(evaluator).__name__
+                evaluator.process(batch, outputs)
+        except Exception as error:
+            error.add_note(f"{culprit} {BATCH_FAILURE}")
+            raise
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
         offered = {
@@ -231,9 +253,11 @@ class Task(nn.Module):
         }
         self._evaluators = [
             spec
-            if isinstance(spec, Evaluator)
+            if hasattr(spec, "process")
             else self.build(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS", **offered)
-            for spec in self.cfg.TEST.EVALUATORS or self.default_evaluators()
+            for spec in self.given_evaluators
+            or self.cfg.TEST.EVALUATORS
+            or self.default_evaluators()
         ]
         return self._evaluators
 
@@ -243,5 +267,12 @@ class Task(nn.Module):
         return next((name for name in chosen if name in metrics), metrics[0])
 
     def lower_is_better(self, metric: str) -> bool:
-        lists = (getattr(evaluator, "lower_is_better", ()) for evaluator in self._evaluators)
-        return metric == "loss" or any(metric in names for names in lists)
+        if self.cfg.RULES == 1:
+            lists = (getattr(evaluator, "lower_is_better", ()) for evaluator in self._evaluators)
+            return metric == "loss" or any(metric in names for names in lists)
+        return bool(lower_is_better(metric, self._evaluators))
+
+    def knows_direction(self, metric: str) -> bool:
+        """Whether `lower_is_better` is more than a guess for this metric."""
+        overridden = type(self).lower_is_better is not Task.lower_is_better
+        return overridden or lower_is_better(metric, self._evaluators) is not None

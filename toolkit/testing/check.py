@@ -16,7 +16,7 @@ from toolkit.utils import UserError
 from toolkit.utils.errors import EXIT_PREEMPTED, EXIT_USER_ERROR
 from toolkit.utils.run_status import RESULTS, read_json
 
-from . import probe
+from . import audit_probe, probe
 from .compare import differences, run_difference
 from .device_probe import train_on_stand_in
 
@@ -27,6 +27,22 @@ _SAVE_IT = (
 _MOVE_IT = (
     "A tensor that a module keeps must be a buffer (register_buffer) or a parameter, and a new one "
     "needs device=. Call .cpu() before .numpy()."
+)
+_ROUNDING = 2e-3
+_FOR_COMPARISON = {
+    **{"MODEL.DEVICE": "cpu", "MODEL.COMPILE": False, "SOLVER.AMP.ENABLED": False},
+    **{"DISTRIBUTED.FSDP": False, "DISTRIBUTED.SYNC_BN": False, "TEST.EVAL_PERIOD": 0},
+}
+_SPLITS = (
+    (
+        *("on two processes", 2, 1),
+        "If the loss compares samples with each other, as a contrastive one does, gather them with "
+        "comm.all_gather_with_grad: a plain gather passes no gradient back.",
+    ),
+    (
+        *("with SOLVER.ACCUMULATION_STEPS 2", 1, 2),
+        "If the loss compares samples with each other, declare its Phase with splittable=False.",
+    ),
 )
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
@@ -66,6 +82,10 @@ def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
             ("the config builds", checks.builds),
             ("a few steps run, the same each time", checks.repeats),
             ("a stop and resume is bit-exact", checks.resumes),
+            ("every key that is set is read", checks.reads_keys),
+            ("every trainable parameter gets a gradient", checks.trains_everything),
+            ("two processes keep the same weights", checks.stays_in_step),
+            ("a step is the same on two processes, and in chunks", checks.splits),
             ("two processes evaluate like one", checks.evaluates),
             ("it keeps a GPU's rules, on a stand-in device", checks.suits_a_gpu),
         ):
@@ -79,6 +99,10 @@ def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
 
 class _Broken(Exception):
     pass
+
+
+class _Refused(_Broken):
+    """The run ended with a UserError."""
 
 
 class _Checks:
@@ -102,6 +126,8 @@ class _Checks:
         status, text = probe.in_new_process(function, self.config_file, overrides, *args)
         if status == EXIT_USER_ERROR and function is probe.build:
             raise UserError(text.removeprefix("error: "))
+        if status == EXIT_USER_ERROR:
+            raise _Refused(text)
         if status != expect:
             raise _Broken(text or "the run did not stop on SIGTERM")
         return self.folder / name
@@ -164,6 +190,78 @@ class _Checks:
             raise _Broken(f"After a resume, {path} differs: {how}. {effect} {_SAVE_IT}")
         if found:
             raise _Broken(f"After a resume, {found}. {_SAVE_IT}")
+
+    def reads_keys(self) -> None:
+        unread = read_json(self.folder / "first" / probe.FACTS)["unread"]
+        if keys := [key for key in unread if key not in self.settings]:
+            raise _Broken(
+                f"Nothing read {', '.join(keys)}, so setting that has no effect. It is probably "
+                "meant for another task, or needs a switch that is off. Remove it."
+            )
+
+    def trains_everything(self) -> None:
+        if idle := read_json(self.folder / "first" / probe.FACTS)["idle"]:
+            more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
+            raise _Broken(
+                f"{', '.join(idle[:3])}{more} never got a gradient in an optimizer. Look for a "
+                "layer that forward skips, a detach() or no_grad(), or a module that no optimizer "
+                "or phase holds. If it should not train, freeze it with requires_grad_(False) or "
+                "SOLVER.FREEZE."
+            )
+
+    def _look_inside(self, name: str, run: Any, processes: int, chunks: int = 1) -> Path:
+        only = _FOR_COMPARISON | {"SOLVER.ACCUMULATION_STEPS": chunks}
+        only |= {"SOLVER.MAX_ITER": self.half} if run is audit_probe.record_gradients else {}
+        return self._run(audit_probe.on_processes, name, run, processes, only=only)
+
+    def stays_in_step(self) -> list[str]:
+        try:
+            facts = read_json(
+                self._look_inside("drift", audit_probe.watch_for_drift, 2) / probe.FACTS
+            )
+        except _Refused as refusal:
+            return [f"This was not checked, since two processes are refused: {refusal}"]
+        if facts:
+            raise _Broken(
+                f"After step {facts['step']}, {facts['drifted']} differs between the processes. "
+                "Gradients are averaged only in the phase's own backward pass, so look for a hook "
+                "or an optimizer that changes gradients or weights by this process's data or "
+                "random numbers. Put such a term in the loss, or average it with "
+                "comm.all_reduce_sum."
+            )
+        return []
+
+    def splits(self) -> list[str]:
+        def record(name: str, processes: int, chunks: int) -> Any:
+            folder = self._look_inside(name, audit_probe.record_gradients, processes, chunks)
+            return torch.load(folder / audit_probe.GRADIENTS)
+
+        try:
+            whole, advice = record("whole", 1, 1), []
+        except _Broken as broken:  # a model may need its batch statistics to stay finite
+            reason = str(broken).splitlines()[-1]
+            return [f"This was not checked. Without dropout and batch statistics: {reason}"]
+        if whole["random"]:
+            return ["This was not checked, since the loss draws random numbers of its own."]
+        for how, processes, chunks, cause in _SPLITS:
+            try:
+                split = record(f"split{processes}{chunks}", processes, chunks)
+            except _Refused:
+                continue  # so it cannot give a wrong result
+            gap, where = max(audit_probe.gradient_gaps(whole, split), default=(0.0, ""))
+            same_data = whole["plain_loader"] or math.isclose(
+                whole["data"], split["data"], rel_tol=1e-9
+            )
+            if gap > _ROUNDING and same_data:
+                raise _Broken(
+                    f"The gradient {how} differs from the whole batch's by {gap:.1%}, {where}. "
+                    f"{cause} If the loss is a mean over tokens or pixels, give it a `count`."
+                )
+            if gap > _ROUNDING:
+                advice.append(
+                    f"This was not checked {how}, since the loader then gives other data."
+                )
+        return advice
 
     def evaluates(self) -> None:
         if not read_json(self.folder / "first" / RESULTS):

@@ -38,6 +38,8 @@ def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, 
 def _outcome(folder: Path) -> dict[str, Any]:
     state = read_checkpoint(folder / FINAL)
     trainer = state["trainer"]
+    for own in trainer["ranks"]:
+        own.pop("keys_read", None)  # a resume itself reads other keys
     rows = {
         f"row {index} (iteration {row['iteration']})": {
             name: value for name, value in row.items() if not name.startswith("time/")

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from toolkit.checkpoint import digest
 from toolkit.config import load_config
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, launch
@@ -65,6 +66,26 @@ class _Stop(HookBase):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class _IdleParameters(HookBase):
+    """Finds the trainable parameters that get no gradient in any optimizer, and never change."""
+
+    def before_train(self) -> None:
+        trainable = (
+            entry for entry in self.trainer.task.named_parameters() if entry[1].requires_grad
+        )
+        self._waiting = {name: (parameter, digest(parameter)) for name, parameter in trainable}
+        groups = (group for each in self.trainer.optimizers.values() for group in each.param_groups)
+        self._optimized = {parameter for group in groups for parameter in group["params"]}
+
+    def after_backward(self) -> None:
+        for name, (parameter, _) in list(self._waiting.items()):
+            if parameter.grad is not None and parameter in self._optimized:
+                del self._waiting[name]
+
+    def names(self) -> list[str]:
+        return [name for name, (value, before) in self._waiting.items() if digest(value) == before]
+
+
 class _ProbeTrainer(DefaultTrainer):
     """Has tiny epochs, so that a few steps reach every moment of a hook."""
 
@@ -77,7 +98,11 @@ class _ProbeTrainer(DefaultTrainer):
         return loader
 
     def build_hooks(self) -> list[HookBase]:
-        return [*super().build_hooks(), _Stop(self.stop_after)]
+        self.idle = _IdleParameters()
+        return [*super().build_hooks(), _Stop(self.stop_after), self.idle]
+
+    def unread_keys(self) -> list[str]:
+        return self._unread.find()
 
     def schedules(self) -> dict[str, Any]:
         return self._optimization.schedules
@@ -100,6 +125,8 @@ def train(config_file: str, overrides: list[Any], stop_after: int = 0) -> None:
     _ProbeTrainer.stop_after = stop_after
     trainer = _ProbeTrainer(load_config(config_file, overrides), resume=True)
     trainer.train()
+    facts = {"unread": trainer.unread_keys(), "idle": trainer.idle.names()}
+    (trainer.output_dir / FACTS).write_text(json.dumps(facts))
     torch.save(dict(_live_state(trainer)), trainer.output_dir / LIVE_STATE)
 
 

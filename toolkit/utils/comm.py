@@ -14,6 +14,7 @@ from .errors import Preempted, UserError
 
 __all__ = [
     "all_gather",
+    "all_gather_with_grad",
     "all_reduce_sum",
     "broadcast",
     "get_local_rank",
@@ -32,6 +33,9 @@ _PATIENT_TIMEOUT = datetime.timedelta(days=7)
 
 # Both are gloo groups: objects and flags travel between hosts without waiting for a GPU.
 _groups: dict[str, Any] = {}
+_alone = False
+
+gathers_with_grad = 0  # the calls so far, by which a step notices that its loss made one
 
 
 def create_groups(timeout: datetime.timedelta) -> None:
@@ -54,12 +58,23 @@ def set_timeout(seconds: float) -> None:
             group.set_timeout(datetime.timedelta(seconds=seconds))
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Let each rank act as a job of one process, so it may fail without stranding the others."""
+    global _alone
+    earlier, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = earlier
+
+
 def get_world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _alone else 1
 
 
 def get_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _alone else 0
 
 
 def get_local_rank() -> int:
@@ -94,6 +109,35 @@ def all_gather(value: T) -> list[T]:
     values: list[Any] = [None] * get_world_size()
     dist.all_gather_object(values, value, group=_group())
     return values
+
+
+def all_gather_with_grad(tensor: torch.Tensor) -> torch.Tensor:
+    """All ranks' tensors, joined along their first dimension, whose lengths may differ.
+
+    Gradients flow back to the rank that each row came from. So a loss that every rank computes over
+    the whole result, or over its own rows against it, trains as it would in one process.
+    """
+    global gathers_with_grad
+    if not torch.compiler.is_compiling():
+        gathers_with_grad += 1
+    gathered: torch.Tensor = tensor if get_world_size() == 1 else _Gather.apply(tensor)
+    return gathered
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.lengths = all_gather(len(tensor))
+        padded = tensor.new_zeros(max(ctx.lengths), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        parts = [torch.empty_like(padded) for _ in ctx.lengths]
+        dist.all_gather(parts, padded, group=_group() if tensor.is_cpu else None)
+        return torch.cat([part[:length] for part, length in zip(parts, ctx.lengths, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        # On a GPU this shares DDP's communicator. Every rank queues the two in the same order.
+        return all_reduce_sum(gradient).split(ctx.lengths)[get_rank()]
 
 
 def broadcast(value: T) -> T:

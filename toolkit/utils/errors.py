@@ -14,6 +14,10 @@ EXIT_USER_ERROR = 2
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL: run the same command again
 
 
+CAVEAT = {"caveat": True}
+"""Pass it as `extra` with a warning that bears on the results, to have it repeated beside them."""
+
+
 class UserError(Exception):
     """A mistake in a config, flag or input file. The message names it and gives the cure."""
 

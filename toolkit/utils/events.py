@@ -32,6 +32,13 @@ def log(name: str, value: Any, kind: Kind = "scalar") -> None:
         _active[-1].put(name, value, kind)
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drop whatever is logged inside."""
+    with EventStorage().activate():
+        yield
+
+
 class Means:
     """Running means by name."""
 

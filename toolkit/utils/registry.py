@@ -59,6 +59,11 @@ class Registry(FvcoreRegistry):
         self._obj_map[self._spellings.setdefault(name.lower(), name)] = obj
         return obj
 
+    def forget(self, module: str) -> None:
+        """Drop the entries that a module defines, before it is imported again."""
+        for name in [name for name, entry in self._obj_map.items() if owner(entry) == module]:
+            del self._obj_map[name], self._spellings[name.lower()]
+
     def get(self, name: str) -> Any:
         found = self._find(name)
         if found is None:

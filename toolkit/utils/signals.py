@@ -14,7 +14,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
 
 _received: list[int] = []
-_active = False
+_active = _ends_process = False
 _may_interrupt = True
 
 
@@ -31,6 +31,8 @@ def record(number: int, frame: FrameType | None) -> None:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         if signal.SIGINT in _received:
+            if not _ends_process:
+                raise KeyboardInterrupt
             os._exit(128 + signal.SIGINT)
         if os.environ.get("LOCAL_RANK", "0") == "0":
             os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
@@ -38,14 +40,19 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """Record stop signals instead of dying of them. Nests; does nothing off the main thread."""
-    global _active
+def deferred(ends_process: bool = True) -> Iterator[None]:
+    """Record stop signals instead of dying of them. Nests; does nothing off the main thread.
+
+    Args:
+        ends_process: a second Ctrl-C ends the process at once. Otherwise it raises
+            KeyboardInterrupt, for a process that has more to do, such as a notebook's kernel.
+    """
+    global _active, _ends_process
     if _active or threading.current_thread() is not threading.main_thread():
         yield
         return
     previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
-    _active = True
+    _active, _ends_process = True, ends_process
     try:
         yield
     finally:

@@ -79,6 +79,22 @@ def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[.
     module._compiled_call_impl = wrap(module._call_impl)
 
 
+@contextlib.contextmanager
+def keeping_call(module: nn.Module) -> Iterator[None]:
+    """Undo any `wrap_call` of the module that is made inside."""
+    earlier = module._compiled_call_impl
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = earlier
+
+
+def unsaved_buffer_names(model: nn.Module) -> set[str]:
+    """The dotted names of the buffers that are no part of the state dict."""
+    named = model.named_modules()
+    return {f"{p}.{n}".lstrip(".") for p, m in named for n in m._non_persistent_buffers_set}
+
+
 # Loaders and ranks
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, image_eval_batches, match_classes
+from toolkit.evaluation import collect_metrics
 from toolkit.tasks import ImageTask
 from toolkit.utils import SampleRequest, UserError, comm, seeding
 
@@ -182,7 +183,7 @@ class GenerativeTask(ImageTask):
             gallery.add(drawn)
         if output_dir is not None:
             gallery.save(output_dir / name / "samples.png")
-        return {key: value for each in evaluators for key, value in each.evaluate().items()}
+        return collect_metrics(evaluators)
 
     def _extractor(self) -> Extractor:
         if not self._extractors:

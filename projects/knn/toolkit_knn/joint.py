@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from toolkit.checkpoint import digest
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, match_classes
+from toolkit.evaluation import collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.tasks import ClassificationTask
 from toolkit.utils import UserError, comm, file_io, seeding
@@ -179,9 +180,7 @@ class JointClassifier(ClassificationTask):
             mixed = self._mix(logits, self.bank.vote(found, joint.k, joint.temperature))
             for evaluator in evaluators:
                 evaluator.process((None, labels), mixed)
-        metrics: dict[str, float] = {}
-        for evaluator in evaluators:
-            metrics |= {k: v for k, v in (evaluator.evaluate() or {}).items() if k not in metrics}
+        metrics = collect_metrics(evaluators)
         classifier, knn, total = comm.all_reduce_sum(counts).tolist()
         metrics |= {"knn_accuracy": knn / total, "knn_k": alone.k}
         metrics["knn_temperature"] = alone.temperature

@@ -139,7 +139,6 @@ def test_a_bad_mask_is_named_before_training(root, spoil, message):
     [
         (["INPUT.AUGMENTATIONS", ["mixup"]], "cannot move a mask"),
         (["LOSS.ARGS.ignore_index", 0], "ignore_index"),
-        (["DATASETS.VAL_FRACTION", 0.1], "Use DATASETS.VAL"),
         (["DATASETS.TRAIN", ["fashion_mnist_sample_test"]], r"\(image, mask\)"),
         (["DATASETS.TEST.0.ARGS.classes", CLASSES[::-1]], "Give it the model's"),
     ],
@@ -164,3 +163,10 @@ def test_evaluation_follows_the_input_keys(root):
         for keys in ([], changed[:2], changed[2:])
     )
     assert len({plain, larger, shifted}) == 3
+
+
+def test_val_fraction_holds_images_out(root):
+    trainer = DefaultTrainer(
+        config(root, "DATASETS.VAL_FRACTION", 0.25, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.MAX_ITER", 2)
+    )
+    assert len(trainer.train_dataset) == 12 and trainer.train()["held_out"]["num_samples"] == 4

@@ -73,7 +73,8 @@ class Replicated(Placement):
 
     def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
         key = frozenset(parameters)
-        if self.runtime.gradient_order == "model":
+        # On three ranks or more the order decides how sums are rounded, so a stored run keeps it.
+        if self.runtime.cfg.RULES > 1 or self.runtime.plan.world_size == 2:
             # DDP sends gradients in buckets, from the end of the list to its start, so only the
             # model's own order lets it begin while the backward pass still runs.
             places = {parameter: place for place, parameter in enumerate(self.task.parameters())}

@@ -9,6 +9,7 @@ from torch import nn
 
 from toolkit.checkpoint.shards import is_sharded
 from toolkit.modeling.selection import select_modules
+from toolkit.solver.layer_decay import blocks_of
 from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, torch_compat
 
@@ -36,7 +37,7 @@ class Sharded(Replicated):
         if patterns := self.runtime.cfg.DISTRIBUTED.FSDP_UNITS:
             units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
         else:
-            units = list(_blocks(task))
+            units = list(blocks_of(task))
         self._root = LossCaller(task)
         for module in [*_without_shared_parameters(units, task), self._root]:
             fully_shard(module, mesh=mesh)
@@ -65,16 +66,6 @@ class Sharded(Replicated):
 
 def _is_fsdp(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members, with parameters, of the outermost lists of modules."""
-    for child in module.children():
-        in_list = isinstance(module, nn.ModuleList | nn.Sequential)
-        if not in_list or isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-            yield from _blocks(child)
-        elif next(child.parameters(), None) is not None:
-            yield child
 
 
 def _without_shared_parameters(units: list[nn.Module], task: Task) -> list[nn.Module]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from toolkit.checkpoint.shards import is_sharded
 from toolkit.engine.progress import Progress
+from toolkit.engine.run.unread import UnreadKeys
 from toolkit.engine.scoring.history import ValidationHistory
 from toolkit.engine.step.optimization import Optimization
 from toolkit.engine.step.timing import StepTimer
@@ -70,3 +71,14 @@ class MetricRows(FinishingHook):
         if progress.ends_epoch:
             means = self.optimization.summarize(storage.since_epoch.pop())
             self.writers.call("write_epoch", progress.epoch + 1, means)
+
+
+class UnreadKeyWarning(FinishingHook):
+    """Warns after a run's first step, by when nearly every key that matters has been read."""
+
+    def __init__(self, unread: UnreadKeys) -> None:
+        self.unread = unread
+
+    def finish_step(self) -> None:
+        if self.trainer.iter == 0 and not self.trainer.is_last_step:
+            self.unread.warn(finished=False)

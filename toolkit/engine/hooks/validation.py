@@ -9,8 +9,9 @@ from toolkit.engine.scoring.scorer import Scorer
 from toolkit.engine.scoring.tables import flat_metrics
 from toolkit.engine.step.optimization import Optimization
 from toolkit.engine.writers.group import WriterGroup
+from toolkit.tasks import Task
 from toolkit.tasks.task import Results
-from toolkit.utils import UserError, signals
+from toolkit.utils import signals
 
 from .base import FinishingHook, HookBase
 
@@ -50,19 +51,11 @@ class Validation(FinishingHook):
             self.writers.call("write_row", {"iteration": -1, "epoch": 0, **flat_metrics(results)})
             self.writers.call("write_epoch", 0, flat_metrics(results))
             self._announce(results)
-        elif test.BEST_METRIC and trainer.steps_done == 0:
-            deciding_metric(trainer.task, self._rehearse())
-
-    def _rehearse(self) -> Results:
-        """Score one batch, to learn the metrics' names before a misspelt one costs an epoch."""
-        storage = self.optimization.storage
-        mark = storage.mark()
-        try:
-            return self.scorer.score(self.datasets, max_samples=self.trainer.plan.test_batch_size)
-        except (ValueError, ArithmeticError, UserError):  # a metric may need more samples
-            return {}
-        finally:
-            storage.rewind(mark)
+        elif trainer.steps_done == 0:
+            # A task's own `evaluate` may take long, whatever the number of samples.
+            is_quick = type(trainer.task).evaluate is Task.evaluate
+            if is_quick or test.BEST_METRIC or test.EVALUATORS:
+                deciding_metric(trainer.task, self.scorer.rehearse(self.datasets))
 
     def finish_step(self) -> None:
         trainer, done = self.trainer, self.trainer.steps_done

@@ -8,7 +8,8 @@ from toolkit.checkpoint import read_checkpoint
 from toolkit.checkpoint.weights import select_weights
 from toolkit.config.loading import config_from_saved
 from toolkit.config.plugins import installed_plugins
-from toolkit.engine.assembly import build_task
+from toolkit.engine.assembly import GIVEN, build_task
+from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run.task_weights import restore_task
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.tasks import Task
@@ -32,7 +33,12 @@ def load_task(
     state = read_checkpoint(source)
     if "format_version" not in state:
         raise UserError(f"{source} holds only weights. Give a checkpoint that a run wrote.")
-    cfg = config_from_saved(state["config"], plugins)
+    if GIVEN in state["info"]:
+        raise UserError(
+            f"{source} was written by fit(), so no config can rebuild its model. Build the model, "
+            "and call toolkit.checkpoint.load_weights(model, path)."
+        )
+    cfg = config_from_saved({"RULES": 1} | state["config"], plugins)
     cfg.merge_from_list(["MODEL.DEVICE", "auto", "MODEL.WEIGHTS_KIND", "auto", *overrides])
     cfg.freeze()
     select_weights(state, cfg.MODEL.WEIGHTS_KIND, source)  # refuses one without its frozen weights
@@ -49,5 +55,6 @@ def load_task(
             f"{source} needs code from plugins, which a checkpoint may not import by itself "
             f"({error.__cause__ or error}). If you trust them, add: {flags}"
         ) from error
+    widen_trained_weights(task, cfg, frozen_too=True)
     restore_task(task, state, cfg.MODEL.WEIGHTS_KIND, source)
     return task.to(devices.select(cfg.MODEL.DEVICE)).eval()

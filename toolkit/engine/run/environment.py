@@ -17,10 +17,11 @@ from tabulate import tabulate
 import toolkit
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.merging import source_of
-from toolkit.config.plugins import load_plugin, source_digests
-from toolkit.engine.runtime import GRADIENT_ORDER, Runtime
+from toolkit.config.plugins import edited_since_import, load_plugin, source_digests
+from toolkit.engine.runtime import Runtime
 from toolkit.utils import comm
 from toolkit.utils import device as devices
+from toolkit.utils.errors import CAVEAT
 from toolkit.utils.file_io import write_text
 
 from .log import FILE_ONLY
@@ -36,7 +37,6 @@ def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any, trainer: type) -
         "number of accumulation steps": runtime.plan.accumulation_steps,
         "device": devices.describe(runtime.device),
         "precision": runtime.precision,
-        GRADIENT_ORDER: runtime.gradient_order,
         "torch version": str(torch.__version__),
         "toolkit version": toolkit.__version__,
         "training set's size": len(dataset) if hasattr(dataset, "__len__") else None,
@@ -84,6 +84,9 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
     }
     logger.info("%s", tabulate(brief.items(), disable_numparse=True))
     logger.info("Started:\n%s%s", yaml_text.dump(details), torch.__config__.show(), extra=FILE_ONLY)
+    for path in edited_since_import([load_plugin(plugin) for plugin in cfg.PLUGINS]):
+        text = "%s was edited after it was imported, and its old code runs. Restart Python."
+        logger.warning(text, path, extra=CAVEAT)
     if source := source_of(cfg):
         logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)

@@ -151,3 +151,8 @@ def write_results(folder: Path, results: Mapping[str, Any], weights: Mapping[str
     earlier = history.read_text() if history.exists() else ""
     write_text(history, earlier + to_json({"time": now, **weights, "results": results}) + "\n")
     write_text(folder / RESULTS, to_json(results, indent=2) + "\n")
+
+
+def scored_weights(folder: Path) -> str:
+    """The name of the checkpoint that a finished run's results are of."""
+    return str(json.loads((folder / HISTORY).read_text().splitlines()[-1])["weights"])

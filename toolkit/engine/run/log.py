@@ -18,6 +18,7 @@ class RunLog(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
+        self.caveats: list[str] = []
         self._held: list[logging.LogRecord] = []
         self._file: logging.FileHandler | None = None
 
@@ -47,7 +48,15 @@ class RunLog(logging.Handler):
             self._file.emit(record)
         self._held = []
 
+    def repeat_caveats(self) -> None:
+        for text in list(self.caveats):
+            logging.getLogger(__name__).warning("%s", text)
+
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "caveat", False):
+            if record.getMessage() in self.caveats:
+                return
+            self.caveats.append(record.getMessage())
         if self._file is None:
             self._held.append(record)
         else:

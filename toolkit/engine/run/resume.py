@@ -22,7 +22,9 @@ from . import folder as run_folder
 
 logger = logging.getLogger(__name__)
 
-_FREE_ARGUMENT = re.compile(r"(.*\.)?ARGS\.(lr|weight_decay|(\w+_)?period)", re.IGNORECASE)
+_FREE_ARGUMENT = re.compile(
+    r"(.*\.)?(ARGS|GROUPS\.\d+)\.(lr|weight_decay|(\w+_)?period)", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass
@@ -69,6 +71,7 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         if not _has(saved, path):  # a key that was added since had its default then
             absent |= flatten({path: default_of(section, name)})
     old, new = absent | flatten(saved), flatten(cfg)
+    old["RULES"] = new["RULES"]  # a stored run keeps its own, whatever the config says
     if cfg.SEED == -1:  # it stands for whichever seed was drawn
         old["SEED"] = -1
     changes, refused = {}, []

@@ -2,6 +2,7 @@
 
 import logging
 
+from toolkit.config import reads
 from toolkit.modeling import count_macs
 from toolkit.tasks import Task
 from toolkit.utils import seeding
@@ -17,7 +18,8 @@ def describe_model(task: Task) -> str:
     parameters = list(task.model.parameters())
     total = sum(p.numel() for p in parameters)
     trained = sum(p.numel() for p in parameters if p.requires_grad)
-    text = f"Model {task.cfg.MODEL.NAME or type(task.model).__name__}: {total:,} parameters"
+    name = reads.peek(task.cfg.MODEL, "NAME") or type(task.model).__name__
+    text = f"Model {name}: {total:,} parameters"
     text += f" ({trained:,} trained)" if trained != total else ""
     with seeding.isolated_rng():
         try:

@@ -1,26 +1,32 @@
 """`--eval-only`: scoring stored weights."""
 
+import functools
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.checkpoint.checkpointer import Checkpointer
-from toolkit.checkpoint.weights import fit_weights, select_weights
-from toolkit.config import CfgNode
+from toolkit.checkpoint.weights import fit_weights, select_part
+from toolkit.config import CfgNode, reads
 from toolkit.config.resolving import resolve_components
+from toolkit.config.section import flatten
 from toolkit.engine.assembly import (
     BuildDataset,
     BuildTask,
     build_task,
     build_train_dataset,
     describe_data,
-    with_seed,
+    settle_config,
 )
 from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.held_out import held_out_of
+from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run import environment
 from toolkit.engine.run import folder as run_folder
 from toolkit.engine.run.log import RunLog
 from toolkit.engine.run.task_weights import restore_task
+from toolkit.engine.run.unread import UnreadKeys
 from toolkit.engine.runtime import Runtime
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.tasks import Task
@@ -35,6 +41,11 @@ from .tables import results_table
 
 logger = logging.getLogger(__name__)
 
+_OF_VALIDATION = {
+    *("TEST.EVAL_PERIOD", "TEST.EVAL_START", "TEST.EVAL_FIRST", "TEST.PATIENCE"),
+    *("TEST.BEST_METRIC", "TEST.BEST_MODE"),
+}
+
 
 def evaluate_weights(
     cfg: CfgNode,
@@ -46,12 +57,15 @@ def evaluate_weights(
     folder, log = run_folder.output_dir(cfg) / "eval", RunLog()
     with log.attached():
         source, state = _weights_to_score(cfg)
-        cfg = with_seed(cfg, state["config"]["SEED"] if "format_version" in state else 0)
+        stored = state["config"] if "format_version" in state else None
+        cfg = settle_config(cfg, stored or {"SEED": 0, "RULES": cfg.RULES})
         runtime = Runtime.from_config(cfg)
         with runtime.applied(training=False):
             task = _task_with_weights(cfg, state, source, build_dataset, build)
             scorer = Scorer(Placement(task, runtime))
             datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
+            if not datasets and reads.peek(cfg.DATASETS, "VAL_FRACTION"):
+                datasets = held_out_of(describe_data(cfg, build_dataset)[0])
             if not task.has_evaluation(datasets):
                 raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")
             make_folder(folder)
@@ -67,8 +81,21 @@ def evaluate_weights(
             write_text(folder / "config.yaml", cfg.dump())
             run_folder.write_results(folder, results, scored)
         logger.info("Results of %s:\n%s", source, results_table(results))
+        log.repeat_caveats()
+        UnreadKeys(cfg, functools.partial(_concerns_evaluation, cfg, stored)).warn(finished=True)
         logger.info("The evaluation's files are in %s", folder)
     return results
+
+
+def _concerns_evaluation(cfg: CfgNode, stored: Mapping[str, Any] | None, key: str) -> bool:
+    """A config serves training too, so most of its keys are rightly unread here."""
+    if stored is None:
+        return key in ("TEST.FLIP", "TEST.EVALUATORS")
+    now, then = (
+        {k: v for k, v in flatten(c).items() if f"{k}.".startswith(f"{key}.")}
+        for c in (cfg, stored)
+    )
+    return key.startswith(("TEST.", "INPUT.")) and key not in _OF_VALIDATION and now != then
 
 
 def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
@@ -110,12 +137,14 @@ def _task_with_weights(
             "MODEL.WEIGHTS_INTO would leave the rest of the model untrained, so it cannot be used "
             'to evaluate. Give weights for the whole model, and set MODEL.WEIGHTS_INTO "".'
         )
-    weights = select_weights(state, model.WEIGHTS_KIND, source)
-    ours = "format_version" in state
+    part = model.WEIGHTS_FROM if source == model.WEIGHTS else ""
+    weights = select_part(state, model.WEIGHTS_KIND, source, part)
+    ours = "format_version" in state and not part
     info = state["info"] if ours else describe_data(cfg, build_dataset)[1]
     seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
     with skip_pretrained_weights():
         task = build(cfg, info)
+    widen_trained_weights(task, cfg)
     if ours and state["config"]["TASK"]["NAME"].lower() == cfg.TASK.NAME.lower():
         restore_task(task, state, model.WEIGHTS_KIND, source)
         task.step = state["iteration"]

@@ -8,6 +8,7 @@ from typing import Any
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, did_you_mean
+from toolkit.utils.errors import CAVEAT
 
 from .tables import format_number
 
@@ -31,7 +32,7 @@ class ValidationHistory:
     def rank_latest(self, task: Task) -> float | None:
         """Compare the latest validation with the best. Returns its score, if it has a number."""
         results, iteration = self.latest["results"], self.latest["iteration"]
-        if (chosen := deciding_metric(task, results)) is None:
+        if (chosen := deciding_metric(task, results, warn=not self.best)) is None:
             return None
         name, metric = chosen
         mode, value = task.cfg.TEST.BEST_MODE, results[name][metric]
@@ -51,7 +52,7 @@ class ValidationHistory:
         return score
 
 
-def deciding_metric(task: Task, results: Results) -> tuple[str, str] | None:
+def deciding_metric(task: Task, results: Results, warn: bool = True) -> tuple[str, str] | None:
     """The dataset and metric that define the best weights."""
     known = {
         f"{name}/{metric}": (name, metric)
@@ -67,4 +68,12 @@ def deciding_metric(task: Task, results: Results) -> tuple[str, str] | None:
     if (found := known.get(wanted) or known.get(f"{first}/{wanted}")) is None:
         hint = did_you_mean(wanted, known if "/" in wanted else candidates)
         raise UserError(f"TEST.BEST_METRIC is {wanted!r}, which is not computed. {hint}")
+    if warn and task.cfg.TEST.BEST_MODE == "auto" and not task.knows_direction(found[1]):
+        logger.warning(
+            "Nothing says whether a higher or a lower %s is better, so the best weights are those "
+            "with the highest. Set TEST.BEST_MODE to max or min, or name the metric in its "
+            "evaluator's higher_is_better or lower_is_better.",
+            found[1],
+            extra=CAVEAT,
+        )
     return found

@@ -2,16 +2,22 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from toolkit.engine.distributed.placement import Placement
 from toolkit.modeling import evaluation_mode
+from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Task
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, comm, seeding
+from toolkit.tasks.task import BATCH_FAILURE, Results
+from toolkit.utils import UserError, comm, events, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+_MISFITS = (TypeError, AttributeError, NameError, NotImplementedError)  # more samples cure none
 
 
 class Scorer:
@@ -45,24 +51,52 @@ class Scorer:
         self,
         datasets: Mapping[str, Any],
         output_dir: Path | None = None,
-        max_samples: int | None = None,
         averaged: bool = True,
     ) -> Results:
         """Rank 0's results as plain numbers, on every rank. Reports go to `output_dir`."""
-        plan = self.placement.runtime.plan
-        plan = dataclasses.replace(plan, max_test_samples=max_samples or plan.max_test_samples)
         with self.evaluating(averaged):
-            results = self.task.evaluate(datasets, plan, output_dir) or {}
-        plain = {
-            str(name): {metric: _number(metric, value) for metric, value in metrics.items()}
-            for name, metrics in results.items()
-        }
-        return comm.broadcast(plain)
+            results = self.task.evaluate(datasets, self.placement.runtime.plan, output_dir) or {}
+        return comm.broadcast(_plain(results))
+
+    def rehearse(self, datasets: Mapping[str, Any]) -> Results:
+        """Score one batch of each dataset, so that a misfit shows before training does any work.
+
+        It leaves no trace. The results are empty if a metric needs more samples, or better weights.
+        """
+        plan = self.placement.runtime.plan
+        size = plan.test_batch_size
+        plan = dataclasses.replace(plan, rank=0, world_size=1, max_test_samples=size, num_workers=0)
+        with (
+            self.evaluating(),
+            scratch_buffers(self.task),
+            events.muted(),
+            signals.interruptions(False),
+            comm.alone(),
+        ):
+            try:
+                return _plain(self.task.evaluate(datasets, plan, None) or {})
+            except Exception as error:
+                notes = getattr(error, "__notes__", ())
+                if any(BATCH_FAILURE in note for note in notes) or isinstance(error, _MISFITS):
+                    raise
+                logger.warning(
+                    "A trial evaluation of one batch failed, and the real one may too: %r", error
+                )
+                return {}
 
 
-def build_eval_datasets(task: Task, split: str) -> dict[str, Any]:
+def _plain(results: Any) -> Results:
+    return {
+        str(name): {metric: _number(metric, value) for metric, value in metrics.items()}
+        for name, metrics in results.items()
+    }
+
+
+def build_eval_datasets(
+    task: Task, split: str, build: Callable[[str], Any] | None = None
+) -> dict[str, Any]:
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(task.cfg.SEED, split)):
-        datasets = task.build_eval_datasets(split)
+        datasets: dict[str, Any] = (build or task.build_eval_datasets)(split)
         for name, dataset in datasets.items():
             if hasattr(dataset, "__len__") and len(dataset) == 0:
                 raise UserError(f"DATASETS.{split}: {name} has no samples.")

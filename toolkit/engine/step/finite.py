@@ -1,6 +1,8 @@
 """Noticing a NaN or infinite loss or gradient, without waiting for a GPU at every step."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,6 +30,15 @@ class FiniteGuard:
     def watch(self, step: int, name: str, value: torch.Tensor | float) -> None:
         if isinstance(value, torch.Tensor) or not math.isfinite(value):
             self._watched.append((step, name, value))
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """Forget a block's values. A line search may try a point where the loss is not finite."""
+        watched, self._watched = self._watched, []
+        try:
+            yield
+        finally:
+            self._watched = watched
 
     @property
     def alarmed(self) -> bool:

@@ -1,6 +1,7 @@
 """A task's optimizers, schedules and phases, with the state that they save."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,17 @@ from toolkit.config import Timeline
 from toolkit.data import Chunk
 from toolkit.engine.distributed.placement import Placement
 from toolkit.solver import OptimizerSpec, build_optimizer
-from toolkit.solver.build import RateSchedule
-from toolkit.solver.groups import check_patterns
+from toolkit.solver.audit import check_specs
 from toolkit.solver.optimizers import match_memory_layout
+from toolkit.solver.rates import RateSchedule
 from toolkit.utils import UserError
+from toolkit.utils.errors import CAVEAT
 from toolkit.utils.events import EventStorage
 
 from .finite import FiniteGuard
 from .phase import PhaseRunner
+
+logger = logging.getLogger(__name__)
 
 
 class Optimization:
@@ -48,8 +52,7 @@ class Optimization:
         self.phase = ""
         self.stepped_phases: list[str] = []
         specs, phases = task.optimizer_specs(), task.phases()
-        names = [name for spec in specs.values() for name, _ in spec.module.named_parameters()]
-        check_patterns(cfg.SOLVER.LR_MULTIPLIERS, names, "SOLVER.LR_MULTIPLIERS")
+        check_specs(cfg, specs)
         if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
             raise UserError("A task's phases need distinct names, and `every` of at least 1.")
         self.optimizers = {name: build(spec) for name, spec in specs.items()}
@@ -72,6 +75,13 @@ class Optimization:
             )
             for phase in phases
         ]
+        for name in specs.keys() - {name for phase in phases for name in phase.optimizers}:
+            logger.warning(
+                "No phase steps the optimizer %r, so its parameters do not train. Name it in the "
+                "`optimizers` of a Phase.",
+                name,
+                extra=CAVEAT,
+            )
 
     def prepare(self, step: int, chunks: list[Chunk]) -> None:
         """Begin a step, counted from 0, and set its learning rates."""
@@ -92,10 +102,11 @@ class Optimization:
             task.rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
 
         self._note_rates()
+        resting = [p for each in self.schedules.values() for p in each.resting(self.storage.iter)]
         for runner in self.runners:
             if (self.storage.iter + 1) % runner.phase.every == 0:
                 self.phase = runner.phase.name
-                if runner.run(chunks, enter_chunk, after_backward):
+                if runner.run(chunks, enter_chunk, after_backward, resting):
                     self.stepped_phases.append(self.phase)
         self.placement.sync_buffers()
 
@@ -116,10 +127,14 @@ class Optimization:
         return {each.phase.name for each in self.runners if parameters & set(each.parameters)}
 
     def _note_rates(self) -> None:
-        """Keep `lr`, the first optimizer's, and `lr/NAME` for each if there are several."""
+        """Keep `lr`, the first optimizer's, and `lr/NAME` for each of several, and for groups."""
         rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
         first = {"lr": next(iter(rates.values()))} if rates else {}
         self.rates = first | (rates if len(rates) > 1 else {})
+        for schedule in self.schedules.values():
+            if schedule.starts:
+                own = schedule.group_rates(self.storage.iter)
+                self.rates |= {f"lr/{name}": rate for name, rate in own.items()}
 
     def check(self) -> None:
         """Raise if training has gone wrong since the last check. Every rank must call it."""
@@ -131,18 +146,18 @@ class Optimization:
         ):
             raise UserError(
                 f"{thawed[0] if thawed else 'A parameter group'} joined training after the start, "
-                "which could be neither synced nor resumed. Start with it trainable, and let a "
-                "hook clear requires_grad in before_step for as long as it should rest."
+                "which could be neither synced nor resumed. Start with it trainable, and give it "
+                "a START in SOLVER.GROUPS, or let a hook clear requires_grad in before_step."
             )
 
     def follows_validation(self) -> bool:
-        return any(hasattr(each.schedule, "observe") for each in self.schedules.values())
+        return any(each.observers() for each in self.schedules.values())
 
     def observe(self, score: float) -> None:
         """Tell the schedules that follow validation its score, higher being better."""
         for each in self.schedules.values():
-            if hasattr(each.schedule, "observe"):
-                each.schedule.observe(score)
+            for observer in each.observers():
+                observer.observe(score)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,6 @@
 """One phase of one step: precision, accumulation, gradient sync, clipping and the update."""
 
 import contextlib
-import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,12 +10,15 @@ import torch
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
 from toolkit.engine.distributed.placement import Placement
+from toolkit.modeling.modes import scratch_buffers
+from toolkit.solver.combined import needs_closure
 from toolkit.tasks import Phase
-from toolkit.utils import UserError, comm, did_you_mean, torch_compat
+from toolkit.utils import UserError, comm, did_you_mean, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.events import EventStorage
 
 from .finite import FiniteGuard
+from .terms import ChunkWeights, Term
 
 logger = logging.getLogger(__name__)
 
@@ -51,23 +53,44 @@ class PhaseRunner:
             runtime.device.type, enabled=runtime.amp_dtype is torch.float16
         )
         self.on_cpu = runtime.device == CPU
+        self.weights = ChunkWeights(phase, runtime, f"loss{suffix}")
+        self.with_closure = any(map(needs_closure, self.optimizers))
+        if self.with_closure and (
+            len(self.optimizers) > 1 or self.scaler.is_enabled() or placement.sharded
+        ):
+            raise UserError(
+                "SOLVER.OPTIMIZER: an optimizer that needs a closure must be alone in its phase, "
+                "and works with neither DISTRIBUTED.FSDP nor float16. For AMP, use bfloat16."
+            )
 
     def run(
         self,
         chunks: list[Chunk],
         before_chunk: Callable[[int], None],
         after_backward: Sequence[Callable[[], None]],
+        resting: Sequence[torch.Tensor] = (),
     ) -> bool:
-        """Returns False if the step was skipped for not being finite."""
+        """Returns False if the step was skipped for not being finite.
+
+        Args:
+            resting: parameters that the step leaves as they are.
+        """
         task, step = self.placement.task, self.storage.iter
         buffers = [b.clone() for b in task.buffers()] if self.guard.allowed_skips else []
-        losses = self._accumulate(chunks, before_chunk)
-        if self.scaler.is_enabled():
-            for optimizer in self.optimizers:
+        random_state = seeding.get_rng_state() if self.with_closure else {}
+
+        def find_gradients() -> tuple[list[Term], list[torch.Tensor]]:
+            found = self._accumulate(chunks, before_chunk)
+            for optimizer in self.optimizers if self.scaler.is_enabled() else ():
                 self.scaler.unscale_(optimizer)
-        for call in after_backward:
-            call()
-        gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
+            for call in after_backward:
+                call()
+            for parameter in resting:
+                parameter.grad = None
+            return found
+
+        losses, _ = find_gradients()
+        gradients = self._gradients()
         norm = self._norm(gradients)
         logged_norm = self._read(norm)
         self.guard.watch(
@@ -85,8 +108,35 @@ class PhaseRunner:
         self.storage.put(f"grad_norm{self.suffix}", logged_norm, weight=finite)
         if self.clip and gradients and (not self.on_cpu or logged_norm > self.clip):
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
-        self._update()
+        if self.with_closure:
+            self._update_with_closure(find_gradients, random_state)
+        else:
+            self._update()
         return True
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [local(p.grad) for p in self.parameters if p.grad is not None]
+
+    def _update_with_closure(
+        self, find_gradients: Callable[[], tuple[Any, list[torch.Tensor]]], random_state: Any
+    ) -> None:
+        """Each call of the closure sees the step's batch and random numbers, and leaves no trace.
+
+        It returns the whole batch's loss, so that all ranks take the same path in a line search.
+        """
+
+        def closure() -> torch.Tensor:
+            mark = self.storage.mark()
+            with seeding.isolated_rng(), scratch_buffers(self.placement.task), self.guard.muted():
+                seeding.set_rng_state(random_state)
+                parts = [part.detach().reshape(()) for part in find_gradients()[1]]
+            self.storage.rewind(mark)
+            if self.clip:
+                norm = self._norm(self._gradients())
+                torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
+            return comm.all_reduce_sum(torch.stack(parts).sum()) / self.runtime.plan.world_size
+
+        self.optimizers[0].step(closure)  # type: ignore[arg-type]
 
     def _unexcused(self, norm: torch.Tensor, read: Any) -> Any:
         """The scaler skips an overflow and halves its scale, so the guard passes over those.
@@ -104,12 +154,11 @@ class PhaseRunner:
 
     def _accumulate(
         self, chunks: list[Chunk], before_chunk: Callable[[int], None]
-    ) -> list[tuple[str, Any, Any]]:
-        """Leave the whole batch's mean gradient in place. Returns each chunk's terms and count."""
+    ) -> tuple[list[Term], list[torch.Tensor]]:
+        """Leave the whole batch's gradient in place. Returns the chunks' terms, and their parts."""
         for parameter in self.parameters:
             parameter.grad = None
-        counts, weights = self._weights(chunks)
-        losses: list[tuple[str, Any, Any]] = []
+        logged, parts = [], []
         switched_off = [parameter for parameter in self.others if parameter.requires_grad]
         for parameter in switched_off:
             parameter.requires_grad_(False)
@@ -118,19 +167,38 @@ class PhaseRunner:
             self.storage.weight = chunk.count
             last = index == len(chunks) - 1
             with contextlib.nullcontext() if last else self.placement.accumulating(self.forward):
-                with self.runtime.autocast():
-                    result = self.forward(self.phase.loss, chunk.batch)
-                terms = self._terms(result)
-                total = terms[f"loss{self.suffix}"]
-                self._backward(total if weights is None else total * weights[index])
-            for name, term in terms.items():
-                value = self._read(term)
-                self.guard.watch(self.storage.iter, name, value)
-                losses.append((name, value, counts[index]))
+                part, terms = self.weights.weigh(self._loss(chunk), chunks, index)
+                self._backward(part)
+            parts.append(part)
+            for name, term, weight in terms:
+                logged.append(Term(name, self._read(term), weight))
+                self.guard.watch(self.storage.iter, name, logged[-1].value)
         self.storage.weight = 1
         for parameter in switched_off:
             parameter.requires_grad_(True)
-        return losses
+        return logged, parts
+
+    def _loss(self, chunk: Chunk) -> Any:
+        gathers = comm.gathers_with_grad
+        try:
+            with self.runtime.autocast():
+                result = self.forward(self.phase.loss, chunk.batch)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            plan = self.runtime.plan
+            raise UserError(
+                f"BatchNorm cannot train on one value, and got a chunk of {chunk.count} sample(s): "
+                f"SOLVER.IMS_PER_BATCH {plan.batch_size} is split over {plan.world_size} "
+                f"process(es) and SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Raise the "
+                "first, or lower the others."
+            ) from error
+        if comm.gathers_with_grad != gathers and self.runtime.plan.accumulation_steps > 1:
+            raise UserError(
+                "The loss gathers its batch from all processes, but SOLVER.ACCUMULATION_STEPS "
+                "would let it see only a chunk of it at a time. Set that to 1."
+            )
+        return result
 
     def _backward(self, loss: torch.Tensor) -> None:
         if not loss.requires_grad:
@@ -147,39 +215,6 @@ class PhaseRunner:
                 "On several processes, a model may not run a backward pass of its own. If it calls "
                 "torch.utils.checkpoint, pass use_reentrant=False."
             ) from error
-
-    def _weights(self, chunks: list[Chunk]) -> tuple[list[Any], list[Any] | None]:
-        """Each chunk's count, and the factor for its mean. Gradient sync divides by the ranks."""
-        count, world = self.phase.count, self.runtime.plan.world_size
-        if world == 1 and len(chunks) == 1:
-            return [1], None
-        counts = [chunk.count if count is None else count(chunk.batch) for chunk in chunks]
-        total = torch.as_tensor(sum(counts)).float()
-        if count is not None:  # it may give a tensor on one rank and a number on another
-            total = total.to(self.runtime.device, non_blocking=True)
-        total = comm.all_reduce_sum(total)
-        share = world / total.clamp(min=1e-12)
-        return counts, [share * each for each in counts]
-
-    def _terms(self, result: Any) -> dict[str, torch.Tensor]:
-        """The named terms, then their sum under the phase's own name."""
-        name = f"loss{self.suffix}"
-        named = isinstance(result, Mapping)
-        terms = {f"{name}/{key}": term for key, term in result.items()} if named else {name: result}
-        for key, term in terms.items():
-            if not isinstance(term, torch.Tensor) or term.numel() != 1:
-                found = (
-                    f"has shape {tuple(term.shape)}"
-                    if hasattr(term, "shape")
-                    else f"is {term!r:.60}"
-                )
-                raise UserError(
-                    f"A loss must be a tensor with one value, its mean, but {key} {found}."
-                )
-        if named:
-            first, *rest = terms.values()
-            terms[name] = sum(rest, first)
-        return terms
 
     def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         if gradients:
@@ -207,12 +242,6 @@ def _optimizer(
     if name not in optimizers:
         hint = did_you_mean(name, optimizers)
         raise UserError(f"The phase {phase.name} steps {name!r}, not in optimizer_specs(). {hint}")
-    closure = inspect.signature(optimizers[name].step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        kind = type(optimizers[name]).__name__
-        raise UserError(
-            f"SOLVER.OPTIMIZER: {kind} needs a closure, so it cannot be used. Choose another."
-        )
     return optimizers[name]
 
 

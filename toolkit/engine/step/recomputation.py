@@ -1,16 +1,19 @@
 """`MODEL.CHECKPOINT_ACTIVATIONS`: computing activations again in the backward pass."""
 
-import contextlib
+import copy
+import enum
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from toolkit.modeling.modes import scratch_buffers
 from toolkit.modeling.selection import select_modules
-from toolkit.utils import torch_compat
 
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -24,22 +27,39 @@ def _forward_recomputed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
-    def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), _scratch_buffers(module)
+    if torch.compiler.is_compiling():
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    # The first pass may change an argument, as it does a language model's cache of keys and values.
+    before, passes = _structural_copy((args, kwargs)), itertools.count()
 
-    options: dict[str, Any] = {} if torch.compiler.is_compiling() else {"context_fn": contexts}
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, **options)
+    def run(*tensors_and_others: Any) -> Any:
+        if next(passes) == 0:
+            return forward(*tensors_and_others, **kwargs)
+        earlier_args, earlier_kwargs = _structural_copy(before)
+        pairs = zip(tensors_and_others, earlier_args, strict=True)
+        with scratch_buffers(module):
+            return forward(*(a if torch.is_tensor(a) else b for a, b in pairs), **earlier_kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
-@contextlib.contextmanager
-def _scratch_buffers(module: nn.Module) -> Iterator[None]:
-    """Let the second forward pass update copies, or BatchNorm would count each batch twice."""
-    tables = [torch_compat.buffer_table(child) for child in module.modules()]
-    originals = [(table, dict(table)) for table in tables if table]
-    for table, buffers in originals:
-        table.update({k: v.clone() for k, v in buffers.items() if v is not None})
+def _structural_copy(value: Any, depth: int = 6) -> Any:
+    """A copy of the lists, dicts and plain objects in `value`, which shares tensors and modules."""
+    if (
+        not depth
+        or isinstance(value, torch.Tensor | enum.Enum | types.ModuleType)
+        or callable(value)
+    ):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_structural_copy(item, depth - 1) for item in value)
+    if type(value) is dict:
+        return {key: _structural_copy(item, depth - 1) for key, item in value.items()}
+    if not hasattr(value, "__dict__") or isinstance(value, Mapping):
+        return value
     try:
-        yield
-    finally:
-        for table, buffers in originals:
-            table.update(buffers)
+        copied = copy.copy(value)
+    except TypeError:  # it holds a file or a lock, and so is no cache
+        return value
+    vars(copied).update({name: _structural_copy(v, depth - 1) for name, v in vars(value).items()})
+    return copied

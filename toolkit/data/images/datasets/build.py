@@ -9,13 +9,14 @@ from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode, build_component
 from toolkit.data.registry import DATASET_REGISTRY
+from toolkit.data.subsets import stratified_split
 from toolkit.utils import UserError, did_you_mean, file_io
 
 from .base import ImageFiles, is_plain
 from .folder import read_folder
 from .manifest import MANIFEST_EXTENSIONS, read_manifest
 from .screening import refuse_unreadable, skip_unreadable
-from .views import join, labels_of, select, stratified_split
+from .views import join, labels_of, select
 
 
 def build_dataset(cfg: CfgNode, spec: Any, key: str = "DATASETS") -> Any:

@@ -164,18 +164,3 @@ def select(dataset: Any, indices: np.ndarray) -> Any:
     if is_plain(dataset, ImageFiles) or is_plain(dataset, ResidentImages):
         return dataset.select(indices)
     return _Subset(dataset, indices)
-
-
-def stratified_split(
-    labels: np.ndarray, fraction: float, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted indices to train on and to hold out. Each class gives up `fraction` of its items.
-
-    Counts are rounded to the nearest, and every class keeps at least one item for training.
-    """
-    shuffled = torch.randperm(len(labels), generator=seeding.generator(seed, "split")).numpy()
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    held = np.zeros(len(labels), dtype=bool)
-    for members in np.split(by_class, np.cumsum(np.unique(labels, return_counts=True)[1])[:-1]):
-        held[members[: min(int(len(members) * fraction + 0.5), len(members) - 1)]] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)

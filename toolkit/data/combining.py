@@ -1,0 +1,91 @@
+"""Training loaders made of others, for a task that learns from several datasets."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from toolkit.utils import UserError, seeding
+
+from .loader import Chunk, TrainLoader
+
+_STEPS_PER_DRAW = 4096
+
+
+class _Combination(TrainLoader):
+    def __init__(self, loaders: Mapping[str, TrainLoader]) -> None:
+        self.loaders = dict(loaders)
+        super().__init__(next(iter(self.loaders.values())).plan)
+
+    @contextlib.contextmanager
+    def _opened(self, starts: Mapping[str, int]) -> Iterator[dict[str, Iterator[list[Chunk]]]]:
+        with contextlib.ExitStack() as stack:
+            steps = {name: loader.steps(starts[name]) for name, loader in self.loaders.items()}
+            for each in steps.values():
+                stack.callback(getattr(each, "close", lambda: None))
+            yield steps
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: loader.state_dict() for name, loader in self.loaders.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, loader in self.loaders.items():
+            loader.load_state_dict(state[name])
+
+
+class PairedLoader(_Combination):
+    """Each batch is a dict with a batch from every loader, such as labelled and unlabelled.
+
+    The first loader sets the length of an epoch and each chunk's count. For another batch size,
+    give a loader `dataclasses.replace(plan, batch_size=...)`.
+    """
+
+    def __init__(self, loaders: Mapping[str, TrainLoader]) -> None:
+        super().__init__(loaders)
+        self.steps_per_epoch = next(iter(self.loaders.values())).steps_per_epoch
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        with self._opened(dict.fromkeys(self.loaders, start)) as steps:
+            for step in zip(*steps.values(), strict=True):
+                yield [
+                    Chunk({name: c.batch for name, c in zip(steps, own, strict=True)}, own[0].count)
+                    for own in zip(*step, strict=True)
+                ]
+
+
+class MixedLoader(_Combination):
+    """Each step comes from one loader, drawn by `weights`. A batch is `(its name, its batch)`.
+
+    An epoch is as long as the loaders' together. By default the weights are those lengths, or equal
+    if one is a stream.
+    """
+
+    def __init__(
+        self, loaders: Mapping[str, TrainLoader], weights: Mapping[str, float] | None = None
+    ) -> None:
+        super().__init__(loaders)
+        lengths = {name: loader.steps_per_epoch or 0 for name, loader in self.loaders.items()}
+        self.steps_per_epoch = sum(lengths.values()) if all(lengths.values()) else None
+        weights = weights or (lengths if self.steps_per_epoch else dict.fromkeys(lengths, 1))
+        if weights.keys() != lengths.keys() or not min(weights.values()) > 0:
+            raise UserError(f"MixedLoader needs a positive weight for each of {list(lengths)}.")
+        self._weights = torch.tensor([weights[name] for name in lengths], dtype=torch.float64)
+
+    def _choices(self) -> Iterator[str]:
+        names = list(self.loaders)
+        for block in itertools.count():
+            generator = seeding.generator(self.plan.seed, "mixture", block)
+            drawn = self._weights.multinomial(
+                _STEPS_PER_DRAW, replacement=True, generator=generator
+            )
+            yield from (names[index] for index in drawn.tolist())
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        choices, taken = self._choices(), dict.fromkeys(self.loaders, 0)
+        for name in itertools.islice(choices, start):
+            taken[name] += 1
+        with self._opened(taken) as steps:
+            for name in choices:
+                yield [Chunk((name, chunk.batch), chunk.count) for chunk in next(steps[name])]

@@ -1,0 +1,262 @@
+"""`fit`: training objects that already exist, with `DefaultTrainer`."""
+
+import atexit
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.config import CfgNode, get_cfg, load_config
+from toolkit.data import BatchPlan, TrainLoader
+from toolkit.data.given import GivenData
+from toolkit.solver import OptimizerSpec
+from toolkit.tasks import Task
+from toolkit.tasks.given import GivenModelTask
+from toolkit.tasks.task import Results
+from toolkit.utils import UserError, comm, seeding, torch_compat
+from toolkit.utils.run_status import make_folder
+
+from .assembly import GIVEN
+from .distributed.rendezvous import join, place_from_environment
+from .hooks.base import HookBase
+from .run.folder import scored_weights
+from .run.task_weights import restore_task
+from .trainer import DefaultTrainer
+
+_BATCH_SIZE = 64
+
+
+def fit(
+    model: nn.Module,
+    train: Any = None,
+    *,
+    val: Any = None,
+    test: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    evaluators: Sequence[Any] = (),
+    hooks: Sequence[HookBase] = (),
+    config: CfgNode | str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | Sequence[Any] = (),
+    resume: bool = False,
+) -> Results:
+    """Train `model` in place, in a script, in a notebook or under torchrun.
+
+    Afterwards it holds the weights that were scored, on the device and in the modes it came in.
+
+    Args:
+        model: a module, which is trained as by the `supervised` task; or a `Task`.
+        train, val, test: a dataset, a `DataLoader`, or a pair of tensors. `val` and `test` may also
+            be a dict of those by name.
+        loss: a function of `(outputs, targets)`. By default the model's own, else cross-entropy for
+            integer targets and the mean squared error for others.
+        optimizer: one that is built already, a function of the parameters, or a registered name.
+        evaluators: instances or registered names. By default they follow the targets.
+        config: a config, a YAML file or a recipe's name. Without one, the run is 10 epochs of AdamW
+            at a rate of 0.001 with a cosine schedule, in batches of 64.
+        overrides: config keys with their values. Without `OUTPUT_DIR`, a new folder is made.
+        resume: continue the run in `OUTPUT_DIR`, if there is one.
+
+    Returns:
+        Metrics by dataset: `results["test"]["accuracy"]`.
+
+    Raises:
+        UserError: for a mistake in the arguments or the config.
+        Preempted: after a stop signal or an interrupt, once the run has been saved.
+    """
+    _join_job()
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    if isinstance(model, Task) and loss is not None:
+        raise UserError("A Task has its own loss. Leave the argument `loss` out.")
+    if train is None and not isinstance(model, Task):
+        raise UserError("fit needs data to train a model on. Give it as the second argument.")
+    data = {"VAL": _named(val, "val"), "TEST": _named(test, "test")}
+    sizes = [
+        size for split in data.values() for each in split.values() if (size := each.batch_size())
+    ]
+    training = None if train is None else GivenData(train)
+    if config is None and isinstance(model, Task):
+        config = model.cfg
+    cfg = _configure(config, overrides, training, min(sizes, default=0), optimizer, resume)
+    trainer = type(
+        "FitTrainer",
+        (_FitTrainer,),
+        {
+            "given": {"model": model, "loss": loss, "optimizer": optimizer, "hooks": list(hooks)},
+            "data": {"TRAIN": training, **data},
+            "evaluators": list(evaluators),
+        },
+    )
+    with seeding.isolated_rng(), _returned_as_given(model, optimizer):
+        built = trainer(cfg, resume=resume)
+        results: Results = built.train()
+        path = built.output_dir / comm.decided_by_main(lambda: scored_weights(built.output_dir))
+        restore_task(built.task, read_checkpoint(path), "auto", str(path))
+    return results
+
+
+class _FitTrainer(DefaultTrainer):
+    """`fit` makes a subclass with these attributes, because the builders are class methods."""
+
+    given: dict[str, Any]
+    data: dict[str, Any]
+    evaluators: list[Any]
+
+    @classmethod
+    def task_class(cls, cfg: CfgNode) -> type[Task]:
+        return type(model) if isinstance(model := cls.given["model"], Task) else GivenModelTask
+
+    @classmethod
+    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        data = cls.data["TRAIN"]
+        return data.dataset if data else cls.task_class(cfg).build_train_dataset(cfg)
+
+    @classmethod
+    def build_task(cls, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
+        task, objects = cls.given["model"], {k: _name_of(v) for k, v in cls.given.items()}
+        for name in "model", "loss", "optimizer":
+            if (earlier := info.get(GIVEN, objects)[name]) != objects[name]:
+                raise UserError(
+                    f"The run in {cfg.OUTPUT_DIR} began with the {name} {earlier}, not "
+                    f"{objects[name]}. Give that again, or set another OUTPUT_DIR."
+                )
+        if isinstance(task, Task):
+            task.cfg, task.info = cfg, {**info, **task.info}
+        else:
+            data = cls.data["TRAIN"]
+            sample = data.sample(min(data.batch_size() or cfg.SOLVER.IMS_PER_BATCH, 2))
+            task = GivenModelTask(cfg, info, task, cls.given["loss"], sample)
+        task.info[GIVEN] = objects
+        task.given_evaluators = cls.evaluators
+        return task
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        checked = getattr(self.task, "checked", lambda dataset, key: dataset)
+        given = {name: checked(data.dataset, name) for name, data in self.data[split].items()}
+        return given or super().build_eval_datasets(split)
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        data = self.data["TRAIN"]
+        own = data and data.ordered_loader(dataset, plan)
+        return own or super().build_train_loader(dataset, plan)
+
+    def build_optimizer(self, spec: OptimizerSpec) -> torch.optim.Optimizer:
+        given = self.given["optimizer"]
+        if given is None or isinstance(given, str | Mapping):
+            return super().build_optimizer(spec)
+        if not isinstance(given, torch.optim.Optimizer):
+            return given([p for p in spec.module.parameters() if p.requires_grad])
+        held = {parameter for group in given.param_groups for parameter in group["params"]}
+        if len(self.task.optimizer_specs()) > 1 or held.isdisjoint(self.task.parameters()):
+            raise UserError(
+                "A built optimizer must hold this model's parameters, and be its only one. Give a "
+                "function of the parameters instead, such as lambda p: torch.optim.SGD(p, 0.1)."
+            )
+        return given
+
+    def build_hooks(self) -> list[HookBase]:
+        return [*super().build_hooks(), *self.given["hooks"]]
+
+
+def _join_job() -> None:
+    """The processes stay joined until they exit, so that a script can call `fit` again."""
+    if not dist.is_initialized() and (place := place_from_environment()):
+        join(place)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _named(data: Any, name: str) -> dict[str, GivenData]:
+    named = data if isinstance(data, Mapping) else {} if data is None else {name: data}
+    return {str(key): GivenData(value) for key, value in named.items()}
+
+
+def _name_of(thing: Any) -> str:
+    """A description that is the same in the next process, to notice that another thing is given."""
+    if isinstance(thing, nn.Module) and not list(thing.children()):
+        plain = {k: v for k, v in vars(thing).items() if type(v) in (int, float, str)}
+        return f"{type(thing).__name__}{plain or ''}"
+    return (
+        str(thing)
+        if thing is None or isinstance(thing, str)
+        else getattr(thing, "__name__", type(thing).__name__)
+    )
+
+
+def _configure(
+    config: Any,
+    overrides: Any,
+    data: GivenData | None,
+    test_batch_size: int,
+    optimizer: Any,
+    resume: bool,
+) -> CfgNode:
+    if isinstance(config, str | os.PathLike):
+        config = load_config(config)
+    cfg = get_cfg() if config is None else config.clone()
+    cfg.defrost()
+    if config is None:
+        cfg.merge_from_list(
+            [
+                "DATALOADER.NUM_WORKERS",
+                0,
+                "SOLVER.IMS_PER_BATCH",
+                data and data.at_most(_BATCH_SIZE),
+            ]
+        )
+        cfg.merge_from_list(["TASK", "supervised", "MODEL.NAME", ""])
+    if config is None and (optimizer is None or isinstance(optimizer, str | Mapping)):
+        cfg.merge_from_list(["SOLVER.OPTIMIZER", "adamw", "SOLVER.BASE_LR", 1e-3])
+    if isinstance(optimizer, str | Mapping):
+        cfg.merge_from_list(["SOLVER.OPTIMIZER", optimizer])
+    cfg.merge_from_list(data.settings() if data else [])
+    cfg.merge_from_list(["TEST.IMS_PER_BATCH", test_batch_size] if test_batch_size else [])
+    pairs = itertools.chain(*overrides.items()) if isinstance(overrides, Mapping) else overrides
+    cfg.merge_from_list(list(pairs))
+    if not cfg.OUTPUT_DIR:
+        if resume:
+            raise UserError('To resume, name the run: overrides={"OUTPUT_DIR": "output/mine"}.')
+        cfg.OUTPUT_DIR = comm.decided_by_main(_new_folder)
+    cfg.freeze()
+    return cfg
+
+
+def _new_folder() -> Path:
+    make_folder(Path("output"))
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("output", f"fit-{number}")).mkdir()
+            break
+    return folder
+
+
+@contextlib.contextmanager
+def _returned_as_given(model: nn.Module, optimizer: Any) -> Iterator[None]:
+    """Undo all that training does to the caller's objects, but for weights and optimizer state."""
+    devices = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+    trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    modules = [(each, each.training, vars(each).get("forward")) for each in model.modules()]
+    rates = [group["lr"] for group in getattr(optimizer, "param_groups", ())]
+    try:
+        with contextlib.ExitStack() as undo:
+            for module, _, _ in modules:
+                undo.enter_context(torch_compat.keeping_call(module))
+            yield
+    finally:
+        for module, training, forward in modules:
+            module.training = training
+            vars(module).pop("forward", None)
+            vars(module).update({"forward": forward} if forward else {})
+        for parameter, requires_grad in trained:
+            parameter.requires_grad_(requires_grad).grad = None
+        for group, rate in zip(getattr(optimizer, "param_groups", ()), rates, strict=True):
+            group["lr"] = rate
+        if len(devices) == 1:
+            model.to(devices.pop())

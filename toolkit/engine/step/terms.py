@@ -1,0 +1,151 @@
+"""A loss's named terms, and how much each chunk's mean counts in the whole batch's."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from toolkit.data import Chunk
+from toolkit.engine.runtime import Runtime
+from toolkit.tasks import Phase
+from toolkit.tasks.losses import total_key
+from toolkit.utils import UserError, comm
+from toolkit.utils.errors import CAVEAT
+
+logger = logging.getLogger(__name__)
+
+_OTHER_TERMS = ""  # stands for each term that has no count of its own
+
+
+class Term(NamedTuple):
+    """A value to log, and its weight among the step's other chunks and ranks."""
+
+    name: str
+    value: Any
+    weight: Any
+
+
+class ChunkWeights:
+    """Turns the losses of a step's chunks into their parts of the whole batch's loss.
+
+    Args:
+        name: what the phase's loss is called in the log.
+    """
+
+    def __init__(self, phase: Phase, runtime: Runtime, name: str) -> None:
+        self.phase, self.runtime, self.name = phase, runtime, name
+        self._counts: list[dict[str, Any]] = []
+        self._shares: dict[str, Tensor] = {}
+        self._total_was_checked = False
+        if not phase.splittable and runtime.plan.accumulation_steps > 1:
+            raise UserError(
+                f"The loss of the phase {phase.name} needs its whole batch at once, so "
+                "SOLVER.ACCUMULATION_STEPS must be 1. To save memory, use more processes or "
+                "MODEL.CHECKPOINT_ACTIVATIONS."
+            )
+
+    def weigh(self, result: Any, chunks: list[Chunk], index: int) -> tuple[Tensor, list[Term]]:
+        """The value to call backward on for the chunk `index`, and what to log for it."""
+        terms, trained = self._split(result)
+        first, *rest = (terms[key] for key in trained)
+        total = sum(rest, first)
+        logged = {f"{self.name}/{key}": term for key, term in terms.items() if key}
+        world = self.runtime.plan.world_size
+        if world == 1 and len(chunks) == 1:
+            return total, [Term(*entry, 1) for entry in (*logged.items(), (self.name, total))]
+        if self.phase.reduction == "sum":  # gradient sync and the log will both divide
+            entries = (*logged.items(), (self.name, total))
+            return total * world, [Term(n, v * world * len(chunks), 1) for n, v in entries]
+        if index == 0:  # only now, because a count may depend on what the loss has done
+            self._count(chunks, terms)
+        counts = self._counts[index]
+        owners = {key: key if key in counts else _OTHER_TERMS for key in terms}
+        weights = {key: self._shares[owner] * counts[owner] for key, owner in owners.items()}
+        named = [Term(f"{self.name}/{k}", v, counts[owners[k]]) for k, v in terms.items() if k]
+        if len({owners[key] for key in trained}) == 1:
+            whole = Term(self.name, total, counts[owners[trained[0]]])
+            return total * weights[trained[0]], [*named, whole]
+        first, *rest = (terms[key] * weights[key] for key in trained)
+        part = sum(rest, first)
+        return part, [*named, Term(self.name, part * len(chunks), 1)]
+
+    def _count(self, chunks: list[Chunk], terms: Mapping[str, Tensor]) -> None:
+        count, self._counts = self.phase.count, []
+        for chunk in chunks:
+            found = count(chunk.batch) if count else None
+            found = chunk.count if found is None else found
+            own = found if isinstance(found, Mapping) else {_OTHER_TERMS: found}
+            self._counts.append({_OTHER_TERMS: chunk.count, **own})
+        keys = list(self._counts[0])
+        if "" in terms and len(keys) > 1:
+            raise UserError(
+                f"{self.name} comes as one total, so its terms cannot have counts of their own. "
+                "Return the terms alone: they are summed for you."
+            )
+        totals = [torch.as_tensor(sum(each[key] for each in self._counts)).float() for key in keys]
+        if count is not None:  # it may give a tensor on one rank and a number on another
+            totals = [total.to(self.runtime.device, non_blocking=True) for total in totals]
+        # Gradient sync divides by the number of ranks.
+        shares = self.runtime.plan.world_size / comm.all_reduce_sum(torch.stack(totals)).clamp(
+            1e-12
+        )
+        self._shares = dict(zip(keys, shares, strict=True))
+
+    def _split(self, result: Any) -> tuple[dict[str, Tensor], list[str]]:
+        """The terms by name, and the names of those that are trained. A total's name is empty."""
+        terms = dict(result) if isinstance(result, Mapping) else {"": result}
+        trained = list(terms)
+        if (
+            isinstance(result, Mapping)
+            and self.runtime.cfg.RULES > 1
+            and (key := total_key(result))
+        ):
+            total = terms.pop(key)
+            terms = {name: term for name, term in terms.items() if _is_scalar(term)} | {"": total}
+            trained = [""]
+            self._check_total(key, terms)
+        for key, term in terms.items():
+            if not _is_scalar(term):
+                found = (
+                    f"has shape {tuple(term.shape)}"
+                    if hasattr(term, "shape")
+                    else f"is {term!r:.60}"
+                )
+                name = f"{self.name}/{key}" if key else self.name
+                raise UserError(
+                    f"A loss must be a tensor with one value, its mean, but {name} {found}."
+                )
+        return terms, trained
+
+    def _check_total(self, key: str, terms: Mapping[str, Tensor]) -> None:
+        """`{"loss": a, "extra": b}` may have been meant as a sum, so say once how it is taken."""
+        if self._total_was_checked or not _is_scalar(terms[""]):
+            return
+        self._total_was_checked = True
+        others = {name: term for name, term in terms.items() if name and term.requires_grad}
+        left_out = [name for name, term in others.items() if not _feeds(term, terms[""])]
+        if left_out:
+            logger.warning(
+                "The loss has an entry %r, which is taken as its total. %s is no part of it, so is "
+                "only logged. To train on the sum of all entries, rename %r.",
+                key,
+                ", ".join(left_out),
+                key,
+                extra=CAVEAT,
+            )
+
+
+def _is_scalar(term: Any) -> bool:
+    return isinstance(term, Tensor) and term.numel() == 1
+
+
+def _feeds(term: Tensor, total: Tensor) -> bool:
+    """Whether `total` was computed from `term`, by the autograd graph."""
+    seen, waiting = set(), [total.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return term.grad_fn in seen

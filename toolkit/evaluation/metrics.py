@@ -1,0 +1,47 @@
+"""Metrics by name: gathering them from evaluators, and which way is better."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_LOWER = {
+    *("loss", "error", "err", "perplexity", "ppl", "nll", "bpc", "bpd", "brier", "ece", "regret"),
+    *("mse", "rmse", "mae", "mape", "smape", "msle", "rmsle", "wer", "cer", "ter", "eer", "epe"),
+    *("fid", "kid", "lpips", "distance", "divergence", "kl", "hausdorff", "chamfer", "logloss"),
+}
+_HIGHER = {
+    *("accuracy", "acc", "top1", "top5", "precision", "recall", "f1", "auc", "auroc", "ap", "map"),
+    *("ap50", "ap75", "iou", "miou", "dice", "psnr", "ssim", "bleu", "rouge", "r2", "mcc", "kappa"),
+    *("correlation", "pearson", "spearman", "ndcg", "mrr", "reward"),
+}
+_REVERSING = {"neg", "negative", "inverse", "inv", "minus", "gap", "drop"}
+
+
+def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
+    """Each evaluator's `evaluate()`, in one dict. Every rank must call it.
+
+    If an earlier evaluator has a metric of the same name, a later one's is numbered: `accuracy_2`.
+    """
+    metrics: dict[str, float] = {}
+    for evaluator in evaluators:
+        for name, value in (evaluator.evaluate() or {}).items():
+            if name in metrics:
+                same_count = name == "num_samples" and value == metrics[name]
+                if same_count or getattr(evaluator, "fills_gaps", False):
+                    continue
+                name = next(f"{name}_{n}" for n in range(2, 1000) if f"{name}_{n}" not in metrics)
+            metrics[name] = value
+    return metrics
+
+
+def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
+    """What the evaluators declare, else what the metric's name says, else None."""
+    names = {metric, re.sub(r"_\d+$", "", metric)}
+    for evaluator in evaluators:
+        if not names.isdisjoint(getattr(evaluator, "higher_is_better", ())):
+            return False
+        if not names.isdisjoint(getattr(evaluator, "lower_is_better", ())):
+            return True
+    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    lower, higher = bool(words & _LOWER), bool(words & _HIGHER)
+    return lower if lower != higher and not words & _REVERSING else None

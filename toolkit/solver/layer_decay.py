@@ -1,0 +1,31 @@
+"""`SOLVER.LAYER_DECAY`: rates that fall from the last layer to the first (Clark et al., 2020)."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members, with parameters, of the outermost lists of modules."""
+    for child in module.children():
+        if not isinstance(module, _LISTS) or isinstance(child, (*_LISTS, nn.ModuleDict)):
+            yield from blocks_of(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
+
+
+def layer_factors(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
+    """1 for the last layer's parameters, `decay` for the layer before, and so on.
+
+    As in BEiT, each block is a layer, and so is all that comes before the blocks or after them. In
+    a model without lists of blocks, each child is a layer.
+    """
+    blocks = list(blocks_of(module)) or list(module.children())
+    owners = {p: block for block in reversed(blocks) for p in block.parameters()}
+    depths, depth, previous = {}, 0, None
+    for parameter in module.parameters():
+        depth += owners.get(parameter) is not previous
+        depths[parameter], previous = depth, owners.get(parameter)
+    return {parameter: decay ** (depth - own) for parameter, own in depths.items()}

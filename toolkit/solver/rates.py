@@ -1,0 +1,183 @@
+"""Setting an optimizer's learning rates at each step."""
+
+import warnings
+from typing import Any
+
+import torch
+from fvcore.common.param_scheduler import ParamScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from toolkit.config import CfgNode, Timeline, build_component
+from toolkit.utils import UserError
+
+from .groups import GROUP_NAME
+from .named_groups import read_groups
+from .schedules import SCHEDULER_REGISTRY
+
+_CYCLED = ("momentum", "betas")  # what torch's schedulers may set besides the rate
+
+
+class RateSchedule:
+    """Sets the rate of each parameter group for a step: its initial rate × warm-up × schedule.
+
+    Attributes:
+        schedule: the optimizer's own.
+        by_group: the schedules of those of `SOLVER.GROUPS` that have one, by name.
+        starts: the first step at which each of `SOLVER.GROUPS` trains, by name.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, optimizer: torch.optim.Optimizer, timeline: Timeline, spec: Any = None
+    ) -> None:
+        self.optimizer, self._cfg, self._timeline = optimizer, cfg, timeline
+        self._start, self._power = cfg.SOLVER.WARMUP_FACTOR, cfg.SOLVER.WARMUP_POWER
+        for group in optimizer.param_groups:
+            group["initial_lr"] = group["lr"]
+        self._base_lr: float = optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"])
+        present = {group.get(GROUP_NAME) for group in optimizer.param_groups}
+        named = [group for group in read_groups(cfg) if group.NAME in present]
+        key = "SOLVER.GROUPS: the {} of {}".format
+        self.starts = {g.NAME: timeline.steps(g.START, key("START", g.NAME)) for g in named}
+        own = {group.NAME: group.SCHEDULER for group in named if group.SCHEDULER.NAME}
+        self._owners = [
+            group[GROUP_NAME] if group.get(GROUP_NAME) in own else None
+            for group in optimizer.param_groups
+        ]
+        self.by_group = {n: self._build(each, n, key("SCHEDULER", n)) for n, each in own.items()}
+        self.schedule: Any = self._build(spec or cfg.SOLVER.SCHEDULER, None, "SOLVER.SCHEDULER")
+
+    def _build(self, spec: Any, owner: str | None, key: str) -> Any:
+        def build(groups: list[dict[str, Any]]) -> Any:
+            facts = {"cfg": self._cfg, "timeline": timeline, "max_iter": timeline.max_iter}
+            return build_component(
+                SCHEDULER_REGISTRY, spec, key, **facts, optimizer=_stand_in(groups)
+            )
+
+        timeline, single = self._timeline, [{"lr": self._base_lr or 1.0}]
+        pairs = enumerate(zip(self.optimizer.param_groups, self._owners, strict=True))
+        own = {index: group for index, (group, its_owner) in pairs if its_owner == owner}
+        sees_all = bool(own) and self._cfg.RULES > 1
+        schedule = build(list(own.values()) if sees_all else single)
+        if isinstance(schedule, ParamScheduler):  # it takes progress, and refuses exactly 1
+            return lambda step: schedule(min(timeline.progress(step), 1 - 1e-12))
+        if isinstance(schedule, ReduceLROnPlateau):
+            raise UserError(f"{key}: use `plateau` in place of torch's ReduceLROnPlateau.")
+        if isinstance(schedule, LRScheduler):
+            if not sees_all:
+                return _TorchSchedule(schedule, single[0]["lr"], {})
+            return _TorchSchedule(schedule, self._base_lr or 1.0, own)
+        if not callable(schedule):
+            raise UserError(f"{key} must give a function of the step, not {schedule!r}.")
+        return schedule
+
+    def _warmup(self, step: int) -> float:
+        if step >= self._timeline.warmup:
+            return 1.0
+        return float(
+            self._start + (1 - self._start) * (step / self._timeline.warmup) ** self._power
+        )
+
+    def factor(self, step: int) -> float:
+        return float(self.schedule(step)) * self._warmup(step)
+
+    def apply(self, step: int) -> None:
+        factor = self.factor(step)
+        for index, group in enumerate(self.optimizer.param_groups):
+            schedule, own = self.by_group.get(group.get(GROUP_NAME), self.schedule), factor
+            if isinstance(schedule, _TorchSchedule):
+                own = schedule.apply(step, index, group) * self._warmup(step)
+            elif schedule is not self.schedule:
+                own = float(schedule(step)) * self._warmup(step)
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * own
+
+    def resting(self, step: int) -> list[torch.Tensor]:
+        """The parameters whose group has not reached its `START`."""
+        waiting = {name for name, start in self.starts.items() if step < start}
+        groups = self.optimizer.param_groups if waiting else ()
+        return [p for group in groups if group.get(GROUP_NAME) in waiting for p in group["params"]]
+
+    def current(self) -> float:
+        """The rate in use: that of the parameters without a multiplier, if there are any."""
+        groups = self.optimizer.param_groups
+        main = min(groups, key=lambda g: (GROUP_NAME in g, g["initial_lr"] != self._base_lr))
+        return float(main["lr"])
+
+    def group_rates(self, step: int) -> dict[str, float]:
+        """The highest rate in each of `SOLVER.GROUPS`. It is 0 before the group's start."""
+        groups = self.optimizer.param_groups
+        return {
+            name: float(max(g["lr"] for g in groups if g.get(GROUP_NAME) == name)) * (step >= start)
+            for name, start in self.starts.items()
+        }
+
+    def observers(self) -> list[Any]:
+        """The schedules that follow validation."""
+        return [s for s in (self.schedule, *self.by_group.values()) if hasattr(s, "observe")]
+
+    def state_dict(self) -> dict[str, Any]:
+        states: dict[str, Any] = {
+            name: each.state_dict() if hasattr(each, "state_dict") else {}
+            for name, each in {"": self.schedule, **self.by_group}.items()
+        }
+        return states if self.by_group else states[""]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, own in (state if self.by_group else {"": state}).items():
+            if own:
+                self.by_group.get(name, self.schedule).load_state_dict(own)
+
+
+def _stand_in(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """An optimizer with these groups' settings and no weights, for a torch scheduler to set."""
+    left_out = ("params", "param_names", "initial_lr")
+    copies = [{k: v for k, v in group.items() if k not in left_out} for group in groups]
+    optimizer = torch.optim.SGD(
+        [{**g, "params": [torch.zeros(())]} for g in copies], groups[0]["lr"]
+    )
+    if all("betas" in group for group in groups):
+        optimizer.defaults["betas"] = groups[0]["betas"]
+    return optimizer
+
+
+class _TorchSchedule:
+    """Reads the settings off a torch scheduler that drives a stand-in optimizer.
+
+    On resume it is stepped forward from 0, which needs no saved state and follows a changed config.
+
+    Args:
+        groups: the real groups that the stand-in copies, by their place in their optimizer.
+    """
+
+    def __init__(
+        self, scheduler: LRScheduler, base_lr: float, groups: dict[int, dict[str, Any]]
+    ) -> None:
+        self.scheduler, self.step = scheduler, 0
+        copies = scheduler.optimizer.param_groups
+        self._copies = dict(zip(groups, copies, strict=False))
+        self._bases = {index: group["lr"] or base_lr for index, group in groups.items()}
+        self._first_base = next(iter(self._bases.values()), base_lr)
+        self._configured = {i: {k: g[k] for k in _CYCLED if k in g} for i, g in groups.items()}
+        self._cycled: set[tuple[int, str]] = set()
+        # One absolute rate for all groups, such as OneCycleLR's max_lr, would undo multipliers.
+        if len({copy["lr"] for copy in copies}) == 1 and copies[0]["lr"]:
+            self._bases = dict.fromkeys(groups, base_lr if len(groups) > 1 else self._first_base)
+
+    def __call__(self, step: int) -> float:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            while self.step < step:
+                self.scheduler.step()
+                self.step += 1
+        return float(self.scheduler.optimizer.param_groups[0]["lr"] / self._first_base)
+
+    def apply(self, step: int, index: int, group: dict[str, Any]) -> float:
+        """Give the real group any momentum that the scheduler has set, and return its factor."""
+        factor = self(step)
+        if index not in self._copies:
+            return factor
+        copy = self._copies[index]
+        for name, configured in self._configured[index].items():
+            if copy[name] != configured or (index, name) in self._cycled:
+                self._cycled.add((index, name))
+                group[name] = copy[name]
+        return float(copy["lr"] / self._bases[index])

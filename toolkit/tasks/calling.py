@@ -1,0 +1,96 @@
+"""Calling a model as its author wrote it, and finding a loss among its outputs."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.evaluation.batches import TARGET_KEYS, target_key, targets_of
+from toolkit.utils import UserError
+
+from .losses import total_key
+
+_IGNORED_LABEL = -100
+
+
+def target_parameter(model: nn.Module) -> inspect.Parameter | None:
+    """The parameter of `forward` through which a model takes its targets, if it has one."""
+    later = list(inspect.signature(model.forward).parameters.values())[1:]
+    return next((each for each in later if each.name in (*TARGET_KEYS, "y")), None)
+
+
+def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> Any:
+    """The model's outputs for a batch. With `targets_as`, it gets the targets under that name."""
+    is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+    if isinstance(batch, Tensor):
+        return model(batch)
+    if not (is_pair or isinstance(batch, Mapping)):
+        raise _unknown_batch(type(batch).__name__)
+    given = {targets_as: targets_of(batch)} if targets_as and has_targets(batch) else {}
+    if is_pair or "inputs" in batch:
+        inputs = batch[0] if is_pair else batch["inputs"]
+        return model(**inputs, **given) if _are_keywords(model, inputs) else model(inputs, **given)
+    return model(**{name: v for name, v in batch.items() if name != target_key(batch)}, **given)
+
+
+def has_targets(batch: Any) -> bool:
+    return (
+        target_key(batch) is not None
+        if isinstance(batch, Mapping)
+        else not isinstance(batch, Tensor)
+    )
+
+
+def require_targets(batch: Any) -> Any:
+    if not has_targets(batch):
+        raise _unknown_batch(f"the keys {list(batch)}" if isinstance(batch, Mapping) else "Tensor")
+    return targets_of(batch)
+
+
+def _unknown_batch(found: str) -> UserError:
+    return UserError(
+        "The supervised task needs batches that are (inputs, targets), or a dict with the key "
+        f"'targets' or 'labels', but got {found}. Change the dataset's items, or give it a collate "
+        "method."
+    )
+
+
+def _are_keywords(model: nn.Module, inputs: Any) -> bool:
+    """Whether the inputs are a dict that names the model's parameters, as a tokenizer's does."""
+    if not isinstance(inputs, Mapping):
+        return False
+    return next(iter(inspect.signature(model.forward).parameters), None) in inputs
+
+
+def own_loss(outputs: Any) -> Tensor | dict[str, Tensor] | None:
+    """The loss that a model computed: alone, under `loss`, in a tuple, or as a dict of terms."""
+    if isinstance(outputs, Mapping):
+        scalars = {name: value for name, value in outputs.items() if _is_scalar(value)}
+        all_terms = scalars and len(scalars) == len(outputs)
+        return scalars if total_key(scalars) or all_terms else None
+    if isinstance(outputs, list | tuple):
+        found = [value for value in outputs if _is_scalar(value)]
+        return found[0] if len(found) == 1 else getattr(outputs, "loss", None)
+    loss = getattr(outputs, "loss", outputs)
+    return loss if _is_scalar(loss) else None
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+
+
+def count_labels(model: Any, targets: Any) -> Tensor | None:
+    """The denominator of a model's own loss, by the conventions of transformers and torch.
+
+    Labels of -100 are ignored, and a causal language model has no target for its first token.
+    """
+    if hasattr(model, "count"):
+        counted: Tensor = model.count(targets)
+        return counted
+    if not isinstance(targets, Tensor) or targets.dtype != torch.long:
+        return None
+    names = (type(module).__name__ for module in model.modules())
+    is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return ((targets[..., 1:] if is_causal else targets) != _IGNORED_LABEL).sum()

@@ -1,0 +1,69 @@
+"""The task of `fit`, around a model and a loss that exist already."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.config import CfgNode
+from toolkit.evaluation.batches import predictions_of, targets_of
+from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
+from toolkit.utils import Registry, UserError
+from toolkit.utils.tree import to_device
+
+from .calling import has_targets
+from .supervised import SupervisedTask
+
+
+class GivenModelTask(SupervisedTask):
+    """Chooses its loss and evaluators, where none are given, by a `sample` batch."""
+
+    def __init__(
+        self, cfg: CfgNode, info: Mapping[str, Any], model: nn.Module, loss: Any, sample: Any
+    ) -> None:
+        targets = targets_of(sample) if has_targets(sample) else None
+        is_numeric = isinstance(targets, torch.Tensor) and targets.is_floating_point()
+        # A plain list, since a module may not be assigned before Module.__init__ has run.
+        self._given = [model, loss, "mse" if is_numeric else "cross_entropy"]
+        super().__init__(cfg, info)
+        self.takes_own_loss = self.takes_own_loss and loss is None
+        device = next(model.parameters(), torch.empty(0)).device
+        with evaluation_mode(self):  # it also gives lazy modules their weights
+            outputs = self.inference(to_device(sample, device))
+        self._suited = self._suitable_evaluators(outputs, targets, is_numeric)
+
+    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+        model, loss, default_loss = self._given
+        if registry is MODEL_REGISTRY and spec is self.cfg.MODEL:
+            return model
+        if registry is LOSS_REGISTRY and spec is self.cfg.LOSS:
+            if loss is not None and not isinstance(loss, str | Mapping):
+                return loss
+            spec = loss or (default_loss if self.loss_is_default() else spec)
+        return super().build(registry, spec, key, **offered)
+
+    def _suitable_evaluators(self, outputs: Any, targets: Any, is_numeric: bool) -> list[Any]:
+        try:
+            predictions = predictions_of(outputs)
+        except UserError:
+            return []
+        if not (isinstance(predictions, torch.Tensor) and isinstance(targets, torch.Tensor)):
+            return []
+        if (
+            not is_numeric
+            and targets.ndim == 1
+            and predictions.ndim == 2
+            and predictions.shape[1] > 1
+        ):
+            count, names = predictions.shape[1], self.info.get("classes", [])
+            self.info["num_classes"] = count
+            # A head may have more outputs than the data has classes.
+            names = [*names, *map(str, range(len(names), count))]
+            return [{"NAME": "classification", "ARGS": {"classes": names}}]
+        name = getattr(self.criterion, "__name__", type(self.criterion).__name__).lower()
+        is_distance = any(word in name for word in ("mse", "l1", "huber", "squared", "absolute"))
+        return ["regression"] if is_distance and predictions.numel() == targets.numel() else []
+
+    def default_evaluators(self) -> list[Any]:
+        return list(self._suited)

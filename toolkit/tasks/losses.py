@@ -1,0 +1,95 @@
+"""What a task needs to know about a loss that someone else wrote."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.modeling.losses import MeanAbsoluteError, MeanSquaredError
+
+_TOTALS = ("loss", "total", "total_loss", "loss_total")
+_BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BY_ELEMENT = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss),
+    *(nn.BCELoss, nn.BCEWithLogitsLoss, MeanSquaredError, MeanAbsoluteError),
+)
+
+
+def total_key(terms: Mapping[str, Any]) -> str | None:
+    """The entry of a dict of losses that is their total already, if it has one."""
+    return next((key for key in _TOTALS if terms.get(key) is not None), None)
+
+
+def _setting(criterion: Any, name: str, default: Any) -> Any:
+    if isinstance(criterion, functools.partial):
+        return criterion.keywords.get(name, default)
+    return getattr(criterion, name, default)
+
+
+def is_summed(criterion: Any) -> bool:
+    return bool(_setting(criterion, "reduction", "mean") == "sum")
+
+
+def takes_a_tensor(criterion: Any) -> bool:
+    """Whether it is one of torch's or the toolkit's losses, which take no dict of outputs."""
+    function = getattr(criterion, "func", criterion)
+    return str(getattr(function, "__module__", "")).startswith(("torch.", "toolkit.modeling."))
+
+
+def counter_of(criterion: Any, rules: int) -> Callable[[Any], Any] | None:
+    """A function from targets to the denominator of the criterion's mean, if not samples."""
+    if hasattr(criterion, "count") or rules == 1:
+        return getattr(criterion, "count", None)
+    function = getattr(criterion, "func", criterion)
+    if isinstance(criterion, _BY_CLASS) or function in (F.cross_entropy, F.nll_loss):
+        return functools.partial(_count_classes, criterion)
+    by_element = isinstance(criterion, _BY_ELEMENT) or function in (F.mse_loss, F.l1_loss)
+    return _count_elements if by_element else None
+
+
+def _count_elements(targets: Any) -> int | None:
+    return targets.numel() if isinstance(targets, Tensor) else None
+
+
+def _count_classes(criterion: Any, targets: Any) -> Tensor | int | None:
+    if not isinstance(targets, Tensor):
+        return None
+    if targets.is_floating_point():  # for class probabilities, torch ignores the weights here
+        return targets[:, 0].numel()
+    kept = targets != _setting(criterion, "ignore_index", -100)
+    weight = _setting(criterion, "weight", None)
+    return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
+
+
+def apply_criterion(criterion: Any, outputs: Any, targets: Any) -> Any:
+    """`criterion(outputs, targets)`, but 0 where torch's mean over no targets would be NaN."""
+    loss = criterion(outputs, targets)
+    if isinstance(criterion, _BY_CLASS) and criterion.reduction == "mean":
+        count = torch.as_tensor(_count_classes(criterion, targets))
+        return torch.where(count > 0, loss, 0.0)
+    return loss
+
+
+class CriterionCount:
+    """Counts as the criterion does, but only for a task whose loss really calls the criterion.
+
+    A subclass with a `loss` of its own may ignore the criterion. That shows once the loss has run.
+    """
+
+    def __init__(self, criterion: Any, rules: int, loss_is_inherited: bool) -> None:
+        self.counter = counter_of(criterion, rules)
+        self.was_called = loss_is_inherited or rules == 1 or not isinstance(criterion, nn.Module)
+        if self.counter and not self.was_called:
+            criterion.register_forward_pre_hook(self._notice)
+
+    def _notice(self, *_: Any) -> None:
+        self.was_called = True
+
+    def applies(self) -> bool:
+        return self.counter is not None and self.was_called
+
+    def __call__(self, targets: Any) -> Any:
+        return self.counter(targets) if self.counter and self.was_called else None

@@ -1,0 +1,79 @@
+"""Which of a task's modules are in training mode while it trains."""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from toolkit.solver.groups import BATCH_NORM, is_frozen
+from toolkit.utils.errors import CAVEAT
+
+logger = logging.getLogger(__name__)
+
+
+def chosen_modes(task: nn.Module) -> dict[str, bool]:
+    """The modes that a task's author has chosen, by module name. Call it on a newly built task.
+
+    Eval mode is a choice for a frozen module, and for a single layer in a module that trains. It is
+    not for a whole trainable model, since `from_pretrained` returns those in eval mode. Training
+    mode is a choice for a frozen copy of trained weights, such as a momentum encoder.
+    """
+    trained = [p for p in task.parameters() if p.requires_grad]
+    modes: dict[str, bool] = {}
+    for name, module, parent in _outermost_frozen_and_layers(task):
+        if not is_frozen(module):
+            modes |= {name: False} if parent.training and not module.training else {}
+        elif not any(map(_depends_on_mode, module.modules())):
+            continue
+        elif not module.training or _is_copy(module, trained):
+            inside = module.named_modules(prefix=name)
+            modes |= {inner: child.training for inner, child in inside}
+        elif parent is task and name != "model":
+            logger.warning(
+                "%s is frozen, so it runs in eval mode, without dropout or batch statistics. Call "
+                "its eval() to confirm that, or override the task's train() to change it.",
+                name,
+                extra=CAVEAT,
+            )
+    return modes
+
+
+def _outermost_frozen_and_layers(
+    parent: nn.Module, prefix: str = ""
+) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    for name, child in parent.named_children():
+        is_layer = next(child.children(), None) is None
+        if is_frozen(child) or (is_layer and _depends_on_mode(child)):
+            yield prefix + name, child, parent
+        else:
+            yield from _outermost_frozen_and_layers(child, f"{prefix}{name}.")
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Of torch's own layers only a few do. Any other class may."""
+    if not type(module).__module__.startswith("torch.nn."):
+        return True
+    dropout = "Dropout" in type(module).__name__ or getattr(module, "dropout", False)
+    return isinstance(module, BATCH_NORM | nn.RReLU) or bool(dropout)
+
+
+def _is_copy(module: nn.Module, trained: list[nn.Parameter]) -> bool:
+    matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
+    return bool(matrices) and all(
+        any(
+            own.shape == other.shape and own.device == other.device and torch.equal(own, other)
+            for other in trained
+        )
+        for own in matrices
+    )
+
+
+def set_training_modes(task: nn.Module, chosen: dict[str, bool]) -> None:
+    """Put a training task's frozen helpers and BatchNorms in eval mode, then apply `chosen`."""
+    helpers = [child for child in task.children() if child is not task.model]
+    for module in helpers + [m for m in task.modules() if isinstance(m, BATCH_NORM)]:
+        if is_frozen(module):
+            module.eval()
+    for name, module in task.named_modules() if chosen else ():
+        module.training = chosen.get(name, module.training)
