@@ -272,9 +272,8 @@ def test_ragged_outputs_are_evaluated():
     loader = torch.utils.data.DataLoader(items, 1)
     results = fit(model, loader, test=items, evaluators=evaluators, overrides=settings)["test"]
     errors = model(torch.cat([inputs for inputs, _ in items]))
-    assert (
-        results["mae"] == results["meanabsoluteerror"] == pytest.approx(errors.abs().mean().item())
-    )
+    mae = pytest.approx(errors.abs().mean().item())
+    assert (results["mae"], results["meanabsoluteerror"]) == (mae, mae)
     assert results["loss"] == pytest.approx(errors.square().mean().item())
 
 

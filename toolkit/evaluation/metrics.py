@@ -43,5 +43,6 @@ def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
         if not names.isdisjoint(getattr(evaluator, "lower_is_better", ())):
             return True
     words = set(re.split(r"[^a-z0-9]+", metric.lower()))
-    lower, higher = bool(words & _LOWER), bool(words & _HIGHER)
+    lower = bool(words & _LOWER)
+    higher = bool(words & _HIGHER) and words.isdisjoint(("loss", "error", "err"))  # as dice_loss
     return lower if lower != higher and not words & _REVERSING else None
