@@ -60,7 +60,7 @@ def take_two_steps(recipe, photos, folder, overrides):
         "DATASETS.TEST": photos,
         "DATALOADER.NUM_WORKERS": "0",
         "INPUT.SIZE": "32",
-        "SOLVER.IMS_PER_BATCH": "2",
+        "SOLVER.IMS_PER_BATCH": "4",  # BatchNorm over two values can overflow ResNet-50
         "SOLVER.MAX_ITER": "2",
         "TENSORBOARD.ENABLED": "false",
     }

@@ -37,7 +37,8 @@ def run(job, tmp_path, recipe, plugins):
         words = [*SHORT, "HOOKS", f"[{', '.join(hooks)}]", *opts]
         words += [word for plugin in plugins for word in ("PLUGINS", plugin)]
         env["TOOLKIT_CACHE"] = str(tmp_path / "cache")
-        job(name, *words, config=recipe, env=env).wait(status)
+        output = job(name, *words, config=recipe, env=env).wait(status).output
+        assert "warning:" not in output, output
         return tmp_path / name
 
     return start

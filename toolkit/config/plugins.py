@@ -1,9 +1,12 @@
 """Finding and importing plugins: `.py` files, modules and installed entry points."""
 
+import ast
+import contextlib
 import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -139,6 +142,19 @@ def source_digests(modules: Sequence[ModuleType]) -> dict[str, str]:
         sources = (_running_source.setdefault(file, file.read_bytes()) for file in sorted(files))
         digests[name] = hashlib.sha256(b"".join(sources)).hexdigest()[:16]
     return digests
+
+
+def names_looked_up(modules: Sequence[ModuleType]) -> set[str]:
+    """Each `x.NAME` and `x["NAME"]` that the modules' source reads."""
+    names = set()
+    for file in itertools.chain(*_source_files(modules).values()):
+        with contextlib.suppress(SyntaxError, ValueError):  # it may be in the middle of an edit
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                    names.add(node.attr)
+                elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+                    names.add(str(node.slice.value))
+    return names
 
 
 def edited_since_import(modules: Sequence[ModuleType]) -> list[Path]:

@@ -332,5 +332,5 @@ class DefaultTrainer(TrainingLoop):
             source = f"{weights['weights']}, after {weights['iteration'] + 1} steps"
             logger.info("Results of %s:\n%s", source, results_table(results))
         self._log.repeat_caveats()
-        self._unread.warn(finished=True)
+        self._unread.warn()
         return results

@@ -102,7 +102,8 @@ class _ProbeTrainer(DefaultTrainer):
         return [*super().build_hooks(), _Stop(self.stop_after), self.idle]
 
     def unread_keys(self) -> list[str]:
-        return self._unread.find()
+        """A task that trains nothing may share its recipe's SOLVER keys with one that does."""
+        return [key for key in self._unread.find() if self.optimizers or "SOLVER" not in key]
 
     def schedules(self) -> dict[str, Any]:
         return self._optimization.schedules

@@ -81,4 +81,4 @@ class UnreadKeyWarning(FinishingHook):
 
     def finish_step(self) -> None:
         if self.trainer.iter == 0 and not self.trainer.is_last_step:
-            self.unread.warn(finished=False)
+            self.unread.warn_early(type(self.trainer.task))

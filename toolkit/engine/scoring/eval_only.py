@@ -82,7 +82,7 @@ def evaluate_weights(
             run_folder.write_results(folder, results, scored)
         logger.info("Results of %s:\n%s", source, results_table(results))
         log.repeat_caveats()
-        UnreadKeys(cfg, functools.partial(_concerns_evaluation, cfg, stored)).warn(finished=True)
+        UnreadKeys(cfg, functools.partial(_concerns_evaluation, cfg, stored)).warn()
         logger.info("The evaluation's files are in %s", folder)
     return results
 
