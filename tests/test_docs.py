@@ -47,6 +47,12 @@ def test_the_extension_guide(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_guide_to_fit(tmp_path):
+    follow("docs/fit.md", tmp_path)
+    assert results(tmp_path, "mine")["test"]["accuracy"] > 0.9
+
+
+@pytest.mark.slow
 def test_getting_started(tmp_path):
     follow("docs/getting_started.md", tmp_path)
     assert results(tmp_path, "adam")["fashion_mnist_sample_test"]["accuracy"] > 0.85

@@ -21,7 +21,7 @@ COMMANDS = {
     "preview": ("preview", "draw one augmented batch"),
     "list": ("listing", "show the registered components and the recipes"),
     "new": ("new", "start a plugin project"),
-    "check": ("check", "test that a config's components resume and evaluate exactly"),
+    "check": ("check", "audit a config's components: resume, processes, chunks, devices"),
 }
 
 
