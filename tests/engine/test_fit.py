@@ -55,11 +55,12 @@ class Signal(HookBase):
             os.kill(os.getpid(), number)
 
 
-def test_it_needs_no_settings_and_can_be_called_twice(tmp_path):
+def test_it_needs_no_settings_and_can_be_called_twice(tmp_path, caplog):
     model, test, state = net(), points(99, seed=1), torch.get_rng_state()
     for _ in range(2):
         results = fit(model, points(1000), test=test)
     assert model.training and torch.equal(torch.get_rng_state(), state)
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
     assert results["test"]["accuracy"] == pytest.approx(accuracy(model, test))
     assert results["test"]["accuracy"] > 0.9
     assert sorted(path.name for path in (tmp_path / "output").iterdir()) == ["fit-1", "fit-2"]
@@ -110,6 +111,14 @@ def test_a_dataloader_and_a_built_optimizer_resume_exactly(sampler, caplog):
 def test_a_second_interrupt_leaves_the_process_alive():
     with pytest.raises(KeyboardInterrupt):
         fit(net(), points(200), hooks=[Signal(signal.SIGINT, signal.SIGINT)])
+
+
+def test_a_misspelt_evaluator_is_refused_before_any_step():
+    model = net()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(UserError, match="no evaluator named 'accuracy'"):
+        fit(model, points(64), test=points(8), evaluators=["accuracy"])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_another_loss_cannot_resume_a_run():

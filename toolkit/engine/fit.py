@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.config import CfgNode, get_cfg, load_config
+from toolkit.config import CfgNode, get_cfg, load_config, reads
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.data.given import GivenData
 from toolkit.solver import OptimizerSpec
@@ -134,6 +134,8 @@ class _FitTrainer(DefaultTrainer):
             data = cls.data["TRAIN"]
             sample = data.sample(min(data.batch_size() or cfg.SOLVER.IMS_PER_BATCH, 2))
             task = GivenModelTask(cfg, info, task, cls.given["loss"], sample)
+        if task is cls.given["model"] or reads.peek(cfg.TASK, "NAME") == "supervised":
+            reads.mark_read(cfg, ["TASK.NAME"])  # The key names what trains, so it is not idle.
         task.info[GIVEN] = objects
         task.given_evaluators = cls.evaluators
         return task

@@ -34,7 +34,9 @@ TASK_REGISTRY = Registry("task")
 Results = dict[str, dict[str, float]]
 Loss = torch.Tensor | Mapping[str, torch.Tensor]
 
+# Notes on the errors of an evaluation that neither more samples nor better weights would cure.
 BATCH_FAILURE = "failed on an evaluation batch. Check that it suits the data and the model."
+BUILD_FAILURE = "The evaluators could not be built."
 
 _OFFERED_FACTS = ("num_classes", "in_channels", "image_size")
 
@@ -251,14 +253,17 @@ class Task(nn.Module):
             "output_dir": output_dir and output_dir / name,
             "classes": self.info.get("classes"),
         }
-        self._evaluators = [
-            spec
-            if hasattr(spec, "process")
-            else self.build(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS", **offered)
-            for spec in self.given_evaluators
-            or self.cfg.TEST.EVALUATORS
-            or self.default_evaluators()
-        ]
+        specs = self.given_evaluators or self.cfg.TEST.EVALUATORS or self.default_evaluators()
+        try:
+            self._evaluators = [
+                spec
+                if hasattr(spec, "process")
+                else self.build(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS", **offered)
+                for spec in specs
+            ]
+        except Exception as error:
+            error.add_note(BUILD_FAILURE)
+            raise
         return self._evaluators
 
     def best_metric(self, metrics: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from toolkit.engine.distributed.placement import Placement
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Task
-from toolkit.tasks.task import BATCH_FAILURE, Results
+from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE, Results
 from toolkit.utils import UserError, comm, events, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
 
@@ -76,8 +76,8 @@ class Scorer:
             try:
                 return _plain(self.task.evaluate(datasets, plan, None) or {})
             except Exception as error:
-                notes = getattr(error, "__notes__", ())
-                if any(BATCH_FAILURE in note for note in notes) or isinstance(error, _MISFITS):
+                notes = "".join(getattr(error, "__notes__", ()))
+                if BATCH_FAILURE in notes or BUILD_FAILURE in notes or isinstance(error, _MISFITS):
                     raise
                 logger.warning(
                     "A trial evaluation of one batch failed, and the real one may too: %r", error
