@@ -85,7 +85,9 @@ class Optimization:
 
     def prepare(self, step: int, chunks: list[Chunk]) -> None:
         """Begin a step, counted from 0, and set its learning rates."""
-        self.storage.iter = self.placement.task.step = step
+        self.storage.iter = step
+        if self.placement.task.step != step:  # Setting a module's attribute is slow.
+            self.placement.task.step = step
         self.batch, self.stepped_phases = chunks[0].batch, []
         for schedule in self.schedules.values():
             schedule.apply(step)
@@ -99,7 +101,8 @@ class Optimization:
         def enter_chunk(index: int) -> None:
             self.batch = chunks[index].batch
             as_planned = len(plan.chunks) == len(chunks)
-            task.rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
+            if task.rows != (rows := plan.rows[plan.chunks[index]] if as_planned else plan.rows):
+                task.rows = rows
 
         self._note_rates()
         resting = [p for each in self.schedules.values() for p in each.resting(self.storage.iter)]

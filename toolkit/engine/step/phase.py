@@ -218,7 +218,8 @@ class PhaseRunner:
 
     def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         if gradients:
-            norm: torch.Tensor = torch.stack(torch_compat.foreach_norm(gradients)).float().norm()
+            norms = torch.stack(torch_compat.foreach_norm(gradients))
+            norm: torch.Tensor = torch.linalg.vector_norm(norms.float())
         else:
             norm = torch.zeros((), device=self.runtime.device)
         return comm.all_reduce_sum(norm.square()).sqrt() if self.placement.sharded else norm

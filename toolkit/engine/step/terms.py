@@ -48,12 +48,15 @@ class ChunkWeights:
 
     def weigh(self, result: Any, chunks: list[Chunk], index: int) -> tuple[Tensor, list[Term]]:
         """The value to call backward on for the chunk `index`, and what to log for it."""
+        world = self.runtime.plan.world_size
+        is_whole = world == 1 and len(chunks) == 1
+        if is_whole and _is_scalar(result):
+            return result, [Term(self.name, result, 1)]
         terms, trained = self._split(result)
         first, *rest = (terms[key] for key in trained)
         total = sum(rest, first)
         logged = {f"{self.name}/{key}": term for key, term in terms.items() if key}
-        world = self.runtime.plan.world_size
-        if world == 1 and len(chunks) == 1:
+        if is_whole:
             return total, [Term(*entry, 1) for entry in (*logged.items(), (self.name, total))]
         if self.phase.reduction == "sum":  # gradient sync and the log will both divide
             entries = (*logged.items(), (self.name, total))
