@@ -121,6 +121,46 @@ def test_a_misspelt_evaluator_is_refused_before_any_step():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("loss", [nn.MSELoss(), F.smooth_l1_loss, nn.BCEWithLogitsLoss()])
+def test_a_column_of_outputs_meets_a_row_of_targets(loss):
+    inputs, targets, model = torch.randn(8, 4), torch.rand(8), nn.Linear(4, 1)
+    weight = model.weight.detach().clone()
+    (gradient,) = torch.autograd.grad(loss(model(inputs)[:, 0], targets), model.weight)
+    fit(model, (inputs, targets), loss=loss, overrides=ONE_STEP | {"SOLVER.WEIGHT_DECAY": 0})
+    torch.testing.assert_close(model.weight.detach(), weight - 0.1 * gradient)
+
+
+def test_a_torchmetrics_object_scores_the_whole_dataset():
+    metric = pytest.importorskip("torchmetrics").Accuracy("multiclass", num_classes=3)
+    model, test = net(), points(99, seed=1)
+    results = fit(model, points(64), test=test, evaluators=[metric])
+    assert results["test"]["multiclassaccuracy"] == pytest.approx(accuracy(model, test))
+
+
+def test_parameters_that_a_built_optimizer_lacks_are_named(caplog):
+    model = net()
+    fit(model, points(64), optimizer=torch.optim.SGD(model[3].parameters(), 0.1))
+    assert "lacks 4 trainable parameter(s), such as model.0.weight" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "given", "message"),
+    [
+        (lambda x, y: (x,), {}, "but got 1 item"),
+        (lambda x, y: (x, x, y), {}, "but got 3 item"),
+        (lambda x, y: (x, y + 1), {}, "the label 3, but the model has 3 output"),
+        (lambda x, y: (x, y[:, None]), {"loss": F.cross_entropy}, r"not \(\d+, 1\)"),
+        (lambda x, y: (x, y), {"loss": nn.CrossEntropyLoss(reduction="none")}, "one value"),
+        (lambda x, y: (x, y), {"overrides": {"MODEL.ARGS.depth": 3}}, "Remove MODEL.NAME"),
+        (lambda x, y: (x, y), {"evaluators": [F.mse_loss]}, "subclass GatheringEvaluator"),
+    ],
+)
+def test_misfits_are_explained(columns, given, message):
+    data = TensorDataset(*columns(*points(64).tensors))
+    with pytest.raises(UserError, match=message):
+        fit(net(), data, test=data, **given)
+
+
 def test_another_loss_cannot_resume_a_run():
     settings = {"overrides": {"OUTPUT_DIR": "run"}, "resume": True}
     with pytest.raises(Preempted):

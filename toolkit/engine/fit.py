@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +15,16 @@ from torch import nn
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import CfgNode, get_cfg, load_config, reads
+from toolkit.config.section import to_plain
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.data.given import GivenData
+from toolkit.evaluation.evaluator import TorchMetricsEvaluator
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding, torch_compat
+from toolkit.utils.errors import CAVEAT
 from toolkit.utils.run_status import make_folder
 
 from .assembly import GIVEN
@@ -29,6 +33,8 @@ from .hooks.base import HookBase
 from .run.folder import scored_weights
 from .run.task_weights import restore_task
 from .trainer import DefaultTrainer
+
+logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 64
 
@@ -58,7 +64,8 @@ def fit(
         loss: a function of `(outputs, targets)`. By default the model's own, else cross-entropy for
             integer targets and the mean squared error for others.
         optimizer: one that is built already, a function of the parameters, or a registered name.
-        evaluators: instances or registered names. By default they follow the targets.
+        evaluators: `Evaluator`s, torchmetrics' metrics or registered names. By default they follow
+            the targets.
         config: a config, a YAML file or a recipe's name. Without one, the run is 10 epochs of AdamW
             at a rate of 0.001 with a cosine schedule, in batches of 64.
         overrides: config keys with their values. Without `OUTPUT_DIR`, a new folder is made.
@@ -92,7 +99,7 @@ def fit(
         {
             "given": {"model": model, "loss": loss, "optimizer": optimizer, "hooks": list(hooks)},
             "data": {"TRAIN": training, **data},
-            "evaluators": list(evaluators),
+            "evaluators": list(map(_as_evaluator, evaluators)),
         },
     )
     with seeding.isolated_rng(), _returned_as_given(model, optimizer):
@@ -162,6 +169,14 @@ class _FitTrainer(DefaultTrainer):
                 "A built optimizer must hold this model's parameters, and be its only one. Give a "
                 "function of the parameters instead, such as lambda p: torch.optim.SGD(p, 0.1)."
             )
+        named = self.task.named_parameters()
+        if left := [name for name, each in named if each.requires_grad and each not in held]:
+            logger.warning(
+                "The optimizer lacks %d trainable parameter(s), such as %s, so they do not train. "
+                "Add them to it, or freeze them with requires_grad_(False).",
+                *(len(left), left[0]),
+                extra=CAVEAT,
+            )
         return given
 
     def build_hooks(self) -> list[HookBase]:
@@ -173,6 +188,19 @@ def _join_job() -> None:
     if not dist.is_initialized() and (place := place_from_environment()):
         join(place)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _as_evaluator(given: Any) -> Any:
+    if isinstance(given, str | Mapping) or (
+        hasattr(given, "process") and not isinstance(given, type)
+    ):
+        return given
+    if any(kind.__module__ == "torchmetrics.metric" for kind in type(given).__mro__):
+        return TorchMetricsEvaluator(given)
+    raise UserError(
+        "`evaluators` takes instances of Evaluator, torchmetrics' metrics and registered names, "
+        f"not {given!r:.60}. For a function of outputs and targets, subclass GatheringEvaluator."
+    )
 
 
 def _named(data: Any, name: str) -> dict[str, GivenData]:
@@ -221,7 +249,10 @@ def _configure(
     cfg.merge_from_list(data.settings() if data else [])
     cfg.merge_from_list(["TEST.IMS_PER_BATCH", test_batch_size] if test_batch_size else [])
     pairs = itertools.chain(*overrides.items()) if isinstance(overrides, Mapping) else overrides
+    described = to_plain(cfg.MODEL)
     cfg.merge_from_list(list(pairs))
+    if any(to_plain(cfg.MODEL)[key] != described[key] for key in ("NAME", "ARGS")):
+        raise UserError("fit trains the model that it is given. Remove MODEL.NAME and MODEL.ARGS.")
     if not cfg.OUTPUT_DIR:
         if resume:
             raise UserError('To resume, name the run: overrides={"OUTPUT_DIR": "output/mine"}.')

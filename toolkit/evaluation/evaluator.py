@@ -100,20 +100,25 @@ class RegressionEvaluator(_OnPredictions):
 
 @EVALUATOR_REGISTRY.register(name="torchmetrics")
 class TorchMetricsEvaluator(_OnPredictions):
-    """A torchmetrics class by name, such as `AUROC`, built with `options`."""
+    """A torchmetrics class by name, such as `AUROC`, built with `options`; or an instance."""
 
     def __init__(
         self,
-        metric: str,
+        metric: Any,
         options: Mapping[str, Any] | None = None,
         mode: Literal["auto", "max", "min"] = "auto",
     ) -> None:
         library = require("torchmetrics", extra="metrics")
-        if not hasattr(library, metric):
-            hint = did_you_mean(metric, library.__all__)
+        if isinstance(metric, library.Metric):
+            self.metric, metric = metric.clone().cpu(), type(metric).__name__
+        elif isinstance(metric, str) and hasattr(library, metric):
+            self.metric = getattr(library, metric)(**(options or {}))
+        else:
+            hint = did_you_mean(str(metric), library.__all__)
             raise ValueError(f"torchmetrics has no {metric}. {hint}")
         # Its own sync hangs on an empty shard, so it sees all ranks' samples instead.
-        self.metric = getattr(library, metric)(**(options or {}), sync_on_compute=False)
+        for part in self.metric.modules():
+            part.distributed_available_fn = lambda: False
         self.best_metric = metric.lower()
         if mode == "min" or (mode == "auto" and self.metric.higher_is_better is False):
             self.lower_is_better = (self.best_metric,)

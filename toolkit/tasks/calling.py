@@ -27,7 +27,8 @@ def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> A
     if isinstance(batch, Tensor):
         return model(batch)
     if not (is_pair or isinstance(batch, Mapping)):
-        raise _unknown_batch(type(batch).__name__)
+        is_row = isinstance(batch, list | tuple)
+        raise _unknown_batch(f"{len(batch)} item(s)" if is_row else type(batch).__name__)
     given = {targets_as: targets_of(batch)} if targets_as and has_targets(batch) else {}
     if is_pair or "inputs" in batch:
         inputs = batch[0] if is_pair else batch["inputs"]
@@ -36,11 +37,9 @@ def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> A
 
 
 def has_targets(batch: Any) -> bool:
-    return (
-        target_key(batch) is not None
-        if isinstance(batch, Mapping)
-        else not isinstance(batch, Tensor)
-    )
+    if isinstance(batch, Mapping):
+        return target_key(batch) is not None
+    return len(batch) > 1 if isinstance(batch, list | tuple) else not isinstance(batch, Tensor)
 
 
 def require_targets(batch: Any) -> Any:

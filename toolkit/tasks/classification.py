@@ -28,6 +28,7 @@ from toolkit.modeling import (
 )
 from toolkit.utils import Registry, UserError, events
 
+from .averaging import MeanTrial
 from .image import ImageTask
 from .losses import CriterionCount, apply_criterion, is_summed
 from .task import TASK_REGISTRY, Loss, Phase
@@ -58,6 +59,7 @@ class ClassificationTask(ImageTask):
             for weight in (p for p in self.model.parameters() if p.ndim == 4):
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
         self._dual_cutout: DualCutout | None = None
+        self._mean_trial = MeanTrial(cfg, self.criterion)
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
         """Also offers `class_counts`, and to evaluators `mean`, `std` and the files' `paths`."""
@@ -122,7 +124,9 @@ class ClassificationTask(ImageTask):
         loss: Loss
         if self._dual_cutout is None:
             logits = self._logits(images)
-            loss = apply_criterion(self.criterion, logits, targets)
+            if type(self).phases is ClassificationTask.phases:
+                self._mean_trial(self, logits, targets)
+            loss = apply_criterion(self.criterion, logits, targets, self.cfg.RULES)
         else:
             first, second = (self._logits(view) for view in images.chunk(2, dim=1))
             loss = dual_cutout_loss(self.criterion, first, second, targets, self._dual_cutout.alpha)

@@ -8,13 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.modeling.losses import MeanAbsoluteError, MeanSquaredError
+from toolkit.modeling.losses import CrossEntropy, MeanAbsoluteError, MeanSquaredError
+from toolkit.utils import UserError
 
 _TOTALS = ("loss", "total", "total_loss", "loss_total")
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BY_ELEMENT = (
     *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss),
     *(nn.BCELoss, nn.BCEWithLogitsLoss, MeanSquaredError, MeanAbsoluteError),
+)
+_FUNCTIONS_BY_ELEMENT = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss),
+    *(F.soft_margin_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
 )
 
 
@@ -43,11 +48,19 @@ def counter_of(criterion: Any, rules: int) -> Callable[[Any], Any] | None:
     """A function from targets to the denominator of the criterion's mean, if not samples."""
     if hasattr(criterion, "count") or rules == 1:
         return getattr(criterion, "count", None)
-    function = getattr(criterion, "func", criterion)
-    if isinstance(criterion, _BY_CLASS) or function in (F.cross_entropy, F.nll_loss):
+    if _is_by_class(criterion):
         return functools.partial(_count_classes, criterion)
-    by_element = isinstance(criterion, _BY_ELEMENT) or function in (F.mse_loss, F.l1_loss)
-    return _count_elements if by_element else None
+    return _count_elements if _is_by_element(criterion) else None
+
+
+def _is_by_class(criterion: Any) -> bool:
+    function = getattr(criterion, "func", criterion)
+    return isinstance(criterion, _BY_CLASS) or function in (F.cross_entropy, F.nll_loss)
+
+
+def _is_by_element(criterion: Any) -> bool:
+    function = getattr(criterion, "func", criterion)
+    return isinstance(criterion, _BY_ELEMENT) or function in _FUNCTIONS_BY_ELEMENT
 
 
 def _count_elements(targets: Any) -> int | None:
@@ -64,13 +77,39 @@ def _count_classes(criterion: Any, targets: Any) -> Tensor | int | None:
     return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
 
 
-def apply_criterion(criterion: Any, outputs: Any, targets: Any) -> Any:
-    """`criterion(outputs, targets)`, but 0 where torch's mean over no targets would be NaN."""
-    loss = criterion(outputs, targets)
+def apply_criterion(criterion: Any, outputs: Any, targets: Any, rules: int) -> Any:
+    """`criterion(outputs, targets)`, without the traps of torch's own losses."""
+    are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+    if are_tensors and rules > 1 and outputs.shape != targets.shape and _is_by_element(criterion):
+        # torch would compare a column of outputs with a row of targets, each with each.
+        is_alike = outputs.squeeze().shape == targets.squeeze().shape
+        targets = targets.reshape(outputs.shape) if is_alike else targets
+    try:
+        loss = criterion(outputs, targets)
+    except (IndexError, RuntimeError, ValueError):
+        if are_tensors and (_is_by_class(criterion) or isinstance(criterion, CrossEntropy)):
+            _refuse_unfit_labels(criterion, outputs, targets)
+        raise
     if isinstance(criterion, _BY_CLASS) and criterion.reduction == "mean":
         count = torch.as_tensor(_count_classes(criterion, targets))
-        return torch.where(count > 0, loss, 0.0)
+        return torch.where(count > 0, loss, 0.0)  # torch's mean over no targets is NaN
     return loss
+
+
+def _refuse_unfit_labels(criterion: Any, outputs: Tensor, labels: Tensor) -> None:
+    if labels.is_floating_point() or outputs.ndim < 2:
+        return
+    if labels.shape != (expected := (len(outputs), *outputs.shape[2:])):
+        raise UserError(
+            f"The outputs have shape {tuple(outputs.shape)}, with classes on the second axis, so "
+            f"the loss needs labels of shape {expected}, not {tuple(labels.shape)}. Reshape one."
+        ) from None
+    kept = labels[labels != _setting(criterion, "ignore_index", -100)]
+    if len(outside := kept[(kept < 0) | (kept >= outputs.shape[1])]):
+        raise UserError(
+            f"The data has the label {int(outside[0])}, but the model has {outputs.shape[1]} "
+            "output(s). It needs one for each class, and labels count from 0."
+        ) from None
 
 
 class CriterionCount:

@@ -19,6 +19,7 @@ from toolkit.modeling.modes import evaluation_mode, scratch_buffers
 from toolkit.utils import UserError, comm, events
 from toolkit.utils.tree import map_tensors
 
+from .averaging import MeanTrial
 from .calling import (
     call_model,
     count_labels,
@@ -55,6 +56,7 @@ class SupervisedTask(Task):
         self._count = CriterionCount(
             self.criterion, cfg.RULES, type(self).loss is SupervisedTask.loss
         )
+        self._mean_trial = MeanTrial(cfg, self.criterion)
         self.takes_own_loss = cfg.RULES > 1 and self.loss_is_default()
         self._has_own_loss: bool | None = None
         self._targets_as: str | None = None
@@ -76,7 +78,11 @@ class SupervisedTask(Task):
         if self._has_own_loss:
             return own_loss(outputs)
         outputs = predictions_of(outputs) if takes_a_tensor(self.criterion) else outputs
-        loss: Loss = apply_criterion(self.criterion, outputs, require_targets(batch))
+        if type(self).count is SupervisedTask.count and type(self).phases is SupervisedTask.phases:
+            self._mean_trial(self, outputs, require_targets(batch))
+        loss: Loss = apply_criterion(
+            self.criterion, outputs, require_targets(batch), self.cfg.RULES
+        )
         return loss
 
     def count(self, batch: Any) -> Any:
@@ -158,6 +164,11 @@ class _MeanLoss(Evaluator):
             terms = {key: terms[key]}
         counts = task.count(inputs)
         for name, term in terms.items():
+            if isinstance(term, torch.Tensor) and term.numel() != 1:
+                raise UserError(
+                    f"A loss must be a tensor with one value, its mean, but {name} has shape "
+                    f"{tuple(term.shape)}."
+                )
             count = counts.get(name) if isinstance(counts, Mapping) else counts
             summed = is_summed(task.criterion) and task.cfg.RULES > 1
             count = float(samples if count is None or summed else count)
