@@ -271,6 +271,31 @@ def test_a_transformers_model_takes_the_plain_loops_step(gpt, more):
     assert results["test"]["loss"] == pytest.approx(plain(**batch).loss.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize("name", ["Mine", "MineForCausalLM"])
+def test_whether_a_model_shifts_its_labels_is_found_by_trial(name, shift):
+    def forward(self, input_ids, attention_mask, labels):
+        logits = F.embedding(input_ids, self.weight)[:, : 9 - shift]
+        return F.cross_entropy(logits.transpose(1, 2), labels[:, shift:])
+
+    model, (batch, items) = type(name, (nn.Embedding,), {"forward": forward})(11, 11), sentences()
+    expected = model.weight - 0.1 * torch.autograd.grad(model(**batch), model.weight)[0]
+    fit(model, items, overrides=ONE_STEP | {"SOLVER.ACCUMULATION_STEPS": 4})
+    torch.testing.assert_close(model.weight, expected)
+
+
+def test_outputs_that_the_loss_leaves_out_are_warned_of(caplog):
+    class WithFeatures(nn.Sequential):
+        def forward(self, inputs):
+            return (features := self[0](inputs)), self[1](features)
+
+    fit(WithFeatures(nn.Linear(4, 5), nn.Linear(5, 3)), points(8), overrides=ONE_STEP)
+    assert (
+        "returns 2 tensors, and the loss and the metrics use only one, of shape (8, 5)"
+        in caplog.text
+    )
+
+
 def test_a_bfloat16_model_trains_in_float32_under_amp(gpt, caplog):
     settings = {"SOLVER.MAX_ITER": 2, "SOLVER.BASE_LR": 1e-5}
     fit(copy.deepcopy(gpt).bfloat16(), sentences()[1], overrides=settings)

@@ -128,9 +128,10 @@ def test_other_libraries_norms_are_spared_the_decay():
     norm_2d = type("LayerNorm2d", (nn.Module,), {})()
     norm_2d.gain = nn.Parameter(torch.ones(4, 1, 1))
     model = nn.Sequential(llama.LlamaRMSNorm(4), norm_2d, nn.Linear(4, 1, bias=False))
+    model.norm1 = nn.ParameterList([torch.ones(1, 1, 4)])
     cfg = configured("SOLVER.WEIGHT_DECAY", 1, "SOLVER.DECAY_NORMS_AND_BIASES", False)
     decays = settings_by_name(model, build_optimizer(cfg, OptimizerSpec(model)), "weight_decay")
-    assert list(decays.values()) == [0, 0, 1]
+    assert list(decays.values()) == [0, 0, 1, 0]
 
 
 def test_a_specs_own_rate_beats_the_shared_optimizers():

@@ -1,6 +1,7 @@
 """Choosing parameters by name or module type: freezing, rate multipliers and weight decay."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Sequence
 
 from torch import nn
@@ -42,13 +43,13 @@ def norms_and_biases(module: nn.Module, rules: int) -> set[nn.Parameter]:
     """The parameters that `SOLVER.DECAY_NORMS_AND_BIASES false` spares.
 
     Libraries write norm layers of their own, so those are told by shape: any vector counts, and so
-    does a weight such as (C, 1, 1) if its class has Norm in its name.
+    does a weight such as (C, 1, 1) if its class or its attribute is named as a norm.
     """
     found = set()
-    for child in module.modules():
+    for path, child in module.named_modules():
+        named_norm = "norm" in type(child).__name__.lower() or re.search(r"norm\d*$", path)
         for name, parameter in child.named_parameters(recurse=False):
             by_class = isinstance(child, _NORMS) or "bias" in name.split("_")
-            named_norm = "norm" in type(child).__name__.lower()
             by_shape = sum(side > 1 or not named_norm for side in parameter.shape) <= 1
             if by_class or (by_shape and rules > 1):
                 found.add(parameter)

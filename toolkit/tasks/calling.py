@@ -1,14 +1,15 @@
 """Calling a model as its author wrote it, and finding a loss among its outputs."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from toolkit.evaluation.batches import TARGET_KEYS, target_key, targets_of
-from toolkit.utils import UserError
+from toolkit.utils import UserError, seeding
 
 from .losses import total_key
 
@@ -80,16 +81,43 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
 
 
-def count_labels(model: Any, targets: Any) -> Tensor | None:
+def skips_first_label(model: nn.Module, targets: Any, loss_for: Callable[[Tensor], Any]) -> bool:
+    """Whether a model shifts its labels, as most causal language models do, and some do not.
+
+    It does if its loss stays the same when the first labels change. Where rounding or chance would
+    hide the answer, the names of its classes decide.
+    """
+
+    def total(labels: Tensor) -> Any:
+        with seeding.isolated_rng():
+            loss = loss_for(labels.clone())
+        return sum(loss.values()) if isinstance(loss, dict) else loss
+
+    if isinstance(targets, Tensor) and targets.dtype == torch.long and targets.ndim == 2:
+        changed = targets.clone()
+        changed[:, :1] = targets[:, :1] == 0  # Any classifier has the classes 0 and 1.
+        with contextlib.suppress(Exception):  # A model may insist on a certain first label.
+            first, again, other = map(total, (targets, targets, changed))
+            if first.element_size() >= 4 and torch.equal(first, again):
+                return torch.equal(first, other)
+    names = (type(module).__name__ for module in model.modules())
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def with_targets(batch: Any, targets: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {**batch, target_key(batch): targets}
+    return batch[0], targets
+
+
+def count_labels(model: Any, targets: Any, skips_first: bool) -> Tensor | None:
     """The denominator of a model's own loss, by the conventions of transformers and torch.
 
-    Labels of -100 are ignored, and a causal language model has no target for its first token.
+    Labels of -100 are ignored, and so is each row's first by a model that shifts its labels.
     """
     if hasattr(model, "count"):
         counted: Tensor = model.count(targets)
         return counted
     if not isinstance(targets, Tensor) or targets.dtype != torch.long:
         return None
-    names = (type(module).__name__ for module in model.modules())
-    is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    return ((targets[..., 1:] if is_causal else targets) != _IGNORED_LABEL).sum()
+    return ((targets[..., 1:] if skips_first else targets) != _IGNORED_LABEL).sum()

@@ -1,6 +1,7 @@
 """Any model, loss and evaluators, over batches of inputs and targets."""
 
 import inspect
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
 from toolkit.modeling.modes import evaluation_mode, scratch_buffers
 from toolkit.utils import UserError, comm, events
+from toolkit.utils.errors import CAVEAT
 from toolkit.utils.tree import map_tensors
 
 from .averaging import MeanTrial
@@ -26,10 +28,14 @@ from .calling import (
     has_targets,
     own_loss,
     require_targets,
+    skips_first_label,
     target_parameter,
+    with_targets,
 )
 from .losses import CriterionCount, apply_criterion, is_summed, takes_a_tensor, total_key
 from .task import TASK_REGISTRY, Loss, Phase, Task
+
+logger = logging.getLogger(__name__)
 
 
 @TASK_REGISTRY.register(name="supervised")
@@ -60,6 +66,7 @@ class SupervisedTask(Task):
         self.takes_own_loss = cfg.RULES > 1 and self.loss_is_default()
         self._has_own_loss: bool | None = None
         self._targets_as: str | None = None
+        self._shifts = self._outputs_were_checked = False
 
     def phases(self) -> list[Phase]:
         summed = is_summed(self.criterion) and self.cfg.RULES > 1
@@ -77,7 +84,9 @@ class SupervisedTask(Task):
         """The loss for the model's outputs. None if the model has its own, but not in this mode."""
         if self._has_own_loss:
             return own_loss(outputs)
-        outputs = predictions_of(outputs) if takes_a_tensor(self.criterion) else outputs
+        if takes_a_tensor(self.criterion):
+            self._warn_of_other_outputs(outputs)
+            outputs = predictions_of(outputs)
         if type(self).count is SupervisedTask.count and type(self).phases is SupervisedTask.phases:
             self._mean_trial(self, outputs, require_targets(batch))
         loss: Loss = apply_criterion(
@@ -85,10 +94,26 @@ class SupervisedTask(Task):
         )
         return loss
 
+    def _warn_of_other_outputs(self, outputs: Any) -> None:
+        """`(features, logits)` would train on the features, and an auxiliary head not at all."""
+        if self._outputs_were_checked or not torch.is_grad_enabled():
+            return
+        self._outputs_were_checked = True
+        parts = outputs if isinstance(outputs, list | tuple) else ()
+        tensors = [each for each in parts if isinstance(each, torch.Tensor) and each.requires_grad]
+        if len(tensors) > 1:
+            logger.warning(
+                "The model returns %d tensors, and the loss and the metrics use only one, of shape "
+                "%s. If that is wrong, return a dict with `logits`, or write your own loss.",
+                *(len(tensors), tuple(predictions_of(outputs).shape)),
+                extra=CAVEAT,
+            )
+
     def count(self, batch: Any) -> Any:
         """The denominator of the loss's mean for a batch, or None if that is its samples."""
         if self._has_own_loss:
-            return count_labels(self.model, targets_of(batch)) if has_targets(batch) else None
+            targets = targets_of(batch) if has_targets(batch) else None
+            return None if targets is None else count_labels(self.model, targets, self._shifts)
         return self._count(targets_of(batch)) if self._count.applies() else None
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
@@ -119,11 +144,17 @@ class SupervisedTask(Task):
 
         So only a trial can tell. It leaves no trace in the model or in the generators.
         """
+
+        def loss_for(targets: Any) -> Any:
+            return own_loss(call_model(self.model, with_targets(batch, targets), parameter.name))
+
         with evaluation_mode(self.model), scratch_buffers(self.model), events.muted():
             self._has_own_loss = self.takes_own_loss and any(
                 own_loss(call_model(self.model.train(training), batch, parameter.name)) is not None
                 for training in (False, True)
             )
+            if self._has_own_loss and has_targets(batch) and not hasattr(self.model, "count"):
+                self._shifts = skips_first_label(self.model, targets_of(batch), loss_for)
         if self._has_own_loss or parameter.default is parameter.empty:
             self._targets_as = parameter.name
 
