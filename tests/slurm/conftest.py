@@ -74,6 +74,8 @@ class Cluster:
 
     def start_now(self, job):
         """Spare a requeued job its two minutes of waiting."""
+        # A requeue revokes the job's credentials, and slurmd compares their times in whole seconds.
+        time.sleep(1.5)
         self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
         self.wait(lambda: self.show(job, "JobState") != "PENDING")
 
