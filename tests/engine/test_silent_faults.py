@@ -230,7 +230,7 @@ class Centred(nn.Module):
     [
         (lambda o, t: F.cross_entropy(o, t), "count(targets)"),
         (lambda o, t: F.cross_entropy(o, t, reduction="sum"), "It is a sum"),
-        (lambda o, t: {"spread": -o.std(0).mean()}, "all_gather_with_grad"),
+        (lambda o, t: {"spread": -o.var(0, correction=0).mean()}, "all_gather_with_grad"),
         (lambda o, t: F.cross_entropy(o, t.clamp(0)), None),
         (Centred(), None),
     ],
