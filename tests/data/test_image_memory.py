@@ -10,7 +10,7 @@ from PIL import Image
 # One epoch through two workers. It prints the peak of all three processes' own (anonymous) memory,
 # with the pages that they share counted once.
 EPOCH = r"""
-import itertools, multiprocessing, os, re, sys
+import ctypes, multiprocessing, os, re, sys
 from toolkit.config import load_config
 from toolkit.data import BatchPlan, build_dataset, build_image_loader, describe_images
 
@@ -24,6 +24,8 @@ plan = BatchPlan(100, num_workers=2, start_method="fork")
 loader, peak = build_image_loader(cfg, dataset, plan, describe_images(cfg, dataset)), 0
 for step, _ in zip(range(1, loader.steps_per_epoch + 1), loader.steps(0)):
     if step % 20 == 0:
+        # glibc holds on to tens of MiB of freed batches, by chance and whatever the dataset's size.
+        ctypes.CDLL(None).malloc_trim(0)
         pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
         peak = max(peak, sum(map(kilobytes, pids)))
 print(peak * 1024)
