@@ -176,12 +176,9 @@ def _with_tied(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[id(tensor) if isinstance(tensor, torch.Tensor) else name].append(name)
     for tied in names.values():
-        if stored := [name for name in tied if name in weights]:
-            weights = (
-                weights
-                if len(stored) == len(tied)
-                else weights | {n: weights[stored[0]] for n in tied if n not in weights}
-            )
+        stored = [name for name in tied if name in weights]
+        if 0 < len(stored) < len(tied):
+            weights = weights | {name: weights[stored[0]] for name in tied if name not in weights}
     return weights
 
 

@@ -10,8 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from toolkit.utils import UserError, did_you_mean, seeding
-
-_LABEL_KEYS = ("targets", "labels", "target", "label")
+from toolkit.utils.tree import TARGET_KEYS, target_key
 
 
 def stratified_split(
@@ -120,8 +119,8 @@ class _Renumbered(_View):
 
     def __getitem__(self, index: int) -> Any:
         item = self.dataset[index]
-        if isinstance(item, Mapping) and (keys := [key for key in _LABEL_KEYS if key in item]):
-            return {**item, keys[0]: self._renumber(item[keys[0]])}
+        if isinstance(item, Mapping) and (key := target_key(item)):
+            return {**item, key: self._renumber(item[key])}
         if isinstance(item, list | tuple) and len(item) > 1:
             return item[0], self._renumber(item[1]), *item[2:]
         return self._renumber(None)
@@ -138,7 +137,7 @@ class _Renumbered(_View):
         return new if isinstance(labels, torch.Tensor | np.ndarray) else new.tolist()
 
     def _translate(self, name: str, value: Any) -> Any:
-        return self._renumber(value) if name in _LABEL_KEYS and value is not None else value
+        return self._renumber(value) if name in TARGET_KEYS and value is not None else value
 
 
 class _Collated(_View):

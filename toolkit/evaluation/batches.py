@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from toolkit.utils import UserError
-
-TARGET_KEYS = ("targets", "labels", "target", "label")
+from toolkit.utils.tree import target_key
 
 _PREDICTION_KEYS = (
     "logits",
@@ -19,10 +18,6 @@ _PREDICTION_KEYS = (
     "prediction",
     "predictions",
 )
-
-
-def target_key(batch: Mapping[str, Any]) -> str | None:
-    return next((key for key in TARGET_KEYS if key in batch), None)
 
 
 def targets_of(batch: Any) -> Any:

@@ -40,7 +40,8 @@ class OptimizerSpec:
 
 def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.optim.Optimizer:
     """The optimizer for `spec`, with the rates and decays of its parameter groups set."""
-    named, groups = read_groups(cfg), _parameter_groups(cfg, spec)
+    named = read_groups(cfg)
+    groups = _parameter_groups(cfg, spec, named)
     if not groups:
         raise UserError("There is nothing to train: every parameter is frozen. See SOLVER.FREEZE.")
     offered = {"cfg": cfg, "module": spec.module, **offered}
@@ -73,8 +74,10 @@ class _Group:
     params: list[nn.Parameter] = dataclasses.field(default_factory=list)
 
 
-def _parameter_groups(cfg: CfgNode, spec: OptimizerSpec) -> list[_Group]:
-    solver, module, named_groups = cfg.SOLVER, spec.module, read_groups(cfg)
+def _parameter_groups(
+    cfg: CfgNode, spec: OptimizerSpec, named_groups: list[CfgNode]
+) -> list[_Group]:
+    solver, module = cfg.SOLVER, spec.module
     multipliers = dict(solver.LR_MULTIPLIERS)
     multipliers |= {k: v for k, v in spec.lr_multipliers.items() if k not in multipliers}
     exempt = set() if solver.DECAY_NORMS_AND_BIASES else norms_and_biases(module, cfg.RULES)

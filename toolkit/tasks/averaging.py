@@ -31,7 +31,7 @@ class MeanTrial:
     def __init__(self, cfg: CfgNode, criterion: Any) -> None:
         self.criterion = criterion
         splits = cfg.SOLVER.ACCUMULATION_STEPS * comm.get_world_size()
-        is_known = counter_of(criterion, cfg.RULES) or is_summed(criterion)
+        is_known = counter_of(criterion, cfg.RULES) or is_summed(criterion, cfg.RULES)
         # All ranks must decide alike, in case the loss communicates.
         is_divisible = splits > 1 and cfg.SOLVER.IMS_PER_BATCH // splits >= 2
         self.is_due = cfg.RULES > 1 and is_divisible and not (is_known or cfg.DISTRIBUTED.FSDP)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit.evaluation.batches import TARGET_KEYS, target_key, targets_of
+from toolkit.evaluation.batches import targets_of
 from toolkit.utils import UserError, seeding
+from toolkit.utils.tree import TARGET_KEYS, target_key
 
 from .losses import total_key
 

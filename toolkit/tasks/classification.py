@@ -115,7 +115,7 @@ class ClassificationTask(ImageTask):
         count = CriterionCount(
             self.criterion, self.cfg.RULES, type(self).loss is ClassificationTask.loss
         )
-        summed = is_summed(self.criterion) and self.cfg.RULES > 1
+        summed = is_summed(self.criterion, self.cfg.RULES)
         by_targets = (lambda batch: count(batch[1])) if count.counter else None
         return [Phase("train", self.loss, count=by_targets, reduction="sum" if summed else "mean")]
 

@@ -34,8 +34,13 @@ def _setting(criterion: Any, name: str, default: Any) -> Any:
     return getattr(criterion, name, default)
 
 
-def is_summed(criterion: Any) -> bool:
-    return bool(_setting(criterion, "reduction", "mean") == "sum")
+def is_summed(criterion: Any, rules: int) -> bool:
+    return rules > 1 and _setting(criterion, "reduction", "mean") == "sum"
+
+
+def not_one_value(name: str, term: Any) -> UserError:
+    found = f"has shape {tuple(term.shape)}" if hasattr(term, "shape") else f"is {term!r:.60}"
+    return UserError(f"A loss must be a tensor with one value, its mean, but {name} {found}.")
 
 
 def takes_a_tensor(criterion: Any) -> bool:

@@ -32,7 +32,14 @@ from .calling import (
     target_parameter,
     with_targets,
 )
-from .losses import CriterionCount, apply_criterion, is_summed, takes_a_tensor, total_key
+from .losses import (
+    CriterionCount,
+    apply_criterion,
+    is_summed,
+    not_one_value,
+    takes_a_tensor,
+    total_key,
+)
 from .task import TASK_REGISTRY, Loss, Phase, Task
 
 logger = logging.getLogger(__name__)
@@ -69,7 +76,7 @@ class SupervisedTask(Task):
         self._shifts = self._outputs_were_checked = False
 
     def phases(self) -> list[Phase]:
-        summed = is_summed(self.criterion) and self.cfg.RULES > 1
+        summed = is_summed(self.criterion, self.cfg.RULES)
         return [Phase("train", self.loss, count=self.count, reduction="sum" if summed else "mean")]
 
     def loss(self, batch: Any) -> Loss:
@@ -193,15 +200,11 @@ class _MeanLoss(Evaluator):
         terms = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
         if task.cfg.RULES > 1 and (key := total_key(terms)):
             terms = {key: terms[key]}
-        counts = task.count(inputs)
+        counts, summed = task.count(inputs), is_summed(task.criterion, task.cfg.RULES)
         for name, term in terms.items():
             if isinstance(term, torch.Tensor) and term.numel() != 1:
-                raise UserError(
-                    f"A loss must be a tensor with one value, its mean, but {name} has shape "
-                    f"{tuple(term.shape)}."
-                )
+                raise not_one_value(name, term)
             count = counts.get(name) if isinstance(counts, Mapping) else counts
-            summed = is_summed(task.criterion) and task.cfg.RULES > 1
             count = float(samples if count is None or summed else count)
             added = float(term) * (1 if summed else count) if count else 0.0
             total, seen = self.sums.get(name, (0.0, 0.0))

@@ -9,6 +9,13 @@ import torch
 
 from .device import CPU
 
+TARGET_KEYS = ("targets", "labels", "target", "label")
+
+
+def target_key(batch: Mapping[str, Any]) -> str | None:
+    """The key under which a batch or a sample holds its targets, if it has any."""
+    return next((key for key in TARGET_KEYS if key in batch), None)
+
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each tensor. Other leaves are shared."""

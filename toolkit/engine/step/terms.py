@@ -10,7 +10,7 @@ from torch import Tensor
 from toolkit.data import Chunk
 from toolkit.engine.runtime import Runtime
 from toolkit.tasks import Phase
-from toolkit.tasks.losses import total_key
+from toolkit.tasks.losses import not_one_value, total_key
 from toolkit.utils import UserError, comm
 from toolkit.utils.errors import CAVEAT
 
@@ -111,15 +111,7 @@ class ChunkWeights:
             self._check_total(key, terms)
         for key, term in terms.items():
             if not _is_scalar(term):
-                found = (
-                    f"has shape {tuple(term.shape)}"
-                    if hasattr(term, "shape")
-                    else f"is {term!r:.60}"
-                )
-                name = f"{self.name}/{key}" if key else self.name
-                raise UserError(
-                    f"A loss must be a tensor with one value, its mean, but {name} {found}."
-                )
+                raise not_one_value(f"{self.name}/{key}" if key else self.name, term)
         return terms, trained
 
     def _check_total(self, key: str, terms: Mapping[str, Tensor]) -> None:
