@@ -4,7 +4,17 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PROJECTS = ["diffusion", "hsivi", "knn", "segmentation", "template", "video"]
+PROJECTS = [
+    "detection",
+    "diffusion",
+    "hsivi",
+    "knn",
+    "language",
+    "segmentation",
+    "self_supervised",
+    "template",
+    "video",
+]
 
 packages = find_packages(include=["toolkit", "toolkit.*"])
 folders = {"toolkit": "toolkit"}
