@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, one core each
-os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # otherwise importing lightly calls its server
-os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # and so does `datasets.load_dataset`
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # otherwise `load_dataset` calls a server
 sys.path.insert(0, str(Path(__file__).parent))
 
 from gpu_check.checkout import use_checkout
