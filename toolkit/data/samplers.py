@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from toolkit.config import CfgNode
+
 from .registry import SAMPLER_REGISTRY
 
 Sampler = Callable[[torch.Generator], Any]
@@ -61,6 +63,42 @@ def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
     if len(class_weights) != classes:
         raise ValueError(f"class_weights has {len(class_weights)} entries for {classes} classes")
     return _draw(torch.tensor(class_weights, dtype=torch.float64)[labels])
+
+
+@SAMPLER_REGISTRY.register()
+def grouped(
+    dataset: Any, cfg: CfgNode, by: str = "lengths", pool: int = 50, base: Sampler | None = None
+) -> Sampler:
+    """Batches of samples that are alike in one number, so that they need little padding.
+
+    The epoch that `base` draws is cut into pools. Each pool is sorted and cut into batches of
+    `SOLVER.IMS_PER_BATCH`, and then all the batches are shuffled.
+
+    Args:
+        by: the dataset's attribute that lists the number for each sample, such as `lengths` or
+            `aspect_ratios`.
+        pool: the batches in a pool. More give less padding, and less random batches. An epoch has
+            at least four pools, so that even a small dataset's batches differ between epochs.
+        base: the sampler that draws the epoch, such as `class_balanced`. By default `shuffle`.
+    """
+    values, size = _per_sample(dataset, by), cfg.SOLVER.IMS_PER_BATCH
+    if values.shape != (len(dataset),):
+        raise ValueError(f"the dataset's `{by}` must have one number for each sample")
+    if pool < 1:
+        raise ValueError(f"pool must be at least 1, not {pool}")
+    draw_epoch = shuffle(dataset) if base is None else as_sampler(base)
+
+    def draw(generator: torch.Generator) -> torch.Tensor:
+        order = torch.as_tensor(draw_epoch(generator)).flatten()
+        if not (batches := len(order) // size):
+            return order
+        # The partial batch is set aside before sorting, or it would always be the largest samples.
+        whole, rest = order[: batches * size], order[batches * size :]
+        pools = whole.split(size * max(min(pool, batches // 4), 1))
+        rows = torch.cat([part[values[part].argsort(stable=True)] for part in pools]).view(-1, size)
+        return torch.cat([rows[torch.randperm(batches, generator=generator)].flatten(), rest])
+
+    return draw
 
 
 def _draw(weights: torch.Tensor) -> Sampler:
