@@ -3,7 +3,7 @@
 from .combining import MixedLoader, PairedLoader
 from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset, join_and_split
-from .images.datasets.folder import find_images
+from .images.datasets.folder import find_images, named_images
 from .images.datasets.views import match_classes
 from .images.decoding import read_image
 from .images.loader import ImageLoader, build_image_loader, image_eval_batches
@@ -43,5 +43,6 @@ __all__ = [
     "image_eval_batches",
     "join_and_split",
     "match_classes",
+    "named_images",
     "read_image",
 ]

@@ -24,9 +24,10 @@ from toolkit.data.subsets import class_names, concatenated
 from toolkit.evaluation import EVALUATOR_REGISTRY
 from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
-from toolkit.utils import Registry, UserError, comm
+from toolkit.utils import PredictionRequest, Registry, UserError, comm
 
 from .modes import set_training_modes
+from .predicting import write_classes
 
 TASK_REGISTRY = Registry("task")
 """Subclasses of `Task`."""
@@ -281,3 +282,13 @@ class Task(nn.Module):
         """Whether `lower_is_better` is more than a guess for this metric."""
         overridden = type(self).lower_is_better is not Task.lower_is_better
         return overridden or lower_is_better(metric, self._evaluators) is not None
+
+    # Prediction
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        """Do what `toolkit predict` asks. It is called in eval mode, without gradients.
+
+        By default it classifies images, if the task has `preprocess(image)`, a `predict(batch)`
+        that gives probabilities, and `classes` in its `info`.
+        """
+        write_classes(self, request)

@@ -1,15 +1,18 @@
 """Small shared tools. Importing this package does not import torch, so `--help` is instant.
 
-The submodules `comm`, `device`, `events`, `file_io`, `pictures` and `seeding` are public too.
+The submodules `comm`, `device`, `events`, `file_io`, `pictures`, `seeding` and `tables` are
+public too.
 """
 
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
 from .errors import UserError, did_you_mean, exit_status, require
+from .prediction_request import PredictionRequest
 from .registry import Registry
 from .sample_request import SampleRequest
 
 __all__ = [
     "ArgumentParser",
+    "PredictionRequest",
     "Registry",
     "SampleRequest",
     "UserError",

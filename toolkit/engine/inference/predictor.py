@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.tasks.predicting import cannot_predict, is_image_classifier, predict_batch
 from toolkit.utils import UserError
 
 from .loading import load_task
@@ -60,9 +61,8 @@ class DefaultPredictor:
             raise UserError(f"batch_size must be at least 1, not {batch_size}.")
         self.batch_size = batch_size
         self.task: Any = load_task(checkpoint, plugins, overrides)
-        able = hasattr(self.task, "preprocess") and hasattr(self.task, "predict")
-        if not able or not self.task.info.get("classes"):
-            raise self._not_a_classifier()
+        if not is_image_classifier(self.task):
+            raise cannot_predict(self.task)
         self.classes: list[str] = list(self.task.info["classes"])
         tensors = itertools.chain(self.task.parameters(), self.task.buffers())
         self.device = next(tensors, torch.empty(0)).device
@@ -86,16 +86,7 @@ class DefaultPredictor:
     @torch.no_grad()
     def classify(self, inputs: Sequence[Tensor]) -> list[Prediction]:
         """Predictions for one batch of results of `preprocess`."""
-        outputs = self.task.predict(torch.stack(list(inputs)).to(self.device))
-        if getattr(outputs, "shape", None) != (len(inputs), len(self.classes)):
-            raise self._not_a_classifier()
         return [
             Prediction(self.classes[int(row.argmax())], float(row.max()), row, self.classes)
-            for row in outputs.float().cpu()
+            for row in predict_batch(self.task, inputs, len(self.classes))
         ]
-
-    def _not_a_classifier(self) -> UserError:
-        return UserError(
-            f"This checkpoint's task, {self.task.cfg.TASK.NAME}, does not give a class to an "
-            "image. Use its project's own commands, or toolkit.engine.load_task from Python."
-        )

@@ -4,12 +4,12 @@ import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from toolkit.data.images.decoding import IMAGE_EXTENSIONS
-from toolkit.utils import UserError
+from toolkit.utils import UserError, file_io
 
 from .base import ImageFiles, PathList
 
@@ -27,6 +27,28 @@ def class_name(text: str) -> str:
 def find_images(folder: str | os.PathLike[str]) -> list[str]:
     """The paths of all images in and below `folder`, sorted, without hidden ones."""
     return list(_walk(os.fspath(folder), Counter()))
+
+
+def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
+    """The path and the name of each image among these files and folders.
+
+    The name is the image's path below the folder in which it was found, else the file's own name.
+
+    Raises:
+        UserError: if an input does not exist, or is a folder without images.
+    """
+    images = []
+    for name in inputs:
+        path = file_io.local_path(name)
+        if not path.exists():
+            raise UserError(f"There is no file or folder {name}.")
+        if not path.is_dir():
+            images.append((str(path), path.name))
+        elif found := find_images(path):
+            images += [(each, os.path.relpath(each, path)) for each in found]
+        else:
+            raise UserError(f"There are no images in {name} or its subfolders.")
+    return images
 
 
 def read_folder(folder: str | os.PathLike[str]) -> ImageFiles:

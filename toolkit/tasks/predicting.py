@@ -1,0 +1,72 @@
+"""Predictions for image files, from any task that has `preprocess(image)` and `predict(batch)`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.data import named_images
+from toolkit.utils import PredictionRequest, UserError
+
+_DEFAULT_TOP = 3
+
+
+def cannot_predict(task: Any) -> UserError:
+    return UserError(
+        f"This checkpoint's task, {task.cfg.TASK.NAME}, does not give a class to an image, and "
+        "has no write_predictions(). Use its project's own commands, or "
+        "toolkit.engine.load_task from Python."
+    )
+
+
+def is_image_classifier(task: Any) -> bool:
+    has_methods = hasattr(task, "preprocess") and hasattr(task, "predict")
+    return has_methods and bool(task.info.get("classes"))
+
+
+def predict_batch(task: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
+    """The task's outputs (N, `width`) on the CPU, for N results of its `preprocess`."""
+    device = next(itertools.chain(task.parameters(), task.buffers()), torch.empty(0)).device
+    outputs = task.predict(torch.stack(list(inputs)).to(device))
+    if getattr(outputs, "shape", None) != (len(inputs), width):
+        raise cannot_predict(task)
+    rows: Tensor = outputs.float().cpu()
+    return rows
+
+
+def predict_files(
+    task: Any, request: PredictionRequest, width: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Each image that `request` names, with its row of the task's outputs. Paths are padded alike
+    if they are bound for the terminal."""
+    paths = [path for path, _ in named_images(request.inputs)]
+    column = 0 if request.output else min(max(map(len, paths)), 60)
+    for batch in request.batches(paths, task.preprocess):
+        names, inputs = zip(*batch, strict=True)
+        padded = (name.ljust(column) for name in names)
+        yield from zip(padded, predict_batch(task, inputs, width), strict=True)
+
+
+def write_classes(task: Any, request: PredictionRequest) -> None:
+    """Write the likeliest classes of each image."""
+    if not is_image_classifier(task):
+        raise cannot_predict(task)
+    request.refuse_all_but("top")
+    classes = task.info["classes"]
+    top = min(request.top or _DEFAULT_TOP, len(classes))
+
+    def likeliest(probabilities: Tensor) -> Iterator[str | float]:
+        shares, indices = probabilities.sort(descending=True, stable=True)
+        for index, share in zip(indices[:top].tolist(), shares[:top].tolist(), strict=True):
+            yield from (classes[index], share)
+
+    def describe(row: Sequence[Any]) -> str:
+        pairs = zip(row[1::2], row[2::2], strict=True)
+        return f"{row[0]}  " + ", ".join(f"{name} {share:.1%}" for name, share in pairs)
+
+    ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
+    columns = ["path", *(name + rank for rank in ranks for name in ("label", "probability"))]
+    rows = ([path, *likeliest(row)] for path, row in predict_files(task, request, len(classes)))
+    request.write_rows(columns, rows, describe)
