@@ -11,20 +11,22 @@ _EXAMPLES = """\
 examples:
   %(prog)s output/quickstart/model_final.pth --format onnx
   %(prog)s output/quickstart/model_final.pth --output model.safetensors
+  %(prog)s output/language/banking77/model_final.pth --format transformers --output intents
 """
 
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="toolkit export",
-        description="Write a model as safetensors, torch.export (pt2) or ONNX. The file is read "
-        "back, and kept only if it agrees with the live model.",
+        description="Write a model as safetensors, torch.export (pt2) or ONNX, or in a format\n"
+        "that a plugin adds. The result is read back, and kept only if it agrees with the live\n"
+        "model. `toolkit list export_formats` shows all formats.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT")
-    add("--format", type=_format, choices=SUFFIXES, help="default: by the suffix of --output")
-    add("-o", "--output", metavar="FILE", help="default: beside the checkpoint")
+    add("--format", type=_format, metavar="NAME", help="default: by the suffix of --output")
+    add("-o", "--output", metavar="PATH", help="default: beside the checkpoint")
     add("--plugin", action="append", default=[], help="a file or module that the model needs")
     return parser
 
@@ -41,14 +43,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     from toolkit.engine.inference.export import export_task
 
     task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
-    gap = export_task(task, target)
-    size = target.stat().st_size / 1e6
-    print(f"Wrote {target} ({size:.2f} MB). Largest difference from the live model: {gap:.2g}.")
+    gap = export_task(task, target, args.format or "")
+    files = target.rglob("*") if target.is_dir() else [target]
+    size = sum(file.stat().st_size for file in files if file.is_file()) / 1e6
+    checked = "" if gap is None else f" Largest difference from the live model: {gap:.2g}."
+    print(f"Wrote {target} ({size:.2f} MB).{checked}")
 
 
 def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
     if output is not None:
         target = Path(output).expanduser()
+        if kind and kind not in SUFFIXES:  # A plugin's format may be a folder, or have any suffix.
+            if target.resolve() == Path(checkpoint).expanduser().resolve():
+                raise UserError("--output is the checkpoint itself. Choose another path.")
+            return target
         allowed = [SUFFIXES[kind]] if kind else list(SUFFIXES.values())
         if target.suffix.lower() not in allowed:
             raise UserError(f"--output must end in {' or '.join(allowed)}, but is {output}.")
@@ -57,4 +65,4 @@ def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
         raise UserError(f"Give --format ({', '.join(SUFFIXES)}), or --output with such a suffix.")
     source = Path(checkpoint).expanduser()
     folder = source.parent if source.exists() else Path()  # it may be a URL
-    return folder / f"{source.stem}{SUFFIXES[kind]}"
+    return folder / f"{source.stem}.{kind}"

@@ -16,8 +16,8 @@ def _parser() -> ArgumentParser:
     )
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a final or best checkpoint")
-    add("-o", "--output", type=Path, help="a new or empty folder; for clips also a .gif or .mp4")
-    add("--count", type=int, metavar="N", help="default: 64 images, or a clip for each prompt")
+    add("-o", "--output", type=Path, help="a new or empty folder, or a .gif, .mp4 or .txt file")
+    add("--count", type=int, metavar="N", help="default: 64 images, or one for each prompt")
     add("--seed", type=int, default=0)
     add("--steps", type=number(int, 1), metavar="N", help="of the sampler")
     add("--guidance", type=number(float, 0), help="1 is none")
@@ -27,7 +27,13 @@ def _parser() -> ArgumentParser:
     add("--plugin", action="append", default=[], help="a file or module that the model needs")
     add = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.").add_argument
     add("--class", dest="labels", action="append", metavar="NAME", help="default: each in turn")
-    add("--prompt", "--text", dest="prompts", action="append", metavar="TEXT", help="a caption")
+    add(
+        *("--prompt", "--text"),
+        dest="prompts",
+        action="append",
+        metavar="TEXT",
+        help="a caption, or a text to continue",
+    )
     add(
         *("--image", "--hint"),
         dest="images",
@@ -40,6 +46,11 @@ def _parser() -> ArgumentParser:
     add("--mask", type=Path, metavar="FILE", help="white where the image is to be painted anew")
     add("--frames", type=number(int, 1, 1024), metavar="N")
     add("--fps", type=number(float, 0.1, 100))
+    add = parser.add_argument_group("text").add_argument
+    add("--max-tokens", "--max-new-tokens", type=number(int, 1), metavar="N", help="to add")
+    add("--temperature", type=number(float, 0), help="0 takes the likeliest token")
+    add("--top-k", type=number(int, 0), metavar="K", help="draw from the K likeliest; 0 is all")
+    add("--top-p", type=number(float, 1e-6, 1), metavar="P", help="or from this much probability")
     parser.add_overrides()
     return parser
 
@@ -51,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         raise UserError("--count, --batch-size and --num-gpus must be 1 or more.")
     names = (Path(f"samples-{n}" if n > 1 else "samples") for n in itertools.count(1))
+    args.output_is_default = args.output is None
     args.output = (args.output or next(name for name in names if not name.exists())).expanduser()
     if args.output.is_dir() and any(args.output.iterdir()):
         raise UserError(

@@ -10,7 +10,6 @@ _FLAGS = {
     "labels": "--class",
     "prompts": "--text or --prompt",
     "images": "--image or --hint",
-    "batch_size": "--batch-size",
 }
 
 
@@ -22,6 +21,8 @@ class SampleRequest:
         output: a folder, unless the task writes one file and this has its suffix.
         labels, prompts, images: conditions, through which the samples cycle.
         size: height and width in pixels.
+        max_tokens, temperature, top_k, top_p: the length of a text, and how its tokens are drawn.
+        output_is_default: `--output` was left out, so a task that prints need write no file.
     """
 
     output: Path
@@ -37,12 +38,18 @@ class SampleRequest:
     guidance: float | None = None
     frames: int | None = None
     fps: float | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    output_is_default: bool = False
 
     def refuse_all_but(self, *understood: str) -> None:
         """Raise a UserError if any field is set but these, `output` and `seed`."""
+        allowed = (*understood, "output", "output_is_default", "seed")
         for name, value in vars(self).items():
-            if name not in (*understood, "output", "seed") and value not in (None, (), []):
-                flag = _FLAGS.get(name, f"--{name}")
+            if name not in allowed and value not in (None, (), []):
+                flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
                 if name in ("labels", "prompts", "images"):
                     raise UserError(
                         f"This model is not conditioned on what {flag} gives. Leave it out."

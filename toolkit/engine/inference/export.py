@@ -12,10 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from toolkit.config.components import look_up
 from toolkit.tasks import Task
-from toolkit.utils import UserError, require
+from toolkit.utils import Registry, UserError, require
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import atomic_write
+
+EXPORT_REGISTRY = Registry("export format")
+"""Functions `(task, path, /)` that write a file or a folder for `toolkit export --format NAME`.
+
+The task is on the CPU and in eval mode, and gradients are off. One that reads its result back
+returns the largest difference from the live model.
+"""
 
 #: The name under which each format carries the task's `info` (classes, preprocessing) as JSON.
 INFO_KEY = "toolkit_info"
@@ -25,28 +33,54 @@ _TRACED_BATCH = 2  # a batch of one would be taken for a constant
 _CHECKED_BATCHES = (1, 5)
 
 
-def export_task(task: Task, path: Path) -> float:
-    """Write `task`, which is on the CPU and in eval mode, in the format that `path`'s suffix names.
+def export_task(task: Task, path: Path, format: str = "") -> float | None:
+    """Write `task`, which is on the CPU and in eval mode, to `path`.
 
-    `.safetensors` holds the weights of `task.model`. `.pt2` and `.onnx` hold the graph of
-    `task.predict`, or failing that of `task.model`, for any batch size. The bytes are loaded
-    again first, and nothing is written unless they agree with the task.
+    Args:
+        format: an entry of `EXPORT_REGISTRY`. By default, the one that `path`'s suffix names.
 
     Returns:
-        The largest difference that was found, in a weight or an output.
+        The largest difference from the live model that the format found, if it looked.
     """
-    info = json.dumps(task.info, default=_as_list)
+    write = look_up(EXPORT_REGISTRY, format or path.suffix.removeprefix("."), "--format")
     with torch.no_grad():
-        if path.suffix.lower() == ".safetensors":
-            data, gap = _safetensors(task.model, info), 0.0
-        else:
-            graph = _Graph(task)
-            convert = {".pt2": _pt2, ".onnx": _onnx}[path.suffix.lower()]
-            data, reloaded = convert(graph, info)
-            gap = max(_compare(graph, reloaded, size) for size in _CHECKED_BATCHES)
+        gap: float | None = write(task, path)
+    return gap
+
+
+@EXPORT_REGISTRY.register(name="safetensors")
+def write_safetensors(task: Task, path: Path, /) -> float:
+    """The weights of `task.model`."""
+    data = _safetensors(task.model, _info_json(task))
+    with atomic_write(path) as file:
+        file.write(data)
+    return 0.0
+
+
+@EXPORT_REGISTRY.register(name="pt2")
+def write_pt2(task: Task, path: Path, /) -> float:
+    """A `torch.export` program of `task.predict`, else of `task.model`, for any batch size."""
+    return _write_graph(task, path, _pt2)
+
+
+@EXPORT_REGISTRY.register(name="onnx")
+def write_onnx(task: Task, path: Path, /) -> float:
+    """An ONNX graph of `task.predict`, else of `task.model`, for any batch size."""
+    return _write_graph(task, path, _onnx)
+
+
+def _write_graph(task: Task, path: Path, convert: Callable[..., Any]) -> float:
+    """The bytes are loaded again first, and nothing is written unless they agree with the task."""
+    graph = _Graph(task)
+    data, reloaded = convert(graph, _info_json(task))
+    gap = max(_compare(graph, reloaded, size) for size in _CHECKED_BATCHES)
     with atomic_write(path) as file:
         file.write(data)
     return gap
+
+
+def _info_json(task: Task) -> str:
+    return json.dumps(task.info, default=_as_list)
 
 
 def _as_list(value: Any) -> Any:
