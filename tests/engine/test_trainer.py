@@ -257,6 +257,7 @@ def test_one_call_reaches_the_writers_and_a_broken_writer_ends_nothing(train, ca
         events.log("mine", torch.tensor(2.5))
         events.log("picture", torch.rand(5, 1, 4, 4), "image")
         events.log("film", torch.rand(3, 3, 4, 4), "video")
+        events.log("words", "# one\n<b>two", "text")
         events.log("spread", torch.tensor([1.0, 2.0, torch.nan]), "histogram")
 
     class Broken(Writer):
@@ -275,6 +276,9 @@ def test_one_call_reaches_the_writers_and_a_broken_writer_ends_nothing(train, ca
     assert [event.step for event in board.Images("picture")] == [3, 7, 11]
     assert board.Images("film")[0].encoded_image_string.startswith(b"GIF")
     assert board.Histograms("spread")[0].histogram_value.num == 2
+    assert board.Tensors("words/text_summary")[0].tensor_proto.string_val == [
+        b"    # one\n    <b>two"
+    ]
     assert "weights/out.weight" in board.Tags()["histograms"]
     assert "Broken is switched off" in capsys.readouterr().out
 

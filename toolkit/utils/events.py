@@ -12,7 +12,7 @@ from . import comm, device
 
 __all__ = ["log"]
 
-Kind = Literal["scalar", "latest", "image", "video", "histogram"]
+Kind = Literal["scalar", "latest", "image", "video", "histogram", "text"]
 
 _active: list["EventStorage"] = []
 
@@ -22,11 +22,11 @@ def log(name: str, value: Any, kind: Kind = "scalar") -> None:
 
     Args:
         name: the key in `metrics.json` and the tag in TensorBoard.
-        value: a number or tensor. A tensor is not read, so no device is waited for.
+        value: a number, a tensor or a text. A tensor is not read, so no device is waited for.
         kind: `scalar` is averaged over ranks and over the steps since the last row; `latest` keeps
             only its newest value; `image` is C×H×W or a batch N×C×H×W, uint8 or floats in [0, 1];
-            `video` is frames F×C×H×W like those; `histogram` is any tensor. The last three are
-            taken from rank 0.
+            `video` is frames F×C×H×W like those; `histogram` is any tensor; `text` is a str, shown
+            as it is. The last four are taken from rank 0.
     """
     if _active:
         _active[-1].put(name, value, kind)
@@ -67,7 +67,7 @@ class EventStorage:
         self.weight = 1  # while a loss runs, its chunk's count
         self.since_row = Means()
         self.since_epoch = Means()
-        self.media: list[tuple[Kind, str, torch.Tensor, int]] = []
+        self.media: list[tuple[Kind, str, torch.Tensor | str, int]] = []
         self._pending: list[tuple[int, str, bool, Any, Any]] = []
         self._fetched = 0  # so many of the pending values are plain numbers already
 
@@ -81,6 +81,10 @@ class EventStorage:
 
     def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = None) -> None:
         """Add a value. Those of one step and name are averaged with their `weight`."""
+        if kind == "text":
+            if comm.is_main_process():
+                self.media.append((kind, name, str(value), self.iter))
+            return
         if kind in ("image", "video", "histogram"):
             if comm.is_main_process():
                 copy = torch.as_tensor(value).detach().to("cpu", copy=True)
@@ -88,7 +92,7 @@ class EventStorage:
             return
         if kind not in ("scalar", "latest"):
             raise ValueError(
-                f"kind must be scalar, latest, image, video or histogram, not {kind!r}"
+                f"kind must be scalar, latest, image, video, histogram or text, not {kind!r}"
             )
         if isinstance(value, torch.Tensor):
             if value.numel() != 1:

@@ -28,6 +28,8 @@ class Writer:
 
     def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None: ...
 
+    def write_text(self, name: str, text: str, step: int) -> None: ...
+
     def write_results(self, metrics: Mapping[str, float]) -> None:
         """The final results, as `<dataset>/<metric>`."""
 

@@ -78,6 +78,10 @@ class TensorBoardWriter(Writer):
         if finite.numel():
             self._by_step.add_histogram(name, finite, step)
 
+    def write_text(self, name: str, text: str, step: int) -> None:
+        # TensorBoard renders Markdown, in which only an indented block is shown as it is.
+        self._by_step.add_text(name, "\n".join(f"    {line}" for line in text.splitlines()), step)
+
     def write_results(self, metrics: Mapping[str, float]) -> None:
         named = {f"result/{name}": value for name, value in metrics.items()}
         self.write_epoch(self._trainer.epoch + 1, named)

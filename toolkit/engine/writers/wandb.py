@@ -1,5 +1,6 @@
 """Weights & Biases."""
 
+import html
 import io
 import secrets
 from collections.abc import Mapping
@@ -55,6 +56,10 @@ class WandbWriter(Writer):
     def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None:
         finite = values.float()[values.isfinite()].numpy()
         self._run.log({name: self._wandb.Histogram(finite)}, step=step + 1)
+
+    def write_text(self, name: str, text: str, step: int) -> None:
+        page = self._wandb.Html(io.StringIO(f"<pre>{html.escape(text)}</pre>"))
+        self._run.log({name: page}, step=step + 1)
 
     def write_results(self, metrics: Mapping[str, float]) -> None:
         self._run.summary.update({f"result/{name}": value for name, value in metrics.items()})
