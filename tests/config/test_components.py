@@ -105,3 +105,15 @@ def test_every_way_of_registering_returns_the_object():
 def test_a_clash_names_both_modules():
     with pytest.raises(UserError, match=r"test_components and one in pathlib"):
         PARTS.register(Path, name="WIDGET")
+
+
+def test_a_family_serves_every_name_with_its_prefix():
+    def from_hub(name, /, width: int = 1):
+        return name, width
+
+    registry = Registry("family test")
+    Registry.instances.remove(registry)
+    registry.register_family("hub", from_hub)
+    spec = {"NAME": "HUB/Lab/model", "ARGS": {"width": "3"}}
+    assert build_component(registry, spec) == ("Lab/model", 3)
+    assert "hub/" not in registry and "other/model" not in registry

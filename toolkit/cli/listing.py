@@ -69,7 +69,8 @@ def _load_everything(named: list[str]) -> dict[str, str]:
 def _print_registry(registry: Registry, owners: dict[str, str]) -> None:
     width = shutil.get_terminal_size((120, 24)).columns
     print(f"{registry.kind}:")
-    for name, entry in registry:
+    families = [(f"{prefix}/NAME", entry) for prefix, entry in registry.families().items()]
+    for name, entry in [*registry, *families]:
         module = owner(entry)
         by = next(
             (who for top, who in owners.items() if f"{module}.".startswith(f"{top}.")), module

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from toolkit.utils import Registry, UserError, did_you_mean
+from toolkit.utils.registry import owner
 
 ENTRY_POINT_GROUP = "toolkit.plugins"
 
@@ -130,7 +131,7 @@ def plugin_that_offers(registry: Registry, name: str) -> str | None:
             package = load_plugin(plugin).__name__
         except Exception:  # a broken plugin must not hide the error that led here
             continue
-        if name in registry and registry.get(name).__module__.startswith(package):
+        if name in registry and owner(registry.get(name)).startswith(package):
             return plugin
     return None
 

@@ -1,5 +1,6 @@
 """Names for the classes and functions that a config can choose."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar, overload
@@ -37,6 +38,7 @@ class Registry(FvcoreRegistry):
         self._fallback = fallback
         self.others, self.called_with = others, called_with
         self._spellings: dict[str, str] = {}
+        self._families: dict[str, Callable[..., Any]] = {}
         Registry.instances.append(self)
 
     @overload
@@ -59,6 +61,14 @@ class Registry(FvcoreRegistry):
         self._obj_map[self._spellings.setdefault(name.lower(), name)] = obj
         return obj
 
+    def register_family(self, prefix: str, factory: Callable[..., Any]) -> None:
+        """Serve every name `prefix/REST` by `factory`, whose first, positional argument is REST."""
+        self._families[prefix.lower()] = factory
+
+    def families(self) -> dict[str, Callable[..., Any]]:
+        """The factories of `register_family`, by their prefixes."""
+        return dict(self._families)
+
     def forget(self, module: str) -> None:
         """Drop the entries that a module defines, before it is imported again."""
         for name in [name for name, entry in self._obj_map.items() if owner(entry) == module]:
@@ -73,6 +83,9 @@ class Registry(FvcoreRegistry):
     def _find(self, name: str) -> Any:
         if name.lower() in self._spellings:
             return self._obj_map[self._spellings[name.lower()]]
+        prefix, _, rest = name.partition("/")
+        if rest and prefix.lower() in self._families:
+            return functools.partial(self._families[prefix.lower()], rest)
         return self._fallback(name) if self._fallback else None
 
     def names(self) -> list[str]:
