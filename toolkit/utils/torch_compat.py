@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils import backend_registration
+from torch.utils import _python_dispatch, backend_registration
 from torch.utils.data._utils import worker as _loader_worker
 
 # Kernels that work on a whole list of tensors at once.
@@ -111,6 +111,45 @@ def broadcast_coalesced(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
     """Overwrite `tensors` with rank 0's, in few messages."""
     world: Any = dist.group.WORLD
     dist._broadcast_coalesced(world, tensors, bucket_bytes, 0)
+
+
+# Watching operators, and tensors that hold no values
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A context in which `intercept` is called in place of each of this thread's operators."""
+
+    supports_higher_order_operators = True
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(func, args, kwargs or {})
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _python_dispatch._disable_current_modes()
+
+
+def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
+    """A context in which no `__torch_function__` is called, of a mode or of a tensor."""
+    return torch._C.DisableTorchFunction()
+
+
+def operator_arguments(operator: Any) -> list[Any]:
+    """Each has a `name`, and an `alias_info` that tells whether the operator writes to it."""
+    return list(operator._schema.arguments)
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def offset_in_file(tensor: torch.Tensor) -> int:
+    """Where the storage of a tensor that `torch.load` mapped to the meta device begins."""
+    storage: Any = tensor.untyped_storage()
+    return int(storage._checkpoint_offset)
 
 
 # The dispatcher, for the stand-in device

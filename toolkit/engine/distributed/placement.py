@@ -67,7 +67,7 @@ class Replicated(Placement):
 
     def _agree(self) -> None:
         task = self.task
-        _broadcast([*task.parameters(), *task.buffers()])
+        _broadcast([*(p for p in task.parameters() if not p.is_meta), *task.buffers()])
         self._wrappers: dict[frozenset[nn.Parameter], Forward] = {}
         self._holders = [module for module in task.modules() if torch_compat.buffer_table(module)]
 
