@@ -7,6 +7,7 @@ from .images.datasets.folder import find_images, named_images
 from .images.datasets.views import match_classes
 from .images.decoding import read_image
 from .images.loader import ImageLoader, build_image_loader, image_eval_batches
+from .images.multi_view import View, build_view_loader
 from .images.spec import ImageSpec, describe_images
 from .images.transforms.base import BatchMix, BatchTransform
 from .images.transforms.registry import TRANSFORM_REGISTRY, build_augmentations
@@ -33,9 +34,11 @@ __all__ = [
     "ResidentImages",
     "StreamLoader",
     "TrainLoader",
+    "View",
     "build_augmentations",
     "build_dataset",
     "build_image_loader",
+    "build_view_loader",
     "describe_images",
     "eval_batches",
     "find_images",

@@ -11,12 +11,15 @@ from toolkit.modeling.pretrained import (
 )
 from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
 
+from .backbone import without_head
 from .modes import evaluation_mode
+from .momentum import MomentumCopy
 
 __all__ = [
     "LOSS_REGISTRY",
     "MODEL_REGISTRY",
     "Features",
+    "MomentumCopy",
     "count_macs",
     "dual_cutout_loss",
     "evaluation_mode",
@@ -25,4 +28,5 @@ __all__ = [
     "model_preprocessing",
     "pretrained_weights_wanted",
     "skip_pretrained_weights",
+    "without_head",
 ]

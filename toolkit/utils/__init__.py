@@ -5,12 +5,13 @@ public too.
 """
 
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
-from .errors import UserError, did_you_mean, exit_status, require
+from .errors import CAVEAT, UserError, did_you_mean, exit_status, require
 from .prediction_request import PredictionRequest
 from .registry import Registry
 from .sample_request import SampleRequest
 
 __all__ = [
+    "CAVEAT",
     "ArgumentParser",
     "PredictionRequest",
     "Registry",

@@ -78,7 +78,7 @@ class ImageLoader(MapLoader):
                     Job((), 0, [0], self.pipeline.draw(0, 0, 1).numpy())
                 )
         if self.resident:
-            self._images, self._targets = _place(dataset, plan.device, num_classes)
+            self._images, self._targets = place_images(dataset, plan.device, num_classes)
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         plan, produce = self.plan, self._resident_steps if self.resident else self._streamed_steps
@@ -145,7 +145,7 @@ class ImageLoader(MapLoader):
         return buffers.share_memory_() if count else buffers
 
 
-def _place(
+def place_images(
     dataset: ResidentImages, device: torch.device, num_classes: int
 ) -> tuple[Tensor, Tensor]:
     """Images as (N, H, W, C), and targets: on the device, unless they would crowd the model out."""
@@ -188,12 +188,12 @@ def build_image_loader(
         pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
         return ImageStreamLoader(dataset, plan, pipeline, channels_last)
     if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
-        dataset = _decode_all(dataset, plan, spec)
+        dataset = decode_all(dataset, plan, spec)
     options: dict[str, Any] = {"mask_fill": mask_fill, "channels_last": channels_last}
     return ImageLoader(dataset, plan, spec, transforms, sampler, num_classes=num_classes, **options)
 
 
-def _decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> ResidentImages:
+def decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> ResidentImages:
     height, width = (int(side / spec.crop_fraction) for side in spec.image_size)
     shape = len(dataset), height, width, spec.in_channels
     if math.prod(shape) > MAX_CACHE_BYTES:

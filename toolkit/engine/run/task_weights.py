@@ -8,6 +8,7 @@ import torch
 from toolkit.checkpoint.digests import digest, raw_bytes
 from toolkit.checkpoint.shards import is_sharded, shard_like
 from toolkit.checkpoint.weights import fit_weights, select_weights
+from toolkit.modeling import MomentumCopy
 from toolkit.tasks import Task
 from toolkit.utils import UserError
 
@@ -31,10 +32,12 @@ def frozen_digests(task: Task) -> dict[str, str]:
     """A digest of each frozen parameter, by its name in the task. Call it before sharding."""
     parameters = task.named_parameters(remove_duplicate=False)
     saved = task.state_dict().keys()
+    # A momentum copy needs no gradient, but it does change.
+    moving = {p for m in task.modules() if isinstance(m, MomentumCopy) for p in m.parameters()}
     return {
         name: digest(raw_bytes(p))
         for name, p in parameters
-        if not p.requires_grad and name in saved
+        if not p.requires_grad and name in saved and p not in moving
     }
 
 

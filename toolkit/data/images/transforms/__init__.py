@@ -1,3 +1,3 @@
 """Augmentations, and the pipeline that runs a list of them."""
 
-from . import erasing, geometric, mixing  # noqa: F401  (they register their transforms)
+from . import erasing, geometric, mixing, photometric  # noqa: F401  (they register transforms)
