@@ -107,6 +107,23 @@ def hide_worker_info() -> None:
     _loader_worker._worker_info = None
 
 
+@contextlib.contextmanager
+def worker_info_as(info: Any) -> Iterator[None]:
+    """Make `get_worker_info()` return `info`, which may be None, within the block."""
+    earlier, _loader_worker._worker_info = _loader_worker._worker_info, info
+    try:
+        yield
+    finally:
+        _loader_worker._worker_info = earlier
+
+
+def pose_as_rank(rank: int, world_size: int) -> None:
+    """Let torch.distributed report this rank in a process that is in no job, and has no peers."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
 def broadcast_coalesced(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
     """Overwrite `tensors` with rank 0's, in few messages."""
     world: Any = dist.group.WORLD
