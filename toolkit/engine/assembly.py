@@ -104,7 +104,8 @@ def build_task_and_data(
             task.info["modes"] = modes  # a resumed run has other weights, and could not tell
         if stored is not None:
             into, part = model.WEIGHTS_INTO, model.WEIGHTS_FROM
-            load_part(task.model, stored, model.WEIGHTS, model.WEIGHTS_KIND, into, True, part)
+            adapted = task.adapt_checkpoint(stored)
+            load_part(task.model, adapted, model.WEIGHTS, model.WEIGHTS_KIND, into, True, part)
     if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
         raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
     freeze(task.model, cfg.SOLVER.FREEZE)

@@ -167,6 +167,13 @@ class Task(nn.Module):
 
     # Training
 
+    def adapt_checkpoint(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What a new run loads of `MODEL.WEIGHTS`, given all that the file holds.
+
+        Override it to fit weights to this task, as by replacing a head for other classes.
+        """
+        return state
+
     def loss(self, batch: Any) -> Loss:
         """The mean loss of a batch, or a dict of named terms to be summed."""
         raise NotImplementedError(f"{type(self).__name__} must define loss() or phases()")
@@ -197,6 +204,13 @@ class Task(nn.Module):
 
     def input_images(self, batch: Any) -> torch.Tensor | None:
         """A batch's inputs as N×C×H×W in [0, 1], for `TENSORBOARD.IMAGES`."""
+        return None
+
+    def draw_batch(self, batch: Any) -> Sequence[torch.Tensor] | None:
+        """For `toolkit preview`: a C×H×W picture of each sample, with its targets drawn on it.
+
+        The pictures may differ in size. With None, the preview shows `input_images` and classes.
+        """
         return None
 
     def example_inputs(self) -> tuple[Any, ...] | None:

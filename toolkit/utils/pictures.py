@@ -37,10 +37,19 @@ def to_pil(pixels: Tensor) -> Image.Image:
     return picture.convert("L") if len(pixels) == 1 else picture
 
 
-def grid(images: Tensor, columns: int = 8, background: int = 0) -> Tensor:
-    """A batch of pixels (N, C, H, W) as one uint8 RGB picture, with a grey level between them."""
+def grid(images: Tensor | Sequence[Tensor], columns: int = 8, background: int = 0) -> Tensor:
+    """A batch of pixels (N, C, H, W) as one uint8 RGB picture, with a grey level between them.
+
+    The pixels may also be a list, of any sizes.
+    """
     from torchvision.utils import make_grid
 
+    if not isinstance(images, Tensor):
+        height, width = (max(image.shape[side] for image in images) for side in (-2, -1))
+        cells = torch.full((len(images), 3, height, width), background, dtype=torch.uint8)
+        for cell, image in zip(cells, images, strict=True):
+            cell[:, : image.shape[-2], : image.shape[-1]] = to_rgb(image)
+        images = cells
     picture: Tensor = make_grid(to_rgb(images), columns, pad_value=background)
     return picture
 
