@@ -8,6 +8,7 @@ from .distributed.launch import launch
 from .fit import fit
 from .hooks import profiler  # noqa: F401  (registers the hook)
 from .hooks.base import HOOK_REGISTRY, HookBase
+from .inference.export import EXPORT_REGISTRY
 from .inference.loading import load_task
 from .inference.predictor import DefaultPredictor
 from .loop import TrainingLoop
@@ -20,6 +21,7 @@ from .tuning import default_setup
 from .writers import Writer
 
 __all__ = [
+    "EXPORT_REGISTRY",
     "HOOK_REGISTRY",
     "DefaultPredictor",
     "DefaultTrainer",
