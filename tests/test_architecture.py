@@ -25,7 +25,7 @@ LAYERS = [
     "cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-PUBLIC_UTILS = ["comm", "device", "events", "file_io", "pictures", "seeding"]
+PUBLIC_UTILS = ["comm", "device", "events", "file_io", "pictures", "seeding", "tables"]
 PUBLIC = [f"toolkit.{name}" for name in LEVEL] + [f"toolkit.utils.{name}" for name in PUBLIC_UTILS]
 
 

@@ -5,7 +5,8 @@ public too.
 """
 
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
-from .errors import CAVEAT, UserError, did_you_mean, exit_status, require
+from .csv_text import csv_row
+from .errors import CAVEAT, RunError, UserError, did_you_mean, exit_status, require
 from .prediction_request import PredictionRequest
 from .registry import Registry
 from .sample_request import SampleRequest
@@ -15,8 +16,10 @@ __all__ = [
     "ArgumentParser",
     "PredictionRequest",
     "Registry",
+    "RunError",
     "SampleRequest",
     "UserError",
+    "csv_row",
     "default_argument_parser",
     "did_you_mean",
     "exit_status",

@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 from .errors import UserError, did_you_mean
 from .file_io import read_text
 
+__all__ = ["Table", "column_key", "read_table"]
+
 MAX_TABLE_BYTES = 512 * 2**20
 
 _DELIMITERS = ",;\t|"
