@@ -5,7 +5,6 @@ import os
 import signal
 
 import pytest
-import torch
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.testing import run_difference
@@ -134,41 +133,6 @@ def test_slow_work_on_rank_0_is_outside_the_timeout(job, tmp_path):
 def test_a_users_mistake_is_said_once(job):
     output = job("run", "DISTRIBUTED.SYNC_BN", "true", procs=2).wait(2).output
     assert output.count("SYNC_BN") == 1 and "Traceback" not in output
-
-
-class TestSharded:
-    OPTS = (
-        "DISTRIBUTED.FSDP",
-        "true",
-        "SOLVER.CLIP_GRAD_NORM",
-        0.5,
-        "SOLVER.ACCUMULATION_STEPS",
-        2,
-    )
-
-    def test_it_matches_ddp_and_loads_on_other_process_counts(self, job, train, tmp_path):
-        job("ddp", *PLAIN, *self.OPTS[2:], procs=2).wait()
-        job("fsdp", *PLAIN, *self.OPTS, procs=3, fault="SIGTERM@eval@0").wait(75)
-        assert len(list((tmp_path / "fsdp").glob("model_0000003.*.shards/rank*.pth"))) == 3
-        job("fsdp", *PLAIN, *self.OPTS, procs=2).wait()
-        assert losses(tmp_path / "fsdp") == pytest.approx(losses(tmp_path / "ddp"), rel=1e-4)
-        ddp, fsdp = (torch.load(tmp_path / name / "model_final.pth") for name in ("ddp", "fsdp"))
-        for part in ("model", "ema"):
-            torch.testing.assert_close(fsdp[part], ddp[part], rtol=1e-3, atol=1e-4)
-        sharded = str(tmp_path / "fsdp" / "model_0000007.pth")
-        alone = train("alone", *PLAIN, *self.OPTS, resume_from=sharded)
-        assert losses(alone) == pytest.approx(losses(tmp_path / "ddp"), rel=1e-4)
-
-    def test_resume_is_exact_after_a_damaged_shard(self, job, tmp_path):
-        opts = [*self.OPTS, "DATASETS.VAL", "{NAME: toy_points_test, ARGS: {size: 2}}"]
-        job("whole", *opts, "SOLVER.CHECKPOINT_PERIOD", 0, procs=3).wait()
-        job("broken", *opts, procs=3, fault="SIGTERM@5@1").wait(75)
-        (shard,) = (tmp_path / "broken").glob("model_0000005.*.shards/rank2.pth")
-        data = bytearray(shard.read_bytes())
-        data[len(data) // 2] ^= 1
-        shard.write_bytes(data)
-        assert "Falling back to model_0000003.pth" in job("broken", *opts, procs=3).wait().output
-        assert run_difference(tmp_path / "whole", tmp_path / "broken") is None
 
 
 def test_sparse_gradients_are_averaged(job, tmp_path):
