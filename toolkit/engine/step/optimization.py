@@ -11,6 +11,7 @@ from toolkit.checkpoint.shards import shard_like
 from toolkit.config import Timeline
 from toolkit.data import Chunk
 from toolkit.engine.distributed.placement import Placement
+from toolkit.modeling.momentum import MomentumCopy
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import check_specs
 from toolkit.solver.optimizers import match_memory_layout
@@ -20,6 +21,7 @@ from toolkit.utils.errors import CAVEAT
 from toolkit.utils.events import EventStorage
 
 from .finite import FiniteGuard
+from .momentum import Follower
 from .phase import PhaseRunner
 
 logger = logging.getLogger(__name__)
@@ -75,6 +77,11 @@ class Optimization:
             )
             for phase in phases
         ]
+        self.followers = [
+            Follower(copy, self.phases_that_train(torch.nn.ModuleList(copy.sources)))
+            for copy in task.modules()
+            if isinstance(copy, MomentumCopy)
+        ]
         for name in specs.keys() - {name for phase in phases for name in phase.optimizers}:
             logger.warning(
                 "No phase steps the optimizer %r, so its parameters do not train. Name it in the "
@@ -91,6 +98,8 @@ class Optimization:
         self.batch, self.stepped_phases = chunks[0].batch, []
         for schedule in self.schedules.values():
             schedule.apply(step)
+        for follower in self.followers if step == 0 else ():
+            follower.start()
 
     def update(
         self, chunks: list[Chunk], after_backward: Sequence[Callable[[], None]] = ()
@@ -112,6 +121,8 @@ class Optimization:
                 if runner.run(chunks, enter_chunk, after_backward, resting):
                     self.stepped_phases.append(self.phase)
         self.placement.sync_buffers()
+        for follower in self.followers:
+            follower.follow(self.stepped_phases, self.storage.iter / self.timeline.max_iter)
 
     def read_means(self) -> dict[str, float]:
         """For a loop without writers: `check`, and give the means since the last call."""

@@ -1,0 +1,34 @@
+"""Moving a task's momentum copies."""
+
+from collections.abc import Collection
+
+import torch
+
+from toolkit.checkpoint.shards import local
+from toolkit.modeling.momentum import MomentumCopy
+from toolkit.utils import torch_compat
+
+
+class Follower:
+    """Updates one copy. Under FSDP each rank updates its own shards, which are cut alike.
+
+    Args:
+        phases: the names of the phases that train what the copy follows.
+    """
+
+    def __init__(self, copy: MomentumCopy, phases: Collection[str]) -> None:
+        self.copy, self.phases = copy, set(phases)
+
+    @torch.no_grad()
+    def start(self) -> None:
+        """The copy was made before `MODEL.WEIGHTS` was loaded, so it takes the weights again."""
+        for own, followed in self.copy.pairs():
+            local(own).copy_(local(followed))
+
+    @torch.no_grad()
+    def follow(self, stepped_phases: Collection[str], progress: float) -> None:
+        if not self.phases.isdisjoint(stepped_phases):
+            pairs = self.copy.pairs()
+            own = [local(tensor) for tensor, _ in pairs]
+            followed = [local(tensor) for _, tensor in pairs]
+            torch_compat.foreach_lerp_(own, followed, 1 - self.copy.momentum_at(progress))
