@@ -3,6 +3,7 @@
 from .combining import MixedLoader, PairedLoader
 from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset, join_and_split
+from .images.datasets.download import datasets_root
 from .images.datasets.folder import find_images, named_images
 from .images.datasets.views import match_classes
 from .images.decoding import read_image
@@ -39,6 +40,7 @@ __all__ = [
     "build_dataset",
     "build_image_loader",
     "build_view_loader",
+    "datasets_root",
     "describe_images",
     "eval_batches",
     "find_images",
