@@ -1,6 +1,5 @@
 """Data as a caller of `fit` holds it: a dataset, a DataLoader, or tensors."""
 
-import copy
 import itertools
 import logging
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from toolkit.utils import UserError, comm, seeding
 
 from .loader import MapLoader, TrainLoader, collate_of
 from .plan import BatchPlan
+from .stream import first_items
 from .subsets import with_collate
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class GivenData:
         """A batch of the first items."""
         with seeding.isolated_rng(0):
             if isinstance(self.dataset, torch_data.IterableDataset):
-                items: Iterator[Any] = iter(copy.deepcopy(self.dataset))
+                items: Iterator[Any] = first_items(self.dataset, size)
             else:
                 items = (self.dataset[index] for index in range(len(self.dataset)))
             first = list(itertools.islice(items, size))

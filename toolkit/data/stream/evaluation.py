@@ -1,0 +1,100 @@
+"""Evaluation batches in which each sample of a dataset, or of a stream, comes once."""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from toolkit.data.loader import Chunk, Collate, collate_of, map_eval_chunks
+from toolkit.data.plan import BatchPlan
+from toolkit.utils import comm, seeding
+from toolkit.utils.errors import CAVEAT
+from toolkit.utils.tree import to_device
+
+from .fingerprints import fingerprint
+from .lane import Lane, Share
+from .layout import examine_ranks, gathered
+
+logger = logging.getLogger(__name__)
+
+_splitters: dict[tuple[Any, ...], str] = {}  # so that a run examines each stream once
+
+
+def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Any]:
+    """This rank's batches of any dataset, on the device. No sample is repeated or dropped.
+
+    For a stream, every rank of the plan must begin to read them, since the ranks compare items.
+    """
+    return (chunk.batch for chunk in eval_chunks(dataset, plan, collate))
+
+
+def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Chunk]:
+    """`eval_batches`, each with its number of samples."""
+    collate = collate or collate_of(dataset)
+    if not isinstance(dataset, IterableDataset):
+        yield from map_eval_chunks(dataset, plan, collate)
+        return
+    items = _own_items(dataset, plan)
+    while True:
+        with seeding.isolated_rng():
+            samples = list(itertools.islice(items, plan.test_batch_size))
+        if not samples:
+            return
+        yield Chunk(to_device(collate(samples), plan.device), len(samples))
+
+
+def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:
+    ranks, rank, cap = plan.world_size, plan.rank, plan.max_test_samples
+    splitter = _splitter(dataset, plan)
+    if cap and splitter == "shard":  # the same samples on any number of ranks
+        splitter = "stride"
+    share = Share(shard=(ranks, rank) if splitter == "shard" else None)
+    if splitter == "stride":
+        share = Share(kept=tuple(place == rank for place in range(ranks)))
+    lane = Lane(dataset, share, ranks, plan.seed)
+    items = itertools.chain.from_iterable(iter(lambda: lane.take(1), []))
+    if splitter == "content":
+        return (item for item in items if fingerprint(item) % ranks == rank)
+    return itertools.islice(items, len(plan.test_shard(cap)) if cap else None)
+
+
+def _splitter(dataset: Any, plan: BatchPlan) -> str:
+    """One of `Splitter`, or `content` if all ranks get the same items in different orders."""
+    key = id(dataset), plan.rank, plan.world_size, bool(plan.max_test_samples)
+    if key not in _splitters:
+        splitter, is_sure, repeats = examine_ranks(dataset, plan)
+        if splitter == "stride" and not repeats:  # the ranks' orders need not agree
+            is_sure = False
+        is_whole = not is_sure and not plan.max_test_samples and _is_whole(dataset, plan, repeats)
+        _splitters[key] = "content" if is_whole else splitter
+        weakref.finalize(dataset, _splitters.pop, key, None)
+    return _splitters[key]
+
+
+def _is_whole(dataset: Any, plan: BatchPlan, repeats: bool) -> bool:
+    """Whether every rank gets all items. Only reading the stream to its end can tell."""
+    logger.info(
+        "The evaluation stream is read once more, to see whether it splits itself by rank. If it "
+        "does, `splits_by_rank = True` on the stream saves that time."
+    )
+    lane = Lane(dataset, Share(), plan.world_size, plan.seed)
+    batches = lane.batches(plan.test_batch_size)
+    if plan.world_size == comm.get_world_size():
+        batches = comm.interruptible(batches)
+    total = sum(fingerprint(item) for batch in batches for item in batch)
+    counts, totals = zip(*gathered((lane.read, total), plan), strict=True)
+    if len(set(totals)) == 1:
+        return True
+    if not repeats and len(set(counts)) == 1 and lane.stream.splits_by_rank is None:
+        logger.warning(
+            "An evaluation stream gives other items each time that it is read. Each process scores "
+            "the %d that it gets, so unless the stream splits itself by rank, each sample counts "
+            "%d times. Give it a seed, or set its `splits_by_rank` to True or False.",
+            lane.read,
+            plan.world_size,
+            extra=CAVEAT,
+        )
+    return False

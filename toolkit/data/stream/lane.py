@@ -1,0 +1,229 @@
+"""One reader of a stream: its share of the items, its position, and the way back to a position."""
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from toolkit.utils import seeding, torch_compat
+
+from .copies import StreamCopy
+from .fingerprints import chained
+
+Position = dict[str, Any]
+
+_END = object()
+_ITEMS_COMPARED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """Which items of a stream a lane takes. The default is all of them.
+
+    Attributes:
+        shard: `(count, index)` for the stream's own `shard`.
+        worker: `(count, index)` for `get_worker_info()`, which otherwise returns None.
+        kept: repeated along the items that the stream then gives, it says which ones to keep.
+    """
+
+    shard: tuple[int, int] | None = None
+    worker: tuple[int, int] | None = None
+    kept: tuple[bool, ...] = (True,)
+
+
+class WorkerInfo:
+    """What `get_worker_info()` gives a stream. It notes whether the stream asked for the count."""
+
+    def __init__(self, count: int, index: int, dataset: Any) -> None:
+        self.id, self.seed, self.dataset = index, index, dataset
+        self._count, self.count_was_read = count, False
+
+    @property
+    def num_workers(self) -> int:
+        self.count_was_read = True
+        return self._count
+
+
+class Lane:
+    """Reads a share of a stream, pass after pass. It seeds the global generators for each item.
+
+    Args:
+        ranks, adapt: as for `StreamCopy`.
+        step_size: the items in a training step. Without it, the lane keeps no position.
+
+    Attributes:
+        lap: the number of the current pass.
+        read: the items that the stream has given in this pass, whether they were kept or not.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        share: Share,
+        ranks: int,
+        seed: int,
+        adapt: bool = True,
+        step_size: int | None = None,
+    ) -> None:
+        self._arguments = source, ranks, seed, adapt
+        self.share = share
+        self._mark_period = step_size and max(step_size, _ITEMS_COMPARED)
+        # Readers that pick from one order, or let the stream do so, must share random numbers.
+        self._seed_parts = (seed, "stream", share.shard[1] if share.shard else 0)
+        self._origin: list[int] | None = None
+        self._reopen(0)
+
+    def _reopen(self, lap: int, state: Any = None) -> None:
+        self.stream = StreamCopy(*self._arguments)
+        if self.share.shard:
+            self.stream.shard(*self.share.shard)
+        dataset, worker = self.stream.dataset, self.share.worker
+        self.worker = WorkerInfo(*worker, dataset) if worker else None
+        self._has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        if state is not None:
+            dataset.load_state_dict(copy.deepcopy(state))
+        self._begin(lap, state)
+
+    def _begin(self, lap: int, state: Any) -> None:
+        self.lap, self.read, self.ended = lap, 0, False
+        self._kept = self._digest = 0
+        self._opening = [0, 0]
+        self._start_state = state
+        self._marks: collections.deque[Position] = collections.deque(maxlen=2)
+        self._iterator: Iterator[Any] | None = None
+
+    def _state(self) -> Any:
+        return copy.deepcopy(self.stream.dataset.state_dict()) if self._has_state else None
+
+    # Reading
+
+    def _next_raw(self) -> Any:
+        if self._iterator is None:
+            lap_seed = seeding.derive_seed(*self._seed_parts, self.lap)
+            if self.worker:
+                self.worker.seed = lap_seed + self.worker.id
+            seeding.seed_host(lap_seed)
+            self._iterator = self.stream.begin(self.lap)
+        seeding.seed_host(seeding.derive_seed(*self._seed_parts, self.lap, self.read))
+        item = next(self._iterator, _END)
+        self.ended = item is _END
+        self.read += not self.ended
+        return item
+
+    def take(self, count: int, until: float = float("inf")) -> list[Any]:
+        """The next `count` items, or fewer if the pass ends or `read` reaches `until`."""
+        items: list[Any] = []
+        with torch_compat.worker_info_as(self.worker):
+            while len(items) < count and not self.ended and self.read < until:
+                item = self._next_raw()
+                if item is not _END and self.share.kept[(self.read - 1) % len(self.share.kept)]:
+                    items.append(item)
+                    if self._mark_period:
+                        self._count(item)
+        return items
+
+    def _count(self, item: Any) -> None:
+        self._kept, self._digest = self._kept + 1, chained(self._digest, item)
+        if self._kept <= _ITEMS_COMPARED:
+            self._opening = [self.read, self._digest]
+            self._origin = self._origin if self.lap else self._opening
+        if self._has_state and self._mark_period and self._kept % self._mark_period == 0:
+            self._marks.append(self._here() | {"state": self._state()})
+
+    def _here(self) -> Position:
+        return {"read": self.read, "kept": self._kept, "digest": self._digest}
+
+    def _read_to(self, read: float) -> None:
+        while self.take(1, read):
+            pass
+
+    def move_to(self, lap: int) -> None:
+        """Finish each pass before this one, since a stream may count its passes itself."""
+        while self.lap < lap:
+            self._read_to(float("inf"))
+            self._begin(self.lap + 1, self._state())
+
+    # Positions
+
+    def position(self) -> Position:
+        """Plain data from which `seek` or `replay` comes back to this place.
+
+        The stream's own state is that of a few items ago. Reading those items again from it shows
+        whether that state is whole, which it is not if it leaves out a shuffle buffer.
+        """
+        earlier = [mark for mark in self._marks if mark["kept"] + _ITEMS_COMPARED <= self._kept]
+        return self._here() | {
+            "lap": self.lap,
+            "opening": self._opening,
+            "origin": self._origin,
+            "start_state": self._start_state,
+            "mark": earlier[-1] if earlier else None,
+        }
+
+    def seek(self, position: Position) -> bool:
+        """Go to `position` by the stream's own state. Returns whether that leads there."""
+        if "digest" not in position:  # the start of a pass, or a position of the first release
+            if "dataset" not in position and position["read"]:
+                return False
+            self._reopen(position["lap"], position.get("dataset"))
+            self.read = position["read"]
+            return True
+        if (mark := position["mark"]) is None:
+            return False
+        self._reopen(position["lap"], mark["state"])
+        self.read, self._kept, self._digest = mark["read"], mark["kept"], mark["digest"]
+        self._opening, self._origin = position["opening"], position["origin"]
+        self._start_state = position["start_state"]
+        self._marks.append(mark)
+        return self._arrives(position["read"], position["digest"])
+
+    def replay(self, position: Position) -> tuple[bool, int]:
+        """Go to `position` by reading the stream again.
+
+        Returns whether the stream gave the items that it gave before, and how many were read. If
+        it did not, the lane is as near to the position as the stream allows.
+        """
+        lap, cost = position["lap"], 0
+        if "digest" not in position:
+            self._reopen(lap)
+            self._read_to(position["read"])
+            return True, self.read
+        # A pass may depend on nothing before it, on how many began before it, or on all of them.
+        for items_per_earlier_lap in (0, 1, None) if lap else (0,):
+            if items_per_earlier_lap == 0:
+                self._reopen(lap, position["start_state"])
+            else:
+                self._reopen(0)
+                if position["origin"] and not self._arrives(*position["origin"]):
+                    cost += self.read
+                    break
+                while self.lap < lap:
+                    self._read_to(items_per_earlier_lap or float("inf"))
+                    cost += self.read
+                    self._begin(self.lap + 1, self._state())
+            is_exact = self._arrives(*position["opening"])
+            is_exact = is_exact and self._arrives(position["read"], position["digest"])
+            cost += self.read
+            self._origin = position["origin"]
+            if is_exact:
+                return True, cost
+        if position["mark"]:
+            self.seek(position)
+            return False, cost
+        self._reopen(lap, position["start_state"])
+        self._read_to(position["read"])
+        return False, cost + self.read
+
+    def _arrives(self, read: int, digest: int) -> bool:
+        self._read_to(read)
+        return (self.read, self._digest) == (read, digest)
+
+    def batches(self, size: int) -> Iterator[list[Any]]:
+        """The rest of this pass. The global generators are left as they are."""
+        while True:
+            with seeding.isolated_rng():
+                items = self.take(size)
+            if not items:
+                return
+            yield items
