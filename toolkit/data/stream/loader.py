@@ -13,7 +13,7 @@ from toolkit.utils import seeding
 from toolkit.utils.errors import CAVEAT
 from toolkit.utils.tree import to_device
 
-from .crew import Crew, Reader, empty_stream
+from .crew import Crew, Delivery, Reader, empty_stream
 from .lane import Position
 from .layout import Layout, choose_layout, gathered, layout_of_rules_1
 
@@ -62,7 +62,7 @@ class StreamLoader(TrainLoader):
         lanes, size = range(len(self._positions)), len(self.plan.rows)
         while True:
             crew.standing_job = (Reader.step_within, self._lap)
-            endings = {}
+            endings: dict[int, Delivery] = {}
             while len(endings) < len(lanes):
                 lane, self._turn = self._turn, (self._turn + 1) % len(lanes)
                 if lane not in endings:
