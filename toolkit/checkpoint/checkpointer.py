@@ -15,7 +15,11 @@ import torch
 from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
-from .files import DamagedCheckpointError, read_checkpoint, write_checkpoint
+from .archive import DamagedCheckpointError
+from .files import SHARD_MARKER, open_checkpoint, write_checkpoint
+from .gathering import write_gathered
+from .shard_folder import write_shard_folder
+from .snapshot import snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +35,14 @@ def periodic_name(iteration: int) -> str:
 
 
 class Checkpointer:
-    """Every rank calls its methods; rank 0 alone changes the folder, shards aside."""
+    """Every rank calls its methods; rank 0 alone changes the folder, shards aside.
 
-    def __init__(self, folder: Path, keep_last: int = 0) -> None:
-        self.folder = folder
-        self.keep_last = keep_last
+    Args:
+        lazy: leave the large tensors of what is read on disk, for ranks that each need a part.
+    """
+
+    def __init__(self, folder: Path, keep_last: int = 0, lazy: bool = False) -> None:
+        self.folder, self.keep_last, self.lazy = folder, keep_last, lazy
         self._writing: Future[None] | None = None
         self._damaged: list[Path] = []
 
@@ -61,6 +68,23 @@ class Checkpointer:
         except Exception:  # missing or damaged: the periodic ones serve
             return False
 
+    def read(self, path: str | os.PathLike[str], verified: bool = False) -> dict[str, Any]:
+        """Any checkpoint. If rank 0 has `verified` it, a lazy reader reads only what it uses."""
+        return open_checkpoint(path, self.lazy, verify=not (verified and self.lazy))
+
+    def chosen_by_main(
+        self, choose: Callable[[], tuple[Path, dict[str, Any]]]
+    ) -> tuple[Path, dict[str, Any]]:
+        """The path and the contents of the checkpoint that `choose` reads on rank 0."""
+        chosen = []
+
+        def path_of_choice() -> Path:
+            chosen.append(choose())
+            return chosen[0][0]
+
+        path = comm.decided_by_main(path_of_choice)
+        return chosen[0] if chosen else (path, self.read(path, verified=True))
+
     def load_newest(self, or_best: bool = False) -> tuple[Path, dict[str, Any]] | None:
         """The newest checkpoint that is whole, or None if none was ever written.
 
@@ -75,7 +99,7 @@ class Checkpointer:
             candidates.insert(0, self.folder / BEST)
         for path in candidates:
             try:
-                state = read_checkpoint(path)
+                state = self.read(path)
             except DamagedCheckpointError as error:
                 problems.append(str(error))
                 self._damaged.append(path)
@@ -116,12 +140,28 @@ class Checkpointer:
         else:
             self._write(state, names)
 
-    def save_sharded(self, state: dict[str, Any], shards: list[torch.Tensor], name: str) -> None:
-        """Write every rank's shard, and only then the file that makes them a checkpoint."""
+    def save_sharded(self, state: dict[str, Any], name: str) -> None:
+        """Write live state that has sharded tensors, without any rank holding all of them.
+
+        The best and the final checkpoint are single files, which travel well. In the others each
+        rank writes its own part, and only then comes the file that makes the parts a checkpoint.
+        """
+        if name in (BEST, FINAL):
+            write_gathered(self.folder / name, snapshot(state, lambda tensor, path: tensor))
+            if comm.is_main_process():
+                self._record(name, None)
+            return
+        tensors: dict[str, torch.Tensor] = {}
+
+        def set_aside(tensor: torch.Tensor, path: str) -> dict[str, str]:
+            key = f"{path}#{len(tensors)}" if path in tensors else path
+            tensors[key] = tensor
+            return {SHARD_MARKER: key}
+
+        rest = snapshot(state, set_aside)
         folder = comm.broadcast(f"{Path(name).stem}.{secrets.token_hex(4)}.shards")
-        write_checkpoint(self.folder / folder / f"rank{comm.get_rank()}.pth", {"tensors": shards})
-        comm.synchronize()
-        self.save({**state, "shards": {"folder": folder, "count": comm.get_world_size()}}, [name])
+        write_shard_folder(self.folder / folder, tensors)
+        self.save({**rest, "shards": {"folder": folder}}, [name])
 
     def wait(self) -> None:
         """Wait for a background save, and raise its error if it had one."""
@@ -132,9 +172,12 @@ class Checkpointer:
     def _write(self, state: dict[str, Any], names: Sequence[str]) -> None:
         for name in names:
             write_checkpoint(self.folder / name, state)
-            if name != BEST:
-                write_text(self.folder / POINTER, name)
-                self._prune(Path(name).stem, state.get("shards", {}).get("folder"))
+            self._record(name, state.get("shards", {}).get("folder"))
+
+    def _record(self, name: str, its_shards: str | None) -> None:
+        if name != BEST:
+            write_text(self.folder / POINTER, name)
+            self._prune(Path(name).stem, its_shards)
 
     def _prune(self, newest: str, its_shards: str | None) -> None:
         periodic = [path for path in self.resumable() if path.name != FINAL]

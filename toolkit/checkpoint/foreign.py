@@ -1,15 +1,23 @@
 """Weights as transformers, timm and safetensors write them."""
 
 import copy
+import functools
 import json
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from toolkit.utils import UserError
+from toolkit.utils import UserError, require, torch_compat
 from toolkit.utils.file_io import read_text
+
+from .archive import DamagedCheckpointError
+from .lazy import LazyTensor, read_all
+
+logger = logging.getLogger(__name__)
 
 _FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 INDEX_SUFFIX = ".index.json"
@@ -19,6 +27,27 @@ def weights_file(folder: Path) -> Path | None:
     """The file of a `save_pretrained` folder that holds its weights, or lists their shards."""
     candidates = (folder / f"{name}{suffix}" for name in _FILES for suffix in ("", INDEX_SUFFIX))
     return next((path for path in candidates if path.is_file()), None)
+
+
+def read_safetensors(file: Path, lazily: bool) -> dict[str, Any]:
+    library = require("safetensors.torch", extra="export")
+
+    def fetch(name: str, rows: slice | None) -> torch.Tensor:
+        # The library maps the file, and pages that were read count as memory until it is closed.
+        with library.safe_open(file, "pt") as opened:
+            whole: torch.Tensor = opened.get_tensor(name)
+            return (whole if rows is None else whole[rows]).clone()
+
+    try:
+        if not lazily:
+            return dict(library.load_file(file))
+        with library.safe_open(file, "pt") as opened:
+            return {
+                name: LazyTensor.like(opened.get_tensor(name), functools.partial(fetch, name))
+                for name in opened.offset_keys()
+            }
+    except Exception as error:
+        raise DamagedCheckpointError(file, str(error)) from None
 
 
 def read_shards(index: Path, read: Callable[[Path], Mapping[str, Any]]) -> dict[str, Any]:
@@ -45,10 +74,46 @@ def as_transformers_reads(
     transformers saves some models under other names than they have in memory, adds or drops the
     base model's prefix, and leaves tied weights out. Its own loader knows all that.
     """
-    from transformers.utils import logging
+    if any(isinstance(value, LazyTensor) for value in weights.values()):
+        if matched := _matched_by_prefix(model, weights):
+            return matched
+        logger.warning(
+            "Only transformers can match these weights to the model, so for a moment each rank "
+            "holds all of them."
+        )
+    with torch_compat.without_dispatch_modes():
+        return _matched_by_transformers(model, read_all(weights))
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # the caller reports what is left out
+
+def _matched_by_prefix(
+    model: Any, weights: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]] | None:
+    """The usual case, which needs no values: the same base model, under another head or none."""
+    own, prefix = model.state_dict(), f"{model.base_model_prefix}."
+    names = {name.removeprefix(prefix): name for name in own}
+    theirs = {name.removeprefix(prefix): name for name in weights}
+    found = {names[short]: weights[name] for short, name in theirs.items() if short in names}
+    unused = [name for short, name in theirs.items() if short not in names]
+    # A tied weight that is not stored gets its values through its other name.
+    tensors = model.state_dict(keep_vars=True)
+    by_tensor = {id(tensors[name]): value for name, value in found.items()}
+    found = {name: by_tensor[id(t)] for name, t in tensors.items() if id(t) in by_tensor} | found
+    missing = own.keys() - found.keys()
+    base = {name.partition(".")[0] for name in model.base_model.state_dict()} - {"pooler"}
+    in_base = any(
+        name.removeprefix(prefix).partition(".")[0] in base for name in (*missing, *unused)
+    )
+    may_be_renamed = {own[name].shape for name in missing} & {weights[n].shape for n in unused}
+    return None if in_base or may_be_renamed else (found, sorted(unused))
+
+
+def _matched_by_transformers(
+    model: Any, weights: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    from transformers.utils import logging as its_logging
+
+    verbosity = its_logging.get_verbosity()
+    its_logging.set_verbosity_error()  # the caller reports what is left out
     try:
         loaded, report = type(model).from_pretrained(
             None,
@@ -59,7 +124,7 @@ def as_transformers_reads(
             output_loading_info=True,
         )
     finally:
-        logging.set_verbosity(verbosity)
+        its_logging.set_verbosity(verbosity)
     misshapen = [
         entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]
     ]

@@ -10,47 +10,50 @@ import torch
 
 from toolkit.utils import UserError
 
-from .files import SHARD_MARKER
-from .shards import is_sharded
+from .shards import is_cut_by_rows, is_sharded, local
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
 
 
-def snapshot(state: Any, shards: list[torch.Tensor] | None = None, path: str = "") -> Any:
+def snapshot(state: Any, on_sharded: Callable[[Any, str], Any] | None = None) -> Any:
     """A copy of `state` on the CPU. Raises a UserError for anything that would not load again.
 
-    A sharded tensor is gathered, which all ranks must do together. If `shards` is given, this
-    rank's part is appended to it instead, and a marker takes the tensor's place.
+    A sharded tensor is gathered, which all ranks must do together. If `on_sharded` is given, it is
+    called instead with each such tensor and its dotted path, and its result takes the place.
     """
-    copies: dict[Any, torch.Tensor] = {}  # so that tied weights stay one tensor
+    copies: dict[Any, Any] = {}  # so that tied weights stay one tensor
 
-    def copy_tensor(tensor: Any) -> Any:
-        if is_sharded(tensor):
-            if shards is None:
-                return tensor.detach().full_tensor().to("cpu", copy=True)
-            shards.append(tensor.detach().to_local().to("cpu", copy=True))
-            return {SHARD_MARKER: len(shards) - 1}
+    def copy_tensor(tensor: Any, path: str) -> Any:
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
-        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        part = local(tensor)
+        # Ranks must agree on what is tied, and a rank's part may be empty, with no address.
+        place = (part.untyped_storage(), part.storage_offset(), is_sharded(tensor))
+        identity = (*place, tensor.dtype, tensor.shape, tensor.stride())
         if identity not in copies:
-            copies[identity] = tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
+            copies[identity] = copy_once(tensor.detach(), path)
         return copies[identity]
 
-    return _copy(state, copy_tensor, path)
+    def copy_once(tensor: Any, path: str) -> Any:
+        if on_sharded and is_cut_by_rows(tensor) and tensor.numel():
+            return on_sharded(tensor, path)
+        whole = tensor.full_tensor() if is_sharded(tensor) else tensor.as_subclass(torch.Tensor)
+        return whole.to("cpu", copy=True)
+
+    return _copy(state, copy_tensor, "")
 
 
 def check_storable(state: Any) -> None:
     """Raise the UserError that `snapshot` would, without copying tensors."""
-    _copy(state, lambda tensor: None, "")
+    _copy(state, lambda tensor, path: None, "")
 
 
-def _copy(value: Any, copy_tensor: Callable[[Any], Any], path: str) -> Any:
+def _copy(value: Any, copy_tensor: Callable[[Any, str], Any], path: str) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
     if isinstance(value, torch.Tensor):
-        return copy_tensor(value)
+        return copy_tensor(value, path)
     if kind in (dict, collections.OrderedDict):
         result = copy.copy(value)  # a module's state dict has attributes
         for key, item in value.items():

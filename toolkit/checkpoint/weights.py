@@ -11,8 +11,9 @@ from torch import nn
 
 from toolkit.utils import UserError, did_you_mean, seeding, torch_compat
 
-from .files import read_checkpoint
+from .files import is_toolkit_checkpoint, read_checkpoint
 from .foreign import as_transformers_reads, is_transformers_model
+from .lazy import read_all
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> 
     if not part:
         return weights
     prefix = part.rstrip(".") + "."
-    for candidates in weights, state.get("task", {}) if "format_version" in state else {}, state:
+    for candidates in weights, state.get("task", {}) if is_toolkit_checkpoint(state) else {}, state:
         flat = _flattened(candidates)
         if found := {n.removeprefix(prefix): v for n, v in flat.items() if n.startswith(prefix)}:
             others = [name for name in _flattened(weights) if not name.startswith(prefix)]
@@ -167,6 +168,8 @@ def fit_weights(
         if unexpected:
             logger.warning("The old head in %s is not used: %s.", source, ", ".join(unexpected))
     fitting = {name: weights[name] for name in own if name in weights and name not in misshapen}
+    # A module keeps its extra state as it is given, where it copies weights.
+    fitting |= {name: read_all(v) for name, v in fitting.items() if name.endswith("_extra_state")}
     model.load_state_dict(fitting, strict=False)
 
 

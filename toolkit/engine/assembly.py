@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.files import is_toolkit_checkpoint, open_checkpoint
 from toolkit.checkpoint.weights import load_part
 from toolkit.config import CfgNode, Timeline, build_component, lengths, reads, rules
 from toolkit.config.components import look_up
@@ -22,8 +22,9 @@ from toolkit.tasks.modes import chosen_modes
 from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.device import can_sync_batch_norm
 
+from .distributed.meta_build import build_on_meta
 from .distributed.placement import Placement, Replicated
-from .distributed.sharded import Sharded
+from .distributed.sharded import Sharded, is_sharding
 from .held_out import without_held_out
 from .precision import widen_trained_weights
 from .run.resume import ResumePoint
@@ -89,15 +90,21 @@ def build_task_and_data(
     build: BuildTask = build_task,
     start: ResumePoint | None = None,
     kind: type[Task] | None = None,
+    defer: bool = False,
 ) -> tuple[Task, Any]:
-    """The task on the CPU, with the weights that training starts from, and its training dataset."""
+    """The task on the CPU, with the weights that training starts from, and its training dataset.
+
+    Args:
+        defer: under FSDP, leave large parameters on the meta device until `place_task` gives each
+            rank its part. They must not be read or changed in between.
+    """
     dataset, info = describe_data(cfg, build_dataset, kind)
     if start and start.state["info"].get("classes") != info.get("classes"):
         raise UserError(f"DATASETS.TRAIN no longer has the classes that {start.path} learned.")
     has_all_weights, model = start is not None and not start.state.get("frozen"), cfg.MODEL
-    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
-    with skip_pretrained_weights() if has_all_weights else comm.main_process_first():
-        stored = read_checkpoint(model.WEIGHTS) if model.WEIGHTS and not has_all_weights else None
+    defer = defer and is_sharding(cfg)
+
+    def build_with_weights() -> Task:
         task = build(cfg, start.state["info"] if start else info | _inherited(cfg, info, stored))
         widen_trained_weights(task, cfg)
         if not start and cfg.RULES > 1 and (modes := chosen_modes(task)):
@@ -106,17 +113,28 @@ def build_task_and_data(
             into, part = model.WEIGHTS_INTO, model.WEIGHTS_FROM
             adapted = task.adapt_checkpoint(stored)
             load_part(task.model, adapted, model.WEIGHTS, model.WEIGHTS_KIND, into, True, part)
-    if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
-        raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
-    freeze(task.model, cfg.SOLVER.FREEZE)
-    if start:
-        restore_task(task, start.state, "raw", start.path)
-    return task, dataset
+        if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
+            raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
+        freeze(task.model, cfg.SOLVER.FREEZE)
+        if start:
+            restore_task(task, start.state, "raw", start.path)
+        return task
+
+    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
+    with skip_pretrained_weights() if has_all_weights else comm.main_process_first():
+        stored = open_weights(cfg) if model.WEIGHTS and not has_all_weights else None
+        return build_on_meta(build_with_weights) if defer else build_with_weights(), dataset
+
+
+def open_weights(cfg: CfgNode) -> dict[str, Any]:
+    """`MODEL.WEIGHTS`. Under FSDP its tensors stay on disk, and one rank a machine verifies it."""
+    lazily = is_sharding(cfg)
+    return open_checkpoint(cfg.MODEL.WEIGHTS, lazily, not lazily or comm.get_local_rank() == 0)
 
 
 def _inherited(cfg: CfgNode, info: Mapping[str, Any], stored: Any) -> dict[str, Any]:
     """Weights from one of our checkpoints expect their images to be normalised as they were."""
-    earlier = stored["info"] if stored and "format_version" in stored else {}
+    earlier = stored["info"] if stored and is_toolkit_checkpoint(stored) else {}
     names = ("in_channels", "mean", "std")
     if cfg.RULES == 1 or not all(name in earlier and name in info for name in names):
         return {}

@@ -26,6 +26,8 @@ from toolkit.utils.run_status import RESULTS, read_json
 
 from . import assembly
 from .command import run_command
+from .distributed.meta_build import shapes_only
+from .distributed.sharded import is_sharding
 from .held_out import held_out_of
 from .hooks.base import HOOK_REGISTRY, HookBase
 from .hooks.checkpointing import CheckpointSchedule
@@ -97,7 +99,9 @@ class DefaultTrainer(TrainingLoop):
         self.output_dir = run_folder.output_dir(cfg)
         self._debug, self._used = debug, False
         self._log, self._storage = RunLog(), EventStorage()
-        self._checkpointer = Checkpointer(self.output_dir, cfg.CHECKPOINT.KEEP_LAST)
+        self._checkpointer = Checkpointer(
+            self.output_dir, cfg.CHECKPOINT.KEEP_LAST, is_sharding(cfg)
+        )
         self._held = contextlib.ExitStack()
         with self._held, self._log.attached(), self._storage.activate():
             comm.decided_by_main(self._lock)
@@ -191,11 +195,12 @@ class DefaultTrainer(TrainingLoop):
     def _build(self, start: ResumePoint | None) -> None:
         cfg = self.cfg
         task, dataset = assembly.build_task_and_data(
-            cfg, self.build_train_dataset, self.build_task, start, self.task_class(cfg)
+            cfg, self.build_train_dataset, self.build_task, start, self.task_class(cfg), defer=True
         )
         self.task, self.train_dataset = task, dataset  # the other builders may ask for them
         frozen = frozen_digests(task) if cfg.CHECKPOINT.SKIP_FROZEN else {}
-        self._summary = describe_model(task) if comm.is_main_process() else ""
+        with shapes_only(task):
+            self._summary = describe_model(task) if comm.is_main_process() else ""
         placement = assembly.place_task(task, self._runtime)
         loader = self.build_train_loader(dataset, self.plan)
         self.timeline = assembly.build_timeline(cfg, loader)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.files import is_toolkit_checkpoint, open_checkpoint
+from toolkit.checkpoint.lazy import read_all
 from toolkit.checkpoint.weights import select_weights
 from toolkit.config.loading import config_from_saved
 from toolkit.config.plugins import installed_plugins
@@ -30,8 +31,9 @@ def load_task(
         overrides: `KEY VALUE` changes to its config.
     """
     source = os.fspath(checkpoint)
-    state = read_checkpoint(source)
-    if "format_version" not in state:
+    # The optimizers' state is most of a checkpoint, and is left on disk.
+    state = read_all(open_checkpoint(source) | {"trainer": None})
+    if not is_toolkit_checkpoint(state):
         raise UserError(f"{source} holds only weights. Give a checkpoint that a run wrote.")
     if GIVEN in state["info"]:
         raise UserError(

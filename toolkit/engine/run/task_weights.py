@@ -8,6 +8,7 @@ import torch
 from toolkit.checkpoint.digests import digest, raw_bytes
 from toolkit.checkpoint.shards import is_sharded, shard_like
 from toolkit.checkpoint.weights import fit_weights, select_weights
+from toolkit.engine.distributed.replay import computed
 from toolkit.modeling import MomentumCopy
 from toolkit.tasks import Task
 from toolkit.utils import UserError
@@ -35,7 +36,7 @@ def frozen_digests(task: Task) -> dict[str, str]:
     # A momentum copy needs no gradient, but it does change.
     moving = {p for m in task.modules() if isinstance(m, MomentumCopy) for p in m.parameters()}
     return {
-        name: digest(raw_bytes(p))
+        name: digest(raw_bytes(computed(p)))
         for name, p in parameters
         if not p.requires_grad and name in saved and p not in moving
     }
@@ -48,7 +49,7 @@ def restore_task(task: Task, state: Mapping[str, Any], kind: str, source: str) -
     """
     own = task.state_dict()
     for name, expected in state.get("frozen", {}).items():
-        if name not in own or digest(raw_bytes(own[name])) != expected:
+        if name not in own or digest(raw_bytes(computed(own[name]))) != expected:
             raise UserError(
                 f"{source} leaves out frozen weights, and the base is no longer the same: {name} "
                 "differs. Restore the weights that the run started from."

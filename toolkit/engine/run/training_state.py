@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from toolkit.checkpoint.checkpointer import BEST, FINAL, Checkpointer
-from toolkit.checkpoint.files import FORMAT_VERSION, write_checkpoint
+from toolkit.checkpoint.files import FORMAT_VERSION
+from toolkit.checkpoint.gathering import write_gathered
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config.node import CfgNode
 from toolkit.config.section import to_plain
@@ -88,16 +89,14 @@ class TrainingState:
         self.progress.steps_saved = self.progress.iter + 1
 
     def _save(self, names: Sequence[str], reduced: bool, background: bool) -> None:
-        sharded = self.placement.sharded
-        shards: list[torch.Tensor] | None = [] if reduced and sharded else None
         ranks = comm.all_gather(snapshot(self._collect(per_rank=True)))
         state = self._shared(self.frozen if reduced else {})
-        if sharded or comm.is_main_process():
-            state = snapshot(state, shards)
-        state["trainer"]["ranks"] = ranks
-        if shards is not None:
-            self.checkpointer.save_sharded(state, shards, names[0])
-        else:
+        if self.placement.sharded:
+            state["trainer"]["ranks"] = ranks
+            self.checkpointer.save_sharded(state, names[0])
+        elif comm.is_main_process():
+            state = snapshot(state)
+            state["trainer"]["ranks"] = ranks
             self.checkpointer.save(state, names, background)
 
     def restore(self, start: ResumePoint) -> None:
@@ -122,7 +121,5 @@ def _header(task: Task, cfg: CfgNode) -> dict[str, Any]:
 
 def save_task(task: Task, path: str | os.PathLike[str]) -> None:
     """Write a checkpoint that evaluates and predicts, but cannot resume. All ranks must call it."""
-    state = snapshot(_header(task, task.cfg) | task_state(task, None, {}))
-    if comm.is_main_process():
-        write_checkpoint(Path(path), state)
-    comm.synchronize()
+    state = _header(task, task.cfg) | task_state(task, None, {})
+    write_gathered(Path(path), snapshot(state, lambda tensor, name: tensor))

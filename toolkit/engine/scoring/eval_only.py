@@ -3,10 +3,11 @@
 import functools
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from toolkit.checkpoint import read_checkpoint
 from toolkit.checkpoint.checkpointer import Checkpointer
+from toolkit.checkpoint.files import is_toolkit_checkpoint
 from toolkit.checkpoint.weights import fit_weights, select_part
 from toolkit.config import CfgNode, reads
 from toolkit.config.resolving import resolve_components
@@ -17,9 +18,12 @@ from toolkit.engine.assembly import (
     build_task,
     build_train_dataset,
     describe_data,
+    open_weights,
     settle_config,
 )
+from toolkit.engine.distributed.meta_build import build_on_meta
 from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.distributed.sharded import Sharded, is_sharding
 from toolkit.engine.held_out import held_out_of
 from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run import environment
@@ -57,12 +61,12 @@ def evaluate_weights(
     folder, log = run_folder.output_dir(cfg) / "eval", RunLog()
     with log.attached():
         source, state = _weights_to_score(cfg)
-        stored = state["config"] if "format_version" in state else None
+        stored = state["config"] if is_toolkit_checkpoint(state) else None
         cfg = settle_config(cfg, stored or {"SEED": 0, "RULES": cfg.RULES})
         runtime = Runtime.from_config(cfg)
         with runtime.applied(training=False):
             task = _task_with_weights(cfg, state, source, build_dataset, build)
-            scorer = Scorer(Placement(task, runtime))
+            scorer = Scorer((Sharded if is_sharding(cfg) else Placement)(task, runtime))
             datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
             if not datasets and reads.peek(cfg.DATASETS, "VAL_FRACTION"):
                 datasets = held_out_of(describe_data(cfg, build_dataset)[0])
@@ -99,16 +103,21 @@ def _concerns_evaluation(cfg: CfgNode, stored: Mapping[str, Any] | None, key: st
 
 
 def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
-    checkpointer = Checkpointer(run_folder.output_dir(cfg))
+    checkpointer = Checkpointer(run_folder.output_dir(cfg), lazy=is_sharding(cfg))
     if cfg.MODEL.WEIGHTS and not _only_started_from(cfg, checkpointer):
         with comm.main_process_first():
-            return cfg.MODEL.WEIGHTS, read_checkpoint(cfg.MODEL.WEIGHTS)
-    if (newest := checkpointer.load_newest()) is None:
-        raise UserError(
-            f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {cfg.OUTPUT_DIR} has "
-            "no checkpoint. Set one of the two."
-        )
-    return str(newest[0]), newest[1]
+            return cfg.MODEL.WEIGHTS, open_weights(cfg)
+
+    def newest() -> tuple[Path, dict[str, Any]]:
+        if (found := checkpointer.load_newest()) is None:
+            raise UserError(
+                f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {cfg.OUTPUT_DIR} "
+                "has no checkpoint. Set one of the two."
+            )
+        return found
+
+    path, state = checkpointer.chosen_by_main(newest)
+    return str(path), state
 
 
 def _only_started_from(cfg: CfgNode, checkpointer: Checkpointer) -> bool:
@@ -139,18 +148,22 @@ def _task_with_weights(
         )
     part = model.WEIGHTS_FROM if source == model.WEIGHTS else ""
     weights = select_part(state, model.WEIGHTS_KIND, source, part)
-    ours = "format_version" in state and not part
+    ours = is_toolkit_checkpoint(state) and not part
     info = state["info"] if ours else describe_data(cfg, build_dataset)[1]
-    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
-    with skip_pretrained_weights():
-        task = build(cfg, info)
-    widen_trained_weights(task, cfg)
-    if ours and state["config"]["TASK"]["NAME"].lower() == cfg.TASK.NAME.lower():
-        restore_task(task, state, model.WEIGHTS_KIND, source)
-        task.step = state["iteration"]
+
+    def build_with_weights() -> Task:
+        with skip_pretrained_weights():
+            task = build(cfg, info)
+        widen_trained_weights(task, cfg)
+        if ours and state["config"]["TASK"]["NAME"].lower() == cfg.TASK.NAME.lower():
+            restore_task(task, state, model.WEIGHTS_KIND, source)
+            task.step = state["iteration"]
+            return task
+        if len(task.state_dict()) > len(task.model.state_dict()):
+            # The file has nothing for the task's other modules, so they need pretrained weights.
+            task = build(cfg, info)
+        fit_weights(task.model, weights, source)
         return task
-    if len(task.state_dict()) > len(task.model.state_dict()):
-        # The file has nothing for the task's other modules, so they need their pretrained weights.
-        task = build(cfg, info)
-    fit_weights(task.model, weights, source)
-    return task
+
+    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
+    return build_on_meta(build_with_weights) if is_sharding(cfg) else build_with_weights()

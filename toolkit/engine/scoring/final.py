@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from toolkit.checkpoint import read_checkpoint
-from toolkit.checkpoint.checkpointer import BEST, FINAL
+from toolkit.checkpoint.checkpointer import BEST, FINAL, Checkpointer
 from toolkit.engine.run.task_weights import restore_task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm
@@ -36,11 +35,16 @@ def score_best_weights(
         The results, and the file and the step of the weights.
     """
     comm.synchronize()
-    try:
-        state = read_checkpoint(path := folder / BEST)
-    except UserError as error:
-        logger.warning("%s The last weights are scored instead.", error)
-        state = read_checkpoint(path := folder / FINAL)
+    checkpointer = Checkpointer(folder, lazy=scorer.placement.sharded)
+
+    def choose() -> tuple[Path, dict[str, Any]]:
+        try:
+            return folder / BEST, checkpointer.read(folder / BEST)
+        except UserError as error:
+            logger.warning("%s The last weights are scored instead.", error)
+            return folder / FINAL, checkpointer.read(folder / FINAL)
+
+    path, state = checkpointer.chosen_by_main(choose)
     if path.name == BEST and state["iteration"] != history.best.get("iteration"):
         logger.warning(
             "%s is from steps that were abandoned on a resume, and scored best then.", BEST

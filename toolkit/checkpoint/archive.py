@@ -1,0 +1,191 @@
+"""One file of tensors, written atomically and verified when read.
+
+It is a plain `torch.save` archive whose zip comment holds a CRC-32 of all that precedes it, since
+`torch.load` checks nothing.
+"""
+
+import argparse
+import functools
+import logging
+import os
+import pickle
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from toolkit.utils import UserError, torch_compat
+from toolkit.utils.file_io import atomic_write
+from toolkit.utils.tree import map_tensors
+
+from .lazy import LazyTensor
+
+logger = logging.getLogger(__name__)
+
+_TAG = b"toolkit-crc32:"
+_TRAILER_SIZE = 2 + len(_TAG) + 8  # the comment's length field, the tag, the CRC in hex
+_BLOCK = 1 << 22
+
+
+class DamagedCheckpointError(UserError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path} is damaged or is not a checkpoint: {reason}.")
+
+
+class _SummingWriter:
+    """Passes bytes on and sums them. It holds back an error, which torch would garble."""
+
+    def __init__(self, file: IO[bytes], after_write: Callable[[bytes], None] | None) -> None:
+        self.file, self.after_write = file, after_write
+        self.crc = 0
+        self.error: Exception | None = None
+
+    def write(self, data: bytes) -> int:
+        if self.error is None:
+            try:
+                self.file.write(data)
+                self.crc = zlib.crc32(data, self.crc)
+                if self.after_write:
+                    self.after_write(data)
+            except Exception as error:
+                self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+def write_archive(
+    path: Path,
+    state: dict[str, Any],
+    after_write: Callable[[bytes], None] | None = None,
+    before_commit: Callable[[], None] | None = None,
+) -> None:
+    """Write `state`. If one of the two functions raises, `path` is left as it was.
+
+    Args:
+        after_write: called with each run of bytes, once that is in the file.
+        before_commit: called when all is written.
+    """
+    with atomic_write(path) as file:
+        writer: Any = _SummingWriter(file, after_write)
+        torch.save(state, writer)
+        if writer.error is not None:
+            raise writer.error
+        if before_commit:
+            before_commit()
+        file.seek(-2, os.SEEK_END)
+        file.write((_TRAILER_SIZE - 2).to_bytes(2, "little") + _TAG + b"%08x" % writer.crc)
+
+
+def checksum(path: Path, length: int | None = None) -> int:
+    """The CRC-32 of a file, or of its first `length` bytes."""
+    crc, remaining = 0, path.stat().st_size if length is None else length
+    with path.open("rb") as file:
+        while remaining > 0 and (block := file.read(min(_BLOCK, remaining))):
+            crc, remaining = zlib.crc32(block, crc), remaining - len(block)
+    return crc
+
+
+def _verify(path: Path) -> None:
+    length = path.stat().st_size - _TRAILER_SIZE
+    with path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+        file.seek(max(length, 0))
+        trailer = file.read()
+    if trailer[2:-8] == _TAG:
+        if b"%08x" % zlib.crc32(b"\0\0", checksum(path, length)) != trailer[-8:]:
+            raise DamagedCheckpointError(path, "its checksum does not match")
+    elif is_archive:  # written by another program, or cut short
+        try:
+            with zipfile.ZipFile(path) as archive:
+                bad = archive.testzip()
+        except Exception:  # zipfile reports damage as one of half a dozen types
+            raise DamagedCheckpointError(path, "it is cut short or garbled") from None
+        if bad is not None:
+            raise DamagedCheckpointError(path, f"the checksum of its part {bad} does not match")
+
+
+def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
+    """What `torch.save` wrote, on the CPU. Nothing in the file is run.
+
+    Args:
+        lazily: give `LazyTensor`s, if the file allows that.
+        verify: compare the checksum first, which reads the whole file a block at a time.
+    """
+    try:
+        if verify:
+            _verify(path)
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    with file:
+        if lazily:
+            try:
+                return _load_lazily(file, path)
+            except Exception:  # If the file is at fault, the ordinary load says how.
+                file.seek(0)
+        state = _load(file, path, "cpu")
+    if lazily:
+        logger.warning("%s cannot be read a tensor at a time, so all of it is in memory.", path)
+    return state
+
+
+def _load(file: IO[bytes], path: Path, device: str) -> Any:
+    try:
+        # timm's training script stores its arguments. A Namespace only holds values.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(file, map_location=device, weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UserError(
+                f"{path} holds Python objects besides tensors, and loading those could run code. "
+                "If you trust it, load it yourself and save its state dict alone."
+            ) from None
+        raise DamagedCheckpointError(path, "torch cannot read it") from error
+
+
+class _OpenArchive:
+    """Keeps its file open, so that a newer file of the same name cannot mix with it."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self.path = path
+        self.file = os.fdopen(os.dup(file.fileno()), "rb")
+        weakref.finalize(self, self.file.close)
+
+    def read(self, layout: torch.Tensor, offset: int, rows: slice | None) -> torch.Tensor:
+        """The values of a meta tensor whose storage begins at the byte `offset`."""
+        part = layout if rows is None else layout[rows]
+        if not part.numel():
+            return torch.empty(part.shape, dtype=part.dtype)
+        span = 1 + sum((n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True))
+        data = torch.empty(span * part.element_size(), dtype=torch.uint8)
+        self.file.seek(offset + int(part.storage_offset()) * part.element_size())
+        if self.file.readinto(data.numpy().data) != len(data):
+            raise DamagedCheckpointError(self.path, "it is cut short")
+        return data.view(part.dtype).as_strided(part.shape, part.stride())
+
+
+def _load_lazily(file: IO[bytes], path: Path) -> Any:
+    with zipfile.ZipFile(file) as listing:
+        if any(part.compress_type != zipfile.ZIP_STORED for part in listing.infolist()):
+            raise ValueError("it is compressed")
+    file.seek(0)
+    layouts = _load(file, path, "meta")
+    archive = _OpenArchive(file, path)
+    made: dict[int, LazyTensor] = {}
+
+    def lazy(layout: torch.Tensor) -> LazyTensor:
+        if id(layout) not in made:
+            offset = torch_compat.offset_in_file(layout)  # raises for a sparse tensor
+            fetch = functools.partial(archive.read, layout.detach(), offset)
+            made[id(layout)] = LazyTensor.like(layout, fetch)
+        return made[id(layout)]
+
+    return map_tensors(lazy, layouts)

@@ -1,0 +1,69 @@
+"""Writing sharded tensors into one ordinary file, while no rank holds more than one of them."""
+
+import collections
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from toolkit.utils import comm
+from toolkit.utils.errors import RunError
+from toolkit.utils.tree import map_tensors
+
+from .archive import write_archive
+from .shards import is_sharded
+
+_SPACING = 64  # bytes, which keeps every type aligned
+
+
+def write_gathered(path: Path, state: dict[str, Any]) -> None:
+    """Write a state that has sharded tensors in it. Every rank must call it; rank 0 writes.
+
+    `torch.save` wants all tensors at once, but writes them one by one. So it is given stand-ins
+    that overlap in one window of memory, and as each is written, the next is gathered into it.
+    """
+    sharded: dict[int, Any] = {}
+    map_tensors(lambda tensor: is_sharded(tensor) and sharded.setdefault(id(tensor), tensor), state)
+    waiting = collections.deque(sharded.values())
+    try:
+        if comm.is_main_process():
+            _write(path, state, waiting)
+    finally:  # After a failed write, rank 0 still takes part in what the others are waiting for.
+        while waiting:
+            waiting.popleft().full_tensor()
+    comm.wait_for_all()  # Syncing a large file to disk may outlast the hang timeout.
+
+
+def _write(path: Path, state: dict[str, Any], waiting: collections.deque[Any]) -> None:
+    size = max((tensor.nbytes for tensor in waiting), default=1) + _SPACING * len(waiting)
+    window = mmap.mmap(-1, size)
+    stand_ins = {  # Each begins at an address of its own, by which its bytes are recognised.
+        id(tensor): torch.frombuffer(
+            window, dtype=tensor.dtype, count=tensor.numel(), offset=_SPACING * place
+        ).view(tensor.shape)
+        for place, tensor in enumerate(waiting)
+    }
+    unwritten = collections.deque(stand_ins.values())
+
+    def gather_next() -> None:
+        if waiting:
+            unwritten[0].copy_(waiting.popleft().full_tensor())
+
+    def after_write(data: bytes) -> None:
+        written = np.frombuffer(data, np.uint8).ctypes.data, len(data)
+        if unwritten and written == (unwritten[0].data_ptr(), unwritten[0].nbytes):
+            unwritten.popleft()
+            gather_next()
+
+    def before_commit() -> None:
+        if unwritten:
+            raise RunError(
+                f"Cannot write {path}: torch {torch.__version__} does not save tensors one by one "
+                "and in order. Earlier files are intact."
+            )
+
+    gather_next()
+    replaced = map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), state)
+    write_archive(path, replaced, after_write, before_commit)

@@ -1,0 +1,86 @@
+"""Tensors whose values stay where they are, in a file or on other ranks, until they are used."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from toolkit.utils import torch_compat
+from toolkit.utils.device import CPU
+from toolkit.utils.tree import map_tensors
+
+_DESCRIPTIONS = {
+    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "nbytes", "layout"),
+    *("dtype", "element_size", "is_floating_point", "is_complex", "requires_grad", "grad"),
+    *("is_leaf", "grad_fn", "is_sparse", "is_nested", "is_quantized", "__hash__"),
+}
+
+
+def function_name(function: Any) -> str:
+    """The name of what `__torch_function__` was called for: `shape` for reading `x.shape`."""
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+class LazyTensor(torch.Tensor):
+    """Knows its shape, type and device. Other uses fetch its values, without keeping them."""
+
+    fetch: Callable[[slice | None], torch.Tensor]
+    home: torch.device
+    assigned: torch.Tensor | None
+
+    @staticmethod
+    def like(
+        model: torch.Tensor,
+        fetch: Callable[[slice | None], torch.Tensor],
+        home: torch.device = CPU,
+    ) -> "LazyTensor":
+        """`fetch` gives a range of rows, or all for None, on the device `home`."""
+        with torch_compat.without_dispatch_modes():
+            lazy = torch.empty(model.shape, dtype=model.dtype, device="meta").as_subclass(
+                LazyTensor
+            )
+        lazy.fetch, lazy.home, lazy.assigned = fetch, home, None
+        return lazy
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        if self.assigned is not None:
+            return self.assigned if rows is None else self.assigned[rows]
+        with torch_compat.without_dispatch_modes():
+            return self.fetch(rows)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.read().clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        if args and isinstance(own := args[0], LazyTensor):
+            if name == "__set__" and func.__self__.__name__ == "data":
+                own.assigned = _read(args[1])
+                return None
+            if own.assigned is None:
+                if name in _DESCRIPTIONS or name in ("requires_grad_", "__set__"):
+                    with torch_compat.without_torch_functions():
+                        return func(*args, **kwargs)
+                if name in ("data", "detach"):
+                    return LazyTensor.like(own, own.fetch, own.home)
+                if name == "device" or (name.startswith("is_") and func.__name__ == "__get__"):
+                    return func(torch.empty(0, device=own.home))
+        return func(*map_tensors(_read, args), **map_tensors(_read, kwargs))
+
+
+def _read(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
+
+
+def read_all(state: Any) -> Any:
+    """`state` with ordinary tensors in place of lazy ones. Tied tensors stay tied."""
+    values: dict[int, torch.Tensor] = {}
+
+    def read_once(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in values:
+            values[id(tensor)] = _read(tensor)
+        return values[id(tensor)]
+
+    return map_tensors(read_once, state)

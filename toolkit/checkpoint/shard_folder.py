@@ -1,0 +1,140 @@
+"""The folder in which the ranks of a sharded run keep their parts of a checkpoint's tensors.
+
+`torch.distributed.checkpoint` writes the folder, and finds the pieces that any range of rows needs.
+Its own `.metadata` is a pickle, and its loader unpickles every entry that is no tensor. So only
+tensors go in, and `.metadata` is never opened here: an index of plain values says the same, and
+adds each file's checksum.
+"""
+
+import functools
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.utils import comm
+from toolkit.utils.errors import RunError
+
+from .archive import DamagedCheckpointError, checksum, load_archive, write_archive
+from .lazy import LazyTensor
+
+INDEX = "index.pth"
+
+
+def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write each rank's part of `tensors`. Every rank must call it; rank 0 returns last."""
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        saved = dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(folder))
+    except dcp.CheckpointException as error:  # It derives from BaseException.
+        rank, (cause, _) = min(error.failures.items())
+        reason = getattr(cause.__context__ or cause, "strerror", None) or cause
+        raise RunError(
+            f"Cannot write {folder} on rank {rank}: {reason}. Earlier files are intact."
+        ) from cause
+    # A rank sums the files that it wrote, since its machine still has those in memory.
+    own = folder.glob(f"__{comm.get_rank()}_*.distcp")
+    sums = comm.all_gather({path.name: checksum(path) for path in own})
+    if comm.is_main_process():
+        files = {name: crc for each in sums for name, crc in each.items()}
+        write_archive(folder / INDEX, {"files": files, "tensors": _index_of(saved)})
+
+
+def _index_of(metadata: Any) -> dict[str, Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    def piece(name: str, chunk: Any) -> dict[str, Any]:
+        place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+        stored = {"file": place.relative_path, "offset": place.offset, "length": place.length}
+        return {"corner": list(chunk.offsets), "shape": list(chunk.sizes), **stored}
+
+    return {
+        name: {
+            "shape": list(entry.size),
+            "dtype": entry.properties.dtype,
+            "pieces": [piece(name, chunk) for chunk in entry.chunks if chunk.sizes.numel()],
+        }
+        for name, entry in metadata.state_dict_metadata.items()
+    }
+
+
+def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, LazyTensor]:
+    """The folder's tensors, by name. `owner` is the checkpoint file that refers to the folder."""
+    index = load_archive(_present(folder / INDEX, owner))
+    for name, expected in index["files"].items():
+        path = _present(folder / Path(name).name, owner)
+        if verify and checksum(path) != expected:
+            raise DamagedCheckpointError(owner, f"the checksum of its shard {path} does not match")
+    return {
+        name: LazyTensor.like(
+            torch.empty(entry["shape"], dtype=entry["dtype"], device="meta"),
+            functools.partial(_read_rows, folder, name, entry),
+        )
+        for name, entry in index["tensors"].items()
+    }
+
+
+def _present(path: Path, owner: Path) -> Path:
+    if not path.is_file():
+        raise DamagedCheckpointError(owner, f"its shard {path} is missing")
+    return path
+
+
+def _read_rows(folder: Path, name: str, entry: dict[str, Any], rows: slice | None) -> torch.Tensor:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    length, *rest = entry["shape"]
+    wanted = range(length)[rows or slice(None)]
+    result = torch.empty(len(wanted), *rest, dtype=entry["dtype"])
+    if not result.numel():
+        return result
+    chunks, places = [], {}
+    for piece in entry["pieces"]:
+        corner, shape = torch.Size(piece["corner"]), torch.Size(piece["shape"])
+        chunks.append(dcp.ChunkStorageMetadata(corner, shape))
+        places[MetadataIndex(name, corner)] = types.SimpleNamespace(
+            relative_path=Path(piece["file"]).name,
+            offset=piece["offset"],
+            length=piece["length"],
+            transform_descriptors=None,
+        )
+    stored = dcp.TensorStorageMetadata(
+        TensorProperties(entry["dtype"]), torch.Size(entry["shape"]), chunks
+    )
+    target = dcp.ChunkStorageMetadata(torch.Size([wanted.start, *(0 for _ in rest)]), result.shape)
+    reader = dcp.FileSystemReader(folder)
+    reader.set_up_storage_reader(dcp.Metadata({name: stored}, storage_data=places), True)
+    planner: Any = types.SimpleNamespace(
+        resolve_tensor=lambda item: result.narrow(0, item.dest_offsets[0], item.lengths[0]),
+        commit_tensor=lambda item, tensor: None,
+    )
+    plan = dcp.LoadPlan(create_read_items_for_chunk_list(name, stored, [target]))
+    reader.read_data(plan, planner).wait()
+    return result
+
+
+def open_rank_files(folder: Path, count: int, owner: Path, verify: bool) -> list[LazyTensor]:
+    """The tensors of format 1, which kept an archive for each rank, with a list of its parts."""
+    paths = [_present(folder / f"rank{rank}.pth", owner) for rank in range(count)]
+    ranks = [load_archive(path, True, verify)["tensors"] for path in paths]
+    return [_joined(parts) for parts in zip(*ranks, strict=True)]
+
+
+def _joined(parts: tuple[Any, ...]) -> LazyTensor:
+    def fetch(rows: slice | None) -> torch.Tensor:
+        wanted, start, found = range(length)[rows or slice(None)], 0, []
+        for part in [part for part in parts if len(part)] or parts[:1]:
+            found.append(
+                part.read(slice(max(wanted.start - start, 0), max(wanted.stop - start, 0)))
+            )
+            start += len(part)
+        return torch.cat(found)
+
+    length = sum(map(len, parts))
+    whole = torch.empty(length, *parts[0].shape[1:], dtype=parts[0].dtype, device="meta")
+    return LazyTensor.like(whole, fetch)

@@ -1,0 +1,109 @@
+"""Evaluating a sharded task, while each rank does as much or as little as it likes.
+
+FSDP gathers a unit when all ranks reach it together, but in an evaluation they do not: shards of
+data are uneven, generated texts differ in length, and rank 0 may draw samples alone. Here a rank
+asks for a parameter when it uses it, and every rank that has nothing more to ask for stays to serve
+the others, before any other communication and before it leaves.
+"""
+
+import collections
+import contextlib
+import datetime
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from toolkit.checkpoint.lazy import LazyTensor
+from toolkit.checkpoint.shards import is_sharded
+from toolkit.utils import torch_compat
+
+PATIENCE = datetime.timedelta(days=7)
+KEPT_BYTES = 32 << 20  # of the parameters used last, so that a small model is gathered only once
+_NOTHING = -1
+
+
+@contextlib.contextmanager
+def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Iterator[None]:
+    """Put whole parameters, gathered at each use, in the place of a module's sharded ones.
+
+    Every rank must enter and leave together.
+
+    Args:
+        group: a gloo group that serves nothing else, with the timeout `PATIENCE`.
+        timeout: the seconds for which a rank waits for the others, except at a barrier.
+    """
+    sharded = [parameter for parameter in module.parameters() if is_sharded(parameter)]
+    lender = _Lender(sharded, group, datetime.timedelta(seconds=timeout))
+    stand_ins = {
+        parameter: LazyTensor.like(
+            parameter, functools.partial(lender.borrow, number), parameter.device
+        ).requires_grad_(parameter.requires_grad)
+        for number, parameter in enumerate(sharded)
+    }
+    with contextlib.ExitStack() as undo:
+        for child in module.modules():
+            table = torch_compat.parameter_table(child)
+            undo.callback(table.update, dict(table))
+            table.update({name: stand_ins[p] for name, p in table.items() if p in stand_ins})
+        if sharded:  # If there are none, an enclosing call already serves.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(lender)
+        undo.callback(lender.kept.clear)
+        undo.callback(lender.changed.clear)
+        yield
+    if sharded:
+        lender.serve(lender.timeout)
+
+
+class _Lender(torch_compat.DispatchMode):
+    def __init__(self, parameters: list[Any], group: Any, timeout: datetime.timedelta) -> None:
+        super().__init__()
+        self.parameters, self.group, self.timeout = parameters, group, timeout
+        self.kept: collections.OrderedDict[int, torch.Tensor] = collections.OrderedDict()
+        self.changed: dict[int, torch.Tensor] = {}
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "c10d" in getattr(operator, "namespace", ""):
+            name = operator.overloadpacket.__name__
+            if not name.startswith(("send", "recv", "wait", "_wrap")):
+                # Ranks wait at a barrier for as long as rank 0 needs to download or fill a cache.
+                self.serve(PATIENCE if name == "barrier" else self.timeout)
+        return operator(*args, **kwargs)
+
+    def serve(self, timeout: datetime.timedelta) -> None:
+        """Take part in the others' gathers, until no rank asks for any."""
+        while self._exchange(_NOTHING, timeout):
+            pass
+
+    def borrow(self, number: int, rows: slice | None) -> torch.Tensor:
+        if number in self.changed:
+            return self.changed[number]
+        if number not in self.kept:
+            self._make_room()
+            self._exchange(number, self.timeout)
+        self.kept.move_to_end(number)
+        return self.kept[number]
+
+    def _make_room(self) -> None:
+        size = sum(tensor.nbytes for tensor in self.kept.values())
+        while size > KEPT_BYTES:
+            number, tensor = self.kept.popitem(last=False)
+            size -= tensor.nbytes
+            if torch_compat.times_written(tensor):  # The change must last until the end.
+                self.changed[number] = tensor
+
+    def _exchange(self, wanted: int, timeout: datetime.timedelta) -> bool:
+        """Gather whatever any rank wants now. Returns whether there was anything."""
+        with torch.inference_mode(False), torch.no_grad():
+            wishes = [torch.tensor(_NOTHING) for _ in range(self.group.size())]
+            dist.all_gather(wishes, torch.tensor(wanted), self.group, async_op=True).wait(timeout)
+            numbers = sorted({int(wish) for wish in wishes} - {_NOTHING})
+            for number in numbers:
+                whole = self.parameters[number].detach().full_tensor()
+                if number == wanted:
+                    self.kept[number] = whole.clone()  # Its count of writes starts at 0.
+        return bool(numbers)

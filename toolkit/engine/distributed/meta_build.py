@@ -1,0 +1,303 @@
+"""Building a task on the meta device, with the weights that an ordinary build would have.
+
+A model's own code runs unchanged. Its large tensors are made on the meta device, and every operator
+that fills them is recorded, with the state of its generator. Any one weight can then be computed
+alone, bit for bit, whatever its initialisation. Small tensors are ordinary ones throughout.
+"""
+
+import contextlib
+import gc
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from toolkit.checkpoint.lazy import LazyTensor, function_name
+from toolkit.tasks import Task
+from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils.device import CPU
+from toolkit.utils.tree import map_tensors
+
+from .replay import Record, Step, View, computed, draw, record_of, records, tensors_in
+
+logger = logging.getLogger(__name__)
+
+SMALLEST_DEFERRED = 1 << 14  # elements
+_WORTH_A_WARNING = 64 << 20  # bytes
+_META = torch.device("meta")
+
+_OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
+_REALLOCATING = {"set_", "resize_", "resize_as_"}
+_NEEDING_MEMORY = {
+    *("numpy", "__array__", "__dlpack__", "data_ptr"),
+    *("storage", "untyped_storage", "share_memory_"),
+}
+
+
+def build_on_meta(build: Callable[[], Task]) -> Task:
+    """What `build` makes, with its large parameters deferred. `Sharded` then gives them values.
+
+    If the model's code does not allow that, it is built again in the ordinary way, and that is
+    logged. Until the task is placed, its parameters must be read through `replay.computed`, and
+    must not be written to.
+    """
+    random_state, recorder = seeding.get_rng_state(), _Recorder()
+    try:
+        with _Disguise(recorder), recorder, _watching_threads(recorder):
+            task = build()
+        _compute_all_but_parameters(task)
+        _refuse_strays(task, recorder)
+        if recorder.problem:  # The model's code may have caught the error.
+            raise NotImplementedError(recorder.problem)
+    except Exception as error:
+        if isinstance(error, UserError) and error.__cause__ is None and not recorder.problem:
+            raise
+        reason = recorder.problem or f"{type(error).__name__}: {error}".partition("\n")[0]
+    else:
+        _report(task, recorder.held_bytes)
+        return task
+    seeding.set_rng_state(random_state)
+    task = build()
+    logger.warning(
+        "The model cannot be built on the meta device, so each rank holds all of it until it is "
+        "sharded (%s).",
+        reason,
+    )
+    return task
+
+
+def _report(task: Task, held_bytes: int) -> None:
+    total = sum(parameter.nbytes for parameter in task.parameters())
+    real = sum(parameter.nbytes for parameter in task.parameters() if not record_of(parameter))
+    if (held := min(real + held_bytes, total)) > max(_WORTH_A_WARNING, total // 4):
+        logger.warning(
+            "Each rank holds %d of the model's %d MiB until it is sharded, because those weights "
+            "are loaded or made outside the meta device. To stream published weights in, build "
+            "the model without them, and give their file as MODEL.WEIGHTS.",
+            *(held >> 20, total >> 20),
+        )
+    elif real < total:
+        logger.info("The model was built on the meta device.")
+
+
+class _Recorder(torch_compat.DispatchMode):
+    """Runs the operators that make or use large tensors on the meta device, and records them.
+
+    Attributes:
+        problem: why the record cannot be trusted, if it cannot.
+        held_bytes: the size of the ordinary tensors that the record has had to keep.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.problem = ""
+        self.held_bytes = 0
+        self.storages: set[int] = set()
+        self._beginnings: dict[Any, list[Any]] = {}
+
+    def refuse(self, problem: str) -> NotImplementedError:
+        self.problem = self.problem or problem
+        return NotImplementedError(problem)
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch_compat.without_torch_functions():
+            tensors = tensors_in([args, list(kwargs.values())])
+            if any(map(record_of, tensors)):
+                return self._on_deferred(operator, args, kwargs)
+            if not tensors and kwargs.get("device") == CPU and not kwargs.get("pin_memory"):
+                return self._deferred_if_large(operator, args, kwargs, [])
+            return operator(*args, **kwargs)
+
+    def _on_deferred(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, declared = operator.overloadpacket.__name__, torch_compat.operator_arguments(operator)
+        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+        writes = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+        written = tensors_in([given.get(each) for each in writes])
+        if name in _REALLOCATING:
+            raise self.refuse(f"it calls {name} on a large tensor")
+        if operator.is_view or torch.Tag.inplace_view in operator.tags:
+            return operator(*args, **kwargs)
+        if name == "equal" and self._begin_differently(*args):
+            return False
+        if any(map(record_of, written)):
+            if not all(map(record_of, written)):
+                raise self.refuse(f"{name} writes to large and small tensors at once")
+            returned = operator(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
+            self._record(operator, args, kwargs, written, returned)
+            return returned
+        # BatchNorm's kernels update their statistics without declaring that.
+        if written or "running_mean" in given or given.get("device") not in (None, CPU, _META):
+            return _run_now(operator, args, kwargs)
+        return self._deferred_if_large(operator, args, kwargs, tensors_in(list(given.values())))
+
+    def _deferred_if_large(
+        self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
+    ) -> Any:
+        on_meta = map_tensors(_on_meta, kwargs) | ({"device": _META} if "device" in kwargs else {})
+        try:
+            returned = operator(*map_tensors(_on_meta, args), **on_meta)
+        except Exception:  # The result's size depends on values, or there is no meta kernel.
+            return _run_now(operator, args, kwargs)
+        results = tensors_in(returned)
+        if results and all(map(record_of, results)):  # a view that is not declared as one
+            return returned
+        is_large = any(each.numel() >= SMALLEST_DEFERRED for each in results)
+        if not is_large or any(each.layout != torch.strided for each in (*inputs, *results)):
+            return _run_now(operator, args, kwargs)
+        self._record(operator, args, kwargs, [], returned)
+        return returned
+
+    def _record(
+        self,
+        operator: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        written: list[torch.Tensor],
+        returned: Any,
+    ) -> None:
+        name, read = operator.overloadpacket.__name__, tensors_in([args, list(kwargs.values())])
+        if any(tensor.is_meta and not record_of(tensor) for tensor in read):
+            raise self.refuse("it makes tensors on the meta device itself")
+        takes_only_shape = name.endswith("_like") or name.startswith("new_")
+        if takes_only_shape or (name in _OVERWRITING and View(args[0]).fills_storage()):
+            read = read[1:]
+        parents = [record.last for record in map(record_of, read) if record and record.last]
+        placed = kwargs | ({"device": CPU} if "device" in kwargs else {})
+        step = Step(
+            operator, map_tensors(self._kept, args), map_tensors(self._kept, placed), parents
+        )
+        made = []
+        for tensor in tensors_in(returned):
+            is_new = not record_of(tensor)
+            if is_new:
+                storage = tensor.untyped_storage()
+                records[storage] = Record(storage.nbytes())
+                self.storages.add(records[storage].number)
+                made.append(tensor)
+            step.results.append(View(tensor) if is_new else None)
+        for tensor in written + made:
+            record = records[tensor.untyped_storage()]
+            if record.nbytes != tensor.untyped_storage().nbytes():
+                raise self.refuse(f"{name} resizes a large tensor")
+            record.last = None if "empty" in name else step
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            own = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator))
+            step.generator = next(own, torch.default_generator)
+            step.random_state = step.generator.get_state()
+            draw(step)
+
+    def _kept(self, tensor: torch.Tensor) -> Any:
+        if record_of(tensor):
+            return View(tensor)
+        self.held_bytes += tensor.nbytes
+        return tensor.clone()
+
+    def _begin_differently(self, *tensors: torch.Tensor) -> bool:
+        """Spares a search for equal weights from computing each of them once for every pair."""
+
+        def beginning(tensor: torch.Tensor) -> list[Any]:
+            record = record_of(tensor)
+            key = (record.last, View(tensor).layout) if record else None
+            if key is None or key not in self._beginnings:
+                self._beginnings[key] = computed(tensor).flatten()[:8].tolist()
+            return self._beginnings[key]
+
+        return beginning(tensors[0]) != beginning(tensors[1])
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_meta else tensor.to(_META)
+
+
+def _run_now(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = computed((args, kwargs))
+    return operator(*args, **kwargs | ({"device": CPU} if kwargs.get("device") == _META else {}))
+
+
+class _Disguise(TorchFunctionMode):
+    """Lets deferred tensors pass for CPU tensors, since `torch.nn.init` skips any on meta."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and (record := record_of(args[0])):
+            name = function_name(func)
+            if name in ("device", "is_meta", "is_cpu"):
+                return func(torch.empty(0, device=CPU))
+            if name == "tolist":
+                return computed(args[0]).tolist()
+            if name in _NEEDING_MEMORY:
+                raise self.recorder.refuse(f"it calls {name}() on a large tensor")
+            if name == "copy_" and len(args) == 2 and isinstance(args[1], LazyTensor):
+                target = View(args[0])
+                if target.fills_storage() and args[0].shape == args[1].shape:
+                    record.last = Step(torch.ops.aten.copy_.default, (target, args[1]), {}, [])
+                    return args[0]
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _watching_threads(recorder: _Recorder) -> Iterator[None]:
+    """Only this thread is recorded. What a new one did to a deferred tensor would be lost."""
+
+    def watch(frame: Any, event: str, argument: Any) -> None:
+        in_init = event == "call" and frame.f_globals.get("__name__") == nn.init.__name__
+        used = frame.f_locals.values() if in_init else [getattr(argument, "__self__", None)]
+        if any(map(record_of, used)):
+            recorder.refuse("it uses a large tensor in another thread")
+
+    earlier = threading.getprofile()
+    threading.setprofile(watch)
+    try:
+        yield
+    finally:
+        threading.setprofile(earlier)
+
+
+def _compute_all_but_parameters(task: Task) -> None:
+    """That is the buffers, saved or not, and the tensors that modules keep as plain attributes."""
+    parameters = {id(parameter) for parameter in task.parameters()}
+    places, found = [], {}
+    for module in task.modules():
+        for table in torch_compat.buffer_table(module), vars(module):
+            for name, value in table.items():
+                inside: list[torch.Tensor] = []
+                if isinstance(value, torch.Tensor) or type(value) in (list, tuple, dict):
+                    map_tensors(inside.append, value)
+                if own := {id(t): t for t in inside if record_of(t) and id(t) not in parameters}:
+                    places.append((table, name))
+                    found |= own
+    values = computed(found)
+    for table, name in places:
+        table[name] = map_tensors(lambda tensor: values.get(id(tensor), tensor), table[name])
+
+
+def _refuse_strays(task: Task, recorder: _Recorder) -> None:
+    """A deferred tensor in a closure or in another kind of object would never get its values."""
+    gc.collect()
+    strays = {record.number for record in records.values()} & recorder.storages
+    if strays - {record.number for p in task.parameters() if (record := record_of(p))}:
+        raise recorder.refuse("it keeps a large tensor outside its modules' attributes")
+
+
+@contextlib.contextmanager
+def shapes_only(module: nn.Module) -> Iterator[None]:
+    """If some of a module's tensors are deferred, put all on the meta device, so that it runs."""
+    with contextlib.ExitStack() as undo:
+        stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        for child in module.modules() if any(map(record_of, module.parameters())) else ():
+            for table in torch_compat.parameter_table(child), torch_compat.buffer_table(child):
+                undo.callback(table.update, dict(table))
+                for name, tensor in table.items():
+                    if tensor is not None:
+                        empty = _on_meta(tensor.detach())
+                        if isinstance(tensor, nn.Parameter):
+                            empty = nn.Parameter(empty, tensor.requires_grad)
+                        table[name] = stand_ins.setdefault(tensor, empty)
+        yield

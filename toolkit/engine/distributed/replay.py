@@ -1,0 +1,185 @@
+"""The operators that made a tensor on the meta device, from which its values can be computed."""
+
+import contextlib
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+
+from toolkit.checkpoint.lazy import LazyTensor
+from toolkit.utils import torch_compat
+from toolkit.utils.tree import map_tensors
+
+_numbers = itertools.count()
+_Memory = dict[int, torch.UntypedStorage]
+
+
+@dataclasses.dataclass(eq=False)
+class Record:
+    """A meta storage: its size, and the last step that wrote to it."""
+
+    nbytes: int
+    last: "Step | None" = None
+    number: int = dataclasses.field(default_factory=_numbers.__next__)
+
+
+records: weakref.WeakKeyDictionary[torch.UntypedStorage, Record] = weakref.WeakKeyDictionary()
+
+
+def record_of(tensor: Any) -> Record | None:
+    """None for all but a deferred tensor: one on the meta device whose values can be computed."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    with torch_compat.without_torch_functions():
+        is_candidate = tensor.is_meta and tensor.layout == torch.strided
+        return records.get(tensor.untyped_storage()) if is_candidate else None
+
+
+class View:
+    """Where a deferred tensor lies in its storage. It does not keep that storage alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        record = record_of(tensor)
+        assert record is not None
+        self.number, self.nbytes, self.dtype = record.number, record.nbytes, tensor.dtype
+        self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def fills_storage(self) -> bool:
+        _, shape, strides = self.layout
+        expected = 1
+        for stride, size in sorted(zip(strides, shape, strict=True)):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+        return expected * self.dtype.itemsize == self.nbytes
+
+    def within(self, memory: _Memory) -> torch.Tensor:
+        if self.number not in memory:
+            memory[self.number] = torch.UntypedStorage(self.nbytes)
+        return torch.empty(0, dtype=self.dtype).set_(memory[self.number], *self.layout)
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One call of an operator.
+
+    Attributes:
+        args, kwargs: with a `View` for each deferred tensor, and a copy of any other.
+        parents: the steps that wrote what it reads.
+        results: where each tensor that it returns belongs. None for one that it changed in place.
+        generator, random_state: what it draws from, and the state in which it found that.
+    """
+
+    operator: Any
+    args: Any
+    kwargs: dict[str, Any]
+    parents: list[Self]
+    results: list[View | None] = dataclasses.field(default_factory=list)
+    generator: torch.Generator | None = None
+    random_state: torch.Tensor | None = None
+    default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
+    number: int = dataclasses.field(default_factory=_numbers.__next__)
+
+    def views(self) -> list[View]:
+        found = leaves([self.args, list(self.kwargs.values()), self.results])
+        return [each for each in found if isinstance(each, View)]
+
+    def run(self, memory: _Memory) -> None:
+        """Leaves the generator as the call did."""
+
+        def real(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [real(item) for item in value]
+            if isinstance(value, LazyTensor):
+                return value.read()
+            return value.within(memory) if isinstance(value, View) else value
+
+        if self.generator is not None and self.random_state is not None:
+            self.generator.set_state(self.random_state)
+        earlier = torch.get_default_dtype()
+        torch.set_default_dtype(self.default_dtype)
+        try:
+            kwargs = {name: real(value) for name, value in self.kwargs.items()}
+            returned = self.operator(*real(self.args), **kwargs)
+        finally:
+            torch.set_default_dtype(earlier)
+        for view, value in zip(self.results, tensors_in(returned), strict=False):
+            if view is not None:
+                view.within(memory).copy_(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    with (
+        torch_compat.without_dispatch_modes(),
+        torch_compat.without_torch_functions(),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield
+
+
+def replay(last_steps: list[Step], keep: set[int]) -> _Memory:
+    """Run those steps and all that they depend on. Returns the storages numbered in `keep`."""
+    needed, unvisited = set(last_steps), list(last_steps)
+    while unvisited:
+        parents = set(unvisited.pop().parents) - needed
+        needed |= parents
+        unvisited += parents
+    steps = sorted(needed, key=lambda step: step.number)
+    last_use = {view.number: step for step in steps for view in step.views()}
+    memory: _Memory = {}
+    with _unobserved(), contextlib.ExitStack() as undo:
+        for step in steps:
+            if step.generator is not None:
+                undo.callback(step.generator.set_state, step.generator.get_state())
+            step.run(memory)
+            for number in {view.number for view in step.views()} - keep:
+                if last_use[number] is step:
+                    del memory[number]
+    return memory
+
+
+def draw(step: Step) -> None:
+    """Move a random step's generator on, so that all later numbers are an ordinary build's."""
+    memory = replay(step.parents, {view.number for view in step.views()})
+    with _unobserved():
+        step.run(memory)
+
+
+def computed(tree: Any) -> Any:
+    """`tree` with real CPU tensors in place of deferred ones. They share memory as those did."""
+    used: list[Record] = []
+    map_tensors(lambda tensor: (record := record_of(tensor)) and used.append(record), tree)
+    if not used:
+        return tree
+    memory = replay([each.last for each in used if each.last], {each.number for each in used})
+    with _unobserved():
+        return map_tensors(lambda t: View(t).within(memory) if record_of(t) else t, tree)
+
+
+def stored_source(tensor: torch.Tensor) -> LazyTensor | None:
+    """The tensor on disk that a deferred tensor is a plain copy of, if there is one."""
+    record = record_of(tensor)
+    if record is None or record.last is None:
+        return None
+    match record.last.args:
+        case [View() as target, LazyTensor() as source]:
+            is_same = (target.layout, target.dtype) == (View(tensor).layout, tensor.dtype)
+            return source if is_same else None
+    return None
