@@ -13,9 +13,12 @@ from toolkit.cli import main
 from toolkit.utils.run_status import read_json, read_rows
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+FOLDERS = [f"format_{version}" for version in range(1, FORMAT_VERSION + 1)] + ["format_1_sharded"]
+
+
+@pytest.fixture(params=FOLDERS)
 def stored(request, tmp_path):
-    source = Path(__file__).parent / "fixtures" / f"format_{request.param}"
+    source = Path(__file__).parent / "fixtures" / request.param
     return shutil.copytree(source, tmp_path / "stored")
 
 
@@ -39,10 +42,23 @@ def test_the_finished_run_evaluates_predicts_and_goes_on(stored, capsys):
     assert [row["iteration"] for row in read_rows(run)] == [3, 7, 11, 13]
 
 
-def test_the_interrupted_run_ends_like_the_finished_one(stored):
+def test_the_interrupted_checkpoint_predicts_and_exports(stored):
+    checkpoint = str(stored / "interrupted" / "model_0000005.pth")
+    Image.new("L", (28, 28)).save(stored / "blank.png")
+    assert main(["predict", checkpoint, str(stored / "blank.png")]) == 0
+    assert main(["export", checkpoint, "--output", str(stored / "w.safetensors")]) == 0
+    exported = read_checkpoint(stored / "w.safetensors")
+    torch.testing.assert_close(exported, dict(read_checkpoint(checkpoint)["ema"]), rtol=0, atol=0)
+
+
+def test_the_interrupted_run_ends_like_the_finished_one(stored, command):
     """To rounding, because this machine is not the one that began it."""
     resumed, finished = stored / "interrupted", stored / "finished"
-    assert train(resumed, "--resume") == 0
+    if any(resumed.glob("*.shards")):
+        config = resumed / "config.yaml"
+        command("train", "--config-file", config, "--resume", "--num-procs", 2).wait()
+    else:
+        assert train(resumed, "--resume") == 0
     losses = [[row["loss"] for row in read_rows(run)] for run in (resumed, finished)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     ours, theirs = (read_checkpoint(run / "model_final.pth") for run in (resumed, finished))

@@ -62,7 +62,7 @@ def test_it_matches_one_process_and_resumes_on_any_number(job, train, tmp_path):
         run / "model_0000007.pth",
         read_checkpoint(alone / "model_0000007.pth")["ema"],
     )
-    assert losses(train("branch", *WIDE, resume_from=str(sharded))) == pytest.approx(
+    assert losses(train("branch", *WIDE, *FEW, resume_from=str(sharded))) == pytest.approx(
         losses(alone), rel=1e-4
     )
     close(load_task(sharded, PLUGINS).model.state_dict(), averaged)
@@ -103,7 +103,7 @@ def test_a_model_that_needs_real_memory_is_built_whole(job, train, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("period, victim", [(2, ".shards on rank 0"), (0, "model_final.pth")])
+@pytest.mark.parametrize("period, victim", [(2, ".shards on rank 0"), (0, "model_best.pth")])
 def test_a_full_disk_is_told_and_leaves_no_checkpoint(job, tmp_path, period, victim):
     (tmp_path / "quota.py").write_text(
         "import resource, signal\n"

@@ -89,26 +89,26 @@ class Step:
 
     def run(self, memory: _Memory) -> None:
         """Leaves the generator as the call did."""
-
-        def real(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [real(item) for item in value]
-            if isinstance(value, LazyTensor):
-                return value.read()
-            return value.within(memory) if isinstance(value, View) else value
-
         if self.generator is not None and self.random_state is not None:
             self.generator.set_state(self.random_state)
         earlier = torch.get_default_dtype()
         torch.set_default_dtype(self.default_dtype)
         try:
-            kwargs = {name: real(value) for name, value in self.kwargs.items()}
-            returned = self.operator(*real(self.args), **kwargs)
+            kwargs = {name: _real(value, memory) for name, value in self.kwargs.items()}
+            returned = self.operator(*_real(self.args, memory), **kwargs)
         finally:
             torch.set_default_dtype(earlier)
         for view, value in zip(self.results, tensors_in(returned), strict=False):
             if view is not None:
                 view.within(memory).copy_(value)
+
+
+def _real(argument: Any, memory: _Memory) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_real(item, memory) for item in argument]
+    if isinstance(argument, LazyTensor):
+        return argument.read()
+    return argument.within(memory) if isinstance(argument, View) else argument
 
 
 def leaves(value: Any) -> Iterator[Any]:
