@@ -92,8 +92,8 @@ def _job(ranks: int, phase: str, options: list[str], resume_from: str | None) ->
     with tempfile.TemporaryDirectory(prefix="toolkit-bench-") as folder:
         report = Path(folder, "peaks.json")
         arguments = phase, ["OUTPUT_DIR", folder, *options], resume_from, report
-        job = multiprocessing.Process(
-            target=launch, args=(_rank, ranks), kwargs={"args": arguments}
+        job = multiprocessing.get_context("fork").Process(
+            target=launch, args=(_rank, ranks), kwargs={"args": arguments, "start_method": "fork"}
         )
         job.start()
         job.join()
@@ -133,7 +133,6 @@ def main() -> None:
     args = parser.parse_args()
     for late in ("fsdp", "checkpoint", "tensor"):  # An idle process has imported everything.
         importlib.import_module(f"torch.distributed.{late}")
-    multiprocessing.set_start_method("fork")  # so that no rank need import it again
     with tempfile.TemporaryDirectory(prefix="toolkit-bench-") as folder:
         peaks = measure(args.ranks, args.blocks, args.width, Path(folder))
     with torch.device("meta"):

@@ -27,11 +27,18 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
     """Write each rank's part of `tensors`. Every rank must call it; rank 0 returns last."""
     import torch.distributed.checkpoint as dcp
 
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan: Any, planner: Any) -> Any:
+            try:
+                return super().write_data(plan, planner)
+            except RuntimeError as error:  # torch.save garbles a full disk's error as it tidies up.
+                raise error.__context__ or error from None
+
     try:
-        saved = dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(folder))
+        saved = dcp.save(dict(tensors), storage_writer=Writer(folder))
     except dcp.CheckpointException as error:  # It derives from BaseException.
         rank, (cause, _) = min(error.failures.items())
-        reason = getattr(cause.__context__ or cause, "strerror", None) or cause
+        reason = getattr(cause, "strerror", None) or cause
         raise RunError(
             f"Cannot write {folder} on rank {rank}: {reason}. Earlier files are intact."
         ) from cause
