@@ -127,7 +127,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.large_model", description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
-    parser.add_argument("--blocks", type=int, default=34)
+    parser.add_argument("--blocks", type=int, default=32)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--json", type=Path, metavar="FILE", help="for the figures")
     args = parser.parse_args()

@@ -1,6 +1,6 @@
 # Four steps: a validation and the best save after the second, and a periodic save after the third.
 TASK: supervised
-MODEL: {NAME: bench_stack, ARGS: {blocks: 34, width: 2048}, DEVICE: cpu}
+MODEL: {NAME: bench_stack, ARGS: {blocks: 32, width: 2048}, DEVICE: cpu}
 DATASETS:
   TRAIN: {NAME: bench_points, ARGS: {size: 32}}
   VAL: {NAME: bench_points, ARGS: {size: 3}}

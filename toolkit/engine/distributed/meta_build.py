@@ -263,7 +263,8 @@ def _watching_threads(recorder: _Recorder) -> Iterator[None]:
 def _compute_all_but_parameters(task: Task) -> None:
     """That is the buffers, saved or not, and the tensors that modules keep as plain attributes."""
     parameters = {id(parameter) for parameter in task.parameters()}
-    places, found = [], {}
+    places = []
+    found: dict[int, torch.Tensor] = {}
     for module in task.modules():
         for table in torch_compat.buffer_table(module), vars(module):
             for name, value in table.items():

@@ -164,9 +164,9 @@ def draw(step: Step) -> None:
 
 def computed(tree: Any) -> Any:
     """`tree` with real CPU tensors in place of deferred ones. They share memory as those did."""
-    used: list[Record] = []
-    map_tensors(lambda tensor: (record := record_of(tensor)) and used.append(record), tree)
-    if not used:
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, tree)
+    if not (used := [record for record in map(record_of, tensors) if record]):
         return tree
     memory = replay([each.last for each in used if each.last], {each.number for each in used})
     with _unobserved():
