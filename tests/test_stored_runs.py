@@ -12,7 +12,6 @@ from toolkit.checkpoint.files import FORMAT_VERSION
 from toolkit.cli import main
 from toolkit.utils.run_status import read_json, read_rows
 
-
 FOLDERS = [f"format_{version}" for version in range(1, FORMAT_VERSION + 1)] + ["format_1_sharded"]
 
 

@@ -8,8 +8,7 @@ import torch
 import torchvision
 from torch import nn
 
-from toolkit.checkpoint.files import open_checkpoint
-from toolkit.checkpoint.weights import fit_weights
+from toolkit.checkpoint import load_weights
 from toolkit.engine.distributed.meta_build import SMALLEST_DEFERRED, build_on_meta, shapes_only
 from toolkit.engine.distributed.replay import computed, stored_source
 from toolkit.modeling import count_macs
@@ -171,7 +170,7 @@ def test_a_momentum_copy_is_recognised_and_macs_are_counted():
 
 def loading(build, path, **options):
     def build_and_load():
-        fit_weights(model := build(), open_checkpoint(path), str(path), **options)
+        load_weights(model := build(), path, **options)
         return model
 
     return build_and_load
@@ -197,3 +196,9 @@ def test_a_transformers_folder_streams_in_under_any_head(kind, tmp_path, caplog)
     for name, weight in model.base_model.named_parameters():
         assert torch.equal(computed(weight), source.model.get_parameter(name))
         assert weight.ndim == 1 or stored_source(weight) is not None
+
+
+def test_a_model_that_transformers_loads_is_right(tmp_path):
+    llama().save_pretrained(tmp_path)
+    kind = pytest.importorskip("transformers").AutoModelForSequenceClassification
+    both_ways(lambda: kind.from_pretrained(tmp_path, num_labels=300))

@@ -11,7 +11,7 @@ from torch import nn
 
 from toolkit.utils import UserError, did_you_mean, seeding, torch_compat
 
-from .files import is_toolkit_checkpoint, read_checkpoint
+from .files import is_toolkit_checkpoint, open_checkpoint
 from .foreign import as_transformers_reads, is_transformers_model
 from .lazy import read_all
 
@@ -32,13 +32,17 @@ def load_weights(
 ) -> None:
     """Load a checkpoint, bare state dict or safetensors file into `model`.
 
+    Under FSDP it streams: called while the model is built, it lets each rank read only its part.
+
     Args:
         kind: `raw`, `ema`, or `auto` for the average if the checkpoint has one.
         into: the dotted name of the submodule that the weights belong to.
         allow_new_head: let the last layer keep its initial weights if the file's do not fit.
         part: the dotted name of the part of the file to load, as for `MODEL.WEIGHTS_FROM`.
     """
-    load_part(model, read_checkpoint(path), str(path), kind, into, allow_new_head, part)
+    with torch_compat.without_torch_functions():  # which let deferred weights pass for real ones
+        lazily = any(p.is_meta for p in model.parameters())
+    load_part(model, open_checkpoint(path, lazily), str(path), kind, into, allow_new_head, part)
 
 
 def load_part(

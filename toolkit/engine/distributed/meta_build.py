@@ -77,7 +77,7 @@ def _report(task: Task, held_bytes: int) -> None:
         logger.warning(
             "Each rank holds %d of the model's %d MiB until it is sharded, because those weights "
             "are loaded or made outside the meta device. To stream published weights in, build "
-            "the model without them, and give their file as MODEL.WEIGHTS.",
+            "the model without them, and give their file as MODEL.WEIGHTS or to load_weights().",
             *(held >> 20, total >> 20),
         )
     elif real < total:
