@@ -44,7 +44,7 @@ def read_safetensors(file: Path, lazily: bool) -> dict[str, Any]:
         with library.safe_open(file, "pt") as opened:
             return {
                 name: LazyTensor.like(opened.get_tensor(name), functools.partial(fetch, name))
-                for name in opened.offset_keys()
+                for name in getattr(opened, "offset_keys", opened.keys)()  # as `load_file` orders
             }
     except Exception as error:
         raise DamagedCheckpointError(file, str(error)) from None

@@ -27,6 +27,8 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
     """Write each rank's part of `tensors`. Every rank must call it; rank 0 returns last."""
     import torch.distributed.checkpoint as dcp
 
+    described: dict[str, Any] = {}
+
     class Writer(dcp.FileSystemWriter):
         def write_data(self, plan: Any, planner: Any) -> Any:
             try:
@@ -34,8 +36,12 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
             except RuntimeError as error:  # torch.save garbles a full disk's error as it tidies up.
                 raise error.__context__ or error from None
 
+        def finish(self, metadata: Any, results: Any) -> None:
+            super().finish(metadata, results)
+            described.update(_describe(metadata, results))
+
     try:
-        saved = dcp.save(dict(tensors), storage_writer=Writer(folder))
+        dcp.save(dict(tensors), storage_writer=Writer(folder))
     except dcp.CheckpointException as error:  # It derives from BaseException.
         rank, (cause, _) = min(error.failures.items())
         reason = getattr(cause, "strerror", None) or cause
@@ -47,14 +53,16 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
     sums = comm.all_gather({path.name: checksum(path) for path in own})
     if comm.is_main_process():
         files = {name: crc for each in sums for name, crc in each.items()}
-        write_archive(folder / INDEX, {"files": files, "tensors": _index_of(saved)})
+        write_archive(folder / INDEX, {"files": files, "tensors": described})
 
 
-def _index_of(metadata: Any) -> dict[str, Any]:
+def _describe(metadata: Any, results: list[list[Any]]) -> dict[str, Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
+    places = {result.index: result.storage_data for of_rank in results for result in of_rank}
+
     def piece(name: str, chunk: Any) -> dict[str, Any]:
-        place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+        place = places[MetadataIndex(name, chunk.offsets)]
         stored = {"file": place.relative_path, "offset": place.offset, "length": place.length}
         return {"corner": list(chunk.offsets), "shape": list(chunk.sizes), **stored}
 
