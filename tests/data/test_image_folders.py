@@ -17,8 +17,8 @@ from toolkit.data import (
     join_and_split,
     match_classes,
 )
-from toolkit.data.images.datasets import manifest, screening
-from toolkit.utils import UserError
+from toolkit.data.images.datasets import screening
+from toolkit.utils import UserError, tables
 
 
 @pytest.fixture
@@ -181,7 +181,7 @@ def test_a_manifest_may_give_sampling_weights(cfg, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not a manifest"),
+        ("", "is empty"),
         ("1.png\n2.png\n", "not a manifest"),
         ("1.png,a,b\n2.png,a\n", "not a manifest"),
         ("path,label\n", "lists no images"),
@@ -200,7 +200,7 @@ def test_a_manifest_may_give_sampling_weights(cfg, tmp_path):
     ids=lambda value: value[:30],
 )
 def test_a_doubtful_manifest_is_refused(cfg, tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(manifest, "MAX_MANIFEST_BYTES", 1000)
+    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 1000)
     (make(tmp_path, "1.png", "2.png") / "m.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         build_dataset(cfg, tmp_path / "m.csv")

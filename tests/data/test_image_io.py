@@ -80,7 +80,7 @@ def test_a_cut_file_is_named(tmp_path, suffix, kept, shrink):
 def test_the_pixel_limit_is_enforced_from_the_header(tmp_path, side):
     (tmp_path / "huge.pgm").write_bytes(b"P5 %d %d 255\n" % (side, side))
     with pytest.raises(UserError, match=f"huge.pgm.*{decoding.MAX_PIXELS:,} pixels"):
-        ImageFile(tmp_path / "huge.pgm")
+        ImageFile(tmp_path / "huge.pgm").to_stored()
 
 
 def test_postscript_is_not_interpreted(tmp_path):

@@ -30,7 +30,22 @@ def _input(cfg: CfgNode) -> None:
         situational=True,
     )
     define(
-        "CHANNELS", "auto", f"1 is grey and 3 is RGB. `auto`: {follow}", int, auto=True, minimum=1
+        "CHANNELS",
+        "auto",
+        f"1 is grey, 3 is RGB, and any other number is that many bands. `auto`: {follow}",
+        int,
+        auto=True,
+        minimum=1,
+    )
+    define(
+        "BANDS", (), "The bands or pages of each file to use, from 0. Empty: all.", int, minimum=0
+    )
+    define(
+        "RANGE",
+        "auto",
+        "The stored values that map to 0 and 1: `[low, high]`, or such a pair for each band. "
+        "`auto`: 0 to 255 for 8-bit images, else measured on the training images.",
+        "any",
     )
     define("MEAN", (), f"Per channel, on the 0-1 scale. Empty: {follow}", float)
     define("STD", (), f"Per channel, on the 0-1 scale. Empty: {follow}", float)
@@ -84,7 +99,19 @@ def _datasets(cfg: CfgNode) -> None:
         minimum=0,
         maximum=0.9,
     )
-    define("SPLIT_SEED", 0, "Picks the images of `VAL_FRACTION`, whatever `SEED` is.", minimum=0)
+    define(
+        "FOLDS",
+        0,
+        "Deal `TRAIN` into this many stratified folds, and use fold `FOLD` as `VAL`. 0: no folds.",
+        minimum=0,
+    )
+    define("FOLD", 0, "The fold that is held out, counted from 0.", minimum=0)
+    define(
+        "SPLIT_SEED",
+        0,
+        "Picks the split of `VAL_FRACTION` or `FOLDS`, whatever `SEED` is.",
+        minimum=0,
+    )
     define(
         "SKIP_UNREADABLE",
         False,

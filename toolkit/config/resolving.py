@@ -7,6 +7,7 @@ from typing import Any
 from toolkit.utils import Registry
 
 from .components import Bound, bind
+from .keys import to_path
 from .node import CfgNode
 from .section import find_key, is_component, walk
 
@@ -26,6 +27,8 @@ def resolve_components(cfg: CfgNode) -> CfgNode:
         for index, spec in enumerate(section[name] if key.many else [section[name]]):
             if key.registry == "dataset" and spec.NAME not in registry and _is_path(spec.NAME):
                 dict.__setitem__(spec, "NAME", os.path.abspath(os.path.expanduser(spec.NAME)))
+                if (images := find_key(spec.ARGS, "images")) and isinstance(spec.ARGS[images], str):
+                    dict.__setitem__(spec.ARGS, images, to_path(spec.ARGS[images]))
             elif spec.NAME or key.many:
                 _pin_paths(spec, bind(registry, spec, f"{path}.{index}" if key.many else path))
     cfg.freeze()

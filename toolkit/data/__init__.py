@@ -6,17 +6,18 @@ from .images.datasets.build import build_dataset, join_and_split
 from .images.datasets.download import datasets_root
 from .images.datasets.folder import find_images, named_images
 from .images.datasets.views import match_classes
-from .images.decoding import read_image
+from .images.decoding import ImageFile, read_image
+from .images.describing import describe_images
 from .images.loader import ImageLoader, build_image_loader, image_eval_batches
 from .images.multi_view import View, build_view_loader
-from .images.spec import ImageSpec, describe_images
+from .images.spec import ImageSpec
 from .images.transforms.base import BatchMix, BatchTransform
 from .images.transforms.registry import TRANSFORM_REGISTRY, build_augmentations
 from .loader import Chunk, MapLoader, TrainLoader
 from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
+from .splits import holds_out, split_validation
 from .stream import StreamLoader, eval_batches
-from .subsets import hold_out
 
 __all__ = [
     "DATASET_REGISTRY",
@@ -26,6 +27,7 @@ __all__ = [
     "BatchPlan",
     "BatchTransform",
     "Chunk",
+    "ImageFile",
     "ImageFiles",
     "ImageLoader",
     "ImageSpec",
@@ -44,10 +46,11 @@ __all__ = [
     "describe_images",
     "eval_batches",
     "find_images",
-    "hold_out",
+    "holds_out",
     "image_eval_batches",
     "join_and_split",
     "match_classes",
     "named_images",
     "read_image",
+    "split_validation",
 ]

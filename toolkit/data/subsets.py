@@ -9,54 +9,27 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
-from toolkit.utils import UserError, did_you_mean, seeding
+from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.tree import TARGET_KEYS, target_key
 
 
-def stratified_split(
-    labels: np.ndarray, fraction: float, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted indices to train on and to hold out. Each class gives up `fraction` of its items.
-
-    Counts are rounded to the nearest, and every class keeps at least one item for training.
-    """
-    shuffled = torch.randperm(len(labels), generator=seeding.generator(seed, "split")).numpy()
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    held = np.zeros(len(labels), dtype=bool)
-    for members in np.split(by_class, np.cumsum(np.unique(labels, return_counts=True)[1])[:-1]):
-        held[members[: min(int(len(members) * fraction + 0.5), len(members) - 1)]] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)
+def per_sample(dataset: Any, name: str) -> Any:
+    """The attribute `name` of `dataset` if it has an entry for each sample, else None."""
+    value = getattr(dataset, name, None)
+    return value if _is_per_sample(value, dataset) else None
 
 
-def hold_out(dataset: Any, fraction: float, seed: int) -> tuple[Any, Any]:
-    """Any dataset of known length as a part to train on, and a part of this share to validate on.
-
-    If it lists a class for each sample, as `labels` or `targets`, each class gives its share.
-    """
-    if isinstance(dataset, ConcatDataset):
-        kept, held = zip(
-            *(hold_out(part, fraction, seed) for part in dataset.datasets), strict=True
-        )
-        return ConcatDataset(kept), ConcatDataset(held)
-    kept_rows, held_rows = stratified_split(_classes_or_zeros(dataset), fraction, seed)
-    if not len(held_rows):
-        raise UserError(f"DATASETS.VAL_FRACTION {fraction} holds out no sample. Raise it.")
-    return _Part(dataset, kept_rows), _Part(dataset, held_rows)
+def subset(dataset: Any, indices: np.ndarray) -> Any:
+    """The samples at `indices`, with the dataset's attributes."""
+    return _Part(dataset, indices)
 
 
-def _classes_or_zeros(dataset: Any) -> np.ndarray:
-    for name in "labels", "targets":
-        listed: Any = getattr(dataset, name, None)
-        if _is_per_sample(listed, dataset) and np.ndim(listed[0]) == 0:
-            labels = np.asarray(listed)
-            # Counts and years are integers too, but have too many values to be classes.
-            if labels.dtype.kind in "iuU" and 4 * len(np.unique(labels)) <= len(labels):
-                return labels
-    return np.zeros(len(dataset), dtype=np.int64)
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def _is_per_sample(value: Any, dataset: Any) -> bool:
-    has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    has_rows = _is_list(value) or getattr(value, "ndim", 0) > 0
     return has_rows and len(value) == len(dataset)
 
 
@@ -97,11 +70,7 @@ class _Part(_View):
             value, self.dataset
         ):
             return value
-        own = (
-            [value[i] for i in self.indices]
-            if isinstance(value, list | tuple)
-            else value[self.indices]
-        )
+        own = [value[i] for i in self.indices] if _is_list(value) else value[self.indices]
         setattr(self, name, own)
         return own
 

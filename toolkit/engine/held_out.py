@@ -1,15 +1,14 @@
-"""`DATASETS.VAL_FRACTION` for a task that does not apply it itself."""
+"""`DATASETS.VAL_FRACTION` and `FOLDS` for a task that does not apply them itself."""
 
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode, reads
-from toolkit.data import hold_out
+from toolkit.data import holds_out, split_validation
 
 HELD_OUT = "held_out"
 
-_KEY = "DATASETS.VAL_FRACTION"
 _ATTRIBUTE = "held_out_by_trainer"
 
 
@@ -19,13 +18,13 @@ def without_held_out(cfg: CfgNode, dataset: Any) -> Any:
     A task that has read the key while it built the data has dealt with it. Where no split is
     possible the key stays unread, and so is warned of.
     """
-    data = cfg.DATASETS
+    key = holds_out(cfg)
     can_split = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    if _KEY in reads.read_so_far(cfg) or cfg.RULES == 1 or not can_split or reads.peek(data, "VAL"):
+    if not key or key in reads.read_so_far(cfg) or cfg.RULES == 1 or not can_split:
         return dataset
-    if not data.VAL_FRACTION:
+    if key == "DATASETS.VAL_FRACTION" and reads.peek(cfg.DATASETS, "VAL"):
         return dataset
-    kept, held = hold_out(dataset, data.VAL_FRACTION, data.SPLIT_SEED)
+    kept, held = split_validation(cfg, dataset)
     setattr(kept, _ATTRIBUTE, held)
     return kept
 

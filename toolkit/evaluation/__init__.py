@@ -1,5 +1,6 @@
 """Evaluators: exact metrics over unpadded shards."""
 
+from . import vectors  # noqa: F401  (it registers its evaluators)
 from .classification import ClassificationEvaluator
 from .evaluator import EVALUATOR_REGISTRY, Evaluator, GatheringEvaluator
 from .metrics import collect_metrics

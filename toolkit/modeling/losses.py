@@ -7,7 +7,7 @@ as its index.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -146,6 +146,25 @@ class MeanAbsoluteError(nn.Module):
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.l1_loss(*_same_shape(outputs, targets))
+
+
+@LOSS_REGISTRY.register(name="binary_cross_entropy")
+class BinaryCrossEntropy(nn.Module):
+    """The mean cross-entropy of independent labels, from logits and targets of the same shape.
+
+    Args:
+        positive_weight: how much more a missed label counts than a false one.
+    """
+
+    def __init__(self, positive_weight: float = 1.0) -> None:
+        super().__init__()
+        if not 0 < positive_weight < math.inf:
+            raise ValueError(f"positive_weight must be positive, not {positive_weight}")
+        self.register_buffer("weight", torch.tensor(positive_weight), persistent=False)
+
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        weight: Any = self.weight
+        return F.binary_cross_entropy_with_logits(*_same_shape(outputs, targets), pos_weight=weight)
 
 
 def dual_cutout_loss(

@@ -115,7 +115,10 @@ def torchvision_model(
 
     architecture, weights = _torchvision_weights(name)
     if in_channels != 3:
-        raise ValueError(f"torchvision's models take 3 channels, not {in_channels}")
+        raise ValueError(
+            f"torchvision's models take 3 channels, not {in_channels}. Use a timm/ model, whose "
+            "first layer adapts to any number, or pick three with INPUT.BANDS"
+        )
     # Given weights, torchvision changes some architectures. These are built the same either way,
     # so that a checkpoint fits a model that was rebuilt without the download.
     arguments: dict[str, Any] = {"num_classes": num_classes}

@@ -2,7 +2,18 @@
 
 from .classification import ClassificationTask
 from .image import ImageTask
+from .multilabel import MultilabelTask
+from .regression import RegressionTask
 from .supervised import SupervisedTask
 from .task import TASK_REGISTRY, Phase, Task
 
-__all__ = ["TASK_REGISTRY", "ClassificationTask", "ImageTask", "Phase", "SupervisedTask", "Task"]
+__all__ = [
+    "TASK_REGISTRY",
+    "ClassificationTask",
+    "ImageTask",
+    "MultilabelTask",
+    "Phase",
+    "RegressionTask",
+    "SupervisedTask",
+    "Task",
+]

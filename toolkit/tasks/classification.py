@@ -1,6 +1,5 @@
 """Image classification: one label for each image."""
 
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,28 +15,23 @@ from toolkit.data import (
     describe_images,
 )
 from toolkit.data.images.datasets.views import classes_of, labels_of
-from toolkit.data.images.ops import in_layout
 from toolkit.data.images.reader import check_targets
 from toolkit.data.images.transforms.erasing import DualCutout
 from toolkit.modeling import (
-    LOSS_REGISTRY,
-    MODEL_REGISTRY,
     dual_cutout_loss,
-    evaluation_mode,
     model_preprocessing,
 )
 from toolkit.utils import Registry, UserError, events
 
 from .averaging import MeanTrial
-from .image import ImageTask
+from .image_model import ImageModelTask
+from .label_checks import check_class_names
 from .losses import CriterionCount, apply_criterion, is_summed
 from .task import TASK_REGISTRY, Loss, Phase
 
-logger = logging.getLogger(__name__)
-
 
 @TASK_REGISTRY.register(name="classification")
-class ClassificationTask(ImageTask):
+class ClassificationTask(ImageModelTask):
     """Trains `MODEL` with `LOSS` on augmented images and their labels.
 
     A batch is `(images, targets)`. Targets are class indices, or class probabilities (N, K) after
@@ -49,15 +43,7 @@ class ClassificationTask(ImageTask):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
-        self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Tensor | None = None
-        self.channels_last = self._choose_layout()
-        if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
-            # Convolutions follow their input's layout anyway. Converting the weights saves a
-            # copy, but breaks any optimizer or hook that flattens them with `view`.
-            for weight in (p for p in self.model.parameters() if p.ndim == 4):
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
         self._dual_cutout: DualCutout | None = None
         self._mean_trial = MeanTrial(cfg, self.criterion)
 
@@ -70,19 +56,6 @@ class ClassificationTask(ImageTask):
             offered = {"mean": self.spec.mean, "std": self.spec.std, "paths": paths, **offered}
         return super().build(registry, spec, key, **offered)
 
-    def _choose_layout(self) -> bool:
-        wanted = self.cfg.MODEL.CHANNELS_LAST
-        if wanted != "auto":
-            return bool(wanted)
-        images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
-        try:
-            with evaluation_mode(self.model):
-                self.model(in_layout(images, last=True))
-        except RuntimeError as error:  # any other cause comes back at the first step
-            logger.info("Not using channels-last: the model fails with it (%s).", error)
-            return False
-        return True
-
     # Data
 
     @classmethod
@@ -94,6 +67,8 @@ class ClassificationTask(ImageTask):
                 f"DATASETS.TRAIN has {found}. A folder needs a subfolder for each class, and a "
                 "dataset the list of their names as `classes`."
             )
+        if cfg.RULES > 1:
+            check_class_names(cfg, classes, dataset)
         spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL.NAME))
         info = {"classes": classes, "num_classes": len(classes), **spec.to_info()}
         if _lists_labels(dataset):
@@ -123,45 +98,32 @@ class ClassificationTask(ImageTask):
         images, targets = batch
         loss: Loss
         if self._dual_cutout is None:
-            logits = self._logits(images)
+            logits = self.run_model(images)
             if type(self).phases is ClassificationTask.phases:
                 self._mean_trial(self, logits, targets)
             loss = apply_criterion(self.criterion, logits, targets, self.cfg.RULES)
         else:
-            first, second = (self._logits(view) for view in images.chunk(2, dim=1))
+            first, second = (self.run_model(view) for view in images.chunk(2, dim=1))
             loss = dual_cutout_loss(self.criterion, first, second, targets, self._dual_cutout.alpha)
             logits = (first + second) / 2
         self.outputs = logits.detach()
         events.log("train_accuracy", _accuracy(self.outputs, targets))
         return loss
 
-    def _logits(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.model(images)
-        if isinstance(logits, Tensor) and logits.shape[1:] == (self.info["num_classes"],):
-            return logits
-        found = (
-            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
-        )
-        raise UserError(
-            f"MODEL must return logits of shape (N, {self.info['num_classes']}), one for each "
-            f"class of the data, but returned {found}. Let it take the argument num_classes."
-        )
-
     # Evaluation and prediction
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
         """Logits; with `TEST.FLIP`, the log of the mean probability over both mirror images."""
         images = batch[0]
-        logits = self._logits(images)
+        logits = self.run_model(images)
         if not self.cfg.TEST.FLIP:
             return logits
-        both = torch.stack([logits, self._logits(images.flip(3))])
+        both = torch.stack([logits, self.run_model(images.flip(3))])
         return both.float().log_softmax(2).logsumexp(0) - math.log(2)
 
     def predict(self, images: Tensor) -> Tensor:
         """Class probabilities (N, K) for a stack of preprocessed images. Call it in eval mode."""
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return self.inference((images.contiguous(memory_format=layout), None)).float().softmax(1)
+        return self.inference((self.laid_out(images), None)).float().softmax(1)
 
     def default_evaluators(self) -> list[Any]:
         return ["classification"]

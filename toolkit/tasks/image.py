@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,15 +10,19 @@ from torch import Tensor
 from toolkit.config import CfgNode
 from toolkit.data import (
     BatchPlan,
+    ImageFile,
+    ImageFiles,
     ImageSpec,
     TrainLoader,
     build_dataset,
     build_image_loader,
     describe_images,
+    holds_out,
     image_eval_batches,
     join_and_split,
     match_classes,
 )
+from toolkit.data.images.datasets.label_columns import TargetKind
 from toolkit.data.images.spec import configured_fields
 
 from .task import Task
@@ -27,14 +31,17 @@ from .task import Task
 class ImageTask(Task):
     """A task whose batches are `(images, targets)`, with normalised images (N, C, H, W).
 
-    It reads folders, CSV files and registered datasets, holds out `DATASETS.VAL_FRACTION`, and
-    applies the `INPUT` keys. `info` holds the preprocessing, so a checkpoint can predict by itself.
+    It reads folders, CSV files and registered datasets, holds out `DATASETS.VAL_FRACTION` or a
+    fold, and applies the `INPUT` keys. `info` holds the preprocessing, so a checkpoint can predict
+    by itself.
 
     Attributes:
-        held_out_name: what results call the part that `VAL_FRACTION` holds out.
+        held_out_name: what results call the part that `VAL_FRACTION` or `FOLDS` holds out.
+        target_kind: whether a CSV file gives each image a `class`, `numbers` or `sets` of labels.
     """
 
     held_out_name = "held_out"
+    target_kind: ClassVar[TargetKind] = "class"
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
@@ -52,7 +59,7 @@ class ImageTask(Task):
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        return build_dataset(cfg, spec, key)
+        return build_dataset(cfg, spec, key, targets=cls.target_kind)
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
@@ -78,14 +85,21 @@ class ImageTask(Task):
         return match_classes(dataset, classes, key) if classes else dataset
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        if split == "VAL" and self.cfg.DATASETS.VAL_FRACTION and self.needs_data:
+        if split == "VAL" and holds_out(self.cfg) and self.needs_data:
             datasets = {self.held_out_name: self._build_splits(self.cfg)[1]}
         else:
             datasets = super().build_eval_datasets(split)
+        for dataset in datasets.values():
+            self._try_examples(dataset)
         return {
             name: self.checked(dataset, f"DATASETS.{split}: {name}")
             for name, dataset in datasets.items()
         }
+
+    def _try_examples(self, dataset: Any) -> None:
+        """Refuse now any file whose bands or depth do not suit the model, if all were read."""
+        for path in dataset.examples if isinstance(dataset, ImageFiles) else ():
+            self.spec.decode_unless_jpeg(ImageFile(path))
 
     def loader_options(self) -> dict[str, Any]:
         """More arguments for `build_image_loader` and `image_eval_batches`."""
@@ -96,6 +110,7 @@ class ImageTask(Task):
             return super().build_train_loader(dataset, plan)
         # Resumed or fine-tuned, the classes are the checkpoint's, whatever order the data has now.
         dataset = self.checked(dataset, "DATASETS.TRAIN")
+        self._try_examples(dataset)
         sampler, options = self.build_sampler(dataset), self.loader_options()
         return build_image_loader(self.cfg, dataset, plan, self.spec, sampler, **options)
 

@@ -8,14 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.modeling.losses import CrossEntropy, MeanAbsoluteError, MeanSquaredError
+from toolkit.modeling.losses import (
+    BinaryCrossEntropy,
+    CrossEntropy,
+    MeanAbsoluteError,
+    MeanSquaredError,
+)
 from toolkit.utils import UserError
 
 _TOTALS = ("loss", "total", "total_loss", "loss_total")
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BY_ELEMENT = (
     *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss),
-    *(nn.BCELoss, nn.BCEWithLogitsLoss, MeanSquaredError, MeanAbsoluteError),
+    *(nn.BCELoss, nn.BCEWithLogitsLoss),
+    *(BinaryCrossEntropy, MeanSquaredError, MeanAbsoluteError),
 )
 _FUNCTIONS_BY_ELEMENT = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss),

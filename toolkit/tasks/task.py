@@ -141,8 +141,12 @@ class Task(nn.Module):
             name = stem = re.sub(r"\.[ct]sv$", "", Path(spec.NAME).name, flags=re.IGNORECASE)
             while name in datasets:
                 name = f"{stem}_{len(datasets) + 1}" if name == stem else f"{name}_"
-            datasets[name] = self.build_dataset(self.cfg, spec, f"DATASETS.{split}")
+            datasets[name] = self.build_eval_dataset(spec, f"DATASETS.{split}")
         return datasets
+
+    def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+        """One entry of `DATASETS.VAL` or `TEST`. Unlike `build_dataset`, it can consult `info`."""
+        return self.build_dataset(self.cfg, spec, key)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         if dataset is None:

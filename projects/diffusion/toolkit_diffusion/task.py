@@ -17,6 +17,7 @@ from toolkit.data import (
     MapLoader,
     TrainLoader,
     describe_images,
+    holds_out,
 )
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
@@ -126,7 +127,7 @@ class DiffusionTask(GenerativeTask):
 
     @classmethod
     def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        if any(map(is_annotated, parts)) and (len(parts) > 1 or cfg.DATASETS.VAL_FRACTION):
+        if any(map(is_annotated, parts)) and (len(parts) > 1 or holds_out(cfg)):
             raise UserError(
                 "A dataset with captions or sources must be alone in DATASETS.TRAIN, and "
                 "DATASETS.VAL_FRACTION cannot split it. Arrange the files in folders instead."

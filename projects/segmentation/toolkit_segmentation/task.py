@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import hold_out
+from toolkit.data import split_validation
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
 from toolkit.utils import UserError
 
@@ -27,15 +27,9 @@ class SegmentationTask(ImageTask, SupervisedTask):
     def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
         for part in parts:
             _check_dataset(part, list(getattr(parts[0], "classes", ())), "DATASETS.TRAIN")
-        dataset, data = (
-            ConcatDataset(parts) if len(parts) > 1 else next(iter(parts), None),
-            cfg.DATASETS,
-        )
-        if not (parts and data.VAL_FRACTION):
-            return dataset, None
-        if data.VAL:
-            raise UserError("Set DATASETS.VAL or DATASETS.VAL_FRACTION, not both.")
-        return hold_out(dataset, data.VAL_FRACTION, data.SPLIT_SEED)
+        if not parts:
+            return None, None
+        return split_validation(cfg, ConcatDataset(parts) if len(parts) > 1 else parts[0])
 
     def checked(self, dataset: Any, key: str) -> Any:
         """Masks are not renumbered, so their classes must be the model's, in its order."""

@@ -1,7 +1,8 @@
-"""Decoding: from a file, a PIL image or an array to pixels as an image viewer shows them."""
+"""Decoding: from a file, a PIL image or an array to pixels, as viewed or as stored."""
 
 import functools
 import io
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +15,12 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from toolkit.utils import UserError
+from toolkit.utils.errors import CAVEAT
+
+from . import stored
+from .stored import Stored
+
+logger = logging.getLogger(__name__)
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 2**30
@@ -29,6 +36,10 @@ _EXTENSIONS = {
     "AVIF": (".avif",),
 }
 IMAGE_EXTENSIONS = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
+ARRAY_EXTENSION = ".npy"
+
+#: 16-bit values that all lie below this have too few levels left in 8 bits.
+DIM_16_BITS = 4096
 
 
 class UnreadableImageError(UserError):
@@ -39,55 +50,118 @@ class UnreadableImageError(UserError):
 
 
 class ImageFile:
-    """An image file whose size is known before its pixels are decoded.
+    """An image file that is decoded on demand. A dataset may give one in place of an image.
 
-    Whoever needs only a small picture can therefore ask for less: a JPEG decodes several times
-    faster at a half, a quarter or an eighth of its size. `size` is (H, W), upright.
+    `ImageSpec.decode` then reads all its bands at their full depth. Whoever needs only a small
+    picture can ask for less: a JPEG decodes several times faster at a half, a quarter or an eighth
+    of its size. Every method raises a UserError that names the file if it cannot be read.
     """
 
     def __init__(self, path: str | os.PathLike[str], background: str = "white") -> None:
-        self.path = os.fspath(path)
+        self.path, self._background = os.fspath(path), background
         self._data = _read_bytes(self.path)
-        with self._open() as image:
-            self._is_jpeg = image.format in ("JPEG", "MPO")
-            if self._is_jpeg:
+        self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
+        if self.is_jpeg:
+            with self._open() as image:
                 orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
                 self._is_plain = orientation == 1 and image.mode in ("L", "RGB")
                 self.size = image.size if orientation in (5, 6, 7, 8) else image.size[::-1]
-            else:
-                self._decoded = as_viewed(image, background)
-                self.size = self._decoded.size[::-1]
+
+    @functools.cached_property
+    def size(self) -> tuple[int, int]:
+        """Height and width, upright. Only a JPEG's is known without decoding the file."""
+        height, width, _ = self.to_stored().values.shape
+        return height, width
 
     def to_pil(self, shrink: float = 1.0) -> Image.Image:
-        """The image in mode L or RGB, at most `shrink` times smaller than `size`."""
-        if not self._is_jpeg:
-            return self._decoded
+        """The image as a viewer shows it, in mode L or RGB, at most `shrink` times smaller."""
+        if stored.is_npy(self._data):
+            return self._view_array()
         with self._open() as image:
-            if shrink >= 2:
+            if self.is_jpeg and shrink >= 2:
                 width, height = (max(1, int(side / shrink)) for side in image.size)
                 image.draft(None, (width, height))
-            return as_viewed(image)
+            if image.format == "TIFF" and not stored.pillow_reads_whole(image):
+                _warn_of_loss()
+            return as_viewed(image, self._background)
 
     def to_tensor(self, shrink: float = 1.0) -> Tensor:
         """The same as a C×H×W uint8 tensor."""
-        if self._is_jpeg and self._is_plain and shrink < 2:
+        if self.is_jpeg and self._is_plain and shrink < 2:
             with suppress(RuntimeError):  # Pillow has the last word on a doubtful file
                 return _direct_decoder()(torch.frombuffer(self._data, dtype=torch.uint8))
         return _from_array(np.array(self.to_pil(shrink)))
 
+    def to_stored(self, shrink: float = 1.0) -> Stored:
+        """The file's own numbers. Palettes are expanded, and CMYK becomes RGB."""
+        if self.is_jpeg:
+            return to_stored(self.to_tensor(shrink))
+        return self._stored
+
+    @functools.cached_property
+    def _stored(self) -> Stored:
+        data = self._data
+        with self._naming_failures():
+            if stored.is_npy(data):
+                return stored.read_npy(self.path)
+            if stored.is_tiff(data) and not self._pillow_reads_tiff():
+                return stored.read_tiff(data)
+        with self._open() as image:
+            if stored.is_deep_colour_png(data):
+                return stored.read_deep_png(data)
+            if image.format == "PPM" and image.mode == "RGB" and _ppm_maximum(image) > 255:
+                raise ValueError("16-bit colour PPM is not read; save it as TIFF or PNG")
+            return to_stored(image)
+
+    def _pillow_reads_tiff(self) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore"), self._open() as image:
+                return stored.pillow_reads_whole(image)
+        except UnreadableImageError:  # Pillow knows few of the layouts that TIFF allows.
+            return False
+
+    def _view_array(self) -> Image.Image:
+        values = self.to_stored().values
+        if values.dtype != np.uint8 or values.shape[2] not in (1, 3):
+            reason = f"it has {values.shape[2]} band(s) of {values.dtype}, not 8-bit RGB or grey"
+            raise UnreadableImageError(self.path, reason)
+        return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         """The image, not yet decoded. Any failure inside the block names the file."""
-        try:
+        with self._naming_failures():
             # Only raster formats: Pillow hands some others, such as EPS, to an interpreter.
             image = Image.open(io.BytesIO(self._data), formats=list(_EXTENSIONS))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
         except MemoryError:
             raise
+        except UserError as error:  # A missing library does not make the file one to skip.
+            raise UserError(f"{self.path}: {error}") from None
         except Exception as error:  # decoders raise almost any type on a damaged file
             raise UnreadableImageError(self.path, _reason(error)) from error
+
+
+def _ppm_maximum(image: Any) -> int:
+    arguments = image.tile[0].args
+    return int(arguments[-1]) if image.tile[0].codec_name != "raw" else 255
+
+
+@functools.cache
+def _warn_of_loss() -> None:
+    logger.warning(
+        "Images are read as a viewer shows them, which loses most of the levels or bands that "
+        "these files have. A new run keeps them if its dataset is a folder or a CSV file, or gives "
+        "toolkit.data.ImageFile(path) in place of read_image(path).",
+        extra=CAVEAT,
+    )
 
 
 def _read_bytes(path: str) -> bytearray:
@@ -144,6 +218,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     # Integers span 16 bits. Floats have no fixed range: 0 to 1 is usual, else 0 to 255.
     white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    if (image.mode != "F" and values.max() < DIM_16_BITS) or values.max() > white:
+        _warn_of_loss()
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
@@ -175,10 +251,29 @@ def to_tensor(image: Any) -> Tensor:
             return image
         if image.is_floating_point():
             return image.float()
+    raise _not_an_image(image)
+
+
+def to_stored(image: Any) -> Stored:
+    """The numbers in any image that `to_tensor` takes, which here may be of any real type."""
+    if isinstance(image, ImageFile):
+        return image.to_stored()
+    if isinstance(image, Image.Image):
+        return stored.from_pillow(image) or stored.from_array(np.array(as_viewed(image)))
+    if isinstance(image, Tensor) and image.ndim in (2, 3):
+        pixels = image.detach().cpu().as_subclass(Tensor)
+        image = (pixels.float() if pixels.dtype == torch.bfloat16 else pixels).numpy()
+        image = np.moveaxis(image, 0, 2) if image.ndim == 3 else image
+    if isinstance(image, np.ndarray) and image.ndim in (2, 3) and image.dtype.kind in "buif":
+        return stored.from_array(image)
+    raise _not_an_image(image)
+
+
+def _not_an_image(image: Any) -> UserError:
     found = type(image).__name__
     if hasattr(image, "shape"):
         found += f" of shape {tuple(image.shape)} and type {image.dtype}"
-    raise UserError(f"An image must be a PIL image or a C×H×W uint8 or float tensor; got {found}.")
+    return UserError(f"An image must be a PIL image or a C×H×W uint8 or float tensor; got {found}.")
 
 
 def _from_array(array: np.ndarray) -> Tensor:

@@ -31,6 +31,8 @@ from .transforms.registry import build_augmentations
 
 MAX_CACHE_BYTES = 16 * 2**30
 
+_TRIALS = 64
+
 # Resident images are augmented for several steps at once, up to this many values. That spreads
 # the cost of each call, while the floats still fit a CPU's cache.
 _CPU_BLOCK_VALUES = 2**20
@@ -70,13 +72,15 @@ class ImageLoader(MapLoader):
         super().__init__(dataset, plan, sampler)
         self.pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize)
         self.channels_last = channels_last
-        self.resident = is_plain(dataset, ResidentImages) and not self.pipeline.needs_single_images
+        self.resident = is_resident(dataset, spec) and not self.pipeline.needs_single_images
         with seeding.isolated_rng(0):  # a trial, so that a misfit is refused before training
             self.pipeline.check_targets(masks=to_mask(read_item(dataset, 0)[1]) is not None)
             if not self.resident:
-                ImageReader(dataset, self.pipeline)(
-                    Job((), 0, [0], self.pipeline.draw(0, 0, 1).numpy())
-                )
+                # A transform that is made for photos may refuse other images only now and then.
+                is_doubtful = self.pipeline.needs_single_images and not spec.is_for_photos
+                for trial in range(_TRIALS if is_doubtful else 1):
+                    job = Job((), trial, [0], self.pipeline.draw(0, trial, 1).numpy())
+                    ImageReader(dataset, self.pipeline)(job)
         if self.resident:
             self._images, self._targets = place_images(dataset, plan.device, num_classes)
 
@@ -141,8 +145,17 @@ class ImageLoader(MapLoader):
         plan, spec = self.plan, self.pipeline.spec
         count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == devices.CPU else 0
         shape = count, len(plan.rows), *spec.image_size, spec.in_channels
-        buffers = torch.empty(shape, dtype=torch.uint8)
+        buffers = torch.empty(shape, dtype=_decoded_type(spec))
         return buffers.share_memory_() if count else buffers
+
+
+def is_resident(dataset: Any, spec: ImageSpec) -> bool:
+    """Whether the dataset is one tensor of images that need no decoding."""
+    return is_plain(dataset, ResidentImages) and not (spec.bands or spec.value_range)
+
+
+def _decoded_type(spec: ImageSpec) -> torch.dtype:
+    return torch.float32 if spec.value_range else torch.uint8
 
 
 def place_images(
@@ -188,7 +201,7 @@ def build_image_loader(
         pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
         return ImageStreamLoader(dataset, plan, pipeline, channels_last)
     if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
-        dataset = decode_all(dataset, plan, spec)
+        dataset, spec = decode_all(dataset, plan, spec), spec.after_decoding()
     options: dict[str, Any] = {"mask_fill": mask_fill, "channels_last": channels_last}
     return ImageLoader(dataset, plan, spec, transforms, sampler, num_classes=num_classes, **options)
 
@@ -196,17 +209,21 @@ def build_image_loader(
 def decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> ResidentImages:
     height, width = (int(side / spec.crop_fraction) for side in spec.image_size)
     shape = len(dataset), height, width, spec.in_channels
-    if math.prod(shape) > MAX_CACHE_BYTES:
+    size = math.prod(shape) * _decoded_type(spec).itemsize
+    if size > MAX_CACHE_BYTES:
         raise UserError(
-            f"DATASETS.CACHE would take {math.prod(shape) / 2**30:.0f} GiB in each process; the "
+            f"DATASETS.CACHE would take {size / 2**30:.0f} GiB in each process; the "
             f"limit is {MAX_CACHE_BYTES // 2**30}. Turn it off, or lower INPUT.SIZE."
         )
-    images = torch.empty(shape, dtype=torch.uint8).permute(0, 3, 1, 2)
+    images = torch.empty(shape, dtype=_decoded_type(spec)).permute(0, 3, 1, 2)
     uncropped = dataclasses.replace(spec, image_size=(height, width), crop_fraction=1.0)
     batches = _read_in_order(dataset, range(len(dataset)), plan, Pipeline((), uncropped))
-    for place, (batch, _) in zip(images.split(plan.test_batch_size), batches, strict=True):
-        place.copy_(batch)
-    return ResidentImages(images, torch.from_numpy(dataset.labels), dataset.classes)
+    targets = []
+    for place, (batch, own) in zip(images.split(plan.test_batch_size), batches, strict=True):
+        # One 16-bit photo turns a batch of 8-bit ones into floats.
+        place.copy_(batch if batch.dtype == place.dtype else (batch * 255).round())
+        targets.append(own.clone())  # A worker's tensor holds a file descriptor open.
+    return ResidentImages(images, torch.cat(targets), dataset.classes)
 
 
 def image_eval_batches(
@@ -222,7 +239,7 @@ def image_eval_batches(
     if isinstance(dataset, IterableDataset):
         yield from eval_batches(dataset, plan, StreamCollate(pipeline, channels_last))
         return
-    read = _slice_in_order if is_plain(dataset, ResidentImages) else _read_in_order
+    read = _slice_in_order if is_resident(dataset, spec) else _read_in_order
     for batch in read(dataset, plan.test_shard(len(dataset)), plan, pipeline):
         images, targets = (tensor.to(plan.device, non_blocking=True) for tensor in batch)
         yield ops.in_layout(spec.normalize(images), channels_last), targets

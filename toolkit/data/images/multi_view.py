@@ -19,10 +19,10 @@ from toolkit.utils import UserError, seeding
 from toolkit.utils.tree import to_device
 
 from . import ops
-from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
+from .datasets.base import ImageFiles, is_plain, read_item, split_item
 from .datasets.screening import SKIP_HINT
 from .decoding import ImageFile, UnreadableImageError, to_mask
-from .loader import decode_all, place_images
+from .loader import decode_all, is_resident, place_images
 from .reader import Job, check_targets
 from .spec import ImageSpec
 from .transforms.base import BatchMix
@@ -67,11 +67,11 @@ def build_view_loader(
     Raises:
         UserError: for masks, and for a transform that mixes images.
     """
+    if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
+        dataset, spec = decode_all(dataset, plan, spec), spec.after_decoding()
     maker = _ViewMaker([_pipeline(cfg, spec, view) for view in views], num_classes, channels_last)
     if isinstance(dataset, IterableDataset):
         return StreamLoader(dataset, plan, maker.collate)
-    if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
-        dataset = decode_all(dataset, plan, spec)
     return _ViewLoader(dataset, plan, sampler, maker)
 
 
@@ -116,6 +116,7 @@ class _ViewMaker:
         for (image, label), row in zip(items, draws, strict=True):
             if to_mask(label) is not None:
                 raise UserError("DATASETS.TRAIN has masks, but views are made of images alone.")
+            image = self.pipelines[0].spec.decode_unless_jpeg(image)
             if isinstance(image, ImageFile):
                 image = image.to_tensor(self._shrink(image.size, row))
             loaded.append([each.load(image, None, own)[0] for each, own in self._with_draws(row)])
@@ -184,7 +185,7 @@ class _ViewLoader(MapLoader):
         with seeding.isolated_rng(0):  # a trial, so that a misfit is refused before training
             self.read(Job((), 0, [0], maker.draw(0, 0, 1).numpy()))
         one_by_one = any(pipeline.needs_single_images for pipeline in maker.pipelines)
-        self.resident = is_plain(dataset, ResidentImages) and not one_by_one
+        self.resident = is_resident(dataset, maker.pipelines[0].spec) and not one_by_one
         if self.resident:
             self._images, self._labels = place_images(dataset, plan.device, maker.num_classes)
 

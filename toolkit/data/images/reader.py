@@ -13,7 +13,7 @@ from toolkit.utils import UserError, seeding
 from . import ops
 from .datasets.base import ImageFiles, is_plain, read_item, split_item
 from .datasets.screening import SKIP_HINT
-from .decoding import ImageFile, UnreadableImageError, to_mask, to_tensor
+from .decoding import ImageFile, UnreadableImageError, to_mask
 from .transforms.pipeline import Pipeline
 
 
@@ -84,9 +84,10 @@ def _load_items(
 ) -> tuple[list[Tensor], Tensor]:
     images, targets = [], []
     for (image, target), row in zip(items, draws, strict=True):
-        mask = to_mask(target)
+        mask, name = to_mask(target), image.path if isinstance(image, ImageFile) else "An image"
+        image = pipeline.spec.decode_unless_jpeg(image)
         if mask is not None:
-            image = _check_same_size(image, mask)
+            _check_same_size(name, image, mask)
         image, masks = pipeline.load(image, mask, row)
         images.append(image)
         targets.append(target if masks is None else masks[0])
@@ -98,14 +99,10 @@ def _load_items(
     return images, check_targets(default_collate(targets), pipeline.num_classes)
 
 
-def _check_same_size(image: Any, mask: Tensor) -> Any:
-    is_file = isinstance(image, ImageFile)
-    image = image if is_file else to_tensor(image)
-    size = image.size if is_file else ops.size_of(image)
+def _check_same_size(name: str, image: ImageFile | Tensor, mask: Tensor) -> None:
+    size = image.size if isinstance(image, ImageFile) else ops.size_of(image)
     if size != ops.size_of(mask):
-        name = image.path if is_file else "An image"
         raise UserError(f"{name} is of size {size}, but its mask is of size {ops.size_of(mask)}.")
-    return image
 
 
 def check_targets(targets: Any, num_classes: int) -> Tensor:

@@ -1,36 +1,32 @@
 """What a model's input looks like, and how any image is brought to that form."""
 
-import copy
 import dataclasses
 import functools
-import itertools
-import logging
 import math
 import os
-import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError
 
 from . import ops
-from .datasets.base import ResidentImages, is_plain, read_item, split_item
-from .decoding import ImageFile, to_tensor
+from .decoding import DIM_16_BITS, ImageFile, as_viewed, to_stored, to_tensor
 from .ops import Size
-
-logger = logging.getLogger(__name__)
+from .ranges import Range, parse_ranges, to_unit_scale
+from .stored import Stored
 
 MAX_SIDE = 8192
 
-_MEASURED_IMAGES = 256
-_THUMBNAIL = 64
+#: The `sample_type` of training data that holds 8-bit images among deeper ones.
+MIXED = "mixed"
+_MAY_BE_8_BIT = ("", "uint8", MIXED)
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,14 @@ class ImageSpec:
     An image is scaled, keeping its shape, until it covers `image_size` / `crop_fraction`. Its
     centre of `image_size` (H, W) is cut out, brought to `in_channels`, and normalised with `mean`
     and `std`. These are on the scale of 0 to 1, and one value serves all channels.
+
+    Attributes:
+        bands: which of a file's bands or pages are used, counted from 0. Empty: all.
+        value_range: the stored values that map to 0 and 1, as one pair or a pair for each band.
+            Without it, uint8 spans 0 to 255 and floats 0 to 1.
+        clip: the limits of a value after that mapping.
+        sample_type: the NumPy type of the training images. Without it and the fields above, a
+            file is read as a viewer shows it, in 8 bits.
     """
 
     image_size: Size
@@ -48,6 +52,10 @@ class ImageSpec:
     std: tuple[float, ...]
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
+    bands: tuple[int, ...] = ()
+    value_range: tuple[Range, ...] = ()
+    clip: Range = (0.0, 1.0)
+    sample_type: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
@@ -57,6 +65,16 @@ class ImageSpec:
                 f"INPUT.SIZE must be one side or [height, width], each from 1 to {MAX_SIDE}; "
                 f"got {list(self.image_size)}."
             )
+        put("bands", tuple(self.bands))
+        put("clip", tuple(self.clip))
+        count = len(self.bands)
+        if count and count != self.in_channels and not {count, self.in_channels} <= {1, 3}:
+            raise UserError(
+                f"INPUT.BANDS picks {count} bands, but the model takes {self.in_channels}. "
+                "Pick as many, or correct INPUT.CHANNELS."
+            )
+        is_set = self.value_range not in ((), [])
+        put("value_range", parse_ranges(self.value_range, self.in_channels) if is_set else ())
         for name in "mean", "std":
             values = tuple(float(value) for value in np.ravel(getattr(self, name)))
             if len(values) not in (1, self.in_channels):
@@ -79,8 +97,10 @@ class ImageSpec:
 
     def to_info(self) -> dict[str, Any]:
         """The fields as plain values, for a task's `info`."""
-        fields = dataclasses.asdict(self).items()
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in fields}
+        fields = dataclasses.asdict(self)
+        if not self.value_range:
+            del fields["clip"]
+        return {key: np.asarray(value).tolist() for key, value in fields.items() if value}
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any]) -> Self:
@@ -92,13 +112,106 @@ class ImageSpec:
             image = ImageFile(image)
         return self.normalize(self.fit_one(image))[0]
 
+    @functools.cached_property
+    def is_for_photos(self) -> bool:
+        """Whether 8-bit grey and RGB images serve as they are."""
+        has_own_bands = self.bands or (self.sample_type and self.in_channels not in (1, 3))
+        return not (self.value_range or has_own_bands)
+
+    def decode(self, image: Any) -> Tensor:
+        """An image at its own size, as C×H×W: uint8, or float32 on the scale of 0 to 1.
+
+        It takes an `ImageFile`, a PIL image, an H×W×C array or a C×H×W tensor.
+
+        Raises:
+            UserError: if the image is unreadable, or has other bands or another depth than the
+                training images.
+        """
+        is_ready = isinstance(image, Tensor) and (
+            image.dtype == torch.uint8 or image.is_floating_point()
+        )
+        if self.is_for_photos and (is_ready or not self.sample_type):
+            return to_tensor(image)
+        return self.from_stored(
+            to_stored(image), image.path if isinstance(image, ImageFile) else ""
+        )
+
+    def decode_unless_jpeg(self, image: Any) -> ImageFile | Tensor:
+        """`decode`, but a JPEG photo is left for when it is known how few pixels are needed."""
+        can_wait = self.is_for_photos and isinstance(image, ImageFile) and image.is_jpeg
+        return image if can_wait else self.decode(image)
+
+    def chosen_bands(self, image: Stored, path: str = "") -> list[int]:
+        """The bands of `image` that reach the model. `path` names the image in a refusal."""
+        count, name = image.values.shape[2], path or "An image"
+        if max(self.bands, default=0) >= count:
+            raise UserError(
+                f"{name} has {count} band(s), but INPUT.BANDS asks for band {max(self.bands)}. "
+                "Bands are counted from 0."
+            )
+        count -= image.has_alpha and count != self.in_channels
+        is_convertible = {count, self.in_channels} <= {1, 3} or (count == 1 and not path)
+        if not (self.bands or count == self.in_channels or is_convertible):
+            raise UserError(
+                f"{name} has {image.values.shape[2]} band(s) or page(s), but the model takes "
+                f"{self.in_channels}. Give all files the same bands, or choose some with "
+                "INPUT.BANDS, such as [0, 1, 2]."
+            )
+        return list(self.bands or range(count))
+
+    def from_stored(self, image: Stored, path: str = "") -> Tensor:
+        """`decode`, for the values of the file at `path`, or without a path of one in memory."""
+        bands, values = self.chosen_bands(image, path), image.values
+        is_transparent = not self.bands and len(bands) < values.shape[2]
+        if values.dtype == np.uint8 and not self.value_range and is_transparent:
+            return to_tensor(as_viewed(Image.fromarray(values)))
+        if bands != list(range(values.shape[2])):
+            values = values[..., bands]
+        if len(self.value_range) > values.shape[2] == 1:
+            values = values.repeat(len(self.value_range), axis=2)
+        if ranges := self._ranges_for(image, path):
+            values = to_unit_scale(image._replace(values=values), ranges, self.clip)
+        if is_transparent:
+            values = 1 + (values - 1) * image.opacity()
+        return to_tensor(values)
+
+    def _ranges_for(self, image: Stored, path: str) -> tuple[Range, ...]:
+        """How to scale an image's values. Empty if they are on their scale already."""
+        values, name = image.values, path or "An image"
+        if values.dtype == np.uint8 and self.value_range and self.sample_type not in _MAY_BE_8_BIT:
+            raise UserError(
+                f"{name} has 8 bits, but the training images hold {self.sample_type} values, "
+                "which are on another scale. Give it as they were stored."
+            )
+        if self.value_range or values.dtype == np.uint8 or (values.dtype.kind == "f" and not path):
+            return self.value_range
+        # A deep photo among 8-bit ones: its type must say which value is white.
+        least, most = np.nanmin(values), np.nanmax(values)
+        if values.dtype.kind == "f" and least >= 0 and most <= 1:
+            return ((0, 1),)
+        if values.dtype.kind != "f" and least >= 0 and DIM_16_BITS <= most < 2**16:
+            return ((0, 2**16 - 1),)
+        raise UserError(
+            f"{name} holds {values.dtype} values from {least:g} to {most:g}, but the training "
+            "images include 8-bit ones. Store all images alike, or say with INPUT.RANGE which "
+            "values are black and white."
+        )
+
     def fit_one(self, image: Any) -> Tensor:
-        """`fit` for one image of any type that a dataset may hold. Returns a batch of one."""
+        """`decode` and `fit` for one image. Returns a batch of one."""
+        return self.fit_decoded(self.decode_unless_jpeg(image))
+
+    def fit_decoded(self, image: ImageFile | Tensor) -> Tensor:
+        """`fit` for a result of `decode_unless_jpeg`. Returns a batch of one."""
         if not isinstance(image, ImageFile):
-            return self.fit(to_tensor(image)[None])
+            return self.fit(image[None])
         height, _ = ops.cover_size(image.size, self.image_size, self.crop_fraction)
         # Keeping twice the pixels needed leaves the result within rounding of a full decode.
         return self.fit(image.to_tensor(shrink=image.size[0] / height / 2)[None])
+
+    def after_decoding(self) -> Self:
+        """This preprocessing, for images that `decode` has already been applied to."""
+        return dataclasses.replace(self, bands=(), value_range=(), sample_type="")
 
     def fit(self, images: Tensor) -> Tensor:
         """Images (N, C, H, W) at this size and channel count, not yet normalised."""
@@ -141,28 +254,6 @@ def _row_coefficients(
     return torch.tensor(scale, device=device), torch.tensor(shift, device=device)
 
 
-def describe_images(
-    cfg: CfgNode, dataset: Any, preferred: Mapping[str, Any] | None = None
-) -> ImageSpec:
-    """The `ImageSpec` for training on `dataset`.
-
-    Each field comes from the first of these that has it: the `INPUT` keys; `preferred`, such as
-    what a pretrained model was trained with; the dataset's `preprocessing` dict, `mean` and `std`;
-    a measurement on up to 256 evenly spaced images.
-    """
-    declared = {name: getattr(dataset, name, None) for name in ("mean", "std")}
-    configured = configured_fields(cfg)
-    fields: dict[str, Any] = {}
-    for layer in declared, getattr(dataset, "preprocessing", {}), preferred or {}, configured:
-        fields.update({key: layer[key] for key in _FIELDS if layer.get(key) is not None})
-    if {"image_size", "in_channels", "mean", "std"} - set(fields):
-        fields = _with_measurements(fields, dataset, cfg.INPUT.MAX_AUTO_SIZE)
-    for name in {"mean", "std"} - set(configured):
-        if fields["in_channels"] == 1:  # colour statistics, applied to images turned grey
-            fields[name] = [float(np.mean(np.asarray(fields[name], dtype=float)))]
-    return ImageSpec(**fields)
-
-
 def configured_fields(cfg: CfgNode) -> dict[str, Any]:
     """The fields of `ImageSpec` that the `INPUT` keys set."""
     keys = cfg.INPUT
@@ -173,55 +264,8 @@ def configured_fields(cfg: CfgNode) -> dict[str, Any]:
         "std": keys.STD,
         "crop_fraction": keys.CROP_FRACTION,
         "interpolation": keys.INTERPOLATION,
+        "bands": keys.BANDS,
     }
+    if str(keys.RANGE).lower() != "auto":
+        fields |= {"value_range": keys.RANGE or "nothing", "clip": (0.0, 1.0)}
     return {key: value for key, value in fields.items() if value and value != "auto"}
-
-
-def _with_measurements(fields: dict[str, Any], dataset: Any, max_side: int) -> dict[str, Any]:
-    with seeding.isolated_rng(0):
-        glances = [_glance(image) for image, _ in _some_items(dataset)]
-    if not glances:
-        raise UserError("DATASETS.TRAIN has no images.")
-    sizes, pixels, on_disk = zip(*glances, strict=True)
-    measured: dict[str, Any] = {"in_channels": max(image.shape[1] for image in pixels)}
-    if "image_size" not in fields:
-        keeps_size = is_plain(dataset, ResidentImages) or (
-            len(set(sizes)) == 1 and not any(on_disk)
-        )
-        measured["image_size"] = sizes[0] if keeps_size else _typical_size(sizes, max_side)
-    channels = fields.get("in_channels", measured["in_channels"])
-    values = torch.cat([ops.to_channels(image, channels)[0].flatten(1) for image in pixels], dim=1)
-    # NumPy's sums, unlike torch's, do not depend on the number of threads.
-    mean, std = (f(values.double().numpy(), axis=1).round(4) for f in (np.mean, np.std))
-    measured.update(mean=mean, std=np.where(std < 1e-3, 1.0, std))
-    return measured | fields
-
-
-def _some_items(dataset: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(dataset, IterableDataset):  # a copy, because a stream may remember its position
-        return map(split_item, itertools.islice(copy.deepcopy(dataset), _MEASURED_IMAGES))
-    indices = np.linspace(0, len(dataset) - 1, min(len(dataset), _MEASURED_IMAGES)).round()
-    return (read_item(dataset, int(index)) for index in indices)
-
-
-def _glance(image: Any) -> tuple[Size, Tensor, bool]:
-    """An image's size, a sample of its pixels as floats, and whether it is a file."""
-    if isinstance(image, ImageFile):
-        size, pixels = image.size, image.to_tensor(shrink=min(image.size) / _THUMBNAIL)
-    else:
-        pixels = to_tensor(image).cpu()
-        size = ops.size_of(pixels)
-    down, across = (-(-side // _THUMBNAIL) for side in ops.size_of(pixels))
-    pixels = pixels[None, :, ::down, ::across]
-    return size, pixels / (1 if pixels.is_floating_point() else 255), isinstance(image, ImageFile)
-
-
-def _typical_size(sizes: tuple[Size, ...], max_side: int) -> Size:
-    """The common size, or for mixed sizes a square of the median shorter side; scaled to fit."""
-    side = statistics.median_low(min(size) for size in sizes)
-    height, width = sizes[0] if len(set(sizes)) == 1 else (side, side)
-    factor = min(1.0, max_side / max(height, width))
-    size = max(1, round(height * factor)), max(1, round(width * factor))
-    if {size} != set(sizes):
-        logger.info("Images are resized to %d×%d. INPUT.SIZE sets another size.", *size)
-    return size

@@ -1,4 +1,4 @@
-"""Classifying images with nothing but a checkpoint."""
+"""Predicting from images with nothing but a checkpoint."""
 
 import itertools
 import os
@@ -41,8 +41,11 @@ class DefaultPredictor:
     """Classifies images as the run's evaluation did, with its averaged weights if it kept any.
 
     An image is a path, a PIL image, an H×W×C array in RGB order, or a C×H×W tensor. Arrays and
-    tensors hold uint8, or floats from 0 to 1. Any task serves that has `preprocess(image)`,
-    `predict(batch)` giving probabilities, and `classes` in its `info`.
+    tensors hold uint8 or floats from 0 to 1, or for a model of deeper images the stored values.
+
+    A classifier's result is a `Prediction`. Any task serves as one that has `preprocess(image)`,
+    `predict(batch)` giving probabilities, and `classes` in its `info`. With `regression` or
+    `multilabel`, the result is a dict of each name's number or probability.
 
     Args:
         plugins: the files or modules that define the checkpoint's own components, if any.
@@ -61,9 +64,9 @@ class DefaultPredictor:
             raise UserError(f"batch_size must be at least 1, not {batch_size}.")
         self.batch_size = batch_size
         self.task: Any = load_task(checkpoint, plugins, overrides)
-        if not is_image_classifier(self.task):
+        if not (is_image_classifier(self.task) or hasattr(self.task, "interpret")):
             raise cannot_predict(self.task)
-        self.classes: list[str] = list(self.task.info["classes"])
+        self.classes: list[str] = list(self.task.info.get("classes") or self.task.info["targets"])
         tensors = itertools.chain(self.task.parameters(), self.task.buffers())
         self.device = next(tensors, torch.empty(0)).device
 
@@ -73,7 +76,7 @@ class DefaultPredictor:
             return list(self.stream(images))
         return next(self.stream([images]))
 
-    def stream(self, images: Iterable[Any]) -> Iterator[Prediction]:
+    def stream(self, images: Iterable[Any]) -> Iterator[Any]:
         """Predictions in order, with only one batch in memory at a time."""
         inputs = map(self.preprocess, images)
         while batch := list(itertools.islice(inputs, self.batch_size)):
@@ -84,9 +87,12 @@ class DefaultPredictor:
         return self.task.preprocess(image)
 
     @torch.no_grad()
-    def classify(self, inputs: Sequence[Tensor]) -> list[Prediction]:
+    def classify(self, inputs: Sequence[Tensor]) -> list[Any]:
         """Predictions for one batch of results of `preprocess`."""
+        outputs = predict_batch(self.task, inputs, len(self.classes))
+        if hasattr(self.task, "interpret"):
+            return [self.task.interpret(row) for row in outputs]
         return [
             Prediction(self.classes[int(row.argmax())], float(row.max()), row, self.classes)
-            for row in predict_batch(self.task, inputs, len(self.classes))
+            for row in outputs
         ]

@@ -9,9 +9,10 @@ from typing import Any
 from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.files import is_toolkit_checkpoint
 from toolkit.checkpoint.weights import fit_weights, select_part
-from toolkit.config import CfgNode, reads
+from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.config.section import flatten
+from toolkit.data import holds_out
 from toolkit.engine.assembly import (
     BuildDataset,
     BuildTask,
@@ -68,7 +69,7 @@ def evaluate_weights(
             task = _task_with_weights(cfg, state, source, build_dataset, build)
             scorer = Scorer((Sharded if is_sharding(cfg) else Placement)(task, runtime))
             datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
-            if not datasets and reads.peek(cfg.DATASETS, "VAL_FRACTION"):
+            if not datasets and holds_out(cfg):
                 datasets = held_out_of(describe_data(cfg, build_dataset)[0])
             if not task.has_evaluation(datasets):
                 raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")

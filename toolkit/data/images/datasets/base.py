@@ -23,8 +23,8 @@ class ResidentImages(Dataset):
     """Images of one size, held as one tensor. Using this class opts in to staying on the device.
 
     Args:
-        images: (N, C, H, W) uint8.
-        targets: (N,) class indices, or (N, H, W) masks of them.
+        images: (N, C, H, W) uint8, or float32 on the scale of 0 to 1.
+        targets: (N,) class indices, (N, H, W) masks of them, or (N, K) numbers.
         classes: the names of the classes.
         mean, std: per channel, on the scale of 0 to 1. They are measured if not given.
     """
@@ -37,14 +37,16 @@ class ResidentImages(Dataset):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        if images.ndim != 4 or images.dtype != torch.uint8:
+        if images.ndim != 4 or images.dtype not in (torch.uint8, torch.float32):
             raise ValueError(
-                f"images must be (N, C, H, W) uint8, not {tuple(images.shape)} {images.dtype}"
+                f"images must be (N, C, H, W) uint8 or float32, "
+                f"not {tuple(images.shape)} {images.dtype}"
             )
-        if targets.shape not in (images.shape[:1], images.shape[:1] + images.shape[2:]):
+        is_mask = targets.shape[1:] == images.shape[2:]
+        if targets.shape[:1] != images.shape[:1] or not (targets.ndim <= 2 or is_mask):
             raise ValueError(
-                f"targets must be (N,) or (N, H, W) for images of shape {tuple(images.shape)}, "
-                f"not {tuple(targets.shape)}"
+                f"targets must be (N,), (N, K) or (N, H, W) for images of shape "
+                f"{tuple(images.shape)}, not {tuple(targets.shape)}"
             )
         self.images, self.targets, self.classes = images, targets, list(classes)
         self.mean, self.std = mean, std
@@ -58,7 +60,7 @@ class ResidentImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         target = self.targets[index]
-        return self.images[index].clone(), target.clone() if target.ndim else int(target)
+        return self.images[index].clone(), target.clone() if target.ndim else target.item()
 
     def select(self, indices: np.ndarray) -> Self:
         """A dataset of the items at `indices`."""
@@ -67,7 +69,7 @@ class ResidentImages(Dataset):
         return subset
 
 
-class PathList:
+class PathList(Sequence[str]):
     """Paths packed into one buffer.
 
     A list of strings costs 60 more bytes a path, and reference counting makes every forked worker
@@ -86,7 +88,7 @@ class PathList:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> str:
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
         index = range(len(self))[index]
         return os.fsdecode(bytes(self._bytes[self._offsets[index] : self._offsets[index + 1]]))
 
@@ -100,10 +102,14 @@ class ImageFiles(Dataset):
     Args:
         labels: indices into `classes`; leave both out for unlabelled images.
         weights: how often the weighted sampler draws each image.
+        groups: images with the same entry, such as one patient's, stay on one side of a split.
     """
 
     #: Keys of `ImageSpec` that a well-known dataset fixes, rather than having them measured.
     preprocessing: dict[str, Any]
+    groups: np.ndarray | None = None
+    #: One file for each kind of bands and depth, if all files have been read.
+    examples: Sequence[str] = ()
 
     def __init__(
         self,
@@ -111,7 +117,9 @@ class ImageFiles(Dataset):
         labels: Sequence[int] | np.ndarray | None = None,
         classes: Sequence[str] = (),
         weights: Sequence[float] | np.ndarray | None = None,
+        groups: Sequence[Any] | np.ndarray | None = None,
     ) -> None:
+        self.groups = None if groups is None else np.asarray(groups)
         self.paths = paths if isinstance(paths, PathList) else PathList(paths)
         if labels is None:
             labels = np.full(len(self.paths), UNLABELLED)
@@ -124,8 +132,11 @@ class ImageFiles(Dataset):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return read_image(self.paths[index]), int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
+        return read_image(self.paths[index]), self.target(index)
+
+    def target(self, index: int) -> Any:
+        return int(self.labels[index])
 
     def select(self, indices: np.ndarray) -> Self:
         """A dataset of the items at `indices`."""
@@ -133,6 +144,7 @@ class ImageFiles(Dataset):
         subset.paths = PathList(self.paths[index] for index in indices)
         subset.labels = self.labels[indices]
         subset.weights = None if self.weights is None else self.weights[indices]
+        subset.groups = None if self.groups is None else self.groups[indices]
         return subset
 
 
@@ -144,7 +156,7 @@ def is_plain(dataset: Any, kind: type[Dataset]) -> bool:
 def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
     """The image and target at `index`. A file's decoding is left for when its size is known."""
     if is_plain(dataset, ImageFiles):
-        return ImageFile(dataset.paths[index]), int(dataset.labels[index])
+        return ImageFile(dataset.paths[index]), dataset.target(index)
     if hasattr(dataset, "read_item"):  # a view of other datasets
         return dataset.read_item(index)
     return split_item(dataset[index])

@@ -1,42 +1,64 @@
 """From the `DATASETS` section of a config to image datasets."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from toolkit.config import CfgNode, build_component
+from toolkit.config import CfgNode, build_component, reads
 from toolkit.data.registry import DATASET_REGISTRY
-from toolkit.data.subsets import stratified_split
-from toolkit.utils import UserError, did_you_mean, file_io
+from toolkit.data.splits import groups_of, held_out_mask, holds_out
+from toolkit.utils import Registry, UserError, did_you_mean, file_io
 
 from .base import ImageFiles, is_plain
 from .folder import read_folder
-from .manifest import MANIFEST_EXTENSIONS, read_manifest
+from .label_columns import Expected, TargetKind
+from .manifest import MANIFEST_EXTENSIONS, Manifest, read_manifest
 from .screening import refuse_unreadable, skip_unreadable
+from .vectors import FilesWithVectors
 from .views import join, labels_of, select
 
+_OPTIONS = Registry("CSV options")
+Registry.instances.remove(_OPTIONS)  # It only lends its checks of arguments, so nothing lists it.
+_OPTIONS.register(Manifest, name="a CSV file")
 
-def build_dataset(cfg: CfgNode, spec: Any, key: str = "DATASETS") -> Any:
+
+def build_dataset(
+    cfg: CfgNode,
+    spec: Any,
+    key: str = "DATASETS",
+    *,
+    targets: TargetKind = "class",
+    names: Sequence[str] = (),
+) -> Any:
     """The dataset that `spec` names: a component, else a folder of images or a CSV manifest.
 
     It may download, so with several ranks call it inside `comm.main_process_first`.
+
+    Args:
+        key: where `spec` is in the config, for messages.
+        targets: whether a CSV file gives each image a `class`, `numbers` or `sets` of labels.
+        names: the model's classes or numbers, if it has been built. They help to read the file.
     """
     name = spec["NAME"] if isinstance(spec, Mapping) else os.fspath(spec)
     if name in DATASET_REGISTRY or not _means_a_path(name):
         dataset = build_component(DATASET_REGISTRY, spec, key, cfg=cfg)
-    elif isinstance(spec, Mapping) and spec.get("ARGS"):
-        raise UserError(f"{key}: {name} is a path, which takes no ARGS.")
+    elif (path := _existing(name, key)).is_dir():
+        if isinstance(spec, Mapping) and spec.get("ARGS"):
+            raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")
+        dataset = _as_kind(read_folder(path), targets, f"{key}: {path}")
     else:
-        dataset = _read_path(file_io.local_path(name), key, cfg.DATASETS.SKIP_UNREADABLE)
+        dataset = _read_csv(cfg, path, spec, key, targets, names)
     if hasattr(dataset, "__len__") and len(dataset) == 0:
         raise UserError(f"{key}: the dataset {name} is empty.")
     if is_plain(dataset, ImageFiles):
+        as_viewed = cfg.RULES == 1
         if cfg.DATASETS.SKIP_UNREADABLE:
-            return skip_unreadable(dataset, name)
-        refuse_unreadable(dataset)
+            return skip_unreadable(dataset, name, as_viewed)
+        refuse_unreadable(dataset, as_viewed)
     return dataset
 
 
@@ -44,41 +66,75 @@ def _means_a_path(name: str) -> bool:
     return os.sep in name or name.lower().endswith(MANIFEST_EXTENSIONS) or os.path.exists(name)
 
 
-def _read_path(path: Path, key: str, allow_missing: bool) -> ImageFiles:
-    if path.is_dir():
-        return read_folder(path)
+def _existing(name: str, key: str) -> Path:
+    path = file_io.local_path(name)
     if not path.exists():
         siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK | os.X_OK) else []
         hint = did_you_mean(path.name, siblings, list_up_to=0)
         raise UserError(f"{key}: there is no folder or file {path}. {hint}".rstrip())
-    if path.suffix.lower() not in MANIFEST_EXTENSIONS:
+    if not path.is_dir() and path.suffix.lower() not in MANIFEST_EXTENSIONS:
         raise UserError(f"{key}: {path} is neither a folder of images nor a CSV file.")
-    return read_manifest(path, allow_missing)
+    return path
+
+
+def _as_kind(folder: ImageFiles, targets: TargetKind, where: str) -> ImageFiles:
+    if targets == "class":
+        return folder
+    if targets == "numbers" or not folder.classes:
+        raise UserError(f"{where} is a folder, but this task needs a CSV file with the labels.")
+    one_hot = np.eye(len(folder.classes), dtype=bool)
+    return FilesWithVectors(folder.paths, folder.labels, one_hot, folder.classes)
+
+
+def _read_csv(
+    cfg: CfgNode, path: Path, spec: Any, key: str, targets: TargetKind, names: Sequence[str]
+) -> ImageFiles:
+    listed = (
+        reads.peek(cfg.DATASETS, split) if (split := key.partition(".")[2]) in cfg.DATASETS else ()
+    )
+    key += f".{listed.index(spec)}" if spec in listed else ""
+    # A test file is most likely written as the training file is.
+    training = (each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME))
+    usual = _options(next(training, "") if split != "TRAIN" else "", "DATASETS.TRAIN.0")
+    return read_manifest(
+        path,
+        _options(spec, key),
+        targets,
+        Expected(usual.label, usual.separator, usual.images, names),
+        key=key,
+        allow_missing=cfg.DATASETS.SKIP_UNREADABLE,
+        with_groups=cfg.RULES > 1,
+    )
+
+
+def _is_manifest(name: str) -> bool:
+    return name not in DATASET_REGISTRY and name.lower().endswith(MANIFEST_EXTENSIONS)
+
+
+def _options(spec: Any, key: str) -> Manifest:
+    written = spec.get("ARGS", {}) if isinstance(spec, Mapping) else {}
+    options: Manifest = build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": written}, key)
+    return options
 
 
 def join_and_split(cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-    """The datasets of `DATASETS.TRAIN` as one, less the part that `VAL_FRACTION` holds out.
+    """The datasets of `DATASETS.TRAIN` as one, less what `VAL_FRACTION` or `FOLDS` holds out.
 
     Returns:
         The data to train on, and the held-out data or None.
     """
-    fraction = cfg.DATASETS.VAL_FRACTION
+    key = holds_out(cfg)
     if not parts:
         raise UserError("DATASETS.TRAIN is empty. Name a dataset, a folder or a CSV file.")
     if any(isinstance(part, IterableDataset) for part in parts):
-        if len(parts) > 1 or fraction:
+        if len(parts) > 1 or key:
             raise UserError(
-                "A stream must be alone in DATASETS.TRAIN, and VAL_FRACTION cannot split it."
+                "A stream must be alone in DATASETS.TRAIN, and VAL_FRACTION cannot split it, "
+                "nor can FOLDS."
             )
         return parts[0], None
     dataset = join(parts)
-    if not fraction:
+    if not key:
         return dataset, None
-    if cfg.DATASETS.VAL:
-        raise UserError("Set DATASETS.VAL or DATASETS.VAL_FRACTION, not both.")
-    kept, held = stratified_split(labels_of(dataset), fraction, cfg.DATASETS.SPLIT_SEED)
-    if not len(held):
-        raise UserError(
-            f"DATASETS.VAL_FRACTION {fraction} holds out no image of any class. Raise it."
-        )
-    return select(dataset, kept), select(dataset, held)
+    held = held_out_mask(cfg, labels_of(dataset), groups_of([dataset]))
+    return select(dataset, np.flatnonzero(~held)), select(dataset, np.flatnonzero(held))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from toolkit.data.images.decoding import IMAGE_EXTENSIONS
+from toolkit.data.images.decoding import ARRAY_EXTENSION, IMAGE_EXTENSIONS
 from toolkit.utils import UserError, file_io
 
 from .base import ImageFiles, PathList
@@ -26,7 +26,11 @@ def class_name(text: str) -> str:
 
 def find_images(folder: str | os.PathLike[str]) -> list[str]:
     """The paths of all images in and below `folder`, sorted, without hidden ones."""
-    return list(_walk(os.fspath(folder), Counter()))
+    ignored: Counter[str] = Counter()
+    paths = list(_walk(os.fspath(folder), ignored))
+    if count := ignored[ARRAY_EXTENSION]:
+        logger.warning("%s: ignoring %d .npy files that lie beside pictures.", folder, count)
+    return paths
 
 
 def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
@@ -77,7 +81,7 @@ def _check_layout(root: str, classes: list[str], loose: int, ignored: Counter[st
     if not classes and not loose:
         raise UserError(
             f"{root} has no images{f' (only {others})' if others else ''}. "
-            f"These are read: {' '.join(IMAGE_EXTENSIONS)}."
+            f"These are read: {' '.join(IMAGE_EXTENSIONS)} {ARRAY_EXTENSION}."
         )
     if len(classes) > 1 and {name.lower() for name in classes} <= _SPLITS:
         raise UserError(
@@ -115,8 +119,10 @@ def _walk(folder: str, ignored: Counter[str], parents: tuple[str, ...] = ()) -> 
 
 
 def _images_among(folder: str, files: list[str], ignored: Counter[str]) -> Iterator[str]:
+    # Arrays that lie beside pictures are more often features or masks than further images.
+    has_pictures = any(name.lower().endswith(IMAGE_EXTENSIONS) for name in files)
     for name in files:
-        if name.lower().endswith(IMAGE_EXTENSIONS):
+        if name.lower().endswith(IMAGE_EXTENSIONS if has_pictures else ARRAY_EXTENSION):
             yield os.path.join(folder, name)
         else:
             ignored[os.path.splitext(name)[1].lower() or "without extension"] += 1

@@ -1,172 +1,139 @@
-"""CSV manifests: a row of `path,label` for each image, and optionally a sampling `weight`."""
+"""CSV manifests: a row for each image, with its class, its numbers or its set of labels."""
 
-import csv
-import io
-import itertools
+import dataclasses
+import hashlib
+import logging
 import math
 import os
-import re
-import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
 
-from toolkit.data.images.decoding import IMAGE_EXTENSIONS
-from toolkit.utils import UserError, file_io
+import numpy as np
+
+from toolkit.utils import UserError
+from toolkit.utils.tables import Table, column_key, read_table
 
 from .base import ImageFiles, PathList
-from .folder import class_name
+from .label_columns import LABEL_NAMES, READERS, Expected, TargetKind
+from .locating import FILE_EXTENSIONS, Locator
 
-MAX_MANIFEST_BYTES = 512 * 2**20
+logger = logging.getLogger(__name__)
+
 MANIFEST_EXTENSIONS = (".csv", ".tsv", ".txt")
 
-_DELIMITERS = ",;\t|"
-_MAX_TITLE_ROWS = 20
-# Best name first, as `_header_key` spells them.
+# Best name first, as `column_key` spells them.
 _PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
-_LABEL_NAMES = ("label", "class", "classname", "category", "target")
+_ID_NAMES = ("imagename", "imageid", "imgid", "fileid", "fname", "id", "idcode", "name")
+_GROUP_NAMES = ("group", "groupid")
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """How a manifest is written. Columns count from 0; data follows line `header_line`."""
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A CSV file that lists images. These fields are the `ARGS` of a dataset named by its path.
 
-    delimiter: str
-    header_line: int
-    width: int
-    path: int
-    label: int
-    weight: int | None = None
+    Attributes:
+        label: the column or columns to learn.
+        path: the column with each image's path or id.
+        images: the folder that those paths start at, if not the CSV file's own.
+        group: a column whose equal values must stay on one side of a split.
+        separator: what stands between the labels of one cell.
+    """
 
-
-def read_manifest(manifest: str | os.PathLike[str], allow_missing: bool = False) -> ImageFiles:
-    """Index the images that a CSV file lists. Relative paths start at the file's folder."""
-    name = os.path.abspath(manifest)
-    text = file_io.read_text(name, MAX_MANIFEST_BYTES)
-    try:
-        return _read_rows(name, text, _find_layout(name, text), allow_missing)
-    except csv.Error as error:
-        raise UserError(f"{name} is not valid CSV: {error}. Check its quotes.") from None
+    label: Sequence[str] = ()
+    path: str = ""
+    images: Path | None = None
+    group: str = ""
+    separator: str = ""
 
 
-def _read_rows(name: str, text: str, layout: _Layout, allow_missing: bool) -> ImageFiles:
-    paths, labels, weights = PathList(), [], []
-    spellings: dict[str, tuple[str, int]] = {}
-    for line, cells in _rows(text, layout.delimiter, strict=True):
-        if line <= layout.header_line:
-            continue
-        where = f"{name}, line {line}"
-        cells = _checked_cells(where, cells, layout)
-        path = _locate(os.path.dirname(name), cells[layout.path])
-        if not allow_missing and not os.path.isfile(path):
-            raise UserError(
-                f"{where}: there is no file {path}. Relative paths start at the manifest's folder. "
-                "Correct the row, or set DATASETS.SKIP_UNREADABLE true."
-            )
-        label = _parse_label(where, cells[layout.label])
-        likeness = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        first, first_line = spellings.setdefault(likeness, (label, line))
-        if first != label:
-            raise UserError(
-                f"{where}: the label {label!r} is nearly the same as {first!r} on line "
-                f"{first_line}. Spell one class one way, and two classes differently."
-            )
-        paths.append(path)
-        labels.append(first)
-        if layout.weight is not None:
-            weights.append(_parse_weight(where, cells[layout.weight]))
-    if not labels:
-        raise UserError(f"{name} lists no images. Add rows of path,label.")
-    classes = {label: index for index, label in enumerate(sorted(set(labels)))}
-    return ImageFiles(paths, [classes[label] for label in labels], list(classes), weights or None)
+def read_manifest(
+    file: str | os.PathLike[str],
+    options: Manifest = Manifest(),
+    kind: TargetKind = "class",
+    expected: Expected = Expected(),  # noqa: B008
+    *,
+    key: str = "DATASETS",
+    allow_missing: bool = False,
+    with_groups: bool = True,
+) -> ImageFiles:
+    """Index the images that a CSV file lists.
 
-
-def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """The line number and trimmed cells of each row that is not blank."""
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells):
-            yield reader.line_num, cells
-
-
-def _find_layout(name: str, text: str) -> _Layout:
-    """Go by the header if its names are known, else by a row of just an image and a label."""
-    start = text[: 2**16]
-    tops = {
-        mark: list(itertools.islice(_rows(start, mark), _MAX_TITLE_ROWS)) for mark in _DELIMITERS
-    }
-    for delimiter, rows in tops.items():
-        for line, cells in itertools.takewhile(lambda row: not _image_columns(row[1]), rows):
-            if layout := _layout_from_header(name, delimiter, line, cells):
-                return layout
-    for delimiter, rows in tops.items():
-        for line, cells in rows:
-            images, filled = _image_columns(cells), [i for i, cell in enumerate(cells) if cell]
-            if len(images) == 1 and len(filled) == 2:
-                filled.remove(images[0])
-                return _Layout(delimiter, line - 1, max(*images, *filled) + 1, images[0], filled[0])
-            if any(suffix in cell.lower() for cell in cells for suffix in IMAGE_EXTENSIONS):
-                break  # a row of data must not be passed over as a title
-    raise UserError(
-        f"{name} is not a manifest. It needs rows of path,label; with other columns too, "
-        "it needs a header that names `path` and `label`."
-    )
-
-
-def _layout_from_header(name: str, delimiter: str, line: int, cells: list[str]) -> _Layout | None:
-    keys = [_header_key(cell) for cell in cells]
-    found = [
-        next((key for key in names if key in keys), None)
-        for names in (_PATH_NAMES, _LABEL_NAMES, ("weight",))
+    Args:
+        kind: what the labels are.
+        expected: what the training data had, which settles what `options` leave open.
+        key: the dataset's place in the config, for messages that name an argument.
+    """
+    names = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, *options.label, *filter(None, [options.path])]
+    table = read_table(file, names, is_data=lambda cells: bool(_image_columns(cells)))
+    path = _path_column(table, options, key)
+    group = table.index(options.group) if options.group else table.find(*_GROUP_NAMES)
+    weight = table.find("weight")
+    others = [
+        index
+        for index, name in enumerate(table.columns)
+        if index != path and not (any(table.columns) and _is_bookkeeping(name))
     ]
-    path, label, weight = (None if key is None else keys.index(key) for key in found)
-    if path is None or label is None:
-        return None
-    for key in found:
-        if key is not None and keys.count(key) > 1:
-            raise UserError(f"{name}, line {line}: two columns are named {key}. Rename one.")
-    width = max(index for index, cell in enumerate(cells) if cell) + 1
-    return _Layout(delimiter, line, width, path, label, weight)
+    special = {group} if kind == "numbers" else {group, weight}
+    candidates = [index for index in others if index not in special] or others
+    targets = READERS[kind](table, candidates, options.label, options.separator, expected, key)
+    group = None if group in targets.columns or not with_groups else group
+    weight = None if weight in targets.columns else weight
 
-
-def _header_key(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
+    locate = Locator(table.path, options.images, expected.images, key)
+    paths, weights, groups = PathList(), array("d"), array("q")
+    for line, cells in table.rows():
+        where = f"{table.path}, line {line}"
+        paths.append(locate(where, _cell(where, cells[path], "path"), allow_missing))
+        targets.add(where, line, cells)
+        if weight is not None:
+            weights.append(_parse_weight(where, cells[weight]))
+        if group is not None:
+            groups.append(_group_number(_cell(where, cells[group], "group")))
+    if not paths:
+        raise UserError(f"{table.path} lists no images. Add rows of path,label.")
+    return targets.dataset(
+        paths, np.array(weights) if weights else None, np.array(groups) if groups else None
+    )
 
 
 def _image_columns(cells: list[str]) -> list[int]:
-    return [index for index, cell in enumerate(cells) if cell.lower().endswith(IMAGE_EXTENSIONS)]
+    return [index for index, cell in enumerate(cells) if cell.lower().endswith(FILE_EXTENSIONS)]
 
 
-def _checked_cells(where: str, cells: list[str], layout: _Layout) -> list[str]:
-    if any(cells[layout.width :]):
-        raise UserError(
-            f"{where}: more than {layout.width} columns. "
-            f"Put a value that contains {layout.delimiter!r} in double quotes."
-        )
-    cells = cells + [""] * (layout.width - len(cells))
-    for column, what in (layout.path, "path"), (layout.label, "label"):
-        if not cells[column]:
-            raise UserError(f"{where}: the {what} is missing. Fill it in, or delete the row.")
-        if "\n" in cells[column] or "\r" in cells[column]:
-            raise UserError(f"{where}: the {what} spans several lines. Close its quotes.")
-    return cells
+def _path_column(table: Table, options: Manifest, key: str) -> int:
+    if options.path:
+        return table.index(options.path)
+    first = next(table.rows(), (0, []))[1]
+    with_extension = _image_columns(first)
+    choices = table.find(*_PATH_NAMES), *with_extension[:1], table.find(*_ID_NAMES)
+    found = next((index for index in choices if index is not None), None)
+    if found is not None and len(table.columns) > 1:
+        return found
+    raise UserError(
+        f"{table.path} is not a manifest. It needs rows of path,label, or a header with a column "
+        f"named `path` or `id`. If another column names the images, set {key}.ARGS.path to it."
+    )
 
 
-def _locate(folder: str, written: str) -> str:
-    """The file that a cell means, even if another system's separators or accents were used."""
-    slashed = written.replace("\\", "/")
-    spellings = written, slashed, class_name(slashed), unicodedata.normalize("NFD", slashed)
-    names = (os.fsdecode(text.encode()) for text in dict.fromkeys(spellings))  # in any locale
-    paths = [os.path.join(folder, os.path.expanduser(name)) for name in names]
-    return paths[0] if len(paths) == 1 else next(filter(os.path.isfile, paths), paths[0])
+def _is_bookkeeping(name: str) -> bool:
+    """Whether it is a second name of the image, or the row number that pandas writes."""
+    key = column_key(name)
+    return not name or key.startswith("unnamed") or key in (*_PATH_NAMES, *_ID_NAMES[:-1], "index")
 
 
-def _parse_label(where: str, text: str) -> str:
-    if re.search(r"[\x00-\x1f]", text):
-        raise UserError(f"{where}: the label {text!r} has a control character. Remove it.")
-    return class_name(re.sub(r"^(\d+)\.0+$", r"\1", text))  # pandas writes the class 3 as 3.0
+def _cell(where: str, text: str, what: str) -> str:
+    if not text:
+        raise UserError(f"{where}: the {what} is missing. Fill it in, or delete the row.")
+    if "\n" in text or "\r" in text:
+        raise UserError(f"{where}: the {what} spans several lines. Close its quotes.")
+    return text
+
+
+def _group_number(name: str) -> int:
+    """A number that is the same in every file, and is smaller to keep than the name."""
+    same = name.casefold().removesuffix(".0").encode()
+    return int.from_bytes(hashlib.blake2b(same, digest_size=8).digest(), signed=True)
 
 
 def _parse_weight(where: str, text: str) -> float:

@@ -3,6 +3,7 @@
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,20 +25,20 @@ _CHUNK = 256
 _SHOWN = 10
 
 
-def refuse_unreadable(dataset: ImageFiles) -> None:
+def refuse_unreadable(dataset: ImageFiles, as_viewed: bool) -> None:
     """Name the unreadable files of a small dataset. In a large one, each is named when met."""
     if len(dataset) > SMALL_FILE_COUNT or sum(map(_file_size, dataset.paths)) > SMALL_BYTES:
         return
-    if problems := _problems(dataset):
+    if problems := _problems(dataset, as_viewed):
         raise UserError(f"{_listing(problems)}\n{SKIP_HINT}")
 
 
-def skip_unreadable(dataset: ImageFiles, name: str) -> ImageFiles:
+def skip_unreadable(dataset: ImageFiles, name: str, as_viewed: bool) -> ImageFiles:
     """Read every file once, and leave out those that fail.
 
     Deciding before the run keeps epochs, shards and sample counts exact.
     """
-    problems = _problems(dataset)
+    problems = _problems(dataset, as_viewed)
     if len(problems) == len(dataset):
         raise UserError(f"{name} has no readable image.\n{_listing(problems)}")
     if not problems:
@@ -52,22 +53,35 @@ def skip_unreadable(dataset: ImageFiles, name: str) -> ImageFiles:
     return dataset.select(np.delete(np.arange(len(dataset)), list(problems)))
 
 
-def _problems(dataset: ImageFiles) -> dict[int, str]:
-    def check(start: int) -> dict[int, str]:
-        found = {}
+def _problems(dataset: ImageFiles, as_viewed: bool) -> dict[int, str]:
+    """Why each unreadable file is so, by its index. It also notes the dataset's `examples`."""
+    first_of_kind: dict[tuple[Any, ...], int] = {}
+
+    def check(start: int) -> tuple[dict[int, str], dict[tuple[Any, ...], int]]:
+        found: dict[int, str] = {}
+        kinds: dict[tuple[Any, ...], int] = {}
         for index in range(start, min(start + _CHUNK, len(dataset))):
             try:
-                ImageFile(dataset.paths[index]).to_pil(shrink=8)
+                file = ImageFile(dataset.paths[index])
+                if as_viewed:
+                    file.to_pil(shrink=8)
+                else:
+                    values, has_alpha, _ = file.to_stored(shrink=8)
+                    kinds.setdefault((values.dtype, values.shape[2], has_alpha), index)
             except UnreadableImageError as error:
                 found[index] = str(error)
-        return found
+        return found, kinds
 
+    problems: dict[int, str] = {}
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
-        chunks = pool.map(check, range(0, len(dataset), _CHUNK))
-        return {index: problem for chunk in chunks for index, problem in chunk.items()}
+        for found, kinds in pool.map(check, range(0, len(dataset), _CHUNK)):
+            problems |= found
+            first_of_kind = kinds | first_of_kind
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest
+    dataset.examples = [dataset.paths[index] for index in sorted(first_of_kind.values())]
+    return problems
 
 
 def _file_size(path: str) -> int:

@@ -11,6 +11,8 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.data.images.decoding import ImageFile
+from toolkit.data.splits import groups_of
+from toolkit.data.subsets import per_sample
 from toolkit.utils import UserError, did_you_mean, seeding
 
 from .base import ImageFiles, PathList, ResidentImages, is_plain, read_item
@@ -37,7 +39,7 @@ class _View(Dataset):
 
     def __init__(self, first: Any, classes: Sequence[str]) -> None:
         self.classes = list(classes)
-        for name in "mean", "std", "preprocessing":
+        for name in "mean", "std", "preprocessing", "target_names":
             if hasattr(first, name):
                 setattr(self, name, getattr(first, name))
 
@@ -48,6 +50,9 @@ class _Subset(_View):
         self.dataset, self.indices = dataset, indices
         weights = getattr(dataset, "weights", None)
         self.weights = None if weights is None else np.asarray(weights)[indices]
+        groups, paths = per_sample(dataset, "groups"), per_sample(dataset, "paths")
+        self.groups = None if groups is None else np.asarray(groups)[indices]
+        self.paths = None if paths is None else PathList(paths[index] for index in indices)
 
     @property
     def labels(self) -> np.ndarray:
@@ -67,6 +72,7 @@ class _Joined(_View):
     def __init__(self, parts: Sequence[Any], classes: Sequence[str]) -> None:
         super().__init__(parts[0], classes)
         self.parts, self.weights = parts, _joined_weights(parts)
+        self.groups = groups_of(parts)
         self.numberings = [_numbering(part, classes) for part in parts]
         self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
 
@@ -120,7 +126,8 @@ def join(datasets: Sequence[Any], classes: Sequence[str] | None = None) -> Any:
     joined = copy.copy(first)
     if all(is_plain(dataset, ImageFiles) for dataset in datasets):
         joined.paths = PathList(itertools.chain(*(dataset.paths for dataset in datasets)))
-        joined.labels, joined.weights = view.labels, view.weights
+        joined.labels, joined.weights, joined.groups = view.labels, view.weights, view.groups
+        joined.examples = [path for dataset in datasets for path in dataset.examples]
     elif all(_is_like_resident(dataset, first) for dataset in datasets):
         joined.images = torch.cat([dataset.images for dataset in datasets])
         joined.targets = torch.from_numpy(view.labels)

@@ -44,10 +44,14 @@ class PerImage:
     def _call(self, *inputs: Tensor) -> Any:
         try:
             return self.transform(*inputs)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             if not self.moves_masks:  # a plugin's fault, whose author wants the traceback
                 raise
-            what = "move a mask with its image" if len(inputs) > 1 else "take this image"
+            what = (
+                "move a mask with its image"
+                if len(inputs) > 1
+                else f"take an image of {len(inputs[0])} band(s) of {inputs[0].dtype}"
+            )
             raise UserError(
                 f"INPUT.AUGMENTATIONS: {name_of(self.transform)} cannot {what}: {error}"
             ) from error
@@ -58,6 +62,11 @@ class PerImage:
             pixels = to_tensor(result)
         except UserError as error:
             raise UserError(f"{where} must return one image. {error}") from None
+        if len(image) not in (1, 3) and len(pixels) != len(image):
+            raise UserError(
+                f"{where} turns {len(image)} bands into {len(pixels)}. It is meant for grey and "
+                "RGB images: remove it."
+            )
         if image.dtype != pixels.dtype == torch.float32 and pixels.max() > _SURELY_UNSCALED:
             raise UserError(
                 f"{where} turned uint8 into floats of up to {pixels.max():.0f}. Floats are taken "

@@ -28,7 +28,8 @@ class Pipeline:
        transform that needs it, or else at its end.
     3. `mix`, on one process's batch: from the first `BatchMix` on.
 
-    Targets are labels (N,) or masks (N, H, W). `draws` are the images' rows of `draw`.
+    Targets are labels (N,), vectors (N, K) or masks (N, H, W). `draws` are the images' rows of
+    `draw`.
     """
 
     def __init__(
@@ -96,10 +97,10 @@ class Pipeline:
         return torch.rand(count, self.num_draws, generator=generator, dtype=torch.float64)
 
     def load(self, image: Any, mask: Tensor | None, draws: Tensor) -> tuple[Tensor, Tensor | None]:
-        """One image, its mask (H, W) and its row of draws, to batches of one."""
+        """An image from `spec.decode_unless_jpeg`, its mask and its draws, to batches of one."""
         masks, steps = None if mask is None else mask[None], self._load
         if not self._resizes:
-            image = self.spec.fit_one(image)
+            image = self.spec.fit_decoded(image)
             masks = None if masks is None else self.spec.fit_masks(masks)
         elif not (isinstance(image, ImageFile) and isinstance(steps[0][0], RandomResizedCrop)):
             image = ops.to_channels(to_tensor(image)[None], self.spec.in_channels)
@@ -152,7 +153,8 @@ class Pipeline:
         if not self._mix:
             return images, targets
         rng = np.random.default_rng(seeding.derive_seed("mix", *seed))
-        targets = F.one_hot(targets, self.num_classes).float()
+        if targets.ndim == 1:
+            targets = F.one_hot(targets, self.num_classes).float()
         for step, columns in self._mix:
             if isinstance(step, BatchMix):
                 images, targets = step(images, targets, rng)

@@ -1,0 +1,196 @@
+"""CSV files of classes, numbers and label sets, and the splits that are drawn from them."""
+
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+from torch.utils.data import ConcatDataset
+
+from toolkit.config import get_cfg
+from toolkit.data import build_dataset, split_validation
+from toolkit.tasks.label_checks import check_class_names
+from toolkit.utils import UserError
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, kind="class", folder=".", names=(), **args):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for name in "1.png", "2.JPG", "3.png":
+            Image.new("L", (4, 4)).save(tmp_path / folder / name)
+        (tmp_path / "train.csv").write_text(text)
+        spec = {"NAME": str(tmp_path / "train.csv"), "ARGS": args}
+        return build_dataset(get_cfg(), spec, "DATASETS.TRAIN", targets=kind, names=names)
+
+    return read
+
+
+@pytest.mark.parametrize("folder", [".", "train", "train_images", "images"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,label\n1,cat\n2,dog\n",
+        "Id;Breed\n1;cat\n2;dog\n",
+        ",image_id,species\n0,1,cat\n1,2,dog\n",
+        "id,filename,species,group\n8,1.png,cat,a\n9,2.JPG,dog,b\n",
+        "image_id,cat,dog\n1,1,0\n2,0,1\n",
+    ],
+)
+def test_competition_files_load_as_they_are(read, text, folder):
+    dataset = read(text, folder=folder)
+    assert [os.path.basename(path) for path in dataset.paths] == ["1.png", "2.JPG"]
+    assert [dataset.classes[label] for label in dataset.labels] == ["cat", "dog"]
+
+
+def test_arguments_name_the_columns_and_the_folder(read, tmp_path):
+    text = "who,scan,site,grade\nann,1,x,low\nAnn,2,y,high\nbob,3,y,low\n"
+    args = {"path": "scan", "label": "Grade", "group": "who", "images": str(tmp_path / "far")}
+    dataset = read(text, folder="far", **args)
+    assert dataset.classes == ["high", "low"] and dataset.labels.tolist() == [1, 0, 1]
+    assert dataset.groups[0] == dataset.groups[1] != dataset.groups[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "values"),
+    [
+        ("id,price\n1,200000\n2,1.5e5\n", ["price"], [[200000], [150000]]),
+        ("id;price\n1;1,500\n2;-2,25\n", ["price"], [[1.5], [-2.25]]),
+        ("1.png,0.5\n2.JPG,7\n", ["target"], [[0.5], [7]]),
+        ("id,weight\n1,70\n2,80\n", ["weight"], [[70], [80]]),
+        ("id,x,city,y,group\n1,1,Ulm,2,7\n2,3,Rom,4,8\n", ["x", "y"], [[1, 2], [3, 4]]),
+    ],
+)
+def test_numbers_are_read(read, text, names, values):
+    dataset = read(text, "numbers")
+    assert dataset.target_names == names and [dataset[i][1].tolist() for i in (0, 1)] == values
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,labels\n1,rust scab\n2,scab\n3,\n",
+        "id,tags\n1,scab|rust\n2,scab\n3,\n",
+        "id,label\n1,rust; scab\n2,scab;\n3,\n",
+        'id,findings\n1,"rust, scab"\n2,scab\n3,\n',
+        "id,labels\n1,\"['rust', 'scab']\"\n2,['scab']\n3,[]\n",
+        'id,labels\n1,"[""rust"",""scab""]"\n2,[scab]\n3,[]\n',
+        "id,rust,scab\n1,1,1\n2,0,1\n3,0,0\n",
+        "id,rust,scab,age\n1,TRUE,1.0,31\n2,False,yes,50\n3,,0,7\n",
+        "id,label_1,label_2\n1,scab,rust\n2,scab,\n3,,\n",
+        "id,label\n1,rust\n2,scab\n1,scab\n3,\n",
+    ],
+)
+def test_label_sets_are_read_however_they_are_written(read, text):
+    dataset = read(text, "sets")
+    assert dataset.target_names == ["rust", "scab"]
+    assert [dataset[i][1].tolist() for i in range(len(dataset))] == [[1, 1], [0, 1], [0, 0]]
+
+
+def test_a_label_with_a_space_stays_whole(read):
+    trained = read("id,labels\n1,No Finding\n2,Mass|Pleural Thickening\n", "sets").target_names
+    assert trained == ["Mass", "No Finding", "Pleural Thickening"]
+    test = read("id,labels\n1,No Finding\n", "sets", names=trained).with_columns(trained, "TEST")
+    assert test[0][1].tolist() == [0, 1, 0]
+    with pytest.raises(UserError, match=r"lacks: 'Mas'.*Did you mean Mass"):
+        read("id,labels\n1,Mas\n", "sets").with_columns(trained, "TEST")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "args", "message"),
+    [
+        ("id,breed,site\n1,a,b\n", "class", {}, r"breed, site.*DATASETS.TRAIN.*ARGS.label"),
+        ("id,breed,site\n1,a,b\n", "class", {"label": "bred"}, "no column 'bred'.*breed"),
+        ("id,breed\n1,a\n", "class", {"lable": "breed"}, "Did you mean label"),
+        ("id,a,b\n1,1,1\n", "class", {}, "line 2: .*TASK multilabel"),
+        ("id,label\n9,a\n", "class", {}, "line 2: there is no file.*ARGS.images"),
+        ("id,label,group\n1,a,\n", "class", {}, "line 2: the group is missing"),
+        ("id,price\n1,5\n2,\n", "numbers", {}, "line 3: price is ''"),
+        ("id,price\n1,nan\n", "numbers", {}, "line 2: price is 'nan'"),
+        ('id,price\n1,"200,000"\n', "numbers", {}, "line 2: price is '200,000'"),
+        ("id;price\n1;2,5\n2;1.234\n", "numbers", {}, "line 3: price is '1.234'"),
+        ("id,x,y\n1,1,2\n2,3,n/a\n", "numbers", {}, "line 3: y is 'n/a'"),
+        ('id,labels\n1,a|b\n2,"c,d"\n', "sets", {}, "ARGS.separator"),
+        ("id,a,b,c\n1,1,0,1\n2,0,1,-1\n", "sets", {"label": ["a", "c"]}, "line 3: c is '-1'"),
+        ("id,labels\n1,rust scab\n2,Rust\n", "sets", {}, "nearly the same"),
+    ],
+)
+def test_a_doubtful_file_is_refused(read, text, kind, args, message):
+    with pytest.raises(UserError, match=message):
+        read(text, kind, **args)
+
+
+@pytest.mark.parametrize(
+    ("classes", "advice"),
+    [
+        (["rust", "scab", "rust scab"], "multilabel"),
+        (["a b", "b c", "a c"], "multilabel"),
+        (["a|b", "a"], "multilabel"),
+        (["0.5", "1.5", "2.5"], "regression"),
+        ([str(200_000 + 13 * n) for n in range(30)], "regression"),
+        (["golden retriever", "labrador retriever", "pug"], None),
+        ([str(n) for n in range(10)], None),
+        (["dog", "hot dog", "cat"], None),
+    ],
+)
+def test_classes_that_look_like_something_else_are_warned_of(classes, advice, caplog):
+    check_class_names(get_cfg(), classes, range(1000))
+    assert f"TASK {advice}" in caplog.text if advice else not caplog.text
+
+
+class Patients:
+    def __init__(self, labels, groups=None):
+        self.labels, self.groups = labels, groups
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return index
+
+
+def split(dataset, **keys):
+    cfg = get_cfg()
+    cfg.DATASETS.update(keys)
+    return [[part[i] for i in range(len(part))] for part in split_validation(cfg, dataset)]
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_folds_partition_the_data_by_class_and_keep_groups_whole(seed, grouped):
+    rng = np.random.default_rng(seed)
+    groups = rng.integers(0, 60, 300)
+    labels = (groups % 5 == 0).astype(int)
+    dataset = Patients(labels, [f"p{group}" for group in groups] if grouped else None)
+    folds = [split(dataset, FOLDS=4, FOLD=fold, SPLIT_SEED=seed) for fold in range(4)]
+    assert sorted(index for _, held in folds for index in held) == list(range(300))
+    for kept, held in folds:
+        assert sorted(kept + held) == list(range(300))
+        assert not grouped or set(groups[kept]).isdisjoint(groups[held])
+        gaps = np.abs(np.bincount(labels[held]) - np.bincount(labels) / 4)
+        assert gaps.max() < (4 if grouped else 1)
+    assert split(dataset, FOLDS=4, SPLIT_SEED=seed + 1) != folds[0]
+
+
+def test_a_fraction_keeps_groups_whole_across_datasets():
+    groups = np.arange(100) // 5
+    cfg = get_cfg()
+    cfg.DATASETS.VAL_FRACTION = 0.2
+    kept, held = split_validation(cfg, ConcatDataset([Patients(groups % 2, groups)] * 2))
+    sides = [{int(g) for part in side.datasets for g in part.groups} for side in (kept, held)]
+    assert len(held) == 40 and sides[0].isdisjoint(sides[1])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"FOLDS": 3, "FOLD": 3}, "FOLD from 0"),
+        ({"FOLD": 1}, "Set FOLDS to 2"),
+        ({"FOLDS": 1}, "Set FOLDS to 2"),
+        ({"FOLDS": 2, "VAL_FRACTION": 0.1}, "not both"),
+        ({"FOLDS": 3}, "only 2 group"),
+    ],
+)
+def test_an_impossible_split_is_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        split(Patients([0, 1] * 4, [0, 1] * 4), **keys)

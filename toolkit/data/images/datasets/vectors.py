@@ -1,0 +1,105 @@
+"""Images whose target is a vector: several numbers, or a 0 or 1 for each label."""
+
+import copy
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from toolkit.data.splits import groups_of
+from toolkit.utils import UserError, did_you_mean
+
+from .base import ImageFiles, PathList
+
+
+class FilesWithVectors(ImageFiles):
+    """Items are (PIL image, float32 vector). An image's `label` is its row of `table`.
+
+    Images with the same set of labels share a row, so that many labels cost little memory.
+
+    Args:
+        names: the name of each column of `table`.
+    """
+
+    def __init__(
+        self,
+        paths: PathList,
+        rows: np.ndarray,
+        table: np.ndarray,
+        names: Sequence[str],
+        weights: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(paths, rows, (), weights, groups)
+        self.table, self.target_names = table, list(names)
+
+    @classmethod
+    def of_sets(
+        cls,
+        paths: PathList,
+        sets: Sequence[frozenset[str]],
+        names: Sequence[str],
+        weights: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+    ) -> Self:
+        row_of = {labels: row for row, labels in enumerate(dict.fromkeys(sets))}
+        column_of = {name: column for column, name in enumerate(names)}
+        table = np.zeros((len(row_of), len(names)), dtype=bool)
+        for labels, row in row_of.items():
+            table[row, [column_of[name] for name in labels]] = True
+        return cls(
+            paths, np.array([row_of[labels] for labels in sets]), table, names, weights, groups
+        )
+
+    def target(self, index: int) -> np.ndarray:
+        vector: np.ndarray = self.table[self.labels[index]].astype(np.float32)
+        return vector
+
+    def with_columns(self, names: Sequence[str], key: str) -> Self:
+        """This dataset with its targets in the order of `names`. `key` names it in a refusal."""
+        own, is_sets = self.target_names, self.table.dtype == bool
+        if own == list(names) or (not is_sets and len(own) == len(names) == 1):
+            return self
+        if not is_sets and set(own) != set(names):
+            raise UserError(
+                f"{key} has the numbers {', '.join(own)}, but the model learns {', '.join(names)}. "
+                "Give its file those columns."
+            )
+        is_used = self.table[np.unique(self.labels)].any(0)
+        _refuse_unknown(set(itertools.compress(own, is_used)) - set(names), names, key)
+        column_of = {name: column for column, name in enumerate(own)}
+        padded = np.pad(self.table, ((0, 0), (0, 1)))  # The last column stands for an absent label.
+        other = copy.copy(self)
+        other.table = padded[:, [column_of.get(name, -1) for name in names]]
+        other.target_names = list(names)
+        return other
+
+
+def _refuse_unknown(unknown: Collection[str], names: Sequence[str], key: str) -> None:
+    if unknown:
+        shown = ", ".join(map(repr, sorted(unknown)[:10]))
+        raise UserError(
+            f"{key} has labels that the training data lacks: {shown}. "
+            f"Rename or remove them. {did_you_mean(min(unknown), names)}".rstrip()
+        )
+
+
+def join_vectors(parts: Sequence[FilesWithVectors]) -> Any:
+    """One dataset of all items, with columns matched by name."""
+    names = parts[0].target_names
+    if parts[0].table.dtype == bool:
+        names = list(dict.fromkeys(name for part in parts for name in part.target_names))
+    parts = [part.with_columns(names, "DATASETS.TRAIN") for part in parts]
+    starts = itertools.accumulate((len(part.table) for part in parts), initial=0)
+    weights: list[Any] = [part.weights for part in parts]
+    joined = FilesWithVectors(
+        PathList(itertools.chain.from_iterable(part.paths for part in parts)),
+        np.concatenate([part.labels + start for part, start in zip(parts, starts, strict=False)]),
+        np.concatenate([part.table for part in parts]),
+        names,
+        None if any(each is None for each in weights) else np.concatenate(weights),
+        groups_of(parts),
+    )
+    joined.examples = [path for part in parts for path in part.examples]
+    return joined

@@ -1,0 +1,226 @@
+"""Choosing the preprocessing for a training set, from the config, the model and the images."""
+
+import copy
+import dataclasses
+import itertools
+import logging
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from toolkit.config import CfgNode
+from toolkit.utils import UserError, seeding
+from toolkit.utils.errors import CAVEAT
+
+from . import ops
+from .datasets.base import ResidentImages, is_plain, read_item, split_item
+from .decoding import ImageFile, to_stored, to_tensor
+from .ops import Size
+from .ranges import MEASURED_CLIP, measure_ranges
+from .spec import MIXED, ImageSpec, configured_fields
+from .stored import Stored
+
+logger = logging.getLogger(__name__)
+
+_MEASURED_IMAGES = 256
+_THUMBNAIL = 64
+_MAX_SAMPLED_BANDS = 16  # with more bands, fewer pixels of each are sampled
+_PER_CHANNEL = ("in_channels", "mean", "std")
+_FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
+
+
+class _Glance(NamedTuple):
+    """What is kept of one image.
+
+    Attributes:
+        sample: a grid of its stored pixels.
+        extremes: (2, bands), the least and greatest valid value of each band, or NaN.
+        path: its file, or "" if it was in memory.
+    """
+
+    size: Size
+    sample: Stored
+    extremes: np.ndarray
+    path: str
+
+
+def describe_images(
+    cfg: CfgNode, dataset: Any, preferred: Mapping[str, Any] | None = None
+) -> ImageSpec:
+    """The `ImageSpec` for training on `dataset`.
+
+    Each field comes from the first of these that has it: the `INPUT` keys; `preferred`, such as
+    what a pretrained model was trained with; the dataset's `preprocessing` dict, `mean` and `std`;
+    a measurement on up to 256 evenly spaced images. Images that are neither grey nor RGB keep all
+    their bands, whatever `preferred` says.
+
+    Raises:
+        UserError: if a measured image is unreadable, or does not fit the others.
+    """
+    declared = {name: getattr(dataset, name, None) for name in ("mean", "std")}
+    configured = configured_fields(cfg)
+    own = _merged(declared, getattr(dataset, "preprocessing", {}))
+    fields = _merged(own, preferred or {}, configured)
+    is_complete = {"image_size", *_PER_CHANNEL} <= set(fields)
+    as_viewed = cfg.RULES == 1 and not {"value_range", "bands"} & set(configured)
+    if is_complete and (as_viewed or _needs_no_look(dataset, configured)):
+        return _finished(fields if as_viewed else fields | {"sample_type": MIXED}, configured)
+    with seeding.isolated_rng(0):
+        count = 1 if is_complete and is_plain(dataset, ResidentImages) else _MEASURED_IMAGES
+        glances = [_glance(image, as_viewed) for image, _ in _some_items(dataset, count)]
+    if not glances:
+        raise UserError("DATASETS.TRAIN has no images.")
+    bands = len(fields.get("bands", ())) or _count_bands(glances, configured.get("in_channels"))
+    if bands not in (1, 3) and not as_viewed:
+        suitable = {k: v for k, v in (preferred or {}).items() if k not in _PER_CHANNEL}
+        fields = _merged(own, suitable, configured)
+    fields.setdefault("in_channels", bands)
+    if "image_size" not in fields:
+        fields["image_size"] = _choose_size(dataset, glances, cfg.INPUT.MAX_AUTO_SIZE)
+    if not as_viewed:
+        fields["sample_type"] = _sample_type(glances)
+    trial = ImageSpec(**fields | {"mean": 0, "std": 1})
+    if "value_range" not in fields and _needs_a_range(glances):
+        fields |= {"value_range": _measure_range(glances, trial), "clip": MEASURED_CLIP}
+        trial = ImageSpec(**fields | {"mean": 0, "std": 1})
+    return _finished(_statistics(glances, trial) | fields, configured)
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: layer[key] for layer in layers for key in _FIELDS if layer.get(key) is not None}
+
+
+def _needs_no_look(dataset: Any, configured: Mapping[str, Any]) -> bool:
+    """A stream may be costly or impossible to copy, so the user can spare it that."""
+    return isinstance(dataset, IterableDataset) and set(_PER_CHANNEL) <= set(configured)
+
+
+def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpec:
+    for name in {"mean", "std"} - set(configured):
+        if fields["in_channels"] == 1:  # colour statistics, applied to images turned grey
+            fields[name] = [float(np.mean(np.asarray(fields[name], dtype=float)))]
+    return ImageSpec(**fields)
+
+
+def _some_items(dataset: Any, count: int) -> Iterator[tuple[Any, Any]]:
+    if isinstance(dataset, IterableDataset):  # a copy, because a stream may remember its position
+        return map(split_item, itertools.islice(copy.deepcopy(dataset), count))
+    indices = np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round()
+    return (read_item(dataset, int(index)) for index in indices)
+
+
+def _glance(image: Any, as_viewed: bool) -> _Glance:
+    is_file = isinstance(image, ImageFile)
+    is_jpeg = is_file and image.is_jpeg
+    viewed = image.to_tensor(shrink=min(image.size) / _THUMBNAIL) if is_jpeg else image
+    whole = to_stored(to_tensor(viewed) if as_viewed else viewed)
+    height, width, bands = whole.values.shape
+    side = _THUMBNAIL // math.ceil(math.sqrt(bands / _MAX_SAMPLED_BANDS))
+    sample = whole.values[:: -(-height // side), :: -(-width // side)].copy()
+    extremes = np.full((2, bands), np.nan)
+    if whole.values.dtype != np.uint8:
+        valid = np.ma.masked_array(whole.values, ~whole.is_valid()).reshape(-1, bands)
+        extremes = np.ma.stack([valid.min(0), valid.max(0)]).astype(float).filled(np.nan)
+    size = image.size if is_jpeg else (height, width)
+    return _Glance(size, whole._replace(values=sample), extremes, image.path if is_file else "")
+
+
+def _count_bands(glances: Sequence[_Glance], asked: int | None) -> int:
+    """How many bands the images have, not counting one that is really transparency."""
+    samples = [glance.sample for glance in glances]
+    counts = [sample.values.shape[2] for sample in samples]
+    if (asked is None and _alpha_is_a_band(glances)) or asked in (2, 4):
+        counts = [statistics.mode(counts)]
+    else:
+        counts = [count - sample.has_alpha for count, sample in zip(counts, samples, strict=True)]
+    bands = max(counts) if set(counts) <= {1, 3} else statistics.mode(counts)
+    if bands not in (1, 3) and asked is None:
+        logger.info(
+            "The images have %d bands or pages, and all reach the model. INPUT.BANDS picks some.",
+            bands,
+        )
+    return bands
+
+
+def _alpha_is_a_band(glances: Sequence[_Glance]) -> bool:
+    """Real transparency is mostly clear or opaque, and never hides a whole image."""
+    opacities = [glance.sample.opacity() for glance in glances if glance.sample.has_alpha]
+    if all((opacity == 1).all() for opacity in opacities):
+        return False
+    partial = np.mean([((opacity != 0) & (opacity != 1)).mean() for opacity in opacities])
+    hidden = np.mean([not opacity.any() for opacity in opacities])
+    if len(opacities) > len(glances) / 2 and (partial > 0.5 or hidden > 0.1):
+        logger.warning(
+            "The images' last band is marked as transparency, but looks like a measurement, so it "
+            "reaches the model. If it is transparency, set INPUT.CHANNELS to 3, or 1 for grey."
+        )
+        return True
+    is_tiff = any(glance.path.lower().endswith((".tif", ".tiff")) for glance in glances)
+    logger.log(
+        logging.WARNING if is_tiff else logging.INFO,
+        "Transparent parts of the images are put on white. If their last band is a measurement "
+        "instead, set INPUT.CHANNELS %d.",
+        max(glance.sample.values.shape[2] for glance in glances),
+        extra=CAVEAT if is_tiff else {},
+    )
+    return False
+
+
+def _sample_type(glances: Sequence[_Glance]) -> str:
+    types = {glance.sample.values.dtype for glance in glances}
+    return MIXED if len(types) > 1 and np.dtype(np.uint8) in types else np.result_type(*types).name
+
+
+def _needs_a_range(glances: Sequence[_Glance]) -> bool:
+    types = {glance.sample.values.dtype for glance in glances}
+    if np.dtype(np.uint8) in types:
+        return False
+    if any(glance.path for glance in glances) or any(kind.kind != "f" for kind in types):
+        return True
+    # A dataset's own floats are on the scale of 0 to 1, or normalised, unless they plainly are not.
+    largest = max(np.abs(np.nan_to_num(glance.extremes)).max() for glance in glances)
+    return bool(largest > 32 or 0 < largest < 0.01) or not all(
+        glance.sample.is_valid().all() for glance in glances
+    )
+
+
+def _measure_range(glances: Sequence[_Glance], spec: ImageSpec) -> Any:
+    chosen = [spec.chosen_bands(glance.sample, glance.path) for glance in glances]
+    # Grey images among colour ones count for each of the three bands.
+    count = max(map(len, chosen))
+    chosen = [bands * (count // len(bands)) for bands in chosen]
+    pairs = list(zip(glances, chosen, strict=True))
+    samples = [glance.sample._replace(values=glance.sample.values[..., b]) for glance, b in pairs]
+    return measure_ranges(samples, np.stack([glance.extremes[:, b] for glance, b in pairs]))
+
+
+def _statistics(glances: Sequence[_Glance], spec: ImageSpec) -> dict[str, Any]:
+    images = (spec.from_stored(glance.sample, glance.path)[None] for glance in glances)
+    floats = (image / (1 if image.is_floating_point() else 255) for image in images)
+    values = torch.cat(
+        [ops.to_channels(each, spec.in_channels)[0].flatten(1) for each in floats], 1
+    )
+    digits = 7 if spec.value_range else 4
+    # NumPy's sums, unlike torch's, do not depend on the number of threads.
+    mean, std = (f(values.double().numpy(), axis=1).round(digits) for f in (np.mean, np.std))
+    return {"mean": mean, "std": np.where(std < 10 ** (1 - digits), 1.0, std)}
+
+
+def _choose_size(dataset: Any, glances: Sequence[_Glance], max_side: int) -> Size:
+    """The common size, or for mixed sizes a square of the median shorter side; scaled to fit."""
+    sizes = {glance.size for glance in glances}
+    is_in_memory = not any(glance.path for glance in glances)
+    if is_plain(dataset, ResidentImages) or (len(sizes) == 1 and is_in_memory):
+        return glances[0].size
+    side = statistics.median_low(min(glance.size) for glance in glances)
+    height, width = glances[0].size if len(sizes) == 1 else (side, side)
+    factor = min(1.0, max_side / max(height, width))
+    size = max(1, round(height * factor)), max(1, round(width * factor))
+    if {size} != sizes:
+        logger.info("Images are resized to %d×%d. INPUT.SIZE sets another size.", *size)
+    return size

@@ -1,0 +1,166 @@
+"""Reading the numbers that a file stores, with every band and at full depth."""
+
+import io
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from toolkit.utils import require
+
+MAX_VALUES = 320_000_000
+MAX_BANDS = 1024
+
+GDAL_NO_DATA = 42113
+
+_NPY_MAGIC = b"\x93NUMPY"
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PNG_MAGIC = b"\x89PNG"
+# For each TIFF orientation: whether to swap the axes, and then which axes to reverse.
+_ORIENTATIONS = {
+    2: (False, (1,)),
+    3: (False, (0, 1)),
+    4: (False, (0,)),
+    5: (True, ()),
+    6: (True, (1,)),
+    7: (True, (0, 1)),
+    8: (True, (0,)),
+}
+
+
+class Stored(NamedTuple):
+    """An image's values (H, W, bands), upright and in their own type.
+
+    Attributes:
+        has_alpha: the file calls its last band transparency. Many programs say so of any fourth.
+        no_data: the value that the file declares to mean "no measurement", if any.
+    """
+
+    values: np.ndarray
+    has_alpha: bool = False
+    no_data: float | None = None
+
+    def is_valid(self) -> np.ndarray:
+        """A mask that is false for NaN, infinities and the no-data value."""
+        valid: np.ndarray = np.isfinite(self.values)
+        return valid if self.no_data is None else valid & (self.values != self.no_data)
+
+    def opacity(self) -> np.ndarray:
+        """The last band (H, W, 1) as transparency would be read: 0 is clear and 1 is opaque."""
+        full = 1 if self.values.dtype.kind == "f" else np.iinfo(self.values.dtype).max
+        return self.values[..., -1:].astype(np.float32) / np.float32(full)
+
+
+def is_npy(data: bytearray) -> bool:
+    return data.startswith(_NPY_MAGIC)
+
+
+def is_tiff(data: bytearray) -> bool:
+    return data.startswith(_TIFF_MAGIC)
+
+
+def is_deep_colour_png(data: bytearray) -> bool:
+    """Whether it has 16 bits and several bands. Pillow would keep only the upper 8 bits."""
+    return data.startswith(_PNG_MAGIC) and data[24:25] == b"\x10" and data[25:26] != b"\0"
+
+
+def pillow_reads_whole(tiff: Any) -> bool:
+    """Whether Pillow gives all that this opened TIFF holds, so that tifffile is not needed."""
+    tags = tiff.tag_v2
+    bits, formats = set(tags.get(258, (1,))), set(tags.get(339, (1,)))
+    if tiff.is_animated or GDAL_NO_DATA in tags or tags.get(277, 1) != len(tiff.getbands()):
+        return False
+    if 0 in tags.get(338, ()):  # a further band of no stated meaning
+        return False
+    is_deep_grey = tiff.mode.startswith(("I;16", "F"))
+    return (max(bits) <= 8 and formats == {1}) or (is_deep_grey and bits <= {16, 32})
+
+
+def from_pillow(image: Image.Image) -> Stored | None:
+    """The values of a deep or transparent image. None for one that a viewer shows in full."""
+    has_alpha = image.mode in ("RGBA", "LA")
+    if not (has_alpha or image.mode.startswith(("I", "F"))):
+        return None
+    return from_array(np.array(ImageOps.exif_transpose(image)))._replace(has_alpha=has_alpha)
+
+
+def from_array(values: np.ndarray) -> Stored:
+    """An array (H, W) or (H, W, bands). Raises ValueError if it holds no real numbers."""
+    if values.dtype.kind not in "buif":
+        raise ValueError(f"it holds values of the type {values.dtype}, not real numbers")
+    if values.dtype.kind == "b":
+        values = values.astype(np.uint8) * np.uint8(255)
+    return Stored(np.atleast_3d(values.astype(values.dtype.newbyteorder("="), copy=False)))
+
+
+def read_npy(path: str) -> Stored:
+    """An array (H, W), (H, W, bands) or (bands, H, W)."""
+    # Mapping the file checks its header against its size before any memory is set aside.
+    values = np.load(path, mmap_mode="r", allow_pickle=False)
+    while values.ndim > 3 and len(values) == 1:
+        values = values[0]
+    if values.ndim not in (2, 3) or not values.size:
+        raise ValueError(f"its shape is {values.shape}, not (H, W), (H, W, bands) or (bands, H, W)")
+    if values.ndim == 3 and _has_bands_first(*values.shape):
+        values = np.moveaxis(values, 0, 2)
+    _check_size(np.atleast_3d(values).shape)
+    return from_array(np.array(values))
+
+
+def _has_bands_first(first: int, middle: int, last: int) -> bool:
+    if first == middle == last > 4:
+        raise ValueError(
+            f"its three axes all have length {first}, so any could be the bands; save it as TIFF"
+        )
+    if middle in (first, last) and middle > 4:  # a square image
+        return middle == last
+    return first < last
+
+
+def read_deep_png(data: bytearray) -> Stored:
+    from torchvision.io import decode_png
+
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pixels = decode_png(torch.frombuffer(data, dtype=torch.uint8))
+    return Stored(pixels.permute(1, 2, 0).numpy(), has_alpha=len(pixels) in (2, 4))
+
+
+def read_tiff(data: bytearray) -> Stored:
+    """Every page and sample as a band, in the file's order. Thumbnails are left out."""
+    tifffile = require("tifffile", extra="tiff")
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        whole = [
+            each for each in file.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)
+        ]
+        page = whole[0].keyframe
+        size = page.imagelength, page.imagewidth
+        if any((s.keyframe.imagelength, s.keyframe.imagewidth) != size for s in whole):
+            raise ValueError(
+                "its pages differ in size; save the ones you mean in a file of their own"
+            )
+        _check_size((*size, sum(math.prod(each.shape) for each in whole) // math.prod(size)))
+        values = np.concatenate([_bands_last(each) for each in whole], axis=2)
+        orientation, no_data = page.tags.valueof(274, 1), page.tags.valueof(GDAL_NO_DATA)
+        has_alpha = values.shape[2] == page.samplesperpixel and page.extrasamples in ((1,), (2,))
+        if page.photometric == tifffile.PHOTOMETRIC.PALETTE and values.shape[2] == 1:
+            values = (page.colormap.T[values[..., 0]] >> 8).astype(np.uint8)
+    swapped, reversed_axes = _ORIENTATIONS.get(orientation, (False, ()))
+    values = np.flip(values.swapaxes(0, 1) if swapped else values, reversed_axes)
+    return Stored(from_array(values).values, has_alpha, None if no_data is None else float(no_data))
+
+
+def _bands_last(series: Any) -> np.ndarray:
+    # Pages always have the layout (planes, depth, H, W, samples), whatever the axes are called.
+    pages = series.asarray().reshape(-1, *series.keyframe.shaped[2:])
+    bands: np.ndarray = np.moveaxis(pages, 0, 2).reshape(*pages.shape[1:3], -1)
+    return bands
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if shape[2] > MAX_BANDS:
+        raise ValueError(f"it has {shape[2]:,} bands or pages, and the limit is {MAX_BANDS:,}")
+    if math.prod(shape) > MAX_VALUES:
+        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values; cut it into tiles")

@@ -1,0 +1,159 @@
+"""Holding out validation data: by `DATASETS.VAL_FRACTION`, or by `FOLDS` and `FOLD`."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset
+
+from toolkit.config import CfgNode, reads
+from toolkit.utils import UserError, seeding
+
+from .subsets import per_sample, subset
+
+logger = logging.getLogger(__name__)
+
+
+def holds_out(cfg: CfgNode) -> str:
+    """The key that holds out a part of `DATASETS.TRAIN` for validation, or "" if none does."""
+    names = (name for name in ("FOLDS", "FOLD", "VAL_FRACTION") if reads.peek(cfg.DATASETS, name))
+    return next((f"DATASETS.{name}" for name in names), "")
+
+
+def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
+    """Any dataset of known length as a part to train on, and the part that the config holds out.
+
+    If the dataset lists a class for each sample, as `labels` or `targets`, each class gives its
+    share. If it lists `groups`, each group stays on one side. The second part is None if the
+    config holds nothing out.
+
+    Raises:
+        UserError: if the keys contradict each other, or the dataset is too small for them.
+    """
+    if not holds_out(cfg):
+        return dataset, None
+    if not isinstance(dataset, ConcatDataset):
+        held = held_out_mask(cfg, _classes_or_zeros(dataset), groups_of([dataset]))
+        return subset(dataset, np.flatnonzero(~held)), subset(dataset, np.flatnonzero(held))
+    parts, groups = dataset.datasets, groups_of(dataset.datasets)
+    if groups is None:
+        kept, held_parts = zip(*(split_validation(cfg, part) for part in parts), strict=True)
+        return ConcatDataset(kept), ConcatDataset(held_parts)
+    held = held_out_mask(cfg, np.concatenate([*map(_classes_or_zeros, parts)]), groups)
+    masks = list(zip(parts, np.split(held, dataset.cumulative_sizes[:-1]), strict=True))
+    train, val = (
+        ConcatDataset([subset(part, np.flatnonzero(mask == side)) for part, mask in masks])
+        for side in (False, True)
+    )
+    return train, val
+
+
+def groups_of(parts: Sequence[Any]) -> np.ndarray | None:
+    """The `groups` of these datasets in one array. A sample without a group is one by itself."""
+    listed = [per_sample(part, "groups") for part in parts]
+    if all(each is None for each in listed):
+        return None
+    pairs = enumerate(zip(parts, listed, strict=True))
+    return np.concatenate(
+        [
+            np.char.add(f"\0{number}/", np.arange(len(part)).astype(str))
+            if groups is None
+            else np.asarray(groups)
+            for number, (part, groups) in pairs
+        ]
+    )
+
+
+def held_out_mask(
+    cfg: CfgNode, strata: np.ndarray, groups: np.ndarray | None = None, are_classes: bool = True
+) -> np.ndarray:
+    """For each sample, whether the config holds it out.
+
+    Args:
+        strata: a label for each sample. Each label is spread evenly over the sides.
+        groups: a label for each sample. Each label stays on one side.
+        are_classes: whether each stratum must keep a sample to train on.
+    """
+    data = cfg.DATASETS
+    folds, fold, fraction = data.FOLDS, data.FOLD, data.VAL_FRACTION
+    _check_keys(data, holds_out(cfg))
+    generator = seeding.generator(data.SPLIT_SEED, "split")
+    if groups is not None and cfg.RULES > 1:
+        shares = [1 / folds] * folds if folds else [fraction, 1 - fraction]
+        held = _deal_groups(strata, groups, shares, generator) == fold
+    else:
+        shuffled = torch.randperm(len(strata), generator=generator).numpy()
+        order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+        held, places = np.zeros(len(order), dtype=bool), np.arange(len(order))
+        if folds:
+            held[order] = places % folds == fold
+        elif are_classes:
+            ends = np.cumsum(np.unique(strata, return_counts=True)[1])[:-1]
+            for members in np.split(order, ends):
+                held[members[: min(int(len(members) * fraction + 0.5), len(members) - 1)]] = True
+        else:
+            held[order] = np.floor((places + 1) * fraction + 0.5) > np.floor(
+                places * fraction + 0.5
+            )
+    if not held.any() or (folds and len(held) < folds):
+        raise UserError(
+            f"DATASETS.FOLDS is {folds}, but there are only {len(held)} samples. Lower it."
+            if folds
+            else f"DATASETS.VAL_FRACTION {fraction} holds out no sample of any class. Raise it."
+        )
+    return held
+
+
+def _check_keys(data: CfgNode, key: str) -> None:
+    if data.FOLDS == 1 or (key != "DATASETS.VAL_FRACTION" and data.FOLD >= data.FOLDS):
+        raise UserError(
+            f"DATASETS.FOLDS is {data.FOLDS} and DATASETS.FOLD is {data.FOLD}. Set FOLDS to 2 or "
+            "more, and FOLD from 0 to FOLDS - 1."
+        )
+    if data.FOLDS and data.VAL_FRACTION:
+        raise UserError("Set DATASETS.FOLDS or DATASETS.VAL_FRACTION, not both.")
+    if data.VAL:
+        raise UserError(f"Set DATASETS.VAL or {key}, not both.")
+
+
+def _deal_groups(
+    strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], generator: torch.Generator
+) -> np.ndarray:
+    """The side of each sample. Large groups go first, each where its strata are scarcest."""
+    group_of, stratum_of = (np.unique(each, return_inverse=True)[1] for each in (groups, strata))
+    sizes, totals = np.bincount(group_of), np.bincount(stratum_of)
+    if len(sizes) < len(shares):
+        raise UserError(
+            f"The training data has only {len(sizes)} group(s), and a group is never split, so it "
+            f"cannot make {len(shares)} parts. Use fewer DATASETS.FOLDS, or a DATASETS.VAL."
+        )
+    members = np.split(stratum_of[np.argsort(group_of, kind="stable")], np.cumsum(sizes)[:-1])
+    shuffled = torch.randperm(len(sizes), generator=generator).numpy()
+    # Sizes within a factor of two count as equal, so that the seed still decides the split.
+    order = shuffled[np.argsort(-np.log2(sizes[shuffled]).astype(int), kind="stable")]
+    wanted = np.outer(shares, totals)
+    filled, sides = np.zeros_like(wanted), np.zeros(len(sizes), dtype=np.int64)
+    load = np.zeros(len(shares))
+    for dealt, group in enumerate(order):
+        own, counts = np.unique(members[group], return_counts=True)
+        fullness = ((filled[:, own] + counts / 2) / wanted[:, own]) @ (counts / totals[own])
+        if len(order) - dealt <= (load == 0).sum():  # No side may stay empty.
+            fullness[load > 0] = np.inf
+        side = sides[group] = np.lexsort((load, fullness.round(12)))[0]
+        filled[side, own] += counts
+        load[side] += sizes[group] / shares[side]
+    logger.info("Each of the %d groups is on one side of the split.", len(sizes))
+    return sides[group_of]
+
+
+def _classes_or_zeros(dataset: Any) -> np.ndarray:
+    for name in "labels", "targets":
+        listed = per_sample(dataset, name)
+        if listed is not None and np.ndim(listed[0]) == 0:
+            labels = np.asarray(listed)
+            # Counts and years are integers too, but have too many values to be classes.
+            if labels.dtype.kind in "iuU" and 4 * len(np.unique(labels)) <= len(labels):
+                return labels
+    return np.zeros(len(dataset), dtype=np.int64)

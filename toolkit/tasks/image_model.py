@@ -1,0 +1,65 @@
+"""What the tasks share whose model turns an image into one vector."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.config import CfgNode
+from toolkit.data.images.ops import in_layout
+from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
+from toolkit.utils import UserError
+
+from .image import ImageTask
+
+logger = logging.getLogger(__name__)
+
+
+class ImageModelTask(ImageTask):
+    """Builds `MODEL` with `info["num_classes"]` outputs, and runs it in the faster layout."""
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
+        self.criterion = self.build_criterion()
+        self.channels_last = self._choose_layout()
+        if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
+            # Convolutions follow their input's layout anyway. Converting the weights saves a
+            # copy, but breaks any optimizer or hook that flattens them with `view`.
+            for weight in (p for p in self.model.parameters() if p.ndim == 4):
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    def build_criterion(self) -> Any:
+        return self.build(LOSS_REGISTRY, self.cfg.LOSS)
+
+    def _choose_layout(self) -> bool:
+        wanted = self.cfg.MODEL.CHANNELS_LAST
+        if wanted != "auto":
+            return bool(wanted)
+        images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
+        try:
+            with evaluation_mode(self.model):
+                self.model(in_layout(images, last=True))
+        except RuntimeError as error:  # any other cause comes back at the first step
+            logger.info("Not using channels-last: the model fails with it (%s).", error)
+            return False
+        return True
+
+    def laid_out(self, images: Tensor) -> Tensor:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return images.contiguous(memory_format=layout)
+
+    def run_model(self, images: Tensor) -> Tensor:
+        """The model's outputs (N, K). Raises UserError if they have another shape."""
+        logits: Tensor = self.model(images)
+        if isinstance(logits, Tensor) and logits.shape[1:] == (self.info["num_classes"],):
+            return logits
+        found = (
+            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
+        )
+        raise UserError(
+            f"MODEL must return logits of shape (N, {self.info['num_classes']}), one for each "
+            f"class or target, but returned {found}. Let it take the argument num_classes."
+        )

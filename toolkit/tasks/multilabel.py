@@ -1,0 +1,104 @@
+"""Multi-label classification: any number of labels for each image."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from toolkit.data.images.datasets.vectors import FilesWithVectors
+from toolkit.evaluation.vectors import THRESHOLD, joined_labels
+from toolkit.utils import CAVEAT, PredictionRequest, UserError
+
+from .predicting import predict_files
+from .task import TASK_REGISTRY
+from .vectors import Targets, VectorTask, targets_of
+
+logger = logging.getLogger(__name__)
+
+_SHOWN = 20
+
+
+@TASK_REGISTRY.register(name="multilabel")
+class MultilabelTask(VectorTask):
+    """Learns for each label whether an image has it. Targets are 0 or 1 unless mixed."""
+
+    target_kind = "sets"
+    usual_loss = "binary_cross_entropy"
+
+    @classmethod
+    def strata(cls, targets: Targets) -> np.ndarray:
+        """Each sample's rarest label, so that rare labels reach both sides of a split."""
+        rarest_first = np.argsort(_counts(targets), kind="stable")
+        table = targets.table[:, rarest_first] > 0.5
+        strata: np.ndarray = np.where(table.any(1), table.argmax(1), -1)[targets.rows]
+        return strata
+
+    @classmethod
+    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        if not targets.table.any() or targets.table.min() < 0 or targets.table.max() > 1:
+            raise UserError(
+                "DATASETS.TRAIN must give each image a 0 or a 1 for every label, and some image a "
+                "1. For one class per image, set TASK classification."
+            )
+        counts = _counts(targets)
+        listed = [f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
+        more = ", ..." * (len(names) > _SHOWN)
+        logger.info(
+            "%d labels, with their images: %s%s", len(names), ", ".join(listed[:_SHOWN]), more
+        )
+        return {"classes": names}
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        datasets = super().build_eval_datasets(split)
+        for name, dataset in datasets.items():
+            if isinstance(dataset, FilesWithVectors):
+                absent = np.array(self.target_names())[_counts(targets_of(dataset)) == 0]
+                if len(absent):
+                    logger.warning(
+                        "%s has no image of %d label(s), such as %r. As in scikit-learn, each "
+                        "counts as 0 in mean_ap and macro_f1.",
+                        *(name, len(absent), str(absent[0])),
+                        extra=CAVEAT,
+                    )
+        return datasets
+
+    def loader_options(self) -> dict[str, Any]:
+        return super().loader_options() | {"num_classes": self.info["num_classes"]}
+
+    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        """Logits (N, K)."""
+        return self.mirrored_outputs(batch[0])
+
+    def default_evaluators(self) -> list[Any]:
+        return ["multilabel"]
+
+    def predict(self, images: Tensor) -> Tensor:
+        """Each label's probability (N, K) for a stack of preprocessed images, in eval mode."""
+        return self.inference((self.laid_out(images), None)).sigmoid()
+
+    def interpret(self, outputs: Tensor) -> dict[str, float]:
+        """One row of `predict`, by the names of the labels."""
+        return dict(zip(self.target_names(), outputs.tolist(), strict=True))
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        request.refuse_all_but()
+        names = self.target_names()
+
+        def describe(row: Sequence[Any]) -> str:
+            pairs = sorted(zip(row[2:], names, strict=True), reverse=True)
+            found = [f"{name} {share:.1%}" for share, name in pairs if share > THRESHOLD]
+            return f"{row[0]}  {', '.join(found) or '(no label)'}"
+
+        rows = (
+            [path, joined_labels(names, row > THRESHOLD), *row.numpy()]
+            for path, row in predict_files(self, request, len(names))
+        )
+        request.write_rows(["path", "labels", *names], rows, describe)
+
+
+def _counts(targets: Targets) -> np.ndarray:
+    """How many samples have each label."""
+    uses = np.bincount(targets.rows, minlength=len(targets.table))
+    return np.array([uses[column > 0.5].sum() for column in targets.table.T])

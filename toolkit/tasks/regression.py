@@ -1,0 +1,82 @@
+"""Image regression: one or several numbers for each image."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.config import CfgNode
+from toolkit.utils import PredictionRequest, UserError
+
+from .predicting import predict_files
+from .task import TASK_REGISTRY
+from .vectors import Targets, VectorTask
+
+_STRATA = 10
+_LEAST_SPREAD = 1e-5  # of the mean: float32 then still tells about a hundred levels apart
+
+
+@TASK_REGISTRY.register(name="regression")
+class RegressionTask(VectorTask):
+    """Learns numbers. The model and the loss see them scaled to mean 0 and deviation 1.
+
+    Batches, evaluators, predictions and exported graphs all have the data's own units.
+    """
+
+    target_kind = "numbers"
+    usual_loss = "mse"
+    target_mean: Tensor
+    target_std: Tensor
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        for name in "target_mean", "target_std":
+            self.register_buffer(name, torch.tensor(self.info[name]), persistent=False)
+
+    @classmethod
+    def strata(cls, targets: Targets) -> np.ndarray:
+        """The tenth of the first column's distribution that each sample lies in."""
+        values = targets.table[targets.rows, 0]
+        return np.searchsorted(np.quantile(values, np.arange(1, _STRATA) / _STRATA), values)
+
+    @classmethod
+    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        values = targets.table[targets.rows]
+        means, spreads = values.mean(0).tolist(), values.std(0).tolist()
+        for name, mean, spread in zip(names, means, spreads, strict=True):
+            if spread <= _LEAST_SPREAD * abs(mean):
+                raise UserError(
+                    f"DATASETS.TRAIN: {name} hardly varies (mean {mean:.9g}, deviation "
+                    f"{spread:.3g}). Leave that column out, or subtract a constant from it."
+                )
+        return {"target_mean": means, "target_std": spreads}
+
+    def loss_targets(self, targets: Tensor) -> Tensor:
+        return (super().loss_targets(targets) - self.target_mean) / self.target_std
+
+    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        return self.mirrored_outputs(batch[0]) * self.target_std + self.target_mean
+
+    def default_evaluators(self) -> list[Any]:
+        return ["numbers"]
+
+    def predict(self, images: Tensor) -> Tensor:
+        """The numbers (N, K) for a stack of preprocessed images. Call it in eval mode."""
+        return self.inference((self.laid_out(images), None))
+
+    def interpret(self, outputs: Tensor) -> dict[str, float]:
+        """One row of `predict`, by the names of the columns."""
+        return dict(zip(self.target_names(), outputs.tolist(), strict=True))
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        request.refuse_all_but()
+        names = self.target_names()
+
+        def describe(row: Sequence[Any]) -> str:
+            pairs = zip(names, row[1:], strict=True)
+            return f"{row[0]}  " + ", ".join(f"{name} {value:.7g}" for name, value in pairs)
+
+        rows = ([path, *row.numpy()] for path, row in predict_files(self, request, len(names)))
+        request.write_rows(["path", *names], rows, describe)

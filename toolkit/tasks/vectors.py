@@ -1,0 +1,204 @@
+"""What regression and multi-label classification share: a vector of targets for each image."""
+
+import copy
+import itertools
+import logging
+from collections.abc import Mapping
+from inspect import getattr_static
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from toolkit.config import CfgNode
+from toolkit.data import (
+    BatchPlan,
+    TrainLoader,
+    build_dataset,
+    describe_images,
+    holds_out,
+    join_and_split,
+)
+from toolkit.data.images.datasets.base import read_item, split_item
+from toolkit.data.images.datasets.vectors import FilesWithVectors, join_vectors
+from toolkit.data.images.datasets.views import join, select
+from toolkit.data.splits import groups_of, held_out_mask
+from toolkit.data.subsets import per_sample
+from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
+from toolkit.modeling.losses import CrossEntropy
+from toolkit.utils import Registry, UserError, seeding
+
+from .averaging import MeanTrial
+from .image_model import ImageModelTask
+from .losses import apply_criterion, counter_of, is_summed
+from .task import Loss, Phase
+
+logger = logging.getLogger(__name__)
+
+_READ_OF_A_STREAM = 1024
+
+
+class Targets(NamedTuple):
+    """A dataset's targets: sample i has `table[rows[i]]`."""
+
+    table: np.ndarray
+    rows: np.ndarray
+
+
+def targets_of(dataset: Any) -> Targets:
+    """All targets. If the dataset does not list them, its items are read, or a stream's first."""
+    if isinstance(dataset, FilesWithVectors):
+        return Targets(dataset.table, dataset.labels)
+    with seeding.isolated_rng(0):
+        if isinstance(dataset, IterableDataset):
+            items = itertools.islice(copy.deepcopy(dataset), _READ_OF_A_STREAM)
+            listed = [split_item(item)[1] for item in items]
+        elif (listed := per_sample(dataset, "targets")) is None:
+            listed = [read_item(dataset, index)[1] for index in range(len(dataset))]
+    try:
+        table = np.array([np.asarray(each) for each in listed], float).reshape(len(listed), -1)
+    except (TypeError, ValueError):
+        raise UserError(
+            "Each item's target must be a number, or as many numbers as the others."
+        ) from None
+    if not np.isfinite(table).all():
+        sample = np.flatnonzero(~np.isfinite(table).all(1))[0]
+        raise UserError(
+            f"The target of sample {sample} is not finite. Correct it, or leave it out."
+        )
+    return Targets(table, np.arange(len(table)))
+
+
+class VectorTask(ImageModelTask):
+    """A batch is `(images, targets)`, with targets (N, K). `info["targets"]` names the columns.
+
+    Attributes:
+        usual_loss: the loss that takes the place of a recipe's cross-entropy.
+    """
+
+    usual_loss: ClassVar[str]
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        self._mean_trial = MeanTrial(cfg, self.criterion)
+
+    def build_criterion(self) -> Any:
+        if self.cfg.LOSS.NAME.lower() == "cross_entropy":
+            logger.info("The loss is %s, since cross_entropy picks one class.", self.usual_loss)
+            return self.build(LOSS_REGISTRY, self.usual_loss)
+        criterion = super().build_criterion()
+        if isinstance(criterion, CrossEntropy | torch.nn.CrossEntropyLoss | torch.nn.NLLLoss):
+            raise UserError(
+                f"LOSS {self.cfg.LOSS.NAME} picks one class, which does not suit TASK "
+                f"{self.cfg.TASK.NAME}. Set LOSS {self.usual_loss}."
+            )
+        return criterion
+
+    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+        """Also offers evaluators the targets' `names` and the files' `paths`."""
+        if "dataset_name" in offered:
+            paths = getattr(offered["dataset"], "paths", None)
+            offered = {"names": self.info["targets"], "paths": paths, **offered}
+        return super().build(registry, spec, key, **offered)
+
+    # Data
+
+    @classmethod
+    def strata(cls, targets: Targets) -> np.ndarray:
+        """A label for each sample, by which a split spreads the samples evenly."""
+        raise NotImplementedError
+
+    @classmethod
+    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
+        if not parts or any(isinstance(part, IterableDataset) for part in parts):
+            return join_and_split(cfg, parts)
+        are_files = all(isinstance(part, FilesWithVectors) for part in parts)
+        if len(parts) > 1 and not are_files and len({tuple(_names(part)) for part in parts}) > 1:
+            raise UserError("The datasets of DATASETS.TRAIN must have the same `target_names`.")
+        dataset = parts[0] if len(parts) == 1 else join_vectors(parts) if are_files else join(parts)
+        if not holds_out(cfg):
+            return dataset, None
+        strata = cls.strata(targets_of(dataset))
+        held = held_out_mask(cfg, strata, groups_of([dataset]), are_classes=False)
+        return select(dataset, np.flatnonzero(~held)), select(dataset, np.flatnonzero(held))
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        targets = targets_of(dataset)
+        width = targets.table.shape[1]
+        unnamed = ["target"] if width == 1 else [f"target_{column}" for column in range(width)]
+        names = _names(dataset) or unnamed
+        if len(names) != width:
+            raise UserError(
+                f"DATASETS.TRAIN names {len(names)} targets, but an item has {width}. TASK "
+                f"{cfg.TASK.NAME} needs a CSV file, or items of an image and a vector."
+            )
+        spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL.NAME))
+        facts = cls.describe_targets(targets, names)
+        return {"targets": names, "num_classes": width, **facts, **spec.to_info()}
+
+    @classmethod
+    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def target_names(self) -> list[str]:
+        return list(self.info["targets"])
+
+    def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+        if getattr_static(self, "build_dataset") is not getattr_static(VectorTask, "build_dataset"):
+            return super().build_eval_dataset(spec, key)
+        return build_dataset(
+            self.cfg, spec, key, targets=self.target_kind, names=self.target_names()
+        )
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        names = self.target_names()
+        if isinstance(dataset, FilesWithVectors):
+            return dataset.with_columns(names, key)
+        if _names(dataset) not in ([], names):
+            raise UserError(
+                f"{key} has the targets {_names(dataset)}. Give it the model's: {names}."
+            )
+        return dataset
+
+    def loader_options(self) -> dict[str, Any]:
+        return {"channels_last": self.channels_last}
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        loader: Any = super().build_train_loader(dataset, plan)
+        if loader.pipeline.dual_cutout:
+            raise UserError("INPUT.AUGMENTATIONS: dual_cutout is for classification. Use cutout.")
+        return loader  # type: ignore[no-any-return]
+
+    # Training
+
+    def phases(self) -> list[Phase]:
+        # Every sample has as many targets, so only a loss's own count can differ from theirs.
+        has_count = hasattr(self.criterion, "count") and counter_of(self.criterion, self.cfg.RULES)
+        count = (
+            (lambda batch: self.criterion.count(self.loss_targets(batch[1]))) if has_count else None
+        )
+        summed = is_summed(self.criterion, self.cfg.RULES)
+        return [Phase("train", self.loss, count=count, reduction="sum" if summed else "mean")]
+
+    def loss_targets(self, targets: Tensor) -> Tensor:
+        """What the model's outputs are compared with: float (N, K)."""
+        return targets.float().reshape(len(targets), -1)
+
+    def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
+        outputs, targets = self.run_model(batch[0]).float(), self.loss_targets(batch[1])
+        self._mean_trial(self, outputs, targets)
+        loss: Loss = apply_criterion(self.criterion, outputs, targets, self.cfg.RULES)
+        return loss
+
+    def mirrored_outputs(self, images: Tensor) -> Tensor:
+        """The model's outputs; with `TEST.FLIP`, their mean over both mirror images."""
+        outputs = self.run_model(images).float()
+        return (outputs + self.run_model(images.flip(3))) / 2 if self.cfg.TEST.FLIP else outputs
+
+
+def _names(dataset: Any) -> list[str]:
+    names = getattr(dataset, "target_names", None) or getattr(dataset, "classes", None)
+    return [str(name) for name in names or ()]
