@@ -43,6 +43,8 @@ def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
         return ConcatDataset(kept), ConcatDataset(held_parts)
     held = held_out_mask(cfg, np.concatenate([*map(_classes_or_zeros, parts)]), groups)
     masks = list(zip(parts, np.split(held, dataset.cumulative_sizes[:-1]), strict=True))
+    train: Any
+    val: Any
     train, val = (
         ConcatDataset([subset(part, np.flatnonzero(mask == side)) for part, mask in masks])
         for side in (False, True)

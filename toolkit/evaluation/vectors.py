@@ -44,8 +44,6 @@ class _VectorEvaluator(GatheringEvaluator):
 class NumbersEvaluator(_VectorEvaluator):
     """`mae`, `rmse` and `r2` in the targets' units, as means over the columns and for each."""
 
-    higher_is_better = ("r2",)
-
     def compute(self, *columns: Any) -> dict[str, float]:
         predicted, true = (each.double().numpy().reshape(len(each), -1) for each in columns)
         names, squared = self.names_of(true), np.square(predicted - true).mean(0)

@@ -170,7 +170,7 @@ class VectorTask(ImageModelTask):
         loader: Any = super().build_train_loader(dataset, plan)
         if loader.pipeline.dual_cutout:
             raise UserError("INPUT.AUGMENTATIONS: dual_cutout is for classification. Use cutout.")
-        return loader  # type: ignore[no-any-return]
+        return loader
 
     # Training
 

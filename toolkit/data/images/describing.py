@@ -84,10 +84,10 @@ def describe_images(
         fields["image_size"] = _choose_size(dataset, glances, cfg.INPUT.MAX_AUTO_SIZE)
     if not as_viewed:
         fields["sample_type"] = _sample_type(glances)
-    trial = ImageSpec(**fields | {"mean": 0, "std": 1})
+    trial = ImageSpec.from_info(fields | {"mean": 0, "std": 1})
     if "value_range" not in fields and _needs_a_range(glances):
         fields |= {"value_range": _measure_range(glances, trial), "clip": MEASURED_CLIP}
-        trial = ImageSpec(**fields | {"mean": 0, "std": 1})
+        trial = ImageSpec.from_info(fields | {"mean": 0, "std": 1})
     return _finished(_statistics(glances, trial) | fields, configured)
 
 
@@ -125,7 +125,7 @@ def _glance(image: Any, as_viewed: bool) -> _Glance:
     extremes = np.full((2, bands), np.nan)
     if whole.values.dtype != np.uint8:
         valid = np.ma.masked_array(whole.values, ~whole.is_valid()).reshape(-1, bands)
-        extremes = np.ma.stack([valid.min(0), valid.max(0)]).astype(float).filled(np.nan)
+        extremes = np.ma.filled(np.ma.stack([valid.min(0), valid.max(0)]).astype(float), np.nan)
     size = image.size if is_jpeg else (height, width)
     return _Glance(size, whole._replace(values=sample), extremes, image.path if is_file else "")
 

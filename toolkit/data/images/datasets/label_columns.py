@@ -27,8 +27,10 @@ logger = logging.getLogger(__name__)
 TargetKind = Literal["class", "numbers", "sets"]
 
 # Best name first, as `column_key` spells them.
-LABEL_NAMES = ("label", "class", "classname", "category", "target")
-LABEL_NAMES += ("labels", "classes", "categories", "targets", "tags")
+LABEL_NAMES = (
+    *("label", "class", "classname", "category", "target"),
+    *("labels", "classes", "categories", "targets", "tags"),
+)
 
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
 _FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "n", ""), False)
@@ -249,18 +251,24 @@ class _Sets(_Targets):
     """Labels listed in a cell, in several columns or on several rows; or one-hot columns."""
 
     def prepare(self) -> None:
-        is_telling = self.table.find(*LABEL_NAMES) in self.columns or not any(self.table.columns)
-        self._is_one_hot = not (is_telling and len(self.columns) == 1) and (
-            self.flag_columns(self.columns) == self.columns
-        )
+        lists_labels = self.table.find(*LABEL_NAMES) in self.columns or not any(self.table.columns)
+        if len(self.columns) == 1 and lists_labels:
+            self._is_one_hot = False
+        elif self._are_numbered(self.columns):
+            self._is_one_hot = self.flag_columns(self.columns) == self.columns
+        else:
+            self._is_one_hot = True
         self._kinds: dict[tuple[str, ...], tuple[int, str, int]] = {}
         self._rows = array("q")
 
     def choose(self, candidates: list[int]) -> list[int]:
         if len(flags := self.flag_columns(candidates)) > 1:
             return flags if flags == candidates else self.report_choice(flags)
-        stems = {re.sub(r"[\W_]*\d+$", "", self.table.columns[i].lower()) for i in candidates}
-        return candidates if len(stems) == 1 else []  # such as label_1 and label_2
+        return candidates if self._are_numbered(candidates) else []
+
+    def _are_numbered(self, columns: list[int]) -> bool:
+        """Whether their names differ only in a last number, as label_1 and label_2 do."""
+        return len({re.sub(r"[\W_]*\d+$", "", self.table.columns[i].lower()) for i in columns}) == 1
 
     def add(self, where: str, line: int, cells: list[str]) -> None:
         # Cells are split once all are known, because a separator in any shows how all are meant.

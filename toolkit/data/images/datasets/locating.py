@@ -82,7 +82,7 @@ class Locator:
 
 def _spellings(folder: str, written: str) -> Iterator[str]:
     slashed = written.replace("\\", "/")
-    accents = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))  # type: ignore[arg-type]
+    accents = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
     for text in dict.fromkeys([written, slashed, *accents]):
         yield os.path.join(folder, os.path.expanduser(os.fsdecode(text.encode())))  # in any locale
 

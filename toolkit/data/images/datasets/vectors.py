@@ -66,7 +66,7 @@ class FilesWithVectors(ImageFiles):
                 f"{key} has the numbers {', '.join(own)}, but the model learns {', '.join(names)}. "
                 "Give its file those columns."
             )
-        is_used = self.table[np.unique(self.labels)].any(0)
+        is_used = self.table[np.unique(self.labels)].sum(0)
         _refuse_unknown(set(itertools.compress(own, is_used)) - set(names), names, key)
         column_of = {name: column for column, name in enumerate(own)}
         padded = np.pad(self.table, ((0, 0), (0, 1)))  # The last column stands for an absent label.

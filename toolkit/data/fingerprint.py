@@ -1,0 +1,216 @@
+"""Short digests that tell whether a dataset is the one it was, wherever it has been moved to."""
+
+import contextlib
+import copy
+import dataclasses
+import glob
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import IterableDataset
+
+from toolkit.utils import seeding
+
+from .subsets import per_sample
+
+# Within these limits every byte is read. Beyond them, an evenly spaced sample is.
+_ALL_FILES, _ALL_FILE_BYTES = 5000, 100 * 2**20
+_ALL_ARRAY_BYTES, _ALL_ENTRIES = 2**29, 50_000
+_SAMPLED, _SAMPLED_BYTES = 256, 2**16
+_ITEM_BYTES = 2**22
+
+_LISTS = ("labels", "targets", "table", "groups", "indices")
+_CONTENTS = ("weights", "images", "tensors", "data", "texts", "inputs", "features", "x", "y", "X")
+
+
+@dataclasses.dataclass
+class Fingerprint:
+    """What a dataset was.
+
+    Attributes:
+        size: the number of samples, or None for a stream.
+        samples: changes if samples are added, removed, reordered or relabelled. For data that is
+            not in files, it changes with their content too.
+        contents: changes with the files' sizes, and with the bytes that were read of them.
+        times: changes with the files' modification times. It is 0 if all their bytes were read.
+        files: for each sample, a number that a link to its file has too, and so does a copy if
+            all bytes were read. It is not stored.
+    """
+
+    size: int | None
+    samples: int
+    contents: int = 0
+    times: int = 0
+    files: np.ndarray | None = dataclasses.field(default=None, repr=False)
+
+    def stored(self) -> dict[str, int | None]:
+        return {name: value for name, value in vars(self).items() if name != "files"}
+
+
+class _Digest:
+    """CRC-32 is enough, because the changes to notice are accidents, and it reads gigabytes fast."""
+
+    def __init__(self) -> None:
+        self.value = self.bytes_read = 0
+
+    def add_bytes(self, data: Any) -> None:
+        self.value = zlib.crc32(data, self.value)
+        self.bytes_read += len(data)
+
+    def add(self, value: Any) -> None:
+        """Add numbers, text, arrays and pictures, in any containers. Other objects are ignored."""
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            self.add_bytes(_thinned(value.detach()).cpu().reshape(-1).view(torch.uint8).numpy())
+        elif isinstance(value, np.ndarray | Image.Image) and np.asarray(value).dtype != object:
+            self.add_bytes(np.ascontiguousarray(_thinned(np.asarray(value))).ravel().view(np.uint8))
+        elif isinstance(value, Mapping):
+            self.add(list(value.values()))
+        elif isinstance(value, list | tuple):
+            for entry in value[:: len(value) // _ALL_ENTRIES + 1]:
+                self.add(entry)
+        elif isinstance(value, str):
+            # Only the name of a file counts, so that the data can be moved.
+            self.add_bytes(
+                ascii(os.path.basename(value) if os.path.isabs(value) else value).encode()
+            )
+        elif isinstance(value, int | float | bytes | np.generic):
+            self.add_bytes(str(value).encode())
+
+
+def _thinned(array: Any) -> Any:
+    step = array.nbytes // _ALL_ARRAY_BYTES + 1
+    thinned = array[::step] if step > 1 else array
+    return thinned.contiguous() if isinstance(thinned, torch.Tensor) else thinned
+
+
+def fingerprint(dataset: Any, source: Any = None) -> Fingerprint:
+    """Describe `dataset`, at the cost of one `stat` for each file and a bounded amount of reading.
+
+    It uses the dataset's own `fingerprint` and `paths` if it has them, the arrays that it holds
+    under usual names, and otherwise some of its items.
+
+    Args:
+        source: the dataset's entry in the config. A stream is known by the files that this names.
+    """
+    digest = _Digest()
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        digest.add(getattr(dataset, "fingerprint", None))
+        return _with_files(Fingerprint(None, digest.value), list(_named_files(source)))
+    _add_attributes(digest, dataset)
+    if (paths := paths_of(dataset)) is None:
+        if getattr(dataset, "fingerprint", None) is None:
+            digest.add(_digest_of_items(dataset))
+        return Fingerprint(len(dataset), digest.value)
+    for path in paths:
+        # The folder above a file is often its class, and those further up may be moved.
+        digest.add_bytes(os.fsencode(os.path.basename(path)) + b"\0")
+    return _with_files(Fingerprint(len(dataset), digest.value), paths)
+
+
+def paths_of(dataset: Any) -> Sequence[str] | None:
+    """The file of each sample, if the dataset lists them as ours or as torchvision's do."""
+    for name in "paths", "samples":
+        if (listed := per_sample(dataset, name)) is not None and len(listed):
+            if isinstance(listed[0], str | os.PathLike) and name == "paths":
+                return listed  # type: ignore[no-any-return]
+            if isinstance(listed[0], tuple) and isinstance(listed[0][0], str):
+                return [entry[0] for entry in listed] if os.path.isfile(listed[0][0]) else None
+    parts = [paths_of(part) for part in _attributes(dataset).get("datasets", ())]
+    return [path for part in parts for path in part or ()] if parts and None not in parts else None
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    """Without properties, which may read every item."""
+    return getattr(dataset, "__dict__", {})
+
+
+def _add_attributes(digest: _Digest, dataset: Any) -> None:
+    own = _attributes(dataset)
+    inner = [*filter(lambda each: each is not None, [own.get("dataset")])]
+    for name in "datasets", "parts":
+        inner += own[name] if isinstance(own.get(name), list | tuple) else ()
+    # A view may keep copies of what it has been asked for, so only its indices count.
+    digest.add([own.get(name) for name in (("indices",) if inner else _LISTS + _CONTENTS)])
+    digest.add(getattr(dataset, "fingerprint", None))
+    for part in inner:
+        _add_attributes(digest, part)
+
+
+def _digest_of_items(dataset: Any) -> int:
+    """The digest of evenly spaced items, or 0 if reading them twice does not give the same."""
+    spaced = np.linspace(0, len(dataset) - 1, min(len(dataset), _SAMPLED)).astype(int).tolist()
+    order = [index for start in range(16) for index in spaced[start::16]]
+
+    def read(indices: list[int]) -> int:
+        digest = _Digest()
+        with seeding.isolated_rng(0):
+            for index in indices:
+                digest.add(reader[index])
+                if digest.bytes_read > _ITEM_BYTES:
+                    break
+        return digest.value
+
+    with contextlib.suppress(Exception):  # Training reports a bad item, and with more context.
+        # A file that is opened on first use must not be open when the workers are forked.
+        reader = copy.copy(dataset)
+        if read(order[:8]) == read(order[:8]):
+            return read(order)
+    return 0
+
+
+def _named_files(source: Any) -> Iterator[str]:
+    if isinstance(source, Mapping | list | tuple):
+        for each in source.values() if isinstance(source, Mapping) else source:
+            yield from _named_files(each)
+    elif isinstance(source, str) and os.sep in source and "://" not in source:
+        # Shards are often named as `data-{000..127}.tar`, which matches no more than `data-*.tar`.
+        head, brace, tail = source.partition("{")
+        pattern = head + "*" * bool(brace) + tail.rpartition("}")[2]
+        found = glob.glob(os.path.join(pattern, "*") if os.path.isdir(pattern) else pattern)
+        yield from sorted(filter(os.path.isfile, found))
+
+
+def _with_files(known: Fingerprint, paths: Sequence[str]) -> Fingerprint:
+    facts = np.fromiter(map(_stat, paths), np.dtype((np.int64, 3)), len(paths))
+    sizes, times, inodes = facts.T
+    digest = _Digest()
+    digest.add(sizes)
+    if len(paths) <= _ALL_FILES and sizes.sum() <= _ALL_FILE_BYTES:
+        checksums = np.array([_checksum(path, -1) for path in paths], dtype=np.int64)
+        digest.add(checksums)
+        return dataclasses.replace(
+            known, contents=digest.value, files=np.stack([inodes, sizes << 32 | checksums])
+        )
+    for index in np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLED)).astype(int).tolist():
+        digest.add(_checksum(paths[index], _SAMPLED_BYTES))
+    times_digest = zlib.crc32(times.tobytes())
+    return dataclasses.replace(known, contents=digest.value, times=times_digest, files=inodes[None])
+
+
+def _stat(path: str) -> tuple[int, int, int]:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return -1, 0, hash(path)
+    # Some network and object stores have no inode numbers.
+    identity = (found.st_dev, found.st_ino) if found.st_ino else os.path.abspath(path)
+    return found.st_size, int(found.st_mtime), hash(identity)
+
+
+def _checksum(path: str, limit: int) -> int:
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        return zlib.crc32(file.read(limit))
+    return 0
+
+
+def shared_samples(first: Fingerprint, second: Fingerprint) -> np.ndarray:
+    """The indices of the samples of `second` whose files `first` has too, or has copies of."""
+    if first.files is None or second.files is None or None in (first.size, second.size):
+        return np.empty(0, dtype=int)
+    pairs = zip(first.files, second.files, strict=False)
+    return np.flatnonzero(np.any([np.isin(own, other) for other, own in pairs], axis=0))
