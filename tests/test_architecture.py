@@ -117,7 +117,8 @@ def test_no_files_import_each_other_in_a_cycle():
 
 
 def private_reaches(tree):
-    documented = {"_replace", "_asdict", "_fields", "_exit", "_getframe"}  # of the standard library
+    # These are of the standard library.
+    documented = {"_replace", "_asdict", "_fields", "_exit", "_getframe", "_current_frames"}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
             own = ast.unparse(node.value) in ("self", "cls", "super()")

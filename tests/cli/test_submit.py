@@ -10,7 +10,7 @@ import pytest
 
 from toolkit.cli import main
 from toolkit.cli.launch_folder import explain_exit
-from toolkit.cli.slurm.job import JobRecord, decide
+from toolkit.cli.slurm.requeue import JobRecord, decide
 from toolkit.cli.slurm.script import time_limit
 from toolkit.config import load_config
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.engine.distributed.rendezvous import Place, place_from_environment
+from toolkit.engine.distributed.place import Place, place_from_environment
 from toolkit.testing import run_difference
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "train_net.py"

@@ -169,6 +169,13 @@ class Checkpointer:
         if writing is not None:
             writing.result()
 
+    def when_written(self, callback: Callable[[], None]) -> None:
+        """Call `callback` once the last save is on disk: now, or from a background thread."""
+        if (writing := self._writing) is None:
+            callback()
+        else:
+            self._writing = _in_thread(lambda: writing.result() or callback())
+
     def _write(self, state: dict[str, Any], names: Sequence[str]) -> None:
         for name in names:
             write_checkpoint(self.folder / name, state)

@@ -55,5 +55,6 @@ def record_failure(folder: Path, error: str) -> None:
     """Mark a run as failed. It cannot do so itself if it is killed, or fails while being built."""
     status = read_json(folder / STATUS)
     if status.get("state") != "finished" and not is_locked(folder):
+        status.pop("rank", None)  # that of an earlier failure
         status |= {"state": "failed", "error": error}
         write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")

@@ -134,7 +134,7 @@ def _submit(args: argparse.Namespace, site: Site, due: list["Trial"]) -> int:
 def _run_here(
     args: argparse.Namespace, trials: list["Trial"], due: list["Trial"], untouched: bool
 ) -> int:
-    from toolkit.engine.run.folder import lock
+    from toolkit.engine.run.lock import lock
     from toolkit.utils.device import gpus_to_share
 
     root = trials[0].folder.parent

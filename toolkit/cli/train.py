@@ -1,6 +1,8 @@
 """`toolkit train`."""
 
+import argparse
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -9,6 +11,8 @@ from collections.abc import Iterator
 
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
+
+_LEAST_PATIENCE_S = 30.0  # ranks import torch at different speeds
 
 
 def main(argv: list[str]) -> int:
@@ -35,8 +39,17 @@ def main(argv: list[str]) -> int:
             args.dist_url,
             args=(args,),
             start_method="fork" if can_fork else "spawn",
+            timeout=functools.partial(_patience, args),
         )
     return 0
+
+
+def _patience(args: argparse.Namespace) -> float:
+    """The config is read this late because its plugins may compute, which must follow the fork."""
+    from toolkit.config import load_config
+
+    timeout: float = load_config(args.config_file, args.opts).DISTRIBUTED.TIMEOUT
+    return max(timeout, _LEAST_PATIENCE_S)
 
 
 def _can_fork() -> bool:

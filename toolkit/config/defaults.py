@@ -334,7 +334,8 @@ def _hardware(cfg: CfgNode) -> None:
     distributed.define(
         "TIMEOUT",
         1800.0,
-        "Seconds that a rank waits for the others before the job ends.",
+        "Seconds that a rank waits for the others before the job ends. A job in which nothing "
+        "works for three times as long ends too, even a single process.",
         minimum=1,
         may_change=True,
     )

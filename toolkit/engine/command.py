@@ -12,6 +12,8 @@ from toolkit.utils import UserError, comm
 from toolkit.utils.arguments import TrainFlags
 from toolkit.utils.run_status import RESULTS, read_json
 
+from .distributed import watchdog
+from .distributed.agreement import confirm_one_job
 from .run import folder as run_folder
 from .run.resume import config_changes
 from .tuning import default_setup
@@ -32,7 +34,19 @@ def run_command(
 ) -> Results:
     """`build_trainer` and `evaluate` are `DefaultTrainer` and its `test`, or a subclass's."""
     cfg = load_config(flags.config_file, flags.opts)
-    default_setup(cfg)
+    with watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
+        default_setup(cfg)
+        modes = {"--resume": flags.resume, "--eval-only": flags.eval_only, "--debug": flags.debug}
+        confirm_one_job(cfg, modes | {"--resume-from": flags.resume_from})
+        return _run(cfg, flags, build_trainer, evaluate)
+
+
+def _run(
+    cfg: CfgNode,
+    flags: TrainFlags,
+    build_trainer: Callable[..., Any],
+    evaluate: Callable[[CfgNode], Results],
+) -> Results:
     results: Results
     if flags.debug:
         if flags.eval_only and not cfg.MODEL.WEIGHTS:
@@ -41,7 +55,7 @@ def run_command(
             )
         with tempfile.TemporaryDirectory(prefix="toolkit-debug-") as folder:
             cfg.defrost()
-            for key, value in (_DEBUG_OVERRIDES | {"OUTPUT_DIR": folder}).items():
+            for key, value in (_DEBUG_OVERRIDES | {"OUTPUT_DIR": comm.broadcast(folder)}).items():
                 cfg.merge_from_list([key, value])
             cfg.freeze()
             results = evaluate(cfg) if flags.eval_only else build_trainer(cfg, debug=True).train()

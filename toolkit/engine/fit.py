@@ -28,7 +28,8 @@ from toolkit.utils.errors import CAVEAT
 from toolkit.utils.run_status import make_folder
 
 from .assembly import GIVEN
-from .distributed.rendezvous import join, place_from_environment
+from .distributed.place import place_from_environment
+from .distributed.rendezvous import join
 from .hooks.base import HookBase
 from .run.folder import scored_weights
 from .run.task_weights import restore_task

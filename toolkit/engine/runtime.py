@@ -14,6 +14,8 @@ from toolkit.data.plan import LoaderNumbers
 from toolkit.utils import comm
 from toolkit.utils import device as devices
 
+from .distributed import watchdog
+
 _MAX_AUTO_WORKERS = 8
 
 
@@ -38,7 +40,10 @@ class Runtime:
 
     @contextlib.contextmanager
     def applied(self, training: bool = True) -> Iterator[None]:
-        """Apply the process-wide torch settings, and put the earlier ones back afterwards."""
+        """Apply the process-wide torch settings, and put the earlier ones back afterwards.
+
+        Meanwhile a watchdog ends the process if the job gets stuck: see `DISTRIBUTED.TIMEOUT`.
+        """
         cfg = self.cfg
         comm.set_timeout(cfg.DISTRIBUTED.TIMEOUT)
         kernels = devices.kernel_settings(
@@ -47,7 +52,7 @@ class Runtime:
             benchmark=cfg.CUDA.BENCHMARK and training,
             tf32=cfg.CUDA.TF32,
         )
-        with contextlib.ExitStack() as undo, kernels:
+        with contextlib.ExitStack() as undo, kernels, watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads)
             yield

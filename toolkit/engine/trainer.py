@@ -39,6 +39,7 @@ from .hooks.validation import EarlyStopping, Validation
 from .loop import TrainingLoop
 from .run import environment
 from .run import folder as run_folder
+from .run.claim import Claim
 from .run.log import RunLog
 from .run.resume import ResumePoint, adopt_history, config_changes, find_resume_point
 from .run.summary import describe_model
@@ -104,7 +105,7 @@ class DefaultTrainer(TrainingLoop):
         )
         self._held = contextlib.ExitStack()
         with self._held, self._log.attached(), self._storage.activate():
-            comm.decided_by_main(self._lock)
+            self._claim = self._held.enter_context(Claim(cfg))
             start = find_resume_point(self._checkpointer, resume, resume_from)
             self.cfg = assembly.settle_config(cfg, start.state["config"] if start else None)
             if start:
@@ -169,7 +170,7 @@ class DefaultTrainer(TrainingLoop):
                 logger.info("The run in %s is already finished.", self.output_dir)
                 return comm.broadcast(read_json(self.output_dir / RESULTS))
             self._open_folder()
-            with run_folder.recording_outcome(self.output_dir, self._progress):
+            with self._claim.recording_outcome():
                 try:
                     first_step = self.steps_done - self._progress.validation_pending
                     self._writers.call("open", self, first_step)
@@ -188,9 +189,6 @@ class DefaultTrainer(TrainingLoop):
     def main(cls, args: argparse.Namespace) -> Results:
         """Do what the flags of `default_argument_parser` ask. Pass it to `launch`."""
         return run_command(TrainFlags.of(args), cls, cls.test)
-
-    def _lock(self) -> None:
-        self._held.enter_context(run_folder.lock(self.output_dir))
 
     def _build(self, start: ResumePoint | None) -> None:
         cfg = self.cfg
@@ -237,7 +235,7 @@ class DefaultTrainer(TrainingLoop):
         rows = MetricRows(
             self._writers, self._progress, optimization, self._timer, self._history, self._catch_up
         )
-        self._saver = CheckpointSchedule(state, self._history, self._before_saving)
+        self._saver = CheckpointSchedule(state, self._history, self._before_saving, self._claim)
         closing = [
             *([ema] if ema else []),
             *validation,
@@ -289,8 +287,8 @@ class DefaultTrainer(TrainingLoop):
     def _open_folder(self) -> None:
         """The first writes to the folder."""
         start, folder = self._resumed_from, self.output_dir
+        self._claim.begin(self._progress)
         self._log.open(folder)
-        run_folder.write_status(folder, "running", self._progress)
         self._checkpointer.tidy()
         if start and self._progress.has_steps_left:
             self._checkpointer.reopen(self.steps_done - 1)

@@ -2,12 +2,13 @@
 
 import difflib
 import importlib
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
+
+from . import output
 
 EXIT_FAILED = 1
 EXIT_USER_ERROR = 2
@@ -66,6 +67,11 @@ def describe_failure(error: BaseException) -> tuple[int, str]:
     return EXIT_FAILED, "".join(traceback.format_exception(error)).rstrip()
 
 
+def summarize(error: BaseException) -> str:
+    """`error` without a traceback, for a place that has little room."""
+    return f"{type(error).__name__}: {error}"[:1000]
+
+
 def exit_status(command: Callable[..., Any], *args: Any) -> int:
     """Run `command(*args)`, print what went wrong if anything did, and return the exit status.
 
@@ -73,12 +79,12 @@ def exit_status(command: Callable[..., Any], *args: Any) -> int:
     """
     try:
         result = command(*args)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return EXIT_FAILED
     except (Exception, Preempted, KeyboardInterrupt) as error:
+        if isinstance(error, BrokenPipeError) and output.reader_is_gone(sys.stdout):
+            output.discard(sys.stdout)  # the reader, such as `head`, has seen enough
+            return EXIT_FAILED
         status, text = describe_failure(error)
-        print(text, file=sys.stderr)
+        output.tell(text)
         return status
     return result if type(result) is int else 0
 
@@ -89,5 +95,5 @@ def exit_with_status(kind: type[BaseException], error: BaseException, trace: Any
         sys.__excepthook__(kind, error, trace)
         return
     status, text = describe_failure(error)
-    print(text, file=sys.stderr)
+    output.tell(text)
     sys.exit(status)

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,7 @@ __all__ = ["PathManager", "atomic_write", "cache_dir", "local_path", "read_text"
 
 TEMPORARY_SUFFIX = ".partial"
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
+_guards: dict[Path, Callable[[], None]] = {}
 
 
 def cache_dir() -> Path:
@@ -100,16 +101,34 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
 
 
 @contextlib.contextmanager
+def guarding_writes(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Have `atomic_write` call `check`, which may raise, before it changes anything in `folder`."""
+    _guards[folder.absolute()] = check
+    try:
+        yield
+    finally:
+        _guards.pop(folder.absolute(), None)
+
+
+def _check_guards(path: Path) -> None:
+    for folder, check in list(_guards.items()):
+        if path.absolute().is_relative_to(folder):
+            check()
+
+
+@contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Open a binary file that replaces `path` only once it is whole and on disk."""
     path = Path(path)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
+    _check_guards(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        _check_guards(path)
         os.replace(temporary, path)
     except OSError as error:
         reason = error.strerror or error

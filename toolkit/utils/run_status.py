@@ -49,10 +49,7 @@ def read_rows(folder: Path) -> list[dict[str, Any]]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether another process is training in `folder`.
-
-    Never call this from the training process: closing the file would release its lock.
-    """
+    """Whether a job holds `folder`."""
     try:
         with (folder / LOCK).open() as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -66,8 +63,8 @@ def is_locked(folder: Path) -> bool:
 def read_status(folder: Path) -> dict[str, Any]:
     """`status.json`, empty if the run never started. A run that was killed counts as stopped.
 
-    Its keys: `state` (running, stopped, failed or finished), `steps_saved`, `max_iter`, and `error`
-    if it failed.
+    Its keys: `state` (running, stopped, failed or finished), `steps_saved`, `max_iter`, and
+    `error` and `rank` if it failed.
     """
     status = read_json(folder / STATUS)
     if status.get("state") == "running" and not is_locked(folder):

@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGUSR1 and Ctrl-C into a request that the run honours at a safe point."""
+"""Turns the signals that would end a process into a request that a run honours at a safe point."""
 
 import contextlib
 import ctypes
@@ -6,11 +6,18 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from . import output
 
+# A hang-up, and how other schedulers and `ulimit` warn of a limit. These count only where they
+# would kill: nohup ignores the first, and a script may have its own use for one.
+_IF_FATAL = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_IF_FATAL)
+
+_ECHO_S = 0.1  # a wrapper such as `timeout` passes on a Ctrl-C that its whole group got anyway
 _PR_SET_PDEATHSIG = 1
 
 _received: list[int] = []
@@ -23,25 +30,35 @@ def stop_requested() -> bool:
     return bool(_received)
 
 
-def record(number: int, frame: FrameType | None) -> None:
-    """A signal handler that only notes the request."""
+def _record(number: int, frame: FrameType | None) -> None:
     _received.append(number)
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    if number == signal.SIGINT:
-        if signal.SIGINT in _received:
-            if not _ends_process:
-                raise KeyboardInterrupt
-            os._exit(128 + signal.SIGINT)
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
+    if number == signal.SIGINT and signal.SIGINT in _received:
+        if not _ends_process:
+            raise KeyboardInterrupt
+        os._exit(128 + signal.SIGINT)
     _received.append(number)
+    if number == signal.SIGINT:
+        signal.signal(number, _record)
+        time.sleep(_ECHO_S)
+        signal.signal(number, _on_signal)
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            with contextlib.suppress(OSError):  # the same Ctrl-C may have ended the reader
+                os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
+
+
+def leave_ctrl_c_to_launcher() -> None:
+    """For a rank, inside `deferred`: only its launcher answers a Ctrl-C, and counts them."""
+    signal.signal(signal.SIGINT, _record)
 
 
 @contextlib.contextmanager
 def deferred(ends_process: bool = True) -> Iterator[None]:
     """Record stop signals instead of dying of them. Nests; does nothing off the main thread.
+
+    Meanwhile output that cannot be written is dropped, since a signal often ends its reader too.
 
     Args:
         ends_process: a second Ctrl-C ends the process at once. Otherwise it raises
@@ -51,15 +68,32 @@ def deferred(ends_process: bool = True) -> Iterator[None]:
     if _active or threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
+    taken = [n for n in STOP_SIGNALS if n not in _IF_FATAL or signal.getsignal(n) == signal.SIG_DFL]
+    previous = {number: signal.signal(number, _on_signal) for number in taken}
     _active, _ends_process = True, ends_process
     try:
-        yield
+        with output.tolerant():
+            yield
     finally:
         _active = False
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
         _received.clear()
+
+
+@contextlib.contextmanager
+def on_waking(call: Callable[[], None]) -> Iterator[None]:
+    """Run `call` first thing whenever this process goes on after a pause, such as Ctrl-Z."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGCONT) != signal.SIG_DFL:
+        yield
+        return
+    own = os.getpid()  # loader workers inherit the handler
+    signal.signal(signal.SIGCONT, lambda number, frame: call() if os.getpid() == own else None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
 
 
 def may_interrupt() -> bool:
@@ -77,9 +111,9 @@ def interruptions(allowed: bool) -> Iterator[None]:
         _may_interrupt = previous
 
 
-def die_with_parent(parent: int) -> None:
-    """Have Linux kill this process when its parent dies, and exit now if that has happened."""
+def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    """Have Linux signal this process when its parent dies, and exit now if that has happened."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         os._exit(1)

@@ -12,8 +12,23 @@ from toolkit.utils.file_io import write_text
 
 _JOB_ID = f"{LAUNCH}/slurm_job_id"
 
+# Of Slurm's variables, these say how to reach the cluster. Inside a job, the others describe that.
+_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_UMASK")
+_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
-def call(*command: str, stdin: str = "") -> str:
+
+def _for_new_job() -> dict[str, str]:
+    """This environment, without what would make a new job take itself for the submitting one."""
+    env = dict(os.environ)
+    unwanted = [name for name in env if name.startswith("TORCHELASTIC_")]
+    if "SLURM_JOB_ID" in env:
+        unwanted += [name for name in env if name.startswith("SLURM_") and name not in _SETTINGS]
+    if "RANK" in env:
+        unwanted += _OF_A_RANK
+    return {name: value for name, value in env.items() if name not in unwanted}
+
+
+def call(*command: str, stdin: str = "", timeout: float | None = None) -> str:
     """A Slurm program's output, with times in seconds and without the user's squeue filters."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
@@ -23,8 +38,11 @@ def call(*command: str, stdin: str = "") -> str:
             capture_output=True,
             text=True,
             errors="surrogateescape",
-            env=os.environ if command[0] == "sbatch" else env | {"SLURM_TIME_FORMAT": "%s"},
+            timeout=timeout,
+            env=_for_new_job() if command[0] == "sbatch" else env | {"SLURM_TIME_FORMAT": "%s"},
         )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"{command[0]} gave no answer in {timeout} s.") from None
     except FileNotFoundError:
         raise UserError(
             f"Slurm's {command[0]} is not on the PATH. Run this on a cluster's login node, or add "

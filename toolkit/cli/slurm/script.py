@@ -136,6 +136,7 @@ class Job:
             choice += ['config="${configs[$SLURM_ARRAY_TASK_ID]}"']
         else:
             choice = [f"config={configs[0]}"]
+            choice += ['unset "${!SLURM_ARRAY_@}"  # they can only be those of a submitting job']
         lines = [
             "#!/bin/bash",
             *(_directive(name, value) for name, value in options.items()),

@@ -1,17 +1,23 @@
 """Running a function on every rank of a job."""
 
+import contextlib
+import os
+import signal
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from toolkit.utils import UserError, comm, signals
-from toolkit.utils.errors import exit_with_status
+from toolkit.utils.errors import RunError, exit_with_status
+from toolkit.utils.output import tell
 
-from .rendezvous import Place, check_url, join, place_from_environment
+from . import watchdog
+from .place import Place, end_slurm_step, place_from_environment, tasks_per_node
+from .rendezvous import PATIENCE_S, Patience, check_url, join
 from .supervisor import run_ranks
 
 
@@ -23,6 +29,7 @@ def launch(
     dist_url: str | None = "auto",
     args: Sequence[Any] = (),
     start_method: str = "spawn",
+    timeout: Patience = PATIENCE_S,
 ) -> Any:
     """Call `main_func(*args)` in each of the job's processes, with torch.distributed set up.
 
@@ -35,19 +42,15 @@ def launch(
 
     Args:
         start_method: `fork` starts faster, but is safe only if torch has computed nothing yet.
+        timeout: the seconds to wait for all ranks to arrive, or a function that gives them.
     """
     _install_exit_hook()
     processes, url = num_gpus_per_machine, dist_url or "auto"
     given = place_from_environment() if url in ("auto", "env://") else None
     if dist.is_initialized():
         return main_func(*args)
-    if given and (given.local_size > 1 or processes == 1 or given.url == "env://"):
-        if processes not in (1, given.local_size):
-            raise UserError(
-                f"--num-gpus is {processes}, but torchrun or srun has already started "
-                f"{given.local_size} process(es) on this machine. Leave the flag out."
-            )
-        return _run_here(main_func, args, given)
+    if given and _is_one_rank(given, processes):
+        return _run_here(main_func, args, given, timeout)
     if given:
         num_machines, machine_rank, url = given.world_size, given.rank, given.url
     if not 0 <= machine_rank < num_machines:
@@ -60,16 +63,64 @@ def launch(
         check_url(url)
         first, world_size = machine_rank * processes, processes * num_machines
         places = [Place(first + i, world_size, i, processes, url) for i in range(processes)]
-        return run_ranks(main_func, args, places, start_method)
+        return run_ranks(main_func, args, places, start_method, timeout)
 
 
-def _run_here(main_func: Callable[..., Any], args: Sequence[Any], place: Place) -> Any:
-    with signals.deferred():
-        join(place)
-        result = main_func(*args)
-        comm.wait_for_all()
+def _is_one_rank(given: Place, processes: int) -> bool:
+    """Whether this process is a rank, rather than the launcher of its machine's ranks.
+
+    All nodes must find the same, so under srun the answer rests on the task counts of all.
+    """
+    counts = [given.local_size] if given.url == "env://" else tasks_per_node()
+    if processes == 1 or set(counts) == {processes}:
+        return True
+    if set(counts) == {1} and given.url != "env://":
+        return False
+    started = " or ".join(map(str, sorted(set(counts))))
+    raise UserError(
+        f"--num-gpus is {processes}, but torchrun or srun has already started {started} "
+        "process(es) on each machine. Leave the flag out."
+    )
+
+
+def _run_here(
+    main_func: Callable[..., Any], args: Sequence[Any], place: Place, timeout: Patience
+) -> Any:
+    def farewell(error: RunError) -> None:
+        tell(f"error: {error}")
+        if isinstance(error, watchdog.Hang) and error.silent and place.url != "env://":
+            end_slurm_step()
+
+    with signals.deferred(), _restoring(place.variables()):
+        if (
+            "TORCHELASTIC_RUN_ID" in os.environ
+        ):  # torchrun leaves its workers behind if it is killed
+            signals.die_with_parent(os.getppid(), signal.SIGTERM)
+        join(place, timeout)
+        try:
+            with watchdog.guarding_rank(farewell):
+                result = main_func(*args)
+                comm.wait_for_all()
+        except watchdog.Hang as hang:
+            if hang.silent and place.url != "env://":
+                farewell(hang)
+            raise
     dist.destroy_process_group()
     return result
+
+
+@contextlib.contextmanager
+def _restoring(names: Iterable[str]) -> Iterator[None]:
+    """Put these environment variables back, so that a script can launch again."""
+    earlier = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _install_exit_hook() -> None:

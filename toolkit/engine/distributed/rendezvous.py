@@ -1,102 +1,137 @@
-"""Where this process stands in a job, and how it meets the others."""
+"""Joining a job. The wait for the other ranks is logged, has a limit, and ends on a signal."""
 
-import dataclasses
 import datetime
+import functools
 import os
 import re
-import subprocess
 import sys
-import tempfile
+import threading
+import time
 import urllib.parse
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, signals
 from toolkit.utils import device as devices
+from toolkit.utils.errors import Preempted, RunError
+from toolkit.utils.output import tell
 
-_MEETING_TIMEOUT = datetime.timedelta(minutes=30)
+from .handshake import Handshake
+from .place import Place
+from .watchdog import name_ranks
 
+Patience = float | Callable[[], float]
+"""Seconds to wait for the other ranks. A function is asked only once the wait has become long."""
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A process's ranks, and the URL at which the job's processes meet."""
+PATIENCE_S = 1800.0
 
-    rank: int
-    world_size: int
-    local_rank: int
-    local_size: int
-    url: str
-
-
-def place_from_environment() -> Place | None:
-    """The place that torchrun or srun gave this process, if either started several."""
-    env = os.environ
-    if "RANK" in env and "MASTER_ADDR" in env and int(env.get("WORLD_SIZE", 1)) > 1:
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), *local, "env://")
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        tasks_here = _tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
-        rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        return Place(rank, size, int(env["SLURM_LOCALID"]), tasks_here, _slurm_url())
-    return None
-
-
-def _tasks_per_node(text: str) -> list[int]:
-    """Slurm's `2(x3),1` as [2, 2, 2, 1]."""
-    parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
-    return [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
-
-
-def _slurm_url() -> str:
-    env = os.environ
-    job, step = int(env["SLURM_JOB_ID"]), int(env["SLURM_STEP_ID"])
-    if int(env["SLURM_STEP_NUM_NODES"]) == 1:
-        attempt = f"{env.get('SLURM_RESTART_COUNT', 0)}.{env.get('SLURM_SRUN_COMM_PORT', 0)}"
-        return Path(tempfile.gettempdir(), f"toolkit-{job}.{step}.{attempt}").as_uri()
-    host = env.get("MASTER_ADDR")
-    if not host:
-        command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-        host = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
-    return f"tcp://{host}:{env.get('MASTER_PORT') or 20000 + (job + 977 * step) % 10000}"
+_GROUP_TIMEOUT = datetime.timedelta(minutes=30)
+_FIRST_NOTE_S = 5.0
+_NOTE_PERIOD_S = 60.0
+_STOP_GRACE_S = 2.0  # if the ranks do meet, they stop together
+_POLL_S = 0.1
 
 
 def check_url(url: str) -> None:
     parts = urllib.parse.urlparse(url)
-    has_address = parts.scheme == "tcp" and re.fullmatch(r".+:\d{1,5}", parts.netloc)
-    if not (has_address or (parts.scheme == "file" and parts.path) or url == "env://"):
+    address = re.fullmatch(r".+:(\d{1,5})", parts.netloc) if parts.scheme == "tcp" else None
+    if url == "env://":
+        if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT", "").isdecimal()):
+            raise UserError("--dist-url env:// needs the variables MASTER_ADDR and MASTER_PORT.")
+    elif not ((address and 0 < int(address[1]) < 2**16) or (parts.scheme == "file" and parts.path)):
         raise UserError(
             f"--dist-url is {url!r}. Give tcp://HOST:PORT, where HOST is machine 0 and the port is "
             "free there, and the same on every machine."
         )
 
 
-def join(place: Place) -> None:
-    """Start torch.distributed: NCCL for GPU tensors, and gloo for the rest."""
-    os.environ.update(
-        RANK=str(place.rank),
-        WORLD_SIZE=str(place.world_size),
-        LOCAL_RANK=str(place.local_rank),
-        LOCAL_WORLD_SIZE=str(place.local_size),
-    )
+def join(place: Place, patience: Patience = PATIENCE_S) -> None:
+    """Start torch.distributed: NCCL for GPU tensors, and gloo for the rest.
+
+    Raises:
+        UserError: if the ranks do not fit together, or do not all come in time.
+        Preempted: if a stop signal comes first.
+    """
+    os.environ.update(place.variables())
     if place.local_size == place.world_size and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    backend, handshake = devices.prepare_process_group(place.local_rank), Handshake(place)
+    errors: list[Exception] = []
+    met = threading.Event()
+
+    def connect() -> None:
+        try:
+            store = handshake.meet()
+            met.set()
+            store.set_timeout(_GROUP_TIMEOUT)
+            ranks: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
+            dist.init_process_group(backend, store=store, timeout=_GROUP_TIMEOUT, **ranks)
+            comm.create_groups(_GROUP_TIMEOUT)
+        except Exception as error:
+            errors.append(error)
+
+    # torch waits in C++, where Python handles no signal.
+    thread = threading.Thread(target=connect, name="rendezvous", daemon=True)
+    thread.start()
     try:
-        store, _, _ = next(
-            dist.rendezvous(place.url, place.rank, place.world_size, timeout=_MEETING_TIMEOUT)
-        )
-    except dist.DistError as error:
-        raise UserError(
-            f"The job's processes could not meet at {place.url} ({str(error).splitlines()[0]}). "
-            "Check that the host is machine 0 and that the port is free."
-        ) from error
-    # torchrun keeps its store over restarts, with the dead attempt's addresses in it.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(
-        devices.prepare_process_group(place.local_rank),
-        store=store,
-        rank=place.rank,
-        world_size=place.world_size,
-        timeout=_MEETING_TIMEOUT,
-    )
-    comm.create_groups(_MEETING_TIMEOUT)
+        _wait_for(thread, patience, functools.partial(_describe_wait, handshake, met))
+    finally:
+        handshake.abandoned.set()
+        thread.join(_STOP_GRACE_S / 2)
+    if errors and signals.stop_requested():
+        raise Preempted("Stopped by a signal while the job's processes met.")
+    if errors and met.is_set():
+        reason = str(errors[0]).partition("\n")[0]
+        raise RunError(f"The ranks met, but could not connect ({reason}). {_NETWORK_CURE}")
+    if errors:
+        raise errors[0]
+
+
+def _wait_for(
+    thread: threading.Thread, patience: Patience, describe: Callable[[], tuple[str, str]]
+) -> None:
+    started, next_note, stop_at = time.monotonic(), _FIRST_NOTE_S, float("inf")
+    while True:
+        thread.join(_POLL_S)
+        waited = time.monotonic() - started
+        if not thread.is_alive():
+            return
+        if signals.stop_requested():
+            stop_at = min(stop_at, waited + _STOP_GRACE_S)
+        if waited >= stop_at:
+            raise Preempted(f"Stopped by a signal while waiting for {describe()[0]}.")
+        if callable(patience):
+            if waited < _FIRST_NOTE_S:
+                continue
+            patience = patience()
+        awaited, cure = describe()
+        if waited >= patience:
+            raise UserError(f"Gave up waiting for {awaited} after {patience:g} s. {cure}")
+        if waited >= next_note:
+            advice = f" {cure}" if next_note == _FIRST_NOTE_S else ""
+            tell(f"Waiting for {awaited}, for {patience - waited:.0f} s more at most.{advice}")
+            next_note = waited + _NOTE_PERIOD_S
+
+
+_NETWORK_CURE = (
+    "Check that no rank has died, and name an interface that joins the machines in "
+    "GLOO_SOCKET_IFNAME."
+)
+
+
+def _describe_wait(handshake: Handshake, met: threading.Event) -> tuple[str, str]:
+    """What this rank waits for, and what to check."""
+    place = handshake.place
+    own = f"this is rank {place.rank} of {place.world_size}"
+    if met.is_set():
+        return f"the connections between the ranks ({own})", _NETWORK_CURE
+    if place.url == "env://" and "TORCHELASTIC_RUN_ID" not in os.environ:
+        cure = "The variables RANK and WORLD_SIZE say so; to train alone, unset them."
+    elif place.url != "env://" and "SLURM_STEP_ID" in os.environ:
+        cure = "Each of srun's tasks must run this command; to train alone, use srun -n1."
+    else:
+        cure = "Check that the job has been started on every machine, with the same address."
+    missing = name_ranks(handshake.missing) if handshake.missing else "the other ranks"
+    return f"{missing} at {handshake.address} ({own})", cure

@@ -24,11 +24,25 @@ from toolkit.utils.errors import (
     RunError,
     describe_failure,
 )
+from toolkit.utils.output import tell
 
-from .rendezvous import Place, join
+from . import watchdog
+from .place import Place
+from .rendezvous import Patience, join
 
 _POLL_S = 0.1
 _GRACE_S = 1.0  # for the other ranks' reports, so that the cause can be told from its echoes
+_SHOW_STACK = signal.SIGURG  # handled in C, so it reaches a rank whose watchdog cannot run
+
+Recorder = Callable[[str, int], None]
+
+_launcher: tuple[int, Connection] | None = None  # in a rank: its own pid, and its pipe
+
+
+def if_this_rank_dies(recorder: Recorder | None) -> None:
+    """Have the launcher, if there is one, call `recorder(cause, rank)`. It must be picklable."""
+    if _launcher is not None and _launcher[0] == os.getpid():
+        _launcher[1].send(recorder)
 
 
 @dataclasses.dataclass
@@ -36,6 +50,15 @@ class _Report:
     status: int
     text: str
     time: float = dataclasses.field(default_factory=time.monotonic)
+    silent: Sequence[int] = ()
+    is_hang: bool = False
+    is_echo: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "_Report":
+        if isinstance(error, watchdog.Hang):
+            return cls(*describe_failure(error), silent=error.silent, is_hang=True)
+        return cls(*describe_failure(error), is_echo=isinstance(error, watchdog.PeerLost))
 
 
 @dataclasses.dataclass
@@ -44,19 +67,25 @@ class _Rank:
     process: Any
     pipe: Connection
     report: _Report | None = None
+    recorder: Recorder | None = None
+    death: str = ""
 
     def poll(self) -> None:
         ended = self.process.exitcode is not None
-        if self.report is None and self.pipe.poll():
-            with contextlib.suppress(EOFError):
-                self.report = self.pipe.recv()
+        with contextlib.suppress(EOFError, OSError):
+            while self.report is None and self.pipe.poll():
+                if isinstance(message := self.pipe.recv(), _Report):
+                    self.report = message
+                else:
+                    self.recorder = message
         if self.report is None and ended:
             code = self.process.exitcode
             how = (
                 f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             )
             cure = " (the kernel does that when memory runs out)" if code == -signal.SIGKILL else ""
-            self.report = _Report(EXIT_FAILED, f"error: the process {how}{cure}.", time=0.0)
+            self.death = f"the process {how}{cure}."
+            self.report = _Report(EXIT_FAILED, f"error: {self.death}", time=0.0)
 
     @property
     def failed(self) -> bool:
@@ -64,7 +93,11 @@ class _Rank:
 
 
 def run_ranks(
-    function: Callable[..., Any], args: Sequence[Any], places: Sequence[Place], start_method: str
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    places: Sequence[Place],
+    start_method: str,
+    patience: Patience,
 ) -> None:
     """Run `function(*args)` in a process for each place, and raise what the job ended with."""
     context: Any = multiprocessing.get_context(start_method)
@@ -78,7 +111,7 @@ def run_ranks(
         try:
             for place in places:
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (function, args, place, sender, os.getpid())
+                arguments = (function, args, place, patience, sender, os.getpid())
                 ranks.append(
                     _Rank(place.rank, context.Process(target=_rank, args=arguments), receiver)
                 )
@@ -93,6 +126,12 @@ def run_ranks(
             if rank.process.pid is not None:
                 rank.process.kill()
                 rank.process.join()
+        for rank in [rank for rank in ranks if rank.death][:1]:
+            with contextlib.suppress(RunError):  # the disk may be what failed
+                if rank.recorder is not None:
+                    rank.recorder(
+                        rank.death.replace("the process", f"Rank {rank.number}"), rank.number
+                    )
 
 
 def _watch(ranks: list[_Rank]) -> None:
@@ -106,7 +145,9 @@ def _watch(ranks: list[_Rank]) -> None:
             alive = [rank for rank in ranks if rank.report is None]
         if not alive and all(rank.report for rank in ranks):
             return
-        if signals.stop_requested() and not forwarded:
+        # A rank that was stopped before the ranks met could not tell the others.
+        has_left = any(rank.report and rank.report.status == EXIT_PREEMPTED for rank in ranks)
+        if (signals.stop_requested() or has_left) and not forwarded:
             forwarded = True
             for rank in alive:
                 rank.process.terminate()
@@ -121,43 +162,52 @@ def _raise_outcome(ranks: list[_Rank]) -> None:
             if report.status == EXIT_PREEMPTED:
                 raise Preempted(report.text)
         return
-    number, first = min(failures, key=lambda entry: entry[1].time)
+    number, first = min(failures, key=lambda entry: (entry[1].is_echo, entry[1].time))
     text = first.text.removeprefix("error: ")
     if first.status == EXIT_USER_ERROR:
         raise UserError(text)
-    silent = [rank for rank in ranks if rank.report is None]
-    if silent and "timed out" in text.lower():
-        for rank in silent:
-            print(f"Rank {rank.number} is stuck here:", file=sys.stderr, flush=True)
-            os.kill(rank.process.pid, signal.SIGUSR2)
+    for rank in ranks:
+        if rank.number in first.silent and rank.report is None:
+            tell(f"The stack of rank {rank.number}, innermost first:")
+            os.kill(rank.process.pid, _SHOW_STACK)
+            os.kill(rank.process.pid, signal.SIGCONT)
             time.sleep(_POLL_S * 3)
-        raise RunError(
-            f"Rank {', '.join(str(rank.number) for rank in silent)} hung for longer than "
-            f"DISTRIBUTED.TIMEOUT. Rank {number} gave up waiting: {text.splitlines()[-1]}"
-        )
-    raise RunError(f"Rank {number} failed first: {text}")
+    raise RunError(
+        text if first.is_echo or first.is_hang else f"Rank {number} failed first: {text}"
+    )
 
 
 def _rank(
-    function: Callable[..., Any], args: Sequence[Any], place: Place, pipe: Connection, parent: int
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    place: Place,
+    patience: Patience,
+    pipe: Connection,
+    parent: int,
 ) -> None:
+    global _launcher
+    _launcher = os.getpid(), pipe
     signals.die_with_parent(parent)
     with contextlib.suppress(ValueError, OSError):  # standard error may not be a real file
-        faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)
+        faulthandler.register(_SHOW_STACK, file=2, all_threads=False)
     with signals.deferred():
-        for number in signals.STOP_SIGNALS:
-            signal.signal(number, signals.record)  # it is the launcher that counts the Ctrl-Cs
+        signals.leave_ctrl_c_to_launcher()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         try:
-            join(place)
-            function(*args)
-            comm.wait_for_all()
+            join(place, patience)
+            # On one machine, the launcher ends the other ranks.
+            with watchdog.guarding_rank(
+                lambda error: pipe.send(_Report.of(error)),
+                others_need_telling=place.local_size < place.world_size,
+            ):
+                function(*args)
+                comm.wait_for_all()
             report = _Report(0, "")
         except SystemExit as error:
             code = error.code if isinstance(error.code, int) else int(bool(error.code))
             report = _Report(code, f"it exited with {error.code}.")
         except BaseException as error:
-            report = _Report(*describe_failure(error))
+            report = _Report.of(error)
         pipe.send(report)
         if report.status == 0:
             dist.destroy_process_group()

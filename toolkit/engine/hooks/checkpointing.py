@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from toolkit.checkpoint.checkpointer import BEST, FINAL, periodic_name
 from toolkit.config import lengths
+from toolkit.engine.run.claim import Claim
 from toolkit.engine.run.training_state import TrainingState
 from toolkit.engine.scoring.history import ValidationHistory
 from toolkit.utils import comm, signals
@@ -20,10 +21,14 @@ class CheckpointSchedule(FinishingHook):
     """
 
     def __init__(
-        self, state: TrainingState, history: ValidationHistory, before_saving: Callable[[], None]
+        self,
+        state: TrainingState,
+        history: ValidationHistory,
+        before_saving: Callable[[], None],
+        claim: Claim,
     ) -> None:
         self.state, self.history, self.before_saving = state, history, before_saving
-        self.progress = state.progress
+        self.progress, self.claim = state.progress, claim
 
     def before_train(self) -> None:
         period = self.trainer.cfg.SOLVER.CHECKPOINT_PERIOD
@@ -35,6 +40,7 @@ class CheckpointSchedule(FinishingHook):
 
     def finish_step(self) -> None:
         progress = self.progress
+        self.claim.check_now_and_then()
         overdue = bool(self._seconds) and time.monotonic() - self._last_save >= (self._seconds or 0)
         signalled, overdue = comm.any_rank(signals.stop_requested(), overdue)
         progress.stop_agreed, last = signalled, progress.is_last_step
@@ -52,5 +58,8 @@ class CheckpointSchedule(FinishingHook):
         self.save([periodic_name(self.progress.iter)])
 
     def save(self, names: Sequence[str], background: bool = False) -> None:
+        self.claim.check()
         self.before_saving()
         self.state.save(names, background)
+        steps = self.progress.iter + 1
+        self.state.checkpointer.when_written(lambda: self.claim.saved(steps))

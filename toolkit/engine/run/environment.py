@@ -18,6 +18,7 @@ import toolkit
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.merging import source_of
 from toolkit.config.plugins import edited_since_import, load_plugin, source_digests
+from toolkit.engine.distributed.place import unused_allocation
 from toolkit.engine.runtime import Runtime
 from toolkit.utils import comm
 from toolkit.utils import device as devices
@@ -87,6 +88,8 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
     for path in edited_since_import([load_plugin(plugin) for plugin in cfg.PLUGINS]):
         text = "%s was edited after it was imported, and its old code runs. Restart Python."
         logger.warning(text, path, extra=CAVEAT)
+    if text := unused_allocation(plan.world_size, plan.world_size // comm.get_local_size()):
+        logger.warning("%s", text, extra=CAVEAT)
     if source := source_of(cfg):
         logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)

@@ -1,77 +1,27 @@
-"""OUTPUT_DIR: who may write to it, and the small files that describe the run in it."""
+"""OUTPUT_DIR: the small files that describe the run in it."""
 
-import contextlib
 import datetime
-import errno
-import fcntl
 import json
-import logging
 import math
-import os
-import socket
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from toolkit.checkpoint.checkpointer import FINAL, POINTER
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import changed_from_defaults, to_plain
-from toolkit.engine.progress import Progress
-from toolkit.utils import UserError, comm
-from toolkit.utils.errors import Preempted, describe_failure
+from toolkit.utils import UserError
 from toolkit.utils.file_io import is_url, read_text, write_text
-from toolkit.utils.run_status import (
-    LOCK,
-    METRICS,
-    RESULTS,
-    STATUS,
-    busy_error,
-    make_folder,
-    read_json,
-)
-
-from .log import FILE_ONLY
-
-logger = logging.getLogger(__name__)
+from toolkit.utils.run_status import METRICS, RESULTS, STATUS, read_json
 
 HISTORY = "results_history.jsonl"
-
-_LOCK_WAIT_S = 3  # a job that was just killed may take a moment to die
 
 
 def output_dir(cfg: CfgNode) -> Path:
     if not cfg.OUTPUT_DIR or is_url(cfg.OUTPUT_DIR):
         raise UserError(f"OUTPUT_DIR is {cfg.OUTPUT_DIR!r}. Set it to a local or mounted folder.")
     return Path(cfg.OUTPUT_DIR)
-
-
-def lock(folder: Path) -> IO[str]:
-    """Claim `folder` until the returned file is closed or this process dies.
-
-    It is a POSIX record lock, which works over NFS and which loader workers do not inherit.
-    """
-    make_folder(folder)
-    try:
-        file = (folder / LOCK).open("a+")
-    except OSError as error:
-        raise UserError(f"Cannot write in {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
-    deadline = time.monotonic() + _LOCK_WAIT_S
-    while True:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                logger.warning(
-                    "%s cannot be locked (%s): keep other jobs out of it.", folder, error
-                )
-                return file
-        if time.monotonic() > deadline:
-            file.close()
-            raise busy_error(folder)
-        time.sleep(0.1)
 
 
 def refuse_if_occupied(folder: Path) -> None:
@@ -101,36 +51,6 @@ def read_config(folder: Path) -> dict[str, Any]:
         return {}
     tree = to_plain(untyped(yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path))))
     return tree if isinstance(tree, dict) else {}
-
-
-def write_status(folder: Path, state: str, progress: Progress, **details: Any) -> None:
-    """`state` is running, stopped, failed or finished."""
-    steps = {"steps_saved": progress.steps_saved, "max_iter": progress.timeline.max_iter}
-    status = {"state": state, **steps, **details, "host": socket.gethostname(), "pid": os.getpid()}
-    if comm.is_main_process():
-        write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")
-
-
-@contextlib.contextmanager
-def recording_outcome(folder: Path, progress: Progress) -> Iterator[None]:
-    """Write how the block ended to the status and to the log."""
-    try:
-        yield
-    except Preempted:
-        write_status(folder, "stopped", progress)
-        comm.synchronize()  # no rank may exit, and so end the job, while rank 0 still writes
-        saved = progress.steps_saved
-        message = f"Stopped by a signal with {saved} steps saved. Continue with --resume."
-        logger.info("%s", message, extra=FILE_ONLY)
-        raise Preempted(message) from None
-    except Exception as error:
-        logger.error("%s", describe_failure(error)[1], extra=FILE_ONLY)
-        with contextlib.suppress(Exception):  # the disk may be what failed
-            text = f"{type(error).__name__}: {error}"[:1000]
-            write_status(folder, "failed", progress, error=text)
-        raise
-    write_status(folder, "finished", progress)
-    logger.info("The run's files are in %s", folder)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

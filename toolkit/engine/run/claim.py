@@ -1,0 +1,151 @@
+"""A job's hold on its folder, from the lock to the record of how the job ended."""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from toolkit.config import CfgNode
+from toolkit.engine.distributed import supervisor, watchdog
+from toolkit.engine.distributed.agreement import confirm_one_job
+from toolkit.engine.progress import Progress
+from toolkit.utils import UserError, comm, signals
+from toolkit.utils.errors import CAVEAT, Preempted, RunError, describe_failure, summarize
+from toolkit.utils.file_io import guarding_writes
+from toolkit.utils.run_status import LOCK, STATUS, read_json
+
+from .folder import output_dir
+from .lock import LEASE_S, identity, lock
+from .log import FILE_ONLY
+from .status import StatusFile
+
+logger = logging.getLogger(__name__)
+
+_CHECK_PERIOD_S = 1.0
+
+
+class FolderLost(RunError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"{folder} is no longer this job's: it was deleted or moved, or another job has taken "
+            "it. This job ends without writing there."
+        )
+
+
+class Claim:
+    """Entering it locks `OUTPUT_DIR`, once all ranks are known to mean the same run.
+
+    A lock cannot stop the folder from being deleted and used again, and NFS takes a lock away from
+    a machine that is silent for long. So the job also checks, as it goes, that the folder is its.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self._cfg, self.folder = cfg, output_dir(cfg).absolute()
+        self._held = contextlib.ExitStack()
+        self._rank = comm.get_rank()
+        self._writing = threading.Lock()  # a background save reports from its own thread
+        self._state, self._steps_saved, self._max_iter = "", 0, 0
+        self._checked = 0.0
+
+    def __enter__(self) -> Self:
+        for warning in confirm_one_job(self._cfg):
+            logger.warning("%s", warning, extra=CAVEAT)
+        with self._held:
+            names = comm.decided_by_main(self._lock)
+            if isinstance(names, Preempted):
+                raise names
+            seen = None
+            with contextlib.suppress(OSError):  # while the file is open, no other gets its identity
+                lock_file = self._held.enter_context((self.folder / LOCK).open())
+                seen = identity(self.folder), identity(lock_file)
+            self._status = StatusFile(self.folder, *names, seen)
+            supervisor.if_this_rank_dies(self._status.fail_by_death)
+            self._held.callback(supervisor.if_this_rank_dies, None)
+            self._held.enter_context(watchdog.before_ending(self._record_failure))
+            self._held = self._held.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._held:
+            if isinstance(error, UserError) and not self._state:
+                # A refused start leaves a run as it was, unless other ranks go on and then fail.
+                if comm.get_world_size() > 1 and self._status.is_ours():
+                    self._status.note_failure(summarize(error), self._rank)
+            elif isinstance(error, Exception) and self._state != "failed":
+                self._write_failure(error)
+
+    def _lock(self) -> tuple[str, str | None] | Preempted:
+        try:
+            self._held.enter_context(lock(self.folder, LEASE_S))
+        except Preempted as stop:
+            return stop
+        names = secrets.token_hex(8), read_json(self.folder / STATUS).get("start")
+        StatusFile(self.folder, *names, None).forget_failure()
+        return names
+
+    def check(self) -> None:
+        """Raises FolderLost unless the folder is still this job's."""
+        if not self._status.is_ours():
+            raise FolderLost(self.folder)
+
+    def check_now_and_then(self) -> None:
+        if time.monotonic() - self._checked > _CHECK_PERIOD_S:
+            self._checked = time.monotonic()
+            self.check()
+
+    def begin(self, progress: Progress) -> None:
+        """Mark the run as running."""
+        self._held.enter_context(guarding_writes(self.folder, self.check))
+        self.check()
+        self._steps_saved, self._max_iter = progress.steps_saved, progress.timeline.max_iter
+        self._write("running")
+
+    def saved(self, steps: int) -> None:
+        """Record that a checkpoint of so many steps is on disk."""
+        self._steps_saved = steps
+        with contextlib.suppress(RunError):  # the checkpoint matters, and the next says what failed
+            self._write()
+
+    @contextlib.contextmanager
+    def recording_outcome(self) -> Iterator[None]:
+        """Write how the block ended to the status and to the log."""
+        try:
+            with watchdog.explaining(), signals.on_waking(self.check):
+                yield
+        except Preempted:
+            self._write("stopped")
+            comm.synchronize()  # no rank may exit, and so end the job, while rank 0 still writes
+            saved = self._steps_saved
+            message = f"Stopped by a signal with {saved} steps saved. Continue with --resume."
+            logger.info("%s", message, extra=FILE_ONLY)
+            raise Preempted(message) from None
+        except BaseException as error:
+            if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
+                self._record_failure(error)
+            else:
+                self._write("stopped")
+            raise
+        self._write("finished")
+        logger.info("The run's files are in %s", self._cfg.OUTPUT_DIR)
+
+    def _write(self, state: str = "") -> None:
+        with self._writing:
+            self._state = state or self._state
+            if self._rank == 0 and self._state != "failed":
+                self._status.write(self._state, self._steps_saved, self._max_iter)
+
+    def _record_failure(self, error: BaseException) -> None:
+        self._write_failure(error)
+        logger.error("%s", describe_failure(error)[1], extra=FILE_ONLY)
+
+    def _write_failure(self, error: BaseException) -> None:
+        with self._writing, contextlib.suppress(Exception):  # the disk may be what failed
+            self._state = "failed"
+            self._status.fail(summarize(error), self._rank)

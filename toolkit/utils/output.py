@@ -1,0 +1,77 @@
+"""Standard output and error, for a process that must outlive whoever reads them."""
+
+import contextlib
+import errno
+import os
+import select
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+
+class _Tolerant:
+    """A text stream that drops what it cannot write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self.stream.write(text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self.stream.flush()
+
+    @contextlib.contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # a closed pipe, or a closed terminal
+                discard(self.stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Send all that is still written to `stream` nowhere, so that Python can flush it at exit."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def reader_is_gone(stream: TextIO) -> bool:
+    poll = select.poll()
+    with contextlib.suppress(OSError):  # the stream may not be a file
+        poll.register(stream.fileno(), select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+@contextlib.contextmanager
+def tolerant() -> Iterator[None]:
+    """Keep `print` from raising. Ctrl-C also ends a `tee`, and a hang-up closes the terminal."""
+    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
+    wrappers = {name: _Tolerant(stream) for name, stream in streams.items() if stream is not None}
+    for name, wrapper in wrappers.items():
+        setattr(sys, name, wrapper)
+    try:
+        yield
+    finally:
+        for name, wrapper in wrappers.items():
+            with contextlib.suppress(ValueError):  # the block may have closed the stream
+                wrapper.flush()
+            if getattr(sys, name) is wrapper:
+                setattr(sys, name, wrapper.stream)
+
+
+def tell(text: str) -> None:
+    """Write a line to standard error, if that can still be done."""
+    stream = _Tolerant(sys.stderr)
+    stream.write(text + "\n")
+    stream.flush()
