@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from PIL import Image
 from toolkit.cli import main
 from toolkit.cli.launch_folder import freeze_config
 from toolkit.cli.study.curves import mean_curve
+from toolkit.cli.study.histories import read_histories
 from toolkit.cli.study.runs import read_run
 from toolkit.config import get_cfg
 from toolkit.utils.run_status import read_rows
@@ -190,3 +192,18 @@ def test_plot_mistakes(study, compare, tmp_path):
     pytest.importorskip("matplotlib")
     assert ".png" in compare("--plot", tmp_path / "a.txt", status=2).err
     assert "No run has" in compare("--plot", tmp_path / "a.png", "--curves", "x", status=2).err
+
+
+def test_a_long_history_is_thinned_to_the_means_of_spans(make_run):
+    folders = [make_run(name, steps=10_000) for name in "ab"]
+    for offset, folder in enumerate(folders):
+        rows = [{"iteration": step, "loss": step + offset, "lr": 1} for step in range(10_000)]
+        rows[6]["val/accuracy"], rows[-1]["loss"] = 0.25, None
+        (folder / "metrics.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    runs, names = read_histories([*map(read_run, folders)], lambda name: name != "lr")
+    assert names == ["iteration", "loss", "lr", "val/accuracy"]
+    curve = mean_curve(runs, "loss", "step")
+    assert curve.x == list(range(3, 10_000, 5)) and {score.count for score in curve.scores} == {2}
+    assert [score.mean for score in curve.scores[:-1]] == [x - 0.5 for x in curve.x[:-1]]
+    assert math.isnan(curve.scores[-1].mean)
+    assert mean_curve(runs, "val/accuracy", "step").x == [7]

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from sklearn import metrics
 
-from toolkit.evaluation import classification
+from toolkit.evaluation import classification, classification_report, spool
 from toolkit.evaluation.classification import ClassificationEvaluator
 from toolkit.evaluation.classification_report import csv_line
 from toolkit.evaluation.confusion_picture import INK, confusion_picture
@@ -140,3 +140,17 @@ def test_what_cannot_be_scored_is_explained(labels, width, message):
 def test_csv_keeps_text_as_text():
     cells = ["@a", " =1", "-2+3", "-2", "a\rb", -0.5, float("nan")]
     assert csv_line(cells) == "'@a,' =1,'-2+3,-2,\"a\rb\",-0.5,\n"
+
+
+def test_blocks_and_pieces_change_no_result_and_no_file(tmp_path, monkeypatch):
+    def evaluate(folder):
+        evaluator = ClassificationEvaluator(8, None, tmp_path / folder, [0.5], [0.25])
+        return feed(evaluator, *sample(), batch=7).evaluate()
+
+    whole = evaluate("whole")
+    monkeypatch.setattr(classification, "BLOCK_SAMPLES", 16)
+    monkeypatch.setattr(classification_report, "PIECE_BYTES", 500)
+    monkeypatch.setattr(spool, "PIECE_BYTES", 500)
+    assert evaluate("pieces") == pytest.approx(whole, rel=1e-12)
+    for path in (tmp_path / "whole").iterdir():
+        assert (tmp_path / "pieces" / path.name).read_bytes() == path.read_bytes(), path.name

@@ -1,5 +1,6 @@
 """YAML in and out. Scalars are read as text, so that each key can convert by its own type."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,10 @@ from toolkit.utils import UserError
 MAX_BYTES = 256_000
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # after aliases are expanded
+MAX_CHARACTERS = MAX_BYTES  # in all keys and values, after aliases are expanded
+
+_LONG_TEXT = 10_000
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 _INT = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
@@ -35,10 +40,18 @@ def infer(text: str) -> Any:
     return str(text)
 
 
-def parse(text: str, source: str) -> Any:
-    """One YAML document as dicts, lists and strings, or None if it is empty."""
+def parse(text: str, source: str, fast: bool = False) -> Any:
+    """One YAML document as dicts, lists and strings, or None if it is empty.
+
+    Args:
+        fast: use libyaml if it is installed. Its messages help less, but the limits are the same.
+    """
+    if not fast and len(text) > _LONG_TEXT:
+        with contextlib.suppress(yaml.YAMLError):  # libyaml reaches a limit ten times as soon
+            _Composer(yaml.parse(text, Loader=_FAST_LOADER), source).document()
     try:
-        return _Composer(yaml.parse(text, Loader=yaml.SafeLoader), source).document()
+        events = yaml.parse(text, Loader=_FAST_LOADER if fast else yaml.SafeLoader)
+        return _Composer(events, source).document()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -56,8 +69,9 @@ class _Composer:
     def __init__(self, events: Iterator[Any], source: str) -> None:
         self.events = events
         self.source = source
-        self.anchors: dict[str, tuple[Any, int, int]] = {}  # value, its count, its height
-        self.count = 0
+        # Each anchor's value, with its count of values, its characters and its height.
+        self.anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self.count = self.characters = 0
         self.deepest = 0
 
     def document(self) -> Any:
@@ -74,25 +88,30 @@ class _Composer:
     def error(self, event: Any, problem: str) -> UserError:
         return UserError(f"{self.source}, line {event.start_mark.line + 1}: {problem}.")
 
-    def charge(self, event: Any, count: int, depth: int) -> None:
+    def charge(self, event: Any, count: int, characters: int, depth: int) -> None:
         self.count += count
+        self.characters += characters
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
             raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.count > MAX_VALUES:
             raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases")
+        if self.characters > MAX_CHARACTERS:
+            limit = f"{MAX_CHARACTERS:,} characters"
+            raise self.error(event, f"more than the limit of {limit}, with aliases")
 
     def value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self.error(event, f"*{event.anchor} names no anchor that is complete here")
-            value, count, height = self.anchors[event.anchor]
-            self.charge(event, count, depth + height)
+            value, count, characters, height = self.anchors[event.anchor]
+            self.charge(event, count, characters, depth + height)
             return value
         if event.tag is not None:
             raise self.error(event, f"tags are not allowed; remove {event.tag}")
         count_before, deepest_before, self.deepest = self.count, self.deepest, 0
-        self.charge(event, 1, depth)
+        characters_before = self.characters
+        self.charge(event, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style else Plain(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -100,7 +119,8 @@ class _Composer:
         else:
             value = self.mapping(depth + 1)
         if event.anchor:
-            self.anchors[event.anchor] = (value, self.count - count_before, self.deepest - depth)
+            sizes = self.count - count_before, self.characters - characters_before
+            self.anchors[event.anchor] = (value, *sizes, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)
         return value
 

@@ -1,91 +1,101 @@
-"""A classifier's per-sample results, and the metrics and files that are made from them."""
+"""The tables and pictures of a classifier's results, written a block of samples at a time."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from toolkit.evaluation.class_counts import ClassCounts
 from toolkit.evaluation.confusion_picture import confusion_picture
+from toolkit.evaluation.spool import PIECE_BYTES, Spool
 from toolkit.utils.csv_text import csv_row
-from toolkit.utils.file_io import atomic_write, write_text
+from toolkit.utils.file_io import atomic_write
 from toolkit.utils.pictures import captioned_grid, write_png
+
+Blocks = Callable[[], Iterator[np.ndarray]]
 
 
 class Mistake(NamedTuple):
     sample: int
+    label: int
+    predicted: int
     confidence: float
     picture: Image.Image
 
 
-@dataclass
-class Predictions:
-    """Each array has one entry per sample, in the dataset's order."""
-
-    classes: list[str]
-    labels: np.ndarray
-    predicted: np.ndarray
-    confidence: np.ndarray
-    loss: np.ndarray
-    in_top5: np.ndarray
-    logits: np.ndarray | None = None
-
-    def per_class(self) -> dict[str, np.ndarray]:
-        """Counts and ratios for each class. A ratio without a denominator is NaN."""
-        hits = self.labels[self.labels == self.predicted]
-        samples, chosen, correct = (
-            np.bincount(values, minlength=len(self.classes))
-            for values in (self.labels, self.predicted, hits)
-        )
-        with np.errstate(invalid="ignore"):
-            return {
-                "samples": samples,
-                "correct": correct,
-                "accuracy": correct / samples,
-                "precision": correct / chosen,
-                "f1": 2 * correct / (samples + chosen),
-            }
-
-    def metrics(self) -> dict[str, float]:
-        per_class = self.per_class()
-        top5 = {"top5_accuracy": float(self.in_top5.mean())} if len(self.classes) > 5 else {}
-        return {
-            "accuracy": float((self.labels == self.predicted).mean()),
-            **top5,
-            "balanced_accuracy": float(np.nanmean(per_class["accuracy"])),
-            "macro_f1": float(np.nanmean(per_class["f1"])),
-            "loss": float(self.loss.mean(dtype=np.float64)),
-            "num_samples": len(self.labels),
-        }
+def sample_record(num_logits: int) -> np.dtype[Any]:
+    """What a report needs of each sample."""
+    fields = [("labels", "i8"), ("predicted", "i8"), ("confidence", "f4"), ("loss", "f4")]
+    return np.dtype([*fields, ("logits", "f4", (num_logits,))] if num_logits else fields)
 
 
 def write_report(
-    folder: Path, results: Predictions, mistakes: Sequence[Mistake], paths: Sequence[str] | None
+    folder: Path,
+    names: Sequence[str],
+    counts: ClassCounts,
+    samples: Spool,
+    record: np.dtype[Any],
+    mistakes: Sequence[Mistake],
+    paths: Sequence[str] | None,
 ) -> None:
-    """Write the tables and pictures, and remove any of an earlier report that this one lacks."""
-    names, per_class = results.classes, results.per_class()
-    _write_csv(folder / "per_class.csv", {"class": names, **per_class})
-    _write_csv(folder / "predictions.csv", _sample_columns(results, paths))
+    """Write the tables and pictures, and remove any of an earlier report that this one lacks.
 
-    pairs, counts = np.unique([results.labels, results.predicted], axis=1, return_counts=True)
-    true, predicted = ([names[index] for index in row] for row in pairs)
+    Args:
+        samples: a `record` for each sample, in the dataset's order.
+    """
+
+    def blocks() -> Iterator[np.ndarray]:
+        size = PIECE_BYTES // record.itemsize * record.itemsize
+        return (np.frombuffer(piece, record) for piece in samples.pieces(size))
+
+    _write_csv(folder / "per_class.csv", [{"class": names, **counts.per_class()}])
+    _write_csv(folder / "predictions.csv", _sample_columns(blocks, names, paths))
+
+    pairs, times = _confusions(blocks, len(names))
+    true, predicted = ((names[index] for index in row) for row in pairs)
     _write_csv(
-        folder / "confusion_matrix.csv", {"label": true, "predicted": predicted, "count": counts}
+        folder / "confusion_matrix.csv", [{"label": true, "predicted": predicted, "count": times}]
     )
 
     drawn = [_for_picture(name, number) for number, name in enumerate(names)]
-    write_png(folder / "confusion_matrix.png", confusion_picture(pairs, counts, drawn))
+    write_png(folder / "confusion_matrix.png", confusion_picture(pairs, times, drawn))
 
     if mistakes:
-        captions = [_caption(results, drawn, mistake) for mistake in mistakes]
+        captions = [_caption(drawn, mistake) for mistake in mistakes]
         write_png(folder / "mistakes.png", captioned_grid([m.picture for m in mistakes], captions))
     else:
         (folder / "mistakes.png").unlink(missing_ok=True)
-    if results.logits is not None:
-        with atomic_write(folder / "logits.npz") as file:
-            np.savez(file, logits=results.logits, labels=results.labels, classes=np.array(names))
+    if "logits" in (record.names or ()):
+        _write_logits(folder / "logits.npz", blocks, record, int(counts.samples.sum()), names)
+
+
+def _confusions(blocks: Blocks, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The (2, P) pairs of label and prediction that occur, and how often each does."""
+    cells, times = np.zeros((2, 0), dtype=np.int64)
+    for block in blocks():
+        new = block["labels"] * num_classes + block["predicted"]
+        cells, places = np.unique(np.concatenate([cells, new]), return_inverse=True)
+        times = np.bincount(places, np.concatenate([times, np.ones_like(new)])).astype(np.int64)
+    return np.stack(np.divmod(cells, num_classes)), times
+
+
+def _write_logits(
+    path: Path, blocks: Blocks, record: np.dtype[Any], count: int, names: Sequence[str]
+) -> None:
+    """What `np.savez` writes, without holding the arrays whole."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for key in "logits", "labels":
+            kind = record[key]
+            header = {"descr": kind.base.str, "fortran_order": False, "shape": (count, *kind.shape)}
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array_header_1_0(entry, header)
+                for block in blocks():
+                    entry.write(block[key].tobytes())
+        with archive.open("classes.npy", "w") as entry:
+            np.save(entry, np.array(names))
 
 
 def csv_line(cells: Iterable[Any]) -> str:
@@ -99,17 +109,21 @@ def _cell(value: Any) -> Any:
     return value
 
 
-def _sample_columns(results: Predictions, paths: Sequence[str] | None) -> dict[str, Any]:
-    indices = range(len(results.labels))
-    return {
-        "index": indices,
-        **({} if paths is None else {"path": (str(paths[index]) for index in indices)}),
-        "label": (results.classes[label] for label in results.labels),
-        "predicted": (results.classes[label] for label in results.predicted),
-        "probability": results.confidence,
-        "label_probability": np.exp(-results.loss),
-        "correct": (results.labels == results.predicted).astype(int),
-    }
+def _sample_columns(
+    blocks: Blocks, names: Sequence[str], paths: Sequence[str] | None
+) -> Iterator[dict[str, Any]]:
+    indices = range(0)
+    for block in blocks():
+        indices = range(indices.stop, indices.stop + len(block))
+        yield {
+            "index": indices,
+            **({} if paths is None else {"path": (str(paths[index]) for index in indices)}),
+            "label": (names[label] for label in block["labels"]),
+            "predicted": (names[label] for label in block["predicted"]),
+            "probability": block["confidence"],
+            "label_probability": np.exp(-block["loss"]),
+            "correct": (block["labels"] == block["predicted"]).astype(int),
+        }
 
 
 def _for_picture(name: str, number: int) -> str:
@@ -117,15 +131,19 @@ def _for_picture(name: str, number: int) -> str:
     return f"#{number} {name}" if any(letter > "\u052f" for letter in name) else name
 
 
-def _caption(results: Predictions, names: Sequence[str], mistake: Mistake) -> list[str]:
-    index = mistake.sample
+def _caption(names: Sequence[str], mistake: Mistake) -> list[str]:
     return [
-        f"{mistake.confidence:.0%} {names[results.predicted[index]]}",
-        f"label: {names[results.labels[index]]}",
-        f"index {index}",
+        f"{mistake.confidence:.0%} {names[mistake.predicted]}",
+        f"label: {names[mistake.label]}",
+        f"index {mistake.sample}",
     ]
 
 
-def _write_csv(path: Path, columns: dict[str, Any]) -> None:
-    rows = zip(*columns.values(), strict=True)
-    write_text(path, csv_line(columns) + "".join(map(csv_line, rows)))
+def _write_csv(path: Path, blocks: Iterable[dict[str, Any]]) -> None:
+    """Each block has the same columns, by name."""
+    with atomic_write(path) as file:
+        for number, columns in enumerate(blocks):
+            if number == 0:
+                file.write(csv_line(columns).encode())
+            for row in zip(*columns.values(), strict=True):
+                file.write(csv_line(row).encode(errors="backslashreplace"))

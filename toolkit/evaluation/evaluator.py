@@ -1,6 +1,6 @@
 """What an evaluator is, and the general ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,6 +9,7 @@ from toolkit.utils import Registry, comm, did_you_mean, require
 from toolkit.utils.tree import map_tensors
 
 from .batches import join, predictions_of, targets_of
+from .spool import Spool
 
 EVALUATOR_REGISTRY = Registry("evaluator")
 """`Evaluator` classes. They may also name `dataset`, `dataset_name`, and `output_dir`: a folder
@@ -49,7 +50,7 @@ class GatheringEvaluator(Evaluator):
     """
 
     def reset(self) -> None:
-        self._parts: list[tuple[torch.Tensor, ...]] = []
+        self._selected = Spool()
 
     def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
         """What to keep of a batch: tensors or lists with an entry per sample, or dicts of them."""
@@ -63,10 +64,10 @@ class GatheringEvaluator(Evaluator):
         raise NotImplementedError
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        self._parts.append(map_tensors(_to_host, self.select(inputs, outputs)))
+        self._selected.append(tuple(map_tensors(_to_host, self.select(inputs, outputs))))
 
     def evaluate(self) -> dict[str, float]:
-        parts = [part for shard in comm.all_gather(self._parts) for part in shard]
+        parts = [part for shard in comm.all_gather([*self._selected.values()]) for part in shard]
         return self.compute(*map(join, zip(*parts, strict=True))) if parts else {}
 
 
@@ -100,7 +101,10 @@ class RegressionEvaluator(_OnPredictions):
 
 @EVALUATOR_REGISTRY.register(name="torchmetrics")
 class TorchMetricsEvaluator(_OnPredictions):
-    """A torchmetrics class by name, such as `AUROC`, built with `options`; or an instance."""
+    """A torchmetrics class by name, such as `AUROC`, built with `options`; or an instance.
+
+    The metric gets one batch at a time, so memory grows only as the metric's own state does.
+    """
 
     def __init__(
         self,
@@ -116,7 +120,7 @@ class TorchMetricsEvaluator(_OnPredictions):
         else:
             hint = did_you_mean(str(metric), library.__all__)
             raise ValueError(f"torchmetrics has no {metric}. {hint}")
-        # Its own sync hangs on an empty shard, so it sees all ranks' samples instead.
+        # Its own sync hangs on an empty shard, so rank 0 gives it all ranks' samples instead.
         for part in self.metric.modules():
             part.distributed_available_fn = lambda: False
         self.best_metric = metric.lower()
@@ -125,13 +129,27 @@ class TorchMetricsEvaluator(_OnPredictions):
         elif mode == "max" or self.metric.higher_is_better:
             self.higher_is_better = (self.best_metric,)
 
+    def evaluate(self) -> dict[str, float]:
+        if type(self).compute is not TorchMetricsEvaluator.compute:
+            return super().evaluate()
+        heads = comm.all_gather(self._selected.head())
+        if not any(head.size for head in heads):
+            return {}
+        batches = self._selected.joined(heads).values()
+        columns = ([join([column]) for column in batch] for batch in batches)
+        return comm.decided_by_main(lambda: self._score(columns))
+
     def compute(self, *columns: Any) -> dict[str, float]:
+        return self._score([columns])
+
+    def _score(self, batches: Iterable[Sequence[Any]]) -> dict[str, float]:
         self.metric.reset()
-        if isinstance(columns[0], list) and isinstance(columns[0][0], torch.Tensor):
-            for sample in zip(*columns, strict=True):
-                self.metric.update(*(part[None] for part in sample))
-        else:
-            self.metric.update(*columns)
+        for columns in batches:
+            if isinstance(columns[0], list) and isinstance(columns[0][0], torch.Tensor):
+                for sample in zip(*columns, strict=True):
+                    self.metric.update(*(part[None] for part in sample))
+            else:
+                self.metric.update(*columns)
         values = self.metric.compute()
         if isinstance(values, Mapping):
             return {name: float(value) for name, value in values.items() if value.numel() == 1}

@@ -9,12 +9,12 @@ from typing import Any
 
 from toolkit.utils import UserError, require
 from toolkit.utils.file_io import atomic_write
-from toolkit.utils.run_status import read_rows
 
 from .formats import one_line
+from .histories import Rows, read_histories
 from .names import show
 from .runs import Run
-from .table import Group, Score, Table, select_metrics
+from .table import Group, Score, Table, matches, select_metrics
 
 MAX_LINES = 20
 MAX_PANELS = 12
@@ -22,8 +22,6 @@ AXES = ("epoch", "step", "samples")
 
 _COLUMNS = 3
 _COLOURS = 10  # in matplotlib's cycle; further lines are dashed
-
-Rows = list[dict[str, Any]]
 
 
 @dataclasses.dataclass
@@ -42,7 +40,7 @@ def mean_curve(runs: Sequence[tuple[Run, Rows]], metric: str, axis: str) -> Curv
     return Curve(sorted(points), [Score.of(points[x]) for x in sorted(points)])
 
 
-def _position(run: Run, steps: int, axis: str) -> float:
+def _position(run: Run, steps: float, axis: str) -> float:
     if axis == "epoch":
         return float(steps * run.config["SOLVER.MAX_EPOCHS"] / run.max_iter)
     return float(steps * (run.config["SOLVER.IMS_PER_BATCH"] if axis == "samples" else 1))
@@ -75,12 +73,18 @@ def draw_curves(table: Table, path: Path, patterns: Sequence[str], axis: str | N
     kind = path.suffix.lower().lstrip(".")
     if kind not in ("png", "pdf", "svg"):
         raise UserError(f"--plot is {path}; expected a name that ends in .png, .pdf or .svg.")
+    candidates = patterns or ["loss", "*/accuracy"]
+
+    def is_wanted(name: str) -> bool:
+        return name in table.metrics or any(matches(name, pattern) for pattern in candidates)
+
     lines = []
+    names: dict[str, None] = {}
     for group in table.groups[:MAX_LINES]:
-        if runs := [(run, rows) for run in group.runs if (rows := read_rows(run.folder))]:
-            lines.append((_label(table, group), runs))
-    histories = [history for _, runs in lines for history in runs]
-    logged = list(dict.fromkeys(name for _, rows in histories for row in rows for name in row))
+        runs, own_names = read_histories(group.runs, is_wanted)
+        lines += [(_label(table, group), runs)] if runs else []
+        names |= dict.fromkeys(own_names)
+    histories, logged = [history for _, runs in lines for history in runs], list(names)
     if not (metrics := _choose_metrics(table, logged, patterns)):
         raise UserError("There is nothing to plot: no run has logged a loss yet.")
     if len(metrics) > MAX_PANELS:

@@ -8,17 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from toolkit.cli.launch_folder import LAUNCH, newest_frozen_config
 from toolkit.config import yaml_text
+from toolkit.config.keys import untyped
 from toolkit.config.section import flatten
 from toolkit.utils import UserError
 from toolkit.utils.file_io import read_text
 from toolkit.utils.run_status import RESULTS, STATUS, read_json, read_status
 
-# The toolkit wrote these files, so they need none of the slow care that a user's config gets.
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MOST_SECTIONS = 200
 _SECTION_START = re.compile(r"^(?=\w+:)", re.MULTILINE)
 
 
@@ -72,20 +70,26 @@ def _walk(top: Path) -> Iterator[Path]:
 @functools.lru_cache(maxsize=1024)
 def _parse_section(text: str) -> dict[str, Any]:
     """Parsing is the main cost of reading a run, and a study's runs share most sections."""
-    tree = yaml.load(text, _LOADER)
+    tree = untyped(yaml_text.parse(text, "", fast=True))
     return flatten(tree) if isinstance(tree, dict) else {}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    text = read_text(path, yaml_text.MAX_BYTES)
+    sections = _SECTION_START.split(text)
+    if "&" in text or len(sections) > _MOST_SECTIONS:  # the limits must hold for the whole file
+        sections = [text]
+    try:
+        return {key: value for each in sections for key, value in _parse_section(each).items()}
+    except UserError as error:
+        raise UserError(f"{path} is not a run's config: {str(error).partition(': ')[2]}") from None
 
 
 def read_run(folder: Path) -> Run:
     """Raises a UserError if the config is damaged."""
     path = folder / "config.yaml"
     path = path if path.exists() else newest_frozen_config(folder) or path
-    config: dict[str, Any] = {}
-    try:
-        for section in _SECTION_START.split(read_text(path, yaml_text.MAX_BYTES)):
-            config |= _parse_section(section)
-    except (yaml.YAMLError, ValueError):
-        config = {}
+    config = _read_config(path)
     if "SOLVER.BASE_LR" not in config:
         raise UserError(f"{path} is not a run's config.")
     status, scores = read_status(folder), read_json(folder / RESULTS)

@@ -136,15 +136,18 @@ def result_names(runs: Iterable[Run]) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.results))
 
 
+def matches(name: str, pattern: str) -> bool:
+    name, wanted = name.lower(), pattern.lower()
+    return name == wanted or any(fnmatch.fnmatchcase(name, p) for p in (wanted, f"*/{wanted}"))
+
+
 def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
     """A pattern is `DATASET/METRIC`, or `METRIC` for every dataset's, and may hold `*`."""
     chosen = []
     for pattern in patterns:
         wanted = pattern.lower()
         found = [name for name in known if name.lower() == wanted] or [
-            name
-            for name in known
-            if any(fnmatch.fnmatchcase(name.lower(), p) for p in (wanted, f"*/{wanted}"))
+            name for name in known if matches(name, pattern)
         ]
         if known and not found:
             names = known if "/" in pattern else [name.rpartition("/")[2] for name in known]

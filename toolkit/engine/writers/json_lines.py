@@ -1,13 +1,16 @@
 """`metrics.json`: the record of a run."""
 
 import os
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from toolkit.engine.protocol import Trainer
 from toolkit.engine.run.folder import to_json
 from toolkit.utils.errors import RunError
-from toolkit.utils.file_io import write_text
-from toolkit.utils.run_status import METRICS, read_rows
+from toolkit.utils.file_io import atomic_write, write_text
+from toolkit.utils.metric_rows import rows_from_end
+from toolkit.utils.run_status import METRICS
 
 from .base import Writer
 
@@ -19,9 +22,9 @@ class JsonWriter(Writer):
 
     def open(self, trainer: Trainer, first_step: int) -> None:
         self._path = trainer.output_dir / METRICS
-        rows = read_rows(trainer.output_dir) if trainer.steps_done else []
-        kept = [to_json(row) + "\n" for row in rows if row["iteration"] < first_step]
-        write_text(self._path, "".join(kept))
+        earlier = rows_from_end(self._path) if trainer.steps_done else ()
+        end = next((end for row, end in earlier if row["iteration"] < first_step), 0)
+        _cut_back(self._path, end)
         self._file = self._path.open("ab", buffering=0)
         self._unwritten = b""
 
@@ -41,9 +44,29 @@ class JsonWriter(Writer):
             self._drain()
             os.fsync(self._file.fileno())
         except OSError as error:
-            message = f"Cannot write {self._path}: {error.strerror}. Earlier files are intact."
-            raise RunError(message) from error
+            raise _cannot_write(self._path, error) from error
 
     def close(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
+
+
+def _cut_back(path: Path, end: int) -> None:
+    """Keep the file up to the row that ends at this offset, without reading or writing the rest."""
+    if end == 0:
+        write_text(path, "")
+        return
+    if path.is_symlink() or path.stat().st_nlink > 1:  # another run's folder may share the file
+        with path.open("rb") as shared, atomic_write(path) as own:
+            shutil.copyfileobj(shared, own)
+    try:
+        with path.open("r+b") as file:
+            file.seek(end)
+            file.write(b"\n")
+            file.truncate()
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def _cannot_write(path: Path, error: OSError) -> RunError:
+    return RunError(f"Cannot write {path}: {error.strerror}. Earlier files are intact.")

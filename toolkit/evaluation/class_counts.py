@@ -1,0 +1,61 @@
+"""A classifier's results as counts for each class, and the metrics that follow from them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+
+class ClassCounts:
+    """Takes memory for each class, and none for each sample.
+
+    Attributes:
+        strange_label: a label that was no class's number, if there was one.
+    """
+
+    def __init__(self, num_classes: int) -> None:
+        self.samples, self.chosen, self.correct = np.zeros((3, num_classes), dtype=np.int64)
+        self.in_top5, self.loss_sum = 0, 0.0
+        self.strange_label: int | None = None
+
+    def add(self, columns: Mapping[str, np.ndarray]) -> None:
+        """Count samples, given as `labels`, `predicted`, `loss` and `in_top5`."""
+        labels, predicted, size = columns["labels"], columns["predicted"], len(self.samples)
+        if len(strange := labels[(labels < 0) | (labels >= size)]):
+            self.strange_label = int(strange[0])
+            return
+        self.samples += np.bincount(labels, minlength=size)
+        self.chosen += np.bincount(predicted, minlength=size)
+        self.correct += np.bincount(labels[labels == predicted], minlength=size)
+        self.in_top5 += int(columns["in_top5"].sum())
+        self.loss_sum += float(columns["loss"].sum(dtype=np.float64))
+
+    def merge(self, other: "ClassCounts") -> None:
+        self.samples += other.samples
+        self.chosen += other.chosen
+        self.correct += other.correct
+        self.in_top5 += other.in_top5
+        self.loss_sum += other.loss_sum
+        if other.strange_label is not None:
+            self.strange_label = other.strange_label
+
+    def per_class(self) -> dict[str, np.ndarray]:
+        """Counts and ratios for each class. A ratio without a denominator is NaN."""
+        with np.errstate(invalid="ignore"):
+            return {
+                "samples": self.samples,
+                "correct": self.correct,
+                "accuracy": self.correct / self.samples,
+                "precision": self.correct / self.chosen,
+                "f1": 2 * self.correct / (self.samples + self.chosen),
+            }
+
+    def metrics(self) -> dict[str, float]:
+        per_class, total = self.per_class(), int(self.samples.sum())
+        return {
+            "accuracy": int(self.correct.sum()) / total,
+            **({"top5_accuracy": self.in_top5 / total} if len(self.samples) > 5 else {}),
+            "balanced_accuracy": float(np.nanmean(per_class["accuracy"])),
+            "macro_f1": float(np.nanmean(per_class["f1"])),
+            "loss": self.loss_sum / total,
+            "num_samples": total,
+        }

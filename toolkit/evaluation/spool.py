@@ -1,0 +1,100 @@
+"""Per-sample results that wait in a temporary file, so that they take no memory.
+
+Even small results must not be kept batch by batch. Each would settle in the gap that its batch's
+logits left in the heap, and the next batch's logits would then need new memory.
+"""
+
+import contextlib
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+from toolkit.utils import comm
+from toolkit.utils.errors import RunError
+
+PIECE_BYTES = 1 << 20
+
+
+class Head(NamedTuple):
+    """A spool's length in bytes, and its first piece, which for most is all of it."""
+
+    size: int
+    piece: bytes
+
+
+class Spool:
+    """Bytes or objects, appended on each rank, and read back in order."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
+        weakref.finalize(self, _close_quietly, self._file)
+        self._size = 0
+        self._unpicklable: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An evaluator can be copied, and the copy has processed nothing."""
+        return Spool, ()
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._file.seek(0, os.SEEK_END)
+            self._size += self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"Cannot keep the evaluation's results in {tempfile.gettempdir()}: "
+                f"{error.strerror}. Set TMPDIR to a folder with more room."
+            ) from error
+
+    def pieces(self, size: int) -> Iterator[bytes]:
+        for start in range(0, self._size, size):
+            yield self._read(start, size)
+
+    def _read(self, start: int, size: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(size)
+
+    def append(self, value: tuple[Any, ...]) -> None:
+        try:
+            data = pickle.dumps(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            if comm.get_world_size() > 1:
+                raise
+            data = pickle.dumps(len(self._unpicklable))
+            self._unpicklable.append(value)
+        self.write(data)
+
+    def values(self) -> Iterator[tuple[Any, ...]]:
+        """What was appended."""
+        self._file.seek(0)
+        while self._file.tell() < self._size:
+            value = pickle.load(self._file)
+            yield self._unpicklable[value] if isinstance(value, int) else value
+
+    def head(self) -> Head:
+        return Head(self._size, self._read(0, PIECE_BYTES))
+
+    def joined(self, heads: Sequence[Head]) -> "Spool":
+        """On rank 0, all ranks' spools in order; elsewhere an empty one. Every rank must call it.
+
+        Args:
+            heads: each rank's `head()`.
+        """
+        if len(heads) == 1:
+            return self
+        whole = Spool()
+        keep = whole.write if comm.is_main_process() else len
+        for rank, head in enumerate(heads):
+            keep(head.piece)
+            for start in range(len(head.piece), head.size, PIECE_BYTES):
+                own = self._read(start, PIECE_BYTES) if rank == comm.get_rank() else b""
+                keep(comm.all_gather(own)[rank])
+        return whole
+
+
+def _close_quietly(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        file.close()

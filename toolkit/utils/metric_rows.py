@@ -1,0 +1,44 @@
+"""Reading a `metrics.json` of any length, a row at a time and from either end."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+_BLOCK_BYTES = 1 << 16
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "iteration" in row else None
+
+
+def rows_of(path: Path) -> Iterator[Row]:
+    """The rows in order, without one that a kill cut short. A missing file has none."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(_parsed, file))
+
+
+def rows_from_end(path: Path) -> Iterator[tuple[Row, int]]:
+    """`rows_of`, last first, each with the offset at which its text ends, before the newline."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        end = start = file.seek(0, os.SEEK_END)
+        partial = b""
+        while start:
+            size = min(start, max(_BLOCK_BYTES, len(partial)))
+            start = file.seek(start - size)
+            lines = (file.read(size) + partial).split(b"\n")
+            partial = lines.pop(0) if start else b""
+            for line in reversed(lines):
+                if row := _parsed(line):
+                    yield row, end
+                end -= len(line) + 1
