@@ -16,7 +16,7 @@ from toolkit.utils import UserError, comm, seeding
 def train(cfg: CfgNode) -> None:
     runtime = engine.Runtime.from_config(cfg)
     with runtime.applied():
-        task, dataset = engine.build_task_and_data(cfg)
+        task, dataset = engine.build_task_and_data(cfg, defer=True)
         if (cfg.HOOKS or task.hooks() or cfg.EMA.ENABLED) and comm.is_main_process():
             print("warning: this config has hooks or EMA, which a plain loop leaves out.")
         placement = engine.place_task(task, runtime)

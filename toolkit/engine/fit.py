@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from toolkit.checkpoint import read_checkpoint
+from toolkit.checkpoint.files import open_checkpoint
 from toolkit.config import CfgNode, get_cfg, load_config, reads
 from toolkit.config.section import to_plain
 from toolkit.data import BatchPlan, TrainLoader
@@ -107,7 +107,7 @@ def fit(
         built = trainer(cfg, resume=resume)
         results: Results = built.train()
         path = built.output_dir / comm.decided_by_main(lambda: scored_weights(built.output_dir))
-        restore_task(built.task, read_checkpoint(path), "auto", str(path))
+        restore_task(built.task, open_checkpoint(path), "auto", str(path))
     return results
 
 

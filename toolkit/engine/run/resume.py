@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from toolkit.checkpoint import read_checkpoint
 from toolkit.checkpoint.checkpointer import BEST, Checkpointer
+from toolkit.checkpoint.files import open_checkpoint
 from toolkit.config import CfgNode
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, walk
@@ -48,13 +48,15 @@ def find_resume_point(
         if resume and (newest := checkpointer.load_newest(or_best=True)):
             chosen.append(ResumePoint(str(newest[0]), newest[1]))
         elif resume_from:
-            chosen.append(ResumePoint(resume_from, read_checkpoint(resume_from), branched=True))
+            chosen.append(ResumePoint(resume_from, checkpointer.read(resume_from), branched=True))
         return (chosen[0].path, chosen[0].branched) if chosen else None
 
     found = comm.decided_by_main(choose)
     if found is None:
         return None
-    start = chosen[0] if chosen else ResumePoint(found[0], read_checkpoint(found[0]), found[1])
+    path, branched = found
+    state = chosen[0].state if chosen else checkpointer.read(path, verified=True)
+    start = ResumePoint(path, state, branched)
     if "trainer" not in start.state:
         raise UserError(
             f"{start.path} holds weights but no training state. Use it as MODEL.WEIGHTS."
@@ -138,7 +140,7 @@ def adopt_history(start: ResumePoint, folder: Path, best_step: int | None) -> bo
     parent = Path(start.path).expanduser().parent
     names = [METRICS] if (parent / METRICS).exists() else []
     if best_step is not None and (parent / BEST).exists():
-        names += [BEST] if read_checkpoint(parent / BEST)["iteration"] == best_step else []
+        names += [BEST] if open_checkpoint(parent / BEST)["iteration"] == best_step else []
     for name in names:
         with (parent / name).open("rb") as old, atomic_write(folder / name) as new:
             shutil.copyfileobj(old, new)
