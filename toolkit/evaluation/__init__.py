@@ -1,6 +1,7 @@
 """Evaluators: exact metrics over unpadded shards."""
 
 from . import vectors  # noqa: F401  (it registers its evaluators)
+from .batches import predictions_of
 from .classification import ClassificationEvaluator
 from .evaluator import EVALUATOR_REGISTRY, Evaluator, GatheringEvaluator
 from .metrics import collect_metrics
@@ -11,4 +12,5 @@ __all__ = [
     "Evaluator",
     "GatheringEvaluator",
     "collect_metrics",
+    "predictions_of",
 ]

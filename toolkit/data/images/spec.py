@@ -224,8 +224,16 @@ class ImageSpec:
         masks = ops.trim_strip(masks, self.image_size)
         return ops.center_crop(ops.resize_masks(masks, self._cover(masks)), self.image_size)
 
+    def covering(self, size: Size) -> Size:
+        """The size to which `fit` scales an image of this size, before it cuts out the centre."""
+        return ops.cover_size(size, self.image_size, self.crop_fraction)
+
+    def resize(self, images: Tensor, size: Size) -> Tensor:
+        """Images (N, C, H, W), whole, at `size` and this channel count, not yet normalised."""
+        return ops.to_channels(ops.resize(images, size, self.interpolation), self.in_channels)
+
     def _cover(self, images: Tensor) -> Size:
-        return ops.cover_size(ops.size_of(images), self.image_size, self.crop_fraction)
+        return self.covering(ops.size_of(images))
 
     def normalize(self, images: Tensor) -> Tensor:
         """A new, channels-last float batch from uint8 images, or from floats of 0 to 1."""
