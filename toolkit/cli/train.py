@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
@@ -28,6 +29,7 @@ def main(argv: list[str]) -> int:
         return 0
     can_fork = _can_fork()
     with signals.deferred():
+        _check_config_files(args)
         with _collector_paused():
             from toolkit.engine import DefaultTrainer, launch
 
@@ -42,6 +44,14 @@ def main(argv: list[str]) -> int:
             timeout=functools.partial(_patience, args),
         )
     return 0
+
+
+def _check_config_files(args: argparse.Namespace) -> None:
+    """A file that is malformed or past a limit is refused before the seconds that torch takes."""
+    from toolkit.config.merging import check_files
+
+    if args.config_file and (path := Path(args.config_file)).is_file():
+        check_files(path)
 
 
 def _patience(args: argparse.Namespace) -> float:

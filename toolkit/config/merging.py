@@ -46,6 +46,11 @@ def merge_file(cfg: Section, name: str, more_plugins: Sequence[str] = ()) -> Non
         cfg.OUTPUT_DIR = Path("output", recipe_name(path))
 
 
+def check_files(path: Path) -> None:
+    """Raise a UserError if this config or a base of it is not valid YAML. No plugin is imported."""
+    _read_layers(find_config(str(path), Path.cwd()), (), [])
+
+
 def source_of(cfg: Section) -> tuple[str, str] | None:
     """The path and text of the file that was last merged into `cfg`."""
     source: tuple[str, str] | None = cfg.__dict__.get(_SOURCE)

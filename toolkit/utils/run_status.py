@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError
+from .metric_rows import rows_of
 
 LOCK = ".lock"
 METRICS = "metrics.json"
@@ -36,16 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_rows(folder: Path) -> list[dict[str, Any]]:
     """The rows of `metrics.json`, without one that a kill cut short."""
-    rows = []
-    path = folder / METRICS
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and "iteration" in row:
-            rows.append(row)
-    return rows
+    return list(rows_of(folder / METRICS))
 
 
 def is_locked(folder: Path) -> bool:
