@@ -62,6 +62,10 @@ def test_it_trains_resumes_and_predicts(run, command, recipe, plugins, tmp_path)
     if project == "segmentation":
         run("whole", "--eval-only", "DETERMINISTIC", True)
         assert read_json(whole / "eval/results.json") == read_json(whole / "results.json")
+    elif project == "detection":
+        Image.new("L", (28, 28)).save(tmp_path / "blank.png")
+        output = command("predict", checkpoint, tmp_path / "blank.png", *flags).wait().output
+        assert "object(s)" in output
     elif project in ("diffusion", "hsivi", "video"):
         output = tmp_path / ("clip.gif" if project == "video" else "samples")
         command("sample", checkpoint, "--output", output, *flags).wait()
@@ -74,9 +78,11 @@ def test_it_trains_resumes_and_predicts(run, command, recipe, plugins, tmp_path)
 @on_both
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_no_step_waits_for_the_device_in_half_precision(run, dtype):
+def test_no_step_waits_for_the_device_in_half_precision(run, recipe, dtype):
     opts = ["SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", dtype]
-    assert math.isfinite(first_loss(run("half", *opts, WATCH_WAITS="1")))
+    # torchvision's detectors wait by themselves, since they select the matched anchors by masks.
+    waits = "allowed" if recipe == "detection/smoke" else "1"
+    assert math.isfinite(first_loss(run("half", *opts, WATCH_WAITS=waits)))
 
 
 @pytest.mark.gpu

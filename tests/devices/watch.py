@@ -14,7 +14,7 @@ QUIET_STEPS = (2, 4)  # from the start of the first to the start of the second
 class Watch(HookBase):
     def before_step(self):
         step = self.trainer.iter
-        if os.environ.get("WATCH_WAITS") and step in QUIET_STEPS:
+        if os.environ.get("WATCH_WAITS") == "1" and step in QUIET_STEPS:
             self._forbid_waits(step == QUIET_STEPS[0])
         if os.environ.get("WATCH_STOP") == str(step):
             os.kill(os.getpid(), signal.SIGTERM)
