@@ -214,7 +214,7 @@ def strike(job, procs, phase, way, start_up_s, rng):
 
 
 def soak(root, kind, procs, stops, seed):
-    """Returns the stops of the runs that matched by (phase, way), their number, and the failures."""
+    """Of the runs that matched: their stops by (phase, way), and their number. Then the others."""
     from toolkit.testing import run_difference
 
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)

@@ -168,7 +168,7 @@ def _raise_outcome(ranks: list[_Rank]) -> None:
         raise UserError(text)
     for rank in ranks:
         if rank.number in first.silent and rank.report is None:
-            tell(f"The stack of rank {rank.number}, innermost first:")
+            tell(f"The threads of rank {rank.number}:")
             os.kill(rank.process.pid, _SHOW_STACK)
             os.kill(rank.process.pid, signal.SIGCONT)
             time.sleep(_POLL_S * 3)
@@ -189,7 +189,7 @@ def _rank(
     _launcher = os.getpid(), pipe
     signals.die_with_parent(parent)
     with contextlib.suppress(ValueError, OSError):  # standard error may not be a real file
-        faulthandler.register(_SHOW_STACK, file=2, all_threads=False)
+        faulthandler.register(_SHOW_STACK, file=2, all_threads=True)
     with signals.deferred():
         signals.leave_ctrl_c_to_launcher()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)

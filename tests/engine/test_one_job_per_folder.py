@@ -1,0 +1,117 @@
+"""The lock on a run's folder, and what a job does that has lost the folder all the same."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from toolkit.engine import DefaultTrainer, HookBase, Preempted
+from toolkit.engine.run import lock
+from toolkit.testing import run_difference
+from toolkit.utils import UserError, signals
+from toolkit.utils.run_status import read_status
+
+
+def in_step(step, action):
+    class Act(HookBase):
+        def after_step(self):
+            if self.trainer.iter == step:
+                action(self.trainer.output_dir)
+
+    class Trainer(DefaultTrainer):
+        def build_hooks(self):
+            return [*super().build_hooks(), Act()]
+
+    return Trainer
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_copying_the_folder_keeps_the_lock(train, job, tmp_path):
+    def copy_and_intrude(folder):
+        shutil.copytree(folder, tmp_path / "backup")
+        assert read_status(folder)["state"] == "running"
+        assert "Another job is running" in job("run").wait(2).output
+
+    assert read_status(train("run", trainer=in_step(5, copy_and_intrude)))["state"] == "finished"
+
+
+@pytest.mark.parametrize("procs", [1, 2])
+def test_a_paused_job_leaves_a_reused_folder_alone(job, train, tmp_path, procs):
+    opts = ["LOG_PERIOD", 1, "TENSORBOARD.ENABLED", True, "CHECKPOINT.BACKGROUND", False]
+    paused, folder = job("run", *opts, procs=procs, fault="SIGSTOP>group@5@0"), tmp_path / "run"
+    paused.until(lambda: {each.status() for each in paused.members()} == {"stopped"})
+    shutil.rmtree(folder)
+    before = contents(train("run", "SEED", 5))
+    os.killpg(paused.pid, signal.SIGCONT)
+    assert "no longer this job's" in paused.wait(1).output
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("loss", ["deleted", "moved", "lock deleted"])
+def test_a_job_that_lost_its_folder_unawares_writes_nothing(train, job, tmp_path, loss):
+    """As after a frozen container or a lapsed NFS lease, of which no signal tells."""
+    before = {}
+
+    def lose(folder):
+        if loss == "lock deleted":
+            (folder / ".lock").unlink()
+        else:
+            folder.rename(tmp_path / "moved") if loss == "moved" else shutil.rmtree(folder)
+        job("run").wait()
+        before.update(contents(folder))
+
+    with pytest.raises(RuntimeError, match="no longer this job's"):
+        train("run", "CHECKPOINT.BACKGROUND", False, trainer=in_step(3, lose))
+    after = contents(tmp_path / "run")
+    assert after.keys() == before.keys()
+    assert [path.name for path in before if before[path] != after[path]] in ([], ["log.txt"])
+
+
+def test_a_lock_file_that_is_merely_cleaned_away_ends_nothing(train):
+    cleaned = train("cleaned", trainer=in_step(3, lambda folder: (folder / ".lock").unlink()))
+    assert run_difference(train("whole", trainer=in_step(3, lambda folder: None)), cleaned) is None
+
+
+def test_a_trainer_that_never_ran_blocks_no_other_of_its_process(toy_cfg, train):
+    unused = DefaultTrainer(toy_cfg())
+    assert read_status(train("run"))["state"] == "finished"
+    with pytest.raises(RuntimeError, match="no longer this job's"):
+        unused.train()
+
+
+@pytest.fixture
+def dead_machine(tmp_path, monkeypatch):
+    """A lock that outlives its job on another machine, until the returned process ends."""
+    monkeypatch.setattr(lock, "_DYING_S", 0.1)
+    (tmp_path / "run").mkdir()
+    status = {"state": "running", "host": "elsewhere", "pid": os.getpid()}
+    (tmp_path / "run" / "status.json").write_text(json.dumps(status))
+    code = "import fcntl; f = open('.lock', 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", code], cwd=tmp_path / "run", **pipes) as holder:
+        holder.stdout.readline()
+        yield holder
+        holder.kill()
+
+
+def test_the_lock_of_a_dead_machine_is_waited_for(dead_machine, train):
+    threading.Timer(4, dead_machine.kill).start()
+    folder = train("run")
+    assert read_status(folder)["state"] == "finished"
+
+
+def test_that_wait_is_told_has_a_limit_and_ends_on_a_signal(dead_machine, tmp_path, caplog):
+    with pytest.raises(UserError, match="Another job is running"):
+        lock.lock(tmp_path / "run", patience=1)
+    assert "Waiting up to 1 s" in caplog.text
+    with signals.deferred(), pytest.raises(Preempted):
+        signal.raise_signal(signal.SIGTERM)
+        lock.lock(tmp_path / "run", patience=600)
