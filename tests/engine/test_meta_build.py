@@ -1,6 +1,7 @@
 """A model built on the meta device gets the very weights of an ordinary build."""
 
 import copy
+import functools
 import threading
 
 import pytest
@@ -45,6 +46,10 @@ class Handmade(nn.Module):
             scale = torch.ones(WIDTH)
             weights[8].mul_(scale)
             scale += 1
+            weights[8][0, 0] = 5.0
+            weights[8][1:3] = weights[8].new_tensor([3.0])
+            weights[8].to(weights[8].device).cpu().add_(torch.ones(WIDTH).type_as(weights[8]))
+        self.old_style = nn.utils.spectral_norm(linear())
         self.twin = copy.deepcopy(self.layers[0]).double()
         self.normed = nn.utils.parametrizations.weight_norm(linear())
         self.recurrent = nn.LSTM(WIDTH, WIDTH)
@@ -114,9 +119,9 @@ def through_numpy_if_it_can():
         return linear()
 
 
-def in_a_closure():
-    model, shift = linear(), torch.randn(WIDTH, WIDTH)
-    model.register_forward_hook(lambda module, inputs, output: output @ shift)
+def by_a_list_of_rows():
+    model = linear()
+    model.weight.data[[1, 2]] = 0
     return model
 
 
@@ -135,11 +140,24 @@ def from_a_lazy_layer():
 
 
 @pytest.mark.parametrize(
-    "build", [through_numpy, through_numpy_if_it_can, in_a_closure, in_a_thread, from_a_lazy_layer]
+    "build",
+    [through_numpy, through_numpy_if_it_can, by_a_list_of_rows, in_a_thread, from_a_lazy_layer],
 )
 def test_what_cannot_be_deferred_is_built_whole_and_says_so(build, caplog):
     assert not both_ways(build).weight.is_meta
     assert "cannot be built on the meta device" in caplog.text
+
+
+@pytest.mark.parametrize("build", [linear, through_numpy])
+def test_tensors_in_closures_and_caches_get_their_values(build):
+    table = functools.cache(lambda: torch.ones(WIDTH, WIDTH).tril()[1:])
+
+    def build_with_a_cache():
+        table()
+        return build()
+
+    assert build_on_meta(build_with_a_cache).weight.is_meta == (build is linear)
+    assert torch.equal(table(), torch.ones(WIDTH, WIDTH).tril()[1:])
 
 
 def test_weights_from_elsewhere_are_reported(caplog):

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 SMALLEST_DEFERRED = 1 << 14  # elements
 _WORTH_A_WARNING = 64 << 20  # bytes
 _META = torch.device("meta")
+_OWN_META = "it makes tensors on the meta device itself"
 
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 _REALLOCATING = {"set_", "resize_", "resize_as_"}
@@ -47,19 +48,12 @@ def build_on_meta(build: Callable[[], Task]) -> Task:
     """
     random_state, recorder = seeding.get_rng_state(), _Recorder()
     try:
-        with _Disguise(recorder), recorder, _watching_threads(recorder):
-            task = build()
-        _compute_all_but_parameters(task)
-        _refuse_strays(task, recorder)
-        if recorder.problem:  # The model's code may have caught the error.
-            raise NotImplementedError(recorder.problem)
+        return _build_recorded(build, recorder)
     except Exception as error:
         if isinstance(error, UserError) and error.__cause__ is None and not recorder.problem:
             raise
         reason = recorder.problem or f"{type(error).__name__}: {error}".partition("\n")[0]
-    else:
-        _report(task, recorder.held_bytes)
-        return task
+    _compute_in_place(recorder, but=[])  # A cache may hand the same tensors to the second build.
     seeding.set_rng_state(random_state)
     task = build()
     logger.warning(
@@ -67,6 +61,19 @@ def build_on_meta(build: Callable[[], Task]) -> Task:
         "sharded (%s).",
         reason,
     )
+    return task
+
+
+def _build_recorded(build: Callable[[], Task], recorder: "_Recorder") -> Task:
+    with _Disguise(recorder), recorder, _watching_threads(recorder):
+        task = build()
+    if recorder.problem:  # The model's code may have caught the error.
+        raise NotImplementedError(recorder.problem)
+    if not _compute_in_place(recorder, but=list(task.parameters())):
+        raise recorder.refuse("it keeps a large tensor that cannot be given values afterwards")
+    if any(t.is_meta and not record_of(t) for t in (*task.parameters(), *task.buffers())):
+        raise recorder.refuse(_OWN_META)
+    _report(task, recorder.held_bytes)
     return task
 
 
@@ -90,12 +97,15 @@ class _Recorder(torch_compat.DispatchMode):
     Attributes:
         problem: why the record cannot be trusted, if it cannot.
         held_bytes: the size of the ordinary tensors that the record has had to keep.
+        follows_deferred: a function of a deferred tensor is running. What that makes on the
+            tensor's device, as `new_tensor` does, belongs on the CPU.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.problem = ""
         self.held_bytes = 0
+        self.follows_deferred = False
         self.storages: set[int] = set()
         self._beginnings: dict[Any, list[Any]] = {}
 
@@ -105,6 +115,8 @@ class _Recorder(torch_compat.DispatchMode):
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch_compat.without_torch_functions():
+            if self.follows_deferred and kwargs.get("device") == _META:
+                kwargs = kwargs | {"device": CPU}
             tensors = tensors_in([args, list(kwargs.values())])
             if any(map(record_of, tensors)):
                 return self._on_deferred(operator, args, kwargs)
@@ -117,6 +129,8 @@ class _Recorder(torch_compat.DispatchMode):
         given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
         writes = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
         written = tensors_in([given.get(each) for each in writes])
+        if any(each.is_meta and not record_of(each) for each in tensors_in(list(given.values()))):
+            raise self.refuse(_OWN_META)
         if name in _REALLOCATING:
             raise self.refuse(f"it calls {name} on a large tensor")
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
@@ -160,8 +174,6 @@ class _Recorder(torch_compat.DispatchMode):
         returned: Any,
     ) -> None:
         name, read = operator.overloadpacket.__name__, tensors_in([args, list(kwargs.values())])
-        if any(tensor.is_meta and not record_of(tensor) for tensor in read):
-            raise self.refuse("it makes tensors on the meta device itself")
         takes_only_shape = name.endswith("_like") or name.startswith("new_")
         if takes_only_shape or (name in _OVERWRITING and View(args[0]).fills_storage()):
             read = read[1:]
@@ -230,6 +242,8 @@ class _Disguise(TorchFunctionMode):
             name = function_name(func)
             if name in ("device", "is_meta", "is_cpu"):
                 return func(torch.empty(0, device=CPU))
+            if name in ("new_tensor", "new") and not isinstance(args[-1], torch.Tensor):
+                return func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs or {})
             if name == "tolist":
                 return computed(args[0]).tolist()
             if name in _NEEDING_MEMORY:
@@ -239,7 +253,20 @@ class _Disguise(TorchFunctionMode):
                 if target.fills_storage() and args[0].shape == args[1].shape:
                     record.last = Step(torch.ops.aten.copy_.default, (target, args[1]), {}, [])
                     return args[0]
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if not any(map(record_of, tensors_in([args, list(kwargs.values())]))):
+            return func(*args, **kwargs)
+        self.recorder.follows_deferred = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.recorder.follows_deferred = False
+        may_move = function_name(func) in ("to", "cpu", "as_tensor") and not kwargs.get("copy")
+        if may_move and args and record_of(args[0]) and record_of(result):
+            # A move from the CPU to the CPU gives the tensor itself, and writes to it must count.
+            is_same = (result.dtype, result.stride()) == (args[0].dtype, args[0].stride())
+            return args[0] if is_same else result
+        return result
 
 
 @contextlib.contextmanager
@@ -260,31 +287,34 @@ def _watching_threads(recorder: _Recorder) -> Iterator[None]:
         threading.setprofile(earlier)
 
 
-def _compute_all_but_parameters(task: Task) -> None:
-    """That is the buffers, saved or not, and the tensors that modules keep as plain attributes."""
-    parameters = {id(parameter) for parameter in task.parameters()}
-    places = []
-    found: dict[int, torch.Tensor] = {}
-    for module in task.modules():
-        for table in torch_compat.buffer_table(module), vars(module):
-            for name, value in table.items():
-                inside: list[torch.Tensor] = []
-                if isinstance(value, torch.Tensor) or type(value) in (list, tuple, dict):
-                    map_tensors(inside.append, value)
-                if own := {id(t): t for t in inside if record_of(t) and id(t) not in parameters}:
-                    places.append((table, name))
-                    found |= own
-    values = computed(found)
-    for table, name in places:
-        table[name] = map_tensors(lambda tensor: values.get(id(tensor), tensor), table[name])
+def _compute_in_place(recorder: _Recorder, but: list[nn.Parameter]) -> bool:
+    """Give deferred tensors their values wherever they are: in buffers, attributes or closures.
 
-
-def _refuse_strays(task: Task, recorder: _Recorder) -> None:
-    """A deferred tensor in a closure or in another kind of object would never get its values."""
+    Returns:
+        Whether that succeeded for all of them.
+    """
     gc.collect()
-    strays = {record.number for record in records.values()} & recorder.storages
-    if strays - {record.number for p in task.parameters() if (record := record_of(p))}:
-        raise recorder.refuse("it keeps a large tensor outside its modules' attributes")
+    spared = set(map(id, but))
+    found = [
+        each
+        for each in gc.get_objects()
+        if (record := record_of(each))
+        if record.number in recorder.storages and id(each) not in spared
+    ]
+    waiting = list(zip(found, computed(found), strict=True))
+    for _ in range(2):  # A tensor cannot be swapped before its views are.
+        waiting = [pair for pair in waiting if not _swap(*pair)]
+    return not waiting
+
+
+def _swap(deferred: torch.Tensor, values: torch.Tensor) -> bool:
+    real = nn.Parameter(values, False) if isinstance(deferred, nn.Parameter) else values.detach()
+    vars(real).update(vars(deferred))
+    try:
+        torch.utils.swap_tensors(deferred, real.requires_grad_(deferred.requires_grad))
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
