@@ -37,7 +37,7 @@ def test_it_matches_one_process_and_resumes_on_any_number(job, train, tmp_path):
     stopped = job("fsdp", *WIDE, *FEW, procs=3, fault="SIGTERM@eval@0").wait(75)
     assert "built on the meta device" in stopped.output and "arning" not in stopped.output
     assert len(list(run.glob("model_0000003.*.shards/*.distcp"))) == 3
-    job("fsdp", *WIDE, *FEW, procs=2).wait()
+    assert "Each rank holds" not in job("fsdp", *WIDE, *FEW, procs=2).wait().output
     assert losses(run) == pytest.approx(losses(alone), rel=1e-4)
     assert scores(run) == pytest.approx(scores(alone), rel=1e-4)
     ours, expected = ((each / "irregular.txt").read_text().split() for each in (run, alone))

@@ -5,10 +5,11 @@ import torch.distributed as dist
 from torch import nn
 
 from toolkit.engine import HOOK_REGISTRY, HookBase
-from toolkit.engine.distributed import lending
+from toolkit.engine.distributed import lending, meta_build
 from toolkit.modeling import MODEL_REGISTRY
 
-lending.KEPT_BYTES = 0  # as for a model that is far larger than what is kept
+# Both limits are as good as nothing for a model that is really large.
+lending.KEPT_BYTES = meta_build.WORTH_A_WARNING = 0
 
 
 @MODEL_REGISTRY.register(name="wide_net")

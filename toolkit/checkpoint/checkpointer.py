@@ -173,8 +173,13 @@ class Checkpointer:
         """Call `callback` once the last save is on disk: now, or from a background thread."""
         if (writing := self._writing) is None:
             callback()
-        else:
-            self._writing = _in_thread(lambda: writing.result() or callback())
+            return
+
+        def wait_and_call() -> None:
+            writing.result()
+            callback()
+
+        self._writing = _in_thread(wait_and_call)
 
     def _write(self, state: dict[str, Any], names: Sequence[str]) -> None:
         for name in names:

@@ -27,7 +27,7 @@ from .replay import Record, Step, View, computed, draw, record_of, records, tens
 logger = logging.getLogger(__name__)
 
 SMALLEST_DEFERRED = 1 << 14  # elements
-_WORTH_A_WARNING = 64 << 20  # bytes
+WORTH_A_WARNING = 64 << 20  # bytes
 _META = torch.device("meta")
 _OWN_META = "it makes tensors on the meta device itself"
 
@@ -80,7 +80,7 @@ def _build_recorded(build: Callable[[], Task], recorder: "_Recorder") -> Task:
 def _report(task: Task, held_bytes: int) -> None:
     total = sum(parameter.nbytes for parameter in task.parameters())
     real = sum(parameter.nbytes for parameter in task.parameters() if not record_of(parameter))
-    if (held := min(real + held_bytes, total)) > max(_WORTH_A_WARNING, total // 4):
+    if (held := min(real + held_bytes, total)) > max(WORTH_A_WARNING, total // 4):
         logger.warning(
             "Each rank holds %d of the model's %d MiB until it is sharded, because those weights "
             "are loaded or made outside the meta device. To stream published weights in, build "
