@@ -16,6 +16,7 @@ from toolkit.utils import UserError, comm, events, pictures
 IGNORE = 255
 
 _SHOWN = 8
+_LONGEST_SIDE_SHOWN = 256
 
 
 @EVALUATOR_REGISTRY.register(name="mean_iou")
@@ -47,6 +48,26 @@ class MeanIoU(Evaluator):
         }
 
 
+class ImageCount(Evaluator):
+    """The task's mean loss, whose `num_samples` counts an image once, even if it came in strips."""
+
+    fills_gaps = True
+
+    def __init__(self, mean_loss: Evaluator) -> None:
+        self.mean_loss = mean_loss
+
+    def reset(self) -> None:
+        self.mean_loss.reset()
+        self.count = 0
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        self.mean_loss.process(inputs, outputs)
+        self.count += len(inputs[1]) * getattr(inputs, "is_first", True)
+
+    def evaluate(self) -> dict[str, float]:
+        return self.mean_loss.evaluate() | {"num_samples": sum(comm.all_gather(self.count))}
+
+
 class Overlays(Evaluator):
     """Logs a dataset's first images, over their true masks, over their predicted ones."""
 
@@ -54,27 +75,39 @@ class Overlays(Evaluator):
         self.name, self.spec, self.output_dir = name, spec, output_dir
 
     def reset(self) -> None:
-        self.done = not comm.is_main_process()
+        self.columns: list[tuple[Tensor, ...]] = []
 
     def process(self, inputs: Any, outputs: Tensor) -> None:
-        if self.done:
+        room = _SHOWN - len(self.columns)
+        if not (room and comm.is_main_process() and getattr(inputs, "is_first", True)):
             return
-        self.done = True
-        images, masks, logits = (each[:_SHOWN].cpu() for each in (*inputs, outputs))
-        pixels = self.spec.to_uint8(images)
-        pixels = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1].expand(-1, 3, -1, -1)
-        rows = pixels, overlay(pixels, masks), overlay(pixels, logits.argmax(1))
-        picture = pictures.grid(torch.cat(rows), len(pixels), background=255)
-        events.log(f"{self.name}/overlays", picture, kind="image")
-        if self.output_dir:
-            pictures.write_png(self.output_dir / self.name / "overlays.png", picture)
+        step = -(-max(inputs[1].shape[1:]) // _LONGEST_SIDE_SHOWN)
+        images, masks, logits = (
+            each[:room, ..., ::step, ::step].cpu() for each in (*inputs, outputs)
+        )
+        pixels = as_rgb(self.spec.to_uint8(images))
+        self.columns += zip(
+            pixels, overlay(pixels, masks), overlay(pixels, logits.argmax(1)), strict=True
+        )
 
     def evaluate(self) -> dict[str, float]:
+        if self.columns:
+            cells = [cell for row in zip(*self.columns, strict=True) for cell in row]
+            picture = pictures.grid(cells, len(self.columns), background=255)
+            events.log(f"{self.name}/overlays", picture, kind="image")
+            if self.output_dir:
+                pictures.write_png(self.output_dir / self.name / "overlays.png", picture)
         return {}
+
+
+def as_rgb(images: Tensor) -> Tensor:
+    """Images of uint8, or of floats from 0 to 1, as uint8: three bands, or the first in grey."""
+    images = images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+    return (images.clamp(0, 1) * 255).round().byte() if images.is_floating_point() else images
 
 
 def overlay(pixels: Tensor, masks: Tensor) -> Tensor:
     """Tint uint8 RGB images by class. Class 0 stays as it is, and ignored pixels turn white."""
     hues = [colorsys.hsv_to_rgb(index * 0.618 % 1, 1, 255) for index in range(IGNORE)]
-    colours = torch.tensor([*hues, (255, 255, 255)])[masks].permute(0, 3, 1, 2)
+    colours = torch.tensor([*hues, (255, 255, 255)])[masks % 256].permute(0, 3, 1, 2)
     return torch.where(masks[:, None] == 0, pixels, (0.4 * pixels + 0.6 * colours).byte())

@@ -1,17 +1,24 @@
 """A folder of images, with a folder of masks beside it."""
 
 import os
+import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
-from toolkit.data import DATASET_REGISTRY, find_images, read_image
+from toolkit.data import DATASET_REGISTRY, ImageFile, find_images
 from toolkit.utils import UserError
 
 from .evaluators import IGNORE
+
+_NO_CLASS = -1
+_LARGEST_INPUT_SIZE = 8192
 
 
 @DATASET_REGISTRY.register(name="mask_folders")
@@ -23,10 +30,17 @@ class MaskFolders(Dataset):
     Args:
         values: the number that stands for each class in the masks. By default 0, 1, 2, ...
         ignore: the number of unlabelled pixels, unless it is among `values`.
+        group: a regular expression. Images whose names give it the same match, such as the tiles
+            of one slide, stay on one side of `DATASETS.VAL_FRACTION` and `DATASETS.FOLDS`.
     """
 
     def __init__(
-        self, root: Path, classes: Sequence[str], values: Sequence[int] = (), ignore: int = IGNORE
+        self,
+        root: Path,
+        classes: Sequence[str],
+        values: Sequence[int] = (),
+        ignore: int = IGNORE,
+        group: str = "",
     ) -> None:
         self.classes, values = list(classes), values or range(len(classes))
         if not 2 <= len(set(classes)) == len(classes) == len(set(values)) == len(values) <= IGNORE:
@@ -36,7 +50,18 @@ class MaskFolders(Dataset):
         if alone := [path for name, path in images.items() if name not in masks]:
             raise UserError(f"{alone[0]} has no mask of its name in {root / 'masks'}.")
         self.pairs = [(path, masks[name]) for name, path in images.items()]
-        seen = {label for index in range(len(self)) for label in np.unique(self[index][1])}
+        self.paths = list(images.values())
+        if group:
+            self.groups = [_group_of(path, root / "images", group) for path in self.paths]
+        seen, sizes, checksum = set(), set(), 0
+        for index in range(len(self)):
+            labels = self[index][1]
+            seen.update(torch.from_numpy(labels).flatten().bincount().nonzero()[:, 0].tolist())
+            sizes.add(labels.shape)
+            checksum = zlib.crc32(labels, checksum)
+        self.fingerprint = f"{checksum:08x}"
+        if len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_INPUT_SIZE:
+            self.preprocessing = {"image_size": size}
         if len(seen - {IGNORE}) < 2:
             raise UserError(
                 f"The masks in {root} show fewer than two classes, as {ignore} means unlabelled. "
@@ -46,19 +71,47 @@ class MaskFolders(Dataset):
     def __len__(self) -> int:
         return len(self.pairs)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray]:
+    def __getitem__(self, index: int) -> tuple[Any, np.ndarray]:
+        """The image and its labels (H, W). A deep or multi-band image is an `ImageFile`."""
         image_path, path = self.pairs[index]
-        image, mask = read_image(image_path), _read_mask(path)
-        if mask.shape[::-1] != image.size:
-            raise UserError(f"{path} is of size {mask.shape[::-1]}, but its image {image.size}.")
-        values, places = np.unique(mask, return_inverse=True)
-        if unknown := [value for value in values.tolist() if value not in self.labels_by_value]:
+        image, mask = ImageFile(image_path), _read_mask(path)
+        if mask.shape != image.size:
+            sizes = mask.shape[::-1], image.size[::-1]
+            raise UserError(f"{path} is of size {sizes[0]}, but its image {sizes[1]}.")
+        if mask.dtype.kind == "u" and mask.itemsize <= 2:  # a table needs no sorting
+            values, places = np.arange(int(mask.max()) + 1), mask
+        else:
+            values, places = np.unique(mask, return_inverse=True)
+        table = [self.labels_by_value.get(value, _NO_CLASS) for value in values.tolist()]
+        labels = np.array(table, np.int16)[places].reshape(mask.shape)
+        if labels.min() == _NO_CLASS:
             raise UserError(
-                f"{path} holds the value {unknown[0]}, which is no class. Check the `classes`, "
-                "`values` and `ignore` of mask_folders, and save masks unblended, as PNG."
+                f"{path} holds the value {mask.flat[labels.argmin()]}, which is no class. Check "
+                "the `classes`, `values` and `ignore` of mask_folders, and save masks unblended, "
+                "as PNG."
             )
-        labels = np.array([self.labels_by_value[value] for value in values.tolist()], np.uint8)
-        return image, labels[places].reshape(mask.shape)
+        return _photo_or_file(image), labels.astype(np.uint8, order="C")
+
+
+def _photo_or_file(image: ImageFile) -> Any:
+    if image.is_jpeg:
+        return image.to_pil()
+    stored = image.to_stored()
+    values = stored.values
+    if values.dtype != np.uint8 or values.shape[2] not in (1, 3) or stored.no_data is not None:
+        return image
+    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+
+
+def _group_of(path: str, folder: Path, pattern: str) -> str:
+    name = Path(os.path.relpath(path, folder))
+    try:
+        match = re.search(pattern, name.as_posix())
+    except re.error as error:
+        raise ValueError(f"group is not a regular expression: {error}") from None
+    if match is None:
+        raise UserError(f"The name {name} does not match `group` of mask_folders, {pattern}.")
+    return match[match.lastindex or 0]
 
 
 def _by_name(folder: Path) -> dict[str, str]:
@@ -75,10 +128,17 @@ def _by_name(folder: Path) -> dict[str, str]:
 def _read_mask(path: str) -> np.ndarray:
     """The stored numbers. For a palette image they are the indices, not the colours."""
     try:
-        with Image.open(path, formats=["PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP"]) as file:
-            mask = np.array(ImageOps.exif_transpose(file)).astype(np.int64)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        if path.lower().endswith(".npy"):
+            mask, pages = np.array(np.load(path, mmap_mode="r", allow_pickle=False)), 1
+        else:
+            with Image.open(path, formats=["PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP"]) as file:
+                pages = getattr(file, "n_frames", 1)
+                mask = np.array(ImageOps.exif_transpose(file))
+    except (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the mask {path} ({error}). Save it as PNG.") from None
+    if pages > 1 or (path.lower().endswith(".npy") and (mask.ndim != 2 or not mask.size)):
+        raise UserError(f"{path} is not one layer. Save a mask as one image of class numbers.")
+    mask = mask.astype(np.uint8) if mask.dtype == bool else mask
     if mask.ndim == 3 and mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
         raise UserError(f"{path} is in colour. Save it as a grey or palette image of numbers.")
     return mask if mask.ndim == 2 else mask[..., 0]

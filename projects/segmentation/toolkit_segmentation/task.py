@@ -1,35 +1,98 @@
 """The `supervised` task, with the loaders that move a mask along with its image."""
 
-from collections.abc import Mapping
+import itertools
+import logging
+import math
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from torch.utils.data import ConcatDataset
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import split_validation
+from toolkit.data import (
+    BatchPlan,
+    ImageFile,
+    ResidentImages,
+    TrainLoader,
+    build_image_loader,
+    holds_out,
+    split_validation,
+)
+from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
-from toolkit.utils import UserError
+from toolkit.utils import CAVEAT, PredictionRequest, UserError
 
-from .evaluators import IGNORE, Overlays
+from .evaluators import IGNORE, ImageCount, Overlays
+from .mask_files import write_masks
+from .scaling import RandomWindows, Scaling, Whole
+from .whole_masks import WholeBatch, whole_batches
+from .windows import Sweep, Windows, strips
+
+logger = logging.getLogger(__name__)
+
+_LARGE_WINDOW = 512
 
 
 @TASK_REGISTRY.register(name="segmentation")
 class SegmentationTask(ImageTask, SupervisedTask):
-    """Learns a class for each pixel, from datasets of (image, mask) that list their `classes`."""
+    """Learns a class for each pixel, from datasets of (image, mask) that list their `classes`.
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    Args:
+        scale: the factor by which the model sees images, in training as random windows of
+            `INPUT.SIZE`. With 0, each image is scaled until it just covers `INPUT.SIZE`.
+        window: the largest side that the model gets in evaluation and prediction. With 0 that is
+            `INPUT.SIZE`, or at least 512 for a model that has `takes_any_size = True`.
+        overlap: the least share of a window that its neighbour covers too.
+        score: each `whole` mask at its own size, or its `centre` at `INPUT.SIZE`. `auto` is
+            `whole`, except in a run that began under `RULES 1`.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        info: Mapping[str, Any],
+        scale: float = 0.0,
+        window: int = 0,
+        overlap: float = 0.25,
+        score: Literal["auto", "whole", "centre"] = "auto",
+    ) -> None:
         super().__init__(cfg, info)
         if getattr(self.criterion, "ignore_index", IGNORE) != IGNORE:
             raise UserError(f"Masks mark ignored pixels with {IGNORE}. Set LOSS.ARGS.ignore_index.")
+        if not (0 <= scale <= 16 and window >= 0 and 0 <= overlap <= 0.9):
+            raise UserError(
+                "In TASK.ARGS, scale must be from 0 to 16, window at least 0, and overlap from 0 "
+                f"to 0.9; they are {scale}, {window} and {overlap}."
+            )
+        if scale and score == "centre":
+            raise UserError("TASK.ARGS.score centre does not follow TASK.ARGS.scale. Remove one.")
+        self.scaling = Scaling(self.spec, scale, self.info["num_classes"])
+        self.window, self.overlap, self.score = window, overlap, score
+
+    # Data
 
     @classmethod
     def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
         for part in parts:
             _check_dataset(part, list(getattr(parts[0], "classes", ())), "DATASETS.TRAIN")
+            if isinstance(part, IterableDataset) and (len(parts) > 1 or holds_out(cfg)):
+                raise UserError("A stream must be alone in DATASETS.TRAIN, and cannot be split.")
         if not parts:
             return None, None
         return split_validation(cfg, ConcatDataset(parts) if len(parts) > 1 else parts[0])
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """With `mask_values` too, if the masks' files have other values than the class numbers."""
+        first = getattr(dataset, "datasets", [dataset])[0]
+        labels = getattr(first, "labels_by_value", {})
+        values = sorted((value for value in labels if labels[value] != IGNORE), key=labels.get)
+        is_own = values != list(range(len(values))) and all(0 <= value < 2**16 for value in values)
+        return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
 
     def checked(self, dataset: Any, key: str) -> Any:
         """Masks are not renumbered, so their classes must be the model's, in its order."""
@@ -37,16 +100,99 @@ class SegmentationTask(ImageTask, SupervisedTask):
             _check_dataset(part, self.info["classes"], key)
         return dataset
 
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        if dataset is None or not self.scaling.scale:
+            return super().build_train_loader(dataset, plan)
+        if isinstance(dataset, IterableDataset):
+            raise UserError("TASK.ARGS.scale cannot cut windows from a stream. Remove it.")
+        windows = RandomWindows(self.checked(dataset, "DATASETS.TRAIN"), self.scaling)
+        spec, sampler = self.spec.after_decoding(), self.build_sampler(dataset)
+        return build_image_loader(self.cfg, windows, plan, spec, sampler, **self.loader_options())
+
+    # Evaluation
+
+    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+        if self._has_the_models_size(dataset):
+            return super().build_eval_loader(dataset, plan)
+        keeps_rule = self.score == "auto" and self.cfg.RULES == 1 and not self.scaling.scale
+        if keeps_rule:
+            logger.warning(
+                "This run began under RULES 1, so only the centre of each mask is scored, at "
+                "INPUT.SIZE. To score every pixel, evaluate it with TASK.ARGS.score whole.",
+                extra=CAVEAT,
+            )
+        if keeps_rule or self.score == "centre":
+            return super().build_eval_loader(dataset, plan)
+        return whole_batches(dataset, plan, self.scaling, self._windows(plan.test_batch_size))
+
+    def _has_the_models_size(self, dataset: Any) -> bool:
+        """Whether the usual, faster loader gives every pixel as it is."""
+        return (
+            type(dataset) is ResidentImages
+            and dataset.images.shape[2:] == self.spec.image_size
+            and self.spec.crop_fraction == 1
+            and self.scaling.scale in (0, 1)
+            and not self.window
+        )
+
+    def _windows(self, batch_size: int) -> Windows:
+        """They take as many pixels at once as `batch_size` images of `INPUT.SIZE` have."""
+        height, width = self.spec.image_size
+        takes_any = getattr(self.model, "takes_any_size", False)
+        size = (max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)) if takes_any else None
+        size = (self.window, self.window) if self.window else size
+        pixels = batch_size * math.prod(self.spec.image_size)
+        return Windows(self._run_model, size or (height, width), not size, self.overlap, pixels)
+
+    def _run_model(self, images: Tensor) -> Tensor:
+        device = next(itertools.chain(self.parameters(), self.buffers()), images).device
+        images = self.spec.normalize(images.to(device))
+        unlabelled = images.new_full((), IGNORE, dtype=torch.long).expand_as(images[:, 0])
+        logits: Tensor = predictions_of(super().inference((images, unlabelled)))
+        if logits.ndim != 4 or logits.shape[1] != self.scaling.num_classes:
+            raise UserError(
+                f"The model must return logits (N, {self.scaling.num_classes}, H, W), with one "
+                f"channel for each class, but it returned the shape {tuple(logits.shape)}."
+            )
+        return logits
+
+    def inference(self, batch: Any) -> Any:
+        return batch.logits() if isinstance(batch, WholeBatch) else super().inference(batch)
+
     def default_evaluators(self) -> list[Any]:
         return ["mean_iou"]
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
-        evaluators = super().build_evaluators(name, dataset, output_dir)
-        return [*evaluators, Overlays(name, self.spec, output_dir)]
+        *configured, mean_loss = super().build_evaluators(name, dataset, output_dir)
+        return [*configured, ImageCount(mean_loss), Overlays(name, self.spec, output_dir)]
+
+    # Prediction
+
+    def segment(self, image: Any) -> Tensor:
+        """The class numbers (H, W) of a path, a PIL image or a tensor (C, H, W), on the CPU."""
+        source = ImageFile(image) if isinstance(image, str | os.PathLike) else image
+        return self._segment(self.scaling.whole(source), self._windows(8)).long()
+
+    @torch.no_grad()
+    def _segment(self, whole: Whole, windows: Windows) -> Tensor:
+        size, count = (whole.image.shape[1], whole.image.shape[2]), self.scaling.num_classes
+        sweep = Sweep(whole.scaled[None], size, windows)
+        mask = torch.empty(size, dtype=torch.uint8 if count <= IGNORE else torch.int32)
+        for rows in strips(size, count):
+            mask[rows] = sweep.logits(rows)[0].argmax(0).cpu()
+        return mask
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        classes, windows = self.info["classes"], self._windows(request.batch_size)
+        values = self.info.get("mask_values") or range(len(classes))
+        write_masks(
+            request, self.scaling, lambda each: self._segment(each, windows), classes, values
+        )
 
 
 def _check_dataset(dataset: Any, classes: list[str] | None, key: str) -> None:
-    if not hasattr(dataset, "classes") or isinstance(dataset[0][1], int):
+    is_stream = isinstance(dataset, IterableDataset)
+    if not hasattr(dataset, "classes") or (not is_stream and isinstance(dataset[0][1], int)):
         raise UserError(f"{key} needs (image, mask) items and `classes`, as mask_folders has.")
     if list(dataset.classes) != classes:
         raise UserError(f"{key} has the classes {dataset.classes}. Give it the model's: {classes}.")

@@ -14,6 +14,8 @@ from toolkit.modeling import MODEL_REGISTRY
 class UNet(nn.Module):
     """Logits (N, K, H, W) for images of any size. Each of `widths` is a level, at half the last."""
 
+    takes_any_size = True
+
     def __init__(
         self, num_classes: int, in_channels: int, widths: Sequence[int] = (32, 64, 128, 256)
     ) -> None:

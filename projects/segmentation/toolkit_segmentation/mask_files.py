@@ -1,0 +1,116 @@
+"""`toolkit predict`: a PNG mask for each image, at its size and under its name."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+from torch import Tensor
+
+from toolkit.data import ImageFile, named_images
+from toolkit.utils import PredictionRequest, UserError, file_io
+
+from .evaluators import as_rgb, overlay
+from .scaling import Scaling, Whole
+
+OVERLAYS = "overlays"
+
+_SIGNATURE = "Software", "toolkit predict"
+_ROWS_AT_ONCE = 256
+_CLASSES_LISTED = 12
+
+
+class _Job(NamedTuple):
+    source: str
+    mask: Path
+    overlay: Path | None
+
+
+def write_masks(
+    request: PredictionRequest,
+    scaling: Scaling,
+    segment: Callable[[Whole], Tensor],
+    classes: Sequence[str],
+    values: Sequence[int],
+) -> None:
+    """Write grey PNGs in which class i has the value `values[i]`, and with `draw`, overlays.
+
+    Raises:
+        UserError: before anything is written, if two results would share a file, or if one would
+            replace a file that this command did not write.
+    """
+    request.refuse_all_but("draw")
+    jobs = _plan(request)
+    stored = np.array(values, np.uint8 if max(values) < 256 else np.uint16)
+    request.batch_size = 1  # the images may be large, and their windows are batched instead
+    for ((job, whole),) in request.batches(jobs, lambda job: scaling.whole(ImageFile(job.source))):
+        mask = segment(whole)
+        _save(job.mask, stored[mask.numpy()])
+        if job.overlay:
+            parts = zip(whole.image.split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE), strict=True)
+            tinted = [overlay(as_rgb(image[None]), part[None].long())[0] for image, part in parts]
+            _save(job.overlay, np.concatenate([part.permute(1, 2, 0).numpy() for part in tinted]))
+    if request.done:
+        legend = [f"{value} {name}" for value, name in zip(values, classes, strict=True)]
+        more = ", ..." if len(legend) > _CLASSES_LISTED else ""
+        print(
+            f"Wrote {request.done} mask(s) to {request.output}"
+            f"{', with overlays' if request.draw else ''}. "
+            f"Their values: {', '.join(legend[:_CLASSES_LISTED])}{more}"
+        )
+
+
+def _plan(request: PredictionRequest) -> list[_Job]:
+    output = Path(request.output or "-").expanduser()
+    if str(output) == "-" or output.suffix.lower() in (".csv", ".json"):
+        raise UserError("Masks are written as PNG files. Give a folder for them: --output masks/")
+    named: dict[tuple[str, str], str] = {}
+    for path, name in named_images(request.inputs):
+        named.setdefault((os.path.realpath(path), name), path)
+    is_one_file = output.suffix.lower() == ".png" and not output.is_dir()
+    if is_one_file and len(named) > 1:
+        raise UserError(f"--output {output} is one file, for {len(named)} images. Give a folder.")
+    folder = output.parent if is_one_file else output
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Give --output a folder.")
+    jobs = []
+    for (_, name), path in named.items():
+        own = Path(output.name if is_one_file else name).with_suffix(".png")
+        jobs.append(_Job(path, folder / own, folder / OVERLAYS / own if request.draw else None))
+    _refuse_collisions(jobs)
+    return jobs
+
+
+def _refuse_collisions(jobs: Sequence[_Job]) -> None:
+    sources: dict[str, str] = {}
+    inputs = {os.path.realpath(job.source) for job in jobs}
+    for job in jobs:
+        for path in filter(None, (job.mask, job.overlay)):
+            key = str(path).casefold()  # as some file systems, and `mask_folders`, compare names
+            if sources.setdefault(key, job.source) != job.source:
+                raise UserError(
+                    f"{sources[key]} and {job.source} would both be written to {path}. Rename one, "
+                    "give the folder above both, or predict them into separate folders."
+                )
+            if os.path.realpath(path) in inputs or (path.exists() and not _is_ours(path)):
+                raise UserError(
+                    f"The result for {job.source} would replace {path}, which is an input or is no "
+                    "earlier prediction. Give --output another folder."
+                )
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info.get(_SIGNATURE[0]) == _SIGNATURE[1]
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
+def _save(path: Path, pixels: np.ndarray) -> None:
+    signed = PngImagePlugin.PngInfo()
+    signed.add_text(*_SIGNATURE)
+    with file_io.atomic_write(path) as file:
+        Image.fromarray(pixels).save(file, "PNG", pnginfo=signed)
