@@ -58,7 +58,7 @@ class MaskFolders(Dataset):
             labels = self[index][1]
             seen.update(torch.from_numpy(labels).flatten().bincount().nonzero()[:, 0].tolist())
             sizes.add(labels.shape)
-            checksum = zlib.crc32(labels, checksum)
+            checksum = zlib.crc32(labels.data, checksum)
         self.fingerprint = f"{checksum:08x}"
         if len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_INPUT_SIZE:
             self.preprocessing = {"image_size": size}

@@ -89,8 +89,8 @@ class SegmentationTask(ImageTask, SupervisedTask):
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
         """With `mask_values` too, if the masks' files have other values than the class numbers."""
         first = getattr(dataset, "datasets", [dataset])[0]
-        labels = getattr(first, "labels_by_value", {})
-        values = sorted((value for value in labels if labels[value] != IGNORE), key=labels.get)
+        by_label = {label: value for value, label in getattr(first, "labels_by_value", {}).items()}
+        values = [by_label[label] for label in sorted(by_label) if label != IGNORE]
         is_own = values != list(range(len(values))) and all(0 <= value < 2**16 for value in values)
         return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
 
