@@ -7,11 +7,11 @@ import tarfile
 import threading
 from pathlib import Path
 
-import datasets
 import torch
 import torch.distributed as dist
 import webdataset as wds
 from datasets.distributed import split_dataset_by_node
+from datasets.io.json import JsonDatasetReader
 from torch.utils.data import IterableDataset, get_worker_info
 
 from toolkit.data import DATASET_REGISTRY
@@ -58,7 +58,7 @@ def web(folder, parts=4, urls=None, **options):
 def hugging_face(folder, parts=4):
     names = files(folder, parts, "jsonl")
     cache = str(Path(folder, "cache"))
-    return datasets.IterableDataset.from_json(names, cache_dir=cache).map(from_row)
+    return JsonDatasetReader(names, cache_dir=cache, streaming=True).read().map(from_row)
 
 
 def by_node(stream):
