@@ -1,0 +1,8 @@
+# The `finetune` recipe with the backbone of this project's CIFAR-10 recipes.
+#   toolkit train --config-file self_supervised/finetune DATASETS.TRAIN photos/train \
+#       MODEL.WEIGHTS output/self_supervised/simclr/model_final.pth
+_BASE_: finetune
+MODEL:
+  NAME: convnet
+  ARGS: {widths: [32, 64, 128, 256], pool_after: [1, 2, 3], neck: average}
+INPUT: {SIZE: 32}

@@ -1,0 +1,53 @@
+"""The `VIEWS` and `BANK` keys."""
+
+from toolkit.config import CfgNode
+from toolkit.data import View
+from toolkit.utils import UserError
+
+
+def add_config(cfg: CfgNode) -> None:
+    cfg.VIEWS = CfgNode()
+    define = cfg.VIEWS.define
+    define("COUNT", 2, "The large views of each image. A teacher sees only these.", minimum=1)
+    define("SIZE", (), "Their side, or height and width. Empty: the input size.", int, minimum=1)
+    define("SMALL_COUNT", 0, "The further, small views of multi-crop.", minimum=0)
+    define("SMALL_SIZE", (), "Their size. Empty: half of a large view's sides.", int, minimum=1)
+    define("SMALL_SCALE", (0.05, 0.4), "The least and most of an image's area that they show.")
+    cfg.BANK = CfgNode()
+    cfg.BANK.define_component(
+        "DATASET", "", "The labelled images that vote. Empty: `DATASETS.TRAIN`.", "dataset"
+    )
+    cfg.BANK.define("K", 20, "The neighbours that vote.", minimum=1, situational=True)
+    cfg.BANK.define(
+        "TEMPERATURE", 0.07, "Divides the cosines that weigh votes.", minimum=1e-6, situational=True
+    )
+
+
+def configured_views(cfg: CfgNode, input_size: tuple[int, int]) -> list[View]:
+    """The large views, then the small ones."""
+    keys = cfg.VIEWS
+    if keys.COUNT + keys.SMALL_COUNT < 2:
+        raise UserError("An image needs two views to compare. Raise VIEWS.COUNT or SMALL_COUNT.")
+    if not cfg.INPUT.AUGMENTATIONS:
+        raise UserError(
+            "INPUT.AUGMENTATIONS is empty, so an image's views would be the same, and teach "
+            "nothing. Start from the recipe self_supervised/base, which lists the usual ones."
+        )
+    height, width = _size(cfg, "SIZE") or input_size
+    views: list[View] = [View((height, width))] * keys.COUNT
+    if not keys.SMALL_COUNT:
+        return views
+    scale = tuple(keys.SMALL_SCALE)
+    if len(scale) != 2 or not 0 < scale[0] <= scale[1] <= 1:
+        raise UserError(
+            f"VIEWS.SMALL_SCALE must be [low, high] with 0 < low <= high <= 1, not {list(scale)}."
+        )
+    small = _size(cfg, "SMALL_SIZE") or (max(height // 2, 1), max(width // 2, 1))
+    return [*views, *[View(small, scale)] * keys.SMALL_COUNT]
+
+
+def _size(cfg: CfgNode, name: str) -> tuple[int, int] | None:
+    sides = cfg.VIEWS[name]
+    if len(sides) > 2:
+        raise UserError(f"VIEWS.{name} must be one side or [height, width], not {list(sides)}.")
+    return (sides[0], sides[-1]) if sides else None

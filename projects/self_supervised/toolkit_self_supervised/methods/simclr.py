@@ -1,0 +1,51 @@
+"""SimCLR (Chen et al., 2020): tell an image's other views from those of the rest of the batch."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolkit.config import CfgNode
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import comm
+from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs, require_positive
+from toolkit_self_supervised.task import SelfSupervisedTask
+
+
+@full_precision
+def nt_xent(embeddings: Tensor, rows: range, temperature: float) -> Tensor:
+    """The loss of `embeddings` (V, N, D), which are the `rows` of all processes' B images."""
+    own = F.normalize(embeddings, dim=2)
+    whole = comm.all_gather_with_grad(own.transpose(0, 1))
+    logits = torch.einsum("vnd,bwd->vwnb", own / temperature, whole)
+    same_image = logits.diagonal(rows.start, 2, 3)  # (V, V, N)
+    itself = torch.zeros_like(logits, dtype=torch.bool)
+    itself.diagonal(rows.start, 2, 3).diagonal().fill_(True)
+    totals = logits.masked_fill(itself, -math.inf).logsumexp((1, 3))
+    return mean_over_pairs(totals[:, None] - same_image)
+
+
+@TASK_REGISTRY.register(name="simclr")
+class Simclr(SelfSupervisedTask):
+    """`hidden` and `dim` are the widths of the projector's layers."""
+
+    splittable = False
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        info: Mapping[str, Any],
+        temperature: float = 0.2,
+        hidden: int = 512,
+        dim: int = 128,
+    ) -> None:
+        super().__init__(cfg, info)
+        require_positive(temperature=temperature)
+        self.temperature = temperature
+        self.projector = Mlp(self.width, hidden, dim)
+
+    def objective(self, embeddings: Tensor, large_views: list[Tensor]) -> Tensor:
+        return nt_xent(embeddings, self.rows, self.temperature)

@@ -1,0 +1,235 @@
+"""A backbone with a linear probe beside it: its labelled data, and how its features are scored."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode
+from toolkit.data import BatchPlan, describe_images, holds_out, match_classes
+from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, model_preprocessing, without_head
+from toolkit.tasks import ImageTask
+from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, seeding
+from toolkit_knn import FeatureBank
+
+from . import collapse
+from .feature_files import wants_arrays, write_features
+
+logger = logging.getLogger(__name__)
+
+_QUERIES = 1024  # that are searched between two looks for a stop signal
+
+
+class ScoredBackbone(ImageTask):
+    """All of a self-supervised task but its training.
+
+    Attributes:
+        model: `MODEL` without its head, from images to features (N, `width`).
+        probe: a linear classifier of the features. None if the training images have no labels.
+        train_data: the training images, once a loader has been built for them.
+    """
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        _check_config(cfg)
+        # The head's size would shift the random numbers, and so let the labels change the run.
+        self.model = without_head(self.build(MODEL_REGISTRY, cfg.MODEL, num_classes=2))
+        self.channels_last = cfg.MODEL.CHANNELS_LAST is not False
+        self.width = self._find_width()
+        self.classes: list[str] = self.info.get("classes", [])
+        self.probe = _linear_probe(self.width, len(self.classes)) if self.classes else None
+        self.train_data: Any = None
+
+    def features_of_noise(self, size: tuple[int, int]) -> Any:
+        """A trial of the model on two images of `size`, which leaves no trace."""
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        with evaluation_mode(self.model, seed=0):
+            images = torch.randn(2, self.spec.in_channels, *size)
+            return self.model(images.contiguous(memory_format=layout))
+
+    def _find_width(self) -> int:
+        try:
+            features = self.features_of_noise(self.spec.image_size)
+        except RuntimeError:
+            if self.cfg.MODEL.CHANNELS_LAST != "auto":
+                raise
+            self.channels_last = False
+            features = self.features_of_noise(self.spec.image_size)
+        if getattr(features, "ndim", 0) != 2:
+            raise UserError(
+                "Without its last layer, MODEL must give one vector for each image, not "
+                f"{getattr(features, 'shape', type(features).__name__)}. Choose another model, or "
+                "give yours a get_classifier() method that returns the layer to remove."
+            )
+        return int(features.shape[1])
+
+    # Data
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        info = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL.NAME)).to_info()
+        classes = _classes_of(dataset)
+        return info | ({"classes": classes, "num_classes": len(classes)} if classes else {})
+
+    def loader_options(self) -> dict[str, Any]:
+        return {"channels_last": self.channels_last}
+
+    @functools.cached_property
+    def bank_data(self) -> Any:
+        """The labelled images that vote, or None if there are none."""
+        cfg = self.cfg
+        with (
+            comm.main_process_first(),
+            seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")),
+        ):
+            if cfg.BANK.DATASET.NAME:
+                return self._build_bank()
+            if not (self.classes and cfg.DATASETS.TRAIN):
+                return None
+            if self.train_data is not None:
+                return self.train_data
+            return self.checked(self.build_train_dataset(cfg), "DATASETS.TRAIN")
+
+    def _build_bank(self) -> Any:
+        dataset = self.build_dataset(self.cfg, self.cfg.BANK.DATASET, "BANK.DATASET")
+        _require_labels(dataset, "BANK.DATASET")
+        return dataset
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        data, bank = self.cfg.DATASETS, self.cfg.BANK.DATASET
+        voters = [bank] if bank.NAME else data.TRAIN if self.classes else []
+        if both := next((spec for spec in data[split] if spec in voters), None):
+            raise UserError(
+                f"DATASETS.{split}: {both.NAME} also fills the kNN's bank, so each image would "
+                "vote for itself. Score other images, or use DATASETS.VAL_FRACTION."
+            )
+        return super().build_eval_datasets(split)
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        if key == "DATASETS.TRAIN":
+            return match_classes(dataset, self.classes, key) if self.classes else dataset
+        _require_labels(dataset, key)
+        if self.bank_data is not None:
+            return match_classes(dataset, _classes_of(self.bank_data), key)
+        logger.warning(
+            "There are no labelled training images, so in %s each image's neighbours are sought "
+            "among that dataset's other images. For the usual kNN score, set BANK.DATASET.",
+            key,
+            extra=CAVEAT,
+        )
+        return dataset
+
+    # Evaluation and prediction
+
+    def inference(self, batch: Any) -> Tensor:
+        """The features (N, `width`) of a batch `(images, labels)`."""
+        features: Tensor = self.model(batch[0])
+        return features.float()
+
+    def predict(self, images: Tensor) -> Tensor:
+        """The probe's probabilities (N, K) for preprocessed images; without one, their features."""
+        features = self.inference((images, None))
+        return features if self.probe is None else self.probe(features).float().softmax(1)
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        """The probe's classes; or features, for an `.npz` file and for a run without labels."""
+        if self.probe is None or wants_arrays(request):
+            write_features(self, request)
+        else:
+            super().write_predictions(request)
+
+    def _extract(self, dataset: Any, plan: BatchPlan) -> tuple[Tensor, Tensor]:
+        """The features and labels of all that `plan` scores, on the CPU of every rank."""
+        batches = comm.interruptible(self.build_eval_loader(dataset, plan))
+        own = [(self.inference(batch).cpu(), batch[1].cpu()) for batch in batches]
+        parts = [part for shard in comm.all_gather(own) for part in shard]
+        features, labels = map(torch.cat, zip(*parts, strict=True))
+        if not features.isfinite().all():
+            raise UserError("MODEL gives features that are not finite. Try without SOLVER.AMP.")
+        return features, labels
+
+    def _fill_bank(self, dataset: Any, plan: BatchPlan) -> FeatureBank:
+        """`TEST.MAX_BATCHES` shortens what is scored, never the bank."""
+        classes = len(_classes_of(dataset))
+        features, labels = self._extract(dataset, dataclasses.replace(plan, max_test_samples=None))
+        if labels.ndim != 1 or labels.min() < 0 or labels.max() >= classes:
+            raise UserError(f"The kNN's labels must be class indices from 0 to {classes - 1}.")
+        bank = FeatureBank(classes, similarity="cosine").to(plan.device)
+        bank.fill(features, labels)
+        return bank
+
+    def evaluate(
+        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+    ) -> dict[str, dict[str, float]]:
+        shared = None if self.bank_data is None else self._fill_bank(self.bank_data, plan)
+        results = {}
+        for name, dataset in datasets.items():
+            features, labels = self._extract(dataset, plan)
+            bank = self._fill_bank(dataset, plan) if shared is None else shared
+            metrics = {"knn_accuracy": self._knn_accuracy(bank, features, labels, shared is None)}
+            if self.probe is not None and self._probe_knows(dataset):
+                guesses = self.probe(features.to(plan.device)).argmax(1).cpu()
+                metrics["probe_accuracy"] = float((guesses == labels).double().mean())
+            metrics |= collapse.measure(features)
+            results[name] = metrics | {"bank_size": bank.size, "num_samples": len(labels)}
+        return results
+
+    def _knn_accuracy(
+        self, bank: FeatureBank, features: Tensor, labels: Tensor, in_bank: bool
+    ) -> float:
+        """`in_bank`: the images are the bank's first ones, and may not vote for themselves."""
+        rows, keys, hits = comm.shard(len(labels)), self.cfg.BANK, 0
+        for start in comm.interruptible(rows[::_QUERIES]):
+            ids = torch.arange(start, min(start + _QUERIES, rows.stop))
+            own = ids.to(bank.mean.device) if in_bank else None
+            votes = bank(features[ids], keys.K, keys.TEMPERATURE, own)
+            hits += int((votes.argmax(1).cpu() == labels[ids]).sum())
+        return sum(comm.all_gather(hits)) / len(labels)
+
+    def _probe_knows(self, dataset: Any) -> bool:
+        """Weights that came without their task come without a probe, too."""
+        probe: Any = self.probe
+        is_trained = self.train_data is not None or bool(probe[0].num_batches_tracked)
+        return is_trained and _classes_of(dataset) == self.classes
+
+    def lower_is_better(self, metric: str) -> bool:
+        return False
+
+
+def _linear_probe(width: int, classes: int) -> nn.Sequential:
+    """Standardising the features lets one learning rate suit every backbone and method."""
+    with seeding.isolated_rng():
+        linear = nn.Linear(width, classes)
+    nn.init.zeros_(linear.weight)
+    nn.init.zeros_(linear.bias)
+    return nn.Sequential(nn.BatchNorm1d(width, affine=False), linear)
+
+
+def _classes_of(dataset: Any) -> list[str]:
+    """One class, as in a folder with a single subfolder, is as good as none."""
+    classes = getattr(dataset, "classes", None)
+    return [str(name) for name in classes] if classes is not None and len(classes) > 1 else []
+
+
+def _require_labels(dataset: Any, key: str) -> None:
+    if not _classes_of(dataset):
+        raise UserError(
+            f"{key} has no labels for the kNN. A folder needs a subfolder for each of two or more "
+            "classes, and a dataset their names as `classes`. To train without any labels, set "
+            "only DATASETS.TRAIN."
+        )
+
+
+def _check_config(cfg: CfgNode) -> None:
+    if cfg.TEST.EVALUATORS:
+        raise UserError("A self-supervised task has its own metrics. Remove TEST.EVALUATORS.")
+    if cfg.BANK.DATASET in cfg.DATASETS.TRAIN and holds_out(cfg):
+        raise UserError(
+            "BANK.DATASET would have the images that are held out for validation. Leave it "
+            "empty, so that the rest of DATASETS.TRAIN votes."
+        )

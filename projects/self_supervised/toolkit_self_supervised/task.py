@@ -1,0 +1,122 @@
+"""What every self-supervised method shares: views, a projector, an online probe, and guards."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode
+from toolkit.data import BatchPlan, TrainLoader, build_view_loader
+from toolkit.solver import OptimizerSpec
+from toolkit.tasks import Phase
+from toolkit.utils import UserError, events
+
+from .config import configured_views
+from .hooks import CollapseWatch, MemoryUpdate
+from .layers import over_views
+from .scoring import ScoredBackbone
+
+Batch = tuple[list[Tensor], Tensor]
+
+_PROBE_LR = 0.01
+
+
+class SelfSupervisedTask(ScoredBackbone):
+    """A method sets `self.projector`, a module from (V, N, `self.width`), and writes `objective`.
+
+    A batch is `(views, labels)`: V tensors (N, C, H, W), the large ones first, and labels (N,).
+    Labels train only the probe, in a phase of its own, so not even clipping lets them reach the
+    backbone.
+
+    Attributes:
+        splittable: False if `objective` compares the images of a batch with each other.
+        outputs: for each chunk of the step, its detached `features` and `embeddings`.
+    """
+
+    projector: nn.Module
+    splittable = True
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        super().__init__(cfg, info)
+        self.views = configured_views(cfg, self.spec.image_size)
+        self.large_count: int = cfg.VIEWS.COUNT
+        self.outputs: dict[int, dict[str, Tensor]] = {}
+        for size in sorted(
+            {view.size for view in self.views if view.size} - {self.spec.image_size}
+        ):
+            self._check_size(size)
+
+    def _check_size(self, size: tuple[int, int]) -> None:
+        try:
+            width = self.features_of_noise(size).shape[1]
+            problem = "" if width == self.width else f"it gives {width} features, not {self.width}"
+        except (RuntimeError, AssertionError, ValueError) as error:
+            problem = str(error)
+        if problem:
+            raise UserError(
+                f"MODEL cannot take views of {size[0]}×{size[1]} ({problem}). Change VIEWS.SIZE "
+                "or VIEWS.SMALL_SIZE, or let the model take any size: `neck: average` for convnet, "
+                "`options: {dynamic_img_size: true}` for timm's ViTs."
+            )
+
+    def objective(self, embeddings: Tensor, large_views: list[Tensor]) -> Any:
+        """The mean loss over the N images, or a dict of named terms to be summed.
+
+        Args:
+            embeddings: (V, N, D), the projector's outputs for all views, the large ones first.
+            large_views: the images of the large views, for a teacher.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define objective()")
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        if not self.splittable and plan.batch_size < 2:
+            raise UserError("This method compares images, so SOLVER.IMS_PER_BATCH must exceed 1.")
+        self.train_data = dataset = self.checked(dataset, "DATASETS.TRAIN")
+        options: dict[str, Any] = self.loader_options() | {"num_classes": len(self.classes)}
+        sampler = self.build_sampler(dataset)
+        return build_view_loader(self.cfg, dataset, plan, self.spec, self.views, sampler, **options)
+
+    def loss(self, batch: Batch) -> Any:
+        views = batch[0]
+        features = over_views(self.model, views)
+        embeddings = self.projector(features)
+        outputs = {"features": features.detach(), "embeddings": embeddings.detach()}
+        self.outputs[self.rows.start] = outputs
+        return self.objective(embeddings, views[: self.large_count])
+
+    def probe_loss(self, batch: Batch) -> Tensor:
+        """The probe learns from the features that `loss` has just computed for the large views."""
+        probe: Any = self.probe
+        features = self.outputs[self.rows.start]["features"][: self.large_count]
+        logits, labels = probe(features.flatten(0, 1).float()), batch[1].repeat(self.large_count)
+        events.log("train_probe_accuracy", (logits.argmax(1) == labels).float().mean())
+        return F.cross_entropy(logits, labels)
+
+    def phases(self) -> list[Phase]:
+        phases = [Phase("train", self.loss, splittable=self.splittable)]
+        return (
+            phases if self.probe is None else [*phases, Phase("probe", self.probe_loss, ["probe"])]
+        )
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        trained = nn.ModuleDict({n: child for n, child in self.named_children() if n != "probe"})
+        for name, parameter in self.named_parameters(recurse=False):
+            trained.register_parameter(name, parameter)
+        specs = {"model": OptimizerSpec(trained)}
+        if self.probe is not None:
+            specs["probe"] = OptimizerSpec(self.probe, _PROBE_LR, weight_decay=0, optimizer="adam")
+        return specs
+
+    def hooks(self) -> list[Any]:
+        return [MemoryUpdate(), CollapseWatch()]
+
+    def input_images(self, batch: Batch) -> Tensor:
+        """Each image's views as a grid, with the small ones enlarged."""
+        size, across = batch[0][0].shape[2:], math.ceil(math.sqrt(len(batch[0])))
+        tiles = [self.spec.to_uint8(F.interpolate(view, size)) / 255 for view in batch[0]]
+        tiles += [torch.ones_like(tiles[0])] * (-len(tiles) % across)
+        lines = [torch.cat(tiles[i : i + across], dim=3) for i in range(0, len(tiles), across)]
+        return torch.cat(lines, dim=2)
