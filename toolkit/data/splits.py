@@ -26,14 +26,18 @@ def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
     """Any dataset of known length as a part to train on, and the part that the config holds out.
 
     If the dataset lists a class for each sample, as `labels` or `targets`, each class gives its
-    share. If it lists `groups`, each group stays on one side. The second part is None if the
-    config holds nothing out.
+    share. If it lists `groups`, each group stays on one side. If its `is_sequence` is true, as
+    for the windows of a text or a time series, one block is held out: the end, or the fold. The
+    second part is None if the config holds nothing out.
 
     Raises:
         UserError: if the keys contradict each other, or the dataset is too small for them.
     """
     if not holds_out(cfg):
         return dataset, None
+    if getattr(dataset, "is_sequence", False):
+        held = _block_mask(cfg, len(dataset))
+        return subset(dataset, np.flatnonzero(~held)), subset(dataset, np.flatnonzero(held))
     if not isinstance(dataset, ConcatDataset):
         held = held_out_mask(cfg, _classes_or_zeros(dataset), groups_of([dataset]))
         return subset(dataset, np.flatnonzero(~held)), subset(dataset, np.flatnonzero(held))
@@ -50,6 +54,20 @@ def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
         for side in (False, True)
     )
     return train, val
+
+
+def _block_mask(cfg: CfgNode, size: int) -> np.ndarray:
+    """Neighbours in a sequence are alike, so scattered samples would score too well."""
+    data, key = cfg.DATASETS, holds_out(cfg)
+    _check_keys(data, key)
+    held = np.zeros(size, dtype=bool)
+    if data.FOLDS:
+        held[size * data.FOLD // data.FOLDS : size * (data.FOLD + 1) // data.FOLDS] = True
+    else:
+        held[size - int(size * data.VAL_FRACTION + 0.5) :] = True
+    if held.all() or not held.any():
+        raise UserError(f"{key} leaves no sample on one side, of the {size} that there are.")
+    return held
 
 
 def groups_of(parts: Sequence[Any]) -> np.ndarray | None:

@@ -83,11 +83,13 @@ class Task(nn.Module):
         step: the current step, from 0.
         rows: while a loss runs, the positions of its chunk's samples in the step's whole batch.
         needs_data: False for a task that trains without `DATASETS.TRAIN`.
+        sample_noun: what the terminal calls the samples when it shows their rate.
         given_evaluators: those given to `fit`. They replace `TEST.EVALUATORS`.
     """
 
     model: nn.Module
     needs_data = True
+    sample_noun = "images"
     given_evaluators: Sequence[Any] = ()
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ class TerminalWriter(Writer):
         self._bar: Any = None
 
     def open(self, trainer: Trainer, first_step: int) -> None:
-        self._timeline = trainer.timeline
+        self._timeline, self._noun = trainer.timeline, trainer.task.sample_noun
         if self._live:
             from rich.progress import BarColumn, Progress
 
@@ -41,7 +41,7 @@ class TerminalWriter(Writer):
             where = f"epoch {row['epoch'] + 1}/{epochs}  {where}"
         parts = [f"loss {format_number(row['loss'])}"] if "loss" in row else []
         if "time/eta" in row:
-            parts.append(f"{row['time/images_per_s']:,.0f} images/s")
+            parts.append(f"{row['time/images_per_s']:,.0f} {self._noun}/s")
             parts.append(f"ETA {datetime.timedelta(seconds=round(row['time/eta']))}")
         if self._bar is not None:
             how = "  ".join(parts)
