@@ -102,11 +102,6 @@ def stop_loader_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
-def hide_worker_info() -> None:
-    """Make `get_worker_info()` return None in this process."""
-    _loader_worker._worker_info = None
-
-
 @contextlib.contextmanager
 def worker_info_as(info: Any) -> Iterator[None]:
     """Make `get_worker_info()` return `info`, which may be None, within the block."""

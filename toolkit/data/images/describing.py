@@ -1,8 +1,6 @@
 """Choosing the preprocessing for a training set, from the config, the model and the images."""
 
-import copy
 import dataclasses
-import itertools
 import logging
 import math
 import statistics
@@ -14,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
+from toolkit.data.stream import first_items
 from toolkit.utils import UserError, seeding
 from toolkit.utils.errors import CAVEAT
 
@@ -108,8 +107,8 @@ def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpe
 
 
 def _some_items(dataset: Any, count: int) -> Iterator[tuple[Any, Any]]:
-    if isinstance(dataset, IterableDataset):  # a copy, because a stream may remember its position
-        return map(split_item, itertools.islice(copy.deepcopy(dataset), count))
+    if isinstance(dataset, IterableDataset):
+        return map(split_item, first_items(dataset, count))
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round()
     return (read_item(dataset, int(index)) for index in indices)
 
