@@ -3,7 +3,9 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -126,3 +128,32 @@ def job(command, tmp_path):
         return command(*argv, env={"TOY_FAULT": fault, **(env or {})})
 
     return start
+
+
+@pytest.fixture
+def machines(tmp_path):
+    """The words to put before a command to run it on `node0` or `node1`.
+
+    Those are two network namespaces, joined by the interface `wire` and by nothing else.
+    """
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("needs root and iproute2")
+    names = [f"toolkit{os.getpid()}-{number}" for number in (0, 1)]
+    commands = [f"netns add {name}" for name in names]
+    commands.append(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+    for number, name in enumerate(names):
+        commands += [f"-n {name} addr add 192.0.2.{number + 1}/24 dev wire"]
+        commands += [f"-n {name} link set {device} up" for device in ("wire", "lo")]
+    (tmp_path / "hosts").write_text("127.0.0.1 localhost\n192.0.2.1 node0\n192.0.2.2 node1\n")
+    # The host name and the hosts file are those of the command's own namespaces alone.
+    enter = 'mount --bind "$0" /etc/hosts && hostname "$1" && shift && exec "$@"'
+    inside = ["unshare", "--uts", "--mount", "sh", "-c", enter, str(tmp_path / "hosts")]
+    prefixes = [["ip", "netns", "exec", n, *inside, f"node{i}"] for i, n in enumerate(names)]
+    try:
+        for words in [*(["ip", *each.split()] for each in commands), [*prefixes[0], "true"]]:
+            if (result := subprocess.run(words, capture_output=True)).returncode:
+                pytest.skip(f"cannot make namespaces: {result.stderr.decode()}")
+        yield prefixes
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
