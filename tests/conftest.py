@@ -148,7 +148,11 @@ def machines(tmp_path):
     # The host name and the hosts file are those of the command's own namespaces alone.
     enter = 'mount --bind "$0" /etc/hosts && hostname "$1" && shift && exec "$@"'
     inside = ["unshare", "--uts", "--mount", "sh", "-c", enter, str(tmp_path / "hosts")]
-    prefixes = [["ip", "netns", "exec", n, *inside, f"node{i}"] for i, n in enumerate(names)]
+    # `ip netns exec` would mount a new /sys, without the cgroups that slurmd looks for.
+    prefixes = [
+        ["nsenter", f"--net=/run/netns/{name}", *inside, f"node{number}"]
+        for number, name in enumerate(names)
+    ]
     try:
         for words in [*(["ip", *each.split()] for each in commands), [*prefixes[0], "true"]]:
             if (result := subprocess.run(words, capture_output=True)).returncode:
