@@ -19,7 +19,6 @@ from toolkit.utils.errors import Preempted
 from toolkit.utils.events import Kind
 
 from .assembly import build_timeline, place_task
-from .distributed import watchdog
 from .hooks.base import FinishingHook, HookBase
 from .progress import Progress
 from .runtime import Runtime
@@ -121,7 +120,6 @@ class TrainingLoop:
         self._call("before_step")
         optimization.update(self.chunks, self._calls["after_backward"])
         progress.steps_done += 1
-        watchdog.beat()
         self._call("after_step")
         self._timer.add(started, loaded)  # after the hooks, since one may wait for the device
         if progress.ends_epoch:

@@ -10,6 +10,7 @@ import torch
 from toolkit.checkpoint.shards import shard_like
 from toolkit.config import Timeline
 from toolkit.data import Chunk
+from toolkit.engine.distributed import watchdog
 from toolkit.engine.distributed.placement import Placement
 from toolkit.modeling.momentum import MomentumCopy
 from toolkit.solver import OptimizerSpec, build_optimizer
@@ -92,6 +93,7 @@ class Optimization:
 
     def prepare(self, step: int, chunks: list[Chunk]) -> None:
         """Begin a step, counted from 0, and set its learning rates."""
+        watchdog.beat()
         self.storage.iter = step
         if self.placement.task.step != step:  # Setting a module's attribute is slow.
             self.placement.task.step = step
