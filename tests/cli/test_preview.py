@@ -29,3 +29,24 @@ def test_captions_give_the_shares_of_mixed_labels():
 def test_preview_overwrites_only_pictures(tmp_path):
     with pytest.raises(UserError, match=r"must be a \.png"):
         preview.main(["--config-file", "quickstart", "-o", str(tmp_path / "model.pth")])
+
+
+def test_a_task_may_draw_its_own_targets_on_pictures_of_any_sizes(tmp_path):
+    (tmp_path / "drawn.py").write_text(
+        """
+import torch
+from toolkit.tasks import TASK_REGISTRY, Task
+
+@TASK_REGISTRY.register()
+class DrawsItself(Task):
+    needs_data = False
+
+    def draw_batch(self, size):
+        return [torch.full((1, 10 * n, 200), n, dtype=torch.uint8) for n in range(1, size + 1)]
+"""
+    )
+    (tmp_path / "drawn.yaml").write_text("PLUGINS: [drawn.py]\nTASK: DrawsItself\n")
+    words = ["-o", str(tmp_path / "p.png"), "--count", "3", "SOLVER.IMS_PER_BATCH=4"]
+    preview.main(["--config-file", str(tmp_path / "drawn.yaml"), *words])
+    levels = np.array(Image.open(tmp_path / "p.png"))[..., 0]
+    assert [(levels == n).sum() for n in (1, 2, 3, 4)] == [2000, 4000, 6000, 0]

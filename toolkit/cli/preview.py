@@ -1,5 +1,6 @@
 """`toolkit preview`: a picture of one training batch, as the model sees it."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ _MAX_IMAGES = 1024
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="toolkit preview",
-        description="Write a picture of one augmented training batch, with its labels.",
+        description="Write a picture of one augmented training batch, with its targets.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
@@ -39,16 +40,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--step must be at least 0, and --count at most {_MAX_IMAGES}.")
 
     from toolkit.config import load_config
-    from toolkit.utils.pictures import captioned_grid, thumbnail, write_png
+    from toolkit.utils.pictures import captioned_grid, grid, thumbnail, write_png
 
     cfg = load_config(args.config_file, args.opts)
     task, batch = _task_and_batch(cfg, args.step)
-    images = task.input_images(batch)
-    if images is None:
+    sheet: Any
+    if (drawn := task.draw_batch(batch)) is not None:
+        tiles = list(drawn[: args.count])
+        sheet = grid(tiles, math.ceil(math.sqrt(len(tiles))), background=255)
+    elif (images := task.input_images(batch)) is not None:
+        tiles = [thumbnail(image) for image in images[: args.count]]
+        captions = _captions(batch, task.info.get("classes"), len(images))[: len(tiles)]
+        sheet = captioned_grid(tiles, captions)
+    else:
         raise UserError(f"The task {cfg.TASK.NAME} has no input images to show.")
-    tiles = [thumbnail(image) for image in images[: args.count]]
-    captions = _captions(batch, task.info.get("classes"), len(images))[: len(tiles)]
-    write_png(Path(args.output).expanduser(), captioned_grid(tiles, captions))
+    write_png(Path(args.output).expanduser(), sheet)
     print(f"Wrote {len(tiles)} images of step {args.step} to {args.output}")
 
 
