@@ -1,0 +1,45 @@
+"""Drawn shapes, to try a detector on without any files."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch.utils.data import Dataset
+
+from toolkit.data import DATASET_REGISTRY
+
+
+@DATASET_REGISTRY.register(name="shapes")
+class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
+    """Up to three red discs and green blocks on noise. The shorter side is `size` pixels long.
+
+    The images are square, wide or tall, and every eighth is empty.
+    """
+
+    classes = ("disc", "block")
+
+    def __init__(self, count: int = 64, size: int = 64, seed: int = 0) -> None:
+        if count < 1 or size < 16:
+            raise ValueError("count must be at least 1, and size at least 16")
+        self.seed, self.size = seed, size
+        self.aspect_ratios = [(1, 1.5, 1 / 1.5)[index % 3] for index in range(count)]
+        self.shorter_sides = [size] * count
+
+    def __len__(self) -> int:
+        return len(self.aspect_ratios)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, dict[str, Any]]:
+        rng, ratio = np.random.default_rng([self.seed, index]), self.aspect_ratios[index]
+        width, height = round(self.size * max(ratio, 1)), round(self.size / min(ratio, 1))
+        image = Image.fromarray(rng.integers(0, 80, (height, width, 3), np.uint8))
+        draw, boxes = ImageDraw.Draw(image), []
+        labels = rng.integers(2, size=0 if index % 8 == 7 else rng.integers(1, 4))
+        for label in labels:
+            across, down = rng.integers(self.size // 4, self.size // 2, 2).tolist()
+            left, top = rng.integers([width - across, height - down]).tolist()
+            paint, colour = (draw.rectangle, "lime") if label else (draw.ellipse, "red")
+            paint((left, top, left + across - 1, top + down - 1), colour, "white")
+            boxes.append([left, top, left + across, top + down])
+        corners = torch.tensor(boxes, dtype=torch.float32).view(-1, 4)
+        return image, {"boxes": corners, "labels": torch.from_numpy(labels)}

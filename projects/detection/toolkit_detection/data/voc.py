@@ -1,0 +1,115 @@
+"""Pascal VOC's XML annotations, which LabelImg writes too."""
+
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from toolkit.config import CfgNode
+from toolkit.data import DATASET_REGISTRY
+from toolkit.utils import CAVEAT, UserError, did_you_mean, file_io
+
+from .files import BoxFiles, Exif, Labelled, class_name
+from .folders import child, files_by_name, images_by_name, require_folder
+
+logger = logging.getLogger(__name__)
+
+_MAX_BYTES = 64 * 2**20
+
+
+@DATASET_REGISTRY.register()
+def voc_folder(
+    root: Path, split: str = "", exif: Exif = "auto", cfg: CfgNode | None = None
+) -> BoxFiles:
+    """The images of `root/JPEGImages` that `root/ImageSets/Main/<split>.txt` names.
+
+    Each has an XML file of its name in `root/Annotations`. Without a split, every XML file is
+    read. Without `Annotations`, the XML files lie beside the images, in `root` or `root/<split>`.
+    Classes are sorted by name, and an image's id is its name. See `BoxFiles` for `exif`.
+    """
+    require_folder(root := Path(root))
+    is_standard = child(root, "Annotations").is_dir()
+    if is_standard:
+        xml_folder, image_folder = child(root, "Annotations"), child(root, "JPEGImages")
+        image_folder = image_folder if image_folder.is_dir() else child(root, "images")
+    else:
+        xml_folder = image_folder = child(root, split) if split else root
+    if not (xml_folder.is_dir() and (xml_files := files_by_name(xml_folder, ".xml"))):
+        raise UserError(
+            f"There are no XML files in {xml_folder}. Give voc_folder the folder that holds "
+            "Annotations, JPEGImages and ImageSets."
+        )
+    pictures = images_by_name(image_folder)
+    if is_standard and split:
+        names = _listed(root, split, xml_files)
+    else:
+        names = list(xml_files)
+        if alone := [path for name, path in pictures.items() if name not in xml_files]:
+            logger.warning(
+                "%s: %d images have no XML file, such as %s, and are left out.",
+                *(root, len(alone), alone[0]),
+                extra=CAVEAT,
+            )
+    parsed = [_parse(xml_files[name]) for name in names]
+    classes = sorted({kind for _, objects in parsed for kind, _, _ in objects})
+    labels = {kind: label for label, kind in enumerate(classes)}
+    images = [
+        Labelled(
+            pictures.get(name, str(image_folder / f"{name}.jpg")),
+            name,
+            size,
+            [(*corners, labels[kind], 0, difficult, 0) for kind, corners, difficult in objects],
+        )
+        for name, (size, objects) in zip(names, parsed, strict=True)
+    ]
+    return BoxFiles(images, classes, f"{root} ({split})" if split else root, exif=exif, cfg=cfg)
+
+
+def _listed(root: Path, split: str, xml_files: dict[str, str]) -> list[str]:
+    path = child(root, "ImageSets", "Main", f"{split}.txt")
+    if not path.is_file():
+        hint = did_you_mean(split, [each.stem for each in path.parent.glob("*.txt")])
+        raise UserError(f"There is no {path} to list the split {split!r}. {hint}".rstrip())
+    names: dict[str, None] = {}
+    for line in filter(None, map(str.strip, file_io.read_text(path, _MAX_BYTES).splitlines())):
+        name = line if line in xml_files else os.path.splitext(line)[0]
+        if name not in xml_files:
+            raise UserError(f"{path} lists {line!r:.100}, which has no XML file in Annotations.")
+        names[name] = None
+    return list(names)
+
+
+def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[float], bool]]]:
+    """The stated (H, W) if there is one, and each object's class, corners and difficulty."""
+    try:
+        if os.path.getsize(path) > _MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
+        tree = ElementTree.parse(path).getroot()
+        if tree.tag != "annotation":
+            raise ValueError(f"it holds <{tree.tag}>, not <annotation>")
+        height, width = (int(_number(tree, f"size/{side}", "0")) for side in ("height", "width"))
+        objects = [
+            (
+                class_name(_text(entry, "name")),
+                [_number(entry, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")],
+                _text(entry, "difficult", "0").lower() in ("1", "true"),
+            )
+            for entry in tree.findall("object")
+        ]
+    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+        raise UserError(f"Cannot read the annotation {path}: {error}.") from None
+    return (height, width) if height and width else None, objects
+
+
+def _text(element: Any, tag: str, default: str = "") -> str:
+    if not (text := (element.findtext(tag) or "").strip() or default):
+        raise ValueError(f"an object has no {tag}")
+    return text
+
+
+def _number(element: Any, tag: str, default: str = "") -> float:
+    if not math.isfinite(number := float(_text(element, tag, default))):
+        raise ValueError(f"{tag} is {number}")
+    return number

@@ -1,0 +1,107 @@
+"""`toolkit predict`: COCO results for image files, and the images with their boxes drawn."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from toolkit.data import named_images, read_image
+from toolkit.utils import PredictionRequest, UserError, file_io, pictures
+
+from .drawing import Mark, class_colour, draw
+from .results import coco_results
+from .samples import to_pixels
+
+
+def write_detections(
+    request: PredictionRequest,
+    detect: Callable[[Any], dict[str, Tensor]],
+    classes: Sequence[str],
+    category_ids: Sequence[int],
+    shown_from: float,
+) -> None:
+    """Write COCO results, each also with its `file_name` and `category_name`.
+
+    Without an output, the detections that score at least `shown_from` are printed. Those are also
+    the ones that are drawn.
+    """
+    request.refuse_all_but("draw")
+    file, drawn_folder = _destinations(request)
+    images = _unique_names(named_images(request.inputs))
+    names, ids = dict(zip(category_ids, classes, strict=True)), _image_ids(list(images))
+    results = []
+    for batch in request.batches(list(images), lambda name: read_image(images[name])):
+        for name, image in batch:
+            found = detect(image)
+            results += [
+                entry | {"file_name": images[name], "category_name": names[entry["category_id"]]}
+                for entry in coco_results(ids[name], found, category_ids)
+            ]
+            marks = _marks(found, classes, shown_from)
+            if request.output is None:
+                _print(images[name], marks)
+            if drawn_folder:
+                pictures.write_png(
+                    drawn_folder / f"{name}.png", draw(to_pixels(image), marks[::-1])
+                )
+    if request.output == "-":
+        print(json.dumps(results))
+    elif file and request.done:  # an earlier file is worth more than an empty one
+        file_io.write_text(file, json.dumps(results))
+        print(f"Wrote {len(results)} detections in {request.done} images to {file}")
+        if drawn_folder:
+            print(f"Drew those with a score of at least {shown_from:g} in {drawn_folder}")
+
+
+def _destinations(request: PredictionRequest) -> tuple[Path | None, Path | None]:
+    """The results file, and the folder for drawn images if they are wanted."""
+    if request.output in (None, "-"):
+        if request.draw:
+            raise UserError("--draw needs --output, a .json file or a folder.")
+        return None, None
+    path = Path(request.output or "").expanduser()
+    if path.suffix.lower() == ".json" and not path.is_dir():
+        file, folder = path, path.with_name(f"{path.stem}_drawn")
+    elif path.is_dir() or not (path.suffix or path.exists()):
+        file, folder = path / "coco_results.json", path / "drawn"
+    else:
+        raise UserError(f"--output must be a .json file, a folder or -, not {request.output}.")
+    return file, folder if request.draw else None
+
+
+def _unique_names(images: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Paths by name. A name keeps its extension only if some two would be alike without."""
+    stems = [os.path.splitext(name)[0] for _, name in images]
+    names = stems if len(set(stems)) == len(stems) else [name for _, name in images]
+    paths: dict[str, str] = {}
+    for name, (path, _) in zip(names, images, strict=True):
+        if paths.setdefault(name, path) != path:
+            raise UserError(
+                f"{paths[name]} and {path} would get one image_id. Give the folder that holds both."
+            )
+    return paths
+
+
+def _image_ids(names: Sequence[str]) -> dict[str, int | str]:
+    """COCO names its files by their ids, so names that are all different numbers become numbers."""
+    numbers = {int(name) for name in names if name.isdecimal()}
+    return {name: int(name) if len(numbers) == len(names) else name for name in names}
+
+
+def _marks(found: dict[str, Tensor], classes: Sequence[str], min_score: float) -> list[Mark]:
+    columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
+    return [
+        Mark(corners, f"{classes[label]} {score:.0%}", class_colour(label))
+        for corners, score, label in zip(*columns, strict=True)
+        if score >= min_score
+    ]
+
+
+def _print(path: str, marks: Sequence[Mark]) -> None:
+    lines = [f"{path}: {len(marks)} object(s)"]
+    lines += [f"  {mark.caption} at {[round(edge) for edge in mark.corners]}" for mark in marks]
+    for line in lines:
+        print("".join(letter if letter.isprintable() else "?" for letter in line))
