@@ -140,7 +140,9 @@ def test_without_training_labels_another_bank_votes_or_the_other_test_images(pho
     bank, queries = features_of(task, voters), features_of(task, scored)
     expected = sklearn_knn(bank, voters.labels).score(queries - bank.mean(0), scored.labels)
     assert voted["knn_accuracy"] == expected and "probe_accuracy" not in voted
-    left_out = sklearn_knn(queries, scored.labels).predict(None)
+    distances, nearest = sklearn_knn(queries, scored.labels).kneighbors()  # without each itself
+    votes = np.eye(3)[scored.labels[nearest]] * np.exp((1 - distances) / 0.07)[..., None]
+    left_out = votes.sum(1).argmax(1)
     assert alone["knn_accuracy"] == (left_out == scored.labels)[:30].mean()
     assert alone["bank_size"] == 60
     assert "that dataset's other images" in (tmp_path / "b/log.txt").read_text()
@@ -164,6 +166,32 @@ def test_a_collapse_is_logged_and_warned_of_beside_the_results(smoke, tmp_path):
     assert (tmp_path / "run/log.txt").read_text().count("The embeddings have collapsed") == 2
     assert "features/spread" in (tmp_path / "run/metrics.json").read_text()
     assert "collapsed" not in (smoke[0] / "log.txt").read_text()
+
+
+def test_a_queue_longer_than_the_data_is_warned_of(photos, tmp_path):
+    train(tmp_path, {"TASK.NAME": "moco", "DATASETS.TRAIN": photos / "flat"})
+    assert "4096 keys of only 60 images" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("recipe", [*METHODS, "finetune"])
+def test_the_cifar_recipes_take_a_step(recipe, photos, tmp_path):
+    settings = QUICK | {"DATASETS.TRAIN": photos / "sorted", "SOLVER.MAX_ITER": 1}
+    cfg = load_config(f"self_supervised/{recipe}", words(settings | {"OUTPUT_DIR": tmp_path}))
+    DefaultTrainer(cfg).train()
+    assert read_checkpoint(tmp_path / "model_final.pth")["model"]["body.3.0.weight"].shape[0] == 256
+
+
+def test_deep_images_of_five_bands_train_once_hue_is_off(tmp_path):
+    (tmp_path / "scenes").mkdir()
+    for index, scene in enumerate(np.random.default_rng(0).integers(4000, size=(15, 20, 20, 5))):
+        np.save(tmp_path / f"scenes/{index}.npy", scene.astype(np.uint16))
+    data = {"DATASETS.TRAIN": tmp_path / "scenes"}
+    with pytest.raises(UserError, match=r"5 bands\. Set hue to 0"):
+        train(tmp_path / "a", data)
+    listed = "[random_resized_crop, {NAME: color_jitter, ARGS: {hue: 0}}, gaussian_blur]"
+    train(tmp_path / "b", data | {"INPUT.AUGMENTATIONS": listed})
+    weights = read_checkpoint(tmp_path / "b/model_final.pth")["model"]["body.0.0.weight"]
+    assert weights.shape[1] == 5 and weights.isfinite().all()
 
 
 def test_preview_shows_each_view(tmp_path):

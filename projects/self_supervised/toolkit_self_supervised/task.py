@@ -1,7 +1,8 @@
 """What every self-supervised method shares: views, a projector, an online probe, and guards."""
 
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, TrainLoader, build_view_loader
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Phase
-from toolkit.utils import UserError, events
+from toolkit.utils import CAVEAT, UserError, events
 
 from .config import configured_views
 from .hooks import CollapseWatch, MemoryUpdate
 from .layers import over_views
+from .memory import Queue
 from .scoring import ScoredBackbone
+
+logger = logging.getLogger(__name__)
 
 Batch = tuple[list[Tensor], Tensor]
 
@@ -75,9 +79,20 @@ class SelfSupervisedTask(ScoredBackbone):
         if not self.splittable and plan.batch_size < 2:
             raise UserError("This method compares images, so SOLVER.IMS_PER_BATCH must exceed 1.")
         self.train_data = dataset = self.checked(dataset, "DATASETS.TRAIN")
+        self._check_queues(dataset)
         options: dict[str, Any] = self.loader_options() | {"num_classes": len(self.classes)}
         sampler = self.build_sampler(dataset)
         return build_view_loader(self.cfg, dataset, plan, self.spec, self.views, sampler, **options)
+
+    def _check_queues(self, dataset: Any) -> None:
+        longest = max((len(m.value) for m in self.modules() if isinstance(m, Queue)), default=0)
+        if isinstance(dataset, Sized) and longest > len(dataset):
+            logger.warning(
+                "The queue holds %d keys of only %d images, so each image is among its own "
+                "negatives. Lower TASK.ARGS.queue_size.",
+                *(longest, len(dataset)),
+                extra=CAVEAT,
+            )
 
     def loss(self, batch: Batch) -> Any:
         views = batch[0]
