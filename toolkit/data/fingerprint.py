@@ -1,9 +1,9 @@
 """Short digests that tell whether a dataset is the one it was, wherever it has been moved to."""
 
 import contextlib
-import copy
 import dataclasses
 import glob
+import itertools
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import IterableDataset
-
-from toolkit.utils import seeding
 
 from .subsets import per_sample
 
@@ -22,10 +19,8 @@ from .subsets import per_sample
 _ALL_FILES, _ALL_FILE_BYTES = 5000, 100 * 2**20
 _ALL_ARRAY_BYTES, _ALL_ENTRIES = 2**29, 50_000
 _SAMPLED, _SAMPLED_BYTES = 256, 2**16
-_ITEM_BYTES = 2**22
 
-_LISTS = ("labels", "targets", "table", "groups", "indices")
-_CONTENTS = ("weights", "images", "tensors", "data", "texts", "inputs", "features", "x", "y", "X")
+_SCRATCH = ("cache", "buffer", "memo")  # An attribute with such a name changes as items are read.
 
 
 @dataclasses.dataclass
@@ -53,7 +48,7 @@ class Fingerprint:
 
 
 class _Digest:
-    """CRC-32 is enough, because the changes to notice are accidents, and it reads gigabytes fast."""
+    """CRC-32 is fast, and is enough because the changes to notice are accidents."""
 
     def __init__(self) -> None:
         self.value = self.bytes_read = 0
@@ -63,17 +58,22 @@ class _Digest:
         self.bytes_read += len(data)
 
     def add(self, value: Any) -> None:
-        """Add numbers, text, arrays and pictures, in any containers. Other objects are ignored."""
+        """Add numbers, text and arrays, in any containers. Other objects are ignored."""
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             self.add_bytes(_thinned(value.detach()).cpu().reshape(-1).view(torch.uint8).numpy())
-        elif isinstance(value, np.ndarray | Image.Image) and np.asarray(value).dtype != object:
-            self.add_bytes(np.ascontiguousarray(_thinned(np.asarray(value))).ravel().view(np.uint8))
+        elif isinstance(value, np.ndarray) and value.dtype.kind not in "OU":
+            self.add_bytes(np.ascontiguousarray(_thinned(value)).ravel().view(np.uint8))
+        elif isinstance(value, np.ndarray):
+            self.add(value.tolist())
         elif isinstance(value, Mapping):
             self.add(list(value.values()))
         elif isinstance(value, list | tuple):
             for entry in value[:: len(value) // _ALL_ENTRIES + 1]:
                 self.add(entry)
-        elif isinstance(value, str):
+        elif hasattr(value, "to_numpy"):  # a table or a column of pandas
+            self.add(value.to_numpy()[:: len(value) // _ALL_ENTRIES + 1].tolist())
+        elif isinstance(value, str | os.PathLike):
+            value = str(value)
             # Only the name of a file counts, so that the data can be moved.
             self.add_bytes(
                 ascii(os.path.basename(value) if os.path.isabs(value) else value).encode()
@@ -91,11 +91,12 @@ def _thinned(array: Any) -> Any:
 def fingerprint(dataset: Any, source: Any = None) -> Fingerprint:
     """Describe `dataset`, at the cost of one `stat` for each file and a bounded amount of reading.
 
-    It uses the dataset's own `fingerprint` and `paths` if it has them, the arrays that it holds
-    under usual names, and otherwise some of its items.
+    It uses the dataset's own `fingerprint` and `paths`, and every array or list that it holds with
+    an entry for each sample. No item is read, because that may be slow or have side effects.
 
     Args:
-        source: the dataset's entry in the config. A stream is known by the files that this names.
+        source: the dataset's entry in the config. The files that it names stand in for data
+            that the dataset does not hold, such as a stream's.
     """
     digest = _Digest()
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
@@ -103,9 +104,10 @@ def fingerprint(dataset: Any, source: Any = None) -> Fingerprint:
         return _with_files(Fingerprint(None, digest.value), list(_named_files(source)))
     _add_attributes(digest, dataset)
     if (paths := paths_of(dataset)) is None:
-        if getattr(dataset, "fingerprint", None) is None:
-            digest.add(_digest_of_items(dataset))
-        return Fingerprint(len(dataset), digest.value)
+        known = Fingerprint(len(dataset), digest.value)
+        if digest.bytes_read:
+            return known
+        return dataclasses.replace(_with_files(known, list(_named_files(source))), files=None)
     for path in paths:
         # The folder above a file is often its class, and those further up may be moved.
         digest.add_bytes(os.fsencode(os.path.basename(path)) + b"\0")
@@ -130,37 +132,31 @@ def _attributes(dataset: Any) -> dict[str, Any]:
 
 
 def _add_attributes(digest: _Digest, dataset: Any) -> None:
+    if isinstance(own_digest := getattr(dataset, "fingerprint", None), str):
+        digest.add(own_digest)
     own = _attributes(dataset)
-    inner = [*filter(lambda each: each is not None, [own.get("dataset")])]
+    inner = [own["dataset"]] if hasattr(own.get("dataset"), "__len__") else []
     for name in "datasets", "parts":
         inner += own[name] if isinstance(own.get(name), list | tuple) else ()
-    # A view may keep copies of what it has been asked for, so only its indices count.
-    digest.add([own.get(name) for name in (("indices",) if inner else _LISTS + _CONTENTS)])
-    digest.add(getattr(dataset, "fingerprint", None))
-    for part in inner:
-        _add_attributes(digest, part)
+    if inner:  # A view may keep copies of what it has been asked for, so only its indices count.
+        digest.add(own.get("indices"))
+        for part in inner:
+            _add_attributes(digest, part)
+    elif isinstance(dataset, list | tuple | np.ndarray | torch.Tensor | Mapping):
+        digest.add(dataset)
+    elif hasattr(dataset, "__len__"):
+        for name, value in own.items():
+            is_table = name in ("tensors", "table") or _has_rows(value, len(dataset))
+            if is_table and not any(word in name.lower() for word in _SCRATCH):
+                digest.add(value)
 
 
-def _digest_of_items(dataset: Any) -> int:
-    """The digest of evenly spaced items, or 0 if reading them twice does not give the same."""
-    spaced = np.linspace(0, len(dataset) - 1, min(len(dataset), _SAMPLED)).astype(int).tolist()
-    order = [index for start in range(16) for index in spaced[start::16]]
-
-    def read(indices: list[int]) -> int:
-        digest = _Digest()
-        with seeding.isolated_rng(0):
-            for index in indices:
-                digest.add(reader[index])
-                if digest.bytes_read > _ITEM_BYTES:
-                    break
-        return digest.value
-
-    with contextlib.suppress(Exception):  # Training reports a bad item, and with more context.
-        # A file that is opened on first use must not be open when the workers are forked.
-        reader = copy.copy(dataset)
-        if read(order[:8]) == read(order[:8]):
-            return read(order)
-    return 0
+def _has_rows(value: Any, count: int) -> bool:
+    if isinstance(value, Mapping):
+        return any(_has_rows(column, count) for column in itertools.islice(value.values(), 100))
+    return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(
+        value
+    ) == count
 
 
 def _named_files(source: Any) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from toolkit.checkpoint.files import is_toolkit_checkpoint, open_checkpoint
+from toolkit.checkpoint.files import open_checkpoint
 from toolkit.checkpoint.weights import load_part
 from toolkit.config import CfgNode, Timeline, build_component, lengths, reads, rules
 from toolkit.config.components import look_up
@@ -26,6 +26,7 @@ from .distributed.meta_build import build_on_meta
 from .distributed.placement import Placement, Replicated
 from .distributed.sharded import Sharded, is_sharding
 from .held_out import without_held_out
+from .inheritance import inherited_preprocessing
 from .precision import widen_trained_weights
 from .run.resume import ResumePoint
 from .run.task_weights import restore_task
@@ -105,7 +106,9 @@ def build_task_and_data(
     defer = defer and is_sharding(cfg)
 
     def build_with_weights() -> Task:
-        task = build(cfg, start.state["info"] if start else info | _inherited(cfg, info, stored))
+        task = build(
+            cfg, start.state["info"] if start else info | inherited_preprocessing(cfg, info, stored)
+        )
         widen_trained_weights(task, cfg)
         if not start and cfg.RULES > 1 and (modes := chosen_modes(task)):
             task.info["modes"] = modes  # a resumed run has other weights, and could not tell
@@ -130,20 +133,6 @@ def open_weights(cfg: CfgNode) -> dict[str, Any]:
     """`MODEL.WEIGHTS`. Under FSDP its tensors stay on disk, and one rank a machine verifies it."""
     lazily = is_sharding(cfg)
     return open_checkpoint(cfg.MODEL.WEIGHTS, lazily, not lazily or comm.get_local_rank() == 0)
-
-
-def _inherited(cfg: CfgNode, info: Mapping[str, Any], stored: Any) -> dict[str, Any]:
-    """Weights from one of our checkpoints expect their images to be normalised as they were."""
-    earlier = stored["info"] if stored and is_toolkit_checkpoint(stored) else {}
-    names = ("in_channels", "mean", "std")
-    if cfg.RULES == 1 or not all(name in earlier and name in info for name in names):
-        return {}
-    if cfg.INPUT.CHANNELS not in ("auto", earlier["in_channels"]):
-        return {}
-    if not (cfg.INPUT.MEAN and cfg.INPUT.STD):
-        logger.info("Images are normalised as they were for %s.", cfg.MODEL.WEIGHTS)
-    asked = {"mean": list(cfg.INPUT.MEAN), "std": list(cfg.INPUT.STD)}
-    return {name: asked.get(name) or earlier[name] for name in names}
 
 
 def place_task(task: Task, runtime: Runtime) -> Placement:

@@ -40,6 +40,7 @@ from .loop import TrainingLoop
 from .run import environment
 from .run import folder as run_folder
 from .run.claim import Claim
+from .run.data_record import DataRecord
 from .run.log import RunLog
 from .run.resume import ResumePoint, adopt_history, config_changes, find_resume_point
 from .run.summary import describe_model
@@ -208,12 +209,15 @@ class DefaultTrainer(TrainingLoop):
         self._unread = UnreadKeys(cfg)
         self._history = ValidationHistory()
         self._writers = WriterGroup(self.build_writers() if comm.is_main_process() else [])
-        validation = self._build_validation()
+        self._test_datasets = build_eval_datasets(task, "TEST", self.build_eval_datasets)
+        val_datasets = build_eval_datasets(task, "VAL", self.build_eval_datasets)
+        validation = self._build_validation(val_datasets)
         ema = None
         if cfg.EMA.ENABLED:
             ema = Ema(self.model, cfg.EMA, optimization.phases_that_train(self.model))
             self._scorer.averaging = ema.swapped_in
         parts = [
+            Part(None, DataRecord(cfg, dataset, val_datasets, self._test_datasets)),
             Part(None, optimization),
             Part("events", self._storage),
             Part(None, self._progress),
@@ -254,9 +258,7 @@ class DefaultTrainer(TrainingLoop):
             if ema:
                 ema.load_averages(start.state["ema"])
 
-    def _build_validation(self) -> list[HookBase]:
-        self._test_datasets = build_eval_datasets(self.task, "TEST", self.build_eval_datasets)
-        held_out = build_eval_datasets(self.task, "VAL", self.build_eval_datasets)
+    def _build_validation(self, held_out: dict[str, Any]) -> list[HookBase]:
         patience = self.cfg.TEST.PATIENCE
         self._validation = None
         if self.task.has_evaluation(datasets := held_out or self._test_datasets):

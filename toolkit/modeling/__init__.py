@@ -12,6 +12,7 @@ from toolkit.modeling.pretrained import (
 from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
 
 from .backbone import without_head
+from .memory_format import crashes_in_channels_last
 from .modes import evaluation_mode
 from .momentum import MomentumCopy
 
@@ -21,6 +22,7 @@ __all__ = [
     "Features",
     "MomentumCopy",
     "count_macs",
+    "crashes_in_channels_last",
     "dual_cutout_loss",
     "evaluation_mode",
     "forward_features",

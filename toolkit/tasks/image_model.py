@@ -9,7 +9,12 @@ from torch import Tensor
 
 from toolkit.config import CfgNode
 from toolkit.data.images.ops import in_layout
-from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
+from toolkit.modeling import (
+    LOSS_REGISTRY,
+    MODEL_REGISTRY,
+    crashes_in_channels_last,
+    evaluation_mode,
+)
 from toolkit.utils import UserError
 
 from .image import ImageTask
@@ -38,6 +43,9 @@ class ImageModelTask(ImageTask):
         wanted = self.cfg.MODEL.CHANNELS_LAST
         if wanted != "auto":
             return bool(wanted)
+        if self.cfg.RULES > 1 and crashes_in_channels_last(self.model):
+            logger.info("Not using channels-last: torch crashes on the model's narrow shortcuts.")
+            return False
         images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
         try:
             with evaluation_mode(self.model):

@@ -1,7 +1,5 @@
 """What regression and multi-label classification share: a vector of targets for each image."""
 
-import copy
-import itertools
 import logging
 from collections.abc import Mapping
 from inspect import getattr_static
@@ -25,6 +23,7 @@ from toolkit.data.images.datasets.base import read_item, split_item
 from toolkit.data.images.datasets.vectors import FilesWithVectors, join_vectors
 from toolkit.data.images.datasets.views import join, select
 from toolkit.data.splits import groups_of, held_out_mask
+from toolkit.data.stream import first_items
 from toolkit.data.subsets import per_sample
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
 from toolkit.modeling.losses import CrossEntropy
@@ -53,7 +52,7 @@ def targets_of(dataset: Any) -> Targets:
         return Targets(dataset.table, dataset.labels)
     with seeding.isolated_rng(0):
         if isinstance(dataset, IterableDataset):
-            items = itertools.islice(copy.deepcopy(dataset), _READ_OF_A_STREAM)
+            items = first_items(dataset, _READ_OF_A_STREAM)
             listed = [split_item(item)[1] for item in items]
         elif (listed := per_sample(dataset, "targets")) is None:
             listed = [read_item(dataset, index)[1] for index in range(len(dataset))]

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
-from toolkit.data import DATASET_REGISTRY, ImageSpec, find_images, read_image
+from toolkit.data import DATASET_REGISTRY, ImageFile, ImageFiles, ImageSpec, find_images, read_image
 from toolkit.utils import UserError, file_io, seeding
 
 Batch = Mapping[str, Any]
@@ -33,7 +33,7 @@ class Examples(Dataset):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        item = self.dataset[index]
+        item = self._item(index)
         image, label = item if isinstance(item, tuple | list) else (item, -1)
         example: dict[str, Any] = {"image": self.spec.preprocess(image)}
         if np.ndim(label) == 0:  # not a segmentation mask
@@ -45,6 +45,12 @@ class Examples(Dataset):
         if hasattr(self.dataset, "source"):
             example["source"] = self.spec.preprocess(self.dataset.source(index))
         return example
+
+    def _item(self, index: int) -> Any:
+        files = self.dataset
+        if type(files) is ImageFiles and not self.spec.is_for_photos:  # Its items have 8 bits.
+            return ImageFile(files.paths[index]), files.target(index)
+        return self.dataset[index]
 
     def batch(self, indices: Iterable[int]) -> Batch:
         """The examples with these numbers, which wrap around. Random draws follow the number."""

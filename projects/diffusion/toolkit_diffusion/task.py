@@ -143,6 +143,8 @@ class DiffusionTask(GenerativeTask):
             "interpolation": found.interpolation,
             "sigma_data": _sigma_data(cfg, dataset, found),
         }
+        decoding = "value_range", "sample_type"
+        info |= {name: value for name, value in found.to_info().items() if name in decoding}
         if cfg.DIFFUSION.CLASS_CONDITIONAL:
             info["classes"] = [str(name) for name in getattr(dataset, "classes", None) or ()]
             if not info["classes"]:

@@ -63,7 +63,7 @@ class DataRecord:
             if change:
                 effect = "match an unbroken run" if name == TRAIN else "compare with earlier ones"
                 logger.warning(
-                    "Since this run began, %s %s. If the data has changed, the results will not %s.",
+                    "Since this run began, %s %s. With other data, its results will not %s.",
                     *(name, change, effect),
                     extra=CAVEAT,
                 )
@@ -78,7 +78,7 @@ class DataRecord:
 def check_held_out(
     cfg: CfgNode, datasets: Mapping[str, Any], checkpoint: Mapping[str, Any], is_own: bool
 ) -> None:
-    """For `--eval-only`: a split that is drawn anew must be the one that the weights were kept from.
+    """For `--eval-only`: a split that is drawn anew must be the one that the weights had.
 
     Args:
         is_own: whether the checkpoint is that of the run in `OUTPUT_DIR`. A difference is then
@@ -130,14 +130,15 @@ def _warn_of_overlap(
     if None in (train[1].size, scored[1].size):
         return
     trained_groups, groups = groups_of([train[0]]), groups_of([scored[0]])
-    if trained_groups is not None and groups is not None:
-        if count := len(np.intersect1d(trained_groups, groups)):
-            logger.warning(
-                "%s: %d of its groups also have samples in %s, so its results may be too good. "
-                "Keep each group on one side.",
-                *(key, count, TRAIN),
-                extra=CAVEAT,
-            )
+    if trained_groups is None or groups is None or trained_groups.dtype.kind != groups.dtype.kind:
+        return
+    if count := len(np.intersect1d(trained_groups, groups)):
+        logger.warning(
+            "%s: %d of its groups also have samples in %s, so its results may be too good. "
+            "Keep each group on one side.",
+            *(key, count, TRAIN),
+            extra=CAVEAT,
+        )
 
 
 def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

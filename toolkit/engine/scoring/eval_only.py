@@ -29,6 +29,7 @@ from toolkit.engine.held_out import held_out_of
 from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run import environment
 from toolkit.engine.run import folder as run_folder
+from toolkit.engine.run.data_record import check_held_out
 from toolkit.engine.run.log import RunLog
 from toolkit.engine.run.task_weights import restore_task
 from toolkit.engine.run.unread import UnreadKeys
@@ -68,9 +69,11 @@ def evaluate_weights(
         with runtime.applied(training=False):
             task = _task_with_weights(cfg, state, source, build_dataset, build)
             scorer = Scorer((Sharded if is_sharding(cfg) else Placement)(task, runtime))
-            datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
-            if not datasets and holds_out(cfg):
-                datasets = held_out_of(describe_data(cfg, build_dataset)[0])
+            tests = build_eval_datasets(task, "TEST")
+            datasets = tests or build_eval_datasets(task, "VAL")
+            if not tests and holds_out(cfg):
+                datasets = datasets or held_out_of(describe_data(cfg, build_dataset)[0])
+                check_held_out(cfg, datasets, state, is_own=source != cfg.MODEL.WEIGHTS)
             if not task.has_evaluation(datasets):
                 raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")
             make_folder(folder)
