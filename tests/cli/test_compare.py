@@ -207,3 +207,11 @@ def test_a_long_history_is_thinned_to_the_means_of_spans(make_run):
     assert [score.mean for score in curve.scores[:-1]] == [x - 0.5 for x in curve.x[:-1]]
     assert math.isnan(curve.scores[-1].mean)
     assert mean_curve(runs, "val/accuracy", "step").x == [7]
+
+
+def test_folds_share_a_row_with_their_mean_and_spread(make_run, tmp_path, capsys):
+    for fold, accuracy in enumerate([0.5, 0.6, 0.7]):
+        make_run(f"fold{fold}", "DATASETS.FOLDS", 3, "DATASETS.FOLD", fold, accuracy=accuracy)
+    assert main(["compare", str(tmp_path)]) == 0
+    printed = capsys.readouterr()
+    assert "0.6000 ± 0.1000" in printed.out and not printed.err

@@ -28,7 +28,7 @@ def _names(text: str) -> list[str]:
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="toolkit compare",
-        description="Tabulate the keys that differ between runs, and their metrics over seeds.",
+        description="Tabulate the keys that differ between runs, and their metrics over repeats.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
@@ -43,7 +43,7 @@ def _parser() -> ArgumentParser:
     add("--sort", metavar="METRIC", help="order the rows by a metric, highest first")
     add("--ascending", action="store_true", help="with --sort: lowest first")
     add("--ignore", **listed, help="keys or sections that should not tell runs apart")
-    add("--each", action="store_true", help="a row for each run, not a mean over seeds")
+    add("--each", action="store_true", help="a row for each run, not a mean over seeds and folds")
     add("--plot", type=Path, metavar="FILE", help="draw the learning curves to a PNG, PDF or SVG")
     add("--curves", **listed, help="the metrics to draw (default: loss and validation)")
     add("--x-axis", choices=AXES, help="default: epoch if all runs count epochs, else step")
@@ -86,11 +86,12 @@ def _repeated_seeds(table: Table) -> list[str]:
     for group in table.groups:
         folders: dict[Any, list[str]] = collections.defaultdict(list)
         for run in group.runs:
-            folders[run.config.get("SEED")] += [str(run.folder)] * (run.state == "finished")
+            repeat = run.config.get("SEED"), run.config.get("DATASETS.FOLD", 0)
+            folders[repeat] += [str(run.folder)] * (run.state == "finished")
         notes += [
             f"warning: {names[0]} and {names[1]} share a row and the seed {seed}, so that row's "
             "deviation is too small."
-            for seed, names in folders.items()
+            for (seed, _), names in folders.items()
             if len(names) > 1
         ]
     return notes

@@ -23,6 +23,9 @@ _CALL = re.compile(r"([A-Za-z_]+)\s*\((.*)\)")
 _TOKEN = re.compile(r"""(?<![^\s,\[{(:])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
 _ATTEMPTS_PER_DRAW = 50
 
+#: Runs that differ only in these keys are repeats of one experiment.
+REPEATS = ("SEED", "DATASETS.FOLD")
+
 
 @dataclasses.dataclass(frozen=True)
 class Distribution:
@@ -48,7 +51,7 @@ Axis = list[Any] | Distribution
 class Space:
     """Every case, with every point of the grid or with `draws` random ones.
 
-    `SEED` is never drawn from a list: each setting is repeated with all of its values.
+    A seed or a fold is never drawn from a list: each setting is repeated with all of its values.
     """
 
     grid: dict[str, Axis] = dataclasses.field(default_factory=dict)
@@ -63,7 +66,7 @@ class Space:
         crossed = {
             key: axis
             for key, axis in self.grid.items()
-            if isinstance(axis, list) and (not self.draws or key.upper() == "SEED")
+            if isinstance(axis, list) and (not self.draws or key.upper() in REPEATS)
         }
         drawn = {key: axis for key, axis in self.grid.items() if key not in crossed}
         if drawn and not self.draws:

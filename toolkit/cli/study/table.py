@@ -1,4 +1,4 @@
-"""Runs, grouped by what differs between them, with their metrics summed up over seeds."""
+"""Runs, grouped by what differs between them, with their metrics summed up over seeds and folds."""
 
 import collections
 import dataclasses
@@ -12,6 +12,7 @@ from toolkit.utils import UserError, did_you_mean
 
 from .names import short_keys, show
 from .runs import Run
+from .space import REPEATS
 
 _STATES = ("finished", "running", "stopped", "failed", "pending")
 
@@ -87,14 +88,14 @@ class Table:
 def build_table(
     runs: Sequence[Run], metrics: Sequence[str] = (), ignore: Sequence[str] = (), each: bool = False
 ) -> Table:
-    """One row for the runs that differ in nothing but seed, folder and the keys in `ignore`.
+    """One row for the runs that differ in nothing but seed, fold, folder and the keys in `ignore`.
 
     Args:
         metrics: patterns for `select_metrics`. Without any, each dataset's main metric.
         each: one row for each run instead.
     """
     known = list(dict.fromkeys(key for run in runs for key in run.config))
-    ignored = {"OUTPUT_DIR", *([] if each else ["SEED"])}
+    ignored = {"OUTPUT_DIR", *([] if each else REPEATS)}
     for name in ignore:
         below = {key for key in known if f"{key}.".lower().startswith(f"{name}.".lower())}
         if not below:
