@@ -87,6 +87,13 @@ def test_label_sets_are_read_however_they_are_written(read, text):
     assert [dataset[i][1].tolist() for i in range(len(dataset))] == [[1, 1], [0, 1], [0, 0]]
 
 
+def test_a_point_that_may_separate_thousands_is_warned_of(read, caplog):
+    read("id;price\n1;215.000\n2;9.5\n", "numbers")
+    assert not caplog.text
+    read("id;price\n1;215.000\n2;950\n", "numbers")
+    assert "If they separate thousands" in caplog.text
+
+
 def test_a_label_with_a_space_stays_whole(read):
     trained = read("id,labels\n1,No Finding\n2,Mass|Pleural Thickening\n", "sets").target_names
     assert trained == ["Mass", "No Finding", "Pleural Thickening"]

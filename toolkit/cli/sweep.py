@@ -19,7 +19,10 @@ from .slurm.commands import jobs_in_queue, largest_array
 from .slurm.script import Job
 from .slurm.site import Site, add_slurm_flags, site_from_flags, slurm_flags_given
 from .study import pool
+from .study.formats import as_text
+from .study.runs import read_run
 from .study.sweep_file import load_sweep
+from .study.table import build_table
 
 if TYPE_CHECKING:
     from .study.trials import Trial
@@ -155,7 +158,11 @@ def _run_here(
     counts["not started"] = len(due) - counts.total()
     if counts["finished"] < len(due):
         print(f"{_tally(counts)}. Run the same command again to resume or retry.")
-    print(f"See the results with: toolkit compare {shlex.quote(str(root))}")
+    with contextlib.suppress(UserError):  # `toolkit compare` names a damaged folder.
+        runs = [read_run(trial.folder) for trial in trials]
+        if any(run.state == "finished" for run in runs):
+            print(as_text(build_table(runs)), end="")
+    print(f"See more with: toolkit compare {shlex.quote(str(root))}")
     if counts["stopped"] or counts["not started"]:
         return EXIT_PREEMPTED
     return EXIT_FAILED if counts["failed"] else 0

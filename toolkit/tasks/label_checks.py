@@ -22,7 +22,7 @@ def check_class_names(cfg: CfgNode, classes: Sequence[str], dataset: Any) -> Non
     samples = len(dataset) if hasattr(dataset, "__len__") else np.inf
     if all(map(_NUMBER.fullmatch, classes)):
         _check_numbers(cfg, classes, samples)
-    elif combined := _combination_among(classes):
+    elif combined := combination_among(classes):
         logger.warning(
             "The class %r looks like several labels, but is learned as a class of its own. If an "
             "image can have several labels, set TASK multilabel.",
@@ -58,7 +58,7 @@ def _check_numbers(cfg: CfgNode, classes: Sequence[str], samples: float) -> None
         logger.warning("%s", message, extra=CAVEAT)
 
 
-def _combination_among(classes: Sequence[str]) -> str | None:
+def combination_among(classes: Sequence[str]) -> str | None:
     """A class whose parts all occur in other classes too, if there are few parts in all."""
     parts = {name: set(re.findall(r"[^\s|;,+\[\]'\"]+", name)) for name in classes}
     uses = collections.Counter(part for own in parts.values() for part in own)

@@ -11,6 +11,7 @@ from toolkit.data.images.datasets.vectors import FilesWithVectors
 from toolkit.evaluation.vectors import THRESHOLD, joined_labels
 from toolkit.utils import CAVEAT, PredictionRequest, UserError
 
+from .label_checks import combination_among
 from .predicting import predict_files
 from .task import TASK_REGISTRY
 from .vectors import Targets, VectorTask, targets_of
@@ -48,6 +49,13 @@ class MultilabelTask(VectorTask):
         logger.info(
             "%d labels, with their images: %s%s", len(names), ", ".join(listed[:_SHOWN]), more
         )
+        if combined := combination_among(names):
+            logger.warning(
+                "The label %r looks like several. If it is, write all cells with one separator, "
+                "or name it in DATASETS.TRAIN.0.ARGS.separator.",
+                combined,
+                extra=CAVEAT,
+            )
         return {"classes": names}
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:

@@ -213,6 +213,25 @@ class _Numbers(_Targets):
             ),
             every=False,
         )
+        if self.table.delimiter == ";" and not self._has_decimal_comma:
+            self._warn_of_thousands()
+
+    def _warn_of_thousands(self) -> None:
+        """Where semicolons separate the columns, a point often separates thousands."""
+        pointed = self._columns_where(self.columns, lambda cell: "." in cell, every=False)
+        for index in self._columns_where(
+            pointed,
+            lambda cell: (
+                "." not in cell or bool(_MAYBE_THOUSANDS.fullmatch(cell.replace(".", ",")))
+            ),
+            every=True,
+        ):
+            logger.warning(
+                "%s: the points in the column %s are read as decimal points. If they separate "
+                "thousands, remove them.",
+                *(self.table.path, self.table.columns[index]),
+                extra=CAVEAT,
+            )
 
     def choose(self, candidates: list[int]) -> list[int]:
         # A column with one mistyped cell is still meant as numbers, and is refused by its line.

@@ -69,11 +69,8 @@ def read_manifest(
     path = _path_column(table, options, key)
     group = table.index(options.group) if options.group else table.find(*_GROUP_NAMES)
     weight = table.find("weight")
-    others = [
-        index
-        for index, name in enumerate(table.columns)
-        if index != path and not (any(table.columns) and _is_bookkeeping(name))
-    ]
+    others = [index for index in range(len(table.columns)) if index != path]
+    others = [index for index in others if not _is_bookkeeping(table.columns[index])] or others
     special = {group} if kind == "numbers" else {group, weight}
     candidates = [index for index in others if index not in special] or others
     targets = READERS[kind](table, candidates, options.label, options.separator, expected, key)
