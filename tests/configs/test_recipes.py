@@ -61,6 +61,7 @@ def take_two_steps(recipe, photos, folder, overrides):
         "DATALOADER.NUM_WORKERS": "0",
         "INPUT.SIZE": "32",
         "SOLVER.IMS_PER_BATCH": "4",  # BatchNorm over two values can overflow ResNet-50
+        "SOLVER.ACCUMULATION_STEPS": "1",
         "SOLVER.MAX_ITER": "2",
         "TENSORBOARD.ENABLED": "false",
     }
@@ -76,8 +77,10 @@ def test_every_recipe_is_valid(recipe, monkeypatch):
     cfg = resolve_components(load_config(recipe))
     for name in "kaiming_normal_", "kaiming_uniform_":
         monkeypatch.setattr(torch.nn.init, name, lambda tensor, **_: tensor)
+    is_large = recipe.startswith("imagenet")
+    facts = FACTS | {"num_classes": 1000, "image_size": (224, 224)} if is_large else FACTS
     with skip_pretrained_weights():
-        model = build_component(MODEL_REGISTRY, cfg.MODEL, **FACTS)
+        model = build_component(MODEL_REGISTRY, cfg.MODEL, **facts)
     build_component(LOSS_REGISTRY, cfg.LOSS, **FACTS)
     build_component(OPTIMIZER_REGISTRY, cfg.SOLVER.OPTIMIZER, params=model.parameters(), lr=0.1)
     for transform in cfg.INPUT.AUGMENTATIONS:
@@ -85,7 +88,11 @@ def test_every_recipe_is_valid(recipe, monkeypatch):
 
     page = (ROOT / "docs" / "model_zoo.md").read_text(encoding="utf-8")
     for row in (line.split(" | ") for line in page.splitlines()):
-        if row[0] == f"| `{recipe}`" and recipe.startswith("cifar10") and len(row) > 4:
+        if (
+            row[0] == f"| `{recipe}`"
+            and recipe.startswith(("cifar10", "imagenet"))
+            and len(row) > 4
+        ):
             assert row[2] == f"{sum(weight.numel() for weight in model.parameters()):,}"
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torchvision.transforms.v2.functional import pad
 
 from toolkit.data.images.transforms.erasing import Cutout, DualCutout, RandomErasing
 from toolkit.data.images.transforms.geometric import HorizontalFlip, RandomCrop, RandomResizedCrop
@@ -32,6 +33,28 @@ def test_crop_takes_every_window_of_the_padded_image(channels):
     windows = [padded[..., y : y + 5, x : x + 7] for y in range(5) for x in range(5)]
     matches = torch.stack([(window == cropped).flatten(1).all(1) for window in windows])
     assert matches.sum(0).eq(1).all() and matches.any(1).all()
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
+def test_crop_pads_images_and_masks_as_torchvision_does(mode):
+    crop, images = RandomCrop(padding=2, padding_mode=mode), noise(30, 3, 5, 7)
+    draws, padded = draws_for(crop, 30), pad(images, 2, padding_mode=mode)
+    corners = zip(padded, (draws * 5).long(), strict=True)
+    expected = torch.stack([image[:, y : y + 5, x : x + 7] for image, (y, x) in corners])
+    assert torch.equal(crop(images, draws), expected)
+    assert torch.equal(crop.move_masks(images[:, 0].long(), draws, 255), expected[:, 0].long())
+
+
+def test_cutouts_fill_and_erasings_tries():
+    cutout = Cutout(size=2, inside=True, fill=-1.5)
+    assert cutout(torch.zeros(3, 1, 4, 4), draws_for(cutout, 3)).sum() == 3 * 4 * -1.5
+    # A square fits into 8×32 pixels if it has under a quarter of the area: in half of the tries.
+    for tries in 1, 3:
+        erase = RandomErasing(p=1, scale=(0.1, 0.4), ratio=(1, 1), tries=tries)
+        erased = erase(torch.full((2000, 1, 8, 32), -1.0), draws_for(erase, 2000))
+        assert (erased >= 0).flatten(1).any(1).float().mean() == pytest.approx(
+            1 - 0.5**tries, abs=0.04
+        )
 
 
 @pytest.mark.parametrize("p", [0, 0.3, 1])

@@ -424,7 +424,12 @@ def test_an_optimizer_with_kwargs_and_a_plain_function_as_loss(toy_cfg):
 
 
 def test_input_images_reach_tensorboard(tmp_path):
-    opts = ["OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", 2, "DATASETS.TEST", "[]"]
+    opts = ["OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", 2, "TEST.MAX_BATCHES", 1]
     DefaultTrainer(load_config("quickstart", [*opts, "TENSORBOARD.IMAGES", True])).train()
-    (picture,) = EventAccumulator(str(tmp_path / "running")).Reload().Images("inputs")
+    board = EventAccumulator(str(tmp_path / "running")).Reload()
+    (picture,), (held_out,) = (
+        board.Images("inputs"),
+        board.Images("inputs/fashion_mnist_sample_test"),
+    )
+    assert held_out.encoded_image_string != picture.encoded_image_string
     assert (picture.step, picture.width) == (0, 8 * 30 + 2)  # eight images across, with gaps

@@ -303,7 +303,12 @@ def _output(cfg: CfgNode) -> None:
     )
     board = cfg.TENSORBOARD = CfgNode()
     board.define("ENABLED", True, "Write TensorBoard events.", may_change=True)
-    board.define("IMAGES", False, "Log the first inputs of each epoch.", may_change=True)
+    board.define(
+        "IMAGES",
+        False,
+        "Log the first inputs of each epoch, and once those of validation.",
+        may_change=True,
+    )
     board.define("HISTOGRAMS", False, "Log each parameter after each epoch.", may_change=True)
     wandb = cfg.WANDB = CfgNode()
     wandb.define("ENABLED", False, "Also log to Weights & Biases.", may_change=True)

@@ -45,17 +45,18 @@ class Validation(FinishingHook):
         trainer, test = self.trainer, self.trainer.cfg.TEST
         self._period = trainer.timeline.period(test.EVAL_PERIOD)
         self._start = trainer.timeline.steps(test.EVAL_START)
+        # A task with its own `evaluate` may take long, and may not read its data in batches.
+        is_standard = type(trainer.task).evaluate is Task.evaluate
+        if trainer.steps_done == 0 and trainer.cfg.TENSORBOARD.IMAGES and is_standard:
+            self.scorer.log_pictures(self.datasets)
         if test.EVAL_FIRST and trainer.steps_done == 0:
             results = self._score(-1, reports=False)
             deciding_metric(trainer.task, results)
             self.writers.call("write_row", {"iteration": -1, "epoch": 0, **flat_metrics(results)})
             self.writers.call("write_epoch", 0, flat_metrics(results))
             self._announce(results)
-        elif trainer.steps_done == 0:
-            # A task's own `evaluate` may take long, whatever the number of samples.
-            is_quick = type(trainer.task).evaluate is Task.evaluate
-            if is_quick or test.BEST_METRIC or test.EVALUATORS:
-                deciding_metric(trainer.task, self.scorer.rehearse(self.datasets))
+        elif trainer.steps_done == 0 and (is_standard or test.BEST_METRIC or test.EVALUATORS):
+            deciding_metric(trainer.task, self.scorer.rehearse(self.datasets))
 
     def finish_step(self) -> None:
         trainer, done = self.trainer, self.trainer.steps_done

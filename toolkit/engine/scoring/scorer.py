@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from toolkit.data import BatchPlan
 from toolkit.engine.distributed.placement import Placement
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.modes import scratch_buffers
@@ -63,9 +64,6 @@ class Scorer:
 
         It leaves no trace. The results are empty if a metric needs more samples, or better weights.
         """
-        plan = self.placement.runtime.plan
-        size = plan.test_batch_size
-        plan = dataclasses.replace(plan, rank=0, world_size=1, max_test_samples=size, num_workers=0)
         with (
             self.evaluating(),
             scratch_buffers(self.task),
@@ -74,7 +72,7 @@ class Scorer:
             comm.alone(),
         ):
             try:
-                return _plain(self.task.evaluate(datasets, plan, None) or {})
+                return _plain(self.task.evaluate(datasets, self._one_batch(), None) or {})
             except Exception as error:
                 notes = "".join(getattr(error, "__notes__", ()))
                 if BATCH_FAILURE in notes or BUILD_FAILURE in notes or isinstance(error, _MISFITS):
@@ -83,6 +81,20 @@ class Scorer:
                     "A trial evaluation of one batch failed, and the real one may too: %r", error
                 )
                 return {}
+
+    def log_pictures(self, datasets: Mapping[str, Any]) -> None:
+        """Log the images in the first batch of each dataset, as `inputs/NAME`."""
+        with seeding.isolated_rng(0), signals.interruptions(False), comm.alone():
+            for name, dataset in datasets.items():
+                for batch in self.task.build_eval_loader(dataset, self._one_batch()):
+                    if (images := self.task.input_images(batch)) is not None:
+                        events.log(f"inputs/{name}", images[:64], "image")
+                    break
+
+    def _one_batch(self) -> BatchPlan:
+        plan = self.placement.runtime.plan
+        size = plan.test_batch_size
+        return dataclasses.replace(plan, rank=0, world_size=1, max_test_samples=size, num_workers=0)
 
 
 def _plain(results: Any) -> Results:

@@ -27,25 +27,28 @@ def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) 
 
 @TRANSFORM_REGISTRY.register(name="cutout")
 class Cutout(BatchTransform):
-    """Fill a square with the mean colour (DeVries and Taylor, 2017).
+    """Fill a square with one value (DeVries and Taylor, 2017).
 
-    The square may reach over the edge unless `inside` is set.
+    The square may reach over the edge unless `inside` is set. `fill` is in normalised units, so 0
+    is the mean colour.
     """
 
     num_draws = 3
     normalized = True
     geometric = False
 
-    def __init__(self, size: int = 16, p: float = 1.0, inside: bool = False) -> None:
+    def __init__(
+        self, size: int = 16, p: float = 1.0, inside: bool = False, fill: float = 0.0
+    ) -> None:
         if size < 1:
             raise ValueError(f"size must be at least 1, not {size}")
-        self.length, self.p, self.inside = size, check_probability(p), inside
+        self.length, self.p, self.inside, self.fill = size, check_probability(p), inside, fill
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         height, width = size_of(images)
         top, left = self._start(draws[:, 0], height), self._start(draws[:, 1], width)
         length = (draws[:, 2] < self.p) * self.length
-        return images.masked_fill_(_box_masks(images, top, left, length, length), 0)
+        return images.masked_fill_(_box_masks(images, top, left, length, length), self.fill)
 
     def _start(self, draws: Tensor, extent: int) -> Tensor:
         if self.inside:
@@ -64,9 +67,14 @@ class DualCutout(Cutout):
     num_draws = 2 * Cutout.num_draws
 
     def __init__(
-        self, size: int = 16, p: float = 1.0, inside: bool = False, alpha: float = 0.1
+        self,
+        size: int = 16,
+        p: float = 1.0,
+        inside: bool = False,
+        alpha: float = 0.1,
+        fill: float = 0.0,
     ) -> None:
-        super().__init__(size, p, inside)
+        super().__init__(size, p, inside, fill)
         if alpha < 0:
             raise ValueError(f"alpha must not be negative, not {alpha}")
         self.alpha = alpha
@@ -80,11 +88,10 @@ class DualCutout(Cutout):
 class RandomErasing(BatchTransform):
     """Fill a box of random area (`scale`) and aspect (`ratio`) with one value (Zhong et al., 2017).
 
-    The value is uniform from 0 to 1, in normalised units.
+    The value is uniform from 0 to 1, in normalised units. An image stays as it is if none of
+    `tries` boxes fits into it.
     """
 
-    TRIES = 20
-    num_draws = 2 * TRIES + 4
     normalized = True
     geometric = False
 
@@ -93,7 +100,11 @@ class RandomErasing(BatchTransform):
         p: float = 0.5,
         scale: tuple[float, float] = (0.02, 0.4),
         ratio: tuple[float, float] = (0.3, 1 / 0.3),
+        tries: int = 20,
     ) -> None:
+        if not 1 <= tries <= 1000:
+            raise ValueError(f"tries must be from 1 to 1000, not {tries}")
+        self.num_draws = 2 * tries + 4
         self.p = check_probability(p)
         self.scale = check_interval("scale", scale, 1.0)
         self.ratio = check_interval("ratio", ratio, math.inf)

@@ -1,7 +1,9 @@
 """Augmentations that move pixels, and masks with them."""
 
 import math
+from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,19 +18,28 @@ from .base import (
 )
 from .registry import TRANSFORM_REGISTRY
 
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+
 
 @TRANSFORM_REGISTRY.register(name="random_crop")
 class RandomCrop(BatchTransform):
-    """Pad every side with `fill`, then take a random window of the original size."""
+    """Pad every side, then take a random window of the original size.
+
+    Args:
+        fill: the value of `constant` padding, from 0 to 255.
+        padding_mode: as in torchvision. In any other mode than `constant`, a mask is padded alike.
+    """
 
     num_draws = 2
 
-    def __init__(self, padding: int = 4, fill: int = 0) -> None:
+    def __init__(
+        self, padding: int = 4, fill: int = 0, padding_mode: PaddingMode = "constant"
+    ) -> None:
         if not 0 <= padding <= 1024:
             raise ValueError(f"padding must be from 0 to 1024, not {padding}")
         if not 0 <= fill <= 255:
             raise ValueError(f"fill must be from 0 to 255, not {fill}")
-        self.padding, self.fill = padding, fill
+        self.padding, self.fill, self.padding_mode = padding, fill, padding_mode
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         fill = self.fill / 255 if images.is_floating_point() else self.fill
@@ -37,11 +48,22 @@ class RandomCrop(BatchTransform):
     def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
         return self._shift(masks[:, None], draws, fill)[:, 0]
 
+    def _padded(self, pixels: Tensor, fill: float) -> Tensor:
+        """Images (N, H, W, C) with their padding, densely packed."""
+        (n, h, w, c), pad = pixels.shape, self.padding
+        if self.padding_mode == "constant":
+            padded = pixels.new_full((n, h + 2 * pad, w + 2 * pad, c), fill)
+            padded[:, pad : pad + h, pad : pad + w] = pixels
+            return padded
+        for axis, side in (1, h), (2, w):
+            sources = torch.from_numpy(np.pad(np.arange(side), pad, self.padding_mode))
+            pixels = pixels.index_select(axis, sources.to(pixels.device, non_blocking=True))
+        return pixels.contiguous()
+
     def _shift(self, images: Tensor, draws: Tensor, fill: float) -> Tensor:
         n, c, h, w = images.shape
         pad = self.padding
-        padded = images.new_full((n, h + 2 * pad, w + 2 * pad, c), fill)
-        padded[:, pad : pad + h, pad : pad + w] = images.permute(0, 2, 3, 1)
+        padded = self._padded(images.permute(0, 2, 3, 1), fill)
         # Each row of a window is one run of memory. Selecting runs is a memcpy per row, several
         # times faster than indexing pixels.
         per_image, per_row = padded[0].numel(), (w + 2 * pad) * c

@@ -1,0 +1,3 @@
+# DenseNet-121 on ImageNet. Not trained.
+_BASE_: resnet18.yaml
+MODEL: {NAME: densenet, ARGS: {depth: 121, stem: imagenet}}

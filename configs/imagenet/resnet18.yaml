@@ -1,0 +1,5 @@
+# ResNet-18 on ImageNet, for 90 epochs. Meant for --num-gpus 8. Not trained.
+_BASE_: resnet50.yaml
+MODEL: {NAME: resnet, ARGS: {depth: 18, stem: imagenet}}
+SOLVER:
+  SCHEDULER: {NAME: multistep, ARGS: {milestones: [30ep, 60ep], gamma: 0.1}}
