@@ -1,4 +1,4 @@
-"""A real one-node Slurm cluster on loopback, with its own ports, key and state."""
+"""Real Slurm clusters with their own ports, key and state: one node on loopback, or two nodes."""
 
 import contextlib
 import getpass
@@ -17,16 +17,16 @@ PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scontr
 # A job in `urgent` pre-empts those in the other partitions, in the way that each is named.
 SETTINGS = """\
 ClusterName=toolkit
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmdParameters=config_overrides
 MailProg=/bin/true
 MpiDefault=none
@@ -39,7 +39,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 MinJobAge=3600
 ReturnToService=2
-NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+{nodes}
 PartitionName=requeued Nodes=ALL Default=YES
 PartitionName=cancelled Nodes=ALL PreemptMode=CANCEL
 PartitionName=graceful Nodes=ALL PreemptMode=CANCEL GraceTime=120
@@ -48,12 +48,13 @@ PartitionName=urgent Nodes=ALL PreemptMode=OFF PriorityTier=2
 
 
 class Cluster:
-    def __init__(self, settings):
+    def __init__(self, settings, prefix):
+        self.prefix = prefix
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "SBATCH"))}
         self.env["SLURM_CONF"] = str(settings)
 
     def run(self, *command, **options):
-        words = list(map(str, command))
+        words = [*self.prefix, *map(str, command)]
         options = {"check": True, "timeout": 300} | options
         return subprocess.run(words, env=self.env, capture_output=True, text=True, **options)
 
@@ -93,19 +94,25 @@ def _free_ports(count):
 
 
 @contextlib.contextmanager
-def running_cluster():
+def running_cluster(machines=()):
+    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}: install slurmctld slurmd slurm-client munge")
+    if os.geteuid() != 0:
+        pytest.skip("starting a Slurm cluster needs root")
     with contextlib.ExitStack() as stack:
         # Not under pytest's folder: the path of a socket must be short.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        (folder / "spool").mkdir()
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
-        host, user = socket.gethostname().partition(".")[0], getpass.getuser()
+        addresses = {socket.gethostname().partition(".")[0]: "127.0.0.1"}
+        if machines:
+            addresses = {"node0": "192.0.2.1", "node1": "192.0.2.2"}
+        prefixes, (host, address) = machines or [[]], next(iter(addresses.items()))
+        nodes = "\n".join(f"NodeName={k} NodeAddr={v} CPUs=8" for k, v in addresses.items())
+        values = {"host": host, "address": address, "nodes": nodes, "user": getpass.getuser()}
         settings = folder / "slurm.conf"
-        settings.write_text(
-            SETTINGS.format(host=host, user=user, folder=folder, ports=_free_ports(2))
-        )
-        cluster = Cluster(settings)
+        settings.write_text(SETTINGS.format(**values, folder=folder, ports=_free_ports(2)))
+        cluster = Cluster(settings, prefixes[0])
         log = stack.enter_context((folder / "daemons.log").open("a"))
 
         def start(*command):
@@ -122,19 +129,17 @@ def running_cluster():
         files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
         start("munged", "-F", "--force", *(f"--{k}={folder}/munge.{v}" for k, v in files.items()))
         wait_for((folder / "munge.socket").exists)
-        start("slurmctld", "-D")
-        start("slurmd", "-D")
-        wait_for(lambda: "idle" in cluster.run("sinfo", "-h", "-o%T", check=False).stdout)
+        start(*prefixes[0], "slurmctld", "-D")
+        for name, prefix in zip(addresses, prefixes, strict=True):
+            (folder / f"spool-{name}").mkdir()
+            start(*prefix, "slurmd", "-D")
+        wait_for(lambda: cluster.run("sinfo", "-h", "-o%T", check=False).stdout == "idle\n")
         stack.callback(cluster.clear)
         yield cluster
 
 
 @pytest.fixture(scope="session")
 def _cluster():
-    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
-        pytest.skip(f"needs {', '.join(missing)}: install slurmctld slurmd slurm-client munge")
-    if os.geteuid() != 0:
-        pytest.skip("starting a Slurm cluster needs root")
     with running_cluster() as cluster:
         yield cluster
 
@@ -145,3 +150,9 @@ def slurm(_cluster, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", _cluster.env["SLURM_CONF"])
     yield _cluster
     _cluster.clear()
+
+
+@pytest.fixture
+def two_nodes(machines):
+    with running_cluster(machines) as cluster:
+        yield cluster

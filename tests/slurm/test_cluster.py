@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 from toolkit.cli import main
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer
+from toolkit.utils.run_status import read_json
 
 pytestmark = pytest.mark.slow
 
@@ -191,3 +194,39 @@ def test_a_sweep_is_a_throttled_array(slurm, submit, config, tmp_path, capsys):
     assert "IMS_PER_BATCH" in status(broken)["error"]
     assert main([*again, "--sbatch", "hold"]) == 0
     assert "an array of 1," in capsys.readouterr().out
+
+
+def test_a_job_submitted_from_an_array_task_requeues_itself_though_slurm_stumbles(
+    slurm, config, tmp_path
+):
+    for name in ("squeue", "scontrol"):  # each fails the first time
+        (tmp_path / name).write_text(
+            f'#!/bin/sh\nmkdir "$0.failed" 2>&- && exit 1\nexec {shutil.which(name)} "$@"\n'
+        )
+        (tmp_path / name).chmod(0o755)
+    folder = tmp_path / "run"
+    command = [sys.executable, "-m", "toolkit", "submit", "--config-file", config]
+    command += ["--setup", f"export GATE=2 PATH={tmp_path}:$PATH", "OUTPUT_DIR", folder]
+    script = shlex.join(["srun", *map(str, command)])
+    words = ["--parsable", "--array=3", f"-o{tmp_path}/parent.out", "--wrap", script]
+    parent = slurm.run("sbatch", *words).stdout.strip()
+    slurm.wait(lambda: slurm.show(parent, "JobState") not in ("PENDING", "RUNNING", "COMPLETING"))
+    job = (folder / "launch" / "slurm_job_id").read_text().strip()
+    reach(slurm, job, folder / "at_2")
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    assert slurm.wait_until_idle(job) == "PENDING", log(folder)
+    assert slurm.show(parent, "JobState") == "COMPLETED"
+    assert len(list(tmp_path.glob("*.failed"))) == 2
+
+
+@pytest.mark.parametrize("warned", [True, False])
+def test_a_step_that_outlasts_the_limit_is_requeued_from_a_periodic_save(
+    slurm, submit, tmp_path, warned
+):
+    job = submit(tmp_path, "--time", "60", "--save-lead", "1", env="TOY_FAULT=hang@4")
+    slurm.wait(lambda: read_json(tmp_path / "status.json").get("steps_saved") == 4)
+    slurm.run("scontrol", "update", f"JobId={job}", f"EndTime=now+{20 if warned else 1}")
+    if warned:
+        slurm.run("scancel", "--batch", "--signal=USR1", job)
+    slurm.wait(lambda: slurm.show(job, "Restarts") == "1", seconds=120)
+    assert "Requeueing" in log(tmp_path)

@@ -51,8 +51,7 @@ class StatusFile:
         """For rank 0. `state` is running, stopped or finished."""
         status = {"state": state, "steps_saved": steps_saved, "max_iter": max_iter}
         self._write(status | {"host": socket.gethostname(), "pid": os.getpid()})
-        if failure := read_json(self.folder / _FIRST_FAILURE):  # another rank's, just written over
-            self._write_failure(failure)
+        self._restore_failure()
 
     def note_failure(self, error: str, rank: int) -> dict[str, Any]:
         """Keep this failure unless a rank has failed before, and return the one that is kept.
@@ -66,12 +65,19 @@ class StatusFile:
 
     def fail(self, error: str, rank: int) -> None:
         if self.is_ours():
-            self._write_failure(self.note_failure(error, rank))
+            self._write_failure(failure := self.note_failure(error, rank))
+            self._restore_failure(unless=failure)
 
     def fail_by_death(self, error: str, rank: int) -> None:
         """For the launcher, which alone knows why a rank went without a word."""
         if self.is_ours():
-            self._write_failure({"error": error, "rank": rank})
+            write_text(self.folder / _FIRST_FAILURE, json.dumps({"error": error, "rank": rank}))
+            self._restore_failure()
+
+    def _restore_failure(self, unless: dict[str, Any] | None = None) -> None:
+        """Processes write the status without taking turns, so each checks what it wrote over."""
+        if (failure := read_json(self.folder / _FIRST_FAILURE)) and failure != unless:
+            self._write_failure(failure)
 
     def _write_failure(self, failure: dict[str, Any]) -> None:
         status = read_json(self.folder / STATUS)
