@@ -62,7 +62,7 @@ KINDS = {
     "stream": ["DATASETS.TRAIN=toy_stream", "DATALOADER.NUM_WORKERS=1"],
     "lbfgs": ["SOLVER.OPTIMIZER={NAME: lbfgs, ARGS: {max_iter: 2}}", "SOLVER.WEIGHT_DECAY=0"],
     "sam": ["SOLVER.OPTIMIZER=sam"],
-    "fsdp": ["DISTRIBUTED.FSDP=true"],
+    "fsdp": ["DISTRIBUTED.FSDP=true", "MODEL.ARGS.width=131"],  # wide enough to be built in shards
 }
 PRELOADED = [
     "toolkit.engine",
