@@ -43,6 +43,8 @@ def test_ranks_come_from_slurms_environment(in_srun, monkeypatch):
 def test_a_command_that_a_rank_starts_is_no_rank(in_srun, monkeypatch):
     for name, value in place_from_environment().variables().items():
         monkeypatch.setenv(name, value)
+    assert place_from_environment().rank == 5  # the rank itself may join again
+    monkeypatch.setattr(os, "getpid", os.getppid)
     assert place_from_environment() is None
     monkeypatch.setenv("SLURM_STEP_ID", "1")  # unless it is another srun's
     assert place_from_environment().rank == 5

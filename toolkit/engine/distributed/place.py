@@ -29,7 +29,7 @@ class Place:
         """The environment of the process that takes this place."""
         numbers = self.rank, self.world_size, self.local_rank, self.local_size
         variables = dict(zip(_OF_PLACE, map(str, numbers), strict=True))
-        return variables | {_TAKEN: _signature({**os.environ, **variables})}
+        return variables | {_TAKEN: f"{os.getpid()}:{_signature({**os.environ, **variables})}"}
 
 
 def _signature(env: dict[str, str]) -> str:
@@ -38,7 +38,8 @@ def _signature(env: dict[str, str]) -> str:
 
 def _is_taken() -> bool:
     """A command that a rank starts, as from a hook, inherits the variables but is no rank."""
-    return os.environ.get(_TAKEN) == _signature(dict(os.environ))
+    pid, _, signature = os.environ.get(_TAKEN, "").partition(":")
+    return pid != str(os.getpid()) and signature == _signature(dict(os.environ))
 
 
 def place_from_environment() -> Place | None:

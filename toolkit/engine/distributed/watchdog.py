@@ -130,7 +130,8 @@ def explaining() -> Iterator[None]:
             raise watchdog.investigate(verdict) from error
         if _OF_COLLECTIVE.search(text) and _CUT_OFF.search(text):
             unknown = "Another rank has gone. It failed or was killed, or its machine is down."
-            raise PeerLost(watchdog.intercom.alarm or unknown) from error
+            detail = text.partition("\n")[0][:300]
+            raise PeerLost(watchdog.intercom.alarm or f"{unknown} ({detail})") from error
         raise
 
 

@@ -34,11 +34,12 @@ class StatusFile:
 
     def is_ours(self) -> bool:
         """False once the folder has been deleted or moved, or another job has begun in it."""
-        if self.identities:
-            if not _still_is(self.folder, self.identities[0]):
-                return False
-            if not _still_is(self.folder / LOCK, self.identities[1]):
-                return self._writer() == self.start  # perhaps only the lock file was deleted
+        if self.identities is None:
+            return True
+        if not _still_is(self.folder, self.identities[0]):
+            return False
+        if not _still_is(self.folder / LOCK, self.identities[1]):
+            return self._writer() == self.start  # perhaps only the lock file was deleted
         return self._writer() in (self.start, self.earlier, None)
 
     def _writer(self) -> str | None:
