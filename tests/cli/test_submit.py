@@ -10,7 +10,7 @@ import pytest
 
 from toolkit.cli import main
 from toolkit.cli.launch_folder import explain_exit
-from toolkit.cli.slurm.requeue import JobRecord, decide
+from toolkit.cli.slurm.requeue import JobRecord, decide, infer_record
 from toolkit.cli.slurm.script import time_limit
 from toolkit.config import load_config
 
@@ -254,6 +254,30 @@ def test_when_to_requeue(record, warned, progressed, requeue):
 def test_scancel_at_the_very_start_of_a_grace_period_is_final():
     record = JobRecord("COMPLETING", started=10, preempted=50, ended=50)
     assert not decide(record, 0, False, True, "*** STEP 1.0 ON a CANCELLED AT 12:00 ***")[0]
+
+
+@pytest.mark.parametrize(
+    ("warned", "terminated", "notice", "requeue"),
+    [
+        (True, False, "", True),
+        (True, True, "CANCELLED AT 12:00", False),
+        (False, True, "CANCELLED AT 12:00 DUE TO TIME LIMIT", True),
+        (False, True, "CANCELLED AT 12:00 DUE TO PREEMPTION", True),
+        (True, True, "CANCELLED AT 12:00 DUE TO JOB REQUEUE", False),
+    ],
+)
+def test_when_to_requeue_if_squeue_never_answers(warned, terminated, notice, requeue):
+    assert decide(infer_record(3, terminated, notice), 3, warned, True, notice)[0] is requeue
+
+
+def test_a_job_inherits_nothing_of_the_job_that_submits_it(submit, slurm_programs, monkeypatch):
+    (slurm_programs / "sbatch").write_text(f"#!/bin/sh\nenv > {slurm_programs}/env; echo 42\n")
+    own = ["SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_RESTART_COUNT", "RANK", "MASTER_ADDR"]
+    for name in [*own, "SLURM_CONF", "SBATCH_ACCOUNT"]:
+        monkeypatch.setenv(name, "1")
+    submit()
+    passed = {line.partition("=")[0] for line in (slurm_programs / "env").read_text().splitlines()}
+    assert passed >= {"SLURM_CONF", "SBATCH_ACCOUNT"} and not passed & set(own)
 
 
 def test_a_failure_is_explained_from_the_output():

@@ -46,6 +46,20 @@ def test_ranks_wait_for_one_that_builds_slowly(stalled, tmp_path, toy_file):
 
 
 @pytest.mark.slow
+def test_ranks_wait_for_a_slow_disk(job, tmp_path):
+    (tmp_path / "slow_disk.py").write_text(
+        "import time, torch\n"
+        "def save(*args, real=torch.save, delays=[12], **options):\n"
+        "    time.sleep(delays.pop() if delays and hasattr(args[1], 'crc') else 0)\n"
+        "    real(*args, **options)\n"
+        "torch.save = save\n"
+    )
+    opts = ["PLUGINS", tmp_path / "slow_disk.py", "CHECKPOINT.BACKGROUND", False]
+    output = job("run", *opts, "DISTRIBUTED.TIMEOUT", 6, procs=2).wait().output
+    assert "rank 0 has finished no step for 6 s" in output
+
+
+@pytest.mark.slow
 def test_any_stuck_rank_ends_the_job(stalled, tmp_path):
     cases = ["deadlock@build@0", "freeze@build@0", "spin@item@1", "hold the GIL@item@1"]
     jobs = [stalled(str(index), case, procs=2, timeout=6) for index, case in enumerate(cases)]

@@ -60,6 +60,10 @@ class CheckpointSchedule(FinishingHook):
     def save(self, names: Sequence[str], background: bool = False) -> None:
         self.claim.check()
         self.before_saving()
+        # A slow disk is no hang, so the other ranks wait for rank 0's writing without a limit.
+        self.state.checkpointer.wait()
+        comm.wait_for_all()
         self.state.save(names, background)
         steps = self.progress.iter + 1
         self.state.checkpointer.when_written(lambda: self.claim.saved(steps))
+        comm.wait_for_all()
