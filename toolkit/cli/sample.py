@@ -46,6 +46,9 @@ def _parser() -> ArgumentParser:
     add("--mask", type=Path, metavar="FILE", help="white where the image is to be painted anew")
     add("--frames", type=number(int, 1, 1024), metavar="N")
     add("--fps", type=number(float, 0.1, 100))
+    add("--scheduler", metavar="NAME", help="the solver, such as dpm_solver or ddim")
+    add("--negative-prompt", metavar="TEXT", help="a caption to steer away from")
+    add("--hint-guidance", type=number(float, 0), help="for a generated hint (default: --guidance)")
     add = parser.add_argument_group("text").add_argument
     add("--max-tokens", "--max-new-tokens", type=number(int, 1), metavar="N", help="to add")
     add("--temperature", type=number(float, 0), help="0 takes the likeliest token")

@@ -23,6 +23,9 @@ class SampleRequest:
         size: height and width in pixels.
         max_tokens, temperature, top_k, top_p: the length of a text, and how its tokens are drawn.
         output_is_default: `--output` was left out, so a task that prints need write no file.
+        negative_prompt: the caption that guidance steers away from.
+        hint_guidance: the guidance of a clip's first frame, if that is generated too.
+        scheduler: the name of a clip's solver.
     """
 
     output: Path
@@ -43,6 +46,9 @@ class SampleRequest:
     top_k: int | None = None
     top_p: float | None = None
     output_is_default: bool = False
+    negative_prompt: str | None = None
+    hint_guidance: float | None = None
+    scheduler: str | None = None
 
     def refuse_all_but(self, *understood: str) -> None:
         """Raise a UserError if any field is set but these, `output` and `seed`."""
