@@ -63,8 +63,8 @@ def test_an_unread_key_is_warned_of_at_the_start_and_the_end(train, caplog, sett
 
 
 def test_keys_that_are_read_are_not_warned_of_even_after_a_resume(train, caplog):
-    train("run", fault="SIGTERM@5")
-    train("run")
+    train("run", "CHECKPOINT.KEEP_LAST", 2, fault="SIGTERM@5")
+    train("run", "CHECKPOINT.KEEP_LAST", 2)
     assert not warnings(caplog, "")
 
 

@@ -286,6 +286,7 @@ def _output(cfg: CfgNode) -> None:
         "How many periodic checkpoints to keep, besides the best and the final one. 0: all.",
         minimum=0,
         may_change=True,
+        situational=True,  # It is read before reads are noted.
     )
     saving.define(
         "BACKGROUND",
