@@ -1,0 +1,9 @@
+# Fine-tunes a causal model on text, or on prompts and responses. Set DATASETS.TRAIN, and VAL or TEST.
+_BASE_: base.yaml
+TASK: causal_lm
+MODEL: {NAME: hf/distilbert/distilgpt2}
+SOLVER:
+  SCHEDULER: {NAME: linear}
+  BASE_LR: 1e-4
+  IMS_PER_BATCH: 8
+  MAX_EPOCHS: 3

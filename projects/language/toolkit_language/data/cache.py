@@ -1,0 +1,200 @@
+"""Tokens on disk: written once, under a name that comes from all that they depend on."""
+
+import array
+import collections
+import json
+import logging
+import mmap
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from toolkit.checkpoint import digest
+from toolkit.utils import CAVEAT, UserError, file_io
+
+from .sources import Source
+from .tokenizer import Tokenizer, UnknownCharacterError
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1  # Raise it when the same inputs would give other tokens.
+_BATCH_CHARACTERS = 2**19
+_READS_BETWEEN_RELEASES = 64
+_MANY_UNKNOWN = 0.05
+
+
+class Entry(NamedTuple):
+    """Texts on their way to the tokenizer, and where they stand: a source's index, and a line."""
+
+    source: int
+    line: int
+    texts: Sequence[str]
+    extra: Any = None
+
+
+class TokenWriter:
+    """Tokenizes, and fills a cache file.
+
+    Attributes:
+        facts: plain data to keep with the tokens.
+        counts: how often each event that `note` was told of has happened.
+    """
+
+    def __init__(self, file: IO[bytes], sources: Sequence[Source], tokenizer: Tokenizer) -> None:
+        self.sources, self.tokenizer, self._file = sources, tokenizer, file
+        self.facts: dict[str, Any] = {"columns": [], "first": {}}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.ends, self.marks = array.array("q"), array.array("q")
+        self._dtype, self._unknown = _dtype_for(tokenizer), tokenizer.special_id("unk_token")
+        if self._unknown == tokenizer.end:  # GPT-2 uses one token for both.
+            self._unknown = None
+
+    def encode(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, list[np.ndarray]]]:
+        """Each entry with the tokens of its texts. They are tokenized many at a time."""
+        batch, size = [], 0
+        for entry in entries:
+            batch.append(entry)
+            size += sum(map(len, entry.texts)) + 16
+            if size > _BATCH_CHARACTERS:
+                yield from self._encode(batch)
+                batch, size = [], 0
+        yield from self._encode(batch)
+
+    def _encode(self, batch: list[Entry]) -> Iterator[tuple[Entry, list[np.ndarray]]]:
+        try:
+            tokens = iter(self.tokenizer.encode([text for each in batch for text in each.texts]))
+        except UnknownCharacterError as error:
+            entry = next(each for each in batch if error.character in "".join(each.texts))
+            source, before = self.sources[entry.source], entry.texts[-1].split(error.character)[0]
+            line = entry.line + before.count("\n") * source.is_running
+            raise UnknownCharacterError(error.character, source.place(line)) from None
+        return ((entry, [next(tokens) for _ in entry.texts]) for entry in batch)
+
+    def write(self, tokens: Any) -> None:
+        stored = np.asarray(tokens).astype(self._dtype)
+        self._file.write(stored.tobytes())
+        self.counts["tokens"] += len(stored)
+        if self._unknown is not None:
+            self.counts["unknown"] += int((stored == self._unknown).sum())
+
+    def end_row(self, mark: int) -> None:
+        """Make a row of what was written since the last one, and keep a number with that row."""
+        self.ends.append(self.counts["tokens"])
+        self.marks.append(mark)
+
+    def note(self, event: str, entry: Entry) -> None:
+        """Count an event, and remember where it first happened."""
+        self.counts[event] += 1
+        self.facts["first"].setdefault(event, [entry.source, entry.line])
+
+
+class Tokens:
+    """The tokens of some sources, mapped from the cache. They are written first if need be.
+
+    Args:
+        settings: all else that the tokens depend on.
+        fill: writes the tokens, if the cache lacks them.
+
+    Attributes:
+        fingerprint: changes with the content of the sources.
+        ends, marks, facts, counts: what `fill` left in the `TokenWriter`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        sources: Sequence[Source],
+        tokenizer: Tokenizer,
+        settings: Any,
+        fill: Callable[[TokenWriter], None],
+    ) -> None:
+        self.fingerprint = digest([source.digest for source in sources])
+        key = digest(_VERSION, self.fingerprint, tokenizer.digest, settings)
+        self.path, self._dtype = folder / f"{key}.tokens", _dtype_for(tokenizer)
+        self.name = sources[0].name + (f" and {len(sources) - 1} more" if sources[1:] else "")
+        if self._load():
+            logger.info("The tokens of %s come from the cache, %s.", self.name, self.path)
+        else:
+            logger.info("Tokenizing %s into %s.", self.name, self.path)
+            self._write(sources, tokenizer, fill)
+            self._load()
+        if not self.counts["tokens"]:
+            raise UserError(f"{self.name} holds no text.")
+        self._places = {
+            event: sources[source].place(line)
+            for event, (source, line) in self.facts["first"].items()
+        }
+        self._map: mmap.mmap | None = None
+        self._reads = 0
+
+    def _load(self) -> bool:
+        try:
+            with np.load(self.path.with_suffix(".npz")) as index:
+                self.ends, self.marks = index["ends"], index["marks"]
+                self.facts, counts = json.loads(index["json"].tobytes())
+            self.counts = collections.Counter(counts)
+            return self.path.stat().st_size == self.counts["tokens"] * self._dtype.itemsize
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return False
+
+    def _write(
+        self, sources: Sequence[Source], tokenizer: Tokenizer, fill: Callable[[TokenWriter], None]
+    ) -> None:
+        with file_io.atomic_write(self.path) as file:
+            fill(writer := TokenWriter(file, sources, tokenizer))
+        described = np.frombuffer(json.dumps([writer.facts, writer.counts]).encode(), np.uint8)
+        with file_io.atomic_write(self.path.with_suffix(".npz")) as file:
+            np.savez(file, ends=np.array(writer.ends), marks=np.array(writer.marks), json=described)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_map": None}
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """A copy of these tokens, as int64."""
+        if self._map is None:
+            with self.path.open("rb") as file:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._reads += 1
+        if self._reads % _READS_BETWEEN_RELEASES == 0:
+            # Pages that were read count as this process's memory until they are given back.
+            self._map.madvise(mmap.MADV_DONTNEED)
+        width = self._dtype.itemsize
+        return np.frombuffer(self._map[start * width : stop * width], self._dtype).astype(np.int64)
+
+    def row(self, index: int) -> np.ndarray:
+        return self.read(self.ends[index - 1] if index else 0, self.ends[index])
+
+    def first_place(self, event: str) -> str:
+        """The file and line at which the writer first noted `event`."""
+        return self._places[event]
+
+    def report(self, max_length: int, fate_of_empty: str) -> None:
+        """Log what became of the texts, whether they were tokenized now or earlier."""
+        counts, columns = self.counts, " and ".join(map(repr, self.facts["columns"]))
+        logger.info(
+            "%s: %s text(s)%s, %s tokens, %s truncated.",
+            *(self.name, f"{counts['texts']:,}", f" from {columns}" if columns else ""),
+            *(f"{counts['tokens']:,}", f"{counts['truncated']:,}"),
+        )
+        for event, what, remark in (
+            ("truncated", f"were truncated to {max_length} tokens", "See TEXT.MAX_LENGTH."),
+            ("empty", "are empty", fate_of_empty),
+        ):
+            if counts[event]:
+                text = "%d of %d texts %s, the first at %s. %s"
+                where = self.first_place(event)
+                logger.warning(
+                    text, counts[event], counts["texts"], what, where, remark, extra=CAVEAT
+                )
+        if (share := counts["unknown"] / counts["tokens"]) > _MANY_UNKNOWN:
+            text = (
+                "The tokenizer does not know %.0f%% of the tokens of %s. Is it for that language?"
+            )
+            logger.warning(text, 100 * share, self.name, extra=CAVEAT)
+
+
+def _dtype_for(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.min_scalar_type(tokenizer.size - 1)

@@ -1,0 +1,87 @@
+"""The datasets of the recipes."""
+
+import random
+from pathlib import Path
+
+from toolkit.config import CfgNode
+from toolkit.data import DATASET_REGISTRY, datasets_root
+from toolkit.utils import UserError, file_io
+
+from .sources import Document
+
+_GITHUB = "https://raw.githubusercontent.com"
+_BANKING = f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/master/banking_data"
+# Each file's place under DATASETS.ROOT, its publisher's address, and its SHA-256.
+_FILES = {
+    "shakespeare.txt": (
+        f"{_GITHUB}/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
+        "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+    ),
+    "banking77/train.csv": (
+        f"{_BANKING}/train.csv",
+        "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b",
+    ),
+    "banking77/test.csv": (
+        f"{_BANKING}/test.csv",
+        "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d",
+    ),
+}
+
+
+def _standard_file(cfg: CfgNode, name: str) -> Path:
+    path, (url, checksum) = datasets_root(cfg) / name, _FILES[name]
+    if path.is_file():
+        return path
+    failure = "DATASETS.DOWNLOAD is off."
+    if cfg.DATASETS.DOWNLOAD:
+        mirror = cfg.DATASETS.MIRROR.rstrip("/")
+        try:
+            return file_io.local_path(f"{f'{mirror}/{name}' if mirror else url}#sha256={checksum}")
+        except UserError as error:
+            failure = str(error)
+    raise UserError(
+        f"There is no file {path}. {failure}\nSave {url} as that file, or point DATASETS.ROOT to "
+        f"the folder that has {name}."
+    )
+
+
+def _shakespeare(cfg: CfgNode) -> tuple[str, str]:
+    text = file_io.read_text(_standard_file(cfg, "shakespeare.txt")).replace("\r\n", "\n")
+    cut = int(0.9 * len(text))
+    return text[:cut], text[cut:]
+
+
+@DATASET_REGISTRY.register()
+def shakespeare_train(cfg: CfgNode) -> Document:
+    """The first 90% of Tiny Shakespeare, as collected by Andrej Karpathy."""
+    return Document("shakespeare_train", _shakespeare(cfg)[0])
+
+
+@DATASET_REGISTRY.register()
+def shakespeare_val(cfg: CfgNode) -> Document:
+    """The last 10% of Tiny Shakespeare."""
+    return Document("shakespeare_val", _shakespeare(cfg)[1])
+
+
+@DATASET_REGISTRY.register()
+def banking77_train(cfg: CfgNode) -> Path:
+    """10,003 questions to a bank, in 77 intents (Casanueva et al., 2020; CC BY 4.0)."""
+    return _standard_file(cfg, "banking77/train.csv")
+
+
+@DATASET_REGISTRY.register()
+def banking77_test(cfg: CfgNode) -> Path:
+    """The 3,080 test questions of Banking77."""
+    return _standard_file(cfg, "banking77/test.csv")
+
+
+@DATASET_REGISTRY.register()
+def spelt_numbers(count: int = 400, seed: int = 0) -> list[dict[str, str]]:
+    """Made-up pairs of uneven length, such as the prompt `42=` and the response `four two`."""
+    words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    generator = random.Random(seed)
+    numbers = (str(generator.randrange(10 ** generator.randint(1, 3))) for _ in range(count))
+    return [
+        {"prompt": f"{number}=", "response": " ".join(words[int(digit)] for digit in number)}
+        for number in numbers
+    ]

@@ -1,0 +1,191 @@
+"""Tokenizers whose whole state is plain data, so that a checkpoint can hold it."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit.checkpoint import digest
+from toolkit.utils import UserError, require
+
+END = "<|endoftext|>"
+
+
+class UnknownCharacterError(UserError):
+    def __init__(self, character: str, where: str = "The text") -> None:
+        self.character = character
+        super().__init__(
+            f"{where} has the character {character!r}, which the training text lacked. Remove it, "
+            "or train with TEXT.TOKENIZER bytes."
+        )
+
+
+class Tokenizer:
+    """Turns texts into token numbers, and back.
+
+    Attributes:
+        state: all that `restore` needs.
+        size: one more than the highest token.
+        prefix, suffix: the special tokens that a model expects around a text.
+        special: the text of the special tokens, by transformers' names such as `pad_token`.
+    """
+
+    state: Mapping[str, Any]
+    size: int
+    prefix: Sequence[int] = ()
+    suffix: Sequence[int] = ()
+    special: Mapping[str, str]
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The tokens of each text, without `prefix` and `suffix`."""
+        raise NotImplementedError
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of `tokens`, without the special ones."""
+        raise NotImplementedError
+
+    def special_id(self, *names: str) -> int | None:
+        """The number of the first of these special tokens that there is."""
+        raise NotImplementedError
+
+    def backend(self) -> Any:
+        """A new `tokenizers.Tokenizer` that gives the same tokens."""
+        raise NotImplementedError
+
+    def opening(self, tokens: Sequence[int], room: int) -> list[int]:
+        """What a causal model is given for a prompt: `prefix` and the last of `tokens`.
+
+        There are at most `room`, and never none, since a model needs one to predict the next.
+        """
+        kept = [*self.prefix, *tokens[-max(room - len(self.prefix), 1) :]]
+        return kept or [self.special_id("bos_token", "eos_token") or 0]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(sorted(self.state.items()))
+
+    @functools.cached_property
+    def end(self) -> int | None:
+        """The token that ends a document or a response."""
+        return self.special_id("eos_token", "sep_token")
+
+    @functools.cached_property
+    def pad(self) -> int:
+        """Padding is masked, so any token serves if there is none for the purpose."""
+        return self.special_id("pad_token", "eos_token", "unk_token") or 0
+
+
+def restore(state: Mapping[str, Any]) -> Tokenizer:
+    if "definition" in state:
+        return Subwords(state)
+    return Characters(state["characters"], state["has_end"]) if "characters" in state else Bytes()
+
+
+class Subwords(Tokenizer):
+    """A tokenizer of the `tokenizers` library."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.state, self.special = state, state["special"]
+        self._backend = self.backend()
+        self.size = max(self._backend.get_vocab().values()) + 1
+        probe = self._backend.encode("a")
+        own = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
+        if own:
+            self.prefix, self.suffix = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+
+    @classmethod
+    def from_transformers(cls, tokenizer: Any) -> "Subwords":
+        definition = json.loads(tokenizer.backend_tokenizer.to_str())
+        definition |= {"padding": None, "truncation": None}
+        special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+        return cls(
+            {
+                "definition": json.dumps(definition, ensure_ascii=False, separators=(",", ":")),
+                "special": dict(sorted(special.items())),
+                "chat_template": tokenizer.chat_template,
+            }
+        )
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.int64) for encoding in encodings]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(list(tokens)))
+
+    def special_id(self, *names: str) -> int | None:
+        found = (self._backend.token_to_id(self.special[n]) for n in names if n in self.special)
+        return next((token for token in found if token is not None), None)
+
+    def backend(self) -> Any:
+        return require("tokenizers", extra="language").Tokenizer.from_str(self.state["definition"])
+
+
+class _Alphabet(Tokenizer):
+    """One token for each symbol, and perhaps a last one that ends a text. NumPy does the work."""
+
+    def __init__(self, symbols: int, has_end: bool) -> None:
+        self.size = symbols + has_end
+        self.special = {"eos_token": END} if has_end else {}
+
+    def special_id(self, *names: str) -> int | None:
+        return self.size - 1 if any(name in self.special for name in names) else None
+
+    def _backend_for(self, symbols: Sequence[str]) -> Any:
+        library = require("tokenizers", extra="language")
+        vocabulary = {symbol: token for token, symbol in enumerate(symbols)}
+        backend = library.Tokenizer(library.models.BPE(vocabulary, merges=[]))
+        backend.add_special_tokens(list(self.special.values()))
+        backend.decoder = library.decoders.Fuse()
+        return backend
+
+
+class Characters(_Alphabet):
+    """A token for each of `characters`, which are sorted."""
+
+    def __init__(self, characters: str, has_end: bool) -> None:
+        super().__init__(len(characters), has_end)
+        self.state, self._characters = {"characters": characters, "has_end": has_end}, characters
+        self._table = np.full(0x110000, -1, dtype=np.int32)
+        self._table[_code_points(characters)] = np.arange(len(characters))
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = [self._table[_code_points(text)] for text in texts]
+        for text, tokens in zip(texts, encoded, strict=True):
+            if len(tokens) and tokens.min() < 0:
+                raise UnknownCharacterError(text[tokens.argmin()])
+        return encoded
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(self._characters[token : token + 1] for token in tokens)
+
+    def backend(self) -> Any:
+        return self._backend_for(self._characters)
+
+
+class Bytes(_Alphabet):
+    """A token for each byte of UTF-8, so that no text is unknown."""
+
+    def __init__(self) -> None:
+        super().__init__(256, has_end=True)
+        self.state = {"bytes": True}
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(token for token in tokens if token < 256).decode(errors="replace")
+
+    def backend(self) -> Any:
+        # With no other symbol in its vocabulary, the library falls back on bytes for all text.
+        backend = self._backend_for([f"<0x{byte:02X}>" for byte in range(256)])
+        decoders = require("tokenizers", extra="language").decoders
+        backend.model.byte_fallback = True
+        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        return backend
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)

@@ -1,0 +1,139 @@
+"""`toolkit export --format transformers`: a folder for `pipeline` and `from_pretrained`."""
+
+import copy
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.engine import EXPORT_REGISTRY
+from toolkit.tasks import Task
+from toolkit.utils import RunError, UserError
+
+from .data.labelled import framed
+from .models import hub
+from .models.gpt import GPT
+from .task import TextTask
+
+_TOLERANCE = 1e-3
+_PROBE = "Where is my card? I've waited 12 days,\nand   it's NOT here."
+_GPT2_NAMES = {
+    "tokens": "wte",
+    "positions": "wpe",
+    "norm": "ln_f",
+    "attention_norm": "ln_1",
+    "attention.qkv": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
+
+
+@EXPORT_REGISTRY.register(name="transformers")
+def write_transformers(task: Task, path: Path, /) -> float:
+    """A folder with a text model and its tokenizer, which transformers loads.
+
+    Adapters are merged into the weights. The folder is loaded again, and appears only if it gives
+    the task's tokens and logits.
+    """
+    if not isinstance(task, TextTask):
+        raise UserError(f"--format transformers is for text tasks, not for {task.cfg.TASK.NAME}.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists and is not an empty folder. Choose another --output.")
+    try:
+        path.absolute().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.absolute().parent) as scratch:
+            folder = os.path.join(scratch, "model")
+            with hub.quiet():
+                _model_of(task).save_pretrained(folder)
+                _tokenizer_of(task).save_pretrained(folder)
+            gap = _difference(task, folder)
+            os.replace(folder, path.absolute())
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
+    return gap
+
+
+def _model_of(task: TextTask) -> Any:
+    model: Any = task.model
+    if isinstance(model, GPT):
+        model = _as_gpt2(model)
+    elif hasattr(model, "merge_and_unload"):
+        model = copy.deepcopy(model).float().merge_and_unload()
+    elif not hasattr(model, "save_pretrained"):
+        raise UserError(
+            f"transformers has no architecture for MODEL.NAME {task.cfg.MODEL.NAME}. Use --format "
+            "safetensors."
+        )
+    if "classes" not in task.info:  # Generation must stop where the task's does.
+        tokenizer, generation = task.encoding.tokenizer, model.generation_config
+        generation.eos_token_id = generation.pad_token_id = tokenizer.end
+    return model
+
+
+def _as_gpt2(gpt: GPT) -> Any:
+    """Our GPT is a GPT-2 whose biases are zero."""
+    library, first = hub.library(), gpt.get_submodule("blocks.0.attention")
+    config = library.GPT2Config(
+        vocab_size=gpt.tokens.num_embeddings,
+        n_positions=gpt.positions.num_embeddings,
+        n_embd=gpt.tokens.embedding_dim,
+        n_layer=len(gpt.blocks),
+        n_head=first.heads,
+        activation_function="gelu",
+        embd_pdrop=gpt.dropout.p,
+        resid_pdrop=gpt.dropout.p,
+        attn_pdrop=0.0,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    model = library.GPT2LMHeadModel(config)  # It starts with biases of zero.
+    for name, layer in gpt.named_modules():
+        if isinstance(layer, nn.Linear | nn.LayerNorm | nn.Embedding):
+            *block, own = name.split(".", 2)
+            theirs = ".".join([*(["h", block[1]] if block else []), _GPT2_NAMES[own]])
+            weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
+            model.transformer.get_submodule(theirs).weight.copy_(weight)
+    return model
+
+
+def _tokenizer_of(task: TextTask) -> Any:
+    tokenizer = task.encoding.tokenizer
+    special, backend = dict(tokenizer.special), tokenizer.backend()
+    if (pad := backend.id_to_token(tokenizer.pad)) in special.values():
+        special["pad_token"] = pad  # Without one, a pipeline cannot make batches.
+    is_classifier = "classes" in task.info
+    return hub.library().PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_max_length=task.encoding.max_length,
+        model_input_names=["input_ids", "attention_mask"],
+        padding_side="right" if is_classifier else "left",
+        chat_template=tokenizer.state.get("chat_template"),
+        clean_up_tokenization_spaces=False,
+        **special,
+    )
+
+
+def _difference(task: TextTask, folder: str) -> float:
+    """The largest difference in a logit. Raises RunError if that is beyond rounding."""
+    tokenizer = task.encoding.tokenizer
+    known = tokenizer.state.get("characters", _PROBE)
+    text = "".join(character for character in _PROBE if character in known) or known
+    ours = torch.tensor(framed(tokenizer.encode([text])[0], task.encoding)[0])[None]
+    theirs = hub.load("AutoTokenizer", folder)(text, truncation=True, return_tensors="pt")
+    if not torch.equal(ours, theirs["input_ids"]):
+        raise RunError("The exported tokenizer gives other tokens. Nothing was written.")
+    kind = "AutoModelForCausalLM"
+    if "classes" in task.info:
+        kind = "AutoModelForSequenceClassification"
+    live = task.logits(ours)
+    found = hub.load(kind, folder)(**theirs).logits
+    gap = float((live.float() - found.float()).abs().max())
+    tolerance = max(_TOLERANCE, 8 * torch.finfo(live.dtype).eps)
+    if not gap <= tolerance * max(float(live.abs().max()), 1):
+        raise RunError(f"The exported model's logits are off by {gap:.2g}. Nothing was written.")
+    return gap

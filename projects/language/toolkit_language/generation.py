@@ -1,0 +1,89 @@
+"""Continuing a prompt, one token after another."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode
+
+from .data.tokenizer import Tokenizer
+from .models import hub
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawing:
+    """How many tokens are drawn, and how.
+
+    Attributes:
+        temperature: divides the logits. 0 takes the likeliest token.
+        top_k: draw from only this many of the likeliest tokens. 0 means all.
+        top_p: draw from the fewest of the likeliest tokens that have this much probability.
+    """
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float = 1.0
+
+    @classmethod
+    def of(cls, cfg: CfgNode, **changes: Any) -> "Drawing":
+        """That of `TEXT.SAMPLE`, with those `changes` that are not None."""
+        keys = cfg.TEXT.SAMPLE
+        given = {name: value for name, value in changes.items() if value is not None}
+        return dataclasses.replace(cls(keys.MAX_TOKENS, keys.TEMPERATURE, keys.TOP_K), **given)
+
+    def draw(self, logits: Tensor) -> int:
+        """One token for the logits (V,), from the global generator."""
+        if not self.temperature:
+            return int(logits.argmax())
+        scores, tokens = logits.cpu().double().topk(min(self.top_k or len(logits), len(logits)))
+        shares = (scores / self.temperature).softmax(0)
+        shares[shares.cumsum(0) - shares >= self.top_p] = 0
+        return int(tokens[torch.multinomial(shares, 1)])
+
+
+def continue_tokens(
+    model: nn.Module, tokenizer: Tokenizer, prompt: Sequence[int], context: int, drawing: Drawing
+) -> list[int]:
+    """The tokens that follow `prompt`, up to the end token, which is left out.
+
+    The model sees at most the last `context` tokens.
+    """
+    tokens, device = list(prompt), next(model.parameters()).device
+    while (wanted := drawing.max_tokens - (len(tokens) - len(prompt))) > 0:
+        if hasattr(model, "generate"):
+            # Its cache cannot slide, so when the context is full it starts again from half of it.
+            seen = tokens[-(context if len(tokens) <= context else context // 2) :]
+            count = min(wanted, context + 1 - len(seen))
+            new = _generate(model, torch.tensor([seen], device=device), count, tokenizer, drawing)
+        else:
+            logits = model(torch.tensor([tokens[-context:]], device=device))
+            new = [drawing.draw(logits[0, -1])]
+        if tokenizer.end in new:
+            return [*tokens, *new[: new.index(tokenizer.end)]][len(prompt) :]
+        tokens += new
+    return tokens[len(prompt) :]
+
+
+def _generate(
+    model: Any, inputs: Tensor, count: int, tokenizer: Tokenizer, drawing: Drawing
+) -> list[int]:
+    """transformers' own loop, which keeps the keys and values of the earlier tokens."""
+    options: dict[str, Any] = {"do_sample": drawing.temperature > 0}
+    if drawing.temperature:
+        options |= {name: getattr(drawing, name) for name in ("temperature", "top_k", "top_p")}
+    with hub.quiet():
+        outputs = model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=count,
+            eos_token_id=tokenizer.end,
+            pad_token_id=tokenizer.pad,
+            repetition_penalty=1.0,
+            num_beams=1,
+            **options,
+        )
+    return list(outputs[0, inputs.shape[1] :].tolist())

@@ -1,0 +1,1 @@
+"""Our own GPT, and the models of transformers."""

@@ -1,0 +1,83 @@
+"""A small GPT, in the layout of GPT-2 (Radford et al., 2019), without biases.
+
+Shapes: N texts, L tokens, D channels, H heads, V tokens in the vocabulary.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from toolkit.modeling import MODEL_REGISTRY
+
+
+class Attention(nn.Module):
+    """Each token gathers from itself and from the tokens before it."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(x).unflatten(2, (3 * self.heads, -1)).chunk(3, dim=2)
+        query, key, value = (part.transpose(1, 2) for part in parts)  # N, H, L, D / H
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.attention = Attention(width, heads)
+        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(x)))))
+
+
+@MODEL_REGISTRY.register(name="gpt")
+class GPT(nn.Module):
+    """A causal transformer: tokens (N, L) to the logits (N, L, V) of each one's successor.
+
+    Args:
+        vocab_size, context: V and the largest L. The task fills them in.
+        dropout: on the embeddings, and on what each block adds to them.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        context: int,
+        layers: int = 4,
+        heads: int = 4,
+        width: int = 128,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if min(layers, heads, width) < 1 or width % heads:
+            raise ValueError("layers and heads must be positive, and width a multiple of heads")
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(context, width)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width, bias=False)
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:
+                # Each block adds twice to the stream, whose variance should not grow with depth.
+                adds = name.endswith(("out.weight", "down.weight"))
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * layers) if adds else 0.02)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        x = self.dropout(self.tokens(input_ids) + self.positions(positions))
+        for block in self.blocks:
+            x = block(x)
+        return functional.linear(self.norm(x), self.tokens.weight)  # One table, in and out.

@@ -1,0 +1,82 @@
+"""LoRA (Hu et al., 2021, arXiv:2106.09685) through peft, with checkpoints that omit the base."""
+
+import functools
+from collections.abc import Collection, MutableMapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from toolkit.checkpoint import digest
+from toolkit.config import CfgNode
+from toolkit.utils import UserError, did_you_mean, require
+
+
+def add_adapters(
+    model: Any, settings: CfgNode, info: MutableMapping[str, Any], new: Collection[str]
+) -> Any:
+    """`model` with adapters. Its state dict holds only those, and the other weights that train.
+
+    Args:
+        settings: the `LORA` keys.
+        info: the task's. It keeps the adapters' scale, and a digest to check the base by.
+        new: names of weights that are not the published ones. They train, as a head does.
+
+    Raises:
+        UserError: if the base is not the one that `info` was first used with.
+    """
+    peft = require("peft", extra="language")
+    body = set(model.base_model.parameters())
+    named = dict(model.named_parameters())
+    trained = {
+        p for name, p in named.items() if name in new or ("classes" in info and p not in body)
+    }
+    found = digest(*(named[name] for name in sorted(named) if named[name] not in trained))
+    if info.setdefault("base_digest", found) != found:
+        raise UserError(
+            f"The adapters were trained on other weights than {info['model_location']} has now. "
+            "Restore the model that the run started from."
+        )
+    layers = _layers_to_adapt(model, body - trained, settings.TARGETS)
+    is_transposed = not isinstance(model.get_submodule(layers[0]), nn.Linear)
+    alpha = 2 * settings.RANK if settings.ALPHA == "auto" else settings.ALPHA
+    config = peft.LoraConfig(
+        r=settings.RANK,
+        lora_alpha=info.setdefault("lora_alpha", alpha),
+        lora_dropout=settings.DROPOUT,
+        target_modules=layers,
+        fan_in_fan_out=is_transposed,
+    )
+    adapted = peft.get_peft_model(model, config)
+    for parameter in trained:
+        parameter.requires_grad_(True)
+    every = adapted.named_parameters(remove_duplicate=False)
+    base = {name for name, parameter in every if not parameter.requires_grad}
+    adapted.register_state_dict_post_hook(functools.partial(_leave_out, base))
+    return adapted
+
+
+def _layers_to_adapt(
+    model: nn.Module, frozen: Collection[nn.Parameter], targets: Sequence[str]
+) -> list[str]:
+    # GPT-2's linear layers are of a class called Conv1D. An output layer may share the embeddings.
+    output = model.get_output_embeddings()  # type: ignore[operator]
+    linear = [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+        and module.weight in frozen
+        and module is not output
+    ]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in linear})
+            raise UserError(f"LORA.TARGETS: no linear layer is called {target!r}. {hint}".rstrip())
+    endings = tuple(f".{target}" for target in targets)
+    return [name for name in linear if not endings or f".{name}".endswith(endings)]
+
+
+def _leave_out(
+    names: Collection[str], module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+) -> None:
+    for name in names:
+        state.pop(prefix + name, None)

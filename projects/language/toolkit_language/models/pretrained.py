@@ -1,0 +1,154 @@
+"""`MODEL.NAME hf/<hub name or folder>`: a classifier or a causal model of transformers."""
+
+import logging
+import os
+from collections.abc import Collection, MutableMapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.checkpoint import load_weights
+from toolkit.config import CfgNode
+from toolkit.modeling import MODEL_REGISTRY, pretrained_weights_wanted
+from toolkit.utils import CAVEAT, comm, did_you_mean
+
+from . import hub
+from .lora import add_adapters
+
+logger = logging.getLogger(__name__)
+
+# Where transformers notes how a model was loaded. `toolkit check` need not compare these.
+_NOTES_ON_LOADING = (
+    *("config", "name_or_path", "generation_config"),
+    *("_use_kernels", "_kernels_mode", "_weight_conversions"),
+)
+_BERT_LAYOUT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+
+
+def transformers_model(
+    name: str,
+    /,
+    cfg: CfgNode,
+    info: MutableMapping[str, Any] | None = None,
+    pretrained: bool = True,
+    dropout: float | None = None,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    options: dict[str, Any] | None = None,
+) -> nn.Module:
+    """A model of transformers, by its hub name or folder, for the text tasks.
+
+    Args:
+        info: the task's, which fills it in. It says what the model is and which head it needs.
+        pretrained: start from the published weights, and not from random ones.
+        dropout: replaces every dropout rate in the model's config.
+        dtype: of the loaded weights. bfloat16 halves the memory of LoRA's frozen base.
+        options: changes to the model's config, such as `num_hidden_layers`.
+    """
+    if info is None or "model_config" not in info:
+        raise ValueError("it needs the TASK text_classification or causal_lm, and their weights")
+    has_adapters = cfg.LORA.RANK > 0
+    if has_adapters and not pretrained:
+        raise ValueError("LORA.RANK needs pretrained weights to adapt")
+    config = _config(info, dropout, options or {})
+    kind = "AutoModelForSequenceClassification" if "classes" in info else "AutoModelForCausalLM"
+    new: Collection[str] = ()
+    is_wanted = pretrained and pretrained_weights_wanted()
+    # from_pretrained would give every rank the whole model, where load_weights streams its part.
+    is_sharded = is_wanted and cfg.DISTRIBUTED.FSDP and comm.get_world_size() > 1
+    streamed = hub.weights_folder(info["model_location"]) if is_sharded and not has_adapters else ""
+    # A checkpoint with adapters lacks the base, so that is loaded even if a checkpoint will follow.
+    if has_adapters or (is_wanted and not streamed):
+        location = info["model_location"]
+        if os.path.isabs(location) and not os.path.isdir(
+            location
+        ):  # It may have moved with the run.
+            location = hub.location(f"{hub.PREFIX}/{name}")
+        model, new = _load(kind, location, config, getattr(torch, dtype))
+    else:
+        with hub.quiet():
+            model = getattr(hub.library(), kind).from_config(config, dtype=getattr(torch, dtype))
+        if streamed:
+            load_weights(model, streamed, allow_new_head="classes" in info)
+    _make_alike_however_built(model)
+    if "classes" in info:
+        _finish_only_the_first_token(model)
+    if has_adapters:
+        model = add_adapters(model, cfg.LORA, info, new)
+    return model.train()
+
+
+MODEL_REGISTRY.register_family(hub.PREFIX, transformers_model)
+
+
+def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict[str, Any]) -> Any:
+    settings = dict(info["model_config"])
+    if unknown := [key for key in options if key not in settings]:
+        hint = did_you_mean(unknown[0], settings)
+        raise ValueError(f"options: the model's config has no {unknown[0]!r}. {hint}".rstrip())
+    if dropout is not None:
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be from 0 to below 1, not {dropout}")
+        rates = (key for key in settings if "dropout" in key or key.endswith("pdrop"))
+        settings |= {key: float(dropout) for key in rates if type(settings[key]) in (int, float)}
+    if classes := info.get("classes"):
+        settings |= {
+            "id2label": dict(enumerate(classes)),
+            "label2id": {name: number for number, name in enumerate(classes)},
+            "problem_type": "single_label_classification",
+            "pad_token_id": info["pad_token"],  # A decoder classifies by the last other token.
+        }
+    config = hub.build_config(settings | options)
+    if (rows := getattr(config, "vocab_size", None)) and rows < info["vocab_size"]:
+        raise ValueError(
+            f"it knows {rows} tokens, but the tokenizer has {info['vocab_size']}. Give it the "
+            "tokenizer that it was trained with"
+        )
+    return config
+
+
+def _load(kind: str, location: str, config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that the published ones did not fill."""
+    options = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": dtype}
+    model, report = hub.load(kind, location, config=config, **options)
+    misfits = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
+    new = {*report["missing_keys"], *misfits}
+    inside = f"{model.base_model_prefix}."
+    lacking = sorted(
+        name
+        for name in new
+        if kind.endswith("CausalLM") or (name.startswith(inside) and "pooler" not in name)
+    )
+    if lacking:
+        text = "%s has no fitting weights for %d tensors, such as %s. They start at random."
+        logger.warning(text, location, len(lacking), lacking[0], extra=CAVEAT)
+    return model, new
+
+
+def _make_alike_however_built(model: Any) -> None:
+    """A new run's model comes from `from_pretrained`, and a resumed one's from `from_config`."""
+    if model.can_generate():
+        model.generation_config = hub.library().GenerationConfig.from_model_config(model.config)
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.transient_state = _NOTES_ON_LOADING
+
+
+def _finish_only_the_first_token(model: Any) -> None:
+    """BERT's head reads only the first token, so the last layer drops the others after attention.
+
+    The logits and gradients stay the same, for an eighth less arithmetic in six layers.
+    """
+    if getattr(model.config, "chunk_size_feed_forward", 0):
+        return
+    if model.config.model_type in _BERT_LAYOUT:
+        after_attention = model.base_model.encoder.layer[-1].attention.output
+    elif model.config.model_type == "distilbert":
+        after_attention = model.base_model.transformer.layer[-1].sa_layer_norm
+    else:
+        return
+    after_attention.register_forward_pre_hook(_first_tokens)
+
+
+def _first_tokens(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(states[:, :1] for states in inputs)
