@@ -14,7 +14,7 @@ import torch
 
 def main() -> None:
     os.environ.setdefault("BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
-    from . import suites
+    from . import language, suites
 
     groups = ["ceiling", "peers", "tuned"]
 
@@ -27,6 +27,7 @@ def main() -> None:
     }
     others = ["alternatives", "jpeg", "overhead", "start_up", "resume", "checkpoints", "memory"]
     known |= {name: getattr(suites, name) for name in [*others, "sharding"]}
+    known |= {"text": language.classification, "gpt": language.gpt}
     on_gpu = suites.DEVICE == "cuda"
     unfit = ["resnet50"] if not on_gpu else ["sharding"] if torch.cuda.device_count() < 2 else []
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time the toolkit.")

@@ -49,7 +49,9 @@ def _fork(contender: str, trial: Trial) -> None:
     name = f"benchmarks.contenders.{contender}"
     # Importing a peer may probe for GPUs, and a fork of a process that has done so cannot use one.
     importlib.import_module(name if DEVICE == "cpu" else "benchmarks.workloads")
-    if contender == "ours":  # its command line imports this late, which would be in every trial
+    if contender.endswith(
+        "ours"
+    ):  # its command line imports this late, which would be in every trial
         importlib.import_module("toolkit.engine")
 
     def child() -> None:

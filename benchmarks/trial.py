@@ -13,10 +13,15 @@ import psutil
 
 DEVICE = "cuda" if os.environ.get("BENCH_DEVICE") == "cuda" else "cpu"
 
+_WARM_UP_STEPS = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`data` is an .npz file or a folder of JPEGs; `folder` is scratch space."""
+    """`data` is a file or a folder of JPEGs; `folder` is scratch space.
+
+    With `steps`, that many are timed, in place of `seconds`: for steps of uneven cost.
+    """
 
     workload: str
     data: str
@@ -25,6 +30,7 @@ class Trial:
     workers: int = 0
     channels_last: bool = False
     arguments: tuple[str, ...] = ()  # more for our command line
+    steps: int = 0
 
     def export(self) -> None:
         os.environ["BENCH_TRIAL"] = json.dumps(dataclasses.asdict(self))
@@ -51,7 +57,7 @@ class Clock:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.first = self.start = 0.0
+        self.first = self.start = self.cpu_start = 0.0
         self.steps = 0
 
     def tick(self) -> None:
@@ -60,12 +66,22 @@ class Clock:
         self.steps += 1
         if not seconds:
             self.trial.report(first_step=now)
-        if not self.start:
+        if self.trial.steps:
+            self._count()
+        elif not self.start:
             if self.steps >= 4 and now - self.first > seconds / 4:
                 self.start, self.steps = _settled_time(), 0
         elif now - self.start > seconds:
             rate = self.steps / (_settled_time() - self.start)
             self.trial.report(steps_per_s=rate, memory=memory_mib())
+
+    def _count(self) -> None:
+        if self.steps == _WARM_UP_STEPS:
+            self.start, self.cpu_start = _settled_time(), time.process_time()
+        elif self.steps == _WARM_UP_STEPS + (steps := self.trial.steps):
+            rate = steps / (_settled_time() - self.start)
+            cpu_rate = steps / (time.process_time() - self.cpu_start)
+            self.trial.report(steps_per_s=rate, steps_per_cpu_s=cpu_rate, memory=memory_mib())
 
 
 def _settled_time() -> float:
