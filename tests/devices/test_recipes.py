@@ -66,6 +66,8 @@ def test_it_trains_resumes_and_predicts(run, command, recipe, plugins, tmp_path)
         Image.new("L", (28, 28)).save(tmp_path / "blank.png")
         output = command("predict", checkpoint, tmp_path / "blank.png", *flags).wait().output
         assert "object(s)" in output
+    elif project == "language":
+        assert "42=" in command("sample", checkpoint, "--prompt", "42=", *flags).wait().output
     elif project in ("diffusion", "hsivi", "video"):
         output = tmp_path / ("clip.gif" if project == "video" else "samples")
         command("sample", checkpoint, "--output", output, *flags).wait()
