@@ -11,6 +11,7 @@ from torch import nn
 
 from toolkit.utils import UserError, did_you_mean, seeding, torch_compat
 
+from . import encoders
 from .files import is_toolkit_checkpoint, open_checkpoint
 from .foreign import as_transformers_reads, is_transformers_model
 from .lazy import read_all
@@ -32,6 +33,7 @@ def load_weights(
 ) -> None:
     """Load a checkpoint, bare state dict or safetensors file into `model`.
 
+    Of a checkpoint of MoCo, SwAV, MoBY or DINO, it takes the query or student encoder.
     Under FSDP it streams: called while the model is built, it lets each rank read only its part.
 
     Args:
@@ -57,10 +59,34 @@ def load_part(
     """`load_weights` for a file that has been read."""
     weights = select_part(state, kind, source, part)
     target = submodule(model, into)
+    if not (is_toolkit_checkpoint(state) or is_transformers_model(target)):
+        weights = _encoder_or_all(target, weights, source)
+        layout = encoders.find_layout(_flattened(select_weights(state, "raw", source)))
+        arch = state.get("arch")
+        encoders.check_attention_heads(target, _flattened(weights), layout, arch, source)
     fit_weights(target, weights, source, allow_new_head)
     loaded = set(target.parameters())
     if rest := [name for name, parameter in model.named_parameters() if parameter not in loaded]:
         logger.info("Outside %s, these keep their initial values: %s.", into, _summary(rest))
+
+
+def _encoder_or_all(model: nn.Module, weights: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+    flat, own = _flattened(weights), _flattened(model.state_dict())
+    if layout := encoders.find_layout(flat, own):
+        weights = encoders.encoder_weights(flat, layout)
+        others = [name for name in flat if name.removeprefix(layout.prefix) not in weights]
+        logger.info(
+            "%s has the layout of %s. Only its encoder is taken, and not: %s.",
+            *(source, layout.method, _summary(others) or "anything else"),
+        )
+    return encoders.with_timm_swin_names(weights, own)
+
+
+def trained_preprocessing(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a file tells of the images that its weights expect, as entries of a task's `info`."""
+    if is_toolkit_checkpoint(state):
+        return dict(state["info"])
+    return encoders.normalization(_flattened(select_weights(state, "raw", "MODEL.WEIGHTS")))
 
 
 def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> Mapping[str, Any]:

@@ -1,0 +1,133 @@
+"""The encoder inside a checkpoint of MoCo, SwAV, MoBY or DINO, as their authors' code saves it."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from toolkit.utils import CAVEAT, UserError, torch_compat
+
+from .lazy import read_all
+
+logger = logging.getLogger(__name__)
+
+_IMAGENET = {"in_channels": 3, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_VIT_S_WIDTH = 384
+_MOCO_V3_VIT_S = ("vit_small", "vit_conv_small")
+
+
+class Layout(NamedTuple):
+    """Where a method keeps the encoder that its gradients trained.
+
+    Attributes:
+        marks: a file of this method has a name that starts with one of these.
+        projection: the layers under `prefix` that served only the pretraining.
+        heads: the number of attention heads of the method's ViT-S.
+    """
+
+    method: str
+    prefix: str
+    marks: tuple[str, ...]
+    projection: tuple[str, ...] = ("fc.", "head.")
+    heads: int | None = None
+
+
+_MOCO_V3 = Layout("MoCo v3", "base_encoder.", ("base_encoder.",), heads=12)
+# Many programs name a part `encoder`, so that name alone says nothing of how it was trained.
+_ANY_ENCODER = Layout("an encoder", "encoder.", ("encoder.",), projection=())
+_LAYOUTS = (
+    Layout("MoCo", "encoder_q.", ("encoder_q.",)),
+    _MOCO_V3,
+    Layout("MoBY", "encoder.", ("encoder_k.", "projector_k."), heads=6),
+    Layout("DINO", "student.backbone.", ("student.backbone.",), heads=6),
+    Layout("DINO", "backbone.", ("head.last_layer.",), heads=6),  # the student or teacher alone
+    Layout("SwAV", "", ("projection_head.", "prototypes."), ("projection_head.", "prototypes.")),
+    _ANY_ENCODER,
+)
+
+
+def find_layout(names: Collection[str], own: Collection[str] = ()) -> Layout | None:
+    """The layout that a file's `names` show. None also if the model's `own` names show it too."""
+    for layout in _LAYOUTS:
+        if _has(names, layout.marks) and _has(names, layout.prefix):
+            return None if _has(own, layout.marks) or _has(own, layout.prefix or ()) else layout
+    return None
+
+
+def _has(names: Collection[str], start: str | tuple[str, ...]) -> bool:
+    return any(name.startswith(start) for name in names)
+
+
+def normalization(names: Collection[str]) -> dict[str, Any]:
+    """ImageNet's statistics, which all these methods use, if `names` are of one of their files."""
+    layout = find_layout(names)
+    if layout is None or layout is _ANY_ENCODER:
+        return {}
+    stems = f"{layout.prefix}conv1.", f"{layout.prefix}patch_embed."
+    return dict(_IMAGENET) if _has(names, stems) else {}
+
+
+def encoder_weights(weights: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    """The encoder, without its projection head."""
+    start = layout.prefix
+    inside = {n.removeprefix(start): value for n, value in weights.items() if n.startswith(start)}
+    return {name: value for name, value in inside.items() if not name.startswith(layout.projection)}
+
+
+def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Mapping[str, Any]:
+    """The original Swin merges patches at the end of a stage, and timm at the start of the next."""
+    if (first := "layers.0.downsample.reduction.weight") not in weights or first in own:
+        return weights
+    return {
+        re.sub(r"^layers\.(\d+)(?=\.downsample)", lambda m: f"layers.{int(m[1]) + 1}", name): value
+        for name, value in weights.items()
+        if not name.endswith(("relative_position_index", "attn_mask"))
+    }
+
+
+def check_attention_heads(
+    model: nn.Module, weights: Mapping[str, Any], layout: Layout | None, arch: Any, source: str
+) -> None:
+    """A ViT's weights have the same shapes for any number of heads, so a misfit would load.
+
+    Args:
+        layout: that of the whole file.
+        arch: the file's entry `arch`, in which MoCo names the network.
+
+    Raises:
+        UserError: if the weights are surely MoCo v3's ViT-S, and `model` has other than 12 heads.
+            A doubtful case gets a warning.
+    """
+    positions = weights.get("pos_embed")
+    counts = (getattr(module, "num_heads", None) for module in model.modules())
+    heads = next((count for count in counts if isinstance(count, int)), None)
+    if not heads or getattr(positions, "shape", ())[2:] != (_VIT_S_WIDTH,):
+        return
+    is_sure = layout is _MOCO_V3 and arch is None
+    layout = _MOCO_V3 if _is_moco_v3_table(positions) else layout
+    if layout is None or layout.heads in (None, heads):
+        return
+    message = (
+        f"{layout.method}'s ViT-S, which has {layout.heads} attention heads, but the model has "
+        f"{heads}. The shapes fit, yet the features would be wrong. For a timm model, set "
+        f"MODEL.ARGS.options.num_heads {layout.heads}."
+    )
+    if is_sure or (layout is _MOCO_V3 and arch in _MOCO_V3_VIT_S):
+        raise UserError(f"{source} holds {message}")
+    logger.warning("%s seems to hold %s", source, message, extra=CAVEAT)
+
+
+def _is_moco_v3_table(positions: Any) -> bool:
+    """MoCo v3 fixes its positions to sines and cosines, which outlast any renaming of the file."""
+    quarter = _VIT_S_WIDTH // 4
+    with torch_compat.without_dispatch_modes():
+        angles = 10_000 ** -(torch.arange(quarter) / quarter)
+        # This is the second patch of the first row. MAE's table has the two halves exchanged.
+        expected = torch.cat(
+            [torch.zeros(quarter), torch.ones(quarter), angles.sin(), angles.cos()]
+        )
+        table = read_all(positions)[0].float()
+        return len(table) > 2 and torch.allclose(table[2], expected, atol=0.01)
