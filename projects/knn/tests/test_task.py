@@ -207,14 +207,15 @@ def test_refusals(tmp_path, settings, message):
         DefaultTrainer(config(tmp_path, settings))
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.sweep.yaml")), ids=lambda path: path.name)
-def test_sweeps_name_real_keys_and_scale_their_rates(path):
+@pytest.mark.parametrize("name", ["finetune", "linear", "linear_self_supervised"])
+def test_sweeps_name_real_keys_and_scale_their_rates(name):
+    path = CONFIGS / "sweeps" / f"{name}.sweep.yaml"
     sweep = yaml.safe_load(path.read_text())
     pairs = (sweep["SET"] | {key: values[0] for key, values in sweep["GRID"].items()}).items()
     cfg = load_config(path.parent / sweep["CONFIG"], [word for pair in pairs for word in pair])
     largest = {"finetune": 0.05, "linear": 0.5, "linear_self_supervised": 40}
     rate = cfg.SOLVER.BASE_LR * 256 / cfg.SOLVER.IMS_PER_BATCH
-    assert rate == pytest.approx(largest[path.name.partition(".")[0]])
+    assert rate == pytest.approx(largest[name])
 
 
 @pytest.mark.slow

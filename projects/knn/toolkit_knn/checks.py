@@ -9,7 +9,7 @@ from toolkit.modeling import evaluation_mode, forward_features, get_head
 from toolkit.utils import UserError
 
 
-def check_config(cfg: CfgNode) -> None:
+def check_config(cfg: CfgNode, has_images: bool = True) -> None:
     keys, data = cfg.KNN, cfg.DATASETS
     for name in "TEMPERATURE", "MIX":
         if not keys[name]:
@@ -21,7 +21,7 @@ def check_config(cfg: CfgNode) -> None:
             f"KNN.TRAIN_TYPE {keys.TRAIN_TYPE} sees each image once, so INPUT.AUGMENTATIONS must "
             "be []. To train only the head on augmented images, use finetune and freeze the rest."
         )
-    for spec in data.VAL:
+    for spec in data.VAL if has_images else ():  # A file of features holds all its splits.
         for split, harm in ("TEST", "that is reported"), ("TRAIN", "that fills the bank"):
             if spec in data[split]:
                 raise UserError(

@@ -42,6 +42,12 @@ def add_config(cfg: CfgNode) -> None:
         "`DATASETS.SPLIT_SEED` before `VAL_FRACTION` takes its share. 0: all.",
         minimum=0,
     )
+    define(
+        "SAVE_FEATURES",
+        False,
+        "Write `features.npz` for each `DATASETS.TEST`, for the recipe `knn/features`.",
+        may_change=True,
+    )
     define("CACHE", True, "Keep the features of a backbone that is not trained.", may_change=True)
     define(
         "CACHE_DIR",

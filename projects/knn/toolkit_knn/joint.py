@@ -25,6 +25,7 @@ from .data import keep_per_class
 from .features import Extracted, Extractor
 from .report import write_neighbours, write_tuning
 from .search import QUERY_CHUNK
+from .stored import write_feature_file
 from .tuning import Grid, Setting, candidate_ks, tune
 
 logger = logging.getLogger(__name__)
@@ -38,17 +39,20 @@ class JointClassifier(ClassificationTask):
     Attributes:
         bank: the training set under the weights that were last evaluated. Its `notes` hold the
             tuned settings, `alone` and `joint`, and digests of what all that was made from.
+        has_images: False if the data is features already, which are neither cached nor drawn.
     """
+
+    has_images = True
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
         keys, num_classes = cfg.KNN, self.info["num_classes"]
-        check_config(cfg)
+        check_config(cfg, self.has_images)
         check_head(self.model, self.spec, num_classes)
         self.train_type: str = keys.TRAIN_TYPE
         self.bank = FeatureBank(num_classes, keys.CENTER, keys.SIMILARITY)
         folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
-        cached = keys.CACHE and self.train_type != "finetune"
+        cached = self.has_images and keys.CACHE and self.train_type != "finetune"
         self.extract = Extractor(
             self.model,
             self.spec,
@@ -62,8 +66,15 @@ class JointClassifier(ClassificationTask):
     # Data
 
     @classmethod
+    def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        """All of one entry of `DATASETS.*`, before `KNN.PER_CLASS` picks from it."""
+        if spec.NAME.lower().endswith(".npz"):
+            raise UserError(f"{key}: for stored features, use the recipe knn/features.")
+        return super().build_dataset(cfg, spec, key)
+
+    @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        dataset = super().build_dataset(cfg, spec, key)
+        dataset = cls.read_dataset(cfg, spec, key)
         if isinstance(dataset, IterableDataset):
             raise UserError(
                 f"{key}: the knn task finds images by index, so it cannot use a stream."
@@ -154,16 +165,24 @@ class JointClassifier(ClassificationTask):
         for name, dataset in datasets.items():
             evaluators = self.build_evaluators(name, dataset, output_dir)
             results[name] = self._score(self._shard(dataset, plan), evaluators)
-            if output_dir and self.cfg.DATASETS.TRAIN:
-                features = self.extract(dataset, plan)
-                if comm.is_main_process():
-                    path, classes = output_dir / name / "neighbours.png", self.info["classes"]
-                    write_neighbours(
-                        path, self.bank, self.train_data, dataset, features, self.spec, classes
-                    )
+            if output_dir and self.cfg.DATASETS.TRAIN and self.has_images:
+                self._write_reports(dataset, plan, output_dir / name)
         if output_dir and comm.is_main_process() and "table" in self.bank.notes:
             write_tuning(output_dir / "tuning.csv", self.bank.notes["table"])
         return results
+
+    def _write_reports(self, dataset: Any, plan: BatchPlan, folder: Path) -> None:
+        features, classes = self.extract(dataset, plan), self.info["classes"]
+        if comm.is_main_process():
+            path = folder / "neighbours.png"
+            write_neighbours(
+                path, self.bank, self.train_data, dataset, features, self.spec, classes
+            )
+        if self.cfg.KNN.SAVE_FEATURES and all(dataset is not each for each in self.held_out):
+            parts = self.train_data, *self.held_out
+            labelled = [self.extract(part, unlimited(plan)) for part in parts]
+            if comm.is_main_process():
+                write_feature_file(folder / "features.npz", labelled, features, classes)
 
     def _score(self, features: Extracted, evaluators: list[Any]) -> dict[str, float]:
         alone, joint = self.setting("alone"), self.setting("joint")

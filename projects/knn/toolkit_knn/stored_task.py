@@ -1,0 +1,117 @@
+"""The `knn_features` task: the kNN and a linear probe on stored features, with no backbone."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import CfgNode
+from toolkit.data import ImageSpec, ResidentImages
+from toolkit.modeling import MODEL_REGISTRY
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import PredictionRequest, UserError
+
+from .stored import FeatureFile
+from .task import KnnTask
+
+
+@MODEL_REGISTRY.register()
+def linear_probe(num_classes: int, in_channels: int, image_size: tuple[int, int]) -> nn.Module:
+    """One linear layer on the flattened input."""
+    width = in_channels * image_size[0] * image_size[1]
+    return nn.Sequential(nn.Flatten(), nn.Linear(width, num_classes))
+
+
+@TASK_REGISTRY.register(name="knn_features")
+class StoredFeaturesTask(KnnTask):
+    """The `knn` task on `.npz` files. A feature is an image of one pixel, and is left as it is.
+
+    A file in `DATASETS.TRAIN`, `VAL` or `TEST` gives its `X_train`, `X_val` or `X_test`. With no
+    `DATASETS.TEST`, the `X_test` of the training files is scored.
+    """
+
+    sample_noun = "samples"
+    has_images = False
+
+    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+        if cfg.KNN.TRAIN_TYPE == "finetune":
+            raise UserError("Stored features have no backbone. Set KNN.TRAIN_TYPE linear or knn.")
+        super().__init__(cfg, info)
+
+    def configured_preprocessing(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        if spec.ARGS:
+            raise UserError(f"{key}: {spec.NAME} is a file of features, which takes no ARGS.")
+        return FeatureFile(spec.NAME).dataset(key.removeprefix("DATASETS.").lower())
+
+    @classmethod
+    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
+        if len(widths := {part.images.shape[1] for part in parts}) > 1:
+            raise UserError(f"DATASETS.TRAIN mixes features of the sizes {sorted(widths)}.")
+        return super().split_parts(cfg, parts)
+
+    @classmethod
+    def describe(cls, cfg: CfgNode, dataset: ResidentImages) -> dict[str, Any]:
+        classes = dataset.classes
+        if len(classes) < 2:
+            raise UserError(f"DATASETS.TRAIN has only the class {classes[0]!r}. It needs two.")
+        spec = ImageSpec((1, 1), dataset.images.shape[1], mean=(0.0,), std=(1.0,))
+        counts = np.bincount(dataset.targets, minlength=len(classes)).tolist()
+        facts = {"classes": classes, "num_classes": len(classes), "class_counts": counts}
+        return facts | spec.to_info()
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        if split != "TEST" or self.cfg.DATASETS.TEST:
+            return super().build_eval_datasets(split)
+        files = [FeatureFile(spec.NAME) for spec in self.cfg.DATASETS.TRAIN]
+        return {
+            f"test_{number}" if len(files) > 1 else "test": self.checked(
+                file.dataset("test"), f"X_test of {file.path}"
+            )
+            for number, file in enumerate(files, 1)
+            if {"X_test", "y_test"} & set(file.names)
+        }
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        self._check_width(dataset.images.shape[1], key)
+        return super().checked(dataset, key)
+
+    def _check_width(self, width: int, name: str) -> None:
+        if width != self.spec.in_channels:
+            raise UserError(
+                f"{name} has features of size {width}, but those of training have "
+                f"{self.spec.in_channels}. Compute both with the same backbone."
+            )
+
+    def preprocess(self, image: Any) -> Tensor:
+        """One feature vector (D,) as the model takes it."""
+        if isinstance(image, str | os.PathLike) or np.ndim(image) != 1:
+            raise UserError("This model was trained on stored features. Give it one vector.")
+        self._check_width(len(image), "The input")
+        return torch.as_tensor(image, dtype=torch.float32)[:, None, None]
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        """Classify the rows of each file's `X_test`."""
+        request.refuse_all_but()
+        request.write_rows(
+            ["path", "row", "label", "probability"],
+            self._predictions(request),
+            lambda row: "{}  {}  {} {:.1%}".format(*row),
+        )
+
+    def _predictions(self, request: PredictionRequest) -> Iterator[list[Any]]:
+        for name in request.inputs:
+            vectors = FeatureFile(name).vectors("X_test")
+            self._check_width(vectors.shape[1], name)
+            batches = (each.to(self.bank.mean.device) for each in vectors.split(request.batch_size))
+            shares, labels = torch.cat([self.predict(batch).cpu() for batch in batches]).max(1)
+            for row, (label, share) in enumerate(
+                zip(labels.tolist(), shares.tolist(), strict=True)
+            ):
+                yield [name, row, self.info["classes"][label], share]
