@@ -12,10 +12,12 @@ import pickle
 import weakref
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from toolkit.utils import UserError, torch_compat
@@ -135,15 +137,31 @@ def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
     return state
 
 
+def _number(dtype: np.dtype, data: bytes) -> Any:
+    """Stands in for NumPy's own way to rebuild a scalar, which can also rebuild objects."""
+    return np.frombuffer(data, dtype.str).item()
+
+
+# These only hold values. Other programs store their arguments, their yacs config, and learning
+# rates that NumPy computed.
+_PLAIN_VALUES: list[Any] = [
+    argparse.Namespace,
+    (OrderedDict, "yacs.config.CfgNode"),
+    *((_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
+]
+
+
 def _load(file: IO[bytes], path: Path, device: str) -> Any:
     try:
-        # timm's training script stores its arguments. A Namespace only holds values.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        allowed = torch.serialization.get_safe_globals()  # These must stay allowed afterwards.
+        with torch.serialization.safe_globals([v for v in _PLAIN_VALUES if v not in allowed]):
             return torch.load(file, map_location=device, weights_only=True)
     except MemoryError:
         raise
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        is_refusal = "GLOBAL" in str(error) or "numpy.dtypes" in str(error)
+        if isinstance(error, pickle.UnpicklingError) and is_refusal:
             raise UserError(
                 f"{path} holds Python objects besides tensors, and loading those could run code. "
                 "If you trust it, load it yourself and save its state dict alone."

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from toolkit.checkpoint.files import is_toolkit_checkpoint
+from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
 
 logger = logging.getLogger(__name__)
 
 
 def inherited_preprocessing(cfg: CfgNode, info: Mapping[str, Any], stored: Any) -> dict[str, Any]:
-    """Weights from one of our checkpoints expect their images to be normalised as they were."""
-    earlier = stored["info"] if stored and is_toolkit_checkpoint(stored) else {}
+    """Weights expect their images to be normalised as they were, if their file tells how."""
+    earlier = trained_preprocessing(stored) if stored else {}
     names: tuple[str, ...] = ("in_channels", "mean", "std")
     if cfg.RULES == 1 or not all(name in earlier and name in info for name in names):
         return {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.files import is_toolkit_checkpoint
-from toolkit.checkpoint.weights import fit_weights, select_part
+from toolkit.checkpoint.weights import load_part, select_weights
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.config.section import flatten
@@ -26,6 +26,7 @@ from toolkit.engine.distributed.meta_build import build_on_meta
 from toolkit.engine.distributed.placement import Placement
 from toolkit.engine.distributed.sharded import Sharded, is_sharding
 from toolkit.engine.held_out import held_out_of
+from toolkit.engine.inheritance import inherited_preprocessing
 from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run import environment
 from toolkit.engine.run import folder as run_folder
@@ -151,9 +152,11 @@ def _task_with_weights(
             'to evaluate. Give weights for the whole model, and set MODEL.WEIGHTS_INTO "".'
         )
     part = model.WEIGHTS_FROM if source == model.WEIGHTS else ""
-    weights = select_part(state, model.WEIGHTS_KIND, source, part)
+    select_weights(state, model.WEIGHTS_KIND, source)  # refuses one without its frozen weights
     ours = is_toolkit_checkpoint(state) and not part
     info = state["info"] if ours else describe_data(cfg, build_dataset)[1]
+    if not is_toolkit_checkpoint(state):
+        info |= inherited_preprocessing(cfg, info, state)
 
     def build_with_weights() -> Task:
         with skip_pretrained_weights():
@@ -166,7 +169,7 @@ def _task_with_weights(
         if len(task.state_dict()) > len(task.model.state_dict()):
             # The file has nothing for the task's other modules, so they need pretrained weights.
             task = build(cfg, info)
-        fit_weights(task.model, weights, source)
+        load_part(task.model, state, source, model.WEIGHTS_KIND, "", False, part)
         return task
 
     seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
