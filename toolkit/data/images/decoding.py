@@ -55,11 +55,16 @@ class ImageFile:
     `ImageSpec.decode` then reads all its bands at their full depth. Whoever needs only a small
     picture can ask for less: a JPEG decodes several times faster at a half, a quarter or an eighth
     of its size. Every method raises a UserError that names the file if it cannot be read.
+
+    Args:
+        data: the file's bytes, if they come from an archive or a table. `path` then only names it.
     """
 
-    def __init__(self, path: str | os.PathLike[str], background: str = "white") -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], background: str = "white", data: bytes | None = None
+    ) -> None:
         self.path, self._background = os.fspath(path), background
-        self._data = _read_bytes(self.path)
+        self._data = _read_bytes(self.path) if data is None else bytearray(data)
         self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
         if self.is_jpeg:
             with self._open() as image:

@@ -45,7 +45,8 @@ def build_dataset(
     """
     name = spec["NAME"] if isinstance(spec, Mapping) else os.fspath(spec)
     if name in DATASET_REGISTRY or not _means_a_path(name):
-        dataset = build_component(DATASET_REGISTRY, spec, key, cfg=cfg)
+        offered = {"cfg": cfg, "target_kind": targets, "model_targets": names}
+        dataset = build_component(DATASET_REGISTRY, spec, key, **offered)
     elif (path := _existing(name, key)).is_dir():
         if isinstance(spec, Mapping) and spec.get("ARGS"):
             raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")

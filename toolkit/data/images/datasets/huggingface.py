@@ -1,0 +1,233 @@
+"""Hugging Face image datasets, from the hub or a folder."""
+
+import copy
+import functools
+import hashlib
+import io
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch.utils.data import Dataset
+
+from toolkit.config import CfgNode
+from toolkit.data.images.decoding import ImageFile, UnreadableImageError
+from toolkit.data.registry import DATASET_REGISTRY
+from toolkit.utils import UserError, require
+
+from .base import UNLABELLED
+from .huggingface_columns import Columns, Targets
+from .label_columns import TargetKind
+
+logger = logging.getLogger(__name__)
+
+_HASHED_IMAGES = 1000
+_MASK_FORMATS = ["PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP"]
+
+
+@DATASET_REGISTRY.register()
+def huggingface(
+    cfg: CfgNode,
+    path: str,
+    split: str | None = None,
+    name: str | None = None,
+    revision: str | None = None,
+    image: str | None = None,
+    label: Sequence[str] | None = None,
+    classes: Sequence[str] = (),
+    caption: str | None = None,
+    group: str | None = None,
+    target_kind: TargetKind = "class",
+    model_targets: Sequence[str] = (),
+) -> "HuggingFaceImages":
+    """One split of a Hugging Face dataset of images.
+
+    Args:
+        path: a name on the hub, or a folder that `load_dataset` reads or `save_to_disk` wrote.
+        split: needed if there are several. Unless the folder is `save_to_disk`'s, a slice such as
+            `train[:10%]` works too.
+        name, revision: the dataset's configuration, and its commit or tag on the hub.
+        image: the column of images, if that is not plain from the columns' types.
+        label: the column of classes, sets of labels or masks, or the columns of numbers. An empty
+            list leaves the images unlabelled.
+        classes: the names of the numbers in that column. Masks need them.
+        caption: a column of text, for `caption(index)`.
+        group: a column whose equal entries stay on one side of a split.
+        target_kind, model_targets: filled in by the task.
+    """
+    rows = _load(cfg, os.path.expanduser(path), split, name, revision)
+    columns = Columns(rows, f"{path} ({split})" if split else path)
+    image = columns.image(image)
+    targets = columns.targets(label, image, target_kind, classes, model_targets)
+    dataset = HuggingFaceImages(columns, image, targets)
+    if group is not None:
+        dataset.groups = np.array(list(map(str, columns.values(group, "group"))))
+    if caption is not None:
+        dataset.caption = columns.texts(caption, "caption").__getitem__
+    return _readable(dataset) if cfg.DATASETS.SKIP_UNREADABLE else dataset
+
+
+class HuggingFaceImages(Dataset):
+    """Items are (`ImageFile`, target), so the images are decoded exactly as a folder's are.
+
+    Attributes:
+        classes: the names of the classes, or none if the images are unlabelled or have vectors.
+        labels: (N,) indices into `classes`; None for vectors and masks.
+        targets, target_names: (N, K) numbers or flags, and their names; else None and none.
+    """
+
+    groups: np.ndarray | None = None
+    #: Absent unless a column was named, since tasks ask whether a dataset has this attribute.
+    caption: Callable[[int], str]
+
+    def __init__(self, columns: Columns, image: str, targets: Targets | None) -> None:
+        targets = targets or Targets(np.full(len(columns.rows), UNLABELLED))
+        self._where, self._image, self._mask = columns.where, image, targets.mask_column
+        self._rows = columns.undecoded([image, self._mask] if self._mask else [image])
+        self._numbers = np.arange(len(self._rows))  # Messages name a row as the whole split does.
+        are_vectors = targets.values is not None and targets.values.ndim == 2
+        self.labels: np.ndarray | None = None if are_vectors else targets.values
+        self.targets: np.ndarray | None = targets.values if are_vectors else None
+        self.classes = [] if are_vectors else list(targets.names)
+        self.target_names = list(targets.names) if are_vectors else []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[ImageFile, Any]:
+        index = range(len(self))[index]
+        row, where = self._rows[index], f"{self._where}, row {self._numbers[index]}"
+        image = ImageFile(where, data=_read(row[self._image], where))
+        if self._mask:
+            return image, _decode_mask(row[self._mask], f"{where}, column {self._mask}")
+        if self.targets is not None:
+            return image, self.targets[index].astype(np.float32)
+        assert self.labels is not None
+        return image, int(self.labels[index])
+
+    def select(self, indices: np.ndarray) -> Self:
+        """A dataset of the items at `indices`."""
+        subset = copy.copy(self)
+        vars(subset).pop("fingerprint", None)
+        subset._rows = self._rows.select(indices, keep_in_memory=True)
+        subset._numbers = self._numbers[indices]
+        for name in "labels", "targets", "groups":
+            if (values := getattr(self, name)) is not None:
+                setattr(subset, name, values[indices])
+        if hasattr(self, "caption"):
+            subset.caption = [self.caption(index) for index in indices].__getitem__
+        return subset
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the classes, every file's size, and the files of 1,000 evenly spaced rows.
+
+        The library's own fingerprint would change when the data is moved.
+        """
+        compute = require("pyarrow.compute", extra="datasets")
+        digest = hashlib.sha256(repr([self.classes, self.target_names]).encode())
+        for batch in self._rows.with_format("arrow").iter(10_000):
+            for column in batch.columns:
+                sizes = compute.binary_length(compute.struct_field(column, "bytes")).to_pylist()
+                paths = compute.struct_field(column, "path").to_pylist()
+                pairs = zip(sizes, paths, strict=True)
+                digest.update(repr([size or _file_size(path) for size, path in pairs]).encode())
+        for index in np.linspace(0, len(self) - 1, min(len(self), _HASHED_IMAGES)).astype(int):
+            for cell in self._rows[int(index)].values():
+                digest.update(_read(cell, f"{self._where}, row {index}"))
+        return digest.hexdigest()
+
+
+def _load(
+    cfg: CfgNode, path: str, split: str | None, name: str | None, revision: str | None
+) -> Any:
+    datasets, is_local = require("datasets", extra="datasets"), os.path.isdir(path)
+    if not is_local and (
+        os.path.exists(path) or path.startswith((".", "/")) or path.count("/") > 1
+    ):
+        raise ValueError(f"{path} is neither a folder nor a name on the hub, such as owner/name.")
+    is_saved = any(os.path.isfile(f"{path}/{file}") for file in ("state.json", "dataset_dict.json"))
+    if is_saved and (name or revision):
+        raise ValueError(f"{path} was written by save_to_disk, so remove name and revision.")
+    # The library has no argument that keeps it off the network, only this setting.
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    offline = datasets.config.HF_HUB_OFFLINE = was_offline or is_local or not cfg.DATASETS.DOWNLOAD
+    try:
+        if is_saved:
+            found = datasets.load_from_disk(path)
+        else:
+            found = datasets.load_dataset(path, name, split=split, revision=revision)
+    except Exception as error:  # The library, its file formats and the network raise many types.
+        reason = " ".join(f"{error} {error.__cause__ or ''}".split())[:400].rstrip(".")
+        hint = (
+            "The folder must hold Parquet files, images as train/<class>/<image>, or what "
+            "save_to_disk wrote."
+            if is_local
+            else "There is no such folder here, so it was taken for a name on the hub"
+            + (", and downloading is turned off." if offline else ".")
+        )
+        raise ValueError(f"cannot load {path}: {reason}. {hint}") from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+    if not isinstance(found, datasets.DatasetDict):
+        if is_saved and split not in (None, str(found.split)):
+            raise ValueError(f"{path} holds a single split, which is not {split}. Remove split.")
+        return found
+    # `train` is no default, or a test set that lacks its `split` would score the training data.
+    if split is None and len(found) == 1:
+        split = next(iter(found))
+    if split not in found:
+        raise ValueError(f"{path} has the splits {', '.join(found)}. Name one in ARGS.split.")
+    return found[split]
+
+
+def _read(cell: dict[str, Any] | None, where: str) -> bytes:
+    """The file that a cell of images holds, or names: on the disk or in an archive."""
+    if cell is None:
+        raise UnreadableImageError(where, "the cell is empty")
+    if cell["bytes"] is not None:
+        return bytes(cell["bytes"])
+    try:
+        with require("datasets.utils.file_utils", "datasets").xopen(cell["path"], "rb") as file:
+            return bytes(file.read())
+    except OSError as error:
+        raise UnreadableImageError(where, str(error)) from error
+
+
+def _file_size(path: str | None) -> int:
+    return os.path.getsize(path) if path and os.path.isfile(path) else 0
+
+
+def _decode_mask(cell: dict[str, Any] | None, where: str) -> np.ndarray:
+    """The stored numbers. For a palette image they are the indices, not the colours."""
+    try:
+        with Image.open(io.BytesIO(_read(cell, where)), formats=_MASK_FORMATS) as file:
+            mask = np.atleast_3d(np.array(ImageOps.exif_transpose(file)))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnreadableImageError(where, "it is damaged, or a JPEG; save masks as PNG") from error
+    if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
+        raise UserError(f"{where} is in colour. A mask must be a grey or palette image of numbers.")
+    return mask[..., 0].astype(np.int64)
+
+
+def _readable(images: HuggingFaceImages) -> HuggingFaceImages:
+    """`images` without those that cannot be decoded."""
+    kept, problems = [], []
+    for index in range(len(images)):
+        try:
+            images[index][0].to_stored(shrink=8)
+            kept.append(index)
+        except UnreadableImageError as error:
+            problems.append(str(error))
+    if not problems:
+        return images
+    logger.warning(
+        "Skipped %d unreadable of %d images.\n%s",
+        len(problems),
+        len(images),
+        "\n".join(problems[:10]),
+    )
+    return images.select(np.array(kept, dtype=int))
