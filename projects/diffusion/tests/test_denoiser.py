@@ -107,3 +107,32 @@ def test_schedules():
 def test_noise_scale():
     scale = NoiseScale()
     assert [scale.update(3, 1, 8, 32), scale.update(5, 2, 8, 32)] == approx([64, 39.9988], 1e-5)
+
+
+def test_channel_weights_multiply_each_channels_error():
+    """The denoised values are those that k-diffusion gives, and 1 / c_out² is 4.25."""
+    clean, noise = (
+        torch.tensor([0.5, -1]).view(1, 2, 1, 1),
+        torch.tensor([1, 0.25]).view(1, 2, 1, 1),
+    )
+    denoiser = Denoiser(lambda x, sigma, condition: x / 2, 0.5, channel_weights=[3, 0.5])
+    errors = (torch.tensor([0.4411765, -0.08823529]) - clean.flatten()).square() * 4.25
+    expected = (3 * errors[0] + 0.5 * errors[1]) / 2
+    assert denoiser.loss(clean, noise, torch.tensor([2.0])).item() == approx(expected.item(), 1e-5)
+
+
+def test_guidance_acts_only_within_its_interval():
+    calls = []
+
+    def network(x, sigma, condition):
+        calls.append(sigma)
+        return x + condition.labels[:, None]
+
+    denoiser, condition = Denoiser(network, 0.5), Condition(torch.tensor([1, 1]))
+    x, sigma = torch.ones(2, 1), torch.tensor([4.9, 5.0])
+    limited = denoiser.guided(condition, 3, (0, 5))
+    assert limited(x, sigma)[0] == denoiser.guided(condition, 3)(x, sigma)[0]
+    assert limited(x, sigma)[1] == denoiser(x, sigma, condition)[1]
+    calls.clear()
+    limited(x, sigma + 1)
+    assert len(calls) == 1

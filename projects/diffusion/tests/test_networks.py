@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from toolkit_diffusion import Condition
-from toolkit_diffusion.networks import DiffusionTransformer, DiffusionUNet
+from toolkit_diffusion.networks import DiffusionTransformer, DiffusionUNet, Hourglass
 from toolkit_diffusion.networks.unet import downsample, upsample
 
 FACTS = {"num_classes": 3, "condition_channels": 2, "token_width": 6, "augmented": True}
@@ -13,6 +13,9 @@ SMALL = {"in_channels": 3, "image_size": (8, 12), "mapping_width": 8, "dropout":
 BUILDERS = {
     "unet": lambda: DiffusionUNet(**SMALL, channels=[8, 16], depths=[1, 2], patch_size=2),
     "transformer": lambda: DiffusionTransformer(**SMALL, width=16, depth=2, head_width=8),
+    "hourglass": lambda: Hourglass(
+        **SMALL, patch_size=2, widths=[8, 16], depths=[1, 1], windows=[2, 0], head_width=8
+    ),
 }
 
 
@@ -93,6 +96,9 @@ def test_dropout_acts_in_training_only(untrained, predict, condition):
         (DiffusionUNet, {"self_attention": [3]}, "levels are 0 to 2"),
         (DiffusionUNet, {"token_width": 4, "cross_attention": []}, "names no level"),
         (DiffusionTransformer, {"image_size": (28, 30)}, "patches of 4"),
+        (Hourglass, {}, "28x28 .* multiple of 64"),
+        (Hourglass, {"windows": [7, 0]}, "windows is .* one entry for each"),
+        (Hourglass, {"head_width": 48}, "divides each of the widths"),
     ],
 )
 def test_impossible_designs_are_refused(network, options, message):

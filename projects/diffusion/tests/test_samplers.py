@@ -9,6 +9,9 @@ from pytest import approx
 from toolkit_diffusion.noise import SampleNoise
 from toolkit_diffusion.samplers import (
     DpmSolver2M,
+    DpmSolver2MSde,
+    DpmSolver2SAncestral,
+    DpmSolver3MSde,
     Euler,
     EulerAncestral,
     Heun,
@@ -24,6 +27,12 @@ SAMPLERS = [
     DpmSolver2M(),
     DpmSolver2M("heun"),
     EulerAncestral(),
+]
+STOCHASTIC = [
+    DpmSolver2MSde(),
+    DpmSolver2MSde(form="heun"),
+    DpmSolver3MSde(),
+    DpmSolver2SAncestral(),
 ]
 RESULTS = {
     5: [0.579034, 1.485013, 0.5959139, 0.7716378, 0.872644, 0.6255652],
@@ -62,6 +71,15 @@ def test_network_calls():
         return len(calls)
 
     assert [count_calls(sampler) for sampler in SAMPLERS] == [6, 11, 6, 6, 6, 6]
+    assert [count_calls(sampler) for sampler in STOCHASTIC] == [6, 6, 6, 11]
+
+
+def test_results_of_the_stochastic_dpm_solvers():
+    expected = [1.339676, 1.629743, 1.885987, 1.175045]
+    assert [solve(sampler, 10) for sampler in STOCHASTIC] == approx(expected, rel=1e-5)
+    assert [solve(sampler, 1) for sampler in STOCHASTIC] == approx(RESULTS[1][:4])
+    assert solve(DpmSolver2MSde(eta=0), 10) == approx(0.8503618, rel=1e-5)
+    assert solve(DpmSolver2MSde(eta=0, form="heun"), 10) == approx(0.9123092, rel=1e-5)
 
 
 def test_special_cases_are_euler():
@@ -79,10 +97,11 @@ def test_churn_steps_from_a_raised_level():
     assert result.item() == approx(exact(1 + 0.5 * 2, 2 * math.sqrt(2)))
 
 
-def test_churned_heun_draws_the_data_distribution():
+@pytest.mark.parametrize("sampler", [Heun(churn=10), *STOCHASTIC])
+def test_stochastic_samplers_draw_the_data_distribution(sampler):
     torch.manual_seed(0)
     x = 80 * torch.randn(20_000)
-    x = Heun(churn=10)(exact, x, karras_sigmas(60, 0.01, 80), lambda: torch.randn(20_000))
+    x = sampler(exact, x, karras_sigmas(60, 0.01, 80), lambda: torch.randn(20_000))
     assert (x.mean().item(), x.std().item()) == approx((0.3, 0.5), abs=0.015)
 
 

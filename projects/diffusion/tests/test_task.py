@@ -1,6 +1,7 @@
 """The diffusion task on the real trainer."""
 
 import copy
+import itertools
 import json
 import math
 
@@ -15,12 +16,18 @@ from toolkit.data import read_image
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.testing import check_config
 from toolkit.utils import UserError, seeding
-from toolkit_diffusion import DiffusionTask
+from toolkit_diffusion import Denoiser, DiffusionTask
 from toolkit_diffusion.data import CaptionedImages, PairedImages
 
 UNCONDITIONAL = ["DIFFUSION.CLASS_CONDITIONAL", False, "SAMPLING.GUIDANCE", 1]
 LEARNS = ["SOLVER.MAX_ITER", 60, "SOLVER.BASE_LR", 0.02, "DIFFUSION.AUGMENT_PROB", 0]
 LEARNS += ["DIFFUSION.DENSITY.ARGS.mean", 1.0, "MODEL.ARGS.dropout", 0, "DATASETS.TEST", "[]"]
+
+HOURGLASS = [
+    "MODEL",
+    "{NAME: hourglass, ARGS: {patch_size: 2, widths: [8, 16], depths: [1, 1], windows: [4, 0], "
+    "head_width: 8, mapping_width: 8}}",
+]
 
 
 def brightness(task, conditions):
@@ -54,6 +61,7 @@ def test_it_learns_to_follow_a_source_image(train, photos, tmp_path):
         ["DIFFUSION.LEARNED_VARIANCE", True, "DIFFUSION.IMAGE_CONDITION", "grayscale"],
         ["DIFFUSION.IMAGE_CONDITION", "low_resolution", "SOLVER.AMP.ENABLED", True],
         ["MODEL", "{NAME: diffusion_transformer, ARGS: {width: 16, depth: 1, mapping_width: 8}}"],
+        [*HOURGLASS, "SOLVER.MAX_ITER", 6, "SOLVER.AMP.ENABLED", True],
     ],
 )
 def test_variants_train_every_parameter(train, options):
@@ -159,6 +167,9 @@ def test_gradient_noise_scale_from_uneven_chunks(train, monkeypatch):
         (["DIFFUSION.CONDITION_DROPOUT", 0], "GUIDANCE needs"),
         (["DIFFUSION.SIGMA_MIN", 90], "SIGMA_MIN must be lower"),
         (["DIFFUSION.IMAGE_CONDITION", "paired"], "Use paired_images"),
+        (["DIFFUSION.CHANNEL_WEIGHTS", "[1, 2]"], "each of the images' 3 channel"),
+        (["SAMPLING.GUIDANCE_INTERVAL", "[5, 0]"], "a lower and a higher noise level"),
+        (["DIFFUSION.PAIR_NOISE", True, "SOLVER.ACCUMULATION_STEPS", 2], "must be 1"),
         (["SAMPLING.SAMPLER", "huen"], "Did you mean heun"),
         (["FID.EXTRACTOR", "{NAME: classifier, ARGS: {checkpoint: no.pth}}"], "Train that"),
         (["HOOKS", "gradient_noise_scale"], "ACCUMULATION_STEPS 2"),
@@ -193,6 +204,50 @@ def test_the_full_size_recipes_build(name, channels, side):
         assert model(torch.zeros(1, channels, side, side), torch.ones(1)).shape[1] == channels
     if name == "mnist":
         assert sum(parameter.numel() for parameter in model.parameters()) == 19_598_849
+
+
+def test_the_flowers_recipe_has_k_diffusions_parameter_count():
+    info = {"in_channels": 3, "image_size": [256, 256], "sigma_data": 0.5}
+    with torch.device("meta"):
+        task = DiffusionTask(load_config("diffusion/flowers"), info)
+    assert sum(parameter.numel() for parameter in task.parameters()) == 22_361_274
+    assert task.optimizer_specs()["model"].lr_multipliers == {"network.mapping": 1 / 3}
+
+
+def test_the_forks_options_reach_the_denoiser(train, monkeypatch):
+    batches, real_loss = [], Denoiser.loss
+
+    def spying_loss(denoiser, clean, noise, *rest):
+        batches.append(torch.cdist(clean.flatten(1), noise.flatten(1)))
+        return real_loss(denoiser, clean, noise, *rest)
+
+    monkeypatch.setattr(Denoiser, "loss", spying_loss)
+    options = ["DIFFUSION.PAIR_NOISE", True, "DIFFUSION.CHANNEL_WEIGHTS", "[1, 2, 0]"]
+    path = train(*options, "DATASETS.TEST", "[]").output_dir / "model_final.pth"
+    orders = torch.tensor(list(itertools.permutations(range(6))))
+    assert [costs[range(6), orders].sum(1).argmin().item() for costs in batches] == [0] * 4
+    # The three noise levels are 80, 3.46 and 0.01.
+    drawn = []
+    for override in (
+        ("GUIDANCE", 1),
+        ("GUIDANCE_INTERVAL", "[4, 70]"),
+        ("GUIDANCE_INTERVAL", "[0, 5]"),
+    ):
+        task = load_task(path, overrides=[f"SAMPLING.{override[0]}", override[1]])
+        drawn.append(brightness(task, {"label": torch.zeros(8, dtype=torch.long)}))
+    assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
+    assert task.model.channel_weights.flatten().tolist() == [1, 2, 0]
+
+
+def test_an_untrained_model_has_a_gaussians_bits_per_dimension(train, photos):
+    """A network of zeros makes the exact denoiser of N(0, sigma_data²)."""
+    options = ["SOLVER.BASE_LR", 1e-12, "DIFFUSION.SIGMA_DATA", 0.5, "LIKELIHOOD.COUNT", 99]
+    results = train(*options, "SOLVER.MAX_ITER", 1).results["photos"]
+    values = np.stack([np.array(read_image(path)) for path in photos.glob("*/*.png")]) / 127.5 - 1
+    variance = 0.5**2 + 0.01**2
+    nats = (np.mean(values**2) / variance + math.log(2 * math.pi * variance)) / 2
+    assert results["bpd"] == approx(nats / math.log(2) + math.log2(127.5), abs=3e-3)
+    assert results["num_likelihoods"] == 12
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from .denoiser import Denoiser, per_sample
 from .densities import DENSITY_REGISTRY
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
 from .generative import GenerativeTask
+from .likelihood import log_likelihood
 from .metrics import EXTRACTOR_REGISTRY, Extractor
 from .samplers import DIFFUSION_SAMPLER_REGISTRY, Noise
 from .task import DiffusionTask
@@ -28,5 +29,6 @@ __all__ = [
     "Noise",
     "add_config",
     "build_denoiser",
+    "log_likelihood",
     "per_sample",
 ]

@@ -16,6 +16,7 @@ def add_config(cfg: CfgNode) -> None:
         "SAMPLING": _sampling,
         "DEMO": _demo,
         "FID": _fid,
+        "LIKELIHOOD": _likelihood,
     }.items():
         cfg[name] = CfgNode()
         fill(cfg[name])
@@ -39,6 +40,14 @@ def _diffusion(node: CfgNode) -> None:
         "How the loss weighs the noise levels.",
         choices=("karras", "soft-min-snr", "snr"),
     )
+    define(
+        "CHANNEL_WEIGHTS",
+        (),
+        "A factor on the squared error of each channel. Empty: all 1.",
+        float,
+        minimum=0,
+    )
+    define("PAIR_NOISE", False, "Deal each batch's noise to the images that it lies nearest to.")
     node.define_component("DENSITY", "lognormal", "The noise levels of training.", DENSITY_REGISTRY)
     define("STRATIFIED", True, "Spread each batch evenly over the density.")
     define("LEARNED_VARIANCE", False, "Let the network also predict its own error.")
@@ -73,6 +82,14 @@ def _sampling(node: CfgNode) -> None:
     define("STEPS", 50, "The number of noise levels.", 1)
     define("RHO", 7.0, "Higher puts more of the levels near the lowest.", 0.1)
     define("GUIDANCE", 1.0, "The scale of classifier-free guidance. 1: none.", 0)
+    node.define(
+        "GUIDANCE_INTERVAL",
+        (),
+        "Two noise levels, between which guidance acts. Empty: at all levels.",
+        float,
+        minimum=0,
+        may_change=True,
+    )
     define("EVAL_COUNT", 10_000, "How many samples an evaluation draws.", 2)
     define("EVAL_SEED", 0, "The seed of those samples, whatever `SEED` is.", 0)
 
@@ -97,4 +114,17 @@ def _fid(node: CfgNode) -> None:
         "A `.npz` file with `mu` and `sigma` to compare with, in place of a dataset's images.",
         "path",
         may_change=True,
+    )
+
+
+def _likelihood(node: CfgNode) -> None:
+    node.define(
+        "COUNT",
+        0,
+        "How many images of each evaluation set to score in bits per dimension. 0: none.",
+        minimum=0,
+        may_change=True,
+    )
+    node.define(
+        "TOLERANCE", 1e-4, "The solver's tolerance.", minimum=1e-7, maximum=0.1, may_change=True
     )

@@ -1,6 +1,6 @@
 """The preconditioning and loss of Karras et al. (2022), around any network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -38,8 +38,11 @@ class Denoiser(nn.Module):
     """D(x, sigma) = c_skip x + c_out F(c_in x, sigma), for a network F(x, sigma, condition).
 
     With `learned_variance`, F has one more output channel. Its mean is the log variance of the
-    error, and the loss becomes a Gaussian negative log likelihood.
+    error, and the loss becomes a Gaussian negative log likelihood. `channel_weights` multiply
+    the squared error of each of the image's channels.
     """
+
+    channel_weights: Tensor | None
 
     def __init__(
         self,
@@ -47,12 +50,15 @@ class Denoiser(nn.Module):
         sigma_data: float,
         weighting: Weighting = "karras",
         learned_variance: bool = False,
+        channel_weights: Sequence[float] = (),
     ) -> None:
         super().__init__()
         self.network = network
         self.sigma_data = sigma_data
         self.weighting = weighting
         self.learned_variance = learned_variance
+        weights = torch.tensor(channel_weights)[:, None, None] if channel_weights else None
+        self.register_buffer("channel_weights", weights, persistent=False)
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
         skip, out, scale = scalings(per_sample(sigma, x), self.sigma_data)
@@ -66,20 +72,33 @@ class Denoiser(nn.Module):
         skip, out, scale = scalings(level, self.sigma_data)
         noisy = clean + level * noise
         prediction, log_variance = self._predict(scale * noisy, sigma, condition)
-        error = (prediction - (clean - skip * noisy) / out).square().flatten(1).mean(dim=1)
+        error = (prediction - (clean - skip * noisy) / out).square()
+        if self.channel_weights is not None:
+            error = error * self.channel_weights
+        error = error.flatten(1).mean(dim=1)
         if log_variance is not None:
             error = (error * torch.exp(-log_variance) + log_variance) / 2
         return loss_weight(self.weighting, sigma, self.sigma_data) * error
 
-    def guided(self, condition: Condition, guidance: float = 1.0) -> Denoise:
-        """Bind a condition, with classifier-free guidance: 0 ignores it, above 1 stresses it."""
+    def guided(
+        self, condition: Condition, guidance: float = 1.0, interval: Sequence[float] = ()
+    ) -> Denoise:
+        """Bind a condition, with classifier-free guidance: 0 ignores it, above 1 stresses it.
+
+        With `interval`, only noise levels strictly between its two values are guided. The others
+        get the plain conditional result, which saves their second network call.
+        """
 
         def denoise(x: Tensor, sigma: Tensor) -> Tensor:
             conditional = self(x, sigma, condition)
             if guidance == 1 or not condition.can_guide:
                 return conditional
+            inside = (interval[0] < sigma) & (sigma < interval[1]) if interval else None
+            if inside is not None and not inside.any():
+                return conditional
             free = self(x, sigma, condition.dropped(torch.ones_like(sigma, dtype=torch.bool)))
-            return free + guidance * (conditional - free)
+            guided = free + guidance * (conditional - free)
+            return guided if inside is None else guided.where(per_sample(inside, x), conditional)
 
         return denoise
 

@@ -99,9 +99,13 @@ class GenerativeTask(ImageTask):
     def conditions(self, indices: Sequence[int], dataset: Any = None) -> Batch:
         """What the numbered samples show: a shuffled dataset's items, or each class in turn."""
         if dataset is not None and self.reads:
-            order = _shuffled(len(dataset))
-            return Examples(dataset, self.spec).batch(order[i % len(order)] for i in indices)
+            return self.examples(indices, dataset)
         return {"label": torch.tensor(indices) % len(self.classes)} if self.classes else {}
+
+    def examples(self, indices: Sequence[int], dataset: Any) -> Batch:
+        """The items with these numbers in a fixed shuffle of `dataset`, which wraps around."""
+        order = _shuffled(len(dataset))
+        return Examples(dataset, self.spec).batch(order[i % len(order)] for i in indices)
 
     def samples(
         self,

@@ -49,6 +49,12 @@ def _slope(denoise: Denoise, x: Tensor, sigma: float) -> Tensor:
     return (x - _denoised(denoise, x, sigma)) / sigma
 
 
+def _ancestral_split(sigma: float, target: float, eta: float) -> tuple[float, float]:
+    """The level to step down to, and the fresh noise that brings it back up to `target`."""
+    up = target * min(1, eta * math.sqrt(1 - (target / sigma) ** 2))
+    return math.sqrt(target**2 - up**2), up
+
+
 @DIFFUSION_SAMPLER_REGISTRY.register(name="euler")
 @dataclass
 class Euler:
@@ -100,8 +106,7 @@ class EulerAncestral:
         self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
     ) -> Tensor:
         for sigma, target in pairwise(sigmas):
-            up = target * min(1, self.eta * math.sqrt(1 - (target / sigma) ** 2))
-            down = math.sqrt(target**2 - up**2)
+            down, up = _ancestral_split(sigma, target, self.eta)
             x = x + (down - sigma) * _slope(denoise, x, sigma) + up * noise()
         return x
 
@@ -164,3 +169,95 @@ class DpmSolver2M:
                 x = x + weight * length / previous[1] * (clean - previous[0])
             previous = clean, length
         return x
+
+
+@dataclass
+class _Stochastic:
+    """`eta` says how much of the noise a step replaces, and `noise_scale` multiplies the new."""
+
+    eta: float = 1.0
+    noise_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if min(self.eta, self.noise_scale) < 0:
+            raise ValueError("eta and noise_scale must be 0 or more")
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2s_ancestral")
+class DpmSolver2SAncestral(_Stochastic):
+    """Ancestral steps of DPM-Solver++ 2S: two network calls a step and one in the last."""
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor:
+        for sigma, target in pairwise(sigmas):
+            down, up = _ancestral_split(sigma, target, self.eta)
+            clean, kept = _denoised(denoise, x, sigma), down / sigma
+            if down > 0:
+                halfway = math.sqrt(kept)
+                clean = _denoised(denoise, clean + halfway * (x - clean), halfway * sigma)
+            x = clean + kept * (x - clean) + self.noise_scale * up * noise()
+        return x
+
+
+class _MultistepSde(_Stochastic):
+    """The first-order step of DPM-Solver++ for the reverse SDE, which a subclass corrects."""
+
+    def __call__(
+        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
+    ) -> Tensor:
+        past: list[tuple[Tensor, float]] = []
+        for sigma, target in pairwise(sigmas):
+            clean = _denoised(denoise, x, sigma)
+            if target == 0:
+                return clean
+            length = math.log(sigma / target)
+            decay = (1 + self.eta) * length
+            x = x - math.expm1(-decay) * (clean - x)
+            if past:
+                x = x + self.correction(clean, [(old, span / length) for old, span in past], decay)
+            fresh = target * math.sqrt(-math.expm1(-2 * self.eta * length))
+            x = x + self.noise_scale * fresh * noise()
+            past = [(clean, length), *past[:1]]
+        return x
+
+    def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
+        """What the denoiser's change over the step adds.
+
+        Args:
+            past: for one or two earlier steps, the latest first, the denoised images and the
+                step's length in ln sigma over that of this step.
+            decay: this step keeps exp(-decay) of its input.
+        """
+        raise NotImplementedError
+
+
+def _heun_weight(decay: float) -> float:
+    return 1 + math.expm1(-decay) / decay
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m_sde")
+@dataclass
+class DpmSolver2MSde(_MultistepSde):
+    """DPM-Solver++ 2M with fresh noise, at one network call a step; `eta` 0 is `dpmpp_2m`."""
+
+    form: Literal["midpoint", "heun"] = "midpoint"
+
+    def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
+        previous, ratio = past[0]
+        weight = -math.expm1(-decay) / 2 if self.form == "midpoint" else _heun_weight(decay)
+        return weight / ratio * (clean - previous)
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")
+class DpmSolver3MSde(_MultistepSde):
+    """Like `dpmpp_2m_sde` in its Heun form, but it looks back two steps."""
+
+    def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
+        (previous, ratio), weight = past[0], _heun_weight(decay)
+        slope = (clean - previous) / ratio
+        if len(past) == 1:
+            return weight * slope
+        earlier, earlier_ratio = past[1]
+        bend = (slope - (previous - earlier) / earlier_ratio) / (ratio + earlier_ratio)
+        return weight * (slope + ratio * bend) - (weight / decay - 0.5) * bend

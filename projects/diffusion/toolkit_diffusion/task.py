@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ from toolkit.data import (
 )
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY
-from toolkit.utils import SampleRequest, UserError
+from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.utils import SampleRequest, UserError, comm, require
 
 from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
 from .blueprint import build_denoiser
@@ -32,6 +33,9 @@ from .denoiser import Denoiser
 from .densities import DENSITY_REGISTRY, stratified_uniform
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
 from .generative import WHOLE_IMAGES, GenerativeTask
+from .likelihood import bits_per_dim
+from .noise import SampleNoise
+from .pairing import paired_noise
 from .samplers import DIFFUSION_SAMPLER_REGISTRY, Noise, karras_sigmas
 
 _NEEDED_ARGUMENTS = {
@@ -65,6 +69,7 @@ class DiffusionTask(GenerativeTask):
         self.reads |= {"source"} if self.image_condition else set()
         self.blueprint = self._design()
         self._check_keys()
+        self._check_network()
         self.model = build_denoiser(cfg, self.blueprint)
         self.density = self.build(
             DENSITY_REGISTRY,
@@ -99,11 +104,12 @@ class DiffusionTask(GenerativeTask):
                 "sigma_data": self.info["sigma_data"],
                 "weighting": keys.WEIGHTING,
                 "learned_variance": keys.LEARNED_VARIANCE,
+                **({"channel_weights": list(keys.CHANNEL_WEIGHTS)} if keys.CHANNEL_WEIGHTS else {}),
             },
         }
 
     def _check_keys(self) -> None:
-        keys, name = self.cfg.DIFFUSION, self.cfg.MODEL.NAME
+        keys = self.cfg.DIFFUSION
         if keys.SIGMA_MIN >= keys.SIGMA_MAX:
             raise UserError("DIFFUSION.SIGMA_MIN must be lower than DIFFUSION.SIGMA_MAX.")
         if self.cfg.SAMPLING.GUIDANCE != 1 and not (self.reads and keys.CONDITION_DROPOUT):
@@ -111,11 +117,29 @@ class DiffusionTask(GenerativeTask):
                 "SAMPLING.GUIDANCE needs a model that is trained with a condition and with "
                 "DIFFUSION.CONDITION_DROPOUT above 0. Set it to 1."
             )
+        interval = list(self.cfg.SAMPLING.GUIDANCE_INTERVAL)
+        if interval and (
+            len(interval) != 2
+            or max(interval[0], keys.SIGMA_MIN) >= min(interval[1], keys.SIGMA_MAX)
+        ):
+            raise UserError(
+                f"SAMPLING.GUIDANCE_INTERVAL is {interval}. Give a lower and a higher noise level, "
+                f"such as [0, 5], that overlap sampling's {keys.SIGMA_MIN} to {keys.SIGMA_MAX}."
+            )
+        weights = list(keys.CHANNEL_WEIGHTS)
+        if weights and (len(weights) != self.shape[0] or not any(weights)):
+            raise UserError(
+                f"DIFFUSION.CHANNEL_WEIGHTS is {weights}. Give one weight for each of the images' "
+                f"{self.shape[0]} channel(s), not all of them 0."
+            )
+
+    def _check_network(self) -> None:
+        name = self.cfg.MODEL.NAME
         taken = inspect.signature(MODEL_REGISTRY.get(name)).parameters
         if "out_channels" not in taken:
             raise UserError(
                 f"MODEL {name} is no diffusion network, which takes the argument out_channels. "
-                "Choose diffusion_unet or diffusion_transformer."
+                "Choose diffusion_unet, diffusion_transformer or hourglass."
             )
         for argument, key in _NEEDED_ARGUMENTS.items():
             if self.blueprint["facts"][argument] and argument not in taken:
@@ -177,6 +201,9 @@ class DiffusionTask(GenerativeTask):
 
     # Training
 
+    def phases(self) -> list[Phase]:
+        return [Phase("train", self.loss, splittable=not self.cfg.DIFFUSION.PAIR_NOISE)]
+
     def loss(self, batch: Batch | tuple[Tensor, Tensor]) -> Tensor:
         keys = self.cfg.DIFFUSION
         parts = (
@@ -193,6 +220,8 @@ class DiffusionTask(GenerativeTask):
             unlucky = torch.rand(count, device=self.device) < keys.CONDITION_DROPOUT
             condition = condition.dropped(unlucky)
         noise = torch.randn(parts["image"].shape, device=self.device)
+        if keys.PAIR_NOISE:
+            noise = paired_noise(parts["image"], noise)
         return self.model.loss(parts["image"], noise, self._draw_sigmas(count), condition).mean()
 
     def _draw_sigmas(self, count: int) -> Tensor:
@@ -222,7 +251,9 @@ class DiffusionTask(GenerativeTask):
         spared: set[str] = getattr(self.model.network, "no_weight_decay", set)()
         vectors = [name for name, value in self.model.named_parameters() if value.ndim < 2]
         no_decay = [*vectors, *(f"network.{name}" for name in sorted(spared))]
-        return {"model": OptimizerSpec(self.model, no_decay=no_decay)}
+        factors: dict[str, float] = getattr(self.model.network, "lr_multipliers", dict)()
+        multipliers = {f"network.{name}": factor for name, factor in factors.items()}
+        return {"model": OptimizerSpec(self.model, lr_multipliers=multipliers, no_decay=no_decay)}
 
     def input_images(self, batch: Any) -> Tensor:
         images = batch["image"] if isinstance(batch, Mapping) else batch[0]
@@ -245,8 +276,47 @@ class DiffusionTask(GenerativeTask):
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         keys, sampling = self.cfg.DIFFUSION, self.cfg.SAMPLING
         sigmas = karras_sigmas(sampling.STEPS, keys.SIGMA_MIN, keys.SIGMA_MAX, sampling.RHO)
-        denoise = self.model.guided(self._encode(conditions), sampling.GUIDANCE)
+        condition = self._encode(conditions)
+        denoise = self.model.guided(condition, sampling.GUIDANCE, sampling.GUIDANCE_INTERVAL)
         return self.sampler(denoise, sigmas[0] * noise(), sigmas, noise)
+
+    # Likelihood
+
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        datasets = super().build_eval_datasets(split)
+        if self.cfg.LIKELIHOOD.COUNT:
+            require("scipy", extra="diffusion")
+            if self.cfg.DISTRIBUTED.FSDP:
+                raise UserError(
+                    "LIKELIHOOD.COUNT does not work with DISTRIBUTED.FSDP. Set it afterwards, with "
+                    "--eval-only and DISTRIBUTED.FSDP false."
+                )
+            if split == "TEST" and self.cfg.FID.STATISTICS and not self.cfg.DATASETS.TEST:
+                raise UserError("LIKELIHOOD.COUNT needs images to score. Set DATASETS.TEST.")
+        return datasets
+
+    def evaluate(
+        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+    ) -> dict[str, dict[str, float]]:
+        results = super().evaluate(datasets, plan, output_dir)
+        for name, dataset in datasets.items() if self.cfg.LIKELIHOOD.COUNT else ():
+            results[name] |= self._likelihood(dataset, plan)
+        return results
+
+    def _likelihood(self, dataset: Any, plan: BatchPlan) -> dict[str, float]:
+        """The mean over some of the images, each under its own conditions, without guidance."""
+        keys, count = self.cfg.DIFFUSION, min(self.cfg.LIKELIHOOD.COUNT, len(dataset))
+        solving = keys.SIGMA_MIN, keys.SIGMA_MAX, self.cfg.LIKELIHOOD.TOLERANCE
+        indices, size, total = plan.test_shard(count), plan.test_batch_size, 0.0
+        for start in comm.interruptible(range(0, len(indices), size)):
+            part = indices[start : start + size]
+            batch = self.examples(part, dataset)
+            noise = SampleNoise(self.cfg.SAMPLING.EVAL_SEED, part, self.shape, self.device)
+            denoise = self.model.guided(self._encode(batch))
+            total += (
+                bits_per_dim(denoise, batch["image"].to(self.device), noise, *solving).sum().item()
+            )
+        return {"bpd": sum(comm.all_gather(total)) / count, "num_likelihoods": count}
 
 
 def _has_classes(dataset: Any) -> bool:

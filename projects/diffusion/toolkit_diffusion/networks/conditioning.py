@@ -1,6 +1,7 @@
 """The parts through which a network reads its noise level and its conditions."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -26,6 +27,21 @@ def orthogonal(layer: Layer) -> Layer:
     return layer
 
 
+def level_numbers(name: str, levels: Sequence[int], count: int) -> set[int]:
+    """The levels that the argument `name` lists, where -1 is the last of `count`."""
+    if any(not -count <= level < count for level in levels):
+        raise ValueError(f"{name} is {list(levels)}, but the levels are 0 to {count - 1}")
+    return {level % count for level in levels}
+
+
+def class_rows(table: nn.Embedding, condition: Condition, sigma: Tensor) -> Tensor:
+    """Each sample's row of `table`, whose last row means "no class"."""
+    none, labels = table.num_embeddings - 1, condition.labels
+    if labels is None:
+        labels = torch.full_like(sigma, none, dtype=torch.long)
+    return table(labels.masked_fill(labels < 0, none))
+
+
 class MappingNetwork(nn.Module):
     """Turns the noise level, class and augmentation into one (B, width) vector."""
 
@@ -49,11 +65,7 @@ class MappingNetwork(nn.Module):
         angles = 2 * math.pi * (sigma.log() / 4)[:, None] * self.frequencies
         hidden = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self.classes is not None:
-            none = self.classes.num_embeddings - 1
-            labels = condition.labels
-            if labels is None:
-                labels = torch.full_like(sigma, none, dtype=torch.long)
-            hidden = hidden + self.classes(labels.masked_fill(labels < 0, none))
+            hidden = hidden + class_rows(self.classes, condition, sigma)
         if self.augmentation is not None and condition.augmentation is not None:
             hidden = hidden + self.augmentation(condition.augmentation)
         return self.layers(hidden)

@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..condition import NO_CONDITION, Condition
-from .conditioning import Attention, MappingNetwork, join_image_condition, orthogonal, zeroed
+from .conditioning import (
+    Attention,
+    MappingNetwork,
+    join_image_condition,
+    level_numbers,
+    orthogonal,
+    zeroed,
+)
 
 
 class AdaptiveGroupNorm(nn.Module):
@@ -109,8 +116,12 @@ class DiffusionUNet(nn.Module):
     ) -> None:
         super().__init__()
         _check_shape(image_size, channels, depths, patch_size)
-        attends = _levels("self_attention", self_attention, len(channels))
-        reads = _levels("cross_attention", cross_attention, len(channels)) if token_width else set()
+        attends = level_numbers("self_attention", self_attention, len(channels))
+        reads = (
+            level_numbers("cross_attention", cross_attention, len(channels))
+            if token_width
+            else set()
+        )
         if token_width and not reads:
             raise ValueError("there are tokens to read, but cross_attention names no level")
 
@@ -158,12 +169,6 @@ class DiffusionUNet(nn.Module):
             if skips:
                 x = torch.cat([upsample(x), skips.pop()], dim=1)
         return F.pixel_shuffle(self.head(x), self.patch_size)
-
-
-def _levels(name: str, levels: Sequence[int], count: int) -> set[int]:
-    if any(not -count <= level < count for level in levels):
-        raise ValueError(f"{name} is {list(levels)}, but the levels are 0 to {count - 1}")
-    return {level % count for level in levels}
 
 
 def _check_shape(

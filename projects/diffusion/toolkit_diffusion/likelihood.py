@@ -1,0 +1,81 @@
+"""The density that a denoiser gives an image, from the probability flow (Song et al., 2021)."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.utils import UserError, require
+
+from .denoiser import Denoise
+from .pictures import to_uint8
+from .samplers import Noise
+
+_HALF_RANGE = 127.5  # grey levels in one unit of the scale from -1 to 1
+
+
+def log_likelihood(
+    denoise: Denoise,
+    x: Tensor,
+    signs: Tensor,
+    sigma_min: float,
+    sigma_max: float,
+    tolerance: float = 1e-4,
+) -> Tensor:
+    """The log density of each sample of `x` at the noise level `sigma_min`: (B,) float64 nats.
+
+    Args:
+        signs: random ±1 in the shape of `x`, for Hutchinson's unbiased estimate of the divergence.
+        tolerance: of the Dormand–Prince solver. The samples share its steps, so they affect each
+            other's results within this tolerance.
+
+    Raises:
+        UserError: if the denoiser's values are not finite, or too rough for the solver.
+    """
+    count, size = len(x), x[0].numel()
+
+    def slope(log_sigma: float, state: np.ndarray) -> np.ndarray:
+        """The state is the samples, then their log volumes. Over ln sigma, steps are more even."""
+        point = torch.tensor(state[:-count], dtype=x.dtype).view(x.shape).to(x.device)
+        # Half precision is coarser than the tolerance, so the steps would shrink without end.
+        with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+            point.requires_grad_()
+            velocity = point - denoise(point, x.new_full((count,), math.exp(log_sigma)))
+            (product,) = torch.autograd.grad(velocity, point, signs)
+        divergence = (product * signs).reshape(count, -1).sum(dim=1)
+        rates = torch.cat([velocity.detach().flatten(), divergence]).cpu().double().numpy()
+        if not np.isfinite(rates).all():
+            raise UserError("There is no likelihood: the denoiser gives NaN or infinite values.")
+        return rates
+
+    start = np.concatenate([x.detach().flatten().cpu().double().numpy(), np.zeros(count)])
+    # The solver averages squared errors over the state, where pixels far outnumber the volumes.
+    tolerances = np.repeat([tolerance, tolerance / math.sqrt(size)], [count * size, count])
+    solver = require("scipy.integrate", extra="diffusion").RK45(
+        slope, math.log(sigma_min), start, math.log(sigma_max), rtol=tolerances, atol=tolerances
+    )
+    while solver.status == "running":
+        if failure := solver.step():
+            raise UserError(f"The likelihood's solver failed: {failure} Raise its tolerance.")
+    end, log_volume = torch.from_numpy(solver.y).split([count * size, count])
+    prior = torch.distributions.Normal(0.0, sigma_max).log_prob(end).view(count, -1).sum(dim=1)
+    return prior + log_volume
+
+
+def bits_per_dim(
+    denoise: Denoise,
+    images: Tensor,
+    noise: Noise,
+    sigma_min: float,
+    sigma_max: float,
+    tolerance: float = 1e-4,
+) -> Tensor:
+    """The (B,) bits that each value of an image in [-1, 1] costs, once rounded to 8 bits.
+
+    Each value is spread evenly over its grey level, so that the mean result is an upper bound.
+    """
+    spread = (to_uint8(images) + torch.erf(noise() / math.sqrt(2)) / 2) / _HALF_RANGE - 1
+    signs = torch.ones_like(spread).copysign(noise())
+    nats = log_likelihood(denoise, spread, signs, sigma_min, sigma_max, tolerance)
+    return math.log2(_HALF_RANGE) - nats / (images[0].numel() * math.log(2))

@@ -1,0 +1,294 @@
+"""The hourglass diffusion transformer (Crowson et al., 2024). Grids of tokens are (B, H, W, C)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..condition import NO_CONDITION, Condition
+from .conditioning import (
+    AUGMENTATION_WIDTH,
+    Attention,
+    class_rows,
+    join_image_condition,
+    level_numbers,
+    zeroed,
+)
+from .window_attention import WindowAttention, rotary_angles
+
+
+def rms_norm(x: Tensor, scale: Tensor) -> Tensor:
+    """The squares are summed in float32, since they can overflow in half precision."""
+    return (F.rms_norm(x.float(), x.shape[-1:], eps=1e-6) * scale).to(x.dtype)
+
+
+def merge(grid: Tensor, side: int) -> Tensor:
+    """Join each square of `side` by `side` tokens into one token."""
+    squares = grid.unflatten(2, (-1, side)).unflatten(1, (-1, side))
+    return squares.transpose(2, 3).flatten(3)
+
+
+def split(grid: Tensor, side: int) -> Tensor:
+    """The inverse of `merge`."""
+    squares = grid.unflatten(3, (side, side, -1)).transpose(2, 3)
+    return squares.flatten(3, 4).flatten(1, 2)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight)
+
+
+class AdaptiveRMSNorm(nn.Module):
+    """RMS norm whose scale comes from the mapping network."""
+
+    def __init__(self, width: int, mapping_width: int) -> None:
+        super().__init__()
+        self.modulation = zeroed(nn.Linear(mapping_width, width, bias=False))
+
+    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+        return rms_norm(x, 1 + self.modulation(style)[:, None, None])
+
+
+class GatedFeedForward(nn.Module):
+    """GEGLU at three times the width. The output starts at zero."""
+
+    def __init__(self, width: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 6 * width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+        self.down = zeroed(nn.Linear(3 * width, width, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        value, gate = self.up(x).chunk(2, dim=-1)
+        return self.down(self.dropout(value * F.gelu(gate)))
+
+
+class FourierProjection(nn.Module):
+    """A linear map of fixed random Fourier features: (B, inputs) to (B, width)."""
+
+    frequencies: Tensor
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.randn(width // 2, inputs))
+        self.projection = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Autocast would take a matrix product to half precision, which is too coarse for angles.
+        angles = 2 * math.pi * (x[:, None] * self.frequencies).sum(dim=-1)
+        return self.projection(torch.cat([angles.cos(), angles.sin()], dim=1))
+
+
+class ResidualMapping(nn.Module):
+    """Turns the noise level, class and augmentation into one (B, width) vector."""
+
+    def __init__(self, width: int, num_classes: int) -> None:
+        super().__init__()
+        self.noise = FourierProjection(1, width)
+        self.augmentation = FourierProjection(AUGMENTATION_WIDTH, width)
+        self.classes = nn.Embedding(num_classes + 1, width) if num_classes else None
+        self.first_norm, self.last_norm = RMSNorm(width), RMSNorm(width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(RMSNorm(width), GatedFeedForward(width)) for _ in range(2)
+        )
+
+    def forward(self, sigma: Tensor, condition: Condition) -> Tensor:
+        augmentation = condition.augmentation
+        if augmentation is None:
+            augmentation = sigma.new_zeros(len(sigma), AUGMENTATION_WIDTH)
+        hidden = self.noise(sigma.log()[:, None] / 4) + self.augmentation(augmentation)
+        if self.classes is not None:
+            hidden = hidden + class_rows(self.classes, condition, sigma)
+        hidden = self.first_norm(hidden)
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return self.last_norm(hidden)
+
+
+class HourglassLayer(nn.Module):
+    """Self-attention, cross-attention if there is a `token_width`, and a feed-forward layer."""
+
+    def __init__(
+        self,
+        width: int,
+        head_width: int,
+        mapping_width: int,
+        window: int,
+        shift: int,
+        dropout: float,
+        token_width: int,
+    ) -> None:
+        super().__init__()
+        self.attention_norm = AdaptiveRMSNorm(width, mapping_width)
+        self.attention = WindowAttention(width, head_width, window, shift, dropout)
+        self.cross_attention = None
+        if token_width:
+            self.cross_norm = AdaptiveRMSNorm(width, mapping_width)
+            self.cross_attention = Attention(width, head_width, dropout, token_width)
+        self.mlp_norm = AdaptiveRMSNorm(width, mapping_width)
+        self.mlp = GatedFeedForward(width, dropout)
+
+    def forward(self, x: Tensor, style: Tensor, angles: Tensor, condition: Condition) -> Tensor:
+        x = x + self.attention(self.attention_norm(x, style), angles)
+        if self.cross_attention is not None:
+            queries = self.cross_norm(x, style).flatten(1, 2)
+            x = x + self.cross_attention(queries, condition).reshape(x.shape)
+        return x + self.mlp(self.mlp_norm(x, style))
+
+
+class SplitWithSkip(nn.Module):
+    """Splits each token into four, and mixes the result with the skip by a learned share."""
+
+    def __init__(self, coarse_width: int, width: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(coarse_width, 4 * width, bias=False)
+        self.share = nn.Parameter(torch.full((1,), 0.5))
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        return skip + self.share * (split(self.projection(x), 2) - skip)
+
+
+class Hourglass(nn.Module):
+    """Maps (x, sigma, condition) to a tensor like x; zero at initialisation.
+
+    Args:
+        patch_size: a token of the first level covers this many pixels a side. Each further level
+            has a quarter of the tokens.
+        widths, depths: for each level, a token's size and the number of layers. Every level but
+            the last has that many on the way down and again on the way up.
+        windows: for each level, the side in tokens of attention's windows, or 0 for global
+            attention. Odd layers shift them by half. By default 8, and global at the last level.
+        cross_attention: the levels that read the condition's tokens, if there are any.
+        mapping_width: the size of the vector that carries noise level, class and augmentation.
+        dropout: one rate, or one for each level.
+
+    The diffusion task fills in the arguments from `in_channels` to `augmented`. The last changes
+    nothing: as in k-diffusion, the network always reads an augmentation, which is zeros if absent.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        image_size: tuple[int, int],
+        out_channels: int | None = None,
+        num_classes: int = 0,
+        condition_channels: int = 0,
+        token_width: int = 0,
+        augmented: bool = False,
+        patch_size: int = 4,
+        widths: Sequence[int] = (128, 256, 512),
+        depths: Sequence[int] = (2, 2, 4),
+        windows: Sequence[int] | None = None,
+        cross_attention: Sequence[int] = (-1,),
+        head_width: int = 64,
+        mapping_width: int = 256,
+        dropout: float | Sequence[float] = 0.0,
+    ) -> None:
+        super().__init__()
+        last = len(widths) - 1
+        sides = [8] * last + [0] if windows is None else windows
+        rates = dropout if isinstance(dropout, Sequence) else [dropout] * len(widths)
+        _check_levels(widths, depths, sides, rates)
+        _check_widths(widths, head_width, mapping_width)
+        _check_size(image_size, patch_size, sides)
+        reads = level_numbers("cross_attention", cross_attention, last + 1) if token_width else ()
+        if token_width and not reads:
+            raise ValueError("there are tokens to read, but cross_attention names no level")
+
+        def stack(level: int, first: int) -> nn.ModuleList:
+            return nn.ModuleList(
+                HourglassLayer(
+                    widths[level],
+                    head_width,
+                    mapping_width,
+                    window=sides[level],
+                    shift=sides[level] // 2 * (number % 2),
+                    dropout=rates[level],
+                    token_width=token_width if level in reads else 0,
+                )
+                for number in range(first, first + depths[level])
+            )
+
+        self.patch_size, self.condition_channels = patch_size, condition_channels
+        self.head_width = head_width
+        self.mapping = ResidualMapping(mapping_width, num_classes)
+        area = patch_size**2
+        self.stem = nn.Linear((in_channels + condition_channels) * area, widths[0], bias=False)
+        self.down = nn.ModuleList(stack(level, 0) for level in range(last + 1))
+        self.merges = nn.ModuleList(
+            nn.Linear(4 * widths[level], widths[level + 1], bias=False) for level in range(last)
+        )
+        self.splits = nn.ModuleList(
+            SplitWithSkip(widths[level + 1], widths[level]) for level in range(last)
+        )
+        self.up = nn.ModuleList(stack(level, depths[level]) for level in range(last))
+        self.norm = RMSNorm(widths[0])
+        self.head = zeroed(nn.Linear(widths[0], (out_channels or in_channels) * area, bias=False))
+
+    def no_weight_decay(self) -> set[str]:
+        return {"stem.weight", "head.weight"}
+
+    def lr_multipliers(self) -> dict[str, float]:
+        return {"mapping": 1 / 3}
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        style = self.mapping(sigma, condition)
+        x = join_image_condition(x, condition, self.condition_channels)
+        x = self.stem(merge(x.permute(0, 2, 3, 1), self.patch_size))
+        skips = []
+        for level, layers in enumerate(self.down):
+            if level:
+                skips.append(x)
+                x = self.merges[level - 1](merge(x, 2))
+            x = self._through(layers, x, style, condition)
+        for level in reversed(range(len(skips))):
+            x = self._through(self.up[level], self.splits[level](x, skips[level]), style, condition)
+        return split(self.head(self.norm(x)), self.patch_size).permute(0, 3, 1, 2)
+
+    def _through(self, layers: nn.Module, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        angles = rotary_angles(x, x.shape[-1] // self.head_width, self.head_width)
+        for layer in layers.children():
+            x = layer(x, style, angles, condition)
+        return x
+
+
+def _check_levels(
+    widths: Sequence[int], depths: Sequence[int], windows: Sequence[int], dropout: Sequence[float]
+) -> None:
+    if not widths or min(*widths, *depths, 1) < 1 or min(windows, default=0) < 0:
+        raise ValueError("widths and depths must be positive, and windows must be 0 or more")
+    for name, values in {"depths": depths, "windows": windows, "dropout": dropout}.items():
+        if len(values) != len(widths):
+            raise ValueError(
+                f"{name} is {list(values)}, but needs one entry for each of the widths "
+                f"{list(widths)}"
+            )
+
+
+def _check_widths(widths: Sequence[int], head_width: int, mapping_width: int) -> None:
+    if head_width < 8 or head_width % 8 or any(width % head_width for width in widths):
+        raise ValueError(
+            f"head_width ({head_width}) must be a multiple of 8 that divides each of the widths "
+            f"{list(widths)}"
+        )
+    if mapping_width < 2 or mapping_width % 2:
+        raise ValueError(f"mapping_width must be even and positive, got {mapping_width}")
+
+
+def _check_size(image_size: tuple[int, int], patch_size: int, windows: Sequence[int]) -> None:
+    if patch_size < 1:
+        raise ValueError(f"patch_size must be positive, got {patch_size}")
+    multiple = patch_size * math.lcm(*(2**level * (w or 1) for level, w in enumerate(windows)))
+    if any(side % multiple for side in image_size):
+        raise ValueError(
+            f"images of {image_size[0]}x{image_size[1]} do not fit patch_size {patch_size} and "
+            f"windows {list(windows)}: each side must be a multiple of {multiple}. Set INPUT.SIZE, "
+            "or use other windows (0 is global attention), fewer levels or smaller patches"
+        )

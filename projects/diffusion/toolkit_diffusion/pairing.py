@@ -1,0 +1,24 @@
+"""Giving each image the noise of its batch that lies nearest (Li et al., 2024)."""
+
+import torch
+from torch import Tensor
+
+from toolkit.utils import comm, require
+
+
+def paired_noise(images: Tensor, noise: Tensor) -> Tensor:
+    """Deal all ranks' noise anew, so that the total L2 distance to the images is least.
+
+    Every rank must call it. The assignment is solved on the host, which waits for the device.
+
+    Returns:
+        The noise for this rank's `images`, in their shape.
+    """
+    pool = comm.all_gather_with_grad(noise)
+    with torch.autocast(images.device.type, enabled=False):
+        distances = torch.cdist(images.flatten(1).float(), pool.flatten(1))
+    by_rank = comm.all_gather(distances.cpu())
+    optimize = require("scipy.optimize", extra="diffusion")
+    _, columns = optimize.linear_sum_assignment(torch.cat(by_rank).numpy())
+    own = torch.from_numpy(columns).split([len(rows) for rows in by_rank])[comm.get_rank()]
+    return pool[own.to(pool.device)]
