@@ -1,4 +1,5 @@
-# The paper's CIFAR-10 recipe at 10 network calls, for 8 GPUs. Not run. Get the teacher with
+# The paper's CIFAR-10 settings at 10 network calls, for 8 GPUs, but not the paper's teacher, which
+# cifar10_paper.yaml has. Not trained. Get this teacher with
 #   hf download google/ddpm-cifar10-32 --local-dir models/ddpm-cifar10-32
 _BASE_: base.yaml
 HSIVI:

@@ -1,4 +1,4 @@
-# 5 network calls, starting from the sampler of cifar10.yaml. Not run. The paper's launch command
+# 5 network calls, starting from the sampler of cifar10.yaml. Not trained. The paper's launch command
 # gives f the rate 8e-7; its other commands give f five times phi's rate, which would be 8e-6.
 _BASE_: cifar10.yaml
 HSIVI:

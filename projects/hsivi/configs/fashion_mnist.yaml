@@ -1,4 +1,5 @@
 # Five network calls on Fashion-MNIST, sized for a CPU. Train diffusion/fashion_mnist first.
+# The paper's objective, with paired samples and rates of our own.
 _BASE_: base.yaml
 HSIVI:
   TEACHER: {NAME: karras, ARGS: {checkpoint: output/diffusion/fashion_mnist/model_final.pth}}

@@ -1,4 +1,5 @@
-# Eight Gaussians in five network calls, from the exact teacher.
+# Eight Gaussians in five network calls, from the exact teacher. It weighs all layers alike and
+# pairs its samples, which the paper does not; gaussians_paper.yaml has the paper's objective.
 _BASE_: base.yaml
 HSIVI:
   TEACHER: eight_gaussians

@@ -1,4 +1,5 @@
-# Five network calls on a toy set, from the teacher that toy_teacher.yaml trains.
+# Five network calls on a toy set, from the teacher that toy_teacher.yaml trains. Its objective
+# is that of gaussians.yaml, not the paper's.
 _BASE_: gaussians.yaml
 HSIVI:
   TEACHER: {NAME: karras, ARGS: {checkpoint: output/hsivi/toy_teacher/model_final.pth}}

@@ -13,6 +13,7 @@ from toolkit.engine import load_task
 from toolkit.utils import Registry, require
 from toolkit_diffusion import Condition, DiffusionTask, build_denoiser, per_sample
 
+from .conversion import set_heads
 from .grid import alpha_bars
 
 TEACHER_REGISTRY = Registry("teacher")
@@ -108,16 +109,20 @@ def _load_diffusion(checkpoint: Path, guidance: float) -> DiffusionTask:
     return task
 
 
-@TEACHER_REGISTRY.register(name="diffusers")
-class DiffusersTeacher(Teacher):
-    """The folder of a diffusers `DDPMPipeline`, with its own noise schedule."""
+class UNetTeacher(Teacher):
+    """A `UNet2DModel` of diffusers.
 
-    def __init__(self, folder: Path, blueprint: dict[str, Any] | None = None) -> None:
+    Args:
+        blueprint: the configs `unet` and `scheduler`, and `heads` if their number is fixed.
+        unet: None for one whose weights are still to be loaded.
+    """
+
+    def __init__(self, blueprint: dict[str, Any], unet: Any = None) -> None:
         diffusers = require("diffusers", extra="diffusion")
-        if blueprint:
+        if unet is None:
             unet = diffusers.UNet2DModel.from_config(blueprint["unet"])
-        else:
-            unet, blueprint = _load_pipeline(diffusers, folder)
+        if "heads" in blueprint:
+            set_heads(unet, blueprint["heads"])
         scheduler = diffusers.DDPMScheduler.from_config(blueprint["scheduler"])
         size = unet.config.sample_size
         shape = unet.config.in_channels, *((size, size) if isinstance(size, int) else size)
@@ -135,9 +140,23 @@ class DiffusersTeacher(Teacher):
         return (x - signal * output) / spread if self.predicts == "sample" else output
 
 
-def _load_pipeline(diffusers: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
+@TEACHER_REGISTRY.register(name="diffusers")
+class DiffusersTeacher(UNetTeacher):
+    """The folder of a diffusers `DDPMPipeline`, with its own noise schedule."""
+
+    def __init__(self, folder: Path, blueprint: dict[str, Any] | None = None) -> None:
+        unet, blueprint = (None, blueprint) if blueprint else _load_pipeline(folder)
+        super().__init__(blueprint, unet)
+
+
+def _load_pipeline(folder: Path) -> tuple[Any, dict[str, Any]]:
+    diffusers = require("diffusers", extra="diffusion")
+    layout = (
+        "It needs config.json, diffusion_pytorch_model.safetensors (or .bin) and "
+        "scheduler_config.json, at its top or in unet/ and scheduler/"
+    )
     if not folder.is_dir():
-        raise ValueError(f"there is no folder {folder}. Download the model into one first")
+        raise ValueError(f"there is no folder {folder}. Download the model into one. {layout}")
     # Early pipelines keep their files at the top, later ones in a subfolder for each part.
     unet_at, scheduler_at = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
@@ -154,6 +173,8 @@ def _load_pipeline(diffusers: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
             unet_at, torch_dtype=torch.float32, low_cpu_mem_usage=False
         )
     except OSError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{folder} is not a DDPM pipeline of diffusers: {reason}") from None
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ValueError(
+            f"{folder} is not a DDPM pipeline of diffusers: {reason}. {layout}"
+        ) from None
     return unet, json.loads(json.dumps({"unet": unet_config, "scheduler": scheduler_config}))

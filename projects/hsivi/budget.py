@@ -1,0 +1,102 @@
+"""Does HSIVI approach its teacher in 784 dimensions as the budget grows?
+
+The teacher is exact: a stationary Gaussian field with the power spectrum of Fashion-MNIST. So the
+Fréchet distance from the teacher is known in closed form, and has next to no floor. The runs follow
+`hsivi/fashion_mnist`, with rates for a small new network.
+
+    python projects/hsivi/budget.py 1200 4800 19200
+"""
+
+import argparse
+import tempfile
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import load_config
+from toolkit.data import DATASET_REGISTRY
+from toolkit.engine import DefaultTrainer, load_task
+from toolkit_hsivi import TEACHER_REGISTRY, Hierarchy, Teacher
+from toolkit_hsivi.grid import alpha_bars, time_grid
+
+SAMPLES = 2000
+SETTINGS = {
+    "HSIVI.TEACHER": "{NAME: gaussian_field, ARGS: {}}",
+    "HSIVI.DDIM_STEPS": "[]",
+    "HSIVI.F_LR": 4e-3,
+    "SOLVER.BASE_LR": 3e-4,
+    "SOLVER.LR_MULTIPLIERS": "{log_gamma: 4}",
+    "DATASETS.TEST": "[]",
+    "DEMO.PERIOD": 0,
+    "LOG_PERIOD": 1200,
+    "TENSORBOARD.ENABLED": False,
+}
+
+
+def spectrum(images: Tensor) -> Tensor:
+    """The mean square of each Fourier coefficient of (N, 1, H, W) images."""
+    return torch.fft.fft2(images, norm="ortho").abs().square().mean(dim=(0, 1))
+
+
+@TEACHER_REGISTRY.register(name="gaussian_field")
+class GaussianField(Teacher):
+    power: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(alpha_bars(), (1, 28, 28))
+        images = DATASET_REGISTRY.get("fashion_mnist_sample_test")().images / 127.5
+        images = images.reshape(-1, *self.shape)
+        self.register_buffer("power", spectrum(images - images.mean(0)), persistent=False)
+
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        signal, spread = self.levels(t, x)
+        gain = spread / (signal**2 * self.power[:, :15] + spread**2)
+        return torch.fft.irfft2(gain * torch.fft.rfft2(x))
+
+    def student(self) -> nn.Module:
+        return CorrectedField()
+
+
+class CorrectedField(GaussianField):
+    """The exact formula, plus a small convolutional network that all the layers share."""
+
+    def __init__(self, width: int = 8) -> None:
+        super().__init__()
+        self.first, self.last = nn.Conv2d(2, width, 3, padding=1), nn.Conv2d(width, 1, 3, padding=1)
+        self.time = nn.Embedding(len(self.alpha_bars), width)
+        nn.init.zeros_(self.last.weight)
+        self.last.bias = None
+
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        exact = super().forward(x, t)
+        hidden = nn.functional.silu(self.first(torch.cat([x, exact], dim=1)))
+        return exact + self.levels(t, x)[0] * self.last(hidden * self.time(t)[..., None, None])
+
+
+def distance(sampler: Hierarchy, teacher: GaussianField) -> float:
+    """The Fréchet distance from the teacher, frequency by frequency."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = sampler.sample(lambda: torch.randn(SAMPLES, *teacher.shape, generator=generator))
+    return float((spectrum(drawn).sqrt() - teacher.power.sqrt()).square().sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("budgets", type=int, nargs="+", metavar="ITERATIONS")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY VALUE", help="overrides")
+    args, teacher = parser.parse_args(), GaussianField()
+    for steps in 5, 10, 100:
+        times = time_grid("quad", steps + 1)
+        ddim = Hierarchy(teacher, teacher.alpha_bars, times, teacher.shape, eta=0)
+        print(f"DDIM, {steps} calls: {distance(ddim, teacher):.3f}", flush=True)
+    for budget in args.budgets:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = SETTINGS | {"OUTPUT_DIR": folder, "SOLVER.MAX_ITER": budget}
+            words = [str(word) for pair in settings.items() for word in pair]
+            DefaultTrainer(load_config("hsivi/fashion_mnist", words + args.set)).train()
+            found = distance(load_task(f"{folder}/model_final.pth").model, teacher)
+        print(f"HSIVI, 5 calls, {budget} iterations: {found:.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+# The paper's CelebA-64 recipe at 10 network calls, for 8 GPUs. Not trained. It needs a 64-pixel
+# checkpoint of ddpm-torch, and the Inception statistics of the real images: a .npz of mu and sigma.
+# To score against a folder of images instead, set FID.STATISTICS "" and DATASETS.TEST.
+_BASE_: cifar10.yaml
+HSIVI:
+  TEACHER: {NAME: ddpm_torch, ARGS: {checkpoint: models/celeba64.pt, size: 64}}
+  F_LR: 5e-5
+  F_SCHEDULER: {NAME: hsivi_cosine}
+SOLVER:
+  BASE_LR: 1e-5
+  SCHEDULER: {NAME: hsivi_cosine}
+DATASETS: {TEST: []}
+FID: {STATISTICS: models/celeba64_statistics.npz}

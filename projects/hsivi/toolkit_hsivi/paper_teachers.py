@@ -1,0 +1,114 @@
+"""The teachers of the paper, read from the checkpoints that their authors publish."""
+
+import functools
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.utils import CAVEAT, UserError
+
+from .conversion import Weights, from_ddpm_torch, from_improved_diffusion
+from .teachers import TEACHER_REGISTRY, UNetTeacher
+
+logger = logging.getLogger(f"toolkit.{__name__}")
+
+Schedule = Literal["linear", "cosine"]
+_BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
+_DDPM_TORCH = (
+    "a checkpoint of ddpm-torch, such as cifar10_2040.pt: the tensors embed.*, in_conv.*, "
+    "downsamples.level_*, middle.*, upsamples.level_* and out_conv.*, under `ema` > `shadow`, "
+    "under `model`, or bare (teacher ddpm_torch)"
+)
+_IMPROVED = (
+    "a checkpoint of improved-diffusion, such as imagenet64_uncond_100M_1500K.pt: the bare tensors "
+    "time_embed.*, input_blocks.*, middle_block.*, output_blocks.* and out.* (teacher "
+    "improved_diffusion)"
+)
+
+
+@TEACHER_REGISTRY.register(name="ddpm_torch")
+class DdpmTorchTeacher(UNetTeacher):
+    """A noise-predicting checkpoint of ddpm-torch; its averaged weights, if it has them.
+
+    Args:
+        size: the side of its images. Neither that nor the schedule is in the file.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Path,
+        size: int,
+        schedule: Schedule = "linear",
+        blueprint: dict[str, Any] | None = None,
+    ) -> None:
+        unet = None if blueprint else _load(checkpoint, size, from_ddpm_torch, _DDPM_TORCH)
+        super().__init__(blueprint or _blueprint(unet, schedule), unet)
+
+
+@TEACHER_REGISTRY.register(name="improved_diffusion")
+class ImprovedDiffusionTeacher(UNetTeacher):
+    """A noise-predicting checkpoint of improved-diffusion, read on a schedule of 1,000 steps.
+
+    Args:
+        size: the side of its images. Neither that, the heads nor the schedule is in the file.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Path,
+        size: int,
+        schedule: Schedule = "cosine",
+        heads: int = 4,
+        blueprint: dict[str, Any] | None = None,
+    ) -> None:
+        convert = functools.partial(from_improved_diffusion, heads=heads)
+        unet = None if blueprint else _load(checkpoint, size, convert, _IMPROVED)
+        super().__init__(blueprint or _blueprint(unet, schedule) | {"heads": heads}, unet)
+
+
+def _blueprint(unet: Any, schedule: Schedule) -> dict[str, Any]:
+    config = json.loads(unet.to_json_string())
+    return {"unet": config, "scheduler": {"beta_schedule": _BETAS[schedule]}}
+
+
+def _load(checkpoint: Path, size: int, convert: Callable[[Weights, int], Any], layout: str) -> Any:
+    cure = f"Set HSIVI.TEACHER.ARGS.checkpoint to {layout}."
+    try:
+        unet = convert(_weights_in(read_checkpoint(checkpoint)), size)
+    except UserError as error:
+        raise UserError(f"{error} {cure}") from None
+    except ValueError as error:
+        raise UserError(f"{checkpoint} does not hold this teacher: {error}. {cure}") from None
+    _check_size(checkpoint, size, unet.config.down_block_types)
+    return unet
+
+
+def _weights_in(state: Mapping[str, Any]) -> Weights:
+    average = state.get("ema")
+    averaged = average.get("shadow") if isinstance(average, Mapping) else None
+    weights = averaged or state.get("model", state)
+    if not isinstance(weights, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in weights.items()
+    ):
+        raise ValueError(f"its entries {', '.join(map(str, list(state)[:5]))} hold no state dict")
+    return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
+
+
+def _check_size(checkpoint: Path, size: int, blocks: list[str]) -> None:
+    """A convolutional network runs at any size, so another set's teacher would pass unnoticed."""
+    stride = 2 ** (len(blocks) - 1)
+    if size < stride or size % stride:
+        raise ValueError(f"size must be a multiple of {stride} for the network in {checkpoint}")
+    usual = next((16 * 2**level for level, kind in enumerate(blocks) if "Attn" in kind), size)
+    if usual != size:
+        logger.warning(
+            "HSIVI.TEACHER.ARGS.size is %d, but %s seems made for %d pixels: the published "
+            "teachers begin their attention at 16×16. Check both.",
+            *(size, checkpoint, usual),
+            extra=CAVEAT,
+        )
