@@ -8,7 +8,7 @@ MODEL:
   CHECKPOINT_ACTIVATIONS: [ResnetBlock2D, Transformer2DModel]
 VIDEO:
   FRAMES: 24
-  SAMPLE: {CLIPS: 2}
+  SAMPLE: {CLIPS: 2, STEPS: 20, GUIDANCE: 15}  # with DPM-Solver
 DATASETS: {TRAIN: [], TEST: []}
 SOLVER:
   OPTIMIZER: {NAME: adamw}

@@ -147,6 +147,25 @@ def test_parameter_counts_of_the_tiny_model(make_unet):
     assert (count(spatial), count(spatial) + count(temporal)) == (789_284, 1_022_456)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_stable_diffusions_real_architecture_starts_as_its_2d_model():
+    """All 1.1 billion parameters, which take 4.4 GB. Inflation reuses the 2-D tensors."""
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(in_channels=9, cross_attention_dim=768)
+    x, levels, text = torch.randn(1, 9, 1, 16, 8), torch.tensor([499]), torch.randn(1, 77, 768)
+    expected = each_frame(unet, x, levels, text)
+    model = VideoUNet(unet)
+    assert count(model.state_dict()) == 1_100_578_616 and expected.std() > 0.1
+    ran = []
+    for name, module in model.named_modules():
+        if name.endswith(("temporal_conv", "attn_temporal")):
+            module.register_forward_hook(lambda module, *_: ran.append(module))
+    torch.testing.assert_close(model(x, levels, text), expected, atol=2e-5, rtol=0)
+    assert len(set(ran)) == 66 + 16
+
+
 @pytest.mark.parametrize(
     ("in_channels", "flat", "hint"), [(9, 859_535_364, 0), (4, 859_520_964, 14_400)]
 )

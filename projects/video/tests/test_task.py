@@ -4,6 +4,7 @@ import json
 import shutil
 
 import av
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -16,6 +17,7 @@ from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.utils import UserError, exit_status
 from toolkit_video import convert, encode, load_unet, sample
+from toolkit_video.cache import EncodedClips
 from toolkit_video.unet import is_temporal
 
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
@@ -201,6 +203,8 @@ def test_everything_trains_on_pixels_encoded_as_it_goes(configure, base_folder, 
         (["VIDEO.FROZEN_DTYPE", "float16"], "needs VIDEO.ONLY_TEMPORAL and SOLVER.AMP"),
         (["VIDEO.SAMPLE.STEPS", 1000], "Give 1 to 999"),
         (["VIDEO.SAMPLE.PROMPTS", "cat", "VIDEO.SAMPLE.HINTS", "no.png"], "cannot read no.png"),
+        (["VIDEO.SAMPLE.NEGATIVE_PROMPT", "dog", "VIDEO.SAMPLE.GUIDANCE", 1], "no effect"),
+        (["VIDEO.SAMPLE.SCHEDULER", "{NAME: ddim, ARGS: {etta: 1}}"], "no argument 'etta'"),
         (["DATASETS.TRAIN", "."], "not an encoded cache"),
         (["DATASETS.TRAIN", "fashion_mnist_sample_test"], "does not hold clips"),
     ],
@@ -261,3 +265,37 @@ def test_toolkit_sample_needs_no_flag(run, tmp_path, monkeypatch):
     with Image.open("samples/clips.gif") as gif:
         assert gif.n_frames == 3
     assert cli.main(["sample", str(run / "model_final.pth"), "--class", "cat"]) == 2
+
+
+def test_the_sample_command_takes_a_solver_and_guidance_flags(run, tmp_path):
+    def make(*flags):
+        words = ["--output", str(tmp_path / "a.gif"), "--prompt", "cat", "--frames", "1", *flags]
+        sample.main([str(run / "model_final.pth"), *words])
+        return (tmp_path / "a.gif").read_bytes()
+
+    usual, ddim = make(), make("--scheduler", "ddim")
+    assert usual == make("--scheduler", "dpm_solver") != ddim
+    assert make("--negative-prompt", "dog") == make("VIDEO.SAMPLE.NEGATIVE_PROMPT", "dog") != usual
+    assert make("--hint-guidance", "2") == make("VIDEO.SAMPLE.HINT_GUIDANCE", "2") != usual
+    with pytest.raises(UserError, match="for a generated hint"):
+        make("--hint-guidance", "2", "--hint", str(tmp_path / "a.gif"))
+
+
+def test_a_run_under_the_first_rules_keeps_ddim(configure, tmp_path):
+    task = DefaultTrainer(configure(tmp_path, "RULES", 1)).task
+    assert task.diffusion.timesteps(4) == [751, 501, 251, 1]
+
+
+def test_stored_latents_train_as_the_cache_that_they_came_from(run, configure, cache, tmp_path):
+    for part in "videos", "prompts":
+        (tmp_path / "stored/data" / part).mkdir(parents=True)
+    for index, clip in enumerate(EncodedClips(cache, frames=6)):
+        np.save(tmp_path / f"stored/data/videos/{index}.npy", clip["latents"].double() / 0.18215)
+        np.save(tmp_path / f"stored/data/prompts/{index}.npy", clip["text"][None])
+    changes = ["DATASETS.TRAIN", tmp_path / "stored", "DATASETS.TEST", tmp_path / "stored"]
+    trainer = DefaultTrainer(configure(tmp_path / "run", *changes, "VIDEO.SAMPLE.CLIPS", 1))
+    results = trainer.train()
+    expected = json.loads((run / "results.json").read_text())["cache"]["loss"]
+    assert results["stored"]["loss"] == pytest.approx(expected, rel=1e-3)
+    assert trainer.task.info["image_size"] == [16, 16]
+    assert (tmp_path / "run/samples/0000003.gif").exists()

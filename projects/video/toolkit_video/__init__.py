@@ -1,6 +1,6 @@
 """Video diffusion: inflate a pretrained image U-Net, and fine-tune it on clips."""
 
-from . import cache, models, moving, schedule  # noqa: F401  (they register their components)
+from . import cache, models, moving, schedule, stored  # noqa: F401  (they register components)
 from .base import Base, load_unet, save_folder
 from .config import add_config
 from .task import VideoTask

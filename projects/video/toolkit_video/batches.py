@@ -15,6 +15,7 @@ from .cache import EncodedClips
 from .clips import BrokenClip, read_picture
 from .codec import Codec
 from .diffusion import Condition, hint_channels, hint_sources
+from .stored import StoredLatents
 
 
 class SeededClips(Dataset[dict[str, Any]]):
@@ -32,14 +33,17 @@ class SeededClips(Dataset[dict[str, Any]]):
         self.source, self.key = source, key
         with seeding.isolated_rng(0):
             first = source[0]
-        if isinstance(source, EncodedClips):
+        if isinstance(source, StoredLatents):  # by these, a resumed run notices changed data
+            self.paths, self.fingerprint = source.paths, source.fingerprint
+        if isinstance(source, EncodedClips | StoredLatents):
             self.form = (True, first["latents"].shape[1], *source.image_size)
         elif _is_clip(first, frames):
             self.form = (False, *first[0].shape[1:])
         else:
             raise UserError(
-                f"{key} does not hold clips. Give an encoded cache, or a dataset whose items are "
-                f"(uint8 tensor of {frames}×C×H×W, caption). `moving_images` animates pictures."
+                f"{key} does not hold clips. Give an encoded cache, stored latents, or a dataset "
+                f"whose items are (uint8 tensor of {frames}×C×H×W, caption). `moving_images` "
+                "animates pictures."
             )
 
     def __len__(self) -> int:
@@ -49,7 +53,7 @@ class SeededClips(Dataset[dict[str, Any]]):
         item = self.source[index]
         if isinstance(self.source, EncodedClips):
             item |= {"blank": self.source.blank_latent, "empty_text": self.source.empty_text}
-        else:
+        elif not isinstance(self.source, StoredLatents):
             item = {"pixels": item[0], "caption": item[1]}
         # As text, the seed stays on the host, where reading it need not wait for a GPU.
         return item | {"index": index, "seed": str(int(torch.randint(2**32, ())))}
@@ -57,7 +61,7 @@ class SeededClips(Dataset[dict[str, Any]]):
     def check(self, codec: Codec) -> None:
         """Refuse clips that are not for this codec."""
         encoded, channels, height, width = self.form
-        if encoded and self.source.fingerprint != codec.fingerprint:
+        if isinstance(self.source, EncodedClips) and self.source.fingerprint != codec.fingerprint:
             raise UserError(
                 f"{self.source.root} was encoded for another VAE or text encoder than those of "
                 "VIDEO.BASE. Encode it again, into a new folder, with that base."
@@ -133,8 +137,11 @@ class Batch:
         seeds = torch.tensor([int(seed) for seed in items["seed"]])
         if "pixels" in items:
             return cls.from_pixels(items["pixels"], items["caption"], seeds, codec)
-        latents = items["latents"].transpose(1, 2)
-        return cls(latents, items["text"], items["empty_text"], items["blank"], seeds)
+        latents, text = items["latents"].transpose(1, 2), items["text"]
+        if "blank" in items:
+            return cls(latents, text, items["empty_text"], items["blank"], seeds)
+        blank, empty = codec.absent_conditions(*latents.shape[-2:])
+        return cls(latents, text, empty.expand_as(text), blank.expand_as(latents[:, :, 0]), seeds)
 
     @classmethod
     def from_pixels(

@@ -23,6 +23,7 @@ from toolkit.utils import UserError, comm, file_io, require
 from .base import read_json
 from .clips import BrokenClip, Clip, find_clips, in_groups
 from .codec import Codec
+from .records import LAYOUT
 
 logger = logging.getLogger(f"toolkit.{__name__}")
 
@@ -160,8 +161,11 @@ class EncodedClips(Dataset[dict[str, Any]]):
 
     def __init__(self, root: Path, frames: int) -> None:
         if not (root / "index.json").is_file():
-            problem = "unfinished" if (root / "settings.json").exists() else "not an encoded cache"
-            raise UserError(f"{root} is {problem}. Run: {_ENCODE}")
+            if (root / "settings.json").exists():
+                raise UserError(f"{root} is unfinished. Run: {_ENCODE}")
+            raise UserError(
+                f"{root} is not an encoded cache. To make one, run: {_ENCODE}\n{LAYOUT}"
+            )
         self.root, self.frames = root, frames
         settings, index = read_json(root / "settings.json"), read_json(root / "index.json")
         if settings.get("format") != _FORMAT or not {"clips", "short", "broken"} <= index.keys():

@@ -34,6 +34,7 @@ class Codec:
     def __init__(self, base: Base, device: torch.device) -> None:
         self.base, self.device = base, device
         self.colors = base.channels
+        self._absent: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -56,6 +57,13 @@ class Codec:
         """The latent (C, h, w) of a grey frame, which is what a hidden hint looks like."""
         return self._encode(torch.zeros(1, self.colors, height, width, device=self.device))[0]
 
+    def absent_conditions(self, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """`blank` for latents of this size, and the empty caption's states. Both are made once."""
+        if (height, width) not in self._absent:
+            blank = self.blank(height * self.stride, width * self.stride)
+            self._absent[height, width] = blank, self.encode_text([""])[0]
+        return self._absent[height, width]
+
     def encode_text(self, captions: Sequence[str]) -> torch.Tensor:
         """(N, tokens, width)."""
         rows = []
@@ -77,7 +85,11 @@ def _word_code(word: str, width: int) -> torch.Tensor:
 
 
 class LatentCodec(Codec):
-    """A folder's VAE, of which the mean is taken, and its CLIP text encoder. Both in float32."""
+    """A folder's VAE, of which the mean is taken, and its CLIP text encoder. Both in float32.
+
+    Attributes:
+        scale: the factor from the VAE's latents to the U-Net's.
+    """
 
     def __init__(self, base: Base, device: torch.device, folder: Path) -> None:
         super().__init__(base, device)
@@ -85,15 +97,21 @@ class LatentCodec(Codec):
         config = read_json(folder / "vae/config.json")
         self.colors = config.get("in_channels", 3)
         self.stride = 2 ** (len(config.get("block_out_channels", [64])) - 1)
-        self._scale = config.get("scaling_factor", 0.18215)
+        self.scale = config.get("scaling_factor", 0.18215)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(str(self._scale).encode())
+        digest = hashlib.sha256(str(self.scale).encode())
         for path in weight_files(self.folder / "vae") + weight_files(self.folder / "text_encoder"):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]
+
+    @property
+    def tokens(self) -> int:
+        """The length of every caption's states."""
+        config = read_json(self.folder / "text_encoder/config.json")
+        return int(config.get("max_position_embeddings", 77))
 
     @functools.cached_property
     def _vae(self) -> Any:
@@ -130,10 +148,10 @@ class LatentCodec(Codec):
     def _encode(self, frames: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
             parts = [self._vae.encode(part).latent_dist.mean for part in _passes(frames, 1)]
-        return torch.cat(parts) * self._scale
+        return torch.cat(parts) * self.scale
 
     def _decode(self, latents: torch.Tensor) -> torch.Tensor:
-        parts = _passes(latents.to(self.device) / self._scale, self.stride)
+        parts = _passes(latents.to(self.device) / self.scale, self.stride)
         with torch.autocast(self.device.type, enabled=False):
             return torch.cat([self._vae.decode(part).sample for part in parts])
 

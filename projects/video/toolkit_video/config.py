@@ -3,6 +3,7 @@
 from toolkit.config import CfgNode
 
 from .media import FORMATS
+from .solvers import SOLVER_REGISTRY
 
 
 def add_config(cfg: CfgNode) -> None:
@@ -44,8 +45,18 @@ def _add_sampling(node: CfgNode) -> None:
     define("CLIPS", 4, "How many held-out clips' hints and captions to sample from.", minimum=0)
     define("PROMPTS", (), "Captions to sample from instead.", str)
     define("HINTS", (), "Pictures for each of `PROMPTS` in turn. Empty: generate them.", "path")
-    define("STEPS", 50, "DDIM steps.", minimum=1)
+    node.define_component("SCHEDULER", "auto", "The solver.", SOLVER_REGISTRY, may_change=True)
+    define("STEPS", 50, "The solver's steps.", minimum=1)
     define("GUIDANCE", 9.0, "The scale of guidance by the caption. 1: none.", minimum=0)
+    define(
+        "HINT_GUIDANCE",
+        "auto",
+        "The scale for a generated hint. `auto`: that of the clip.",
+        float,
+        auto=True,
+        minimum=0,
+    )
+    define("NEGATIVE_PROMPT", "", "The caption that guidance steers away from.")
     define("FORMAT", "gif", "The file type of samples.", choices=FORMATS)
     define("FPS", 8.0, "Their frames per second.", minimum=0.1, maximum=100)
     define("SCORED", 0, "Clips of each evaluation set to sample and score.", minimum=0)

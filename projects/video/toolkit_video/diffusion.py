@@ -1,6 +1,7 @@
-"""Hints, the denoising loss and guided DDIM sampling. Clips are (B, C, F, H, W)."""
+"""Hints, the denoising loss and guided sampling. Clips are (B, C, F, H, W)."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from toolkit.utils import UserError, require
 
 from .base import Base
+from .solvers import DDIM, Solver
 
 Denoiser = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -65,23 +67,23 @@ class Condition:
 
 
 class Diffusion:
-    """The noise schedule of a base, whichever solver its folder names."""
+    """The noise schedule of a base, and a `solver` to sample with, whichever its folder names."""
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: Base, solver: Solver = DDIM) -> None:
         self._pixels = base.pixels
+        # Other solvers' configs lack clip_sample, and DDIM's default would clip latents.
+        config = base.scheduler | {"clip_sample": base.pixels, "thresholding": False}
         scheduler_class = require("diffusers", extra="video").DDIMScheduler
         kind = base.scheduler.get("prediction_type", "epsilon")
         try:
             if kind not in ("epsilon", "v_prediction"):
                 raise ValueError(f"prediction_type is {kind!r}, not epsilon or v_prediction")
-            # Other solvers' configs lack clip_sample, and DDIM's default would clip latents.
-            self.scheduler: Any = scheduler_class.from_config(
-                base.scheduler | {"clip_sample": base.pixels, "thresholding": False}
-            )
+            self.scheduler: Any = scheduler_class.from_config(config)
         except (ValueError, NotImplementedError) as error:
             raise UserError(f"The base's scheduler_config.json is unsupported: {error}.") from None
         self.levels: int = self.scheduler.config.num_train_timesteps
         self._predicts_noise = kind == "epsilon"
+        self._solver = solver.build(config, self.scheduler)
 
     def errors(
         self,
@@ -99,15 +101,18 @@ class Diffusion:
         output = model(torch.cat([noisy, condition.hint], dim=1), timesteps, condition.text)
         return (output.float() - target).square().mean(dim=(1, 3, 4))
 
-    def timesteps(self, steps: int) -> list[int]:
-        """The noise levels that sampling passes through, highest first."""
+    def timesteps(self, steps: int) -> list[float]:
+        """Start the solver anew. Returns the noise level of each model call, highest first."""
         if not 0 < steps < self.levels:
             raise UserError(
                 f"VIDEO.SAMPLE.STEPS is {steps}, but the base has {self.levels} noise levels. "
                 f"Give 1 to {self.levels - 1}."
             )
-        self.scheduler.set_timesteps(steps)
-        return list(self.scheduler.timesteps.tolist())
+        try:
+            self._solver.set_timesteps(steps)
+        except ValueError as error:
+            raise UserError(f"VIDEO.SAMPLE.SCHEDULER cannot take {steps} steps: {error}") from None
+        return list(self._solver.timesteps.tolist())
 
     def sample(
         self,
@@ -116,16 +121,29 @@ class Diffusion:
         condition: Condition,
         empty_text: torch.Tensor,
         guidance: float,
-        timesteps: Iterable[int],
+        timesteps: Iterable[float],
+        generators: list[torch.Generator] | None = None,
     ) -> torch.Tensor:
-        """Deterministic DDIM from the noise `x`. Both passes of guidance see the hint."""
+        """Solve from the standard normal `x`. Both passes of guidance see the hint.
+
+        Args:
+            empty_text: the states that guidance steers away from.
+            timesteps: fresh from `timesteps`, since a multistep solver remembers its last run.
+            generators: one for each clip, for a solver that adds noise.
+        """
+        solver = self._solver
+        offered = {"use_clipped_model_output": self._pixels, "generator": generators}
+        taken = inspect.signature(solver.step).parameters
+        extras = {name: value for name, value in offered.items() if name in taken}
+        x = x * solver.init_noise_sigma
         for level in timesteps:
-            inputs = torch.cat([x, condition.hint], dim=1)
+            inputs = torch.cat([solver.scale_model_input(x, level), condition.hint], dim=1)
             levels = torch.full((len(x),), level, device=x.device)
             output = model(inputs, levels, condition.text).float()
             if guidance != 1:
                 empty = model(inputs, levels, empty_text.expand_as(condition.text)).float()
                 output = empty + guidance * (output - empty)
-            step = self.scheduler.step(output, level, x, use_clipped_model_output=self._pixels)
-            x = step.prev_sample
+            # UniPC solves small linear systems, which mixed precision would round.
+            with torch.autocast(x.device.type, enabled=False):
+                x = solver.step(output, level, x, **extras).prev_sample
         return x

@@ -27,6 +27,7 @@ class SampleWriter(HookBase):
             require("av", extra="video")
         if settings.HINTS and not settings.PROMPTS:
             raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
+        task.animator()  # so that settings which conflict are refused now
         self._prompts: list[Prompt] = []
         self._count = len(settings.PROMPTS)
         if settings.PROMPTS:

@@ -1,6 +1,5 @@
-"""What `toolkit sample` writes: clips from guided DDIM, side by side in one file."""
+"""What `toolkit sample` writes: clips, side by side in one file."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -8,13 +7,17 @@ import torch
 from toolkit.utils import SampleRequest, UserError, comm, device, require, seeding
 
 from .batches import read_prompts
+from .diffusion import Diffusion
 from .media import FORMATS, tile, write_clip
 
 
 def write_samples(task: Any, request: SampleRequest) -> None:
     """`task` is a `VideoTask`. What the request leaves out follows the run's config."""
-    shaping = ("count", "size", "frames", "fps", "steps", "guidance")
-    request.refuse_all_but("prompts", "images", "mask", *shaping)
+    shaping = ("count", "size", "frames", "fps")
+    solving = ("steps", "guidance", "hint_guidance", "negative_prompt")
+    request.refuse_all_but("prompts", "images", "mask", "scheduler", *shaping, *solving)
+    if request.images and request.hint_guidance is not None:
+        raise UserError("--hint-guidance is for a generated hint. Leave it or --hint out.")
     if comm.get_world_size() > 1:
         raise UserError("Clips are drawn in one process. Leave --num-gpus out.")
     is_folder = request.output.is_dir() or not request.output.suffix
@@ -29,10 +32,10 @@ def write_samples(task: Any, request: SampleRequest) -> None:
     prompts = read_prompts(
         request.prompts or [""], request.images, *shape, task.codec, request.mask
     )
-    chosen = {name: vars(request)[name] for name in ("steps", "guidance")}
-    animator = dataclasses.replace(
-        task.animator(), **{name: value for name, value in chosen.items() if value is not None}
-    )
+    chosen = {name: value for name in solving if (value := vars(request)[name]) is not None}
+    if request.scheduler:
+        chosen["diffusion"] = Diffusion(task.base, task.solver(request.scheduler, "--scheduler"))
+    animator = task.animator(**chosen)
     place = task.codec.device
     half = amp.ENABLED and place != torch.device("cpu")
     if not half:

@@ -4,6 +4,8 @@ import dataclasses
 
 import torch
 
+from toolkit.utils import UserError
+
 from .batches import Batch, Prompt
 from .codec import Codec
 from .diffusion import Denoiser, Diffusion, frame_by_frame
@@ -11,7 +13,12 @@ from .diffusion import Denoiser, Diffusion, frame_by_frame
 
 @dataclasses.dataclass(frozen=True)
 class Animator:
-    """Samples clips of pixels, uint8 (B, F, C, H, W). Call it without gradients."""
+    """Samples clips of pixels, uint8 (B, F, C, H, W). Call it without gradients.
+
+    Attributes:
+        negative_prompt: takes the place of the empty caption in guidance.
+        hint_guidance: for a hint that is generated; None for `guidance`.
+    """
 
     model: Denoiser
     diffusion: Diffusion
@@ -19,10 +26,20 @@ class Animator:
     steps: int
     guidance: float
     hint_spacing: int
+    negative_prompt: str = ""
+    hint_guidance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.negative_prompt and self.guidance == 1 and self.hint_guidance in (None, 1):
+            raise UserError(
+                "A negative prompt has no effect at guidance 1. Raise --guidance or "
+                "VIDEO.SAMPLE.GUIDANCE, or leave the negative prompt out."
+            )
 
     def animate(self, clips: Batch, mask: torch.Tensor | None = None) -> torch.Tensor:
         """New clips with the captions and hint frames of `clips`, and noise from their seeds."""
-        return self.codec.decode_clips(self._sample(self.model, clips, mask, "clip"))
+        latents = self._sample(self.model, clips, mask, self.guidance, "clip")
+        return self.codec.decode_clips(latents)
 
     def follow(self, prompt: Prompt, seed: int) -> torch.Tensor:
         """One clip (F, C, H, W). If the prompt has no hint, the 2-D layers draw one first."""
@@ -34,17 +51,26 @@ class Animator:
         latents = clips.latents
         if prompt.hints is None:
             everything = torch.ones(1, *latents.shape[-2:], dtype=torch.bool)
-            latents = self._sample(frame_by_frame(self.model), clips, everything, "hint")
+            guidance = self.guidance if self.hint_guidance is None else self.hint_guidance
+            latents = self._sample(frame_by_frame(self.model), clips, everything, guidance, "hint")
         held = torch.arange(prompt.frames) // (self.hint_spacing or prompt.frames)
         clips = dataclasses.replace(clips, latents=latents[:, :, held])
         return self.animate(clips, prompt.latent_mask(self.codec.stride))[0]
 
     def _sample(
-        self, model: Denoiser, clips: Batch, mask: torch.Tensor | None, purpose: str
+        self,
+        model: Denoiser,
+        clips: Batch,
+        mask: torch.Tensor | None,
+        guidance: float,
+        purpose: str,
     ) -> torch.Tensor:
         condition = clips.condition(self.hint_spacing, mask)
         timesteps = self.diffusion.timesteps(self.steps)
-        noise = clips.noise(purpose)
+        avoided = clips.empty_text
+        if self.negative_prompt:
+            avoided = self.codec.encode_text([self.negative_prompt])
+        noise, generators = clips.noise(purpose), clips.generators(f"{purpose} solver")
         return self.diffusion.sample(
-            model, noise, condition, clips.empty_text, self.guidance, timesteps
+            model, noise, condition, avoided, guidance, timesteps, generators
         )

@@ -22,8 +22,10 @@ from .codec import Codec, build_codec
 from .diffusion import Condition, Denoiser, Diffusion, frame_by_frame, hint_sources, random_mask
 from .metrics import ClipScores, consistency, correlation
 from .previews import SampleWriter
+from .records import holds_records
 from .sample_files import write_samples
 from .sampling import Animator
+from .solvers import DDIM, DPM_SOLVER, SOLVER_REGISTRY, Solver
 from .unet import VideoUNet
 
 
@@ -37,7 +39,7 @@ class VideoTask(Task):
         super().__init__(cfg, info)
         self._check_settings()
         self.base = Base(**info["base"])
-        self.diffusion = Diffusion(self.base)
+        self.diffusion = Diffusion(self.base, self.solver(cfg.VIDEO.SAMPLE.SCHEDULER))
         self.diffusion.timesteps(cfg.VIDEO.SAMPLE.STEPS)  # refused now, not at the first sample
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL, base=self.base)
         if cfg.VIDEO.ONLY_TEMPORAL:
@@ -66,11 +68,28 @@ class VideoTask(Task):
             raise UserError(f"{folder} has no vae/. If the base has moved, set VIDEO.BASE to it.")
         return build_codec(self.base, folder, next(self.parameters()).device)
 
-    def animator(self, flat: bool = False) -> Animator:
-        """A sampler for the model or, if `flat`, for its 2-D layers run frame by frame."""
-        video = self.cfg.VIDEO
-        settings = (video.SAMPLE.STEPS, video.SAMPLE.GUIDANCE, video.HINT_SPACING)
-        return Animator(self._denoiser(flat), self.diffusion, self.codec, *settings)
+    def solver(self, spec: Any, key: str = "VIDEO.SAMPLE.SCHEDULER") -> Solver:
+        """The solver that `spec` names."""
+        # Only DDIM clips its estimates to the range of pixels, and RULES 1 knew no other solver.
+        usual = DDIM if self.base.pixels or self.cfg.RULES == 1 else DPM_SOLVER
+        return build_component(SOLVER_REGISTRY, spec, key) or usual
+
+    def animator(self, flat: bool = False, **changes: Any) -> Animator:
+        """A sampler for the model or, if `flat`, for its 2-D layers run frame by frame.
+
+        Args:
+            changes: fields of `Animator` that take the place of the config's.
+        """
+        sample = self.cfg.VIDEO.SAMPLE
+        settings = {
+            "diffusion": self.diffusion,
+            "steps": sample.STEPS,
+            "guidance": sample.GUIDANCE,
+            "hint_spacing": self.cfg.VIDEO.HINT_SPACING,
+            "negative_prompt": sample.NEGATIVE_PROMPT,
+            "hint_guidance": None if sample.HINT_GUIDANCE == "auto" else sample.HINT_GUIDANCE,
+        }
+        return Animator(self._denoiser(flat), codec=self.codec, **settings | changes)
 
     def write_samples(self, request: SampleRequest) -> None:
         write_samples(self, request)
@@ -81,10 +100,13 @@ class VideoTask(Task):
     # Data
 
     @classmethod
-    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> SeededClips:
+    def build_dataset(cls, cfg: CfgNode, spec: Any, key: str) -> SeededClips:
         frames = cfg.VIDEO.FRAMES
         if spec.NAME not in DATASET_REGISTRY and Path(spec.NAME).exists():
-            return SeededClips(EncodedClips(Path(spec.NAME), frames), frames, key)
+            root = Path(spec.NAME)
+            if (root / "settings.json").exists() or not holds_records(root):
+                return SeededClips(EncodedClips(root, frames), frames, key)
+            spec = {"NAME": "stored_latents", "ARGS": {**spec.ARGS, "root": spec.NAME}}
         source = build_component(DATASET_REGISTRY, spec, key, cfg=cfg, frames=frames)
         return SeededClips(source, frames, key)
 

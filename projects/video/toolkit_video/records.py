@@ -1,0 +1,143 @@
+"""Reading latents and prompt embeddings that another program stored. Nothing in a file is run.
+
+A record is a `video`, (frames, C, h, w), and a `prompt`, (1, tokens, width) or (tokens, width).
+Both are mapped, not read, so taking a few frames of a long clip is cheap.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from toolkit.utils import UserError, file_io, require
+
+from .base import read_tensors
+
+Array = np.ndarray | torch.Tensor
+
+LAYOUT = (
+    "Stored latents are videos/ID.npy (frames×C×h×w) with prompts/ID.npy (1×tokens×width), in the "
+    "folder or in its data/; .pt and .safetensors files of one tensor work too. Or give a Hugging "
+    "Face dataset in Parquet or Arrow files, with the columns video and prompt."
+)
+_SUFFIXES = (".npy", ".pt", ".pth", ".safetensors")
+_COLUMNS = ("video", "prompt")
+
+
+class FileRecords:
+    """`videos/` and `prompts/` with matching stems. `id_list.json`, if there, lists those to use."""
+
+    def __init__(self, folder: Path) -> None:
+        files = [_by_stem(folder / f"{column}s") for column in _COLUMNS]
+        listing = folder / "id_list.json"
+        self.names = _read_ids(listing) if listing.is_file() else list(files[0])
+        for column, found in zip(_COLUMNS, files, strict=True):
+            if missing := [name for name in self.names if name not in found]:
+                raise UserError(
+                    f"{folder / f'{column}s'} has no file for {len(missing)} clips, such as "
+                    f"{missing[0]}. Add them, or list only the complete ids in {listing}. {LAYOUT}"
+                )
+        self.videos, self._prompts = ([found[name] for name in self.names] for found in files)
+
+    def __getitem__(self, index: int) -> tuple[Array, Array]:
+        return _map_file(self.videos[index]), _map_file(self._prompts[index])
+
+
+def _by_stem(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in sorted(folder.glob("[!.]*")):
+        if path.suffix.lower() in _SUFFIXES and found.setdefault(path.stem, path) != path:
+            raise UserError(f"{folder} has both {found[path.stem].name} and {path.name}. Keep one.")
+    return found
+
+
+def _read_ids(path: Path) -> list[str]:
+    try:
+        ids = json.loads(file_io.read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Restore or remove it.") from None
+    if not isinstance(ids, list) or not all(isinstance(each, str | int) for each in ids):
+        raise UserError(f'{path} must list the stems of files, as in ["0001", "0002"].')
+    return sorted(set(map(str, ids)))
+
+
+def _map_file(path: Path) -> Array:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".npy":
+            content = np.load(path, mmap_mode="r", allow_pickle=False)
+        elif suffix == ".safetensors":
+            content = read_tensors(path)
+        else:
+            content = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except UserError:
+        raise
+    except Exception as error:  # each format has error types of its own
+        raise UserError(f"{path} is damaged or holds Python objects. {LAYOUT}") from error
+    if isinstance(content, dict) and len(content) == 1:
+        (content,) = content.values()
+    if not isinstance(content, Array):
+        raise UserError(f"{path} does not hold a single array. {LAYOUT}")
+    return content
+
+
+class TableRecords:
+    """One split of a Hugging Face dataset in a folder, as published or from `save_to_disk`."""
+
+    def __init__(self, root: Path, split: str) -> None:
+        datasets = require("datasets", extra="video")
+        is_saved = (root / "state.json").is_file() or (root / "dataset_dict.json").is_file()
+        try:
+            loaded = (datasets.load_from_disk if is_saved else datasets.load_dataset)(str(root))
+        except Exception as error:  # datasets and pyarrow have error types of their own
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise UserError(f"Cannot read {root}: {reason}. {LAYOUT}") from error
+        splits = loaded if isinstance(loaded, dict) else {"train": loaded}
+        if split not in splits:
+            raise UserError(f"{root} has no split {split}. Set ARGS.split: {', '.join(splits)}.")
+        self._table = splits[split].with_format("arrow")
+        if not set(_COLUMNS) <= set(self._table.column_names):
+            raise UserError(
+                f"{root} has the columns {', '.join(self._table.column_names)}. {LAYOUT}"
+            )
+        self._root, self.names = root, [f"row {index}" for index in range(len(self._table))]
+
+    def __getitem__(self, index: int) -> tuple[Array, Array]:
+        row = self._table[index]
+        try:
+            video, prompt = (_nested_array(row[column].chunk(0)) for column in _COLUMNS)
+        except ValueError:
+            raise UserError(f"{self._root}: row {index} has no two arrays. {LAYOUT}") from None
+        return video, prompt
+
+
+def _nested_array(cell: Any) -> np.ndarray:
+    """An Arrow array of one nested list, without a copy."""
+    shape = []
+    while hasattr(cell := getattr(cell, "storage", cell), "value_lengths"):
+        lists, cell = len(cell), cell.flatten()
+        shape.append(len(cell) // max(lists, 1))
+    return np.asarray(cell.to_numpy().reshape(shape))
+
+
+def open_records(root: Path, split: str = "train") -> FileRecords | TableRecords:
+    """The records in `root`, whichever of the two layouts it has."""
+    if folder := folder_of_files(root):
+        if split != "train":
+            raise UserError(f"{root} has no splits. Remove ARGS.split, and name another folder.")
+        return FileRecords(folder)
+    if not holds_records(root):
+        problem = "holds no stored latents" if root.is_dir() else "is not a folder"
+        raise UserError(f"{root} {problem}. {LAYOUT}")
+    return TableRecords(root, split)
+
+
+def folder_of_files(root: Path) -> Path | None:
+    return next((each for each in (root, root / "data") if (each / "prompts").is_dir()), None)
+
+
+def holds_records(root: Path) -> bool:
+    patterns = ("*/" * depth + name for depth in range(3) for name in ("*.parquet", "*.arrow"))
+    return bool(folder_of_files(root)) or any(any(root.glob(pattern)) for pattern in patterns)

@@ -1,0 +1,124 @@
+"""Training from stored latents and prompt embeddings, the data of makeavid-sd."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from toolkit.config import CfgNode
+from toolkit.data import DATASET_REGISTRY
+from toolkit.utils import CAVEAT, UserError, comm
+
+from .base import Base
+from .codec import LatentCodec
+from .records import LAYOUT, Array, FileRecords, open_records
+
+logger = logging.getLogger(f"toolkit.{__name__}")
+
+# Scaled latents have a deviation near 1. Stable Diffusion's factor moves it 5.5-fold either way.
+_USUAL_DEVIATION = (0.4, 2.5)
+_CLIPS_MEASURED = 32
+
+
+@DATASET_REGISTRY.register(name="stored_latents")
+class StoredLatents(Dataset[dict[str, Any]]):
+    """VAE latents and text states. Each visit reads a random run of `frames` consecutive frames.
+
+    Args:
+        split: of a Hugging Face dataset.
+        scaled: whether the latents are already multiplied by the VAE's scaling factor.
+
+    Attributes:
+        fingerprint: changes with the clips' names, lengths and last values.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, root: Path, frames: int, split: str = "train", scaled: bool = False
+    ) -> None:
+        base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else None
+        if base is None or base.pixels:
+            raise UserError(f"{root}: set VIDEO.BASE to the model whose VAE made these latents.")
+        codec = LatentCodec(base, torch.device("cpu"), Path(cfg.VIDEO.BASE))
+        self.root, self.frames, self._scale = root, frames, 1.0 if scaled else codec.scale
+        self._records = open_records(root, split)
+        if not self._records.names:
+            raise UserError(f"{root} holds no clips. {LAYOUT}")
+        size = tuple(self._records[0][0].shape[-2:])
+        lengths = self._survey((base.channels, *size), (codec.tokens, base.text_width))
+        self._rows = self._long_enough(lengths)
+        self.image_size = tuple(side * codec.stride for side in size)
+        self.paths = None
+        if isinstance(self._records, FileRecords):
+            self.paths = [str(self._records.videos[row]) for row in self._rows]
+        self._check_scale(scaled)
+
+    def _survey(self, frame: tuple[int, ...], text: tuple[int, int]) -> list[int]:
+        """The length of each clip. Every record is checked now, so that none ends a run later."""
+        lengths, digest = [], hashlib.sha256()
+        for row, name in enumerate(self._records.names):
+            video, prompt = self._records[row]
+            if (
+                video.ndim != 4
+                or video.shape[1:] != frame
+                or prompt.shape not in (text, (1, *text))
+            ):
+                raise UserError(
+                    f"{self.root}: {name} has a video of {tuple(video.shape)} and a prompt of "
+                    f"{tuple(prompt.shape)}, but VIDEO.BASE and the first clip call for frames of "
+                    f"{frame} and a prompt of {(1, *text)}. Use clips of one size, encoded for "
+                    "this base."
+                )
+            if "float" not in str(video.dtype) or "float" not in str(prompt.dtype):
+                raise UserError(f"{self.root}: {name} does not hold floats. {LAYOUT}")
+            lengths.append(len(video))
+            digest.update(repr((name, len(video))).encode())
+            for ending in video[-1:, -1, -1], prompt[..., -1, :]:
+                digest.update(_floats(ending).numpy().tobytes())
+        self.fingerprint = digest.hexdigest()
+        return lengths
+
+    def _long_enough(self, lengths: list[int]) -> list[int]:
+        if max(lengths) < self.frames:
+            raise UserError(
+                f"VIDEO.FRAMES is {self.frames}, but the longest clip in {self.root} has "
+                f"{max(lengths)}. Lower it."
+            )
+        short = [self._records.names[row] for row, n in enumerate(lengths) if n < self.frames]
+        if short and comm.is_main_process():
+            shown = ", ".join(short[:20]) + (", ..." if short[20:] else "")
+            logger.warning("%s: %d left out as too short: %s", self.root, len(short), shown)
+        return [row for row, length in enumerate(lengths) if length >= self.frames]
+
+    def _check_scale(self, scaled: bool) -> None:
+        rows = self._rows[:: -(-len(self._rows) // _CLIPS_MEASURED)]
+        videos = [self._records[row][0] for row in rows]
+        middles = torch.stack([_floats(video[len(video) // 2]) for video in videos])
+        deviation = self._scale * float(middles.std())
+        if not _USUAL_DEVIATION[0] < deviation < _USUAL_DEVIATION[1] and comm.is_main_process():
+            logger.warning(
+                "%s: with ARGS.scaled %s, the latents have a deviation of %.2f, where the model "
+                "expects about 1. Set ARGS.scaled true only if they were stored times the VAE's "
+                "scaling factor.",
+                *(self.root, str(scaled).lower(), deviation),
+                extra=CAVEAT,
+            )
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        video, prompt = self._records[self._rows[index]]
+        start = int(torch.randint(len(video) - self.frames + 1, ()))
+        latents = _floats(video[start : start + self.frames]) * self._scale
+        return {"latents": latents, "text": _floats(prompt).reshape(prompt.shape[-2:])}
+
+
+def _floats(array: Array) -> torch.Tensor:
+    """A float32 copy, which keeps no file open."""
+    if isinstance(array, torch.Tensor):
+        return array.detach().to(torch.float32, copy=True)
+    return torch.from_numpy(np.array(array, np.float32, order="C"))
