@@ -2,9 +2,10 @@
 
 The teacher is exact: a stationary Gaussian field with the power spectrum of Fashion-MNIST. So the
 Fréchet distance from the teacher is known in closed form, and has next to no floor. The runs follow
-`hsivi/fashion_mnist`, with rates for a small new network.
+`hsivi/fashion_mnist`, with rates for a new student. `gains` can express the teacher's distribution
+in five calls, and `conv` is a small network that all layers and pixels share.
 
-    python projects/hsivi/budget.py 1200 4800 19200
+    python projects/hsivi/budget.py gains 1200 4800
 """
 
 import argparse
@@ -20,12 +21,11 @@ from toolkit_hsivi import TEACHER_REGISTRY, Hierarchy, Teacher
 from toolkit_hsivi.grid import alpha_bars, time_grid
 
 SAMPLES = 2000
+# The rates of phi and f. The noise scales keep the recipe's.
+RATES = {"gains": (1e-2, 2e-2), "conv": (3e-4, 4e-3)}
+GAMMA_RATE = 1.2e-3
 SETTINGS = {
-    "HSIVI.TEACHER": "{NAME: gaussian_field, ARGS: {}}",
     "HSIVI.DDIM_STEPS": "[]",
-    "HSIVI.F_LR": 4e-3,
-    "SOLVER.BASE_LR": 3e-4,
-    "SOLVER.LR_MULTIPLIERS": "{log_gamma: 4}",
     "DATASETS.TEST": "[]",
     "DEMO.PERIOD": 0,
     "LOG_PERIOD": 1200,
@@ -42,19 +42,35 @@ def spectrum(images: Tensor) -> Tensor:
 class GaussianField(Teacher):
     power: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, student: str = "gains") -> None:
         super().__init__(alpha_bars(), (1, 28, 28))
+        self.kind = student
         images = DATASET_REGISTRY.get("fashion_mnist_sample_test")().images / 127.5
         images = images.reshape(-1, *self.shape)
         self.register_buffer("power", spectrum(images - images.mean(0)), persistent=False)
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        return torch.fft.irfft2(self.gain(x, t) * torch.fft.rfft2(x))
+
+    def gain(self, x: Tensor, t: Tensor) -> Tensor:
         signal, spread = self.levels(t, x)
-        gain = spread / (signal**2 * self.power[:, :15] + spread**2)
-        return torch.fft.irfft2(gain * torch.fft.rfft2(x))
+        return spread / (signal**2 * self.power[:, :15] + spread**2)
 
     def student(self) -> nn.Module:
-        return CorrectedField()
+        return RetunedField() if self.kind == "gains" else CorrectedField()
+
+
+class RetunedField(GaussianField):
+    """The exact formula, with a free factor for each frequency at each time of the grid."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.times = torch.tensor(time_grid("quad", 6))
+        self.factors = nn.Parameter(torch.zeros(6, 1, 28, 15))
+
+    def gain(self, x: Tensor, t: Tensor) -> Tensor:
+        factors = self.factors.index_select(0, torch.bucketize(t, self.times))
+        return super().gain(x, t) * (1 + self.levels(t, x)[0] * factors)
 
 
 class CorrectedField(GaussianField):
@@ -82,18 +98,26 @@ def distance(sampler: Hierarchy, teacher: GaussianField) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("student", choices=RATES)
     parser.add_argument("budgets", type=int, nargs="+", metavar="ITERATIONS")
-    parser.add_argument("--set", nargs="*", default=[], metavar="KEY VALUE", help="overrides")
     args, teacher = parser.parse_args(), GaussianField()
     for steps in 5, 10, 100:
         times = time_grid("quad", steps + 1)
         ddim = Hierarchy(teacher, teacher.alpha_bars, times, teacher.shape, eta=0)
         print(f"DDIM, {steps} calls: {distance(ddim, teacher):.3f}", flush=True)
+    phi_rate, f_rate = RATES[args.student]
+    shared = SETTINGS | {
+        "HSIVI.TEACHER": f"{{NAME: gaussian_field, ARGS: {{student: {args.student}}}}}",
+        "HSIVI.F_LR": f_rate,
+        "SOLVER.BASE_LR": phi_rate,
+        "SOLVER.LR_MULTIPLIERS": f"{{log_gamma: {GAMMA_RATE / phi_rate}}}",
+        "MODEL.DEVICE": "cpu",
+    }
     for budget in args.budgets:
         with tempfile.TemporaryDirectory() as folder:
-            settings = SETTINGS | {"OUTPUT_DIR": folder, "SOLVER.MAX_ITER": budget}
+            settings = shared | {"OUTPUT_DIR": folder, "SOLVER.MAX_ITER": budget}
             words = [str(word) for pair in settings.items() for word in pair]
-            DefaultTrainer(load_config("hsivi/fashion_mnist", words + args.set)).train()
+            DefaultTrainer(load_config("hsivi/fashion_mnist", words)).train()
             found = distance(load_task(f"{folder}/model_final.pth").model, teacher)
         print(f"HSIVI, 5 calls, {budget} iterations: {found:.3f}", flush=True)
 

@@ -27,7 +27,7 @@ _COLUMNS = ("video", "prompt")
 
 
 class FileRecords:
-    """`videos/` and `prompts/` with matching stems. `id_list.json`, if there, lists those to use."""
+    """`videos/` and `prompts/` with matching stems. An `id_list.json` lists those to use."""
 
     def __init__(self, folder: Path) -> None:
         files = [_by_stem(folder / f"{column}s") for column in _COLUMNS]
