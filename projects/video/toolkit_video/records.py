@@ -87,7 +87,7 @@ class TableRecords:
     """One split of a Hugging Face dataset in a folder, as published or from `save_to_disk`."""
 
     def __init__(self, root: Path, split: str) -> None:
-        datasets = require("datasets", extra="video")
+        datasets = require("datasets", extra="datasets")
         is_saved = (root / "state.json").is_file() or (root / "dataset_dict.json").is_file()
         try:
             loaded = (datasets.load_from_disk if is_saved else datasets.load_dataset)(str(root))
