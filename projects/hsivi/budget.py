@@ -118,7 +118,9 @@ def main() -> None:
             settings = shared | {"OUTPUT_DIR": folder, "SOLVER.MAX_ITER": budget}
             words = [str(word) for pair in settings.items() for word in pair]
             DefaultTrainer(load_config("hsivi/fashion_mnist", words)).train()
-            found = distance(load_task(f"{folder}/model_final.pth").model, teacher)
+            sampler = load_task(f"{folder}/model_final.pth").model
+        assert isinstance(sampler, Hierarchy)
+        found = distance(sampler, teacher)
         print(f"HSIVI, 5 calls, {budget} iterations: {found:.3f}", flush=True)
 
 
