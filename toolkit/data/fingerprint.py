@@ -152,7 +152,7 @@ def _add_attributes(digest: _Digest, dataset: Any) -> None:
 
 
 def _has_rows(value: Any, count: int) -> bool:
-    if isinstance(value, Mapping):
+    if type(value) is dict:  # Other mappings, such as a config or an open file, notice being read.
         return any(_has_rows(column, count) for column in itertools.islice(value.values(), 100))
     return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(
         value

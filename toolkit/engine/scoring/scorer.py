@@ -86,10 +86,14 @@ class Scorer:
         """Log the images in the first batch of each dataset, as `inputs/NAME`."""
         with seeding.isolated_rng(0), signals.interruptions(False), comm.alone():
             for name, dataset in datasets.items():
-                for batch in self.task.build_eval_loader(dataset, self._one_batch()):
-                    if (images := self.task.input_images(batch)) is not None:
-                        events.log(f"inputs/{name}", images[:64], "image")
-                    break
+                try:
+                    batch = next(iter(self.task.build_eval_loader(dataset, self._one_batch())))
+                    images = self.task.input_images(batch)
+                except Exception as error:  # `input_images` need only take training batches.
+                    logger.info("The inputs of %s cannot be shown: %r", name, error)
+                    continue
+                if images is not None:
+                    events.log(f"inputs/{name}", images[:64], "image")
 
     def _one_batch(self) -> BatchPlan:
         plan = self.placement.runtime.plan

@@ -86,8 +86,8 @@ class HuggingFaceImages(Dataset):
     def __init__(self, columns: Columns, image: str, targets: Targets | None) -> None:
         targets = targets or Targets(np.full(len(columns.rows), UNLABELLED))
         self._where, self._image, self._mask = columns.where, image, targets.mask_column
-        self._rows = columns.undecoded([image, self._mask] if self._mask else [image])
-        self._numbers = np.arange(len(self._rows))  # Messages name a row as the whole split does.
+        self.rows = columns.undecoded([image, self._mask] if self._mask else [image])
+        self.numbers = np.arange(len(self.rows))  # Messages name a row as the whole split does.
         are_vectors = targets.values is not None and targets.values.ndim == 2
         self.labels: np.ndarray | None = None if are_vectors else targets.values
         self.targets: np.ndarray | None = targets.values if are_vectors else None
@@ -95,11 +95,11 @@ class HuggingFaceImages(Dataset):
         self.target_names = list(targets.names) if are_vectors else []
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[ImageFile, Any]:
         index = range(len(self))[index]
-        row, where = self._rows[index], f"{self._where}, row {self._numbers[index]}"
+        row, where = self.rows[index], f"{self._where}, row {self.numbers[index]}"
         image = ImageFile(where, data=_read(row[self._image], where))
         if self._mask:
             return image, _decode_mask(row[self._mask], f"{where}, column {self._mask}")
@@ -112,8 +112,8 @@ class HuggingFaceImages(Dataset):
         """A dataset of the items at `indices`."""
         subset = copy.copy(self)
         vars(subset).pop("fingerprint", None)
-        subset._rows = self._rows.select(indices, keep_in_memory=True)
-        subset._numbers = self._numbers[indices]
+        subset.rows = self.rows.select(indices, keep_in_memory=True)
+        subset.numbers = self.numbers[indices]
         for name in "labels", "targets", "groups":
             if (values := getattr(self, name)) is not None:
                 setattr(subset, name, values[indices])
@@ -129,14 +129,14 @@ class HuggingFaceImages(Dataset):
         """
         compute = require("pyarrow.compute", extra="datasets")
         digest = hashlib.sha256(repr([self.classes, self.target_names]).encode())
-        for batch in self._rows.with_format("arrow").iter(10_000):
+        for batch in self.rows.with_format("arrow").iter(10_000):
             for column in batch.columns:
                 sizes = compute.binary_length(compute.struct_field(column, "bytes")).to_pylist()
                 paths = compute.struct_field(column, "path").to_pylist()
                 pairs = zip(sizes, paths, strict=True)
                 digest.update(repr([size or _file_size(path) for size, path in pairs]).encode())
         for index in np.linspace(0, len(self) - 1, min(len(self), _HASHED_IMAGES)).astype(int):
-            for cell in self._rows[int(index)].values():
+            for cell in self.rows[int(index)].values():
                 digest.update(_read(cell, f"{self._where}, row {index}"))
         return digest.hexdigest()
 
