@@ -14,6 +14,7 @@ INPUT:
   STD: [0.12]
   AUGMENTATIONS:
     - {NAME: RandomCrop, ARGS: {size: [256, 320]}}
+    - {NAME: SanitizeBoundingBoxes, ARGS: {min_size: 12}}  # the slivers that a crop leaves
     - RandomHorizontalFlip
     - RandomVerticalFlip
     - {NAME: ColorJitter, ARGS: {brightness: 0.1, contrast: 0.15}}
