@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.checkpoint import digest, open_checkpoint
+from toolkit.checkpoint import digest, is_toolkit_checkpoint, open_checkpoint
 from toolkit.config import CfgNode
 from toolkit.utils import UserError, file_io
 
@@ -75,7 +75,7 @@ def _cache_dir(cfg: CfgNode) -> Path:
 
 def _info_of_weights(cfg: CfgNode) -> Mapping[str, Any]:
     state = open_checkpoint(cfg.MODEL.WEIGHTS, verify=False) if cfg.MODEL.WEIGHTS else {}
-    return state["info"] if "format_version" in state else {}
+    return state["info"] if is_toolkit_checkpoint(state) else {}
 
 
 def _named_tokenizer(cfg: CfgNode, training: Sequence[Source]) -> Tokenizer:

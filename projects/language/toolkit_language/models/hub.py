@@ -64,11 +64,8 @@ def load(kind: str, where: str, **options: Any) -> Any:
 def load_tokenizer(where: str) -> Any:
     try:
         tokenizer = load("AutoTokenizer", where)
-    except (
-        TypeError,
-        AttributeError,
-        ImportError,
-    ):  # So transformers 4 says that files are missing.
+    except (TypeError, AttributeError, ImportError):
+        # These are how transformers 4 says that files are missing.
         tokenizer = None
     # Without files, transformers 5 makes a tokenizer that knows only its special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(

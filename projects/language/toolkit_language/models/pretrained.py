@@ -60,9 +60,8 @@ def transformers_model(
     # A checkpoint with adapters lacks the base, so that is loaded even if a checkpoint will follow.
     if has_adapters or (is_wanted and not streamed):
         location = info["model_location"]
-        if os.path.isabs(location) and not os.path.isdir(
-            location
-        ):  # It may have moved with the run.
+        # The folder may have moved with the run.
+        if os.path.isabs(location) and not os.path.isdir(location):
             location = hub.location(f"{hub.PREFIX}/{name}")
         model, new = _load(kind, location, config, getattr(torch, dtype))
     else:
