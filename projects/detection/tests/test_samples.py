@@ -6,9 +6,10 @@ from torchvision import tv_tensors
 
 from toolkit.cli import main
 from toolkit.utils import UserError
+from toolkit_detection import DetectionTask
 from toolkit_detection.augmentation import Augmentations
 from toolkit_detection.drawing import class_colour
-from toolkit_detection.samples import TrainingSamples, scaled
+from toolkit_detection.samples import EvaluationSamples, TrainingSamples, scaled
 
 
 class Listed(list):
@@ -97,3 +98,11 @@ def test_preview_draws_the_boxes(tmp_path):
     assert main(["preview", "--config-file", "detection/smoke", "-o", str(tmp_path / "p.png")]) == 0
     pixels = np.array(Image.open(tmp_path / "p.png"))
     assert all((pixels == class_colour(label)).all(2).sum() > 60 for label in (0, 1))
+
+
+def test_an_evaluation_batch_is_drawn_like_a_training_batch(config):
+    cfg = config("INPUT.AUGMENTATIONS", [])
+    task = DetectionTask(cfg, {"classes": ["b", "a"], "num_classes": 2, "shorter_side": 90})
+    both = samples(cfg, one_block()), EvaluationSamples(one_block(), task.classes, task.limits, "")
+    trained, scored = (task.draw_batch(each.collate([each[0]]))[0] for each in both)
+    assert torch.equal(trained, scored) and not torch.equal(scored, both[1][0][0])

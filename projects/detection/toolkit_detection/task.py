@@ -125,7 +125,10 @@ class DetectionTask(Task):
     def draw_batch(self, batch: Batch) -> list[Tensor]:
         drawn = []
         for image, target in zip(*batch, strict=True):
-            pairs = zip(target["boxes"].tolist(), target["labels"].tolist(), strict=True)
+            boxes, labels = (torch.as_tensor(target[key]).cpu() for key in ("boxes", "labels"))
+            if "size" in target:  # an evaluation batch has its boxes on the unscaled image
+                boxes = rescale(boxes.view(-1, 4), target["size"], image.shape[1:])
+            pairs = zip(boxes.tolist(), labels.tolist(), strict=True)
             drawn.append(draw(image, [Mark(b, self.classes[k], class_colour(k)) for b, k in pairs]))
         return drawn
 
