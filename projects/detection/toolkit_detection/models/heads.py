@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from toolkit.checkpoint import is_toolkit_checkpoint
+
 logger = logging.getLogger(__name__)
 
 
@@ -26,7 +28,7 @@ def adapt_checkpoint(
     state: Mapping[str, Any], model: nn.Module, classes: Sequence[str], source: str
 ) -> Mapping[str, Any]:
     """A checkpoint or a bare state dict, with the model's `class_layers` fitted to `classes`."""
-    old = state["info"].get("classes") if "format_version" in state else None
+    old = state["info"].get("classes") if is_toolkit_checkpoint(state) else None
     if old == list(classes):
         return state
     layers, fresh = getattr(model, "class_layers", ()), model.state_dict()

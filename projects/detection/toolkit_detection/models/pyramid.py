@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
 from toolkit.config import CfgNode
+from toolkit.modeling import crashes_in_channels_last
 
 from .backbone import build_backbone
 
@@ -45,7 +46,7 @@ class Pyramid(nn.Module):
         self.strides, self.out_channels = list(strides), channels
         self.body, self.read_maps = build_backbone(backbone, cfg, strides)
         wanted = cfg.MODEL.CHANNELS_LAST is not False
-        self.channels_last = wanted and not any(map(_is_narrow_shortcut, self.body.modules()))
+        self.channels_last = wanted and not crashes_in_channels_last(self.body)
         self.fpn = FeaturePyramidNetwork(self.read_maps.channels, channels)
         self.coarser = nn.ModuleList(
             nn.Conv2d(channels, channels, 3, 2, 1) for _ in strides[len(self.read_maps.channels) :]
@@ -70,10 +71,3 @@ class Pyramid(nn.Module):
             levels.append(convolution(levels[-1].relu() if index else levels[-1]))
         # torchvision gives anchors the maps' type, and bfloat16 cannot count pixels beyond 256.
         return OrderedDict((str(level), each.float()) for level, each in enumerate(levels))
-
-
-def _is_narrow_shortcut(layer: nn.Module) -> bool:
-    """On a CPU, torch's backward pass through such a layer corrupts memory if channels are last."""
-    if not isinstance(layer, nn.Conv2d):
-        return False
-    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
