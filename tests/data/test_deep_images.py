@@ -249,3 +249,11 @@ def test_a_stored_run_keeps_reading_as_a_viewer_and_says_so(tmp_path, caplog):
     _, dataset, spec = described(tmp_path, [np.full((4, 4), 514, np.uint16)] * 2, "RULES", 1)
     assert (stored_values(spec, evaluated(dataset, spec)).round() == 2).all()
     assert "loses most of the levels" in caplog.text
+
+
+def test_a_photos_preprocessing_has_the_text_that_stored_digests_were_made_of():
+    assert repr(ImageSpec((2, 3), 1, 0.5, 0.25, sample_type="uint8")) == (
+        "ImageSpec(image_size=(2, 3), in_channels=1, mean=(0.5,), std=(0.25,), "
+        "crop_fraction=1.0, interpolation='bilinear')"
+    )
+    assert "value_range=((0.0, 9.0),)" in repr(ImageSpec((2, 3), 1, 0, 1, value_range=(0, 9)))

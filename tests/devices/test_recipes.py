@@ -32,6 +32,9 @@ def plugins(target):
 
 @pytest.fixture
 def run(job, tmp_path, recipe, plugins):
+    if recipe.startswith("detection"):
+        pytest.importorskip("pycocotools")  # It is compiled, so `make gpu-wheels` cannot bring it.
+
     def start(name, *opts, status=0, **env):
         hooks = [*(dict(hook)["NAME"] for hook in load_config(recipe).HOOKS), "watch"]
         words = [*SHORT, "HOOKS", f"[{', '.join(hooks)}]", *opts]

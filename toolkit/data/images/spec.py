@@ -95,6 +95,13 @@ class ImageSpec:
                 f"not {self.interpolation!r}."
             )
 
+    def __repr__(self) -> str:
+        """Fields that do nothing are left out, because stored runs keep digests of this text."""
+        idle = {"sample_type"} if self.bands else {"sample_type", "bands"}
+        idle |= set() if self.value_range else {"value_range", "clip"}
+        shown = (f"{name}={getattr(self, name)!r}" for name in _FIELDS if name not in idle)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def to_info(self) -> dict[str, Any]:
         """The fields as plain values, for a task's `info`."""
         fields = dataclasses.asdict(self)
