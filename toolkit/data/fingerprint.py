@@ -119,7 +119,7 @@ def paths_of(dataset: Any) -> Sequence[str] | None:
     for name in "paths", "samples":
         if (listed := per_sample(dataset, name)) is not None and len(listed):
             if isinstance(listed[0], str | os.PathLike) and name == "paths":
-                return listed  # type: ignore[no-any-return]
+                return listed
             if isinstance(listed[0], tuple) and isinstance(listed[0][0], str):
                 return [entry[0] for entry in listed] if os.path.isfile(listed[0][0]) else None
     parts = [paths_of(part) for part in _attributes(dataset).get("datasets", ())]
