@@ -7,7 +7,12 @@ from .section import seal
 
 
 def get_cfg() -> CfgNode:
-    """A new config that holds the defaults."""
+    """Return a new config that holds every core key at its default.
+
+    Returns:
+        A config that is not frozen. It has no plugin's keys until a file or an override names the
+            plugin in `PLUGINS`.
+    """
     cfg = CfgNode()
     for add in (_run, _model, _data, _solver, _evaluation, _output, _hardware, add_image_config):
         add(cfg)
@@ -19,8 +24,9 @@ def _run(cfg: CfgNode) -> None:
     cfg.define(
         "PLUGINS",
         (),
-        "`.py` files (relative to the YAML that names them), modules or installed plugins to "
-        "import. The list accumulates through `_BASE_` and overrides.",
+        "The plugins to import: `.py` files (relative to the YAML file that names them), modules "
+        "or names of installed plugins. `_BASE_` files and overrides add to this list instead of "
+        "replacing it.",
         str,
         may_change=True,
         situational=True,
@@ -28,24 +34,38 @@ def _run(cfg: CfgNode) -> None:
     cfg.define(
         "OUTPUT_DIR",
         "",
-        "The run's folder. Empty: `output/<recipe name>`.",
+        "The folder that the run writes to. If empty, it is `output/<recipe name>`.",
         "path",
         may_change=True,
     )
-    cfg.define("SEED", 0, "Seeds everything. -1 draws a seed and records it.", minimum=-1)
+    cfg.define(
+        "SEED",
+        0,
+        "The seed of all random generators. With -1, a seed is drawn at random and recorded in "
+        "the run.",
+        minimum=-1,
+    )
     cfg.define(
         "RULES",
         rules.CURRENT,
-        "The version of the [rules](rules.md) by which a run computes. A stored run keeps its own.",
+        "The version of the [rules](rules.md) by which a run computes. A stored run keeps the "
+        "version that it began with.",
         choices=tuple(range(1, rules.CURRENT + 1)),
         may_change=True,
         situational=True,
     )
     cfg.define(
-        "DETERMINISTIC", False, "Use only deterministic kernels, so that a GPU run resumes exactly."
+        "DETERMINISTIC",
+        False,
+        "Use only deterministic kernels. A run on a GPU needs this to resume bit-exactly.",
     )
-    cfg.define_component("TASK", "classification", "What is learned.", "task")
-    cfg.define_component("HOOKS", (), "Hooks to add to the default ones.", "hook")
+    cfg.define_component(
+        "TASK",
+        "classification",
+        "The task, which defines the data, the loss and the evaluation.",
+        "task",
+    )
+    cfg.define_component("HOOKS", (), "Hooks to run in addition to the default ones.", "hook")
 
 
 def _model(cfg: CfgNode) -> None:
@@ -54,15 +74,16 @@ def _model(cfg: CfgNode) -> None:
     define(
         "WEIGHTS",
         "",
-        "A checkpoint, state dict or safetensors file to start from or to evaluate, by path or "
-        "URL; or a folder that transformers or timm wrote.",
+        "The weights to start from or to evaluate: the path or URL of a checkpoint, state dict or "
+        "safetensors file, or a folder that transformers or timm wrote.",
         "path",
         may_change=True,
     )
     define(
         "WEIGHTS_KIND",
         "auto",
-        "Which of a checkpoint's weights to take. `auto` takes the average if there is one.",
+        "Which weights to take from a checkpoint: the trained ones (`raw`) or their moving "
+        "average (`ema`). `auto` takes the average if the checkpoint has one.",
         choices=("auto", "raw", "ema"),
         may_change=True,
         situational=True,
@@ -73,15 +94,20 @@ def _model(cfg: CfgNode) -> None:
     define(
         "WEIGHTS_FROM",
         "",
-        "Load only this part of `WEIGHTS`: a submodule's dotted name, or a key of the file such as "
-        "`teacher`, or both.",
+        "Load only this part of `WEIGHTS`. Give the dotted name of a submodule, a key of the file "
+        "such as `teacher`, or both.",
     )
-    define("DEVICE", "auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", may_change=True)
+    define(
+        "DEVICE",
+        "auto",
+        "The device to compute on: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
+        may_change=True,
+    )
     define("COMPILE", False, "Compile the trained modules with `torch.compile`.", may_change=True)
     define(
         "COMPILE_MODE",
         "default",
-        "`reduce-overhead` and `max-autotune` use CUDA graphs.",
+        "The mode of `torch.compile`. `reduce-overhead` and `max-autotune` use CUDA graphs.",
         choices=("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
         may_change=True,
     )
@@ -89,29 +115,35 @@ def _model(cfg: CfgNode) -> None:
         "CHECKPOINT_ACTIVATIONS",
         (),
         "Class names or name patterns of modules whose activations are recomputed in the backward "
-        "pass instead of stored.",
+        "pass instead of being stored. This saves memory and costs time.",
         str,
         may_change=True,
     )
-    cfg.define_component("LOSS", "cross_entropy", "Called with `(outputs, targets)`.", "loss")
+    cfg.define_component(
+        "LOSS",
+        "cross_entropy",
+        "The loss function, which is called with `(outputs, targets)`.",
+        "loss",
+    )
 
 
 def _data(cfg: CfgNode) -> None:
     cfg.DATASETS = CfgNode()
     for name, doc in {
-        "TRAIN": "Training data: components, folders of class folders or CSV files. Several are "
-        "joined.",
-        "VAL": "Data for validation. With it, `TEST` is scored once, with the best weights.",
-        "TEST": "Data for the reported result. Without `VAL` it serves for validation too, and the "
-        "result is the last weights'.",
+        "TRAIN": "The training data: registered datasets, folders with one subfolder per class, or "
+        "CSV files. Several datasets are joined into one.",
+        "VAL": "The validation data. If it is set, `TEST` is scored only once, with the weights "
+        "that did best on this data.",
+        "TEST": "The data for the reported result. Without `VAL`, it is also used for validation, "
+        "and the reported result is that of the last weights.",
     }.items():
         cfg.DATASETS.define_component(name, (), doc, "dataset")
     loader = cfg.DATALOADER = CfgNode()
     loader.define(
         "NUM_WORKERS",
         "auto",
-        "Loader processes per rank. `auto` follows the rank's share of the cores. Resident data "
-        "needs none.",
+        "The number of loader processes for each rank. `auto` follows the rank's share of the CPU "
+        "cores. Data that is resident in memory needs no workers.",
         int,
         auto=True,
         minimum=0,
@@ -120,21 +152,48 @@ def _data(cfg: CfgNode) -> None:
     loader.define(
         "START_METHOD",
         "auto",
-        "How workers start. `auto` is the platform's default.",
+        "How loader processes are started. `auto` is the platform's default.",
         choices=("auto", "fork", "spawn", "forkserver"),
         may_change=True,
         situational=True,
     )
-    loader.define_component("SAMPLER", "shuffle", "The order of an epoch's samples.", "sampler")
+    loader.define_component(
+        "SAMPLER",
+        "shuffle",
+        "The sampler, which sets the order of the samples in each epoch.",
+        "sampler",
+    )
 
 
 def _solver(cfg: CfgNode) -> None:
     solver = cfg.SOLVER = CfgNode()
     define = solver.define
-    solver.define_component("OPTIMIZER", "sgd", "Ours, or any `torch.optim` class.", "optimizer")
-    solver.define_component("SCHEDULER", "cosine", "The learning rate over the run.", "scheduler")
-    define("BASE_LR", 0.1, "The learning rate before scheduling.", minimum=0, may_change=True)
-    define("WEIGHT_DECAY", 0.0, "Refused if the optimizer takes none.", minimum=0, may_change=True)
+    solver.define_component(
+        "OPTIMIZER",
+        "sgd",
+        "The optimizer: a registered one, or the name of any `torch.optim` class.",
+        "optimizer",
+    )
+    solver.define_component(
+        "SCHEDULER",
+        "cosine",
+        "The schedule by which the learning rate changes over the run.",
+        "scheduler",
+    )
+    define(
+        "BASE_LR",
+        0.1,
+        "The learning rate before warm-up and the schedule are applied.",
+        minimum=0,
+        may_change=True,
+    )
+    define(
+        "WEIGHT_DECAY",
+        0.0,
+        "The weight decay. A value above 0 is an error if the optimizer takes no weight decay.",
+        minimum=0,
+        may_change=True,
+    )
     define(
         "DECAY_NORMS_AND_BIASES",
         True,
@@ -143,8 +202,8 @@ def _solver(cfg: CfgNode) -> None:
     define(
         "LR_MULTIPLIERS",
         {},
-        "Factors for the learning rate by parameter name pattern, as `{'backbone.*': 0.1}`. The "
-        "first match counts.",
+        "Factors for the learning rate, by pattern of parameter names, such as `{'backbone.*': "
+        "0.1}`. The first pattern that matches a parameter applies.",
         "factors",
     )
     define(
@@ -157,7 +216,8 @@ def _solver(cfg: CfgNode) -> None:
     define(
         "LAYER_DECAY",
         1.0,
-        "Each layer's rate over the next layer's. The last layer has the full rate.",
+        "Layer-wise decay of the learning rate: each layer's rate is this factor times the next "
+        "layer's. The last layer has the full rate.",
         minimum=0,
         maximum=1,
     )
@@ -171,27 +231,44 @@ def _solver(cfg: CfgNode) -> None:
     define(
         "IMS_PER_BATCH",
         128,
-        "Samples per optimizer step, over all processes and accumulation steps. It need not "
-        "divide evenly.",
+        "The number of samples in one optimizer step, summed over all processes and accumulation "
+        "steps. It need not be divisible by either count.",
         minimum=1,
     )
     define(
         "ACCUMULATION_STEPS",
         1,
-        "Chunks that each process splits its part of a batch into, to save memory.",
+        "The number of chunks into which each process splits its part of a batch. More chunks "
+        "need less memory.",
         minimum=1,
         may_change=True,
     )
     for name, default, other, doc in (
-        ("MAX_EPOCHS", 10, "MAX_ITER", "The run's length in epochs of ⌊N / IMS_PER_BATCH⌋ steps."),
-        ("MAX_ITER", 0, "MAX_EPOCHS", "The run's length in steps."),
+        (
+            "MAX_EPOCHS",
+            10,
+            "MAX_ITER",
+            "The run's length in epochs. An epoch of N samples has ⌊N / IMS_PER_BATCH⌋ steps.",
+        ),
+        ("MAX_ITER", 0, "MAX_EPOCHS", "The run's length in optimizer steps."),
     ):
         doc = f"{doc} Setting it clears `{other}`."
         define(name, default, doc, minimum=0, clears=other, may_change=True)
     define("WARMUP", 0, "The length of the learning rate's warm-up.", "length")
-    define("WARMUP_FACTOR", 0.001, "The share of the rate to start from.", minimum=0, maximum=1)
-    define("WARMUP_POWER", 1.0, "The warm-up's exponent: 1 is linear.", minimum=0)
-    define("CLIP_GRAD_NORM", 0.0, "The limit of each phase's gradient norm. 0: none.", minimum=0)
+    define(
+        "WARMUP_FACTOR",
+        0.001,
+        "The fraction of the learning rate at which warm-up starts.",
+        minimum=0,
+        maximum=1,
+    )
+    define("WARMUP_POWER", 1.0, "The exponent of the warm-up curve. 1 is linear.", minimum=0)
+    define(
+        "CLIP_GRAD_NORM",
+        0.0,
+        "Clip the gradient norm of each phase to this value. 0 turns clipping off.",
+        minimum=0,
+    )
     define(
         "SKIP_NONFINITE_STEPS",
         0,
@@ -202,32 +279,49 @@ def _solver(cfg: CfgNode) -> None:
     define(
         "CHECKPOINT_PERIOD",
         "1ep",
-        "How often to save; wall time (`15min`) works too. 0: only at the end and on a signal.",
+        "How often to save a checkpoint: a length, or a wall time such as `15min`. With 0, the "
+        "run saves only at its end and on a stop signal.",
         "length or time",
         may_change=True,
     )
     solver.AMP = CfgNode()
-    solver.AMP.define("ENABLED", False, "Compute in lower precision, over float32 weights.")
+    solver.AMP.define(
+        "ENABLED",
+        False,
+        "Use mixed precision: compute in a 16-bit type, and keep the weights in float32.",
+    )
     solver.AMP.define(
         "DTYPE",
         "auto",
-        "`auto` is bfloat16, or float16 on a GPU without it. float16 uses loss scaling.",
+        "The 16-bit type. `auto` is bfloat16, or float16 on a GPU that lacks bfloat16. With "
+        "float16, the loss is scaled.",
         choices=("auto", "bfloat16", "float16"),
     )
     ema = cfg.EMA = CfgNode()
     ema.define(
-        "ENABLED", False, "Keep a moving average of the model; evaluate and predict with it."
+        "ENABLED",
+        False,
+        "Keep an exponential moving average of the weights, and use the average to evaluate and "
+        "predict.",
     )
-    ema.define("DECAY", 0.999, "The decay per update, once warmed up.", minimum=0, maximum=1)
+    ema.define(
+        "DECAY",
+        0.999,
+        "The decay of the average at each update, once its warm-up is over.",
+        minimum=0,
+        maximum=1,
+    )
     ema.define(
         "WARMUP",
         "ratio",
-        "A limit on the decay at update u, from 1: `ratio` is (1 + u) / (10 + u); `power` is "
-        "1 − (1 + (u − 1) / INV_GAMMA)^−POWER.",
+        "An upper limit on the decay at update u, counted from 1. `ratio` is (1 + u) / (10 + u), "
+        "and `power` is 1 − (1 + (u − 1) / INV_GAMMA)^−POWER.",
         choices=("none", "ratio", "power"),
     )
-    ema.define("POWER", 0.6667, "See `WARMUP`.", minimum=0)
-    ema.define("INV_GAMMA", 1.0, "See `WARMUP`.", minimum=1e-9)
+    ema.define("POWER", 0.6667, "The exponent in the `power` formula of `EMA.WARMUP`.", minimum=0)
+    ema.define(
+        "INV_GAMMA", 1.0, "The divisor in the `power` formula of `EMA.WARMUP`.", minimum=1e-9
+    )
 
 
 def _evaluation(cfg: CfgNode) -> None:
@@ -236,42 +330,52 @@ def _evaluation(cfg: CfgNode) -> None:
     define(
         "EVAL_PERIOD",
         "1ep",
-        "How often to validate. 0: only at the end.",
+        "How often to validate. With 0, the run validates only at its end.",
         "length",
         may_change=True,
     )
-    define("EVAL_START", 0, "No periodic validation before this point.", "length", may_change=True)
+    define(
+        "EVAL_START",
+        0,
+        "Skip periodic validation before this point of the run.",
+        "length",
+        may_change=True,
+    )
     define("EVAL_FIRST", False, "Also validate before the first step.")
     define(
         "IMS_PER_BATCH",
         0,
-        "Samples per evaluation batch in each process. 0: as many as in a training chunk.",
+        "The number of samples in an evaluation batch, in each process. 0 means the size of a "
+        "training chunk, or `SOLVER.IMS_PER_BATCH` if `MAX_BATCHES` is set.",
         minimum=0,
         may_change=True,
     )
     define(
         "MAX_BATCHES",
         0,
-        "Score only the first `MAX_BATCHES` × `IMS_PER_BATCH` samples of each dataset. 0: all.",
+        "Score only the first `MAX_BATCHES` × `IMS_PER_BATCH` samples of each dataset. 0 scores "
+        "all samples.",
         minimum=0,
     )
     test.define_component("EVALUATORS", (), "Evaluators to use instead of the task's.", "evaluator")
     define(
         "BEST_METRIC",
         "",
-        "The metric that defines the best weights, as `accuracy` or `<dataset>/accuracy`. Empty: "
-        "the evaluator's choice, on the first dataset.",
+        "The metric by which the best weights are chosen, such as `accuracy` or "
+        "`<dataset>/accuracy`. If empty, it is the evaluator's main metric on the first dataset.",
     )
     define(
         "BEST_MODE",
         "auto",
-        "Whether higher or lower is better. `auto` asks the evaluator.",
+        "Whether a higher (`max`) or a lower (`min`) value of `BEST_METRIC` is better. With "
+        "`auto`, the evaluator decides.",
         choices=("auto", "max", "min"),
     )
     define(
         "PATIENCE",
         0,
-        "Stop early after this many validations without a new best. 0: never.",
+        "Stop early after this many validations without a new best value. 0 turns early stopping "
+        "off.",
         minimum=0,
         may_change=True,
     )
@@ -283,23 +387,23 @@ def _output(cfg: CfgNode) -> None:
     saving.define(
         "KEEP_LAST",
         3,
-        "How many periodic checkpoints to keep, besides the best and the final one. 0: all.",
+        "How many periodic checkpoints to keep, besides the best and the final one. 0 keeps all.",
         minimum=0,
         may_change=True,
-        situational=True,  # It is read before reads are noted.
+        situational=True,  # This key is read before the tracking of reads starts.
     )
     saving.define(
         "BACKGROUND",
         True,
-        "Write periodic checkpoints while training.",
+        "Write periodic checkpoints in the background, while training continues.",
         may_change=True,
         situational=True,
     )
     saving.define(
         "SKIP_FROZEN",
         False,
-        "Leave frozen parameters out of periodic checkpoints. Resume then rebuilds them, and "
-        "verifies that they are the same.",
+        "Leave frozen parameters out of periodic checkpoints. A resumed run rebuilds those "
+        "parameters, and verifies that they have not changed.",
         may_change=True,
     )
     board = cfg.TENSORBOARD = CfgNode()
@@ -307,22 +411,36 @@ def _output(cfg: CfgNode) -> None:
     board.define(
         "IMAGES",
         False,
-        "Log the first inputs of each epoch, and once those of validation.",
+        "Log the first training inputs of each epoch as pictures, and the first validation inputs "
+        "once.",
         may_change=True,
     )
-    board.define("HISTOGRAMS", False, "Log each parameter after each epoch.", may_change=True)
+    board.define(
+        "HISTOGRAMS", False, "Log a histogram of each parameter after each epoch.", may_change=True
+    )
     wandb = cfg.WANDB = CfgNode()
     wandb.define("ENABLED", False, "Also log to Weights & Biases.", may_change=True)
-    wandb.define("PROJECT", "", "Empty: wandb's own setting.", may_change=True)
-    wandb.define("GROUP", "", "A name that groups runs.", may_change=True)
+    wandb.define(
+        "PROJECT",
+        "",
+        "The Weights & Biases project. If empty, wandb's own setting applies.",
+        may_change=True,
+    )
+    wandb.define(
+        "GROUP",
+        "",
+        "The name under which Weights & Biases groups this run with others.",
+        may_change=True,
+    )
 
 
 def _hardware(cfg: CfgNode) -> None:
     cfg.define(
         "NUM_THREADS",
         "auto",
-        "Compute threads per process. `auto` is `$OMP_NUM_THREADS`, else the rank's share of the "
-        "cores; on resume, the earlier count.",
+        "The number of compute threads in each process. `auto` is `$OMP_NUM_THREADS` if that is "
+        "set, and otherwise the rank's share of the cores. On resume, `auto` is the count that "
+        "the run used before.",
         int,
         auto=True,
         minimum=1,
@@ -333,15 +451,17 @@ def _hardware(cfg: CfgNode) -> None:
     cuda.define(
         "BENCHMARK",
         True,
-        "Let cuDNN time its kernels. Off under `--eval-only` and `DETERMINISTIC`.",
+        "Let cuDNN time its kernels and pick the fastest. This is always off with `--eval-only` "
+        "or `DETERMINISTIC`.",
         may_change=True,
     )
     distributed = cfg.DISTRIBUTED = CfgNode()
     distributed.define(
         "TIMEOUT",
         1800.0,
-        "Seconds that a rank waits for the others before the job ends. A job in which nothing "
-        "works for three times as long ends too, even a single process.",
+        "How many seconds a rank waits for the others before the job is ended. A job is also "
+        "ended if no process shows any activity for three times as long, even a job of one "
+        "process.",
         minimum=1,
         may_change=True,
     )
@@ -355,8 +475,8 @@ def _hardware(cfg: CfgNode) -> None:
     distributed.define(
         "FSDP_UNITS",
         (),
-        "Class names or name patterns of the modules to gather one at a time. Empty: the members "
-        "of each outermost `ModuleList` or `Sequential`.",
+        "Class names or name patterns of the modules whose parameters FSDP gathers one at a time. "
+        "If empty, they are the members of each outermost `ModuleList` or `Sequential`.",
         str,
         may_change=True,
         situational=True,

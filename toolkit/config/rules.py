@@ -1,4 +1,7 @@
-"""The version of the rules by which a run computes. A stored run keeps those that it began with."""
+"""The version of the rules by which a run computes (see docs/rules.md).
+
+A stored run keeps the version that it began with.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +12,10 @@ CURRENT = 2
 
 
 def as_stored(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
-    """A frozen copy of `cfg` with the rules of a checkpoint's config, and its seed if -1 is set."""
+    """Return a frozen copy of `cfg` that has the `RULES` of the config stored in a checkpoint.
+
+    If `cfg.SEED` is -1, the copy also takes the stored seed.
+    """
     cfg = cfg.clone()
     cfg.defrost()
     cfg.RULES = stored.get("RULES", 1)

@@ -1,4 +1,4 @@
-"""The config tree: a yacs node whose keys have types, and whose every change is checked."""
+"""The config tree: a yacs node whose keys have types, and which checks every change."""
 
 import difflib
 import os
@@ -16,15 +16,15 @@ from .keys import Key, is_missing, shorten, untyped
 _KEYS = "__keys__"  # name -> Key
 _DEFAULTS = "__defaults__"  # name -> plain default, for config_min.yaml and the reference
 _SEALED = "__sealed__"
-READ_MARK = "__read_mark__"  # under `reads.track`: its token, and the section's dotted path
+READ_MARK = "__read_mark__"  # set by `reads.track`: (its token, the section's dotted path)
 
 keys_read: set[tuple[str, str]] = set()
 
 
 class Section(YacsNode):
-    """All of `Section` but the reading of files and overrides, which is built on this.
+    """The base class of `CfgNode`, with everything except the reading of files and overrides.
 
-    A section's children have its own class.
+    The code that reads those is built on this class. Subsections have the class of their parent.
     """
 
     def __init__(
@@ -39,16 +39,24 @@ class Section(YacsNode):
             self[name] = value
 
     def define(self, name: str, default: Any, doc: str, kind: Any = None, **limits: Any) -> None:
-        """Declare a key.
+        """Declare a key in this section, with its default, description and limits.
 
         Args:
-            default: its default. A list or tuple makes it a list key.
-            doc: one or two sentences for the config reference.
-            kind: the type of the value or of its entries, if `default` does not show it: `bool`,
-                `int`, `float`, `str`, `"path"` (made absolute) or `"length"` (500, 2ep, 10%).
-            limits: `minimum`, `maximum`, `choices`; `auto=True` also accepts `auto`;
-                `may_change=True` lets the value change on resume; `situational=True` spares the
-                warning for a key that nothing read, since some runs have no use for it.
+            name: The key's name, in capitals by convention.
+            default: The default value. A list or tuple makes the key a list.
+            doc: One or two sentences for the config reference.
+            kind: The type of the value, or of a list's entries, if `default` does not show it:
+                `bool`, `int`, `float`, `str`, `"path"` (which is made absolute) or `"length"` (such
+                as `500`, `2ep` or `10%`).
+            **limits: `minimum`, `maximum` and `choices` restrict the value. `auto=True` also
+                accepts the word `auto`. `may_change=True` lets the value change when a run is
+                resumed. `situational=True` is for a key that some runs have no use for: it turns
+                off the warning that the key was set but never read.
+
+        Raises:
+            UserError: If `default` does not fit `kind` or the limits.
+            TypeError: If `kind` or the name of a limit is unknown.
+            AttributeError: If the config is frozen.
         """
         key = Key.like(default, kind, doc=doc, **limits)
         self._declare(name, key, key.convert(default, name))
@@ -56,7 +64,20 @@ class Section(YacsNode):
     def define_component(
         self, name: str, default: Any, doc: str, registry: Registry | str, may_change: bool = False
     ) -> None:
-        """Declare a key that names an entry of `registry`, or a list of them if `default` is."""
+        """Declare a key that names an entry of a registry, with the arguments to build it with.
+
+        Args:
+            name: The key's name.
+            default: A component's name, or a mapping with `NAME` and optionally `ARGS`. A list or
+                tuple of these makes the key a list of components.
+            doc: One or two sentences for the config reference.
+            registry: The registry in which the name is looked up, or that registry's `kind`.
+            may_change: Whether the value may change when a run is resumed.
+
+        Raises:
+            UserError: If `default` does not have the form of a component.
+            AttributeError: If the config is frozen.
+        """
         kind = registry if isinstance(registry, str) else registry.kind
         many = isinstance(default, list | tuple)
         key = Key("component", doc, many=many, registry=kind, may_change=may_change)
@@ -69,6 +90,7 @@ class Section(YacsNode):
         dict.__setitem__(self, name, value)
 
     def refuse_if_frozen(self, name: str) -> None:
+        """Raise an AttributeError that names the key `name` if this section is frozen."""
         if self.is_frozen():
             raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
 
@@ -78,15 +100,19 @@ class Section(YacsNode):
         return dict.__getitem__(self, name)
 
     def __iter__(self) -> Iterator[str]:
-        return dict.__iter__(self)  # with this defined, `**section` goes through __getitem__
+        # Overriding this makes `**section` call __getitem__, so that its reads are recorded too.
+        return dict.__iter__(self)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return the value of the key `name`, or `default` if there is no such key."""
         return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
+        """Return the `(name, value)` pairs. Every key counts as read."""
         return {name: self[name] for name in self}.items()
 
     def values(self) -> Any:
+        """Return the values. Every key counts as read."""
         return dict(self.items()).values()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -112,10 +138,23 @@ class Section(YacsNode):
             node.__dict__[self.IMMUTABLE] = is_immutable
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+        """Merge the values of another config, or of nested dicts, into this one.
+
+        Args:
+            cfg_other: The values to merge. Its keys must exist here, apart from those under `ARGS`.
+
+        Raises:
+            UserError: If a key does not exist, or a value does not fit its key.
+            AttributeError: If the config is frozen.
+        """
         merge(self, cfg_other)
 
     def dump(self, **kwargs: Any) -> str:
-        """YAML that loads back to an equal config."""
+        """Return the config as YAML text, which loads back to an equal config.
+
+        Args:
+            **kwargs: Ignored. They are accepted because yacs's method takes them.
+        """
         return yaml_text.dump(to_plain(self))
 
     def __str__(self) -> str:
@@ -131,25 +170,28 @@ def _nodes(value: Any) -> Iterator[Section]:
 
 
 def seal(cfg: Section) -> None:
-    """From now on, take assignment to a name very like an existing key for a typo."""
+    """From now on, refuse to assign to a new name that is close to an existing key, as a typo."""
     for node in _nodes(cfg):
         node.__dict__[_SEALED] = not node.is_new_allowed()
 
 
 def _entries(tree: Mapping[str, Any]) -> Any:
-    """The items, without counting as a read of each."""
+    """Return the items of `tree` without recording its keys as read."""
     return dict.items(tree) if isinstance(tree, Section) else tree.items()
 
 
 def to_plain(value: Any) -> Any:
-    """`value` as dicts, lists and scalars."""
+    """Return `value` as plain dicts, lists and scalars."""
     if isinstance(value, Mapping):
         return {name: to_plain(item) for name, item in _entries(value)}
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every value by its dotted path. The entries of a list of components go by their position."""
+    """Return every value of `tree` under its dotted path.
+
+    In a list of components, an entry's position is part of the path, as in `HOOKS.0.NAME`.
+    """
     flat: dict[str, Any] = {}
     for name, value in _entries(tree):
         if isinstance(value, list | tuple) and value and all(isinstance(v, Mapping) for v in value):
@@ -162,7 +204,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def declaration(node: Section, name: str) -> Key | None:
-    """The declaration of a key; None for a plain section or an argument."""
+    """Return the declaration of a key, or None for a plain section or a component's argument."""
     key: Key | None = node.__dict__[_KEYS].get(name)
     return key
 
@@ -172,7 +214,7 @@ def default_of(node: Section, name: str) -> Any:
 
 
 def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
-    """Every declared key below `node`: its dotted path, its section, its name and its Key."""
+    """Yield the dotted path, section, name and declaration of every declared key below `node`."""
     for name, value in _entries(node):
         if (key := declaration(node, name)) is not None:
             yield prefix + name, node, name, key
@@ -181,7 +223,7 @@ def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, K
 
 
 def changed_from_defaults(node: Section) -> dict[str, Any]:
-    """The smallest tree that gives `node` when it is merged into the defaults."""
+    """Return the smallest tree that gives `node` when it is merged into the defaults."""
     changed = {}
     for name, value in _entries(node):
         key, plain = declaration(node, name), to_plain(value)
@@ -205,7 +247,7 @@ def is_component(value: Any) -> bool:
 
 
 def component(kind: type[Section], value: Any, path: str = "A component") -> Any:
-    """A `{NAME, ARGS}` node from a name, or from a mapping with those keys."""
+    """Make a `{NAME, ARGS}` node of class `kind` from a name, or from a mapping with those keys."""
     node = kind()
     dict.update(node, NAME="", ARGS=kind(new_allowed=True))
     _merge_section(node, value, f"{path}.")
@@ -222,7 +264,10 @@ def _components(kind: type[Section], value: Any, path: str) -> tuple[Section, ..
 
 
 def _open_value(kind: type[Section], value: Any, path: str) -> Any:
-    """An argument: any plain value. A mapping with a NAME is a nested component."""
+    """Convert the value of an undeclared key, such as an argument, which may be any plain value.
+
+    A mapping with a `NAME` becomes a nested component.
+    """
     if isinstance(value, Mapping):
         if "NAME" in value:
             return component(kind, value, path)
@@ -238,14 +283,14 @@ def _open_value(kind: type[Section], value: Any, path: str) -> Any:
 
 
 def find_key(node: Mapping[str, Any], name: str) -> str | None:
-    """The key of `node` that `name` means: itself, else the one that differs only in case."""
+    """Return the key of `node` that equals `name`, preferring the same case, or None."""
     if name in node:
         return name
     return next((known for known in node if known.lower() == name.lower()), None)
 
 
 def merge(node: Section, tree: Mapping[str, Any], prefix: str = "") -> None:
-    """Merge one layer into `node`. `prefix` is the node's dotted path, for errors."""
+    """Merge `tree` into `node`. `prefix` is the node's dotted path, which errors show."""
     resolved: dict[str, Any] = {}
     for written, value in tree.items():
         node.refuse_if_frozen(prefix + written)

@@ -1,4 +1,7 @@
-"""All that the toolkit knows about kinds of devices. No other file asks for one by name."""
+"""Choosing a device, and everything that depends on the kind of device.
+
+No other file of the toolkit tests for a kind of device, such as CUDA, by its name.
+"""
 
 import contextlib
 import logging
@@ -28,7 +31,7 @@ _selected_types: set[str] = set()
 
 
 def accelerator() -> torch.device | None:
-    """The kind of accelerator that torch can use on this machine, if there is one."""
+    """Return the kind of accelerator that torch can use on this machine, or None."""
     return torch.accelerator.current_accelerator(check_available=True)
 
 
@@ -37,14 +40,21 @@ def accelerator_count() -> int:
 
 
 def select(name: str, began_on: str = "") -> torch.device:
-    """This rank's device, which is also made the current one.
+    """Choose the device of this rank, and make it torch's current device.
 
     Args:
-        name: `auto`, `cpu`, or an accelerator such as `cuda`, `cuda:1` or `mps`.
-        began_on: for a resumed run, the `describe` of the device that it used.
+        name: `auto`, `cpu`, or an accelerator such as `cuda`, `cuda:1` or `mps`. With `cuda`, each
+            rank on a machine gets a GPU of its own.
+        began_on: For a resumed run, the recorded description of the device that the run used
+            before. With `auto`, a run that began on the CPU does not move to an accelerator other
+            than a CUDA GPU.
+
+    Returns:
+        The device. An accelerator always has its index.
 
     Raises:
-        UserError: if there is no such device.
+        UserError: If there is no such device, or if `name` has an index and this machine runs
+            several ranks.
     """
     try:
         device = _automatic(began_on) if name.lower() == "auto" else torch.device(name.lower())
@@ -68,7 +78,7 @@ def _automatic(began_on: str) -> torch.device:
     found = accelerator()
     if found is None or found.type == "cuda":
         return found or CPU
-    # Version 1.0 chose the CPU on such a machine, and a run that it began there stays there.
+    # Version 1.0 chose the CPU on machines with other accelerators, so its runs resume on the CPU.
     cannot_be_shared = comm.get_world_size() > 1 and not _collective_backend(found)
     return CPU if cannot_be_shared or began_on.startswith("CPU") else found
 
@@ -88,7 +98,7 @@ def _index_of_this_rank(device: torch.device, visible: int) -> int:
 
 
 def _collective_backend(device: torch.device) -> str | None:
-    """The library by which devices of this kind talk to each other, such as NCCL."""
+    """Return the library that such devices communicate with, such as NCCL, or None for gloo."""
     name = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     return None if name == "gloo" else name
 
@@ -104,7 +114,11 @@ def prepare_process_group(local_rank: int) -> str:
 
 
 def gpus_to_share(names: Sequence[str]) -> list[str]:
-    """The GPUs that `restrict_to_gpus` can hand out, if one of these `MODEL.DEVICE`s takes any."""
+    """Return the ids of the GPUs that `restrict_to_gpus` can hand out to separate jobs.
+
+    `names` are the jobs' values of `MODEL.DEVICE`. The list is empty unless one is `auto` or
+    `cuda`.
+    """
     if not any(name.lower() in ("auto", "cuda") for name in names):
         return []
     count, named = torch.cuda.device_count(), os.environ.get(_VISIBLE_GPUS)
@@ -112,7 +126,7 @@ def gpus_to_share(names: Sequence[str]) -> list[str]:
 
 
 def restrict_to_gpus(gpus: Sequence[str]) -> None:
-    """Hide all other GPUs from this process, which must not have used one yet."""
+    """Hide all other GPUs from this process. Call this before the process uses any GPU."""
     os.environ[_VISIBLE_GPUS] = ",".join(gpus)
 
 
@@ -120,6 +134,7 @@ def restrict_to_gpus(gpus: Sequence[str]) -> None:
 
 
 def describe(device: torch.device) -> str:
+    """Return the device's name for logs and checkpoints, such as `CPU (AVX2)`."""
     if device.type == "cpu":
         return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
     backend = torch.get_device_module(device)
@@ -127,7 +142,7 @@ def describe(device: torch.device) -> str:
 
 
 def software(device: torch.device) -> dict[str, Any]:
-    """The drivers' side of a run's environment, for its log."""
+    """Return the visible GPUs and the CUDA and cuDNN versions, for a run's log."""
     facts: dict[str, Any] = {
         _VISIBLE_GPUS: os.environ.get(_VISIBLE_GPUS, "not set"),
         "visible GPUs": accelerator_count(),
@@ -137,13 +152,23 @@ def software(device: torch.device) -> dict[str, Any]:
 
 
 def half_dtype(device: torch.device) -> torch.dtype:
-    """The 16-bit type to compute in: bfloat16, or float16 on a GPU that only emulates that."""
+    """Return the 16-bit floating-point type to compute in on a device.
+
+    Args:
+        device: The device that will compute.
+
+    Returns:
+        `torch.bfloat16`, or `torch.float16` on a GPU that can only emulate bfloat16.
+    """
     old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
     return torch.float16 if old_gpu else torch.bfloat16
 
 
 def total_memory(device: torch.device) -> float:
-    """In bytes. It is infinite for a device that shares the host's memory, or does not tell."""
+    """Return the device's memory in bytes.
+
+    The result is infinite if the device shares the host's memory or does not report a size.
+    """
     properties = getattr(torch.get_device_module(device), "get_device_properties", None)
     return properties(device).total_memory if properties else float("inf")
 
@@ -164,12 +189,13 @@ def has_fused_optimizers(device: torch.device) -> bool:
 
 
 def replays_graphs(device: torch.device, compile_mode: str) -> bool:
-    """Whether compiled code runs as CUDA graphs, each call of which overwrites the last outputs."""
+    """Whether compiled code runs as CUDA graphs, where each call overwrites the last outputs."""
     return device.type == "cuda" and compile_mode in _GRAPH_MODES
 
 
 @contextlib.contextmanager
 def explaining_out_of_memory(cure: str) -> Iterator[None]:
+    """Turn an out-of-memory error inside the block into a UserError that suggests `cure`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -190,14 +216,14 @@ def synchronize(device: torch.device) -> None:
 
 
 def read_numbers(values: Sequence[Any]) -> list[float]:
-    """Numbers and one-element tensors as floats, with a single transfer from the device."""
+    """Convert numbers and one-element tensors to floats, with one transfer from the device."""
     numbers = list(values)
     places: dict[torch.dtype, list[int]] = {}
     for place, value in enumerate(numbers):
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             places.setdefault(value.dtype, []).append(place)
     if places:
-        # They travel as bytes, because no type that every device has can hold them all exactly.
+        # Transfer raw bytes, because no dtype that all devices support holds every value exactly.
         rows = [torch.stack([numbers[i].reshape(()) for i in each]) for each in places.values()]
         received = torch.cat([row.view(torch.uint8) for row in rows]).cpu()
         parts = received.split([row.nbytes for row in rows])
@@ -211,7 +237,10 @@ def read_numbers(values: Sequence[Any]) -> list[float]:
 
 
 def _backend_in_use() -> tuple[str, Any] | None:
-    """The accelerator's type and module, unless asking for its generator would start it up."""
+    """Return the accelerator's type and torch module, or None if it is not in use yet.
+
+    Asking an unused accelerator for its generator would initialize the accelerator.
+    """
     if (found := torch.accelerator.current_accelerator()) is None:
         return None
     backend = torch.get_device_module(found)
@@ -225,7 +254,7 @@ def seed_generator(seed: int) -> None:
 
 
 def generator_state() -> dict[str, torch.Tensor]:
-    """The state of the current accelerator's generator under the device's type, if one is used."""
+    """Return `{device type: generator state}` for the accelerator in use, or an empty dict."""
     used = _backend_in_use()
     return {used[0]: used[1].get_rng_state()} if used else {}
 
@@ -242,7 +271,7 @@ def set_generator_state(state: dict[str, Any]) -> None:
 def kernel_settings(
     device: torch.device, *, deterministic: bool, benchmark: bool, tf32: bool
 ) -> Iterator[None]:
-    """Choose among the device's kernels, and put the earlier choices back afterwards."""
+    """Apply torch's process-wide kernel settings inside the block, and restore them afterwards."""
     with contextlib.ExitStack() as undo:
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -266,15 +295,21 @@ def kernel_settings(
 
 
 def without_tf32(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """A context in which float32 products and convolutions on `device` keep all their bits."""
+    """Return a context in which float32 matrix products and convolutions use full precision.
+
+    Args:
+        device: The device that will compute. On any but a CUDA device, the context does nothing.
+    """
     return _tf32(False) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    """torch has two switches, and reading the older `allow_tf32` raises while they disagree.
+    """Allow or forbid TF32 inside the block.
 
-    So only `fp32_precision` is read, and both are written, for other code that reads the older one.
+    torch has two switches for TF32, and reading the older one, `allow_tf32`, raises an error while
+    they disagree. This function therefore reads only `fp32_precision`. It writes both switches,
+    because other code may read the older one.
     """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     operators: list[Any] = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
-"""Every use of torch's private names, so that a new torch has one file to be checked against.
+"""Every use of torch's private names, so that only this file needs checking against a new torch.
 
-All of it is tested on the oldest and the newest torch that the toolkit supports.
+Everything here is tested on the oldest and the newest torch that the toolkit supports.
 """
 
 import collections
@@ -30,7 +30,7 @@ foreach_sub_ = torch._foreach_sub_
 
 
 def foreach_norm(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """Each tensor's norm. The kernel of torch 2.11 takes no sparse tensor."""
+    """Return each tensor's norm. Sparse tensors work too, although torch 2.11 refuses them."""
     return torch._foreach_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
 
 
@@ -43,23 +43,24 @@ MODULE_TABLES = ("_modules", "_parameters")
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """The live dict of a module's own buffers. An entry may be None."""
+    """Return the dict, not a copy, that holds a module's own buffers. An entry may be None."""
     return module._buffers
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """The live dict of a module's own parameters. An entry may be None."""
+    """Return the dict, not a copy, that holds a module's own parameters. An entry may be None."""
     return module._parameters
 
 
 def saved_buffers(module: nn.Module) -> list[torch.Tensor]:
-    """The module's own buffers that are part of its state dict."""
+    """Return those of the module's own buffers that are part of its state dict."""
     unsaved = module._non_persistent_buffers_set
     return [b for name, b in module._buffers.items() if b is not None and name not in unsaved]
 
 
 @contextlib.contextmanager
 def without_forward_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> Iterator[None]:
+    """Inside the block, remove the forward hooks and pre-hooks for which `unwanted` is true."""
     earlier = module._forward_pre_hooks, module._forward_hooks
     module._forward_pre_hooks, module._forward_hooks = (
         collections.OrderedDict((key, hook) for key, hook in table.items() if not unwanted(hook))
@@ -72,16 +73,17 @@ def without_forward_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) ->
 
 
 def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Route `module(...)` through `wrap(its plain call)`, by the slot that `Module.compile` uses.
+    """Make `module(...)` call `wrap(the module's ordinary call)` instead.
 
-    A copy of the module does not inherit the wrapper, and torch.compile traces past it.
+    The wrapper is stored in the attribute that `Module.compile` uses. A copy of the module
+    therefore does not inherit the wrapper, and torch.compile ignores the wrapper when it traces.
     """
     module._compiled_call_impl = wrap(module._call_impl)
 
 
 @contextlib.contextmanager
 def keeping_call(module: nn.Module) -> Iterator[None]:
-    """Undo any `wrap_call` of the module that is made inside."""
+    """On leaving the block, undo any `wrap_call` that was applied to the module inside it."""
     earlier = module._compiled_call_impl
     try:
         yield
@@ -90,7 +92,7 @@ def keeping_call(module: nn.Module) -> Iterator[None]:
 
 
 def unsaved_buffer_names(model: nn.Module) -> set[str]:
-    """The dotted names of the buffers that are no part of the state dict."""
+    """Return the dotted names of the buffers that are not part of the state dict."""
     named = model.named_modules()
     return {f"{p}.{n}".lstrip(".") for p, m in named for n in m._non_persistent_buffers_set}
 
@@ -113,19 +115,19 @@ def worker_info_as(info: Any) -> Iterator[None]:
 
 
 def pose_as_rank(rank: int, world_size: int) -> None:
-    """Let torch.distributed report this rank in a process that is in no job, and has no peers."""
+    """Make torch.distributed report this rank and world size in a process that has no peers."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
 def broadcast_coalesced(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
-    """Overwrite `tensors` with rank 0's, in few messages."""
+    """Overwrite `tensors` with those of rank 0, packed into messages of about `bucket_bytes`."""
     world: Any = dist.group.WORLD
     dist._broadcast_coalesced(world, tensors, bucket_bytes, 0)
 
 
-# Watching operators, and tensors that hold no values
+# Intercepting operators, and inspecting tensors without reading their values
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -145,21 +147,25 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
 
 
 def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
-    """A context in which no `__torch_function__` is called, of a mode or of a tensor."""
+    """Return a context in which the `__torch_function__` of modes and tensors is not called."""
     return torch._C.DisableTorchFunction()
 
 
 def operator_arguments(operator: Any) -> list[Any]:
-    """Each has a `name`, and an `alias_info` that tells whether the operator writes to it."""
+    """Return the declared arguments of an operator.
+
+    Each has a `name`, and an `alias_info` that tells whether the operator writes to the argument.
+    """
     return list(operator._schema.arguments)
 
 
 def times_written(tensor: torch.Tensor) -> int:
+    """Return the tensor's version counter, which every in-place operation increases."""
     return tensor._version
 
 
 def offset_in_file(tensor: torch.Tensor) -> int:
-    """Where the storage of a tensor that `torch.load` mapped to the meta device begins."""
+    """Return the byte offset in its file of a tensor that `torch.load` put on the meta device."""
     storage: Any = tensor.untyped_storage()
     return int(storage._checkpoint_offset)
 
@@ -168,16 +174,16 @@ def offset_in_file(tensor: torch.Tensor) -> int:
 
 
 class BackendModule(backend_registration._DummyBackendModule):
-    """The base of what becomes `torch.<device type>`."""
+    """The base class of the object that is installed as `torch.<device type>`."""
 
 
 def register_backend(name: str, module: BackendModule) -> None:
-    """Claim the one device type that torch leaves to extensions, for the rest of this process."""
+    """Register the one device type that torch reserves for extensions. This cannot be undone."""
     backend_registration._setup_privateuseone_for_python_backend(name, module)
 
 
 def operator_names() -> list[str]:
-    """Such as `aten::add.Tensor`."""
+    """Return the names of all operators, such as `aten::add.Tensor`."""
     return torch._C._dispatch_get_all_op_names()
 
 
@@ -210,6 +216,6 @@ def empty_backend_tensor(dtype: torch.dtype) -> torch.Tensor:
 
 
 def alias_storage(storage: torch.UntypedStorage, device: torch.device) -> Any:
-    """A storage that claims to be on `device`. It borrows the memory of `storage`."""
+    """Return a storage that reports `device`, but borrows the memory of `storage`."""
     alias: Any = torch._C._construct_storage_from_data_pointer
     return alias(storage.data_ptr(), device, storage.nbytes())
