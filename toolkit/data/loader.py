@@ -1,4 +1,4 @@
-"""Training loaders, which can start at any step, and evaluation over unpadded shards."""
+"""Training loaders that can start at any step, and the reading of a dataset for evaluation."""
 
 import dataclasses
 import itertools
@@ -24,18 +24,29 @@ Collate = Callable[[list[Any]], Any]
 
 
 class Chunk(NamedTuple):
-    """One forward pass's batch, on the device, and the count that its mean loss is weighted by."""
+    """The data for one forward pass. A step has one chunk for each accumulation step.
+
+    Attributes:
+        batch: the batch, already on the device.
+        count: the number that the chunk's mean loss is weighted by, usually its number of samples.
+    """
 
     batch: Any
     count: int  # type: ignore[assignment]
 
 
 class TrainLoader:
-    """Gives this rank the chunks of each optimizer step.
+    """Base class of training loaders, which give this rank the chunks of each optimizer step.
 
-    This base class serves tasks without data: each batch is just its size, an int. A subclass
-    overrides `steps`. If a step is not a function of its number alone, it also overrides the two
-    state methods, which must reflect the steps taken so far, not those fetched ahead.
+    The base class itself serves tasks without data: each batch is an int, the batch's size. A
+    subclass overrides `steps`. If a step's data depends on more than the step's number, the
+    subclass also overrides `state_dict` and `load_state_dict`.
+
+    Args:
+        plan: how each step's batch is divided over ranks and chunks.
+
+    Attributes:
+        steps_per_epoch: the number of steps in an epoch, or None if the data has no known length.
     """
 
     steps_per_epoch: int | None = None
@@ -44,19 +55,38 @@ class TrainLoader:
         self.plan = plan
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        """The steps from number `start` on, without end."""
+        """Iterate over the steps, without end.
+
+        Args:
+            start: the number of the first step, counted from 0.
+
+        Returns:
+            An iterator that gives, for each step, the list of this rank's chunks.
+        """
         sizes = [chunk.stop - chunk.start for chunk in self.plan.chunks]
         return itertools.repeat([Chunk(size, size) for size in sizes])
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold for the loader to continue. By default, nothing.
+
+        The state must reflect the steps taken so far, not the steps that were fetched ahead.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the loader's position. A resumed run calls this before `steps`.
+
+        Args:
+            state: a result of `state_dict`.
+        """
         pass
 
 
 class StepIndices(NamedTuple):
-    """This rank's samples in one step. `position` is the first one's place in the epoch's order."""
+    """The dataset indices of this rank's samples in one step.
+
+    `position` is the place of the first of these samples in the epoch's order.
+    """
 
     step: int
     epoch: int
@@ -65,14 +95,24 @@ class StepIndices(NamedTuple):
 
 
 class MapLoader(TrainLoader):
-    """Loads a dataset of known length by index, in the sampler's order.
+    """A training loader that reads a dataset of known length by index, in a sampler's order.
 
-    Each sample is read with the global generators seeded from (seed, epoch, position), so it is
-    the same for any number of workers and processes. An epoch's last partial batch is left out.
+    Each sample is read with the global generators seeded from the run's seed, the epoch and the
+    sample's position in the epoch. A sample is therefore the same for any number of workers and
+    processes. An epoch's last partial batch is left out.
 
     Args:
-        sampler: gives an epoch's indices, of any number, or its batches as lists of indices. It may
-            also be one of torch's samplers.
+        dataset: an object with `__len__` and `__getitem__`.
+        plan: the batch size, seed, device and workers.
+        sampler: a function that takes a `torch.Generator` and returns an epoch's indices, of any
+            number, or the epoch's batches as lists of indices. One of torch's samplers works too.
+            By default the samples are shuffled.
+        collate: a function that turns a list of samples into a batch. The default is the dataset's
+            `collate` or `collate_fn`, or else torch's `default_collate`.
+
+    Raises:
+        UserError: if an epoch has fewer samples than one batch, or the sampler gives a batch that
+            is too small to divide over the ranks and chunks.
     """
 
     steps_per_epoch: int
@@ -99,7 +139,16 @@ class MapLoader(TrainLoader):
             )
 
     def step_indices(self, start: int) -> Iterator[StepIndices]:
-        """Which samples this rank takes at each step from `start` on. It reads no data."""
+        """Say which samples this rank takes at each step, without reading any data.
+
+        Args:
+            start: the number of the first step, counted from 0.
+
+        Yields:
+            For each step, a named tuple of `step`, `epoch`, `position` and `indices`. `indices` is
+            a tensor of this rank's dataset indices, and `position` is the place of the first of
+            them in the epoch's order.
+        """
         plan = self.plan
         first_epoch, offset = divmod(start, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
@@ -131,7 +180,7 @@ class MapLoader(TrainLoader):
         return range(self.plan.batch_size, len(order) + 1, self.plan.batch_size)
 
     def _order(self, epoch: int) -> Any:
-        """A tensor of indices, or a list of batches if the sampler's differ in size."""
+        """The epoch's indices as a tensor, or as a list of batches if some are of another size."""
         if self._latest_order[0] != epoch:
             plan = self.plan
             with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
@@ -194,7 +243,7 @@ def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate
 
 
 def collate_of(dataset: Any) -> Collate:
-    """The dataset's own `collate(samples)`, else torch's default."""
+    """The dataset's own `collate` or `collate_fn`, or else torch's default collate function."""
     own: Collate | None = getattr(dataset, "collate", None) or getattr(dataset, "collate_fn", None)
     if own is None and isinstance(dataset, Subset):
         return collate_of(dataset.dataset)
@@ -204,6 +253,7 @@ def collate_of(dataset: Any) -> Collate:
 
 
 def map_eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate) -> Iterator[Chunk]:
+    """This rank's consecutive part of `dataset` in evaluation batches, on the device."""
     shard, size = plan.test_shard(len(dataset)), plan.test_batch_size
     jobs = [
         ((plan.seed, "evaluation"), shard[start], shard[start : start + size])

@@ -1,4 +1,7 @@
-"""Loader processes that survive a stop signal sent to the whole job, and die with their parent."""
+"""Loader worker processes.
+
+The workers ignore a stop signal that is sent to the whole job, and exit when their parent does.
+"""
 
 import dataclasses
 import gc
@@ -24,11 +27,14 @@ from .plan import BatchPlan
 def map_in_workers(
     function: Callable[[Any], Any], jobs: Iterable[Any], plan: BatchPlan, workers: int | None = None
 ) -> Generator[Any, None, None]:
-    """`function(job)` for each job, in order, computed ahead in `workers` processes.
+    """Yield `function(job)` for each job, in order, computed ahead in worker processes.
 
-    `workers` defaults to the plan's, and job i goes to worker i modulo that. With none, the jobs
-    run here. Either way `function` may seed the global generators without shifting training's.
-    Results are pinned for a GPU, but not moved to it. Closing the iterator ends the workers.
+    `workers` defaults to `plan.num_workers`. Job i goes to worker i modulo `workers`, and with 0
+    workers the jobs run in this process. In both cases `function` may seed the global generators
+    without affecting the random numbers that training draws.
+
+    For a GPU, the workers' results are put in pinned memory but are not moved to the device.
+    Closing the iterator ends the workers.
     """
     workers = plan.num_workers if workers is None else workers
     if workers == 0:
@@ -52,14 +58,14 @@ def map_in_workers(
 
 @dataclasses.dataclass
 class _Refusal:
-    """A UserError on its way out of a worker, where raising would wrap it in a traceback."""
+    """The message of a worker's UserError. If raised there, torch would add a traceback to it."""
 
     message: str
 
 
 @dataclasses.dataclass
 class _WithReads:
-    """A result, and the config keys read in its worker, of which the parent would not learn."""
+    """A result, with the config keys that its worker has read, so that the parent can note them."""
 
     value: Any
     keys: set[tuple[str, str]]
@@ -78,7 +84,8 @@ def _load_plugins(names: list[str]) -> list[str]:
 
 class _Jobs(Dataset[Any]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.plugins = _Plugins()  # first, so that the classes in `function` can be unpickled
+        # The plugins come first, so that their classes exist when `function` is unpickled.
+        self.plugins = _Plugins()
         self.function, self.keys_known = function, len(keys_read)
 
     def __getitem__(self, job: Any) -> Any:
@@ -104,11 +111,13 @@ def _start(
         pin_memory=devices.pins_memory(plan.device),
         worker_init_fn=_shield,
         multiprocessing_context=plan.start_method,
-        generator=seeding.generator(plan.seed, "workers"),  # or it draws from the global one
+        # Without its own generator, the DataLoader would draw from the global one.
+        generator=seeding.generator(plan.seed, "workers"),
     )
     if (plan.start_method or multiprocessing.get_start_method()) != "fork":
-        multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signals
-    # Workers inherit the mask, so they are shielded from their first instruction.
+        # Start the tracker now, because starting it unblocks the signals that are blocked below.
+        multiprocessing.resource_tracker.ensure_running()
+    # The workers inherit the signal mask, so stop signals are blocked from the moment they start.
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return iter(loader)
@@ -121,8 +130,9 @@ def _unchanged(result: Any) -> Any:
 
 
 def _shield(worker_id: int) -> None:
-    gc.freeze()  # a full collection would touch, and so copy, every page shared with the parent
-    if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell who sent a signal
+    # A full garbage collection would write to, and so copy, every page shared with the parent.
+    gc.freeze()
+    if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell which process sent a signal.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -130,7 +140,11 @@ def _shield(worker_id: int) -> None:
 
 
 def _exit_with_parent(first_ppid: int) -> None:
-    """Ignoring SIGTERM would hang the parent's exit, which ends its workers with that signal."""
+    """End this worker when its parent dies or sends it SIGTERM.
+
+    An exiting parent ends its workers with SIGTERM and waits for them, so it would hang if the
+    workers ignored every SIGTERM.
+    """
     parent = multiprocessing.parent_process()
     while parent is not None and parent.is_alive() and os.getppid() == first_ppid:
         received = signal.sigtimedwait([signal.SIGTERM], 0.5)

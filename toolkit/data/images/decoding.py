@@ -1,4 +1,8 @@
-"""Decoding: from a file, a PIL image or an array to pixels, as viewed or as stored."""
+"""Decoding a file, a PIL image or an array into pixels.
+
+An image can be read in two ways. "As viewed" gives the 8-bit grey or RGB picture that an image
+viewer shows. "As stored" gives the file's own numbers, with every band at its full depth.
+"""
 
 import functools
 import io
@@ -38,26 +42,33 @@ _EXTENSIONS = {
 IMAGE_EXTENSIONS = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
 ARRAY_EXTENSION = ".npy"
 
-#: 16-bit values that all lie below this have too few levels left in 8 bits.
+#: A 16-bit image whose values all lie below this keeps too few levels when reduced to 8 bits.
 DIM_16_BITS = 4096
 
 
 class UnreadableImageError(UserError):
-    """A file is missing, damaged, too large or not an image. The message names it."""
+    """A file is missing, damaged, too large or not an image. The message names the file."""
 
     def __str__(self) -> str:
         return "Cannot read the image {}: {}.".format(*self.args)
 
 
 class ImageFile:
-    """An image file that is decoded on demand. A dataset may give one in place of an image.
+    """An image file that is decoded on demand. A dataset may return one in place of an image.
 
-    `ImageSpec.decode` then reads all its bands at their full depth. Whoever needs only a small
-    picture can ask for less: a JPEG decodes several times faster at a half, a quarter or an eighth
-    of its size. Every method raises a UserError that names the file if it cannot be read.
+    `ImageSpec.decode` can then read all the file's bands at their full depth. A caller that needs
+    only a small picture can pass `shrink` to the methods below, because a JPEG decodes several
+    times faster at a half, a quarter or an eighth of its size.
 
     Args:
-        data: the file's bytes, if they come from an archive or a table. `path` then only names it.
+        path: the file's path. Its bytes are read at once, and decoded later.
+        background: the colour on which `to_pil` and `to_tensor` put transparent parts.
+        data: the file's bytes, if they come from an archive or a table. `path` then serves only to
+            name the image in messages.
+
+    Raises:
+        UserError: from the constructor or any method, if the file is missing, damaged, too large or
+            not an image. The message names the file.
     """
 
     def __init__(
@@ -74,12 +85,22 @@ class ImageFile:
 
     @functools.cached_property
     def size(self) -> tuple[int, int]:
-        """Height and width, upright. Only a JPEG's is known without decoding the file."""
+        """The height and width in pixels, after the rotation that the file asks for.
+
+        For any format other than JPEG, reading this decodes the file.
+        """
         height, width, _ = self.to_stored().values.shape
         return height, width
 
     def to_pil(self, shrink: float = 1.0) -> Image.Image:
-        """The image as a viewer shows it, in mode L or RGB, at most `shrink` times smaller."""
+        """Decode the image as a viewer shows it.
+
+        Args:
+            shrink: the greatest factor by which each side may be reduced. Only JPEGs are reduced.
+
+        Returns:
+            An upright 8-bit image in mode L or RGB.
+        """
         if stored.is_npy(self._data):
             return self._view_array()
         with self._open() as image:
@@ -91,14 +112,31 @@ class ImageFile:
             return as_viewed(image, self._background)
 
     def to_tensor(self, shrink: float = 1.0) -> Tensor:
-        """The same as a C×H×W uint8 tensor."""
+        """Decode the image as a viewer shows it, into a tensor.
+
+        Args:
+            shrink: the greatest factor by which each side may be reduced. Only JPEGs are reduced.
+
+        Returns:
+            A uint8 tensor (C, H, W) with 1 or 3 channels.
+        """
         if self.is_jpeg and self._is_plain and shrink < 2:
-            with suppress(RuntimeError):  # Pillow has the last word on a doubtful file
+            # If torchvision's decoder fails, Pillow decides below whether the file is readable.
+            with suppress(RuntimeError):
                 return _direct_decoder()(torch.frombuffer(self._data, dtype=torch.uint8))
         return _from_array(np.array(self.to_pil(shrink)))
 
     def to_stored(self, shrink: float = 1.0) -> Stored:
-        """The file's own numbers. Palettes are expanded, and CMYK becomes RGB."""
+        """Decode the numbers that the file stores. Palettes are expanded, and CMYK becomes RGB.
+
+        Args:
+            shrink: the greatest factor by which each side may be reduced. Only JPEGs are reduced.
+
+        Returns:
+            A named tuple of `values`, an array (H, W, bands) of the file's own type; `has_alpha`,
+            whether the last band is marked as transparency; and `no_data`, the value that marks a
+            missing measurement, or None.
+        """
         if self.is_jpeg:
             return to_stored(self.to_tensor(shrink))
         return self._stored
@@ -122,7 +160,7 @@ class ImageFile:
         try:
             with warnings.catch_warnings(action="ignore"), self._open() as image:
                 return stored.pillow_reads_whole(image)
-        except UnreadableImageError:  # Pillow knows few of the layouts that TIFF allows.
+        except UnreadableImageError:  # Pillow opens only a few of the layouts that TIFF allows.
             return False
 
     def _view_array(self) -> Image.Image:
@@ -134,9 +172,9 @@ class ImageFile:
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
-        """The image, not yet decoded. Any failure inside the block names the file."""
+        """Open the image without decoding it. Any error inside the block will name the file."""
         with self._naming_failures():
-            # Only raster formats: Pillow hands some others, such as EPS, to an interpreter.
+            # Allow only raster formats, because Pillow runs an interpreter on others, such as EPS.
             image = Image.open(io.BytesIO(self._data), formats=list(_EXTENSIONS))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -148,9 +186,10 @@ class ImageFile:
             yield
         except MemoryError:
             raise
-        except UserError as error:  # A missing library does not make the file one to skip.
+        except UserError as error:
+            # A missing library is not an UnreadableImageError, or the file would be skipped.
             raise UserError(f"{self.path}: {error}") from None
-        except Exception as error:  # decoders raise almost any type on a damaged file
+        except Exception as error:  # Decoders raise almost any type of error on a damaged file.
             raise UnreadableImageError(self.path, _reason(error)) from error
 
 
@@ -183,7 +222,7 @@ def _read_bytes(path: str) -> bytearray:
 
 @functools.cache
 def _direct_decoder() -> Callable[[Tensor], Tensor]:
-    """torchvision's JPEG decoder, which saves Pillow's copies."""
+    """torchvision's JPEG decoder, which avoids the copies that Pillow makes."""
     from torchvision.io import decode_jpeg
 
     warnings.filterwarnings("ignore", "The image decoding and encoding", DeprecationWarning)
@@ -199,12 +238,25 @@ def _reason(error: Exception) -> str:
 
 
 def read_image(path: str | os.PathLike[str], background: str = "white") -> Image.Image:
-    """The image at `path` as a viewer shows it, in mode L or RGB. See `as_viewed`."""
+    """Read an image file as a viewer shows it.
+
+    To keep more than 8 bits or other bands than grey and RGB, use `ImageFile` instead.
+
+    Args:
+        path: the file's path.
+        background: the colour on which transparent parts are put.
+
+    Returns:
+        An upright 8-bit PIL image in mode L or RGB.
+
+    Raises:
+        UserError: if the file is missing, damaged, too large or not an image.
+    """
     return ImageFile(path, background).to_pil()
 
 
 def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
-    """`image` upright, with 8 bits per channel, over `background` if transparent; L or RGB."""
+    """Convert `image` to upright 8-bit L or RGB, with transparent parts put on `background`."""
     image.load()
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
@@ -221,7 +273,8 @@ def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    # Integers span 16 bits. Floats have no fixed range: 0 to 1 is usual, else 0 to 255.
+    # Integers are taken to span 16 bits. Floats have no fixed range, so they are taken to span 0 to
+    # 1 if none exceeds 1, and 0 to 255 otherwise.
     white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
     if (image.mode != "F" and values.max() < DIM_16_BITS) or values.max() > white:
         _warn_of_loss()
@@ -234,15 +287,15 @@ def _through_profile(image: Image.Image) -> Image.Image:
     profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
     try:
         converted = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB")
-    except ImageCms.PyCMSError:  # viewers ignore a broken profile too
+    except ImageCms.PyCMSError:  # Ignore a broken profile, as image viewers do.
         converted = None
     return converted or image.convert("RGB")
 
 
 def to_tensor(image: Any) -> Tensor:
-    """An image as a C×H×W tensor: uint8, or float32 if it came as floats.
+    """Convert an image to a C×H×W tensor: uint8, or float32 if the image holds floats.
 
-    Takes an `ImageFile`, a PIL image, an H×W or H×W×C array, or an H×W or C×H×W tensor.
+    The image may be an `ImageFile`, a PIL image, an H×W or H×W×C array, or an H×W or C×H×W tensor.
     """
     if isinstance(image, ImageFile):
         return image.to_tensor()
@@ -260,7 +313,7 @@ def to_tensor(image: Any) -> Tensor:
 
 
 def to_stored(image: Any) -> Stored:
-    """The numbers in any image that `to_tensor` takes, which here may be of any real type."""
+    """The stored numbers of an image in any form that `to_tensor` takes, and of any real type."""
     if isinstance(image, ImageFile):
         return image.to_stored()
     if isinstance(image, Image.Image):

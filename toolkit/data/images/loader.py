@@ -1,4 +1,4 @@
-"""Batches of augmented, normalised images for training, and plain ones for evaluation."""
+"""Batches of normalised images: augmented for training, and not augmented for evaluation."""
 
 import collections
 import dataclasses
@@ -33,27 +33,39 @@ MAX_CACHE_BYTES = 16 * 2**30
 
 _TRIALS = 64
 
-# Resident images are augmented for several steps at once, up to this many values. That spreads
-# the cost of each call, while the floats still fit a CPU's cache.
+# Resident images are augmented for several steps at once, in blocks of up to this many values. A
+# block shares the overhead of each call among its steps, and its floats still fit in a CPU's cache.
 _CPU_BLOCK_VALUES = 2**20
 _GPU_BLOCK_VALUES = 2**24
 
-_Step = tuple[int, Tensor, Tensor, Tensor]  # its number, images, targets and draws
+_Step = tuple[int, Tensor, Tensor, Tensor]  # a step's number, images, targets and draws
 
 
 class ImageLoader(MapLoader):
-    """Gives normalised float images (N, C, H, W) with labels (N,) or masks (N, H, W).
+    """A training loader of augmented, normalised images.
 
-    After a `BatchMix`, targets are class probabilities (N, K). `ResidentImages` stay on the device,
-    unless a transform needs one image at a time; all else is read by workers. A step depends only
-    on the seed and its number, so there is no state to save.
+    Each batch is `(images, targets)`. The images are floats (N, C, H, W). The targets are labels
+    (N,), vectors (N, K) or masks (N, H, W); after a `BatchMix` they are class probabilities (N, K).
+
+    A `ResidentImages` dataset stays on the device, unless a transform needs one image at a time.
+    Every other dataset is read by workers. A step's batch depends only on the seed and the step's
+    number, so the loader has no state to save.
 
     Args:
+        dataset: a dataset of known length whose items are `(image, target)`, or images alone.
+        plan: the batch size, seed, device and workers.
+        spec: the images' size, channels and normalisation.
         transforms: callables on one image, `BatchTransform`s and `BatchMix`es, in order.
-        num_classes: needed for mixing; labels are checked against it.
-        mask_fill: the label of a mask's padding. Give the label that the loss ignores.
-        channels_last: the images' layout in memory.
-        normalize: if false, images stay uint8, for a model that normalises them itself.
+        sampler: the order of each epoch, as for `MapLoader`. By default the samples are shuffled.
+        num_classes: the number of classes, or 0 if there are none. Mixing needs it, and labels are
+            checked against it.
+        mask_fill: the label for a mask's padding. Give the label that the loss ignores.
+        channels_last: whether the images are channels-last in memory.
+        normalize: if false, 8-bit images stay uint8, for a model that normalises them itself.
+
+    Raises:
+        UserError: if the transforms do not suit the images or the targets, an image is unreadable,
+            a label is out of range, or the dataset has fewer samples than one batch.
     """
 
     def __init__(
@@ -73,10 +85,12 @@ class ImageLoader(MapLoader):
         self.pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize)
         self.channels_last = channels_last
         self.resident = is_resident(dataset, spec) and not self.pipeline.needs_single_images
-        with seeding.isolated_rng(0):  # a trial, so that a misfit is refused before training
+        # Try the first sample now, so that unsuitable transforms are refused before training.
+        with seeding.isolated_rng(0):
             self.pipeline.check_targets(masks=to_mask(read_item(dataset, 0)[1]) is not None)
             if not self.resident:
-                # A transform that is made for photos may refuse other images only now and then.
+                # A transform made for photos may fail on other images for only some of its random
+                # choices, so the trial is repeated.
                 is_doubtful = self.pipeline.needs_single_images and not spec.is_for_photos
                 for trial in range(_TRIALS if is_doubtful else 1):
                     job = Job((), trial, [0], self.pipeline.draw(0, trial, 1).numpy())
@@ -134,13 +148,15 @@ class ImageLoader(MapLoader):
             images, targets = to_device((images, targets), plan.device)
             draws = torch.tensor(job.draws)
             images, targets = self.pipeline.augment(images, targets, draws)
-            free += [] if job.buffer is None else [job.buffer]  # `augment` returned a copy
+            # The buffer can be used again, because `augment` returned a copy.
+            free += [] if job.buffer is None else [job.buffer]
             yield step, images, targets, draws
 
     def _shared_buffers(self) -> Tensor:
-        """Room for the batches under way. Fresh shared memory costs a fifth of decoding a JPEG.
+        """Reusable shared memory for the batches that the workers are preparing.
 
-        A GPU's batches go through pinned memory instead.
+        Allocating new shared memory for each batch would cost a fifth as much as decoding the
+        JPEGs. A run on a GPU has no buffers, because its batches go through pinned memory.
         """
         plan, spec = self.plan, self.pipeline.spec
         count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == devices.CPU else 0
@@ -150,7 +166,7 @@ class ImageLoader(MapLoader):
 
 
 def is_resident(dataset: Any, spec: ImageSpec) -> bool:
-    """Whether the dataset is one tensor of images that need no decoding."""
+    """Whether the dataset holds all its images in one tensor, and they need no decoding."""
     return is_plain(dataset, ResidentImages) and not (spec.bands or spec.value_range)
 
 
@@ -161,7 +177,10 @@ def _decoded_type(spec: ImageSpec) -> torch.dtype:
 def place_images(
     dataset: ResidentImages, device: torch.device, num_classes: int
 ) -> tuple[Tensor, Tensor]:
-    """Images as (N, H, W, C), and targets: on the device, unless they would crowd the model out."""
+    """The dataset's images as (N, H, W, C) and its targets, on `device` if there is room.
+
+    They stay on the CPU if they would take more than a quarter of the device's memory.
+    """
     images, targets = dataset.images.permute(0, 2, 3, 1), dataset.targets
     if targets.ndim == 1:
         targets = check_targets(targets, num_classes)
@@ -175,7 +194,7 @@ def _widen(targets: Tensor) -> Tensor:
 
 
 class ImageStreamLoader(StreamLoader):
-    """`ImageLoader`'s batches from an `IterableDataset`. Each chunk is augmented in its worker."""
+    """Gives batches like `ImageLoader`'s from a stream. The workers augment each chunk."""
 
     def __init__(
         self, dataset: Any, plan: BatchPlan, pipeline: Pipeline, channels_last: bool
@@ -195,7 +214,30 @@ def build_image_loader(
     mask_fill: int = 255,
     channels_last: bool = True,
 ) -> ImageLoader | ImageStreamLoader:
-    """An `ImageLoader` with `INPUT.AUGMENTATIONS` and `DATASETS.CACHE`, or a stream's loader."""
+    """Build the training loader for an image dataset, as the config describes it.
+
+    The loader applies `INPUT.AUGMENTATIONS`. With `DATASETS.CACHE`, an `ImageFiles` dataset is
+    first decoded into memory.
+
+    Args:
+        cfg: the run's config.
+        dataset: a dataset or a stream whose items are `(image, target)`, or images alone.
+        plan: the batch size, seed, device and workers.
+        spec: the images' size, channels and normalisation.
+        sampler: the order of each epoch, as for `MapLoader`. A stream does not use it.
+        num_classes: the number of classes, or 0 if there are none. Mixing needs it, and labels are
+            checked against it.
+        mask_fill: the label for a mask's padding. Give the label that the loss ignores.
+        channels_last: whether the images are channels-last in memory.
+
+    Returns:
+        An `ImageLoader`, or for an `IterableDataset` a `StreamLoader` with the same kind of
+        batches.
+
+    Raises:
+        UserError: if an augmentation cannot be built, the cache would exceed 16 GiB, or
+            `ImageLoader` refuses the data.
+    """
     transforms = build_augmentations(cfg, spec, num_classes)
     if isinstance(dataset, IterableDataset):
         pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
@@ -207,6 +249,7 @@ def build_image_loader(
 
 
 def decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> ResidentImages:
+    """Decode all files into one tensor for `DATASETS.CACHE`, before the centre crop."""
     height, width = (int(side / spec.crop_fraction) for side in spec.image_size)
     shape = len(dataset), height, width, spec.in_channels
     size = math.prod(shape) * _decoded_type(spec).itemsize
@@ -220,9 +263,10 @@ def decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> Residen
     batches = _read_in_order(dataset, range(len(dataset)), plan, Pipeline((), uncropped))
     targets = []
     for place, (batch, own) in zip(images.split(plan.test_batch_size), batches, strict=True):
-        # One 16-bit photo turns a batch of 8-bit ones into floats.
+        # A batch arrives as floats if there is even one 16-bit photo among its 8-bit ones.
         place.copy_(batch if batch.dtype == place.dtype else (batch * 255).round())
-        targets.append(own.clone())  # A worker's tensor holds a file descriptor open.
+        # Copy the targets, because each tensor from a worker keeps a file descriptor open.
+        targets.append(own.clone())
     return ResidentImages(images, torch.cat(targets), dataset.classes)
 
 
@@ -234,7 +278,24 @@ def image_eval_batches(
     num_classes: int = 0,
     channels_last: bool = True,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """This rank's consecutive, unpadded shard of `dataset`: `(images, targets)` on the device."""
+    """Read this rank's part of an image dataset for evaluation, without augmentation.
+
+    Each rank reads a consecutive part of a dataset of known length, and no sample is repeated to
+    make the parts equal. A stream is divided as in `eval_batches`.
+
+    Args:
+        dataset: a dataset or a stream whose items are `(image, target)`, or images alone.
+        plan: the evaluation batch size, device, workers and rank.
+        spec: the images' size, channels and normalisation.
+        num_classes: the number of classes, which labels are checked against. 0 skips the check.
+        channels_last: whether the images are channels-last in memory.
+
+    Yields:
+        Normalised images (N, C, H, W) and their targets, both on the device.
+
+    Raises:
+        UserError: if an image is unreadable or does not suit `spec`, or a label is out of range.
+    """
     pipeline = Pipeline((), spec, num_classes)
     if isinstance(dataset, IterableDataset):
         yield from eval_batches(dataset, plan, StreamCollate(pipeline, channels_last))

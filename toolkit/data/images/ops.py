@@ -1,7 +1,7 @@
 """Deterministic operations on image tensors: resizing, fitting and channel conversion.
 
-Images are (N, C, H, W) and masks (N, H, W). Images are kept channels-last in memory, which is how
-decoders deliver them and what the fast resize and convolution kernels want.
+Images are (N, C, H, W) and masks are (N, H, W). Images are kept channels-last in memory, because
+decoders produce that layout and the fast resize and convolution kernels need it.
 """
 
 import torch
@@ -21,15 +21,16 @@ def size_of(images: Tensor) -> Size:
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """`images` densely packed as N, H, W, C in memory; no copy if they already are."""
+    """`images` contiguous in the order N, H, W, C. They are not copied if they already are."""
     return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
 def in_layout(images: Tensor, last: bool) -> Tensor:
-    """`images` channels-last or plainly contiguous, with strides that leave kernels no doubt."""
+    """`images` channels-last if `last`, else contiguous, with that layout's exact strides."""
     images = channels_last(images) if last else images.contiguous()
     n, c, h, w = images.shape
-    # With one channel both layouts are the same bytes, and only the strides tell them apart.
+    # With one channel, both layouts have the same bytes, so kernels can tell them apart only by the
+    # strides.
     strides = (h * w * c, 1, w * c, c) if last else (c * h * w, h * w, w, 1)
     return images.as_strided((n, c, h, w), strides)
 
@@ -40,7 +41,8 @@ def resize(images: Tensor, size: Size, interpolation: str = "bilinear") -> Tenso
         return images
     if interpolation == "nearest":
         return F.interpolate(images, size, mode="nearest-exact")
-    if images.dtype == torch.uint8 and not images.is_cpu:  # only the CPU has this kernel
+    # Only the CPU has a uint8 kernel for resizing.
+    if images.dtype == torch.uint8 and not images.is_cpu:
         resized = resize(images.float(), size, interpolation)
         return resized.round_().clamp_(0, 255).to(torch.uint8)
     return F.interpolate(channels_last(images), size, mode=interpolation, antialias=True)
@@ -53,7 +55,7 @@ def resize_masks(masks: Tensor, size: Size) -> Tensor:
 
 
 def cut(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
-    """A box of CPU images, densely packed. NumPy copies its rows several times faster."""
+    """Copy a box out of CPU images. NumPy copies the rows several times faster than torch."""
     box = images.permute(0, 2, 3, 1).numpy()[:, top : top + height, left : left + width]
     return torch.from_numpy(box.copy()).permute(0, 3, 1, 2)
 
@@ -64,7 +66,7 @@ def center_crop(images: Tensor, size: Size) -> Tensor:
 
 
 def cover_size(source: Size, size: Size, crop_fraction: float) -> Size:
-    """The smallest size of the shape of `source` that covers `size` / `crop_fraction`."""
+    """The smallest size with the aspect ratio of `source` that covers `size` / `crop_fraction`."""
     height, width = (int(side / crop_fraction) for side in size)
     if source[0] * width <= source[1] * height:
         return height, max(width, height * source[1] // source[0])
@@ -72,7 +74,7 @@ def cover_size(source: Size, size: Size, crop_fraction: float) -> Size:
 
 
 def trim_strip(images: Tensor, size: Size) -> Tensor:
-    """Cut the ends off a very long image, lest scaling it to cover `size` exhaust memory."""
+    """Cut the ends off a very long image, so that scaling it to cover `size` fits in memory."""
     height, width = size_of(images)
     longest = 8 * -(-max(size) // min(size)) * min(height, width)
     return center_crop(images, (min(height, longest), min(width, longest)))
@@ -93,7 +95,7 @@ def to_channels(images: Tensor, channels: int) -> Tensor:
 
 
 def stack(images: list[Tensor]) -> Tensor:
-    """Join batches of one, channels-last. If any holds floats, all are scaled to 0 to 1."""
+    """Join batches of one image, channels-last. If some hold floats, uint8 is scaled to 0 to 1."""
     if len({image.dtype for image in images}) > 1:
         images = [image if image.is_floating_point() else image / 255 for image in images]
     # In a worker, default_collate writes straight into shared memory.

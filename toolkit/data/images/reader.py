@@ -1,4 +1,4 @@
-"""Reading images one at a time into a batch. This is the part that runs in loader workers."""
+"""Reading images one at a time into a batch. This code runs in the loader workers."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,12 +18,16 @@ from .transforms.pipeline import Pipeline
 
 
 class Job(NamedTuple):
-    """The items at `indices`. Item i is read with the seed of (*seed_parts, position + i)."""
+    """A request to read the dataset's items at `indices` as one batch.
+
+    The i-th item is read with a seed derived from `(*seed_parts, position + i)`.
+    """
 
     seed_parts: tuple[Any, ...]
     position: int
     indices: Sequence[int]
-    draws: Any = None  # an array: a tensor would travel to the worker through shared memory
+    # A NumPy array, because a tensor would be sent to the worker through shared memory.
+    draws: Any = None
     buffer: int | None = None
 
 
@@ -31,8 +35,8 @@ class Job(NamedTuple):
 class ImageReader:
     """Turns a `Job` into images (N, C, H, W), not yet normalised, and their targets.
 
-    If the job names one of the shared `buffers` (N, H, W, C) and the images fit it, they are left
-    there, and None is returned in their place.
+    If the job names one of the shared `buffers`, each (N, H, W, C), and the images have that
+    buffer's shape and type, they are written into the buffer and None is returned in their place.
     """
 
     dataset: Any
@@ -54,7 +58,7 @@ class ImageReader:
         return ops.stack(images), targets
 
     def _items(self, job: Job) -> Iterable[tuple[Any, Any]]:
-        # A generator, so that an item's transforms run under its own seed too.
+        # This is a generator so that an item's transforms run before the next item's seed is set.
         may_draw = self.pipeline.needs_single_images or not is_plain(self.dataset, ImageFiles)
         for position, index in enumerate(job.indices, job.position):
             if may_draw:
@@ -64,7 +68,7 @@ class ImageReader:
 
 @dataclass
 class StreamCollate:
-    """Runs a whole pipeline on a stream's samples, drawing from the global generator."""
+    """Runs all stages of a pipeline on a stream's samples, seeded from torch's global generator."""
 
     pipeline: Pipeline
     channels_last: bool
@@ -106,7 +110,7 @@ def _check_same_size(name: str, image: ImageFile | Tensor, mask: Tensor) -> None
 
 
 def check_targets(targets: Any, num_classes: int) -> Tensor:
-    """`targets`, with integers as int64. With `num_classes`, labels must be class indices."""
+    """Return `targets` with integers as int64. With `num_classes`, check the labels' range."""
     if not isinstance(targets, Tensor):
         raise UserError("A dataset's label must be a number, such as an index into its `classes`.")
     if num_classes and targets.ndim == 1:

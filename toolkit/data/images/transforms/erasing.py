@@ -17,7 +17,7 @@ from .registry import TRANSFORM_REGISTRY
 
 
 def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) -> Tensor:
-    """(N, 1, H, W), true inside each image's box. A box may reach over the edge."""
+    """Masks (N, 1, H, W) that are true inside each image's box, which may cross the edge."""
     edges = torch.stack([top, top + h, left, left + w]).to(images.device, non_blocking=True)
     top, bottom, left, right = edges[..., None]
     ys, xs = (torch.arange(side, device=images.device) for side in size_of(images))
@@ -29,8 +29,14 @@ def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) 
 class Cutout(BatchTransform):
     """Fill a square with one value (DeVries and Taylor, 2017).
 
-    The square may reach over the edge unless `inside` is set. `fill` is in normalised units, so 0
-    is the mean colour.
+    Args:
+        size: the side of the square, in pixels.
+        p: the probability that an image is changed.
+        inside: keep the square inside the image. Otherwise it may reach over the edge.
+        fill: the value, in normalised units, so 0 is the mean colour.
+
+    Raises:
+        ValueError: if `size` is below 1, or `p` is not from 0 to 1.
     """
 
     num_draws = 3
@@ -53,15 +59,26 @@ class Cutout(BatchTransform):
     def _start(self, draws: Tensor, extent: int) -> Tensor:
         if self.inside:
             return integers(draws, max(1, extent - self.length + 1))
-        # An even square is centred between pixels, which gives it one more position.
+        # A square with an even side is centred between pixels, so it has one more position.
         return integers(draws, extent + 1 - self.length % 2) - self.length // 2
 
 
 @TRANSFORM_REGISTRY.register(name="dual_cutout")
 class DualCutout(Cutout):
-    """Two Cutouts of each image, whose logits are pulled together with weight `alpha`.
+    """Make two Cutout views of each image, and train their logits to agree.
 
-    The views travel side by side as (N, 2C, H, W), so that later augmentations treat them alike.
+    The two views are concatenated along the channels, as (N, 2C, H, W), so that later augmentations
+    change both in the same way.
+
+    Args:
+        size: the side of each square, in pixels.
+        p: the probability that a view has a square cut out.
+        inside: keep the squares inside the image. Otherwise they may reach over the edge.
+        alpha: the weight of the loss term that pulls the two views' logits together.
+        fill: the squares' value, in normalised units, so 0 is the mean colour.
+
+    Raises:
+        ValueError: if `size` is below 1, `p` is not from 0 to 1, or `alpha` is negative.
     """
 
     num_draws = 2 * Cutout.num_draws
@@ -86,10 +103,19 @@ class DualCutout(Cutout):
 
 @TRANSFORM_REGISTRY.register(name="random_erasing")
 class RandomErasing(BatchTransform):
-    """Fill a box of random area (`scale`) and aspect (`ratio`) with one value (Zhong et al., 2017).
+    """Fill a box of random area and aspect ratio with one value (Zhong et al., 2017).
 
-    The value is uniform from 0 to 1, in normalised units. An image stays as it is if none of
-    `tries` boxes fits into it.
+    The value is drawn uniformly from 0 to 1, in normalised units.
+
+    Args:
+        p: the probability that an image is changed.
+        scale: the least and greatest area of the box, as fractions of the image's area.
+        ratio: the least and greatest ratio of the box's height to its width.
+        tries: how many boxes are drawn, from 1 to 1000. The first that fits into the image is used,
+            and the image stays unchanged if none fits.
+
+    Raises:
+        ValueError: if an argument is out of its range.
     """
 
     normalized = True

@@ -1,4 +1,4 @@
-"""Augmentations that move pixels, and masks with them."""
+"""Augmentations that move the pixels of images, and of their masks in the same way."""
 
 import math
 from typing import Literal
@@ -26,8 +26,14 @@ class RandomCrop(BatchTransform):
     """Pad every side, then take a random window of the original size.
 
     Args:
+        padding: the number of pixels added on each side, from 0 to 1024.
         fill: the value of `constant` padding, from 0 to 255.
-        padding_mode: as in torchvision. In any other mode than `constant`, a mask is padded alike.
+        padding_mode: `constant`, `edge`, `reflect` or `symmetric`, as in torchvision. With
+            `constant`, a mask is padded with the loader's `mask_fill`. In the other modes it is
+            padded in the same way as its image.
+
+    Raises:
+        ValueError: if `padding` or `fill` is out of its range.
     """
 
     num_draws = 2
@@ -49,7 +55,7 @@ class RandomCrop(BatchTransform):
         return self._shift(masks[:, None], draws, fill)[:, 0]
 
     def _padded(self, pixels: Tensor, fill: float) -> Tensor:
-        """Images (N, H, W, C) with their padding, densely packed."""
+        """Pad images (N, H, W, C). The result is contiguous."""
         (n, h, w, c), pad = pixels.shape, self.padding
         if self.padding_mode == "constant":
             padded = pixels.new_full((n, h + 2 * pad, w + 2 * pad, c), fill)
@@ -64,8 +70,8 @@ class RandomCrop(BatchTransform):
         n, c, h, w = images.shape
         pad = self.padding
         padded = self._padded(images.permute(0, 2, 3, 1), fill)
-        # Each row of a window is one run of memory. Selecting runs is a memcpy per row, several
-        # times faster than indexing pixels.
+        # Each row of a window is contiguous in memory. Selecting whole rows costs one memcpy per
+        # row, which is several times faster than indexing single pixels.
         per_image, per_row = padded[0].numel(), (w + 2 * pad) * c
         top, left = integers(draws, 2 * pad + 1).unbind(1)
         corners = torch.arange(n) * per_image + top * per_row + left * c
@@ -77,7 +83,14 @@ class RandomCrop(BatchTransform):
 
 @TRANSFORM_REGISTRY.register(name="horizontal_flip")
 class HorizontalFlip(BatchTransform):
-    """Mirror left and right with probability `p`."""
+    """Mirror left and right with probability `p`.
+
+    Args:
+        p: the probability that an image is mirrored.
+
+    Raises:
+        ValueError: if `p` is not from 0 to 1.
+    """
 
     num_draws = 1
 
@@ -86,7 +99,8 @@ class HorizontalFlip(BatchTransform):
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         chosen = (draws[:, 0] < self.p).nonzero()[:, 0]
-        if images.is_cpu and images[0].numel() > 2**14:  # one large image stays in the cache
+        # Large images are flipped one at a time, because a single image fits in the CPU's cache.
+        if images.is_cpu and images[0].numel() > 2**14:
             for index in chosen.tolist():
                 images[index : index + 1] = images[index : index + 1].flip(3)
             return images
@@ -101,7 +115,20 @@ class HorizontalFlip(BatchTransform):
 
 @TRANSFORM_REGISTRY.register(name="random_resized_crop")
 class RandomResizedCrop(BatchTransform):
-    """Resize a box of random area (`scale`) and aspect (`ratio`) to the input size."""
+    """Cut out a box of random area and aspect ratio, and resize it to the input size.
+
+    Up to ten boxes are drawn, and the first that fits into the image is used. If none fits, the
+    largest central box with an allowed aspect ratio is used.
+
+    Args:
+        image_size: the height and width of the result, in pixels. When the transform is built from
+            a config, this is the model's input size.
+        scale: the least and greatest area of the box, as fractions of the image's area.
+        ratio: the least and greatest ratio of the box's width to its height.
+
+    Raises:
+        ValueError: if `scale` or `ratio` is not a positive pair [low, high], or `scale` exceeds 1.
+    """
 
     TRIES = 10
     num_draws = 2 * TRIES + 2
@@ -117,7 +144,11 @@ class RandomResizedCrop(BatchTransform):
         self.ratio = check_interval("ratio", ratio, math.inf)
 
     def box(self, source: Size, draws: list[float]) -> tuple[int, int, int, int]:
-        """The top, left, height and width that one row of draws picks in an image."""
+        """Choose the box for an image of size `source` (height, width) from its row of `draws`.
+
+        Returns:
+            The top, left, height and width of the box, in pixels.
+        """
         height, width = source
         (least, most), (narrow, wide) = self.scale, self.ratio
         for area_draw, ratio_draw in zip(draws[2::2], draws[3::2], strict=True):
@@ -148,6 +179,6 @@ class RandomResizedCrop(BatchTransform):
 
 
 def _sample_points(start: Tensor, length: Tensor, count: int, extent: int) -> Tensor:
-    """`count` pixel centres across each span, on grid_sample's scale of -1 to 1."""
+    """The centres of `count` equal pixels in each span, on grid_sample's scale of -1 to 1."""
     centres = (torch.arange(count, device=start.device) + 0.5) / count * length
     return (start + torch.minimum(centres.clamp(min=0.5), length - 0.5)) * (2 / extent) - 1

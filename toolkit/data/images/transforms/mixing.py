@@ -1,4 +1,7 @@
-"""Augmentations that mix a batch's images. Labels are mixed by each image's true share."""
+"""Augmentations that mix the images of a batch.
+
+Each label is weighted by the share that its image really has in the result.
+"""
 
 import math
 
@@ -13,7 +16,7 @@ from .registry import TRANSFORM_REGISTRY
 
 
 class _BetaMix(BatchMix):
-    """A mix that happens with probability `p`, in proportions from a symmetric Beta law."""
+    """A mix with probability `p`, in proportions drawn from a symmetric Beta distribution."""
 
     def __init__(self, name: str, concentration: float, p: float) -> None:
         if not 0 < concentration < math.inf:
@@ -40,7 +43,15 @@ def _partners(images: Tensor, rng: np.random.Generator) -> Tensor:
 
 @TRANSFORM_REGISTRY.register(name="mixup")
 class Mixup(_BetaMix):
-    """Blend each image with another (Zhang et al., 2018)."""
+    """Blend each image with another (Zhang et al., 2018).
+
+    Args:
+        alpha: the other image's share is drawn from Beta(alpha, alpha), once for each batch.
+        p: the probability that a batch is mixed.
+
+    Raises:
+        ValueError: if `alpha` is not positive, or `p` is not from 0 to 1.
+    """
 
     def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
         super().__init__("alpha", alpha, p)
@@ -54,7 +65,16 @@ class Mixup(_BetaMix):
 
 @TRANSFORM_REGISTRY.register(name="cutmix")
 class CutMix(_BetaMix):
-    """Paste a box from another image (Yun et al., 2019)."""
+    """Paste a box from another image (Yun et al., 2019).
+
+    Args:
+        alpha: the box's share of the area, before it is clipped to the image, is drawn from
+            Beta(alpha, alpha), once for each batch.
+        p: the probability that a batch is mixed.
+
+    Raises:
+        ValueError: if `alpha` is not positive, or `p` is not from 0 to 1.
+    """
 
     def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
         super().__init__("alpha", alpha, p)
@@ -66,7 +86,8 @@ class CutMix(_BetaMix):
         rows, columns = (_clipped_span(extent, side, rng) for extent in size_of(images))
         box = images[:, :, rows, columns]
         box.copy_(box[partners])
-        # Clipping shrinks the box, so the drawn proportion would overstate the pasted label.
+        # The labels are mixed by the box's real area. Clipping shrinks the box, so the drawn
+        # proportion would give the pasted image's label too much weight.
         return images, targets.lerp(targets[partners], box.numel() / images.numel())
 
 
@@ -77,7 +98,16 @@ def _clipped_span(extent: int, fraction: float, rng: np.random.Generator) -> sli
 
 @TRANSFORM_REGISTRY.register(name="ricap")
 class Ricap(_BetaMix):
-    """Patch together crops of four images (Takahashi et al., 2018)."""
+    """Patch together crops of four images (Takahashi et al., 2018).
+
+    Args:
+        beta: the point where the four crops meet is drawn from Beta(beta, beta), as fractions of
+            the height and the width, once for each batch.
+        p: the probability that a batch is mixed.
+
+    Raises:
+        ValueError: if `beta` is not positive, or `p` is not from 0 to 1.
+    """
 
     def __init__(self, beta: float = 0.3, p: float = 1.0) -> None:
         super().__init__("beta", beta, p)

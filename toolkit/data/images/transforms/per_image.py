@@ -9,17 +9,17 @@ from torch import Tensor
 from toolkit.data.images.decoding import to_tensor
 from toolkit.utils import UserError
 
-# Marks the pixels of a mask that came from the image. No fill value can be mistaken for it.
+# Marks the pixels that come from the original mask. No transform uses this as a fill value.
 _ORIGINAL = -12345
 _SURELY_UNSCALED = 32
 
 
 class PerImage:
-    """Gives a callable on one C×H×W tensor the interface that the pipeline needs.
+    """Adapts a callable that takes one C×H×W tensor to the interface that `Pipeline` needs.
 
-    Optional attributes of the callable: `size`, if it sets the output size, in which case it is
-    given the image before any resizing; `geometric = False`, if it moves no pixel, in which case
-    it may be used with masks.
+    The callable may have two optional attributes. If it has `size`, it is taken to set the output
+    size, and receives the image before any resizing. If it has `geometric = False`, it is taken to
+    move no pixel, and may be used on a dataset with masks.
     """
 
     def __init__(self, transform: Callable[..., Any]) -> None:
@@ -35,7 +35,8 @@ class PerImage:
             return self._checked(self._call(image), image), mask
         from torchvision import tv_tensors
 
-        # torchvision pads a mask with 0, a real class. A second layer shows where it did.
+        # torchvision pads a mask with 0, which is a real class. A second layer of markers shows
+        # which pixels are padding, so that they can be set to `fill`.
         layers = torch.stack([mask, torch.full_like(mask, _ORIGINAL)]).int()
         result, layers = self._call(tv_tensors.Image(image), tv_tensors.Mask(layers))
         moved, marks = layers.as_subclass(Tensor).long()
@@ -45,7 +46,8 @@ class PerImage:
         try:
             return self.transform(*inputs)
         except (TypeError, ValueError, RuntimeError) as error:
-            if not self.moves_masks:  # a plugin's fault, whose author wants the traceback
+            # The error is in a plugin's code, and its author needs the traceback.
+            if not self.moves_masks:
                 raise
             what = (
                 "move a mask with its image"
@@ -80,7 +82,7 @@ def name_of(transform: Any) -> str:
 
 
 def _members(transform: Any) -> list[Any]:
-    """What a container such as Compose or RandomApply holds."""
+    """The transforms inside a container such as Compose or RandomApply."""
     return list(getattr(transform, "transforms", ()))
 
 
@@ -90,7 +92,7 @@ def _sets_size(transform: Any) -> bool:
 
 
 def _is_torchvision(transform: Any) -> bool:
-    """Whether it is a v2 transform through and through, and so knows what a mask is."""
+    """Whether the transform and all its members are torchvision v2 transforms, which move masks."""
     modules = (kind.__module__ for kind in type(transform).__mro__)
     is_v2 = any(module.startswith("torchvision.transforms.v2") for module in modules)
     return is_v2 and all(map(_is_torchvision, _members(transform)))

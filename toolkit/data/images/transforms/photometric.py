@@ -1,4 +1,4 @@
-"""Augmentations that change colours and sharpness, and move no pixel.
+"""Augmentations that change colours and sharpness without moving any pixel.
 
 They take uint8 images, or floats from 0 to 1, and return the type that they were given.
 """
@@ -18,7 +18,7 @@ _HUE_NEEDS_RGB = "hue turns RGB colours, but the images have {} bands. Set hue t
 
 
 class _Photometric(BatchTransform):
-    """Changes each image with probability `p`, which its first draw decides."""
+    """Changes each image with probability `p`. The image's first draw makes that decision."""
 
     geometric = False
     num_draws = 1
@@ -32,7 +32,7 @@ class _Photometric(BatchTransform):
             return images
         rows = chosen.to(images.device, non_blocking=True)
         pixels = images.permute(0, 2, 3, 1).contiguous()
-        # Arithmetic on separate planes vectorises; on interleaved bands it does not.
+        # Each band is made contiguous, because arithmetic on interleaved bands does not vectorise.
         planes = pixels.index_select(0, rows).permute(0, 3, 1, 2).contiguous().float()
         if images.is_floating_point():
             planes = self.change(planes, draws[chosen, 1:])
@@ -42,7 +42,7 @@ class _Photometric(BatchTransform):
         return pixels.index_copy_(0, rows, changed).permute(0, 3, 1, 2)
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
-        """Change all `images`, floats from 0 to 1, given the rest of their draws."""
+        """Change all `images`, which are floats from 0 to 1. `draws` lacks the first column."""
         raise NotImplementedError
 
 
@@ -50,11 +50,24 @@ class _Photometric(BatchTransform):
 class ColorJitter(_Photometric):
     """With probability `p`, change brightness, contrast, saturation and hue in a random order.
 
-    The first three are scaled by a factor within 1 ± their argument, and the hue is turned by up to
-    `hue` of a full circle either way. Only `hue` needs RGB. It leaves grey images as they are.
+    Saturation and hue have no effect on grey images. Only the hue needs RGB, so the other changes
+    also work on images with any number of bands.
+
+    Args:
+        brightness: the brightness is scaled by a factor within 1 ± this value, and at least 0.
+        contrast: the same for the contrast.
+        saturation: the same for the saturation.
+        hue: the hue is turned either way by up to this fraction of a full circle, from 0 to 0.5.
+        p: the probability that an image is changed.
+        in_channels: the number of bands. It is filled in when the transform is built from a config.
+
+    Raises:
+        ValueError: if an argument is out of its range, or `hue` is not 0 for images that are
+            neither grey nor RGB.
     """
 
-    num_draws = 9  # whether, four amounts, and four keys to sort the changes by
+    # One draw decides whether to change the image, four give the amounts, and four give the order.
+    num_draws = 9
 
     def __init__(
         self,
@@ -93,7 +106,17 @@ class ColorJitter(_Photometric):
 
 @TRANSFORM_REGISTRY.register(name="random_grayscale")
 class RandomGrayscale(_Photometric):
-    """With probability `p`, give every band the luminance of RGB, or the mean of other bands."""
+    """With probability `p`, turn an image grey.
+
+    The number of bands stays the same. Every band of an RGB image is set to the luminance, and
+    every band of any other image to the mean over the bands.
+
+    Args:
+        p: the probability that an image is changed.
+
+    Raises:
+        ValueError: if `p` is not from 0 to 1.
+    """
 
     def __init__(self, p: float = 0.2) -> None:
         super().__init__(p)
@@ -104,9 +127,18 @@ class RandomGrayscale(_Photometric):
 
 @TRANSFORM_REGISTRY.register(name="gaussian_blur")
 class GaussianBlur(_Photometric):
-    """With probability `p`, blur by a Gaussian whose deviation in pixels is drawn from `sigma`.
+    """With probability `p`, blur an image with a Gaussian of random width.
 
-    The kernel reaches three of the largest deviations each way, and the edges are mirrored.
+    The kernel extends three times the largest `sigma` in each direction. The image is mirrored at
+    its edges.
+
+    Args:
+        sigma: the least and greatest standard deviation, in pixels, up to 100. Each image's is
+            drawn uniformly between them.
+        p: the probability that an image is changed.
+
+    Raises:
+        ValueError: if an argument is out of its range.
     """
 
     num_draws = 2
@@ -121,7 +153,8 @@ class GaussianBlur(_Photometric):
         reach = min(math.ceil(3 * high), h - 1, w - 1)
         distances = torch.arange(-reach, reach + 1) / (low + (high - low) * draws)
         kernels = _beside(images, (-0.5 * distances.square()).softmax(1)).repeat_interleave(c, 0)
-        # As the channels of one image, every band of every image can have a kernel of its own.
+        # All bands of all images become the channels of one image, so that a grouped convolution
+        # can apply a different kernel to each.
         bands = F.pad(images, [reach] * 4, mode="reflect").flatten(0, 1)[None]
         bands = F.conv2d(bands, kernels[:, None, None, :], groups=n * c)
         bands = F.conv2d(bands, kernels[:, None, :, None], groups=n * c)
@@ -130,7 +163,15 @@ class GaussianBlur(_Photometric):
 
 @TRANSFORM_REGISTRY.register(name="random_solarize")
 class RandomSolarize(_Photometric):
-    """With probability `p`, invert the values from `threshold` up, on the scale of 0 to 1."""
+    """With probability `p`, invert the values at or above `threshold`.
+
+    Args:
+        threshold: the least value that is inverted, on the scale of 0 to 1.
+        p: the probability that an image is changed.
+
+    Raises:
+        ValueError: if `threshold` or `p` is not from 0 to 1.
+    """
 
     def __init__(self, threshold: float = 0.5, p: float = 0.2) -> None:
         super().__init__(p)
@@ -143,7 +184,7 @@ class RandomSolarize(_Photometric):
 
 
 def _beside(images: Tensor, values: Tensor) -> Tensor:
-    """`values` as float32 on the device of `images`, which may have no float64."""
+    """Copy `values` to the device of `images` as float32, because some devices lack float64."""
     return values.float().to(images.device, non_blocking=True)
 
 
@@ -169,7 +210,7 @@ def _saturate(images: Tensor, factors: Tensor) -> Tensor:
 
 
 def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
-    """A turn in HSV, which keeps each pixel's largest and smallest value."""
+    """Rotate the hue in HSV space, which keeps each pixel's largest and smallest value."""
     if images.shape[1] != 3:
         raise UserError(f"color_jitter: {_HUE_NEEDS_RGB.format(images.shape[1])}.")
     red, green, blue = images.split(1, dim=1)
@@ -177,7 +218,8 @@ def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     chroma = top - red.minimum(green).minimum(blue)
     from_green = torch.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sixths = torch.where(top == red, green - blue, from_green) / chroma.clamp_min(1e-12)
-    # A band is at the top within one sixth of its own hue, and at the bottom from two sixths away.
+    # A band takes the pixel's largest value where the hue is within one sixth of a circle of the
+    # band's own hue, and the smallest value where the hue is two sixths or more away.
     own_hues = torch.arange(0, 6, 2, device=images.device)[:, None, None]
     away = sixths.add_(6 * turns) - own_hues
     away = away.sub_(6 * (away / 6).round_()).abs_()

@@ -1,4 +1,4 @@
-"""A list of augmentations, run in its order, each part where it is cheapest."""
+"""Running a list of augmentations in order, with each one at the stage where it costs least."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,16 +20,17 @@ from .per_image import PerImage, name_of
 
 
 class Pipeline:
-    """Cuts `transforms` into three consecutive stages. It holds no state.
+    """Divides a list of transforms into three consecutive stages. It holds no state.
 
-    1. `load`, on each image as it is read: up to the last transform that needs one image at a
-       time or its original size. For resident data `load_batch` does the same to many images.
-    2. `augment`, on any number of images, on the device. It normalises them just before the first
-       transform that needs it, or else at its end.
-    3. `mix`, on one process's batch: from the first `BatchMix` on.
+    1. `load` runs on each image as it is read. This stage ends with the last transform that needs
+       one image at a time or the image at its original size. For resident data, `load_batch` runs
+       the same stage on many images.
+    2. `augment` runs on any number of images, on the device. It normalises the images just before
+       the first transform that needs normalised input, or else at the end of the stage.
+    3. `mix` runs on one process's part of the batch. This stage begins with the first `BatchMix`.
 
-    Targets are labels (N,), vectors (N, K) or masks (N, H, W). `draws` are the images' rows of
-    `draw`.
+    In every method, targets are labels (N,), vectors (N, K) or masks (N, H, W), and `draws` holds
+    the rows of the result of `draw` that belong to the given images.
     """
 
     def __init__(
@@ -53,7 +54,8 @@ class Pipeline:
         kinds = [step for step, _ in steps]
         loaded = max((i + 1 for i, step in enumerate(kinds) if _loads(step)), default=0)
         if loaded and any(type(step) is HorizontalFlip for step in kinds[loaded : loaded + 1]):
-            loaded += 1  # cheaper in the worker, while the image is in its cache
+            # Flipping is cheaper in the worker, where the image is still in the CPU's cache.
+            loaded += 1
         floats = next((i for i, step in enumerate(kinds) if _needs_floats(step)), len(kinds))
         mixed = next((i for i, step in enumerate(kinds) if isinstance(step, BatchMix)), len(kinds))
         self._check_list(loaded, floats)
@@ -79,7 +81,7 @@ class Pipeline:
             raise UserError("INPUT.AUGMENTATIONS: dual_cutout can be listed only once.")
 
     def check_targets(self, masks: bool) -> None:
-        """Refuse a transform that would leave the targets wrong."""
+        """Raise UserError for a transform that cannot keep the targets in step with the images."""
         steps = [step for step, _ in self._load + self._raw + self._normalized + self._mix]
         for transform, step in zip(self.transforms, steps, strict=True):
             where = f"INPUT.AUGMENTATIONS: {name_of(transform)}"
@@ -92,12 +94,16 @@ class Pipeline:
                 raise UserError(f"{where} mixes class labels, which this task lacks. Remove it.")
 
     def draw(self, seed: int, step: int, count: int) -> Tensor:
-        """The random numbers for the `count` images of a step, over all processes."""
+        """The random numbers (count, num_draws) for a step's images in all processes together."""
         generator = seeding.generator(seed, "augment", step)
         return torch.rand(count, self.num_draws, generator=generator, dtype=torch.float64)
 
     def load(self, image: Any, mask: Tensor | None, draws: Tensor) -> tuple[Tensor, Tensor | None]:
-        """An image from `spec.decode_unless_jpeg`, its mask and its draws, to batches of one."""
+        """Run the first stage on one result of `spec.decode_unless_jpeg`.
+
+        Returns:
+            The image (1, C, H, W), and the mask (1, H, W) or None.
+        """
         masks, steps = None if mask is None else mask[None], self._load
         if not self._resizes:
             image = self.spec.fit_decoded(image)
@@ -108,7 +114,7 @@ class Pipeline:
             if isinstance(step, RandomResizedCrop):
                 image, masks = self._resized_crop(step, image, masks, draws[columns])
                 continue
-            # The pixels may still be the dataset's own, and a transform may work in place.
+            # Copy, because the dataset may own these pixels and a transform may work in place.
             image, masks = image.clone(), None if masks is None else masks.clone()
             if isinstance(step, PerImage):
                 image, mask = step(image[0], None if masks is None else masks[0], self.mask_fill)
@@ -125,7 +131,8 @@ class Pipeline:
         if masks is not None:
             masks = ops.resize_masks(masks[:, top : top + h, left : left + w], crop.size)
         if isinstance(image, ImageFile):
-            # A box rounded to a coarser grid would slip against its mask.
+            # With a mask, the file is decoded at full size. A box that is rounded to the pixels of
+            # a smaller image would no longer line up with the mask's box.
             shrink = min(h / crop.size[0], w / crop.size[1]) if masks is None else 1
             image = image.to_tensor(shrink)[None]
             top, h = _scale_span(top, h, image.shape[2] / source[0])
@@ -134,7 +141,7 @@ class Pipeline:
         return ops.to_channels(image, self.spec.in_channels), masks
 
     def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """`load` for images of one size, which it may overwrite."""
+        """Run the first stage on a batch of images of one size. `images` may be overwritten."""
         if not self._resizes:
             images = self.spec.fit(images)
             targets = self.spec.fit_masks(targets) if targets.ndim == 3 else targets
@@ -142,7 +149,7 @@ class Pipeline:
         return ops.to_channels(images, self.spec.in_channels), targets
 
     def augment(self, images: Tensor, targets: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """It may overwrite `images`, and returns a tensor that shares no memory with them."""
+        """Run the second stage. It may overwrite `images`, and always returns a new tensor."""
         images, targets = self._run(self._raw, ops.channels_last(images), targets, draws)
         images = self.spec.normalize(images) if self.normalize else images.clone()
         return self._run(self._normalized, images, targets, draws)
@@ -150,6 +157,7 @@ class Pipeline:
     def mix(
         self, images: Tensor, targets: Tensor, draws: Tensor, *seed: int
     ) -> tuple[Tensor, Tensor]:
+        """Run the third stage. If it has any transform, labels become probabilities (N, K)."""
         if not self._mix:
             return images, targets
         rng = np.random.default_rng(seeding.derive_seed("mix", *seed))

@@ -1,4 +1,4 @@
-"""The registry of augmentations, and building those that a config lists."""
+"""The registry of augmentations, and the function that builds those listed in a config."""
 
 import inspect
 from typing import Any
@@ -27,12 +27,31 @@ def _find_in_torchvision(name: str) -> type | None:
 TRANSFORM_REGISTRY = Registry(
     "transform", _find_in_torchvision, others="any class of torchvision.transforms.v2"
 )
-"""Factories of a callable on one image, a `BatchTransform` or a `BatchMix`. The classes of
-`torchvision.transforms.v2` are found by name too."""
+"""The augmentations that `INPUT.AUGMENTATIONS` can name.
+
+An entry is a class or function that builds a `BatchTransform`, a `BatchMix` or a callable on one
+C×H×W image. It receives `cfg`, `image_size`, `in_channels` and, if the task has classes,
+`num_classes`, where its signature names them. The classes of `torchvision.transforms.v2` are found
+by name too.
+"""
 
 
 def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> list[Any]:
-    """The transforms of `INPUT.AUGMENTATIONS`."""
+    """Build the transforms that `INPUT.AUGMENTATIONS` lists.
+
+    Args:
+        cfg: the run's config.
+        spec: the preprocessing, whose `image_size` and `in_channels` go to the transforms that have
+            such parameters. A torchvision transform's `size` defaults to `image_size`.
+        num_classes: the number of classes, or 0 if the task has none.
+
+    Returns:
+        The transforms, in the order of the list.
+
+    Raises:
+        UserError: if a name is unknown, an argument is wrong, or the list has torchvision's
+            `Normalize`. The loaders normalise the images themselves.
+    """
     offered = {"cfg": cfg, "image_size": spec.image_size, "in_channels": spec.in_channels}
     offered |= {"num_classes": num_classes} if num_classes else {}
     entries = enumerate(cfg.INPUT.AUGMENTATIONS)
@@ -50,12 +69,12 @@ def _build(entry: CfgNode, key: str, offered: dict[str, Any]) -> Any:
         return build_component(
             TRANSFORM_REGISTRY, entry, key, size=offered["image_size"], **offered
         )
-    except TypeError as error:  # torchvision's other way to refuse an argument
+    except TypeError as error:  # torchvision refuses some arguments with a TypeError.
         raise UserError(f"{key} ({entry.NAME}): {error}") from error
 
 
 def _refuse_if_misspelt(name: str, key: str) -> None:
-    """The registry's own hint does not know torchvision's names."""
+    """Suggest a similar name. The registry's own suggestions leave out torchvision's names."""
     known = [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()]
     if not plugin_that_offers(TRANSFORM_REGISTRY, name) and (hint := did_you_mean(name, known)):
         raise UserError(
