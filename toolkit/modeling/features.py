@@ -1,4 +1,4 @@
-"""One way to reach the head and the features of any image classifier."""
+"""Finding the head and the features of any image classifier."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,23 +11,47 @@ from toolkit.utils import UserError
 
 
 class Features(NamedTuple):
-    """What one forward pass of a classifier computed."""
+    """The results of one forward pass of a classifier, as `forward_features` returns them.
+
+    Attributes:
+        logits: the model's output, (N, K) for K classes.
+        embedding: the input of the head, (N, D). If the head is a convolution, this is its input
+            averaged over height and width.
+        feature_map: the last map that the model averaged over height and width, (N, C, H, W), or
+            None if there is no such map. If the head is a convolution, this is its input.
+    """
 
     logits: Tensor
-    #: (N, D), the input of the head.
     embedding: Tensor
-    #: (N, C, H, W), the last map that was averaged over space; None if there is no such map.
     feature_map: Tensor | None
 
     def pooled(self, pool: Literal["avg", "max"] = "avg") -> Tensor:
-        """One vector per image. Without a feature map, as in a ViT, it is the embedding."""
+        """Pool the feature map into one vector per image.
+
+        Args:
+            pool: `avg` takes the mean over height and width, and `max` takes the maximum.
+
+        Returns:
+            A tensor (N, C). If there is no feature map, as in a ViT, the result is `embedding`.
+        """
         if self.feature_map is None:
             return self.embedding
         return self.feature_map.amax((2, 3)) if pool == "max" else self.feature_map.mean((2, 3))
 
 
 def get_head(model: nn.Module) -> nn.Module:
-    """The layer that makes the logits: `model.get_classifier()`, or else the last `nn.Linear`."""
+    """Find the layer of a classifier that computes the logits.
+
+    Args:
+        model: an image classifier.
+
+    Returns:
+        The result of `model.get_classifier()` if the model has that method (the first head, if
+        there are two). Otherwise the last `nn.Linear`, or failing that the last `nn.Conv2d`.
+
+    Raises:
+        UserError: if the model has neither that method nor such a layer.
+    """
     get_classifier: Any = getattr(model, "get_classifier", None)
     if get_classifier is not None:
         head = get_classifier()
@@ -43,7 +67,21 @@ def get_head(model: nn.Module) -> nn.Module:
 
 
 def forward_features(model: nn.Module, images: Tensor) -> Features:
-    """Run `model` once on normalised `images`, in its current mode and with gradients if on."""
+    """Run a classifier once, and return its logits together with its intermediate features.
+
+    The model stays in its current mode, training or eval, and gradients are recorded unless the
+    caller has turned them off.
+
+    Args:
+        model: an image classifier whose head `get_head` can find.
+        images: a normalised batch (N, C, H, W), on the model's device.
+
+    Returns:
+        The logits, the input of the head, and the last feature map.
+
+    Raises:
+        UserError: if the model has no head, or its forward pass never calls the head.
+    """
     head, seen = get_head(model), list[Tensor]()
     with head.register_forward_pre_hook(lambda _, x: seen.append(x[0])), _PoolWatcher() as watcher:
         logits = model(images)
@@ -59,7 +97,7 @@ def forward_features(model: nn.Module, images: Tensor) -> Features:
 
 
 class _PoolWatcher(TorchFunctionMode):
-    """Notes the last map that is averaged over space, whether by a layer or by a function."""
+    """Records the last map that a layer or a function averages over height and width."""
 
     last_input: Tensor | None = None
 

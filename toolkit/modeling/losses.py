@@ -1,8 +1,8 @@
-"""Losses. Each is called with `(outputs, targets)` and returns a mean.
+"""The built-in losses. Each is called with `(outputs, targets)` and returns a scalar mean.
 
-Logits are (N, K), or (N, K, ...) for dense prediction. Targets are class indices, shaped like the
-logits without K, or class probabilities, shaped like the logits; a one-hot row gives the same loss
-as its index.
+Logits are (N, K) for K classes, or (N, K, ...) for dense prediction. Targets are either class
+indices, shaped like the logits without K, or class probabilities, shaped like the logits. A one-hot
+row gives the same loss as its index.
 """
 
 import math
@@ -19,7 +19,7 @@ ClassWeights = Sequence[float] | Literal["balanced"] | None
 
 
 class _ClassLoss(nn.Module):
-    """A mean in which each target counts for its class's weight, and an ignored one for nothing."""
+    """A weighted mean: each target has the weight of its class, and an ignored target has 0."""
 
     weight: Tensor | None
 
@@ -44,11 +44,11 @@ class _ClassLoss(nn.Module):
         raise NotImplementedError
 
     def count(self, targets: Tensor) -> Tensor:
-        """The mean's denominator, by which chunks of a batch are weighted against each other."""
+        """The mean's denominator, which the trainer uses to weight the chunks of a batch."""
         return self.target_weights(targets).sum()
 
     def target_weights(self, targets: Tensor) -> Tensor:
-        """How much each target counts: (N,), or (N, ...) for dense targets."""
+        """The weight of each target in the mean: (N,), or (N, ...) for dense targets."""
         if targets.is_floating_point():
             return (targets if self.weight is None else self._weigh(targets)).sum(1)
         kept = targets != self.ignore_index
@@ -64,11 +64,23 @@ class _ClassLoss(nn.Module):
 class CrossEntropy(_ClassLoss):
     """Cross-entropy, with label smoothing and class weights.
 
+    The loss is called with logits (N, K, ...) for K classes, and with either integer class indices
+    (N, ...) or class probabilities (N, K, ...). It returns the mean over the targets, weighted by
+    class, or 0 if every target is ignored.
+
     Args:
-        label_smoothing: the share of each target that is spread evenly over all classes.
+        label_smoothing: the fraction of each target that is spread evenly over all classes, from 0
+            to below 1.
         weight: one weight per class, or "balanced" for the inverse of each class's frequency.
-        ignore_index: a label that adds nothing to the loss, such as 255 in a segmentation mask.
-        class_counts: the training samples of each class; the task fills it in.
+        ignore_index: a class index that adds nothing to the loss, such as 255 in a segmentation
+            mask.
+        num_classes: the number of classes, to check the length of `weight`. The task supplies it.
+        class_counts: the number of training samples in each class, which "balanced" needs. The task
+            supplies it if the dataset provides it.
+
+    Raises:
+        ValueError: if `label_smoothing` is out of range; if `weight` has the wrong length, has a
+            negative entry or is all zeros; or if "balanced" is given without `class_counts`.
     """
 
     def __init__(
@@ -99,9 +111,25 @@ class CrossEntropy(_ClassLoss):
 
 @LOSS_REGISTRY.register(name="focal")
 class Focal(CrossEntropy):
-    """Focal loss (Lin et al., 2017): each class's -log p is scaled by (1 - p) ** `gamma`.
+    """Focal loss (Lin et al., 2017): cross-entropy that gives easy examples less weight.
 
-    The other arguments are those of `cross_entropy`, which this equals when `gamma` is 0.
+    Each class's -log p is multiplied by `(1 - p) ** gamma`. The shapes of the logits and the
+    targets are those of `cross_entropy`.
+
+    Args:
+        gamma: the exponent, 0 or more. At 0 the loss equals `cross_entropy`.
+        label_smoothing: the fraction of each target that is spread evenly over all classes, from 0
+            to below 1.
+        weight: one weight per class, or "balanced" for the inverse of each class's frequency.
+        ignore_index: a class index that adds nothing to the loss, such as 255 in a segmentation
+            mask.
+        num_classes: the number of classes, to check the length of `weight`. The task supplies it.
+        class_counts: the number of training samples in each class, which "balanced" needs. The task
+            supplies it if the dataset provides it.
+
+    Raises:
+        ValueError: if `gamma` is negative or not finite, or for the reasons that `cross_entropy`
+            gives.
     """
 
     def __init__(
@@ -120,7 +148,8 @@ class Focal(CrossEntropy):
 
     def total(self, logits: Tensor, targets: Tensor) -> Tensor:
         log_p = logits.log_softmax(1)
-        # For gamma < 1 the power's slope is infinite at 0, which a confident model reaches.
+        # Keep 1 - p above 0. A confident model reaches 0, where the gradient of the power is
+        # infinite for gamma < 1.
         miss = (-log_p.expm1()).clamp_min(torch.finfo(log_p.dtype).eps)
         losses = self._weigh(-(miss**self.gamma) * log_p)
         if targets.is_floating_point():
@@ -134,7 +163,13 @@ class Focal(CrossEntropy):
 
 @LOSS_REGISTRY.register(name="mse")
 class MeanSquaredError(nn.Module):
-    """Mean squared error. Class indices are compared as one-hot rows."""
+    """Mean squared error.
+
+    The loss is called with outputs and targets of the same shape, and returns the mean over all
+    elements. Outputs (N, 1) also accept targets (N,), and the reverse. Outputs (N, K, ...) also
+    accept integer class indices (N, ...), which are converted to one-hot rows. Any other pair of
+    shapes raises `ValueError`.
+    """
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(*_same_shape(outputs, targets))
@@ -142,7 +177,13 @@ class MeanSquaredError(nn.Module):
 
 @LOSS_REGISTRY.register(name="l1")
 class MeanAbsoluteError(nn.Module):
-    """Mean absolute error. Class indices are compared as one-hot rows."""
+    """Mean absolute error.
+
+    The loss is called with outputs and targets of the same shape, and returns the mean over all
+    elements. Outputs (N, 1) also accept targets (N,), and the reverse. Outputs (N, K, ...) also
+    accept integer class indices (N, ...), which are converted to one-hot rows. Any other pair of
+    shapes raises `ValueError`.
+    """
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.l1_loss(*_same_shape(outputs, targets))
@@ -150,10 +191,16 @@ class MeanAbsoluteError(nn.Module):
 
 @LOSS_REGISTRY.register(name="binary_cross_entropy")
 class BinaryCrossEntropy(nn.Module):
-    """The mean cross-entropy of independent labels, from logits and targets of the same shape.
+    """Binary cross-entropy from logits, for labels that are independent of each other.
+
+    The loss is called with logits and with targets from 0 to 1, and returns the mean over all
+    elements. It accepts the same shapes as `mse`.
 
     Args:
-        positive_weight: how much more a missed label counts than a false one.
+        positive_weight: the weight of a positive target, relative to a negative one.
+
+    Raises:
+        ValueError: if `positive_weight` is not a positive, finite number.
     """
 
     def __init__(self, positive_weight: float = 1.0) -> None:
@@ -174,9 +221,22 @@ def dual_cutout_loss(
     targets: Tensor,
     alpha: float,
 ) -> dict[str, Tensor]:
-    """Dual-Cutout's two terms, to be added, for the logits of two views of each image.
+    """Compute the two terms of the Dual-Cutout loss from the logits of two views of each image.
 
-    Both are means with `criterion`'s denominator, so `criterion.count` serves for their sum.
+    With `cross_entropy` or `focal`, both terms are means with the same denominator, so
+    `criterion.count` is also the denominator of their sum. With any other criterion, the
+    consistency term is a plain mean.
+
+    Args:
+        criterion: the classification loss, called as `criterion(logits, targets)`.
+        first: the logits of the first view, (N, K) or (N, K, ...).
+        second: the logits of the second view, of the same shape.
+        targets: the targets of the N images, in a form that `criterion` accepts.
+        alpha: the weight of the consistency term.
+
+    Returns:
+        Two scalars to be added. `classification` is the mean of the two views' losses, and
+        `consistency` is `alpha` times the mean squared difference between their logits.
     """
     gaps = (_at_least_float32(first) - _at_least_float32(second)).square().mean(1)
     if isinstance(criterion, _ClassLoss):
@@ -222,7 +282,7 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 
 
 def _same_shape(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Line the two up explicitly: broadcasting (N, 1) against (N,) would give a wrong number."""
+    """Give both tensors one shape, since broadcasting (N, 1) against (N,) gives a wrong loss."""
     outputs = _at_least_float32(outputs)
     if outputs.ndim > 1 and targets.shape == outputs.shape[:1] + outputs.shape[2:]:
         if outputs.shape[1] == 1:

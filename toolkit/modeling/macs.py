@@ -15,14 +15,22 @@ from toolkit.utils import seeding
 
 
 def count_macs(model: nn.Module, inputs: Tensor | Sequence[Any]) -> int:
-    """The MACs of `model(*inputs)` in eval mode: pass a batch of one for a figure per sample.
+    """Count the multiply-accumulate operations (MACs) of one forward pass in eval mode.
 
-    Convolutions and matrix products count, those inside attention and recurrent layers too.
-    Normalisation, pooling and element-wise operations do not. The model and torch's random
-    state are left as they were.
+    Convolutions and matrix products are counted, including those inside attention and recurrent
+    layers. Normalisation, pooling and element-wise operations are not. The model and torch's random
+    state are left unchanged.
+
+    Args:
+        model: the model, which must support `copy.deepcopy`.
+        inputs: one tensor, or the sequence of the model's positional arguments. Pass a batch of one
+            sample to get a figure per sample.
+
+    Returns:
+        The number of MACs for the whole batch. One MAC is two floating-point operations.
     """
     arguments = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
-    # The copy has its own buffers and modes, but shares the weights to spare their memory.
+    # The copy has its own buffers and modes, but shares the weights to save memory.
     shared = {id(weight): weight for weight in model.parameters() if not is_lazy(weight)}
     stand_in = copy.deepcopy(model, shared).eval()
     with (
@@ -37,7 +45,7 @@ def count_macs(model: nn.Module, inputs: Tensor | Sequence[Any]) -> int:
 
 @contextmanager
 def _unfused_kernels() -> Iterator[None]:
-    """Turn off the fused attention and RNN kernels, which the counter takes to be free."""
+    """Turn off the fused attention and RNN kernels, whose operations torch's counter misses."""
     backends: Any = torch.backends
     before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
     backends.mha.set_fastpath_enabled(False)

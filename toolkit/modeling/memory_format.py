@@ -1,4 +1,4 @@
-"""Which models must not run channels-last."""
+"""Detecting models that are unsafe in the channels-last memory format."""
 
 from torch import nn
 
@@ -6,10 +6,18 @@ _SAFE_WIDTH = 16
 
 
 def crashes_in_channels_last(model: nn.Module) -> bool:
-    """Whether it has a strided 1×1 convolution of 2 to 15 input channels.
+    """Check whether a model has a layer that can crash torch in the channels-last format.
 
-    On AVX-512 CPUs, torch 2.14's backward pass of such a layer can corrupt the heap if its input is
-    channels-last. It was seen with 2 to 8 channels, at 64×64 pixels.
+    On AVX-512 CPUs, torch 2.14 can corrupt the heap in the backward pass of a strided 1×1
+    convolution with few input channels, if the input is channels-last. The crash was observed with
+    2 to 8 channels at 64×64 pixels.
+
+    Args:
+        model: the model to inspect. It is not run.
+
+    Returns:
+        True if the model has a strided 1×1 `nn.Conv2d` with 2 to 15 input channels, whatever the
+        device.
     """
     return any(
         layer.kernel_size == (1, 1)

@@ -1,4 +1,4 @@
-"""Running a module without leaving a trace in it."""
+"""Context managers that run a module and then restore its state."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,9 +11,14 @@ from toolkit.utils import seeding, torch_compat
 
 @contextlib.contextmanager
 def evaluation_mode(module: nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Eval mode without gradients, with the global generators seeded if `seed` is given.
+    """Put a module in eval mode and turn gradients off, for the length of a `with` block.
 
-    Afterwards each submodule has its earlier mode again, and the generators their earlier state.
+    On exit, each submodule returns to the mode that it had, and the global random generators return
+    to their earlier state. Evaluating therefore does not change the course of training.
+
+    Args:
+        module: the module to evaluate.
+        seed: if given, the global random generators are seeded with it inside the block.
     """
     modes = [(child, child.training) for child in module.modules()]
     try:
@@ -27,7 +32,10 @@ def evaluation_mode(module: nn.Module, seed: int | None = None) -> Iterator[None
 
 @contextlib.contextmanager
 def scratch_buffers(module: nn.Module) -> Iterator[None]:
-    """Let a repeated forward pass update copies, or BatchNorm would count each batch twice."""
+    """Replace the module's buffers by copies inside the block, and restore the originals after it.
+
+    Use this around a repeated forward pass, in which BatchNorm would count the batch a second time.
+    """
     tables = [torch_compat.buffer_table(child) for child in module.modules()]
     originals = [(table, dict(table)) for table in tables if table]
     for table, buffers in originals:

@@ -1,4 +1,4 @@
-"""A teacher whose weights trail those of the modules that are trained."""
+"""A teacher network whose weights are a moving average of the trained weights."""
 
 import copy
 import math
@@ -9,17 +9,24 @@ from torch import Tensor, nn
 
 
 class MomentumCopy(nn.Module):
-    """A moving average of `modules`, which it runs one after the other, without gradients.
+    """An exponential moving average of some modules, for use as a teacher.
 
-    Make it an attribute of a task, and the trainer does the rest. The copy starts as the weights
-    that training starts from, moves after each step that trains them, and is saved with the task.
+    Assign the copy to an attribute of a task. The trainer then sets it to the weights that training
+    starts from, updates it after each step that trains the original modules, and saves it with the
+    task.
 
-    Its BatchNorms use the statistics of their batch. After `MomentumCopy(...).eval()` they use the
-    average of the running statistics instead, and dropout is off.
+    By default the copy's BatchNorm layers use the statistics of the current batch. With
+    `MomentumCopy(...).eval()` they use the moving average of the originals' running statistics
+    instead, and dropout is off.
 
     Args:
-        momentum: the share of its own weights that the copy keeps in a step.
-        final_momentum: what `momentum` becomes by the end of the run, along half a cosine.
+        *modules: the modules to follow. Calling the copy runs their copies in this order.
+        momentum: the fraction of its own weights that the copy keeps in each update.
+        final_momentum: the momentum at the end of the run, which is approached along half a cosine.
+            By default the momentum is constant.
+
+    Raises:
+        ValueError: if either momentum is not from 0 to 1.
     """
 
     def __init__(
@@ -31,22 +38,42 @@ class MomentumCopy(nn.Module):
         for name in "momentum", "final_momentum":
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)}")
-        self.sources = modules  # in a tuple, so that they are not saved a second time
+        # A tuple does not register its members as submodules, so they are not saved a second time.
+        self.sources = modules
         self.copies = nn.ModuleList(copy.deepcopy(modules)).requires_grad_(False)
 
     @torch.no_grad()
     def forward(self, inputs: Any) -> Any:
+        """Run the copies one after the other, without gradients.
+
+        Args:
+            inputs: what the first module takes.
+
+        Returns:
+            The output of the last module's copy.
+        """
         for module in self.copies:
             inputs = module(inputs)
         return inputs
 
     def momentum_at(self, progress: float) -> float:
-        """The momentum once the share `progress` of the run is done."""
+        """Compute the momentum at a point in the run.
+
+        Args:
+            progress: the fraction of the run that is done, from 0 to 1.
+
+        Returns:
+            A value between `momentum` and `final_momentum`.
+        """
         remaining = (1 + math.cos(math.pi * progress)) / 2
         return self.final_momentum + (self.momentum - self.final_momentum) * remaining
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each floating-point parameter and buffer of the copy, with the one that it follows."""
+        """List the tensors that an update averages.
+
+        Returns:
+            A (copy, original) pair for each floating-point parameter and buffer.
+        """
         own, followed = (
             [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
             for modules in (self.copies, self.sources)

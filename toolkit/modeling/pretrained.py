@@ -1,6 +1,7 @@
 """The models of timm and torchvision, by the names `timm/NAME[.TAG]` and `torchvision/NAME[.TAG]`.
 
-They are the libraries' own modules, unwrapped, so their state dicts load back into the libraries.
+The models are the libraries' own modules without a wrapper, so a trained state dict can be loaded
+back into the library's model.
 """
 
 import functools
@@ -19,7 +20,11 @@ _weights_wanted = ContextVar("pretrained_weights_wanted", default=True)
 
 @contextmanager
 def skip_pretrained_weights() -> Iterator[None]:
-    """Models built inside download nothing. For when a checkpoint is about to fill them."""
+    """Build library models without downloading their weights, inside a `with` block.
+
+    Use this when a checkpoint is about to overwrite the weights anyway. A model that loads
+    published weights itself can take part by calling `pretrained_weights_wanted`.
+    """
     token = _weights_wanted.set(False)
     try:
         yield
@@ -28,7 +33,11 @@ def skip_pretrained_weights() -> Iterator[None]:
 
 
 def pretrained_weights_wanted() -> bool:
-    """False inside `skip_pretrained_weights`. For a model that loads published weights itself."""
+    """Tell a model that loads published weights itself whether it needs to load them.
+
+    Returns:
+        False inside a `skip_pretrained_weights` block, and True otherwise.
+    """
     return _weights_wanted.get()
 
 
@@ -44,11 +53,19 @@ def find_library_model(name: str) -> Callable[..., nn.Module] | None:
 
 
 def model_preprocessing(name: str) -> dict[str, Any]:
-    """How the library model `name` expects its images; empty for any other model.
+    """Look up the preprocessing that a library model's weights expect, without a download.
 
-    It needs no download. The keys are `image_size` (H, W), `in_channels`, `mean` and `std` (on
-    the 0-1 scale), `interpolation` and `crop_fraction`: for evaluation, an image is resized to
-    cover `image_size / crop_fraction`, and its centre is cut out.
+    Args:
+        name: a model name, such as `timm/resnet18` or `torchvision/resnet50`.
+
+    Returns:
+        An empty dict if the model is not from timm or torchvision. Otherwise a dict with the keys
+        `image_size` (height and width in pixels), `in_channels`, `mean` and `std` (per channel, on
+        the 0-1 scale), `interpolation` and `crop_fraction`. For evaluation, an image is resized to
+        cover `image_size / crop_fraction` and then cropped to `image_size` at its centre.
+
+    Raises:
+        UserError: if the library has no such model or weights, or timm is needed and not installed.
     """
     library, _, model = name.partition("/")
     if library.lower() == "timm":
@@ -80,12 +97,24 @@ def timm_model(
     frozen: bool = False,
     options: dict[str, Any] | None = None,
 ) -> nn.Module:
-    """A timm model. It keeps its pretrained head only if the number of classes is the same.
+    """Build a timm model. A config selects it as `timm/NAME[.TAG]`.
 
     Args:
-        pretrained: start from the published weights, which are downloaded once.
-        frozen: train the head alone, and keep the rest in eval mode.
+        name: timm's name for the model, optionally with the tag of its weights.
+        num_classes: the number of logits. The pretrained head is kept only if it has this size.
+        in_channels: the number of channels in an image.
+        image_size: the (height, width) of the images in pixels. It is passed on only to models with
+            a fixed input size, such as ViTs.
+        pretrained: start from the published weights, which are downloaded once and cached.
+        frozen: train only the head, and keep the model in eval mode.
         options: further arguments of `timm.create_model`, such as `drop_path_rate`.
+
+    Returns:
+        timm's own module, which maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        UserError: if timm is not installed, or the weights do not exist or cannot be downloaded.
+        ValueError: if `options` has an argument that the model does not take.
     """
     timm = _timm()
     spec = timm.get_pretrained_cfg(name)
@@ -110,7 +139,25 @@ def torchvision_model(
     frozen: bool = False,
     options: dict[str, Any] | None = None,
 ) -> nn.Module:
-    """A torchvision classifier. The arguments are those of `timm_model`."""
+    """Build a torchvision classifier. A config selects it as `torchvision/NAME[.TAG]`.
+
+    Args:
+        name: torchvision's name for the model, optionally with the tag of its weights.
+        num_classes: the number of logits. The pretrained head is kept only if it has this size.
+        in_channels: the number of channels in an image, which must be 3.
+        image_size: the (height, width) of the images in pixels. Only ViTs use it: they need square
+            images, and with `pretrained` the size that they were trained at.
+        pretrained: start from the published weights, which are downloaded once and cached.
+        frozen: train only the head, and keep the model in eval mode.
+        options: further arguments of `torchvision.models.get_model`.
+
+    Returns:
+        torchvision's own module, which maps images (N, 3, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        UserError: if the model or the tag is unknown, or the weights cannot be downloaded.
+        ValueError: if `in_channels`, `image_size` or `options` does not suit the model.
+    """
     from torchvision.models import get_model
 
     architecture, weights = _torchvision_weights(name)
@@ -119,8 +166,8 @@ def torchvision_model(
             f"torchvision's models take 3 channels, not {in_channels}. Use a timm/ model, whose "
             "first layer adapts to any number, or pick three with INPUT.BANDS"
         )
-    # Given weights, torchvision changes some architectures. These are built the same either way,
-    # so that a checkpoint fits a model that was rebuilt without the download.
+    # torchvision changes some architectures when it is asked for weights. Build those the same way
+    # with and without weights, so that a checkpoint fits a model rebuilt without the download.
     arguments: dict[str, Any] = {"num_classes": num_classes}
     if architecture in ("googlenet", "inception_v3"):
         arguments.update(aux_logits=False, transform_input=True, init_weights=False)
@@ -142,13 +189,14 @@ def torchvision_model(
 
 
 def _copy_weights(source: nn.Module, model: nn.Module) -> None:
-    """Fill all of `model` from `source`, except a head of another size."""
+    """Copy all weights from `source` into `model`, except the head's if its size differs."""
     head: Any = get_head(model)
     path = next(path for path, module in model.named_modules() if module is head)
     state, published = model.state_dict(), source.state_dict()
     if published[f"{path}.weight"].shape != head.weight.shape:
         published.update(head.state_dict(prefix=f"{path}."))
-    state.update({key: published[key] for key in state})  # in place, to keep its version marks
+    # Update the dict in place, because it carries the modules' version metadata.
+    state.update({key: published[key] for key in state})
     model.load_state_dict(state)
 
 
@@ -160,7 +208,7 @@ def _freeze_backbone(model: nn.Module) -> nn.Module:
 
 
 def _leave_training_mode(model: nn.Module, _: Any) -> None:
-    """Keep BatchNorm statistics fixed and dropout off, whoever has called `train()`."""
+    """Keep BatchNorm statistics fixed and dropout off, even after a call of `train()`."""
     if model.training:
         model.eval()
 
@@ -202,7 +250,7 @@ def _timm_name(name: str) -> str:
 
 
 def _torchvision_weights(name: str) -> tuple[str, Any]:
-    """The architecture that `name` means, and the description of its weights."""
+    """The architecture's name and torchvision's entry for the weights, from `NAME[.TAG]`."""
     from torchvision import models
 
     architecture, _, tag = name.lower().partition(".")

@@ -9,7 +9,11 @@ from toolkit.utils import UserError, did_you_mean
 
 
 def select_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Module]:
-    """The outermost modules whose class name or dotted name matches a pattern."""
+    """The outermost modules whose class name or dotted name matches a shell-style pattern.
+
+    Module lists and dicts are passed over, because they have no forward pass. `key` is the config
+    key that the `UserError` names if a pattern matches nothing, or if only such containers match.
+    """
     modules = dict(model.named_modules())
     matching = set()
     for pattern in patterns:

@@ -1,4 +1,4 @@
-"""AdaBound (Luo et al., 2019): Adam, with step sizes clamped ever closer to one SGD rate."""
+"""AdaBound (Luo et al., 2019): Adam with bounds on the step size that converge to an SGD rate."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,13 +12,24 @@ from toolkit.utils import torch_compat
 
 
 class AdaBound(Optimizer):
-    """Adam whose step sizes converge on `final_lr`. Weight decay is added to the gradient.
+    """Adam with step sizes that converge to `final_lr`, so that training ends like SGD.
 
-    The bounds follow the schedule, which is read as a group's `lr` over its `initial_lr`.
+    Each element's step size is clamped between a lower and an upper bound. The bounds follow the
+    learning-rate schedule: they are multiplied by the group's `lr` divided by its `initial_lr`.
 
     Args:
-        gamma: how fast the bounds close in.
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: this multiple of the weights is added to the gradient.
+        betas: the decay rates of the running means of the gradient and of its square.
+        final_lr: the step size to which both bounds converge.
+        gamma: how fast the bounds converge. After `1 / gamma` steps they are half and twice
+            `final_lr`.
+        eps: added to the denominator of the update, to avoid a division by zero.
         amsbound: scale by the largest second moment so far, as AMSGrad does.
+
+    Raises:
+        ValueError: if a number is negative, `gamma` is 0, or a beta is 1 or more.
     """
 
     decoupled_decay = False
@@ -50,6 +61,7 @@ class AdaBound(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the loss of `closure`, if any."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -85,7 +97,7 @@ class AdaBound(Optimizer):
         torch_compat.foreach_addcmul_(weights, sizes, means, -1)
 
     def _advance(self, weight: Tensor, amsbound: bool) -> dict[str, Any]:
-        """The state of `weight`, with this step counted."""
+        """Count one more step for `weight` and return its state, which the first call creates."""
         state = self.state[weight]
         if not state:
             moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsbound
@@ -95,9 +107,10 @@ class AdaBound(Optimizer):
 
 
 class AdaBoundW(AdaBound):
-    """AdaBound with decoupled weight decay: each step shrinks the weights by `weight_decay`.
+    """AdaBound with decoupled weight decay.
 
-    Unlike AdamW's, this decay is not scaled by the learning rate or its schedule.
+    Each step multiplies the weights by `1 - weight_decay`. Unlike AdamW's decay, this decay is not
+    scaled by the learning rate or its schedule. The other arguments are those of `adabound`.
     """
 
     decoupled_decay = True

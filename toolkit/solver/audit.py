@@ -1,4 +1,4 @@
-"""What a run's log says about its optimizers: their groups, and settings that reach nothing."""
+"""Checking that the solver's settings have an effect, and describing the parameter groups."""
 
 import logging
 from collections.abc import Mapping
@@ -18,7 +18,11 @@ logger = logging.getLogger(__name__)
 
 
 def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
-    """Refuse, or warn of, each name pattern and group that would have no effect."""
+    """Report each name pattern and each entry of `SOLVER.GROUPS` that would have no effect.
+
+    A config pattern that matches no parameter, or an empty group, raises `UserError`. A multiplier
+    that applies to no trained parameter, or an unmatched pattern in a spec, only logs a warning.
+    """
     named = [entry for spec in specs.values() for entry in spec.module.named_parameters()]
     names, groups = [name for name, _ in named], read_groups(cfg)
     trained = [(name, parameter) for name, parameter in named if parameter.requires_grad]
@@ -49,7 +53,7 @@ def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
 
 
 def describe_groups(optimizers: Mapping[str, torch.optim.Optimizer]) -> str:
-    """A table of the parameter groups, if there is more than one."""
+    """A table of the parameter groups for the log, or "" if there is only one group."""
     rows = [
         [
             f"{name}/{group[GROUP_NAME]}" if GROUP_NAME in group else name,

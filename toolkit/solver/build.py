@@ -1,4 +1,4 @@
-"""From a config and a module to an optimizer with its parameter groups."""
+"""Building an optimizer and its parameter groups from a config and a module."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -20,13 +20,21 @@ from .optimizers import OPTIMIZER_REGISTRY
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerSpec:
-    """What one of a task's optimizers trains. A field left at None follows `SOLVER`.
+    """Describes one of a task's optimizers: what it trains, and with which settings.
+
+    A field that is left at None takes its value from the config's `SOLVER` section. A name pattern
+    is a shell-style pattern that matches the name of a parameter, or of a module that contains the
+    parameter, relative to `module`.
 
     Attributes:
-        module: the optimizer takes those of its parameters that require a gradient.
-        optimizer, scheduler: a name, or `{NAME, ARGS}`.
-        lr_multipliers: factors by name pattern, which `SOLVER.LR_MULTIPLIERS` takes priority over.
-        no_decay: name patterns that get no weight decay.
+        module: the optimizer trains those parameters of this module that require a gradient.
+        lr: the learning rate, in place of `SOLVER.BASE_LR`.
+        weight_decay: the weight decay, in place of `SOLVER.WEIGHT_DECAY`.
+        optimizer: a registered optimizer's name, or `{NAME, ARGS}`, in place of `SOLVER.OPTIMIZER`.
+        scheduler: a registered scheduler's name, or `{NAME, ARGS}`, in place of `SOLVER.SCHEDULER`.
+        lr_multipliers: factors for the learning rate, by name pattern. The first pattern that
+            matches applies, and the patterns of `SOLVER.LR_MULTIPLIERS` are tried first.
+        no_decay: name patterns of the parameters that get no weight decay.
     """
 
     module: nn.Module
@@ -39,7 +47,27 @@ class OptimizerSpec:
 
 
 def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.optim.Optimizer:
-    """The optimizer for `spec`, with the rates and decays of its parameter groups set."""
+    """Build the optimizer that `spec` describes, with a rate and a decay for each parameter group.
+
+    Parameters are grouped by their entry in `SOLVER.GROUPS`, their learning-rate multiplier
+    (including `SOLVER.LAYER_DECAY`), and whether weight decay applies to them.
+
+    Args:
+        cfg: the whole config. Its `SOLVER` section supplies the settings that `spec` leaves out.
+        spec: the module to train, and any settings of its own.
+        **offered: further values that the registered optimizer receives if its signature names
+            them. `cfg`, `module` and `params` are always offered.
+
+    Returns:
+        One optimizer. If entries of `SOLVER.GROUPS` name their own optimizers, the result steps and
+        saves all of them together.
+
+    Raises:
+        UserError: if every parameter is frozen; if the optimizer's name, its arguments or
+            `SOLVER.GROUPS` are invalid; if weight decay is set for an optimizer that has none; or
+            if an optimizer that needs a closure or overrides `state_dict` would be combined with
+            another.
+    """
     named = read_groups(cfg)
     groups = _parameter_groups(cfg, spec, named)
     if not groups:
@@ -66,7 +94,7 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
 
 @dataclasses.dataclass
 class _Group:
-    """Parameters that share an entry of `SOLVER.GROUPS`, a factor, and whether they decay."""
+    """Parameters with the same `SOLVER.GROUPS` entry, rate multiplier and use of weight decay."""
 
     named: CfgNode | None
     factor: float
@@ -101,13 +129,15 @@ def _build_part(
     members: list[_Group],
     offered: Mapping[str, Any],
 ) -> torch.optim.Optimizer:
-    """The optimizer of the entry `owner` of `SOLVER.GROUPS`, or with None that of all the rest."""
+    """Build the optimizer of the `SOLVER.GROUPS` entry `owner`, or the main one if that is None."""
     chosen = owner.OPTIMIZER if owner else spec.optimizer
     key = f"SOLVER.GROUPS.{owner.NAME}.OPTIMIZER" if owner else "SOLVER.OPTIMIZER"
     bound = bind(OPTIMIZER_REGISTRY, chosen or cfg.SOLVER.OPTIMIZER, key)
     accepted, settings = _accepted_arguments(bound.factory), {}
     for name, solver_key in ("lr", "BASE_LR"), ("weight_decay", "WEIGHT_DECAY"):
-        # The nearer a setting is to these parameters, the more it counts.
+        # The most specific setting wins: the group's, then the spec's, then the optimizer's ARGS,
+        # then SOLVER's. ARGS come before the spec if the group or the spec chose the optimizer, and
+        # in runs with RULES 1.
         values = [getattr(spec, name), bound.arguments.get(name)]
         values = values[::-1] if chosen or cfg.RULES == 1 else values
         values.insert(0, owner[name.upper()] if owner else None)
@@ -128,14 +158,14 @@ def _build_part(
         group = {name: value for name, value in wanted.items() if value != settings[name]}
         group |= {GROUP_NAME: member.named.NAME} if member.named else {}
         groups.append({"params": member.params, **group})
-    # An optimizer written for a flat list of parameters works as long as one group is enough.
+    # Pass a plain list when one group is enough, because some optimizers do not accept groups.
     params = groups[0]["params"] if [list(group) for group in groups] == [["params"]] else groups
     optimizer: torch.optim.Optimizer = bound.build({**offered, "params": params})
     return optimizer
 
 
 def _accepted_arguments(factory: Any) -> set[str]:
-    """With `**kwargs`, an optimizer also takes what it passes them on to."""
+    """The arguments that an optimizer takes, including those that `**kwargs` passes to a parent."""
     names = set(parameters(factory))
     if takes_any_argument(factory):
         parents = [

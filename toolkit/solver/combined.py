@@ -1,4 +1,4 @@
-"""Several optimizers that act, and are saved, as one."""
+"""Several optimizers that are stepped and saved as one."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 
 class Combined(Optimizer):
-    """Steps each of `parts`. They share their parameter groups and their state with this one."""
+    """An optimizer that steps each of `parts`, which share its parameter groups and its state."""
 
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
@@ -17,9 +17,11 @@ class Combined(Optimizer):
         for part in parts:
             self.state.update(part.state)
         self.share()
-        self.register_load_state_dict_post_hook(lambda _: self.share())  # loading replaces both
+        # Loading replaces `param_groups` and `state` with new objects, which must be shared again.
+        self.register_load_state_dict_post_hook(lambda _: self.share())
 
     def share(self) -> None:
+        """Point each part at this optimizer's `param_groups` and `state`."""
         groups = iter(self.param_groups)
         for part in self.parts:
             part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
@@ -35,8 +37,9 @@ class Combined(Optimizer):
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether its `step` must be given a function that computes the loss and gradients again."""
+    """Whether `optimizer.step` requires a function that recomputes the loss and the gradients."""
     if hasattr(optimizer, "first_step") and hasattr(optimizer, "second_step"):
-        return True  # the usual form of SAM, whose closure is optional only in its signature
+        # The usual implementation of SAM needs a closure, although its signature makes it optional.
+        return True
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

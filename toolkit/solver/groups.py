@@ -9,17 +9,19 @@ from torch import nn
 from toolkit.utils import UserError, did_you_mean, torch_compat
 
 BATCH_NORM = torch_compat.BatchOrInstanceNorm
-GROUP_NAME = "group_name"  # the key of a torch parameter group that belongs to one of SOLVER.GROUPS
+# In a torch parameter group, this key holds the name of the group's entry in SOLVER.GROUPS.
+GROUP_NAME = "group_name"
 
 _NORMS = (BATCH_NORM, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a shell-style pattern names this parameter, or a module that holds it."""
+    """Whether a shell-style pattern matches the parameter `name` or a module that contains it."""
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
 def check_patterns(patterns: Iterable[str], names: Sequence[str], key: str) -> None:
+    """Raise `UserError`, naming the config key `key`, if a pattern matches none of `names`."""
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
             hint = did_you_mean(pattern, {name.partition(".")[0] for name in names})
@@ -40,10 +42,11 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def norms_and_biases(module: nn.Module, rules: int) -> set[nn.Parameter]:
-    """The parameters that `SOLVER.DECAY_NORMS_AND_BIASES false` spares.
+    """The parameters that get no weight decay under `SOLVER.DECAY_NORMS_AND_BIASES false`.
 
-    Libraries write norm layers of their own, so those are told by shape: any vector counts, and so
-    does a weight such as (C, 1, 1) if its class or its attribute is named as a norm.
+    These are biases and the parameters of torch's norm layers. Other libraries define their own
+    norm layers, so from `RULES 2` on parameters are also recognised by shape: every vector counts,
+    and so does a weight such as (C, 1, 1) if its module's class or attribute is named as a norm.
     """
     found = set()
     for path, child in module.named_modules():

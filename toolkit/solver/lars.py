@@ -13,11 +13,22 @@ from toolkit.utils import torch_compat
 class Lars(Optimizer):
     """Momentum SGD that scales each tensor's step by ‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps).
 
-    The rate is applied before the momentum, and every tensor is adapted, norms and biases too.
+    Here w is the tensor and g is its gradient. The learning rate is applied before the momentum.
+    Every tensor is scaled in this way, including biases and the parameters of norm layers.
 
     Args:
-        trust: multiplies that ratio. The paper has 0.001; at 1, good rates are near 0.01.
-        threshold: a tensor with a smaller norm takes a plain SGD step, so that it can leave zero.
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: this multiple of the weights is added to the gradient.
+        momentum: the fraction of the previous update that is added to each update.
+        trust: multiplies the ratio above. The paper uses 0.001. With the default of 1, good
+            learning rates are near 0.01.
+        threshold: a tensor whose norm is below this value takes a plain SGD step. Without this
+            rule, a tensor that starts at zero would never move.
+        eps: added to the denominator of the ratio, to avoid a division by zero.
+
+    Raises:
+        ValueError: if a number is negative.
     """
 
     def __init__(
@@ -45,6 +56,7 @@ class Lars(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the loss of `closure`, if any."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:

@@ -8,7 +8,7 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members, with parameters, of the outermost lists of modules."""
+    """The model's blocks: the members of its outermost module lists that have parameters."""
     for child in module.children():
         if not isinstance(module, _LISTS) or isinstance(child, (*_LISTS, nn.ModuleDict)):
             yield from blocks_of(child)
@@ -17,10 +17,10 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def layer_factors(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
-    """1 for the last layer's parameters, `decay` for the layer before, and so on.
+    """Each parameter's rate factor: 1 in the last layer, `decay` in the one before, and so on.
 
-    As in BEiT, each block is a layer, and so is all that comes before the blocks or after them. In
-    a model without lists of blocks, each child is a layer.
+    As in BEiT, each block is one layer, everything before the blocks is one layer, and everything
+    after them is one layer. In a model without lists of blocks, each child module is a layer.
     """
     blocks = list(blocks_of(module)) or list(module.children())
     owners = {p: block for block in reversed(blocks) for p in block.parameters()}

@@ -10,7 +10,10 @@ from toolkit.utils import UserError
 
 
 class Muon(Optimizer):
-    """Takes each weight as a matrix with a row for each output. `settings` are torch's own."""
+    """Applies `torch.optim.Muon` to each weight, flattened to a matrix with one row per output.
+
+    `settings` are the keyword arguments of `torch.optim.Muon`.
+    """
 
     def __init__(self, params: Any, **settings: Any) -> None:
         super().__init__(params, torch.optim.Muon([torch.zeros(1, 1)], **settings).defaults)
@@ -33,7 +36,8 @@ class Muon(Optimizer):
 
     def _update(self, weights: list[Any], settings: dict[str, Any]) -> None:
         matrices = [weight.detach().flatten(1) for weight in weights]
-        # It is made anew at each step, because the matrix of a channels-last filter is a copy.
+        # torch's optimizer is built again at each step, because flattening a channels-last filter
+        # gives a copy of the weight, not a view that could be kept.
         on_matrices = torch.optim.Muon(matrices, lr=settings["lr"])
         on_matrices.param_groups[0].update(settings)
         for weight, matrix in zip(weights, matrices, strict=True):

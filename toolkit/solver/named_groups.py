@@ -12,7 +12,7 @@ from .groups import matches
 
 
 def read_groups(cfg: CfgNode) -> list[CfgNode]:
-    """The checked entries of `SOLVER.GROUPS`, each with all of its keys."""
+    """Validate the entries of `SOLVER.GROUPS`, and fill in the keys that each one leaves out."""
     groups: list[CfgNode] = []
     for index, entry in enumerate(cfg.SOLVER.GROUPS):
         key, group = f"SOLVER.GROUPS.{index}", CfgNode()
@@ -36,7 +36,7 @@ def read_groups(cfg: CfgNode) -> list[CfgNode]:
 
 
 def group_of(name: str, parameter: nn.Parameter, groups: list[CfgNode]) -> CfgNode | None:
-    """The first group whose patterns and ranks both admit the parameter."""
+    """The first group whose `MATCH` and `RANKS` both accept the parameter, or None."""
     for group in groups:
         named = not group.MATCH or any(matches(name, pattern) for pattern in group.MATCH)
         if named and (not group.RANKS or parameter.ndim in group.RANKS):

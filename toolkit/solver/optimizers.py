@@ -17,7 +17,7 @@ from toolkit.utils import Registry
 from toolkit.utils.device import has_fused_optimizers
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
-#: Which of torch's kernels takes the step. They agree up to rounding, not bit for bit.
+#: Which of torch's kernels takes the step. Their results agree up to rounding, not bit for bit.
 Implementation = Literal["auto", "fused", "foreach", "loop"]
 
 
@@ -29,9 +29,13 @@ def _from_torch(name: str) -> type[Optimizer] | None:
     return None
 
 
-#: Entries return a `torch.optim.Optimizer`. They are given `params`, `lr` and `weight_decay` if
-#: their signature names them. Every class of `torch.optim` is found by its name too.
 OPTIMIZER_REGISTRY = Registry("optimizer", _from_torch, others="any class of torch.optim")
+"""The optimizers that `SOLVER.OPTIMIZER` can name.
+
+An entry is a class or function that returns a `torch.optim.Optimizer`. It receives `params`, `lr`,
+`weight_decay`, `module` (the module to train) and `cfg` if its signature names them. Every
+optimizer class of `torch.optim` is also found by its name, without being registered.
+"""
 OPTIMIZER_REGISTRY.register(Lars, name="lars")
 OPTIMIZER_REGISTRY.register(AdaBound, name="adabound")
 OPTIMIZER_REGISTRY.register(AdaBoundW, name="adaboundw")
@@ -47,11 +51,30 @@ def sgd(
     dampening: float = 0.0,
     implementation: Implementation = "auto",
 ) -> Optimizer:
-    """SGD, with Nesterov momentum by default."""
+    """Stochastic gradient descent, with Nesterov momentum by default.
+
+    Args:
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: this multiple of the weights is added to the gradient.
+        momentum: the decay rate of the running sum of gradients. 0 turns momentum off.
+        nesterov: use Nesterov momentum. This is ignored when `momentum` is 0.
+        dampening: each gradient is multiplied by `1 - dampening` before it joins the running sum.
+            torch allows this only with `nesterov` off.
+        implementation: which of torch's kernels takes the step: `fused`, `foreach` or `loop`.
+            `auto` chooses `fused` on a GPU if every parameter supports it and `dampening` is 0, and
+            `foreach` otherwise.
+
+    Returns:
+        A `torch.optim.SGD`.
+
+    Raises:
+        ValueError: if `params` is empty, or torch refuses a setting as out of range.
+    """
     groups = _as_groups(params)
     if implementation == "auto":
-        # On a GPU the fused kernel launches less, and skips a float16 overflow without waiting for
-        # the device. On a CPU it gains nothing.
+        # On a GPU the fused step launches fewer kernels, and can skip a step that overflowed in
+        # float16 without waiting for the device. On a CPU it is no faster.
         fits = not dampening and all(_can_fuse(w) and not w.is_cpu for w in _weights(groups))
         implementation = "fused" if fits else "foreach"
     optimizer = _build(
@@ -70,11 +93,14 @@ def sgd(
 
 
 def _prepare_fused_sgd(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Let the fused kernel serve any model.
+    """Work around the limits of the fused SGD kernel, before each step.
 
-    It needs a momentum for all parameters or for none, and leaves a new one unwritten if the step
-    overflows. Without dampening, a momentum of zeros is the same as none. It also takes no sparse
-    gradient, so such a group goes to the foreach kernel, unless that would break loss scaling.
+    The kernel needs a momentum buffer for all parameters or for none, and leaves a new buffer
+    uninitialised if the step overflows. Missing buffers are therefore created as zeros, which
+    without dampening gives the same result as having none.
+
+    The kernel also refuses sparse gradients, so a group that has one switches to the foreach
+    kernel. Switching would break loss scaling, so with loss scaling the gradients are made dense.
     """
     for group in optimizer.param_groups:
         weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -99,7 +125,24 @@ def adam(
     amsgrad: bool = False,
     implementation: Implementation = "auto",
 ) -> Optimizer:
-    """Adam. Its weight decay is added to the gradient."""
+    """Adam, with weight decay added to the gradient.
+
+    Args:
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: this multiple of the weights is added to the gradient.
+        betas: the decay rates of the running means of the gradient and of its square.
+        eps: added to the denominator of the update, to avoid a division by zero.
+        amsgrad: scale by the largest second moment so far, instead of the current one.
+        implementation: which of torch's kernels takes the step: `fused`, `foreach` or `loop`.
+            `auto` chooses `fused` if every parameter supports it, and `foreach` otherwise.
+
+    Returns:
+        A `torch.optim.Adam`.
+
+    Raises:
+        ValueError: if `params` is empty, or torch refuses a setting as out of range.
+    """
     settings = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "weight_decay": weight_decay}
     return _build(torch.optim.Adam, params, implementation, lr=lr, **settings)
 
@@ -113,7 +156,23 @@ def amsgrad(
     eps: float = 1e-8,
     implementation: Implementation = "auto",
 ) -> Optimizer:
-    """Adam, scaled by the largest second moment so far."""
+    """Adam, scaled by the largest second moment so far.
+
+    Args:
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: this multiple of the weights is added to the gradient.
+        betas: the decay rates of the running means of the gradient and of its square.
+        eps: added to the denominator of the update, to avoid a division by zero.
+        implementation: which of torch's kernels takes the step: `fused`, `foreach` or `loop`.
+            `auto` chooses `fused` if every parameter supports it, and `foreach` otherwise.
+
+    Returns:
+        A `torch.optim.Adam` with `amsgrad` on.
+
+    Raises:
+        ValueError: if `params` is empty, or torch refuses a setting as out of range.
+    """
     return adam(params, lr, weight_decay, betas, eps, True, implementation)
 
 
@@ -127,7 +186,24 @@ def adamw(
     amsgrad: bool = False,
     implementation: Implementation = "auto",
 ) -> Optimizer:
-    """Adam with decoupled weight decay: each step shrinks the weights by `lr * weight_decay`."""
+    """Adam with decoupled weight decay.
+
+    Args:
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: each step multiplies the weights by `1 - lr * weight_decay`.
+        betas: the decay rates of the running means of the gradient and of its square.
+        eps: added to the denominator of the update, to avoid a division by zero.
+        amsgrad: scale by the largest second moment so far, instead of the current one.
+        implementation: which of torch's kernels takes the step: `fused`, `foreach` or `loop`.
+            `auto` chooses `fused` if every parameter supports it, and `foreach` otherwise.
+
+    Returns:
+        A `torch.optim.AdamW`.
+
+    Raises:
+        ValueError: if `params` is empty, or torch refuses a setting as out of range.
+    """
     settings = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "weight_decay": weight_decay}
     return _build(torch.optim.AdamW, params, implementation, lr=lr, **settings)
 
@@ -150,7 +226,32 @@ def muon(
 ) -> Optimizer:
     """torch's Muon for matrices and filters, and AdamW for vectors and embedding tables.
 
-    AdamW has `betas`, and `adamw_factor` times the rate. The other arguments are torch's Muon's.
+    Muon orthogonalises each matrix's update by a Newton-Schulz iteration. A convolution filter is
+    treated as a matrix with one row per output channel. Sparse gradients are not supported.
+
+    Args:
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: the decoupled weight decay of both optimizers.
+        momentum: Muon's momentum.
+        nesterov: whether Muon uses Nesterov momentum.
+        ns_coefficients: the three coefficients of the Newton-Schulz polynomial.
+        ns_steps: the number of Newton-Schulz iterations in each step.
+        eps: the smallest norm by which Muon divides an update.
+        adjust_lr_fn: how `torch.optim.Muon` adapts the rate to a matrix's shape. None means
+            `original`.
+        adamw_factor: AdamW's learning rate, as a multiple of `lr`.
+        betas: AdamW's decay rates for the running means of the gradient and of its square.
+        module: the module that is trained, which is searched for embedding tables. The trainer
+            supplies it. Without it, embedding tables are treated as matrices.
+        cfg: the config, which the trainer supplies. A stored run with `RULES 1` keeps using Muon
+            for embedding tables.
+
+    Returns:
+        One optimizer that steps both Muon and AdamW.
+
+    Raises:
+        ValueError: if `params` is empty, or torch refuses a setting as out of range.
     """
     modules = module.modules() if module is not None and (cfg is None or cfg.RULES > 1) else ()
     tables = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
@@ -180,7 +281,27 @@ def sam(
     base: CfgNode | None = None,
     module: Any = None,
 ) -> Optimizer:
-    """Sharpness-aware minimisation around `base`, by default sgd. It takes two passes a step."""
+    """Sharpness-aware minimisation around another optimizer, at two passes per step.
+
+    Each step moves the weights a distance `rho` along the gradient, computes the gradient again at
+    that point, and lets `base` apply the second gradient to the original weights.
+
+    Args:
+        params: the parameters to train, or torch parameter groups. The trainer supplies them.
+        lr: the learning rate. The trainer supplies `SOLVER.BASE_LR` by default.
+        weight_decay: the weight decay, which is passed to `base`.
+        rho: the distance, as a Euclidean norm over all trained weights together.
+        base: the optimizer that updates the weights, as a name or `{NAME, ARGS}`. The default is
+            `sgd`.
+        module: the module that is trained, which is offered to `base`. The trainer supplies it.
+
+    Returns:
+        An optimizer whose `step` requires a closure.
+
+    Raises:
+        ValueError: if `rho` is negative, if `base` itself needs a closure, or if `weight_decay` is
+            set and `base` has no weight decay.
+    """
     offered = {"params": params, "lr": lr, "weight_decay": weight_decay, "module": module}
     key = "SOLVER.OPTIMIZER.ARGS.base"
     inner = build_component(OPTIMIZER_REGISTRY, base or "sgd", key, **offered)
@@ -200,7 +321,7 @@ def _build(kind: Any, params: Params, implementation: Implementation, **settings
 
 
 def _as_groups(params: Params) -> list[dict[str, Any]]:
-    """Parameter groups that can be read twice, although generators may have been given."""
+    """`params` as groups that hold lists, because a generator could be read only once."""
     entries: list[Any] = list(params)
     if not entries:
         raise ValueError("there are no parameters to train")
@@ -214,7 +335,7 @@ def _listed(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _weights(groups: list[dict[str, Any]]) -> list[Tensor]:
-    """An entry may also be a pair of a name and a weight."""
+    """The tensors of all groups. torch also allows a group to list (name, tensor) pairs."""
     entries = (entry for group in groups for entry in group["params"])
     return [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
 
@@ -224,9 +345,11 @@ def _can_fuse(weight: Tensor) -> bool:
 
 
 def match_memory_layout(optimizer: Optimizer) -> None:
-    """Lay out loaded state like its parameter, which may have become channels-last or ceased to.
+    """Give each loaded state tensor the memory layout of its parameter.
 
-    Fused kernels walk both in memory order, and on a CPU they do not check that it is the same.
+    A parameter may have changed to or from channels-last since the state was saved. Fused kernels
+    read a parameter and its state in memory order, and on a CPU they do not check that the two
+    layouts agree.
     """
     for weight, state in optimizer.state.items():
         for key, value in state.items():

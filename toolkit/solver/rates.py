@@ -14,16 +14,16 @@ from .groups import GROUP_NAME
 from .named_groups import read_groups
 from .schedules import SCHEDULER_REGISTRY
 
-_CYCLED = ("momentum", "betas")  # what torch's schedulers may set besides the rate
+_CYCLED = ("momentum", "betas")  # the settings, besides the rate, that torch's schedulers change
 
 
 class RateSchedule:
     """Sets the rate of each parameter group for a step: its initial rate × warm-up × schedule.
 
     Attributes:
-        schedule: the optimizer's own.
-        by_group: the schedules of those of `SOLVER.GROUPS` that have one, by name.
-        starts: the first step at which each of `SOLVER.GROUPS` trains, by name.
+        schedule: the schedule of all parameter groups that have none of their own.
+        by_group: the schedule of each `SOLVER.GROUPS` entry that sets `SCHEDULER`, by its name.
+        starts: the first step at which each `SOLVER.GROUPS` entry trains, by its name.
     """
 
     def __init__(
@@ -58,7 +58,8 @@ class RateSchedule:
         own = {index: group for index, (group, its_owner) in pairs if its_owner == owner}
         sees_all = bool(own) and self._cfg.RULES > 1
         schedule = build(list(own.values()) if sees_all else single)
-        if isinstance(schedule, ParamScheduler):  # it takes progress, and refuses exactly 1
+        # fvcore's schedulers take the progress of the run, which must be below 1.
+        if isinstance(schedule, ParamScheduler):
             return lambda step: schedule(min(timeline.progress(step), 1 - 1e-12))
         if isinstance(schedule, ReduceLROnPlateau):
             raise UserError(f"{key}: use `plateau` in place of torch's ReduceLROnPlateau.")
@@ -78,9 +79,11 @@ class RateSchedule:
         )
 
     def factor(self, step: int) -> float:
+        """The main schedule's factor at `step`, including warm-up."""
         return float(self.schedule(step)) * self._warmup(step)
 
     def apply(self, step: int) -> None:
+        """Set the learning rate of every parameter group for `step`."""
         factor = self.factor(step)
         for index, group in enumerate(self.optimizer.param_groups):
             schedule, own = self.by_group.get(group.get(GROUP_NAME), self.schedule), factor
@@ -97,13 +100,13 @@ class RateSchedule:
         return [p for group in groups if group.get(GROUP_NAME) in waiting for p in group["params"]]
 
     def current(self) -> float:
-        """The rate in use: that of the parameters without a multiplier, if there are any."""
+        """The current learning rate, taken from a group without a multiplier if there is one."""
         groups = self.optimizer.param_groups
         main = min(groups, key=lambda g: (GROUP_NAME in g, g["initial_lr"] != self._base_lr))
         return float(main["lr"])
 
     def group_rates(self, step: int) -> dict[str, float]:
-        """The highest rate in each of `SOLVER.GROUPS`. It is 0 before the group's start."""
+        """The highest rate in each entry of `SOLVER.GROUPS`, or 0 before the entry's `START`."""
         groups = self.optimizer.param_groups
         return {
             name: float(max(g["lr"] for g in groups if g.get(GROUP_NAME) == name)) * (step >= start)
@@ -111,7 +114,7 @@ class RateSchedule:
         }
 
     def observers(self) -> list[Any]:
-        """The schedules that follow validation."""
+        """The schedules that have an `observe` method to receive validation scores."""
         return [s for s in (self.schedule, *self.by_group.values()) if hasattr(s, "observe")]
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,7 +131,7 @@ class RateSchedule:
 
 
 def _stand_in(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    """An optimizer with these groups' settings and no weights, for a torch scheduler to set."""
+    """A dummy optimizer with the settings of `groups`, for a torch scheduler to modify."""
     left_out = ("params", "param_names", "initial_lr")
     copies = [{k: v for k, v in group.items() if k not in left_out} for group in groups]
     optimizer = torch.optim.SGD(
@@ -140,12 +143,15 @@ def _stand_in(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
 
 
 class _TorchSchedule:
-    """Reads the settings off a torch scheduler that drives a stand-in optimizer.
+    """Runs a torch scheduler on a dummy optimizer, and copies the results to the real groups.
 
-    On resume it is stepped forward from 0, which needs no saved state and follows a changed config.
+    On resume the scheduler is stepped forward from step 0. It therefore needs no saved state, and a
+    change to the config takes effect.
 
     Args:
-        groups: the real groups that the stand-in copies, by their place in their optimizer.
+        scheduler: a scheduler that was built on the optimizer from `_stand_in`.
+        base_lr: the real optimizer's learning rate, without any multiplier.
+        groups: the real groups that the dummy copies, by their index in the real optimizer.
     """
 
     def __init__(
@@ -158,7 +164,8 @@ class _TorchSchedule:
         self._first_base = next(iter(self._bases.values()), base_lr)
         self._configured = {i: {k: g[k] for k in _CYCLED if k in g} for i, g in groups.items()}
         self._cycled: set[tuple[int, str]] = set()
-        # One absolute rate for all groups, such as OneCycleLR's max_lr, would undo multipliers.
+        # A scheduler may give all groups one absolute rate, as OneCycleLR does with max_lr. Measure
+        # that rate against the base rate, so that each group keeps its multiplier.
         if len({copy["lr"] for copy in copies}) == 1 and copies[0]["lr"]:
             self._bases = dict.fromkeys(groups, base_lr if len(groups) > 1 else self._first_base)
 
@@ -171,7 +178,7 @@ class _TorchSchedule:
         return float(self.scheduler.optimizer.param_groups[0]["lr"] / self._first_base)
 
     def apply(self, step: int, index: int, group: dict[str, Any]) -> float:
-        """Give the real group any momentum that the scheduler has set, and return its factor."""
+        """Copy any momentum that the scheduler has set into `group`, and return its rate factor."""
         factor = self(step)
         if index not in self._copies:
             return factor

@@ -10,9 +10,9 @@ from .combined import Combined
 
 
 class Sam(Combined):
-    """Steps `base` with the gradient at the worst point within a distance `rho` of the weights.
+    """Steps `base` with the gradient taken a distance `rho` uphill from the current weights.
 
-    The gradients at the weights themselves must be in place when `step` is called.
+    The gradients at the current weights must already have been computed when `step` is called.
     """
 
     def __init__(self, base: Optimizer, rho: float) -> None:

@@ -9,11 +9,17 @@ from toolkit.config import Length, Timeline
 from toolkit.utils import Registry
 
 SCHEDULER_REGISTRY = Registry("scheduler")
-"""Callables that return a schedule, `step -> factor`. They may name `timeline` and `max_iter`.
+"""The learning-rate schedules that `SOLVER.SCHEDULER` can name.
 
-Warm-up multiplies the result. A schedule with state has `state_dict` and `load_state_dict`; one
-with `observe(score)` is told each validation's score, higher being better. An fvcore
-`ParamScheduler`, or a torch `LRScheduler` that names `optimizer`, may be registered as it is.
+An entry is a class or function that returns a schedule: a callable from the step to a factor for
+the learning rate. The entry receives `timeline`, `max_iter` and `cfg` if its signature names them.
+The trainer multiplies the factor by the warm-up, so a schedule need not implement warm-up.
+
+A schedule that keeps state must have `state_dict` and `load_state_dict`. A schedule that has
+`observe(score)` receives the score of each validation, signed so that higher is better.
+
+An fvcore `ParamScheduler` can be registered unchanged. So can a torch `LRScheduler` with a
+parameter named `optimizer`, except `ReduceLROnPlateau`, which `plateau` replaces.
 """
 
 Schedule = Callable[[int], float]
@@ -30,13 +36,31 @@ def _half_cosine(progress: float, min_factor: float) -> float:
 
 @SCHEDULER_REGISTRY.register()
 def constant() -> Schedule:
-    """The base rate throughout."""
+    """Keeps the base rate throughout.
+
+    Returns:
+        A function that gives the factor 1 for every step.
+    """
     return lambda step: 1.0
 
 
 @SCHEDULER_REGISTRY.register()
 def polynomial(timeline: Timeline, power: float = 0.9, min_factor: float = 0.001) -> Schedule:
-    """Falls as (1 − progress)^power to `min_factor`."""
+    """Lowers the rate as (1 − progress)^power, down to `min_factor`.
+
+    Progress runs from 0 at the end of the warm-up to 1 at the end of the run.
+
+    Args:
+        timeline: the length of the run and of its warm-up. The trainer supplies it.
+        power: the exponent. 1 gives a straight line.
+        min_factor: the final learning rate, as a fraction of the base rate.
+
+    Returns:
+        A function from the step to the factor that multiplies the learning rate.
+
+    Raises:
+        ValueError: if `power` is negative, or `min_factor` is not from 0 to 1.
+    """
     _check_share("min_factor", min_factor)
     if power < 0:
         raise ValueError(f"power must not be negative, but is {power}")
@@ -45,13 +69,35 @@ def polynomial(timeline: Timeline, power: float = 0.9, min_factor: float = 0.001
 
 @SCHEDULER_REGISTRY.register()
 def linear(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
-    """Falls in a straight line to `min_factor`."""
+    """Lowers the rate in a straight line after the warm-up, down to `min_factor`.
+
+    Args:
+        timeline: the length of the run and of its warm-up. The trainer supplies it.
+        min_factor: the final learning rate, as a fraction of the base rate.
+
+    Returns:
+        A function from the step to the factor that multiplies the learning rate.
+
+    Raises:
+        ValueError: if `min_factor` is not from 0 to 1.
+    """
     return polynomial(timeline, 1.0, min_factor)
 
 
 @SCHEDULER_REGISTRY.register()
 def cosine(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
-    """Falls along half a cosine to `min_factor`."""
+    """Lowers the rate along half a cosine after the warm-up, down to `min_factor`.
+
+    Args:
+        timeline: the length of the run and of its warm-up. The trainer supplies it.
+        min_factor: the final learning rate, as a fraction of the base rate.
+
+    Returns:
+        A function from the step to the factor that multiplies the learning rate.
+
+    Raises:
+        ValueError: if `min_factor` is not from 0 to 1.
+    """
     _check_share("min_factor", min_factor)
     return lambda step: _half_cosine(timeline.progress(step), min_factor)
 
@@ -60,7 +106,21 @@ def cosine(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
 def multistep(
     timeline: Timeline, milestones: tuple[Length, ...] = ("50%", "75%"), gamma: float = 0.1
 ) -> Schedule:
-    """Multiplies by `gamma` at each milestone, counted from the start of the run."""
+    """Multiplies the rate by `gamma` at each milestone.
+
+    Args:
+        timeline: the length of the run and of its warm-up. The trainer supplies it.
+        milestones: points in the run, counted from its start and so including the warm-up. Each is
+            a number of steps (`500`), of epochs (`30ep`), or a share of the run (`50%`).
+        gamma: the factor that each milestone applies.
+
+    Returns:
+        A function from the step to the factor that multiplies the learning rate.
+
+    Raises:
+        ValueError: if `gamma` is negative.
+        UserError: if a milestone is not a valid length, or is in epochs and the run has none.
+    """
     if gamma < 0:
         raise ValueError(f"gamma must not be negative, but is {gamma}")
     steps = sorted(timeline.steps(milestone, "A milestone") for milestone in milestones)
@@ -71,13 +131,31 @@ def multistep(
 def sgdr(
     timeline: Timeline, period: Length = "10ep", growth: float = 1.0, min_factor: float = 0.001
 ) -> Schedule:
-    """Cosine cycles with restarts. The first lasts `period`, each next `growth` times as long."""
+    """Repeats a cosine decay, returning to the base rate at the start of each cycle.
+
+    Args:
+        timeline: the length of the run and of its warm-up. The trainer supplies it.
+        period: the length of the first cycle, which starts after the warm-up. It is a number of
+            steps (`500`), of epochs (`10ep`), or a share of the run (`25%`).
+        growth: each cycle is this many times as long as the one before, rounded down. If `period`
+            is a whole number of epochs, so is every cycle.
+        min_factor: the learning rate at the end of a cycle, as a fraction of the base rate.
+
+    Returns:
+        A function from the step to the factor that multiplies the learning rate.
+
+    Raises:
+        ValueError: if `period` is under one step, `growth` is below 1, or `min_factor` is not from
+            0 to 1.
+        UserError: if `period` is not a valid length, or is in epochs and the run has none.
+    """
     _check_share("min_factor", min_factor)
     length = timeline.steps(period, "sgdr's period")
     if length < 1 or growth < 1:
         raise ValueError("period must be at least one step, and growth at least 1")
     unit = timeline.steps(period) if str(period).endswith("ep") else 1
-    unit = math.gcd(unit, timeline.steps_per_epoch or 1)  # whole epochs stay whole
+    # Cycles are rounded to this unit, so that a period in whole epochs grows by whole epochs.
+    unit = math.gcd(unit, timeline.steps_per_epoch or 1)
     starts = [timeline.warmup]
     while starts[-1] <= timeline.max_iter:
         starts.append(starts[-1] + length)
@@ -94,7 +172,20 @@ def sgdr(
 
 @SCHEDULER_REGISTRY.register(name="plateau")
 class ReduceOnPlateau:
-    """Multiplies by `gamma` after more than `patience` validations without a better score."""
+    """Multiplies the rate by `gamma` when the validation score stops improving.
+
+    Args:
+        gamma: the factor of each reduction, from 0 to 1.
+        patience: how many validations in a row may pass without improvement. The next one without
+            improvement reduces the rate, and the count starts again.
+        threshold: a score is an improvement only if it beats the best score by more than this
+            fraction of the best score's magnitude.
+        min_factor: the lowest learning rate, as a fraction of the base rate.
+
+    Raises:
+        ValueError: if `gamma` or `min_factor` is not from 0 to 1, or if `patience` or `threshold`
+            is negative.
+    """
 
     def __init__(
         self,
@@ -117,6 +208,7 @@ class ReduceOnPlateau:
         return self.factor
 
     def observe(self, score: float) -> None:
+        """Record the score of one validation. A higher score is better."""
         bar = -math.inf if self.best is None else self.best + abs(self.best) * self.threshold
         if score > bar:
             self.best, self.waited = score, 0

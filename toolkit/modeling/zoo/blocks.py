@@ -9,9 +9,10 @@ Init = Literal["fan_in", "fan_out"]
 
 
 class Classifier(nn.Module):
-    """`body` makes a feature map, `neck` a vector of `width` features, and `head` the logits.
+    """An image classifier in three parts, which is what every built-in model returns.
 
-    The neck is global average pooling unless one is given.
+    `body` computes a feature map, `neck` reduces the map to a vector of `width` features, and the
+    linear layer `head` computes the logits. The default neck is global average pooling.
     """
 
     def __init__(
@@ -69,14 +70,17 @@ def global_average() -> list[nn.Module]:
 
 
 def imagenet_stem(inputs: int, outputs: int) -> list[nn.Module]:
-    """Shrinks an image to a quarter of its height and width."""
+    """The first layers of an ImageNet model, which shrink the height and width to a quarter."""
     return [conv(inputs, outputs, 7, stride=2), *norm_relu(outputs), nn.MaxPool2d(3, 2, padding=1)]
 
 
 def conv_chain(
     inputs: int, inner: int, outputs: int, stride: int, bottleneck: bool, groups: int = 1
 ) -> list[nn.Module]:
-    """The middle of every residual branch: 3x3, 3x3 or 1x1, 3x3, 1x1, joined by BN and ReLU."""
+    """The convolutions of a residual branch, with BatchNorm and ReLU between them.
+
+    They are two 3x3 convolutions, or with `bottleneck` a 1x1, a 3x3 and a 1x1 convolution.
+    """
     if not bottleneck:
         return [conv(inputs, inner, 3, stride), *norm_relu(inner), conv(inner, outputs, 3)]
     return [

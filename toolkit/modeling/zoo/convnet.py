@@ -26,15 +26,26 @@ def convnet(
     neck: Literal["flatten", "average"] = "flatten",
     dropout: float = 0.0,
 ) -> Classifier:
-    """A stack of 3x3 convolutions, each with BN and ReLU, and a linear head.
+    """A stack of 3x3 convolutions, each with BatchNorm and ReLU, and a linear head.
 
     Args:
-        widths: the channels of each convolution.
-        pool_after: the convolutions, counted from 1, that 2x2 max-pooling follows. By default
-            the first, the second and the last.
-        neck: "flatten" shows the head every position, which learns fastest on small, centred
-            images. "average" pools them, which suits photographs and takes any image size.
-        dropout: applied just before the head.
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        image_size: the (height, width) of the images, in pixels. The task supplies it.
+        widths: the output channels of each convolution.
+        pool_after: the numbers, counted from 1, of the convolutions that are followed by 2x2
+            max-pooling. By default these are the first, the second and the last. Pooling is skipped
+            once the map is only one pixel high or wide.
+        neck: `flatten` gives the head the features of every position, which learns fastest on
+            small, centred images. `average` averages over the positions, which suits photographs
+            and accepts any image size.
+        dropout: the probability of dropout just before the head.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if a width is below 1, or `pool_after` names a convolution that does not exist.
     """
     require_positive(widths=widths)
     if pool_after is None:
@@ -45,7 +56,8 @@ def convnet(
     for number, outputs in enumerate(widths, start=1):
         layers: list[nn.Module] = [conv(inputs, outputs, 3)]
         if number in pool_after and min(height, width) > 1:
-            layers.append(nn.MaxPool2d(2))  # before BN and ReLU, to quarter their work
+            # Pooling before BatchNorm and ReLU leaves them a quarter of the work.
+            layers.append(nn.MaxPool2d(2))
             height, width = height // 2, width // 2
         body.append(nn.Sequential(*layers, *norm_relu(outputs)))
         inputs = outputs

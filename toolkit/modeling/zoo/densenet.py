@@ -47,12 +47,32 @@ def densenet(
     dropout: float = 0.0,
     init: Init = "fan_out",
 ) -> Classifier:
-    """DenseNet-BC by default; the plain one has `bottleneck` off and `compression` 1.
+    """DenseNet, by default with bottlenecks and compression (DenseNet-BC).
+
+    For the plain DenseNet, turn `bottleneck` off and set `compression` to 1.
 
     Args:
-        growth: the channels that a layer adds. By default 12 with the small stem, and with the
-            ImageNet stem 32 (48 at depth 161).
-        compression: the share of the channels that is kept between stages.
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 6n+4, or 3n+4 without bottlenecks,
+            and gives three stages of n dense layers. With the ImageNet stem it is 121, 161, 169 or
+            201.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of dense layers in each stage. If given, it replaces `depth`.
+        bottleneck: put a 1x1 convolution with `4 * growth` channels before each 3x3 convolution.
+        growth: the number of channels that each dense layer adds. The default is 12 with the small
+            stem, and 32 with the ImageNet stem (48 at depth 161).
+        compression: the fraction of the channels that is kept between stages, above 0 and at most
+            1.
+        dropout: the probability of dropout after each convolution except the stem's.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem, or a size or `compression` is out of range.
     """
     sizes = stage_sizes(depth, stem, blocks, 2 if bottleneck else 1, 4, IMAGENET_DEPTHS)
     if growth is None:
@@ -76,7 +96,8 @@ def densenet(
     for stage, size in enumerate(sizes):
         if stage:
             kept = max(int(width * compression), 1)
-            pool = nn.AvgPool2d(2, ceil_mode=True)  # rounding up lets the smallest images through
+            # Rounding up keeps the map of a very small image from shrinking to nothing.
+            pool = nn.AvgPool2d(2, ceil_mode=True)
             body.append(nn.Sequential(*unit(width, kept, 1), pool))
             width = kept
         body.append(nn.Sequential(*(layer(width + index * growth) for index in range(size))))

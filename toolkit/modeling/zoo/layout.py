@@ -1,8 +1,8 @@
-"""From a depth to stages of blocks.
+"""Turning a network's depth into stages of blocks.
 
 With the small stem, a depth means three equal stages, as in the CIFAR networks of each family's
-paper. With the ImageNet stem, it names one of the published four-stage networks. `blocks`, the
-number of blocks in each stage, overrides the depth with either stem.
+paper. With the ImageNet stem, a depth selects one of the published four-stage networks. `blocks`,
+the number of blocks in each stage, overrides the depth with either stem.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -52,7 +52,7 @@ def stage_sizes(
 def residual_layout(
     depth: int, stem: Stem, blocks: Sequence[int] | None, bottleneck: bool | None
 ) -> tuple[Sequence[int], bool]:
-    """A ResNet's stage sizes, and whether it has bottlenecks: by default, as published."""
+    """A ResNet's stage sizes, and whether it uses bottlenecks (by default, as in the paper)."""
     if bottleneck is None:
         bottleneck = stem == "imagenet" and blocks is None and depth >= 50
     depths = BOTTLENECK_DEPTHS if bottleneck else BASIC_DEPTHS
@@ -60,7 +60,7 @@ def residual_layout(
 
 
 def stem_width(width: int | None, stem: Stem) -> int:
-    """`width`, or else the usual one for this stem."""
+    """`width` if it is given, and otherwise the usual width for this stem."""
     if width is None:
         return 64 if stem == "imagenet" else 16
     require_positive(width=width)
@@ -70,10 +70,10 @@ def stem_width(width: int | None, stem: Stem) -> int:
 def build_stages(
     sizes: Sequence[int], width: int, block: Callable[[int, int, int, int], tuple[nn.Module, int]]
 ) -> tuple[list[nn.Module], int]:
-    """Stages that take `width` channels, and the channels that they put out.
+    """Build the stages for an input of `width` channels. Return them and their output channels.
 
-    `block(inputs, stride, stage, index)` returns a block and its output width. Each stage after
-    the first begins with stride 2.
+    `block(inputs, stride, stage, index)` must return a block and its number of output channels.
+    Each stage after the first begins with stride 2.
     """
     stages: list[nn.Module] = []
     for stage, size in enumerate(sizes):

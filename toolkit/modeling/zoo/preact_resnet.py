@@ -1,7 +1,7 @@
-"""Networks whose blocks begin with BN and ReLU, and whose shortcuts are left clean.
+"""Networks whose blocks begin with BatchNorm and ReLU, and have no ReLU after the addition.
 
-Pre-activation ResNet (He et al., 2016), its squeeze-and-excitation form (Hu et al., 2018) and the
-wide ResNet (Zagoruyko and Komodakis, 2016).
+These are the pre-activation ResNet (He et al., 2016), its squeeze-and-excitation form (Hu et al.,
+2018) and the wide ResNet (Zagoruyko and Komodakis, 2016).
 """
 
 from collections.abc import Callable, Sequence
@@ -60,14 +60,37 @@ def preact_resnet(
     se_reduction: int | None = None,
     init: Init = "fan_out",
 ) -> Classifier:
-    """Pre-activation ResNet.
+    """Pre-activation ResNet, in which BatchNorm and ReLU come before each convolution.
 
     Args:
-        preact_stages: for each stage, whether its first block's shortcut starts after that
-            block's first BN and ReLU. By default they all do.
-        first_relu: keep the first ReLU of the other blocks.
-        last_norm: end each branch with BN.
-        se_reduction: gate each branch by squeeze-and-excitation with this reduction.
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 6n+2, or 9n+2 with bottlenecks, and
+            gives three stages of n blocks. With the ImageNet stem it is 18 or 34, or with
+            bottlenecks 50, 101, 152 or 200.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of blocks in each stage. If given, it replaces `depth`.
+        bottleneck: use blocks of 1x1, 3x3 and 1x1 convolutions, whose output is four times as wide,
+            in place of two 3x3 convolutions. By default this is on only with the ImageNet stem, a
+            `depth` of 50 or more, and no `blocks`.
+        width: the channels of the stem and of the first stage, which each later stage doubles. The
+            default is 16 with the small stem and 64 with the ImageNet stem.
+        preact_stages: one flag per stage. If it is true, the shortcut of the stage's first block
+            branches off after that block's first BatchNorm and ReLU, not before them. By default
+            every flag is true.
+        first_relu: keep the first ReLU in the blocks that `preact_stages` does not affect.
+        last_norm: add a BatchNorm after the last convolution of each residual branch.
+        se_reduction: if given, each branch ends with a squeeze-and-excitation gate whose hidden
+            layer has this many times fewer channels than the branch.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem and the kind of block, a size is below 1, or
+            `preact_stages` does not have one flag per stage.
     """
     sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
     base = stem_width(width, stem)
@@ -105,7 +128,36 @@ def se_resnet(
     last_norm: bool = False,
     reduction: int = 16,
 ) -> Classifier:
-    """Pre-activation ResNet with squeeze-and-excitation. See `preact_resnet` for the arguments."""
+    """Pre-activation ResNet with a squeeze-and-excitation gate in each block.
+
+    Args:
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 6n+2, or 9n+2 with bottlenecks, and
+            gives three stages of n blocks. With the ImageNet stem it is 18 or 34, or with
+            bottlenecks 50, 101, 152 or 200.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of blocks in each stage. If given, it replaces `depth`.
+        bottleneck: use blocks of 1x1, 3x3 and 1x1 convolutions, whose output is four times as wide,
+            in place of two 3x3 convolutions. By default this is on only with the ImageNet stem, a
+            `depth` of 50 or more, and no `blocks`.
+        width: the channels of the stem and of the first stage, which each later stage doubles. The
+            default is 16 with the small stem and 64 with the ImageNet stem.
+        preact_stages: one flag per stage. If it is true, the shortcut of the stage's first block
+            branches off after that block's first BatchNorm and ReLU, not before them. By default
+            every flag is true.
+        first_relu: keep the first ReLU in the blocks that `preact_stages` does not affect.
+        last_norm: add a BatchNorm after the last convolution of each residual branch.
+        reduction: the hidden layer of each gate has this many times fewer channels than the branch.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem and the kind of block, a size is below 1, or
+            `preact_stages` does not have one flag per stage.
+    """
     require_positive(reduction=reduction)
     shape = depth, stem, blocks, bottleneck, width
     return preact_resnet(
@@ -125,7 +177,28 @@ def wrn(
     dropout: float = 0.0,
     init: Init = "fan_in",
 ) -> Classifier:
-    """Wide ResNet WRN-`depth`-`widening`."""
+    """Wide ResNet, by default WRN-28-10.
+
+    Args:
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 6n+4, and gives three stages of n
+            blocks. With the ImageNet stem it is 18 or 34.
+        widening: the first stage has `width * widening` channels, which each later stage doubles.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of blocks in each stage. If given, it replaces `depth`.
+        width: the channels of the stem. The default is 16 with the small stem and 64 with the
+            ImageNet stem.
+        dropout: the probability of dropout after the first convolution of each block.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem, or a size is below 1.
+    """
     require_positive(widening=widening)
     sizes = stage_sizes(depth, stem, blocks, 2, 4, BASIC_DEPTHS)
     base = stem_width(width, stem)
@@ -142,7 +215,7 @@ def wrn(
 def _block(
     chain: list[nn.Module], inputs: int, outputs: int, stride: int, share: bool, relu: bool = True
 ) -> Residual:
-    """Put BN and ReLU before `chain`, and before the shortcut too if they are to `share` them."""
+    """Put BatchNorm and ReLU before `chain`. With `share`, they also precede the shortcut."""
     shortcut = [conv(inputs, outputs, 1, stride)] if inputs != outputs else []
     if share:
         return Residual(chain, shortcut, before=norm_relu(inputs))

@@ -39,11 +39,34 @@ def resnet(
     init: Init = "fan_out",
     shortcut: Shortcut = "projection",
 ) -> Classifier:
-    """ResNet. With the ImageNet stem and projection shortcuts it equals torchvision's.
+    """ResNet, by default the ResNet-20 for small images.
+
+    With the ImageNet stem and projection shortcuts, the architecture equals torchvision's.
 
     Args:
-        shortcut: where a block changes the shape. `padding` has no parameters, as in the paper's
-            CIFAR networks: it takes every other pixel, and adds channels of zeros.
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 6n+2, or 9n+2 with bottlenecks, and
+            gives three stages of n blocks. With the ImageNet stem it is 18 or 34, or with
+            bottlenecks 50, 101, 152 or 200.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of blocks in each stage. If given, it replaces `depth`.
+        bottleneck: use blocks of 1x1, 3x3 and 1x1 convolutions, whose output is four times as wide,
+            in place of two 3x3 convolutions. By default this is on only with the ImageNet stem, a
+            `depth` of 50 or more, and no `blocks`.
+        width: the channels of the stem and of the first stage, which each later stage doubles. The
+            default is 16 with the small stem and 64 with the ImageNet stem.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+        shortcut: the shortcut of a block that changes the shape of the map. `projection` is a 1x1
+            convolution with BatchNorm. `padding` has no parameters, as in the paper's CIFAR
+            networks: it takes every other pixel and appends channels of zeros.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem and the kind of block, or a size is below 1.
     """
     sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
     width = stem_width(width, stem)
@@ -63,7 +86,27 @@ def resnext(
     width: int = 64,
     init: Init = "fan_out",
 ) -> Classifier:
-    """ResNeXt `cardinality` x `group_width`d: a bottleneck ResNet with grouped convolutions."""
+    """ResNeXt, a bottleneck ResNet with grouped convolutions, by default ResNeXt-29 8x64d.
+
+    Args:
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 9n+2, and gives three stages of n
+            blocks. With the ImageNet stem it is 50, 101, 152 or 200.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of blocks in each stage. If given, it replaces `depth`.
+        cardinality: the number of groups in each block's 3x3 convolution.
+        group_width: the channels of each group in the first stage, which each later stage doubles.
+        width: the channels of the stem. The first stage puts out four times as many.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem, or a size is below 1.
+    """
     require_positive(cardinality=cardinality, group_width=group_width, width=width)
     sizes, _ = residual_layout(depth, stem, blocks, bottleneck=True)
     inner = cardinality * group_width

@@ -20,9 +20,10 @@ from toolkit.modeling.zoo.layout import Stem, build_stages, residual_layout, ste
 
 
 class Shake(nn.Module):
-    """α·first(x) + (1-α)·second(x), whose gradient takes β in place of α.
+    """Computes α·first(x) + (1-α)·second(x), and uses β in place of α in the backward pass.
 
-    Each is uniform in [0, 1) if its pass shakes and the module is training, and otherwise 0.5.
+    In training, α is drawn uniformly from [0, 1) if `forward` is true, and so is β if `backward` is
+    true. Otherwise, and always in eval mode, they are 0.5.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Shake(nn.Module):
 
 
 class ShiftedProjection(nn.Module):
-    """Half of the output channels see every `stride`-th pixel, and half its diagonal neighbour."""
+    """A strided 1x1 projection, half of whose channels read the diagonally adjacent pixel."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -75,7 +76,31 @@ def shake_shake(
     per_image: bool = True,
     init: Init = "fan_out",
 ) -> Classifier:
-    """Shake-shake-`depth` 2x`width`d. The defaults are the paper's Shake-Shake-Image."""
+    """Shake-shake ResNet, by default the paper's 26 2x32d Shake-Shake-Image.
+
+    Each block has two branches, which are mixed with random weights in training and averaged in
+    eval mode.
+
+    Args:
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        depth: the number of layers. With the small stem it is 6n+2, and gives three stages of n
+            blocks. With the ImageNet stem it is 18 or 34.
+        width: the channels of the first stage, which each later stage doubles.
+        stem: `small` starts with one 3x3 convolution, for images such as CIFAR's. `imagenet` starts
+            with a 7x7 convolution and max-pooling, which shrink each side to a quarter.
+        blocks: the number of blocks in each stage. If given, it replaces `depth`.
+        shake_forward: mix the branches at random in the forward pass, instead of evenly.
+        shake_backward: mix their gradients with new random weights, instead of evenly.
+        per_image: draw the weights for each image, instead of once for the batch.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` does not fit the stem, or a size is below 1.
+    """
     sizes, _ = residual_layout(depth, stem, blocks, bottleneck=False)
     width = stem_width(width, stem)
 

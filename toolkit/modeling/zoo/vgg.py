@@ -25,10 +25,26 @@ def vgg(
     batch_norm: bool = True,
     init: Init = "fan_out",
 ) -> Classifier:
-    """VGG. The ImageNet type differs only in its two hidden linear layers.
+    """VGG, by default VGG-16 with BatchNorm and a single linear layer.
 
     Args:
-        blocks: the convolutions in each stage, in place of `depth`.
+        num_classes: the number of logits. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        image_size: the (height, width) of the images, in pixels. The task supplies it.
+        depth: 11, 13, 16 or 19, which selects one of the paper's five-stage networks.
+        stem: `imagenet` adds the paper's two hidden linear layers of 4,096 units, with dropout,
+            before the head. The convolutions are the same as with `small`.
+        blocks: the number of convolutions in each stage. If given, it replaces `depth`.
+        widths: the channels of each stage.
+        batch_norm: follow each convolution with BatchNorm.
+        init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
+
+    Returns:
+        A model that maps images (N, C, H, W) to logits (N, `num_classes`).
+
+    Raises:
+        ValueError: if `depth` is unknown, a size is below 1, or `widths` does not have one entry
+            per stage.
     """
     if blocks is None:
         if depth not in DEPTHS:
@@ -44,7 +60,7 @@ def vgg(
             stage.append(nn.Conv2d(inputs, width, 3, padding=1))
             stage += norm_relu(width) if batch_norm else [nn.ReLU(inplace=True)]
             inputs = width
-        # Rounding up lets images of under 32 pixels through all five pools.
+        # Rounding up lets an image of under 32 pixels pass all five pooling layers.
         body.append(nn.Sequential(*stage, nn.MaxPool2d(2, ceil_mode=True)))
     features = inputs * math.prod(math.ceil(side / 2 ** len(blocks)) for side in image_size)
     neck: list[nn.Module] = [nn.Flatten()]
