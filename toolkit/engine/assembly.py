@@ -1,4 +1,4 @@
-"""From a config to the parts of a run, each built with the random numbers that belong to it."""
+"""Building the parts of a run from a config. Each part gets its own random seed."""
 
 import dataclasses
 import logging
@@ -36,17 +36,27 @@ from .step.recomputation import recompute_activations
 
 logger = logging.getLogger(__name__)
 
-GIVEN = "given"  # in the `info` of a task that `fit` trained: what it was given
+# The key in a task's `info` under which `fit` records the names of the objects that it was given.
+GIVEN = "given"
 
 BuildDataset = Callable[[CfgNode], Any]
 BuildTask = Callable[[CfgNode, Mapping[str, Any]], Task]
 
 
 def settle_config(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> CfgNode:
-    """A frozen copy for a run: components checked, paths absolute, the seed drawn, and reads noted.
+    """Return the frozen copy of `cfg` that a run uses.
+
+    The components' names and arguments are checked, paths are made absolute, and a `SEED` of -1 is
+    replaced by a random seed that all ranks share. The copy records which of its keys are read.
+    Every rank must call this function.
 
     Args:
-        stored: the config in the checkpoint that the run goes on from, whose rules it keeps.
+        cfg: the config, which is not changed.
+        stored: the config in the checkpoint that the run continues, if any. The run keeps the
+            `RULES` of that config, and takes its seed if `SEED` is -1.
+
+    Raises:
+        UserError: if a component is unknown, or its arguments are invalid.
     """
     cfg = rules.as_stored(resolve_components(cfg), stored) if stored else resolve_components(cfg)
     if cfg.SEED == -1:
@@ -76,7 +86,7 @@ def build_task(cfg: CfgNode, info: Mapping[str, Any]) -> Task:
 def describe_data(
     cfg: CfgNode, build_dataset: BuildDataset, kind: type[Task] | None = None
 ) -> tuple[Any, dict[str, Any]]:
-    """The training dataset, and the task's facts about it."""
+    """Return the training dataset, and the `info` that `Task.describe` finds for it."""
     kind = kind or task_class(cfg)
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
         dataset = without_held_out(cfg, build_dataset(cfg))
@@ -93,11 +103,25 @@ def build_task_and_data(
     kind: type[Task] | None = None,
     defer: bool = False,
 ) -> tuple[Task, Any]:
-    """The task on the CPU, with the weights that training starts from, and its training dataset.
+    """Build the training dataset, then the task with the weights that training starts from.
+
+    This loads `MODEL.WEIGHTS` and applies `SOLVER.FREEZE`. Every rank must call the function.
 
     Args:
+        cfg: the config, as `settle_config` returns it.
+        build_dataset: a function from the config to the training dataset.
+        build: a function from the config and the data's `info` to the task.
+        start: the checkpoint that the run resumes from. Only `DefaultTrainer` passes one.
+        kind: the class whose `describe` is called. The default is the class that `TASK` names.
         defer: under FSDP, leave large parameters on the meta device until `place_task` gives each
-            rank its part. They must not be read or changed in between.
+            rank its shard. They must not be read or changed before then.
+
+    Returns:
+        The task, on the CPU, and its training dataset, which is None for a task without data.
+
+    Raises:
+        UserError: if the data is missing or invalid, if the weights do not fit the model, or if a
+            lazy module has not been initialised.
     """
     dataset, info = describe_data(cfg, build_dataset, kind)
     if start and start.state["info"].get("classes") != info.get("classes"):
@@ -111,7 +135,9 @@ def build_task_and_data(
         )
         widen_trained_weights(task, cfg)
         if not start and cfg.RULES > 1 and (modes := chosen_modes(task)):
-            task.info["modes"] = modes  # a resumed run has other weights, and could not tell
+            # The modes are stored because they depend on the initial weights, which a resumed run
+            # no longer has.
+            task.info["modes"] = modes
         if stored is not None:
             into, part = model.WEIGHTS_INTO, model.WEIGHTS_FROM
             adapted = task.adapt_checkpoint(stored)
@@ -130,15 +156,29 @@ def build_task_and_data(
 
 
 def open_weights(cfg: CfgNode) -> dict[str, Any]:
-    """`MODEL.WEIGHTS`. Under FSDP its tensors stay on disk, and one rank a machine verifies it."""
+    """Open `MODEL.WEIGHTS`. Under FSDP, tensors stay on disk and one rank per machine verifies."""
     lazily = is_sharding(cfg)
     return open_checkpoint(cfg.MODEL.WEIGHTS, lazily, not lazily or comm.get_local_rank() == 0)
 
 
 def place_task(task: Task, runtime: Runtime) -> Placement:
-    """Make `task` ready to train: on its device, alike on all ranks, and compiled if so set.
+    """Move `task` to its device, and make it ready to train on all ranks.
 
-    It leaves the global generators seeded for whatever is built next, such as the loader.
+    This gives every rank the weights of rank 0, and applies `DISTRIBUTED.SYNC_BN`,
+    `MODEL.CHECKPOINT_ACTIVATIONS`, `MODEL.COMPILE` and `DISTRIBUTED.FSDP`. It then seeds the global
+    generators for whatever is built next, such as the loader. Every rank must call the function,
+    before it builds any optimizer.
+
+    Args:
+        task: the task, which is changed in place.
+        runtime: this rank's device and share of each batch.
+
+    Returns:
+        The placed task, to pass to `Optimization`.
+
+    Raises:
+        UserError: if the batch has fewer samples than there are chunks on all ranks, or one of
+            those settings does not suit the device or the model.
     """
     cfg, plan = runtime.cfg, runtime.plan
     if plan.batch_size < plan.world_size * plan.accumulation_steps:
@@ -162,7 +202,19 @@ def place_task(task: Task, runtime: Runtime) -> Placement:
 
 
 def build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline:
-    """The run's size. Every length in the config is resolved once, so that none fails later."""
+    """Work out the run's length and its warm-up, in steps.
+
+    The lengths for validation, logging and checkpoints are also resolved here, so that an invalid
+    one is refused before training starts.
+
+    Args:
+        cfg: the config. `SOLVER.MAX_ITER` takes priority over `SOLVER.MAX_EPOCHS`.
+        loader: the training loader, which knows the steps per epoch.
+
+    Raises:
+        UserError: if the run has no length, or a length is in epochs and the data's size is
+            unknown.
+    """
     solver, steps_per_epoch = cfg.SOLVER, loader.steps_per_epoch
     if not (solver.MAX_ITER or (solver.MAX_EPOCHS and steps_per_epoch)):
         reason = "this run has no dataset of known length" if solver.MAX_EPOCHS else "both are 0"

@@ -30,12 +30,27 @@ _MOMENTS = ("before_epoch", "before_step", "after_backward", "after_step", "afte
 
 
 class TrainingLoop:
-    """Steps a task's phases and calls the hooks. It knows no model, dataset or task by name.
+    """Runs a task's training steps and calls the hooks, and does nothing else.
 
-    By itself it writes no file and evaluates nothing. Hooks see it as a `protocol.Trainer`.
+    The loop writes no files, evaluates nothing and keeps no moving average: `DefaultTrainer` adds
+    those as hooks. Hooks get the loop as `self.trainer`, with the interface
+    `toolkit.engine.protocol.Trainer`.
 
     Args:
-        optimization: by default, the one that the task's config describes.
+        task: the task to train. Its `cfg` sets the length of the run and the optimizers.
+        loader: the source of each step's chunks, as `Task.build_train_loader` returns it.
+        hooks: the hooks, in the order in which they are called.
+        optimization: the `Optimization` of a task that is already placed. By default the loop
+            places the task and builds one from the task's config.
+
+    Attributes:
+        cfg: the run's config.
+        task: the task that is trained.
+        hooks: the list of hooks, which may be changed until `train` is called.
+        timeline: the run's length in steps, and the steps per epoch.
+        output_dir: `OUTPUT_DIR`, as a path.
+        train_dataset: the training dataset, or None if there is none.
+        chunks: this rank's chunks of the current step. A hook may replace them in `before_step`.
     """
 
     def __init__(
@@ -62,7 +77,14 @@ class TrainingLoop:
         self._calls: dict[str, list[Callable[[], None]]] = {}
 
     def train(self) -> Results:
-        """Run all steps. There are no results, since a bare loop does not evaluate."""
+        """Run all steps, then call each hook's `after_train`.
+
+        Returns:
+            An empty dict, because a bare loop does not evaluate.
+
+        Raises:
+            RunError: if a loss or a gradient becomes NaN or infinite.
+        """
         with self._runtime.applied(), self._storage.activate():
             self._run_steps()
             self._optimization.check()
@@ -71,13 +93,14 @@ class TrainingLoop:
         return {}
 
     def _run_steps(self) -> None:
-        """Raises Preempted, once the hooks have saved, if a signal comes before the end."""
+        """Run the remaining steps. After a stop signal, let the hooks save and raise Preempted."""
         progress = self._progress
         self._start()
         cure = "Raise SOLVER.ACCUMULATION_STEPS, which keeps the batch size, and resume."
         with contextlib.ExitStack() as stack:
             stack.enter_context(explaining_out_of_memory(cure))
-            stack.enter_context(signals.interruptions(allowed=False))  # half a step cannot be saved
+            # A half-finished step cannot be saved, so a stop signal must not interrupt one.
+            stack.enter_context(signals.interruptions(allowed=False))
             if progress.validation_pending:
                 self._finish_step()
             steps = self._loader.steps(progress.steps_done)
@@ -92,14 +115,16 @@ class TrainingLoop:
         plan, progress = self.plan, self._progress
         for hook in self.hooks:
             hook.trainer = self
-        for moment in _MOMENTS:  # a step need not call the methods that do nothing
+        # To save time in each step, leave out the methods that a hook does not override.
+        for moment in _MOMENTS:
             calls, idle = [getattr(hook, moment) for hook in self.hooks], getattr(HookBase, moment)
             self._calls[moment] = [c for c in calls if getattr(c, "__func__", None) is not idle]
         self._finishing = [hook for hook in self.hooks if isinstance(hook, FinishingHook)]
         goes_on = progress.has_steps_left and not progress.validation_pending
         self._move_to(progress.steps_done if goes_on else progress.iter)
         self.task.train()
-        # A start's own random numbers must not shift those of the run that it continues.
+        # `before_train` runs again on every resume, so the random numbers that it draws must not
+        # shift those of the training steps.
         seeding.seed_all(seeding.derive_seed(plan.seed, "start", plan.rank))
         for hook in self.hooks:
             hook.before_train()
@@ -121,12 +146,13 @@ class TrainingLoop:
         optimization.update(self.chunks, self._calls["after_backward"])
         progress.steps_done += 1
         self._call("after_step")
-        self._timer.add(started, loaded)  # after the hooks, since one may wait for the device
+        # The step is timed after the hooks, because a hook may wait for the device.
+        self._timer.add(started, loaded)
         if progress.ends_epoch:
             self._call("after_epoch")
 
     def _finish_step(self) -> None:
-        """Validate, write and save. A signal may break the validation off; resume repeats it."""
+        """Validate, log and save. If a signal interrupts the validation, a resume repeats it."""
         mark = self._storage.mark()
         self._progress.validation_pending = False
         try:
@@ -146,54 +172,70 @@ class TrainingLoop:
         for call in self._calls[moment]:
             call()
 
-    # What hooks use. `protocol.Trainer` documents it.
+    # The interface that hooks use: `protocol.Trainer`.
 
     @property
     def model(self) -> torch.nn.Module:
+        """The task's main module, never wrapped by DDP or `torch.compile`."""
         return self.task.model
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """The optimizers by name. The default optimizer is called `model`."""
         return self._optimization.optimizers
 
     @property
     def plan(self) -> BatchPlan:
+        """The batch sizes, and how each batch is divided among ranks and chunks."""
         return self._runtime.plan
 
     @property
     def device(self) -> torch.device:
+        """The device on which this rank trains."""
         return self._runtime.device
 
     @property
     def iter(self) -> int:
+        """The current step, counted from 0."""
         return self._progress.iter
 
     @property
     def epoch(self) -> int:
+        """The epoch of the current step, counted from 0."""
         return self._progress.epoch
 
     @property
     def steps_done(self) -> int:
+        """The number of completed steps, including those before a resume."""
         return self._progress.steps_done
 
     @property
     def max_iter(self) -> int:
+        """The number of steps in the whole run, unless it stops early."""
         return self.timeline.max_iter
 
     @property
     def is_last_step(self) -> bool:
+        """Whether the run ends after the current step, as planned or by `stop_early`."""
         return self._progress.is_last_step
 
     @property
     def phase(self) -> str:
+        """The name of the phase that is running, or that ran last."""
         return self._optimization.phase
 
     @property
     def stepped_phases(self) -> list[str]:
+        """The names of the phases that have updated weights in the current step."""
         return self._optimization.stepped_phases
 
     @property
     def batch(self) -> Any:
+        """The current chunk's batch: the first in `before_step`, and the last after the update.
+
+        A hook may replace the batch in `before_step`. If the step has several chunks, that raises a
+        `UserError`: replace `chunks` instead.
+        """
         return self._optimization.batch
 
     @batch.setter
@@ -206,12 +248,20 @@ class TrainingLoop:
         self._optimization.batch, self.chunks = batch, [Chunk(batch, self.chunks[0].count)]
 
     def log(self, name: str, value: Any, kind: Kind = "scalar") -> None:
+        """Report a value to every writer. The arguments are those of `toolkit.utils.events.log`."""
         self._storage.put(name, value, kind)
 
     def stop_early(self) -> None:
+        """Make the current step the run's last. Every rank must call this in the same step."""
         self._progress.stopped_early = True
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Return a context for using the model as validation does, without affecting training.
+
+        Inside it, the task is in eval mode, gradients are off, the model has its averaged weights
+        if EMA is on, and random numbers start from the same seed each time. All ranks must enter
+        it.
+        """
         with self._timer.paused(), self._scorer.evaluating():
             yield

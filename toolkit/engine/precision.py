@@ -15,10 +15,10 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def widen_trained_weights(task: Task, cfg: CfgNode, frozen_too: bool = False) -> None:
-    """Under AMP, make 16-bit trained weights float32, since most updates would round away.
+    """Under AMP, convert trained 16-bit weights to float32. Without AMP, warn about them.
 
-    Args:
-        frozen_too: for use without autocast, where one model cannot mix types.
+    In 16 bits, most updates are too small to change a weight. `frozen_too` also converts the frozen
+    weights, for use without autocast, where a model cannot mix types.
     """
     narrow = [p for p in task.parameters() if p.requires_grad and p.dtype in _HALF]
     if not narrow or cfg.RULES == 1:

@@ -1,4 +1,4 @@
-"""The default trainer: it builds a run from a config, and sees it through."""
+"""The default trainer, which builds a run from a config and trains it to the end."""
 
 import argparse
 import contextlib
@@ -73,16 +73,36 @@ _DETECTRON2_METHODS = {
 
 
 class DefaultTrainer(TrainingLoop):
-    """Builds everything that `cfg` describes. `train()` then runs it.
+    """Builds everything that a config describes, then trains, validates, saves and evaluates.
 
-    Nothing of an earlier run in `OUTPUT_DIR` is touched until all of that has succeeded. To change
-    a part, register a component, add a hook, write a `Task`, or override a `build_*` method.
+    The constructor locks `OUTPUT_DIR` and builds the parts. It leaves an earlier run in that folder
+    untouched, so a mistake in the config cannot damage the run. Call `train` to start. In a job
+    with several processes, every rank builds its own trainer.
+
+    To change a part, use the first of these that is enough: register a component, add a hook, write
+    a `Task`, or override a builder. The builders are called in this order:
+
+        build_train_dataset(cfg)
+        build_task(cfg, info)               # info = task_class(cfg).describe(cfg, dataset)
+        build_train_loader(dataset, plan)
+        build_optimizer(spec)               # once for each of the task's optimizers
+        build_writers()                     # on rank 0 only
+        build_eval_datasets(split)          # for "TEST", then for "VAL"
+        build_hooks()
 
     Args:
-        resume: continue from `OUTPUT_DIR`, or start afresh if no checkpoint was ever written.
-            Without it, a folder that holds a run is refused.
-        resume_from: a checkpoint whose whole state is branched into `OUTPUT_DIR`.
-        debug: leave the terminal and Ctrl-C to the debugger.
+        cfg: the config. The trainer works on a frozen copy, `self.cfg`.
+        resume: continue the run in `OUTPUT_DIR`, or start a new one if no checkpoint was ever
+            written there. If False, a folder that already holds a run is refused.
+        resume_from: the path of a checkpoint whose whole training state is continued in
+            `OUTPUT_DIR`, as a branch. With `resume`, a checkpoint in `OUTPUT_DIR` takes priority.
+        debug: show no live progress bar and install no signal handlers, so that a debugger can use
+            the terminal and Ctrl-C.
+
+    Raises:
+        UserError: if the config or the data is invalid, if `OUTPUT_DIR` is in use by another job or
+            holds a run that is not being resumed, or if a key that may not change on resume has
+            changed.
     """
 
     def __init_subclass__(cls) -> None:
@@ -116,47 +136,103 @@ class DefaultTrainer(TrainingLoop):
             self._runtime = Runtime.from_config(self.cfg, earlier)
             with self._runtime.applied():
                 self._build(start)
-            # Only its place is needed from here on, not a second copy of the weights.
+            # Keep the checkpoint's path, but drop its second copy of the weights.
             self._resumed_from = start and dataclasses.replace(start, state={})
             self._held = self._held.pop_all()
 
     @classmethod
     def task_class(cls, cfg: CfgNode) -> type[Task]:
-        """The class that describes the training data, before there is a task."""
+        """Return the class that `TASK` names. Its `describe` is called before the task is built.
+
+        Raises:
+            UserError: if the name is unknown, or is not that of a `Task` subclass.
+        """
         return assembly.task_class(cfg)
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        """Return `DATASETS.TRAIN` as one dataset, or None for a task that needs no data.
+
+        Rank 0 runs this method before the other ranks, so it must not communicate with them.
+        """
         return assembly.build_train_dataset(cfg)
 
     @classmethod
     def build_task(cls, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
+        """Build the task that `TASK` names, on the CPU. The trainer loads `MODEL.WEIGHTS` later.
+
+        Args:
+            cfg: the run's config.
+            info: what `Task.describe` found out about the data. On resume, the checkpoint's `info`.
+        """
         return assembly.build_task(cfg, info)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """The datasets of the split `VAL` or `TEST`, by the names that results use."""
+        """Build the datasets of one split.
+
+        Args:
+            split: `"VAL"` or `"TEST"`.
+
+        Returns:
+            The datasets, by the names under which their results are reported. If the task has no
+                validation data, `"VAL"` gives the part that was held out of the training data, if
+                any.
+        """
         own = self.task.build_eval_datasets(split)
         return own or (held_out_of(self.train_dataset) if split == "VAL" else {})
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        """Return the loader of the training steps. The default is `Task.build_train_loader`.
+
+        Args:
+            dataset: the training dataset, or None for a task that needs no data.
+            plan: the batch size, and this rank's share of each batch.
+        """
         return self.task.build_train_loader(dataset, plan)
 
     def build_optimizer(self, spec: OptimizerSpec) -> torch.optim.Optimizer:
+        """Build the optimizer for one entry of `Task.optimizer_specs`, following `SOLVER`.
+
+        The trainer applies the learning-rate schedule to the optimizer that this method returns.
+        """
         return build_optimizer(self.cfg, spec)
 
     def build_hooks(self) -> list[HookBase]:
-        """The task's hooks and those of `HOOKS`. The default ones go around them."""
+        """Return the task's hooks, followed by those that `HOOKS` names.
+
+        The trainer adds its own hooks: seeding before these, and EMA, validation, logging and
+        saving after them.
+        """
         named = [self.task.build(HOOK_REGISTRY, spec, "HOOKS") for spec in self.cfg.HOOKS]
         return [*self.task.hooks(), *named]
 
     def build_writers(self) -> list[Writer]:
-        """Called on rank 0."""
+        """Return the writers. Only rank 0 calls this method.
+
+        The defaults write to `metrics.json` and the terminal, and to TensorBoard and Weights &
+        Biases if the config enables them.
+        """
         writers = [JsonWriter(), TerminalWriter(live=not self._debug)]
         writers += [TensorBoardWriter()] if self.cfg.TENSORBOARD.ENABLED else []
         return writers + ([WandbWriter()] if self.cfg.WANDB.ENABLED else [])
 
     def train(self) -> Results:
-        """Run to the end and return the results. A stop signal saves, then raises `Preempted`."""
+        """Train to the end, evaluate, and write `results.json`. Every rank must call this method.
+
+        With validation data, the results are those of the best weights, which are loaded back into
+        the task. Otherwise they are those of the last weights. A resumed run that is already
+        finished returns its stored results.
+
+        Returns:
+            The metrics by dataset name, as in `results["test"]["accuracy"]`. The dict is empty if
+                there was nothing to evaluate.
+
+        Raises:
+            Preempted: after a stop signal or Ctrl-C, once a checkpoint has been saved.
+            RunError: if a loss or gradient becomes NaN or infinite, or a checkpoint cannot be
+                written.
+            UserError: if this trainer has already run, or a mistake shows only during training.
+        """
         if self._used:
             raise UserError("A trainer runs once. To go on, build a new one with resume=True.")
         self._used = True
@@ -183,12 +259,29 @@ class DefaultTrainer(TrainingLoop):
 
     @classmethod
     def test(cls, cfg: CfgNode) -> Results:
-        """Score `MODEL.WEIGHTS`, else the run's last checkpoint. Writes only under `eval/`."""
+        """Evaluate stored weights as `evaluate_weights` does, using this class's builders.
+
+        The weights are `MODEL.WEIGHTS`, or else the last checkpoint in `OUTPUT_DIR`. Files are
+        written only under `OUTPUT_DIR/eval/`.
+
+        Returns:
+            The metrics by dataset name.
+
+        Raises:
+            UserError: if there are no weights or no data to evaluate, or the weights do not fit.
+        """
         return evaluate_weights(cfg, cls.build_train_dataset, cls.build_task)
 
     @classmethod
     def main(cls, args: argparse.Namespace) -> Results:
-        """Do what the flags of `default_argument_parser` ask. Pass it to `launch`."""
+        """Load the config, then train or evaluate as the flags ask. Pass this method to `launch`.
+
+        Args:
+            args: the flags, as parsed by `default_argument_parser()`.
+
+        Returns:
+            The results of `train`, or those of `test` with `--eval-only`.
+        """
         return run_command(TrainFlags.of(args), cls, cls.test)
 
     def _build(self, start: ResumePoint | None) -> None:
@@ -196,7 +289,7 @@ class DefaultTrainer(TrainingLoop):
         task, dataset = assembly.build_task_and_data(
             cfg, self.build_train_dataset, self.build_task, start, self.task_class(cfg), defer=True
         )
-        self.task, self.train_dataset = task, dataset  # the other builders may ask for them
+        self.task, self.train_dataset = task, dataset  # The later builders may use both.
         frozen = frozen_digests(task) if cfg.CHECKPOINT.SKIP_FROZEN else {}
         with shapes_only(task):
             self._summary = describe_model(task) if comm.is_main_process() else ""
@@ -205,7 +298,8 @@ class DefaultTrainer(TrainingLoop):
         self.timeline = assembly.build_timeline(cfg, loader)
         optimization = Optimization(placement, self.timeline, self.build_optimizer, self._storage)
         super().__init__(task, loader, optimization=optimization)
-        self.train_dataset = dataset  # as it was built, which the loader may have changed
+        # The loop took the loader's dataset, which may be a changed one. Hooks get the original.
+        self.train_dataset = dataset
         self._unread = UnreadKeys(cfg)
         self._history = ValidationHistory()
         self._writers = WriterGroup(self.build_writers() if comm.is_main_process() else [])
@@ -287,7 +381,7 @@ class DefaultTrainer(TrainingLoop):
         return bool(own_final) and concluded and not self._progress.has_steps_left
 
     def _open_folder(self) -> None:
-        """The first writes to the folder."""
+        """Mark the run as running and prepare its folder. No earlier code changes a run's files."""
         start, folder = self._resumed_from, self.output_dir
         self._claim.begin(self._progress)
         self._log.open(folder)
@@ -315,10 +409,11 @@ class DefaultTrainer(TrainingLoop):
             logger.info("Resuming from %s, after %d steps.", start.path, self.steps_done)
 
     def _conclude(self) -> Results:
-        """What follows the last step. A run that is stopped here does it again on resume."""
+        """Evaluate and write the results. If the run is stopped here, a resume does both again."""
         self._checkpointer.wait()
         if not comm.decided_by_main((self.output_dir / FINAL).exists):
-            self._saver.save([FINAL])  # the run was shortened to before the step that it resumed at
+            # A run that was resumed with a length it had already reached has no final checkpoint.
+            self._saver.save([FINAL])
         given = self._scorer, self._history, self._test_datasets, self.output_dir
         results: Results = {}
         weights: dict[str, Any] = {"weights": FINAL, "iteration": self.iter}

@@ -1,4 +1,4 @@
-"""Tuning a whole process for training."""
+"""Process-wide settings that make training faster."""
 
 import argparse
 import ctypes
@@ -17,18 +17,29 @@ _LARGEST_MMAP_THRESHOLD = 32 << 20
 def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
     """Check the flags and the config's components, and tune this process for training.
 
-    The tuning is process-wide, which is why a script asks for it and a trainer does not.
+    The tuning changes glibc's memory allocator, unless a `MALLOC_*` variable is set, and exempts
+    all existing objects from garbage collection. Both affect the whole process, so the constructor
+    of `DefaultTrainer` leaves this call to the script. `DefaultTrainer.main` makes the call.
+
+    Args:
+        cfg: the config, which is not changed.
+        args: the flags, as parsed by `default_argument_parser()`, if the script has any.
+
+    Raises:
+        UserError: if the flags conflict, or a component or one of its arguments is invalid.
     """
     TrainFlags.of(args)
     resolve_components(cfg)
     _tune_allocator(keep_freed=not cfg.DISTRIBUTED.FSDP)
-    gc.freeze()  # the collector need not walk what was imported, again and again
+    gc.freeze()  # Otherwise the garbage collector would scan every imported object repeatedly.
 
 
 def _tune_allocator(keep_freed: bool) -> None:
-    """Stop glibc from returning each step's activations to the kernel, to fault them in again.
+    """With `keep_freed`, make glibc keep freed memory instead of returning it to the kernel.
 
-    FSDP wants the opposite: its gathered buffers would fragment the heap to more than DDP takes.
+    Otherwise every step pays page faults to get the memory for its activations back. FSDP needs the
+    opposite setting: its gathered buffers would fragment the heap until it used more memory than
+    DDP.
     """
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""Calling a model as its author wrote it, and finding a loss among its outputs."""
+"""Calling a model with the arguments that it expects, and finding a loss among its outputs."""
 
 import contextlib
 import inspect
@@ -18,13 +18,13 @@ _IGNORED_LABEL = -100
 
 
 def target_parameter(model: nn.Module) -> inspect.Parameter | None:
-    """The parameter of `forward` through which a model takes its targets, if it has one."""
+    """Return the parameter of `forward` through which a model takes its targets, if it has one."""
     later = list(inspect.signature(model.forward).parameters.values())[1:]
     return next((each for each in later if each.name in (*TARGET_KEYS, "y")), None)
 
 
 def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> Any:
-    """The model's outputs for a batch. With `targets_as`, it gets the targets under that name."""
+    """Call the model on a batch. If `targets_as` is given, pass the targets under that keyword."""
     is_pair = isinstance(batch, list | tuple) and len(batch) == 2
     if isinstance(batch, Tensor):
         return model(batch)
@@ -59,14 +59,18 @@ def _unknown_batch(found: str) -> UserError:
 
 
 def _are_keywords(model: nn.Module, inputs: Any) -> bool:
-    """Whether the inputs are a dict that names the model's parameters, as a tokenizer's does."""
+    """Return whether `inputs` is a dict of the model's keyword arguments, as from a tokenizer."""
     if not isinstance(inputs, Mapping):
         return False
     return next(iter(inspect.signature(model.forward).parameters), None) in inputs
 
 
 def own_loss(outputs: Any) -> Tensor | dict[str, Tensor] | None:
-    """The loss that a model computed: alone, under `loss`, in a tuple, or as a dict of terms."""
+    """Return the loss that a model computed, or None if its outputs hold no loss.
+
+    The loss may be the only output, an entry or attribute `loss`, the only scalar in a tuple, or a
+    dict of terms.
+    """
     if isinstance(outputs, Mapping):
         scalars = {name: value for name, value in outputs.items() if _is_scalar(value)}
         all_terms = scalars and len(scalars) == len(outputs)
@@ -83,10 +87,11 @@ def _is_scalar(value: Any) -> bool:
 
 
 def skips_first_label(model: nn.Module, targets: Any, loss_for: Callable[[Tensor], Any]) -> bool:
-    """Whether a model shifts its labels, as most causal language models do, and some do not.
+    """Return whether a model shifts its labels, as most but not all causal language models do.
 
-    It does if its loss stays the same when the first labels change. Where rounding or chance would
-    hide the answer, the names of its classes decide.
+    A model shifts its labels if its loss stays the same when the first label of each row changes.
+    If half precision or randomness makes that test unreliable, the class names of the model's
+    modules decide.
     """
 
     def total(labels: Tensor) -> Any:
@@ -112,9 +117,10 @@ def with_targets(batch: Any, targets: Any) -> Any:
 
 
 def count_labels(model: Any, targets: Any, skips_first: bool) -> Tensor | None:
-    """The denominator of a model's own loss, by the conventions of transformers and torch.
+    """Return the denominator of a model's own loss, by the conventions of transformers and torch.
 
-    Labels of -100 are ignored, and so is each row's first by a model that shifts its labels.
+    Labels of -100 are not counted. With `skips_first`, neither is the first label of each row. A
+    model's own method `count(targets)` takes priority.
     """
     if hasattr(model, "count"):
         counted: Tensor = model.count(targets)

@@ -32,10 +32,11 @@ from .task import TASK_REGISTRY, Loss, Phase
 
 @TASK_REGISTRY.register(name="classification")
 class ClassificationTask(ImageModelTask):
-    """Trains `MODEL` with `LOSS` on augmented images and their labels.
+    """Classifies images, by training `MODEL` with `LOSS` on augmented images and labels.
 
-    A batch is `(images, targets)`. Targets are class indices, or class probabilities (N, K) after
-    mixing.
+    A batch is `(images, targets)`, with normalised images of shape (N, C, H, W). The targets are
+    class indices (N,), or class probabilities (N, K) after mixup or CutMix. The model must return
+    logits of shape (N, K).
 
     Attributes:
         outputs: the detached logits of the latest training chunk, for hooks.
@@ -48,7 +49,11 @@ class ClassificationTask(ImageModelTask):
         self._mean_trial = MeanTrial(cfg, self.criterion)
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Also offers `class_counts`, and to evaluators `mean`, `std` and the files' `paths`."""
+        """Like `Task.build`, but offer more values.
+
+        All components may take `class_counts`, if the dataset lists its labels. Evaluators may also
+        take the images' `mean` and `std`, and the files' `paths`.
+        """
         if "class_counts" in self.info:
             offered.setdefault("class_counts", self.info["class_counts"])
         if "dataset_name" in offered:
@@ -60,6 +65,12 @@ class ClassificationTask(ImageModelTask):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return the classes, the preprocessing and, if the labels are listed, `class_counts`.
+
+        Raises:
+            UserError: if there are fewer than two classes, a label is out of range, or the labels
+                are clearly measurements and not classes.
+        """
         classes = classes_of(dataset)
         if len(classes) < 2:
             found = f"only the class {classes[0]!r}" if classes else "no classes"
@@ -95,6 +106,7 @@ class ClassificationTask(ImageModelTask):
         return [Phase("train", self.loss, count=by_targets, reduction="sum" if summed else "mean")]
 
     def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
+        """Apply `LOSS` to the logits and targets. Also set `outputs` and log `train_accuracy`."""
         images, targets = batch
         loss: Loss
         if self._dual_cutout is None:
@@ -113,7 +125,10 @@ class ClassificationTask(ImageModelTask):
     # Evaluation and prediction
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
-        """Logits; with `TEST.FLIP`, the log of the mean probability over both mirror images."""
+        """Return the logits (N, K).
+
+        With `TEST.FLIP`, return the log of the mean probability of each image and its mirror image.
+        """
         images = batch[0]
         logits = self.run_model(images)
         if not self.cfg.TEST.FLIP:
@@ -122,7 +137,7 @@ class ClassificationTask(ImageModelTask):
         return both.float().log_softmax(2).logsumexp(0) - math.log(2)
 
     def predict(self, images: Tensor) -> Tensor:
-        """Class probabilities (N, K) for a stack of preprocessed images. Call it in eval mode."""
+        """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
         return self.inference((self.laid_out(images), None)).float().softmax(1)
 
     def default_evaluators(self) -> list[Any]:
@@ -134,7 +149,7 @@ def _lists_labels(dataset: Any) -> bool:
 
 
 def _accuracy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Mixed targets give credit by their share, as in the loss."""
+    """With mixed targets, a prediction scores the predicted class's share of the target."""
     predicted = logits.argmax(1)
     hits = predicted == targets if targets.ndim == 1 else targets.gather(1, predicted[:, None])
     return hits.mean(dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""What the tasks share whose model turns an image into one vector."""
+"""The base of the tasks whose model turns each image into one vector."""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class ImageModelTask(ImageTask):
-    """Builds `MODEL` with `info["num_classes"]` outputs, and runs it in the faster layout."""
+    """Builds `MODEL` with `info["num_classes"]` outputs, and chooses its memory layout."""
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
@@ -31,12 +31,14 @@ class ImageModelTask(ImageTask):
         self.criterion = self.build_criterion()
         self.channels_last = self._choose_layout()
         if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
-            # Convolutions follow their input's layout anyway. Converting the weights saves a
-            # copy, but breaks any optimizer or hook that flattens them with `view`.
+            # A convolution follows the layout of its input whatever the layout of its weights.
+            # Converting the weights saves a copy, but breaks any optimizer or hook that flattens
+            # them with `view`, so it is done only on request.
             for weight in (p for p in self.model.parameters() if p.ndim == 4):
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     def build_criterion(self) -> Any:
+        """Build the loss that `LOSS` names. `__init__` stores it as `self.criterion`."""
         return self.build(LOSS_REGISTRY, self.cfg.LOSS)
 
     def _choose_layout(self) -> bool:
@@ -50,17 +52,19 @@ class ImageModelTask(ImageTask):
         try:
             with evaluation_mode(self.model):
                 self.model(in_layout(images, last=True))
-        except RuntimeError as error:  # any other cause comes back at the first step
+        # If the layout is not the cause, the error recurs at the first step.
+        except RuntimeError as error:
             logger.info("Not using channels-last: the model fails with it (%s).", error)
             return False
         return True
 
     def laid_out(self, images: Tensor) -> Tensor:
+        """Return `images` (N, C, H, W) in the memory layout that was chosen for the model."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return images.contiguous(memory_format=layout)
 
     def run_model(self, images: Tensor) -> Tensor:
-        """The model's outputs (N, K). Raises UserError if they have another shape."""
+        """Return the model's outputs (N, K). Raise UserError if they have another shape."""
         logits: Tensor = self.model(images)
         if isinstance(logits, Tensor) and logits.shape[1:] == (self.info["num_classes"],):
             return logits

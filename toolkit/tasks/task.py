@@ -1,4 +1,4 @@
-"""What a run learns. The trainer knows a task only through this interface."""
+"""`Task`: the interface that tells the trainer what to train and how to evaluate it."""
 
 import dataclasses
 import re
@@ -30,12 +30,13 @@ from .modes import set_training_modes
 from .predicting import write_classes
 
 TASK_REGISTRY = Registry("task")
-"""Subclasses of `Task`."""
+"""The subclasses of `Task` that the config key `TASK` can name."""
 
 Results = dict[str, dict[str, float]]
 Loss = torch.Tensor | Mapping[str, torch.Tensor]
 
-# Notes on the errors of an evaluation that neither more samples nor better weights would cure.
+# Notes that are added to evaluation errors. They tell the trial evaluation before training that
+# more samples or better weights would not fix the error.
 BATCH_FAILURE = "failed on an evaluation batch. Check that it suits the data and the model."
 BUILD_FAILURE = "The evaluators could not be built."
 
@@ -44,20 +45,27 @@ _OFFERED_FACTS = ("num_classes", "in_channels", "image_size")
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """One loss, with the optimizers that it steps. A step runs a task's phases in order.
+    """One loss, and the optimizers that it updates. Each step runs a task's phases in order.
+
+    Most tasks have one phase. A GAN has two: one for the discriminator and one for the generator.
 
     Attributes:
-        loss: takes a batch and returns its mean loss, or a dict of named terms to be summed. If the
-            dict has an entry `loss` or `total`, that one is trained and the others are logged.
-        optimizers: names from `Task.optimizer_specs`. Only their parameters get gradients, which
-            still flow through the other modules.
-        every: run on the steps whose number, counted from 1, is a multiple of this.
-        count: the denominator of a batch's mean, such as its valid pixels or tokens, if that is
-            not the loader's count. It keeps accumulation and DDP exact. For terms with different
-            denominators, it returns a dict of them by name. A term left out is a mean over samples.
-        splittable: False for a loss that compares a batch's samples with each other, so that
-            accumulation would change it. That is then refused.
-        reduction: `sum` for a loss that adds its samples' losses up.
+        name: a name that is unique in the task. With several phases, the loss is logged as
+            `loss/NAME`.
+        loss: a function that takes a batch and returns its mean loss, as a tensor with one value,
+            or a dict of such terms, which are summed. If the dict has an entry `loss`, `total`,
+            `total_loss` or `loss_total`, only that entry is trained and the others are logged.
+        optimizers: names from `Task.optimizer_specs`. Only the parameters of these optimizers get
+            gradients, although gradients still flow through the other modules.
+        every: the phase runs on the steps whose number, counted from 1, is a multiple of this.
+        count: a function that takes a batch and returns the denominator of the loss's mean, such as
+            the number of valid pixels or tokens. Give one if the denominator is not the loader's
+            count of samples, so that accumulation and DDP weight the chunks correctly. If the terms
+            have different denominators, return a dict of them by term name; a term that the dict
+            leaves out is taken as a mean over samples.
+        splittable: set it to False if the loss compares the samples of a batch with each other.
+            Gradient accumulation would change such a loss, and is then refused.
+        reduction: `"sum"` if the loss adds up the losses of its samples, instead of averaging them.
     """
 
     name: str
@@ -70,21 +78,40 @@ class Phase:
 
 
 class Task(nn.Module):
-    """Owns the modules, and says how they are trained and evaluated.
+    """Owns the modules of a run, and defines how they are trained and evaluated.
 
-    A subclass sets `self.model` in `__init__` and writes `loss`; all else has a default. The
-    parameters after `cfg` and `info` come from `TASK.ARGS`. `__init__` must not need the data,
-    so that a checkpoint alone can rebuild the task, nor communicate, since rank 0 runs it first.
-    Every submodule, buffer and `get_extra_state` is saved, as rank 0 has it. `model` is also what
-    `MODEL.WEIGHTS` and EMA act on.
+    A subclass sets `self.model` in `__init__` and defines `loss`. To be evaluated on a dataset, it
+    also defines `inference`. Everything else has a default. The trainer calls the methods in this
+    order:
+
+        build_train_dataset(cfg)        # a class method; calls build_dataset for each entry
+        describe(cfg, dataset)          # a class method; returns info
+        __init__(cfg, info, ...)        # further arguments come from TASK.ARGS
+        build_train_loader(dataset, plan)
+        optimizer_specs(), phases()
+        build_eval_datasets(split)      # for "TEST", then for "VAL"
+        hooks()
+        loss(batch)                     # for each chunk of each step
+        evaluate(datasets, plan)        # passes inference(batch) to the evaluators
+
+    `__init__` must not need the data, because the task is also rebuilt from a checkpoint alone. It
+    must not communicate with other ranks, because rank 0 runs it before they do.
+
+    Checkpoints hold rank 0's copy of every submodule, buffer and `get_extra_state`.
+
+    Args:
+        cfg: the run's config.
+        info: what `describe` returned, or the copy of it in a checkpoint.
 
     Attributes:
-        info: what `describe` found.
-        step: the current step, from 0.
-        rows: while a loss runs, the positions of its chunk's samples in the step's whole batch.
-        needs_data: False for a task that trains without `DATASETS.TRAIN`.
-        sample_noun: what the terminal calls the samples when it shows their rate.
-        given_evaluators: those given to `fit`. They replace `TEST.EVALUATORS`.
+        model: the main module. `MODEL.WEIGHTS` is loaded into it, and EMA averages it.
+        cfg: the run's config.
+        info: facts about the training data, such as `classes`. Checkpoints keep them.
+        step: the current step, counted from 0.
+        rows: while a loss runs, the positions of the chunk's samples in the step's whole batch.
+        needs_data: set it to False in a task that trains without `DATASETS.TRAIN`.
+        sample_noun: the word for the samples in the terminal's rate, as in `images/s`.
+        given_evaluators: the evaluators that were passed to `fit`. They replace `TEST.EVALUATORS`.
     """
 
     model: nn.Module
@@ -101,7 +128,21 @@ class Task(nn.Module):
         self._evaluators: list[Any] = []
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Build a component, offering `cfg`, `num_classes`, `in_channels` and `image_size`."""
+        """Build a registered component, as in `self.build(MODEL_REGISTRY, cfg.MODEL)`.
+
+        The component gets `cfg`, and `num_classes`, `in_channels` and `image_size` from `info`, if
+        its signature names them and its `ARGS` do not set them.
+
+        Args:
+            registry: the registry in which to look up the name.
+            spec: a name, or a mapping with `NAME` and optionally `ARGS`.
+            key: the config key of `spec`, for error messages.
+            **offered: more values to pass in the same way. They take priority over those from
+                `info`.
+
+        Raises:
+            UserError: if the name is unknown, or the arguments do not fit the component.
+        """
         facts = {
             name: self.info[name] for name in _OFFERED_FACTS if self.info.get(name) is not None
         }
@@ -114,12 +155,25 @@ class Task(nn.Module):
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        """One entry of `DATASETS.*`. Rank 0 runs this first, so it must not communicate."""
+        """Build the dataset for one entry of `DATASETS.TRAIN`, `VAL` or `TEST`.
+
+        Rank 0 runs this method before the other ranks, so it may download files, but must not
+        communicate with them.
+
+        Args:
+            cfg: the run's config.
+            spec: the entry, with its `NAME` and `ARGS`.
+            key: the config key of the entry, for error messages.
+        """
         return build_component(DATASET_REGISTRY, spec, key, cfg=cfg)
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
-        """All of `DATASETS.TRAIN` as one dataset, or None if there is none."""
+        """Return all of `DATASETS.TRAIN` as one dataset, or None if that list is empty.
+
+        Raises:
+            UserError: if there are several entries, and one is a stream (an `IterableDataset`).
+        """
         parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
         if len(parts) > 1 and any(isinstance(part, IterableDataset) for part in parts):
             raise UserError("DATASETS.TRAIN can hold only one stream. Mix streams in your dataset.")
@@ -129,7 +183,16 @@ class Task(nn.Module):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
-        """Plain facts about the training data, which `__init__` gets and checkpoints keep."""
+        """Collect the facts about the training data that `__init__` gets as `info`.
+
+        Args:
+            cfg: the run's config.
+            dataset: the training dataset, or None if there is none.
+
+        Returns:
+            Plain values that a checkpoint can store. By default they are `classes`, `num_classes`,
+                `in_channels` and `image_size`, as far as the dataset has them.
+        """
         first = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else dataset
         info = {name: getattr(first, name) for name in _OFFERED_FACTS if hasattr(first, name)}
         if classes := class_names(dataset) or class_names(first):
@@ -137,7 +200,15 @@ class Task(nn.Module):
         return info
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """The datasets of the split `VAL` or `TEST`, by the names that results use."""
+        """Build the datasets of one split.
+
+        Args:
+            split: `"VAL"` or `"TEST"`.
+
+        Returns:
+            The datasets, by the names under which their results are reported. A name is the entry's
+                `NAME` without its folder or a CSV or TSV suffix, and is made unique.
+        """
         datasets: dict[str, Any] = {}
         for spec in self.cfg.DATASETS[split]:
             name = stem = re.sub(r"\.[ct]sv$", "", Path(spec.NAME).name, flags=re.IGNORECASE)
@@ -147,10 +218,21 @@ class Task(nn.Module):
         return datasets
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
-        """One entry of `DATASETS.VAL` or `TEST`. Unlike `build_dataset`, it can consult `info`."""
+        """Build the dataset for one entry of `DATASETS.VAL` or `TEST`.
+
+        The default calls `build_dataset`. Override this method if the dataset depends on
+        `self.info`, which that class method cannot read.
+        """
         return self.build_dataset(self.cfg, spec, key)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        """Return the loader of the training steps.
+
+        Args:
+            dataset: a map-style dataset, an `IterableDataset`, or None. With None, each batch is
+                just an int, its number of samples.
+            plan: the batch size, and this rank's share of each batch.
+        """
         if dataset is None:
             return TrainLoader(plan)
         sampler = self.build_sampler(dataset)
@@ -159,7 +241,12 @@ class Task(nn.Module):
         return MapLoader(dataset, plan, sampler)
 
     def build_sampler(self, dataset: Dataset[Any]) -> Any:
-        """The configured sampler, or None for a stream, which keeps its own order."""
+        """Return the sampler that `DATALOADER.SAMPLER` names, or None for a stream.
+
+        Raises:
+            UserError: if `dataset` is a stream, which sets its own order, and the sampler is
+                neither `shuffle` nor `sequential`.
+        """
         spec = self.cfg.DATALOADER.SAMPLER
         if isinstance(dataset, IterableDataset):
             if spec.NAME.lower() not in ("shuffle", "sequential"):
@@ -168,40 +255,62 @@ class Task(nn.Module):
         return self.build(SAMPLER_REGISTRY, spec, "DATALOADER.SAMPLER", dataset=dataset)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        """This rank's batches of `dataset`, on the device."""
+        """Return an iterable over this rank's batches of `dataset`, on the device."""
         return eval_batches(dataset, plan)
 
     # Training
 
     def adapt_checkpoint(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """What a new run loads of `MODEL.WEIGHTS`, given all that the file holds.
+        """Change the contents of `MODEL.WEIGHTS` before a new run loads them into `model`.
 
-        Override it to fit weights to this task, as by replacing a head for other classes.
+        Override this method to fit the weights to the task, for example to replace a head that was
+        trained on other classes. The default changes nothing.
+
+        Args:
+            state: everything that the file holds, not only the model's state dict.
+
+        Returns:
+            The contents to load, in the same form.
         """
         return state
 
     def loss(self, batch: Any) -> Loss:
-        """The mean loss of a batch, or a dict of named terms to be summed."""
+        """Compute the training loss. A subclass must define this method, or else `phases`.
+
+        Args:
+            batch: one chunk of the step's batch, on the device. Autocast is on if AMP is enabled.
+
+        Returns:
+            The mean loss, as a tensor with one value, or a dict of such terms, which are summed and
+                logged by name. See `Phase` for a dict that holds its own total.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define loss() or phases()")
 
     def phases(self) -> list[Phase]:
+        """Return the phases of a step, in order. The default is one phase that trains `loss`."""
         return [Phase("train", self.loss)]
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
-        """The optimizers, by name. By default one, `model`, trains every module of the task."""
+        """Return what each optimizer trains, by the names that `Phase.optimizers` uses.
+
+        By default there is one optimizer, `model`, for all trainable parameters of the task.
+        """
         others = [child for child in self.children() if child is not self.model]
         trained = any(p.requires_grad for child in others for p in child.parameters())
         direct = any(p.requires_grad for p in self.parameters(recurse=False))
         return {"model": OptimizerSpec(self if trained or direct else self.model)}
 
     def hooks(self) -> list[Any]:
-        """Hooks that the task always needs. They run before those of `HOOKS`."""
+        """Return the hooks that this task always needs. They run before those of `HOOKS`."""
         return []
 
     def train(self, mode: bool = True) -> Self:
-        """Like a module's, but it keeps the modes that were chosen when the task was built.
+        """Set training or eval mode, but keep the modes that were chosen when the task was built.
 
-        Other frozen BatchNorms and helpers (a teacher) stay in eval mode. See `modes.chosen_modes`.
+        A frozen module or a single layer that `__init__` put in eval mode stays in eval mode.
+        Frozen BatchNorm layers, and frozen modules beside `model` such as a teacher, always run in
+        eval mode. The exception is a frozen copy of trained weights, such as a momentum encoder,
+        that `__init__` left in training mode.
         """
         super().train(mode)
         if mode:
@@ -209,42 +318,62 @@ class Task(nn.Module):
         return self
 
     def input_images(self, batch: Any) -> torch.Tensor | None:
-        """A batch's inputs as N×C×H×W in [0, 1], for `TENSORBOARD.IMAGES`."""
+        """Return a batch's inputs as N×C×H×W in [0, 1] for `TENSORBOARD.IMAGES`, or None."""
         return None
 
     def draw_batch(self, batch: Any) -> Sequence[torch.Tensor] | None:
-        """For `toolkit preview`: a C×H×W picture of each sample, with its targets drawn on it.
+        """Return a C×H×W picture of each sample with its targets drawn on, for `toolkit preview`.
 
-        The pictures may differ in size. With None, the preview shows `input_images` and classes.
+        The pictures may differ in size. If the result is None, as by default, the preview shows
+        `input_images` and the classes.
         """
         return None
 
     def example_inputs(self) -> tuple[Any, ...] | None:
-        """Arguments for `model` with a batch of one, to count its MACs."""
+        """Return the arguments of `model` for a batch of one sample, or None.
+
+        They are used to count the model's multiply-accumulate operations (MACs), and to trace it
+        for export.
+        """
         return None
 
     # Evaluation
 
     def inference(self, batch: Any) -> Any:
-        """The outputs that evaluators get for a batch."""
+        """Return the outputs for an evaluation batch. Each evaluator gets them with the batch.
+
+        A task that is evaluated must define this method, or else `evaluate`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define inference() or evaluate()")
 
     def default_evaluators(self) -> list[Any]:
-        """The evaluators to use when `TEST.EVALUATORS` is empty: components, or instances."""
+        """Return the evaluators to use if `TEST.EVALUATORS` is empty.
+
+        Each is a registered name, a mapping with `NAME` and `ARGS`, or an `Evaluator` instance.
+        """
         return []
 
     def has_evaluation(self, datasets: Mapping[str, Any]) -> bool:
-        """Whether there is anything to evaluate. Override it to evaluate without a dataset."""
+        """Return whether there is anything to evaluate. Override it to evaluate without data."""
         return bool(datasets)
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
-        """Metrics by dataset name. Rank 0's result counts.
+        """Compute the metrics. The default runs `inference` and the evaluators on each dataset.
 
-        Every rank calls it, in eval mode, without gradients, with averaged weights if EMA is on,
-        and with random numbers of its own. `output_dir` is None in periodic validation; in the
-        final evaluation it is a folder for reports. Wrap a long loop in `comm.interruptible`.
+        Every rank calls this method, in eval mode, without gradients, and with the averaged weights
+        if EMA is on. The random numbers that it draws do not affect training. In an override, wrap
+        any long loop in `comm.interruptible`, so that a stop signal need not wait for its end.
+
+        Args:
+            datasets: the datasets by name, as `build_eval_datasets` returned them.
+            plan: the device, the evaluation batch size and this rank's place in the job.
+            output_dir: a folder for reports in the final evaluation, and None in periodic
+                validation.
+
+        Returns:
+            A dict of metrics for each dataset name. Only the result of rank 0 is used.
         """
         results: Results = {}
         for name, dataset in datasets.items():
@@ -268,6 +397,17 @@ class Task(nn.Module):
             raise
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+        """Build the evaluators for one evaluation of one dataset.
+
+        They are `given_evaluators`, else those of `TEST.EVALUATORS`, else `default_evaluators()`.
+        Besides what `build` offers, an evaluator may take the arguments `dataset`, `dataset_name`,
+        `output_dir` and `classes`.
+
+        Args:
+            name: the dataset's name in the results.
+            dataset: the dataset that will be evaluated.
+            output_dir: the folder for reports, or None. The evaluators get its subfolder `name`.
+        """
         offered = {
             "dataset": dataset,
             "dataset_name": name,
@@ -288,27 +428,47 @@ class Task(nn.Module):
         return self._evaluators
 
     def best_metric(self, metrics: Sequence[str]) -> str:
-        """Which of the first dataset's metrics picks the best weights, unless the config says."""
+        """Choose the metric that decides which weights are best, if `TEST.BEST_METRIC` is empty.
+
+        Args:
+            metrics: the names of the first dataset's metrics.
+
+        Returns:
+            The first evaluator's `best_metric` if that is among the names, and otherwise the first
+                name.
+        """
         chosen = (getattr(evaluator, "best_metric", "") for evaluator in self._evaluators[:1])
         return next((name for name in chosen if name in metrics), metrics[0])
 
     def lower_is_better(self, metric: str) -> bool:
+        """Return whether a lower value of `metric` is better, for `TEST.BEST_MODE auto`.
+
+        The evaluators' declarations decide first, then well-known words in the metric's name. If
+        neither does, higher is taken to be better.
+        """
         if self.cfg.RULES == 1:
             lists = (getattr(evaluator, "lower_is_better", ()) for evaluator in self._evaluators)
             return metric == "loss" or any(metric in names for names in lists)
         return bool(lower_is_better(metric, self._evaluators))
 
     def knows_direction(self, metric: str) -> bool:
-        """Whether `lower_is_better` is more than a guess for this metric."""
+        """Return whether `lower_is_better` is more than a guess. If it is not, the run warns."""
         overridden = type(self).lower_is_better is not Task.lower_is_better
         return overridden or lower_is_better(metric, self._evaluators) is not None
 
     # Prediction
 
     def write_predictions(self, request: PredictionRequest) -> None:
-        """Do what `toolkit predict` asks. It is called in eval mode, without gradients.
+        """Write the predictions for `toolkit predict`, in eval mode and without gradients.
 
-        By default it classifies images, if the task has `preprocess(image)`, a `predict(batch)`
-        that gives probabilities, and `classes` in its `info`.
+        The default classifies images. For that, the task needs a method `preprocess(image)`, a
+        method `predict(batch)` that returns probabilities of shape (N, K), and `classes` in its
+        `info`.
+
+        Args:
+            request: the inputs, the output path and the other arguments of the command.
+
+        Raises:
+            UserError: if the task cannot classify images, and does not override this method.
         """
         write_classes(self, request)

@@ -1,4 +1,4 @@
-"""How ranks share a task: as a single process, or as replicas with DDP."""
+"""Putting a task on its device: in a single process, or replicated over the ranks with DDP."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ Forward = Callable[[Callable[[Any], Any], Any], Any]
 
 
 class LossCaller(nn.Module):
-    """Makes any loss function the forward pass of a module, which is what the wrappers watch."""
+    """Runs any loss function as a module's `forward`, because DDP and FSDP act on that call."""
 
     def __init__(self, held: nn.Module) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class LossCaller(nn.Module):
 
 
 class Placement:
-    """A task on its device. This class serves one process, and its subclasses several."""
+    """A task on its device. This class is for one process; its subclasses are for several."""
 
     sharded = False
 
@@ -43,23 +43,23 @@ class Placement:
         self.task.to(self.runtime.device)
 
     def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
-        """`forward(loss, batch)`, whose backward pass averages the gradients of `parameters`."""
+        """Return `forward(loss, batch)`, whose backward pass averages `parameters`' gradients."""
         return lambda loss, batch: loss(batch)
 
     def accumulating(self, forward: Forward) -> contextlib.AbstractContextManager[Any]:
-        """The context for each chunk but a step's last."""
+        """Return the context in which to run every chunk of a step except the last."""
         return contextlib.nullcontext()
 
     def sync_buffers(self) -> None:
-        """Give every rank the buffers of rank 0, so that one checkpoint describes them all."""
+        """Give every rank the buffers of rank 0, so that one checkpoint is right for all ranks."""
 
     def whole(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which the task is an ordinary module, whose passes need no other rank."""
+        """Return a context in which each rank may run the task, whatever the others run."""
         return contextlib.nullcontext()
 
 
 class Replicated(Placement):
-    """Every rank holds the whole task."""
+    """Every rank holds the whole task, and DDP averages the gradients."""
 
     def _place(self) -> None:
         super()._place()
@@ -73,10 +73,11 @@ class Replicated(Placement):
 
     def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
         key = frozenset(parameters)
-        # On three ranks or more the order decides how sums are rounded, so a stored run keeps it.
+        # With three or more ranks, the order of the parameters affects how the sums are rounded. A
+        # run stored under RULES 1 therefore keeps its old order.
         if self.runtime.cfg.RULES > 1 or self.runtime.plan.world_size == 2:
-            # DDP sends gradients in buckets, from the end of the list to its start, so only the
-            # model's own order lets it begin while the backward pass still runs.
+            # DDP sends gradients in buckets, from the end of the list to its start. Only in the
+            # model's own order can it start sending while the backward pass is still running.
             places = {parameter: place for place, parameter in enumerate(self.task.parameters())}
             parameters = sorted(parameters, key=lambda p: places.get(p, len(places)))
         if not self._wrappers:
@@ -87,8 +88,9 @@ class Replicated(Placement):
             held = [m for m in sparse if key.issuperset(m.parameters())] + [
                 nn.ParameterList(parameters)
             ]
-            # Looking for unused parameters also stops DDP from rebuilding its buckets after the
-            # first step, which on three ranks or more changes the order of sums after a resume.
+            # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first
+            # step. With three or more ranks, a rebuild would make a resumed run add gradients in a
+            # different order.
             self._wrappers[key] = DistributedDataParallel(
                 LossCaller(nn.ModuleList(held)), find_unused_parameters=True, init_sync=False
             )
@@ -104,9 +106,11 @@ class Replicated(Placement):
 
 
 def _silence_ddp_advice(device: torch.device) -> None:
-    """DDP advises against settings that are deliberate here, and that a user cannot change."""
-    warnings.filterwarnings("ignore", "Grad strides do not match")  # channels-last, one channel
-    # The advice against looking for unused parameters comes from C++, once: spend it on a dummy.
+    """Hide DDP's warnings about settings that are deliberate here and that users cannot change."""
+    # This warning appears for channels-last weights that have one channel.
+    warnings.filterwarnings("ignore", "Grad strides do not match")
+    # The warning about `find_unused_parameters` is printed once, from C++. Trigger it with a dummy
+    # model while standard error is redirected.
     weight = nn.Parameter(torch.zeros(1, device=device))
     dummy = DistributedDataParallel(
         LossCaller(nn.ParameterList([weight])), find_unused_parameters=True, init_sync=False

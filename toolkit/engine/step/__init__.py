@@ -1,1 +1,1 @@
-"""One step: its phases, accumulation, precision, the update and the finite guard."""
+"""One training step: phases, accumulation, precision, the update and the check for NaNs."""

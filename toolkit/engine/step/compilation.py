@@ -1,4 +1,4 @@
-"""`MODEL.COMPILE`: compiling whichever of a task's trained modules its code calls."""
+"""`MODEL.COMPILE`: compiling the trained modules that a task calls."""
 
 import functools
 import types
@@ -15,10 +15,10 @@ from toolkit.utils.tree import map_tensors
 
 
 def compile_task(task: Task, runtime: Runtime) -> None:
-    """Compile each trained module at the moment when uncompiled code first calls it.
+    """Arrange for each trained module to be compiled when uncompiled code first calls it.
 
     A task may call its model, or a method such as `model.loss()` that calls the model's parts. In
-    both cases the outermost module that is called becomes a graph, with all that is inside it.
+    both cases, the outermost module that is called is compiled together with its submodules.
     """
     mode = runtime.cfg.MODEL.COMPILE_MODE
     graphs = devices.replays_graphs(runtime.device, mode)
@@ -34,13 +34,14 @@ def compile_task(task: Task, runtime: Runtime) -> None:
 
 def _compiled(plain: Callable[..., Any], mode: str, graphs: bool) -> Callable[..., Any]:
     def enter(*args: Any, **kwargs: Any) -> Any:
-        # torch.compile passes over torch's own files, and so over a bare nn.Sequential, unless it
-        # comes to them from a function like this one.
+        # torch.compile skips code in torch's own files, such as a bare nn.Sequential, unless that
+        # code is called from a function outside torch, like this one.
         return plain(*args, **kwargs)
 
     @functools.cache
     def compiled() -> Callable[..., Any]:
-        # torch limits the variants of each code object, so every module gets a copy of its own.
+        # torch limits how often one code object may be recompiled, so each module gets its own copy
+        # of the code of `enter`.
         own = types.FunctionType(enter.__code__.replace(), globals(), closure=enter.__closure__)
         return torch.compile(own, mode=mode)
 
@@ -48,7 +49,7 @@ def _compiled(plain: Callable[..., Any], mode: str, graphs: bool) -> Callable[..
         if torch.compiler.is_compiling():
             return plain(*args, **kwargs)
         outputs = compiled()(*args, **kwargs)
-        # A graph's next replay overwrites its outputs, which the caller may still be holding.
+        # A CUDA graph's next run overwrites its outputs, which the caller may still need.
         return map_tensors(torch.clone, outputs) if graphs else outputs
 
     return call

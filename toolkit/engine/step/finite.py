@@ -1,4 +1,4 @@
-"""Noticing a NaN or infinite loss or gradient, without waiting for a GPU at every step."""
+"""Detecting a NaN or infinite loss or gradient, without waiting for the GPU at every step."""
 
 import contextlib
 import math
@@ -19,7 +19,11 @@ _CURE = (
 
 
 class FiniteGuard:
-    """Collects each step's values, and raises on all ranks for the first that is not finite."""
+    """Collects each step's losses and gradient norms, and checks later that they were finite.
+
+    Reading a tensor makes the CPU wait for the device, so `watch` only keeps the values. `check`
+    reads them all at once, and raises on every rank for the earliest one that is not finite.
+    """
 
     def __init__(self, allowed_skips: int, storage: EventStorage) -> None:
         self._storage = storage
@@ -33,7 +37,10 @@ class FiniteGuard:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        """Forget a block's values. A line search may try a point where the loss is not finite."""
+        """Ignore the values that are watched inside this block.
+
+        A line search may try a point where the loss is not finite, and that is not an error.
+        """
         watched, self._watched = self._watched, []
         try:
             yield
@@ -42,7 +49,7 @@ class FiniteGuard:
 
     @property
     def alarmed(self) -> bool:
-        """Whether this rank already knows of a bad value."""
+        """Whether this rank knows, without reading a tensor, that the last value is not finite."""
         return bool(self._watched) and not isinstance(self._watched[-1][2], torch.Tensor)
 
     def _first_problem(self) -> str | None:
@@ -57,12 +64,15 @@ class FiniteGuard:
         return f"At step {step}, {name} is {value}."
 
     def check(self) -> None:
-        """Raise if any watched value was bad. Every rank must call it."""
+        """Raise RunError if any watched value was not finite. Every rank must call this method."""
         if problem := self._first_problem():
             raise RunError(f"{problem} {_CURE}")
 
     def skip(self) -> str | None:
-        """Like `check`, but while skips are left it uses one and returns the problem."""
+        """Like `check`, but return the problem's description as long as steps may be skipped.
+
+        Each problem uses up one of `allowed_skips`. The result is None if all values were finite.
+        """
         problem = self._first_problem()
         if problem and self.skipped >= self.allowed_skips:
             raise RunError(f"{problem} {self.skipped} steps were skipped already. {_CURE}")
@@ -70,7 +80,10 @@ class FiniteGuard:
         return problem
 
     def check_weights(self, module: torch.nn.Module, step: int) -> None:
-        """An update can overflow although its gradient was finite."""
+        """Raise RunError if a trained weight or a running statistic is not finite.
+
+        Checking the gradients is not enough, because an update can overflow with a finite gradient.
+        """
         trained = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
         statistics = [(name, b) for name, b in module.named_buffers() if ".running_" in name]
         for name, tensor in trained + statistics:

@@ -1,4 +1,4 @@
-"""Moving a task's momentum copies."""
+"""Updating a task's momentum copies after each step."""
 
 from collections.abc import Collection
 
@@ -10,10 +10,14 @@ from toolkit.utils import torch_compat
 
 
 class Follower:
-    """Updates one copy. Under FSDP each rank updates its own shards, which are cut alike.
+    """Moves the weights of one `MomentumCopy` towards those of the modules that it follows.
+
+    Under FSDP the copy and its sources are sharded in the same way, so each rank updates only its
+    own shards.
 
     Args:
-        phases: the names of the phases that train what the copy follows.
+        copy: the momentum copy to update.
+        phases: the names of the phases that train the followed modules.
     """
 
     def __init__(self, copy: MomentumCopy, phases: Collection[str]) -> None:
@@ -21,7 +25,7 @@ class Follower:
 
     @torch.no_grad()
     def start(self) -> None:
-        """The copy was made before `MODEL.WEIGHTS` was loaded, so it takes the weights again."""
+        """Copy the weights again, because the copy was made before `MODEL.WEIGHTS` was loaded."""
         for own, followed in self.copy.pairs():
             local(own).copy_(local(followed))
 

@@ -1,4 +1,4 @@
-"""A task's optimizers, schedules and phases, with the state that they save."""
+"""A task's optimizers, schedules and phases, and the state that a checkpoint keeps of them."""
 
 import functools
 import logging
@@ -29,15 +29,28 @@ logger = logging.getLogger(__name__)
 
 
 class Optimization:
-    """Takes a placed task's steps: `prepare`, then `update`. Every rank must make the same calls.
+    """Runs a task's training steps, for the trainer or for a loop of your own.
+
+    For each step, call `prepare` and then `update`. Every rank must make the same calls in the same
+    order. Gradient accumulation, mixed precision, gradient sync and clipping follow the task's
+    config.
 
     Args:
-        build: makes an optimizer. By default that is `toolkit.solver.build_optimizer`.
-        storage: where losses and gradient norms are logged.
+        placement: the task on its device, as `place_task` returns it.
+        timeline: the length of the run, as `build_timeline` returns it.
+        build: a function that makes an optimizer from an `OptimizerSpec`. The default is
+            `toolkit.solver.build_optimizer`.
+        storage: where losses and gradient norms are logged. The default is a new, empty storage.
 
     Attributes:
-        optimizers: by their names in `Task.optimizer_specs`.
-        batch, phase, stepped_phases: as a hook sees them on its trainer.
+        optimizers: the optimizers, by their names in `Task.optimizer_specs`.
+        batch: the batch of the current chunk: the first after `prepare`, the last after `update`.
+        phase: the name of the phase that is running, or that ran last.
+        stepped_phases: the names of the phases that have updated weights in the current step.
+
+    Raises:
+        UserError: if two phases have the same name, a phase's `every` is below 1, a phase names an
+            unknown optimizer, or the `SOLVER` settings do not suit the phases or the optimizers.
     """
 
     def __init__(
@@ -92,7 +105,12 @@ class Optimization:
             )
 
     def prepare(self, step: int, chunks: list[Chunk]) -> None:
-        """Begin a step, counted from 0, and set its learning rates."""
+        """Begin a step, and set its learning rates.
+
+        Args:
+            step: the number of the step, counted from 0.
+            chunks: this rank's chunks of the step, as `TrainLoader.steps` yields them.
+        """
         watchdog.beat()
         self.storage.iter = step
         if self.placement.task.step != step:  # Setting a module's attribute is slow.
@@ -106,7 +124,18 @@ class Optimization:
     def update(
         self, chunks: list[Chunk], after_backward: Sequence[Callable[[], None]] = ()
     ) -> None:
-        """Run the phases that are due: their forward and backward passes, and their optimizers."""
+        """Run each phase that is due: its forward and backward passes, then its optimizers.
+
+        Args:
+            chunks: this rank's chunks of the step.
+            after_backward: functions to call after each phase's backward passes. At that moment the
+                gradients are synced and unscaled, but not yet clipped.
+
+        Raises:
+            UserError: if a loss is not a single value, or depends on no trained parameter.
+            RunError: if a loss or gradient is known to be NaN or infinite, and no skips are left.
+                On a GPU or with several processes, this may be reported only by the next `check`.
+        """
         task, plan = self.placement.task, self.placement.runtime.plan
 
         def enter_chunk(index: int) -> None:
@@ -127,23 +156,35 @@ class Optimization:
             follower.follow(self.stepped_phases, self.storage.iter / self.timeline.max_iter)
 
     def read_means(self) -> dict[str, float]:
-        """For a loop without writers: `check`, and give the means since the last call."""
+        """Call `check`, then return the means of what was logged since the last call.
+
+        This method is for a loop that has no writers. Every rank must call it.
+
+        Returns:
+            The means over steps and ranks by name, such as `loss` and `grad_norm`, together with
+                the latest learning rates.
+        """
         self.check()
         self.storage.reduce()
         return self.summarize(self.storage.since_row.pop())
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        """`means` with the rates, and with the sum of several phases' losses as `loss`."""
+        """Return `means` with the learning rates added, and the phases' summed losses as `loss`."""
         names = [f"loss{runner.suffix}" for runner in self.runners]
         losses = [means[name] for name in names if name in means]
         return ({"loss": sum(losses)} if losses else {}) | self.rates | means
 
     def phases_that_train(self, module: torch.nn.Module) -> set[str]:
+        """Return the names of the phases whose optimizers hold any parameter of `module`."""
         parameters = set(module.parameters())
         return {each.phase.name for each in self.runners if parameters & set(each.parameters)}
 
     def _note_rates(self) -> None:
-        """Keep `lr`, the first optimizer's, and `lr/NAME` for each of several, and for groups."""
+        """Record the current learning rates for the log.
+
+        `lr` is the first optimizer's rate. `lr/NAME` is added for each optimizer if there are
+        several, and for the named parameter groups.
+        """
         rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
         first = {"lr": next(iter(rates.values()))} if rates else {}
         self.rates = first | (rates if len(rates) > 1 else {})
@@ -153,7 +194,13 @@ class Optimization:
                 self.rates |= {f"lr/{name}": rate for name, rate in own.items()}
 
     def check(self) -> None:
-        """Raise if training has gone wrong since the last check. Every rank must call it."""
+        """Raise if training has gone wrong since the last check. Every rank must call this method.
+
+        Raises:
+            RunError: if a loss or a gradient norm was NaN or infinite on any rank.
+            UserError: if a frozen parameter was made trainable, or a parameter group was added,
+                after training began.
+        """
         self.guard.check()
         thawed = [name for name, parameter in self._frozen.items() if parameter.requires_grad]
         if thawed or any(
@@ -167,15 +214,17 @@ class Optimization:
             )
 
     def follows_validation(self) -> bool:
+        """Return whether any schedule, such as `plateau`, needs validation scores."""
         return any(each.observers() for each in self.schedules.values())
 
     def observe(self, score: float) -> None:
-        """Tell the schedules that follow validation its score, higher being better."""
+        """Pass a validation score to the schedules that need one. A higher score must be better."""
         for each in self.schedules.values():
             for observer in each.observers():
                 observer.observe(score)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the optimizers, schedules and loss scalers, without copying it."""
         return {
             "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
             "configured": self._configured,
@@ -186,6 +235,14 @@ class Optimization:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned.
+
+        If the config has changed an optimizer's setting since the state was saved, the new value is
+        used.
+
+        Raises:
+            UserError: if the state does not fit the optimizers.
+        """
         for name, optimizer in self.optimizers.items():
             try:
                 saved = state["optimizers"][name]
@@ -214,7 +271,10 @@ def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
 def _apply_changes(
     saved: dict[str, Any], earlier: list[dict[str, Any]], now: list[dict[str, Any]]
 ) -> None:
-    """Let a changed config win over saved settings. What a hook set while training is kept."""
+    """Overwrite the saved settings that the config has changed since the checkpoint was written.
+
+    All other settings keep their saved values, including any that a hook set during training.
+    """
     for group, old, new in zip(saved["param_groups"], earlier, now, strict=True):
         group.update({key: value for key, value in new.items() if old.get(key) != value})
 

@@ -22,13 +22,14 @@ from .terms import ChunkWeights, Term
 
 logger = logging.getLogger(__name__)
 
-_LOWEST_SCALE = 2.0**-14  # thirty halvings below where the scaler starts
+_LOWEST_SCALE = 2.0**-14  # The scaler starts at 2^16, so this is thirty halvings lower.
 
 
 class PhaseRunner:
-    """Runs a phase on a step's chunks.
+    """Runs one phase on the chunks of a step.
 
-    `suffix` sets this phase's metrics apart when a task has several: `loss/NAME`, `grad_norm/NAME`.
+    If the task has several phases, `suffix` is `/NAME`, so that each phase logs its own `loss/NAME`
+    and `grad_norm/NAME`.
     """
 
     def __init__(
@@ -70,10 +71,16 @@ class PhaseRunner:
         after_backward: Sequence[Callable[[], None]],
         resting: Sequence[torch.Tensor] = (),
     ) -> bool:
-        """Returns False if the step was skipped for not being finite.
+        """Compute the phase's gradients over all chunks, and step its optimizers.
 
         Args:
-            resting: parameters that the step leaves as they are.
+            chunks: this rank's chunks of the step.
+            before_chunk: called with each chunk's index, before its forward pass.
+            after_backward: called once the gradients are synced and unscaled.
+            resting: parameters that must not be updated in this step.
+
+        Returns:
+            False if the update was skipped because a loss or a gradient was not finite.
         """
         task, step = self.placement.task, self.storage.iter
         buffers = [b.clone() for b in task.buffers()] if self.guard.allowed_skips else []
@@ -120,9 +127,11 @@ class PhaseRunner:
     def _update_with_closure(
         self, find_gradients: Callable[[], tuple[Any, list[torch.Tensor]]], random_state: Any
     ) -> None:
-        """Each call of the closure sees the step's batch and random numbers, and leaves no trace.
+        """Step an optimizer that evaluates the loss again by itself, such as L-BFGS or SAM.
 
-        It returns the whole batch's loss, so that all ranks take the same path in a line search.
+        Every call of the closure uses the step's batch and the same random numbers, and changes
+        neither the buffers nor the log. The closure returns the loss of the whole batch, so that
+        all ranks make the same decisions in a line search.
         """
 
         def closure() -> torch.Tensor:
@@ -139,9 +148,11 @@ class PhaseRunner:
         self.optimizers[0].step(closure)  # type: ignore[arg-type]
 
     def _unexcused(self, norm: torch.Tensor, read: Any) -> Any:
-        """The scaler skips an overflow and halves its scale, so the guard passes over those.
+        """Return the gradient norm that the guard should check: 0 while overflow could explain it.
 
-        If gradients are still not finite below the lowest scale, the cause is not overflow.
+        With float16, the scaler handles an overflow by skipping the update and halving its scale,
+        so the guard must not stop the run. If gradients are still not finite below a loss scale of
+        2^-14, the cause is not overflow, so the guard gets the real norm.
         """
         if not self.scaler.is_enabled():
             return read
@@ -149,13 +160,17 @@ class PhaseRunner:
         return self._read(torch.where(scale < _LOWEST_SCALE, norm, 0.0))
 
     def _read(self, value: torch.Tensor) -> Any:
-        """A number where that is free, and a tensor where it would mean waiting for the device."""
+        """Return a number on the CPU, but a tensor on other devices, where reading would wait."""
         return value.item() if self.on_cpu else value.detach().clone()
 
     def _accumulate(
         self, chunks: list[Chunk], before_chunk: Callable[[int], None]
     ) -> tuple[list[Term], list[torch.Tensor]]:
-        """Leave the whole batch's gradient in place. Returns the chunks' terms, and their parts."""
+        """Run every chunk forward and backward, leaving the whole batch's gradient in `.grad`.
+
+        Returns:
+            The terms to log, and each chunk's weighted part of the loss.
+        """
         for parameter in self.parameters:
             parameter.grad = None
         logged, parts = [], []

@@ -1,4 +1,4 @@
-"""`MODEL.CHECKPOINT_ACTIVATIONS`: computing activations again in the backward pass."""
+"""`MODEL.CHECKPOINT_ACTIVATIONS`: saving memory by recomputing activations in the backward pass."""
 
 import copy
 import enum
@@ -29,7 +29,8 @@ def _forward_recomputed(
 
     if torch.compiler.is_compiling():
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-    # The first pass may change an argument, as it does a language model's cache of keys and values.
+    # The first pass may modify an argument, such as a language model's cache of keys and values, so
+    # the second pass gets a copy that was made beforehand.
     before, passes = _structural_copy((args, kwargs)), itertools.count()
 
     def run(*tensors_and_others: Any) -> Any:
@@ -44,7 +45,7 @@ def _forward_recomputed(
 
 
 def _structural_copy(value: Any, depth: int = 6) -> Any:
-    """A copy of the lists, dicts and plain objects in `value`, which shares tensors and modules."""
+    """Copy the lists, dicts and plain objects in `value`, but share its tensors and modules."""
     if (
         not depth
         or isinstance(value, torch.Tensor | enum.Enum | types.ModuleType)
@@ -59,7 +60,7 @@ def _structural_copy(value: Any, depth: int = 6) -> Any:
         return value
     try:
         copied = copy.copy(value)
-    except TypeError:  # it holds a file or a lock, and so is no cache
+    except TypeError:  # An object that holds a file or a lock is not a cache.
         return value
     vars(copied).update({name: _structural_copy(v, depth - 1) for name, v in vars(value).items()})
     return copied

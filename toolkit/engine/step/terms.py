@@ -1,4 +1,4 @@
-"""A loss's named terms, and how much each chunk's mean counts in the whole batch's."""
+"""Splitting a loss into named terms, and weighting each chunk's loss within the whole batch."""
 
 import logging
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from toolkit.utils.errors import CAVEAT
 
 logger = logging.getLogger(__name__)
 
-_OTHER_TERMS = ""  # stands for each term that has no count of its own
+_OTHER_TERMS = ""  # The key of the count that serves all terms without a count of their own.
 
 
 class Term(NamedTuple):
-    """A value to log, and its weight among the step's other chunks and ranks."""
+    """A value to log, with its weight in the mean over the step's chunks and ranks."""
 
     name: str
     value: Any
@@ -28,10 +28,9 @@ class Term(NamedTuple):
 
 
 class ChunkWeights:
-    """Turns the losses of a step's chunks into their parts of the whole batch's loss.
+    """Weights the loss of each chunk, so that the gradients add up to those of the whole batch.
 
-    Args:
-        name: what the phase's loss is called in the log.
+    `name` is the name under which the phase's loss is logged.
     """
 
     def __init__(self, phase: Phase, runtime: Runtime, name: str) -> None:
@@ -47,7 +46,7 @@ class ChunkWeights:
             )
 
     def weigh(self, result: Any, chunks: list[Chunk], index: int) -> tuple[Tensor, list[Term]]:
-        """The value to call backward on for the chunk `index`, and what to log for it."""
+        """Return the value to call `backward` on for chunk `index`, and the terms to log for it."""
         world = self.runtime.plan.world_size
         is_whole = world == 1 and len(chunks) == 1
         if is_whole and _is_scalar(result):
@@ -58,10 +57,12 @@ class ChunkWeights:
         logged = {f"{self.name}/{key}": term for key, term in terms.items() if key}
         if is_whole:
             return total, [Term(*entry, 1) for entry in (*logged.items(), (self.name, total))]
-        if self.phase.reduction == "sum":  # gradient sync and the log will both divide
+        # Gradient sync and the log both take a mean, so multiply here to get a sum.
+        if self.phase.reduction == "sum":
             entries = (*logged.items(), (self.name, total))
             return total * world, [Term(n, v * world * len(chunks), 1) for n, v in entries]
-        if index == 0:  # only now, because a count may depend on what the loss has done
+        # Count after the first loss has run, because a count may depend on what the loss did.
+        if index == 0:
             self._count(chunks, terms)
         counts = self._counts[index]
         owners = {key: key if key in counts else _OTHER_TERMS for key in terms}
@@ -88,7 +89,7 @@ class ChunkWeights:
                 "Return the terms alone: they are summed for you."
             )
         totals = [torch.as_tensor(sum(each[key] for each in self._counts)).float() for key in keys]
-        if count is not None:  # it may give a tensor on one rank and a number on another
+        if count is not None:  # `count` may return a tensor on one rank and a number on another.
             totals = [total.to(self.runtime.device, non_blocking=True) for total in totals]
         # Gradient sync divides by the number of ranks.
         shares = self.runtime.plan.world_size / comm.all_reduce_sum(torch.stack(totals)).clamp(
@@ -97,7 +98,7 @@ class ChunkWeights:
         self._shares = dict(zip(keys, shares, strict=True))
 
     def _split(self, result: Any) -> tuple[dict[str, Tensor], list[str]]:
-        """The terms by name, and the names of those that are trained. A total's name is empty."""
+        """Return the terms by name, and the names of the trained ones. A total is named `""`."""
         terms = dict(result) if isinstance(result, Mapping) else {"": result}
         trained = list(terms)
         if (
@@ -115,7 +116,10 @@ class ChunkWeights:
         return terms, trained
 
     def _check_total(self, key: str, terms: Mapping[str, Tensor]) -> None:
-        """`{"loss": a, "extra": b}` may have been meant as a sum, so say once how it is taken."""
+        """Warn once about terms that have a gradient but are not part of the total.
+
+        The author of `{"loss": a, "extra": b}` may expect `a + b` to be trained, but only `a` is.
+        """
         if self._total_was_checked or not _is_scalar(terms[""]):
             return
         self._total_was_checked = True
@@ -137,7 +141,7 @@ def _is_scalar(term: Any) -> bool:
 
 
 def _feeds(term: Tensor, total: Tensor) -> bool:
-    """Whether `total` was computed from `term`, by the autograd graph."""
+    """Return whether the autograd graph shows that `total` was computed from `term`."""
     seen, waiting = set(), [total.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

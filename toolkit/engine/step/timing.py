@@ -1,4 +1,4 @@
-"""How fast a run goes, and whether the loader holds it back."""
+"""Measuring a run's speed, and warning when the data loader is the bottleneck."""
 
 import contextlib
 import logging
@@ -11,13 +11,13 @@ from toolkit.utils.device import CPU, synchronize
 
 logger = logging.getLogger(__name__)
 
-_SETTLING_STEPS = 10  # start-up of workers and kernels says nothing about the run
+_SETTLING_STEPS = 10  # The first steps include the start-up of workers and kernels.
 _VERDICT_AFTER_S = 10.0
 _LOADER_SHARE = 0.3
 
 
 class StepTimer:
-    """Times training steps, without the validation and saving between them."""
+    """Times training steps, excluding the validation and saving between them."""
 
     def __init__(self, batch_size: int, num_workers: int, device: torch.device = CPU) -> None:
         self.batch_size, self.num_workers, self.device = batch_size, num_workers, device
@@ -29,7 +29,7 @@ class StepTimer:
         self._first_step_end = 0.0
 
     def add(self, started: float, loaded: float) -> None:
-        """Count a step that ends now."""
+        """Record a step that ends now, given when it started and when its data was loaded."""
         now = time.perf_counter()
         length = now - started
         if self._pauses:
@@ -47,14 +47,14 @@ class StepTimer:
                 self._judge()
 
     def settle(self) -> None:
-        """Wait for the work that the steps so far have only queued, and count it as theirs."""
+        """Wait for the device to finish the queued work, and add that time to the steps' time."""
         started = time.perf_counter()
         synchronize(self.device)
         self._row[1] += time.perf_counter() - started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave a block inside a step, such as a hook's sampling, out of that step's time."""
+        """Exclude a block, such as a hook's sampling, from the time of the current step."""
         synchronize(self.device)
         started = time.perf_counter()
         yield
@@ -72,7 +72,7 @@ class StepTimer:
             )
 
     def pop_row(self, steps_left: int) -> dict[str, float]:
-        """The timings since the last row. The time left includes validation and saving."""
+        """Return the timings since the last call. `time/eta` includes validation and saving."""
         (steps, seconds, waiting), self._row = self._row, [0, 0.0, 0.0]
         if not steps or not seconds:
             return {}
