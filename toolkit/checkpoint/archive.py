@@ -1,7 +1,7 @@
 """One file of tensors, written atomically and verified when read.
 
-It is a plain `torch.save` archive whose zip comment holds a CRC-32 of all that precedes it, since
-`torch.load` checks nothing.
+The file is a plain `torch.save` archive. Because `torch.load` verifies nothing, its zip comment
+holds a CRC-32 of all the bytes before it.
 """
 
 import argparse
@@ -39,7 +39,7 @@ class DamagedCheckpointError(UserError):
 
 
 class _SummingWriter:
-    """Passes bytes on and sums them. It holds back an error, which torch would garble."""
+    """Writes bytes and updates their CRC. It stores any error, because torch would garble it."""
 
     def __init__(self, file: IO[bytes], after_write: Callable[[bytes], None] | None) -> None:
         self.file, self.after_write = file, after_write
@@ -67,11 +67,13 @@ def write_archive(
     after_write: Callable[[bytes], None] | None = None,
     before_commit: Callable[[], None] | None = None,
 ) -> None:
-    """Write `state`. If one of the two functions raises, `path` is left as it was.
+    """Write `state` to `path`. If either callback raises, `path` is left as it was.
 
     Args:
-        after_write: called with each run of bytes, once that is in the file.
-        before_commit: called when all is written.
+        path: the file to write.
+        state: what to pass to `torch.save`.
+        after_write: called with each block of bytes, after that block is written.
+        before_commit: called when everything is written, before the file replaces `path`.
     """
     with atomic_write(path) as file:
         writer: Any = _SummingWriter(file, after_write)
@@ -102,7 +104,7 @@ def _verify(path: Path) -> None:
     if trailer[2:-8] == _TAG:
         if b"%08x" % zlib.crc32(b"\0\0", checksum(path, length)) != trailer[-8:]:
             raise DamagedCheckpointError(path, "its checksum does not match")
-    elif is_archive:  # written by another program, or cut short
+    elif is_archive:  # The file was written by another program, or is truncated.
         try:
             with zipfile.ZipFile(path) as archive:
                 bad = archive.testzip()
@@ -113,11 +115,12 @@ def _verify(path: Path) -> None:
 
 
 def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
-    """What `torch.save` wrote, on the CPU. Nothing in the file is run.
+    """Load what `torch.save` wrote, on the CPU, without running any code from the file.
 
     Args:
-        lazily: give `LazyTensor`s, if the file allows that.
-        verify: compare the checksum first, which reads the whole file a block at a time.
+        path: the file to read.
+        lazily: return `LazyTensor`s, if the file's format allows that.
+        verify: compare the checksum first, which reads the whole file one block at a time.
     """
     try:
         if verify:
@@ -129,7 +132,7 @@ def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
         if lazily:
             try:
                 return _load_lazily(file, path)
-            except Exception:  # If the file is at fault, the ordinary load says how.
+            except Exception:  # If the file is damaged, the ordinary load reports how.
                 file.seek(0)
         state = _load(file, path, "cpu")
     if lazily:
@@ -138,12 +141,12 @@ def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
 
 
 def _number(dtype: np.dtype, data: bytes) -> Any:
-    """Stands in for NumPy's own way to rebuild a scalar, which can also rebuild objects."""
+    """Rebuild a NumPy scalar. NumPy's own function is unsafe, since it can also rebuild objects."""
     return np.frombuffer(data, dtype.str).item()
 
 
-# These only hold values. Other programs store their arguments, their yacs config, and learning
-# rates that NumPy computed.
+# These types only hold values, so they are safe to load. Other programs' checkpoints use them for
+# command-line arguments, yacs configs, and learning rates that NumPy computed.
 _PLAIN_VALUES: list[Any] = [
     argparse.Namespace,
     (OrderedDict, "yacs.config.CfgNode"),
@@ -154,7 +157,8 @@ _PLAIN_VALUES: list[Any] = [
 
 def _load(file: IO[bytes], path: Path, device: str) -> Any:
     try:
-        allowed = torch.serialization.get_safe_globals()  # These must stay allowed afterwards.
+        # `safe_globals` removes its list on exit, so leave out what the caller has already allowed.
+        allowed = torch.serialization.get_safe_globals()
         with torch.serialization.safe_globals([v for v in _PLAIN_VALUES if v not in allowed]):
             return torch.load(file, map_location=device, weights_only=True)
     except MemoryError:
@@ -170,7 +174,7 @@ def _load(file: IO[bytes], path: Path, device: str) -> Any:
 
 
 class _OpenArchive:
-    """Keeps its file open, so that a newer file of the same name cannot mix with it."""
+    """Keeps the file open, so that later reads cannot come from a newer file of the same name."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self.path = path
@@ -178,7 +182,7 @@ class _OpenArchive:
         weakref.finalize(self, self.file.close)
 
     def read(self, layout: torch.Tensor, offset: int, rows: slice | None) -> torch.Tensor:
-        """The values of a meta tensor whose storage begins at the byte `offset`."""
+        """Read the values of the meta tensor `layout`, whose storage begins at byte `offset`."""
         part = layout if rows is None else layout[rows]
         if not part.numel():
             return torch.empty(part.shape, dtype=part.dtype)

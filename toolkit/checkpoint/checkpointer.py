@@ -35,10 +35,16 @@ def periodic_name(iteration: int) -> str:
 
 
 class Checkpointer:
-    """Every rank calls its methods; rank 0 alone changes the folder, shards aside.
+    """Manages the checkpoints in a run's folder.
+
+    Every rank calls the methods, but only rank 0 changes the folder, except that each rank writes
+    its own shards.
 
     Args:
-        lazy: leave the large tensors of what is read on disk, for ranks that each need a part.
+        folder: the run's folder.
+        keep_last: the number of periodic checkpoints to keep, or 0 for all.
+        lazy: when reading, leave large tensors on disk, because each rank needs only a part of
+            them.
     """
 
     def __init__(self, folder: Path, keep_last: int = 0, lazy: bool = False) -> None:
@@ -47,7 +53,7 @@ class Checkpointer:
         self._damaged: list[Path] = []
 
     def resumable(self) -> list[Path]:
-        """The periodic and final checkpoints, newest first."""
+        """Return the paths of the periodic and final checkpoints, newest first."""
         found = [(_PERIODIC.fullmatch(path.name), path) for path in self.folder.glob("model_*.pth")]
         periodic = sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
         final = [self.folder / FINAL] if (self.folder / FINAL).exists() else []
@@ -62,20 +68,20 @@ class Checkpointer:
         match = _PERIODIC.fullmatch(newest[0].name) if newest else None
         if newest and not match:
             return False
-        try:  # mapped, so that no weights are read
+        try:  # The file is memory-mapped, so no weights are read.
             best = torch.load(self.folder / BEST, "cpu", weights_only=True, mmap=True)
             return bool(best["iteration"] > (int(match[1]) if match else -1))
-        except Exception:  # missing or damaged: the periodic ones serve
+        except Exception:  # The best is missing or damaged, so use the periodic checkpoints.
             return False
 
     def read(self, path: str | os.PathLike[str], verified: bool = False) -> dict[str, Any]:
-        """Any checkpoint. If rank 0 has `verified` it, a lazy reader reads only what it uses."""
+        """Read any checkpoint. A lazy reader skips the checksum if rank 0 has `verified` it."""
         return open_checkpoint(path, self.lazy, verify=not (verified and self.lazy))
 
     def chosen_by_main(
         self, choose: Callable[[], tuple[Path, dict[str, Any]]]
     ) -> tuple[Path, dict[str, Any]]:
-        """The path and the contents of the checkpoint that `choose` reads on rank 0."""
+        """Run `choose` on rank 0, and return its checkpoint's path and contents on every rank."""
         chosen = []
 
         def path_of_choice() -> Path:
@@ -86,10 +92,14 @@ class Checkpointer:
         return chosen[0] if chosen else (path, self.read(path, verified=True))
 
     def load_newest(self, or_best: bool = False) -> tuple[Path, dict[str, Any]] | None:
-        """The newest checkpoint that is whole, or None if none was ever written.
+        """Return the path and contents of the newest intact checkpoint, or None if there was none.
 
-        With `or_best`, the best one counts too. A resume must not go back to before it, or it would
-        hold weights from steps that are then done differently.
+        With `or_best`, the best checkpoint is a candidate too. A run must not resume from an
+        earlier step than its best checkpoint, because that file would then hold weights from steps
+        that may be repeated differently.
+
+        Raises:
+            UserError: if checkpoints were written, but all are missing or damaged.
         """
         problems = []
         if (pointed := self._pointed_at()) is not None and not pointed.exists():
@@ -115,7 +125,7 @@ class Checkpointer:
         return None
 
     def tidy(self) -> None:
-        """Clear away what a killed job left, and set aside what `load_newest` found damaged."""
+        """Delete a killed job's temporary files, and rename what `load_newest` found damaged."""
         if comm.is_main_process():
             for path in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink()
@@ -126,7 +136,7 @@ class Checkpointer:
         self._damaged = []
 
     def reopen(self, iteration: int) -> None:
-        """Turn the final checkpoint into a periodic one, because the run goes on."""
+        """Rename the final checkpoint as a periodic one, because the run is being extended."""
         if comm.is_main_process() and (self.folder / FINAL).exists():
             os.replace(self.folder / FINAL, self.folder / periodic_name(iteration))
             write_text(self.folder / POINTER, periodic_name(iteration))
@@ -143,8 +153,9 @@ class Checkpointer:
     def save_sharded(self, state: dict[str, Any], name: str) -> None:
         """Write live state that has sharded tensors, without any rank holding all of them.
 
-        The best and the final checkpoint are single files, which travel well. In the others each
-        rank writes its own part, and only then comes the file that makes the parts a checkpoint.
+        The best and the final checkpoint are single files, so that they are easy to copy. For a
+        periodic checkpoint, each rank writes its own shards. The `.pth` file that refers to them is
+        written last, so an interrupted save leaves no checkpoint.
         """
         if name in (BEST, FINAL):
             write_gathered(self.folder / name, snapshot(state, lambda tensor, path: tensor))

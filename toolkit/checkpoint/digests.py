@@ -1,4 +1,4 @@
-"""Short names for values, by which a stored state notices that they have changed."""
+"""Short hashes of values, with which stored state can detect that its inputs have changed."""
 
 import hashlib
 from typing import Any
@@ -11,7 +11,16 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def digest(*parts: Any) -> str:
-    """32 hex digits for the type, shape and values of tensors, and the text of anything else."""
+    """Hash tensors and other values, for example to name or validate a cache.
+
+    Args:
+        *parts: the values, in order. A tensor is hashed by its dtype, shape and contents, whatever
+            its device. A `memoryview` is hashed by its bytes. Anything else is hashed by its
+            `repr`, which must therefore be the same in every process.
+
+    Returns:
+        The first 32 hexadecimal digits of a SHA-256 hash.
+    """
     hasher = hashlib.sha256()
     for part in parts:
         if isinstance(part, torch.Tensor):

@@ -1,4 +1,4 @@
-"""The encoder inside a checkpoint of MoCo, SwAV, MoBY or DINO, as their authors' code saves it."""
+"""Finding the encoder in a checkpoint that the original code of MoCo, SwAV, MoBY or DINO saved."""
 
 import logging
 import re
@@ -20,12 +20,14 @@ _MOCO_V3_VIT_S = ("vit_small", "vit_conv_small")
 
 
 class Layout(NamedTuple):
-    """Where a method keeps the encoder that its gradients trained.
+    """Where a method's checkpoints keep the encoder that was trained by gradient descent.
 
     Attributes:
-        marks: a file of this method has a name that starts with one of these.
-        projection: the layers under `prefix` that served only the pretraining.
-        heads: the number of attention heads of the method's ViT-S.
+        method: the method's name, for messages.
+        prefix: how the names of the encoder's weights begin.
+        marks: prefixes that identify the method: some weight's name begins with one of them.
+        projection: the layers under `prefix` that were used only for pretraining.
+        heads: the number of attention heads in the method's ViT-S.
     """
 
     method: str
@@ -50,7 +52,11 @@ _LAYOUTS = (
 
 
 def find_layout(names: Collection[str], own: Collection[str] = ()) -> Layout | None:
-    """The layout that a file's `names` show. None also if the model's `own` names show it too."""
+    """Return the layout that a file's weight `names` match, or None.
+
+    The result is also None if the model's `own` names match that layout, because the model then
+    needs more than the encoder.
+    """
     for layout in _LAYOUTS:
         if _has(names, layout.marks) and _has(names, layout.prefix):
             return None if _has(own, layout.marks) or _has(own, layout.prefix or ()) else layout
@@ -62,7 +68,7 @@ def _has(names: Collection[str], start: str | tuple[str, ...]) -> bool:
 
 
 def normalization(names: Collection[str]) -> dict[str, Any]:
-    """ImageNet's statistics, which all these methods use, if `names` are of one of their files."""
+    """Return ImageNet's statistics if `names` are from one of these methods, which all use them."""
     layout = find_layout(names)
     if layout is None or layout is _ANY_ENCODER:
         return {}
@@ -71,14 +77,17 @@ def normalization(names: Collection[str]) -> dict[str, Any]:
 
 
 def encoder_weights(weights: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    """The encoder, without its projection head."""
+    """Return the encoder's weights, without their prefix and without the projection head."""
     start = layout.prefix
     inside = {n.removeprefix(start): value for n, value in weights.items() if n.startswith(start)}
     return {name: value for name, value in inside.items() if not name.startswith(layout.projection)}
 
 
 def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Mapping[str, Any]:
-    """The original Swin merges patches at the end of a stage, and timm at the start of the next."""
+    """Rename the original Swin's weights to timm's names, if the model is timm's.
+
+    The original merges patches at the end of a stage, and timm at the start of the next stage.
+    """
     if (first := "layers.0.downsample.reduction.weight") not in weights or first in own:
         return weights
     return {
@@ -91,15 +100,20 @@ def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Ma
 def check_attention_heads(
     model: nn.Module, weights: Mapping[str, Any], layout: Layout | None, arch: Any, source: str
 ) -> None:
-    """A ViT's weights have the same shapes for any number of heads, so a misfit would load.
+    """Check that a ViT-S has as many attention heads as the weights were trained with.
+
+    A ViT's weights have the same shapes for any number of heads, so wrong ones would load silently.
 
     Args:
-        layout: that of the whole file.
+        model: the model that the weights are for.
+        weights: the weights that will be loaded, by name.
+        layout: the layout of the whole file.
         arch: the file's entry `arch`, in which MoCo names the network.
+        source: the file's name, for messages.
 
     Raises:
-        UserError: if the weights are surely MoCo v3's ViT-S, and `model` has other than 12 heads.
-            A doubtful case gets a warning.
+        UserError: if the weights are certainly MoCo v3's ViT-S, and `model` does not have 12 heads.
+            An uncertain case gets a warning.
     """
     positions = weights.get("pos_embed")
     counts = (getattr(module, "num_heads", None) for module in model.modules())
@@ -121,7 +135,7 @@ def check_attention_heads(
 
 
 def _is_moco_v3_table(positions: Any) -> bool:
-    """MoCo v3 fixes its positions to sines and cosines, which outlast any renaming of the file."""
+    """Recognise MoCo v3 by its fixed sine and cosine positions, even in renamed weights."""
     quarter = _VIT_S_WIDTH // 4
     with torch_compat.without_dispatch_modes():
         angles = 10_000 ** -(torch.arange(quarter) / quarter)

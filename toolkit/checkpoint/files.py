@@ -1,4 +1,4 @@
-"""A checkpoint: one archive, and for a periodic one of a sharded run, a folder of shards too."""
+"""Reading checkpoints. Each is one archive; a periodic one under FSDP also has a shard folder."""
 
 import os
 from collections.abc import Mapping
@@ -18,7 +18,11 @@ SHARD_MARKER = "__shard__"
 
 
 def is_toolkit_checkpoint(state: Mapping[str, Any]) -> bool:
-    """Whether a file's contents were written by this toolkit, and so have a config and `info`."""
+    """Return whether this toolkit wrote a checkpoint, which then has a `config` and an `info`.
+
+    Args:
+        state: the file's contents, as `read_checkpoint` or `open_checkpoint` returns them.
+    """
     return "format_version" in state
 
 
@@ -27,9 +31,21 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The verified contents of a checkpoint, state dict or safetensors file, on the CPU.
+    """Read a whole checkpoint into CPU memory, without running any code from the file.
 
-    `path` may be a URL, or a folder that transformers or timm wrote. Nothing in the file is run.
+    The checksums of a zip-format `torch.save` file are verified first.
+
+    Args:
+        path: the path or URL of a toolkit checkpoint, a state dict or a safetensors file, or a
+            folder that transformers or timm wrote.
+
+    Returns:
+        The file's contents. A toolkit checkpoint has the model's state dict under `model`, the
+            averaged one under `ema` if the run kept it, and `config`, `info` and `iteration`.
+
+    Raises:
+        UserError: if the file is missing or damaged, holds Python objects that could run code, or
+            has a newer format than this version reads.
     """
     return open_checkpoint(path, lazily=False)
 
@@ -37,11 +53,19 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 def open_checkpoint(
     path: str | os.PathLike[str], lazily: bool = True, verify: bool = True
 ) -> dict[str, Any]:
-    """Like `read_checkpoint`, for a checkpoint that may not fit in memory.
+    """Like `read_checkpoint`, but for a checkpoint that may not fit in memory.
 
     Args:
-        lazily: leave the weights and the optimizers' state on disk, as `LazyTensor`s.
-        verify: False where another rank has already compared the checksums.
+        path: as for `read_checkpoint`.
+        lazily: leave the weights and the optimizers' state on disk. Each such tensor knows its
+            shape and dtype, and reads its values whenever they are used.
+        verify: whether to compare the checksums. Pass False if another rank has already done so.
+
+    Returns:
+        The file's contents.
+
+    Raises:
+        UserError: as for `read_checkpoint`.
     """
     file = local_path(path)
     file = (weights_file(file) or file) if file.is_dir() else file
@@ -91,7 +115,7 @@ def _insert_shards(state: dict[str, Any], file: Path, verify: bool) -> None:
 
 
 def _read_small_parts(state: dict[str, Any]) -> None:
-    """Hooks, loaders and generators keep what they are given, so they get ordinary tensors."""
+    """Read all but the weights and optimizer state, as hooks and loaders keep what they get."""
     trainer = state.get("trainer", {})
     levels = [(state, {"model", "ema", "task", "trainer"}), (trainer, {"optimizers"})]
     levels += [(each, {"state"}) for each in trainer.get("optimizers", {}).values()]

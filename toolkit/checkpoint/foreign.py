@@ -1,4 +1,4 @@
-"""Weights as transformers, timm and safetensors write them."""
+"""Reading weights in the forms that transformers, timm and safetensors write."""
 
 import copy
 import functools
@@ -24,7 +24,7 @@ INDEX_SUFFIX = ".index.json"
 
 
 def weights_file(folder: Path) -> Path | None:
-    """The file of a `save_pretrained` folder that holds its weights, or lists their shards."""
+    """Return the file of a `save_pretrained` folder that holds or indexes the weights."""
     candidates = (folder / f"{name}{suffix}" for name in _FILES for suffix in ("", INDEX_SUFFIX))
     return next((path for path in candidates if path.is_file()), None)
 
@@ -33,7 +33,8 @@ def read_safetensors(file: Path, lazily: bool) -> dict[str, Any]:
     library = require("safetensors.torch", extra="export")
 
     def fetch(name: str, rows: slice | None) -> torch.Tensor:
-        # The library maps the file, and pages that were read count as memory until it is closed.
+        # safetensors memory-maps the file, and pages that were read count as used memory until it
+        # is closed, so open it anew for each tensor.
         with library.safe_open(file, "pt") as opened:
             whole: torch.Tensor = opened.get_tensor(name)
             return (whole if rows is None else whole[rows]).clone()
@@ -44,7 +45,8 @@ def read_safetensors(file: Path, lazily: bool) -> dict[str, Any]:
         with library.safe_open(file, "pt") as opened:
             return {
                 name: LazyTensor.like(opened.get_tensor(name), functools.partial(fetch, name))
-                for name in getattr(opened, "offset_keys", opened.keys)()  # as `load_file` orders
+                # Use the same order as `load_file`.
+                for name in getattr(opened, "offset_keys", opened.keys)()
             }
     except Exception as error:
         raise DamagedCheckpointError(file, str(error)) from None
@@ -69,10 +71,11 @@ def is_transformers_model(model: nn.Module) -> bool:
 def as_transformers_reads(
     model: Any, weights: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The weights under the names that `model` has, and the names of those that it has no use for.
+    """Return the weights under the names that `model` uses, and the names of the unused ones.
 
     transformers saves some models under other names than they have in memory, adds or drops the
-    base model's prefix, and leaves tied weights out. Its own loader knows all that.
+    base model's prefix, and leaves out tied weights. Its own loader handles all of that, so it is
+    used unless the weights are lazy and match by prefix alone.
     """
     if any(isinstance(value, LazyTensor) for value in weights.values()):
         if matched := _matched_by_prefix(model, weights):
@@ -88,7 +91,7 @@ def as_transformers_reads(
 def _matched_by_prefix(
     model: Any, weights: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]] | None:
-    """The usual case, which needs no values: the same base model, under another head or none."""
+    """Match weights without reading them, if only the head differs. Otherwise return None."""
     own, prefix = model.state_dict(), f"{model.base_model_prefix}."
     names = {name.removeprefix(prefix): name for name in own}
     theirs = {name.removeprefix(prefix): name for name in weights}

@@ -1,4 +1,4 @@
-"""Writing sharded tensors into one ordinary file, while no rank holds more than one of them."""
+"""Writing sharded tensors into one ordinary file, gathering only one whole tensor at a time."""
 
 import collections
 import mmap
@@ -19,10 +19,11 @@ _SPACING = 64  # bytes, which keeps every type aligned
 
 
 def write_gathered(path: Path, state: dict[str, Any]) -> None:
-    """Write a state that has sharded tensors in it. Every rank must call it; rank 0 writes.
+    """Write a state that contains sharded tensors. Every rank must call this; rank 0 writes.
 
-    `torch.save` wants all tensors at once, but writes them one by one. So it is given stand-ins
-    that overlap in one window of memory, and as each is written, the next is gathered into it.
+    `torch.save` takes all tensors at once, but writes them one by one. So it is given placeholder
+    tensors that overlap in one buffer. Each time a placeholder has been written, the next tensor is
+    gathered into the buffer.
     """
     sharded: dict[int, Any] = {}
     map_tensors(lambda tensor: is_sharded(tensor) and sharded.setdefault(id(tensor), tensor), state)
@@ -30,7 +31,8 @@ def write_gathered(path: Path, state: dict[str, Any]) -> None:
     try:
         if comm.is_main_process():
             _write(path, state, waiting)
-    finally:  # After a failed write, rank 0 still takes part in what the others are waiting for.
+    finally:
+        # If the write failed, rank 0 must still join the gathers that the other ranks wait in.
         while waiting:
             waiting.popleft().full_tensor()
     comm.wait_for_all()  # Syncing a large file to disk may outlast the hang timeout.
@@ -39,7 +41,8 @@ def write_gathered(path: Path, state: dict[str, Any]) -> None:
 def _write(path: Path, state: dict[str, Any], waiting: collections.deque[Any]) -> None:
     size = max((tensor.nbytes for tensor in waiting), default=1) + _SPACING * len(waiting)
     window = mmap.mmap(-1, size)
-    stand_ins = {  # Each begins at an address of its own, by which its bytes are recognised.
+    # Each placeholder starts at its own address, by which `after_write` recognises it.
+    stand_ins = {
         id(tensor): torch.frombuffer(
             window, dtype=tensor.dtype, count=tensor.numel(), offset=_SPACING * place
         ).view(tensor.shape)

@@ -17,13 +17,13 @@ _DESCRIPTIONS = {
 
 
 def function_name(function: Any) -> str:
-    """The name of what `__torch_function__` was called for: `shape` for reading `x.shape`."""
+    """Return the name of a `__torch_function__` call, such as `shape` for reading `x.shape`."""
     name = getattr(function, "__name__", "")
     return str(function.__self__.__name__ if name == "__get__" else name)
 
 
 class LazyTensor(torch.Tensor):
-    """Knows its shape, type and device. Other uses fetch its values, without keeping them."""
+    """A tensor that knows its shape, dtype and device, and fetches its values at every use."""
 
     fetch: Callable[[slice | None], torch.Tensor]
     home: torch.device
@@ -35,7 +35,10 @@ class LazyTensor(torch.Tensor):
         fetch: Callable[[slice | None], torch.Tensor],
         home: torch.device = CPU,
     ) -> "LazyTensor":
-        """`fetch` gives a range of rows, or all for None, on the device `home`."""
+        """Make a lazy tensor with the shape and dtype of the tensor `model`.
+
+        `fetch(rows)` must return those rows, or all rows for None, on the device `home`.
+        """
         with torch_compat.without_dispatch_modes():
             lazy = torch.empty(model.shape, dtype=model.dtype, device="meta").as_subclass(
                 LazyTensor
@@ -75,7 +78,7 @@ def _read(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def read_all(state: Any) -> Any:
-    """`state` with ordinary tensors in place of lazy ones. Tied tensors stay tied."""
+    """Return `state` with ordinary tensors in place of lazy ones. Tied tensors stay tied."""
     values: dict[int, torch.Tensor] = {}
 
     def read_once(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,9 @@
 """The folder in which the ranks of a sharded run keep their parts of a checkpoint's tensors.
 
-`torch.distributed.checkpoint` writes the folder, and finds the pieces that any range of rows needs.
-Its own `.metadata` is a pickle, and its loader unpickles every entry that is no tensor. So only
-tensors go in, and `.metadata` is never opened here: an index of plain values says the same, and
-adds each file's checksum.
+`torch.distributed.checkpoint` writes the folder, and finds the pieces that a range of rows needs.
+Its `.metadata` file is a pickle, and its loader unpickles every entry that is not a tensor, so both
+could run code. Therefore only tensors are stored here, and `.metadata` is never opened. A separate
+index holds the same facts as plain values, and each file's checksum.
 """
 
 import functools
@@ -33,7 +33,9 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
         def write_data(self, plan: Any, planner: Any) -> Any:
             try:
                 return super().write_data(plan, planner)
-            except RuntimeError as error:  # torch.save garbles a full disk's error as it tidies up.
+            except RuntimeError as error:
+                # On a full disk, torch.save raises a second error while cleaning up. Report the
+                # first.
                 raise error.__context__ or error from None
 
         def finish(self, metadata: Any, results: Any) -> None:
@@ -42,13 +44,13 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
 
     try:
         dcp.save(dict(tensors), storage_writer=Writer(folder))
-    except dcp.CheckpointException as error:  # It derives from BaseException.
+    except dcp.CheckpointException as error:  # This is a BaseException, not an Exception.
         rank, (cause, _) = min(error.failures.items())
         reason = getattr(cause, "strerror", None) or cause
         raise RunError(
             f"Cannot write {folder} on rank {rank}: {reason}. Earlier files are intact."
         ) from cause
-    # A rank sums the files that it wrote, since its machine still has those in memory.
+    # Each rank checksums the files that it wrote, because its machine still has them cached.
     own = folder.glob(f"__{comm.get_rank()}_*.distcp")
     sums = comm.all_gather({path.name: checksum(path) for path in own})
     if comm.is_main_process():
@@ -77,7 +79,7 @@ def _describe(metadata: Any, results: list[list[Any]]) -> dict[str, Any]:
 
 
 def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, LazyTensor]:
-    """The folder's tensors, by name. `owner` is the checkpoint file that refers to the folder."""
+    """Return the folder's tensors by name. `owner` is the checkpoint that refers to the folder."""
     index = load_archive(_present(folder / INDEX, owner))
     for name, expected in index["files"].items():
         path = _present(folder / Path(name).name, owner)
@@ -134,7 +136,7 @@ def _read_rows(folder: Path, name: str, entry: dict[str, Any], rows: slice | Non
 
 
 def open_rank_files(folder: Path, count: int, owner: Path, verify: bool) -> list[LazyTensor]:
-    """The tensors of format 1, which kept an archive for each rank, with a list of its parts."""
+    """Return the tensors of format 1, in which each rank wrote an archive of its own shards."""
     paths = [_present(folder / f"rank{rank}.pth", owner) for rank in range(count)]
     ranks = [load_archive(path, True, verify)["tensors"] for path in paths]
     return [_joined(parts) for parts in zip(*ranks, strict=True)]

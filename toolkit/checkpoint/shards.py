@@ -1,4 +1,4 @@
-"""Tensors that FSDP has cut into a part for each rank."""
+"""Helpers for tensors that FSDP has split into one shard for each rank."""
 
 from typing import Any
 
@@ -8,17 +8,17 @@ from .lazy import LazyTensor, read_all
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    """Whether it is a DTensor, asked without the slow import of that class."""
+    """Return whether `tensor` is a DTensor, without the slow import of that class."""
     return hasattr(tensor, "device_mesh")
 
 
 def is_cut_by_rows(tensor: Any) -> bool:
-    """Whether it is sharded as FSDP shards a parameter. An optimizer's statistics may not be."""
+    """Return whether `tensor` is sharded by rows, like a parameter. Optimizer state may not be."""
     return is_sharded(tensor) and [each.is_shard(0) for each in tensor.placements] == [True]
 
 
 def own_rows(tensor: Any) -> slice:
-    """The rows that this rank has of a tensor that is cut by rows. There may be none."""
+    """Return the range of rows that this rank holds of a row-sharded tensor. It may be empty."""
     mesh, length = tensor.device_mesh, len(tensor)
     share = -(-length // mesh.size())
     start = min(share * mesh.get_local_rank(), length)
@@ -26,9 +26,9 @@ def own_rows(tensor: Any) -> slice:
 
 
 def shard_like(value: Any, model: torch.Tensor) -> Any:
-    """A value from a checkpoint, cut as `model` is if it has that shape.
+    """Shard a checkpoint's `value` like the tensor `model`, if that is sharded and of equal shape.
 
-    Of a lazy tensor, only this rank's rows are read.
+    If `value` is lazy, only this rank's rows are read.
     """
     if not (is_sharded(model) and isinstance(value, torch.Tensor) and value.shape == model.shape):
         return read_all(value)
@@ -46,6 +46,6 @@ def shard_like(value: Any, model: torch.Tensor) -> Any:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's part of a tensor, sharing its memory."""
+    """Return this rank's shard without copying it, or the tensor itself if it is not sharded."""
     part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part

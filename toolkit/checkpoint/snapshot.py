@@ -16,10 +16,11 @@ _ATOMS = (type(None), bool, int, float, str, bytes)
 
 
 def snapshot(state: Any, on_sharded: Callable[[Any, str], Any] | None = None) -> Any:
-    """A copy of `state` on the CPU. Raises a UserError for anything that would not load again.
+    """Return a copy of `state` on the CPU. Raise UserError for a value that could not be loaded.
 
-    A sharded tensor is gathered, which all ranks must do together. If `on_sharded` is given, it is
-    called instead with each such tensor and its dotted path, and its result takes the place.
+    Sharded tensors are gathered, which all ranks must do together. If `on_sharded` is given, it is
+    called instead with each row-sharded tensor and its dotted path, and its result replaces the
+    tensor.
     """
     copies: dict[Any, Any] = {}  # so that tied weights stay one tensor
 
@@ -27,7 +28,8 @@ def snapshot(state: Any, on_sharded: Callable[[Any, str], Any] | None = None) ->
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
         part = local(tensor)
-        # Ranks must agree on what is tied, and a rank's part may be empty, with no address.
+        # Identify a tensor by its storage, not its address: all ranks must agree on which tensors
+        # are tied, and an empty shard has no address.
         place = (part.untyped_storage(), part.storage_offset(), is_sharded(tensor))
         identity = (*place, tensor.dtype, tensor.shape, tensor.stride())
         if identity not in copies:
@@ -55,7 +57,7 @@ def _copy(value: Any, copy_tensor: Callable[[Any, str], Any], path: str) -> Any:
     if isinstance(value, torch.Tensor):
         return copy_tensor(value, path)
     if kind in (dict, collections.OrderedDict):
-        result = copy.copy(value)  # a module's state dict has attributes
+        result = copy.copy(value)  # Keep the attributes that a module's state dict has.
         for key, item in value.items():
             _copy(key, copy_tensor, f"a key of {path}")
             result[key] = _copy(item, copy_tensor, f"{path}.{key}" if path else str(key))

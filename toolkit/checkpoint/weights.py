@@ -31,18 +31,30 @@ def load_weights(
     allow_new_head: bool = False,
     part: str = "",
 ) -> None:
-    """Load a checkpoint, bare state dict or safetensors file into `model`.
+    """Load a checkpoint, a bare state dict or a safetensors file into `model`, in place.
 
-    Of a checkpoint of MoCo, SwAV, MoBY or DINO, it takes the query or student encoder.
-    Under FSDP it streams: called while the model is built, it lets each rank read only its part.
+    Names and shapes must match, apart from the prefixes that DDP and `torch.compile` add. From a
+    checkpoint of MoCo, SwAV, MoBY or DINO, only the query or student encoder is loaded. If the
+    function is called while a model is being built under FSDP, each rank reads only its own shards.
 
     Args:
-        kind: `raw`, `ema`, or `auto` for the average if the checkpoint has one.
-        into: the dotted name of the submodule that the weights belong to.
-        allow_new_head: let the last layer keep its initial weights if the file's do not fit.
+        model: the module to load into.
+        path: a path, URL or folder, as for `read_checkpoint`.
+        kind: `raw` for the trained weights, `ema` for their moving average, or `auto` for the
+            average if the checkpoint has one.
+        into: the dotted name of the submodule that gets the weights, as for `MODEL.WEIGHTS_INTO`.
+            The rest of the model is left unchanged.
+        allow_new_head: if only the head or last layer does not fit, keep its initial weights and
+            warn, instead of raising.
         part: the dotted name of the part of the file to load, as for `MODEL.WEIGHTS_FROM`.
+
+    Raises:
+        UserError: if the file cannot be read, if the weights do not fit, if `into` or `part` names
+            nothing, if `kind` is `ema` and there is no average, or if the checkpoint leaves out
+            frozen weights.
     """
-    with torch_compat.without_torch_functions():  # which let deferred weights pass for real ones
+    # During a build on the meta device, a torch function mode makes deferred weights look real.
+    with torch_compat.without_torch_functions():
         lazily = any(p.is_meta for p in model.parameters())
     load_part(model, open_checkpoint(path, lazily), str(path), kind, into, allow_new_head, part)
 
@@ -56,7 +68,7 @@ def load_part(
     allow_new_head: bool,
     part: str,
 ) -> None:
-    """`load_weights` for a file that has been read."""
+    """Like `load_weights`, for the contents of a file that is already open."""
     weights = select_part(state, kind, source, part)
     target = submodule(model, into)
     if not (is_toolkit_checkpoint(state) or is_transformers_model(target)):
@@ -83,14 +95,14 @@ def _encoder_or_all(model: nn.Module, weights: Mapping[str, Any], source: str) -
 
 
 def trained_preprocessing(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a file tells of the images that its weights expect, as entries of a task's `info`."""
+    """Return what a file says about the images that its weights expect, as entries of `info`."""
     if is_toolkit_checkpoint(state):
         return dict(state["info"])
     return encoders.normalization(_flattened(select_weights(state, "raw", "MODEL.WEIGHTS")))
 
 
 def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> Mapping[str, Any]:
-    """The weights below `part`: in the model's state dict, else anywhere in the file."""
+    """Return the weights under `part`, looking first in the model's state dict, then elsewhere."""
     weights = select_weights(state, kind, source)
     if not part:
         return weights
@@ -112,7 +124,7 @@ def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> 
 
 
 def _flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every tensor by its dotted name, without what DDP and `torch.compile` add."""
+    """Return every tensor by its dotted name, without the prefixes of DDP and `torch.compile`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         name = prefix + _unwrapped(str(name), {})
@@ -124,7 +136,7 @@ def _flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _summary(names: list[str]) -> str:
-    """All of `names`, by the top-level module that holds them if they are many."""
+    """List `names` for a message. If there are many, count them by top-level module instead."""
     if len(names) <= 8:
         return ", ".join(names)
     counts = collections.Counter(name.partition(".")[0] for name in names)
@@ -142,7 +154,7 @@ def submodule(model: nn.Module, name: str) -> nn.Module:
 
 
 def select_weights(state: Mapping[str, Any], kind: str, source: str) -> Mapping[str, Any]:
-    """The model's state dict out of what a file held."""
+    """Return the model's state dict, raw or averaged, from the contents of a file."""
     if state.get("frozen"):
         raise UserError(
             f"{source} leaves out frozen weights, so it serves resume only. "
@@ -171,7 +183,7 @@ def fit_weights(
         with seeding.isolated_rng():
             found, unexpected = as_transformers_reads(model, weights)
         weights = {name: value for name, value in weights.items() if name in own} | found
-        # A task's head, and the pooler that only some tasks have, are all that may differ.
+        # Only the task's head may differ, and the pooler, which only some tasks have.
         base = getattr(model, "base_model_prefix", "")
         is_base = not hasattr(model, base)
         roots = {name.partition(".")[0] for name in own} if is_base else {base}
@@ -198,13 +210,13 @@ def fit_weights(
         if unexpected:
             logger.warning("The old head in %s is not used: %s.", source, ", ".join(unexpected))
     fitting = {name: weights[name] for name in own if name in weights and name not in misshapen}
-    # A module keeps its extra state as it is given, where it copies weights.
+    # A module copies weights but keeps extra state as given, so that must not be lazy.
     fitting |= {name: read_all(v) for name, v in fitting.items() if name.endswith("_extra_state")}
     model.load_state_dict(fitting, strict=False)
 
 
 def _with_tied(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """safetensors holds a tied weight under only one of its names."""
+    """Add the missing names of tied weights, because safetensors stores only one name of each."""
     names = collections.defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[id(tensor) if isinstance(tensor, torch.Tensor) else name].append(name)
@@ -216,7 +228,7 @@ def _with_tied(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
 
 
 def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
-    """`name` without what DDP and `torch.compile` add, unless the model has that name itself."""
+    """Remove the prefixes of DDP and `torch.compile`, unless the model has `name` itself."""
     while name not in own and name.startswith(_WRAPPERS):
         name = name.partition(".")[2]
     return name if name in own else name.replace("._orig_mod.", ".")
@@ -229,7 +241,7 @@ def _differ(ours: Any, theirs: Any) -> bool:
 
 
 def _within_head(names: list[str], state: Mapping[str, Any]) -> bool:
-    """Whether all `names` belong to the last layer of `state`, or to a child named as a head."""
+    """Return whether all `names` are in the last layer of `state`, or in a child such as `fc`."""
     last = str(next(reversed(list(state)), "")).rpartition(".")[0]
     heads = ("head", "fc", "classifier")
     return all(name.rpartition(".")[0] == last or name.split(".")[0] in heads for name in names)

@@ -1,4 +1,4 @@
-"""What the flags of a training command mean."""
+"""Carrying out a training command's flags: `--resume`, `--eval-only` and `--debug`."""
 
 import tempfile
 from collections.abc import Callable
@@ -32,7 +32,10 @@ _DEBUG_OVERRIDES = {
 def run_command(
     flags: TrainFlags, build_trainer: Callable[..., Any], evaluate: Callable[[CfgNode], Results]
 ) -> Results:
-    """`build_trainer` and `evaluate` are `DefaultTrainer` and its `test`, or a subclass's."""
+    """Load the config, then train or evaluate as `flags` ask.
+
+    `build_trainer` is `DefaultTrainer` or a subclass, and `evaluate` is that class's `test`.
+    """
     cfg = load_config(flags.config_file, flags.opts)
     with watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
         default_setup(cfg)
@@ -72,7 +75,7 @@ def _run(
 
 
 def _is_finished(cfg: CfgNode) -> bool:
-    """Whether the run is known to be complete without building it."""
+    """Return whether the folder's files alone show that the run of this config is complete."""
     folder = run_folder.output_dir(cfg)
     saved = run_folder.read_config(folder)
     if not (saved and run_folder.is_finished(folder)):

@@ -1,4 +1,4 @@
-"""`fit`: training objects that already exist, with `DefaultTrainer`."""
+"""`fit`: training a model and data that are already Python objects, with `DefaultTrainer`."""
 
 import atexit
 import contextlib
@@ -56,27 +56,46 @@ def fit(
 ) -> Results:
     """Train `model` in place, in a script, in a notebook or under torchrun.
 
-    Afterwards it holds the weights that were scored, on the device and in the modes it came in.
+    The run writes the same folder as any other, with checkpoints, logs and results. Afterwards
+    `model` holds the weights that were scored: the best ones if there is validation data, otherwise
+    the last, and their average if EMA is on. The model is back on its original device and in its
+    original training or eval modes, and the global random generators are as they were.
 
     Args:
-        model: a module, which is trained as by the `supervised` task; or a `Task`.
-        train, val, test: a dataset, a `DataLoader`, or a pair of tensors. `val` and `test` may also
-            be a dict of those by name.
-        loss: a function of `(outputs, targets)`. By default the model's own, else cross-entropy for
-            integer targets and the mean squared error for others.
-        optimizer: one that is built already, a function of the parameters, or a registered name.
-        evaluators: `Evaluator`s, torchmetrics' metrics or registered names. By default they follow
-            the targets.
-        config: a config, a YAML file or a recipe's name. Without one, the run is 10 epochs of AdamW
-            at a rate of 0.001 with a cosine schedule, in batches of 64.
-        overrides: config keys with their values. Without `OUTPUT_DIR`, a new folder is made.
-        resume: continue the run in `OUTPUT_DIR`, if there is one.
+        model: a module, which is trained as by the `supervised` task, or a `Task`. A DDP or
+            `DataParallel` wrapper is removed.
+        train: the training data, as a dataset, a `DataLoader`, or a tuple `(inputs, targets)` of
+            tensors or arrays with one row per sample. A `DataLoader` is not iterated; its dataset,
+            sampler, `collate_fn` and batch size are used in a loader that can resume. Only a `Task`
+            may go without this argument.
+        val: the validation data, which chooses the best weights. It takes the same forms as
+            `train`, or is a dict of them by name.
+        test: the test data, in the same forms as `val`.
+        loss: a function of `(outputs, targets)`, or a registered name. The default is the config's
+            `LOSS` if that was changed, else the loss that the model itself returns, else
+            cross-entropy for integer targets and the mean squared error for floating-point ones.
+            Leave it out for a `Task`.
+        optimizer: an optimizer that is already built, a function that builds one from a list of
+            parameters, or a registered name. The config's schedule applies to each of them.
+        evaluators: `Evaluator` instances, torchmetrics metrics or registered names. By default they
+            are chosen to suit the targets and the loss.
+        hooks: hook instances, which run after those of the config's `HOOKS`.
+        config: a config, the path of a YAML file, or a recipe's name. A `Task` has its own by
+            default. Otherwise the default is 10 epochs of AdamW at a learning rate of 0.001 with a
+            cosine schedule, in batches of 64 or of half the dataset if that is smaller.
+        overrides: config keys with their values, as a dict or as a flat list of keys and values.
+            They take priority over `config`. Without an `OUTPUT_DIR`, the run gets a new folder
+            `output/fit-N`.
+        resume: continue the run in `OUTPUT_DIR`, if there is one. Pass the same kinds of model,
+            loss and optimizer as the first time.
 
     Returns:
-        Metrics by dataset: `results["test"]["accuracy"]`.
+        The metrics by dataset name, as in `results["test"]["accuracy"]`. The names are `val` and
+            `test`, or the keys of the dicts that were passed.
 
     Raises:
-        UserError: for a mistake in the arguments or the config.
+        UserError: for a mistake in the arguments, the data or the config.
+        RunError: if a loss or gradient becomes NaN or infinite, or a checkpoint cannot be written.
         Preempted: after a stop signal or an interrupt, once the run has been saved.
     """
     _join_job()
@@ -112,7 +131,7 @@ def fit(
 
 
 class _FitTrainer(DefaultTrainer):
-    """`fit` makes a subclass with these attributes, because the builders are class methods."""
+    """Each `fit` makes a subclass that holds its arguments, as some builders are class methods."""
 
     given: dict[str, Any]
     data: dict[str, Any]
@@ -143,7 +162,8 @@ class _FitTrainer(DefaultTrainer):
             sample = data.sample(min(data.batch_size() or cfg.SOLVER.IMS_PER_BATCH, 2))
             task = GivenModelTask(cfg, info, task, cls.given["loss"], sample)
         if task is cls.given["model"] or reads.peek(cfg.TASK, "NAME") == "supervised":
-            reads.mark_read(cfg, ["TASK.NAME"])  # The key names what trains, so it is not idle.
+            # The key agrees with the task that is trained, so do not warn that it was never read.
+            reads.mark_read(cfg, ["TASK.NAME"])
         task.info[GIVEN] = objects
         task.given_evaluators = cls.evaluators
         return task
@@ -185,7 +205,7 @@ class _FitTrainer(DefaultTrainer):
 
 
 def _join_job() -> None:
-    """The processes stay joined until they exit, so that a script can call `fit` again."""
+    """Join a torchrun or srun job, and stay in it until exit so that `fit` can be called again."""
     if not dist.is_initialized() and (place := place_from_environment()):
         join(place)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
@@ -210,7 +230,7 @@ def _named(data: Any, name: str) -> dict[str, GivenData]:
 
 
 def _name_of(thing: Any) -> str:
-    """A description that is the same in the next process, to notice that another thing is given."""
+    """Describe an object alike in every process, so that a resume can detect a different one."""
     if isinstance(thing, nn.Module) and not list(thing.children()):
         plain = {k: v for k, v in vars(thing).items() if type(v) in (int, float, str)}
         return f"{type(thing).__name__}{plain or ''}"
@@ -273,7 +293,7 @@ def _new_folder() -> Path:
 
 @contextlib.contextmanager
 def _returned_as_given(model: nn.Module, optimizer: Any) -> Iterator[None]:
-    """Undo all that training does to the caller's objects, but for weights and optimizer state."""
+    """On exit, undo training's changes to these objects, except to weights and optimizer state."""
     devices = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
     trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     modules = [(each, each.training, vars(each).get("forward")) for each in model.modules()]

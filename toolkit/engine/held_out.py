@@ -13,10 +13,11 @@ _ATTRIBUTE = "held_out_by_trainer"
 
 
 def without_held_out(cfg: CfgNode, dataset: Any) -> Any:
-    """The newly built training data, less the held-out part, which `held_out_of` then gives.
+    """Return the training data without its held-out part, which `held_out_of` then returns.
 
-    A task that has read the key while it built the data has dealt with it. Where no split is
-    possible the key stays unread, and so is warned of.
+    If the task read the config key while it built the data, the task has made the split itself, and
+    the data is returned unchanged. If the data cannot be split, the key stays unread, so that the
+    run warns about it.
     """
     key = holds_out(cfg)
     can_split = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)

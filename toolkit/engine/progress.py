@@ -1,4 +1,4 @@
-"""Where a run stands."""
+"""The counters that say how far a run has come."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,11 +12,13 @@ class Progress:
     """A run's counters and stop flags, which the loop and its hooks share.
 
     Attributes:
-        iter: the current step, from 0.
-        steps_done, steps_saved: both include the steps before a resume.
-        stopped_early: the current step is the last, although the timeline goes on.
-        validation_pending: a signal broke this step's validation off, so resume repeats it.
-        stop_agreed: all ranks know of a stop signal, and nothing is left to save.
+        iter: the current step, counted from 0.
+        steps_done: the number of completed steps, including those before a resume.
+        steps_saved: the number of steps in the latest checkpoint.
+        stopped_early: whether the current step was made the last, before the planned end.
+        validation_pending: whether a signal interrupted this step's validation, which a resume must
+            then repeat.
+        stop_agreed: whether all ranks know of a stop signal, and nothing is left to save.
     """
 
     timeline: Timeline
@@ -49,7 +51,7 @@ class Progress:
         return self.is_last_step or self.ends_period(self.timeline.steps_per_epoch)
 
     def ends_period(self, steps: int | None) -> bool:
-        """Whether the current step completes a period of this length. 0 and None never end."""
+        """Return whether the current step completes a period of `steps`. False for 0 and None."""
         return bool(steps and (self.iter + 1) % steps == 0)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The hardware side of a config: device, threads, precision and the division of batches."""
+"""The hardware settings of a config: device, threads, precision and the division of batches."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,16 @@ _MAX_AUTO_WORKERS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """How this rank computes: its device, precision, threads and share of a batch."""
+    """How this rank computes: its device, precision, threads and share of each batch.
+
+    Make one with `from_config`, and do the work inside `applied()`.
+
+    Attributes:
+        cfg: the run's config.
+        plan: the batch sizes, and how each batch is divided among ranks and chunks.
+        amp_dtype: the type that autocast uses, or None if `SOLVER.AMP` is off.
+        threads: the number of CPU threads that torch uses in this process.
+    """
 
     cfg: CfgNode
     plan: BatchPlan
@@ -30,7 +39,16 @@ class Runtime:
 
     @classmethod
     def from_config(cls, cfg: CfgNode, earlier: Mapping[str, Any] | None = None) -> Self:
-        """`earlier` is the circumstances of a resumed run, whose `auto` values are reused."""
+        """Choose the device, and resolve the config's `auto` values for this machine.
+
+        Args:
+            cfg: the config, as `settle_config` returns it.
+            earlier: on resume, the `circumstances` in the checkpoint. The run's earlier choices for
+                `auto` values are reused where they still apply.
+
+        Raises:
+            UserError: if `MODEL.DEVICE` names a device that is not available.
+        """
         earlier, world = earlier or {}, comm.get_world_size()
         device = devices.select(cfg.MODEL.DEVICE, began_on=earlier.get("device", ""))
         same_ranks = earlier.get("process count") == world
@@ -40,9 +58,13 @@ class Runtime:
 
     @contextlib.contextmanager
     def applied(self, training: bool = True) -> Iterator[None]:
-        """Apply the process-wide torch settings, and put the earlier ones back afterwards.
+        """Return a context that applies the process-wide torch settings, and then restores them.
 
-        Meanwhile a watchdog ends the process if the job gets stuck: see `DISTRIBUTED.TIMEOUT`.
+        They are the thread count, `DETERMINISTIC`, `CUDA.BENCHMARK` and `CUDA.TF32`. Inside the
+        context, a watchdog ends the process if the job hangs; see `DISTRIBUTED.TIMEOUT`.
+
+        Args:
+            training: pass False for evaluation alone, which leaves `CUDA.BENCHMARK` off.
         """
         cfg = self.cfg
         comm.set_timeout(cfg.DISTRIBUTED.TIMEOUT)
@@ -59,13 +81,16 @@ class Runtime:
 
     @property
     def device(self) -> torch.device:
+        """The device on which this rank computes."""
         return self.plan.device
 
     @property
     def precision(self) -> str:
+        """The type of the forward pass: `float32`, `bfloat16` or `float16`."""
         return str(self.amp_dtype or torch.float32).removeprefix("torch.")
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for forward passes: `torch.autocast` if AMP is on, else a no-op."""
         if self.amp_dtype is None:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.amp_dtype)
@@ -88,7 +113,7 @@ def _threads(cfg: CfgNode, earlier: int | None) -> int:
     if cfg.NUM_THREADS != "auto":
         return int(cfg.NUM_THREADS)
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    # torch's own default counts physical cores, which is better than counting their threads.
+    # Stay within torch's default, which counts physical cores and not hardware threads.
     default = int(asked) if asked.isdecimal() else min(_share_of_cores(), torch.get_num_threads())
     return earlier or max(default, 1)
 
@@ -109,7 +134,8 @@ def _plan(cfg: CfgNode, device: torch.device) -> BatchPlan:
     solver, world = cfg.SOLVER, comm.get_world_size()
     workers, share = cfg.DATALOADER.NUM_WORKERS, _share_of_cores()
     chunk = -(-solver.IMS_PER_BATCH // (world * solver.ACCUMULATION_STEPS))
-    if cfg.TEST.MAX_BATCHES:  # the samples scored must not depend on the process count
+    # The samples that are scored must not depend on the number of processes.
+    if cfg.TEST.MAX_BATCHES:
         chunk = solver.IMS_PER_BATCH
     test_batch = cfg.TEST.IMS_PER_BATCH or chunk
     return BatchPlan(

@@ -1,4 +1,4 @@
-"""Noticing a loss that is taken for a mean over samples, and is none."""
+"""Detecting a loss that is treated as a mean over samples, but is not one."""
 
 import copy
 import logging
@@ -23,9 +23,11 @@ _ROUNDING = 1e-3
 
 
 class MeanTrial:
-    """Chunks and ranks are weighted by their samples unless a loss says otherwise.
+    """Tests once whether a loss is a mean over samples, and warns if it is not.
 
-    So if the batch is split, the loss is tried once: on a chunk, and on two unequal parts of it.
+    Chunks and ranks are weighted by their numbers of samples, unless the loss has a count of its
+    own. That is right only for a mean. So if the batch is split, the loss of one chunk is compared
+    with the weighted mean of the losses of two unequal parts of that chunk.
     """
 
     def __init__(self, cfg: CfgNode, criterion: Any) -> None:
@@ -44,17 +46,17 @@ class MeanTrial:
         map_tensors(tensors.append, (outputs, targets))
         sizes = {len(each) if each.ndim else 0 for each in tensors}
         if len(sizes) != 1 or (size := sizes.pop()) < 2:
-            return  # There is no telling how to divide it into samples.
+            return  # The tensors have no common first axis to split into samples.
         cut, gathers = max(size // 3, 1), comm.gathers_with_grad
         try:
-            with scratch_buffers(task):  # A function may call the task's modules.
+            with scratch_buffers(task):  # A loss function may call the task's modules.
                 whole, again, head, tail = self._values(
                     (outputs, targets), [slice(None), slice(None), slice(cut), slice(cut, None)]
                 )
-        except Exception:  # A sound loss may need a certain batch, or be impossible to copy.
+        except Exception:  # A correct loss may need a whole batch, or may not be copyable.
             return
         if not math.isclose(whole, again, rel_tol=1e-6) or comm.gathers_with_grad != gathers:
-            return  # It draws random numbers or keeps state, or it sees the whole batch anyway.
+            return  # The loss is random or keeps state, or it gathers the whole batch anyway.
         mean = (head * cut + tail * (size - cut)) / size
         if math.isclose(whole, mean, rel_tol=_ROUNDING, abs_tol=1e-6):
             return
@@ -70,7 +72,7 @@ class MeanTrial:
         )
 
     def _values(self, arguments: tuple[Any, Any], parts: list[slice]) -> list[float]:
-        """The loss of each of `parts`, computed so that training is not affected."""
+        """Return the loss of each of `parts`, computed without affecting training."""
         criterion = copy.deepcopy(self.criterion)
         if isinstance(criterion, nn.Module):
             criterion.eval()
@@ -85,7 +87,7 @@ class MeanTrial:
 
 
 def _rows_of(tree: Any, rows: slice) -> Any:
-    """Copies, in case the loss works in place, and without the rounding of half precision."""
+    """Copy these rows, since a loss may work in place. Half precision becomes float32."""
 
     def take(tensor: Tensor) -> Tensor:
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The task of `fit`, around a model and a loss that exist already."""
+"""The task that `fit` builds around an existing model and loss."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,19 +17,19 @@ from .supervised import SupervisedTask
 
 
 class GivenModelTask(SupervisedTask):
-    """Chooses its loss and evaluators, where none are given, by a `sample` batch."""
+    """Trains a given model. A `sample` batch decides the default loss and evaluators."""
 
     def __init__(
         self, cfg: CfgNode, info: Mapping[str, Any], model: nn.Module, loss: Any, sample: Any
     ) -> None:
         targets = targets_of(sample) if has_targets(sample) else None
         is_numeric = isinstance(targets, torch.Tensor) and targets.is_floating_point()
-        # A plain list, since a module may not be assigned before Module.__init__ has run.
+        # Hold them in a list, because a module cannot be assigned before `Module.__init__` has run.
         self._given = [model, loss, "mse" if is_numeric else "cross_entropy"]
         super().__init__(cfg, info)
         self.takes_own_loss = self.takes_own_loss and loss is None
         device = next(model.parameters(), torch.empty(0)).device
-        with evaluation_mode(self):  # it also gives lazy modules their weights
+        with evaluation_mode(self):  # This forward pass also initialises any lazy modules.
             outputs = self.inference(to_device(sample, device))
         self._suited = self._suitable_evaluators(outputs, targets, is_numeric)
 

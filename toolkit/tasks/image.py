@@ -1,4 +1,4 @@
-"""The data wiring that every task on images shares."""
+"""`ImageTask`: the datasets, preprocessing and loaders that all image tasks share."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -29,15 +29,17 @@ from .task import Task
 
 
 class ImageTask(Task):
-    """A task whose batches are `(images, targets)`, with normalised images (N, C, H, W).
+    """The base class of tasks whose batches are `(images, targets)`, with images (N, C, H, W).
 
     It reads folders, CSV files and registered datasets, holds out `DATASETS.VAL_FRACTION` or a
-    fold, and applies the `INPUT` keys. `info` holds the preprocessing, so a checkpoint can predict
-    by itself.
+    fold, and augments and normalises the images as the `INPUT` keys say. The preprocessing is kept
+    in `info`, so that a checkpoint alone is enough to predict. A subclass sets `self.model` and
+    defines `loss`, as for any `Task`.
 
     Attributes:
-        held_out_name: what results call the part that `VAL_FRACTION` or `FOLDS` holds out.
-        target_kind: whether a CSV file gives each image a `class`, `numbers` or `sets` of labels.
+        held_out_name: the name in the results of the data that `VAL_FRACTION` or `FOLDS` holds out.
+        target_kind: what a CSV file gives for each image: one `class`, `numbers`, or `sets` of
+            labels.
     """
 
     held_out_name = "held_out"
@@ -45,24 +47,30 @@ class ImageTask(Task):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        # `info` may be a checkpoint's, which is now evaluated with other INPUT keys.
+        # `info` may come from a checkpoint that is now evaluated with other INPUT keys.
         self.info |= ImageSpec.from_info(self.info | self.configured_preprocessing()).to_info()
 
     def configured_preprocessing(self) -> dict[str, Any]:
-        """The fields of `ImageSpec` that take priority over `info`: those of the `INPUT` keys."""
+        """Return the `ImageSpec` fields that the `INPUT` keys set. They override `info`."""
         return configured_fields(self.cfg)
 
     @functools.cached_property
     def spec(self) -> ImageSpec:
-        """The preprocessing."""
+        """The preprocessing: the images' size, channels and normalisation."""
         return ImageSpec.from_info(self.info)
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        """Build one entry of `DATASETS`: a registered dataset, a folder of images or a CSV file.
+
+        Raises:
+            UserError: if the entry names nothing that exists, or its data is empty or invalid.
+        """
         return build_dataset(cfg, spec, key, targets=cls.target_kind)
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        """Return `DATASETS.TRAIN` as one dataset, without the part that is held out."""
         return cls._build_splits(cfg)[0] if cls.needs_data or cfg.DATASETS.TRAIN else None
 
     @classmethod
@@ -72,15 +80,28 @@ class ImageTask(Task):
 
     @classmethod
     def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        """The datasets of `DATASETS.TRAIN` as one to train on, and one that is held out or None."""
+        """Join the datasets of `DATASETS.TRAIN`, and split off the held-out part.
+
+        Returns:
+            The dataset to train on, and the held-out dataset or None.
+        """
         return join_and_split(cfg, parts)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return the facts of `Task.describe`, and the preprocessing from `describe_images`."""
         return super().describe(cfg, dataset) | describe_images(cfg, dataset).to_info()
 
     def checked(self, dataset: Any, key: str) -> Any:
-        """`dataset` with its classes numbered as the task's. `key` names it in a refusal."""
+        """Return `dataset` with its classes numbered as in `info["classes"]`.
+
+        Args:
+            dataset: a dataset for training or evaluation.
+            key: the dataset's name in error messages.
+
+        Raises:
+            UserError: if the dataset has a class that the task does not know.
+        """
         classes = self.info.get("classes")
         return match_classes(dataset, classes, key) if classes else dataset
 
@@ -97,18 +118,21 @@ class ImageTask(Task):
         }
 
     def _try_examples(self, dataset: Any) -> None:
-        """Refuse now any file whose bands or depth do not suit the model, if all were read."""
+        """Decode a dataset's example files, to refuse unsuitable bands or depths before training.
+
+        If all files were screened when the dataset was built, it has one example of each kind.
+        """
         for path in dataset.examples if isinstance(dataset, ImageFiles) else ():
             self.spec.decode_unless_jpeg(ImageFile(path))
 
     def loader_options(self) -> dict[str, Any]:
-        """More arguments for `build_image_loader` and `image_eval_batches`."""
+        """Return more keyword arguments for `build_image_loader` and `image_eval_batches`."""
         return {}
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         if dataset is None:
             return super().build_train_loader(dataset, plan)
-        # Resumed or fine-tuned, the classes are the checkpoint's, whatever order the data has now.
+        # The task's classes may come from a checkpoint, and be in another order than the data's.
         dataset = self.checked(dataset, "DATASETS.TRAIN")
         self._try_examples(dataset)
         sampler, options = self.build_sampler(dataset), self.loader_options()
@@ -125,5 +149,10 @@ class ImageTask(Task):
         return (torch.zeros(1, self.spec.in_channels, *self.spec.image_size, device=device),)
 
     def preprocess(self, image: Any) -> Tensor:
-        """A path, a PIL image or a C×H×W tensor, as evaluation would give it to the model."""
+        """Turn a path, a PIL image or a C×H×W tensor into the normalised C×H×W of evaluation.
+
+        Raises:
+            UserError: if the image is unreadable, or has other bands or another depth than the
+                training images.
+        """
         return self.spec.preprocess(image)

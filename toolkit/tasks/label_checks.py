@@ -1,4 +1,4 @@
-"""Noticing class names that were meant as numbers, or as sets of labels."""
+"""Detecting class names that were meant as numbers, or as sets of labels."""
 
 import collections
 import logging
@@ -18,7 +18,7 @@ _MANY = 10
 
 
 def check_class_names(cfg: CfgNode, classes: Sequence[str], dataset: Any) -> None:
-    """Refuse labels that are plainly numbers, and warn of those that may be numbers or sets."""
+    """Refuse labels that are clearly measurements, and warn if they may be numbers or sets."""
     samples = len(dataset) if hasattr(dataset, "__len__") else np.inf
     if all(map(_NUMBER.fullmatch, classes)):
         _check_numbers(cfg, classes, samples)
@@ -59,7 +59,12 @@ def _check_numbers(cfg: CfgNode, classes: Sequence[str], samples: float) -> None
 
 
 def combination_among(classes: Sequence[str]) -> str | None:
-    """A class whose parts all occur in other classes too, if there are few parts in all."""
+    """Return a class name that looks like several labels, such as `cat|dog`, or None.
+
+    A name of several parts qualifies if it has a list's separator or brackets and shares a part
+    with another class. It also qualifies if it shares all its parts, and either there are no more
+    distinct parts than classes or each of its parts is a class.
+    """
     parts = {name: set(re.findall(r"[^\s|;,+\[\]'\"]+", name)) for name in classes}
     uses = collections.Counter(part for own in parts.values() for part in own)
     for name, own in parts.items():

@@ -1,4 +1,4 @@
-"""What a task needs to know about a loss that someone else wrote."""
+"""Inspecting and calling a loss that was written elsewhere, such as one of torch's."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ _FUNCTIONS_BY_ELEMENT = (
 
 
 def total_key(terms: Mapping[str, Any]) -> str | None:
-    """The entry of a dict of losses that is their total already, if it has one."""
+    """Return the key under which a dict of losses already holds their total, or None."""
     return next((key for key in _TOTALS if terms.get(key) is not None), None)
 
 
@@ -50,13 +50,16 @@ def not_one_value(name: str, term: Any) -> UserError:
 
 
 def takes_a_tensor(criterion: Any) -> bool:
-    """Whether it is one of torch's or the toolkit's losses, which take no dict of outputs."""
+    """Return whether the loss is torch's or the toolkit's, and so cannot take a dict of outputs."""
     function = getattr(criterion, "func", criterion)
     return str(getattr(function, "__module__", "")).startswith(("torch.", "toolkit.modeling."))
 
 
 def counter_of(criterion: Any, rules: int) -> Callable[[Any], Any] | None:
-    """A function from targets to the denominator of the criterion's mean, if not samples."""
+    """Return a function from targets to the denominator of the loss's mean, if one is known.
+
+    Without such a function, the loss is taken to be a mean over samples.
+    """
     if hasattr(criterion, "count") or rules == 1:
         return getattr(criterion, "count", None)
     if _is_by_class(criterion):
@@ -81,7 +84,8 @@ def _count_elements(targets: Any) -> int | None:
 def _count_classes(criterion: Any, targets: Any) -> Tensor | int | None:
     if not isinstance(targets, Tensor):
         return None
-    if targets.is_floating_point():  # for class probabilities, torch ignores the weights here
+    # For class probabilities, torch does not divide by the class weights.
+    if targets.is_floating_point():
         return targets[:, 0].numel()
     kept = targets != _setting(criterion, "ignore_index", -100)
     weight = _setting(criterion, "weight", None)
@@ -89,10 +93,14 @@ def _count_classes(criterion: Any, targets: Any) -> Tensor | int | None:
 
 
 def apply_criterion(criterion: Any, outputs: Any, targets: Any, rules: int) -> Any:
-    """`criterion(outputs, targets)`, without the traps of torch's own losses."""
+    """Return `criterion(outputs, targets)`, guarding against three pitfalls of torch's losses.
+
+    Targets are reshaped where they would broadcast against the outputs, labels that do not fit get
+    a clear error, and a batch whose labels are all ignored has a loss of 0 instead of NaN.
+    """
     are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
     if are_tensors and rules > 1 and outputs.shape != targets.shape and _is_by_element(criterion):
-        # torch would compare a column of outputs with a row of targets, each with each.
+        # With outputs (N, 1) and targets (N,), torch would compare every output with every target.
         is_alike = outputs.squeeze().shape == targets.squeeze().shape
         targets = targets.reshape(outputs.shape) if is_alike else targets
     try:
@@ -124,9 +132,10 @@ def _refuse_unfit_labels(criterion: Any, outputs: Tensor, labels: Tensor) -> Non
 
 
 class CriterionCount:
-    """Counts as the criterion does, but only for a task whose loss really calls the criterion.
+    """Computes the criterion's denominator, but only if the task's loss uses the criterion.
 
-    A subclass with a `loss` of its own may ignore the criterion. That shows once the loss has run.
+    A subclass with its own `loss` may never call the criterion. A forward hook detects the call, so
+    the answer is known once the loss has run.
     """
 
     def __init__(self, criterion: Any, rules: int, loss_is_inherited: bool) -> None:

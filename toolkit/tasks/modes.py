@@ -1,4 +1,4 @@
-"""Which of a task's modules are in training mode while it trains."""
+"""Deciding which of a task's modules are in training mode while the task trains."""
 
 import logging
 from collections.abc import Iterator
@@ -13,11 +13,14 @@ logger = logging.getLogger(__name__)
 
 
 def chosen_modes(task: nn.Module) -> dict[str, bool]:
-    """The modes that a task's author has chosen, by module name. Call it on a newly built task.
+    """Return the modes that a task's author chose on purpose, by module name.
 
-    Eval mode is a choice for a frozen module, and for a single layer in a module that trains. It is
-    not for a whole trainable model, since `from_pretrained` returns those in eval mode. Training
-    mode is a choice for a frozen copy of trained weights, such as a momentum encoder.
+    Call this on a newly built task. A value of True means training mode. These count as a choice:
+
+    - Eval mode on a frozen module, or on a single layer inside a module that is in training mode.
+      Eval mode on a whole trainable model does not count, because `from_pretrained` returns models
+      that way.
+    - Training mode on a frozen copy of trained weights, such as a momentum encoder.
     """
     trained = [p for p in task.parameters() if p.requires_grad]
     modes: dict[str, bool] = {}
@@ -51,7 +54,7 @@ def _outermost_frozen_and_layers(
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
-    """Of torch's own layers only a few do. Any other class may."""
+    """Return whether the mode may matter. It does for few torch layers, but may for any other."""
     if not type(module).__module__.startswith("torch.nn."):
         return True
     dropout = "Dropout" in type(module).__name__ or getattr(module, "dropout", False)
@@ -70,7 +73,7 @@ def _is_copy(module: nn.Module, trained: list[nn.Parameter]) -> bool:
 
 
 def set_training_modes(task: nn.Module, chosen: dict[str, bool]) -> None:
-    """Put a training task's frozen helpers and BatchNorms in eval mode, then apply `chosen`."""
+    """Put frozen BatchNorms and frozen modules beside `model` in eval mode, then apply `chosen`."""
     helpers = [child for child in task.children() if child is not task.model]
     for module in helpers + [m for m in task.modules() if isinstance(m, BATCH_NORM)]:
         if is_frozen(module):

@@ -23,14 +23,19 @@ _SHOWN = 20
 
 @TASK_REGISTRY.register(name="multilabel")
 class MultilabelTask(VectorTask):
-    """Learns for each label whether an image has it. Targets are 0 or 1 unless mixed."""
+    """Predicts for each label whether an image has it.
+
+    A batch is `(images, targets)`, with images (N, C, H, W) and targets (N, K). The targets are 0
+    or 1, or in between after mixup or CutMix. The model returns one logit for each label. If `LOSS`
+    is `cross_entropy`, as by default, `binary_cross_entropy` is used instead.
+    """
 
     target_kind = "sets"
     usual_loss = "binary_cross_entropy"
 
     @classmethod
     def strata(cls, targets: Targets) -> np.ndarray:
-        """Each sample's rarest label, so that rare labels reach both sides of a split."""
+        """Return each sample's rarest label, so that both sides of a split get the rare labels."""
         rarest_first = np.argsort(_counts(targets), kind="stable")
         table = targets.table[:, rarest_first] > 0.5
         strata: np.ndarray = np.where(table.any(1), table.argmax(1), -1)[targets.rows]
@@ -76,14 +81,14 @@ class MultilabelTask(VectorTask):
         return super().loader_options() | {"num_classes": self.info["num_classes"]}
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
-        """Logits (N, K)."""
+        """Return the logits (N, K)."""
         return self.mirrored_outputs(batch[0])
 
     def default_evaluators(self) -> list[Any]:
         return ["multilabel"]
 
     def predict(self, images: Tensor) -> Tensor:
-        """Each label's probability (N, K) for a stack of preprocessed images, in eval mode."""
+        """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
         return self.inference((self.laid_out(images), None)).sigmoid()
 
     def interpret(self, outputs: Tensor) -> dict[str, float]:
@@ -107,6 +112,6 @@ class MultilabelTask(VectorTask):
 
 
 def _counts(targets: Targets) -> np.ndarray:
-    """How many samples have each label."""
+    """Return the number of samples that have each label."""
     uses = np.bincount(targets.rows, minlength=len(targets.table))
     return np.array([uses[column > 0.5].sum() for column in targets.table.T])

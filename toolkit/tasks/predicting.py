@@ -27,7 +27,7 @@ def is_image_classifier(task: Any) -> bool:
 
 
 def predict_batch(task: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
-    """The task's outputs (N, `width`) on the CPU, for N results of its `preprocess`."""
+    """Return the task's outputs (N, `width`) on the CPU, for N results of its `preprocess`."""
     device = next(itertools.chain(task.parameters(), task.buffers()), torch.empty(0)).device
     outputs = task.predict(torch.stack(list(inputs)).to(device))
     if getattr(outputs, "shape", None) != (len(inputs), width):
@@ -39,8 +39,10 @@ def predict_batch(task: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
 def predict_files(
     task: Any, request: PredictionRequest, width: int
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each image that `request` names, with its row of the task's outputs. Paths are padded alike
-    if they are bound for the terminal."""
+    """Yield the path of each image in `request`, with its row of the task's outputs.
+
+    For output to the terminal, the paths are padded to the same width.
+    """
     paths = [path for path, _ in named_images(request.inputs)]
     column = 0 if request.output else min(max(map(len, paths)), 60)
     for batch in request.batches(paths, task.preprocess):

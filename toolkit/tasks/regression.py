@@ -15,14 +15,19 @@ from .task import TASK_REGISTRY
 from .vectors import Targets, VectorTask
 
 _STRATA = 10
-_LEAST_SPREAD = 1e-5  # of the mean: float32 then still tells about a hundred levels apart
+# The smallest standard deviation, as a share of the mean, at which float32 can still distinguish
+# about a hundred levels.
+_LEAST_SPREAD = 1e-5
 
 
 @TASK_REGISTRY.register(name="regression")
 class RegressionTask(VectorTask):
-    """Learns numbers. The model and the loss see them scaled to mean 0 and deviation 1.
+    """Predicts one or several numbers for each image.
 
-    Batches, evaluators, predictions and exported graphs all have the data's own units.
+    A batch is `(images, targets)`, with images (N, C, H, W) and targets (N, K). The model and the
+    loss work with targets that are scaled to mean 0 and standard deviation 1. Batches, evaluators,
+    predictions and exported graphs all use the data's own units. If `LOSS` is `cross_entropy`, as
+    by default, `mse` is used instead.
     """
 
     target_kind = "numbers"
@@ -37,12 +42,13 @@ class RegressionTask(VectorTask):
 
     @classmethod
     def strata(cls, targets: Targets) -> np.ndarray:
-        """The tenth of the first column's distribution that each sample lies in."""
+        """Return the decile of the first target in which each sample lies."""
         values = targets.table[targets.rows, 0]
         return np.searchsorted(np.quantile(values, np.arange(1, _STRATA) / _STRATA), values)
 
     @classmethod
     def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        """Return each target's mean and standard deviation. Refuse a target that hardly varies."""
         values = targets.table[targets.rows]
         means, spreads = values.mean(0).tolist(), values.std(0).tolist()
         for name, mean, spread in zip(names, means, spreads, strict=True):
@@ -57,13 +63,14 @@ class RegressionTask(VectorTask):
         return (super().loss_targets(targets) - self.target_mean) / self.target_std
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        """Return the predicted numbers (N, K), in the data's own units."""
         return self.mirrored_outputs(batch[0]) * self.target_std + self.target_mean
 
     def default_evaluators(self) -> list[Any]:
         return ["numbers"]
 
     def predict(self, images: Tensor) -> Tensor:
-        """The numbers (N, K) for a stack of preprocessed images. Call it in eval mode."""
+        """Return the numbers (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
         return self.inference((self.laid_out(images), None))
 
     def interpret(self, outputs: Tensor) -> dict[str, float]:

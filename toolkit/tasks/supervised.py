@@ -1,4 +1,4 @@
-"""Any model, loss and evaluators, over batches of inputs and targets."""
+"""Supervised training with any model, loss and evaluators, on batches of inputs and targets."""
 
 import inspect
 import logging
@@ -49,15 +49,20 @@ logger = logging.getLogger(__name__)
 class SupervisedTask(Task):
     """Trains `LOSS(MODEL(inputs), targets)`, for inputs and targets of any shape or nesting.
 
-    A batch is `(inputs, targets)`, or a mapping with the key `targets` or `labels`. Of a mapping,
-    the model gets `inputs` if there is such a key, and otherwise the other entries as keywords.
+    A batch is a pair `(inputs, targets)`, or a mapping with the key `targets` or `labels`. From a
+    mapping, the model gets the entry `inputs` if there is one, and otherwise all entries except the
+    targets as keyword arguments.
 
-    A model may compute its own loss. If `LOSS` is left as it is and `forward` has a parameter
-    `labels` or `targets`, it gets them, and the loss is taken from what it returns.
+    The model may compute its own loss. If `LOSS` has its default value and `forward` has a
+    parameter such as `labels` or `targets`, the targets are passed to that parameter, and the loss
+    is taken from the model's outputs.
+
+    Every evaluation also reports the mean `loss` and `num_samples`.
 
     Attributes:
+        criterion: the loss that `LOSS` names.
         outputs: the model's detached outputs for the latest chunk, for hooks.
-        takes_own_loss: whether a loss that the model returns is used in place of `LOSS`.
+        takes_own_loss: whether a loss that the model returns is used instead of `LOSS`.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
@@ -65,7 +70,7 @@ class SupervisedTask(Task):
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build(LOSS_REGISTRY, cfg.LOSS)
         self.outputs: Any = None
-        self.eval_batch_size = 0  # a nested batch does not show it
+        self.eval_batch_size = 0  # Kept here because a nested batch does not reveal its size.
         self._count = CriterionCount(
             self.criterion, cfg.RULES, type(self).loss is SupervisedTask.loss
         )
@@ -80,6 +85,12 @@ class SupervisedTask(Task):
         return [Phase("train", self.loss, count=self.count, reduction="sum" if summed else "mean")]
 
     def loss(self, batch: Any) -> Loss:
+        """Run the model on a batch, set `outputs`, and return the loss.
+
+        Raises:
+            UserError: if the batch has an unknown form, its labels do not fit the outputs, or the
+                model has stopped returning its own loss.
+        """
         outputs = self.inference(batch)
         self.outputs = map_tensors(torch.Tensor.detach, outputs)
         loss = self.loss_of(outputs, batch)
@@ -88,7 +99,11 @@ class SupervisedTask(Task):
         return loss
 
     def loss_of(self, outputs: Any, batch: Any) -> Loss | None:
-        """The loss for the model's outputs. None if the model has its own, but not in this mode."""
+        """Return the loss for the model's `outputs` on `batch`.
+
+        The result is None if the model computes its own loss but did not return one this time, as
+        some models do in eval mode.
+        """
         if self._has_own_loss:
             return own_loss(outputs)
         if takes_a_tensor(self.criterion):
@@ -102,7 +117,11 @@ class SupervisedTask(Task):
         return loss
 
     def _warn_of_other_outputs(self, outputs: Any) -> None:
-        """`(features, logits)` would train on the features, and an auxiliary head not at all."""
+        """Warn once if the model returns several tensors, of which the loss uses only one.
+
+        With `(features, logits)` the loss would get the features, and an auxiliary head would not
+        be trained at all.
+        """
         if self._outputs_were_checked or not torch.is_grad_enabled():
             return
         self._outputs_were_checked = True
@@ -117,7 +136,7 @@ class SupervisedTask(Task):
             )
 
     def count(self, batch: Any) -> Any:
-        """The denominator of the loss's mean for a batch, or None if that is its samples."""
+        """Return the denominator of the loss's mean, or None if that is the number of samples."""
         if self._has_own_loss:
             targets = targets_of(batch) if has_targets(batch) else None
             return None if targets is None else count_labels(self.model, targets, self._shifts)
@@ -128,7 +147,15 @@ class SupervisedTask(Task):
         return {name: self.checked(data, f"DATASETS.{split}: {name}") for name, data in datasets}
 
     def checked(self, dataset: Any, key: str) -> Any:
-        """`dataset` with its classes numbered as the task's. `key` names it in a refusal."""
+        """Return `dataset` with its classes numbered as in `info["classes"]`.
+
+        Args:
+            dataset: a dataset for evaluation.
+            key: the dataset's name in error messages.
+
+        Raises:
+            UserError: if the dataset has a class that the task does not know.
+        """
         return renumbered(dataset, self.info.get("classes", ()), key)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
@@ -136,20 +163,23 @@ class SupervisedTask(Task):
             yield batch
 
     def inference(self, batch: Any) -> Any:
+        """Return the model's outputs for a batch, unchanged."""
         if self._has_own_loss is None and (parameter := target_parameter(self.model)):
             self._try_with_targets(batch, parameter)
         outputs = call_model(self.model, batch, self._targets_as)
         if self._has_own_loss is None:
-            # Beside targets that the model did not get, a lone number is a squeezed prediction.
+            # If the batch has targets that the model did not get, a single number cannot be a loss.
+            # It is a prediction whose batch axis was squeezed away.
             may_be_loss = isinstance(outputs, Mapping) or not has_targets(batch)
             has_loss = may_be_loss and own_loss(outputs) is not None
             self._has_own_loss = self.takes_own_loss and has_loss
         return outputs
 
     def _try_with_targets(self, batch: Any, parameter: inspect.Parameter) -> None:
-        """Some models take labels as a condition, and some give a loss only in training mode.
+        """Call the model with the targets, in both modes, to find out whether it returns a loss.
 
-        So only a trial can tell. It leaves no trace in the model or in the generators.
+        The signature cannot tell: some models take labels as a condition, and some return a loss
+        only in training mode. The trial changes neither the model nor the random generators.
         """
 
         def loss_for(targets: Any) -> Any:
@@ -166,10 +196,15 @@ class SupervisedTask(Task):
             self._targets_as = parameter.name
 
     def loss_is_default(self) -> bool:
+        """Return whether the config's `LOSS` has its default value."""
         return bool(to_plain(self.cfg.LOSS) == default_of(self.cfg, "LOSS"))
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
-        """The configured evaluators, then the mean loss, which never hides one of their metrics."""
+        """Return the configured evaluators, and one for the mean loss.
+
+        If a configured evaluator reports a metric of the same name, such as `loss`, its value is
+        kept.
+        """
         evaluators = super().build_evaluators(name, dataset, output_dir)
         return [*evaluators, _MeanLoss(self)]
 
@@ -188,7 +223,8 @@ class _MeanLoss(Evaluator):
 
     def process(self, inputs: Any, outputs: Any) -> None:
         task = self.task
-        samples = task.eval_batch_size or len(targets_of(inputs))  # a subclass may load its own
+        # A subclass with its own evaluation loader does not set `eval_batch_size`.
+        samples = task.eval_batch_size or len(targets_of(inputs))
         self.samples += samples
         if type(task).loss is SupervisedTask.loss or task.cfg.RULES == 1:
             loss = task.loss_of(outputs, inputs)

@@ -40,14 +40,17 @@ _READ_OF_A_STREAM = 1024
 
 
 class Targets(NamedTuple):
-    """A dataset's targets: sample i has `table[rows[i]]`."""
+    """A dataset's targets. Those of sample i are `table[rows[i]]`."""
 
     table: np.ndarray
     rows: np.ndarray
 
 
 def targets_of(dataset: Any) -> Targets:
-    """All targets. If the dataset does not list them, its items are read, or a stream's first."""
+    """Return a dataset's targets. If it does not list them, read them from its items.
+
+    Of a stream, only the first items are read.
+    """
     if isinstance(dataset, FilesWithVectors):
         return Targets(dataset.table, dataset.labels)
     with seeding.isolated_rng(0):
@@ -71,10 +74,10 @@ def targets_of(dataset: Any) -> Targets:
 
 
 class VectorTask(ImageModelTask):
-    """A batch is `(images, targets)`, with targets (N, K). `info["targets"]` names the columns.
+    """The base of the tasks whose targets have shape (N, K). `info["targets"]` names the columns.
 
     Attributes:
-        usual_loss: the loss that takes the place of a recipe's cross-entropy.
+        usual_loss: the loss that is used if `LOSS` is `cross_entropy`, which does not suit vectors.
     """
 
     usual_loss: ClassVar[str]
@@ -96,7 +99,7 @@ class VectorTask(ImageModelTask):
         return criterion
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Also offers evaluators the targets' `names` and the files' `paths`."""
+        """Like `Task.build`, but also offer evaluators the targets' `names` and files' `paths`."""
         if "dataset_name" in offered:
             paths = getattr(offered["dataset"], "paths", None)
             offered = {"names": self.info["targets"], "paths": paths, **offered}
@@ -106,7 +109,7 @@ class VectorTask(ImageModelTask):
 
     @classmethod
     def strata(cls, targets: Targets) -> np.ndarray:
-        """A label for each sample, by which a split spreads the samples evenly."""
+        """Return a label for each sample. A split holds out a similar share of each label."""
         raise NotImplementedError
 
     @classmethod
@@ -140,9 +143,11 @@ class VectorTask(ImageModelTask):
 
     @classmethod
     def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        """Check the training targets, and return more entries for `info`."""
         raise NotImplementedError
 
     def target_names(self) -> list[str]:
+        """Return the names of the K targets, in the order of the model's outputs."""
         return list(self.info["targets"])
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
@@ -174,7 +179,8 @@ class VectorTask(ImageModelTask):
     # Training
 
     def phases(self) -> list[Phase]:
-        # Every sample has as many targets, so only a loss's own count can differ from theirs.
+        # All samples have K targets, so chunks are weighted by samples unless the loss has a
+        # `count`.
         has_count = hasattr(self.criterion, "count") and counter_of(self.criterion, self.cfg.RULES)
         count = (
             (lambda batch: self.criterion.count(self.loss_targets(batch[1]))) if has_count else None
@@ -183,7 +189,7 @@ class VectorTask(ImageModelTask):
         return [Phase("train", self.loss, count=count, reduction="sum" if summed else "mean")]
 
     def loss_targets(self, targets: Tensor) -> Tensor:
-        """What the model's outputs are compared with: float (N, K)."""
+        """Return the floats (N, K) with which the loss compares the model's outputs."""
         return targets.float().reshape(len(targets), -1)
 
     def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
@@ -193,7 +199,7 @@ class VectorTask(ImageModelTask):
         return loss
 
     def mirrored_outputs(self, images: Tensor) -> Tensor:
-        """The model's outputs; with `TEST.FLIP`, their mean over both mirror images."""
+        """Return the model's outputs. With `TEST.FLIP`, average over each image and its mirror."""
         outputs = self.run_model(images).float()
         return (outputs + self.run_model(images.flip(3))) / 2 if self.cfg.TEST.FLIP else outputs
 

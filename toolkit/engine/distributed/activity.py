@@ -1,4 +1,4 @@
-"""Telling a process that works slowly from one that only waits."""
+"""Distinguishing a process that works slowly from one that is only waiting."""
 
 import collections
 import contextlib
@@ -12,19 +12,20 @@ from pathlib import Path
 from types import FrameType
 
 OWN_THREADS = "watchdog"
-"""How the names of the watchdog's threads begin. Their work is no sign of life."""
+"""The prefix of the watchdog's thread names. Work by these threads does not count as activity."""
 
 CAN_SEE_WORK = Path("/proc/self/io").exists()
 
-_HOUSEKEEPING = ("pt_tcpstore", "pt_nccl", "pt_gloo", "gloo_tcp")  # they also poll in a stuck job
-_BUSY_SHARE = 0.02  # of a core. Threads that only poll take a tenth of that.
-_LEAST_BUSY_S = 0.025  # the kernel counts in ticks of 0.01 s
+# These threads of torch keep polling even when the job is stuck, so they are ignored.
+_HOUSEKEEPING = ("pt_tcpstore", "pt_nccl", "pt_gloo", "gloo_tcp")
+_BUSY_SHARE = 0.02  # The share of one core that counts as work. Polling takes a tenth of this.
+_LEAST_BUSY_S = 0.025  # The kernel counts CPU time in ticks of 0.01 s.
 _DEBUGGERS = (f"{os.sep}bdb.py", f"{os.sep}pdb.py", "pydevd")
 _FRAMES_SHOWN = 20
 
 
 class Activity:
-    """Looks for signs of life in one Python thread, its process, and the processes below that."""
+    """Looks for signs of work in one Python thread, its process, and that process's descendants."""
 
     def __init__(self, thread: int) -> None:
         self._thread = thread
@@ -36,7 +37,7 @@ class Activity:
         self._states.clear()
 
     def has_moved(self) -> bool:
-        """Whether anything computed, read or wrote since the last call, or a loop went on."""
+        """Return whether anything computed, read, wrote or advanced a loop since the last call."""
         last, (seconds, traffic) = self._last, _usage()
         self._last = time.monotonic(), seconds, traffic
         if last is None:
@@ -59,7 +60,7 @@ class Activity:
         return format_frames(traceback.extract_stack(next(iter(self._frames()), None)))
 
     def _frames(self) -> list[FrameType]:
-        """Innermost first."""
+        """Return the watched thread's stack frames, innermost first."""
         frames, frame = [], sys._current_frames().get(self._thread)
         while frame is not None:
             frames.append(frame)
@@ -72,7 +73,10 @@ def format_frames(frames: traceback.StackSummary) -> str:
 
 
 def _state(frame: FrameType) -> tuple[object, ...]:
-    """A frame's line, counters and names. Listing files on a slow server changes only these."""
+    """Return a frame's line number and its local integers, strings and paths.
+
+    While a thread lists files on a slow server, these are the only things that change.
+    """
     values = list(frame.f_locals.values())
     plain = [v for v in values if type(v) in (int, str)]
     paths = [str(v) for v in values if issubclass(type(v), Path | os.DirEntry)]
@@ -80,7 +84,7 @@ def _state(frame: FrameType) -> tuple[object, ...]:
 
 
 def _usage() -> tuple[float, int]:
-    """The CPU seconds and the bytes of input and output, of this process and those below it."""
+    """Return the CPU seconds and the bytes read and written by this process and its descendants."""
     own = {t.native_id for t in threading.enumerate() if t.name.startswith(OWN_THREADS)}
     ticks = traffic = 0
     for process in _family():
@@ -89,7 +93,7 @@ def _usage() -> tuple[float, int]:
                 name, fields = _stat(thread)
                 if int(thread.name) in own or name.startswith(_HOUSEKEEPING):
                     continue
-                # The first thread also stands for the child processes that have ended.
+                # For the main thread, also count the time of child processes that have ended.
                 ticks += sum(map(int, fields[11 : 15 if thread.name == process.name else 13]))
                 _, read, _, written, *_ = (thread / "io").read_bytes().split()
                 traffic += int(read) + int(written)
@@ -115,6 +119,6 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _stat(folder: Path) -> tuple[str, list[str]]:
-    """A task's name, and the fields after the name, as proc(5) lists them."""
+    """Return a process's or thread's name, and the fields after it in `stat`; see proc(5)."""
     head, _, rest = (folder / "stat").read_text(errors="replace").rpartition(")")
     return head.partition("(")[2], rest.split()

@@ -1,4 +1,4 @@
-"""Confirming that the processes which have met were asked to do the same thing."""
+"""Checking that all processes of a job were given the same config and flags."""
 
 import os
 from collections.abc import Mapping
@@ -15,10 +15,12 @@ _UNSET = "(not set)"
 
 
 def confirm_one_job(cfg: CfgNode, flags: Mapping[str, Any] | None = None) -> list[str]:
-    """Raises UserError on every rank, unless all have the same config and flags.
+    """Raise UserError on every rank unless all ranks have the same config and flags.
 
-    A machine may have its own device, threads and paths to read from. Returns a warning for each
-    such path.
+    Each machine may have its own device, thread and worker counts, and paths to read from.
+
+    Returns:
+        A warning for each path, other than `DATASETS.ROOT`, that differs between ranks.
     """
     if comm.get_world_size() == 1:
         return []
@@ -32,7 +34,7 @@ def confirm_one_job(cfg: CfgNode, flags: Mapping[str, Any] | None = None) -> lis
 
 
 def _differences(own: Mapping[str, Any]) -> dict[str, tuple[Any, Any, int]]:
-    """By name: rank 0's value, another value, and the first rank that has another."""
+    """For each key that differs, return rank 0's value, another value, and the first such rank."""
     first = comm.broadcast(own)
     pairs = {key: (first.get(key, _UNSET), own.get(key, _UNSET)) for key in {**first, **own}}
     differing = {key: pair for key, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}

@@ -1,8 +1,9 @@
 """How the ranks of one start find each other, at an address that earlier starts have used too.
 
-torchrun keeps its store over restarts, and the commands of one srun share an address. So rank 0
-opens a session with a new name, each other rank signs in with a new ticket, and rank 0 answers with
-the tickets that it saw. Nothing that an earlier start left can pass for any of those.
+torchrun keeps its store across restarts, and the commands of one srun share an address, so the
+store may hold old keys. Rank 0 therefore opens a session with a new random name, each other rank
+signs in with a new random ticket, and rank 0 answers with the tickets that it saw. Nothing left by
+an earlier start can be mistaken for one of these.
 """
 
 import datetime
@@ -25,15 +26,15 @@ from .place import Place
 _POLL_S = 0.02
 _SLOWEST_POLL_S = 0.5
 _CONNECT_S = 20
-_LINGER_S = 2.0  # for the others to read a refusal, before its host exits
+_LINGER_S = 2.0  # The time for the other ranks to read a refusal before rank 0 exits.
 
 
 class _Abandoned(Exception):
-    """Ends the thread of a meeting that nobody waits for any more."""
+    """Ends the handshake's thread once the main thread has stopped waiting for it."""
 
 
 class Handshake:
-    """`meet` blocks, so it is for a thread. `missing` lists the ranks that it waits for."""
+    """Run `meet` in a thread, because it blocks. `missing` lists the ranks that it waits for."""
 
     def __init__(self, place: Place) -> None:
         self.place, self.abandoned = place, threading.Event()
@@ -47,7 +48,7 @@ class Handshake:
         self.address = str(self._pointer or f"{self._host}:{self._port}")
 
     def meet(self) -> Any:
-        """A store that holds nothing but this start's keys, once every rank has come."""
+        """Wait for all ranks, then return a store that holds only this start's keys."""
         return self._sign_in() if self.place.rank else self._preside()
 
     def _wait(self) -> None:
@@ -65,7 +66,8 @@ class Handshake:
                 if session.check(["arrivals"]):
                     arrivals = list(map(json.loads, session.get("arrivals").splitlines()))
                 self.missing = sorted(set(self.missing) - {each["rank"] for each in arrivals})
-            # Of two that came as one rank, the later counts: the earlier has likely been stopped.
+            # If two processes signed in as the same rank, admit the later one, because the earlier
+            # has probably been stopped.
             admitted = {each["rank"]: each["ticket"] for each in arrivals}
             answer = {
                 "objection": self._objection(arrivals),
@@ -78,11 +80,13 @@ class Handshake:
                 raise UserError(answer["objection"])
             return session
         finally:
-            if self._pointer:  # the ranks that have signed in need it no longer
+            if self._pointer:  # The ranks that have signed in no longer need the pointer file.
                 self._pointer.unlink(missing_ok=True)
 
     def _open_session(self, name: str) -> Any:
-        if self._pointer:  # a store's file cannot serve twice, so the address only names the file
+        # A FileStore's file cannot be reused, so the file at the address only holds the name of
+        # this session's store.
+        if self._pointer:
             store = self._file_store(name)
             write_text(self._pointer, name)
             return store
@@ -133,7 +137,8 @@ class Handshake:
                     return session
             except FileNotFoundError:  # rank 0 has just removed the pointer
                 pass
-            except (OSError, ValueError, dist.DistError):  # no host yet, or an earlier start's left
+            except (OSError, ValueError, dist.DistError):
+                # The store's host is not up yet, or this store was left by an earlier start.
                 store, session, joined = None, None, ""
             self._wait()
 
@@ -160,7 +165,7 @@ class Handshake:
         return dist.FileStore(str(path), self.place.world_size)
 
     def _connect(self) -> Any:
-        # torch would fill the terminal with its own retries while nobody listens.
+        # Try a plain connection first, because torch logs every retry while nothing is listening.
         socket.create_connection((self._host, self._port), _CONNECT_S).close()
         return self._tcp_store(is_master=False)
 

@@ -1,4 +1,4 @@
-"""A line between the ranks that stays open while their main threads are stuck."""
+"""A channel between the ranks that keeps working while their main threads are stuck."""
 
 import contextlib
 import json
@@ -18,18 +18,20 @@ _ANSWER_S = 4.0
 
 
 class Intercom:
-    """Carries signs of life, and the alarm that ends a job, through the process group's store.
+    """Sends signs of life, and the alarm that ends a job, through the process group's store.
 
-    Only a thread of its own touches the store, whose host may be the rank that is frozen.
+    Only the intercom's own thread uses the store, because a call can block if the rank that hosts
+    the store is frozen.
 
     Args:
-        answer: what this rank tells the others when the alarm is raised.
-        is_new: the store serves this start alone. Otherwise an alarm in it is an earlier start's.
+        answer: a function that returns what this rank tells the others when the alarm is raised.
+        is_new: whether only this start uses the store. If not, an alarm that is already in the
+            store was left by an earlier start, and is ignored.
 
     Attributes:
-        life: a count that rises whenever any rank calls `report_life`.
-        alarm: why the job is over, once any rank has said so.
-        is_cut: the store's host has gone.
+        life: a counter that rises whenever any rank calls `report_life`.
+        alarm: the reason why the job must end, once any rank has raised the alarm.
+        is_cut: whether the connection to the store has been lost.
     """
 
     def __init__(self, answer: Callable[[], Any], is_new: bool) -> None:
@@ -49,7 +51,7 @@ class Intercom:
         self._alive = True
 
     def raise_alarm(self, cause: str) -> dict[int, Any]:
-        """Say that the job is over, and return the answers of the ranks that give one in time."""
+        """Tell all ranks that the job must end, and return the answers that arrive in time."""
         self._cause = cause
         self._wake.set()
         deadline = time.monotonic() + _ANSWER_S
@@ -64,7 +66,7 @@ class Intercom:
 
     def _run(self, shared: Any) -> None:
         with contextlib.suppress(RuntimeError):
-            # A connection of its own, since the main thread may be waiting on the shared one.
+            # Use a separate connection, because the main thread may be blocked on the shared one.
             store = dist.PrefixStore("intercom", shared.clone())
             old = "" if self._is_new or not store.check(["alarm"]) else store.get("alarm").decode()
             while not self._closing:

@@ -31,18 +31,36 @@ def launch(
     start_method: str = "spawn",
     timeout: Patience = PATIENCE_S,
 ) -> Any:
-    """Call `main_func(*args)` in each of the job's processes, with torch.distributed set up.
+    """Call `main_func(*args)` in each of the job's processes, with `torch.distributed` set up.
 
-    Under torchrun or srun the processes exist already, and their ranks come from the environment.
-    With one task per node, srun's tasks count as machines instead. A single process just calls the
-    function, and returns its result.
+    Under torchrun or srun, the processes already exist and take their ranks from the environment.
+    If srun starts one task per node and `num_gpus_per_machine` is above 1, each task counts as a
+    machine and starts its own ranks.
 
-    If a rank fails, the others are ended and its error is raised here. If that is a user's mistake
-    or a stop signal and nothing catches it, the script exits with status 2 or 75 and no traceback.
+    If a rank fails, the other ranks are ended and the failure is raised here. If nothing catches a
+    `UserError` or `Preempted`, the script exits with status 2 or 75 and without a traceback.
 
     Args:
-        start_method: `fork` starts faster, but is safe only if torch has computed nothing yet.
-        timeout: the seconds to wait for all ranks to arrive, or a function that gives them.
+        main_func: the function to run. For `spawn`, it and `args` must be picklable.
+        num_gpus_per_machine: the number of processes on each machine: one for each GPU, or that
+            many CPU processes.
+        num_machines: the number of machines, each of which must call `launch`.
+        machine_rank: this machine's number, counted from 0.
+        dist_url: where the ranks meet, as `tcp://HOST:PORT` on machine 0, `file://PATH` or
+            `env://`. `auto` or None works on one machine, and under torchrun or srun.
+        args: the arguments of `main_func`.
+        start_method: how `multiprocessing` starts the processes. `fork` is faster than `spawn`, but
+            is safe only if torch has not computed anything yet.
+        timeout: the seconds to wait for all ranks to arrive, or a function that returns them.
+
+    Returns:
+        The result of `main_func` if it ran in this process, and None if new processes ran it.
+
+    Raises:
+        UserError: if the arguments are invalid or contradict torchrun or srun, if the ranks do not
+            all arrive in time, or if a rank raised one.
+        RunError: if the job hung, or a process that `launch` started failed in any other way.
+        Preempted: if a stop signal ended the job.
     """
     _install_exit_hook()
     processes, url = num_gpus_per_machine, dist_url or "auto"
@@ -59,7 +77,8 @@ def launch(
         return main_func(*args)
     with tempfile.TemporaryDirectory(prefix="toolkit-") as folder, signals.deferred():
         if url == "auto" and num_machines == 1:
-            url = Path(folder, "meeting").as_uri()  # no port, so no other job can be in the way
+            # Meeting through a file needs no port, so it cannot collide with another job.
+            url = Path(folder, "meeting").as_uri()
         check_url(url)
         first, world_size = machine_rank * processes, processes * num_machines
         places = [Place(first + i, world_size, i, processes, url) for i in range(processes)]
@@ -67,9 +86,9 @@ def launch(
 
 
 def _is_one_rank(given: Place, processes: int) -> bool:
-    """Whether this process is a rank, rather than the launcher of its machine's ranks.
+    """Return whether this process is a rank, and not the launcher of its machine's ranks.
 
-    All nodes must find the same, so under srun the answer rests on the task counts of all.
+    All nodes must reach the same answer, so under srun it depends on the task counts of all nodes.
     """
     counts = [given.local_size] if given.url == "env://" else tasks_per_node()
     if processes == 1 or set(counts) == {processes}:
@@ -92,9 +111,8 @@ def _run_here(
             end_slurm_step()
 
     with signals.deferred(), _restoring(place.variables()):
-        if (
-            "TORCHELASTIC_RUN_ID" in os.environ
-        ):  # torchrun leaves its workers behind if it is killed
+        # If torchrun is killed, it leaves its workers running.
+        if "TORCHELASTIC_RUN_ID" in os.environ:
             signals.die_with_parent(os.getppid(), signal.SIGTERM)
         join(place, timeout)
         try:
@@ -111,7 +129,7 @@ def _run_here(
 
 @contextlib.contextmanager
 def _restoring(names: Iterable[str]) -> Iterator[None]:
-    """Put these environment variables back, so that a script can launch again."""
+    """Restore these environment variables on exit, so that a script can call `launch` again."""
     earlier = {name: os.environ.get(name) for name in names}
     try:
         yield

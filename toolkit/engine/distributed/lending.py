@@ -1,9 +1,10 @@
-"""Evaluating a sharded task, while each rank does as much or as little as it likes.
+"""Evaluating a sharded task, when the ranks do different amounts of work.
 
-FSDP gathers a unit when all ranks reach it together, but in an evaluation they do not: shards of
-data are uneven, generated texts differ in length, and rank 0 may draw samples alone. Here a rank
-asks for a parameter when it uses it, and every rank that has nothing more to ask for stays to serve
-the others, before any other communication and before it leaves.
+FSDP gathers a unit's parameters when all ranks reach that unit together. In an evaluation they do
+not: the ranks' shares of the data are uneven, generated texts differ in length, and rank 0 may draw
+samples alone. So here a rank asks for a parameter at the moment it uses it. A rank that needs
+nothing more keeps serving the others' requests, before any other communication and before it leaves
+the evaluation.
 """
 
 import collections
@@ -22,18 +23,20 @@ from toolkit.checkpoint.shards import is_sharded
 from toolkit.utils import torch_compat
 
 PATIENCE = datetime.timedelta(days=7)
-KEPT_BYTES = 32 << 20  # of the parameters used last, so that a small model is gathered only once
+# The size of the cache of recently used parameters, which lets a small model be gathered only once.
+KEPT_BYTES = 32 << 20
 _NOTHING = -1
 
 
 @contextlib.contextmanager
 def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Iterator[None]:
-    """Put whole parameters, gathered at each use, in the place of a module's sharded ones.
+    """Replace a module's sharded parameters with whole ones that are gathered when they are used.
 
-    Every rank must enter and leave together.
+    Every rank must enter and leave the context together.
 
     Args:
-        group: a gloo group that serves nothing else, with the timeout `PATIENCE`.
+        module: the module whose parameters are replaced.
+        group: a gloo group that is used for nothing else, with the timeout `PATIENCE`.
         timeout: the seconds for which a rank waits for the others, except at a barrier.
     """
     sharded = [parameter for parameter in module.parameters() if is_sharded(parameter)]
@@ -49,7 +52,7 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
             table = torch_compat.parameter_table(child)
             undo.callback(table.update, dict(table))
             table.update({name: stand_ins[p] for name, p in table.items() if p in stand_ins})
-        if sharded:  # If there are none, an enclosing call already serves.
+        if sharded:  # If there are none, an enclosing call has already replaced them.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(lender)
         undo.callback(lender.kept.clear)
@@ -75,7 +78,7 @@ class _Lender(torch_compat.DispatchMode):
         return operator(*args, **kwargs)
 
     def serve(self, timeout: datetime.timedelta) -> None:
-        """Take part in the others' gathers, until no rank asks for any."""
+        """Take part in the other ranks' gathers, until no rank asks for a parameter."""
         while self._exchange(_NOTHING, timeout):
             pass
 
@@ -93,11 +96,12 @@ class _Lender(torch_compat.DispatchMode):
         while size > KEPT_BYTES:
             number, tensor = self.kept.popitem(last=False)
             size -= tensor.nbytes
-            if torch_compat.times_written(tensor):  # The change must last until the end.
+            # The evaluation changed this tensor, so keep it until the end.
+            if torch_compat.times_written(tensor):
                 self.changed[number] = tensor
 
     def _exchange(self, wanted: int, timeout: datetime.timedelta) -> bool:
-        """Gather whatever any rank wants now. Returns whether there was anything."""
+        """Gather every parameter that some rank wants now. Return whether there was any."""
         with torch.inference_mode(False), torch.no_grad():
             wishes = [torch.tensor(_NOTHING) for _ in range(self.group.size())]
             dist.all_gather(wishes, torch.tensor(wanted), self.group, async_op=True).wait(timeout)
@@ -105,5 +109,6 @@ class _Lender(torch_compat.DispatchMode):
             for number in numbers:
                 whole = self.parameters[number].detach().full_tensor()
                 if number == wanted:
-                    self.kept[number] = whole.clone()  # Its count of writes starts at 0.
+                    # Clone it, so that its count of writes starts at 0.
+                    self.kept[number] = whole.clone()
         return bool(numbers)

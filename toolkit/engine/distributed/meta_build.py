@@ -1,8 +1,9 @@
-"""Building a task on the meta device, with the weights that an ordinary build would have.
+"""Building a task on the meta device, with the same weights as an ordinary build would have.
 
-A model's own code runs unchanged. Its large tensors are made on the meta device, and every operator
-that fills them is recorded, with the state of its generator. Any one weight can then be computed
-alone, bit for bit, whatever its initialisation. Small tensors are ordinary ones throughout.
+The model's own code runs unchanged. Its large tensors are "deferred": they are created on the meta
+device, and every operator that fills them is recorded, with the state of its random generator. Any
+single weight can then be computed later, bit for bit, however it was initialised. Small tensors are
+ordinary tensors throughout.
 """
 
 import contextlib
@@ -40,10 +41,10 @@ _NEEDING_MEMORY = {
 
 
 def build_on_meta(build: Callable[[], Task]) -> Task:
-    """What `build` makes, with its large parameters deferred. `Sharded` then gives them values.
+    """Call `build`, deferring the task's large parameters. `Sharded` gives them values later.
 
-    If the model's code does not allow that, it is built again in the ordinary way, and that is
-    logged. Until the task is placed, its parameters must be read through `replay.computed`, and
+    If the model's code does not allow this, the task is built again in the ordinary way, with a
+    warning. Until the task is placed, its parameters must be read through `replay.computed`, and
     must not be written to.
     """
     random_state, recorder = seeding.get_rng_state(), _Recorder()
@@ -92,13 +93,13 @@ def _report(task: Task, held_bytes: int) -> None:
 
 
 class _Recorder(torch_compat.DispatchMode):
-    """Runs the operators that make or use large tensors on the meta device, and records them.
+    """Runs the operators that create or use large tensors on the meta device, and records them.
 
     Attributes:
-        problem: why the record cannot be trusted, if it cannot.
-        held_bytes: the size of the ordinary tensors that the record has had to keep.
-        follows_deferred: a function of a deferred tensor is running. What that makes on the
-            tensor's device, as `new_tensor` does, belongs on the CPU.
+        problem: the reason why the record cannot be trusted, or an empty string.
+        held_bytes: the size of the ordinary tensors that the record had to keep.
+        follows_deferred: whether a function of a deferred tensor is running. If that function
+            creates a tensor on its argument's device, as `new_tensor` does, the CPU is meant.
     """
 
     def __init__(self) -> None:
@@ -157,7 +158,8 @@ class _Recorder(torch_compat.DispatchMode):
         except Exception:  # The result's size depends on values, or there is no meta kernel.
             return _run_now(operator, args, kwargs)
         results = tensors_in(returned)
-        if results and all(map(record_of, results)):  # a view that is not declared as one
+        # The operator returned a view without declaring that.
+        if results and all(map(record_of, results)):
             return returned
         is_large = any(each.numel() >= SMALLEST_DEFERRED for each in results)
         if not is_large or any(each.layout != torch.strided for each in (*inputs, *results)):
@@ -209,7 +211,11 @@ class _Recorder(torch_compat.DispatchMode):
         return tensor.clone()
 
     def _begin_differently(self, *tensors: torch.Tensor) -> bool:
-        """Spares a search for equal weights from computing each of them once for every pair."""
+        """Return whether the first values of two tensors differ. Those values are cached.
+
+        Without this shortcut, a search for equal weights would compute each weight again for every
+        pair.
+        """
 
         def beginning(tensor: torch.Tensor) -> list[Any]:
             record = record_of(tensor)
@@ -231,7 +237,7 @@ def _run_now(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _Disguise(TorchFunctionMode):
-    """Lets deferred tensors pass for CPU tensors, since `torch.nn.init` skips any on meta."""
+    """Makes deferred tensors look like CPU tensors, because `torch.nn.init` skips meta tensors."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -263,7 +269,8 @@ class _Disguise(TorchFunctionMode):
             self.recorder.follows_deferred = False
         may_move = function_name(func) in ("to", "cpu", "as_tensor") and not kwargs.get("copy")
         if may_move and args and record_of(args[0]) and record_of(result):
-            # A move from the CPU to the CPU gives the tensor itself, and writes to it must count.
+            # Moving a CPU tensor to the CPU returns the same tensor, so writes to the result must
+            # reach the original.
             is_same = (result.dtype, result.stride()) == (args[0].dtype, args[0].stride())
             return args[0] if is_same else result
         return result
@@ -271,7 +278,7 @@ class _Disguise(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _watching_threads(recorder: _Recorder) -> Iterator[None]:
-    """Only this thread is recorded. What a new one did to a deferred tensor would be lost."""
+    """Refuse the build if a new thread uses a deferred tensor: only this thread is recorded."""
 
     def watch(frame: Any, event: str, argument: Any) -> None:
         in_init = event == "call" and frame.f_globals.get("__name__") == nn.init.__name__
@@ -288,7 +295,7 @@ def _watching_threads(recorder: _Recorder) -> Iterator[None]:
 
 
 def _compute_in_place(recorder: _Recorder, but: list[nn.Parameter]) -> bool:
-    """Give deferred tensors their values wherever they are: in buffers, attributes or closures.
+    """Give values to all deferred tensors except `but`, whether in buffers, attributes or closures.
 
     Returns:
         Whether that succeeded for all of them.
@@ -319,7 +326,7 @@ def _swap(deferred: torch.Tensor, values: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def shapes_only(module: nn.Module) -> Iterator[None]:
-    """If some of a module's tensors are deferred, put all on the meta device, so that it runs."""
+    """If any parameter is deferred, put all of the module's tensors on meta, so that it can run."""
     with contextlib.ExitStack() as undo:
         stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         for child in module.modules() if any(map(record_of, module.parameters())) else ():

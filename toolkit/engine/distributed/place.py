@@ -1,4 +1,4 @@
-"""Where this process stands in a job, as torchrun or Slurm tells it."""
+"""This process's place in a job, according to the variables that torchrun or Slurm sets."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ class Place:
     url: str
 
     def variables(self) -> dict[str, str]:
-        """The environment of the process that takes this place."""
+        """Return the environment variables for the process that takes this place."""
         numbers = self.rank, self.world_size, self.local_rank, self.local_size
         variables = dict(zip(_OF_PLACE, map(str, numbers), strict=True))
         return variables | {_TAKEN: f"{os.getpid()}:{_signature({**os.environ, **variables})}"}
@@ -37,13 +37,13 @@ def _signature(env: dict[str, str]) -> str:
 
 
 def _is_taken() -> bool:
-    """A command that a rank starts, as from a hook, inherits the variables but is no rank."""
+    """Return whether this process only inherited a rank's variables, as in a hook's subprocess."""
     pid, _, signature = os.environ.get(_TAKEN, "").partition(":")
     return pid != str(os.getpid()) and signature == _signature(dict(os.environ))
 
 
 def place_from_environment() -> Place | None:
-    """The place that torchrun or srun gave this process, if either started several."""
+    """Return the place that torchrun or srun gave this process, or None if it runs alone."""
     env = os.environ
     if _is_taken():
         return None
@@ -73,12 +73,15 @@ def _number(name: str, default: int = 0) -> int:
 
 
 def _is_typed_into_srun() -> bool:
-    """`srun --pty bash` gives one task a prompt, where each command gets a process group."""
+    """Return whether this command was typed into the shell of `srun --pty bash`.
+
+    Only one task has that shell, and it gives each command a process group of its own.
+    """
     return "SLURM_PTY_PORT" in os.environ and os.getpgrp() != os.getsid(0)
 
 
 def tasks_per_node() -> list[int]:
-    """The tasks of srun's step on each node: Slurm's `2(x3),1` as [2, 2, 2, 1]."""
+    """Return the number of srun's tasks on each node. Slurm's `2(x3),1` becomes [2, 2, 2, 1]."""
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
     return [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
 
@@ -94,13 +97,13 @@ def _slurm_url() -> str:
 
 
 def _first_node() -> str:
-    """Of a list such as `a[01-04,07],b1`. A container may have no scontrol to ask."""
+    """Return the first host of a list like `a[01-04,07],b1`. A container may lack `scontrol`."""
     nodes = os.environ["SLURM_STEP_NODELIST"]
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def end_slurm_step() -> None:
-    """Kill all tasks of this srun, which would wait for ever for one that is frozen."""
+    """Kill all tasks of this srun, because srun would wait for ever for a frozen task."""
     if step := os.environ.get("SLURM_STEP_ID"):
         command = ["scancel", "--signal=KILL", f"{os.environ['SLURM_JOB_ID']}.{step}"]
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
@@ -108,7 +111,7 @@ def end_slurm_step() -> None:
 
 
 def unused_allocation(world_size: int, machines: int) -> str:
-    """A warning if Slurm holds more tasks or nodes for this command than it runs on, else ""."""
+    """Return a warning if this command uses fewer tasks or nodes than Slurm allocated, else ""."""
     env = os.environ
     typed = _is_typed_into_srun()
     if "SLURM_JOB_ID" not in env or ("SLURM_STEP_NUM_TASKS" in env and not typed):

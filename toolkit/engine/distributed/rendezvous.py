@@ -23,14 +23,14 @@ from .place import Place
 from .watchdog import name_ranks
 
 Patience = float | Callable[[], float]
-"""Seconds to wait for the other ranks. A function is asked only once the wait has become long."""
+"""Seconds to wait for the other ranks, or a function that gives them once the wait is long."""
 
 PATIENCE_S = 1800.0
 
 _GROUP_TIMEOUT = datetime.timedelta(minutes=30)
 _FIRST_NOTE_S = 5.0
 _NOTE_PERIOD_S = 60.0
-_STOP_GRACE_S = 2.0  # if the ranks do meet, they stop together
+_STOP_GRACE_S = 2.0  # After a stop signal, wait this long: ranks that meet can stop together.
 _POLL_S = 0.1
 
 
@@ -48,11 +48,12 @@ def check_url(url: str) -> None:
 
 
 def join(place: Place, patience: Patience = PATIENCE_S) -> None:
-    """Start torch.distributed: NCCL for GPU tensors, and gloo for the rest.
+    """Initialise `torch.distributed`, with NCCL for GPU tensors and gloo for all others.
 
     Raises:
-        UserError: if the ranks do not fit together, or do not all come in time.
-        Preempted: if a stop signal comes first.
+        UserError: if the ranks disagree about the job, or do not all arrive in time.
+        RunError: if the ranks meet, but cannot connect to each other.
+        Preempted: if a stop signal arrives first.
     """
     os.environ.update(place.variables())
     if place.local_size == place.world_size and sys.platform == "linux":
@@ -72,7 +73,7 @@ def join(place: Place, patience: Patience = PATIENCE_S) -> None:
         except Exception as error:
             errors.append(error)
 
-    # torch waits in C++, where Python handles no signal.
+    # Connect in a thread, because torch waits in C++, where Python cannot handle signals.
     thread = threading.Thread(target=connect, name="rendezvous", daemon=True)
     thread.start()
     try:
@@ -122,7 +123,7 @@ _NETWORK_CURE = (
 
 
 def _describe_wait(handshake: Handshake, met: threading.Event) -> tuple[str, str]:
-    """What this rank waits for, and what to check."""
+    """Return what this rank is waiting for, and advice on what to check."""
     place = handshake.place
     own = f"this is rank {place.rank} of {place.world_size}"
     if met.is_set():

@@ -1,4 +1,4 @@
-"""The operators that made a tensor on the meta device, from which its values can be computed."""
+"""Computing a deferred tensor's values, by replaying the operators that were recorded for it."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ _Memory = dict[int, torch.UntypedStorage]
 
 @dataclasses.dataclass(eq=False)
 class Record:
-    """A meta storage: its size, and the last step that wrote to it."""
+    """The size of a storage on the meta device, and the last step that wrote to it."""
 
     nbytes: int
     last: "Step | None" = None
@@ -30,7 +30,10 @@ records: weakref.WeakKeyDictionary[torch.UntypedStorage, Record] = weakref.WeakK
 
 
 def record_of(tensor: Any) -> Record | None:
-    """None for all but a deferred tensor: one on the meta device whose values can be computed."""
+    """Return the record of a deferred tensor, and None for anything else.
+
+    A deferred tensor is one on the meta device whose values can be computed by a replay.
+    """
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return None
     with torch_compat.without_torch_functions():
@@ -39,7 +42,7 @@ def record_of(tensor: Any) -> Record | None:
 
 
 class View:
-    """Where a deferred tensor lies in its storage. It does not keep that storage alive."""
+    """The position of a deferred tensor in its storage. It does not keep the storage alive."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         record = record_of(tensor)
@@ -64,13 +67,15 @@ class View:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One call of an operator.
+    """One recorded call of an operator.
 
     Attributes:
-        args, kwargs: with a `View` for each deferred tensor, and a copy of any other.
-        parents: the steps that wrote what it reads.
-        results: where each tensor that it returns belongs. None for one that it changed in place.
-        generator, random_state: what it draws from, and the state in which it found that.
+        args: the arguments, with a `View` for each deferred tensor and a copy of any other tensor.
+        kwargs: the keyword arguments, stored in the same way.
+        parents: the steps that wrote the tensors that this step reads.
+        results: where each returned tensor belongs, or None for one that was changed in place.
+        generator: the generator from which the operator draws random numbers, if it draws any.
+        random_state: that generator's state before the call.
     """
 
     operator: Any
@@ -88,7 +93,7 @@ class Step:
         return [each for each in found if isinstance(each, View)]
 
     def run(self, memory: _Memory) -> None:
-        """Leaves the generator as the call did."""
+        """Repeat the call on real memory. The generator ends up as after the original call."""
         if self.generator is not None and self.random_state is not None:
             self.generator.set_state(self.random_state)
         earlier = torch.get_default_dtype()
@@ -135,7 +140,7 @@ def _unobserved() -> Iterator[None]:
 
 
 def replay(last_steps: list[Step], keep: set[int]) -> _Memory:
-    """Run those steps and all that they depend on. Returns the storages numbered in `keep`."""
+    """Run `last_steps` and the steps that they need. Return the storages numbered in `keep`."""
     needed, unvisited = set(last_steps), list(last_steps)
     while unvisited:
         parents = set(unvisited.pop().parents) - needed
@@ -156,14 +161,14 @@ def replay(last_steps: list[Step], keep: set[int]) -> _Memory:
 
 
 def draw(step: Step) -> None:
-    """Move a random step's generator on, so that all later numbers are an ordinary build's."""
+    """Run a random step now, so that its generator advances as it would in an ordinary build."""
     memory = replay(step.parents, {view.number for view in step.views()})
     with _unobserved():
         step.run(memory)
 
 
 def computed(tree: Any) -> Any:
-    """`tree` with real CPU tensors in place of deferred ones. They share memory as those did."""
+    """Return `tree` with real CPU tensors for deferred ones. Shared storages stay shared."""
     tensors: list[torch.Tensor] = []
     map_tensors(tensors.append, tree)
     if not (used := [record for record in map(record_of, tensors) if record]):
@@ -174,7 +179,7 @@ def computed(tree: Any) -> Any:
 
 
 def stored_source(tensor: torch.Tensor) -> LazyTensor | None:
-    """The tensor on disk that a deferred tensor is a plain copy of, if there is one."""
+    """Return the tensor on disk that a deferred tensor is a plain copy of, if there is one."""
     record = record_of(tensor)
     if record is None or record.last is None:
         return None

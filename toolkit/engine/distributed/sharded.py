@@ -27,12 +27,12 @@ _LARGE_UNIT_BYTES = 256 << 20
 
 
 def is_sharding(cfg: CfgNode) -> bool:
-    """Whether this job shards its task. One process never does."""
+    """Return whether this job shards its task. A single process never does."""
     return bool(cfg.DISTRIBUTED.FSDP) and comm.get_world_size() > 1
 
 
 class Sharded(Replicated):
-    """Every rank keeps only its rows of each parameter. Deferred ones get their values here."""
+    """Each rank keeps only its own rows of each parameter. Deferred ones get their values here."""
 
     sharded = True
 
@@ -66,11 +66,13 @@ class Sharded(Replicated):
         return self._root
 
     def accumulating(self, forward: Any) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()  # holding whole gradients between chunks would undo FSDP
+        # Sync every chunk, because keeping whole gradients between chunks would use the memory that
+        # FSDP saves.
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """Parameters are gathered one at a time, as they are used. All ranks must enter it."""
+        """Gather parameters one at a time, as they are used. All ranks must enter this context."""
         timeout = self.runtime.cfg.DISTRIBUTED.TIMEOUT
         with contextlib.ExitStack() as undo:
             for module in self.task.modules():
@@ -80,7 +82,10 @@ class Sharded(Replicated):
 
 
 def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
-    """Any other deferred parameter is computed. Rank 0 may have filled a cache that others read."""
+    """Return the parameters that are deferred on every rank, and compute all other deferred ones.
+
+    The ranks can differ, because rank 0 may have filled a cache from which the others loaded.
+    """
     own = {name: p for name, p in task.named_parameters() if record_of(p)}
     common = set(own).intersection(*comm.all_gather(set(own)))
     _replace(task, {p: computed(p) for name, p in own.items() if name not in common})
@@ -88,7 +93,7 @@ def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
 
 
 def _prepare_parameters(unit: nn.Module) -> None:
-    """Give deferred parameters memory, which costs nothing while it is not written to."""
+    """Allocate memory for deferred parameters. It costs nothing until it is written to."""
     deferred = [parameter for parameter in unit.parameters() if record_of(parameter)]
     _replace(unit, {p: torch.empty(p.shape, dtype=p.dtype) for p in deferred})
     for parameter in unit.parameters():
@@ -105,7 +110,11 @@ def _replace(module: nn.Module, values: dict[nn.Parameter, torch.Tensor]) -> Non
 
 @torch.no_grad()
 def _fill(task: Task, deferred: dict[str, nn.Parameter]) -> None:
-    """Each rank reads its own rows of a stored weight. Rank 0 computes and deals out the others."""
+    """Give each shard its values.
+
+    Each rank reads its own rows of a weight that is on disk. Rank 0 computes every other weight and
+    sends each rank its rows.
+    """
     from torch.distributed.tensor import distribute_tensor
 
     sources = {name: stored_source(parameter) for name, parameter in deferred.items()}
@@ -139,7 +148,7 @@ def _is_fsdp(hook: Any) -> bool:
 
 
 def _without_shared_parameters(units: list[nn.Module], task: Task) -> list[nn.Module]:
-    """Tied weights must be gathered together, so a unit that has one is left to the root."""
+    """Drop units with tied weights. Those must be gathered together, so the root unit does it."""
     uses = collections.Counter(p for _, p in task.named_parameters(remove_duplicate=False))
     tied = {parameter for parameter, count in uses.items() if count > 1}
     return [unit for unit in units if tied.isdisjoint(unit.parameters())]

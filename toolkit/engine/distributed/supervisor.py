@@ -31,8 +31,11 @@ from .place import Place
 from .rendezvous import Patience, join
 
 _POLL_S = 0.1
-_GRACE_S = 1.0  # for the other ranks' reports, so that the cause can be told from its echoes
-_SHOW_STACK = signal.SIGURG  # handled in C, so it reaches a rank whose watchdog cannot run
+# After a failure, wait this long for the other ranks' reports, to tell the cause from its
+# consequences.
+_GRACE_S = 1.0
+# faulthandler handles this signal in C, so it works even if a rank's watchdog cannot run.
+_SHOW_STACK = signal.SIGURG
 
 Recorder = Callable[[str, int], None]
 
@@ -40,7 +43,7 @@ _launcher: tuple[int, Connection] | None = None  # in a rank: its own pid, and i
 
 
 def if_this_rank_dies(recorder: Recorder | None) -> None:
-    """Have the launcher, if there is one, call `recorder(cause, rank)`. It must be picklable."""
+    """Have the launcher, if any, call the picklable `recorder(cause, rank)` if this rank dies."""
     if _launcher is not None and _launcher[0] == os.getpid():
         _launcher[1].send(recorder)
 
@@ -99,14 +102,16 @@ def run_ranks(
     start_method: str,
     patience: Patience,
 ) -> None:
-    """Run `function(*args)` in a process for each place, and raise what the job ended with."""
+    """Run `function(*args)` in a process for each place. Raise the first failure, or Preempted."""
     context: Any = multiprocessing.get_context(start_method)
     if start_method != "fork":
-        multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signals
+        # Start the resource tracker now, because starting it later would unblock the signals.
+        multiprocessing.resource_tracker.ensure_running()
     ranks: list[_Rank] = []
     sys.stdout.flush()
     try:
-        # Blocked signals wait, across fork and exec, until a rank has its handlers.
+        # Block the stop signals. They stay pending, across fork and exec, until a rank has
+        # installed its handlers.
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         try:
             for place in places:
@@ -127,7 +132,8 @@ def run_ranks(
                 rank.process.kill()
                 rank.process.join()
         for rank in [rank for rank in ranks if rank.death][:1]:
-            with contextlib.suppress(RunError):  # the disk may be what failed
+            # The failure may be that the disk cannot be written.
+            with contextlib.suppress(RunError):
                 if rank.recorder is not None:
                     rank.recorder(
                         rank.death.replace("the process", f"Rank {rank.number}"), rank.number
@@ -215,4 +221,4 @@ def _rank(
             with contextlib.suppress(OSError):
                 stream.flush()
     if report.status:
-        os._exit(report.status)  # an orderly exit could wait for ever on a peer
+        os._exit(report.status)  # A normal exit could wait for ever for another rank.

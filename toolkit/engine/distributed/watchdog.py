@@ -1,7 +1,7 @@
-"""Ending a job that is stuck, with every rank's stack, and ending the ranks of a job that failed.
+"""Ending a stuck job with a report of every rank's stack, and ending all ranks when one fails.
 
-A job is stuck if a rank waits for the others for DISTRIBUTED.TIMEOUT, or if no rank shows any sign
-of life for three times as long. Slowness alone only gets a note.
+A job is stuck if a rank waits for the others for `DISTRIBUTED.TIMEOUT`, or if no rank shows any
+activity for three times as long. A job that is only slow gets a note, and keeps running.
 """
 
 import collections
@@ -37,7 +37,7 @@ _CUT_OFF = re.compile(r"(closed|reset) by peer|broken pipe|socket closed", re.IG
 
 
 class Hang(RunError):
-    """`silent` lists the ranks that did not even answer, and so will not exit by themselves."""
+    """The job is stuck. `silent` lists the ranks that gave no answer, and will not exit unaided."""
 
     def __init__(self, text: str, silent: Sequence[int] = ()) -> None:
         super().__init__(text)
@@ -45,7 +45,7 @@ class Hang(RunError):
 
 
 class PeerLost(RunError):
-    """The echo, on this rank, of another rank's end."""
+    """This rank failed only because another rank ended."""
 
 
 Listener = Callable[[RunError], object]
@@ -60,18 +60,18 @@ def _forget() -> None:
     _listeners.clear()
 
 
-os.register_at_fork(after_in_child=_forget)  # a child has none of its parent's threads
+os.register_at_fork(after_in_child=_forget)  # A forked child has no watchdog thread.
 
 
 def beat() -> None:
-    """Say that the run has moved on."""
+    """Tell the watchdog that the run has made progress."""
     if _current is not None:
         _current.beats += 1
 
 
 @contextlib.contextmanager
 def watching(timeout: float) -> Iterator[None]:
-    """End this process if the job gets stuck in the block. `timeout` is in seconds. Nests."""
+    """End this process if the job gets stuck in the block. `timeout` is in seconds; calls nest."""
     with _running() as watchdog:
         earlier, watchdog.timeout = watchdog.timeout, timeout
         beat()
@@ -84,10 +84,11 @@ def watching(timeout: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def guarding_rank(farewell: Listener, others_need_telling: bool = True) -> Iterator[None]:
-    """For a rank's whole life: its failure ends the other ranks, and theirs ends it.
+    """Wrap a rank's whole work, so that a failure on any rank ends all the others.
 
     Args:
-        farewell: reports the error if the watchdog has to end this process.
+        farewell: called with the error if the watchdog has to end this process.
+        others_need_telling: False if a launcher ends the other ranks, so no alarm is needed.
     """
     with _running(farewell) as watchdog:
         try:
@@ -103,7 +104,7 @@ def guarding_rank(farewell: Listener, others_need_telling: bool = True) -> Itera
 
 @contextlib.contextmanager
 def before_ending(listener: Listener) -> Iterator[None]:
-    """Have a method called, from another thread, if the watchdog ends the process."""
+    """Call the bound method `listener`, from another thread, if the watchdog ends the process."""
     _listeners.append(reference := weakref.WeakMethod(listener))
     try:
         yield
@@ -114,7 +115,7 @@ def before_ending(listener: Listener) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining() -> Iterator[None]:
-    """Replace the error of a collective with what happened to the other ranks."""
+    """Replace the error of a collective operation with one that says what the other ranks did."""
     try:
         yield
     except RuntimeError as error:
@@ -150,7 +151,7 @@ def _running(farewell: Listener | None = None) -> Iterator["_Watchdog"]:
 
 
 class _Watchdog:
-    """Watches the thread that makes it."""
+    """Watches the thread that creates it, from a thread of its own."""
 
     def __init__(self, farewell: Listener | None) -> None:
         self.timeout, self.beats, self.gave_up_at = 0.0, 0, ""
@@ -183,7 +184,7 @@ class _Watchdog:
         return self._activity.is_waiting_for_ranks(), self._activity.stack()
 
     def _run(self) -> None:
-        # Time is counted in ticks, so that a job which was suspended has not been idle meanwhile.
+        # Count ticks instead of reading the clock, so that time spent suspended is not idle time.
         beats = life = -1
         without_step = without_life = since_look = 0.0
         while not self._closing.wait(_TICK_S):
@@ -221,7 +222,8 @@ class _Watchdog:
     def _heed_alarm(self) -> None:
         if self.intercom is None or not _may_end_process():
             return
-        # Only `launch` keeps the store's host alive until every rank is done.
+        # A lost store is a failure only under `launch`, which keeps the store's host alive until
+        # every rank is done.
         is_cut = self.intercom.is_cut and self._farewell and dist.is_initialized()
         cause = self.intercom.alarm or (is_cut and "Rank 0 has gone, or the way to its machine.")
         if cause and not self._closing.wait(_GRACE_S):
@@ -242,19 +244,19 @@ class _Watchdog:
 
 
 def _may_end_process() -> bool:
-    """At a prompt or in a notebook someone is there to interrupt, and has more to lose."""
+    """False at a prompt or in a notebook, where the user can interrupt and has state to lose."""
     return not (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
 
 
 def _attempt(work: Callable[[], object]) -> None:
-    """The terminal or the disk may be the very thing that is stuck."""
+    """Run `work` with a time limit, because the terminal or the disk may be what is stuck."""
     thread = threading.Thread(target=work, name=f"{OWN_THREADS} output", daemon=True)
     thread.start()
     thread.join(_OUTPUT_S)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    """`rank 3`, or `ranks 1, 2 and 3`."""
+    """Return text such as `rank 3` or `ranks 1, 2 and 3`."""
     *others, last = [*map(str, ranks[:8]), *([f"{len(ranks) - 8} more"] if ranks[8:] else [])]
     return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 

@@ -1,1 +1,1 @@
-"""Everything that a run does besides optimizing."""
+"""Hooks: everything that a run does besides its training steps, such as validating and saving."""

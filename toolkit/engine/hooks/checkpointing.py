@@ -14,10 +14,9 @@ from .base import FinishingHook
 
 
 class CheckpointSchedule(FinishingHook):
-    """Also where the ranks agree, once a step, on whether a signal or the clock calls for a save.
+    """Saves checkpoints. In each step, the ranks agree here whether a signal or timer needs one.
 
-    Args:
-        before_saving: raises if the state is unfit to be saved.
+    `before_saving` is called before each save, and raises if the state must not be saved.
     """
 
     def __init__(
@@ -44,7 +43,8 @@ class CheckpointSchedule(FinishingHook):
         overdue = bool(self._seconds) and time.monotonic() - self._last_save >= (self._seconds or 0)
         signalled, overdue = comm.any_rank(signals.stop_requested(), overdue)
         progress.stop_agreed, last = signalled, progress.is_last_step
-        # The best goes first, so that no resumable state refers to a missing one.
+        # The best checkpoint is written first, so that no later one refers to a best that is
+        # missing.
         names = [BEST] if self.history.best.get("iteration") == progress.iter else []
         if overdue or progress.ends_period(self._steps) or (signalled and not last):
             names.append(periodic_name(progress.iter))
@@ -60,7 +60,7 @@ class CheckpointSchedule(FinishingHook):
     def save(self, names: Sequence[str], background: bool = False) -> None:
         self.claim.check()
         self.before_saving()
-        # A slow disk is no hang, so the other ranks wait for rank 0's writing without a limit.
+        # A slow disk is not a hang, so the other ranks wait for rank 0 to write without a timeout.
         self.state.checkpointer.wait()
         comm.wait_for_all()
         self.state.save(names, background)

@@ -16,7 +16,7 @@ from .base import HookBase
 
 
 def ema_decay(settings: CfgNode, update: int) -> float:
-    """The decay at an update, counted from 1."""
+    """Return the decay for the update with this number, counted from 1."""
     limit = 1.0
     if settings.WARMUP == "ratio":
         limit = (1 + update) / (10 + update)
@@ -29,9 +29,7 @@ class Ema(HookBase):
     """Averages the trained parameters and BatchNorm statistics after each step that updates them.
 
     Frozen parameters and other buffers are not copied: the averaged model uses the live ones.
-
-    Args:
-        phases: the names of the phases that train the model.
+    `phases` holds the names of the phases that train the model.
     """
 
     def __init__(self, model: nn.Module, settings: CfgNode, phases: set[str]) -> None:
@@ -55,7 +53,7 @@ class Ema(HookBase):
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Let the model itself hold the averaged weights for a while."""
+        """Put the averaged weights into the model for the duration of the block."""
         self._swap()
         try:
             yield

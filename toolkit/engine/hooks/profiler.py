@@ -14,7 +14,19 @@ logger = logging.getLogger(__name__)
 
 @HOOK_REGISTRY.register(name="profiler")
 class Profiler(HookBase):
-    """Traces `steps` steps from step `start` into `profile/`, for Perfetto or chrome://tracing."""
+    """Records a profiler trace of a few steps, for Perfetto or chrome://tracing.
+
+    Each rank writes `trace_rankN.json` and a table of its slowest operators, `summary_rankN.txt`,
+    into `OUTPUT_DIR/profile/`.
+
+    Args:
+        start: the first step to trace, counted from 0.
+        steps: the number of steps to trace.
+        memory: whether to record memory allocations too.
+
+    Raises:
+        ValueError: if `start` is negative, or `steps` is less than 1.
+    """
 
     def __init__(self, start: int = 10, steps: int = 5, memory: bool = False) -> None:
         if start < 0 or steps < 1:

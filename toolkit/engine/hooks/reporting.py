@@ -1,4 +1,4 @@
-"""Handing what was logged to the writers."""
+"""Passing logged values to the writers, and warning about unread config keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +15,10 @@ from .base import FinishingHook
 
 
 class MetricRows(FinishingHook):
-    """Makes a row at each `LOG_PERIOD`, validation and last step, and a summary of each epoch.
+    """Writes a row at each `LOG_PERIOD`, validation and last step, and a summary of each epoch.
 
-    Every rank takes part in averaging. Only rank 0 has writers.
-
-    Args:
-        catch_up: waits for the device, and raises if the steps so far went wrong.
+    Every rank takes part in averaging the values, but only rank 0 has writers. `catch_up` waits for
+    the device, and raises if an earlier step went wrong.
     """
 
     def __init__(
@@ -74,7 +72,7 @@ class MetricRows(FinishingHook):
 
 
 class UnreadKeyWarning(FinishingHook):
-    """Warns after a run's first step, by when nearly every key that matters has been read."""
+    """Warns about unread config keys after the first step, when most keys have been read."""
 
     def __init__(self, unread: UnreadKeys) -> None:
         self.unread = unread

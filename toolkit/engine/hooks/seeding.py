@@ -6,7 +6,7 @@ from .base import HookBase
 
 
 class EpochSeeding(HookBase):
-    """Seeds the global generators from (seed, epoch, rank), so that noise differs by rank."""
+    """Seeds the global generators from (seed, epoch, rank), so each rank draws different noise."""
 
     def before_epoch(self) -> None:
         plan = self.trainer.plan

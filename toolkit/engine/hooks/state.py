@@ -13,17 +13,17 @@ from .base import HookBase
 
 
 class HookStates:
-    """Keeps each hook's state under its class's name, and where each of its tensors was.
+    """Saves each hook's state under its class's name, and notes which tensors were on the device.
 
-    Args:
-        hooks: gives the hooks, since a script may still add one after the trainer is built.
+    `hooks` is a function that returns the hooks, because a script may still add a hook after the
+    trainer is built.
     """
 
     def __init__(self, hooks: Callable[[], Sequence[HookBase]], device: torch.device) -> None:
         self.hooks, self.device = hooks, device
 
     def _by_name(self) -> dict[str, HookBase]:
-        """Our own hooks have `toolkit.` before the name. A second one of a class is `Name#2`."""
+        """Name the hooks: `toolkit.Name` for built-in ones, and `Name#2` for a class's second."""
         counts: collections.Counter[str] = collections.Counter()
         named = {}
         for hook in self.hooks():

@@ -21,11 +21,10 @@ logger = logging.getLogger(__name__)
 class Validation(FinishingHook):
     """Scores `datasets` every `TEST.EVAL_PERIOD` and at the last step.
 
-    Checkpoints hold the history under this class's name, so it must keep that name.
+    Do not rename this class: checkpoints store the validation history under its name.
 
-    Args:
-        is_test: the datasets are the test ones, so the last validation is the run's result.
-        catch_up: waits for the device, and raises if the steps so far went wrong.
+    `is_test` means that the datasets are the test datasets, so the last validation is also the
+    run's result. `catch_up` waits for the device, and raises if an earlier step went wrong.
     """
 
     def __init__(
@@ -45,7 +44,8 @@ class Validation(FinishingHook):
         trainer, test = self.trainer, self.trainer.cfg.TEST
         self._period = trainer.timeline.period(test.EVAL_PERIOD)
         self._start = trainer.timeline.steps(test.EVAL_START)
-        # A task with its own `evaluate` may take long, and may not read its data in batches.
+        # A task's own `evaluate` may be slow and may not read its data in batches, so by default
+        # such a task gets neither pictures nor a trial evaluation.
         is_standard = type(trainer.task).evaluate is Task.evaluate
         if trainer.steps_done == 0 and trainer.cfg.TENSORBOARD.IMAGES and is_standard:
             self.scorer.log_pictures(self.datasets)

@@ -21,26 +21,29 @@ from toolkit.utils.file_io import atomic_write
 EXPORT_REGISTRY = Registry("export format")
 """Functions `(task, path, /)` that write a file or a folder for `toolkit export --format NAME`.
 
-The task is on the CPU and in eval mode, and gradients are off. One that reads its result back
-returns the largest difference from the live model.
+The task is on the CPU and in eval mode, and gradients are off. A function that reloads its output
+to check it returns the largest absolute difference from the live model. Any other returns None.
 """
 
 #: The name under which each format carries the task's `info` (classes, preprocessing) as JSON.
 INFO_KEY = "toolkit_info"
 TOLERANCE = 1e-3
 
-_TRACED_BATCH = 2  # a batch of one would be taken for a constant
+_TRACED_BATCH = 2  # torch.export would treat a batch size of 1 as a constant.
 _CHECKED_BATCHES = (1, 5)
 
 
 def export_task(task: Task, path: Path, format: str = "") -> float | None:
-    """Write `task`, which is on the CPU and in eval mode, to `path`.
+    """Write `task`, which must be on the CPU and in eval mode, to `path`.
 
     Args:
-        format: an entry of `EXPORT_REGISTRY`. By default, the one that `path`'s suffix names.
+        task: the task to export.
+        path: the file or folder to write.
+        format: an entry of `EXPORT_REGISTRY`. The default is the one that `path`'s suffix names.
 
     Returns:
-        The largest difference from the live model that the format found, if it looked.
+        The largest difference between the exported and the live model, or None if the format does
+            not check that.
     """
     write = look_up(EXPORT_REGISTRY, format or path.suffix.removeprefix("."), "--format")
     with torch.no_grad():
@@ -50,7 +53,13 @@ def export_task(task: Task, path: Path, format: str = "") -> float | None:
 
 @EXPORT_REGISTRY.register(name="safetensors")
 def write_safetensors(task: Task, path: Path, /) -> float:
-    """The weights of `task.model`."""
+    """Writes the weights of `task.model`, without its code.
+
+    The task's `info` is stored as JSON in the file's metadata, under `toolkit_info`.
+
+    Raises:
+        UserError: if safetensors is not installed, or the state dict holds anything but tensors.
+    """
     data = _safetensors(task.model, _info_json(task))
     with atomic_write(path) as file:
         file.write(data)
@@ -59,18 +68,37 @@ def write_safetensors(task: Task, path: Path, /) -> float:
 
 @EXPORT_REGISTRY.register(name="pt2")
 def write_pt2(task: Task, path: Path, /) -> float:
-    """A `torch.export` program of `task.predict`, else of `task.model`, for any batch size."""
+    """Writes a `torch.export` program that takes any batch size.
+
+    The program computes `task.predict` if the task has that method, and otherwise `task.model`. Its
+    inputs are shaped like `task.example_inputs()`. The task's `info` is stored as JSON in the extra
+    file `toolkit_info`.
+
+    Raises:
+        UserError: if the task has no example inputs.
+        RunError: if the model cannot be traced, or the reloaded program disagrees with it.
+    """
     return _write_graph(task, path, _pt2)
 
 
 @EXPORT_REGISTRY.register(name="onnx")
 def write_onnx(task: Task, path: Path, /) -> float:
-    """An ONNX graph of `task.predict`, else of `task.model`, for any batch size."""
+    """Writes an ONNX graph that takes any batch size.
+
+    The graph computes `task.predict` if the task has that method, and otherwise `task.model`. Its
+    input is named `input` (or `input_0`, `input_1` and so on) and its first output `output`. The
+    task's `info` is stored as JSON in the metadata, under `toolkit_info`.
+
+    Raises:
+        UserError: if the `export` extra is not installed, the task has no example inputs, or the
+            weights take 2 GiB or more.
+        RunError: if the model cannot be converted, or the reloaded graph disagrees with it.
+    """
     return _write_graph(task, path, _onnx)
 
 
 def _write_graph(task: Task, path: Path, convert: Callable[..., Any]) -> float:
-    """The bytes are loaded again first, and nothing is written unless they agree with the task."""
+    """Convert the task, reload the result, and write it only if its outputs match the task's."""
     graph = _Graph(task)
     data, reloaded = convert(graph, _info_json(task))
     gap = max(_compare(graph, reloaded, size) for size in _CHECKED_BATCHES)
@@ -88,7 +116,7 @@ def _as_list(value: Any) -> Any:
 
 
 class _Graph(nn.Module):
-    """What is exported, and inputs for it."""
+    """The module that is exported, together with inputs to trace and check it with."""
 
     def __init__(self, task: Any) -> None:
         super().__init__()
@@ -105,7 +133,7 @@ class _Graph(nn.Module):
         return self.task.predict(*inputs) if self.predicts else self.task.model(*inputs)
 
     def inputs(self, size: int) -> tuple[Tensor, ...]:
-        """A batch shaped like the task's example: noise for floats, and copies otherwise."""
+        """Return a batch like the task's example: noise for floats, and copies for other types."""
         generator = torch.Generator().manual_seed(size)
         return tuple(
             torch.randn(size, *part.shape[1:], dtype=part.dtype, generator=generator)
@@ -128,7 +156,7 @@ def _safetensors(model: nn.Module, info: str) -> bytes:
         raise UserError(
             f"safetensors holds only tensors, and {others[0]} is not. Use --format pt2."
         )
-    # The format takes neither channels-last nor shared memory.
+    # safetensors accepts neither channels-last tensors nor tensors that share memory.
     copies = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
     data: bytes = library.save(copies, {"format": "pt", INFO_KEY: info})
     loaded = library.load(data)
@@ -139,7 +167,7 @@ def _safetensors(model: nn.Module, info: str) -> bytes:
 
 
 def _pt2(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:
-    # A saved program, too, wants its weights in the standard layout.
+    # Like safetensors, a saved program needs its weights in the contiguous layout.
     program, file = graph.to(memory_format=torch.contiguous_format).trace(), io.BytesIO()
     with _exporting("torch.export"):
         torch.export.save(program, file, extra_files={INFO_KEY: info})
@@ -174,7 +202,7 @@ def _onnx(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:
 
 
 def _compare(graph: _Graph, reloaded: Callable[..., Any], size: int) -> float:
-    """The largest difference on a batch of `size`. Raises RunError if it is beyond rounding."""
+    """Return the largest difference on a batch of `size`. Raise RunError if it exceeds rounding."""
     inputs, gap = graph.inputs(size), 0.0
     for live, found in zip(_leaves(graph(*inputs)), _leaves(reloaded(*inputs)), strict=True):
         live, found = live.double(), found.double()
@@ -189,7 +217,7 @@ def _compare(graph: _Graph, reloaded: Callable[..., Any], size: int) -> float:
 
 def _agree(live: Tensor, found: Tensor) -> bool:
     if live.ndim > 1 and live.min() >= 0 and (live.sum(1) - 1).abs().max() < TOLERANCE:
-        # Probabilities: a saturated softmax would hide any error in the logits.
+        # Compare probabilities by their logs, since a saturated softmax hides errors in the logits.
         live, found = live.clamp_min(1e-30).log(), found.clamp_min(1e-30).log()
     return bool((live - found).abs().max() <= TOLERANCE * live.abs().max().clamp_min(1))
 
@@ -204,7 +232,7 @@ def _leaves(outputs: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _exporting(name: str) -> Iterator[None]:
-    """Silence the exporters' remarks about their own internals, and shorten their failures."""
+    """Silence the exporters' messages about their own internals, and shorten their errors."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -22,13 +22,25 @@ from toolkit.utils.registry import UnknownNameError
 def load_task(
     checkpoint: str | os.PathLike[str], plugins: Sequence[str] = (), overrides: Sequence[Any] = ()
 ) -> Task:
-    """The task in a checkpoint, ready for inference: on its device, in eval mode, with averaged
-    weights if it has them.
+    """Rebuild the task in a checkpoint, ready for inference.
+
+    Neither the config file nor the data is needed. By default the device is chosen anew, and the
+    averaged weights are loaded if the checkpoint has them.
 
     Args:
-        plugins: the files or modules that define its components. Of those that the checkpoint
-            itself names, only installed plugins are imported.
-        overrides: `KEY VALUE` changes to its config.
+        checkpoint: the path or URL of a checkpoint that a run or `save_task` wrote.
+        plugins: the files or modules that define the task's components. A checkpoint lists its
+            plugins, but only the installed ones are imported unasked, so that a checkpoint cannot
+            choose which code runs.
+        overrides: changes to the stored config, as a flat list of keys and values, such as
+            `["MODEL.DEVICE", "cpu"]` or `["MODEL.WEIGHTS_KIND", "raw"]`.
+
+    Returns:
+        The task, on its device and in eval mode. Its main module is `task.model`.
+
+    Raises:
+        UserError: if the file is missing or damaged, holds only weights, was written by `fit`,
+            leaves out frozen weights, or needs a plugin that was not given.
     """
     source = os.fspath(checkpoint)
     # The optimizers' state is most of a checkpoint, and is left on disk.
@@ -43,7 +55,8 @@ def load_task(
     cfg = config_from_saved({"RULES": 1} | state["config"], plugins)
     cfg.merge_from_list(["MODEL.DEVICE", "auto", "MODEL.WEIGHTS_KIND", "auto", *overrides])
     cfg.freeze()
-    select_weights(state, cfg.MODEL.WEIGHTS_KIND, source)  # refuses one without its frozen weights
+    # Called for its check: it refuses a checkpoint that leaves out frozen weights.
+    select_weights(state, cfg.MODEL.WEIGHTS_KIND, source)
     try:
         with skip_pretrained_weights(), seeding.isolated_rng(cfg.SEED):
             task = build_task(cfg, state["info"])

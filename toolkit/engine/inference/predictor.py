@@ -17,12 +17,13 @@ from .loading import load_task
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """What the model made of one image.
+    """A classifier's result for one image.
 
     Attributes:
-        label: the likeliest class.
-        probability: that class's probability.
-        probabilities: one for each of `classes`, on the CPU.
+        label: the name of the most likely class.
+        probability: that class's probability, from 0 to 1.
+        probabilities: the probability of each class, with shape (K,), on the CPU.
+        classes: the names of all K classes, in the order of `probabilities`.
     """
 
     label: str
@@ -31,26 +32,44 @@ class Prediction:
     classes: Sequence[str] = field(repr=False)
 
     def top(self, k: int = 5) -> list[tuple[str, float]]:
-        """The `k` likeliest classes with their probabilities, likeliest first."""
+        """Return the `k` most likely classes as `(name, probability)`, most likely first."""
         values, indices = self.probabilities.sort(descending=True, stable=True)
         names = [self.classes[index] for index in indices[:k].tolist()]
         return list(zip(names, values[:k].tolist(), strict=True))
 
 
 class DefaultPredictor:
-    """Classifies images as the run's evaluation did, with its averaged weights if it kept any.
+    """Predicts from images, given only a checkpoint.
+
+    Images are preprocessed as in the run's evaluation, and the averaged weights are used if the run
+    kept any.
+
+        predictor = DefaultPredictor("output/mine/model_final.pth")
+        predictor("cat.jpg").label
 
     An image is a path, a PIL image, an H×W×C array in RGB order, or a C×H×W tensor. Arrays and
-    tensors hold uint8 or floats from 0 to 1, or for a model of deeper images the stored values.
+    tensors hold uint8 values, or floats from 0 to 1. For a model that was trained on images of more
+    than 8 bits, they hold the values as stored in the files.
 
-    A classifier's result is a `Prediction`. Any task serves as one that has `preprocess(image)`,
-    `predict(batch)` giving probabilities, and `classes` in its `info`. With `regression` or
-    `multilabel`, the result is a dict of each name's number or probability.
+    A classifier's result is a `Prediction`, with `label`, `probability`, `probabilities` and
+    `top(k)`. Any task counts as a classifier if it has `preprocess(image)`, a `predict(batch)` that
+    returns probabilities, and `classes` in its `info`. For `regression` and `multilabel`, the
+    result is a dict from each target's name to its value or probability.
 
     Args:
+        checkpoint: the path or URL of a checkpoint that a run wrote.
         plugins: the files or modules that define the checkpoint's own components, if any.
-        overrides: config overrides, such as `["MODEL.DEVICE", "cpu"]`.
-        batch_size: how many images of a list go through the model at once.
+        overrides: changes to the stored config, such as `["MODEL.DEVICE", "cpu"]`.
+        batch_size: the number of images that go through the model at once.
+
+    Attributes:
+        task: the task, as `load_task` returns it.
+        classes: the names of the classes or targets, in the order of the model's outputs.
+        device: the device that the model is on.
+
+    Raises:
+        UserError: if `load_task` refuses the checkpoint, the task is none of those above, or
+            `batch_size` is less than 1.
     """
 
     def __init__(
@@ -71,24 +90,35 @@ class DefaultPredictor:
         self.device = next(tensors, torch.empty(0)).device
 
     def __call__(self, images: Any) -> Any:
-        """The `Prediction` for one image, or a list of them for a list or an N×C×H×W batch."""
+        """Predict for one image or for several.
+
+        Args:
+            images: one image, a list or tuple of images, or an N×C×H×W batch.
+
+        Returns:
+            The result for one image, or a list of results for several.
+
+        Raises:
+            UserError: if an image is unreadable, or has other bands or another depth than the
+                training images.
+        """
         if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
             return list(self.stream(images))
         return next(self.stream([images]))
 
     def stream(self, images: Iterable[Any]) -> Iterator[Any]:
-        """Predictions in order, with only one batch in memory at a time."""
+        """Yield the result for each image in order, with only one batch in memory at a time."""
         inputs = map(self.preprocess, images)
         while batch := list(itertools.islice(inputs, self.batch_size)):
             yield from self.classify(batch)
 
     def preprocess(self, image: Any) -> Tensor:
-        """`image` as the model takes it."""
+        """Return one image as the model takes it: resized and normalised, with shape C×H×W."""
         return self.task.preprocess(image)
 
     @torch.no_grad()
     def classify(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """Predictions for one batch of results of `preprocess`."""
+        """Return the results for tensors from `preprocess`, which are run as one batch."""
         outputs = predict_batch(self.task, inputs, len(self.classes))
         if hasattr(self.task, "interpret"):
             return [self.task.interpret(row) for row in outputs]

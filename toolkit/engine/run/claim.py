@@ -1,4 +1,4 @@
-"""A job's hold on its folder, from the lock to the record of how the job ended."""
+"""A job's ownership of its folder, from taking the lock to recording how the job ended."""
 
 import contextlib
 import logging
@@ -38,17 +38,19 @@ class FolderLost(RunError):
 
 
 class Claim:
-    """Entering it locks `OUTPUT_DIR`, once all ranks are known to mean the same run.
+    """A context that checks that all ranks were given the same run, then locks `OUTPUT_DIR`.
 
-    A lock cannot stop the folder from being deleted and used again, and NFS takes a lock away from
-    a machine that is silent for long. So the job also checks, as it goes, that the folder is its.
+    A lock is not enough: the folder can still be deleted and reused, and NFS takes a lock away from
+    a machine that is silent for too long. So the job also checks regularly that it still owns the
+    folder.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
         self._cfg, self.folder = cfg, output_dir(cfg).absolute()
         self._held = contextlib.ExitStack()
         self._rank = comm.get_rank()
-        self._writing = threading.Lock()  # a background save reports from its own thread
+        # A background save updates the status from its own thread.
+        self._writing = threading.Lock()
         self._state, self._steps_saved, self._max_iter = "", 0, 0
         self._checked = 0.0
 
@@ -60,7 +62,8 @@ class Claim:
             if isinstance(names, Preempted):
                 raise names
             seen = None
-            with contextlib.suppress(OSError):  # while the file is open, no other gets its identity
+            # Keep the lock file open, so that no other file can reuse its inode number.
+            with contextlib.suppress(OSError):
                 lock_file = self._held.enter_context((self.folder / LOCK).open())
                 seen = identity(self.folder), identity(lock_file)
             self._status = StatusFile(self.folder, *names, seen)
@@ -75,7 +78,8 @@ class Claim:
     ) -> None:
         with self._held:
             if isinstance(error, UserError) and not self._state:
-                # A refused start leaves a run as it was, unless other ranks go on and then fail.
+                # A refused start must leave the run's status unchanged. The error is only noted, so
+                # that it is reported as the cause if other ranks go on and then fail.
                 if comm.get_world_size() > 1 and self._status.is_ours():
                     self._status.note_failure(summarize(error), self._rank)
             elif isinstance(error, Exception) and self._state != "failed":
@@ -91,7 +95,7 @@ class Claim:
         return names
 
     def check(self) -> None:
-        """Raises FolderLost unless the folder is still this job's."""
+        """Raise FolderLost if this job no longer owns the folder."""
         if not self._status.is_ours():
             raise FolderLost(self.folder)
 
@@ -108,20 +112,22 @@ class Claim:
         self._write("running")
 
     def saved(self, steps: int) -> None:
-        """Record that a checkpoint of so many steps is on disk."""
+        """Record in the status that a checkpoint after `steps` steps is on disk."""
         self._steps_saved = steps
-        with contextlib.suppress(RunError):  # the checkpoint matters, and the next says what failed
+        # The checkpoint is safe, so go on. If the fault lasts, the next save reports it.
+        with contextlib.suppress(RunError):
             self._write()
 
     @contextlib.contextmanager
     def recording_outcome(self) -> Iterator[None]:
-        """Write how the block ended to the status and to the log."""
+        """Record in the status and the log whether the block finished, was stopped or failed."""
         try:
             with watchdog.explaining(), signals.on_waking(self.check):
                 yield
         except Preempted:
             self._write("stopped")
-            comm.synchronize()  # no rank may exit, and so end the job, while rank 0 still writes
+            # A rank that exited would end the job while rank 0 may still be writing.
+            comm.synchronize()
             saved = self._steps_saved
             message = f"Stopped by a signal with {saved} steps saved. Continue with --resume."
             logger.info("%s", message, extra=FILE_ONLY)
@@ -146,6 +152,7 @@ class Claim:
         logger.error("%s", describe_failure(error)[1], extra=FILE_ONLY)
 
     def _write_failure(self, error: BaseException) -> None:
-        with self._writing, contextlib.suppress(Exception):  # the disk may be what failed
+        # The failure may be that the disk cannot be written.
+        with self._writing, contextlib.suppress(Exception):
             self._state = "failed"
             self._status.fail(summarize(error), self._rank)

@@ -1,4 +1,4 @@
-"""What a run's data was, and what follows if it is no longer that."""
+"""Recording a run's datasets, and detecting on resume that they have changed."""
 
 import logging
 from collections.abc import Mapping
@@ -26,8 +26,9 @@ Stored = Mapping[str, Mapping[str, Any]]
 class DataRecord:
     """The fingerprints of a run's datasets, as a part of its saved state. All ranks must build it.
 
-    Building it warns of samples that are both trained on and scored. Loading a state refuses any
-    change that could move a sample across a split, and warns of every other.
+    The constructor warns about samples that are both trained on and scored. `load_state_dict`
+    refuses any change that could have moved a sample between training and evaluation, and warns
+    about all other changes.
     """
 
     def __init__(
@@ -38,11 +39,12 @@ class DataRecord:
         self._first = self._now
 
     def state_dict(self) -> dict[str, Any]:
-        # The first record is kept, so that every later resume repeats a warning beside its results.
+        # Keep the run's first record, so that every later resume warns about a change again.
         return {_KEY: dict(self._first)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if _KEY not in state:  # The run is older than these records, and knows only this size.
+        # A checkpoint from before these records has only the training set's size.
+        if _KEY not in state:
             size = state["circumstances"].get("training set's size")
             if self._split_key and size not in (None, self._now[TRAIN]["size"]):
                 raise self._split_is_lost(f"{TRAIN} {_resized(size, self._now[TRAIN]['size'])}")
@@ -78,11 +80,10 @@ class DataRecord:
 def check_held_out(
     cfg: CfgNode, datasets: Mapping[str, Any], checkpoint: Mapping[str, Any], is_own: bool
 ) -> None:
-    """For `--eval-only`: a split that is drawn anew must be the one that the weights had.
+    """For `--eval-only`: check that the held-out data is what the weights' own run held out.
 
-    Args:
-        is_own: whether the checkpoint is that of the run in `OUTPUT_DIR`. A difference is then
-            refused. Other weights may never have seen this data, so they get a warning.
+    `is_own` says that the checkpoint belongs to the run in `OUTPUT_DIR`, in which case a difference
+    is refused. Other weights may never have seen this data, so they only get a warning.
     """
     recorded = checkpoint.get("trainer", {}).get(_KEY, {})
     for name, dataset in datasets.items():

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any, trainer: type) -> dict[str, Any]:
-    """All that affects a run's bits but is not fixed by its config, by a name fit for a message."""
+    """Return what affects a run's exact results besides its config. Warnings quote the keys."""
     facts = {
         "process count": runtime.plan.world_size,
         "thread count": runtime.threads,
@@ -50,7 +50,7 @@ def circumstances(cfg: CfgNode, runtime: Runtime, dataset: Any, trainer: type) -
 
 
 def _code_state() -> str:
-    """The commit of the working directory's repository, marked if files have changed since."""
+    """Return the working directory's git commit, marked as dirty if files have changed since."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
@@ -60,7 +60,7 @@ def _code_state() -> str:
 
 
 def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
-    """Log a short table for the terminal and the whole story for the file, and write env.yaml."""
+    """Log a short table to the terminal and all details to the log file, and write `env.yaml`."""
     plan = runtime.plan
     brief = {
         "toolkit": toolkit.__version__,

@@ -25,7 +25,7 @@ def output_dir(cfg: CfgNode) -> Path:
 
 
 def refuse_if_occupied(folder: Path) -> None:
-    """Without --resume, a folder that holds a checkpoint or a metrics row may not be used."""
+    """Raise UserError if `folder` holds a checkpoint or a row of metrics from an earlier run."""
     metrics = folder / METRICS
     has_rows = metrics.is_file() and metrics.stat().st_size > 0
     if has_rows or (folder / POINTER).exists() or any(folder.glob("model_*.pth")):
@@ -45,7 +45,7 @@ def write_config(folder: Path, cfg: CfgNode) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The run's saved config as plain values, without loading its plugins. Empty if it has none."""
+    """Return the run's saved config as plain values, or `{}`. No plugins are loaded."""
     path = folder / "config.yaml"
     if not path.exists():
         return {}
@@ -54,7 +54,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Return strict JSON, with null in place of NaN and infinity."""
 
     def strict(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -65,7 +65,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_results(folder: Path, results: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
-    """Write `results.json`, and add the results to the history with the weights they scored."""
+    """Write `results.json`, and append the results and the name of their weights to the history."""
     now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
     history = folder / HISTORY
     earlier = history.read_text() if history.exists() else ""
@@ -74,5 +74,5 @@ def write_results(folder: Path, results: Mapping[str, Any], weights: Mapping[str
 
 
 def scored_weights(folder: Path) -> str:
-    """The name of the checkpoint that a finished run's results are of."""
+    """Return the name of the checkpoint that a finished run's results were computed from."""
     return str(json.loads((folder / HISTORY).read_text().splitlines()[-1])["weights"])

@@ -18,9 +18,9 @@ from toolkit.utils.run_status import LOCK, STATUS, busy_error, make_folder, read
 
 logger = logging.getLogger(__name__)
 
-LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease has run out, by default in 90 s
+LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
 
-_DYING_S = 3.0  # a job that was just killed may take a moment to die
+_DYING_S = 3.0  # A job that was just killed may take this long to release its lock.
 _POLL_S = 0.1
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
@@ -30,7 +30,7 @@ _held: weakref.WeakValueDictionary[Identity, IO[str]] = weakref.WeakValueDiction
 
 
 def _close_inherited() -> None:
-    """A loader worker that outlived its job would otherwise keep the next job out."""
+    """Close the lock files after a fork, so that an orphaned loader worker holds no lock."""
     for file in list(_held.values()):
         file.close()
 
@@ -39,20 +39,21 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def identity(file: IO[str] | Path) -> Identity:
-    """What tells a file from another that has taken its name."""
+    """Return the device and inode, which distinguish a file from a later one of the same name."""
     found = os.stat(file if isinstance(file, Path) else file.fileno())
     return found.st_dev, found.st_ino
 
 
 def lock(folder: Path, patience: float = _DYING_S) -> IO[str]:
-    """Claim `folder` until the returned file is closed or this process dies.
+    """Lock `folder` until the returned file is closed or this process dies.
 
     Args:
-        patience: the seconds to wait for a holder that is not known to be alive.
+        folder: the run's folder, which is created if needed.
+        patience: the seconds to wait for the lock, unless its holder is known to be alive.
 
     Raises:
-        UserError: if another job has the folder.
-        Preempted: if a stop signal comes during the wait.
+        UserError: if another job has locked the folder.
+        Preempted: if a stop signal arrives during the wait.
     """
     started, told = time.monotonic(), False
     while (file := _try_lock(folder)) is None:
@@ -78,10 +79,12 @@ def _try_lock(folder: Path) -> IO[str] | None:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
     if (own := _held.get(identity(file))) is not None and not own.closed:
         file.close()
-        return own  # a notebook may build a trainer again, without having run the first
+        # This process has the lock already: a notebook may build a trainer twice and run only one.
+        return own
     try:
-        # These locks belong to the open file. A classic POSIX lock belongs to the process, which
-        # loses it on closing any handle to the file, as a hook does that copies the folder.
+        # Both of these locks belong to the open file. A classic POSIX lock belongs to the process,
+        # which loses it when it closes any handle to the file, for example when a hook copies the
+        # folder.
         if hasattr(fcntl, "F_OFD_SETLK"):
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
         else:
@@ -96,7 +99,7 @@ def _try_lock(folder: Path) -> IO[str] | None:
 
 
 def _runs_here(status: dict[str, object]) -> bool:
-    """Whether `status.json` is that of a live process on this machine."""
+    """Return whether `status.json` was written by a process that is alive on this machine."""
     pid = status.get("pid")
     if status.get("state") != "running" or status.get("host") != socket.gethostname():
         return False

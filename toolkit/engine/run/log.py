@@ -10,11 +10,11 @@ from toolkit.config.plugins import load_plugin, loaded_plugins
 from toolkit.utils import comm
 
 FILE_ONLY = {"file_only": True}
-"""Pass it as `extra` to keep a record off the terminal."""
+"""Pass this as a log call's `extra` to write the record to the log file only."""
 
 
 class RunLog(logging.Handler):
-    """Holds records back from the file until `open`, so a refused start leaves a run untouched."""
+    """Keeps records in memory until `open`, so that a refused start does not change the log."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class RunLog(logging.Handler):
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        """Capture the toolkit's and the plugins' records from INFO up, and others' warnings."""
+        """Capture the toolkit's and plugins' records from INFO up, and all other warnings."""
         plugins = [load_plugin(name).__name__.partition(".")[0] for name in loaded_plugins()]
         with contextlib.ExitStack() as undo:
             for logger in map(logging.getLogger, ["toolkit", "__main__", *plugins]):
@@ -63,7 +63,6 @@ class RunLog(logging.Handler):
             self._file.emit(record)
         if comm.is_main_process() and not getattr(record, "file_only", False):
             warning = "warning: " if record.levelno >= logging.WARNING else ""
-            with contextlib.suppress(
-                OSError, UnicodeError
-            ):  # a closed terminal must not end the run
+            # A closed terminal must not end the run.
+            with contextlib.suppress(OSError, UnicodeError):
                 print(warning + self.format(record), file=sys.stdout, flush=True)

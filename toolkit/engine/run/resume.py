@@ -1,4 +1,4 @@
-"""Where a run starts from, and what may differ from the run that it continues."""
+"""Finding the checkpoint to resume from, and checking what has changed since it was written."""
 
 import dataclasses
 import logging
@@ -29,7 +29,7 @@ _FREE_ARGUMENT = re.compile(
 
 @dataclasses.dataclass
 class ResumePoint:
-    """The checkpoint that a run continues. `branched` if it is another folder's."""
+    """The checkpoint that a run continues. `branched` means that it came from `resume_from`."""
 
     path: str
     state: dict[str, Any]
@@ -39,7 +39,10 @@ class ResumePoint:
 def find_resume_point(
     checkpointer: Checkpointer, resume: bool, resume_from: str | None
 ) -> ResumePoint | None:
-    """Rank 0 chooses, so that all ranks agree even if they see the folder at different moments."""
+    """Return the checkpoint to continue from, or None for a new run.
+
+    Rank 0 chooses, so that all ranks agree even if they see the folder at different moments.
+    """
     chosen: list[ResumePoint] = []
 
     def choose() -> tuple[str, bool] | None:
@@ -65,16 +68,21 @@ def find_resume_point(
 
 
 def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
-    """How `cfg` differs from a saved config, by key. Raises if a change would bend the run."""
+    """Describe each key in which `cfg` differs from a saved config.
+
+    Raises:
+        UserError: if one of those keys may not change when a run is resumed.
+    """
     free: list[str] = []
     absent: dict[str, Any] = {}
     for path, section, name, key in walk(cfg):
         free += [path] if key.may_change else []
-        if not _has(saved, path):  # a key that was added since had its default then
+        # A key that was added after the save counts as having had its default.
+        if not _has(saved, path):
             absent |= flatten({path: default_of(section, name)})
     old, new = absent | flatten(saved), flatten(cfg)
-    old["RULES"] = new["RULES"]  # a stored run keeps its own, whatever the config says
-    if cfg.SEED == -1:  # it stands for whichever seed was drawn
+    old["RULES"] = new["RULES"]  # A stored run keeps its rules, whatever the config says.
+    if cfg.SEED == -1:  # -1 matches whichever seed the run drew.
         old["SEED"] = -1
     changes, refused = {}, []
     for path in old | new:
@@ -117,7 +125,7 @@ def _are_paths(before: Any, after: Any) -> bool:
 
 
 def report_differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Warn of each circumstance that keeps a resumed run from being bit-identical."""
+    """Warn about each change, such as a new device, that keeps a resume from being bit-exact."""
     for name in earlier.keys() & now.keys():
         if earlier[name] != now[name]:
             logger.warning(
@@ -130,7 +138,7 @@ def report_differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> No
 
 
 def adopt_history(start: ResumePoint, folder: Path, best_step: int | None) -> bool:
-    """Give a branch its parent's metrics so far, and its best weights if they still exist.
+    """Copy the parent run's metrics into a branch, and its best weights if they still exist.
 
     Returns:
         Whether the weights of `best_step` were found.

@@ -1,4 +1,4 @@
-"""`status.json`, as one start of a job writes it."""
+"""Writing `status.json`, which says whether a run is running, stopped, finished or failed."""
 
 import contextlib
 import dataclasses
@@ -19,12 +19,16 @@ _FIRST_FAILURE = ".failure"
 
 @dataclasses.dataclass(frozen=True)
 class StatusFile:
-    """Any rank may write a failure, and so may the launcher, to which this can be sent.
+    """The status file, as seen by one start of a job.
+
+    Any rank may record a failure. So may the launcher, which receives a pickled copy of this
+    object.
 
     Attributes:
-        start: a name for this start of the job, which it writes into the status.
-        earlier: the name that it found there.
-        identities: those of the folder and its lock file on this machine, if they could be seen.
+        start: a random name for this start of the job, which is written into the status.
+        earlier: the name that was in the status when this start took the lock.
+        identities: the `identity` of the folder and of its lock file, as seen on this machine, or
+            None if they could not be read.
     """
 
     folder: Path
@@ -33,7 +37,7 @@ class StatusFile:
     identities: tuple[Identity, Identity] | None
 
     def is_ours(self) -> bool:
-        """False once the folder has been deleted or moved, or another job has begun in it."""
+        """Return False once the folder was deleted or moved, or another job has started in it."""
         if self.identities is None:
             return True
         if not _still_is(self.folder, self.identities[0]):
@@ -49,15 +53,15 @@ class StatusFile:
         (self.folder / _FIRST_FAILURE).unlink(missing_ok=True)
 
     def write(self, state: str, steps_saved: int, max_iter: int) -> None:
-        """For rank 0. `state` is running, stopped or finished."""
+        """Write the status, on rank 0. `state` is `running`, `stopped` or `finished`."""
         status = {"state": state, "steps_saved": steps_saved, "max_iter": max_iter}
         self._write(status | {"host": socket.gethostname(), "pid": os.getpid()})
         self._restore_failure()
 
     def note_failure(self, error: str, rank: int) -> dict[str, Any]:
-        """Keep this failure unless a rank has failed before, and return the one that is kept.
+        """Record this failure unless a rank has already failed, and return the recorded failure.
 
-        The first is the cause. The other ranks then fail too, only for the lack of that rank.
+        The first failure is the cause. The other ranks then fail only because that rank is gone.
         """
         failure, path = {"error": error[:1000], "rank": rank}, self.folder / _FIRST_FAILURE
         with contextlib.suppress(OSError), path.open("x") as file:
@@ -70,13 +74,16 @@ class StatusFile:
             self._restore_failure(unless=failure)
 
     def fail_by_death(self, error: str, rank: int) -> None:
-        """For the launcher, which alone knows why a rank went without a word."""
+        """Record that a rank died without reporting an error. Only the launcher can know why."""
         if self.is_ours():
             write_text(self.folder / _FIRST_FAILURE, json.dumps({"error": error, "rank": rank}))
             self._restore_failure()
 
     def _restore_failure(self, unless: dict[str, Any] | None = None) -> None:
-        """Processes write the status without taking turns, so each checks what it wrote over."""
+        """Write a recorded failure into the status again, in case this process overwrote it.
+
+        Processes write the status without a lock, so each one calls this method after writing.
+        """
         if (failure := read_json(self.folder / _FIRST_FAILURE)) and failure != unless:
             self._write_failure(failure)
 
@@ -93,5 +100,6 @@ class StatusFile:
 def _still_is(path: Path, expected: Identity) -> bool:
     try:
         return identity(path) == expected
-    except OSError as error:  # a file server's passing trouble proves nothing
+    except OSError as error:
+        # A temporary error of a file server does not mean that the file is gone.
         return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def describe_model(task: Task) -> str:
-    """One line with the model's parameters and, if the task can say what it takes, its MACs."""
+    """Return a line with the model's parameter count, and its MACs if there are example inputs."""
     parameters = list(task.model.parameters())
     total = sum(p.numel() for p in parameters)
     trained = sum(p.numel() for p in parameters if p.requires_grad)
@@ -26,6 +26,6 @@ def describe_model(task: Task) -> str:
             if parameters and (inputs := task.example_inputs()) is not None:
                 macs = count_macs(task.model, to_device(inputs, parameters[0].device))
                 text += f", {macs / 1e6:,.2f} M MACs per sample"
-        except Exception as error:  # a count is never worth a run
+        except Exception as error:  # A failure to count must not end the run.
             logger.info("MACs were not counted: %r", error, extra=FILE_ONLY)
     return text

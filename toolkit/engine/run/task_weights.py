@@ -19,7 +19,7 @@ _MODEL = "model."
 def task_state(
     task: Task, averages: Mapping[str, torch.Tensor] | None, frozen: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Live references to the task's state, without the parameters named in `frozen`."""
+    """Return the task's state, not copied, without the parameters named in `frozen`."""
     whole = {name: value for name, value in task.state_dict().items() if name not in frozen}
     model = {name.removeprefix(_MODEL): v for name, v in whole.items() if name.startswith(_MODEL)}
     state: dict[str, Any] = {"model": model}
@@ -30,10 +30,10 @@ def task_state(
 
 
 def frozen_digests(task: Task) -> dict[str, str]:
-    """A digest of each frozen parameter, by its name in the task. Call it before sharding."""
+    """Return each frozen parameter's digest, by its name in the task. Call it before sharding."""
     parameters = task.named_parameters(remove_duplicate=False)
     saved = task.state_dict().keys()
-    # A momentum copy needs no gradient, but it does change.
+    # A momentum copy has no gradients, but its weights change, so it must be saved.
     moving = {p for m in task.modules() if isinstance(m, MomentumCopy) for p in m.parameters()}
     return {
         name: digest(raw_bytes(computed(p)))
@@ -43,9 +43,10 @@ def frozen_digests(task: Task) -> dict[str, str]:
 
 
 def restore_task(task: Task, state: Mapping[str, Any], kind: str, source: str) -> None:
-    """Load all of a task from a checkpoint, strictly. `kind` picks raw or averaged weights.
+    """Load a task's whole state from a checkpoint, strictly. `kind` picks raw or averaged weights.
 
-    Frozen parameters that the checkpoint left out must already be in place, and are verified.
+    If the checkpoint leaves out frozen parameters, the task must already hold them. They are
+    compared with the checkpoint's digests.
     """
     own = task.state_dict()
     for name, expected in state.get("frozen", {}).items():

@@ -1,4 +1,4 @@
-"""A run's whole state, to and from checkpoints."""
+"""Saving a run's whole state to a checkpoint, and restoring it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -29,11 +29,14 @@ class Stateful(Protocol):
 
 
 class Part(NamedTuple):
-    """Something that a run remembers, besides the task's weights.
+    """One piece of a run's state besides the task's weights, such as the optimizers' state.
 
     Attributes:
-        name: its key under `trainer` in a checkpoint. With None, its own keys stand there.
-        per_rank: each rank's state is kept, under `trainer.ranks`. Otherwise rank 0's serves all.
+        name: the part's key under `trainer` in a checkpoint. If it is None, the part's own keys are
+            stored there directly.
+        holder: the object that has the state.
+        per_rank: whether each rank's state is kept, under `trainer.ranks`. Otherwise all ranks load
+            the state of rank 0.
     """
 
     name: str | None
@@ -44,10 +47,10 @@ class Part(NamedTuple):
 class TrainingState:
     """Saves and restores a task and a list of parts. Every rank must make the same calls.
 
-    Args:
-        circumstances: what the run's bits depend on besides its config.
+    Attributes:
+        circumstances: what the run's exact results depend on, besides its config.
         frozen: digests of the parameters that periodic checkpoints leave out.
-        averages: the live moving averages of the model, if it has any.
+        averages: the model's live moving averages, if it has any.
     """
 
     def __init__(
@@ -77,11 +80,14 @@ class TrainingState:
         return _header(task, self.placement.runtime.cfg) | weights | {"trainer": trainer}
 
     def check(self) -> None:
-        """Refuse now any state that a checkpoint could not load again."""
+        """Raise UserError now for any state that a checkpoint could not load again."""
         check_storable(self._shared({}) | self._collect(per_rank=True))
 
     def save(self, names: Sequence[str], background: bool = False) -> None:
-        """Save under each name, in order. The best and the final checkpoint are always whole."""
+        """Save under each name, in order.
+
+        The best and the final checkpoint are always single files that include the frozen weights.
+        """
         reduced = bool(self.frozen) or self.placement.sharded
         for group in [[name] for name in names] if reduced else [names]:
             self.checkpointer.wait()
@@ -100,7 +106,7 @@ class TrainingState:
             self.checkpointer.save(state, names, background)
 
     def restore(self, start: ResumePoint) -> None:
-        """Load the parts. The task's weights are not among them: they go in before it is placed."""
+        """Load the parts. The task's weights are not loaded here, but before the task is placed."""
         shared, progress, rank = start.state["trainer"], self.progress, comm.get_rank()
         report_differences(shared["circumstances"], self.circumstances)
         progress.iter = start.state["iteration"]
@@ -108,7 +114,9 @@ class TrainingState:
         progress.steps_saved = 0 if start.branched else progress.steps_done
         own = shared["ranks"][rank if rank < len(shared["ranks"]) else 0]
         if len(shared["ranks"]) != comm.get_world_size():
-            own = own | {"rng": {}}  # two ranks must not go on with the same random numbers
+            # The number of ranks has changed. Drop the saved generators, or two ranks could
+            # continue with the same random numbers.
+            own = own | {"rng": {}}
         for name, holder, per_rank in self.parts:
             state = own if per_rank else shared
             holder.load_state_dict(state[name] if name else state)
@@ -120,6 +128,18 @@ def _header(task: Task, cfg: CfgNode) -> dict[str, Any]:
 
 
 def save_task(task: Task, path: str | os.PathLike[str]) -> None:
-    """Write a checkpoint that evaluates and predicts, but cannot resume. All ranks must call it."""
+    """Write a task's weights, config and `info` to a checkpoint, for a loop of your own.
+
+    `load_task`, evaluation and prediction accept the file. A run cannot resume from it, because it
+    has no optimizer state. Every rank must call this function, and rank 0 writes.
+
+    Args:
+        task: the task, which may be sharded with FSDP.
+        path: the file to write. It is replaced atomically.
+
+    Raises:
+        UserError: if the task's state holds a value that a checkpoint could not load again.
+        RunError: if the file cannot be written.
+    """
     state = _header(task, task.cfg) | task_state(task, None, {})
     write_gathered(Path(path), snapshot(state, lambda tensor, name: tensor))

@@ -1,4 +1,4 @@
-"""Warning of the keys that a user set and nothing read."""
+"""Warning about config keys that the user set and that no code read."""
 
 import logging
 import sys
@@ -13,24 +13,24 @@ logger = logging.getLogger(__name__)
 
 
 class UnreadKeys:
-    """A part of the saved state, so that a resumed run knows what its earlier starts read.
+    """Finds unread keys. The keys read so far are saved, so that a resumed run knows them.
 
-    Args:
-        concerns: whether a key could be expected to matter in this command.
+    `concerns(key)` returns whether the current command could be expected to read a key.
     """
 
     def __init__(self, cfg: CfgNode, concerns: Callable[[str], bool] = lambda key: True) -> None:
         self.cfg, self.concerns = cfg, concerns
 
     def find(self) -> list[str]:
-        """Every rank must call it, since rank 0 reads keys that the others do not."""
+        """Return the unread keys. All ranks must call this, since some keys only rank 0 reads."""
         read = set().union(*comm.all_gather(reads.read_so_far(self.cfg)))
         return list(filter(self.concerns, reads.unread(self.cfg, read)))
 
     def warn_early(self, task: type) -> None:
-        """A plugin may read a key only when it samples or evaluates, long after the first step.
+        """Warn after the first step, except about keys that a plugin may still read.
 
-        So if its code so much as looks a key's name up, the verdict waits for the run's end.
+        A plugin may read a key only when it samples or evaluates, much later. So if the plugin's
+        code looks up a key's name anywhere, the warning for that key waits until the run ends.
         """
         if keys := self.find():
             packages = {kind.__module__.partition(".")[0] for kind in task.__mro__}

@@ -59,7 +59,27 @@ def evaluate_weights(
     build_dataset: BuildDataset = build_train_dataset,
     build: BuildTask = build_task,
 ) -> Results:
-    """Score `MODEL.WEIGHTS`, else the run's last checkpoint. Writes only under `eval/`."""
+    """Evaluate stored weights without training, as `--eval-only` does.
+
+    The weights are `MODEL.WEIGHTS`. If that key is empty, or only names the weights that the run in
+    `OUTPUT_DIR` started from, they are that run's last checkpoint. The data is `DATASETS.TEST`, or
+    else the validation data. Files are written only under `OUTPUT_DIR/eval/`. Every rank must call
+    this function.
+
+    Args:
+        cfg: the config.
+        build_dataset: a function from the config to the training dataset. It is called only if the
+            weights come without the task's `info`, or to draw a held-out split again.
+        build: a function from the config and the `info` to the task.
+
+    Returns:
+        The metrics by dataset name.
+
+    Raises:
+        UserError: if there are no weights or no data to evaluate, if the weights do not fit the
+            model, or if the run's held-out data has changed.
+        Preempted: if a stop signal interrupts the evaluation.
+    """
     cfg = resolve_components(cfg)
     folder, log = run_folder.output_dir(cfg) / "eval", RunLog()
     with log.attached():
@@ -97,7 +117,7 @@ def evaluate_weights(
 
 
 def _concerns_evaluation(cfg: CfgNode, stored: Mapping[str, Any] | None, key: str) -> bool:
-    """A config serves training too, so most of its keys are rightly unread here."""
+    """Return whether to warn if `key` is unread. Most keys are for training, and rightly unread."""
     if stored is None:
         return key in ("TEST.FLIP", "TEST.EVALUATORS")
     now, then = (
@@ -126,7 +146,7 @@ def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
 
 
 def _only_started_from(cfg: CfgNode, checkpointer: Checkpointer) -> bool:
-    """Whether MODEL.WEIGHTS is just what the run in OUTPUT_DIR was fine-tuned from."""
+    """Return whether `MODEL.WEIGHTS` is only what the run in `OUTPUT_DIR` was fine-tuned from."""
     saved = run_folder.read_config(checkpointer.folder)
     if not checkpointer.resumable() or saved.get("MODEL", {}).get("WEIGHTS") != cfg.MODEL.WEIGHTS:
         return False
@@ -152,7 +172,8 @@ def _task_with_weights(
             'to evaluate. Give weights for the whole model, and set MODEL.WEIGHTS_INTO "".'
         )
     part = model.WEIGHTS_FROM if source == model.WEIGHTS else ""
-    select_weights(state, model.WEIGHTS_KIND, source)  # refuses one without its frozen weights
+    # Called for its check: it refuses a checkpoint that leaves out frozen weights.
+    select_weights(state, model.WEIGHTS_KIND, source)
     ours = is_toolkit_checkpoint(state) and not part
     info = state["info"] if ours else describe_data(cfg, build_dataset)[1]
     if not is_toolkit_checkpoint(state):

@@ -1,4 +1,4 @@
-"""A run's results: which weights they come from, and their scores."""
+"""A run's final results: choosing the weights, and scoring them."""
 
 import logging
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 def score_last_weights(
     scorer: Scorer, history: ValidationHistory, datasets: Mapping[str, Any], folder: Path
 ) -> Results:
-    """For a run that validated on its test data. The last validation serves if it wrote reports."""
+    """Return the results of a run that validated on its test data.
+
+    The last validation is reused if it was of the last step and wrote the evaluators' reports.
+    """
     latest = history.latest
     reusable = latest.get("iteration") == scorer.task.step and latest["reports"]
     results: Results = latest["results"] if reusable else scorer.score(datasets, folder)
@@ -29,10 +32,10 @@ def score_last_weights(
 def score_best_weights(
     scorer: Scorer, history: ValidationHistory, datasets: Mapping[str, Any], folder: Path
 ) -> tuple[Results, dict[str, Any]]:
-    """Load the best weights into the task, and add their test results to their validation's.
+    """Load the best weights into the task, and score them on the test datasets.
 
     Returns:
-        The results, and the file and the step of the weights.
+        Their validation and test results together, and a dict with their file's name and step.
     """
     comm.synchronize()
     checkpointer = Checkpointer(folder, lazy=scorer.placement.sharded)

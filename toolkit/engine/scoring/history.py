@@ -17,12 +17,13 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class ValidationHistory:
-    """Both dicts are empty until there has been a validation.
+    """The latest and the best validation. Both dicts are empty before the first validation.
 
     Attributes:
-        latest: the newest validation: its `iteration`, `results`, and whether it wrote `reports`.
-        best: the best one: its `iteration`, `results`, `metric` and `score` (higher is better).
-        waited: validations since the best.
+        latest: the newest validation's `iteration` and `results`, and whether it wrote `reports`.
+        best: the best validation's `iteration`, `results`, `metric` and `score`. The score is the
+            metric's value, negated if lower is better.
+        waited: the number of validations since the best one.
     """
 
     latest: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -30,7 +31,7 @@ class ValidationHistory:
     waited: int = 0
 
     def rank_latest(self, task: Task) -> float | None:
-        """Compare the latest validation with the best. Returns its score, if it has a number."""
+        """Update `best` from the latest validation. Return its score, or None if it has none."""
         results, iteration = self.latest["results"], self.latest["iteration"]
         if (chosen := deciding_metric(task, results, warn=not self.best)) is None:
             return None
@@ -53,7 +54,7 @@ class ValidationHistory:
 
 
 def deciding_metric(task: Task, results: Results, warn: bool = True) -> tuple[str, str] | None:
-    """The dataset and metric that define the best weights."""
+    """Return the dataset and metric that choose the best weights, or None if there is no metric."""
     known = {
         f"{name}/{metric}": (name, metric)
         for name, metrics in results.items()

@@ -18,14 +18,15 @@ from toolkit.utils.device import explaining_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-_MISFITS = (TypeError, AttributeError, NameError, NotImplementedError)  # more samples cure none
+# These errors mean a mistake in the code, which more samples would not fix.
+_MISFITS = (TypeError, AttributeError, NameError, NotImplementedError)
 
 
 class Scorer:
     """Evaluates a placed task without affecting its training. Every rank must make the same calls.
 
     Attributes:
-        averaging: gives a context in which the model holds its averaged weights, if it has any.
+        averaging: returns a context in which the model holds its averaged weights, if it has any.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -36,7 +37,7 @@ class Scorer:
 
     @contextlib.contextmanager
     def evaluating(self, averaged: bool = True) -> Iterator[None]:
-        """Eval mode, no gradients, the run's precision, and the same random numbers every time."""
+        """Use eval mode, no gradients, the run's precision, and the same seed every time."""
         runtime = self.placement.runtime
         seed = seeding.derive_seed(runtime.plan.seed, "evaluation rank", runtime.plan.rank)
         with (
@@ -54,15 +55,16 @@ class Scorer:
         output_dir: Path | None = None,
         averaged: bool = True,
     ) -> Results:
-        """Rank 0's results as plain numbers, on every rank. Reports go to `output_dir`."""
+        """Evaluate, and return rank 0's results on every rank. Reports go to `output_dir`."""
         with self.evaluating(averaged):
             results = self.task.evaluate(datasets, self.placement.runtime.plan, output_dir) or {}
         return comm.broadcast(_plain(results))
 
     def rehearse(self, datasets: Mapping[str, Any]) -> Results:
-        """Score one batch of each dataset, so that a misfit shows before training does any work.
+        """Score one batch of each dataset, so that a mistake shows before training starts.
 
-        It leaves no trace. The results are empty if a metric needs more samples, or better weights.
+        This does not affect the run. The results are empty if a metric fails in a way that more
+        samples or better weights might fix.
         """
         with (
             self.evaluating(),
@@ -89,7 +91,8 @@ class Scorer:
                 try:
                     batch = next(iter(self.task.build_eval_loader(dataset, self._one_batch())))
                     images = self.task.input_images(batch)
-                except Exception as error:  # `input_images` need only take training batches.
+                except Exception as error:
+                    # `input_images` is only required to accept training batches.
                     logger.info("The inputs of %s cannot be shown: %r", name, error)
                     continue
                 if images is not None:
@@ -120,7 +123,7 @@ def build_eval_datasets(
 
 
 def _number(metric: str, value: Any) -> Any:
-    """A Python number, or text such as the name of what produced the other metrics."""
+    """Return a metric as a Python number. Text, such as the name of a method, is left as it is."""
     if type(value) in (int, str):
         return value
     try:

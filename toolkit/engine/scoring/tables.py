@@ -23,7 +23,7 @@ def format_number(value: Any) -> str:
 
 
 def results_table(results: Results) -> str:
-    """Datasets as rows, unless there are too many metrics to fit beside each other."""
+    """Format a table with a row per dataset, or a row per metric if that would be too wide."""
     metrics = list(dict.fromkeys(metric for values in results.values() for metric in values))
     rows = [["dataset", *metrics]] + [
         [name, *(format_number(values.get(metric, "")) for metric in metrics)]

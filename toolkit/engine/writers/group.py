@@ -13,7 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 class WriterGroup:
-    """A writer that fails is logged, and after five failures dropped, unless it is essential."""
+    """Calls every writer. Errors are logged, except that an essential writer's error is raised.
+
+    A writer is dropped if its `open` fails, or after five failures.
+    """
 
     def __init__(self, writers: Sequence[Writer]) -> None:
         self.writers = list(writers)

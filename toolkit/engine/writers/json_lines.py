@@ -16,7 +16,10 @@ from .base import Writer
 
 
 class JsonWriter(Writer):
-    """One JSON object per line. A row that cannot be written is kept, and tried again."""
+    """Writes one JSON object per line. A row that cannot be written is kept and tried again.
+
+    If the row still cannot be written at the next checkpoint, `flush` raises and the run ends.
+    """
 
     essential = True
 
@@ -52,11 +55,12 @@ class JsonWriter(Writer):
 
 
 def _cut_back(path: Path, end: int) -> None:
-    """Keep the file up to the row that ends at this offset, without reading or writing the rest."""
+    """Truncate the file after the row that ends at the byte `end`, without rewriting other rows."""
     if end == 0:
         write_text(path, "")
         return
-    if path.is_symlink() or path.stat().st_nlink > 1:  # another run's folder may share the file
+    # Another run's folder may link to the same file, so make a private copy first.
+    if path.is_symlink() or path.stat().st_nlink > 1:
         with path.open("rb") as shared, atomic_write(path) as own:
             shutil.copyfileobj(shared, own)
     try:

@@ -29,7 +29,7 @@ class TensorBoardWriter(Writer):
         self._trainer = trainer
         epochs_done = first_step // (trainer.timeline.steps_per_epoch or trainer.max_iter + 1)
         if first_step == trainer.steps_done > 0 and trainer.is_last_step:
-            epochs_done = trainer.epoch + 1  # a last, partial epoch has been summed up too
+            epochs_done = trainer.epoch + 1  # The last, partial epoch has been summarised too.
         self._by_step = _open(trainer.output_dir / "running", first_step)
         self._by_epoch = _open(trainer.output_dir, epochs_done + 1 if trainer.steps_done else 0)
         self._write_hyperparameters()
@@ -44,7 +44,8 @@ class TensorBoardWriter(Writer):
         )
         shown.pop("OUTPUT_DIR", None)
         scalars = {k: v if isinstance(v, int | float | str) else str(v) for k, v in shown.items()}
-        # Without the experiment summary, the HParams view takes the union of all runs' columns.
+        # The experiment summary is left out, so that the HParams view shows the columns of all
+        # runs.
         _, session_start, _ = hparams(scalars, {})
         self._by_epoch.file_writer.add_summary(session_start)
 
@@ -64,7 +65,7 @@ class TensorBoardWriter(Writer):
     def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        height, width = frames.shape[-2:]  # `add_video` would need moviepy
+        height, width = frames.shape[-2:]  # Encode the GIF here, because `add_video` needs moviepy.
         gif = Summary.Image(
             height=height,
             width=width,
@@ -104,9 +105,11 @@ def _open(folder: Path, purge_step: int) -> Any:
 
 
 def _make_room(folder: Path) -> None:
-    """Readers take files in name order, which starts with the time: date earlier ones before now.
+    """Rename the existing event files, where needed, so that they sort before a new one.
 
-    They can be as new as now after a quick restart, or newer if another machine's clock is ahead.
+    TensorBoard reads the files in the order of their names, which start with a time. An old file
+    can have the current time after a quick restart, or a later time if another machine's clock is
+    ahead.
     """
     matches = [_EVENTS.fullmatch(path.name) for path in sorted(folder.glob("events.out.*"))]
     limit, renames = int(time.time()), []
@@ -114,5 +117,6 @@ def _make_room(folder: Path) -> None:
         limit = min(limit - 1, int(match[1]))
         if limit != int(match[1]):
             renames.append((match[0], f"events.out.tfevents.{limit:010d}{match[2]}"))
-    for old, new in reversed(renames):  # oldest first, so that the order holds at every moment
+    # Rename the oldest first, so that the order is right at every moment.
+    for old, new in reversed(renames):
         (folder / old).rename(folder / new)

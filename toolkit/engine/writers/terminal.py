@@ -1,4 +1,4 @@
-"""Progress: a live bar on a terminal, and plain lines elsewhere and in the log."""
+"""Showing progress: a live bar on a terminal, and plain lines in other output and in the log."""
 
 import datetime
 import logging
@@ -25,7 +25,8 @@ class TerminalWriter(Writer):
         if self._live:
             from rich.progress import BarColumn, Progress
 
-            # No refresh thread: a loader worker forked while it held a lock would hang.
+            # There is no refresh thread, because a loader worker that was forked while that thread
+            # held a lock would hang.
             columns = ("{task.fields[where]}", BarColumn(), "{task.fields[how]}")
             self._bar = Progress(*columns, auto_refresh=False, transient=True)
             self._task = self._bar.add_task(

@@ -19,8 +19,8 @@ from .base import Writer
 class WandbWriter(Writer):
     """Logs to one W&B run per run folder, whose id is kept in `wandb/run_id`.
 
-    W&B drops steps that it already has, so those redone after a kill appear once. Its own
-    variables apply, such as `WANDB_ENTITY` and `WANDB_MODE=offline`.
+    W&B ignores steps that it already has, so steps that are repeated after a kill appear only once.
+    W&B's own environment variables apply, such as `WANDB_ENTITY` and `WANDB_MODE=offline`.
     """
 
     def __init__(self) -> None:
