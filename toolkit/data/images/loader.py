@@ -89,10 +89,7 @@ class ImageLoader(MapLoader):
         with seeding.isolated_rng(0):
             self.pipeline.check_targets(masks=to_mask(read_item(dataset, 0)[1]) is not None)
             if not self.resident:
-                # A transform made for photos may fail on other images for only some of its random
-                # choices, so the trial is repeated.
-                is_doubtful = self.pipeline.needs_single_images and not spec.is_for_photos
-                for trial in range(_TRIALS if is_doubtful else 1):
+                for trial in range(count_trials(self.pipeline)):
                     job = Job((), trial, [0], self.pipeline.draw(0, trial, 1).numpy())
                     ImageReader(dataset, self.pipeline)(job)
         if self.resident:
@@ -163,6 +160,15 @@ class ImageLoader(MapLoader):
         shape = count, len(plan.rows), *spec.image_size, spec.in_channels
         buffers = torch.empty(shape, dtype=_decoded_type(spec))
         return buffers.share_memory_() if count else buffers
+
+
+def count_trials(pipeline: Pipeline) -> int:
+    """How many times a loader runs `pipeline` on the first sample before training.
+
+    A per-image transform made for photos may fail on other images for only some of its random
+    choices, so one trial would not be enough for such images.
+    """
+    return _TRIALS if pipeline.needs_single_images and not pipeline.spec.is_for_photos else 1
 
 
 def is_resident(dataset: Any, spec: ImageSpec) -> bool:

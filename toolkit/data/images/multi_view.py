@@ -22,7 +22,7 @@ from . import ops
 from .datasets.base import ImageFiles, is_plain, read_item, split_item
 from .datasets.screening import SKIP_HINT
 from .decoding import ImageFile, UnreadableImageError, to_mask
-from .loader import decode_all, is_resident, place_images
+from .loader import count_trials, decode_all, is_resident, place_images
 from .reader import Job, check_targets
 from .spec import ImageSpec
 from .transforms.base import BatchMix
@@ -182,8 +182,10 @@ class _ViewLoader(MapLoader):
     ) -> None:
         super().__init__(dataset, plan, sampler)
         self.maker, self.read = maker, _ViewReader(dataset, maker)
-        with seeding.isolated_rng(0):  # a trial, so that a misfit is refused before training
-            self.read(Job((), 0, [0], maker.draw(0, 0, 1).numpy()))
+        # Try the first sample now, so that unsuitable transforms are refused before training.
+        with seeding.isolated_rng(0):
+            for trial in range(max(map(count_trials, maker.pipelines))):
+                self.read(Job((), trial, [0], maker.draw(0, trial, 1).numpy()))
         one_by_one = any(pipeline.needs_single_images for pipeline in maker.pipelines)
         self.resident = is_resident(dataset, maker.pipelines[0].spec) and not one_by_one
         if self.resident:
