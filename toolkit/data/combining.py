@@ -1,4 +1,4 @@
-"""Training loaders made of others, for a task that learns from several datasets."""
+"""Training loaders that combine other loaders, for a task that learns from several datasets."""
 
 import contextlib
 import itertools
@@ -36,10 +36,15 @@ class _Combination(TrainLoader):
 
 
 class PairedLoader(_Combination):
-    """Each batch is a dict with a batch from every loader, such as labelled and unlabelled.
+    """A loader whose every step has a batch from each of several loaders.
 
-    The first loader sets the length of an epoch and each chunk's count. For another batch size,
-    give a loader `dataclasses.replace(plan, batch_size=...)`.
+    Use it, for example, to train on labelled and unlabelled data together. Each batch is a dict
+    from a loader's name to that loader's batch. To give one loader another batch size, build it
+    with `dataclasses.replace(plan, batch_size=...)`.
+
+    Args:
+        loaders: the loaders, by name. The first one sets the length of an epoch and the `count` of
+            each chunk.
     """
 
     def __init__(self, loaders: Mapping[str, TrainLoader]) -> None:
@@ -56,10 +61,18 @@ class PairedLoader(_Combination):
 
 
 class MixedLoader(_Combination):
-    """Each step comes from one loader, drawn by `weights`. A batch is `(its name, its batch)`.
+    """A loader that takes each step from one of several loaders, chosen at random.
 
-    An epoch is as long as the loaders' together. By default the weights are those lengths, or equal
-    if one is a stream.
+    Each batch is a pair of the chosen loader's name and that loader's batch. An epoch is as long as
+    the loaders' epochs together, and has no length if one of them is a stream.
+
+    Args:
+        loaders: the loaders, by name.
+        weights: how often each loader is chosen relative to the others, by name. By default the
+            weights are the loaders' epoch lengths, or all equal if one loader is a stream.
+
+    Raises:
+        UserError: if `weights` does not have exactly one positive weight for each loader.
     """
 
     def __init__(

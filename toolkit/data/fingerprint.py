@@ -1,4 +1,4 @@
-"""Short digests that tell whether a dataset is the one it was, wherever it has been moved to."""
+"""Short digests that show whether a dataset has changed. Moving the data does not count."""
 
 import contextlib
 import dataclasses
@@ -15,26 +15,28 @@ from torch.utils.data import IterableDataset
 
 from .subsets import per_sample
 
-# Within these limits every byte is read. Beyond them, an evenly spaced sample is.
+# Within these limits every byte is read. Beyond them, only an evenly spaced sample is read.
 _ALL_FILES, _ALL_FILE_BYTES = 5000, 100 * 2**20
 _ALL_ARRAY_BYTES, _ALL_ENTRIES = 2**29, 50_000
 _SAMPLED, _SAMPLED_BYTES = 256, 2**16
 
-_SCRATCH = ("cache", "buffer", "memo")  # An attribute with such a name changes as items are read.
+# Attributes with these words in their names are ignored, because reading items changes them.
+_SCRATCH = ("cache", "buffer", "memo")
 
 
 @dataclasses.dataclass
 class Fingerprint:
-    """What a dataset was.
+    """A summary of a dataset at one time, to compare with a later one.
 
     Attributes:
         size: the number of samples, or None for a stream.
-        samples: changes if samples are added, removed, reordered or relabelled. For data that is
-            not in files, it changes with their content too.
-        contents: changes with the files' sizes, and with the bytes that were read of them.
-        times: changes with the files' modification times. It is 0 if all their bytes were read.
-        files: for each sample, a number that a link to its file has too, and so does a copy if
-            all bytes were read. It is not stored.
+        samples: a digest that changes if samples are added, removed, reordered or relabelled. For
+            data that is not in files, it also changes with the samples' content.
+        contents: a digest of the files' sizes, and of the bytes that were read from the files.
+        times: a digest of the files' modification times. It is 0 if all their bytes were read.
+        files: numbers that identify each sample's file, for finding files that two datasets share.
+            A link to a file has the same number, and so does a copy if all bytes were read. This
+            field is not stored in checkpoints.
     """
 
     size: int | None
@@ -48,7 +50,7 @@ class Fingerprint:
 
 
 class _Digest:
-    """CRC-32 is fast, and is enough because the changes to notice are accidents."""
+    """A running CRC-32. It is fast, and strong enough because the changes are accidental."""
 
     def __init__(self) -> None:
         self.value = self.bytes_read = 0
@@ -74,7 +76,7 @@ class _Digest:
             self.add(value.to_numpy()[:: len(value) // _ALL_ENTRIES + 1].tolist())
         elif isinstance(value, str | os.PathLike):
             value = str(value)
-            # Only the name of a file counts, so that the data can be moved.
+            # Of an absolute path only the file's name counts, so that the data can be moved.
             self.add_bytes(
                 ascii(os.path.basename(value) if os.path.isabs(value) else value).encode()
             )
@@ -89,14 +91,15 @@ def _thinned(array: Any) -> Any:
 
 
 def fingerprint(dataset: Any, source: Any = None) -> Fingerprint:
-    """Describe `dataset`, at the cost of one `stat` for each file and a bounded amount of reading.
+    """Summarise `dataset`, at the cost of one `stat` for each file and a bounded amount of reading.
 
-    It uses the dataset's own `fingerprint` and `paths`, and every array or list that it holds with
-    an entry for each sample. No item is read, because that may be slow or have side effects.
+    The summary covers the dataset's own `fingerprint` and `paths` attributes, and every array or
+    list among its attributes that has an entry for each sample. No item is read, because reading
+    one may be slow or have side effects.
 
     Args:
-        source: the dataset's entry in the config. The files that it names stand in for data
-            that the dataset does not hold, such as a stream's.
+        source: the dataset's entry in the config. If the dataset holds no data itself, as is the
+            case for a stream, the files that this entry names are summarised instead.
     """
     digest = _Digest()
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
@@ -109,13 +112,14 @@ def fingerprint(dataset: Any, source: Any = None) -> Fingerprint:
             return known
         return dataclasses.replace(_with_files(known, list(_named_files(source))), files=None)
     for path in paths:
-        # The folder above a file is often its class, and those further up may be moved.
+        # Only the file's name is added. The folder above it is often just its class, and the
+        # folders further up change when the data is moved.
         digest.add_bytes(os.fsencode(os.path.basename(path)) + b"\0")
     return _with_files(Fingerprint(len(dataset), digest.value), paths)
 
 
 def paths_of(dataset: Any) -> Sequence[str] | None:
-    """The file of each sample, if the dataset lists them as ours or as torchvision's do."""
+    """The file of each sample, from the dataset's `paths` or torchvision's `samples`; or None."""
     for name in "paths", "samples":
         if (listed := per_sample(dataset, name)) is not None and len(listed):
             if isinstance(listed[0], str | os.PathLike) and name == "paths":
@@ -127,7 +131,7 @@ def paths_of(dataset: Any) -> Sequence[str] | None:
 
 
 def _attributes(dataset: Any) -> dict[str, Any]:
-    """Without properties, which may read every item."""
+    """The dataset's stored attributes. Properties are left out, because one may read every item."""
     return getattr(dataset, "__dict__", {})
 
 
@@ -138,7 +142,8 @@ def _add_attributes(digest: _Digest, dataset: Any) -> None:
     inner = [own["dataset"]] if hasattr(own.get("dataset"), "__len__") else []
     for name in "datasets", "parts":
         inner += own[name] if isinstance(own.get(name), list | tuple) else ()
-    if inner:  # A view may keep copies of what it has been asked for, so only its indices count.
+    # A view may cache the items that it has read, so only its indices and inner datasets count.
+    if inner:
         digest.add(own.get("indices"))
         for part in inner:
             _add_attributes(digest, part)
@@ -152,7 +157,9 @@ def _add_attributes(digest: _Digest, dataset: Any) -> None:
 
 
 def _has_rows(value: Any, count: int) -> bool:
-    if type(value) is dict:  # Other mappings, such as a config or an open file, notice being read.
+    # Only plain dicts, because reading other mappings, such as a config or an open file, has side
+    # effects.
+    if type(value) is dict:
         return any(_has_rows(column, count) for column in itertools.islice(value.values(), 100))
     return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(
         value
@@ -164,7 +171,8 @@ def _named_files(source: Any) -> Iterator[str]:
         for each in source.values() if isinstance(source, Mapping) else source:
             yield from _named_files(each)
     elif isinstance(source, str) and os.sep in source and "://" not in source:
-        # Shards are often named as `data-{000..127}.tar`, which matches no more than `data-*.tar`.
+        # Shards are often named like `data-{000..127}.tar`. The pattern `data-*.tar` finds them
+        # all.
         head, brace, tail = source.partition("{")
         pattern = head + "*" * bool(brace) + tail.rpartition("}")[2]
         found = glob.glob(os.path.join(pattern, "*") if os.path.isdir(pattern) else pattern)
@@ -205,7 +213,7 @@ def _checksum(path: str, limit: int) -> int:
 
 
 def shared_samples(first: Fingerprint, second: Fingerprint) -> np.ndarray:
-    """The indices of the samples of `second` whose files `first` has too, or has copies of."""
+    """The indices of the samples in `second` whose files, or copies of them, are in `first`."""
     if first.files is None or second.files is None or None in (first.size, second.size):
         return np.empty(0, dtype=int)
     pairs = zip(first.files, second.files, strict=False)

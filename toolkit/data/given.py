@@ -1,4 +1,4 @@
-"""Data as a caller of `fit` holds it: a dataset, a DataLoader, or tensors."""
+"""Data in the forms that a caller passes to `fit`: a dataset, a DataLoader, or tensors."""
 
 import itertools
 import logging
@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 
 
 class GivenData:
-    """A DataLoader is not iterated. Its parts go into one of our loaders, which can resume.
+    """The data that was passed to `fit`, as a dataset with the settings that came with it.
+
+    A DataLoader is never iterated, because it cannot resume in the middle of an epoch. Its dataset,
+    sampler and collate function go into one of the toolkit's loaders instead.
 
     Attributes:
-        dataset: with the DataLoader's `collate_fn`, if it came in one.
+        dataset: the dataset. If it came in a DataLoader, it carries that loader's `collate_fn`.
     """
 
     def __init__(self, data: Any) -> None:
@@ -46,28 +49,29 @@ class GivenData:
         self.dataset = data
 
     def at_most(self, size: int) -> int:
-        """A batch size that leaves an epoch some steps, even after a part is held out."""
+        """`size`, lowered if needed so that an epoch still has steps after a part is held out."""
         is_stream = isinstance(self.dataset, torch_data.IterableDataset)
         return size if is_stream else max(min(size, len(self.dataset) // 2), 1)
 
     def batch_size(self) -> int:
-        """The DataLoader's, or 0 without one."""
+        """The DataLoader's batch size, or 0 if the data came without a DataLoader."""
         if (loader := self.loader) is None:
             return 0
         if loader.batch_sampler is None:
-            return 1  # each item is a batch
+            return 1  # Each item is already a whole batch.
         return getattr(loader.batch_sampler, "batch_size", 0) or len(
             next(iter(loader.batch_sampler))
         )
 
     def settings(self) -> list[Any]:
-        """The config overrides that say what the DataLoader says."""
+        """Config overrides that reproduce the DataLoader's batch size, workers and order."""
         if self.loader is None:
             return []
         loader = self.loader
         size = self.batch_size()
         if isinstance(loader.sampler, torch_data.DistributedSampler):
-            size *= comm.get_world_size()  # its batch_size was that of one process
+            # With this sampler, the DataLoader's batch size is that of one process.
+            size *= comm.get_world_size()
         if not isinstance(self.dataset, torch_data.IterableDataset):
             size = min(size, len(self.dataset))
         in_order = isinstance(loader.sampler, torch_data.SequentialSampler) and loader.batch_size
@@ -93,7 +97,7 @@ class GivenData:
         )
 
     def ordered_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader | None:
-        """A loader with the DataLoader's own sampler, or None if the config's order serves."""
+        """A loader with the DataLoader's own sampler, or None if the config can give that order."""
         if self.loader is not None:
             logger.info(
                 "The DataLoader's dataset, sampler, collate_fn and batch size go into the "
@@ -125,7 +129,7 @@ class GivenData:
 
 
 def _as_tensor(column: Any) -> torch.Tensor:
-    """NumPy's float64 is seldom meant, and a model of float32 would refuse it."""
+    """Convert to a tensor. NumPy's default float64 becomes float32, which models usually need."""
     tensor = torch.as_tensor(column)
     return (
         tensor.float() if isinstance(column, np.ndarray) and column.dtype == np.float64 else tensor
@@ -133,7 +137,7 @@ def _as_tensor(column: Any) -> torch.Tensor:
 
 
 class _OnlyItem:
-    """For `DataLoader(batch_size=None)`, each of whose items is a whole batch."""
+    """The collate function for `DataLoader(batch_size=None)`, whose items are whole batches."""
 
     def __init__(self, convert: Any) -> None:
         self.convert = convert

@@ -10,7 +10,7 @@ from toolkit.utils import comm, seeding
 
 
 class LoaderNumbers:
-    """Numbers a run's training loaders as they are built, so that each can draw its own samples."""
+    """Numbers a run's training loaders in the order they are built, to give each its own seed."""
 
     def __init__(self) -> None:
         self._next, self._step = 0, 1
@@ -20,20 +20,34 @@ class LoaderNumbers:
         return self._next - self._step
 
     def stop_counting(self) -> None:
-        """From now on all get one number, because a resumed run would count them differently."""
+        """Give the same number to all loaders that are built from now on.
+
+        This is called when training begins. A resumed run does not repeat the earlier steps, so it
+        would count the loaders built during training differently.
+        """
         self._next, self._step = -1, 0
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchPlan:
-    """What a loader needs to know about the run.
+    """What a loader needs to know about the run: the batch size, seed, device, workers and rank.
 
     Attributes:
-        batch_size: samples per optimizer step, over all ranks and chunks.
-        num_workers: loader processes for this rank; `auto_workers` if the user left it open.
-        test_batch_size: samples per evaluation batch on this rank.
-        max_test_samples: score only this many samples of a dataset, over all ranks.
-        rules: the run's `RULES`.
+        batch_size: the number of samples in an optimizer step, over all ranks and chunks.
+        accumulation_steps: the number of chunks into which a rank divides its part of a step.
+        seed: the seed from which the loader derives its order and its augmentations.
+        device: the device on which the loader puts its batches.
+        num_workers: the number of loader processes for this rank. With 0, the training process
+            reads the data itself.
+        auto_workers: whether the toolkit chose `num_workers` because the user left it at `auto`.
+        start_method: how multiprocessing starts the workers. None uses Python's default.
+        test_batch_size: the number of samples in an evaluation batch on this rank.
+        max_test_samples: the most samples of a dataset that are scored, over all ranks. None scores
+            them all.
+        rank: this process's number, counted from 0.
+        world_size: the number of training processes.
+        rules: the run's `RULES`, the version of the rules by which it computes.
+        loader_numbers: the counter that `for_next_loader` uses. The trainer sets it.
     """
 
     batch_size: int
@@ -53,23 +67,35 @@ class BatchPlan:
     )
 
     def for_next_loader(self) -> "BatchPlan":
-        """This plan for a run's first training loader, and another seed for each later one."""
+        """Return the plan for a new training loader.
+
+        A run's first loader gets this plan. Each later one gets a copy with another seed, so that
+        two loaders do not draw the same order.
+        """
         number = self.loader_numbers.take() if self.loader_numbers and self.rules > 1 else 0
         seed = seeding.derive_seed(self.seed, "loader", number)
         return dataclasses.replace(self, seed=seed) if number else self
 
     @functools.cached_property
     def rows(self) -> range:
-        """This rank's positions in the whole batch."""
+        """The positions of this rank's samples in the whole batch."""
         return comm.split_evenly(range(self.batch_size), self.world_size)[self.rank]
 
     @functools.cached_property
     def chunks(self) -> list[slice]:
-        """The accumulation chunks, as slices of this rank's part."""
+        """The accumulation chunks, as slices of this rank's part of the batch."""
         parts = comm.split_evenly(range(len(self.rows)), self.accumulation_steps)
         return [slice(part.start, part.stop) for part in parts]
 
     def test_shard(self, size: int) -> range:
-        """The indices that this rank scores of a dataset of `size`: consecutive and unpadded."""
+        """Choose the part of a dataset that this rank scores.
+
+        Args:
+            size: the number of samples in the dataset.
+
+        Returns:
+            A range of consecutive indices, which may be empty. The ranks' ranges together cover
+            each sample once, up to `max_test_samples`.
+        """
         size = min(size, self.max_test_samples or size)
         return comm.split_evenly(range(size), self.world_size)[self.rank]

@@ -3,8 +3,16 @@
 from toolkit.utils import Registry
 
 DATASET_REGISTRY = Registry("dataset")
-"""Callables that return a torch `Dataset` or `IterableDataset`."""
+"""The datasets that `DATASETS.TRAIN`, `VAL` and `TEST` can name.
+
+An entry is a class or function that returns a torch `Dataset` or `IterableDataset`. It receives
+`cfg` if its signature names that parameter.
+"""
 
 SAMPLER_REGISTRY = Registry("sampler")
-"""Built with `dataset`. Called once per epoch with a `torch.Generator`, a sampler returns that
-epoch's `len(dataset)` indices, and keeps no state."""
+"""The samplers that `DATALOADER.SAMPLER` can name.
+
+An entry is a class or function that takes `dataset` and returns a sampler. The sampler is called
+with a `torch.Generator` that is seeded for one epoch, and returns that epoch's indices, or its
+batches as lists of indices. It must keep no state between calls.
+"""

@@ -1,4 +1,4 @@
-"""The order of an epoch's samples, as a function of a generator seeded for that epoch."""
+"""Samplers, which compute the order of an epoch's samples from a generator seeded for the epoch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,16 +14,18 @@ Sampler = Callable[[torch.Generator], Any]
 
 
 def as_sampler(given: Any) -> Sampler:
-    """`given`, or for an iterable such as torch's samplers, a function that draws from it."""
+    """Return a callable as it is, and turn an iterable, such as a torch sampler, into a sampler."""
     if callable(given):
         function: Sampler = given
         return function
 
     def draw(generator: torch.Generator) -> list[Any]:
-        for part in given, getattr(given, "sampler", given):  # a BatchSampler holds another
+        # A BatchSampler wraps another sampler, which must be seeded too.
+        for part in given, getattr(given, "sampler", given):
             if isinstance(getattr(part, "generator", None), torch.Generator):
                 part.generator.manual_seed(generator.initial_seed())
-            if hasattr(part, "set_epoch"):  # any number serves that differs from epoch to epoch
+            # `set_epoch` needs only a number that differs from epoch to epoch.
+            if hasattr(part, "set_epoch"):
                 part.set_epoch(generator.initial_seed())
         return list(given)
 
@@ -32,21 +34,47 @@ def as_sampler(given: Any) -> Sampler:
 
 @SAMPLER_REGISTRY.register()
 def shuffle(dataset: Any) -> Sampler:
-    """Every sample once, in a new order each epoch."""
+    """Take every sample once, in a new order each epoch.
+
+    Args:
+        dataset: a dataset of known length.
+
+    Returns:
+        A function from an epoch's generator to that epoch's `len(dataset)` indices.
+    """
     size = len(dataset)
     return lambda generator: torch.randperm(size, generator=generator)
 
 
 @SAMPLER_REGISTRY.register()
 def sequential(dataset: Any) -> Sampler:
-    """Every sample once, in the dataset's order."""
+    """Take every sample once, in the dataset's order.
+
+    Args:
+        dataset: a dataset of known length.
+
+    Returns:
+        A function from an epoch's generator to that epoch's `len(dataset)` indices.
+    """
     size = len(dataset)
     return lambda generator: torch.arange(size)
 
 
 @SAMPLER_REGISTRY.register()
 def class_balanced(dataset: Any, power: float = 1.0) -> Sampler:
-    """Draws with replacement, weighting a sample by its class's size to the minus `power`."""
+    """Draw samples with replacement, so that rare classes occur more often.
+
+    Args:
+        dataset: a dataset whose attribute `labels` or `targets` has each sample's class index.
+        power: a sample's weight is the size of its class raised to `-power`. With 1 all classes are
+            drawn equally often, and with 0 all samples are.
+
+    Returns:
+        A function from an epoch's generator to that epoch's `len(dataset)` indices.
+
+    Raises:
+        ValueError: if the dataset does not list one class index for each sample.
+    """
     labels = _per_sample(dataset, "labels").long()
     if labels.ndim != 1 or labels.min() < 0:
         raise ValueError("it needs one class label for each sample")
@@ -55,7 +83,20 @@ def class_balanced(dataset: Any, power: float = 1.0) -> Sampler:
 
 @SAMPLER_REGISTRY.register()
 def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
-    """Draws with replacement, by `class_weights` or else by the dataset's own `weights`."""
+    """Draw samples with replacement, by class weights or by the dataset's own weights.
+
+    Args:
+        dataset: a dataset whose attribute `weights` has each sample's weight. With `class_weights`,
+            it needs `labels` or `targets` instead.
+        class_weights: for each class, the weight of each of its samples.
+
+    Returns:
+        A function from an epoch's generator to that epoch's `len(dataset)` indices.
+
+    Raises:
+        ValueError: if the dataset lacks the attribute, `class_weights` has the wrong length, or the
+            weights are negative, not finite or all zero.
+    """
     if class_weights is None:
         return _draw(_per_sample(dataset, "weights").double())
     labels = _per_sample(dataset, "labels").long()
@@ -69,17 +110,26 @@ def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
 def grouped(
     dataset: Any, cfg: CfgNode, by: str = "lengths", pool: int = 50, base: Sampler | None = None
 ) -> Sampler:
-    """Batches of samples that are alike in one number, so that they need little padding.
+    """Batch samples of similar length or shape together, so that they need little padding.
 
     The epoch that `base` draws is cut into pools. Each pool is sorted and cut into batches of
     `SOLVER.IMS_PER_BATCH`, and then all the batches are shuffled.
 
     Args:
-        by: the dataset's attribute that lists the number for each sample, such as `lengths` or
-            `aspect_ratios`.
-        pool: the batches in a pool. More give less padding, and less random batches. An epoch has
-            at least four pools, so that even a small dataset's batches differ between epochs.
-        base: the sampler that draws the epoch, such as `class_balanced`. By default `shuffle`.
+        dataset: a dataset with the attribute that `by` names.
+        cfg: the run's config, for the batch size.
+        by: the dataset's attribute that lists the number to sort by for each sample, such as
+            `lengths` or `aspect_ratios`.
+        pool: the number of batches in a pool. A larger pool gives less padding, but less random
+            batches. The pools are made smaller if an epoch would have fewer than four, so that even
+            a small dataset's batches differ between epochs.
+        base: the sampler that draws the epoch, such as `class_balanced`. The default is `shuffle`.
+
+    Returns:
+        A function from an epoch's generator to that epoch's indices.
+
+    Raises:
+        ValueError: if the attribute does not have one number for each sample, or `pool` is below 1.
     """
     values, size = _per_sample(dataset, by), cfg.SOLVER.IMS_PER_BATCH
     if values.shape != (len(dataset),):
@@ -92,7 +142,8 @@ def grouped(
         order = torch.as_tensor(draw_epoch(generator)).flatten()
         if not (batches := len(order) // size):
             return order
-        # The partial batch is set aside before sorting, or it would always be the largest samples.
+        # Set the last, partial batch aside before sorting. Otherwise the samples that it leaves out
+        # of the epoch would always be the largest.
         whole, rest = order[: batches * size], order[batches * size :]
         pools = whole.split(size * max(min(pool, batches // 4), 1))
         rows = torch.cat([part[values[part].argsort(stable=True)] for part in pools]).view(-1, size)
@@ -104,7 +155,8 @@ def grouped(
 def _draw(weights: torch.Tensor) -> Sampler:
     if not (weights.isfinite().all() and weights.min() >= 0 and weights.sum() > 0):
         raise ValueError("weights must be finite, not negative, and not all zero")
-    cumulative = weights.cumsum(0)  # torch.multinomial stops at 2^24 samples
+    # torch.multinomial is not used, because it cannot draw from more than 2^24 samples.
+    cumulative = weights.cumsum(0)
 
     def draw(generator: torch.Generator) -> torch.Tensor:
         uniform = torch.rand(len(weights), generator=generator, dtype=torch.float64)

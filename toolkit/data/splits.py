@@ -17,18 +17,37 @@ logger = logging.getLogger(__name__)
 
 
 def holds_out(cfg: CfgNode) -> str:
-    """The key that holds out a part of `DATASETS.TRAIN` for validation, or "" if none does."""
+    """Say whether the config holds out a part of `DATASETS.TRAIN` for validation.
+
+    Args:
+        cfg: the run's config.
+
+    Returns:
+        The key that asks for it, such as `DATASETS.FOLDS` or `DATASETS.VAL_FRACTION`, or an empty
+        string if nothing is held out.
+    """
     names = (name for name in ("FOLDS", "FOLD", "VAL_FRACTION") if reads.peek(cfg.DATASETS, name))
     return next((f"DATASETS.{name}" for name in names), "")
 
 
 def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
-    """Any dataset of known length as a part to train on, and the part that the config holds out.
+    """Split a dataset into a part to train on and the part that the config holds out.
 
-    If the dataset lists a class for each sample, as `labels` or `targets`, each class gives its
-    share. If it lists `groups`, each group stays on one side. If its `is_sequence` is true, as
-    for the windows of a text or a time series, one block is held out: the end, or the fold. The
-    second part is None if the config holds nothing out.
+    Optional attributes of the dataset change how the samples are chosen:
+
+    - With `labels` or `targets`, a class for each sample, the same fraction of each class is held
+      out.
+    - With `groups`, all samples of a group stay on the same side of the split.
+    - If `is_sequence` is true, as for the windows of a text or a time series, one consecutive block
+      is held out: the end for `VAL_FRACTION`, or the block numbered `FOLD`.
+
+    Args:
+        cfg: the run's config, with `VAL_FRACTION`, or `FOLDS` and `FOLD`, under `DATASETS`.
+        dataset: any dataset of known length.
+
+    Returns:
+        The part to train on and the held-out part. If the config holds nothing out, they are
+        `dataset` itself and None.
 
     Raises:
         UserError: if the keys contradict each other, or the dataset is too small for them.
@@ -57,7 +76,7 @@ def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
 
 
 def _block_mask(cfg: CfgNode, size: int) -> np.ndarray:
-    """Neighbours in a sequence are alike, so scattered samples would score too well."""
+    """Hold out one block. Neighbours in a sequence are alike, so a random split scores too well."""
     data, key = cfg.DATASETS, holds_out(cfg)
     _check_keys(data, key)
     held = np.zeros(size, dtype=bool)
@@ -71,7 +90,10 @@ def _block_mask(cfg: CfgNode, size: int) -> np.ndarray:
 
 
 def groups_of(parts: Sequence[Any]) -> np.ndarray | None:
-    """The `groups` of these datasets in one array. A sample without a group is one by itself."""
+    """The `groups` of these datasets in one array, or None if none of them has groups.
+
+    Each sample of a dataset without `groups` becomes a group of its own.
+    """
     listed = [per_sample(part, "groups") for part in parts]
     if all(each is None for each in listed):
         return None
@@ -89,12 +111,13 @@ def groups_of(parts: Sequence[Any]) -> np.ndarray | None:
 def held_out_mask(
     cfg: CfgNode, strata: np.ndarray, groups: np.ndarray | None = None, are_classes: bool = True
 ) -> np.ndarray:
-    """For each sample, whether the config holds it out.
+    """A boolean for each sample that says whether the config holds it out.
 
     Args:
-        strata: a label for each sample. Each label is spread evenly over the sides.
-        groups: a label for each sample. Each label stays on one side.
-        are_classes: whether each stratum must keep a sample to train on.
+        strata: a label for each sample, such as its class. The samples of each label are divided in
+            the same proportion.
+        groups: a group for each sample. All samples of a group stay on the same side.
+        are_classes: whether each stratum must keep at least one sample to train on.
     """
     data = cfg.DATASETS
     folds, fold, fraction = data.FOLDS, data.FOLD, data.VAL_FRACTION
@@ -141,7 +164,11 @@ def _check_keys(data: CfgNode, key: str) -> None:
 def _deal_groups(
     strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], generator: torch.Generator
 ) -> np.ndarray:
-    """The side of each sample. Large groups go first, each where its strata are scarcest."""
+    """Assign whole groups to sides of the sizes in `shares`, and return each sample's side.
+
+    Large groups are assigned first. Each group goes to the side that is furthest from having its
+    share of the group's strata.
+    """
     group_of, stratum_of = (np.unique(each, return_inverse=True)[1] for each in (groups, strata))
     sizes, totals = np.bincount(group_of), np.bincount(stratum_of)
     if len(sizes) < len(shares):
@@ -173,7 +200,7 @@ def _classes_or_zeros(dataset: Any) -> np.ndarray:
         listed = per_sample(dataset, name)
         if listed is not None and np.ndim(listed[0]) == 0:
             labels = np.asarray(listed)
-            # Counts and years are integers too, but have too many values to be classes.
+            # Counts and years are integers too, but have too many distinct values to be classes.
             if labels.dtype.kind in "iuU" and 4 * len(np.unique(labels)) <= len(labels):
                 return labels
     return np.zeros(len(dataset), dtype=np.int64)

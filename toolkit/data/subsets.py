@@ -20,7 +20,7 @@ def per_sample(dataset: Any, name: str) -> Any:
 
 
 def subset(dataset: Any, indices: np.ndarray) -> Any:
-    """The samples at `indices`, with the dataset's attributes."""
+    """A view of the samples at `indices`, which also has the dataset's attributes."""
     return _Part(dataset, indices)
 
 
@@ -34,7 +34,7 @@ def _is_per_sample(value: Any, dataset: Any) -> bool:
 
 
 class _View(Dataset[Any]):
-    """Has the attributes of `dataset`, such as its `collate` and `classes`."""
+    """A wrapper that forwards the attributes of `dataset`, such as its `collate` and `classes`."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -49,7 +49,11 @@ class _View(Dataset[Any]):
 
 
 class _Part(_View):
-    """The samples at `indices`. Whatever the dataset lists or gives by sample is cut down too."""
+    """The samples at `indices`.
+
+    Attributes with an entry for each sample are reduced to these samples too. Methods whose first
+    parameter is `index` or `idx` take an index into this part.
+    """
 
     def __init__(self, dataset: Any, indices: np.ndarray) -> None:
         super().__init__(dataset)
@@ -76,7 +80,7 @@ class _Part(_View):
 
 
 class _Renumbered(_View):
-    """`numbers` has the new number of each class. Any other label, such as -100, stays as it is."""
+    """The same items with class i renumbered to `numbers[i]`. Other labels, such as -100, stay."""
 
     def __init__(self, dataset: Any, classes: Sequence[str], numbers: Sequence[int]) -> None:
         super().__init__(dataset)
@@ -125,7 +129,7 @@ class _Collated(_View):
 
 
 def with_collate(dataset: Any, collate: Any) -> Any:
-    """`dataset`, whose batches this function makes."""
+    """A view or copy of `dataset` whose `collate` attribute is the given function."""
     if not isinstance(dataset, IterableDataset):
         return _Collated(dataset, collate)
     stream: Any = copy.copy(dataset)
@@ -139,7 +143,10 @@ def class_names(dataset: Any) -> list[str]:
 
 
 def renumbered(dataset: Any, classes: Sequence[str], key: str) -> Any:
-    """`dataset` with its labels numbered as in `classes`, by name. `key` names it in a refusal."""
+    """`dataset` with its labels renumbered to index `classes`, matching classes by name.
+
+    `key` is the dataset's place in the config, for error messages.
+    """
     own = class_names(dataset)
     if not classes or own == list(classes[: len(own)]):
         return dataset
@@ -154,7 +161,7 @@ def renumbered(dataset: Any, classes: Sequence[str], key: str) -> Any:
 
 
 def concatenated(parts: Sequence[Any]) -> Any:
-    """Several datasets as one, whose classes are all of theirs, matched by name."""
+    """Join datasets into one. Its classes are the union of theirs, matched by name."""
     classes = list(dict.fromkeys(name for part in parts for name in class_names(part)))
     joined: Any = ConcatDataset([renumbered(part, classes, "DATASETS.TRAIN") for part in parts])
     if classes:

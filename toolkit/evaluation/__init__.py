@@ -1,4 +1,4 @@
-"""Evaluators: exact metrics over unpadded shards."""
+"""Evaluators, which compute exact metrics by scoring each sample once over all ranks."""
 
 from . import vectors  # noqa: F401  (it registers its evaluators)
 from .batches import predictions_of

@@ -26,7 +26,19 @@ def targets_of(batch: Any) -> Any:
 
 
 def predictions_of(outputs: Any) -> Any:
-    """The tensor among `outputs` that a standard loss or metric is about."""
+    """Pick the predictions out of a model's outputs, for a standard loss or metric.
+
+    Args:
+        outputs: what the model returned for a batch.
+
+    Returns:
+        For a mapping, the entry with a usual name such as `logits`, `out` or `pred`, or else its
+        only tensor that is not a scalar. For an object with a `logits` attribute, that attribute.
+        For a list or tuple, its first tensor that is not a scalar. Otherwise `outputs` itself.
+
+    Raises:
+        UserError: if a mapping has no usual name, and not exactly one such tensor.
+    """
     if isinstance(outputs, Mapping):
         named = [outputs[key] for key in _PREDICTION_KEYS if key in outputs]
         candidates = named[:1] or [value for value in outputs.values() if _has_rows(value)]
@@ -46,7 +58,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def join(parts: Sequence[Any]) -> Any:
-    """One column of several batches as a whole: a tensor if they stack, else a list of samples."""
+    """Join one column's batches: into a tensor if their shapes agree, else a list of samples."""
     first = parts[0]
     if isinstance(first, Mapping):
         return {key: join([part[key] for part in parts]) for key in first}

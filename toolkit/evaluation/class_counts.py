@@ -6,10 +6,13 @@ import numpy as np
 
 
 class ClassCounts:
-    """Takes memory for each class, and none for each sample.
+    """Counts of a classifier's results. The memory needed does not grow with the samples.
 
     Attributes:
-        strange_label: a label that was no class's number, if there was one.
+        samples: for each class, the number of samples with that label.
+        chosen: for each class, the number of samples for which it was predicted.
+        correct: for each class, the number of its samples that were predicted correctly.
+        strange_label: a label outside the range of the classes, if one occurred.
     """
 
     def __init__(self, num_classes: int) -> None:
@@ -39,7 +42,7 @@ class ClassCounts:
             self.strange_label = other.strange_label
 
     def per_class(self) -> dict[str, np.ndarray]:
-        """Counts and ratios for each class. A ratio without a denominator is NaN."""
+        """Counts and ratios for each class. A ratio whose denominator is 0 is NaN."""
         with np.errstate(invalid="ignore"):
             return {
                 "samples": self.samples,

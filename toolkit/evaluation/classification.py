@@ -19,23 +19,26 @@ from toolkit.utils.pictures import thumbnail
 
 MISTAKES_SHOWN = 32
 MAX_CLASSES_FOR_LOGITS = 1000
-BLOCK_SAMPLES = 65_536  # whose results wait on the device before they are counted
+# The results of up to this many samples stay on the device before they are copied and counted.
+BLOCK_SAMPLES = 65_536
 
 
 @EVALUATOR_REGISTRY.register(name="classification")
 class ClassificationEvaluator(Evaluator):
-    """Accuracy, top-5 accuracy, plain cross-entropy, balanced accuracy and macro-F1.
+    """Report accuracy, top-5 accuracy, cross-entropy, balanced accuracy and macro-F1.
 
-    `process` takes `(images, labels)` and the logits, for which log-probabilities serve too. Each
-    rank passes its consecutive part of the dataset, in order. Top-5 accuracy is left out for five
-    classes or fewer. Balanced accuracy averages over the classes that have samples, and macro-F1
-    over those that have samples or predictions. Memory does not grow with the samples.
+    Each rank must process its consecutive part of the dataset, in order. The memory needed does not
+    grow with the number of samples.
 
     Args:
-        classes: the classes' names, by default their numbers.
-        output_dir: where to write the per-class and per-sample tables and pictures, if anywhere.
-        mean, std: how the images were normalised, to undo that in pictures.
-        paths: each sample's file, in the dataset's order.
+        num_classes: the number of classes, K.
+        classes: the names of the classes. The default is their numbers.
+        output_dir: the folder for the per-class and per-sample tables and the pictures. With None,
+            no files are written.
+        mean: the mean of each channel with which the images were normalised, to undo that in the
+            pictures.
+        std: the standard deviation of each channel, for the same purpose.
+        paths: each sample's file, in the dataset's order, for the per-sample table.
     """
 
     best_metric = "accuracy"
@@ -64,6 +67,17 @@ class ClassificationEvaluator(Evaluator):
         self._seen = 0
 
     def process(self, inputs: Any, outputs: Any) -> None:
+        """Add one batch to the evaluation.
+
+        Args:
+            inputs: a pair of images and class indices (N,), or a mapping with the class indices
+                under `targets` or `labels`.
+            outputs: logits or log-probabilities (N, K), alone or in a container that
+                `predictions_of` understands.
+
+        Raises:
+            UserError: if the labels or the logits have another shape.
+        """
         images = None if isinstance(inputs, Mapping) else inputs[0]
         labels, outputs = targets_of(inputs), predictions_of(outputs)
         count = len(self.classes)
@@ -79,7 +93,8 @@ class ClassificationEvaluator(Evaluator):
             "labels": labels,
             "predicted": predicted,
             "confidence": log_p.amax(1).exp(),
-            # Labels are checked in `evaluate`, where a GPU need not be waited for.
+            # The labels are only clamped here, because checking them would wait for the GPU.
+            # `evaluate` checks them.
             "loss": -log_p.gather(1, labels.clamp(0, count - 1)[:, None])[:, 0],
             "in_top5": (logits.topk(min(5, count)).indices == labels[:, None]).any(1),
         }
@@ -128,7 +143,19 @@ class ClassificationEvaluator(Evaluator):
         self._mistakes = _most_confident(self._mistakes)
 
     def evaluate(self) -> dict[str, float]:
-        """The metrics over all ranks' samples, on every rank."""
+        """Compute the metrics over all ranks' samples, and write the reports to `output_dir`.
+
+        Returns:
+            The same dict on every rank. `accuracy`, `top5_accuracy`, `balanced_accuracy` and
+            `macro_f1` are fractions from 0 to 1. `top5_accuracy` is left out for five classes or
+            fewer. `balanced_accuracy` averages over the classes that occur in the labels, and
+            `macro_f1` over those that occur in the labels or the predictions. `loss` is the mean
+            cross-entropy in nats, without smoothing or weights, and `num_samples` is the number of
+            samples.
+
+        Raises:
+            UserError: if there were no samples, or a label is not from 0 to K - 1.
+        """
         own = self._counts, self._block_columns(), self._spool.head(), self._mistakes, self._seen
         counted, blocks, heads, found, seen = zip(*comm.all_gather(own), strict=True)
         if not sum(seen):

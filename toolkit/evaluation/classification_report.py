@@ -27,7 +27,7 @@ class Mistake(NamedTuple):
 
 
 def sample_record(num_logits: int) -> np.dtype[Any]:
-    """What a report needs of each sample."""
+    """The NumPy record type of the values that a report needs for each sample."""
     fields = [("labels", "i8"), ("predicted", "i8"), ("confidence", "f4"), ("loss", "f4")]
     return np.dtype([*fields, ("logits", "f4", (num_logits,))] if num_logits else fields)
 
@@ -41,10 +41,10 @@ def write_report(
     mistakes: Sequence[Mistake],
     paths: Sequence[str] | None,
 ) -> None:
-    """Write the tables and pictures, and remove any of an earlier report that this one lacks.
+    """Write the tables and pictures. An earlier `mistakes.png` is removed if there are none now.
 
     Args:
-        samples: a `record` for each sample, in the dataset's order.
+        samples: one `record` for each sample, in the dataset's order.
     """
 
     def blocks() -> Iterator[np.ndarray]:
@@ -73,7 +73,7 @@ def write_report(
 
 
 def _confusions(blocks: Blocks, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The (2, P) pairs of label and prediction that occur, and how often each does."""
+    """The pairs of label and prediction that occur, as an array (2, P), and their P counts."""
     cells, times = np.zeros((2, 0), dtype=np.int64)
     for block in blocks():
         new = block["labels"] * num_classes + block["predicted"]
@@ -85,7 +85,7 @@ def _confusions(blocks: Blocks, num_classes: int) -> tuple[np.ndarray, np.ndarra
 def _write_logits(
     path: Path, blocks: Blocks, record: np.dtype[Any], count: int, names: Sequence[str]
 ) -> None:
-    """What `np.savez` writes, without holding the arrays whole."""
+    """Write the same file as `np.savez` would, without holding the whole arrays in memory."""
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for key in "logits", "labels":
             kind = record[key]
@@ -99,7 +99,7 @@ def _write_logits(
 
 
 def csv_line(cells: Iterable[Any]) -> str:
-    """One row of a report: numbers to six digits, and NaN as an empty cell."""
+    """Format one row of a report, with floats to six digits and NaN as an empty cell."""
     return csv_row(map(_cell, cells))
 
 
@@ -127,7 +127,7 @@ def _sample_columns(
 
 
 def _for_picture(name: str, number: int) -> str:
-    """The font may lack scripts beyond the European ones, so such a name gets its number too."""
+    """Add the class's number to a name in a non-European script, which the font may lack."""
     return f"#{number} {name}" if any(letter > "\u052f" for letter in name) else name
 
 
@@ -140,7 +140,7 @@ def _caption(names: Sequence[str], mistake: Mistake) -> list[str]:
 
 
 def _write_csv(path: Path, blocks: Iterable[dict[str, Any]]) -> None:
-    """Each block has the same columns, by name."""
+    """Write blocks of rows. Each block is a dict from the same column names to their values."""
     with atomic_write(path) as file:
         for number, columns in enumerate(blocks):
             if number == 0:

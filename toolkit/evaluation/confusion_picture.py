@@ -14,10 +14,10 @@ INK = np.array([8, 48, 107])
 
 
 def confusion_picture(pairs: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Image.Image:
-    """The confusion matrix, from (2, P) pairs of label and prediction and their P counts.
+    """Draw the confusion matrix from (2, P) pairs of label and prediction and their P counts.
 
-    A cell's shade is its share of its row. Counts and names are written where they fit, and
-    beyond 1,000 classes neighbouring ones share a pixel.
+    A cell's shade shows its share of its row. Counts and names are written where they fit. With
+    more than 1,000 classes, neighbouring classes share a pixel.
     """
     bins = min(len(names), MATRIX_SIDE)
     matrix = np.zeros((bins, bins), dtype=np.int64)
@@ -44,7 +44,7 @@ def confusion_picture(pairs: np.ndarray, counts: np.ndarray, names: Sequence[str
 
 
 def _axis(title: str, labels: list[str], side: int, cell: int, top: bool = False) -> Image.Image:
-    """The strip of class names left of the matrix or, turned upright, above it."""
+    """Draw the strip of class names for the left of the matrix or, with `top`, for above it."""
     longest = math.ceil(max(map(font().getlength, labels), default=0))
     strip = Image.new("RGB", (LINE + longest + 3 * GAP, side), "white")
     x, anchor = (GAP, "lm") if top else (strip.width - GAP, "rm")

@@ -1,4 +1,4 @@
-"""What an evaluator is, and the general ones."""
+"""The base classes of evaluators, and the evaluators that work with any task."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -12,20 +12,28 @@ from .batches import join, predictions_of, targets_of
 from .spool import Spool
 
 EVALUATOR_REGISTRY = Registry("evaluator")
-"""`Evaluator` classes. They may also name `dataset`, `dataset_name`, and `output_dir`: a folder
-for reports during the final evaluation, None during periodic ones."""
+"""The evaluators that `TEST.EVALUATORS` can name.
+
+An entry is an `Evaluator` class. Besides `cfg` and the task's facts such as `num_classes`, its
+constructor receives `dataset`, `dataset_name`, `classes` and `output_dir`, where its signature
+names them. `output_dir` is a folder for reports during the final evaluation, and None during
+periodic ones.
+"""
 
 
 class Evaluator:
-    """Scores a dataset. Each rank processes its own shard, which may be empty.
+    """Base class of evaluators, which compute metrics over a dataset.
 
-    `evaluate` runs on every rank. It must combine sums and counts (`comm.all_gather`), never
-    means, and return the same metrics everywhere, or at least on rank 0.
+    An evaluation calls `reset`, then `process` for each batch, then `evaluate`. Each rank processes
+    its own part of the dataset, which may be empty.
 
     Attributes:
-        best_metric: the metric that picks the best weights. Empty: the first one.
-        lower_is_better, higher_is_better: its metrics that should fall, and that should rise. A
-            metric in neither is judged by its name, such as `perplexity` or `f1`, or warned of.
+        best_metric: the metric by which the best weights are chosen. If empty, the first metric is
+            used.
+        lower_is_better: the names of the metrics for which a lower value is better.
+        higher_is_better: the names of the metrics for which a higher value is better. For a metric
+            in neither tuple, the direction is guessed from its name, such as `perplexity` or `f1`,
+            and there is a warning if the name does not show it.
     """
 
     best_metric: str = ""
@@ -33,33 +41,64 @@ class Evaluator:
     higher_is_better: tuple[str, ...] = ()
 
     def reset(self) -> None:
-        """Forget what was processed."""
+        """Discard the results of all batches processed so far."""
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        """Take a batch, as the loader gave it, and the model's outputs for it."""
+        """Add one batch to the evaluation.
+
+        Args:
+            inputs: the batch, as the loader gave it.
+            outputs: the result of the task's `inference` for that batch, usually the model's
+                outputs.
+        """
         raise NotImplementedError
 
     def evaluate(self) -> dict[str, float]:
+        """Compute the metrics over the batches of all ranks. It is called on every rank.
+
+        Combine the ranks' sums and counts, for example with `comm.all_gather`. Do not average the
+        ranks' means, because the ranks may have different numbers of samples.
+
+        Returns:
+            The metrics by name. They must be the same on every rank, or at least be complete on
+            rank 0.
+        """
         raise NotImplementedError
 
 
 class GatheringEvaluator(Evaluator):
-    """For metrics that need every sample at once, such as AUROC or a median.
+    """Base class for metrics that need every sample at once, such as AUROC or a median.
 
-    A subclass writes `compute`, and `select` if it needs other than the outputs and targets.
+    A subclass implements `compute`. It also overrides `select` if it needs something other than the
+    outputs and the targets. This class gathers the selected values from all batches and ranks.
     """
 
     def reset(self) -> None:
         self._selected = Spool()
 
     def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
-        """What to keep of a batch: tensors or lists with an entry per sample, or dicts of them."""
+        """Choose what to keep of one batch.
+
+        Args:
+            inputs: the batch, as the loader gave it.
+            outputs: the model's outputs for that batch.
+
+        Returns:
+            A tuple of columns, by default the outputs and the targets. A column is a tensor or a
+            list with one entry for each sample, or a dict of those.
+        """
         return outputs, targets_of(inputs)
 
     def compute(self, *columns: Any) -> dict[str, float]:
-        """Metrics from what `select` kept, joined over all batches and ranks.
+        """Compute the metrics from all samples.
 
-        A column whose batches differ in shape comes as a list of its samples.
+        Args:
+            *columns: the columns of `select`, each joined over all batches and ranks. Tensors are
+                on the CPU, with 16-bit floats converted to float32. A column whose samples differ
+                in shape between batches arrives as a list of samples.
+
+        Returns:
+            The metrics by name.
         """
         raise NotImplementedError
 
@@ -74,14 +113,19 @@ class GatheringEvaluator(Evaluator):
 class _OnPredictions(GatheringEvaluator):
     def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
         targets = targets_of(inputs)
-        # Lists beside lists are a sample each, as in detection, and not several outputs.
+        # If outputs and targets are both lists, as in detection, each entry is one sample and not
+        # one of several outputs.
         by_sample = isinstance(outputs, list | tuple) and isinstance(targets, list | tuple)
         return outputs if by_sample else predictions_of(outputs), targets
 
 
 @EVALUATOR_REGISTRY.register(name="regression")
 class RegressionEvaluator(_OnPredictions):
-    """Mean squared, mean absolute and median absolute error."""
+    """Report the mean squared, mean absolute and median absolute error.
+
+    The metrics are named `mse`, `mae` and `median_ae`, and are computed over all values of all
+    samples. The predictions may have any shape, and the targets must have as many values.
+    """
 
     lower_is_better = ("mse", "mae", "median_ae")
 
@@ -101,9 +145,22 @@ class RegressionEvaluator(_OnPredictions):
 
 @EVALUATOR_REGISTRY.register(name="torchmetrics")
 class TorchMetricsEvaluator(_OnPredictions):
-    """A torchmetrics class by name, such as `AUROC`, built with `options`; or an instance.
+    """Report a metric from torchmetrics, such as `AUROC`.
 
-    The metric gets one batch at a time, so memory grows only as the metric's own state does.
+    The metric is updated with the predictions and targets of one batch at a time, so memory grows
+    only as much as the metric's own state does. The result is named after the class, in lower case.
+    A result with several values is reported as `name_0`, `name_1` and so on, and a dict keeps its
+    own names. This evaluator needs the `metrics` extra.
+
+    Args:
+        metric: the name of a class in `torchmetrics`, or a metric object.
+        options: the keyword arguments for the class, if `metric` is a name.
+        mode: `max` if a higher value is better, and `min` if a lower one is. `auto` follows the
+            metric's own `higher_is_better`.
+
+    Raises:
+        ValueError: if torchmetrics has no class of that name.
+        UserError: if torchmetrics is not installed.
     """
 
     def __init__(
@@ -120,7 +177,8 @@ class TorchMetricsEvaluator(_OnPredictions):
         else:
             hint = did_you_mean(str(metric), library.__all__)
             raise ValueError(f"torchmetrics has no {metric}. {hint}")
-        # Its own sync hangs on an empty shard, so rank 0 gives it all ranks' samples instead.
+        # torchmetrics' own synchronisation hangs if a rank has no samples, so it is turned off.
+        # Rank 0 updates the metric with the samples of all ranks instead.
         for part in self.metric.modules():
             part.distributed_available_fn = lambda: False
         self.best_metric = metric.lower()

@@ -1,4 +1,4 @@
-"""Metrics by name: gathering them from evaluators, and which way is better."""
+"""Collecting the metrics of several evaluators, and deciding in which direction one improves."""
 
 import re
 from collections.abc import Sequence
@@ -18,9 +18,17 @@ _REVERSING = {"neg", "negative", "inverse", "inv", "minus", "gap", "drop"}
 
 
 def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
-    """Each evaluator's `evaluate()`, in one dict. Every rank must call it.
+    """Call `evaluate` on each evaluator, and merge the results. Every rank must call this.
 
-    If an earlier evaluator has a metric of the same name, a later one's is numbered: `accuracy_2`.
+    If an earlier evaluator has already reported a metric of the same name, the later metric gets a
+    number, as in `accuracy_2`. The later metric is dropped instead if it is an equal `num_samples`,
+    or if its evaluator has the attribute `fills_gaps = True`.
+
+    Args:
+        evaluators: evaluators that have processed their batches.
+
+    Returns:
+        All metrics by name, in the evaluators' order.
     """
     metrics: dict[str, float] = {}
     for evaluator in evaluators:
@@ -35,7 +43,10 @@ def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
 
 
 def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
-    """What the evaluators declare, else what the metric's name says, else None."""
+    """Whether a lower value of `metric` is better, or None if that is unknown.
+
+    The evaluators' declarations decide first, and then the words in the metric's name.
+    """
     names = {metric, re.sub(r"_\d+$", "", metric)}
     for evaluator in evaluators:
         if not names.isdisjoint(getattr(evaluator, "higher_is_better", ())):
@@ -44,5 +55,6 @@ def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
             return True
     words = set(re.split(r"[^a-z0-9]+", metric.lower()))
     lower = bool(words & _LOWER)
-    higher = bool(words & _HIGHER) and words.isdisjoint(("loss", "error", "err"))  # as dice_loss
+    # A name such as `dice_loss` is a loss, although it contains the name of a score.
+    higher = bool(words & _HIGHER) and words.isdisjoint(("loss", "error", "err"))
     return lower if lower != higher and not words & _REVERSING else None

@@ -1,7 +1,8 @@
-"""Per-sample results that wait in a temporary file, so that they take no memory.
+"""A temporary file for per-sample results, so that they do not accumulate in memory.
 
-Even small results must not be kept batch by batch. Each would settle in the gap that its batch's
-logits left in the heap, and the next batch's logits would then need new memory.
+Even small results must not be kept in memory batch by batch. The allocator would put each one into
+the gap that its batch's freed logits left in the heap. The next batch's logits would no longer fit
+into that gap, so memory use would grow with every batch.
 """
 
 import contextlib
@@ -19,14 +20,14 @@ PIECE_BYTES = 1 << 20
 
 
 class Head(NamedTuple):
-    """A spool's length in bytes, and its first piece, which for most is all of it."""
+    """A spool's length in bytes, and its first `PIECE_BYTES`, which is usually all of it."""
 
     size: int
     piece: bytes
 
 
 class Spool:
-    """Bytes or objects, appended on each rank, and read back in order."""
+    """A sequence of bytes or objects that each rank appends to, and that is read back in order."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
@@ -35,7 +36,7 @@ class Spool:
         self._unpicklable: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An evaluator can be copied, and the copy has processed nothing."""
+        """Copy or pickle as an empty spool, so that an evaluator that holds one can be copied."""
         return Spool, ()
 
     def write(self, data: bytes) -> None:
@@ -68,7 +69,7 @@ class Spool:
         self.write(data)
 
     def values(self) -> Iterator[tuple[Any, ...]]:
-        """What was appended."""
+        """Yield the values that were passed to `append`, in order."""
         self._file.seek(0)
         while self._file.tell() < self._size:
             value = pickle.load(self._file)
@@ -78,10 +79,13 @@ class Spool:
         return Head(self._size, self._read(0, PIECE_BYTES))
 
     def joined(self, heads: Sequence[Head]) -> "Spool":
-        """On rank 0, all ranks' spools in order; elsewhere an empty one. Every rank must call it.
+        """Join all ranks' spools in order on rank 0. Every rank must call this.
 
         Args:
             heads: each rank's `head()`.
+
+        Returns:
+            The joined spool on rank 0, and an empty one on the other ranks.
         """
         if len(heads) == 1:
             return self

@@ -28,7 +28,7 @@ class _VectorEvaluator(GatheringEvaluator):
         return list(self.names or map(str, range(targets.shape[1])))
 
     def write(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """Write a report, in the final evaluation only."""
+        """Write a CSV report. Only the final evaluation has an `output_dir` to write it to."""
         if self.output_dir is not None and comm.is_main_process():
             with atomic_write(self.output_dir / name) as file:
                 file.write(csv_row(columns).encode())
@@ -42,13 +42,23 @@ class _VectorEvaluator(GatheringEvaluator):
 
 @EVALUATOR_REGISTRY.register(name="numbers")
 class NumbersEvaluator(_VectorEvaluator):
-    """`mae`, `rmse` and `r2` in the targets' units, as means over the columns and for each."""
+    """Report `mae`, `rmse` and `r2` for predictions of one or several numbers.
+
+    Predictions and targets have shape (N, K). `mae` and `rmse` are in the targets' units. Each
+    metric is the mean over the K columns; with several columns, it is also reported for each, as in
+    `mae_<name>`. The best weights are chosen by `mae` for one column, and by `r2` for several.
+
+    Args:
+        names: the names of the K columns. The default is their numbers.
+        paths: each sample's file, in the dataset's order, for `predictions.csv`.
+        output_dir: the folder for `predictions.csv`. With None, no file is written.
+    """
 
     def compute(self, *columns: Any) -> dict[str, float]:
         predicted, true = (each.double().numpy().reshape(len(each), -1) for each in columns)
         names, squared = self.names_of(true), np.square(predicted - true).mean(0)
         variance = true.var(0)
-        # As in scikit-learn, a constant target scores 1 if it is met exactly, and otherwise 0.
+        # As in scikit-learn, r2 for a constant target is 1 if it is predicted exactly, and else 0.
         unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
         each = {
             "mae": np.abs(predicted - true).mean(0),
@@ -56,7 +66,7 @@ class NumbersEvaluator(_VectorEvaluator):
             "r2": 1 - unexplained,
         }
         metrics = {metric: float(values.mean()) for metric, values in each.items()}
-        # Columns may be in different units, and only r2 weighs them alike.
+        # The columns may be in different units, and only r2 gives them equal weight.
         self.best_metric = "r2" if len(names) > 1 else "mae"
         if len(names) > 1:
             for metric, values in each.items():
@@ -72,7 +82,18 @@ class NumbersEvaluator(_VectorEvaluator):
 
 @EVALUATOR_REGISTRY.register(name="multilabel")
 class MultilabelEvaluator(_VectorEvaluator):
-    """Scores logits (N, K) against targets of 0 and 1, as scikit-learn does by default."""
+    """Report mean average precision and F1 for predictions of sets of labels.
+
+    It takes logits (N, K) and targets (N, K) of 0 and 1. A label counts as predicted if its
+    probability is above 0.5. `mean_ap`, `macro_f1`, `micro_f1` and `exact_match` are fractions from
+    0 to 1, computed as scikit-learn does by default. `loss` is the mean binary cross-entropy.
+
+    Args:
+        names: the names of the K labels. The default is their numbers.
+        paths: each sample's file, in the dataset's order, for `predictions.csv`.
+        output_dir: the folder for `per_class.csv` and `predictions.csv`. With None, no files are
+            written.
+    """
 
     best_metric = "mean_ap"
     higher_is_better = ("mean_ap", "macro_f1", "micro_f1", "exact_match")
@@ -111,7 +132,7 @@ class MultilabelEvaluator(_VectorEvaluator):
 
 
 def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:
-    """The chosen names in one cell: between spaces, or between `|` if any name has a space."""
+    """Join the chosen names for one cell, with spaces, or with `|` if any name has a space."""
     mark = "|" if any(" " in name for name in names) else " "
     return mark.join(name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen)
 

@@ -28,18 +28,18 @@ logger = logging.getLogger(__name__)
 
 _MEASURED_IMAGES = 256
 _THUMBNAIL = 64
-_MAX_SAMPLED_BANDS = 16  # with more bands, fewer pixels of each are sampled
+_MAX_SAMPLED_BANDS = 16  # In images with more bands than this, fewer pixels are sampled.
 _PER_CHANNEL = ("in_channels", "mean", "std")
 _FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
 
 
 class _Glance(NamedTuple):
-    """What is kept of one image.
+    """The summary of one image that is kept for the measurements.
 
     Attributes:
-        sample: a grid of its stored pixels.
-        extremes: (2, bands), the least and greatest valid value of each band, or NaN.
-        path: its file, or "" if it was in memory.
+        sample: an evenly spaced grid of the image's stored pixels.
+        extremes: an array (2, bands) of the least and greatest valid value of each band, or NaN.
+        path: the image's file, or "" if the image was in memory.
     """
 
     size: Size
@@ -51,15 +51,29 @@ class _Glance(NamedTuple):
 def describe_images(
     cfg: CfgNode, dataset: Any, preferred: Mapping[str, Any] | None = None
 ) -> ImageSpec:
-    """The `ImageSpec` for training on `dataset`.
+    """Choose the preprocessing for training on a dataset.
 
-    Each field comes from the first of these that has it: the `INPUT` keys; `preferred`, such as
-    what a pretrained model was trained with; the dataset's `preprocessing` dict, `mean` and `std`;
-    a measurement on up to 256 evenly spaced images. Images that are neither grey nor RGB keep all
-    their bands, whatever `preferred` says.
+    Each field of the result comes from the first of these sources that has it:
+
+    1. The `INPUT` keys.
+    2. `preferred`.
+    3. The dataset's `preprocessing` dict, then its `mean` and `std`.
+    4. A measurement on up to 256 evenly spaced images, or on the first images of a stream.
+
+    Images that are neither grey nor RGB keep all their bands, whatever `preferred` says.
+
+    Args:
+        cfg: the run's config.
+        dataset: the training data, a dataset or a stream of images.
+        preferred: values for fields of `ImageSpec`, by name, such as those that a pretrained model
+            was trained with.
+
+    Returns:
+        The preprocessing.
 
     Raises:
-        UserError: if a measured image is unreadable, or does not fit the others.
+        UserError: if the dataset has no images, an `INPUT` key is invalid, or a measured image is
+            unreadable or has other bands or another depth than the rest.
     """
     declared = {name: getattr(dataset, name, None) for name in ("mean", "std")}
     configured = configured_fields(cfg)
@@ -95,13 +109,18 @@ def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _needs_no_look(dataset: Any, configured: Mapping[str, Any]) -> bool:
-    """A stream may be costly or impossible to copy, so the user can spare it that."""
+    """Whether the dataset is a stream whose channels, mean and std are all set in the config.
+
+    Measuring reads from a copy of the stream, and copying may be costly or impossible. Setting
+    these keys lets the user avoid that.
+    """
     return isinstance(dataset, IterableDataset) and set(_PER_CHANNEL) <= set(configured)
 
 
 def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpec:
     for name in {"mean", "std"} - set(configured):
-        if fields["in_channels"] == 1:  # colour statistics, applied to images turned grey
+        # Colour statistics are averaged when the images are turned grey.
+        if fields["in_channels"] == 1:
             fields[name] = [float(np.mean(np.asarray(fields[name], dtype=float)))]
     return ImageSpec(**fields)
 
@@ -130,7 +149,7 @@ def _glance(image: Any, as_viewed: bool) -> _Glance:
 
 
 def _count_bands(glances: Sequence[_Glance], asked: int | None) -> int:
-    """How many bands the images have, not counting one that is really transparency."""
+    """The number of bands in the images, not counting a band that is really transparency."""
     samples = [glance.sample for glance in glances]
     counts = [sample.values.shape[2] for sample in samples]
     if (asked is None and _alpha_is_a_band(glances)) or asked in (2, 4):
@@ -147,7 +166,10 @@ def _count_bands(glances: Sequence[_Glance], asked: int | None) -> int:
 
 
 def _alpha_is_a_band(glances: Sequence[_Glance]) -> bool:
-    """Real transparency is mostly clear or opaque, and never hides a whole image."""
+    """Whether the band that is marked as transparency looks like a measurement instead.
+
+    Real transparency is mostly either clear or opaque, and does not hide a whole image.
+    """
     opacities = [glance.sample.opacity() for glance in glances if glance.sample.has_alpha]
     if all((opacity == 1).all() for opacity in opacities):
         return False
@@ -181,7 +203,8 @@ def _needs_a_range(glances: Sequence[_Glance]) -> bool:
         return False
     if any(glance.path for glance in glances) or any(kind.kind != "f" for kind in types):
         return True
-    # A dataset's own floats are on the scale of 0 to 1, or normalised, unless they plainly are not.
+    # Floats that a dataset holds in memory are taken to be on the scale of 0 to 1, or already
+    # normalised, unless their values clearly show otherwise.
     largest = max(np.abs(np.nan_to_num(glance.extremes)).max() for glance in glances)
     return bool(largest > 32 or 0 < largest < 0.01) or not all(
         glance.sample.is_valid().all() for glance in glances
@@ -211,7 +234,11 @@ def _statistics(glances: Sequence[_Glance], spec: ImageSpec) -> dict[str, Any]:
 
 
 def _choose_size(dataset: Any, glances: Sequence[_Glance], max_side: int) -> Size:
-    """The common size, or for mixed sizes a square of the median shorter side; scaled to fit."""
+    """Choose the input size from the images' sizes.
+
+    Images in memory that all have one size keep it. Otherwise the result is the common size or, for
+    mixed sizes, a square of the median shorter side, scaled down to at most `max_side`.
+    """
     sizes = {glance.size for glance in glances}
     is_in_memory = not any(glance.path for glance in glances)
     if is_plain(dataset, ResidentImages) or (len(sizes) == 1 and is_in_memory):

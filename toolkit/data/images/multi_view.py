@@ -35,12 +35,15 @@ from .transforms.registry import build_augmentations
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """One view of every image, augmented by `INPUT.AUGMENTATIONS` with draws of its own.
+    """Describes one of the views that `build_view_loader` makes of every image.
+
+    By default a view is augmented by `INPUT.AUGMENTATIONS`, with its own random numbers.
 
     Attributes:
-        size: its height and width. None: the input size.
-        scale: the shares of an image's area to crop, in place of `random_resized_crop`'s own.
-        transforms: built transforms to use in place of `INPUT.AUGMENTATIONS`.
+        size: the view's height and width, in pixels. None uses the model's input size.
+        scale: the least and greatest fraction of an image's area to crop. It replaces the `scale`
+            of `random_resized_crop`, which must then be listed exactly once.
+        transforms: transform objects to use in place of `INPUT.AUGMENTATIONS`.
     """
 
     size: tuple[int, int] | None = None
@@ -59,13 +62,28 @@ def build_view_loader(
     num_classes: int = 0,
     channels_last: bool = True,
 ) -> MapLoader | StreamLoader:
-    """A loader of `(views, labels)`: a list of normalised images (N, C, H, W), and labels (N,).
+    """Build a training loader that gives several differently augmented views of each image.
 
-    An image is read once, however many views it has. The other arguments are those of
-    `build_image_loader`. An unlabelled image has the label -1.
+    An image is read once, however many views it has. With `DATASETS.CACHE`, an `ImageFiles` dataset
+    is first decoded into memory.
+
+    Args:
+        cfg: the run's config, for `INPUT.AUGMENTATIONS` and `DATASETS.CACHE`.
+        dataset: a dataset or a stream whose items are `(image, label)`, or images alone.
+        plan: the batch size, seed, device and workers.
+        spec: the images' size, channels and normalisation.
+        views: one `View` for each view to make.
+        sampler: the order of each epoch, as for `MapLoader`. A stream does not use it.
+        num_classes: the number of classes, which labels are checked against. 0 skips the check.
+        channels_last: whether the images are channels-last in memory.
+
+    Returns:
+        A loader whose batches are `(views, labels)`. `views` is a list with normalised images
+        (N, C, H, W) for each view. `labels` has shape (N,), and is -1 for an unlabelled image.
 
     Raises:
-        UserError: for masks, and for a transform that mixes images.
+        UserError: if the dataset has masks, a transform mixes images or does not suit them, or a
+            view has a `scale` and its transforms do not have exactly one `random_resized_crop`.
     """
     if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
         dataset, spec = decode_all(dataset, plan, spec), spec.after_decoding()
@@ -96,7 +114,7 @@ def _pipeline(cfg: CfgNode, spec: ImageSpec, view: View) -> Pipeline:
 
 @dataclasses.dataclass
 class _ViewMaker:
-    """Runs each view's pipeline. An image's row of draws holds those of all views, side by side."""
+    """Runs each view's pipeline. An image's row of draws has the columns of all views in order."""
 
     pipelines: list[Pipeline]
     num_classes: int
@@ -111,7 +129,7 @@ class _ViewMaker:
         return zip(self.pipelines, columns, strict=True)
 
     def load(self, items: Iterable[tuple[Any, Any]], draws: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The stage that takes one image at a time. Returns each view's batch, and the labels."""
+        """Run each view's per-image stage. Returns each view's batch, and the labels."""
         loaded, labels = [], []
         for (image, label), row in zip(items, draws, strict=True):
             if to_mask(label) is not None:
@@ -127,7 +145,7 @@ class _ViewMaker:
         return list(map(ops.stack, views)), check_targets(default_collate(labels), self.num_classes)
 
     def _shrink(self, size: ops.Size, row: Tensor) -> float:
-        """How much smaller a file may be decoded, so that no view's crop loses detail."""
+        """The factor by which a file may be shrunk in decoding without any view losing detail."""
         factors = []
         for pipeline, own in self._with_draws(row):
             crop = next(iter(pipeline.transforms), None)
@@ -138,7 +156,7 @@ class _ViewMaker:
         return min(factors)
 
     def load_batch(self, images: Tensor, labels: Tensor, draws: Tensor) -> list[Tensor]:
-        """`load` for resident images."""
+        """Like `load`, for a batch of resident images."""
         pairs = self._with_draws(draws)
         return [each.load_batch(images.clone(), labels, own)[0] for each, own in pairs]
 
@@ -149,7 +167,7 @@ class _ViewMaker:
         ]
 
     def collate(self, samples: list[Any]) -> tuple[list[Tensor], Tensor]:
-        """Both stages for a stream's samples, drawing from the global generator."""
+        """Load and augment a stream's samples, seeded from torch's global generator."""
         draws = self.draw(int(torch.randint(2**31, ())), 0, len(samples))
         views, labels = self.load(map(split_item, samples), draws)
         return self.augment(views, labels, draws), labels
@@ -157,7 +175,7 @@ class _ViewMaker:
 
 @dataclasses.dataclass
 class _ViewReader:
-    """The part that runs in loader workers."""
+    """Reads the images of a `Job` and makes their views. It runs in the loader workers."""
 
     dataset: Any
     maker: _ViewMaker
@@ -175,7 +193,7 @@ class _ViewReader:
 
 
 class _ViewLoader(MapLoader):
-    """As in `ImageLoader`, resident images stay on the device, and a step has no state."""
+    """Like `ImageLoader`, it keeps resident images on the device, and has no state to save."""
 
     def __init__(
         self, dataset: Any, plan: BatchPlan, sampler: Sampler | None, maker: _ViewMaker

@@ -1,4 +1,4 @@
-"""`INPUT.RANGE`: which stored values map to 0 and 1."""
+"""Parsing, measuring and applying `INPUT.RANGE`, the stored values that map to 0 and 1."""
 
 import logging
 import math
@@ -16,16 +16,20 @@ logger = logging.getLogger(__name__)
 
 Range = tuple[float, float]
 
-#: A measured range comes from a sample, so values a little outside it must keep their differences.
+#: The limits after scaling by a measured range. The range comes from only some of the images, so
+#: values a little outside it are not clipped.
 MEASURED_CLIP = (-1.0, 2.0)
 
 _TAIL = 1e-4
-_REACH = 10  # a value this many spans beyond the bulk of the pixels is an outlier
-_OTHER_UNITS = 50  # a band that fills less than one part in this many gets a range of its own
+# A value is an outlier if it lies further beyond the bulk of the values than this many times the
+# bulk's width.
+_REACH = 10
+# If all bands together span more than this many times one band's range, each band is given its own.
+_OTHER_UNITS = 50
 
 
 def parse_ranges(written: Any, bands: int) -> tuple[Range, ...]:
-    """A pair, or a pair per band, as a tuple of pairs. Raises UserError for anything else."""
+    """Convert a pair, or a pair per band, to a tuple of pairs. Anything else raises UserError."""
     try:
         pairs = np.array(written.split(",") if isinstance(written, str) else written, dtype=float)
     except (TypeError, ValueError):
@@ -41,7 +45,7 @@ def parse_ranges(written: Any, bands: int) -> tuple[Range, ...]:
 
 
 def to_unit_scale(image: Stored, ranges: Sequence[Range], clip: Range) -> np.ndarray:
-    """float32 values on the scale of 0 to 1, limited to `clip`. Invalid values become 0."""
+    """Scale so that `ranges` map to 0 and 1, as float32 within `clip`. Invalid values become 0."""
     # float32 holds any value of up to 16 bits exactly.
     wide = np.result_type(image.values.dtype, np.float32)
     low, high = np.array(ranges, dtype=wide).T
@@ -53,11 +57,12 @@ def to_unit_scale(image: Stored, ranges: Sequence[Range], clip: Range) -> np.nda
 
 
 def measure_ranges(images: Sequence[Stored], extremes: np.ndarray) -> tuple[Range, ...]:
-    """One range for all bands, or one for each if they are in different units. It is logged.
+    """Choose and log one range for all bands, or one for each if they are in different units.
 
     Args:
         images: a sample of the pixels of each image.
-        extremes: (images, 2, bands), the least and greatest valid value of each whole image.
+        extremes: an array (images, 2, bands) of the least and greatest valid value of each whole
+            image.
     """
     bands = range(extremes.shape[2])
     valid = [image.is_valid() for image in images]
@@ -81,13 +86,15 @@ def measure_ranges(images: Sequence[Stored], extremes: np.ndarray) -> tuple[Rang
 
 
 def _band_range(sample: np.ndarray, extremes: np.ndarray) -> Range:
-    """From the least value to the greatest, without outliers such as a hot pixel or -9999."""
+    """A band's least and greatest value, ignoring outliers such as a hot pixel or -9999."""
     least, most = np.nanmin(extremes), np.nanmax(extremes)
-    # A marker or a saturated pixel is one value, however often it occurs.
+    # Leave the least and greatest value out of the bulk. A no-data marker or saturation is a single
+    # value, which must not count as bulk however often it occurs.
     inner, peaks = (each[(least < each) & (each < most)] for each in (sample, extremes.ravel()))
     if not len(inner) or inner.min() == inner.max():
         return float(least), float(most)
-    # The images' own extremes count as bulk too, because the signal may be a few bright spots.
+    # Each image's own extremes count as bulk too, because the signal may be just a few bright
+    # spots.
     bulk = [*np.quantile(inner, [_TAIL, 1 - _TAIL])]
     bulk += [*np.quantile(peaks, [0.1, 0.9])] if len(peaks) >= 10 else []
     reach = _REACH * (max(bulk) - min(bulk)) or math.inf

@@ -1,4 +1,4 @@
-"""What a model's input looks like, and how any image is brought to that form."""
+"""The form of a model's input images, and the preprocessing that converts any image to it."""
 
 import dataclasses
 import functools
@@ -24,26 +24,35 @@ from .stored import Stored
 
 MAX_SIDE = 8192
 
-#: The `sample_type` of training data that holds 8-bit images among deeper ones.
+#: The `sample_type` of training data that mixes 8-bit images with images of more bits.
 MIXED = "mixed"
 _MAY_BE_8_BIT = ("", "uint8", MIXED)
 
 
 @dataclass(frozen=True)
 class ImageSpec:
-    """The preprocessing of evaluation and prediction, which training's augmentation builds on.
+    """The preprocessing for evaluation and prediction. Training's augmentations build on it.
 
-    An image is scaled, keeping its shape, until it covers `image_size` / `crop_fraction`. Its
-    centre of `image_size` (H, W) is cut out, brought to `in_channels`, and normalised with `mean`
-    and `std`. These are on the scale of 0 to 1, and one value serves all channels.
+    An image is scaled, keeping its aspect ratio, until it covers `image_size` / `crop_fraction`.
+    Its centre of `image_size` is then cut out, converted to `in_channels`, and normalised with
+    `mean` and `std`.
 
     Attributes:
-        bands: which of a file's bands or pages are used, counted from 0. Empty: all.
-        value_range: the stored values that map to 0 and 1, as one pair or a pair for each band.
-            Without it, uint8 spans 0 to 255 and floats 0 to 1.
-        clip: the limits of a value after that mapping.
-        sample_type: the NumPy type of the training images. Without it and the fields above, a
-            file is read as a viewer shows it, in 8 bits.
+        image_size: the height and width of the model's input, each from 1 to 8192 pixels.
+        in_channels: the number of channels of the model's input.
+        mean: the mean of each channel, on the scale of 0 to 1. A single value serves all channels.
+        std: the standard deviation of each channel, given in the same way.
+        crop_fraction: the fraction of the scaled image's side that the crop keeps, from 0.1 to 1.
+        interpolation: `bilinear`, `bicubic` or `nearest`.
+        bands: which of a file's bands or pages are used, counted from 0. If empty, all are used.
+        value_range: the stored values that map to 0 and 1, as one pair or a pair for each band. If
+            empty, uint8 images span 0 to 255 and float images span 0 to 1.
+        clip: the least and greatest value allowed after `value_range` has been applied.
+        sample_type: the name of the training images' NumPy type. If this, `bands` and `value_range`
+            are all empty, a file is read as a viewer shows it, in 8 bits.
+
+    Raises:
+        UserError: if a field is out of its range, or does not agree with `in_channels`.
     """
 
     image_size: Size
@@ -96,14 +105,17 @@ class ImageSpec:
             )
 
     def __repr__(self) -> str:
-        """Fields that do nothing are left out, because stored runs keep digests of this text."""
+        """Show only the fields that have an effect.
+
+        Stored runs keep digests of this text, so it must not change for an existing spec.
+        """
         idle = {"sample_type"} if self.bands else {"sample_type", "bands"}
         idle |= set() if self.value_range else {"value_range", "clip"}
         shown = (f"{name}={getattr(self, name)!r}" for name in _FIELDS if name not in idle)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def to_info(self) -> dict[str, Any]:
-        """The fields as plain values, for a task's `info`."""
+        """Return the fields that are set, as a dict of plain values for a task's `info`."""
         fields = dataclasses.asdict(self)
         if not self.value_range:
             del fields["clip"]
@@ -111,24 +123,46 @@ class ImageSpec:
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any]) -> Self:
+        """Build a spec from stored fields.
+
+        Args:
+            info: a result of `to_info`, or a task's whole `info`. Other keys are ignored.
+
+        Returns:
+            The spec with these fields.
+        """
         return cls(**{key: info[key] for key in _FIELDS if key in info})
 
     def preprocess(self, image: Any) -> Tensor:
-        """One path, PIL image or C×H×W tensor as the model takes it: C×H×W, normalised."""
+        """Convert one image to the form that the model takes.
+
+        Args:
+            image: a file's path, or any image that `decode` takes.
+
+        Returns:
+            A normalised float tensor (C, H, W) of `in_channels` and `image_size`.
+
+        Raises:
+            UserError: if `decode` refuses the image.
+        """
         if isinstance(image, str | os.PathLike):
             image = ImageFile(image)
         return self.normalize(self.fit_one(image))[0]
 
     @functools.cached_property
     def is_for_photos(self) -> bool:
-        """Whether 8-bit grey and RGB images serve as they are."""
+        """Whether 8-bit grey and RGB images are used directly, with no choice of bands or range."""
         has_own_bands = self.bands or (self.sample_type and self.in_channels not in (1, 3))
         return not (self.value_range or has_own_bands)
 
     def decode(self, image: Any) -> Tensor:
-        """An image at its own size, as C×H×W: uint8, or float32 on the scale of 0 to 1.
+        """Read an image at its own size, applying `bands` and `value_range`.
 
-        It takes an `ImageFile`, a PIL image, an H×W×C array or a C×H×W tensor.
+        Args:
+            image: an `ImageFile`, a PIL image, an array (H, W, C) or a tensor (C, H, W).
+
+        Returns:
+            A tensor (C, H, W) of uint8, or of float32 on the scale of 0 to 1.
 
         Raises:
             UserError: if the image is unreadable, or has other bands or another depth than the
@@ -144,12 +178,31 @@ class ImageSpec:
         )
 
     def decode_unless_jpeg(self, image: Any) -> ImageFile | Tensor:
-        """`decode`, but a JPEG photo is left for when it is known how few pixels are needed."""
+        """Like `decode`, but leave a JPEG photo undecoded until the size that is needed is known.
+
+        Args:
+            image: any image that `decode` takes.
+
+        Returns:
+            `image` itself if it is an `ImageFile` of a JPEG and `is_for_photos` is true. Otherwise
+            the result of `decode`.
+        """
         can_wait = self.is_for_photos and isinstance(image, ImageFile) and image.is_jpeg
         return image if can_wait else self.decode(image)
 
     def chosen_bands(self, image: Stored, path: str = "") -> list[int]:
-        """The bands of `image` that reach the model. `path` names the image in a refusal."""
+        """Choose the bands of an image that go to the model.
+
+        Args:
+            image: a result of `ImageFile.to_stored`.
+            path: the image's file, for error messages. It is empty for an image in memory.
+
+        Returns:
+            The indices of the bands, counted from 0.
+
+        Raises:
+            UserError: if the image lacks one of `bands`, or its bands do not suit `in_channels`.
+        """
         count, name = image.values.shape[2], path or "An image"
         if max(self.bands, default=0) >= count:
             raise UserError(
@@ -167,7 +220,19 @@ class ImageSpec:
         return list(self.bands or range(count))
 
     def from_stored(self, image: Stored, path: str = "") -> Tensor:
-        """`decode`, for the values of the file at `path`, or without a path of one in memory."""
+        """Like `decode`, for an image whose stored values have already been read.
+
+        Args:
+            image: a result of `ImageFile.to_stored`.
+            path: the image's file. It is empty for an image in memory, whose floats are taken to be
+                on the scale of 0 to 1 unless `value_range` is set.
+
+        Returns:
+            A tensor (C, H, W) of uint8, or of float32 on the scale of 0 to 1.
+
+        Raises:
+            UserError: if the image has other bands or another depth than the training images.
+        """
         bands, values = self.chosen_bands(image, path), image.values
         is_transparent = not self.bands and len(bands) < values.shape[2]
         if values.dtype == np.uint8 and not self.value_range and is_transparent:
@@ -183,7 +248,7 @@ class ImageSpec:
         return to_tensor(values)
 
     def _ranges_for(self, image: Stored, path: str) -> tuple[Range, ...]:
-        """How to scale an image's values. Empty if they are on their scale already."""
+        """The stored values that map to 0 and 1 in this image. Empty if it needs no scaling."""
         values, name = image.values, path or "An image"
         if values.dtype == np.uint8 and self.value_range and self.sample_type not in _MAY_BE_8_BIT:
             raise UserError(
@@ -192,7 +257,8 @@ class ImageSpec:
             )
         if self.value_range or values.dtype == np.uint8 or (values.dtype.kind == "f" and not path):
             return self.value_range
-        # A deep photo among 8-bit ones: its type must say which value is white.
+        # This image has more than 8 bits, and there is no `value_range`. It is accepted only if its
+        # type and values leave no doubt about which value is white.
         least, most = np.nanmin(values), np.nanmax(values)
         if values.dtype.kind == "f" and least >= 0 and most <= 1:
             return ((0, 1),)
@@ -205,54 +271,114 @@ class ImageSpec:
         )
 
     def fit_one(self, image: Any) -> Tensor:
-        """`decode` and `fit` for one image. Returns a batch of one."""
+        """Apply `decode` and `fit` to one image.
+
+        Args:
+            image: any image that `decode` takes.
+
+        Returns:
+            A batch of one image (1, C, H, W), not yet normalised.
+        """
         return self.fit_decoded(self.decode_unless_jpeg(image))
 
     def fit_decoded(self, image: ImageFile | Tensor) -> Tensor:
-        """`fit` for a result of `decode_unless_jpeg`. Returns a batch of one."""
+        """Apply `fit` to one image, decoding a JPEG at a reduced size where that is enough.
+
+        Args:
+            image: a result of `decode_unless_jpeg`.
+
+        Returns:
+            A batch of one image (1, C, H, W), not yet normalised.
+        """
         if not isinstance(image, ImageFile):
             return self.fit(image[None])
         height, _ = ops.cover_size(image.size, self.image_size, self.crop_fraction)
-        # Keeping twice the pixels needed leaves the result within rounding of a full decode.
+        # Decoding at twice the height needed gives the result of a full decode, up to rounding.
         return self.fit(image.to_tensor(shrink=image.size[0] / height / 2)[None])
 
     def after_decoding(self) -> Self:
-        """This preprocessing, for images that `decode` has already been applied to."""
+        """Return a copy of this spec for images to which `decode` has already been applied."""
         return dataclasses.replace(self, bands=(), value_range=(), sample_type="")
 
     def fit(self, images: Tensor) -> Tensor:
-        """Images (N, C, H, W) at this size and channel count, not yet normalised."""
+        """Scale images, cut out their centres and convert their channels, without normalising.
+
+        Args:
+            images: decoded images (N, C, H, W) of any size.
+
+        Returns:
+            Images of `in_channels` and `image_size`, with the same dtype.
+
+        Raises:
+            UserError: if the images' channels cannot be converted to `in_channels`.
+        """
         images = ops.trim_strip(images, self.image_size)
         images = ops.resize(images, self._cover(images), self.interpolation)
         return ops.to_channels(ops.center_crop(images, self.image_size), self.in_channels)
 
     def fit_masks(self, masks: Tensor) -> Tensor:
-        """Masks (N, H, W), moved as `fit` moves their images."""
+        """Scale and crop masks as `fit` does their images.
+
+        Args:
+            masks: class indices (N, H, W), of the same size as their images.
+
+        Returns:
+            Masks (N, H, W) of `image_size`.
+        """
         masks = ops.trim_strip(masks, self.image_size)
         return ops.center_crop(ops.resize_masks(masks, self._cover(masks)), self.image_size)
 
     def covering(self, size: Size) -> Size:
-        """The size to which `fit` scales an image of this size, before it cuts out the centre."""
+        """Compute the size to which `fit` scales an image before it cuts out the centre.
+
+        Args:
+            size: the image's height and width, in pixels.
+
+        Returns:
+            The scaled height and width, in pixels.
+        """
         return ops.cover_size(size, self.image_size, self.crop_fraction)
 
     def resize(self, images: Tensor, size: Size) -> Tensor:
-        """Images (N, C, H, W), whole, at `size` and this channel count, not yet normalised."""
+        """Resize whole images and convert their channels, without cropping or normalising.
+
+        Args:
+            images: decoded images (N, C, H, W).
+            size: the new height and width, in pixels.
+
+        Returns:
+            Images of `in_channels` and `size`, with the same dtype.
+        """
         return ops.to_channels(ops.resize(images, size, self.interpolation), self.in_channels)
 
     def _cover(self, images: Tensor) -> Size:
         return self.covering(ops.size_of(images))
 
     def normalize(self, images: Tensor) -> Tensor:
-        """A new, channels-last float batch from uint8 images, or from floats of 0 to 1."""
+        """Subtract `mean` and divide by `std`.
+
+        Args:
+            images: images (N, C, H, W) of uint8, or of floats on the scale of 0 to 1.
+
+        Returns:
+            A new float32 tensor of the same shape, channels-last in memory.
+        """
         n, c, h, w = images.shape
         white = 1 if images.is_floating_point() else 255
         scale, shift = _row_coefficients(self.mean, self.std, white, w, images.device)
-        # Whole rows vectorise; broadcasting over three interleaved channels does not.
+        # Arithmetic on whole rows vectorises, but broadcasting over interleaved channels does not.
         rows = images.permute(0, 2, 3, 1).reshape(n, h, w * c).to(torch.float32, copy=True)
         return rows.mul_(scale).add_(shift).view(n, h, w, c).permute(0, 3, 1, 2)
 
     def to_uint8(self, images: Tensor) -> Tensor:
-        """Undo `normalize`, for display."""
+        """Undo `normalize`, for display.
+
+        Args:
+            images: normalised images (N, C, H, W), or one image (C, H, W).
+
+        Returns:
+            A uint8 tensor of the same shape, with values clipped to 0 to 255.
+        """
         mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
         return ((images * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
 

@@ -32,10 +32,12 @@ _ORIENTATIONS = {
 
 
 class Stored(NamedTuple):
-    """An image's values (H, W, bands), upright and in their own type.
+    """An image's stored numbers, with what the file says about their meaning.
 
     Attributes:
-        has_alpha: the file calls its last band transparency. Many programs say so of any fourth.
+        values: an array (H, W, bands), upright and of the file's own type.
+        has_alpha: whether the file marks its last band as transparency. Many programs mark any
+            fourth band in this way, even one that holds a measurement.
         no_data: the value that the file declares to mean "no measurement", if any.
     """
 
@@ -49,7 +51,7 @@ class Stored(NamedTuple):
         return valid if self.no_data is None else valid & (self.values != self.no_data)
 
     def opacity(self) -> np.ndarray:
-        """The last band (H, W, 1) as transparency would be read: 0 is clear and 1 is opaque."""
+        """The last band (H, W, 1) read as transparency, where 0 is clear and 1 is opaque."""
         full = 1 if self.values.dtype.kind == "f" else np.iinfo(self.values.dtype).max
         return self.values[..., -1:].astype(np.float32) / np.float32(full)
 
@@ -63,24 +65,24 @@ def is_tiff(data: bytearray) -> bool:
 
 
 def is_deep_colour_png(data: bytearray) -> bool:
-    """Whether it has 16 bits and several bands. Pillow would keep only the upper 8 bits."""
+    """Whether the file is a 16-bit PNG with several bands, which Pillow would cut to 8 bits."""
     return data.startswith(_PNG_MAGIC) and data[24:25] == b"\x10" and data[25:26] != b"\0"
 
 
 def pillow_reads_whole(tiff: Any) -> bool:
-    """Whether Pillow gives all that this opened TIFF holds, so that tifffile is not needed."""
+    """Whether Pillow can read everything in this opened TIFF, so that tifffile is not needed."""
     tags = tiff.tag_v2
     bits, formats = set(tags.get(258, (1,))), set(tags.get(339, (1,)))
     if tiff.is_animated or GDAL_NO_DATA in tags or tags.get(277, 1) != len(tiff.getbands()):
         return False
-    if 0 in tags.get(338, ()):  # a further band of no stated meaning
+    if 0 in tags.get(338, ()):  # The file has an extra band whose meaning it does not state.
         return False
     is_deep_grey = tiff.mode.startswith(("I;16", "F"))
     return (max(bits) <= 8 and formats == {1}) or (is_deep_grey and bits <= {16, 32})
 
 
 def from_pillow(image: Image.Image) -> Stored | None:
-    """The values of a deep or transparent image. None for one that a viewer shows in full."""
+    """The values of an image with more than 8 bits or with transparency. None for any other."""
     has_alpha = image.mode in ("RGBA", "LA")
     if not (has_alpha or image.mode.startswith(("I", "F"))):
         return None
@@ -88,7 +90,7 @@ def from_pillow(image: Image.Image) -> Stored | None:
 
 
 def from_array(values: np.ndarray) -> Stored:
-    """An array (H, W) or (H, W, bands). Raises ValueError if it holds no real numbers."""
+    """Wrap an array (H, W) or (H, W, bands). Raises ValueError unless it holds real numbers."""
     if values.dtype.kind not in "buif":
         raise ValueError(f"it holds values of the type {values.dtype}, not real numbers")
     if values.dtype.kind == "b":
@@ -97,8 +99,8 @@ def from_array(values: np.ndarray) -> Stored:
 
 
 def read_npy(path: str) -> Stored:
-    """An array (H, W), (H, W, bands) or (bands, H, W)."""
-    # Mapping the file checks its header against its size before any memory is set aside.
+    """Read a .npy file of shape (H, W), (H, W, bands) or (bands, H, W)."""
+    # Mapping the file checks its header against its size before any memory is allocated.
     values = np.load(path, mmap_mode="r", allow_pickle=False)
     while values.ndim > 3 and len(values) == 1:
         values = values[0]
@@ -129,7 +131,7 @@ def read_deep_png(data: bytearray) -> Stored:
 
 
 def read_tiff(data: bytearray) -> Stored:
-    """Every page and sample as a band, in the file's order. Thumbnails are left out."""
+    """Read every channel of every page as a band, in the file's order, leaving out thumbnails."""
     tifffile = require("tifffile", extra="tiff")
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         whole = [

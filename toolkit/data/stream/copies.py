@@ -1,4 +1,4 @@
-"""A reader's own copy of a stream, and what the copy of a well-known library's stream needs."""
+"""Copying a stream for one reader, with the adjustments for WebDataset and Hugging Face streams."""
 
 import copy
 import random
@@ -11,29 +11,31 @@ _FILES_THAT_EVEN_OUT = 8
 
 
 def divides_evenly(files: int, ranks: int) -> bool:
-    """Whether whole files give each rank the same number, or one within an eighth of it."""
+    """Whether whole files can be divided over the ranks equally, or equally to within an eighth."""
     return files % ranks == 0 or files >= _FILES_THAT_EVEN_OUT * ranks
 
 
 class StreamCopy:
-    """A copy that can be read without moving the user's stream or another reader's.
+    """A copy of a stream that can be read without advancing the original or any other copy.
 
     Args:
         ranks: the number of processes that share the stream.
-        adapt: whether to seed and split the WebDatasets in it. Runs under `RULES 1` did not.
+        adapt: whether to seed and split the WebDatasets in the stream. Runs under `RULES 1` do not.
 
     Attributes:
-        splits_by_rank: what the stream declares, or what its library shows. None if neither tells.
-        shards_not_split_by_user: lists of files that are split here, so all ranks must agree.
+        splits_by_rank: whether the stream splits itself over the ranks, as it declares or as its
+            library's objects show. None if that is unknown.
+        shards_not_split_by_user: the lists of files that this class splits over the ranks. Every
+            rank must have the same lists.
     """
 
     def __init__(self, source: Any, ranks: int, seed: int, adapt: bool = True) -> None:
         copied: dict[int, Any] = {}
         try:
             self.dataset = copy.deepcopy(source, copied)
-        except TypeError:  # it holds a lock, a connection or an open file
+        except TypeError:  # The stream holds a lock, a connection or an open file.
             self.dataset, copied = copy.copy(source), {}
-        # The memo lists every object in the copy, so a stream within a wrapper is found too.
+        # deepcopy's memo lists every object in the copy, so a stream inside a wrapper is found too.
         parts = list(copied.values())
         self.splits_by_rank: bool | None = getattr(source, "splits_by_rank", None)
         self._web = _WebDatasets(parts, seed) if adapt and "webdataset" in sys.modules else None
@@ -42,7 +44,8 @@ class StreamCopy:
         self._hugging_face_streams: list[Any] = []
         self._has_begun = False
         hugging_face = sys.modules.get("datasets.iterable_dataset")
-        if hugging_face is not None:  # `split_dataset_by_node` leaves this object behind
+        # A stream that `split_dataset_by_node` has split holds a DistributedConfig.
+        if hugging_face is not None:
             configs = (part for part in parts if isinstance(part, hugging_face.DistributedConfig))
             is_split = is_split or any(config.world_size > 1 for config in configs)
             self._hugging_face_streams = [
@@ -56,10 +59,11 @@ class StreamCopy:
         self.dataset = self.dataset if part is None else part
 
     def begin(self, lap: int) -> Any:
-        """An iterator over pass number `lap`."""
+        """Start pass number `lap` over the stream, and return its iterator."""
         if self._web is not None:
             self._web.seed(lap)
-        if self._has_begun:  # a loaded state would otherwise be the start of every later pass too
+        # Clear a loaded state, or Hugging Face would start every later pass from it too.
+        if self._has_begun:
             for stream in self._hugging_face_streams:
                 stream.load_state_dict(None)
         self._has_begun = True
@@ -69,14 +73,19 @@ class StreamCopy:
 
 
 class _WebDatasets:
-    """WebDataset seeds its shuffles from the clock, and raises where a reader gets no shard."""
+    """Seeds and splits the WebDataset pipelines in a copy of a stream.
+
+    Left unchanged, WebDataset seeds its shuffles from the clock, and raises an error if a reader
+    gets no shard.
+    """
 
     def __init__(self, parts: list[Any], seed: int) -> None:
         self.library: Any = sys.modules["webdataset"]
         library, self.run_seed = self.library, seed
         self.pipelines = [part for part in parts if isinstance(part, library.DataPipeline)]
         stages = [stage for pipeline in self.pipelines for stage in pipeline.pipeline]
-        # A WebDataset draws a seed when it is built, which `fit` has no say in.
+        # A WebDataset draws a random seed when it is built, which may be before `fit` sets the
+        # run's seed. Stages with such a seed are treated as unseeded.
         drawn = [None, *(getattr(pipeline, "seed", None) for pipeline in self.pipelines)]
         self.shuffles = [
             stage
@@ -106,14 +115,15 @@ class _WebDatasets:
         return [getattr(pipeline.pipeline[0], "urls", None) for pipeline in unsplit]
 
     def split_over(self, ranks: int) -> bool:
-        """Split by shard where that is even, else not at all. Returns whether it is now split."""
+        """Split the pipelines by shard if that is even enough. Returns whether any is now split."""
         library = self.library
         by_node, unsplit = library.split_by_node, library.single_node_only
         found = []
         for pipeline in self.pipelines:
             source, stages = pipeline.pipeline[0], pipeline.pipeline
             is_resampled = isinstance(source, library.ResampledShards)
-            if pipeline.nsamples > 0:  # `with_epoch` counts one reader's samples
+            # `with_epoch` sets the number of samples for one reader, so the user's choice is kept.
+            if pipeline.nsamples > 0:
                 wanted = by_node in stages
             elif isinstance(source, library.SimpleShardList) and len(self.pipelines) == 1:
                 wanted = divides_evenly(len(source.urls), ranks)

@@ -1,4 +1,7 @@
-"""A rank's lanes at work, each in a loader process of its own or all in this one."""
+"""Running a rank's lanes, each in its own worker process or all in the training process.
+
+A lane is one reader of a stream; see `lane.py`.
+"""
 
 import collections
 import dataclasses
@@ -19,7 +22,10 @@ from .layout import Layout
 
 
 class Delivery(NamedTuple):
-    """A step's chunks or, if the pass ended first, loose items; and the position after them."""
+    """What a lane returns: a step's chunks or uncollated items, and its position after them.
+
+    `items` is used when the lane does not give a whole step, as at the end of a pass.
+    """
 
     chunks: list[Chunk] | None
     items: list[Any]
@@ -28,7 +34,7 @@ class Delivery(NamedTuple):
 
 @dataclasses.dataclass
 class Reader:
-    """What can be asked of a lane. None as a result means that there is nothing to report."""
+    """The jobs that one lane can be given. A job that returns None delivers no result."""
 
     dataset: Any
     plan: BatchPlan
@@ -54,7 +60,11 @@ class Reader:
         return Delivery(None, self.lane.take(count), self.lane.position())
 
     def step_within(self, lap: int) -> Delivery | None:
-        """The next step of this pass; at its end what is left, once; and from then on None."""
+        """The next step of pass `lap`.
+
+        When too few items remain for a step, they are returned uncollated. Later calls for the same
+        pass return None.
+        """
         self.lane.move_to(lap)
         if lap <= self._finished_lap:
             return None
@@ -65,7 +75,7 @@ class Reader:
         return Delivery(None, items, self.lane.position())
 
     def step_across_passes(self) -> Delivery:
-        """The next step. A lane that runs out starts again, so no rank waits for another."""
+        """The next step. A lane that runs out begins a new pass, so no rank waits for another."""
         lane, size = self.lane, len(self.plan.rows)
         items = lane.take(size)
         while len(items) < size:
@@ -77,7 +87,9 @@ class Reader:
 
     def _collated(self, items: list[Any]) -> Delivery:
         lane, plan = self.lane, self.plan
-        if plan.rules > 1:  # lanes that read with the same random numbers must not augment alike
+        # Lanes may read with the same random numbers, but each needs its own for collating, or all
+        # would augment in the same way.
+        if plan.rules > 1:
             place = plan.rank, self.number, lane.lap, lane.read
             seeding.seed_host(seeding.derive_seed(plan.seed, "collate", *place))
         return Delivery(collate_chunks(items, plan.chunks, self.collate), [], lane.position())
@@ -92,7 +104,7 @@ def empty_stream(plan: BatchPlan, lane: int = 0, lanes: int = 1) -> UserError:
 
 
 Job = tuple[Any, ...]
-"""A method of `Reader`, and its arguments."""
+"""A method of `Reader`, followed by its arguments."""
 
 
 @dataclasses.dataclass
@@ -104,16 +116,16 @@ class _Serve:
         number, job = addressed
         plan = self.readers[number].plan
         if plan.world_size > 1 and self.is_in_a_job and not dist.is_initialized():
-            # A spawned worker is in no process group, where a stream would look up its rank.
+            # A spawned worker has no process group, but a stream may ask torch for its rank.
             torch_compat.pose_as_rank(plan.rank, plan.world_size)
         return number, job[0](self.readers[number], *job[1:]) if job else None
 
 
 class Crew:
-    """Hands jobs to the lanes in turn, ahead of need, and keeps each lane's results in order.
+    """Gives jobs to the lanes in turn, ahead of time, and keeps each lane's results in order.
 
     Attributes:
-        standing_job: what a lane does on its turn when nothing else was asked of it.
+        standing_job: the job that a lane gets on its turn if `ask` has not given it another.
     """
 
     def __init__(self, readers: list[Reader], plan: BatchPlan) -> None:
@@ -128,7 +140,7 @@ class Crew:
             yield number, self._asked.pop(number, self.standing_job)
 
     def receive(self, number: int) -> Any:
-        """That lane's next result."""
+        """Wait for the next result of lane `number`, and return it."""
         while not self._results[number]:
             sender, result = next(self._answers)
             if result is not None:
@@ -136,7 +148,10 @@ class Crew:
         return self._results[number].popleft()
 
     def ask(self, method: Callable[..., Any], arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
-        """The results of these lanes, which work at the same time. There is no standing job."""
+        """Run `method` in several lanes at the same time, and return their results.
+
+        `arguments` maps each lane's number to its arguments. `standing_job` must be None.
+        """
         self._asked |= {number: (method, *each) for number, each in arguments.items()}
         return [self.receive(number) for number in arguments]
 

@@ -1,4 +1,4 @@
-"""Evaluation batches in which each sample of a dataset, or of a stream, comes once."""
+"""Evaluation batches that contain each sample of a dataset or a stream exactly once."""
 
 import itertools
 import logging
@@ -20,19 +20,39 @@ from .layout import examine_ranks, gathered
 
 logger = logging.getLogger(__name__)
 
-_splitters: dict[tuple[Any, ...], str] = {}  # so that a run examines each stream once
+# Caches the results of `_splitter`, so that a run examines each stream only once.
+_splitters: dict[tuple[Any, ...], str] = {}
 
 
 def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Any]:
-    """This rank's batches of any dataset, on the device. No sample is repeated or dropped.
+    """Read this rank's part of any dataset for evaluation.
 
-    For a stream, every rank of the plan must begin to read them, since the ranks compare items.
+    Over all ranks, no sample is repeated or dropped. For a stream, every rank must start iterating
+    over the result, because the ranks compare their first items to decide how to divide the stream.
+
+    Args:
+        dataset: a dataset of known length, or an `IterableDataset`.
+        plan: the evaluation batch size, the limit on samples, and the device, workers and rank.
+        collate: a function that turns a list of samples into a batch. The default is the dataset's
+            `collate` or `collate_fn`, or else torch's `default_collate`.
+
+    Returns:
+        An iterator over batches of up to `plan.test_batch_size` samples, on the device.
     """
     return (chunk.batch for chunk in eval_chunks(dataset, plan, collate))
 
 
 def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Chunk]:
-    """`eval_batches`, each with its number of samples."""
+    """Like `eval_batches`, but give each batch with its number of samples.
+
+    Args:
+        dataset: a dataset of known length, or an `IterableDataset`.
+        plan: the evaluation batch size, the limit on samples, and the device, workers and rank.
+        collate: a function that turns a list of samples into a batch, as for `eval_batches`.
+
+    Yields:
+        A `Chunk` for each of this rank's batches, on the device.
+    """
     collate = collate or collate_of(dataset)
     if not isinstance(dataset, IterableDataset):
         yield from map_eval_chunks(dataset, plan, collate)
@@ -49,7 +69,8 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
 def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:
     ranks, rank, cap = plan.world_size, plan.rank, plan.max_test_samples
     splitter = _splitter(dataset, plan)
-    if cap and splitter == "shard":  # the same samples on any number of ranks
+    # With a limit, take every n-th item, so that any number of ranks scores the same samples.
+    if cap and splitter == "shard":
         splitter = "stride"
     share = Share(shard=(ranks, rank) if splitter == "shard" else None)
     if splitter == "stride":
@@ -62,11 +83,16 @@ def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:
 
 
 def _splitter(dataset: Any, plan: BatchPlan) -> str:
-    """One of `Splitter`, or `content` if all ranks get the same items in different orders."""
+    """How to divide the stream over the ranks: a `Splitter`, or `content`.
+
+    `content` divides the items by their checksums. It is used if all ranks get the same items, but
+    in different orders.
+    """
     key = id(dataset), plan.rank, plan.world_size, bool(plan.max_test_samples)
     if key not in _splitters:
         splitter, is_sure, repeats = examine_ranks(dataset, plan)
-        if splitter == "stride" and not repeats:  # the ranks' orders need not agree
+        # The order changes with each reading, so the ranks may each have a different one.
+        if splitter == "stride" and not repeats:
             is_sure = False
         is_whole = not is_sure and not plan.max_test_samples and _is_whole(dataset, plan, repeats)
         _splitters[key] = "content" if is_whole else splitter
@@ -75,7 +101,7 @@ def _splitter(dataset: Any, plan: BatchPlan) -> str:
 
 
 def _is_whole(dataset: Any, plan: BatchPlan, repeats: bool) -> bool:
-    """Whether every rank gets all items. Only reading the stream to its end can tell."""
+    """Whether every rank gets all of the stream's items. This reads the stream to its end."""
     logger.info(
         "The evaluation stream is read once more, to see whether it splits itself by rank. If it "
         "does, `splits_by_rank = True` on the stream saves that time."

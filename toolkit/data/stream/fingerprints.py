@@ -1,4 +1,4 @@
-"""Numbers that tell a stream's items apart, and are the same in every process."""
+"""Checksums that tell a stream's items apart, and are the same in every process."""
 
 import os
 import pickle
@@ -12,10 +12,11 @@ _VALUES_LOOKED_AT = 16384
 
 
 def fingerprint(item: Any) -> int:
-    """A 32-bit checksum of an item's content. An item that cannot be read gets a random one."""
+    """A 32-bit checksum of an item's content. An item that cannot be pickled gets a random one."""
     checksum = _Checksum()
     pickler = _ContentPickler(checksum, protocol=4)
-    pickler.fast = True  # otherwise the bytes depend on which equal objects are identical
+    # Turn off the memo, or the bytes would depend on whether equal objects are the same object.
+    pickler.fast = True
     try:
         pickler.dump(item)
     except Exception:
@@ -24,7 +25,7 @@ def fingerprint(item: Any) -> int:
 
 
 def chained(earlier: int, item: Any) -> int:
-    """The checksum of a sequence, from that of all its items but the last."""
+    """Extend `earlier`, the checksum of a sequence of items, by one more item."""
     return zlib.crc32(fingerprint(item).to_bytes(4), earlier)
 
 
@@ -36,7 +37,11 @@ class _Checksum:
 
 
 class _ContentPickler(pickle.Pickler):
-    """A tensor's own pickle holds its address, and all of the storage that it is a view of."""
+    """Pickles tensors and arrays as their shape and a sample of their values.
+
+    A tensor's usual pickle is unsuitable, because it includes the tensor's address and the whole
+    storage of which the tensor is a view.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -44,6 +49,6 @@ class _ContentPickler(pickle.Pickler):
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
         if not isinstance(value, np.ndarray):
             return NotImplemented
-        # An odd step does not keep to one column or channel of an image of even size.
+        # The step is odd so that it does not stay in one column or channel of an even-sized image.
         some = value.reshape(-1)[:: value.size // _VALUES_LOOKED_AT | 1]
         return tuple, ((value.shape, some.tolist() if some.dtype.hasobject else some.tobytes()),)

@@ -1,4 +1,8 @@
-"""One reader of a stream: its share of the items, its position, and the way back to a position."""
+"""A lane, which is one reader of a stream.
+
+A lane takes a share of the stream's items, tracks its position, and can return to a saved position.
+One pass over the stream is called a lap in the code.
+"""
 
 import collections
 import copy
@@ -22,9 +26,10 @@ class Share:
     """Which items of a stream a lane takes. The default is all of them.
 
     Attributes:
-        shard: `(count, index)` for the stream's own `shard`.
-        worker: `(count, index)` for `get_worker_info()`, which otherwise returns None.
-        kept: repeated along the items that the stream then gives, it says which ones to keep.
+        shard: the `(count, index)` to pass to the stream's own `shard` method, if any.
+        worker: the `(count, index)` that `get_worker_info()` reports to the stream. Without it,
+            that function returns None.
+        kept: a pattern of which items to keep, repeated over the items that the stream gives.
     """
 
     shard: tuple[int, int] | None = None
@@ -33,7 +38,7 @@ class Share:
 
 
 class WorkerInfo:
-    """What `get_worker_info()` gives a stream. It notes whether the stream asked for the count."""
+    """The result of `get_worker_info()` inside a lane. It records whether `num_workers` is read."""
 
     def __init__(self, count: int, index: int, dataset: Any) -> None:
         self.id, self.seed, self.dataset = index, index, dataset
@@ -49,12 +54,14 @@ class Lane:
     """Reads a share of a stream, pass after pass. It seeds the global generators for each item.
 
     Args:
-        ranks, adapt: as for `StreamCopy`.
-        step_size: the items in a training step. Without it, the lane keeps no position.
+        ranks: the number of processes that share the stream.
+        adapt: whether to seed and split the WebDatasets in the stream, as in `StreamCopy`.
+        step_size: the number of items in this rank's part of a training step. Without it, the lane
+            does not track its position.
 
     Attributes:
         lap: the number of the current pass.
-        read: the items that the stream has given in this pass, whether they were kept or not.
+        read: how many items the stream has given in this pass, including those not kept.
     """
 
     def __init__(
@@ -69,7 +76,8 @@ class Lane:
         self._arguments = source, ranks, seed, adapt
         self.share = share
         self._mark_period = step_size and max(step_size, _ITEMS_COMPARED)
-        # Readers that pick from one order, or let the stream do so, must share random numbers.
+        # Lanes that divide one order of items among them, or let the stream divide it, must all see
+        # the same order. So the seed differs only between lanes that read different shards.
         self._seed_parts = (seed, "stream", share.shard[1] if share.shard else 0)
         self._origin: list[int] | None = None
         self._reopen(0)
@@ -139,7 +147,10 @@ class Lane:
             pass
 
     def move_to(self, lap: int) -> None:
-        """Finish each pass before this one, since a stream may count its passes itself."""
+        """Advance to pass `lap`.
+
+        Earlier passes are read to their end, because a stream may count its passes itself.
+        """
         while self.lap < lap:
             self._read_to(float("inf"))
             self._begin(self.lap + 1, self._state())
@@ -147,10 +158,11 @@ class Lane:
     # Positions
 
     def position(self) -> Position:
-        """Plain data from which `seek` or `replay` comes back to this place.
+        """Plain data with which `seek` or `replay` can return to the current position.
 
-        The stream's own state is that of a few items ago. Reading those items again from it shows
-        whether that state is whole, which it is not if it leaves out a shuffle buffer.
+        The stream's own `state_dict` in it, under `mark`, was taken a few items earlier. `seek`
+        loads that state and reads those items again, which shows whether the state is complete. It
+        is incomplete if, for example, it leaves out a shuffle buffer.
         """
         earlier = [mark for mark in self._marks if mark["kept"] + _ITEMS_COMPARED <= self._kept]
         return self._here() | {
@@ -162,8 +174,9 @@ class Lane:
         }
 
     def seek(self, position: Position) -> bool:
-        """Go to `position` by the stream's own state. Returns whether that leads there."""
-        if "digest" not in position:  # the start of a pass, or a position of the first release
+        """Go to `position` by loading the stream's own state. Returns whether that succeeded."""
+        # This is the start of a pass, or a position that the first release saved.
+        if "digest" not in position:
             if "dataset" not in position and position["read"]:
                 return False
             self._reopen(position["lap"], position.get("dataset"))
@@ -181,15 +194,18 @@ class Lane:
     def replay(self, position: Position) -> tuple[bool, int]:
         """Go to `position` by reading the stream again.
 
-        Returns whether the stream gave the items that it gave before, and how many were read. If
-        it did not, the lane is as near to the position as the stream allows.
+        Returns:
+            Whether the stream gave the same items as before, and the number of items read. If the
+            items differed, the lane is left as near to the position as the stream allows.
         """
         lap, cost = position["lap"], 0
         if "digest" not in position:
             self._reopen(lap)
             self._read_to(position["read"])
             return True, self.read
-        # A pass may depend on nothing before it, on how many began before it, or on all of them.
+        # The items of a pass may be independent of earlier passes, depend on how many were started,
+        # or depend on their having been read in full. Try these cases from the cheapest on, by
+        # reading no item, one item, or all items of each earlier pass.
         for items_per_earlier_lap in (0, 1, None) if lap else (0,):
             if items_per_earlier_lap == 0:
                 self._reopen(lap, position["start_state"])
@@ -220,7 +236,7 @@ class Lane:
         return (self.read, self._digest) == (read, digest)
 
     def batches(self, size: int) -> Iterator[list[Any]]:
-        """The rest of this pass. The global generators are left as they are."""
+        """Yield the rest of this pass in lists of `size`, preserving the global generators."""
         while True:
             with seeding.isolated_rng():
                 items = self.take(size)

@@ -1,7 +1,8 @@
-"""Finding out who splits a stream over the ranks and over each rank's lanes.
+"""Deciding how a stream is split over the ranks, and over each rank's lanes.
 
-A stream may split itself when it is built or when it is read, and need not say so. Splitting such
-a stream again would lose data, so the first items that each reader gets are compared.
+A stream may split itself, when it is built or when it is read, without declaring that it does.
+Splitting such a stream again would lose data, so the first items of the different readers are
+compared to find out.
 """
 
 import dataclasses
@@ -22,19 +23,25 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 Splitter = Literal["itself", "shard", "stride"]
-"""The stream splits itself; or its `shard` is called; or it is read whole, and a part is kept."""
+"""How a stream is split.
+
+With `itself`, the stream does the splitting. With `shard`, its `shard` method is called. With
+`stride`, every reader reads the whole stream and keeps only its own share of the items.
+"""
 
 _HEAD_ITEMS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """How a stream is split over the ranks and over each rank's lanes, and the number of lanes."""
+
     by_rank: Splitter
     by_lane: Splitter
     lanes: int
 
     def share(self, lane: int, plan: BatchPlan) -> Share:
-        """The items of one of this rank's lanes."""
+        """Which items this rank's lane number `lane` takes."""
         lanes, ranks, rank = self.lanes, plan.world_size, plan.rank
         if plan.rules == 1:
             count, index = ranks * lanes, rank * lanes + lane
@@ -43,8 +50,9 @@ class Layout:
             return Share(kept=tuple(place == index for place in range(count)))
         kept = [True]
         if self.by_rank == "stride":
-            # Ranks get items in proportion to their rows. Each lane begins with another rank, so
-            # that the odd items at the lanes' ends do not all fall to the first.
+            # Each rank gets items in proportion to its part of the batch. Each lane starts with a
+            # different rank, so that the items left over at the lanes' ends do not all go to rank
+            # 0.
             size = plan.batch_size if plan.batch_size % ranks else ranks
             turn = 0 if self.by_lane == "stride" else lane
             kept = [(place + turn) % size % ranks == rank for place in range(size)]
@@ -60,12 +68,22 @@ class Layout:
 
 
 def gathered(value: T, plan: BatchPlan) -> list[T]:
-    """Every rank's value, or only this one if the plan is not that of the job's processes."""
+    """Every rank's `value`, or only this rank's if the plan has another world size than the job."""
     return comm.all_gather(value) if plan.world_size == comm.get_world_size() else [value]
 
 
 def first_items(dataset: Any, count: int) -> Iterator[Any]:
-    """A stream's first items, the same at each call. The stream itself is not moved."""
+    """Read the beginning of a stream, from a copy, so that the stream itself does not advance.
+
+    The global generators are seeded in the same way at each call, and restored afterwards.
+
+    Args:
+        dataset: an `IterableDataset`.
+        count: the greatest number of items to read.
+
+    Yields:
+        The stream's first items.
+    """
     lane = Lane(dataset, Share(), ranks=1, seed=0)
     for _, (item,) in zip(range(count), lane.batches(1), strict=False):
         yield item
@@ -77,7 +95,13 @@ def _head(lane: Lane) -> list[int]:
 
 
 class RankFindings(NamedTuple):
-    """`is_sure` is False where the ranks' items differ, but perhaps only in their order."""
+    """The result of `examine_ranks`.
+
+    Attributes:
+        splitter: how to split the stream over the ranks.
+        is_sure: false if the ranks got different items, but perhaps only in a different order.
+        repeats: whether the stream gave the same first items when it was read a second time.
+    """
 
     splitter: Splitter
     is_sure: bool = True
@@ -85,7 +109,7 @@ class RankFindings(NamedTuple):
 
 
 def examine_ranks(dataset: Any, plan: BatchPlan, adapt: bool = True) -> RankFindings:
-    """Who splits the stream over the ranks. Every rank must call it, and gets the same answer."""
+    """Find how to split the stream over the ranks. Every rank must call it, and all agree."""
     ranks, can_shard = plan.world_size, hasattr(dataset, "shard")
     if ranks == 1:
         return RankFindings("shard" if can_shard else "stride")
@@ -120,7 +144,7 @@ def examine_ranks(dataset: Any, plan: BatchPlan, adapt: bool = True) -> RankFind
 
 
 def choose_layout(dataset: Any, plan: BatchPlan, lanes: int) -> Layout:
-    """How to train on the stream with at most this many lanes. Every rank must call it."""
+    """Choose how to split a training stream, into at most `lanes`. Every rank must call it."""
     by_rank, is_sure, repeats = examine_ranks(dataset, plan, adapt=plan.rules > 1)
     if plan.rules == 1:
         if by_rank == "itself":
@@ -158,7 +182,8 @@ def _with_lanes(dataset: Any, plan: BatchPlan, by_rank: Splitter, lanes: int) ->
     if hasattr(dataset, "shard"):
         ranks = plan.world_size if by_rank == "shard" else 1
         most = getattr(dataset, "num_shards", lanes * ranks) // ranks
-        # Ranks that each take a part of every lane must cut the stream into the same lanes.
+        # All ranks must cut the stream into the same lanes, because each may take a part of every
+        # lane.
         return Layout(by_rank, "shard", max(min(lanes, *gathered(most, plan)), 1))
     if lanes == 1:
         return Layout(by_rank, "stride", 1)

@@ -21,10 +21,23 @@ logger = logging.getLogger(__name__)
 
 
 class StreamLoader(TrainLoader):
-    """Loads an `IterableDataset`, whether or not it splits itself by rank or by worker.
+    """A training loader for an `IterableDataset`, which may or may not split itself.
 
-    Each rank has one lane per worker, and the lanes take turns. A rank sees each of its items once
-    before it sees any again. Every rank must make the same calls, since they compare their items.
+    The loader finds out whether the stream splits itself by rank or by worker, and splits it where
+    it does not. Each rank has up to one reader, called a lane, for each worker, and the lanes take
+    turns. If the number of workers was left at `auto`, there is one lane. A rank sees each of its
+    items once before it sees any again.
+
+    Every rank must call the same methods in the same order, because the ranks compare their items.
+
+    Args:
+        dataset: the stream. It must start again each time that it is iterated over.
+        plan: the batch size, seed, device and workers.
+        collate: a function that turns a list of samples into a batch. The default is the dataset's
+            `collate` or `collate_fn`, or else torch's `default_collate`.
+
+    Raises:
+        UserError: during iteration, if this rank's part of the stream is empty.
     """
 
     def __init__(self, dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> None:
@@ -34,7 +47,8 @@ class StreamLoader(TrainLoader):
         self._most_lanes = 1 if plan.auto_workers else max(plan.num_workers, 1)
         self._layout: Layout | None = None
         self._positions: list[Position | None] = []
-        # With several lanes: their pass, whose turn it is, and the steps made of their last items.
+        # Used with several lanes: the current pass, the lane whose turn is next, and the number of
+        # steps made so far from the items left over at the end of the pass.
         self._lap = self._turn = self._pooled_steps = 0
         self._ready: Crew | None = None
 
@@ -55,9 +69,10 @@ class StreamLoader(TrainLoader):
             yield chunks
 
     def _by_passes(self, crew: Crew) -> Iterator[list[Chunk]]:
-        """Lanes give whole steps while they can. What they have left is pooled into more steps.
+        """Take whole steps from the lanes in turn, then pool their leftover items into more steps.
 
-        The pool is never saved: a lane's position stays before its last items until the pass ends.
+        The pool is never saved. Until the pass ends, each lane's saved position stays before its
+        leftover items, so a resumed run reads them again.
         """
         lanes, size = range(len(self._positions)), len(self.plan.rows)
         while True:
@@ -85,7 +100,7 @@ class StreamLoader(TrainLoader):
                 yield self._collated(self._filled_up(crew, rest))
 
     def _filled_up(self, crew: Crew, items: list[Any]) -> list[Any]:
-        """The last items of a pass, and enough of the next pass's first to make a step."""
+        """Complete the last `items` of a pass to a whole step, with the first items of the next."""
         size = len(self.plan.rows)
         while True:
             had = len(items)
@@ -148,6 +163,7 @@ class StreamLoader(TrainLoader):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        """Return how the stream is split, and the position of each of this rank's lanes."""
         return {
             "world_size": self.plan.world_size,
             "lanes": list(self._positions),
@@ -156,6 +172,14 @@ class StreamLoader(TrainLoader):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a saved position.
+
+        If the stream's own saved state does not lead back to the position, the stream is read again
+        up to it. With another number of processes, a new pass begins, with a warning.
+
+        Args:
+            state: a result of `state_dict`.
+        """
         positions = list(state["lanes"])
         self._lap, self._turn, self._pooled_steps = state.get("progress", (0, 0, 0))
         self._layout, self._positions, self._ready = None, positions, None
@@ -174,12 +198,14 @@ class StreamLoader(TrainLoader):
             self._layout = Layout(**state["layout"])
         if self._layout and self._layout.lanes != self._most_lanes:
             logger.info("The stream keeps its %d lanes per process.", self._layout.lanes)
-        if self._layout and not self.plan.num_workers:  # with no worker to wait for, seek at once
+        # Without workers there are no processes to start, so go to the saved positions at once.
+        if self._layout and not self.plan.num_workers:
             self._ready = self._start_crew()
 
 
 def _warn_of_first_release(dataset: Any, plan: BatchPlan, positions: list[Any]) -> None:
-    choose_layout(dataset, plan, len(positions))  # it warns of a stream that is split twice
+    # This is called only for its warning about a stream that is split twice.
+    choose_layout(dataset, plan, len(positions))
     if any(position and "dataset" in position for position in positions):
         logger.warning(
             "This checkpoint is too old for the stream's saved state to be checked. If the stream "

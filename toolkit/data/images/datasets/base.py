@@ -15,18 +15,27 @@ from torch.utils.data import Dataset
 from toolkit.data.images.decoding import ImageFile, read_image
 from toolkit.utils import UserError
 
-#: The label of an image that has none. Such a dataset has no `classes`.
+#: The label of an unlabelled image. A dataset of such images has no `classes`.
 UNLABELLED = -1
 
 
 class ResidentImages(Dataset):
-    """Images of one size, held as one tensor. Using this class opts in to staying on the device.
+    """A dataset of images of one size, held in memory as one tensor.
+
+    The image loaders keep such a dataset on the device if there is room, and augment whole batches
+    there. A subclass that overrides `__getitem__` is read one item at a time instead. An item is a
+    pair of an image (C, H, W) and its target.
 
     Args:
-        images: (N, C, H, W) uint8, or float32 on the scale of 0 to 1.
-        targets: (N,) class indices, (N, H, W) masks of them, or (N, K) numbers.
+        images: a tensor (N, C, H, W) of uint8, or of float32 on the scale of 0 to 1.
+        targets: class indices (N,), masks of class indices (N, H, W), or numbers (N, K).
         classes: the names of the classes.
-        mean, std: per channel, on the scale of 0 to 1. They are measured if not given.
+        mean: the mean of each channel, on the scale of 0 to 1. It is measured if not given.
+        std: the standard deviation of each channel, on that scale. It is measured if not given.
+
+    Raises:
+        ValueError: if `images` has another type or number of axes, or the shape of `targets` does
+            not match it.
     """
 
     def __init__(
@@ -53,6 +62,7 @@ class ResidentImages(Dataset):
 
     @property
     def labels(self) -> np.ndarray | None:
+        """The class indices as an array (N,), or None if the targets are masks or vectors."""
         return self.targets.long().cpu().numpy() if self.targets.ndim == 1 else None
 
     def __len__(self) -> int:
@@ -63,17 +73,24 @@ class ResidentImages(Dataset):
         return self.images[index].clone(), target.clone() if target.ndim else target.item()
 
     def select(self, indices: np.ndarray) -> Self:
-        """A dataset of the items at `indices`."""
+        """Take a part of the dataset.
+
+        Args:
+            indices: the indices of the items to keep, in their new order.
+
+        Returns:
+            A dataset of the same class, with copies of those images and targets.
+        """
         subset = copy.copy(self)
         subset.images, subset.targets = self.images[indices], self.targets[indices]
         return subset
 
 
 class PathList(Sequence[str]):
-    """Paths packed into one buffer.
+    """A list of paths that is packed into one buffer.
 
-    A list of strings costs 60 more bytes a path, and reference counting makes every forked worker
-    copy its pages.
+    A list of strings takes 60 more bytes for each path. Reading such a list also changes the
+    strings' reference counts, which makes every forked worker copy the memory that they are in.
     """
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]] = ()) -> None:
@@ -97,18 +114,32 @@ class PathList(Sequence[str]):
 
 
 class ImageFiles(Dataset):
-    """Image files with a label each, read when they are needed. Items are (PIL image, label).
+    """A dataset of image files, which are read when they are needed.
+
+    An item is a pair of a PIL image and its label. The image loaders skip the PIL image and decode
+    the files directly, unless a subclass overrides `__getitem__`.
 
     Args:
-        labels: indices into `classes`; leave both out for unlabelled images.
-        weights: how often the weighted sampler draws each image.
-        groups: images with the same entry, such as one patient's, stay on one side of a split.
+        paths: the N files.
+        labels: for each file, an index into `classes`. Leave out both `labels` and `classes` for
+            unlabelled images, whose label is then -1.
+        classes: the names of the classes.
+        weights: for each file, how often the `weighted` sampler draws it relative to the others.
+        groups: for each file, its group, such as a patient. When validation data is held out, all
+            images of a group stay on the same side of the split.
+
+    Attributes:
+        preprocessing: values for fields of `ImageSpec`, by name, that are used instead of measured
+            ones. A well-known dataset sets its usual values here.
+        examples: one path for each combination of bands and depth that occurs. It is empty unless
+            all files have been checked before training.
+
+    Raises:
+        ValueError: if the numbers of paths and labels differ.
     """
 
-    #: Keys of `ImageSpec` that a well-known dataset fixes, rather than having them measured.
     preprocessing: dict[str, Any]
     groups: np.ndarray | None = None
-    #: One file for each kind of bands and depth, if all files have been read.
     examples: Sequence[str] = ()
 
     def __init__(
@@ -136,10 +167,25 @@ class ImageFiles(Dataset):
         return read_image(self.paths[index]), self.target(index)
 
     def target(self, index: int) -> Any:
+        """Return an item's target without reading its file. A subclass may override this.
+
+        Args:
+            index: the item's index.
+
+        Returns:
+            The item's label, as an int.
+        """
         return int(self.labels[index])
 
     def select(self, indices: np.ndarray) -> Self:
-        """A dataset of the items at `indices`."""
+        """Take a part of the dataset.
+
+        Args:
+            indices: the indices of the items to keep, in their new order.
+
+        Returns:
+            A dataset of the same class, with those items' paths, labels, weights and groups.
+        """
         subset = copy.copy(self)
         subset.paths = PathList(self.paths[index] for index in indices)
         subset.labels = self.labels[indices]
@@ -149,12 +195,12 @@ class ImageFiles(Dataset):
 
 
 def is_plain(dataset: Any, kind: type[Dataset]) -> bool:
-    """Whether `dataset` is a `kind` with its items unchanged, so that a fast path may skip them."""
+    """Whether `dataset` is a `kind` that keeps `__getitem__`, so that a fast path may bypass it."""
     return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__
 
 
 def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
-    """The image and target at `index`. A file's decoding is left for when its size is known."""
+    """The image and target at `index`. A file stays undecoded until the size needed is known."""
     if is_plain(dataset, ImageFiles):
         return ImageFile(dataset.paths[index]), dataset.target(index)
     if hasattr(dataset, "read_item"):  # a view of other datasets
@@ -163,7 +209,7 @@ def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
 
 
 def split_item(item: Any) -> tuple[Any, Any]:
-    """A dataset's item as an image and a target. An image alone is unlabelled."""
+    """Split a dataset's item into an image and a target. An image alone gets `UNLABELLED`."""
     if not isinstance(item, tuple | list | Mapping):
         return item, UNLABELLED
     if isinstance(item, Mapping) or len(item) != 2:

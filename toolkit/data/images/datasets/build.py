@@ -1,4 +1,4 @@
-"""From the `DATASETS` section of a config to image datasets."""
+"""Building image datasets from the `DATASETS` section of a config."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,8 @@ from .vectors import FilesWithVectors
 from .views import join, labels_of, select
 
 _OPTIONS = Registry("CSV options")
-Registry.instances.remove(_OPTIONS)  # It only lends its checks of arguments, so nothing lists it.
+# This registry exists only to check a CSV file's ARGS, so it is hidden from lists of registries.
+Registry.instances.remove(_OPTIONS)
 _OPTIONS.register(Manifest, name="a CSV file")
 
 
@@ -34,14 +35,27 @@ def build_dataset(
     targets: TargetKind = "class",
     names: Sequence[str] = (),
 ) -> Any:
-    """The dataset that `spec` names: a component, else a folder of images or a CSV manifest.
+    """Build the image dataset that an entry of `DATASETS` names.
 
-    It may download, so with several ranks call it inside `comm.main_process_first`.
+    This may download files, so with several ranks call it inside `comm.main_process_first`.
 
     Args:
-        key: where `spec` is in the config, for messages.
-        targets: whether a CSV file gives each image a `class`, `numbers` or `sets` of labels.
-        names: the model's classes or numbers, if it has been built. They help to read the file.
+        cfg: the run's config.
+        spec: a name, or a mapping with `NAME` and optionally `ARGS`. The name is that of a
+            registered dataset, or else the path of a folder of images or of a CSV file.
+        key: the place of `spec` in the config, for error messages.
+        targets: what the task learns for each image: one `class`, `numbers`, or `sets` of labels.
+            It decides how the label columns of a CSV file are read.
+        names: the names of the model's classes or numbers, if they are already known. They help to
+            find and read the label columns.
+
+    Returns:
+        The dataset. A folder or a CSV file gives an `ImageFiles`, without its unreadable files if
+        `DATASETS.SKIP_UNREADABLE` is set.
+
+    Raises:
+        UserError: if the name is unknown, the dataset is empty, a CSV file is malformed, or a small
+            dataset has an unreadable image.
     """
     name = spec["NAME"] if isinstance(spec, Mapping) else os.fspath(spec)
     if name in DATASET_REGISTRY or not _means_a_path(name):
@@ -94,7 +108,8 @@ def _read_csv(
         reads.peek(cfg.DATASETS, split) if (split := key.partition(".")[2]) in cfg.DATASETS else ()
     )
     key += f".{listed.index(spec)}" if spec in listed else ""
-    # A test file is most likely written as the training file is.
+    # A validation or test file most likely has the training file's layout, so the training file's
+    # arguments serve as defaults.
     training = (each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME))
     usual = _options(next(training, "") if split != "TRAIN" else "", "DATASETS.TRAIN.0")
     return read_manifest(
@@ -119,10 +134,19 @@ def _options(spec: Any, key: str) -> Manifest:
 
 
 def join_and_split(cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-    """The datasets of `DATASETS.TRAIN` as one, less what `VAL_FRACTION` or `FOLDS` holds out.
+    """Join the training datasets, and split off what `VAL_FRACTION` or `FOLDS` holds out.
+
+    Args:
+        cfg: the run's config.
+        parts: the datasets of `DATASETS.TRAIN`, already built. Their classes are matched by name.
 
     Returns:
         The data to train on, and the held-out data or None.
+
+    Raises:
+        UserError: if `parts` is empty, mixes labelled and unlabelled datasets, or has a stream that
+            would have to be joined or split; or if the keys for the split are contradictory or do
+            not suit the data's size.
     """
     key = holds_out(cfg)
     if not parts:

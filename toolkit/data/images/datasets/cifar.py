@@ -25,7 +25,7 @@ _MAX_MEMBER_BYTES = 2**28
 
 
 class _PickledArray:
-    """Stands in for NumPy's array and dtype while unpickling, and only keeps their state."""
+    """Replaces NumPy's array and dtype classes during unpickling, and only stores their state."""
 
     state: Any = None
 
@@ -47,7 +47,8 @@ class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
             return _PickledArray
-        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes in protocol 2
+        # Python 3 pickles bytes as a call of this function in protocol 2.
+        if (module, name) == ("_codecs", "encode"):
             return lambda text, _encoding: text
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which data never needs")
 
@@ -64,7 +65,7 @@ def _text(value: str | bytes) -> str:
 
 @dataclass(frozen=True)
 class _Release:
-    """The file names of one form of a dataset."""
+    """The file names of one release of a dataset, the Python one or the binary one."""
 
     archive: str
     folder: str
@@ -76,7 +77,7 @@ class _Release:
         return [*self.train] if train else [self.test]
 
     def extract(self, archive: Path, folder: Path) -> None:
-        """Copy out the known files. The archive's own paths are never written to."""
+        """Copy the expected files into `folder`. No path from the archive is used for writing."""
         wanted = {f"{self.folder}/{name}": name for name in (*self.train, self.test, self.names)}
         try:
             with tarfile.open(archive) as tar:
@@ -94,7 +95,11 @@ class _Release:
 
 @dataclass(frozen=True)
 class CifarDataset:
-    """`title` is torchvision's name for it; `prefix` tells CIFAR-100's fine labels from coarse."""
+    """Finds, downloads and reads one of the CIFAR datasets.
+
+    `title` is the name of the dataset's class in torchvision. `prefix` begins the keys of the
+    labels, and selects CIFAR-100's fine labels rather than its coarse ones.
+    """
 
     title: str
     python: _Release
@@ -132,7 +137,7 @@ class CifarDataset:
                     raise ValueError("its labels do not match its images and classes")
                 images.append(pixels.reshape(len(pixels), *_SHAPE))
                 labels.append(targets.astype(np.int64))
-        except Exception as error:  # a damaged pickle can raise almost any type
+        except Exception as error:  # A damaged pickle can raise almost any type of error.
             raise UserError(f"Cannot read {path}: {error}. Delete it to fetch it again.") from None
         all_images, all_labels = (torch.from_numpy(np.concatenate(x)) for x in (images, labels))
         return ResidentImages(all_images, all_labels, classes, self.mean, self.std)
@@ -186,23 +191,67 @@ CIFAR100 = CifarDataset(
 
 @DATASET_REGISTRY.register()
 def cifar10_train(cfg: CfgNode) -> ResidentImages:
-    """50,000 photos in 10 classes, 32×32."""
+    """CIFAR-10's training set has 50,000 photos of 32×32 in 10 classes.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (50000, 3, 32, 32) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return CIFAR10.load(cfg, train=True)
 
 
 @DATASET_REGISTRY.register()
 def cifar10_test(cfg: CfgNode) -> ResidentImages:
-    """10,000 photos in 10 classes, 32×32."""
+    """CIFAR-10's test set has 10,000 photos of 32×32 in 10 classes.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (10000, 3, 32, 32) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return CIFAR10.load(cfg, train=False)
 
 
 @DATASET_REGISTRY.register()
 def cifar100_train(cfg: CfgNode) -> ResidentImages:
-    """50,000 photos in 100 classes, 32×32."""
+    """CIFAR-100's training set has 50,000 photos of 32×32 in 100 classes.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (50000, 3, 32, 32) in 100 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return CIFAR100.load(cfg, train=True)
 
 
 @DATASET_REGISTRY.register()
 def cifar100_test(cfg: CfgNode) -> ResidentImages:
-    """10,000 photos in 100 classes, 32×32."""
+    """CIFAR-100's test set has 10,000 photos of 32×32 in 100 classes.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (10000, 3, 32, 32) in 100 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return CIFAR100.load(cfg, train=False)

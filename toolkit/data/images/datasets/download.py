@@ -1,4 +1,4 @@
-"""Where the standard datasets live, and how missing files get there."""
+"""The folder of the standard datasets, and the downloading of missing files into it."""
 
 import logging
 import os
@@ -12,19 +12,29 @@ from toolkit.utils.errors import RunError
 
 logger = logging.getLogger(__name__)
 
-_MAX_BYTES = 2**30  # far more than any of these files; a wrong server cannot fill the disk
+# The limit is far above the size of these files, and keeps a faulty server from filling the disk.
+_MAX_BYTES = 2**30
 
 
 def datasets_root(cfg: CfgNode) -> Path:
-    """`DATASETS.ROOT`, else `$TOOLKIT_DATASETS`, else `datasets` in the toolkit's cache."""
+    """Find the folder in which the standard datasets are kept.
+
+    Args:
+        cfg: the run's config.
+
+    Returns:
+        `DATASETS.ROOT` if it is set, else `$TOOLKIT_DATASETS`, else the folder `datasets` in the
+        toolkit's cache. The folder need not exist yet.
+    """
     root = cfg.DATASETS.ROOT or os.environ.get("TOOLKIT_DATASETS")
     return file_io.local_path(root).absolute() if root else file_io.cache_dir() / "datasets"
 
 
 def download(cfg: CfgNode, files: dict[str, str], sources: Sequence[str], folder: Path) -> None:
-    """Fetch those of `files` (name: MD5) that `folder` lacks, from the first source that works.
+    """Download the `files` that `folder` lacks, each from the first source that works.
 
-    A source is a URL that the file's name is appended to. `DATASETS.MIRROR` replaces them all.
+    `files` maps a file's name to its MD5. A source is a URL to which the file's name is appended.
+    If `DATASETS.MIRROR` is set, it is the only source.
     """
     if cfg.DATASETS.MIRROR:
         sources = [cfg.DATASETS.MIRROR.rstrip("/") + "/"]
@@ -44,7 +54,7 @@ def download(cfg: CfgNode, files: dict[str, str], sources: Sequence[str], folder
 
 
 def _try_sources(urls: list[str], md5: str, target: Path) -> str:
-    """Why the last URL failed, or nothing once one has worked."""
+    """Try each URL in turn. Returns "" once one works, or else why the last one failed."""
     failure = ""
     for url in urls:
         try:

@@ -20,12 +20,26 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def class_name(text: str) -> str:
-    """`text` in one spelling: macOS stores accents apart from their letters, others do not."""
+    """Normalise `text` to Unicode NFC, because macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", text)
 
 
 def find_images(folder: str | os.PathLike[str]) -> list[str]:
-    """The paths of all images in and below `folder`, sorted, without hidden ones."""
+    """List the image files in a folder and all its subfolders.
+
+    Hidden files and folders are skipped. A `.npy` file counts as an image only if there are no
+    picture files in the same folder.
+
+    Args:
+        folder: the folder to search.
+
+    Returns:
+        The paths, each beginning with `folder`. A folder's own files come first and then its
+        subfolders, both sorted by name.
+
+    Raises:
+        UserError: if a folder cannot be listed.
+    """
     ignored: Counter[str] = Counter()
     paths = list(_walk(os.fspath(folder), ignored))
     if count := ignored[ARRAY_EXTENSION]:
@@ -34,9 +48,14 @@ def find_images(folder: str | os.PathLike[str]) -> list[str]:
 
 
 def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
-    """The path and the name of each image among these files and folders.
+    """List the images among some files and folders, each with a name for its results.
 
-    The name is the image's path below the folder in which it was found, else the file's own name.
+    Args:
+        inputs: paths of image files, and of folders to search as `find_images` does.
+
+    Returns:
+        A pair of path and name for each image. The name is the image's path relative to the input
+        folder, or the file's own name if the input was a file.
 
     Raises:
         UserError: if an input does not exist, or is a folder without images.
@@ -56,7 +75,7 @@ def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def read_folder(folder: str | os.PathLike[str]) -> ImageFiles:
-    """Index `folder/<class>/**/<image>`, with classes in sorted order, or else `folder/<image>`."""
+    """List `folder/<class>/**/<image>`, with the classes sorted, or else `folder/<image>`."""
     root = os.path.abspath(folder)
     ignored: Counter[str] = Counter()
     paths, counts = PathList(), dict[str, int]()
@@ -95,7 +114,7 @@ def _check_layout(root: str, classes: list[str], loose: int, ignored: Counter[st
 
 
 def _list(folder: str) -> tuple[list[str], list[str]]:
-    """The visible subfolders and files, each in an order that no file system changes."""
+    """The subfolders and files that are not hidden, in the same order on every file system."""
     subfolders: list[str] = []
     files: list[str] = []
     try:
@@ -110,7 +129,7 @@ def _list(folder: str) -> tuple[list[str], list[str]]:
 
 def _walk(folder: str, ignored: Counter[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
-    if real in parents:  # a link back up the tree
+    if real in parents:  # A symbolic link leads back to a parent folder.
         return
     subfolders, files = _list(folder)
     yield from _images_among(folder, files, ignored)
@@ -119,7 +138,7 @@ def _walk(folder: str, ignored: Counter[str], parents: tuple[str, ...] = ()) -> 
 
 
 def _images_among(folder: str, files: list[str], ignored: Counter[str]) -> Iterator[str]:
-    # Arrays that lie beside pictures are more often features or masks than further images.
+    # Arrays in a folder with pictures are more often features or masks than further images.
     has_pictures = any(name.lower().endswith(IMAGE_EXTENSIONS) for name in files)
     for name in files:
         if name.lower().endswith(IMAGE_EXTENSIONS if has_pictures else ARRAY_EXTENSION):

@@ -45,18 +45,31 @@ def huggingface(
 ) -> "HuggingFaceImages":
     """One split of a Hugging Face dataset of images.
 
+    It needs the `datasets` extra.
+
     Args:
+        cfg: the run's config, for `DATASETS.DOWNLOAD` and `DATASETS.SKIP_UNREADABLE`.
         path: a name on the hub, or a folder that `load_dataset` reads or `save_to_disk` wrote.
-        split: needed if there are several. Unless the folder is `save_to_disk`'s, a slice such as
-            `train[:10%]` works too.
-        name, revision: the dataset's configuration, and its commit or tag on the hub.
-        image: the column of images, if that is not plain from the columns' types.
-        label: the column of classes, sets of labels or masks, or the columns of numbers. An empty
-            list leaves the images unlabelled.
-        classes: the names of the numbers in that column. Masks need them.
-        caption: a column of text, for `caption(index)`.
-        group: a column whose equal entries stay on one side of a split.
-        target_kind, model_targets: filled in by the task.
+        split: the split, which must be named if there are several. A slice such as `train[:10%]`
+            works too, except for a folder that `save_to_disk` wrote.
+        name: the dataset's configuration.
+        revision: the dataset's commit or tag on the hub.
+        image: the column of images, if the columns' types and names do not identify it.
+        label: the column of classes, sets of labels or masks, or the columns of numbers. By default
+            a column with a usual name or of the type `ClassLabel` is used. An empty list leaves the
+            images unlabelled.
+        classes: the class names for the numbers in the label column. Masks need them.
+        caption: a column of text, which the dataset then gives through `caption(index)`.
+        group: a column of groups. Rows with the same value stay on the same side of a split.
+        target_kind: whether the task learns a `class`, `numbers` or `sets`. The task fills it in.
+        model_targets: the names of the model's targets, if known. The task fills it in.
+
+    Returns:
+        A dataset whose items are pairs of an `ImageFile` and a target.
+
+    Raises:
+        ValueError: if the dataset cannot be loaded, or a split or column is missing, ambiguous or
+            holds unsuitable values.
     """
     rows = _load(cfg, os.path.expanduser(path), split, name, revision)
     columns = Columns(rows, f"{path} ({split})" if split else path)
@@ -71,23 +84,25 @@ def huggingface(
 
 
 class HuggingFaceImages(Dataset):
-    """Items are (`ImageFile`, target), so the images are decoded exactly as a folder's are.
+    """A dataset of (`ImageFile`, target), so that its images are decoded exactly like files.
 
     Attributes:
-        classes: the names of the classes, or none if the images are unlabelled or have vectors.
-        labels: (N,) indices into `classes`; None for vectors and masks.
-        targets, target_names: (N, K) numbers or flags, and their names; else None and none.
+        classes: the names of the classes. It is empty for unlabelled images and for vectors.
+        labels: indices (N,) into `classes`, or None if the targets are vectors or masks.
+        targets: numbers or flags (N, K) if the targets are vectors, and otherwise None.
+        target_names: the names of those K numbers or flags, and otherwise empty.
     """
 
     groups: np.ndarray | None = None
-    #: Absent unless a column was named, since tasks ask whether a dataset has this attribute.
+    #: Set only if a caption column was named, because tasks test whether this attribute exists.
     caption: Callable[[int], str]
 
     def __init__(self, columns: Columns, image: str, targets: Targets | None) -> None:
         targets = targets or Targets(np.full(len(columns.rows), UNLABELLED))
         self._where, self._image, self._mask = columns.where, image, targets.mask_column
         self.rows = columns.undecoded([image, self._mask] if self._mask else [image])
-        self.numbers = np.arange(len(self.rows))  # Messages name a row as the whole split does.
+        # Each row's number in the whole split, which messages use even after `select`.
+        self.numbers = np.arange(len(self.rows))
         are_vectors = targets.values is not None and targets.values.ndim == 2
         self.labels: np.ndarray | None = None if are_vectors else targets.values
         self.targets: np.ndarray | None = targets.values if are_vectors else None
@@ -125,7 +140,8 @@ class HuggingFaceImages(Dataset):
     def fingerprint(self) -> str:
         """A digest of the classes, every file's size, and the files of 1,000 evenly spaced rows.
 
-        The library's own fingerprint would change when the data is moved.
+        The `datasets` library's own fingerprint is not used, because it changes when the data is
+        moved.
         """
         compute = require("pyarrow.compute", extra="datasets")
         digest = hashlib.sha256(repr([self.classes, self.target_names]).encode())
@@ -152,7 +168,8 @@ def _load(
     is_saved = any(os.path.isfile(f"{path}/{file}") for file in ("state.json", "dataset_dict.json"))
     if is_saved and (name or revision):
         raise ValueError(f"{path} was written by save_to_disk, so remove name and revision.")
-    # The library has no argument that keeps it off the network, only this setting.
+    # The library has no argument for working offline, so its global setting is changed for the
+    # call.
     was_offline = datasets.config.HF_HUB_OFFLINE
     offline = datasets.config.HF_HUB_OFFLINE = was_offline or is_local or not cfg.DATASETS.DOWNLOAD
     try:
@@ -160,7 +177,7 @@ def _load(
             found = datasets.load_from_disk(path)
         else:
             found = datasets.load_dataset(path, name, split=split, revision=revision)
-    except Exception as error:  # The library, its file formats and the network raise many types.
+    except Exception as error:  # The library, its readers and the network raise many error types.
         reason = " ".join(f"{error} {error.__cause__ or ''}".split())[:400].rstrip(".")
         hint = (
             "The folder must hold Parquet files, images as train/<class>/<image>, or what "
@@ -176,7 +193,8 @@ def _load(
         if is_saved and split not in (None, str(found.split)):
             raise ValueError(f"{path} holds a single split, which is not {split}. Remove split.")
         return found
-    # `train` is no default, or a test set that lacks its `split` would score the training data.
+    # The split does not default to `train`. If it did, a test set whose `split` was forgotten would
+    # score the training data.
     if split is None and len(found) == 1:
         split = next(iter(found))
     if split not in found:
@@ -185,7 +203,7 @@ def _load(
 
 
 def _read(cell: dict[str, Any] | None, where: str) -> bytes:
-    """The file that a cell of images holds, or names: on the disk or in an archive."""
+    """The bytes of a cell's image file. The cell holds them, or a path on disk or in an archive."""
     if cell is None:
         raise UnreadableImageError(where, "the cell is empty")
     if cell["bytes"] is not None:
@@ -202,7 +220,7 @@ def _file_size(path: str | None) -> int:
 
 
 def _decode_mask(cell: dict[str, Any] | None, where: str) -> np.ndarray:
-    """The stored numbers. For a palette image they are the indices, not the colours."""
+    """Read a mask's class numbers (H, W). A palette image gives its indices, not its colours."""
     try:
         with Image.open(io.BytesIO(_read(cell, where)), formats=_MASK_FORMATS) as file:
             mask = np.atleast_3d(np.array(ImageOps.exif_transpose(file)))

@@ -1,4 +1,4 @@
-"""Which columns of a Hugging Face dataset hold the images and the targets, and what they say."""
+"""Choosing and reading the image and target columns of a Hugging Face dataset."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,13 @@ _LABEL_NAMES = ("label", "labels", "class", "category", "target")
 
 
 class Targets(NamedTuple):
-    """(N,) class indices, (N, K) numbers or flags, or else a column of masks; and their names."""
+    """The targets of a dataset.
+
+    Attributes:
+        values: class indices (N,), numbers or flags (N, K), or None if the targets are masks.
+        names: the names of the classes, or of the K numbers or flags.
+        mask_column: the column that holds the masks, if any.
+    """
 
     values: np.ndarray | None
     names: Sequence[str] = ()
@@ -24,7 +30,7 @@ class Targets(NamedTuple):
 
 
 class Columns:
-    """Reads the columns of `rows`, a `datasets.Dataset`. `where` names it in a ValueError."""
+    """Reads the columns of `rows`, a `datasets.Dataset`. `where` names the dataset in errors."""
 
     def __init__(self, rows: Any, where: str) -> None:
         self.rows, self.where = rows, where
@@ -47,14 +53,14 @@ class Columns:
         return str(chosen)
 
     def undecoded(self, names: Sequence[str]) -> Any:
-        """These columns of images alone, with each cell as its file's `bytes` or `path`."""
+        """Only these image columns, with cells that give a file's `bytes` or `path`."""
         rows = self.rows.with_format(None).select_columns(names)
         for name in names:
             rows = rows.cast_column(name, self._library.Image(decode=False))
         return rows
 
     def values(self, name: str, argument: str) -> list[Any]:
-        """The column that `ARGS.<argument>` names, in which no cell may be empty."""
+        """The values of the column that `ARGS.<argument>` names. An empty cell is refused."""
         values = self._cells(name, argument)
         if None in values:
             raise ValueError(f"{self.where} has no {name} in row {values.index(None)}.")
@@ -74,7 +80,7 @@ class Columns:
         classes: Sequence[str],
         model_targets: Sequence[str],
     ) -> Targets | None:
-        """What the columns `asked`, or else the likely one, hold. None if there are no labels."""
+        """Read the columns `asked`, or else the likely label column. None means no labels."""
         names = self._likely_labels(image) if asked is None else list(asked)
         if not names and kind == "class":
             return None
@@ -112,7 +118,7 @@ class Columns:
     def _named(
         self, column: str, labels: Sequence[Any], classes: Sequence[str]
     ) -> tuple[list[str], dict[Any, int]]:
-        """The names of a column's classes, and the index among them of each of its `labels`."""
+        """The names of a column's classes, and a dict from each of `labels` to its class index."""
         feature = self.rows.features[column]
         names = classes or getattr(getattr(feature, "feature", feature), "names", ())
         kinds = set(map(type, labels))
@@ -139,7 +145,8 @@ class Columns:
 
     def _classes(self, column: str, classes: Sequence[str]) -> Targets | None:
         labels = self._cells(column, "label")
-        # The hub marks the hidden labels of a test split with -1. Elsewhere -1 may be a class.
+        # The hub marks the hidden labels of a test split with -1. In other columns -1 may be a
+        # class.
         blanks = (
             (None, "", UNLABELLED) if self._hides_with_minus_one(column, labels) else (None, "")
         )
@@ -195,7 +202,10 @@ class Columns:
 
 
 def _are_flags(cells: list[list[Any]], labels: list[Any]) -> bool:
-    """Whether each row is a 0 or 1 for every label. A list of class numbers would repeat none."""
+    """Whether each row is a vector with a 0 or 1 for every label, not a list of class numbers.
+
+    A list of class numbers would hold ints, and would not repeat any of them.
+    """
     if len(set(map(len, cells))) != 1 or not all(label in (0, 1) for label in labels):
         return False
     return any(len(set(cell)) < len(cell) for cell in cells) or int not in set(map(type, labels))

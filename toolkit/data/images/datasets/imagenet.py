@@ -33,12 +33,37 @@ def _load(cfg: CfgNode, split: str) -> ImageFiles:
 
 @DATASET_REGISTRY.register()
 def imagenet_train(cfg: CfgNode) -> ImageFiles:
-    """The class folders in `imagenet/train`."""
+    """ImageNet's training images, from the class folders in `imagenet/train`.
+
+    The default preprocessing is the usual one: a 224×224 crop of the image scaled to 256, with
+    ImageNet's mean and standard deviation.
+
+    Args:
+        cfg: the run's config. The folder `imagenet` must be under `DATASETS.ROOT`.
+
+    Returns:
+        The image files, with one class for each folder.
+
+    Raises:
+        UserError: if the class folders are missing. ImageNet is never downloaded.
+    """
     return _load(cfg, "train")
 
 
 @DATASET_REGISTRY.register(name="imagenet_test")
 @DATASET_REGISTRY.register()
 def imagenet_val(cfg: CfgNode) -> ImageFiles:
-    """The class folders in `imagenet/val`, the split that results are reported on."""
+    """ImageNet's validation images, from the class folders in `imagenet/val`.
+
+    Results on ImageNet are reported on this split, so it is also registered as `imagenet_test`.
+
+    Args:
+        cfg: the run's config. The folder `imagenet` must be under `DATASETS.ROOT`.
+
+    Returns:
+        The image files, with one class for each folder.
+
+    Raises:
+        UserError: if the class folders are missing. ImageNet is never downloaded.
+    """
     return _load(cfg, "val")

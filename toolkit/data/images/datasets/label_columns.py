@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 TargetKind = Literal["class", "numbers", "sets"]
 
-# Best name first, as `column_key` spells them.
+# The names are in order of preference, spelt as `column_key` returns them.
 LABEL_NAMES = (
     *("label", "class", "classname", "category", "target"),
     *("labels", "classes", "categories", "targets", "tags"),
@@ -42,11 +42,13 @@ _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 @dataclasses.dataclass(frozen=True)
 class Expected:
-    """What the training data says about a file that is to be scored against it.
+    """What is known from the training data, as a guide to reading a validation or test file.
 
     Attributes:
-        label, separator, images: the arguments of the training file.
-        names: the classes, or the names of the numbers.
+        label: the training file's `label` argument.
+        separator: the training file's `separator` argument.
+        images: the training file's `images` argument.
+        names: the training classes, or the names of the numbers that the model learns.
     """
 
     label: Sequence[str] = ()
@@ -56,7 +58,7 @@ class Expected:
 
 
 class _Targets:
-    """Picks its columns, then collects each row's target through `add`."""
+    """Base of the label readers. It chooses the label columns, and `add` then reads each row."""
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class _Targets:
         self.prepare()
 
     def prepare(self) -> None:
-        """Get ready for `add`, once the columns are known."""
+        """Set up what `add` needs. This is called once the columns are chosen."""
         raise NotImplementedError
 
     def _all_of(self, names: Sequence[str]) -> list[int]:
@@ -98,7 +100,7 @@ class _Targets:
     def _columns_where(
         self, columns: list[int], test: Callable[[str], bool], every: bool
     ) -> list[int]:
-        """The columns of which every cell, or else any cell, passes the test."""
+        """The columns in which every cell passes `test` or, if `every` is false, any cell does."""
         undecided = set(columns)
         for _, cells in self.table.rows():
             if not (undecided := {i for i in undecided if test(cells[i]) == every}):
@@ -109,7 +111,7 @@ class _Targets:
         return self._columns_where(columns, lambda cell: cell.lower() in _FLAGS, every=True)
 
     def choose(self, candidates: list[int]) -> list[int]:
-        """The columns to learn among several that have no telling name, or none if in doubt."""
+        """Choose the label columns when none has a usual name. Returns [] if that is unclear."""
         raise NotImplementedError
 
     def ambiguous(self, candidates: list[int]) -> UserError:
@@ -134,7 +136,7 @@ class _Targets:
         return columns
 
     def name(self, where: str, line: int, text: str) -> str:
-        """`text` as the name of a class, which must be spelt as it was before."""
+        """The class name in `text`. A name that is nearly the same as an earlier one is refused."""
         if "\n" in text or "\r" in text:
             raise UserError(f"{where}: the label spans several lines. Close its quotes.")
         if re.search(r"[\x00-\x1f]", text):
@@ -167,7 +169,7 @@ class _Targets:
 
 
 class _Classes(_Targets):
-    """One column of names, or one-hot columns with one tick in each row."""
+    """Reads one class for each image, from a column of names or from one-hot columns."""
 
     def prepare(self) -> None:
         self._labels: list[str] = []
@@ -201,11 +203,11 @@ class _Classes(_Targets):
 
 
 class _Numbers(_Targets):
-    """One or several columns of finite numbers."""
+    """Reads one or several columns of finite numbers."""
 
     def prepare(self) -> None:
         self._values = array("d")
-        # `1,500` is one and a half only where other cells show that the comma is a decimal one.
+        # `1,500` is read as 1.5 only if another cell shows that commas are decimal separators.
         self._has_decimal_comma = self._columns_where(
             self.columns,
             lambda cell: bool(
@@ -217,7 +219,7 @@ class _Numbers(_Targets):
             self._warn_of_thousands()
 
     def _warn_of_thousands(self) -> None:
-        """Where semicolons separate the columns, a point often separates thousands."""
+        """Warn of numbers like `1.500`. In files with semicolons, that often means 1500."""
         pointed = self._columns_where(self.columns, lambda cell: "." in cell, every=False)
         for index in self._columns_where(
             pointed,
@@ -234,7 +236,8 @@ class _Numbers(_Targets):
             )
 
     def choose(self, candidates: list[int]) -> list[int]:
-        # A column with one mistyped cell is still meant as numbers, and is refused by its line.
+        # A single number is enough for a column to count as numeric. A mistyped cell is then
+        # reported with its line, and does not silently remove the column.
         numeric = self._columns_where(candidates, _is_number, every=False)
         return self.report_choice(numeric) if numeric else []
 
@@ -267,7 +270,11 @@ def _is_number(cell: str) -> bool:
 
 
 class _Sets(_Targets):
-    """Labels listed in a cell, in several columns or on several rows; or one-hot columns."""
+    """Reads a set of labels for each image.
+
+    The labels may be listed in one cell, in several columns or on several rows, or be given as
+    one-hot columns.
+    """
 
     def prepare(self) -> None:
         lists_labels = self.table.find(*LABEL_NAMES) in self.columns or not any(self.table.columns)
@@ -286,11 +293,12 @@ class _Sets(_Targets):
         return candidates if self._are_numbered(candidates) else []
 
     def _are_numbered(self, columns: list[int]) -> bool:
-        """Whether their names differ only in a last number, as label_1 and label_2 do."""
+        """Whether the columns' names differ only in a final number, as label_1 and label_2 do."""
         return len({re.sub(r"[\W_]*\d+$", "", self.table.columns[i].lower()) for i in columns}) == 1
 
     def add(self, where: str, line: int, cells: list[str]) -> None:
-        # Cells are split once all are known, because a separator in any shows how all are meant.
+        # The cells are split only after all rows are read, because a separator in any one cell
+        # shows how all of them are written.
         own = self.ticked(where, cells) if self._is_one_hot else [cells[i] for i in self.columns]
         self._rows.append(self._kinds.setdefault(tuple(own), (len(self._kinds), where, line))[0])
 

@@ -1,4 +1,4 @@
-"""Finding the image that a cell of a CSV file means."""
+"""Finding the image file that a cell of a CSV file refers to."""
 
 import contextlib
 import functools
@@ -17,13 +17,17 @@ FILE_EXTENSIONS = (*IMAGE_EXTENSIONS, ARRAY_EXTENSION)
 
 
 class Locator:
-    """Takes paths and bare ids, with another system's separators or accents too.
+    """Turns the cells of a CSV file's path column into the paths of image files.
 
-    They start at `images` if that is given. Otherwise they start at the CSV file's folder or, if
-    the first row's image is not there, at the one usual folder beside the file that has it.
+    A cell may be a path, or an id without an extension. It may use another operating system's path
+    separators or encoding of accents.
+
+    Relative paths start at `images` if that is given, and otherwise at the CSV file's folder. If
+    the first row's image is not in the CSV file's folder, the usual image folders beside the file
+    are searched, and the one that has the image is used for all rows.
 
     Args:
-        also: one more folder to try in that case, such as the training images'.
+        also: one more folder to include in that search, such as that of the training images.
     """
 
     def __init__(self, manifest: str, images: Path | None, also: Path | None, key: str) -> None:
@@ -84,7 +88,8 @@ def _spellings(folder: str, written: str) -> Iterator[str]:
     slashed = written.replace("\\", "/")
     accents = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
     for text in dict.fromkeys([written, slashed, *accents]):
-        yield os.path.join(folder, os.path.expanduser(os.fsdecode(text.encode())))  # in any locale
+        # Going through UTF-8 bytes makes a name with accents work in any locale.
+        yield os.path.join(folder, os.path.expanduser(os.fsdecode(text.encode())))
 
 
 def _extensions_in(folder: str) -> list[str]:

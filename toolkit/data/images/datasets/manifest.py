@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST_EXTENSIONS = (".csv", ".tsv", ".txt")
 
-# Best name first, as `column_key` spells them.
+# The names are in order of preference, spelt as `column_key` returns them.
 _PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
 _ID_NAMES = ("imagename", "imageid", "imgid", "fileid", "fname", "id", "idcode", "name")
 _GROUP_NAMES = ("group", "groupid")
@@ -30,14 +30,15 @@ _GROUP_NAMES = ("group", "groupid")
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """A CSV file that lists images. These fields are the `ARGS` of a dataset named by its path.
+    """The options for reading a CSV file of images. They are the `ARGS` of its `DATASETS` entry.
 
     Attributes:
         label: the column or columns to learn.
         path: the column with each image's path or id.
-        images: the folder that those paths start at, if not the CSV file's own.
-        group: a column whose equal values must stay on one side of a split.
-        separator: what stands between the labels of one cell.
+        images: the folder that those paths are relative to, if it is not the CSV file's own.
+        group: a column of groups, such as patients. Rows with the same value stay on the same side
+            of a split.
+        separator: the text between the labels in one cell.
     """
 
     label: Sequence[str] = ()
@@ -57,12 +58,14 @@ def read_manifest(
     allow_missing: bool = False,
     with_groups: bool = True,
 ) -> ImageFiles:
-    """Index the images that a CSV file lists.
+    """Build a dataset of the images that a CSV file lists.
 
     Args:
-        kind: what the labels are.
-        expected: what the training data had, which settles what `options` leave open.
+        kind: whether each image has one `class`, `numbers`, or `sets` of labels.
+        expected: what is known from the training data. It supplies what `options` leaves unset.
         key: the dataset's place in the config, for messages that name an argument.
+        allow_missing: keep a row whose file does not exist, instead of raising a UserError.
+        with_groups: whether to read the column of groups.
     """
     names = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, *options.label, *filter(None, [options.path])]
     table = read_table(file, names, is_data=lambda cells: bool(_image_columns(cells)))
@@ -114,7 +117,7 @@ def _path_column(table: Table, options: Manifest, key: str) -> int:
 
 
 def _is_bookkeeping(name: str) -> bool:
-    """Whether it is a second name of the image, or the row number that pandas writes."""
+    """Whether a column holds another name for the image, or the row numbers that pandas writes."""
     key = column_key(name)
     return not name or key.startswith("unnamed") or key in (*_PATH_NAMES, *_ID_NAMES[:-1], "index")
 
@@ -128,7 +131,7 @@ def _cell(where: str, text: str, what: str) -> str:
 
 
 def _group_number(name: str) -> int:
-    """A number that is the same in every file, and is smaller to keep than the name."""
+    """A hash of a group's name. It is the same in every file, and takes less memory than text."""
     same = name.casefold().removesuffix(".0").encode()
     return int.from_bytes(hashlib.blake2b(same, digest_size=8).digest(), signed=True)
 

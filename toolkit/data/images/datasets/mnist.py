@@ -26,7 +26,7 @@ _GARMENTS = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,An
 
 @dataclass(frozen=True)
 class IdxDataset:
-    """A dataset in MNIST's four files. `title` is torchvision's name for its class and folder."""
+    """A dataset in MNIST's four-file format. `title` names its class and folder in torchvision."""
 
     name: str
     title: str
@@ -37,7 +37,7 @@ class IdxDataset:
     def load(self, cfg: CfgNode, train: bool) -> ResidentImages:
         root, dashed = datasets_root(cfg), self.name.replace("_", "-")
         home = root / self.title / "raw"
-        # The three datasets name their files alike, so only the folder's name tells them apart.
+        # The three datasets use the same file names, so only the folder's name tells them apart.
         names = {self.title, self.name, dashed}
         folders = [home, *(root / name for name in sorted(names))]
         folders += [root] if root.name in names else []
@@ -95,47 +95,121 @@ KMNIST = IdxDataset(
 
 @DATASET_REGISTRY.register()
 def fashion_mnist_sample_train() -> ResidentImages:
-    """6,000 training images of Fashion-MNIST (Zalando Research), shipped with the toolkit."""
+    """6,000 training images of Fashion-MNIST (Zalando Research), shipped with the toolkit.
+
+    Returns:
+        uint8 images (6000, 1, 28, 28) in 10 classes. Nothing is downloaded.
+    """
     return FASHION_MNIST.read(SAMPLE_FOLDER, train=True)
 
 
 @DATASET_REGISTRY.register()
 def fashion_mnist_sample_test() -> ResidentImages:
-    """2,000 test images of Fashion-MNIST (Zalando Research), shipped with the toolkit."""
+    """2,000 test images of Fashion-MNIST (Zalando Research), shipped with the toolkit.
+
+    Returns:
+        uint8 images (2000, 1, 28, 28) in 10 classes. Nothing is downloaded.
+    """
     return FASHION_MNIST.read(SAMPLE_FOLDER, train=False)
 
 
 @DATASET_REGISTRY.register()
 def fashion_mnist_train(cfg: CfgNode) -> ResidentImages:
-    """60,000 garments, 28×28 grey."""
+    """Fashion-MNIST's training set has 60,000 garments, 28×28 grey.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (60000, 1, 28, 28) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return FASHION_MNIST.load(cfg, train=True)
 
 
 @DATASET_REGISTRY.register()
 def fashion_mnist_test(cfg: CfgNode) -> ResidentImages:
-    """10,000 garments, 28×28 grey."""
+    """Fashion-MNIST's test set has 10,000 garments, 28×28 grey.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (10000, 1, 28, 28) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return FASHION_MNIST.load(cfg, train=False)
 
 
 @DATASET_REGISTRY.register()
 def mnist_train(cfg: CfgNode) -> ResidentImages:
-    """60,000 handwritten digits, 28×28 grey."""
+    """MNIST's training set has 60,000 handwritten digits, 28×28 grey.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (60000, 1, 28, 28) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return MNIST.load(cfg, train=True)
 
 
 @DATASET_REGISTRY.register()
 def mnist_test(cfg: CfgNode) -> ResidentImages:
-    """10,000 handwritten digits, 28×28 grey."""
+    """MNIST's test set has 10,000 handwritten digits, 28×28 grey.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (10000, 1, 28, 28) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return MNIST.load(cfg, train=False)
 
 
 @DATASET_REGISTRY.register()
 def kmnist_train(cfg: CfgNode) -> ResidentImages:
-    """60,000 cursive Japanese characters, 28×28 grey."""
+    """KMNIST's training set has 60,000 cursive Japanese characters, 28×28 grey.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (60000, 1, 28, 28) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return KMNIST.load(cfg, train=True)
 
 
 @DATASET_REGISTRY.register()
 def kmnist_test(cfg: CfgNode) -> ResidentImages:
-    """10,000 cursive Japanese characters, 28×28 grey."""
+    """KMNIST's test set has 10,000 cursive Japanese characters, 28×28 grey.
+
+    Args:
+        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
+            they are missing and `DATASETS.DOWNLOAD` is on.
+
+    Returns:
+        uint8 images (10000, 1, 28, 28) in 10 classes.
+
+    Raises:
+        UserError: if the files are damaged, or are missing and cannot be downloaded.
+    """
     return KMNIST.load(cfg, train=False)

@@ -15,7 +15,7 @@ from .base import ImageFiles
 
 logger = logging.getLogger(__name__)
 
-# Datasets within both limits are checked unasked, which takes a few seconds at most.
+# A dataset within both limits is always checked, which takes a few seconds at most.
 SMALL_FILE_COUNT = 5000
 SMALL_BYTES = 100 * 2**20
 
@@ -26,7 +26,10 @@ _SHOWN = 10
 
 
 def refuse_unreadable(dataset: ImageFiles, as_viewed: bool) -> None:
-    """Name the unreadable files of a small dataset. In a large one, each is named when met."""
+    """Raise a UserError that lists the unreadable files, if the dataset is small.
+
+    A large dataset is not checked. Its unreadable files are reported when a loader reaches them.
+    """
     if len(dataset) > SMALL_FILE_COUNT or sum(map(_file_size, dataset.paths)) > SMALL_BYTES:
         return
     if problems := _problems(dataset, as_viewed):
@@ -36,7 +39,8 @@ def refuse_unreadable(dataset: ImageFiles, as_viewed: bool) -> None:
 def skip_unreadable(dataset: ImageFiles, name: str, as_viewed: bool) -> ImageFiles:
     """Read every file once, and leave out those that fail.
 
-    Deciding before the run keeps epochs, shards and sample counts exact.
+    Removing them before the run keeps the epoch's length, the ranks' shards and the sample counts
+    exact.
     """
     problems = _problems(dataset, as_viewed)
     if len(problems) == len(dataset):
@@ -54,7 +58,7 @@ def skip_unreadable(dataset: ImageFiles, name: str, as_viewed: bool) -> ImageFil
 
 
 def _problems(dataset: ImageFiles, as_viewed: bool) -> dict[int, str]:
-    """Why each unreadable file is so, by its index. It also notes the dataset's `examples`."""
+    """The error message for each unreadable file, by index. This also sets `dataset.examples`."""
     first_of_kind: dict[tuple[Any, ...], int] = {}
 
     def check(start: int) -> tuple[dict[int, str], dict[tuple[Any, ...], int]]:
@@ -79,7 +83,7 @@ def _problems(dataset: ImageFiles, as_viewed: bool) -> dict[int, str]:
             problems |= found
             first_of_kind = kinds | first_of_kind
     finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest
+        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the remaining files.
     dataset.examples = [dataset.paths[index] for index in sorted(first_of_kind.values())]
     return problems
 

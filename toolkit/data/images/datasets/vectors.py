@@ -14,11 +14,14 @@ from .base import ImageFiles, PathList
 
 
 class FilesWithVectors(ImageFiles):
-    """Items are (PIL image, float32 vector). An image's `label` is its row of `table`.
+    """Image files whose items are (PIL image, float32 vector).
 
-    Images with the same set of labels share a row, so that many labels cost little memory.
+    `labels` holds, for each image, the number of its row in `table`. Images with the same set of
+    labels share a row, so that a dataset with many labels takes little memory.
 
     Args:
+        rows: each image's row in `table`.
+        table: the target vectors (rows, K): numbers, or booleans for sets of labels.
         names: the name of each column of `table`.
     """
 
@@ -57,7 +60,7 @@ class FilesWithVectors(ImageFiles):
         return vector
 
     def with_columns(self, names: Sequence[str], key: str) -> Self:
-        """This dataset with its targets in the order of `names`. `key` names it in a refusal."""
+        """This dataset with its targets in the order of `names`. `key` names it in errors."""
         own, is_sets = self.target_names, self.table.dtype == bool
         if own == list(names) or (not is_sets and len(own) == len(names) == 1):
             return self
@@ -69,7 +72,8 @@ class FilesWithVectors(ImageFiles):
         is_used = self.table[np.unique(self.labels)].sum(0)
         _refuse_unknown(set(itertools.compress(own, is_used)) - set(names), names, key)
         column_of = {name: column for column, name in enumerate(own)}
-        padded = np.pad(self.table, ((0, 0), (0, 1)))  # The last column stands for an absent label.
+        # Add a column of zeros, which serves for the labels that this dataset lacks.
+        padded = np.pad(self.table, ((0, 0), (0, 1)))
         other = copy.copy(self)
         other.table = padded[:, [column_of.get(name, -1) for name in names]]
         other.target_names = list(names)

@@ -26,7 +26,7 @@ def classes_of(dataset: Any) -> list[str]:
 
 
 def labels_of(dataset: Any) -> np.ndarray:
-    """Every item's label. If the dataset does not list them, all its items are read."""
+    """Every item's label. If the dataset has no `labels` or `targets`, all its items are read."""
     for name in "labels", "targets":
         if getattr(dataset, name, None) is not None:
             return np.asarray(getattr(dataset, name), dtype=np.int64)
@@ -35,7 +35,7 @@ def labels_of(dataset: Any) -> np.ndarray:
 
 
 class _View(Dataset):
-    """Hands on other datasets' items, and what the first of them says about preprocessing."""
+    """Base of datasets that wrap others. It copies the first one's preprocessing attributes."""
 
     def __init__(self, first: Any, classes: Sequence[str]) -> None:
         self.classes = list(classes)
@@ -112,7 +112,7 @@ def _joined_weights(parts: Sequence[Any]) -> np.ndarray | None:
 
 
 def join(datasets: Sequence[Any], classes: Sequence[str] | None = None) -> Any:
-    """One dataset of all items, labelled by `classes`: by default all their names."""
+    """Join datasets into one whose labels index `classes`, by default the union of theirs."""
     first, names = datasets[0], [classes_of(dataset) for dataset in datasets]
     if any(names) and not all(names):
         raise UserError("DATASETS.TRAIN mixes labelled and unlabelled datasets. List one kind.")
@@ -122,7 +122,8 @@ def join(datasets: Sequence[Any], classes: Sequence[str] | None = None) -> Any:
     if len(datasets) == 1 and names[0] == list(classes):
         return first
     view = _Joined(datasets, classes)
-    # The fast paths and the file names survive if all parts are of one kind.
+    # If all parts are of one kind, the result is of that kind too, which keeps the loaders' fast
+    # paths and the file names.
     joined = copy.copy(first)
     if all(is_plain(dataset, ImageFiles) for dataset in datasets):
         joined.paths = PathList(itertools.chain(*(dataset.paths for dataset in datasets)))
@@ -143,7 +144,20 @@ def _is_like_resident(dataset: Any, first: Any) -> bool:
 
 
 def match_classes(dataset: Any, classes: Sequence[str], name: str) -> Any:
-    """`dataset` with its labels renumbered, by name, to index the training `classes`."""
+    """Renumber an evaluation dataset's labels to index the training classes, matching by name.
+
+    Args:
+        dataset: an image dataset. One without a `classes` attribute is returned unchanged.
+        classes: the names of the training classes, in the model's order.
+        name: what to call the dataset in error messages.
+
+    Returns:
+        A dataset of the same images whose labels index `classes`.
+
+    Raises:
+        UserError: if the dataset is unlabelled, has a class that `classes` lacks, or is a stream
+            whose classes are not exactly `classes`.
+    """
     own = classes_of(dataset)
     if not own:
         if hasattr(dataset, "classes"):
