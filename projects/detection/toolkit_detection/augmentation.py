@@ -26,7 +26,8 @@ class Augmentations:
     """The configured transforms: torchvision's v2 ones, or callables with `geometric = False`.
 
     Attributes:
-        sets_size: the first transform chooses a size, so it should get the image unscaled.
+        sets_size: whether the first transform resizes the image. If it does, the caller should pass
+            the image without scaling it first.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -66,7 +67,7 @@ def _build(entry: CfgNode, key: str, cfg: CfgNode) -> Any:
     if not _is_for_batches(TRANSFORM_REGISTRY.get(entry.NAME)):
         try:
             transform = build_component(TRANSFORM_REGISTRY, entry, key, cfg=cfg, in_channels=3)
-        except TypeError as error:  # torchvision's other way to refuse an argument
+        except TypeError as error:  # torchvision refuses some arguments with TypeError
             raise UserError(f"{key} ({entry.NAME}): {error}") from error
     if _is_for_batches(type(transform)) or not _keeps_boxes_right(transform):
         raise UserError(
@@ -86,6 +87,6 @@ def _keeps_boxes_right(transform: Any) -> bool:
 
 
 def _is_v2(transform: Any) -> bool:
-    """Whether it is a v2 transform, and so is all that it holds if it is a container."""
+    """Whether `transform` is a v2 transform and, if it is a container, so are all its members."""
     members = getattr(transform, "transforms", ())
     return isinstance(transform, v2.Transform) and all(map(_is_v2, members))

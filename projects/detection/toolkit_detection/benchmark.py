@@ -1,9 +1,9 @@
-"""A training step on BCCD against that of a plain loop around torchvision's Faster R-CNN.
+"""Times a training step on BCCD against a plain loop around torchvision's Faster R-CNN.
 
     python -m toolkit_detection.benchmark DATASETS.ROOT FOLDER
 
-The two take turns, step by step, so that whatever else the machine does slows both alike. Each
-step includes reading its four images.
+The trainer and the plain loop alternate step by step, so that other load on the machine slows both
+equally. Each step includes reading its four images.
 """
 
 import itertools
@@ -35,7 +35,7 @@ _SAME_DETECTOR = {
         **{"backbone": f"timm/{_BACKBONE}", "strides": [8, 16], "channels": 96},
         **{"anchor_scales": _SCALES, "aspect_ratios": _RATIOS, "head_width": 256},
         "freeze_norm": True,
-        "options": {  # torchvision's defaults, but for the sampled regions
+        "options": {  # torchvision's defaults, except for the number of sampled regions
             **{"rpn_pre_nms_top_n_train": 2000, "rpn_post_nms_top_n_train": 2000},
             **{"box_batch_size_per_image": 96, "box_positive_fraction": 0.25},
         },
@@ -97,7 +97,7 @@ def _plain_steps(dataset: Any) -> Iterator[None]:
 
 
 class _TakeTurns(HookBase):
-    """Runs a plain step after each of the trainer's, and notes the clocks before and after it."""
+    """Runs one step of the plain loop after each trainer step, and records the times around it."""
 
     def before_train(self) -> None:
         self.plain_steps = _plain_steps(self.trainer.train_dataset)

@@ -1,4 +1,4 @@
-"""Boxes on pictures."""
+"""Drawing boxes on images."""
 
 import colorsys
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _LONGEST_CAPTION = 60
 
 
 class Mark(NamedTuple):
-    """A box by its corners in pixels, with its caption and its colour for Pillow."""
+    """A box to draw: its corners in pixels, its caption, and a colour that Pillow accepts."""
 
     corners: Sequence[float]
     caption: str
@@ -24,7 +24,7 @@ def class_colour(label: int) -> tuple[int, ...]:
 
 
 def draw(pixels: Tensor, marks: Iterable[Mark], title: str = "") -> Tensor:
-    """A copy of uint8 pixels (3, H, W) with the marks on it, in a size that suits the picture."""
+    """Draw `marks` on a copy of uint8 pixels (3, H, W), with lines and text scaled to fit."""
     picture = functional.to_pil_image(pixels.cpu())
     pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 400))
     font = ImageFont.load_default(max(10, 7 * unit))

@@ -27,10 +27,23 @@ Entry = dict[str, Any]
 
 @EVALUATOR_REGISTRY.register(name="coco")
 class CocoEvaluator(Evaluator):
-    """`AP`, `AP50`, `AP75`, `APs`, `APm`, `APl`, `AR` and `AP/<class>`, as fractions.
+    """Scores detections by COCO's average precision, using pycocotools.
 
-    A size or a class that no true box has is left out. With an `output_dir`, it writes
-    `coco_results.json`, `coco_annotations.json` and `worst_misses.png` there.
+    The metrics are fractions from 0 to 1. `AP` is averaged over the IoU thresholds from 0.5 to
+    0.95, and `AP50` and `AP75` use one threshold each. `APs`, `APm` and `APl` are for small, medium
+    and large objects, `AR` is the average recall, and `AP/<class>` is for one class. A size or a
+    class that has no true box is left out of the results.
+
+    Args:
+        cfg: the config, for `DETECTION.MAX_DETECTIONS` and `DETECTION.DRAW_THRESHOLD`.
+        classes: the model's class names, in the order of its labels.
+        dataset: the dataset that is scored, for its category ids and for drawing its images.
+        dataset_name: the dataset's name in the log.
+        output_dir: if given, the folder that receives `coco_results.json`, `coco_annotations.json`
+            and, if the model made any mistake, `worst_misses.png`.
+
+    Raises:
+        UserError: if pycocotools is not installed.
     """
 
     best_metric = "AP"
@@ -54,10 +67,21 @@ class CocoEvaluator(Evaluator):
         self._seen: list[tuple[Entry, Entry]] = []
 
     def process(self, inputs: Any, outputs: Any) -> None:
+        """Store the detections of one batch.
+
+        Args:
+            inputs: an evaluation batch of the detection task: the images and their targets.
+            outputs: for each image, a dict of `boxes` (N, 4), `scores` (N,) and `labels` (N,).
+        """
         for target, found in zip(inputs[1], outputs, strict=True):
             self._seen.append((target, {key: value.cpu().numpy() for key, value in found.items()}))
 
     def evaluate(self) -> dict[str, float]:
+        """Gather the detections of all ranks and score them. Every rank must call this.
+
+        Returns:
+            The metrics and `num_samples` on the main process, and an empty dict on the others.
+        """
         seen = [
             (target, {key: torch.from_numpy(value) for key, value in found.items()})
             for shard in comm.all_gather(self._seen)
@@ -81,7 +105,7 @@ class CocoEvaluator(Evaluator):
         return self._metrics(scoring) | {"num_samples": len(seen)}
 
     def _annotations(self, target: Entry) -> list[Entry]:
-        """VOC's difficult objects become crowd regions: to find or to miss them costs nothing."""
+        """An image's COCO annotations. Difficult objects become crowds, which AP ignores."""
         corners = torch.tensor(target["boxes"], dtype=torch.float64).view(-1, 4)
         boxes = map(to_bbox, to_stored(corners, target.get("turn", 1), target["size"]).tolist())
         return [
@@ -117,7 +141,7 @@ class CocoEvaluator(Evaluator):
         return scoring
 
     def _indexed(self, by_image: list[list[Entry]]) -> Any:
-        """Images are numbered by their place, since joined datasets may repeat an id."""
+        """A pycocotools index. Images are renumbered, because joined datasets may repeat ids."""
         from pycocotools.coco import COCO
 
         entries = [
@@ -135,12 +159,13 @@ class CocoEvaluator(Evaluator):
             "info": {},
             "images": images,
             "categories": [{"id": number, "name": name} for number, name in self.names.items()],
-            # pycocotools takes a match with the id 0 for no match.
+            # Count from 1, because pycocotools uses the id 0 to mean "no match".
             "annotations": [entry | {"id": number} for number, entry in enumerate(annotations, 1)],
         }
 
     def _metrics(self, scoring: Any) -> dict[str, float]:
-        # The axes are IoU, recall, class and size. An entry is -1 if no true box bears on it.
+        # The axes of the precision are IoU, recall, class and size. An entry is -1 if its class and
+        # size have no true box.
         precision, recall = scoring.eval["precision"][..., 0], scoring.eval["recall"][..., 0]
         overall, overlaps = precision[..., 0], scoring.params.iouThrs
         parts = {

@@ -1,4 +1,4 @@
-"""`TEST.FLIP`: one set of detections from those on an image and on its mirror image."""
+"""`TEST.FLIP`: merging the detections on an image with those on its mirror image."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,12 @@ Detections = dict[str, Tensor]
 
 
 def fuse(views: Sequence[Detections], threshold: float, limit: int) -> Detections:
-    """The `limit` best objects in several views' detections, which are in the same coordinates.
+    """Merge several views' detections, given in the same coordinates, and keep the best `limit`.
 
-    Each view votes for an object with its detection of that class that overlaps it most, if by
-    more than the IoU `threshold`. The box is the votes' mean, weighted by their scores. The score
-    is the mean over all views, so an object that only one of them saw loses rank.
+    Non-maximum suppression first picks the objects. Each view then votes for an object with the
+    detection of the same class that overlaps it most, if their IoU is above `threshold`. The merged
+    box is the mean of the votes, weighted by their scores. The merged score is the mean over all
+    views, so an object that only one view found ranks lower.
     """
     boxes, scores, labels = (
         torch.cat([view[key] for view in views]) for key in ("boxes", "scores", "labels")

@@ -19,7 +19,7 @@ _COLOURS = {"missed": "red", "false": "blue", "found": "green"}
 
 
 class Outcome(NamedTuple):
-    """The rows of an image's true boxes that were missed, and of its wrong and right detections."""
+    """For one image, the indices of the missed true boxes and of false and correct detections."""
 
     missed: list[int]
     false: list[int]
@@ -27,9 +27,10 @@ class Outcome(NamedTuple):
 
 
 def match(target: Mapping[str, Any], found: Mapping[str, Tensor], min_score: float) -> Outcome:
-    """Pair detections with true boxes of their class, the surest first, as AP50 does.
+    """Match detections to true boxes of their class in order of falling score, as AP50 does.
 
-    A crowd region or a difficult object is never missed, and excuses the detections inside it.
+    A crowd region or a difficult object never counts as missed, and a detection that lies mostly
+    inside one does not count as false.
     """
     truth = torch.tensor(target["boxes"], dtype=torch.float32).view(-1, 4)
     excusing = torch.tensor(target["iscrowd"]).bool() | torch.tensor(target["difficult"]).bool()
@@ -54,10 +55,10 @@ def match(target: Mapping[str, Any], found: Mapping[str, Tensor], min_score: flo
 def draw_worst_misses(
     dataset: Any, seen: Sequence[tuple[Any, Any]], classes: Sequence[str], min_score: float
 ) -> Tensor | None:
-    """The images with the most missed objects (red) and false detections (blue), if any has one.
+    """Draw the images with the most missed objects (red) and false detections (blue).
 
-    Args:
-        seen: each image's target and detections, in the image's own coordinates.
+    `seen` holds each image's target and detections, in the image's own coordinates. The result is
+    None if no image has a mistake.
     """
     outcomes = [(match(target, found, min_score), target, found) for target, found in seen]
     outcomes.sort(key=lambda entry: -len(entry[0].missed) - len(entry[0].false))

@@ -1,14 +1,15 @@
-"""One padded size for a whole step, however the step is split."""
+"""Padding all images of a step to one size, however the step is split."""
 
 from toolkit.engine import HookBase
 from toolkit.utils import comm
 
 
 class SharedPadding(HookBase):
-    """Gives each target a `padded_size` (H, W) that holds every image of the step, on every rank.
+    """Adds to each target a `padded_size` (H, W) that fits every image of the step, on all ranks.
 
-    A detector's loss depends on the padding, where it finds more background. If each chunk were
-    padded to its own largest image, the gradient would change with the number of processes.
+    A detector treats padding as more background, so its loss depends on the amount of padding. If
+    each chunk were padded to its own largest image, the gradient would change with the number of
+    processes.
     """
 
     def before_step(self) -> None:

@@ -23,10 +23,10 @@ def write_detections(
     category_ids: Sequence[int],
     shown_from: float,
 ) -> None:
-    """Write COCO results, each also with its `file_name` and `category_name`.
+    """Write the detections as COCO results, adding `file_name` and `category_name` to each.
 
-    Without an output, the detections that score at least `shown_from` are printed. Those are also
-    the ones that are drawn.
+    The file holds every detection. Only those with a score of at least `shown_from` are drawn, or
+    printed if the request has no output.
     """
     request.refuse_all_but("draw")
     file, drawn_folder = _destinations(request)
@@ -49,7 +49,8 @@ def write_detections(
                 )
     if request.output == "-":
         print(json.dumps(results))
-    elif file and request.done:  # an earlier file is worth more than an empty one
+    # If no image could be read, do not replace an earlier file with an empty one.
+    elif file and request.done:
         file_io.write_text(file, json.dumps(results))
         print(f"Wrote {len(results)} detections in {request.done} images to {file}")
         if drawn_folder:
@@ -73,7 +74,7 @@ def _destinations(request: PredictionRequest) -> tuple[Path | None, Path | None]
 
 
 def _unique_names(images: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """Paths by name. A name keeps its extension only if some two would be alike without."""
+    """Map a unique name to each path. Names keep their extensions only if two would collide."""
     stems = [os.path.splitext(name)[0] for _, name in images]
     names = stems if len(set(stems)) == len(stems) else [name for _, name in images]
     paths: dict[str, str] = {}
@@ -86,7 +87,7 @@ def _unique_names(images: Sequence[tuple[str, str]]) -> dict[str, str]:
 
 
 def _image_ids(names: Sequence[str]) -> dict[str, int | str]:
-    """COCO names its files by their ids, so names that are all different numbers become numbers."""
+    """Each image's id: its name, as a number if all names are distinct numbers, as in COCO."""
     numbers = {int(name) for name in names if name.isdecimal()}
     return {name: int(name) if len(numbers) == len(names) else name for name in names}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 def coco_results(
     image_id: int | str, found: Mapping[str, Tensor], category_ids: Sequence[int | None]
 ) -> list[dict[str, Any]]:
-    """An entry for each detection, but for those whose class has no category id."""
+    """One COCO result for each detection, leaving out classes that have no category id."""
     columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
     return [
         {
@@ -24,6 +24,6 @@ def coco_results(
 
 
 def to_bbox(corners: Sequence[float]) -> list[float]:
-    """COCO's left, top, width and height."""
+    """Convert (left, top, right, bottom) to COCO's (left, top, width, height)."""
     left, top, right, bottom = corners
     return [left, top, right - left, bottom - top]

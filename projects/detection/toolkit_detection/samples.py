@@ -28,7 +28,10 @@ def to_pixels(image: Image.Image | Tensor) -> Tensor:
 
 
 def scaled(pixels: Tensor, limits: Sequence[int]) -> Tensor:
-    """The image in its own shape, as large as the limits on its shorter and longer side allow."""
+    """Resize an image, keeping its aspect ratio, to the largest size within `limits`.
+
+    `limits` holds the longest allowed lengths of the shorter and of the longer side.
+    """
     sides = pixels.shape[1:]
     factor = min(limits[0] / min(sides), limits[1] / max(sides))
     resized: Tensor = functional.resize(pixels, [max(round(side * factor), 1) for side in sides])
@@ -36,12 +39,12 @@ def scaled(pixels: Tensor, limits: Sequence[int]) -> Tensor:
 
 
 def rescale(boxes: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    """Corners (N, 4) in an image whose (H, W) changes from `old` to `new`."""
+    """Scale corners (N, 4) from an image of size `old` to one of size `new`, both (H, W)."""
     return boxes * boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2)
 
 
 class _Samples(Dataset[tuple[Tensor, Target]]):
-    """A dataset's items as pixels and tensors, with the labels of the model's `classes`."""
+    """Reads a dataset's items as tensors, with labels renumbered to the model's `classes`."""
 
     def __init__(
         self, dataset: Any, classes: Sequence[str], limits: Sequence[int], key: str
@@ -78,9 +81,10 @@ class _Samples(Dataset[tuple[Tensor, Target]]):
 
 
 class TrainingSamples(_Samples):
-    """Scaled and augmented images, with the `boxes` and `labels` that are left in them.
+    """Scaled and augmented images, with the `boxes` and `labels` that remain in them.
 
-    Crowd regions are left out, and so are boxes of less than a pixel after cutting at the edge.
+    Crowd regions are dropped. Boxes are clipped to the image, and dropped if they are then less
+    than one pixel wide or high.
     """
 
     def __init__(
@@ -108,9 +112,10 @@ def _inside(pixels: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tens
 
 
 class EvaluationSamples(_Samples):
-    """Scaled images, each with its annotations in the image's own `size` (H, W).
+    """Scaled images, with annotations in the coordinates of the original `size` (H, W).
 
-    The annotations are plain lists, so that they stay on the host and keep their precision.
+    The annotations are plain lists, so that they are not moved to the device and keep their
+    precision.
     """
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:

@@ -30,15 +30,29 @@ _LARGEST_AUTO_SIDE, _LONGER_BY = 800, 5 / 3  # COCO's usual 800 and 1333
 
 @TASK_REGISTRY.register(name="detection")
 class DetectionTask(Task):
-    """Learns to find objects. A batch is a list of uint8 RGB images, and a list of their targets.
+    """Trains an object detector, and scores it by COCO's average precision.
 
-    The model is called as torchvision's detectors are. In training, `model(images, targets)`
-    returns a dict of losses; otherwise `model(images)` returns each image's `boxes`, `scores` and
-    `labels`. Images are floats from 0 to 1, and labels count from 0, except in torchvision's R-CNNs
-    where 0 is the background. A model whose losses are no mean over images has `count(targets)`.
+    A batch is a pair of lists: uint8 RGB images (3, H, W) of any sizes, and one target for each
+    image. A target is a dict with `boxes` (N, 4: left, top, right and bottom, in pixels) and
+    `labels` (N,).
+
+    The model is called as torchvision's detectors are, with a list of float images from 0 to 1. In
+    training, `model(images, targets)` returns a dict of losses. In eval mode, `model(images)`
+    returns a dict of `boxes`, `scores` and `labels` for each image. The model's labels count from
+    0, except in torchvision's R-CNNs, where 0 is the background. If the losses are not means over
+    images, the model must have a method `count(targets)` that returns their denominator.
+
+    Args:
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
 
     Attributes:
-        limits: images are scaled until their shorter or their longer side reaches its limit.
+        classes: the class names, in the order of the labels.
+        limits: the limits on an image's shorter and longer side, in pixels. An image is scaled,
+            keeping its aspect ratio, until one side reaches its limit.
+
+    Raises:
+        UserError: if the model is a torchvision R-CNN that has no output for the background.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
@@ -77,6 +91,19 @@ class DetectionTask(Task):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Collect the facts about the training data that checkpoints store.
+
+        Args:
+            cfg: the run's config.
+            dataset: the training dataset.
+
+        Returns:
+            A dict of `classes`, `num_classes`, `category_ids`, and `shorter_side`, which is the
+            median of the images' shorter sides in pixels, at most 800.
+
+        Raises:
+            UserError: if the dataset is a stream, lists no `classes`, or has no boxes.
+        """
         classes = class_names(dataset, _TRAIN)
         if not any(getattr(dataset, "box_counts", dict.fromkeys(classes, 1)).values()):
             raise UserError(f"{_TRAIN} has no boxes to learn from. Check its annotations.")
@@ -117,12 +144,28 @@ class DetectionTask(Task):
         return [Phase("train", self.loss, count=count and (lambda batch: count(batch[1])))]
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        """Compute the model's losses for a training batch.
+
+        Args:
+            batch: the images and their targets.
+
+        Returns:
+            The model's scalar losses by name, with any `loss_` prefix removed.
+        """
         images, targets = batch
         targets = [each | {"labels": each["labels"] + self.first_label} for each in targets]
         losses = self.model([image / 255 for image in images], targets)
         return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
 
     def draw_batch(self, batch: Batch) -> list[Tensor]:
+        """Draw the true boxes and their class names on the images of a batch.
+
+        Args:
+            batch: a training or evaluation batch.
+
+        Returns:
+            One uint8 picture (3, H, W) for each image.
+        """
         drawn = []
         for image, target in zip(*batch, strict=True):
             boxes, labels = (torch.as_tensor(target[key]).cpu() for key in ("boxes", "labels"))
@@ -133,7 +176,14 @@ class DetectionTask(Task):
         return drawn
 
     def input_images(self, batch: Batch) -> Tensor:
-        """One sheet of the images with their boxes, since they differ in size."""
+        """Draw a batch with its boxes on one sheet, because its images differ in size.
+
+        Args:
+            batch: a training or evaluation batch.
+
+        Returns:
+            One picture (1, 3, H, W), with values from 0 to 1.
+        """
         return pictures.grid(self.draw_batch(batch), columns=4)[None] / 255
 
     # Inference
@@ -142,15 +192,29 @@ class DetectionTask(Task):
         return ["coco"]
 
     def inference(self, batch: Batch) -> list[Detections]:
+        """Detect the objects in each image of an evaluation batch.
+
+        Args:
+            batch: scaled images, and targets whose `size` is the original (height, width).
+
+        Returns:
+            For each image, a dict as `detect` returns it, in the original image's coordinates.
+        """
         return [self._find(image, target["size"]) for image, target in zip(*batch, strict=True)]
 
     @torch.no_grad()
     def detect(self, image: Any) -> Detections:
-        """The objects in a PIL image or a uint8 tensor (C, H, W), the surest first, on the CPU.
+        """Find the objects in one image. The task must be in eval mode, as `load_task` returns it.
+
+        Args:
+            image: a PIL image, or a uint8 tensor (C, H, W) with 1 or 3 channels, of any size.
 
         Returns:
-            `boxes` (N, 4: left, top, right and bottom, in the image's pixels), `scores` (N,), and
-            `labels` (N,), which index `classes`.
+            A dict of CPU tensors, sorted by falling score: `boxes` (N, 4: left, top, right and
+            bottom, in the image's pixels), `scores` (N,), and `labels` (N,), which index `classes`.
+
+        Raises:
+            UserError: if `image` has another type or number of channels.
         """
         pixels, device = to_pixels(image), next(self.parameters()).device
         return self._find(scaled(pixels, self.limits).to(device), pixels.shape[1:])
@@ -160,7 +224,7 @@ class DetectionTask(Task):
         write_detections(request, self.detect, self.classes, ids, threshold)
 
     def _find(self, pixels: Tensor, own_size: Sequence[int]) -> Detections:
-        """Each image runs alone, so that no padding ties its result to the rest of its batch."""
+        """Run one image alone, so that its result does not depend on the padding of a batch."""
         height, width = pixels.shape[1:]
         found = self._run(pixels)
         if self.flips:
@@ -171,7 +235,8 @@ class DetectionTask(Task):
         return found | {"boxes": rescale(found["boxes"], (height, width), own_size)}
 
     def _run(self, pixels: Tensor) -> Detections:
-        with torch.autocast(pixels.device.type, enabled=False):  # half precision blurs the boxes
+        # Half precision is too coarse for box coordinates.
+        with torch.autocast(pixels.device.type, enabled=False):
             (found,) = self.model([pixels / 255])
         boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1)

@@ -1,4 +1,4 @@
-"""Mean IoU, and pictures of the predictions. Both take `(images, masks)` and the logits."""
+"""Evaluators for segmentation. Each takes a batch `(images, masks)` and the model's logits."""
 
 import colorsys
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from toolkit.data import ImageSpec
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
 from toolkit.utils import UserError, comm, events, pictures
 
-#: The label of pixels that count neither in the loss nor in a metric.
+#: The label of the pixels that the loss and the metrics ignore.
 IGNORE = 255
 
 _SHOWN = 8
@@ -21,7 +21,14 @@ _LONGEST_SIDE_SHOWN = 256
 
 @EVALUATOR_REGISTRY.register(name="mean_iou")
 class MeanIoU(Evaluator):
-    """Intersection over union, on all pixels of a dataset, of each class that is seen or said."""
+    """Scores masks by mean intersection over union (IoU) and pixel accuracy.
+
+    Each class's IoU is computed over all pixels of the dataset together. The mean covers each class
+    that occurs in the labels or the predictions. Pixels labelled 255 are ignored.
+
+    Args:
+        classes: the class names, in the order of the labels. The task supplies them.
+    """
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = classes
@@ -30,11 +37,25 @@ class MeanIoU(Evaluator):
         self.confusion = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
 
     def process(self, inputs: Any, outputs: Tensor) -> None:
+        """Add one batch to the confusion matrix.
+
+        Args:
+            inputs: `(images, masks)`, where the masks are class indices (N, H, W).
+            outputs: the logits (N, K, H, W) for K classes.
+        """
         masks, count = inputs[1], len(self.classes)
         pairs = (masks * count + outputs.argmax(1))[masks != IGNORE]
         self.confusion += pairs.bincount(minlength=count**2).view(count, count).cpu()
 
     def evaluate(self) -> dict[str, float]:
+        """Sum the counts of all ranks and compute the metrics. Every rank must call this.
+
+        Returns:
+            `mean_iou`, `pixel_accuracy` and `iou/<class>`, as fractions from 0 to 1.
+
+        Raises:
+            UserError: if every pixel was ignored.
+        """
         confusion = comm.all_reduce_sum(self.confusion).double()
         if not confusion.any():
             raise UserError("Every pixel of the evaluated masks is ignored. Check their values.")
@@ -49,7 +70,7 @@ class MeanIoU(Evaluator):
 
 
 class ImageCount(Evaluator):
-    """The task's mean loss, whose `num_samples` counts an image once, even if it came in strips."""
+    """Wraps the mean loss, so that `num_samples` counts an image once even if it came in strips."""
 
     fills_gaps = True
 
@@ -69,7 +90,7 @@ class ImageCount(Evaluator):
 
 
 class Overlays(Evaluator):
-    """Logs a dataset's first images, over their true masks, over their predicted ones."""
+    """Logs a picture of a dataset's first images, with rows for the true and predicted masks."""
 
     def __init__(self, name: str, spec: ImageSpec, output_dir: Path | None) -> None:
         self.name, self.spec, self.output_dir = name, spec, output_dir
@@ -101,13 +122,13 @@ class Overlays(Evaluator):
 
 
 def as_rgb(images: Tensor) -> Tensor:
-    """Images of uint8, or of floats from 0 to 1, as uint8: three bands, or the first in grey."""
+    """Convert uint8 or 0-1 float images to uint8 RGB: the first three bands, or else band 0."""
     images = images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
     return (images.clamp(0, 1) * 255).round().byte() if images.is_floating_point() else images
 
 
 def overlay(pixels: Tensor, masks: Tensor) -> Tensor:
-    """Tint uint8 RGB images by class. Class 0 stays as it is, and ignored pixels turn white."""
+    """Tint uint8 RGB images by class. Class 0 is not tinted, and ignored pixels are whitened."""
     hues = [colorsys.hsv_to_rgb(index * 0.618 % 1, 1, 255) for index in range(IGNORE)]
     colours = torch.tensor([*hues, (255, 255, 255)])[masks % 256].permute(0, 3, 1, 2)
     return torch.where(masks[:, None] == 0, pixels, (0.4 * pixels + 0.6 * colours).byte())

@@ -23,15 +23,31 @@ _LARGEST_INPUT_SIZE = 8192
 
 @DATASET_REGISTRY.register(name="mask_folders")
 class MaskFolders(Dataset):
-    """Images in `root/images`, each with a mask of the same name in `root/masks`.
+    """Reads images from `root/images`, each with a mask of the same name in `root/masks`.
 
-    Every pair is read once at the start, so that a bad file cannot end a run halfway.
+    A mask is a grey or palette image, or a `.npy` array (H, W), of its image's size. Every pair is
+    read once when the dataset is built, so that a bad file cannot end a run halfway.
+
+    An item is the image and a uint8 array (H, W) of class indices, with 255 for ignored pixels. The
+    image is a PIL image, or an `ImageFile` if it is not plain 8-bit grey or RGB.
 
     Args:
-        values: the number that stands for each class in the masks. By default 0, 1, 2, ...
-        ignore: the number of unlabelled pixels, unless it is among `values`.
-        group: a regular expression. Images whose names give it the same match, such as the tiles
-            of one slide, stay on one side of `DATASETS.VAL_FRACTION` and `DATASETS.FOLDS`.
+        root: the folder that holds `images` and `masks`.
+        classes: the names of 2 to 255 classes.
+        values: the number that stands for each class in the mask files. By default these are 0, 1,
+            2 and so on.
+        ignore: the number that marks unlabelled pixels in the mask files. It has no effect if it is
+            also among `values`.
+        group: a regular expression that is searched for in each image's path below `images`. Images
+            with the same match, such as the tiles of one slide, are never separated by
+            `DATASETS.VAL_FRACTION` or `DATASETS.FOLDS`. If the expression has a capturing group,
+            only the captured text is compared.
+
+    Raises:
+        ValueError: if `classes`, `values` or `group` is invalid.
+        UserError: if a file is missing or unreadable; if a mask is in colour, has the wrong size or
+            holds an unknown value; if the masks show fewer than two classes; or if a name does not
+            match `group`.
     """
 
     def __init__(
@@ -78,7 +94,8 @@ class MaskFolders(Dataset):
         if mask.shape != image.size:
             sizes = mask.shape[::-1], image.size[::-1]
             raise UserError(f"{path} is of size {sizes[0]}, but its image {sizes[1]}.")
-        if mask.dtype.kind == "u" and mask.itemsize <= 2:  # a table needs no sorting
+        # Small unsigned values can index a table directly, which avoids the sort in np.unique.
+        if mask.dtype.kind == "u" and mask.itemsize <= 2:
             values, places = np.arange(int(mask.max()) + 1), mask
         else:
             values, places = np.unique(mask, return_inverse=True)
@@ -126,7 +143,7 @@ def _by_name(folder: Path) -> dict[str, str]:
 
 
 def _read_mask(path: str) -> np.ndarray:
-    """The stored numbers. For a palette image they are the indices, not the colours."""
+    """The numbers stored in a mask file. A palette image gives its indices, not its colours."""
     try:
         if path.lower().endswith(".npy"):
             mask, pages = np.array(np.load(path, mmap_mode="r", allow_pickle=False)), 1

@@ -1,4 +1,4 @@
-"""Bringing an image to the scale at which the model sees it, whole or as a training window."""
+"""Resizing an image to the scale at which the model sees it, whole or as a training window."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class Whole(NamedTuple):
 
 @dataclass(frozen=True)
 class Scaling:
-    """`scale` multiplies an image's sides. With 0, the image just covers the spec's size."""
+    """Resizes images by the factor `scale`, or if that is 0, to just cover the spec's size."""
 
     spec: ImageSpec
     scale: float
@@ -44,7 +44,7 @@ class Scaling:
         return whole, self.checked_mask(mask, whole.image)
 
     def checked_mask(self, mask: Any, image: Tensor) -> Tensor:
-        """`mask` as uint8 (H, W)."""
+        """Validate `mask` against `image`, and return it as (H, W): uint8, or int64 if needed."""
         mask = mask if isinstance(mask, Tensor) else torch.from_numpy(np.array(mask))
         if mask.shape not in (image.shape[1:], (1, *image.shape[1:])) or mask.is_floating_point():
             raise UserError(
@@ -62,9 +62,9 @@ class Scaling:
 
 
 class RandomWindows(Dataset):
-    """A window of each image, anywhere in it, which is of the spec's size at the model's scale.
+    """Cuts a random window from each image, sized to fill the model's input once it is scaled.
 
-    The images are decoded already. One that is too small is padded with unlabelled pixels.
+    The items hold decoded tensors. An image that is too small is padded with unlabelled pixels.
     """
 
     def __init__(self, dataset: Any, scaling: Scaling) -> None:
@@ -86,7 +86,7 @@ class RandomWindows(Dataset):
 
 
 def _random_start(length: int, side: int) -> int:
-    """A window that is drawn over an edge is moved inside, so that the edges are trained on too."""
+    """Centre a window on a random pixel and move it inside, so that edges are trained on too."""
     start = int(torch.randint(length, ())) - side // 2
     return max(min(start, length - side), 0)
 

@@ -9,12 +9,29 @@ from toolkit.data import DATASET_REGISTRY, ResidentImages
 
 from .evaluators import IGNORE
 
-_GARMENT_FROM, _BACKGROUND_BELOW = 32, 8  # grey levels; between them lies an uncertain rim
+# Grey levels. Pixels between the two form a garment's uncertain rim, which the masks ignore.
+_GARMENT_FROM, _BACKGROUND_BELOW = 32, 8
 
 
 @DATASET_REGISTRY.register()
 def garment_scenes(source: ResidentImages, count: int = 1000, size: int = 48) -> ResidentImages:
-    """`count` scenes of two or three garments of `source`, which may overlap, on a noisy ground."""
+    """Composes scenes of two or three garments, which may overlap, on a noisy background.
+
+    The same arguments always give the same scenes.
+
+    Args:
+        source: a dataset of grey images on black, such as `fashion_mnist_train`.
+        count: the number of scenes.
+        size: the height and width of a scene, in pixels.
+
+    Returns:
+        Grey images (`count`, 1, `size`, `size`) with masks (`count`, `size`, `size`). Class 0 is
+        the background, the classes of `source` follow, and the faint rim of each garment is 255.
+
+    Raises:
+        ValueError: if `source` is not a `ResidentImages` with one channel, `count` is below 1, or
+            `size` is smaller than a garment.
+    """
     if not isinstance(source, ResidentImages) or source.images.shape[1] != 1:
         raise ValueError("source must hold grey images on black, as fashion_mnist_train does")
     height, width = source.images.shape[2:]

@@ -1,4 +1,4 @@
-"""The `supervised` task, with the loaders that move a mask along with its image."""
+"""The `segmentation` task: the `supervised` task, with a mask as each image's target."""
 
 import itertools
 import logging
@@ -39,16 +39,29 @@ _LARGE_WINDOW = 512
 
 @TASK_REGISTRY.register(name="segmentation")
 class SegmentationTask(ImageTask, SupervisedTask):
-    """Learns a class for each pixel, from datasets of (image, mask) that list their `classes`.
+    """Trains a model to give each pixel a class.
+
+    A dataset's items are `(image, mask)`, and the dataset lists its `classes`. A mask (H, W) holds
+    class indices, and 255 for pixels to ignore. The model maps images (N, C, H, W) to logits (N, K,
+    H, W) for K classes.
 
     Args:
-        scale: the factor by which the model sees images, in training as random windows of
-            `INPUT.SIZE`. With 0, each image is scaled until it just covers `INPUT.SIZE`.
-        window: the largest side that the model gets in evaluation and prediction. With 0 that is
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
+        scale: the factor, up to 16, by which images are resized for the model. Training then uses
+            random windows of `INPUT.SIZE`. With 0, each image is instead resized until it just
+            covers `INPUT.SIZE`.
+        window: the longest side, in pixels, of what the model receives in evaluation and
+            prediction. Larger images are covered by overlapping windows. With 0 the window is
             `INPUT.SIZE`, or at least 512 for a model that has `takes_any_size = True`.
-        overlap: the least share of a window that its neighbour covers too.
-        score: each `whole` mask at its own size, or its `centre` at `INPUT.SIZE`. `auto` is
-            `whole`, except in a run that began under `RULES 1`.
+        overlap: the smallest fraction of a window that the next window also covers, up to 0.9.
+        score: `whole` scores each mask at its own size, and `centre` scores its centre at
+            `INPUT.SIZE`. `auto` means `whole`, except in a run that began under `RULES 1` and has
+            no `scale`.
+
+    Raises:
+        UserError: if an argument is out of range, `scale` is combined with `score: centre`, or the
+            loss has an `ignore_index` other than 255.
     """
 
     def __init__(
@@ -87,7 +100,16 @@ class SegmentationTask(ImageTask, SupervisedTask):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
-        """With `mask_values` too, if the masks' files have other values than the class numbers."""
+        """Collect the facts about the training data that checkpoints store.
+
+        Args:
+            cfg: the run's config.
+            dataset: the training dataset.
+
+        Returns:
+            The facts of any supervised image task. If the mask files use other values than the
+            class indices, `mask_values` lists them, so that predicted masks can use them too.
+        """
         first = getattr(dataset, "datasets", [dataset])[0]
         by_label = {label: value for value, label in getattr(first, "labels_by_value", {}).items()}
         values = [by_label[label] for label in sorted(by_label) if label != IGNORE]
@@ -95,7 +117,20 @@ class SegmentationTask(ImageTask, SupervisedTask):
         return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
 
     def checked(self, dataset: Any, key: str) -> Any:
-        """Masks are not renumbered, so their classes must be the model's, in its order."""
+        """Check that a dataset has masks, and has the model's classes in the model's order.
+
+        The order must be the same because masks are not renumbered.
+
+        Args:
+            dataset: the dataset to check.
+            key: the config key that names the dataset, for messages.
+
+        Returns:
+            `dataset`, unchanged.
+
+        Raises:
+            UserError: if the dataset has no masks, or has other classes.
+        """
         for part in getattr(dataset, "datasets", [dataset]):
             _check_dataset(part, self.info["classes"], key)
         return dataset
@@ -126,7 +161,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
         return whole_batches(dataset, plan, self.scaling, self._windows(plan.test_batch_size))
 
     def _has_the_models_size(self, dataset: Any) -> bool:
-        """Whether the usual, faster loader gives every pixel as it is."""
+        """Whether the standard, faster loader would deliver every pixel unchanged."""
         return (
             type(dataset) is ResidentImages
             and dataset.images.shape[2:] == self.spec.image_size
@@ -136,7 +171,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
         )
 
     def _windows(self, batch_size: int) -> Windows:
-        """They take as many pixels at once as `batch_size` images of `INPUT.SIZE` have."""
+        """The window settings. One pass takes the pixels of `batch_size` images of `INPUT.SIZE`."""
         height, width = self.spec.image_size
         takes_any = getattr(self.model, "takes_any_size", False)
         size = (max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)) if takes_any else None
@@ -169,7 +204,18 @@ class SegmentationTask(ImageTask, SupervisedTask):
     # Prediction
 
     def segment(self, image: Any) -> Tensor:
-        """The class numbers (H, W) of a path, a PIL image or a tensor (C, H, W), on the CPU."""
+        """Predict the class of every pixel of one image, at the image's own size.
+
+        Args:
+            image: a path, a PIL image, or a tensor (C, H, W) that is not yet normalised.
+
+        Returns:
+            An int64 tensor (H, W) of class indices, on the CPU.
+
+        Raises:
+            UserError: if the file cannot be read, or the model does not return one logit per class
+                for each pixel.
+        """
         source = ImageFile(image) if isinstance(image, str | os.PathLike) else image
         return self._segment(self.scaling.whole(source), self._windows(8)).long()
 

@@ -12,7 +12,17 @@ from toolkit.modeling import MODEL_REGISTRY
 
 @MODEL_REGISTRY.register(name="segmentation_unet")
 class UNet(nn.Module):
-    """Logits (N, K, H, W) for images of any size. Each of `widths` is a level, at half the last."""
+    """A U-Net with BatchNorm, for images of any size.
+
+    Args:
+        num_classes: the number of classes. The task supplies it.
+        in_channels: the number of channels in an image. The task supplies it.
+        widths: the number of channels at each level. Each level has half the height and width of
+            the one before.
+
+    Raises:
+        ValueError: if `widths` is empty or has an entry below 1.
+    """
 
     takes_any_size = True
 
@@ -28,6 +38,14 @@ class UNet(nn.Module):
         self.head = nn.Conv2d(widths[0], num_classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute the logits of every pixel.
+
+        Args:
+            x: normalised images (N, `in_channels`, H, W).
+
+        Returns:
+            Logits (N, `num_classes`, H, W).
+        """
         skips: list[Tensor] = []
         for block in self.down:
             x = block(F.max_pool2d(x, 2, ceil_mode=True) if skips else x)

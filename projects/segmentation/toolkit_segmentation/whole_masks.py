@@ -15,11 +15,11 @@ from .windows import MAX_LOGITS, Sweep, Windows, strips
 
 
 class WholeBatch(tuple[Tensor, Tensor]):
-    """`(images, masks)` at their own size, or a strip of the rows of one large image.
+    """`(images, masks)` at their original size, or a horizontal strip of one large image.
 
     Attributes:
-        logits: computes those of these pixels, at its first call.
-        is_first: whether this is the first strip of its images.
+        logits: a function that returns the logits of these pixels. The first call computes them.
+        is_first: whether this batch is the first strip of its images, or holds them whole.
     """
 
     logits: Callable[[], Tensor]
@@ -29,7 +29,7 @@ class WholeBatch(tuple[Tensor, Tensor]):
 def whole_batches(
     dataset: Any, plan: BatchPlan, scaling: Scaling, windows: Windows
 ) -> Iterator[WholeBatch]:
-    """This rank's images and masks. Neighbours of one size share a batch, if they are small."""
+    """This rank's images and masks. Consecutive small images of the same size share a batch."""
     one_by_one = dataclasses.replace(plan, test_batch_size=1, device=torch.device("cpu"))
     samples = eval_batches(dataset, one_by_one, scaling)
     for group in _groups(samples, windows.pixels, MAX_LOGITS // scaling.num_classes):

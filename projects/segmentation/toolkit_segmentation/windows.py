@@ -1,7 +1,8 @@
 """Logits for every pixel of an image of any size, from overlapping windows.
 
-The model sees the image at the scale that it was trained on, and its logits are then enlarged to
-the image's own size. Both go from top to bottom, so only a band of the logits is ever in memory.
+The model sees the image at the scale that it was trained on, and the logits are then resized to the
+image's own size. Both steps work from the top row to the bottom, so only a horizontal band of the
+logits is in memory at any time.
 """
 
 import math
@@ -14,20 +15,21 @@ from torch import Tensor
 
 Size = tuple[int, int]
 
-#: The most logits that are made at once at an image's own size. Larger images come in strips.
+#: The most logits (pixels times classes) that are computed at once at an image's own size. A larger
+#: image is processed in strips of rows.
 MAX_LOGITS = 2**25
 
 
 @dataclass(frozen=True)
 class Windows:
-    """How a model is slid over an image.
+    """The settings for sliding a model over an image.
 
     Attributes:
         run: takes images (N, C, h, w) that are not yet normalised, and returns logits (N, K, h, w).
-        size: the largest window.
-        is_fixed: the model takes only that size, so a smaller image is padded.
-        overlap: the least share of a window that the next one covers too.
-        pixels: how many pixels the model gets at once, unless one window has more.
+        size: the (height, width) of the largest window.
+        is_fixed: whether the model takes only `size`, so that a smaller image must be padded.
+        overlap: the smallest fraction of a window that the next window also covers.
+        pixels: the most pixels in one forward pass. A pass always takes at least one window.
     """
 
     run: Callable[[Tensor], Tensor]
@@ -38,13 +40,13 @@ class Windows:
 
 
 def strips(size: Size, num_classes: int) -> list[slice]:
-    """The rows of an image of this size, in as few parts as `MAX_LOGITS` allows."""
+    """Split the rows of an image of this size into as few strips as `MAX_LOGITS` allows."""
     height, rows = size[0], max(MAX_LOGITS // (num_classes * size[1]), 1)
     return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
 
 
 class Sweep:
-    """One pass over images (N, C, h, w), whose logits are wanted at `size`."""
+    """Computes the logits of scaled images (N, C, h, w) from top to bottom, resized to `size`."""
 
     def __init__(self, images: Tensor, size: Size, windows: Windows) -> None:
         self.images, self.size, self.windows = images, size, windows
@@ -52,11 +54,12 @@ class Sweep:
             _places(length, side, windows.overlap)
             for length, side in zip(images.shape[2:], windows.size, strict=True)
         )
-        self._band: Tensor | None = None  # blended logits at the images' scale, from row `_top`
+        # The blended logits at the scale of `images`, starting at the row `_top`.
+        self._band: Tensor | None = None
         self._top = 0
 
     def logits(self, rows: slice) -> Tensor:
-        """(N, K, rows, W), enlarged bilinearly. Each call must ask for later rows than the last."""
+        """The logits (N, K, rows, W), resized bilinearly. Each call must ask for later rows."""
         height, scaled_height = self.size[0], self.images.shape[2]
         centres = torch.arange(rows.start, rows.stop, dtype=torch.float64) + 0.5
         sources = (centres * scaled_height / height - 0.5).clamp(0, scaled_height - 1)
@@ -68,7 +71,7 @@ class Sweep:
         return resized(band, (band.shape[2], self.size[1]))
 
     def _finished(self, start: int, stop: int) -> Tensor:
-        """These rows, once every window that touches them has been added."""
+        """Run every window that touches the rows `start` to `stop`, and return those rows."""
         while self._rows_to_do and self._rows_to_do[0][0] < stop:
             self._add_row_of_windows(*self._rows_to_do.pop(0), keep_from=start)
         assert self._band is not None
@@ -108,9 +111,9 @@ def resized(logits: Tensor, size: Size) -> Tensor:
 
 
 def _places(length: int, side: int, overlap: float) -> list[tuple[int, Tensor]]:
-    """Along one axis: where each window starts, and its weights, which add up to 1 at each pixel.
+    """Along one axis, each window's start and blending weights, which sum to 1 at each pixel.
 
-    A window counts least at its edges, where the model has seen the least around a pixel.
+    A window's weight is lowest at its edges, where the model sees the least context around a pixel.
     """
     side = min(side, length)
     gaps = math.ceil((length - side) / max(int(side * (1 - overlap)), 1))

@@ -1,8 +1,11 @@
-"""SimCLR's images per second against lightly's: `python -m toolkit_self_supervised.benchmark`.
+"""Compares SimCLR's images per second with lightly's.
 
-Both train the backbone of `self_supervised/simclr` with its views, batch and optimizer, on random
-32×32 pictures in memory. They take turns, so that a busy machine slows both. Ours is the whole
-trainer, with its probe and logging. lightly's is a plain loop, timed with and without workers.
+    python -m toolkit_self_supervised.benchmark
+
+Both sides train the backbone of `self_supervised/simclr` with that recipe's views, batch size and
+optimizer, on random 32×32 images in memory. They alternate, so that other load on the machine slows
+both. The toolkit's side is the whole trainer, including the probe and logging. lightly's side is a
+plain loop, which is timed with and without loader workers.
 """
 
 import contextlib
@@ -74,7 +77,8 @@ class _Pictures(Dataset[Any]):
 
 
 def _lightly(cfg: CfgNode, watch: _Stopwatch, workers: int) -> None:
-    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly calls its server
+    # Without this variable, importing lightly contacts its server to check the version.
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
     from lightly.loss import NTXentLoss
     from lightly.models.modules import SimCLRProjectionHead
     from lightly.transforms import SimCLRTransform

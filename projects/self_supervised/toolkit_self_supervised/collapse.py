@@ -1,4 +1,4 @@
-"""Noticing that a network gives every image nearly the same output."""
+"""Detecting a collapse, in which a network gives nearly the same output for every image."""
 
 import logging
 
@@ -14,11 +14,12 @@ _IMAGES_TO_COUNT_DIMENSIONS = 16
 
 
 def measure(vectors: Tensor) -> dict[str, float]:
-    """How different the rows of `vectors` (N, D) are, once they are scaled to unit length.
+    """Measure how much the rows of `vectors` (N, D) differ, after scaling them to unit length.
 
     Returns:
-        `spread`, their root mean square distance from their mean, from 0 to 1; and `dimensions`,
-        the number of directions that share the variance: (Σλ)² / Σλ² over its eigenvalues λ.
+        `spread` is the root mean square distance of the rows from their mean, from 0 to 1.
+        `dimensions` is the effective number of directions in which the rows vary: (Σλ)² / Σλ² over
+        the eigenvalues λ of their covariance.
     """
     units = F.normalize(vectors.cpu().double())
     centred = units - units.mean(0)
@@ -29,7 +30,7 @@ def measure(vectors: Tensor) -> dict[str, float]:
 
 
 def warn_if_collapsed(name: str, measured: dict[str, float], images: int, step: int) -> bool:
-    """Whether `measured`, from `measure` on so many `images`, shows a collapse."""
+    """Warn and return True if `measured`, taken from `images` images, shows a collapse."""
     if images > 1 and measured["spread"] < _LEAST_SPREAD:
         sign = f"all images give nearly the same (spread {measured['spread']:.2g})"
     elif images >= _IMAGES_TO_COUNT_DIMENSIONS and measured["dimensions"] < _LEAST_DIMENSIONS:

@@ -6,25 +6,69 @@ from toolkit.utils import UserError
 
 
 def add_config(cfg: CfgNode) -> None:
+    """Add the `VIEWS` and `BANK` keys to a config. The toolkit calls this when it loads the plugin.
+
+    Args:
+        cfg: the config to extend in place.
+    """
     cfg.VIEWS = CfgNode()
     define = cfg.VIEWS.define
-    define("COUNT", 2, "The large views of each image. A teacher sees only these.", minimum=1)
-    define("SIZE", (), "Their side, or height and width. Empty: the input size.", int, minimum=1)
-    define("SMALL_COUNT", 0, "The further, small views of multi-crop.", minimum=0)
-    define("SMALL_SIZE", (), "Their size. Empty: half of a large view's sides.", int, minimum=1)
-    define("SMALL_SCALE", (0.05, 0.4), "The least and most of an image's area that they show.")
+    define(
+        "COUNT", 2, "The number of large views of each image. A teacher sees only these.", minimum=1
+    )
+    define(
+        "SIZE",
+        (),
+        "The size of a large view in pixels, as one side or as height and width. If it is empty, "
+        "the input size is used.",
+        int,
+        minimum=1,
+    )
+    define(
+        "SMALL_COUNT",
+        0,
+        "The number of additional small views of each image (multi-crop).",
+        minimum=0,
+    )
+    define(
+        "SMALL_SIZE",
+        (),
+        "The size of a small view in pixels. If it is empty, each side is half of a large view's.",
+        int,
+        minimum=1,
+    )
+    define(
+        "SMALL_SCALE",
+        (0.05, 0.4),
+        "The smallest and the largest fraction of an image's area that a small view shows.",
+    )
     cfg.BANK = CfgNode()
     cfg.BANK.define_component(
-        "DATASET", "", "The labelled images that vote. Empty: `DATASETS.TRAIN`.", "dataset"
+        "DATASET",
+        "",
+        "The labelled images among which the kNN score looks for neighbours. If it is empty, "
+        "`DATASETS.TRAIN` is used.",
+        "dataset",
     )
-    cfg.BANK.define("K", 20, "The neighbours that vote.", minimum=1, situational=True)
     cfg.BANK.define(
-        "TEMPERATURE", 0.07, "Divides the cosines that weigh votes.", minimum=1e-6, situational=True
+        "K",
+        20,
+        "The number of nearest neighbours that vote on an image's class.",
+        minimum=1,
+        situational=True,
+    )
+    cfg.BANK.define(
+        "TEMPERATURE",
+        0.07,
+        "The neighbours' votes are weighted by a softmax of their cosine similarities divided by "
+        "this value.",
+        minimum=1e-6,
+        situational=True,
     )
 
 
 def configured_views(cfg: CfgNode, input_size: tuple[int, int]) -> list[View]:
-    """The large views, then the small ones."""
+    """The views that `VIEWS` describes: the large ones, followed by the small ones."""
     keys = cfg.VIEWS
     if keys.COUNT + keys.SMALL_COUNT < 2:
         raise UserError("An image needs two views to compare. Raise VIEWS.COUNT or SMALL_COUNT.")

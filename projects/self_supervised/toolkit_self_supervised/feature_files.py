@@ -16,7 +16,7 @@ def wants_arrays(request: PredictionRequest) -> bool:
 
 
 def write_features(task: Any, request: PredictionRequest) -> None:
-    """Write a row for each image, or to an `.npz` file the arrays `paths` and `features`."""
+    """Write one row of features per image, or an `.npz` file with `paths` and `features`."""
     request.refuse_all_but()
     found = _features(task, request)
     if not wants_arrays(request):

@@ -1,4 +1,4 @@
-"""What happens after each step of a self-supervised task."""
+"""The hooks that run after each step of a self-supervised task."""
 
 from typing import Any
 
@@ -10,11 +10,13 @@ from toolkit.utils import comm
 from . import collapse
 from .memory import Memory
 
-_SETTLING = 0.1  # the share of a run in which a low spread may still be the untrained network's
+# No collapse is reported in this first fraction of a run, because an untrained network can have a
+# low spread too.
+_SETTLING = 0.1
 
 
 class MemoryUpdate(HookBase):
-    """Lets every `Memory` of the task take in the step's batch."""
+    """Updates every `Memory` of the task with the step's batch."""
 
     def before_train(self) -> None:
         self.memories = [each for each in self.trainer.task.modules() if isinstance(each, Memory)]
@@ -25,12 +27,13 @@ class MemoryUpdate(HookBase):
 
 
 class CollapseWatch(HookBase):
-    """At each row of the log, measures the outputs for the first view of the whole batch."""
+    """Logs `spread` and `dimensions` for the first view of the whole batch, every `LOG_PERIOD`."""
 
     def __init__(self) -> None:
         self.warned: list[str] = []
 
-    transient_state = ("warned",)  # a resumed run warns again, so that its results carry the caveat
+    # This is not saved, so a resumed run warns again and its results carry the warning too.
+    transient_state = ("warned",)
 
     def after_step(self) -> None:
         trainer: Any = self.trainer

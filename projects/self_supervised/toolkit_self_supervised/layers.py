@@ -1,4 +1,4 @@
-"""What the methods are built from. Shapes are written with V views of N images."""
+"""Building blocks for the methods. In shapes, V is the number of views and N that of images."""
 
 import functools
 import itertools
@@ -10,11 +10,19 @@ from torch import Tensor, nn
 
 
 class Mlp(nn.Sequential):
-    """Linear layers through `widths`, with BatchNorm and ReLU between them, on (..., widths[0]).
+    """Linear layers with BatchNorm and ReLU between them, for projectors and predictors.
+
+    It maps a tensor (..., first width) to (..., last width). BatchNorm treats all leading
+    dimensions together as the batch.
 
     Args:
-        standardize: end with a BatchNorm that has no weights. Outputs then cannot all drift one
-            way, which a student and its teacher otherwise do in their first steps.
+        *widths: the width of the input, of each hidden layer, and of the output.
+        standardize: end with a BatchNorm that has no learned parameters. This prevents all outputs
+            from drifting in one direction, as those of a student and its teacher otherwise do in
+            the first steps.
+
+    Raises:
+        ValueError: if a width is below 1.
     """
 
     def __init__(self, *widths: int, standardize: bool = False) -> None:
@@ -33,20 +41,46 @@ class Mlp(nn.Sequential):
 
 
 def over_views(network: nn.Module, views: Sequence[Tensor]) -> Tensor:
-    """The outputs (V, N, D) of `network` for `views`. Neighbours of one size share a pass."""
+    """Run a network on several views. Consecutive views of the same shape share a forward pass.
+
+    Args:
+        network: maps images (N, C, H, W) to vectors (N, D).
+        views: V batches (N, C, H, W) of the same N images. Their heights and widths may differ.
+
+    Returns:
+        The outputs (V, N, D).
+    """
     runs = itertools.groupby(views, key=lambda view: view.shape)
     outputs = torch.cat([network(torch.cat(list(run))) for _, run in runs])
     return outputs.reshape(len(views), len(views[0]), -1)
 
 
 def mean_over_pairs(losses: Tensor) -> Tensor:
-    """The mean of `losses` (V, W, N) between view v and view w of each image, where v is not w."""
+    """Average a loss over all images and all pairs of two different views.
+
+    Args:
+        losses: a tensor (V, W, N) whose entry (v, w, n) is the loss between the views v and w of
+            image n. Entries with v equal to w get the weight 0, and must still be finite.
+
+    Returns:
+        The mean, as a scalar.
+    """
     others = 1 - torch.eye(*losses.shape[:2], device=losses.device)
     return (losses.mean(2) * others).sum() / others.sum()
 
 
 def full_precision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Make `loss` compute in float32 under AMP: a low temperature magnifies a cosine's rounding."""
+    """Decorate a loss function so that it computes in float32 under mixed precision.
+
+    Dividing by a low temperature would otherwise magnify the rounding error of a cosine.
+
+    Args:
+        loss: a function whose first positional argument is a tensor.
+
+    Returns:
+        A function that casts its positional floating-point tensors to float32, and calls `loss`
+        with autocast off. Keyword arguments are passed on unchanged.
+    """
 
     @functools.wraps(loss)
     def in_float32(first: Tensor, *others: Any, **options: Any) -> Tensor:
@@ -63,7 +97,15 @@ def full_precision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def require_positive(**arguments: float) -> None:
-    """Raises ValueError, which the user sees with the key, unless all are above 0."""
+    """Check that a method's arguments are above 0.
+
+    Args:
+        **arguments: the values to check, under the names that the message should use.
+
+    Raises:
+        ValueError: if a value is not above 0. When a task is built from a config, the toolkit adds
+            the config key to the message.
+    """
     for name, value in arguments.items():
         if not value > 0:
             raise ValueError(f"{name} must be above 0, not {value}")

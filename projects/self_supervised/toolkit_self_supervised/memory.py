@@ -1,4 +1,4 @@
-"""What a method remembers of earlier batches."""
+"""State that a method keeps from earlier batches, such as a queue or a running mean."""
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +8,17 @@ from toolkit.utils import comm
 
 
 class Memory(nn.Module):
-    """A buffer, `value`, that learns from each step's whole batch once the step is over.
+    """A buffer that is updated from each step's whole batch, after the step.
 
-    Every chunk of a step therefore sees one value, and every process keeps the same, so the loss
-    does not depend on how the batch is split. A subclass writes `updated`.
+    Every chunk of a step therefore sees the same value, and every process holds the same value, so
+    the loss does not depend on how the batch is split. Make the memory an attribute of the task,
+    and call `offer` in the loss. A subclass implements `updated`.
+
+    Args:
+        value: the initial contents.
+
+    Attributes:
+        value: the current contents, which checkpoints include.
     """
 
     value: Tensor
@@ -22,22 +29,46 @@ class Memory(nn.Module):
         self._offered: dict[int, Tensor] = {}
 
     def offer(self, rows: range, values: Tensor) -> None:
-        """Call it in the loss, with the task's `rows` and one entry of `values` for each."""
+        """Record one chunk's values for the update at the end of the step. Call this in the loss.
+
+        Args:
+            rows: the task's `rows`, which are the chunk's positions in the step's whole batch.
+            values: a tensor (N, ...) with one entry for each of `rows`. It is stored detached.
+        """
         self._offered[rows.start] = values.detach().float()
 
     def updated(self, values: Tensor) -> Tensor:
-        """The next value, given what this process offered. Every process calls it."""
+        """Compute the next value. Every process calls this, so it may communicate with the others.
+
+        Args:
+            values: everything that this process offered in the step, concatenated, in float32.
+
+        Returns:
+            The new `value`, which must be the same on every process.
+        """
         raise NotImplementedError
 
     def finish_step(self, trained: bool) -> None:
-        """A step that was skipped for not being finite leaves no trace."""
+        """Apply the step's update. The task's hook calls this after each step.
+
+        Args:
+            trained: False if the step was skipped because it was not finite. The offered values are
+                then discarded.
+        """
         offered, self._offered = self._offered, {}
         if trained and offered:
             self.value = self.updated(torch.cat(list(offered.values())))
 
 
 class Queue(Memory):
-    """The latest `size` vectors as unit vectors (size, width), newest first. They start random."""
+    """A memory of the most recent vectors, scaled to unit length, with the newest first.
+
+    `value` has the shape (`size`, `width`), and starts as random unit vectors.
+
+    Args:
+        size: the number of vectors to keep.
+        width: the length of each vector.
+    """
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__(F.normalize(torch.randn(size, width)))
@@ -49,7 +80,17 @@ class Queue(Memory):
 
 
 class RunningMean(Memory):
-    """A moving average (width,) of the batches' means. It starts at 0."""
+    """A memory of the exponential moving average of the batches' means.
+
+    `value` has the shape (`width`,), and starts at 0.
+
+    Args:
+        width: the length of each vector.
+        momentum: the fraction of the old value that each step keeps.
+
+    Raises:
+        ValueError: if `momentum` is not from 0 to 1.
+    """
 
     def __init__(self, width: int, momentum: float = 0.9) -> None:
         if not 0 <= momentum <= 1:

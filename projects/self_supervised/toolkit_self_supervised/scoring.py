@@ -1,4 +1,4 @@
-"""A backbone with a linear probe beside it: its labelled data, and how its features are scored."""
+"""Scoring a backbone's features with a kNN and a linear probe, and the labelled data for both."""
 
 import dataclasses
 import functools
@@ -22,22 +22,26 @@ from .feature_files import wants_arrays, write_features
 
 logger = logging.getLogger(__name__)
 
-_QUERIES = 1024  # that are searched between two looks for a stop signal
+_QUERIES = 1024  # the images to search between two checks for a stop signal
 
 
 class ScoredBackbone(ImageTask):
-    """All of a self-supervised task but its training.
+    """The backbone, the data, evaluation and prediction of a self-supervised task.
+
+    `SelfSupervisedTask` adds the training.
 
     Attributes:
-        model: `MODEL` without its head, from images to features (N, `width`).
-        probe: a linear classifier of the features. None if the training images have no labels.
-        train_data: the training images, once a loader has been built for them.
+        model: `MODEL` without its head, which maps images to features (N, `width`).
+        width: the number of features.
+        probe: a linear classifier of the features, or None if the training images have no labels.
+        train_data: the training dataset, or None until a loader has been built for it.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
         _check_config(cfg)
-        # The head's size would shift the random numbers, and so let the labels change the run.
+        # Always build two classes. Initialising a head of another size would consume other random
+        # numbers, so the labels would change the run.
         self.model = without_head(self.build(MODEL_REGISTRY, cfg.MODEL, num_classes=2))
         self.channels_last = cfg.MODEL.CHANNELS_LAST is not False
         self.width = self._find_width()
@@ -46,7 +50,14 @@ class ScoredBackbone(ImageTask):
         self.train_data: Any = None
 
     def features_of_noise(self, size: tuple[int, int]) -> Any:
-        """A trial of the model on two images of `size`, which leaves no trace."""
+        """Run the model on two random images, without changing its state or the random state.
+
+        Args:
+            size: the (height, width) of the images, in pixels.
+
+        Returns:
+            The model's output, which should have the shape (2, `width`).
+        """
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         with evaluation_mode(self.model, seed=0):
             images = torch.randn(2, self.spec.in_channels, *size)
@@ -81,7 +92,7 @@ class ScoredBackbone(ImageTask):
 
     @functools.cached_property
     def bank_data(self) -> Any:
-        """The labelled images that vote, or None if there are none."""
+        """The labelled dataset in which the kNN looks for neighbours, or None if there is none."""
         cfg = self.cfg
         with (
             comm.main_process_first(),
@@ -127,24 +138,44 @@ class ScoredBackbone(ImageTask):
     # Evaluation and prediction
 
     def inference(self, batch: Any) -> Tensor:
-        """The features (N, `width`) of a batch `(images, labels)`."""
+        """Compute the backbone's features.
+
+        Args:
+            batch: `(images, labels)`, with normalised images (N, C, H, W). The labels are not used.
+
+        Returns:
+            Features (N, `width`) in float32.
+        """
         features: Tensor = self.model(batch[0])
         return features.float()
 
     def predict(self, images: Tensor) -> Tensor:
-        """The probe's probabilities (N, K) for preprocessed images; without one, their features."""
+        """Classify images with the probe, or return their features if there is no probe.
+
+        Args:
+            images: preprocessed images (N, C, H, W).
+
+        Returns:
+            Probabilities (N, K) for K classes, or features (N, `width`).
+        """
         features = self.inference((images, None))
         return features if self.probe is None else self.probe(features).float().softmax(1)
 
     def write_predictions(self, request: PredictionRequest) -> None:
-        """The probe's classes; or features, for an `.npz` file and for a run without labels."""
+        """Write the probe's classes for `toolkit predict`, or else the features.
+
+        Features are written if the output is an `.npz` file, or if the run had no labels.
+
+        Args:
+            request: the command's inputs, output and options.
+        """
         if self.probe is None or wants_arrays(request):
             write_features(self, request)
         else:
             super().write_predictions(request)
 
     def _extract(self, dataset: Any, plan: BatchPlan) -> tuple[Tensor, Tensor]:
-        """The features and labels of all that `plan` scores, on the CPU of every rank."""
+        """The features and labels of the images that `plan` covers, on the CPU of every rank."""
         batches = comm.interruptible(self.build_eval_loader(dataset, plan))
         own = [(self.inference(batch).cpu(), batch[1].cpu()) for batch in batches]
         parts = [part for shard in comm.all_gather(own) for part in shard]
@@ -154,7 +185,7 @@ class ScoredBackbone(ImageTask):
         return features, labels
 
     def _fill_bank(self, dataset: Any, plan: BatchPlan) -> FeatureBank:
-        """`TEST.MAX_BATCHES` shortens what is scored, never the bank."""
+        """Encode all of `dataset` into a bank. `TEST.MAX_BATCHES` does not apply to the bank."""
         classes = len(_classes_of(dataset))
         features, labels = self._extract(dataset, dataclasses.replace(plan, max_test_samples=None))
         if labels.ndim != 1 or labels.min() < 0 or labels.max() >= classes:
@@ -166,6 +197,20 @@ class ScoredBackbone(ImageTask):
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
+        """Score the features of each dataset. Every rank must call this.
+
+        Args:
+            datasets: labelled datasets, by name.
+            plan: the batch size, the device and the limit on the number of scored images.
+            output_dir: not used, since this task writes no files in evaluation.
+
+        Returns:
+            For each dataset, `knn_accuracy` as a fraction, `spread`, `dimensions`, `bank_size` and
+            `num_samples`. `probe_accuracy` is added if there is a probe for the dataset's classes.
+
+        Raises:
+            UserError: if a feature is not finite, or the bank's labels are not class indices.
+        """
         shared = None if self.bank_data is None else self._fill_bank(self.bank_data, plan)
         results = {}
         for name, dataset in datasets.items():
@@ -182,7 +227,7 @@ class ScoredBackbone(ImageTask):
     def _knn_accuracy(
         self, bank: FeatureBank, features: Tensor, labels: Tensor, in_bank: bool
     ) -> float:
-        """`in_bank`: the images are the bank's first ones, and may not vote for themselves."""
+        """The kNN's accuracy. With `in_bank`, image i is entry i of the bank, and is left out."""
         rows, keys, hits = comm.shard(len(labels)), self.cfg.BANK, 0
         for start in comm.interruptible(rows[::_QUERIES]):
             ids = torch.arange(start, min(start + _QUERIES, rows.stop))
@@ -192,7 +237,7 @@ class ScoredBackbone(ImageTask):
         return sum(comm.all_gather(hits)) / len(labels)
 
     def _probe_knows(self, dataset: Any) -> bool:
-        """Weights that came without their task come without a probe, too."""
+        """Whether the probe was trained on these classes. Bare weights come without a probe."""
         probe: Any = self.probe
         is_trained = self.train_data is not None or bool(probe[0].num_batches_tracked)
         return is_trained and _classes_of(dataset) == self.classes
@@ -202,7 +247,7 @@ class ScoredBackbone(ImageTask):
 
 
 def _linear_probe(width: int, classes: int) -> nn.Sequential:
-    """Standardising the features lets one learning rate suit every backbone and method."""
+    """A linear layer on standardised features, so that one learning rate suits every backbone."""
     with seeding.isolated_rng():
         linear = nn.Linear(width, classes)
     nn.init.zeros_(linear.weight)
@@ -211,7 +256,7 @@ def _linear_probe(width: int, classes: int) -> nn.Sequential:
 
 
 def _classes_of(dataset: Any) -> list[str]:
-    """One class, as in a folder with a single subfolder, is as good as none."""
+    """The class names, or none if there is only one, as in a folder with a single subfolder."""
     classes = getattr(dataset, "classes", None)
     return [str(name) for name in classes] if classes is not None and len(classes) > 1 else []
 

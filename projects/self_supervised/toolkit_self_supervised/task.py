@@ -29,15 +29,29 @@ _PROBE_LR = 0.01
 
 
 class SelfSupervisedTask(ScoredBackbone):
-    """A method sets `self.projector`, a module from (V, N, `self.width`), and writes `objective`.
+    """The base class of self-supervised methods.
 
-    A batch is `(views, labels)`: V tensors (N, C, H, W), the large ones first, and labels (N,).
-    Labels train only the probe, in a phase of its own, so not even clipping lets them reach the
-    backbone.
+    A subclass sets `self.projector` and implements `objective`. The base class provides the views,
+    the backbone `self.model`, a linear probe, kNN evaluation and the check for a collapse.
+
+    A batch is `(views, labels)`: a list of V tensors (N, C, H, W), with the large views first, and
+    labels (N,). The labels train only the probe. The probe has its own phase, so the labels cannot
+    affect the backbone even through gradient clipping.
+
+    Args:
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
 
     Attributes:
-        splittable: False if `objective` compares the images of a batch with each other.
-        outputs: for each chunk of the step, its detached `features` and `embeddings`.
+        projector: a module that maps features (V, N, `self.width`) to embeddings (V, N, D).
+        splittable: set this to False if `objective` compares the images of a batch with each other.
+            Gradient accumulation is then refused.
+        outputs: the detached `features` and `embeddings` of each chunk of the current step.
+
+    Raises:
+        UserError: if the `VIEWS` keys are invalid, `INPUT.AUGMENTATIONS` is empty,
+            `TEST.EVALUATORS` is set, or the model does not give one vector per image at each view's
+            size.
     """
 
     projector: nn.Module
@@ -67,11 +81,14 @@ class SelfSupervisedTask(ScoredBackbone):
             )
 
     def objective(self, embeddings: Tensor, large_views: list[Tensor]) -> Any:
-        """The mean loss over the N images, or a dict of named terms to be summed.
+        """Compute the method's loss. Every subclass must implement this.
 
         Args:
-            embeddings: (V, N, D), the projector's outputs for all views, the large ones first.
-            large_views: the images of the large views, for a teacher.
+            embeddings: the projector's outputs (V, N, D) for all views, with the large ones first.
+            large_views: the images (N, C, H, W) of each large view, for a teacher to encode.
+
+        Returns:
+            The mean loss over the N images, or a dict of named terms that the trainer adds up.
         """
         raise NotImplementedError(f"{type(self).__name__} must define objective()")
 
@@ -95,6 +112,14 @@ class SelfSupervisedTask(ScoredBackbone):
             )
 
     def loss(self, batch: Batch) -> Any:
+        """Run the backbone and the projector on all views, and pass the embeddings to `objective`.
+
+        Args:
+            batch: the views and the labels of one chunk.
+
+        Returns:
+            The result of `objective`.
+        """
         views = batch[0]
         features = over_views(self.model, views)
         embeddings = self.projector(features)
@@ -103,7 +128,14 @@ class SelfSupervisedTask(ScoredBackbone):
         return self.objective(embeddings, views[: self.large_count])
 
     def probe_loss(self, batch: Batch) -> Tensor:
-        """The probe learns from the features that `loss` has just computed for the large views."""
+        """Compute the probe's loss, from the features that `loss` stored for the large views.
+
+        Args:
+            batch: the same chunk that `loss` was given.
+
+        Returns:
+            The mean cross-entropy, whose gradient reaches only the probe.
+        """
         probe: Any = self.probe
         features = self.outputs[self.rows.start]["features"][: self.large_count]
         logits, labels = probe(features.flatten(0, 1).float()), batch[1].repeat(self.large_count)
@@ -129,7 +161,14 @@ class SelfSupervisedTask(ScoredBackbone):
         return [MemoryUpdate(), CollapseWatch()]
 
     def input_images(self, batch: Batch) -> Tensor:
-        """Each image's views as a grid, with the small ones enlarged."""
+        """Arrange each image's views in a grid, with the small views enlarged.
+
+        Args:
+            batch: a training batch.
+
+        Returns:
+            One picture for each of the N images, (N, C, H, W), with values from 0 to 1.
+        """
         size, across = batch[0][0].shape[2:], math.ceil(math.sqrt(len(batch[0])))
         tiles = [self.spec.to_uint8(F.interpolate(view, size)) / 255 for view in batch[0]]
         tiles += [torch.ones_like(tiles[0])] * (-len(tiles) % across)

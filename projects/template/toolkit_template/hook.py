@@ -1,4 +1,4 @@
-"""A hook."""
+"""An example of a hook whose state survives a resume."""
 
 from typing import Any
 
@@ -10,7 +10,14 @@ from toolkit.engine import HOOK_REGISTRY, HookBase
 
 @HOOK_REGISTRY.register(name="template_weight_travel")
 class WeightTravel(HookBase):
-    """Logs how far the weights have moved since the run began."""
+    """Logs how far the weights have moved since the run began.
+
+    The logged value, `weight_travel`, is the Euclidean distance of all the model's parameters from
+    their starting values.
+
+    Args:
+        period: how often to log, as a number of steps or a length such as `1ep`.
+    """
 
     def __init__(self, period: int | str = 10) -> None:
         self.period = period
@@ -20,7 +27,8 @@ class WeightTravel(HookBase):
         return parameters_to_vector(p.detach().flatten() for p in self.trainer.model.parameters())
 
     def before_train(self) -> None:
-        origin = self._weights() if self.origin is None else self.origin  # set on resume
+        # On resume, load_state_dict has already restored the origin, which must be kept.
+        origin = self._weights() if self.origin is None else self.origin
         self.origin = origin.to(self.trainer.device)
 
     def after_step(self) -> None:

@@ -1,4 +1,4 @@
-"""A model."""
+"""An example of a model that a config can name."""
 
 from torch import nn
 
@@ -7,14 +7,25 @@ from toolkit.modeling import MODEL_REGISTRY
 
 @MODEL_REGISTRY.register(name="template_mlp")
 class Mlp(nn.Sequential):
-    """A perceptron with one hidden layer."""
+    """A perceptron with one hidden layer.
+
+    It maps images (N, C, H, W) to logits (N, `num_classes`). The task supplies the first three
+    arguments from the data, and `MODEL.ARGS` can set the others.
+
+    Args:
+        num_classes: the number of logits.
+        in_channels: the number of channels in an image.
+        image_size: the (height, width) of the images, in pixels.
+        width: the number of hidden units.
+        dropout: the probability of dropout after the hidden layer.
+    """
 
     def __init__(
         self,
-        num_classes: int,  # these three come from the data
+        num_classes: int,
         in_channels: int,
         image_size: tuple[int, int],
-        width: int = 64,  # these come from MODEL.ARGS
+        width: int = 64,
         dropout: float = 0.1,
     ) -> None:
         super().__init__(

@@ -24,9 +24,10 @@ def class_names(dataset: Any, key: str) -> list[str]:
 
 
 def label_map(dataset: Any, classes: Sequence[str], key: str) -> Tensor:
-    """For each of the dataset's labels, the index of the same name in `classes`.
+    """For each of the dataset's labels, the index of the class of the same name in `classes`.
 
-    A class that the dataset lists and never uses may be missing from `classes`; it maps to -1.
+    A class that the dataset lists but has no box of may be missing from `classes`, and maps to -1.
+    Any other missing class raises `UserError`.
     """
     places = {name: place for place, name in enumerate(classes)}
     own, counts = class_names(dataset, key), getattr(dataset, "box_counts", {})
@@ -48,7 +49,7 @@ def category_ids(dataset: Any, classes: Sequence[str]) -> list[int | None]:
 
 
 class Joined(Dataset[tuple[Any, dict[str, Any]]]):
-    """Several datasets as one, whose classes are all of theirs."""
+    """Several datasets concatenated, with the union of their classes, matched by name."""
 
     def __init__(self, parts: Sequence[Any], key: str) -> None:
         self._parts = list(parts)
@@ -78,7 +79,7 @@ class Joined(Dataset[tuple[Any, dict[str, Any]]]):
 
 
 def _shared_ids(tables: Sequence[Mapping[str, int]]) -> dict[str, int]:
-    """All the tables as one, or none if a table is missing or they disagree."""
+    """Merge the datasets' category ids. The result is empty if one has none or they conflict."""
     pairs = {pair for table in tables for pair in table.items()}
     names, ids = {name for name, _ in pairs}, {number for _, number in pairs}
     return dict(sorted(pairs)) if all(tables) and len(pairs) == len(names) == len(ids) else {}

@@ -20,9 +20,23 @@ _MAX_BYTES = 8 * 2**30
 def coco_json(
     annotations: Path, images: Path, exif: Exif = "auto", cfg: CfgNode | None = None
 ) -> BoxFiles:
-    """The boxes of a COCO annotation file, whose `file_name`s are relative to the folder `images`.
+    """Reads images and boxes from a COCO annotation file.
 
-    Classes are in the order of their ids, which may have gaps. See `BoxFiles` for `exif`.
+    Classes are ordered by their category ids, which may have gaps. Images without objects are kept.
+
+    Args:
+        annotations: a JSON file with the lists `images`, `categories` and `annotations`.
+        images: the folder to which each image's `file_name` is relative.
+        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
+            image or on its `stored` pixels. `auto` decides from the stated size, and warns.
+        cfg: the config, for `DATASETS.SKIP_UNREADABLE`. The task supplies it.
+
+    Returns:
+        A dataset of upright images and their boxes, as `BoxFiles` describes.
+
+    Raises:
+        UserError: if the folder or the file is missing, an entry is invalid, or an image fails the
+            checks of `BoxFiles`.
     """
     require_folder(Path(images))
     content = _parse(annotations)
@@ -62,7 +76,7 @@ def _parse(path: Path) -> dict[str, list[Any]]:
 
 
 def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
-    """Outlines are most of a COCO file, so each is let go as soon as it has been parsed."""
+    """Drop each segmentation outline as it is parsed, since outlines are most of a COCO file."""
     entry.pop("segmentation", None)
     return entry
 
@@ -100,7 +114,7 @@ def _object(entry: dict[str, Any], label: int) -> tuple[float, ...]:
 
 
 def _whole(value: Any) -> int:
-    """Some tools write 3 as 3.0, or as "3"."""
+    """`value` as an int. Some tools write 3 as 3.0 or as "3"."""
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"{value} is not a whole number")
     return int(value)

@@ -35,12 +35,16 @@ _TAKEN_AS_STORED = "Their stated size is that of the stored pixels, so their box
 
 @dataclasses.dataclass(slots=True)
 class Labelled:
-    """An image file with its objects, as an annotation file describes it.
+    """One image file and its objects, as an annotation file describes them.
 
     Attributes:
-        size: (H, W) as the annotations state it, if they do.
-        objects: each is (left, top, right, bottom, label, crowd, difficult, area). The label is an
-            index into the classes. An area of 0 stands for the box's own.
+        path: the image file.
+        image_id: the id of the image in COCO results.
+        size: the (height, width) in pixels that the annotations state, or None if they state none.
+        objects: one tuple per object: (left, top, right, bottom, label, crowd, difficult, area).
+            The corners are in pixels, unless `BoxFiles` is told that they are relative. The label
+            is an index into the classes, and crowd and difficult are 0 or 1. The area is in square
+            pixels, and 0 means the area of the box.
     """
 
     path: str
@@ -50,28 +54,41 @@ class Labelled:
 
 
 class BoxFiles(Dataset[tuple[Image.Image, dict[str, Any]]]):
-    """Image files with boxes. Every file is checked at the start, and doubtful boxes are counted.
+    """A dataset of image files with boxes. Return one from your own reader of annotations.
 
-    An item is the upright image and a dict of `boxes` (N, 4: left, top, right and bottom, in
-    pixels), `labels`, `iscrowd`, `difficult`, `area`, `image_id`, `path`, and `turn`: the EXIF
-    orientation by which the boxes were turned. All of it is held in a few tensors, which loader
-    workers share. Python objects would be copied into each worker as it touched them.
+    Every file is checked when the dataset is built. Boxes that have no area or reach outside their
+    image are counted in a warning.
+
+    An item is a pair of the upright PIL image and a dict. The dict has `boxes` (N, 4: left, top,
+    right and bottom, in pixels); `labels`, `iscrowd`, `difficult` and `area`, each (N,);
+    `image_id`; `path`; and `turn`, the EXIF orientation that was applied to the boxes (1 for none).
+
+    The annotations are held in a few tensors, which loader workers share. Python objects would
+    instead be copied into each worker that read them.
 
     Args:
-        source: the file or folder to name in messages.
-        category_ids: the dataset's own number for each class name, if it has any.
-        relative: the boxes are in fractions of the image's sides.
-        exif: whether boxes are given on the `upright` image or on its `stored` pixels, where an
-            EXIF turn makes those differ. `auto` goes by the stated size, and warns if in doubt.
-        cfg: for `DATASETS.SKIP_UNREADABLE`.
+        images: the image files and their objects.
+        classes: the class names, in the order of the labels.
+        source: the annotation file or folder, which messages name.
+        category_ids: the dataset's own id for each class name, if it has ids.
+        relative: whether the boxes are given in fractions of the image's width and height.
+        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
+            image or on its `stored` pixels. `auto` decides from the stated size. It warns if it
+            chooses `stored`, and if the size does not settle the question, when it uses `upright`.
+        cfg: the config. If `DATASETS.SKIP_UNREADABLE` is set, missing and broken images are left
+            out with a warning.
 
     Attributes:
-        paths, aspect_ratios, shorter_sides: one for each image. A ratio is width over height.
+        paths: each image's path.
+        aspect_ratios: each upright image's width divided by its height.
+        shorter_sides: the length of each image's shorter side, in pixels.
         box_counts: the number of boxes of each class, by name.
-        fingerprint: changes with the boxes, so that a resumed run notices.
+        fingerprint: a digest of the annotations, by which a resumed run detects changed boxes.
 
     Raises:
-        UserError: a file is missing or broken, or is not of its stated size.
+        UserError: if there are no images; if a file is missing, broken or not of its stated size;
+            if a class name is empty or repeated; or if all boxes lie within the first pixel or two,
+            which suggests fractions in place of pixels.
     """
 
     def __init__(
@@ -126,7 +143,7 @@ class BoxFiles(Dataset[tuple[Image.Image, dict[str, Any]]]):
         return self._objects[int(self._starts[index]) : int(self._starts[index + 1])]
 
     def _place_boxes(self, sizes: Tensor, relative: bool) -> None:
-        """Put the boxes in pixels of the upright image, and fill in their areas."""
+        """Convert the boxes to pixels of the upright image, and fill in missing areas."""
         boxes, areas = self._objects[:, :4], self._objects[:, 7]
         if relative:
             boxes_of_each = self._starts.diff()
@@ -165,7 +182,7 @@ class BoxFiles(Dataset[tuple[Image.Image, dict[str, Any]]]):
 
 
 def class_name(written: object) -> str:
-    """A class's name with its spaces and accents in one form, so that it matches across files."""
+    """Normalise a class name's whitespace and Unicode form, so that it matches across files."""
     return unicodedata.normalize("NFC", " ".join(str(written).split()))
 
 
@@ -220,7 +237,7 @@ def _readable(
 def _turns(
     images: Sequence[Labelled], headers: Sequence[Header], exif: Exif, source: object
 ) -> list[int]:
-    """For each image, the EXIF orientation by which its boxes must be turned, or 1."""
+    """For each image, the EXIF orientation to apply to its boxes, or 1 to leave them unchanged."""
     found, doubtful, inferred = [], [], []
     for image, (height, width, orientation, _) in zip(images, headers, strict=True):
         upright = height, width

@@ -16,7 +16,7 @@ def require_folder(folder: Path) -> None:
 
 
 def child(folder: Path, *names: str) -> Path:
-    """The path of `names` below `folder`, in the letter case that they have on the disk."""
+    """The path of `names` below `folder`, matching existing entries without regard to case."""
     for name in names:
         present = sorted(os.listdir(folder)) if folder.is_dir() else []
         alike = [entry for entry in present if entry.casefold() == name.casefold()]

@@ -1,4 +1,4 @@
-"""Each image's size and EXIF turn, and whether it can be read, found before training."""
+"""Reading each image's size and EXIF orientation before training, and finding broken files."""
 
 import os
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from toolkit.utils import UserError
 
 from .orientation import swaps_sides, turns
 
-_DECODE_ALL_BELOW = 100 * 2**20  # bytes; that takes a few seconds
+_DECODE_ALL_BELOW = 100 * 2**20  # bytes, which take a few seconds to decode
 _END_OF_JPEG = b"\xff\xd9"
 _FILES_PER_JOB = 256
 
 
 class Header(NamedTuple):
-    """The upright image's size, its EXIF orientation or 1, and whether it has over 8 bits."""
+    """The upright size, the EXIF orientation (1 for none), and whether values exceed 8 bits."""
 
     height: int
     width: int
@@ -28,10 +28,11 @@ class Header(NamedTuple):
 
 
 def read_headers(paths: Sequence[str], decode_all: bool) -> list[Header | str]:
-    """For each file its header, or else the reason why it cannot be read.
+    """For each file, its header, or a message that says why the file cannot be read.
 
-    Decoding all of COCO would take minutes at every start. So in a large dataset, a JPEG that has a
-    sound header and is not cut short is trusted, unless `decode_all` is set.
+    Decoding all of COCO would take minutes at every start. In a large dataset, a JPEG is therefore
+    accepted without decoding if it has a valid header and an end marker, unless `decode_all` is
+    set.
     """
     decode_all = decode_all or sum(map(_file_size, paths)) < _DECODE_ALL_BELOW
 
@@ -68,7 +69,7 @@ def _whole_jpeg(path: str) -> Header | None:
             file.seek(-len(_END_OF_JPEG), os.SEEK_END)
             return Header(height, width, orientation) if file.read() == _END_OF_JPEG else None
     except (OSError, ValueError, Image.DecompressionBombError):
-        return None  # decoding it gives the reason
+        return None  # the caller then decodes the file, which reports the exact fault
 
 
 def _orientation(image: Image.Image) -> int:

@@ -16,7 +16,7 @@ _STEPS = {
 
 
 def turns(orientation: object) -> bool:
-    """Whether a viewer shows an image with this EXIF orientation otherwise than it is stored."""
+    """Whether this EXIF orientation makes a viewer rotate or mirror the stored pixels."""
     return orientation in _STEPS
 
 
@@ -42,7 +42,7 @@ def to_stored(boxes: Tensor, orientation: int, size: tuple[int, int]) -> Tensor:
 
 
 def mirror(boxes: Tensor, size: tuple[int, int], across: bool = True, down: bool = False) -> Tensor:
-    """Corners (N, 4) in an image of `size` (H, W) that is mirrored in these directions."""
+    """Mirror corners (N, 4) in an image of `size` (H, W), left to right, top to bottom or both."""
     mirrored = boxes.clone()
     if across:
         mirrored[:, 0::2] = size[1] - boxes[:, 0::2].flip(1)

@@ -1,4 +1,4 @@
-"""Many small things in one tensor, which loader workers share however they are started."""
+"""Packing many small values into one tensor, which workers share under any start method."""
 
 import itertools
 import os
@@ -11,12 +11,12 @@ from torch import Tensor
 
 
 def starts_of(lengths: Iterable[int]) -> Tensor:
-    """Where each of some consecutive runs starts, and then where the last one ends."""
+    """The offsets of consecutive runs with these lengths, followed by the total length."""
     return torch.tensor(list(itertools.accumulate(lengths, initial=0)))
 
 
 class PackedTexts(Sequence[str]):
-    """A list of strings that cannot be changed."""
+    """A read-only list of strings, stored as one tensor of bytes."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         encoded = [os.fsencode(text) for text in texts]

@@ -14,7 +14,18 @@ _OR_SET_ROOT = "or point DATASETS.ROOT or $TOOLKIT_DATASETS to the folder that h
 
 
 def bccd(split: str, /, cfg: CfgNode) -> BoxFiles:
-    """Blood smears with red cells, white cells and platelets."""
+    """BCCD: blood smears with red cells, white cells and platelets.
+
+    Args:
+        split: `train`, `val`, `trainval` or `test`, which the registered name selects.
+        cfg: the config, for `DATASETS.ROOT`. The task supplies it.
+
+    Returns:
+        A dataset of upright images and their boxes, as `BoxFiles` describes.
+
+    Raises:
+        UserError: if the folder `BCCD` is not under the datasets' root, or its files are invalid.
+    """
     if not (folder := datasets_root(cfg) / "BCCD").is_dir():
         raise UserError(
             f"There is no {folder}. Copy the folder BCCD of "
@@ -24,7 +35,18 @@ def bccd(split: str, /, cfg: CfgNode) -> BoxFiles:
 
 
 def coco_2017(split: str, /, cfg: CfgNode) -> BoxFiles:
-    """The 80 classes of COCO 2017."""
+    """COCO 2017, with 80 classes.
+
+    Args:
+        split: `train` or `val`, which the registered name selects.
+        cfg: the config, for `DATASETS.ROOT`. The task supplies it.
+
+    Returns:
+        A dataset of upright images and their boxes, as `BoxFiles` describes.
+
+    Raises:
+        UserError: if the files are not in `coco` under the datasets' root, or are invalid.
+    """
     folder = datasets_root(cfg) / "coco"
     if not (annotations := folder / "annotations" / f"instances_{split}2017.json").is_file():
         raise UserError(

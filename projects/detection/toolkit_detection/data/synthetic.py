@@ -12,9 +12,19 @@ from toolkit.data import DATASET_REGISTRY
 
 @DATASET_REGISTRY.register(name="shapes")
 class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
-    """Up to three red discs and green blocks on noise. The shorter side is `size` pixels long.
+    """Generated images of up to three red discs and green blocks on noise.
 
-    The images are square, wide or tall, and every eighth is empty.
+    The images are in turn square, wide and tall, and every eighth image has no object. An item is a
+    PIL image and a dict of `boxes` (N, 4: left, top, right and bottom, in pixels) and `labels`
+    (N,).
+
+    Args:
+        count: the number of images.
+        size: the length of each image's shorter side, in pixels.
+        seed: selects the images. Give the training and the test set different seeds.
+
+    Raises:
+        ValueError: if `count` is below 1, or `size` is below 16.
     """
 
     classes = ("disc", "block")

@@ -23,11 +23,28 @@ _MAX_BYTES = 64 * 2**20
 def voc_folder(
     root: Path, split: str = "", exif: Exif = "auto", cfg: CfgNode | None = None
 ) -> BoxFiles:
-    """The images of `root/JPEGImages` that `root/ImageSets/Main/<split>.txt` names.
+    """Reads images and boxes from a folder of Pascal VOC annotations.
 
-    Each has an XML file of its name in `root/Annotations`. Without a split, every XML file is
-    read. Without `Annotations`, the XML files lie beside the images, in `root` or `root/<split>`.
-    Classes are sorted by name, and an image's id is its name. See `BoxFiles` for `exif`.
+    In the standard layout, `root/ImageSets/Main/<split>.txt` lists the names. Each name has an
+    image in `root/JPEGImages` (or `root/images`) and an XML file in `root/Annotations`. If there is
+    no `Annotations` folder, the XML files must lie beside their images, in `root` or
+    `root/<split>`.
+
+    Classes are sorted by name. An image's id is its name without the extension.
+
+    Args:
+        root: the dataset's folder.
+        split: the name of the list or subfolder to read. If it is empty, every XML file is read.
+        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
+            image or on its `stored` pixels. `auto` decides from the stated size, and warns.
+        cfg: the config, for `DATASETS.SKIP_UNREADABLE`. The task supplies it.
+
+    Returns:
+        A dataset of upright images and their boxes, as `BoxFiles` describes.
+
+    Raises:
+        UserError: if a folder, the split's list or an XML file is missing or invalid, or an image
+            fails the checks of `BoxFiles`.
     """
     require_folder(root := Path(root))
     is_standard = child(root, "Annotations").is_dir()
@@ -82,7 +99,7 @@ def _listed(root: Path, split: str, xml_files: dict[str, str]) -> list[str]:
 
 
 def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[float], bool]]]:
-    """The stated (H, W) if there is one, and each object's class, corners and difficulty."""
+    """The stated (H, W) or None, and each object's class, corners and `difficult` flag."""
     try:
         if os.path.getsize(path) > _MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")

@@ -28,16 +28,33 @@ def yolo_folder(
     exif: Exif = "auto",
     cfg: CfgNode | None = None,
 ) -> BoxFiles:
-    """Images in `root/images/<split>` or `root/<split>/images`, with text files in `labels`.
+    """Reads images and boxes from a folder of YOLO text labels.
 
-    Without `images`, the text files lie beside the images. A line is a class number, and then the
-    box's centre, width and height, or the points of an outline, in fractions of the image. An
-    image without a text file has no objects. An image's id is its name.
+    The images are in `root/images/<split>` or `root/<split>/images`, and the text files are at the
+    same path with `labels` in place of `images`. If there is no such `images` or `labels` folder,
+    the text files must lie beside their images.
+
+    Each line holds a class number, followed by either the box's centre x, centre y, width and
+    height, or the points of an outline, whose bounding box is used. Coordinates are fractions of
+    the image's width and height. An image without a text file has no objects. An image's id is its
+    name without the extension.
 
     Args:
-        classes: the name of each class number. By default they are read from `data.yaml`,
-            `dataset.yaml`, `classes.txt` or `obj.names`.
-        exif: see `BoxFiles`.
+        root: the dataset's folder.
+        split: the name of the subfolder to read, or empty if there are no splits.
+        classes: the name of each class number. By default the names are read from `data.yaml`,
+            `data.yml`, `dataset.yaml`, `classes.txt` or `obj.names`.
+        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
+            image or on its `stored` pixels. `auto` uses `upright` and warns, since YOLO labels
+            state no image size.
+        cfg: the config, for `DATASETS.SKIP_UNREADABLE`. The task supplies it.
+
+    Returns:
+        A dataset of upright images and their boxes, as `BoxFiles` describes.
+
+    Raises:
+        UserError: if the folders or the class names cannot be found, no image has a text file, a
+            line is invalid, or an image fails the checks of `BoxFiles`.
     """
     require_folder(root := Path(root))
     image_folder, label_folder = _folders(root, split)

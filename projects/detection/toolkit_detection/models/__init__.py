@@ -1,4 +1,4 @@
-"""Detectors. Each takes a list of RGB images from 0 to 1, as torchvision's do."""
+"""Detectors. Like torchvision's, each takes a list of RGB images with values from 0 to 1."""
 
 from . import from_torchvision, from_transformers  # noqa: F401  (they register the models)
 from .heads import ClassLayer

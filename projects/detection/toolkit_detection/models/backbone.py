@@ -1,4 +1,4 @@
-"""Any image classifier as a source of feature maps."""
+"""Using any image classifier as a source of feature maps."""
 
 import collections
 import contextlib
@@ -19,18 +19,18 @@ logger = logging.getLogger(__name__)
 
 _KEY = "MODEL.ARGS.backbone"
 _PROBE = (128, 192)
-# The options by which timm's transformers take images of any size: ViT's, then Swin's.
+# The options that let timm's transformers take images of any size: ViT's first, then Swin's.
 _ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
-_MISFIT = (RuntimeError, AssertionError)  # how models refuse an image's size
+_MISFIT = (RuntimeError, AssertionError)  # what models raise for an unsupported image size
 
 
 def build_backbone(
     spec: CfgNode, cfg: CfgNode, strides: Sequence[int]
 ) -> tuple[nn.Module, "MapReader"]:
-    """The classifier that `spec` names, and the reader of its maps nearest to these strides.
+    """Build the classifier that `spec` names, and a reader of its maps nearest to `strides`.
 
-    The classifier stays whole, so that its own checkpoints load into it. The layers that no map
-    needs are frozen, and never run.
+    No layer is removed from the classifier, so that its own checkpoints still load. The layers that
+    the maps do not depend on are frozen and never run.
     """
     native = model_preprocessing(spec.NAME).get("image_size")
 
@@ -61,14 +61,15 @@ def build_backbone(
 
 
 class MapReader:
-    """Runs a classifier as far as its maps (N, C, H, W) of the wanted strides.
+    """Runs a classifier only until it has computed the maps (N, C, H, W) of the wanted strides.
 
-    timm's models list their maps. In any other model, a trial finds the last of the outermost
-    modules that puts out a map of each stride.
+    timm's models report their maps through `forward_intermediates`. Any other model is run once on
+    a blank image, to find the last of the outermost modules that outputs a map of each stride.
 
     Attributes:
-        channels: those of each map. There is a map for each stride that the model reaches, and at
-            least one. A ViT's single stride serves for the finer ones too.
+        channels: the number of channels of each map. There is a map for each wanted stride that the
+            model reaches, and at least one. A ViT has a single stride, so its map is also used for
+            the finer strides.
     """
 
     def __init__(
@@ -105,7 +106,7 @@ class MapReader:
 
 
 class _Enough(Exception):
-    """Ends a forward pass once the last map is there."""
+    """Raised to end a forward pass once the last wanted map has been computed."""
 
 
 def _outputs_of(model: nn.Module, names: Sequence[str], images: Tensor) -> list[Tensor]:
@@ -137,7 +138,7 @@ def _module_maps(model: nn.Module, probe: Tensor) -> dict[int, Any]:
 
     def note(module: nn.Module, _: Any, output: Any) -> None:
         is_map = isinstance(output, Tensor) and output.ndim == 4 and output.shape[2] > 1
-        # A pooled map, or one with its channels last, lacks the shape of the probe.
+        # Skip pooled maps and (N, H, W, C) maps, whose aspect ratio differs from the probe's.
         if is_map and _stride(probe.mT, output.mT) == _stride(probe, output):
             seen.append((names[module], _stride(probe, output)))
 
@@ -152,7 +153,7 @@ def _module_maps(model: nn.Module, probe: Tensor) -> dict[int, Any]:
 
 
 def _stride(images: Tensor, feature_map: Tensor) -> int:
-    """The nearest power of two, since unpadded convolutions make a map a little smaller."""
+    """A map's stride, rounded to a power of two because unpadded convolutions shrink the map."""
     return int(2 ** round(math.log2(images.shape[3] / feature_map.shape[3])))
 
 

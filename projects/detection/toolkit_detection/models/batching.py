@@ -16,12 +16,14 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 class Batching(nn.Module):
     """Normalises images, and pads them with zeros at the bottom and the right.
 
-    It takes the place of torchvision's `GeneralizedRCNNTransform`, which would scale them again.
+    This module replaces torchvision's `GeneralizedRCNNTransform`, which would resize images that
+    the task has already scaled.
 
     Args:
-        expected: the pretrained model's `mean` and `std`. `INPUT.MEAN` and `INPUT.STD` come first,
-            and ImageNet's last.
-        multiple: of which the padded sides are a multiple.
+        cfg: the config. `INPUT.MEAN` and `INPUT.STD` are used if they are set.
+        expected: the `mean` and `std` of the pretrained model, which are used otherwise. If these
+            are missing too, ImageNet's are used.
+        multiple: the padded height and width are rounded up to a multiple of this number.
     """
 
     mean: Tensor
@@ -57,5 +59,8 @@ class Batching(nn.Module):
 
 
 def count_boxes(targets: Sequence[Mapping[str, Any]]) -> int:
-    """A denominator that adds up over any split of a batch: an empty image counts as one box."""
+    """The number of boxes, with an empty image counted as one so that the count is never 0.
+
+    The counts of the chunks of a batch add up to the count of the whole batch, however it is split.
+    """
     return sum(max(len(target["labels"]), 1) for target in targets)

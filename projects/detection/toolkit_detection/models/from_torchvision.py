@@ -1,8 +1,4 @@
-"""torchvision's Faster R-CNN, RetinaNet and FCOS, on a pyramid over any backbone.
-
-The builders share `backbone`, `strides`, `channels` and `freeze_norm`, which `Pyramid` describes,
-and `options`: further arguments of torchvision's class.
-"""
+"""torchvision's Faster R-CNN, RetinaNet and FCOS, on a feature pyramid over any backbone."""
 
 import inspect
 import math
@@ -43,11 +39,34 @@ def faster_rcnn(
     head_width: int = 1024,
     options: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """Faster R-CNN (Ren et al., 2015). An anchor's side is a scale times its level's stride."""
+    """Faster R-CNN (Ren et al., 2015) with a feature pyramid on any backbone.
+
+    Args:
+        cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
+        num_classes: the number of object classes, without a background class. The task supplies it.
+        backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+        strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
+        channels: the number of channels at each level of the pyramid.
+        freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
+            backbone is a pretrained model of timm or torchvision.
+        anchor_scales: the side of a square anchor, as multiples of its level's stride.
+        aspect_ratios: the anchors' ratios of height to width. Each scale gets every ratio.
+        head_width: the width of the two linear layers that process each region.
+        options: further arguments of torchvision's class. Image sizes, normalisation and the
+            thresholds for detections are refused here, because `INPUT` and `DETECTION` set them.
+
+    Returns:
+        A torchvision `FasterRCNN` that does not resize its images.
+
+    Raises:
+        ValueError: if an argument is out of range, or `options` has a name that is not allowed.
+        UserError: if the backbone cannot be built, or gives no feature map.
+    """
     pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm)
     pooled = [stride for stride in strides if stride <= 32]
     pool = MultiScaleRoIAlign([str(level) for level in range(len(pooled))], _POOLED, 2)
-    # Left open, these are guessed from the first batch, and wrongly if it has much padding.
+    # If these were left unset, torchvision would infer them from the first batch, and would infer
+    # them wrongly from a batch with much padding.
     pool.scales = [1 / stride for stride in pooled]
     pool.map_levels = LevelMapper(int(math.log2(pooled[0])), int(math.log2(pooled[-1])))
     parts = {
@@ -80,7 +99,28 @@ def retinanet(
     aspect_ratios: Sequence[float] = (0.5, 1, 2),
     options: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """RetinaNet (Lin et al., 2017). An anchor's side is a scale times its level's stride."""
+    """RetinaNet (Lin et al., 2017) with a feature pyramid on any backbone.
+
+    Args:
+        cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
+        num_classes: the number of object classes, without a background class. The task supplies it.
+        backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+        strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
+        channels: the number of channels at each level of the pyramid.
+        freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
+            backbone is a pretrained model of timm or torchvision.
+        anchor_scales: the side of a square anchor, as multiples of its level's stride.
+        aspect_ratios: the anchors' ratios of height to width. Each scale gets every ratio.
+        options: further arguments of torchvision's class. Image sizes, normalisation and the
+            thresholds for detections are refused here, because `INPUT` and `DETECTION` set them.
+
+    Returns:
+        A torchvision `RetinaNet` that does not resize its images.
+
+    Raises:
+        ValueError: if an argument is out of range, or `options` has a name that is not allowed.
+        UserError: if the backbone cannot be built, or gives no feature map.
+    """
     pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm)
     anchors = _anchors(strides, anchor_scales, aspect_ratios)
     parts = {"num_classes": num_classes, "anchor_generator": anchors}
@@ -98,7 +138,30 @@ def fcos(
     head_depth: int = 4,
     options: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """FCOS (Tian et al., 2019), with `head_depth` convolutions in each of its two towers."""
+    """FCOS (Tian et al., 2019), a detector without anchors, on any backbone.
+
+    Its losses are divided by nine times the number of boxes, where torchvision divides by the
+    number of matched points. This keeps the gradient independent of how a batch is split.
+
+    Args:
+        cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
+        num_classes: the number of object classes, without a background class. The task supplies it.
+        backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+        strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
+        channels: the number of channels at each level of the pyramid, a multiple of 32.
+        freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
+            backbone is a pretrained model of timm or torchvision.
+        head_depth: the number of convolutions in each of the head's two towers.
+        options: further arguments of torchvision's class. Image sizes, normalisation and the
+            thresholds for detections are refused here, because `INPUT` and `DETECTION` set them.
+
+    Returns:
+        A torchvision `FCOS` that does not resize its images.
+
+    Raises:
+        ValueError: if an argument is out of range, or `options` has a name that is not allowed.
+        UserError: if the backbone cannot be built, or gives no feature map.
+    """
     if channels % 32:
         raise ValueError(f"channels must be a multiple of 32 for GroupNorm, not {channels}")
     pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm)
@@ -113,10 +176,11 @@ def fcos(
 
 
 class _PerBoxHead(FCOSHead):
-    """Divides the losses by nine points a box, where torchvision divides by the matched points.
+    """Divides the losses by nine points per box, where torchvision divides by the matched points.
 
-    A box matches about the 3×3 points around its centre, so the two are close. But the boxes can be
-    counted before the forward pass, which keeps accumulation and several processes exact.
+    A box matches about the 3×3 points around its centre, so the two numbers are close. Unlike the
+    matched points, the boxes can be counted before the forward pass, which the trainer needs to
+    weight chunks and processes exactly.
     """
 
     def compute_loss(
@@ -153,7 +217,7 @@ def _assemble(
         f"{prefix}detections_per_img": cfg.DETECTION.MAX_DETECTIONS,
         **parts,
     }
-    # torchvision's classes take any keyword, and ignore those that they do not know.
+    # Check the names here, because torchvision's classes silently ignore unknown keywords.
     known = inspect.signature(kind).parameters.keys() - fixed.keys() - _SET_ELSEWHERE
     if unknown := [name for name in options or {} if name not in known]:
         raise ValueError(
@@ -176,7 +240,7 @@ def _with_dense_head(model: Any) -> Any:
 
 
 def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    """torchvision decodes boxes in the type of a head's outputs, which AMP would leave coarse."""
+    """Cast a head's outputs to float32, because torchvision decodes boxes in the outputs' dtype."""
     if isinstance(outputs, Tensor):
         return outputs.float()
     if isinstance(outputs, dict):

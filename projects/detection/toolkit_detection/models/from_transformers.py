@@ -18,7 +18,8 @@ from toolkit.utils import UserError, did_you_mean, require
 from .batching import Batching, count_boxes
 from .heads import ClassLayer, for_classes, report_new_head
 
-# These place boxes within the part that a mask marks. For the others, images are stretched.
+# These models take a mask of the unpadded pixels, and predict boxes relative to that region. For
+# the other models, each image is stretched to fill the padded size.
 _TAKING_A_MASK = {"detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer"}
 _COARSEST_STRIDE = 32
 _CLASSES, _BOXES = "classification", "bbox_regression"
@@ -26,17 +27,28 @@ _CLASSES, _BOXES = "classification", "bbox_regression"
 
 @MODEL_REGISTRY.register(name="hf_detector")
 class TransformersDetector(nn.Module):
-    """A model of `AutoModelForObjectDetection`, called as torchvision's detectors are.
+    """A detector from Hugging Face's transformers, such as DETR.
+
+    It wraps a model of `AutoModelForObjectDetection`, so that the model is called as torchvision's
+    detectors are.
 
     Args:
-        name: a name on the hub, or a folder that `save_pretrained` wrote.
-        pretrained: start from the published weights. Their head is replaced for other classes.
+        cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
+        classes: the class names. The task supplies them.
+        name: a model's name on the hub, or a folder that `save_pretrained` wrote.
+        pretrained: start from the published weights. If the classes differ, the class layers are
+            replaced, except for the rows of classes with the same name.
         options: changes to the model's config, such as `num_queries` or `auxiliary_loss`.
-        blueprint: the attribute of that name, which a checkpoint keeps, so that rebuilding the
-            model needs neither the hub nor the folder.
+        blueprint: the model's config and normalisation as JSON. The task stores this in checkpoints
+            and supplies it again, so that rebuilding needs neither the hub nor the folder.
 
     Attributes:
         detector: transformers' own model.
+
+    Raises:
+        UserError: if transformers or scipy is not installed, or `name` cannot be loaded.
+        ValueError: if `name` is not a detector, or an option is unknown or does not fit the
+            pretrained weights.
     """
 
     def __init__(
@@ -83,6 +95,15 @@ class TransformersDetector(nn.Module):
             raise ValueError(f"with these options, its weights no longer fit: {error}") from error
 
     def forward(self, images: Sequence[Tensor], targets: Sequence[Any] | None = None) -> Any:
+        """Compute the losses if there are targets, and the detections otherwise.
+
+        Args:
+            images: RGB images (3, H, W) of any sizes, with values from 0 to 1.
+            targets: for each image, a dict of `boxes` (N, 4: corners in pixels) and `labels` (N,).
+
+        Returns:
+            A dict of scalar losses, or a list with each image's `boxes`, `scores` and `labels`.
+        """
         batch, _ = self.batching(images, targets)
         pixels, sizes = batch.tensors, batch.image_sizes
         if self.takes_mask:
@@ -107,7 +128,7 @@ class TransformersDetector(nn.Module):
         return self._losses(self.detector(**inputs, labels=labels), targets)
 
     def _losses(self, outputs: Any, targets: Sequence[Any]) -> dict[str, Tensor]:
-        """The model's total, in terms that each have one denominator. See `count`."""
+        """Split the model's total loss into terms that each have one denominator in `count`."""
         per_box = max(sum(len(target["labels"]) for target in targets), 1) / count_boxes(targets)
         if not self.has_background:
             return {"total": outputs.loss * per_box}
@@ -115,7 +136,16 @@ class TransformersDetector(nn.Module):
         return {_CLASSES: classes, _BOXES: (outputs.loss - classes) * per_box}
 
     def count(self, targets: Sequence[Any]) -> Any:
-        """DETR's class loss is a mean over queries, in which the unmatched ones weigh less."""
+        """Compute the denominators of the losses, by which the chunks of a batch are weighted.
+
+        Args:
+            targets: the targets of one chunk.
+
+        Returns:
+            The number of boxes, with an empty image counted as one. For a model with a background
+            class, such as DETR, a dict with a count for each loss: its class loss is a mean over
+            queries, in which an unmatched query has the weight `eos_coefficient`.
+        """
         if not self.has_background:
             return count_boxes(targets)
         config = self.detector.config
@@ -153,7 +183,8 @@ def _read_blueprint(library: Any, name: str) -> str:
     if type(config) not in library.MODEL_FOR_OBJECT_DETECTION_MAPPING:
         raise ValueError(f"{name} is a {config.model_type}, which is no detector")
     described = {"config": json.loads(config.to_json_string(use_diff=False))}
-    if "use_pretrained_backbone" in described["config"]:  # its weights come with the detector's
+    # The detector's weights include the backbone's, so do not download those separately.
+    if "use_pretrained_backbone" in described["config"]:
         described["config"]["use_pretrained_backbone"] = False
     if os.path.isdir(name) and not any("processor" in each for each in os.listdir(name)):
         return json.dumps(described)
@@ -192,7 +223,7 @@ def _build(library: Any, config: Any, classes: Sequence[str]) -> Any:
 def _class_layers(
     library: Any, config: Any, model: Any, classes: Sequence[str]
 ) -> list[ClassLayer]:
-    """The weights that would grow with one more class."""
+    """Find the class layers: the weights whose shape changes when one class is added."""
     with torch.device("meta"):
         wider = _build(library, config, [*classes, ""]).state_dict()
     return [

@@ -1,4 +1,4 @@
-"""Fitting a detector's weights to other classes."""
+"""Adapting a detector's weights to a different set of classes."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,16 @@ logger = logging.getLogger(__name__)
 
 
 class ClassLayer(NamedTuple):
-    """A parameter whose first dimension has rows for each class. A model lists `class_layers`.
+    """Describes a parameter whose first dimension has one or more rows for each class.
+
+    A detector lists these in its attribute `class_layers`. When it is fine-tuned on other classes,
+    the rows of classes with the same name are kept, and the other rows are initialised afresh.
 
     Attributes:
-        groups: how often the run of classes repeats, as it does for each anchor.
-        background: where each run has a place for "no object", if it has one.
+        name: the parameter's name in the detector's state dict.
+        groups: how many times the sequence of classes repeats, such as once for each anchor.
+        background: whether the rows for "no object" come `first` or `last` in each sequence, or
+            None if there are none.
     """
 
     name: str
@@ -27,7 +32,7 @@ class ClassLayer(NamedTuple):
 def adapt_checkpoint(
     state: Mapping[str, Any], model: nn.Module, classes: Sequence[str], source: str
 ) -> Mapping[str, Any]:
-    """A checkpoint or a bare state dict, with the model's `class_layers` fitted to `classes`."""
+    """Return a checkpoint or a bare state dict with its class layers adapted to `classes`."""
     old = state["info"].get("classes") if is_toolkit_checkpoint(state) else None
     if old == list(classes):
         return state
@@ -50,10 +55,10 @@ def for_classes(
     old: Sequence[str] | None,
     new: Sequence[str],
 ) -> dict[str, Any]:
-    """`weights` with class layers for the classes `new`. Other entries are left as they are.
+    """Return `weights` with its class layers adapted to the classes `new`.
 
-    A class that `old` names too keeps its rows, and the other classes get those of `fresh`. If the
-    old names are not known, a layer is kept if its shape fits.
+    A class that is also in `old` keeps its rows, and the other classes get their rows from `fresh`.
+    If `old` is None, a layer is kept whole if its shape fits, and replaced otherwise.
     """
     adapted = dict(weights)
     for layer in layers:
@@ -65,7 +70,8 @@ def for_classes(
             continue
         sources, places = _slots(old, layer), _slots(new, layer)
         has_old_rows = len(given) * len(places) == len(result) * len(sources)
-        # Any other layer is from another architecture, which the loader will say.
+        # A layer that fails this test is from another architecture. It is left unchanged, so that
+        # the checkpoint loader reports the mismatch.
         if has_old_rows and given.shape[1:] == result.shape[1:]:
             earlier = given.reshape(layer.groups, len(sources), -1)
             later = result.view(layer.groups, len(places), -1)

@@ -18,15 +18,24 @@ _BATCH_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 class Pyramid(nn.Module):
-    """Maps of `channels` channels at each of `strides`, in float32, by the names "0", "1", ...
+    """A feature pyramid on any image classifier, for use as a torchvision detector's backbone.
 
-    Strides beyond the backbone's last come from convolutions of stride 2, as RetinaNet's P6 and P7
-    do. The sides of the images must be multiples of the largest stride.
+    Levels that are coarser than the classifier's last map are computed by convolutions of stride 2,
+    as RetinaNet's P6 and P7 are.
 
     Args:
-        backbone: any entry of the model registry.
-        freeze_norm: keep the backbone's BatchNorm layers as they are, because a detector's batches
-            are small. By default they are frozen if the backbone is a library's pretrained one.
+        cfg: the run's config.
+        backbone: `{NAME, ARGS}` of any entry of the model registry.
+        strides: the stride of each level in pixels. They must be consecutive powers of two, the
+            first from 2 to 32.
+        channels: the number of channels at each level.
+        freeze_norm: freeze the backbone's BatchNorm layers, since a detector's batches are too
+            small for good statistics. By default they are frozen if the backbone is a pretrained
+            model of timm or torchvision.
+
+    Raises:
+        ValueError: if `strides` or `channels` is invalid.
+        UserError: if the backbone cannot be built, or gives no feature map.
     """
 
     def __init__(
@@ -59,6 +68,16 @@ class Pyramid(nn.Module):
                 module.requires_grad_(False)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Compute the levels of the pyramid.
+
+        Args:
+            images: a normalised batch (N, 3, H, W). H and W must be multiples of the largest
+                stride.
+
+        Returns:
+            A float32 map (N, `channels`, H / stride, W / stride) for each stride, under the keys
+            "0", "1" and so on.
+        """
         if self.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         maps = OrderedDict()
@@ -69,5 +88,6 @@ class Pyramid(nn.Module):
         levels = list(self.fpn(maps).values())
         for index, convolution in enumerate(self.coarser):
             levels.append(convolution(levels[-1].relu() if index else levels[-1]))
-        # torchvision gives anchors the maps' type, and bfloat16 cannot count pixels beyond 256.
+        # Return float32, because torchvision creates anchors in the maps' dtype, and bfloat16
+        # cannot represent every pixel coordinate above 256.
         return OrderedDict((str(level), each.float()) for level, each in enumerate(levels))

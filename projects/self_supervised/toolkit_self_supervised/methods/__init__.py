@@ -1,1 +1,1 @@
-"""One file for each method. Copy one to start your own: it imports only public names."""
+"""The methods, one in each file. Each uses only public names, so you can copy one to start."""

@@ -16,14 +16,26 @@ from toolkit_self_supervised.task import SelfSupervisedTask
 
 @full_precision
 def squared_distance(predictions: Tensor, targets: Tensor) -> Tensor:
-    """The loss of `predictions` (V, N, D) for `targets` (W, N, D), both taken at unit length."""
+    """The mean squared distance of normalised `predictions` (V, N, D) and `targets` (W, N, D)."""
     predictions, targets = F.normalize(predictions, dim=2), F.normalize(targets, dim=2)
     return mean_over_pairs(2 - 2 * torch.einsum("vnd,wnd->vwn", predictions, targets))
 
 
 @TASK_REGISTRY.register(name="byol")
 class Byol(SelfSupervisedTask):
-    """`momentum` rises to 1. `hidden` and `dim` are the projector's and the predictor's widths."""
+    """BYOL: learns to predict a teacher's embedding of another view of the same image.
+
+    Args:
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
+        momentum: the fraction of its weights that the teacher keeps in each step, at the start. It
+            rises to 1 along half a cosine.
+        hidden: the width of the hidden layer of the projector and of the predictor.
+        dim: the width of the embeddings that the projector and the predictor put out.
+
+    Raises:
+        ValueError: if a width is below 1, or `momentum` is not from 0 to 1.
+    """
 
     def __init__(
         self,

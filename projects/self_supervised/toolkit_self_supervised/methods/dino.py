@@ -1,6 +1,6 @@
 """DINO (Caron et al., 2021): match a teacher's centred, sharpened scores for a set of prototypes.
 
-The teacher's temperature is constant, and the head has BatchNorm and ReLU.
+Unlike in the paper, the teacher's temperature is constant, and the head has BatchNorm and ReLU.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ from toolkit_self_supervised.task import SelfSupervisedTask
 
 
 class Prototypes(nn.Linear):
-    """The cosines between an embedding and each row of the weight."""
+    """Computes the cosine similarity between an embedding and each row of the weight matrix."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(F.normalize(input, dim=-1), F.normalize(self.weight)).float()
@@ -33,14 +33,32 @@ class Prototypes(nn.Linear):
 
 @full_precision
 def cross_entropy(student: Tensor, teacher: Tensor) -> Tensor:
-    """The loss of the logits `student` (V, N, K) for the logits `teacher` (W, N, K)."""
+    """The cross-entropy of the logits `student` (V, N, K) against `teacher` (W, N, K)."""
     products = torch.einsum("vnk,wnk->vwn", student.log_softmax(2), teacher.softmax(2))
     return mean_over_pairs(-products)
 
 
 @TASK_REGISTRY.register(name="dino")
 class Dino(SelfSupervisedTask):
-    """`momentum` rises to 1. `hidden` and `dim` are the widths of the projector's layers."""
+    """DINO: learns to match a teacher's distribution over prototypes for another view.
+
+    Args:
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
+        temperature: divides the student's cosine similarities to the prototypes.
+        teacher_temperature: divides the teacher's similarities, after they have been centred. A
+            lower value gives sharper targets.
+        prototypes: the number of prototypes.
+        momentum: the fraction of its weights that the teacher keeps in each step, at the start. It
+            rises to 1 along half a cosine.
+        center_momentum: the momentum of the running mean that is subtracted from the teacher's
+            similarities.
+        hidden: the width of the projector's two hidden layers.
+        dim: the width of the embeddings that the projector puts out.
+
+    Raises:
+        ValueError: if a temperature or a size is not positive, or a momentum is not from 0 to 1.
+    """
 
     def __init__(
         self,

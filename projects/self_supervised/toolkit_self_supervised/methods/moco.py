@@ -1,7 +1,10 @@
-"""MoCo v2 (Chen et al., 2020): tell a teacher's key for an image from a queue of earlier keys.
+"""MoCo v2 (Chen et al., 2020): pick out a teacher's key for an image from a queue of older keys.
 
-As in MoCo v3, the loss is symmetric and the projector has BatchNorm. A key that shared its query's
-batch statistics would stand out, so the paper shuffles keys over GPUs. Here they come in groups.
+As in MoCo v3, the loss is symmetric and the projector has BatchNorm.
+
+If a key were normalised with the same batch statistics as its query, the model could recognise the
+key by those statistics. The paper prevents this by shuffling the keys across GPUs. Here the keys
+are encoded in `KEY_GROUPS` smaller groups instead.
 """
 
 from collections.abc import Mapping
@@ -29,7 +32,7 @@ KEY_GROUPS = 4
 
 @full_precision
 def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -> Tensor:
-    """The loss of `queries` (V, N, D), with `keys` (W, N, D) and unit negatives `queue` (K, D)."""
+    """InfoNCE for `queries` (V, N, D), positive `keys` (W, N, D) and unit negatives (K, D)."""
     queries = F.normalize(queries, dim=2) / temperature
     positive = torch.einsum("vnd,wnd->vwn", queries, F.normalize(keys, dim=2))
     negative = (queries @ queue.T).logsumexp(2)
@@ -38,7 +41,21 @@ def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -
 
 @TASK_REGISTRY.register(name="moco")
 class Moco(SelfSupervisedTask):
-    """`hidden` and `dim` are the widths of the projector's layers."""
+    """MoCo: learns to pick out a teacher's key for the same image from a queue of older keys.
+
+    Args:
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
+        temperature: divides the cosine similarities before the softmax.
+        queue_size: the number of earlier keys that serve as negatives. A queue that is longer than
+            the dataset causes a warning.
+        momentum: the fraction of its weights that the teacher keeps in each step.
+        hidden: the width of the projector's hidden layer.
+        dim: the width of the embeddings that the projector puts out.
+
+    Raises:
+        ValueError: if a temperature or a size is not positive, or a momentum is not from 0 to 1.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""SimCLR (Chen et al., 2020): tell an image's other views from those of the rest of the batch."""
+"""SimCLR (Chen et al., 2020): pick out an image's other views from the rest of the batch."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,10 @@ from toolkit_self_supervised.task import SelfSupervisedTask
 
 @full_precision
 def nt_xent(embeddings: Tensor, rows: range, temperature: float) -> Tensor:
-    """The loss of `embeddings` (V, N, D), which are the `rows` of all processes' B images."""
+    """The NT-Xent loss of `embeddings` (V, N, D), with negatives from all processes.
+
+    `rows` are the positions of this process's N images among the B images of the whole batch.
+    """
     own = F.normalize(embeddings, dim=2)
     whole = comm.all_gather_with_grad(own.transpose(0, 1))
     logits = torch.einsum("vnd,bwd->vwnb", own / temperature, whole)
@@ -30,7 +33,20 @@ def nt_xent(embeddings: Tensor, rows: range, temperature: float) -> Tensor:
 
 @TASK_REGISTRY.register(name="simclr")
 class Simclr(SelfSupervisedTask):
-    """`hidden` and `dim` are the widths of the projector's layers."""
+    """SimCLR: learns to pick out an image's other views from the rest of the batch.
+
+    The loss compares the images of all processes, so gradient accumulation is refused.
+
+    Args:
+        cfg: the run's config.
+        info: the facts about the training data that `describe` returned.
+        temperature: divides the cosine similarities before the softmax.
+        hidden: the width of the projector's hidden layer.
+        dim: the width of the embeddings that the projector puts out.
+
+    Raises:
+        ValueError: if `temperature` is not positive, or a width is below 1.
+    """
 
     splittable = False
 
