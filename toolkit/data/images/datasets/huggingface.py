@@ -4,7 +4,6 @@ import copy
 import functools
 import hashlib
 import io
-import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -21,8 +20,7 @@ from toolkit.utils import UserError, require
 from .base import UNLABELLED
 from .huggingface_columns import Columns, Targets
 from .label_columns import TargetKind
-
-logger = logging.getLogger(__name__)
+from .screening import leave_out
 
 _HASHED_IMAGES = 1000
 _MASK_FORMATS = ["PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP"]
@@ -80,7 +78,9 @@ def huggingface(
         dataset.groups = np.array(list(map(str, columns.values(group, "group"))))
     if caption is not None:
         dataset.caption = columns.texts(caption, "caption").__getitem__
-    return _readable(dataset) if cfg.DATASETS.SKIP_UNREADABLE else dataset
+    if cfg.DATASETS.SKIP_UNREADABLE:
+        dataset = leave_out(dataset, columns.where, _problems(dataset))
+    return dataset
 
 
 class HuggingFaceImages(Dataset):
@@ -231,21 +231,12 @@ def _decode_mask(cell: dict[str, Any] | None, where: str) -> np.ndarray:
     return mask[..., 0].astype(np.int64)
 
 
-def _readable(images: HuggingFaceImages) -> HuggingFaceImages:
-    """`images` without those that cannot be decoded."""
-    kept, problems = [], []
+def _problems(images: HuggingFaceImages) -> dict[int, str]:
+    """The error message for each row that cannot be decoded, by index."""
+    problems = {}
     for index in range(len(images)):
         try:
             images[index][0].to_stored(shrink=8)
-            kept.append(index)
         except UnreadableImageError as error:
-            problems.append(str(error))
-    if not problems:
-        return images
-    logger.warning(
-        "Skipped %d unreadable of %d images.\n%s",
-        len(problems),
-        len(images),
-        "\n".join(problems[:10]),
-    )
-    return images.select(np.array(kept, dtype=int))
+            problems[index] = str(error)
+    return problems

@@ -42,8 +42,16 @@ def skip_unreadable(dataset: ImageFiles, name: str, as_viewed: bool) -> ImageFil
     Removing them before the run keeps the epoch's length, the ranks' shards and the sample counts
     exact.
     """
-    problems = _problems(dataset, as_viewed)
-    if len(problems) == len(dataset):
+    readable: ImageFiles = leave_out(dataset, name, _problems(dataset, as_viewed))
+    return readable
+
+
+def leave_out(dataset: Any, name: str, problems: dict[int, str]) -> Any:
+    """Select the items of `dataset` that are not in `problems`, and warn of those that are.
+
+    `problems` maps an unreadable item's index to its error message.
+    """
+    if problems and len(problems) == len(dataset):
         raise UserError(f"{name} has no readable image.\n{_listing(problems)}")
     if not problems:
         return dataset
