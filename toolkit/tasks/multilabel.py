@@ -91,10 +91,6 @@ class MultilabelTask(VectorTask):
         """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
         return self.inference((self.laid_out(images), None)).sigmoid()
 
-    def interpret(self, outputs: Tensor) -> dict[str, float]:
-        """One row of `predict`, by the names of the labels."""
-        return dict(zip(self.target_names(), outputs.tolist(), strict=True))
-
     def write_predictions(self, request: PredictionRequest) -> None:
         request.refuse_all_but()
         names = self.target_names()

@@ -1,8 +1,7 @@
 """What regression and multi-label classification share: a vector of targets for each image."""
 
 import logging
-from collections.abc import Mapping
-from inspect import getattr_static
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -31,7 +30,7 @@ from toolkit.utils import Registry, UserError, seeding
 
 from .averaging import MeanTrial
 from .image_model import ImageModelTask
-from .losses import apply_criterion, counter_of, is_summed
+from .losses import apply_criterion, is_summed
 from .task import Loss, Phase
 
 logger = logging.getLogger(__name__)
@@ -108,6 +107,15 @@ class VectorTask(ImageModelTask):
     # Data
 
     @classmethod
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str, names: Sequence[str] = ()) -> Any:
+        """Like `ImageTask.build_dataset`, with `names`, which an override must accept too.
+
+        For validation and test data, `names` holds the model's target names, which help to read
+        the file. For training data it is empty, because the model has not been built yet.
+        """
+        return build_dataset(cfg, spec, key, targets=cls.target_kind, names=names)
+
+    @classmethod
     def strata(cls, targets: Targets) -> np.ndarray:
         """Return a label for each sample. A split holds out a similar share of each label."""
         raise NotImplementedError
@@ -151,11 +159,7 @@ class VectorTask(ImageModelTask):
         return list(self.info["targets"])
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
-        if getattr_static(self, "build_dataset") is not getattr_static(VectorTask, "build_dataset"):
-            return super().build_eval_dataset(spec, key)
-        return build_dataset(
-            self.cfg, spec, key, targets=self.target_kind, names=self.target_names()
-        )
+        return self.build_dataset(self.cfg, spec, key, names=self.target_names())
 
     def checked(self, dataset: Any, key: str) -> Any:
         names = self.target_names()
@@ -179,12 +183,9 @@ class VectorTask(ImageModelTask):
     # Training
 
     def phases(self) -> list[Phase]:
-        # All samples have K targets, so chunks are weighted by samples unless the loss has a
-        # `count`.
-        has_count = hasattr(self.criterion, "count") and counter_of(self.criterion, self.cfg.RULES)
-        count = (
-            (lambda batch: self.criterion.count(self.loss_targets(batch[1]))) if has_count else None
-        )
+        # All samples have K targets, so only a loss's own `count` can change a chunk's weight.
+        counter = getattr(self.criterion, "count", None)
+        count = (lambda batch: counter(self.loss_targets(batch[1]))) if counter else None
         summed = is_summed(self.criterion, self.cfg.RULES)
         return [Phase("train", self.loss, count=count, reduction="sum" if summed else "mean")]
 
@@ -198,10 +199,16 @@ class VectorTask(ImageModelTask):
         loss: Loss = apply_criterion(self.criterion, outputs, targets, self.cfg.RULES)
         return loss
 
+    # Evaluation and prediction
+
     def mirrored_outputs(self, images: Tensor) -> Tensor:
         """Return the model's outputs. With `TEST.FLIP`, average over each image and its mirror."""
         outputs = self.run_model(images).float()
         return (outputs + self.run_model(images.flip(3))) / 2 if self.cfg.TEST.FLIP else outputs
+
+    def interpret(self, outputs: Tensor) -> dict[str, float]:
+        """Turn one row (K,) of `predict` into a dict from each target's name to its value."""
+        return dict(zip(self.target_names(), outputs.tolist(), strict=True))
 
 
 def _names(dataset: Any) -> list[str]:
