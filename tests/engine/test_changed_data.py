@@ -112,7 +112,7 @@ def test_a_file_that_moves_to_the_test_set_is_refused(config, data):
 def test_any_other_change_is_told_beside_the_results(
     config, data, change, small, message, monkeypatch
 ):
-    monkeypatch.setattr(fingerprints, "_ALL_FILES", 5000 if small else 1)
+    monkeypatch.setattr(fingerprints, "SMALL_FILE_COUNT", 5000 if small else 1)
     stop(config(data))
     change(data)
     assert message in finish(config(data)).partition("Results of")[2]

@@ -13,10 +13,14 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from .subsets import per_sample
+from .subsets import is_per_sample, per_sample
 
-# Within these limits every byte is read. Beyond them, only an evenly spaced sample is read.
-_ALL_FILES, _ALL_FILE_BYTES = 5000, 100 * 2**20
+# A dataset within both limits is small: reading all its files takes a few seconds at most. Changing
+# a limit changes the fingerprints of some datasets, which stored runs are compared with.
+SMALL_FILE_COUNT = 5000
+SMALL_BYTES = 100 * 2**20
+
+# Of larger arrays, longer lists and datasets that are not small, an evenly spaced sample is read.
 _ALL_ARRAY_BYTES, _ALL_ENTRIES = 2**29, 50_000
 _SAMPLED, _SAMPLED_BYTES = 256, 2**16
 
@@ -151,19 +155,17 @@ def _add_attributes(digest: _Digest, dataset: Any) -> None:
         digest.add(dataset)
     elif hasattr(dataset, "__len__"):
         for name, value in own.items():
-            is_table = name in ("tensors", "table") or _has_rows(value, len(dataset))
+            is_table = name in ("tensors", "table") or _is_table(value, dataset)
             if is_table and not any(word in name.lower() for word in _SCRATCH):
                 digest.add(value)
 
 
-def _has_rows(value: Any, count: int) -> bool:
+def _is_table(value: Any, dataset: Any) -> bool:
     # Only plain dicts, because reading other mappings, such as a config or an open file, has side
     # effects.
     if type(value) is dict:
-        return any(_has_rows(column, count) for column in itertools.islice(value.values(), 100))
-    return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(
-        value
-    ) == count
+        return any(_is_table(column, dataset) for column in itertools.islice(value.values(), 100))
+    return is_per_sample(value, dataset, list | tuple)  # `_Digest` ignores other sequences.
 
 
 def _named_files(source: Any) -> Iterator[str]:
@@ -184,7 +186,7 @@ def _with_files(known: Fingerprint, paths: Sequence[str]) -> Fingerprint:
     sizes, times, inodes = facts.T
     digest = _Digest()
     digest.add(sizes)
-    if len(paths) <= _ALL_FILES and sizes.sum() <= _ALL_FILE_BYTES:
+    if len(paths) <= SMALL_FILE_COUNT and sizes.sum() <= SMALL_BYTES:
         checksums = np.array([_checksum(path, -1) for path in paths], dtype=np.int64)
         digest.add(checksums)
         return dataclasses.replace(

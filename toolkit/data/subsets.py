@@ -16,7 +16,7 @@ from toolkit.utils.tree import TARGET_KEYS, target_key
 def per_sample(dataset: Any, name: str) -> Any:
     """The attribute `name` of `dataset` if it has an entry for each sample, else None."""
     value = getattr(dataset, name, None)
-    return value if _is_per_sample(value, dataset) else None
+    return value if is_per_sample(value, dataset) else None
 
 
 def subset(dataset: Any, indices: np.ndarray) -> Any:
@@ -24,12 +24,13 @@ def subset(dataset: Any, indices: np.ndarray) -> Any:
     return _Part(dataset, indices)
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+def _is_list(value: Any, kinds: Any = Sequence) -> bool:
+    return isinstance(value, kinds) and not isinstance(value, str | bytes)
 
 
-def _is_per_sample(value: Any, dataset: Any) -> bool:
-    has_rows = _is_list(value) or getattr(value, "ndim", 0) > 0
+def is_per_sample(value: Any, dataset: Any, kinds: Any = Sequence) -> bool:
+    """Whether `value` is an array, or a sequence of `kinds`, with an entry for each sample."""
+    has_rows = _is_list(value, kinds) or getattr(value, "ndim", 0) > 0
     return has_rows and len(value) == len(dataset)
 
 
@@ -70,9 +71,8 @@ class _Part(_View):
             *list(inspect.signature(value).parameters)[:1]
         }:
             return lambda index, *args, **kwargs: value(int(self.indices[index]), *args, **kwargs)
-        if name in ("classes", "image_size", "mean", "std") or not _is_per_sample(
-            value, self.dataset
-        ):
+        is_shared = name in ("classes", "image_size", "mean", "std")
+        if is_shared or not is_per_sample(value, self.dataset):
             return value
         own = [value[i] for i in self.indices] if _is_list(value) else value[self.indices]
         setattr(self, name, own)

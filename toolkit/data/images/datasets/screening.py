@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from toolkit.data.fingerprint import SMALL_BYTES, SMALL_FILE_COUNT
 from toolkit.data.images.decoding import ImageFile, UnreadableImageError
 from toolkit.utils import UserError
 
 from .base import ImageFiles
 
 logger = logging.getLogger(__name__)
-
-# A dataset within both limits is always checked, which takes a few seconds at most.
-SMALL_FILE_COUNT = 5000
-SMALL_BYTES = 100 * 2**20
 
 SKIP_HINT = "Replace or remove such files, or set DATASETS.SKIP_UNREADABLE true."
 
