@@ -31,14 +31,22 @@ _BATCHES_SORTED_TOGETHER = 16
 
 @TASK_REGISTRY.register(name="text_classification")
 class TextClassificationTask(TextTask, SupervisedTask):
-    """Trains `MODEL` with `LOSS` to give each text its label.
+    """Trains `MODEL` with `LOSS` to predict one label for each text.
 
     The model is called with `input_ids` and `attention_mask`, both (N, L), and returns logits
-    (N, K). A batch also has `labels` (N,), and the list `lengths`.
+    (N, K), for N texts of L tokens and K classes. A batch also has `labels` (N,) and `lengths`, a
+    list of each text's number of tokens.
 
     Args:
-        head_rate: a factor for the learning rate of the head of an `hf/` model, which starts from
-            nothing while the rest is only adjusted.
+        cfg: The run's config.
+        info: Facts about the training data, including the tokenizer, as `describe` returns them.
+        head_rate: A factor on the learning rate of an `hf/` model's head. The head starts from
+            random weights, so it usually needs a higher rate than the pretrained layers.
+
+    Raises:
+        UserError: If `MODEL.NAME` is `resnet` or `gpt`, or if `info` does not come from a text
+            task.
+        ValueError: If `head_rate` is not positive.
     """
 
     sample_noun = "texts"
@@ -80,10 +88,16 @@ class TextClassificationTask(TextTask, SupervisedTask):
         encoding: Encoding,
         info: Mapping[str, Any] | None,
     ) -> LabelledTexts:
+        """Return the sources' labelled texts, numbered by the classes in `info` if it is given."""
         return LabelledTexts(cfg, sources, encoding, None if info is None else info["classes"])
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return facts about the training data, including `classes` and `class_counts`.
+
+        Raises:
+            UserError: If the data has only one label.
+        """
         if len(dataset.classes) < 2:
             raise UserError(
                 f"DATASETS.TRAIN has only the label {dataset.classes[0]!r}. Add others, or check "
@@ -93,7 +107,10 @@ class TextClassificationTask(TextTask, SupervisedTask):
         return super().describe(cfg, dataset) | {"class_counts": counts}
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        """Reports need the dataset's order, so `inference` sorts by length within large batches."""
+        """Return batches 16 times the usual size, which `inference` sorts by length and splits.
+
+        Sorting the whole dataset would also save padding, but reports need its original order.
+        """
         self._texts_at_once = plan.test_batch_size
         size = plan.test_batch_size * _BATCHES_SORTED_TOGETHER
         return super().build_eval_loader(dataset, dataclasses.replace(plan, test_batch_size=size))
@@ -101,6 +118,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
     # Training and evaluation
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        """Return the model's optimizer, with the head's learning rate multiplied by `head_rate`."""
         specs, model = super().optimizer_specs(), self.model
         if self.head_rate == 1 or not hasattr(model, "base_model_prefix"):
             return specs
@@ -110,7 +128,10 @@ class TextClassificationTask(TextTask, SupervisedTask):
         return specs | {"model": dataclasses.replace(specs["model"], lr_multipliers=head)}
 
     def inference(self, batch: Mapping[str, Any]) -> Tensor:
-        """Logits (N, K), in the batch's order."""
+        """Return the logits (N, K), in the batch's order.
+
+        In eval mode, texts of similar length go through the model together to reduce padding.
+        """
         if self.training:
             logits = self._classify(batch)
             events.log("train_accuracy", (logits.argmax(1) == batch["labels"]).float().mean())
@@ -128,9 +149,11 @@ class TextClassificationTask(TextTask, SupervisedTask):
         return self.logits(inputs, attention_mask=mask)
 
     def default_evaluators(self) -> list[Any]:
+        """Return the `classification` evaluator."""
         return ["classification"]
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+        """Build the evaluators. The final evaluation adds one that writes `mistakes.csv`."""
         evaluators = super().build_evaluators(name, dataset, output_dir)
         if output_dir is None:
             return evaluators
@@ -141,14 +164,18 @@ class TextClassificationTask(TextTask, SupervisedTask):
 
     @torch.no_grad()
     def classify(self, texts: Sequence[str]) -> Tensor:
-        """Probabilities (N, K) on the CPU, in the order of `info["classes"]`. Call it in eval mode.
+        """Predict class probabilities for texts. The task must be in eval mode.
 
-        Texts are truncated as in training.
+        Args:
+            texts: N texts. Long ones are truncated as in training.
+
+        Returns:
+            Probabilities (N, K) on the CPU, with columns in the order of `info["classes"]`.
         """
         return self._probabilities(texts)[0]
 
     def _probabilities(self, texts: Sequence[str]) -> tuple[Tensor, int]:
-        """Also returns how many texts were truncated."""
+        """Return the probabilities, and the number of texts that were truncated."""
         tokenizer = self.encoding.tokenizer
         rows, cut = zip(*(framed(t, self.encoding) for t in tokenizer.encode(texts)), strict=True)
         batch = padded(rows, tokenizer.pad)
@@ -156,6 +183,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
         return self.inference(batch).float().softmax(1).cpu(), sum(cut)
 
     def write_predictions(self, request: PredictionRequest) -> None:
+        """Write each text's likeliest labels (three by default), for `toolkit predict`."""
         request.refuse_all_but("top")
         texts, classes = texts_to_predict(self.cfg, request.inputs, "COLUMN"), self.info["classes"]
         top = min(request.top or 3, len(classes))

@@ -4,6 +4,7 @@ from toolkit.config import CfgNode
 
 
 def add_config(cfg: CfgNode) -> None:
+    """Add the `TEXT` and `LORA` keys to `cfg`, in place."""
     for add in _text, _samples, _lora:
         add(cfg)
 
@@ -17,13 +18,14 @@ def _text(cfg: CfgNode) -> None:
         "PROMPT_COLUMN": "prompts",
         "RESPONSE_COLUMN": "responses",
     }.items():
-        joined = "" if content == "labels" else " Several are joined by a blank line."
-        define(name, (), f"The column of the {content}. Empty: found by its name.{joined}", str)
+        joined = "" if content == "labels" else " Several columns are joined by a blank line."
+        doc = f"The column that holds the {content}. If empty, the usual names are tried.{joined}"
+        define(name, (), doc, str)
     define(
         "TOKENIZER",
         "auto",
-        "`bytes`, `characters` or `hf/<hub name or folder>`. `auto` is that of `MODEL.WEIGHTS`, "
-        "else that of an `hf/` model, else `bytes`.",
+        "`bytes`, `characters` or `hf/<hub name or folder>`. `auto` uses the tokenizer stored in "
+        "`MODEL.WEIGHTS` if there is one, then the tokenizer of an `hf/` model, then `bytes`.",
     )
     define(
         "MAX_LENGTH",
@@ -36,7 +38,7 @@ def _text(cfg: CfgNode) -> None:
     define(
         "CACHE_DIR",
         "",
-        "Where tokens are kept. Empty: `tokens` in the toolkit's cache folder.",
+        "The folder for tokenized text. If empty, `tokens` in the toolkit's cache folder is used.",
         "path",
         may_change=True,
     )
@@ -45,27 +47,52 @@ def _text(cfg: CfgNode) -> None:
 def _samples(cfg: CfgNode) -> None:
     cfg.TEXT.SAMPLE = CfgNode()
     for name, default, doc, limits in (
-        ("PERIOD", "25%", "How often to log samples. 0: never.", {"kind": "length"}),
-        ("PROMPTS", (), "Empty: the openings of two training samples.", {"kind": str}),
+        ("PERIOD", "25%", "How often to log generated text. 0 turns this off.", {"kind": "length"}),
+        (
+            "PROMPTS",
+            (),
+            "The prompts to continue. If empty, the beginnings of two training samples are used.",
+            {"kind": str},
+        ),
         ("MAX_TOKENS", 64, "The most tokens to add to a prompt.", {"minimum": 1}),
-        ("TEMPERATURE", 0.8, "0 takes the likeliest token.", {"minimum": 0}),
-        ("TOP_K", 50, "Draw from this many of the likeliest tokens. 0: from all.", {"minimum": 0}),
+        (
+            "TEMPERATURE",
+            0.8,
+            "The logits are divided by this before sampling. 0 always takes the likeliest token.",
+            {"minimum": 0},
+        ),
+        (
+            "TOP_K",
+            50,
+            "Sample from only this many of the likeliest tokens. 0 samples from all of them.",
+            {"minimum": 0},
+        ),
     ):
         cfg.TEXT.SAMPLE.define(name, default, doc, may_change=True, situational=True, **limits)
 
 
 def _lora(cfg: CfgNode) -> None:
-    """These are not among `MODEL.ARGS`, which another `MODEL.NAME` would clear."""
+    """These keys are kept out of `MODEL.ARGS`, because changing `MODEL.NAME` clears that."""
     cfg.LORA = CfgNode()
     define = cfg.LORA.define
-    define("RANK", 0, "Train only adapters of this rank, and a new head. 0: all.", minimum=0)
+    define(
+        "RANK",
+        0,
+        "Train only adapters of this rank, and any new head. 0 trains the whole model.",
+        minimum=0,
+    )
     define(
         "ALPHA",
         "auto",
-        "Over `RANK`, the adapters' scale. `auto` is twice `RANK`.",
+        "The adapters' outputs are scaled by `ALPHA` / `RANK`. `auto` is twice `RANK`.",
         float,
         auto=True,
         minimum=1e-9,
     )
-    define("DROPOUT", 0.0, "On the adapters' inputs.", minimum=0, maximum=0.9)
-    define("TARGETS", (), "The ends of the adapted layers' names. Empty: all linear layers.", str)
+    define("DROPOUT", 0.0, "The dropout rate on the adapters' inputs.", minimum=0, maximum=0.9)
+    define(
+        "TARGETS",
+        (),
+        "The layers to adapt, by the ends of their names. If empty, all linear layers are adapted.",
+        str,
+    )

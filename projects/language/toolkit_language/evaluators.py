@@ -1,4 +1,4 @@
-"""Loss and perplexity by token, and a classifier's mistakes with their texts."""
+"""Evaluators for per-token loss and perplexity, and for a classifier's mistakes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,11 @@ _MISTAKES_KEPT = 1000
 
 @EVALUATOR_REGISTRY.register(name="perplexity")
 class Perplexity(Evaluator):
-    """The mean `loss` in nats over all labelled tokens, and `perplexity`, its exponential."""
+    """Reports the mean `loss` in nats over all scored tokens, and its exponential, `perplexity`.
+
+    `process` takes a batch with `labels` (N, L) and `count`, and the logits (N, L, V). `evaluate`
+    combines all ranks, and also returns `num_tokens` and `num_samples`.
+    """
 
     best_metric = "loss"
     lower_is_better = ("loss", "perplexity")

@@ -35,10 +35,23 @@ _GPT2_NAMES = {
 
 @EXPORT_REGISTRY.register(name="transformers")
 def write_transformers(task: Task, path: Path, /) -> float:
-    """A folder with a text model and its tokenizer, which transformers loads.
+    """Writes a text model and its tokenizer as a folder that transformers loads.
 
-    Adapters are merged into the weights. The folder is loaded again, and appears only if it gives
-    the task's tokens and logits.
+    Adapters are merged into the weights. The folder is first written to a temporary place and
+    loaded again. It is moved to `path` only if it gives the same tokens and logits as the task.
+
+    Args:
+        task: A `text_classification` or `causal_lm` task.
+        path: The folder to create. If it exists, it must be empty.
+
+    Returns:
+        The largest absolute difference between the task's and the exported model's logits, on one
+        test sentence.
+
+    Raises:
+        UserError: If the task is not a text task, if transformers has no architecture for its
+            model, or if `path` exists and is not an empty folder.
+        RunError: If the folder cannot be written, or gives different tokens or logits.
     """
     if not isinstance(task, TextTask):
         raise UserError(f"--format transformers is for text tasks, not for {task.cfg.TASK.NAME}.")
@@ -69,14 +82,14 @@ def _model_of(task: TextTask) -> Any:
             f"transformers has no architecture for MODEL.NAME {task.cfg.MODEL.NAME}. Use --format "
             "safetensors."
         )
-    if "classes" not in task.info:  # Generation must stop where the task's does.
+    if "classes" not in task.info:  # The exported model must stop at the same token as the task.
         tokenizer, generation = task.encoding.tokenizer, model.generation_config
         generation.eos_token_id = generation.pad_token_id = tokenizer.end
     return model
 
 
 def _as_gpt2(gpt: GPT) -> Any:
-    """Our GPT is a GPT-2 whose biases are zero."""
+    """Convert our GPT to transformers' GPT-2, which is the same network if its biases are zero."""
     library, first = hub.library(), gpt.get_submodule("blocks.0.attention")
     config = library.GPT2Config(
         vocab_size=gpt.tokens.num_embeddings,
@@ -91,7 +104,7 @@ def _as_gpt2(gpt: GPT) -> Any:
         bos_token_id=None,
         eos_token_id=None,
     )
-    model = library.GPT2LMHeadModel(config)  # It starts with biases of zero.
+    model = library.GPT2LMHeadModel(config)  # A new model's biases are zero.
     for name, layer in gpt.named_modules():
         if isinstance(layer, nn.Linear | nn.LayerNorm | nn.Embedding):
             *block, own = name.split(".", 2)
@@ -105,7 +118,7 @@ def _tokenizer_of(task: TextTask) -> Any:
     tokenizer = task.encoding.tokenizer
     special, backend = dict(tokenizer.special), tokenizer.backend()
     if (pad := backend.id_to_token(tokenizer.pad)) in special.values():
-        special["pad_token"] = pad  # Without one, a pipeline cannot make batches.
+        special["pad_token"] = pad  # A pipeline cannot make batches without a pad token.
     is_classifier = "classes" in task.info
     return hub.library().PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -119,7 +132,7 @@ def _tokenizer_of(task: TextTask) -> Any:
 
 
 def _difference(task: TextTask, folder: str) -> float:
-    """The largest difference in a logit. Raises RunError if that is beyond rounding."""
+    """Return the largest difference in a logit. Raise RunError if rounding cannot explain it."""
     tokenizer = task.encoding.tokenizer
     known = tokenizer.state.get("characters", _PROBE)
     text = "".join(character for character in _PROBE if character in known) or known

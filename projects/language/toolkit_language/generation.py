@@ -15,12 +15,13 @@ from .models import hub
 
 @dataclasses.dataclass(frozen=True)
 class Drawing:
-    """How many tokens are drawn, and how.
+    """Settings for sampling tokens.
 
     Attributes:
-        temperature: divides the logits. 0 takes the likeliest token.
-        top_k: draw from only this many of the likeliest tokens. 0 means all.
-        top_p: draw from the fewest of the likeliest tokens that have this much probability.
+        max_tokens: The most tokens to generate.
+        temperature: The logits are divided by this. 0 always takes the likeliest token.
+        top_k: Sample from only this many of the likeliest tokens. 0 means all.
+        top_p: Sample from the smallest set of likeliest tokens whose probabilities sum to this.
     """
 
     max_tokens: int
@@ -30,13 +31,13 @@ class Drawing:
 
     @classmethod
     def of(cls, cfg: CfgNode, **changes: Any) -> "Drawing":
-        """That of `TEXT.SAMPLE`, with those `changes` that are not None."""
+        """Return the settings of `TEXT.SAMPLE`, overridden by the `changes` that are not None."""
         keys = cfg.TEXT.SAMPLE
         given = {name: value for name, value in changes.items() if value is not None}
         return dataclasses.replace(cls(keys.MAX_TOKENS, keys.TEMPERATURE, keys.TOP_K), **given)
 
     def draw(self, logits: Tensor) -> int:
-        """One token for the logits (V,), from the global generator."""
+        """Sample one token from the logits (V,), using the global random generator."""
         if not self.temperature:
             return int(logits.argmax())
         scores, tokens = logits.cpu().double().topk(min(self.top_k or len(logits), len(logits)))
@@ -48,14 +49,15 @@ class Drawing:
 def continue_tokens(
     model: nn.Module, tokenizer: Tokenizer, prompt: Sequence[int], context: int, drawing: Drawing
 ) -> list[int]:
-    """The tokens that follow `prompt`, up to the end token, which is left out.
+    """Generate the tokens that follow `prompt`, up to but not including the end token.
 
     The model sees at most the last `context` tokens.
     """
     tokens, device = list(prompt), next(model.parameters()).device
     while (wanted := drawing.max_tokens - (len(tokens) - len(prompt))) > 0:
         if hasattr(model, "generate"):
-            # Its cache cannot slide, so when the context is full it starts again from half of it.
+            # The key-value cache of transformers cannot slide. When the context is full, generation
+            # therefore restarts from the last half of the context.
             seen = tokens[-(context if len(tokens) <= context else context // 2) :]
             count = min(wanted, context + 1 - len(seen))
             new = _generate(model, torch.tensor([seen], device=device), count, tokenizer, drawing)
@@ -71,7 +73,7 @@ def continue_tokens(
 def _generate(
     model: Any, inputs: Tensor, count: int, tokenizer: Tokenizer, drawing: Drawing
 ) -> list[int]:
-    """transformers' own loop, which keeps the keys and values of the earlier tokens."""
+    """Generate with transformers' own loop, which caches earlier tokens' keys and values."""
     options: dict[str, Any] = {"do_sample": drawing.temperature > 0}
     if drawing.temperature:
         options |= {name: getattr(drawing, name) for name in ("temperature", "top_k", "top_p")}

@@ -1,4 +1,4 @@
-"""What the text tasks share: reading datasets, and a tokenizer that travels with the weights."""
+"""The base class of the text tasks, which reads datasets and keeps the run's tokenizer."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,10 +20,10 @@ from .models import hub, pretrained  # noqa: F401  (registers the models)
 
 
 class TextTask(Task):
-    """A task whose datasets are files of text. A subclass says how they are `tokenized`.
+    """A task whose datasets are text. A subclass implements `tokenized`.
 
     Attributes:
-        encoding: the tokenizer that the run began with, and the longest input.
+        encoding: The tokenizer that the run began with, and the maximum length of an input.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
@@ -33,7 +33,10 @@ class TextTask(Task):
         super().__init__(cfg, info)
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Also offers `tokenizer` and `class_counts`, and to models `vocab_size` and `context`."""
+        """Build a component, offering it `tokenizer` and `class_counts` besides the usual facts.
+
+        A model is also offered `vocab_size`, `context` and `info`.
+        """
         offered = {"tokenizer": self.encoding.tokenizer, **offered}
         if "class_counts" in self.info:
             offered["class_counts"] = self.info["class_counts"]
@@ -44,11 +47,13 @@ class TextTask(Task):
 
     @property
     def device(self) -> torch.device:
+        """The device that the model is on."""
         return next(self.model.parameters()).device
 
     def logits(self, input_ids: Tensor, **inputs: Tensor) -> Tensor:
-        """The model's logits, whether it is one of transformers or returns them bare."""
-        # A model that can generate would keep its keys and values for the next token.
+        """Call the model on `input_ids` (N, L) and return its logits as a plain tensor."""
+        # By default, a model that can generate caches its keys and values, which is not needed
+        # here.
         generates = hasattr(self.model, "can_generate") and cast(Any, self.model).can_generate()
         options = {"use_cache": False} if generates else {}
         outputs = self.model(input_ids, **inputs, **options)
@@ -65,12 +70,15 @@ class TextTask(Task):
         encoding: Encoding,
         info: Mapping[str, Any] | None,
     ) -> Any:
-        """A dataset that keeps `encoding`. `info` is None for the training data."""
+        """Return a dataset of the tokenized `sources`, which has the attribute `encoding`.
+
+        `info` is None for the training data, and the task's `info` for evaluation data.
+        """
         raise NotImplementedError
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> list[Source]:
-        """The text of one entry of `DATASETS.*`: a file, a folder, or a registered dataset."""
+        """Return the sources of one `DATASETS.*` entry: a file, a folder or a registered name."""
         if spec.NAME in DATASET_REGISTRY or not os.path.isabs(spec.NAME):
             return sources_of(super().build_dataset(cfg, spec, key), spec.NAME)
         if spec.ARGS:
@@ -79,6 +87,7 @@ class TextTask(Task):
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        """Choose the tokenizer and tokenize all of `DATASETS.TRAIN`. Return None if it is empty."""
         entries = (cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN)
         if not (sources := [source for entry in entries for source in entry]):
             return None
@@ -86,6 +95,7 @@ class TextTask(Task):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return the facts that checkpoints keep, with the tokenizer and any `hf/` architecture."""
         tokenizer = dataset.encoding.tokenizer
         info = super().describe(cfg, dataset) | dataset.encoding.to_info()
         info |= {"vocab_size": tokenizer.size, "pad_token": tokenizer.pad}
@@ -94,11 +104,12 @@ class TextTask(Task):
         return info
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
+        """Tokenize one entry of `DATASETS.VAL` or `TEST` with the run's tokenizer."""
         sources = self.build_dataset(self.cfg, spec, key)
         return self.tokenized(self.cfg, sources, self.encoding, self.info)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """Results call a file by its name, without the suffix unless that tells two apart."""
+        """Return a split's datasets by file name, keeping a suffix only to tell two files apart."""
         named = super().build_eval_datasets(split)
         stems = [Path(name).stem for name in named]
         names = (
@@ -108,6 +119,11 @@ class TextTask(Task):
         return dict(zip(names, named.values(), strict=True))
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        """Return the training loader.
+
+        Raises:
+            UserError: If the tokenizer has changed since the run began.
+        """
         if dataset.encoding.tokenizer.digest != self.encoding.tokenizer.digest:
             raise UserError(
                 "The tokenizer is no longer the one that the run began with. Restore its files, "

@@ -1,1 +1,1 @@
-"""From files of text to batches of tokens."""
+"""Reading text files and turning them into batches of tokens."""

@@ -1,4 +1,4 @@
-"""Tokens on disk: written once, under a name that comes from all that they depend on."""
+"""The token cache. Each file is written once, and named by a digest of all its inputs."""
 
 import array
 import collections
@@ -20,14 +20,14 @@ from .tokenizer import Tokenizer, UnknownCharacterError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # Raise it when the same inputs would give other tokens.
+_VERSION = 1  # Increase this whenever the same inputs would produce different tokens.
 _BATCH_CHARACTERS = 2**19
 _READS_BETWEEN_RELEASES = 64
 _MANY_UNKNOWN = 0.05
 
 
 class Entry(NamedTuple):
-    """Texts on their way to the tokenizer, and where they stand: a source's index, and a line."""
+    """Texts waiting to be tokenized, with the index of their source and their line in it."""
 
     source: int
     line: int
@@ -36,11 +36,11 @@ class Entry(NamedTuple):
 
 
 class TokenWriter:
-    """Tokenizes, and fills a cache file.
+    """Tokenizes texts and writes the tokens to a cache file.
 
     Attributes:
-        facts: plain data to keep with the tokens.
-        counts: how often each event that `note` was told of has happened.
+        facts: JSON-compatible data that is stored with the tokens.
+        counts: The number of tokens written, and of times that each event was passed to `note`.
     """
 
     def __init__(self, file: IO[bytes], sources: Sequence[Source], tokenizer: Tokenizer) -> None:
@@ -49,11 +49,11 @@ class TokenWriter:
         self.counts: collections.Counter[str] = collections.Counter()
         self.ends, self.marks = array.array("q"), array.array("q")
         self._dtype, self._unknown = _dtype_for(tokenizer), tokenizer.special_id("unk_token")
-        if self._unknown == tokenizer.end:  # GPT-2 uses one token for both.
+        if self._unknown == tokenizer.end:  # GPT-2 uses one token for both "unknown" and "end".
             self._unknown = None
 
     def encode(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, list[np.ndarray]]]:
-        """Each entry with the tokens of its texts. They are tokenized many at a time."""
+        """Yield each entry with the tokens of its texts. Entries are tokenized in batches."""
         batch, size = [], 0
         for entry in entries:
             batch.append(entry)
@@ -81,7 +81,7 @@ class TokenWriter:
             self.counts["unknown"] += int((stored == self._unknown).sum())
 
     def end_row(self, mark: int) -> None:
-        """Make a row of what was written since the last one, and keep a number with that row."""
+        """End a row after the tokens written so far, and store the number `mark` with it."""
         self.ends.append(self.counts["tokens"])
         self.marks.append(mark)
 
@@ -92,15 +92,18 @@ class TokenWriter:
 
 
 class Tokens:
-    """The tokens of some sources, mapped from the cache. They are written first if need be.
+    """The tokens of some sources, memory-mapped from the cache and written there if missing.
 
     Args:
-        settings: all else that the tokens depend on.
-        fill: writes the tokens, if the cache lacks them.
+        settings: Everything that the tokens depend on besides the sources and the tokenizer.
+        fill: Writes the tokens. It is called only if the cache does not have them.
 
     Attributes:
-        fingerprint: changes with the content of the sources.
-        ends, marks, facts, counts: what `fill` left in the `TokenWriter`.
+        fingerprint: A digest of the sources' content.
+        ends: The offset at which each row ends.
+        marks: The number that `fill` stored with each row.
+        facts: The `facts` that `fill` left in the `TokenWriter`.
+        counts: The `counts` that `fill` left in the `TokenWriter`.
     """
 
     def __init__(
@@ -153,13 +156,13 @@ class Tokens:
         return vars(self) | {"_map": None}
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """A copy of these tokens, as int64."""
+        """Return a copy of the tokens from `start` up to `stop`, as int64."""
         if self._map is None:
             with self.path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._reads += 1
         if self._reads % _READS_BETWEEN_RELEASES == 0:
-            # Pages that were read count as this process's memory until they are given back.
+            # Mapped pages count towards this process's memory until they are released.
             self._map.madvise(mmap.MADV_DONTNEED)
         width = self._dtype.itemsize
         return np.frombuffer(self._map[start * width : stop * width], self._dtype).astype(np.int64)
@@ -172,7 +175,7 @@ class Tokens:
         return self._places[event]
 
     def report(self, max_length: int, fate_of_empty: str) -> None:
-        """Log what became of the texts, whether they were tokenized now or earlier."""
+        """Log the counts of texts and tokens, and warn of truncated, empty or unknown text."""
         counts, columns = self.counts, " and ".join(map(repr, self.facts["columns"]))
         logger.info(
             "%s: %s text(s)%s, %s tokens, %s truncated.",

@@ -12,7 +12,8 @@ from toolkit.utils.tables import column_key
 
 from .sources import Source
 
-# By the key that names the column. The first name wins if a file has several of them.
+# The usual column names for each `TEXT` key. If a file has several, the first name in the tuple
+# wins; without that name, the file is refused as ambiguous.
 _USUAL_NAMES = {
     "COLUMN": (
         *("text", "texts", "sentence", "content", "document", "body", "message", "review"),
@@ -28,11 +29,11 @@ _USUAL_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """What a column is for.
+    """The purpose of a column, such as holding the labels.
 
     Attributes:
-        key: the key of `TEXT` that names the column.
-        named: that key's value.
+        key: The key of `TEXT` in which the user can name the column.
+        named: The column names that the user gave in that key, if any.
     """
 
     key: str
@@ -47,7 +48,7 @@ class Role:
         return self.named or _USUAL_NAMES[self.key]
 
     def candidates(self, columns: Sequence[str]) -> list[str]:
-        """Those of `columns` that have an expected name, in the order of the names."""
+        """Return the `columns` that have an expected name, in the order of `expected`."""
         by_key = {column_key(column): column for column in columns}
         found = (n if n in columns else by_key.get(column_key(n)) for n in self.expected)
         return [column for column in found if column is not None]
@@ -62,13 +63,13 @@ def first_columns(source: Source, roles: Sequence[Role]) -> list[str]:
 def read_columns(
     source: Source, roles: Sequence[Role], chosen: list[str] | None = None
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record's number, and its text for each role.
+    """Yield each record's number, and its text for each role.
 
     Args:
-        chosen: gets the names of the columns that are read.
+        chosen: A list to which the names of the columns that are read are appended.
 
     Raises:
-        UserError: if a column is missing or ambiguous, or if a value is no text.
+        UserError: If a column is missing or ambiguous, or if a value is not text or a number.
     """
     records = source.records([name for role in roles for name in role.expected])
     if (first := next(records, None)) is None:

@@ -1,4 +1,4 @@
-"""What a causal model learns from: packed documents, or prompts with their responses."""
+"""Datasets for causal models: packed documents, or prompts with their responses."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +20,12 @@ from .sources import BLOCK, Source, blocks_of
 IGNORE = -100
 
 _LEAD = 16
-# Where tokenizers begin a new word, the surest place first. Each match ends at that place.
+# Places where tokenizers begin a new word, most reliable first. Each match ends at such a place.
 _BOUNDARIES = [re.compile(each, re.DOTALL) for each in (r".*\w(?= \w)", r".*\w(?=\W)", r".*")]
 
 
 class NextTokens(Dataset[dict[str, Any]]):
-    """Items are `input_ids` (L,) and `labels` (L,): the token after each, or `IGNORE`."""
+    """A dataset of `input_ids` (L,) and `labels` (L,). A label is the next token, or `IGNORE`."""
 
     tokens: Tokens
     encoding: Encoding
@@ -36,7 +36,7 @@ class NextTokens(Dataset[dict[str, Any]]):
         return self.tokens.fingerprint
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Padding follows the text, where a causal model cannot see it, so there is no mask."""
+        """Pad on the right. A causal model cannot see that padding, so no mask is needed."""
         inputs, labels = (
             pad_sequence([torch.from_numpy(sample[name]) for sample in samples], True, fill)
             for name, fill in (("input_ids", self.encoding.tokenizer.pad), ("labels", IGNORE))
@@ -47,7 +47,7 @@ class NextTokens(Dataset[dict[str, Any]]):
 def read_corpus(
     cfg: CfgNode, sources: Sequence[Source], encoding: Encoding, training: bool
 ) -> NextTokens:
-    """Pairs if the sources have columns of prompts and responses, and otherwise packed text."""
+    """Return `Pairs` if the sources have prompt and response columns, or else `PackedText`."""
     text, *pair = (Role.of(cfg, key) for key in ("COLUMN", "PROMPT_COLUMN", "RESPONSE_COLUMN"))
     by_kind = {_holds_pairs(source, text, pair): source for source in sources}
     if len(by_kind) > 1:
@@ -67,18 +67,18 @@ def _holds_pairs(source: Source, text: Role, pair: Sequence[Role]) -> bool:
         return any(role.named for role in pair)
     columns = first_columns(source, [text, *pair])
     prompts, responses = (role.candidates(columns) for role in pair)
-    # A `text` beside a `source` or a `target` is a document with a note on it.
+    # A record with a `text` column and only a `source` or a `target` is a document with metadata.
     has_text = len(columns) == 1 or bool({*text.candidates(columns)} - {*prompts, *responses})
     return bool(prompts and responses) or (bool(prompts or responses) and not has_text)
 
 
 class PackedText(NextTokens):
-    """All documents as one row of tokens, with the end token between them, cut into windows.
+    """All documents joined into one token sequence by the end token, and cut into windows.
 
-    Each token but the very first is the label of exactly one window.
+    Every token except the very first is a label in exactly one window.
 
     Args:
-        whole_windows: leave out a shorter last window, so that no batch has padding.
+        whole_windows: Whether to drop a shorter last window, so that no batch needs padding.
     """
 
     is_sequence = True
@@ -119,10 +119,10 @@ def _pack(writer: TokenWriter, role: Role) -> None:
 
 
 def _pieces(writer: TokenWriter, role: Role) -> Iterator[Entry]:
-    """The documents in pieces that fit in memory, and that give the tokens of the whole.
+    """Yield the documents in pieces that fit in memory and tokenize as the whole text would.
 
-    Some tokenizers treat the start of a text specially. So each piece comes after a lead, the end
-    of the piece before it, whose tokens are dropped again.
+    Some tokenizers treat the start of a text specially. Each piece is therefore prefixed with a
+    "lead", the last characters of the previous piece, and `_pack` drops the lead's tokens again.
     """
     for index, source in enumerate(writer.sources):
         for line, blocks in _documents(source, role, writer.facts["columns"]):
@@ -163,7 +163,7 @@ def _between_words(blocks: Iterator[str]) -> Iterator[str]:
 
 
 class Pairs(NextTokens):
-    """A prompt, then its response and the end token. Only those last two are labels."""
+    """Samples of a prompt, its response and the end token. The prompt's tokens are not scored."""
 
     def __init__(
         self, sources: Sequence[Source], roles: Sequence[Role], encoding: Encoding
@@ -186,8 +186,11 @@ class Pairs(NextTokens):
 
 
 def _join(writer: TokenWriter, roles: Sequence[Role], room: int) -> None:
-    """A pair that is too long loses the start of its prompt, down to half of `room`, and then the
-    end of its response."""
+    """Write each pair as one row of at most `room` tokens.
+
+    A pair that is too long first loses the start of its prompt, down to half of `room`, and then
+    the end of its response.
+    """
     tokenizer = writer.tokenizer
     entries = (
         Entry(index, line, texts)

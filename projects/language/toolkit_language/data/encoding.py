@@ -1,4 +1,4 @@
-"""How a run's texts become tokens: which tokenizer, how many at most, and where they are kept."""
+"""A run's choice of tokenizer, maximum length and token cache."""
 
 import dataclasses
 import json
@@ -26,10 +26,11 @@ class Encoding:
 
     @classmethod
     def choose(cls, cfg: CfgNode, training: Sequence[Source]) -> "Encoding":
-        """The encoding that a config asks for. `characters` are those of the `training` text."""
+        """Return the configured encoding. A `characters` tokenizer is built from `training`."""
         earlier = _info_of_weights(cfg)
         if "tokenizer" in earlier and cfg.TEXT.TOKENIZER.lower() in ("auto", "characters"):
-            tokenizer = restore(earlier["tokenizer"])  # The weights know no other numbering.
+            # The stored weights only fit the token numbering that they were trained with.
+            tokenizer = restore(earlier["tokenizer"])
         else:
             tokenizer = _named_tokenizer(cfg, training)
         model = hub.location(cfg.MODEL.NAME)
@@ -41,7 +42,7 @@ class Encoding:
 
     @classmethod
     def from_info(cls, cfg: CfgNode, info: Mapping[str, Any]) -> "Encoding":
-        """That of a run. `TEXT.MAX_LENGTH` may have been changed since, to evaluate or predict."""
+        """Restore a run's encoding. `TEXT.MAX_LENGTH` may differ now, to evaluate or predict."""
         length, limit = cfg.TEXT.MAX_LENGTH, info["max_length"]
         if length == "auto":
             length = limit
@@ -57,7 +58,7 @@ class Encoding:
     def tokens(
         self, sources: Sequence[Source], settings: Any, fill: Callable[[TokenWriter], None]
     ) -> Tokens:
-        """The sources' tokens, from the cache if `fill` has once run with these `settings`."""
+        """Return the sources' tokens. `fill` runs only if none are cached for these `settings`."""
         return Tokens(self.cache_dir, sources, self.tokenizer, settings, fill)
 
 
@@ -101,7 +102,7 @@ def _characters_of(sources: Sequence[Source], cache_dir: Path) -> str:
         for source in sources:
             if source.is_running:
                 texts: Any = source.blocks()
-            else:  # The line break joins columns, and may be in none of them.
+            else:  # Add a line break, because columns are joined by one even if no cell has any.
                 texts = (f"{v}\n" for _, record in source.records() for v in record.values())
             for text in texts:
                 found.update(text)

@@ -1,4 +1,4 @@
-"""The texts that the arguments of `toolkit predict` stand for."""
+"""Turning the arguments of `toolkit predict` into texts."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,13 @@ from .sources import JSON_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, Source, files
 
 
 def texts_to_predict(cfg: CfgNode, inputs: Sequence[str], key: str) -> list[str]:
-    """Each argument is a table, a file with a text on each line, a folder, or itself a text.
+    """Return the texts in `inputs`, each of which is a table, a text file, a folder or a text.
 
-    In a folder, a file of running text is one text.
+    A text file that is named directly gives one text for each line. A text file inside a folder is
+    one text as a whole.
 
     Args:
-        key: the key of `TEXT` that names a table's column.
+        key: The key of `TEXT` that names the column to read from a table.
     """
     texts: list[str] = []
     for given in inputs:

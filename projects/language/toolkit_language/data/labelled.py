@@ -1,4 +1,4 @@
-"""Texts with a class each."""
+"""The dataset for text classification: texts with one label each."""
 
 import logging
 import re
@@ -23,13 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 class LabelledTexts(Dataset[dict[str, Any]]):
-    """Items are `input_ids` (L,) and `labels`, a class number.
+    """A dataset of `input_ids` (L,) and `labels`, a class index.
 
     Args:
-        classes: the names to number the labels by. By default the labels that occur, sorted.
+        classes: The class names in index order. The default is the labels that occur, sorted.
 
     Raises:
-        UserError: with the file and line of a label that is missing or not among `classes`.
+        UserError: If a label is missing or not among `classes`. The message gives its file and
+            line.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class LabelledTexts(Dataset[dict[str, Any]]):
 
 
 def padded(rows: Sequence[np.ndarray], pad: int) -> dict[str, Any]:
-    """`input_ids` and `attention_mask` (N, L) for the longest row, and `lengths` as a list."""
+    """Pad `rows` to the longest. Return `input_ids` and `attention_mask` (N, L), and `lengths`."""
     lengths = [len(row) for row in rows]
     tokens = pad_sequence([torch.as_tensor(row).long() for row in rows], True, pad)
     mask = torch.arange(tokens.shape[1]) < torch.tensor(lengths)[:, None]
@@ -85,7 +86,7 @@ def padded(rows: Sequence[np.ndarray], pad: int) -> dict[str, Any]:
 
 
 def framed(tokens: np.ndarray, encoding: Encoding) -> tuple[np.ndarray, bool]:
-    """A text's tokens between the model's special ones, and whether its end was cut off."""
+    """Truncate `tokens` and add the model's special tokens. Also return whether any were cut."""
     tokenizer = encoding.tokenizer
     room = encoding.max_length - len(tokenizer.prefix) - len(tokenizer.suffix)
     whole = [*tokenizer.prefix, *tokens[:room].tolist(), *tokenizer.suffix]

@@ -28,11 +28,13 @@ Record = tuple[int, Mapping[str, Any]]
 
 
 class Source:
-    """Some text: either one running document, or records with named columns.
+    """A source of text: either one continuous document, or records with named columns.
 
     Attributes:
-        name: how messages refer to the source.
-        digest: changes whenever the content does.
+        name: The name that messages use for the source.
+        digest: A hash of the content.
+        is_running: True for a continuous document ("running text"), which is read with `blocks`.
+            Other sources are read with `records`.
     """
 
     name: str
@@ -40,11 +42,11 @@ class Source:
     is_running = False
 
     def blocks(self) -> Iterator[str]:
-        """A running document, cut anywhere."""
+        """Yield a running document in blocks, which may end in the middle of a word."""
         raise NotImplementedError
 
     def records(self, expected: Collection[str] = ()) -> Iterator[Record]:
-        """Each record with its number, from 1. `expected` names help to find a table's header."""
+        """Yield each record with its number, from 1. `expected` helps to find a table's header."""
         raise NotImplementedError
 
     def place(self, number: int) -> str:
@@ -52,7 +54,7 @@ class Source:
 
 
 class TextFile(Source):
-    """A CSV, JSON or JSON-lines file, by its suffix. Any other is running text in UTF-8."""
+    """A CSV, JSON or JSON-lines file, told by its suffix. Any other file is UTF-8 running text."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name, self.suffix = path, str(path), path.suffix.lower()
@@ -96,7 +98,8 @@ class TextFile(Source):
     def _rows(self, expected: Collection[str]) -> Iterator[Record]:
         table = tables.read_table(self.path, expected)
         for name in expected:
-            table.find(name)  # It refuses two columns of one name, which a dict would hide.
+            # `find` refuses two columns with the same name, which the dict below would hide.
+            table.find(name)
         for line, cells in table.rows():
             yield (
                 line,
@@ -133,7 +136,7 @@ class TextFile(Source):
         return text
 
     def _open_text(self) -> contextlib.AbstractContextManager[IO[str]]:
-        # Bytes that are no UTF-8 are let through, so that `_checked` can name their line.
+        # Invalid UTF-8 is let through here, so that `_checked` can report its line.
         return self._open("r", encoding="utf-8-sig", errors="surrogateescape")
 
     def _open(self, mode: str, **options: Any) -> Any:
@@ -191,7 +194,7 @@ def blocks_of(text: str) -> Iterator[str]:
 
 
 def sources_of(given: Any, name: str) -> list[Source]:
-    """The sources in what a dataset's entry gave: a path, a `Source`, or a collection of items."""
+    """Return the sources of a dataset, which is a path, a `Source`, or a collection of items."""
     if isinstance(given, Source):
         return [given]
     if isinstance(given, str | os.PathLike):
@@ -200,7 +203,7 @@ def sources_of(given: Any, name: str) -> list[Source]:
 
 
 def files_at(path: Path) -> list[Source]:
-    """One file, or the files of text below a folder, in the order of their names."""
+    """Return the file at `path`, or the text files below that folder, sorted by name."""
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
     if not path.is_dir():

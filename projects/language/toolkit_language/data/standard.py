@@ -53,31 +53,57 @@ def _shakespeare(cfg: CfgNode) -> tuple[str, str]:
 
 @DATASET_REGISTRY.register()
 def shakespeare_train(cfg: CfgNode) -> Document:
-    """The first 90% of Tiny Shakespeare, as collected by Andrej Karpathy."""
+    """The first 90% of Tiny Shakespeare, as collected by Andrej Karpathy.
+
+    The text is read from `shakespeare.txt` under `DATASETS.ROOT`, or else downloaded.
+
+    Raises:
+        UserError: If the file is missing and cannot be downloaded.
+    """
     return Document("shakespeare_train", _shakespeare(cfg)[0])
 
 
 @DATASET_REGISTRY.register()
 def shakespeare_val(cfg: CfgNode) -> Document:
-    """The last 10% of Tiny Shakespeare."""
+    """The last 10% of Tiny Shakespeare.
+
+    The file is found as for `shakespeare_train`.
+    """
     return Document("shakespeare_val", _shakespeare(cfg)[1])
 
 
 @DATASET_REGISTRY.register()
 def banking77_train(cfg: CfgNode) -> Path:
-    """10,003 questions to a bank, in 77 intents (Casanueva et al., 2020; CC BY 4.0)."""
+    """10,003 questions to a bank, in 77 intents (Casanueva et al., 2020; CC BY 4.0).
+
+    The questions are read from `banking77/train.csv` under `DATASETS.ROOT`, or else downloaded.
+
+    Raises:
+        UserError: If the file is missing and cannot be downloaded.
+    """
     return _standard_file(cfg, "banking77/train.csv")
 
 
 @DATASET_REGISTRY.register()
 def banking77_test(cfg: CfgNode) -> Path:
-    """The 3,080 test questions of Banking77."""
+    """The 3,080 test questions of Banking77.
+
+    The file `banking77/test.csv` is found as for `banking77_train`.
+    """
     return _standard_file(cfg, "banking77/test.csv")
 
 
 @DATASET_REGISTRY.register()
 def spelt_numbers(count: int = 400, seed: int = 0) -> list[dict[str, str]]:
-    """Made-up pairs of uneven length, such as the prompt `42=` and the response `four two`."""
+    """Made-up pairs of uneven length, such as the prompt `42=` and the response `four two`.
+
+    Args:
+        count: The number of pairs.
+        seed: The seed from which the numbers are drawn.
+
+    Returns:
+        A list of dicts, each with a `prompt` and a `response`.
+    """
     words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     generator = random.Random(seed)
     numbers = (str(generator.randrange(10 ** generator.randint(1, 3))) for _ in range(count))

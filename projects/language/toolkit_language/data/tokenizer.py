@@ -23,13 +23,14 @@ class UnknownCharacterError(UserError):
 
 
 class Tokenizer:
-    """Turns texts into token numbers, and back.
+    """Turns texts into token ids, and back.
 
     Attributes:
-        state: all that `restore` needs.
-        size: one more than the highest token.
-        prefix, suffix: the special tokens that a model expects around a text.
-        special: the text of the special tokens, by transformers' names such as `pad_token`.
+        state: Plain data from which `restore` rebuilds the tokenizer.
+        size: The highest token id plus one.
+        prefix: The special tokens that a model expects before a text.
+        suffix: The special tokens that a model expects after a text.
+        special: The text of each special token, keyed by transformers' names such as `pad_token`.
     """
 
     state: Mapping[str, Any]
@@ -47,7 +48,7 @@ class Tokenizer:
         raise NotImplementedError
 
     def special_id(self, *names: str) -> int | None:
-        """The number of the first of these special tokens that there is."""
+        """Return the id of the first of the named special tokens that this tokenizer has."""
         raise NotImplementedError
 
     def backend(self) -> Any:
@@ -55,9 +56,10 @@ class Tokenizer:
         raise NotImplementedError
 
     def opening(self, tokens: Sequence[int], room: int) -> list[int]:
-        """What a causal model is given for a prompt: `prefix` and the last of `tokens`.
+        """Return a causal model's input for a prompt: `prefix`, then the last of `tokens`.
 
-        There are at most `room`, and never none, since a model needs one to predict the next.
+        The result has at most `room` tokens. It is never empty, because a model needs at least one
+        token to predict the next.
         """
         kept = [*self.prefix, *tokens[-max(room - len(self.prefix), 1) :]]
         return kept or [self.special_id("bos_token", "eos_token") or 0]
@@ -73,7 +75,7 @@ class Tokenizer:
 
     @functools.cached_property
     def pad(self) -> int:
-        """Padding is masked, so any token serves if there is none for the purpose."""
+        """The padding token. If there is none, another token is used, since padding is masked."""
         return self.special_id("pad_token", "eos_token", "unk_token") or 0
 
 
@@ -124,7 +126,7 @@ class Subwords(Tokenizer):
 
 
 class _Alphabet(Tokenizer):
-    """One token for each symbol, and perhaps a last one that ends a text. NumPy does the work."""
+    """A NumPy tokenizer with one token for each symbol, and optionally an end token after them."""
 
     def __init__(self, symbols: int, has_end: bool) -> None:
         self.size = symbols + has_end
@@ -143,7 +145,7 @@ class _Alphabet(Tokenizer):
 
 
 class Characters(_Alphabet):
-    """A token for each of `characters`, which are sorted."""
+    """A tokenizer with one token for each of `characters`, which must be sorted."""
 
     def __init__(self, characters: str, has_end: bool) -> None:
         super().__init__(len(characters), has_end)
@@ -166,7 +168,7 @@ class Characters(_Alphabet):
 
 
 class Bytes(_Alphabet):
-    """A token for each byte of UTF-8, so that no text is unknown."""
+    """A tokenizer with one token for each UTF-8 byte, so that it can encode any text."""
 
     def __init__(self) -> None:
         super().__init__(256, has_end=True)

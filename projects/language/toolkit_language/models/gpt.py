@@ -13,7 +13,7 @@ from toolkit.modeling import MODEL_REGISTRY
 
 
 class Attention(nn.Module):
-    """Each token gathers from itself and from the tokens before it."""
+    """Causal self-attention: each token attends to itself and to the tokens before it."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -45,11 +45,19 @@ class Block(nn.Module):
 
 @MODEL_REGISTRY.register(name="gpt")
 class GPT(nn.Module):
-    """A causal transformer: tokens (N, L) to the logits (N, L, V) of each one's successor.
+    """A small causal transformer in the layout of GPT-2, without biases.
 
     Args:
-        vocab_size, context: V and the largest L. The task fills them in.
-        dropout: on the embeddings, and on what each block adds to them.
+        vocab_size: The number of tokens in the vocabulary, V. The task supplies it.
+        context: The most tokens in one input. The task supplies it.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        width: The number of channels. It must be a multiple of `heads`.
+        dropout: The dropout rate on the embeddings and on each residual branch.
+
+    Raises:
+        ValueError: If `layers`, `heads` or `width` is not positive, or if `width` is not a multiple
+            of `heads`.
     """
 
     def __init__(
@@ -71,13 +79,16 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(width, bias=False)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
-                # Each block adds twice to the stream, whose variance should not grow with depth.
+                # Each block adds two branches to the residual stream. Scaling their output layers
+                # keeps the stream's variance from growing with depth.
                 adds = name.endswith(("out.weight", "down.weight"))
                 nn.init.normal_(weight, std=0.02 / math.sqrt(2 * layers) if adds else 0.02)
 
     def forward(self, input_ids: Tensor) -> Tensor:
+        """Map tokens (N, L) to the logits (N, L, V) of the token that follows each position."""
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
         x = self.dropout(self.tokens(input_ids) + self.positions(positions))
         for block in self.blocks:
             x = block(x)
-        return functional.linear(self.norm(x), self.tokens.weight)  # One table, in and out.
+        # The output layer shares its weights with the token embeddings.
+        return functional.linear(self.norm(x), self.tokens.weight)

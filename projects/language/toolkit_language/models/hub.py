@@ -1,4 +1,4 @@
-"""Reading what transformers stores under a hub name or in a folder. No code there is ever run."""
+"""Loading transformers' models by hub name or folder, without running any code stored with them."""
 
 import contextlib
 import glob
@@ -12,7 +12,8 @@ from toolkit.utils import UserError, require
 PREFIX = "hf"
 
 _WEIGHTS = "model*.safetensors*"
-# These count positions from 2, so two rows of their table are never a token's.
+# These model types number positions from 2, so they take two tokens fewer than their table has
+# rows.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 
 
@@ -21,7 +22,7 @@ def library() -> Any:
 
 
 def location(name: str) -> str:
-    """The hub name or absolute folder in `hf/...`. Empty for any other name."""
+    """Return the hub name or absolute folder that `hf/...` names, or "" for any other name."""
     prefix, _, rest = name.partition("/")
     if prefix.lower() != PREFIX:
         return ""
@@ -31,7 +32,7 @@ def location(name: str) -> str:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Without transformers' progress bars and advice, which are meant for other callers."""
+    """Hide transformers' progress bars and warnings, whose advice does not apply to our users."""
     logging = library().utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -45,7 +46,7 @@ def quiet() -> Iterator[None]:
 
 
 def load(kind: str, where: str, **options: Any) -> Any:
-    """`from_pretrained` of the transformers class `kind`. Raises UserError if that fails."""
+    """Call `from_pretrained` of the transformers class `kind`. Raise UserError if that fails."""
     is_path = where.startswith((".", "~", os.sep)) or where.count("/") > 1
     if is_path and not os.path.isdir(where):
         raise UserError(f"{PREFIX}/{where}: there is no folder {os.path.abspath(where)}.")
@@ -65,7 +66,7 @@ def load_tokenizer(where: str) -> Any:
     try:
         tokenizer = load("AutoTokenizer", where)
     except (TypeError, AttributeError, ImportError):
-        # These are how transformers 4 says that files are missing.
+        # transformers 4 raises these errors when the tokenizer's files are missing.
         tokenizer = None
     # Without files, transformers 5 makes a tokenizer that knows only its special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
@@ -79,12 +80,12 @@ def load_tokenizer(where: str) -> Any:
 
 
 def weights_folder(where: str) -> str:
-    """The local folder with a model's safetensors files, downloaded if need be. Empty if none."""
+    """Return the folder with a model's safetensors files, downloading them if needed, or ""."""
     if not os.path.isdir(where):
         client = require("huggingface_hub", extra="language")
         try:
             where = client.snapshot_download(where, allow_patterns=["config.json", _WEIGHTS])
-        except OSError:  # `load` says what is wrong.
+        except OSError:  # The caller falls back on `load`, which reports the problem.
             return ""
     return where if glob.glob(_WEIGHTS, root_dir=where) else ""
 
@@ -95,10 +96,10 @@ def load_config(where: str) -> dict[str, Any]:
 
 
 def build_config(settings: Mapping[str, Any]) -> Any:
-    """The transformers object for what `load_config` gave, which a checkpoint may have stored."""
+    """Build a transformers config from the output of `load_config`, as checkpoints store it."""
 
     def inert(entries: dict[str, Any]) -> dict[str, Any]:
-        """Without the entries by which transformers would fetch and run code."""
+        """Drop the entries that would make transformers fetch and run code."""
         return {
             key: value
             for key, value in entries.items()

@@ -14,15 +14,17 @@ from toolkit.utils import UserError, did_you_mean, require
 def add_adapters(
     model: Any, settings: CfgNode, info: MutableMapping[str, Any], new: Collection[str]
 ) -> Any:
-    """`model` with adapters. Its state dict holds only those, and the other weights that train.
+    """Return `model` with LoRA adapters. Its state dict holds only the weights that train.
 
     Args:
-        settings: the `LORA` keys.
-        info: the task's. It keeps the adapters' scale, and a digest to check the base by.
-        new: names of weights that are not the published ones. They train, as a head does.
+        settings: The `LORA` keys.
+        info: The task's `info`. The adapters' scale and a digest of the base weights are stored in
+            it on the first call, and read from it on later calls.
+        new: The names of weights that did not come from the published model. They are trained in
+            full, as a classifier's head is.
 
     Raises:
-        UserError: if the base is not the one that `info` was first used with.
+        UserError: If the base weights differ from those recorded in `info`.
     """
     peft = require("peft", extra="language")
     body = set(model.base_model.parameters())

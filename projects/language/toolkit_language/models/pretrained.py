@@ -18,7 +18,7 @@ from .lora import add_adapters
 
 logger = logging.getLogger(__name__)
 
-# Where transformers notes how a model was loaded. `toolkit check` need not compare these.
+# Attributes in which transformers records how a model was loaded. `toolkit check` skips them.
 _NOTES_ON_LOADING = (
     *("config", "name_or_path", "generation_config"),
     *("_use_kernels", "_kernels_mode", "_weight_conversions"),
@@ -36,14 +36,25 @@ def transformers_model(
     dtype: Literal["float32", "bfloat16"] = "float32",
     options: dict[str, Any] | None = None,
 ) -> nn.Module:
-    """A model of transformers, by its hub name or folder, for the text tasks.
+    """Builds a transformers model from its hub name or folder, for the text tasks.
 
     Args:
-        info: the task's, which fills it in. It says what the model is and which head it needs.
-        pretrained: start from the published weights, and not from random ones.
-        dropout: replaces every dropout rate in the model's config.
-        dtype: of the loaded weights. bfloat16 halves the memory of LoRA's frozen base.
-        options: changes to the model's config, such as `num_hidden_layers`.
+        name: The part of `MODEL.NAME` after `hf/`.
+        cfg: The run's config, from which the `LORA` keys are read.
+        info: The task's `info`, which the task supplies. It holds the model's architecture, and the
+            classes if the model needs a classification head.
+        pretrained: Whether to start from the published weights, or else from random ones.
+        dropout: If given, this replaces every dropout rate in the model's config.
+        dtype: The type of the weights. bfloat16 halves the memory of LoRA's frozen base.
+        options: Changes to the model's config, such as `num_hidden_layers`.
+
+    Returns:
+        A sequence classifier or a causal language model, with adapters if `LORA.RANK` is set.
+
+    Raises:
+        ValueError: If the task is not a text task, if LoRA is used without pretrained weights, if
+            `dropout` or `options` is invalid, or if the tokenizer has more tokens than the model.
+        UserError: If the model cannot be loaded.
     """
     if info is None or "model_config" not in info:
         raise ValueError("it needs the TASK text_classification or causal_lm, and their weights")
@@ -54,10 +65,11 @@ def transformers_model(
     kind = "AutoModelForSequenceClassification" if "classes" in info else "AutoModelForCausalLM"
     new: Collection[str] = ()
     is_wanted = pretrained and pretrained_weights_wanted()
-    # from_pretrained would give every rank the whole model, where load_weights streams its part.
+    # from_pretrained would load the whole model on every rank, whereas load_weights reads only each
+    # rank's shard.
     is_sharded = is_wanted and cfg.DISTRIBUTED.FSDP and comm.get_world_size() > 1
     streamed = hub.weights_folder(info["model_location"]) if is_sharded and not has_adapters else ""
-    # A checkpoint with adapters lacks the base, so that is loaded even if a checkpoint will follow.
+    # A LoRA checkpoint does not hold the base weights, so load them even if a checkpoint follows.
     if has_adapters or (is_wanted and not streamed):
         location = info["model_location"]
         # The folder may have moved with the run.
@@ -95,7 +107,8 @@ def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict
             "id2label": dict(enumerate(classes)),
             "label2id": {name: number for number, name in enumerate(classes)},
             "problem_type": "single_label_classification",
-            "pad_token_id": info["pad_token"],  # A decoder classifies by the last other token.
+            # A decoder classifies by the last token that is not padding.
+            "pad_token_id": info["pad_token"],
         }
     config = hub.build_config(settings | options)
     if (rows := getattr(config, "vocab_size", None)) and rows < info["vocab_size"]:
@@ -107,7 +120,7 @@ def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict
 
 
 def _load(kind: str, location: str, config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the published ones did not fill."""
+    """Return the model, and the names of its weights that the published files did not provide."""
     options = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": dtype}
     model, report = hub.load(kind, location, config=config, **options)
     misfits = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
@@ -125,7 +138,7 @@ def _load(kind: str, location: str, config: Any, dtype: torch.dtype) -> tuple[An
 
 
 def _make_alike_however_built(model: Any) -> None:
-    """A new run's model comes from `from_pretrained`, and a resumed one's from `from_config`."""
+    """Remove the differences between `from_pretrained` (new runs) and `from_config` (resumed)."""
     if model.can_generate():
         model.generation_config = hub.library().GenerationConfig.from_model_config(model.config)
     for module in model.modules():
@@ -134,9 +147,10 @@ def _make_alike_however_built(model: Any) -> None:
 
 
 def _finish_only_the_first_token(model: Any) -> None:
-    """BERT's head reads only the first token, so the last layer drops the others after attention.
+    """Drop all tokens but the first after the last layer's attention, in BERT-like models.
 
-    The logits and gradients stay the same, for an eighth less arithmetic in six layers.
+    The head reads only the first token, so the logits and gradients do not change. In a model of
+    six layers, this saves an eighth of the arithmetic.
     """
     if getattr(model.config, "chunk_size_feed_forward", 0):
         return
