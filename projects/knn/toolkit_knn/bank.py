@@ -1,4 +1,4 @@
-"""The training images' features and labels, and the vote of a query's neighbours among them."""
+"""The feature bank: the training images' features and labels, among which neighbours vote."""
 
 from typing import Any, Literal
 
@@ -12,13 +12,23 @@ _TENSORS = ("entries", "labels", "mean")
 
 
 class FeatureBank(nn.Module):
-    """One unit vector and label per training image. An image's id is its row.
+    """Stores one unit vector and one label for each training image. An image's id is its row.
 
-    The tensors are saved as extra state, since their size is unknown until the bank is filled.
-    They are replaced and never changed in place, so that two banks can share them.
+    The tensors are saved as extra state, because their size is unknown until the bank is filled.
+    They are always replaced and never changed in place, so that two banks can share them.
+
+    Args:
+        num_classes: The number of classes, C.
+        center: Whether to subtract the bank's mean from features before scaling them to unit
+            length.
+        similarity: `distance` weights votes by the negative squared distance between unit vectors,
+            and `cosine` by their dot product.
 
     Attributes:
-        notes: plain values that are saved with the bank, such as what it was made from.
+        entries: The unit vectors (N, D).
+        labels: The class index of each entry (N,).
+        mean: The vector (D,) that is subtracted from features. It is zero unless `center` is set.
+        notes: Plain values that are saved with the bank, such as digests of what it was built from.
     """
 
     entries: Tensor
@@ -39,22 +49,44 @@ class FeatureBank(nn.Module):
 
     @property
     def size(self) -> int:
+        """The number of entries."""
         return len(self.labels)
 
     def fill(self, features: Tensor, labels: Tensor) -> None:
-        """Replace the contents with raw `features` (N, D) and their `labels` (N,)."""
+        """Replace the contents with unnormalised `features` (N, D) and their `labels` (N,)."""
         entries = features.to(self.entries.device, torch.float32, copy=True)
         self.mean = entries.mean(0) if self.center else torch.zeros_like(entries[0])
         self.entries = F.normalize(entries.sub_(self.mean), out=entries)
         self.labels = labels.to(entries.device)
 
     def neighbours(self, features: Tensor, k: int, own: Tensor | None = None) -> Neighbours:
-        """The `k` nearest entries to raw `features`, leaving out each query's `own` id if given."""
+        """Find the entries nearest to each of Q queries.
+
+        Args:
+            features: The unnormalised queries (Q, D).
+            k: The number of neighbours. It is lowered if the bank has too few entries.
+            own: For queries that are in the bank, each one's id (Q,), to leave out of its results.
+
+        Returns:
+            The neighbours' `cosines` and `indices`, both (Q, k), nearest first.
+
+        Raises:
+            ValueError: If the bank has no entries.
+        """
         queries = F.normalize(features.detach().to(self.mean) - self.mean)
         return search(queries, self.entries, k, own)
 
     def vote(self, found: Neighbours, k: int, temperature: float) -> Tensor:
-        """Class probabilities from the first `k` of the neighbours that were `found`."""
+        """Turn neighbours into class probabilities.
+
+        Args:
+            found: The result of `neighbours`.
+            k: How many of the nearest neighbours in `found` vote.
+            temperature: Votes are weighted by softmax(similarity / temperature).
+
+        Returns:
+            Class probabilities (Q, C).
+        """
         cosines = found.cosines[:, :k]
         # Between unit vectors, the negative squared distance is 2 cos − 2.
         similarities = cosines if self.similarity == "cosine" else 2 * cosines - 2
@@ -63,13 +95,19 @@ class FeatureBank(nn.Module):
     def forward(
         self, features: Tensor, k: int, temperature: float, own: Tensor | None = None
     ) -> Tensor:
-        """p_kNN (queries, classes) for raw `features`. No gradient flows through it."""
+        """Return the kNN's class probabilities (Q, C) for unnormalised `features` (Q, D).
+
+        This calls `neighbours` and then `vote`, which describe the arguments. No gradient flows
+        through the result.
+        """
         return self.vote(self.neighbours(features, k, own), k, temperature)
 
     def get_extra_state(self) -> dict[str, Any]:
+        """Return the tensors and `notes`, for the state dict."""
         return {name: getattr(self, name) for name in _TENSORS} | {"notes": dict(self.notes)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Replace the contents with a result of `get_extra_state`."""
         for name in _TENSORS:
             setattr(self, name, state[name].to(self.entries.device))
         self.notes = dict(state["notes"])

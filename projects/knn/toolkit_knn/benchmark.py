@@ -1,4 +1,4 @@
-"""Time the exact search on random entries, and measure the memory that it needs beside them."""
+"""Time the exact search on random entries, and measure the extra memory that the search needs."""
 
 import resource
 import sys
@@ -33,7 +33,9 @@ def main(argv: list[str] | None = None) -> None:
 
 def _unit_rows(count: int, dimensions: int) -> torch.Tensor:
     rows = torch.randn(count, dimensions)
-    return F.normalize(rows, out=rows)  # a copy would raise the peak, and hide the search below it
+    # Normalise in place. A copy would raise the peak memory above what the search needs, and hide
+    # it.
+    return F.normalize(rows, out=rows)
 
 
 def _peak_mib() -> float:

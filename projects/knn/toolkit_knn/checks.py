@@ -1,4 +1,4 @@
-"""What the `knn` task refuses before it starts."""
+"""Checks of the config and the model that the `knn` task makes before it starts."""
 
 import torch
 from torch import nn
@@ -37,7 +37,10 @@ def check_config(cfg: CfgNode, has_images: bool = True) -> None:
 
 
 def check_head(model: nn.Module, spec: ImageSpec, num_classes: int) -> None:
-    """Logits are computed from stored embeddings, so the head alone must give the model's."""
+    """Check that the head alone turns embeddings into the model's logits.
+
+    The task computes logits from stored embeddings, which would otherwise give wrong results.
+    """
     with evaluation_mode(model, seed=0):
         found = forward_features(model, torch.randn(2, spec.in_channels, *spec.image_size))
         head = get_head(model)

@@ -8,6 +8,7 @@ MIXES = tuple(n / 20 for n in range(21))
 
 
 def add_config(cfg: CfgNode) -> None:
+    """Add the `KNN` keys to `cfg`, in place."""
     cfg.KNN = CfgNode()
     define = cfg.KNN.define
     define(
@@ -17,7 +18,12 @@ def add_config(cfg: CfgNode) -> None:
         "the model on images.",
         choices=("knn", "linear", "finetune"),
     )
-    define("POOL", "max", "How a CNN's last map becomes a kNN feature.", choices=("max", "avg"))
+    define(
+        "POOL",
+        "max",
+        "How a CNN's last feature map is pooled into the kNN's feature vector.",
+        choices=("max", "avg"),
+    )
     define("CENTER", True, "Subtract the bank's mean before features are scaled to unit length.")
     define(
         "SIMILARITY",
@@ -28,31 +34,44 @@ def add_config(cfg: CfgNode) -> None:
     define(
         "K",
         (),
-        "The neighbour counts to try. Empty: 1, 2, 4, ..., 512, the number of classes, and the "
-        "mean size of a class.",
+        "The neighbour counts to try. If empty, these are 1, 2, 4, ..., 512, the number of "
+        "classes, and the mean size of a class.",
         int,
         minimum=1,
     )
-    define("TEMPERATURE", TEMPERATURES, "The temperatures to try.", minimum=1e-12)
-    define("MIX", MIXES, "The kNN's shares of the prediction to try.", minimum=0, maximum=1)
+    define(
+        "TEMPERATURE",
+        TEMPERATURES,
+        "The temperatures to try for the neighbours' vote.",
+        minimum=1e-12,
+    )
+    define(
+        "MIX",
+        MIXES,
+        "The mixing weights to try. 0 uses only the classifier, and 1 only the kNN.",
+        minimum=0,
+        maximum=1,
+    )
     define(
         "PER_CLASS",
         0,
-        "Keep only this many images of each class of each `DATASETS.TRAIN`, drawn by "
-        "`DATASETS.SPLIT_SEED` before `VAL_FRACTION` takes its share. 0: all.",
+        "Keep only this many images of each class in each entry of `DATASETS.TRAIN`. They are "
+        "drawn by `DATASETS.SPLIT_SEED`, before `VAL_FRACTION` holds some out. 0 keeps all.",
         minimum=0,
     )
     define(
         "SAVE_FEATURES",
         False,
-        "Write `features.npz` for each `DATASETS.TEST`, for the recipe `knn/features`.",
+        "Write `features.npz` for each test set, which the recipe `knn/features` can read.",
         may_change=True,
     )
-    define("CACHE", True, "Keep the features of a backbone that is not trained.", may_change=True)
+    define(
+        "CACHE", True, "Cache features on disk, unless `TRAIN_TYPE` is `finetune`.", may_change=True
+    )
     define(
         "CACHE_DIR",
         "",
-        "Where to keep them. Empty: `knn` in the toolkit's cache folder.",
+        "The folder for cached features. If empty, `knn` in the toolkit's cache folder is used.",
         "path",
         may_change=True,
     )

@@ -1,4 +1,4 @@
-"""A few images of each class, and the loaders of the three train types."""
+"""Keeping a few images of each class, and the loaders for each `KNN.TRAIN_TYPE`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from toolkit.utils import UserError, seeding
 
 
 def keep_per_class(dataset: Any, count: int, seed: int) -> Any:
-    """At most `count` images of each class. With one seed, a larger count keeps a superset."""
+    """Keep at most `count` images per class. For a given seed, a larger count keeps a superset."""
     if not hasattr(dataset, "select") or getattr(dataset, "labels", None) is None:
         raise UserError(
             f"KNN.PER_CLASS cannot pick from a {type(dataset).__name__}. It needs a folder, a CSV "
@@ -26,13 +26,16 @@ def keep_per_class(dataset: Any, count: int, seed: int) -> Any:
 
 
 class IdleLoader(TrainLoader):
-    """For `knn`, whose steps are empty: an epoch is one of them."""
+    """The loader for `knn`, which trains nothing. An epoch is one empty step."""
 
     steps_per_epoch = 1
 
 
 class TableLoader(MapLoader):
-    """For `linear`: a batch is rows of the tensors that `table()` returns when the steps begin."""
+    """The loader for `linear`. Batches are rows of the tensors that `table()` returns.
+
+    `table` is called when the steps begin, because the features do not exist before then.
+    """
 
     def __init__(
         self, dataset: Any, plan: BatchPlan, sampler: Any, table: Callable[[], Sequence[Tensor]]
@@ -51,7 +54,7 @@ class TableLoader(MapLoader):
 
 
 class LoaderWithIds(TrainLoader):
-    """For `finetune`: adds each image's id, its index in the dataset, to another loader's batch."""
+    """The loader for `finetune`. It adds each image's dataset index to another loader's batch."""
 
     def __init__(self, loader: MapLoader) -> None:
         super().__init__(loader.plan)

@@ -1,4 +1,4 @@
-"""CUB-200-2011, Oxford Flowers, Stanford Dogs and Stanford Cars, as their archives unpack."""
+"""Readers for the unpacked archives of CUB-200-2011, Oxford Flowers, Stanford Dogs and Cars."""
 
 import dataclasses
 import logging
@@ -113,9 +113,9 @@ class Benchmark:
     """A published dataset, which the user unpacks under `DATASETS.ROOT`.
 
     Attributes:
-        folders: the names that its folder may have, the usual one first.
-        contents: what that folder holds, the images first.
-        sizes: the published number of images of each split.
+        folders: The names that the dataset's folder may have, with the usual one first.
+        contents: The files in that folder, for error messages. The first entry gives the images.
+        sizes: The published number of images in each split.
     """
 
     title: str
@@ -125,7 +125,7 @@ class Benchmark:
     sizes: dict[str, int]
 
     def load(self, cfg: CfgNode, split: str) -> ImageFiles:
-        """Raises a UserError that gives the layout, if a file is missing or wrong."""
+        """Read a split. A missing or wrong file raises a UserError that shows the right layout."""
         root, images = datasets_root(cfg), self.contents[0].partition("/")[0]
         folders = [root / name for name in self.folders]
         found = [each for each in (*folders, root) if (each / images).is_dir()]

@@ -1,4 +1,4 @@
-"""Running a backbone over a dataset, on all ranks, and not doing it twice."""
+"""Extracting a dataset's features on all ranks, and caching them in memory and on disk."""
 
 import dataclasses
 import logging
@@ -19,11 +19,13 @@ from toolkit.utils import UserError, comm, file_io
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 30
-_SPOT_CHECKED, _SPOT_TOLERANCE = 4, 0.02  # images; loose enough for bfloat16 at another batch size
+# How many cached images are recomputed as a check, and the relative error that is allowed. The
+# tolerance is loose enough for bfloat16 at a different batch size.
+_SPOT_CHECKED, _SPOT_TOLERANCE = 4, 0.02
 
 
 class Extracted(NamedTuple):
-    """A dataset's features in its order, on the CPU: the kNN's `vectors` and the head's input."""
+    """A dataset's features on the CPU: `vectors` for the kNN, and `embeddings` for the head."""
 
     vectors: Tensor
     embeddings: Tensor
@@ -32,9 +34,10 @@ class Extracted(NamedTuple):
 
 @dataclasses.dataclass
 class Extractor:
-    """The features that `model` gives now. Every rank must make the same calls, in eval mode.
+    """Computes features with the model's current weights.
 
-    The latest features of each dataset stay in memory. With a `folder` they are also kept on disk.
+    Every rank must make the same calls, in eval mode. The latest features of each dataset stay in
+    memory. If `folder` is given, they are also cached on disk.
     """
 
     model: nn.Module
@@ -44,21 +47,23 @@ class Extractor:
     channels_last: bool = True
     folder: Path | None = None
 
-    transient_state = ("_fingerprints", "_latest")  # for `toolkit check`: these only save time
+    # These attributes are only caches, so `toolkit check` need not compare them.
+    transient_state = ("_fingerprints", "_latest")
 
     def __post_init__(self) -> None:
-        # By the datasets' ids. Holding a dataset keeps its id from being reused.
+        # Both are keyed by `id(dataset)`. Keeping a reference to a dataset stops Python from
+        # reusing its id.
         self._fingerprints: dict[int, tuple[Any, str]] = {}
         self._latest: dict[int, tuple[str, Extracted]] = {}
 
     def backbone_digest(self) -> str:
-        """Changes with the preprocessing, the pooling, and any weight outside the head."""
+        """Return a digest of the preprocessing, the pooling, and every weight outside the head."""
         head = {id(tensor) for tensor in get_head(self.model).state_dict(keep_vars=True).values()}
         state = self.model.state_dict(keep_vars=True).values()
         return digest(self.spec, self.pool, *(value for value in state if id(value) not in head))
 
     def key(self, dataset: Any, plan: BatchPlan) -> str:
-        """Names all that the features of `dataset` depend on."""
+        """Return a digest of everything that the features of `dataset` depend on."""
         if id(dataset) not in self._fingerprints:
             self._fingerprints[id(dataset)] = dataset, self._fingerprint(dataset, plan)
         device = plan.device.type
@@ -68,7 +73,7 @@ class Extractor:
         return comm.broadcast(digest(self.backbone_digest(), data, count, precision))
 
     def __call__(self, dataset: Any, plan: BatchPlan) -> Extracted:
-        """The features of all that `plan` scores of `dataset`, whole on every rank."""
+        """Return the features of the samples that `plan` evaluates. Every rank gets them all."""
         key = self.key(dataset, plan)
         if self._latest.get(id(dataset), ("",))[0] != key:
             self._latest.pop(id(dataset), None)
@@ -102,7 +107,7 @@ class Extractor:
         return Extracted(embeddings if vectors.equal(embeddings) else vectors, embeddings, labels)
 
     def _fingerprint(self, dataset: Any, plan: BatchPlan) -> str:
-        """Files are known by their size and time of change, and all else by its pixels."""
+        """Identify image files by path, size and modification time, and other data by pixels."""
         read = type(dataset).__getitem__
         if read is ResidentImages.__getitem__:
             return digest(dataset.images, dataset.targets)
@@ -131,7 +136,7 @@ class Extractor:
         return features
 
     def _still_holds(self, features: Extracted, dataset: Any, plan: BatchPlan) -> bool:
-        """Redo a few images: the key cannot see a change in the model's code or arguments."""
+        """Recompute a few images, because the key does not cover the model's code or arguments."""
         count = min(_SPOT_CHECKED, len(features.labels))
         first = dataclasses.replace(
             plan, rank=0, world_size=1, num_workers=0, max_test_samples=count, test_batch_size=count
@@ -155,7 +160,7 @@ class Extractor:
 def _stamp(path: str) -> tuple[Any, ...]:
     try:
         status = os.stat(path)
-    except OSError:  # reading it will say what is wrong
+    except OSError:  # The problem is reported when the image is read.
         return (path,)
     return os.path.abspath(path), status.st_size, status.st_mtime_ns
 

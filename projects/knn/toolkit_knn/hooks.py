@@ -1,4 +1,4 @@
-"""When the bank is built."""
+"""The hook that builds the feature bank during training."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from toolkit.engine import HookBase
 
 
 class BankBuilder(HookBase):
-    """Prepares what the task's loss needs. Evaluation brings the bank up to date by itself."""
+    """Builds the bank and features that the loss needs. Evaluation refreshes the bank itself."""
 
     def before_train(self) -> None:
         trainer = self.trainer
@@ -18,7 +18,8 @@ class BankBuilder(HookBase):
                 task.load_table(trainer.plan)
 
     def after_epoch(self) -> None:
-        # A run that ends inside an epoch keeps that epoch's bank, in case it is made longer.
+        # A run that stops within an epoch keeps that epoch's bank, so that it can be extended
+        # later.
         trainer = self.trainer
         task: Any = trainer.task
         whole = trainer.steps_done % (trainer.timeline.steps_per_epoch or 1) == 0

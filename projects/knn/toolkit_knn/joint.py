@@ -30,16 +30,18 @@ from .tuning import Grid, Setting, candidate_ks, tune
 
 logger = logging.getLogger(__name__)
 
-_LEAST_PROBABILITY = 1e-12  # keeps the reported loss finite where no neighbour has the label
+# This floor keeps the reported loss finite when no neighbour has the true label.
+_LEAST_PROBABILITY = 1e-12
 
 
 class JointClassifier(ClassificationTask):
-    """All of the `knn` task but its training.
+    """The part of the `knn` task that builds and tunes the bank, evaluates and predicts.
 
     Attributes:
-        bank: the training set under the weights that were last evaluated. Its `notes` hold the
-            tuned settings, `alone` and `joint`, and digests of what all that was made from.
-        has_images: False if the data is features already, which are neither cached nor drawn.
+        bank: The training set's features under the weights that were last evaluated. Its `notes`
+            hold the tuned settings, `alone` and `joint`, and digests of the weights and data from
+            which the bank and the settings were computed.
+        has_images: False if the data consists of features, which are neither cached nor drawn.
     """
 
     has_images = True
@@ -67,13 +69,18 @@ class JointClassifier(ClassificationTask):
 
     @classmethod
     def read_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
-        """All of one entry of `DATASETS.*`, before `KNN.PER_CLASS` picks from it."""
+        """Return one entry of `DATASETS.*` in full, before `KNN.PER_CLASS` is applied."""
         if spec.NAME.lower().endswith(".npz"):
             raise UserError(f"{key}: for stored features, use the recipe knn/features.")
         return super().build_dataset(cfg, spec, key)
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        """Return one entry of `DATASETS.*`, with training data cut down to `KNN.PER_CLASS`.
+
+        Raises:
+            UserError: If the dataset is a stream.
+        """
         dataset = cls.read_dataset(cfg, spec, key)
         if isinstance(dataset, IterableDataset):
             raise UserError(
@@ -84,15 +91,18 @@ class JointClassifier(ClassificationTask):
         return dataset
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """Return a split's datasets by name, and remember those of `VAL` for tuning."""
         datasets = super().build_eval_datasets(split)
         if split == "VAL":
             self.held_out = list(datasets.values())
         return datasets
 
-    # The trainer's own datasets replace these two. They are built here under --eval-only.
+    # In training, the trainer's own datasets are assigned to the next two properties. The
+    # properties only build a dataset themselves under --eval-only.
 
     @functools.cached_property
     def train_data(self) -> Any:
+        """The training set, which fills the bank."""
         seed = seeding.derive_seed(self.cfg.SEED, "TRAIN")
         with comm.main_process_first(), seeding.isolated_rng(seed):
             dataset = self.build_train_dataset(self.cfg)
@@ -100,6 +110,7 @@ class JointClassifier(ClassificationTask):
 
     @functools.cached_property
     def held_out(self) -> list[Any]:
+        """The validation sets, on which the kNN is tuned."""
         seed = seeding.derive_seed(self.cfg.SEED, "VAL")
         with comm.main_process_first(), seeding.isolated_rng(seed):
             return list(self.build_eval_datasets("VAL").values())
@@ -107,11 +118,11 @@ class JointClassifier(ClassificationTask):
     # The bank
 
     def setting(self, which: str) -> Setting:
-        """The tuned setting of the kNN `alone`, or of the `joint` prediction."""
+        """Return the tuned k, temperature and mix. `which` is `alone` (the kNN) or `joint`."""
         return Setting(*self.bank.notes[which])
 
     def refresh(self, plan: BatchPlan) -> None:
-        """Rebuild and retune the bank, as far as the weights, data or keys have changed."""
+        """Rebuild or retune the bank if the weights, the data or the `KNN` keys have changed."""
         bank, whole = self.bank, unlimited(plan)
         filled_from = digest(self.extract.key(self.train_data, whole), bank.center)
         if bank.notes.get("filled_from") != filled_from:
@@ -156,7 +167,17 @@ class JointClassifier(ClassificationTask):
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
-        """The evaluators score the joint prediction. They get None in place of the images."""
+        """Score the joint prediction, after refreshing the bank if there is training data.
+
+        Evaluators receive `(None, labels)` as their inputs, because scoring works on features.
+
+        Returns:
+            The metrics of each dataset: those of the evaluators, `knn_accuracy`, the tuned settings
+            and, unless `KNN.TRAIN_TYPE` is `knn`, `classifier_accuracy`.
+
+        Raises:
+            UserError: If there is no training data, and the stored bank is missing or stale.
+        """
         if self.cfg.DATASETS.TRAIN:
             self.refresh(plan)
         else:
@@ -213,7 +234,11 @@ class JointClassifier(ClassificationTask):
         return joint.clamp_min(_LEAST_PROBABILITY).log()
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
-        """The logarithms of the joint probabilities."""
+        """Return the log-probabilities (N, classes) of the joint prediction.
+
+        Raises:
+            UserError: If the bank is missing, or was built with other weights or preprocessing.
+        """
         if not (self._fits_weights or torch.compiler.is_exporting()):
             self._check_bank()
             self._fits_weights = True
@@ -245,5 +270,5 @@ class JointClassifier(ClassificationTask):
 
 
 def unlimited(plan: BatchPlan) -> BatchPlan:
-    """`TEST.MAX_BATCHES` shortens what is scored, never the bank."""
+    """Lift `TEST.MAX_BATCHES` from `plan`. It limits what is scored, but never the bank."""
     return dataclasses.replace(plan, max_test_samples=None)

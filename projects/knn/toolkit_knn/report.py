@@ -1,4 +1,4 @@
-"""What the final evaluation adds to a run's folder."""
+"""The reports of the final evaluation: the tuning table and the picture of neighbours."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ _SAME, _OTHER = "#006e3c", "#c81e1e"
 
 
 def write_tuning(path: Path, table: Tensor) -> None:
-    """The held-out accuracy of every setting, from rows of k, temperature, mix and accuracy."""
+    """Write `table`, whose rows are k, temperature, mix and held-out accuracy, as CSV."""
     rows = (f"{k:.0f},{tau:g},{mix:g},{accuracy:.6f}" for k, tau, mix, accuracy in table.tolist())
     file_io.write_text(path, "\n".join(["k,temperature,mix,accuracy", *rows, ""]))
 
@@ -32,7 +32,7 @@ def write_neighbours(
     spec: ImageSpec,
     classes: Sequence[str],
 ) -> None:
-    """A random sample of `dataset`, one query a row, each beside its nearest training images."""
+    """Draw random images of `dataset`, one in each row, beside their nearest training images."""
     order = torch.randperm(len(features.labels), generator=seeding.generator("neighbours"))
     queries = order[:QUERIES]
     found = bank.neighbours(features.vectors[queries], NEIGHBOURS)

@@ -16,21 +16,24 @@ _BELOW_ANY_COSINE = -2.0
 
 
 class Neighbours(NamedTuple):
-    """Both are (queries, k), nearest first."""
+    """The result of a search. Both tensors are (queries, k), with the nearest entry first."""
 
     cosines: Tensor
     indices: Tensor
 
 
 def search(queries: Tensor, entries: Tensor, k: int, own: Tensor | None = None) -> Neighbours:
-    """The `k` rows of `entries` nearest each query, or all if fewer. Of equals, the first wins.
+    """Find the `k` rows of `entries` that are nearest to each query, or all if there are fewer.
+
+    Ties go to the earlier row.
 
     Args:
-        own: for leave-one-out, each query's own row in `entries`, which is never returned.
+        own: For leave-one-out search, each query's own row in `entries`, which is never returned.
     """
     k = min(k, len(entries) - (own is not None))
     with _full_precision(queries.device):
-        if torch.compiler.is_exporting():  # a loop over the queries would fix the batch size
+        # A loop over the queries would fix the batch size of the exported model.
+        if torch.compiler.is_exporting():
             return _search_chunk(queries, entries, k, own)
         chunks = [
             slice(start, start + QUERY_CHUNK) for start in range(0, len(queries), QUERY_CHUNK)
@@ -62,7 +65,10 @@ def _search_chunk(queries: Tensor, entries: Tensor, k: int, own: Tensor | None) 
 
 
 def _top(cosines: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk`, with ties in order. Otherwise a search for 4 might not begin a search for 512."""
+    """Like `topk`, but ties go to the earlier column.
+
+    Tuning searches once with the largest k, so the result for a smaller k must be a prefix of it.
+    """
     count = cosines.shape[1]
     ranks = (cosines * 2**30).long().mul_(count).sub_(torch.arange(count, device=cosines.device))
     places = ranks.topk(min(k, count)).indices
@@ -71,7 +77,7 @@ def _top(cosines: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @contextlib.contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
-    """Autocast and TF32 round a cosine at about 1e-3, which is more than the lowest temperature."""
+    """Turn off autocast and TF32, whose error of about 1e-3 exceeds the lowest temperature."""
     with contextlib.ExitStack() as undo:
         if torch.is_autocast_enabled(device.type):
             undo.enter_context(torch.autocast(device.type, enabled=False))

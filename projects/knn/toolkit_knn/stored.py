@@ -20,9 +20,10 @@ _LAYOUT = (
 
 
 class FeatureFile:
-    """The arrays `X_<split>` and `y_<split>`, and optionally the names of the labels, `classes`.
+    """An `.npz` file with the arrays `X_<split>` and `y_<split>`, and optionally `classes`.
 
-    Every method raises a UserError that gives the layout if the file departs from it.
+    `classes` holds the names of the labels. If the file does not have this layout, every method
+    raises a UserError that describes the layout.
     """
 
     def __init__(self, name: str) -> None:
@@ -38,7 +39,7 @@ class FeatureFile:
             raise self._error("is damaged, or is not an .npz file") from None
 
     def vectors(self, name: str) -> Tensor:
-        """The array `name` as float32 images (N, D, 1, 1), which the image loaders can carry."""
+        """Return the array `name` as float32 (N, D, 1, 1), so that the image loaders accept it."""
         values = self._array(name)
         if values.ndim != 2 or not values.size or values.dtype.kind not in "fiub":
             raise self._error(f"has {name} of shape {values.shape} and type {values.dtype}")
@@ -79,7 +80,7 @@ class FeatureFile:
 def write_feature_file(
     path: Path, train: Sequence[Extracted], test: Extracted, classes: Sequence[str]
 ) -> None:
-    """Store the head's inputs, for `FeatureFile`. The parts of `train` are joined."""
+    """Write the head's inputs as a file that `FeatureFile` reads, concatenating `train`."""
     arrays: dict[str, Any] = {"classes": np.array(classes)}
     for split, parts in ("train", train), ("test", [test]):
         arrays[f"X_{split}"] = torch.cat([part.embeddings for part in parts]).numpy()

@@ -20,17 +20,30 @@ from .task import KnnTask
 
 @MODEL_REGISTRY.register()
 def linear_probe(num_classes: int, in_channels: int, image_size: tuple[int, int]) -> nn.Module:
-    """One linear layer on the flattened input."""
+    """One linear layer on the flattened input.
+
+    Args:
+        num_classes: The number of logits.
+        in_channels: The input's channels, which for stored features is their size.
+        image_size: The input's height and width, which for stored features are 1.
+
+    Returns:
+        A model from inputs (N, C, H, W) to logits (N, num_classes).
+    """
     width = in_channels * image_size[0] * image_size[1]
     return nn.Sequential(nn.Flatten(), nn.Linear(width, num_classes))
 
 
 @TASK_REGISTRY.register(name="knn_features")
 class StoredFeaturesTask(KnnTask):
-    """The `knn` task on `.npz` files. A feature is an image of one pixel, and is left as it is.
+    """Runs the `knn` task on feature vectors that are stored in `.npz` files.
 
-    A file in `DATASETS.TRAIN`, `VAL` or `TEST` gives its `X_train`, `X_val` or `X_test`. With no
-    `DATASETS.TEST`, the `X_test` of the training files is scored.
+    Each vector is treated as an image of one pixel, and is not normalised. A file in
+    `DATASETS.TRAIN`, `VAL` or `TEST` provides its `X_train`, `X_val` or `X_test`. If
+    `DATASETS.TEST` is empty, the `X_test` of the training files is scored.
+
+    Raises:
+        UserError: If `KNN.TRAIN_TYPE` is `finetune`, because there is no backbone to train.
     """
 
     sample_noun = "samples"
@@ -90,7 +103,11 @@ class StoredFeaturesTask(KnnTask):
             )
 
     def preprocess(self, image: Any) -> Tensor:
-        """One feature vector (D,) as the model takes it."""
+        """Turn one feature vector (D,) into the model's input (D, 1, 1).
+
+        Raises:
+            UserError: If the input is not one vector of the size that was used in training.
+        """
         if isinstance(image, str | os.PathLike) or np.ndim(image) != 1:
             raise UserError("This model was trained on stored features. Give it one vector.")
         self._check_width(len(image), "The input")

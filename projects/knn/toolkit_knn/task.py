@@ -1,4 +1,4 @@
-"""The `knn` task: its three train types."""
+"""The `knn` task, and how it trains for each `KNN.TRAIN_TYPE`."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -28,12 +28,21 @@ logger = logging.getLogger(__name__)
 class KnnTask(JointClassifier):
     """Mixes a classifier's prediction with the vote of the nearest training images.
 
-    A batch is `(embeddings, labels)` in `linear` and `(images, targets)` in `finetune`. With a
-    kNN-weighted loss, the first also has each sample's support, and the second its id.
+    With `KNN.TRAIN_TYPE linear`, a training batch is `(embeddings, labels)`, and a kNN-weighted
+    loss adds each sample's support (see `KnnWeightedLoss`). With `finetune`, a batch is
+    `(images, targets)`, and a kNN-weighted loss adds each image's index in the dataset.
+
+    Args:
+        cfg: The run's config.
+        info: Facts about the training data, as `describe` returns them.
 
     Attributes:
-        epoch_bank: what a kNN-weighted loss consults: `bank` as it was when the epoch began. It is
-            kept apart so that an evaluation within an epoch does not change the training.
+        epoch_bank: A copy of `bank` from the start of the epoch, which a kNN-weighted loss uses. It
+            is separate so that an evaluation within an epoch does not change the training.
+
+    Raises:
+        UserError: If the `KNN` keys conflict with the rest of the config, or if the model's last
+            layer does not map one vector per image to the logits.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
@@ -46,6 +55,11 @@ class KnnTask(JointClassifier):
             get_head(self.model).requires_grad_(self.train_type == "linear")
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        """Return the loader that suits `KNN.TRAIN_TYPE`.
+
+        Raises:
+            UserError: If a kNN-weighted loss is combined with image mixing or `dual_cutout`.
+        """
         self.train_data = dataset = match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
         self._warn_of_small_data()
         if self.train_type == "knn":
@@ -77,10 +91,11 @@ class KnnTask(JointClassifier):
             )
 
     def hooks(self) -> list[Any]:
+        """Return the hook that builds the bank before training and between epochs."""
         return [BankBuilder()]
 
     def has_evaluation(self, datasets: Mapping[str, Any]) -> bool:
-        """Always, for the last evaluation is what puts the bank in the final checkpoint."""
+        """Return True, because the last evaluation puts the bank in the final checkpoint."""
         return True
 
     def begin_epoch(self, plan: BatchPlan) -> None:
@@ -90,7 +105,10 @@ class KnnTask(JointClassifier):
             self.epoch_bank.set_extra_state(self.bank.get_extra_state())
 
     def load_table(self, plan: BatchPlan) -> None:
-        """Gather what `linear` trains on. The bank is fixed, so each support is found once."""
+        """Collect the embeddings, labels and supports on which `linear` trains.
+
+        The bank does not change in `linear`, so each sample's support is computed only once.
+        """
         vectors, embeddings, labels = self.extract(self.train_data, unlimited(plan))
         self._table = [embeddings, labels]
         if self.loss_uses_knn:
@@ -104,18 +122,21 @@ class KnnTask(JointClassifier):
             self._table.append(torch.cat([part for each in comm.all_gather(own) for part in each]))
 
     def _support(self, vectors: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
-        """The probability that the other training images give to each label."""
+        """Return the probability that the other training images give to each sample's label."""
         k, temperature, _ = self.epoch_bank.notes["alone"]
         votes: Tensor = self.epoch_bank(vectors, k, temperature, own=ids)
         return votes.gather(1, labels[:, None])[:, 0]
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        """Return the model's optimizer, or none if `KNN.TRAIN_TYPE` is `knn`."""
         return {} if self.train_type == "knn" else super().optimizer_specs()
 
     def phases(self) -> list[Phase]:
+        """Return the training phase, or none if `KNN.TRAIN_TYPE` is `knn`."""
         return [] if self.train_type == "knn" else super().phases()
 
     def loss(self, batch: Sequence[Tensor]) -> Tensor | Mapping[str, Tensor]:
+        """Return `LOSS` for a batch in one of the forms that the class describes."""
         inputs, targets, *extra = batch
         if self.train_type == "linear":
             logits = get_head(self.model)(inputs)
@@ -131,4 +152,5 @@ class KnnTask(JointClassifier):
         return loss
 
     def input_images(self, batch: Any) -> Any:
+        """Return a batch's images (N, C, H, W) for TensorBoard, or None unless fine-tuning."""
         return super().input_images(batch) if self.train_type == "finetune" else None

@@ -12,7 +12,7 @@ from toolkit.utils import comm
 
 from .bank import FeatureBank
 
-_CHUNK_VALUES = 2**22  # of the mixtures: mixing weights × queries × classes
+_CHUNK_VALUES = 2**22  # The most values to hold at once: mixing weights × queries × classes.
 
 
 class Setting(NamedTuple):
@@ -41,16 +41,16 @@ class Tuned(NamedTuple):
 
 
 def candidate_ks(wanted: Sequence[int], size: int, num_classes: int) -> list[int]:
-    """The `wanted` neighbour counts, or else the default ones, lowered to the bank's `size`."""
+    """Return the `wanted` neighbour counts, or the default ones, capped at the bank's `size`."""
     wanted = wanted or [*(2**n for n in range(10)), num_classes, max(size // num_classes, 1)]
     return sorted({min(k, size) for k in wanted})
 
 
 def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, grid: Grid) -> Tuned:
-    """Score every setting on the held-out samples, of which each rank passes its own part.
+    """Score every setting on the held-out samples. Each rank passes its own part of them.
 
-    The most accurate setting wins. Ties go to the more accurate kNN and then to the lower Brier
-    score, which decides often when there are few samples.
+    The most accurate setting wins. Ties go to the more accurate kNN, and then to the lower Brier
+    score. Ties are common when there are few samples.
     """
     whole = grid._replace(mixes=sorted({*grid.mixes, 1.0}))
     sums = torch.zeros(len(whole.settings()), 2, dtype=torch.float64)
@@ -64,7 +64,8 @@ def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, gri
     accuracy, brier = (dict(zip(whole.settings(), c, strict=True)) for c in means.T.tolist())
 
     def merit(setting: Setting) -> tuple[float, ...]:
-        # Rounded, so that the order of the sums, which follows the process count, decides nothing.
+        # The order of summation depends on the number of processes. Rounding the Brier score keeps
+        # that order from changing the choice.
         return accuracy[setting], accuracy[setting._replace(mix=1.0)], -round(brier[setting], 4)
 
     alone = max(grid._replace(mixes=[1.0]).settings(), key=merit)
@@ -74,7 +75,7 @@ def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, gri
 def _score(
     bank: FeatureBank, grid: Grid, vectors: Tensor, logits: Tensor, labels: Tensor
 ) -> Tensor:
-    """For each setting, the number of hits and the sum of squared errors. One search serves all."""
+    """Return each setting's number of hits and sum of squared errors, using a single search."""
     found = bank.neighbours(vectors, max(grid.ks))
     classifier, truth = logits.float().softmax(1), F.one_hot(labels, bank.num_classes)
     mixes = classifier.new_tensor(grid.mixes)[:, None, None]
