@@ -1,7 +1,8 @@
-"""Augmentation that the network is told about, so that it does not leak into the samples.
+"""Non-leaking augmentation: the network is told each change, so samples do not show the changes.
 
-After Karras et al. (2022), appendix F.2. A draw is a row of eight numbers: x-flip, y-flip, zoom,
-rotation, the angle and amount of a stretch, and shifts in x and y. All zeros is the identity.
+This follows Karras et al. (2022), appendix F.2. A "draw" is a row of eight numbers: x-flip, y-flip,
+zoom, rotation, the angle and amount of a stretch, and shifts in x and y. A row of zeros leaves the
+image unchanged.
 """
 
 import math
@@ -12,7 +13,7 @@ from torch import Tensor
 
 
 def draw_augmentations(count: int, probability: float, device: torch.device) -> Tensor:
-    """(count, 8): a fair x-flip, and each of the five other changes with `probability`."""
+    """Return draws (count, 8). Half flip in x, and each other change occurs with `probability`."""
     draws = torch.randn(count, 8, device=device)
     draws[:, :2] = draws[:, :2] > 0
     draws[:, 3:5] = math.pi * (2 * torch.rand(count, 2, device=device) - 1)
@@ -23,7 +24,7 @@ def draw_augmentations(count: int, probability: float, device: torch.device) -> 
 
 
 def describe_augmentations(draws: Tensor) -> Tensor:
-    """The (B, 9) numbers that the network is told; they are continuous across angles of ±pi."""
+    """Encode draws as the network's input (B, 9), in a form that is continuous at angles of ±pi."""
     flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
     turns = [angle.cos() - 1, angle.sin(), stretch * axis.cos(), stretch * axis.sin()]
     return torch.stack([flip_x, flip_y, zoom, *turns, shift_x, shift_y], dim=1)
@@ -33,8 +34,9 @@ def apply_augmentations(images: Tensor, draws: Tensor) -> Tensor:
     """Warp (B, C, H, W) floats about their centre: bicubic, with reflection, not clipped."""
     height, width = images.shape[2:]
     flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
-    with torch.autocast(images.device.type, enabled=False):  # half precision would blur the grid
-        # Resampling asks where each output pixel came from, so every factor appears inverted.
+    # Half precision would make the sampling grid inexact.
+    with torch.autocast(images.device.type, enabled=False):
+        # grid_sample maps output pixels to input positions, so each factor is inverted.
         inverse = (
             _rotation(axis)
             @ _diagonal(2 ** (-0.2 * stretch), 2 ** (0.2 * stretch))

@@ -1,4 +1,4 @@
-"""A denoiser's whole design as plain values, from which it can be built without its task."""
+"""Building a denoiser from a blueprint, which describes it in plain values, without its task."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +12,19 @@ from .denoiser import Denoiser
 
 
 def build_denoiser(cfg: CfgNode, blueprint: Mapping[str, Any]) -> Denoiser:
-    """An untrained denoiser.
+    """Build an untrained denoiser from a blueprint, such as `DiffusionTask.blueprint`.
 
     Args:
-        blueprint: `network`, a model component; `facts`, offered to it; and `denoiser`, the other
-            arguments of `Denoiser`.
+        cfg: The config. It is offered to the network, and `MODEL.CHANNELS_LAST` is read from it.
+        blueprint: A dict with three entries. `network` has the `NAME` and `ARGS` of a registered
+            model. `facts` has the arguments that are offered to that model, including `image_size`.
+            `denoiser` has the other arguments of `Denoiser`.
+
+    Returns:
+        The denoiser, with newly initialised weights.
+
+    Raises:
+        UserError: If the model is not registered or refuses its arguments.
     """
     facts = {**blueprint["facts"], "image_size": tuple(blueprint["facts"]["image_size"])}
     network = build_component(MODEL_REGISTRY, blueprint["network"], "MODEL", cfg=cfg, **facts)

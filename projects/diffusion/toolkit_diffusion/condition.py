@@ -1,4 +1,4 @@
-"""What a network is told besides the noisy image and its noise level."""
+"""The inputs that a network gets besides the noisy image and its noise level."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -9,14 +9,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Condition:
-    """The conditions of a batch of B samples. Whatever is left out takes its null value.
+    """The conditions of a batch of B samples. A condition that is None takes its null value.
 
     Attributes:
-        labels: (B,) class indices; -1 means "no class".
-        image: (B, C, H, W), joined to the input along the channels; null is zeros.
-        tokens: (B, L, width), read by cross-attention; null is "nothing to attend to".
-        padding: (B, L), true or 1 where a token is padding.
-        augmentation: (B, 9), how the image was augmented; zeros mean "not at all".
+        labels: Class indices (B,). The null value is -1, which means "no class".
+        image: An image (B, C, H, W) that is concatenated to the input's channels. The null value is
+            zeros.
+        tokens: Tokens (B, L, width) for cross-attention. The null value is no tokens at all.
+        padding: A mask (B, L) that is true or 1 where a token is padding.
+        augmentation: A description (B, 9) of how the image was augmented. Zeros mean no change.
     """
 
     labels: Tensor | None = None
@@ -27,13 +28,13 @@ class Condition:
 
     @property
     def can_guide(self) -> bool:
-        """Whether this differs from the null condition, so that guidance has a direction."""
+        """Whether there are labels, an image or tokens, without which guidance has no effect."""
         return any(part is not None for part in (self.labels, self.image, self.tokens))
 
     def dropped(self, where: Tensor) -> "Condition":
-        """Return a copy with the null condition in the rows that the (B,) mask marks.
+        """Return a copy that has the null condition in the rows where the mask `where` (B,) is set.
 
-        The augmentation stays: it describes the target, so it is true whatever was asked for.
+        `augmentation` is kept, because it describes the target image, which has not changed.
         """
         changes = {}
         if self.labels is not None:
@@ -51,6 +52,7 @@ class Condition:
         return Condition(**{name: function(p) for name, p in parts.items() if p is not None})
 
     def to(self, device: torch.device) -> "Condition":
+        """Return a copy with every tensor on `device`."""
         return self.map(lambda part: part.to(device))
 
 

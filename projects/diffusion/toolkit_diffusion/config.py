@@ -9,6 +9,7 @@ from .samplers import DIFFUSION_SAMPLER_REGISTRY
 
 
 def add_config(cfg: CfgNode) -> None:
+    """Add the `DIFFUSION`, `SAMPLING`, `DEMO`, `FID` and `LIKELIHOOD` keys to `cfg`, in place."""
     if "DIFFUSION" in cfg:  # a project that builds on this one has added the keys already
         return
     for name, fill in {
@@ -37,36 +38,51 @@ def _diffusion(node: CfgNode) -> None:
     define(
         "WEIGHTING",
         "karras",
-        "How the loss weighs the noise levels.",
+        "How the loss weights the noise levels. `snr` is the plain noise-prediction loss.",
         choices=("karras", "soft-min-snr", "snr"),
     )
     define(
         "CHANNEL_WEIGHTS",
         (),
-        "A factor on the squared error of each channel. Empty: all 1.",
+        "A factor on the squared error of each channel. If empty, all factors are 1.",
         float,
         minimum=0,
     )
-    define("PAIR_NOISE", False, "Deal each batch's noise to the images that it lies nearest to.")
-    node.define_component("DENSITY", "lognormal", "The noise levels of training.", DENSITY_REGISTRY)
-    define("STRATIFIED", True, "Spread each batch evenly over the density.")
-    define("LEARNED_VARIANCE", False, "Let the network also predict its own error.")
+    define(
+        "PAIR_NOISE",
+        False,
+        "Reassign each batch's noise to its images so that their total L2 distance is smallest.",
+    )
+    node.define_component(
+        "DENSITY", "lognormal", "The distribution of noise levels in training.", DENSITY_REGISTRY
+    )
+    define("STRATIFIED", True, "Make each batch's noise levels cover `DENSITY` evenly.")
+    define("LEARNED_VARIANCE", False, "Make the network also predict its error's variance.")
     define(
         "AUGMENT_PROB",
         0.0,
-        "The chance of each augmentation that the network is told about. 0 turns them all off.",
+        "The probability of each non-leaking augmentation, which the network is told about. Any "
+        "value above 0 also flips half of the images. 0 turns all of them off.",
         minimum=0,
         maximum=1,
     )
-    define("CLASS_CONDITIONAL", False, "Condition on the label.")
+    define("CLASS_CONDITIONAL", False, "Condition the network on each image's class.")
     node.define_component(
-        "IMAGE_CONDITION", "none", "An image to join to the input.", IMAGE_CONDITION_REGISTRY
+        "IMAGE_CONDITION",
+        "none",
+        "An image that is concatenated to the network's input.",
+        IMAGE_CONDITION_REGISTRY,
     )
-    node.define_component("ENCODER", "none", "Makes tokens for cross-attention.", ENCODER_REGISTRY)
+    node.define_component(
+        "ENCODER",
+        "none",
+        "The frozen encoder that makes tokens for cross-attention.",
+        ENCODER_REGISTRY,
+    )
     define(
         "CONDITION_DROPOUT",
         0.1,
-        "The share of training samples without their conditions. Guidance needs some.",
+        "The share of training samples whose conditions are dropped. Guidance needs it above 0.",
         minimum=0,
         maximum=1,
     )
@@ -77,36 +93,44 @@ def _sampling(node: CfgNode) -> None:
         node.define(name, default, doc, minimum=minimum, may_change=True)
 
     node.define_component(
-        "SAMPLER", "dpmpp_2m", "The solver.", DIFFUSION_SAMPLER_REGISTRY, may_change=True
+        "SAMPLER",
+        "dpmpp_2m",
+        "The solver that turns noise into images.",
+        DIFFUSION_SAMPLER_REGISTRY,
+        may_change=True,
     )
-    define("STEPS", 50, "The number of noise levels.", 1)
-    define("RHO", 7.0, "Higher puts more of the levels near the lowest.", 0.1)
-    define("GUIDANCE", 1.0, "The scale of classifier-free guidance. 1: none.", 0)
+    define("STEPS", 50, "The number of noise levels that sampling steps through.", 1)
+    define("RHO", 7.0, "A higher value puts more of the steps at low noise levels.", 0.1)
+    define("GUIDANCE", 1.0, "The scale of classifier-free guidance. 1 turns it off.", 0)
     node.define(
         "GUIDANCE_INTERVAL",
         (),
-        "Two noise levels, between which guidance acts. Empty: at all levels.",
+        "The two noise levels between which guidance is applied. If empty, it is always applied.",
         float,
         minimum=0,
         may_change=True,
     )
     define("EVAL_COUNT", 10_000, "How many samples an evaluation draws.", 2)
-    define("EVAL_SEED", 0, "The seed of those samples, whatever `SEED` is.", 0)
+    define("EVAL_SEED", 0, "The seed of an evaluation's samples. It does not depend on `SEED`.", 0)
 
 
 def _demo(node: CfgNode) -> None:
     def define(name: str, default: int | str, doc: str) -> None:
         node.define(name, default, doc, "length", may_change=True)
 
-    define("PERIOD", "10%", "How often to draw the demo grid. 0: never.")
-    define("START", 0, "No grid before this point.")
-    node.define("COUNT", 64, "The samples in the grid.", minimum=1, may_change=True)
-    node.define("SEED", 0, "The seed of their noise.", minimum=0, may_change=True)
+    define("PERIOD", "10%", "How often to draw the demo grid. 0 turns it off.")
+    define("START", 0, "No demo grid is drawn before this point of the run.")
+    node.define("COUNT", 64, "The number of samples in the grid.", minimum=1, may_change=True)
+    node.define("SEED", 0, "The seed of the grid's noise.", minimum=0, may_change=True)
 
 
 def _fid(node: CfgNode) -> None:
     node.define_component(
-        "EXTRACTOR", "inception", "The features to compare.", EXTRACTOR_REGISTRY, may_change=True
+        "EXTRACTOR",
+        "inception",
+        "The network whose features FID and KID compare.",
+        EXTRACTOR_REGISTRY,
+        may_change=True,
     )
     node.define(
         "STATISTICS",
@@ -121,10 +145,15 @@ def _likelihood(node: CfgNode) -> None:
     node.define(
         "COUNT",
         0,
-        "How many images of each evaluation set to score in bits per dimension. 0: none.",
+        "How many images of each evaluation set to score in bits per dimension. 0 scores none.",
         minimum=0,
         may_change=True,
     )
     node.define(
-        "TOLERANCE", 1e-4, "The solver's tolerance.", minimum=1e-7, maximum=0.1, may_change=True
+        "TOLERANCE",
+        1e-4,
+        "The relative and absolute tolerance of the ODE solver.",
+        minimum=1e-7,
+        maximum=0.1,
+        may_change=True,
     )

@@ -1,4 +1,4 @@
-"""Images together with what conditions them: labels, captions and source images."""
+"""Datasets of images with their conditions: labels, captions and source images."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,17 +13,20 @@ from toolkit.data import DATASET_REGISTRY, ImageFile, ImageFiles, ImageSpec, fin
 from toolkit.utils import UserError, file_io, seeding
 
 Batch = Mapping[str, Any]
-"""Any of `image` and `source` (B, C, H, W in [-1, 1]), `label` (B,) and `text` (B strings)."""
+"""A dict that describes B samples, with any of the keys `image`, `source`, `label` and `text`.
+
+`image` and `source` are (B, C, H, W) in [-1, 1], `label` is (B,), and `text` is B strings.
+"""
 
 MAX_CAPTION_BYTES = 100_000
 _MEASURED_IMAGES = 512
 
 
 class Examples(Dataset):
-    """A dataset's items as the rows of a `Batch`.
+    """Wraps a dataset so that its items are the rows of a `Batch`.
 
-    The items are images or (image, label). A dataset supplies captions with a method
-    `caption(index)`, or else its class names serve, and source images with `source(index)`.
+    The dataset's items are images or `(image, label)` pairs. Captions come from its method
+    `caption(index)`, or else from its class names. Source images come from `source(index)`.
     """
 
     def __init__(self, dataset: Any, spec: ImageSpec) -> None:
@@ -48,12 +51,13 @@ class Examples(Dataset):
 
     def _item(self, index: int) -> Any:
         files = self.dataset
-        if type(files) is ImageFiles and not self.spec.is_for_photos:  # Its items have 8 bits.
+        # ImageFiles decodes its items to 8 bits, so give the spec the file to decode.
+        if type(files) is ImageFiles and not self.spec.is_for_photos:
             return ImageFile(files.paths[index]), files.target(index)
         return self.dataset[index]
 
     def batch(self, indices: Iterable[int]) -> Batch:
-        """The examples with these numbers, which wrap around. Random draws follow the number."""
+        """Collate these examples. Indices wrap around, and each seeds its item's random draws."""
         rows = []
         with seeding.isolated_rng():
             for index in indices:
@@ -86,19 +90,35 @@ class AnnotatedImages(Dataset):
 
 @DATASET_REGISTRY.register(name="captioned_images")
 class CaptionedImages(AnnotatedImages):
-    """The images in and below `root`. The caption of `a/b.png` is the text in `a/b.txt`."""
+    """The images in and below `root`, where the caption of `a/b.png` is the text in `a/b.txt`.
+
+    Args:
+        root: The folder of images and caption files.
+
+    Raises:
+        UserError: If an image has no caption file.
+    """
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.captions = [_read_caption(Path(path)) for path in self.paths]
 
     def caption(self, index: int) -> str:
+        """Return the caption of an image, with its whitespace collapsed to single spaces."""
         return self.captions[index]
 
 
 @DATASET_REGISTRY.register(name="paired_images")
 class PairedImages(AnnotatedImages):
-    """The images in and below `root`. The source of `root/a/b.png` is `sources/a/b.*`."""
+    """The images in and below `root`, where the source of `root/a/b.png` is `sources/a/b.*`.
+
+    Args:
+        root: The folder of target images, which the model learns to generate.
+        sources: The folder of images to condition on, in the same layout.
+
+    Raises:
+        UserError: If an image does not have exactly one source.
+    """
 
     def __init__(self, root: Path, sources: Path) -> None:
         super().__init__(root)
@@ -116,6 +136,7 @@ class PairedImages(AnnotatedImages):
             self.sources.append(found[stem][0])
 
     def source(self, index: int) -> Image.Image:
+        """Return the source image that belongs to an image."""
         return read_image(self.sources[index])
 
 

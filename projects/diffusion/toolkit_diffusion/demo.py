@@ -1,4 +1,4 @@
-"""A grid of samples from fixed noise, to watch a run learn."""
+"""A grid of samples from fixed noise, which shows how a run is progressing."""
 
 import functools
 from pathlib import Path
@@ -11,7 +11,7 @@ from .pictures import Gallery
 
 
 class DemoGrid(HookBase):
-    """Writes `demo/<step>.png`, and the image `demo` in TensorBoard, as the keys `DEMO` say."""
+    """Writes `demo/<step>.png` and the TensorBoard image `demo`, as set by the `DEMO` keys."""
 
     def before_train(self) -> None:
         trainer = self.trainer
@@ -25,7 +25,7 @@ class DemoGrid(HookBase):
     def _draw(self) -> None:
         trainer, demo = self.trainer, self.trainer.cfg.DEMO
         task: Any = trainer.task
-        # Classes can be counted off, but captions and source images must come from data.
+        # Class labels can be enumerated, but captions and source images must come from a dataset.
         dataset = task.train_examples if task.reads - {"label"} else None
         conditions = functools.partial(task.conditions, dataset=dataset)
         indices, size = comm.shard(demo.COUNT), trainer.plan.test_batch_size

@@ -10,11 +10,11 @@ from .condition import NO_CONDITION, Condition
 
 Weighting = Literal["karras", "soft-min-snr", "snr"]
 Denoise = Callable[[Tensor, Tensor], Tensor]
-"""(noisy images, (B,) noise levels) -> clean images: all that a sampler needs."""
+"""A function from noisy images and their noise levels (B,) to estimates of the clean images."""
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """Reshape (B,) so that it broadcasts against the batch `like`."""
+    """Reshape `values` (B,) to (B, 1, ..., 1), so that they broadcast against the batch `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
@@ -35,11 +35,15 @@ def loss_weight(weighting: Weighting, sigma: Tensor, sigma_data: float) -> Tenso
 
 
 class Denoiser(nn.Module):
-    """D(x, sigma) = c_skip x + c_out F(c_in x, sigma), for a network F(x, sigma, condition).
+    """Wraps a network F as the denoiser D(x, sigma) = c_skip x + c_out F(c_in x, sigma).
 
-    With `learned_variance`, F has one more output channel. Its mean is the log variance of the
-    error, and the loss becomes a Gaussian negative log likelihood. `channel_weights` multiply
-    the squared error of each of the image's channels.
+    Args:
+        network: F, which is called with `(x, sigma, condition)` and returns a tensor like `x`.
+        sigma_data: The standard deviation of the clean data.
+        weighting: How the loss weights the noise levels. `snr` equals the noise-prediction loss.
+        learned_variance: If true, F has one more output channel, whose mean is the log variance of
+            the error. The loss is then a Gaussian negative log likelihood.
+        channel_weights: A factor on the squared error of each image channel. If empty, all are 1.
     """
 
     channel_weights: Tensor | None
@@ -61,13 +65,33 @@ class Denoiser(nn.Module):
         self.register_buffer("channel_weights", weights, persistent=False)
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        """Estimate the clean images.
+
+        Args:
+            x: The noisy images (B, C, H, W).
+            sigma: The standard deviation (B,) of the noise in each image.
+            condition: The conditions of the B images.
+
+        Returns:
+            The estimates, in the shape of `x`.
+        """
         skip, out, scale = scalings(per_sample(sigma, x), self.sigma_data)
         return skip * x + out * self._predict(scale * x, sigma, condition)[0]
 
     def loss(
         self, clean: Tensor, noise: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION
     ) -> Tensor:
-        """Return the (B,) losses for unit-variance `noise` at the levels `sigma`."""
+        """Compute the training loss of each image.
+
+        Args:
+            clean: The clean images (B, C, H, W).
+            noise: Noise of unit variance, in the shape of `clean`.
+            sigma: The noise levels (B,), by which `noise` is multiplied.
+            condition: The conditions of the B images.
+
+        Returns:
+            The weighted losses (B,).
+        """
         level = per_sample(sigma, clean)
         skip, out, scale = scalings(level, self.sigma_data)
         noisy = clean + level * noise
@@ -83,10 +107,17 @@ class Denoiser(nn.Module):
     def guided(
         self, condition: Condition, guidance: float = 1.0, interval: Sequence[float] = ()
     ) -> Denoise:
-        """Bind a condition, with classifier-free guidance: 0 ignores it, above 1 stresses it.
+        """Return a denoising function for a sampler, with the condition and guidance bound to it.
 
-        With `interval`, only noise levels strictly between its two values are guided. The others
-        get the plain conditional result, which saves their second network call.
+        Args:
+            condition: The conditions of the batch that will be sampled.
+            guidance: The scale of classifier-free guidance. 0 ignores the condition, 1 is the plain
+                conditional model, and larger values follow the condition more strongly.
+            interval: Two noise levels. If given, only levels strictly between them are guided. The
+                others get the plain conditional result, which saves a second network call.
+
+        Returns:
+            A function from noisy images and their noise levels (B,) to clean images.
         """
 
         def denoise(x: Tensor, sigma: Tensor) -> Tensor:

@@ -9,17 +9,20 @@ from torch import Tensor
 from toolkit.utils import Registry
 
 Density = Callable[[Tensor], Tensor]
-"""Maps u, uniform on (0, 1), to noise levels."""
+"""A function that maps values u, uniform on (0, 1), to noise levels of the same shape."""
 
 DENSITY_REGISTRY = Registry("noise density")
-"""Entries return a `Density`. `sigma_data`, `sigma_min`, `sigma_max` and `image_size` are filled
-in from the task where the signature names them."""
+"""The choices for `DIFFUSION.DENSITY`, the distribution of noise levels in training.
+
+An entry returns a function that maps a tensor of values, uniform on (0, 1), to noise levels. The
+task supplies `sigma_data`, `sigma_min`, `sigma_max` and `image_size` if the entry takes them.
+"""
 
 
 def stratified_uniform(strata: Tensor, total: int) -> Tensor:
-    """One uniform draw from each of the given slices of (0, 1), which is cut into `total`.
+    """Cut (0, 1) into `total` equal slices, and draw one value from each slice in `strata`.
 
-    A batch that holds each slice once covers the noise levels evenly, which steadies the loss.
+    A batch that uses each slice once covers the noise levels evenly, which makes the loss steadier.
     """
     return (strata + torch.rand(strata.shape, device=strata.device)) / total
 
@@ -35,12 +38,18 @@ def _check_range(lowest: float, highest: float) -> None:
 
 @DENSITY_REGISTRY.register()
 def lognormal(mean: float = -1.2, std: float = 1.2) -> Density:
-    """ln sigma is normal, as in Karras et al. (2022)."""
+    """Draws ln sigma from a normal distribution, as in Karras et al. (2022).
+
+    Args:
+        mean: The mean of ln sigma.
+        std: The standard deviation of ln sigma.
+    """
     return lambda u: torch.exp(mean + std * _normal_quantile(_inside(u)))
 
 
 def _normal_quantile(u: Tensor) -> Tensor:
-    # MPS lacks ndtri. The two forms differ in rounding, so the CPU keeps the one that it has used.
+    # MPS lacks ndtri. The two forms round differently, so the CPU keeps ndtri in order that stored
+    # runs still resume bit-exactly.
     return torch.special.ndtri(u) if u.is_cpu else math.sqrt(2) * torch.erfinv(2 * u - 1)
 
 
@@ -52,7 +61,18 @@ def loglogistic(
     lowest: float = 0.0,
     highest: float = math.inf,
 ) -> Density:
-    """ln sigma is logistic around `location` (by default ln sigma_data), cut to a range."""
+    """Draws ln sigma from a logistic distribution that is truncated to a range.
+
+    Args:
+        sigma_data: The standard deviation of the data. The task supplies it.
+        location: The centre of ln sigma. The default is ln `sigma_data`.
+        scale: The scale of the logistic distribution.
+        lowest: The lowest sigma.
+        highest: The highest sigma.
+
+    Raises:
+        ValueError: Unless `scale` is positive and 0 <= `lowest` < `highest`.
+    """
     if scale <= 0 or not 0 <= lowest < highest:
         raise ValueError("scale must be positive, and lowest must lie between 0 and highest")
     centre = math.log(sigma_data) if location is None else location
@@ -63,14 +83,31 @@ def loglogistic(
 
 @DENSITY_REGISTRY.register()
 def loguniform(sigma_min: float, sigma_max: float) -> Density:
-    """ln sigma is uniform."""
+    """Draws ln sigma from a uniform distribution.
+
+    Args:
+        sigma_min: The lowest sigma. The task supplies `DIFFUSION.SIGMA_MIN`.
+        sigma_max: The highest sigma. The task supplies `DIFFUSION.SIGMA_MAX`.
+
+    Raises:
+        ValueError: Unless 0 < `sigma_min` < `sigma_max`.
+    """
     _check_range(sigma_min, sigma_max)
     return lambda u: sigma_min * (sigma_max / sigma_min) ** u
 
 
 @DENSITY_REGISTRY.register()
 def cosine(sigma_data: float, lowest: float = 1e-3, highest: float = 1e3) -> Density:
-    """atan(sigma / sigma_data) is uniform, as in v-diffusion."""
+    """Draws atan(sigma / sigma_data) from a uniform distribution, as in v-diffusion.
+
+    Args:
+        sigma_data: The standard deviation of the data. The task supplies it.
+        lowest: The lowest sigma.
+        highest: The highest sigma.
+
+    Raises:
+        ValueError: Unless 0 < `lowest` < `highest`.
+    """
     _check_range(lowest, highest)
     first, last = math.atan(lowest / sigma_data), math.atan(highest / sigma_data)
     return lambda u: sigma_data * torch.tan(first + u * (last - first))
@@ -85,7 +122,20 @@ def cosine_interpolated(
     lowest: float = 1e-3,
     highest: float = 1e3,
 ) -> Density:
-    """A blend of two cosine densities shifted for the resolution (Hoogeboom et al., 2023)."""
+    """Blends two cosine densities that are shifted for the resolution (Hoogeboom et al., 2023).
+
+    Args:
+        sigma_data: The standard deviation of the data. The task supplies it.
+        image_size: The images' height and width. The task supplies it.
+        low_resolution: The reference resolution of the first density, in pixels. Its noise levels
+            are scaled by the images' longer side divided by this.
+        high_resolution: The same for the second density. The default is the images' longer side.
+        lowest: The lowest sigma.
+        highest: The highest sigma.
+
+    Raises:
+        ValueError: Unless 0 < `lowest` < `highest`.
+    """
     size = max(image_size)
     low, high = (
         cosine(sigma_data * size / resolution, lowest, highest)

@@ -1,4 +1,4 @@
-"""From a batch to the tokens and the image that condition a network."""
+"""Components that turn a batch into the tokens and the image that condition a network."""
 
 from collections.abc import Callable
 from typing import Literal, Protocol
@@ -14,7 +14,12 @@ from .pretrained import VisionTransformer, from_pretrained, frozen_model
 
 
 class Encoder(Protocol):
-    """Makes tokens from one entry of a batch. It is frozen, and checkpoints hold only its name."""
+    """Makes tokens from one entry of a batch. It is frozen, so checkpoints hold only its name.
+
+    Attributes:
+        width: The size of a token.
+        reads: The entry of the batch that is encoded.
+    """
 
     width: int
     reads: Literal["text", "source"]
@@ -24,12 +29,25 @@ class Encoder(Protocol):
 
 
 ENCODER_REGISTRY = Registry("token encoder")
-"""Entries return an `Encoder`."""
+"""The choices for `DIFFUSION.ENCODER`, which makes tokens for cross-attention.
+
+An entry returns an object with the attributes `width`, the size of a token, and `reads`, which is
+`text` or `source`. Called with a `Batch` and a device, that object returns tokens (B, L, width) and
+either a padding mask (B, L) or None.
+"""
 
 
 @ENCODER_REGISTRY.register(name="text")
 class TextEncoder:
-    """A pretrained language model. Captions are cut off after `max_tokens`."""
+    """Encodes captions with a frozen pretrained language model.
+
+    Args:
+        model: A Hugging Face model's name or folder.
+        max_tokens: Captions are cut off after this many tokens.
+
+    Raises:
+        UserError: If the model cannot be loaded.
+    """
 
     reads = "text"
 
@@ -58,7 +76,17 @@ class TextEncoder:
 
 @ENCODER_REGISTRY.register(name="image")
 class ImageEncoder:
-    """A pretrained vision transformer: its class token and patch tokens at `size` pixels a side."""
+    """Encodes source images as the class token and patch tokens of a frozen vision transformer.
+
+    Args:
+        model: A Hugging Face model's name or folder.
+        size: Images are stretched to a square with this side, in pixels.
+
+    Raises:
+        UserError: If the model cannot be loaded.
+        ValueError: If the model is not a vision transformer, or if `size` is not a multiple of its
+            patch size.
+    """
 
     reads = "source"
 
@@ -74,24 +102,36 @@ class ImageEncoder:
 ImageCondition = Callable[[Tensor], Tensor]
 
 IMAGE_CONDITION_REGISTRY = Registry("image condition")
-"""Entries return a function from source images to what the network sees, at the same size."""
+"""The choices for `DIFFUSION.IMAGE_CONDITION`, an image that is concatenated to the input.
+
+An entry returns a function from source images (B, C, H, W) in [-1, 1] to the images that the
+network sees. These keep the height and width, but may have another number of channels.
+"""
 
 
 @IMAGE_CONDITION_REGISTRY.register()
 def paired() -> ImageCondition:
-    """The dataset's source image as it is: image-to-image translation."""
+    """Conditions on the dataset's source image unchanged, for image-to-image translation."""
     return lambda images: images
 
 
 @IMAGE_CONDITION_REGISTRY.register()
 def grayscale() -> ImageCondition:
-    """The mean of the channels: colourisation."""
+    """Conditions on the mean of the image's channels, for colourisation."""
     return lambda images: images.mean(dim=1, keepdim=True)
 
 
 @IMAGE_CONDITION_REGISTRY.register()
 def low_resolution(image_size: tuple[int, int], factor: int = 4) -> ImageCondition:
-    """The image shrunk by `factor` and enlarged again: super-resolution."""
+    """Conditions on the image shrunk by `factor` and enlarged again, for super-resolution.
+
+    Args:
+        image_size: The images' height and width. The task supplies it.
+        factor: The factor by which each side is shrunk.
+
+    Raises:
+        ValueError: If `factor` is below 2 or above the images' shorter side.
+    """
     if not 2 <= factor <= min(image_size):
         raise ValueError(f"factor must be from 2 to {min(image_size)}, got {factor}")
     return lambda images: F.interpolate(F.avg_pool2d(images, factor), image_size, mode="bilinear")

@@ -1,4 +1,4 @@
-"""What every task that draws samples shares: numbered samples, their evaluation, the demo grid."""
+"""The base class of generative tasks, with reproducible samples, evaluation and the demo grid."""
 
 import functools
 import logging
@@ -40,12 +40,17 @@ Generate = Callable[[Noise, Batch], Tensor]
 
 
 class GenerativeTask(ImageTask):
-    """A task with `generate`. It gets FID and KID, the demo grid and `toolkit sample`.
+    """A base class that gives any sample generator FID, KID, the demo grid and `toolkit sample`.
 
-    `info` must hold `in_channels` and `image_size` and, if samples have classes, `classes`.
+    A subclass implements `generate`, besides its training.
+
+    Args:
+        cfg: The run's config.
+        info: Facts about the data. It must hold `in_channels` and `image_size`, and `classes` if
+            the samples are conditioned on classes.
 
     Attributes:
-        reads: the entries of a `Batch` that `generate` uses.
+        reads: The keys of a `Batch` that `generate` uses: any of `label`, `text` and `source`.
     """
 
     held_out_name = "val"
@@ -53,23 +58,40 @@ class GenerativeTask(ImageTask):
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
         self.reads: set[str] = {"label"} if self.classes else set()
-        # In a dict, since an attribute would make the extractor a part of every checkpoint.
+        # The extractor is kept in a dict. As an attribute it would be a submodule, and so would be
+        # saved in every checkpoint.
         self._extractors: dict[str, Extractor] = {}
         self._supplied: Statistics | None = None
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
-        """A batch of samples in [-1, 1], unclipped. All randomness must come from `noise`."""
+        """Generate a batch of samples.
+
+        Args:
+            noise: Returns new standard normal noise (B, C, H, W) on each call. All randomness must
+                come from it, so that a sample does not depend on its batch.
+            conditions: The conditions of the B samples.
+
+        Returns:
+            Samples (B, C, H, W) on the scale from -1 to 1. They need not be clipped.
+        """
         raise NotImplementedError
 
     @property
     def classes(self) -> list[str]:
+        """The names of the classes that samples are conditioned on, or an empty list."""
         return self.info.get("classes", [])
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape (C, H, W) of one sample."""
         return self.info["in_channels"], *self.info["image_size"]
 
     def configured_preprocessing(self) -> dict[str, Any]:
+        """Return the preprocessing that `INPUT` asks for, with whole images scaled to [-1, 1].
+
+        Raises:
+            UserError: If `INPUT.MEAN`, `INPUT.STD` or `INPUT.CROP_FRACTION` asks for anything else.
+        """
         asked = super().configured_preprocessing()
         if asked and not self.needs_data:
             logger.warning("The INPUT keys have no effect: %s reads no images.", self.cfg.TASK.NAME)
@@ -83,27 +105,35 @@ class GenerativeTask(ImageTask):
 
     @property
     def device(self) -> torch.device:
+        """The device that the task's parameters are on."""
         return next(self.parameters()).device
 
     def example_inputs(self) -> tuple[Any, ...] | None:
-        return None  # what a generator takes is no image
+        """Return None, because a generator's inputs are not just an image."""
+        return None
 
     def input_images(self, batch: Any) -> Tensor | None:
+        """Return None. A subclass that trains on images can return them for TensorBoard."""
         return None
 
     def hooks(self) -> list[Any]:
+        """Return the hook that draws the demo grid."""
         return [DemoGrid()]
 
     # Sampling
 
     def conditions(self, indices: Sequence[int], dataset: Any = None) -> Batch:
-        """What the numbered samples show: a shuffled dataset's items, or each class in turn."""
+        """Return the conditions for the samples with these numbers.
+
+        If the task is conditional and `dataset` is given, they are its `examples`. Otherwise sample
+        i gets class i modulo the number of classes, or nothing if there are no classes.
+        """
         if dataset is not None and self.reads:
             return self.examples(indices, dataset)
         return {"label": torch.tensor(indices) % len(self.classes)} if self.classes else {}
 
     def examples(self, indices: Sequence[int], dataset: Any) -> Batch:
-        """The items with these numbers in a fixed shuffle of `dataset`, which wraps around."""
+        """Return the items at `indices` in a fixed shuffle of `dataset`. Indices wrap around."""
         order = _shuffled(len(dataset))
         return Examples(dataset, self.spec).batch(order[i % len(order)] for i in indices)
 
@@ -115,9 +145,19 @@ class GenerativeTask(ImageTask):
         conditions: Callable[[range], Batch] | None = None,
         generate: Generate | None = None,
     ) -> Iterator[tuple[Batch, Tensor]]:
-        """The conditions and the samples with these numbers, batch by batch.
+        """Generate numbered samples, one batch at a time and without gradients.
 
-        All ranks must iterate to the end, each over its own numbers.
+        Every rank must call this with its own `indices`, and iterate to the end.
+
+        Args:
+            indices: The samples' numbers. A sample's noise depends only on its number and `seed`.
+            seed: The seed of the noise.
+            batch_size: The most samples in one batch.
+            conditions: Maps sample numbers to their conditions. The default is `self.conditions`.
+            generate: A function to use in place of `self.generate`.
+
+        Yields:
+            Each batch's conditions, and its samples (B, C, H, W).
         """
         for start in comm.interruptible(range(0, len(indices), batch_size)):
             part = indices[start : start + batch_size]
@@ -128,12 +168,21 @@ class GenerativeTask(ImageTask):
             yield asked, drawn
 
     def write_samples(self, request: SampleRequest) -> None:
+        """Write numbered PNG files (or `points.csv`) and `grid.png`, for `toolkit sample`."""
         write_samples(self, request)
 
     # Evaluation
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """The reference sets. Supplied statistics stand for one, whose dataset is None."""
+        """Return the datasets that samples are compared with, by name.
+
+        If `FID.STATISTICS` is set and `DATASETS.TEST` is empty, the result has one entry, which is
+        named after that file and whose dataset is None.
+
+        Raises:
+            UserError: If a dataset is a stream or has fewer than two images, or if samples need
+                captions or source images and there is no dataset to take them from.
+        """
         datasets = super().build_eval_datasets(split)
         for dataset in datasets.values():
             require_indexed(dataset, f"DATASETS.{split}")
@@ -142,11 +191,22 @@ class GenerativeTask(ImageTask):
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
             datasets = {Path(self.cfg.FID.STATISTICS).stem: None}
         if datasets and not self.cfg.TEST.EVALUATORS:
-            self._extractor()  # so that a mistake in FID shows before training, not after
+            # Build the extractor now, so that a mistake in the FID keys shows before training.
+            self._extractor()
         return datasets
 
     def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
-        """`dataset` with its labels numbered as the task's. One that does not fit is refused."""
+        """Return `dataset` with its labels renumbered to match the task's classes.
+
+        Args:
+            dataset: The dataset to check.
+            key: The config key that error messages name.
+            indexed: Whether to refuse streams, and datasets of fewer than two images.
+
+        Raises:
+            UserError: If the dataset does not fit the task, for example by having no classes when
+                the model is conditioned on them.
+        """
         if indexed:
             require_indexed(dataset, key)
         if "label" in self.reads and not getattr(dataset, "classes", None):
@@ -156,6 +216,7 @@ class GenerativeTask(ImageTask):
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
+        """Return the result of `score` for each dataset, by name."""
         return {name: self.score(name, data, plan, output_dir) for name, data in datasets.items()}
 
     def score(
@@ -166,9 +227,19 @@ class GenerativeTask(ImageTask):
         output_dir: Path | None,
         generate: Generate | None = None,
     ) -> dict[str, float]:
-        """Draw `SAMPLING.EVAL_COUNT` samples; evaluators get `(conditions, samples)`.
+        """Draw `SAMPLING.EVAL_COUNT` samples and score them. Every rank must call this.
 
-        With `output_dir`, the first samples are pictured in `<name>/samples.png`.
+        Evaluators receive each batch's conditions as inputs, and its samples as outputs.
+
+        Args:
+            name: The dataset's name in the results.
+            dataset: The reference images, or None if `FID.STATISTICS` replaces them.
+            plan: Gives the batch size and this rank's share of the samples.
+            output_dir: If given, the first samples are drawn in `<output_dir>/<name>/samples.png`.
+            generate: A function to use in place of `self.generate`.
+
+        Returns:
+            The metrics of `TEST.EVALUATORS`, or by default FID and KID.
         """
         if self.cfg.TEST.EVALUATORS:
             evaluators = self.build_evaluators(name, dataset, output_dir)
@@ -222,5 +293,5 @@ def require_indexed(dataset: Any, key: str) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _shuffled(count: int) -> list[int]:
-    """A fixed order of a dataset, in which a prefix is not just the first few classes."""
+    """Return a fixed shuffle, so that the first items are not all from the first few classes."""
     return torch.randperm(count, generator=seeding.generator("conditions")).tolist()

@@ -1,4 +1,4 @@
-"""The density that a denoiser gives an image, from the probability flow (Song et al., 2021)."""
+"""An image's likelihood under a denoiser, from the probability-flow ODE (Song et al., 2021)."""
 
 import math
 
@@ -23,20 +23,31 @@ def log_likelihood(
     sigma_max: float,
     tolerance: float = 1e-4,
 ) -> Tensor:
-    """The log density of each sample of `x` at the noise level `sigma_min`: (B,) float64 nats.
+    """Estimate the log density of each sample at the noise level `sigma_min`.
 
     Args:
-        signs: random ±1 in the shape of `x`, for Hutchinson's unbiased estimate of the divergence.
-        tolerance: of the Dormand–Prince solver. The samples share its steps, so they affect each
-            other's results within this tolerance.
+        denoise: A differentiable function from noisy samples and noise levels (B,) to clean
+            samples, such as the result of `Denoiser.guided`.
+        x: The samples (B, ...).
+        signs: Random ±1 in the shape of `x`, for Hutchinson's unbiased estimate of the divergence.
+        sigma_min: The noise level at which the ODE starts.
+        sigma_max: The noise level at which the ODE ends, and the standard deviation of the prior.
+        tolerance: The tolerance of the Dormand–Prince solver. All samples share the solver's steps,
+            so they can affect each other's results within this tolerance.
+
+    Returns:
+        The log densities (B,) in nats, as float64 on the CPU.
 
     Raises:
-        UserError: if the denoiser's values are not finite, or too rough for the solver.
+        UserError: If the denoiser's values are not finite, or vary too sharply for the solver.
     """
     count, size = len(x), x[0].numel()
 
     def slope(log_sigma: float, state: np.ndarray) -> np.ndarray:
-        """The state is the samples, then their log volumes. Over ln sigma, steps are more even."""
+        """The derivative of the state, which holds the samples and then their log volumes.
+
+        It is taken with respect to ln sigma, which makes the solver's steps more even.
+        """
         point = torch.tensor(state[:-count], dtype=x.dtype).view(x.shape).to(x.device)
         # Half precision is coarser than the tolerance, so the steps would shrink without end.
         with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
@@ -50,7 +61,8 @@ def log_likelihood(
         return rates
 
     start = np.concatenate([x.detach().flatten().cpu().double().numpy(), np.zeros(count)])
-    # The solver averages squared errors over the state, where pixels far outnumber the volumes.
+    # The solver averages squared errors over the whole state. Pixels far outnumber the log volumes,
+    # so the volumes need a tighter tolerance to have any effect.
     tolerances = np.repeat([tolerance, tolerance / math.sqrt(size)], [count * size, count])
     solver = require("scipy.integrate", extra="diffusion").RK45(
         slope, math.log(sigma_min), start, math.log(sigma_max), rtol=tolerances, atol=tolerances
@@ -71,9 +83,9 @@ def bits_per_dim(
     sigma_max: float,
     tolerance: float = 1e-4,
 ) -> Tensor:
-    """The (B,) bits that each value of an image in [-1, 1] costs, once rounded to 8 bits.
+    """Return the bits per dimension (B,) of images in [-1, 1], after rounding them to 8 bits.
 
-    Each value is spread evenly over its grey level, so that the mean result is an upper bound.
+    Uniform noise of one grey level is added to each value, so the mean result is an upper bound.
     """
     spread = (to_uint8(images) + torch.erf(noise() / math.sqrt(2)) / 2) / _HALF_RANGE - 1
     signs = torch.ones_like(spread).copysign(noise())

@@ -1,4 +1,4 @@
-"""Noise that belongs to a sample's number, not to its batch or its process."""
+"""Noise that depends only on a seed and a sample's number, not on its batch or process."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ class SampleNoise:
         shape: Sequence[int],
         device: torch.device | str = "cpu",
     ) -> None:
-        # Counting on from one hash cannot give two samples the same seed, as hashing each could.
+        # Consecutive seeds after one hash cannot collide, whereas a hash for each sample could.
         first = derive_seed(seed, "sample noise")
         self._generators = [torch.Generator().manual_seed((first + i) % 2**32) for i in indices]
         self._shape, self._device = tuple(shape), device

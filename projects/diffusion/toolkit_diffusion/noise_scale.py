@@ -1,4 +1,4 @@
-"""The gradient noise scale (McCandlish et al., 2018): the batch size beyond which gains fade."""
+"""The gradient noise scale (McCandlish et al., 2018), beyond which larger batches help little."""
 
 import dataclasses
 import math
@@ -22,7 +22,11 @@ class NoiseScale:
     noise: float = 0.0
 
     def update(self, small: float, large: float, small_batch: float, large_batch: float) -> float:
-        """Add the mean squared norm of small batches' gradients, and that of their average."""
+        """Update the averages and return the noise scale.
+
+        `small` is the mean squared norm of the small batches' gradients, and `large` is the squared
+        norm of their average.
+        """
         signal = (large_batch * large - small_batch * small) / (large_batch - small_batch)
         noise = (small - large) / (1 / small_batch - 1 / large_batch)
         self.signal = self.decay * self.signal + (1 - self.decay) * signal
@@ -32,9 +36,17 @@ class NoiseScale:
 
 @HOOK_REGISTRY.register(name="gradient_noise_scale")
 class GradientNoiseScale(HookBase):
-    """Logs `gradient_noise_scale`, from how the gradients of a step's chunks differ.
+    """Logs `gradient_noise_scale`, estimated from how the gradients of a step's chunks differ.
 
-    A chunk is one process's part of one accumulation step, so one process is enough.
+    A chunk is one process's part of one accumulation step, so a single process is enough if it
+    accumulates. The value is in samples. The run is refused at its start if a step has only one
+    chunk, or if it uses `DIFFUSION.STRATIFIED`, float16 or FSDP.
+
+    Args:
+        decay: The decay per step of the moving averages.
+
+    Raises:
+        ValueError: Unless 0 <= `decay` < 1.
     """
 
     def __init__(self, decay: float = 0.9998) -> None:
@@ -84,7 +96,8 @@ class GradientNoiseScale(HookBase):
         gradients = [p.grad for p in self.trainer.model.parameters() if p.grad is not None]
         large = torch.nn.utils.get_total_norm(gradients).item() ** 2
         if math.isfinite(small + large):
-            # A gradient's variance goes with 1 / size, so uneven chunks count by the harmonic mean.
+            # A gradient's variance is proportional to 1 / size, so chunks of uneven size are
+            # represented by the harmonic mean of their sizes.
             value = self.scale.update(small, large, 1 / inverse_size, plan.batch_size)
             self.trainer.log("gradient_noise_scale", value, "latest")
 

@@ -1,4 +1,4 @@
-"""Giving each image the noise of its batch that lies nearest (Li et al., 2024)."""
+"""Pairing each image with a nearby noise sample from its batch (Li et al., 2024)."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from toolkit.utils import comm, require
 
 
 def paired_noise(images: Tensor, noise: Tensor) -> Tensor:
-    """Deal all ranks' noise anew, so that the total L2 distance to the images is least.
+    """Reassign all ranks' noise to the images, so that their total L2 distance is smallest.
 
     Every rank must call it. The assignment is solved on the host, which waits for the device.
 

@@ -18,8 +18,8 @@ class Gallery:
     """Collects the first samples over all ranks, for one picture.
 
     Args:
-        indices: the numbers of the samples that this rank will add, in order.
-        limit: images from this number on are left out. Points never are.
+        indices: The numbers of the samples that this rank will add, in order.
+        limit: Only images with a lower number are kept. Points in the plane are always all kept.
     """
 
     def __init__(self, indices: range, limit: int = 100) -> None:

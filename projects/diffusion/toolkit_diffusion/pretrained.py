@@ -10,7 +10,7 @@ from toolkit.utils import UserError, require
 
 
 def from_pretrained(loader: str, name: str, **options: Any) -> Any:
-    """`transformers.<loader>.from_pretrained(name)`, which runs no code from the model's files."""
+    """Call `transformers.<loader>.from_pretrained(name)`, without running the model's own code."""
     transformers = require("transformers", extra="diffusion")
     try:
         return getattr(transformers, loader).from_pretrained(
@@ -25,7 +25,7 @@ def from_pretrained(loader: str, name: str, **options: Any) -> Any:
 
 
 def frozen_model(name: str, tower: str) -> Any:
-    """The model `name` in eval mode; of one like CLIP only `tower`, and of T5 the encoder."""
+    """Load a model frozen and in eval mode, keeping only `tower` of CLIP or the encoder of T5."""
     model = from_pretrained("AutoModel", name, dtype=torch.float32)
     if getattr(model.config, "is_encoder_decoder", False):
         model = model.get_encoder()

@@ -17,7 +17,7 @@ _FIELDS = {"label": "labels", "text": "prompts", "source": "images"}
 
 
 def write_samples(task: Any, request: SampleRequest) -> None:
-    """`task` is a `GenerativeTask`."""
+    """Write the samples that `request` asks of `task`, which is a `GenerativeTask`."""
     request.refuse_all_but("count", "batch_size", *(_FIELDS[name] for name in task.reads))
     folder, count = request.output, request.count or 64
     if folder.is_file():

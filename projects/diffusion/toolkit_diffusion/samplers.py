@@ -15,13 +15,14 @@ from toolkit.utils import Registry
 from .denoiser import Denoise
 
 Noise = Callable[[], Tensor]
-"""Each call gives fresh standard normal noise in the shape of the batch."""
+"""A function that returns new standard normal noise, in the shape of the batch, on each call."""
 
 
 class Sampler(Protocol):
-    """Takes `x`, at the level `sigmas[0]`, down through the other levels, the last being 0.
+    """Denoises `x` from the level `sigmas[0]` through the other levels, of which the last is 0.
 
-    A sampler draws only from `noise`, which keeps each sample independent of its batch.
+    A sampler must draw random numbers only from `noise`, so that a sample does not depend on its
+    batch.
     """
 
     def __call__(
@@ -30,11 +31,16 @@ class Sampler(Protocol):
 
 
 DIFFUSION_SAMPLER_REGISTRY = Registry("diffusion sampler")
-"""Entries return a `Sampler`."""
+"""The choices for `SAMPLING.SAMPLER`.
+
+An entry returns a function `(denoise, x, sigmas, noise)` that returns clean samples in the shape of
+`x`. `denoise(x, sigma)` estimates clean samples, `sigmas` lists the falling noise levels from that
+of `x` down to 0, and `noise` is a `Noise`, which must be the only source of randomness.
+"""
 
 
 def karras_sigmas(steps: int, sigma_min: float, sigma_max: float, rho: float = 7) -> list[float]:
-    """`steps` falling levels, evenly spaced in sigma ** (1 / rho), and then 0."""
+    """Return `steps` falling noise levels, evenly spaced in sigma ** (1 / rho), followed by 0."""
     roots = torch.linspace(
         sigma_max ** (1 / rho), sigma_min ** (1 / rho), steps, dtype=torch.double
     )
@@ -50,7 +56,7 @@ def _slope(denoise: Denoise, x: Tensor, sigma: float) -> Tensor:
 
 
 def _ancestral_split(sigma: float, target: float, eta: float) -> tuple[float, float]:
-    """The level to step down to, and the fresh noise that brings it back up to `target`."""
+    """Return the level to step down to, and the size of the noise that restores `target`."""
     up = target * min(1, eta * math.sqrt(1 - (target / sigma) ** 2))
     return math.sqrt(target**2 - up**2), up
 
@@ -58,10 +64,15 @@ def _ancestral_split(sigma: float, target: float, eta: float) -> tuple[float, fl
 @DIFFUSION_SAMPLER_REGISTRY.register(name="euler")
 @dataclass
 class Euler:
-    """First order, one network call a step.
+    """Euler's method, which is of first order and makes one network call a step.
 
-    With `churn`, each step between `churn_min` and `churn_max` first adds noise, scaled by
-    `churn_noise` (Karras et al., 2022, algorithm 2).
+    The churn arguments follow Karras et al. (2022), algorithm 2.
+
+    Args:
+        churn: How much noise is added before the steps, in total. 0 is deterministic.
+        churn_min: The lowest noise level at which noise is added.
+        churn_max: The highest noise level at which noise is added.
+        churn_noise: A factor on the added noise.
     """
 
     churn: float = 0.0
@@ -86,7 +97,10 @@ class Euler:
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="heun")
 class Heun(Euler):
-    """Second order, two network calls a step and one in the last. It takes Euler's churn."""
+    """Heun's method, which is of second order and makes two network calls a step.
+
+    The last step makes only one call. The arguments are those of `euler`.
+    """
 
     def step(self, denoise: Denoise, x: Tensor, sigma: float, target: float) -> Tensor:
         slope = _slope(denoise, x, sigma)
@@ -98,7 +112,11 @@ class Heun(Euler):
 @DIFFUSION_SAMPLER_REGISTRY.register(name="euler_ancestral")
 @dataclass
 class EulerAncestral:
-    """Euler steps that go too far down and add fresh noise back; `eta` 0 is plain Euler."""
+    """Euler steps that go below the next noise level and then add new noise to reach it.
+
+    Args:
+        eta: How much of the noise each step replaces. 0 is plain Euler.
+    """
 
     eta: float = 1.0
 
@@ -126,7 +144,14 @@ def lms_coefficients(nodes: Sequence[float], target: float) -> list[float]:
 @DIFFUSION_SAMPLER_REGISTRY.register(name="lms")
 @dataclass
 class LinearMultistep:
-    """Integrates a polynomial through the last `order` slopes; one network call a step."""
+    """A linear multistep method, which makes one network call a step.
+
+    Args:
+        order: Each step integrates a polynomial through this many of the latest slopes.
+
+    Raises:
+        ValueError: If `order` is below 1.
+    """
 
     order: int = 4
 
@@ -150,7 +175,11 @@ class LinearMultistep:
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m")
 @dataclass
 class DpmSolver2M:
-    """DPM-Solver++ 2M (Lu et al., 2022): second order at one network call a step."""
+    """DPM-Solver++ 2M (Lu et al., 2022), which is of second order at one network call a step.
+
+    Args:
+        form: The form of the second-order correction.
+    """
 
     form: Literal["midpoint", "heun"] = "midpoint"
 
@@ -173,7 +202,7 @@ class DpmSolver2M:
 
 @dataclass
 class _Stochastic:
-    """`eta` says how much of the noise a step replaces, and `noise_scale` multiplies the new."""
+    """`eta` sets how much of the noise a step replaces, and `noise_scale` scales the new noise."""
 
     eta: float = 1.0
     noise_scale: float = 1.0
@@ -185,7 +214,11 @@ class _Stochastic:
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2s_ancestral")
 class DpmSolver2SAncestral(_Stochastic):
-    """Ancestral steps of DPM-Solver++ 2S: two network calls a step and one in the last."""
+    """Ancestral DPM-Solver++ 2S, which makes two network calls a step and one in the last.
+
+    `eta` sets how much of the noise a step replaces, and `noise_scale` is a factor on the new
+    noise. A negative value of either raises a ValueError.
+    """
 
     def __call__(
         self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
@@ -222,12 +255,12 @@ class _MultistepSde(_Stochastic):
         return x
 
     def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
-        """What the denoiser's change over the step adds.
+        """Return the higher-order term, which accounts for the denoiser's change over the step.
 
         Args:
-            past: for one or two earlier steps, the latest first, the denoised images and the
-                step's length in ln sigma over that of this step.
-            decay: this step keeps exp(-decay) of its input.
+            past: One or two earlier steps, latest first. Each is its denoised images, and its
+                length in ln sigma divided by this step's length.
+            decay: This step keeps exp(-decay) of its input.
         """
         raise NotImplementedError
 
@@ -239,7 +272,12 @@ def _heun_weight(decay: float) -> float:
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m_sde")
 @dataclass
 class DpmSolver2MSde(_MultistepSde):
-    """DPM-Solver++ 2M with fresh noise, at one network call a step; `eta` 0 is `dpmpp_2m`."""
+    """DPM-Solver++ 2M with new noise in each step, at one network call a step.
+
+    `eta` sets how much of the noise a step replaces, and 0 gives `dpmpp_2m`. `noise_scale` is a
+    factor on the new noise. A negative value of either raises a ValueError. `form` is the form of
+    the second-order correction.
+    """
 
     form: Literal["midpoint", "heun"] = "midpoint"
 
@@ -251,7 +289,10 @@ class DpmSolver2MSde(_MultistepSde):
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")
 class DpmSolver3MSde(_MultistepSde):
-    """Like `dpmpp_2m_sde` in its Heun form, but it looks back two steps."""
+    """Like `dpmpp_2m_sde` in its Heun form, but corrected from the last two steps.
+
+    It takes the same `eta` and `noise_scale`.
+    """
 
     def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
         (previous, ratio), weight = past[0], _heun_weight(decay)

@@ -17,7 +17,17 @@ def _warmed(schedule: Schedule, warmup: float, min_factor: float) -> Schedule:
 def inverse(
     inv_gamma: float = 20000, power: float = 1.0, warmup: float = 0.0, min_factor: float = 0.0
 ) -> Schedule:
-    """(1 + t / inv_gamma) ** -power. With power 0, only the warm-up is left."""
+    """Scales the learning rate at step t by (1 + t / inv_gamma) ** -power.
+
+    Args:
+        inv_gamma: The number of steps after which the factor is 2 ** -power.
+        power: The exponent. With 0, only the warm-up remains.
+        warmup: The rate is also multiplied by 1 - warmup ** (t + 1). 0 means no warm-up.
+        min_factor: The lowest factor, before the warm-up is applied.
+
+    Raises:
+        ValueError: Unless `inv_gamma` > 0, `power` >= 0 and 0 <= `warmup` < 1.
+    """
     if inv_gamma <= 0 or power < 0:
         raise ValueError("inv_gamma must be positive, and power must not be negative")
     return _warmed(lambda step: (1 + step / inv_gamma) ** -power, warmup, min_factor)
@@ -27,7 +37,17 @@ def inverse(
 def exponential(
     num_steps: float, decay: float = 0.5, warmup: float = 0.0, min_factor: float = 0.0
 ) -> Schedule:
-    """Falls smoothly by the factor `decay` in every `num_steps` steps."""
+    """Lowers the learning rate smoothly, by the factor `decay` every `num_steps` steps.
+
+    Args:
+        num_steps: The number of steps over which the rate falls by `decay`.
+        decay: The factor by which the rate falls.
+        warmup: The rate at step t is also multiplied by 1 - warmup ** (t + 1). 0 means no warm-up.
+        min_factor: The lowest factor, before the warm-up is applied.
+
+    Raises:
+        ValueError: Unless `num_steps` > 0, 0 < `decay` <= 1 and 0 <= `warmup` < 1.
+    """
     if num_steps <= 0 or not 0 < decay <= 1:
         raise ValueError("num_steps must be positive, and decay above 0 and at most 1")
     return _warmed(lambda step: decay ** (step / num_steps), warmup, min_factor)

@@ -48,12 +48,21 @@ _NEEDED_ARGUMENTS = {
 
 @TASK_REGISTRY.register(name="diffusion")
 class DiffusionTask(GenerativeTask):
-    """Trains `MODEL` as the network of a Karras denoiser, as the keys `DIFFUSION` say.
+    """Trains `MODEL` as the network of a Karras denoiser, as set by the `DIFFUSION` keys.
+
+    Args:
+        cfg: The run's config.
+        info: Facts about the training data, including `sigma_data`, as `describe` returns them.
 
     Attributes:
-        model: the `Denoiser`.
-        blueprint: what `build_denoiser` needs to make another like it.
-        train_examples: the training data, where samples need captions or sources from it.
+        model: The `Denoiser`.
+        blueprint: The argument with which `build_denoiser` builds another denoiser of this design.
+        train_examples: The training dataset, from which the demo grid takes captions and source
+            images.
+
+    Raises:
+        UserError: If the `DIFFUSION` and `SAMPLING` keys conflict, or if `MODEL` does not take the
+            arguments that they need.
     """
 
     model: Denoiser
@@ -151,6 +160,12 @@ class DiffusionTask(GenerativeTask):
 
     @classmethod
     def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
+        """Split the training data into the part to train on and the held-out part.
+
+        Raises:
+            UserError: If a dataset with captions or source images would be split or joined to
+                others.
+        """
         if any(map(is_annotated, parts)) and (len(parts) > 1 or holds_out(cfg)):
             raise UserError(
                 "A dataset with captions or sources must be alone in DATASETS.TRAIN, and "
@@ -160,6 +175,12 @@ class DiffusionTask(GenerativeTask):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return the images' size, channels and decoding, `sigma_data`, and any classes.
+
+        Raises:
+            UserError: If `DIFFUSION.SIGMA_DATA` is `auto` and cannot be measured, or if
+                `DIFFUSION.CLASS_CONDITIONAL` is set and the data has no classes.
+        """
         found = describe_images(cfg, dataset, WHOLE_IMAGES)
         info: dict[str, Any] = {
             "in_channels": found.in_channels,
@@ -179,6 +200,7 @@ class DiffusionTask(GenerativeTask):
         return info
 
     def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
+        """Also raise a UserError if `dataset` lacks captions or sources that the model needs."""
         if "text" in self.reads and not (hasattr(dataset, "caption") or _has_classes(dataset)):
             raise UserError(f"{key} has no captions or classes to encode. Use captioned_images.")
         if self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired" and not hasattr(
@@ -188,6 +210,12 @@ class DiffusionTask(GenerativeTask):
         return super().checked(dataset, key, indexed or bool(self.reads - {"label"}))
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        """Return the training loader, whose batches are a `Batch` if they need captions or sources.
+
+        Raises:
+            UserError: If captions or source images are combined with `INPUT.AUGMENTATIONS` or
+                `DATASETS.CACHE`.
+        """
         dataset = self.checked(dataset, "DATASETS.TRAIN")
         self.train_examples = dataset
         if "text" in self.reads or ("source" in self.reads and hasattr(dataset, "source")):
@@ -202,9 +230,14 @@ class DiffusionTask(GenerativeTask):
     # Training
 
     def phases(self) -> list[Phase]:
+        """Return the training phase, which refuses accumulation if `PAIR_NOISE` is set."""
         return [Phase("train", self.loss, splittable=not self.cfg.DIFFUSION.PAIR_NOISE)]
 
     def loss(self, batch: Batch | tuple[Tensor, Tensor]) -> Tensor:
+        """Return the mean denoising loss of a `Batch`, or of `(images, labels)`.
+
+        The images are (B, C, H, W) in [-1, 1].
+        """
         keys = self.cfg.DIFFUSION
         parts = (
             dict(batch) if isinstance(batch, Mapping) else {"image": batch[0], "label": batch[1]}
@@ -231,7 +264,7 @@ class DiffusionTask(GenerativeTask):
         return self.density(stratified_uniform(strata, self.cfg.SOLVER.IMS_PER_BATCH))
 
     def _encode(self, batch: Batch, augmentation: Tensor | None = None) -> Condition:
-        """The conditions that the batch holds. Without a source, an image is its own."""
+        """Encode the batch's conditions. If it has no source images, its own images are used."""
         parts = dict(batch)
         if (
             "source" in self.reads
@@ -248,6 +281,10 @@ class DiffusionTask(GenerativeTask):
         return Condition(labels, image, tokens, padding, augmentation)
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        """Return the optimizer, following the network's `no_weight_decay` and `lr_multipliers`.
+
+        Parameters with fewer than two dimensions never get weight decay.
+        """
         spared: set[str] = getattr(self.model.network, "no_weight_decay", set)()
         vectors = [name for name, value in self.model.named_parameters() if value.ndim < 2]
         no_decay = [*vectors, *(f"network.{name}" for name in sorted(spared))]
@@ -256,16 +293,18 @@ class DiffusionTask(GenerativeTask):
         return {"model": OptimizerSpec(self.model, lr_multipliers=multipliers, no_decay=no_decay)}
 
     def input_images(self, batch: Any) -> Tensor:
+        """Return the batch's images (B, C, H, W), scaled to [0, 1]."""
         images = batch["image"] if isinstance(batch, Mapping) else batch[0]
         return (images + 1) / 2
 
     def example_inputs(self) -> tuple[Tensor, Tensor]:
+        """Return one blank image and its noise level, for counting the model's MACs."""
         return torch.zeros(1, *self.shape, device=self.device), torch.ones(1, device=self.device)
 
     # Sampling
 
     def write_samples(self, request: SampleRequest) -> None:
-        """--steps and --guidance stand for the keys that `generate` reads."""
+        """Write samples, with `--steps` and `--guidance` overriding the `SAMPLING` keys."""
         asked = {"SAMPLING.STEPS": request.steps, "SAMPLING.GUIDANCE": request.guidance}
         self.cfg = self.cfg.clone()
         self.cfg.defrost()
@@ -274,6 +313,7 @@ class DiffusionTask(GenerativeTask):
         super().write_samples(dataclasses.replace(request, steps=None, guidance=None))
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
+        """Generate images (B, C, H, W) with the sampler, steps and guidance set in `SAMPLING`."""
         keys, sampling = self.cfg.DIFFUSION, self.cfg.SAMPLING
         sigmas = karras_sigmas(sampling.STEPS, keys.SIGMA_MIN, keys.SIGMA_MAX, sampling.RHO)
         condition = self._encode(conditions)
@@ -283,6 +323,11 @@ class DiffusionTask(GenerativeTask):
     # Likelihood
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """Return the reference datasets by name.
+
+        Raises:
+            UserError: If `LIKELIHOOD.COUNT` is set together with FSDP, or with no images to score.
+        """
         datasets = super().build_eval_datasets(split)
         if self.cfg.LIKELIHOOD.COUNT:
             require("scipy", extra="diffusion")
@@ -298,13 +343,17 @@ class DiffusionTask(GenerativeTask):
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
+        """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set."""
         results = super().evaluate(datasets, plan, output_dir)
         for name, dataset in datasets.items() if self.cfg.LIKELIHOOD.COUNT else ():
             results[name] |= self._likelihood(dataset, plan)
         return results
 
     def _likelihood(self, dataset: Any, plan: BatchPlan) -> dict[str, float]:
-        """The mean over some of the images, each under its own conditions, without guidance."""
+        """Return the mean bits per dimension of some images, each under its own conditions.
+
+        Guidance is not applied.
+        """
         keys, count = self.cfg.DIFFUSION, min(self.cfg.LIKELIHOOD.COUNT, len(dataset))
         solving = keys.SIGMA_MIN, keys.SIGMA_MAX, self.cfg.LIKELIHOOD.TOLERANCE
         indices, size, total = plan.test_shard(count), plan.test_batch_size, 0.0

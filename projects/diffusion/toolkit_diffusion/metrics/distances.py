@@ -11,7 +11,13 @@ KID_CHUNK = 5000
 
 @dataclass(frozen=True)
 class Statistics:
-    """The mean and covariance of a set of features and, where KID is wanted, the set itself."""
+    """The statistics of N feature vectors of size D.
+
+    Attributes:
+        mean: The mean (D,), in float64.
+        covariance: The covariance (D, D), in float64.
+        features: The vectors themselves (N, D), which only KID needs.
+    """
 
     mean: Tensor
     covariance: Tensor
@@ -19,12 +25,13 @@ class Statistics:
 
     @classmethod
     def of(cls, features: Tensor) -> "Statistics":
+        """Compute the statistics of `features` (N, D), and keep the features for KID."""
         precise = features.double()
         return cls(precise.mean(dim=0), torch.atleast_2d(precise.T.cov()), features)
 
 
 def frechet_distance(first: Statistics, second: Statistics) -> float:
-    """The squared Fréchet distance between two Gaussians (Heusel et al., 2017)."""
+    """Return FID: the squared Fréchet distance between two Gaussians (Heusel et al., 2017)."""
     jitter = 1e-8 * torch.eye(len(first.mean), dtype=torch.double)
     one, other = first.covariance + jitter, second.covariance + jitter
     values, vectors = torch.linalg.eigh(one)
@@ -35,13 +42,19 @@ def frechet_distance(first: Statistics, second: Statistics) -> float:
 
 
 def kernel_distance(first: Tensor, second: Tensor, chunk: int = KID_CHUNK) -> float:
-    """The unbiased squared MMD under a cubic kernel (Bińkowski et al., 2018); it may be negative.
+    """Return KID: the unbiased squared MMD under a cubic kernel (Bińkowski et al., 2018).
 
-    Both sets are cut into equally many consecutive parts, and the parts' estimates are averaged.
+    Both sets are cut into the same number of consecutive parts, and the parts' estimates are
+    averaged. The result can be negative.
+
+    Args:
+        first: Features (N, D), with N at least 2.
+        second: Features (M, D), with M at least 2.
+        chunk: The most rows in one part.
     """
     sizes = len(first), len(second)
     parts = min(math.ceil(max(sizes) / chunk), min(sizes) // 2)
-    # Far more real than generated samples would otherwise leave parts that are too large.
+    # If one set is far larger than the other, its parts can exceed `chunk`, so they are cut short.
     pairs = zip(first.tensor_split(parts), second.tensor_split(parts), strict=True)
     return sum(_squared_mmd(x[:chunk].double(), y[:chunk].double()) for x, y in pairs) / parts
 

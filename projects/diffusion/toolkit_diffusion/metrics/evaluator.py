@@ -16,11 +16,13 @@ from .reference import extract, gather_rows
 
 
 class FidEvaluator(Evaluator):
-    """Takes each batch's conditions as inputs, and its samples in [-1, 1] as outputs.
+    """Computes FID, KID and class accuracy of generated images.
 
     Args:
-        reference: gives the real images' statistics; it is called on all ranks.
-        classes: the generator's. If the extractor knows them all, it judges each sample's class.
+        extractor: The network whose features are compared.
+        reference: Returns the real images' statistics. It is called on all ranks.
+        classes: The generator's class names. If the extractor knows them all, it also classifies
+            each sample, and the results include `class_accuracy`.
     """
 
     def __init__(
@@ -34,10 +36,12 @@ class FidEvaluator(Evaluator):
         self._numbers = torch.tensor([known.index(name) for name in classes]) if judged else None
 
     def reset(self) -> None:
+        """Forget the samples that were processed so far."""
         self._features: list[Tensor] = []
         self._hits: list[Tensor] = []
 
     def process(self, inputs: Batch, outputs: Tensor) -> None:
+        """Add a batch, given its conditions and its samples (B, C, H, W) in [-1, 1]."""
         pixels = to_uint8(outputs)
         self._features.append(extract(self.extractor, pixels))
         if self._numbers is not None:
@@ -46,6 +50,11 @@ class FidEvaluator(Evaluator):
             self._hits.append(seen == self._numbers[inputs["label"].cpu()])
 
     def evaluate(self) -> dict[str, float]:
+        """Return the metrics over all ranks' samples. Every rank must call this.
+
+        The metrics are `fid_<extractor>` and `num_samples`. If the reference has its features, they
+        also include `kid_<extractor>` and `num_reference`.
+        """
         features, real = gather_rows(self._features), self.reference()
         hits = None if self._numbers is None else gather_rows(self._hits)
         return comm.broadcast(self._score(features, real, hits) if comm.is_main_process() else {})

@@ -17,31 +17,43 @@ from toolkit.utils import Registry, UserError, file_io, require
 from ..pretrained import VisionTransformer
 
 EXTRACTOR_REGISTRY = Registry("feature extractor")
-"""Subclasses of `Extractor`."""
+"""The choices for `FID.EXTRACTOR`. Entries are subclasses of `Extractor`."""
 
 
 class Extractor(nn.Module):
-    """`forward` maps (B, C, H, W) uint8 images to (B, D) features.
+    """The base class of the networks whose features FID and KID compare.
+
+    A subclass sets `name` and implements `forward`, which maps uint8 images (B, C, H, W) to
+    features (B, D).
 
     Attributes:
-        name: goes into the metrics' names. Let it show any setting that changes the features.
-        classes: if not empty, `classify` gives indices into it.
+        name: The suffix of the metrics' names. It should show any setting that changes the
+            features.
+        classes: The class names of an extractor that implements `classify`. Otherwise it is empty.
     """
 
     name: str
     classes: Sequence[str] = ()
 
     def classify(self, images: Tensor) -> Tensor:
+        """Map uint8 images (B, C, H, W) to indices (B,) into `classes`."""
         raise NotImplementedError
 
     def fingerprint(self) -> bytes:
-        """Differs between extractors that give different features, for the cache."""
+        """Return a digest of the name, layers and weights, which keys the cached statistics."""
         return digest(self.name, str(self), *self.state_dict().values()).encode()
 
 
 @EXTRACTOR_REGISTRY.register(name="inception")
 class Inception(Extractor):
-    """The Inception-v3 of published FID scores, from torch-fidelity. It downloads its `weights`."""
+    """The Inception-v3 features of published FID scores, from torch-fidelity.
+
+    Args:
+        weights: The path of torch-fidelity's weights file. By default the file is downloaded.
+
+    Raises:
+        UserError: If the file cannot be downloaded, or is not torch-fidelity's.
+    """
 
     name = "inception"
 
@@ -56,7 +68,8 @@ class Inception(Extractor):
                 "FID.EXTRACTOR, such as dinov2."
             ) from None
         try:
-            # The library would unpickle the file freely, so it gets a copy of just the tensors.
+            # torch-fidelity would unpickle the file without restrictions, which could run code. It
+            # therefore gets a copy that holds only the tensors.
             tensors = io.BytesIO()
             torch.save(torch.load(path, "cpu", weights_only=True), tensors)
             tensors.seek(0)
@@ -71,7 +84,17 @@ class Inception(Extractor):
 
 @EXTRACTOR_REGISTRY.register(name="dinov2")
 class ClassToken(Extractor):
-    """The class token of DINOv2, or of another pretrained vision transformer."""
+    """The class token of DINOv2, or of another pretrained vision transformer.
+
+    Args:
+        model: A Hugging Face model's name or folder.
+        size: Images are stretched to a square with this side, in pixels.
+
+    Raises:
+        UserError: If the model cannot be loaded.
+        ValueError: If the model is not a vision transformer, or if `size` is not a multiple of its
+            patch size.
+    """
 
     def __init__(self, model: str = "facebook/dinov2-small", size: int = 224) -> None:
         super().__init__()
@@ -84,9 +107,15 @@ class ClassToken(Extractor):
 
 @EXTRACTOR_REGISTRY.register(name="classifier")
 class Classifier(Extractor):
-    """The input of the head of a classifier that this toolkit trained.
+    """The features that enter the head of a classifier trained with this toolkit.
 
-    If it knows the generator's classes, the results also have `class_accuracy`.
+    If the classifier knows the generator's classes, the results also include `class_accuracy`.
+
+    Args:
+        checkpoint: The classifier's checkpoint.
+
+    Raises:
+        ValueError: If the checkpoint does not exist or does not hold a classifier.
     """
 
     def __init__(self, checkpoint: Path) -> None:
@@ -118,7 +147,14 @@ class Classifier(Extractor):
 
 @EXTRACTOR_REGISTRY.register(name="pixels")
 class Pixels(Extractor):
-    """The image averaged down to `size` pixels a side. It is crude, but needs no download."""
+    """The image's own pixels after shrinking it, which are crude features but need no download.
+
+    Args:
+        size: The image is averaged down to a square with this side, in pixels.
+
+    Raises:
+        ValueError: If `size` is not from 1 to 32.
+    """
 
     def __init__(self, size: int = 7) -> None:
         super().__init__()

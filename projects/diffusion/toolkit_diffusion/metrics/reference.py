@@ -19,7 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 def read_statistics(path: str | Path) -> Statistics:
-    """A file with the arrays `mu` and `sigma` and, if KID is wanted, `features`."""
+    """Read reference statistics from a `.npz` file.
+
+    Args:
+        path: A file with the arrays `mu` (D,) and `sigma` (D, D). KID also needs `features` (N, D).
+
+    Raises:
+        UserError: If the file cannot be read, if an array has the wrong shape, or if `mu` or
+            `sigma` is not finite.
+    """
     try:
         with np.load(file_io.local_path(path), allow_pickle=False) as file:
             mean, covariance = (file[name].astype(np.float64) for name in ("mu", "sigma"))
@@ -41,6 +49,7 @@ def read_statistics(path: str | Path) -> Statistics:
 
 
 def write_statistics(statistics: Statistics, path: Path) -> None:
+    """Write `statistics` to `path` atomically, as a `.npz` file that `read_statistics` reads."""
     extra = {} if statistics.features is None else {"features": statistics.features.numpy()}
     with file_io.atomic_write(path) as file:
         np.savez(
@@ -53,7 +62,7 @@ def write_statistics(statistics: Statistics, path: Path) -> None:
 
 
 def extract(extractor: Extractor, pixels: Tensor) -> Tensor:
-    """Features on the CPU, in float32 whatever the run's precision, so that scores compare."""
+    """Return features on the CPU. They are always float32, so that runs' scores are comparable."""
     with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
         return extractor(pixels).float().cpu()
 
@@ -66,10 +75,15 @@ def gather_rows(parts: list[Tensor]) -> Tensor:
 def reference_statistics(
     extractor: Extractor, batches: Callable[[], Iterable[Tensor]]
 ) -> Statistics:
-    """The statistics of the uint8 images that `batches()` yields on all ranks together.
+    """Return the statistics of all ranks' real images, from the cache if possible.
 
-    The cache is keyed by the pixels themselves and by the extractor's weights, so it cannot be
-    stale. Reading the images for that is cheap beside running a network on them.
+    Every rank must call this. The cache is keyed by the pixels and the extractor's weights, so it
+    cannot become stale. Reading the images to compute that key costs little compared with running a
+    network on them.
+
+    Args:
+        extractor: The network that computes the features.
+        batches: Returns this rank's uint8 images (B, C, H, W) in batches. It may be called twice.
     """
     hashes = b"".join(
         hashlib.blake2s(repr(image.shape).encode() + image.tobytes()).digest()
@@ -99,5 +113,5 @@ def _write_cache(statistics: Statistics, path: Path) -> None:
     try:
         write_statistics(statistics, path)
         logger.info("Cached the reference statistics as %s.", path)
-    except RuntimeError as error:  # a read-only cache must not cost the run its result
+    except RuntimeError as error:  # A read-only cache must not make the evaluation fail.
         logger.warning("The reference statistics are not cached. %s", error)

@@ -16,7 +16,7 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
 def zeroed(layer: Layer) -> Layer:
-    """Set a layer's parameters to zero, so that the branch it ends starts out silent."""
+    """Set a layer's parameters to zero, so that the branch it ends adds nothing at first."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
@@ -28,7 +28,7 @@ def orthogonal(layer: Layer) -> Layer:
 
 
 def level_numbers(name: str, levels: Sequence[int], count: int) -> set[int]:
-    """The levels that the argument `name` lists, where -1 is the last of `count`."""
+    """Return `levels` as indices from 0, where -1 is the last of `count`. Errors cite `name`."""
     if any(not -count <= level < count for level in levels):
         raise ValueError(f"{name} is {list(levels)}, but the levels are 0 to {count - 1}")
     return {level % count for level in levels}
@@ -82,10 +82,10 @@ def join_image_condition(x: Tensor, condition: Condition, channels: int) -> Tens
 
 
 class Attention(nn.Module):
-    """Multi-head attention over (B, N, width): to itself, or to tokens if `token_width` is set.
+    """Multi-head attention over (B, N, width): self-attention, or cross with `token_width`.
 
-    The output starts at zero. It is also zero for a row without a single unpadded token, which
-    is what makes "no tokens" a real null condition.
+    The output is zero at initialisation. It is also zero for a sample whose tokens are all padding,
+    so that dropping a sample's tokens equals having none.
     """
 
     def __init__(self, width: int, head_width: int, dropout: float, token_width: int = 0) -> None:
@@ -109,7 +109,8 @@ class Attention(nn.Module):
         padding = condition.padding.bool()
         tokens = self.token_norm(condition.tokens.masked_fill(padding[..., None], 0))
         empty = padding.all(dim=1)
-        # A softmax over nothing is undefined, so empty rows see everything and are then erased.
+        # A softmax over no tokens is undefined. Samples without tokens therefore attend to all
+        # positions, and their output is then set to zero.
         visible = ~padding | empty[:, None]
         return self._attend(x, tokens, visible[:, None, None]).masked_fill(empty[:, None, None], 0)
 

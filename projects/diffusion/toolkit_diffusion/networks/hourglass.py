@@ -20,7 +20,7 @@ from .window_attention import WindowAttention, rotary_angles
 
 
 def rms_norm(x: Tensor, scale: Tensor) -> Tensor:
-    """The squares are summed in float32, since they can overflow in half precision."""
+    """Apply RMS norm in float32, because the sum of squares can overflow in half precision."""
     return (F.rms_norm(x.float(), x.shape[-1:], eps=1e-6) * scale).to(x.dtype)
 
 
@@ -144,7 +144,7 @@ class HourglassLayer(nn.Module):
 
 
 class SplitWithSkip(nn.Module):
-    """Splits each token into four, and mixes the result with the skip by a learned share."""
+    """Splits each token into four, and blends them with the skip connection by a learned weight."""
 
     def __init__(self, coarse_width: int, width: int) -> None:
         super().__init__()
@@ -156,21 +156,37 @@ class SplitWithSkip(nn.Module):
 
 
 class Hourglass(nn.Module):
-    """Maps (x, sigma, condition) to a tensor like x; zero at initialisation.
+    """An hourglass transformer for diffusion, which merges 2×2 tokens into one at each level.
+
+    The diffusion task supplies the arguments from `in_channels` to `augmented`. The output is zero
+    at initialisation.
 
     Args:
-        patch_size: a token of the first level covers this many pixels a side. Each further level
-            has a quarter of the tokens.
-        widths, depths: for each level, a token's size and the number of layers. Every level but
-            the last has that many on the way down and again on the way up.
-        windows: for each level, the side in tokens of attention's windows, or 0 for global
-            attention. Odd layers shift them by half. By default 8, and global at the last level.
-        cross_attention: the levels that read the condition's tokens, if there are any.
-        mapping_width: the size of the vector that carries noise level, class and augmentation.
-        dropout: one rate, or one for each level.
+        in_channels: The number of image channels.
+        image_size: The images' height and width.
+        out_channels: The number of output channels. The default is `in_channels`.
+        num_classes: The number of classes to condition on, or 0 for none.
+        condition_channels: The number of channels of the image condition, or 0 for none.
+        token_width: The size of the condition's tokens, or 0 for none.
+        augmented: Has no effect. As in k-diffusion, this network always reads an augmentation,
+            which is zeros if there is none.
+        patch_size: The side in pixels of a token at the first level.
+        widths: The size of a token at each level.
+        depths: The number of layers at each level. Every level but the last has that many on the
+            way down and again on the way up.
+        windows: The side in tokens of the attention windows at each level, or 0 for global
+            attention. Every second layer shifts its windows by half. The default is 8, with global
+            attention at the last level.
+        cross_attention: The levels that attend to the condition's tokens, if there are any.
+            Negative numbers count from the deepest level.
+        head_width: The size of an attention head. It must be a multiple of 8 that divides each
+            width.
+        mapping_width: The size of the vector that encodes noise level, class and augmentation.
+        dropout: One dropout rate, or one for each level.
 
-    The diffusion task fills in the arguments from `in_channels` to `augmented`. The last changes
-    nothing: as in k-diffusion, the network always reads an augmentation, which is zeros if absent.
+    Raises:
+        ValueError: If the lists differ in length, if a size is invalid, or if the images do not
+            divide into whole patches and windows.
     """
 
     def __init__(
@@ -233,12 +249,15 @@ class Hourglass(nn.Module):
         self.head = zeroed(nn.Linear(widths[0], (out_channels or in_channels) * area, bias=False))
 
     def no_weight_decay(self) -> set[str]:
+        """Return the names of the input and output projections, which get no weight decay."""
         return {"stem.weight", "head.weight"}
 
     def lr_multipliers(self) -> dict[str, float]:
+        """Return the factor of 1/3 on the mapping network's learning rate."""
         return {"mapping": 1 / 3}
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
         style = self.mapping(sigma, condition)
         x = join_image_condition(x, condition, self.condition_channels)
         x = self.stem(merge(x.permute(0, 2, 3, 1), self.patch_size))

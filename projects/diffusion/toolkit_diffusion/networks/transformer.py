@@ -45,14 +45,28 @@ class TransformerBlock(nn.Module):
 
 
 class DiffusionTransformer(nn.Module):
-    """Maps (x, sigma, condition) to a tensor like x; zero at initialisation.
+    """A transformer over image patches for diffusion, with learned positions.
+
+    The diffusion task supplies the arguments from `in_channels` to `augmented`. The output is zero
+    at initialisation.
 
     Args:
-        patch_size: each token covers this many pixels a side. Positions are learned.
-        width: the size of a token; keep it above the number of values in a patch.
-        mapping_width: the size of the vector that carries noise level, class and augmentation.
+        in_channels: The number of image channels.
+        image_size: The images' height and width.
+        out_channels: The number of output channels. The default is `in_channels`.
+        num_classes: The number of classes to condition on, or 0 for none.
+        condition_channels: The number of channels of the image condition, or 0 for none.
+        token_width: The size of the condition's tokens, or 0 for none.
+        augmented: Whether the network is told how each image was augmented.
+        patch_size: The side in pixels of the patch that one token covers.
+        width: The size of a token. Keep it above the number of values in a patch.
+        depth: The number of transformer blocks.
+        head_width: The size of an attention head.
+        mapping_width: The size of the vector that encodes noise level, class and augmentation.
+        dropout: The dropout rate in attention and in the feed-forward layers.
 
-    The diffusion task fills in the arguments from `in_channels` to `augmented`.
+    Raises:
+        ValueError: If a size is invalid, or if the images do not divide into whole patches.
     """
 
     def __init__(
@@ -93,9 +107,11 @@ class DiffusionTransformer(nn.Module):
         self.head = zeroed(nn.Linear(width, (out_channels or in_channels) * area))
 
     def no_weight_decay(self) -> set[str]:
+        """Return the names of the projections and positions, which get no weight decay."""
         return {"stem.weight", "head.weight", "positions"}
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
         style = self.mapping(sigma, condition)
         x = join_image_condition(x, condition, self.condition_channels)
         patches = F.pixel_unshuffle(x, self.patch_size)

@@ -66,7 +66,8 @@ class AttentionBlock(nn.Module):
 
 
 def _filter(x: Tensor) -> Tensor:
-    # Computed on the device, because copying [1, 3, 3, 1] there would wait for it.
+    # The taps are [1, 3, 3, 1] / 8. They are computed on the device, because copying them from the
+    # host would make the host wait for the device.
     taps = (4 - 2 * torch.linspace(-1.5, 1.5, 4, device=x.device).abs()).to(x.dtype) / 8
     return torch.outer(taps, taps).expand(x.shape[1], 1, 4, 4)
 
@@ -78,23 +79,39 @@ def downsample(x: Tensor) -> Tensor:
 
 
 def upsample(x: Tensor) -> Tensor:
-    """Double the size with the transpose of that filter."""
+    """Double the size with the transpose of `downsample`'s filter."""
     padded = F.pad(x, (1, 1, 1, 1), "reflect")
     return F.conv_transpose2d(padded, 4 * _filter(x), stride=2, padding=3, groups=x.shape[1])
 
 
 class DiffusionUNet(nn.Module):
-    """Maps (x, sigma, condition) to a tensor like x; zero at initialisation.
+    """A U-Net for diffusion, in the design of k-diffusion.
+
+    The diffusion task supplies the arguments from `in_channels` to `augmented`. The output is zero
+    at initialisation.
 
     Args:
-        channels: the width of each level, finest first. Each further level halves the size.
-        depths: residual blocks in each level, on the way down and again on the way up.
-        self_attention: the levels that have it, from 0; negative numbers count from the deepest.
-        cross_attention: likewise; it exists only if there are tokens.
-        patch_size: this many pixels a side are folded into channels first.
-        mapping_width: the size of the vector that carries noise level, class and augmentation.
+        in_channels: The number of image channels.
+        image_size: The images' height and width.
+        out_channels: The number of output channels. The default is `in_channels`.
+        num_classes: The number of classes to condition on, or 0 for none.
+        condition_channels: The number of channels of the image condition, or 0 for none.
+        token_width: The size of the condition's tokens, or 0 for none.
+        augmented: Whether the network is told how each image was augmented.
+        channels: The width of each level, finest first. Each further level halves the resolution.
+        depths: The number of residual blocks at each level, on the way down and again on the way
+            up.
+        self_attention: The levels that have self-attention, numbered from 0. Negative numbers count
+            from the deepest level.
+        cross_attention: The levels that attend to the condition's tokens, if there are any.
+        patch_size: Squares of pixels with this side are folded into channels before the first
+            level.
+        mapping_width: The size of the vector that encodes noise level, class and augmentation.
+        dropout: The dropout rate in the residual blocks and in attention.
 
-    The diffusion task fills in the arguments from `in_channels` to `augmented`.
+    Raises:
+        ValueError: If `channels` and `depths` differ in length, if a size or level is invalid, or
+            if the images cannot be halved as often as the levels need.
     """
 
     def __init__(
@@ -149,9 +166,11 @@ class DiffusionUNet(nn.Module):
         self.head = zeroed(nn.Conv2d(channels[0], (out_channels or in_channels) * area, 1))
 
     def no_weight_decay(self) -> set[str]:
+        """Return the names of the input and output projections, which get no weight decay."""
         return {"stem.weight", "head.weight"}
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
         style = self.mapping(sigma, condition)
         x = join_image_condition(x, condition, self.condition_channels)
         x = self.stem(F.pixel_unshuffle(x, self.patch_size))

@@ -10,10 +10,11 @@ from .conditioning import zeroed
 
 
 def rotary_angles(grid: Tensor, heads: int, head_width: int) -> Tensor:
-    """The (H, W, heads, head_width / 4) angles for the tokens of a (B, H, W, C) grid.
+    """Return the angles (H, W, heads, head_width / 4) for the tokens of a grid (B, H, W, C).
 
-    Positions are the cells' centres, with the longer side spanning -1 to 1, so that all levels of
-    a network agree on them. The frequencies are log-spaced from π to 10π, and dealt to the heads.
+    A token's position is the centre of its cell, with the longer side spanning -1 to 1, so that all
+    levels of a network use the same coordinates. The frequencies are log-spaced from π to 10π, and
+    are assigned to the heads in turn.
     """
     height, width = grid.shape[1:3]
     count = heads * head_width // 8
@@ -28,7 +29,7 @@ def rotary_angles(grid: Tensor, heads: int, head_width: int) -> Tensor:
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Turn one pair of the last axis's entries by each angle. Any further entries stay."""
+    """Rotate one pair of the last axis's entries by each angle, and leave the rest unchanged."""
     count = angles.shape[-1]
     first, second, rest = x.split([count, count, x.shape[-1] - 2 * count], dim=-1)
     cos, sin = angles.cos(), angles.sin()
@@ -36,11 +37,12 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def attend_in_windows(query: Tensor, key: Tensor, value: Tensor, window: int, shift: int) -> Tensor:
-    """Attention with unscaled logits. All tensors are (B, H, W, heads, head_width).
+    """Attend within windows, with unscaled logits. All tensors are (B, H, W, heads, head_width).
 
     Args:
-        window: the side of the square within which tokens see each other; 0 is the whole grid.
-        shift: moves the windows up and left. The grid's borders cut them, so nothing wraps around.
+        window: The side of the squares within which tokens attend to each other. 0 means the whole
+            grid.
+        shift: Moves the windows up and left. They are cut at the grid's borders and do not wrap.
     """
     batch, height, width, heads, _ = query.shape
     tall, wide = (window, window) if window else (height, width)
@@ -53,7 +55,8 @@ def attend_in_windows(query: Tensor, key: Tensor, value: Tensor, window: int, sh
 
     visible = None
     if shift:
-        # Rolling brings opposite borders into one window. Their tokens get different numbers.
+        # Rolling brings opposite borders into one window. Number the regions, so that tokens attend
+        # only to their own side of a border.
         rows, columns = (
             torch.arange(side, device=query.device) >= side - shift for side in (height, width)
         )
