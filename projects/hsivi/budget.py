@@ -1,9 +1,10 @@
-"""Does HSIVI approach its teacher in 784 dimensions as the budget grows?
+"""Measure whether HSIVI approaches its teacher in 784 dimensions as training gets longer.
 
-The teacher is exact: a stationary Gaussian field with the power spectrum of Fashion-MNIST. So the
-Fréchet distance from the teacher is known in closed form, and has next to no floor. The runs follow
-`hsivi/fashion_mnist`, with rates for a new student. `gains` can express the teacher's distribution
-in five calls, and `conv` is a small network that all layers and pixels share.
+The teacher is exact: a stationary Gaussian field with the power spectrum of Fashion-MNIST. The
+Fréchet distance from it therefore has a closed form, and is almost zero for a perfect sampler. The
+runs follow `hsivi/fashion_mnist`, with other learning rates for each student. The student `gains`
+can express the teacher's distribution in five calls, and `conv` is a small network that all layers
+and pixels share.
 
     python projects/hsivi/budget.py gains 1200 4800
 """
@@ -21,7 +22,7 @@ from toolkit_hsivi import TEACHER_REGISTRY, Hierarchy, Teacher
 from toolkit_hsivi.grid import alpha_bars, time_grid
 
 SAMPLES = 2000
-# The rates of phi and f. The noise scales keep the recipe's.
+# The learning rates of phi and f for each student. The noise scales keep the recipe's rate.
 RATES = {"gains": (1e-2, 2e-2), "conv": (3e-4, 4e-3)}
 GAMMA_RATE = 1.2e-3
 SETTINGS = {

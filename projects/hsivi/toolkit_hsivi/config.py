@@ -1,4 +1,4 @@
-"""The project's config keys. `SOLVER` describes phi's optimizer; f's is here."""
+"""The `HSIVI` keys. The `SOLVER` keys train the sampler phi, and `HSIVI.F_*` the network f."""
 
 import toolkit_diffusion
 from toolkit.config import CfgNode
@@ -8,10 +8,16 @@ from .teachers import TEACHER_REGISTRY
 
 
 def add_config(cfg: CfgNode) -> None:
+    """Add the `HSIVI` keys, and those of the diffusion project, to `cfg` in place."""
     toolkit_diffusion.add_config(cfg)
     node = cfg.HSIVI = CfgNode()
     define = node.define
-    node.define_component("TEACHER", "eight_gaussians", "The model to match.", TEACHER_REGISTRY)
+    node.define_component(
+        "TEACHER",
+        "eight_gaussians",
+        "The diffusion model that the sampler learns from.",
+        TEACHER_REGISTRY,
+    )
     define(
         "WARM_START",
         "",
@@ -19,18 +25,46 @@ def add_config(cfg: CfgNode) -> None:
         "path",
         may_change=True,
     )
-    define("NUM_STEPS", 5, "The sampler's layers, one network call each.", minimum=1)
-    define("SKIP_TYPE", "quad", "The spacing of their times.", choices=("quad", "uniform"))
-    define("ETA", 0.2, "DDIM's eta, from which the layers' noise starts.", minimum=0, maximum=1)
-    define("GAMMA_PER_LAYER", False, "Learn the noise scale for each layer apart.")
-    define("GAMMA_PER_ELEMENT", False, "Learn the noise scale for each pixel and channel apart.")
-    define("LAYER_WEIGHT_POWER", 2.0, "A layer weighs its noise level to this power.", minimum=0)
-    define("ANTITHETIC", False, "Pair each sample with one of opposite noise: steadier, faster.")
-    define("F_LEARNING_TIMES", 20, "Steps of f for each step of phi.", minimum=1)
+    define("NUM_STEPS", 5, "The sampler's number of layers, and so of network calls.", minimum=1)
+    define(
+        "SKIP_TYPE",
+        "quad",
+        "How the layers' times are spaced: quadratically or uniformly.",
+        choices=("quad", "uniform"),
+    )
+    define(
+        "ETA",
+        0.2,
+        "DDIM's eta, which sets the layers' initial noise. Training needs it above 0.",
+        minimum=0,
+        maximum=1,
+    )
+    define("GAMMA_PER_LAYER", False, "Learn a separate noise scale for each layer.")
+    define("GAMMA_PER_ELEMENT", False, "Learn a separate noise scale for each pixel and channel.")
+    define(
+        "LAYER_WEIGHT_POWER",
+        2.0,
+        "Each layer's loss is weighted by its noise level to this power. 0 weights all equally.",
+        minimum=0,
+    )
+    define(
+        "ANTITHETIC",
+        False,
+        "Pair each sample with one of opposite noise, which makes gradients steadier and steps "
+        "faster.",
+    )
+    define(
+        "F_LEARNING_TIMES",
+        20,
+        "How many steps the auxiliary network f takes for each step of the sampler phi.",
+        minimum=1,
+    )
     define("F_LR", 8e-5, "The learning rate of f.", minimum=0, may_change=True)
     define("F_WEIGHT_DECAY", 0.0, "The weight decay of f.", minimum=0, may_change=True)
     node.define_component("F_OPTIMIZER", "amsgrad", "The optimizer of f.", OPTIMIZER_REGISTRY)
-    node.define_component("F_SCHEDULER", "hsivi_stepped", "The schedule of f.", SCHEDULER_REGISTRY)
+    node.define_component(
+        "F_SCHEDULER", "hsivi_stepped", "The learning-rate schedule of f.", SCHEDULER_REGISTRY
+    )
     define(
         "DDIM_STEPS",
         (),

@@ -85,7 +85,8 @@ def from_improved_diffusion(weights: Weights, size: int, heads: int = 4) -> Any:
         if found := re.fullmatch(r"middle_block\.(\d)\.(.+)", module):
             return "mid_block." + _IMPROVED_LAYERS[found[2]].format(int(found[1]) // 2)
         if found := re.fullmatch(r"(in|out)put_blocks\.(\d+)\.\d\.(.+)", module):
-            down = found[1] == "in"  # the first of those blocks is the input convolution
+            # The first of the input blocks is the input convolution, so skip it when counting.
+            down = found[1] == "in"
             block, index = divmod(int(found[2]) - down, per_level)
             own = _IMPROVED_LAYERS[found[3]].format(index)
             return f"{'down' if down else 'up'}_blocks.{block}.{own}"
@@ -111,7 +112,10 @@ def _count(weights: Weights, pattern: str) -> int:
 
 
 def _renamed(weights: Weights, rename: Callable[[str], str], heads: int) -> dict[str, Tensor]:
-    """The rows of a joint projection are ordered by head, then query, key and value."""
+    """Rename the tensors, and split each joint qkv projection into three.
+
+    The rows of a joint projection are ordered by head first, and then by query, key and value.
+    """
     renamed = {}
     for name, tensor in weights.items():
         module, _, kind = name.rpartition(".")
@@ -148,7 +152,7 @@ def _assemble(weights: Weights, size: int, **options: Any) -> Any:
                 f"it has {found.get(name, 'no tensor')} for diffusers' {name}, which takes "
                 f"{wanted.get(name, 'none')}"
             )
-    # The copies part the three projections, which would otherwise share one storage.
+    # Copy the tensors, because query, key and value would otherwise share one storage.
     own = {name: tensor.detach().float().clone() for name, tensor in weights.items()}
     unet.load_state_dict(own, assign=True)
     return unet

@@ -21,10 +21,11 @@ def alpha_bars(schedule: Literal["linear", "cosine"] = "linear", steps: int = 10
 
 
 def time_grid(skip_type: SkipType, points: int, steps: int = 1000) -> list[int]:
-    """`points` rising times from 0. A sampler makes one network call between two neighbours."""
+    """Return `points` rising times from 0. A sampler calls its network once for each gap."""
     if not 2 <= points <= steps:
         raise ValueError(f"the teacher's schedule has room for 1 to {steps - 1} steps")
     if skip_type == "uniform":
         return [k * (steps // points) for k in range(points)]
-    # On a fine grid the first squares round to one time, which would be a layer without noise.
+    # On a fine grid, the first few times would round to the same value, giving a layer with no
+    # noise. `max` keeps them apart.
     return [max(k, round(0.8 * steps * (k / (points - 1)) ** 2)) for k in range(points)]

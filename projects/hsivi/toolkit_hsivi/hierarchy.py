@@ -9,30 +9,35 @@ from torch import Tensor, nn
 from toolkit_diffusion import per_sample
 
 NoisePredictor = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""(x, (B,) integer times, (B,) labels or None) -> the predicted noise, shaped like x."""
+"""A function from x, integer times (B,) and labels (B,) or None to the noise predicted in x."""
 
 
 class LayerSample(NamedTuple):
-    """x_k, and the noise prediction that is exact for it given x_{k+1}: z / gamma."""
+    """A layer's output x_k, and `target`, the exact noise prediction for x_k given x_{k+1}.
+
+    The target is the layer's noise z, times the noise level of x_k over the layer's deviation.
+    """
 
     x: Tensor
     target: Tensor
 
 
 class Hierarchy(nn.Module):
-    """Layer k maps x_{k+1} to a Gaussian over x_k; the top x is standard normal.
+    """A sampler of Gaussian layers, in which layer k maps x_{k+1} to a distribution over x_k.
 
-    The mean is a DDIM step with the network's noise prediction. The standard deviation is DDIM's
-    for this `eta`, times exp(`log_gamma`). So with the teacher as its network and `log_gamma` at
-    its initial 0, this is exactly DDIM.
+    The input of the top layer is standard normal. A layer's mean is a DDIM step with the network's
+    noise prediction. Its standard deviation is that of DDIM for this `eta`, times exp(`log_gamma`).
+    With the teacher as its network and `log_gamma` at its initial value of 0, the sampler is
+    therefore exactly DDIM.
 
     Args:
-        network: a `NoisePredictor`.
-        alpha_bars: the teacher's whole schedule.
-        times: the grid, rising. There is one layer, and one network call, fewer than points.
-        shape: of one sample.
-        gamma_per_layer: each layer has its own `log_gamma`.
-        gamma_per_element: each element of a sample has its own `log_gamma`.
+        network: Predicts the noise in x, given x, integer times (B,), and labels (B,) or None.
+        alpha_bars: The teacher's whole schedule: the signal's share of the variance at each time.
+        times: Rising indices into `alpha_bars`. There is one layer between each two neighbours.
+        shape: The shape of one sample.
+        eta: DDIM's eta, from 0 (no noise) to 1.
+        gamma_per_layer: Whether each layer has its own `log_gamma`.
+        gamma_per_element: Whether each element of a sample has its own `log_gamma`.
     """
 
     times: Tensor
@@ -69,7 +74,16 @@ class Hierarchy(nn.Module):
             self.register_buffer(name, table.float(), persistent=False)
 
     def gaussian(self, x: Tensor, k: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of x_k given x = x_{k+1}, for the (B,) layers `k`."""
+        """Compute the distribution of x_k given x_{k+1}.
+
+        Args:
+            x: The inputs x_{k+1}, a batch of B samples.
+            k: Each sample's layer (B,).
+            labels: The class indices (B,), if the network is conditional.
+
+        Returns:
+            The mean, in the shape of `x`, and a standard deviation that broadcasts against it.
+        """
         noise = self.network(x, self.times[k + 1], labels).to(x.dtype)
         clean = (x - per_sample(self.spread[k + 1], x) * noise) / per_sample(self.signal[k + 1], x)
         mean = per_sample(self.signal[k], x) * clean + per_sample(self.kept[k], x) * noise
@@ -81,7 +95,12 @@ class Hierarchy(nn.Module):
         return mean, per_sample(self.base_std[k], x) * log_gamma.exp()
 
     def forward(self, x: Tensor, k: Tensor, z: Tensor, labels: Tensor | None = None) -> LayerSample:
-        """Pass x = x_{k+1} through the layers `k` with the noise `z`."""
+        """Pass each sample of `x` through its layer in `k` (B,), with standard normal noise `z`.
+
+        Returns:
+            The outputs `x`, and `target`, which is the exact noise prediction for each output given
+            its input. Both have the shape of the input.
+        """
         mean, std = self.gaussian(x, k, labels)
         return LayerSample(mean + std * z, z * per_sample(self.spread[k], x) / std)
 
@@ -93,9 +112,17 @@ class Hierarchy(nn.Module):
         labels: Tensor | None = None,
         noise_like: Callable[[Tensor], Tensor] = torch.randn_like,
     ) -> Tensor:
-        """Run each row of `top` through the layers above its `k`, which gives its x_{k+1}.
+        """Run each sample through the layers above its `k`, without gradients.
 
-        Keep `k` on the CPU, so that choosing the rows need not wait for a GPU.
+        Args:
+            k: Each sample's layer (B,). Keep it on the CPU, so that choosing the rows for a layer
+                does not wait for a GPU.
+            top: Standard normal noise for B samples.
+            labels: The class indices (B,), if the network is conditional.
+            noise_like: Returns standard normal noise in the shape of its argument.
+
+        Returns:
+            Each sample's x_{k+1}, in the shape of `top`.
         """
         x = top.clone()
         for layer in range(self.num_layers - 1, 0, -1):
@@ -107,7 +134,15 @@ class Hierarchy(nn.Module):
 
     @torch.no_grad()
     def sample(self, noise: Callable[[], Tensor], labels: Tensor | None = None) -> Tensor:
-        """Draw a batch with `num_layers` network calls. The last layer adds no noise."""
+        """Draw a batch with `num_layers` network calls. The last layer adds no noise.
+
+        Args:
+            noise: Returns new standard normal noise for B samples on each call.
+            labels: The class indices (B,), if the network is conditional.
+
+        Returns:
+            The samples, in the shape of the noise.
+        """
         x = noise()
         for layer in reversed(range(self.num_layers)):
             mean, std = self.gaussian(x, torch.full((len(x),), layer, device=x.device), labels)
@@ -115,6 +150,6 @@ class Hierarchy(nn.Module):
         return x
 
     def draw_layers(self, count: int) -> Tensor:
-        """Random layers, on the CPU, in mirrored pairs so that high and low ones balance."""
+        """Draw `count` layer indices on the CPU, in mirrored pairs that balance high and low."""
         half = torch.randint(self.num_layers, (count // 2 + 1,))
         return torch.cat([half, self.num_layers - 1 - half])[:count]

@@ -1,8 +1,8 @@
-"""The two sides of the game whose value is the Fisher divergence from the teacher.
+"""The two losses of HSIVI, a minimax game whose value is the Fisher divergence from the teacher.
 
-A layer's noise z / gamma averages, over all the ways to reach x_k, to the noise prediction of the
-sampler's own marginal. The auxiliary network f learns that average; the sampler phi then moves it
-towards the teacher's prediction. Both losses sum over a sample's elements.
+Averaged over all the ways to reach x_k, a layer's `target` is the noise prediction of the sampler's
+own marginal distribution. The auxiliary network f learns that average, and the sampler phi then
+moves it towards the teacher's prediction. Both losses sum over a sample's elements.
 """
 
 from typing import NamedTuple
@@ -23,10 +23,11 @@ class Draw(NamedTuple):
 
 
 def draw_batch(phi: Hierarchy, count: int, num_classes: int = 0, antithetic: bool = False) -> Draw:
-    """Run phi from pure noise down to random layers.
+    """Run phi from pure noise down to a random layer for each of `count` rows.
 
     With `antithetic`, rows come in pairs that differ only in the sign of z. The largest term of
-    both gradients is odd in z and cancels, and only half as many rows are run down.
+    both gradients is odd in z, so it cancels within a pair. Only half as many rows then need to
+    pass through the upper layers.
     """
     distinct = (count + 1) // 2 if antithetic else count
     layers = phi.draw_layers(distinct)
@@ -40,7 +41,7 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int = 0, antithetic: boo
 
 
 def auxiliary_loss(phi: Hierarchy, f: NoisePredictor, draw: Draw, power: float = 2) -> Tensor:
-    """The loss of f. Layer k has the weight s_k ** `power`."""
+    """Return the loss of f. Each layer is weighted by its noise level to the given `power`."""
     with torch.no_grad():
         x, target = phi(*draw)
     error = f(x, phi.times[draw.k], draw.labels) - target

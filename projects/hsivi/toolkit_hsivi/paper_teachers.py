@@ -33,10 +33,17 @@ _IMPROVED = (
 
 @TEACHER_REGISTRY.register(name="ddpm_torch")
 class DdpmTorchTeacher(UNetTeacher):
-    """A noise-predicting checkpoint of ddpm-torch; its averaged weights, if it has them.
+    """A noise-predicting checkpoint of ddpm-torch, with its averaged weights if it has them.
 
     Args:
-        size: the side of its images. Neither that nor the schedule is in the file.
+        checkpoint: The checkpoint file.
+        size: The side of its images in pixels, which the file does not record.
+        schedule: Its noise schedule, which the file does not record either.
+        blueprint: Supplied by the task when it loads a checkpoint. No file is then read.
+
+    Raises:
+        UserError: If the file cannot be read or does not hold such a network.
+        ValueError: If the network cannot take images of this `size`.
     """
 
     def __init__(
@@ -52,10 +59,20 @@ class DdpmTorchTeacher(UNetTeacher):
 
 @TEACHER_REGISTRY.register(name="improved_diffusion")
 class ImprovedDiffusionTeacher(UNetTeacher):
-    """A noise-predicting checkpoint of improved-diffusion, read on a schedule of 1,000 steps.
+    """A noise-predicting checkpoint of improved-diffusion, on a schedule of 1,000 steps.
+
+    The file records none of `size`, `schedule` and `heads`.
 
     Args:
-        size: the side of its images. Neither that, the heads nor the schedule is in the file.
+        checkpoint: The checkpoint file.
+        size: The side of its images in pixels.
+        schedule: Its noise schedule.
+        heads: The number of heads in each attention layer.
+        blueprint: Supplied by the task when it loads a checkpoint. No file is then read.
+
+    Raises:
+        UserError: If the file cannot be read or does not hold such a network.
+        ValueError: If the network cannot take images of this `size`.
     """
 
     def __init__(
@@ -100,7 +117,7 @@ def _weights_in(state: Mapping[str, Any]) -> Weights:
 
 
 def _check_size(checkpoint: Path, size: int, blocks: list[str]) -> None:
-    """A convolutional network runs at any size, so another set's teacher would pass unnoticed."""
+    """Warn if the network seems made for another size, at which it would still run silently."""
     stride = 2 ** (len(blocks) - 1)
     if size < stride or size % stride:
         raise ValueError(f"size must be a multiple of {stride} for the network in {checkpoint}")

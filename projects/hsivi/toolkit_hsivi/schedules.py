@@ -24,7 +24,17 @@ def _stairs(timeline: Timeline, decay: float, period: Length) -> Schedule:
 def hsivi_stepped(
     timeline: Timeline, warmup: Length = 2500, decay: float = 0.9, period: Length = 3000
 ) -> Schedule:
-    """A linear warm-up, then one more factor of `decay` for each `period`."""
+    """Warms up linearly, and multiplies the rate by `decay` after each `period`.
+
+    Args:
+        timeline: The run's timeline, which the trainer supplies.
+        warmup: The length of the warm-up, in steps or as a length such as `10%`.
+        decay: The factor by which the rate falls.
+        period: The length between two falls, counted from the start of the run.
+
+    Raises:
+        ValueError: If `period` is shorter than one step, or if `decay` is not from 0 to 1.
+    """
     return _after_warmup(_stairs(timeline, decay, period), timeline.steps(warmup, "warmup"))
 
 
@@ -32,7 +42,17 @@ def hsivi_stepped(
 def hsivi_cosine(
     timeline: Timeline, warmup: Length = 2500, decay: float = 0.9, period: Length = 3000
 ) -> Schedule:
-    """A linear warm-up, then half a cosine that ends where `hsivi_stepped` would."""
+    """Warms up linearly, then follows half a cosine down to the last rate of `hsivi_stepped`.
+
+    Args:
+        timeline: The run's timeline, which the trainer supplies.
+        warmup: The length of the warm-up, in steps or as a length such as `10%`.
+        decay: The final factor is `decay` to the power of the number of whole periods in the run.
+        period: The length of one such period.
+
+    Raises:
+        ValueError: If `period` is shorter than one step, or if `decay` is not from 0 to 1.
+    """
     last = _stairs(timeline, decay, period)(timeline.max_iter)
 
     def cosine(iteration: int) -> float:

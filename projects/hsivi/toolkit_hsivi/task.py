@@ -1,4 +1,4 @@
-"""Training a few-step sampler from a teacher alone."""
+"""The `hsivi` task, which trains a few-step sampler from a teacher and without data."""
 
 import functools
 from collections.abc import Mapping
@@ -25,12 +25,22 @@ from .teachers import TEACHER_REGISTRY, Teacher
 
 @TASK_REGISTRY.register(name="hsivi")
 class HsiviTask(GenerativeTask):
-    """Hierarchical semi-implicit variational inference by score matching (Yu et al., 2023).
+    """Trains a few-step sampler from a diffusion model, by HSIVI (Yu et al., 2023).
+
+    HSIVI is hierarchical semi-implicit variational inference, here with score matching.
+
+    Args:
+        cfg: The run's config.
+        info: Facts about the teacher, as `describe` returns them.
 
     Attributes:
-        model: the sampler phi, with its learned noise scales.
-        auxiliary: f, which learns the noise prediction of phi's own marginals.
-        teacher: frozen.
+        model: The sampler phi, with its learned noise scales.
+        auxiliary: The network f, which learns the noise prediction of phi's own marginals.
+        teacher: The frozen diffusion model.
+
+    Raises:
+        UserError: If the teacher or `HSIVI.WARM_START` cannot be used, if there are more steps than
+            the teacher's schedule allows, or if a `SAMPLING` key for diffusion solvers is set.
     """
 
     model: Hierarchy
@@ -50,7 +60,7 @@ class HsiviTask(GenerativeTask):
             gamma_per_element=keys.GAMMA_PER_ELEMENT,
         )
         self.auxiliary = self.teacher.student()
-        # In a dict, so that these views of the teacher are no submodules.
+        # The DDIM baselines wrap the teacher. A dict keeps them from becoming submodules.
         self._baselines = {
             steps: self._hierarchy(self.teacher, steps, "DDIM_STEPS", eta=0.0)
             for steps in keys.DDIM_STEPS
@@ -60,6 +70,11 @@ class HsiviTask(GenerativeTask):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return the teacher's sample shape, classes and blueprint, since there is no dataset.
+
+        Raises:
+            UserError: If `DATASETS.TRAIN` is set.
+        """
         if dataset is not None:
             raise UserError("HSIVI reads no training data. Remove DATASETS.TRAIN.")
         teacher = _build_teacher(cfg, None)
@@ -98,7 +113,10 @@ class HsiviTask(GenerativeTask):
             ) from None
 
     def train(self, mode: bool = True) -> Self:
-        """The networks stay in eval mode: with dropout, a layer would no longer be Gaussian."""
+        """Set the task's mode, but keep its networks in eval mode.
+
+        With dropout, a layer's output would no longer be Gaussian.
+        """
         super().train(False)
         self.training = mode
         return self
@@ -106,6 +124,11 @@ class HsiviTask(GenerativeTask):
     # Training
 
     def phases(self) -> list[Phase]:
+        """Return the phases `phi`, which runs every `HSIVI.F_LEARNING_TIMES` steps, and `f`.
+
+        Raises:
+            UserError: If `HSIVI.ETA` is 0, or if `DISTRIBUTED.FSDP` is set.
+        """
         keys = self.cfg.HSIVI
         if keys.ETA == 0:
             raise UserError("HSIVI.ETA must be above 0 to train: the loss divides by the noise.")
@@ -117,6 +140,7 @@ class HsiviTask(GenerativeTask):
         ]
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        """Return the optimizers `model` (phi, from `SOLVER`) and `f` (from `HSIVI.F_*`)."""
         keys = self.cfg.HSIVI
         return {
             "model": OptimizerSpec(self.model, no_decay=["log_gamma"]),
@@ -126,10 +150,12 @@ class HsiviTask(GenerativeTask):
         }
 
     def phi_loss(self, count: int) -> Tensor:
+        """Return the sampler's mean loss on `count` new samples. It can be negative."""
         power = self.cfg.HSIVI.LAYER_WEIGHT_POWER
         return sampler_loss(self.model, self.auxiliary, self.teacher, self._draw(count), power)
 
     def f_loss(self, count: int) -> Tensor:
+        """Return the auxiliary network's mean loss on `count` new samples."""
         power = self.cfg.HSIVI.LAYER_WEIGHT_POWER
         return auxiliary_loss(self.model, self.auxiliary, self._draw(count), power)
 
@@ -139,6 +165,7 @@ class HsiviTask(GenerativeTask):
     # Sampling
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
+        """Generate samples (B, C, H, W) with `HSIVI.NUM_STEPS` network calls."""
         return self._sample(self.model, noise, conditions)
 
     def _sample(self, sampler: Hierarchy, noise: Noise, conditions: Batch) -> Tensor:
@@ -147,7 +174,11 @@ class HsiviTask(GenerativeTask):
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
-        """The final evaluation adds `<dataset>_ddim<steps>`, from the same noise and classes."""
+        """Score the sampler. The final evaluation also scores the teacher under DDIM.
+
+        Each count in `HSIVI.DDIM_STEPS` adds the results `<dataset>_ddim<steps>`, which use the
+        same noise and classes as the sampler.
+        """
         results = super().evaluate(datasets, plan, output_dir)
         for steps, ddim in self._baselines.items() if output_dir else ():
             generate = functools.partial(self._sample, ddim.to(self.device))

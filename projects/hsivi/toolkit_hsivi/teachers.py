@@ -17,18 +17,29 @@ from .conversion import set_heads
 from .grid import alpha_bars
 
 TEACHER_REGISTRY = Registry("teacher")
-"""Subclasses of `Teacher`. One that reads files should also take `blueprint`."""
+"""The choices for `HSIVI.TEACHER`. Entries are subclasses of `Teacher`.
+
+An entry that reads files should also take the argument `blueprint`; see `Teacher`.
+"""
 
 
 class Teacher(nn.Module):
-    """`forward(x, t, labels)` predicts the noise in x = a x_0 + s noise, at the (B,) times `t`.
+    """The base class of the diffusion models that HSIVI learns from.
+
+    A subclass implements `forward(x, t, labels)`, which predicts the noise in x = a x_0 + s noise.
+    `x` and the result are (B, C, H, W), `t` holds integer times (B,), and `labels` holds class
+    indices (B,), or is None if the teacher has no classes.
+
+    Args:
+        schedule: The value of a ** 2 at each time. s ** 2 is 1 minus that.
+        shape: The shape (C, H, W) of one sample.
+        classes: The class names, if the teacher is conditional.
 
     Attributes:
-        alpha_bars: a ** 2 at each time; s ** 2 is 1 minus that.
-        shape: of one sample, as (C, H, W).
-        classes: the names of the labels; if there are none, `labels` is None.
-        blueprint: plain values for HSIVI's checkpoints. A constructor that is given them back
-            must read no file, so that such a checkpoint works without the teacher's.
+        alpha_bars: `schedule`, in float32.
+        blueprint: Plain values that describe the teacher. An HSIVI checkpoint stores them, and
+            offers them to the constructor as `blueprint` when it is loaded. The constructor must
+            then read no file, so that the checkpoint works without the teacher's files.
     """
 
     alpha_bars: Tensor
@@ -40,23 +51,34 @@ class Teacher(nn.Module):
         self.blueprint: dict[str, Any] = {}
 
     def levels(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-        """a and s, shaped to broadcast against the batch `like`."""
+        """Return a and s at the times `t` (B,), shaped to broadcast against the batch `like`."""
         alpha_bar = per_sample(self.alpha_bars[t], like)
         return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
     def student(self) -> nn.Module:
-        """A trainable network that starts out with the teacher's predictions."""
+        """Return a trainable network for phi or f. By default it is a copy of the teacher."""
         return copy.deepcopy(self).requires_grad_(True)
 
 
 @TEACHER_REGISTRY.register(name="karras")
 class KarrasTeacher(Teacher):
-    """A checkpoint of the diffusion task, read on a DDPM schedule of `steps` steps.
+    """A checkpoint of the diffusion task, used as a noise predictor on a DDPM schedule.
 
-    Classes carry over. Text and image conditions do not: the teacher gets its null condition.
+    Class conditions carry over to the sampler. For text and image conditions, the teacher gets its
+    null condition.
 
     Args:
-        guidance: the teacher's classifier-free guidance. Students learn it in one network call.
+        cfg: The run's config, which the task supplies.
+        checkpoint: The diffusion task's checkpoint.
+        guidance: The teacher's classifier-free guidance. The sampler learns the guided prediction
+            in one network call.
+        schedule: The DDPM noise schedule.
+        steps: The number of times in that schedule.
+        blueprint: Supplied by the task when it loads a checkpoint. No file is then read.
+
+    Raises:
+        ValueError: If the checkpoint is missing or holds another task, or if it was not trained
+            with the null condition or the classes that these arguments need.
     """
 
     def __init__(
@@ -110,11 +132,12 @@ def _load_diffusion(checkpoint: Path, guidance: float) -> DiffusionTask:
 
 
 class UNetTeacher(Teacher):
-    """A `UNet2DModel` of diffusers.
+    """A teacher that is a `UNet2DModel` of diffusers.
 
     Args:
-        blueprint: the configs `unet` and `scheduler`, and `heads` if their number is fixed.
-        unet: None for one whose weights are still to be loaded.
+        blueprint: The diffusers configs `unet` and `scheduler`, and `heads` if every attention
+            layer has the same number of heads.
+        unet: The network. If None, one is built from `blueprint`, for weights to be loaded into.
     """
 
     def __init__(self, blueprint: dict[str, Any], unet: Any = None) -> None:
@@ -132,7 +155,7 @@ class UNetTeacher(Teacher):
         self.predicts = scheduler.config.prediction_type
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        # A model that learned its variance has that in the second half of its channels.
+        # A model that also predicts its variance puts that in the second half of its channels.
         output = self.unet(x, t, labels).sample[:, : self.shape[0]].to(x.dtype)
         signal, spread = self.levels(t, x)
         if self.predicts == "v_prediction":
@@ -142,7 +165,17 @@ class UNetTeacher(Teacher):
 
 @TEACHER_REGISTRY.register(name="diffusers")
 class DiffusersTeacher(UNetTeacher):
-    """The folder of a diffusers `DDPMPipeline`, with its own noise schedule."""
+    """The folder of a diffusers `DDPMPipeline`, with its own noise schedule.
+
+    The model may predict the noise, v or the clean sample.
+
+    Args:
+        folder: The pipeline's local folder.
+        blueprint: Supplied by the task when it loads a checkpoint. No file is then read.
+
+    Raises:
+        ValueError: If the folder is missing, or is not a DDPM pipeline that works on pixels.
+    """
 
     def __init__(self, folder: Path, blueprint: dict[str, Any] | None = None) -> None:
         unet, blueprint = (None, blueprint) if blueprint else _load_pipeline(folder)

@@ -18,7 +18,16 @@ from .points import ToyPoints
 
 @MODEL_REGISTRY.register(name="point_mlp")
 class PointMlp(nn.Module):
-    """A diffusion network for points, on random Fourier features of the point and noise level."""
+    """A diffusion network for points, on random Fourier features of the point and noise level.
+
+    Points are shaped (B, 2, 1, 1), like images of one pixel. Conditions are ignored.
+
+    Args:
+        out_channels: The number of outputs, which the task supplies.
+        width: The width of the hidden layers.
+        depth: The number of hidden layers.
+        frequency: The standard deviation of the Fourier features' frequencies.
+    """
 
     projection: Tensor
 
@@ -40,7 +49,7 @@ class PointMlp(nn.Module):
 
 
 class _PointLoader(MapLoader):
-    """Takes a batch with one indexing; reading points one by one would outlast the training."""
+    """Indexes a whole batch at once. Reading single points would take longer than training."""
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         for step in self.step_indices(start):

@@ -18,14 +18,26 @@ def jensen_shannon(first: Tensor, second: Tensor, bins: int = 40, extent: float 
 
 
 def _shares(points: Tensor, bins: int, extent: float) -> Tensor:
-    """The share of the points in each cell, and last that outside, which must not go unpunished."""
+    """Return the share of the points in each cell, and last the share outside all cells.
+
+    Without that last entry, points that land outside the histogram would not be penalised.
+    """
     inside = torch.histogramdd(points.double(), [bins] * 2, range=[-extent, extent] * 2).hist
     return torch.cat([inside.flatten(), len(points) - inside.sum()[None]]) / len(points)
 
 
 @EVALUATOR_REGISTRY.register(name="jensen_shannon")
 class JensenShannonEvaluator(GatheringEvaluator):
-    """The Jensen–Shannon divergence between samples and a `toy_points` dataset."""
+    """The Jensen–Shannon divergence between samples and a `toy_points` dataset.
+
+    The metric `jensen_shannon` is in nats, between histograms of 40×40 cells on [-5, 5]².
+
+    Args:
+        dataset: The real points, which the task supplies.
+
+    Raises:
+        ValueError: If the dataset is not `toy_points`.
+    """
 
     lower_is_better = ("jensen_shannon",)
 

@@ -9,10 +9,10 @@ from .points import GAUSSIAN_STD, gaussian_centres
 
 @TEACHER_REGISTRY.register(name="eight_gaussians")
 class MixtureTeacher(Teacher):
-    """The noise prediction of the mixture in closed form.
+    """The exact noise prediction for the mixture of eight Gaussians, in closed form.
 
     Args:
-        width: of the three hidden layers in each student.
+        width: The width of the three hidden layers with which phi and f adjust the formula.
     """
 
     centres: Tensor
@@ -28,7 +28,10 @@ class MixtureTeacher(Teacher):
     def predict(
         self, x: Tensor, t: Tensor, sharpness: Tensor | float = 1.0, pull: Tensor | float = 1.0
     ) -> Tensor:
-        """For (B, 2) points. `sharpness` scales the components' logits and `pull` their centres."""
+        """Predict the noise in points (B, 2).
+
+        `sharpness` scales the logits of the mixture's components, and `pull` scales their centres.
+        """
         signal, spread = self.levels(t, x)
         variance = (signal * GAUSSIAN_STD) ** 2 + spread**2
         # All centres are equally far from the origin, so only this term tells them apart.
@@ -42,8 +45,9 @@ class MixtureTeacher(Teacher):
 class AdjustedMixture(MixtureTeacher):
     """The exact formula, in which an MLP adjusts sharpness, pull and gain, and adds a shift.
 
-    A copy of a trained network has the data's structure in weights that can move. The adjustments
-    give the formula the same freedom, where a shift alone would have to learn the eight modes anew.
+    A student that copies a trained network starts with the data's structure in trainable weights.
+    These adjustments make the formula's structure trainable too. With only an added shift, the MLP
+    would have to learn the eight modes from scratch.
     """
 
     def __init__(self, width: int) -> None:

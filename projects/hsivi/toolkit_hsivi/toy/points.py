@@ -62,7 +62,16 @@ _DISTRIBUTIONS = {
 
 @DATASET_REGISTRY.register(name="toy_points")
 class ToyPoints(Dataset):
-    """`count` points. Each is shaped (2, 1, 1), like an image of one pixel."""
+    """Points in the plane from a toy distribution, each shaped (2, 1, 1) like a one-pixel image.
+
+    Args:
+        distribution: The distribution to draw from.
+        count: The number of points.
+        seed: The seed from which they are drawn.
+
+    Raises:
+        ValueError: If `count` is not from 2 to 100 million.
+    """
 
     def __init__(
         self,
