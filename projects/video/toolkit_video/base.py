@@ -23,7 +23,8 @@ PIXELS_FILE = "pixels.json"
 ENCODER_PARTS = ("vae", "text_encoder", "tokenizer")
 
 _WORD_WIDTH = 32
-# Predicting the velocity keeps a briefly trained model stable at high noise, where ε is not.
+# A briefly trained model is stable at high noise if it predicts the velocity, but not if it
+# predicts the noise.
 _PIXEL_SCHEDULE = {
     "_class_name": "DDIMScheduler",
     "beta_schedule": "squaredcos_cap_v2",
@@ -35,11 +36,12 @@ _PIXEL_SCHEDULE = {
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """All about a model folder but its weights, in plain values that a checkpoint can keep.
+    """Everything about a model folder except its weights, as plain values that checkpoints keep.
 
     Attributes:
-        unet, scheduler: their diffusers configs.
-        pixels: whether the model works on pixels and word codes, with no VAE or text encoder.
+        unet: The U-Net's diffusers config.
+        scheduler: The noise scheduler's diffusers config.
+        pixels: Whether the model works on pixels and fixed word codes, with no VAE or text encoder.
     """
 
     unet: dict[str, Any]
@@ -48,7 +50,14 @@ class Base:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Check a model folder and read its configs."""
+        """Check a model folder and read its configs.
+
+        Args:
+            folder: A 2-D or inflated model folder in the layout of diffusers.
+
+        Raises:
+            UserError: If a part is missing or damaged, or if the U-Net cannot be inflated.
+        """
         pixels = (folder / PIXELS_FILE).is_file()
         parts = ("unet", "scheduler", *(() if pixels else ENCODER_PARTS))
         if missing := [f"{part}/" for part in parts if not (folder / part).is_dir()]:
@@ -66,16 +75,18 @@ class Base:
 
     @classmethod
     def for_pixels(cls, channels: int) -> Self:
-        """What a new model of pixels is built on."""
+        """Return the base of a new model that works on frames with this many `channels`."""
         unet = {"out_channels": channels, "cross_attention_dim": _WORD_WIDTH}
         return cls(unet, dict(_PIXEL_SCHEDULE), pixels=True)
 
     @property
     def channels(self) -> int:
+        """The number of channels of a latent frame, or of a frame for a model of pixels."""
         return int(self.unet.get("out_channels", 4))
 
     @property
     def text_width(self) -> int:
+        """The size of a text token, as cross-attention reads it."""
         return int(self.unet.get("cross_attention_dim", 1280))
 
 
@@ -90,7 +101,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The weights that count in a part's folder: safetensors first, then full precision first."""
+    """Return the weights to load from `folder`, preferring safetensors, then full precision."""
     for suffix in ("safetensors", "bin"):
         files = sorted(set(folder.glob(f"*model*.{suffix}")))
         plain = [file for file in files if "." not in file.stem]
@@ -100,7 +111,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def load_part(model_class: Any, folder: Path) -> Any:
-    """A diffusers or transformers model in float32. Both would only warn of missing tensors."""
+    """Load a diffusers or transformers model in float32.
+
+    Missing tensors raise a UserError, because both libraries would only warn of them.
+    """
     first = weight_files(folder)[0]
     try:
         model, report = model_class.from_pretrained(
@@ -122,7 +136,17 @@ def load_part(model_class: Any, folder: Path) -> Any:
 
 
 def load_unet(folder: str | Path, temporal: bool = True) -> VideoUNet:
-    """The U-Net of a 2-D or an inflated folder. With `temporal=False`, only its 2-D part."""
+    """Load the U-Net of a model folder, in float32.
+
+    Args:
+        folder: A 2-D or inflated model folder. A 2-D model gets new temporal layers.
+        temporal: If False, only the 2-D part is loaded, and no temporal layers are added.
+
+    Raises:
+        UserError: If the weights are missing or damaged, or if the temporal weights were made for
+            another U-Net.
+        ValueError: If the U-Net is of a kind that cannot be inflated.
+    """
     folder = Path(folder)
     unet_class = require("diffusers", extra="video").UNet2DConditionModel
     model = VideoUNet(load_part(unet_class, folder / "unet"), temporal)
@@ -154,11 +178,19 @@ def save_folder(
     temporal: bool = True,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Write a whole model folder, which appears at once or not at all.
+    """Write a whole model folder atomically, so that a failure leaves nothing behind.
 
     Args:
-        source: the folder to copy the VAE, text encoder and tokenizer from, if `base` has them.
-        temporal: False leaves the temporal tensors out.
+        folder: The folder to create. If it exists, it must be empty.
+        model: The U-Net to save.
+        base: Provides the scheduler's config, and says whether the model works on pixels.
+        source: The model folder from which to copy the VAE, text encoder and tokenizer. A model of
+            pixels has none of these.
+        temporal: If False, the temporal tensors are left out.
+        dtype: The type in which the U-Net's weights are stored.
+
+    Raises:
+        UserError: If `folder` is not empty or cannot be written, or if `source` is incomplete.
     """
     save_file = require("safetensors.torch", extra="video").save_file
     spatial, added = model.split_state()

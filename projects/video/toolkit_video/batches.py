@@ -19,12 +19,13 @@ from .stored import StoredLatents
 
 
 class SeededClips(Dataset[dict[str, Any]]):
-    """A dataset of clips, each with a seed for its noise, level, mask and caption dropout.
+    """A dataset of clips that adds a seed for each clip's noise, level, mask and caption dropout.
 
-    The loader seeds every visit, so these do not depend on the number of processes or chunks.
+    The loader seeds each read of an item, so these draws do not depend on the number of processes
+    or accumulation steps.
 
     Attributes:
-        form: whether it is encoded, and the channels and size of its frames or latents.
+        form: Whether the clips are encoded, their channels, and their height and width in pixels.
     """
 
     def __init__(self, source: Any, frames: int, key: str) -> None:
@@ -33,7 +34,8 @@ class SeededClips(Dataset[dict[str, Any]]):
         self.source, self.key = source, key
         with seeding.isolated_rng(0):
             first = source[0]
-        if isinstance(source, StoredLatents):  # by these, a resumed run notices changed data
+        # A resumed run uses these two attributes to notice that the data has changed.
+        if isinstance(source, StoredLatents):
             self.paths, self.fingerprint = source.paths, source.fingerprint
         if isinstance(source, EncodedClips | StoredLatents):
             self.form = (True, first["latents"].shape[1], *source.image_size)
@@ -55,11 +57,12 @@ class SeededClips(Dataset[dict[str, Any]]):
             item |= {"blank": self.source.blank_latent, "empty_text": self.source.empty_text}
         elif not isinstance(self.source, StoredLatents):
             item = {"pixels": item[0], "caption": item[1]}
-        # As text, the seed stays on the host, where reading it need not wait for a GPU.
+        # The seed is a string so that it is not moved to the device. Reading it back from there
+        # would make the host wait.
         return item | {"index": index, "seed": str(int(torch.randint(2**32, ())))}
 
     def check(self, codec: Codec) -> None:
-        """Refuse clips that are not for this codec."""
+        """Raise a UserError if the clips were encoded by another codec, or do not fit this one."""
         encoded, channels, height, width = self.form
         if isinstance(self.source, EncodedClips) and self.source.fingerprint != codec.fingerprint:
             raise UserError(
@@ -89,13 +92,14 @@ def parts_of(dataset: Any) -> list[SeededClips]:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Encoded clips.
+    """A batch of B encoded clips, each of F frames.
 
     Attributes:
-        latents: (B, C, F, h, w).
-        text, empty_text: (B, tokens, width), for the captions and for no caption.
-        blank: (B, C, h, w), the latent of a grey frame.
-        seeds: (B,), on the CPU.
+        latents: The frames' latents (B, C, F, h, w).
+        text: The captions' states (B, tokens, width).
+        empty_text: The empty caption's states, in the same shape.
+        blank: The latent of a grey frame (B, C, h, w).
+        seeds: Each clip's seed (B,), on the CPU.
     """
 
     latents: torch.Tensor
@@ -105,7 +109,7 @@ class Batch:
     seeds: torch.Tensor
 
     def __getitem__(self, rows: Any) -> Self:
-        """The clips that a mask or an index on the CPU picks."""
+        """Select clips by a mask or an index tensor, which must be on the CPU."""
         return type(self)(*(tensor[rows] for tensor in vars(self).values()))
 
     def to(self, device: torch.device) -> Self:
@@ -122,7 +126,7 @@ class Batch:
         return torch.stack(rows).to(self.latents.device, non_blocking=True)
 
     def condition(self, spacing: int, mask: torch.Tensor | None = None) -> Condition:
-        """Captions and clean hint frames. `mask`, (B, h, w), is true where the hints are hidden."""
+        """Return the captions and clean hint frames. `mask` (B, h, w) is true where hidden."""
         device = self.latents.device
         hints = self.latents[:, :, hint_sources(self.latents.shape[2], spacing, device)]
         if mask is None:
@@ -133,7 +137,7 @@ class Batch:
 
     @classmethod
     def from_items(cls, items: Mapping[str, Any], codec: Codec) -> Self:
-        """From collated items of `SeededClips`."""
+        """Build a batch from the collated items of `SeededClips`."""
         seeds = torch.tensor([int(seed) for seed in items["seed"]])
         if "pixels" in items:
             return cls.from_pixels(items["pixels"], items["caption"], seeds, codec)
@@ -152,7 +156,7 @@ class Batch:
         codec: Codec,
         hidden: torch.Tensor | None = None,
     ) -> Self:
-        """From uint8 clips (B, F, C, H, W). The VAE never sees `hidden` pixels, (H, W)."""
+        """Encode uint8 clips (B, F, C, H, W), first greying the pixels in `hidden` (H, W)."""
         latents = codec.encode(pixels.flatten(0, 1), hidden).unflatten(0, pixels.shape[:2])
         text = codec.encode_text(["", *captions])
         blank = codec.blank(*pixels.shape[-2:]).expand_as(latents[:, 0])
@@ -161,11 +165,12 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    """What a user asks for.
+    """A request for one clip.
 
     Attributes:
-        hints: uint8 (K, C, H, W), one for each `HINT_SPACING` frames; None to generate one.
-        hidden: (H, W), true for the part of the hints to paint anew.
+        hints: uint8 pictures (K, C, H, W), one for every `HINT_SPACING` frames. If None, a hint is
+            generated.
+        hidden: A mask (H, W) that is true where the hints are to be painted anew.
     """
 
     caption: str
@@ -190,7 +195,7 @@ def read_prompts(
     codec: Codec,
     mask: Path | None = None,
 ) -> list[Prompt]:
-    """Prompts from captions and picture files, which serve one caption each in turn, or all."""
+    """Build a prompt for each caption. `hints` has one set of pictures each, or one for all."""
     if any(side % codec.stride for side in size):
         raise UserError(f"The sides of a sample must be multiples of {codec.stride}, not {size}.")
     if mask and not hints:

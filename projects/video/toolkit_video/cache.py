@@ -1,8 +1,9 @@
-"""The cache of encoded clips: writing it, so that it can stop at any point, and training from it.
+"""The cache of encoded clips: writing it in a way that survives a stop, and training from it.
 
-`settings.json` says how it is encoded, and `clips/KEY.safetensors` holds one clip's `latents` and
-`text`. KEY covers the clip's name, file sizes, times and caption, so an edit is encoded again.
-`index.json` is written last, and lists the clips and those that were left out.
+`settings.json` records how the clips were encoded, and `clips/KEY.safetensors` holds one clip's
+`latents` and `text`. KEY is a hash of the clip's name, caption, file sizes and modification times,
+so an edited clip is encoded again. `index.json` is written last. It lists the usable clips and
+those that were left out.
 """
 
 import dataclasses
@@ -34,7 +35,7 @@ _ENCODE = "python -m toolkit_video.encode VIDEOS CACHE --base BASE"
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How frames are taken from a clip. 0 means every frame, and no limit."""
+    """How frames are taken from a clip. `fps` 0 keeps all frames; `max_frames` 0 sets no limit."""
 
     size: tuple[int, int]
     fps: float = 0
@@ -43,7 +44,14 @@ class Settings:
 
 @dataclasses.dataclass
 class Report:
-    """What became of each clip: `clips` lists the usable ones, `reused` of them from before."""
+    """The outcome of encoding a folder.
+
+    Attributes:
+        clips: The index entries of the usable clips.
+        short: The number of frames in each clip that is too short, by name.
+        broken: The reason why each unreadable clip failed, by name.
+        reused: How many of the usable clips were already in the cache.
+    """
 
     clips: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     short: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -146,7 +154,7 @@ def _read(path: Path, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _stored_frames(path: Path) -> int:
-    """The frames in a cached clip; 0 if it is missing or cut short."""
+    """Return the number of frames in a cached clip, or 0 if its file is missing or truncated."""
     safetensors = require("safetensors", extra="video")
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -157,7 +165,19 @@ def _stored_frames(path: Path) -> int:
 
 @DATASET_REGISTRY.register(name="encoded_clips")
 class EncodedClips(Dataset[dict[str, Any]]):
-    """A cache's clips. Each visit reads a random run of `frames` consecutive frames."""
+    """The clips in a cache that `toolkit video-encode` wrote.
+
+    An item has `latents` (frames, C, h, w), a random run of consecutive frames that is drawn on
+    each read, and the caption's states as `text` (tokens, width).
+
+    Args:
+        root: The cache's folder.
+        frames: The number of frames in an item. The task supplies `VIDEO.FRAMES`. Shorter clips are
+            left out, with a warning.
+
+    Raises:
+        UserError: If the folder is not a finished cache, or if no clip is long enough.
+    """
 
     def __init__(self, root: Path, frames: int) -> None:
         if not (root / "index.json").is_file():

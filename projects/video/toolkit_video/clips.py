@@ -21,7 +21,8 @@ VIDEO_SUFFIXES = frozenset(
 )
 FRAME_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _MAX_CAPTION_BYTES = 100_000
-# FFmpeg picks a format by content, and some formats (playlists) open further files or addresses.
+# Only these containers are allowed, because FFmpeg picks a format by content, and some formats
+# (playlists) open further files or network addresses.
 _CONTAINERS = "asf,avi,flv,gif,matroska,webm,mov,mp4,mpeg,mpegts,mpegvideo"
 
 
@@ -58,7 +59,7 @@ class Clip:
         return next(iter(texts), "")
 
     def frames(self, size: tuple[int, int], colors: int, fps: float = 0) -> Iterator[torch.Tensor]:
-        """Each frame as uint8 (C, H, W). With `fps`, a faster video file loses frames to match."""
+        """Yield uint8 frames (C, H, W). A video file faster than `fps` is thinned to that rate."""
         if self.files[0].suffix.lower() in VIDEO_SUFFIXES:
             return (_fit(image, size, colors) for image in _decode(self.files[0], fps))
         return (read_picture(path, size, colors) for path in self.files)
@@ -132,7 +133,8 @@ def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
             stretch = float(stream.sample_aspect_ratio or 1)
             for frame in _thin(container.decode(stream), fps, float(stream.guessed_rate or 25)):
                 image = _on_white(frame, width=round(frame.width * stretch), height=frame.height)
-                yield image.rotate(frame.rotation, expand=True)  # as a phone's video is shown
+                # Phones store a rotation for players to apply.
+                yield image.rotate(frame.rotation, expand=True)
     except (av.FFmpegError, OSError) as error:
         raise BrokenClip(f"cannot decode it: {error.strerror or error}") from None
 
@@ -158,6 +160,6 @@ def _thin(frames: Iterator[Any], fps: float, native_fps: float) -> Iterator[Any]
 
 
 def in_groups(frames: Iterator[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
-    """Stacks of up to `size` frames, so that a long video is never held whole."""
+    """Yield stacks of up to `size` frames, so that a long video is never all in memory."""
     while group := list(itertools.islice(frames, size)):
         yield torch.stack(group)

@@ -1,7 +1,7 @@
-"""From frames and captions to what the U-Net works on, and back.
+"""Encoding frames and captions into the U-Net's inputs, and decoding its outputs.
 
 Pixels are uint8 (F, C, H, W). Latents are float32 (F, C, h, w), scaled for the U-Net. The encoders
-are no part of the task: they load at first use, and checkpoints do not hold them.
+are not submodules of the task: they are loaded on first use, and checkpoints do not hold them.
 """
 
 import functools
@@ -22,11 +22,11 @@ _PIXELS_PER_PASS = 4 * 512 * 512  # bounds the VAE's memory, whatever the clip's
 
 
 class Codec:
-    """For a model of pixels: frames are scaled to [−1, 1], and each word has a fixed random code.
+    """The codec of a pixel model. It scales frames to [−1, 1] and gives each word a random code.
 
     Attributes:
-        stride: pixels per latent, along one side.
-        colors: the channels of a frame.
+        stride: The number of pixels that one latent covers along each side.
+        colors: The number of channels in a frame.
     """
 
     stride = 1
@@ -38,11 +38,11 @@ class Codec:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for two codecs only if they encode alike."""
+        """A string that is equal for two codecs only if they produce the same encodings."""
         return f"pixels/{self.colors}/{self.base.text_width}"
 
     def encode(self, pixels: torch.Tensor, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """Latents for frames. Where `hidden`, (H, W), is true, they are made grey first."""
+        """Encode frames as latents. Pixels in the mask `hidden` (H, W) are made grey first."""
         frames = pixels.to(self.device) / 127.5 - 1
         return self._encode(frames if hidden is None else frames * ~hidden.to(self.device))
 
@@ -58,14 +58,14 @@ class Codec:
         return self._encode(torch.zeros(1, self.colors, height, width, device=self.device))[0]
 
     def absent_conditions(self, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """`blank` for latents of this size, and the empty caption's states. Both are made once."""
+        """Return `blank` for latents of this size and the empty caption's states, both cached."""
         if (height, width) not in self._absent:
             blank = self.blank(height * self.stride, width * self.stride)
             self._absent[height, width] = blank, self.encode_text([""])[0]
         return self._absent[height, width]
 
     def encode_text(self, captions: Sequence[str]) -> torch.Tensor:
-        """(N, tokens, width)."""
+        """Encode N captions as states (N, tokens, width)."""
         rows = []
         for caption in captions:
             words = (re.findall(r"\w+", caption.casefold()) + [""] * _MAX_WORDS)[:_MAX_WORDS]
@@ -85,10 +85,10 @@ def _word_code(word: str, width: int) -> torch.Tensor:
 
 
 class LatentCodec(Codec):
-    """A folder's VAE, of which the mean is taken, and its CLIP text encoder. Both in float32.
+    """The codec of a latent model: the mean of its VAE, and its CLIP text encoder, in float32.
 
     Attributes:
-        scale: the factor from the VAE's latents to the U-Net's.
+        scale: The factor that turns the VAE's latents into the U-Net's.
     """
 
     def __init__(self, base: Base, device: torch.device, folder: Path) -> None:
@@ -109,7 +109,7 @@ class LatentCodec(Codec):
 
     @property
     def tokens(self) -> int:
-        """The length of every caption's states."""
+        """The number of tokens to which every caption is padded or truncated."""
         config = read_json(self.folder / "text_encoder/config.json")
         return int(config.get("max_position_embeddings", 77))
 
@@ -130,7 +130,9 @@ class LatentCodec(Codec):
         return tokenizer, self._load(library.CLIPTextModel, "text_encoder")
 
     def _load(self, model_class: Any, part: str) -> Any:
-        with seeding.isolated_rng():  # a resumed run loads at another step than an unbroken one
+        # Loading must not consume random numbers, because a resumed run loads at a different step
+        # than an unbroken one.
+        with seeding.isolated_rng():
             return load_part(model_class, self.folder / part).requires_grad_(False).to(self.device)
 
     def encode_text(self, captions: Sequence[str]) -> torch.Tensor:

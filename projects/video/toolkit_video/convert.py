@@ -1,7 +1,7 @@
 """Write a model folder that `VIDEO.BASE` can name.
 
-From a checkpoint, it holds the trained model. From a 2-D model folder, it holds that model,
-inflated. With --deflate it holds only the 2-D layers of either.
+Given a checkpoint, the new folder holds the trained model. Given a 2-D model folder, it holds that
+model with untrained temporal layers. With --deflate, it holds only the 2-D layers of the source.
 """
 
 import sys
@@ -23,7 +23,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("source", help="a final or best checkpoint, or a model folder")
     add("folder", type=Path, help="the new folder")
     add("--deflate", action="store_true", help="leave the temporal layers out")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="the type of the stored weights (default: float32)",
+    )
     add("--plugin", action="append", default=[], help="a file or module that the run needs")
     parser.add_overrides("config overrides, such as VIDEO.BASE if that folder has moved")
     args = parser.parse_args(argv)

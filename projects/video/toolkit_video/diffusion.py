@@ -16,24 +16,25 @@ Denoiser = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def hint_sources(frames: int, spacing: int, device: torch.device | None = None) -> torch.Tensor:
-    """For each frame, the index of the frame that is its hint. Spacing 0: always the first."""
+    """Return the index of each frame's hint frame. With `spacing` 0, that is always the first."""
     spacing = spacing or frames
     return torch.arange(frames, device=device) // spacing * spacing
 
 
 def hint_channels(hints: torch.Tensor, mask: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:
-    """The U-Net's last C + 1 input channels: the mask, then the hints with the masked part grey.
+    """Return the U-Net's last C + 1 input channels: the mask, then the hints, grey where masked.
 
     Args:
-        mask: (B, H, W), true where the hint is hidden.
-        blank: (B, C, H, W), the latent of a grey frame.
+        hints: Each frame's hint (B, C, F, H, W).
+        mask: A mask (B, H, W) that is true where the hint is hidden.
+        blank: The latent of a grey frame (B, C, H, W).
     """
     mask = mask[:, None, None].expand_as(hints[:, :1])
     return torch.cat([mask.to(hints.dtype), torch.where(mask, blank[:, :, None], hints)], dim=1)
 
 
 def random_mask(height: int, width: int, generator: torch.Generator) -> torch.Tensor:
-    """A random rectangle or, one time in four, everything."""
+    """Return a mask of a random rectangle or, one time in four, of the whole frame."""
     mask = torch.full((height, width), bool(torch.rand((), generator=generator) < 0.25))
     top, bottom = sorted(torch.randint(height, (2,), generator=generator).tolist())
     left, right = sorted(torch.randint(width, (2,), generator=generator).tolist())
@@ -42,7 +43,7 @@ def random_mask(height: int, width: int, generator: torch.Generator) -> torch.Te
 
 
 def frame_by_frame(model: Denoiser) -> Denoiser:
-    """`model` run on each frame as an image, which skips its temporal layers."""
+    """Wrap `model` to run on each frame as an image, which skips its temporal layers."""
 
     def denoise(x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
         frames = x.shape[2]
@@ -55,11 +56,11 @@ def frame_by_frame(model: Denoiser) -> Denoiser:
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    """What a batch of clips is generated from.
+    """The conditions from which a batch of clips is generated.
 
     Attributes:
-        hint: from `hint_channels`.
-        text: (B, tokens, width).
+        hint: The result of `hint_channels`.
+        text: The captions' states (B, tokens, width).
     """
 
     hint: torch.Tensor
@@ -67,7 +68,10 @@ class Condition:
 
 
 class Diffusion:
-    """The noise schedule of a base, and a `solver` to sample with, whichever its folder names."""
+    """The noise schedule of a base, with a `solver` for sampling.
+
+    The scheduler class that the base's folder names is ignored; only its config is used.
+    """
 
     def __init__(self, base: Base, solver: Solver = DDIM) -> None:
         self._pixels = base.pixels
@@ -102,7 +106,7 @@ class Diffusion:
         return (output.float() - target).square().mean(dim=(1, 3, 4))
 
     def timesteps(self, steps: int) -> list[float]:
-        """Start the solver anew. Returns the noise level of each model call, highest first."""
+        """Reset the solver, and return the noise level of each model call, highest first."""
         if not 0 < steps < self.levels:
             raise UserError(
                 f"VIDEO.SAMPLE.STEPS is {steps}, but the base has {self.levels} noise levels. "
@@ -124,12 +128,13 @@ class Diffusion:
         timesteps: Iterable[float],
         generators: list[torch.Generator] | None = None,
     ) -> torch.Tensor:
-        """Solve from the standard normal `x`. Both passes of guidance see the hint.
+        """Denoise the standard normal `x` into clips. Both passes of guidance see the hint.
 
         Args:
-            empty_text: the states that guidance steers away from.
-            timesteps: fresh from `timesteps`, since a multistep solver remembers its last run.
-            generators: one for each clip, for a solver that adds noise.
+            empty_text: The text states that guidance steers away from.
+            timesteps: The result of a new call to `timesteps`. That call is needed each time,
+                because it resets the state of a multistep solver.
+            generators: One generator for each clip, for solvers that add noise.
         """
         solver = self._solver
         offered = {"use_clipped_model_output": self._pixels, "generator": generators}

@@ -14,7 +14,10 @@ from torch.nn import functional as F
 
 @dataclasses.dataclass
 class Fold:
-    """How many frames make a clip in the current pass; None for images. One model shares one."""
+    """The number of frames per clip in the current pass, or None for images.
+
+    All layers of a model share one instance.
+    """
 
     frames: int | None = None
 
@@ -41,9 +44,9 @@ class PseudoConv3d(nn.Conv2d):
 
 
 class HintedConv3d(PseudoConv3d):
-    """The input convolution of a base that takes no hint, widened by columns of zeros.
+    """The input convolution of a base that takes no hint, with extra zero weights for the hint.
 
-    The new columns are a tensor of their own, so they train while the old ones stay frozen.
+    The extra weights are a separate tensor, so that they can train while the others stay frozen.
     """
 
     def __init__(self, spatial: nn.Conv2d, fold: Fold, extra_channels: int) -> None:

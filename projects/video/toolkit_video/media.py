@@ -14,7 +14,7 @@ _SMALLEST_SIDE = 64
 
 
 def tile(clips: torch.Tensor, columns: int) -> torch.Tensor:
-    """Clips (N, F, C, H, W) as one RGB clip of a grid. Tiny frames are enlarged to be seen."""
+    """Arrange clips (N, F, C, H, W) in a grid, as one RGB clip. Tiny frames are enlarged."""
     zoom = max(_SMALLEST_SIDE // min(clips.shape[-2:]), 1)
     clips = clips.repeat_interleave(zoom, dim=-2).repeat_interleave(zoom, dim=-1)
     return torch.stack([pictures.grid(frame, columns, 96) for frame in clips.unbind(1)])

@@ -42,11 +42,12 @@ def correlation(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def consistency(clips: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Two scores for each clip of (B, F, C, H, W), F ≥ 2, as means over successive frames.
+    """Return two scores for each clip of (B, F, C, H, W), averaged over successive frame pairs.
 
-    `consistency` is their correlation at the whole-frame shift, of up to two pixels each way, that
-    aligns them best. A still clip scores 1 too, so `motion` gives that shift's length. Frames are
-    first reduced to 64 pixels at most.
+    F must be at least 2. `consistency` is a pair's correlation at the whole-frame shift, of up to
+    two pixels each way, that aligns the frames best. `motion` is the length of that shift, which
+    exposes a still clip that would otherwise score perfectly. Frames are first reduced to at most
+    64 pixels a side.
     """
     clips = clips.float()
     if (factor := -(-max(clips.shape[-2:]) // _LONGEST_SIDE)) > 1:
@@ -57,7 +58,7 @@ def consistency(clips: torch.Tensor) -> dict[str, torch.Tensor]:
         correlation(_overlap(clips[:, :-1], -dy, -dx), _overlap(clips[:, 1:], dy, dx))
         for dy, dx in shifts
     ]
-    best, choice = torch.stack(scores).nan_to_num().max(dim=0)  # of equals, the shortest
+    best, choice = torch.stack(scores).nan_to_num().max(dim=0)  # Ties go to the shortest shift.
     lengths = torch.tensor(shifts, dtype=torch.float32).norm(dim=1)
     return {"consistency": best.mean(1), "motion": lengths[choice].mean(1)}
 

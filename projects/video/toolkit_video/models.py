@@ -14,7 +14,16 @@ _GROUPS = 8
 
 @MODEL_REGISTRY.register()
 def inflated_unet(cfg: CfgNode, base: Base, temporal: bool = True) -> VideoUNet:
-    """The U-Net of `VIDEO.BASE`, inflated unless `temporal` is false."""
+    """The U-Net of `VIDEO.BASE`, with temporal layers added.
+
+    Args:
+        cfg: The run's config, which the task supplies.
+        base: The description of `VIDEO.BASE`, which the task supplies.
+        temporal: If false, no temporal layers are added, and the result is an image model.
+
+    Raises:
+        UserError: If `VIDEO.BASE` is empty, or if its weights cannot be loaded.
+    """
     if not cfg.VIDEO.BASE:
         raise UserError("VIDEO.BASE is empty. Set it to the folder of the model to inflate.")
     if pretrained_weights_wanted():
@@ -31,7 +40,20 @@ def small_unet(
     heads: int = 2,
     temporal: bool = True,
 ) -> VideoUNet:
-    """A new, randomly initialised U-Net of pixels, with transformers at its deepest level."""
+    """A new, randomly initialised U-Net for pixels, with transformers at its deepest level.
+
+    Args:
+        cfg: The run's config, which the task supplies.
+        base: Gives the number of channels and the text width. The task supplies it.
+        widths: The number of channels at each level. Each must be a multiple of 8 and of `heads`.
+        layers: The number of residual blocks at each level.
+        heads: The number of attention heads.
+        temporal: If false, no temporal layers are added, and the result is an image model.
+
+    Raises:
+        UserError: If `VIDEO.BASE` is set, because this model would ignore it.
+        ValueError: If a size is not positive, or if a width is not such a multiple.
+    """
     if cfg.VIDEO.BASE:
         raise UserError("small_unet would ignore VIDEO.BASE. Set MODEL.NAME inflated_unet.")
     if min(*widths, layers, heads) < 1 or not widths:

@@ -13,10 +13,20 @@ _DIRECTIONS = [(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx]
 
 @DATASET_REGISTRY.register(name="moving_images")
 class MovingImages(Dataset[tuple[torch.Tensor, str]]):
-    """Each image of a classification dataset glides over a black canvas, captioned by its class.
+    """Clips in which a dataset's image moves over a black canvas, captioned by its class.
 
-    It moves one pixel a frame in one of eight directions, drawn anew at each visit, and turns back
-    at the edge if the clip is too long for a straight path.
+    The image moves one pixel a frame in one of eight directions, which is drawn on each read. It
+    turns back at the edge if the clip is too long for a straight path. An item is a uint8 clip
+    (frames, C, canvas, canvas) and its caption.
+
+    Args:
+        images: A registered classification dataset.
+        frames: The number of frames. The task supplies `VIDEO.FRAMES`.
+        canvas: The side of a frame, in pixels.
+        size: The side to which the image is resized, in pixels.
+
+    Raises:
+        ValueError: Unless 0 < `size` < `canvas`.
     """
 
     def __init__(

@@ -13,10 +13,11 @@ from .media import tile, write_clip
 
 
 class SampleWriter(HookBase):
-    """Each `VIDEO.SAMPLE.PERIOD`, writes a grid of clips to `samples/` and to TensorBoard.
+    """Every `VIDEO.SAMPLE.PERIOD`, writes a grid of clips to `samples/` and to TensorBoard.
 
-    A column keeps its hint, caption and noise throughout the run. The rows are the real clip if
-    there is one, the 2-D layers' sample under `COMPARE_2D`, and the model's sample.
+    Each column keeps its hint, caption and noise throughout the run. From the top, the rows show
+    the real clip if there is one, the 2-D layers' sample if `VIDEO.COMPARE_2D` is set, and the
+    model's sample.
     """
 
     def before_train(self) -> None:
@@ -27,7 +28,8 @@ class SampleWriter(HookBase):
             require("av", extra="video")
         if settings.HINTS and not settings.PROMPTS:
             raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
-        task.animator()  # so that settings which conflict are refused now
+        # Build an animator now, so that conflicting settings are refused before training.
+        task.animator()
         self._prompts: list[Prompt] = []
         self._count = len(settings.PROMPTS)
         if settings.PROMPTS:

@@ -1,7 +1,7 @@
-"""Reading latents and prompt embeddings that another program stored. Nothing in a file is run.
+"""Reading latents and prompt embeddings that another program stored, without running any code.
 
-A record is a `video`, (frames, C, h, w), and a `prompt`, (1, tokens, width) or (tokens, width).
-Both are mapped, not read, so taking a few frames of a long clip is cheap.
+A record is a `video` (frames, C, h, w) and a `prompt` (1, tokens, width) or (tokens, width). Both
+are memory-mapped, so taking a few frames of a long clip is cheap.
 """
 
 import json
@@ -27,7 +27,7 @@ _COLUMNS = ("video", "prompt")
 
 
 class FileRecords:
-    """`videos/` and `prompts/` with matching stems. An `id_list.json` lists those to use."""
+    """Records in `videos/` and `prompts/`, paired by stem and filtered by any `id_list.json`."""
 
     def __init__(self, folder: Path) -> None:
         files = [_by_stem(folder / f"{column}s") for column in _COLUMNS]
@@ -114,7 +114,7 @@ class TableRecords:
 
 
 def _nested_array(cell: Any) -> np.ndarray:
-    """An Arrow array of one nested list, without a copy."""
+    """Convert an Arrow array that holds one nested list to NumPy, without copying it."""
     shape = []
     while hasattr(cell := getattr(cell, "storage", cell), "value_lengths"):
         lists, cell = len(cell), cell.flatten()

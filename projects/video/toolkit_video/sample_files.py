@@ -12,7 +12,7 @@ from .media import FORMATS, tile, write_clip
 
 
 def write_samples(task: Any, request: SampleRequest) -> None:
-    """`task` is a `VideoTask`. What the request leaves out follows the run's config."""
+    """Write clips from `task`, a `VideoTask`. Flags that are not given follow its config."""
     shaping = ("count", "size", "frames", "fps")
     solving = ("steps", "guidance", "hint_guidance", "negative_prompt")
     request.refuse_all_but("prompts", "images", "mask", "scheduler", *shaping, *solving)

@@ -13,11 +13,11 @@ from .diffusion import Denoiser, Diffusion, frame_by_frame
 
 @dataclasses.dataclass(frozen=True)
 class Animator:
-    """Samples clips of pixels, uint8 (B, F, C, H, W). Call it without gradients.
+    """Samples clips and decodes them to uint8 (B, F, C, H, W). Call it without gradients.
 
     Attributes:
-        negative_prompt: takes the place of the empty caption in guidance.
-        hint_guidance: for a hint that is generated; None for `guidance`.
+        negative_prompt: A caption that replaces the empty caption in guidance.
+        hint_guidance: The scale of guidance for generating a hint. If None, `guidance` is used.
     """
 
     model: Denoiser

@@ -23,7 +23,10 @@ class Solver:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def build(self, config: Mapping[str, Any], training: Any) -> Any:
-        """The scheduler for a base's `config`. It must have the noise schedule of `training`."""
+        """Build the scheduler from a base's `config`.
+
+        A UserError is raised unless its noise schedule equals that of the scheduler `training`.
+        """
         kind = getattr(require("diffusers", extra="video"), self.class_name)
         known = list(inspect.signature(kind).parameters)
         for name in self.options:
@@ -55,7 +58,7 @@ DPM_SOLVER = Solver("DPMSolverMultistepScheduler")
 
 @SOLVER_REGISTRY.register()
 def auto() -> None:
-    """`dpm_solver` for a model of latents. `ddim` for one of pixels, and under `RULES 1`."""
+    """Chooses `dpm_solver` for a latent model, and `ddim` for a pixel model or under `RULES 1`."""
 
 
 def _offer(class_name: str) -> Callable[..., Solver]:

@@ -19,21 +19,33 @@ from .records import LAYOUT, Array, FileRecords, open_records
 
 logger = logging.getLogger(f"toolkit.{__name__}")
 
-# Scaled latents have a deviation near 1. Stable Diffusion's factor moves it 5.5-fold either way.
+# Correctly scaled latents have a standard deviation near 1. Omitting Stable Diffusion's scaling
+# factor, or applying it twice, changes that by a factor of 5.5.
 _USUAL_DEVIATION = (0.4, 2.5)
 _CLIPS_MEASURED = 32
 
 
 @DATASET_REGISTRY.register(name="stored_latents")
 class StoredLatents(Dataset[dict[str, Any]]):
-    """VAE latents and text states. Each visit reads a random run of `frames` consecutive frames.
+    """VAE latents and text states that another program stored.
+
+    An item has `latents` (frames, C, h, w), a random run of consecutive frames that is drawn on
+    each read, and `text` (tokens, width).
 
     Args:
-        split: of a Hugging Face dataset.
-        scaled: whether the latents are already multiplied by the VAE's scaling factor.
+        cfg: The run's config. `VIDEO.BASE` must be the model whose VAE made the latents.
+        root: A folder with `videos/` and `prompts/`, or with a Hugging Face dataset.
+        frames: The number of frames in an item. The task supplies `VIDEO.FRAMES`. Shorter clips are
+            left out, with a warning.
+        split: The split to read from a Hugging Face dataset.
+        scaled: Whether the latents are already multiplied by the VAE's scaling factor.
 
     Attributes:
-        fingerprint: changes with the clips' names, lengths and last values.
+        fingerprint: A hash of each clip's name, length and last values.
+
+    Raises:
+        UserError: If `VIDEO.BASE` is not a latent model, if a record is unreadable or has the wrong
+            shape, or if no clip is long enough.
     """
 
     def __init__(
@@ -57,7 +69,7 @@ class StoredLatents(Dataset[dict[str, Any]]):
         self._check_scale(scaled)
 
     def _survey(self, frame: tuple[int, ...], text: tuple[int, int]) -> list[int]:
-        """The length of each clip. Every record is checked now, so that none ends a run later."""
+        """Return each clip's length, checking every record now so that none fails mid-run."""
         lengths, digest = [], hashlib.sha256()
         for row, name in enumerate(self._records.names):
             video, prompt = self._records[row]

@@ -1,4 +1,4 @@
-"""The task: denoise a clip, given its caption and its first frame."""
+"""The `video` task, which learns to denoise a clip given its caption and its first frame."""
 
 import dataclasses
 import functools
@@ -31,7 +31,15 @@ from .unet import VideoUNet
 
 @TASK_REGISTRY.register(name="video")
 class VideoTask(Task):
-    """Trains a `VideoUNet`. Its settings are the `VIDEO` keys."""
+    """Trains a `VideoUNet` to denoise clips, as set by the `VIDEO` keys.
+
+    Args:
+        cfg: The run's config.
+        info: The description of the base model and the frame size, as `describe` returns them.
+
+    Raises:
+        UserError: If the `VIDEO` keys conflict with each other, the model or `SOLVER.AMP`.
+    """
 
     model: VideoUNet
 
@@ -40,7 +48,8 @@ class VideoTask(Task):
         self._check_settings()
         self.base = Base(**info["base"])
         self.diffusion = Diffusion(self.base, self.solver(cfg.VIDEO.SAMPLE.SCHEDULER))
-        self.diffusion.timesteps(cfg.VIDEO.SAMPLE.STEPS)  # refused now, not at the first sample
+        # Refuse a bad number of steps now, and not when the first sample is drawn.
+        self.diffusion.timesteps(cfg.VIDEO.SAMPLE.STEPS)
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL, base=self.base)
         if cfg.VIDEO.ONLY_TEMPORAL:
             if not self.model.inflated:
@@ -62,23 +71,33 @@ class VideoTask(Task):
 
     @functools.cached_property
     def codec(self) -> Codec:
-        """Made at first use, when the model is on its device."""
+        """The encoder of frames and captions. It is built on first use, on the model's device.
+
+        Raises:
+            UserError: If the model works on latents and `VIDEO.BASE` has no `vae/`.
+        """
         folder = self.cfg.VIDEO.BASE
         if not (self.base.pixels or Path(folder, "vae").is_dir()):
             raise UserError(f"{folder} has no vae/. If the base has moved, set VIDEO.BASE to it.")
         return build_codec(self.base, folder, next(self.parameters()).device)
 
     def solver(self, spec: Any, key: str = "VIDEO.SAMPLE.SCHEDULER") -> Solver:
-        """The solver that `spec` names."""
-        # Only DDIM clips its estimates to the range of pixels, and RULES 1 knew no other solver.
+        """Return the scheduler that the component `spec` names. Error messages cite `key`."""
+        # Pixel models use DDIM, because only it clips its estimates to the range of pixels. Runs
+        # under RULES 1 use it because they began when there was no other solver.
         usual = DDIM if self.base.pixels or self.cfg.RULES == 1 else DPM_SOLVER
         return build_component(SOLVER_REGISTRY, spec, key) or usual
 
     def animator(self, flat: bool = False, **changes: Any) -> Animator:
-        """A sampler for the model or, if `flat`, for its 2-D layers run frame by frame.
+        """Return a sampler of clips, set up from `VIDEO.SAMPLE`.
 
         Args:
-            changes: fields of `Animator` that take the place of the config's.
+            flat: Whether to run only the 2-D layers, frame by frame.
+            **changes: Settings that override the config: any of `diffusion`, `steps`, `guidance`,
+                `hint_spacing`, `negative_prompt` and `hint_guidance`.
+
+        Raises:
+            UserError: If there is a negative prompt but no guidance for it to affect.
         """
         sample = self.cfg.VIDEO.SAMPLE
         settings = {
@@ -92,6 +111,7 @@ class VideoTask(Task):
         return Animator(self._denoiser(flat), codec=self.codec, **settings | changes)
 
     def write_samples(self, request: SampleRequest) -> None:
+        """Write clips side by side in one GIF or MP4 file, for `toolkit sample`."""
         write_samples(self, request)
 
     def _denoiser(self, flat: bool) -> Denoiser:
@@ -101,6 +121,11 @@ class VideoTask(Task):
 
     @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: Any, key: str) -> SeededClips:
+        """Return the clips of one `DATASETS.*` entry: a cache, stored latents or a dataset.
+
+        Raises:
+            UserError: If the entry is empty, is a stream, or does not hold clips.
+        """
         frames = cfg.VIDEO.FRAMES
         if spec.NAME not in DATASET_REGISTRY and Path(spec.NAME).exists():
             root = Path(spec.NAME)
@@ -112,6 +137,11 @@ class VideoTask(Task):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+        """Return the base model's configs as `base`, and the frames' size as `image_size`.
+
+        Raises:
+            UserError: If the parts of `DATASETS.TRAIN` differ in size or encoding.
+        """
         forms = {part.form for part in parts_of(dataset)}
         if len(forms) > 1:
             raise UserError(
@@ -122,11 +152,13 @@ class VideoTask(Task):
         return {"base": dataclasses.asdict(base), "image_size": size}
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        """Return the training loader. Clips that do not fit the base raise a UserError."""
         for part in parts_of(dataset):
             part.check(self.codec)
         return super().build_train_loader(dataset, plan)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """Return a split's datasets by name. Clips that do not fit the base raise a UserError."""
         datasets = super().build_eval_datasets(split)
         for dataset in datasets.values():
             dataset.check(self.codec)
@@ -135,6 +167,7 @@ class VideoTask(Task):
     # Training
 
     def loss(self, batch: Any) -> torch.Tensor:
+        """Return the mean squared denoising error, with random masks and caption dropout."""
         clips = Batch.from_items(batch, self.codec)
         return self._errors(clips, self._training_condition(clips), self.model).mean()
 
@@ -160,16 +193,24 @@ class VideoTask(Task):
         )
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        """Return the optimizer, without weight decay on the temporal convolutions and norms."""
         # Decay would pull the identity kernels towards zero, away from the 2-D model.
         return {"model": OptimizerSpec(self.model, no_decay=["*temporal_conv", "*norm_temporal"])}
 
     def hooks(self) -> list[Any]:
+        """Return the hook that writes samples every `VIDEO.SAMPLE.PERIOD`."""
         return [SampleWriter()]
 
     # Evaluation
 
     def inference(self, batch: Any) -> dict[str, torch.Tensor]:
-        """Each score by clip, with whole hints and captions, and the same noise each time."""
+        """Score each clip, with its whole hint and caption, and the same noise every time.
+
+        Returns:
+            A vector of scores for each metric. The losses have one value for each clip.
+            `consistency`, `motion` and `hint_match` cover only the clips that are among the
+            dataset's first `VIDEO.SAMPLE.SCORED`.
+        """
         video = self.cfg.VIDEO
         clips = Batch.from_items(batch, self.codec)
         unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
@@ -192,4 +233,5 @@ class VideoTask(Task):
         return scores
 
     def default_evaluators(self) -> list[Any]:
+        """Return the evaluator that averages each score over the clips."""
         return [ClipScores()]

@@ -49,13 +49,20 @@ def is_temporal(name: str) -> bool:
 
 
 class VideoUNet(nn.Module):
-    """A 2-D U-Net, changed in place to have pseudo-3D convolutions and temporal attention.
+    """A 2-D U-Net with added pseudo-3D convolutions and temporal attention.
 
     Until it is trained, it gives the 2-D model's output for each frame.
 
+    Args:
+        unet: A `UNet2DConditionModel` of diffusers. It is changed in place.
+        temporal: If False, no layers are added, and frames are treated as separate images.
+
     Attributes:
-        channels: C, the channels of a latent frame.
-        inflated: False if it was built with `temporal=False`, and so treats frames as images.
+        channels: The number of channels C of a latent frame.
+        inflated: Whether the model has temporal layers.
+
+    Raises:
+        ValueError: If the U-Net does not have the layout of Stable Diffusion 1 or 2.
     """
 
     def __init__(self, unet: Any, temporal: bool = True) -> None:
@@ -80,13 +87,16 @@ class VideoUNet(nn.Module):
                 self.unet.set_submodule(path, SpaceTimeBlock(module, self._fold))
 
     def forward(self, x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
-        """The prediction (B, C, F, H, W).
+        """Predict the noise or velocity of each frame.
 
         Args:
-            x: (B, 2C + 1, F, H, W): noisy latents, mask, hint. Images, without the F axis, skip
-                every temporal layer.
-            timesteps: (B,).
-            text: (B, tokens, width).
+            x: The noisy latents, mask and hint, concatenated as (B, 2C + 1, F, H, W). Images, which
+                have no F axis, skip every temporal layer.
+            timesteps: Each clip's noise level (B,), as an index into the schedule.
+            text: The captions' states (B, tokens, width).
+
+        Returns:
+            The prediction (B, C, F, H, W), or (B, C, H, W) for images.
         """
         if x.ndim == 4:
             return self._run(x, timesteps, text, None)
@@ -107,18 +117,19 @@ class VideoUNet(nn.Module):
         x = x.contiguous(memory_format=torch.channels_last)
         output: torch.Tensor = self.unet(x, timesteps, text, return_dict=False)[0]
         if not torch.compiler.is_compiling() and output.requires_grad:
-            # Activation checkpointing reruns layers later, maybe after a clip of another length.
+            # Activation checkpointing reruns layers during the backward pass, possibly after a clip
+            # of another length has gone through the model. Restore the length first.
             output.register_hook(lambda _: setattr(self._fold, "frames", frames))
         return output
 
     def split_state(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        """The state dict that diffusers' own 2-D model takes, and the temporal tensors."""
+        """Return the state dict that diffusers' 2-D model loads, and that of the added tensors."""
         state = self.unet.state_dict()
         temporal = {name: state.pop(name) for name in list(state) if is_temporal(name)}
         return state, temporal
 
     def freeze_spatial(self, dtype: torch.dtype = torch.float32) -> None:
-        """Train only the temporal tensors. Frozen convolutions and linears are kept in `dtype`."""
+        """Freeze the 2-D layers, and store their convolutions and linear layers as `dtype`."""
         for path, module in self.unet.named_modules():
             for name, parameter in module.named_parameters(path, recurse=False):
                 if not is_temporal(name):
