@@ -15,6 +15,10 @@ def main(argv: list[str]) -> int:
     parser.add_overrides()
     args = parser.parse_args(argv)
 
+    from toolkit.config.early_check import check_early
+
+    check_early(args.config_file, args.opts)
+
     from toolkit.testing.check import run_checks
 
     broken = False

@@ -40,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--step must be at least 0, and --count at most {_MAX_IMAGES}.")
 
     from toolkit.config import load_config
+    from toolkit.config.early_check import check_early
+
+    check_early(args.config_file, args.opts)
+
     from toolkit.utils.pictures import captioned_grid, grid, thumbnail, write_png
 
     cfg = load_config(args.config_file, args.opts)
@@ -77,7 +81,7 @@ def _task_and_batch(cfg: Any, step: int) -> tuple[Any, Any]:
 
 
 def _captions(batch: Any, classes: Sequence[str] | None, count: int) -> list[list[str]]:
-    """Each image's class, or the shares of the classes that were mixed in it."""
+    """Return each image's class, or the proportions of the classes that were mixed in it."""
     targets: Any = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
     if classes and getattr(targets, "ndim", 0) == 1:
         return [[classes[label]] for label in targets.tolist()]

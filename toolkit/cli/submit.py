@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from toolkit.config import CfgNode, load_config
+from toolkit.config.early_check import check_early
 from toolkit.config.keys import to_path
 from toolkit.utils import ArgumentParser, UserError, default_argument_parser
 from toolkit.utils.arguments import TrainFlags
@@ -36,6 +37,7 @@ def _parser() -> ArgumentParser:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     flags, site = _train_flags(args), site_from_flags(args)
+    check_early(args.config_file, args.opts)
     cfg = load_config(args.config_file, args.opts)
 
     from . import preflight
@@ -72,7 +74,11 @@ def _train_flags(args: argparse.Namespace) -> list[str]:
 
 
 def _has_work_left(cfg: CfgNode, resume: bool) -> bool:
-    """The job always resumes, so what `toolkit train` refuses without --resume is refused here."""
+    """Return whether the job would have anything to do.
+
+    The job itself always passes --resume, so this function refuses an occupied folder, as `toolkit
+    train` would, if the user did not give that flag.
+    """
     from toolkit.engine.run.folder import refuse_if_occupied
 
     from . import preflight

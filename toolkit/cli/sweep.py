@@ -60,7 +60,14 @@ def _parser() -> ArgumentParser:
         metavar="N",
         help=f"trials at a time (default: one per GPU, or else per core; {_SLURM_JOBS} on Slurm)",
     )
-    add("--num-gpus", "--num-procs", type=positive_int, default=1, metavar="N", help="per trial")
+    add(
+        "--num-gpus",
+        "--num-procs",
+        type=positive_int,
+        default=1,
+        metavar="N",
+        help="processes per trial",
+    )
     add("--dry-run", action="store_true", help="check and list the trials, and start none")
     add("--slurm", action="store_true", help="submit the trials as a Slurm array")
     add_slurm_flags(parser)
@@ -81,17 +88,19 @@ def main(argv: list[str]) -> int:
     if not (space.grid or space.cases):
         raise UserError("Nothing varies. Give a key several values, such as SEED 0,1,2.")
     settings = space.settings()
+    sweep.check_early(settings)
 
     untouched = sys.platform == "linux" and "torch" not in sys.modules
     if untouched:
         import torch
 
-        torch.set_num_threads(1)  # a thread pool that a plugin's import started would hang a fork
+        # Importing a plugin could start torch's thread pool, and a forked trial would then hang.
+        torch.set_num_threads(1)
     from .preflight import require_inputs
     from .study.trials import build_trials
 
     trials = build_trials(sweep, settings)
-    # A script that is shown should be alone on standard output.
+    # With --dry-run, only the sbatch script goes to standard output, so that it can be redirected.
     with contextlib.redirect_stdout(sys.stderr if site and args.dry_run else sys.stdout):
         due = _select(trials, args.dry_run)
     require_inputs([trial.cfg for trial in due], may_appear=bool(site and site.may_make_files))
@@ -101,7 +110,7 @@ def main(argv: list[str]) -> int:
 
 
 def _select(trials: list["Trial"], dry_run: bool) -> list["Trial"]:
-    """The trials to start: those that are neither finished nor in other hands."""
+    """Return the trials to start: those that are not finished, running or queued."""
     due, counts = [], collections.Counter[str]()
     unfinished = [trial.folder for trial in trials if not trial.done]
     queued = jobs_in_queue(unfinished) if shutil.which("squeue") and not dry_run else {}
@@ -142,7 +151,7 @@ def _run_here(
 
     root = trials[0].folder.parent
     gpus = gpus_to_share([trial.cfg.MODEL.DEVICE for trial in trials])
-    # Counting all trials gives one that starts late as many threads as the first ones had.
+    # Count all trials, not only the due ones, so that a repeated command uses as many threads.
     slots = pool.divide_machine(pool.usable_cores(), gpus, args.num_gpus, args.jobs, len(trials))
     counts = collections.Counter[str]()
     with lock(root):
@@ -158,7 +167,7 @@ def _run_here(
     counts["not started"] = len(due) - counts.total()
     if counts["finished"] < len(due):
         print(f"{_tally(counts)}. Run the same command again to resume or retry.")
-    with contextlib.suppress(UserError):  # `toolkit compare` names a damaged folder.
+    with contextlib.suppress(UserError):  # `toolkit compare` will report a damaged folder.
         runs = [read_run(trial.folder) for trial in trials]
         if any(run.state == "finished" for run in runs):
             print(as_text(build_table(runs)), end="")

@@ -8,7 +8,6 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
@@ -19,9 +18,10 @@ _LEAST_PATIENCE_S = 30.0  # ranks import torch at different speeds
 def main(argv: list[str]) -> int:
     args = default_argument_parser(prog="toolkit train").parse_args(argv)
     if args.debug:
-        from toolkit.engine import DefaultTrainer
-
         try:
+            _check_config(args)
+            from toolkit.engine import DefaultTrainer
+
             DefaultTrainer.main(args)
         except Exception as error:
             traceback.print_exc()
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         return 0
     can_fork = _can_fork()
     with signals.deferred():
-        _check_config_files(args)
+        _check_config(args)
         with _collector_paused():
             from toolkit.engine import DefaultTrainer, launch
 
@@ -46,16 +46,17 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _check_config_files(args: argparse.Namespace) -> None:
-    """A file that is malformed or past a limit is refused before the seconds that torch takes."""
-    from toolkit.config.merging import check_files
+def _check_config(args: argparse.Namespace) -> None:
+    from toolkit.config.early_check import check_early
 
-    if args.config_file and (path := Path(args.config_file)).is_file():
-        check_files(path)
+    check_early(args.config_file, args.opts)
 
 
 def _patience(args: argparse.Namespace) -> float:
-    """The config is read this late because its plugins may compute, which must follow the fork."""
+    """Return how many seconds the ranks wait for each other at the start.
+
+    The config is loaded only now, after the fork, because importing a plugin may start threads.
+    """
     from toolkit.config import load_config
 
     timeout: float = load_config(args.config_file, args.opts).DISTRIBUTED.TIMEOUT
@@ -63,7 +64,10 @@ def _patience(args: argparse.Namespace) -> float:
 
 
 def _can_fork() -> bool:
-    """Forked ranks need not import torch again, but no thread pool or GPU context may exist yet."""
+    """Return whether the ranks can be forked, which saves each of them from importing torch.
+
+    Forking is safe only while this process has no thread pool and no GPU context.
+    """
     if sys.platform != "linux":
         return False
     return "torch" not in sys.modules or len(os.listdir("/proc/self/task")) == 1
@@ -71,7 +75,7 @@ def _can_fork() -> bool:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing torch makes many lasting objects, which the collector would walk in vain."""
+    """Pause garbage collection, which wastes time on the many lasting objects of torch's import."""
     gc.disable()
     try:
         yield

@@ -22,7 +22,9 @@ _SOURCE = "__source__"
 
 
 @dataclasses.dataclass
-class _Layer:
+class Layer:
+    """One config file: its text, the plugins that it names, and its other keys."""
+
     path: Path
     text: str
     plugins: list[str]
@@ -30,29 +32,35 @@ class _Layer:
 
 
 def merge_file(cfg: Section, name: str, more_plugins: Sequence[str] = ()) -> None:
-    layers: list[_Layer] = []
-    _read_layers(find_config(name, Path.cwd()), (), layers)
+    """Merge a file or a recipe into `cfg`, after its plugins' keys and its `_BASE_` files."""
+    layers = read_layers(find_config(name, Path.cwd()))
     add_plugins(cfg, [plugin for layer in layers for plugin in layer.plugins] + list(more_plugins))
+    merge_layers(cfg, layers)
+    cfg.__dict__[_SOURCE] = (str(layers[-1].path), layers[-1].text)
+    path = layers[-1].path
+    if path.name in SAVED_CONFIGS and path.with_name(STATUS).exists():
+        cfg.OUTPUT_DIR = path.parent  # the run's folder may have moved since it was saved
+    elif not cfg.OUTPUT_DIR:
+        cfg.OUTPUT_DIR = Path("output", recipe_name(path))
+
+
+def read_layers(path: Path) -> list[Layer]:
+    """Parse a config file and its `_BASE_` files, bases first. No plugin is imported."""
+    layers: list[Layer] = []
+    _read_layers(path, (), layers)
+    return layers
+
+
+def merge_layers(cfg: Section, layers: Sequence[Layer]) -> None:
     for layer in layers:
         try:
             merge(cfg, layer.tree)
         except UserError as error:
             raise UserError(f"{layer.path}: {error}") from None
-    cfg.__dict__[_SOURCE] = (str(layers[-1].path), layers[-1].text)
-    path = layers[-1].path
-    if path.name in SAVED_CONFIGS and path.with_name(STATUS).exists():
-        cfg.OUTPUT_DIR = path.parent  # a run's own config follows its folder when that is moved
-    elif not cfg.OUTPUT_DIR:
-        cfg.OUTPUT_DIR = Path("output", recipe_name(path))
-
-
-def check_files(path: Path) -> None:
-    """Raise a UserError if this config or a base of it is not valid YAML. No plugin is imported."""
-    _read_layers(find_config(str(path), Path.cwd()), (), [])
 
 
 def source_of(cfg: Section) -> tuple[str, str] | None:
-    """The path and text of the file that was last merged into `cfg`."""
+    """Return the path and text of the file that was last merged into `cfg`, or None."""
     source: tuple[str, str] | None = cfg.__dict__.get(_SOURCE)
     return source
 
@@ -64,6 +72,7 @@ def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
 
 
 def plugins_in(pairs: Sequence[tuple[str, Any]]) -> list[str]:
+    """Return the plugins that `PLUGINS` overrides name, with files as absolute paths."""
     values = [parse_value(value, key) for key, value in pairs if key.upper() == "PLUGINS"]
     names = [name for value in values for name in _NAMES.convert(value, "PLUGINS")]
     return [plugins.canonical(name, Path.cwd()) for name in names]
@@ -81,12 +90,12 @@ def add_plugins(cfg: Section, names: Sequence[str]) -> None:
             module.add_config(cfg)
 
 
-def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[_Layer]) -> None:
+def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[Layer]) -> None:
     """Append the layers of `path` to `layers`, bases first. `chain` is the files that led here."""
     if path in chain:
         raise UserError(f"_BASE_ forms a cycle: {' -> '.join(map(str, (*chain, path)))}.")
     if any(layer.path == path for layer in layers):
-        return  # shared by two bases: a second merge would undo the first one's changes
+        return  # Two bases share this file. Merging it again would undo the first base's changes.
     if len(layers) + len(chain) >= MAX_FILES:
         raise UserError(f"{chain[0]} inherits from more than the limit of {MAX_FILES} files.")
     text = read_text(path, yaml_text.MAX_BYTES)
@@ -100,7 +109,7 @@ def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[_Layer]) -> N
         raise UserError(f"{path}: {error}") from None
     for base in bases:
         _read_layers(base, (*chain, path), layers)
-    layers.append(_Layer(path, text, names, tree))
+    layers.append(Layer(path, text, names, tree))
 
 
 def _pop_names(tree: dict[str, Any], key: str) -> tuple[str, ...]:

@@ -1,19 +1,23 @@
 """A sweep's description, from a `NAME.sweep.yaml` file, the command line, or both."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config import plugins
+from toolkit.config.early_check import check_early
 from toolkit.config.keys import Key, is_missing
 from toolkit.config.overrides import pair_up
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, find_config
 from toolkit.config.section import find_key
+from toolkit.config.yaml_text import Plain
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.file_io import local_path
 
+from .names import trial_name
 from .space import Axis, Setting, Space, parse_axis
 
 _SECTIONS = ("CONFIG", "SET", "GRID", "CASES", "DRAWS", "DRAW_SEED")
@@ -22,10 +26,10 @@ _COUNT = Key(int, minimum=0)
 
 @dataclasses.dataclass
 class Sweep:
-    """A config, the overrides that all trials share, and the space that they differ in.
+    """A config, the overrides that all trials share, and the settings in which the trials differ.
 
     Attributes:
-        name: the sweep file's, if there is one.
+        name: The name of the sweep file, or empty if there is none.
     """
 
     config: Path
@@ -40,7 +44,7 @@ class Sweep:
             axis = [text] if key.upper() == "OUTPUT_DIR" else parse_axis(text, key)
             in_cases = any(find_key(case, key) for case in self.space.cases)
             if not isinstance(axis, list) or len(axis) > 1 or find_key(grid, key) or in_cases:
-                grid[find_key(grid, key) or key] = axis  # even one value stays in the trials' names
+                grid[find_key(grid, key) or key] = axis  # even a single value is in trials' names
             elif key.upper() == "PLUGINS":
                 self.add_plugins(axis[0], Path.cwd())
             else:
@@ -51,9 +55,42 @@ class Sweep:
         names = Key(str, many=True).convert(value, "PLUGINS")
         self.fixed.setdefault("PLUGINS", []).extend(plugins.canonical(n, folder) for n in names)
 
+    def check_early(self, settings: Sequence[Setting]) -> None:
+        """Refuse a mistyped key before torch is imported, as `toolkit train` does.
+
+        Trials that set the same keys are checked only once. `build_trials` checks them all later.
+        """
+        check_early(self.config, ["PLUGINS", self.fixed.get("PLUGINS", [])])
+        first_with_keys: dict[tuple[str, ...], Setting] = {}
+        for setting in settings:
+            first_with_keys.setdefault(tuple(setting), setting)
+        for setting in first_with_keys.values():
+            try:
+                check_early(self.config, as_overrides(self.fixed, setting))
+            except UserError as error:
+                raise trial_error(setting, error) from None
+
+
+def as_overrides(*layers: Setting) -> list[Any]:
+    """Return settings as the `[KEY, VALUE, ...]` list that `merge_from_list` takes."""
+    pairs = [(key, _as_override(key, value)) for layer in layers for key, value in layer.items()]
+    return [word for pair in pairs for word in pair]
+
+
+def _as_override(key: str, value: Any) -> Any:
+    """Put back the quotes of a quoted argument, which has no declared type to keep it text."""
+    *sections, last = key.upper().split(".")
+    was_quoted = isinstance(value, str) and not isinstance(value, Plain)
+    is_argument = "ARGS" in sections and last != "NAME"
+    return json.dumps(value, ensure_ascii=False) if was_quoted and is_argument else value
+
+
+def trial_error(setting: Setting, error: UserError) -> UserError:
+    return UserError(f"Trial {trial_name(setting)}: {error}\nNo trial was started.")
+
 
 def load_sweep(name: str) -> Sweep:
-    """`name` is a sweep file or a config; by its path, or by the name that it ships under."""
+    """Load a sweep file or a plain config, by its path or by its name in `toolkit list`."""
     path = local_path(name)
     if path.is_file():
         is_sweep = path.name.lower().endswith((SWEEP_SUFFIX, ".sweep.yml"))
@@ -95,7 +132,7 @@ def read_sweep_file(path: Path) -> Sweep:
 
 
 def _grid(tree: dict[str, Any], prefix: str = "") -> dict[str, Axis]:
-    """Axes by dotted key. Keys may also be nested, as they are in a config."""
+    """Return the grid's axes by dotted key. Keys may also be nested, as they are in a config."""
     grid: dict[str, Axis] = {}
     for name, value in tree.items():
         key = prefix + name

@@ -1,20 +1,17 @@
 """From a sweep to the checked config of each trial."""
 
 import dataclasses
-import json
 from pathlib import Path
-from typing import Any
 
 from toolkit.cli import preflight
 from toolkit.config import CfgNode, load_config
 from toolkit.config.section import find_key
-from toolkit.config.yaml_text import Plain
 from toolkit.engine.run.folder import output_dir
 from toolkit.utils import UserError
 
 from .names import trial_name
 from .space import Setting
-from .sweep_file import Sweep
+from .sweep_file import Sweep, as_overrides, trial_error
 
 
 @dataclasses.dataclass
@@ -22,8 +19,8 @@ class Trial:
     """One run of a sweep.
 
     Attributes:
-        changes: how `cfg` differs from the run that is in the folder already.
-        done: that run is finished, and has this config.
+        changes: How `cfg` differs from the config of a run that is already in the folder.
+        done: Whether the folder holds a finished run with this config.
     """
 
     cfg: CfgNode
@@ -36,7 +33,7 @@ class Trial:
 
 
 def build_trials(sweep: Sweep, settings: list[Setting]) -> list[Trial]:
-    """In folders side by side. Raises at the first trial that `toolkit train` would refuse."""
+    """Make the trials, in sibling folders. Raise at the first that `toolkit train` would refuse."""
     base = load_config(sweep.config, ["PLUGINS", sweep.fixed.get("PLUGINS", [])])
     root = _root(sweep, base)
     trials: dict[str, Trial] = {}
@@ -52,7 +49,7 @@ def build_trials(sweep: Sweep, settings: list[Setting]) -> list[Trial]:
             )
             changes = preflight.changes_on_resume(cfg)
         except UserError as error:
-            raise UserError(f"Trial {name}: {error}\nNo trial was started.") from None
+            raise trial_error(setting, error) from None
         trials[name] = Trial(cfg, changes, preflight.is_finished(cfg) and not changes)
     return list(trials.values())
 
@@ -60,21 +57,12 @@ def build_trials(sweep: Sweep, settings: list[Setting]) -> list[Trial]:
 def _root(sweep: Sweep, base: CfgNode) -> Path:
     if key := find_key(sweep.fixed, "OUTPUT_DIR"):
         return output_dir(_merged(base, {key: sweep.fixed[key]}))
-    # Not the config's own folder, which a plain run of it would use.
+    # Avoid the config's own OUTPUT_DIR, because a plain run of the config would use that folder.
     return Path("output", sweep.name).absolute() if sweep.name else Path(f"{base.OUTPUT_DIR}_sweep")
 
 
 def _merged(base: CfgNode, *layers: Setting) -> CfgNode:
     cfg = base.clone()
     cfg.defrost()
-    pairs = [(key, _as_override(key, value)) for layer in layers for key, value in layer.items()]
-    cfg.merge_from_list([word for pair in pairs for word in pair])
+    cfg.merge_from_list(as_overrides(*layers))
     return cfg
-
-
-def _as_override(key: str, value: Any) -> Any:
-    """An argument has no declared type, so one that was quoted needs its quotes to stay text."""
-    *sections, last = key.upper().split(".")
-    was_quoted = isinstance(value, str) and not isinstance(value, Plain)
-    is_argument = "ARGS" in sections and last != "NAME"
-    return json.dumps(value, ensure_ascii=False) if was_quoted and is_argument else value
