@@ -1,6 +1,7 @@
-# Fine-tune a pretrained ResNet-18 on your own images. Needs the `pretrained` extra.
+# A pretrained ResNet-18, fine-tuned on your own images. It needs the `pretrained` extra.
 #   toolkit train --config-file finetune DATASETS.TRAIN photos/train DATASETS.TEST photos/val
-# Add MODEL.ARGS.frozen true to train the head alone. Size, mean and std follow the model.
+# Add MODEL.ARGS.frozen true to train only the head. The image size, mean and std are those of the
+# pretrained model.
 MODEL: {NAME: timm/resnet18.a1_in1k}
 LOSS: {NAME: cross_entropy, ARGS: {label_smoothing: 0.1}}
 INPUT:

@@ -1,4 +1,4 @@
-# PyramidNet-200 with α = 300 on ImageNet. Not trained.
+# PyramidNet-200 with α = 300 on ImageNet. It has not been trained.
 _BASE_: resnet18.yaml
 MODEL: {NAME: pyramidnet, ARGS: {depth: 200, alpha: 300, stem: imagenet}}
 SOLVER:

@@ -9,23 +9,25 @@ from typing import Any
 from toolkit.config import yaml_text
 from toolkit.config.components import parameters
 from toolkit.config.plugins import installed_plugins, load_plugin
-from toolkit.config.recipes import all_recipes
+from toolkit.config.recipes import all_recipes, describe_recipe
 from toolkit.config.section import to_plain
 from toolkit.utils import ArgumentParser, Registry, UserError, did_you_mean
 from toolkit.utils.registry import owner
 
-# What the toolkit fills in, so that a user need not read past it.
+# The toolkit fills in these arguments, so they are left out of the listing.
 _FILLED_IN = {
     *("cfg", "info", "params", "lr", "weight_decay", "timeline", "max_iter", "optimizer", "module"),
     *("num_classes", "in_channels", "image_size", "classes", "class_counts"),
     *("dataset", "dataset_name", "output_dir"),
 }
+_NAME_COLUMN = 36  # characters before a recipe's description
 
 
 def main(argv: list[str]) -> None:
     parser = ArgumentParser(
         prog="toolkit list",
-        description="Show what a config can name: each component's arguments, owner and purpose.",
+        description="Show the components that a config can name, with their arguments, and the\n"
+        "recipes, with what each trains and its measured result.",
     )
     parser.add_argument(
         "kind", nargs="?", help="model, loss, dataset, ..., or recipes; default all"
@@ -54,7 +56,7 @@ def main(argv: list[str]) -> None:
 
 
 def _load_everything(named: list[str]) -> dict[str, str]:
-    """Import the toolkit's and all plugins' components. Returns the plugins' names by module."""
+    """Import the components of the toolkit and all plugins. Return the owners' names by module."""
     import toolkit.engine  # noqa: F401
 
     owners = {"toolkit": "toolkit"} | {load_plugin(name).__name__: name for name in named}
@@ -75,14 +77,19 @@ def _print_registry(registry: Registry, owners: dict[str, str]) -> None:
         by = next(
             (who for top, who in owners.items() if f"{module}.".startswith(f"{top}.")), module
         )
-        shown = [_argument(p) for p in parameters(entry).values() if p.name not in _FILLED_IN]
-        line = f"  {name}({', '.join(shown)})  [{by}]"
-        print(textwrap.fill(line, width, subsequent_indent=" " * 8, break_on_hyphens=False))
+        line = f"  {signature(name, entry)}  [{by}]"
+        print(_filled(line, width, " " * 8))
         if summary := (getattr(entry, "func", entry).__doc__ or "").strip().partition("\n")[0]:
             print(f"      {summary}")
     if registry.others:
         print(f"  and {registry.others}")
     print()
+
+
+def signature(name: str, entry: Any) -> str:
+    """Return `name(argument=default, ...)`, without the arguments that the toolkit fills in."""
+    shown = [_argument(p) for p in parameters(entry).values() if p.name not in _FILLED_IN]
+    return f"{name}({', '.join(shown)})"
 
 
 def _argument(parameter: inspect.Parameter) -> str:
@@ -94,14 +101,21 @@ def _argument(parameter: inspect.Parameter) -> str:
 def _as_yaml(value: Any) -> str:
     try:
         return yaml_text.dump(to_plain(value), flow=True)
-    except Exception:  # a default that no config could spell
+    except Exception:  # the default cannot be written as YAML
         return getattr(value, "__name__", str(value))
 
 
 def _print_recipes() -> None:
+    width = max(shutil.get_terminal_size((140, 24)).columns, 2 * _NAME_COLUMN)
+    indent = " " * _NAME_COLUMN
     for title, found in (("recipes", all_recipes()), ("sweeps", all_recipes(sweeps=True))):
         print(f"{title}:")
         for name, path in found.items():
-            first = path.read_text(errors="replace").partition("\n")[0]
-            summary = first.lstrip("# ") if first.startswith("#") else ""
-            print(f"  {name:<34} {summary}".rstrip())
+            summary, result = describe_recipe(path)
+            print(_filled(f"  {name} ".ljust(_NAME_COLUMN) + summary, width, indent))
+            if result:
+                print(_filled(f"{indent}Result: {result}", width, indent))
+
+
+def _filled(line: str, width: int, indent: str) -> str:
+    return textwrap.fill(line, width, subsequent_indent=indent, break_on_hyphens=False)

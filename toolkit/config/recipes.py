@@ -1,6 +1,8 @@
 """Finding a config by name among the shipped recipes and those of installed plugins."""
 
 import importlib.util
+import itertools
+import re
 from pathlib import Path
 
 from toolkit.utils import UserError, did_you_mean
@@ -10,9 +12,12 @@ from .plugins import installed_plugins
 
 SWEEP_SUFFIX = ".sweep.yaml"
 
+_RESULT = "Result: "
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\bal\.)(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\bvs\.)\s")
+
 
 def _recipe_folder(module: str) -> Path | None:
-    """`configs` inside a package or, in a checkout, beside it. The package is not imported."""
+    """Find the `configs` folder in a package, or beside it in a checkout, without importing it."""
     spec = importlib.util.find_spec(module.partition(".")[0])
     if spec is None or not spec.submodule_search_locations:
         return None
@@ -24,9 +29,9 @@ def _recipe_folder(module: str) -> Path | None:
 
 
 def all_recipes(sweeps: bool = False) -> dict[str, Path]:
-    """Every recipe by its name: `quickstart`, `cifar10/wrn`, or `PLUGIN/NAME` for a plugin's.
+    """Return every recipe's path by its name: `quickstart`, `cifar10/wrn` or `PLUGIN/NAME`.
 
-    With `sweeps`, the sweep files instead.
+    With `sweeps`, return the sweep files instead.
     """
     owners = {"": "toolkit"} | {f"{name}/": module for name, module in installed_plugins().items()}
     recipes: dict[str, Path] = {}
@@ -39,12 +44,27 @@ def all_recipes(sweeps: bool = False) -> dict[str, Path]:
     return recipes
 
 
+def describe_recipe(path: Path) -> tuple[str, str]:
+    """Return what a recipe trains and its measured result, from the comment that opens its file.
+
+    The first is the comment's first sentence. The second is the rest of the comment's line that
+    starts with `# Result: `. Either is empty if the comment does not have it.
+    """
+    lines = path.read_text("utf-8-sig", errors="replace").lstrip().splitlines()
+    opening = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    comment = [line.lstrip("#").removeprefix(" ").rstrip() for line in opening]
+    result = next((line.removeprefix(_RESULT) for line in comment if line.startswith(_RESULT)), "")
+    # An empty line, an indented example or the result also ends a sentence that has no full stop.
+    prose = itertools.takewhile(lambda line: line and not line.startswith((" ", _RESULT)), comment)
+    return _SENTENCE_END.split(" ".join(prose))[0], result
+
+
 def recipe_name(path: Path) -> str:
     return next((name for name, known in all_recipes().items() if known == path), path.stem)
 
 
 def find_config(name: str, folder: Path) -> Path:
-    """The real path of the config `name`: a file, taken from `folder`, or else a recipe."""
+    """Return the real path of the config `name`: a file relative to `folder`, or else a recipe."""
     path = folder / local_path(name)
     if path.suffix.lower() == ".py":
         raise UserError(f"{name} is Python, but a config is YAML. Name code in its PLUGINS.")

@@ -1,4 +1,5 @@
-# What the recipes share. To train on your own data, name your datasets in a file based on this.
+# A light Faster R-CNN on a pretrained ResNet-18, for your own data. Other detection recipes build
+# on this one. Name your datasets in a file that has this one as its _BASE_.
 PLUGINS: [detection]
 TASK: {NAME: detection}
 MODEL:

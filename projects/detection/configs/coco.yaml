@@ -1,5 +1,6 @@
-# UNTRAINED: this recipe has never been run on COCO, so it has no result. It is Faster R-CNN with a
-# ResNet-50 pyramid, on the usual schedule of 90,000 steps of 16 images, for eight GPUs.
+# Faster R-CNN with a ResNet-50 feature pyramid on COCO 2017, for eight GPUs. It has the usual
+# schedule of 90,000 steps of 16 images. UNTRAINED: this recipe has never been run on COCO, so it
+# has no result.
 PLUGINS: [detection]
 TASK: {NAME: detection}
 MODEL:

@@ -1,4 +1,5 @@
-# Fine-tunes DETR, which was trained on COCO. Name your datasets in a file based on this.
+# DETR, pretrained on COCO and fine-tuned on your own data. Name your datasets in a file that has
+# this one as its _BASE_.
 _BASE_: base.yaml
 MODEL:
   NAME: hf_detector

@@ -1,4 +1,4 @@
-# Trains in seconds, on drawn shapes of mixed sizes.
+# A tiny FCOS detector on drawn shapes of mixed sizes, in seconds.
 _BASE_: base.yaml
 MODEL:
   NAME: fcos

@@ -1,4 +1,5 @@
-# What the diffusion recipes share. It names no dataset, so it is a base and not a recipe.
+# The settings that the diffusion recipes share. This file names no dataset, so it cannot be run as
+# it is.
 PLUGINS: [diffusion]
 TASK: {NAME: diffusion}
 MODEL: {NAME: diffusion_unet}

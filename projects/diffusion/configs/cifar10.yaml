@@ -1,4 +1,5 @@
-# The MNIST recipe, widened for CIFAR-10, for a GPU. Not run to the end.
+# The diffusion U-Net of the MNIST recipe, widened for CIFAR-10, for a GPU. It has not been trained
+# to the end.
 _BASE_: mnist.yaml
 MODEL:
   ARGS: {channels: [128, 256, 512], self_attention: [1, 2]}

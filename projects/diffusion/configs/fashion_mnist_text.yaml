@@ -1,4 +1,5 @@
-# A patch transformer that reads each class's name through a pretrained text encoder.
+# A diffusion transformer on Fashion-MNIST, conditioned on class names as text. A pretrained text
+# encoder reads the names.
 _BASE_: fashion_mnist.yaml
 MODEL:
   NAME: diffusion_transformer

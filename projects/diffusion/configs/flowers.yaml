@@ -1,5 +1,5 @@
-# k-diffusion's hourglass for Oxford Flowers at 256×256, 22.4 million parameters, for a GPU.
-# Not trained. The batch size and the run's length are our own guesses.
+# k-diffusion's hourglass transformer on Oxford Flowers at 256×256, for a GPU. It has 22.4 million
+# parameters, and has not been trained. The batch size and the run's length are our own guesses.
 _BASE_: base.yaml
 MODEL:
   NAME: hourglass

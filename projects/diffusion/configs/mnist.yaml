@@ -1,4 +1,5 @@
-# k-diffusion's MNIST model, 19.6 million parameters, for a GPU. Not run to the end.
+# k-diffusion's U-Net on MNIST, for a GPU. It has 19.6 million parameters, and has not been trained
+# to the end.
 _BASE_: base.yaml
 MODEL:
   ARGS: {channels: [128, 128, 256], depths: [2, 4, 4], self_attention: [2], dropout: 0.05}

@@ -1,4 +1,5 @@
-# Every part once, in seconds, with no download. It does not learn to draw.
+# A tiny diffusion U-Net on bundled images, in seconds. It exercises every part of the project, but
+# is too short to learn to draw.
 _BASE_: base.yaml
 MODEL:
   ARGS: {channels: [8, 16], depths: [1, 1], patch_size: 2, mapping_width: 16, dropout: 0.05}

@@ -1,4 +1,5 @@
-# What the HSIVI recipes share: the paper's optimizers. SOLVER is phi's, HSIVI.F_* is f's.
+# The settings that the HSIVI recipes share, which are the paper's optimizers. SOLVER applies to the
+# network phi, and HSIVI.F_* to the network f.
 PLUGINS: [hsivi]
 TASK: {NAME: hsivi}
 MODEL: {NAME: ""}  # the networks are copies of the teacher

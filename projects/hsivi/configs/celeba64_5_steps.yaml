@@ -1,4 +1,5 @@
-# 5 network calls, starting from the sampler of celeba64.yaml. Not trained.
+# The CelebA-64 sampler with 5 network calls, starting from the result of hsivi/celeba64. It has not
+# been trained.
 _BASE_: celeba64.yaml
 HSIVI:
   WARM_START: output/hsivi/celeba64/model_final.pth

@@ -1,5 +1,6 @@
-# The paper's CIFAR-10 settings at 10 network calls, for 8 GPUs, but not the paper's teacher, which
-# cifar10_paper.yaml has. Not trained. Get this teacher with
+# An HSIVI sampler for CIFAR-10 with 10 network calls and a diffusers teacher, for 8 GPUs. It has
+# the paper's settings but not the paper's teacher, which cifar10_paper.yaml has. It has not been
+# trained. Download the teacher with
 #   hf download google/ddpm-cifar10-32 --local-dir models/ddpm-cifar10-32
 _BASE_: base.yaml
 HSIVI:

@@ -1,5 +1,6 @@
-# 5 network calls, starting from the sampler of cifar10_paper.yaml. Not trained. On f's rate, see
-# cifar10_5_steps.yaml.
+# The paper's CIFAR-10 sampler with 5 network calls, starting from the result of
+# hsivi/cifar10_paper. It has not been trained. cifar10_5_steps.yaml explains the learning rate of
+# f.
 _BASE_: cifar10_paper.yaml
 HSIVI:
   WARM_START: output/hsivi/cifar10_paper/model_final.pth

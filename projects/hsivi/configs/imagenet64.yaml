@@ -1,5 +1,6 @@
-# The paper's ImageNet-64 recipe at 10 network calls, for 8 GPUs of 32 images. Not trained. The
-# teacher is a release of improved-diffusion; the statistics are as in celeba64.yaml.
+# The paper's HSIVI sampler for ImageNet-64 with 10 network calls, for 8 GPUs. Each GPU takes 32
+# images. It has not been trained. The teacher is a release of improved-diffusion. celeba64.yaml
+# describes the file of statistics.
 _BASE_: celeba64.yaml
 HSIVI:
   TEACHER:

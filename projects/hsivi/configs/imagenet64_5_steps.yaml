@@ -1,4 +1,5 @@
-# 5 network calls, starting from the sampler of imagenet64.yaml. Not trained.
+# The ImageNet-64 sampler with 5 network calls, starting from the result of hsivi/imagenet64. It has
+# not been trained.
 _BASE_: imagenet64.yaml
 HSIVI:
   WARM_START: output/hsivi/imagenet64/model_final.pth

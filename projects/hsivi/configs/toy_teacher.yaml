@@ -1,4 +1,5 @@
-# A Karras teacher for points. Choose the set with DATASETS.TRAIN.0.ARGS.distribution.
+# A Karras diffusion model of a toy set of points, as the teacher for hsivi/toy. Choose the set with
+# DATASETS.TRAIN.0.ARGS.distribution.
 _BASE_: diffusion/base
 PLUGINS: [hsivi]
 TASK: {NAME: toy_diffusion}

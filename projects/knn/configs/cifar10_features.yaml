@@ -1,5 +1,5 @@
-# Stores a ResNet-50's features of 200 training images of each CIFAR-10 class and of the first 2,000
-# test images, enlarged to 128×128. knn/sweeps/cifar10_labels then trains on them.
+# A ResNet-50's features of CIFAR-10, stored for knn/sweeps/cifar10_labels to train on. It takes 200
+# training images of each class and the first 2,000 test images, enlarged to 128×128.
 _BASE_: knn_only.yaml
 KNN: {PER_CLASS: 200, POOL: avg, SAVE_FEATURES: true}
 MODEL: {NAME: timm/resnet50.a1_in1k}

@@ -1,5 +1,5 @@
-# Untrained: the original's settings for fine-tuning a ResNet-50 on CUB-200-2011. The recipes of the
-# other three datasets build on this one.
+# A ResNet-50 fine-tuned on CUB-200-2011, with the settings of nn-revisit. It has not been trained.
+# The recipes of the other three datasets build on this one.
 _BASE_: finetune.yaml
 MODEL: {NAME: torchvision/resnet50.imagenet1k_v1}
 DATASETS:

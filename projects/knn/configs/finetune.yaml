@@ -1,4 +1,5 @@
-# Train the whole model. The bank is rebuilt and retuned after every epoch.
+# A pretrained ResNet-18 fine-tuned on your own images, with a kNN on its features. The bank of
+# features is rebuilt, and the kNN tuned again, after every epoch.
 #   toolkit train --config-file knn/finetune DATASETS.TRAIN photos/train DATASETS.TEST photos/test
 _BASE_: linear.yaml
 KNN: {TRAIN_TYPE: finetune}

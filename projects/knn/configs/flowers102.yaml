@@ -1,4 +1,5 @@
-# Untrained: the original's settings for fine-tuning a ResNet-50 on Oxford Flowers 102.
+# A ResNet-50 fine-tuned on Oxford Flowers 102, with the settings of nn-revisit. It has not been
+# trained.
 _BASE_: cub200.yaml
 DATASETS:
   TRAIN: [flowers102_train]

@@ -1,5 +1,5 @@
-# A tuned kNN, a linear probe and their mixture, on a pretrained ResNet-18. Needs the `pretrained`
-# extra. A fifth of each class is held out for tuning.
+# A tuned kNN, a linear probe and their mixture, on a pretrained ResNet-18 and your own images. It
+# needs the `pretrained` extra. A fifth of each class is held out for tuning.
 #   toolkit train --config-file knn/linear DATASETS.TRAIN photos/train DATASETS.TEST photos/test
 PLUGINS: [knn]
 TASK: {NAME: knn}

@@ -1,4 +1,4 @@
-# Trains a tiny convnet with the kNN-weighted loss in seconds. It needs no download.
+# A tiny convnet with the kNN-weighted loss on bundled images, in seconds.
 PLUGINS: [knn]
 TASK: {NAME: knn}
 KNN: {TRAIN_TYPE: finetune, PER_CLASS: 20, K: [1, 4, 16], TEMPERATURE: [0.01, 0.1, 1.0]}

@@ -1,4 +1,4 @@
-# Untrained: the original's settings for fine-tuning a ResNet-50 on Stanford Dogs.
+# A ResNet-50 fine-tuned on Stanford Dogs, with the settings of nn-revisit. It has not been trained.
 _BASE_: cub200.yaml
 DATASETS:
   TRAIN: [stanford_dogs_train]

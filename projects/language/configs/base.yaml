@@ -1,4 +1,4 @@
-# What the recipes share.
+# The settings that the language recipes share.
 PLUGINS: [language]
 DATALOADER:
   SAMPLER: grouped

@@ -1,4 +1,5 @@
-# Fine-tunes a pretrained model on labelled texts. Set DATASETS.TRAIN, and VAL or TEST.
+# MiniLM fine-tuned to classify your own labelled texts. Set DATASETS.TRAIN, and DATASETS.VAL or
+# DATASETS.TEST.
 _BASE_: base.yaml
 TASK: {NAME: text_classification, ARGS: {head_rate: 10}}
 MODEL: {NAME: hf/sentence-transformers/all-MiniLM-L6-v2}

@@ -1,4 +1,5 @@
-# Fine-tunes a causal model on text, or on prompts and responses. Set DATASETS.TRAIN, and VAL or TEST.
+# DistilGPT2 fine-tuned on your own text, or on prompts and responses. Set DATASETS.TRAIN, and
+# DATASETS.VAL or DATASETS.TEST.
 _BASE_: base.yaml
 TASK: causal_lm
 MODEL: {NAME: hf/distilbert/distilgpt2}

@@ -1,4 +1,5 @@
-# Trains our small GPT from nothing, on bytes. Set DATASETS.TRAIN, and VAL or TEST.
+# A small GPT trained from scratch on the bytes of your own text. Set DATASETS.TRAIN, and
+# DATASETS.VAL or DATASETS.TEST.
 _BASE_: base.yaml
 TASK: causal_lm
 MODEL: {NAME: gpt}

@@ -1,4 +1,4 @@
-# Trains in seconds, with no download: a tiny GPT learns to spell numbers.
+# A tiny GPT that learns to spell numbers, in seconds and with no download.
 _BASE_: pretrain.yaml
 MODEL:
   ARGS: {layers: 2, heads: 2, width: 32}

@@ -1,4 +1,5 @@
-# What the recipes share. To train on your own data, name your datasets in a file based on this.
+# A U-Net for semantic segmentation of your own data. The other segmentation recipes build on this
+# one. Name your datasets in a file that has this one as its _BASE_.
 PLUGINS: [segmentation]
 TASK: {NAME: segmentation}
 MODEL: {NAME: segmentation_unet}

@@ -1,4 +1,4 @@
-# Trains in seconds, on garments that ship with the toolkit.
+# A tiny U-Net on scenes of the bundled garments, in seconds.
 _BASE_: base.yaml
 MODEL:
   ARGS: {widths: [8, 16]}

@@ -1,6 +1,6 @@
-# SimCLR on your own images, which need no labels. Needs the `pretrained` extra, but no weights.
+# SimCLR with a ResNet-18 on your own images, which need no labels. It needs the `pretrained` extra,
+# but downloads no weights. TASK.NAME may also be moco, byol or dino.
 #   toolkit train --config-file self_supervised/base DATASETS.TRAIN photos
-# TASK.NAME may also be moco, byol or dino.
 PLUGINS: [self_supervised]
 TASK: {NAME: simclr}
 MODEL: {NAME: timm/resnet18.a1_in1k, ARGS: {pretrained: false}}

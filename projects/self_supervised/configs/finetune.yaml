@@ -1,4 +1,4 @@
-# The `finetune` recipe with the backbone of this project's CIFAR-10 recipes.
+# The backbone of the self-supervised CIFAR-10 recipes, fine-tuned on your own images.
 #   toolkit train --config-file self_supervised/finetune DATASETS.TRAIN photos/train \
 #       MODEL.WEIGHTS output/self_supervised/simclr/model_final.pth
 _BASE_: finetune

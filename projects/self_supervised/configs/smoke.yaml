@@ -1,4 +1,5 @@
-# Trains in seconds, on garments that ship with the toolkit. TASK.NAME may name any method.
+# SimCLR with a tiny convnet on bundled images, in seconds. TASK.NAME may name any of the project's
+# methods.
 _BASE_: base.yaml
 MODEL:
   NAME: convnet

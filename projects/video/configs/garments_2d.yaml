@@ -1,4 +1,4 @@
-# The demonstration's image model: single frames of a garment somewhere on a 20×20 canvas.
+# The image model for video/garments, on single frames of a garment on a 20×20 canvas.
 PLUGINS: [video]
 OUTPUT_DIR: output/garments_2d
 TASK: {NAME: video}

@@ -1,4 +1,4 @@
-# Like sd15, but it trains all 1.1 billion parameters, sharded over the processes.
+# Like video/sd15, but all 1.1 billion parameters are trained, sharded over the processes.
 #   toolkit train --config-file video/sd15_full --num-gpus 8 VIDEO.BASE BASE DATASETS.TRAIN CACHE
 _BASE_: sd15.yaml
 VIDEO: {ONLY_TEMPORAL: false}

@@ -1,4 +1,4 @@
-# A few steps of a tiny new video model on moving garments. It needs no download or earlier step.
+# A few steps of a tiny video model on moving garments. It needs no download and no earlier run.
 PLUGINS: [video]
 TASK: {NAME: video}
 MODEL: {NAME: small_unet, ARGS: {widths: [16, 16]}}

@@ -1,4 +1,4 @@
-# Label budgets and seeds, on the features that knn/cifar10_features stores.
+# Three numbers of labels, two losses and five seeds, on the features of knn/cifar10_features.
 CONFIG: ../features.yaml
 SET:
   DATASETS.TRAIN: [output/knn/cifar10_features/cifar10_test/features.npz]

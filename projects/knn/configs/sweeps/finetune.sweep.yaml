@@ -1,6 +1,6 @@
-# The grid for fine-tuning.
-# The rates are the original's times batch / 256:
-# 0.05, 0.025, 0.005, 0.0025, 0.0005, 0.00025.
+# Learning rates and weight decays for knn/finetune. The rates are those of nn-revisit, multiplied
+# by the batch size / 256. The unscaled rates are
+#   0.05, 0.025, 0.005, 0.0025, 0.0005, 0.00025.
 CONFIG: ../finetune.yaml
 SET: {SOLVER.IMS_PER_BATCH: 32}
 GRID:

@@ -1,6 +1,6 @@
-# The grid for a linear probe on supervised features.
-# The rates are the original's times batch / 256:
-# 0.5, 0.25, 0.1, 0.05, 0.025, 0.01, 0.0025, 0.001.
+# Learning rates and weight decays for a linear probe on supervised features. The rates are those of
+# nn-revisit, multiplied by the batch size / 256. The unscaled rates are
+#   0.5, 0.25, 0.1, 0.05, 0.025, 0.01, 0.0025, 0.001.
 CONFIG: ../linear.yaml
 SET: {SOLVER.IMS_PER_BATCH: 32}
 GRID:

@@ -1,6 +1,7 @@
-# The grid for a linear probe on self-supervised features. Set MODEL to such a backbone.
-# The rates are the original's times batch / 256:
-# 40, 20, 10, 5, 2.5, 1, 0.5, 0.1, 0.05.
+# Learning rates and weight decays for a linear probe on self-supervised features. Set MODEL to a
+# self-supervised backbone. The rates are those of nn-revisit, multiplied by the batch size / 256.
+# The unscaled rates are
+#   40, 20, 10, 5, 2.5, 1, 0.5, 0.1, 0.05.
 CONFIG: ../linear.yaml
 SET: {SOLVER.IMS_PER_BATCH: 32}
 GRID:
