@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Cut the shipped sample out of Fashion-MNIST: the first 600 and 200 images of each class."""
+"""Write the bundled Fashion-MNIST sample: each class's first 600 training and 200 test images."""
 
 import argparse
 import gzip

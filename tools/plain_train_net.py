@@ -1,8 +1,9 @@
 #!/usr/bin/env python
 """The training of `train_net.py` as a bare loop over the toolkit's public parts. Copy and edit it.
 
-It takes the same arguments and reaches the same weights, but it runs no hook. So it keeps no moving
-average, does not validate, and saves only at the end: a stopped run starts again from step 0.
+This script takes the same arguments and reaches the same weights, but it runs no hooks. It
+therefore keeps no moving average, does not validate, and saves only at the end, so a stopped run
+starts again from step 0.
 """
 
 import argparse

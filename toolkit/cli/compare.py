@@ -42,7 +42,7 @@ def _parser() -> ArgumentParser:
     )
     add("--sort", metavar="METRIC", help="order the rows by a metric, highest first")
     add("--ascending", action="store_true", help="with --sort: lowest first")
-    add("--ignore", **listed, help="keys or sections that should not tell runs apart")
+    add("--ignore", **listed, help="keys or sections to ignore when grouping runs")
     add("--each", action="store_true", help="a row for each run, not a mean over seeds and folds")
     add("--plot", type=Path, metavar="FILE", help="draw the learning curves to a PNG, PDF or SVG")
     add("--curves", **listed, help="the metrics to draw (default: loss and validation)")
@@ -68,7 +68,7 @@ def main(argv: list[str]) -> int:
 
 
 def _read(folders: Sequence[Path]) -> list[Run]:
-    """One damaged folder must not hide a study."""
+    """Read the runs. A damaged folder gets a warning, so that the other runs are still shown."""
     runs, problems = [], []
     for folder in folders:
         try:
@@ -98,7 +98,7 @@ def _repeated_seeds(table: Table) -> list[str]:
 
 
 def _report(notes: Sequence[str]) -> None:
-    """On standard error, so that the table can be redirected to a file."""
+    """Print notes on standard error, so that the table alone can be redirected to a file."""
     for note in notes[:_MAX_NOTES]:
         print("\n".join(map(one_line, note.splitlines())), file=sys.stderr)
     if len(notes) > _MAX_NOTES:

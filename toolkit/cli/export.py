@@ -64,5 +64,5 @@ def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
     if kind is None:
         raise UserError(f"Give --format ({', '.join(SUFFIXES)}), or --output with such a suffix.")
     source = Path(checkpoint).expanduser()
-    folder = source.parent if source.exists() else Path()  # it may be a URL
+    folder = source.parent if source.exists() else Path()  # the checkpoint may be a URL
     return folder / f"{source.stem}.{kind}"

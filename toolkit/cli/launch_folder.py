@@ -1,4 +1,4 @@
-"""`OUTPUT_DIR/launch`: what `submit` and `sweep` keep about a run that they start later."""
+"""The folder `OUTPUT_DIR/launch`, where `submit` and `sweep` keep what a later run needs."""
 
 import hashlib
 import json
@@ -11,14 +11,17 @@ from toolkit.utils.file_io import write_text
 from toolkit.utils.run_status import STATUS, is_locked, make_folder, read_json
 
 LAUNCH = "launch"
-TAIL_BYTES = 16_000  # of a run's output: enough to hold its error
+TAIL_BYTES = 16_000  # how much of the end of a run's output is searched for its error
 
 _ERROR_START = re.compile(r"^error: |^Traceback \(most recent call last\)", re.MULTILINE)
 _SLURM_CHATTER = re.compile(r"^(srun|slurmstepd\S*): .*\n?", re.MULTILINE)
 
 
 def frozen_config_path(folder: Path, cfg: CfgNode) -> Path:
-    """Named by its contents, so that no later command changes what a waiting job will read."""
+    """Return the path for a saved copy of `cfg`, which has a digest of the config in its name.
+
+    A later command with another config therefore cannot change what a queued job will read.
+    """
     digest = hashlib.sha256(cfg.dump().encode(errors="backslashreplace")).hexdigest()[:12]
     return folder / LAUNCH / f"config-{digest}.yaml"
 
@@ -36,7 +39,7 @@ def newest_frozen_config(folder: Path) -> Path | None:
 
 
 def explain_exit(status: int, output: str) -> str:
-    """Why a `toolkit train` process failed, from its exit status and the end of its output."""
+    """Say why a `toolkit train` process failed, from its exit status and its last output."""
     output = _SLURM_CHATTER.sub("", output)
     starts = list(_ERROR_START.finditer(output)) if status > 0 else []
     number = -status if status < 0 else status - 128
@@ -52,9 +55,9 @@ def explain_exit(status: int, output: str) -> str:
 
 
 def record_failure(folder: Path, error: str) -> None:
-    """Mark a run as failed. It cannot do so itself if it is killed, or fails while being built."""
+    """Mark a run as failed. A run that is killed, or fails while being built, cannot do that."""
     status = read_json(folder / STATUS)
     if status.get("state") != "finished" and not is_locked(folder):
-        status.pop("rank", None)  # that of an earlier failure
+        status.pop("rank", None)  # left over from an earlier failure
         status |= {"state": "failed", "error": error}
         write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")

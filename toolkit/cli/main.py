@@ -1,4 +1,7 @@
-"""Dispatch to a subcommand. Each is a module with `main(argv)`, imported only when it is used."""
+"""Dispatch to a subcommand.
+
+Each subcommand is a module with a function `main(argv)`, and is imported only when it is used.
+"""
 
 import importlib
 import importlib.metadata
@@ -15,8 +18,8 @@ COMMANDS = {
     "submit": ("submit", "send a run to Slurm, requeueing it until it is done"),
     "sweep": ("sweep", "run a grid or random search of configs"),
     "compare": ("compare", "tabulate and plot runs"),
-    "predict": ("predict", "classify images with a checkpoint"),
-    "sample": ("sample", "draw images or clips from a generative model's checkpoint"),
+    "predict": ("predict", "apply a checkpoint to new images or texts"),
+    "sample": ("sample", "generate images, clips or text from a checkpoint"),
     "export": ("export", "write a checkpoint as safetensors, torch.export or ONNX"),
     "preview": ("preview", "draw one augmented batch"),
     "list": ("listing", "show the registered components and the recipes"),
@@ -26,7 +29,7 @@ COMMANDS = {
 
 
 def _added_commands() -> dict[str, importlib.metadata.EntryPoint]:
-    """The commands of installed plugins, none of which is imported. They cannot replace ours."""
+    """Return installed plugins' commands, without importing them. Built-in names are left out."""
     points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     return {point.name: point for point in points if point.name not in COMMANDS}
 
@@ -40,7 +43,18 @@ def _usage() -> str:
 
 
 def run(argv: Sequence[str]) -> int | None:
-    """Run a command line such as `["sample", "model_final.pth"]`, and let its errors rise."""
+    """Run a `toolkit` command in this process, and let its errors propagate.
+
+    Args:
+        argv: The words after `toolkit`, such as `["sample", "model_final.pth"]`.
+
+    Returns:
+        The command's exit status. None means success.
+
+    Raises:
+        UserError: If there is no such command, or the command finds a mistake in its input.
+        SystemExit: After a command's `--help`, or if its flags cannot be parsed.
+    """
     name, *words = argv or ["--help"]
     if name in ("-h", "--help", "--version"):
         print(toolkit.__version__ if name == "--version" else _usage())
@@ -58,5 +72,16 @@ def run(argv: Sequence[str]) -> int | None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, by default this process's, and return its exit status."""
+    """Run a `toolkit` command in this process, and print any error as the command line does.
+
+    Args:
+        argv: The words after `toolkit`. None means `sys.argv[1:]`.
+
+    Returns:
+        The exit status: 0 for success, 1 for a failure, 2 for a mistake in the input, and 75 for a
+            run that a signal stopped.
+
+    Raises:
+        SystemExit: After a command's `--help`, or if its flags cannot be parsed.
+    """
     return exit_status(run, list(sys.argv[1:] if argv is None else argv))

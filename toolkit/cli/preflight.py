@@ -1,4 +1,7 @@
-"""The checks that `toolkit train` would make at its start, made now. Importing it imports torch."""
+"""The checks that `toolkit train` makes at its start, for commands that start a run later.
+
+Importing this module imports torch.
+"""
 
 import os
 import sys
@@ -12,13 +15,16 @@ from toolkit.utils import UserError
 
 
 def checked(cfg: CfgNode) -> CfgNode:
-    """`cfg` with its components checked and all of its paths absolute."""
+    """Return `cfg` with its components checked and all of its paths made absolute."""
     run_folder.output_dir(cfg)
     return resolve_components(cfg)
 
 
 def require_inputs(configs: Iterable[CfgNode], may_appear: bool, resume_from: str = "") -> None:
-    """Refuse weights and datasets that are not there, or only warn if they `may_appear` by then."""
+    """Refuse weights and datasets whose paths do not exist.
+
+    With `may_appear`, only warn, because the files may be created before the job starts.
+    """
     paths = {resume_from: "--resume-from"}
     for cfg in configs:
         if not _has_checkpoint(cfg):
@@ -38,7 +44,7 @@ def _has_checkpoint(cfg: CfgNode) -> bool:
 
 
 def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
-    """How `cfg` differs from the run that it would resume. Raises if that would be refused."""
+    """Return how `cfg` differs from the run it would resume. Raise if resuming would be refused."""
     saved = run_folder.read_config(run_folder.output_dir(cfg)) if _has_checkpoint(cfg) else {}
     if not saved:
         return {}

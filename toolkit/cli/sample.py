@@ -11,19 +11,31 @@ from toolkit.utils import ArgumentParser, SampleRequest, UserError, image_size, 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="toolkit sample",
-        description="Draw samples from a generative model. What is left out follows the run's\n"
-        "config, and a flag that does not apply to the model is refused.",
+        description="Draw samples from a generative model. A flag that is left out takes its\n"
+        "value from the run's config, and a flag that does not apply to the model is refused.",
     )
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a final or best checkpoint")
     add("-o", "--output", type=Path, help="a new or empty folder, or a .gif, .mp4 or .txt file")
     add("--count", type=int, metavar="N", help="default: 64 images, or one for each prompt")
-    add("--seed", type=int, default=0)
-    add("--steps", type=number(int, 1), metavar="N", help="of the sampler")
-    add("--guidance", type=number(float, 0), help="1 is none")
+    add("--seed", type=int, default=0, help="the seed of the random draws (default: 0)")
+    add("--steps", type=number(int, 1), metavar="N", help="the number of sampler steps")
+    add("--guidance", type=number(float, 0), help="the strength of guidance; 1 means none")
     add("--size", type=image_size, help="SIDE or HEIGHTxWIDTH")
-    add("--batch-size", type=int, metavar="N", help="in each process (default: 64)")
-    add("--num-gpus", "--num-procs", type=int, default=1, metavar="N", help="processes")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="samples at a time in each process (default: 64)",
+    )
+    add(
+        "--num-gpus",
+        "--num-procs",
+        type=int,
+        default=1,
+        metavar="N",
+        help="the number of processes",
+    )
     add("--plugin", action="append", default=[], help="a file or module that the model needs")
     add = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.").add_argument
     add("--class", dest="labels", action="append", metavar="NAME", help="default: each in turn")
@@ -43,17 +55,28 @@ def _parser() -> ArgumentParser:
         help="an image to condition on, or a clip's first frame",
     )
     add = parser.add_argument_group("clips").add_argument
-    add("--mask", type=Path, metavar="FILE", help="white where the image is to be painted anew")
-    add("--frames", type=number(int, 1, 1024), metavar="N")
-    add("--fps", type=number(float, 0.1, 100))
+    add("--mask", type=Path, metavar="FILE", help="white where the image is to be repainted")
+    add("--frames", type=number(int, 1, 1024), metavar="N", help="the number of frames in a clip")
+    add("--fps", type=number(float, 0.1, 100), help="frames per second")
     add("--scheduler", metavar="NAME", help="the solver, such as dpm_solver or ddim")
     add("--negative-prompt", metavar="TEXT", help="a caption to steer away from")
     add("--hint-guidance", type=number(float, 0), help="for a generated hint (default: --guidance)")
     add = parser.add_argument_group("text").add_argument
-    add("--max-tokens", "--max-new-tokens", type=number(int, 1), metavar="N", help="to add")
+    add(
+        "--max-tokens",
+        "--max-new-tokens",
+        type=number(int, 1),
+        metavar="N",
+        help="the most tokens to generate",
+    )
     add("--temperature", type=number(float, 0), help="0 takes the likeliest token")
     add("--top-k", type=number(int, 0), metavar="K", help="draw from the K likeliest; 0 is all")
-    add("--top-p", type=number(float, 1e-6, 1), metavar="P", help="or from this much probability")
+    add(
+        "--top-p",
+        type=number(float, 1e-6, 1),
+        metavar="P",
+        help="draw from the likeliest tokens that together have probability P",
+    )
     parser.add_overrides()
     return parser
 

@@ -11,7 +11,7 @@ from toolkit.utils.file_io import read_text
 
 
 def read_sections(path: Path, known: Sequence[str]) -> dict[str, Any]:
-    """The file's top-level values by their names in `known`. Empty ones are left out."""
+    """Return the file's non-empty top-level values, whose keys must be among `known`."""
     tree = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold `KEY: value` lines, with the keys {', '.join(known)}.")

@@ -1,4 +1,4 @@
-"""Building a component from `{NAME, ARGS}`, with its signature as the schema."""
+"""Building a component from `{NAME, ARGS}`, after checking `ARGS` against its signature."""
 
 import collections.abc
 import dataclasses
@@ -60,27 +60,38 @@ class Bound:
             return functools.partial(self.factory, **arguments)
         try:
             return self.factory(**arguments)
-        except ValueError as error:  # how a plain class refuses an argument
+        except ValueError as error:  # the usual way for a class to refuse an argument
             raise UserError(f"{self.key} ({self.name}): {error}") from error
 
 
 def build_component(registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-    """Build the entry of `registry` that `spec` names.
+    """Check a component's arguments against its signature, and build it.
+
+    Arguments are converted to the types that their parameters are annotated with. A `Path` is made
+    absolute. An argument that is itself `{NAME, ARGS}` is built first, with the same offered
+    values, unless its parameter is annotated `CfgNode`. Its name is looked up in the registry that
+    the parameter is `Annotated` with, or else in `registry`, and then in all other registries.
 
     Args:
-        spec: a name, or a mapping with `NAME` and optionally `ARGS`.
-        key: where `spec` is in the config, for errors.
-        offered: values for the parameters that the signature names and `ARGS` does not.
+        registry: The registry in which to look up the name.
+        spec: A name, or a mapping with `NAME` and optionally `ARGS`, such as `cfg.MODEL`.
+        key: The dotted path of `spec` in the config, which errors show.
+        **offered: Values for parameters that `ARGS` does not set. A value is passed only if the
+            signature has a parameter of that name.
 
-    An argument that is itself `{NAME, ARGS}` is built first, with the same offers. Its name is
-    looked up in the registry that the parameter is `Annotated` with, else in `registry`, else in
-    all. A parameter annotated `Path` is made absolute; one annotated `CfgNode` is left unbuilt.
+    Returns:
+        What the registered class or function returns. A plain function that stands in for a
+            callable, such as a loss, is returned with its `ARGS` bound.
+
+    Raises:
+        UserError: If the name is unknown, an argument is unknown, missing or of the wrong type, or
+            the component raises a `ValueError`.
     """
     return bind(registry, spec, key or registry.kind).build(offered)
 
 
 def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters of `factory` that can be passed by name."""
+    """Return the parameters of `factory` that can be passed by name."""
     by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     found = inspect.signature(factory).parameters
     return {name: parameter for name, parameter in found.items() if parameter.kind in by_name}
@@ -121,12 +132,12 @@ def look_up(registry: Registry, name: str, key: str) -> Any:
 
 def takes_any_argument(factory: Callable[..., Any]) -> bool:
     if inspect.isclass(factory) and factory.__init__.__module__ == "torch.nn.modules.module":
-        return False  # nn.Module's own __init__ has **kwargs, and refuses them all
+        return False  # nn.Module's own __init__ declares **kwargs, but accepts none
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
 
 
 def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
-    """An annotation as an object, if it was postponed as text; Any if that is impossible."""
+    """Evaluate an annotation that was postponed as text. Return Any if that is impossible."""
     if annotation is inspect.Parameter.empty:
         return Any
     function = factory.__init__ if inspect.isclass(factory) else getattr(factory, "func", factory)
@@ -141,7 +152,7 @@ def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
 
 
 def _convert(value: Any, annotation: Any, registry: Registry, path: str) -> Any:
-    """`value` as `annotation` wants it. Raises ValueError with what was expected."""
+    """Convert `value` to the annotated type, or raise a ValueError that says what was expected."""
     origin, options = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is typing.Annotated:
         registry = next((extra for extra in options if isinstance(extra, Registry)), registry)
@@ -183,7 +194,7 @@ def _choose(value: Any, options: dict[str, Any]) -> Any:
 
 def _convert_union(value: Any, options: tuple[Any, ...], registry: Registry, path: str) -> Any:
     def misfit(option: Any) -> int:
-        """Try the value's own type first, and a class that only a component can be last."""
+        """Rank the value's own type first, and classes that must be built as components last."""
         origin = typing.get_origin(option) or option
         if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
             return 0

@@ -7,7 +7,7 @@ from toolkit.utils import did_you_mean
 
 from .plugins import installed_plugins
 
-# Detectron2's and pytorch_image_classification's keys, and ours for the same thing.
+# Keys of Detectron2 and pytorch_image_classification, with this toolkit's equivalents.
 FOREIGN_KEYS = {
     "MODEL.META_ARCHITECTURE": "MODEL.NAME",
     "MODEL.BACKBONE": "MODEL.NAME and MODEL.ARGS (to freeze layers, SOLVER.FREEZE)",
@@ -42,6 +42,7 @@ FOREIGN_KEYS = {
 
 
 def unknown_key_hint(prefix: str, name: str, value: Any, section: Mapping[str, Any]) -> str:
+    """Return a sentence that suggests what the unknown key `name` of `section` may have meant."""
     for path in _paths(prefix + name, value):
         if path.upper() in FOREIGN_KEYS:
             return f"For {path}, this toolkit has {FOREIGN_KEYS[path.upper()]}."

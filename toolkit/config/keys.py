@@ -1,4 +1,4 @@
-"""What a config key accepts, and how text is converted to that."""
+"""The types and limits of config keys, and the conversion of values to those types."""
 
 import dataclasses
 import math
@@ -49,7 +49,7 @@ def to_text(value: Any) -> str:
 
 
 def to_path(value: Any) -> str:
-    """An absolute path, so that a saved config works from any folder. URLs stay as they are."""
+    """Make a path absolute, so that a saved config works from any folder. URLs are unchanged."""
     text = to_text(value)
     return text if not text or is_url(text) else os.path.abspath(os.path.expanduser(text))
 
@@ -61,7 +61,7 @@ def to_factors(value: Any) -> dict[str, float]:
 
 
 def untyped(value: Any) -> Any:
-    """A value whose type nothing declares: unquoted scalars are inferred, lists become tuples."""
+    """Convert a value of no declared type: infer unquoted scalars, and turn lists into tuples."""
     if isinstance(value, Plain):
         return infer(value)
     if isinstance(value, Mapping):
@@ -106,7 +106,7 @@ class Key:
 
     @classmethod
     def like(cls, default: Any, kind: Any = None, **fields: Any) -> "Key":
-        """A declaration that takes its type from `default`, unless `kind` is given."""
+        """Make a declaration that takes its type from `default`, unless `kind` is given."""
         many = isinstance(default, list | tuple)
         if kind is None:
             types = {type(item) for item in default} if many else {type(default)}
@@ -117,7 +117,7 @@ class Key:
         return cls(kind, many=many, **fields)
 
     def convert(self, value: Any, name: str) -> Any:
-        """`value` as this key's type. Raises a UserError that names the key."""
+        """Convert `value` to this key's type, or raise a UserError that shows the key's `name`."""
         if self.kind != "any" and is_missing(value):
             empty = "; write [] for an empty list" if self.many else ""
             empty = empty or ('; write "" for none' if self.kind in (str, "path") else "")

@@ -1,4 +1,4 @@
-"""A whole config: from a file and overrides, or from a checkpoint."""
+"""Loading a whole config, from a file and overrides or from a checkpoint."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,25 @@ from .section import merge
 
 
 def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> CfgNode:
-    """The frozen config of a YAML file or a recipe's name, with `KEY VALUE` overrides."""
+    """Load a config from a file and overrides, and import the plugins that they name.
+
+    The sources are applied in this order: the defaults, the plugins' keys, the `_BASE_` files, the
+    file itself, and the overrides. Components' names and arguments are checked only later, when a
+    run starts or the component is built.
+
+    Args:
+        config_file: The path or URL of a YAML file, or the name of a recipe.
+        overrides: `[KEY, VALUE, ...]`, in which a pair may also be one string `KEY=VALUE`.
+
+    Returns:
+        The frozen config.
+
+    Raises:
+        UserError: If a file or plugin is not found, a file is not valid YAML, a key does not exist,
+            or a value does not fit its key.
+    """
     cfg = get_cfg()
-    # Plugins that the overrides name come before the file, which may use their keys.
+    # Load the plugins that the overrides name before merging the file, which may use their keys.
     merge_file(cfg, os.fspath(config_file), plugins_in(pair_up(overrides)))
     merge_overrides(cfg, overrides)
     cfg.freeze()
@@ -24,10 +40,10 @@ def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = 
 
 
 def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> CfgNode:
-    """A config from one stored in a checkpoint, which may come from anyone.
+    """Rebuild the config that is stored in a checkpoint, which may come from an untrusted source.
 
-    Of the plugins that it names, only installed entry points are imported, besides `trusted`. The
-    keys of the others are left out.
+    Of the plugins that the stored config names, only installed ones are imported, besides the
+    plugins in `trusted`. The keys of any other plugin are left out.
     """
     cfg = get_cfg()
     installed = plugins.installed_plugins()

@@ -14,7 +14,7 @@ _STRUCTURED = ("component", "factors", "any")
 
 
 def pair_up(words: Sequence[Any]) -> list[tuple[str, Any]]:
-    """`(key, value)` pairs from words that are `KEY VALUE` or `KEY=VALUE`."""
+    """Return `(key, value)` pairs from words of the form `KEY VALUE` or `KEY=VALUE`."""
     pairs = []
     remaining = list(words)
     while remaining:
@@ -31,7 +31,7 @@ def pair_up(words: Sequence[Any]) -> list[tuple[str, Any]]:
 
 
 def parse_value(value: Any, path: str) -> Any:
-    """Command-line text as a list, a mapping, a quoted string or an unquoted scalar."""
+    """Parse command-line text as a list, a mapping, a quoted string or an unquoted scalar."""
     if not isinstance(value, str) or not value:
         return value
     if value.startswith("(") and value.endswith(")"):  # a tuple, as Detectron2 spells lists
@@ -42,7 +42,8 @@ def parse_value(value: Any, path: str) -> Any:
 
 
 def apply_overrides(cfg: Section, pairs: Sequence[tuple[str, Any]]) -> None:
-    # Names first: choosing a component drops inherited arguments, not those given beside it.
+    # Apply names before arguments. Changing a component's name drops its arguments, and that must
+    # affect only the inherited ones, not those given on the same command line.
     for path, value in sorted(pairs, key=lambda pair: pair[0].upper().split(".").count("ARGS")):
         _apply(cfg, path.split("."), value, "")
 
@@ -77,7 +78,7 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
 
 
 def _with_entry_changed(entries: tuple[Any, ...], parts: list[str], value: Any, path: str) -> Any:
-    """A list of plain mappings, in which one entry, chosen by index or NAME, has a new value."""
+    """Return a list of plain mappings with one value changed, in the entry of an index or NAME."""
     changed, names = to_plain(entries), [str(entry.get("NAME")) for entry in entries]
     selector = str(names.index(parts[0])) if parts[0] in names else parts[0]
     if not (selector.isdecimal() and int(selector) < len(entries)):
@@ -92,7 +93,7 @@ def _with_entry_changed(entries: tuple[Any, ...], parts: list[str], value: Any, 
 
 
 def _list_entry(entries: tuple[Section, ...], selector: str, path: str) -> Section:
-    """The entry of a component list at an index, or with a name."""
+    """Return the entry of a list of components that `selector`, an index or a name, picks."""
     if selector.isdecimal() and int(selector) < len(entries):
         return entries[int(selector)]
     named = [entry for entry in entries if entry.NAME.lower() == selector.lower()]

@@ -19,11 +19,11 @@ from toolkit.utils.registry import owner
 ENTRY_POINT_GROUP = "toolkit.plugins"
 
 _loaded: dict[str, ModuleType] = {}
-_running_source: dict[Path, bytes] = {}  # each file as it was when its plugin was imported
+_running_source: dict[Path, bytes] = {}  # each file's contents when its plugin was imported
 
 
 def installed_plugins() -> dict[str, str]:
-    """The module of each installed plugin, by its name. Nothing is imported."""
+    """Return the module name of each installed plugin, by plugin name. Nothing is imported."""
     points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     return {point.name: point.module for point in points}
 
@@ -37,12 +37,12 @@ def is_file_plugin(plugin: str) -> bool:
 
 
 def canonical(plugin: str, folder: Path) -> str:
-    """`plugin` as a config stores it: a file by its absolute path, taken from `folder`."""
+    """Return `plugin` as a config stores it. A file's path is made absolute, from `folder`."""
     return str((folder / Path(plugin).expanduser()).resolve()) if is_file_plugin(plugin) else plugin
 
 
 def load_plugin(plugin: str) -> ModuleType:
-    """Import a plugin, once. An error inside it keeps its own traceback."""
+    """Import a plugin, unless it is imported already. An error inside it keeps its traceback."""
     plugin = canonical(plugin, Path.cwd())
     if plugin not in _loaded:
         load = _load_file if is_file_plugin(plugin) else _load_module
@@ -52,7 +52,7 @@ def load_plugin(plugin: str) -> ModuleType:
 
 
 def load_current_plugin(plugin: str) -> ModuleType:
-    """`load_plugin`, but a file that was edited since, as happens in a notebook, is run again."""
+    """Like `load_plugin`, but run a file again if it was edited since, as happens in notebooks."""
     module = load_plugin(plugin)
     edited = edited_since_import([module])
     own = {
@@ -62,7 +62,7 @@ def load_current_plugin(plugin: str) -> ModuleType:
         and Path(file) in edited
     }
     runs_as_script = "__main__" in {each.__name__ for each in (module, *own.values())}
-    if not own or runs_as_script or hasattr(module, "__path__"):  # those cannot safely run twice
+    if not own or runs_as_script or hasattr(module, "__path__"):  # unsafe to run a second time
         return module
     helpers = [each for each in own.values() if each is not module]
     for each in [*helpers, module]:
@@ -70,7 +70,7 @@ def load_current_plugin(plugin: str) -> ModuleType:
         source = path.read_bytes()
         for registry in Registry.instances:
             registry.forget(each.__name__)
-        # Not importlib.reload, which trusts cached bytecode from the same second.
+        # importlib.reload would use stale bytecode if the edit came within the same second.
         exec(compile(source, path, "exec"), vars(each))
         _running_source[path] = source
     return module
@@ -81,7 +81,8 @@ def _load_module(plugin: str) -> ModuleType:
     name = installed.get(plugin, plugin)
     if all(part.isidentifier() for part in name.split(".")):
         if importlib.util.find_spec(name.partition(".")[0]) is None:
-            _extend_path(os.getcwd())  # as `python -m toolkit` has it, and the script does not
+            # `python -m toolkit` searches the working directory, so make the script do so too.
+            _extend_path(os.getcwd())
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
@@ -100,11 +101,11 @@ def _load_file(plugin: str) -> ModuleType:
             f"PLUGINS names the file {path}, which does not exist. A relative path starts at "
             "the YAML file that names it."
         )
-    for name in (path.stem, "__main__"):  # the user's script may have imported it, or be it
+    for name in (path.stem, "__main__"):  # the file may be imported already, or be the script
         file = getattr(sys.modules.get(name), "__file__", None)
         if file and Path(file).resolve() == path:
             return sys.modules[name]
-    _extend_path(str(path.parent))  # so that it can import the files beside it
+    _extend_path(str(path.parent))  # so that the plugin can import the files beside it
     if path.stem.isidentifier() and path.stem not in sys.modules:
         found = importlib.util.find_spec(path.stem)
         if found and found.origin and Path(found.origin).resolve() == path:
@@ -125,7 +126,7 @@ def _extend_path(folder: str) -> None:
 
 
 def plugin_that_offers(registry: Registry, name: str) -> str | None:
-    """The installed plugin that registers `name`, found by importing the ones not yet loaded."""
+    """Return the installed plugin that registers `name`, importing plugins to find it, or None."""
     for plugin in installed_plugins():
         try:
             package = load_plugin(plugin).__name__
@@ -137,7 +138,7 @@ def plugin_that_offers(registry: Registry, name: str) -> str | None:
 
 
 def source_digests(modules: Sequence[ModuleType]) -> dict[str, str]:
-    """Digests by name of the source code that is running, to notice that it changed."""
+    """Return digests of the running source code by package or file name, to detect changes."""
     digests = {}
     for name, files in _source_files(modules).items():
         sources = (_running_source.setdefault(file, file.read_bytes()) for file in sorted(files))
@@ -146,10 +147,10 @@ def source_digests(modules: Sequence[ModuleType]) -> dict[str, str]:
 
 
 def names_looked_up(modules: Sequence[ModuleType]) -> set[str]:
-    """Each `x.NAME` and `x["NAME"]` that the modules' source reads."""
+    """Return every `NAME` that the modules' source reads as `x.NAME` or `x["NAME"]`."""
     names = set()
     for file in itertools.chain(*_source_files(modules).values()):
-        with contextlib.suppress(SyntaxError, ValueError):  # it may be in the middle of an edit
+        with contextlib.suppress(SyntaxError, ValueError):  # the file may be half edited
             for node in ast.walk(ast.parse(file.read_bytes())):
                 if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
                     names.add(node.attr)
@@ -164,7 +165,10 @@ def edited_since_import(modules: Sequence[ModuleType]) -> list[Path]:
 
 
 def _source_files(modules: Sequence[ModuleType]) -> dict[str, list[Path]]:
-    """A package counts as a whole. A single file counts with the loaded files beside it."""
+    """Return the source files of plugins, by package or file name.
+
+    A package has all of its files. A single file is listed with the imported files in its folder.
+    """
     sources: dict[str, list[Path]] = {}
     for module in modules:
         if hasattr(module, "__path__"):

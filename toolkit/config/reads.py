@@ -1,4 +1,4 @@
-"""Noticing keys that a user set and nothing read."""
+"""Detecting keys that a user set but no code read."""
 
 import secrets
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from .section import READ_MARK, Section, default_of, is_component, keys_read, to
 
 
 def track(cfg: Section, prefix: str = "", token: str = "") -> None:
-    """Start to note which keys are read, of `cfg` and of any copy that is made of it."""
+    """Start to record which keys are read from `cfg`, and from any copy that is made of it."""
     token = token or secrets.token_hex(8)
     cfg.__dict__[READ_MARK] = token, prefix
     for name in cfg:
@@ -18,13 +18,13 @@ def track(cfg: Section, prefix: str = "", token: str = "") -> None:
 
 
 def read_so_far(cfg: Section) -> set[str]:
-    """The dotted paths that have been read since `track`."""
+    """Return the dotted paths of the keys that have been read since `track`."""
     token = cfg.__dict__.get(READ_MARK, ("",))[0]
     return {path for owner, path in list(keys_read) if owner == token}
 
 
 def peek(section: Any, name: str) -> Any:
-    """A key's value, without counting as a read: for code that only reports it."""
+    """Return a key's value without recording a read, for code that only reports the value."""
     return dict.__getitem__(section, name)
 
 
@@ -33,14 +33,14 @@ def mark_read(cfg: Section, paths: Collection[str]) -> None:
 
 
 def unread(cfg: Section, read: Collection[str]) -> list[str]:
-    """The keys that differ from their defaults, and are not among those `read`."""
+    """Return the keys that differ from their defaults and are not in `read`."""
     found = []
     for path, section, name, key in walk(cfg):
         value = peek(section, name)
         plain = to_plain(value)
         if is_component(value):
             plain = {part: plain[part] for part in ("NAME", "ARGS")}
-        # An empty value switches a thing off, which needs no reader.
+        # An empty value turns a feature off, so it is no mistake if nothing reads it.
         is_empty = not (plain["NAME"] if is_component(value) else plain or plain is False)
         was_read = (f"{path}.NAME" if is_component(value) else path) in read
         if plain != default_of(section, name) and not (was_read or is_empty or key.situational):

@@ -3,7 +3,7 @@
 from . import yaml_text
 from .defaults import get_cfg
 from .keys import Key
-from .section import default_of, walk
+from .section import Section, default_of, walk
 
 _HEADER = """\
 # Config reference
@@ -13,23 +13,28 @@ _HEADER = """\
 [Configs](configs.md) explains files, overrides, components and lengths, and `toolkit list` shows
 the components with their arguments. A key marked ↻ may change when a run is resumed.
 """
+TABLE_HEAD = "| key | default | accepts | meaning |\n|---|---|---|---|\n"
 _TYPE_NAMES = {bool: "bool", int: "int", float: "float", str: "text", "factors": "mapping"}
 
 
 def render_reference() -> str:
     sections: dict[str, list[str]] = {}
     for path, node, name, key in walk(get_cfg()):
-        default = default_of(node, name)
-        if key.kind == "component" and not key.many:
-            default = default["NAME"]
-        shown = yaml_text.dump(default, flow=True)
-        row = f"| `{path}`{' ↻' * key.may_change} | `{shown}` | {_accepts(key)} | {key.doc} |"
+        row = key_row(path, node, name, key)
         is_top = "." not in path and path != "MODEL"
         sections.setdefault("General" if is_top else path.partition(".")[0], []).append(row)
-    table = "| key | default | accepts | meaning |\n|---|---|---|---|\n"
     return _HEADER + "".join(
-        f"\n## {title}\n\n{table}" + "\n".join(rows) + "\n" for title, rows in sections.items()
+        f"\n## {title}\n\n{TABLE_HEAD}" + "\n".join(rows) + "\n" for title, rows in sections.items()
     )
+
+
+def key_row(path: str, node: Section, name: str, key: Key) -> str:
+    """Return the Markdown table row of one key. The arguments are what `walk` yields."""
+    default = default_of(node, name)
+    if key.kind == "component" and not key.many:
+        default = default["NAME"]
+    shown = yaml_text.dump(default, flow=True)
+    return f"| `{path}`{' ↻' * key.may_change} | `{shown}` | {_accepts(key)} | {key.doc} |"
 
 
 def _accepts(key: Key) -> str:

@@ -13,9 +13,9 @@ from .section import find_key, is_component, walk
 
 
 def resolve_components(cfg: CfgNode) -> CfgNode:
-    """A frozen copy of `cfg` whose components all exist and take their arguments.
+    """Check the name and arguments of every component in `cfg`, and return a frozen copy.
 
-    Their paths are made absolute, so that the saved config works from any folder.
+    In the copy, the components' paths are absolute, so that the saved config works from any folder.
     """
     cfg = cfg.clone()
     cfg.defrost()
@@ -40,7 +40,7 @@ def _is_path(name: str) -> bool:
 
 
 def _pin_paths(written: Any, converted: Any) -> Any:
-    """`written`, with the absolute form of whatever was converted to a Path."""
+    """Return `written`, with an absolute path for each argument that was converted to a Path."""
     if isinstance(converted, Path):
         return str(converted)
     if isinstance(converted, Bound) and is_component(written):

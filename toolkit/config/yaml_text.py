@@ -1,4 +1,7 @@
-"""YAML in and out. Scalars are read as text, so that each key can convert by its own type."""
+"""Reading and writing YAML.
+
+Scalars are read as text, so that each config key can convert its value to its own type.
+"""
 
 import contextlib
 import re
@@ -28,7 +31,7 @@ class Plain(str):
 
 
 def infer(text: str) -> Any:
-    """The value of an unquoted scalar whose type is unknown. `010`, `no` and dates stay text."""
+    """Infer the value of an unquoted scalar of unknown type. `010`, `no` and dates stay text."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INT.fullmatch(text):
@@ -41,13 +44,17 @@ def infer(text: str) -> Any:
 
 
 def parse(text: str, source: str, fast: bool = False) -> Any:
-    """One YAML document as dicts, lists and strings, or None if it is empty.
+    """Parse one YAML document into dicts, lists and strings. An empty document gives None.
 
     Args:
-        fast: use libyaml if it is installed. Its messages help less, but the limits are the same.
+        text: The document.
+        source: The name that errors use for the document, such as its path.
+        fast: Use libyaml if it is installed. Its error messages are less helpful, but the limits
+            are the same.
     """
     if not fast and len(text) > _LONG_TEXT:
-        with contextlib.suppress(yaml.YAMLError):  # libyaml reaches a limit ten times as soon
+        # Check the limits with libyaml first, because it refuses a long text ten times as fast.
+        with contextlib.suppress(yaml.YAMLError):
             _Composer(yaml.parse(text, Loader=_FAST_LOADER), source).document()
     try:
         events = yaml.parse(text, Loader=_FAST_LOADER if fast else yaml.SafeLoader)
@@ -69,7 +76,7 @@ class _Composer:
     def __init__(self, events: Iterator[Any], source: str) -> None:
         self.events = events
         self.source = source
-        # Each anchor's value, with its count of values, its characters and its height.
+        # For each anchor: its value, its numbers of values and characters, and its nesting depth.
         self.anchors: dict[str, tuple[Any, int, int, int]] = {}
         self.count = self.characters = 0
         self.deepest = 0
@@ -162,7 +169,7 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def dump(tree: Any, flow: bool = False) -> str:
-    """YAML text for plain Python values, which `parse` and `infer` read back unchanged."""
+    """Return YAML text for plain Python values, which `parse` and `infer` read back unchanged."""
     text: str = yaml.dump(
         tree,
         Dumper=_Dumper,

@@ -36,10 +36,11 @@ class _Drift(HookBase):
 
 
 class _Gradients(HookBase):
-    """Keeps each phase's gradients, of weights that stay as they are and without random layers.
+    """Records each phase's gradients, with random layers and batch statistics turned off.
 
-    What still makes a step depend on its split is then the loss itself, unless it draws random
-    numbers or is given other data. Both are noted.
+    With `_HoldWeights` keeping the weights fixed, only the loss can then make the gradients depend
+    on how a step is split. The exceptions are a loss that draws random numbers and a loader that
+    gives different data, so this hook records whether either happened.
     """
 
     def __init__(self) -> None:
@@ -66,7 +67,7 @@ class _Gradients(HookBase):
 
 
 class _HoldWeights(HookBase):
-    """Without this, an optimizer such as Adam would blow rounding up into real differences."""
+    """Keeps the weights fixed, since an optimizer such as Adam would amplify rounding errors."""
 
     def before_step(self) -> None:
         self._weights = [(p, p.detach().clone()) for p in self.trainer.task.parameters()]
@@ -80,7 +81,7 @@ class _HoldWeights(HookBase):
 
 
 def _is_noisy(module: nn.Module) -> bool:
-    """Whether it is a layer that uses batch statistics, or drops values at random."""
+    """Return whether `module` is a layer that uses batch statistics or drops values at random."""
     name = type(module).__name__.lower()
     by_name = any(word in name for word in ("dropout", "droppath", "stochasticdepth", "batchnorm"))
     has_rate = any(
@@ -127,7 +128,7 @@ def record_gradients(cfg: Any) -> None:
 
 
 def gradient_gaps(first: Any, second: Any) -> Iterator[tuple[float, str]]:
-    """For each step and phase, how far two records' gradients are apart, relative to size."""
+    """Yield the relative difference of two records' gradients, for each step and phase."""
     for (step, phase), one in first["gradients"].items():
         other = second["gradients"].get((step, phase), {})
         gaps = {

@@ -1,4 +1,4 @@
-"""`toolkit check`: whether a config's components keep the toolkit's promises."""
+"""`toolkit check`: testing that a config's components resume exactly and scale to more devices."""
 
 import dataclasses
 import math
@@ -49,7 +49,7 @@ _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
 @dataclasses.dataclass
 class Finding:
-    """One promise, how it was broken if it was, and advice that is no failure."""
+    """The outcome of one check: its promise, the problem if it failed, and any advice."""
 
     promise: str
     problem: str | None = None
@@ -65,9 +65,18 @@ class Finding:
 
 
 def check_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
-    """`toolkit check` for a test: raises AssertionError for the first promise that is broken.
+    """Run the checks of `toolkit check` from a test.
 
-    The runs are separate processes, so the config must name its components' files in `PLUGINS`.
+    The checks make short runs in a temporary folder. Those runs are separate processes, so the
+    config must name the files of its components in `PLUGINS`.
+
+    Args:
+        config_file: The path of a YAML file, or the name of a recipe.
+        overrides: Config overrides, as `[KEY, VALUE, ...]`.
+
+    Raises:
+        AssertionError: For the first check that fails, with the problem and how to correct it.
+        UserError: If the config has a mistake that keeps the run from being built.
     """
     for finding in run_checks(os.fspath(config_file), overrides):
         if finding.problem:
@@ -75,7 +84,7 @@ def check_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] =
 
 
 def run_checks(config_file: str, overrides: Sequence[Any]) -> Iterator[Finding]:
-    """Check each promise in turn, in a temporary folder, up to the first that is broken."""
+    """Run the checks in order, in a temporary folder, and stop after the first that fails."""
     with tempfile.TemporaryDirectory(prefix="toolkit-check-") as folder:
         checks = _Checks(config_file, list(overrides), Path(folder))
         for promise, check in (
@@ -120,7 +129,7 @@ class _Checks:
         expect: int = 0,
         only: Mapping[str, Any] | None = None,
     ) -> Path:
-        """Run in the folder `name`, with the settings so far and those `only` for this run."""
+        """Run in the folder `name`, with the shared settings and those `only` for this run."""
         settings = self.settings | dict(only or {}) | {"OUTPUT_DIR": self.folder / name}
         overrides = self.overrides + [word for pair in settings.items() for word in pair]
         status, text = probe.in_new_process(function, self.config_file, overrides, *args)
@@ -247,7 +256,7 @@ class _Checks:
             try:
                 split = record(f"split{processes}{chunks}", processes, chunks)
             except _Refused:
-                continue  # so it cannot give a wrong result
+                continue  # a split that is refused cannot give a wrong result
             gap, where = max(audit_probe.gradient_gaps(whole, split), default=(0.0, ""))
             same_data = whole["plain_loader"] or math.isclose(
                 whole["data"], split["data"], rel_tol=1e-9
@@ -289,7 +298,7 @@ class _Checks:
                     )
 
     def suits_a_gpu(self) -> list[str]:
-        # Rows, validation and the compiler would hide the waits of the steps themselves.
+        # Logging, validation and compiling would obscure which waits the steps themselves cause.
         only: dict[str, Any] = {
             "MODEL.DEVICE": "standin",
             "MODEL.COMPILE": False,
@@ -298,7 +307,7 @@ class _Checks:
         only |= {"LOG_PERIOD": 0, "TEST.EVAL_PERIOD": 0}
         try:
             facts = read_json(self._run(train_on_stand_in, "stand-in", only=only) / probe.FACTS)
-        except _Broken as broken:  # native code may not survive a device that it does not know
+        except _Broken as broken:  # native code may crash on a device that it does not know
             facts = {"unable": f"{str(broken).splitlines()[-1]}."}
         if "fault" in facts:
             raise _Broken(f"{facts['fault']} {_MOVE_IT}")

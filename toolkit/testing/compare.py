@@ -16,7 +16,7 @@ _MISSING = "(missing)"
 
 
 def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """The path and a description of each value that differs between two nested states."""
+    """Yield the path and a description of each value that differs between two nested states."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         for key in {**first, **second}:
             inner = f"{path}.{key}" if path else str(key)
@@ -56,12 +56,22 @@ def _outcome(folder: Path) -> dict[str, Any]:
 
 
 def run_difference(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> str | None:
-    """The first state that differs between two finished runs' folders, or None if none does.
+    """Compare two finished runs bit for bit, such as a resumed run and an uninterrupted one.
 
-    It compares weights, averages, optimizer, hook and generator state, `metrics.json` without its
-    timings, and `results.json`.
+    The comparison covers the weights and their moving averages, the state of optimizers, hooks and
+    random generators, `metrics.json` without its timings, and `results.json`.
+
+    Args:
+        first: The folder of one run, which holds its `model_final.pth`.
+        second: The folder of the other run.
+
+    Returns:
+        A description of the first difference, or None if the runs are identical.
+
+    Raises:
+        UserError: If a folder has no readable final checkpoint.
     """
     found = differences(_outcome(Path(first)), _outcome(Path(second)))
-    # The toolkit's own hooks only echo what went wrong elsewhere, so they are named last.
+    # A difference in the Validation hook is only the effect of another one, so report it last.
     ordered = sorted(found, key=lambda entry: ".Validation." in entry[0])
     return f"{ordered[0][0]} differs: {ordered[0][1]}" if ordered else None

@@ -16,7 +16,7 @@ from .source_line import line_of
 
 _SETTLING_STEPS = 1  # tables and caches may move to the device once
 
-# torch's own words for a tensor in the wrong place, from checks that come before any kernel.
+# torch's messages for a tensor on the wrong device, from checks that run before any kernel does.
 _WRONG_DEVICE = re.compile(
     "device type tensor to numpy|on the same device|should be the same or input should be"
     "|Input type .* and (weight|bias) type|is on (cpu|CPU), but expected|not at the same device"
@@ -24,7 +24,7 @@ _WRONG_DEVICE = re.compile(
 
 
 class _WaitCounter(HookBase):
-    """Keeps the waits from the start of each step to the start of the next."""
+    """Records the waits for the device between the start of each step and that of the next."""
 
     def __init__(self, waits: collections.Counter[tuple[str, str]]) -> None:
         self.waits = waits
@@ -36,7 +36,7 @@ class _WaitCounter(HookBase):
         self.waits.clear()
 
     def habitual(self) -> list[str]:
-        """The lines that wait in at least half of the steps."""
+        """Describe the source lines that wait for the device in at least half of the steps."""
         steps = collections.Counter(site for waits in self.by_step for site in waits)
         return [
             f"{line} waits for the device in {count} of {len(self.by_step)} steps ({reason})."
@@ -46,7 +46,11 @@ class _WaitCounter(HookBase):
 
 
 def train_on_stand_in(config_file: str, overrides: list[Any]) -> None:
-    """Train and evaluate, and note the `fault`, the `waits`, or why the run was `unable`."""
+    """Train and evaluate on the stand-in, and write the outcome to the file of facts.
+
+    The file has one key: `fault` if a GPU would refuse the run, `unable` if the stand-in cannot run
+    it, or else `waits`, the lines that wait for the device.
+    """
     devices.restrict_to_gpus([])
     cfg = load_config(config_file, overrides)
     facts: dict[str, Any] = {}

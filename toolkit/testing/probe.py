@@ -31,7 +31,7 @@ _MAX_DEPTH = 4
 
 
 def in_new_process(function: Callable[..., None], *args: Any) -> tuple[int, str]:
-    """The exit status and error text of `function(*args)`, run without terminal output."""
+    """Run `function(*args)` in a new, silent process. Return its exit status and error text."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # so that torch is imported once, not per run
     receiver, sender = context.Pipe(duplex=False)
@@ -87,7 +87,7 @@ class _IdleParameters(HookBase):
 
 
 class _ProbeTrainer(DefaultTrainer):
-    """Has tiny epochs, so that a few steps reach every moment of a hook."""
+    """A trainer with tiny epochs, so that a few steps call every method of a hook."""
 
     stop_after = 0
 
@@ -102,7 +102,10 @@ class _ProbeTrainer(DefaultTrainer):
         return [*super().build_hooks(), _Stop(self.stop_after), self.idle]
 
     def unread_keys(self) -> list[str]:
-        """A task that trains nothing may share its recipe's SOLVER keys with one that does."""
+        """Return the keys that were set but not read, without SOLVER keys if nothing is trained.
+
+        A task that trains nothing may share a base recipe with a task that uses those keys.
+        """
         return [key for key in self._unread.find() if self.optimizers or "SOLVER" not in key]
 
     def schedules(self) -> dict[str, Any]:
@@ -110,7 +113,7 @@ class _ProbeTrainer(DefaultTrainer):
 
 
 def build(config_file: str, overrides: list[Any]) -> None:
-    """Build the run at its real size, and note its device and the steps that all phases take."""
+    """Build the run at full size, and record its device and the steps needed to run all phases."""
     trainer = DefaultTrainer(load_config(config_file, overrides))
     longest = max((phase.every for phase in trainer.task.phases()), default=1)
     facts = {
@@ -140,7 +143,7 @@ def _evaluate(config_file: str, overrides: list[Any]) -> None:
 
 
 def _live_state(trainer: _ProbeTrainer) -> Iterator[tuple[str, Any]]:
-    """The attributes of the plugins' objects, whether or not a checkpoint holds them."""
+    """Yield the attributes of the plugins' objects, whether or not a checkpoint saves them."""
     objects: dict[str, Any] = {f"hook {i}": hook for i, hook in enumerate(trainer.hooks)}
     objects |= {name or "task": module for name, module in trainer.task.named_modules()}
     for name, each in trainer.schedules().items():

@@ -26,7 +26,7 @@ def line_of(error: BaseException) -> str:
 
 
 def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
-    """`file:line` in the user's own code, else in any library but torch, else in torch."""
+    """Return a `file:line` in the user's code, or else in a library, or else in torch."""
     places = [(frame.f_code.co_filename, line) for frame, line in innermost_first]
     packages = [getattr(load_plugin(name), "__path__", ()) for name in loaded_plugins()]
     plugins = tuple(f"{folder}/" for folders in packages for folder in folders)
@@ -40,7 +40,7 @@ def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
             return 1
         return 2 if file.startswith(sysconfig.get_path("stdlib")) else 0
 
-    # The frames outside the toolkit's outermost one only started the run.
+    # Ignore the frames outside the toolkit's outermost frame, which only started the run.
     inside = [i for i, (file, _) in enumerate(places) if file.startswith(_TOOLKIT)]
     if inside and not all(places[i][0].startswith(_TESTING) for i in inside):
         places = places[: inside[-1] + 1]

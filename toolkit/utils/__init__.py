@@ -1,6 +1,7 @@
-"""Small shared tools. Importing this package does not import torch, so `--help` is instant.
+"""Small tools that all other packages share.
 
-The submodules `comm`, `device`, `events`, `file_io`, `pictures`, `seeding` and `tables` are
+Importing this package does not import torch, so `--help` and the first checks of a config are
+quick. The submodules `comm`, `device`, `events`, `file_io`, `pictures`, `seeding` and `tables` are
 public too.
 """
 

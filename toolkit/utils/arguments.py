@@ -18,27 +18,49 @@ examples:
 
 
 class ArgumentParser(argparse.ArgumentParser):
-    """A parser whose flags may come before, between or after `KEY VALUE` overrides."""
+    """An argparse parser whose flags may come before, between or after `KEY VALUE` overrides.
+
+    Flags cannot be abbreviated, and negative numbers such as `-1e-3` are read as values.
+
+    Args:
+        **kwargs: Arguments for `argparse.ArgumentParser`, except `allow_abbrev`.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
         super().__init__(allow_abbrev=False, **kwargs)
-        # argparse's own pattern takes -1e-3 and -1,2 for flags.
+        # argparse's own pattern mistakes -1e-3 and -1,2 for flags.
         self._negative_number_matcher = re.compile(r"^-(\.?\d|inf$)")
 
     def add_overrides(self, description: str = "config overrides") -> None:
-        """Accept config overrides, which arrive as the list `opts`."""
+        """Accept config overrides, which the parsed arguments hold as the list `opts`.
+
+        Args:
+            description: The text that `--help` shows for the overrides.
+        """
         self.add_argument(
             "opts", nargs="*", metavar="KEY VALUE", help=f"{description}; KEY=VALUE works too"
         )
 
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        """Parse a command line in which flags and positional arguments are mixed.
+
+        Args:
+            args: The words to parse. None means `sys.argv[1:]`.
+            namespace: An object to store the values in. None makes a new `argparse.Namespace`.
+
+        Returns:
+            The namespace with the parsed values.
+
+        Raises:
+            SystemExit: After printing the help, or the usage and an error.
+        """
         return self.parse_intermixed_args(None if args is None else list(args), namespace)
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainFlags:
-    """What a training command was asked to do."""
+    """The flags of a training command, apart from those that concern launching."""
 
     config_file: str = ""
     opts: Sequence[str] = ()
@@ -53,19 +75,29 @@ class TrainFlags:
 
     @classmethod
     def of(cls, args: argparse.Namespace | None) -> Self:
-        """From parsed arguments, which may have other flags too, or lack some of these."""
+        """Take the flags from parsed arguments. Missing flags keep their defaults."""
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
 
 def positive_int(text: str) -> int:
+    """An argparse type for a whole number of 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
     return int(text)
 
 
 def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type for a finite `int` or `float` in a range."""
+    """Make an argparse type that accepts a finite number in a range.
+
+    Args:
+        kind: `int` or `float`.
+        lowest: The smallest value that is accepted.
+        highest: The largest value that is accepted.
+
+    Returns:
+        A function to pass as `type` to `add_argument`.
+    """
 
     def parse(text: str) -> Any:
         value = kind(text)
@@ -74,27 +106,52 @@ def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[st
             raise argparse.ArgumentTypeError(f"expected {limit}, got {text}")
         return value
 
-    parse.__name__ = kind.__name__  # argparse names it in errors
+    parse.__name__ = kind.__name__  # argparse shows this name in its errors
     return parse
 
 
 def image_size(text: str) -> tuple[int, int]:
-    """An argparse type for `512` or `320x512`, which gives the height and the width."""
+    """An argparse type for a size in pixels.
+
+    Args:
+        text: One side, such as `512`, or the height and the width, such as `320x512`.
+
+    Returns:
+        The height and the width.
+
+    Raises:
+        argparse.ArgumentTypeError: If a side is not between 1 and 4096.
+        ValueError: If a side is not a whole number.
+    """
     sides = [number(int, 1, 4096)(side) for side in text.lower().split("x", 1)]
     return sides[0], sides[-1]
 
 
 def default_argument_parser(**kwargs: Any) -> ArgumentParser:
-    """The parser of `toolkit train`, for a script to use or extend. `kwargs` go to argparse."""
+    """Make the parser of `toolkit train`, for a script to use or to extend.
+
+    Args:
+        **kwargs: Arguments for `argparse.ArgumentParser`, such as `description`.
+
+    Returns:
+        A parser whose result has `config_file`, `opts`, `resume`, `resume_from`, `eval_only`,
+            `debug`, `num_gpus`, `num_machines`, `machine_rank` and `dist_url`.
+    """
     kwargs.setdefault("description", "Train or evaluate the model that a config describes.")
     kwargs.setdefault("epilog", _EXAMPLES)
     parser = ArgumentParser(**kwargs)
     add = parser.add_argument
     add("--config-file", required=True, metavar="FILE", help="a YAML file, or a recipe's name")
-    add("--resume", action="store_true", help="continue from OUTPUT_DIR, or start if it is new")
-    add("--resume-from", metavar="CHECKPOINT", help="branch a run's full state into OUTPUT_DIR")
-    add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, else the last checkpoint")
-    add("--debug", action="store_true", help="a few batches, one process, a throw-away folder")
+    add("--resume", action="store_true", help="continue the run in OUTPUT_DIR, if there is one")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="continue another run's checkpoint in OUTPUT_DIR",
+    )
+    add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or else the last checkpoint")
+    add(
+        "--debug", action="store_true", help="run a few steps in one process and a temporary folder"
+    )
     add(
         "--num-gpus",
         "--num-procs",
@@ -109,9 +166,16 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
         type=positive_int,
         default=1,
         metavar="M",
-        help="machines in the job",
+        help="the number of machines in the job",
     )
-    add("--machine-rank", "--shard_id", type=int, default=0, metavar="R", help="from 0 to M-1")
+    add(
+        "--machine-rank",
+        "--shard_id",
+        type=int,
+        default=0,
+        metavar="R",
+        help="this machine's number, from 0 to M-1",
+    )
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
     parser.add_overrides()
     return parser

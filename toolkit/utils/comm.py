@@ -1,4 +1,9 @@
-"""Ranks, and communication between them. Everything here also works in a single process."""
+"""Ranks, and communication between them.
+
+A rank is one process of a job. Everything here also works in a single process. A function that
+communicates must be called by every rank, in the same order; otherwise the other ranks wait until
+`DISTRIBUTED.TIMEOUT` ends the job.
+"""
 
 import contextlib
 import datetime
@@ -31,11 +36,12 @@ T = TypeVar("T")
 
 _PATIENT_TIMEOUT = datetime.timedelta(days=7)
 
-# Both are gloo groups: objects and flags travel between hosts without waiting for a GPU.
+# The groups "host" and "patient" use gloo, so that sending objects never has to wait for a GPU.
 _groups: dict[str, Any] = {}
 _alone = False
 
-gathers_with_grad = 0  # the calls so far, by which a step notices that its loss made one
+# The number of calls of `all_gather_with_grad`. A step reads it to see whether its loss made one.
+gathers_with_grad = 0
 
 
 def create_groups(timeout: datetime.timedelta) -> None:
@@ -60,7 +66,10 @@ def set_timeout(seconds: float) -> None:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Let each rank act as a job of one process, so it may fail without stranding the others."""
+    """Inside the block, let each rank act as a job of one process.
+
+    A rank can then fail in the block without leaving the others waiting for it.
+    """
     global _alone
     earlier, _alone = _alone, True
     try:
@@ -70,40 +79,51 @@ def alone() -> Iterator[None]:
 
 
 def get_world_size() -> int:
+    """Return the number of ranks in the job, which is 1 for a single process."""
     return dist.get_world_size() if dist.is_initialized() and not _alone else 1
 
 
 def get_rank() -> int:
+    """Return this process's rank in the whole job, counted from 0."""
     return dist.get_rank() if dist.is_initialized() and not _alone else 0
 
 
 def get_local_rank() -> int:
-    """This process's rank among those on its machine."""
+    """Return this process's rank among those on its machine, counted from 0."""
     return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
 
 
 def get_local_size() -> int:
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if dist.is_initialized() else 1
 
 
 def is_main_process() -> bool:
+    """Return whether this process is rank 0, which writes the run's files."""
     return get_rank() == 0
 
 
 def synchronize() -> None:
-    """Wait until every rank is here."""
+    """Wait until every rank has called this function."""
     if get_world_size() > 1:
         dist.barrier(group=_group())
 
 
 def wait_for_all() -> None:
-    """Like `synchronize`, but outside the hang timeout."""
+    """Like `synchronize`, but `DISTRIBUTED.TIMEOUT` does not limit the wait."""
     if get_world_size() > 1:
         dist.barrier(group=_group("patient"))
 
 
 def all_gather(value: T) -> list[T]:
-    """Every rank's `value`, in rank order. Any picklable object works; keep tensors on the CPU."""
+    """Collect one value from every rank. Every rank must call this.
+
+    Args:
+        value: This rank's value, which may be any picklable object. Keep tensors on the CPU.
+
+    Returns:
+        The values of all ranks, in rank order.
+    """
     if get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * get_world_size()
@@ -112,10 +132,18 @@ def all_gather(value: T) -> list[T]:
 
 
 def all_gather_with_grad(tensor: torch.Tensor) -> torch.Tensor:
-    """All ranks' tensors, joined along their first dimension, whose lengths may differ.
+    """Concatenate a tensor from every rank, and pass gradients back. Every rank must call this.
 
-    Gradients flow back to the rank that each row came from. So a loss that every rank computes over
-    the whole result, or over its own rows against it, trains as it would in one process.
+    The gradient of each row flows back to the rank that the row came from. A loss therefore trains
+    as it would in one process, whether each rank computes it over the whole result or compares only
+    its own rows with the result.
+
+    Args:
+        tensor: This rank's rows, of shape (N, ...). N may differ between ranks, but the other
+            dimensions and the dtype may not.
+
+    Returns:
+        The rows of all ranks in rank order, of shape (sum of N, ...).
     """
     global gathers_with_grad
     if not torch.compiler.is_compiling():
@@ -136,12 +164,20 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        # On a GPU this shares DDP's communicator. Every rank queues the two in the same order.
+        # On a GPU, this shares DDP's communicator. That is safe because every rank queues this
+        # reduction and DDP's in the same order.
         return all_reduce_sum(gradient).split(ctx.lengths)[get_rank()]
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's `value`, on every rank."""
+    """Send a value from rank 0 to all ranks. Every rank must call this.
+
+    Args:
+        value: Any picklable object. It is ignored on every rank but rank 0.
+
+    Returns:
+        The value that rank 0 passed.
+    """
     if get_world_size() == 1:
         return value
     box = [value]
@@ -150,7 +186,7 @@ def broadcast(value: T) -> T:
 
 
 def decided_by_main(function: Callable[[], T]) -> T:
-    """Run `function` on rank 0, and give every rank its result or its UserError."""
+    """Run `function` on rank 0, and return its result, or raise its UserError, on every rank."""
     outcome: Any = None
     if is_main_process():
         try:
@@ -166,7 +202,15 @@ def decided_by_main(function: Callable[[], T]) -> T:
 
 
 def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over ranks of tensors of one shape. The argument is left as it is."""
+    """Sum a tensor over all ranks. Every rank must call this.
+
+    Args:
+        tensor: This rank's tensor, of the same shape and dtype on every rank. It is not changed.
+
+    Returns:
+        The sum, as a new tensor through which no gradient flows. In a single process, the result is
+            `tensor` itself.
+    """
     if get_world_size() == 1:
         return tensor
     total = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -175,7 +219,7 @@ def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def any_rank(*flags: bool) -> list[bool]:
-    """For each flag, whether it is set on some rank."""
+    """Return, for each flag, whether it is true on at least one rank."""
     if get_world_size() == 1:
         return list(flags)
     votes = torch.tensor(flags, dtype=torch.int32)
@@ -184,7 +228,15 @@ def any_rank(*flags: bool) -> list[bool]:
 
 
 def shard(total: int) -> range:
-    """This rank's part of `range(total)`: consecutive, never padded, possibly empty."""
+    """Divide `total` items among the ranks, without padding. This does not communicate.
+
+    Args:
+        total: The number of items.
+
+    Returns:
+        The consecutive indices of this rank's items. The range may be empty, and the lengths of the
+            ranks' ranges differ by at most one.
+    """
     return split_evenly(range(total), get_world_size())[get_rank()]
 
 
@@ -197,9 +249,10 @@ def split_evenly(whole: range, parts: int) -> list[range]:
 
 @contextlib.contextmanager
 def main_process_first() -> Iterator[None]:
-    """Let rank 0 run the block before the others, as for a download or a cache.
+    """Let rank 0 run the block before the other ranks do, for example to download a file.
 
-    The others wait outside the hang timeout. The block must not communicate, but it may nest.
+    Every rank must enter the block. `DISTRIBUTED.TIMEOUT` does not limit how long the other ranks
+    wait. Code inside the block must not communicate, but it may use this context manager again.
     """
     if get_world_size() == 1 or _groups.get("inside_first"):
         yield
@@ -217,11 +270,20 @@ def main_process_first() -> Iterator[None]:
 
 
 def interruptible(items: Iterable[T]) -> Iterator[T]:
-    """Iterate over `items`, but stop all ranks together when one of them gets a stop signal.
+    """Iterate over `items`, and stop all ranks together when one of them gets a stop signal.
 
-    For long loops in `Task.evaluate`: the trainer then saves, and repeats the evaluation on resume.
-    In a hook's calls within a step, which cannot be repeated, the loop runs on. Every rank must run
-    it to its end; their numbers of items may differ.
+    Use this for long loops in `Task.evaluate`. After a stop, the trainer saves, and the resumed run
+    repeats the evaluation. The calls of a hook within a step cannot be repeated, so a loop in one
+    of those is not interrupted. Every rank must run the loop to its end.
+
+    Args:
+        items: This rank's items. Their number may differ between ranks.
+
+    Yields:
+        Each of `items`.
+
+    Raises:
+        Preempted: On every rank, when one rank has received a stop signal.
     """
     iterator = iter(items)
     done: Any = object()

@@ -1,4 +1,4 @@
-"""Writing CSV in which users' text stays text."""
+"""Writing CSV that a spreadsheet can open without running users' text as formulas."""
 
 import csv
 import io
@@ -11,9 +11,18 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def csv_row(cells: Iterable[Any]) -> str:
-    """One line of CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Format one line of CSV.
+
+    Args:
+        cells: The values of the row. Text that a spreadsheet would run as a formula, such as `=A1`,
+            gets a leading apostrophe.
+
+    Returns:
+        The line, with a newline at its end.
+    """
     line = io.StringIO()
-    csv.writer(line).writerow(map(_defused, cells))  # its default "\r\n" makes it quote both
+    # With its default line ending, the writer quotes cells that hold either "\r" or "\n".
+    csv.writer(line).writerow(map(_defused, cells))
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 

@@ -9,13 +9,16 @@ _TIMEOUT_S = 60
 
 
 def download(url: str, file: IO[bytes], max_bytes: int, checksum: str = "") -> None:
-    """Write what `url` serves to `file`. torchvision's own function has no timeout and no limit.
+    """Download `url` into `file`. Unlike torchvision's function, this limits the wait and size.
 
     Args:
-        checksum: such as `md5=...` or `sha256=...`.
+        url: The address to download.
+        file: A file that is open for writing bytes.
+        max_bytes: The largest size to accept.
+        checksum: The expected checksum, such as `md5=...` or `sha256=...`, if there is one.
 
     Raises:
-        OSError: if the transfer fails, is cut short or too long, or has another checksum.
+        OSError: If the transfer fails or ends early, or the file has the wrong size or checksum.
     """
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress

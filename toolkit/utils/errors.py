@@ -16,23 +16,47 @@ EXIT_PREEMPTED = 75  # EX_TEMPFAIL: run the same command again
 
 
 CAVEAT = {"caveat": True}
-"""Pass it as `extra` with a warning that bears on the results, to have it repeated beside them."""
+"""Marks a warning that affects how the results should be read.
+
+The run repeats a warning that is logged as `logger.warning(..., extra=CAVEAT)` beside its results.
+"""
 
 
 class UserError(Exception):
-    """A mistake in a config, flag or input file. The message names it and gives the cure."""
+    """A mistake in a config, a flag or an input file.
+
+    The message should name the mistake and say how to correct it. A command prints the message
+    without a traceback, and exits with status 2.
+    """
 
 
 class RunError(RuntimeError):
-    """A failure that its message explains in full, so that a traceback would add nothing."""
+    """A failure that is not the user's mistake, and that its message explains in full.
+
+    A command prints the message without a traceback, and exits with status 1.
+    """
 
 
 class Preempted(BaseException):
-    """A signal asked the run to stop. Like KeyboardInterrupt, it passes `except Exception`."""
+    """Raised when a run stops because of a signal, such as Ctrl-C or Slurm's SIGTERM.
+
+    Like `KeyboardInterrupt`, it is not caught by `except Exception`. A command exits with status
+    75, and the run can be continued with `--resume`.
+    """
 
 
 def did_you_mean(name: str, known: Iterable[str], list_up_to: int = 12) -> str:
-    """A sentence with the known names nearest to `name`, or with all of them if they are few."""
+    """Suggest what a mistyped name may have meant, for the end of an error message.
+
+    Args:
+        name: The name that was not found. Case is ignored.
+        known: The names that exist.
+        list_up_to: If no name is close, all known names are listed, unless there are more than
+            this.
+
+    Returns:
+        A sentence with up to three close names, or else with all names, or else an empty string.
+    """
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=3, cutoff=0.6)
     if close:
@@ -43,7 +67,18 @@ def did_you_mean(name: str, known: Iterable[str], list_up_to: int = 12) -> str:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra of this distribution installs it."""
+    """Import an optional dependency.
+
+    Args:
+        module: The module to import, such as `matplotlib.figure`.
+        extra: The extra of this distribution that installs the module, such as `plots`.
+
+    Returns:
+        The imported module.
+
+    Raises:
+        UserError: If the package is not installed. The message says how to install the extra.
+    """
     package = module.partition(".")[0]
     try:
         return importlib.import_module(module)
@@ -57,7 +92,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def describe_failure(error: BaseException) -> tuple[int, str]:
-    """The exit status for `error`, and the text to show for it."""
+    """Return the exit status for `error`, and the text to print for it."""
     if isinstance(error, UserError):
         return EXIT_USER_ERROR, f"error: {error}"
     if isinstance(error, RunError):
@@ -68,20 +103,28 @@ def describe_failure(error: BaseException) -> tuple[int, str]:
 
 
 def summarize(error: BaseException) -> str:
-    """`error` without a traceback, for a place that has little room."""
+    """Return the type and message of `error` in at most 1,000 characters, with no traceback."""
     return f"{type(error).__name__}: {error}"[:1000]
 
 
 def exit_status(command: Callable[..., Any], *args: Any) -> int:
-    """Run `command(*args)`, print what went wrong if anything did, and return the exit status.
+    """Run a command's function, and turn any error into a message and an exit status.
 
-    For a command's entry point: `sys.exit(exit_status(main))`.
+    Use it at a command's entry point: `sys.exit(exit_status(main))`.
+
+    Args:
+        command: The function to run.
+        *args: The arguments to call it with.
+
+    Returns:
+        The function's result if that is an `int`, and otherwise 0. After an error, the status is 2
+            for a `UserError`, 75 for `Preempted` or Ctrl-C, and 1 for any other error.
     """
     try:
         result = command(*args)
     except (Exception, Preempted, KeyboardInterrupt) as error:
         if isinstance(error, BrokenPipeError) and output.reader_is_gone(sys.stdout):
-            output.discard(sys.stdout)  # the reader, such as `head`, has seen enough
+            output.discard(sys.stdout)  # a reader such as `head` has closed the pipe
             return EXIT_FAILED
         status, text = describe_failure(error)
         output.tell(text)

@@ -1,4 +1,4 @@
-"""How any component reports a number, a picture or a histogram to every writer."""
+"""Logging a number, a picture, a histogram or a text from any component to all writers."""
 
 import contextlib
 import numbers
@@ -18,15 +18,21 @@ _active: list["EventStorage"] = []
 
 
 def log(name: str, value: Any, kind: Kind = "scalar") -> None:
-    """Report `value` to the run's writers. Outside a run, it does nothing.
+    """Report a value to the run's writers. Outside a run, this does nothing.
 
     Args:
-        name: the key in `metrics.json` and the tag in TensorBoard.
-        value: a number, a tensor or a text. A tensor is not read, so no device is waited for.
-        kind: `scalar` is averaged over ranks and over the steps since the last row; `latest` keeps
-            only its newest value; `image` is C×H×W or a batch N×C×H×W, uint8 or floats in [0, 1];
-            `video` is frames F×C×H×W like those; `histogram` is any tensor; `text` is a str, shown
-            as it is. The last four are taken from rank 0.
+        name: The key in `metrics.json`, and the tag in TensorBoard.
+        value: A number, a tensor or a text. A scalar tensor on a GPU is read later, so logging it
+            does not wait for the device.
+        kind: `scalar` is a number that is averaged over ranks, and over the steps since the last
+            row of metrics. `latest` is a number of which only the newest value is kept. `image` is
+            a tensor (C, H, W) or a batch (N, C, H, W), of uint8 or of floats from 0 to 1. `video`
+            is frames (F, C, H, W) of the same types. `histogram` is any tensor. `text` is a string
+            that is shown as it is. The last four kinds are taken from rank 0 only.
+
+    Raises:
+        ValueError: If `kind` is unknown, or if the value of a `scalar` or `latest` is not a number
+            or a tensor with one element.
     """
     if _active:
         _active[-1].put(name, value, kind)
@@ -34,7 +40,7 @@ def log(name: str, value: Any, kind: Kind = "scalar") -> None:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """Drop whatever is logged inside."""
+    """Discard whatever is logged inside the block."""
     with EventStorage().activate():
         yield
 
@@ -58,18 +64,19 @@ class Means:
 class EventStorage:
     """Holds what was logged until the writers take it.
 
-    Values wait, unread, until `reduce` averages each step's over the ranks. That happens step by
-    step and in rank order, so the means do not depend on when a run was stopped and resumed.
+    Values stay on their device until they are fetched. `reduce` then averages each step's values
+    over the ranks. It works step by step and in a fixed order of ranks, so the means do not depend
+    on when a run was stopped and resumed.
     """
 
     def __init__(self) -> None:
         self.iter = 0
-        self.weight = 1  # while a loss runs, its chunk's count
+        self.weight = 1  # while a loss is computed, this is the count of its chunk
         self.since_row = Means()
         self.since_epoch = Means()
         self.media: list[tuple[Kind, str, torch.Tensor | str, int]] = []
         self._pending: list[tuple[int, str, bool, Any, Any]] = []
-        self._fetched = 0  # so many of the pending values are plain numbers already
+        self._fetched = 0  # how many of the pending values are plain numbers already
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -80,7 +87,7 @@ class EventStorage:
             _active.pop()
 
     def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = None) -> None:
-        """Add a value. Those of one step and name are averaged with their `weight`."""
+        """Add a value. Values with the same step and name are averaged, weighted by `weight`."""
         if kind == "text":
             if comm.is_main_process():
                 self.media.append((kind, name, str(value), self.iter))
@@ -104,7 +111,7 @@ class EventStorage:
         self._pending.append((self.iter, name, kind == "scalar", value, weight))
 
     def fetch(self, others: Sequence[Any] = ()) -> list[float]:
-        """Read the waiting values from the device, and in the same transfer return `others`."""
+        """Read the pending values and `others` from the device at once, and return `others`."""
         unread = self._pending[self._fetched :]
         numbers = iter(device.read_numbers([*(v for entry in unread for v in entry[3:]), *others]))
         self._pending[self._fetched :] = [(*e[:3], next(numbers), next(numbers)) for e in unread]
@@ -112,11 +119,11 @@ class EventStorage:
         return list(numbers)
 
     def reduce(self) -> None:
-        """Fold the waiting values of all ranks into the means. Every rank must call it."""
+        """Add the pending values of all ranks to the means. Every rank must call this."""
         self.fetch()
         local, self._pending, self._fetched = self._pending, [], 0
         sums: dict[tuple[Any, ...], tuple[float, float]] = {}
-        for entries in reversed(comm.all_gather(local)):  # rank 0 has the last word on `latest`
+        for entries in reversed(comm.all_gather(local)):  # so that rank 0's `latest` is kept
             for step, name, averaged, value, weight in entries:
                 total, count = sums.get((step, name, averaged), (0.0, 0.0))
                 if not averaged:
@@ -131,7 +138,7 @@ class EventStorage:
         return len(self._pending), len(self.media)
 
     def rewind(self, mark: tuple[int, int]) -> None:
-        """Forget what was logged since `mark`, by a call that will be repeated."""
+        """Forget what was logged since `mark`, because the code that logged it will run again."""
         del self._pending[mark[0] :], self.media[mark[1] :]
         self._fetched = min(self._fetched, mark[0])
 

@@ -1,4 +1,4 @@
-"""Reading through iopath, and writing that never leaves half a file."""
+"""Reading local files and URLs through iopath, and writing files atomically."""
 
 import codecs
 import contextlib
@@ -25,13 +25,17 @@ _guards: dict[Path, Callable[[], None]] = {}
 
 
 def cache_dir() -> Path:
-    """Where downloads and derived data are kept: `$TOOLKIT_CACHE`, else the user's cache folder."""
+    """Return the folder in which downloads and derived data are kept. It may not exist yet.
+
+    Returns:
+        `$TOOLKIT_CACHE` if it is set, or else `train-toolkit` in `$XDG_CACHE_HOME` or `~/.cache`.
+    """
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "train-toolkit"
     return Path(os.environ.get("TOOLKIT_CACHE") or default).expanduser()
 
 
 class _HttpHandler(PathHandler):
-    """Downloads once. Unlike iopath's handler, it keys the cache by the whole URL."""
+    """Downloads a file once. Unlike iopath's handler, it uses the whole URL as the cache's key."""
 
     def _get_supported_prefixes(self) -> list[str]:
         return ["http://", "https://"]
@@ -60,7 +64,10 @@ class _Manager(IopathManager):
 
 
 PathManager = _Manager()
-"""The one manager for all that is read. A plugin adds a scheme with `register_handler`."""
+"""The iopath `PathManager` through which the toolkit fetches URLs.
+
+It handles `http://` and `https://`. A plugin can add a scheme with `register_handler`.
+"""
 PathManager.set_logging(False)
 PathManager.register_handler(_HttpHandler())
 
@@ -70,7 +77,19 @@ def is_url(path: str) -> bool:
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """`path` on this machine: `~` is expanded, and a URL is fetched by its handler."""
+    """Return a path on this machine for a path or a URL.
+
+    Args:
+        path: A local path, in which `~` is expanded, or a URL, which its `PathManager` handler
+            fetches. An HTTP URL is downloaded only once, and may end in `#sha256=...` or `#md5=...`
+            to have the download verified.
+
+    Returns:
+        The local path. For a URL, this is the downloaded copy.
+
+    Raises:
+        UserError: If no handler knows the URL's scheme, or the download fails.
+    """
     text = os.fspath(path)
     if not is_url(text):
         return Path(text).expanduser()
@@ -83,7 +102,18 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str:
-    """The text of a user's file: UTF-8, or UTF-16 with a byte-order mark."""
+    """Read a text file that is in UTF-8, or in UTF-16 with a byte-order mark.
+
+    Args:
+        path: A path or a URL, as for `local_path`.
+        max_bytes: The largest size to accept, or None for no limit.
+
+    Returns:
+        The text, without a byte-order mark.
+
+    Raises:
+        UserError: If the file cannot be read, is too large, or has another encoding.
+    """
     try:
         with local_path(path).open("rb") as file:
             data = file.read(-1 if max_bytes is None else max_bytes + 1)
@@ -102,7 +132,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
 
 @contextlib.contextmanager
 def guarding_writes(folder: Path, check: Callable[[], None]) -> Iterator[None]:
-    """Have `atomic_write` call `check`, which may raise, before it changes anything in `folder`."""
+    """Make `atomic_write` call `check`, which may raise, before it changes a file in `folder`."""
     _guards[folder.absolute()] = check
     try:
         yield
@@ -118,7 +148,19 @@ def _check_guards(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Open a binary file that replaces `path` only once it is whole and on disk."""
+    """Open a temporary file that replaces `path` once it is complete and flushed to disk.
+
+    If the block raises an error or the process is killed, an existing file at `path` is unchanged.
+
+    Args:
+        path: The file to write. Missing folders are created.
+
+    Yields:
+        A file that is open for writing bytes.
+
+    Raises:
+        RunError: If the file cannot be written, for example because the disk is full.
+    """
     path = Path(path)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
     _check_guards(path)
@@ -140,7 +182,15 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Write UTF-8 text atomically."""
+    """Write a text file in UTF-8, through `atomic_write`.
+
+    Args:
+        path: The file to write. Missing folders are created.
+        text: The whole contents of the file.
+
+    Raises:
+        RunError: If the file cannot be written.
+    """
     with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 

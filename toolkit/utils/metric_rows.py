@@ -20,14 +20,14 @@ def _parsed(line: bytes) -> Row | None:
 
 
 def rows_of(path: Path) -> Iterator[Row]:
-    """The rows in order, without one that a kill cut short. A missing file has none."""
+    """Yield the rows in order, skipping any that a kill cut short. A missing file has no rows."""
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(_parsed, file))
 
 
 def rows_from_end(path: Path) -> Iterator[tuple[Row, int]]:
-    """`rows_of`, last first, each with the offset at which its text ends, before the newline."""
+    """Yield the rows from last to first, each with the byte offset of the end of its text."""
     if not path.exists():
         return
     with path.open("rb") as file:

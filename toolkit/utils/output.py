@@ -1,4 +1,4 @@
-"""Standard output and error, for a process that must outlive whoever reads them."""
+"""Standard output and error for a process that must keep running after their reader has gone."""
 
 import contextlib
 import errno
@@ -41,7 +41,7 @@ class _Tolerant:
 
 
 def discard(stream: TextIO) -> None:
-    """Send all that is still written to `stream` nowhere, so that Python can flush it at exit."""
+    """Redirect `stream` to the null device, so that Python's flush at exit does not fail."""
     with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -55,7 +55,10 @@ def reader_is_gone(stream: TextIO) -> bool:
 
 @contextlib.contextmanager
 def tolerant() -> Iterator[None]:
-    """Keep `print` from raising. Ctrl-C also ends a `tee`, and a hang-up closes the terminal."""
+    """Inside the block, keep `print` from raising an error when its output has been closed.
+
+    That happens when a run is stopped: Ctrl-C also ends a `tee`, and a hang-up closes the terminal.
+    """
     streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
     wrappers = {name: _Tolerant(stream) for name, stream in streams.items() if stream is not None}
     for name, wrapper in wrappers.items():
@@ -71,7 +74,7 @@ def tolerant() -> Iterator[None]:
 
 
 def tell(text: str) -> None:
-    """Write a line to standard error, if that can still be done."""
+    """Write a line to standard error, and ignore a failure to write it."""
     stream = _Tolerant(sys.stderr)
     stream.write(text + "\n")
     stream.flush()

@@ -1,6 +1,6 @@
-"""Showing tensors: grids, captions, and PNG and GIF files.
+"""Making pictures of tensors: grids, captions, and PNG and GIF files.
 
-Pixels are tensors (C, H, W) on any device, of uint8 or of floats from 0 to 1.
+In this module, "pixels" means a tensor (C, H, W) on any device, of uint8 or of floats from 0 to 1.
 """
 
 import functools
@@ -24,7 +24,10 @@ GAP = 8
 
 
 def to_rgb(pixels: Tensor) -> Tensor:
-    """Pixels or a batch as uint8 RGB on the CPU: three channels, or else the first in grey."""
+    """Convert pixels, or a batch of them, to uint8 RGB on the CPU.
+
+    The first three channels are used. If there are fewer than three, the first is shown in grey.
+    """
     pixels = pixels.detach().cpu()
     if pixels.dtype != torch.uint8:
         pixels = pixels.float().nan_to_num().clamp(0, 1).mul(255).round().to(torch.uint8)
@@ -38,9 +41,16 @@ def to_pil(pixels: Tensor) -> Image.Image:
 
 
 def grid(images: Tensor | Sequence[Tensor], columns: int = 8, background: int = 0) -> Tensor:
-    """A batch of pixels (N, C, H, W) as one uint8 RGB picture, with a grey level between them.
+    """Arrange images in rows, as one picture.
 
-    The pixels may also be a list, of any sizes.
+    Args:
+        images: A batch (N, C, H, W), or a list of images (C, H, W) of any sizes. Values are uint8,
+            or floats from 0 to 1.
+        columns: The number of images in a row.
+        background: The grey level between the images, from 0 to 255.
+
+    Returns:
+        A uint8 RGB tensor (3, H, W) on the CPU.
     """
     from torchvision.utils import make_grid
 
@@ -57,9 +67,16 @@ def grid(images: Tensor | Sequence[Tensor], columns: int = 8, background: int = 
 def thumbnail(
     image: Tensor, mean: Sequence[float] | None = (0.0,), std: Sequence[float] | None = (1.0,)
 ) -> Image.Image:
-    """An image as a tile for `captioned_grid`, with its normalisation by `mean` and `std` undone.
+    """Make a tile for `captioned_grid` from an image, and undo the image's normalisation.
 
-    If those are None, floats are stretched to full contrast.
+    Args:
+        image: A tensor (C, H, W). One of uint8 is shown as it is.
+        mean: The mean that was subtracted from a float image, for all channels or for each. If
+            `mean` or `std` is None, the values are stretched to full contrast instead.
+        std: The standard deviation that a float image was divided by.
+
+    Returns:
+        An RGB picture whose longer side is 112 pixels.
     """
     pixels = image.detach().cpu()
     if pixels.is_floating_point() and mean is not None and std is not None:
@@ -78,7 +95,20 @@ def captioned_grid(
     columns: int = 8,
     colours: Sequence[str] | None = None,
 ) -> Image.Image:
-    """Rows of thumbnails, each above its lines of text, which are black or in its own colour."""
+    """Arrange thumbnails in rows, each with lines of text below it.
+
+    Args:
+        tiles: One or more pictures from `thumbnail`.
+        captions: The lines of text for each tile. A line that is too wide is shortened.
+        columns: The number of tiles in a row.
+        colours: The colour of each tile's text, as a name that PIL knows. None means black.
+
+    Returns:
+        An RGB picture with a white background.
+
+    Raises:
+        ValueError: If there are no tiles, or `tiles` and `captions` differ in length.
+    """
     tile_height = max(tile.height for tile in tiles)
     across, down = TILE + GAP, tile_height + LINE * max(map(len, captions)) + 2 * GAP
     size = GAP + min(len(tiles), columns) * across, GAP + math.ceil(len(tiles) / columns) * down
@@ -95,13 +125,30 @@ def captioned_grid(
 
 
 def write_png(path: str | os.PathLike[str], picture: Tensor | Image.Image) -> None:
-    """Write pixels or a PIL image, atomically."""
+    """Write a PNG file atomically.
+
+    Args:
+        path: The file to write. Missing folders are created.
+        picture: A PIL image, or a tensor (C, H, W) of uint8 or of floats from 0 to 1.
+
+    Raises:
+        RunError: If the file cannot be written.
+    """
     with atomic_write(path) as file:
         (to_pil(picture) if isinstance(picture, Tensor) else picture).save(file, "PNG")
 
 
 def gif_bytes(frames: Iterable[Tensor], fps: float = 8) -> bytes:
-    """Frames of pixels as a looping GIF. A frame that is a batch becomes a grid."""
+    """Encode frames as a looping GIF.
+
+    Args:
+        frames: Tensors (C, H, W) of uint8 or of floats from 0 to 1. A frame may also be a batch (N,
+            C, H, W), which is shown as a grid.
+        fps: Frames per second.
+
+    Returns:
+        The contents of the GIF file.
+    """
     first, *rest = (to_pil(grid(frame)) for frame in frames)
     buffer = io.BytesIO()
     first.save(buffer, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
@@ -115,7 +162,7 @@ def draw_text(
 
 
 def fitted(text: str, width: int) -> str:
-    """`text` on one line of at most `width` pixels."""
+    """Shorten `text` to one line that is at most `width` pixels wide."""
     text = "".join(letter if letter.isprintable() else " " for letter in text[:width])
     while font().getlength(text) > width:
         text = text[:-2] + "…"
@@ -124,7 +171,7 @@ def fitted(text: str, width: int) -> str:
 
 @functools.cache
 def font() -> Any:
-    for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # they cover more scripts
+    for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # these have more alphabets
         try:
             return ImageFont.truetype(name, 12)
         except OSError:

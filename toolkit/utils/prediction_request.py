@@ -20,14 +20,17 @@ _SECONDS_BETWEEN_REPORTS = 5
 
 @dataclasses.dataclass
 class PredictionRequest:
-    """The arguments of `toolkit predict`, which a task gets in `write_predictions(request)`.
+    """The arguments of `toolkit predict`, which a task receives in `write_predictions(request)`.
 
     Attributes:
-        inputs: the arguments after the checkpoint, as typed: files, folders or texts.
-        output: what `--output` names. None means the terminal, and `-` standard output.
-        top: how many classes to report for each input, if `--top` was given.
-        draw: whether to write pictures of the predictions too.
-        done, failed: how many inputs `batches` has loaded, and how many it could not.
+        inputs: The arguments after the checkpoint, as they were typed: files, folders or texts.
+        output: The value of `--output`. None means readable lines on the terminal, and `-` means
+            the file's contents on standard output.
+        batch_size: The number of inputs to predict at a time.
+        top: How many classes to report for each input, or None if `--top` was not given.
+        draw: Whether to write pictures of the predictions too.
+        done: How many inputs `batches` has loaded so far.
+        failed: How many inputs `batches` could not load.
     """
 
     inputs: Sequence[str]
@@ -39,7 +42,14 @@ class PredictionRequest:
     failed: int = dataclasses.field(default=0, init=False)
 
     def refuse_all_but(self, *understood: str) -> None:
-        """Raise a UserError if `top` or `draw` is set and is not among these names."""
+        """Refuse the flags `--top` and `--draw` if the task does not support them.
+
+        Args:
+            *understood: Which of `"top"` and `"draw"` the task supports.
+
+        Raises:
+            UserError: If one of the other flags was given.
+        """
         for name in "top", "draw":
             if getattr(self, name) and name not in understood:
                 raise UserError(f"--{name} does not apply to this model. Leave it out.")
@@ -47,10 +57,17 @@ class PredictionRequest:
     def batches(
         self, items: Sequence[Item], load: Callable[[Item], Loaded]
     ) -> Iterator[list[tuple[Item, Loaded]]]:
-        """Lists of `(item, load(item))`, with the progress of a long job on standard error.
+        """Load the inputs in batches, and report the progress of a long job on standard error.
 
-        If `load` raises a UserError, the message is printed and the item is left out. The command
-        then ends with exit status 2, after the other predictions are written.
+        If `load` raises a `UserError`, its message is printed and the item is left out. The command
+        then ends with exit status 2, after the other predictions have been written.
+
+        Args:
+            items: The things to load, such as paths.
+            load: A function that loads one item.
+
+        Yields:
+            Lists of at most `batch_size` pairs `(item, load(item))`.
         """
         loaded, reported = self._load_each(items, load), time.monotonic()
         is_long = len(items) >= _MANY_INPUTS
@@ -81,10 +98,16 @@ class PredictionRequest:
         rows: Iterable[Sequence[Any]],
         describe: Callable[[Sequence[Any]], str],
     ) -> None:
-        """Write `rows` as CSV to `output`, or without an `output`, print `describe(row)` for each.
+        """Write predictions as CSV to `output`, or print them as readable lines if that is None.
+
+        Args:
+            columns: The names in the CSV header.
+            rows: One sequence of values for each prediction.
+            describe: A function that turns a row into the line to print.
 
         Raises:
-            UserError: if `output` is no `.csv` file, or if there are no rows.
+            UserError: If `output` is neither `-` nor a `.csv` file, or if the file would have no
+                rows.
         """
         if self.output is None:
             for line in map(describe, rows):
@@ -100,10 +123,10 @@ class PredictionRequest:
             return
         if not self.output.lower().endswith(".csv"):
             raise UserError(f"--output must be a .csv file or -, not {self.output}.")
-        from .file_io import atomic_write  # iopath is slow to import, and `--help` must not be
+        from .file_io import atomic_write  # imported late, because iopath would slow `--help`
 
         with atomic_write(Path(self.output).expanduser()) as file:
             count = sum(1 for _ in map(file.write, lines)) - 1
-            if not count:  # An earlier file is worth more than an empty one.
+            if not count:  # Raising here keeps an earlier file from being replaced.
                 raise UserError("No input could be read, so nothing was written.")
         print(f"Wrote {count} predictions to {self.output}")

@@ -13,15 +13,22 @@ T = TypeVar("T")
 
 
 class Registry(FvcoreRegistry):
-    """Maps names, ignoring case, to classes or functions.
+    """A table of the classes or functions that a config can choose by name. Names ignore case.
+
+    A registry supports `name in registry` and `len`, and iterates over `(name, entry)` pairs.
 
     Args:
-        kind: what the entries are, in the singular, as messages and `toolkit list` show it.
-        fallback: asked for a name that nobody registered; returns the entry or None. It lets a
-            registry offer a whole library, such as `torch.optim`, without listing it.
-        called_with: if what an entry builds is called with so many arguments, a plain function of
-            that many may be registered in its place. Its further parameters are its `ARGS`.
-        others: describes the fallback's names for `toolkit list`.
+        kind: What the entries are, in the singular, such as `model`. Messages and `toolkit list`
+            show this word.
+        fallback: A function that is called with a name that is not registered, and returns an entry
+            or None. With it, a registry can offer a whole library, such as `torch.optim`.
+        others: A description of the fallback's names, for `toolkit list`.
+        called_with: The number of arguments that a built entry is called with, such as 2 for a
+            loss. If it is not 0, a plain function may be registered in place of a class: its first
+            parameters take those arguments, and its further parameters come from `ARGS`.
+
+    Attributes:
+        instances: Every registry that has been created in this process.
     """
 
     instances: ClassVar[list["Registry"]] = []
@@ -46,7 +53,21 @@ class Registry(FvcoreRegistry):
     @overload
     def register(self, obj: T, *, name: str | None = None) -> T: ...
     def register(self, obj: Any = None, *, name: str | None = None) -> Any:
-        """Register `obj` under `name` (by default its own), as a decorator or as a plain call."""
+        """Register a class or a function, by a plain call or as a decorator.
+
+        Defining the same class or function again, as when a notebook cell runs twice, replaces the
+        earlier entry.
+
+        Args:
+            obj: The class or function. For a decorator, leave it out or give the name here.
+            name: The name that configs use. The default is the object's `__name__`.
+
+        Returns:
+            `obj`, or a decorator if no object was given.
+
+        Raises:
+            UserError: If a different entry already has this name.
+        """
         if isinstance(obj, str):
             obj, name = None, obj
         if obj is None:
@@ -62,19 +83,39 @@ class Registry(FvcoreRegistry):
         return obj
 
     def register_family(self, prefix: str, factory: Callable[..., Any]) -> None:
-        """Serve every name `prefix/REST` by `factory`, whose first, positional argument is REST."""
+        """Register one factory for all names of the form `prefix/REST`, such as `timm/resnet18`.
+
+        Args:
+            prefix: The part of the name before the first slash.
+            factory: A class or function, which gets `REST` as its first positional argument.
+        """
         self._families[prefix.lower()] = factory
 
     def families(self) -> dict[str, Callable[..., Any]]:
-        """The factories of `register_family`, by their prefixes."""
+        """Return the factories given to `register_family`, by their prefixes in lower case."""
         return dict(self._families)
 
     def forget(self, module: str) -> None:
-        """Drop the entries that a module defines, before it is imported again."""
+        """Remove the entries that a module defines, before that module is run again.
+
+        Args:
+            module: The module's `__name__`.
+        """
         for name in [name for name, entry in self._obj_map.items() if owner(entry) == module]:
             del self._obj_map[name], self._spellings[name.lower()]
 
     def get(self, name: str) -> Any:
+        """Look up an entry among the registered names, then the families, then the fallback.
+
+        Args:
+            name: The entry's name, in any case.
+
+        Returns:
+            The class or function. It is not called.
+
+        Raises:
+            UserError: If there is no such entry. The message suggests similar names.
+        """
         found = self._find(name)
         if found is None:
             raise UnknownNameError(self, name)
@@ -89,7 +130,7 @@ class Registry(FvcoreRegistry):
         return self._fallback(name) if self._fallback else None
 
     def names(self) -> list[str]:
-        """The registered names, sorted. Those that only the fallback knows are not listed."""
+        """Return the registered names, sorted, without those of families and the fallback."""
         return sorted(self._obj_map, key=str.lower)
 
     def __contains__(self, name: str) -> bool:
@@ -109,7 +150,7 @@ class UnknownNameError(UserError):
 
 
 def owner(obj: Any) -> str:
-    """The module that defines a registered object."""
+    """Return the name of the module that defines a registered object."""
     return str(getattr(getattr(obj, "func", obj), "__module__", "?"))
 
 

@@ -1,4 +1,4 @@
-"""A run folder as any process can see it, without torch: its status, results and metrics."""
+"""Reading a run's status, results and metrics from any process, without importing torch."""
 
 import fcntl
 import json
@@ -27,7 +27,7 @@ def busy_error(folder: Path) -> UserError:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if the file is missing or garbled."""
+    """Return the object in a JSON file, or an empty dict if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -36,12 +36,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_rows(folder: Path) -> list[dict[str, Any]]:
-    """The rows of `metrics.json`, without one that a kill cut short."""
+    """Return the rows of the folder's `metrics.json`, except any that a kill cut short."""
     return list(rows_of(folder / METRICS))
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a job holds `folder`."""
+    """Return whether a running job holds the lock of `folder`."""
     try:
         with (folder / LOCK).open() as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -53,10 +53,10 @@ def is_locked(folder: Path) -> bool:
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    """`status.json`, empty if the run never started. A run that was killed counts as stopped.
+    """Return the contents of `status.json`, or an empty dict if the run never started.
 
-    Its keys: `state` (running, stopped, failed or finished), `steps_saved`, `max_iter`, and
-    `error` and `rank` if it failed.
+    The keys are `state` (running, stopped, failed or finished), `steps_saved` and `max_iter`, and
+    also `error` and `rank` if the run failed. A run that was killed is reported as stopped.
     """
     status = read_json(folder / STATUS)
     if status.get("state") == "running" and not is_locked(folder):

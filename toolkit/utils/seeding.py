@@ -1,4 +1,4 @@
-"""Seeds for, and the state of, the global generators of Python, NumPy and torch."""
+"""Seeding, saving and restoring the global random generators of Python, NumPy and torch."""
 
 import contextlib
 import hashlib
@@ -15,31 +15,56 @@ __all__ = ["derive_seed", "generator", "isolated_rng", "seed_all", "seed_host"]
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 32-bit seed (all that CPU generators keep) that depends on every part and their order."""
+    """Derive a seed from several values, as in `derive_seed(cfg.SEED, "epoch", epoch)`.
+
+    Args:
+        *parts: Numbers and strings. The seed depends on each of them and on their order.
+
+    Returns:
+        A seed of 32 bits, which is all that the CPU generators use. It is the same in every
+            process.
+    """
     text = "/".join(str(part) for part in parts)
     return int.from_bytes(hashlib.blake2s(text.encode(), digest_size=4).digest())
 
 
 def generator(*parts: int | str) -> torch.Generator:
-    """A new CPU generator seeded with `derive_seed(*parts)`."""
+    """Make a torch generator on the CPU that is independent of the global one.
+
+    Args:
+        *parts: The values to derive the seed from, as for `derive_seed`.
+
+    Returns:
+        A new generator, seeded with `derive_seed(*parts)`.
+    """
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
 def seed_host(seed: int) -> None:
-    """Seed Python, NumPy and torch's CPU generator. It is cheap enough to call per sample."""
+    """Seed the global generators of Python, NumPy and torch on the CPU.
+
+    This is cheap enough to call for every sample.
+
+    Args:
+        seed: A number from 0 to 2**32 - 1, such as `derive_seed` returns.
+    """
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
 
 
 def seed_all(seed: int) -> None:
-    """Seed the host's generators and the current accelerator's."""
+    """Seed the generators that `seed_host` seeds, and that of the accelerator if one is in use.
+
+    Args:
+        seed: A number from 0 to 2**32 - 1, such as `derive_seed` returns.
+    """
     seed_host(seed)
     device.seed_generator(seed)
 
 
 def get_rng_state() -> dict[str, Any]:
-    """The state of all global generators, in types that a checkpoint can hold."""
+    """Return the state of all global generators, in types that a checkpoint can hold."""
     numpy_state: Any = np.random.get_state()
     name, keys, *rest = numpy_state
     return {
@@ -60,7 +85,12 @@ def set_rng_state(state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def isolated_rng(seed: int | None = None) -> Iterator[None]:
-    """Run a block, seeded if `seed` is given, and put all global generators back afterwards."""
+    """Restore all global generators after the block, so that its draws do not affect the run.
+
+    Args:
+        seed: The seed for the generators inside the block. With None, they continue from their
+            current state.
+    """
     state = get_rng_state()
     try:
         if seed is not None:
@@ -71,7 +101,7 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
 
 
 class ResumedGenerators:
-    """The global generators as a part of a checkpoint. A loaded state waits for `apply`."""
+    """Saves the global generators in a checkpoint. A loaded state takes effect only in `apply`."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, Any] = {}
@@ -83,7 +113,7 @@ class ResumedGenerators:
         self._loaded = state
 
     def apply(self, fallback_seed: int) -> None:
-        """Go on from the loaded state or, if there is none, from this seed."""
+        """Restore the loaded state or, if there is none, seed with `fallback_seed`."""
         if self._loaded:
             set_rng_state(self._loaded)
         else:

@@ -1,4 +1,4 @@
-"""Turns the signals that would end a process into a request that a run honours at a safe point."""
+"""Turning signals that would end the process into a request to stop at the next safe point."""
 
 import contextlib
 import ctypes
@@ -12,12 +12,15 @@ from types import FrameType
 
 from . import output
 
-# A hang-up, and how other schedulers and `ulimit` warn of a limit. These count only where they
-# would kill: nohup ignores the first, and a script may have its own use for one.
+# A hang-up, and the signals with which other schedulers and `ulimit` warn of a limit. These are
+# handled only if they would otherwise kill the process, because nohup ignores SIGHUP on purpose and
+# a script may have a handler of its own.
 _IF_FATAL = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_IF_FATAL)
 
-_ECHO_S = 0.1  # a wrapper such as `timeout` passes on a Ctrl-C that its whole group got anyway
+# A second Ctrl-C within this time does not count. A wrapper such as `timeout` forwards a Ctrl-C
+# that the terminal has already sent to the whole process group.
+_ECHO_S = 0.1
 _PR_SET_PDEATHSIG = 1
 
 _received: list[int] = []
@@ -50,19 +53,23 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def leave_ctrl_c_to_launcher() -> None:
-    """For a rank, inside `deferred`: only its launcher answers a Ctrl-C, and counts them."""
+    """Make a rank only record a Ctrl-C, because its launcher prints the notice and counts presses.
+
+    Call this inside `deferred`.
+    """
     signal.signal(signal.SIGINT, _record)
 
 
 @contextlib.contextmanager
 def deferred(ends_process: bool = True) -> Iterator[None]:
-    """Record stop signals instead of dying of them. Nests; does nothing off the main thread.
+    """Inside the block, record stop signals instead of letting them end the process.
 
-    Meanwhile output that cannot be written is dropped, since a signal often ends its reader too.
+    Output that cannot be written is dropped, because the same signal often ends the program that
+    reads the output. Blocks may be nested. Outside the main thread, this does nothing.
 
     Args:
-        ends_process: a second Ctrl-C ends the process at once. Otherwise it raises
-            KeyboardInterrupt, for a process that has more to do, such as a notebook's kernel.
+        ends_process: If true, a second Ctrl-C ends the process at once. If false, it raises
+            KeyboardInterrupt, which suits a process that must live on, such as a notebook's kernel.
     """
     global _active, _ends_process
     if _active or threading.current_thread() is not threading.main_thread():
@@ -83,7 +90,7 @@ def deferred(ends_process: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_waking(call: Callable[[], None]) -> Iterator[None]:
-    """Run `call` first thing whenever this process goes on after a pause, such as Ctrl-Z."""
+    """Inside the block, run `call` whenever the process continues after a pause, such as Ctrl-Z."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGCONT) != signal.SIG_DFL:
         yield
@@ -102,7 +109,10 @@ def may_interrupt() -> bool:
 
 @contextlib.contextmanager
 def interruptions(allowed: bool) -> Iterator[None]:
-    """Say whether `comm.interruptible` may abandon its loop: only where the work can be redone."""
+    """Set whether `comm.interruptible` may abandon its loop inside the block.
+
+    Allow this only where a resumed run repeats the work.
+    """
     global _may_interrupt
     previous, _may_interrupt = _may_interrupt, allowed
     try:
@@ -112,7 +122,7 @@ def interruptions(allowed: bool) -> Iterator[None]:
 
 
 def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
-    """Have Linux signal this process when its parent dies, and exit now if that has happened."""
+    """Ask Linux to signal this process when its parent dies, and exit if it has died already."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:

@@ -23,17 +23,27 @@ Row = tuple[int, list[str]]
 
 
 def column_key(name: str) -> str:
-    """A column's name without case, spaces or punctuation: `Image ID` is `imageid`."""
+    """Normalise a column's name, so that different spellings of it compare equal.
+
+    Args:
+        name: A name such as `Image ID`.
+
+    Returns:
+        The name in lower case, without spaces or punctuation, such as `imageid`.
+    """
     return re.sub(r"[\W_]", "", name.lower())
 
 
 @dataclasses.dataclass
 class Table:
-    """A CSV file whose layout is known.
+    """A CSV file whose separator and header are known. `read_table` returns one.
 
     Attributes:
-        columns: the names in the header. Without a header, each name is empty.
-        header_line: the line after which the data starts, counted from 1.
+        path: The file's absolute path, for messages.
+        text: The whole text of the file.
+        delimiter: The character that separates the cells.
+        columns: The names in the header. If the file has no header, each name is empty.
+        header_line: The number of the line after which the data starts, counted from 1.
     """
 
     path: str
@@ -43,10 +53,16 @@ class Table:
     header_line: int
 
     def find(self, *names: str) -> int | None:
-        """The index of the first of these names that a column has, or None.
+        """Find a column by any of several names, ignoring case, spaces and punctuation.
+
+        Args:
+            *names: The names to try, in order of preference.
+
+        Returns:
+            The index of the column that has the first matching name, or None if no name matches.
 
         Raises:
-            UserError: if two columns have that name.
+            UserError: If two columns have that name.
         """
         keys = [column_key(column) for column in self.columns]
         for name in names:
@@ -62,17 +78,31 @@ class Table:
         return None
 
     def index(self, name: str) -> int:
-        """Like `find`, for a column that the user asked for. Raises UserError if there is none."""
+        """Find a column that must exist, such as one that the user named.
+
+        Args:
+            name: The column's name, which is compared as in `find`.
+
+        Returns:
+            The column's index.
+
+        Raises:
+            UserError: If no column has this name, or two columns have it.
+        """
         if (found := self.find(name)) is None:
             hint = did_you_mean(name, filter(None, self.columns), list_up_to=40)
             raise UserError(f"{self.path} has no column {name!r}. {hint}".rstrip())
         return found
 
     def rows(self) -> Iterator[Row]:
-        """The line number and the trimmed cells, one for each column, of every row of data.
+        """Iterate over the rows of data, skipping blank rows.
+
+        Yields:
+            The line number, and one cell for each column. Cells are stripped of surrounding spaces,
+                and a short row is filled with empty cells.
 
         Raises:
-            UserError: for a row with too many cells, or with quotes that are not closed.
+            UserError: If a row has too many cells, or a quote that is not closed.
         """
         width = len(self.columns)
         try:
@@ -94,17 +124,23 @@ def read_table(
     expected: Collection[str] = (),
     is_data: Callable[[list[str]], bool] = lambda cells: False,
 ) -> Table:
-    """Open a CSV file of up to 512 MiB, and find its separator and its header.
+    """Read a CSV file of up to 512 MiB, and detect its separator and its header.
 
-    The header is the first full row that has an `expected` name, else the first full row.
+    The separator may be a comma, a semicolon, a tab or `|`. Title rows above the header are
+    skipped: the header is the first full row that has an `expected` name, or else the first full
+    row.
 
     Args:
-        expected: names that the header is likely to have.
-        is_data: recognises a row that cannot be the header. If the first full row is one, the
-            file has no header.
+        path: The file to read.
+        expected: Names that the header is likely to have.
+        is_data: A function that takes a row's cells, and returns true if the row cannot be a
+            header. If it is true of the first full row, the file has no header.
+
+    Returns:
+        The table. Its rows are parsed only when `Table.rows` is called.
 
     Raises:
-        UserError: if the file is unreadable, too large or empty.
+        UserError: If the file is unreadable, too large or empty.
     """
     name = os.path.abspath(path)
     text = read_text(path, MAX_TABLE_BYTES)
@@ -126,7 +162,7 @@ def read_table(
 def _find_header(
     rows: list[Row], known: set[str], is_data: Callable[[list[str]], bool]
 ) -> tuple[tuple[int, ...], Row]:
-    """How well this way of splitting the lines suits the file, and the first row of its table."""
+    """Return a score for how well a separator split these rows, and the table's first row."""
     data = next((index for index, (_, cells) in enumerate(rows) if is_data(cells)), None)
     above = rows[:_MAX_TITLE_ROWS][:data]
     widths = [_width(cells) for _, cells in rows[data:]]

@@ -13,12 +13,12 @@ TARGET_KEYS = ("targets", "labels", "target", "label")
 
 
 def target_key(batch: Mapping[str, Any]) -> str | None:
-    """The key under which a batch or a sample holds its targets, if it has any."""
+    """Return the key under which a batch or a sample holds its targets, or None."""
     return next((key for key in TARGET_KEYS if key in batch), None)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    """A copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
+    """Return a copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
     return _map(function, torch.is_tensor, tree)
 
 
@@ -43,9 +43,9 @@ def _map(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], tree: A
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """`batch` on `device`. The copy does not block if its tensors are pinned.
+    """Return `batch` on `device`. The copy does not block if the tensors are in pinned memory.
 
-    An object with a `to` method of its own, such as a PackedSequence, moves itself.
+    An object that has a `to` method, such as a PackedSequence, is moved with that method.
     """
     if device == CPU:
         return batch

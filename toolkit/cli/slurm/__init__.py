@@ -1,1 +1,1 @@
-"""What `toolkit submit` and `toolkit sweep --slurm` are made of."""
+"""The parts of `toolkit submit` and `toolkit sweep --slurm`."""

@@ -12,13 +12,13 @@ from toolkit.utils.file_io import write_text
 
 _JOB_ID = f"{LAUNCH}/slurm_job_id"
 
-# Of Slurm's variables, these say how to reach the cluster. Inside a job, the others describe that.
+# These variables say how to reach the cluster. The other SLURM_* ones describe the current job.
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_UMASK")
 _OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def _for_new_job() -> dict[str, str]:
-    """This environment, without what would make a new job take itself for the submitting one."""
+    """Return the environment for a new job, without the variables that describe the current one."""
     env = dict(os.environ)
     unwanted = [name for name in env if name.startswith("TORCHELASTIC_")]
     if "SLURM_JOB_ID" in env:
@@ -29,7 +29,7 @@ def _for_new_job() -> dict[str, str]:
 
 
 def call(*command: str, stdin: str = "", timeout: float | None = None) -> str:
-    """A Slurm program's output, with times in seconds and without the user's squeue filters."""
+    """Run a Slurm program and return its output, with Unix times and no user's squeue filters."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
         result = subprocess.run(
@@ -71,7 +71,7 @@ def largest_array() -> int:
 
 
 def sbatch(script: str, flags: Sequence[str]) -> str:
-    """Submit, and return the job's id."""
+    """Submit a script, and return the job's id."""
     return call("sbatch", "--parsable", *flags, stdin=script).split()[-1].partition(";")[0]
 
 
@@ -80,7 +80,7 @@ def record_job(folder: Path, job: str) -> None:
 
 
 def jobs_in_queue(folders: Sequence[Path]) -> dict[Path, str]:
-    """For the folders whose last job is still waiting or running, that job's id."""
+    """Return the job id of each folder whose last job is still waiting or running."""
     files = {folder: folder / _JOB_ID for folder in folders}
     jobs = {folder: file.read_text().strip() for folder, file in files.items() if file.exists()}
     if not jobs:

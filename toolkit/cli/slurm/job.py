@@ -1,7 +1,7 @@
-"""The inside of a Slurm job: `python -m toolkit.cli.slurm.job FROZEN_CONFIG [TRAIN FLAG]...`.
+"""The program that a Slurm job runs: `python -m toolkit.cli.slurm.job CONFIG [TRAIN FLAG]...`.
 
-It runs `toolkit train` under srun, passes on the warning of the time limit, and requeues the job
-if the run has to go on.
+It runs `toolkit train` on the frozen config under srun, forwards Slurm's warning of the time limit,
+and requeues the job if the run is not finished.
 """
 
 import math
@@ -20,18 +20,20 @@ from toolkit.utils.run_status import STATUS, read_json
 
 from .requeue import JobRecord, decide, infer_record, own_job, read_record, requeue
 
-# srun gives the worst status of its tasks, and kills the others as soon as one has exited with 75.
+# srun exits with the worst status of its tasks, and kills the other tasks as soon as one has exited
+# with 75. A run that stopped properly may therefore show any of these statuses.
 _ENDING = (signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL)
 _STOPPED = (EXIT_PREEMPTED, *(128 + number for number in _ENDING), *(-n for n in _ENDING))
 
-_LAST_CHANCE_S = 10  # before the job's end, after which Slurm may kill this process too
+# Requeue at least this long before the job's end, when Slurm may kill this process too.
+_LAST_CHANCE_S = 10
 _POLL_S = 0.2
 _QUERY_PERIOD_S = 3
 _LONGEST_QUERY_PERIOD_S = 60
 
 
 class _Start:
-    """One start of the job: srun, and what has happened to it."""
+    """One start of the job: its srun process, and the signals that have arrived since."""
 
     def __init__(self, arguments: list[str]) -> None:
         self.folder, self.job = Path(arguments[0]).parents[1], own_job()
@@ -47,7 +49,10 @@ class _Start:
             signal.signal(number, self._pass_on)
 
     def _pass_on(self, number: int, frame: object) -> None:
-        """This process has to outlive the save. srun forwards SIGUSR1, but on SIGTERM it kills."""
+        """Ask the run to save and stop, while this process stays alive to requeue the job.
+
+        The signal sent is always SIGUSR1, which srun forwards. On SIGTERM, srun kills its tasks.
+        """
         self.warned |= number == signal.SIGUSR1
         self.terminated |= number == signal.SIGTERM
         self._next_query = time.time() + _POLL_S
@@ -64,7 +69,7 @@ class _Start:
             output.tell(line.decode(errors="replace").removesuffix("\n"))
 
     def wait(self) -> int:
-        """srun's exit status."""
+        """Wait for srun to end, and return its exit status."""
         copier = threading.Thread(target=self._copy_errors)
         copier.start()
         while self._process.poll() is None:
@@ -76,7 +81,10 @@ class _Start:
         return self._process.returncode
 
     def _requeue_while_possible(self) -> None:
-        """A step may outlast the job. The run then goes on from its last periodic checkpoint."""
+        """Requeue the job shortly before its end, even if the run has not saved yet.
+
+        A long step may outlast the job. The run then resumes from its last periodic checkpoint.
+        """
         self._next_query = math.inf
         record = self.record()
         left = (record.ended or math.inf) - _LAST_CHANCE_S - time.time() if record.is_running else 0
@@ -106,7 +114,7 @@ class _Start:
 def main(arguments: list[str]) -> int:
     if "SLURM_JOB_ID" not in os.environ:
         raise UserError("This runs inside a Slurm job. Give the script to sbatch.")
-    with output.tolerant():  # a log that cannot be written must not lose the requeue
+    with output.tolerant():  # a failure to write the log must not prevent the requeue
         return _see_through(_Start(arguments))
 
 
@@ -115,7 +123,7 @@ def _see_through(start: _Start) -> int:
     after = read_json(folder / STATUS)
     if status == 0:
         if after.get("state") == "failed":
-            (folder / STATUS).unlink()  # an earlier job's: --eval-only writes no status of its own
+            (folder / STATUS).unlink()  # It is from an earlier job: --eval-only writes no status.
         return 0
     if start.requeued:
         return EXIT_PREEMPTED

@@ -1,4 +1,4 @@
-"""Whether a Slurm job should start again, and having it do so though Slurm answers badly."""
+"""Deciding whether a Slurm job should start again, and requeueing it even if Slurm is flaky."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ from toolkit.utils import UserError
 
 from . import commands
 
-# A job that is ending has only the cluster's KillWait, so squeue gets little time.
+# A job that is ending is killed after the cluster's KillWait, so squeue gets only short timeouts.
 _QUERY_PAUSES_S = (1, 2, 0)
 _QUERY_S = 5
 _REQUEUE_PAUSES_S = (1, 2, 4, 8, 15, 30, 60, 120)
@@ -17,7 +17,7 @@ _REQUEUE_S = 30
 
 @dataclasses.dataclass(frozen=True)
 class JobRecord:
-    """What Slurm knows of this job. Times are in seconds, and 0 if they are not set."""
+    """Slurm's record of this job. Times are Unix times in seconds, or 0 if they are not set."""
 
     state: str
     reason: str = ""
@@ -31,10 +31,11 @@ class JobRecord:
         return self.state in ("RUNNING", "SIGNALING")
 
     def was_preempted(self, errors: str) -> bool:
-        """Whether a pre-emption stopped the run, with no scancel after it. `errors` are srun's.
+        """Return whether a pre-emption stopped the run, with no scancel after it.
 
-        Slurm's record of a job that is ending does not tell a pre-emption from a scancel in its
-        grace period, so such a job counts only if the notice to its tasks names the cause too.
+        Once a job is ending, Slurm's record looks the same after a pre-emption as after a scancel
+        in the pre-emption's grace period. Such a job therefore counts as pre-empted only if Slurm's
+        notice to the tasks, in srun's standard error `errors`, also names that cause.
         """
         ended_by_it = self.ended - self.preempted <= 1 and "DUE TO PREEMPTION" in errors
         return self.preempted >= self.started > 0 and (self.is_running or ended_by_it)
@@ -43,13 +44,14 @@ class JobRecord:
 def decide(
     record: JobRecord, restarts: int, warned: bool, progressed: bool, errors: str
 ) -> tuple[bool, str]:
-    """Whether to requeue a run that a signal stopped, and why.
+    """Return whether to requeue a run that a signal stopped, and the reason.
 
     Args:
-        restarts: the job's restart count when this start began.
-        warned: the warning of the time limit came.
-        progressed: this start saved steps beyond those that it began with.
-        errors: the end of srun's standard error.
+        record: Slurm's current record of the job.
+        restarts: The job's restart count when this start began.
+        warned: Whether the warning of the time limit arrived.
+        progressed: Whether this start saved more steps than it began with.
+        errors: The end of srun's standard error.
     """
     if record.restarts > restarts:
         return False, "Slurm has requeued the job."
@@ -63,7 +65,10 @@ def decide(
 
 
 def own_job() -> str:
-    """The plain id of an array's last task stands for the whole array."""
+    """Return this job's id, as `ARRAY_TASK` if the job is a task of an array.
+
+    The plain id will not do there, because for an array's last task it means the whole array.
+    """
     env = os.environ
     if "SLURM_ARRAY_TASK_ID" in env:
         return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
@@ -71,7 +76,7 @@ def own_job() -> str:
 
 
 def read_record(job: str) -> JobRecord | None:
-    """None if Slurm gives no answer in a few tries."""
+    """Ask squeue for the job's record. Return None if there is no answer in a few tries."""
     fields = "State:30,RestartCnt:30,StartTime:30,PreemptTime:30,EndTime:30,Reason:60"
     query = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "-O", fields]
     for pause in _QUERY_PAUSES_S:
@@ -86,7 +91,7 @@ def read_record(job: str) -> JobRecord | None:
 
 
 def infer_record(restarts: int, terminated: bool, errors: str) -> JobRecord:
-    """The record as far as SIGTERM and Slurm's notice to the tasks, in `errors`, show it."""
+    """Reconstruct the record without squeue, from SIGTERM and Slurm's notice in `errors`."""
     if "DUE TO JOB REQUEUE" in errors or "DUE TO NODE FAILURE" in errors:
         return JobRecord("COMPLETING", restarts=restarts + 1)
     if "DUE TO TIME LIMIT" in errors:
@@ -98,7 +103,10 @@ def infer_record(restarts: int, terminated: bool, errors: str) -> JobRecord:
 
 
 def requeue(job: str, restarts: int) -> None:
-    """Raises UserError if Slurm refuses for minutes. `restarts` is the count before this."""
+    """Requeue the job, and raise a UserError if Slurm still refuses after several minutes.
+
+    `restarts` is the job's restart count before the requeue.
+    """
     for pause in _REQUEUE_PAUSES_S:
         try:
             commands.call("scontrol", "requeue", job, timeout=_REQUEUE_S)
@@ -107,5 +115,5 @@ def requeue(job: str, restarts: int) -> None:
             print(f"warning: {error}", flush=True)
         time.sleep(pause)
         if (record := read_record(job)) and record.restarts > restarts:
-            return  # only the answer was lost
+            return  # the requeue worked, and only Slurm's answer was lost
     raise UserError(f"Slurm did not requeue job {job}. Submit the run again with --resume.")

@@ -27,13 +27,13 @@ _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-sock
 
 @dataclasses.dataclass
 class Job:
-    """Runs to send to Slurm.
+    """One or more runs to send to Slurm.
 
     Attributes:
-        folder: where the script and Slurm's log go.
-        runs: each run's config, by the folder that its files go in.
-        flags: for `toolkit train`, besides the config and the process count.
-        throttle: if not 0, the job is an array that runs so many at a time.
+        folder: The folder for the script and Slurm's log.
+        runs: Each run's config, by the folder that the run writes to.
+        flags: Flags for `toolkit train`, besides the config and the process count.
+        throttle: If this is not 0, the job is an array that runs this many tasks at a time.
     """
 
     site: Site
@@ -45,7 +45,7 @@ class Job:
     throttle: int = 0
 
     def show(self) -> None:
-        """Print the script. Nothing is written, and Slurm is not asked anything."""
+        """Print the script, without writing any file or calling Slurm."""
         options = self._options(gpus=self._devices() != {"cpu"})
         print(self._script(options), end="")
         if self._gpus_depend_on_partition() and "gpus-per-node" in options:
@@ -62,7 +62,7 @@ class Job:
         for folder, cfg in self.runs.items():
             freeze_config(folder, cfg)
         write_text(self.folder / LAUNCH / "job.sh", script)
-        # As flags too, since SBATCH_* variables would override the script's lines.
+        # Pass the options as flags too, because SBATCH_* variables override the script's lines.
         flags = [f"--{name}" + ("" if v is True else f"={v}") for name, v in options.items()]
         job = commands.sbatch(script, flags)
         for index, folder in enumerate(self.runs):
@@ -97,7 +97,7 @@ class Job:
         return f"{folder.replace('%', '%%')}/slurm-{'%A_%a' if self.throttle else '%j'}.out"
 
     def _resources(self, gpus: bool) -> Options:
-        """One task per machine, which starts its ranks, unless the user lays out tasks."""
+        """Ask for one task per machine, which starts its ranks, unless the user sets tasks."""
         given = {name: value for name, value in self.site.options.items() if value is not False}
         if self.machines > 1 and given.get("nodes", str(self.machines)) != str(self.machines):
             raise UserError("--num-machines and the sbatch option nodes disagree. Give only one.")
@@ -154,7 +154,7 @@ class Job:
 
 
 def time_limit(text: str) -> int:
-    """Slurm's time format in seconds, rounded up to minutes as Slurm does. 0: no limit."""
+    """Convert Slurm's time format to seconds, rounded up to whole minutes. 0 means no limit."""
     if text.lower() in ("infinite", "unlimited", "-1"):
         return 0
     if not (match := _TIME.fullmatch(text)):
@@ -166,7 +166,7 @@ def time_limit(text: str) -> int:
 
 
 def _directive(name: str, value: str | bool) -> str:
-    """sbatch reads these lines with rules of its own, which know quotes and backslashes."""
+    """Format an #SBATCH line, quoted by sbatch's own rules for quotes and backslashes."""
     if isinstance(value, bool):
         return f"#SBATCH --{name}"
     if not re.fullmatch(r"[\w%@+=:,./-]+", value):
@@ -175,7 +175,10 @@ def _directive(name: str, value: str | bool) -> str:
 
 
 def _check_syntax(setup: Sequence[str]) -> None:
-    """An open quote would swallow the rest of the script, and turn the text there into code."""
+    """Refuse set-up lines that are not valid bash on their own.
+
+    An unclosed quote would invert the quoting in the rest of the script, and run its text as code.
+    """
     result = subprocess.run(["bash", "-n"], input="\n".join(setup), capture_output=True, text=True)
     if result.returncode or "here-document" in result.stderr:
         raise UserError(f"The set-up lines are not valid bash:\n{result.stderr.strip()}")

@@ -1,4 +1,4 @@
-"""What a user asks of Slurm: sbatch options and set-up lines, from a site file and from flags."""
+"""The user's Slurm settings: sbatch options and set-up lines, from a site file and from flags."""
 
 import argparse
 import dataclasses
@@ -34,7 +34,14 @@ _RESERVED = {
 
 @dataclasses.dataclass
 class Site:
-    """`save_lead` is the seconds before the time limit at which to save; 0 chooses them."""
+    """The settings for submitting jobs to one cluster.
+
+    Attributes:
+        options: The sbatch options.
+        setup: Shell lines to run before training starts.
+        save_lead: How many seconds before the time limit the run saves. 0 chooses a default.
+        python: The interpreter that the job uses. If empty, it is the current one.
+    """
 
     options: Options = dataclasses.field(default_factory=dict)
     setup: list[str] = dataclasses.field(default_factory=list)
@@ -56,7 +63,7 @@ class Site:
         if name in _RESERVED:
             raise UserError(f"The sbatch option {name} cannot be set: {_RESERVED[name]}.")
         if isinstance(value, Plain) and value.lower() in ("yes", "no", "true", "false"):
-            # Slurm's few options that take yes or no are spelled so; the others are switches.
+            # This option of Slurm takes the word yes or no. All others are plain switches.
             takes_words = name == "kill-on-invalid-dep"
             on = value.lower() == "yes" or infer(value) is True
             value = ("yes" if on else "no") if takes_words else on
@@ -90,7 +97,7 @@ def slurm_flags_given(args: argparse.Namespace) -> list[str]:
 
 
 def site_from_flags(args: argparse.Namespace) -> Site:
-    """The site file's settings under the flags'. Set-up lines add up."""
+    """Read the site file, and let the flags override it. Set-up lines from both are kept."""
     file = os.environ.get(SITE_VARIABLE) if args.site is None else args.site
     site = read_site_file(local_path(file)) if file else Site()
     for text in args.sbatch or []:

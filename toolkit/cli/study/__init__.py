@@ -1,1 +1,1 @@
-"""What `toolkit sweep` and `toolkit compare` are made of."""
+"""The parts of `toolkit sweep` and `toolkit compare`."""

@@ -31,7 +31,7 @@ class Curve:
 
 
 def mean_curve(runs: Sequence[tuple[Run, Rows]], metric: str, axis: str) -> Curve:
-    """The mean over the runs that logged `metric` at each point."""
+    """Return the curve of `metric`, averaged at each point over the runs that logged it there."""
     points = collections.defaultdict(list)
     for run, rows in runs:
         for row in rows:
@@ -68,7 +68,7 @@ def _label(table: Table, group: Group) -> str:
 
 
 def draw_curves(table: Table, path: Path, patterns: Sequence[str], axis: str | None) -> None:
-    """Draw the first `MAX_LINES` rows to a picture of the kind that the suffix of `path` names."""
+    """Draw the table's first `MAX_LINES` rows to `path`, whose suffix gives the file format."""
     figure = require("matplotlib.figure", extra="plots").Figure(layout="constrained")
     kind = path.suffix.lower().lstrip(".")
     if kind not in ("png", "pdf", "svg"):
@@ -121,7 +121,7 @@ def _draw_panel(panel: Any, curves: Sequence[Curve], metric: str, axis: str) -> 
         panel.fill_between(curve.x, low, high, color=colour, alpha=0.15, linewidth=0)
     values = [score.mean for curve in curves for score in curve.scores]
     if "loss" in metric and values and min(values) > 0 and max(values) > 20 * min(values):
-        panel.set_yscale("log")  # or one run that diverged would flatten the others
+        panel.set_yscale("log")  # otherwise one diverged run would flatten the other curves
     panel.set_title(metric, parse_math=False)
     panel.set_xlabel(axis)
     panel.grid(alpha=0.3)

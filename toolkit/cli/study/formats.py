@@ -1,4 +1,4 @@
-"""A table as text, Markdown, LaTeX or CSV. In each, what users wrote stays text."""
+"""Formatting a table as text, Markdown, LaTeX or CSV, with users' text escaped in each."""
 
 import dataclasses
 import re
@@ -51,7 +51,7 @@ def _render(table: Table, style: str, escape: Callable[[str], str]) -> str:
 
 
 def one_line(text: str) -> str:
-    """`text` with its line breaks and terminal codes spelled out."""
+    """Return `text` with its line breaks and terminal codes written as escape sequences."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -68,7 +68,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Keys in full, and each metric as its mean, deviation and count, unrounded."""
+    """Return the table as CSV, with full keys and each metric's exact mean, deviation and count."""
     parts = [f"{metric}{part}" for metric in table.metrics for part in ("", " std", " n")]
     rows: list[list[Any]] = [[*table.keys, "status", "seeds", *parts]]
     for group in table.groups:

@@ -1,4 +1,4 @@
-"""Runs' logged metrics, thinned as they are read to as many points as a plot can show."""
+"""Reading runs' logged metrics, reduced to as many points as a plot can show."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,10 +18,10 @@ Rows = list[dict[str, Any]]
 def read_histories(
     runs: Sequence[Run], is_wanted: Callable[[str], bool]
 ) -> tuple[list[tuple[Run, Rows]], list[str]]:
-    """The runs that have logged anything, with their wanted metrics; and all names logged.
+    """Return each run that has logged anything with its wanted metrics, and all logged names.
 
-    The steps are cut into `MAX_POINTS` spans, the same for all these runs. Where a metric has
-    several values in a span, one row holds their mean, at their mean step.
+    The steps are divided into at most `MAX_POINTS` spans, which are the same for all these runs.
+    Where a metric has several values in a span, one row holds their mean, at their mean step.
     """
     last_rows = [(run, next(rows_from_end(run.folder / METRICS), None)) for run in runs]
     lengths = [(run, last[0]["iteration"] + 1) for run, last in last_rows if last]
@@ -36,7 +36,7 @@ def read_histories(
 def _thinned(
     path: Path, span: int, is_wanted: Callable[[str], bool], wanted: dict[str, bool]
 ) -> Rows:
-    """`wanted` gets each name that is met, with whether it is wanted."""
+    """Read one run's rows, one per span. Record in `wanted` whether each name found is wanted."""
     sums: dict[tuple[str, int], list[float]] = {}
     for row in rows_of(path):
         step = row["iteration"]

@@ -11,7 +11,7 @@ _MAX_NAME = 120
 
 
 def short_keys(keys: Iterable[str]) -> dict[str, str]:
-    """The shortest ending that tells each dotted key from the others, without NAME or ARGS."""
+    """Return the shortest ending that makes each dotted key unique, leaving out NAME and ARGS."""
     parts = {
         key: [part for part in key.split(".") if part.upper() not in ("NAME", "ARGS")] or [key]
         for key in keys
@@ -29,7 +29,7 @@ def short_keys(keys: Iterable[str]) -> dict[str, str]:
 
 
 def show(value: Any) -> str:
-    """A config value on one line."""
+    """Format a config value on one line."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -41,7 +41,7 @@ def show(value: Any) -> str:
 
 
 def trial_name(setting: Mapping[str, Any]) -> str:
-    """A folder name that depends on the values alone, and not on their spelling or order."""
+    """Return a folder name that depends only on the values, not on their spelling or order."""
     values = {key.lower(): show(untyped(value)) for key, value in setting.items()}
     short = short_keys(values)
     keys = sorted(values, key=lambda key: (key == "seed", short[key]))

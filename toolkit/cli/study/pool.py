@@ -24,7 +24,7 @@ _STOPPED = (EXIT_PREEMPTED, *(-number for number in signals.STOP_SIGNALS))
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """The part of the machine that one trial at a time runs on."""
+    """A share of the machine's cores and GPUs, on which one trial runs at a time."""
 
     cores: Sequence[int]
     gpus: Sequence[str]
@@ -33,7 +33,7 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`state` is finished, stopped or failed."""
+    """How a trial ended. `state` is finished, stopped or failed."""
 
     folder: Path
     state: str
@@ -49,7 +49,7 @@ def usable_cores() -> list[int]:
 def divide_machine(
     cores: Sequence[int], gpus: Sequence[str], processes: int, jobs: int | None, trials: int
 ) -> list[Slot]:
-    """`jobs` equal slots; by default as many as the GPUs, or else the cores, allow."""
+    """Make `jobs` equal slots. By default, make as many as the GPUs, or else the cores, allow."""
     if 0 < len(gpus) < processes:
         raise UserError(f"--num-gpus is {processes}, but only {len(gpus)} GPU(s) are visible.")
     count = min(jobs or max(len(gpus or cores) // processes, 1), trials)
@@ -64,17 +64,21 @@ def divide_machine(
 
 
 def run_trials(configs: Sequence[Path], slots: Sequence[Slot], fork: bool) -> Iterator[Outcome]:
-    """Train each frozen config, and yield the outcomes as they come.
+    """Train each frozen config, and yield the outcomes as the trials end.
 
-    After a stop signal, running trials save and no more start. If this process dies, so do they.
+    After a stop signal, the running trials save and no new ones start. If this process dies, the
+    trials are killed too.
 
     Args:
-        fork: train in a copy of this process, which spares each trial the imports. It is safe
-            only if torch has started neither threads nor CUDA here.
+        configs: The paths of the frozen configs.
+        slots: The shares of the machine to run the trials on.
+        fork: Train in a copy of this process, which saves each trial from importing torch. This is
+            safe only if torch has started neither threads nor CUDA in this process.
     """
     waiting, free, forwarded = list(configs), list(slots), False
     running: dict[Any, tuple[Path, Slot]] = {}
-    gc.freeze()  # so that no trial's collector touches, and so copies, this process's pages
+    # Otherwise garbage collection in a forked trial would write to, and so copy, shared pages.
+    gc.freeze()
     with signals.deferred(), contextlib.ExitStack() as cleanup:
         cleanup.callback(lambda: [(process.kill(), process.join()) for process in running])
         while running or (waiting and not signals.stop_requested()):

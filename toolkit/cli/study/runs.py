@@ -22,13 +22,14 @@ _SECTION_START = re.compile(r"^(?=\w+:)", re.MULTILINE)
 
 @dataclasses.dataclass
 class Run:
-    """A run folder.
+    """What a run's folder says about the run.
 
     Attributes:
-        config: values by dotted key.
+        config: The config's values by dotted key.
         state: finished, running, stopped, failed or pending.
-        results: by `DATASET/METRIC`; empty unless the run is finished. None is not finite.
-        max_iter: the run's length in steps, or 0 if it never started.
+        results: The metrics by `DATASET/METRIC`, or nothing if the run is not finished. None stands
+            for a value that is not finite.
+        max_iter: The run's length in steps, or 0 if it never started.
     """
 
     folder: Path
@@ -40,7 +41,7 @@ class Run:
 
 
 def find_runs(folders: Sequence[str]) -> list[Path]:
-    """The run folders at or below each of `folders`, each once."""
+    """Return the run folders at or below each of `folders`, without duplicates."""
     found: dict[Path, Path] = {}
     for name in folders:
         top = Path(name).expanduser()
@@ -69,7 +70,7 @@ def _walk(top: Path) -> Iterator[Path]:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_section(text: str) -> dict[str, Any]:
-    """Parsing is the main cost of reading a run, and a study's runs share most sections."""
+    """Parse a top-level section. It is cached because parsing is slow and runs share sections."""
     tree = untyped(yaml_text.parse(text, "", fast=True))
     return flatten(tree) if isinstance(tree, dict) else {}
 
@@ -86,7 +87,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def read_run(folder: Path) -> Run:
-    """Raises a UserError if the config is damaged."""
+    """Read a run's folder. Raise a UserError if its config is damaged."""
     path = folder / "config.yaml"
     path = path if path.exists() else newest_frozen_config(folder) or path
     config = _read_config(path)

@@ -34,7 +34,10 @@ class Distribution:
     high: float
 
     def quantile(self, share: float) -> float:
-        """A real number is rounded to about a thousandth of the range, to be fit for a name."""
+        """Return the value below which the fraction `share` of the distribution lies.
+
+        A float is rounded to about a thousandth of the range, which keeps trials' names short.
+        """
         low, high = self.low, self.high
         if self.kind == "randint":
             return int(low) + int(share * (high - low + 1))
@@ -49,9 +52,9 @@ Axis = list[Any] | Distribution
 
 @dataclasses.dataclass
 class Space:
-    """Every case, with every point of the grid or with `draws` random ones.
+    """The settings of a sweep: every case, combined with every grid point or `draws` random ones.
 
-    A seed or a fold is never drawn from a list: each setting is repeated with all of its values.
+    A list of seeds or folds is never sampled from. Every setting is repeated with all its values.
     """
 
     grid: dict[str, Axis] = dataclasses.field(default_factory=dict)
@@ -84,7 +87,10 @@ class Space:
         return [case | draw | point for case in cases for draw in draws for point in points]
 
     def _draw(self, axes: Mapping[str, Axis]) -> list[Setting]:
-        """Distinct draws; fewer than asked if there are no more. More draws keep the first ones."""
+        """Return distinct random settings, or fewer than `draws` if no more can be found.
+
+        Raising `draws` adds settings, and leaves the earlier ones unchanged.
+        """
         found: dict[str, Setting] = {}
         for attempt in range(self.draws * _ATTEMPTS_PER_DRAW):
             draw = {}
@@ -101,7 +107,7 @@ class Space:
 
 
 def parse_axis(text: str, key: str) -> Axis:
-    """`a,b,c` or a distribution. A comma inside brackets or quotes belongs to its value."""
+    """Parse `a,b,c` or a distribution. A comma inside brackets or quotes is part of its value."""
     call = _CALL.fullmatch(text.strip())
     name = call[1].lower().replace("_", "") if call else ""
     if call and name in _DISTRIBUTIONS:

@@ -1,4 +1,4 @@
-"""Runs, grouped by what differs between them, with their metrics summed up over seeds and folds."""
+"""Grouping runs by the keys that differ, and averaging their metrics over seeds and folds."""
 
 import collections
 import dataclasses
@@ -19,7 +19,7 @@ _STATES = ("finished", "running", "stopped", "failed", "pending")
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """A metric over `count` runs. `deviation` is the sample's, so one run has none."""
+    """A metric's mean and sample standard deviation over `count` runs. One run has no deviation."""
 
     mean: float
     deviation: float | None
@@ -27,7 +27,7 @@ class Score:
 
     @classmethod
     def of(cls, values: Sequence[float | None]) -> "Score":
-        """One value that is not finite, which JSON has as None, makes the whole score NaN."""
+        """Summarize `values`. The mean is NaN if any is not finite, which JSON stores as None."""
         finite = [value for value in values if value is not None and math.isfinite(value)]
         if len(finite) < len(values):
             return cls(math.nan, None, len(values))
@@ -45,7 +45,7 @@ class Group:
 
     @property
     def seeds(self) -> int:
-        """The finished runs, which are those that the scores are made of."""
+        """The number of finished runs. Only those contribute to the scores."""
         return sum(run.state == "finished" for run in self.runs)
 
     @property
@@ -56,7 +56,7 @@ class Group:
         return ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
 
     def score(self, metric: str) -> Score | str | None:
-        """Text for a metric that is text, and None if no run has the metric."""
+        """Return the metric's score, or its values if they are text, or None if no run has it."""
         values = [run.results[metric] for run in self.runs if metric in run.results]
         if not all(isinstance(value, int | float | None) for value in values):
             return ", ".join(sorted(set(map(str, values))))
@@ -74,7 +74,7 @@ class Table:
         return list(short_keys(self.keys).values())
 
     def sort(self, metric: str, ascending: bool) -> None:
-        """Rows without a number go last."""
+        """Sort the rows by a metric. Rows that have no number for it go last."""
 
         def rank(group: Group) -> float:
             score = group.score(metric)
@@ -88,11 +88,13 @@ class Table:
 def build_table(
     runs: Sequence[Run], metrics: Sequence[str] = (), ignore: Sequence[str] = (), each: bool = False
 ) -> Table:
-    """One row for the runs that differ in nothing but seed, fold, folder and the keys in `ignore`.
+    """Make one row for each set of runs that differ only in seed, fold, folder and ignored keys.
 
     Args:
-        metrics: patterns for `select_metrics`. Without any, each dataset's main metric.
-        each: one row for each run instead.
+        runs: The runs to tabulate.
+        metrics: Patterns for `select_metrics`. Without any, each dataset's main metric is shown.
+        ignore: Keys or sections whose differences do not separate runs.
+        each: Make one row for each run instead.
     """
     known = list(dict.fromkeys(key for run in runs for key in run.config))
     ignored = {"OUTPUT_DIR", *([] if each else REPEATS)}
@@ -143,7 +145,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
-    """A pattern is `DATASET/METRIC`, or `METRIC` for every dataset's, and may hold `*`."""
+    """Return the known metrics that match any of the patterns.
+
+    A pattern is `DATASET/METRIC`, or just `METRIC` to match on every dataset. It may contain `*`.
+    """
     chosen = []
     for pattern in patterns:
         wanted = pattern.lower()
@@ -158,7 +163,7 @@ def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def _main_metrics(runs: Sequence[Run]) -> list[str]:
-    """For each dataset: `TEST.BEST_METRIC` if it has that, else its first number."""
+    """Choose each dataset's metric: `TEST.BEST_METRIC` if it has that, or else the first number."""
     chosen: dict[str, None] = {}
     for run in runs:
         best = str(run.config.get("TEST.BEST_METRIC", "")).rpartition("/")[2]

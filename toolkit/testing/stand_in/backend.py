@@ -1,4 +1,4 @@
-"""Making the stand-in known to torch."""
+"""Registering the stand-in as a device of torch."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from . import kernels
 from .memory import DEVICE_TYPE, is_on_device, map_leaves
 from .rules import ledger
 
-# The part of CUDA's autocast policy that ordinary models meet.
+# The operators of CUDA's autocast policy that ordinary models use.
 _IN_HALF = (
     *("conv1d", "conv2d", "conv3d", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm"),
     *("einsum", "scaled_dot_product_attention"),
@@ -23,7 +23,8 @@ _IN_FLOAT32 = (
     *("mse_loss", "l1_loss", "nll_loss", "nll_loss2d"),
 )
 
-_libraries: list[torch.library.Library] = []  # a library's kernels last only as long as it does
+# A library's kernels are removed when it is garbage-collected, so the libraries are kept here.
+_libraries: list[torch.library.Library] = []
 
 
 class _Module(torch_compat.BackendModule):
@@ -71,7 +72,7 @@ def install() -> None:
 
 
 def _run_extension(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An operator of another library, such as torchvision's `nms`, which may be imported later."""
+    """Run an operator of another library, such as torchvision's `nms`, whenever it was imported."""
     return kernels.run(operator.name(), *args, **kwargs)
 
 

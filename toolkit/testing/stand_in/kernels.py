@@ -15,7 +15,7 @@ from .rules import COMPOSITE_KEYS, Rules, leaves_device, tensors_in
 
 generator = torch.Generator()
 
-# These only describe memory differently, although their schemas do not say so.
+# These operators only concern how memory is viewed, although their schemas do not mark them so.
 _RESHAPING = {"set_", "is_set_to", "_unsafe_view"}
 _ALREADY_GENERIC = {
     *("t_", "transpose_", "as_strided_", "detach_", "resize_as_", "squeeze_", "unsqueeze_"),
@@ -24,7 +24,7 @@ _ALREADY_GENERIC = {
 
 
 def needs_kernel(full_name: str) -> bool:
-    """False for an operator that torch builds out of others, in a way that works on any device."""
+    """Return False for an operator that torch composes from others on any device."""
     if torch_compat.has_kernel(full_name, "CompositeImplicitAutograd"):
         return False
     if torch_compat.has_kernel(full_name, "CPU"):

@@ -1,4 +1,4 @@
-"""Tensors that claim to be on the stand-in, while their memory is that of CPU tensors."""
+"""Tensors that report the stand-in as their device, but use the memory of CPU tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ def is_on_device(value: Any) -> bool:
 
 
 def as_host(tensor: Tensor) -> Tensor:
-    """The CPU tensor that shares the memory of a tensor on the device."""
+    """Return a CPU tensor that shares the memory of a tensor on the device."""
     alias = torch.empty(0, dtype=tensor.dtype)
     storage = getattr(tensor.untyped_storage(), "host_storage", None)
     if storage is None:
@@ -25,12 +25,12 @@ def as_host(tensor: Tensor) -> Tensor:
 
 
 def as_device(source: Tensor) -> Tensor:
-    """The tensor on the device that shares the memory of a CPU tensor."""
+    """Return a tensor on the device that shares the memory of a CPU tensor."""
     return point_at(torch_compat.empty_backend_tensor(source.dtype), source)
 
 
 def point_at(tensor: Tensor, source: Tensor) -> Tensor:
-    """Give `tensor`, which is on the device, the memory and the shape of the CPU's `source`."""
+    """Give `tensor`, which is on the device, the memory and shape of the CPU tensor `source`."""
     held, storage = source.untyped_storage(), tensor.untyped_storage()
     if getattr(storage, "host_storage", None) is not held or storage.nbytes() != held.nbytes():
         storage = torch_compat.alias_storage(held, torch.device(DEVICE_TYPE, 0))

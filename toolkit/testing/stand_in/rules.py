@@ -44,11 +44,11 @@ class DeviceRuleError(RuntimeError):
 
 @dataclasses.dataclass
 class Ledger:
-    """The stand-in's record, and its one setting.
+    """The stand-in's count of waits, and its one setting.
 
     Attributes:
-        waits: how often the host has waited for the device, by (`file:line`, reason).
-        like_mps: also refuse what Apple's GPUs are known to lack: float64, and `ndtri`.
+        waits: How often the host has waited for the device, by `file:line` and reason.
+        like_mps: Whether to also refuse what Apple's GPUs are known to lack: float64 and `ndtri`.
     """
 
     waits: collections.Counter[tuple[str, str]] = dataclasses.field(
@@ -77,7 +77,8 @@ class Rules:
             or stem in _TAKING_HOST_SCALARS
             or _is_pointwise(stem)
         )
-        # Only a build of torch for CUDA can tell. The CPU's attention stands in for CUDA's own.
+        # Only a CUDA build of torch knows which kernels CUDA has. The CPU's attention operators are
+        # exempt, because CUDA has attention operators of its own.
         self._missing_on_cuda = (
             torch.version.cuda is not None
             and not torch_compat.has_kernel(full_name, "CUDA", *COMPOSITE_KEYS)
@@ -144,7 +145,7 @@ def leaves_device(arguments: Mapping[str, Any]) -> bool:
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
-    """In-place and `out=` forms often lack the tag, so any form of the operator counts."""
+    """Whether any overload is tagged pointwise. In-place and `out=` ones often lack the tag."""
     forms: Any = getattr(torch.ops.aten, name, None)
     return hasattr(forms, "overloads") and any(
         torch.Tag.pointwise in getattr(forms, form).tags for form in forms.overloads()
