@@ -37,8 +37,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-docs: $(VENV)/.core
+# Any warning, such as a broken link or a docstring that contradicts its signature, fails the build.
+docs: $(VENV)/.dev
 	$(BIN)/python -m toolkit.config.reference > docs/config_reference.md
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos/soak.py

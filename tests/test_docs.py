@@ -13,7 +13,7 @@ from toolkit.config import get_cfg
 from toolkit.config.section import walk
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("projects/*/README.md")])
 
 
 def blocks(page):
@@ -58,6 +58,39 @@ def test_getting_started(tmp_path):
     assert results(tmp_path, "adam")["fashion_mnist_sample_test"]["accuracy"] > 0.85
 
 
+@pytest.mark.slow
+def test_the_tutorial(tmp_path, monkeypatch, command):
+    """A tiny model stands in for the pretrained one, which is slow and has to be downloaded."""
+    monkeypatch.chdir(tmp_path)
+    tiny = "MODEL: {NAME: convnet, ARGS: {widths: [8, 16]}}\nINPUT:\n  CHANNELS: 3\n  SIZE: 16"
+    for language, text in blocks("docs/tutorial.md"):
+        if language in ("python", "yaml"):
+            name = text.splitlines()[0].removeprefix("# ")
+            Path(name).write_text(text.replace("INPUT:\n  SIZE: 64", tiny))
+        elif language == "bash":
+            for program, *arguments in map(shlex.split, text.splitlines()):
+                if program == "toolkit":
+                    command(*arguments).wait()
+                else:
+                    printed = subprocess.check_output([sys.executable, *arguments], text=True)
+    assert re.fullmatch(r"(boot|sandal|sneaker) [\d.]+%\n", printed)  # from the ONNX model
+    assert "convnet" in Path("output/shoes/config.yaml").read_text()
+    for run in ("shoes", "shoes/eval", "penalty"):
+        assert results(tmp_path, run)["test"]["num_samples"] == 150
+    assert "loss/penalty" in Path("output/penalty/metrics.json").read_text()
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 150
+    for picture in ("preview", "curves", "output/shoes/test/mistakes"):
+        assert Path(f"{picture}.png").exists()
+
+
+def test_the_example_in_the_readme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = [text for language, text in blocks("README.md") if language == "python"]
+    names = {}
+    exec(example, names)
+    assert names["results"]["test"]["accuracy"] > 0.8
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
@@ -75,7 +108,7 @@ def test_the_keys_that_the_docs_name_exist():
     wrong = [
         f"{page.name}: {key}"
         for page in PAGES
-        if page.name != "migrating.md" and page.parent.parent.name != "projects"
+        if page.name != "detectron2.md" and page.parent.parent.name != "projects"
         for key in re.findall(rf"(?<![\w.])(?:{sections})\.[A-Z_0-9]+\b", page.read_text())
         if key not in known
     ]

@@ -1,0 +1,58 @@
+"""The reference of public names: an index, and a page for each public module."""
+
+import importlib
+import inspect
+from typing import Any
+
+from toolkit.utils import Registry
+
+from .components import page_name
+from .projects import projects
+
+_PACKAGES = "engine tasks data modeling solver evaluation checkpoint config testing cli utils"
+_UTILS = "comm device events file_io pictures seeding tables"
+
+
+def public_modules() -> list[str]:
+    """The modules whose `__all__` is the public API, those of the projects included."""
+    return [
+        *(f"toolkit.{name}" for name in _PACKAGES.split()),
+        *(f"toolkit.utils.{name}" for name in _UTILS.split()),
+        *projects().values(),
+    ]
+
+
+def index() -> str:
+    """Links to all public names. The strict build fails if one of them was not rendered."""
+    sections = []
+    for module in public_modules():
+        page = f"api/{module}.md"
+        names = ", ".join(f"[`{name}`]({page}#{module}.{name})" for name in _members(module))
+        sections.append(f"## [`{module}`]({page})\n\n{_doc(module).splitlines()[0]}\n\n{names}\n")
+    return "\n".join(sections)
+
+
+def pages() -> dict[str, str]:
+    """The Markdown of each module's page, by its path on the site."""
+    return {f"reference/api/{module}.md": _page(module) for module in public_modules()}
+
+
+def _page(module: str) -> str:
+    entries = [_entry(module, name, value) for name, value in _members(module).items()]
+    return "\n\n".join([f"# `{module}`", _doc(module), *entries]) + "\n"
+
+
+def _entry(module: str, name: str, value: Any) -> str:
+    text = f"::: {module}.{name}"
+    if isinstance(value, Registry):
+        text += f"\n\nSee the registered [{value.kind} entries](../components/{page_name(value)})."
+    return text
+
+
+def _doc(module: str) -> str:
+    return inspect.getdoc(importlib.import_module(module)) or ""
+
+
+def _members(module: str) -> dict[str, Any]:
+    imported = importlib.import_module(module)
+    return {name: getattr(imported, name) for name in sorted(imported.__all__, key=str.lower)}
