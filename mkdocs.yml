@@ -62,6 +62,7 @@ plugins:
               returns_named_value: false
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
+            line_length: 88
             members_order: source
             merge_init_into_class: true
             show_root_heading: true
@@ -125,13 +126,15 @@ nav:
       - Video diffusion: projects/video/README.md
       - Template: projects/template/README.md
   - Reference:
-      - reference/index.md
+      - Overview: reference/index.md
       - Commands: reference/commands.md
       - Config keys: config_reference.md
       - The projects' keys: reference/project_keys.md
       # The hooks add a page for each registry and each module to these two sections.
-      - Components: [reference/components.md]
-      - Python API: [reference/api.md]
+      - Components:
+          - All components: reference/components.md
+      - Python API:
+          - All names: reference/api.md
   - Troubleshooting: troubleshooting.md
   - About:
       - README: about/readme.md

@@ -46,8 +46,10 @@ def test_every_public_name_is_in_the_reference(generated):
     assert len(names) > 150
     index = page("api.md")
     for module, name in names:
-        assert f"\n::: {module}.{name}\n" in generated[f"reference/api/{module}.md"]
-        assert f"#{module}.{name})" in index
+        is_also_a_file = ROOT.joinpath(*module.split("."), f"{name}.py").exists()
+        path = f"{module}.{name}.{name}" if is_also_a_file else f"{module}.{name}"
+        assert f"\n::: {path}\n" in generated[f"reference/api/{module}.md"]
+        assert f"#{path})" in index
 
 
 def test_every_listed_component_is_in_the_reference(generated):

@@ -1,6 +1,7 @@
 """The hooks that `mkdocs.yml` names. They complete `docs/` with the pages from `manual/`."""
 
 import posixpath
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ def on_config(config: MkDocsConfig) -> None:
 def _extend_sections(entries: list[Any], generated: list[str]) -> None:
     """Add the generated pages of each folder `NAME/` to the section that holds `NAME.md`."""
     for entry in list(entries):
-        if isinstance(entry, str):
-            entries += [uri for uri in generated if f"{posixpath.dirname(uri)}.md" == entry]
-        elif isinstance(section := next(iter(entry.values())), list):
-            _extend_sections(section, generated)
+        (target,) = entry.values() if isinstance(entry, dict) else [entry]
+        if isinstance(target, list):
+            _extend_sections(target, generated)
+        else:
+            entries += [uri for uri in generated if f"{posixpath.dirname(uri)}.md" == target]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -40,7 +42,12 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
     """Point a written page's links at the site, and fill in its generated part if it has one."""
-    if page.file.generated_by:
-        return markdown
-    path = Path(config.docs_dir, page.file.src_uri)
-    return reference.fill_in(links.relinked(markdown, path))
+    if not page.file.generated_by:
+        path = Path(config.docs_dir, page.file.src_uri)
+        markdown = reference.fill_in(links.relinked(markdown, path))
+    return re.sub(r"^\|.*", _unescape_bars_in_code, markdown, flags=re.MULTILINE)
+
+
+def _unescape_bars_in_code(row: re.Match[str]) -> str:
+    """In a table's code, GitHub needs a backslash before a bar, and MkDocs would show it."""
+    return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row[0])

@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import itertools
+import sys
 from typing import Any
 
 from toolkit.utils import Registry
@@ -27,7 +29,7 @@ def index() -> str:
     sections = []
     for module in public_modules():
         page = f"api/{module}.md"
-        names = ", ".join(f"[`{name}`]({page}#{module}.{name})" for name in _members(module))
+        names = ", ".join(f"[`{name}`]({page}#{_path(module, name)})" for name in _members(module))
         sections.append(f"## [`{module}`]({page})\n\n{_doc(module).splitlines()[0]}\n\n{names}\n")
     return "\n".join(sections)
 
@@ -43,10 +45,26 @@ def _page(module: str) -> str:
 
 
 def _entry(module: str, name: str, value: Any) -> str:
-    text = f"::: {module}.{name}"
+    text = f"::: {_path(module, name)}"
+    if inspect.isclass(value) and (inherited := _inherited_from_private_bases(value)):
+        text += f"\n    options:\n      inherited_members: {inherited}"
     if isinstance(value, Registry):
         text += f"\n\nSee the registered [{value.kind} entries](../components/{page_name(value)})."
     return text
+
+
+def _path(module: str, name: str) -> str:
+    """The name for mkdocstrings, which would take `toolkit.engine.fit` for the file `fit.py`."""
+    path = f"{module}.{name}"
+    return f"{path}.{name}" if path in sys.modules else path
+
+
+def _inherited_from_private_bases(cls: type) -> list[str]:
+    """The members that would be missing, because the class that defines them has no entry."""
+    public = [value for module in public_modules() for value in _members(module).values()]
+    bases = itertools.takewhile(lambda base: not any(base is p for p in public), cls.__mro__[1:])
+    ours = [base for base in bases if base.__module__.startswith("toolkit")]
+    return sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
 
 
 def _doc(module: str) -> str:

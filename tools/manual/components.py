@@ -49,8 +49,14 @@ def _registries() -> list[Registry]:
 
 
 def _entries(registry: Registry) -> dict[str, Any]:
-    families = {f"{prefix}/NAME": entry for prefix, entry in registry.families().items()}
-    return dict(iter(registry)) | families
+    """The entries that ship with the toolkit. The process may have registered others too."""
+    families = [(f"{prefix}/NAME", entry) for prefix, entry in registry.families().items()]
+    ours = {"toolkit", "torch", *projects().values()}
+    return {name: entry for name, entry in [*registry, *families] if _package(entry) in ours}
+
+
+def _package(entry: Any) -> str:
+    return owner(entry).partition(".")[0]
 
 
 def _page(registry: Registry) -> str:
@@ -68,11 +74,10 @@ def _page(registry: Registry) -> str:
 def _section(name: str, entry: Any) -> str:
     call = textwrap.fill(signature(name, entry), 80, subsequent_indent="    ")
     parts = [f"## `{name}` {{#{_anchor(name)}}}", f"```python\n{call}\n```"]
-    package = owner(entry).partition(".")[0]
     parts += [
         f"Needs `PLUGINS: [{project}]`; see [the project](../../projects/{project}/README.md)."
-        for project, its_package in projects().items()
-        if its_package == package
+        for project, package in projects().items()
+        if package == _package(entry)
     ]
     return "\n\n".join([*parts, _description(getattr(entry, "func", entry))])
 

@@ -3,11 +3,13 @@
 They are read from `pyproject.toml`, so that a reader's own installed plugins stay off the site.
 """
 
+import functools
 import tomllib
 
 from .links import ROOT
 
 
+@functools.cache
 def _entry_points(group: str) -> dict[str, str]:
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     return dict(settings["project"]["entry-points"][group])
