@@ -18,7 +18,8 @@ PROJECTS = [
 
 packages = find_packages(include=["toolkit", "toolkit.*"])
 folders = {"toolkit": "toolkit"}
-# Recipes and the project template live outside the packages in the checkout, and inside once built.
+# In the checkout, the recipes and the project template are outside the packages. A build puts them
+# inside, so that an installed toolkit can find them.
 data_folders = {"toolkit.configs": "configs", "toolkit.template": "projects/template"}
 for project in PROJECTS:
     package = f"toolkit_{project}"
@@ -31,6 +32,7 @@ setup(
     package_dir=folders | data_folders,
     package_data={
         "toolkit": ["py.typed"],
+        "toolkit.modeling.cpu_kernels": ["*.cpp", "*.h"],
         "toolkit.data": [
             str(path.relative_to("toolkit/data"))
             for path in Path("toolkit/data").rglob("*")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from toolkit import engine
 from toolkit.config import CfgNode, load_config
+from toolkit.data import holds_out
 from toolkit.utils import UserError, comm, seeding
 
 
@@ -53,7 +54,7 @@ def main(args: argparse.Namespace) -> None:
         if saved:
             raise UserError(f"{cfg.OUTPUT_DIR} already holds a run. Set another OUTPUT_DIR.")
         train(cfg)
-    if args.eval_only or cfg.DATASETS.TEST or cfg.DATASETS.VAL or cfg.DATASETS.VAL_FRACTION:
+    if args.eval_only or cfg.DATASETS.TEST or cfg.DATASETS.VAL or holds_out(cfg):
         engine.evaluate_weights(cfg)
 
 

@@ -1,7 +1,5 @@
 """Our loader over the same folder, up to uint8 crops. There is no model."""
 
-import torch
-
 from benchmarks.trial import Clock, Trial
 from benchmarks.workloads import JPEG_BATCH
 from toolkit.config import get_cfg
@@ -10,7 +8,6 @@ from toolkit.engine import default_setup
 
 
 def train(trial: Trial) -> None:
-    torch.set_num_threads(1)  # the cores are the workers'
     cfg = get_cfg()
     cfg.DATASETS.TRAIN, cfg.INPUT.SIZE = trial.data, 224
     cfg.INPUT.AUGMENTATIONS = ["random_resized_crop", "horizontal_flip"]

@@ -1,6 +1,5 @@
 """ImageFolder with the usual training transforms, up to uint8 crops. There is no model."""
 
-import torch
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
@@ -9,7 +8,6 @@ from benchmarks.workloads import JPEG_BATCH
 
 
 def train(trial: Trial) -> None:
-    torch.set_num_threads(1)  # the cores are the workers'
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
     dataset = datasets.ImageFolder(
         trial.data, transforms.Compose([*steps, transforms.PILToTensor()])

@@ -98,6 +98,13 @@ def _model(cfg: CfgNode) -> None:
         "such as `teacher`, or both.",
     )
     define(
+        "INIT_SAMPLES",
+        5000,
+        "How many training samples are shown to modules that are [initialised from data]"
+        "(model_zoo.md#initialisation-from-data).",
+        minimum=1,
+    )
+    define(
         "DEVICE",
         "auto",
         "The device to compute on: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
@@ -110,6 +117,17 @@ def _model(cfg: CfgNode) -> None:
         "The mode of `torch.compile`. `reduce-overhead` and `max-autotune` use CUDA graphs.",
         choices=("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
         may_change=True,
+    )
+    define(
+        "CPU_KERNELS",
+        "auto",
+        "Train convolutional networks on a CPU with the toolkit's [faster kernels]"
+        "(speed.md#cpu-kernels). `auto` does so if a C++ compiler is installed and `COMPILE` is "
+        "off; a resumed run keeps its earlier choice.",
+        bool,
+        auto=True,
+        may_change=True,
+        situational=True,
     )
     define(
         "CHECKPOINT_ACTIVATIONS",
@@ -210,7 +228,7 @@ def _solver(cfg: CfgNode) -> None:
         "GROUPS",
         (),
         "[Groups](optimizers.md#groups) of parameters, chosen by `MATCH` and `RANKS`, with their "
-        "own `OPTIMIZER`, `LR`, `WEIGHT_DECAY`, `SCHEDULER` or `START`.",
+        "own `OPTIMIZER`, `LR`, `WEIGHT_DECAY`, `SCHEDULER`, `START` or `STOP`.",
         "any",
     )
     define(
@@ -288,7 +306,11 @@ def _solver(cfg: CfgNode) -> None:
     solver.AMP.define(
         "ENABLED",
         False,
-        "Use mixed precision: compute in a 16-bit type, and keep the weights in float32.",
+        "Use mixed precision: compute in a 16-bit type, and keep the weights in float32. `auto` "
+        "does so on a GPU and on a CPU with bfloat16 instructions; the run's saved config records "
+        "the choice as true or false.",
+        bool,
+        auto=True,
     )
     solver.AMP.define(
         "DTYPE",

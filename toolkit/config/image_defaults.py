@@ -8,6 +8,13 @@ def add_image_config(cfg: CfgNode) -> None:
     _input(cfg)
     _datasets(cfg)
     cfg.TEST.define("FLIP", False, "Average the predictions for each image and its mirror image.")
+    cfg.TEST.define(
+        "SHIFT",
+        0,
+        "Also predict for each image moved this many pixels up and left, and down and right, with "
+        "reflected borders. These two views together count as much as the unmoved image.",
+        minimum=0,
+    )
     cfg.MODEL.define(
         "CHANNELS_LAST",
         "auto",

@@ -14,12 +14,14 @@ CURRENT = 2
 def as_stored(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
     """Return a frozen copy of `cfg` that has the `RULES` of the config stored in a checkpoint.
 
-    If `cfg.SEED` is -1, the copy also takes the stored seed.
+    The copy also takes the stored choice for a `SEED` of -1 and a `SOLVER.AMP.ENABLED` of `auto`.
     """
     cfg = cfg.clone()
     cfg.defrost()
     cfg.RULES = stored.get("RULES", 1)
     if cfg.SEED == -1:
         cfg.SEED = stored["SEED"]
+    if cfg.SOLVER.AMP.ENABLED == "auto" and "SOLVER" in stored:
+        cfg.SOLVER.AMP.ENABLED = stored["SOLVER"]["AMP"]["ENABLED"]
     cfg.freeze()
     return cfg

@@ -20,13 +20,14 @@ from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.tasks.modes import chosen_modes
 from toolkit.utils import UserError, comm, seeding
-from toolkit.utils.device import can_sync_batch_norm
+from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
 from .distributed.meta_build import build_on_meta
 from .distributed.placement import Placement, Replicated
 from .distributed.sharded import Sharded, is_sharding
 from .held_out import without_held_out
 from .inheritance import inherited_preprocessing
+from .initialization import initialize_from_data
 from .precision import widen_trained_weights
 from .run.resume import ResumePoint
 from .run.task_weights import restore_task
@@ -46,23 +47,25 @@ BuildTask = Callable[[CfgNode, Mapping[str, Any]], Task]
 def settle_config(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> CfgNode:
     """Return the frozen copy of `cfg` that a run uses.
 
-    The components' names and arguments are checked, paths are made absolute, and a `SEED` of -1 is
-    replaced by a random seed that all ranks share. The copy records which of its keys are read.
-    Every rank must call this function.
+    The components' names and arguments are checked, and paths are made absolute. A `SEED` of -1
+    and a `SOLVER.AMP.ENABLED` of `auto` are replaced by values that all ranks share. The copy
+    records which of its keys are read. Every rank must call this function.
 
     Args:
         cfg: the config, which is not changed.
         stored: the config in the checkpoint that the run continues, if any. The run keeps the
-            `RULES` of that config, and takes its seed if `SEED` is -1.
+            `RULES` of that config, and its choices for those two keys.
 
     Raises:
         UserError: if a component is unknown, or its arguments are invalid.
     """
     cfg = rules.as_stored(resolve_components(cfg), stored) if stored else resolve_components(cfg)
+    cfg.defrost()
     if cfg.SEED == -1:
-        cfg.defrost()
         cfg.SEED = comm.broadcast(secrets.randbelow(2**31))
-        cfg.freeze()
+    if cfg.SOLVER.AMP.ENABLED == "auto":
+        cfg.SOLVER.AMP.ENABLED = comm.broadcast(profits_from_amp(select(cfg.MODEL.DEVICE)))
+    cfg.freeze()
     reads.track(cfg)
     return cfg
 
@@ -105,7 +108,8 @@ def build_task_and_data(
 ) -> tuple[Task, Any]:
     """Build the training dataset, then the task with the weights that training starts from.
 
-    This loads `MODEL.WEIGHTS` and applies `SOLVER.FREEZE`. Every rank must call the function.
+    This loads `MODEL.WEIGHTS`, initialises the modules that ask for data, and applies
+    `SOLVER.FREEZE`. Every rank must call the function.
 
     Args:
         cfg: the config, as `settle_config` returns it.
@@ -144,6 +148,8 @@ def build_task_and_data(
             load_part(task.model, adapted, model.WEIGHTS, model.WEIGHTS_KIND, into, True, part)
         if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
             raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
+        if not has_all_weights:
+            initialize_from_data(task, dataset, sharded=defer)
         freeze(task.model, cfg.SOLVER.FREEZE)
         if start:
             restore_task(task, start.state, "raw", start.path)

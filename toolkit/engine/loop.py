@@ -166,7 +166,8 @@ class TrainingLoop:
             raise
 
     def _move_to(self, step: int) -> None:
-        self._progress.iter = self._storage.iter = self.task.step = step
+        self._progress.iter = self._storage.iter = step
+        object.__setattr__(self.task, "step", step)  # A module's own __setattr__ is slow.
 
     def _call(self, moment: str) -> None:
         for call in self._calls[moment]:

@@ -47,7 +47,7 @@ from .run.summary import describe_model
 from .run.task_weights import frozen_digests
 from .run.training_state import Part, TrainingState
 from .run.unread import UnreadKeys
-from .runtime import Runtime
+from .runtime import CPU_KERNELS, Runtime
 from .scoring.eval_only import evaluate_weights
 from .scoring.final import score_best_weights, score_last_weights
 from .scoring.history import ValidationHistory
@@ -321,6 +321,7 @@ class DefaultTrainer(TrainingLoop):
             Part(None, HookStates(lambda: self.hooks, self.device), per_rank=True),
         ]
         facts = environment.circumstances(cfg, self._runtime, dataset, type(self))
+        facts[CPU_KERNELS] = placement.cpu_kernels
         state = TrainingState(
             placement,
             self._progress,

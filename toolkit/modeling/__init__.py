@@ -15,12 +15,14 @@ from .backbone import without_head
 from .memory_format import crashes_in_channels_last
 from .modes import evaluation_mode
 from .momentum import MomentumCopy
+from .whitening import PatchWhitening
 
 __all__ = [
     "LOSS_REGISTRY",
     "MODEL_REGISTRY",
     "Features",
     "MomentumCopy",
+    "PatchWhitening",
     "count_macs",
     "crashes_in_channels_last",
     "dual_cutout_loss",

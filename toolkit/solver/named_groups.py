@@ -1,4 +1,4 @@
-"""`SOLVER.GROUPS`: parameters with an optimizer, rate, decay, schedule or start of their own."""
+"""`SOLVER.GROUPS`: parameters with an optimizer, rate, decay, schedule or span of their own."""
 
 from collections.abc import Mapping
 
@@ -24,6 +24,7 @@ def read_groups(cfg: CfgNode) -> list[CfgNode]:
         group.define_component("OPTIMIZER", "", "", "optimizer")
         group.define_component("SCHEDULER", "", "", "scheduler")
         group.define("START", 0, "", "length")
+        group.define("STOP", 0, "", "length")
         if not isinstance(entry, Mapping):
             raise UserError(f"{key} is {entry!r}; expected keys, as {{MATCH: head, LR: 0.01}}.")
         merge(group, entry, f"{key}.")

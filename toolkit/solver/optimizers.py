@@ -11,7 +11,7 @@ from toolkit.config import CfgNode, build_component
 from toolkit.solver.adabound import AdaBound, AdaBoundW
 from toolkit.solver.combined import Combined, needs_closure
 from toolkit.solver.lars import Lars
-from toolkit.solver.muon import Muon
+from toolkit.solver.muon import Muon, Precision
 from toolkit.solver.sam import Sam
 from toolkit.utils import Registry
 from toolkit.utils.device import has_fused_optimizers
@@ -221,10 +221,12 @@ def muon(
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
     adamw_factor: float = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),
+    normalize_weights: bool = False,
+    precision: Precision = "bfloat16",
     module: Any = None,
     cfg: Any = None,
 ) -> Optimizer:
-    """torch's Muon for matrices and filters, and AdamW for vectors and embedding tables.
+    """Muon for matrices and filters, and AdamW for vectors and embedding tables.
 
     Muon orthogonalises each matrix's update by a Newton-Schulz iteration. A convolution filter is
     treated as a matrix with one row per output channel. Sparse gradients are not supported.
@@ -242,6 +244,10 @@ def muon(
             `original`.
         adamw_factor: AdamW's learning rate, as a multiple of `lr`.
         betas: AdamW's decay rates for the running means of the gradient and of its square.
+        normalize_weights: before each update, rescale each of Muon's weights so that its rows have
+            a mean square norm of 1. This suits layers that are followed by a norm.
+        precision: the type in which the iteration runs. `bfloat16` is what `torch.optim.Muon` uses.
+            `auto` is float32 on a device that would have to emulate bfloat16.
         module: the module that is trained, which is searched for embedding tables. The trainer
             supplies it. Without it, embedding tables are treated as matrices.
         cfg: the config, which the trainer supplies. A stored run with `RULES 1` keeps using Muon
@@ -265,9 +271,9 @@ def muon(
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
     iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
     parts: list[Optimizer] = []
-    parts += (
-        [Muon(matrices, **settings, **iteration, adjust_lr_fn=adjust_lr_fn)] if matrices else []
-    )
+    if matrices:
+        options: dict[str, Any] = {**settings, **iteration, "adjust_lr_fn": adjust_lr_fn}
+        parts += [Muon(matrices, normalize_weights, precision, **options)]
     parts += [adamw(others, lr, weight_decay, betas)] if others else []
     return Combined(parts)
 

@@ -1,5 +1,6 @@
 """Setting an optimizer's learning rates at each step."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -22,8 +23,10 @@ class RateSchedule:
 
     Attributes:
         schedule: the schedule of all parameter groups that have none of their own.
-        by_group: the schedule of each `SOLVER.GROUPS` entry that sets `SCHEDULER`, by its name.
+        by_group: the schedule of each `SOLVER.GROUPS` entry that sets `SCHEDULER` or `STOP`, by its
+            name.
         starts: the first step at which each `SOLVER.GROUPS` entry trains, by its name.
+        stops: the first step at which an entry no longer trains, for each entry that sets `STOP`.
     """
 
     def __init__(
@@ -38,13 +41,22 @@ class RateSchedule:
         named = [group for group in read_groups(cfg) if group.NAME in present]
         key = "SOLVER.GROUPS: the {} of {}".format
         self.starts = {g.NAME: timeline.steps(g.START, key("START", g.NAME)) for g in named}
-        own = {group.NAME: group.SCHEDULER for group in named if group.SCHEDULER.NAME}
+        self.stops = {g.NAME: timeline.steps(g.STOP, key("STOP", g.NAME)) for g in named if g.STOP}
+        for name, stop in self.stops.items():
+            if stop <= self.starts[name]:
+                raise UserError(f"{key('STOP', name)} is step {stop}. Set it later than its START.")
+        main = spec or cfg.SOLVER.SCHEDULER
+        own = {
+            group.NAME: group.SCHEDULER if group.SCHEDULER.NAME else main
+            for group in named
+            if group.SCHEDULER.NAME or group.STOP
+        }
         self._owners = [
             group[GROUP_NAME] if group.get(GROUP_NAME) in own else None
             for group in optimizer.param_groups
         ]
         self.by_group = {n: self._build(each, n, key("SCHEDULER", n)) for n, each in own.items()}
-        self.schedule: Any = self._build(spec or cfg.SOLVER.SCHEDULER, None, "SOLVER.SCHEDULER")
+        self.schedule: Any = self._build(main, None, "SOLVER.SCHEDULER")
 
     def _build(self, spec: Any, owner: str | None, key: str) -> Any:
         def build(groups: list[dict[str, Any]]) -> Any:
@@ -54,6 +66,8 @@ class RateSchedule:
             )
 
         timeline, single = self._timeline, [{"lr": self._base_lr or 1.0}]
+        if owner in self.stops:
+            timeline = dataclasses.replace(timeline, max_iter=self.stops[owner])
         pairs = enumerate(zip(self.optimizer.param_groups, self._owners, strict=True))
         own = {index: group for index, (group, its_owner) in pairs if its_owner == owner}
         sees_all = bool(own) and self._cfg.RULES > 1
@@ -87,7 +101,9 @@ class RateSchedule:
         factor = self.factor(step)
         for index, group in enumerate(self.optimizer.param_groups):
             schedule, own = self.by_group.get(group.get(GROUP_NAME), self.schedule), factor
-            if isinstance(schedule, _TorchSchedule):
+            if step >= self.stops.get(group.get(GROUP_NAME), step + 1):
+                own = 0.0
+            elif isinstance(schedule, _TorchSchedule):
                 own = schedule.apply(step, index, group) * self._warmup(step)
             elif schedule is not self.schedule:
                 own = float(schedule(step)) * self._warmup(step)
@@ -95,9 +111,15 @@ class RateSchedule:
 
     def resting(self, step: int) -> list[torch.Tensor]:
         """The parameters whose group has not reached its `START`."""
-        waiting = {name for name, start in self.starts.items() if step < start}
-        groups = self.optimizer.param_groups if waiting else ()
-        return [p for group in groups if group.get(GROUP_NAME) in waiting for p in group["params"]]
+        return self._members({name for name, start in self.starts.items() if step < start})
+
+    def stopped(self, step: int) -> list[torch.Tensor]:
+        """The parameters whose group has reached its `STOP`."""
+        return self._members({name for name, stop in self.stops.items() if step >= stop})
+
+    def _members(self, names: set[str]) -> list[torch.Tensor]:
+        groups = self.optimizer.param_groups if names else ()
+        return [p for group in groups if group.get(GROUP_NAME) in names for p in group["params"]]
 
     def current(self) -> float:
         """The current learning rate, taken from a group without a multiplier if there is one."""

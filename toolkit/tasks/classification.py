@@ -127,9 +127,17 @@ class ClassificationTask(ImageModelTask):
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
         """Return the logits (N, K).
 
-        With `TEST.FLIP`, return the log of the mean probability of each image and its mirror image.
+        With `TEST.FLIP` or `TEST.SHIFT`, return the log of the mean probability over the views.
         """
-        images = batch[0]
+        if not self.cfg.TEST.SHIFT:
+            return self._mirrored_logits(batch[0])
+        weighted = [
+            self._mirrored_logits(view).float().log_softmax(1) + math.log(weight)
+            for weight, view in self.shifted_views(batch[0])
+        ]
+        return torch.stack(weighted).logsumexp(0)
+
+    def _mirrored_logits(self, images: Tensor) -> Tensor:
         logits = self.run_model(images)
         if not self.cfg.TEST.FLIP:
             return logits

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from toolkit.config import CfgNode
 from toolkit.data.images.ops import in_layout
@@ -27,6 +28,11 @@ class ImageModelTask(ImageTask):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
+        if min(self.spec.image_size) <= cfg.TEST.SHIFT:
+            raise UserError(
+                f"TEST.SHIFT is {cfg.TEST.SHIFT} pixels, but the images are only "
+                f"{min(self.spec.image_size)} high or wide. Lower it; 1 is usual."
+            )
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build_criterion()
         self.channels_last = self._choose_layout()
@@ -62,6 +68,15 @@ class ImageModelTask(ImageTask):
         """Return `images` (N, C, H, W) in the memory layout that was chosen for the model."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return images.contiguous(memory_format=layout)
+
+    def shifted_views(self, images: Tensor) -> list[tuple[float, Tensor]]:
+        """Return the views of images (N, C, H, W) that `TEST.SHIFT` asks for, with their weights."""
+        shift, (height, width) = self.cfg.TEST.SHIFT, images.shape[2:]
+        if not shift:
+            return [(1.0, images)]
+        padded = functional.pad(images, (shift,) * 4, mode="reflect")
+        moved = (padded[:, :, at : at + height, at : at + width] for at in (0, 2 * shift))
+        return [(0.5, images), *((0.25, self.laid_out(view)) for view in moved)]
 
     def run_model(self, images: Tensor) -> Tensor:
         """Return the model's outputs (N, K). Raise UserError if they have another shape."""

@@ -82,7 +82,7 @@ class MultilabelTask(VectorTask):
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
         """Return the logits (N, K)."""
-        return self.mirrored_outputs(batch[0])
+        return self.averaged_outputs(batch[0])
 
     def default_evaluators(self) -> list[Any]:
         return ["multilabel"]

@@ -64,7 +64,7 @@ class RegressionTask(VectorTask):
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
         """Return the predicted numbers (N, K), in the data's own units."""
-        return self.mirrored_outputs(batch[0]) * self.target_std + self.target_mean
+        return self.averaged_outputs(batch[0]) * self.target_std + self.target_mean
 
     def default_evaluators(self) -> list[Any]:
         return ["numbers"]

@@ -201,8 +201,12 @@ class VectorTask(ImageModelTask):
 
     # Evaluation and prediction
 
-    def mirrored_outputs(self, images: Tensor) -> Tensor:
-        """Return the model's outputs. With `TEST.FLIP`, average over each image and its mirror."""
+    def averaged_outputs(self, images: Tensor) -> Tensor:
+        """Return the model's outputs, averaged over the views of `TEST.FLIP` and `TEST.SHIFT`."""
+        weighted = [weight * self._mirrored(view) for weight, view in self.shifted_views(images)]
+        return torch.stack(weighted).sum(0)
+
+    def _mirrored(self, images: Tensor) -> Tensor:
         outputs = self.run_model(images).float()
         return (outputs + self.run_model(images.flip(3))) / 2 if self.cfg.TEST.FLIP else outputs
 

@@ -164,6 +164,21 @@ def half_dtype(device: torch.device) -> torch.dtype:
     return torch.float16 if old_gpu else torch.bfloat16
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device has instructions for bfloat16 products, and need not emulate them."""
+    if device.type != "cpu":
+        return half_dtype(device) is torch.bfloat16
+    found = torch.cpu.get_capabilities()
+    # An x86 CPU's instructions count only if torch is allowed to use AVX-512.
+    on_x86 = found.get("avx512_bf16") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(on_x86 or found.get("bf16"))
+
+
+def profits_from_amp(device: torch.device) -> bool:
+    """Whether mixed precision is faster than float32 on the device."""
+    return device.type != "cpu" or has_fast_bfloat16(device)
+
+
 def total_memory(device: torch.device) -> float:
     """Return the device's memory in bytes.
 

@@ -88,6 +88,9 @@ class EventStorage:
 
     def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = None) -> None:
         """Add a value. Values with the same step and name are averaged, weighted by `weight`."""
+        if kind == "scalar" and type(value) is float and weight is not None:  # as in every step
+            self._pending.append((self.iter, name, True, value, weight))
+            return
         if kind == "text":
             if comm.is_main_process():
                 self.media.append((kind, name, str(value), self.iter))

@@ -151,6 +151,27 @@ def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+def records_plain_autograd() -> bool:
+    """Whether operators are being recorded for a backward pass, with nothing else looking on.
+
+    That excludes `torch.func` transforms, forward-mode differentiation, activation checkpointing,
+    dispatch modes and the JIT's tracer.
+    """
+    return (
+        torch.is_grad_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch.jit.is_tracing()
+    )
+
+
+def enable_amx() -> bool:
+    """Ask the operating system for the use of the CPU's AMX registers, and return its answer."""
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
 def operator_arguments(operator: Any) -> list[Any]:
     """Return the declared arguments of an operator.
 

@@ -22,6 +22,7 @@ from toolkit.utils import UserError
 from toolkit.utils.errors import CAVEAT
 
 from . import stored
+from .jpeg_header import plain_size
 from .stored import Stored
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,10 @@ class ImageFile:
         self.path, self._background = os.fspath(path), background
         self._data = _read_bytes(self.path) if data is None else bytearray(data)
         self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
-        if self.is_jpeg:
+        size = plain_size(self._data) if self.is_jpeg else None
+        if size and size[0] * size[1] <= MAX_PIXELS:
+            self._is_plain, self.size = True, size
+        elif self.is_jpeg:
             with self._open() as image:
                 orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
                 self._is_plain = orientation == 1 and image.mode in ("L", "RGB")

@@ -1,6 +1,7 @@
 """Batches of normalised images: augmented for training, and not augmented for evaluation."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -82,7 +83,9 @@ class ImageLoader(MapLoader):
         normalize: bool = True,
     ) -> None:
         super().__init__(dataset, plan, sampler)
-        self.pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize)
+        self.pipeline = Pipeline(
+            transforms, spec, num_classes, mask_fill, normalize, knows_samples=True
+        )
         self.channels_last = channels_last
         self.resident = is_resident(dataset, spec) and not self.pipeline.needs_single_images
         # Try the first sample now, so that unsuitable transforms are refused before training.
@@ -102,11 +105,10 @@ class ImageLoader(MapLoader):
             images = ops.in_layout(images, self.channels_last)
             yield [Chunk((images[c], targets[c]), c.stop - c.start) for c in plan.chunks]
 
-    def _draws(self, step: int) -> Tensor:
-        plan = self.plan
-        return self.pipeline.draw(plan.seed, step, plan.batch_size)[
-            plan.rows.start : plan.rows.stop
-        ]
+    def _draws(self, job: StepIndices) -> Tensor:
+        plan, rows = self.plan, self.plan.rows
+        own = self.pipeline.draw(plan.seed, job.step, plan.batch_size)[rows.start : rows.stop]
+        return self.pipeline.tie_to_samples(own, plan.seed, job.epoch, job.indices)
 
     def _resident_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
         pipeline, device, size = self.pipeline, self.plan.device, len(self.plan.rows)
@@ -118,7 +120,7 @@ class ImageLoader(MapLoader):
             numbers = [job.step for job in block]
             indices = torch.cat([job.indices for job in block])
             indices = indices.to(self._images.device, non_blocking=True)
-            draws = torch.cat([self._draws(step) for step in numbers])
+            draws = torch.cat([self._draws(job) for job in block])
             rows = [whole.index_select(0, indices) for whole in (self._images, self._targets)]
             images, targets = to_device(rows, device)
             batch = pipeline.load_batch(images.permute(0, 3, 1, 2), _widen(targets), draws)
@@ -130,21 +132,26 @@ class ImageLoader(MapLoader):
         free, pending = list(range(len(buffers))), collections.deque[tuple[int, Job]]()
 
         def jobs() -> Iterator[Job]:
-            for step, epoch, position, indices in steps:
-                seed_parts, draws = (plan.seed, "sample", epoch), self._draws(step).numpy()
+            for planned in steps:
+                step, epoch, position, indices = planned
+                seed_parts, draws = (plan.seed, "sample", epoch), self._draws(planned).numpy()
                 job = Job(
                     seed_parts, position, indices.tolist(), draws, free.pop() if free else None
                 )
                 pending.append((step, job))
                 yield job
 
+        # After each parallel operation, torch's threads spin for a while on cores that the workers
+        # need. Normalising is exact on any number of threads, but a transform need not be.
+        spares_cores = self.pipeline.only_normalizes and plan.num_workers >= torch.get_num_threads()
         read = ImageReader(self.dataset, self.pipeline, buffers)
         for images, targets in map_in_workers(read, jobs(), plan):
             step, job = pending.popleft()
             images = buffers[job.buffer].permute(0, 3, 1, 2) if images is None else images
             images, targets = to_device((images, targets), plan.device)
             draws = torch.tensor(job.draws)
-            images, targets = self.pipeline.augment(images, targets, draws)
+            with _one_thread() if spares_cores else contextlib.nullcontext():
+                images, targets = self.pipeline.augment(images, targets, draws)
             # The buffer can be used again, because `augment` returned a copy.
             free += [] if job.buffer is None else [job.buffer]
             yield step, images, targets, draws
@@ -160,6 +167,16 @@ class ImageLoader(MapLoader):
         shape = count, len(plan.rows), *spec.image_size, spec.in_channels
         buffers = torch.empty(shape, dtype=_decoded_type(spec))
         return buffers.share_memory_() if count else buffers
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def count_trials(pipeline: Pipeline) -> int:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.engine.runtime import Runtime
+from toolkit.engine.step.kernels import uses_cpu_kernels
 from toolkit.tasks import Task
 from toolkit.utils import torch_compat
 
@@ -37,6 +38,7 @@ class Placement:
 
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task, self.runtime = task, runtime
+        self.cpu_kernels = uses_cpu_kernels(task, runtime)
         self._place()
 
     def _place(self) -> None:

@@ -84,6 +84,8 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
     old["RULES"] = new["RULES"]  # A stored run keeps its rules, whatever the config says.
     if cfg.SEED == -1:  # -1 matches whichever seed the run drew.
         old["SEED"] = -1
+    if cfg.SOLVER.AMP.ENABLED == "auto":  # Likewise, `auto` matches the run's choice.
+        old["SOLVER.AMP.ENABLED"] = "auto"
     changes, refused = {}, []
     for path in old | new:
         before, after = old.get(path, _UNSET), new.get(path, _UNSET)

@@ -119,7 +119,7 @@ def evaluate_weights(
 def _concerns_evaluation(cfg: CfgNode, stored: Mapping[str, Any] | None, key: str) -> bool:
     """Return whether to warn if `key` is unread. Most keys are for training, and rightly unread."""
     if stored is None:
-        return key in ("TEST.FLIP", "TEST.EVALUATORS")
+        return key in ("TEST.FLIP", "TEST.SHIFT", "TEST.EVALUATORS")
     now, then = (
         {k: v for k, v in flatten(c).items() if f"{k}.".startswith(f"{key}.")}
         for c in (cfg, stored)

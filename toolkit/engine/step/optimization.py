@@ -145,15 +145,17 @@ class Optimization:
                 task.rows = rows
 
         self._note_rates()
-        resting = [p for each in self.schedules.values() for p in each.resting(self.storage.iter)]
+        step, schedules = self.storage.iter, self.schedules.values()
+        stopped = [p for each in schedules for p in each.stopped(step)]
+        resting = [p for each in schedules for p in each.resting(step)] + stopped
         for runner in self.runners:
-            if (self.storage.iter + 1) % runner.phase.every == 0:
+            if (step + 1) % runner.phase.every == 0:
                 self.phase = runner.phase.name
-                if runner.run(chunks, enter_chunk, after_backward, resting):
+                if runner.run(chunks, enter_chunk, after_backward, resting, stopped):
                     self.stepped_phases.append(self.phase)
         self.placement.sync_buffers()
         for follower in self.followers:
-            follower.follow(self.stepped_phases, self.storage.iter / self.timeline.max_iter)
+            follower.follow(self.stepped_phases, step / self.timeline.max_iter)
 
     def read_means(self) -> dict[str, float]:
         """Call `check`, then return the means of what was logged since the last call.

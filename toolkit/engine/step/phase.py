@@ -10,6 +10,7 @@ import torch
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
 from toolkit.engine.distributed.placement import Placement
+from toolkit.modeling.cpu_kernels.substitution import CpuKernels
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.combined import needs_closure
 from toolkit.tasks import Phase
@@ -53,6 +54,7 @@ class PhaseRunner:
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, enabled=runtime.amp_dtype is torch.float16
         )
+        self.kernels = CpuKernels if placement.cpu_kernels else contextlib.nullcontext
         self.on_cpu = runtime.device == CPU
         self.weights = ChunkWeights(phase, runtime, f"loss{suffix}")
         self.with_closure = any(map(needs_closure, self.optimizers))
@@ -70,6 +72,7 @@ class PhaseRunner:
         before_chunk: Callable[[int], None],
         after_backward: Sequence[Callable[[], None]],
         resting: Sequence[torch.Tensor] = (),
+        stopped: Sequence[torch.Tensor] = (),
     ) -> bool:
         """Compute the phase's gradients over all chunks, and step its optimizers.
 
@@ -78,6 +81,7 @@ class PhaseRunner:
             before_chunk: called with each chunk's index, before its forward pass.
             after_backward: called once the gradients are synced and unscaled.
             resting: parameters that must not be updated in this step.
+            stopped: those of `resting` whose gradients need not even be computed.
 
         Returns:
             False if the update was skipped because a loss or a gradient was not finite.
@@ -87,7 +91,7 @@ class PhaseRunner:
         random_state = seeding.get_rng_state() if self.with_closure else {}
 
         def find_gradients() -> tuple[list[Term], list[torch.Tensor]]:
-            found = self._accumulate(chunks, before_chunk)
+            found = self._accumulate(chunks, before_chunk, self._without_gradient(stopped))
             for optimizer in self.optimizers if self.scaler.is_enabled() else ():
                 self.scaler.unscale_(optimizer)
             for call in after_backward:
@@ -120,6 +124,15 @@ class PhaseRunner:
         else:
             self._update()
         return True
+
+    def _without_gradient(self, stopped: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the parameters to freeze during the phase, which spares their backward passes.
+
+        FSDP keeps its own record of what is trainable, and a loss needs at least one trainable
+        parameter. In those cases the gradients of `stopped` are computed and then dropped.
+        """
+        can_spare = stopped and not self.placement.sharded and set(self.parameters) - set(stopped)
+        return [p for p in (*self.others, *(stopped if can_spare else ())) if p.requires_grad]
 
     def _gradients(self) -> list[torch.Tensor]:
         return [local(p.grad) for p in self.parameters if p.grad is not None]
@@ -164,7 +177,10 @@ class PhaseRunner:
         return value.item() if self.on_cpu else value.detach().clone()
 
     def _accumulate(
-        self, chunks: list[Chunk], before_chunk: Callable[[int], None]
+        self,
+        chunks: list[Chunk],
+        before_chunk: Callable[[int], None],
+        switched_off: list[torch.Tensor],
     ) -> tuple[list[Term], list[torch.Tensor]]:
         """Run every chunk forward and backward, leaving the whole batch's gradient in `.grad`.
 
@@ -174,7 +190,6 @@ class PhaseRunner:
         for parameter in self.parameters:
             parameter.grad = None
         logged, parts = [], []
-        switched_off = [parameter for parameter in self.others if parameter.requires_grad]
         for parameter in switched_off:
             parameter.requires_grad_(False)
         for index, chunk in enumerate(chunks):
@@ -196,7 +211,7 @@ class PhaseRunner:
     def _loss(self, chunk: Chunk) -> Any:
         gathers = comm.gathers_with_grad
         try:
-            with self.runtime.autocast():
+            with self.runtime.autocast(), self.kernels():
                 result = self.forward(self.phase.loss, chunk.batch)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):

@@ -50,10 +50,12 @@ class TensorBoardWriter(Writer):
         self._by_epoch.file_writer.add_summary(session_start)
 
     def write_row(self, row: Mapping[str, float]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
         if row["iteration"] >= 0:
-            for name, value in row.items():
-                if name != "iteration":
-                    self._by_step.add_scalar(name, value, row["iteration"])
+            # One event holds the whole row, because TensorBoard opens its file for every event.
+            values = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "iteration"]
+            self._by_step.file_writer.add_summary(Summary(value=values), row["iteration"])
 
     def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
         for name, value in means.items():

@@ -15,6 +15,10 @@ class BatchTransform:
     is then augmented in the same way however the batch is split over processes, and its mask can be
     moved with the same numbers.
 
+    To tie the numbers to the sample and the epoch, as `alternating_flip` does, define the method
+    `draws_for(seed, epoch, indices)`. It returns the numbers (N, num_draws) for the dataset's
+    samples `indices`. Streams and multi-view loaders refuse such a transform.
+
     Attributes:
         num_draws: how many random numbers the transform needs for each image.
         normalized: whether the transform needs normalised floats. If false, the images usually

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.data.images.ops import Size, size_of
+from toolkit.utils import seeding
 
 from .base import (
     BatchTransform,
@@ -19,6 +20,8 @@ from .base import (
 from .registry import TRANSFORM_REGISTRY
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+
+_SCATTERING_FACTOR = 0x9E3779B97F4A7C15  # 2^64 divided by the golden ratio
 
 
 @TRANSFORM_REGISTRY.register(name="random_crop")
@@ -111,6 +114,27 @@ class HorizontalFlip(BatchTransform):
 
     def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
         return self(masks[:, None], draws)[:, 0]
+
+
+@TRANSFORM_REGISTRY.register(name="alternating_flip")
+class AlternatingFlip(HorizontalFlip):
+    """Mirror each image in every second epoch; a random half of the images start mirrored.
+
+    Any two consecutive epochs then show both sides of every image, where random flips would repeat
+    half of the images (Jordan, 2024, arXiv 2404.00498). It needs a dataset with a length.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(p=0.5)
+
+    def draws_for(self, seed: int, epoch: int, indices: Tensor) -> Tensor:
+        """Return a draw (N, 1) for each of the samples `indices`, below `p` if it is mirrored."""
+        # Hashing the indices needs no table as long as the dataset.
+        mixed = indices.numpy().astype(np.uint64) + np.uint64(seeding.derive_seed(seed, "flip"))
+        for _ in range(2):
+            mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(_SCATTERING_FACTOR)
+        side = ((mixed >> np.uint64(63)).astype(np.int64) + epoch) % 2
+        return torch.from_numpy(side / 2)[:, None]
 
 
 @TRANSFORM_REGISTRY.register(name="random_resized_crop")

@@ -15,8 +15,10 @@ from toolkit.utils import UserError, seeding
 
 from .base import BatchMix, BatchTransform
 from .erasing import DualCutout
-from .geometric import HorizontalFlip, RandomResizedCrop
+from .geometric import AlternatingFlip, HorizontalFlip, RandomResizedCrop
 from .per_image import PerImage, name_of
+
+_FLIPS = (HorizontalFlip, AlternatingFlip)
 
 
 class Pipeline:
@@ -40,6 +42,7 @@ class Pipeline:
         num_classes: int = 0,
         mask_fill: int = 255,
         normalize: bool = True,
+        knows_samples: bool = False,
     ) -> None:
         self.spec, self.num_classes, self.mask_fill = spec, num_classes, mask_fill
         self.transforms, self.normalize = list(transforms), normalize
@@ -51,9 +54,16 @@ class Pipeline:
             columns = slice(self.num_draws, self.num_draws + count)
             steps.append((transform if batched else PerImage(transform), columns))
             self.num_draws += count
+        self._tied_to_samples = [pair for pair in steps if hasattr(pair[0], "draws_for")]
+        if self._tied_to_samples and not knows_samples:
+            raise UserError(
+                f"{name_of(self._tied_to_samples[0][0])} follows each sample from epoch to epoch, "
+                "which streams and multi-view loaders cannot do. Use a random transform instead, "
+                "such as horizontal_flip."
+            )
         kinds = [step for step, _ in steps]
         loaded = max((i + 1 for i, step in enumerate(kinds) if _loads(step)), default=0)
-        if loaded and any(type(step) is HorizontalFlip for step in kinds[loaded : loaded + 1]):
+        if loaded and any(type(step) in _FLIPS for step in kinds[loaded : loaded + 1]):
             # Flipping is cheaper in the worker, where the image is still in the CPU's cache.
             loaded += 1
         floats = next((i for i, step in enumerate(kinds) if _needs_floats(step)), len(kinds))
@@ -62,6 +72,7 @@ class Pipeline:
         self._load, self._raw = steps[:loaded], steps[loaded:floats]
         self._normalized, self._mix = steps[floats:mixed], steps[mixed:]
         self._resizes = any(isinstance(s, RandomResizedCrop) or _resizes(s) for s in kinds)
+        self.only_normalizes = not (self._raw or self._normalized)  # in the second stage
         self.needs_single_images = any(isinstance(step, PerImage) for step in kinds)
         self.dual_cutout = next((step for step in kinds if isinstance(step, DualCutout)), None)
 
@@ -98,6 +109,12 @@ class Pipeline:
         generator = seeding.generator(seed, "augment", step)
         return torch.rand(count, self.num_draws, generator=generator, dtype=torch.float64)
 
+    def tie_to_samples(self, draws: Tensor, seed: int, epoch: int, indices: Tensor) -> Tensor:
+        """Overwrite the draws of each transform that has `draws_for`, and return `draws`."""
+        for transform, columns in self._tied_to_samples:
+            draws[:, columns] = transform.draws_for(seed, epoch, indices)
+        return draws
+
     def load(self, image: Any, mask: Tensor | None, draws: Tensor) -> tuple[Tensor, Tensor | None]:
         """Run the first stage on one result of `spec.decode_unless_jpeg`.
 
@@ -113,6 +130,11 @@ class Pipeline:
         for step, columns in steps:
             if isinstance(step, RandomResizedCrop):
                 image, masks = self._resized_crop(step, image, masks, draws[columns])
+                continue
+            if type(step) in _FLIPS:
+                # For one image, this needs neither the batch code nor a copy beforehand.
+                if draws[columns.start].item() < step.p:
+                    image, masks = image.flip(3), None if masks is None else masks.flip(2)
                 continue
             # Copy, because the dataset may own these pixels and a transform may work in place.
             image, masks = image.clone(), None if masks is None else masks.clone()

@@ -1,0 +1,72 @@
+"""Data-dependent initialisation: setting a module's first weights from the inputs that reach it."""
+
+import contextlib
+import logging
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from toolkit.data import BatchPlan
+from toolkit.data.subsets import subset
+from toolkit.modeling import evaluation_mode
+from toolkit.tasks import Task
+from toolkit.utils import UserError, seeding
+
+logger = logging.getLogger(__name__)
+
+_BATCH_SIZE = (
+    100  # It is fixed, so that the weights do not depend on how a run divides its batches.
+)
+
+
+class _InputsSeen(Exception):
+    """Ends a forward pass once it has reached the module that is being initialised."""
+
+
+def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> None:
+    """Call `initialize_from_data(inputs)` of each module that has this method.
+
+    `inputs` is the module's first argument for `MODEL.INIT_SAMPLES` training samples, which are read
+    as for evaluation. Modules are handled in the order in which the task holds them, so a later one
+    sees the effect of an earlier one. Modules that took their weights from `MODEL.WEIGHTS` are left
+    alone.
+    """
+    cfg = task.cfg
+    loaded = (
+        set(task.model.get_submodule(cfg.MODEL.WEIGHTS_INTO).modules()) if cfg.MODEL.WEIGHTS else ()
+    )
+    for name, module in task.named_modules():
+        if module in loaded or not hasattr(type(module), "initialize_from_data"):
+            continue
+        if sharded or not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
+            raise UserError(
+                f"{name} is initialised from the training data, which needs a dataset with a "
+                "length, and does not work with DISTRIBUTED.FSDP. Start from MODEL.WEIGHTS instead."
+            )
+        seed = seeding.derive_seed(cfg.SEED, "initialization")
+        chosen = np.random.default_rng(seed).permutation(len(dataset))[: cfg.MODEL.INIT_SAMPLES]
+        with evaluation_mode(task, seed):
+            inputs = _inputs_of(module, task, subset(dataset, np.sort(chosen)))
+            if not inputs:
+                raise UserError(f"{name} has initialize_from_data, but inference never calls it.")
+            module.initialize_from_data(torch.cat(inputs))  # type: ignore[operator]
+        logger.info("Initialised %s from %d training samples.", name, len(chosen))
+
+
+def _inputs_of(module: nn.Module, task: Task, samples: Any) -> list[Tensor]:
+    inputs: list[Tensor] = []
+
+    def keep_input(_: nn.Module, args: tuple[Any, ...]) -> None:
+        inputs.append(args[0])
+        raise _InputsSeen
+
+    plan = BatchPlan(_BATCH_SIZE, test_batch_size=_BATCH_SIZE, rank=0, world_size=1)
+    with module.register_forward_pre_hook(keep_input):
+        for batch in task.build_eval_loader(samples, plan):
+            with contextlib.suppress(_InputsSeen):
+                task.inference(batch)
+    return inputs

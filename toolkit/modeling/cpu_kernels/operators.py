@@ -1,0 +1,296 @@
+"""The kernels as differentiable operators on channels-last images (N, C, H, W).
+
+The backward kernels serve one ordinary backward pass. For anything more, such as a gradient penalty
+or a hook on an activation, an operator gets its gradients from torch's own functions instead.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn import functional
+
+from .library import call
+
+Gradients = tuple[Tensor | None, ...]
+
+
+@dataclasses.dataclass
+class Graph:
+    """What the operators of one forward pass share.
+
+    Attributes:
+        observed: whether the model or the loss has asked autograd about its own activations.
+    """
+
+    observed: bool = False
+
+    def needs_torch(self) -> bool:
+        """Whether the backward pass that is running needs more than the kernels give."""
+        return self.observed or torch.is_grad_enabled()
+
+
+class Convolution(Function):
+    """A 3×3 convolution of stride 1 and padding 1, in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
+        ctx.graph = graph
+        ctx.save_for_backward(x, weight)
+        return _convolve(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (x, weight), (needs_x, needs_weight, _, _) = ctx.saved_tensors, ctx.needs_input_grad
+        if ctx.graph.needs_torch():
+            return _convolution_gradients_from_torch(ctx, x, weight, dy)
+        dy = _dense(dy)
+        dweight = _filter_gradient(x, dy, weight) if needs_weight else None
+        dx = _convolve(dy, _reversed(weight), None) if needs_x else None
+        return dx, dweight, _bias_gradient(ctx, dy), None
+
+
+def _reversed(weight: Tensor) -> Tensor:
+    """Return the filters whose convolution with the output's gradient is the input's gradient."""
+    return weight.flip(2, 3).transpose(0, 1)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (count, inputs, height, width), outputs = x.shape, len(weight)
+    filters = weight.permute(2, 3, 1, 0).contiguous()
+    y = _empty(x, count, outputs, height, width)
+    call("convolve", count, height, width, inputs, outputs, x, filters, bias, y)
+    return y
+
+
+def _filter_gradient(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
+    (count, inputs, height, width), outputs = x.shape, len(weight)
+    by_thread = x.new_zeros(torch.get_num_threads(), 3, 3, inputs, outputs)
+    call("filter_gradient", count, height, width, inputs, outputs, x, dy, by_thread)
+    return torch.empty_like(weight).copy_(by_thread.sum(0).permute(3, 2, 0, 1))
+
+
+class AmxConvolution(Function):
+    """That convolution under bfloat16 autocast. Only the filters' gradient has a kernel of ours."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
+        rounded = weight.to(x.dtype, memory_format=torch.channels_last)
+        ctx.graph = graph
+        ctx.save_for_backward(x, weight, rounded)
+        return functional.conv2d(x, rounded, bias, padding=1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (x, weight, rounded), (needs_x, needs_weight, _, _) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        if ctx.graph.needs_torch():
+            return _convolution_gradients_from_torch(ctx, x, weight.to(x.dtype), dy)
+        dy = _dense(dy)
+        dweight = _amx_filter_gradient(x, dy, weight) if needs_weight else None
+        # torch's forward convolution is faster than its function for the input's gradient.
+        dx = functional.conv2d(dy, _dense(_reversed(rounded)), padding=1) if needs_x else None
+        return dx, dweight, _bias_gradient(ctx, dy), None
+
+
+def _amx_filter_gradient(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
+    (count, inputs, height, width), outputs = x.shape, len(weight)
+    by_thread = weight.new_zeros(torch.get_num_threads(), inputs // 16, outputs // 16, 9, 16, 16)
+    call("amx_filter_gradient", count, height, width, inputs, outputs, x, dy, by_thread)
+    return by_thread.sum(0).permute(1, 3, 0, 4, 2).reshape(weight.shape)
+
+
+def _convolution_gradients_from_torch(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> Gradients:
+    gradients = _from_torch(functools.partial(functional.conv2d, padding=1), [x, weight], dy)
+    return *gradients, _bias_gradient(ctx, dy), None
+
+
+def _bias_gradient(ctx: Any, dy: Tensor) -> Tensor | None:
+    return dy.sum((0, 2, 3), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+
+
+class MaxPool(Function):
+    """Max-pooling over 2×2 windows with a stride of 2."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, graph: Graph) -> Tensor:
+        count, channels, height, width = x.shape
+        y = _empty(x, count, channels, height // 2, width // 2)
+        places = torch.empty_like(y, dtype=torch.uint8)
+        call("max_pool_forward", _is_bfloat16(x), count, height, width, channels, x, y, places)
+        ctx.graph = graph
+        ctx.save_for_backward(x, places)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, places = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+            return *_from_torch(lambda x: functional.max_pool2d(x, 2), [x], dy), None
+        (count, channels, height, width), dx = x.shape, torch.empty_like(x)
+        shape = count, height, width, channels
+        call("max_pool_backward", _is_bfloat16(x), *shape, _dense(dy), places, dx)
+        return dx, None
+
+
+class BatchNorm(Function):
+    """BatchNorm with the batch's own statistics.
+
+    `statistics` (3, C) receives the mean, the unbiased variance and 1 / sqrt(variance + eps).
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        statistics: Tensor,
+        eps: float,
+        graph: Graph,
+    ) -> Tensor:
+        y = torch.empty_like(x)
+        call("batch_norm_forward", *_norm_layout(x), eps, x, weight, bias, y, statistics)
+        ctx.graph, ctx.statistics, ctx.eps = graph, statistics, eps
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight, bias)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> Gradients:
+        if dy is None:  # The output was used only by a ReluAfterNorm, which has done this work.
+            return (None,) * 6
+        x, weight, bias = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+
+            def normalize(*inputs: Tensor) -> Tensor:
+                x, weight, bias = inputs
+                return functional.batch_norm(x, None, None, weight, bias, True, eps=ctx.eps)
+
+            gradients = _from_torch(normalize, [x, weight, bias], dy)
+        else:
+            gradients = _norm_gradients(x, weight, bias, ctx.statistics, dy, through_relu=False)
+        return *gradients, None, None, None
+
+
+class ReluAfterNorm(Function):
+    """The ReLU of `y`, which is the output of `BatchNorm` for `x`, `weight` and `bias`.
+
+    The backward pass goes through both layers at once, and so gives its gradients straight to the
+    norm's inputs. Any other use of `y` still sends a gradient through the norm's own node, and
+    autograd adds the two.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, inplace: bool
+    ) -> Tensor:
+        result = _relu(ctx, y, inplace)
+        ctx.graph, ctx.statistics = norm.graph, norm.statistics
+        ctx.save_for_backward(result, x, weight, bias)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        result, x, weight, bias = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+            return torch.where(result <= 0, 0, dy), *(None,) * 5
+        gradients = _norm_gradients(x, weight, bias, ctx.statistics, dy, through_relu=True)
+        return None, *gradients, None, None
+
+
+class Bfloat16Relu(Function):
+    """ReLU in bfloat16."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, inplace: bool, graph: Graph) -> Tensor:
+        result = _relu(ctx, x, inplace)
+        ctx.graph = graph
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (result,) = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+            return torch.where(result <= 0, 0, dy), None, None
+        dx = torch.empty_like(result)
+        call("gate_bfloat16", dx.numel(), result, _dense(dy), dx)
+        return dx, None, None
+
+
+class Bfloat16Gelu(Function):
+    """GELU in bfloat16, looked up in tables of torch's own results."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, approximate: str, graph: Graph) -> Tensor:
+        y = torch.empty_like(x)
+        call("look_up", x.numel(), _gelu_tables(approximate)[0], x, y)
+        ctx.graph, ctx.approximate = graph, approximate
+        ctx.save_for_backward(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (x,) = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+            return torch.ops.aten.gelu_backward(dy, x, approximate=ctx.approximate), None, None
+        dx = torch.empty_like(x)
+        call("multiply_by_table", x.numel(), _gelu_tables(ctx.approximate)[1], x, _dense(dy), dx)
+        return dx, None, None
+
+
+@functools.cache
+def _gelu_tables(approximate: str) -> tuple[Tensor, Tensor]:
+    """Return GELU's value and its float32 slope at each bfloat16 number, indexed by its bits."""
+    numbers = torch.arange(1 << 16, device="cpu").to(torch.uint16).view(torch.bfloat16)
+    wide = numbers.float()
+    slopes = torch.ops.aten.gelu_backward(torch.ones_like(wide), wide, approximate=approximate)
+    return functional.gelu(numbers, approximate=approximate), slopes
+
+
+def _relu(ctx: Any, x: Tensor, inplace: bool) -> Tensor:
+    if inplace:
+        ctx.mark_dirty(x)
+    if not _is_bfloat16(x):
+        return functional.relu(x, inplace)
+    result = x if inplace else torch.empty_like(x)
+    call("gate_bfloat16", x.numel(), x, x, result)
+    return result
+
+
+def _norm_gradients(
+    x: Tensor, weight: Tensor, bias: Tensor, statistics: Tensor, dy: Tensor, through_relu: bool
+) -> Gradients:
+    gradients = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(bias)
+    inputs = x, _dense(dy), weight, bias, statistics
+    call("batch_norm_backward", *_norm_layout(x), through_relu, *inputs, *gradients)
+    return gradients
+
+
+def _norm_layout(x: Tensor) -> tuple[bool, int, int]:
+    return _is_bfloat16(x), x.numel() // x.shape[1], x.shape[1]
+
+
+def _from_torch(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor) -> Gradients:
+    """Return the gradients of `function` at `inputs`, which can themselves be differentiated."""
+    gradients: Gradients = torch.func.vjp(function, *inputs)[1](dy)
+    return gradients
+
+
+def _is_bfloat16(images: Tensor) -> bool:
+    return images.dtype is torch.bfloat16
+
+
+def _dense(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device="cpu", memory_format=torch.channels_last)
