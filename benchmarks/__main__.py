@@ -14,22 +14,25 @@ import torch
 
 def main() -> None:
     os.environ.setdefault("BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
-    from . import language, suites
+    from . import language, speedrun, suites
 
     groups = ["ceiling", "peers", "tuned"]
 
     def throughput(workload: str, folder: Path, rounds: int) -> Any:
         return suites.throughput(workload, args.against or groups, folder, rounds)
 
-    models = ["convnet", "pooled", "resnet20", "resnet50"]
+    models = ["convnet", "pooled", "pooled_norm", "resnet20", "resnet50"]
     known: dict[str, Callable[[Path, int], Any]] = {
         name: functools.partial(throughput, name) for name in models
     }
     others = ["alternatives", "jpeg", "overhead", "start_up", "resume", "checkpoints", "memory"]
     known |= {name: getattr(suites, name) for name in [*others, "sharding"]}
     known |= {"text": language.classification, "gpt": language.gpt}
+    known["speedrun"] = speedrun.speedrun
+    known["speedrun_rehearsal"] = functools.partial(speedrun.speedrun, rehearsal=True)
     on_gpu = suites.DEVICE == "cuda"
-    unfit = ["resnet50"] if not on_gpu else ["sharding"] if torch.cuda.device_count() < 2 else []
+    unfit = ["speedrun_rehearsal", *([] if on_gpu else ["resnet50", "speedrun"])]
+    unfit += ["sharding"] if on_gpu and torch.cuda.device_count() < 2 else []
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time the toolkit.")
     parser.add_argument("names", nargs="*", metavar="SUITE", help=f"of: {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=5)

@@ -27,6 +27,13 @@ def bench_images() -> ResidentImages:
     return ResidentImages(images[:, None], labels, list("0123456789"), [MEAN], [STD])
 
 
+@DATASET_REGISTRY.register()
+def bench_noise(count: int) -> ResidentImages:
+    """Random images and labels in the shape of CIFAR-10."""
+    images = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
+    return ResidentImages(images, torch.arange(count) % 10, list("0123456789"))
+
+
 @MODEL_REGISTRY.register()
 def bench_model() -> nn.Module:
     return build_model(Trial.current().workload)

@@ -67,7 +67,7 @@ def alternatives(folder: Path, rounds: int) -> None:
     settings = ["MODEL.CHANNELS_LAST false", "MODEL.CHANNELS_LAST true", "EMA.ENABLED true"]
     settings += ["SOLVER.OPTIMIZER.ARGS.implementation fused"]
     if DEVICE == "cpu":
-        settings += [f"--num-procs {CORES}", "MODEL.COMPILE true"]
+        settings += [f"--num-procs {CORES}", "MODEL.COMPILE true", "MODEL.CPU_KERNELS false"]
     else:
         settings += [
             "SOLVER.AMP.ENABLED true",

@@ -15,3 +15,5 @@ GPU_TARGETS = {
     "resnet20": Target("peers", 5.0, "5× the best default peer"),
     "resnet50": Target("ceiling", 0.97, "97% of the bare model"),
 }
+
+SPEEDRUN_SECONDS = 2.0  # on an H100, for the training steps of cifar10/speedrun

@@ -43,6 +43,12 @@ def build_model(workload: str) -> nn.Module:
             *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
             *(nn.Flatten(), nn.Linear(32 * 7 * 7, 10)),
         )
+    if workload == "pooled_norm":
+        return nn.Sequential(
+            *(nn.Conv2d(1, 16, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(32 * 7 * 7, 10)),
+        )
     if workload == "empty":
         return Empty()
     if workload == "ballast":

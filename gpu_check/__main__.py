@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from .checkout import ROOT, is_installed, use_checkout
@@ -65,27 +66,44 @@ def _test_outcome(case: ElementTree.Element) -> Outcome:
     return outcome
 
 
-def run_benchmark(folder: Path, rehearsal: bool) -> list[Outcome]:
-    """In a rehearsal, a small network on the CPU shows only that the benchmark runs."""
-    from benchmarks.targets import GPU_TARGETS
+def run_benchmarks(folder: Path, rehearsal: bool) -> list[Outcome]:
+    """In a rehearsal, small jobs on the CPU show only that the benchmarks run."""
+    from benchmarks.targets import GPU_TARGETS, SPEEDRUN_SECONDS
 
     outcomes = []
     for workload, target in GPU_TARGETS.items():
-        path, started = folder / f"{workload}.json", time.monotonic()
-        path.unlink(missing_ok=True)
         suite, rounds = ("convnet", 1) if rehearsal else (workload, 3)
-        options = [suite, f"--rounds={rounds}", f"--against={target.against}", f"--json={path}"]
-        status = subprocess.run([sys.executable, "-m", "benchmarks", *options], cwd=ROOT).returncode
-        name, seconds = f"{workload}: {target.text}", round(time.monotonic() - started, 1)
-        if status or rehearsal:
-            detail = f"it exited with {status}" if status else "only rehearsed, on the CPU"
-            outcomes.append(Outcome(name, "FAILED" if status else "skipped", seconds, detail))
-            continue
-        ratios = json.loads(path.read_text())[suite]["speed_over"]
-        rival = min(ratios, key=ratios.get)
-        result = "met" if ratios[rival] >= target.ratio else "missed"
-        outcomes.append(Outcome(name, result, seconds, f"{ratios[rival]:.2f}× {rival}"))
-    return outcomes
+        options = [suite, f"--rounds={rounds}", f"--against={target.against}"]
+        outcome, figures = _measure(f"{workload}: {target.text}", options, folder, rehearsal)
+        if figures:
+            rival, ratio = min(figures["speed_over"].items(), key=lambda pair: pair[1])
+            outcome.result = "met" if ratio >= target.ratio else "missed"
+            outcome.detail = f"{ratio:.2f}× {rival}"
+        outcomes.append(outcome)
+    name = f"cifar10/speedrun: under {SPEEDRUN_SECONDS:g} s of training"
+    suite = "speedrun_rehearsal" if rehearsal else "speedrun"
+    outcome, figures = _measure(name, [suite], folder, rehearsal)
+    if figures:
+        outcome.result = "met" if figures["seconds"] < SPEEDRUN_SECONDS else "missed"
+        accuracy = f"to {figures['accuracy']:.2%}" if figures["accuracy"] else "on noise"
+        outcome.detail = f"{figures['seconds']:.2f} s, {accuracy}"
+    return [*outcomes, outcome]
+
+
+def _measure(
+    name: str, options: list[str], folder: Path, rehearsal: bool
+) -> tuple[Outcome, dict[str, Any]]:
+    """Run the suite that `options` begin with. After a failure or a rehearsal it has no figures."""
+    path, started = folder / f"{options[0]}.json", time.monotonic()
+    path.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "benchmarks", *options, f"--json={path}"]
+    status = subprocess.run(command, cwd=ROOT).returncode
+    seconds = round(time.monotonic() - started, 1)
+    if status:
+        return Outcome(name, "FAILED", seconds, f"it exited with {status}"), {}
+    if rehearsal:
+        return Outcome(name, "skipped", seconds, "only rehearsed, on the CPU"), {}
+    return Outcome(name, "passed", seconds), json.loads(path.read_text())[options[0]]
 
 
 def main() -> int:
@@ -109,7 +127,7 @@ def main() -> int:
     folder = args.output.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     outcomes = run_tests(folder) if args.only != "benchmark" else []
-    outcomes += run_benchmark(folder, args.stand_in) if args.only != "tests" else []
+    outcomes += run_benchmarks(folder, args.stand_in) if args.only != "tests" else []
 
     from tabulate import tabulate
 

@@ -1,4 +1,4 @@
-"""The bare model stepping on one resident batch, with all of our tuning."""
+"""The bare model stepping on one resident batch, with our tuning but torch's own kernels."""
 
 import torch
 from torch.nn.functional import cross_entropy

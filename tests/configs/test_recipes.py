@@ -37,6 +37,7 @@ SHRUNK = {
     "cifar10/dual_cutout": ["MODEL.ARGS.depth", "8"],
     "cifar10/ricap": ["MODEL.ARGS.depth", "8"],
     "cifar10/lars_4096": ["MODEL.ARGS.depth", "8"],
+    "cifar10/speedrun": ["MODEL.ARGS.widths", "[8, 8]"],
     "fashion_mnist/accurate": [],
     "imagenet/resnet50": ["MODEL.ARGS.blocks", "[1, 1]", "MODEL.ARGS.width", "8"],
     "finetune": ["MODEL.NAME", "timm/test_resnet", "MODEL.ARGS.pretrained", "false"],

@@ -267,3 +267,54 @@ def test_closures_are_the_same_on_two_processes(train, job, tmp_path, optimizer)
     two.wait()
     found = read_checkpoint(tmp_path / "two/model_final.pth")["model"]
     torch.testing.assert_close(found, one, atol=1e-4, rtol=1e-3)
+
+
+def test_a_group_with_a_stop_runs_its_schedule_until_then_and_is_frozen_after():
+    def plain_step(plain, loss):
+        groups = [{"params": layer.parameters()} for layer in (plain[1], plain[3])]
+        optimizer = torch.optim.SGD(groups, 0.1, 0.9, nesterov=True, weight_decay=0.01)
+
+        def step(number):
+            for group, length in zip(optimizer.param_groups, (2, 4), strict=True):
+                group["lr"] = 0.1 * max(1 - number / length, 0)
+            loss()
+            optimizer.step()
+
+        return step
+
+    model, passes = mlp(), []
+    model[1].bias.register_hook(lambda gradient: passes.append(1))
+    overrides = {
+        "SOLVER.SCHEDULER": {"NAME": "linear", "ARGS": {"min_factor": 0}},
+        "SOLVER.OPTIMIZER": "sgd",
+        "SOLVER.BASE_LR": 0.1,
+        "SOLVER.WEIGHT_DECAY": 0.01,
+        "SOLVER.GROUPS": [{"MATCH": "1", "STOP": "50%"}],
+    }
+    fit_beside_plain(model, overrides, plain_step)
+    assert len(passes) == 2 and model[1].bias.requires_grad
+
+
+def test_a_stop_must_come_after_the_start():
+    overrides = {"SOLVER.GROUPS": [{"MATCH": "1", "START": 2, "STOP": 2}]}
+    with pytest.raises(UserError, match=r"STOP of group0 is step 2. Set it later than its START"):
+        fit_beside_plain(mlp(), overrides, None)
+
+
+def test_muon_with_normalised_weights_in_float32_follows_the_formula():
+    layer = nn.Conv2d(3, 8, 3, bias=False)
+    arguments = {"momentum": 0.6, "ns_steps": 3, "normalize_weights": True, "precision": "float32"}
+    cfg = configured("SOLVER.OPTIMIZER", {"NAME": "muon", "ARGS": arguments})
+    optimizer = build_optimizer(cfg, OptimizerSpec(layer))
+    weight, velocity = layer.weight.detach().double().flatten(1), 0
+    for _ in range(3):
+        layer.weight.grad = torch.randn_like(layer.weight)
+        gradient = layer.weight.grad.double().flatten(1)
+        optimizer.step()
+        velocity = 0.6 * velocity + gradient
+        left, values, right = torch.linalg.svd(gradient + 0.6 * velocity, full_matrices=False)
+        values = values / values.norm()
+        for _ in range(3):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        weight = weight * 8**0.5 / weight.norm() - 0.1 * (left * values) @ right
+    torch.testing.assert_close(layer.weight.flatten(1), weight.float())

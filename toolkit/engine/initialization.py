@@ -30,17 +30,14 @@ class _InputsSeen(Exception):
 def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> None:
     """Call `initialize_from_data(inputs)` of each module that has this method.
 
-    `inputs` is the module's first argument for `MODEL.INIT_SAMPLES` training samples, which are read
-    as for evaluation. Modules are handled in the order in which the task holds them, so a later one
-    sees the effect of an earlier one. Modules that took their weights from `MODEL.WEIGHTS` are left
-    alone.
+    `inputs` is the module's first argument for `MODEL.INIT_SAMPLES` training samples, which are
+    read as for evaluation. Modules are handled in the order in which the task holds them, so a
+    later one sees the effect of an earlier one. Modules that took their weights from
+    `MODEL.WEIGHTS` are left alone.
     """
     cfg = task.cfg
-    loaded = (
-        set(task.model.get_submodule(cfg.MODEL.WEIGHTS_INTO).modules()) if cfg.MODEL.WEIGHTS else ()
-    )
     for name, module in task.named_modules():
-        if module in loaded or not hasattr(type(module), "initialize_from_data"):
+        if not hasattr(type(module), "initialize_from_data") or module in _loaded_modules(task):
             continue
         if sharded or not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
             raise UserError(
@@ -55,6 +52,11 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
                 raise UserError(f"{name} has initialize_from_data, but inference never calls it.")
             module.initialize_from_data(torch.cat(inputs))  # type: ignore[operator]
         logger.info("Initialised %s from %d training samples.", name, len(chosen))
+
+
+def _loaded_modules(task: Task) -> set[nn.Module]:
+    model = task.cfg.MODEL
+    return set(task.model.get_submodule(model.WEIGHTS_INTO).modules()) if model.WEIGHTS else set()
 
 
 def _inputs_of(module: nn.Module, task: Task, samples: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 class PatchWhitening(nn.Module):
-    """A frozen convolution whose outputs are uncorrelated on the training data, with a trained bias.
+    """A convolution with fixed filters that decorrelate the training data, and a trained bias.
 
     Its filters are the eigenvectors of the second moments of the images' patches, scaled to give
     outputs of unit size, together with their negatives. With the negatives, an activation function

@@ -61,7 +61,7 @@ class Muon(Optimizer):
 
 
 def _orthogonalized(matrix: Tensor, group: dict[str, Any]) -> Tensor:
-    """Move the singular values of `matrix`, which is overwritten, towards 1 by Newton-Schulz steps."""
+    """Move the singular values towards 1 by Newton-Schulz steps. `matrix` is overwritten."""
     linear, cubic, quintic = group["ns_coefficients"]
     is_tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if is_tall else matrix  # The wide form has the smaller Gram matrix.

@@ -1,5 +1,6 @@
 """The task that `fit` builds around an existing model and loss."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,18 @@ import torch
 from torch import nn
 
 from toolkit.config import CfgNode
+from toolkit.data.images.ops import in_layout
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
-from toolkit.utils import Registry, UserError
-from toolkit.utils.tree import to_device
+from toolkit.modeling.modes import scratch_buffers
+from toolkit.utils import Registry, UserError, events, seeding
+from toolkit.utils.tree import map_tensors, to_device
 
 from .calling import has_targets
+from .layout import takes_channels_last
 from .supervised import SupervisedTask
+
+_MIN_CONVERTED_VALUES = 1 << 15  # A smaller batch gains too little from another layout.
 
 
 class GivenModelTask(SupervisedTask):
@@ -28,6 +34,10 @@ class GivenModelTask(SupervisedTask):
         self._given = [model, loss, "mse" if is_numeric else "cross_entropy"]
         super().__init__(cfg, info)
         self.takes_own_loss = self.takes_own_loss and loss is None
+        self._is_convolutional = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+        # FSDP and compiled models take no trial pass, so they are converted only on request.
+        is_plain = not (cfg.DISTRIBUTED.FSDP or cfg.MODEL.COMPILE)
+        self._channels_last = None if is_plain else cfg.MODEL.CHANNELS_LAST is True
         device = next(model.parameters(), torch.empty(0)).device
         with evaluation_mode(self):  # This forward pass also initialises any lazy modules.
             outputs = self.inference(to_device(sample, device))
@@ -42,6 +52,23 @@ class GivenModelTask(SupervisedTask):
                 return loss
             spec = loss or (default_loss if self.loss_is_default() else spec)
         return super().build(registry, spec, key, **offered)
+
+    def inference(self, batch: Any) -> Any:
+        """Return the model's outputs. In training, large image batches become channels-last."""
+        if not (self.training and self._is_convolutional and _starts_with_images(batch)):
+            return super().inference(batch)
+        converted = (in_layout(batch[0], last=True), *batch[1:])
+        if self._channels_last is None:
+            trial = functools.partial(self._run_without_trace, converted)
+            self._channels_last = takes_channels_last(self.cfg, self.model, trial)
+        if not self._channels_last:
+            return super().inference(batch)
+        # The loss may call `view`, which needs the usual layout.
+        return map_tensors(torch.Tensor.contiguous, super().inference(converted))
+
+    def _run_without_trace(self, batch: Any) -> None:
+        with torch.no_grad(), seeding.isolated_rng(), scratch_buffers(self.model), events.muted():
+            super().inference(batch)
 
     def _suitable_evaluators(self, outputs: Any, targets: Any, is_numeric: bool) -> list[Any]:
         try:
@@ -67,3 +94,10 @@ class GivenModelTask(SupervisedTask):
 
     def default_evaluators(self) -> list[Any]:
         return list(self._suited)
+
+
+def _starts_with_images(batch: Any) -> bool:
+    images = batch[0] if type(batch) in (tuple, list) and batch else None
+    if not isinstance(images, torch.Tensor) or images.ndim != 4:
+        return False
+    return images.is_floating_point() and images.numel() >= _MIN_CONVERTED_VALUES

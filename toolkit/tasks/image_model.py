@@ -1,6 +1,5 @@
 """The base of the tasks whose model turns each image into one vector."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,14 +12,12 @@ from toolkit.data.images.ops import in_layout
 from toolkit.modeling import (
     LOSS_REGISTRY,
     MODEL_REGISTRY,
-    crashes_in_channels_last,
     evaluation_mode,
 )
 from toolkit.utils import UserError
 
 from .image import ImageTask
-
-logger = logging.getLogger(__name__)
+from .layout import takes_channels_last
 
 
 class ImageModelTask(ImageTask):
@@ -35,7 +32,7 @@ class ImageModelTask(ImageTask):
             )
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build_criterion()
-        self.channels_last = self._choose_layout()
+        self.channels_last = takes_channels_last(cfg, self.model, self._try_channels_last)
         if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
             # A convolution follows the layout of its input whatever the layout of its weights.
             # Converting the weights saves a copy, but breaks any optimizer or hook that flattens
@@ -47,22 +44,10 @@ class ImageModelTask(ImageTask):
         """Build the loss that `LOSS` names. `__init__` stores it as `self.criterion`."""
         return self.build(LOSS_REGISTRY, self.cfg.LOSS)
 
-    def _choose_layout(self) -> bool:
-        wanted = self.cfg.MODEL.CHANNELS_LAST
-        if wanted != "auto":
-            return bool(wanted)
-        if self.cfg.RULES > 1 and crashes_in_channels_last(self.model):
-            logger.info("Not using channels-last: torch crashes on the model's narrow shortcuts.")
-            return False
+    def _try_channels_last(self) -> None:
         images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
-        try:
-            with evaluation_mode(self.model):
-                self.model(in_layout(images, last=True))
-        # If the layout is not the cause, the error recurs at the first step.
-        except RuntimeError as error:
-            logger.info("Not using channels-last: the model fails with it (%s).", error)
-            return False
-        return True
+        with evaluation_mode(self.model):
+            self.model(in_layout(images, last=True))
 
     def laid_out(self, images: Tensor) -> Tensor:
         """Return `images` (N, C, H, W) in the memory layout that was chosen for the model."""
@@ -70,7 +55,7 @@ class ImageModelTask(ImageTask):
         return images.contiguous(memory_format=layout)
 
     def shifted_views(self, images: Tensor) -> list[tuple[float, Tensor]]:
-        """Return the views of images (N, C, H, W) that `TEST.SHIFT` asks for, with their weights."""
+        """Return the weight and the images (N, C, H, W) of each view of `TEST.SHIFT`."""
         shift, (height, width) = self.cfg.TEST.SHIFT, images.shape[2:]
         if not shift:
             return [(1.0, images)]

@@ -30,7 +30,7 @@ _INSTRUCTIONS = {
 
 
 def obstacle() -> str | None:
-    """Return the reason why this machine cannot use the kernels, or None if it should be able to."""
+    """Return the reason why this machine cannot use the kernels, or None if none is known."""
     if torch.backends.cpu.get_cpu_capability() not in _INSTRUCTIONS:
         return "the processor has neither AVX2 nor AVX-512"
     if not (os.path.exists(_cached_path()) or shutil.which(_compiler())):
@@ -63,7 +63,7 @@ def has_amx() -> bool:
 
 
 def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
-    """Run a kernel on torch's threads. Tensors are passed by address, and None as a null pointer."""
+    """Run a kernel on torch's threads. Tensors are passed by address, and None as null."""
     getattr(load(), kernel)(*map(_to_c, (torch.get_num_threads(), *arguments)))
 
 

@@ -1,4 +1,4 @@
-"""The network of Keller Jordan's airbench (arXiv 2404.00498), which learns CIFAR-10 in few epochs."""
+"""The network of Keller Jordan's airbench (arXiv 2404.00498), which learns in a few epochs."""
 
 from collections.abc import Sequence
 
