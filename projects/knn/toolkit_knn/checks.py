@@ -14,8 +14,9 @@ def check_config(cfg: CfgNode, has_images: bool = True) -> None:
     for name in "TEMPERATURE", "MIX":
         if not keys[name]:
             raise UserError(f"KNN.{name} is empty. Give one value, or a list of values to try.")
-    if cfg.TEST.FLIP:
-        raise UserError("The knn task searches with one view of an image. Turn TEST.FLIP off.")
+    if cfg.TEST.FLIP or cfg.TEST.SHIFT:
+        key = "TEST.FLIP" if cfg.TEST.FLIP else "TEST.SHIFT"
+        raise UserError(f"The knn task searches with one view of an image. Turn {key} off.")
     if keys.TRAIN_TYPE != "finetune" and cfg.INPUT.AUGMENTATIONS:
         raise UserError(
             f"KNN.TRAIN_TYPE {keys.TRAIN_TYPE} sees each image once, so INPUT.AUGMENTATIONS must "
