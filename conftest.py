@@ -21,7 +21,7 @@ if os.environ.get("TEST_ON_STAND_IN"):  # the rehearsal of `make gpu-check`
 
 
 def pytest_ignore_collect(collection_path, config):
-    """A GPU machine may lack the extras, so `-m gpu` imports only the files with such tests."""
+    """Under `-m gpu`, skip files without GPU tests: a GPU machine may lack what they import."""
     if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
         return "mark.gpu" not in collection_path.read_text() or None
     return None

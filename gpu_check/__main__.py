@@ -35,7 +35,11 @@ if device.accelerator():
 
 @dataclasses.dataclass
 class Outcome:
-    """`result` is passed, FAILED or skipped; for a speed target, met or missed."""
+    """A row of the report.
+
+    `result` is `passed`, `FAILED` or `skipped`. For a speed target that was measured, it is `met`
+    or `missed`.
+    """
 
     name: str
     result: str
@@ -44,6 +48,7 @@ class Outcome:
 
 
 def run_tests(folder: Path) -> list[Outcome]:
+    """Run the tests marked `gpu`, write pytest's report in `folder`, and return their outcomes."""
     report = folder / "tests.xml"
     report.unlink(missing_ok=True)
     workers = min(max(len(os.sched_getaffinity(0)) * 3 // 4, 2), 12)
@@ -67,7 +72,10 @@ def _test_outcome(case: ElementTree.Element) -> Outcome:
 
 
 def run_benchmarks(folder: Path, rehearsal: bool) -> list[Outcome]:
-    """In a rehearsal, small jobs on the CPU show only that the benchmarks run."""
+    """Measure each speed target, write the figures in `folder`, and return the outcomes.
+
+    A `rehearsal` runs small jobs on the CPU, which show only that the benchmarks work.
+    """
     from benchmarks.targets import GPU_TARGETS, SPEEDRUN_SECONDS
 
     outcomes = []
@@ -93,7 +101,10 @@ def run_benchmarks(folder: Path, rehearsal: bool) -> list[Outcome]:
 def _measure(
     name: str, options: list[str], folder: Path, rehearsal: bool
 ) -> tuple[Outcome, dict[str, Any]]:
-    """Run the suite that `options` begin with. After a failure or a rehearsal it has no figures."""
+    """Run the benchmark suite `options[0]`, and return its outcome and its figures.
+
+    The figures are empty after a failure or a rehearsal.
+    """
     path, started = folder / f"{options[0]}.json", time.monotonic()
     path.unlink(missing_ok=True)
     command = [sys.executable, "-m", "benchmarks", *options, f"--json={path}"]

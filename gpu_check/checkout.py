@@ -21,7 +21,7 @@ def is_installed(distribution: str) -> bool:
 def use_checkout() -> None:
     """Put the toolkit, its projects and the missing wheels on the path, for child processes too.
 
-    Whatever the Python has already is used as it is.
+    A package that is already installed is used in place of its wheel.
     """
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     missing = [each for each in WHEELS.glob("*.whl") if not is_installed(each.name.split("-")[0])]
@@ -33,7 +33,7 @@ def use_checkout() -> None:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)
     plugins = project["entry-points"]["toolkit.plugins"]
-    # The projects are found by their entry points, which only an installation's record lists.
+    # The projects are found by their entry points, so write the record that an installation would.
     record = site / "train_toolkit-0.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Name: {project['name']}\nVersion: 0\n")

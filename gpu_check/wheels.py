@@ -1,4 +1,4 @@
-"""`make gpu-wheels`: fetch or build what a machine with torch usually lacks."""
+"""`make gpu-wheels`: fetch or build the packages that a machine with torch usually lacks."""
 
 import shutil
 import subprocess
@@ -6,7 +6,8 @@ import sys
 
 from .checkout import WHEELS
 
-# All are pure Python, so wheels made here fit any machine. fvcore and iopath publish none.
+# These packages are pure Python, so wheels that are made here work on any machine. fvcore and
+# iopath publish no wheels, so `pip wheel` builds theirs.
 PACKAGES = {
     "the toolkit": "fvcore iopath yacs portalocker tabulate termcolor tqdm",
     "the tests": "pytest pytest-xdist execnet iniconfig pluggy",

@@ -41,6 +41,13 @@ def spectrum(images: Tensor) -> Tensor:
 
 @TEACHER_REGISTRY.register(name="gaussian_field")
 class GaussianField(Teacher):
+    """The exact teacher of a Gaussian field (1, 28, 28) with Fashion-MNIST's power spectrum.
+
+    Args:
+        student: What phi and f add to the exact formula: `gains`, a factor for each frequency and
+            layer, or `conv`, a small convolutional network.
+    """
+
     power: Tensor
 
     def __init__(self, student: str = "gains") -> None:

@@ -71,7 +71,7 @@ class Checkpointer:
         try:  # The file is memory-mapped, so no weights are read.
             best = torch.load(self.folder / BEST, "cpu", weights_only=True, mmap=True)
             return bool(best["iteration"] > (int(match[1]) if match else -1))
-        except Exception:  # The best is missing or damaged, so use the periodic checkpoints.
+        except Exception:  # The best checkpoint is missing or damaged, so use the others.
             return False
 
     def read(self, path: str | os.PathLike[str], verified: bool = False) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Checkpointer:
         return None
 
     def tidy(self) -> None:
-        """Delete a killed job's temporary files, and rename what `load_newest` found damaged."""
+        """Delete a killed job's temporary files, and rename the checkpoints found to be damaged."""
         if comm.is_main_process():
             for path in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink()

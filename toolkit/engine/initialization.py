@@ -18,9 +18,8 @@ from toolkit.utils import UserError, seeding
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SIZE = (
-    100  # It is fixed, so that the weights do not depend on how a run divides its batches.
-)
+# This size is fixed, so that the weights do not depend on how a run divides its batches.
+_BATCH_SIZE = 100
 
 
 class _InputsSeen(Exception):

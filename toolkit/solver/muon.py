@@ -18,8 +18,9 @@ class Muon(Optimizer):
     """Muon for weights of any rank, each taken as a matrix with one row per output.
 
     With the defaults of `normalize_weights` and `precision`, it takes the same steps as
-    `torch.optim.Muon`, whose keyword arguments `settings` are. That class accepts only matrices,
-    and always iterates in bfloat16, which is some twenty times slower on a CPU that emulates it.
+    `torch.optim.Muon`, and `settings` takes that class's keyword arguments. torch's class is not
+    used because it accepts only matrices, and always iterates in bfloat16, which is some twenty
+    times slower on a CPU that emulates that type.
     """
 
     def __init__(

@@ -63,6 +63,8 @@ class ImageTask(Task):
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
         """Build one entry of `DATASETS`: a registered dataset, a folder of images or a CSV file.
 
+        The arguments are those of `Task.build_dataset`.
+
         Raises:
             UserError: if the entry names nothing that exists, or its data is empty or invalid.
         """
@@ -80,7 +82,7 @@ class ImageTask(Task):
 
     @classmethod
     def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        """Join the datasets of `DATASETS.TRAIN`, and split off the held-out part.
+        """Join `parts`, the datasets of `DATASETS.TRAIN`, and split off the held-out part.
 
         Returns:
             The dataset to train on, and the held-out dataset or None.

@@ -221,7 +221,7 @@ class Task(nn.Module):
         """Build the dataset for one entry of `DATASETS.VAL` or `TEST`.
 
         The default calls `build_dataset`. Override this method if the dataset depends on
-        `self.info`, which that class method cannot read.
+        `self.info`, which that class method cannot read. `spec` and `key` are as for that method.
         """
         return self.build_dataset(self.cfg, spec, key)
 
@@ -255,7 +255,12 @@ class Task(nn.Module):
         return self.build(SAMPLER_REGISTRY, spec, "DATALOADER.SAMPLER", dataset=dataset)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        """Return an iterable over this rank's batches of `dataset`, on the device."""
+        """Return an iterable over this rank's batches of `dataset`, on the device.
+
+        Args:
+            dataset: a validation or test dataset.
+            plan: the evaluation batch size, the device, the workers and this process's rank.
+        """
         return eval_batches(dataset, plan)
 
     # Training
@@ -354,7 +359,10 @@ class Task(nn.Module):
         return []
 
     def has_evaluation(self, datasets: Mapping[str, Any]) -> bool:
-        """Return whether there is anything to evaluate. Override it to evaluate without data."""
+        """Return whether there is anything to evaluate, given the `datasets` by name.
+
+        By default that is so if there is a dataset. Override this method to evaluate without data.
+        """
         return bool(datasets)
 
     def evaluate(
@@ -452,7 +460,10 @@ class Task(nn.Module):
         return bool(lower_is_better(metric, self._evaluators))
 
     def knows_direction(self, metric: str) -> bool:
-        """Return whether `lower_is_better` is more than a guess. If it is not, the run warns."""
+        """Return whether it is known if a lower or a higher value of `metric` is better.
+
+        If it is not known, the highest value counts as the best, and the run warns of that.
+        """
         overridden = type(self).lower_is_better is not Task.lower_is_better
         return overridden or lower_is_better(metric, self._evaluators) is not None
 

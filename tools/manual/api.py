@@ -54,13 +54,17 @@ def _entry(module: str, name: str, value: Any) -> str:
 
 
 def _path(module: str, name: str) -> str:
-    """The name for mkdocstrings, which would take `toolkit.engine.fit` for the file `fit.py`."""
+    """Return the dotted path by which mkdocstrings finds a public name.
+
+    If a module has the same name, as `fit.py` has, the path must lead into that module. Otherwise
+    mkdocstrings would show the module in place of the function.
+    """
     path = f"{module}.{name}"
     return f"{path}.{name}" if path in sys.modules else path
 
 
 def _inherited_from_private_bases(cls: type) -> list[str]:
-    """The members that would be missing, because the class that defines them has no entry."""
+    """The members that `cls` inherits from non-public classes, which have no entry of their own."""
     public = [value for module in public_modules() for value in _members(module).values()]
     bases = itertools.takewhile(lambda base: not any(base is p for p in public), cls.__mro__[1:])
     ours = [base for base in bases if base.__module__.startswith("toolkit")]

@@ -137,6 +137,11 @@ def low_resolution(image_size: tuple[int, int], factor: int = 4) -> ImageConditi
     return lambda images: F.interpolate(F.avg_pool2d(images, factor), image_size, mode="bilinear")
 
 
-# `none` lets a config switch off what its base has switched on.
-ENCODER_REGISTRY.register(lambda: None, name="none")
-IMAGE_CONDITION_REGISTRY.register(lambda: None, name="none")
+@ENCODER_REGISTRY.register(name="none")
+def no_encoder() -> None:
+    """Conditions on no tokens, which switches off an encoder that a base config has set."""
+
+
+@IMAGE_CONDITION_REGISTRY.register(name="none")
+def no_image_condition() -> None:
+    """Conditions on no image, which switches off a condition that a base config has set."""

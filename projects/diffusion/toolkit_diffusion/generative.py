@@ -113,7 +113,7 @@ class GenerativeTask(ImageTask):
         return None
 
     def input_images(self, batch: Any) -> Tensor | None:
-        """Return None. A subclass that trains on images can return them for TensorBoard."""
+        """Return None. A subclass can return the images of `batch` instead, for TensorBoard."""
         return None
 
     def hooks(self) -> list[Any]:
@@ -123,10 +123,10 @@ class GenerativeTask(ImageTask):
     # Sampling
 
     def conditions(self, indices: Sequence[int], dataset: Any = None) -> Batch:
-        """Return the conditions for the samples with these numbers.
+        """Return the conditions for the samples whose numbers are `indices`.
 
-        If the task is conditional and `dataset` is given, they are its `examples`. Otherwise sample
-        i gets class i modulo the number of classes, or nothing if there are no classes.
+        If the task is conditional and `dataset` is given, `examples` takes them from that dataset.
+        Otherwise sample i gets class i modulo the number of classes, or nothing without classes.
         """
         if dataset is not None and self.reads:
             return self.examples(indices, dataset)

@@ -97,6 +97,8 @@ class Hierarchy(nn.Module):
     def forward(self, x: Tensor, k: Tensor, z: Tensor, labels: Tensor | None = None) -> LayerSample:
         """Pass each sample of `x` through its layer in `k` (B,), with standard normal noise `z`.
 
+        `z` has the shape of `x`. `labels` holds the class indices (B,), for a conditional network.
+
         Returns:
             The outputs `x`, and `target`, which is the exact noise prediction for each output given
             its input. Both have the shape of the input.

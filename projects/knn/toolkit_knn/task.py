@@ -105,9 +105,10 @@ class KnnTask(JointClassifier):
             self.epoch_bank.set_extra_state(self.bank.get_extra_state())
 
     def load_table(self, plan: BatchPlan) -> None:
-        """Collect the embeddings, labels and supports on which `linear` trains.
+        """Collect the embeddings, labels and supports on which the train type `linear` trains.
 
-        The bank does not change in `linear`, so each sample's support is computed only once.
+        A sample's support is the probability that its neighbours give to its true label. The bank
+        does not change in `linear`, so each support is computed only once.
         """
         vectors, embeddings, labels = self.extract(self.train_data, unlimited(plan))
         self._table = [embeddings, labels]

@@ -72,7 +72,7 @@ def _samples(cfg: CfgNode) -> None:
 
 
 def _lora(cfg: CfgNode) -> None:
-    """These keys are kept out of `MODEL.ARGS`, because changing `MODEL.NAME` clears that."""
+    """Add the `LORA` keys. They are not in `MODEL.ARGS`, which a new `MODEL.NAME` would clear."""
     cfg.LORA = CfgNode()
     define = cfg.LORA.define
     define(

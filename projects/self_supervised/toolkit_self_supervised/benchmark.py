@@ -33,6 +33,7 @@ _WARMUP = 3
 
 @DATASET_REGISTRY.register()
 def benchmark_pictures(count: int = 8192) -> ResidentImages:
+    """`count` random RGB images of 32×32 pixels in ten classes, for timing only."""
     images = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
     return ResidentImages(images, torch.arange(count) % 10, list("0123456789"))
 

@@ -1,4 +1,4 @@
-"""Reading the size of an ordinary JPEG, for which Pillow takes a seventh of the decoding time."""
+"""Reading an ordinary JPEG's size without Pillow, which takes a seventh of a decoding to do so."""
 
 import struct
 

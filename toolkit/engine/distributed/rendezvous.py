@@ -23,7 +23,10 @@ from .place import Place
 from .watchdog import name_ranks
 
 Patience = float | Callable[[], float]
-"""Seconds to wait for the other ranks, or a function that gives them once the wait is long."""
+"""The seconds to wait for the other ranks, or a function that returns that number.
+
+The function is called only if the ranks have not met within a few seconds.
+"""
 
 PATIENCE_S = 1800.0
 

@@ -32,7 +32,10 @@ def is_sharding(cfg: CfgNode) -> bool:
 
 
 class Sharded(Replicated):
-    """Each rank keeps only its own rows of each parameter. Deferred ones get their values here."""
+    """The placement for FSDP, in which each rank keeps only its own rows of each parameter.
+
+    Parameters that `build_on_meta` deferred get their values when the task is placed.
+    """
 
     sharded = True
 

@@ -107,7 +107,12 @@ class DefaultPredictor:
         return next(self.stream([images]))
 
     def stream(self, images: Iterable[Any]) -> Iterator[Any]:
-        """Yield the result for each image in order, with only one batch in memory at a time."""
+        """Yield the result for each of `images` in order, with only one batch in memory at a time.
+
+        Raises:
+            UserError: if an image is unreadable, or has other bands or another depth than the
+                training images.
+        """
         inputs = map(self.preprocess, images)
         while batch := list(itertools.islice(inputs, self.batch_size)):
             yield from self.classify(batch)
@@ -118,7 +123,7 @@ class DefaultPredictor:
 
     @torch.no_grad()
     def classify(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """Return the results for tensors from `preprocess`, which are run as one batch."""
+        """Return a result for each of `inputs`, tensors C×H×W from `preprocess`, in one batch."""
         outputs = predict_batch(self.task, inputs, len(self.classes))
         if hasattr(self.task, "interpret"):
             return [self.task.interpret(row) for row in outputs]

@@ -14,6 +14,9 @@ class Writer:
     The trainer calls `open` first, the `write_*` methods and `flush` during training,
     `write_results` if the run completes, and `close` at the end.
 
+    In the `write_*` methods, `name` is the name under which a value was logged, and `step` is the
+    step at which it was logged, counted from 0.
+
     An error in a writer is logged, and training goes on. The writer is switched off if `open`
     fails, or after five errors. Only an essential writer's error ends the run.
 

@@ -31,7 +31,10 @@ class Statistics:
 
 
 def frechet_distance(first: Statistics, second: Statistics) -> float:
-    """Return FID: the squared Fréchet distance between two Gaussians (Heusel et al., 2017)."""
+    """Return FID: the squared Fréchet distance between two Gaussians (Heusel et al., 2017).
+
+    `first` and `second` give the Gaussians' means and covariances, for features of the same size.
+    """
     jitter = 1e-8 * torch.eye(len(first.mean), dtype=torch.double)
     one, other = first.covariance + jitter, second.covariance + jitter
     values, vectors = torch.linalg.eigh(one)

@@ -53,7 +53,7 @@ class Columns:
         return str(chosen)
 
     def undecoded(self, names: Sequence[str]) -> Any:
-        """Only these image columns, with cells that give a file's `bytes` or `path`."""
+        """Return just the image columns `names`, with each cell as a file's `bytes` or `path`."""
         rows = self.rows.with_format(None).select_columns(names)
         for name in names:
             rows = rows.cast_column(name, self._library.Image(decode=False))
