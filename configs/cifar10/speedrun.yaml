@@ -1,5 +1,5 @@
-# airbench's method, which learns CIFAR-10 in eight epochs.
-MODEL: {NAME: airbench, ARGS: {norm_momentum: 0.1}}
+# airbench's method, which learns CIFAR-10 in ten epochs.
+MODEL: {NAME: airbench, ARGS: {norm_momentum: 0.2}}
 LOSS: {NAME: cross_entropy, ARGS: {label_smoothing: 0.2}}
 DATASETS:
   TRAIN: [cifar10_train]
@@ -10,22 +10,22 @@ INPUT:
     - alternating_flip
 SOLVER:
   AMP: {ENABLED: auto}
-  IMS_PER_BATCH: 2000
-  ACCUMULATION_STEPS: 8
-  MAX_EPOCHS: 8
+  IMS_PER_BATCH: 1000
+  ACCUMULATION_STEPS: 4
+  MAX_EPOCHS: 10
   CHECKPOINT_PERIOD: 1min
   SCHEDULER: {NAME: linear, ARGS: {min_factor: 0}}
   # These settings are for the biases. Their rate and the head's are large because the network
   # divides its features by 256.
   OPTIMIZER: {NAME: sgd, ARGS: {momentum: 0.85}}
-  BASE_LR: 106
+  BASE_LR: 53
   WEIGHT_DECAY: 3.77e-5
   GROUPS:
     - {NAME: whitening, MATCH: [body.0], STOP: 3ep}
-    - {NAME: head, MATCH: [head], LR: 1340, WEIGHT_DECAY: 3e-6}
+    - {NAME: head, MATCH: [head], LR: 670, WEIGHT_DECAY: 3e-6}
     - NAME: filters
       RANKS: [4]
-      LR: 0.24
+      LR: 0.17
       WEIGHT_DECAY: 0
       OPTIMIZER:
         NAME: muon

@@ -141,6 +141,15 @@ def test_masks_captions_groups_and_deep_images(save):
     assert not hasattr(build(path), "caption")
 
 
+def test_a_mask_of_several_pages_is_refused(save):
+    first, second = (Image.fromarray(PIXELS[index, ..., 0] % 3) for index in (0, 1))
+    first.save(file := io.BytesIO(), "TIFF", save_all=True, append_images=[second])
+    rows = table(list(map(png, PIXELS)), mask=[{"bytes": file.getvalue(), "path": None}] * 8)
+    path = save(rows.cast_column("mask", datasets.Image()))
+    with pytest.raises(UserError, match="has 2 pages"):
+        build(path, label="mask", classes=["x", "y", "z"])[0]
+
+
 def test_hidden_labels_are_none_and_numbers_are_names(save):
     assert build(save(pets([-1] * 8))).classes == []
     numbered = build(save(table(label=[10, -1, 2, 2] * 2)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -12,11 +13,11 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from toolkit.engine import HookBase, fit
+from toolkit.engine import HookBase, fit, load_task
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.modeling.cpu_kernels import library, operators, substitution
 from toolkit.modeling.cpu_kernels.substitution import CpuKernels
-from toolkit.utils import UserError
+from toolkit.utils import UserError, torch_compat
 
 pytestmark = pytest.mark.skipif(bool(library.obstacle()), reason=str(library.obstacle()))
 
@@ -76,10 +77,12 @@ def test_convolutions(kernels_run, threads, count, inputs, outputs, height, widt
     assert kernels_run == ["convolve", "filter_gradient", "convolve"]
 
 
-@pytest.mark.skipif(not library.has_amx(), reason="needs AMX")
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("amx_bf16"), reason="needs AMX")
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("shape", [(33, 32, 13, 17), (80, 16, 3, 3), (1, 16, 2, 700)])
 def test_convolutions_in_bfloat16(kernels_run, threads, shape):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch_compat.enable_amx():
+        pytest.skip("AMX is switched off")
     torch.set_num_threads(threads)
     layer = nn.Conv2d(shape[1], 48, 3, padding=1).bfloat16().float()
     x = images(*shape, dtype=torch.bfloat16)
@@ -209,6 +212,7 @@ def recomputed(layer, x):
         lambda layer, x: torch.relu(layer(x)),
         lambda layer, x: layer(x).add_(x).relu_(),
         lambda layer, x: layer(x)[1:].relu_(),
+        lambda layer, x: layer(x).relu().permute(0, 2, 3, 1).sgn(),  # Its gradient has no memory.
         used_twice,
         used_before_an_in_place_relu,
         changed_before_the_relu,
@@ -321,6 +325,30 @@ def test_a_failed_build_warns_and_an_unwritable_cache_does_no_harm(monkeypatch, 
     assert library.load.__wrapped__().convolve
     monkeypatch.setenv("CXX", "false")
     assert library.load.__wrapped__() is None and "could not be built" in caplog.text
+
+
+def test_a_run_whose_build_failed_resumes_without_the_kernels(kernels_run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "load", functools.cache(lambda: None))
+        with pytest.raises(UserError, match="could not be built"):
+            fit_pooled("refused", CPU_KERNELS=True)
+        with pytest.raises(KeyboardInterrupt):
+            fit_pooled("run", hooks=[Stopping()])
+    fit_pooled("run")
+    assert not kernels_run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [False, True])
+def test_two_processes_agree_with_torchs_kernels(job, tmp_path, sharded):
+    words = ["SOLVER.MAX_ITER", 3, "DATASETS.TEST", "[]", "DISTRIBUTED.FSDP", sharded]
+    words += ["SOLVER.OPTIMIZER", "sgd", "SOLVER.IMS_PER_BATCH", 128, "SOLVER.BASE_LR", 0.01]
+    weights = []
+    for wanted in "true", "false":
+        job(wanted, *words, "MODEL.CPU_KERNELS", wanted, procs=2, config="quickstart").wait()
+        weights.append(load_task(tmp_path / wanted / "model_final.pth").state_dict())
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+    assert any(not torch.equal(*pair) for pair in zip(*map(dict.values, weights), strict=True))
 
 
 @pytest.mark.slow

@@ -59,6 +59,9 @@ def test_whitening_is_fitted_to_the_inputs_that_reach_it():
     moments = positive @ positive.T / positive.shape[1]
     torch.testing.assert_close(moments, torch.eye(12), atol=1e-4, rtol=0)
     torch.testing.assert_close(negative, -positive)
+    filters = model[1].filters.clone()
+    fit(model, (images * 9, torch.arange(300) % 2), overrides={"SOLVER.MAX_ITER": 1})
+    assert torch.equal(model[1].filters, filters)
 
 
 def test_a_module_of_ones_own_sees_a_sample_from_all_over_the_data():

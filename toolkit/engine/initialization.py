@@ -61,12 +61,13 @@ def _loaded_modules(task: Task) -> set[nn.Module]:
 def _inputs_of(module: nn.Module, task: Task, samples: Any) -> list[Tensor]:
     inputs: list[Tensor] = []
 
-    def keep_input(_: nn.Module, args: tuple[Any, ...]) -> None:
-        inputs.append(args[0])
+    def keep_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs.append(args[0] if args else next(iter(kwargs.values())))
         raise _InputsSeen
 
-    plan = BatchPlan(_BATCH_SIZE, test_batch_size=_BATCH_SIZE, rank=0, world_size=1)
-    with module.register_forward_pre_hook(keep_input):
+    device = next(task.parameters()).device  # A model that `fit` was given may be on any device.
+    plan = BatchPlan(_BATCH_SIZE, device=device, test_batch_size=_BATCH_SIZE, rank=0, world_size=1)
+    with module.register_forward_pre_hook(keep_input, with_kwargs=True):
         for batch in task.build_eval_loader(samples, plan):
             with contextlib.suppress(_InputsSeen):
                 task.inference(batch)

@@ -15,6 +15,7 @@ from toolkit.checkpoint.checkpointer import FINAL, Checkpointer
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.data import BatchPlan, TrainLoader
+from toolkit.modeling.cpu_kernels import library as kernel_library
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import describe_groups
 from toolkit.tasks import Task
@@ -375,6 +376,8 @@ class DefaultTrainer(TrainingLoop):
         self._catch_up()
         self._optimization.guard.check_weights(self.task, self.iter)
         self._writers.call("flush")
+        if kernel_library.has_failed():  # A resumed run must go on without the kernels too.
+            self._saver.state.circumstances[CPU_KERNELS] = False
 
     def _is_finished(self) -> bool:
         own_final = self._resumed_from and Path(self._resumed_from.path) == self.output_dir / FINAL

@@ -24,6 +24,7 @@ class PatchWhitening(nn.Module):
     """
 
     filters: Tensor
+    is_fitted: Tensor
 
     def __init__(self, in_channels: int, size: int = 2, eps: float = 5e-4) -> None:
         super().__init__()
@@ -32,12 +33,16 @@ class PatchWhitening(nn.Module):
         # Until it has seen data, the layer passes each value of a patch through unchanged.
         identity = torch.eye(self.out_channels // 2).view(-1, in_channels, size, size)
         self.register_buffer("filters", torch.cat([identity, -identity]))
+        self.register_buffer("is_fitted", torch.tensor(False))
         self.bias = nn.Parameter(torch.zeros(self.out_channels))
 
     def initialize_from_data(self, images: Tensor) -> None:
-        """Set the filters from normalised training images (N, C, H, W)."""
+        """Set the filters from normalised training images (N, C, H, W), unless they are set."""
+        if self.is_fitted:  # The layers after this one may have been trained on its outputs.
+            return
+        self.is_fitted.fill_(True)
         moments, count = torch.zeros((), dtype=torch.float64), 0
-        for image in images:
+        for image in images.cpu():
             patches = functional.unfold(image, self.size).double()
             moments, count = moments + patches @ patches.T, count + patches.shape[1]
         values, vectors = torch.linalg.eigh(moments / count)

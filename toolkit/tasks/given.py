@@ -11,8 +11,7 @@ from toolkit.config import CfgNode
 from toolkit.data.images.ops import in_layout
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
-from toolkit.modeling.modes import scratch_buffers
-from toolkit.utils import Registry, UserError, events, seeding
+from toolkit.utils import Registry, UserError
 from toolkit.utils.tree import map_tensors, to_device
 
 from .calling import has_targets
@@ -34,13 +33,16 @@ class GivenModelTask(SupervisedTask):
         self._given = [model, loss, "mse" if is_numeric else "cross_entropy"]
         super().__init__(cfg, info)
         self.takes_own_loss = self.takes_own_loss and loss is None
-        self._is_convolutional = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
-        # FSDP and compiled models take no trial pass, so they are converted only on request.
-        is_plain = not (cfg.DISTRIBUTED.FSDP or cfg.MODEL.COMPILE)
-        self._channels_last = None if is_plain else cfg.MODEL.CHANNELS_LAST is True
+        self._channels_last = False
         device = next(model.parameters(), torch.empty(0)).device
         with evaluation_mode(self):  # This forward pass also initialises any lazy modules.
-            outputs = self.inference(to_device(sample, device))
+            sample = to_device(sample, device)
+            outputs = self.inference(sample)
+            if self._gains_from_channels_last(sample):
+                trial = functools.partial(
+                    self._infer_channels_last, map_tensors(torch.clone, sample)
+                )
+                self._channels_last = takes_channels_last(cfg, model, trial)
         self._suited = self._suitable_evaluators(outputs, targets, is_numeric)
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
@@ -54,21 +56,22 @@ class GivenModelTask(SupervisedTask):
         return super().build(registry, spec, key, **offered)
 
     def inference(self, batch: Any) -> Any:
-        """Return the model's outputs. In training, large image batches become channels-last."""
-        if not (self.training and self._is_convolutional and _starts_with_images(batch)):
-            return super().inference(batch)
-        converted = (in_layout(batch[0], last=True), *batch[1:])
-        if self._channels_last is None:
-            trial = functools.partial(self._run_without_trace, converted)
-            self._channels_last = takes_channels_last(self.cfg, self.model, trial)
-        if not self._channels_last:
-            return super().inference(batch)
-        # The loss may call `view`, which needs the usual layout.
-        return map_tensors(torch.Tensor.contiguous, super().inference(converted))
+        """Return the model's outputs. In training, its images may first be made channels-last."""
+        converts = self._channels_last and self.training
+        return self._infer_channels_last(batch) if converts else super().inference(batch)
 
-    def _run_without_trace(self, batch: Any) -> None:
-        with torch.no_grad(), seeding.isolated_rng(), scratch_buffers(self.model), events.muted():
-            super().inference(batch)
+    def _infer_channels_last(self, batch: Any) -> Any:
+        outputs = super().inference((in_layout(batch[0], last=True), *batch[1:]))
+        return map_tensors(torch.Tensor.contiguous, outputs)  # The loss may call `view` on them.
+
+    def _gains_from_channels_last(self, sample: Any) -> bool:
+        images = sample[0] if type(sample) in (tuple, list) else None
+        return (
+            isinstance(images, torch.Tensor)
+            and images.ndim == 4
+            and images[0].numel() * self.cfg.SOLVER.IMS_PER_BATCH >= _MIN_CONVERTED_VALUES
+            and any(isinstance(layer, nn.Conv2d) for layer in self.model.modules())
+        )
 
     def _suitable_evaluators(self, outputs: Any, targets: Any, is_numeric: bool) -> list[Any]:
         try:
@@ -94,10 +97,3 @@ class GivenModelTask(SupervisedTask):
 
     def default_evaluators(self) -> list[Any]:
         return list(self._suited)
-
-
-def _starts_with_images(batch: Any) -> bool:
-    images = batch[0] if type(batch) in (tuple, list) and batch else None
-    if not isinstance(images, torch.Tensor) or images.ndim != 4:
-        return False
-    return images.is_floating_point() and images.numel() >= _MIN_CONVERTED_VALUES

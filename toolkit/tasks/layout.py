@@ -28,9 +28,9 @@ def takes_channels_last(cfg: CfgNode, model: nn.Module, trial: Callable[[], Any]
         return False
     try:
         trial()
-    except RuntimeError as error:  # If the layout is not the cause, the first step fails too.
+    except Exception as error:  # If the layout is not the cause, the first step fails too.
         logger.info(
-            "Not using channels-last, which is faster: the model fails with it (%s).", error
+            "Not using the faster channels-last layout: the model fails with it (%s).", error
         )
         return False
     return True

@@ -144,7 +144,8 @@ class ImageLoader(MapLoader):
         # After each parallel operation, torch's threads spin for a while on cores that the workers
         # need, so one thread is used if the workers fill the cores. That is done only if images are
         # just normalised, because a transform's result may depend on the number of threads.
-        spares_cores = self.pipeline.only_normalizes and plan.num_workers >= torch.get_num_threads()
+        has_many_workers = plan.num_workers >= torch.get_num_threads()
+        spares_cores = has_many_workers and self.pipeline.augment_only_normalizes
         read = ImageReader(self.dataset, self.pipeline, buffers)
         for images, targets in map_in_workers(read, jobs(), plan):
             step, job = pending.popleft()

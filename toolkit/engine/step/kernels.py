@@ -20,7 +20,9 @@ def uses_cpu_kernels(task: Task, runtime: Runtime) -> bool:
     if runtime.device != CPU or not runtime.wants_cpu_kernels or not substitution.can_profit(task):
         return False
     obstacle = library.obstacle()
-    if obstacle and runtime.cfg.MODEL.CPU_KERNELS is True:
+    # Under `auto` the kernels are built at their first use, which a small model never reaches.
+    if runtime.cfg.MODEL.CPU_KERNELS is True and (obstacle or library.load() is None):
+        obstacle = obstacle or "the kernels could not be built"
         raise UserError(f"MODEL.CPU_KERNELS is true, but {obstacle}. Set it to auto or false.")
     if obstacle:
         logger.info("Not using the faster CPU kernels (MODEL.CPU_KERNELS): %s.", obstacle)

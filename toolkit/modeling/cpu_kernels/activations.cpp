@@ -29,14 +29,15 @@ extern "C" void gate_bfloat16(Index threads, Index count, uint16_t* gate, uint16
       if (result != gate) prefetch_ahead(result + start, kRun);
       const Index stop = std::min(start + kRun, end);
 #pragma omp simd
-      for (Index at = start; at < stop; ++at) result[at] = values[at] & -uint16_t(!is_cut(gate[at]));
+      for (Index at = start; at < stop; ++at)
+        result[at] = values[at] & -uint16_t(!is_cut(gate[at]));
     }
   });
 }
 
 extern "C" void look_up(Index threads, Index count, uint16_t* table, uint16_t* x, uint16_t* y) {
   in_parallel(count, threads, [=](Index, Index begin, Index end) {
-    UNROLLED for (Index at = begin; at < end; ++at) y[at] = table[x[at]];
+  UNROLLED for (Index at = begin; at < end; ++at) y[at] = table[x[at]];
   });
 }
 

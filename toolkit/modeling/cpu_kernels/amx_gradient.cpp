@@ -1,5 +1,6 @@
 // The filter gradient of a 3×3 convolution of stride 1 and padding 1 in bfloat16, on Intel's AMX.
-// torch's forward pass and input gradient use AMX well, but its filter gradient takes twice as long.
+// torch's forward pass and input gradient use AMX well, but its filter gradient takes twice as
+// long.
 //
 // For each of the nine taps, the gradient is the sum over pixels of dy[pixel] ⊗ x[pixel + tap]. AMX
 // multiplies pairs of numbers, so each pixel is paired with the same pixel of the next image. The
@@ -44,10 +45,12 @@ struct Images {
       const Index pixels = inside ? std::min(run, width - x) : 0;
       const bool paired = image + 1 < count;
       for (Index group = 0; group < channels / kSide; ++group) {
-        const BFloat16* pixel = values + image * image_size + (y * width + x) * channels + group * kSide;
+        const BFloat16* pixel =
+            values + image * image_size + (y * width + x) * channels + group * kSide;
         Row* to = rows + group * length + row;
         for (Index at = 0; at < pixels; ++at, pixel += channels)
-          to[at].pairs = widen(pixel) | (paired ? _mm512_slli_epi32(widen(pixel + image_size), 16) : __m512i{});
+          to[at].pairs = widen(pixel) |
+                         (paired ? _mm512_slli_epi32(widen(pixel + image_size), 16) : __m512i{});
         for (Index at = pixels; at < run; ++at) to[at].pairs = __m512i{};
       }
       x = 0;

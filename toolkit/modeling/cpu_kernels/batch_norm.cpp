@@ -30,7 +30,8 @@ struct Stripes {
   }
 
   // Returns two sums for each channel: all first sums, then all second sums.
-  // `add(start, size, first, second)` adds one stripe's terms to its places in `first` and `second`.
+  // `add(start, size, first, second)` adds one stripe's terms to its places in `first` and
+  // `second`.
   template <class Add>
   std::vector<double> sum(Add add) const {
     constexpr Index kFloatTerms = 64;  // Longer sums are kept in double precision.
@@ -71,10 +72,11 @@ void forward(const Stripes& batch, const T* x, const float* weight, const float*
   // One pass finds both moments. They are taken around a rough mean, because the variance would
   // otherwise be the small difference of two large numbers.
   const auto rough = batch.spread([&](Index channel) {
-    constexpr Index kSamples = 16;
+    // A step of a large prime reaches different places in different images, whatever their size.
+    constexpr Index kSamples = 16, kStep = 2654435761;
     float total = 0;
     for (Index sample = 0; sample < kSamples; ++sample)
-      total += load(x + (sample * 2654435761 + batch.pixels / 3) % batch.pixels * channels + channel);
+      total += load(x + (sample * kStep + batch.pixels / 3) % batch.pixels * channels + channel);
     return total / kSamples;
   });
   const auto sums = batch.sum([&](Index start, Index size, float* plain, float* squares) {
@@ -88,10 +90,10 @@ void forward(const Stripes& batch, const T* x, const float* weight, const float*
   });
   for (Index channel = 0; channel < channels; ++channel) {
     double offset = sums[channel] / batch.pixels;
-    double spread = std::max(sums[channels + channel] / batch.pixels - offset * offset, 0.0);
+    double biased = std::max(sums[channels + channel] / batch.pixels - offset * offset, 0.0);
     mean[channel] = rough[channel] + offset;
-    variance[channel] = spread * batch.pixels / (batch.pixels - 1);
-    inverse_std[channel] = 1 / std::sqrt(spread + eps);
+    variance[channel] = biased * batch.pixels / (batch.pixels - 1);
+    inverse_std[channel] = 1 / std::sqrt(biased + eps);
   }
   const auto centre = batch.spread([&](Index c) { return mean[c]; });
   const auto scale = batch.spread([&](Index c) { return inverse_std[c] * weight[c]; });
@@ -132,7 +134,8 @@ void backward(const Stripes& batch, const T* x, const T* dy, const float* weight
     dweight[channel] = sums[channels + channel] * inverse_std[channel];
   }
   const auto offset = batch.spread([&](Index c) { return dbias[c] / batch.pixels; });
-  const auto slope = batch.spread([&](Index c) { return dweight[c] * inverse_std[c] / batch.pixels; });
+  const auto slope =
+      batch.spread([&](Index c) { return dweight[c] * inverse_std[c] / batch.pixels; });
   batch.backwards([&](Index start, Index size) {
     prefetch_ahead(x + start, size, -4096);
     prefetch_ahead(dy + start, size, -4096);
@@ -165,6 +168,7 @@ extern "C" void batch_norm_backward(Index threads, Index bfloat16, Index pixels,
   with_type(bfloat16, [&](auto number) {
     using T = decltype(number);
     auto run = through_relu ? backward<T, true> : backward<T, false>;
-    run({pixels, channels, threads}, (T*)x, (T*)dy, weight, bias, statistics, (T*)dx, dweight, dbias);
+    run({pixels, channels, threads}, (T*)x, (T*)dy, weight, bias, statistics, (T*)dx, dweight,
+        dbias);
   });
 }

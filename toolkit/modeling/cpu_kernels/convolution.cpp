@@ -1,9 +1,10 @@
 // 3×3 convolutions of stride 1 and padding 1 in float32, by Winograd's F(4×4, 3×3) as described by
 // Lavin and Gray (2016), "Fast Algorithms for Convolutional Neural Networks".
 //
-// A tile is 4×4 outputs, which depend on 6×6 inputs. Once inputs and filters are transformed, a tile
-// takes 36 multiplications for each pair of channels, where the direct method takes 144. Each of the
-// 36 "terms" is then a matrix product of its own, over a block of tiles that fits in the cache.
+// A tile is 4×4 outputs, which depend on 6×6 inputs. Once inputs and filters are transformed, a
+// tile takes 36 multiplications for each pair of channels, where the direct method takes 144. Each
+// of the 36 "terms" is then a matrix product of its own, over a block of tiles that fits in the
+// cache.
 
 #include <memory>
 
@@ -25,7 +26,8 @@ typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_ali
 // The method evaluates polynomials at 0, ±a, ±b and infinity. The usual a = 1 and b = 2 round
 // several times worse than these values, whose powers float32 also holds exactly.
 constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
-constexpr float kAt0 = 1 / (a2 * b2), kAtA = 0.5f / (a2 * (a2 - b2)), kAtB = 0.5f / (b2 * (b2 - a2));
+constexpr float kAt0 = 1 / (a2 * b2), kAtA = 0.5f / (a2 * (a2 - b2)),
+                kAtB = 0.5f / (b2 * (b2 - a2));
 
 // The five transforms along one axis. In the paper's notation they are Bᵀ, G, Aᵀ, A and Gᵀ.
 
@@ -34,7 +36,8 @@ struct FromInputs {
   static INLINE void apply(const Vector* d, Vector* t) {
     Vector even_a = d[4] - b2 * d[2], odd_a = d[3] - b2 * d[1];
     Vector even_b = d[4] - a2 * d[2], odd_b = d[3] - a2 * d[1];
-    t[0] = d[4] - (a2 + b2) * d[2] + a2 * b2 * d[0], t[5] = d[5] - (a2 + b2) * d[3] + a2 * b2 * d[1];
+    t[0] = d[4] - (a2 + b2) * d[2] + a2 * b2 * d[0],
+    t[5] = d[5] - (a2 + b2) * d[3] + a2 * b2 * d[1];
     t[1] = even_a + a * odd_a, t[2] = even_a - a * odd_a;
     t[3] = even_b + b * odd_b, t[4] = even_b - b * odd_b;
   }
@@ -79,7 +82,8 @@ struct ToFilters {
   }
 };
 
-// Transforms a square along both axes. It is given by `read(y, x)`, and goes to `write(y, x, value)`.
+// Transforms a square along both axes. It is given by `read(y, x)`, and goes to `write(y, x,
+// value)`.
 template <class Transform, class Read, class Write>
 INLINE void transform(Read read, Write write) {
   constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
@@ -123,7 +127,9 @@ struct Square {
   Index row_step, pixel_step, top, bottom, left, right;
 
   bool has(int y, int x) const { return y >= top && y < bottom && x >= left && x < right; }
-  Vector& at(int y, int x, Index group) const { return corner[y * row_step + x * pixel_step + group]; }
+  Vector& at(int y, int x, Index group) const {
+    return corner[y * row_step + x * pixel_step + group];
+  }
 };
 
 struct Images {
@@ -154,7 +160,8 @@ struct Images {
   // that block's products are computed.
   void prefetch(Index block, Index term) const {
     const Index share = vectors_per_block / kTerms + 1, ahead = kOutputs * width * groups;
-    prefetch_ahead(values + Index((block + 1) * vectors_per_block) + ahead + term * share, share, 0);
+    const Vector* beyond = values + Index((block + 1) * vectors_per_block) + ahead;
+    prefetch_ahead(beyond + term * share, share, 0);
   }
 };
 
@@ -183,7 +190,7 @@ void write_tiles(const Matrices& terms, const Vector* bias, Index block, const I
   });
 }
 
-// Calls `visit(group, row, square)` for each vector of filters [3][3][input channel][output channel].
+// Calls `visit(group, row, square)` for each vector of filters [3][3][input][output].
 template <class Visit>
 void each_filter(Vector* filters, const Matrices& terms, Visit visit) {
   const Index tap = terms.rows * terms.groups;
@@ -193,10 +200,10 @@ void each_filter(Vector* filters, const Matrices& terms, Visit visit) {
 }
 
 // out = left × right for one term, or out += leftᵀ × right if `kTransposed`. The rows of `left` are
-// tiles. The sums for `kWidth` groups of columns stay in registers, of which they take half.
+// tiles. The sums for `kWidth` groups of columns fill half of the vector registers.
 template <bool kTransposed, Index kWidth>
 void multiply_by(const Matrices& left, const Matrices& right, const Matrices& out, Index term) {
-  constexpr Index kRows = kLanes / kWidth;
+  constexpr Index kRows = kLanes / kWidth, kRowStep = kTransposed ? 1 : kLanes;
   const Index depth = right.rows;
   for (Index group = 0; group < out.groups; group += kWidth)
     for (Index first = 0; first < out.rows; first += kRows) {
@@ -210,7 +217,7 @@ void multiply_by(const Matrices& left, const Matrices& right, const Matrices& ou
         for (Index step = 0; step < kLanes; ++step, ++vectors, numbers += kTransposed ? kLanes : 1)
           UNROLLED for (Index row = 0; row < kRows; ++row)
             UNROLLED for (Index column = 0; column < kWidth; ++column)
-              sums[row][column] += numbers[kTransposed ? row : row * kLanes] * vectors[column * depth];
+              sums[row][column] += numbers[row * kRowStep] * vectors[column * depth];
       }
       UNROLLED for (Index column = 0; column < kWidth; ++column) {
         Vector* to = out.at(term, group + column, first);
@@ -222,7 +229,8 @@ void multiply_by(const Matrices& left, const Matrices& right, const Matrices& ou
 
 template <bool kTransposed>
 void multiply(const Matrices& left, const Matrices& right, const Matrices& out, Index term) {
-  (out.groups % 2 ? multiply_by<kTransposed, 1> : multiply_by<kTransposed, 2>)(left, right, out, term);
+  if (out.groups % 2) multiply_by<kTransposed, 1>(left, right, out, term);
+  else multiply_by<kTransposed, 2>(left, right, out, term);
 }
 
 }  // namespace
@@ -268,6 +276,7 @@ extern "C" void filter_gradient(Index threads, Index count, Index height, Index 
         x.prefetch(block, term), dy.prefetch(block, term);
         multiply<true>(tiles, gradients, sums, term);
       }
+      // Counting back from the end makes the last block end a sum.
       if ((end - 1 - block) % kBlocksPerSum) continue;
       each_filter(own, sums, [&](Index group, Index row, const Square taps) {
         auto add = [&](int y, int x, Vector value) { taps.at(y, x, group) += value; };

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from toolkit.utils import RunError, torch_compat
-from toolkit.utils.errors import CAVEAT
 from toolkit.utils.file_io import atomic_write, cache_dir
 
 logger = logging.getLogger(__name__)
@@ -47,19 +46,26 @@ def load() -> ctypes.CDLL | None:
         return _build()
     except (OSError, subprocess.CalledProcessError) as error:
         logger.warning(
-            "The CPU kernels could not be built, so torch's are used, which round differently. "
-            "Set MODEL.CPU_KERNELS false to make that certain when the run resumes. The cause: %s",
+            "The CPU kernels could not be built, so this run uses torch's slower ones. To stop "
+            "trying, set MODEL.CPU_KERNELS false. The cause: %s",
             (getattr(error, "stderr", "") or str(error)).strip()[-500:],
-            extra=CAVEAT,
         )
         return None
 
 
+def has_failed() -> bool:
+    """Whether this process has tried to build the kernels, and could not."""
+    return load.cache_info().currsize > 0 and load() is None
+
+
+def has_amx_kernel() -> bool:
+    """Whether both the processor and the compiled kernels have Intel's matrix instructions."""
+    return _has_amx() and hasattr(load(), "amx_filter_gradient")
+
+
 @functools.cache
-def has_amx() -> bool:
-    """Whether this process may use Intel's matrix instructions for bfloat16."""
-    with_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return with_avx512 and torch_compat.enable_amx()
+def _has_amx() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch_compat.enable_amx()
 
 
 def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
@@ -77,8 +83,10 @@ def _build() -> ctypes.CDLL:
     logger.info("Compiling the CPU kernels into %s, for all later runs.", _cached_path().parent)
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, _cached_path().name)
-        command = [_compiler(), *_flags(), *map(str, sorted(_FOLDER.glob("*.cpp"))), f"-o{built}"]
-        subprocess.run(command, check=True, capture_output=True, text=True)
+        try:
+            _compile(built, _flags())
+        except subprocess.CalledProcessError:  # GCC knows AMX only from version 11 on.
+            _compile(built, [flag for flag in _flags() if "amx" not in flag])
         try:
             with atomic_write(_cached_path()) as file:
                 file.write(built.read_bytes())
@@ -87,13 +95,18 @@ def _build() -> ctypes.CDLL:
     return ctypes.CDLL(str(_cached_path()))
 
 
+def _compile(output: Path, flags: list[str]) -> None:
+    command = [_compiler(), *flags, *map(str, sorted(_FOLDER.glob("*.cpp"))), f"-o{output}"]
+    subprocess.run(command, check=True, capture_output=True, text=True)
+
+
 def _compiler() -> str:
     return os.environ.get("CXX") or "g++"
 
 
 def _flags() -> list[str]:
     vectors = _INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]
-    return f"{_FLAGS} {vectors} {'-mamx-tile -mamx-bf16' if has_amx() else ''}".split()
+    return f"{_FLAGS} {vectors} {'-mamx-tile -mamx-bf16' if _has_amx() else ''}".split()
 
 
 def _cached_path() -> Path:

@@ -66,7 +66,8 @@ void backward_row(const Images images, const Bits* __restrict dy, const uint8_t*
       for (int place = 0; place < 4; ++place) {
         Bits* to = dx + 2 * window * channels + first + images.pixel(place);
 #pragma omp simd
-        for (Index at = 0; at < kGroup; ++at) to[at] = dy[from + at] & -Bits(places[from + at] == place);
+        for (Index at = 0; at < kGroup; ++at)
+          to[at] = dy[from + at] & -Bits(places[from + at] == place);
       }
     }
   }
@@ -91,7 +92,8 @@ extern "C" void max_pool_forward(Index threads, Index bfloat16, Index count, Ind
 }
 
 extern "C" void max_pool_backward(Index threads, Index bfloat16, Index count, Index height,
-                                  Index width, Index channels, void* dy, uint8_t* places, void* dx) {
+                                  Index width, Index channels, void* dy, uint8_t* places,
+                                  void* dx) {
   const Images images{count, height, width, channels};
   with_type(bfloat16, [&](auto number) {
     using Bits = std::conditional_t<sizeof(number) == 2, uint16_t, uint32_t>;

@@ -1,12 +1,11 @@
 """The kernels as differentiable operators on channels-last images (N, C, H, W).
 
-The backward kernels serve one ordinary backward pass. For anything more, such as a gradient penalty
-or a hook on an activation, an operator gets its gradients from torch's own functions instead.
+The backward kernels serve one ordinary backward pass. For anything more, such as a gradient
+penalty, an operator gets its gradients from torch's own backward functions instead.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +15,8 @@ from torch.nn import functional
 
 from .library import call
 
+aten = torch.ops.aten
+
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -24,14 +25,17 @@ class Graph:
     """What the operators of one forward pass share.
 
     Attributes:
-        observed: whether the model or the loss has asked autograd about its own activations.
+        observed: whether the model or the loss may read or change an activation or its gradient
+            behind autograd's back. A ReLU's backward pass is then kept apart from its norm's.
+        differentiated: whether the model or the loss has started a backward pass of its own.
     """
 
     observed: bool = False
+    differentiated: bool = False
 
     def needs_torch(self) -> bool:
-        """Whether the backward pass that is running needs more than the kernels give."""
-        return self.observed or torch.is_grad_enabled()
+        """Whether the backward pass that is running may need more than the kernels give."""
+        return self.differentiated or torch.is_grad_enabled()
 
 
 class Convolution(Function):
@@ -80,16 +84,15 @@ class AmxConvolution(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
         rounded = weight.to(x.dtype, memory_format=torch.channels_last)
-        ctx.graph = graph
-        ctx.save_for_backward(x, weight, rounded)
+        # As under torch's autocast, the weight may change in place before the backward pass.
+        ctx.graph, ctx.weight = graph, weight
+        ctx.save_for_backward(x, rounded)
         return functional.conv2d(x, rounded, bias, padding=1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (x, weight, rounded), (needs_x, needs_weight, _, _) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-        )
+        (x, rounded), weight = ctx.saved_tensors, ctx.weight
+        needs_x, needs_weight, _, _ = ctx.needs_input_grad
         if ctx.graph.needs_torch():
             return _convolution_gradients_from_torch(ctx, x, weight.to(x.dtype), dy)
         dy = _dense(dy)
@@ -107,8 +110,11 @@ def _amx_filter_gradient(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
 
 
 def _convolution_gradients_from_torch(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> Gradients:
-    gradients = _from_torch(functools.partial(functional.conv2d, padding=1), [x, weight], dy)
-    return *gradients, _bias_gradient(ctx, dy), None
+    ones, wanted = [1, 1], [*ctx.needs_input_grad[:2], False]
+    dx, dweight, _ = aten.convolution_backward(
+        dy, x, weight, None, ones, ones, ones, False, [0, 0], 1, wanted
+    )
+    return dx, dweight, _bias_gradient(ctx, dy), None
 
 
 def _bias_gradient(ctx: Any, dy: Tensor) -> Tensor | None:
@@ -132,7 +138,8 @@ class MaxPool(Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, places = ctx.saved_tensors
         if ctx.graph.needs_torch():
-            return *_from_torch(lambda x: functional.max_pool2d(x, 2), [x], dy), None
+            _, indices = functional.max_pool2d(x.detach(), 2, return_indices=True)
+            return aten.max_pool2d_with_indices_backward(dy, x, 2, 2, 0, 1, False, indices), None
         (count, channels, height, width), dx = x.shape, torch.empty_like(x)
         shape = count, height, width, channels
         call("max_pool_backward", _is_bfloat16(x), *shape, _dense(dy), places, dx)
@@ -168,12 +175,10 @@ class BatchNorm(Function):
             return (None,) * 6
         x, weight, bias = ctx.saved_tensors
         if ctx.graph.needs_torch():
-
-            def normalize(*inputs: Tensor) -> Tensor:
-                x, weight, bias = inputs
-                return functional.batch_norm(x, None, None, weight, bias, True, eps=ctx.eps)
-
-            gradients = _from_torch(normalize, [x, weight, bias], dy)
+            mean, _, inverse_std = ctx.statistics
+            gradients = aten.native_batch_norm_backward(
+                dy, x, weight, None, None, mean, inverse_std, True, ctx.eps, [True] * 3
+            )
         else:
             gradients = _norm_gradients(x, weight, bias, ctx.statistics, dy, through_relu=False)
         return *gradients, None, None, None
@@ -199,8 +204,8 @@ class ReluAfterNorm(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         result, x, weight, bias = ctx.saved_tensors
-        if ctx.graph.needs_torch():
-            return torch.where(result <= 0, 0, dy), *(None,) * 5
+        if ctx.graph.observed or ctx.graph.needs_torch():
+            return aten.threshold_backward(dy, result, 0), *(None,) * 5
         gradients = _norm_gradients(x, weight, bias, ctx.statistics, dy, through_relu=True)
         return None, *gradients, None, None
 
@@ -219,7 +224,7 @@ class Bfloat16Relu(Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (result,) = ctx.saved_tensors
         if ctx.graph.needs_torch():
-            return torch.where(result <= 0, 0, dy), None, None
+            return aten.threshold_backward(dy, result, 0), None, None
         dx = torch.empty_like(result)
         call("gate_bfloat16", dx.numel(), result, _dense(dy), dx)
         return dx, None, None
@@ -240,7 +245,7 @@ class Bfloat16Gelu(Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (x,) = ctx.saved_tensors
         if ctx.graph.needs_torch():
-            return torch.ops.aten.gelu_backward(dy, x, approximate=ctx.approximate), None, None
+            return aten.gelu_backward(dy, x, approximate=ctx.approximate), None, None
         dx = torch.empty_like(x)
         call("multiply_by_table", x.numel(), _gelu_tables(ctx.approximate)[1], x, _dense(dy), dx)
         return dx, None, None
@@ -251,7 +256,7 @@ def _gelu_tables(approximate: str) -> tuple[Tensor, Tensor]:
     """Return GELU's value and its float32 slope at each bfloat16 number, indexed by its bits."""
     numbers = torch.arange(1 << 16, device="cpu").to(torch.uint16).view(torch.bfloat16)
     wide = numbers.float()
-    slopes = torch.ops.aten.gelu_backward(torch.ones_like(wide), wide, approximate=approximate)
+    slopes = aten.gelu_backward(torch.ones_like(wide), wide, approximate=approximate)
     return functional.gelu(numbers, approximate=approximate), slopes
 
 
@@ -278,18 +283,14 @@ def _norm_layout(x: Tensor) -> tuple[bool, int, int]:
     return _is_bfloat16(x), x.numel() // x.shape[1], x.shape[1]
 
 
-def _from_torch(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor) -> Gradients:
-    """Return the gradients of `function` at `inputs`, which can themselves be differentiated."""
-    gradients: Gradients = torch.func.vjp(function, *inputs)[1](dy)
-    return gradients
-
-
 def _is_bfloat16(images: Tensor) -> bool:
     return images.dtype is torch.bfloat16
 
 
 def _dense(images: Tensor) -> Tensor:
-    return images.contiguous(memory_format=torch.channels_last)
+    # Autograd can pass a tensor of zeros that has no memory, and a copy of it has.
+    stored = images if images.data_ptr() else images.clone()
+    return stored.contiguous(memory_format=torch.channels_last)
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:

@@ -27,17 +27,16 @@ _CHANNEL_GROUP = 16
 _MAX_CONVOLVED_CHANNELS = 256  # The transformed filters of wider layers overflow the cache.
 _MIN_TILED_SIDE = 6  # In smaller images, too much of each tile is padding.
 
-# After one of these calls, the code may read a gradient that `ReluAfterNorm` would skip, run a
-# backward pass of another kind, or change an activation without autograd's knowledge.
+# After one of these calls, the code may read a gradient that `ReluAfterNorm` would skip, or change
+# an activation without autograd's knowledge.
 _OBSERVERS = {
-    Tensor.backward,
     Tensor.data.__get__,  # type: ignore[attr-defined]
     Tensor.data.__set__,  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__,  # type: ignore[union-attr]
     Tensor.register_hook,
     Tensor.retain_grad,
-    torch.autograd.backward,
-    torch.autograd.grad,
 }
+_BACKWARD_PASSES = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
 def can_profit(model: nn.Module) -> bool:
@@ -61,7 +60,8 @@ class CpuKernels(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             if (substitute := _SUBSTITUTES.get(func)) is None:
                 self.graph.observed |= func in _OBSERVERS
-            elif args and _is_large_batch(args[0]):
+                self.graph.differentiated |= func in _BACKWARD_PASSES
+            elif args and not self.graph.differentiated and _is_large_batch(args[0]):
                 result = substitute(self.graph, *args, **kwargs)
                 if result is not None:
                     return result
@@ -79,7 +79,8 @@ def _is_large_batch(x: Any) -> bool:
         and not x.is_nested
         and x.numel() >= _MIN_VALUES
         and x.is_contiguous(memory_format=torch.channels_last)
-        and not x.is_contiguous()  # Otherwise torch might give the result either layout.
+        # With one channel or one pixel both layouts fit, and torch chooses the result's layout.
+        and not x.is_contiguous()
     )
 
 
@@ -130,7 +131,7 @@ def _conv2d(
 def _convolution_for(x: Tensor) -> Any:
     if torch.is_autocast_enabled("cpu"):
         in_bfloat16 = x.dtype is torch.get_autocast_dtype("cpu") is torch.bfloat16
-        return AmxConvolution if in_bfloat16 and library.has_amx() else None
+        return AmxConvolution if in_bfloat16 and library.has_amx_kernel() else None
     return Convolution if x.dtype is torch.float32 and min(x.shape[2:]) >= _MIN_TILED_SIDE else None
 
 
@@ -185,7 +186,7 @@ def _batch_norm(
 
 
 def _relu(graph: Graph, y: Tensor, inplace: bool = False) -> Tensor | None:
-    norm: Any = y.grad_fn
+    norm: Any = y.grad_fn  # Of our nodes, only BatchNorm's has an `eps`.
     follows_norm = hasattr(norm, "eps") and getattr(norm, "graph", None) is graph
     if follows_norm and not (graph.observed or torch_compat.times_written(y)):
         return ReluAfterNorm.apply(y, *norm.saved_tensors, norm, inplace)

@@ -223,9 +223,12 @@ def _decode_mask(cell: dict[str, Any] | None, where: str) -> np.ndarray:
     """Read a mask's class numbers (H, W). A palette image gives its indices, not its colours."""
     try:
         with Image.open(io.BytesIO(_read(cell, where)), formats=_MASK_FORMATS) as file:
+            pages = getattr(file, "n_frames", 1)
             mask = np.atleast_3d(np.array(ImageOps.exif_transpose(file)))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UnreadableImageError(where, "it is damaged, or a JPEG; save masks as PNG") from error
+    if pages > 1:
+        raise UserError(f"{where} has {pages} pages. Save a mask as one image of class numbers.")
     if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
         raise UserError(f"{where} is in colour. A mask must be a grey or palette image of numbers.")
     return mask[..., 0].astype(np.int64)

@@ -72,7 +72,7 @@ class Pipeline:
         self._load, self._raw = steps[:loaded], steps[loaded:floats]
         self._normalized, self._mix = steps[floats:mixed], steps[mixed:]
         self._resizes = any(isinstance(s, RandomResizedCrop) or _resizes(s) for s in kinds)
-        self.only_normalizes = not (self._raw or self._normalized)  # in the second stage
+        self.augment_only_normalizes = not (self._raw or self._normalized)
         self.needs_single_images = any(isinstance(step, PerImage) for step in kinds)
         self.dual_cutout = next((step for step in kinds if isinstance(step, DualCutout)), None)
 
