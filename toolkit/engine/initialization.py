@@ -49,7 +49,7 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
             inputs = _inputs_of(module, task, subset(dataset, np.sort(chosen)))
             if not inputs:
                 raise UserError(f"{name} has initialize_from_data, but inference never calls it.")
-            module.initialize_from_data(torch.cat(inputs))  # type: ignore[operator]
+            module.initialize_from_data(torch.cat(inputs))
         logger.info("Initialised %s from %d training samples.", name, len(chosen))
 
 

@@ -57,7 +57,7 @@ class Muon(Optimizer):
         if self.normalize_weights:
             weight.mul_(math.sqrt(len(weight)) / weight.norm().clamp(min=group["eps"]))
         weight.mul_(1 - group["lr"] * group["weight_decay"])
-        rate = group["lr"] * _shape_factor(*update.shape, group["adjust_lr_fn"])
+        rate = group["lr"] * _shape_factor(update.shape[0], update.shape[1], group["adjust_lr_fn"])
         weight.add_(update.reshape(weight.shape), alpha=-rate)
 
 

@@ -190,8 +190,8 @@ class PhaseRunner:
         for parameter in self.parameters:
             parameter.grad = None
         logged, parts = [], []
-        for parameter in switched_off:
-            parameter.requires_grad_(False)
+        for weight in switched_off:
+            weight.requires_grad_(False)
         for index, chunk in enumerate(chunks):
             before_chunk(index)
             self.storage.weight = chunk.count
@@ -204,8 +204,8 @@ class PhaseRunner:
                 logged.append(Term(name, self._read(term), weight))
                 self.guard.watch(self.storage.iter, name, logged[-1].value)
         self.storage.weight = 1
-        for parameter in switched_off:
-            parameter.requires_grad_(True)
+        for weight in switched_off:
+            weight.requires_grad_(True)
         return logged, parts
 
     def _loss(self, chunk: Chunk) -> Any:
