@@ -77,6 +77,17 @@ def test_convolutions(kernels_run, threads, count, inputs, outputs, height, widt
     assert kernels_run == ["convolve", "filter_gradient", "convolve"]
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(1, 16, True), (3, 48, False)])
+def test_convolutions_of_grey_and_colour_images(kernels_run, threads, inputs, outputs, bias):
+    torch.set_num_threads(threads)
+    layer, x = nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias), images(5, inputs, 9, 14)
+    assert_like_float64(layer, x, lambda layer, x: layer(x.detach()) + x[:, :1])
+    assert kernels_run == ["first_convolve", "first_filter_gradient"]
+    with CpuKernels():
+        assert layer(torch.zeros(x.shape)).is_contiguous()  # The usual layout stays as it is.
+
+
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("amx_bf16"), reason="needs AMX")
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("shape", [(33, 32, 13, 17), (80, 16, 3, 3), (1, 16, 2, 700)])

@@ -11,9 +11,18 @@
 #include <type_traits>
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 
 using Index = int64_t;
+
+#ifdef __AVX512F__
+constexpr Index kLanes = 16;
+#else
+constexpr Index kLanes = 8;
+#endif
+
+// One number for each of a group of `kLanes` channels.
+typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 struct BFloat16 {
   uint16_t bits;

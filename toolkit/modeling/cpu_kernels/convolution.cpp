@@ -12,16 +12,8 @@
 
 namespace {
 
-#ifdef __AVX512F__
-constexpr Index kLanes = 16;
-#else
-constexpr Index kLanes = 8;
-#endif
 constexpr int kOutputs = 4, kInputs = 6, kTaps = 3, kTerms = kInputs * kInputs;
 constexpr Index kTiles = 16;  // Tiles in a block.
-
-// One number for each of a group of `kLanes` channels.
-typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 // The method evaluates polynomials at 0, ±a, ±b and infinity. The usual a = 1 and b = 2 round
 // several times worse than these values, whose powers float32 also holds exactly.
@@ -137,7 +129,6 @@ struct Images {
   Index count, height, width, groups;
   Index down = (height + kOutputs - 1) / kOutputs, across = (width + kOutputs - 1) / kOutputs;
   Index blocks = (count * down * across + kTiles - 1) / kTiles;
-  double vectors_per_block = double(kTiles * height * width * groups) / (down * across);
 
   // Calls `visit(row in the block, square)` for each tile of a block, widened by `margin` pixels.
   // Tiles are numbered row by row through all images, and the last block can run past the end.
@@ -154,14 +145,6 @@ struct Images {
       x = 0;
       if ((y += kOutputs) >= height) y = 0, ++image;
     }
-  }
-
-  // Asks for one term's share of the pixels that lie just beyond a block, so that they arrive while
-  // that block's products are computed.
-  void prefetch(Index block, Index term) const {
-    const Index share = vectors_per_block / kTerms + 1, ahead = kOutputs * width * groups;
-    const Vector* beyond = values + Index((block + 1) * vectors_per_block) + ahead;
-    prefetch_ahead(beyond + term * share, share, 0);
   }
 };
 
@@ -250,10 +233,7 @@ extern "C" void convolve(Index threads, Index count, Index height, Index width, 
     const Matrices tiles{kTiles, x.groups}, products{kTiles, y.groups};
     for (Index block = begin; block < end; ++block) {
       read_tiles<FromInputs>(x, block, tiles);
-      for (Index term = 0; term < kTerms; ++term) {
-        x.prefetch(block, term), y.prefetch(block, term);
-        multiply<false>(tiles, weights, products, term);
-      }
+      for (Index term = 0; term < kTerms; ++term) multiply<false>(tiles, weights, products, term);
       write_tiles(products, bias, block, y);
     }
   });
@@ -272,10 +252,7 @@ extern "C" void filter_gradient(Index threads, Index count, Index height, Index 
     for (Index block = begin; block < end; ++block) {
       read_tiles<FromInputs>(x, block, tiles);
       read_tiles<FromOutputs>(dy, block, gradients);
-      for (Index term = 0; term < kTerms; ++term) {
-        x.prefetch(block, term), dy.prefetch(block, term);
-        multiply<true>(tiles, gradients, sums, term);
-      }
+      for (Index term = 0; term < kTerms; ++term) multiply<true>(tiles, gradients, sums, term);
       // Counting back from the end makes the last block end a sum.
       if ((end - 1 - block) % kBlocksPerSum) continue;
       each_filter(own, sums, [&](Index group, Index row, const Square taps) {

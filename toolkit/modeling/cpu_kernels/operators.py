@@ -58,28 +58,49 @@ class Convolution(Function):
         return dx, dweight, _bias_gradient(ctx, dy), None
 
 
+class FirstConvolution(Function):
+    """Like `Convolution`, for images of one or three channels that need no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
+        ctx.graph = graph
+        ctx.save_for_backward(x, weight)
+        return _convolve(x, weight, bias, "first_convolve")
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, weight = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+            return _convolution_gradients_from_torch(ctx, x, weight, dy)
+        dbias = x.new_zeros(torch.get_num_threads(), len(weight))
+        dweight = _filter_gradient(x, _dense(dy), weight, "first_filter_gradient", dbias)
+        return None, dweight, dbias.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
 def _reversed(weight: Tensor) -> Tensor:
     """Return the filters whose convolution with the output's gradient is the input's gradient."""
     return weight.flip(2, 3).transpose(0, 1)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str = "convolve") -> Tensor:
     (count, inputs, height, width), outputs = x.shape, len(weight)
     filters = weight.permute(2, 3, 1, 0).contiguous()
     y = _empty(x, count, outputs, height, width)
-    call("convolve", count, height, width, inputs, outputs, x, filters, bias, y)
+    call(kernel, count, height, width, inputs, outputs, x, filters, bias, y)
     return y
 
 
-def _filter_gradient(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
+def _filter_gradient(
+    x: Tensor, dy: Tensor, weight: Tensor, kernel: str = "filter_gradient", *more: Tensor
+) -> Tensor:
     (count, inputs, height, width), outputs = x.shape, len(weight)
     by_thread = x.new_zeros(torch.get_num_threads(), 3, 3, inputs, outputs)
-    call("filter_gradient", count, height, width, inputs, outputs, x, dy, by_thread)
+    call(kernel, count, height, width, inputs, outputs, x, dy, by_thread, *more)
     return torch.empty_like(weight).copy_(by_thread.sum(0).permute(3, 2, 0, 1))
 
 
 class AmxConvolution(Function):
-    """That convolution under bfloat16 autocast. Only the filters' gradient has a kernel of ours."""
+    """Like `Convolution`, under bfloat16 autocast. Only the filters' gradient is not torch's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:

@@ -17,6 +17,7 @@ from .operators import (
     Bfloat16Gelu,
     Bfloat16Relu,
     Convolution,
+    FirstConvolution,
     Graph,
     MaxPool,
     ReluAfterNorm,
@@ -61,14 +62,14 @@ class CpuKernels(TorchFunctionMode):
             if (substitute := _SUBSTITUTES.get(func)) is None:
                 self.graph.observed |= func in _OBSERVERS
                 self.graph.differentiated |= func in _BACKWARD_PASSES
-            elif args and not self.graph.differentiated and _is_large_batch(args[0]):
+            elif args and not self.graph.differentiated and _is_plain_batch(args[0]):
                 result = substitute(self.graph, *args, **kwargs)
                 if result is not None:
                     return result
         return func(*args, **kwargs)
 
 
-def _is_large_batch(x: Any) -> bool:
+def _is_plain_batch(x: Any) -> bool:
     return (
         type(x) is Tensor
         and x.ndim == 4
@@ -77,11 +78,13 @@ def _is_large_batch(x: Any) -> bool:
         and torch_compat.records_plain_autograd()
         and x.layout is torch.strided
         and not x.is_nested
-        and x.numel() >= _MIN_VALUES
         and x.is_contiguous(memory_format=torch.channels_last)
-        # With one channel or one pixel both layouts fit, and torch chooses the result's layout.
-        and not x.is_contiguous()
     )
+
+
+def _is_large(x: Tensor) -> bool:
+    # With one channel or one pixel both layouts fit, and torch chooses the result's layout.
+    return x.numel() >= _MIN_VALUES and not x.is_contiguous()
 
 
 def _is_float32(value: Any, *shape: int) -> bool:
@@ -112,27 +115,36 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    (count, inputs, height, width), outputs = x.shape, len(weight)
-    widest = max(inputs, outputs)
+    inputs, outputs = x.shape[1], len(weight)
     suitable = (
         _is_float32(weight, outputs, inputs, 3, 3)
         and _is_vector_or_none(bias, outputs)
         and (_is(stride, 1) and _is(dilation, 1) and groups == 1)
         and (padding == "same" or _is(padding, 1))
-        and inputs % _CHANNEL_GROUP == outputs % _CHANNEL_GROUP == 0
-        and widest <= _MAX_CONVOLVED_CHANNELS
-        # Each thread needs enough pixels to repay the cost of transforming the filters.
-        and count * height * width >= 4 * widest * torch.get_num_threads()
+        and outputs % _CHANNEL_GROUP == 0
     )
-    operator = _convolution_for(x) if suitable else None
+    operator = _convolution_for(x, outputs) if suitable else None
     return operator.apply(x, weight, bias, graph) if operator and library.load() else None
 
 
-def _convolution_for(x: Tensor) -> Any:
-    if torch.is_autocast_enabled("cpu"):
-        in_bfloat16 = x.dtype is torch.get_autocast_dtype("cpu") is torch.bfloat16
-        return AmxConvolution if in_bfloat16 and library.has_amx_kernel() else None
-    return Convolution if x.dtype is torch.float32 and min(x.shape[2:]) >= _MIN_TILED_SIDE else None
+def _convolution_for(x: Tensor, outputs: int) -> Any:
+    count, inputs, height, width = x.shape
+    pixels, widest = count * height * width, max(inputs, outputs)
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    in_float32 = x.dtype is torch.float32 and not autocast
+    if inputs in (1, 3):
+        # With one channel, only the strides say that the caller wants a channels-last result.
+        is_worth_it = (
+            x.stride(1) == 1 and min(height, width) > 1 and pixels * outputs >= _MIN_VALUES
+        )
+        return FirstConvolution if in_float32 and is_worth_it and not x.requires_grad else None
+    # Each thread needs enough pixels to repay the cost of rearranging the filters.
+    is_worth_it = _is_large(x) and pixels >= 4 * widest * torch.get_num_threads()
+    if not is_worth_it or inputs % _CHANNEL_GROUP or widest > _MAX_CONVOLVED_CHANNELS:
+        return None
+    if x.dtype is autocast is torch.bfloat16:
+        return AmxConvolution if library.has_amx_kernel() else None
+    return Convolution if in_float32 and min(height, width) >= _MIN_TILED_SIDE else None
 
 
 def _max_pool2d(
@@ -146,7 +158,8 @@ def _max_pool2d(
     return_indices: bool = False,
 ) -> Tensor | None:
     suitable = (
-        (_is(kernel_size, 2) and _is(stride or 2, 2) and _is(padding, 0) and _is(dilation, 1))
+        _is_large(x)
+        and (_is(kernel_size, 2) and _is(stride or 2, 2) and _is(padding, 0) and _is(dilation, 1))
         and not (ceil_mode or return_indices)
         and x.shape[1] % _CHANNEL_GROUP == 0
         and min(x.shape[2:]) >= 2
@@ -168,6 +181,7 @@ def _batch_norm(
     channels = x.shape[1]
     suitable = (
         training
+        and _is_large(x)
         and eps > 0
         and all(_is_vector_or_none(v, channels) for v in (running_mean, running_var, weight, bias))
         and (running_mean is None) == (running_var is None)
@@ -186,6 +200,8 @@ def _batch_norm(
 
 
 def _relu(graph: Graph, y: Tensor, inplace: bool = False) -> Tensor | None:
+    if not _is_large(y):
+        return None
     norm: Any = y.grad_fn  # Of our nodes, only BatchNorm's has an `eps`.
     follows_norm = hasattr(norm, "eps") and getattr(norm, "graph", None) is graph
     if follows_norm and not (graph.observed or torch_compat.times_written(y)):
@@ -199,7 +215,7 @@ def _relu_in_place(graph: Graph, y: Tensor) -> Tensor | None:
 
 
 def _gelu(graph: Graph, x: Tensor, approximate: str = "none") -> Tensor | None:
-    suitable = x.dtype is torch.bfloat16
+    suitable = x.dtype is torch.bfloat16 and _is_large(x)
     return Bfloat16Gelu.apply(x, approximate, graph) if suitable and library.load() else None
 
 
