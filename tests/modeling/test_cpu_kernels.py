@@ -200,6 +200,13 @@ def changed_through_data(layer, x):
     return y.relu()
 
 
+def laid_out_anew_through_data(layer, x):
+    x = x + 1
+    result = layer(x).relu()
+    x.data = x.data.contiguous()
+    return result
+
+
 def hooked_after_the_relu(layer, x):
     y = layer(x)
     result = functional.relu(y)
@@ -228,6 +235,7 @@ def recomputed(layer, x):
         used_before_an_in_place_relu,
         changed_before_the_relu,
         changed_through_data,
+        laid_out_anew_through_data,
         hooked_after_the_relu,
         weighted_by_its_own_gradient,
         recomputed,

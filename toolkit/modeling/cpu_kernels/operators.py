@@ -27,15 +27,15 @@ class Graph:
     Attributes:
         observed: whether the model or the loss may read or change an activation or its gradient
             behind autograd's back. A ReLU's backward pass is then kept apart from its norm's.
-        differentiated: whether the model or the loss has started a backward pass of its own.
+        left_to_torch: whether the model or the loss has done something that no kernel allows for.
     """
 
     observed: bool = False
-    differentiated: bool = False
+    left_to_torch: bool = False
 
     def needs_torch(self) -> bool:
         """Whether the backward pass that is running may need more than the kernels give."""
-        return self.differentiated or torch.is_grad_enabled()
+        return self.left_to_torch or torch.is_grad_enabled()
 
 
 class Convolution(Function):

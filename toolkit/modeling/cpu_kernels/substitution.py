@@ -32,12 +32,17 @@ _MIN_TILED_SIDE = 6  # In smaller images, too much of each tile is padding.
 # an activation without autograd's knowledge.
 _OBSERVERS = {
     Tensor.data.__get__,  # type: ignore[attr-defined]
-    Tensor.data.__set__,  # type: ignore[attr-defined]
     Tensor.grad_fn.__get__,  # type: ignore[union-attr]
     Tensor.register_hook,
     Tensor.retain_grad,
 }
-_BACKWARD_PASSES = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+# These start a backward pass of an unknown kind, or may give a saved tensor another layout.
+_BEYOND_THE_KERNELS = {
+    Tensor.backward,
+    Tensor.data.__set__,  # type: ignore[attr-defined]
+    torch.autograd.backward,
+    torch.autograd.grad,
+}
 
 
 def can_profit(model: nn.Module) -> bool:
@@ -61,8 +66,8 @@ class CpuKernels(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             if (substitute := _SUBSTITUTES.get(func)) is None:
                 self.graph.observed |= func in _OBSERVERS
-                self.graph.differentiated |= func in _BACKWARD_PASSES
-            elif args and not self.graph.differentiated and _is_plain_batch(args[0]):
+                self.graph.left_to_torch |= func in _BEYOND_THE_KERNELS
+            elif args and not self.graph.left_to_torch and _is_plain_batch(args[0]):
                 result = substitute(self.graph, *args, **kwargs)
                 if result is not None:
                     return result
