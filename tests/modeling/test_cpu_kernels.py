@@ -74,7 +74,14 @@ def test_convolutions(kernels_run, threads, count, inputs, outputs, height, widt
     layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=count > 1)
     x = images(count, inputs, height, width)
     assert_like_float64(layer, x)
-    assert kernels_run == ["convolve", "filter_gradient", "convolve"]
+    assert kernels_run == ["convolve", "convolve_backward"]
+
+
+def test_convolutions_that_need_only_one_of_their_gradients(kernels_run):
+    layer, x = nn.Conv2d(32, 48, 3, padding=1), images(9, 32, 7, 13)
+    assert_like_float64(layer, x, lambda layer, x: layer(x.detach()) + x[:, :1])
+    assert_like_float64(layer.requires_grad_(False), x)
+    assert kernels_run == ["convolve", "convolve_backward", "convolve", "convolve"]
 
 
 @pytest.mark.parametrize("threads", [1, 3])

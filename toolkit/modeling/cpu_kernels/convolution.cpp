@@ -1,114 +1,39 @@
-// 3×3 convolutions of stride 1 and padding 1 in float32, by Winograd's F(4×4, 3×3) as described by
-// Lavin and Gray (2016), "Fast Algorithms for Convolutional Neural Networks".
+// 3×3 convolutions of stride 1 and padding 1 in float32, by Winograd's method.
 //
-// A tile is 4×4 outputs, which depend on 6×6 inputs. Once inputs and filters are transformed, a
-// tile takes 36 multiplications for each pair of channels, where the direct method takes 144. Each
-// of the 36 "terms" is then a matrix product of its own, over a block of tiles that fits in the
-// cache.
+// Each of the 36 "terms" of a transformed tile is a matrix product of its own, over a block of
+// tiles that fits in the cache.
 
 #include <memory>
+#include <vector>
 
-#include "common.h"
+#include "winograd.h"
 
 namespace {
 
-constexpr int kOutputs = 4, kInputs = 6, kTaps = 3, kTerms = kInputs * kInputs;
 constexpr Index kTiles = 16;  // Tiles in a block.
+constexpr Index kCacheLine = 64;
 
-// The method evaluates polynomials at 0, ±a, ±b and infinity. The usual a = 1 and b = 2 round
-// several times worse than these values, whose powers float32 also holds exactly.
-constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
-constexpr float kAt0 = 1 / (a2 * b2), kAtA = 0.5f / (a2 * (a2 - b2)),
-                kAtB = 0.5f / (b2 * (b2 - a2));
-
-// The five transforms along one axis. In the paper's notation they are Bᵀ, G, Aᵀ, A and Gᵀ.
-
-struct FromInputs {
-  static constexpr int kFrom = kInputs, kTo = kInputs;
-  static INLINE void apply(const Vector* d, Vector* t) {
-    Vector even_a = d[4] - b2 * d[2], odd_a = d[3] - b2 * d[1];
-    Vector even_b = d[4] - a2 * d[2], odd_b = d[3] - a2 * d[1];
-    t[0] = d[4] - (a2 + b2) * d[2] + a2 * b2 * d[0],
-    t[5] = d[5] - (a2 + b2) * d[3] + a2 * b2 * d[1];
-    t[1] = even_a + a * odd_a, t[2] = even_a - a * odd_a;
-    t[3] = even_b + b * odd_b, t[4] = even_b - b * odd_b;
-  }
-};
-
-struct FromFilters {
-  static constexpr int kFrom = kTaps, kTo = kInputs;
-  static INLINE void apply(const Vector* w, Vector* t) {
-    Vector even_a = w[0] + a2 * w[2], even_b = w[0] + b2 * w[2];
-    t[0] = kAt0 * w[0], t[5] = w[2];
-    t[1] = kAtA * (even_a + a * w[1]), t[2] = kAtA * (even_a - a * w[1]);
-    t[3] = kAtB * (even_b + b * w[1]), t[4] = kAtB * (even_b - b * w[1]);
-  }
-};
-
-struct ToOutputs {
-  static constexpr int kFrom = kInputs, kTo = kOutputs;
-  static INLINE void apply(const Vector* t, Vector* y) {
-    Vector even_a = t[1] + t[2], odd_a = t[1] - t[2], even_b = t[3] + t[4], odd_b = t[3] - t[4];
-    y[0] = t[0] + even_a + even_b, y[1] = a * odd_a + b * odd_b;
-    y[2] = a2 * even_a + b2 * even_b, y[3] = t[5] + a * a2 * odd_a + b * b2 * odd_b;
-  }
-};
-
-struct FromOutputs {
-  static constexpr int kFrom = kOutputs, kTo = kInputs;
-  static INLINE void apply(const Vector* y, Vector* t) {
-    Vector even_a = y[0] + a2 * y[2], odd_a = y[1] + a2 * y[3];
-    Vector even_b = y[0] + b2 * y[2], odd_b = y[1] + b2 * y[3];
-    t[0] = y[0], t[5] = y[3];
-    t[1] = even_a + a * odd_a, t[2] = even_a - a * odd_a;
-    t[3] = even_b + b * odd_b, t[4] = even_b - b * odd_b;
-  }
-};
-
-struct ToFilters {
-  static constexpr int kFrom = kInputs, kTo = kTaps;
-  static INLINE void apply(const Vector* t, Vector* w) {
-    Vector even_a = kAtA * (t[1] + t[2]), even_b = kAtB * (t[3] + t[4]);
-    w[0] = kAt0 * t[0] + even_a + even_b, w[2] = t[5] + a2 * even_a + b2 * even_b;
-    w[1] = a * kAtA * (t[1] - t[2]) + b * kAtB * (t[3] - t[4]);
-  }
-};
-
-// Transforms a square along both axes. It is given by `read(y, x)`, and goes to `write(y, x,
-// value)`.
-template <class Transform, class Read, class Write>
-INLINE void transform(Read read, Write write) {
-  constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
-  Vector rows[kFrom][kTo], line[kFrom], column[kTo];
-  UNROLLED for (int y = 0; y < kFrom; ++y) {
-    UNROLLED for (int x = 0; x < kFrom; ++x) line[x] = read(y, x);
-    Transform::apply(line, rows[y]);
-  }
-  UNROLLED for (int x = 0; x < kTo; ++x) {
-    UNROLLED for (int y = 0; y < kFrom; ++y) line[y] = rows[y][x];
-    Transform::apply(line, column);
-    UNROLLED for (int y = 0; y < kTo; ++y) write(y, x, column[y]);
-  }
-}
-
-// One matrix for each term. A matrix is stored as [group of columns][row], and starts as zeros.
+// One matrix for each term, which starts as zeros. The order in memory is [panel of `kTiles` rows]
+// [group of columns][term][row], so the compiler knows the distance from one term to the next.
 struct Matrices {
+  static constexpr Index kTermStep = kTiles + 1;  // The spare keeps terms in different cache sets.
+  static constexpr Index kGroupStep = kTerms * kTermStep;
   Index rows, groups;
-  Index stride = rows * groups + 1;  // The spare vector keeps the terms in different cache sets.
-  std::unique_ptr<char[]> memory{new char[(kTerms * stride + 1) * sizeof(Vector)]()};
-  Vector* vectors = (Vector*)((uintptr_t(memory.get()) / sizeof(Vector) + 1) * sizeof(Vector));
+  Index bytes = rows / kTiles * groups * kGroupStep * sizeof(Vector);
+  std::unique_ptr<char[]> memory{new char[bytes + kCacheLine]()};
+  Vector* vectors = (Vector*)((uintptr_t(memory.get()) / kCacheLine + 1) * kCacheLine);
 
-  Vector* at(Index term, Index group, Index row) const {
-    return vectors + term * stride + group * rows + row;
+  Vector* at(Index term, Index group, size_t row) const {
+    return vectors + (row / kTiles * groups + group) * kGroupStep + term * kTermStep + row % kTiles;
   }
   auto reader(Index group, Index row) const {
-    return [first = at(0, group, row), step = stride](int y, int x) {
-      return first[(x * kInputs + y) * step];
+    return [first = at(0, group, row)](int y, int x) {
+      return first[(y * kInputs + x) * kTermStep];
     };
   }
   auto writer(Index group, Index row) const {
-    return [first = at(0, group, row), step = stride](int y, int x, Vector value) {
-      first[(x * kInputs + y) * step] = value;
+    return [first = at(0, group, row)](int y, int x, Vector value) {
+      first[(y * kInputs + x) * kTermStep] = value;
     };
   }
 };
@@ -118,7 +43,6 @@ struct Square {
   Vector* corner;
   Index row_step, pixel_step, top, bottom, left, right;
 
-  bool has(int y, int x) const { return y >= top && y < bottom && x >= left && x < right; }
   Vector& at(int y, int x, Index group) const {
     return corner[y * row_step + x * pixel_step + group];
   }
@@ -129,6 +53,7 @@ struct Images {
   Index count, height, width, groups;
   Index down = (height + kOutputs - 1) / kOutputs, across = (width + kOutputs - 1) / kOutputs;
   Index blocks = (count * down * across + kTiles - 1) / kTiles;
+  std::vector<float> padding = std::vector<float>(kInputs * groups * kLanes);  // A row of a tile.
 
   // Calls `visit(row in the block, square)` for each tile of a block, widened by `margin` pixels.
   // Tiles are numbered row by row through all images, and the last block can run past the end.
@@ -148,27 +73,56 @@ struct Images {
   }
 };
 
+// Fetches a block's pixels into the cache, a part with each term. Multiplying reads nothing from
+// main memory, so the processor can do both at once.
+struct Prefetcher {
+  uintptr_t next;
+  Index lines_per_term;
+
+  // Tiles with a `margin` reach that many rows further down, and the rows above are in the cache.
+  Prefetcher(const Images& images, Index block, Index margin) {
+    const Index tile = block * kTiles, band = tile / images.across;
+    const Index row = band / images.down * images.height + band % images.down * kOutputs + margin;
+    const Index pixel_bytes = images.groups * sizeof(Vector), tile_pixels = kOutputs * kOutputs;
+    const Index pixel = row * images.width + tile % images.across * tile_pixels;
+    const Index lines = images.values ? kTiles * tile_pixels * pixel_bytes / kCacheLine : 0;
+    next = uintptr_t(images.values) + pixel * pixel_bytes;
+    lines_per_term = (lines + kTerms - 1) / kTerms;
+  }
+
+  INLINE void advance() {
+    for (Index line = 0; line < lines_per_term; ++line, next += kCacheLine)
+      __builtin_prefetch((const void*)next, 0, 2);
+  }
+};
+
 template <class Transform>
 void read_tiles(const Images& images, Index block, const Matrices& terms) {
   constexpr int kSide = Transform::kFrom;
+  const Vector* padding = (const Vector*)images.padding.data();
   images.each_tile(block, (kSide - kOutputs) / 2, [&](Index row, const Square square) {
-    const bool whole = square.has(0, 0) && square.has(kSide - 1, kSide - 1);
+    const Vector* rows[kSide];
+    UNROLLED for (int y = 0; y < kSide; ++y)
+      rows[y] = y >= square.top && y < square.bottom ? &square.at(y, 0, 0) : padding;
+    auto has_column = [&](int x) { return x >= square.left && x < square.right; };
     for (Index group = 0; group < images.groups; ++group) {
-      auto inside = [&](int y, int x) { return square.at(y, x, group); };
-      auto padded = [&](int y, int x) { return square.has(y, x) ? inside(y, x) : Vector{}; };
-      if (whole) transform<Transform>(inside, terms.writer(group, row));
-      else transform<Transform>(padded, terms.writer(group, row));
+      auto read = [&](int y, int x) { return rows[y][x * square.pixel_step + group]; };
+      transform<Transform>(read, terms.writer(group, row), has_column);
     }
   });
 }
 
 void write_tiles(const Matrices& terms, const Vector* bias, Index block, const Images& images) {
   images.each_tile(block, 0, [&](Index row, const Square square) {
+    const bool whole = square.bottom >= kOutputs && square.right >= kOutputs;
     for (Index group = 0; group < images.groups; ++group) {
       const Vector added = bias ? bias[group] : Vector{};
-      transform<ToOutputs>(terms.reader(group, row), [&](int y, int x, Vector value) {
-        if (y < square.bottom && x < square.right) square.at(y, x, group) = value + added;
-      });
+      auto inside = [&](int y, int x, Vector value) { square.at(y, x, group) = value + added; };
+      auto clipped = [&](int y, int x, Vector value) {
+        if (y < square.bottom && x < square.right) inside(y, x, value);
+      };
+      if (whole) transform<ToOutputs>(terms.reader(group, row), inside);
+      else transform<ToOutputs>(terms.reader(group, row), clipped);
     }
   });
 }
@@ -182,28 +136,40 @@ void each_filter(Vector* filters, const Matrices& terms, Visit visit) {
       visit(group, row, Square{filters + row * terms.groups, kTaps * tap, tap});
 }
 
+Matrices transform_filters(Vector* filters, Index inputs, Index outputs) {
+  Matrices terms{inputs, outputs / kLanes};
+  each_filter(filters, terms, [&](Index group, Index row, const Square taps) {
+    auto read = [&](int y, int x) { return taps.at(y, x, group); };
+    transform<FromFilters>(read, terms.writer(group, row));
+  });
+  return terms;
+}
+
 // out = left × right for one term, or out += leftᵀ × right if `kTransposed`. The rows of `left` are
 // tiles. The sums for `kWidth` groups of columns fill half of the vector registers.
 template <bool kTransposed, Index kWidth>
 void multiply_by(const Matrices& left, const Matrices& right, const Matrices& out, Index term) {
   constexpr Index kRows = kLanes / kWidth, kRowStep = kTransposed ? 1 : kLanes;
-  const Index depth = right.rows;
+  constexpr Index kGroup = Matrices::kGroupStep;
+  const Index depth = kTransposed ? kTiles : right.rows, rows = kTransposed ? out.rows : kTiles;
   for (Index group = 0; group < out.groups; group += kWidth)
-    for (Index first = 0; first < out.rows; first += kRows) {
+    for (Index first = 0; first < rows; first += kRows) {
       Vector sums[kRows][kWidth] = {};
       const Vector* vectors = right.at(term, group, 0);
-      for (Index start = 0; start < depth; start += kLanes) {
-        const float* numbers = kTransposed
-                                   ? (float*)left.at(term, first / kLanes, start) + first % kLanes
-                                   : (float*)left.at(term, start / kLanes, first);
-#pragma GCC unroll 2
-        for (Index step = 0; step < kLanes; ++step, ++vectors, numbers += kTransposed ? kLanes : 1)
+      const float* numbers = kTransposed ? (float*)left.at(term, first / kLanes, 0) + first % kLanes
+                                         : (float*)left.at(term, 0, first);
+      for (Index start = 0; start < depth; start += kTiles) {
+        UNROLLED for (Index step = 0; step < kTiles; ++step) {
+          const Index at =
+              kTransposed ? step * kLanes : step / kLanes * kGroup * kLanes + step % kLanes;
           UNROLLED for (Index row = 0; row < kRows; ++row)
             UNROLLED for (Index column = 0; column < kWidth; ++column)
-              sums[row][column] += numbers[row * kRowStep] * vectors[column * depth];
+              sums[row][column] += numbers[at + row * kRowStep] * vectors[column * kGroup + step];
+        }
+        vectors += right.groups * kGroup, numbers += kTiles * kGroup;
       }
       UNROLLED for (Index column = 0; column < kWidth; ++column) {
-        Vector* to = out.at(term, group + column, first);
+        Vector* to = out.at(term, group, first) + column * kGroup;
         UNROLLED for (Index row = 0; row < kRows; ++row)
           to[row] = kTransposed ? to[row] + sums[row][column] : sums[row][column];
       }
@@ -224,42 +190,55 @@ extern "C" void convolve(Index threads, Index count, Index height, Index width, 
                          Vector* y_values) {
   const Images x{x_values, count, height, width, inputs / kLanes};
   const Images y{y_values, count, height, width, outputs / kLanes};
-  const Matrices weights{inputs, y.groups};
-  each_filter(filters, weights, [&](Index group, Index row, const Square taps) {
-    auto read = [&](int y, int x) { return taps.at(y, x, group); };
-    transform<FromFilters>(read, weights.writer(group, row));
-  });
+  const Matrices weights = transform_filters(filters, inputs, outputs);
   in_parallel(x.blocks, threads, [&](Index, Index begin, Index end) {
     const Matrices tiles{kTiles, x.groups}, products{kTiles, y.groups};
     for (Index block = begin; block < end; ++block) {
       read_tiles<FromInputs>(x, block, tiles);
-      for (Index term = 0; term < kTerms; ++term) multiply<false>(tiles, weights, products, term);
+      Prefetcher coming_x{x, block + 1, 1}, coming_y{y, block, 0};
+      for (Index term = 0; term < kTerms; ++term) {
+        coming_x.advance(), coming_y.advance();
+        multiply<false>(tiles, weights, products, term);
+      }
       write_tiles(products, bias, block, y);
     }
   });
 }
 
-// Each thread adds its part of the gradient to its own filters in `dfilters`, which start as zeros.
-extern "C" void filter_gradient(Index threads, Index count, Index height, Index width, Index inputs,
-                                Index outputs, Vector* x_values, Vector* dy_values,
-                                Vector* dfilters) {
+// The input's gradient is the convolution of `dy` with the `reversed` filters [3][3][output][input].
+// The gradient of those filters needs the same transformed tiles of `dy`, so one pass finds both.
+// Each thread adds its part of that gradient to its own zeros in `dreversed`. `dx_values` may be
+// null.
+extern "C" void convolve_backward(Index threads, Index count, Index height, Index width,
+                                  Index inputs, Index outputs, Vector* x_values, Vector* dy_values,
+                                  Vector* reversed, Vector* dx_values, Vector* dreversed) {
   constexpr Index kBlocksPerSum = 32;  // Short sums round less than one long sum would.
   const Images x{x_values, count, height, width, inputs / kLanes};
+  const Images dx{dx_values, count, height, width, inputs / kLanes};
   const Images dy{dy_values, count, height, width, outputs / kLanes};
+  const Matrices weights = transform_filters(reversed, outputs, inputs);
   in_parallel(x.blocks, threads, [&](Index thread, Index begin, Index end) {
-    const Matrices tiles{kTiles, x.groups}, gradients{kTiles, dy.groups}, sums{inputs, dy.groups};
-    Vector* own = dfilters + thread * kTaps * kTaps * inputs * dy.groups;
+    const Matrices tiles{kTiles, x.groups}, gradients{kTiles, dy.groups}, sums{outputs, x.groups};
+    Vector* own = dreversed + thread * kTaps * kTaps * outputs * x.groups;
     for (Index block = begin; block < end; ++block) {
-      read_tiles<FromInputs>(x, block, tiles);
-      read_tiles<FromOutputs>(dy, block, gradients);
-      for (Index term = 0; term < kTerms; ++term) multiply<true>(tiles, gradients, sums, term);
+      read_tiles<FromInputs>(dy, block, gradients);
+      read_tiles<FromOutputs>(x, block, tiles);
+      Prefetcher coming_x{x, block + 1, 0}, coming_dy{dy, block + 1, 1}, coming_dx{dx, block, 0};
+      for (Index term = 0; term < kTerms; ++term) {
+        coming_x.advance(), coming_dx.advance();
+        multiply<true>(gradients, tiles, sums, term);
+        coming_dy.advance();
+        // This term of `x` has been used, so its place can take the same term of `dx`.
+        if (dx_values) multiply<false>(gradients, weights, tiles, term);
+      }
+      if (dx_values) write_tiles(tiles, nullptr, block, dx);
       // Counting back from the end makes the last block end a sum.
       if ((end - 1 - block) % kBlocksPerSum) continue;
       each_filter(own, sums, [&](Index group, Index row, const Square taps) {
         auto add = [&](int y, int x, Vector value) { taps.at(y, x, group) += value; };
         transform<ToFilters>(sums.reader(group, row), add);
       });
-      std::memset(sums.vectors, 0, kTerms * sums.stride * sizeof(Vector));
+      std::memset(sums.vectors, 0, sums.bytes);
     }
   });
 }

@@ -53,8 +53,13 @@ class Convolution(Function):
         if ctx.graph.needs_torch():
             return _convolution_gradients_from_torch(ctx, x, weight, dy)
         dy = _dense(dy)
-        dweight = _filter_gradient(x, dy, weight) if needs_weight else None
-        dx = _convolve(dy, _reversed(weight), None) if needs_x else None
+        if not needs_weight:
+            dx = _convolve(dy, _reversed(weight), None) if needs_x else None
+            return dx, None, _bias_gradient(ctx, dy), None
+        dx, filters = torch.empty_like(x) if needs_x else None, _filters(_reversed(weight))
+        by_thread = x.new_zeros(torch.get_num_threads(), *filters.shape)
+        call("convolve_backward", *_sizes(x, weight), x, dy, filters, dx, by_thread)
+        dweight = torch.empty_like(weight).copy_(_reversed(_summed_filters(by_thread)))
         return dx, dweight, _bias_gradient(ctx, dy), None
 
 
@@ -73,7 +78,9 @@ class FirstConvolution(Function):
         if ctx.graph.needs_torch():
             return _convolution_gradients_from_torch(ctx, x, weight, dy)
         dbias = x.new_zeros(torch.get_num_threads(), len(weight))
-        dweight = _filter_gradient(x, _dense(dy), weight, "first_filter_gradient", dbias)
+        by_thread = x.new_zeros(torch.get_num_threads(), 3, 3, x.shape[1], len(weight))
+        call("first_filter_gradient", *_sizes(x, weight), x, _dense(dy), by_thread, dbias)
+        dweight = torch.empty_like(weight).copy_(_summed_filters(by_thread))
         return None, dweight, dbias.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
@@ -83,20 +90,24 @@ def _reversed(weight: Tensor) -> Tensor:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str = "convolve") -> Tensor:
-    (count, inputs, height, width), outputs = x.shape, len(weight)
-    filters = weight.permute(2, 3, 1, 0).contiguous()
-    y = _empty(x, count, outputs, height, width)
-    call(kernel, count, height, width, inputs, outputs, x, filters, bias, y)
+    y = _empty(x, len(x), len(weight), *x.shape[2:])
+    call(kernel, *_sizes(x, weight), x, _filters(weight), bias, y)
     return y
 
 
-def _filter_gradient(
-    x: Tensor, dy: Tensor, weight: Tensor, kernel: str = "filter_gradient", *more: Tensor
-) -> Tensor:
-    (count, inputs, height, width), outputs = x.shape, len(weight)
-    by_thread = x.new_zeros(torch.get_num_threads(), 3, 3, inputs, outputs)
-    call(kernel, count, height, width, inputs, outputs, x, dy, by_thread, *more)
-    return torch.empty_like(weight).copy_(by_thread.sum(0).permute(3, 2, 0, 1))
+def _sizes(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    count, inputs, height, width = x.shape
+    return count, height, width, inputs, len(weight)
+
+
+def _filters(weight: Tensor) -> Tensor:
+    """Return a weight in the kernels' layout, which is (3, 3, inputs, outputs)."""
+    return weight.permute(2, 3, 1, 0).contiguous()
+
+
+def _summed_filters(by_thread: Tensor) -> Tensor:
+    """Add up the threads' filters, and return the sum in a weight's shape."""
+    return by_thread.sum(0).permute(3, 2, 0, 1)
 
 
 class AmxConvolution(Function):
@@ -124,9 +135,9 @@ class AmxConvolution(Function):
 
 
 def _amx_filter_gradient(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
-    (count, inputs, height, width), outputs = x.shape, len(weight)
+    outputs, inputs = weight.shape[:2]
     by_thread = weight.new_zeros(torch.get_num_threads(), inputs // 16, outputs // 16, 9, 16, 16)
-    call("amx_filter_gradient", count, height, width, inputs, outputs, x, dy, by_thread)
+    call("amx_filter_gradient", *_sizes(x, weight), x, dy, by_thread)
     return by_thread.sum(0).permute(1, 3, 0, 4, 2).reshape(weight.shape)
 
 
