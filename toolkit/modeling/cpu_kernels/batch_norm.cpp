@@ -51,10 +51,14 @@ struct Stripes {
     return totals;
   }
 
+  // Visits the last part of the batch first. Within a part it goes forwards, which reads faster.
   template <class Visit>
   void backwards(Visit visit) const {
+    const Index part = (1 << 16) / length + 1;
     in_parallel(count, threads, [&](Index, Index begin, Index end) {
-      for (Index stripe = end; stripe-- > begin;) visit(stripe * length, size(stripe));
+      for (; end > begin; end -= part)
+        for (Index stripe = std::max(begin, end - part); stripe < end; ++stripe)
+          visit(stripe * length, size(stripe));
     });
   }
 };
@@ -99,8 +103,8 @@ void forward(const Stripes& batch, const T* x, const float* weight, const float*
   const auto scale = batch.spread([&](Index c) { return inverse_std[c] * weight[c]; });
   const auto shift = batch.spread([&](Index c) { return bias[c]; });
   batch.backwards([&](Index start, Index size) {
-    prefetch_ahead(x + start, size, -4096);
-    prefetch_ahead(y + start, size, -4096);
+    prefetch_ahead(x + start, size);
+    prefetch_ahead(y + start, size);
 #pragma omp simd
     for (Index at = 0; at < size; ++at)
       store(y + start + at, normalized(load(x + start + at) - centre[at], scale[at], shift[at]));
@@ -137,9 +141,9 @@ void backward(const Stripes& batch, const T* x, const T* dy, const float* weight
   const auto slope =
       batch.spread([&](Index c) { return dweight[c] * inverse_std[c] / batch.pixels; });
   batch.backwards([&](Index start, Index size) {
-    prefetch_ahead(x + start, size, -4096);
-    prefetch_ahead(dy + start, size, -4096);
-    prefetch_ahead(dx + start, size, -4096);
+    prefetch_ahead(x + start, size);
+    prefetch_ahead(dy + start, size);
+    prefetch_ahead(dx + start, size);
 #pragma omp simd
     for (Index at = 0; at < size; ++at) {
       float centred = load(x + start + at) - centre[at];
