@@ -218,7 +218,14 @@ def randomised(kind, **options):
 
 
 def inputs():
-    return torch.randn(2, 3, 8, 8), torch.tensor([32, 800])
+    return torch.randn(2, 3, 8, 8).double(), torch.tensor([32, 800])
+
+
+def in_float64(network, time_layers):
+    """In float32, each network's own rounding is as large as the tolerance of the comparison."""
+    # The time's sines and cosines stay in float32, as diffusers computes them.
+    time_layers.register_forward_pre_hook(lambda _, args: args[0].double())
+    return network.double()
 
 
 @pytest.mark.parametrize("saved_as", ["average", "model", "bare"])
@@ -234,8 +241,9 @@ def test_ddpm_torch_predicts_as_its_own_network(tmp_path, saved_as):
     }
     torch.save(forms[saved_as], tmp_path / "teacher.pt")
     teacher, batch = DdpmTorchTeacher(tmp_path / "teacher.pt", 32), inputs()
-    assert_close(teacher(*batch), network(*batch), atol=2e-5, rtol=0)
     assert_close(teacher.alpha_bars, alpha_bars("linear").float(), atol=0, rtol=1e-3)
+    expected = in_float64(network, network.embed)(*batch)
+    assert_close(teacher.double()(*batch), expected, atol=2e-5, rtol=0)
     assert teacher.shape == (3, 32, 32)
 
 
@@ -246,14 +254,14 @@ def test_improved_diffusion_predicts_as_its_own_network(tmp_path, classes):
     torch.save(network.state_dict(), tmp_path / "teacher.pt")
     teacher = ImprovedDiffusionTeacher(tmp_path / "teacher.pt", 16)
     batch = *inputs(), torch.tensor([2, 0]) if classes else None
-    expected = network(*batch)[:, :3]
-    assert_close(teacher(*batch), expected, atol=2e-5, rtol=0)
     assert_close(teacher.alpha_bars, alpha_bars("cosine").float(), atol=0, rtol=1e-3)
+    expected = in_float64(network, network.time_embed)(*batch)[:, :3]
+    assert_close(teacher.double()(*batch), expected, atol=2e-5, rtol=0)
     assert len(teacher.classes) == classes
 
     rebuilt = ImprovedDiffusionTeacher(tmp_path / "gone.pt", 16, blueprint=teacher.blueprint)
     rebuilt.load_state_dict(teacher.state_dict())
-    assert_close(rebuilt(*batch), expected, atol=2e-5, rtol=0)
+    assert_close(rebuilt.double()(*batch), expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
