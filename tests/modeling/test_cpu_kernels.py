@@ -67,7 +67,15 @@ def norm(channels, **options):
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     ("count", "inputs", "outputs", "height", "width"),
-    [(3, 16, 16, 28, 28), (9, 48, 32, 7, 13), (37, 32, 80, 6, 9), (1, 16, 32, 130, 67)],
+    [
+        (3, 16, 16, 28, 28),
+        (9, 48, 32, 7, 13),
+        (37, 32, 80, 6, 9),
+        (1, 16, 32, 130, 67),
+        # Wide layers multiply several blocks of tiles at a time, and their last pass is shorter.
+        (83, 256, 240, 7, 7),
+        (71, 48, 176, 15, 15),
+    ],
 )
 def test_convolutions(kernels_run, threads, count, inputs, outputs, height, width):
     torch.set_num_threads(threads)
@@ -93,6 +101,26 @@ def test_convolutions_of_grey_and_colour_images(kernels_run, threads, inputs, ou
     assert kernels_run == ["first_convolve", "first_filter_gradient"]
     with CpuKernels():
         assert layer(torch.zeros(x.shape)).is_contiguous()  # The usual layout stays as it is.
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("shape", "outputs"), [((33, 32, 13, 17), 48), ((83, 144, 7, 7), 256)])
+def test_convolutions_in_bfloat16_without_amx(kernels_run, monkeypatch, threads, shape, outputs):
+    library.load()  # The library is built for the real processor.
+    monkeypatch.setattr(library, "has_amx", lambda: False)
+    torch.set_num_threads(threads)
+    layer, x = nn.Conv2d(shape[1], outputs, 3, padding=1), images(*shape, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = outcome(layer, x, CpuKernels())
+    exact = outcome(layer.bfloat16().double(), x.double(), contextlib.nullcontext())
+    assert [value.dtype for value in ours] == [torch.bfloat16] * 2 + [torch.float32] * 2
+    for found, wanted in zip(ours[:2], exact[:2], strict=True):
+        # Only a value that lies almost halfway between two bfloat16 numbers may round differently.
+        assert (found == wanted.bfloat16()).double().mean() > 0.99
+        assert (found - wanted).norm() <= 2e-3 * wanted.norm()
+    for found, wanted in zip(ours[2:], exact[2:], strict=True):
+        assert (found - wanted).norm() <= 1e-5 * wanted.norm()
+    assert kernels_run == ["convolve", "convolve_backward"]
 
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("amx_bf16"), reason="needs AMX")

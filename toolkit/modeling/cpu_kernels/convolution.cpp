@@ -1,8 +1,10 @@
-// 3×3 convolutions of stride 1 and padding 1 in float32, by Winograd's method.
+// 3×3 convolutions of stride 1 and padding 1, by Winograd's method. The images are stored in
+// float32 or bfloat16, and all arithmetic is in float32.
 //
 // Each of the 36 "terms" of a transformed tile is a matrix product of its own, over a block of
 // tiles that fits in the cache.
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -13,14 +15,20 @@ namespace {
 constexpr Index kTiles = 16;  // Tiles in a block.
 constexpr Index kCacheLine = 64;
 
-// One matrix for each term, which starts as zeros. The order in memory is [panel of `kTiles` rows]
-// [group of columns][term][row], so the compiler knows the distance from one term to the next.
+// How many blocks are multiplied together. The transformed filters of a wide layer do not stay in a
+// core's cache, so each pass over them has to serve more tiles.
+Index blocks_per_pass(Index inputs, Index outputs, Index available) {
+  return std::max<Index>(1, std::min(inputs * outputs / (64 * 64), available));
+}
+
+// One matrix for each term. The order in memory is [panel of `kTiles` rows][group of columns][term]
+// [row], so the compiler knows the distance from one term to the next.
 struct Matrices {
   static constexpr Index kTermStep = kTiles + 1;  // The spare keeps terms in different cache sets.
   static constexpr Index kGroupStep = kTerms * kTermStep;
   Index rows, groups;
   Index bytes = rows / kTiles * groups * kGroupStep * sizeof(Vector);
-  std::unique_ptr<char[]> memory{new char[bytes + kCacheLine]()};
+  std::unique_ptr<char[]> memory{new char[bytes + kCacheLine]};
   Vector* vectors = (Vector*)((uintptr_t(memory.get()) / kCacheLine + 1) * kCacheLine);
 
   Vector* at(Index term, Index group, size_t row) const {
@@ -39,33 +47,35 @@ struct Matrices {
 };
 
 // A square of pixels, of which only the rows and columns in these ranges are inside the image.
+template <class T>
 struct Square {
-  Vector* corner;
+  T* corner;
   Index row_step, pixel_step, top, bottom, left, right;
 
-  Vector& at(int y, int x, Index group) const {
-    return corner[y * row_step + x * pixel_step + group];
+  T* at(int y, int x, Index group) const {
+    return corner + y * row_step + x * pixel_step + group * kLanes;
   }
 };
 
+template <class T>
 struct Images {
-  Vector* values;
+  T* values;
   Index count, height, width, groups;
   Index down = (height + kOutputs - 1) / kOutputs, across = (width + kOutputs - 1) / kOutputs;
   Index blocks = (count * down * across + kTiles - 1) / kTiles;
-  std::vector<float> padding = std::vector<float>(kInputs * groups * kLanes);  // A row of a tile.
+  std::vector<T> padding = std::vector<T>(kInputs * groups * kLanes);  // A row of a tile.
 
-  // Calls `visit(row in the block, square)` for each tile of a block, widened by `margin` pixels.
+  // Calls `visit(row, square)` for each tile of `length` blocks, widened by `margin` pixels.
   // Tiles are numbered row by row through all images, and the last block can run past the end.
   template <class Visit>
-  INLINE void each_tile(Index block, Index margin, Visit visit) const {
-    const Index first = block * kTiles;
+  INLINE void each_tile(Index block, Index length, Index margin, Visit visit) const {
+    const Index first = block * kTiles, channels = groups * kLanes;
     Index image = first / across / down, y = first / across % down * kOutputs;
     Index x = first % across * kOutputs;
-    for (Index row = 0; row < kTiles; ++row) {
+    for (Index row = 0; row < length * kTiles; ++row) {
       const Index top = y - margin, left = x - margin, bottom = image < count ? height - top : 0;
-      Vector* corner = values + ((image * height + top) * width + left) * groups;
-      visit(row, Square{corner, width * groups, groups, -top, bottom, -left, width - left});
+      T* corner = values + ((image * height + top) * width + left) * channels;
+      visit(row, Square<T>{corner, width * channels, channels, -top, bottom, -left, width - left});
       if ((x += kOutputs) < width) continue;
       x = 0;
       if ((y += kOutputs) >= height) y = 0, ++image;
@@ -80,10 +90,11 @@ struct Prefetcher {
   Index lines_per_term;
 
   // Tiles with a `margin` reach that many rows further down, and the rows above are in the cache.
-  Prefetcher(const Images& images, Index block, Index margin) {
+  template <class T>
+  Prefetcher(const Images<T>& images, Index block, Index margin) {
     const Index tile = block * kTiles, band = tile / images.across;
     const Index row = band / images.down * images.height + band % images.down * kOutputs + margin;
-    const Index pixel_bytes = images.groups * sizeof(Vector), tile_pixels = kOutputs * kOutputs;
+    const Index pixel_bytes = images.groups * kLanes * sizeof(T), tile_pixels = kOutputs * kOutputs;
     const Index pixel = row * images.width + tile % images.across * tile_pixels;
     const Index lines = images.values ? kTiles * tile_pixels * pixel_bytes / kCacheLine : 0;
     next = uintptr_t(images.values) + pixel * pixel_bytes;
@@ -96,28 +107,35 @@ struct Prefetcher {
   }
 };
 
-template <class Transform>
-void read_tiles(const Images& images, Index block, const Matrices& terms) {
+// Transforms the tiles of `blocks` blocks, from the `first` on, into rows of `terms`.
+template <class Transform, class T>
+void read_tiles(const Images<T>& images, Index first, Index blocks, const Matrices& terms) {
   constexpr int kSide = Transform::kFrom;
-  const Vector* padding = (const Vector*)images.padding.data();
-  images.each_tile(block, (kSide - kOutputs) / 2, [&](Index row, const Square square) {
-    const Vector* rows[kSide];
+  const T* padding = images.padding.data();
+  images.each_tile(first, blocks, (kSide - kOutputs) / 2, [&](Index row, const Square<T> square) {
+    const T* rows[kSide];
     UNROLLED for (int y = 0; y < kSide; ++y)
-      rows[y] = y >= square.top && y < square.bottom ? &square.at(y, 0, 0) : padding;
+      rows[y] = y >= square.top && y < square.bottom ? square.at(y, 0, 0) : padding;
     auto has_column = [&](int x) { return x >= square.left && x < square.right; };
     for (Index group = 0; group < images.groups; ++group) {
-      auto read = [&](int y, int x) { return rows[y][x * square.pixel_step + group]; };
+      auto read = [&](int y, int x) {
+        return load_vector(rows[y] + x * square.pixel_step + group * kLanes);
+      };
       transform<Transform>(read, terms.writer(group, row), has_column);
     }
   });
 }
 
-void write_tiles(const Matrices& terms, const Vector* bias, Index block, const Images& images) {
-  images.each_tile(block, 0, [&](Index row, const Square square) {
+template <class T>
+void write_tiles(const Matrices& terms, const Vector* bias, Index first, Index blocks,
+                 const Images<T>& images) {
+  images.each_tile(first, blocks, 0, [&](Index row, const Square<T> square) {
     const bool whole = square.bottom >= kOutputs && square.right >= kOutputs;
     for (Index group = 0; group < images.groups; ++group) {
       const Vector added = bias ? bias[group] : Vector{};
-      auto inside = [&](int y, int x, Vector value) { square.at(y, x, group) = value + added; };
+      auto inside = [&](int y, int x, Vector value) {
+        store_vector(square.at(y, x, group), value + added);
+      };
       auto clipped = [&](int y, int x, Vector value) {
         if (y < square.bottom && x < square.right) inside(y, x, value);
       };
@@ -127,31 +145,49 @@ void write_tiles(const Matrices& terms, const Vector* bias, Index block, const I
   });
 }
 
-// Calls `visit(group, row, square)` for each vector of filters [3][3][input][output].
+// Calls `visit(group, row, square)` for each vector of one panel of the filters, whose layout is
+// [3][3][row][column].
 template <class Visit>
-void each_filter(Vector* filters, const Matrices& terms, Visit visit) {
-  const Index tap = terms.rows * terms.groups;
+void each_filter(float* filters, const Matrices& terms, Index panel, Visit visit) {
+  const Index columns = terms.groups * kLanes, tap = terms.rows * columns;
   for (Index group = 0; group < terms.groups; ++group)
-    for (Index row = 0; row < terms.rows; ++row)
-      visit(group, row, Square{filters + row * terms.groups, kTaps * tap, tap});
+    for (Index row = panel * kTiles; row < (panel + 1) * kTiles; ++row)
+      visit(group, row, Square<float>{filters + row * columns, kTaps * tap, tap});
 }
 
-Matrices transform_filters(Vector* filters, Index inputs, Index outputs) {
+Matrices transform_filters(Index threads, float* filters, Index inputs, Index outputs) {
   Matrices terms{inputs, outputs / kLanes};
-  each_filter(filters, terms, [&](Index group, Index row, const Square taps) {
-    auto read = [&](int y, int x) { return taps.at(y, x, group); };
-    transform<FromFilters>(read, terms.writer(group, row));
+  in_parallel(inputs / kTiles, threads, [&](Index, Index begin, Index end) {
+    for (Index panel = begin; panel < end; ++panel)
+      each_filter(filters, terms, panel, [&](Index group, Index row, const Square<float> taps) {
+        auto read = [&](int y, int x) { return load_vector(taps.at(y, x, group)); };
+        transform<FromFilters>(read, terms.writer(group, row));
+      });
   });
   return terms;
 }
 
+// Adds the gradient of the transformed filters to that of the filters.
+void add_to_filters(const Matrices& terms, float* filters) {
+  for (Index panel = 0; panel < terms.rows / kTiles; ++panel)
+    each_filter(filters, terms, panel, [&](Index group, Index row, const Square<float> taps) {
+      auto add = [&](int y, int x, Vector value) {
+        store_vector(taps.at(y, x, group), load_vector(taps.at(y, x, group)) + value);
+      };
+      transform<ToFilters>(terms.reader(group, row), add);
+    });
+}
+
 // out = left × right for one term, or out += leftᵀ × right if `kTransposed`. The rows of `left` are
-// tiles. The sums for `kWidth` groups of columns fill half of the vector registers.
+// tiles, of which the first `tiles` are in use. The sums for `kWidth` groups of columns fill half
+// of the vector registers.
 template <bool kTransposed, Index kWidth>
-void multiply_by(const Matrices& left, const Matrices& right, const Matrices& out, Index term) {
+void multiply_by(const Matrices& left, const Matrices& right, const Matrices& out, Index term,
+                 Index tiles) {
   constexpr Index kRows = kLanes / kWidth, kRowStep = kTransposed ? 1 : kLanes;
   constexpr Index kGroup = Matrices::kGroupStep;
-  const Index depth = kTransposed ? kTiles : right.rows, rows = kTransposed ? out.rows : kTiles;
+  const Index depth = kTransposed ? tiles : right.rows, rows = kTransposed ? out.rows : tiles;
+  const Index numbers_step = (kTransposed ? left.groups * kLanes : kTiles) * kGroup;
   for (Index group = 0; group < out.groups; group += kWidth)
     for (Index first = 0; first < rows; first += kRows) {
       Vector sums[kRows][kWidth] = {};
@@ -166,7 +202,7 @@ void multiply_by(const Matrices& left, const Matrices& right, const Matrices& ou
             UNROLLED for (Index column = 0; column < kWidth; ++column)
               sums[row][column] += numbers[at + row * kRowStep] * vectors[column * kGroup + step];
         }
-        vectors += right.groups * kGroup, numbers += kTiles * kGroup;
+        vectors += right.groups * kGroup, numbers += numbers_step;
       }
       UNROLLED for (Index column = 0; column < kWidth; ++column) {
         Vector* to = out.at(term, group, first) + column * kGroup;
@@ -177,68 +213,87 @@ void multiply_by(const Matrices& left, const Matrices& right, const Matrices& ou
 }
 
 template <bool kTransposed>
-void multiply(const Matrices& left, const Matrices& right, const Matrices& out, Index term) {
-  if (out.groups % 2) multiply_by<kTransposed, 1>(left, right, out, term);
-  else multiply_by<kTransposed, 2>(left, right, out, term);
+void multiply(const Matrices& left, const Matrices& right, const Matrices& out, Index term,
+              Index blocks) {
+  if (out.groups % 2) multiply_by<kTransposed, 1>(left, right, out, term, blocks * kTiles);
+  else multiply_by<kTransposed, 2>(left, right, out, term, blocks * kTiles);
+}
+
+template <class T>
+void forward(Index threads, const Images<T>& x, const Matrices& weights, const Vector* bias,
+             const Images<T>& y) {
+  in_parallel(x.blocks, threads, [&](Index, Index begin, Index end) {
+    const Index most = blocks_per_pass(x.groups * kLanes, y.groups * kLanes, end - begin);
+    const Matrices tiles{most * kTiles, x.groups}, products{most * kTiles, y.groups};
+    for (Index first = begin; first < end; first += most) {
+      const Index blocks = std::min(most, end - first);
+      read_tiles<FromInputs>(x, first, blocks, tiles);
+      Prefetcher coming_x{x, first + blocks, 1}, coming_y{y, first, 0};
+      for (Index term = 0; term < kTerms; ++term) {
+        coming_x.advance(), coming_y.advance();
+        multiply<false>(tiles, weights, products, term, blocks);
+      }
+      write_tiles(products, bias, first, blocks, y);
+    }
+  });
+}
+
+template <class T>
+void backward(Index threads, const Images<T>& x, const Images<T>& dy, const Matrices& weights,
+              const Images<T>& dx, float* dreversed) {
+  constexpr Index kPassesPerSum = 32;  // Short sums round less than one long sum would.
+  const Index inputs = x.groups * kLanes, outputs = dy.groups * kLanes;
+  in_parallel(x.blocks, threads, [&](Index thread, Index begin, Index end) {
+    const Index most = blocks_per_pass(inputs, outputs, end - begin);
+    const Matrices tiles{most * kTiles, x.groups}, gradients{most * kTiles, dy.groups};
+    const Matrices sums{outputs, x.groups};
+    bool sum_begins = true;
+    for (Index first = begin; first < end; first += most) {
+      const Index blocks = std::min(most, end - first), next = first + blocks;
+      if (sum_begins) std::memset(sums.vectors, 0, sums.bytes);
+      read_tiles<FromInputs>(dy, first, blocks, gradients);
+      read_tiles<FromOutputs>(x, first, blocks, tiles);
+      Prefetcher coming_x{x, next, 0}, coming_dy{dy, next, 1}, coming_dx{dx, first, 0};
+      for (Index term = 0; term < kTerms; ++term) {
+        coming_x.advance(), coming_dx.advance();
+        multiply<true>(gradients, tiles, sums, term, blocks);
+        coming_dy.advance();
+        // This term of `x` has been used, so its place can take the same term of `dx`.
+        if (dx.values) multiply<false>(gradients, weights, tiles, term, blocks);
+      }
+      if (dx.values) write_tiles(tiles, nullptr, first, blocks, dx);
+      // Counting back from the end makes the last pass end a sum.
+      sum_begins = (end - 1 - first) / most % kPassesPerSum == 0;
+      if (sum_begins) add_to_filters(sums, dreversed + thread * kTaps * kTaps * outputs * inputs);
+    }
+  });
 }
 
 }  // namespace
 
 // Both channel counts are multiples of 16. `bias` may be null.
-extern "C" void convolve(Index threads, Index count, Index height, Index width, Index inputs,
-                         Index outputs, Vector* x_values, Vector* filters, Vector* bias,
-                         Vector* y_values) {
-  const Images x{x_values, count, height, width, inputs / kLanes};
-  const Images y{y_values, count, height, width, outputs / kLanes};
-  const Matrices weights = transform_filters(filters, inputs, outputs);
-  in_parallel(x.blocks, threads, [&](Index, Index begin, Index end) {
-    const Matrices tiles{kTiles, x.groups}, products{kTiles, y.groups};
-    for (Index block = begin; block < end; ++block) {
-      read_tiles<FromInputs>(x, block, tiles);
-      Prefetcher coming_x{x, block + 1, 1}, coming_y{y, block, 0};
-      for (Index term = 0; term < kTerms; ++term) {
-        coming_x.advance(), coming_y.advance();
-        multiply<false>(tiles, weights, products, term);
-      }
-      write_tiles(products, bias, block, y);
-    }
+extern "C" void convolve(Index threads, Index bfloat16, Index count, Index height, Index width,
+                         Index inputs, Index outputs, void* x, float* filters, Vector* bias,
+                         void* y) {
+  const Matrices weights = transform_filters(threads, filters, inputs, outputs);
+  with_type(bfloat16, [&](auto number) {
+    using T = decltype(number);
+    forward<T>(threads, {(T*)x, count, height, width, inputs / kLanes}, weights, bias,
+               {(T*)y, count, height, width, outputs / kLanes});
   });
 }
 
 // The input's gradient is the convolution of `dy` with the `reversed` filters [3][3][output][input].
 // The gradient of those filters needs the same transformed tiles of `dy`, so one pass finds both.
-// Each thread adds its part of that gradient to its own zeros in `dreversed`. `dx_values` may be
-// null.
-extern "C" void convolve_backward(Index threads, Index count, Index height, Index width,
-                                  Index inputs, Index outputs, Vector* x_values, Vector* dy_values,
-                                  Vector* reversed, Vector* dx_values, Vector* dreversed) {
-  constexpr Index kBlocksPerSum = 32;  // Short sums round less than one long sum would.
-  const Images x{x_values, count, height, width, inputs / kLanes};
-  const Images dx{dx_values, count, height, width, inputs / kLanes};
-  const Images dy{dy_values, count, height, width, outputs / kLanes};
-  const Matrices weights = transform_filters(reversed, outputs, inputs);
-  in_parallel(x.blocks, threads, [&](Index thread, Index begin, Index end) {
-    const Matrices tiles{kTiles, x.groups}, gradients{kTiles, dy.groups}, sums{outputs, x.groups};
-    Vector* own = dreversed + thread * kTaps * kTaps * outputs * x.groups;
-    for (Index block = begin; block < end; ++block) {
-      read_tiles<FromInputs>(dy, block, gradients);
-      read_tiles<FromOutputs>(x, block, tiles);
-      Prefetcher coming_x{x, block + 1, 0}, coming_dy{dy, block + 1, 1}, coming_dx{dx, block, 0};
-      for (Index term = 0; term < kTerms; ++term) {
-        coming_x.advance(), coming_dx.advance();
-        multiply<true>(gradients, tiles, sums, term);
-        coming_dy.advance();
-        // This term of `x` has been used, so its place can take the same term of `dx`.
-        if (dx_values) multiply<false>(gradients, weights, tiles, term);
-      }
-      if (dx_values) write_tiles(tiles, nullptr, block, dx);
-      // Counting back from the end makes the last block end a sum.
-      if ((end - 1 - block) % kBlocksPerSum) continue;
-      each_filter(own, sums, [&](Index group, Index row, const Square taps) {
-        auto add = [&](int y, int x, Vector value) { taps.at(y, x, group) += value; };
-        transform<ToFilters>(sums.reader(group, row), add);
-      });
-      std::memset(sums.vectors, 0, sums.bytes);
-    }
+// Each thread adds its part of that gradient to its own zeros in `dreversed`. `dx` may be null.
+extern "C" void convolve_backward(Index threads, Index bfloat16, Index count, Index height,
+                                  Index width, Index inputs, Index outputs, void* x, void* dy,
+                                  float* reversed, void* dx, float* dreversed) {
+  const Matrices weights = transform_filters(threads, reversed, outputs, inputs);
+  with_type(bfloat16, [&](auto number) {
+    using T = decltype(number);
+    backward<T>(threads, {(T*)x, count, height, width, inputs / kLanes},
+                {(T*)dy, count, height, width, outputs / kLanes}, weights,
+                {(T*)dx, count, height, width, inputs / kLanes}, dreversed);
   });
 }

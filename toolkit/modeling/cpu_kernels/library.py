@@ -60,11 +60,12 @@ def has_failed() -> bool:
 
 def has_amx_kernel() -> bool:
     """Whether both the processor and the compiled kernels have Intel's matrix instructions."""
-    return _has_amx() and hasattr(load(), "amx_filter_gradient")
+    return has_amx() and hasattr(load(), "amx_filter_gradient")
 
 
 @functools.cache
-def _has_amx() -> bool:
+def has_amx() -> bool:
+    """Whether torch can use Intel's matrix instructions on this processor."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch_compat.enable_amx()
 
 
@@ -106,7 +107,7 @@ def _compiler() -> str:
 
 def _flags() -> list[str]:
     vectors = _INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]
-    return f"{_FLAGS} {vectors} {'-mamx-tile -mamx-bf16' if _has_amx() else ''}".split()
+    return f"{_FLAGS} {vectors} {'-mamx-tile -mamx-bf16' if has_amx() else ''}".split()
 
 
 def _cached_path() -> Path:

@@ -49,18 +49,10 @@ class Convolution(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (x, weight), (needs_x, needs_weight, _, _) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
         if ctx.graph.needs_torch():
             return _convolution_gradients_from_torch(ctx, x, weight, dy)
-        dy = _dense(dy)
-        if not needs_weight:
-            dx = _convolve(dy, _reversed(weight), None) if needs_x else None
-            return dx, None, _bias_gradient(ctx, dy), None
-        dx, filters = torch.empty_like(x) if needs_x else None, _filters(_reversed(weight))
-        by_thread = x.new_zeros(torch.get_num_threads(), *filters.shape)
-        call("convolve_backward", *_sizes(x, weight), x, dy, filters, dx, by_thread)
-        dweight = torch.empty_like(weight).copy_(_reversed(_summed_filters(by_thread)))
-        return dx, dweight, _bias_gradient(ctx, dy), None
+        return _winograd_gradients(ctx, x, weight, _dense(dy))
 
 
 class FirstConvolution(Function):
@@ -70,7 +62,9 @@ class FirstConvolution(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
         ctx.graph = graph
         ctx.save_for_backward(x, weight)
-        return _convolve(x, weight, bias, "first_convolve")
+        y = _empty(x, len(x), len(weight), *x.shape[2:])
+        call("first_convolve", *_sizes(x, weight), x, _filters(weight), bias, y)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
@@ -89,10 +83,22 @@ def _reversed(weight: Tensor) -> Tensor:
     return weight.flip(2, 3).transpose(0, 1)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str = "convolve") -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = _empty(x, len(x), len(weight), *x.shape[2:])
-    call(kernel, *_sizes(x, weight), x, _filters(weight), bias, y)
+    call("convolve", _is_bfloat16(x), *_sizes(x, weight), x, _filters(weight), bias, y)
     return y
+
+
+def _winograd_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> Gradients:
+    needs_x, needs_weight, _, _ = ctx.needs_input_grad
+    if not needs_weight:
+        dx = _convolve(dy, _reversed(weight), None) if needs_x else None
+        return dx, None, _bias_gradient(ctx, dy), None
+    dx, filters = torch.empty_like(x) if needs_x else None, _filters(_reversed(weight))
+    by_thread = weight.new_zeros(torch.get_num_threads(), *filters.shape)
+    call("convolve_backward", _is_bfloat16(x), *_sizes(x, weight), x, dy, filters, dx, by_thread)
+    dweight = torch.empty_like(weight).copy_(_reversed(_summed_filters(by_thread)))
+    return dx, dweight, _bias_gradient(ctx, dy), None
 
 
 def _sizes(x: Tensor, weight: Tensor) -> tuple[int, ...]:
@@ -110,8 +116,31 @@ def _summed_filters(by_thread: Tensor) -> Tensor:
     return by_thread.sum(0).permute(3, 2, 0, 1)
 
 
+class Bfloat16Convolution(Function):
+    """Like `Convolution`, under bfloat16 autocast.
+
+    Its operands and results are rounded as torch rounds them, but it computes in float32. Without
+    AMX, Winograd's method in float32 is faster than the direct method in bfloat16.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
+        rounded = weight.to(x.dtype).float()
+        # As under torch's autocast, the weight may change in place before the backward pass.
+        ctx.graph, ctx.weight = graph, weight
+        ctx.save_for_backward(x, rounded)
+        return _convolve(x, rounded, None if bias is None else bias.to(x.dtype).float())
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, rounded = ctx.saved_tensors
+        if ctx.graph.needs_torch():
+            return _convolution_gradients_from_torch(ctx, x, ctx.weight.to(x.dtype), dy)
+        return _winograd_gradients(ctx, x, rounded, _dense(dy))
+
+
 class AmxConvolution(Function):
-    """Like `Convolution`, under bfloat16 autocast. Only the filters' gradient is not torch's."""
+    """Like `Bfloat16Convolution`, with AMX. Only the filters' gradient is not torch's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:

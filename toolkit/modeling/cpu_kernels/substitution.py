@@ -14,6 +14,7 @@ from . import library
 from .operators import (
     AmxConvolution,
     BatchNorm,
+    Bfloat16Convolution,
     Bfloat16Gelu,
     Bfloat16Relu,
     Convolution,
@@ -147,9 +148,12 @@ def _convolution_for(x: Tensor, outputs: int) -> Any:
     is_worth_it = _is_large(x) and pixels >= 4 * widest * torch.get_num_threads()
     if not is_worth_it or inputs % _CHANNEL_GROUP or widest > _MAX_CONVOLVED_CHANNELS:
         return None
-    if x.dtype is autocast is torch.bfloat16:
+    in_bfloat16 = x.dtype is autocast is torch.bfloat16
+    if in_bfloat16 and library.has_amx():
         return AmxConvolution if library.has_amx_kernel() else None
-    return Convolution if in_float32 and min(height, width) >= _MIN_TILED_SIDE else None
+    if min(height, width) < _MIN_TILED_SIDE:
+        return None
+    return Bfloat16Convolution if in_bfloat16 else Convolution if in_float32 else None
 
 
 def _max_pool2d(
