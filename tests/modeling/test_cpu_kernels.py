@@ -294,6 +294,19 @@ def test_a_gradient_penalty_has_gradients(kernels_run):
     assert "convolve" in kernels_run
 
 
+def test_a_gradient_penalty_in_bfloat16(kernels_run):
+    def slopes(layer, x):
+        return torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)[0]
+
+    layer, x = nn.Conv2d(16, 16, 3, padding=1), images(4, 16, 12, 12, dtype=torch.bfloat16)
+    exact = outcome(copy.deepcopy(layer).double(), x.double(), contextlib.nullcontext(), slopes)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = outcome(layer, x, CpuKernels(), slopes)
+    for found, wanted in zip(ours, exact, strict=True):
+        assert (found - wanted).norm() <= 2e-2 * wanted.norm()
+    assert library.has_amx() or "convolve" in kernels_run
+
+
 def test_function_transforms_are_left_to_torch(kernels_run):
     def with_tangent(layer, x):
         return sum(torch.func.jvp(layer, (x,), (x.cos(),)))

@@ -283,9 +283,10 @@ extern "C" void convolve(Index threads, Index bfloat16, Index count, Index heigh
   });
 }
 
-// The input's gradient is the convolution of `dy` with the `reversed` filters [3][3][output][input].
-// The gradient of those filters needs the same transformed tiles of `dy`, so one pass finds both.
-// Each thread adds its part of that gradient to its own zeros in `dreversed`. `dx` may be null.
+// The input's gradient is the convolution of `dy` with the `reversed` filters, whose layout is
+// [3][3][output][input]. The gradient of those filters needs the same transformed tiles of `dy`, so
+// one pass finds both. Each thread adds its part of that gradient to its own zeros in `dreversed`.
+// `dx` may be null.
 extern "C" void convolve_backward(Index threads, Index bfloat16, Index count, Index height,
                                   Index width, Index inputs, Index outputs, void* x, void* dy,
                                   float* reversed, void* dx, float* dreversed) {
