@@ -1,5 +1,5 @@
 # airbench's method, which learns CIFAR-10 in ten epochs.
-# Result: 94.18% test accuracy
+# Result: 94.35% test accuracy
 MODEL: {NAME: airbench, ARGS: {norm_momentum: 0.2}}
 LOSS: {NAME: cross_entropy, ARGS: {label_smoothing: 0.2}}
 DATASETS:
