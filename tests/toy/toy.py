@@ -33,7 +33,9 @@ def fault(where):
     if action == "raise":
         raise ZeroDivisionError("the toy broke")
     if action == "hang":
-        time.sleep(600)
+        # Python does not handle a signal that arrives just before a sleep until that sleep ends.
+        for _ in range(120):
+            time.sleep(5)
     name, _, target = action.partition(">")
     pid = {"": os.getpid(), "launcher": os.getppid(), "group": 0}[target]
     os.kill(pid, signal.Signals[name])
