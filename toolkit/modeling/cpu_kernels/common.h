@@ -4,7 +4,6 @@
 // in a fixed order. The same inputs and thread count therefore always give the same bits.
 #pragma once
 
-#include <immintrin.h>
 #include <omp.h>
 
 #include <cstdint>
@@ -40,36 +39,17 @@ inline float load(const BFloat16* from) {
 
 inline void store(float* to, float value) { *to = value; }
 
-// Rounds to the nearest bfloat16, and to the even one in a tie, as torch does.
+// Rounds a float32 `value` with the given `bits` to the nearest bfloat16, and to the even one in a
+// tie, as torch does. The arguments may be numbers or vectors.
+template <class Value, class Bits>
+INLINE Bits bfloat16_bits(Value value, Bits bits) {
+  return (value == value ? bits + 0x7FFF + ((bits >> 16) & 1) : 0x7FC00000) >> 16;
+}
+
 inline void store(BFloat16* to, float value) {
   uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);
-  bits = value == value ? bits + 0x7FFF + ((bits >> 16) & 1) : 0x7FC00000;
-  to->bits = uint16_t(bits >> 16);
-}
-
-// The same conversions for `kLanes` numbers at once.
-
-typedef uint32_t VectorBits __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t ShortBits __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
-
-INLINE Vector load_vector(const float* from) { return *(const Vector*)from; }
-
-INLINE Vector load_vector(const BFloat16* from) {
-#ifdef __AVX512F__  // GCC's own conversion of a vector takes several instructions.
-  const auto widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from));
-#else
-  const auto widened = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
-#endif
-  return (Vector)((VectorBits)widened << 16);
-}
-
-INLINE void store_vector(float* to, Vector values) { *(Vector*)to = values; }
-
-INLINE void store_vector(BFloat16* to, Vector values) {
-  VectorBits bits = (VectorBits)values;
-  bits = values == values ? bits + 0x7FFF + ((bits >> 16) & 1) : 0x7FC00000;
-  *(ShortBits*)to = __builtin_convertvector(bits >> 16, ShortBits);
+  to->bits = uint16_t(bfloat16_bits(value, bits));
 }
 
 // Calls `work` with a number of the activations' type, from which it takes the type.

@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "vectors.h"
 #include "winograd.h"
 
 namespace {

@@ -119,8 +119,8 @@ def _summed_filters(by_thread: Tensor) -> Tensor:
 class Bfloat16Convolution(Function):
     """Like `Convolution`, under bfloat16 autocast.
 
-    Its operands and results are rounded as torch rounds them, but it computes in float32. Without
-    AMX, Winograd's method in float32 is faster than the direct method in bfloat16.
+    Its operands and its output are rounded as torch rounds them, but it computes in float32.
+    Without AMX, Winograd's method in float32 is faster than the direct method in bfloat16.
     """
 
     @staticmethod

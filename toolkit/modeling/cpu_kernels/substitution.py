@@ -151,9 +151,9 @@ def _convolution_for(x: Tensor, outputs: int) -> Any:
     in_bfloat16 = x.dtype is autocast is torch.bfloat16
     if in_bfloat16 and library.has_amx():
         return AmxConvolution if library.has_amx_kernel() else None
-    if min(height, width) < _MIN_TILED_SIDE:
+    if not (in_float32 or in_bfloat16) or min(height, width) < _MIN_TILED_SIDE:
         return None
-    return Bfloat16Convolution if in_bfloat16 else Convolution if in_float32 else None
+    return Bfloat16Convolution if in_bfloat16 else Convolution
 
 
 def _max_pool2d(
