@@ -40,7 +40,9 @@ def test_copying_the_folder_keeps_the_lock(train, job, tmp_path):
         assert read_status(folder)["state"] == "running"
         assert "Another job is running" in job("run").wait(2).output
 
-    assert read_status(train("run", trainer=in_step(5, copy_and_intrude)))["state"] == "finished"
+    # A save in the background could rename a file while the folder is being copied.
+    folder = train("run", "CHECKPOINT.BACKGROUND", False, trainer=in_step(5, copy_and_intrude))
+    assert read_status(folder)["state"] == "finished"
 
 
 @pytest.mark.parametrize("procs", [1, 2])
