@@ -22,11 +22,11 @@ test-oldest: $(OLDEST)/.floors
 
 # Run this on a machine with a network, and copy the checkout to the GPU machine afterwards.
 gpu-wheels:
-	$(PYTHON) -m gpu_check.wheels
+	$(PYTHON) -m dev.gpu_check.wheels
 
 # It installs nothing into $(PYTHON), which must have torch. Pass options as ARGS="...".
 gpu-check:
-	$(PYTHON) -m gpu_check $(ARGS)
+	$(PYTHON) -m dev.gpu_check $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,14 +39,14 @@ format: $(VENV)/.dev
 
 # Any warning, such as a broken link or a docstring that contradicts its signature, fails the build.
 docs: $(VENV)/.dev
-	$(BIN)/python -m toolkit.config.reference > docs/config_reference.md
+	$(BIN)/python -m dev.manual.config_reference > docs/config_reference.md
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos/soak.py
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m dev.benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, one cor
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # otherwise `load_dataset` calls a server
 sys.path.insert(0, str(Path(__file__).parent))
 
-from gpu_check.checkout import use_checkout
+from dev.gpu_check.checkout import use_checkout
 
 use_checkout()
 

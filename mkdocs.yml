@@ -1,10 +1,10 @@
-# `make docs` builds this site into site/. tools/manual/ generates the reference, and brings in the
+# `make docs` builds this site into site/. dev/manual/ generates the reference, and brings in the
 # projects' READMEs and the source files that pages link to.
 site_name: train-toolkit
 site_description: A training toolkit for PyTorch, whose runs resume exactly.
 strict: true
 use_directory_urls: false  # so that the pages can also be opened as files
-hooks: [tools/mkdocs_hooks.py]
+hooks: [dev/mkdocs_hooks.py]
 watch: [README.md, CONTRIBUTING.md]
 
 validation:

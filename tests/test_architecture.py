@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "utils",
     "config",
-    "data modeling solver evaluation checkpoint",
+    "runs",
+    "data modeling solver evaluation checkpoint launch",
     "tasks",
     "engine",
     "testing",
@@ -26,7 +27,9 @@ LAYERS = [
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 PUBLIC_UTILS = ["comm", "device", "events", "file_io", "pictures", "seeding", "tables"]
-PUBLIC = [f"toolkit.{name}" for name in LEVEL] + [f"toolkit.utils.{name}" for name in PUBLIC_UTILS]
+INTERNAL = ["runs", "launch"]
+PUBLIC = [f"toolkit.{name}" for name in LEVEL if name not in INTERNAL]
+PUBLIC += [f"toolkit.utils.{name}" for name in PUBLIC_UTILS]
 
 
 def imports(path):

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from dev.manual import links, reference
 from toolkit.cli.main import COMMANDS
 from toolkit.config import get_cfg
 from toolkit.config.merging import add_plugins
 from toolkit.config.section import walk
-from tools.manual import links, reference
 
 ROOT = Path(__file__).parents[1]
 PROJECTS = sorted(path.parent.name for path in ROOT.glob("projects/*/README.md"))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from dev.manual.config_reference import render_reference
 from toolkit.config import CfgNode, Timeline, get_cfg, load_config, yaml_text
-from toolkit.config.reference import render_reference
 from toolkit.config.section import changed_from_defaults, walk
 from toolkit.utils import UserError, default_argument_parser
 

@@ -90,7 +90,7 @@ def test_the_shipped_sample_is_balanced_and_looks_like_fashion_mnist(cfg):
 def test_the_script_cuts_the_shipped_sample_from_debians_files(cfg, tmp_path, monkeypatch):
     assert len(build_dataset(cfg, "fashion_mnist_test")) == 10_000
     monkeypatch.setattr(sys, "argv", ["", str(DEBIAN), "--output", str(tmp_path)])
-    script = Path(__file__).parents[2] / "tools/make_fashion_mnist_sample.py"
+    script = Path(__file__).parents[2] / "dev/make_fashion_mnist_sample.py"
     runpy.run_path(str(script), run_name="__main__")
     for name in (*mnist.file_stems(True), *mnist.file_stems(False)):
         cut, shipped = (folder / f"{name}.gz" for folder in (tmp_path, mnist.SAMPLE_FOLDER))

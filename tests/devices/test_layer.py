@@ -148,6 +148,6 @@ def test_outputs_outlive_the_next_replay_of_a_graph(toy_cfg, monkeypatch):
 
 @pytest.mark.skipif(bool(device.accelerator()), reason="this machine has a GPU")
 def test_gpu_check_fails_without_a_gpu():
-    command = [sys.executable, "-m", "gpu_check"]
+    command = [sys.executable, "-m", "dev.gpu_check"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1 and "sees no GPU" in result.stderr

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from toolkit.engine import launch
-from toolkit.engine.distributed import rendezvous
-from toolkit.engine.distributed.place import Place, place_from_environment
+from toolkit.launch import rendezvous
+from toolkit.launch.place import Place, place_from_environment
 from toolkit.testing import run_difference
 from toolkit.utils import UserError
 from toolkit.utils.run_status import read_json, read_status

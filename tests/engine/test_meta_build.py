@@ -10,8 +10,8 @@ import torchvision
 from torch import nn
 
 from toolkit.checkpoint import load_weights
-from toolkit.engine.distributed.meta_build import SMALLEST_DEFERRED, build_on_meta, shapes_only
-from toolkit.engine.distributed.replay import computed, stored_source
+from toolkit.engine.parallel.meta_build import SMALLEST_DEFERRED, build_on_meta, shapes_only
+from toolkit.engine.parallel.replay import computed, stored_source
 from toolkit.modeling import count_macs
 from toolkit.tasks.modes import chosen_modes
 from toolkit.utils import UserError

@@ -5,11 +5,11 @@ import torch.distributed as dist
 from torch import nn
 
 from toolkit.engine import HOOK_REGISTRY, HookBase
-from toolkit.engine.distributed import lending, meta_build
+from toolkit.engine.parallel import meta_build, on_demand
 from toolkit.modeling import MODEL_REGISTRY
 
 # Both limits are as good as nothing for a model that is really large.
-lending.KEPT_BYTES = meta_build.WORTH_A_WARNING = 0
+on_demand.KEPT_BYTES = meta_build.WORTH_A_WARNING = 0
 
 
 @MODEL_REGISTRY.register(name="wide_net")

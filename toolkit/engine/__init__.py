@@ -1,10 +1,10 @@
 """The trainer, its hooks and writers, the launcher, and the parts for a loop of your own."""
 
+from toolkit.launch.launcher import launch
 from toolkit.utils import default_argument_parser
 from toolkit.utils.errors import Preempted
 
 from .assembly import build_task_and_data, build_timeline, place_task, settle_config
-from .distributed.launch import launch
 from .fit import fit
 from .hooks import profiler  # noqa: F401  (registers the hook)
 from .hooks.base import HOOK_REGISTRY, HookBase

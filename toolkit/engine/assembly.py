@@ -22,12 +22,12 @@ from toolkit.tasks.modes import chosen_modes
 from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
-from .distributed.meta_build import build_on_meta
-from .distributed.placement import Placement, Replicated
-from .distributed.sharded import Sharded, is_sharding
 from .held_out import without_held_out
 from .inheritance import inherited_preprocessing
 from .initialization import initialize_from_data
+from .parallel.meta_build import build_on_meta
+from .parallel.placement import Placement, Replicated
+from .parallel.sharded import Sharded, is_sharding
 from .precision import widen_trained_weights
 from .run.resume import ResumePoint
 from .run.task_weights import restore_task

@@ -7,13 +7,13 @@ from typing import Any
 
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
+from toolkit.launch import watchdog
+from toolkit.launch.agreement import confirm_one_job
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm
 from toolkit.utils.arguments import TrainFlags
 from toolkit.utils.run_status import RESULTS, read_json
 
-from .distributed import watchdog
-from .distributed.agreement import confirm_one_job
 from .run import folder as run_folder
 from .run.resume import config_changes
 from .tuning import default_setup

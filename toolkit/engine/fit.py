@@ -19,6 +19,8 @@ from toolkit.config.section import to_plain
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.data.given import GivenData
 from toolkit.evaluation.evaluator import TorchMetricsEvaluator
+from toolkit.launch.place import place_from_environment
+from toolkit.launch.rendezvous import join
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask
@@ -28,8 +30,6 @@ from toolkit.utils.errors import CAVEAT
 from toolkit.utils.run_status import make_folder
 
 from .assembly import GIVEN
-from .distributed.place import place_from_environment
-from .distributed.rendezvous import join
 from .hooks.base import HookBase
 from .run.folder import scored_weights
 from .run.task_weights import restore_task

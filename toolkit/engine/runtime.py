@@ -11,10 +11,9 @@ import torch
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
 from toolkit.data.plan import LoaderNumbers
+from toolkit.launch import watchdog
 from toolkit.utils import comm
 from toolkit.utils import device as devices
-
-from .distributed import watchdog
 
 CPU_KERNELS = "use of MODEL.CPU_KERNELS"  # The name of this fact among a run's circumstances.
 

@@ -27,8 +27,6 @@ from toolkit.utils.run_status import RESULTS, read_json
 
 from . import assembly
 from .command import run_command
-from .distributed.meta_build import shapes_only
-from .distributed.sharded import is_sharding
 from .held_out import held_out_of
 from .hooks.base import HOOK_REGISTRY, HookBase
 from .hooks.checkpointing import CheckpointSchedule
@@ -38,6 +36,8 @@ from .hooks.seeding import EpochSeeding
 from .hooks.state import HookStates
 from .hooks.validation import EarlyStopping, Validation
 from .loop import TrainingLoop
+from .parallel.meta_build import shapes_only
+from .parallel.sharded import is_sharding
 from .run import environment
 from .run import folder as run_folder
 from .run.claim import Claim

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from torch.overrides import TorchFunctionMode
 
+from dev.benchmarks import knn_search
 from toolkit.utils import UserError
-from toolkit_knn import FeatureBank, KnnFocal, KnnRegularized, benchmark, search
+from toolkit_knn import FeatureBank, KnnFocal, KnnRegularized, search
 from toolkit_knn.config import MIXES, TEMPERATURES
 from toolkit_knn.tuning import Grid, Setting, candidate_ks, tune
 
@@ -179,7 +180,7 @@ def test_tuning_can_drop_either_part(confidence, mix):
 
 
 def test_benchmark(capsys):
-    benchmark.main(["--entries", "1024", "--queries", "3", "--dimensions", "256"])
+    knn_search.main(["--entries", "1024", "--queries", "3", "--dimensions", "256"])
     assert "3 queries in 1,024 entries (1 MiB)" in capsys.readouterr().out
     with pytest.raises(UserError, match="fewer"):
-        benchmark.main(["--entries", "1000000000"])
+        knn_search.main(["--entries", "1000000000"])

@@ -282,7 +282,7 @@ def test_two_processes_resume_exactly_and_see_the_whole_batch(tmp_path):
 @pytest.mark.slow
 def test_the_benchmark_runs():
     pytest.importorskip("lightly")
-    command = [sys.executable, "-m", "toolkit_self_supervised.benchmark", "--cpu-time"]
+    command = [sys.executable, "-m", "dev.benchmarks.simclr", "--cpu-time"]
     done = subprocess.run([*command, "--steps=1", "--rounds=1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) > 0

@@ -11,9 +11,9 @@ from types import TracebackType
 from typing import Self
 
 from toolkit.config import CfgNode
-from toolkit.engine.distributed import supervisor, watchdog
-from toolkit.engine.distributed.agreement import confirm_one_job
 from toolkit.engine.progress import Progress
+from toolkit.launch import supervisor, watchdog
+from toolkit.launch.agreement import confirm_one_job
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.errors import CAVEAT, Preempted, RunError, describe_failure, summarize
 from toolkit.utils.file_io import guarding_writes

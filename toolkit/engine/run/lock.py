@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 from typing import IO
 
-from toolkit.engine.distributed import watchdog
+from toolkit.launch import watchdog
 from toolkit.utils import UserError, signals
 from toolkit.utils.errors import Preempted
 from toolkit.utils.run_status import LOCK, STATUS, busy_error, make_folder, read_json

@@ -8,7 +8,7 @@ import torch
 from toolkit.checkpoint.digests import digest, raw_bytes
 from toolkit.checkpoint.shards import is_sharded, shard_like
 from toolkit.checkpoint.weights import fit_weights, select_weights
-from toolkit.engine.distributed.replay import computed
+from toolkit.engine.parallel.replay import computed
 from toolkit.modeling import MomentumCopy
 from toolkit.tasks import Task
 from toolkit.utils import UserError

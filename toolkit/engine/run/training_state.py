@@ -13,7 +13,7 @@ from toolkit.checkpoint.gathering import write_gathered
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config.node import CfgNode
 from toolkit.config.section import to_plain
-from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.parallel.placement import Placement
 from toolkit.engine.progress import Progress
 from toolkit.tasks import Task
 from toolkit.utils import comm

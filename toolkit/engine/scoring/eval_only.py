@@ -22,11 +22,11 @@ from toolkit.engine.assembly import (
     open_weights,
     settle_config,
 )
-from toolkit.engine.distributed.meta_build import build_on_meta
-from toolkit.engine.distributed.placement import Placement
-from toolkit.engine.distributed.sharded import Sharded, is_sharding
 from toolkit.engine.held_out import held_out_of
 from toolkit.engine.inheritance import inherited_preprocessing
+from toolkit.engine.parallel.meta_build import build_on_meta
+from toolkit.engine.parallel.placement import Placement
+from toolkit.engine.parallel.sharded import Sharded, is_sharding
 from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run import environment
 from toolkit.engine.run import folder as run_folder

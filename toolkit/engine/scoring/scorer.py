@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.data import BatchPlan
-from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Task

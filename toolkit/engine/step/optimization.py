@@ -10,8 +10,8 @@ import torch
 from toolkit.checkpoint.shards import shard_like
 from toolkit.config import Timeline
 from toolkit.data import Chunk
-from toolkit.engine.distributed import watchdog
-from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.parallel.placement import Placement
+from toolkit.launch import watchdog
 from toolkit.modeling.momentum import MomentumCopy
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import check_specs

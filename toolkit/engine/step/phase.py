@@ -9,7 +9,7 @@ import torch
 
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
-from toolkit.engine.distributed.placement import Placement
+from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.cpu_kernels.substitution import CpuKernels
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.combined import needs_closure

@@ -1,0 +1,58 @@
+"""`python -m dev.benchmarks [SUITE ...]`."""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def main() -> None:
+    os.environ.setdefault("BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+    from . import language, speedrun, suites
+
+    groups = ["ceiling", "peers", "tuned"]
+
+    def throughput(workload: str, folder: Path, rounds: int) -> Any:
+        return suites.throughput(workload, args.against or groups, folder, rounds)
+
+    models = ["convnet", "pooled", "pooled_norm", "resnet20", "resnet50"]
+    known: dict[str, Callable[[Path, int], Any]] = {
+        name: functools.partial(throughput, name) for name in models
+    }
+    others = ["alternatives", "jpeg", "overhead", "start_up", "resume", "checkpoints", "memory"]
+    known |= {name: getattr(suites, name) for name in [*others, "sharding"]}
+    known |= {"text": language.classification, "gpt": language.gpt}
+    known["speedrun"] = speedrun.speedrun
+    known["speedrun_rehearsal"] = functools.partial(speedrun.speedrun, rehearsal=True)
+    on_gpu = suites.DEVICE == "cuda"
+    unfit = ["speedrun_rehearsal", *([] if on_gpu else ["resnet50", "speedrun"])]
+    unfit += ["sharding"] if on_gpu and torch.cuda.device_count() < 2 else []
+    parser = argparse.ArgumentParser(
+        prog="python -m dev.benchmarks", description="Time the toolkit."
+    )
+    parser.add_argument("names", nargs="*", metavar="SUITE", help=f"of: {', '.join(known)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--against", action="append", choices=groups, help="default: all three")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="for the models' figures")
+    args = parser.parse_args()
+    if unknown := set(args.names) - known.keys():
+        parser.error(f"unknown suites: {', '.join(unknown)}")
+    device = torch.cuda.get_device_name() if on_gpu else f"{suites.CORES} CPU cores"
+    print(f"torch {torch.__version__} on {device}; median (lowest–highest) of {args.rounds} rounds")
+    figures = {}
+    for name in args.names or [name for name in known if name not in unfit]:
+        print(flush=True)
+        with tempfile.TemporaryDirectory(prefix="toolkit-bench-") as folder:
+            figures[name] = known[name](Path(folder), args.rounds)
+    if args.json:
+        args.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""Starting the ranks of a job, and sharing a task between them."""

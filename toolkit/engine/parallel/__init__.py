@@ -1,0 +1,1 @@
+"""How a task is spread over the ranks: as copies under DDP, or as shards under FSDP."""

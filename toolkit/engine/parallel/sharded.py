@@ -1,0 +1,157 @@
+"""Sharding a task over the ranks with FSDP2."""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from toolkit.checkpoint.shards import local, own_rows
+from toolkit.config import CfgNode
+from toolkit.modeling.selection import select_modules
+from toolkit.solver.layer_decay import blocks_of
+from toolkit.tasks import Task
+from toolkit.utils import UserError, comm, torch_compat
+
+from .on_demand import PATIENCE, parameters_on_demand
+from .placement import Forward, LossCaller, Replicated
+from .replay import computed, record_of, stored_source
+
+logger = logging.getLogger(__name__)
+
+_LARGE_UNIT_BYTES = 256 << 20
+
+
+def is_sharding(cfg: CfgNode) -> bool:
+    """Return whether this job shards its task. A single process never does."""
+    return bool(cfg.DISTRIBUTED.FSDP) and comm.get_world_size() > 1
+
+
+class Sharded(Replicated):
+    """The placement for FSDP, in which each rank keeps only its own rows of each parameter.
+
+    Parameters that `build_on_meta` deferred get their values when the task is placed.
+    """
+
+    sharded = True
+
+    def _place(self) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        task, device = self.task, self.runtime.device
+        if scalar := next((name for name, p in task.named_parameters() if p.ndim == 0), None):
+            raise UserError(
+                f"DISTRIBUTED.FSDP cannot shard the scalar {scalar}. Give it shape (1,)."
+            )
+        deferred = _deferred_on_all_ranks(task)
+        self._agree()
+        mesh = init_device_mesh(device.type, (comm.get_world_size(),))
+        self._lending_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        if patterns := self.runtime.cfg.DISTRIBUTED.FSDP_UNITS:
+            units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
+        else:
+            units = list(blocks_of(task))
+        self._root = LossCaller(task)
+        units = _without_shared_parameters(units, task)
+        _warn_of_a_large_root(units, task)
+        for module in [*units, self._root]:
+            _prepare_parameters(module)
+            fully_shard(module, mesh=mesh)
+        task.to(device)
+        _fill(task, deferred)
+
+    def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
+        return self._root
+
+    def accumulating(self, forward: Any) -> contextlib.AbstractContextManager[Any]:
+        # Sync every chunk, because keeping whole gradients between chunks would use the memory that
+        # FSDP saves.
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Gather parameters one at a time, as they are used. All ranks must enter this context."""
+        timeout = self.runtime.cfg.DISTRIBUTED.TIMEOUT
+        with contextlib.ExitStack() as undo:
+            for module in self.task.modules():
+                undo.enter_context(torch_compat.without_forward_hooks(module, _is_fsdp))
+            undo.enter_context(parameters_on_demand(self.task, self._lending_group, timeout))
+            yield
+
+
+def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
+    """Return the parameters that are deferred on every rank, and compute all other deferred ones.
+
+    The ranks can differ, because rank 0 may have filled a cache from which the others loaded.
+    """
+    own = {name: p for name, p in task.named_parameters() if record_of(p)}
+    common = set(own).intersection(*comm.all_gather(set(own)))
+    _replace(task, {p: computed(p) for name, p in own.items() if name not in common})
+    return {name: parameter for name, parameter in own.items() if name in common}
+
+
+def _prepare_parameters(unit: nn.Module) -> None:
+    """Allocate memory for deferred parameters. It costs nothing until it is written to."""
+    deferred = [parameter for parameter in unit.parameters() if record_of(parameter)]
+    _replace(unit, {p: torch.empty(p.shape, dtype=p.dtype) for p in deferred})
+    for parameter in unit.parameters():
+        if not parameter.is_contiguous():  # FSDP refuses channels-last weights
+            parameter.data = parameter.data.contiguous()
+
+
+def _replace(module: nn.Module, values: dict[nn.Parameter, torch.Tensor]) -> None:
+    new = {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()}
+    for child in module.modules():
+        table = torch_compat.parameter_table(child)
+        table.update({name: new[old] for name, old in table.items() if old in new})
+
+
+@torch.no_grad()
+def _fill(task: Task, deferred: dict[str, nn.Parameter]) -> None:
+    """Give each shard its values.
+
+    Each rank reads its own rows of a weight that is on disk. Rank 0 computes every other weight and
+    sends each rank its rows.
+    """
+    from torch.distributed.tensor import distribute_tensor
+
+    sources = {name: stored_source(parameter) for name, parameter in deferred.items()}
+    stored = set(sources).intersection(
+        *comm.all_gather({name for name, source in sources.items() if source is not None})
+    )
+    for name, parameter in deferred.items():
+        shard: Any = task.get_parameter(name)
+        if name in stored and (source := sources[name]) is not None:
+            local(shard).copy_(source.read(own_rows(shard)))
+            continue
+        is_main = comm.is_main_process()
+        whole = computed(parameter) if is_main else torch.empty(shard.shape, dtype=shard.dtype)
+        shard.copy_(distribute_tensor(whole.contiguous(), shard.device_mesh, shard.placements))
+
+
+def _warn_of_a_large_root(units: list[nn.Module], task: Task) -> None:
+    in_units = {parameter for unit in units for parameter in unit.parameters()}
+    total = sum(parameter.nbytes for parameter in task.parameters())
+    rest = sum(parameter.nbytes for parameter in task.parameters() if parameter not in in_units)
+    if rest > max(total // 2, _LARGE_UNIT_BYTES):
+        logger.warning(
+            "%d of the model's %d MiB are in no unit, so each rank gathers those together for "
+            "every step. Name the model's blocks in DISTRIBUTED.FSDP_UNITS.",
+            *(rest >> 20, total >> 20),
+        )
+
+
+def _is_fsdp(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def _without_shared_parameters(units: list[nn.Module], task: Task) -> list[nn.Module]:
+    """Drop units with tied weights. Those must be gathered together, so the root unit does it."""
+    uses = collections.Counter(p for _, p in task.named_parameters(remove_duplicate=False))
+    tied = {parameter for parameter, count in uses.items() if count > 1}
+    return [unit for unit in units if tied.isdisjoint(unit.parameters())]

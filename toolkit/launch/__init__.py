@@ -1,0 +1,1 @@
+"""Starting, joining and supervising the processes of a job. Nothing here knows a task."""
