@@ -11,6 +11,7 @@ from toolkit.modeling.pretrained import (
 )
 from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
 
+from . import hub
 from .backbone import without_head
 from .memory_format import crashes_in_channels_last
 from .modes import evaluation_mode
@@ -29,6 +30,7 @@ __all__ = [
     "evaluation_mode",
     "forward_features",
     "get_head",
+    "hub",
     "model_preprocessing",
     "pretrained_weights_wanted",
     "skip_pretrained_weights",

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.checkpoint import digest
 from toolkit.config import load_config
 from toolkit.data import BatchPlan, MapLoader, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, launch
 from toolkit.solver.groups import BATCH_NORM
-from toolkit.utils import comm, seeding
+from toolkit.utils import comm, digest, seeding
 from toolkit.utils.tree import map_tensors
 
 from .compare import differences

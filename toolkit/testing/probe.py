@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit.checkpoint import digest
 from toolkit.config import load_config
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, launch
 from toolkit.utils import device as devices
-from toolkit.utils import torch_compat
+from toolkit.utils import digest, torch_compat
 from toolkit.utils.errors import describe_failure
 
 FACTS = "facts.json"

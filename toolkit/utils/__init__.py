@@ -7,6 +7,7 @@ public too.
 
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
 from .csv_text import csv_row
+from .digests import cached, digest, file_digest
 from .errors import CAVEAT, RunError, UserError, did_you_mean, exit_status, require
 from .prediction_request import PredictionRequest
 from .registry import Registry
@@ -20,10 +21,13 @@ __all__ = [
     "RunError",
     "SampleRequest",
     "UserError",
+    "cached",
     "csv_row",
     "default_argument_parser",
     "did_you_mean",
+    "digest",
     "exit_status",
+    "file_digest",
     "image_size",
     "number",
     "require",

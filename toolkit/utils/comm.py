@@ -7,8 +7,10 @@ communicates must be called by every rank, in the same order; otherwise the othe
 
 import contextlib
 import datetime
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +24,7 @@ __all__ = [
     "all_gather_with_grad",
     "all_reduce_sum",
     "broadcast",
+    "gather_outputs",
     "get_local_rank",
     "get_rank",
     "get_world_size",
@@ -32,8 +35,11 @@ __all__ = [
     "synchronize",
 ]
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
+_PROGRESS_SECONDS = 30
 _PATIENT_TIMEOUT = datetime.timedelta(days=7)
 
 # The groups "host" and "patient" use gloo, so that sending objects never has to wait for a GPU.
@@ -297,3 +303,27 @@ def interruptible(items: Iterable[T]) -> Iterator[T]:
             raise Preempted("Stopped by a signal.")
         if item is not done:
             yield item
+
+
+def gather_outputs(
+    function: Callable[[T], Sequence[torch.Tensor]], batches: Iterable[T]
+) -> list[torch.Tensor]:
+    """Apply `function` to every rank's batches, and join the results. Every rank must call this.
+
+    The loop is `interruptible`, and logs its progress if it is long.
+
+    Args:
+        function: Maps a batch to one or more tensors, each with a row for each sample.
+        batches: This rank's batches, of which there may be none.
+
+    Returns:
+        For each of the function's tensors, the rows of all ranks in rank order, on the CPU.
+    """
+    own, reported = [], time.monotonic()
+    for batch in interruptible(batches):
+        own.append([tensor.detach().cpu() for tensor in function(batch)])
+        if time.monotonic() - reported > _PROGRESS_SECONDS:
+            logger.info("Computed the outputs of %d batches so far.", len(own))
+            reported = time.monotonic()
+    outputs = [output for of_rank in all_gather(own) for output in of_rank]
+    return [torch.cat(column) for column in zip(*outputs, strict=True)]

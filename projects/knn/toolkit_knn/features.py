@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.checkpoint import digest, read_checkpoint
+from toolkit.checkpoint import read_checkpoint
 from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, image_eval_batches
 from toolkit.modeling import forward_features, get_head
-from toolkit.utils import UserError, comm, file_io
+from toolkit.utils import UserError, comm, digest, file_io
 
 logger = logging.getLogger(__name__)
 

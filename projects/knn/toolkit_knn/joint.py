@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from toolkit.checkpoint import digest
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, match_classes
 from toolkit.evaluation import collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.tasks import ClassificationTask
-from toolkit.utils import UserError, comm, file_io, seeding
+from toolkit.utils import UserError, comm, digest, file_io, seeding
 
 from .bank import FeatureBank
 from .checks import check_config, check_head

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from toolkit.checkpoint.digests import digest, raw_bytes
 from toolkit.checkpoint.shards import is_sharded, shard_like
 from toolkit.checkpoint.weights import fit_weights, select_weights
 from toolkit.engine.parallel.replay import computed
 from toolkit.modeling import MomentumCopy
 from toolkit.tasks import Task
 from toolkit.utils import UserError
+from toolkit.utils.digests import digest, raw_bytes
 
 _MODEL = "model."
 

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.checkpoint import digest
 from toolkit.data import ImageSpec
 from toolkit.engine import load_task
 from toolkit.modeling import forward_features
-from toolkit.utils import Registry, UserError, file_io, require
+from toolkit.utils import Registry, UserError, digest, file_io, require
 
 from ..pretrained import VisionTransformer
 

@@ -12,8 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from toolkit.checkpoint import digest
-from toolkit.utils import CAVEAT, UserError, file_io
+from toolkit.utils import CAVEAT, UserError, digest, file_io
 
 from .sources import Source
 from .tokenizer import Tokenizer, UnknownCharacterError

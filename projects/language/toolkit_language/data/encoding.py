@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.checkpoint import digest, is_toolkit_checkpoint, open_checkpoint
+from toolkit.checkpoint import is_toolkit_checkpoint, open_checkpoint
 from toolkit.config import CfgNode
-from toolkit.utils import UserError, file_io
+from toolkit.utils import UserError, digest, file_io
 
 from ..models import hub
 from .cache import Tokens, TokenWriter

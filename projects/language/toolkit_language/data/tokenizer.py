@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.checkpoint import digest
-from toolkit.utils import UserError, require
+from toolkit.utils import UserError, digest, require
 
 END = "<|endoftext|>"
 

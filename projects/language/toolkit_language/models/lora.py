@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.checkpoint import digest
 from toolkit.config import CfgNode
-from toolkit.utils import UserError, did_you_mean, require
+from toolkit.utils import UserError, did_you_mean, digest, require
 
 
 def add_adapters(
