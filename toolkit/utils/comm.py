@@ -233,6 +233,42 @@ def any_rank(*flags: bool) -> list[bool]:
     return [count > 0 for count in votes.tolist()]
 
 
+class StepVote:
+    """`any_rank` for a loop of steps, which communicates only as often as is cheap.
+
+    Slow steps vote every time. Fast steps vote about four times a second, and at least every 16
+    steps. Each vote also settles the step of the next one, so all ranks vote at the same steps.
+    """
+
+    _PERIOD_S = 0.25
+    _MAX_STEPS = 16
+
+    def __init__(self) -> None:
+        self._step = self._last_step = self._next_step = 0
+        self._last_time = time.monotonic()
+
+    def any_rank(self, *flags: bool, now: bool = False) -> list[bool]:
+        """Return whether each flag is true on some rank, or all False if this step does not vote.
+
+        Every rank must call this once in each step, and must keep a flag true until a vote has
+        reported it. `now` forces a vote, and must be the same on every rank.
+        """
+        if get_world_size() == 1:
+            return list(flags)
+        self._step += 1
+        if self._step < self._next_step and not now:
+            return [False] * len(flags)
+        step_seconds = (time.monotonic() - self._last_time) / (self._step - self._last_step)
+        votes = torch.tensor([*flags, step_seconds], dtype=torch.float64)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group=_group())
+        *agreed, slowest = votes.tolist()
+        # The first steps say little about the later ones, so the interval grows gradually.
+        limit = min(self._MAX_STEPS, 1 + self._step // self._MAX_STEPS)
+        self._next_step = self._step + min(limit, int(self._PERIOD_S / max(slowest, 1e-6)))
+        self._last_step, self._last_time = self._step, time.monotonic()
+        return [vote > 0 for vote in agreed]
+
+
 def shard(total: int) -> range:
     """Divide `total` items among the ranks, without padding. This does not communicate.
 
