@@ -8,11 +8,10 @@ import torch
 from PIL import Image
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.checkpoint.files import FORMAT_VERSION
 from toolkit.cli import main
 from toolkit.utils.run_status import read_json, read_rows
 
-FOLDERS = [f"format_{version}" for version in range(1, FORMAT_VERSION + 1)] + ["format_1_sharded"]
+FOLDERS = ["format_1", "format_1_sharded", "format_2"]
 
 
 @pytest.fixture(params=FOLDERS)

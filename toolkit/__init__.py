@@ -1,3 +1,3 @@
 """A training toolkit for PyTorch: registries, one trainer, and runs that resume exactly."""
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"

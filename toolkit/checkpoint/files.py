@@ -8,12 +8,11 @@ from typing import Any
 from toolkit.utils import UserError
 from toolkit.utils.file_io import local_path
 
+from . import migrations
 from .archive import DamagedCheckpointError, load_archive, write_archive
 from .foreign import INDEX_SUFFIX, read_safetensors, read_shards, weights_file
 from .lazy import read_all
-from .shard_folder import open_rank_files, open_shard_folder
 
-FORMAT_VERSION = 2
 SHARD_MARKER = "__shard__"
 
 
@@ -81,28 +80,21 @@ def open_checkpoint(
         raise DamagedCheckpointError(file, f"it holds a {type(state).__name__}, not a dict")
     if not is_toolkit_checkpoint(state):
         return state
-    if state["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{file} has format version {state['format_version']}, but this toolkit reads up to "
-            f"{FORMAT_VERSION}. Upgrade the toolkit."
-        )
+    migrations.refuse_newer(state, file)
     if "shards" in state:
         _insert_shards(state, file, verify)
         if not lazily:
             state = read_all(state)
     if lazily:
         _read_small_parts(state)
+    migrations.upgrade(state)
     return dict(state)
 
 
 def _insert_shards(state: dict[str, Any], file: Path, verify: bool) -> None:
-    shards = state.pop("shards")
-    folder = file.with_name(Path(shards["folder"]).name)
-    tensors: Any
-    if state["format_version"] == 1:
-        tensors = open_rank_files(folder, shards["count"], file, verify)
-    else:
-        tensors = open_shard_folder(folder, file, verify)
+    folder = file.with_name(Path(state["shards"]["folder"]).name)
+    tensors = migrations.open_shards(state, folder, file, verify)
+    del state["shards"]
 
     def fill(value: Any) -> Any:
         if isinstance(value, dict):

@@ -80,9 +80,9 @@ def _describe(metadata: Any, results: list[list[Any]]) -> dict[str, Any]:
 
 def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, LazyTensor]:
     """Return the folder's tensors by name. `owner` is the checkpoint that refers to the folder."""
-    index = load_archive(_present(folder / INDEX, owner))
+    index = load_archive(existing_shard(folder / INDEX, owner))
     for name, expected in index["files"].items():
-        path = _present(folder / Path(name).name, owner)
+        path = existing_shard(folder / Path(name).name, owner)
         if verify and checksum(path) != expected:
             raise DamagedCheckpointError(owner, f"the checksum of its shard {path} does not match")
     return {
@@ -94,7 +94,7 @@ def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, Lazy
     }
 
 
-def _present(path: Path, owner: Path) -> Path:
+def existing_shard(path: Path, owner: Path) -> Path:
     if not path.is_file():
         raise DamagedCheckpointError(owner, f"its shard {path} is missing")
     return path
@@ -133,25 +133,3 @@ def _read_rows(folder: Path, name: str, entry: dict[str, Any], rows: slice | Non
     plan = dcp.LoadPlan(create_read_items_for_chunk_list(name, stored, [target]))
     reader.read_data(plan, planner).wait()
     return result
-
-
-def open_rank_files(folder: Path, count: int, owner: Path, verify: bool) -> list[LazyTensor]:
-    """Return the tensors of format 1, in which each rank wrote an archive of its own shards."""
-    paths = [_present(folder / f"rank{rank}.pth", owner) for rank in range(count)]
-    ranks = [load_archive(path, True, verify)["tensors"] for path in paths]
-    return [_joined(parts) for parts in zip(*ranks, strict=True)]
-
-
-def _joined(parts: tuple[Any, ...]) -> LazyTensor:
-    def fetch(rows: slice | None) -> torch.Tensor:
-        wanted, start, found = range(length)[rows or slice(None)], 0, []
-        for part in [part for part in parts if len(part)] or parts[:1]:
-            found.append(
-                part.read(slice(max(wanted.start - start, 0), max(wanted.stop - start, 0)))
-            )
-            start += len(part)
-        return torch.cat(found)
-
-    length = sum(map(len, parts))
-    whole = torch.empty(length, *parts[0].shape[1:], dtype=parts[0].dtype, device="meta")
-    return LazyTensor.like(whole, fetch)

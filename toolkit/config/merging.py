@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from toolkit.checkpoint.migrations import upgrade_config
 from toolkit.utils import UserError
 from toolkit.utils.file_io import read_text
 from toolkit.utils.run_status import SAVED_CONFIGS, STATUS
@@ -102,6 +103,7 @@ def _read_layers(path: Path, chain: tuple[Path, ...], layers: list[Layer]) -> No
     tree = yaml_text.parse(text, str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} is not a config: it should hold `KEY: value` lines.")
+    upgrade_config(tree)
     try:
         bases = [find_config(base, path.parent) for base in _pop_names(tree, "_BASE_")]
         names = [plugins.canonical(name, path.parent) for name in _pop_names(tree, "PLUGINS")]

@@ -18,7 +18,6 @@ def as_stored(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
     """
     cfg = cfg.clone()
     cfg.defrost()
-    cfg.RULES = stored.get("RULES", 1)
     if cfg.SEED == -1:
         cfg.SEED = stored["SEED"]
     if cfg.SOLVER.AMP.ENABLED == "auto" and "SOLVER" in stored:

@@ -1,6 +1,7 @@
 """Building an optimizer and its parameter groups from a config and a module."""
 
 import dataclasses
+import glob
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -92,6 +93,18 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
     return Combined(parts)
 
 
+def build_with_exempt(
+    cfg: CfgNode, spec: OptimizerSpec, names: list[str], **offered: Any
+) -> torch.optim.Optimizer:
+    """Build the optimizer with `names` as its norms and biases, for `regroup_optimizer`."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    if not cfg.SOLVER.DECAY_NORMS_AND_BIASES:
+        spec = dataclasses.replace(spec, no_decay=[*spec.no_decay, *map(glob.escape, names)])
+    cfg.SOLVER.DECAY_NORMS_AND_BIASES = True
+    return build_optimizer(cfg, spec, **offered)
+
+
 @dataclasses.dataclass
 class _Group:
     """Parameters with the same `SOLVER.GROUPS` entry, rate multiplier and use of weight decay."""
@@ -108,7 +121,7 @@ def _parameter_groups(
     solver, module = cfg.SOLVER, spec.module
     multipliers = dict(solver.LR_MULTIPLIERS)
     multipliers |= {k: v for k, v in spec.lr_multipliers.items() if k not in multipliers}
-    exempt = set() if solver.DECAY_NORMS_AND_BIASES else norms_and_biases(module, cfg.RULES)
+    exempt = set() if solver.DECAY_NORMS_AND_BIASES else norms_and_biases(module)
     layers = layer_factors(module, solver.LAYER_DECAY) if solver.LAYER_DECAY != 1 else {}
     groups: dict[tuple[Any, ...], _Group] = {}
     for name, parameter in module.named_parameters():
@@ -136,10 +149,9 @@ def _build_part(
     accepted, settings = _accepted_arguments(bound.factory), {}
     for name, solver_key in ("lr", "BASE_LR"), ("weight_decay", "WEIGHT_DECAY"):
         # The most specific setting wins: the group's, then the spec's, then the optimizer's ARGS,
-        # then SOLVER's. ARGS come before the spec if the group or the spec chose the optimizer, and
-        # in runs with RULES 1.
+        # then SOLVER's. ARGS come before the spec if the group or the spec chose the optimizer.
         values = [getattr(spec, name), bound.arguments.get(name)]
-        values = values[::-1] if chosen or cfg.RULES == 1 else values
+        values = values[::-1] if chosen else values
         values.insert(0, owner[name.upper()] if owner else None)
         given = [value for value in values if value not in (None, "auto")]
         settings[name] = given[0] if given else cfg.SOLVER[solver_key]

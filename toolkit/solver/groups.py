@@ -41,12 +41,12 @@ def is_frozen(module: nn.Module) -> bool:
     return bool(flags) and not any(flags)
 
 
-def norms_and_biases(module: nn.Module, rules: int) -> set[nn.Parameter]:
+def norms_and_biases(module: nn.Module) -> set[nn.Parameter]:
     """The parameters that get no weight decay under `SOLVER.DECAY_NORMS_AND_BIASES false`.
 
     These are biases and the parameters of torch's norm layers. Other libraries define their own
-    norm layers, so from `RULES 2` on parameters are also recognised by shape: every vector counts,
-    and so does a weight such as (C, 1, 1) if its module's class or attribute is named as a norm.
+    norm layers, so parameters are also recognised by shape: every vector counts, and so does
+    a weight such as (C, 1, 1) if its module's class or attribute is named as a norm.
     """
     found = set()
     for path, child in module.named_modules():
@@ -54,6 +54,6 @@ def norms_and_biases(module: nn.Module, rules: int) -> set[nn.Parameter]:
         for name, parameter in child.named_parameters(recurse=False):
             by_class = isinstance(child, _NORMS) or "bias" in name.split("_")
             by_shape = sum(side > 1 or not named_norm for side in parameter.shape) <= 1
-            if by_class or (by_shape and rules > 1):
+            if by_class or by_shape:
                 found.add(parameter)
     return found

@@ -224,7 +224,6 @@ def muon(
     normalize_weights: bool = False,
     precision: Precision = "bfloat16",
     module: Any = None,
-    cfg: Any = None,
 ) -> Optimizer:
     """Muon for matrices and filters, and AdamW for vectors and embedding tables.
 
@@ -250,8 +249,6 @@ def muon(
             `auto` is float32 on a device that would have to emulate bfloat16.
         module: the module that is trained, which is searched for embedding tables. The trainer
             supplies it. Without it, embedding tables are treated as matrices.
-        cfg: the config, which the trainer supplies. A stored run with `RULES 1` keeps using Muon
-            for embedding tables.
 
     Returns:
         One optimizer that steps both Muon and AdamW.
@@ -259,7 +256,7 @@ def muon(
     Raises:
         ValueError: if `params` is empty, or torch refuses a setting as out of range.
     """
-    modules = module.modules() if module is not None and (cfg is None or cfg.RULES > 1) else ()
+    modules = [] if module is None else module.modules()
     tables = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     matrices, others = [], []
     for group in _as_groups(params):

@@ -70,16 +70,13 @@ class RateSchedule:
             timeline = dataclasses.replace(timeline, max_iter=self.stops[owner])
         pairs = enumerate(zip(self.optimizer.param_groups, self._owners, strict=True))
         own = {index: group for index, (group, its_owner) in pairs if its_owner == owner}
-        sees_all = bool(own) and self._cfg.RULES > 1
-        schedule = build(list(own.values()) if sees_all else single)
+        schedule = build(list(own.values()) or single)
         # fvcore's schedulers take the progress of the run, which must be below 1.
         if isinstance(schedule, ParamScheduler):
             return lambda step: schedule(min(timeline.progress(step), 1 - 1e-12))
         if isinstance(schedule, ReduceLROnPlateau):
             raise UserError(f"{key}: use `plateau` in place of torch's ReduceLROnPlateau.")
         if isinstance(schedule, LRScheduler):
-            if not sees_all:
-                return _TorchSchedule(schedule, single[0]["lr"], {})
             return _TorchSchedule(schedule, self._base_lr or 1.0, own)
         if not callable(schedule):
             raise UserError(f"{key} must give a function of the step, not {schedule!r}.")

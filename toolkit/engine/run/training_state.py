@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from toolkit.checkpoint.checkpointer import BEST, FINAL, Checkpointer
-from toolkit.checkpoint.files import FORMAT_VERSION
 from toolkit.checkpoint.gathering import write_gathered
+from toolkit.checkpoint.migrations import FORMAT_VERSION
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config.node import CfgNode
 from toolkit.config.section import to_plain

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from toolkit.checkpoint.migrations import regroup_optimizer
 from toolkit.checkpoint.shards import shard_like
 from toolkit.config import Timeline
 from toolkit.data import Chunk
@@ -15,6 +16,7 @@ from toolkit.launch import watchdog
 from toolkit.modeling.momentum import MomentumCopy
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import check_specs
+from toolkit.solver.build import build_with_exempt
 from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
 from toolkit.utils import UserError
@@ -71,6 +73,7 @@ class Optimization:
         check_specs(cfg, specs)
         if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
             raise UserError("A task's phases need distinct names, and `every` of at least 1.")
+        self._specs = specs
         self.optimizers = {name: build(spec) for name, spec in specs.items()}
         self.schedules = {
             name: RateSchedule(cfg, self.optimizers[name], timeline, spec.scheduler)
@@ -248,7 +251,10 @@ class Optimization:
         for name, optimizer in self.optimizers.items():
             try:
                 saved = state["optimizers"][name]
-                _apply_changes(saved, state["configured"][name], self._configured[name])
+                spec = self._specs[name]
+                rebuild = functools.partial(build_with_exempt, self.placement.runtime.cfg, spec)
+                if not regroup_optimizer(saved, optimizer, spec.module, rebuild):
+                    _apply_changes(saved, state["configured"][name], self._configured[name])
                 _load_optimizer(optimizer, saved)
             except (KeyError, ValueError) as error:
                 raise UserError(

@@ -1,0 +1,148 @@
+"""Runs that the last release stopped half-way, each with state that needs a migration."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from toolkit.checkpoint import read_checkpoint
+from toolkit.config import load_config
+from toolkit.engine import DefaultTrainer, Preempted, load_task
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/fixtures/migrated"
+CASES = sorted(path.parent.name for path in STORED.glob("*/expected.json"))
+CHECKPOINT = "model_0000006.pth"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A copy of the runs. The plugin stays where it is, so that it is imported only once."""
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    for path in [folder / "base.yaml", *folder.glob("*/config.yaml")]:
+        text = re.sub(r"[\w/]*plugin\.py", str(STORED / "plugin.py"), path.read_text())
+        path.write_text(text.replace("/tmp/runs", str(folder)))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def expected(case):
+    return json.loads((STORED / case / "expected.json").read_text())
+
+
+def resumed(folder, case, *overrides):
+    cfg = load_config(folder / f"{case}.yaml", ["OUTPUT_DIR", folder / case, *overrides])
+    return DefaultTrainer(cfg, resume=True)
+
+
+def column(folder, name):
+    return [json.loads(line)[name] for line in (folder / "metrics.json").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stored_run_predicts_as_it_did_and_goes_on_to_its_end(stored, case):
+    task = load_task(stored / case / CHECKPOINT, [str(STORED / "plugin.py")])
+    inputs = torch.linspace(-1, 1, 10).view(2, 5).flip(0)
+    if task.cfg.TASK.NAME == "classification":
+        inputs = torch.linspace(-1, 1, 128).view(2, 1, 8, 8)
+    outputs = task.model.cpu()(inputs)
+    torch.testing.assert_close(outputs, torch.tensor(expected(case)["outputs"]))
+    DefaultTrainer(load_config(stored / case / "config.yaml"), resume=True).train()
+    final = read_checkpoint(stored / case / "model_final.pth")
+    assert final["iteration"] + 1 == expected(case)["steps"]
+    assert column(stored / case, "lr") == pytest.approx(expected(case)["rates"])
+    assert "RULES" not in (stored / case / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("case", ["decay", "torch_scheduler", "split_rows", "split_without_effect"])
+def test_the_losses_follow_those_of_the_unbroken_run(stored, case):
+    """Under `decay`, two vectors now get no decay, which moves them by 0.1% in five steps."""
+    resumed(stored, case).train()
+    tolerance = 5e-3 if case == "decay" else 1e-5
+    assert column(stored / case, "loss") == pytest.approx(expected(case)["losses"], rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("case", "order"),
+    [
+        # The decayed parameters came first, in the model's order.
+        ("decay", "scale table.weight hidden.weight gates.0 out.weight hidden.bias norm.weight"),
+        # Muon's matrices came first, and the table was one of them.
+        ("muon", "table.weight hidden.weight out.weight scale hidden.bias norm.weight norm.bias"),
+    ],
+)
+def test_each_parameter_keeps_its_own_optimizer_state(stored, case, order):
+    raw = torch.load(stored / case / CHECKPOINT, weights_only=True)
+    (saved,) = raw["trainer"]["optimizers"].values()
+    trainer = resumed(stored, case)
+    (optimizer,) = trainer.optimizers.values()
+    for index, name in enumerate(order.split()):
+        state = optimizer.state[trainer.model.get_parameter(name)]
+        fresh = case == "muon" and name == "table.weight"
+        torch.testing.assert_close(state, {} if fresh else saved["state"][index], rtol=0, atol=0)
+
+
+def test_the_length_holds_at_every_later_resume_unless_the_user_changes_it(stored, monkeypatch):
+    monkeypatch.setenv("STOP_AT", "8")
+    with pytest.raises(Preempted):
+        resumed(stored, "epoch_length").train()
+    monkeypatch.delenv("STOP_AT")
+    resumed(stored, "epoch_length").train()
+    assert column(stored / "epoch_length", "iteration")[-1] == 11
+    resumed(stored, "epoch_length", "SOLVER.MAX_EPOCHS", 5).train()
+    assert column(stored / "epoch_length", "iteration")[-1] == 14
+
+
+def test_the_best_weights_are_now_those_of_the_lowest_perplexity(stored):
+    resumed(stored, "best_sign").train()
+    lines = (stored / "best_sign/metrics.json").read_text().splitlines()
+    scores = {
+        row["iteration"]: value
+        for row in map(json.loads, lines)
+        for name, value in row.items()
+        if name.endswith("/perplexity")
+    }
+    best = read_checkpoint(stored / "best_sign/model_best.pth")["iteration"]
+    assert best == min(scores, key=scores.get)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("split")])
+def test_no_held_out_sample_crosses_over(stored, case):
+    trainer = resumed(stored, case, "SOLVER.MAX_ITER", 40, "DATASETS.TEST", "[]")
+    files = sorted((stored / "images").glob("*.png"))
+    images = np.stack([np.ravel(Image.open(path)) for path in files])
+    seen = {True: set(), False: set()}
+
+    def note_rows(model, arguments):
+        for sample in arguments[0].detach().float().cpu():
+            if sample.ndim == 1:
+                seen[model.training].add(int(sample[0]))
+            else:
+                likeness = np.corrcoef(sample.flatten(), images)[0, 1:]
+                seen[model.training].update(np.flatnonzero(likeness > 0.99).tolist())
+
+    trainer.model.register_forward_pre_hook(note_rows)
+    trainer.train()
+    size = 24 if trainer.cfg.TASK.NAME == "classification" else 48
+    assert seen[False] == set(expected(case)["held_out"])
+    assert seen[True] == set(range(size)) - seen[False]
+
+
+def test_a_new_run_from_a_stored_config_gets_the_rules_of_today(stored):
+    cfg = load_config(stored / "decay/config.yaml", ["OUTPUT_DIR", stored / "new"])
+    trainer = DefaultTrainer(cfg)
+    (optimizer,) = trainer.optimizers.values()
+    decayed = [p for each in optimizer.param_groups if each["weight_decay"] for p in each["params"]]
+    assert [parameter.ndim for parameter in decayed] == [2, 2, 2]
+
+
+def test_only_the_migrations_name_a_version():
+    naming = re.compile(r"\bRULES\b|\.rules\b(?! import)|[Ff]ormat[ _]\d|format_version.{0,3}[<>=]")
+    sources = [*ROOT.glob("toolkit/**/*.py"), *ROOT.glob("projects/*/toolkit_*/**/*.py")]
+    found = [path for path in sources if naming.search(path.read_text("utf-8"))]
+    assert found == [ROOT / "toolkit/checkpoint/migrations.py"]

@@ -1,0 +1,190 @@
+"""Upgrading what earlier releases stored. No other file may name a version.
+
+Format 1 is that of the first release. Format 2 changed the shards of an FSDP run, and added the
+config key `RULES`: a run with `RULES 1`, or without the key, computed as the first release did.
+Format 3 has one set of rules. What a stored run needs to stay meaningful is data in its checkpoint.
+
+The config loader imports this module, so it imports torch only inside functions.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from toolkit.utils import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+    from .lazy import LazyTensor
+
+FORMAT_VERSION = 3
+
+# The key in `info` that lists the settings which `replace_settings` replaced.
+_REPLACED = "replaced_settings"
+# The key that marks an optimizer's state as ordered by the parameter groups of `RULES 1`.
+_FIRST_GROUPS = "first_groups"
+_FULL_LENGTH_SAMPLERS = ("shuffle", "sequential", "class_balanced", "weighted", "grouped")
+
+
+def upgrade_config(tree: dict[str, Any]) -> None:
+    """Bring the keys of a config file, or of a checkpoint's config, up to date in place."""
+    tree.pop("RULES", None)
+
+
+def refuse_newer(state: Mapping[str, Any], file: Path) -> None:
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{file} has format version {state['format_version']}, but this toolkit reads up to "
+            f"{FORMAT_VERSION}. Upgrade the toolkit."
+        )
+
+
+def upgrade(state: dict[str, Any]) -> None:
+    """Bring a checkpoint up to date in place. Its weights may still be on disk."""
+    if state["format_version"] == FORMAT_VERSION:
+        return
+    first_rules = state["config"].get("RULES", 1) == 1
+    upgrade_config(state["config"])
+    if first_rules:
+        _keep_ddim(state)
+    # A file that `save_task` wrote has no training state.
+    if "trainer" in state and first_rules:
+        _keep_length(state)
+        for optimizer in state["trainer"]["optimizers"].values():
+            optimizer[_FIRST_GROUPS] = True
+    state["format_version"] = FORMAT_VERSION
+
+
+def replace_settings(state: dict[str, Any], new: Mapping[str, Any]) -> None:
+    """Change dotted keys of a checkpoint's config, and record the change in its `info`.
+
+    The user's own config file still has the old values. The record lets `with_replaced_settings`
+    make the same change there, at this resume and at every later one.
+    """
+    old = {key: _setting(state["config"], key) for key in new}
+    state["info"].setdefault(_REPLACED, []).append({"old": old, "new": dict(new)})
+    _assign(state["config"], new)
+
+
+def with_replaced_settings(cfg: Any, info: Mapping[str, Any]) -> Any:
+    """Return a frozen copy of `cfg` with the replacements that a checkpoint's `info` records.
+
+    A setting that the user has changed since the run was stored keeps the user's value.
+    """
+    cfg = cfg.clone()
+    cfg.defrost()
+    for change in info.get(_REPLACED, ()):
+        if all(_setting(cfg, key) == value for key, value in change["old"].items()):
+            _assign(cfg, change["new"])
+    cfg.freeze()
+    return cfg
+
+
+def _setting(config: Any, key: str) -> Any:
+    """Return the value of a dotted key, or None if the config lacks it."""
+    return functools.reduce(lambda node, name: (node or {}).get(name), key.split("."), config)
+
+
+def _assign(config: Any, settings: Mapping[str, Any]) -> None:
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        _setting(config, section)[name] = value
+
+
+def _keep_ddim(state: dict[str, Any]) -> None:
+    """Name DDIM in a video run, because it was the only solver and `auto` now means another."""
+    if "VIDEO" not in state["config"]:
+        return
+    state["config"]["VIDEO"]["SAMPLE"].setdefault("SCHEDULER", {"NAME": "auto", "ARGS": {}})
+    if _setting(state["config"], "VIDEO.SAMPLE.SCHEDULER.NAME") == "auto":
+        replace_settings(state, {"VIDEO.SAMPLE.SCHEDULER.NAME": "ddim"})
+
+
+def _keep_length(state: dict[str, Any]) -> None:
+    """Give the run's length in steps, because an epoch had the length of the dataset."""
+    solver = state["config"]["SOLVER"]
+    size = state["trainer"]["circumstances"].get("training set's size")
+    if not size or _setting(state["config"], "DATALOADER.SAMPLER.NAME") in _FULL_LENGTH_SAMPLERS:
+        return
+    steps = size // solver["IMS_PER_BATCH"]
+    if solver["MAX_EPOCHS"]:
+        length = solver["MAX_EPOCHS"] * steps
+        replace_settings(state, {"SOLVER.MAX_EPOCHS": 0, "SOLVER.MAX_ITER": length})
+    if str(solver["WARMUP"]).endswith("ep"):
+        replace_settings(state, {"SOLVER.WARMUP": round(float(solver["WARMUP"][:-2]) * steps)})
+
+
+def regroup_optimizer(
+    saved: dict[str, Any],
+    optimizer: "torch.optim.Optimizer",
+    module: "torch.nn.Module",
+    rebuild: Callable[..., "torch.optim.Optimizer"],
+) -> bool:
+    """Reorder an optimizer's stored state in place, if its parameters were grouped another way.
+
+    torch stores the state by each parameter's position in the groups. Under `RULES 1`, fewer
+    parameters were exempt from weight decay, and Muon trained embedding tables too. A parameter
+    that has moved to another kind of optimizer starts with fresh state.
+
+    Args:
+        saved: the stored state dict.
+        optimizer: the optimizer that is to load it.
+        module: the module that the optimizer trains.
+        rebuild: builds the optimizer again, given the names of the norms and biases, and any values
+            to offer it.
+
+    Returns:
+        Whether the state was reordered. Its groups then have the settings of `optimizer`.
+    """
+    from torch import nn
+
+    from toolkit.utils.torch_compat import BatchOrInstanceNorm
+
+    if not saved.pop(_FIRST_GROUPS, False):
+        return False
+    norms = (BatchOrInstanceNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+    exempt = [
+        name
+        for name, _ in module.named_parameters()
+        if isinstance(module.get_submodule(name.rpartition(".")[0]), norms)
+        or re.search(r"(^|[._])bias(_[^.]*)?$", name)
+    ]
+    now = optimizer.param_groups
+    # Muon treats embedding tables as matrices if it is shown a module that has none.
+    offered = {"module": nn.Module()} if any("ns_steps" in group for group in now) else {}
+    before = rebuild(exempt, **offered).param_groups
+    layouts = [[list(map(id, group["params"])) for group in groups] for groups in (before, now)]
+    sizes = [len(group["params"]) for group in saved["param_groups"]]
+    # If the sizes differ, the trainer has its own `build_optimizer`, which the rules never changed.
+    if layouts[0] == layouts[1] or sizes != list(map(len, layouts[0])):
+        return False
+    earlier = [(parameter, "betas" in group) for group in before for parameter in group["params"]]
+    later = [(parameter, "betas" in group) for group in now for parameter in group["params"]]
+    positions = {(id(parameter), kind): index for index, (parameter, kind) in enumerate(later)}
+    moved = {index: positions.get((id(each), kind)) for index, (each, kind) in enumerate(earlier)}
+    saved["state"] = {
+        moved[i]: state for i, state in saved["state"].items() if moved[i] is not None
+    }
+    saved["param_groups"] = optimizer.state_dict()["param_groups"]
+    return True
+
+
+def open_shards(
+    state: Mapping[str, Any], folder: Path, owner: Path, verify: bool
+) -> "Mapping[Any, LazyTensor]":
+    """Return the tensors in a checkpoint's shard folder, by the markers that stand for them.
+
+    In format 1, each rank wrote an archive with a list of its own shards.
+    """
+    from .archive import load_archive
+    from .lazy import LazyTensor
+    from .shard_folder import existing_shard, open_shard_folder
+
+    if state["format_version"] > 1:
+        return open_shard_folder(folder, owner, verify)
+    paths = [folder / f"rank{rank}.pth" for rank in range(state["shards"]["count"])]
+    ranks = [load_archive(existing_shard(path, owner), True, verify)["tensors"] for path in paths]
+    return dict(enumerate(map(LazyTensor.joined, zip(*ranks, strict=True))))
