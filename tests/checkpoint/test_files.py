@@ -2,12 +2,12 @@ import collections
 import functools
 import hashlib
 import http.server
-import io
 import os
 import random
 import resource
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +21,6 @@ from toolkit.checkpoint.files import write_checkpoint
 from toolkit.checkpoint.snapshot import snapshot
 from toolkit.testing.compare import differences
 from toolkit.utils import UserError
-from toolkit.utils.download import download
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import PathManager
 
@@ -159,8 +158,12 @@ def test_urls_are_cached_by_their_whole_address(tmp_path, monkeypatch):
             assert read_checkpoint(right) == {"number": number}
             with pytest.raises(UserError, match="has the checksum"):
                 read_checkpoint(f"{urls[-1]}#md5=00")
-            with pytest.raises(OSError, match="larger than the limit"):
-                download(urls[-1], io.BytesIO(), max_bytes=len(served) - 1)
+            nearly_full = mock.Mock(free=len(served))
+            with (
+                mock.patch("shutil.disk_usage", return_value=nearly_full),
+                pytest.raises(UserError, match="larger than the"),
+            ):
+                read_checkpoint(f"{urls[-1]}?again")
             server.shutdown()
     assert [read_checkpoint(url)["number"] for url in urls] == [1, 2]
 

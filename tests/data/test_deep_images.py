@@ -246,7 +246,11 @@ def test_a_stored_run_keeps_reading_as_a_viewer_and_says_so(tmp_path, caplog):
     from toolkit.data.images.decoding import _warn_of_loss
 
     _warn_of_loss.cache_clear()
-    _, dataset, spec = described(tmp_path, [np.full((4, 4), 514, np.uint16)] * 2, "RULES", 1)
+    _, dataset, _ = described(
+        tmp_path,
+        [np.full((4, 4), 514, np.uint16)] * 2,
+    )
+    spec = ImageSpec((4, 4), 1, 0, 1)  # Such a run has stored no `sample_type`.
     assert (stored_values(spec, evaluated(dataset, spec)).round() == 2).all()
     assert "loses most of the levels" in caplog.text
 

@@ -146,7 +146,7 @@ def test_a_mask_of_several_pages_is_refused(save):
     first.save(file := io.BytesIO(), "TIFF", save_all=True, append_images=[second])
     rows = table(list(map(png, PIXELS)), mask=[{"bytes": file.getvalue(), "path": None}] * 8)
     path = save(rows.cast_column("mask", datasets.Image()))
-    with pytest.raises(UserError, match="has 2 pages"):
+    with pytest.raises(UserError, match="not one layer"):
         build(path, label="mask", classes=["x", "y", "z"])[0]
 
 

@@ -17,7 +17,7 @@ from toolkit.data import (
     join_and_split,
     match_classes,
 )
-from toolkit.data.images.datasets import screening
+from toolkit.data.images.datasets import build
 from toolkit.utils import UserError, tables
 
 
@@ -41,7 +41,9 @@ def contents(dataset, root):
 def test_class_folders_are_indexed_without_hidden_or_foreign_files(cfg, tmp_path, caplog):
     decomposed = unicodedata.normalize("NFD", "Bär")
     make(tmp_path, "cat/b.PNG", "cat/a.jpeg", "cat/deep/c.png", f"{decomposed}/猫.png")
-    make(tmp_path, "cat/._a.jpeg", ".cache/x.png", "__MACOSX/x.png", "cat/x.heic", "cover.png")
+    make(tmp_path, "cat/._a.jpeg", ".cache/x.png", "__MACOSX/x.png", "cat/a.heic")
+    for note in "README.txt", "LICENSE", "cat/README.txt", "cat/b.xml", "cats.zip":
+        (tmp_path / note).write_text("words")
     (tmp_path / "empty").mkdir()
     (tmp_path / "cat/loop").symlink_to(tmp_path)
     with caplog.at_level(logging.WARNING):
@@ -52,7 +54,37 @@ def test_class_folders_are_indexed_without_hidden_or_foreign_files(cfg, tmp_path
         ("cat/b.PNG", "cat"),
         ("cat/deep/c.png", "cat"),
     ]
-    assert all(part in caplog.text for part in ("1 .heic", "no class folder", "empty has no"))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("name", "kind"), [("1.jp2", "JPEG2000"), ("1", "PNG"), ("1.php", "BMP")])
+def test_a_class_under_an_unusual_suffix_is_read(cfg, tmp_path, name, kind):
+    (make(tmp_path, "cat/1.png") / "dog").mkdir()
+    Image.new("RGB", (8, 6), (1, 2, 3)).save(tmp_path / "dog" / name, format=kind)
+    dataset = build_dataset(cfg, tmp_path)
+    assert dataset.classes == ["cat", "dog"] and dataset[1][0].getpixel((0, 0)) == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("dog/1.heic", "1.heic: it is damaged, or none of JPEG"),
+        ("cat/2.dcm", "2.dcm: it is damaged, or none of JPEG"),
+        ("cat/2.npy", "2.npy lies among pictures"),
+        ("dog/all.zip", "The class dog has no images"),
+        ("cover.png", "in none of them, such as .*cover.png"),
+    ],
+)
+def test_no_file_that_may_be_an_image_is_left_out(cfg, tmp_path, monkeypatch, name, message):
+    monkeypatch.setattr(build, "SMALL_FILE_COUNT", 1)  # The size of the dataset does not matter.
+    (make(tmp_path, "cat/1.png") / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(bytes(64))
+    with pytest.raises(UserError, match=message):
+        build_dataset(cfg, tmp_path)
+
+
+def test_val_finds_a_folder_called_valid(cfg, tmp_path):
+    assert len(build_dataset(cfg, make(tmp_path, "valid/a/1.png") / "val")) == 1
 
 
 def test_a_flat_folder_is_unlabelled(cfg, tmp_path):
@@ -65,14 +97,16 @@ def test_a_flat_folder_is_unlabelled(cfg, tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("photos", "holds the splits train, val"),
+        ("photos", r"Set DATASETS.TRAIN \S*/train DATASETS.VAL \S*/val DATASETS.TEST \S*/test$"),
         ("photos/trian", "no folder or file.*Did you mean train"),
         ("photos/val/a/1.png", "neither a folder"),
-        ("heic", r"no images \(only 1 .heic\)"),
+        ("notes", "has no images"),
     ],
 )
 def test_a_wrong_path_is_explained(cfg, tmp_path, name, message):
-    make(tmp_path, "photos/train/a/1.png", "photos/val/a/1.png", "heic/1.heic")
+    make(
+        tmp_path, "photos/train/a/1.png", "photos/val/a/1.png", "photos/test/a/1.png", "notes/1.txt"
+    )
     with pytest.raises(UserError, match=message):
         build_dataset(cfg, tmp_path / name)
 
@@ -122,7 +156,7 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(cfg, tmp_path, caplo
     (make(tmp_path, "a/1.png", "b/2.png") / "a/broken.jpg").write_text("<html>")
     with pytest.raises(UserError, match=r"(?s)broken.jpg.*SKIP_UNREADABLE"):
         build_dataset(cfg, tmp_path)
-    monkeypatch.setattr(screening, "SMALL_FILE_COUNT", 2)  # a large set is not read in advance
+    monkeypatch.setattr(build, "SMALL_FILE_COUNT", 2)  # a large set is not read in advance
     plan, spec = BatchPlan(3, num_workers=1), ImageSpec((4, 4), 3, 0, 1)
     loader = ImageLoader(build_dataset(cfg, tmp_path), plan, spec)
     with pytest.raises(UserError, match=r"(?s)^Cannot read.*broken.jpg.*SKIP_UNREADABLE"):

@@ -1,16 +1,19 @@
 """Datasets, augmentation and loaders."""
 
 from .combining import MixedLoader, PairedLoader
+from .files import files_by_stem, find_files, find_folder, pair_by_stem
 from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset, join_and_split
-from .images.datasets.download import datasets_root
+from .images.datasets.download import datasets_root, download_files
 from .images.datasets.folder import find_images, named_images
+from .images.datasets.screening import screen_images
 from .images.datasets.views import match_classes
-from .images.decoding import ImageFile, read_image
+from .images.decoding import ImageFile, read_image, read_mask
 from .images.describing import describe_images
 from .images.loader import ImageLoader, build_image_loader, image_eval_batches
 from .images.multi_view import View, build_view_loader
 from .images.spec import ImageSpec
+from .images.stored import EXIF_TURNS
 from .images.transforms.base import BatchMix, BatchTransform
 from .images.transforms.registry import TRANSFORM_REGISTRY, build_augmentations
 from .loader import Chunk, MapLoader, TrainLoader
@@ -21,6 +24,7 @@ from .stream import StreamLoader, eval_batches
 
 __all__ = [
     "DATASET_REGISTRY",
+    "EXIF_TURNS",
     "SAMPLER_REGISTRY",
     "TRANSFORM_REGISTRY",
     "BatchMix",
@@ -44,13 +48,20 @@ __all__ = [
     "build_view_loader",
     "datasets_root",
     "describe_images",
+    "download_files",
     "eval_batches",
+    "files_by_stem",
+    "find_files",
+    "find_folder",
     "find_images",
     "holds_out",
     "image_eval_batches",
     "join_and_split",
     "match_classes",
     "named_images",
+    "pair_by_stem",
     "read_image",
+    "read_mask",
+    "screen_images",
     "split_validation",
 ]

@@ -1,25 +1,39 @@
 """Reading local files and URLs through iopath, and writing files atomically."""
 
-import codecs
 import contextlib
 import hashlib
+import http.client
+import io
+import json
+import logging
 import os
 import re
 import shutil
 import urllib.parse
-from collections.abc import Callable, Iterator
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from iopath.common.file_io import PathHandler
 from iopath.common.file_io import PathManager as IopathManager
 
-from .download import download
 from .errors import RunError, UserError
 
-__all__ = ["PathManager", "atomic_write", "cache_dir", "local_path", "read_text", "write_text"]
+__all__ = [
+    "PathManager",
+    "atomic_write",
+    "cache_dir",
+    "local_path",
+    "open_text",
+    "read_text",
+    "write_text",
+]
+
+logger = logging.getLogger(__name__)
 
 TEMPORARY_SUFFIX = ".partial"
+_TIMEOUT_S = 60
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
 _guards: dict[Path, Callable[[], None]] = {}
 
@@ -34,6 +48,48 @@ def cache_dir() -> Path:
     return Path(os.environ.get("TOOLKIT_CACHE") or default).expanduser()
 
 
+def download(urls: Sequence[str], target: Path, checksum: str = "") -> None:
+    """Save the first of `urls` that works as `target`, or raise a UserError.
+
+    `checksum` is `md5=...` or `sha256=...`, if it is known. A failure leaves no file behind.
+    """
+    for url in urls:
+        logger.info("Downloading %s to %s", target.name, target.parent)
+        try:
+            with atomic_write(target) as file:
+                _receive(url, file, shutil.disk_usage(target.parent).free * 9 // 10, checksum)
+            return
+        except (RunError, ValueError, http.client.HTTPException) as error:
+            failure = f"Cannot download {url}: {error.__cause__ or error}."
+    raise UserError(failure)
+
+
+def _receive(url: str, file: IO[bytes], max_bytes: int, checksum: str) -> None:
+    """Unlike the downloaders of torch and iopath, this limits both the wait and the size."""
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    algorithm, _, expected = checksum.lower().partition("=")
+    digest, size = hashlib.new(algorithm or "md5", usedforsecurity=False), 0
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with (
+        urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response,
+        Progress(*columns, console=Console(stderr=True), transient=True) as progress,
+    ):
+        announced = getattr(response, "length", None)
+        bar = progress.add_task("Downloading", total=announced)
+        while chunk := response.read(2**16):
+            size += file.write(chunk)
+            if max(size, announced or 0) > max_bytes:
+                raise OSError(f"it is larger than the {max_bytes:,} bytes that the disk can spare")
+            digest.update(chunk)
+            progress.update(bar, completed=size)
+    if announced and size < announced:
+        raise OSError(f"the connection closed {announced - size} bytes early")
+    if expected and digest.hexdigest() != expected:
+        raise OSError(f"it has the checksum {digest.hexdigest()}, not {expected}")
+
+
 class _HttpHandler(PathHandler):
     """Downloads a file once. Unlike iopath's handler, it uses the whole URL as the cache's key."""
 
@@ -44,16 +100,13 @@ class _HttpHandler(PathHandler):
         name = Path(urllib.parse.urlparse(path).path).name[-100:] or "index"
         target = cache_dir() / "downloads" / hashlib.sha256(path.encode()).hexdigest()[:32] / name
         if force or not target.exists():
+            # As for pip, an address may end in #sha256=... or #md5=...
+            checksum = re.search(r"#((?:md5|sha256)=[0-9a-fA-F]+)$", path)
             try:
-                # As for pip, an address may end in #sha256=... or #md5=...
-                checksum = re.search(r"#((?:md5|sha256)=[0-9a-fA-F]+)$", path)
-                with atomic_write(target) as file:
-                    room = shutil.disk_usage(target.parent).free * 9 // 10
-                    download(path, file, room, checksum[1] if checksum else "")
-            except (OSError, RunError) as error:
+                download([path], target, checksum[1] if checksum else "")
+            except UserError as error:
                 raise UserError(
-                    f"Cannot download {path}: {error.__cause__ or error}. "
-                    "Check the address, or download the file yourself and give its path."
+                    f"{error} Check the address, or download the file yourself and give its path."
                 ) from None
         return str(target)
 
@@ -101,33 +154,49 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(PathManager.get_local_path(text))
 
 
+@contextlib.contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[IO[str]]:
+    """Open a text file in UTF-8 or UTF-16, to read it a part at a time.
+
+    Args:
+        path: A path or a URL, as for `local_path`.
+
+    Yields:
+        The open file. It gives no byte-order mark, and ends every line with a line feed.
+
+    Raises:
+        UserError: If the file cannot be read, or has another encoding.
+    """
+    try:
+        with (
+            local_path(path).open("rb") as raw,
+            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file,
+        ):
+            yield file
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
+
+
 def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str:
-    """Read a text file that is in UTF-8, or in UTF-16 with a byte-order mark.
+    """Read a whole text file through `open_text`.
 
     Args:
         path: A path or a URL, as for `local_path`.
         max_bytes: The largest size to accept, or None for no limit.
 
     Returns:
-        The text, without a byte-order mark.
+        The text.
 
     Raises:
         UserError: If the file cannot be read, is too large, or has another encoding.
     """
-    try:
-        with local_path(path).open("rb") as file:
-            data = file.read(-1 if max_bytes is None else max_bytes + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if max_bytes is not None and len(data) > max_bytes:
-        raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(
-            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-        ) from None
+    with open_text(path) as file:
+        if max_bytes is not None and os.fstat(file.fileno()).st_size > max_bytes:
+            raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+        return file.read()
 
 
 @contextlib.contextmanager

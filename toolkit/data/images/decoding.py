@@ -39,9 +39,11 @@ _EXTENSIONS = {
     "TIFF": (".tif", ".tiff"),
     "WEBP": (".webp",),
     "AVIF": (".avif",),
+    "JPEG2000": (".jp2", ".j2k", ".jpx", ".jpf"),
 }
 IMAGE_EXTENSIONS = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
 ARRAY_EXTENSION = ".npy"
+FILE_EXTENSIONS = (*IMAGE_EXTENSIONS, ARRAY_EXTENSION)
 
 #: A 16-bit image whose values all lie below this keeps too few levels when reduced to 8 bits.
 DIM_16_BITS = 4096
@@ -80,12 +82,19 @@ class ImageFile:
         self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
         size = plain_size(self._data) if self.is_jpeg else None
         if size and size[0] * size[1] <= MAX_PIXELS:
-            self._is_plain, self.size = True, size
+            self._is_plain, self.size, self.orientation = True, size, 1
         elif self.is_jpeg:
             with self._open() as image:
-                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-                self._is_plain = orientation == 1 and image.mode in ("L", "RGB")
-                self.size = image.size if orientation in (5, 6, 7, 8) else image.size[::-1]
+                self.orientation = _orientation(image)
+                self._is_plain = self.orientation == 1 and image.mode in ("L", "RGB")
+                self.size = image.size if self.orientation > 4 else image.size[::-1]
+
+    @functools.cached_property
+    def orientation(self) -> int:
+        """The file's EXIF orientation, which decoding applies: 1, or a key of `EXIF_TURNS`."""
+        with suppress(UnreadableImageError), self._open() as image:
+            return _orientation(image)
+        return 1
 
     @functools.cached_property
     def size(self) -> tuple[int, int]:
@@ -156,9 +165,28 @@ class ImageFile:
         with self._open() as image:
             if stored.is_deep_colour_png(data):
                 return stored.read_deep_png(data)
-            if image.format == "PPM" and image.mode == "RGB" and _ppm_maximum(image) > 255:
-                raise ValueError("16-bit colour PPM is not read; save it as TIFF or PNG")
+            if stored.is_deep_colour(image, data):
+                raise ValueError(f"deep colour {image.format} is not read; save it as TIFF or PNG")
             return to_stored(image)
+
+    def to_mask(self) -> np.ndarray:
+        """Decode the file as `read_mask` does."""
+        if self.is_jpeg:
+            raise UserError(f"{self.path} is a JPEG, which blurs class numbers. Save masks as PNG.")
+        if stored.is_npy(self._data):
+            with self._naming_failures():
+                mask = np.array(np.load(self.path, mmap_mode="r", allow_pickle=False))
+            layers = 1 if mask.ndim == 2 and mask.size else 0
+        else:
+            with self._open() as image:
+                layers = getattr(image, "n_frames", 1)
+                mask = np.array(ImageOps.exif_transpose(image))
+        if layers != 1:
+            raise UserError(f"{self.path} is not one layer. Save a mask as one image of numbers.")
+        mask = np.atleast_3d(mask.astype(np.uint8) if mask.dtype == bool else mask)
+        if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
+            raise UserError(f"{self.path} is in colour. Save a mask as a grey or palette image.")
+        return mask[..., 0]
 
     def _pillow_reads_tiff(self) -> bool:
         try:
@@ -197,9 +225,9 @@ class ImageFile:
             raise UnreadableImageError(self.path, _reason(error)) from error
 
 
-def _ppm_maximum(image: Any) -> int:
-    arguments = image.tile[0].args
-    return int(arguments[-1]) if image.tile[0].codec_name != "raw" else 255
+def _orientation(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation)
+    return int(tag) if tag in stored.EXIF_TURNS else 1
 
 
 @functools.cache
@@ -259,10 +287,26 @@ def read_image(path: str | os.PathLike[str], background: str = "white") -> Image
     return ImageFile(path, background).to_pil()
 
 
+def read_mask(path: str | os.PathLike[str], data: bytes | None = None) -> np.ndarray:
+    """Read the numbers in a mask: a grey or palette image, or a `.npy` array.
+
+    Args:
+        path: the file's path.
+        data: the file's bytes, as for `ImageFile`.
+
+    Returns:
+        An upright array (H, W) of the file's own type. A palette gives indices, not colours.
+
+    Raises:
+        UserError: if the file is unreadable, a JPEG or in colour, or has several pages.
+    """
+    return ImageFile(path, data=data).to_mask()
+
+
 def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
     """Convert `image` to upright 8-bit L or RGB, with transparent parts put on `background`."""
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+    if _orientation(image) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         return _to_8_bits(image)

@@ -18,7 +18,7 @@ from toolkit.utils.errors import CAVEAT
 
 from . import ops
 from .datasets.base import ResidentImages, is_plain, read_item, split_item
-from .decoding import ImageFile, to_stored, to_tensor
+from .decoding import ImageFile, to_stored
 from .ops import Size
 from .ranges import MEASURED_CLIP, measure_ranges
 from .spec import MIXED, ImageSpec, configured_fields
@@ -80,23 +80,21 @@ def describe_images(
     own = _merged(declared, getattr(dataset, "preprocessing", {}))
     fields = _merged(own, preferred or {}, configured)
     is_complete = {"image_size", *_PER_CHANNEL} <= set(fields)
-    as_viewed = cfg.RULES == 1 and not {"value_range", "bands"} & set(configured)
-    if is_complete and (as_viewed or _needs_no_look(dataset, configured)):
-        return _finished(fields if as_viewed else fields | {"sample_type": MIXED}, configured)
+    if is_complete and _needs_no_look(dataset, configured):
+        return _finished(fields | {"sample_type": MIXED}, configured)
     with seeding.isolated_rng(0):
         count = 1 if is_complete and is_plain(dataset, ResidentImages) else _MEASURED_IMAGES
-        glances = [_glance(image, as_viewed) for image, _ in _some_items(dataset, count)]
+        glances = [_glance(image) for image, _ in _some_items(dataset, count)]
     if not glances:
         raise UserError("DATASETS.TRAIN has no images.")
     bands = len(fields.get("bands", ())) or _count_bands(glances, configured.get("in_channels"))
-    if bands not in (1, 3) and not as_viewed:
+    if bands not in (1, 3):
         suitable = {k: v for k, v in (preferred or {}).items() if k not in _PER_CHANNEL}
         fields = _merged(own, suitable, configured)
     fields.setdefault("in_channels", bands)
     if "image_size" not in fields:
         fields["image_size"] = _choose_size(dataset, glances, cfg.INPUT.MAX_AUTO_SIZE)
-    if not as_viewed:
-        fields["sample_type"] = _sample_type(glances)
+    fields["sample_type"] = _sample_type(glances)
     trial = ImageSpec.from_info(fields | {"mean": 0, "std": 1})
     if "value_range" not in fields and _needs_a_range(glances):
         fields |= {"value_range": _measure_range(glances, trial), "clip": MEASURED_CLIP}
@@ -132,11 +130,11 @@ def _some_items(dataset: Any, count: int) -> Iterator[tuple[Any, Any]]:
     return (read_item(dataset, int(index)) for index in indices)
 
 
-def _glance(image: Any, as_viewed: bool) -> _Glance:
+def _glance(image: Any) -> _Glance:
     is_file = isinstance(image, ImageFile)
     is_jpeg = is_file and image.is_jpeg
     viewed = image.to_tensor(shrink=min(image.size) / _THUMBNAIL) if is_jpeg else image
-    whole = to_stored(to_tensor(viewed) if as_viewed else viewed)
+    whole = to_stored(viewed)
     height, width, bands = whole.values.shape
     side = _THUMBNAIL // math.ceil(math.sqrt(bands / _MAX_SAMPLED_BANDS))
     sample = whole.values[:: -(-height // side), :: -(-width // side)].copy()

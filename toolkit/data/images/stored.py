@@ -19,16 +19,21 @@ GDAL_NO_DATA = 42113
 _NPY_MAGIC = b"\x93NUMPY"
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_MAGIC = b"\x89PNG"
-# For each TIFF orientation: whether to swap the axes, and then which axes to reverse.
-_ORIENTATIONS = {
-    2: (False, (1,)),
-    3: (False, (0, 1)),
-    4: (False, (0,)),
-    5: (True, ()),
-    6: (True, (1,)),
-    7: (True, (0, 1)),
-    8: (True, (0,)),
+_JPEG_2000_START = b"\xff\x4f\xff\x51"
+
+EXIF_TURNS = {
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
 }
+"""The steps that make stored pixels upright, for each EXIF or TIFF orientation other than 1.
+
+They are whether to transpose, then whether to mirror left and right, and top and bottom.
+"""
 
 
 class Stored(NamedTuple):
@@ -67,6 +72,16 @@ def is_tiff(data: bytearray) -> bool:
 def is_deep_colour_png(data: bytearray) -> bool:
     """Whether the file is a 16-bit PNG with several bands, which Pillow would cut to 8 bits."""
     return data.startswith(_PNG_MAGIC) and data[24:25] == b"\x10" and data[25:26] != b"\0"
+
+
+def is_deep_colour(image: Any, data: bytearray) -> bool:
+    """Whether an opened PPM or JPEG 2000 file has bits that Pillow would cut off."""
+    if image.format == "PPM" and image.mode == "RGB":
+        return bool(image.tile[0].codec_name != "raw" and image.tile[0].args[-1] > 255)
+    if image.format == "JPEG2000" and len(image.getbands()) > 1:
+        # This byte of the codestream's header holds the first band's number of bits, minus 1.
+        return data[data.index(_JPEG_2000_START) + 42] & 0x7F > 7
+    return False
 
 
 def pillow_reads_whole(tiff: Any) -> bool:
@@ -149,8 +164,9 @@ def read_tiff(data: bytearray) -> Stored:
         has_alpha = values.shape[2] == page.samplesperpixel and page.extrasamples in ((1,), (2,))
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and values.shape[2] == 1:
             values = (page.colormap.T[values[..., 0]] >> 8).astype(np.uint8)
-    swapped, reversed_axes = _ORIENTATIONS.get(orientation, (False, ()))
-    values = np.flip(values.swapaxes(0, 1) if swapped else values, reversed_axes)
+    transposed, across, down = EXIF_TURNS.get(orientation, (False, False, False))
+    values = values.swapaxes(0, 1) if transposed else values
+    values = values[:: -1 if down else 1, :: -1 if across else 1]
     return Stored(from_array(values).values, has_alpha, None if no_data is None else float(no_data))
 
 

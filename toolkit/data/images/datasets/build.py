@@ -9,15 +9,18 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode, build_component, reads
+from toolkit.data.files import find_folder, similar
+from toolkit.data.fingerprint import SMALL_BYTES, SMALL_FILE_COUNT
+from toolkit.data.images.decoding import FILE_EXTENSIONS, ImageFile
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.splits import groups_of, held_out_mask, holds_out
-from toolkit.utils import Registry, UserError, did_you_mean, file_io
+from toolkit.utils import Registry, UserError, file_io
 
 from .base import ImageFiles, is_plain
 from .folder import read_folder
 from .label_columns import Expected, TargetKind
 from .manifest import MANIFEST_EXTENSIONS, Manifest, read_manifest
-from .screening import refuse_unreadable, skip_unreadable
+from .screening import screen_images
 from .vectors import FilesWithVectors
 from .views import join, labels_of, select
 
@@ -70,11 +73,31 @@ def build_dataset(
     if hasattr(dataset, "__len__") and len(dataset) == 0:
         raise UserError(f"{key}: the dataset {name} is empty.")
     if is_plain(dataset, ImageFiles):
-        as_viewed = cfg.RULES == 1
-        if cfg.DATASETS.SKIP_UNREADABLE:
-            return skip_unreadable(dataset, name, as_viewed)
-        refuse_unreadable(dataset, as_viewed)
+        return _screened(dataset, name, cfg.DATASETS.SKIP_UNREADABLE)
     return dataset
+
+
+def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
+    """Refuse or leave out the unreadable files. If all files are read, set `examples` too.
+
+    Unless files are to be skipped, a large dataset has only those of unknown types read. Its other
+    unreadable files are reported when a loader reaches them.
+    """
+    sizes = map(os.path.getsize, filter(os.path.exists, dataset.paths))
+    reads_all = skip or (len(dataset) <= SMALL_FILE_COUNT and sum(sizes) <= SMALL_BYTES)
+
+    def kind_of(index: int) -> str:
+        path = dataset.paths[index]
+        if not reads_all and path.lower().endswith(FILE_EXTENSIONS):
+            return ""
+        values, has_alpha, _ = ImageFile(path).to_stored(shrink=8)
+        return f"{values.dtype} {values.shape[2]} {has_alpha}"
+
+    kinds = screen_images(kind_of, len(dataset), name, skip)
+    dataset.examples = [dataset.paths[kinds.index(kind)] for kind in dict.fromkeys(kinds) if kind]
+    if None not in kinds:
+        return dataset
+    return dataset.select(np.flatnonzero(kinds))
 
 
 def _means_a_path(name: str) -> bool:
@@ -83,10 +106,9 @@ def _means_a_path(name: str) -> bool:
 
 def _existing(name: str, key: str) -> Path:
     path = file_io.local_path(name)
+    path = find_folder(path.parent, path.name)
     if not path.exists():
-        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK | os.X_OK) else []
-        hint = did_you_mean(path.name, siblings, list_up_to=0)
-        raise UserError(f"{key}: there is no folder or file {path}. {hint}".rstrip())
+        raise UserError(f"{key}: there is no folder or file {path}. {similar(path)}".rstrip())
     if not path.is_dir() and path.suffix.lower() not in MANIFEST_EXTENSIONS:
         raise UserError(f"{key}: {path} is neither a folder of images nor a CSV file.")
     return path
@@ -119,7 +141,6 @@ def _read_csv(
         Expected(usual.label, usual.separator, usual.images, names),
         key=key,
         allow_missing=cfg.DATASETS.SKIP_UNREADABLE,
-        with_groups=cfg.RULES > 1,
     )
 
 

@@ -17,7 +17,7 @@ from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.utils import UserError, file_io
 
 from .base import ResidentImages
-from .download import datasets_root, download
+from .download import datasets_root, download_files
 
 _SHAPE = (3, 32, 32)
 _IMAGE_BYTES = 3 * 32 * 32
@@ -121,8 +121,7 @@ class CifarDataset:
             import torchvision.datasets
 
             source = getattr(torchvision.datasets, self.title)
-            address = source.url.removesuffix(source.filename)
-            download(cfg, {source.filename: source.tgz_md5}, [address], root)
+            download_files(cfg, root, {source.filename: (f"md5={source.tgz_md5}", [source.url])})
         base, release = archives[0] if archives else (root, self.python)
         release.extract(base / release.archive, base / release.folder)
         return self._read(base / release.folder, release, train)

@@ -1,19 +1,11 @@
 """The folder of the standard datasets, and the downloading of missing files into it."""
 
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError, file_io
-from toolkit.utils.download import download as fetch
-from toolkit.utils.errors import RunError
-
-logger = logging.getLogger(__name__)
-
-# The limit is far above the size of these files, and keeps a faulty server from filling the disk.
-_MAX_BYTES = 2**30
 
 
 def datasets_root(cfg: CfgNode) -> Path:
@@ -30,39 +22,31 @@ def datasets_root(cfg: CfgNode) -> Path:
     return file_io.local_path(root).absolute() if root else file_io.cache_dir() / "datasets"
 
 
-def download(cfg: CfgNode, files: dict[str, str], sources: Sequence[str], folder: Path) -> None:
-    """Download the `files` that `folder` lacks, each from the first source that works.
+def download_files(
+    cfg: CfgNode, folder: Path, files: Mapping[str, tuple[str, Sequence[str]]]
+) -> None:
+    """Download those of a dataset's files that a folder lacks.
 
-    `files` maps a file's name to its MD5. A source is a URL to which the file's name is appended.
-    If `DATASETS.MIRROR` is set, it is the only source.
+    Args:
+        cfg: the run's config. `DATASETS.DOWNLOAD` may forbid downloads, and `DATASETS.MIRROR`
+            followed by a file's name replaces the file's URLs.
+        folder: the folder that the files belong in, usually under `datasets_root(cfg)`.
+        files: for each file's name, its checksum as `md5=...` or `sha256=...`, and the URLs to try.
+
+    Raises:
+        UserError: if a file cannot be downloaded. The message says where to put which files.
     """
-    if cfg.DATASETS.MIRROR:
-        sources = [cfg.DATASETS.MIRROR.rstrip("/") + "/"]
-    for name, md5 in files.items():
-        if (folder / name).is_file():
-            continue
-        failure = "DATASETS.DOWNLOAD is off"
-        if cfg.DATASETS.DOWNLOAD:
-            failure = _try_sources([source + name for source in sources], md5, folder / name)
-        if failure:
-            missing = [name for name in files if not (folder / name).is_file()]
-            raise UserError(
-                f"Cannot download {name}: {failure}.\nPut these files in {folder}, or point "
-                "DATASETS.ROOT or $TOOLKIT_DATASETS to the folder that has them:\n"
-                + "\n".join(f"  {sources[0]}{name}" for name in missing)
-            )
-
-
-def _try_sources(urls: list[str], md5: str, target: Path) -> str:
-    """Try each URL in turn. Returns "" once one works, or else why the last one failed."""
-    failure = ""
-    for url in urls:
+    mirror = cfg.DATASETS.MIRROR.rstrip("/")
+    missing = {name: file for name, file in files.items() if not (folder / name).is_file()}
+    for name, (checksum, urls) in list(missing.items()):
         try:
-            logger.info("Downloading %s to %s", url, target.parent)
-            with file_io.atomic_write(target) as file:
-                fetch(url, file, _MAX_BYTES, f"md5={md5}")
-        except RunError as error:
-            failure = str(error.__cause__ or error)
-        else:
-            return ""
-    return failure
+            if not cfg.DATASETS.DOWNLOAD:
+                raise UserError(f"Cannot download {name}: DATASETS.DOWNLOAD is off.")
+            file_io.download([f"{mirror}/{name}"] if mirror else urls, folder / name, checksum)
+        except UserError as error:
+            listing = "".join(f"\n  {each}: {file[1][0]}" for each, file in missing.items())
+            raise UserError(
+                f"{error}\nPut these files in {folder}, or point DATASETS.ROOT or "
+                f"$TOOLKIT_DATASETS to the folder that has them:{listing}"
+            ) from None
+        del missing[name]

@@ -1,49 +1,71 @@
 """Folders of images: one subfolder per class, or a flat folder without labels."""
 
-import logging
 import os
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from toolkit.data.images.decoding import ARRAY_EXTENSION, IMAGE_EXTENSIONS
+from toolkit.data.files import SPLIT_FOLDERS, StrPath, walk
+from toolkit.data.files import composed as class_name
+from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS, IMAGE_EXTENSIONS
 from toolkit.utils import UserError, file_io
 
 from .base import ImageFiles, PathList
 
-logger = logging.getLogger(__name__)
+# Formats of images are too many to list, so the files that are known to be something else are
+# listed instead. Any other file counts as an image, and is then either read or refused.
+_NOTES = {
+    *(".txt", ".md", ".rst", ".html", ".log", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml"),
+    *(".yml", ".toml", ".ini", ".cfg", ".labels", ".names", ".data", ".cache", ".py", ".sh"),
+    *(".ipynb", ".bib", ".md5", ".sha256", "readme", "license", "licence", "copying"),
+}
+_OTHER_DATA = {
+    *(".pdf", ".docx", ".xlsx", ".zip", ".tar", ".gz", ".tgz", ".7z", ".rar", ".db", ".parquet"),
+    *(".pt", ".pth", ".pkl", ".onnx", ".safetensors", ".mp4", ".mov", ".avi", ".mp3", ".wav"),
+}
 
-_HIDDEN = (".", "__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
-
-def class_name(text: str) -> str:
-    """Normalise `text` to Unicode NFC, because macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", text)
-
-
-def find_images(folder: str | os.PathLike[str]) -> list[str]:
+def find_images(folder: StrPath) -> list[str]:
     """List the image files in a folder and all its subfolders.
 
-    Hidden files and folders are skipped. A `.npy` file counts as an image only if there are no
-    picture files in the same folder.
+    Hidden files, notes, annotations and archives are skipped, and so is a file of another type that
+    is named after a picture beside it. Every other file is listed, so that an image in a format
+    that cannot be read is refused when it is opened, and not silently left out.
 
     Args:
         folder: the folder to search.
 
     Returns:
-        The paths, each beginning with `folder`. A folder's own files come first and then its
-        subfolders, both sorted by name.
+        The paths, in the order of `find_files`.
 
     Raises:
-        UserError: if a folder cannot be listed.
+        UserError: if a folder cannot be listed, or mixes pictures with unrelated `.npy` arrays.
     """
-    ignored: Counter[str] = Counter()
-    paths = list(_walk(os.fspath(folder), ignored))
-    if count := ignored[ARRAY_EXTENSION]:
-        logger.warning("%s: ignoring %d .npy files that lie beside pictures.", folder, count)
+    return [path for parent, names in walk(os.fspath(folder)) for path in _images(parent, names)]
+
+
+def _kind(name: str) -> str:
+    """A file's suffix in lower case, or its whole name if it has none."""
+    return (os.path.splitext(name)[1] or name).lower()
+
+
+def _images(folder: str, names: list[str]) -> list[str]:
+    pictures = {os.path.splitext(name)[0] for name in names if _kind(name) in IMAGE_EXTENSIONS}
+    paths = []
+    for name in names:
+        kind, path = _kind(name), os.path.join(folder, name)
+        if kind in _NOTES or kind in _OTHER_DATA:
+            continue
+        if kind not in IMAGE_EXTENSIONS and pictures & {Path(name).stem, name.partition(".")[0]}:
+            continue
+        if kind == ARRAY_EXTENSION and pictures:
+            raise UserError(
+                f"{path} lies among pictures, so it may be an image or something else, such as a "
+                "mask. Move the arrays out of that folder, or list the images in a CSV file."
+            )
+        paths.append(path)
     return paths
 
 
@@ -74,74 +96,47 @@ def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
     return images
 
 
-def read_folder(folder: str | os.PathLike[str]) -> ImageFiles:
+def read_folder(folder: StrPath) -> ImageFiles:
     """List `folder/<class>/**/<image>`, with the classes sorted, or else `folder/<image>`."""
     root = os.path.abspath(folder)
-    ignored: Counter[str] = Counter()
-    paths, counts = PathList(), dict[str, int]()
-    subfolders, files = _list(root)
-    for name in subfolders:
-        before = len(paths)
-        for path in _walk(os.path.join(root, name), ignored, (os.path.realpath(root),)):
+    paths = PathList()
+    # Both are keyed by the name of the subfolder, which is "." for the root's own files.
+    counts: Counter[str] = Counter()
+    other_data: dict[str, str] = {}
+    for parent, names in walk(root):
+        subfolder = class_name(os.path.relpath(parent, root).partition(os.sep)[0])
+        for path in _images(parent, names):
             paths.append(path)
-        if len(paths) == before:
-            logger.warning("%s has no images, so it is not a class.", os.path.join(root, name))
-        else:
-            counts[class_name(name)] = counts.get(class_name(name), 0) + len(paths) - before
-    loose = PathList(_images_among(root, files, ignored))
-    _check_layout(root, list(counts), len(loose), ignored)
+            counts[subfolder] += 1
+        for name in names:
+            if _kind(name) in _OTHER_DATA:
+                other_data[subfolder] = os.path.join(parent, name)
+    formats = " ".join(FILE_EXTENSIONS)
     if not counts:
-        return ImageFiles(loose)
+        raise UserError(f"{root} has no images. These are read: {formats}")
+    if list(counts) == ["."]:
+        return ImageFiles(paths)
+    _refuse_splits(root, list(counts))
+    if counts["."]:
+        raise UserError(
+            f"{root} has class folders, and {counts['.']} file(s) that are in none of them, such "
+            f"as {paths[0]}. Move those into their classes' folders, or elsewhere."
+        )
+    for subfolder, path in other_data.items():
+        if subfolder != "." and subfolder not in counts:
+            raise UserError(
+                f"The class {subfolder} has no images, only files such as {path}. Move the folder "
+                f"away, or unpack or convert its files to one of these: {formats}"
+            )
     return ImageFiles(paths, np.repeat(np.arange(len(counts)), list(counts.values())), list(counts))
 
 
-def _check_layout(root: str, classes: list[str], loose: int, ignored: Counter[str]) -> None:
-    others = ", ".join(f"{count} {suffix}" for suffix, count in ignored.most_common(5))
-    if not classes and not loose:
-        raise UserError(
-            f"{root} has no images{f' (only {others})' if others else ''}. "
-            f"These are read: {' '.join(IMAGE_EXTENSIONS)} {ARRAY_EXTENSION}."
-        )
-    if len(classes) > 1 and {name.lower() for name in classes} <= _SPLITS:
-        raise UserError(
-            f"{root} holds the splits {', '.join(classes)}, not classes. "
-            f"Name one of them, such as {os.path.join(root, classes[0])}."
-        )
-    if classes and loose:
-        logger.warning("%s: ignoring %d images that are in no class folder.", root, loose)
-    if ignored:
-        logger.warning("%s: ignoring files of other types: %s.", root, others)
-
-
-def _list(folder: str) -> tuple[list[str], list[str]]:
-    """The subfolders and files that are not hidden, in the same order on every file system."""
-    subfolders: list[str] = []
-    files: list[str] = []
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.name.startswith(_HIDDEN):
-                    (subfolders if entry.is_dir() else files).append(entry.name)
-    except OSError as error:
-        raise UserError(f"Cannot list the folder {folder}: {error.strerror}.") from None
-    return sorted(subfolders, key=class_name), sorted(files, key=class_name)
-
-
-def _walk(folder: str, ignored: Counter[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in parents:  # A symbolic link leads back to a parent folder.
-        return
-    subfolders, files = _list(folder)
-    yield from _images_among(folder, files, ignored)
-    for name in subfolders:
-        yield from _walk(os.path.join(folder, name), ignored, (*parents, real))
-
-
-def _images_among(folder: str, files: list[str], ignored: Counter[str]) -> Iterator[str]:
-    # Arrays in a folder with pictures are more often features or masks than further images.
-    has_pictures = any(name.lower().endswith(IMAGE_EXTENSIONS) for name in files)
-    for name in files:
-        if name.lower().endswith(IMAGE_EXTENSIONS if has_pictures else ARRAY_EXTENSION):
-            yield os.path.join(folder, name)
-        else:
-            ignored[os.path.splitext(name)[1].lower() or "without extension"] += 1
+def _refuse_splits(root: str, subfolders: list[str]) -> None:
+    cures = [
+        f"DATASETS.{key} {os.path.join(root, name)}"
+        for key, usual in SPLIT_FOLDERS.items()
+        for name in subfolders
+        if name.lower() in usual
+    ]
+    if len(cures) > 1:
+        raise UserError(f"{root} holds splits, not classes. Set {' '.join(cures)}")

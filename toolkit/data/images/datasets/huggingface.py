@@ -3,27 +3,24 @@
 import copy
 import functools
 import hashlib
-import io
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
-from toolkit.data.images.decoding import ImageFile, UnreadableImageError
+from toolkit.data.images.decoding import ImageFile, UnreadableImageError, read_mask
 from toolkit.data.registry import DATASET_REGISTRY
-from toolkit.utils import UserError, require
+from toolkit.utils import require
 
 from .base import UNLABELLED
 from .huggingface_columns import Columns, Targets
 from .label_columns import TargetKind
-from .screening import leave_out
+from .screening import screen_images
 
 _HASHED_IMAGES = 1000
-_MASK_FORMATS = ["PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP"]
 
 
 @DATASET_REGISTRY.register()
@@ -79,7 +76,10 @@ def huggingface(
     if caption is not None:
         dataset.caption = columns.texts(caption, "caption").__getitem__
     if cfg.DATASETS.SKIP_UNREADABLE:
-        dataset = leave_out(dataset, columns.where, _problems(dataset))
+        found = screen_images(
+            lambda index: dataset[index][0].to_stored(8).values.size, len(rows), columns.where, True
+        )
+        return dataset.select(np.flatnonzero(found))
     return dataset
 
 
@@ -117,7 +117,8 @@ class HuggingFaceImages(Dataset):
         row, where = self.rows[index], f"{self._where}, row {self.numbers[index]}"
         image = ImageFile(where, data=_read(row[self._image], where))
         if self._mask:
-            return image, _decode_mask(row[self._mask], f"{where}, column {self._mask}")
+            where += f", column {self._mask}"
+            return image, read_mask(where, _read(row[self._mask], where)).astype(np.int64)
         if self.targets is not None:
             return image, self.targets[index].astype(np.float32)
         assert self.labels is not None
@@ -217,29 +218,3 @@ def _read(cell: dict[str, Any] | None, where: str) -> bytes:
 
 def _file_size(path: str | None) -> int:
     return os.path.getsize(path) if path and os.path.isfile(path) else 0
-
-
-def _decode_mask(cell: dict[str, Any] | None, where: str) -> np.ndarray:
-    """Read a mask's class numbers (H, W). A palette image gives its indices, not its colours."""
-    try:
-        with Image.open(io.BytesIO(_read(cell, where)), formats=_MASK_FORMATS) as file:
-            pages = getattr(file, "n_frames", 1)
-            mask = np.atleast_3d(np.array(ImageOps.exif_transpose(file)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnreadableImageError(where, "it is damaged, or a JPEG; save masks as PNG") from error
-    if pages > 1:
-        raise UserError(f"{where} has {pages} pages. Save a mask as one image of class numbers.")
-    if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
-        raise UserError(f"{where} is in colour. A mask must be a grey or palette image of numbers.")
-    return mask[..., 0].astype(np.int64)
-
-
-def _problems(images: HuggingFaceImages) -> dict[int, str]:
-    """The error message for each row that cannot be decoded, by index."""
-    problems = {}
-    for index in range(len(images)):
-        try:
-            images[index][0].to_stored(shrink=8)
-        except UnreadableImageError as error:
-            problems[index] = str(error)
-    return problems

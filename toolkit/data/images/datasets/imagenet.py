@@ -1,6 +1,7 @@
 """ImageNet, as class folders that the user provides."""
 
 from toolkit.config import CfgNode
+from toolkit.data.files import find_folder
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.utils import UserError
 
@@ -19,7 +20,7 @@ _PREPROCESSING = {
 
 def _load(cfg: CfgNode, split: str) -> ImageFiles:
     root = datasets_root(cfg)
-    folders = [root / name / split for name in ("imagenet", "ImageNet", ".")]
+    folders = [find_folder(root, "imagenet", split), find_folder(root, split)]
     folder = next((folder for folder in folders if folder.is_dir()), None)
     dataset = None if folder is None else read_folder(folder)
     if dataset is None or not dataset.classes:

@@ -8,12 +8,10 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from toolkit.data.images.decoding import ARRAY_EXTENSION, IMAGE_EXTENSIONS
+from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS
 from toolkit.utils import UserError
 
 logger = logging.getLogger(__name__)
-
-FILE_EXTENSIONS = (*IMAGE_EXTENSIONS, ARRAY_EXTENSION)
 
 
 class Locator:

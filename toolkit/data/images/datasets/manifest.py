@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from toolkit.data.images.decoding import FILE_EXTENSIONS
 from toolkit.utils import UserError
 from toolkit.utils.tables import Table, column_key, read_table
 
 from .base import ImageFiles, PathList
 from .label_columns import LABEL_NAMES, READERS, Expected, TargetKind
-from .locating import FILE_EXTENSIONS, Locator
+from .locating import Locator
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,6 @@ def read_manifest(
     *,
     key: str = "DATASETS",
     allow_missing: bool = False,
-    with_groups: bool = True,
 ) -> ImageFiles:
     """Build a dataset of the images that a CSV file lists.
 
@@ -65,7 +65,6 @@ def read_manifest(
         expected: what is known from the training data. It supplies what `options` leaves unset.
         key: the dataset's place in the config, for messages that name an argument.
         allow_missing: keep a row whose file does not exist, instead of raising a UserError.
-        with_groups: whether to read the column of groups.
     """
     names = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, *options.label, *filter(None, [options.path])]
     table = read_table(file, names, is_data=lambda cells: bool(_image_columns(cells)))
@@ -77,7 +76,7 @@ def read_manifest(
     special = {group} if kind == "numbers" else {group, weight}
     candidates = [index for index in others if index not in special] or others
     targets = READERS[kind](table, candidates, options.label, options.separator, expected, key)
-    group = None if group in targets.columns or not with_groups else group
+    group = None if group in targets.columns else group
     weight = None if weight in targets.columns else weight
 
     locate = Locator(table.path, options.images, expected.images, key)

@@ -15,7 +15,7 @@ from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.utils import UserError
 
 from .base import ResidentImages
-from .download import datasets_root, download
+from .download import datasets_root, download_files
 
 SAMPLE_FOLDER = Path(__file__).with_name("fashion_mnist_sample")
 SYSTEM_ROOT = Path("/usr/share/datasets")  # Debian's dataset-fashion-mnist installs here
@@ -47,7 +47,11 @@ class IdxDataset:
         import torchvision.datasets
 
         source = getattr(torchvision.datasets, self.title)
-        download(cfg, dict(source.resources), source.mirrors, home)
+        files = {
+            name: (f"md5={md5}", [mirror + name for mirror in source.mirrors])
+            for name, md5 in source.resources
+        }
+        download_files(cfg, home, files)
         return self.read(home, train)
 
     def read(self, folder: Path, train: bool) -> ResidentImages:
