@@ -7,7 +7,7 @@ import torch
 
 from toolkit.config import build_component
 from toolkit.data import SAMPLER_REGISTRY, BatchPlan, MapLoader, StreamLoader, eval_batches
-from toolkit.utils import UserError
+from toolkit.utils import UserError, seeding
 from toolkit.utils.tree import to_device
 
 
@@ -68,6 +68,52 @@ def test_samples_depend_on_position_alone():
     first, second = torch.cat(whole[:3]), torch.cat(whole[3:6])
     assert len(set(first[:, 0].tolist())) == 21 and not torch.equal(first[:, 0], second[:, 0])
     assert len(set(torch.cat([first, second])[:, 1:].flatten().tolist())) == 126
+
+
+def test_a_generator_that_is_first_used_late_is_still_seeded_for_each_sample():
+    class Rarely(Noisy):
+        def __getitem__(self, index):
+            noise = np.random.rand() if index in (9, 10, 20) else 0.0
+            return torch.tensor([noise, random.random() if index > 16 else 0.0])
+
+    def collate(samples):
+        return torch.stack(samples) + torch.rand(())
+
+    expected = []
+    for first in 0, 7, 14:
+        samples = []
+        for index in range(first, first + 7):
+            seeding.seed_host(seeding.derive_seed(0, "sample", 0, index))
+            samples.append(Rarely()[index])
+        expected.append(collate(samples))
+    for start, workers in (0, 0), (1, 2), (2, 0):
+        loader = MapLoader(Rarely(), BatchPlan(7, num_workers=workers), range(23), collate)
+        assert torch.equal(torch.cat(take(loader, start, 3 - start)), torch.cat(expected[start:]))
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_tensors_are_indexed_to_the_batches_of_a_dataloader(chunks, monkeypatch):
+    images = torch.randn(30, 2, 3, 3).contiguous(memory_format=torch.channels_last)
+    whole = torch.utils.data.TensorDataset(images, torch.arange(30))
+    dataset = torch.utils.data.Subset(
+        torch.utils.data.Subset(whole, range(29, 0, -1)), range(3, 25)
+    )
+    expected = list(torch.utils.data.DataLoader(dataset, 7))
+    monkeypatch.setattr(type(whole), "__getitem__", None)  # No single row may be read.
+    loader = MapLoader(dataset, BatchPlan(7, chunks, drop_last=False), range(22))
+    assert loader.steps_per_epoch == 4
+    for step, batch in zip(loader.steps(0), expected, strict=False):
+        columns = zip(*(chunk.batch for chunk in step), strict=True)
+        torch.testing.assert_close([torch.cat(each) for each in columns], batch, check_stride=True)
+
+
+def test_a_last_batch_that_is_too_small_to_divide_goes_to_every_rank():
+    plans = [BatchPlan(8, rank=rank, world_size=2, drop_last=False) for rank in range(2)]
+    steps = [take(MapLoader(list(range(9)), plan, range(9)), 0, 2) for plan in plans]
+    assert [[batch.tolist() for batch in own] for own in steps] == [
+        [[0, 1, 2, 3], [8]],
+        [[4, 5, 6, 7], [8]],
+    ]
 
 
 def test_loading_leaves_the_global_generators_alone():

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from toolkit.checkpoint.migrations import upgrade
 from toolkit.config.plugins import load_plugin
 from toolkit.data import BatchPlan, StreamLoader
 from toolkit.data.stream.fingerprints import fingerprint
@@ -60,7 +61,7 @@ def broken(build, plan, stops):
 
 @pytest.mark.slow
 def test_two_ranks_train_on_and_score_every_sample_once(folder):
-    seen, log = on_two_ranks(folder, "fork")
+    seen, _ = on_two_ranks(folder, "fork")
     uses = "0", "2", "scored"
     assert [
         f"{kind}/{use}" for kind in kinds.KINDS for use in uses if seen[f"{kind}/{use}"] != ALL
@@ -69,7 +70,7 @@ def test_two_ranks_train_on_and_score_every_sample_once(folder):
     for kind in kinds.UNSPLITTABLE:
         assert seen[f"{kind}/0"] == seen[f"{kind}/2"] == sorted(2 * ALL)
         assert seen[f"{kind}/scored"] == ALL
-    assert log.count("cannot be split over the processes") == 4  # `unseeded`, twice on each rank
+    assert "splits_by_rank = True" in seen["unseeded"][0] and seen["unseeded/scored"] == ALL
     assert "nodesplitter=None" in seen["refusal"][0]
 
 
@@ -91,8 +92,8 @@ def test_each_pass_has_every_sample_once_and_resume_is_exact(kind, folder, caplo
 
 
 @pytest.mark.parametrize("kind", ["plain", "by worker", "web shuffled", "hf", "counts its passes"])
-def test_uneven_lanes_give_whole_passes_and_resume_on_any_number_of_workers(kind, folder):
-    """Three lanes share four files, and no lane's length is a multiple of the batch size."""
+def test_uneven_readers_give_whole_passes_and_resume_on_any_number_of_workers(kind, folder):
+    """Three readers share four files, and no reader's length is a multiple of the batch size."""
 
     def build():
         return kinds.KINDS[kind](folder)
@@ -140,7 +141,7 @@ def test_a_resampled_webdataset_resumes_exactly(folder):
     ("kind", "told"),
     [
         ("hf", None),
-        ("hf shuffled", "such as a shuffle buffer. The stream is replayed"),
+        ("hf shuffled", "such as a shuffle buffer."),
         ("web", "reads 16 items again"),
     ],
 )
@@ -168,11 +169,16 @@ def test_changed_data_is_noticed_on_resume(caplog):
     assert "its data has changed" in caplog.text
 
 
-def test_a_run_of_the_first_release_goes_on_in_its_own_order():
-    """Lane 2 of 4 is at its fourth pass's eleventh item, and lane 3 has yet to begin."""
-    loader = StreamLoader(kinds.Plain(), BatchPlan(10, rank=1, world_size=2, rules=1))
-    loader.load_state_dict({"world_size": 2, "lanes": [{"lap": 3, "read": 11}, None]})
-    assert numbers(loader, 6, 3) == [14, 18, 22, 26, 30, 3, 7, 11, 15, 19, 34, 38, 42, 46, 2]
+def test_a_position_of_the_first_release_begins_a_new_pass():
+    """One reader was at its fourth pass's eleventh item, and the other had yet to begin."""
+    position = {"world_size": 1, "lanes": [{"lap": 3, "read": 11}, None]}
+    state = torch.load(HERE.parents[1] / "fixtures/format_1/finished/model_final.pth")
+    state["trainer"]["ranks"][0]["loader"] = {"web": position}
+    upgrade(state)
+    loader = StreamLoader(kinds.Plain(), BatchPlan(8))
+    loader.load_state_dict(state["trainer"]["ranks"][0]["loader"]["web"])
+    assert numbers(loader, 6, 6) == ALL
+    assert loader.state_dict()["readers"][0]["epoch"] == 4
 
 
 def test_fingerprints_follow_content_alone():

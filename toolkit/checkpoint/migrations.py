@@ -55,6 +55,8 @@ def upgrade(state: dict[str, Any]) -> None:
         _keep_length(state)
         for optimizer in state["trainer"]["optimizers"].values():
             optimizer[_FIRST_GROUPS] = True
+    if "trainer" in state:
+        _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
     state["format_version"] = FORMAT_VERSION
 
 
@@ -115,6 +117,30 @@ def _keep_length(state: dict[str, Any]) -> None:
         replace_settings(state, {"SOLVER.MAX_EPOCHS": 0, "SOLVER.MAX_ITER": length})
     if str(solver["WARMUP"]).endswith("ep"):
         replace_settings(state, {"SOLVER.WARMUP": round(float(solver["WARMUP"][:-2]) * steps)})
+
+
+def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:
+    """Rename the keys of each rank's position in a stream, which may be inside a combined loader.
+
+    The first rules split a stream in a way that could drop samples, so such a run starts a new
+    pass.
+    """
+    if not isinstance(loaders[0], dict):
+        return
+    if "lanes" not in loaders[0]:
+        for key in loaders[0]:
+            _upgrade_streams([loader.get(key) for loader in loaders], first_rules)
+        return
+    positions = [position for loader in loaders for position in loader["lanes"] if position]
+    next_pass = 1 + max((position["lap"] for position in positions), default=-1)
+    for position in positions:  # Readers that have yet to begin share one position.
+        position["epoch"] = position["lap"]
+    for loader in loaders:
+        loader["readers"] = loader.pop("lanes")
+        if first_rules:
+            loader.update(readers=[], layout=None, progress=[next_pass, 0, 0])
+        elif layout := loader["layout"]:
+            layout.update(by_worker=layout.pop("by_lane"), readers=layout.pop("lanes"))
 
 
 def regroup_optimizer(

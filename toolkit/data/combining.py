@@ -9,7 +9,8 @@ import torch
 
 from toolkit.utils import UserError, seeding
 
-from .loader import Chunk, TrainLoader
+from .batches import Chunk
+from .loader import TrainLoader
 
 _STEPS_PER_DRAW = 4096
 

@@ -11,7 +11,8 @@ from torch.utils import data as torch_data
 
 from toolkit.utils import UserError, comm, seeding
 
-from .loader import MapLoader, TrainLoader, collate_of
+from .batches import collate_of
+from .loader import MapLoader, TrainLoader
 from .plan import BatchPlan
 from .stream import first_items
 from .subsets import with_collate

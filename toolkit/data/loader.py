@@ -1,38 +1,21 @@
-"""Training loaders that can start at any step, and the reading of a dataset for evaluation."""
+"""Training loaders that can start at any step."""
 
-import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from toolkit.utils import UserError, comm, seeding
+from toolkit.utils import UserError, seeding
 from toolkit.utils.errors import CAVEAT
-from toolkit.utils.tree import to_device
 
+from .batches import Chunk, Collate, Request, collate_of, read_chunks
 from .plan import BatchPlan
 from .samplers import Sampler, as_sampler, shuffle
-from .workers import map_in_workers
 
 logger = logging.getLogger(__name__)
-
-Collate = Callable[[list[Any]], Any]
-
-
-class Chunk(NamedTuple):
-    """The data for one forward pass. A step has one chunk for each accumulation step.
-
-    Attributes:
-        batch: the batch, already on the device.
-        count: the number that the chunk's mean loss is weighted by, usually its number of samples.
-    """
-
-    batch: Any
-    count: int  # type: ignore[assignment]
 
 
 class TrainLoader:
@@ -79,7 +62,6 @@ class TrainLoader:
         Args:
             state: a result of `state_dict`.
         """
-        pass
 
 
 class StepIndices(NamedTuple):
@@ -94,12 +76,20 @@ class StepIndices(NamedTuple):
     indices: torch.Tensor
 
 
+class _Epoch(NamedTuple):
+    """An epoch's dataset indices in order, and the place among them at which each batch ends."""
+
+    number: int
+    indices: torch.Tensor
+    ends: Sequence[int]
+
+
 class MapLoader(TrainLoader):
     """A training loader that reads a dataset of known length by index, in a sampler's order.
 
     Each sample is read with the global generators seeded from the run's seed, the epoch and the
     sample's position in the epoch. A sample is therefore the same for any number of workers and
-    processes. An epoch's last partial batch is left out.
+    processes. An epoch's last partial batch is left out, unless `plan.drop_last` is false.
 
     Args:
         dataset: an object with `__len__` and `__getitem__`.
@@ -128,15 +118,8 @@ class MapLoader(TrainLoader):
         self.dataset = dataset
         self.sampler = shuffle(dataset) if sampler is None else as_sampler(sampler)
         self.collate = collate or collate_of(dataset)
-        self._latest_order: tuple[int, Any] = (-1, None)
-        self.steps_per_epoch = self._drawn_steps = len(self._batch_ends(self._order(0)))
-        if plan.rules == 1:
-            self.steps_per_epoch = self._drawn_steps = len(dataset) // plan.batch_size
-        if not self.steps_per_epoch:
-            raise UserError(
-                f"SOLVER.IMS_PER_BATCH is {plan.batch_size}, but the training data has only "
-                f"{len(self._order(0))} samples. Lower it."
-            )
+        self._latest = self._draw_epoch(0)
+        self.steps_per_epoch = self._drawn_steps = len(self._latest.ends)
 
     def step_indices(self, start: int) -> Iterator[StepIndices]:
         """Say which samples this rank takes at each step, without reading any data.
@@ -152,113 +135,70 @@ class MapLoader(TrainLoader):
         plan = self.plan
         first_epoch, offset = divmod(start, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
-            order = self._order(epoch)
-            ends = self._batch_ends(order)
-            if len(ends) != self._drawn_steps and plan.rules > 1:
+            if self._latest.number != epoch:
+                self._latest = self._draw_epoch(epoch)
+            _, indices, ends = self._latest
+            if len(ends) != self._drawn_steps:
                 logger.warning(
-                    "DATALOADER.SAMPLER gives epochs of different lengths. Each is cut or "
-                    "repeated to the first one's %d steps.",
+                    "The sampler gives epochs of different lengths. Each is cut or repeated to the "
+                    "first one's %d steps.",
                     self._drawn_steps,
                     extra=CAVEAT,
                 )
             for step in range(offset if epoch == first_epoch else 0, self.steps_per_epoch):
                 batch = step % len(ends)
-                rows = plan.rows
-                if isinstance(order, list):
-                    rows = comm.split_evenly(range(len(order[batch])), plan.world_size)[plan.rank]
-                    begin, indices = ends[batch] - len(order[batch]), order[batch]
-                else:
-                    begin, indices = batch * plan.batch_size, order[batch * plan.batch_size :]
-                own = indices[rows.start : rows.stop].clone()
+                begin = ends[batch - 1] if batch else 0
+                rows = plan.rows_of(ends[batch] - begin)
+                own = indices[begin + rows.start : begin + rows.stop].clone()
                 yield StepIndices(
                     epoch * self.steps_per_epoch + step, epoch, begin + rows.start, own
                 )
 
-    def _batch_ends(self, order: Any) -> Sequence[int]:
-        if isinstance(order, list):
-            return list(itertools.accumulate(map(len, order)))
-        return range(self.plan.batch_size, len(order) + 1, self.plan.batch_size)
+    def _sample_epoch(self, epoch: int) -> Any:
+        return self.sampler(seeding.generator(self.plan.seed, "order", epoch))
 
-    def _order(self, epoch: int) -> Any:
-        """The epoch's indices as a tensor, or as a list of batches if some are of another size."""
-        if self._latest_order[0] != epoch:
-            plan = self.plan
-            with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
-                order = self.sampler(seeding.generator(plan.seed, "order", epoch))
-                order = order if hasattr(order, "shape") else list(order)
-            is_batches = len(order) and np.ndim(order[0]) > 0
-            self._latest_order = (
-                epoch,
-                self._checked(order) if is_batches else torch.as_tensor(order),
-            )
-        return self._latest_order[1]
-
-    def _checked(self, batches: Any) -> Any:
-        plan, parts = self.plan, [torch.as_tensor(batch) for batch in batches]
-        if all(len(batch) == plan.batch_size for batch in parts):
-            return torch.cat(parts)
-        if type(self).steps is not MapLoader.steps:
+    def _draw_epoch(self, epoch: int) -> _Epoch:
+        plan, size = self.plan, self.plan.batch_size
+        with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
+            order = self._sample_epoch(epoch)
+            order = order if hasattr(order, "shape") else list(order)
+        if len(order) and np.ndim(order[0]) > 0:
+            indices = torch.cat([torch.as_tensor(batch) for batch in order])
+            sizes = [len(batch) for batch in order]
+        else:
+            indices = torch.as_tensor(order)
+            whole, rest = divmod(len(indices), size)
+            sizes = [size] * whole
+            if rest and not plan.drop_last:
+                sizes.append(rest)
+        if not sizes:
             raise UserError(
-                f"This task's loader needs batches of SOLVER.IMS_PER_BATCH, {plan.batch_size}, but "
-                "DATALOADER.SAMPLER gives other sizes. Let it give that size, or single indices."
+                f"SOLVER.IMS_PER_BATCH is {size}, but the training data has only {len(indices)} "
+                "samples. Lower it."
             )
-        if (smallest := min(map(len, parts))) < plan.world_size * plan.accumulation_steps:
+        if set(sizes) != {size} and type(self).steps is not MapLoader.steps:
             raise UserError(
-                f"DATALOADER.SAMPLER gives a batch of {smallest}, too few for {plan.world_size} "
+                f"This task's loader needs batches of SOLVER.IMS_PER_BATCH, {size}, but the "
+                "sampler gives other sizes. Let it give that size, or single indices. Give a "
+                "DataLoader drop_last=True."
+            )
+        if plan.drop_last and min(sizes) < min(size, plan.world_size * plan.accumulation_steps):
+            raise UserError(
+                f"DATALOADER.SAMPLER gives a batch of {min(sizes)}, too few for {plan.world_size} "
                 f"process(es) with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Let it "
                 "leave such a batch out."
             )
-        return parts
+        return _Epoch(epoch, indices, list(itertools.accumulate(sizes)))
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        read = _Read(self.dataset, self.collate, self.plan.accumulation_steps)
-        jobs = (
-            ((self.plan.seed, "sample", job.epoch), job.position, job.indices.tolist())
-            for job in self.step_indices(start)
+        plan = self.plan
+        requests = (
+            Request(
+                (plan.seed, "sample", each.epoch),
+                each.position,
+                each.indices.numpy(),
+                plan.accumulation_steps,
+            )
+            for each in self.step_indices(start)
         )
-        for chunks in map_in_workers(read, jobs, self.plan):
-            yield to_device(chunks, self.plan.device)
-
-
-@dataclasses.dataclass
-class _Read:
-    """Reads and collates one step or evaluation batch, seeding each sample by its position."""
-
-    dataset: Any
-    collate: Collate
-    chunks: int = 1
-
-    def __call__(self, job: tuple[tuple[Any, ...], int, Sequence[int]]) -> list[Chunk]:
-        seed_parts, first, indices = job
-        samples = []
-        for position, index in enumerate(indices, first):
-            seeding.seed_host(seeding.derive_seed(*seed_parts, position))
-            samples.append(self.dataset[index])
-        parts = comm.split_evenly(range(len(samples)), self.chunks)
-        return collate_chunks(samples, [slice(p.start, p.stop) for p in parts], self.collate)
-
-
-def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate) -> list[Chunk]:
-    return [Chunk(collate(samples[chunk]), len(samples[chunk])) for chunk in chunks]
-
-
-def collate_of(dataset: Any) -> Collate:
-    """The dataset's own `collate` or `collate_fn`, or else torch's default collate function."""
-    own: Collate | None = getattr(dataset, "collate", None) or getattr(dataset, "collate_fn", None)
-    if own is None and isinstance(dataset, Subset):
-        return collate_of(dataset.dataset)
-    if own is None and isinstance(dataset, ConcatDataset):
-        return collate_of(dataset.datasets[0])
-    return own or default_collate
-
-
-def map_eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate) -> Iterator[Chunk]:
-    """This rank's consecutive part of `dataset` in evaluation batches, on the device."""
-    shard, size = plan.test_shard(len(dataset)), plan.test_batch_size
-    jobs = [
-        ((plan.seed, "evaluation"), shard[start], shard[start : start + size])
-        for start in range(0, len(shard), size)
-    ]
-    workers = min(plan.num_workers, max(len(jobs) - 1, 0))
-    for (chunk,) in map_in_workers(_Read(dataset, collate), jobs, plan, workers):
-        yield to_device(chunk, plan.device)
+        return read_chunks(self.dataset, self.collate, requests, plan, plan.num_workers)

@@ -5,7 +5,6 @@ import functools
 
 import torch
 
-from toolkit.config.rules import CURRENT
 from toolkit.utils import comm, seeding
 
 
@@ -46,7 +45,7 @@ class BatchPlan:
             them all.
         rank: this process's number, counted from 0.
         world_size: the number of training processes.
-        rules: the run's `RULES`, the version of the rules by which it computes.
+        drop_last: whether training leaves out an epoch's last batch if that is not full.
         loader_numbers: the counter that `for_next_loader` uses. The trainer sets it.
     """
 
@@ -61,7 +60,7 @@ class BatchPlan:
     max_test_samples: int | None = None
     rank: int = dataclasses.field(default_factory=comm.get_rank)
     world_size: int = dataclasses.field(default_factory=comm.get_world_size)
-    rules: int = CURRENT
+    drop_last: bool = True
     loader_numbers: LoaderNumbers | None = dataclasses.field(
         default=None, compare=False, repr=False
     )
@@ -72,7 +71,7 @@ class BatchPlan:
         A run's first loader gets this plan. Each later one gets a copy with another seed, so that
         two loaders do not draw the same order.
         """
-        number = self.loader_numbers.take() if self.loader_numbers and self.rules > 1 else 0
+        number = self.loader_numbers.take() if self.loader_numbers else 0
         seed = seeding.derive_seed(self.seed, "loader", number)
         return dataclasses.replace(self, seed=seed) if number else self
 
@@ -80,6 +79,18 @@ class BatchPlan:
     def rows(self) -> range:
         """The positions of this rank's samples in the whole batch."""
         return comm.split_evenly(range(self.batch_size), self.world_size)[self.rank]
+
+    def rows_of(self, size: int) -> range:
+        """Return the positions of this rank's samples in a batch of `size`.
+
+        Without `drop_last`, a batch may be too small to divide. Every rank then takes all of it,
+        which gives the same mean gradient.
+        """
+        if size == self.batch_size:
+            return self.rows
+        if not self.drop_last and size < self.world_size * max(self.accumulation_steps, 2):
+            return range(size)
+        return comm.split_evenly(range(size), self.world_size)[self.rank]
 
     @functools.cached_property
     def chunks(self) -> list[slice]:

@@ -161,6 +161,5 @@ def _plan(cfg: CfgNode, device: torch.device) -> BatchPlan:
         start_method=None if cfg.DATALOADER.START_METHOD == "auto" else cfg.DATALOADER.START_METHOD,
         test_batch_size=test_batch,
         max_test_samples=cfg.TEST.MAX_BATCHES * test_batch or None,
-        rules=cfg.RULES,
         loader_numbers=LoaderNumbers(),
     )

@@ -198,7 +198,7 @@ KINDS = {
 }
 """One pass over each of these, on all ranks together, gives each sample once."""
 
-UNSPLITTABLE = {"unseeded": lambda _: Unseeded(), "shuffled by rank": lambda _: ShuffledByRank()}
+UNSPLITTABLE = {"shuffled by rank": lambda _: ShuffledByRank()}
 
 
 @DATASET_REGISTRY.register

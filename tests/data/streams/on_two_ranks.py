@@ -37,6 +37,11 @@ def main(folder, start_method):
             trained(kinds.web(folder, urls=kinds.files(folder, 4, "tar")[comm.get_rank() :: 2]), 1)
         except UserError as error:
             seen["refusal"] = [str(error)]
+        try:
+            trained(kinds.Unseeded(), 1)
+        except UserError as error:
+            seen["unseeded"] = [str(error)]
+        seen["unseeded/scored"] = scored(kinds.Unseeded())
     Path(folder, f"{start_method}{comm.get_rank()}.json").write_text(json.dumps(seen))
 
 

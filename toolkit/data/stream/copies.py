@@ -20,7 +20,6 @@ class StreamCopy:
 
     Args:
         ranks: the number of processes that share the stream.
-        adapt: whether to seed and split the WebDatasets in the stream. Runs under `RULES 1` do not.
 
     Attributes:
         splits_by_rank: whether the stream splits itself over the ranks, as it declares or as its
@@ -29,7 +28,7 @@ class StreamCopy:
             rank must have the same lists.
     """
 
-    def __init__(self, source: Any, ranks: int, seed: int, adapt: bool = True) -> None:
+    def __init__(self, source: Any, ranks: int, seed: int) -> None:
         copied: dict[int, Any] = {}
         try:
             self.dataset = copy.deepcopy(source, copied)
@@ -38,7 +37,7 @@ class StreamCopy:
         # deepcopy's memo lists every object in the copy, so a stream inside a wrapper is found too.
         parts = list(copied.values())
         self.splits_by_rank: bool | None = getattr(source, "splits_by_rank", None)
-        self._web = _WebDatasets(parts, seed) if adapt and "webdataset" in sys.modules else None
+        self._web = _WebDatasets(parts, seed) if "webdataset" in sys.modules else None
         self.shards_not_split_by_user = self._web.unsplit_shards() if self._web else []
         is_split = self._web is not None and self._web.split_over(ranks)
         self._hugging_face_streams: list[Any] = []
@@ -58,17 +57,17 @@ class StreamCopy:
         part = self.dataset.shard(num_shards=count, index=index)
         self.dataset = self.dataset if part is None else part
 
-    def begin(self, lap: int) -> Any:
-        """Start pass number `lap` over the stream, and return its iterator."""
+    def begin(self, epoch: int) -> Any:
+        """Start pass number `epoch` over the stream, and return its iterator."""
         if self._web is not None:
-            self._web.seed(lap)
+            self._web.seed(epoch)
         # Clear a loaded state, or Hugging Face would start every later pass from it too.
         if self._has_begun:
             for stream in self._hugging_face_streams:
                 stream.load_state_dict(None)
         self._has_begun = True
         if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(lap)
+            self.dataset.set_epoch(epoch)
         return iter(self.dataset)
 
 
@@ -101,12 +100,12 @@ class _WebDatasets:
             if isinstance(stage, library.detshuffle | library.ResampledShards)
         ]
 
-    def seed(self, lap: int) -> None:
+    def seed(self, epoch: int) -> None:
         for number, stage in enumerate(self.shuffles):
-            generator = random.Random(seeding.derive_seed(self.run_seed, "shuffle", lap, number))
+            generator = random.Random(seeding.derive_seed(self.run_seed, "shuffle", epoch, number))
             stage.kw = stage.kw | {"seed": None, "rng": generator}
         for number, (stage, own_seed) in enumerate(self.counting):
-            stage.seed = seeding.derive_seed(self.run_seed, own_seed, lap, number)
+            stage.seed = seeding.derive_seed(self.run_seed, own_seed, epoch, number)
             stage.epoch, stage.deterministic = -1, True
 
     def unsplit_shards(self) -> list[Any]:

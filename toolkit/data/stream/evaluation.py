@@ -6,17 +6,17 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from toolkit.data.loader import Chunk, Collate, collate_of, map_eval_chunks
+from toolkit.data.batches import Chunk, Collate, Request, collate_of, read_chunks
 from toolkit.data.plan import BatchPlan
 from toolkit.utils import comm, seeding
-from toolkit.utils.errors import CAVEAT
 from toolkit.utils.tree import to_device
 
 from .fingerprints import fingerprint
-from .lane import Lane, Share
-from .layout import examine_ranks, gathered
+from .layout import examine_ranks, gathered, unrepeatable_stream
+from .reader import Share, StreamReader
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,16 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
     """
     collate = collate or collate_of(dataset)
     if not isinstance(dataset, IterableDataset):
-        yield from map_eval_chunks(dataset, plan, collate)
+        shard, size = plan.test_shard(len(dataset)), plan.test_batch_size
+        requests = [
+            Request(
+                (plan.seed, "evaluation"), start, np.arange(start, min(start + size, shard.stop))
+            )
+            for start in shard[::size]
+        ]
+        workers = min(plan.num_workers, max(len(requests) - 1, 0))
+        for chunks in read_chunks(dataset, collate, requests, plan, workers):
+            yield from chunks
         return
     items = _own_items(dataset, plan)
     while True:
@@ -75,8 +84,8 @@ def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:
     share = Share(shard=(ranks, rank) if splitter == "shard" else None)
     if splitter == "stride":
         share = Share(kept=tuple(place == rank for place in range(ranks)))
-    lane = Lane(dataset, share, ranks, plan.seed)
-    items = itertools.chain.from_iterable(iter(lambda: lane.take(1), []))
+    reader = StreamReader(dataset, share, ranks, plan.seed)
+    items = itertools.chain.from_iterable(iter(lambda: reader.take(1), []))
     if splitter == "content":
         return (item for item in items if fingerprint(item) % ranks == rank)
     return itertools.islice(items, len(plan.test_shard(cap)) if cap else None)
@@ -106,21 +115,14 @@ def _is_whole(dataset: Any, plan: BatchPlan, repeats: bool) -> bool:
         "The evaluation stream is read once more, to see whether it splits itself by rank. If it "
         "does, `splits_by_rank = True` on the stream saves that time."
     )
-    lane = Lane(dataset, Share(), plan.world_size, plan.seed)
-    batches = lane.batches(plan.test_batch_size)
+    reader = StreamReader(dataset, Share(), plan.world_size, plan.seed)
+    batches = reader.batches(plan.test_batch_size)
     if plan.world_size == comm.get_world_size():
         batches = comm.interruptible(batches)
     total = sum(fingerprint(item) for batch in batches for item in batch)
-    counts, totals = zip(*gathered((lane.read, total), plan), strict=True)
+    counts, totals = zip(*gathered((reader.read, total), plan), strict=True)
     if len(set(totals)) == 1:
         return True
-    if not repeats and len(set(counts)) == 1 and lane.stream.splits_by_rank is None:
-        logger.warning(
-            "An evaluation stream gives other items each time that it is read. Each process scores "
-            "the %d that it gets, so unless the stream splits itself by rank, each sample counts "
-            "%d times. Give it a seed, or set its `splits_by_rank` to True or False.",
-            lane.read,
-            plan.world_size,
-            extra=CAVEAT,
-        )
+    if not repeats and len(set(counts)) == 1 and reader.stream.splits_by_rank is None:
+        raise unrepeatable_stream("An evaluation")
     return False

@@ -1,4 +1,4 @@
-"""Deciding how a stream is split over the ranks, and over each rank's lanes.
+"""Deciding how a stream is split over the ranks, and over each rank's readers.
 
 A stream may split itself, when it is built or when it is read, without declaring that it does.
 Splitting such a stream again would lose data, so the first items of the different readers are
@@ -12,11 +12,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from toolkit.data.plan import BatchPlan
 from toolkit.utils import UserError, comm, seeding
-from toolkit.utils.errors import CAVEAT
 
 from .copies import divides_evenly
 from .fingerprints import fingerprint
-from .lane import Lane, Share
+from .reader import Share, StreamReader
 
 logger = logging.getLogger(__name__)
 
@@ -34,37 +33,47 @@ _HEAD_ITEMS = 64
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a stream is split over the ranks and over each rank's lanes, and the number of lanes."""
+    """How a stream is split over the ranks and over each rank's readers, and the number of readers.
+
+    `from_dataloader` is set for a stream that came in a DataLoader with workers. As in that loader,
+    its `worker_init_fn` is called, and workers that split the stream each have their own seed.
+    """
 
     by_rank: Splitter
-    by_lane: Splitter
-    lanes: int
+    by_worker: Splitter
+    readers: int
+    from_dataloader: bool = False
 
-    def share(self, lane: int, plan: BatchPlan) -> Share:
-        """Which items this rank's lane number `lane` takes."""
-        lanes, ranks, rank = self.lanes, plan.world_size, plan.rank
-        if plan.rules == 1:
-            count, index = ranks * lanes, rank * lanes + lane
-            if self.by_rank == "shard":
-                return Share(shard=(count, index))
-            return Share(kept=tuple(place == index for place in range(count)))
+    def share(self, reader: int, plan: BatchPlan) -> Share:
+        """Which items this rank's reader number `reader` takes."""
+        readers, ranks, rank = self.readers, plan.world_size, plan.rank
         kept = [True]
         if self.by_rank == "stride":
-            # Each rank gets items in proportion to its part of the batch. Each lane starts with a
-            # different rank, so that the items left over at the lanes' ends do not all go to rank
+            # Each rank gets items in proportion to its part of the batch. Each reader starts with a
+            # different rank, so that the items left over at the readers' ends do not all go to rank
             # 0.
             size = plan.batch_size if plan.batch_size % ranks else ranks
-            turn = 0 if self.by_lane == "stride" else lane
+            turn = 0 if self.by_worker == "stride" else reader
             kept = [(place + turn) % size % ranks == rank for place in range(size)]
-        if self.by_lane == "stride":
-            numbers = iter(range(sum(kept) * lanes))
-            kept = [own and next(numbers) % lanes == lane for own in kept * lanes]
+        if self.by_worker == "stride":
+            numbers = iter(range(sum(kept) * readers))
+            kept = [own and next(numbers) % readers == reader for own in kept * readers]
         shard = None
         if self.by_rank == "shard":
-            shard = ranks * lanes, lane * ranks + rank
-        elif self.by_lane == "shard":
-            shard = lanes, lane
-        return Share(shard, (lanes, lane) if self.by_lane == "itself" else None, tuple(kept))
+            shard = ranks * readers, reader * ranks + rank
+        elif self.by_worker == "shard":
+            shard = readers, reader
+        initialize_as = None
+        if self.from_dataloader:
+            # Readers that each read the whole stream must all be set up in the same way.
+            initialize_as = (1, 0) if self.by_worker == "stride" else (readers, reader)
+        return Share(
+            shard=shard,
+            worker=(readers, reader) if self.by_worker == "itself" else None,
+            kept=tuple(kept),
+            own_seed=self.from_dataloader,
+            initialize_as=initialize_as,
+        )
 
 
 def gathered(value: T, plan: BatchPlan) -> list[T]:
@@ -84,14 +93,14 @@ def first_items(dataset: Any, count: int) -> Iterator[Any]:
     Yields:
         The stream's first items.
     """
-    lane = Lane(dataset, Share(), ranks=1, seed=0)
-    for _, (item,) in zip(range(count), lane.batches(1), strict=False):
+    reader = StreamReader(dataset, Share(), ranks=1, seed=0)
+    for _, (item,) in zip(range(count), reader.batches(1), strict=False):
         yield item
 
 
-def _head(lane: Lane) -> list[int]:
+def _head(reader: StreamReader) -> list[int]:
     with seeding.isolated_rng():
-        return [fingerprint(i) for _ in range(_HEAD_ITEMS) for i in lane.take(1)]
+        return [fingerprint(i) for _ in range(_HEAD_ITEMS) for i in reader.take(1)]
 
 
 class RankFindings(NamedTuple):
@@ -108,17 +117,17 @@ class RankFindings(NamedTuple):
     repeats: bool = True
 
 
-def examine_ranks(dataset: Any, plan: BatchPlan, adapt: bool = True) -> RankFindings:
+def examine_ranks(dataset: Any, plan: BatchPlan) -> RankFindings:
     """Find how to split the stream over the ranks. Every rank must call it, and all agree."""
     ranks, can_shard = plan.world_size, hasattr(dataset, "shard")
     if ranks == 1:
         return RankFindings("shard" if can_shard else "stride")
 
-    def lane(count: int = 1, index: int = 0) -> Lane:
+    def open_reader(count: int = 1, index: int = 0) -> StreamReader:
         share = Share(shard=(count, index) if can_shard else None)
-        return Lane(dataset, share, ranks, plan.seed, adapt)
+        return StreamReader(dataset, share, ranks, plan.seed)
 
-    whole = lane()
+    whole = open_reader()
     declared = whole.stream.splits_by_rank
     if len(set(gathered(fingerprint(whole.stream.shards_not_split_by_user), plan))) > 1:
         raise UserError(
@@ -129,13 +138,13 @@ def examine_ranks(dataset: Any, plan: BatchPlan, adapt: bool = True) -> RankFind
     if declared:
         return RankFindings("itself")
     head = _head(whole)
-    heads, each_repeats = zip(*gathered((head, head == _head(lane())), plan), strict=True)
+    heads, each_repeats = zip(*gathered((head, head == _head(open_reader())), plan), strict=True)
     repeats = all(each_repeats)
     if repeats and declared is None and any(other != head for other in heads):
         return RankFindings("itself", is_sure=False)
     if can_shard and divides_evenly(getattr(dataset, "num_shards", ranks), ranks):
         with seeding.isolated_rng():
-            has_items = gathered(bool(lane(ranks, plan.rank).take(1)), plan)
+            has_items = gathered(bool(open_reader(ranks, plan.rank).take(1)), plan)
         if all(has_items) or not any(has_items):
             return RankFindings("shard", repeats=repeats)
     if declared is False or (repeats and all(other == head for other in heads)):
@@ -143,56 +152,54 @@ def examine_ranks(dataset: Any, plan: BatchPlan, adapt: bool = True) -> RankFind
     return RankFindings("itself", is_sure=False, repeats=repeats)
 
 
-def choose_layout(dataset: Any, plan: BatchPlan, lanes: int) -> Layout:
-    """Choose how to split a training stream, into at most `lanes`. Every rank must call it."""
-    by_rank, is_sure, repeats = examine_ranks(dataset, plan, adapt=plan.rules > 1)
-    if plan.rules == 1:
-        if by_rank == "itself":
-            logger.warning(
-                "The training stream seems to split itself by rank. This run began under RULES 1, "
-                "which splits it again and so leaves samples out. A new run trains on all of them.",
-                extra=CAVEAT,
-            )
-        return layout_of_rules_1(dataset, lanes)
+def choose_layout(dataset: Any, plan: BatchPlan, readers: int) -> Layout:
+    """Choose how to split a training stream, into at most `readers`. Every rank must call it."""
+    by_rank, is_sure, repeats = examine_ranks(dataset, plan)
     if not repeats and not is_sure:
-        logger.warning(
-            "The training stream gives other items each time that it is read, so it cannot be "
-            "split over the processes. Each takes all that the stream gives it, and unless the "
-            "stream splits itself, they repeat each other's samples. Let it draw from the global "
-            "generators, or give it `shard(num_shards, index)` or `splits_by_rank`.",
-            extra=CAVEAT,
-        )
-    layout = _with_lanes(dataset, plan, by_rank, lanes)
+        raise unrepeatable_stream("The training")
+    from_dataloader = hasattr(dataset, "worker_init_fn")
+    by_worker, count = _split_over_workers(dataset, plan, by_rank, readers, from_dataloader)
+    layout = Layout(by_rank, by_worker, count, from_dataloader)
     words = {"itself": "by itself", "shard": "by its `shard`", "stride": "by reading it whole"}
     if plan.world_size > 1:
         logger.info("The stream is split over the processes %s.", words[by_rank])
-    if layout.lanes > 1:
-        logger.info("The stream is split over %d workers %s.", layout.lanes, words[layout.by_lane])
-    elif lanes > 1:
+    if layout.readers > 1:
+        logger.info(
+            "The stream is split over %d workers %s.", layout.readers, words[layout.by_worker]
+        )
+    elif readers > 1:
         logger.info("The stream cannot be split over workers, so one worker reads it.")
     return layout
 
 
-def layout_of_rules_1(dataset: Any, lanes: int) -> Layout:
-    splitter: Splitter = "shard" if hasattr(dataset, "shard") else "stride"
-    return Layout(splitter, splitter, lanes)
+def unrepeatable_stream(which: str) -> UserError:
+    return UserError(
+        f"{which} stream gives other items each time that it is read, so it cannot be split over "
+        "the processes. Give it a seed, let it draw from the global generators, or give it "
+        "`shard(num_shards, index)`. If each process gets samples of its own already, set the "
+        "stream's attribute `splits_by_rank = True`."
+    )
 
 
-def _with_lanes(dataset: Any, plan: BatchPlan, by_rank: Splitter, lanes: int) -> Layout:
+def _split_over_workers(
+    dataset: Any, plan: BatchPlan, by_rank: Splitter, most: int, from_dataloader: bool
+) -> tuple[Splitter, int]:
     if hasattr(dataset, "shard"):
         ranks = plan.world_size if by_rank == "shard" else 1
-        most = getattr(dataset, "num_shards", lanes * ranks) // ranks
-        # All ranks must cut the stream into the same lanes, because each may take a part of every
-        # lane.
-        return Layout(by_rank, "shard", max(min(lanes, *gathered(most, plan)), 1))
-    if lanes == 1:
-        return Layout(by_rank, "stride", 1)
+        shards = getattr(dataset, "num_shards", most * ranks) // ranks
+        # All ranks must cut the stream into the same parts, because each may take some of each.
+        return "shard", max(min(most, *gathered(shards, plan)), 1)
+    if most == 1:
+        return "stride", 1
 
-    def lane(worker: tuple[int, int] | None) -> Lane:
-        return Lane(dataset, Share(worker=worker), plan.world_size, plan.seed)
+    def open_reader(worker: tuple[int, int] | None) -> StreamReader:
+        share = Share(worker=worker, initialize_as=worker if from_dataloader else None)
+        return StreamReader(dataset, share, plan.world_size, plan.seed)
 
-    first = lane((lanes, 0))
+    first = open_reader((most, 0))
     head = _head(first)
-    if first.worker and first.worker.count_was_read and head != _head(lane((lanes, 1))):
-        return Layout(by_rank, "itself", lanes)
-    return Layout(by_rank, "stride", lanes if _head(lane(None)) == _head(lane(None)) else 1)
+    may_split = from_dataloader or (first.worker and first.worker.count_was_read)
+    if may_split and head != _head(open_reader((most, 1))):
+        return "itself", most
+    whole = (1, 0) if from_dataloader else None
+    return "stride", most if _head(open_reader(whole)) == _head(open_reader(whole)) else 1

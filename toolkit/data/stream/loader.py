@@ -1,21 +1,21 @@
 """The training loader of a stream."""
 
 import dataclasses
-import itertools
 import logging
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from toolkit.data.loader import Chunk, Collate, TrainLoader, collate_chunks, collate_of
+from toolkit.data.batches import Chunk, Collate, collate_chunks, collate_of
+from toolkit.data.loader import TrainLoader
 from toolkit.data.plan import BatchPlan
 from toolkit.utils import seeding
 from toolkit.utils.errors import CAVEAT
 from toolkit.utils.tree import to_device
 
-from .crew import Crew, Delivery, Reader, empty_stream
-from .lane import Position
-from .layout import Layout, choose_layout, gathered, layout_of_rules_1
+from .layout import Layout, choose_layout, gathered
+from .pool import ReaderPool, StepReader, StepResult, empty_stream
+from .reader import Position
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ class StreamLoader(TrainLoader):
     """A training loader for an `IterableDataset`, which may or may not split itself.
 
     The loader finds out whether the stream splits itself by rank or by worker, and splits it where
-    it does not. Each rank has up to one reader, called a lane, for each worker, and the lanes take
-    turns. If the number of workers was left at `auto`, there is one lane. A rank sees each of its
+    it does not. Each rank has up to one reader for each worker, and the readers take
+    turns. If the number of workers was left at `auto`, there is one reader. A rank sees each of its
     items once before it sees any again.
 
     Every rank must call the same methods in the same order, because the ranks compare their items.
@@ -44,112 +44,120 @@ class StreamLoader(TrainLoader):
         super().__init__(plan.for_next_loader())
         self.dataset = dataset
         self.collate = collate or collate_of(dataset)
-        self._most_lanes = 1 if plan.auto_workers else max(plan.num_workers, 1)
+        self._most_readers = 1 if plan.auto_workers else max(plan.num_workers, 1)
         self._layout: Layout | None = None
         self._positions: list[Position | None] = []
-        # Used with several lanes: the current pass, the lane whose turn is next, and the number of
+        # With several readers: the current pass, the reader whose turn is next, and the number of
         # steps made so far from the items left over at the end of the pass.
-        self._lap = self._turn = self._pooled_steps = 0
-        self._ready: Crew | None = None
+        self._epoch = self._turn = self._leftover_steps = 0
+        self._ready: ReaderPool | None = None
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        crew, self._ready = self._ready or self._start_crew(), None
+        pool, self._ready = self._ready or self._start_pool(), None
         try:
-            is_simple = len(self._positions) == 1 or self.plan.rules == 1
-            for chunks in self._by_turns(crew, start) if is_simple else self._by_passes(crew):
+            read = self._from_one_reader if len(self._positions) == 1 else self._from_several
+            for chunks in read(pool):
                 yield to_device(chunks, self.plan.device)
         finally:
-            crew.close()
+            pool.close()
 
-    def _by_turns(self, crew: Crew, start: int) -> Iterator[list[Chunk]]:
-        crew.standing_job = (Reader.step_across_passes,)
-        for step in itertools.count(start):
-            lane = step % len(self._positions)
-            chunks, _, self._positions[lane] = crew.receive(lane)
+    def _from_one_reader(self, pool: ReaderPool) -> Iterator[list[Chunk]]:
+        pool.standing_job = (StepReader.step_across_epochs,)
+        while True:
+            chunks, _, self._positions[0] = pool.receive(0)
             yield chunks
 
-    def _by_passes(self, crew: Crew) -> Iterator[list[Chunk]]:
-        """Take whole steps from the lanes in turn, then pool their leftover items into more steps.
+    def _from_several(self, pool: ReaderPool) -> Iterator[list[Chunk]]:
+        """Take whole steps from the readers in turn, then make more steps of their leftovers.
 
-        The pool is never saved. Until the pass ends, each lane's saved position stays before its
-        leftover items, so a resumed run reads them again.
+        Leftovers are never saved. Until the pass ends, each reader's saved position stays before
+        its leftover items, so a resumed run reads them again.
         """
-        lanes, size = range(len(self._positions)), len(self.plan.rows)
+        numbers, size = range(len(self._positions)), len(self.plan.rows)
         while True:
-            crew.standing_job = (Reader.step_within, self._lap)
-            endings: dict[int, Delivery] = {}
-            while len(endings) < len(lanes):
-                lane, self._turn = self._turn, (self._turn + 1) % len(lanes)
-                if lane not in endings:
-                    delivery = crew.receive(lane)
-                    if delivery.chunks is None:
-                        endings[lane] = delivery
+            pool.standing_job = (StepReader.step_within, self._epoch)
+            endings: dict[int, StepResult] = {}
+            while len(endings) < len(numbers):
+                number, self._turn = self._turn, (self._turn + 1) % len(numbers)
+                if number not in endings:
+                    result = pool.receive(number)
+                    if result.chunks is None:
+                        endings[number] = result
                     else:
-                        self._positions[lane] = delivery.position
-                        yield delivery.chunks
-            crew.standing_job = None
-            pool = [item for lane in lanes for item in endings[lane].items]
-            while (first := self._pooled_steps * size) + size <= len(pool):
-                self._pooled_steps += 1
-                yield self._collated(pool[first : first + size])
-            self._positions = [endings[lane].position for lane in lanes]
+                        self._positions[number] = result.position
+                        yield result.chunks
+            pool.standing_job = None
+            leftovers = [item for number in numbers for item in endings[number].items]
+            del leftovers[: self._leftover_steps * size]
+            while len(leftovers) >= size:
+                self._leftover_steps += 1
+                yield self._collated(leftovers[:size])
+                del leftovers[:size]
+            self._positions = [endings[number].position for number in numbers]
             if not any(ending.position["kept"] for ending in endings.values()):
                 raise empty_stream(self.plan)
-            self._lap, self._turn, self._pooled_steps = self._lap + 1, 0, 0
-            if rest := pool[first:]:
-                yield self._collated(self._filled_up(crew, rest))
+            self._epoch, self._turn, self._leftover_steps = self._epoch + 1, 0, 0
+            if leftovers:
+                yield self._collated(self._filled_up(pool, leftovers))
 
-    def _filled_up(self, crew: Crew, items: list[Any]) -> list[Any]:
+    def _filled_up(self, pool: ReaderPool, items: list[Any]) -> list[Any]:
         """Complete the last `items` of a pass to a whole step, with the first items of the next."""
         size = len(self.plan.rows)
         while True:
             had = len(items)
-            for lane in range(len(self._positions)):
-                (delivery,) = crew.ask(Reader.loose_items, {lane: (self._lap, size - len(items))})
-                items, self._positions[lane] = items + delivery.items, delivery.position
+            for number in range(len(self._positions)):
+                (result,) = pool.ask(
+                    StepReader.loose_items, {number: (self._epoch, size - len(items))}
+                )
+                items, self._positions[number] = items + result.items, result.position
                 if len(items) == size:
                     return items
             if len(items) == had:
                 raise empty_stream(self.plan)
-            self._lap += 1
+            self._epoch += 1
 
     def _collated(self, items: list[Any]) -> list[Chunk]:
         plan = self.plan
-        seed = seeding.derive_seed(plan.seed, "pool", plan.rank, self._lap, self._pooled_steps)
+        seed = seeding.derive_seed(plan.seed, "pool", plan.rank, self._epoch, self._leftover_steps)
         with seeding.isolated_rng(seed):
             return collate_chunks(items, plan.chunks, self.collate)
 
-    def _start_crew(self) -> Crew:
+    def _start_pool(self) -> ReaderPool:
         if self._layout is None:
-            self._layout = choose_layout(self.dataset, self.plan, self._most_lanes)
-            first = {"lap": self._lap, "read": 0} if self._lap else None
-            self._positions = [first] * self._layout.lanes
-        parts = self.dataset, self.plan, self.collate, self._layout
-        crew = Crew([Reader(*parts, number) for number in range(self._layout.lanes)], self.plan)
+            self._layout = choose_layout(self.dataset, self.plan, self._most_readers)
+            first = {"epoch": self._epoch, "read": 0} if self._epoch else None
+            self._positions = [first] * self._layout.readers
+        readers = [
+            StepReader(self.dataset, self.plan, self.collate, self._layout, number)
+            for number in range(self._layout.readers)
+        ]
+        pool = ReaderPool(readers, self.plan)
         try:
-            self._return_to_positions(crew)
+            self._return_to_positions(pool)
         except BaseException:
-            crew.close()
+            pool.close()
             raise
-        return crew
+        return pool
 
-    def _return_to_positions(self, crew: Crew) -> None:
-        positions = {lane: (each,) for lane, each in enumerate(self._positions) if each}
-        arrived = crew.ask(Reader.seek, positions)
+    def _return_to_positions(self, pool: ReaderPool) -> None:
+        positions = {number: (each,) for number, each in enumerate(self._positions) if each}
+        arrived = pool.ask(StepReader.seek, positions)
         lost = {
-            lane: positions[lane] for lane, ok in zip(positions, arrived, strict=True) if not ok
+            number: positions[number]
+            for number, ok in zip(positions, arrived, strict=True)
+            if not ok
         }
         counts = gathered([each["read"] for (each,) in lost.values()], self.plan)
         if not any(counts):
             return
-        is_lossy = any(each.get("mark") for (each,) in lost.values())
+        if any(each["mark"] for (each,) in lost.values()):
+            logger.info("The stream's own state leaves something out, such as a shuffle buffer.")
         logger.info(
-            "%sThe stream is replayed up to where it stopped, which reads %d items again.",
-            "The stream's own state leaves something out, such as a shuffle buffer. " * is_lossy,
+            "The stream is replayed up to where it stopped, which reads %d items again.",
             sum(map(sum, counts)),
         )
         started = time.monotonic()
-        results = crew.ask(Reader.replay, lost)
+        results = pool.ask(StepReader.replay, lost)
         results = [result for own in gathered(results, self.plan) for result in own]
         items, seconds = sum(cost for _, cost in results), time.monotonic() - started
         logger.info("The replay read %d items, and took %.1f s.", items, seconds)
@@ -163,12 +171,12 @@ class StreamLoader(TrainLoader):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how the stream is split, and the position of each of this rank's lanes."""
+        """Return how the stream is split, and the position of each of this rank's readers."""
         return {
             "world_size": self.plan.world_size,
-            "lanes": list(self._positions),
+            "readers": list(self._positions),
             "layout": self._layout and dataclasses.asdict(self._layout),
-            "progress": [self._lap, self._turn, self._pooled_steps],
+            "progress": [self._epoch, self._turn, self._leftover_steps],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -180,35 +188,21 @@ class StreamLoader(TrainLoader):
         Args:
             state: a result of `state_dict`.
         """
-        positions = list(state["lanes"])
-        self._lap, self._turn, self._pooled_steps = state.get("progress", (0, 0, 0))
+        positions = list(state["readers"])
+        self._epoch, self._turn, self._leftover_steps = state["progress"]
         self._layout, self._positions, self._ready = None, positions, None
         if state["world_size"] != self.plan.world_size:
             logger.warning(
                 "The stream is split anew for this process count, so it starts a new pass.",
                 extra=CAVEAT,
             )
-            lap = 1 + max((position["lap"] for position in positions if position), default=0)
-            self._lap, self._turn, self._pooled_steps = max(gathered(lap, self.plan)), 0, 0
+            epoch = 1 + max((position["epoch"] for position in positions if position), default=0)
+            self._epoch, self._turn, self._leftover_steps = max(gathered(epoch, self.plan)), 0, 0
             return
-        if "layout" not in state:
-            self._layout = layout_of_rules_1(self.dataset, len(positions))
-            _warn_of_first_release(self.dataset, self.plan, positions)
-        elif state["layout"]:
+        if state["layout"]:
             self._layout = Layout(**state["layout"])
-        if self._layout and self._layout.lanes != self._most_lanes:
-            logger.info("The stream keeps its %d lanes per process.", self._layout.lanes)
+        if self._layout and self._layout.readers != self._most_readers:
+            logger.info("The stream keeps its %d readers per process.", self._layout.readers)
         # Without workers there are no processes to start, so go to the saved positions at once.
         if self._layout and not self.plan.num_workers:
-            self._ready = self._start_crew()
-
-
-def _warn_of_first_release(dataset: Any, plan: BatchPlan, positions: list[Any]) -> None:
-    # This is called only for its warning about a stream that is split twice.
-    choose_layout(dataset, plan, len(positions))
-    if any(position and "dataset" in position for position in positions):
-        logger.warning(
-            "This checkpoint is too old for the stream's saved state to be checked. If the stream "
-            "has a shuffle buffer, the samples that were in it are skipped in this pass.",
-            extra=CAVEAT,
-        )
+            self._ready = self._start_pool()

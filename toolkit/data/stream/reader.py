@@ -1,7 +1,6 @@
-"""A lane, which is one reader of a stream.
+"""One reader of a stream: it takes a share of the items, and can return to a saved position.
 
-A lane takes a share of the stream's items, tracks its position, and can return to a saved position.
-One pass over the stream is called a lap in the code.
+One pass over the stream is an epoch.
 """
 
 import collections
@@ -23,22 +22,26 @@ _ITEMS_COMPARED = 8
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """Which items of a stream a lane takes. The default is all of them.
+    """Which items of a stream a reader takes. The default is all of them.
 
     Attributes:
         shard: the `(count, index)` to pass to the stream's own `shard` method, if any.
         worker: the `(count, index)` that `get_worker_info()` reports to the stream. Without it,
             that function returns None.
         kept: a pattern of which items to keep, repeated over the items that the stream gives.
+        own_seed: whether the worker's random numbers differ from those of the other workers.
+        initialize_as: the worker `(count, index)` as which the stream's `worker_init_fn` is called.
     """
 
     shard: tuple[int, int] | None = None
     worker: tuple[int, int] | None = None
     kept: tuple[bool, ...] = (True,)
+    own_seed: bool = False
+    initialize_as: tuple[int, int] | None = None
 
 
 class WorkerInfo:
-    """The result of `get_worker_info()` inside a lane. It records whether `num_workers` is read."""
+    """The result of `get_worker_info()` in a reader. It records whether `num_workers` is read."""
 
     def __init__(self, count: int, index: int, dataset: Any) -> None:
         self.id, self.seed, self.dataset = index, index, dataset
@@ -50,17 +53,16 @@ class WorkerInfo:
         return self._count
 
 
-class Lane:
+class StreamReader:
     """Reads a share of a stream, pass after pass. It seeds the global generators for each item.
 
     Args:
         ranks: the number of processes that share the stream.
-        adapt: whether to seed and split the WebDatasets in the stream, as in `StreamCopy`.
-        step_size: the number of items in this rank's part of a training step. Without it, the lane
-            does not track its position.
+        step_size: the number of items in this rank's part of a training step. Without it, the
+            reader does not track its position.
 
     Attributes:
-        lap: the number of the current pass.
+        epoch: the number of the current pass.
         read: how many items the stream has given in this pass, including those not kept.
     """
 
@@ -70,31 +72,37 @@ class Lane:
         share: Share,
         ranks: int,
         seed: int,
-        adapt: bool = True,
         step_size: int | None = None,
     ) -> None:
-        self._arguments = source, ranks, seed, adapt
+        self._source, self._ranks, self._seed = source, ranks, seed
         self.share = share
         self._mark_period = step_size and max(step_size, _ITEMS_COMPARED)
         # Lanes that divide one order of items among them, or let the stream divide it, must all see
-        # the same order. So the seed differs only between lanes that read different shards.
+        # the same order. So the seed differs only between readers that read different shards.
         self._seed_parts = (seed, "stream", share.shard[1] if share.shard else 0)
+        if share.own_seed and share.worker:
+            self._seed_parts = (seed, "stream worker", share.worker[1])
         self._origin: list[int] | None = None
         self._reopen(0)
 
-    def _reopen(self, lap: int, state: Any = None) -> None:
-        self.stream = StreamCopy(*self._arguments)
+    def _reopen(self, epoch: int, state: Any = None) -> None:
+        self.stream = StreamCopy(self._source, self._ranks, self._seed)
         if self.share.shard:
             self.stream.shard(*self.share.shard)
         dataset, worker = self.stream.dataset, self.share.worker
         self.worker = WorkerInfo(*worker, dataset) if worker else None
+        if self.share.initialize_as:
+            info = self.worker or WorkerInfo(*self.share.initialize_as, dataset)
+            info.seed = seeding.derive_seed(self._seed, "stream worker", info.id)
+            with torch_compat.worker_info_as(info), seeding.isolated_rng(info.seed):
+                dataset.worker_init_fn(info.id)
         self._has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         if state is not None:
             dataset.load_state_dict(copy.deepcopy(state))
-        self._begin(lap, state)
+        self._begin(epoch, state)
 
-    def _begin(self, lap: int, state: Any) -> None:
-        self.lap, self.read, self.ended = lap, 0, False
+    def _begin(self, epoch: int, state: Any) -> None:
+        self.epoch, self.read, self.ended = epoch, 0, False
         self._kept = self._digest = 0
         self._opening = [0, 0]
         self._start_state = state
@@ -108,12 +116,12 @@ class Lane:
 
     def _next_raw(self) -> Any:
         if self._iterator is None:
-            lap_seed = seeding.derive_seed(*self._seed_parts, self.lap)
+            epoch_seed = seeding.derive_seed(*self._seed_parts, self.epoch)
             if self.worker:
-                self.worker.seed = lap_seed + self.worker.id
-            seeding.seed_host(lap_seed)
-            self._iterator = self.stream.begin(self.lap)
-        seeding.seed_host(seeding.derive_seed(*self._seed_parts, self.lap, self.read))
+                self.worker.seed = epoch_seed + self.worker.id
+            seeding.seed_host(epoch_seed)
+            self._iterator = self.stream.begin(self.epoch)
+        seeding.seed_host(seeding.derive_seed(*self._seed_parts, self.epoch, self.read))
         item = next(self._iterator, _END)
         self.ended = item is _END
         self.read += not self.ended
@@ -135,7 +143,7 @@ class Lane:
         self._kept, self._digest = self._kept + 1, chained(self._digest, item)
         if self._kept <= _ITEMS_COMPARED:
             self._opening = [self.read, self._digest]
-            self._origin = self._origin if self.lap else self._opening
+            self._origin = self._origin if self.epoch else self._opening
         if self._has_state and self._mark_period and self._kept % self._mark_period == 0:
             self._marks.append(self._here() | {"state": self._state()})
 
@@ -146,14 +154,14 @@ class Lane:
         while self.take(1, read):
             pass
 
-    def move_to(self, lap: int) -> None:
-        """Advance to pass `lap`.
+    def move_to(self, epoch: int) -> None:
+        """Advance to pass `epoch`.
 
         Earlier passes are read to their end, because a stream may count its passes itself.
         """
-        while self.lap < lap:
+        while self.epoch < epoch:
             self._read_to(float("inf"))
-            self._begin(self.lap + 1, self._state())
+            self._begin(self.epoch + 1, self._state())
 
     # Positions
 
@@ -166,7 +174,7 @@ class Lane:
         """
         earlier = [mark for mark in self._marks if mark["kept"] + _ITEMS_COMPARED <= self._kept]
         return self._here() | {
-            "lap": self.lap,
+            "epoch": self.epoch,
             "opening": self._opening,
             "origin": self._origin,
             "start_state": self._start_state,
@@ -175,16 +183,13 @@ class Lane:
 
     def seek(self, position: Position) -> bool:
         """Go to `position` by loading the stream's own state. Returns whether that succeeded."""
-        # This is the start of a pass, or a position that the first release saved.
-        if "digest" not in position:
-            if "dataset" not in position and position["read"]:
-                return False
-            self._reopen(position["lap"], position.get("dataset"))
-            self.read = position["read"]
+        if "digest" not in position:  # This is the start of an epoch.
+            self._reopen(position["epoch"])
             return True
-        if (mark := position["mark"]) is None:
+        mark = position["mark"]
+        if mark is None:
             return False
-        self._reopen(position["lap"], mark["state"])
+        self._reopen(position["epoch"], mark["state"])
         self.read, self._kept, self._digest = mark["read"], mark["kept"], mark["digest"]
         self._opening, self._origin = position["opening"], position["origin"]
         self._start_state = position["start_state"]
@@ -196,28 +201,25 @@ class Lane:
 
         Returns:
             Whether the stream gave the same items as before, and the number of items read. If the
-            items differed, the lane is left as near to the position as the stream allows.
+            items differed, the reader is left as near to the position as the stream allows.
         """
-        lap, cost = position["lap"], 0
-        if "digest" not in position:
-            self._reopen(lap)
-            self._read_to(position["read"])
-            return True, self.read
+        epoch, cost = position["epoch"], 0
         # The items of a pass may be independent of earlier passes, depend on how many were started,
         # or depend on their having been read in full. Try these cases from the cheapest on, by
         # reading no item, one item, or all items of each earlier pass.
-        for items_per_earlier_lap in (0, 1, None) if lap else (0,):
-            if items_per_earlier_lap == 0:
-                self._reopen(lap, position["start_state"])
+        attempts = (0, 1, None) if epoch else (0,)
+        for items_per_earlier_epoch in attempts:
+            if items_per_earlier_epoch == 0:
+                self._reopen(epoch, position["start_state"])
             else:
                 self._reopen(0)
                 if position["origin"] and not self._arrives(*position["origin"]):
                     cost += self.read
                     break
-                while self.lap < lap:
-                    self._read_to(items_per_earlier_lap or float("inf"))
+                while self.epoch < epoch:
+                    self._read_to(items_per_earlier_epoch or float("inf"))
                     cost += self.read
-                    self._begin(self.lap + 1, self._state())
+                    self._begin(self.epoch + 1, self._state())
             is_exact = self._arrives(*position["opening"])
             is_exact = is_exact and self._arrives(position["read"], position["digest"])
             cost += self.read
@@ -227,7 +229,7 @@ class Lane:
         if position["mark"]:
             self.seek(position)
             return False, cost
-        self._reopen(lap, position["start_state"])
+        self._reopen(epoch, position["start_state"])
         self._read_to(position["read"])
         return False, cost + self.read
 
