@@ -1,111 +1,89 @@
 """`toolkit sample`, for any task that has the method `write_samples`."""
 
-import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from toolkit.utils import ArgumentParser, SampleRequest, UserError, image_size, number
+from toolkit.utils import ArgumentParser, SampleRequest, UserError, number
 
-
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        prog="toolkit sample",
-        description="Draw samples from a generative model. A flag that is left out takes its\n"
-        "value from the run's config, and a flag that does not apply to the model is refused.",
-    )
-    add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a final or best checkpoint")
-    add("-o", "--output", type=Path, help="a new or empty folder, or a .gif, .mp4 or .txt file")
-    add("--count", type=int, metavar="N", help="default: 64 images, or one for each prompt")
-    add("--seed", type=int, default=0, help="the seed of the random draws (default: 0)")
-    add("--steps", type=number(int, 1), metavar="N", help="the number of sampler steps")
-    add("--guidance", type=number(float, 0), help="the strength of guidance; 1 means none")
-    add("--size", type=image_size, help="SIDE or HEIGHTxWIDTH")
-    add(
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help="samples at a time in each process (default: 64)",
-    )
-    add(
-        "--num-gpus",
-        "--num-procs",
-        type=int,
-        default=1,
-        metavar="N",
-        help="the number of processes",
-    )
-    add("--plugin", action="append", default=[], help="a file or module that the model needs")
-    add = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.").add_argument
-    add("--class", dest="labels", action="append", metavar="NAME", help="default: each in turn")
-    add(
-        *("--prompt", "--text"),
-        dest="prompts",
-        action="append",
-        metavar="TEXT",
-        help="a caption, or a text to continue",
-    )
-    add(
-        *("--image", "--hint"),
-        dest="images",
-        action="append",
-        type=Path,
-        metavar="FILE",
-        help="an image to condition on, or a clip's first frame",
-    )
-    add = parser.add_argument_group("clips").add_argument
-    add("--mask", type=Path, metavar="FILE", help="white where the image is to be repainted")
-    add("--frames", type=number(int, 1, 1024), metavar="N", help="the number of frames in a clip")
-    add("--fps", type=number(float, 0.1, 100), help="frames per second")
-    add("--scheduler", metavar="NAME", help="the solver, such as dpm_solver or ddim")
-    add("--negative-prompt", metavar="TEXT", help="a caption to steer away from")
-    add("--hint-guidance", type=number(float, 0), help="for a generated hint (default: --guidance)")
-    add = parser.add_argument_group("text").add_argument
-    add(
-        "--max-tokens",
-        "--max-new-tokens",
-        type=number(int, 1),
-        metavar="N",
-        help="the most tokens to generate",
-    )
-    add("--temperature", type=number(float, 0), help="0 takes the likeliest token")
-    add("--top-k", type=number(int, 0), metavar="K", help="draw from the K likeliest; 0 is all")
-    add(
-        "--top-p",
-        type=number(float, 1e-6, 1),
-        metavar="P",
-        help="draw from the likeliest tokens that together have probability P",
-    )
-    parser.add_overrides()
-    return parser
+_DESCRIPTION = """\
+Draw samples from a generative model. Each kind of model has further flags of its
+own, whose defaults are in the run's config. To list them: %(prog)s CHECKPOINT --help
+"""
+_EXAMPLES = """\
+examples:
+  %(prog)s output/images/model_final.pth --class cat --count 16 --steps 20 --guidance 2
+  %(prog)s output/clips/model_final.pth --prompt "a dancer" --hint first.png -o dance.mp4
+  %(prog)s output/text/model_final.pth --prompt "Once upon a time" --temperature 0.8
+"""
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    if any(
-        value is not None and value < 1 for value in (args.count, args.batch_size, args.num_gpus)
-    ):
-        raise UserError("--count, --batch-size and --num-gpus must be 1 or more.")
-    names = (Path(f"samples-{n}" if n > 1 else "samples") for n in itertools.count(1))
-    args.output_is_default = args.output is None
-    args.output = (args.output or next(name for name in names if not name.exists())).expanduser()
-    if args.output.is_dir() and any(args.output.iterdir()):
-        raise UserError(
-            f"{args.output} exists and is not an empty folder. Choose another --output."
+class _Parser(ArgumentParser):
+    """The flags that every model takes."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            prog="toolkit sample", description=_DESCRIPTION, epilog=_EXAMPLES, add_help=False
         )
-    given = {field.name: vars(args)[field.name] for field in dataclasses.fields(SampleRequest)}
-    request = SampleRequest(**{name: value for name, value in given.items() if value is not None})
+        add = self.add_argument
+        add("checkpoint", nargs="?", metavar="CHECKPOINT", help="a run's folder, or a checkpoint")
+        add("-h", "--help", action="store_true", help="show this, with the flags of CHECKPOINT")
+        add("-o", "--output", type=Path, help="a new or empty folder, or a file for clips or text")
+        add("--count", type=number(int, 1), help="default: 64 images, or one for each prompt")
+        add("--seed", type=int, default=0, help="the seed of the random draws (default: 0)")
+        add("--num-gpus", "--num-procs", type=number(int, 1), default=1, help="how many processes")
+        add("--plugin", action="append", default=[], help="a file or module that the model needs")
+        self.add_overrides()
+
+    def unknown_flags(self, argv: Sequence[str]) -> list[str]:
+        flags = {word.partition("=")[0] for word in argv if re.match(r"--[\w-]+(=|$)", word)}
+        return sorted(flags - self._option_string_actions.keys())
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `toolkit sample CHECKPOINT --help`.")
+
+
+def main(argv: Sequence[str]) -> None:
+    # The task's flags are not known before it is loaded. Accept any flag for now, so that its value
+    # is not taken for the checkpoint or an override.
+    parser = _Parser()
+    for flag in parser.unknown_flags(argv):
+        parser.add_argument(flag, nargs="?", dest="unknown")
+    request = parser.parse_args(argv, SampleRequest())
+    if request.checkpoint is None:
+        if not request.help:
+            parser.error("Name a checkpoint")
+        _Parser().print_help()
+        return
+    names = (Path(f"samples-{n}" if n > 1 else "samples") for n in itertools.count(1))
+    output = (request.output or next(name for name in names if not name.exists())).expanduser()
+    if output.is_dir() and any(output.iterdir()):
+        raise UserError(f"{output} exists and is not an empty folder. Choose another --output.")
 
     from toolkit.engine import launch
 
-    launch(_write, args.num_gpus, args=(args.checkpoint, args.plugin, args.opts, request))
+    launch(_write, request.num_gpus, args=(argv, request, output))
 
 
-def _write(checkpoint: str, plugins: list[str], opts: list[str], request: SampleRequest) -> None:
+def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
     from toolkit.engine import load_task
 
-    task = load_task(checkpoint, plugins, opts)
-    if not callable(write := getattr(task, "write_samples", None)):
-        raise UserError(f"{checkpoint} holds a {task.cfg.TASK.NAME} task, which cannot sample.")
+    task = load_task(known.checkpoint, known.plugin, known.opts)
+    write = getattr(task, "write_samples", None)
+    if write is None:
+        raise UserError(
+            f"{known.checkpoint} holds a {task.cfg.TASK.NAME} task, which cannot sample."
+        )
+    parser = _Parser()
+    if add_flags := getattr(task, "add_sample_flags", None):
+        add_flags(parser)
+    if known.help:
+        parser.print_help()
+        return
+    for flag in parser.unknown_flags(argv):
+        parser.error(f"{flag} does not apply to this model")
+    request = parser.parse_args(argv, SampleRequest())
+    request.output, request.output_is_default = output, request.output is None
     write(request)

@@ -7,7 +7,11 @@ import pytest
 from toolkit import cli
 from toolkit.data import read_image
 from toolkit.utils import UserError
-from toolkit_diffusion.sample import main
+from toolkit_diffusion import DiffusionTask
+
+
+def main(words):
+    cli.run(["sample", *words])
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +54,10 @@ def test_classes_by_name_or_number(sample):
     ("flags", "message"),
     [
         (["--class", "lihgt"], "Did you mean light"),
-        (["--text", "a cat"], "not conditioned on what --text"),
+        (["--text", "a cat"], "--text does not apply"),
         (["--frames", "3"], "--frames does not apply"),
         (["INPUT.MEAN", "0.9"], "Remove INPUT.MEAN"),
-        (["--batch-size", "0"], "1 or more"),
+        (["--batch-size", "0"], "at least 1"),
     ],
 )
 def test_mistakes_are_refused(sample, flags, message):
@@ -69,7 +73,7 @@ def test_files_are_not_overwritten(checkpoint, photos):
 @pytest.mark.slow
 def test_two_processes_draw_the_same_samples(sample):
     def command(words):
-        subprocess.run([sys.executable, "-m", "toolkit_diffusion.sample", *words], check=True)
+        subprocess.run([sys.executable, "-m", "toolkit", "sample", *words], check=True)
 
     assert same(sample("--num-procs", "2", run=command), sample())
 
@@ -85,3 +89,25 @@ def test_toolkit_sample_needs_no_flag(checkpoint, train, tmp_path, monkeypatch):
     for path, folder in (checkpoint, "samples"), (str(needs_an_image), "samples-2"):
         assert cli.main(["sample", path]) == 0
         assert len(list((tmp_path / folder).glob("0*.png"))) == 64
+
+
+def test_help_lists_the_flags_of_this_model_only(checkpoint, capsys):
+    main([checkpoint, "--help"])
+    flags = capsys.readouterr().out.partition("examples:")[0]
+    assert "--class" in flags and "--steps" in flags
+    assert "--text" not in flags and "--frames" not in flags
+
+
+def test_a_plugin_adds_a_flag_that_may_stand_anywhere(checkpoint, monkeypatch):
+    def add_sample_flags(task, parser):
+        parser.add_argument("--truncation", type=float)
+
+    def write_samples(task, request):
+        seen.append((request.truncation, request.seed, task.cfg.SAMPLING.STEPS))
+
+    seen = []
+    monkeypatch.setattr(DiffusionTask, "add_sample_flags", add_sample_flags)
+    monkeypatch.setattr(DiffusionTask, "write_samples", write_samples)
+    main(["--truncation", "-0.5", checkpoint, "SAMPLING.STEPS", "7", "--seed=3"])
+    main([checkpoint, "--truncation=2", "SAMPLING.STEPS=9"])
+    assert seen == [(-0.5, 3, 7), (2, 0, 9)]

@@ -9,13 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, image_eval_batches, match_classes
 from toolkit.evaluation import collect_metrics
 from toolkit.tasks import ImageTask
-from toolkit.utils import SampleRequest, UserError, comm, seeding
+from toolkit.utils import (
+    ArgumentParser,
+    SampleRequest,
+    UserError,
+    comm,
+    did_you_mean,
+    file_io,
+    number,
+    pictures,
+    seeding,
+)
 
 from .data import Batch, Examples
 from .demo import DemoGrid
@@ -28,8 +38,7 @@ from .metrics import (
     reference_statistics,
 )
 from .noise import SampleNoise
-from .pictures import Gallery, to_uint8
-from .sample_files import write_samples
+from .pictures import POINT_SHAPE, Gallery, to_uint8
 from .samplers import Noise
 
 logger = logging.getLogger(__name__)
@@ -52,8 +61,6 @@ class GenerativeTask(ImageTask):
     Attributes:
         reads: The keys of a `Batch` that `generate` uses: any of `label`, `text` and `source`.
     """
-
-    held_out_name = "val"
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
@@ -167,9 +174,61 @@ class GenerativeTask(ImageTask):
                 drawn = (generate or self.generate)(noise, asked)
             yield asked, drawn
 
+    def add_sample_flags(self, parser: ArgumentParser) -> None:
+        """Declare `--batch-size` of `toolkit sample`, and a flag for each condition in `reads`."""
+        parser.add_argument("--batch-size", type=number(int, 1), default=64, help="in each process")
+        group = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.")
+        add = functools.partial(group.add_argument, action="append")
+        if "label" in self.reads:
+            add("--class", dest="label", type=self._class_index, help="default: each in turn")
+        if "text" in self.reads:
+            add("--text", "--prompt", help="a caption")
+        if "source" in self.reads:
+            add("--image", "--hint", dest="source", type=self.preprocess, help="an image file")
+
+    def _class_index(self, name: str) -> int:
+        """Find a class by its name, by its name in another letter case, or by its number."""
+        indices = {str(index): index for index in range(len(self.classes))}
+        indices |= {each.lower(): index for index, each in enumerate(self.classes)}
+        indices |= {each: index for index, each in enumerate(self.classes)}
+        index = indices.get(name, indices.get(name.lower()))
+        if index is None:
+            hint = did_you_mean(name, self.classes)
+            raise UserError(f"--class: the model has no class {name!r}. {hint}")
+        return index
+
     def write_samples(self, request: SampleRequest) -> None:
-        """Write numbered PNG files (or `points.csv`) and `grid.png`, for `toolkit sample`."""
-        write_samples(self, request)
+        """Write numbered PNG files (or `points.csv`) and `grid.png`, for `toolkit sample`.
+
+        A sample depends only on the seed and its number, not on its batch or its process.
+        """
+        folder, count = request.output, request.count or 64
+        if folder.is_file():
+            raise UserError(f"{folder} exists and is not an empty folder. Choose another --output.")
+        given = {
+            name: values for name, values in vars(request).items() if name in self.reads and values
+        }
+
+        def conditions(indices: range) -> Batch:
+            rows = [
+                {name: values[i % len(values)] for name, values in given.items()} for i in indices
+            ]
+            return {**self.conditions(indices), **default_collate(rows)}
+
+        indices, are_points = comm.shard(count), self.shape == POINT_SHAPE
+        numbers, gallery = iter(indices), Gallery(indices)
+        for _, drawn in self.samples(indices, request.seed, request.batch_size, conditions):
+            gallery.add(drawn)
+            if not are_points:
+                for pixels in to_uint8(drawn):
+                    pictures.write_png(folder / f"{next(numbers):06d}.png", pixels)
+        gallery.save(folder / "grid.png", len(given.get("label", self.classes)))
+        kept = gallery.gather()
+        if comm.is_main_process():
+            if are_points:
+                rows = [f"{x},{y}\r\n" for x, y in [("x", "y"), *kept.flatten(1).tolist()]]
+                file_io.write_text(folder / "points.csv", "".join(rows))
+            print(f"Wrote {count} samples and grid.png to {folder}")
 
     # Evaluation
 

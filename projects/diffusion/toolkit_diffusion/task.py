@@ -1,6 +1,5 @@
 """Training a denoiser on images."""
 
-import dataclasses
 import inspect
 import json
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from toolkit.data import (
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
-from toolkit.utils import SampleRequest, UserError, comm, require
+from toolkit.utils import ArgumentParser, SampleRequest, UserError, comm, number, require
 
 from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
 from .blueprint import build_denoiser
@@ -303,14 +302,25 @@ class DiffusionTask(GenerativeTask):
 
     # Sampling
 
+    def add_sample_flags(self, parser: ArgumentParser) -> None:
+        """Also declare `--steps` and `--guidance`, which stand for the keys in `SAMPLING`."""
+        super().add_sample_flags(parser)
+        add, keys = parser.add_argument, self.cfg.SAMPLING
+        add("--steps", type=number(int, 1), default=keys.STEPS, help="of the sampler")
+        add("--guidance", type=number(float, 0), default=keys.GUIDANCE, help="1 means none")
+
     def write_samples(self, request: SampleRequest) -> None:
-        """Write samples, with `--steps` and `--guidance` overriding the `SAMPLING` keys."""
-        asked = {"SAMPLING.STEPS": request.steps, "SAMPLING.GUIDANCE": request.guidance}
-        self.cfg = self.cfg.clone()
+        """Write samples. A condition that is left out takes its null value, if that was trained."""
+        for name, flag in ("text", "--text"), ("source", "--image"):
+            if name in self.reads and not vars(request)[name]:
+                if not self.cfg.DIFFUSION.CONDITION_DROPOUT:
+                    raise UserError(f"This model needs {flag}: it was never trained without one.")
+                if comm.is_main_process():
+                    print(f"No {flag} was given, so the samples are drawn without that condition.")
         self.cfg.defrost()
-        self.cfg.merge_from_list([w for pair in asked.items() if pair[1] is not None for w in pair])
+        self.cfg.SAMPLING.STEPS, self.cfg.SAMPLING.GUIDANCE = request.steps, request.guidance
         self._check_keys()
-        super().write_samples(dataclasses.replace(request, steps=None, guidance=None))
+        super().write_samples(request)
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         """Generate images (B, C, H, W) with the sampler, steps and guidance set in `SAMPLING`."""

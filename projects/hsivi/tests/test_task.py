@@ -10,10 +10,10 @@ from pytest import approx
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
+from toolkit import cli
 from toolkit.engine import DefaultTrainer, HookBase, load_task
 from toolkit.testing import check_config
 from toolkit.utils import UserError
-from toolkit_diffusion import sample
 from toolkit_hsivi import TEACHER_REGISTRY, Teacher
 from toolkit_hsivi.grid import alpha_bars
 
@@ -106,7 +106,9 @@ def test_a_warm_start_from_another_grid(train, configure):
 
 def test_the_sampling_command_writes_points(train, tmp_path):
     final = train().final
-    sample.main([final, "--output", str(tmp_path / "out"), "--count", "7", "--batch-size", "3"])
+    cli.run(
+        ["sample", final, "--output", str(tmp_path / "out"), "--count", "7", "--batch-size", "3"]
+    )
     with open(tmp_path / "out/points.csv") as file:
         points = [[float(row["x"]), float(row["y"])] for row in csv.DictReader(file)]
     assert_close(torch.tensor(points), draw(load_task(final), 7).flatten(1), atol=1e-4, rtol=0)

@@ -13,7 +13,16 @@ from toolkit.data import SAMPLER_REGISTRY
 from toolkit.engine import HookBase
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode
 from toolkit.tasks import TASK_REGISTRY, Phase
-from toolkit.utils import PredictionRequest, SampleRequest, UserError, comm, file_io, seeding
+from toolkit.utils import (
+    ArgumentParser,
+    PredictionRequest,
+    SampleRequest,
+    UserError,
+    comm,
+    file_io,
+    number,
+    seeding,
+)
 
 from .data.corpus import IGNORE, NextTokens, read_corpus
 from .data.encoding import Encoding
@@ -132,6 +141,15 @@ class CausalLanguageTask(TextTask):
         # Decode the prompt too, because some tokenizers drop the space before a text's first token.
         return tokenizer.decode([*opening, *new])[len(tokenizer.decode(opening)) :]
 
+    def add_sample_flags(self, parser: ArgumentParser) -> None:
+        """Declare the flags of `toolkit sample`, whose defaults are in `TEXT.SAMPLE`."""
+        add = parser.add_argument
+        add("--prompt", "--text", dest="prompts", action="append", help="repeat it for several")
+        add("--max-tokens", "--max-new-tokens", type=number(int, 1), help="the most to generate")
+        add("--temperature", type=number(float, 0), help="0 takes the likeliest token")
+        add("--top-k", type=number(int, 0), help="draw from this many likeliest tokens; 0 is all")
+        add("--top-p", type=number(float, 1e-6, 1), help="or from those with this much probability")
+
     def write_samples(self, request: SampleRequest) -> None:
         """Print each prompt with its continuation, for `toolkit sample`.
 
@@ -139,7 +157,6 @@ class CausalLanguageTask(TextTask):
         folder, which receives one file for each sample.
         """
         flags = ("max_tokens", "temperature", "top_k", "top_p")
-        request.refuse_all_but("prompts", "count", *flags)
         prompts = request.prompts or self.cfg.TEXT.SAMPLE.PROMPTS or [""]
         drawing, own = {name: getattr(request, name) for name in flags}, []
         for index in comm.shard(request.count or len(prompts)):

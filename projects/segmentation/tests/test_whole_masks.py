@@ -106,12 +106,9 @@ def test_errors_at_the_sides_count(wide, most_logits, monkeypatch):
     assert results["loss"] == pytest.approx(F.cross_entropy(logits, torch.tensor(truth).long()))
 
 
-def test_a_stored_run_keeps_its_rule_and_says_so(wide, capsys):
-    old = [*BRIGHTNESS, "RULES", 1]
-    assert DefaultTrainer(config(wide[0], *old)).train()["mask_folders"]["mean_iou"] == 1
-    capsys.readouterr()
-    assert DefaultTrainer.test(config(wide[0], *BRIGHTNESS))["mask_folders"]["mean_iou"] == 1
-    assert "only the centre of each mask" in capsys.readouterr().out
+def test_only_the_centre_is_scored_on_request(wide):
+    centre = [*BRIGHTNESS, "TASK.ARGS.score", "centre"]
+    assert DefaultTrainer(config(wide[0], *centre)).train()["mask_folders"]["mean_iou"] == 1
     whole = DefaultTrainer.test(config(wide[0], *BRIGHTNESS, "TASK.ARGS.score", "whole"))
     assert whole["mask_folders"]["pixel_accuracy"] == 0.5
 

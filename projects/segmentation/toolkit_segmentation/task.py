@@ -1,7 +1,6 @@
 """The `segmentation` task: the `supervised` task, with a mask as each image's target."""
 
 import itertools
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -24,15 +23,13 @@ from toolkit.data import (
 )
 from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
-from toolkit.utils import CAVEAT, PredictionRequest, UserError
+from toolkit.utils import PredictionRequest, UserError
 
 from .evaluators import IGNORE, ImageCount, Overlays
 from .mask_files import write_masks
 from .scaling import RandomWindows, Scaling, Whole
 from .whole_masks import WholeBatch, whole_batches
 from .windows import Sweep, Windows, strips
-
-logger = logging.getLogger(__name__)
 
 _LARGE_WINDOW = 512
 
@@ -56,8 +53,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
             `INPUT.SIZE`, or at least 512 for a model that has `takes_any_size = True`.
         overlap: the smallest fraction of a window that the next window also covers, up to 0.9.
         score: `whole` scores each mask at its own size, and `centre` scores its centre at
-            `INPUT.SIZE`. `auto` means `whole`, except in a run that began under `RULES 1` and has
-            no `scale`.
+            `INPUT.SIZE`. `auto` means `whole`.
 
     Raises:
         UserError: if an argument is out of range, `scale` is combined with `score: centre`, or the
@@ -147,16 +143,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
     # Evaluation
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        if self._has_the_models_size(dataset):
-            return super().build_eval_loader(dataset, plan)
-        keeps_rule = self.score == "auto" and self.cfg.RULES == 1 and not self.scaling.scale
-        if keeps_rule:
-            logger.warning(
-                "This run began under RULES 1, so only the centre of each mask is scored, at "
-                "INPUT.SIZE. To score every pixel, evaluate it with TASK.ARGS.score whole.",
-                extra=CAVEAT,
-            )
-        if keeps_rule or self.score == "centre":
+        if self.score == "centre" or self._has_the_models_size(dataset):
             return super().build_eval_loader(dataset, plan)
         return whole_batches(dataset, plan, self.scaling, self._windows(plan.test_batch_size))
 

@@ -1,7 +1,7 @@
 # A video model of moving garments: the temporal layers added to video/garments_2d. Only those
 # layers are trained. First train and convert the image model:
 #   toolkit train --config-file video/garments_2d
-#   python -m toolkit_video.convert output/garments_2d/model_final.pth output/garments_base
+#   toolkit video-convert output/garments_2d/model_final.pth output/garments_base
 # Result: held-out loss 0.0661, against 0.0946 for the image model frame by frame
 _BASE_: garments_2d.yaml
 OUTPUT_DIR: output/garments

@@ -1,6 +1,6 @@
 # Temporal layers for Stable Diffusion 1.5 on your own clips, for a GPU. The base model may be the
 # inpainting or the text-to-image one.
-#   python -m toolkit_video.encode VIDEOS CACHE --base BASE
+#   toolkit video-encode VIDEOS CACHE --base BASE
 #   toolkit train --config-file video/sd15 VIDEO.BASE BASE DATASETS.TRAIN CACHE
 PLUGINS: [video]
 TASK: {NAME: video}

@@ -16,7 +16,7 @@ from toolkit import cli
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.utils import UserError, exit_status
-from toolkit_video import convert, encode, load_unet, sample
+from toolkit_video import convert, encode, load_unet
 from toolkit_video.cache import EncodedClips
 from toolkit_video.unet import is_temporal
 
@@ -172,7 +172,7 @@ def test_frozen_weights_in_bfloat16(configure, tmp_path):
         exact = is_temporal(name) or "norm" in name
         assert tensor.dtype == (torch.float32 if exact else torch.bfloat16), name
         assert tensor.isfinite().all()
-    sample.main([str(tmp_path / "model_final.pth"), "--output", str(tmp_path / "a.gif")])
+    cli.run(["sample", str(tmp_path / "model_final.pth"), "--output", str(tmp_path / "a.gif")])
 
 
 def test_everything_trains_on_pixels_encoded_as_it_goes(configure, base_folder, tmp_path):
@@ -233,7 +233,7 @@ def test_the_encode_command_reports_each_clip(base_folder, write_video, tmp_path
 
 def test_the_sample_command_follows_its_seed_prompt_and_length(run, tmp_path):
     def make(name, *flags):
-        sample.main([str(run / "model_final.pth"), "--output", str(tmp_path / name), *flags])
+        cli.run(["sample", str(run / "model_final.pth"), "--output", str(tmp_path / name), *flags])
         return (tmp_path / name).read_bytes()
 
     first = make("a.gif", "--prompt", "cat")
@@ -270,7 +270,7 @@ def test_toolkit_sample_needs_no_flag(run, tmp_path, monkeypatch):
 def test_the_sample_command_takes_a_solver_and_guidance_flags(run, tmp_path):
     def make(*flags):
         words = ["--output", str(tmp_path / "a.gif"), "--prompt", "cat", "--frames", "1", *flags]
-        sample.main([str(run / "model_final.pth"), *words])
+        cli.run(["sample", str(run / "model_final.pth"), *words])
         return (tmp_path / "a.gif").read_bytes()
 
     usual, ddim = make(), make("--scheduler", "ddim")
@@ -279,11 +279,6 @@ def test_the_sample_command_takes_a_solver_and_guidance_flags(run, tmp_path):
     assert make("--hint-guidance", "2") == make("VIDEO.SAMPLE.HINT_GUIDANCE", "2") != usual
     with pytest.raises(UserError, match="for a generated hint"):
         make("--hint-guidance", "2", "--hint", str(tmp_path / "a.gif"))
-
-
-def test_a_run_under_the_first_rules_keeps_ddim(configure, tmp_path):
-    task = DefaultTrainer(configure(tmp_path, "RULES", 1)).task
-    assert task.diffusion.timesteps(4) == [751, 501, 251, 1]
 
 
 def test_stored_latents_train_as_the_cache_that_they_came_from(run, configure, cache, tmp_path):

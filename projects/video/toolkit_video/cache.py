@@ -30,7 +30,7 @@ logger = logging.getLogger(f"toolkit.{__name__}")
 
 _FORMAT = 1
 _GROUP = 16
-_ENCODE = "python -m toolkit_video.encode VIDEOS CACHE --base BASE"
+_ENCODE = "toolkit video-encode VIDEOS CACHE --base BASE"
 
 
 @dataclasses.dataclass(frozen=True)

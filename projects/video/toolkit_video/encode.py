@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.progress import track
 
-from toolkit.utils import ArgumentParser, UserError, device, exit_status, image_size, number
+from toolkit.utils import ArgumentParser, UserError, device, image_size, number
 
 from .base import Base
 from .cache import Report, Settings, encode_folder
@@ -63,7 +63,3 @@ def _print_report(report: Report, min_frames: int) -> None:
         f"{len(report.clips)} clips ready ({report.reused} from before, {captioned} captioned), "
         f"{len(report.short)} too short, {len(report.broken)} broken."
     )
-
-
-if __name__ == "__main__":
-    sys.exit(exit_status(main))

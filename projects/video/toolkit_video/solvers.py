@@ -58,7 +58,7 @@ DPM_SOLVER = Solver("DPMSolverMultistepScheduler")
 
 @SOLVER_REGISTRY.register()
 def auto() -> None:
-    """Chooses `dpm_solver` for a latent model, and `ddim` for a pixel model or under `RULES 1`."""
+    """Chooses `dpm_solver` for a latent model, and `ddim` for a pixel model."""
 
 
 def _offer(class_name: str) -> Callable[..., Solver]:

@@ -13,20 +13,32 @@ from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Task
-from toolkit.utils import SampleRequest, UserError
+from toolkit.utils import (
+    ArgumentParser,
+    SampleRequest,
+    UserError,
+    comm,
+    device,
+    image_size,
+    number,
+    require,
+    seeding,
+)
 
 from .base import Base
-from .batches import Batch, SeededClips, parts_of
+from .batches import Batch, SeededClips, parts_of, read_prompts
 from .cache import EncodedClips
 from .codec import Codec, build_codec
 from .diffusion import Condition, Denoiser, Diffusion, frame_by_frame, hint_sources, random_mask
+from .media import FORMATS, tile, write_clip
 from .metrics import ClipScores, consistency, correlation
 from .previews import SampleWriter
 from .records import holds_records
-from .sample_files import write_samples
 from .sampling import Animator
-from .solvers import DDIM, DPM_SOLVER, SOLVER_REGISTRY, Solver
+from .solvers import DDIM, DPM_SOLVER, SOLVER_REGISTRY
 from .unet import VideoUNet
+
+_KEYS_WITH_FLAGS = ("SCHEDULER", "STEPS", "GUIDANCE", "HINT_GUIDANCE", "NEGATIVE_PROMPT", "FPS")
 
 
 @TASK_REGISTRY.register(name="video")
@@ -47,7 +59,7 @@ class VideoTask(Task):
         super().__init__(cfg, info)
         self._check_settings()
         self.base = Base(**info["base"])
-        self.diffusion = Diffusion(self.base, self.solver(cfg.VIDEO.SAMPLE.SCHEDULER))
+        self.diffusion = self._build_diffusion()
         # Refuse a bad number of steps now, and not when the first sample is drawn.
         self.diffusion.timesteps(cfg.VIDEO.SAMPLE.STEPS)
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL, base=self.base)
@@ -81,38 +93,90 @@ class VideoTask(Task):
             raise UserError(f"{folder} has no vae/. If the base has moved, set VIDEO.BASE to it.")
         return build_codec(self.base, folder, next(self.parameters()).device)
 
-    def solver(self, spec: Any, key: str = "VIDEO.SAMPLE.SCHEDULER") -> Solver:
-        """Return the scheduler that the component `spec` names. Error messages cite `key`."""
-        # Pixel models use DDIM, because only it clips its estimates to the range of pixels. Runs
-        # under RULES 1 use it because they began when there was no other solver.
-        usual = DDIM if self.base.pixels or self.cfg.RULES == 1 else DPM_SOLVER
-        return build_component(SOLVER_REGISTRY, spec, key) or usual
+    def _build_diffusion(self) -> Diffusion:
+        solver = self.build(
+            SOLVER_REGISTRY, self.cfg.VIDEO.SAMPLE.SCHEDULER, "VIDEO.SAMPLE.SCHEDULER"
+        )
+        # Pixel models use DDIM, because only it clips its estimates to the range of pixels.
+        return Diffusion(self.base, solver or (DDIM if self.base.pixels else DPM_SOLVER))
 
-    def animator(self, flat: bool = False, **changes: Any) -> Animator:
+    def animator(self, flat: bool = False) -> Animator:
         """Return a sampler of clips, set up from `VIDEO.SAMPLE`.
 
         Args:
             flat: Whether to run only the 2-D layers, frame by frame.
-            **changes: Settings that override the config: any of `diffusion`, `steps`, `guidance`,
-                `hint_spacing`, `negative_prompt` and `hint_guidance`.
 
         Raises:
             UserError: If there is a negative prompt but no guidance for it to affect.
         """
         sample = self.cfg.VIDEO.SAMPLE
-        settings = {
-            "diffusion": self.diffusion,
-            "steps": sample.STEPS,
-            "guidance": sample.GUIDANCE,
-            "hint_spacing": self.cfg.VIDEO.HINT_SPACING,
-            "negative_prompt": sample.NEGATIVE_PROMPT,
-            "hint_guidance": None if sample.HINT_GUIDANCE == "auto" else sample.HINT_GUIDANCE,
-        }
-        return Animator(self._denoiser(flat), codec=self.codec, **settings | changes)
+        return Animator(
+            self._denoiser(flat),
+            self.diffusion,
+            self.codec,
+            sample.STEPS,
+            sample.GUIDANCE,
+            self.cfg.VIDEO.HINT_SPACING,
+            sample.NEGATIVE_PROMPT,
+            None if sample.HINT_GUIDANCE == "auto" else sample.HINT_GUIDANCE,
+        )
+
+    def add_sample_flags(self, parser: ArgumentParser) -> None:
+        """Declare the flags of `toolkit sample`, whose defaults are in the `VIDEO` keys."""
+        add = parser.add_argument
+        add("--prompt", "--text", action="append", help="a caption; repeat it for several clips")
+        add(
+            "--hint",
+            "--image",
+            action="append",
+            default=[],
+            help="the first frame, or each key frame",
+        )
+        add("--mask", type=Path, help="a picture that is white where the hint is to be repainted")
+        add("--size", type=image_size, default=self.info["image_size"], help="SIDE or HEIGHTxWIDTH")
+        add("--frames", type=number(int, 1, 1024), default=self.cfg.VIDEO.FRAMES, help="in a clip")
+        for key in _KEYS_WITH_FLAGS:
+            add("--" + key.lower().replace("_", "-"), dest=key, help=f"sets VIDEO.SAMPLE.{key}")
 
     def write_samples(self, request: SampleRequest) -> None:
         """Write clips side by side in one GIF or MP4 file, for `toolkit sample`."""
-        write_samples(self, request)
+        if request.hint and request.HINT_GUIDANCE is not None:
+            raise UserError("--hint-guidance is for a generated hint. Leave it or --hint out.")
+        if comm.get_world_size() > 1:
+            raise UserError("Clips are drawn in one process. Leave --num-gpus out.")
+        is_folder = request.output.is_dir() or not request.output.suffix
+        path = request.output / "clips.gif" if is_folder else request.output
+        if path.suffix.lower().removeprefix(".") not in FORMATS:
+            raise UserError(f"--output is {path}. Give a folder, or a .gif or .mp4 file.")
+        if path.suffix.lower() == ".mp4":
+            require("av", extra="video")
+        video, amp = self.cfg.VIDEO, self.cfg.SOLVER.AMP
+        video.defrost()
+        for key, value in vars(request).items():
+            if key in _KEYS_WITH_FLAGS and value is not None:
+                video.SAMPLE[key] = value
+        self.diffusion = self._build_diffusion()
+        prompts = read_prompts(
+            request.prompt or [""],
+            request.hint,
+            request.frames,
+            video.HINT_SPACING,
+            tuple(request.size),
+            self.codec,
+            request.mask,
+        )
+        animator, place = self.animator(), self.codec.device
+        half = amp.ENABLED and place != torch.device("cpu")
+        if not half:
+            self.float()  # Frozen weights may be stored in a half type.
+        dtype = torch.float16 if amp.DTYPE == "float16" else device.half_dtype(place)
+        with torch.no_grad(), torch.autocast(place.type, dtype, enabled=half):
+            clips = [
+                animator.follow(prompts[i % len(prompts)], seeding.derive_seed(request.seed, i))
+                for i in range(request.count or len(prompts))
+            ]
+        write_clip(path, tile(torch.stack(clips), columns=8), video.SAMPLE.FPS)
+        print(f"Wrote {path}")
 
     def _denoiser(self, flat: bool) -> Denoiser:
         return frame_by_frame(self.model) if flat else self.model
