@@ -9,7 +9,7 @@ from PIL import Image
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.cli import main
-from toolkit.utils.run_status import read_json, read_rows
+from toolkit.runs import read_json, read_rows
 
 FOLDERS = ["format_1", "format_1_sharded", "format_2"]
 

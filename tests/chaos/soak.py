@@ -31,7 +31,7 @@ import psutil
 from tabulate import tabulate
 
 from toolkit.cli import main
-from toolkit.utils.run_status import read_json
+from toolkit.runs import read_json
 
 HERE = Path(__file__).parent
 PHASES = ["start-up", "step", "save", "eval"]

@@ -16,7 +16,7 @@ from toolkit.cli.study.curves import mean_curve
 from toolkit.cli.study.histories import read_histories
 from toolkit.cli.study.runs import read_run
 from toolkit.config import get_cfg
-from toolkit.utils.run_status import read_rows
+from toolkit.runs import read_rows
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from toolkit.cli.sections import read_sections
 from toolkit.cli.study.runs import read_run
 from toolkit.cli.study.sweep_file import read_sweep_file
 from toolkit.config import get_cfg, load_config, yaml_text
-from toolkit.engine.run.folder import read_config
+from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
 
@@ -33,7 +33,7 @@ READERS = {
     "config": load_config,
     "sweep": read_sweep_file,
     "site": lambda path: read_sections(path, ["SEED"]),
-    "resume": lambda path: read_config(path.parent),
+    "resume": lambda path: RunFolder(path.parent).config(),
     "compare": lambda path: read_run(path.parent),
     "override": lambda path: get_cfg().merge_from_list(
         ["MODEL.ARGS", "{" + path.read_text().strip().replace("\n", ",") + "}"]

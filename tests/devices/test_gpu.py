@@ -10,10 +10,10 @@ import torch
 
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer
+from toolkit.runs import read_rows
 from toolkit.testing import check_config, run_difference
 from toolkit.testing.check import run_checks
 from toolkit.utils import device
-from toolkit.utils.run_status import read_rows
 
 pytestmark = pytest.mark.gpu
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")

@@ -10,8 +10,8 @@ from PIL import Image
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import load_config
 from toolkit.config.recipes import all_recipes
+from toolkit.runs import read_json, read_rows
 from toolkit.testing import run_difference
-from toolkit.utils.run_status import read_json, read_rows
 
 HERE = Path(__file__).parent
 RECIPES = ["quickstart", *(name for name in all_recipes() if name.endswith("/smoke"))]

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from toolkit.runs import read_json
 from toolkit.testing import probe
 from toolkit.testing.device_probe import train_on_stand_in
-from toolkit.utils.run_status import read_json
 
 PLUGIN = """
 import torch, torchvision, toy

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from toolkit.checkpoint import read_checkpoint
+from toolkit.runs import read_rows, read_status
 from toolkit.testing import run_difference
-from toolkit.utils.run_status import read_rows, read_status
 
 PLAIN = ["MODEL.ARGS.noisy", "false", "HOOKS", "[]", "LOG_PERIOD", 1, "SOLVER.IMS_PER_BATCH", 11]
 

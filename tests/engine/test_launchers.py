@@ -12,9 +12,9 @@ import pytest
 from toolkit.engine import launch
 from toolkit.launch import rendezvous
 from toolkit.launch.place import Place, place_from_environment
+from toolkit.runs import read_json, read_status
 from toolkit.testing import run_difference
 from toolkit.utils import UserError
-from toolkit.utils.run_status import read_json, read_status
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "train_net.py"
 

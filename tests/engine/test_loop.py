@@ -11,8 +11,8 @@ from toolkit.checkpoint import read_checkpoint
 from toolkit.config import get_cfg
 from toolkit.data import BatchPlan, MapLoader
 from toolkit.engine import HookBase, TrainingLoop, load_task
+from toolkit.runs import read_json
 from toolkit.tasks import Task
-from toolkit.utils.run_status import read_json
 
 PLAIN_SCRIPT = Path(__file__).parents[2] / "tools" / "plain_train_net.py"
 

@@ -7,7 +7,7 @@ import types
 import pytest
 
 from toolkit.engine.writers.json_lines import JsonWriter
-from toolkit.utils import metric_rows
+from toolkit.runs import metrics
 
 
 def lines(steps, end="\n"):
@@ -41,8 +41,10 @@ def test_rows_from_the_first_step_on_are_dropped(text, tmp_path):
 def test_resume_parses_only_the_rows_that_it_drops(tmp_path, monkeypatch):
     (tmp_path / "metrics.json").write_text(lines(range(20_000)))
     parsed = []
-    counting = types.SimpleNamespace(loads=lambda line: parsed.append(line) or json.loads(line))
-    monkeypatch.setattr(metric_rows, "json", counting)
+    counting = types.SimpleNamespace(
+        dumps=json.dumps, loads=lambda line: parsed.append(line) or json.loads(line)
+    )
+    monkeypatch.setattr(metrics, "json", counting)
     assert resume(tmp_path, 19_990) == list(range(19_991))
     assert len(parsed) <= 12
 

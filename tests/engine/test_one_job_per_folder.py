@@ -1,5 +1,6 @@
 """The lock on a run's folder, and what a job does that has lost the folder all the same."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -7,14 +8,14 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 
 import pytest
 
 from toolkit.engine import DefaultTrainer, HookBase, Preempted
-from toolkit.engine.run import lock
+from toolkit.runs import RunFolder, read_status
 from toolkit.testing import run_difference
 from toolkit.utils import UserError, signals
-from toolkit.utils.run_status import read_status
 
 
 def in_step(step, action):
@@ -92,7 +93,7 @@ def test_a_trainer_that_never_ran_blocks_no_other_of_its_process(toy_cfg, train)
 @pytest.fixture
 def dead_machine(tmp_path, monkeypatch):
     """A lock that outlives its job on another machine, until the returned process ends."""
-    monkeypatch.setattr(lock, "_DYING_S", 0.1)
+    monkeypatch.setattr("toolkit.runs.folder._DYING_S", 0.1)
     (tmp_path / "run").mkdir()
     status = {"state": "running", "host": "elsewhere", "pid": os.getpid()}
     (tmp_path / "run" / "status.json").write_text(json.dumps(status))
@@ -112,8 +113,29 @@ def test_the_lock_of_a_dead_machine_is_waited_for(dead_machine, train):
 
 def test_that_wait_is_told_has_a_limit_and_ends_on_a_signal(dead_machine, tmp_path, caplog):
     with pytest.raises(UserError, match="Another job is running"):
-        lock.lock(tmp_path / "run", patience=1)
+        RunFolder(tmp_path / "run").lock(patience=1)
     assert "Waiting up to 1 s" in caplog.text
     with signals.deferred(), pytest.raises(Preempted):
         signal.raise_signal(signal.SIGTERM)
-        lock.lock(tmp_path / "run", patience=600)
+        RunFolder(tmp_path / "run").lock(patience=600)
+
+
+def test_off_linux_the_lock_needs_no_struct(tmp_path, monkeypatch):
+    """macOS has F_OFD_SETLK, with another layout of `struct flock`."""
+    monkeypatch.setattr("toolkit.runs.lock.sys", types.SimpleNamespace(platform="darwin"))
+    folder = RunFolder(tmp_path)
+    with folder.lock(), (tmp_path / ".lock").open() as other:
+        assert folder.is_locked()
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert not folder.is_locked()
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "results.json", "metrics.json", "status.json"])
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_replaces_no_file_of_the_users(train, tmp_path, name, resume):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text('{"mine": 1}')
+    with pytest.raises(UserError, match=f"{name} was not written by a run"):
+        train(resume=resume)
+    assert (tmp_path / "run" / name).read_text() == '{"mine": 1}'

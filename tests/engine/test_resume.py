@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, HookBase
+from toolkit.runs import read_rows, read_status
 from toolkit.testing import run_difference
 from toolkit.utils import UserError, comm
-from toolkit.utils.run_status import read_rows, read_status
 
 
 def crash(toy_cfg, monkeypatch, name, step, *opts):

@@ -10,8 +10,8 @@ import torch
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.engine import load_task
+from toolkit.runs import read_json, read_rows
 from toolkit.testing import run_difference
-from toolkit.utils.run_status import read_json, read_rows
 
 PLUGINS = [str(Path(__file__).parents[1] / "toy" / name) for name in ("toy.py", "wide.py")]
 FSDP = ["DISTRIBUTED.FSDP", "true", "SOLVER.CLIP_GRAD_NORM", 0.5, "SOLVER.ACCUMULATION_STEPS", 2]

@@ -17,11 +17,11 @@ from toolkit.config.plugins import load_plugin, source_digests
 from toolkit.data import DATASET_REGISTRY, MapLoader, MixedLoader, PairedLoader
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, fit
 from toolkit.evaluation import Evaluator, GatheringEvaluator
+from toolkit.runs import read_json, read_rows
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase, SupervisedTask, Task
 from toolkit.testing import run_difference
 from toolkit.utils import UserError, comm
-from toolkit.utils.run_status import read_json, read_rows
 
 STEP = {"SOLVER.MAX_ITER": 1, "SOLVER.IMS_PER_BATCH": 8, "SOLVER.OPTIMIZER": "sgd"}
 STEP |= {"SOLVER.OPTIMIZER.ARGS.momentum": 0, "SOLVER.BASE_LR": 1, "DATALOADER.NUM_WORKERS": 0}

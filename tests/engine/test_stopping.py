@@ -10,8 +10,8 @@ import pytest
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.engine import DefaultTrainer, HookBase
+from toolkit.runs import read_json, read_status
 from toolkit.utils import exit_status, signals
-from toolkit.utils.run_status import read_json, read_status
 
 
 def with_hook(hook):

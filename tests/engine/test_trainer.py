@@ -14,11 +14,11 @@ from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, HookBase, Writer, load_task
 from toolkit.engine.hooks.ema import ema_decay
 from toolkit.modeling import LOSS_REGISTRY
+from toolkit.runs import read_rows, read_status
 from toolkit.solver import OPTIMIZER_REGISTRY, OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase, Task
 from toolkit.utils import UserError, events
 from toolkit.utils.errors import RunError
-from toolkit.utils.run_status import read_rows, read_status
 
 PLAIN = ["MODEL.ARGS.noisy", False, "HOOKS", "[]", "LOG_PERIOD", 1]
 

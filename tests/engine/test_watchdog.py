@@ -2,7 +2,7 @@
 
 import pytest
 
-from toolkit.utils.run_status import read_status
+from toolkit.runs import read_status
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 from toolkit.cli import main
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer
-from toolkit.utils.run_status import read_json
+from toolkit.runs import read_json
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
+from toolkit.runs import read_json
 from toolkit.testing import run_difference
-from toolkit.utils.run_status import read_json
 
 pytestmark = pytest.mark.slow
 

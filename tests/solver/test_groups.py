@@ -10,11 +10,11 @@ from torch.optim import lr_scheduler
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import Timeline, get_cfg
 from toolkit.engine import DefaultTrainer, fit
+from toolkit.runs import read_rows
 from toolkit.solver import SCHEDULER_REGISTRY, OptimizerSpec, build_optimizer
 from toolkit.solver.rates import RateSchedule
 from toolkit.testing import run_difference
 from toolkit.utils import UserError
-from toolkit.utils.run_status import read_rows
 
 PLAIN = ["MODEL.ARGS.noisy", False, "HOOKS", "[]", "SOLVER.WEIGHT_DECAY", 0, "EMA.ENABLED", False]
 

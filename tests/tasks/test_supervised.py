@@ -10,7 +10,7 @@ from toolkit.config import build_component
 from toolkit.data import DATASET_REGISTRY
 from toolkit.evaluation import EVALUATOR_REGISTRY
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
-from toolkit.utils.run_status import read_rows
+from toolkit.runs import read_rows
 
 
 @DATASET_REGISTRY.register(name="test_sentences")

@@ -1,14 +1,13 @@
 """The folder `OUTPUT_DIR/launch`, where `submit` and `sweep` keep what a later run needs."""
 
 import hashlib
-import json
 import re
 import signal
 from pathlib import Path
 
 from toolkit.config import CfgNode
+from toolkit.runs import RunFolder
 from toolkit.utils.file_io import write_text
-from toolkit.utils.run_status import STATUS, is_locked, make_folder, read_json
 
 LAUNCH = "launch"
 TAIL_BYTES = 16_000  # how much of the end of a run's output is searched for its error
@@ -28,7 +27,7 @@ def frozen_config_path(folder: Path, cfg: CfgNode) -> Path:
 
 def freeze_config(folder: Path, cfg: CfgNode) -> Path:
     path = frozen_config_path(folder, cfg)
-    make_folder(folder)
+    RunFolder(folder).create()
     write_text(path, cfg.dump())
     return path
 
@@ -52,12 +51,3 @@ def explain_exit(status: int, output: str) -> str:
     if "Traceback" in first:
         return "\n".join(line for line in rest if not line.startswith(" "))[:1000] or first
     return "\n".join([first.removeprefix("error: "), *rest])[:1000]
-
-
-def record_failure(folder: Path, error: str) -> None:
-    """Mark a run as failed. A run that is killed, or fails while being built, cannot do that."""
-    status = read_json(folder / STATUS)
-    if status.get("state") != "finished" and not is_locked(folder):
-        status.pop("rank", None)  # left over from an earlier failure
-        status |= {"state": "failed", "error": error}
-        write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
-from toolkit.engine.run import folder as run_folder
 from toolkit.engine.run.resume import config_changes
+from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
 
 def checked(cfg: CfgNode) -> CfgNode:
     """Return `cfg` with its components checked and all of its paths made absolute."""
-    run_folder.output_dir(cfg)
+    RunFolder.of(cfg)
     return resolve_components(cfg)
 
 
@@ -27,7 +27,7 @@ def require_inputs(configs: Iterable[CfgNode], may_appear: bool, resume_from: st
     """
     paths = {resume_from: "--resume-from"}
     for cfg in configs:
-        if not _has_checkpoint(cfg):
+        if not RunFolder.of(cfg).has_checkpoint():
             paths[cfg.MODEL.WEIGHTS] = "MODEL.WEIGHTS"
         for split in ("TRAIN", "VAL", "TEST"):
             paths |= {spec.NAME: f"DATASETS.{split}" for spec in cfg.DATASETS[split]}
@@ -39,17 +39,11 @@ def require_inputs(configs: Iterable[CfgNode], may_appear: bool, resume_from: st
             print(f"warning: {problem} yet.", file=sys.stderr)
 
 
-def _has_checkpoint(cfg: CfgNode) -> bool:
-    return any(run_folder.output_dir(cfg).glob("model_*.pth"))
-
-
 def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     """Return how `cfg` differs from the run it would resume. Raise if resuming would be refused."""
-    saved = run_folder.read_config(run_folder.output_dir(cfg)) if _has_checkpoint(cfg) else {}
+    folder = RunFolder.of(cfg)
+    folder.refuse_if_occupied(resume=True)
+    saved = folder.config() if folder.has_checkpoint() else {}
     if not saved:
         return {}
     return config_changes(saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}, cfg)
-
-
-def is_finished(cfg: CfgNode) -> bool:
-    return run_folder.is_finished(run_folder.output_dir(cfg))

@@ -6,9 +6,9 @@ from pathlib import Path
 from toolkit.config import CfgNode, load_config
 from toolkit.config.early_check import check_early
 from toolkit.config.keys import to_path
+from toolkit.runs import RunFolder
 from toolkit.utils import ArgumentParser, UserError, default_argument_parser
 from toolkit.utils.arguments import TrainFlags
-from toolkit.utils.run_status import busy_error, is_locked
 
 from .launch_folder import LAUNCH
 from .slurm.commands import jobs_in_queue
@@ -79,13 +79,9 @@ def _has_work_left(cfg: CfgNode, resume: bool) -> bool:
     The job itself always passes --resume, so this function refuses an occupied folder, as `toolkit
     train` would, if the user did not give that flag.
     """
-    from toolkit.engine.run.folder import refuse_if_occupied
-
     from . import preflight
 
-    folder = Path(cfg.OUTPUT_DIR)
-    if is_locked(folder):
-        raise busy_error(folder)
-    if not resume:
-        refuse_if_occupied(folder)
-    return bool(preflight.changes_on_resume(cfg)) or not preflight.is_finished(cfg)
+    folder = RunFolder.of(cfg)
+    folder.refuse_if_locked()
+    folder.refuse_if_occupied(resume)
+    return bool(preflight.changes_on_resume(cfg)) or not folder.is_finished()

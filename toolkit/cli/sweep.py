@@ -9,10 +9,10 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING
 
+from toolkit.runs import RunFolder
 from toolkit.utils import ArgumentParser, UserError
 from toolkit.utils.arguments import positive_int
 from toolkit.utils.errors import EXIT_FAILED, EXIT_PREEMPTED
-from toolkit.utils.run_status import is_locked
 
 from .launch_folder import freeze_config
 from .slurm.commands import jobs_in_queue, largest_array
@@ -116,7 +116,13 @@ def _select(trials: list["Trial"], dry_run: bool) -> list["Trial"]:
     queued = jobs_in_queue(unfinished) if shutil.which("squeue") and not dry_run else {}
     for trial in trials:
         state = "queued" if trial.folder in queued else "to run"
-        state = "finished" if trial.done else "running" if is_locked(trial.folder) else state
+        state = (
+            "finished"
+            if trial.done
+            else "running"
+            if RunFolder(trial.folder).is_locked()
+            else state
+        )
         counts[state] += 1
         due += [trial] if state == "to run" else []
         if dry_run:
@@ -146,7 +152,6 @@ def _submit(args: argparse.Namespace, site: Site, due: list["Trial"]) -> int:
 def _run_here(
     args: argparse.Namespace, trials: list["Trial"], due: list["Trial"], untouched: bool
 ) -> int:
-    from toolkit.engine.run.lock import lock
     from toolkit.utils.device import gpus_to_share
 
     root = trials[0].folder.parent
@@ -154,7 +159,7 @@ def _run_here(
     # Count all trials, not only the due ones, so that a repeated command uses as many threads.
     slots = pool.divide_machine(pool.usable_cores(), gpus, args.num_gpus, args.jobs, len(trials))
     counts = collections.Counter[str]()
-    with lock(root):
+    with RunFolder(root).lock():
         configs = [freeze_config(trial.folder, trial.cfg) for trial in due]
         for outcome in pool.run_trials(configs, slots, fork=untouched and not gpus):
             counts[outcome.state] += 1

@@ -8,7 +8,6 @@ from typing import Any
 from toolkit.checkpoint.migrations import upgrade_config
 from toolkit.utils import UserError
 from toolkit.utils.file_io import read_text
-from toolkit.utils.run_status import SAVED_CONFIGS, STATUS
 
 from . import plugins, yaml_text
 from .keys import Key
@@ -39,7 +38,7 @@ def merge_file(cfg: Section, name: str, more_plugins: Sequence[str] = ()) -> Non
     merge_layers(cfg, layers)
     cfg.__dict__[_SOURCE] = (str(layers[-1].path), layers[-1].text)
     path = layers[-1].path
-    if path.name in SAVED_CONFIGS and path.with_name(STATUS).exists():
+    if path.name in ("config.yaml", "config_min.yaml") and path.with_name("status.json").exists():
         cfg.OUTPUT_DIR = path.parent  # the run's folder may have moved since it was saved
     elif not cfg.OUTPUT_DIR:
         cfg.OUTPUT_DIR = Path("output", recipe_name(path))

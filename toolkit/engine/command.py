@@ -2,19 +2,17 @@
 
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
+from toolkit.runs import RunFolder
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm
 from toolkit.utils.arguments import TrainFlags
-from toolkit.utils.run_status import RESULTS, read_json
 
-from .run import folder as run_folder
 from .run.resume import config_changes
 from .tuning import default_setup
 
@@ -68,7 +66,7 @@ def _run(
     elif flags.resume and comm.decided_by_main(lambda: _is_finished(cfg)):
         if comm.is_main_process():
             print(f"The run in {cfg.OUTPUT_DIR} is already finished.")
-        results = read_json(Path(cfg.OUTPUT_DIR, RESULTS))
+        results = RunFolder.of(cfg).results()
     else:
         results = build_trainer(cfg, resume=flags.resume, resume_from=flags.resume_from).train()
     return results
@@ -76,8 +74,8 @@ def _run(
 
 def _is_finished(cfg: CfgNode) -> bool:
     """Return whether the folder's files alone show that the run of this config is complete."""
-    folder = run_folder.output_dir(cfg)
-    saved = run_folder.read_config(folder)
-    if not (saved and run_folder.is_finished(folder)):
+    folder = RunFolder.of(cfg)
+    saved = folder.config()
+    if not (saved and folder.is_finished()):
         return False
     return config_changes(saved, resolve_components(cfg)).keys() <= {"OUTPUT_DIR"}

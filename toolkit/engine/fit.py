@@ -21,17 +21,16 @@ from toolkit.data.given import GivenData
 from toolkit.evaluation.evaluator import TorchMetricsEvaluator
 from toolkit.launch.place import place_from_environment
 from toolkit.launch.rendezvous import join
+from toolkit.runs import RunFolder
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding, torch_compat
 from toolkit.utils.errors import CAVEAT
-from toolkit.utils.run_status import make_folder
 
 from .assembly import GIVEN
 from .hooks.base import HookBase
-from .run.folder import scored_weights
 from .run.task_weights import restore_task
 from .trainer import DefaultTrainer
 
@@ -125,7 +124,9 @@ def fit(
     with seeding.isolated_rng(), _returned_as_given(model, optimizer):
         built = trainer(cfg, resume=resume)
         results: Results = built.train()
-        path = built.output_dir / comm.decided_by_main(lambda: scored_weights(built.output_dir))
+        path = built.output_dir / comm.decided_by_main(
+            lambda: RunFolder(built.output_dir).reported()["weights"]
+        )
         restore_task(built.task, open_checkpoint(path), "auto", str(path))
     return results
 
@@ -283,7 +284,7 @@ def _configure(
 
 
 def _new_folder() -> Path:
-    make_folder(Path("output"))
+    RunFolder("output").create()
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
             (folder := Path("output", f"fit-{number}")).mkdir()

@@ -16,6 +16,7 @@ from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.modeling.cpu_kernels import library as kernel_library
+from toolkit.runs.folder import RESULTS, RunFolder
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import describe_groups
 from toolkit.tasks import Task
@@ -23,7 +24,6 @@ from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.arguments import TrainFlags
 from toolkit.utils.events import EventStorage
-from toolkit.utils.run_status import RESULTS, read_json
 
 from . import assembly
 from .command import run_command
@@ -39,7 +39,6 @@ from .loop import TrainingLoop
 from .parallel.meta_build import shapes_only
 from .parallel.sharded import is_sharding
 from .run import environment
-from .run import folder as run_folder
 from .run.claim import Claim
 from .run.data_record import DataRecord
 from .run.log import RunLog
@@ -119,7 +118,7 @@ class DefaultTrainer(TrainingLoop):
         debug: bool = False,
     ) -> None:
         cfg = resolve_components(cfg)
-        self.output_dir = run_folder.output_dir(cfg)
+        self.output_dir = RunFolder.of(cfg).path
         self._debug, self._used = debug, False
         self._log, self._storage = RunLog(), EventStorage()
         self._checkpointer = Checkpointer(
@@ -246,7 +245,7 @@ class DefaultTrainer(TrainingLoop):
         ):
             if comm.decided_by_main(self._is_finished):
                 logger.info("The run in %s is already finished.", self.output_dir)
-                return comm.broadcast(read_json(self.output_dir / RESULTS))
+                return comm.broadcast(RunFolder(self.output_dir).results())
             self._open_folder()
             with self._claim.recording_outcome():
                 try:
@@ -381,7 +380,7 @@ class DefaultTrainer(TrainingLoop):
 
     def _is_finished(self) -> bool:
         own_final = self._resumed_from and Path(self._resumed_from.path) == self.output_dir / FINAL
-        concluded = run_folder.is_finished(self.output_dir)
+        concluded = RunFolder(self.output_dir).is_finished()
         return bool(own_final) and concluded and not self._progress.has_steps_left
 
     def _open_folder(self) -> None:
@@ -394,7 +393,7 @@ class DefaultTrainer(TrainingLoop):
             self._checkpointer.reopen(self.steps_done - 1)
         if comm.is_main_process():
             (folder / RESULTS).unlink(missing_ok=True)
-            run_folder.write_config(folder, self.cfg)
+            RunFolder(folder).write_config(self.cfg)
         if start and start.branched:
             best = self._history.best.get("iteration")
             if (
@@ -431,7 +430,7 @@ class DefaultTrainer(TrainingLoop):
         self._writers.call("write_results", flat_metrics(results))
         self._writers.close()
         if comm.is_main_process():
-            run_folder.write_results(self.output_dir, results, weights)
+            RunFolder(self.output_dir).write_results(results, weights)
         if results:
             source = f"{weights['weights']}, after {weights['iteration'] + 1} steps"
             logger.info("Results of %s:\n%s", source, results_table(results))

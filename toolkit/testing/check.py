@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from toolkit.checkpoint.checkpointer import FINAL
+from toolkit.runs import read_json
+from toolkit.runs.folder import RESULTS
 from toolkit.utils import UserError
 from toolkit.utils.errors import EXIT_PREEMPTED, EXIT_USER_ERROR
-from toolkit.utils.run_status import RESULTS, read_json
 
 from . import audit_probe, probe
 from .compare import differences, run_difference

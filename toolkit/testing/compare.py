@@ -10,7 +10,8 @@ import torch
 from toolkit.checkpoint import read_checkpoint
 from toolkit.checkpoint.checkpointer import FINAL
 from toolkit.config.keys import shorten
-from toolkit.utils.run_status import RESULTS, read_json, read_rows
+from toolkit.runs import read_json, read_rows
+from toolkit.runs.folder import RESULTS
 
 _MISSING = "(missing)"
 

@@ -13,10 +13,10 @@ import threading
 import time
 from pathlib import Path
 
-from toolkit.cli.launch_folder import TAIL_BYTES, explain_exit, record_failure
+from toolkit.cli.launch_folder import TAIL_BYTES, explain_exit
+from toolkit.runs import RunFolder
 from toolkit.utils import UserError, exit_status, output
 from toolkit.utils.errors import EXIT_PREEMPTED
-from toolkit.utils.run_status import STATUS, read_json
 
 from .requeue import JobRecord, decide, infer_record, own_job, read_record, requeue
 
@@ -36,9 +36,9 @@ class _Start:
     """One start of the job: its srun process, and the signals that have arrived since."""
 
     def __init__(self, arguments: list[str]) -> None:
-        self.folder, self.job = Path(arguments[0]).parents[1], own_job()
+        self.folder, self.job = RunFolder(Path(arguments[0]).parents[1]), own_job()
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.before = read_json(self.folder / STATUS)
+        self.before = self.folder.status()
         self.warned = self.terminated = self.requeued = False
         self._tail, self._next_query, self._said = b"", 0.0, ""
         cores = os.environ.get("SLURM_CPUS_PER_TASK")  # some versions of srun do not inherit it
@@ -98,7 +98,7 @@ class _Start:
 
     def settle(self, record: JobRecord, is_final: bool = True) -> None:
         """Requeue the job if it should go on, and say why or why not."""
-        saved = read_json(self.folder / STATUS).get("steps_saved", 0)
+        saved = self.folder.status().get("steps_saved", 0)
         progressed = saved > self.before.get("steps_saved", 0)
         self.requeued, reason = decide(record, self.restarts, self.warned, progressed, self.errors)
         if self.requeued:
@@ -120,10 +120,9 @@ def main(arguments: list[str]) -> int:
 
 def _see_through(start: _Start) -> int:
     status, folder = start.wait(), start.folder
-    after = read_json(folder / STATUS)
+    after = folder.status()
     if status == 0:
-        if after.get("state") == "failed":
-            (folder / STATUS).unlink()  # It is from an earlier job: --eval-only writes no status.
+        folder.forget_failure()  # It is from an earlier job: --eval-only writes no status.
         return 0
     if start.requeued:
         return EXIT_PREEMPTED
@@ -133,7 +132,7 @@ def _see_through(start: _Start) -> int:
     signalled = asked or not record.is_running or record.preempted
     if reported or status not in _STOPPED or not signalled:
         if not reported:
-            record_failure(folder, explain_exit(status, start.errors))
+            folder.record_failure(explain_exit(status, start.errors))
         print("The run failed, so the job is not requeued.")
         return status if status > 0 else 128 - status
     start.settle(record)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils.metric_rows import rows_from_end, rows_of
-from toolkit.utils.run_status import METRICS
+from toolkit.runs.metrics import METRICS, rows_from_end, rows_of
 
 from .runs import Run
 

@@ -11,8 +11,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from toolkit.cli.launch_folder import LAUNCH, TAIL_BYTES, explain_exit, record_failure
+from toolkit.cli.launch_folder import LAUNCH, TAIL_BYTES, explain_exit
 from toolkit.cli.main import main as run_command
+from toolkit.runs import RunFolder
 from toolkit.utils import UserError, signals
 from toolkit.utils.errors import EXIT_PREEMPTED
 
@@ -108,7 +109,7 @@ def _outcome(folder: Path, status: int) -> Outcome:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
         output = file.read()
     error = explain_exit(status, output.decode(errors="replace"))
-    record_failure(folder, error)
+    RunFolder(folder).record_failure(error)
     return Outcome(folder, "failed", error)
 
 

@@ -12,9 +12,10 @@ from toolkit.cli.launch_folder import LAUNCH, newest_frozen_config
 from toolkit.config import yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import flatten
+from toolkit.runs.folder import RESULTS, RunFolder
+from toolkit.runs.status import STATUS
 from toolkit.utils import UserError
 from toolkit.utils.file_io import read_text
-from toolkit.utils.run_status import RESULTS, STATUS, read_json, read_status
 
 _MOST_SECTIONS = 200
 _SECTION_START = re.compile(r"^(?=\w+:)", re.MULTILINE)
@@ -93,7 +94,7 @@ def read_run(folder: Path) -> Run:
     config = _read_config(path)
     if "SOLVER.BASE_LR" not in config:
         raise UserError(f"{path} is not a run's config.")
-    status, scores = read_status(folder), read_json(folder / RESULTS)
+    status, scores = RunFolder(folder).status(), RunFolder(folder).results()
     state = status.get("state", "finished" if scores else "pending")  # --eval-only has no status
     results = {
         f"{dataset}/{metric}": value

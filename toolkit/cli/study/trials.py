@@ -6,7 +6,7 @@ from pathlib import Path
 from toolkit.cli import preflight
 from toolkit.config import CfgNode, load_config
 from toolkit.config.section import find_key
-from toolkit.engine.run.folder import output_dir
+from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
 from .names import trial_name
@@ -50,13 +50,13 @@ def build_trials(sweep: Sweep, settings: list[Setting]) -> list[Trial]:
             changes = preflight.changes_on_resume(cfg)
         except UserError as error:
             raise trial_error(setting, error) from None
-        trials[name] = Trial(cfg, changes, preflight.is_finished(cfg) and not changes)
+        trials[name] = Trial(cfg, changes, RunFolder.of(cfg).is_finished() and not changes)
     return list(trials.values())
 
 
 def _root(sweep: Sweep, base: CfgNode) -> Path:
     if key := find_key(sweep.fixed, "OUTPUT_DIR"):
-        return output_dir(_merged(base, {key: sweep.fixed[key]}))
+        return RunFolder.of(_merged(base, {key: sweep.fixed[key]})).path
     # Avoid the config's own OUTPUT_DIR, because a plain run of the config would use that folder.
     return Path("output", sweep.name).absolute() if sweep.name else Path(f"{base.OUTPUT_DIR}_sweep")
 

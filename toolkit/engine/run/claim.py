@@ -14,15 +14,14 @@ from toolkit.config import CfgNode
 from toolkit.engine.progress import Progress
 from toolkit.launch import supervisor, watchdog
 from toolkit.launch.agreement import confirm_one_job
+from toolkit.runs import RunFolder
+from toolkit.runs.lock import LOCK, identity
+from toolkit.runs.status import STATUS, StatusFile, read_json
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.errors import CAVEAT, Preempted, RunError, describe_failure, summarize
 from toolkit.utils.file_io import guarding_writes
-from toolkit.utils.run_status import LOCK, STATUS, read_json
 
-from .folder import output_dir
-from .lock import LEASE_S, identity, lock
 from .log import FILE_ONLY
-from .status import StatusFile
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class Claim:
     """
 
     def __init__(self, cfg: CfgNode) -> None:
-        self._cfg, self.folder = cfg, output_dir(cfg).absolute()
+        self._cfg, self.folder = cfg, RunFolder.of(cfg).path.absolute()
         self._held = contextlib.ExitStack()
         self._rank = comm.get_rank()
         # A background save updates the status from its own thread.
@@ -87,7 +86,7 @@ class Claim:
 
     def _lock(self) -> tuple[str, str | None] | Preempted:
         try:
-            self._held.enter_context(lock(self.folder, LEASE_S))
+            self._held.enter_context(RunFolder(self.folder).lock(180, watchdog.beat))
         except Preempted as stop:
             return stop
         names = secrets.token_hex(8), read_json(self.folder / STATUS).get("start")

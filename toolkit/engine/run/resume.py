@@ -14,11 +14,10 @@ from toolkit.checkpoint.files import open_checkpoint
 from toolkit.config import CfgNode
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, walk
+from toolkit.runs import RunFolder
+from toolkit.runs.metrics import METRICS
 from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import atomic_write, is_url
-from toolkit.utils.run_status import METRICS
-
-from . import folder as run_folder
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +45,7 @@ def find_resume_point(
     chosen: list[ResumePoint] = []
 
     def choose() -> tuple[str, bool] | None:
-        if not resume:
-            run_folder.refuse_if_occupied(checkpointer.folder)
+        RunFolder(checkpointer.folder).refuse_if_occupied(resume)
         if resume and (newest := checkpointer.load_newest(or_best=True)):
             chosen.append(ResumePoint(str(newest[0]), newest[1]))
         elif resume_from:

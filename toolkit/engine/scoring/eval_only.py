@@ -29,19 +29,18 @@ from toolkit.engine.parallel.placement import Placement
 from toolkit.engine.parallel.sharded import Sharded, is_sharding
 from toolkit.engine.precision import widen_trained_weights
 from toolkit.engine.run import environment
-from toolkit.engine.run import folder as run_folder
 from toolkit.engine.run.data_record import check_held_out
 from toolkit.engine.run.log import RunLog
 from toolkit.engine.run.task_weights import restore_task
 from toolkit.engine.run.unread import UnreadKeys
 from toolkit.engine.runtime import Runtime
 from toolkit.modeling import skip_pretrained_weights
+from toolkit.runs import RunFolder
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.errors import Preempted
 from toolkit.utils.file_io import write_text
-from toolkit.utils.run_status import make_folder
 
 from .scorer import Scorer, build_eval_datasets
 from .tables import results_table
@@ -81,7 +80,7 @@ def evaluate_weights(
         Preempted: if a stop signal interrupts the evaluation.
     """
     cfg = resolve_components(cfg)
-    folder, log = run_folder.output_dir(cfg) / "eval", RunLog()
+    folder, log = RunFolder.of(cfg).path / "eval", RunLog()
     with log.attached():
         source, state = _weights_to_score(cfg)
         stored = state["config"] if is_toolkit_checkpoint(state) else None
@@ -97,7 +96,7 @@ def evaluate_weights(
                 check_held_out(cfg, datasets, state, is_own=source != cfg.MODEL.WEIGHTS)
             if not task.has_evaluation(datasets):
                 raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")
-            make_folder(folder)
+            RunFolder(folder).create()
             log.open(folder)
             environment.log_start(cfg, runtime, folder)
             try:
@@ -108,7 +107,7 @@ def evaluate_weights(
             averaged = "ema" in state and cfg.MODEL.WEIGHTS_KIND != "raw"
             scored = {"weights": source, "iteration": state.get("iteration"), "ema": averaged}
             write_text(folder / "config.yaml", cfg.dump())
-            run_folder.write_results(folder, results, scored)
+            RunFolder(folder).write_results(results, scored)
         logger.info("Results of %s:\n%s", source, results_table(results))
         log.repeat_caveats()
         UnreadKeys(cfg, functools.partial(_concerns_evaluation, cfg, stored)).warn()
@@ -128,7 +127,7 @@ def _concerns_evaluation(cfg: CfgNode, stored: Mapping[str, Any] | None, key: st
 
 
 def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
-    checkpointer = Checkpointer(run_folder.output_dir(cfg), lazy=is_sharding(cfg))
+    checkpointer = Checkpointer(RunFolder.of(cfg).path, lazy=is_sharding(cfg))
     if cfg.MODEL.WEIGHTS and not _only_started_from(cfg, checkpointer):
         with comm.main_process_first():
             return cfg.MODEL.WEIGHTS, open_weights(cfg)
@@ -147,7 +146,7 @@ def _weights_to_score(cfg: CfgNode) -> tuple[str, dict[str, Any]]:
 
 def _only_started_from(cfg: CfgNode, checkpointer: Checkpointer) -> bool:
     """Return whether `MODEL.WEIGHTS` is only what the run in `OUTPUT_DIR` was fine-tuned from."""
-    saved = run_folder.read_config(checkpointer.folder)
+    saved = RunFolder(checkpointer.folder).config()
     if not checkpointer.resumable() or saved.get("MODEL", {}).get("WEIGHTS") != cfg.MODEL.WEIGHTS:
         return False
     logger.warning(

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from toolkit.engine.protocol import Trainer
-from toolkit.engine.run.folder import to_json
+from toolkit.runs.metrics import METRICS, rows_from_end, to_json
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import atomic_write, write_text
-from toolkit.utils.metric_rows import rows_from_end
-from toolkit.utils.run_status import METRICS
 
 from .base import Writer
 

@@ -1,14 +1,37 @@
-"""Reading a `metrics.json` of any length, a row at a time and from either end."""
+"""`metrics.json`, which may have any length, and so is read a row at a time from either end."""
 
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+METRICS = "metrics.json"
 
 Row = dict[str, Any]
 
 _BLOCK_BYTES = 1 << 16
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Return strict JSON, with null in place of NaN and infinity."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: strict(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(strict(value), indent=indent)
+
+
+def read_rows(folder: Path) -> list[Row]:
+    """Return the rows of a run's `metrics.json`, except any that a kill cut short.
+
+    Args:
+        folder: the run's folder.
+    """
+    return list(rows_of(folder / METRICS))
 
 
 def _parsed(line: bytes) -> Row | None:

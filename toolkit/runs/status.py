@@ -1,4 +1,4 @@
-"""Writing `status.json`, which says whether a run is running, stopped, finished or failed."""
+"""`status.json`, which says whether a run is running, stopped, finished or failed."""
 
 import contextlib
 import dataclasses
@@ -10,11 +10,44 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.utils.file_io import write_text
-from toolkit.utils.run_status import LOCK, STATUS, read_json
 
-from .lock import Identity, identity
+from .lock import LOCK, Identity, identity, is_locked
+
+STATUS = "status.json"
 
 _FIRST_FAILURE = ".failure"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or an empty dict if the file is missing or damaged.
+
+    Args:
+        path: the file.
+    """
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    """Return the contents of a run's `status.json`, or an empty dict if it never started.
+
+    The keys are `state` (running, stopped, failed or finished), `steps_saved` and `max_iter`, and
+    also `error` and `rank` if the run failed. A run that was killed is reported as stopped.
+
+    Args:
+        folder: the run's folder.
+    """
+    status = read_json(folder / STATUS)
+    if status.get("state") == "running" and not is_locked(folder):
+        status["state"] = "stopped"
+    return status
+
+
+def write_status(folder: Path, status: dict[str, Any]) -> None:
+    write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +76,7 @@ class StatusFile:
         if not _still_is(self.folder, self.identities[0]):
             return False
         if not _still_is(self.folder / LOCK, self.identities[1]):
-            return self._writer() == self.start  # perhaps only the lock file was deleted
+            return self._writer() == self.start  # Perhaps only the lock file was deleted.
         return self._writer() in (self.start, self.earlier, None)
 
     def _writer(self) -> str | None:
@@ -70,7 +103,8 @@ class StatusFile:
 
     def fail(self, error: str, rank: int) -> None:
         if self.is_ours():
-            self._write_failure(failure := self.note_failure(error, rank))
+            failure = self.note_failure(error, rank)
+            self._write_failure(failure)
             self._restore_failure(unless=failure)
 
     def fail_by_death(self, error: str, rank: int) -> None:
@@ -84,7 +118,8 @@ class StatusFile:
 
         Processes write the status without a lock, so each one calls this method after writing.
         """
-        if (failure := read_json(self.folder / _FIRST_FAILURE)) and failure != unless:
+        failure = read_json(self.folder / _FIRST_FAILURE)
+        if failure and failure != unless:
             self._write_failure(failure)
 
     def _write_failure(self, failure: dict[str, Any]) -> None:
@@ -93,8 +128,7 @@ class StatusFile:
             self._write(status | {"state": "failed"} | failure)
 
     def _write(self, status: dict[str, Any]) -> None:
-        text = json.dumps(status | {"start": self.start}, indent=2)
-        write_text(self.folder / STATUS, text + "\n")
+        write_status(self.folder, status | {"start": self.start})
 
 
 def _still_is(path: Path, expected: Identity) -> bool:

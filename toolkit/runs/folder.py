@@ -1,0 +1,212 @@
+"""`RunFolder`: the files that describe a run."""
+
+import contextlib
+import datetime
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any, Self
+
+from toolkit.config import CfgNode, yaml_text
+from toolkit.config.keys import untyped
+from toolkit.config.section import changed_from_defaults, to_plain
+from toolkit.utils import UserError, signals
+from toolkit.utils.errors import Preempted
+from toolkit.utils.file_io import is_url, read_text, write_text
+
+from .lock import is_locked, try_lock
+from .metrics import METRICS, rows_from_end, to_json
+from .status import STATUS, read_json, read_status, write_status
+
+logger = logging.getLogger(__name__)
+
+BEST = "model_best.pth"
+FINAL = "model_final.pth"
+POINTER = "last_checkpoint"
+CONFIG = "config.yaml"
+RESULTS = "results.json"
+HISTORY = "results_history.jsonl"
+
+_DYING_S = 3.0  # A job that was just killed may take this long to release its lock.
+_POLL_S = 0.1
+
+
+class RunFolder:
+    """The folder of a run, which need not exist yet. Any process may read it at any time.
+
+    Args:
+        path: the run's `OUTPUT_DIR`.
+
+    Attributes:
+        path: the folder, as a `Path`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    @classmethod
+    def of(cls, cfg: CfgNode) -> Self:
+        """Return the folder that a config's `OUTPUT_DIR` names.
+
+        Raises:
+            UserError: if that key is empty or a URL.
+        """
+        if not cfg.OUTPUT_DIR or is_url(cfg.OUTPUT_DIR):
+            raise UserError(
+                f"OUTPUT_DIR is {cfg.OUTPUT_DIR!r}. Set it to a local or mounted folder."
+            )
+        return cls(cfg.OUTPUT_DIR)
+
+    def create(self) -> None:
+        """Make the folder, or raise a `UserError`."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot create {self.path}: {error.strerror}. Change OUTPUT_DIR."
+            ) from None
+
+    # One job at a time
+
+    def is_locked(self) -> bool:
+        """Return whether a job is running in the folder."""
+        return is_locked(self.path)
+
+    def refuse_if_locked(self) -> None:
+        """Raise a `UserError` if a job is running in the folder."""
+        if self.is_locked():
+            raise UserError(
+                f"Another job is running in {self.path}. Stop it, or change OUTPUT_DIR."
+            )
+
+    def lock(
+        self, patience: float = _DYING_S, while_waiting: Callable[[], None] = lambda: None
+    ) -> IO[str]:
+        """Create and lock the folder, until the returned file is closed or this process dies.
+
+        Args:
+            patience: the seconds to wait for the lock, unless its holder is known to be alive.
+            while_waiting: called several times in each second of that wait.
+
+        Raises:
+            UserError: if another job has locked the folder.
+            Preempted: if a stop signal arrives during the wait.
+        """
+        self.create()
+        started, told = time.monotonic(), False
+        while (file := try_lock(self.path)) is None:
+            waited = time.monotonic() - started
+            if waited > patience or (waited > _DYING_S and self._runs_on_this_machine()):
+                self.refuse_if_locked()
+            if signals.stop_requested():
+                raise Preempted(f"Stopped by a signal while waiting for {self.path}.")
+            if waited > _DYING_S and not told:
+                text = "%s is locked. Waiting up to %d s, in case the job that locked it has died."
+                logger.warning(text, self.path, patience)
+                told = True
+            while_waiting()
+            time.sleep(_POLL_S)
+        return file
+
+    def _runs_on_this_machine(self) -> bool:
+        status = self.status()
+        if status.get("state") == "running" and status.get("host") == socket.gethostname():
+            with contextlib.suppress(OSError):
+                return os.getpgid(status["pid"]) >= 0
+        return False
+
+    def has_checkpoint(self) -> bool:
+        """Return whether the run has saved anything."""
+        return any(self.path.glob("model_*.pth"))
+
+    def refuse_if_occupied(self, resume: bool = False) -> None:
+        """Raise a `UserError` if a run in this folder would replace files that are not its own.
+
+        Args:
+            resume: whether an earlier run in the folder is to be continued. If not, it is refused.
+        """
+        has_run = self.has_checkpoint() or (self.path / POINTER).exists()
+        if not resume and (has_run or any(rows_from_end(self.path / METRICS))):
+            raise UserError(
+                f"{self.path} already holds a run. Add --resume to continue it, or set another "
+                "OUTPUT_DIR."
+            )
+        if has_run or "state" in self.status() or self.reported():
+            return
+        for name in CONFIG, "config_min.yaml", "env.yaml", METRICS, RESULTS, STATUS:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path / name} was not written by a run, and would be replaced. Move "
+                    "it, or set another OUTPUT_DIR."
+                )
+
+    # Status
+
+    def status(self) -> dict[str, Any]:
+        """Return what `read_status` does."""
+        return read_status(self.path)
+
+    def is_finished(self) -> bool:
+        """Return whether the run reached its end, whatever config it had."""
+        return self.status().get("state") == "finished" and (self.path / FINAL).exists()
+
+    def record_failure(self, error: str) -> None:
+        """Mark the run as failed, from outside. A job that was killed cannot do that itself."""
+        status = self.status()
+        if status.get("state") != "finished" and not self.is_locked():
+            status.pop("rank", None)  # It is left over from an earlier failure.
+            write_status(self.path, status | {"state": "failed", "error": error})
+
+    def forget_failure(self) -> None:
+        """Remove the status if it is that of a failed job."""
+        if self.status().get("state") == "failed":
+            (self.path / STATUS).unlink()
+
+    # Config and results
+
+    def config(self) -> dict[str, Any]:
+        """Return the saved config as plain values, or `{}`. No plugins are loaded."""
+        path = self.path / CONFIG
+        if not path.exists():
+            return {}
+        tree = to_plain(untyped(yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path))))
+        return tree if isinstance(tree, dict) else {}
+
+    def write_config(self, cfg: CfgNode) -> None:
+        """Save the whole config, and beside it the keys that differ from their defaults."""
+        write_text(self.path / CONFIG, cfg.dump())
+        write_text(self.path / "config_min.yaml", yaml_text.dump(changed_from_defaults(cfg)))
+
+    def results(self) -> dict[str, Any]:
+        """Return the final metrics by dataset name, or `{}` if there are none yet."""
+        return read_json(self.path / RESULTS)
+
+    def write_results(self, results: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+        """Write `results.json`, and append the results to the history with `facts` about them."""
+        now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        history = self.path / HISTORY
+        earlier = history.read_text() if history.exists() else ""
+        write_text(history, earlier + to_json({"time": now, **facts, "results": results}) + "\n")
+        write_text(self.path / RESULTS, to_json(results, indent=2) + "\n")
+
+    def reported(self) -> dict[str, Any]:
+        """Return the facts about the latest results, or `{}`.
+
+        `weights` is the name of the checkpoint that was scored, and `iteration` is its last step.
+        """
+        try:
+            return dict(json.loads((self.path / HISTORY).read_text().splitlines()[-1]))
+        except (OSError, IndexError, ValueError):
+            return {}
+
+    def weights(self) -> Path | None:
+        """Return the checkpoint that the run reported, or its newest if it is not finished."""
+        if self.is_finished():
+            return self.path / self.reported().get("weights", FINAL)
+        # In this order of names, the final checkpoint follows the periodic ones.
+        saved = [*self.path.glob("model_[0-9]*.pth"), *self.path.glob(FINAL)]
+        return max(saved or self.path.glob(BEST), default=None)
