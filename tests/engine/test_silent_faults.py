@@ -259,7 +259,7 @@ def evaluator_of(
     [
         ("perplexity", True, True),
         ("val_ppl", True, True),
-        ("top1_error_rate", True, True),
+        ("l1", True, True),
         ("fit", False, False),
     ],
 )

@@ -9,7 +9,6 @@ from toolkit.solver.rates import RateSchedule
 from toolkit.utils import UserError
 
 SCHEDULER_REGISTRY.register(LinearParamScheduler, name="test_fvcore")
-SCHEDULER_REGISTRY.register(torch.optim.lr_scheduler.StepLR, name="test_torch")
 
 
 def config(*opts):
@@ -71,7 +70,7 @@ COSINE_TAIL = [0.1, 0.08537, 0.05005, 0.01473]
             [0.1, 0.075, 0.05, 0.025],
         ),
         (
-            "{NAME: test_torch, ARGS: {step_size: 2, gamma: 0.5}}",
+            "{NAME: StepLR, ARGS: {step_size: 2, gamma: 0.5}}",
             0,
             [],
             [0.1, 0.1, 0.05, 0.05, 0.025],
@@ -83,6 +82,21 @@ def test_rates_are_functions_of_the_step(spec, warmup, opts, expected):
     built = schedule(spec, steps, warmup, opts)
     assert [rate(built, step) for step in range(steps)] == pytest.approx(expected, rel=1e-4)
     assert rate(schedule(spec, steps, warmup, opts), steps - 1) == rate(built, steps - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "filled_in"),
+    [("OneCycleLR", {"max_lr": 0.5}, {"total_steps": 8}), ("CosineAnnealingLR", {}, {"T_max": 8})],
+)
+def test_torchs_schedulers_are_found_by_name_and_span_the_run(name, given, filled_in):
+    built = schedule({"NAME": name.lower(), "ARGS": given})
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1, momentum=0.9)
+    theirs = getattr(torch.optim.lr_scheduler, name)(optimizer, **given, **filled_in)
+    for step in range(8):
+        assert rate(built, step) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-12)
+        assert built.optimizer.param_groups[0]["momentum"] == optimizer.param_groups[0]["momentum"]
+        optimizer.step()
+        theirs.step()
 
 
 def test_cosine_stays_down_past_the_end():

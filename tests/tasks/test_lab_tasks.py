@@ -12,7 +12,7 @@ from sklearn import metrics
 
 from toolkit.cli import main
 from toolkit.engine import DefaultPredictor
-from toolkit.evaluation.vectors import MultilabelEvaluator, NumbersEvaluator
+from toolkit.evaluation.vectors import MultilabelEvaluator, RegressionEvaluator
 
 
 def quickstart(folder, *opts, status=0):
@@ -111,21 +111,22 @@ def score(evaluator, outputs, targets):
     return evaluator.evaluate()
 
 
-@pytest.mark.filterwarnings("ignore:No positive class")
 @pytest.mark.parametrize("seed", range(5))
 def test_metrics_equal_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     true = (rng.random((40, 5)) < [0.5, 0.2, 0.1, 0, 1]).astype(np.float32)
     logits = rng.normal(true - 0.5, 1).round(1).astype(np.float32)  # rounded, to make ties
     found = score(MultilabelEvaluator(), logits, true)
-    assert found["mean_ap"] == pytest.approx(metrics.average_precision_score(true, logits))
+    present = true.any(0)
+    expected = metrics.average_precision_score(true[:, present], logits[:, present])
+    assert found["mean_ap"] == pytest.approx(expected)
     assert found["exact_match"] == pytest.approx(metrics.accuracy_score(true, logits > 0))
     for kind in "macro", "micro":
-        expected = metrics.f1_score(true, logits > 0, average=kind, zero_division=0)
+        expected = metrics.f1_score(true, logits > 0, average=kind, zero_division=np.nan)
         assert found[f"{kind}_f1"] == pytest.approx(expected)
 
     true, said = true.astype(float), logits.astype(float)
-    found = score(NumbersEvaluator(list("abcde")), said, true)
+    found = score(RegressionEvaluator(list("abcde")), said, true)
     assert found["mae"] == pytest.approx(metrics.mean_absolute_error(true, said))
     assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(true, said))
     assert found["r2"] == pytest.approx(metrics.r2_score(true, said))

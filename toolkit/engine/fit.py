@@ -18,7 +18,7 @@ from toolkit.config import CfgNode, get_cfg, load_config, reads
 from toolkit.config.section import to_plain
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.data.given import GivenData
-from toolkit.evaluation.evaluator import TorchMetricsEvaluator
+from toolkit.evaluation.adapters import TorchMetricsEvaluator
 from toolkit.launch.place import place_from_environment
 from toolkit.launch.rendezvous import join
 from toolkit.runs import RunFolder

@@ -1,6 +1,6 @@
 """Evaluators, which compute exact metrics by scoring each sample once over all ranks."""
 
-from . import vectors  # noqa: F401  (it registers its evaluators)
+from . import adapters, vectors  # noqa: F401  (they register their evaluators)
 from .batches import predictions_of
 from .classification import ClassificationEvaluator
 from .evaluator import EVALUATOR_REGISTRY, Evaluator, GatheringEvaluator

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+IGNORED = -100  # The label of a sample that is not scored, as in torch's losses.
+
 
 class ClassCounts:
     """Counts of a classifier's results. The memory needed does not grow with the samples.
@@ -22,8 +24,11 @@ class ClassCounts:
 
     def add(self, columns: Mapping[str, np.ndarray]) -> None:
         """Count samples, given as `labels`, `predicted`, `loss` and `in_top5`."""
+        is_scored = columns["labels"] != IGNORED
+        columns = {key: column[is_scored] for key, column in columns.items()}
         labels, predicted, size = columns["labels"], columns["predicted"], len(self.samples)
-        if len(strange := labels[(labels < 0) | (labels >= size)]):
+        strange = labels[(labels < 0) | (labels >= size)]
+        if len(strange):
             self.strange_label = int(strange[0])
             return
         self.samples += np.bincount(labels, minlength=size)
@@ -54,6 +59,8 @@ class ClassCounts:
 
     def metrics(self) -> dict[str, float]:
         per_class, total = self.per_class(), int(self.samples.sum())
+        if not total:
+            return {"accuracy": np.nan, "loss": np.nan, "num_samples": 0}
         return {
             "accuracy": int(self.correct.sum()) / total,
             **({"top5_accuracy": self.in_top5 / total} if len(self.samples) > 5 else {}),

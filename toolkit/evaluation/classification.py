@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from toolkit.evaluation.batches import predictions_of, targets_of
-from toolkit.evaluation.class_counts import ClassCounts
+from toolkit.evaluation.class_counts import IGNORED, ClassCounts
 from toolkit.evaluation.classification_report import Mistake, sample_record, write_report
 from toolkit.evaluation.evaluator import EVALUATOR_REGISTRY, Evaluator
 from toolkit.evaluation.spool import Spool
@@ -39,6 +39,7 @@ class ClassificationEvaluator(Evaluator):
             pictures.
         std: the standard deviation of each channel, for the same purpose.
         paths: each sample's file, in the dataset's order, for the per-sample table.
+        ignore_index: samples with this label are not scored.
     """
 
     best_metric = "accuracy"
@@ -51,10 +52,12 @@ class ClassificationEvaluator(Evaluator):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         paths: Sequence[str] | None = None,
+        ignore_index: int = IGNORED,
     ) -> None:
         self.classes = list(classes or map(str, range(num_classes)))
         self.output_dir = Path(output_dir) if output_dir else None
         self.mean, self.std, self.paths = mean, std, paths
+        self.ignore_index = ignore_index
         self.reset()
 
     def reset(self) -> None:
@@ -88,6 +91,7 @@ class ClassificationEvaluator(Evaluator):
                 f"{tuple(outputs.shape)}. The model must take its size from `num_classes`."
             )
         logits, labels = outputs.detach().float(), labels.to(outputs.device, torch.long)
+        labels = labels.where(labels != self.ignore_index, IGNORED)
         log_p, predicted = logits.log_softmax(1), logits.argmax(1)
         batch = {
             "labels": labels,
@@ -129,7 +133,8 @@ class ClassificationEvaluator(Evaluator):
 
     def _keep_worst(self, images: Tensor, batch: dict[str, Tensor]) -> None:
         """Keep small pictures of the most confident mistakes so far."""
-        wrong = (batch["predicted"] != batch["labels"]).nonzero()[:, 0]
+        labels = batch["labels"]
+        wrong = ((batch["predicted"] != labels) & (labels != IGNORED)).nonzero()[:, 0]
         full = len(self._mistakes) == MISTAKES_SHOWN
         bar = self._mistakes[-1].confidence if full else 0.0
         for row, confidence in zip(
@@ -177,9 +182,50 @@ class ClassificationEvaluator(Evaluator):
                 for rank, own_mistakes in enumerate(found)
                 for mistake in own_mistakes
             ]
-            report = self.classes, counts, samples, self._record, _most_confident(mistakes)
-            write_report(self.output_dir, *report, self.paths)
+            worst = _most_confident(mistakes)
+            write_report(
+                self.output_dir, self.classes, counts, samples, self._record, worst, self.paths
+            )
         return counts.metrics()
+
+
+@EVALUATOR_REGISTRY.register(name="tokens")
+class TokenEvaluator(ClassificationEvaluator):
+    """Report accuracy, balanced accuracy and macro-F1 over the labelled positions of all samples.
+
+    The labels are (N, T), or have more axes. `num_tokens` counts the positions that were scored.
+
+    Args:
+        num_classes: the number of classes.
+        class_axis: the axis of the outputs that holds the classes. torch's losses have them on
+            axis 1, and transformers' models on the last.
+        shifted: whether each position predicts the next label, as in a causal language model.
+        ignore_index: positions with this label are not scored.
+    """
+
+    best_metric = "loss"
+
+    def __init__(
+        self,
+        num_classes: int,
+        class_axis: int = -1,
+        shifted: bool = False,
+        ignore_index: int = IGNORED,
+    ) -> None:
+        super().__init__(num_classes, ignore_index=ignore_index)
+        self.class_axis, self.shifted = class_axis, shifted
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        logits, labels = predictions_of(outputs).movedim(self.class_axis, -1), targets_of(inputs)
+        if self.shifted:
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        super().process({"labels": labels.flatten()}, logits.flatten(0, -2))
+
+    def evaluate(self) -> dict[str, float]:
+        metrics = super().evaluate()
+        del metrics["loss"]  # The task reports the loss that it trains on.
+        metrics["num_tokens"] = metrics.pop("num_samples")
+        return metrics
 
 
 def _most_confident(mistakes: list[Mistake]) -> list[Mistake]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from toolkit.evaluation.class_counts import ClassCounts
+from toolkit.evaluation.class_counts import IGNORED, ClassCounts
 from toolkit.evaluation.confusion_picture import confusion_picture
 from toolkit.evaluation.spool import PIECE_BYTES, Spool
 from toolkit.utils.csv_text import csv_row
@@ -69,13 +69,14 @@ def write_report(
     else:
         (folder / "mistakes.png").unlink(missing_ok=True)
     if "logits" in (record.names or ()):
-        _write_logits(folder / "logits.npz", blocks, record, int(counts.samples.sum()), names)
+        _write_logits(folder / "logits.npz", blocks, record, sum(map(len, blocks())), names)
 
 
 def _confusions(blocks: Blocks, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The pairs of label and prediction that occur, as an array (2, P), and their P counts."""
     cells, times = np.zeros((2, 0), dtype=np.int64)
     for block in blocks():
+        block = block[block["labels"] != IGNORED]
         new = block["labels"] * num_classes + block["predicted"]
         cells, places = np.unique(np.concatenate([cells, new]), return_inverse=True)
         times = np.bincount(places, np.concatenate([times, np.ones_like(new)])).astype(np.int64)
@@ -112,9 +113,11 @@ def _cell(value: Any) -> Any:
 def _sample_columns(
     blocks: Blocks, names: Sequence[str], paths: Sequence[str] | None
 ) -> Iterator[dict[str, Any]]:
-    indices = range(0)
-    for block in blocks():
-        indices = range(indices.stop, indices.stop + len(block))
+    start = 0
+    for whole in blocks():
+        scored = np.flatnonzero(whole["labels"] != IGNORED)
+        block, indices = whole[scored], start + scored
+        start += len(whole)
         yield {
             "index": indices,
             **({} if paths is None else {"path": (str(paths[index]) for index in indices)}),

@@ -4,17 +4,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_LOWER = {
-    *("loss", "error", "err", "perplexity", "ppl", "nll", "bpc", "bpd", "brier", "ece", "regret"),
-    *("mse", "rmse", "mae", "mape", "smape", "msle", "rmsle", "wer", "cer", "ter", "eer", "epe"),
-    *("fid", "kid", "lpips", "distance", "divergence", "kl", "hausdorff", "chamfer", "logloss"),
-}
-_HIGHER = {
-    *("accuracy", "acc", "top1", "top5", "precision", "recall", "f1", "auc", "auroc", "ap", "map"),
-    *("ap50", "ap75", "iou", "miou", "dice", "psnr", "ssim", "bleu", "rouge", "r2", "mcc", "kappa"),
-    *("correlation", "pearson", "spearman", "ndcg", "mrr", "reward"),
-}
-_REVERSING = {"neg", "negative", "inverse", "inv", "minus", "gap", "drop"}
+_LOWER = """
+    loss error error_rate perplexity ppl nll bpc bpd brier ece regret l1 l2 mse rmse mae mape smape
+    msle rmsle wer cer ter eer epe fid kid lpips kl hausdorff chamfer logloss log_loss cross_entropy
+    l1_loss mse_loss mean_squared_error mean_absolute_error root_mean_squared_error
+"""
+_HIGHER = """
+    accuracy acc top1 top5 top1_accuracy top5_accuracy balanced_accuracy precision recall f1
+    macro_f1 micro_f1 f1_score auc auroc roc_auc roc_auc_score ap map mean_ap ap50 ap75 iou miou
+    mean_iou dice psnr ssim bleu rouge r2 r2_score mcc kappa pearson spearman ndcg mrr reward
+    exact_match
+"""
 
 
 def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
@@ -45,7 +45,8 @@ def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
 def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
     """Whether a lower value of `metric` is better, or None if that is unknown.
 
-    The evaluators' declarations decide first, and then the words in the metric's name.
+    The evaluators' declarations decide first, and then the whole name, if it is well known. A word
+    inside a name settles nothing: `dice_loss` and `accuracy_gap` are not scores.
     """
     names = {metric, re.sub(r"_\d+$", "", metric)}
     for evaluator in evaluators:
@@ -53,8 +54,9 @@ def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
             return False
         if not names.isdisjoint(getattr(evaluator, "lower_is_better", ())):
             return True
-    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
-    lower = bool(words & _LOWER)
-    # A name such as `dice_loss` is a loss, although it contains the name of a score.
-    higher = bool(words & _HIGHER) and words.isdisjoint(("loss", "error", "err"))
-    return lower if lower != higher and not words & _REVERSING else None
+    if metric.startswith("loss/"):  # One term of a loss.
+        return True
+    name = re.sub(r".*/|^(val|test)_|_\d+$", "", metric.lower())
+    if name in _LOWER.split():
+        return True
+    return False if name in _HIGHER.split() else None

@@ -5,17 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from toolkit.utils import comm, csv_row
 from toolkit.utils.file_io import atomic_write
 
-from .evaluator import EVALUATOR_REGISTRY, GatheringEvaluator
+from .class_counts import IGNORED
+from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 
 #: A label is predicted if its probability is above this.
 THRESHOLD = 0.5
+_MOST_UNNAMED_COLUMNS = 10  # More than these are rather the pixels of a picture, or the like.
 
 
-class _VectorEvaluator(GatheringEvaluator):
+class _VectorEvaluator(PredictionEvaluator):
     def __init__(
         self,
         names: Sequence[str] | None = None,
@@ -41,43 +44,95 @@ class _VectorEvaluator(GatheringEvaluator):
 
 
 @EVALUATOR_REGISTRY.register(name="numbers")
-class NumbersEvaluator(_VectorEvaluator):
-    """Report `mae`, `rmse` and `r2` for predictions of one or several numbers.
+@EVALUATOR_REGISTRY.register(name="regression")
+class RegressionEvaluator(_VectorEvaluator):
+    """Report `mse`, `mae`, `median_ae`, `rmse` and `r2` for predictions of numbers.
 
-    Predictions and targets have shape (N, K). `mae` and `rmse` are in the targets' units. Each
-    metric is the mean over the K columns; with several columns, it is also reported for each, as in
-    `mae_<name>`. The best weights are chosen by `mae` for one column, and by `r2` for several.
+    Predictions may have any shape, and the targets must have as many values. Each value of a sample
+    is a column. As in scikit-learn, `rmse` and `r2` are means over the columns. Columns that have
+    names, or are ten at most, are also reported one by one, as in `mae_<name>`.
+
+    The best weights are chosen by `mse`. With `names` they are chosen by `mae` for one column, and
+    by `r2` for several, because these may be in different units.
 
     Args:
-        names: the names of the K columns. The default is their numbers.
+        names: the names of the columns. The default is their numbers.
         paths: each sample's file, in the dataset's order, for `predictions.csv`.
         output_dir: the folder for `predictions.csv`. With None, no file is written.
     """
 
     def compute(self, *columns: Any) -> dict[str, float]:
-        predicted, true = (each.double().numpy().reshape(len(each), -1) for each in columns)
-        names, squared = self.names_of(true), np.square(predicted - true).mean(0)
-        variance = true.var(0)
+        predicted, true = map(_as_table, columns)
+        errors = np.abs(predicted.reshape(true.shape) - true)
+        squared, variance = np.square(errors).mean(0), true.var(0)
         # As in scikit-learn, r2 for a constant target is 1 if it is predicted exactly, and else 0.
         unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
-        each = {
-            "mae": np.abs(predicted - true).mean(0),
-            "rmse": np.sqrt(squared),
-            "r2": 1 - unexplained,
-        }
-        metrics = {metric: float(values.mean()) for metric, values in each.items()}
-        # The columns may be in different units, and only r2 gives them equal weight.
-        self.best_metric = "r2" if len(names) > 1 else "mae"
-        if len(names) > 1:
-            for metric, values in each.items():
-                metrics |= {f"{metric}_{n}": float(v) for n, v in zip(names, values, strict=True)}
+        each = {"mae": errors.mean(0), "rmse": np.sqrt(squared), "r2": 1 - unexplained}
+        metrics = {"mse": float(squared.mean())}
+        metrics |= {metric: float(values.mean()) for metric, values in each.items()}
+        metrics["median_ae"] = float(np.median(errors))
+        if self.names:
+            self.best_metric = "r2" if len(self.names) > 1 else "mae"
+        if self.names or true.shape[1] <= _MOST_UNNAMED_COLUMNS:
+            names = self.names_of(true)
+            if len(names) > 1:
+                for metric, values in each.items():
+                    for name, value in zip(names, values.tolist(), strict=True):
+                        metrics[f"{metric}_{name}"] = value
+            header = [*names, *(f"predicted_{name}" for name in names)]
+            self.write_samples(header, np.hstack([true, predicted]).astype(np.float32))
         self.lower_is_better = tuple(name for name in metrics if not name.startswith("r2"))
         self.higher_is_better = tuple(name for name in metrics if name.startswith("r2"))
-        self.write_samples(
-            [f"{kind}{name}" for kind in ("", "predicted_") for name in names],
-            (np.float32(row) for row in np.hstack([true, predicted])),  # type: ignore[misc]
-        )
-        return metrics | {"num_samples": len(true)}
+        return metrics | {"num_samples": len(columns[1])}
+
+
+def _as_table(column: torch.Tensor | list[torch.Tensor]) -> np.ndarray:
+    """Return a row for each sample, or for each value if the samples differ in shape."""
+    if isinstance(column, list):
+        column = torch.cat([sample.flatten() for sample in column])
+    return column.double().reshape(len(column), -1).numpy()
+
+
+@EVALUATOR_REGISTRY.register(name="binary")
+class BinaryEvaluator(PredictionEvaluator):
+    """Report `accuracy`, `auroc`, `f1`, `precision` and `recall` for two classes.
+
+    It takes one logit or two for each sample, and targets of 0 and 1. Class 1 is the positive one.
+    `auroc` is NaN if the data has only one class.
+
+    Args:
+        probabilities: whether the model gives probabilities instead of logits.
+        ignore_index: samples with this label are not scored.
+    """
+
+    best_metric = "accuracy"
+    fills_gaps = True
+
+    def __init__(self, probabilities: bool = False, ignore_index: int = IGNORED) -> None:
+        self.threshold = THRESHOLD if probabilities else 0.0
+        self.ignore_index = ignore_index
+
+    def compute(self, *columns: Any) -> dict[str, float]:
+        scores, labels = map(_as_table, columns)
+        threshold = self.threshold
+        if scores.shape[1] == 2:
+            scores, threshold = np.diff(scores), 0.0
+        is_scored = labels != self.ignore_index
+        scores, true = scores[is_scored], labels[is_scored] > THRESHOLD
+        chosen = scores > threshold
+        correct = (true & chosen).sum()
+        # AUROC is the chance that a positive sample outscores a negative one. A tie counts half.
+        negatives = np.sort(scores[~true])
+        wins = sum(negatives.searchsorted(scores[true], side).sum() for side in ("left", "right"))
+        pairs = 2 * len(negatives) * true.sum()
+        return {
+            "accuracy": (true == chosen).mean(),
+            "auroc": wins / pairs if pairs else np.nan,
+            "f1": 2 * correct / max(true.sum() + chosen.sum(), 1),
+            "precision": correct / max(chosen.sum(), 1),
+            "recall": correct / max(true.sum(), 1),
+            "num_samples": len(true),
+        }
 
 
 @EVALUATOR_REGISTRY.register(name="multilabel")
@@ -86,7 +141,8 @@ class MultilabelEvaluator(_VectorEvaluator):
 
     It takes logits (N, K) and targets (N, K) of 0 and 1. A label counts as predicted if its
     probability is above 0.5. `mean_ap`, `macro_f1`, `micro_f1` and `exact_match` are fractions from
-    0 to 1, computed as scikit-learn does by default. `loss` is the mean binary cross-entropy.
+    0 to 1, as in scikit-learn. A label that no sample has is left out of `mean_ap`, and out of
+    `macro_f1` too unless it is predicted. `loss` is the mean binary cross-entropy.
 
     Args:
         names: the names of the K labels. The default is their numbers.
@@ -96,20 +152,20 @@ class MultilabelEvaluator(_VectorEvaluator):
     """
 
     best_metric = "mean_ap"
-    higher_is_better = ("mean_ap", "macro_f1", "micro_f1", "exact_match")
+    probabilities = False  # Whether the model gives probabilities instead of logits.
 
     def compute(self, *columns: Any) -> dict[str, float]:
         logits, true = columns[0].float().numpy(), columns[1].numpy() > 0.5
         chosen, names = logits > 0, self.names_of(true)
         samples, said, correct = true.sum(0), chosen.sum(0), (true & chosen).sum(0)
-        f1 = 2 * correct / np.maximum(samples + said, 1)
+        f1 = 2 * correct / np.where(samples + said, samples + said, np.nan)
         precision = np.array(
             [_average_precision(*pair) for pair in zip(logits.T, true.T, strict=True)]
         )
         self.write(
             "per_class.csv",
             ["class", "samples", "predicted", "correct", "average_precision", "f1"],
-            zip(names, samples, said, correct, precision, f1, strict=True),
+            zip(names, samples, said, correct, _blanked(precision), _blanked(f1), strict=True),
         )
         self.write_samples(
             ["labels", "predicted", *names],
@@ -119,8 +175,8 @@ class MultilabelEvaluator(_VectorEvaluator):
             ),
         )
         return {
-            "mean_ap": float(precision.mean()),
-            "macro_f1": float(f1.mean()),
+            "mean_ap": float(np.nanmean(precision)) if true.any() else np.nan,
+            "macro_f1": float(np.nanmean(f1)) if true.any() else np.nan,
             "micro_f1": float(2 * correct.sum() / max(samples.sum() + said.sum(), 1)),
             "exact_match": float((true == chosen).all(1).mean()),
             "loss": float(np.logaddexp(0, np.where(true, -logits, logits)).mean(dtype=np.float64)),
@@ -128,7 +184,12 @@ class MultilabelEvaluator(_VectorEvaluator):
         }
 
     def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
-        return outputs, super().select(inputs, outputs)[1] > 0.5
+        scores, targets = super().select(inputs, outputs)
+        return scores.double().logit(1e-12) if self.probabilities else scores, targets > THRESHOLD
+
+
+def _blanked(values: np.ndarray) -> list[Any]:
+    return ["" if np.isnan(value) else value for value in values]
 
 
 def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:
@@ -140,7 +201,7 @@ def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:
 def _average_precision(scores: np.ndarray, true: np.ndarray) -> float:
     """The mean precision at each positive sample. Equal scores share one threshold."""
     if not true.any():
-        return 0.0
+        return np.nan
     order = np.argsort(-scores, kind="stable")
     last_of_ties = np.flatnonzero(np.diff(scores[order], append=-np.inf))
     hits = np.cumsum(true[order])[last_of_ties]

@@ -8,7 +8,8 @@ import torch
 from fvcore.common.param_scheduler import ParamScheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from toolkit.config import CfgNode, Timeline, build_component
+from toolkit.config import CfgNode, Timeline
+from toolkit.config.components import bind
 from toolkit.utils import UserError
 
 from .groups import GROUP_NAME
@@ -35,7 +36,7 @@ class RateSchedule:
         self.optimizer, self._cfg, self._timeline = optimizer, cfg, timeline
         self._start, self._power = cfg.SOLVER.WARMUP_FACTOR, cfg.SOLVER.WARMUP_POWER
         for group in optimizer.param_groups:
-            group["initial_lr"] = group["lr"]
+            group.setdefault("initial_lr", group["lr"])
         self._base_lr: float = optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"])
         present = {group.get(GROUP_NAME) for group in optimizer.param_groups}
         named = [group for group in read_groups(cfg) if group.NAME in present]
@@ -60,10 +61,12 @@ class RateSchedule:
 
     def _build(self, spec: Any, owner: str | None, key: str) -> Any:
         def build(groups: list[dict[str, Any]]) -> Any:
-            facts = {"cfg": self._cfg, "timeline": timeline, "max_iter": timeline.max_iter}
-            return build_component(
-                SCHEDULER_REGISTRY, spec, key, **facts, optimizer=_stand_in(groups)
-            )
+            bound = bind(SCHEDULER_REGISTRY, spec, key)
+            offered = {"cfg": self._cfg, "timeline": timeline, "optimizer": _stand_in(groups)}
+            offered |= dict.fromkeys(["max_iter", "T_max", "total_steps"], timeline.max_iter)
+            if "epochs" in bound.arguments:  # OneCycleLR would prefer `total_steps` to it.
+                del offered["total_steps"]
+            return bound.build(offered)
 
         timeline, single = self._timeline, [{"lr": self._base_lr or 1.0}]
         if owner in self.stops:
@@ -115,7 +118,7 @@ class RateSchedule:
         return self._members({name for name, stop in self.stops.items() if step >= stop})
 
     def _members(self, names: set[str]) -> list[torch.Tensor]:
-        groups = self.optimizer.param_groups if names else ()
+        groups = self.optimizer.param_groups
         return [p for group in groups if group.get(GROUP_NAME) in names for p in group["params"]]
 
     def current(self) -> float:

@@ -5,10 +5,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch.optim import lr_scheduler
+
 from toolkit.config import Length, Timeline
 from toolkit.utils import Registry
 
-SCHEDULER_REGISTRY = Registry("scheduler")
+
+def _from_torch(name: str) -> Any:
+    names = [each for each in lr_scheduler.__all__ if each.lower() == name.lower()]
+    return getattr(lr_scheduler, names[0]) if names else None
+
+
+SCHEDULER_REGISTRY = Registry("scheduler", _from_torch, "any class of torch.optim.lr_scheduler")
 """The learning-rate schedules that `SOLVER.SCHEDULER` can name.
 
 An entry is a class or function that returns a schedule: a callable from the step to a factor for
@@ -19,7 +27,9 @@ A schedule that keeps state must have `state_dict` and `load_state_dict`. A sche
 `observe(score)` receives the score of each validation, signed so that higher is better.
 
 An fvcore `ParamScheduler` can be registered unchanged. So can a torch `LRScheduler` with a
-parameter named `optimizer`, except `ReduceLROnPlateau`, which `plateau` replaces.
+parameter named `optimizer`, except `ReduceLROnPlateau`, which `plateau` replaces. torch's own
+schedulers are found by name. They step once per update, and `T_max` and `total_steps` default to
+the length of the run.
 """
 
 Schedule = Callable[[int], float]

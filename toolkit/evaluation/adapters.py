@@ -1,0 +1,164 @@
+"""Evaluators made from metrics that were written elsewhere: torchmetrics' and plain functions."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from toolkit.utils import UserError, comm, did_you_mean, require
+
+from .batches import join
+from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
+from .metrics import lower_is_better
+
+
+class FunctionEvaluator(PredictionEvaluator):
+    """Report a function of all predictions and targets, which returns a number or a dict of them.
+
+    A function whose first parameter is `y_true`, as in scikit-learn, gets the targets first.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str = "") -> None:
+        self.function = function
+        self.name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+        # A bare function does not say which way is better, so the loss then chooses the weights.
+        self.best_metric = "loss" if lower_is_better(self.name, ()) is None else self.name
+
+    def compute(self, *columns: Any) -> dict[str, float]:
+        signature = inspect.signature(getattr(self.function, "forward", self.function))
+        if next(iter(signature.parameters), "") == "y_true":
+            columns = columns[::-1]
+        value = self.function(*columns)
+        return dict(value) if isinstance(value, Mapping) else {self.name: value}
+
+
+@EVALUATOR_REGISTRY.register(name="torchmetrics")
+class TorchMetricsEvaluator(PredictionEvaluator):
+    """Report a metric from torchmetrics, such as `AUROC`.
+
+    The metric is updated one batch at a time, so memory grows only as much as its own state does.
+    A binary metric takes one output or two. The result is named after the class, in lower case.
+    A result with several values is reported as `name_0`, `name_1` and so on, and a dict keeps its
+    own names. This evaluator needs the `metrics` extra.
+
+    Args:
+        metric: the name of a class in `torchmetrics`, or a metric object.
+        options: the keyword arguments for the class, if `metric` is a name.
+        mode: `max` if a higher value is better, and `min` if a lower one is. `auto` follows the
+            metric's own `higher_is_better`.
+        logits: whether a classifier's outputs are known to be logits. Otherwise they count as
+            logits if any output of the whole dataset lies outside 0 to 1.
+        name: the result's name, in place of that of the class.
+
+    Raises:
+        ValueError: if torchmetrics has no class of that name, or the metric would take its
+            `data_range` from each batch.
+        UserError: if torchmetrics is not installed.
+    """
+
+    def __init__(
+        self,
+        metric: Any,
+        options: Mapping[str, Any] | None = None,
+        mode: Literal["auto", "max", "min"] = "auto",
+        logits: bool = False,
+        name: str = "",
+    ) -> None:
+        library = require("torchmetrics", extra="metrics")
+        if isinstance(metric, library.Metric):
+            self.metric, metric = metric.clone().cpu(), type(metric).__name__
+        elif isinstance(metric, str) and hasattr(library, metric):
+            self.metric = getattr(library, metric)(**(options or {}))
+        else:
+            hint = did_you_mean(str(metric), library.__all__)
+            raise ValueError(f"torchmetrics has no {metric}. {hint}")
+        if getattr(self.metric, "data_range", 0) is None:
+            raise ValueError(f"{metric} needs a data_range, or it would depend on the batch size")
+        # torchmetrics' own synchronisation hangs if a rank has no samples, so it is turned off.
+        # Rank 0 updates the metric with the samples of all ranks instead.
+        for part in self.metric.modules():
+            part.distributed_available_fn = lambda: False
+        self.best_metric, self.logits = name or metric.lower(), logits
+        if mode == "min" or (mode == "auto" and self.metric.higher_is_better is False):
+            self.lower_is_better = (self.best_metric,)
+        elif mode == "max" or self.metric.higher_is_better:
+            self.higher_is_better = (self.best_metric,)
+        # torchmetrics has a class for each kind of classifier, such as BinaryAUROC.
+        classes = [kind for part in self.metric.modules() for kind in type(part).__mro__]
+        names = [kind.__name__ for kind in classes if ".classification." in kind.__module__]
+        self._classifier = next(iter(names), "")
+
+    def evaluate(self) -> dict[str, float]:
+        heads = comm.all_gather(self._selected.head())
+        if not any(head.size for head in heads):
+            return {}
+        spool = self._selected.joined(heads)
+        return comm.decided_by_main(lambda: self._score(spool.values))
+
+    def _score(self, batches: Callable[[], Iterable[Sequence[Any]]]) -> dict[str, float]:
+        def pairs() -> Iterable[Sequence[Any]]:
+            for batch in batches():
+                columns = [join([column]) for column in batch]
+                if isinstance(columns[0], list) and isinstance(columns[0][0], torch.Tensor):
+                    for sample in zip(*columns, strict=True):
+                        yield [part[None] for part in sample]
+                else:
+                    yield columns
+
+        # torchmetrics would decide anew for every batch whether it has been given logits.
+        are_logits = bool(self._classifier) and (
+            self.logits or any(((pair[0] < 0) | (pair[0] > 1)).any() for pair in pairs())
+        )
+        self.metric.reset()
+        for pair in pairs():
+            self.metric.update(*self._fitted(pair, are_logits))
+        values = self.metric.compute()
+        if isinstance(values, Mapping):
+            return {name: float(value) for name, value in values.items() if value.numel() == 1}
+        if values.numel() == 1:
+            return {self.best_metric: float(values)}
+        return {f"{self.best_metric}_{i}": float(v) for i, v in enumerate(values.flatten())}
+
+    def _fitted(self, pair: Sequence[Any], are_logits: bool) -> Sequence[Any]:
+        """Return the predictions and targets in the form that the metric takes."""
+        if not (len(pair) == 2 and torch.is_tensor(pair[0]) and torch.is_tensor(pair[1])):
+            return pair
+        outputs, targets = pair
+        if self._classifier and outputs.is_floating_point():
+            is_binary = self._classifier.startswith("Binary")
+            has_two = is_binary and outputs.shape == (len(targets), 2, *targets.shape[1:])
+            by_class = has_two or self._classifier.startswith("Multiclass")
+            if are_logits:  # In float32, large logits would all round to the same probability.
+                outputs = outputs.double().softmax(1) if by_class else outputs.double().sigmoid()
+            outputs = outputs[:, 1] if has_two else outputs
+            targets = targets.long() if torch.equal(targets, targets.long()) else targets
+        if outputs.squeeze().shape == targets.squeeze().shape:
+            outputs = outputs.reshape(targets.shape)
+        return outputs, targets
+
+
+def as_evaluators(given: Any, logits: bool = False) -> list[Any]:
+    """Turn the argument `evaluators` of `fit` into evaluators, and names or specs of them."""
+    if given is None:
+        return []
+    if isinstance(given, list | tuple):
+        return [each for part in given for each in as_evaluators(part, logits)]
+    if hasattr(given, "items") and "NAME" not in given:  # A dict, or a MetricCollection.
+        return [_as_evaluator(metric, name, logits) for name, metric in given.items()]
+    return [_as_evaluator(given, "", logits)]
+
+
+def _as_evaluator(given: Any, name: str, logits: bool) -> Any:
+    if isinstance(given, type) or not (
+        callable(given) or hasattr(given, "process") or isinstance(given, str | Mapping)
+    ):
+        raise UserError(
+            "`evaluators` takes functions of (outputs, targets), instances of Evaluator or of "
+            f"torchmetrics' metrics, and registered names, not {given!r:.60}."
+        )
+    if any(kind.__module__ == "torchmetrics.metric" for kind in type(given).__mro__):
+        return TorchMetricsEvaluator(given, logits=logits, name=name)
+    if hasattr(given, "process") or not callable(given):
+        return given
+    return FunctionEvaluator(given, name)
