@@ -43,6 +43,7 @@ class ImageTask(Task):
     """
 
     held_out_name = "held_out"
+    sample_noun = "images"
     target_kind: ClassVar[TargetKind] = "class"
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:

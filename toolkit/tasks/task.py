@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
-from toolkit.config import CfgNode, build_component
+from toolkit.config import CfgNode, Timeline, build_component, get_cfg
 from toolkit.data import (
     DATASET_REGISTRY,
     SAMPLER_REGISTRY,
@@ -77,6 +77,15 @@ class Phase:
     reduction: Literal["mean", "sum"] = "mean"
 
 
+class _Epoch:
+    """`Task.epoch`. Unlike a property, it gives way to a subclass's own attribute of that name."""
+
+    def __get__(self, task: "Task | None", kind: type) -> int:
+        if task is None or not task.timeline.steps_per_epoch:
+            return 0
+        return task.step // task.timeline.steps_per_epoch
+
+
 class Task(nn.Module):
     """Owns the modules of a run, and defines how they are trained and evaluated.
 
@@ -100,7 +109,7 @@ class Task(nn.Module):
     Checkpoints hold rank 0's copy of every submodule, buffer and `get_extra_state`.
 
     Args:
-        cfg: the run's config.
+        cfg: the run's config. A task that is passed to `fit` may leave both arguments out.
         info: what `describe` returned, or the copy of it in a checkpoint.
 
     Attributes:
@@ -108,21 +117,28 @@ class Task(nn.Module):
         cfg: the run's config.
         info: facts about the training data, such as `classes`. Checkpoints keep them.
         step: the current step, counted from 0.
+        epoch: the current epoch, counted from 0. It stays 0 on a stream.
+        timeline: the run's length, as `max_iter` steps and `steps_per_epoch`. It is set after
+            `__init__`, before the first step.
         rows: while a loss runs, the positions of the chunk's samples in the step's whole batch.
         needs_data: set it to False in a task that trains without `DATASETS.TRAIN`.
-        sample_noun: the word for the samples in the terminal's rate, as in `images/s`.
+        sample_noun: the word for the samples in the terminal's rate, as in `samples/s`.
         given_evaluators: the evaluators that were passed to `fit`. They replace `TEST.EVALUATORS`.
     """
 
     model: nn.Module
     needs_data = True
-    sample_noun = "images"
+    sample_noun = "samples"
+    epoch = _Epoch()
+    training_only: Sequence[str] = ()
     given_evaluators: Sequence[Any] = ()
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode | None = None, info: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.cfg = cfg
-        self.info = dict(info)
+        self.cfg = get_cfg() if cfg is None else cfg
+        self.has_own_config = cfg is not None
+        self.info = dict(info or {})
+        self.timeline = Timeline(max_iter=0)
         self.step = 0
         self.rows = range(0)
         self._evaluators: list[Any] = []
@@ -278,6 +294,13 @@ class Task(nn.Module):
             The contents to load, in the same form.
         """
         return state
+
+    def build_training_modules(self) -> None:
+        """Add the modules that only training needs, such as a teacher.
+
+        Prediction, export and `--eval-only` do not call this method, and checkpoints leave out the
+        frozen parameters of these modules. The engine lists their names in `training_only`.
+        """
 
     def loss(self, batch: Any) -> Loss:
         """Compute the training loss. A subclass must define this method, or else `phases`.
@@ -448,24 +471,13 @@ class Task(nn.Module):
         chosen = (getattr(evaluator, "best_metric", "") for evaluator in self._evaluators[:1])
         return next((name for name in chosen if name in metrics), metrics[0])
 
-    def lower_is_better(self, metric: str) -> bool:
+    def lower_is_better(self, metric: str) -> bool | None:
         """Return whether a lower value of `metric` is better, for `TEST.BEST_MODE auto`.
 
-        The evaluators' declarations decide first, then well-known words in the metric's name. If
-        neither does, higher is taken to be better.
+        The evaluators' declarations decide first, then the metric's name if it is well known. If
+        neither does, the result is None, and the metric cannot choose the best weights.
         """
-        if self.cfg.RULES == 1:
-            lists = (getattr(evaluator, "lower_is_better", ()) for evaluator in self._evaluators)
-            return metric == "loss" or any(metric in names for names in lists)
-        return bool(lower_is_better(metric, self._evaluators))
-
-    def knows_direction(self, metric: str) -> bool:
-        """Return whether it is known if a lower or a higher value of `metric` is better.
-
-        If it is not known, the highest value counts as the best, and the run warns of that.
-        """
-        overridden = type(self).lower_is_better is not Task.lower_is_better
-        return overridden or lower_is_better(metric, self._evaluators) is not None
+        return lower_is_better(metric, self._evaluators)
 
     # Prediction
 

@@ -69,7 +69,7 @@ def deciding_metric(task: Task, results: Results, warn: bool = True) -> tuple[st
     if (found := known.get(wanted) or known.get(f"{first}/{wanted}")) is None:
         hint = did_you_mean(wanted, known if "/" in wanted else candidates)
         raise UserError(f"TEST.BEST_METRIC is {wanted!r}, which is not computed. {hint}")
-    if warn and task.cfg.TEST.BEST_MODE == "auto" and not task.knows_direction(found[1]):
+    if warn and task.cfg.TEST.BEST_MODE == "auto" and task.lower_is_better(found[1]) is None:
         logger.warning(
             "Nothing says whether a higher or a lower %s is better, so the best weights are those "
             "with the highest. Set TEST.BEST_MODE to max or min, or name the metric in its "
