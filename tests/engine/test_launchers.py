@@ -11,7 +11,7 @@ import pytest
 
 from toolkit.engine import launch
 from toolkit.launch import rendezvous
-from toolkit.launch.place import Place, place_from_environment
+from toolkit.launch.environment import RankInfo, rank_from_environment, restoring_variables
 from toolkit.runs import read_json, read_status
 from toolkit.testing import run_difference
 from toolkit.utils import UserError
@@ -35,19 +35,20 @@ def in_srun(monkeypatch):
 
 
 def test_ranks_come_from_slurms_environment(in_srun, monkeypatch):
-    assert place_from_environment() == Place(5, 7, 1, 3, "tcp://rack2-n08:23456")
+    assert rank_from_environment() == RankInfo(5, 7, 1, 3, "tcp://rack2-n08:23456")
     monkeypatch.setenv("MASTER_ADDR", "first")
-    assert place_from_environment() == Place(5, 7, 1, 3, "tcp://first:23456")
+    assert rank_from_environment() == RankInfo(5, 7, 1, 3, "tcp://first:23456")
 
 
 def test_a_command_that_a_rank_starts_is_no_rank(in_srun, monkeypatch):
-    for name, value in place_from_environment().variables().items():
-        monkeypatch.setenv(name, value)
-    assert place_from_environment().rank == 5  # the rank itself may join again
-    monkeypatch.setattr(os, "getpid", os.getppid)
-    assert place_from_environment() is None
-    monkeypatch.setenv("SLURM_STEP_ID", "1")  # unless it is another srun's
-    assert place_from_environment().rank == 5
+    with restoring_variables():
+        rank_from_environment().export()
+        assert rank_from_environment().rank == 5  # the rank itself may join again
+        monkeypatch.setattr(os, "getpid", os.getppid)
+        assert rank_from_environment() is None
+        monkeypatch.setenv("SLURM_STEP_ID", "1")  # unless it is another srun's
+        assert rank_from_environment().rank == 5
+    assert "RANK" not in os.environ
 
 
 def as_rank(rank, port, size=2):

@@ -1,6 +1,5 @@
 """`fit`: training a model and data that are already Python objects, with `DefaultTrainer`."""
 
-import atexit
 import contextlib
 import itertools
 import logging
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from toolkit.checkpoint.files import open_checkpoint
@@ -19,8 +17,7 @@ from toolkit.config.section import to_plain
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.data.given import GivenData
 from toolkit.evaluation.adapters import TorchMetricsEvaluator
-from toolkit.launch.place import place_from_environment
-from toolkit.launch.rendezvous import join
+from toolkit.launch import join_job_from_environment
 from toolkit.runs import RunFolder
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
@@ -97,7 +94,7 @@ def fit(
         RunError: if a loss or gradient becomes NaN or infinite, or a checkpoint cannot be written.
         Preempted: after a stop signal or an interrupt, once the run has been saved.
     """
-    _join_job()
+    join_job_from_environment()
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
     if isinstance(model, Task) and loss is not None:
@@ -203,13 +200,6 @@ class _FitTrainer(DefaultTrainer):
 
     def build_hooks(self) -> list[HookBase]:
         return [*super().build_hooks(), *self.given["hooks"]]
-
-
-def _join_job() -> None:
-    """Join a torchrun or srun job, and stay in it until exit so that `fit` can be called again."""
-    if not dist.is_initialized() and (place := place_from_environment()):
-        join(place)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def _as_evaluator(given: Any) -> Any:

@@ -1,11 +1,10 @@
 """Running a function on every rank of a job."""
 
-import contextlib
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,14 @@ from toolkit.utils.errors import RunError, exit_with_status
 from toolkit.utils.output import tell
 
 from . import watchdog
-from .place import Place, end_slurm_step, place_from_environment, tasks_per_node
-from .rendezvous import PATIENCE_S, Patience, check_url, join
+from .environment import (
+    RankInfo,
+    end_slurm_step,
+    rank_from_environment,
+    restoring_variables,
+    tasks_per_node,
+)
+from .rendezvous import DEFAULT_TIMEOUT_S, Timeout, check_url, join
 from .supervisor import run_ranks
 
 
@@ -29,7 +34,7 @@ def launch(
     dist_url: str | None = "auto",
     args: Sequence[Any] = (),
     start_method: str = "spawn",
-    timeout: Patience = PATIENCE_S,
+    timeout: Timeout = DEFAULT_TIMEOUT_S,
 ) -> Any:
     """Call `main_func(*args)` in each of the job's processes, with `torch.distributed` set up.
 
@@ -62,9 +67,10 @@ def launch(
         RunError: if the job hung, or a process that `launch` started failed in any other way.
         Preempted: if a stop signal ended the job.
     """
-    _install_exit_hook()
+    if sys.excepthook is sys.__excepthook__ and not (hasattr(sys, "ps1") or "--debug" in sys.argv):
+        sys.excepthook = exit_with_status
     processes, url = num_gpus_per_machine, dist_url or "auto"
-    given = place_from_environment() if url in ("auto", "env://") else None
+    given = rank_from_environment() if url in ("auto", "env://") else None
     if dist.is_initialized():
         return main_func(*args)
     if given and _is_one_rank(given, processes):
@@ -81,11 +87,11 @@ def launch(
             url = Path(folder, "meeting").as_uri()
         check_url(url)
         first, world_size = machine_rank * processes, processes * num_machines
-        places = [Place(first + i, world_size, i, processes, url) for i in range(processes)]
-        return run_ranks(main_func, args, places, start_method, timeout)
+        ranks = [RankInfo(first + i, world_size, i, processes, url) for i in range(processes)]
+        return run_ranks(main_func, args, ranks, start_method, timeout)
 
 
-def _is_one_rank(given: Place, processes: int) -> bool:
+def _is_one_rank(given: RankInfo, processes: int) -> bool:
     """Return whether this process is a rank, and not the launcher of its machine's ranks.
 
     All nodes must reach the same answer, so under srun it depends on the task counts of all nodes.
@@ -103,48 +109,28 @@ def _is_one_rank(given: Place, processes: int) -> bool:
 
 
 def _run_here(
-    main_func: Callable[..., Any], args: Sequence[Any], place: Place, timeout: Patience
+    main_func: Callable[..., Any], args: Sequence[Any], info: RankInfo, timeout: Timeout
 ) -> Any:
-    def farewell(error: RunError) -> None:
-        tell(f"error: {error}")
-        if isinstance(error, watchdog.Hang) and error.silent and place.url != "env://":
+    def end_frozen_tasks(error: RunError) -> None:
+        if isinstance(error, watchdog.Hang) and error.silent and info.url != "env://":
+            tell(f"error: {error}")  # Ending the step kills this task too.
             end_slurm_step()
 
-    with signals.deferred(), _restoring(place.variables()):
+    def report(error: RunError) -> None:
+        end_frozen_tasks(error)
+        tell(f"error: {error}")
+
+    with signals.deferred(), restoring_variables():
         # If torchrun is killed, it leaves its workers running.
         if "TORCHELASTIC_RUN_ID" in os.environ:
             signals.die_with_parent(os.getppid(), signal.SIGTERM)
-        join(place, timeout)
+        join(info, timeout)
         try:
-            with watchdog.guarding_rank(farewell):
+            with watchdog.guarding_rank(report):
                 result = main_func(*args)
                 comm.wait_for_all()
-        except watchdog.Hang as hang:
-            if hang.silent and place.url != "env://":
-                farewell(hang)
+        except RunError as error:
+            end_frozen_tasks(error)
             raise
     dist.destroy_process_group()
     return result
-
-
-@contextlib.contextmanager
-def _restoring(names: Iterable[str]) -> Iterator[None]:
-    """Restore these environment variables on exit, so that a script can call `launch` again."""
-    earlier = {name: os.environ.get(name) for name in names}
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-def _install_exit_hook() -> None:
-    if (
-        sys.excepthook is sys.__excepthook__
-        and not hasattr(sys, "ps1")
-        and "--debug" not in sys.argv
-    ):
-        sys.excepthook = exit_with_status

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import faulthandler
+import math
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -10,6 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing import Process
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -27,8 +29,8 @@ from toolkit.utils.errors import (
 from toolkit.utils.output import tell
 
 from . import watchdog
-from .place import Place
-from .rendezvous import Patience, join
+from .environment import RankInfo
+from .rendezvous import Timeout, join
 
 _POLL_S = 0.1
 # After a failure, wait this long for the other ranks' reports, to tell the cause from its
@@ -50,59 +52,64 @@ def if_this_rank_dies(recorder: Recorder | None) -> None:
 
 @dataclasses.dataclass
 class _Report:
+    """How a rank ended. The error itself is not sent, because it may not be picklable."""
+
     status: int
     text: str
-    time: float = dataclasses.field(default_factory=time.monotonic)
+    kind: type[RunError] | None = None  # Set for the watchdog's errors, which name the ranks.
     silent: Sequence[int] = ()
-    is_hang: bool = False
-    is_echo: bool = False
+    time: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, error: BaseException) -> "_Report":
+        report = cls(*describe_failure(error))
         if isinstance(error, watchdog.Hang):
-            return cls(*describe_failure(error), silent=error.silent, is_hang=True)
-        return cls(*describe_failure(error), is_echo=isinstance(error, watchdog.PeerLost))
+            report.kind, report.silent = watchdog.Hang, error.silent
+        elif isinstance(error, watchdog.PeerLost):
+            report.kind = watchdog.PeerLost
+        return report
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (0, EXIT_PREEMPTED)
 
 
 @dataclasses.dataclass
 class _Rank:
     number: int
-    process: Any
+    process: Process
     pipe: Connection
     report: _Report | None = None
     recorder: Recorder | None = None
-    death: str = ""
+    death: str = ""  # How the process ended, if it sent no report.
 
     def poll(self) -> None:
-        ended = self.process.exitcode is not None
+        code = self.process.exitcode  # Read this first, so that no last message is missed.
         with contextlib.suppress(EOFError, OSError):
             while self.report is None and self.pipe.poll():
-                if isinstance(message := self.pipe.recv(), _Report):
+                message = self.pipe.recv()
+                if isinstance(message, _Report):
                     self.report = message
                 else:
                     self.recorder = message
-        if self.report is None and ended:
-            code = self.process.exitcode
-            how = (
-                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            )
-            cure = " (the kernel does that when memory runs out)" if code == -signal.SIGKILL else ""
-            self.death = f"the process {how}{cure}."
-            self.report = _Report(EXIT_FAILED, f"error: {self.death}", time=0.0)
-
-    @property
-    def failed(self) -> bool:
-        return self.report is not None and self.report.status not in (0, EXIT_PREEMPTED)
+        if self.report is None and code is not None:
+            self.death = f"exited with {code}"
+            if code < 0:
+                self.death = f"was killed by {signal.Signals(-code).name}"
+            if code == -signal.SIGKILL:
+                self.death += " (the kernel does that when memory runs out)"
+            # A death comes before any report of the other ranks that it caused.
+            self.report = _Report(EXIT_FAILED, f"the process {self.death}.", time=0.0)
 
 
 def run_ranks(
     function: Callable[..., Any],
     args: Sequence[Any],
-    places: Sequence[Place],
+    infos: Sequence[RankInfo],
     start_method: str,
-    patience: Patience,
+    timeout: Timeout,
 ) -> None:
-    """Run `function(*args)` in a process for each place. Raise the first failure, or Preempted."""
+    """Run `function(*args)` in a process for each rank. Raise the first failure, or Preempted."""
     context: Any = multiprocessing.get_context(start_method)
     if start_method != "fork":
         # Start the resource tracker now, because starting it later would unblock the signals.
@@ -114,80 +121,76 @@ def run_ranks(
         # installed its handlers.
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         try:
-            for place in places:
+            for info in infos:
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (function, args, place, patience, sender, os.getpid())
-                ranks.append(
-                    _Rank(place.rank, context.Process(target=_rank, args=arguments), receiver)
-                )
-                ranks[-1].process.start()
+                arguments = (function, args, info, timeout, sender, os.getpid())
+                process = context.Process(target=_run_rank, args=arguments)
+                process.start()
+                ranks.append(_Rank(info.rank, process, receiver))
                 sender.close()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-        _watch(ranks)
+        _wait_for(ranks)
         _raise_outcome(ranks)
     finally:
         for rank in ranks:
-            if rank.process.pid is not None:
-                rank.process.kill()
-                rank.process.join()
-        for rank in [rank for rank in ranks if rank.death][:1]:
-            # The failure may be that the disk cannot be written.
-            with contextlib.suppress(RunError):
-                if rank.recorder is not None:
-                    rank.recorder(
-                        rank.death.replace("the process", f"Rank {rank.number}"), rank.number
-                    )
+            rank.process.kill()
+            rank.process.join()
+        dead = next((rank for rank in ranks if rank.death), None)
+        if dead and dead.recorder:
+            with contextlib.suppress(RunError):  # The failure may be that the disk is full.
+                dead.recorder(f"Rank {dead.number} {dead.death}.", dead.number)
 
 
-def _watch(ranks: list[_Rank]) -> None:
-    forwarded, deadline = False, float("inf")
+def _wait_for(ranks: list[_Rank]) -> None:
+    """Wait until all ranks have ended or one has failed, and pass a stop signal on to them."""
+    forwarded, deadline = False, math.inf
     while time.monotonic() < deadline:
         for rank in ranks:
             rank.poll()
-        alive = [rank for rank in ranks if rank.process.exitcode is None]
-        if any(rank.failed for rank in ranks):
-            deadline = min(deadline, time.monotonic() + _GRACE_S)
-            alive = [rank for rank in ranks if rank.report is None]
-        if not alive and all(rank.report for rank in ranks):
+        reports = [rank.report for rank in ranks if rank.report]
+        alive = [rank.process for rank in ranks if rank.process.is_alive()]
+        failed = any(report.failed for report in reports)
+        if len(reports) == len(ranks) and (failed or not alive):
             return
+        if failed:
+            deadline = min(deadline, time.monotonic() + _GRACE_S)
         # A rank that was stopped before the ranks met could not tell the others.
-        has_left = any(rank.report and rank.report.status == EXIT_PREEMPTED for rank in ranks)
+        has_left = any(report.status == EXIT_PREEMPTED for report in reports)
         if (signals.stop_requested() or has_left) and not forwarded:
             forwarded = True
-            for rank in alive:
-                rank.process.terminate()
-        wait([rank.process.sentinel for rank in alive], _POLL_S)
+            for process in alive:
+                process.terminate()
+        wait([process.sentinel for process in alive], _POLL_S)
 
 
 def _raise_outcome(ranks: list[_Rank]) -> None:
-    reports = [(rank.number, rank.report) for rank in ranks if rank.report]
-    failures = [entry for entry in reports if entry[1].status not in (0, EXIT_PREEMPTED)]
-    if not failures:
-        for _, report in reports:
+    reports = {rank.number: rank.report for rank in ranks if rank.report}
+    failed = [number for number, report in reports.items() if report.failed]
+    if not failed:
+        for report in reports.values():
             if report.status == EXIT_PREEMPTED:
                 raise Preempted(report.text)
         return
-    number, first = min(failures, key=lambda entry: (entry[1].is_echo, entry[1].time))
+    number = min(failed, key=lambda n: (reports[n].kind is watchdog.PeerLost, reports[n].time))
+    first = reports[number]
     text = first.text.removeprefix("error: ")
     if first.status == EXIT_USER_ERROR:
         raise UserError(text)
     for rank in ranks:
-        if rank.number in first.silent and rank.report is None:
+        if rank.number in first.silent and rank.report is None and rank.process.pid:
             tell(f"The threads of rank {rank.number}:")
             os.kill(rank.process.pid, _SHOW_STACK)
             os.kill(rank.process.pid, signal.SIGCONT)
             time.sleep(_POLL_S * 3)
-    raise RunError(
-        text if first.is_echo or first.is_hang else f"Rank {number} failed first: {text}"
-    )
+    raise RunError(text if first.kind else f"Rank {number} failed first: {text}")
 
 
-def _rank(
+def _run_rank(
     function: Callable[..., Any],
     args: Sequence[Any],
-    place: Place,
-    patience: Patience,
+    info: RankInfo,
+    timeout: Timeout,
     pipe: Connection,
     parent: int,
 ) -> None:
@@ -200,11 +203,11 @@ def _rank(
         signals.leave_ctrl_c_to_launcher()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         try:
-            join(place, patience)
+            join(info, timeout)
             # On one machine, the launcher ends the other ranks.
             with watchdog.guarding_rank(
                 lambda error: pipe.send(_Report.of(error)),
-                others_need_telling=place.local_size < place.world_size,
+                tell_others=info.local_size < info.world_size,
             ):
                 function(*args)
                 comm.wait_for_all()

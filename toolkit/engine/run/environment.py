@@ -19,7 +19,7 @@ from toolkit.config import CfgNode, yaml_text
 from toolkit.config.merging import source_of
 from toolkit.config.plugins import edited_since_import, load_plugin, source_digests
 from toolkit.engine.runtime import Runtime
-from toolkit.launch.place import unused_allocation
+from toolkit.launch import unused_allocation
 from toolkit.utils import comm
 from toolkit.utils import device as devices
 from toolkit.utils.errors import CAVEAT

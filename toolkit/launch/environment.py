@@ -1,4 +1,4 @@
-"""This process's place in a job, according to the variables that torchrun or Slurm sets."""
+"""This process's rank in a job, according to the variables that torchrun or Slurm sets."""
 
 import contextlib
 import dataclasses
@@ -6,17 +6,18 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from toolkit.utils import UserError
 
-_TAKEN = "TOOLKIT_PLACE_TAKEN"
-_OF_ONE_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_ERROR_FILE", "MASTER_PORT")
-_OF_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_OWNER = "TOOLKIT_RANK_OWNER"
+_JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_ERROR_FILE", "MASTER_PORT")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class RankInfo:
     """A process's ranks, and the URL at which the job's processes meet."""
 
     rank: int
@@ -25,43 +26,51 @@ class Place:
     local_size: int
     url: str
 
-    def variables(self) -> dict[str, str]:
-        """Return the environment variables for the process that takes this place."""
+    def export(self) -> None:
+        """Set torchrun's variables for this rank, and mark them as this process's own."""
         numbers = self.rank, self.world_size, self.local_rank, self.local_size
-        variables = dict(zip(_OF_PLACE, map(str, numbers), strict=True))
-        return variables | {_TAKEN: f"{os.getpid()}:{_signature({**os.environ, **variables})}"}
+        os.environ.update(zip(_RANK_VARIABLES, map(str, numbers), strict=True))
+        os.environ[_OWNER] = f"{os.getpid()}:{_signature()}"
 
 
-def _signature(env: dict[str, str]) -> str:
-    return ",".join(env.get(name, "") for name in (*_OF_ONE_LAUNCH, *_OF_PLACE))
+@contextlib.contextmanager
+def restoring_variables() -> Iterator[None]:
+    """Undo `RankInfo.export` after the block, so that a script can call `launch` again."""
+    earlier = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in (*_RANK_VARIABLES, _OWNER):
+            os.environ.pop(name, None)
+            if name in earlier:
+                os.environ[name] = earlier[name]
 
 
-def _is_taken() -> bool:
-    """Return whether this process only inherited a rank's variables, as in a hook's subprocess."""
-    pid, _, signature = os.environ.get(_TAKEN, "").partition(":")
-    return pid != str(os.getpid()) and signature == _signature(dict(os.environ))
+def _signature() -> str:
+    return ",".join(os.environ.get(name, "") for name in _JOB_VARIABLES + _RANK_VARIABLES)
 
 
-def place_from_environment() -> Place | None:
-    """Return the place that torchrun or srun gave this process, or None if it runs alone."""
+def rank_from_environment() -> RankInfo | None:
+    """Return the rank that torchrun or srun gave this process, or None if it runs alone."""
     env = os.environ
-    if _is_taken():
-        return None
+    owner, _, signature = env.get(_OWNER, "").partition(":")
+    if owner != str(os.getpid()) and signature == _signature():
+        return None  # This process only inherited a rank's variables, as a hook's subprocess does.
     if "RANK" in env and "MASTER_ADDR" in env and _number("WORLD_SIZE", 1) > 1:
-        rank, size = _number("RANK"), _number("WORLD_SIZE")
-        if rank >= size or not 0 < _number("MASTER_PORT") < 2**16:
-            given = ", ".join(
-                f"{n}={env.get(n, '')}" for n in ("RANK", "WORLD_SIZE", "MASTER_PORT")
-            )
+        rank, size, port = _number("RANK"), _number("WORLD_SIZE"), _number("MASTER_PORT")
+        if rank >= size or not 0 < port < 2**16:
             raise UserError(
-                f"The environment describes no place in a job: {given}. Start the job with "
-                "torchrun or srun, or unset RANK and WORLD_SIZE."
+                f"The environment describes no rank of a job: RANK={rank}, WORLD_SIZE={size}, "
+                f"MASTER_PORT={env.get('MASTER_PORT', '')}. Start the job with torchrun or srun, "
+                "or unset RANK and WORLD_SIZE."
             )
-        return Place(rank, size, _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1), "env://")
-    if _number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _is_typed_into_srun():
-        rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        tasks_here = tasks_per_node()[int(env["SLURM_NODEID"])]
-        return Place(rank, size, int(env["SLURM_LOCALID"]), tasks_here, _slurm_url())
+        return RankInfo(rank, size, _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1), "env://")
+    tasks = _number("SLURM_STEP_NUM_TASKS", 1)
+    if tasks > 1 and not _is_typed_into_srun():
+        here = tasks_per_node()[_number("SLURM_NODEID")]
+        return RankInfo(
+            _number("SLURM_PROCID"), tasks, _number("SLURM_LOCALID"), here, _slurm_url()
+        )
     return None
 
 
