@@ -179,8 +179,8 @@ def test_mistakes_are_refused(save, tmp_path):
         (splits, {"split": "test", "image": "label"}, "has images in image"),
         (splits / "train", {"split": "test"}, "single split"),
         (odd, {}, "set TASK regression"),
-        (save(pets([0, -1] * 4)), {}, r"no label in 4 row\(s\), such as row 1"),
-        (save(table(label=LABELS, target=LABELS)), {}, "Name the one to learn"),
+        (save(pets([0, -1] * 4)), {}, "row 1: the label is missing"),
+        (save(table(label=LABELS, target=[0, 1] * 4)), {}, "learn: label, target.*ARGS.label"),
         (tmp_path / "absent", {}, "neither a folder nor a name on the hub"),
         (tmp_path / "empty", {}, "must hold Parquet files"),
     ]:

@@ -18,7 +18,7 @@ from toolkit.data import (
     match_classes,
 )
 from toolkit.data.images.datasets import build
-from toolkit.utils import UserError, tables
+from toolkit.utils import UserError
 
 
 @pytest.fixture
@@ -229,12 +229,10 @@ def test_a_manifest_may_give_sampling_weights(cfg, tmp_path):
         ('path,label,note\n1.png,a,"x\n2.png,b,y\n', "not valid CSV"),
         ("path,label,Label\n1.png,a,b\n", "two columns are named label"),
         ("path;label;weight\n1.png;a;1,5\n", "line 2: the weight '1,5'"),
-        ("1.png,a\n" * 200, "larger than the limit"),
     ],
     ids=lambda value: value[:30],
 )
-def test_a_doubtful_manifest_is_refused(cfg, tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 1000)
+def test_a_doubtful_manifest_is_refused(cfg, tmp_path, text, message):
     (make(tmp_path, "1.png", "2.png") / "m.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         build_dataset(cfg, tmp_path / "m.csv")

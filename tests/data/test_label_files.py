@@ -35,12 +35,29 @@ def read(tmp_path):
         ",image_id,species\n0,1,cat\n1,2,dog\n",
         "id,filename,species,group\n8,1.png,cat,a\n9,2.JPG,dog,b\n",
         "image_id,cat,dog\n1,1,0\n2,0,1\n",
+        "1.png cat\n2.JPG  dog \n",
+        "id label\n1 cat\n2 dog\n",
     ],
 )
 def test_competition_files_load_as_they_are(read, text, folder):
     dataset = read(text, folder=folder)
     assert [os.path.basename(path) for path in dataset.paths] == ["1.png", "2.JPG"]
     assert [dataset.classes[label] for label in dataset.labels] == ["cat", "dog"]
+
+
+def test_a_list_may_have_spaces_in_its_paths_and_numbers_for_names(read):
+    dataset = read("my photos/1.png 1\nmy photos/3.png 0\n", folder="my photos", classes=["b", "a"])
+    assert dataset.classes == ["b", "a"] and dataset.labels.tolist() == [1, 0]
+
+
+def test_a_test_file_is_read_with_the_training_files_arguments(read, tmp_path):
+    read("id,label\n1,a\n")
+    (tmp_path / "test.jsonl").write_text('{"scan": "1.png", "a": -1, "b": 0, "who": "ann"}\n')
+    args = {"path": "scan", "label": ["a", "b"], "uncertain": 1, "group": "who"}
+    cfg = get_cfg()
+    cfg.DATASETS.TRAIN = [{"NAME": "train.csv", "ARGS": args}]
+    dataset = build_dataset(cfg, tmp_path / "test.jsonl", "DATASETS.TEST", targets="sets")
+    assert dataset[0][1].tolist() == [1, 0] and dataset.groups is not None
 
 
 def test_arguments_name_the_columns_and_the_folder(read, tmp_path):
@@ -79,6 +96,10 @@ def test_numbers_are_read(read, text, names, values):
         "id,rust,scab,age\n1,TRUE,1.0,31\n2,False,yes,50\n3,,0,7\n",
         "id,label_1,label_2\n1,scab,rust\n2,scab,\n3,,\n",
         "id,label\n1,rust\n2,scab\n1,scab\n3,\n",
+        "id,label,label_2\n1,scab,rust\n2,scab,NA\n3,NA,NA\n",
+        "id,labels,group\n1,rust scab,0\n2,scab,1\n3,#N/A,1\n",
+        "image_id,rust,scab\n1.png,1,1\n2.JPG,-1,1\n3.png,-1,-1\n",
+        "3\nrust scab \n1.png  1  1\n2.JPG -1  1\n3.png -1 -1\n",
     ],
 )
 def test_label_sets_are_read_however_they_are_written(read, text):
@@ -87,20 +108,17 @@ def test_label_sets_are_read_however_they_are_written(read, text):
     assert [dataset[i][1].tolist() for i in range(len(dataset))] == [[1, 1], [0, 1], [0, 0]]
 
 
-def test_a_point_that_may_separate_thousands_is_warned_of(read, caplog):
-    read("id;price\n1;215.000\n2;9.5\n", "numbers")
-    assert not caplog.text
-    read("id;price\n1;215.000\n2;950\n", "numbers")
-    assert "If they separate thousands" in caplog.text
+def test_a_point_is_decimal_if_another_cell_shows_it(read):
+    assert read("id;price\n1;215.000\n2;9.5\n", "numbers")[0][1].tolist() == [215]
 
 
 def test_a_label_with_a_space_stays_whole(read):
     trained = read("id,labels\n1,No Finding\n2,Mass|Pleural Thickening\n", "sets").target_names
     assert trained == ["Mass", "No Finding", "Pleural Thickening"]
-    test = read("id,labels\n1,No Finding\n", "sets", names=trained).with_columns(trained, "TEST")
+    test = read("id,labels\n1,No Finding\n", "sets", names=trained)
     assert test[0][1].tolist() == [0, 1, 0]
-    with pytest.raises(UserError, match=r"lacks: 'Mas'.*Did you mean Mass"):
-        read("id,labels\n1,Mas\n", "sets").with_columns(trained, "TEST")
+    with pytest.raises(UserError, match=r"line 2: .*no label 'Mas'.*Did you mean Mass"):
+        read("id,labels\n1,Mas\n", "sets", names=trained)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +131,7 @@ def test_a_label_with_a_space_stays_whole(read):
         ("id,label\n9,a\n", "class", {}, "line 2: there is no file.*ARGS.images"),
         ("id,label,group\n1,a,\n", "class", {}, "line 2: the group is missing"),
         ("id,price\n1,5\n2,\n", "numbers", {}, "line 3: price is ''"),
+        ("id;price\n1;215.000\n2;950\n", "numbers", {}, "line 2: .*may separate thousands"),
         ("id,price\n1,nan\n", "numbers", {}, "line 2: price is 'nan'"),
         ('id,price\n1,"200,000"\n', "numbers", {}, "line 2: price is '200,000'"),
         ("id;price\n1;2,5\n2;1.234\n", "numbers", {}, "line 3: price is '1.234'"),

@@ -21,10 +21,12 @@ from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
 from .splits import holds_out, split_validation
 from .stream import StreamLoader, eval_batches
+from .targets import LABEL_NAMES, Targets, read_targets
 
 __all__ = [
     "DATASET_REGISTRY",
     "EXIF_TURNS",
+    "LABEL_NAMES",
     "SAMPLER_REGISTRY",
     "TRANSFORM_REGISTRY",
     "BatchMix",
@@ -40,6 +42,7 @@ __all__ = [
     "PairedLoader",
     "ResidentImages",
     "StreamLoader",
+    "Targets",
     "TrainLoader",
     "View",
     "build_augmentations",
@@ -62,6 +65,7 @@ __all__ = [
     "pair_by_stem",
     "read_image",
     "read_mask",
+    "read_targets",
     "screen_images",
     "split_validation",
 ]

@@ -22,8 +22,8 @@ from toolkit.data import (
     join_and_split,
     match_classes,
 )
-from toolkit.data.images.datasets.label_columns import TargetKind
 from toolkit.data.images.spec import configured_fields
+from toolkit.data.targets import TargetKind
 
 from .task import Task
 

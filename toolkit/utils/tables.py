@@ -1,25 +1,32 @@
-"""Reading CSV files as people save them: with any usual separator, title rows and blank rows."""
+"""Tables as people save them: CSV, JSON lines and Arrow behind one interface."""
 
 import csv
-import dataclasses
+import functools
 import io
 import itertools
+import json
+import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
-from .errors import UserError, did_you_mean
-from .file_io import read_text
+from .errors import UserError, did_you_mean, require
+from .file_io import local_path, open_text
 
-__all__ = ["Table", "column_key", "read_table"]
+__all__ = ["TABLE_SUFFIXES", "Table", "column_key", "read_table"]
 
-MAX_TABLE_BYTES = 512 * 2**20
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet", ".arrow")
+"""The suffixes of the files that hold tables."""
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
-_START = 2**16
+_START = 2**16  # The header is looked for in this many characters.
 
-Row = tuple[int, list[str]]
+Record = Mapping[str, Any]
+_Line = tuple[int, list[str]]
 
 
 def column_key(name: str) -> str:
@@ -34,164 +41,367 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-@dataclasses.dataclass
 class Table:
-    """A CSV file whose separator and header are known. `read_table` returns one.
+    """Records with named columns, which are read only when asked for. `read_table` returns one.
 
     Attributes:
-        path: The file's absolute path, for messages.
-        text: The whole text of the file.
-        delimiter: The character that separates the cells.
-        columns: The names in the header. If the file has no header, each name is empty.
-        header_line: The number of the line after which the data starts, counted from 1.
+        name: What messages call the table, such as its file's path.
+        delimiter: The character between the cells of a CSV file. It is empty for other tables.
     """
 
-    path: str
-    text: str = dataclasses.field(repr=False)
-    delimiter: str
-    columns: list[str]
-    header_line: int
+    name: str
+    delimiter = ""
+    _unit = "line"
 
-    def find(self, *names: str) -> int | None:
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+        """Read the table from its start, skipping blank rows.
+
+        Args:
+            columns: The columns that are needed, if not all are. A record may hold more.
+
+        Yields:
+            A number for `place`, and the record. The values of a CSV file are texts without
+                surrounding spaces. Those of other tables may be numbers, None, lists or dicts.
+
+        Raises:
+            UserError: If the file is malformed.
+        """
+        raise NotImplementedError
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        """The names of the columns. Where there is no header, finding them reads every record."""
+        return list(dict.fromkeys(column for _, record in self.rows() for column in record))
+
+    def class_names(self, column: str) -> list[str]:
+        """Return the names that the table declares for the numbers in `column`, if it has any."""
+        return []
+
+    def place(self, number: int) -> str:
+        """Return the words with which a message points to the row that has this `number`."""
+        return f"{self.name}, {self._unit} {number}"
+
+    def find(self, *names: str) -> str | None:
         """Find a column by any of several names, ignoring case, spaces and punctuation.
 
         Args:
             *names: The names to try, in order of preference.
 
         Returns:
-            The index of the column that has the first matching name, or None if no name matches.
+            The column that has the first matching name, or None if no name matches.
 
         Raises:
             UserError: If two columns have that name.
         """
-        keys = [column_key(column) for column in self.columns]
-        for name in names:
-            if self.columns.count(name) == 1 and not name.isalnum():  # `C++` is not `C#`
-                return self.columns.index(name)
-            if keys.count(key := column_key(name)) > 1:
-                raise UserError(
-                    f"{self.path}, line {self.header_line}: two columns are named {name}. "
-                    "Rename one."
-                )
-            if key in keys:
-                return keys.index(key)
+        for name in filter(None, names):
+            found = [column for column in self.columns if column_key(column) == column_key(name)]
+            if found.count(name) == 1 and not name.isalnum():  # `C++` is not `C#`.
+                return name
+            if len(found) > 1:
+                raise UserError(f"{self.name}: two columns are named {name}. Rename one.")
+            if found:
+                return found[0]
         return None
 
-    def index(self, name: str) -> int:
-        """Find a column that must exist, such as one that the user named.
+    def pick(self, asked: Sequence[str], usual: Sequence[str], key: str) -> list[str]:
+        """Find the columns that the user named, or else the one that has a usual name.
 
         Args:
-            name: The column's name, which is compared as in `find`.
+            asked: The names that the user gave, if any.
+            usual: The usual names. The first one wins over the others.
+            key: The config key in which the user names the columns.
 
         Returns:
-            The column's index.
+            The columns. The list is empty if none was asked for and none has a usual name.
 
         Raises:
-            UserError: If no column has this name, or two columns have it.
+            UserError: If a column of `asked` is missing, or several have usual names.
         """
-        if (found := self.find(name)) is None:
-            hint = did_you_mean(name, filter(None, self.columns), list_up_to=40)
-            raise UserError(f"{self.path} has no column {name!r}. {hint}".rstrip())
-        return found
+        for name in asked:
+            if self.find(name) is None:
+                hint = did_you_mean(name, self.columns, list_up_to=40)
+                raise UserError(f"{self.name} has no column {name!r}, which {key} names. {hint}")
+        found = list(filter(None, map(self.find, asked or usual)))
+        if asked or len(found) < 2:
+            return found
+        if self.find(usual[0]):
+            return found[:1]
+        raise UserError(f"{self.name} has the columns {', '.join(found)}. Name one in {key}.")
 
-    def rows(self) -> Iterator[Row]:
-        """Iterate over the rows of data, skipping blank rows.
+    def others(self, used: Collection[str]) -> list[str]:
+        """Return the columns that are not among `used`, and do not just number the rows."""
+        return [
+            column
+            for column in self.columns
+            if column not in used
+            and not re.fullmatch(r"id|idx|index|unnamed.*", column_key(column))
+        ]
 
-        Yields:
-            The line number, and one cell for each column. Cells are stripped of surrounding spaces,
-                and a short row is filled with empty cells.
+    def text(self, number: int, record: Record, column: str) -> str:
+        """Return one value of a record as text.
+
+        Args:
+            number: The record's number, from `rows`.
+            record: The record.
+            column: The column to read.
+
+        Returns:
+            The text, which is empty for None and NaN.
 
         Raises:
-            UserError: If a row has too many cells, or a quote that is not closed.
+            UserError: If the record lacks the column, or the value is neither text nor a number.
         """
-        width = len(self.columns)
-        try:
-            for line, cells in _rows(self.text, self.delimiter, strict=True):
-                if line <= self.header_line:
-                    continue
-                if any(cells[width:]):
-                    raise UserError(
-                        f"{self.path}, line {line}: more than {width} columns. "
-                        f"Put a value that contains {self.delimiter!r} in double quotes."
-                    )
-                yield line, cells[:width] + [""] * (width - len(cells))
-        except csv.Error as error:
-            raise UserError(f"{self.path} is not valid CSV: {error}. Check its quotes.") from None
+        if column not in record:
+            raise UserError(
+                f"{self.place(number)} has no {column!r}. Add it, or delete the record."
+            )
+        value = record[column]
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return ""
+        if not isinstance(value, str | int | float):
+            kind = type(value).__name__
+            raise UserError(f"{self.place(number)}: {column!r} is a {kind}. Give one text there.")
+        text = str(value).replace("\r\n", "\n")
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise UserError(
+                f"{self.place(number)}: {column!r} holds half of a surrogate pair. Remove it."
+            )
+        return text
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Iterable[Any],
     expected: Collection[str] = (),
-    is_data: Callable[[list[str]], bool] = lambda cells: False,
+    name: str = "the data",
+    file_suffixes: Sequence[str] = (),
 ) -> Table:
-    """Read a CSV file of up to 512 MiB, and detect its separator and its header.
-
-    The separator may be a comma, a semicolon, a tab or `|`. Title rows above the header are
-    skipped: the header is the first full row that has an `expected` name, or else the first full
-    row.
+    """Open a table of any size.
 
     Args:
-        path: The file to read.
-        expected: Names that the header is likely to have.
-        is_data: A function that takes a row's cells, and returns true if the row cannot be a
-            header. If it is true of the first full row, the file has no header.
+        source: The path of a file, a Hugging Face dataset, or a collection of dicts or of texts. A
+            text becomes a record with the column `text`. A file holds JSON lines (or one JSON
+            list), Parquet or Arrow if its suffix says so, and otherwise CSV. The cells of a CSV
+            file may be separated by commas, semicolons, tabs or `|`.
+        expected: Names that a CSV file's header is likely to have, which tell it from title rows.
+        name: What messages call a source that is not a file.
+        file_suffixes: The suffixes, in lower case, of the files that a CSV file lists, if it does.
+            Spaces may then separate its cells too. If it has two columns it needs no header, and
+            they are then called `path` and `target`.
 
     Returns:
-        The table. Its rows are parsed only when `Table.rows` is called.
+        The table.
 
     Raises:
-        UserError: If the file is unreadable, too large or empty.
+        UserError: If the file is unreadable or empty.
     """
-    name = os.path.abspath(path)
-    text = read_text(path, MAX_TABLE_BYTES)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell may hold a whole document
-    known = {column_key(each) for each in expected}
-    layouts = []
-    for delimiter in _DELIMITERS:
-        rows = list(itertools.islice(_rows(text[:_START], delimiter), 2 * _MAX_TITLE_ROWS))
-        if rows:
-            layouts.append((*_find_header(rows, known, is_data), delimiter))
-    if not layouts:
-        raise UserError(f"{name} is empty.")
-    _, (line, cells), delimiter = max(layouts, key=lambda layout: layout[0])
-    if is_data(cells):
-        return Table(name, text, delimiter, [""] * _width(cells), line - 1)
-    return Table(name, text, delimiter, cells[: _width(cells)], line)
+    if not isinstance(source, str | os.PathLike):
+        datasets = sys.modules.get("datasets")
+        if datasets and isinstance(source, datasets.Dataset):
+            return _ArrowTable(source, name)
+        return _ListTable(list(source) if isinstance(source, Iterator) else source, name)
+    path = os.path.abspath(local_path(source))
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in (".parquet", ".arrow"):
+        dataset = require("datasets", extra="datasets").Dataset
+        try:
+            read = dataset.from_parquet if suffix == ".parquet" else dataset.from_file
+            return _ArrowTable(read(path), path)
+        except Exception as error:  # The library and its readers raise many types of error.
+            raise UserError(f"Cannot read {path}: {error.__cause__ or error}") from None
+    with open_text(path) as file:
+        start = file.read(_START)
+        if not start.strip():
+            raise UserError(f"{path} is empty.")
+        if suffix not in _JSON_SUFFIXES:
+            return _CsvTable(path, start, expected, tuple(file_suffixes))
+        if suffix != ".json" or not start.lstrip().startswith("["):
+            return _JsonLinesTable(path)
+        return _ListTable(_parse_json(start + file.read(), f"{path} is not valid JSON"), path)
 
 
-def _find_header(
-    rows: list[Row], known: set[str], is_data: Callable[[list[str]], bool]
-) -> tuple[tuple[int, ...], Row]:
-    """Return a score for how well a separator split these rows, and the table's first row."""
-    data = next((index for index, (_, cells) in enumerate(rows) if is_data(cells)), None)
-    above = rows[:_MAX_TITLE_ROWS][:data]
-    widths = [_width(cells) for _, cells in rows[data:]]
-    usual = max(widths, key=lambda width: (widths.count(width), width))
-    is_split = int(usual > 1 or any(_width(cells) > 1 for _, cells in above))
+def _parse_json(text: str, complaint: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{complaint} ({error}).") from None
 
-    def names_known(row: Row) -> int:
-        return len(known & set(map(column_key, row[1]))) if _width(row[1]) >= usual else 0
 
-    # A row that names two expected columns is a header even if the data has too many cells.
-    named = [row for row in above if len(known & set(map(column_key, row[1]))) > 1]
-    if named := named or list(filter(names_known, above)):
-        return (2 + is_split, widths.count(usual)), named[0]
-    fit = is_split, data is not None, widths.count(usual)
-    full = [row for row in above if sum(map(bool, row[1])) >= max(usual - 1, min(usual, 2))]
-    if data is None:
-        return fit, next(iter(full), rows[0])
-    return fit, full[-1] if full and full[-1] is above[-1] else rows[data]
+class _JsonLinesTable(Table):
+    def __init__(self, path: str) -> None:
+        self.name = path
+
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+        with open_text(self.name) as file:
+            for line, text in enumerate(file, 1):
+                if text.isspace():
+                    continue
+                complaint = f'{self.place(line)} must be one whole object, such as {{"text": "Hi"}}'
+                record = _parse_json(text.rstrip(), complaint)
+                if not isinstance(record, dict):
+                    raise UserError(f"{complaint}.")
+                yield line, record
+
+
+class _ListTable(Table):
+    _unit = "item"
+
+    def __init__(self, items: Iterable[Any], name: str) -> None:
+        self._items, self.name = items, name
+
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+        for number, item in enumerate(self._items, 1):
+            if not isinstance(item, str | Mapping):
+                kind = type(item).__name__
+                raise UserError(f"{self.place(number)} is a {kind}. Give texts, or dicts of them.")
+            yield number, {"text": item} if isinstance(item, str) else item
+
+
+class _ArrowTable(Table):
+    _unit = "row"
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        self._dataset, self.name, self.columns = dataset, name, dataset.column_names
+
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+        batches = self._dataset.select_columns(columns or self.columns).with_format("arrow")
+        return enumerate(record for batch in batches.iter(1000) for record in batch.to_pylist())
+
+    def class_names(self, column: str) -> list[str]:
+        feature = self._dataset.features[column]
+        # A column of lists declares the type of their items as its `feature`.
+        return list(getattr(getattr(feature, "feature", feature), "names", ()))
+
+
+class _Layout(NamedTuple):
+    """How the start of a CSV file reads with one delimiter. A better reading compares greater.
+
+    Attributes:
+        is_named: Whether the header has an expected name.
+        is_split: Whether there are several columns.
+        has_files: Whether a cell is a file's name.
+        even_rows: How many rows have the most common `width`.
+        first: The header or, if there is none, the first row of data.
+    """
+
+    is_named: bool
+    is_split: bool
+    has_files: bool
+    even_rows: int
+    width: int
+    first: _Line
+
+
+class _CsvTable(Table):
+    def __init__(
+        self, path: str, start: str, expected: Collection[str], file_suffixes: tuple[str, ...]
+    ) -> None:
+        csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
+        self.name, self._file_suffixes = path, file_suffixes
+        self._expected = set(map(column_key, expected))
+        # The first of equally good delimiters wins.
+        delimiters = "\t" + _DELIMITERS if path.lower().endswith(".tsv") else _DELIMITERS
+        layouts = {delimiter: self._layout(start, delimiter) for delimiter in delimiters}
+        self.delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][:4])
+        layout = layouts[self.delimiter]
+        if not layout.is_split:
+            self.delimiter = " " if file_suffixes else delimiters[0]
+            layout = self._layout(start, " ") if file_suffixes else layout
+        self._header_line, header = layout.first
+        header = header[: _width(header)]
+        if self._has_file(header):
+            self._header_line -= 1
+            header = ["path" if self._has_file([cell]) else "target" for cell in header]
+            if sorted(header) != ["path", "target"]:
+                raise UserError(
+                    f"{path} is not a manifest. It needs rows of path,label; with other columns "
+                    "too, it needs a header that names them."
+                )
+        elif self.delimiter == " " and len(header) < layout.width and not self._count(header[:1]):
+            header.insert(0, "path")  # CelebA's header names only the attributes.
+        self.columns = [column or f"Unnamed: {index}" for index, column in enumerate(header)]
+
+    def _has_file(self, cells: list[str]) -> bool:
+        return any(cell.lower().endswith(self._file_suffixes) for cell in cells)
+
+    def _count(self, cells: list[str]) -> int:
+        """How many of the expected names are among `cells`."""
+        return len(self._expected.intersection(map(column_key, cells)))
+
+    def _layout(self, start: str, delimiter: str) -> _Layout:
+        lines = self._lines(io.StringIO(start), delimiter)
+        rows = list(itertools.islice(lines, 2 * _MAX_TITLE_ROWS)) or [(1, [""])]
+        data = next((i for i, (_, cells) in enumerate(rows) if self._has_file(cells)), None)
+        above = rows[:_MAX_TITLE_ROWS][:data]
+        widths = [_width(cells) for _, cells in rows[data:]]
+        width = max(widths, key=lambda each: (widths.count(each), each))
+        # A row with two expected names is the header even if the data has too many cells.
+        named = [row for row in above if self._count(row[1]) > 1]
+        named += [row for row in above if self._count(row[1]) and _width(row[1]) >= width]
+        full = [row for row in above if sum(map(bool, row[1])) >= max(width - 1, min(width, 2))]
+        if named or data is None:
+            first = [*named, *full, *rows][0]
+        else:
+            first = above[-1] if above and above[-1] in full else rows[data]
+        is_split = _width(first[1]) > 1
+        return _Layout(bool(named), is_split, data is not None, widths.count(width), width, first)
+
+    def _lines(self, file: IO[str], delimiter: str, **dialect: Any) -> Iterator[_Line]:
+        """Yield the number and the cells of each row that is not blank."""
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, **dialect)
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if delimiter == " ":
+                # A file's name at the start of a row may contain spaces.
+                end = next((i for i, cell in enumerate(cells, 1) if self._has_file([cell])), 1)
+                cells[:end] = [" ".join(cells[:end])]
+            if any(cells):
+                yield reader.line_num, cells
+
+    @functools.cached_property
+    def _quoting(self) -> int:
+        """Whether quotes enclose cells, or are part of the text.
+
+        Spreadsheets and pandas quote the cells of a TSV file as in CSV, but most other programs
+        do not. Quotes are text if they are unbalanced, or would merge whole rows into one.
+        """
+        if self.delimiter != "\t":
+            return csv.QUOTE_MINIMAL
+        tabs = len(self.columns) - 1
+        with open_text(self.name) as file:
+            try:
+                for line, cells in self._lines(file, "\t", strict=True):
+                    lines = [each for each in "\t".join(cells).split("\n") if each]
+                    is_merged = len(lines) > 1 or len(cells) <= tabs
+                    if is_merged and not tabs:
+                        raise UserError(
+                            f"{self.place(line)}: the quotes may enclose one text of several "
+                            "lines, or belong to several texts. Save the table as .csv or .jsonl."
+                        )
+                    if is_merged and all(each.count("\t") >= tabs for each in lines):
+                        return csv.QUOTE_NONE
+            except csv.Error:
+                return csv.QUOTE_NONE
+        return csv.QUOTE_MINIMAL
+
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+        width, line = len(self.columns), 0
+        with open_text(self.name) as file:
+            lines = self._lines(file, self.delimiter, strict=True, quoting=self._quoting)
+            try:
+                for line, cells in lines:
+                    if line <= self._header_line:
+                        continue
+                    if any(cells[width:]):
+                        raise UserError(
+                            f"{self.place(line)}: more than {width} columns. "
+                            f"Put a value that contains {self.delimiter!r} in double quotes."
+                        )
+                    yield line, dict(zip(self.columns, cells + [""] * width, strict=False))
+            except csv.Error as error:
+                raise UserError(
+                    f"{self.name} is not valid CSV after line {line}: {error}. Check its quotes."
+                ) from None
 
 
 def _width(cells: list[str]) -> int:
-    return max(index for index, cell in enumerate(cells) if cell) + 1
-
-
-def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[Row]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells):
-            yield reader.line_num, cells
+    return max((index for index, cell in enumerate(cells) if cell), default=0) + 1

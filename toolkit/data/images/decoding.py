@@ -105,6 +105,10 @@ class ImageFile:
         height, width, _ = self.to_stored().values.shape
         return height, width
 
+    def tobytes(self) -> bytes:
+        """Return the file's bytes, by which two files can be compared without decoding them."""
+        return bytes(self._data)
+
     def to_pil(self, shrink: float = 1.0) -> Image.Image:
         """Decode the image as a viewer shows it.
 

@@ -100,11 +100,8 @@ class TextFile(Source):
         for name in expected:
             # `find` refuses two columns with the same name, which the dict below would hide.
             table.find(name)
-        for line, cells in table.rows():
-            yield (
-                line,
-                {name: cell for name, cell in zip(table.columns, cells, strict=True) if name},
-            )
+        for line, record in table.rows():
+            yield line, {name: record[name] for name in record if not name.startswith("Unnamed: ")}
 
     def _objects(self) -> Iterator[Record]:
         with self._open_text() as file:

@@ -14,11 +14,11 @@ from toolkit.data.fingerprint import SMALL_BYTES, SMALL_FILE_COUNT
 from toolkit.data.images.decoding import FILE_EXTENSIONS, ImageFile
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.splits import groups_of, held_out_mask, holds_out
+from toolkit.data.targets import TargetKind
 from toolkit.utils import Registry, UserError, file_io
 
 from .base import ImageFiles, is_plain
 from .folder import read_folder
-from .label_columns import Expected, TargetKind
 from .manifest import MANIFEST_EXTENSIONS, Manifest, read_manifest
 from .screening import screen_images
 from .vectors import FilesWithVectors
@@ -130,18 +130,10 @@ def _read_csv(
         reads.peek(cfg.DATASETS, split) if (split := key.partition(".")[2]) in cfg.DATASETS else ()
     )
     key += f".{listed.index(spec)}" if spec in listed else ""
-    # A validation or test file most likely has the training file's layout, so the training file's
-    # arguments serve as defaults.
     training = (each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME))
     usual = _options(next(training, "") if split != "TRAIN" else "", "DATASETS.TRAIN.0")
-    return read_manifest(
-        path,
-        _options(spec, key),
-        targets,
-        Expected(usual.label, usual.separator, usual.images, names),
-        key=key,
-        allow_missing=cfg.DATASETS.SKIP_UNREADABLE,
-    )
+    skip = cfg.DATASETS.SKIP_UNREADABLE
+    return read_manifest(path, _options(spec, key), usual, targets, names, key, skip)
 
 
 def _is_manifest(name: str) -> bool:

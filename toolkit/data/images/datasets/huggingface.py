@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -13,11 +13,11 @@ from torch.utils.data import Dataset
 from toolkit.config import CfgNode
 from toolkit.data.images.decoding import ImageFile, UnreadableImageError, read_mask
 from toolkit.data.registry import DATASET_REGISTRY
-from toolkit.utils import require
+from toolkit.data.targets import TargetKind, Targets, read_targets, usual_columns
+from toolkit.utils import UserError, require
+from toolkit.utils.tables import Table, read_table
 
 from .base import UNLABELLED
-from .huggingface_columns import Columns, Targets
-from .label_columns import TargetKind
 from .screening import screen_images
 
 _HASHED_IMAGES = 1000
@@ -35,6 +35,8 @@ def huggingface(
     classes: Sequence[str] = (),
     caption: str | None = None,
     group: str | None = None,
+    separator: str = "",
+    uncertain: Literal[0, 1] | None = None,
     target_kind: TargetKind = "class",
     model_targets: Sequence[str] = (),
 ) -> "HuggingFaceImages":
@@ -56,6 +58,8 @@ def huggingface(
         classes: the class names for the numbers in the label column. Masks need them.
         caption: a column of text, which the dataset then gives through `caption(index)`.
         group: a column of groups. Rows with the same value stay on the same side of a split.
+        separator: the text between the labels in one cell.
+        uncertain: what -1 and missing values count as in columns of 0 and 1.
         target_kind: whether the task learns a `class`, `numbers` or `sets`. The task fills it in.
         model_targets: the names of the model's targets, if known. The task fills it in.
 
@@ -63,24 +67,74 @@ def huggingface(
         A dataset whose items are pairs of an `ImageFile` and a target.
 
     Raises:
-        ValueError: if the dataset cannot be loaded, or a split or column is missing, ambiguous or
-            holds unsuitable values.
+        ValueError: if the dataset cannot be loaded, or the split or the images are not clear.
+        UserError: if `read_targets` refuses the labels.
     """
     rows = _load(cfg, os.path.expanduser(path), split, name, revision)
-    columns = Columns(rows, f"{path} ({split})" if split else path)
-    image = columns.image(image)
-    targets = columns.targets(label, image, target_kind, classes, model_targets)
-    dataset = HuggingFaceImages(columns, image, targets)
+    table = read_table(rows, name=f"{path} ({split})" if split else path)
+    image_type = require("datasets", extra="datasets").Image
+    images = [column for column in table.columns if isinstance(rows.features[column], image_type)]
+    chosen = table.pick([image] if image else [], ("image", "img"), "ARGS.image")
+    chosen = chosen if image else [column for column in chosen if column in images] or images
+    if len(chosen) != 1 or chosen[0] not in images:
+        raise ValueError(
+            f"{table.name} has images in {', '.join(images) or 'none'} of the columns "
+            f"{', '.join(table.columns)}. Name one in ARGS.image, or convert it with cast_column."
+        )
+    labels = table.pick(label or (), (), "ARGS.label")
+    if label is None and target_kind == "class":
+        # Many datasets have no labels, so a column is not taken just for being the only one.
+        labels = usual_columns(table, table.others(chosen))
+    targets = None
+    if len(labels) == 1 and labels[0] in images:
+        if not classes:
+            raise ValueError(
+                f"the column {labels[0]} of {table.name} holds masks. List the names of their "
+                "numbers in ARGS.classes, or set ARGS.label to [] if the task needs no labels."
+            )
+        chosen += labels
+    elif target_kind != "class" or not _are_hidden(table, labels):
+        targets = read_targets(
+            table,
+            target_kind,
+            "ARGS.label",
+            label=label or (),
+            ignore=[*images, *filter(None, [caption, group])],
+            names=model_targets,
+            classes=classes,
+            separator=separator,
+            uncertain=uncertain,
+        )
+    files = rows.with_format(None).select_columns(chosen)
+    for column in chosen:
+        files = files.cast_column(column, image_type(decode=False))
+    dataset = HuggingFaceImages(files, table.name, chosen, targets, classes)
     if group is not None:
-        dataset.groups = np.array(list(map(str, columns.values(group, "group"))))
+        dataset.groups = np.array(_texts(table, group, "ARGS.group"))
     if caption is not None:
-        dataset.caption = columns.texts(caption, "caption").__getitem__
+        dataset.caption = _texts(table, caption, "ARGS.caption").__getitem__
     if cfg.DATASETS.SKIP_UNREADABLE:
         found = screen_images(
-            lambda index: dataset[index][0].to_stored(8).values.size, len(rows), columns.where, True
+            lambda index: dataset[index][0].to_stored(8).values.size, len(rows), table.name, True
         )
         return dataset.select(np.flatnonzero(found))
     return dataset
+
+
+def _are_hidden(table: Table, columns: list[str]) -> bool:
+    """Whether there are no labels. The hub marks the hidden ones of a test split with -1."""
+    cells = (record[column] for column in columns for _, record in table.rows([column]))
+    return all(cell in (None, "", UNLABELLED) for cell in cells)
+
+
+def _texts(table: Table, name: str, key: str) -> list[str]:
+    (column,) = table.pick([name], (), key)
+    texts = []
+    for number, record in table.rows([column]):
+        if record[column] is None:
+            raise UserError(f"{table.place(number)} has no {column}, which {key} needs.")
+        texts.append(table.text(number, record, column))
+    return texts
 
 
 class HuggingFaceImages(Dataset):
@@ -97,17 +151,31 @@ class HuggingFaceImages(Dataset):
     #: Set only if a caption column was named, because tasks test whether this attribute exists.
     caption: Callable[[int], str]
 
-    def __init__(self, columns: Columns, image: str, targets: Targets | None) -> None:
-        targets = targets or Targets(np.full(len(columns.rows), UNLABELLED))
-        self._where, self._image, self._mask = columns.where, image, targets.mask_column
-        self.rows = columns.undecoded([image, self._mask] if self._mask else [image])
+    def __init__(
+        self,
+        rows: Any,
+        name: str,
+        columns: Sequence[str],
+        targets: Targets | None,
+        mask_classes: Sequence[str],
+    ) -> None:
+        """`rows` holds the undecoded `columns`: that of the images, then that of masks if any."""
+        self.rows, self._where, (self._image, *masks) = rows, name, columns
+        self._mask = masks[0] if masks else None
         # Each row's number in the whole split, which messages use even after `select`.
-        self.numbers = np.arange(len(self.rows))
-        are_vectors = targets.values is not None and targets.values.ndim == 2
-        self.labels: np.ndarray | None = None if are_vectors else targets.values
-        self.targets: np.ndarray | None = targets.values if are_vectors else None
-        self.classes = [] if are_vectors else list(targets.names)
-        self.target_names = list(targets.names) if are_vectors else []
+        self.numbers = np.arange(len(rows))
+        self.labels: np.ndarray | None = None
+        self.targets: np.ndarray | None = None
+        self.classes: list[str] = []
+        self.target_names: list[str] = []
+        if masks:
+            self.classes = list(mask_classes)
+        elif targets is None:
+            self.labels = np.full(len(rows), UNLABELLED)
+        elif targets.vectors is None:
+            self.labels, self.classes = targets.labels, targets.names
+        else:
+            self.targets, self.target_names = targets.vectors[targets.labels], targets.names
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,132 +1,141 @@
-"""CSV manifests: a row for each image, with its class, its numbers or its set of labels."""
+"""Manifests: tables with a row for each image, with its class, its numbers or its labels."""
 
 import dataclasses
 import hashlib
-import logging
 import math
 import os
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from toolkit.data.images.decoding import FILE_EXTENSIONS
+from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
 from toolkit.utils import UserError
-from toolkit.utils.tables import Table, column_key, read_table
+from toolkit.utils.tables import TABLE_SUFFIXES, Table, column_key, read_table
 
 from .base import ImageFiles, PathList
-from .label_columns import LABEL_NAMES, READERS, Expected, TargetKind
 from .locating import Locator
+from .vectors import FilesWithVectors
 
-logger = logging.getLogger(__name__)
-
-MANIFEST_EXTENSIONS = (".csv", ".tsv", ".txt")
+MANIFEST_EXTENSIONS = (*TABLE_SUFFIXES, ".txt")
 
 # The names are in order of preference, spelt as `column_key` returns them.
 _PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
-_ID_NAMES = ("imagename", "imageid", "imgid", "fileid", "fname", "id", "idcode", "name")
-_GROUP_NAMES = ("group", "groupid")
+_ID_NAMES = ("imagename", "imageid", "imgid", "fileid", "fname", "id", "idcode")
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """The options for reading a CSV file of images. They are the `ARGS` of its `DATASETS` entry.
+    """The options for reading a table of images. They are the `ARGS` of its `DATASETS` entry.
 
     Attributes:
         label: the column or columns to learn.
         path: the column with each image's path or id.
-        images: the folder that those paths are relative to, if it is not the CSV file's own.
+        images: the folder that those paths are relative to, if it is not the table's own.
         group: a column of groups, such as patients. Rows with the same value stay on the same side
             of a split.
+        classes: the names of the classes, which labels that are whole numbers then count from 0.
         separator: the text between the labels in one cell.
+        uncertain: what -1 and missing values count as in columns of 0 and 1.
     """
 
     label: Sequence[str] = ()
     path: str = ""
     images: Path | None = None
     group: str = ""
+    classes: Sequence[str] = ()
     separator: str = ""
+    uncertain: Literal[0, 1] | None = None
 
 
 def read_manifest(
     file: str | os.PathLike[str],
-    options: Manifest = Manifest(),
-    kind: TargetKind = "class",
-    expected: Expected = Expected(),  # noqa: B008
-    *,
-    key: str = "DATASETS",
-    allow_missing: bool = False,
+    options: Manifest,
+    training: Manifest,
+    kind: TargetKind,
+    names: Sequence[str],
+    key: str,
+    allow_missing: bool,
 ) -> ImageFiles:
-    """Build a dataset of the images that a CSV file lists.
+    """Build a dataset of the images that a table lists.
 
     Args:
+        training: the options of the training file. A validation or test file most likely has the
+            same layout, so they supply what `options` leaves unset.
         kind: whether each image has one `class`, `numbers`, or `sets` of labels.
-        expected: what is known from the training data. It supplies what `options` leaves unset.
+        names: the names of the model's targets, if they are known.
         key: the dataset's place in the config, for messages that name an argument.
         allow_missing: keep a row whose file does not exist, instead of raising a UserError.
     """
-    names = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, *options.label, *filter(None, [options.path])]
-    table = read_table(file, names, is_data=lambda cells: bool(_image_columns(cells)))
-    path = _path_column(table, options, key)
-    group = table.index(options.group) if options.group else table.find(*_GROUP_NAMES)
-    weight = table.find("weight")
-    others = [index for index in range(len(table.columns)) if index != path]
-    others = [index for index in others if not _is_bookkeeping(table.columns[index])] or others
-    special = {group} if kind == "numbers" else {group, weight}
-    candidates = [index for index in others if index not in special] or others
-    targets = READERS[kind](table, candidates, options.label, options.separator, expected, key)
-    group = None if group in targets.columns else group
-    weight = None if weight in targets.columns else weight
+    expected = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, "name", *options.label]
+    table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
+    path = _path_column(table, options.path or table.find(training.path), key)
+    group = table.find(training.group, *GROUP_NAMES)
+    ignore = [path, *(c for c in table.columns if column_key(c) in (*_PATH_NAMES, *_ID_NAMES))]
+    if options.group:
+        (group,) = table.pick([options.group], (), f"{key}.ARGS.group")
+    if group and (options.group or table.find(training.group)):
+        ignore.append(group)
 
-    locate = Locator(table.path, options.images, expected.images, key)
-    paths, weights, groups = PathList(), array("d"), array("q")
-    for line, cells in table.rows():
-        where = f"{table.path}, line {line}"
-        paths.append(locate(where, _cell(where, cells[path], "path"), allow_missing))
-        targets.add(where, line, cells)
-        if weight is not None:
-            weights.append(_parse_weight(where, cells[weight]))
-        if group is not None:
-            groups.append(_group_number(_cell(where, cells[group], "group")))
-    if not paths:
-        raise UserError(f"{table.path} lists no images. Add rows of path,label.")
-    return targets.dataset(
-        paths, np.array(weights) if weights else None, np.array(groups) if groups else None
+    locate = Locator(table.name, options.images, training.images, key)
+    paths = PathList(locate(*cell, allow_missing) for cell in _cells(table, path))
+    # A file may give an image's labels on several rows, of which only the first is then kept.
+    hashes = np.fromiter(map(hash, paths), np.int64, len(paths))
+    targets = read_targets(
+        table,
+        kind,
+        f"{key}.ARGS.label",
+        label=options.label or (training.label if all(map(table.find, training.label)) else ()),
+        ignore=ignore,
+        names=names,
+        classes=options.classes or training.classes,
+        separator=options.separator or training.separator,
+        uncertain=training.uncertain if options.uncertain is None else options.uncertain,
+        samples=hashes.tolist() if kind == "sets" else (),
     )
-
-
-def _image_columns(cells: list[str]) -> list[int]:
-    return [index for index, cell in enumerate(cells) if cell.lower().endswith(FILE_EXTENSIONS)]
-
-
-def _path_column(table: Table, options: Manifest, key: str) -> int:
-    if options.path:
-        return table.index(options.path)
-    first = next(table.rows(), (0, []))[1]
-    with_extension = _image_columns(first)
-    choices = table.find(*_PATH_NAMES), *with_extension[:1], table.find(*_ID_NAMES)
-    found = next((index for index in choices if index is not None), None)
-    if found is not None and len(table.columns) > 1:
-        return found
-    raise UserError(
-        f"{table.path} is not a manifest. It needs rows of path,label, or a header with a column "
-        f"named `path` or `id`. If another column names the images, set {key}.ARGS.path to it."
+    weight, weights, groups = table.find("weight"), None, None
+    if weight and weight not in targets.columns:
+        weights = np.array([_weight(*cell) for cell in _cells(table, weight)])
+    if group and group not in targets.columns:
+        groups = np.array([_group_number(text) for _, text in _cells(table, group)])
+    if targets.vectors is None:
+        return ImageFiles(paths, targets.labels, targets.names, weights, groups)
+    dataset = FilesWithVectors(
+        paths, targets.labels, targets.vectors, targets.names, weights, groups
     )
+    if kind == "sets":
+        return dataset.select(np.sort(np.unique(hashes, return_index=True)[1]))
+    return dataset
 
 
-def _is_bookkeeping(name: str) -> bool:
-    """Whether a column holds another name for the image, or the row numbers that pandas writes."""
-    key = column_key(name)
-    return not name or key.startswith("unnamed") or key in (*_PATH_NAMES, *_ID_NAMES[:-1], "index")
+def _path_column(table: Table, asked: str | None, key: str) -> str:
+    if asked:
+        return table.pick([asked], (), f"{key}.ARGS.path")[0]
+    _, first = next(table.rows(), (0, {}))
+    if not first:
+        raise UserError(f"{table.name} lists no images. Add rows of path,label.")
+    with_extension = (c for c in first if str(first[c]).lower().endswith(FILE_EXTENSIONS))
+    found = table.find(*_PATH_NAMES) or next(with_extension, None) or table.find(*_ID_NAMES, "name")
+    if found is None or len(table.columns) < 2:
+        raise UserError(
+            f"{table.name} is not a manifest. It needs rows of path,label, or a header with a "
+            f"column named `path` or `id`. If another of its columns ({', '.join(table.columns)}) "
+            f"names the images, set {key}.ARGS.path to it."
+        )
+    return found
 
 
-def _cell(where: str, text: str, what: str) -> str:
-    if not text:
-        raise UserError(f"{where}: the {what} is missing. Fill it in, or delete the row.")
-    if "\n" in text or "\r" in text:
-        raise UserError(f"{where}: the {what} spans several lines. Close its quotes.")
-    return text
+def _cells(table: Table, column: str) -> Iterator[tuple[str, str]]:
+    """Yield the place and the text of each cell of a column that must be filled in."""
+    for number, record in table.rows([column]):
+        where, text = table.place(number), table.text(number, record, column)
+        if not text:
+            raise UserError(f"{where}: the {column} is missing. Fill it in, or delete the row.")
+        if "\n" in text:
+            raise UserError(f"{where}: the {column} spans several lines. Close its quotes.")
+        yield where, text
 
 
 def _group_number(name: str) -> int:
@@ -135,14 +144,10 @@ def _group_number(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(same, digest_size=8).digest(), signed=True)
 
 
-def _parse_weight(where: str, text: str) -> float:
-    try:
-        weight = float(text)
-    except ValueError:
-        weight = math.nan
-    if not 0 <= weight < math.inf:
+def _weight(where: str, text: str) -> float:
+    if not 0 <= to_number(text) < math.inf:
         raise UserError(
             f"{where}: the weight {text!r} must be a number like 0.5, and at least 0. "
             "If the column is not for sampling, rename it."
         )
-    return weight
+    return float(text)

@@ -37,24 +37,6 @@ class FilesWithVectors(ImageFiles):
         super().__init__(paths, rows, (), weights, groups)
         self.table, self.target_names = table, list(names)
 
-    @classmethod
-    def of_sets(
-        cls,
-        paths: PathList,
-        sets: Sequence[frozenset[str]],
-        names: Sequence[str],
-        weights: np.ndarray | None = None,
-        groups: np.ndarray | None = None,
-    ) -> Self:
-        row_of = {labels: row for row, labels in enumerate(dict.fromkeys(sets))}
-        column_of = {name: column for column, name in enumerate(names)}
-        table = np.zeros((len(row_of), len(names)), dtype=bool)
-        for labels, row in row_of.items():
-            table[row, [column_of[name] for name in labels]] = True
-        return cls(
-            paths, np.array([row_of[labels] for labels in sets]), table, names, weights, groups
-        )
-
     def target(self, index: int) -> np.ndarray:
         vector: np.ndarray = self.table[self.labels[index]].astype(np.float32)
         return vector
