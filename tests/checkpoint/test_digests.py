@@ -1,8 +1,11 @@
+import dataclasses
 import hashlib
+import types
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from toolkit.utils import cached, comm, digest, file_digest
 
@@ -45,3 +48,33 @@ def test_a_result_is_computed_once_and_again_if_its_file_is_damaged(tmp_path):
 def test_outputs_are_joined_in_order():
     doubled, signs = comm.gather_outputs(lambda x: (2 * x, x > 2), torch.arange(5).split(2))
     assert doubled.tolist() == [0, 2, 4, 6, 8] and signs.tolist() == [0, 0, 0, 1, 1]
+
+
+@dataclasses.dataclass
+class Sample:
+    content: object
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda array: (torch.from_numpy(array), 3),
+        lambda array: {"rows": [array]},
+        lambda array: Sample(torch.from_numpy(array)),
+        lambda array: types.SimpleNamespace(content=array),
+        Image.fromarray,
+    ],
+)
+def test_every_value_of_a_nested_sample_counts(wrap):
+    first, second = (np.zeros((100, 100), np.uint8) for _ in range(2))
+    assert digest(wrap(first)) == digest(wrap(second))
+    second[50, 50] = 1
+    assert digest(wrap(first)) != digest(wrap(second))
+
+
+def test_a_result_of_other_code_is_not_used(tmp_path):
+    def result(value, probe):
+        return cached("a", lambda: {"x": torch.tensor(value)}, tmp_path, torch.tensor(probe))["x"]
+
+    probes = [[1.0, 2.0], [1.001, 2.0], [2.0, 1.0], [2.0]]
+    assert [result(*pair) for pair in enumerate(probes)] == [0, 0, 2, 3]

@@ -3,14 +3,16 @@
 Stored runs and users' caches hold these digests, so the digest of a value must never change.
 """
 
+import dataclasses
 import hashlib
 import logging
 import os
+import pickle
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import file_io
 from .errors import RunError
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+_PROBE = "cache_probe"
+_PROBE_TOLERANCE = 0.02  # This is loose enough for bfloat16 on another device.
 
 
 def raw_bytes(tensor: "Tensor") -> memoryview:
@@ -31,26 +36,53 @@ def digest(*parts: object) -> str:
     """Hash tensors and other values, for example to name or validate a cache.
 
     Args:
-        *parts: The values, in order. A tensor or a NumPy array is hashed by its dtype, shape and
-            contents, whatever its device. `bytes` and a `memoryview` are hashed as they are.
-            Anything else is hashed by its `repr`, which must be complete and the same in every
-            process. Pass each tensor as a part of its own, since a list's `repr` abbreviates it.
+        *parts: The values, in order, which may be nested in lists, tuples, dicts and dataclasses. A
+            tensor or a NumPy array is hashed by its dtype, shape and contents, whatever its device,
+            and an object with a method `tobytes`, such as an image, by those bytes. Anything else
+            that is not a number, a text or a path is pickled.
 
     Returns:
         The first 32 hexadecimal digits of a SHA-256 hash.
     """
-    # A value can only be a tensor or an array once its library has been imported.
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     hasher = hashlib.sha256()
     for part in parts:
-        if torch and isinstance(part, torch.Tensor):
-            hasher.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            part = raw_bytes(part)
-        elif numpy and isinstance(part, numpy.ndarray):
-            hasher.update(f"{part.dtype}{part.shape}".encode())
-            part = part.tolist() if part.dtype.hasobject else part.tobytes()
-        hasher.update(part if isinstance(part, bytes | memoryview) else ascii(part).encode())
+        for content in _contents(part):
+            hasher.update(content.encode() if isinstance(content, str) else content)
     return hasher.hexdigest()[:32]
+
+
+def _contents(value: Any) -> list[str | bytes | memoryview]:
+    # A value can only be a tensor or an array once its library has been imported.
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if isinstance(value, bytes | memoryview):
+        return [value]
+    if torch and isinstance(value, torch.Tensor):
+        return [f"{value.dtype}{tuple(value.shape)}", raw_bytes(value.to_dense())]
+    if numpy and isinstance(value, numpy.ndarray):
+        content = digest(value.tolist()) if value.dtype.hasobject else value.tobytes()
+        return [f"{value.dtype}{value.shape}", content]
+    if _is_plain(value):
+        return [ascii(value)]
+    if entries := _entries(value):
+        return [digest(entry) for entry in entries]
+    return [value.tobytes() if hasattr(value, "tobytes") else pickle.dumps(value)]
+
+
+def _entries(value: Any) -> Sequence[object] | None:
+    """Return what a container holds, or None if `value` is not a container."""
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return value if isinstance(value, list | tuple) else None
+
+
+def _is_plain(value: object) -> bool:
+    """Whether the `repr` of `value` is complete, and the same in every process."""
+    if isinstance(value, str | bytes | int | float | Path | None):
+        return True
+    entries = _entries(value)
+    return entries is not None and all(map(_is_plain, entries))
 
 
 def file_digest(path: str | os.PathLike[str]) -> str:
@@ -67,7 +99,10 @@ def file_digest(path: str | os.PathLike[str]) -> str:
 
 
 def cached(
-    key: str, compute: Callable[[], dict[str, "Tensor"]], folder: Path | None = None
+    key: str,
+    compute: Callable[[], dict[str, "Tensor"]],
+    folder: Path | None = None,
+    probe: "Tensor | None" = None,
 ) -> dict[str, "Tensor"]:
     """Return the tensors that are cached under `key`, or else compute and cache them.
 
@@ -78,6 +113,8 @@ def cached(
         key: A `digest` of everything that the result depends on.
         compute: Returns tensors on the CPU by name, the same on every rank.
         folder: Where the file `KEY.npz` is kept. The default is `file_io.cache_dir()`.
+        probe: A network's output for a fixed input, because no key can cover the network's code.
+            The file is used only if the probe that was stored in it is the same but for rounding.
 
     Returns:
         The result of `compute`, from this call or an earlier one.
@@ -93,14 +130,21 @@ def cached(
             tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         tensors = {}
-    if all(comm.all_gather(bool(tensors))):
+    probe = torch.zeros(()) if probe is None else probe.float().cpu()
+    stored = tensors.pop(_PROBE, None)
+    is_current = (
+        stored is not None
+        and stored.shape == probe.shape
+        and bool((stored - probe).norm() <= _PROBE_TOLERANCE * probe.norm())
+    )
+    if all(comm.all_gather(is_current)):
         logger.info("Read %s from the cache.", path)
         return tensors
     tensors = compute()
     if comm.get_local_rank() == 0:
         try:
             with file_io.atomic_write(path) as file:
-                np.savez(file, allow_pickle=False, **{k: v.numpy() for k, v in tensors.items()})
+                np.savez(file, **tensors, **{_PROBE: probe})
             logger.info("Cached the result as %s.", path)
         except RunError as error:
             logger.warning("%s Going on without the cache.", error)

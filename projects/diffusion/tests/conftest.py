@@ -61,7 +61,7 @@ def pretrained():
         try:
             return function()
         except UserError as error:
-            if "Cannot load the pretrained" not in str(error) and "extra" not in str(error):
+            if "cannot load" not in str(error) and "extra" not in str(error):
                 raise
             pytest.skip(str(error))
 

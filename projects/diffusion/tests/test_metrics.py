@@ -39,7 +39,7 @@ def test_the_cache_follows_pixels_and_extractor(cache):
     def mean(images, size=2):
         extractor = Pixels(size)
         extractor.register_forward_hook(lambda *_: calls.append(1))
-        return reference_statistics(extractor, lambda: [images]).mean
+        return reference_statistics(extractor, lambda: [images], torch.ones(1)).mean
 
     assert torch.equal(mean(IMAGES), mean(IMAGES)) and len(calls) == 1
     (file,) = cache.glob("fid/*.npz")

@@ -8,7 +8,6 @@ from pytest import approx
 
 from toolkit_diffusion.noise import SampleNoise
 from toolkit_diffusion.samplers import (
-    DpmSolver2M,
     DpmSolver2MSde,
     DpmSolver2SAncestral,
     DpmSolver3MSde,
@@ -16,6 +15,7 @@ from toolkit_diffusion.samplers import (
     EulerAncestral,
     Heun,
     LinearMultistep,
+    dpmpp_2m,
     karras_sigmas,
     lms_coefficients,
 )
@@ -24,8 +24,8 @@ SAMPLERS = [
     Euler(),
     Heun(),
     LinearMultistep(),
-    DpmSolver2M(),
-    DpmSolver2M("heun"),
+    dpmpp_2m(),
+    dpmpp_2m("heun"),
     EulerAncestral(),
 ]
 STOCHASTIC = [

@@ -188,11 +188,11 @@ def test_classes_need_labels(train, photos):
 
 def test_captions_and_sources_are_found_or_named(photos, tmp_path):
     Image.new("L", (4, 4)).save(tmp_path / "cat.v2.png")
-    with pytest.raises(UserError, match=r"Write one in cat\.v2\.txt"):
+    with pytest.raises(UserError, match=r"has no caption .*cat\.v2"):
         CaptionedImages(tmp_path)
     (tmp_path / "cat.v2.txt").write_bytes("\ufeffa café\r\ncat\r\n".encode())
     assert CaptionedImages(tmp_path).caption(0) == "a café cat"
-    with pytest.raises(UserError, match=r"cat\.v2\.\*, but there are 0"):
+    with pytest.raises(UserError, match=r"has no source .*cat\.v2\.\*"):
         PairedImages(tmp_path, photos)
 
 

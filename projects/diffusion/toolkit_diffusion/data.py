@@ -1,6 +1,5 @@
 """Datasets of images with their conditions: labels, captions and source images."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,17 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
-from toolkit.data import DATASET_REGISTRY, ImageFile, ImageFiles, ImageSpec, find_images, read_image
-from toolkit.utils import UserError, file_io, seeding
+from toolkit.data import (
+    DATASET_REGISTRY,
+    ImageFile,
+    ImageFiles,
+    ImageSpec,
+    find_files,
+    find_images,
+    pair_by_stem,
+    read_image,
+)
+from toolkit.utils import file_io, seeding
 
 Batch = Mapping[str, Any]
 """A dict that describes B samples, with any of the keys `image`, `source`, `label` and `text`.
@@ -101,7 +109,9 @@ class CaptionedImages(AnnotatedImages):
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
-        self.captions = [_read_caption(Path(path)) for path in self.paths]
+        files = pair_by_stem(self.paths, root, find_files(root, [".txt"]), root, required="caption")
+        texts = (file_io.read_text(path, MAX_CAPTION_BYTES) for path in files.values())
+        self.captions = [" ".join(text.split()) for text in texts]
 
     def caption(self, index: int) -> str:
         """Return the caption of an image, with its whitespace collapsed to single spaces."""
@@ -122,30 +132,9 @@ class PairedImages(AnnotatedImages):
 
     def __init__(self, root: Path, sources: Path) -> None:
         super().__init__(root)
-        found = defaultdict(list)
-        for path in find_images(sources):
-            found[_relative_stem(path, sources)].append(path)
-        self.sources = []
-        for path in self.paths:
-            stem = _relative_stem(path, root)
-            if len(found[stem]) != 1:
-                raise UserError(
-                    f"{path} needs one source image, {sources / stem}.*, but there are "
-                    f"{len(found[stem])}."
-                )
-            self.sources.append(found[stem][0])
+        pairs = pair_by_stem(self.paths, root, find_images(sources), sources, required="source")
+        self.sources = list(pairs.values())
 
     def source(self, index: int) -> Image.Image:
         """Return the source image that belongs to an image."""
         return read_image(self.sources[index])
-
-
-def _read_caption(image: Path) -> str:
-    for suffix in ".txt", ".TXT":
-        if image.with_suffix(suffix).is_file():
-            return " ".join(file_io.read_text(image.with_suffix(suffix), MAX_CAPTION_BYTES).split())
-    raise UserError(f"{image} has no caption. Write one in {image.with_suffix('.txt').name}.")
-
-
-def _relative_stem(path: str, root: Path) -> Path:
-    return Path(path).relative_to(root).with_suffix("")

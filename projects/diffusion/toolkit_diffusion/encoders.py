@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.modeling import hub
 from toolkit.utils import Registry
 
 from .data import Batch
-from .pretrained import VisionTransformer, from_pretrained, frozen_model
+from .pretrained import VisionTransformer, frozen_model, library
 
 
 class Encoder(Protocol):
@@ -55,7 +56,7 @@ class TextEncoder:
         self, model: str = "sentence-transformers/all-MiniLM-L6-v2", max_tokens: int = 77
     ) -> None:
         self.network = frozen_model(model, "text_model")
-        self.tokenizer = from_pretrained("AutoTokenizer", model)
+        self.tokenizer = hub.load(library().AutoTokenizer, model)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.width, self.max_tokens = self.network.config.hidden_size, max_tokens

@@ -34,6 +34,7 @@ from .metrics import (
     Extractor,
     FidEvaluator,
     Statistics,
+    extract,
     read_statistics,
     reference_statistics,
 )
@@ -65,10 +66,6 @@ class GenerativeTask(ImageTask):
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
         self.reads: set[str] = {"label"} if self.classes else set()
-        # The extractor is kept in a dict. As an attribute it would be a submodule, and so would be
-        # saved in every checkpoint.
-        self._extractors: dict[str, Extractor] = {}
-        self._supplied: Statistics | None = None
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         """Generate a batch of samples.
@@ -250,8 +247,7 @@ class GenerativeTask(ImageTask):
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
             datasets = {Path(self.cfg.FID.STATISTICS).stem: None}
         if datasets and not self.cfg.TEST.EVALUATORS:
-            # Build the extractor now, so that a mistake in the FID keys shows before training.
-            self._extractor()
+            self._supplied_statistics()  # A mistake in the FID keys should show before training.
         return datasets
 
     def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
@@ -304,7 +300,7 @@ class GenerativeTask(ImageTask):
             evaluators = self.build_evaluators(name, dataset, output_dir)
         else:
             reference = functools.partial(self._reference, dataset, plan)
-            extractor = self._extractor().to(self.device)
+            extractor = self._extractor.to(self.device)
             evaluators = self._evaluators = [FidEvaluator(extractor, reference, self.classes)]
         for evaluator in evaluators:
             evaluator.reset()
@@ -319,22 +315,28 @@ class GenerativeTask(ImageTask):
             gallery.save(output_dir / name / "samples.png")
         return collect_metrics(evaluators)
 
+    # Unlike an attribute, a cached property does not become a submodule that checkpoints save.
+    @functools.cached_property
     def _extractor(self) -> Extractor:
-        if not self._extractors:
-            with seeding.isolated_rng(0):
-                extractor = self.build(EXTRACTOR_REGISTRY, self.cfg.FID.EXTRACTOR, "FID.EXTRACTOR")
-            self._extractors["fid"] = extractor.eval().requires_grad_(False).to(self.device)
-            if self.cfg.FID.STATISTICS:
-                self._supplied = self._supplied_statistics(extractor)
-        return self._extractors["fid"]
+        with seeding.isolated_rng(0):
+            extractor = self.build(EXTRACTOR_REGISTRY, self.cfg.FID.EXTRACTOR, "FID.EXTRACTOR")
+        return extractor.eval().requires_grad_(False)
 
-    def _supplied_statistics(self, extractor: Extractor) -> Statistics:
+    def _probe_extractor(self) -> Tensor:
+        """Return the features (1, D) of one fixed image."""
+        image = to_uint8(SampleNoise(0, [0], self.shape, self.device)())
+        return extract(self._extractor.to(self.device), image)
+
+    def _supplied_statistics(self) -> Statistics | None:
+        """Read `FID.STATISTICS`, if that is set, and check that they suit the extractor."""
+        width = self._probe_extractor().shape[1]
+        if not self.cfg.FID.STATISTICS:
+            return None
         statistics = read_statistics(self.cfg.FID.STATISTICS)
-        blank = torch.zeros(1, *self.shape, dtype=torch.uint8, device=self.device)
-        if (width := extractor(blank).shape[1]) != len(statistics.mean):
+        if width != len(statistics.mean):
             raise UserError(
-                f"FID.STATISTICS describes {len(statistics.mean)} features, but {extractor.name} "
-                f"gives {width}. Set FID.EXTRACTOR to the one that made the file."
+                f"FID.STATISTICS describes {len(statistics.mean)} features, but "
+                f"{self._extractor.name} gives {width}. Set FID.EXTRACTOR to the file's extractor."
             )
         return statistics
 
@@ -342,7 +344,8 @@ class GenerativeTask(ImageTask):
         def pixels() -> Iterator[Tensor]:
             return (to_uint8(images) for images, _ in image_eval_batches(dataset, plan, self.spec))
 
-        return self._supplied or reference_statistics(self._extractor(), pixels)
+        supplied = self._supplied_statistics()
+        return supplied or reference_statistics(self._extractor, pixels, self._probe_extractor())
 
 
 def require_indexed(dataset: Any, key: str) -> None:

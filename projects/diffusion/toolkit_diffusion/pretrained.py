@@ -6,30 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.utils import UserError, require
+from toolkit.modeling import hub
+from toolkit.utils import require
 
 
-def from_pretrained(loader: str, name: str, **options: Any) -> Any:
-    """Call `transformers.<loader>.from_pretrained(name)`, without running the model's own code."""
-    transformers = require("transformers", extra="diffusion")
-    try:
-        return getattr(transformers, loader).from_pretrained(
-            name, trust_remote_code=False, **options
-        )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load the pretrained model {name}: {reason} Give a Hugging Face name or the "
-            "folder of a saved model."
-        ) from None
+def library() -> Any:
+    return require("transformers", extra="diffusion")
 
 
 def frozen_model(name: str, tower: str) -> Any:
     """Load a model frozen and in eval mode, keeping only `tower` of CLIP or the encoder of T5."""
-    model = from_pretrained("AutoModel", name, dtype=torch.float32)
+    model, _ = hub.load_model(library().AutoModel, name, _is_unused, dtype=torch.float32)
     if getattr(model.config, "is_encoder_decoder", False):
         model = model.get_encoder()
     return getattr(model, tower, model).eval().requires_grad_(False)
+
+
+def _is_unused(tensor: str) -> bool:
+    return "pooler" in tensor or tensor.startswith("decoder.")
 
 
 class VisionTransformer(nn.Module):
@@ -51,7 +45,7 @@ class VisionTransformer(nn.Module):
         if size < patch or size % patch:
             raise ValueError(f"size must be a multiple of {patch}, the patch size of {name}")
         self.width: int = self.network.config.hidden_size
-        processor = from_pretrained("AutoImageProcessor", name)
+        processor = hub.load(library().AutoImageProcessor, name)
         self.register_buffer("mean", torch.tensor(processor.image_mean)[:, None, None])
         self.register_buffer("std", torch.tensor(processor.image_std)[:, None, None])
 

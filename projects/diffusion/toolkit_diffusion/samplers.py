@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, Protocol
+from typing import Literal
 
+import numpy as np
 import torch
-from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from toolkit.utils import Registry
@@ -18,17 +18,7 @@ Noise = Callable[[], Tensor]
 """A function that returns new standard normal noise, in the shape of the batch, on each call."""
 
 
-class Sampler(Protocol):
-    """Denoises `x` from the level `sigmas[0]` through the other levels, of which the last is 0.
-
-    A sampler must draw random numbers only from `noise`, so that a sample does not depend on its
-    batch.
-    """
-
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor: ...
-
+Sampler = Callable[[Denoise, Tensor, Sequence[float], Noise], Tensor]
 
 DIFFUSION_SAMPLER_REGISTRY = Registry("diffusion sampler")
 """The choices for `SAMPLING.SAMPLER`.
@@ -131,14 +121,10 @@ class EulerAncestral:
 
 def lms_coefficients(nodes: Sequence[float], target: float) -> list[float]:
     """The integral of each node's Lagrange basis polynomial, from `nodes[0]` to `target`."""
-    coefficients = []
-    for node in nodes:
-        basis = Polynomial([1])
-        for other in nodes:
-            if other != node:
-                basis *= Polynomial([nodes[0] - other, 1]) / (node - other)
-        coefficients.append(float(basis.integ()(target - nodes[0])))
-    return coefficients
+    # The coefficients are those that integrate each power below `len(nodes)` exactly.
+    offsets, powers = np.array(nodes) - nodes[0], np.arange(1, len(nodes) + 1)
+    integrals = (target - nodes[0]) ** powers / powers
+    return np.linalg.solve(np.vander(offsets, increasing=True).T, integrals).tolist()
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="lms")
@@ -169,34 +155,6 @@ class LinearMultistep:
             slopes = [_slope(denoise, x, sigma), *slopes][: self.order]
             for weight, slope in zip(lms_coefficients(nodes, target), slopes, strict=True):
                 x = x + weight * slope
-        return x
-
-
-@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m")
-@dataclass
-class DpmSolver2M:
-    """DPM-Solver++ 2M (Lu et al., 2022), which is of second order at one network call a step.
-
-    Args:
-        form: The form of the second-order correction.
-    """
-
-    form: Literal["midpoint", "heun"] = "midpoint"
-
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor:
-        previous: tuple[Tensor, float] | None = None
-        for sigma, target in pairwise(sigmas):
-            clean = _denoised(denoise, x, sigma)
-            if target == 0:
-                return clean
-            share, length = 1 - target / sigma, math.log(sigma / target)
-            x = x + share * (clean - x)
-            if previous is not None:
-                weight = share / 2 if self.form == "midpoint" else 1 - share / length
-                x = x + weight * length / previous[1] * (clean - previous[0])
-            previous = clean, length
         return x
 
 
@@ -249,8 +207,9 @@ class _MultistepSde(_Stochastic):
             x = x - math.expm1(-decay) * (clean - x)
             if past:
                 x = x + self.correction(clean, [(old, span / length) for old, span in past], decay)
-            fresh = target * math.sqrt(-math.expm1(-2 * self.eta * length))
-            x = x + self.noise_scale * fresh * noise()
+            if self.eta:
+                fresh = target * math.sqrt(-math.expm1(-2 * self.eta * length))
+                x = x + self.noise_scale * fresh * noise()
             past = [(clean, length), *past[:1]]
         return x
 
@@ -285,6 +244,16 @@ class DpmSolver2MSde(_MultistepSde):
         previous, ratio = past[0]
         weight = -math.expm1(-decay) / 2 if self.form == "midpoint" else _heun_weight(decay)
         return weight / ratio * (clean - previous)
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register()
+def dpmpp_2m(form: Literal["midpoint", "heun"] = "midpoint") -> Sampler:
+    """DPM-Solver++ 2M (Lu et al., 2022), which is of second order at one network call a step.
+
+    Args:
+        form: The form of the second-order correction.
+    """
+    return DpmSolver2MSde(eta=0, form=form)
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")

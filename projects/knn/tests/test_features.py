@@ -80,18 +80,17 @@ def test_cache_follows_files(data, extracts, tmp_path):
     assert extracts(files)
 
 
-def test_damaged_cache_is_replaced(data, extracts, tmp_path, caplog):
+def test_damaged_cache_is_replaced(data, extracts, tmp_path):
     extracts(data)
     (file,) = (tmp_path / "cache").iterdir()
     file.write_bytes(file.read_bytes()[:300])
     assert [extracts(data), extracts(data)] == [True, False]
-    assert "damaged" in caplog.text
 
 
 def test_unwritable_cache_is_only_a_warning(data, extracts, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file is in the way")
     assert extracts(data)
-    assert "KNN.CACHE_DIR" in caplog.text
+    assert "without the cache" in caplog.text
 
 
 def test_features_that_are_not_finite_are_refused(model, data, extracts):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from toolkit.data import ImageSpec
 from toolkit.engine import load_task
 from toolkit.modeling import forward_features
-from toolkit.utils import Registry, UserError, digest, file_io, require
+from toolkit.utils import Registry, UserError, file_io, require
 
 from ..pretrained import VisionTransformer
 
@@ -37,10 +37,6 @@ class Extractor(nn.Module):
     def classify(self, images: Tensor) -> Tensor:
         """Map uint8 images (B, C, H, W) to indices (B,) into `classes`."""
         raise NotImplementedError
-
-    def fingerprint(self) -> bytes:
-        """Return a digest of the name, layers and weights, which keys the cached statistics."""
-        return digest(self.name, str(self), *self.state_dict().values()).encode()
 
 
 @EXTRACTOR_REGISTRY.register(name="inception")
@@ -130,9 +126,6 @@ class Classifier(Extractor):
         self.name = task.cfg.MODEL.NAME.rpartition("/")[2].lower()
         self.network, self.classes = task.model, task.info["classes"]
         self.spec = ImageSpec.from_info(task.info)
-
-    def extra_repr(self) -> str:
-        return str(self.spec)
 
     def forward(self, images: Tensor) -> Tensor:
         return forward_features(self.network, self._prepare(images)).embedding

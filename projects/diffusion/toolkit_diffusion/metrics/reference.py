@@ -1,7 +1,5 @@
 """The statistics of real images: read from a `.npz` file, or computed once and cached as one."""
 
-import hashlib
-import logging
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,12 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.utils import UserError, comm, file_io
+from toolkit.utils import UserError, cached, comm, digest, file_io
 
 from .distances import Statistics
 from .extractors import Extractor
-
-logger = logging.getLogger(__name__)
 
 
 def read_statistics(path: str | Path) -> Statistics:
@@ -48,70 +44,35 @@ def read_statistics(path: str | Path) -> Statistics:
     return Statistics(torch.from_numpy(mean), torch.from_numpy(covariance), rows)
 
 
-def write_statistics(statistics: Statistics, path: Path) -> None:
-    """Write `statistics` to `path` atomically, as a `.npz` file that `read_statistics` reads."""
-    extra = {} if statistics.features is None else {"features": statistics.features.numpy()}
-    with file_io.atomic_write(path) as file:
-        np.savez(
-            file,
-            mu=statistics.mean.numpy(),
-            sigma=statistics.covariance.numpy(),
-            allow_pickle=False,
-            **extra,
-        )
-
-
 def extract(extractor: Extractor, pixels: Tensor) -> Tensor:
     """Return features on the CPU. They are always float32, so that runs' scores are comparable."""
     with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
         return extractor(pixels).float().cpu()
 
 
-def gather_rows(parts: list[Tensor]) -> Tensor:
-    """Every rank's parts, joined in rank order."""
-    return torch.cat([part for shard in comm.all_gather(parts) for part in shard])
-
-
 def reference_statistics(
-    extractor: Extractor, batches: Callable[[], Iterable[Tensor]]
+    extractor: Extractor, batches: Callable[[], Iterable[Tensor]], probe: Tensor
 ) -> Statistics:
     """Return the statistics of all ranks' real images, from the cache if possible.
 
-    Every rank must call this. The cache is keyed by the pixels and the extractor's weights, so it
-    cannot become stale. Reading the images to compute that key costs little compared with running a
-    network on them.
+    Every rank must call this. The cache is keyed by the pixels and the extractor's weights. Reading
+    the images to compute that key costs little compared with running a network on them.
 
     Args:
         extractor: The network that computes the features.
         batches: Returns this rank's uint8 images (B, C, H, W) in batches. It may be called twice.
+        probe: The features of a fixed image, which show whether the extractor's code has changed.
     """
-    hashes = b"".join(
-        hashlib.blake2s(repr(image.shape).encode() + image.tobytes()).digest()
-        for pixels in comm.interruptible(batches())
-        for image in pixels.cpu().numpy()
+
+    def compute() -> dict[str, Tensor]:
+        (features,) = comm.gather_outputs(lambda pixels: [extract(extractor, pixels)], batches())
+        statistics = Statistics.of(features)
+        return {"mu": statistics.mean, "sigma": statistics.covariance, "features": features}
+
+    own = "".join(
+        digest(image) for pixels in comm.interruptible(batches()) for image in pixels.cpu()
     )
-    key = hashlib.sha256(b"".join([extractor.fingerprint(), *comm.all_gather(hashes)]))
-    path = file_io.cache_dir() / "fid" / f"{key.hexdigest()[:32]}.npz"
-    cached = _read_cache(path)
-    if all(comm.all_gather(cached is not None)) and cached:  # machines may not share a cache
-        return cached
-    parts = [extract(extractor, pixels) for pixels in comm.interruptible(batches())]
-    statistics = Statistics.of(gather_rows(parts))
-    if comm.get_local_rank() == 0:
-        _write_cache(statistics, path)
-    return statistics
-
-
-def _read_cache(path: Path) -> Statistics | None:
-    try:
-        return read_statistics(path)
-    except UserError:
-        return None
-
-
-def _write_cache(statistics: Statistics, path: Path) -> None:
-    try:
-        write_statistics(statistics, path)
-        logger.info("Cached the reference statistics as %s.", path)
-    except RuntimeError as error:  # A read-only cache must not make the evaluation fail.
-        logger.warning("The reference statistics are not cached. %s", error)
+    images = "".join(comm.all_gather(own))
+    key = digest(extractor.name, *extractor.state_dict().values(), images)
+    arrays = cached(key, compute, file_io.cache_dir() / "fid", probe)
+    return Statistics(arrays["mu"], arrays["sigma"], arrays["features"])
