@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from . import signals
 from .errors import Preempted, UserError
+from .tree import map_tensors, tensors_in
 
 __all__ = [
     "all_gather",
@@ -152,9 +153,25 @@ def all_gather_with_grad(tensor: torch.Tensor) -> torch.Tensor:
         The rows of all ranks in rank order, of shape (sum of N, ...).
     """
     global gathers_with_grad
-    if not torch.compiler.is_compiling():
+    if not (_alone or torch.compiler.is_compiling()):
         gathers_with_grad += 1
     gathered: torch.Tensor = tensor if get_world_size() == 1 else _Gather.apply(tensor)
+    return gathered
+
+
+def all_gather_tensors(tree: T, device: torch.device) -> list[T]:
+    """Like `all_gather`, but the tensors in `tree` travel between devices, without gradients."""
+    if get_world_size() == 1:
+        return [tree]
+    outlines = all_gather(map_tensors(lambda tensor: tensor.detach().to("meta"), tree))
+    flat = [each.detach().to(device).contiguous().view(-1) for each in tensors_in(tree)]
+    # A tensor of one element can count as contiguous with a stride that `view` refuses.
+    own = [each.as_strided(each.shape, (1,)).view(torch.uint8) for each in flat]
+    received = _Gather.apply(torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *own]))
+    parts = iter(received.split([outline.nbytes for outline in tensors_in(outlines)]))
+    gathered: list[T] = map_tensors(
+        lambda outline: next(parts).clone().view(outline.dtype).view(outline.shape), outlines
+    )
     return gathered
 
 

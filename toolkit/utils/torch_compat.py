@@ -5,7 +5,8 @@ Everything here is tested on the oldest and the newest torch that the toolkit su
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -121,6 +122,12 @@ def pose_as_rank(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
+def collectives_so_far() -> int:
+    """Return how many collective operations this rank has begun in torch's default group."""
+    world: Any = dist.group.WORLD
+    return int(world._get_sequence_number_for_group()) if dist.is_initialized() else 0
+
+
 def broadcast_coalesced(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
     """Overwrite `tensors` with those of rank 0, packed into messages of about `bucket_bytes`."""
     world: Any = dist.group.WORLD
@@ -140,6 +147,68 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.intercept(func, args, kwargs or {})
+
+
+# torch leaves this dispatch key to other libraries. It comes before autocast and autograd.
+_INTERCEPTION = "DeferredInit"
+_INTERCEPTION_KEY = torch._C._dispatch_key_parse(_INTERCEPTION)
+
+Handlers = Mapping[str, Callable[..., Any]]
+
+_active_handlers: list[Handlers] = []
+_registered: dict[str, torch.library.Library] = {}
+
+
+@contextlib.contextmanager
+def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
+    """Offer this thread's calls of some operators to `handlers`, before autocast and autograd.
+
+    Unlike a `TorchFunctionMode`, this changes nothing for other operators, which do not even pass
+    through Python.
+
+    Args:
+        handlers: functions by the name of an `aten` operator, such as `conv2d.padding`. Each gets
+            the operator's arguments, and returns its result, or None to leave the call to torch.
+        often: keep the operators registered after the block, which makes the next one cheap.
+    """
+    _pass_over_other_operators()
+    new = handlers.keys() - _registered.keys()
+    _registered.update({name: _register(name) for name in new})
+    _active_handlers.append(handlers)
+    try:
+        with torch._C._IncludeDispatchKeyGuard(_INTERCEPTION_KEY):
+            yield
+    finally:
+        _active_handlers.pop()
+        if not often:
+            for name in new:
+                _registered.pop(name)._destroy()
+
+
+@functools.cache
+def _pass_over_other_operators() -> torch.library.Library:
+    library = torch.library.Library("_", "IMPL", _INTERCEPTION)
+    library.fallback(torch.library.fallthrough_kernel)
+    return library
+
+
+def _register(name: str) -> torch.library.Library:
+    function, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, function), overload or "default")
+    own_key = torch._C.DispatchKeySet(_INTERCEPTION_KEY)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        for handlers in _active_handlers:
+            if name in handlers:
+                with torch._C._ExcludeDispatchKeyGuard(own_key):
+                    result = handlers[name](*args, **kwargs)
+                if result is not None:
+                    return result
+        return operator.redispatch(keys - own_key, *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL", _INTERCEPTION)
+    library.impl(name, kernel, with_keyset=True)
+    return library
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
@@ -162,7 +231,7 @@ def records_plain_autograd() -> bool:
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        and not torch._C._len_torch_dispatch_stack()
+        and not _python_dispatch.is_in_torch_dispatch_mode()
         and not torch.jit.is_tracing()
     )
 
@@ -183,6 +252,27 @@ def operator_arguments(operator: Any) -> list[Any]:
 def times_written(tensor: torch.Tensor) -> int:
     """Return the tensor's version counter, which every in-place operation increases."""
     return tensor._version
+
+
+class WatchedTensor(torch.Tensor):
+    """A class to assign to a tensor's `__class__`, to learn if code goes behind autograd's back.
+
+    The tensor's `on_access()` is called before a hook is put on it, and before `data` or `grad_fn`
+    is used. Operators treat it as a plain tensor, and return plain tensors.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    on_access: Callable[[], None]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("data", "grad_fn", "register_hook", "retain_grad"):
+            self.on_access()
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            self.on_access()
+        super().__setattr__(name, value)
 
 
 def offset_in_file(tensor: torch.Tensor) -> int:

@@ -19,24 +19,32 @@ def target_key(batch: Mapping[str, Any]) -> str | None:
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """Return a copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
-    return _map(function, torch.is_tensor, tree)
+    return map_leaves(function, torch.is_tensor, tree)
 
 
-def _map(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], tree: Any) -> Any:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Return the tensors of `tree`, in the order in which `map_tensors` visits them."""
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, tree)
+    return tensors
+
+
+def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], tree: Any) -> Any:
+    """Like `map_tensors`, for the outermost parts of `tree` that `is_leaf` accepts."""
     if is_leaf(tree):
         return function(tree)
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
         for key, value in tree.items():
-            mapped[key] = _map(function, is_leaf, value)
+            mapped[key] = map_leaves(function, is_leaf, value)
         return mapped
     if isinstance(tree, list | tuple):
-        items = [_map(function, is_leaf, item) for item in tree]
+        items = [map_leaves(function, is_leaf, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         instance = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            value = _map(function, is_leaf, getattr(tree, field.name))
+            value = map_leaves(function, is_leaf, getattr(tree, field.name))
             object.__setattr__(instance, field.name, value)
         return instance
     return tree
@@ -53,4 +61,4 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(part: Any) -> Any:
         return part.to(device, non_blocking=True) if torch.is_tensor(part) else part.to(device)
 
-    return _map(move, lambda part: callable(getattr(part, "to", None)), batch)
+    return map_leaves(move, lambda part: callable(getattr(part, "to", None)), batch)
