@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from .device import CPU
-
 TARGET_KEYS = ("targets", "labels", "target", "label")
 
 
@@ -55,7 +53,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     An object that has a `to` method, such as a PackedSequence, is moved with that method.
     """
-    if device == CPU:
+    if device == torch.device("cpu"):
         return batch
 
     def move(part: Any) -> Any:
