@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ __all__ = [
     "atomic_write",
     "cache_dir",
     "local_path",
+    "new_folder",
     "open_text",
     "read_text",
     "write_text",
@@ -248,6 +250,34 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         with contextlib.suppress(OSError):
             temporary.unlink()
     _sync_folder(path.parent)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Make a temporary folder that becomes `path` once it is complete.
+
+    Args:
+        path: The folder to create. If it exists, it must be empty.
+
+    Yields:
+        The folder to fill. It is removed if the block raises an error.
+
+    Raises:
+        UserError: If `path` exists and is not an empty folder.
+        RunError: If the folder cannot be written.
+    """
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists and is not an empty folder. Choose another.")
+    parent = path.absolute().parent
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(TEMPORARY_SUFFIX, ".", parent) as scratch:
+            draft = Path(scratch, "folder")  # Only its owner may read `scratch` itself.
+            draft.mkdir()
+            yield draft
+            draft.replace(path.absolute())
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

@@ -1,8 +1,6 @@
 """`toolkit export --format transformers`: a folder for `pipeline` and `from_pretrained`."""
 
 import copy
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch import nn
 
 from toolkit.engine import EXPORT_REGISTRY
 from toolkit.tasks import Task
-from toolkit.utils import RunError, UserError
+from toolkit.utils import RunError, UserError, file_io
 
 from .data.labelled import framed
 from .models import hub
@@ -55,20 +53,11 @@ def write_transformers(task: Task, path: Path, /) -> float:
     """
     if not isinstance(task, TextTask):
         raise UserError(f"--format transformers is for text tasks, not for {task.cfg.TASK.NAME}.")
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} exists and is not an empty folder. Choose another --output.")
-    try:
-        path.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.absolute().parent) as scratch:
-            folder = os.path.join(scratch, "model")
-            with hub.quiet():
-                _model_of(task).save_pretrained(folder)
-                _tokenizer_of(task).save_pretrained(folder)
-            gap = _difference(task, folder)
-            os.replace(folder, path.absolute())
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
-    return gap
+    with file_io.new_folder(path) as folder:
+        with hub.quiet():
+            _model_of(task).save_pretrained(folder)
+            _tokenizer_of(task).save_pretrained(folder)
+        return _difference(task, str(folder))
 
 
 def _model_of(task: TextTask) -> Any:

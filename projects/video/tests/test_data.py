@@ -1,4 +1,5 @@
 import dataclasses
+import hashlib
 import json
 import shutil
 import struct
@@ -12,7 +13,7 @@ from PIL import Image
 from toolkit.utils import UserError
 from toolkit_video.base import Base
 from toolkit_video.cache import EncodedClips, Settings, encode_folder
-from toolkit_video.clips import BrokenClip, find_clips, read_picture
+from toolkit_video.clips import find_clips, read_picture
 from toolkit_video.codec import build_codec
 from toolkit_video.moving import MovingImages
 
@@ -88,7 +89,7 @@ def test_captions_as_editors_save_them(tmp_path, write_video, encoding):
     (tmp_path / "A.TXT").write_bytes("un café\r\nnoir\r\n\r\n".encode(encoding))
     assert [clip.caption() for clip in find_clips(tmp_path)] == ["un café noir"]
     (tmp_path / "a.mp4.txt").write_text("tea")
-    with pytest.raises(BrokenClip, match="differ"):
+    with pytest.raises(UserError, match="differ"):
         find_clips(tmp_path)[0].caption()
 
 
@@ -97,7 +98,7 @@ def test_a_playlist_named_like_a_video_is_not_followed(tmp_path, write_video):
     (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile b.mp4\n")
     with av.open(str(tmp_path / "a.mp4")) as container:
         assert container.format.name == "concat"
-    with pytest.raises(BrokenClip):
+    with pytest.raises(UserError):
         levels(find_clips(tmp_path)[0])
 
 
@@ -210,3 +211,20 @@ def test_transparent_parts_are_white_as_in_the_core(tmp_path):
         container.mux([*stream.encode(blank), *stream.encode()])
     firsts = [next(clip.frames((8, 8), 3)) for clip in find_clips(tmp_path)]
     assert [frame.unique().tolist() for frame in firsts] == [[255], [255]]
+
+
+def test_a_cache_follows_the_tokenizer_and_one_without_that_record_stays_valid(
+    cache, base_folder, tmp_path
+):
+    base, new = shutil.copytree(base_folder, tmp_path / "base"), tmp_path / "cache"
+    settings = json.loads((shutil.copytree(cache, new) / "settings.json").read_text())
+    weights = [next((base / part).glob("*.safetensors")) for part in ("vae", "text_encoder")]
+    hashes = b"".join(hashlib.sha256(path.read_bytes()).digest() for path in weights)
+    assert settings["base"] == hashlib.sha256(b"0.18215" + hashes).hexdigest()[:32]
+    (base / "tokenizer/added_tokens.json").write_text("{}")
+    arguments = cache.parent / "videos", new, build_codec(Base.read(base), base), SETTINGS
+    with pytest.raises(UserError, match="another config or tokenizer"):
+        encode_folder(*arguments)
+    del settings["config or tokenizer"]
+    (new / "settings.json").write_text(json.dumps(settings))
+    assert encode_folder(*arguments).reused == 6

@@ -29,7 +29,7 @@ def test_an_inflated_folder_loads_as_it_was_saved(base_folder, tmp_path):
     save_folder(tmp_path / "new", model, Base.read(base_folder), base_folder)
     loaded = load_unet(tmp_path / "new")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
-    with pytest.raises(UserError, match="exists already"):
+    with pytest.raises(UserError, match="not an empty folder"):
         save_folder(tmp_path / "new", model, Base.read(base_folder), base_folder)
 
 
@@ -67,7 +67,7 @@ def test_a_pickle_that_would_run_code_is_refused(folder, tmp_path):
 
     (folder / WEIGHTS).unlink()
     torch.save({"conv_in.weight": Payload()}, folder / "unet/diffusion_pytorch_model.bin")
-    with pytest.raises(UserError, match="Cannot load"):
+    with pytest.raises(UserError, match="cannot load"):
         load_unet(folder)
     assert not (tmp_path / "ran").exists()
 
@@ -82,7 +82,7 @@ def test_damaged_weights_are_refused(folder):
     with pytest.raises(UserError, match=r"lacks 1 tensors.*conv_out\.bias"):
         load_unet(folder)
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-100])
-    with pytest.raises(UserError, match="Cannot load"):
+    with pytest.raises(UserError, match="cannot load"):
         load_unet(folder)
 
 

@@ -93,9 +93,11 @@ def test_latents_at_the_wrong_scale_are_noticed(cfg, clips, tmp_path, caplog):
     clips["video"] = [video * 0.18215 for video in clips["video"]]
     dataset = StoredLatents(cfg, write_files(tmp_path, clips), 2, scaled=True)
     assert_close(dataset[1]["latents"], clips["video"][1].float())
+    with pytest.raises(UserError, match=r"Set ARGS\.scaled to true or false"):
+        StoredLatents(cfg, tmp_path, 2)
+    small = StoredLatents(cfg, tmp_path, 2, scaled=False)
+    assert_close(small[1]["latents"], clips["video"][1].float() * 0.18215)
     assert not caplog.text
-    StoredLatents(cfg, tmp_path, 2)
-    assert "scaled false, the latents have a deviation of 0.1" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,14 @@ An inflated folder is an ordinary 2-D one plus `unet/temporal.safetensors`.
 import contextlib
 import dataclasses
 import json
-import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
+from toolkit.checkpoint import read_checkpoint
+from toolkit.modeling import hub
 from toolkit.utils import UserError, file_io, require
 
 from .unet import VideoUNet, check_config
@@ -90,20 +90,18 @@ class Base:
         return int(self.unet.get("cross_attention_dim", 1280))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
+def read_json(path: Path, kind: type = dict) -> Any:
+    with contextlib.suppress(json.JSONDecodeError):
         content = json.loads(file_io.read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Restore the file.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Restore the file.")
-    return content
+        if isinstance(content, kind):
+            return content
+    raise UserError(f"{path} is not valid JSON that holds a {kind.__name__}. Restore the file.")
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the weights to load from `folder`, preferring safetensors, then full precision."""
     for suffix in ("safetensors", "bin"):
-        files = sorted(set(folder.glob(f"*model*.{suffix}")))
+        files = sorted(folder.glob(f"*model*.{suffix}"))
         plain = [file for file in files if "." not in file.stem]
         if chosen := plain or [file for file in files if ".fp16" in file.stem]:
             return chosen
@@ -111,27 +109,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def load_part(model_class: Any, folder: Path) -> Any:
-    """Load a diffusers or transformers model in float32.
-
-    Missing tensors raise a UserError, because both libraries would only warn of them.
-    """
+    """Load a diffusers or transformers model in float32."""
     first = weight_files(folder)[0]
-    try:
-        model, report = model_class.from_pretrained(
-            folder,
-            variant="fp16" if ".fp16" in first.stem else None,
-            use_safetensors=first.suffix == ".safetensors",
-            local_files_only=True,
-            output_loading_info=True,
-        )
-    except Exception as error:  # each library and file format has error types of its own
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot load {first}: {reason} Download it again.") from error
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"{first} lacks {len(missing)} tensors that its config.json calls for, such as "
-            f"{missing[0]}. Download both again."
-        )
+    model, _ = hub.load_model(
+        model_class,
+        folder.absolute(),
+        variant="fp16" if ".fp16" in first.stem else None,
+        use_safetensors=first.suffix == ".safetensors",
+    )
     return model.float()
 
 
@@ -151,7 +136,7 @@ def load_unet(folder: str | Path, temporal: bool = True) -> VideoUNet:
     unet_class = require("diffusers", extra="video").UNet2DConditionModel
     model = VideoUNet(load_part(unet_class, folder / "unet"), temporal)
     if temporal and (folder / TEMPORAL_FILE).exists():
-        state = read_tensors(folder / TEMPORAL_FILE)
+        state = read_checkpoint(folder / TEMPORAL_FILE)
         wanted = model.split_state()[1]
         if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in wanted.items()}:
             raise UserError(
@@ -160,14 +145,6 @@ def load_unet(folder: str | Path, temporal: bool = True) -> VideoUNet:
             )
         model.unet.load_state_dict(state, strict=False)
     return model
-
-
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    safetensors = require("safetensors", extra="video")
-    try:
-        return dict(require("safetensors.torch", extra="video").load_file(path))
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Restore the file.") from None
 
 
 def save_folder(
@@ -190,14 +167,14 @@ def save_folder(
         dtype: The type in which the U-Net's weights are stored.
 
     Raises:
-        UserError: If `folder` is not empty or cannot be written, or if `source` is incomplete.
+        UserError: If `folder` is not empty, or if `source` is incomplete.
     """
     save_file = require("safetensors.torch", extra="video").save_file
     spatial, added = model.split_state()
     states = {"unet/diffusion_pytorch_model.safetensors": spatial}
     if temporal and added:
         states[TEMPORAL_FILE] = added
-    with _new_folder(folder) as draft:
+    with file_io.new_folder(folder) as draft:
         model.unet.save_config(draft / "unet")
         for name, state in states.items():
             tensors = {key: value.to("cpu", dtype).contiguous() for key, value in state.items()}
@@ -222,18 +199,3 @@ def _copy_encoders(source: Path, target: Path) -> None:
                 else:
                     index[name] = [None, None]
         file_io.write_text(target / "model_index.json", json.dumps(index, indent=2))
-
-
-@contextlib.contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists already. Remove it, or give a new folder.")
-    draft = folder.absolute().with_name(f".{folder.name}.{os.getpid()}.partial")
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        draft.replace(folder)
-    except OSError as error:
-        raise UserError(f"Cannot write {folder}: {error}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from toolkit.utils import UserError, seeding
 
-from .cache import EncodedClips
-from .clips import BrokenClip, read_picture
+from .cache import EncodedClips, differences
+from .clips import read_picture
 from .codec import Codec
 from .diffusion import Condition, hint_channels, hint_sources
 from .stored import StoredLatents
@@ -64,13 +65,15 @@ class SeededClips(Dataset[dict[str, Any]]):
     def check(self, codec: Codec) -> None:
         """Raise a UserError if the clips were encoded by another codec, or do not fit this one."""
         encoded, channels, height, width = self.form
-        if isinstance(self.source, EncodedClips) and self.source.fingerprint != codec.fingerprint:
+        if isinstance(self.source, EncodedClips) and differences(
+            self.source.settings, codec.identity
+        ):
             raise UserError(
                 f"{self.source.root} was encoded for another VAE or text encoder than those of "
                 "VIDEO.BASE. Encode it again, into a new folder, with that base."
             )
         if not encoded and (
-            channels != codec.colors or height % codec.stride + width % codec.stride
+            channels != codec.colors or height % codec.stride or width % codec.stride
         ):
             raise UserError(
                 f"{self.key} has frames of {channels}×{height}×{width}, but the model needs "
@@ -80,7 +83,7 @@ class SeededClips(Dataset[dict[str, Any]]):
 
 def _is_clip(item: Any, frames: int) -> bool:
     match item:
-        case (torch.Tensor(dtype=torch.uint8, ndim=4) as pixels, str()):
+        case (Tensor(dtype=torch.uint8, ndim=4) as pixels, str()):
             return len(pixels) == frames
     return False
 
@@ -102,11 +105,11 @@ class Batch:
         seeds: Each clip's seed (B,), on the CPU.
     """
 
-    latents: torch.Tensor
-    text: torch.Tensor
-    empty_text: torch.Tensor
-    blank: torch.Tensor
-    seeds: torch.Tensor
+    latents: Tensor
+    text: Tensor
+    empty_text: Tensor
+    blank: Tensor
+    seeds: Tensor
 
     def __getitem__(self, rows: Any) -> Self:
         """Select clips by a mask or an index tensor, which must be on the CPU."""
@@ -119,13 +122,13 @@ class Batch:
     def generators(self, purpose: str) -> list[torch.Generator]:
         return [seeding.generator(seed, purpose) for seed in self.seeds.tolist()]
 
-    def noise(self, purpose: str) -> torch.Tensor:
+    def noise(self, purpose: str) -> Tensor:
         """Noise like `latents`, independent for each frame, and the same on any device."""
         shape = self.latents.shape[1:]
         rows = [torch.randn(shape, generator=source) for source in self.generators(purpose)]
         return torch.stack(rows).to(self.latents.device, non_blocking=True)
 
-    def condition(self, spacing: int, mask: torch.Tensor | None = None) -> Condition:
+    def condition(self, spacing: int, mask: Tensor | None = None) -> Condition:
         """Return the captions and clean hint frames. `mask` (B, h, w) is true where hidden."""
         device = self.latents.device
         hints = self.latents[:, :, hint_sources(self.latents.shape[2], spacing, device)]
@@ -150,11 +153,11 @@ class Batch:
     @classmethod
     def from_pixels(
         cls,
-        pixels: torch.Tensor,
+        pixels: Tensor,
         captions: Sequence[str],
-        seeds: torch.Tensor,
+        seeds: Tensor,
         codec: Codec,
-        hidden: torch.Tensor | None = None,
+        hidden: Tensor | None = None,
     ) -> Self:
         """Encode uint8 clips (B, F, C, H, W), first greying the pixels in `hidden` (H, W)."""
         latents = codec.encode(pixels.flatten(0, 1), hidden).unflatten(0, pixels.shape[:2])
@@ -176,10 +179,10 @@ class Prompt:
     caption: str
     frames: int
     size: tuple[int, int]
-    hints: torch.Tensor | None = None
-    hidden: torch.Tensor | None = None
+    hints: Tensor | None = None
+    hidden: Tensor | None = None
 
-    def latent_mask(self, stride: int) -> torch.Tensor | None:
+    def latent_mask(self, stride: int) -> Tensor | None:
         if self.hidden is None:
             return None
         size = [side // stride for side in self.size]
@@ -208,11 +211,8 @@ def read_prompts(
         )
     if not hints:
         return [Prompt(caption, frames, size) for caption in captions]
-    try:
-        pictures = torch.stack([read_picture(Path(path), size, codec.colors) for path in hints])
-        hidden = None if mask is None else read_picture(mask, size, 1, "black")[0] > 127
-    except BrokenClip as error:
-        raise UserError(f"Give a picture file as hint or mask: {error}") from None
+    pictures = torch.stack([read_picture(Path(path), size, codec.colors) for path in hints])
+    hidden = None if mask is None else read_picture(mask, size, 1, "black")[0] > 127
     groups = pictures.split(count)
     return [
         Prompt(caption, frames, size, groups[index % len(groups)], hidden)

@@ -6,27 +6,25 @@ so an edited clip is encoded again. `index.json` is written last. It lists the u
 those that were left out.
 """
 
+import contextlib
 import dataclasses
-import hashlib
 import itertools
 import json
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch import Tensor
 
 from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import UserError, comm, file_io, require
+from toolkit.utils import UserError, digest, file_io, require
 
 from .base import read_json
-from .clips import BrokenClip, Clip, find_clips, in_groups
+from .clips import Clip, find_clips
 from .codec import Codec
+from .latents import LatentClips
 from .records import LAYOUT
-
-logger = logging.getLogger(f"toolkit.{__name__}")
 
 _FORMAT = 1
 _GROUP = 16
@@ -72,14 +70,15 @@ def encode_folder(
         raise UserError(f"--size must be a multiple of {codec.stride} for this base's VAE.")
     clips = find_clips(videos)
     if not clips:
-        problem = "holds no video files or frames" if videos.is_dir() else "is not a folder"
-        raise UserError(f"{videos} {problem}. Give a folder of videos, or of folders of frames.")
+        raise UserError(
+            f"{videos} holds no clips. Give a folder of videos, or of folders of frames."
+        )
     _open_cache(cache, codec, settings)
     report = Report()
     for clip in progress(clips):
         try:
             entry, reused = _encode_clip(clip, cache, codec, settings)
-        except BrokenClip as error:
+        except (UserError, OSError) as error:
             report.broken[clip.name] = str(error)
             continue
         if entry["frames"] < min_frames:
@@ -92,18 +91,26 @@ def encode_folder(
     return report
 
 
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """Describe each of the `wanted` settings for which a cache has recorded another value."""
+    return [
+        f"{key}: {stored[key]}, not {value}"
+        for key, value in wanted.items()
+        if stored.get(key, value) != value
+    ]
+
+
 def _open_cache(cache: Path, codec: Codec, settings: Settings) -> None:
     """Start a cache, or make sure that an earlier one was encoded in the same way."""
-    wanted = dataclasses.asdict(settings)
-    wanted |= {"size": list(settings.size), "base": codec.fingerprint, "format": _FORMAT}
+    wanted = {**vars(settings), "size": list(settings.size), **codec.identity, "format": _FORMAT}
     if (cache / "settings.json").exists():
-        found = read_json(cache / "settings.json")
-        for key, value in wanted.items():
-            if found.get(key) != value:
-                raise UserError(
-                    f"{cache} was encoded with another {key}: {found.get(key)}, not {value}. "
-                    "Give the same, or a new folder."
-                )
+        stored = read_json(cache / "settings.json")
+        if stored.get("format") != _FORMAT:
+            raise UserError(f"{cache} exists and is not a cache. Give a new folder.")
+        for change in differences(stored, wanted):
+            raise UserError(
+                f"{cache} was encoded with another {change}. Give the same, or a new folder."
+            )
     elif cache.exists() and (not cache.is_dir() or any(cache.glob("[!.]*"))):
         raise UserError(f"{cache} exists and is not a cache. Give a new folder.")
     else:
@@ -116,20 +123,18 @@ def _encode_clip(
 ) -> tuple[dict[str, Any], bool]:
     """The clip's entry in the index, and whether it was encoded before."""
     caption = clip.caption()
-    try:
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in clip.files]
-    except OSError as error:
-        raise BrokenClip(f"cannot read it: {error.strerror}") from None
-    key = hashlib.sha256(json.dumps([clip.name, caption, stamps]).encode()).hexdigest()[:32]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in clip.files]
+    key = digest(json.dumps([clip.name, caption, stamps]).encode())
     entry = {"name": clip.name, "key": key, "caption": caption}
     path = _clip_path(cache, key)
-    if count := _stored_frames(path):
-        return entry | {"frames": count}, True
+    with contextlib.suppress(UserError), _open(path) as file:  # It may be missing or truncated.
+        return entry | {"frames": file.get_slice("latents").get_shape()[0]}, True
     frames = clip.frames(settings.size, codec.colors, settings.fps)
-    groups = in_groups(itertools.islice(frames, settings.max_frames or None), _GROUP)
-    parts = [codec.encode(group).cpu() for group in groups]
+    frames, parts = itertools.islice(frames, settings.max_frames or None), []
+    while group := list(itertools.islice(frames, _GROUP)):  # A long video may not fit in memory.
+        parts.append(codec.encode(torch.stack(group)).cpu())
     if not parts:
-        raise BrokenClip("it has no frames")
+        raise UserError("it has no frames")
     _write(path, torch.cat(parts), codec.encode_text([caption])[0])
     return entry | {"frames": sum(map(len, parts))}, False
 
@@ -138,33 +143,24 @@ def _clip_path(cache: Path, key: str) -> Path:
     return cache / "clips" / f"{Path(key).name}.safetensors"
 
 
-def _write(path: Path, latents: torch.Tensor, text: torch.Tensor) -> None:
+def _write(path: Path, latents: Tensor, text: Tensor) -> None:
     tensors = {"latents": latents.cpu().contiguous(), "text": text.cpu().contiguous()}
     with file_io.atomic_write(path) as file:
         file.write(require("safetensors.torch", extra="video").save(tensors))
 
 
-def _read(path: Path, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
     safetensors = require("safetensors", extra="video")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return file.get_slice("latents")[rows], file.get_tensor("text")
+            yield file
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}. Repair the cache: {_ENCODE}") from None
 
 
-def _stored_frames(path: Path) -> int:
-    """Return the number of frames in a cached clip, or 0 if its file is missing or truncated."""
-    safetensors = require("safetensors", extra="video")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return int(file.get_slice("latents").get_shape()[0])
-    except (OSError, safetensors.SafetensorError):
-        return 0
-
-
 @DATASET_REGISTRY.register(name="encoded_clips")
-class EncodedClips(Dataset[dict[str, Any]]):
+class EncodedClips(LatentClips):
     """The clips in a cache that `toolkit video-encode` wrote.
 
     An item has `latents` (frames, C, h, w), a random run of consecutive frames that is drawn on
@@ -186,34 +182,21 @@ class EncodedClips(Dataset[dict[str, Any]]):
             raise UserError(
                 f"{root} is not an encoded cache. To make one, run: {_ENCODE}\n{LAYOUT}"
             )
-        self.root, self.frames = root, frames
-        settings, index = read_json(root / "settings.json"), read_json(root / "index.json")
-        if settings.get("format") != _FORMAT or not {"clips", "short", "broken"} <= index.keys():
+        self.settings, index = read_json(root / "settings.json"), read_json(root / "index.json")
+        if (
+            self.settings.get("format") != _FORMAT
+            or not {"clips", "short", "broken"} <= index.keys()
+        ):
             raise UserError(f"{root} is in an unknown format. Encode into a new folder: {_ENCODE}")
-        self.fingerprint: str = settings["base"]
-        self.image_size = tuple(settings["size"])
-        self.blank_latent, self.empty_text = _read(root / "blank.safetensors", slice(None))
-        self.clips = [clip for clip in index["clips"] if clip["frames"] >= frames]
-        if not self.clips:
-            longest = max((clip["frames"] for clip in index["clips"]), default=0)
-            raise UserError(
-                f"VIDEO.FRAMES is {frames}, but the longest clip in {root} has {longest}. "
-                "Lower it, or encode longer clips."
-            )
-        short = [clip["name"] for clip in index["clips"] if clip["frames"] < frames]
-        self._name_left_out("too short", [*short, *index["short"]])
-        self._name_left_out("broken", list(index["broken"]))
+        lengths = {clip["name"]: clip["frames"] for clip in index["clips"]}
+        # The clips that the index calls short have no entry, so they are too short for any run.
+        super().__init__(root, frames, lengths | dict.fromkeys(index["short"], 0))
+        self.report_left_out("broken", list(index["broken"]))
+        self.image_size = tuple(self.settings["size"])
+        self._files = [_clip_path(root, clip["key"]) for clip in index["clips"]]
+        with _open(root / "blank.safetensors") as file:
+            self.blank_latent, self.empty_text = map(file.get_tensor, ["latents", "text"])
 
-    def _name_left_out(self, reason: str, names: list[str]) -> None:
-        if names and comm.is_main_process():
-            shown = ", ".join(names[:20]) + (", ... (see index.json)" if names[20:] else "")
-            logger.warning("%s: %d left out as %s: %s", self.root, len(names), reason, shown)
-
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        clip = self.clips[index]
-        start = int(torch.randint(clip["frames"] - self.frames + 1, ()))
-        latents, text = _read(_clip_path(self.root, clip["key"]), slice(start, start + self.frames))
-        return {"latents": latents, "text": text}
+    def read(self, row: int, frames: slice) -> dict[str, Tensor]:
+        with _open(self._files[row]) as file:
+            return {"latents": file.get_slice("latents")[frames], "text": file.get_tensor("text")}

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
-import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,22 +12,28 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from torch import Tensor
 
-from toolkit.data import read_image
+from toolkit.data import find_files, find_images, read_image
 from toolkit.utils import UserError, file_io, require
 
-VIDEO_SUFFIXES = frozenset(
-    {".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
+VIDEO_SUFFIXES = (
+    ".avi",
+    ".flv",
+    ".gif",
+    ".m4v",
+    ".mkv",
+    ".mov",
+    ".mp4",
+    ".mpeg",
+    ".mpg",
+    ".webm",
+    ".wmv",
 )
-FRAME_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _MAX_CAPTION_BYTES = 100_000
 # Only these containers are allowed, because FFmpeg picks a format by content, and some formats
 # (playlists) open further files or network addresses.
 _CONTAINERS = "asf,avi,flv,gif,matroska,webm,mov,mp4,mpeg,mpegts,mpegvideo"
-
-
-class BrokenClip(Exception):
-    """A clip or picture that cannot be read. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,19 +52,15 @@ class Clip:
 
     def caption(self) -> str:
         """The caption on one line; empty if there is none."""
-        try:
-            texts = {
-                " ".join(file_io.read_text(path, _MAX_CAPTION_BYTES).split())
-                for path in self.captions
-            }
-        except UserError as error:
-            raise BrokenClip(str(error)) from None
+        texts = {
+            " ".join(file_io.read_text(path, _MAX_CAPTION_BYTES).split()) for path in self.captions
+        }
         if len(texts) > 1:
             names = " and ".join(path.name for path in self.captions)
-            raise BrokenClip(f"its captions {names} differ. Keep one.")
+            raise UserError(f"its captions {names} differ. Keep one.")
         return next(iter(texts), "")
 
-    def frames(self, size: tuple[int, int], colors: int, fps: float = 0) -> Iterator[torch.Tensor]:
+    def frames(self, size: tuple[int, int], colors: int, fps: float = 0) -> Iterator[Tensor]:
         """Yield uint8 frames (C, H, W). A video file faster than `fps` is thinned to that rate."""
         if self.files[0].suffix.lower() in VIDEO_SUFFIXES:
             return (_fit(image, size, colors) for image in _decode(self.files[0], fps))
@@ -66,58 +68,46 @@ class Clip:
 
 
 def find_clips(root: Path) -> list[Clip]:
-    """All clips at or below `root`, by name. Hidden files and folders are passed over."""
-    clips, seen = [], set()
-    captions: dict[tuple[Path, str], list[Path]] = {}
+    """All clips at or below `root`, by name."""
+    captions = defaultdict(list)
+    for path in map(Path, find_files(root, [".txt"])):
+        captions[path.parent, path.stem.casefold()].append(path)
 
-    def captions_of(*places: tuple[Path, str]) -> tuple[Path, ...]:
-        keys = dict.fromkeys((folder, stem.casefold()) for folder, stem in places)
-        return tuple(path for key in keys for path in captions.get(key, ()))
+    def clip(name: str, files: list[Path], *stems: Path) -> Clip:
+        found = (path for stem in stems for path in captions[stem.parent, stem.name.casefold()])
+        return Clip(name, tuple(files), tuple(found))
 
-    for place, subfolders, names in os.walk(root, followlinks=True):
-        folder = Path(place)
-        if folder.resolve() in seen:  # a link back into the tree
-            subfolders.clear()
-            continue
-        seen.add(folder.resolve())
-        subfolders[:] = sorted(filter(_is_visible, subfolders))
-        files = [folder / name for name in sorted(filter(_is_visible, names), key=_natural_order)]
-        for path in files:
-            if path.suffix.lower() == ".txt":
-                captions.setdefault((folder, path.stem.casefold()), []).append(path)
-        videos = [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]
-        for path in videos:
-            found = captions_of((folder, path.stem), (folder, path.name))
-            clips.append(Clip(path.relative_to(root).as_posix(), (path,), found))
-        stems = {path.stem for path in videos}  # a picture named like a video is its thumbnail
-        frames = [p for p in files if p.suffix.lower() in FRAME_SUFFIXES and p.stem not in stems]
-        if frames:
-            found = captions_of((folder.parent, folder.name), (folder, "caption"))
-            clips.append(Clip(f"{folder.relative_to(root).as_posix()}/", tuple(frames), found))
+    videos = {Path(path): Path(path).with_suffix("") for path in find_files(root, VIDEO_SUFFIXES)}
+    if videos:
+        require("av", extra="video")
+    clips = [
+        clip(path.relative_to(root).as_posix(), [path], stem, path) for path, stem in videos.items()
+    ]
+    # A picture that is named like a video is its thumbnail.
+    thumbnails = set(videos.values())
+    frames = [
+        path for path in map(Path, find_images(root)) if path.with_suffix("") not in thumbnails
+    ]
+    for folder, files in itertools.groupby(frames, lambda path: path.parent):
+        name = f"{folder.relative_to(root).as_posix()}/"
+        clips.append(clip(name, sorted(files, key=_natural_order), folder, folder / "caption"))
     return sorted(clips, key=lambda clip: clip.name)
 
 
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
-
-
-def _natural_order(name: str) -> list[tuple[str, int]]:
+def _natural_order(path: Path) -> list[tuple[str, int]]:
     """Puts `2.png` before `10.png`."""
-    pairs = re.findall(r"(\D*)(\d*)", name.casefold())
+    pairs = re.findall(r"(\D*)(\d*)", path.name.casefold())
     return [(text, int(digits or -1)) for text, digits in pairs]
 
 
 def read_picture(
     path: Path, size: tuple[int, int], colors: int, background: str = "white"
-) -> torch.Tensor:
+) -> Tensor:
     """A picture as a viewer shows it, resized and cropped at its centre, as uint8 (C, H, W)."""
-    try:
-        return _fit(read_image(path, background), size, colors)
-    except UserError as error:
-        raise BrokenClip(f"cannot read {path.name}: {error.args[-1]}") from None
+    return _fit(read_image(path, background), size, colors)
 
 
-def _fit(image: Image.Image, size: tuple[int, int], colors: int) -> torch.Tensor:
+def _fit(image: Image.Image, size: tuple[int, int], colors: int) -> Tensor:
     image = ImageOps.fit(image.convert("L" if colors == 1 else "RGB"), (size[1], size[0]))
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 
@@ -128,7 +118,7 @@ def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
     try:
         with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
             if not container.streams.video:
-                raise BrokenClip("it has no video stream")
+                raise UserError("it has no video stream")
             stream = container.streams.video[0]
             stretch = float(stream.sample_aspect_ratio or 1)
             for frame in _thin(container.decode(stream), fps, float(stream.guessed_rate or 25)):
@@ -136,7 +126,7 @@ def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
                 # Phones store a rotation for players to apply.
                 yield image.rotate(frame.rotation, expand=True)
     except (av.FFmpegError, OSError) as error:
-        raise BrokenClip(f"cannot decode it: {error.strerror or error}") from None
+        raise UserError(f"cannot decode it: {error.strerror or error}") from None
 
 
 def _on_white(frame: Any, **size: int) -> Image.Image:
@@ -157,9 +147,3 @@ def _thin(frames: Iterator[Any], fps: float, native_fps: float) -> Iterator[Any]
         if not fps or slot > last_slot:
             last_slot = slot
             yield frame
-
-
-def in_groups(frames: Iterator[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
-    """Yield stacks of up to `size` frames, so that a long video is never all in memory."""
-    while group := list(itertools.islice(frames, size)):
-        yield torch.stack(group)

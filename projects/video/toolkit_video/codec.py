@@ -5,15 +5,17 @@ are not submodules of the task: they are loaded on first use, and checkpoints do
 """
 
 import functools
-import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from toolkit.utils import UserError, require, seeding
+from toolkit.data import find_files
+from toolkit.modeling import hub
+from toolkit.utils import UserError, digest, file_digest, require, seeding
 
 from .base import Base, load_part, read_json, weight_files
 
@@ -34,37 +36,34 @@ class Codec:
     def __init__(self, base: Base, device: torch.device) -> None:
         self.base, self.device = base, device
         self.colors = base.channels
-        self._absent: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+        self.absent_conditions = functools.cache(self._absent_conditions)
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        """A string that is equal for two codecs only if they produce the same encodings."""
-        return f"pixels/{self.colors}/{self.base.text_width}"
+    def identity(self) -> dict[str, str]:
+        """Texts that are equal for two codecs only if they produce the same encodings."""
+        return {"base": f"pixels/{self.colors}/{self.base.text_width}"}
 
-    def encode(self, pixels: torch.Tensor, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def encode(self, pixels: Tensor, hidden: Tensor | None = None) -> Tensor:
         """Encode frames as latents. Pixels in the mask `hidden` (H, W) are made grey first."""
         frames = pixels.to(self.device) / 127.5 - 1
         return self._encode(frames if hidden is None else frames * ~hidden.to(self.device))
 
-    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+    def decode(self, latents: Tensor) -> Tensor:
         return ((self._decode(latents.float()) + 1) * 127.5).round().clamp(0, 255).byte().cpu()
 
-    def decode_clips(self, latents: torch.Tensor) -> torch.Tensor:
+    def decode_clips(self, latents: Tensor) -> Tensor:
         """Pixels (B, F, C, H, W) for latents in the U-Net's order, (B, C, F, h, w)."""
         return torch.stack([self.decode(clip.transpose(0, 1)) for clip in latents])
 
-    def blank(self, height: int, width: int) -> torch.Tensor:
+    def blank(self, height: int, width: int) -> Tensor:
         """The latent (C, h, w) of a grey frame, which is what a hidden hint looks like."""
         return self._encode(torch.zeros(1, self.colors, height, width, device=self.device))[0]
 
-    def absent_conditions(self, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return `blank` for latents of this size and the empty caption's states, both cached."""
-        if (height, width) not in self._absent:
-            blank = self.blank(height * self.stride, width * self.stride)
-            self._absent[height, width] = blank, self.encode_text([""])[0]
-        return self._absent[height, width]
+    def _absent_conditions(self, height: int, width: int) -> tuple[Tensor, Tensor]:
+        """Return `blank` for latents of this size, and the empty caption's states."""
+        return self.blank(height * self.stride, width * self.stride), self.encode_text([""])[0]
 
-    def encode_text(self, captions: Sequence[str]) -> torch.Tensor:
+    def encode_text(self, captions: Sequence[str]) -> Tensor:
         """Encode N captions as states (N, tokens, width)."""
         rows = []
         for caption in captions:
@@ -72,15 +71,15 @@ class Codec:
             rows.append(torch.stack([_word_code(word, self.base.text_width) for word in words]))
         return torch.stack(rows).to(self.device, non_blocking=True)
 
-    def _encode(self, frames: torch.Tensor) -> torch.Tensor:
+    def _encode(self, frames: Tensor) -> Tensor:
         return frames
 
-    def _decode(self, latents: torch.Tensor) -> torch.Tensor:
+    def _decode(self, latents: Tensor) -> Tensor:
         return latents
 
 
 @functools.lru_cache(maxsize=4096)
-def _word_code(word: str, width: int) -> torch.Tensor:
+def _word_code(word: str, width: int) -> Tensor:
     return torch.randn(width, generator=seeding.generator("word", word)) * bool(word)
 
 
@@ -100,12 +99,16 @@ class LatentCodec(Codec):
         self.scale = config.get("scaling_factor", 0.18215)
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(str(self.scale).encode())
-        for path in weight_files(self.folder / "vae") + weight_files(self.folder / "text_encoder"):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:32]
+    def identity(self) -> dict[str, str]:
+        folder = self.folder
+        weights = weight_files(folder / "vae") + weight_files(folder / "text_encoder")
+        configs = [folder / "vae/config.json", folder / "text_encoder/config.json"]
+        return {
+            "base": digest(self.scale, *(bytes.fromhex(file_digest(path)) for path in weights)),
+            "config or tokenizer": digest(
+                *map(file_digest, [*configs, *find_files(folder / "tokenizer")])
+            ),
+        }
 
     @property
     def tokens(self) -> int:
@@ -115,18 +118,16 @@ class LatentCodec(Codec):
 
     @functools.cached_property
     def _vae(self) -> Any:
-        vae_class = require("diffusers", extra="video").AutoencoderKL
-        return self._load(vae_class, "vae")
+        return self._load(require("diffusers", extra="video").AutoencoderKL, "vae")
 
     @functools.cached_property
     def _text_parts(self) -> tuple[Any, Any]:
         library = require("transformers", extra="video")
-        library.logging.disable_progress_bar()
         folder = self.folder / "tokenizer"
         # Given a folder with no vocabulary, transformers builds a tokenizer that knows no word.
         if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json or vocab.json. Download it again.")
-        tokenizer = library.CLIPTokenizer.from_pretrained(folder, local_files_only=True)
+        tokenizer = hub.load(library.CLIPTokenizer, folder.absolute())
         return tokenizer, self._load(library.CLIPTextModel, "text_encoder")
 
     def _load(self, model_class: Any, part: str) -> Any:
@@ -135,7 +136,7 @@ class LatentCodec(Codec):
         with seeding.isolated_rng():
             return load_part(model_class, self.folder / part).requires_grad_(False).to(self.device)
 
-    def encode_text(self, captions: Sequence[str]) -> torch.Tensor:
+    def encode_text(self, captions: Sequence[str]) -> Tensor:
         tokenizer, encoder = self._text_parts
         ids = tokenizer(
             list(captions),
@@ -147,18 +148,18 @@ class LatentCodec(Codec):
         with torch.autocast(self.device.type, enabled=False):
             return encoder(ids.to(self.device, non_blocking=True)).last_hidden_state
 
-    def _encode(self, frames: torch.Tensor) -> torch.Tensor:
+    def _encode(self, frames: Tensor) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):
             parts = [self._vae.encode(part).latent_dist.mean for part in _passes(frames, 1)]
         return torch.cat(parts) * self.scale
 
-    def _decode(self, latents: torch.Tensor) -> torch.Tensor:
+    def _decode(self, latents: Tensor) -> Tensor:
         parts = _passes(latents.to(self.device) / self.scale, self.stride)
         with torch.autocast(self.device.type, enabled=False):
             return torch.cat([self._vae.decode(part).sample for part in parts])
 
 
-def _passes(frames: torch.Tensor, stride: int) -> Sequence[torch.Tensor]:
+def _passes(frames: Tensor, stride: int) -> Sequence[Tensor]:
     return frames.split(max(_PIXELS_PER_PASS // (frames[0, 0].numel() * stride**2), 1))
 
 

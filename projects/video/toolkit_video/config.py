@@ -1,5 +1,7 @@
 """The `VIDEO` keys."""
 
+import functools
+
 from toolkit.config import CfgNode
 
 from .media import FORMATS
@@ -57,9 +59,7 @@ def add_config(cfg: CfgNode) -> None:
 
 
 def _add_sampling(node: CfgNode) -> None:
-    def define(name: str, default: object, doc: str, kind: object = None, **limits: object) -> None:
-        node.define(name, default, doc, kind, may_change=True, **limits)
-
+    define = functools.partial(node.define, may_change=True)
     define("PERIOD", "1ep", "How often to write samples. 0 writes them only at the end.", "length")
     define("CLIPS", 4, "How many held-out clips' hints and captions to sample from.", minimum=0)
     define("PROMPTS", (), "Captions to sample from, in place of the held-out clips.", str)

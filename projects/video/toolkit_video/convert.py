@@ -19,7 +19,7 @@ from .task import VideoTask
 def main(argv: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(prog="toolkit video-convert", description=__doc__)
     add = parser.add_argument
-    add("source", help="a final or best checkpoint, or a model folder")
+    add("source", help="a run's folder, a checkpoint or a model folder")
     add("folder", type=Path, help="the new folder")
     add("--deflate", action="store_true", help="leave the temporal layers out")
     add(
@@ -32,9 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_overrides("config overrides, such as VIDEO.BASE if that folder has moved")
     args = parser.parse_args(argv)
     source = Path(args.source)
-    if (source / "last_checkpoint").exists():
-        raise UserError(f"{source} is a run. Name a checkpoint in it, such as model_final.pth.")
-    if source.is_dir():
+    if source.is_dir() and not (source / "config.yaml").exists():
         base, model = Base.read(source), load_unet(source, temporal=not args.deflate)
     else:
         task = load_task(args.source, ["video", *args.plugin], args.opts)

@@ -2,26 +2,26 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.utils import UserError, require
 
 from .base import Base
 from .solvers import DDIM, Solver
+from .unet import Denoiser
 
-Denoiser = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
-
-def hint_sources(frames: int, spacing: int, device: torch.device | None = None) -> torch.Tensor:
+def hint_sources(frames: int, spacing: int, device: torch.device | None = None) -> Tensor:
     """Return the index of each frame's hint frame. With `spacing` 0, that is always the first."""
     spacing = spacing or frames
     return torch.arange(frames, device=device) // spacing * spacing
 
 
-def hint_channels(hints: torch.Tensor, mask: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:
+def hint_channels(hints: Tensor, mask: Tensor, blank: Tensor) -> Tensor:
     """Return the U-Net's last C + 1 input channels: the mask, then the hints, grey where masked.
 
     Args:
@@ -33,25 +33,13 @@ def hint_channels(hints: torch.Tensor, mask: torch.Tensor, blank: torch.Tensor) 
     return torch.cat([mask.to(hints.dtype), torch.where(mask, blank[:, :, None], hints)], dim=1)
 
 
-def random_mask(height: int, width: int, generator: torch.Generator) -> torch.Tensor:
+def random_mask(height: int, width: int, generator: torch.Generator) -> Tensor:
     """Return a mask of a random rectangle or, one time in four, of the whole frame."""
     mask = torch.full((height, width), bool(torch.rand((), generator=generator) < 0.25))
     top, bottom = sorted(torch.randint(height, (2,), generator=generator).tolist())
     left, right = sorted(torch.randint(width, (2,), generator=generator).tolist())
     mask[top : bottom + 1, left : right + 1] = True
     return mask
-
-
-def frame_by_frame(model: Denoiser) -> Denoiser:
-    """Wrap `model` to run on each frame as an image, which skips its temporal layers."""
-
-    def denoise(x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
-        frames = x.shape[2]
-        repeated = (value.repeat_interleave(frames, dim=0) for value in (timesteps, text))
-        output = model(x.transpose(1, 2).flatten(0, 1), *repeated)
-        return output.unflatten(0, (-1, frames)).transpose(1, 2)
-
-    return denoise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +51,8 @@ class Condition:
         text: The captions' states (B, tokens, width).
     """
 
-    hint: torch.Tensor
-    text: torch.Tensor
+    hint: Tensor
+    text: Tensor
 
 
 class Diffusion:
@@ -92,11 +80,11 @@ class Diffusion:
     def errors(
         self,
         model: Denoiser,
-        clean: torch.Tensor,
-        noise: torch.Tensor,
-        timesteps: torch.Tensor,
+        clean: Tensor,
+        noise: Tensor,
+        timesteps: Tensor,
         condition: Condition,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         """The mean squared error of each frame, (B, F), in float32."""
         noisy = self.scheduler.add_noise(clean, noise, timesteps)
         target = noise
@@ -121,13 +109,13 @@ class Diffusion:
     def sample(
         self,
         model: Denoiser,
-        x: torch.Tensor,
+        x: Tensor,
         condition: Condition,
-        empty_text: torch.Tensor,
+        empty_text: Tensor,
         guidance: float,
         timesteps: Iterable[float],
         generators: list[torch.Generator] | None = None,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         """Denoise the standard normal `x` into clips. Both passes of guidance see the hint.
 
         Args:

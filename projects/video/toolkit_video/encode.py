@@ -36,12 +36,8 @@ def _parser() -> ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    try:
-        found = device.select(args.device)
-    except UserError:
-        raise UserError(f"There is no {args.device} device here. Leave --device out.") from None
     base = Base.read(args.base) if args.base else Base.for_pixels(1 if args.pixels == "grey" else 3)
-    codec = build_codec(base, args.base or "", found)
+    codec = build_codec(base, args.base or "", device.select(args.device))
     settings = Settings(args.size, args.fps, args.max_frames)
     report = encode_folder(args.videos, args.cache, codec, settings, args.min_frames, _progress)
     _print_report(report, args.min_frames)
@@ -57,7 +53,7 @@ def _print_report(report: Report, min_frames: int) -> None:
     lines = [f"short: {name}: {n} of {min_frames} frames" for name, n in report.short.items()]
     lines += [f"broken: {name}: {reason}" for name, reason in report.broken.items()]
     for line in lines:
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        print(line if line.isprintable() else ascii(line))
     captioned = sum(bool(clip["caption"]) for clip in report.clips)
     print(
         f"{len(report.clips)} clips ready ({report.reused} from before, {captioned} captioned), "

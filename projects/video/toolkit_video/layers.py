@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 
@@ -36,10 +36,10 @@ class PseudoConv3d(nn.Conv2d):
         self.fold = fold
         self.temporal_conv = _FrameConv(self.out_channels, self.out_channels, 3, padding=1)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         return self.mix_frames(super().forward(input))
 
-    def mix_frames(self, x: torch.Tensor) -> torch.Tensor:
+    def mix_frames(self, x: Tensor) -> Tensor:
         return x if self.fold.frames is None else self.temporal_conv(x, self.fold.frames)
 
 
@@ -54,7 +54,7 @@ class HintedConv3d(PseudoConv3d):
         self.temporal_hint = nn.Conv2d(extra_channels, bias=False, **_geometry(spatial))
         nn.init.zeros_(self.temporal_hint.weight)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         x = nn.Conv2d.forward(self, input[:, : self.in_channels])
         if self.fold.frames is not None:
             x = x + self.temporal_hint(input[:, self.in_channels :])
@@ -68,7 +68,7 @@ class _FrameConv(nn.Conv1d):
             if self.bias is not None:
                 self.bias.zero_()
 
-    def forward(self, x: torch.Tensor, frames: int) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, frames: int) -> Tensor:  # type: ignore[override]
         # As a 3×1 convolution over (frame, pixel), channels-last input is regrouped without a copy.
         rows = x.flatten(2).unflatten(0, (-1, frames)).transpose(1, 2)
         rows = F.conv2d(rows, self.weight[..., None], self.bias, padding=(1, 0))
@@ -86,7 +86,7 @@ class TemporalAttention(nn.Module):
         nn.init.zeros_(self.to_out.weight)
         nn.init.zeros_(self.to_out.bias)
 
-    def forward(self, tokens: torch.Tensor, frames: int) -> torch.Tensor:
+    def forward(self, tokens: Tensor, frames: int) -> Tensor:
         by_pixel = tokens.unflatten(0, (-1, frames)).transpose(1, 2)  # (B, H·W, F, C)
         qkv = self.to_qkv(by_pixel.flatten(0, 1)).unflatten(2, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
@@ -106,9 +106,7 @@ class SpaceTimeBlock(nn.Module):
         self.attn_temporal = TemporalAttention(block.dim, block.attn1.heads)
         self.norm3, self.ff = block.norm3, block.ff
 
-    def forward(
-        self, x: torch.Tensor, encoder_hidden_states: torch.Tensor, **unused: Any
-    ) -> torch.Tensor:
+    def forward(self, x: Tensor, encoder_hidden_states: Tensor, **unused: Any) -> Tensor:
         x = x + self.attn1(self.norm1(x))
         x = x + self.attn2(self.norm2(x), encoder_hidden_states)
         if self.fold.frames is not None:

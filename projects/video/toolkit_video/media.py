@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import IO
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from toolkit.utils import file_io, pictures, require
@@ -13,14 +14,14 @@ FORMATS = ("gif", "mp4")
 _SMALLEST_SIDE = 64
 
 
-def tile(clips: torch.Tensor, columns: int) -> torch.Tensor:
+def tile(clips: Tensor, columns: int) -> Tensor:
     """Arrange clips (N, F, C, H, W) in a grid, as one RGB clip. Tiny frames are enlarged."""
     zoom = max(_SMALLEST_SIDE // min(clips.shape[-2:]), 1)
     clips = clips.repeat_interleave(zoom, dim=-2).repeat_interleave(zoom, dim=-1)
     return torch.stack([pictures.grid(frame, columns, 96) for frame in clips.unbind(1)])
 
 
-def write_clip(path: Path, clip: torch.Tensor, fps: float) -> None:
+def write_clip(path: Path, clip: Tensor, fps: float) -> None:
     """Write an RGB clip atomically, in the format that the suffix names."""
     with file_io.atomic_write(path) as file:
         if path.suffix.lower() == ".gif":
@@ -29,7 +30,7 @@ def write_clip(path: Path, clip: torch.Tensor, fps: float) -> None:
             _write_mp4(file, clip, fps)
 
 
-def _write_mp4(file: IO[bytes], clip: torch.Tensor, fps: float) -> None:
+def _write_mp4(file: IO[bytes], clip: Tensor, fps: float) -> None:
     av = require("av", extra="video")
     clip = F.pad(clip, (0, clip.shape[3] % 2, 0, clip.shape[2] % 2))  # 4:2:0 needs even sides
     with av.open(file, "w", format="mp4") as container:

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from toolkit.evaluation import Evaluator
@@ -18,6 +19,7 @@ class ClipScores(Evaluator):
 
     best_metric = "loss"
     lower_is_better = ("loss", "loss_unhinted", "loss_2d", "loss_unhinted_2d")
+    higher_is_better = ("consistency", "hint_match")
 
     def reset(self) -> None:
         self._scores: dict[str, list[float]] = {}
@@ -35,13 +37,13 @@ class ClipScores(Evaluator):
         return means | {"num_samples": len(scores.get("loss", ()))}
 
 
-def correlation(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+def correlation(first: Tensor, second: Tensor) -> Tensor:
     """Pearson's correlation of pictures (..., C, H, W); 0 if one of them is flat."""
     first, second = (x.flatten(-3) - x.flatten(-3).mean(-1, keepdim=True) for x in (first, second))
     return F.cosine_similarity(first, second, dim=-1)
 
 
-def consistency(clips: torch.Tensor) -> dict[str, torch.Tensor]:
+def consistency(clips: Tensor) -> dict[str, Tensor]:
     """Return two scores for each clip of (B, F, C, H, W), averaged over successive frame pairs.
 
     F must be at least 2. `consistency` is a pair's correlation at the whole-frame shift, of up to
@@ -63,6 +65,6 @@ def consistency(clips: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"consistency": best.mean(1), "motion": lengths[choice].mean(1)}
 
 
-def _overlap(x: torch.Tensor, dy: int, dx: int) -> torch.Tensor:
+def _overlap(x: Tensor, dy: int, dx: int) -> Tensor:
     height, width = x.shape[-2:]
     return x[..., max(dy, 0) : height + min(dy, 0), max(dx, 0) : width + min(dx, 0)]

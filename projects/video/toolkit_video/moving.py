@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.v2 import functional as TF
 
@@ -12,7 +13,7 @@ _DIRECTIONS = [(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx]
 
 
 @DATASET_REGISTRY.register(name="moving_images")
-class MovingImages(Dataset[tuple[torch.Tensor, str]]):
+class MovingImages(Dataset[tuple[Tensor, str]]):
     """Clips in which a dataset's image moves over a black canvas, captioned by its class.
 
     The image moves one pixel a frame in one of eight directions, which is drawn on each read. It
@@ -44,7 +45,7 @@ class MovingImages(Dataset[tuple[torch.Tensor, str]]):
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, str]:
+    def __getitem__(self, index: int) -> tuple[Tensor, str]:
         image, label = self.images[index]
         sprite = TF.to_dtype(TF.to_image(image), torch.uint8, scale=True)
         sprite = TF.resize(sprite, [self.size, self.size])

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from toolkit.engine import HookBase
@@ -59,7 +60,7 @@ class SampleWriter(HookBase):
             write_clip(self.trainer.output_dir / "samples" / name, grid, settings.FPS)
             self.trainer.log("samples", grid, "video")
 
-    def _column(self, index: int) -> torch.Tensor:
+    def _column(self, index: int) -> Tensor:
         task: Any = self.trainer.task
         flats = (True, False) if task.cfg.VIDEO.COMPARE_2D else (False,)
         animators = [task.animator(flat) for flat in flats]

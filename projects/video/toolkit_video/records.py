@@ -4,18 +4,20 @@ A record is a `video` (frames, C, h, w) and a `prompt` (1, tokens, width) or (to
 are memory-mapped, so taking a few frames of a long clip is cheap.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from toolkit.utils import UserError, file_io, require
+from toolkit.checkpoint import read_checkpoint
+from toolkit.data import files_by_stem, find_files
+from toolkit.utils import UserError, require
 
-from .base import read_tensors
+from .base import read_json
 
-Array = np.ndarray | torch.Tensor
+Array = np.ndarray | Tensor
 
 LAYOUT = (
     "Stored latents are videos/ID.npy (frames×C×h×w) with prompts/ID.npy (1×tokens×width), in the "
@@ -30,9 +32,12 @@ class FileRecords:
     """Records in `videos/` and `prompts/`, paired by stem and filtered by any `id_list.json`."""
 
     def __init__(self, folder: Path) -> None:
-        files = [_by_stem(folder / f"{column}s") for column in _COLUMNS]
+        places = (folder / f"{column}s" for column in _COLUMNS)
+        files = [files_by_stem(find_files(place, _SUFFIXES), place) for place in places]
         listing = folder / "id_list.json"
-        self.names = _read_ids(listing) if listing.is_file() else list(files[0])
+        self.names = list(files[0])
+        if listing.is_file():
+            self.names = sorted(set(map(str, read_json(listing, list))))
         for column, found in zip(_COLUMNS, files, strict=True):
             if missing := [name for name in self.names if name not in found]:
                 raise UserError(
@@ -45,35 +50,15 @@ class FileRecords:
         return _map_file(self.videos[index]), _map_file(self._prompts[index])
 
 
-def _by_stem(folder: Path) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in sorted(folder.glob("[!.]*")):
-        if path.suffix.lower() in _SUFFIXES and found.setdefault(path.stem, path) != path:
-            raise UserError(f"{folder} has both {found[path.stem].name} and {path.name}. Keep one.")
-    return found
-
-
-def _read_ids(path: Path) -> list[str]:
-    try:
-        ids = json.loads(file_io.read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Restore or remove it.") from None
-    if not isinstance(ids, list) or not all(isinstance(each, str | int) for each in ids):
-        raise UserError(f'{path} must list the stems of files, as in ["0001", "0002"].')
-    return sorted(set(map(str, ids)))
-
-
-def _map_file(path: Path) -> Array:
-    suffix = path.suffix.lower()
+def _map_file(path: str) -> Array:
+    suffix = Path(path).suffix.lower()
     try:
         if suffix == ".npy":
             content = np.load(path, mmap_mode="r", allow_pickle=False)
         elif suffix == ".safetensors":
-            content = read_tensors(path)
+            content = read_checkpoint(path)
         else:
             content = torch.load(path, "cpu", weights_only=True, mmap=True)
-    except UserError:
-        raise
     except Exception as error:  # each format has error types of its own
         raise UserError(f"{path} is damaged or holds Python objects. {LAYOUT}") from error
     if isinstance(content, dict) and len(content) == 1:

@@ -3,12 +3,14 @@
 import dataclasses
 
 import torch
+from torch import Tensor
 
 from toolkit.utils import UserError
 
 from .batches import Batch, Prompt
 from .codec import Codec
-from .diffusion import Denoiser, Diffusion, frame_by_frame
+from .diffusion import Diffusion
+from .unet import Denoiser, frame_by_frame
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +38,12 @@ class Animator:
                 "VIDEO.SAMPLE.GUIDANCE, or leave the negative prompt out."
             )
 
-    def animate(self, clips: Batch, mask: torch.Tensor | None = None) -> torch.Tensor:
+    def animate(self, clips: Batch, mask: Tensor | None = None) -> Tensor:
         """New clips with the captions and hint frames of `clips`, and noise from their seeds."""
         latents = self._sample(self.model, clips, mask, self.guidance, "clip")
         return self.codec.decode_clips(latents)
 
-    def follow(self, prompt: Prompt, seed: int) -> torch.Tensor:
+    def follow(self, prompt: Prompt, seed: int) -> Tensor:
         """One clip (F, C, H, W). If the prompt has no hint, the 2-D layers draw one first."""
         hints = prompt.hints
         if hints is None:
@@ -61,10 +63,10 @@ class Animator:
         self,
         model: Denoiser,
         clips: Batch,
-        mask: torch.Tensor | None,
+        mask: Tensor | None,
         guidance: float,
         purpose: str,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         condition = clips.condition(self.hint_spacing, mask)
         timesteps = self.diffusion.timesteps(self.steps)
         avoided = clips.empty_text

@@ -1,23 +1,20 @@
 """Training from stored latents and prompt embeddings, the data of makeavid-sd."""
 
 import hashlib
-import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch import Tensor
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import CAVEAT, UserError, comm
+from toolkit.utils import UserError
 
 from .base import Base
 from .codec import LatentCodec
+from .latents import LatentClips
 from .records import LAYOUT, Array, FileRecords, open_records
-
-logger = logging.getLogger(f"toolkit.{__name__}")
 
 # Correctly scaled latents have a standard deviation near 1. Omitting Stable Diffusion's scaling
 # factor, or applying it twice, changes that by a factor of 5.5.
@@ -26,7 +23,7 @@ _CLIPS_MEASURED = 32
 
 
 @DATASET_REGISTRY.register(name="stored_latents")
-class StoredLatents(Dataset[dict[str, Any]]):
+class StoredLatents(LatentClips):
     """VAE latents and text states that another program stored.
 
     An item has `latents` (frames, C, h, w), a random run of consecutive frames that is drawn on
@@ -38,7 +35,8 @@ class StoredLatents(Dataset[dict[str, Any]]):
         frames: The number of frames in an item. The task supplies `VIDEO.FRAMES`. Shorter clips are
             left out, with a warning.
         split: The split to read from a Hugging Face dataset.
-        scaled: Whether the latents are already multiplied by the VAE's scaling factor.
+        scaled: Whether the latents are already multiplied by the VAE's scaling factor. If it is not
+            given, they must not be, and latents that look scaled are refused.
 
     Attributes:
         fingerprint: A hash of each clip's name, length and last values.
@@ -49,28 +47,34 @@ class StoredLatents(Dataset[dict[str, Any]]):
     """
 
     def __init__(
-        self, cfg: CfgNode, root: Path, frames: int, split: str = "train", scaled: bool = False
+        self,
+        cfg: CfgNode,
+        root: Path,
+        frames: int,
+        split: str = "train",
+        scaled: bool | None = None,
     ) -> None:
         base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else None
         if base is None or base.pixels:
             raise UserError(f"{root}: set VIDEO.BASE to the model whose VAE made these latents.")
         codec = LatentCodec(base, torch.device("cpu"), Path(cfg.VIDEO.BASE))
-        self.root, self.frames, self._scale = root, frames, 1.0 if scaled else codec.scale
+        self.root, self._scale = root, 1.0 if scaled else codec.scale
         self._records = open_records(root, split)
         if not self._records.names:
             raise UserError(f"{root} holds no clips. {LAYOUT}")
         size = tuple(self._records[0][0].shape[-2:])
         lengths = self._survey((base.channels, *size), (codec.tokens, base.text_width))
-        self._rows = self._long_enough(lengths)
+        super().__init__(root, frames, lengths)
         self.image_size = tuple(side * codec.stride for side in size)
         self.paths = None
         if isinstance(self._records, FileRecords):
-            self.paths = [str(self._records.videos[row]) for row in self._rows]
-        self._check_scale(scaled)
+            self.paths = [self._records.videos[row] for row in self.rows]
+        if scaled is None:
+            self._refuse_scaled_latents()
 
-    def _survey(self, frame: tuple[int, ...], text: tuple[int, int]) -> list[int]:
+    def _survey(self, frame: tuple[int, ...], text: tuple[int, int]) -> dict[str, int]:
         """Return each clip's length, checking every record now so that none fails mid-run."""
-        lengths, digest = [], hashlib.sha256()
+        lengths, digest = {}, hashlib.sha256()
         for row, name in enumerate(self._records.names):
             video, prompt = self._records[row]
             if (
@@ -86,51 +90,32 @@ class StoredLatents(Dataset[dict[str, Any]]):
                 )
             if "float" not in str(video.dtype) or "float" not in str(prompt.dtype):
                 raise UserError(f"{self.root}: {name} does not hold floats. {LAYOUT}")
-            lengths.append(len(video))
+            lengths[name] = len(video)
             digest.update(repr((name, len(video))).encode())
             for ending in video[-1:, -1, -1], prompt[..., -1, :]:
                 digest.update(_floats(ending).numpy().tobytes())
         self.fingerprint = digest.hexdigest()
         return lengths
 
-    def _long_enough(self, lengths: list[int]) -> list[int]:
-        if max(lengths) < self.frames:
-            raise UserError(
-                f"VIDEO.FRAMES is {self.frames}, but the longest clip in {self.root} has "
-                f"{max(lengths)}. Lower it."
-            )
-        short = [self._records.names[row] for row, n in enumerate(lengths) if n < self.frames]
-        if short and comm.is_main_process():
-            shown = ", ".join(short[:20]) + (", ..." if short[20:] else "")
-            logger.warning("%s: %d left out as too short: %s", self.root, len(short), shown)
-        return [row for row, length in enumerate(lengths) if length >= self.frames]
-
-    def _check_scale(self, scaled: bool) -> None:
-        rows = self._rows[:: -(-len(self._rows) // _CLIPS_MEASURED)]
+    def _refuse_scaled_latents(self) -> None:
+        rows = self.rows[:: -(-len(self.rows) // _CLIPS_MEASURED)]
         videos = [self._records[row][0] for row in rows]
         middles = torch.stack([_floats(video[len(video) // 2]) for video in videos])
-        deviation = self._scale * float(middles.std())
-        if not _USUAL_DEVIATION[0] < deviation < _USUAL_DEVIATION[1] and comm.is_main_process():
-            logger.warning(
-                "%s: with ARGS.scaled %s, the latents have a deviation of %.2f, where the model "
-                "expects about 1. Set ARGS.scaled true only if they were stored times the VAE's "
-                "scaling factor.",
-                *(self.root, str(scaled).lower(), deviation),
-                extra=CAVEAT,
+        deviation, (lowest, highest) = float(middles.std()), _USUAL_DEVIATION
+        if deviation * self._scale < lowest < deviation < highest:
+            raise UserError(
+                f"{self.root}: the latents have a deviation of {deviation:.2f}, as if they were "
+                "stored times the VAE's scaling factor. Set ARGS.scaled to true or false."
             )
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        video, prompt = self._records[self._rows[index]]
-        start = int(torch.randint(len(video) - self.frames + 1, ()))
-        latents = _floats(video[start : start + self.frames]) * self._scale
-        return {"latents": latents, "text": _floats(prompt).reshape(prompt.shape[-2:])}
+    def read(self, row: int, frames: slice) -> dict[str, Tensor]:
+        video, prompt = self._records[row]
+        text = _floats(prompt).reshape(prompt.shape[-2:])
+        return {"latents": _floats(video[frames]) * self._scale, "text": text}
 
 
-def _floats(array: Array) -> torch.Tensor:
+def _floats(array: Array) -> Tensor:
     """A float32 copy, which keeps no file open."""
-    if isinstance(array, torch.Tensor):
+    if isinstance(array, Tensor):
         return array.detach().to(torch.float32, copy=True)
     return torch.from_numpy(np.array(array, np.float32, order="C"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.config import CfgNode, build_component
 from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
@@ -29,14 +30,14 @@ from .base import Base
 from .batches import Batch, SeededClips, parts_of, read_prompts
 from .cache import EncodedClips
 from .codec import Codec, build_codec
-from .diffusion import Condition, Denoiser, Diffusion, frame_by_frame, hint_sources, random_mask
+from .diffusion import Condition, Diffusion, hint_sources, random_mask
 from .media import FORMATS, tile, write_clip
 from .metrics import ClipScores, consistency, correlation
 from .previews import SampleWriter
 from .records import holds_records
 from .sampling import Animator
 from .solvers import DDIM, DPM_SOLVER, SOLVER_REGISTRY
-from .unet import VideoUNet
+from .unet import Denoiser, VideoUNet, frame_by_frame
 
 _KEYS_WITH_FLAGS = ("SCHEDULER", "STEPS", "GUIDANCE", "HINT_GUIDANCE", "NEGATIVE_PROMPT", "FPS")
 
@@ -230,7 +231,7 @@ class VideoTask(Task):
 
     # Training
 
-    def loss(self, batch: Any) -> torch.Tensor:
+    def loss(self, batch: Any) -> Tensor:
         """Return the mean squared denoising error, with random masks and caption dropout."""
         clips = Batch.from_items(batch, self.codec)
         return self._errors(clips, self._training_condition(clips), self.model).mean()
@@ -248,7 +249,7 @@ class VideoTask(Task):
         )
         return Condition(condition.hint, torch.where(without_caption, clips.empty_text, clips.text))
 
-    def _errors(self, clips: Batch, condition: Condition, model: Denoiser) -> torch.Tensor:
+    def _errors(self, clips: Batch, condition: Condition, model: Denoiser) -> Tensor:
         count = self.diffusion.levels
         levels = [torch.randint(count, (), generator=g) for g in clips.generators("level")]
         timesteps = torch.stack(levels).to(clips.latents.device, non_blocking=True)
@@ -267,7 +268,7 @@ class VideoTask(Task):
 
     # Evaluation
 
-    def inference(self, batch: Any) -> dict[str, torch.Tensor]:
+    def inference(self, batch: Any) -> dict[str, Tensor]:
         """Score each clip, with its whole hint and caption, and the same noise every time.
 
         Returns:
@@ -280,7 +281,7 @@ class VideoTask(Task):
         unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
         sampled = batch["index"].cpu() < video.SAMPLE.SCORED
         real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
-        scores: dict[str, torch.Tensor] = {}
+        scores: dict[str, Tensor] = {}
         for suffix in ("", "_2d") if video.COMPARE_2D else ("",):
             flat = bool(suffix)
             errors = self._errors(clips, clips.condition(video.HINT_SPACING), self._denoiser(flat))

@@ -1,12 +1,15 @@
 """Inflation: a diffusers `UNet2DConditionModel` becomes a model of clips."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .layers import Fold, HintedConv3d, PseudoConv3d, SpaceTimeBlock
+
+Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "_class_name": ("UNet2DConditionModel",),
@@ -41,6 +44,18 @@ def check_config(config: Mapping[str, Any]) -> None:
             f"in_channels is {given}. Use a text-to-image model ({channels}) or an inpainting "
             f"model ({2 * channels + 1})."
         )
+
+
+def frame_by_frame(model: Denoiser) -> Denoiser:
+    """Wrap `model` to take clips, whose frames it gets as one batch of images."""
+
+    def denoise(x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
+        frames = x.shape[2]
+        repeated = (value.repeat_interleave(frames, dim=0) for value in (timesteps, text))
+        output = model(x.transpose(1, 2).flatten(0, 1), *repeated)
+        return output.unflatten(0, (-1, frames)).transpose(1, 2)
+
+    return denoise
 
 
 def is_temporal(name: str) -> bool:
@@ -86,7 +101,7 @@ class VideoUNet(nn.Module):
             elif parent.endswith(".transformer_blocks"):
                 self.unet.set_submodule(path, SpaceTimeBlock(module, self._fold))
 
-    def forward(self, x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
         """Predict the noise or velocity of each frame.
 
         Args:
@@ -100,29 +115,21 @@ class VideoUNet(nn.Module):
         """
         if x.ndim == 4:
             return self._run(x, timesteps, text, None)
-        frames = x.shape[2]
-        output = self._run(
-            x.transpose(1, 2).flatten(0, 1),
-            timesteps.repeat_interleave(frames),
-            text.repeat_interleave(frames, dim=0),
-            frames if self.inflated else None,
-        )
-        return output.unflatten(0, (-1, frames)).transpose(1, 2)
+        run = functools.partial(self._run, frames=x.shape[2] if self.inflated else None)
+        return frame_by_frame(run)(x, timesteps, text)
 
-    def _run(
-        self, x: torch.Tensor, timesteps: torch.Tensor, text: torch.Tensor, frames: int | None
-    ) -> torch.Tensor:
+    def _run(self, x: Tensor, timesteps: Tensor, text: Tensor, frames: int | None) -> Tensor:
         self._fold.frames = frames
         x = x[:, : self._base_channels] if frames is None else x
         x = x.contiguous(memory_format=torch.channels_last)
-        output: torch.Tensor = self.unet(x, timesteps, text, return_dict=False)[0]
+        output: Tensor = self.unet(x, timesteps, text, return_dict=False)[0]
         if not torch.compiler.is_compiling() and output.requires_grad:
             # Activation checkpointing reruns layers during the backward pass, possibly after a clip
             # of another length has gone through the model. Restore the length first.
             output.register_hook(lambda _: setattr(self._fold, "frames", frames))
         return output
 
-    def split_state(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    def split_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the state dict that diffusers' 2-D model loads, and that of the added tensors."""
         state = self.unet.state_dict()
         temporal = {name: state.pop(name) for name in list(state) if is_temporal(name)}
