@@ -2,6 +2,7 @@
 
 from .combining import MixedLoader, PairedLoader
 from .files import files_by_stem, find_files, find_folder, pair_by_stem
+from .images.batching import View
 from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset, join_and_split
 from .images.datasets.download import datasets_root, download_files
@@ -10,8 +11,7 @@ from .images.datasets.screening import screen_images
 from .images.datasets.views import match_classes
 from .images.decoding import ImageFile, read_image, read_mask
 from .images.describing import describe_images
-from .images.loader import ImageLoader, build_image_loader, image_eval_batches
-from .images.multi_view import View, build_view_loader
+from .images.loader import ImageLoader, build_image_loader, build_view_loader, image_eval_batches
 from .images.spec import ImageSpec
 from .images.stored import EXIF_TURNS
 from .images.transforms.base import BatchMix, BatchTransform

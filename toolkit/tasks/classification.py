@@ -14,8 +14,8 @@ from toolkit.data import (
     TrainLoader,
     describe_images,
 )
+from toolkit.data.images.batching import check_targets
 from toolkit.data.images.datasets.views import classes_of, labels_of
-from toolkit.data.images.reader import check_targets
 from toolkit.data.images.transforms.erasing import DualCutout
 from toolkit.modeling import (
     dual_cutout_loss,

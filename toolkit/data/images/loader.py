@@ -23,9 +23,8 @@ from toolkit.utils import device as devices
 from toolkit.utils.tree import to_device
 
 from . import ops
+from .batching import BatchMaker, ImageReader, Job, View, Views, check_targets, view_pipeline
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
-from .decoding import to_mask
-from .reader import ImageReader, Job, StreamCollate, check_targets
 from .spec import ImageSpec
 from .transforms.pipeline import Pipeline
 from .transforms.registry import build_augmentations
@@ -39,10 +38,113 @@ _TRIALS = 64
 _CPU_BLOCK_VALUES = 2**20
 _GPU_BLOCK_VALUES = 2**24
 
-_Step = tuple[int, Tensor, Tensor, Tensor]  # a step's number, images, targets and draws
+_Step = tuple[int, list[Tensor], Tensor, Tensor]  # a step's number, views, targets and draws
 
 
-class ImageLoader(MapLoader):
+class _PipelinesLoader(MapLoader):
+    """Reads each image once, and runs all of a `BatchMaker`'s pipelines on it."""
+
+    def __init__(
+        self, dataset: Any, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
+    ) -> None:
+        super().__init__(dataset, plan, sampler)
+        self.maker, self.pipeline = maker, maker.pipelines[0]
+        spec = self.pipeline.spec
+        one_by_one = any(pipeline.needs_single_images for pipeline in maker.pipelines)
+        self.resident = _is_resident(dataset, spec) and not one_by_one
+        # Try the first sample now, so that unsuitable transforms are refused before training. One
+        # that was made for photos may fail on other images for only some of its random choices.
+        with seeding.isolated_rng(0):
+            maker.check_target(read_item(dataset, 0)[1])
+            if not self.resident:
+                for trial in range(_TRIALS if one_by_one and not spec.is_for_photos else 1):
+                    ImageReader(dataset, maker)(
+                        Job((), trial, [0], maker.draw(0, trial, 1).numpy())
+                    )
+        if self.resident:
+            self._images, self._targets = _place_images(dataset, plan.device, maker.num_classes)
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        plan, maker = self.plan, self.maker
+        produce = self._resident_steps if self.resident else self._read_steps
+        for step, views, targets, draws in produce(self.step_indices(start)):
+            views, targets = maker.finish(views, targets, draws, plan.seed, step, plan.rank)
+            yield [Chunk(maker.batch(views, targets, c), c.stop - c.start) for c in plan.chunks]
+
+    def _draws(self, job: StepIndices) -> Tensor:
+        plan, rows = self.plan, self.plan.rows
+        own = self.maker.draw(plan.seed, job.step, plan.batch_size)[rows.start : rows.stop]
+        return self.pipeline.tie_to_samples(own, plan.seed, job.epoch, job.indices)
+
+    def _resident_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
+        maker, device, size = self.maker, self.plan.device, len(self.plan.rows)
+        made = sum(
+            each.spec.in_channels * math.prod(each.spec.image_size) for each in maker.pipelines
+        )
+        values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
+        length = max(1, values // (size * max(self._images[0].numel(), made)))
+        while block := list(itertools.islice(steps, length)):
+            indices = torch.cat([job.indices for job in block])
+            indices = indices.to(self._images.device, non_blocking=True)
+            draws = torch.cat([self._draws(job) for job in block])
+            rows = [whole.index_select(0, indices) for whole in (self._images, self._targets)]
+            images, targets = to_device(rows, device)
+            targets = targets if targets.is_floating_point() else targets.long()
+            views, targets = maker.load_batch(images.permute(0, 3, 1, 2), targets, draws)
+            views, targets = maker.augment(views, targets, draws)
+            for number, job in enumerate(block):
+                own = slice(number * size, (number + 1) * size)
+                yield job.step, [view[own] for view in views], targets[own], draws[own]
+
+    def _read_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
+        plan, pipelines = self.plan, self.maker.pipelines
+        buffers = [self._shared_buffers(pipeline.spec) for pipeline in pipelines]
+        free = list(range(len(buffers[0])))
+        pending: collections.deque[tuple[int, Job]] = collections.deque()
+
+        def jobs() -> Iterator[Job]:
+            for planned in steps:
+                step, epoch, position, indices = planned
+                draws, buffer = self._draws(planned).numpy(), free.pop() if free else None
+                job = Job((plan.seed, "sample", epoch), position, indices.tolist(), draws, buffer)
+                pending.append((step, job))
+                yield job
+
+        # After each parallel operation, torch's threads spin for a while on cores that the workers
+        # need, so one thread is used if the workers fill the cores. That is done only if images are
+        # just normalised, because a transform's result may depend on the number of threads.
+        has_many_workers = plan.num_workers >= torch.get_num_threads()
+        spares_cores = has_many_workers and all(each.augment_only_normalizes for each in pipelines)
+        read = ImageReader(self.dataset, self.maker, buffers)
+        for sent, targets in map_in_workers(read, jobs(), plan):
+            step, job = pending.popleft()
+            views = [
+                shared[job.buffer].permute(0, 3, 1, 2) if images is None else images
+                for images, shared in zip(sent, buffers, strict=True)
+            ]
+            views, targets = to_device((views, targets), plan.device)
+            draws = torch.tensor(job.draws)
+            with _one_thread() if spares_cores else contextlib.nullcontext():
+                views, targets = self.maker.augment(views, targets, draws)
+            # The buffer can be used again, because `augment` returned copies.
+            if job.buffer is not None:
+                free.append(job.buffer)
+            yield step, views, targets, draws
+
+    def _shared_buffers(self, spec: ImageSpec) -> Tensor:
+        """Reusable shared memory for the batches that the workers are preparing.
+
+        Allocating new shared memory for each batch would cost a fifth as much as decoding the
+        JPEGs. A run on a GPU has no buffers, because its batches go through pinned memory.
+        """
+        plan = self.plan
+        count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == devices.CPU else 0
+        shape = count, len(plan.rows), *spec.image_size, spec.in_channels
+        buffers = torch.empty(shape, dtype=_decoded_type(spec))
+        return buffers.share_memory_() if count else buffers
+
+
+class ImageLoader(_PipelinesLoader):
     """A training loader of augmented, normalised images.
 
     Each batch is `(images, targets)`. The images are floats (N, C, H, W). The targets are labels
@@ -82,93 +184,16 @@ class ImageLoader(MapLoader):
         channels_last: bool = True,
         normalize: bool = True,
     ) -> None:
-        super().__init__(dataset, plan, sampler)
-        self.pipeline = Pipeline(
-            transforms, spec, num_classes, mask_fill, normalize, knows_samples=True
-        )
-        self.channels_last = channels_last
-        self.resident = is_resident(dataset, spec) and not self.pipeline.needs_single_images
-        # Try the first sample now, so that unsuitable transforms are refused before training.
-        with seeding.isolated_rng(0):
-            self.pipeline.check_targets(masks=to_mask(read_item(dataset, 0)[1]) is not None)
-            if not self.resident:
-                for trial in range(count_trials(self.pipeline)):
-                    job = Job((), trial, [0], self.pipeline.draw(0, trial, 1).numpy())
-                    ImageReader(dataset, self.pipeline)(job)
-        if self.resident:
-            self._images, self._targets = place_images(dataset, plan.device, num_classes)
+        pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize, knows_samples=True)
+        super().__init__(dataset, plan, sampler, BatchMaker([pipeline], num_classes, channels_last))
 
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
-        plan, produce = self.plan, self._resident_steps if self.resident else self._streamed_steps
-        for step, images, targets, draws in produce(self.step_indices(start)):
-            images, targets = self.pipeline.mix(images, targets, draws, plan.seed, step, plan.rank)
-            images = ops.in_layout(images, self.channels_last)
-            yield [Chunk((images[c], targets[c]), c.stop - c.start) for c in plan.chunks]
 
-    def _draws(self, job: StepIndices) -> Tensor:
-        plan, rows = self.plan, self.plan.rows
-        own = self.pipeline.draw(plan.seed, job.step, plan.batch_size)[rows.start : rows.stop]
-        return self.pipeline.tie_to_samples(own, plan.seed, job.epoch, job.indices)
+class _StreamLoader(StreamLoader):
+    """Gives the same kind of batches from a stream. The workers augment each chunk."""
 
-    def _resident_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
-        pipeline, device, size = self.pipeline, self.plan.device, len(self.plan.rows)
-        spec = pipeline.spec
-        per_image = max(self._images[0].numel(), spec.in_channels * math.prod(spec.image_size))
-        values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
-        length = max(1, values // (size * per_image))
-        while block := list(itertools.islice(steps, length)):
-            numbers = [job.step for job in block]
-            indices = torch.cat([job.indices for job in block])
-            indices = indices.to(self._images.device, non_blocking=True)
-            draws = torch.cat([self._draws(job) for job in block])
-            rows = [whole.index_select(0, indices) for whole in (self._images, self._targets)]
-            images, targets = to_device(rows, device)
-            batch = pipeline.load_batch(images.permute(0, 3, 1, 2), _widen(targets), draws)
-            parts = (tensor.split(size) for tensor in (*pipeline.augment(*batch, draws), draws))
-            yield from zip(numbers, *parts, strict=True)
-
-    def _streamed_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
-        plan, buffers = self.plan, self._shared_buffers()
-        free, pending = list(range(len(buffers))), collections.deque[tuple[int, Job]]()
-
-        def jobs() -> Iterator[Job]:
-            for planned in steps:
-                step, epoch, position, indices = planned
-                seed_parts, draws = (plan.seed, "sample", epoch), self._draws(planned).numpy()
-                job = Job(
-                    seed_parts, position, indices.tolist(), draws, free.pop() if free else None
-                )
-                pending.append((step, job))
-                yield job
-
-        # After each parallel operation, torch's threads spin for a while on cores that the workers
-        # need, so one thread is used if the workers fill the cores. That is done only if images are
-        # just normalised, because a transform's result may depend on the number of threads.
-        has_many_workers = plan.num_workers >= torch.get_num_threads()
-        spares_cores = has_many_workers and self.pipeline.augment_only_normalizes
-        read = ImageReader(self.dataset, self.pipeline, buffers)
-        for images, targets in map_in_workers(read, jobs(), plan):
-            step, job = pending.popleft()
-            images = buffers[job.buffer].permute(0, 3, 1, 2) if images is None else images
-            images, targets = to_device((images, targets), plan.device)
-            draws = torch.tensor(job.draws)
-            with _one_thread() if spares_cores else contextlib.nullcontext():
-                images, targets = self.pipeline.augment(images, targets, draws)
-            # The buffer can be used again, because `augment` returned a copy.
-            free += [] if job.buffer is None else [job.buffer]
-            yield step, images, targets, draws
-
-    def _shared_buffers(self) -> Tensor:
-        """Reusable shared memory for the batches that the workers are preparing.
-
-        Allocating new shared memory for each batch would cost a fifth as much as decoding the
-        JPEGs. A run on a GPU has no buffers, because its batches go through pinned memory.
-        """
-        plan, spec = self.plan, self.pipeline.spec
-        count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == devices.CPU else 0
-        shape = count, len(plan.rows), *spec.image_size, spec.in_channels
-        buffers = torch.empty(shape, dtype=_decoded_type(spec))
-        return buffers.share_memory_() if count else buffers
+    def __init__(self, dataset: IterableDataset, plan: BatchPlan, maker: BatchMaker) -> None:
+        super().__init__(dataset, plan, maker.collate)
+        self.pipeline = maker.pipelines[0]
 
 
 @contextlib.contextmanager
@@ -181,16 +206,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def count_trials(pipeline: Pipeline) -> int:
-    """How many times a loader runs `pipeline` on the first sample before training.
-
-    A per-image transform made for photos may fail on other images for only some of its random
-    choices, so one trial would not be enough for such images.
-    """
-    return _TRIALS if pipeline.needs_single_images and not pipeline.spec.is_for_photos else 1
-
-
-def is_resident(dataset: Any, spec: ImageSpec) -> bool:
+def _is_resident(dataset: Any, spec: ImageSpec) -> bool:
     """Whether the dataset holds all its images in one tensor, and they need no decoding."""
     return is_plain(dataset, ResidentImages) and not (spec.bands or spec.value_range)
 
@@ -199,7 +215,7 @@ def _decoded_type(spec: ImageSpec) -> torch.dtype:
     return torch.float32 if spec.value_range else torch.uint8
 
 
-def place_images(
+def _place_images(
     dataset: ResidentImages, device: torch.device, num_classes: int
 ) -> tuple[Tensor, Tensor]:
     """The dataset's images as (N, H, W, C) and its targets, on `device` if there is room.
@@ -214,20 +230,6 @@ def place_images(
     return images.to(device).contiguous(), targets.to(device)
 
 
-def _widen(targets: Tensor) -> Tensor:
-    return targets if targets.is_floating_point() else targets.long()
-
-
-class ImageStreamLoader(StreamLoader):
-    """Gives batches like `ImageLoader`'s from a stream. The workers augment each chunk."""
-
-    def __init__(
-        self, dataset: Any, plan: BatchPlan, pipeline: Pipeline, channels_last: bool
-    ) -> None:
-        super().__init__(dataset, plan, StreamCollate(pipeline, channels_last))
-        self.pipeline = pipeline
-
-
 def build_image_loader(
     cfg: CfgNode,
     dataset: Any,
@@ -238,7 +240,7 @@ def build_image_loader(
     num_classes: int = 0,
     mask_fill: int = 255,
     channels_last: bool = True,
-) -> ImageLoader | ImageStreamLoader:
+) -> MapLoader | StreamLoader:
     """Build the training loader for an image dataset, as the config describes it.
 
     The loader applies `INPUT.AUGMENTATIONS`. With `DATASETS.CACHE`, an `ImageFiles` dataset is
@@ -256,43 +258,99 @@ def build_image_loader(
         channels_last: whether the images are channels-last in memory.
 
     Returns:
-        An `ImageLoader`, or for an `IterableDataset` a `StreamLoader` with the same kind of
-        batches.
+        A loader whose batches are those of `ImageLoader`.
 
     Raises:
         UserError: if an augmentation cannot be built, the cache would exceed 16 GiB, or
             `ImageLoader` refuses the data.
     """
     transforms = build_augmentations(cfg, spec, num_classes)
+    dataset, spec = _cached(cfg, dataset, plan, spec)
+    knows_samples = not isinstance(dataset, IterableDataset)
+    pipeline = Pipeline(transforms, spec, num_classes, mask_fill, knows_samples=knows_samples)
+    return _loader(dataset, plan, sampler, BatchMaker([pipeline], num_classes, channels_last))
+
+
+def build_view_loader(
+    cfg: CfgNode,
+    dataset: Any,
+    plan: BatchPlan,
+    spec: ImageSpec,
+    views: Sequence[View],
+    sampler: Sampler | None = None,
+    *,
+    num_classes: int = 0,
+    channels_last: bool = True,
+) -> MapLoader | StreamLoader:
+    """Build a training loader that gives several differently augmented views of each image.
+
+    An image is read once, however many views it has. With `DATASETS.CACHE`, an `ImageFiles` dataset
+    is first decoded into memory.
+
+    Args:
+        cfg: the run's config, for `INPUT.AUGMENTATIONS` and `DATASETS.CACHE`.
+        dataset: a dataset or a stream whose items are `(image, label)`, or images alone.
+        plan: the batch size, seed, device and workers.
+        spec: the images' size, channels and normalisation.
+        views: one `View` for each view to make.
+        sampler: the order of each epoch, as for `MapLoader`. A stream does not use it.
+        num_classes: the number of classes, which labels are checked against. 0 skips the check.
+        channels_last: whether the images are channels-last in memory.
+
+    Returns:
+        A loader whose batches are `(views, labels)`. `views` is a list with normalised images
+        (N, C, H, W) for each view. `labels` has shape (N,), and is -1 for an unlabelled image.
+
+    Raises:
+        UserError: if the dataset has masks, a transform mixes images or does not suit them, or a
+            view has a `scale` and its transforms do not have exactly one `random_resized_crop`.
+    """
+    dataset, spec = _cached(cfg, dataset, plan, spec)
+    pipelines = []
+    for view in views:
+        own = dataclasses.replace(spec, image_size=view.size or spec.image_size)
+        transforms = build_augmentations(cfg, own) if view.transforms is None else view.transforms
+        pipelines.append(view_pipeline(view, own, transforms))
+    maker = BatchMaker(pipelines, num_classes, channels_last, gives_list=True)
+    return _loader(dataset, plan, sampler, maker)
+
+
+def _loader(
+    dataset: Any, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
+) -> MapLoader | StreamLoader:
     if isinstance(dataset, IterableDataset):
-        pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
-        return ImageStreamLoader(dataset, plan, pipeline, channels_last)
-    if cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles):
-        dataset, spec = decode_all(dataset, plan, spec), spec.after_decoding()
-    options: dict[str, Any] = {"mask_fill": mask_fill, "channels_last": channels_last}
-    return ImageLoader(dataset, plan, spec, transforms, sampler, num_classes=num_classes, **options)
+        return _StreamLoader(dataset, plan, maker)
+    return _PipelinesLoader(dataset, plan, sampler, maker)
 
 
-def decode_all(dataset: ImageFiles, plan: BatchPlan, spec: ImageSpec) -> ResidentImages:
-    """Decode all files into one tensor for `DATASETS.CACHE`, before the centre crop."""
+def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tuple[Any, ImageSpec]:
+    """With `DATASETS.CACHE`, decode all files into one tensor, before the centre crop."""
+    if not (cfg.DATASETS.CACHE and is_plain(dataset, ImageFiles)):
+        return dataset, spec
     height, width = (int(side / spec.crop_fraction) for side in spec.image_size)
-    shape = len(dataset), height, width, spec.in_channels
-    size = math.prod(shape) * _decoded_type(spec).itemsize
-    if size > MAX_CACHE_BYTES:
-        raise UserError(
-            f"DATASETS.CACHE would take {size / 2**30:.0f} GiB in each process; the "
-            f"limit is {MAX_CACHE_BYTES // 2**30}. Turn it off, or lower INPUT.SIZE."
-        )
-    images = torch.empty(shape, dtype=_decoded_type(spec)).permute(0, 3, 1, 2)
+
+    def allocate(dtype: torch.dtype) -> Tensor:
+        shape = len(dataset), height, width, spec.in_channels
+        size = math.prod(shape) * dtype.itemsize
+        if size > MAX_CACHE_BYTES:
+            raise UserError(
+                f"DATASETS.CACHE would take {size / 2**30:.0f} GiB in each process; the "
+                f"limit is {MAX_CACHE_BYTES // 2**30}. Turn it off, or lower INPUT.SIZE."
+            )
+        return torch.empty(shape, dtype=dtype).permute(0, 3, 1, 2)
+
+    images, targets = allocate(_decoded_type(spec)), []
     uncropped = dataclasses.replace(spec, image_size=(height, width), crop_fraction=1.0)
-    batches = _read_in_order(dataset, range(len(dataset)), plan, Pipeline((), uncropped))
-    targets = []
-    for place, (batch, own) in zip(images.split(plan.test_batch_size), batches, strict=True):
+    maker, start = BatchMaker([Pipeline((), uncropped)]), 0
+    for (batch,), own in _read_in_order(dataset, range(len(dataset)), plan, maker):
         # A batch arrives as floats if there is even one 16-bit photo among its 8-bit ones.
-        place.copy_(batch if batch.dtype == place.dtype else (batch * 255).round())
+        if batch.is_floating_point() and not images.is_floating_point():
+            images = torch.div(images, 255, out=allocate(torch.float32))
+        images[start : start + len(batch)] = batch if batch.dtype == images.dtype else batch / 255
+        start += len(batch)
         # Copy the targets, because each tensor from a worker keeps a file descriptor open.
         targets.append(own.clone())
-    return ResidentImages(images, torch.cat(targets), dataset.classes)
+    return ResidentImages(images, torch.cat(targets), dataset.classes), spec.after_decoding()
 
 
 def image_eval_batches(
@@ -321,13 +379,13 @@ def image_eval_batches(
     Raises:
         UserError: if an image is unreadable or does not suit `spec`, or a label is out of range.
     """
-    pipeline = Pipeline((), spec, num_classes)
+    maker = BatchMaker([Pipeline((), spec)], num_classes, channels_last)
     if isinstance(dataset, IterableDataset):
-        yield from eval_batches(dataset, plan, StreamCollate(pipeline, channels_last))
+        yield from eval_batches(dataset, plan, maker.collate)
         return
-    read = _slice_in_order if is_resident(dataset, spec) else _read_in_order
-    for batch in read(dataset, plan.test_shard(len(dataset)), plan, pipeline):
-        images, targets = (tensor.to(plan.device, non_blocking=True) for tensor in batch)
+    read = _slice_in_order if _is_resident(dataset, spec) else _read_in_order
+    for (images,), targets in read(dataset, plan.test_shard(len(dataset)), plan, maker):
+        images, targets = (each.to(plan.device, non_blocking=True) for each in (images, targets))
         yield ops.in_layout(spec.normalize(images), channels_last), targets
 
 
@@ -336,19 +394,19 @@ def _batches_of(indices: range, size: int) -> list[range]:
 
 
 def _read_in_order(
-    dataset: Any, indices: range, plan: BatchPlan, pipeline: Pipeline
-) -> Iterator[tuple[Tensor, Tensor]]:
+    dataset: Any, indices: range, plan: BatchPlan, maker: BatchMaker
+) -> Iterator[Views]:
     batches = _batches_of(indices, plan.test_batch_size)
     jobs = [Job((plan.seed, "evaluation"), batch.start, batch) for batch in batches]
     workers = min(plan.num_workers, max(len(jobs) - 1, 0))
-    return map_in_workers(ImageReader(dataset, pipeline), jobs, plan, workers)
+    return map_in_workers(ImageReader(dataset, maker), jobs, plan, workers)
 
 
 def _slice_in_order(
-    dataset: ResidentImages, indices: range, plan: BatchPlan, pipeline: Pipeline
-) -> Iterator[tuple[Tensor, Tensor]]:
+    dataset: ResidentImages, indices: range, plan: BatchPlan, maker: BatchMaker
+) -> Iterator[Views]:
     for batch in _batches_of(indices, plan.test_batch_size):
         rows = slice(batch.start, batch.stop)
-        targets = check_targets(dataset.targets[rows].clone(), pipeline.num_classes)
+        targets = check_targets(dataset.targets[rows].clone(), maker.num_classes)
         images = dataset.images[rows].to(plan.device, non_blocking=True)
-        yield pipeline.load_batch(images, targets, torch.empty(len(batch), 0))
+        yield maker.load_batch(images, targets, torch.empty(len(batch), 0))

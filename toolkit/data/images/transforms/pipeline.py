@@ -115,6 +115,14 @@ class Pipeline:
             draws[:, columns] = transform.draws_for(seed, epoch, indices)
         return draws
 
+    def shrink(self, size: ops.Size, draws: Tensor) -> float:
+        """The factor by which an image of `size` may be shrunk in decoding, losing no detail."""
+        crop = next(iter(self.transforms), None)
+        if not isinstance(crop, RandomResizedCrop):
+            return 1.0
+        *_, height, width = crop.box(size, draws[: crop.num_draws].tolist())
+        return min(height / crop.size[0], width / crop.size[1])
+
     def load(self, image: Any, mask: Tensor | None, draws: Tensor) -> tuple[Tensor, Tensor | None]:
         """Run the first stage on one result of `spec.decode_unless_jpeg`.
 
