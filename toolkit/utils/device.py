@@ -15,7 +15,7 @@ import torch.distributed as dist
 from . import comm
 from .errors import UserError
 
-__all__ = ["half_dtype", "select", "without_tf32"]
+__all__ = ["half_dtype", "select", "without_autocast", "without_tf32"]
 
 logger = logging.getLogger(__name__)
 
@@ -307,6 +307,17 @@ def kernel_settings(
                 )
             undo.enter_context(_tf32(tf32))
         yield
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which mixed precision is off.
+
+    Args:
+        device: The device that will compute.
+    """
+    # A needless autocast block would become part of an exported graph.
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def without_tf32(device: torch.device) -> contextlib.AbstractContextManager[None]:

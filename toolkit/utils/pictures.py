@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .file_io import atomic_write
 
-__all__ = ["captioned_grid", "gif_bytes", "grid", "thumbnail", "write_png"]
+__all__ = ["captioned_grid", "gif_bytes", "grid", "thumbnail", "to_rgb", "write_png"]
 
 TILE = 112
 LINE = 15
@@ -27,6 +27,9 @@ def to_rgb(pixels: Tensor) -> Tensor:
     """Convert pixels, or a batch of them, to uint8 RGB on the CPU.
 
     The first three channels are used. If there are fewer than three, the first is shown in grey.
+
+    Args:
+        pixels: A tensor (C, H, W) or (N, C, H, W), of uint8 or of floats from 0 to 1.
     """
     pixels = pixels.detach().cpu()
     if pixels.dtype != torch.uint8:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.utils.device import without_autocast
+
 
 def draw_augmentations(count: int, probability: float, device: torch.device) -> Tensor:
     """Return draws (count, 8). Half flip in x, and each other change occurs with `probability`."""
@@ -35,7 +37,7 @@ def apply_augmentations(images: Tensor, draws: Tensor) -> Tensor:
     height, width = images.shape[2:]
     flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
     # Half precision would make the sampling grid inexact.
-    with torch.autocast(images.device.type, enabled=False):
+    with without_autocast(images.device):
         # grid_sample maps output pixels to input positions, so each factor is inverted.
         inverse = (
             _rotation(axis)

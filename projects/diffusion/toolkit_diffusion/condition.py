@@ -1,9 +1,7 @@
 """The inputs that a network gets besides the noisy image and its noise level."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 
@@ -45,15 +43,6 @@ class Condition:
             hidden = where[:, None].expand(self.tokens.shape[:2])
             changes["padding"] = hidden if self.padding is None else hidden | self.padding.bool()
         return replace(self, **changes)
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Condition":
-        """Return a copy with `function` applied to each tensor that is present."""
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
-        return Condition(**{name: function(p) for name, p in parts.items() if p is not None})
-
-    def to(self, device: torch.device) -> "Condition":
-        """Return a copy with every tensor on `device`."""
-        return self.map(lambda part: part.to(device))
 
 
 NO_CONDITION = Condition()

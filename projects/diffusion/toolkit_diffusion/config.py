@@ -1,5 +1,7 @@
 """The project's config keys."""
 
+import functools
+
 from toolkit.config import CfgNode
 
 from .densities import DENSITY_REGISTRY
@@ -89,9 +91,7 @@ def _diffusion(node: CfgNode) -> None:
 
 
 def _sampling(node: CfgNode) -> None:
-    def define(name: str, default: float, doc: str, minimum: float) -> None:
-        node.define(name, default, doc, minimum=minimum, may_change=True)
-
+    define = functools.partial(node.define, may_change=True)
     node.define_component(
         "SAMPLER",
         "dpmpp_2m",
@@ -99,29 +99,26 @@ def _sampling(node: CfgNode) -> None:
         DIFFUSION_SAMPLER_REGISTRY,
         may_change=True,
     )
-    define("STEPS", 50, "The number of noise levels that sampling steps through.", 1)
-    define("RHO", 7.0, "A higher value puts more of the steps at low noise levels.", 0.1)
-    define("GUIDANCE", 1.0, "The scale of classifier-free guidance. 1 turns it off.", 0)
-    node.define(
+    define("STEPS", 50, "The number of noise levels that sampling steps through.", minimum=1)
+    define("RHO", 7.0, "A higher value puts more of the steps at low noise levels.", minimum=0.1)
+    define("GUIDANCE", 1.0, "The scale of classifier-free guidance. 1 turns it off.", minimum=0)
+    define(
         "GUIDANCE_INTERVAL",
         (),
         "The two noise levels between which guidance is applied. If empty, it is always applied.",
         float,
         minimum=0,
-        may_change=True,
     )
-    define("EVAL_COUNT", 10_000, "How many samples an evaluation draws.", 2)
-    define("EVAL_SEED", 0, "The seed of an evaluation's samples. It does not depend on `SEED`.", 0)
+    define("EVAL_COUNT", 10_000, "How many samples an evaluation draws.", minimum=2)
+    define("EVAL_SEED", 0, "The seed of an evaluation's samples, whatever `SEED` is.", minimum=0)
 
 
 def _demo(node: CfgNode) -> None:
-    def define(name: str, default: int | str, doc: str) -> None:
-        node.define(name, default, doc, "length", may_change=True)
-
-    define("PERIOD", "10%", "How often to draw the demo grid. 0 turns it off.")
-    define("START", 0, "No demo grid is drawn before this point of the run.")
-    node.define("COUNT", 64, "The number of samples in the grid.", minimum=1, may_change=True)
-    node.define("SEED", 0, "The seed of the grid's noise.", minimum=0, may_change=True)
+    define = functools.partial(node.define, may_change=True)
+    define("PERIOD", "10%", "How often to draw the demo grid. 0 turns it off.", "length")
+    define("START", 0, "No demo grid is drawn before this point of the run.", "length")
+    define("COUNT", 64, "The number of samples in the grid.", minimum=1)
+    define("SEED", 0, "The seed of the grid's noise.", minimum=0)
 
 
 def _fid(node: CfgNode) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.utils import UserError, require
+from toolkit.utils.device import without_autocast
 
 from .denoiser import Denoise
 from .pictures import to_uint8
@@ -50,7 +51,7 @@ def log_likelihood(
         """
         point = torch.tensor(state[:-count], dtype=x.dtype).view(x.shape).to(x.device)
         # Half precision is coarser than the tolerance, so the steps would shrink without end.
-        with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+        with torch.enable_grad(), without_autocast(x.device):
             point.requires_grad_()
             velocity = point - denoise(point, x.new_full((count,), math.exp(log_sigma)))
             (product,) = torch.autograd.grad(velocity, point, signs)

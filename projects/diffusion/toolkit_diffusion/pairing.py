@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from toolkit.utils import comm, require
+from toolkit.utils.device import without_autocast
 
 
 def paired_noise(images: Tensor, noise: Tensor) -> Tensor:
@@ -15,7 +16,7 @@ def paired_noise(images: Tensor, noise: Tensor) -> Tensor:
         The noise for this rank's `images`, in their shape.
     """
     pool = comm.all_gather_with_grad(noise)
-    with torch.autocast(images.device.type, enabled=False):
+    with without_autocast(images.device):
         distances = torch.cdist(images.flatten(1).float(), pool.flatten(1))
     by_rank = comm.all_gather(distances.cpu())
     optimize = require("scipy.optimize", extra="diffusion")

@@ -58,8 +58,7 @@ def picture(samples: Tensor, num_classes: int = 0) -> Tensor:
     columns = math.ceil(math.sqrt(len(samples)))
     if 0 < num_classes <= 2 * columns:
         columns = num_classes * max(1, round(columns / num_classes))
-    pixels = to_uint8(samples)
-    return pictures.grid(pixels if pixels.shape[1] == 3 else pixels[:, :1], columns)
+    return pictures.grid(to_uint8(samples), columns)
 
 
 def scatter(points: Tensor) -> Tensor:

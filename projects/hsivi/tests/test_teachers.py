@@ -102,5 +102,5 @@ def test_the_cifar10_recipes_on_a_small_diffusers_folder(train, tmp_path):
     five = train(*small, *ON_IMAGES, "HSIVI.WARM_START", ten.final, recipe="hsivi/cifar10_5_steps")
     shutil.rmtree(tmp_path / "ddpm")
     assert draw(five.final).shape == (3, 1, 8, 8)
-    with pytest.raises(ValueError, match="not a DDPM pipeline"):
+    with pytest.raises(UserError, match="cannot load"):
         DiffusersTeacher(tmp_path)

@@ -161,7 +161,7 @@ def _assemble(weights: Weights, size: int, **options: Any) -> Any:
 def _read_config(weights: Weights) -> dict[str, Any]:
     blocks = [f"down_blocks.{i}" for i in range(_count(weights, r"down_blocks\.(\d+)\.") or 1)]
     widths = [len(weights[f"{block}.resnets.0.conv1.weight"]) for block in blocks]
-    kinds = ["Attn" * (f"{block}.attentions.0.to_q.weight" in weights) for block in blocks]
+    kinds = ["Attn" if f"{block}.attentions.0.to_q.weight" in weights else "" for block in blocks]
     scale_shift = len(weights["down_blocks.0.resnets.0.time_emb_proj.weight"]) == 2 * widths[0]
     return {
         "in_channels": weights["conv_in.weight"].shape[1],

@@ -60,7 +60,9 @@ class Hierarchy(nn.Module):
         self.network = network
         self.shape, self.num_layers = tuple(shape), len(times) - 1
         self.gamma_per_layer = gamma_per_layer
-        gamma_shape = (self.num_layers,) * gamma_per_layer + self.shape * gamma_per_element
+        gamma_shape = self.shape if gamma_per_element else ()
+        if gamma_per_layer:
+            gamma_shape = self.num_layers, *gamma_shape
         self.log_gamma = nn.Parameter(torch.zeros(gamma_shape or (1,)))
 
         alphas = alpha_bars[list(times)].double()

@@ -124,8 +124,7 @@ def _check_size(checkpoint: Path, size: int, blocks: list[str]) -> None:
     usual = next((16 * 2**level for level, kind in enumerate(blocks) if "Attn" in kind), size)
     if usual != size:
         logger.warning(
-            "HSIVI.TEACHER.ARGS.size is %d, but %s seems made for %d pixels: the published "
-            "teachers begin their attention at 16×16. Check both.",
-            *(size, checkpoint, usual),
+            f"HSIVI.TEACHER.ARGS.size is {size}, but {checkpoint} seems made for {usual} pixels: "
+            "the published teachers begin their attention at 16×16. Check both.",
             extra=CAVEAT,
         )

@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
 from toolkit.engine import load_task
-from toolkit.utils import Registry, require
+from toolkit.modeling import hub
+from toolkit.utils import Registry, file_io, require
 from toolkit_diffusion import Condition, DiffusionTask, build_denoiser, per_sample
 
 from .conversion import set_heads
@@ -174,7 +174,8 @@ class DiffusersTeacher(UNetTeacher):
         blueprint: Supplied by the task when it loads a checkpoint. No file is then read.
 
     Raises:
-        ValueError: If the folder is missing, or is not a DDPM pipeline that works on pixels.
+        UserError: If the folder is missing, or its U-Net cannot be loaded.
+        ValueError: If it is not a DDPM pipeline that works on pixels.
     """
 
     def __init__(self, folder: Path, blueprint: dict[str, Any] | None = None) -> None:
@@ -184,30 +185,19 @@ class DiffusersTeacher(UNetTeacher):
 
 def _load_pipeline(folder: Path) -> tuple[Any, dict[str, Any]]:
     diffusers = require("diffusers", extra="diffusion")
-    layout = (
-        "It needs config.json, diffusion_pytorch_model.safetensors (or .bin) and "
-        "scheduler_config.json, at its top or in unet/ and scheduler/"
-    )
-    if not folder.is_dir():
-        raise ValueError(f"there is no folder {folder}. Download the model into one. {layout}")
     # Early pipelines keep their files at the top, later ones in a subfolder for each part.
     unet_at, scheduler_at = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
     )
-    try:
-        unet_config = diffusers.UNet2DModel.load_config(unet_at)
-        scheduler_config = diffusers.DDPMScheduler.load_config(scheduler_at)
-        kind = unet_config.get("_class_name")
-        if kind != "UNet2DModel" or "beta_schedule" not in scheduler_config:
-            raise OSError(f"it has a {kind} and a {scheduler_config.get('_class_name')}")
-        if (folder / "vqvae").is_dir() or not unet_config.get("sample_size"):
-            raise OSError("it works on latents, or does not give its sample_size")
-        unet = diffusers.UNet2DModel.from_pretrained(
-            unet_at, torch_dtype=torch.float32, low_cpu_mem_usage=False
-        )
-    except OSError as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+    unet, _ = hub.load_model(diffusers.UNet2DModel, unet_at, low_cpu_mem_usage=False)
+    scheduler_config = json.loads(file_io.read_text(scheduler_at / "scheduler_config.json"))
+    if (
+        "beta_schedule" not in scheduler_config
+        or (folder / "vqvae").is_dir()
+        or not unet.config.sample_size
+    ):
         raise ValueError(
-            f"{folder} is not a DDPM pipeline of diffusers: {reason}. {layout}"
-        ) from None
-    return unet, json.loads(json.dumps({"unet": unet_config, "scheduler": scheduler_config}))
+            f"{folder} is not a DDPM pipeline of diffusers that works on pixels and gives their "
+            "sample_size"
+        )
+    return unet.float(), {"unet": json.loads(unet.to_json_string()), "scheduler": scheduler_config}

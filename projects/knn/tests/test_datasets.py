@@ -93,13 +93,13 @@ def test_torchvision_reads_the_same(root, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "file", "text", "message"),
     [
-        ("cub200", "images.txt", None, "There is no file"),
+        ("cub200", "images.txt", None, "Cannot read"),
         ("cub200", "image_class_labels.txt", "1 2\n2 x", "Line 2 of"),
         ("cub200", "train_test_split.txt", "1 1", "has the id 2"),
         ("cub200", "classes.txt", "1 Albatross", "the label 2, not one from 1 to 1"),
         ("flowers102", "image_00003.jpg", None, "1 of 3 images are missing"),
         ("stanford_dogs", "test_list.mat", "<html>", "not a MATLAB file"),
-        ("stanford_cars", "cars_test_annos_withlabels.mat", None, "There is no file"),
+        ("stanford_cars", "cars_test_annos_withlabels.mat", None, "is missing"),
     ],
 )
 def test_a_wrong_file_is_named_with_the_layout(root, name, file, text, message):
@@ -112,5 +112,5 @@ def test_a_wrong_file_is_named_with_the_layout(root, name, file, text, message):
 def test_the_devkits_test_list_has_no_labels(root):
     rows = np.array([("00003.jpg",), ("00004.jpg",)], [("fname", "O")])
     savemat(root / "stanford_cars/cars_test_annos_withlabels.mat", {"annotations": rows})
-    with pytest.raises(UserError, match=r"has no `annotations\.class`"):
+    with pytest.raises(UserError, match=r"with `annotations\.class`"):
         build(root, "stanford_cars_test")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torchvision.datasets import Flowers102
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, ImageFiles, datasets_root
@@ -14,26 +15,14 @@ from toolkit.utils import CAVEAT, UserError, file_io, require
 
 logger = logging.getLogger(__name__)
 
-_MAX_LIST_BYTES = 2**24
-
 #: The images' paths within the dataset's folder, their labels counted from 1, and the classes.
 Listing = tuple[Sequence[str], Any, Sequence[str]]
-
-
-class _LayoutError(Exception):
-    """A file is missing or wrong. `Benchmark.load` adds the layout to the message."""
-
-
-def _existing(path: Path) -> Path:
-    if not path.is_file():
-        raise _LayoutError(f"There is no file {path}")
-    return path
 
 
 def _by_id(path: Path, kind: Callable[[str], Any] = str) -> dict[int, Any]:
     """One of CUB's lists, whose lines hold an id and a value."""
     values: dict[int, Any] = {}
-    lines = file_io.read_text(_existing(path), _MAX_LIST_BYTES).splitlines()
+    lines = file_io.read_text(path).splitlines()
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -41,26 +30,24 @@ def _by_id(path: Path, kind: Callable[[str], Any] = str) -> dict[int, Any]:
             first, rest = line.split(maxsplit=1)
             key, value = int(first), kind(rest.strip())
         except ValueError:
-            raise _LayoutError(
+            raise UserError(
                 f"Line {number} of {path} is not an id, a space and a value: {line[:60]!r}"
             ) from None
         if key in values:
-            raise _LayoutError(f"Line {number} of {path} repeats the id {key}")
+            raise UserError(f"Line {number} of {path} repeats the id {key}")
         values[key] = value
     return values
 
 
 def _matlab(path: Path, name: str, field: str = "") -> np.ndarray:
     """A variable of a MATLAB file, or one field of it, as a vector."""
-    reader, path = require("scipy.io", extra="knn"), _existing(path)
+    reader = require("scipy.io", extra="knn")
     try:
-        variables = reader.loadmat(path, squeeze_me=True)
+        variable = reader.loadmat(path, squeeze_me=True)[name]
+        return np.ravel(variable[field] if field else variable)
     except Exception:  # SciPy reports a wrong file as one of many types.
-        raise _LayoutError(f"{path} is damaged, or is not a MATLAB file") from None
-    try:
-        return np.ravel(variables[name][field] if field else variables[name])
-    except (KeyError, ValueError, IndexError, TypeError):
-        raise _LayoutError(f"{path} has no `{name}{field and '.'}{field}`") from None
+        wanted = f"{name}.{field}" if field else name
+        raise UserError(f"{path} is missing, or is not a MATLAB file with `{wanted}`") from None
 
 
 def _cub(folder: Path, split: str) -> Listing:
@@ -69,9 +56,9 @@ def _cub(folder: Path, split: str) -> Listing:
     is_train = _by_id(folder / "train_test_split.txt", int)
     for name, listed in ("image_class_labels.txt", labels), ("train_test_split.txt", is_train):
         if odd := files.keys() ^ listed.keys():
-            raise _LayoutError(f"Only one of images.txt and {name} has the id {min(odd)}")
+            raise UserError(f"Only one of images.txt and {name} has the id {min(odd)}")
     if not set(is_train.values()) <= {0, 1}:
-        raise _LayoutError("train_test_split.txt has values other than 1 (train) and 0 (test)")
+        raise UserError("train_test_split.txt has values other than 1 (train) and 0 (test)")
     ids = [key for key in sorted(files) if is_train[key] == (split == "train")]
     paths = [f"images/{files[key]}" for key in ids]
     return paths, [labels[key] for key in ids], _in_order(names, "classes.txt")
@@ -79,18 +66,16 @@ def _cub(folder: Path, split: str) -> Listing:
 
 def _in_order(names: dict[int, str], source: str) -> list[str]:
     if sorted(names) != list(range(1, len(names) + 1)):
-        raise _LayoutError(f"The classes in {source} are not numbered 1, 2, 3 and so on")
+        raise UserError(f"The classes in {source} are not numbered 1, 2, 3 and so on")
     return [names[label] for label in sorted(names)]
 
 
 def _flowers(folder: Path, split: str) -> Listing:
-    from torchvision.datasets import Flowers102
-
     variable = {"train": "trnid", "val": "valid", "test": "tstid"}[split]
     ids = _matlab(folder / "setid.mat", variable).astype(np.int64)
     labels = _matlab(folder / "imagelabels.mat", "labels")
     if ((ids < 1) | (ids > len(labels))).any():
-        raise _LayoutError("setid.mat lists images that imagelabels.mat has no label for")
+        raise UserError("setid.mat lists images that imagelabels.mat has no label for")
     return [f"jpg/image_{each:05d}.jpg" for each in ids], labels[ids - 1], Flowers102.classes
 
 
@@ -114,34 +99,37 @@ class Benchmark:
 
     Attributes:
         folders: The names that the dataset's folder may have, with the usual one first.
-        contents: The files in that folder, for error messages. The first entry gives the images.
+        images: The subfolder that holds images, by which the dataset's folder is recognised.
+        contents: The files in the dataset's folder, for error messages.
         sizes: The published number of images in each split.
     """
 
     title: str
     read: Callable[[Path, str], Listing]
     folders: Sequence[str]
-    contents: Sequence[str]
+    images: str
+    contents: str
     sizes: dict[str, int]
 
     def load(self, cfg: CfgNode, split: str) -> ImageFiles:
         """Read a split. A missing or wrong file raises a UserError that shows the right layout."""
-        root, images = datasets_root(cfg), self.contents[0].partition("/")[0]
+        root = datasets_root(cfg)
         folders = [root / name for name in self.folders]
-        found = [each for each in (*folders, root) if (each / images).is_dir()]
-        folder = next(iter(found or filter(Path.is_dir, folders)), folders[0])
+        folder = next(
+            (each for each in (*folders, root) if (each / self.images).is_dir()), folders[0]
+        )
         try:
             dataset = _checked(folder, *self.read(folder, split), cfg.DATASETS.SKIP_UNREADABLE)
-        except _LayoutError as error:
+        except UserError as error:
             raise UserError(
-                f"{error}.\n{self.title} is not downloaded for you. Unpack it as below, or point "
-                f"DATASETS.ROOT to the folder that holds `{self.folders[0]}`.\n  {folders[0]}/"
-                + "".join(f"\n    {entry}" for entry in self.contents)
+                f"{error}\n{self.title} is not downloaded for you. Unpack it as below, or point "
+                f"DATASETS.ROOT to the folder that holds `{self.folders[0]}`.\n"
+                f"  {folders[0]}/: {self.contents}"
             ) from None
         if len(dataset) != self.sizes[split]:
             logger.warning(
-                "The %s split of %s in %s has %d images, but the published one has %d.",
-                *(split, self.title, folder, len(dataset), self.sizes[split]),
+                f"The {split} split of {self.title} in {folder} has {len(dataset)} images, but the "
+                f"published one has {self.sizes[split]}.",
                 extra=CAVEAT,
             )
         return dataset
@@ -158,12 +146,12 @@ def _checked(
     folder: Path, files: Sequence[str], labels: Any, classes: Sequence[str], may_lack: bool
 ) -> ImageFiles:
     if len(files) != len(labels):
-        raise _LayoutError(f"{folder} lists {len(files)} images but {len(labels)} labels")
+        raise UserError(f"{folder} lists {len(files)} images but {len(labels)} labels")
     if odd := [label for label in labels if label not in range(1, len(classes) + 1)]:
-        raise _LayoutError(f"{folder} has the label {odd[0]}, not one from 1 to {len(classes)}")
+        raise UserError(f"{folder} has the label {odd[0]}, not one from 1 to {len(classes)}")
     paths = [folder / file for file in files]
     if not may_lack and (missing := [path for path in paths if not path.is_file()]):
-        raise _LayoutError(f"{len(missing)} of {len(paths)} images are missing, as {missing[0]} is")
+        raise UserError(f"{len(missing)} of {len(paths)} images are missing, as {missing[0]} is")
     return ImageFiles(paths, np.asarray(labels, dtype=np.int64) - 1, classes)
 
 
@@ -172,35 +160,32 @@ BENCHMARKS = {
         "CUB-200-2011",
         _cub,
         ("CUB_200_2011", "cub200", "cub200/CUB_200_2011"),
-        (
-            "images/<class>/<image>.jpg",
-            *("images.txt", "image_class_labels.txt", "train_test_split.txt", "classes.txt"),
-        ),
+        "images",
+        "images/<class>/, images.txt, image_class_labels.txt, train_test_split.txt, classes.txt",
         {"train": 5994, "test": 5794},
     ),
     "flowers102": Benchmark(
         "Oxford Flowers 102",
         _flowers,
         ("flowers-102", "flowers102"),
-        ("jpg/image_00001.jpg ...", "imagelabels.mat", "setid.mat"),
+        "jpg",
+        "jpg/, imagelabels.mat, setid.mat",
         {"train": 1020, "val": 1020, "test": 6149},
     ),
     "stanford_dogs": Benchmark(
         "Stanford Dogs",
         _dogs,
         ("stanford_dogs",),
-        ("Images/<class>/<image>.jpg", "train_list.mat", "test_list.mat"),
+        "Images",
+        "Images/<class>/, train_list.mat, test_list.mat",
         {"train": 12000, "test": 8580},
     ),
     "stanford_cars": Benchmark(
         "Stanford Cars",
         _cars,
         ("stanford_cars",),
-        (
-            *("cars_train/00001.jpg ...", "cars_test/00001.jpg ..."),
-            *("devkit/cars_meta.mat", "devkit/cars_train_annos.mat"),
-            "cars_test_annos_withlabels.mat",
-        ),
+        "cars_train",
+        "cars_train/, cars_test/, devkit/, cars_test_annos_withlabels.mat",
         {"train": 8144, "test": 8041},
     ),
 }

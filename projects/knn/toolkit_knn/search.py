@@ -1,13 +1,11 @@
 """Exact search among unit vectors, and the neighbours' vote."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from toolkit.utils.device import without_tf32
+from toolkit.utils.device import without_autocast, without_tf32
 
 #: At most `QUERY_CHUNK` × `ENTRY_CHUNK` similarities exist at a time.
 QUERY_CHUNK, ENTRY_CHUNK = 1024, 4096
@@ -31,7 +29,8 @@ def search(queries: Tensor, entries: Tensor, k: int, own: Tensor | None = None) 
         own: For leave-one-out search, each query's own row in `entries`, which is never returned.
     """
     k = min(k, len(entries) - (own is not None))
-    with _full_precision(queries.device):
+    # The error of autocast and of TF32, about 1e-3, exceeds the lowest temperature.
+    with without_autocast(queries.device), without_tf32(queries.device):
         # A loop over the queries would fix the batch size of the exported model.
         if torch.compiler.is_exporting():
             return _search_chunk(queries, entries, k, own)
@@ -73,16 +72,6 @@ def _top(cosines: Tensor, k: int) -> tuple[Tensor, Tensor]:
     ranks = (cosines * 2**30).long().mul_(count).sub_(torch.arange(count, device=cosines.device))
     places = ranks.topk(min(k, count)).indices
     return cosines.gather(1, places), places
-
-
-@contextlib.contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off autocast and TF32, whose error of about 1e-3 exceeds the lowest temperature."""
-    with contextlib.ExitStack() as undo:
-        if torch.is_autocast_enabled(device.type):
-            undo.enter_context(torch.autocast(device.type, enabled=False))
-        undo.enter_context(without_tf32(device))
-        yield
 
 
 def vote(similarities: Tensor, labels: Tensor, temperature: float, num_classes: int) -> Tensor:

@@ -30,13 +30,11 @@ class FeatureFile:
         self.path = path = file_io.local_path(name)
         if path.suffix.lower() in (".pkl", ".pickle"):
             raise self._error("is a pickle, which could run code. The knn README converts one")
-        if not path.is_file():
-            raise self._error("is not a file")
         try:
-            with np.load(path, allow_pickle=False) as arrays:
-                self.names = list(arrays)
+            self._arrays = np.load(path, allow_pickle=False)
+            self.names: list[str] = self._arrays.files
         except Exception:  # NumPy and zipfile report a wrong file as one of many types.
-            raise self._error("is damaged, or is not an .npz file") from None
+            raise self._error("is missing, is damaged, or is not an .npz file") from None
 
     def vectors(self, name: str) -> Tensor:
         """Return the array `name` as float32 (N, D, 1, 1), so that the image loaders accept it."""
@@ -44,8 +42,11 @@ class FeatureFile:
         if values.ndim != 2 or not values.size or values.dtype.kind not in "fiub":
             raise self._error(f"has {name} of shape {values.shape} and type {values.dtype}")
         vectors = torch.from_numpy(values.astype(np.float32, order="C"))
-        if len(rows := (~vectors.isfinite().all(1)).nonzero()):
-            raise UserError(f"{self.path}: row {int(rows[0])} of {name} is NaN or infinite.")
+        is_finite = vectors.isfinite().all(1)
+        if not is_finite.all():
+            raise UserError(
+                f"{self.path}: row {is_finite.byte().argmin()} of {name} is NaN or infinite."
+            )
         return vectors[:, :, None, None]
 
     def dataset(self, split: str) -> ResidentImages:
@@ -68,8 +69,7 @@ class FeatureFile:
         if name not in self.names:
             raise self._error(f"has no {name}, only: {', '.join(self.names[:10])}")
         try:
-            with np.load(self.path, allow_pickle=False) as arrays:
-                return np.asarray(arrays[name])
+            return np.asarray(self._arrays[name])
         except Exception:
             raise self._error(f"has a {name} that is damaged, or holds Python objects") from None
 

@@ -121,7 +121,7 @@ def test_black_and_white_masks_are_not_taken_for_unlabelled(root):
     ("spoil", "message"),
     [
         (lambda path: path.unlink(), "7.JPG has no mask"),
-        (lambda path: path.write_text("text"), "Cannot read the mask .*7.png"),
+        (lambda path: path.write_text("text"), "7.png"),
         (lambda path: Image.new("L", (5, 5)).save(path), r"7.png is of size \(5, 5\)"),
         (lambda path: Image.new("L", (20, 16), 9).save(path), "7.png holds the value 9"),
         (lambda path: Image.new("RGB", (20, 16), "red").save(path), "7.png is in colour"),
@@ -170,3 +170,21 @@ def test_val_fraction_holds_images_out(root):
         config(root, "DATASETS.VAL_FRACTION", 0.25, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.MAX_ITER", 2)
     )
     assert len(trainer.train_dataset) == 12 and trainer.train()["held_out"]["num_samples"] == 4
+
+
+def test_an_export_of_roboflow_is_read_as_it_comes(root):
+    export = root.parent / "export/valid"
+    export.mkdir(parents=True)
+    (export / "_classes.csv").write_text("\ufeffPixel Value, Class\r\n0, ground\r\n1, square")
+    for index in range(16):
+        name = f"scene{index // 4}_jpg.rf.{index:02}"
+        (root / f"images/{index}.JPG").rename(export / f"{name}.jpg")
+        expected = np.array(Image.open(root / f"masks/{index}.png"))
+        (root / f"masks/{index}.png").rename(export / f"{name}_mask.png")
+    dataset = MaskFolders(export.with_name("val"))
+    assert (len(dataset), dataset.classes) == (16, CLASSES)
+    assert (dataset[15][1] == expected).all() and dataset[15][0].size == (20, 16)
+    assert dataset.groups == [f"scene{index // 4}_jpg" for index in range(16)]
+    (export / "_classes.csv").unlink()
+    with pytest.raises(ValueError, match="give it `classes`"):
+        MaskFolders(export)

@@ -32,6 +32,7 @@ class MeanIoU(Evaluator):
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = classes
+        self.higher_is_better = ("pixel_accuracy", *(f"iou/{name}" for name in classes))
 
     def reset(self) -> None:
         self.confusion = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
@@ -106,7 +107,7 @@ class Overlays(Evaluator):
         images, masks, logits = (
             each[:room, ..., ::step, ::step].cpu() for each in (*inputs, outputs)
         )
-        pixels = as_rgb(self.spec.to_uint8(images))
+        pixels = pictures.to_rgb(self.spec.to_uint8(images))
         self.columns += zip(
             pixels, overlay(pixels, masks), overlay(pixels, logits.argmax(1)), strict=True
         )
@@ -119,12 +120,6 @@ class Overlays(Evaluator):
             if self.output_dir:
                 pictures.write_png(self.output_dir / self.name / "overlays.png", picture)
         return {}
-
-
-def as_rgb(images: Tensor) -> Tensor:
-    """Convert uint8 or 0-1 float images to uint8 RGB: the first three bands, or else band 0."""
-    images = images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
-    return (images.clamp(0, 1) * 255).round().byte() if images.is_floating_point() else images
 
 
 def overlay(pixels: Tensor, masks: Tensor) -> Tensor:

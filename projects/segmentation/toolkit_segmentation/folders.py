@@ -1,4 +1,4 @@
-"""A folder of images, with a folder of masks beside it."""
+"""Folders of images and their masks."""
 
 import os
 import re
@@ -9,21 +9,33 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch.utils.data import Dataset
 
-from toolkit.data import DATASET_REGISTRY, ImageFile, find_images
+from toolkit.data import (
+    DATASET_REGISTRY,
+    ImageFile,
+    find_folder,
+    find_images,
+    pair_by_stem,
+    read_mask,
+)
 from toolkit.utils import UserError
+from toolkit.utils.tables import read_table
 
 from .evaluators import IGNORE
 
-_NO_CLASS = -1
+# Roboflow names the augmented copies of a picture NAME.rf.HASH.
+_ROBOFLOW_SOURCE = r"^(.*?)(?:\.rf\.|$)"
 _LARGEST_INPUT_SIZE = 8192
 
 
 @DATASET_REGISTRY.register(name="mask_folders")
 class MaskFolders(Dataset):
     """Reads images from `root/images`, each with a mask of the same name in `root/masks`.
+
+    If `root` has no `images`, it is read as an export of Roboflow, in which the mask of `a.jpg` is
+    `a_mask.png` beside it. The augmented copies of one picture are then a group.
 
     A mask is a grey or palette image, or a `.npy` array (H, W), of its image's size. Every pair is
     read once when the dataset is built, so that a bad file cannot end a run halfway.
@@ -32,8 +44,9 @@ class MaskFolders(Dataset):
     image is a PIL image, or an `ImageFile` if it is not plain 8-bit grey or RGB.
 
     Args:
-        root: the folder that holds `images` and `masks`.
-        classes: the names of 2 to 255 classes.
+        root: the dataset's folder.
+        classes: the names of 2 to 255 classes. By default they and `values` are read from
+            `root/_classes.csv`, which has the columns `Pixel Value` and `Class`.
         values: the number that stands for each class in the mask files. By default these are 0, 1,
             2 and so on.
         ignore: the number that marks unlabelled pixels in the mask files. It has no effect if it is
@@ -53,22 +66,27 @@ class MaskFolders(Dataset):
     def __init__(
         self,
         root: Path,
-        classes: Sequence[str],
+        classes: Sequence[str] = (),
         values: Sequence[int] = (),
         ignore: int = IGNORE,
         group: str = "",
     ) -> None:
+        root = find_folder(root.parent, root.name)
+        if not classes:
+            classes, values = _listed_classes(find_folder(root, "_classes.csv"))
         self.classes, values = list(classes), values or range(len(classes))
         if not 2 <= len(set(classes)) == len(classes) == len(set(values)) == len(values) <= IGNORE:
             raise ValueError(f"give 2 to {IGNORE} distinct classes, and a distinct value for each")
         self.labels_by_value = {ignore: IGNORE} | {value: i for i, value in enumerate(values)}
-        images, masks = _by_name(root / "images"), _by_name(root / "masks")
-        if alone := [path for name, path in images.items() if name not in masks]:
-            raise UserError(f"{alone[0]} has no mask of its name in {root / 'masks'}.")
-        self.pairs = [(path, masks[name]) for name, path in images.items()]
-        self.paths = list(images.values())
+        images, masks, ending = find_folder(root, "images"), find_folder(root, "masks"), ""
+        if not images.is_dir():
+            images, masks, ending, group = root, root, "_mask", group or _ROBOFLOW_SOURCE
+        pairs = pair_by_stem(
+            find_images(images), images, find_images(masks), masks, ending=ending, required="mask"
+        )
+        self.paths, self._masks = list(pairs), list(pairs.values())
         if group:
-            self.groups = [_group_of(path, root / "images", group) for path in self.paths]
+            self.groups = [_group_of(path, images, group) for path in self.paths]
         seen, sizes, checksum = set(), set(), 0
         for index in range(len(self)):
             labels = self[index][1]
@@ -85,29 +103,25 @@ class MaskFolders(Dataset):
             )
 
     def __len__(self) -> int:
-        return len(self.pairs)
+        return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Any, np.ndarray]:
         """The image and its labels (H, W). A deep or multi-band image is an `ImageFile`."""
-        image_path, path = self.pairs[index]
-        image, mask = ImageFile(image_path), _read_mask(path)
+        path = self._masks[index]
+        image, mask = ImageFile(self.paths[index]), read_mask(path)
         if mask.shape != image.size:
             sizes = mask.shape[::-1], image.size[::-1]
             raise UserError(f"{path} is of size {sizes[0]}, but its image {sizes[1]}.")
-        # Small unsigned values can index a table directly, which avoids the sort in np.unique.
-        if mask.dtype.kind == "u" and mask.itemsize <= 2:
-            values, places = np.arange(int(mask.max()) + 1), mask
-        else:
-            values, places = np.unique(mask, return_inverse=True)
-        table = [self.labels_by_value.get(value, _NO_CLASS) for value in values.tolist()]
-        labels = np.array(table, np.int16)[places].reshape(mask.shape)
-        if labels.min() == _NO_CLASS:
+        values, labels = np.array(sorted(self.labels_by_value.items())).T
+        places = np.searchsorted(values[:-1], mask)
+        strange = mask[values[places] != mask]
+        if len(strange):
             raise UserError(
-                f"{path} holds the value {mask.flat[labels.argmin()]}, which is no class. Check "
+                f"{path} holds the value {strange[0]}, which is no class. Check "
                 "the `classes`, `values` and `ignore` of mask_folders, and save masks unblended, "
                 "as PNG."
             )
-        return _photo_or_file(image), labels.astype(np.uint8, order="C")
+        return _photo_or_file(image), labels.astype(np.uint8)[places]
 
 
 def _photo_or_file(image: ImageFile) -> Any:
@@ -131,31 +145,10 @@ def _group_of(path: str, folder: Path, pattern: str) -> str:
     return match[match.lastindex or 0]
 
 
-def _by_name(folder: Path) -> dict[str, str]:
-    paths: dict[str, str] = {}
-    for path in find_images(folder):
-        name = os.path.splitext(os.path.relpath(path, folder))[0].casefold()
-        if paths.setdefault(name, path) != path:
-            raise UserError(f"{paths[name]} and {path} have one name. Rename or remove one.")
-    if not paths:
-        raise UserError(f"{folder} has no images.")
-    return paths
-
-
-def _read_mask(path: str) -> np.ndarray:
-    """The numbers stored in a mask file. A palette image gives its indices, not its colours."""
-    try:
-        if path.lower().endswith(".npy"):
-            mask, pages = np.array(np.load(path, mmap_mode="r", allow_pickle=False)), 1
-        else:
-            with Image.open(path, formats=["PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP"]) as file:
-                pages = getattr(file, "n_frames", 1)
-                mask = np.array(ImageOps.exif_transpose(file))
-    except (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the mask {path} ({error}). Save it as PNG.") from None
-    if pages > 1 or (path.lower().endswith(".npy") and (mask.ndim != 2 or not mask.size)):
-        raise UserError(f"{path} is not one layer. Save a mask as one image of class numbers.")
-    mask = mask.astype(np.uint8) if mask.dtype == bool else mask
-    if mask.ndim == 3 and mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
-        raise UserError(f"{path} is in colour. Save it as a grey or palette image of numbers.")
-    return mask if mask.ndim == 2 else mask[..., 0]
+def _listed_classes(path: Path) -> tuple[list[str], list[int]]:
+    if not path.is_file():
+        raise ValueError(f"give it `classes`, or list them in {path}")
+    table = read_table(path)
+    value, name = table.pick(["Pixel Value", "Class"], [], "mask_folders")
+    rows = [row for _, row in table.rows()]
+    return [row[name] for row in rows], [int(row[value]) for row in rows]

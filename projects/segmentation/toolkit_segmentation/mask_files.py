@@ -10,9 +10,9 @@ from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from toolkit.data import ImageFile, named_images
-from toolkit.utils import PredictionRequest, UserError, file_io
+from toolkit.utils import PredictionRequest, UserError, file_io, pictures
 
-from .evaluators import as_rgb, overlay
+from .evaluators import overlay
 from .scaling import Scaling, Whole
 
 OVERLAYS = "overlays"
@@ -50,7 +50,9 @@ def write_masks(
         _save(job.mask, stored[mask.numpy()])
         if job.overlay:
             parts = zip(whole.image.split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE), strict=True)
-            tinted = [overlay(as_rgb(image[None]), part[None].long())[0] for image, part in parts]
+            tinted = [
+                overlay(pictures.to_rgb(image[None]), part[None].long())[0] for image, part in parts
+            ]
             _save(job.overlay, np.concatenate([part.permute(1, 2, 0).numpy() for part in tinted]))
     if request.done:
         legend = [f"{value} {name}" for value, name in zip(values, classes, strict=True)]

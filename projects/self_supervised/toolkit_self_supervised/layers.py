@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from toolkit.utils.device import without_autocast
+
 
 class Mlp(nn.Sequential):
     """Linear layers with BatchNorm and ReLU between them, for projectors and predictors.
@@ -32,7 +34,8 @@ class Mlp(nn.Sequential):
         for inputs, outputs in itertools.pairwise(widths[:-1]):
             layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
         layers.append(nn.Linear(widths[-2], widths[-1], bias=not standardize))
-        layers += [nn.BatchNorm1d(widths[-1], affine=False)] if standardize else []
+        if standardize:
+            layers.append(nn.BatchNorm1d(widths[-1], affine=False))
         super().__init__(*layers)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -88,9 +91,7 @@ def full_precision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
             each.float() if torch.is_tensor(each) and each.is_floating_point() else each
             for each in (first, *others)
         ]
-        if not torch.is_autocast_enabled(first.device.type):
-            return loss(*arguments, **options)
-        with torch.autocast(first.device.type, enabled=False):
+        with without_autocast(first.device):
             return loss(*arguments, **options)
 
     return in_float32

@@ -16,6 +16,7 @@ from torch import Tensor
 from toolkit.data import find_files
 from toolkit.modeling import hub
 from toolkit.utils import UserError, digest, file_digest, require, seeding
+from toolkit.utils.device import without_autocast
 
 from .base import Base, load_part, read_json, weight_files
 
@@ -145,17 +146,17 @@ class LatentCodec(Codec):
             truncation=True,
             return_tensors="pt",
         ).input_ids
-        with torch.autocast(self.device.type, enabled=False):
+        with without_autocast(self.device):
             return encoder(ids.to(self.device, non_blocking=True)).last_hidden_state
 
     def _encode(self, frames: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
+        with without_autocast(self.device):
             parts = [self._vae.encode(part).latent_dist.mean for part in _passes(frames, 1)]
         return torch.cat(parts) * self.scale
 
     def _decode(self, latents: Tensor) -> Tensor:
         parts = _passes(latents.to(self.device) / self.scale, self.stride)
-        with torch.autocast(self.device.type, enabled=False):
+        with without_autocast(self.device):
             return torch.cat([self._vae.decode(part).sample for part in parts])
 
 

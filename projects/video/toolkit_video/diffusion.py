@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit.utils import UserError, require
+from toolkit.utils.device import without_autocast
 
 from .base import Base
 from .solvers import DDIM, Solver
@@ -137,6 +138,6 @@ class Diffusion:
                 empty = model(inputs, levels, empty_text.expand_as(condition.text)).float()
                 output = empty + guidance * (output - empty)
             # UniPC solves small linear systems, which mixed precision would round.
-            with torch.autocast(x.device.type, enabled=False):
+            with without_autocast(x.device):
                 x = solver.step(output, level, x, **extras).prev_sample
         return x

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from toolkit.evaluation import GatheringEvaluator
 from toolkit.utils import comm
+from toolkit.utils.device import without_autocast
 
 from ..data import Batch
 from ..pictures import to_uint8
@@ -43,7 +44,7 @@ class FidEvaluator(GatheringEvaluator):
         features = extract(self.extractor, pixels)
         if self._numbers is None:
             return (features,)
-        with torch.autocast(pixels.device.type, enabled=False):
+        with without_autocast(pixels.device):
             seen = self.extractor.classify(pixels).cpu()
         return features, seen == self._numbers[inputs["label"].cpu()]
 

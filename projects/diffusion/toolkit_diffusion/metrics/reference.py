@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit.utils import UserError, cached, comm, digest, file_io
+from toolkit.utils.device import without_autocast
 
 from .distances import Statistics
 from .extractors import Extractor
@@ -46,7 +47,7 @@ def read_statistics(path: str | Path) -> Statistics:
 
 def extract(extractor: Extractor, pixels: Tensor) -> Tensor:
     """Return features on the CPU. They are always float32, so that runs' scores are comparable."""
-    with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
+    with torch.no_grad(), without_autocast(pixels.device):
         return extractor(pixels).float().cpu()
 
 

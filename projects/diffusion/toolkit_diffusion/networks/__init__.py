@@ -9,5 +9,3 @@ from .unet import DiffusionUNet
 MODEL_REGISTRY.register(DiffusionUNet, name="diffusion_unet")
 MODEL_REGISTRY.register(DiffusionTransformer, name="diffusion_transformer")
 MODEL_REGISTRY.register(Hourglass, name="hourglass")
-
-__all__ = ["DiffusionTransformer", "DiffusionUNet", "Hourglass"]

@@ -34,6 +34,15 @@ def level_numbers(name: str, levels: Sequence[int], count: int) -> set[int]:
     return {level % count for level in levels}
 
 
+def levels_with_tokens(cross_attention: Sequence[int], count: int, token_width: int) -> set[int]:
+    """Return the levels that attend to the condition's tokens, which are none without tokens."""
+    if not token_width:
+        return set()
+    if not cross_attention:
+        raise ValueError("there are tokens to read, but cross_attention names no level")
+    return level_numbers("cross_attention", cross_attention, count)
+
+
 def class_rows(table: nn.Embedding, condition: Condition, sigma: Tensor) -> Tensor:
     """Each sample's row of `table`, whose last row means "no class"."""
     none, labels = table.num_embeddings - 1, condition.labels

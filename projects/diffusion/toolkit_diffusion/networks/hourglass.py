@@ -13,7 +13,7 @@ from .conditioning import (
     Attention,
     class_rows,
     join_image_condition,
-    level_numbers,
+    levels_with_tokens,
     zeroed,
 )
 from .window_attention import WindowAttention, rotary_angles
@@ -214,9 +214,7 @@ class Hourglass(nn.Module):
         _check_levels(widths, depths, sides, rates)
         _check_widths(widths, head_width, mapping_width)
         _check_size(image_size, patch_size, sides)
-        reads = level_numbers("cross_attention", cross_attention, last + 1) if token_width else ()
-        if token_width and not reads:
-            raise ValueError("there are tokens to read, but cross_attention names no level")
+        reads = levels_with_tokens(cross_attention, len(widths), token_width)
 
         def stack(level: int, first: int) -> nn.ModuleList:
             return nn.ModuleList(

@@ -12,6 +12,7 @@ from .conditioning import (
     MappingNetwork,
     join_image_condition,
     level_numbers,
+    levels_with_tokens,
     orthogonal,
     zeroed,
 )
@@ -134,13 +135,7 @@ class DiffusionUNet(nn.Module):
         super().__init__()
         _check_shape(image_size, channels, depths, patch_size)
         attends = level_numbers("self_attention", self_attention, len(channels))
-        reads = (
-            level_numbers("cross_attention", cross_attention, len(channels))
-            if token_width
-            else set()
-        )
-        if token_width and not reads:
-            raise ValueError("there are tokens to read, but cross_attention names no level")
+        reads = levels_with_tokens(cross_attention, len(channels), token_width)
 
         def stack(level: int, inputs: int, outputs: int) -> nn.ModuleList:
             inner, blocks = channels[level], nn.ModuleList()
