@@ -81,7 +81,8 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
             for group in groups
             if (group.named if group.named and group.named.OPTIMIZER.NAME else None) == owner
         ]
-        parts += [_build_part(cfg, spec, owner, members, offered)] if members else []
+        if members:
+            parts.append(_build_part(cfg, spec, owner, members, offered))
     if len(parts) == 1:
         return parts[0]
     for part in parts:
@@ -168,7 +169,8 @@ def _build_part(
         wanted["lr"] *= member.factor
         wanted["weight_decay"] = wanted["weight_decay"] if member.decayed else 0.0
         group = {name: value for name, value in wanted.items() if value != settings[name]}
-        group |= {GROUP_NAME: member.named.NAME} if member.named else {}
+        if member.named:
+            group[GROUP_NAME] = member.named.NAME
         groups.append({"params": member.params, **group})
     # Pass a plain list when one group is enough, because some optimizers do not accept groups.
     params = groups[0]["params"] if [list(group) for group in groups] == [["params"]] else groups

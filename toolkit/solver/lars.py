@@ -60,7 +60,8 @@ class Lars(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights:
                 self._update(weights, group)
         return loss
 

@@ -110,7 +110,9 @@ def _prepare_fused_sgd(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             continue
         for weight in sparse:
             weight.grad = weight.grad.to_dense()
-        for weight in weights if group["momentum"] else ():
+        if not group["momentum"]:
+            continue
+        for weight in weights:
             if optimizer.state[weight].get("momentum_buffer") is None:
                 optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
@@ -263,7 +265,8 @@ def muon(
         chosen = {weight for weight in group["params"] if weight.ndim > 1 and weight not in tables}
         if chosen:
             matrices.append({**group, "params": [w for w in group["params"] if w in chosen]})
-        if rest := [weight for weight in group["params"] if weight not in chosen]:
+        rest = [weight for weight in group["params"] if weight not in chosen]
+        if rest:
             others.append({**group, "params": rest, "lr": group.get("lr", lr) * adamw_factor})
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
     iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
@@ -271,7 +274,8 @@ def muon(
     if matrices:
         options: dict[str, Any] = {**settings, **iteration, "adjust_lr_fn": adjust_lr_fn}
         parts += [Muon(matrices, normalize_weights, precision, **options)]
-    parts += [adamw(others, lr, weight_decay, betas)] if others else []
+    if others:
+        parts.append(adamw(others, lr, weight_decay, betas))
     return Combined(parts)
 
 

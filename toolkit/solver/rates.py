@@ -129,11 +129,12 @@ class RateSchedule:
 
     def group_rates(self, step: int) -> dict[str, float]:
         """The highest rate in each entry of `SOLVER.GROUPS`, or 0 before the entry's `START`."""
-        groups = self.optimizer.param_groups
-        return {
-            name: float(max(g["lr"] for g in groups if g.get(GROUP_NAME) == name)) * (step >= start)
-            for name, start in self.starts.items()
-        }
+        rates = dict.fromkeys(self.starts, 0.0)
+        for group in self.optimizer.param_groups:
+            name = group.get(GROUP_NAME)
+            if name in rates and step >= self.starts[name]:
+                rates[name] = max(rates[name], float(group["lr"]))
+        return rates
 
     def observers(self) -> list[Any]:
         """The schedules that have an `observe` method to receive validation scores."""

@@ -26,7 +26,8 @@ def chosen_modes(task: nn.Module) -> dict[str, bool]:
     modes: dict[str, bool] = {}
     for name, module, parent in _outermost_frozen_and_layers(task):
         if not is_frozen(module):
-            modes |= {name: False} if parent.training and not module.training else {}
+            if parent.training and not module.training:
+                modes[name] = False
         elif not any(map(_depends_on_mode, module.modules())):
             continue
         elif not module.training or _is_copy(module, trained):
@@ -78,5 +79,5 @@ def set_training_modes(task: nn.Module, chosen: dict[str, bool]) -> None:
     for module in helpers + [m for m in task.modules() if isinstance(m, BATCH_NORM)]:
         if is_frozen(module):
             module.eval()
-    for name, module in task.named_modules() if chosen else ():
+    for name, module in task.named_modules():
         module.training = chosen.get(name, module.training)

@@ -77,7 +77,8 @@ class StepReader:
         items = reader.take(size)
         while len(items) < size:
             reader.move_to(reader.epoch + 1)
-            if not (more := reader.take(size - len(items))):
+            more = reader.take(size - len(items))
+            if not more:
                 raise empty_stream(self.plan, self.number, self.layout.readers)
             items += more
         return self._collated(items)
