@@ -1,6 +1,6 @@
 """Pixels keep their information, whatever their depth and however many bands they have."""
 
-import logging
+import json
 import struct
 import zlib
 
@@ -20,6 +20,7 @@ from toolkit.data import (
     describe_images,
     image_eval_batches,
 )
+from toolkit.data.images import describing
 from toolkit.utils import UserError
 
 RNG = np.random.default_rng(0)
@@ -170,15 +171,68 @@ def test_bands_and_ranges_can_be_chosen(tmp_path):
         )
 
 
-@pytest.mark.parametrize("marker", [np.nan, np.inf, -9999, -3.4e38, 65535])
-def test_markers_and_hot_pixels_do_not_stretch_the_range(tmp_path, marker, caplog):
+@pytest.mark.parametrize("marker", [np.nan, np.inf])
+def test_values_that_are_not_finite_do_not_stretch_the_range(tmp_path, marker):
     images = RNG.uniform(100, 200, (4, 8, 8)).astype(np.float32)
     images[:, :2] = marker
-    with caplog.at_level(logging.INFO):
-        _, dataset, spec = described(tmp_path, images)
+    _, dataset, spec = described(tmp_path, images)
     assert spec.value_range == ((images[:, 2:].min(), images[:, 2:].max()),)
     assert evaluated(dataset, spec).abs().max() < 10
-    assert ("are clipped" if np.isfinite(marker) else "25.00% of the pixels") in caplog.text
+
+
+@pytest.mark.parametrize("measured", [1, 256])
+def test_rare_peaks_and_unmeasured_levels_are_not_clipped(tmp_path, monkeypatch, measured, caplog):
+    monkeypatch.setattr(describing, "_MEASURED_IMAGES", measured)
+    images = RNG.integers(100, 164, (4, 8, 8), np.uint16)
+    images[1, 0, :4] = 0, 400, 1000, 60000
+    _, dataset, spec = described(tmp_path, images)
+    spec = ImageSpec.from_info(json.loads(json.dumps(spec.to_info(), allow_nan=False)))
+    found = stored_values(spec, evaluated(dataset, spec)).round()[..., 0]
+    assert np.array_equal(found, images[[0, 2, 1, 3]]) and not caplog.text
+
+
+@pytest.mark.parametrize("measured", [1, 256])
+def test_a_marker_that_would_drown_the_pixels_is_refused(tmp_path, monkeypatch, measured):
+    monkeypatch.setattr(describing, "_MEASURED_IMAGES", measured)
+    images = RNG.uniform(100, 200, (2, 8, 8)).astype(np.float32)
+    images[1, :2] = -3.4e38
+    with pytest.raises(UserError, match=r"save it as NaN, or set INPUT.RANGE"):
+        evaluated(*described(tmp_path, images)[1:])
+    _, dataset, spec = described(tmp_path, images, "INPUT.RANGE", "[100, 200]")
+    assert evaluated(dataset, spec).abs().max() < 10
+
+
+def test_a_stored_run_clips_as_it_did(tmp_path):
+    info = {"image_size": [1, 1], "in_channels": 1, "mean": [0], "std": [1], "clip": [-1, 2]}
+    spec = ImageSpec.from_info(info | {"value_range": [[100, 163]], "sample_type": "uint16"})
+    assert spec.preprocess(np.full((1, 1), 700, np.uint16)).item() == 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".npy"])
+def test_one_colour_image_among_grey_ones_keeps_its_colour(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(describing, "_MEASURED_IMAGES", 1)
+    grey, colour = np.zeros((6, 8), np.uint8), RNG.integers(0, 256, (6, 8, 3), np.uint8)
+    assert described(tmp_path, [grey] * 3, suffix=suffix)[2].in_channels == 1
+    cfg, dataset, spec = described(tmp_path, [grey, grey, colour], suffix=suffix)
+    assert spec.in_channels == 3
+    assert describe_images(cfg, [dataset[i] for i in range(3)]).in_channels == 3
+
+
+def test_the_cache_keeps_a_deep_photo_among_shallow_ones(tmp_path):
+    deep = RNG.integers(30000, 30100, (4, 4), np.uint16)
+    opts = "DATASETS.CACHE", True, "INPUT.MEAN", "0", "INPUT.STD", "1"
+    cfg, dataset, spec = described(tmp_path, [np.full((4, 4), 51, np.uint8), deep], *opts)
+    plan = BatchPlan(2, test_batch_size=1)
+    images, labels = next(build_image_loader(cfg, dataset, plan, spec).steps(0))[0].batch
+    shallow, found = images[labels.argsort(), 0].numpy()
+    assert np.array_equal((found * 65535).round(), deep) and np.allclose(shallow, 0.2)
+
+
+def test_a_tiffs_last_band_is_not_guessed_away(tmp_path):
+    tiles = np.zeros((2, 6, 8, 4), np.uint8)
+    tiles[:, :3, :, 3] = 255
+    with pytest.raises(UserError, match=r"INPUT.CHANNELS 4 to keep it, or 3"):
+        described(tmp_path, tiles, photometric="rgb")
 
 
 def test_a_declared_no_data_value_is_left_out(tmp_path):

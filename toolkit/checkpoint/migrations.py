@@ -7,7 +7,6 @@ Format 3 has one set of rules. What a stored run needs to stay meaningful is dat
 The config loader imports this module, so it imports torch only inside functions.
 """
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -50,6 +49,7 @@ def upgrade(state: dict[str, Any]) -> None:
     upgrade_config(state["config"])
     if first_rules:
         _keep_ddim(state)
+    _keep_regression_inputs(state)
     # A file that `save_task` wrote has no training state.
     if "trainer" in state and first_rules:
         _keep_length(state)
@@ -87,7 +87,11 @@ def with_replaced_settings(cfg: Any, info: Mapping[str, Any]) -> Any:
 
 def _setting(config: Any, key: str) -> Any:
     """Return the value of a dotted key, or None if the config lacks it."""
-    return functools.reduce(lambda node, name: (node or {}).get(name), key.split("."), config)
+    for name in key.split("."):
+        if isinstance(config, list | tuple):
+            config = {str(index): entry for index, entry in enumerate(config)}
+        config = (config or {}).get(name)
+    return config
 
 
 def _assign(config: Any, settings: Mapping[str, Any]) -> None:
@@ -103,6 +107,22 @@ def _keep_ddim(state: dict[str, Any]) -> None:
     state["config"]["VIDEO"]["SAMPLE"].setdefault("SCHEDULER", {"NAME": "auto", "ARGS": {}})
     if _setting(state["config"], "VIDEO.SAMPLE.SCHEDULER.NAME") == "auto":
         replace_settings(state, {"VIDEO.SAMPLE.SCHEDULER.NAME": "ddim"})
+
+
+def _keep_regression_inputs(state: dict[str, Any]) -> None:
+    """Keep the augmentations that a regression inherited, and the columns that it chose itself."""
+    config = state["config"]
+    if str(_setting(config, "TASK.NAME")).lower() != "regression":
+        return
+    for key, unset in ("INPUT.AUGMENTATIONS", ()), ("TEST.FLIP", False), ("TEST.SHIFT", 0):
+        if stored := _setting(config, key):
+            _assign(config, {key: unset})  # This is what the user's recipe gives now.
+            replace_settings(state, {key: stored})
+    columns = state["info"].get("targets", ())
+    for index, entry in enumerate(config["DATASETS"]["TRAIN"]):
+        is_table = entry["NAME"].lower().endswith((".csv", ".tsv", ".txt"))
+        if len(columns) > 1 and is_table and "label" not in map(str.lower, entry["ARGS"]):
+            replace_settings(state, {f"DATASETS.TRAIN.{index}.ARGS.label": list(columns)})
 
 
 def _keep_length(state: dict[str, Any]) -> None:

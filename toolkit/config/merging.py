@@ -1,7 +1,8 @@
 """Merging into a config: plugins' keys, `_BASE_` files, a file, and overrides."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ MAX_FILES = 64  # in one config's tree of _BASE_ files
 
 _NAMES = Key(str, many=True)
 _SOURCE = "__source__"
+# Flipping, moving or recolouring an image keeps its class, but may change a position or a size.
+_NOT_FOR_REGRESSION = {"INPUT.AUGMENTATIONS": (), "TEST.FLIP": False, "TEST.SHIFT": 0}
 
 
 @dataclasses.dataclass
@@ -54,7 +57,9 @@ def read_layers(path: Path) -> list[Layer]:
 def merge_layers(cfg: Section, layers: Sequence[Layer]) -> None:
     for layer in layers:
         try:
-            merge(cfg, layer.tree)
+            sections = {name: keys for name, keys in layer.tree.items() if isinstance(keys, dict)}
+            with _switching_task(cfg, (f"{s}.{key}" for s in sections for key in sections[s])):
+                merge(cfg, layer.tree)
         except UserError as error:
             raise UserError(f"{layer.path}: {error}") from None
 
@@ -68,7 +73,18 @@ def source_of(cfg: Section) -> tuple[str, str] | None:
 def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
     pairs = pair_up(words)
     add_plugins(cfg, plugins_in(pairs))
-    apply_overrides(cfg, [pair for pair in pairs if pair[0].upper() != "PLUGINS"])
+    with _switching_task(cfg, (key for key, _ in pairs)):
+        apply_overrides(cfg, [pair for pair in pairs if pair[0].upper() != "PLUGINS"])
+
+
+@contextlib.contextmanager
+def _switching_task(cfg: Section, written: Iterable[str]) -> Iterator[None]:
+    """If the keys `written` switch to regression, reset the augmentations that they do not set."""
+    before = cfg.get("TASK", {}).get("NAME", "")
+    yield
+    if before and before.lower() != cfg.TASK.NAME.lower() == "regression":
+        own = {".".join(key.upper().split(".")[:2]) for key in written}
+        apply_overrides(cfg, [pair for pair in _NOT_FOR_REGRESSION.items() if pair[0] not in own])
 
 
 def plugins_in(pairs: Sequence[tuple[str, Any]]) -> list[str]:

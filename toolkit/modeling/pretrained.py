@@ -5,8 +5,8 @@ back into the library's model.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -52,21 +52,51 @@ def find_library_model(name: str) -> Callable[..., nn.Module] | None:
     return None
 
 
-def model_preprocessing(name: str) -> dict[str, Any]:
-    """Look up the preprocessing that a library model's weights expect, without a download.
+def model_preprocessing(
+    model: str | Mapping[str, Any], settings: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Look up the preprocessing that a model's pretrained weights expect, without a download.
 
     Args:
-        name: a model name, such as `timm/resnet18` or `torchvision/resnet50`.
+        model: a model's name, such as `timm/resnet18`, or its `NAME` and `ARGS`, such as
+            `cfg.MODEL`. A library model among the arguments, at any depth, then counts too.
+        settings: `cfg.INPUT`, whose keys decide where several library models disagree.
 
     Returns:
-        An empty dict if the model is not from timm or torchvision. Otherwise a dict with the keys
+        An empty dict if no model is from timm or torchvision. Otherwise a dict with the keys
         `image_size` (height and width in pixels), `in_channels`, `mean` and `std` (per channel, on
         the 0-1 scale), `interpolation` and `crop_fraction`. For evaluation, an image is resized to
         cover `image_size / crop_fraction` and then cropped to `image_size` at its centre.
 
     Raises:
-        UserError: if the library has no such model or weights, or timm is needed and not installed.
+        UserError: if the library has no such model or weights, timm is needed and not installed, or
+            two models expect different inputs and `settings` does not choose.
     """
+    if isinstance(model, str):
+        return _library_preprocessing(model)
+    found = {}
+    for name in _texts([model["NAME"], model.get("ARGS")]):
+        # A text that only looks like a model's name may be a path, or a plugin's own model.
+        with suppress(UserError):
+            if expected := _library_preprocessing(name):
+                found[name] = expected
+    for field, key in ("image_size", "SIZE"), ("mean", "MEAN"), ("std", "STD"):
+        wishes = {str(expected[field]): name for name, expected in found.items()}
+        if len(wishes) > 1 and not (settings or {}).get(key):
+            listed = ", and ".join(f"{name} expects {wish}" for wish, name in wishes.items())
+            raise UserError(f"MODEL has several pretrained parts: {listed}. Set INPUT.{key}.")
+    return next(iter(found.values()), {})
+
+
+def _texts(tree: object) -> Iterator[str]:
+    if isinstance(tree, str):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for child in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _texts(child)
+
+
+def _library_preprocessing(name: str) -> dict[str, Any]:
     library, _, model = name.partition("/")
     if library.lower() == "timm":
         spec = _timm().get_pretrained_cfg(_timm_name(model))

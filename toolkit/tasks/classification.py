@@ -80,7 +80,7 @@ class ClassificationTask(ImageModelTask):
             )
         if cfg.RULES > 1:
             check_class_names(cfg, classes, dataset)
-        spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL.NAME))
+        spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT))
         info = {"classes": classes, "num_classes": len(classes), **spec.to_info()}
         if _lists_labels(dataset):
             labels = check_targets(torch.tensor(labels_of(dataset)), len(classes))

@@ -145,7 +145,10 @@ class VectorTask(ImageModelTask):
                 f"DATASETS.TRAIN names {len(names)} targets, but an item has {width}. TASK "
                 f"{cfg.TASK.NAME} needs a CSV file, or items of an image and a vector."
             )
-        spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL.NAME))
+        preferred = model_preprocessing(cfg.MODEL, cfg.INPUT)
+        if cls.target_kind == "numbers":
+            preferred["crop_fraction"] = 1.0  # A position or a count may depend on the margins.
+        spec = describe_images(cfg, dataset, preferred)
         facts = cls.describe_targets(targets, names)
         return {"targets": names, "num_classes": width, **facts, **spec.to_info()}
 

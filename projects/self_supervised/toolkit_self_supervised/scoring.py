@@ -83,7 +83,7 @@ class ScoredBackbone(ImageTask):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
-        info = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL.NAME)).to_info()
+        info = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT)).to_info()
         classes = _classes_of(dataset)
         return info | ({"classes": classes, "num_classes": len(classes)} if classes else {})
 

@@ -307,6 +307,20 @@ def read_mask(path: str | os.PathLike[str], data: bytes | None = None) -> np.nda
     return ImageFile(path, data=data).to_mask()
 
 
+def has_colour(image: str | ImageFile | Image.Image) -> bool:
+    """Whether an image, or the file at a path, is not grey. Most files need only their header."""
+    if isinstance(image, Image.Image):
+        return Image.getmodebase(image.mode) != "L"
+    if isinstance(image, str):
+        with suppress(Exception), Image.open(image, formats=list(_EXTENSIONS)) as opened:
+            return has_colour(opened)
+    try:
+        found = (ImageFile(image) if isinstance(image, str) else image).to_stored(shrink=8)
+    except UnreadableImageError:  # The loader reports this file.
+        return False
+    return bool(found.values.shape[2] - found.has_alpha == 3)
+
+
 def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
     """Convert `image` to upright 8-bit L or RGB, with transparent parts put on `background`."""
     image.load()

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data.stream import first_items
 from toolkit.utils import UserError, seeding
-from toolkit.utils.errors import CAVEAT
 
 from . import ops
-from .datasets.base import ResidentImages, is_plain, read_item, split_item
-from .decoding import ImageFile, to_stored
+from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
+from .decoding import ImageFile, has_colour, to_stored
 from .ops import Size
 from .ranges import MEASURED_CLIP, measure_ranges
 from .spec import MIXED, ImageSpec, configured_fields
@@ -40,12 +40,14 @@ class _Glance(NamedTuple):
         sample: an evenly spaced grid of the image's stored pixels.
         extremes: an array (2, bands) of the least and greatest valid value of each band, or NaN.
         path: the image's file, or "" if the image was in memory.
+        is_picture: whether the image was a file or a PIL image, and not an array or a tensor.
     """
 
     size: Size
     sample: Stored
     extremes: np.ndarray
     path: str
+    is_picture: bool
 
 
 def describe_images(
@@ -60,6 +62,7 @@ def describe_images(
     3. The dataset's `preprocessing` dict, then its `mean` and `std`.
     4. A measurement on up to 256 evenly spaced images, or on the first images of a stream.
 
+    Images count as grey only if all of them are, and a stream of pictures never does.
     Images that are neither grey nor RGB keep all their bands, whatever `preferred` says.
 
     Args:
@@ -91,7 +94,9 @@ def describe_images(
     if bands not in (1, 3):
         suitable = {k: v for k, v in (preferred or {}).items() if k not in _PER_CHANNEL}
         fields = _merged(own, suitable, configured)
-    fields.setdefault("in_channels", bands)
+    if "in_channels" not in fields:
+        may_be_mixed = bands == 1 and "bands" not in fields and glances[0].is_picture
+        fields["in_channels"] = 3 if may_be_mixed and _may_have_colour(dataset) else bands
     if "image_size" not in fields:
         fields["image_size"] = _choose_size(dataset, glances, cfg.INPUT.MAX_AUTO_SIZE)
     fields["sample_type"] = _sample_type(glances)
@@ -143,7 +148,21 @@ def _glance(image: Any) -> _Glance:
         valid = np.ma.masked_array(whole.values, ~whole.is_valid()).reshape(-1, bands)
         extremes = np.ma.filled(np.ma.stack([valid.min(0), valid.max(0)]).astype(float), np.nan)
     size = image.size if is_jpeg else (height, width)
-    return _Glance(size, whole._replace(values=sample), extremes, image.path if is_file else "")
+    path, is_picture = image.path if is_file else "", is_file or isinstance(image, Image.Image)
+    return _Glance(size, whole._replace(values=sample), extremes, path, is_picture)
+
+
+def _may_have_colour(dataset: Any) -> bool:
+    """Whether a dataset may have a colour image, though all that were measured are grey."""
+    if isinstance(dataset, IterableDataset):
+        return True
+    if len(dataset) <= _MEASURED_IMAGES:
+        return False
+    logger.info("Checking that all images are grey. INPUT.CHANNELS 1 skips this.")
+    if is_plain(dataset, ImageFiles):
+        return any(map(has_colour, dataset.paths))
+    with seeding.isolated_rng(0):
+        return any(has_colour(read_item(dataset, index)[0]) for index in range(len(dataset)))
 
 
 def _count_bands(glances: Sequence[_Glance], asked: int | None) -> int:
@@ -174,19 +193,19 @@ def _alpha_is_a_band(glances: Sequence[_Glance]) -> bool:
     partial = np.mean([((opacity != 0) & (opacity != 1)).mean() for opacity in opacities])
     hidden = np.mean([not opacity.any() for opacity in opacities])
     if len(opacities) > len(glances) / 2 and (partial > 0.5 or hidden > 0.1):
-        logger.warning(
+        logger.info(
             "The images' last band is marked as transparency, but looks like a measurement, so it "
             "reaches the model. If it is transparency, set INPUT.CHANNELS to 3, or 1 for grey."
         )
         return True
-    is_tiff = any(glance.path.lower().endswith((".tif", ".tiff")) for glance in glances)
-    logger.log(
-        logging.WARNING if is_tiff else logging.INFO,
-        "Transparent parts of the images are put on white. If their last band is a measurement "
-        "instead, set INPUT.CHANNELS %d.",
-        max(glance.sample.values.shape[2] for glance in glances),
-        extra=CAVEAT if is_tiff else {},
-    )
+    bands = max(glance.sample.values.shape[2] for glance in glances)
+    # Programs that write TIFF files often mark a fourth band as transparency without being asked.
+    if any(glance.path.lower().endswith((".tif", ".tiff")) for glance in glances):
+        raise UserError(
+            "DATASETS.TRAIN: the last band of the TIFF files may be transparency or a measurement. "
+            f"Set INPUT.CHANNELS {bands} to keep it, or {bands - 1} to put the images on white."
+        )
+    logger.info("Transparent parts are put on white. INPUT.CHANNELS %d keeps that band.", bands)
     return False
 
 

@@ -1,14 +1,12 @@
 """Parsing, measuring and applying `INPUT.RANGE`, the stored values that map to 0 and 1."""
 
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from toolkit.utils import UserError
-from toolkit.utils.errors import CAVEAT
 
 from .stored import Stored
 
@@ -16,14 +14,16 @@ logger = logging.getLogger(__name__)
 
 Range = tuple[float, float]
 
-#: The limits after scaling by a measured range. The range comes from only some of the images, so
-#: values a little outside it are not clipped.
-MEASURED_CLIP = (-1.0, 2.0)
+#: The limits after scaling by a measured range. They are those of float32, so nothing is clipped:
+#: the range is only a scale, and images that were not measured may well exceed it.
+MEASURED_CLIP = (-3.4e38, 3.4e38)
 
-_TAIL = 1e-4
-# A value is an outlier if it lies further beyond the bulk of the values than this many times the
-# bulk's width.
-_REACH = 10
+# float32 has 24 bits. Beside a value this many times their spread away, the others keep only 8.
+MAX_SPREADS = 2**16
+FAR_VALUE_CURE = (
+    "If it marks missing data, save it as NaN, or set INPUT.RANGE to the least and the greatest "
+    "real value."
+)
 # If all bands together span more than this many times one band's range, each band is given its own.
 _OTHER_UNITS = 50
 
@@ -64,59 +64,40 @@ def measure_ranges(images: Sequence[Stored], extremes: np.ndarray) -> tuple[Rang
         extremes: an array (images, 2, bands) of the least and greatest valid value of each whole
             image.
     """
-    bands = range(extremes.shape[2])
-    valid = [image.is_valid() for image in images]
-    samples = [
-        np.concatenate([i.values[..., b][v[..., b]] for i, v in zip(images, valid, strict=True)])
-        for b in bands
-    ]
-    found = {
-        b: _band_range(samples[b].astype(float), extremes[..., b]) for b in bands if len(samples[b])
-    }
+    found = {}
+    for band in range(extremes.shape[2]):
+        parts = [image.values[..., band][image.is_valid()[..., band]] for image in images]
+        if any(map(len, parts)):
+            found[band] = _band_range(np.concatenate(parts).astype(float), extremes[..., band])
     if not found:
         raise UserError("DATASETS.TRAIN: the images hold nothing but NaN and no-data values.")
     lows, highs = zip(*found.values(), strict=True)
     ranges: tuple[Range, ...] = ((min(lows), max(highs)),)
     spans = [high - low for low, high in found.values() if high > low]
     if spans and max(highs) - min(lows) > _OTHER_UNITS * min(spans):
-        ranges = tuple(found.get(band, (0.0, 1.0)) for band in bands)
+        ranges = tuple(found.get(band, (0.0, 1.0)) for band in range(extremes.shape[2]))
     ranges = tuple((low, high if high > low else low + max(1, abs(low))) for low, high in ranges)
-    _report(ranges, extremes, 1 - sum(map(np.sum, valid)) / sum(map(np.size, valid)), len(images))
+    shown = ", ".join(f"[{low:.7g}, {high:.7g}]" for low, high in ranges)
+    logger.info(
+        "INPUT.RANGE auto chose %s from %d training images: these stored values map to 0 and 1, "
+        "and none is clipped.",
+        shown if len(ranges) == 1 else f"[{shown}]",
+        len(images),
+    )
+    if not all(image.is_valid().all() for image in images):
+        logger.info("Pixels that are NaN, infinite or marked as no-data become 0.")
     return ranges
 
 
 def _band_range(sample: np.ndarray, extremes: np.ndarray) -> Range:
-    """A band's least and greatest value, ignoring outliers such as a hot pixel or -9999."""
-    least, most = np.nanmin(extremes), np.nanmax(extremes)
-    # Leave the least and greatest value out of the bulk. A no-data marker or saturation is a single
-    # value, which must not count as bulk however often it occurs.
-    inner, peaks = (each[(least < each) & (each < most)] for each in (sample, extremes.ravel()))
-    if not len(inner) or inner.min() == inner.max():
-        return float(least), float(most)
-    # Each image's own extremes count as bulk too, because the signal may be just a few bright
-    # spots.
-    bulk = [*np.quantile(inner, [_TAIL, 1 - _TAIL])]
-    bulk += [*np.quantile(peaks, [0.1, 0.9])] if len(peaks) >= 10 else []
-    reach = _REACH * (max(bulk) - min(bulk)) or math.inf
-    values = np.concatenate([sample, extremes.ravel()])
-    kept = values[(min(bulk) - reach <= values) & (values <= max(bulk) + reach)]
-    return float(kept.min()), float(kept.max())
-
-
-def _report(ranges: Sequence[Range], extremes: np.ndarray, invalid: float, count: int) -> None:
-    shown = ", ".join(f"[{low:.7g}, {high:.7g}]" for low, high in ranges)
-    logger.info(
-        "INPUT.RANGE auto chose %s from %d training images: these stored values map to 0 and 1.%s",
-        shown if len(ranges) == 1 else f"[{shown}]",
-        count,
-        f" {invalid:.2%} of the pixels are NaN, infinite or no-data, and become 0." * bool(invalid),
-    )
-    low, high = np.array(ranges).T
-    outside = np.unique(extremes[(extremes < low) | (extremes > high)])
-    if len(outside):
-        logger.warning(
-            "Values far from all others, such as %.7g, are taken for hot pixels or no-data markers "
-            "and are clipped. If they are measurements, set an INPUT.RANGE that includes them.",
-            outside[np.abs(outside).argmax()],
-            extra=CAVEAT,
+    """A band's least and greatest value. One that would drown all the others is refused."""
+    least, most = float(np.nanmin(extremes)), float(np.nanmax(extremes))
+    inner = np.concatenate([sample, extremes.ravel()])
+    inner = inner[(least < inner) & (inner < most)]
+    if len(inner) and 0 < np.ptp(inner) * MAX_SPREADS < most - least:
+        far = least if inner[0] - least > most - inner[0] else most
+        raise UserError(
+            f"DATASETS.TRAIN: the value {far:.7g} lies so far from the pixels of {inner.min():.7g} "
+            f"to {inner.max():.7g} that the model could not tell those apart. {FAR_VALUE_CURE}"
         )
+    return least, most

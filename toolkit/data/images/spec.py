@@ -19,7 +19,7 @@ from toolkit.utils import UserError
 from . import ops
 from .decoding import DIM_16_BITS, ImageFile, as_viewed, to_stored, to_tensor
 from .ops import Size
-from .ranges import Range, parse_ranges, to_unit_scale
+from .ranges import FAR_VALUE_CURE, MAX_SPREADS, Range, parse_ranges, to_unit_scale
 from .stored import Stored
 
 MAX_SIDE = 8192
@@ -209,7 +209,8 @@ class ImageSpec:
                 f"{name} has {count} band(s), but INPUT.BANDS asks for band {max(self.bands)}. "
                 "Bands are counted from 0."
             )
-        count -= image.has_alpha and count != self.in_channels
+        if image.has_alpha and count != self.in_channels:
+            count -= 1
         is_convertible = {count, self.in_channels} <= {1, 3} or (count == 1 and not path)
         if not (self.bands or count == self.in_channels or is_convertible):
             raise UserError(
@@ -243,6 +244,11 @@ class ImageSpec:
             values = values.repeat(len(self.value_range), axis=2)
         if ranges := self._ranges_for(image, path):
             values = to_unit_scale(image._replace(values=values), ranges, self.clip)
+            if max(-values.min(), values.max()) > MAX_SPREADS:
+                raise UserError(
+                    f"{path or 'An image'} has a value that is far outside the training images' "
+                    f"range of {list(ranges[0])}. {FAR_VALUE_CURE}"
+                )
         if is_transparent:
             values = 1 + (values - 1) * image.opacity()
         return to_tensor(values)

@@ -1,0 +1,79 @@
+"""A model gets the inputs that its weights and its targets call for."""
+
+import pytest
+from PIL import Image
+
+from toolkit.checkpoint import migrations
+from toolkit.config import load_config
+from toolkit.config.section import to_plain
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import UserError
+
+RESNET, VIT = "torchvision/resnet18", "torchvision/vit_b_16.IMAGENET1K_SWAG_E2E_V1"
+
+
+@pytest.fixture
+def describe(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "1.png")
+    (tmp_path / "t.csv").write_text("path,target\n1.png,1\n1.png,2\n")
+
+    def describe(*overrides):
+        cfg = load_config("quickstart", ["DATASETS.TRAIN", str(tmp_path / "t.csv"), *overrides])
+        kind = TASK_REGISTRY.get(cfg.TASK.NAME)
+        return kind.describe(cfg, kind.build_train_dataset(cfg))
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        f"{{backbone: {RESNET}, weights: torchvision/mine.pth}}",
+        f"{{parts: [{{NAME: {RESNET}, ARGS: {{frozen: true}}}}]}}",
+    ],
+)
+def test_a_nested_backbone_keeps_its_size_and_normalisation(describe, arguments):
+    info = describe("MODEL", f"{{NAME: probe, ARGS: {arguments}}}")
+    assert info["image_size"] == [224, 224] and info["mean"] == [0.485, 0.456, 0.406]
+
+
+def test_backbones_that_disagree_need_a_setting(describe):
+    model = "MODEL", f"{{NAME: pair, ARGS: {{one: {RESNET}, other: {VIT}}}}}"
+    with pytest.raises(UserError, match=r"expects \[224, 224\].*expects \[384, 384\].*INPUT.SIZE"):
+        describe(*model)
+    assert describe(*model, "INPUT.SIZE", "384")["image_size"] == [384, 384]
+
+
+def test_regression_sees_the_margins_that_a_classifier_crops(describe):
+    assert describe("MODEL", RESNET)["crop_fraction"] == 0.875
+    assert describe("MODEL", RESNET, "TASK", "regression")["crop_fraction"] == 1
+
+
+def test_regression_has_only_the_augmentations_that_were_written_for_it(tmp_path):
+    def names(cfg):
+        return [entry.NAME for entry in cfg.INPUT.AUGMENTATIONS]
+
+    cfg = load_config("cifar10/speedrun", ["TASK", "regression"])
+    assert (names(cfg), cfg.TEST.FLIP, cfg.TEST.SHIFT) == ([], False, 0)
+    assert "horizontal_flip" in names(load_config("quickstart", ["TASK", "multilabel"]))
+    asked = ["input.augmentations", "[horizontal_flip]", "TASK.NAME", "regression"]
+    assert names(load_config("quickstart", asked)) == ["horizontal_flip"]
+    path = tmp_path / "ages.yaml"
+    path.write_text("_BASE_: quickstart\nTASK: regression\n")
+    assert names(load_config(path)) == []
+    path.write_text(path.read_text() + "INPUT: {AUGMENTATIONS: [horizontal_flip]}\n")
+    assert names(load_config(path, ["TASK", "regression"])) == ["horizontal_flip"]
+
+
+def test_a_stored_regression_keeps_its_augmentations_and_columns():
+    overrides = ["DATASETS.TRAIN", "/data/houses.csv", "TASK", "regression"]
+    inherited = ["INPUT.AUGMENTATIONS", "[horizontal_flip]", "TEST.FLIP", "true"]
+    config = to_plain(load_config("quickstart", overrides + inherited))
+    state = {"format_version": 2, "config": config, "info": {"targets": ["price", "area"]}}
+    migrations.upgrade(state)
+    cfg = migrations.with_replaced_settings(load_config("quickstart", overrides), state["info"])
+    assert [entry.NAME for entry in cfg.INPUT.AUGMENTATIONS] == [
+        "horizontal_flip"
+    ] and cfg.TEST.FLIP
+    assert cfg.DATASETS.TRAIN[0].ARGS.label == ("price", "area")
+    assert to_plain(cfg) == to_plain(state["config"])
