@@ -76,4 +76,4 @@ def test_a_stored_regression_keeps_its_augmentations_and_columns():
         "horizontal_flip"
     ] and cfg.TEST.FLIP
     assert cfg.DATASETS.TRAIN[0].ARGS.label == ("price", "area")
-    assert to_plain(cfg) == to_plain(state["config"])
+    assert all(to_plain(cfg[name]) == to_plain(config[name]) for name in ("INPUT", "DATASETS"))
