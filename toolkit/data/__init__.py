@@ -7,6 +7,7 @@ from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset, join_and_split
 from .images.datasets.download import datasets_root, download_files
 from .images.datasets.folder import find_images, named_images
+from .images.datasets.huggingface import load_split
 from .images.datasets.screening import screen_images
 from .images.datasets.views import match_classes
 from .images.decoding import ImageFile, read_image, read_mask
@@ -60,6 +61,7 @@ __all__ = [
     "holds_out",
     "image_eval_batches",
     "join_and_split",
+    "load_split",
     "match_classes",
     "named_images",
     "pair_by_stem",

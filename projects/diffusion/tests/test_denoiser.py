@@ -10,7 +10,6 @@ from toolkit.config import build_component
 from toolkit_diffusion import DENSITY_REGISTRY, Condition, Denoiser
 from toolkit_diffusion.denoiser import loss_weight, scalings
 from toolkit_diffusion.densities import loglogistic, stratified_uniform
-from toolkit_diffusion.noise_scale import NoiseScale
 from toolkit_diffusion.schedules import exponential, inverse
 
 CLEAN, NOISE = torch.tensor([[0.5, -1.0]]), torch.tensor([[1.0, 0.25]])
@@ -102,11 +101,6 @@ def test_schedules():
     assert [exponential(10, min_factor=0.2)(step) for step in (0, 20, 90)] == [1, 0.25, 0.2]
     with pytest.raises(ValueError, match="warmup is a factor"):
         inverse(warmup=100)
-
-
-def test_noise_scale():
-    scale = NoiseScale()
-    assert [scale.update(3, 1, 8, 32), scale.update(5, 2, 8, 32)] == approx([64, 39.9988], 1e-5)
 
 
 def test_channel_weights_multiply_each_channels_error():

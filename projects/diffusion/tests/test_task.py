@@ -148,12 +148,12 @@ def test_gradient_noise_scale_from_uneven_chunks(train, monkeypatch):
     monkeypatch.setattr(DiffusionTask, "loss", loss_with_a_twin)
     options = ["SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 7, "SOLVER.ACCUMULATION_STEPS", 2]
     trainer = train(*options, "HOOKS", "gradient_noise_scale", "DIFFUSION.STRATIFIED", False)
-    hook = next(each for each in trainer.hooks if hasattr(each, "scale"))
+    hook = next(each for each in trainer.hooks if hasattr(each, "averages"))
     first, second = gradients
     small = (first.square().sum() + second.square().sum()).item() / 2
     large, size = ((4 * first + 3 * second) / 7).square().sum().item(), 2 / (1 / 4 + 1 / 3)
     signal, noise = (7 * large - size * small) / (7 - size), (small - large) / (1 / size - 1 / 7)
-    assert (hook.scale.signal, hook.scale.noise) == approx((2e-4 * signal, 2e-4 * noise), 1e-3)
+    assert hook.state_dict() == approx({"signal": 2e-4 * signal, "noise": 2e-4 * noise}, 1e-3)
     row = json.loads((trainer.output_dir / "metrics.json").read_text())
     assert row["gradient_noise_scale"] == approx(max(noise, 5e-5) / max(signal, 5e-5), rel=1e-3)
 

@@ -1,7 +1,6 @@
 """Components that turn a batch into the tokens and the image that condition a network."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,28 +12,12 @@ from toolkit.utils import Registry
 from .data import Batch
 from .pretrained import VisionTransformer, frozen_model, library
 
-
-class Encoder(Protocol):
-    """Makes tokens from one entry of a batch. It is frozen, so checkpoints hold only its name.
-
-    Attributes:
-        width: The size of a token.
-        reads: The entry of the batch that is encoded.
-    """
-
-    width: int
-    reads: Literal["text", "source"]
-
-    def __call__(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        """The (B, L, width) tokens, and the (B, L) mask of their padding if they have any."""
-
-
 ENCODER_REGISTRY = Registry("token encoder")
 """The choices for `DIFFUSION.ENCODER`, which makes tokens for cross-attention.
 
 An entry returns an object with the attributes `width`, the size of a token, and `reads`, which is
 `text` or `source`. Called with a `Batch` and a device, that object returns tokens (B, L, width) and
-either a padding mask (B, L) or None.
+either a padding mask (B, L) or None. It is frozen, so checkpoints hold only its name.
 """
 
 

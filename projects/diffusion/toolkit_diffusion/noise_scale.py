@@ -1,6 +1,5 @@
 """The gradient noise scale (McCandlish et al., 2018), beyond which larger batches help little."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,27 +10,6 @@ from toolkit.engine import HOOK_REGISTRY, HookBase
 from toolkit.utils import UserError, comm
 
 from .task import DiffusionTask
-
-
-@dataclasses.dataclass
-class NoiseScale:
-    """The ratio of two moving averages: the gradient's variance and its squared mean."""
-
-    decay: float = 0.9998
-    signal: float = 0.0
-    noise: float = 0.0
-
-    def update(self, small: float, large: float, small_batch: float, large_batch: float) -> float:
-        """Update the averages and return the noise scale.
-
-        `small` is the mean squared norm of the small batches' gradients, and `large` is the squared
-        norm of their average.
-        """
-        signal = (large_batch * large - small_batch * small) / (large_batch - small_batch)
-        noise = (small - large) / (1 / small_batch - 1 / large_batch)
-        self.signal = self.decay * self.signal + (1 - self.decay) * signal
-        self.noise = self.decay * self.noise + (1 - self.decay) * noise
-        return max(self.noise, 1e-8) / max(self.signal, 1e-8)
 
 
 @HOOK_REGISTRY.register(name="gradient_noise_scale")
@@ -52,7 +30,8 @@ class GradientNoiseScale(HookBase):
     def __init__(self, decay: float = 0.9998) -> None:
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be from 0 to below 1, got {decay}")
-        self.scale = NoiseScale(decay)
+        # These are moving averages of the gradient's squared mean and of its variance.
+        self.decay, self.averages = decay, {"signal": 0.0, "noise": 0.0}
         self._squares: list[Tensor] = []
 
     def before_train(self) -> None:
@@ -61,20 +40,16 @@ class GradientNoiseScale(HookBase):
         self._handles = [parameter.register_hook(self._add_chunk) for parameter in trained]
 
     def _check(self) -> None:
-        trainer, cfg, device = self.trainer, self.trainer.cfg, self.trainer.device.type
-        with trainer.evaluating():
+        cfg, device = self.trainer.cfg, self.trainer.device.type
+        with self.trainer.evaluating():
             dtype = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        obstacles = {
-            "two processes, or SOLVER.ACCUMULATION_STEPS 2": self._chunks() < 2,
-            "independent chunks: set DIFFUSION.STRATIFIED false": (
-                isinstance(trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED
-            ),
-            "unscaled gradients: set SOLVER.AMP.DTYPE bfloat16": dtype is torch.float16,
-            "whole gradients: set DISTRIBUTED.FSDP false": cfg.DISTRIBUTED.FSDP,
-        }
-        for need, unmet in obstacles.items():
-            if unmet:
-                raise UserError(f"HOOKS: gradient_noise_scale needs {need}.")
+        is_stratified = isinstance(self.trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED
+        if self._chunks() < 2 or is_stratified or dtype is torch.float16 or cfg.DISTRIBUTED.FSDP:
+            raise UserError(
+                "HOOKS: gradient_noise_scale compares the whole, unscaled gradients of independent "
+                "chunks. It needs two processes or SOLVER.ACCUMULATION_STEPS 2, "
+                "DIFFUSION.STRATIFIED false, no float16 and no FSDP."
+            )
 
     def _chunks(self) -> int:
         return self.trainer.plan.world_size * self.trainer.plan.accumulation_steps
@@ -86,7 +61,7 @@ class GradientNoiseScale(HookBase):
         self._squares.append(gradient.detach().float().square().sum() / weight**2)
 
     def after_backward(self) -> None:
-        if not self._squares:  # a phase that does not train the model
+        if not self._squares:  # This phase does not train the model.
             return
         plan, chunks = self.trainer.plan, self._chunks()
         inverse_sizes = sum(1 / (part.stop - part.start) for part in plan.chunks)
@@ -98,15 +73,19 @@ class GradientNoiseScale(HookBase):
         if math.isfinite(small + large):
             # A gradient's variance is proportional to 1 / size, so chunks of uneven size are
             # represented by the harmonic mean of their sizes.
-            value = self.scale.update(small, large, 1 / inverse_size, plan.batch_size)
-            self.trainer.log("gradient_noise_scale", value, "latest")
+            batch = plan.batch_size
+            noise = (small - large) / (inverse_size - 1 / batch)
+            for name, value in {"signal": large - noise / batch, "noise": noise}.items():
+                self.averages[name] += (1 - self.decay) * (value - self.averages[name])
+            scale = max(self.averages["noise"], 1e-8) / max(self.averages["signal"], 1e-8)
+            self.trainer.log("gradient_noise_scale", scale, "latest")
 
     def after_train(self) -> None:
         for handle in self._handles:
             handle.remove()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"signal": self.scale.signal, "noise": self.scale.noise}
+        return dict(self.averages)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale.signal, self.scale.noise = state["signal"], state["noise"]
+        self.averages = dict(state)

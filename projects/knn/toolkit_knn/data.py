@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
 
 from toolkit.data import BatchPlan, Chunk, MapLoader, TrainLoader
 from toolkit.utils import UserError, seeding
@@ -40,17 +41,12 @@ class TableLoader(MapLoader):
     def __init__(
         self, dataset: Any, plan: BatchPlan, sampler: Any, table: Callable[[], Sequence[Tensor]]
     ) -> None:
-        super().__init__(dataset, plan, sampler)
+        super().__init__(dataset, plan, sampler, default_collate)
         self.table = table
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        columns, device = self.table(), self.plan.device
-        for step in self.step_indices(start):
-            parts = (step.indices[chunk] for chunk in self.plan.chunks)
-            yield [
-                Chunk([c[ids].to(device, non_blocking=True) for c in columns], len(ids))
-                for ids in parts
-            ]
+        self.dataset = TensorDataset(*self.table())
+        yield from super().steps(start)
 
 
 class LoaderWithIds(TrainLoader):

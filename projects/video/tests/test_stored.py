@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from toolkit.config import load_config
 from toolkit.utils import UserError
+from toolkit_video import VideoTask
 from toolkit_video.stored import StoredLatents
 
 WRITERS = {
@@ -70,13 +71,18 @@ def test_hugging_face_datasets(cfg, clips, tmp_path, form, monkeypatch):
     columns = {name: [each.tolist() for each in column] for name, column in clips.items()}
     table, root = datasets.Dataset.from_dict(columns, features), tmp_path / "set"
     if form == "saved":
-        datasets.DatasetDict(test=table).save_to_disk(root)
+        datasets.DatasetDict(train=table.select([0]), test=table).save_to_disk(root)
     else:
         (root / "data").mkdir(parents=True)
         table.to_parquet(root / "data/test-00000-of-00001.parquet")
+        table.select([0]).to_parquet(root / "data/train-00000-of-00001.parquet")
     check(StoredLatents(cfg, root, 4, split="test"), clips)
-    with pytest.raises(UserError, match=r"no split train\. Set ARGS\.split: test"):
-        StoredLatents(cfg, root, 4)
+    cfg = load_config(
+        "video/sd15", ["VIDEO.BASE", cfg.VIDEO.BASE, "VIDEO.FRAMES", 4, "DATASETS.TRAIN", root]
+    )
+    assert len(VideoTask.build_train_dataset(cfg)) == 1
+    with pytest.raises(UserError, match=r"Name one in ARGS\.split"):
+        VideoTask.build_dataset(cfg, cfg.DATASETS.TRAIN[0], "DATASETS.TEST")
 
 
 def test_the_id_list_chooses_the_complete_clips(cfg, clips, tmp_path):
@@ -117,8 +123,8 @@ def test_a_wrong_record_is_named_at_once(cfg, clips, tmp_path, file, content, me
 
 
 def test_a_wrong_folder_is_answered_with_the_layout(cfg, clips, tmp_path):
-    for root, problem in (tmp_path, "holds no stored latents"), (tmp_path / "x", "not a folder"):
-        with pytest.raises(UserError, match=rf"{problem}.*prompts/ID\.npy"):
+    for root in tmp_path, tmp_path / "x":
+        with pytest.raises(UserError, match=r"not a folder of stored latents.*prompts/ID\.npy"):
             StoredLatents(cfg, root, 2)
     with pytest.raises(UserError, match=r"VIDEO\.FRAMES is 7.*has 6"):
         StoredLatents(cfg, write_files(tmp_path, clips), 7)

@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 
 from toolkit import cli
 from toolkit.config import load_config
+from toolkit.data import BatchPlan
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.utils import UserError, exit_status
 from toolkit_video import convert, encode, load_unet
@@ -133,7 +134,9 @@ def model_inputs(run, *overrides, clips=1):
     dataset = task.build_train_dataset(task.cfg)
     batch, seen = default_collate([dataset[index % 6] for index in range(clips)]), []
     task.model.forward = lambda *inputs: seen.extend(inputs) or inputs[0][:, :4]
+    task.build_train_loader(dataset, BatchPlan(1))
     task.loss(batch)
+    assert not {"_vae", "_text_parts"} & set(vars(task.codec))
     return batch, *seen
 
 
@@ -144,15 +147,16 @@ def test_the_hint_is_a_clean_frame_and_the_mask_is_zero(run, spacing, sources):
     assert torch.equal(x[:, 5:], batch["latents"][:, sources].transpose(1, 2))
 
 
-def test_masks_and_captions_are_dropped_at_their_rates(run):
+def test_masks_and_captions_are_dropped_at_their_rates(run, cache):
     rates = ["VIDEO.MASK_PROB", 0.6, "VIDEO.CAPTION_DROPOUT", 0.25]
     batch, x, levels, text = model_inputs(run, *rates, clips=400)
-    empty, kept = ((text == batch[key]).all((1, 2)) for key in ("empty_text", "text"))
+    stored = EncodedClips(cache, 3)
+    empty, kept = ((text == each).all((1, 2)) for each in (stored.empty_text, batch["text"]))
     assert torch.equal(empty, ~kept)
     assert empty.float().mean() == pytest.approx(0.25, abs=0.07)
     mask = x[:, 4:5, 2].bool()
     assert mask.any((1, 2, 3)).float().mean() == pytest.approx(0.6, abs=0.07)
-    assert torch.equal(x[:, 5:, 2], torch.where(mask, batch["blank"], batch["latents"][:, 0]))
+    assert torch.equal(x[:, 5:, 2], torch.where(mask, stored.blank_latent, batch["latents"][:, 0]))
     assert levels.min() < 20 and 980 < levels.max() < 1000
 
 

@@ -12,10 +12,11 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from toolkit.utils import UserError, seeding
 
-from .cache import EncodedClips, differences
+from .cache import EncodedClips
 from .clips import read_picture
 from .codec import Codec
-from .diffusion import Condition, hint_channels, hint_sources
+from .diffusion import Condition, hint_sources
+from .latents import LatentClips
 from .stored import StoredLatents
 
 
@@ -38,7 +39,7 @@ class SeededClips(Dataset[dict[str, Any]]):
         # A resumed run uses these two attributes to notice that the data has changed.
         if isinstance(source, StoredLatents):
             self.paths, self.fingerprint = source.paths, source.fingerprint
-        if isinstance(source, EncodedClips | StoredLatents):
+        if isinstance(source, LatentClips):
             self.form = (True, first["latents"].shape[1], *source.image_size)
         elif _is_clip(first, frames):
             self.form = (False, *first[0].shape[1:])
@@ -54,9 +55,7 @@ class SeededClips(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = self.source[index]
-        if isinstance(self.source, EncodedClips):
-            item |= {"blank": self.source.blank_latent, "empty_text": self.source.empty_text}
-        elif not isinstance(self.source, StoredLatents):
+        if not isinstance(self.source, LatentClips):
             item = {"pixels": item[0], "caption": item[1]}
         # The seed is a string so that it is not moved to the device. Reading it back from there
         # would make the host wait.
@@ -65,13 +64,8 @@ class SeededClips(Dataset[dict[str, Any]]):
     def check(self, codec: Codec) -> None:
         """Raise a UserError if the clips were encoded by another codec, or do not fit this one."""
         encoded, channels, height, width = self.form
-        if isinstance(self.source, EncodedClips) and differences(
-            self.source.settings, codec.identity
-        ):
-            raise UserError(
-                f"{self.source.root} was encoded for another VAE or text encoder than those of "
-                "VIDEO.BASE. Encode it again, into a new folder, with that base."
-            )
+        if isinstance(self.source, EncodedClips):
+            self.source.supply(codec)
         if not encoded and (
             channels != codec.colors or height % codec.stride or width % codec.stride
         ):
@@ -100,24 +94,18 @@ class Batch:
     Attributes:
         latents: The frames' latents (B, C, F, h, w).
         text: The captions' states (B, tokens, width).
-        empty_text: The empty caption's states, in the same shape.
-        blank: The latent of a grey frame (B, C, h, w).
         seeds: Each clip's seed (B,), on the CPU.
+        codec: The codec that suits the clips.
     """
 
     latents: Tensor
     text: Tensor
-    empty_text: Tensor
-    blank: Tensor
     seeds: Tensor
+    codec: Codec
 
     def __getitem__(self, rows: Any) -> Self:
         """Select clips by a mask or an index tensor, which must be on the CPU."""
-        return type(self)(*(tensor[rows] for tensor in vars(self).values()))
-
-    def to(self, device: torch.device) -> Self:
-        moved = {name: tensor.to(device) for name, tensor in vars(self).items()}
-        return type(self)(**moved | {"seeds": self.seeds})
+        return type(self)(self.latents[rows], self.text[rows], self.seeds[rows], self.codec)
 
     def generators(self, purpose: str) -> list[torch.Generator]:
         return [seeding.generator(seed, purpose) for seed in self.seeds.tolist()]
@@ -134,9 +122,10 @@ class Batch:
         hints = self.latents[:, :, hint_sources(self.latents.shape[2], spacing, device)]
         if mask is None:
             mask = torch.zeros_like(hints[:, 0, 0], dtype=torch.bool)
-        return Condition(
-            hint_channels(hints, mask.to(device, non_blocking=True), self.blank), self.text
-        )
+        # The U-Net's last C + 1 input channels are the mask, and the hints, grey where masked.
+        hidden = mask.to(device, non_blocking=True)[:, None, None].expand_as(hints[:, :1])
+        hints = torch.where(hidden, self.codec.blank(hints.shape[-2:])[:, None], hints)
+        return Condition(torch.cat([hidden.to(hints.dtype), hints], dim=1), self.text)
 
     @classmethod
     def from_items(cls, items: Mapping[str, Any], codec: Codec) -> Self:
@@ -144,11 +133,8 @@ class Batch:
         seeds = torch.tensor([int(seed) for seed in items["seed"]])
         if "pixels" in items:
             return cls.from_pixels(items["pixels"], items["caption"], seeds, codec)
-        latents, text = items["latents"].transpose(1, 2), items["text"]
-        if "blank" in items:
-            return cls(latents, text, items["empty_text"], items["blank"], seeds)
-        blank, empty = codec.absent_conditions(*latents.shape[-2:])
-        return cls(latents, text, empty.expand_as(text), blank.expand_as(latents[:, :, 0]), seeds)
+        latents, text = items["latents"].to(codec.device), items["text"].to(codec.device)
+        return cls(latents.transpose(1, 2), text, seeds, codec)
 
     @classmethod
     def from_pixels(
@@ -161,9 +147,7 @@ class Batch:
     ) -> Self:
         """Encode uint8 clips (B, F, C, H, W), first greying the pixels in `hidden` (H, W)."""
         latents = codec.encode(pixels.flatten(0, 1), hidden).unflatten(0, pixels.shape[:2])
-        text = codec.encode_text(["", *captions])
-        blank = codec.blank(*pixels.shape[-2:]).expand_as(latents[:, 0])
-        return cls(latents.transpose(1, 2), text[1:], text[:1].expand_as(text[1:]), blank, seeds)
+        return cls(latents.transpose(1, 2), codec.encode_text(captions), seeds, codec)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -115,7 +115,8 @@ def _open_cache(cache: Path, codec: Codec, settings: Settings) -> None:
         raise UserError(f"{cache} exists and is not a cache. Give a new folder.")
     else:
         file_io.write_text(cache / "settings.json", json.dumps(wanted, indent=1))
-    _write(cache / "blank.safetensors", codec.blank(*settings.size), codec.encode_text([""])[0])
+    blank = codec.blank(tuple(side // codec.stride for side in settings.size))
+    _write(cache / "blank.safetensors", blank, codec.empty_text)
 
 
 def _encode_clip(
@@ -196,6 +197,16 @@ class EncodedClips(LatentClips):
         self._files = [_clip_path(root, clip["key"]) for clip in index["clips"]]
         with _open(root / "blank.safetensors") as file:
             self.blank_latent, self.empty_text = map(file.get_tensor, ["latents", "text"])
+
+    def supply(self, codec: Codec) -> None:
+        """Give `codec` the stored grey frame and empty caption. Refuse another codec."""
+        if differences(self.settings, codec.identity):
+            raise UserError(
+                f"{self.root} was encoded for another VAE or text encoder than those of "
+                "VIDEO.BASE. Encode it again, into a new folder, with that base."
+            )
+        codec.blanks[self.blank_latent.shape[1:]] = self.blank_latent.to(codec.device)
+        codec.empty_text = self.empty_text.to(codec.device)
 
     def read(self, row: int, frames: slice) -> dict[str, Tensor]:
         with _open(self._files[row]) as file:

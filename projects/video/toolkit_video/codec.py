@@ -30,6 +30,8 @@ class Codec:
     Attributes:
         stride: The number of pixels that one latent covers along each side.
         colors: The number of channels in a frame.
+        blanks: The results of `blank` so far, by the latents' size. A cache supplies its own, and
+            `empty_text` too, so that training from it need not load the encoders.
     """
 
     stride = 1
@@ -37,7 +39,7 @@ class Codec:
     def __init__(self, base: Base, device: torch.device) -> None:
         self.base, self.device = base, device
         self.colors = base.channels
-        self.absent_conditions = functools.cache(self._absent_conditions)
+        self.blanks: dict[tuple[int, ...], Tensor] = {}
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -56,13 +58,19 @@ class Codec:
         """Pixels (B, F, C, H, W) for latents in the U-Net's order, (B, C, F, h, w)."""
         return torch.stack([self.decode(clip.transpose(0, 1)) for clip in latents])
 
-    def blank(self, height: int, width: int) -> Tensor:
-        """The latent (C, h, w) of a grey frame, which is what a hidden hint looks like."""
-        return self._encode(torch.zeros(1, self.colors, height, width, device=self.device))[0]
+    def blank(self, size: tuple[int, ...]) -> Tensor:
+        """The latent (C, *size) of a grey frame, which is what a hidden hint looks like."""
+        if size not in self.blanks:
+            sides = (side * self.stride for side in size)
+            self.blanks[size] = self._encode(
+                torch.zeros(1, self.colors, *sides, device=self.device)
+            )[0]
+        return self.blanks[size]
 
-    def _absent_conditions(self, height: int, width: int) -> tuple[Tensor, Tensor]:
-        """Return `blank` for latents of this size, and the empty caption's states."""
-        return self.blank(height * self.stride, width * self.stride), self.encode_text([""])[0]
+    @functools.cached_property
+    def empty_text(self) -> Tensor:
+        """The states (tokens, width) of the empty caption."""
+        return self.encode_text([""])[0]
 
     def encode_text(self, captions: Sequence[str]) -> Tensor:
         """Encode N captions as states (N, tokens, width)."""

@@ -22,18 +22,6 @@ def hint_sources(frames: int, spacing: int, device: torch.device | None = None) 
     return torch.arange(frames, device=device) // spacing * spacing
 
 
-def hint_channels(hints: Tensor, mask: Tensor, blank: Tensor) -> Tensor:
-    """Return the U-Net's last C + 1 input channels: the mask, then the hints, grey where masked.
-
-    Args:
-        hints: Each frame's hint (B, C, F, H, W).
-        mask: A mask (B, H, W) that is true where the hint is hidden.
-        blank: The latent of a grey frame (B, C, H, W).
-    """
-    mask = mask[:, None, None].expand_as(hints[:, :1])
-    return torch.cat([mask.to(hints.dtype), torch.where(mask, blank[:, :, None], hints)], dim=1)
-
-
 def random_mask(height: int, width: int, generator: torch.Generator) -> Tensor:
     """Return a mask of a random rectangle or, one time in four, of the whole frame."""
     mask = torch.full((height, width), bool(torch.rand((), generator=generator) < 0.25))
@@ -48,7 +36,7 @@ class Condition:
     """The conditions from which a batch of clips is generated.
 
     Attributes:
-        hint: The result of `hint_channels`.
+        hint: The mask and the hint frames (B, 1 + C, F, h, w).
         text: The captions' states (B, tokens, width).
     """
 

@@ -69,6 +69,6 @@ class SampleWriter(HookBase):
             return torch.stack([each.follow(self._prompts[index], seed) for each in animators])
         with seeding.isolated_rng(seed):
             items = default_collate([self._dataset[index]])
-        clips = Batch.from_items(items, task.codec).to(self.trainer.device)
+        clips = Batch.from_items(items, task.codec)
         real = task.codec.decode_clips(clips.latents)
         return torch.cat([real, *(each.animate(clips) for each in animators)])

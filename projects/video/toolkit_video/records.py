@@ -13,7 +13,7 @@ from torch import Tensor
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.data import files_by_stem, find_files
-from toolkit.utils import UserError, require
+from toolkit.utils import UserError
 
 from .base import read_json
 
@@ -71,18 +71,8 @@ def _map_file(path: str) -> Array:
 class TableRecords:
     """One split of a Hugging Face dataset in a folder, as published or from `save_to_disk`."""
 
-    def __init__(self, root: Path, split: str) -> None:
-        datasets = require("datasets", extra="datasets")
-        is_saved = (root / "state.json").is_file() or (root / "dataset_dict.json").is_file()
-        try:
-            loaded = (datasets.load_from_disk if is_saved else datasets.load_dataset)(str(root))
-        except Exception as error:  # datasets and pyarrow have error types of their own
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise UserError(f"Cannot read {root}: {reason}. {LAYOUT}") from error
-        splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-        if split not in splits:
-            raise UserError(f"{root} has no split {split}. Set ARGS.split: {', '.join(splits)}.")
-        self._table = splits[split].with_format("arrow")
+    def __init__(self, root: Path, table: Any) -> None:
+        self._table = table.with_format("arrow")
         if not set(_COLUMNS) <= set(self._table.column_names):
             raise UserError(
                 f"{root} has the columns {', '.join(self._table.column_names)}. {LAYOUT}"
@@ -105,18 +95,6 @@ def _nested_array(cell: Any) -> np.ndarray:
         lists, cell = len(cell), cell.flatten()
         shape.append(len(cell) // max(lists, 1))
     return np.asarray(cell.to_numpy().reshape(shape))
-
-
-def open_records(root: Path, split: str = "train") -> FileRecords | TableRecords:
-    """The records in `root`, whichever of the two layouts it has."""
-    if folder := folder_of_files(root):
-        if split != "train":
-            raise UserError(f"{root} has no splits. Remove ARGS.split, and name another folder.")
-        return FileRecords(folder)
-    if not holds_records(root):
-        problem = "holds no stored latents" if root.is_dir() else "is not a folder"
-        raise UserError(f"{root} {problem}. {LAYOUT}")
-    return TableRecords(root, split)
 
 
 def folder_of_files(root: Path) -> Path | None:

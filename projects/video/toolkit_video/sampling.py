@@ -69,7 +69,7 @@ class Animator:
     ) -> Tensor:
         condition = clips.condition(self.hint_spacing, mask)
         timesteps = self.diffusion.timesteps(self.steps)
-        avoided = clips.empty_text
+        avoided = self.codec.empty_text
         if self.negative_prompt:
             avoided = self.codec.encode_text([self.negative_prompt])
         noise, generators = clips.noise(purpose), clips.generators(f"{purpose} solver")

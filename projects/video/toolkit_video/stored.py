@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.data import DATASET_REGISTRY
+from toolkit.data import DATASET_REGISTRY, load_split
 from toolkit.utils import UserError
 
 from .base import Base
 from .codec import LatentCodec
 from .latents import LatentClips
-from .records import LAYOUT, Array, FileRecords, open_records
+from .records import LAYOUT, Array, FileRecords, TableRecords, folder_of_files, holds_records
 
 # Correctly scaled latents have a standard deviation near 1. Omitting Stable Diffusion's scaling
 # factor, or applying it twice, changes that by a factor of 5.5.
@@ -34,9 +34,10 @@ class StoredLatents(LatentClips):
         root: A folder with `videos/` and `prompts/`, or with a Hugging Face dataset.
         frames: The number of frames in an item. The task supplies `VIDEO.FRAMES`. Shorter clips are
             left out, with a warning.
-        split: The split to read from a Hugging Face dataset.
+        split: The split to read from a Hugging Face dataset that has several.
         scaled: Whether the latents are already multiplied by the VAE's scaling factor. If it is not
             given, they must not be, and latents that look scaled are refused.
+        default_split: The task supplies `train` for training data. A test set must name its split.
 
     Attributes:
         fingerprint: A hash of each clip's name, length and last values.
@@ -51,22 +52,33 @@ class StoredLatents(LatentClips):
         cfg: CfgNode,
         root: Path,
         frames: int,
-        split: str = "train",
+        split: str | None = None,
         scaled: bool | None = None,
+        default_split: str | None = None,
     ) -> None:
         base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else None
         if base is None or base.pixels:
             raise UserError(f"{root}: set VIDEO.BASE to the model whose VAE made these latents.")
         codec = LatentCodec(base, torch.device("cpu"), Path(cfg.VIDEO.BASE))
         self.root, self._scale = root, 1.0 if scaled else codec.scale
-        self._records = open_records(root, split)
+        self._records: FileRecords | TableRecords
+        self.paths = None
+        if not holds_records(root):
+            raise UserError(f"{root} is not a folder of stored latents. {LAYOUT}")
+        if folder := folder_of_files(root):
+            if split:
+                raise UserError(f"{root} has no splits. Remove ARGS.split.")
+            self._records = FileRecords(folder)
+        else:
+            self._records = TableRecords(
+                root, load_split(cfg, str(root), split, default=default_split)
+            )
         if not self._records.names:
             raise UserError(f"{root} holds no clips. {LAYOUT}")
         size = tuple(self._records[0][0].shape[-2:])
         lengths = self._survey((base.channels, *size), (codec.tokens, base.text_width))
         super().__init__(root, frames, lengths)
         self.image_size = tuple(side * codec.stride for side in size)
-        self.paths = None
         if isinstance(self._records, FileRecords):
             self.paths = [self._records.videos[row] for row in self.rows]
         if scaled is None:

@@ -197,7 +197,10 @@ class VideoTask(Task):
             if (root / "settings.json").exists() or not holds_records(root):
                 return SeededClips(EncodedClips(root, frames), frames, key)
             spec = {"NAME": "stored_latents", "ARGS": {**spec.ARGS, "root": spec.NAME}}
-        source = build_component(DATASET_REGISTRY, spec, key, cfg=cfg, frames=frames)
+        split = "train" if key == "DATASETS.TRAIN" else None
+        source = build_component(
+            DATASET_REGISTRY, spec, key, cfg=cfg, frames=frames, default_split=split
+        )
         return SeededClips(source, frames, key)
 
     @classmethod
@@ -247,7 +250,9 @@ class VideoTask(Task):
         without_caption = (
             torch.tensor(dropped).to(clips.text.device, non_blocking=True).view(-1, 1, 1)
         )
-        return Condition(condition.hint, torch.where(without_caption, clips.empty_text, clips.text))
+        return Condition(
+            condition.hint, torch.where(without_caption, self.codec.empty_text, clips.text)
+        )
 
     def _errors(self, clips: Batch, condition: Condition, model: Denoiser) -> Tensor:
         count = self.diffusion.levels

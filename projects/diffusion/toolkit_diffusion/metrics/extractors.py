@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.checkpoint import read_checkpoint
 from toolkit.data import ImageSpec
 from toolkit.engine import load_task
 from toolkit.modeling import forward_features
-from toolkit.utils import Registry, UserError, file_io, require
+from toolkit.utils import Registry, UserError, require
 
 from ..pretrained import VisionTransformer
 
@@ -55,23 +56,19 @@ class Inception(Extractor):
     def __init__(self, weights: Path | None = None) -> None:
         super().__init__()
         library = require("torch_fidelity.feature_extractor_inceptionv3", extra="diffusion")
-        try:
-            path = weights or file_io.local_path(library.URL_INCEPTION_V3)
-        except UserError as error:
-            raise UserError(
-                f"{error} The key for it is FID.EXTRACTOR.ARGS.weights. Or choose another "
-                "FID.EXTRACTOR, such as dinov2."
-            ) from None
+        source = weights or library.URL_INCEPTION_V3
         try:
             # torch-fidelity would unpickle the file without restrictions, which could run code. It
             # therefore gets a copy that holds only the tensors.
             tensors = io.BytesIO()
-            torch.save(torch.load(path, "cpu", weights_only=True), tensors)
+            torch.save(read_checkpoint(source), tensors)
             tensors.seek(0)
             self.network = library.FeatureExtractorInceptionV3(self.name, ["2048"], tensors)
-        except Exception as error:  # torch.load raises almost any type on a damaged file
-            reason = str(error).partition("\n")[0]
-            raise UserError(f"{path} is not torch-fidelity's Inception file: {reason}") from None
+        except (UserError, RuntimeError) as error:
+            raise UserError(
+                f"{source} is missing or not torch-fidelity's Inception file: {error!s:.300} "
+                "Set FID.EXTRACTOR.ARGS.weights, or choose another FID.EXTRACTOR, such as dinov2."
+            ) from None
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images.expand(-1, 3, -1, -1))[0]

@@ -1,13 +1,13 @@
 """Training a Karras teacher on points in the plane."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, Chunk, MapLoader, TrainLoader
+from toolkit.data import BatchPlan, MapLoader, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY
 from toolkit.utils import UserError
@@ -48,15 +48,6 @@ class PointMlp(nn.Module):
         return self.head(self.hidden(features))[:, :, None, None]
 
 
-class _PointLoader(MapLoader):
-    """Indexes a whole batch at once. Reading single points would take longer than training."""
-
-    def steps(self, start: int) -> Iterator[list[Chunk]]:
-        for step in self.step_indices(start):
-            points = self.dataset.points[step.indices].to(self.plan.device, non_blocking=True)
-            yield [Chunk({"image": points[part]}, len(points[part])) for part in self.plan.chunks]
-
-
 @TASK_REGISTRY.register(name="toy_diffusion")
 class ToyDiffusionTask(DiffusionTask):
     """The diffusion task on a `toy_points` dataset."""
@@ -71,4 +62,5 @@ class ToyDiffusionTask(DiffusionTask):
         return {"in_channels": 2, "image_size": [1, 1], "sigma_data": sigma_data}
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        return _PointLoader(dataset, plan, self.build_sampler(dataset))
+        unlabelled = TensorDataset(dataset.points, torch.full((len(dataset),), -1))
+        return MapLoader(unlabelled, plan, self.build_sampler(dataset))

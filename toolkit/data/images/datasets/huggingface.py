@@ -70,7 +70,7 @@ def huggingface(
         ValueError: if the dataset cannot be loaded, or the split or the images are not clear.
         UserError: if `read_targets` refuses the labels.
     """
-    rows = _load(cfg, os.path.expanduser(path), split, name, revision)
+    rows = load_split(cfg, os.path.expanduser(path), split, name, revision)
     table = read_table(rows, name=f"{path} ({split})" if split else path)
     image_type = require("datasets", extra="datasets").Image
     images = [column for column in table.columns if isinstance(rows.features[column], image_type)]
@@ -226,9 +226,30 @@ class HuggingFaceImages(Dataset):
         return digest.hexdigest()
 
 
-def _load(
-    cfg: CfgNode, path: str, split: str | None, name: str | None, revision: str | None
+def load_split(
+    cfg: CfgNode,
+    path: str,
+    split: str | None = None,
+    name: str | None = None,
+    revision: str | None = None,
+    default: str | None = None,
 ) -> Any:
+    """Load one split of a Hugging Face dataset of any kind. It needs the `datasets` extra.
+
+    Args:
+        cfg: the run's config, for `DATASETS.DOWNLOAD`.
+        path: a name on the hub, or a folder that `load_dataset` reads or `save_to_disk` wrote.
+        split: the split, which must be named if there are several and there is no `default`.
+        name: the dataset's configuration.
+        revision: the dataset's commit or tag on the hub.
+        default: the split to take if there are several and none is named.
+
+    Returns:
+        A `datasets.Dataset`.
+
+    Raises:
+        ValueError: if the dataset cannot be loaded, or the split is not clear.
+    """
     datasets, is_local = require("datasets", extra="datasets"), os.path.isdir(path)
     if not is_local and (
         os.path.exists(path) or path.startswith((".", "/")) or path.count("/") > 1
@@ -264,8 +285,8 @@ def _load(
         return found
     # The split does not default to `train`. If it did, a test set whose `split` was forgotten would
     # score the training data.
-    if split is None and len(found) == 1:
-        split = next(iter(found))
+    if split is None:
+        split = next(iter(found)) if len(found) == 1 else default
     if split not in found:
         raise ValueError(f"{path} has the splits {', '.join(found)}. Name one in ARGS.split.")
     return found[split]
