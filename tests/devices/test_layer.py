@@ -87,7 +87,7 @@ class Overlap(HookBase):
         self.ready, self.at_send = 0, []
         for parameter in self.trainer.model.parameters():
             parameter.register_hook(self.count)
-        self.trainer._optimization.runners[0].forward.register_comm_hook(None, self.send)
+        self.trainer.optimization.runners[0].forward.register_comm_hook(None, self.send)
 
     def count(self, gradient):
         self.ready += 1

@@ -58,7 +58,7 @@ def test_it_trains_resumes_and_predicts(run, command, recipe, plugins, tmp_path)
     run("broken", "DETERMINISTIC", True, status=75, WATCH_STOP="6")
     assert run_difference(whole, run("broken", "DETERMINISTIC", True)) is None
     checkpoint = whole / "model_final.pth"
-    assert "CPU" not in read_checkpoint(checkpoint)["trainer"]["circumstances"]["device"]
+    assert "CPU" not in read_checkpoint(checkpoint)["trainer"]["environment"]["device"]
 
     flags = [word for plugin in plugins for word in ("--plugin", plugin)]
     project = recipe.partition("/")[0]

@@ -14,6 +14,8 @@ from toolkit.runs import read_rows, read_status
 from toolkit.testing import run_difference
 from toolkit.utils import UserError, comm
 
+VAL = ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {seed: 2}}"]
+
 
 def crash(toy_cfg, monkeypatch, name, step, *opts):
     """End a run without a save, as a kill would."""
@@ -41,8 +43,8 @@ def test_the_comparison_can_fail(train):
         ["DATALOADER.NUM_WORKERS", 2],
         ["DATALOADER.SAMPLER", "class_balanced", "SOLVER.OPTIMIZER", "lars"],
         ["SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "float16"],
-        ["SOLVER.SCHEDULER", "{NAME: plateau, ARGS: {patience: 0}}", "TEST.EVAL_PERIOD", 1],
-        ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {seed: 2}}", "TEST.EVAL_FIRST", True],
+        ["SOLVER.SCHEDULER", "{NAME: plateau, ARGS: {patience: 0}}", "TEST.EVAL_PERIOD", 1, *VAL],
+        [*VAL, "TEST.EVAL_FIRST", True],
         ["DATASETS.TRAIN", "toy_stream", "SOLVER.MAX_ITER", 12, "DATALOADER.NUM_WORKERS", 2],
         ["SOLVER.FREEZE", "body", "CHECKPOINT.SKIP_FROZEN", True],
         ["MODEL.CHECKPOINT_ACTIVATIONS", "body", "SOLVER.OPTIMIZER", "adabound"],
@@ -186,7 +188,7 @@ def test_a_moved_folder_resumes(train, tmp_path):
 
 
 def test_the_best_checkpoint_serves_if_it_is_the_only_one(train, toy_cfg, monkeypatch, capsys):
-    opts = ["SOLVER.CHECKPOINT_PERIOD", 0]
+    opts = ["SOLVER.CHECKPOINT_PERIOD", 0, *VAL]
     crash(toy_cfg, monkeypatch, "broken", 5, *opts)
     assert run_difference(train("whole", *opts), train("broken", *opts)) is None
     assert "model_best.pth, after 4 steps" in capsys.readouterr().out
@@ -201,7 +203,17 @@ def test_a_branch_continues_its_parent_and_leaves_it_alone(train):
 
 
 def test_early_stopping_and_keep_last_survive(train):
-    opts = ["TEST.PATIENCE", 5, "TEST.EVAL_PERIOD", 1, "SOLVER.CHECKPOINT_PERIOD", 1]
+    opts = [
+        *VAL,
+        "TEST.BEST_MODE",
+        "max",
+        "TEST.PATIENCE",
+        5,
+        "TEST.EVAL_PERIOD",
+        1,
+        "SOLVER.CHECKPOINT_PERIOD",
+        1,
+    ]
     opts += ["TEST.BEST_METRIC", "num_samples", "CHECKPOINT.KEEP_LAST", 2]  # it never improves
     train("run", *opts, fault="SIGTERM@3")
     folder = train("run", *opts)
@@ -219,13 +231,13 @@ def test_changed_plugin_code_and_dataset_size_are_reported(train, tmp_path, monk
     monkeypatch.setattr("toy.Points.__len__", lambda self: min(len(self.labels), 49))
     log = (train("run", "PLUGINS", plugin) / "log.txt").read_text()
     assert "code of the plugin changing_plugin.py changed" in log
-    assert "size changed from 50 to 49" in log
+    assert "has 49 samples in place of 50" in log
 
 
 def test_frozen_weights_are_left_out_and_verified(train, tmp_path):
     base = tmp_path / "base.pth"
     shutil.copy(train("base") / "model_final.pth", base)
-    opts = ["MODEL.WEIGHTS", base, "SOLVER.FREEZE", "body", "CHECKPOINT.SKIP_FROZEN", True]
+    opts = ["MODEL.WEIGHTS", base, "SOLVER.FREEZE", "body", "CHECKPOINT.SKIP_FROZEN", True, *VAL]
     folder = train("run", *opts, fault="SIGTERM@5")
     assert "body.0.weight" not in read_checkpoint(folder / "model_0000005.pth")["model"]
     assert "body.0.weight" in read_checkpoint(folder / "model_best.pth")["model"]
@@ -235,7 +247,7 @@ def test_frozen_weights_are_left_out_and_verified(train, tmp_path):
 
 
 def test_resume_never_goes_back_to_before_the_best(train, toy_cfg, monkeypatch, capsys):
-    opts = ["SOLVER.CHECKPOINT_PERIOD", 5, "TEST.BEST_METRIC", "loss"]
+    opts = ["SOLVER.CHECKPOINT_PERIOD", 5, "TEST.BEST_METRIC", "loss", *VAL]
     crash(toy_cfg, monkeypatch, "broken", 9, *opts)
     assert run_difference(train("whole", *opts), train("broken", *opts)) is None
     assert "model_best.pth, after 8 steps" in capsys.readouterr().out

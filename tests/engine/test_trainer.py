@@ -12,7 +12,7 @@ from torch import nn
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, HookBase, Writer, load_task
-from toolkit.engine.hooks.ema import ema_decay
+from toolkit.engine.ema import ema_decay
 from toolkit.modeling import LOSS_REGISTRY
 from toolkit.runs import read_rows, read_status
 from toolkit.solver import OPTIMIZER_REGISTRY, OptimizerSpec
@@ -88,8 +88,10 @@ def test_the_order_of_calls_across_a_resume(train):
     train("run", *opts, trainer=trainer)
     assert " ".join(calls) == (
         "before_train0 before_epoch0 before_step0 after_backward0 after_step0 "
-        "before_train1 before_step1 after_backward1 after_step1 after_epoch1 after_eval1 "
-        "before_epoch2 before_step2 after_backward2 after_step2 after_epoch2 after_eval2 "
+        "before_train1 before_step1 after_backward1 after_step1 after_epoch1 "
+        "before_eval1 after_eval1 "
+        "before_epoch2 before_step2 after_backward2 after_step2 after_epoch2 "
+        "before_eval2 after_eval2 "
         "after_train2"
     )
 
@@ -117,8 +119,8 @@ def test_with_validation_data_the_best_weights_are_tested(train, toy_cfg):
         read_checkpoint(folder / "model_best.pth")["iteration"] == 3
     )  # the worst loss is the first
     results = json.loads((folder / "results.json").read_text())
-    best = DefaultTrainer.test(toy_cfg("run", *opts, "MODEL.WEIGHTS", folder / "model_best.pth"))
-    last = DefaultTrainer.test(toy_cfg("run", *opts))
+    best = DefaultTrainer.test(toy_cfg("run", *opts))
+    last = DefaultTrainer.test(toy_cfg("run", *opts, "MODEL.WEIGHTS", folder / "model_final.pth"))
     assert results["toy_points_test"] == best["toy_points_test"] != last["toy_points_test"]
     assert not any("toy_points_test/loss" in row for row in read_rows(folder))
     history = (folder / "eval" / "results_history.jsonl").read_text().splitlines()
@@ -150,7 +152,8 @@ def test_a_new_head_is_refused_for_evaluation(train, toy_cfg, tmp_path):
     opts = ["MODEL.WEIGHTS", tmp_path / "headless.pth"]
     with pytest.raises(UserError, match=r"missing: out.weight"):
         DefaultTrainer.test(toy_cfg("scored", *opts))
-    assert "New head: out.weight" in (train("tuned", *opts) / "log.txt").read_text()
+    log = (train("tuned", *opts) / "log.txt").read_text()
+    assert "New head: out.weight" in log and "WARNING" not in log
 
 
 def test_frozen_layers_and_their_statistics_stay(toy_cfg):

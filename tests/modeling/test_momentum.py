@@ -56,7 +56,7 @@ class Trainer(DefaultTrainer):
 
 
 def test_the_copy_starts_from_the_loaded_weights_and_moves_only_when_they_do(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolkit.engine.assembly.task_class", lambda cfg: Distilling)
+    monkeypatch.setattr("toolkit.engine.build.task_class", lambda cfg: Distilling)
     start, cfg = network(), get_cfg()
     torch.save(start.state_dict(), tmp_path / "start.pth")
     cfg.merge_from_list(["MODEL.WEIGHTS", tmp_path / "start.pth", "OUTPUT_DIR", tmp_path / "run"])

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from toolkit.runs.folder import BEST, FINAL, POINTER
 from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
@@ -22,10 +23,6 @@ from .shard_folder import write_shard_folder
 from .snapshot import snapshot
 
 logger = logging.getLogger(__name__)
-
-BEST = "model_best.pth"
-FINAL = "model_final.pth"
-POINTER = "last_checkpoint"
 
 _PERIODIC = re.compile(r"model_(\d{7,})\.pth")
 

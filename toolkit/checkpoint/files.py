@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from toolkit.runs import weights_path
 from toolkit.utils import UserError
 from toolkit.utils.file_io import local_path
 
@@ -35,8 +36,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     The checksums of a zip-format `torch.save` file are verified first.
 
     Args:
-        path: the path or URL of a toolkit checkpoint, a state dict or a safetensors file, or a
-            folder that transformers or timm wrote.
+        path: the path or URL of a toolkit checkpoint, a state dict or a safetensors file, a folder
+            that transformers or timm wrote, or a run's folder, for the weights that it reported.
 
     Returns:
         The file's contents. A toolkit checkpoint has the model's state dict under `model`, the
@@ -66,7 +67,7 @@ def open_checkpoint(
     Raises:
         UserError: as for `read_checkpoint`.
     """
-    file = local_path(path)
+    file = local_path(weights_path(path))
     file = (weights_file(file) or file) if file.is_dir() else file
     if not file.is_file():
         cure = " Give a .pth file in it." if file.is_dir() else ""

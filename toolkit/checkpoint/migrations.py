@@ -57,6 +57,8 @@ def upgrade(state: dict[str, Any]) -> None:
             optimizer[_FIRST_GROUPS] = True
     if "trainer" in state:
         _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
+    if "trainer" in state:
+        _regroup_training_state(state)
     state["format_version"] = FORMAT_VERSION
 
 
@@ -161,6 +163,22 @@ def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:
             loader.update(readers=[], layout=None, progress=[next_pass, 0, 0])
         elif layout := loader["layout"]:
             layout.update(by_worker=layout.pop("by_lane"), readers=layout.pop("lanes"))
+
+
+def _regroup_training_state(state: dict[str, Any]) -> None:
+    """Move the state of validation and EMA out of the hooks, and let no test data stop a run."""
+    trainer, datasets = state["trainer"], state["config"]["DATASETS"]
+    for own in trainer["ranks"]:
+        own.setdefault("keys_read", [])
+        validation = own["hooks"].pop("toolkit.Validation", {})
+        trainer["validation"] = validation | {"pending": trainer["validation_pending"]}
+        trainer["ema_updates"] = own["hooks"].pop("toolkit.Ema", {}).get("updates", 0)
+    trainer["environment"] = trainer.pop("circumstances")
+    has_validation = any(datasets.get(key) for key in ("VAL", "VAL_FRACTION", "FOLDS")) or any(
+        name.startswith("DATASETS.VAL") for name in trainer.get("data", ())
+    )
+    if state["config"]["TEST"]["PATIENCE"] and not has_validation:
+        replace_settings(state, {"TEST.PATIENCE": 0})
 
 
 def regroup_optimizer(

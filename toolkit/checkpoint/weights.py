@@ -44,8 +44,8 @@ def load_weights(
             average if the checkpoint has one.
         into: the dotted name of the submodule that gets the weights, as for `MODEL.WEIGHTS_INTO`.
             The rest of the model is left unchanged.
-        allow_new_head: if only the head or last layer does not fit, keep its initial weights and
-            warn, instead of raising.
+        allow_new_head: if only the head or last layer does not fit, keep its initial weights
+            instead of raising.
         part: the dotted name of the part of the file to load, as for `MODEL.WEIGHTS_FROM`.
 
     Raises:
@@ -206,9 +206,9 @@ def fit_weights(
         if not (allow_new_head and head_only and len(misshapen + missing) < len(own)):
             raise UserError(_describe_misfit(source, own, weights, misshapen, missing, unexpected))
         if misshapen or missing:
-            logger.warning("New head: %s keep initial values.", ", ".join(misshapen + missing))
+            logger.info("New head: %s keep initial values.", ", ".join(misshapen + missing))
         if unexpected:
-            logger.warning("The old head in %s is not used: %s.", source, ", ".join(unexpected))
+            logger.info("The old head in %s is not used: %s.", source, ", ".join(unexpected))
     fitting = {name: weights[name] for name in own if name in weights and name not in misshapen}
     # A module copies weights but keeps extra state as given, so that must not be lazy.
     fitting |= {name: read_all(v) for name, v in fitting.items() if name.endswith("_extra_state")}

@@ -7,9 +7,10 @@ import os
 import sys
 from collections.abc import Iterable
 
+from toolkit.checkpoint.migrations import upgrade_config
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
-from toolkit.engine.run.resume import config_changes
+from toolkit.engine.resume import config_changes
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
@@ -46,4 +47,5 @@ def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     saved = folder.config() if folder.has_checkpoint() else {}
     if not saved:
         return {}
+    upgrade_config(saved)
     return config_changes(saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}, cfg)

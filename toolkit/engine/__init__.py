@@ -4,20 +4,19 @@ from toolkit.launch.launcher import launch
 from toolkit.utils import default_argument_parser
 from toolkit.utils.errors import Preempted
 
-from .assembly import build_task_and_data, build_timeline, place_task, settle_config
+from .build import build_task_and_data, build_timeline, place_task, settle_config
+from .eval_only import evaluate_weights
 from .fit import fit
-from .hooks import profiler  # noqa: F401  (registers the hook)
-from .hooks.base import HOOK_REGISTRY, HookBase
+from .hooks import HOOK_REGISTRY
 from .inference.export import EXPORT_REGISTRY
 from .inference.loading import load_task
 from .inference.predictor import DefaultPredictor
-from .loop import TrainingLoop
-from .run.training_state import save_task
+from .loop import HookBase, TrainingLoop
 from .runtime import Runtime
-from .scoring.eval_only import evaluate_weights
 from .step.optimization import Optimization
 from .trainer import DefaultTrainer
 from .tuning import default_setup
+from .weights import save_task
 from .writers import Writer
 
 __all__ = [

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.checkpoint.files import open_checkpoint
 from toolkit.config import CfgNode, get_cfg, load_config, reads
 from toolkit.config.section import to_plain
 from toolkit.data import BatchPlan, TrainLoader
@@ -26,9 +25,8 @@ from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, seeding, torch_compat
 from toolkit.utils.errors import CAVEAT
 
-from .assembly import GIVEN
-from .hooks.base import HookBase
-from .run.task_weights import restore_task
+from .build import GIVEN
+from .loop import HookBase
 from .trainer import DefaultTrainer
 
 logger = logging.getLogger(__name__)
@@ -119,12 +117,7 @@ def fit(
         },
     )
     with seeding.isolated_rng(), _returned_as_given(model, optimizer):
-        built = trainer(cfg, resume=resume)
-        results: Results = built.train()
-        path = built.output_dir / comm.decided_by_main(
-            lambda: RunFolder(built.output_dir).reported()["weights"]
-        )
-        restore_task(built.task, open_checkpoint(path), "auto", str(path))
+        results: Results = trainer(cfg, resume=resume).train()
     return results
 
 

@@ -1,40 +1,142 @@
-"""The training loop. `DefaultTrainer` assembles a whole run around it."""
+"""The training loop, and the hooks that it calls."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from toolkit.data import BatchPlan, Chunk, TrainLoader
+from toolkit.config import Length
+from toolkit.data import Chunk, TrainLoader
 from toolkit.tasks import Task
 from toolkit.tasks.modes import chosen_modes
 from toolkit.tasks.task import Results
-from toolkit.utils import UserError, comm, seeding, signals
+from toolkit.utils import UserError, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
-from toolkit.utils.errors import Preempted
 from toolkit.utils.events import Kind
 
-from .assembly import build_timeline, place_task
-from .hooks.base import FinishingHook, HookBase
-from .progress import Progress
+from .build import build_timeline, place_task
 from .runtime import Runtime
-from .scoring.scorer import Scorer
+from .scoring import Scorer
 from .step.optimization import Optimization
 from .step.timing import StepTimer
 
-_MOMENTS = ("before_epoch", "before_step", "after_backward", "after_step", "after_epoch")
+
+class HookBase:
+    """The base class of hooks: code that the trainer calls at fixed moments of training.
+
+    Override the methods that you need. Every rank calls them, in this order:
+
+        load_state_dict()                       # on resume
+        before_train()                          # at every start
+        for each step:
+            before_epoch()                      # if an epoch begins; not repeated on resume
+            before_step()
+            for each phase:
+                after_backward()                # gradients are synced, unscaled, unclipped
+            after_step()
+            after_epoch()                       # if an epoch or the run ends
+            before_eval()                       # if the step is evaluated, or is the last
+            after_eval(results)                 # if the step is evaluated
+            state_dict()                        # if the step is saved
+        after_train()                           # only when the run is complete
+
+    At each moment, the hooks are called in the order of their list. For a run to resume exactly, a
+    hook must return everything that it remembers between calls from `state_dict`.
+
+    Attributes:
+        trainer: the run's `TrainingLoop`, with `model`, `iter`, `batch`, `log` and more. It is set
+            after `__init__`, and before any other method is called.
+    """
+
+    trainer: "TrainingLoop"
+
+    def before_train(self) -> None:
+        """Called once at every start, including a resume, before the first step."""
+
+    def before_epoch(self) -> None:
+        """Called before an epoch's first step. A resume within an epoch does not repeat it."""
+
+    def before_step(self) -> None:
+        """Called once the step's data is loaded and its learning rates are set.
+
+        A hook may replace `trainer.chunks` here, or `trainer.batch` if the step has one chunk.
+        """
+
+    def after_backward(self) -> None:
+        """Called in each phase, after all backward passes and before the optimizers step.
+
+        The gradients are summed over chunks, averaged over ranks and unscaled, but not clipped.
+        `trainer.phase` names the phase. An optimizer with a closure causes one more call for each
+        evaluation of the closure.
+        """
+
+    def after_step(self) -> None:
+        """Called after all phases of a step. `trainer.stepped_phases` lists those that updated."""
+
+    def after_epoch(self) -> None:
+        """Called after the last step of an epoch or of the run, before that step is evaluated."""
+
+    def before_eval(self) -> None:
+        """Called before each periodic evaluation, and after the last step of any run.
+
+        The model is in training mode, and holds the weights that will be scored: the averaged ones
+        if EMA is on. Changes to them, such as new BatchNorm statistics, are scored and saved.
+        Random numbers that are drawn here do not affect training. If a signal interrupts the
+        evaluation, the resumed run makes this call again.
+        """
+
+    def after_eval(self, results: Results) -> None:
+        """Called after each periodic evaluation, including the one of `TEST.EVAL_FIRST`.
+
+        Args:
+            results: the metrics by dataset name, the same on every rank. In a run without
+                validation data they are those of the test data, and must not steer the training.
+        """
+
+    def after_train(self) -> None:
+        """Called before the final evaluation. It is not called if the run is stopped or fails.
+
+        The model holds the weights that the run reports: the best ones if it has validation data,
+        and their average if EMA is on. If a hook changes them, the changed weights are scored, and
+        are saved as `model_final.pth`.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the hook must remember on resume, as tensors and plain Python values.
+
+        Each rank's state is saved, under the name of the hook's class. A run cannot resume if its
+        checkpoint has state for a class that is no longer among the hooks. A value that a
+        checkpoint could not load again is refused with a `UserError`.
+        """
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned. It is not called if the saved state was empty.
+
+        Tensors that were on an accelerator come back on the trainer's device.
+        """
+
+    def every(self, period: Length) -> bool:
+        """Return whether the current step ends a period, or is the run's last step.
+
+        Args:
+            period: a number of steps such as `500`, of epochs such as `"2ep"`, or a share of the
+                run such as `"10%"`. With 0, only the last step counts.
+
+        Raises:
+            UserError: if `period` is invalid, or is in epochs and the data's size is unknown.
+        """
+        steps = self.trainer.timeline.period(period, f"The period of {type(self).__name__}")
+        return self.trainer.is_last_step or self.trainer.ends_period(steps)
 
 
 class TrainingLoop:
-    """Runs a task's training steps and calls the hooks, and does nothing else.
+    """Runs a task's training steps and calls the hooks, which find it in `self.trainer`.
 
-    The loop writes no files, evaluates nothing and keeps no moving average: `DefaultTrainer` adds
-    those as hooks. Hooks get the loop as `self.trainer`, with the interface
-    `toolkit.engine.protocol.Trainer`.
+    The loop writes no files and evaluates nothing. `DefaultTrainer` does that between the steps of
+    a loop that it owns.
 
     Args:
         task: the task to train. Its `cfg` sets the length of the run and the optimizers.
@@ -46,10 +148,17 @@ class TrainingLoop:
     Attributes:
         cfg: the run's config.
         task: the task that is trained.
+        model: the task's main module, never wrapped by DDP or `torch.compile`.
+        optimizers: the optimizers by name. The default optimizer is called `model`.
         hooks: the list of hooks, which may be changed until `train` is called.
         timeline: the run's length in steps, and the steps per epoch.
+        max_iter: the number of steps in the whole run, unless it stops early.
+        plan: the batch sizes, and how each batch is divided among ranks and chunks.
+        device: the device on which this rank trains.
         output_dir: `OUTPUT_DIR`, as a path.
         train_dataset: the training dataset, or None if there is none.
+        iter: the current step, counted from 0.
+        steps_done: the number of completed steps, including those before a resume.
         chunks: this rank's chunks of the current step. A hook may replace them in `before_step`.
     """
 
@@ -64,64 +173,42 @@ class TrainingLoop:
             runtime = dataclasses.replace(Runtime.from_config(task.cfg), plan=loader.plan)
             task.info.setdefault("modes", chosen_modes(task))
             optimization = Optimization(place_task(task, runtime), build_timeline(task.cfg, loader))
-        self.cfg, self.task, self.hooks = optimization.placement.runtime.cfg, task, list(hooks)
-        self.timeline, self.output_dir = optimization.timeline, Path(self.cfg.OUTPUT_DIR)
+        self.task, self.model, self.loader, self.hooks = task, task.model, loader, list(hooks)
+        self.optimization, self.optimizers = optimization, optimization.optimizers
+        self.storage = optimization.storage
+        self.runtime = optimization.placement.runtime
+        self.cfg, self.plan, self.device = self.runtime.cfg, self.runtime.plan, self.runtime.device
+        self.timeline = task.timeline = optimization.timeline
+        self.max_iter = self.timeline.max_iter
+        self.output_dir = Path(self.cfg.OUTPUT_DIR)
         self.train_dataset = getattr(loader, "dataset", None)
+        self.scorer = Scorer(optimization.placement)
+        self.timer = StepTimer(self.plan.batch_size, self.plan.num_workers, self.device)
+        self.generators = seeding.ResumedGenerators()
         self.chunks: list[Chunk] = []
-        self._loader, self._optimization = loader, optimization
-        self._runtime, self._storage = optimization.placement.runtime, optimization.storage
-        self._progress = Progress(self.timeline)
-        self._scorer = Scorer(optimization.placement)
-        self._timer = StepTimer(self.plan.batch_size, self.plan.num_workers, self.device)
-        self._generators = seeding.ResumedGenerators()
-        self._calls: dict[str, list[Callable[[], None]]] = {}
+        self.iter = self.steps_done = 0
+        self.stopped_early = False
 
-    def train(self) -> Results:
+    def train(self) -> None:
         """Run all steps, then call each hook's `after_train`.
-
-        Returns:
-            An empty dict, because a bare loop does not evaluate.
 
         Raises:
             RunError: if a loss or a gradient becomes NaN or infinite.
         """
-        with self._runtime.applied(), self._storage.activate():
-            self._run_steps()
-            self._optimization.check()
+        with self.runtime.applied(), self.storage.activate():
+            with self.running():
+                while self.has_steps_left:
+                    self.run_step()
+            self.check()
             for hook in self.hooks:
                 hook.after_train()
-        return {}
 
-    def _run_steps(self) -> None:
-        """Run the remaining steps. After a stop signal, let the hooks save and raise Preempted."""
-        progress = self._progress
-        self._start()
-        cure = "Raise SOLVER.ACCUMULATION_STEPS, which keeps the batch size, and resume."
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(explaining_out_of_memory(cure))
-            # A half-finished step cannot be saved, so a stop signal must not interrupt one.
-            stack.enter_context(signals.interruptions(allowed=False))
-            if progress.validation_pending:
-                self._finish_step()
-            steps = self._loader.steps(progress.steps_done)
-            stack.callback(getattr(steps, "close", lambda: None))
-            while progress.has_steps_left:
-                if progress.stop_agreed:
-                    raise Preempted
-                self._run_step(steps)
-                self._finish_step()
-
-    def _start(self) -> None:
-        plan, progress = self.plan, self._progress
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Call the hooks' `before_train`, and keep the loader open for `run_step` in the block."""
+        plan = self.plan
         for hook in self.hooks:
             hook.trainer = self
-        # To save time in each step, leave out the methods that a hook does not override.
-        for moment in _MOMENTS:
-            calls, idle = [getattr(hook, moment) for hook in self.hooks], getattr(HookBase, moment)
-            self._calls[moment] = [c for c in calls if getattr(c, "__func__", None) is not idle]
-        self._finishing = [hook for hook in self.hooks if isinstance(hook, FinishingHook)]
-        goes_on = progress.has_steps_left and not progress.validation_pending
-        self._move_to(progress.steps_done if goes_on else progress.iter)
         self.task.train()
         # `before_train` runs again on every resume, so the random numbers that it draws must not
         # shift those of the training steps.
@@ -130,105 +217,102 @@ class TrainingLoop:
             hook.before_train()
         if plan.loader_numbers:
             plan.loader_numbers.stop_counting()
-        self._generators.apply(seeding.derive_seed(plan.seed, "step", self.steps_done, plan.rank))
-        progress.stop_agreed = comm.any_rank(signals.stop_requested())[0]
+        self.generators.apply(seeding.derive_seed(plan.seed, "step", self.steps_done, plan.rank))
+        # A step does less work if nothing waits for its gradients, so idle hooks are left out.
+        self._after_backward = [
+            hook.after_backward
+            for hook in self.hooks
+            if getattr(hook.after_backward, "__func__", None) is not HookBase.after_backward
+        ]
+        cure = "Raise SOLVER.ACCUMULATION_STEPS, which keeps the batch size, and resume."
+        # A half-finished step cannot be saved, so a stop signal must not interrupt one.
+        with (
+            explaining_out_of_memory(cure),
+            signals.interruptions(allowed=False),
+            contextlib.closing(self._read()) as self._batches,
+        ):
+            yield
 
-    def _run_step(self, steps: Iterator[list[Chunk]]) -> None:
-        progress, optimization = self._progress, self._optimization
-        self._move_to(progress.steps_done)
-        if progress.begins_epoch:
-            self._call("before_epoch")
+    def _read(self) -> Generator[list[Chunk], None, None]:
+        """Start the loader at the first request, so that a run with no steps left reads nothing."""
+        yield from self.loader.steps(self.steps_done)
+
+    def run_step(self) -> None:
+        """Take the next step, from `before_epoch` to `after_epoch`. Call it inside `running`."""
+        self.move_to(self.steps_done)
+        if self.begins_epoch:
+            # The rank is part of the seed, so that each rank draws its own noise.
+            seed = seeding.derive_seed(self.plan.seed, "epoch", self.epoch, self.plan.rank)
+            seeding.seed_all(seed)
+            for hook in self.hooks:
+                hook.before_epoch()
         started = time.perf_counter()
-        self.chunks = next(steps)
+        self.chunks = next(self._batches)
         loaded = time.perf_counter()
-        optimization.prepare(progress.iter, self.chunks)
-        self._call("before_step")
-        optimization.update(self.chunks, self._calls["after_backward"])
-        progress.steps_done += 1
-        self._call("after_step")
+        self.optimization.prepare(self.iter, self.chunks)
+        for hook in self.hooks:
+            hook.before_step()
+        self.optimization.update(self.chunks, self._after_backward)
+        self.steps_done += 1
+        for hook in self.hooks:
+            hook.after_step()
+        if self.scorer.ema:
+            self.scorer.ema.update(self.stepped_phases)
         # The step is timed after the hooks, because a hook may wait for the device.
-        self._timer.add(started, loaded)
-        if progress.ends_epoch:
-            self._call("after_epoch")
+        self.timer.add(started, loaded)
+        if self.ends_epoch:
+            for hook in self.hooks:
+                hook.after_epoch()
 
-    def _finish_step(self) -> None:
-        """Validate, log and save. If a signal interrupts the validation, a resume repeats it."""
-        mark = self._storage.mark()
-        self._progress.validation_pending = False
-        try:
-            for hook in self._finishing:
-                hook.finish_step()
-        except Preempted:
-            self._storage.rewind(mark)
-            self._progress.validation_pending = True
-            for hook in self._finishing:
-                hook.finish_interrupted()
-            raise
-
-    def _move_to(self, step: int) -> None:
-        self._progress.iter = self._storage.iter = step
+    def move_to(self, step: int) -> None:
+        """Make `step` the current one, for the hooks, the task and the logged values."""
+        self.iter = self.storage.iter = step
         object.__setattr__(self.task, "step", step)  # A module's own __setattr__ is slow.
 
-    def _call(self, moment: str) -> None:
-        for call in self._calls[moment]:
-            call()
-
-    # The interface that hooks use: `protocol.Trainer`.
-
-    @property
-    def model(self) -> torch.nn.Module:
-        """The task's main module, never wrapped by DDP or `torch.compile`."""
-        return self.task.model
-
-    @property
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """The optimizers by name. The default optimizer is called `model`."""
-        return self._optimization.optimizers
-
-    @property
-    def plan(self) -> BatchPlan:
-        """The batch sizes, and how each batch is divided among ranks and chunks."""
-        return self._runtime.plan
-
-    @property
-    def device(self) -> torch.device:
-        """The device on which this rank trains."""
-        return self._runtime.device
-
-    @property
-    def iter(self) -> int:
-        """The current step, counted from 0."""
-        return self._progress.iter
+    def check(self) -> None:
+        """Wait for the device, and raise if a step so far went wrong. All ranks must call this."""
+        self.timer.settle()
+        self.optimization.check()
 
     @property
     def epoch(self) -> int:
         """The epoch of the current step, counted from 0."""
-        return self._progress.epoch
+        length = self.timeline.steps_per_epoch
+        return self.iter // length if length else 0
 
     @property
-    def steps_done(self) -> int:
-        """The number of completed steps, including those before a resume."""
-        return self._progress.steps_done
-
-    @property
-    def max_iter(self) -> int:
-        """The number of steps in the whole run, unless it stops early."""
-        return self.timeline.max_iter
+    def has_steps_left(self) -> bool:
+        """Whether the run has another step to take."""
+        return self.steps_done < self.max_iter and not self.stopped_early
 
     @property
     def is_last_step(self) -> bool:
         """Whether the run ends after the current step, as planned or by `stop_early`."""
-        return self._progress.is_last_step
+        return self.stopped_early or self.iter + 1 >= self.max_iter
+
+    @property
+    def begins_epoch(self) -> bool:
+        """Whether the current step is the first of an epoch."""
+        return self.iter == self.epoch * (self.timeline.steps_per_epoch or 0)
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the current step is the last of an epoch, or of the run."""
+        return self.is_last_step or self.ends_period(self.timeline.steps_per_epoch)
+
+    def ends_period(self, steps: int | None) -> bool:
+        """Return whether the current step completes a period of `steps`. False for 0 and None."""
+        return bool(steps and (self.iter + 1) % steps == 0)
 
     @property
     def phase(self) -> str:
         """The name of the phase that is running, or that ran last."""
-        return self._optimization.phase
+        return self.optimization.phase
 
     @property
     def stepped_phases(self) -> list[str]:
         """The names of the phases that have updated weights in the current step."""
-        return self._optimization.stepped_phases
+        return self.optimization.stepped_phases
 
     @property
     def batch(self) -> Any:
@@ -237,7 +321,7 @@ class TrainingLoop:
         A hook may replace the batch in `before_step`. If the step has several chunks, that raises a
         `UserError`: replace `chunks` instead.
         """
-        return self._optimization.batch
+        return self.optimization.batch
 
     @batch.setter
     def batch(self, batch: Any) -> None:
@@ -246,15 +330,16 @@ class TrainingLoop:
                 "With SOLVER.ACCUMULATION_STEPS a step has several batches, so a hook must replace "
                 "trainer.chunks, not trainer.batch."
             )
-        self._optimization.batch, self.chunks = batch, [Chunk(batch, self.chunks[0].count)]
+        self.optimization.batch = batch
+        self.chunks = [Chunk(batch, self.chunks[0].count)]
 
     def log(self, name: str, value: Any, kind: Kind = "scalar") -> None:
         """Report a value to every writer. The arguments are those of `toolkit.utils.events.log`."""
-        self._storage.put(name, value, kind)
+        self.storage.put(name, value, kind)
 
     def stop_early(self) -> None:
         """Make the current step the run's last. Every rank must call this in the same step."""
-        self._progress.stopped_early = True
+        self.stopped_early = True
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -264,5 +349,5 @@ class TrainingLoop:
         if EMA is on, and random numbers start from the same seed each time. All ranks must enter
         it.
         """
-        with self._timer.paused(), self._scorer.evaluating():
+        with self.timer.paused(), self.scorer.evaluating():
             yield

@@ -46,7 +46,7 @@ class Runtime:
 
         Args:
             cfg: the config, as `settle_config` returns it.
-            earlier: on resume, the `circumstances` in the checkpoint. The run's earlier choices for
+            earlier: on resume, the `environment` in the checkpoint. The run's earlier choices for
                 `auto` values are reused where they still apply.
 
         Raises:

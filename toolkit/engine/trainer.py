@@ -2,61 +2,59 @@
 
 import argparse
 import contextlib
-import dataclasses
 import logging
+import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from toolkit.checkpoint.checkpointer import FINAL, Checkpointer
-from toolkit.config import CfgNode
+from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
+from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
 from toolkit.data import BatchPlan, TrainLoader
-from toolkit.modeling.cpu_kernels import library as kernel_library
-from toolkit.runs.folder import RESULTS, RunFolder
+from toolkit.launch import watchdog
+from toolkit.launch.agreement import confirm_one_job
+from toolkit.runs.folder import BEST, FINAL, RESULTS, RunFolder
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import describe_groups
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.arguments import TrainFlags
+from toolkit.utils.errors import Preempted
 from toolkit.utils.events import EventStorage
 
-from . import assembly
-from .command import run_command
+from . import build, log
+from .build import FROM_CONFIG, TaskSource
+from .ema import Ema
+from .eval_only import evaluate_weights
 from .held_out import held_out_of
-from .hooks.base import HOOK_REGISTRY, HookBase
-from .hooks.checkpointing import CheckpointSchedule
-from .hooks.ema import Ema
-from .hooks.reporting import MetricRows, UnreadKeyWarning
-from .hooks.seeding import EpochSeeding
-from .hooks.state import HookStates
-from .hooks.validation import EarlyStopping, Validation
-from .loop import TrainingLoop
+from .hooks import HOOK_REGISTRY
+from .job import Job
+from .loop import HookBase, TrainingLoop
 from .parallel.meta_build import shapes_only
 from .parallel.sharded import is_sharding
-from .run import environment
-from .run.claim import Claim
+from .resume import (
+    ResumePoint,
+    adopt_history,
+    config_changes,
+    find_resume_point,
+    refuse_new_training,
+)
 from .run.data_record import DataRecord
-from .run.log import RunLog
-from .run.resume import ResumePoint, adopt_history, config_changes, find_resume_point
-from .run.summary import describe_model
-from .run.task_weights import frozen_digests
-from .run.training_state import Part, TrainingState
-from .run.unread import UnreadKeys
-from .runtime import CPU_KERNELS, Runtime
-from .scoring.eval_only import evaluate_weights
-from .scoring.final import score_best_weights, score_last_weights
-from .scoring.history import ValidationHistory
-from .scoring.scorer import build_eval_datasets
-from .scoring.tables import flat_metrics, results_table
+from .runtime import Runtime
+from .scoring import build_eval_datasets, results_table
+from .state import TrainingState
 from .step.optimization import Optimization
+from .tuning import default_setup
+from .validation import Validation
+from .weights import Checkpoint, frozen_digests, open_weights, restore_task, weights_digest
 from .writers import Writer
-from .writers.group import WriterGroup
 from .writers.json_lines import JsonWriter
+from .writers.reporter import Reporter
 from .writers.tensorboard import TensorBoardWriter
 from .writers.terminal import TerminalWriter
 from .writers.wandb import WandbWriter
@@ -70,9 +68,18 @@ _DETECTRON2_METHODS = {
     "build_evaluator": "set TEST.EVALUATORS",
     "run_step": "write a Task with its own phases",
 }
+_DEBUG_OVERRIDES = {
+    "SOLVER.MAX_ITER": 5,
+    "LOG_PERIOD": 1,
+    "TEST.EVAL_PERIOD": 0,
+    "TEST.MAX_BATCHES": 2,
+    "DATALOADER.NUM_WORKERS": 0,
+    "MODEL.COMPILE": False,
+    "WANDB.ENABLED": False,
+}
 
 
-class DefaultTrainer(TrainingLoop):
+class DefaultTrainer:
     """Builds everything that a config describes, then trains, validates, saves and evaluates.
 
     The constructor locks `OUTPUT_DIR` and builds the parts. It leaves an earlier run in that folder
@@ -98,6 +105,17 @@ class DefaultTrainer(TrainingLoop):
             `OUTPUT_DIR`, as a branch. With `resume`, a checkpoint in `OUTPUT_DIR` takes priority.
         debug: show no live progress bar and install no signal handlers, so that a debugger can use
             the terminal and Ctrl-C.
+        source: replaces the first two builders and `task_class`. `fit` passes its objects in it.
+
+    Attributes:
+        cfg: the run's config.
+        task: the task that is trained.
+        model: the task's main module.
+        train_dataset: the training dataset, or None if there is none.
+        optimizers: the optimizers by name.
+        hooks: the list of hooks, which may be changed until `train` is called.
+        loop: the `TrainingLoop`, which counts the steps. Hooks find it in `self.trainer`.
+        output_dir: `OUTPUT_DIR`, as a path.
 
     Raises:
         UserError: if the config or the data is invalid, if `OUTPUT_DIR` is in use by another job or
@@ -116,29 +134,36 @@ class DefaultTrainer(TrainingLoop):
         resume: bool = False,
         resume_from: str | None = None,
         debug: bool = False,
+        source: TaskSource | None = None,
     ) -> None:
         cfg = resolve_components(cfg)
-        self.output_dir = RunFolder.of(cfg).path
-        self._debug, self._used = debug, False
-        self._log, self._storage = RunLog(), EventStorage()
+        self.folder = RunFolder.of(cfg)
+        self.output_dir = self.folder.path
+        self._debug = debug
+        self._has_run = self._is_finished = False
+        self._log = log.RunLog()
+        self._storage = EventStorage()
         self._checkpointer = Checkpointer(
             self.output_dir, cfg.CHECKPOINT.KEEP_LAST, is_sharding(cfg)
         )
-        self._held = contextlib.ExitStack()
-        with self._held, self._log.attached(), self._storage.activate():
-            self._claim = self._held.enter_context(Claim(cfg))
-            start = find_resume_point(self._checkpointer, resume, resume_from)
-            self.cfg = assembly.settle_config(cfg, start.state["config"] if start else None)
-            if start:
-                for key, change in config_changes(start.state["config"], self.cfg).items():
-                    logger.info("Changed on resume: %s %s", key, change)
-            earlier = start.state["trainer"]["circumstances"] if start else {}
+        with contextlib.ExitStack() as held, self._log.attached(), self._storage.activate():
+            self._job = held.enter_context(Job(cfg))
+            self._resume_point, start = find_resume_point(self._checkpointer, resume, resume_from)
+            self.cfg = build.settle_config(cfg, start.state if start else None)
+            changes = config_changes(start.state["config"], self.cfg) if start else {}
+            earlier = start.state["trainer"]["environment"] if start else {}
             self._runtime = Runtime.from_config(self.cfg, earlier)
+            self.plan, self.device = self._runtime.plan, self._runtime.device
             with self._runtime.applied():
-                self._build(start)
-            # Keep the checkpoint's path, but drop its second copy of the weights.
-            self._resumed_from = start and dataclasses.replace(start, state={})
-            self._held = self._held.pop_all()
+                self._build(source or self._source(), start)
+                if self._resume_point and start:
+                    self._resume(self._resume_point, start, changes)
+            # The folder stays locked until `train` ends.
+            self._held = held.pop_all()
+
+    @classmethod
+    def _source(cls) -> TaskSource:
+        return TaskSource(cls.task_class, cls.build_train_dataset, cls.build_task)
 
     @classmethod
     def task_class(cls, cfg: CfgNode) -> type[Task]:
@@ -147,7 +172,7 @@ class DefaultTrainer(TrainingLoop):
         Raises:
             UserError: if the name is unknown, or is not that of a `Task` subclass.
         """
-        return assembly.task_class(cfg)
+        return FROM_CONFIG.task_class(cfg)
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
@@ -155,7 +180,7 @@ class DefaultTrainer(TrainingLoop):
 
         Rank 0 runs this method before the other ranks, so it must not communicate with them.
         """
-        return assembly.build_train_dataset(cfg)
+        return FROM_CONFIG.dataset(cfg)
 
     @classmethod
     def build_task(cls, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
@@ -165,7 +190,7 @@ class DefaultTrainer(TrainingLoop):
             cfg: the run's config.
             info: what `Task.describe` found out about the data. On resume, the checkpoint's `info`.
         """
-        return assembly.build_task(cfg, info)
+        return FROM_CONFIG.task(cfg, info)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         """Build the datasets of one split.
@@ -198,11 +223,7 @@ class DefaultTrainer(TrainingLoop):
         return build_optimizer(self.cfg, spec)
 
     def build_hooks(self) -> list[HookBase]:
-        """Return the task's hooks, followed by those that `HOOKS` names.
-
-        The trainer adds its own hooks: seeding before these, and EMA, validation, logging and
-        saving after them.
-        """
+        """Return the task's hooks, followed by those that `HOOKS` names."""
         named = [self.task.build(HOOK_REGISTRY, spec, "HOOKS") for spec in self.cfg.HOOKS]
         return [*self.task.hooks(), *named]
 
@@ -213,15 +234,18 @@ class DefaultTrainer(TrainingLoop):
         Biases if the config enables them.
         """
         writers = [JsonWriter(), TerminalWriter(live=not self._debug)]
-        writers += [TensorBoardWriter()] if self.cfg.TENSORBOARD.ENABLED else []
-        return writers + ([WandbWriter()] if self.cfg.WANDB.ENABLED else [])
+        if self.cfg.TENSORBOARD.ENABLED:
+            writers.append(TensorBoardWriter())
+        if self.cfg.WANDB.ENABLED:
+            writers.append(WandbWriter())
+        return writers
 
     def train(self) -> Results:
         """Train to the end, evaluate, and write `results.json`. Every rank must call this method.
 
-        With validation data, the results are those of the best weights, which are loaded back into
-        the task. Otherwise they are those of the last weights. A resumed run that is already
-        finished returns its stored results.
+        The results are those of the best weights if there is validation data, and otherwise of the
+        last. Afterwards the task holds those weights. A resumed run that is already finished
+        returns its stored results, unless its test data or its settings have changed.
 
         Returns:
             The metrics by dataset name, as in `results["test"]["accuracy"]`. The dict is empty if
@@ -233,9 +257,9 @@ class DefaultTrainer(TrainingLoop):
                 written.
             UserError: if this trainer has already run, or a mistake shows only during training.
         """
-        if self._used:
+        if self._has_run:
             raise UserError("A trainer runs once. To go on, build a new one with resume=True.")
-        self._used = True
+        self._has_run = True
         with (
             self._held,
             self._log.attached(),
@@ -243,26 +267,25 @@ class DefaultTrainer(TrainingLoop):
             self._runtime.applied(),
             contextlib.nullcontext() if self._debug else signals.deferred(ends_process=False),
         ):
-            if comm.decided_by_main(self._is_finished):
+            if self._is_finished:
                 logger.info("The run in %s is already finished.", self.output_dir)
-                return comm.broadcast(RunFolder(self.output_dir).results())
+                restore_task(self.task, open_weights(self.cfg, self.output_dir), "auto", False)
+                return comm.broadcast(self.folder.results())
             self._open_folder()
-            with self._claim.recording_outcome():
+            with self._job.recording_outcome():
                 try:
-                    first_step = self.steps_done - self._progress.validation_pending
-                    self._writers.call("open", self, first_step)
                     self._run_steps()
                     return self._conclude()
                 finally:
-                    self._writers.close()
+                    self._reporter.close()
                     self._checkpointer.wait()
 
     @classmethod
     def test(cls, cfg: CfgNode) -> Results:
         """Evaluate stored weights as `evaluate_weights` does, using this class's builders.
 
-        The weights are `MODEL.WEIGHTS`, or else the last checkpoint in `OUTPUT_DIR`. Files are
-        written only under `OUTPUT_DIR/eval/`.
+        The weights are `MODEL.WEIGHTS`, or else those that the run in `OUTPUT_DIR` reported. Files
+        are written only under `OUTPUT_DIR/eval/`.
 
         Returns:
             The metrics by dataset name.
@@ -270,7 +293,7 @@ class DefaultTrainer(TrainingLoop):
         Raises:
             UserError: if there are no weights or no data to evaluate, or the weights do not fit.
         """
-        return evaluate_weights(cfg, cls.build_train_dataset, cls.build_task)
+        return evaluate_weights(cfg, cls._source())
 
     @classmethod
     def main(cls, args: argparse.Namespace) -> Results:
@@ -282,158 +305,240 @@ class DefaultTrainer(TrainingLoop):
         Returns:
             The results of `train`, or those of `test` with `--eval-only`.
         """
-        return run_command(TrainFlags.of(args), cls, cls.test)
+        flags = TrainFlags.of(args)
+        cfg = load_config(flags.config_file, flags.opts)
+        with watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
+            default_setup(cfg)
+            modes = {
+                "--resume": flags.resume,
+                "--resume-from": flags.resume_from,
+                "--eval-only": flags.eval_only,
+                "--debug": flags.debug,
+            }
+            confirm_one_job(cfg, modes)
+            if flags.debug:
+                with _debugging(cfg, flags.eval_only):
+                    return cls.test(cfg) if flags.eval_only else cls(cfg, debug=True).train()
+            if flags.eval_only:
+                return cls.test(cfg)
+            try:
+                return cls(cfg, resume=flags.resume, resume_from=flags.resume_from).train()
+            except Preempted as stop:
+                raise Preempted(f"{stop} Continue with --resume.") from None
 
-    def _build(self, start: ResumePoint | None) -> None:
+    def unread_keys(self) -> list[str]:
+        """Return the config keys that were set and never read. Every rank must call this method."""
+        return log.unread_keys(self.cfg)
+
+    def _build(self, source: TaskSource, start: Checkpoint | None) -> None:
         cfg = self.cfg
-        task, dataset = assembly.build_task_and_data(
-            cfg, self.build_train_dataset, self.build_task, start, self.task_class(cfg), defer=True
-        )
-        self.task, self.train_dataset = task, dataset  # The later builders may use both.
-        frozen = frozen_digests(task) if cfg.CHECKPOINT.SKIP_FROZEN else {}
+        task, dataset = build.build_task_and_data(cfg, source, start, defer=True)
+        self.task, self.model, self.train_dataset = task, task.model, dataset
+        digests = frozen_digests(task, everywhere=cfg.CHECKPOINT.SKIP_FROZEN)
         with shapes_only(task):
-            self._summary = describe_model(task) if comm.is_main_process() else ""
-        placement = assembly.place_task(task, self._runtime)
+            self._summary = log.describe_model(task) if comm.is_main_process() else ""
+        placement = build.place_task(task, self._runtime)
         loader = self.build_train_loader(dataset, self.plan)
-        self.timeline = assembly.build_timeline(cfg, loader)
+        self.timeline = build.build_timeline(cfg, loader)
         optimization = Optimization(placement, self.timeline, self.build_optimizer, self._storage)
-        super().__init__(task, loader, optimization=optimization)
-        # The loop took the loader's dataset, which may be a changed one. Hooks get the original.
-        self.train_dataset = dataset
-        self._unread = UnreadKeys(cfg)
-        self._history = ValidationHistory()
-        self._writers = WriterGroup(self.build_writers() if comm.is_main_process() else [])
-        self._test_datasets = build_eval_datasets(task, "TEST", self.build_eval_datasets)
-        val_datasets = build_eval_datasets(task, "VAL", self.build_eval_datasets)
-        validation = self._build_validation(val_datasets)
-        ema = None
-        if cfg.EMA.ENABLED:
-            ema = Ema(self.model, cfg.EMA, optimization.phases_that_train(self.model))
-            self._scorer.averaging = ema.swapped_in
-        parts = [
-            Part(None, DataRecord(cfg, dataset, val_datasets, self._test_datasets)),
-            Part(None, optimization),
-            Part("events", self._storage),
-            Part(None, self._progress),
-            Part(None, self._unread, per_rank=True),
-            Part("rng", self._generators, per_rank=True),
-            Part("loader", loader, per_rank=True),
-            Part(None, HookStates(lambda: self.hooks, self.device), per_rank=True),
-        ]
-        facts = environment.circumstances(cfg, self._runtime, dataset, type(self))
-        facts[CPU_KERNELS] = placement.cpu_kernels
-        state = TrainingState(
-            placement,
-            self._progress,
-            parts,
+        self.loop = loop = TrainingLoop(task, loader, optimization=optimization)
+        self.optimizers, self.hooks = loop.optimizers, loop.hooks
+        # The loader may hold a wrapped dataset. Hooks get the original.
+        loop.train_dataset = dataset
+        loop.scorer.ema = self._build_ema(is_new=start is None)
+        self._reporter = Reporter(loop, self.build_writers() if comm.is_main_process() else [])
+        self._test = build_eval_datasets(task, "TEST", self.build_eval_datasets)
+        self._val = build_eval_datasets(task, "VAL", self.build_eval_datasets)
+        self._validation = Validation(loop, self._val, self._test, is_new=start is None)
+        self._data = DataRecord(cfg, dataset, self._val, self._test)
+        self._state = TrainingState(
+            loop,
+            self._data,
+            self._validation,
+            self._reporter,
+            self._job,
             self._checkpointer,
-            facts,
-            frozen,
-            ema.averages if ema else None,
+            log.environment(placement, type(self)),
+            digests,
         )
-        rows = MetricRows(
-            self._writers, self._progress, optimization, self._timer, self._history, self._catch_up
-        )
-        self._saver = CheckpointSchedule(state, self._history, self._before_saving, self._claim)
-        closing = [
-            *([ema] if ema else []),
-            *validation,
-            rows,
-            UnreadKeyWarning(self._unread),
-            self._saver,
-        ]
-        self.hooks = [EpochSeeding(), *self.build_hooks(), *closing]
-        for hook in self.hooks:
+        for hook in self.build_hooks():
             if not isinstance(hook, HookBase):
                 raise UserError(f"HOOKS: {type(hook).__name__} must be a subclass of HookBase.")
-            hook.trainer = self
-        if start:
-            self._move_to(start.state["iteration"])
-            state.restore(start)
-            if ema:
-                ema.load_averages(start.state["ema"])
+            hook.trainer = loop
+            self.hooks.append(hook)
 
-    def _build_validation(self, held_out: dict[str, Any]) -> list[HookBase]:
-        patience = self.cfg.TEST.PATIENCE
-        self._validation = None
-        if self.task.has_evaluation(datasets := held_out or self._test_datasets):
-            given = self._history, self._optimization, self._writers, self._catch_up
-            self._validation = Validation(self._scorer, datasets, not held_out, *given)
-            return [self._validation, EarlyStopping(self._history, patience)]
-        if patience or self._optimization.follows_validation():
+    def _build_ema(self, is_new: bool) -> Ema | None:
+        settings, steps = self.cfg.EMA, self.timeline.max_iter
+        if not settings.ENABLED:
+            return None
+        phases = self.loop.optimization.phases_that_train(self.model)
+        ema = Ema(self.model, settings, phases)
+        periods = [phase.every for phase in self.task.phases() if phase.name in phases]
+        updates = steps // min(periods, default=1)
+        if is_new and not self._debug and not ema.is_trained_after(updates):
             raise UserError(
-                "Early stopping (TEST.PATIENCE) and the plateau schedule need something to "
-                "validate on. Set DATASETS.VAL."
+                f"With EMA.DECAY {settings.DECAY} and no warm-up, the average would still be "
+                f"{settings.DECAY**updates:.0%} the initial weights after the run's {steps} steps, "
+                "and it is the average that is scored. Set EMA.WARMUP ratio, or lower EMA.DECAY."
             )
-        return []
+        return ema
 
-    def _catch_up(self) -> None:
-        self._timer.settle()
-        self._optimization.check()
-
-    def _before_saving(self) -> None:
-        self._catch_up()
-        self._optimization.guard.check_weights(self.task, self.iter)
-        self._writers.call("flush")
-        if kernel_library.has_failed():  # A resumed run must go on without the kernels too.
-            self._saver.state.circumstances[CPU_KERNELS] = False
-
-    def _is_finished(self) -> bool:
-        own_final = self._resumed_from and Path(self._resumed_from.path) == self.output_dir / FINAL
-        concluded = RunFolder(self.output_dir).is_finished()
-        return bool(own_final) and concluded and not self._progress.has_steps_left
+    def _resume(self, point: ResumePoint, start: Checkpoint, changes: dict[str, str]) -> None:
+        """Restore the training state, and find out whether the run's results still stand."""
+        loop = self.loop
+        self._state.restore(start)
+        for key, change in changes.items():
+            logger.info("Changed on resume: %s %s", key, change)
+        if loop.has_steps_left:
+            return
+        # A shorter length ends a run that was stopped, and the same length may be spelt anew.
+        if not point.ended or loop.max_iter == loop.steps_done:
+            changes = {key: text for key, text in changes.items() if "SOLVER.MAX_" not in key}
+        refuse_new_training(changes, self._validation.chooses)
+        # Any other change may affect the test results, so they are computed again.
+        is_same = (
+            changes.keys() <= {"OUTPUT_DIR", "PLUGINS"}
+            and self.task.info.get(build.GIVEN) == start.state["info"].get(build.GIVEN)
+            and not self._data.tests_changed
+        )
+        if point.ended and is_same:
+            self._is_finished = comm.decided_by_main(self.folder.is_finished)
 
     def _open_folder(self) -> None:
         """Mark the run as running and prepare its folder. No earlier code changes a run's files."""
-        start, folder = self._resumed_from, self.output_dir
-        self._claim.begin(self._progress)
-        self._log.open(folder)
-        self._checkpointer.tidy()
-        if start and self._progress.has_steps_left:
-            self._checkpointer.reopen(self.steps_done - 1)
+        point, loop, path = self._resume_point, self.loop, self.output_dir
+        self._job.begin(0 if point and point.branched else loop.steps_done, loop.max_iter)
+        self._log.open(path)
         if comm.is_main_process():
-            (folder / RESULTS).unlink(missing_ok=True)
-            RunFolder(folder).write_config(self.cfg)
-        if start and start.branched:
-            best = self._history.best.get("iteration")
-            if (
-                not comm.decided_by_main(lambda: adopt_history(start, folder, best))
-                and best is not None
-            ):
-                logger.warning(
-                    "The best weights up to %s are gone; the branch finds its own.", start.path
-                )
-                self._history.best = {}
-        environment.log_start(self.cfg, self._runtime, folder)
-        logger.info(
-            "%s", "\n".join(filter(None, [self._summary, describe_groups(self.optimizers)]))
-        )
-        if start:
-            logger.info("Resuming from %s, after %d steps.", start.path, self.steps_done)
+            (path / RESULTS).unlink(missing_ok=True)
+            if point and point.ended and Path(point.path).name != FINAL:
+                (path / FINAL).unlink()  # It holds what a hook made of the weights after training.
+            self.folder.write_config(self.cfg)
+        self._checkpointer.tidy()
+        if point and loop.has_steps_left:
+            self._checkpointer.reopen(loop.steps_done - 1)
+        if point and point.branched:
+            best = self._validation.best.get("iteration")
+            found = comm.decided_by_main(lambda: adopt_history(point.path, path, best))
+            if best is not None and not found:
+                text = "The best weights up to %s are gone; the branch finds its own."
+                logger.warning(text, point.path)
+                self._validation.best = {}
+        log.log_start(self.cfg, self._runtime, path)
+        logger.info("%s", f"{self._summary}\n{describe_groups(self.optimizers)}".strip())
+        if point:
+            logger.info("Resuming from %s, after %d steps.", point.path, loop.steps_done)
+
+    def _run_steps(self) -> None:
+        """Take the remaining steps. After a stop signal, save and raise `Preempted`."""
+        loop = self.loop
+        self._reporter.call("open", loop, loop.steps_done - self._validation.pending)
+        with loop.running():
+            if loop.steps_done == 0:
+                if results := self._validation.before_first_step():
+                    self._reporter.report_start(results)
+                self._state.check()
+            if self._validation.pending:
+                must_stop = self._finish_step()
+            else:
+                must_stop = comm.any_rank(signals.stop_requested())[0]
+            while loop.has_steps_left:
+                if must_stop:
+                    raise Preempted
+                loop.run_step()
+                must_stop = self._finish_step()
+        if not self._state.has_saved_final:
+            self._state.save([FINAL])
+
+    def _finish_step(self) -> bool:
+        """Validate, report and save. Return whether a signal has asked the run to stop."""
+        loop, mark = self.loop, self._storage.mark()
+        self._validation.pending = False
+        try:
+            evaluated = self._validation.run_if_due()
+        except Preempted:
+            self._storage.rewind(mark)
+            self._validation.pending = True
+            self._state.save([periodic_name(loop.iter)])
+            raise
+        self._reporter.report_step(evaluated)
+        if loop.iter == 0 and not loop.is_last_step:
+            log.warn_of_unread(self.cfg, log.unread_after_first_step(self.task))
+        return self._state.save_if_due(evaluated)
 
     def _conclude(self) -> Results:
-        """Evaluate and write the results. If the run is stopped here, a resume does both again."""
-        self._checkpointer.wait()
-        if not comm.decided_by_main((self.output_dir / FINAL).exists):
-            # A run that was resumed with a length it had already reached has no final checkpoint.
-            self._saver.save([FINAL])
-        given = self._scorer, self._history, self._test_datasets, self.output_dir
-        results: Results = {}
-        weights: dict[str, Any] = {"weights": FINAL, "iteration": self.iter}
-        if self._validation and self._validation.is_test:
-            results = score_last_weights(*given)
-        elif self._validation:
-            results, weights = score_best_weights(*given)
+        """Choose the weights to report, score them, and write the results.
+
+        If the run is stopped here, a resume does all of it again.
+        """
+        loop, scorer = self.loop, self.loop.scorer
+        name, validated = self._load_best_weights()
+        if name == FINAL and scorer.ema:
+            scorer.ema.swap()
+        scorer.ema = None
+        iteration, tested = self.task.step, self._validation.test_results
+        if self._call_after_train():
+            loop.move_to(loop.iter)
+            self._state.save_changed_weights()
+            name, validated, tested = FINAL, None, None
+        if validated is None:
+            validated = scorer.score(self._val) if self._val else {}
+        if tested is None:
+            has_test = self._test if self._val else self._validation.enabled
+            tested = scorer.score(self._test, self.output_dir) if has_test else {}
+        results = {f"{k}_val" if k in tested else k: v for k, v in validated.items()} | tested
+        self._reporter.report_results(results)
+        self._reporter.close()
+        if comm.is_main_process():
+            self.folder.write_results(results, {"weights": name, "iteration": iteration})
+        if results:
+            table = results_table(results)
+            logger.info("Results of %s, after %d steps:\n%s", name, iteration + 1, table)
+        self._log.repeat_caveats()
+        log.warn_of_unread(self.cfg, self.unread_keys())
+        return results
+
+    def _load_best_weights(self) -> tuple[str, Results | None]:
+        """Return the name of the checkpoint to report, and its validation results if known."""
+        validation = self._validation
+        if not validation.chooses:
+            return FINAL, {}
+        if not validation.best:
+            is_current = validation.latest.get("iteration") == self.loop.iter
+            return FINAL, validation.latest["results"] if is_current else None
+        best = self.output_dir / BEST
+        try:
+            _, state = self._checkpointer.chosen_by_main(
+                lambda: (best, self._checkpointer.read(best))
+            )
+        except UserError as error:
+            logger.warning("%s The last weights are scored instead.", error)
+            return FINAL, None
+        if state["iteration"] != validation.best["iteration"]:
+            text = "%s is from steps that were abandoned on a resume, and scored best then."
+            logger.warning(text, BEST)
+        restore_task(self.task, Checkpoint(str(best), state), "auto", verify=False)
+        return BEST, state["trainer"]["validation"]["best"]["results"]
+
+    def _call_after_train(self) -> bool:
+        """Call the hooks' `after_train`, and return whether they changed the task's weights."""
+        if not self.hooks:
+            return False
+        before = weights_digest(self.task)
         for hook in self.hooks:
             hook.after_train()
-        self._writers.write_media(self._storage)
-        self._writers.call("write_results", flat_metrics(results))
-        self._writers.close()
-        if comm.is_main_process():
-            RunFolder(self.output_dir).write_results(results, weights)
-        if results:
-            source = f"{weights['weights']}, after {weights['iteration'] + 1} steps"
-            logger.info("Results of %s:\n%s", source, results_table(results))
-        self._log.repeat_caveats()
-        self._unread.warn()
-        return results
+        return comm.any_rank(weights_digest(self.task) != before)[0]
+
+
+@contextlib.contextmanager
+def _debugging(cfg: CfgNode, eval_only: bool) -> Iterator[None]:
+    """Change `cfg` to that of a few steps in a folder that is removed after the block."""
+    if eval_only and not cfg.MODEL.WEIGHTS:
+        raise UserError("--debug works in a throw-away folder, so --eval-only needs MODEL.WEIGHTS.")
+    with tempfile.TemporaryDirectory(prefix="toolkit-debug-") as folder:
+        cfg.defrost()
+        for key, value in (_DEBUG_OVERRIDES | {"OUTPUT_DIR": comm.broadcast(folder)}).items():
+            cfg.merge_from_list([key, value])
+        cfg.freeze()
+        yield
+    print("That folder was temporary, and is removed.")

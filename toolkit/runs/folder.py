@@ -210,3 +210,9 @@ class RunFolder:
         # In this order of names, the final checkpoint follows the periodic ones.
         saved = [*self.path.glob("model_[0-9]*.pth"), *self.path.glob(FINAL)]
         return max(saved or self.path.glob(BEST), default=None)
+
+
+def weights_path(path: str | os.PathLike[str]) -> str:
+    """Return `path`, or if it is a run's folder, the checkpoint that `RunFolder.weights` names."""
+    text = os.fspath(path)
+    return text if is_url(text) else str(RunFolder(text).weights() or text)

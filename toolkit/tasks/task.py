@@ -131,6 +131,7 @@ class Task(nn.Module):
     sample_noun = "samples"
     epoch = _Epoch()
     training_only: Sequence[str] = ()
+    evaluates_with_training_modules = False
     given_evaluators: Sequence[Any] = ()
 
     def __init__(self, cfg: CfgNode | None = None, info: Mapping[str, Any] | None = None) -> None:
@@ -298,8 +299,10 @@ class Task(nn.Module):
     def build_training_modules(self) -> None:
         """Add the modules that only training needs, such as a teacher.
 
-        Prediction, export and `--eval-only` do not call this method, and checkpoints leave out the
-        frozen parameters of these modules. The engine lists their names in `training_only`.
+        It is called once the model has its starting weights, on resume too. Checkpoints leave out
+        the frozen parameters of these modules, whose names the engine lists in `training_only`.
+        Prediction and export do not call this method. Neither does `--eval-only`, unless the class
+        sets `evaluates_with_training_modules = True`.
         """
 
     def loss(self, batch: Any) -> Loss:

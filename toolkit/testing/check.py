@@ -152,6 +152,7 @@ class _Checks:
             "TEST.EVAL_PERIOD": self.half,
             "TEST.EVAL_START": 0,
             "TEST.PATIENCE": 0,
+            "EMA.WARMUP": "ratio",
             "TEST.IMS_PER_BATCH": 7,  # 21 samples make uneven shards, and uneven batches in them
             "TEST.MAX_BATCHES": 3,
             "TENSORBOARD.ENABLED": False,

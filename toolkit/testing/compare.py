@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.checkpoint.checkpointer import FINAL
 from toolkit.config.keys import shorten
 from toolkit.runs import read_json, read_rows
-from toolkit.runs.folder import RESULTS
+from toolkit.runs.folder import FINAL, RESULTS
 
 _MISSING = "(missing)"
 
@@ -52,6 +51,7 @@ def _outcome(folder: Path) -> dict[str, Any]:
         **{key: state.get(key) for key in ("iteration", "model", "task", "ema")},
         **{key: trainer[key] for key in ("optimizers", "schedules", "scalers", "ranks")},
         "metrics.json": rows,
+        "validation": trainer["validation"],
         "results.json": read_json(folder / RESULTS),
     }
 
@@ -73,6 +73,4 @@ def run_difference(first: str | os.PathLike[str], second: str | os.PathLike[str]
         UserError: If a folder has no readable final checkpoint.
     """
     found = differences(_outcome(Path(first)), _outcome(Path(second)))
-    # A difference in the Validation hook is only the effect of another one, so report it last.
-    ordered = sorted(found, key=lambda entry: ".Validation." in entry[0])
-    return f"{ordered[0][0]} differs: {ordered[0][1]}" if ordered else None
+    return next((f"{path} differs: {how}" for path, how in found), None)

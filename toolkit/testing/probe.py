@@ -105,10 +105,10 @@ class _ProbeTrainer(DefaultTrainer):
 
         A task that trains nothing may share a base recipe with a task that uses those keys.
         """
-        return [key for key in self._unread.find() if self.optimizers or "SOLVER" not in key]
+        return [key for key in super().unread_keys() if self.optimizers or "SOLVER" not in key]
 
     def schedules(self) -> dict[str, Any]:
-        return self._optimization.schedules
+        return self.loop.optimization.schedules
 
 
 def build(config_file: str, overrides: list[Any]) -> None:

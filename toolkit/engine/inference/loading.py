@@ -9,10 +9,9 @@ from toolkit.checkpoint.lazy import read_all
 from toolkit.checkpoint.weights import select_weights
 from toolkit.config.loading import config_from_saved
 from toolkit.config.plugins import installed_plugins
-from toolkit.engine.assembly import GIVEN, build_task
-from toolkit.engine.precision import widen_trained_weights
-from toolkit.engine.run.task_weights import restore_task
-from toolkit.modeling import skip_pretrained_weights
+from toolkit.engine.build import GIVEN, build_task
+from toolkit.engine.weights import Checkpoint
+from toolkit.runs import weights_path
 from toolkit.tasks import Task
 from toolkit.utils import UserError, seeding
 from toolkit.utils import device as devices
@@ -28,7 +27,8 @@ def load_task(
     averaged weights are loaded if the checkpoint has them.
 
     Args:
-        checkpoint: the path or URL of a checkpoint that a run or `save_task` wrote.
+        checkpoint: the path or URL of a checkpoint that a run or `save_task` wrote, or a run's
+            folder, which stands for the weights that the run reported.
         plugins: the files or modules that define the task's components. A checkpoint lists its
             plugins, but only the installed ones are imported unasked, so that a checkpoint cannot
             choose which code runs.
@@ -42,9 +42,9 @@ def load_task(
         UserError: if the file is missing or damaged, holds only weights, was written by `fit`,
             leaves out frozen weights, or needs a plugin that was not given.
     """
-    source = os.fspath(checkpoint)
+    source = weights_path(checkpoint)
     # The optimizers' state is most of a checkpoint, and is left on disk.
-    state = read_all(open_checkpoint(source) | {"trainer": None})
+    state = read_all(open_checkpoint(source) | {"trainer": None, "training_only": None})
     if not is_toolkit_checkpoint(state):
         raise UserError(f"{source} holds only weights. Give a checkpoint that a run wrote.")
     if GIVEN in state["info"]:
@@ -52,14 +52,14 @@ def load_task(
             f"{source} was written by fit(), so no config can rebuild its model. Build the model, "
             "and call toolkit.checkpoint.load_weights(model, path)."
         )
-    cfg = config_from_saved({"RULES": 1} | state["config"], plugins)
+    cfg = config_from_saved(state["config"], plugins)
     cfg.merge_from_list(["MODEL.DEVICE", "auto", "MODEL.WEIGHTS_KIND", "auto", *overrides])
     cfg.freeze()
     # Called for its check: it refuses a checkpoint that leaves out frozen weights.
     select_weights(state, cfg.MODEL.WEIGHTS_KIND, source)
     try:
-        with skip_pretrained_weights(), seeding.isolated_rng(cfg.SEED):
-            task = build_task(cfg, state["info"])
+        with seeding.isolated_rng():
+            task = build_task(cfg, state["info"], "inference", checkpoint=Checkpoint(source, state))
     except (UserError, AttributeError) as error:
         unknown = isinstance(error, AttributeError) or isinstance(error.__cause__, UnknownNameError)
         absent = [name for name in state["config"]["PLUGINS"] if name not in installed_plugins()]
@@ -70,6 +70,4 @@ def load_task(
             f"{source} needs code from plugins, which a checkpoint may not import by itself "
             f"({error.__cause__ or error}). If you trust them, add: {flags}"
         ) from error
-    widen_trained_weights(task, cfg, frozen_too=True)
-    restore_task(task, state, cfg.MODEL.WEIGHTS_KIND, source)
     return task.to(devices.select(cfg.MODEL.DEVICE)).eval()

@@ -37,6 +37,7 @@ class DataRecord:
         self._split_key = holds_out(cfg) if val and not reads.peek(cfg.DATASETS, "VAL") else ""
         self._now: Stored = comm.decided_by_main(lambda: _survey(cfg, train, val, test))
         self._first = self._now
+        self.tests_changed = False
 
     def state_dict(self) -> dict[str, Any]:
         # Keep the run's first record, so that every later resume warns about a change again.
@@ -45,11 +46,12 @@ class DataRecord:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # A checkpoint from before these records has only the training set's size.
         if _KEY not in state:
-            size = state["circumstances"].get("training set's size")
+            size = state["environment"].get("training set's size")
             if self._split_key and size not in (None, self._now[TRAIN]["size"]):
                 raise self._split_is_lost(f"{TRAIN} {_resized(size, self._now[TRAIN]['size'])}")
             return
         self._first = state[_KEY]
+        self.tests_changed = any(self._first.get(n) != now for n, now in self._now.items())
         names = [name for name in self._first if name in self._now]
         changes = {name: _change(self._first[name], self._now[name]) for name in names}
         moved = [n for n in names if self._first[n]["samples"] != self._now[n]["samples"]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from toolkit.engine.protocol import Trainer
+from toolkit.engine.loop import TrainingLoop
 
 
 class Writer:
@@ -29,7 +29,7 @@ class Writer:
     essential = False
     failures = 0
 
-    def open(self, trainer: Trainer, first_step: int) -> None:
+    def open(self, trainer: TrainingLoop, first_step: int) -> None:
         """Prepare to write. It is called at every start, including a resume.
 
         Args:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from toolkit.engine.protocol import Trainer
+from toolkit.engine.loop import TrainingLoop
 from toolkit.runs.metrics import METRICS, rows_from_end, to_json
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import atomic_write, write_text
@@ -21,7 +21,7 @@ class JsonWriter(Writer):
 
     essential = True
 
-    def open(self, trainer: Trainer, first_step: int) -> None:
+    def open(self, trainer: TrainingLoop, first_step: int) -> None:
         self._path = trainer.output_dir / METRICS
         earlier = rows_from_end(self._path) if trainer.steps_done else ()
         end = next((end for row, end in earlier if row["iteration"] < first_step), 0)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from toolkit.config.section import changed_from_defaults, flatten
-from toolkit.engine.protocol import Trainer
+from toolkit.engine.loop import TrainingLoop
 from toolkit.utils import pictures
 
 from .base import Writer
@@ -25,7 +25,7 @@ _ALWAYS_SHOWN = (
 
 
 class TensorBoardWriter(Writer):
-    def open(self, trainer: Trainer, first_step: int) -> None:
+    def open(self, trainer: TrainingLoop, first_step: int) -> None:
         self._trainer = trainer
         epochs_done = first_step // (trainer.timeline.steps_per_epoch or trainer.max_iter + 1)
         if first_step == trainer.steps_done > 0 and trainer.is_last_step:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from toolkit.engine.protocol import Trainer
-from toolkit.engine.run.log import FILE_ONLY
-from toolkit.engine.scoring.tables import format_number
+from toolkit.engine.log import FILE_ONLY
+from toolkit.engine.loop import TrainingLoop
+from toolkit.engine.scoring import format_number
 
 from .base import Writer
 
@@ -20,7 +20,7 @@ class TerminalWriter(Writer):
         self._live = live and sys.stdout.isatty()
         self._bar: Any = None
 
-    def open(self, trainer: Trainer, first_step: int) -> None:
+    def open(self, trainer: TrainingLoop, first_step: int) -> None:
         self._timeline, self._noun = trainer.timeline, trainer.task.sample_noun
         if self._live:
             from rich.progress import BarColumn, Progress

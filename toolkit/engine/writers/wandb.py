@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from toolkit.config.section import to_plain
-from toolkit.engine.protocol import Trainer
+from toolkit.engine.loop import TrainingLoop
 from toolkit.utils import pictures, require
 from toolkit.utils.file_io import write_text
 
@@ -27,7 +27,7 @@ class WandbWriter(Writer):
         self._wandb = require("wandb", extra="wandb")
         self._run: Any = None
 
-    def open(self, trainer: Trainer, first_step: int) -> None:
+    def open(self, trainer: TrainingLoop, first_step: int) -> None:
         id_file = trainer.output_dir / "wandb" / "run_id"
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(8))

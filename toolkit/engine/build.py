@@ -1,17 +1,17 @@
 """Building the parts of a run from a config. Each part gets its own random seed."""
 
+import contextlib
 import dataclasses
 import logging
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from toolkit.checkpoint.files import open_checkpoint
-from toolkit.checkpoint.weights import load_part
-from toolkit.config import CfgNode, Timeline, build_component, lengths, reads, rules
+from toolkit.checkpoint.migrations import with_replaced_settings
+from toolkit.config import CfgNode, Timeline, build_component, lengths, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
 from toolkit.data import TrainLoader
@@ -23,28 +23,23 @@ from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
 from .held_out import without_held_out
-from .inheritance import inherited_preprocessing
-from .initialization import initialize_from_data
+from .initialization import inherited_preprocessing, initialize_from_data
 from .parallel.meta_build import build_on_meta
 from .parallel.placement import Placement, Replicated
 from .parallel.sharded import Sharded, is_sharding
 from .precision import widen_trained_weights
-from .run.resume import ResumePoint
-from .run.task_weights import restore_task
 from .runtime import Runtime
 from .step.compilation import compile_task
 from .step.recomputation import recompute_activations
+from .weights import Checkpoint, load_model, open_weights, restore_task
 
 logger = logging.getLogger(__name__)
 
 # The key in a task's `info` under which `fit` records the names of the objects that it was given.
 GIVEN = "given"
 
-BuildDataset = Callable[[CfgNode], Any]
-BuildTask = Callable[[CfgNode, Mapping[str, Any]], Task]
 
-
-def settle_config(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> CfgNode:
+def settle_config(cfg: CfgNode, checkpoint: Mapping[str, Any] | None = None) -> CfgNode:
     """Return the frozen copy of `cfg` that a run uses.
 
     The components' names and arguments are checked, and paths are made absolute. A `SEED` of -1
@@ -53,14 +48,20 @@ def settle_config(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> CfgN
 
     Args:
         cfg: the config, which is not changed.
-        stored: the config in the checkpoint that the run continues, if any. The run keeps the
-            `RULES` of that config, and its choices for those two keys.
+        checkpoint: the contents of the checkpoint that is continued or scored, if any. Its run's
+            choices for those two keys are kept.
 
     Raises:
         UserError: if a component is unknown, or its arguments are invalid.
     """
-    cfg = rules.as_stored(resolve_components(cfg), stored) if stored else resolve_components(cfg)
+    cfg = resolve_components(cfg)
+    if checkpoint:
+        cfg = with_replaced_settings(cfg, checkpoint["info"])
     cfg.defrost()
+    if checkpoint and cfg.SEED == -1:
+        cfg.SEED = checkpoint["config"]["SEED"]
+    if checkpoint and cfg.SOLVER.AMP.ENABLED == "auto":
+        cfg.SOLVER.AMP.ENABLED = checkpoint["config"]["SOLVER"]["AMP"]["ENABLED"]
     if cfg.SEED == -1:
         cfg.SEED = comm.broadcast(secrets.randbelow(2**31))
     if cfg.SOLVER.AMP.ENABLED == "auto":
@@ -77,33 +78,123 @@ def task_class(cfg: CfgNode) -> type[Task]:
     return found
 
 
-def build_train_dataset(cfg: CfgNode) -> Any:
+def _configured_dataset(cfg: CfgNode) -> Any:
     return task_class(cfg).build_train_dataset(cfg)
 
 
-def build_task(cfg: CfgNode, info: Mapping[str, Any]) -> Task:
+def _configured_task(cfg: CfgNode, info: Mapping[str, Any]) -> Task:
     task: Task = build_component(TASK_REGISTRY, cfg.TASK, "TASK", cfg=cfg, info=info)
     return task
 
 
-def describe_data(
-    cfg: CfgNode, build_dataset: BuildDataset, kind: type[Task] | None = None
-) -> tuple[Any, dict[str, Any]]:
+@dataclasses.dataclass(frozen=True)
+class TaskSource:
+    """Where a run gets its task and its training data. By default, both come from the config.
+
+    Attributes:
+        task_class: returns the class whose `describe` is called.
+        dataset: returns the whole training dataset, or None.
+        task: returns the task, given the config and the data's `info`.
+    """
+
+    task_class: Callable[[CfgNode], type[Task]] = task_class
+    dataset: Callable[[CfgNode], Any] = _configured_dataset
+    task: Callable[[CfgNode, Mapping[str, Any]], Task] = _configured_task
+
+
+FROM_CONFIG = TaskSource()
+
+
+def describe_data(cfg: CfgNode, source: TaskSource) -> tuple[Any, dict[str, Any]]:
     """Return the training dataset, and the `info` that `Task.describe` finds for it."""
-    kind = kind or task_class(cfg)
+    kind = source.task_class(cfg)
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
-        dataset = without_held_out(cfg, build_dataset(cfg))
+        dataset = without_held_out(cfg, source.dataset(cfg))
         if kind.needs_data and dataset is None:
             raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
         return dataset, kind.describe(cfg, dataset)
 
 
+def build_task(
+    cfg: CfgNode,
+    info: Mapping[str, Any],
+    purpose: Literal["training", "evaluation", "inference"],
+    source: TaskSource = FROM_CONFIG,
+    checkpoint: Checkpoint | None = None,
+    weights: Checkpoint | None = None,
+    dataset: Any = None,
+    defer: bool = False,
+) -> Task:
+    """Build a task with its weights, on the CPU, for a run, `--eval-only` or `load_task`.
+
+    Args:
+        cfg: the config.
+        info: the facts about the training data.
+        purpose: `training` adds the modules that only training needs, and lets `weights` lack the
+            head. `inference` prepares the task to run without autocast.
+        source: makes the task.
+        checkpoint: a checkpoint of this task, whose whole state is restored.
+        weights: instead of `checkpoint`, a file with weights for the model alone.
+        dataset: the training data, for modules that are initialised from it.
+        defer: leave large parameters on the meta device, for FSDP to shard.
+    """
+    training = purpose == "training"
+    adds_modules = training or (
+        purpose == "evaluation" and source.task_class(cfg).evaluates_with_training_modules
+    )
+    # What a checkpoint leaves out is rebuilt as the run first built it, from its starting weights.
+    from_start = training
+    if checkpoint:
+        state = checkpoint.state
+        from_start = bool(state.get("frozen")) or (adds_modules and "training_only" in state)
+        first = cfg.MODEL.WEIGHTS if training else state["config"]["MODEL"]["WEIGHTS"]
+        if from_start and first:
+            weights = open_weights(cfg, first)
+
+    def build() -> Task:
+        with contextlib.nullcontext() if from_start else skip_pretrained_weights():
+            task = source.task(cfg, info)
+        if weights and not from_start and len(task.state_dict()) > len(task.model.state_dict()):
+            # The file has nothing for the task's other modules, so they need pretrained weights.
+            task = source.task(cfg, info)
+        widen_trained_weights(task, cfg, frozen_too=purpose == "inference")
+        if training and not checkpoint and (modes := chosen_modes(task)):
+            # The modes are stored because they depend on the initial weights, which a resumed run
+            # no longer has.
+            task.info["modes"] = modes
+        if weights:
+            load_model(task, weights, strict=not from_start)
+        for name, parameter in task.named_parameters():
+            if training and is_lazy(parameter):
+                raise UserError(f"{name} is lazy. Run one batch through its module in __init__.")
+        if training and from_start:
+            initialize_from_data(task, dataset, sharded=defer)
+        if adds_modules:
+            freeze(task.model, cfg.SOLVER.FREEZE)
+            _add_training_modules(task)
+        if checkpoint:
+            restore_task(task, checkpoint, "raw" if training else cfg.MODEL.WEIGHTS_KIND)
+        return task
+
+    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
+    # Pretrained weights may have to be downloaded, which one rank should do for all.
+    with comm.main_process_first() if from_start else contextlib.nullcontext():
+        return build_on_meta(build) if defer else build()
+
+
+def _add_training_modules(task: Task) -> None:
+    """Let the task add its teacher and the like, and note their names in `training_only`."""
+    if task.training_only:  # `fit` was given a task that it has trained before.
+        return
+    before = dict(task.named_children())
+    task.build_training_modules()
+    task.training_only = [name for name, _ in task.named_children() if name not in before]
+
+
 def build_task_and_data(
     cfg: CfgNode,
-    build_dataset: BuildDataset = build_train_dataset,
-    build: BuildTask = build_task,
-    start: ResumePoint | None = None,
-    kind: type[Task] | None = None,
+    source: TaskSource = FROM_CONFIG,
+    start: Checkpoint | None = None,
     defer: bool = False,
 ) -> tuple[Task, Any]:
     """Build the training dataset, then the task with the weights that training starts from.
@@ -113,10 +204,8 @@ def build_task_and_data(
 
     Args:
         cfg: the config, as `settle_config` returns it.
-        build_dataset: a function from the config to the training dataset.
-        build: a function from the config and the data's `info` to the task.
+        source: where the task and its data come from. Only `DefaultTrainer` passes one.
         start: the checkpoint that the run resumes from. Only `DefaultTrainer` passes one.
-        kind: the class whose `describe` is called. The default is the class that `TASK` names.
         defer: under FSDP, leave large parameters on the meta device until `place_task` gives each
             rank its shard. They must not be read or changed before then.
 
@@ -127,44 +216,17 @@ def build_task_and_data(
         UserError: if the data is missing or invalid, if the weights do not fit the model, or if a
             lazy module has not been initialised.
     """
-    dataset, info = describe_data(cfg, build_dataset, kind)
-    if start and start.state["info"].get("classes") != info.get("classes"):
-        raise UserError(f"DATASETS.TRAIN no longer has the classes that {start.path} learned.")
-    has_all_weights, model = start is not None and not start.state.get("frozen"), cfg.MODEL
+    dataset, info = describe_data(cfg, source)
+    weights = None
+    if start:
+        if start.state["info"].get("classes") != info.get("classes"):
+            raise UserError(f"DATASETS.TRAIN no longer has the classes that {start.path} learned.")
+        info = start.state["info"]
+    elif cfg.MODEL.WEIGHTS:
+        weights = open_weights(cfg)
+        info |= inherited_preprocessing(cfg, info, weights.state)
     defer = defer and is_sharding(cfg)
-
-    def build_with_weights() -> Task:
-        task = build(
-            cfg, start.state["info"] if start else info | inherited_preprocessing(cfg, info, stored)
-        )
-        widen_trained_weights(task, cfg)
-        if not start and cfg.RULES > 1 and (modes := chosen_modes(task)):
-            # The modes are stored because they depend on the initial weights, which a resumed run
-            # no longer has.
-            task.info["modes"] = modes
-        if stored is not None:
-            into, part = model.WEIGHTS_INTO, model.WEIGHTS_FROM
-            adapted = task.adapt_checkpoint(stored)
-            load_part(task.model, adapted, model.WEIGHTS, model.WEIGHTS_KIND, into, True, part)
-        if lazy := next((name for name, p in task.named_parameters() if is_lazy(p)), None):
-            raise UserError(f"{lazy} is lazy. Run one batch through its module in __init__.")
-        if not has_all_weights:
-            initialize_from_data(task, dataset, sharded=defer)
-        freeze(task.model, cfg.SOLVER.FREEZE)
-        if start:
-            restore_task(task, start.state, "raw", start.path)
-        return task
-
-    seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
-    with skip_pretrained_weights() if has_all_weights else comm.main_process_first():
-        stored = open_weights(cfg) if model.WEIGHTS and not has_all_weights else None
-        return build_on_meta(build_with_weights) if defer else build_with_weights(), dataset
-
-
-def open_weights(cfg: CfgNode) -> dict[str, Any]:
-    """Open `MODEL.WEIGHTS`. Under FSDP, tensors stay on disk and one rank per machine verifies."""
-    lazily = is_sharding(cfg)
-    return open_checkpoint(cfg.MODEL.WEIGHTS, lazily, not lazily or comm.get_local_rank() == 0)
+    return build_task(cfg, info, "training", source, start, weights, dataset, defer), dataset
 
 
 def place_task(task: Task, runtime: Runtime) -> Placement:

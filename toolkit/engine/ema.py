@@ -1,8 +1,6 @@
 """An exponential moving average of the model."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -12,7 +10,8 @@ from toolkit.config import CfgNode
 from toolkit.solver.groups import BATCH_NORM
 from toolkit.utils import torch_compat
 
-from .base import HookBase
+# An average in which the initial weights have a larger share does not stand for the trained model.
+_MAX_INITIAL_SHARE = 1 / 3
 
 
 def ema_decay(settings: CfgNode, update: int) -> float:
@@ -25,7 +24,7 @@ def ema_decay(settings: CfgNode, update: int) -> float:
     return float(min(settings.DECAY, limit))
 
 
-class Ema(HookBase):
+class Ema:
     """Averages the trained parameters and BatchNorm statistics after each step that updates them.
 
     Frozen parameters and other buffers are not copied: the averaged model uses the live ones.
@@ -45,33 +44,27 @@ class Ema(HookBase):
         self._live = [local(tensor.detach()) for tensor in copies]
         self._average = [local(tensor) for tensor in copies.values()]
 
-    def after_step(self) -> None:
-        if not self._phases.isdisjoint(self.trainer.stepped_phases):
+    def update(self, stepped_phases: Sequence[str]) -> None:
+        if not self._phases.isdisjoint(stepped_phases):
             self.updates += 1
             weight = 1 - ema_decay(self.settings, self.updates)
             torch_compat.foreach_lerp_(self._average, self._live, weight)
 
-    @contextlib.contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        """Put the averaged weights into the model for the duration of the block."""
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
+    def is_trained_after(self, updates: int) -> bool:
+        """Return whether the initial weights have faded from the average after so many updates."""
+        # Both warm-ups all but forget them in the first update.
+        if self.settings.WARMUP != "none":
+            return True
+        return bool(self.settings.DECAY**updates <= _MAX_INITIAL_SHARE)
 
-    def _swap(self) -> None:
+    def swap(self) -> None:
+        """Exchange the model's weights and their averages. Two calls restore both exactly."""
         for live, average in zip(self._live, self._average, strict=True):
             held = live.clone()
             live.copy_(average)
             average.copy_(held)
 
-    def load_averages(self, saved: Mapping[str, torch.Tensor]) -> None:
+    def load(self, averages: Mapping[str, torch.Tensor], updates: int) -> None:
+        self.updates = updates
         for name, average in self.averages.items():
-            average.copy_(shard_like(saved[name], average))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
+            average.copy_(shard_like(averages[name], average))

@@ -1,15 +1,18 @@
-"""A profiler trace of a few steps."""
+"""The hooks that a config can name."""
 
 import logging
 
 import torch
 
-from toolkit.utils import comm
+from toolkit.utils import Registry, comm
 from toolkit.utils.device import CPU
 
-from .base import HOOK_REGISTRY, HookBase
+from .loop import HookBase
 
 logger = logging.getLogger(__name__)
+
+HOOK_REGISTRY = Registry("hook")
+"""The subclasses of `HookBase` that the config key `HOOKS` can name."""
 
 
 @HOOK_REGISTRY.register(name="profiler")

@@ -11,12 +11,11 @@ from types import TracebackType
 from typing import Self
 
 from toolkit.config import CfgNode
-from toolkit.engine.progress import Progress
 from toolkit.launch import supervisor, watchdog
 from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs import RunFolder
 from toolkit.runs.lock import LOCK, identity
-from toolkit.runs.status import STATUS, StatusFile, read_json
+from toolkit.runs.status import StatusFile
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.errors import CAVEAT, Preempted, RunError, describe_failure, summarize
 from toolkit.utils.file_io import guarding_writes
@@ -26,6 +25,7 @@ from .log import FILE_ONLY
 logger = logging.getLogger(__name__)
 
 _CHECK_PERIOD_S = 1.0
+_LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
 
 
 class FolderLost(RunError):
@@ -36,7 +36,7 @@ class FolderLost(RunError):
         )
 
 
-class Claim:
+class Job:
     """A context that checks that all ranks were given the same run, then locks `OUTPUT_DIR`.
 
     A lock is not enough: the folder can still be deleted and reused, and NFS takes a lock away from
@@ -86,10 +86,10 @@ class Claim:
 
     def _lock(self) -> tuple[str, str | None] | Preempted:
         try:
-            self._held.enter_context(RunFolder(self.folder).lock(180, watchdog.beat))
+            self._held.enter_context(RunFolder(self.folder).lock(_LEASE_S, watchdog.beat))
         except Preempted as stop:
             return stop
-        names = secrets.token_hex(8), read_json(self.folder / STATUS).get("start")
+        names = secrets.token_hex(8), RunFolder(self.folder).status().get("start")
         StatusFile(self.folder, *names, None).forget_failure()
         return names
 
@@ -103,11 +103,11 @@ class Claim:
             self._checked = time.monotonic()
             self.check()
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, steps_saved: int, max_iter: int) -> None:
         """Mark the run as running."""
         self._held.enter_context(guarding_writes(self.folder, self.check))
         self.check()
-        self._steps_saved, self._max_iter = progress.steps_saved, progress.timeline.max_iter
+        self._steps_saved, self._max_iter = steps_saved, max_iter
         self._write("running")
 
     def saved(self, steps: int) -> None:
@@ -127,8 +127,7 @@ class Claim:
             self._write("stopped")
             # A rank that exited would end the job while rank 0 may still be writing.
             comm.synchronize()
-            saved = self._steps_saved
-            message = f"Stopped by a signal with {saved} steps saved. Continue with --resume."
+            message = f"Stopped by a signal with {self._steps_saved} steps saved in {self.folder}."
             logger.info("%s", message, extra=FILE_ONLY)
             raise Preempted(message) from None
         except BaseException as error:

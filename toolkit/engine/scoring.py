@@ -1,4 +1,4 @@
-"""Evaluating a task, in a run or from a checkpoint."""
+"""Evaluating a task, in a run or from a checkpoint, and showing the results."""
 
 import contextlib
 import dataclasses
@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from toolkit.data import BatchPlan
-from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Task
 from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE, Results
 from toolkit.utils import UserError, comm, events, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
+
+from .ema import Ema
+from .parallel.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -26,22 +30,29 @@ class Scorer:
     """Evaluates a placed task without affecting its training. Every rank must make the same calls.
 
     Attributes:
-        averaging: returns a context in which the model holds its averaged weights, if it has any.
+        ema: the model's moving average, which is scored in place of its live weights, or None.
     """
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.task = placement, placement.task
-        self.averaging: Callable[[], contextlib.AbstractContextManager[Any]] = (
-            contextlib.nullcontext
-        )
+        self.ema: Ema | None = None
 
     @contextlib.contextmanager
-    def evaluating(self, averaged: bool = True) -> Iterator[None]:
+    def averaged(self) -> Iterator[None]:
+        """Inside the block, the model holds its averaged weights, if it has any."""
+        with contextlib.ExitStack() as undo:
+            if self.ema:
+                self.ema.swap()
+                undo.callback(self.ema.swap)
+            yield
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
         """Use eval mode, no gradients, the run's precision, and the same seed every time."""
         runtime = self.placement.runtime
         seed = seeding.derive_seed(runtime.plan.seed, "evaluation rank", runtime.plan.rank)
         with (
-            self.averaging() if averaged else contextlib.nullcontext(),
+            self.averaged(),
             self.placement.whole(),
             evaluation_mode(self.task, seed),
             runtime.autocast(),
@@ -49,14 +60,9 @@ class Scorer:
         ):
             yield
 
-    def score(
-        self,
-        datasets: Mapping[str, Any],
-        output_dir: Path | None = None,
-        averaged: bool = True,
-    ) -> Results:
+    def score(self, datasets: Mapping[str, Any], output_dir: Path | None = None) -> Results:
         """Evaluate, and return rank 0's results on every rank. Reports go to `output_dir`."""
-        with self.evaluating(averaged):
+        with self.evaluating():
             results = self.task.evaluate(datasets, self.placement.runtime.plan, output_dir) or {}
         return comm.broadcast(_plain(results))
 
@@ -79,9 +85,7 @@ class Scorer:
                 notes = "".join(getattr(error, "__notes__", ()))
                 if BATCH_FAILURE in notes or BUILD_FAILURE in notes or isinstance(error, _MISFITS):
                     raise
-                logger.warning(
-                    "A trial evaluation of one batch failed, and the real one may too: %r", error
-                )
+                logger.info("One batch was not enough for a trial evaluation: %r", error)
                 return {}
 
     def log_pictures(self, datasets: Mapping[str, Any]) -> None:
@@ -130,3 +134,29 @@ def _number(metric: str, value: Any) -> Any:
         return float(value)
     except (TypeError, ValueError, RuntimeError):
         raise UserError(f"The metric {metric} must be one number, not {value!r:.60}.") from None
+
+
+def flat_metrics(results: Results) -> dict[str, float]:
+    return {
+        f"{name}/{metric}": value
+        for name, metrics in results.items()
+        for metric, value in metrics.items()
+        if not isinstance(value, str)
+    }
+
+
+def format_number(value: float | str) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if 1e-2 <= abs(value) < 1e4 or value == 0 else f"{value:.3e}"
+    return str(value)
+
+
+def results_table(results: Results) -> str:
+    """Format a table with a row per dataset, or a row per metric if that would be too wide."""
+    metrics = list(dict.fromkeys(metric for values in results.values() for metric in values))
+    rows = [["dataset", *metrics]]
+    for name, values in results.items():
+        rows.append([name, *(format_number(values.get(metric, "")) for metric in metrics)])
+    if sum(len(metric) + 4 for metric in metrics) > 60:
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    return tabulate(rows[1:], headers=rows[0], disable_numparse=True)

@@ -1,1 +1,0 @@
-"""Hooks: everything that a run does besides its training steps, such as validating and saving."""

@@ -1,0 +1,220 @@
+"""A run's log, and what the run says there about its environment, its model and its config."""
+
+import contextlib
+import logging
+import os
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from tabulate import tabulate
+
+import toolkit
+from toolkit.config import CfgNode, reads, yaml_text
+from toolkit.config.merging import source_of
+from toolkit.config.plugins import (
+    edited_since_import,
+    load_plugin,
+    loaded_plugins,
+    names_looked_up,
+    source_digests,
+)
+from toolkit.launch import unused_allocation
+from toolkit.modeling import count_macs
+from toolkit.tasks import Task
+from toolkit.utils import comm, seeding
+from toolkit.utils import device as devices
+from toolkit.utils.errors import CAVEAT
+from toolkit.utils.file_io import write_text
+from toolkit.utils.tree import to_device
+
+from .parallel.placement import Placement
+from .runtime import CPU_KERNELS, Runtime
+
+logger = logging.getLogger(__name__)
+
+FILE_ONLY = {"file_only": True}
+"""Pass this as a log call's `extra` to write the record to the log file only."""
+
+
+class RunLog(logging.Handler):
+    """Logs to the terminal on rank 0, and to a file on every rank.
+
+    Records are kept in memory until `open`, so that a refused start does not change the file.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.caveats: list[str] = []
+        self._held: list[logging.LogRecord] = []
+        self._file: logging.FileHandler | None = None
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Capture the toolkit's and plugins' records from INFO up, and all other warnings."""
+        plugins = [load_plugin(name).__name__.partition(".")[0] for name in loaded_plugins()]
+        with contextlib.ExitStack() as undo:
+            for each in map(logging.getLogger, ["toolkit", "__main__", *plugins]):
+                undo.callback(each.setLevel, each.level)
+                each.setLevel(each.level or logging.INFO)
+            logging.root.addHandler(self)
+            undo.callback(logging.root.removeHandler, self)
+            undo.callback(self._close_file)
+            yield
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def open(self, folder: Path) -> None:
+        rank = comm.get_rank()
+        path = folder / (f"log.txt.rank{rank}" if rank else "log.txt")
+        self._file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        self._file.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s"))
+        for record in self._held:
+            self._file.emit(record)
+        self._held = []
+
+    def repeat_caveats(self) -> None:
+        for text in list(self.caveats):
+            logger.warning("%s", text)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "caveat", False):
+            if record.getMessage() in self.caveats:
+                return
+            self.caveats.append(record.getMessage())
+        if self._file is None:
+            self._held.append(record)
+        else:
+            self._file.emit(record)
+        if comm.is_main_process() and not getattr(record, "file_only", False):
+            warning = "warning: " if record.levelno >= logging.WARNING else ""
+            # A closed terminal must not end the run.
+            with contextlib.suppress(OSError, UnicodeError):
+                print(warning + self.format(record), file=sys.stdout, flush=True)
+
+
+def environment(placement: Placement, trainer: type) -> dict[str, Any]:
+    """Return what affects a run's exact results besides its config. Warnings quote the keys."""
+    runtime = placement.runtime
+    facts = {
+        "process count": runtime.plan.world_size,
+        "thread count": runtime.threads,
+        "number of accumulation steps": runtime.plan.accumulation_steps,
+        "device": devices.describe(runtime.device),
+        "precision": runtime.precision,
+        "torch version": str(torch.__version__),
+        "toolkit version": toolkit.__version__,
+        CPU_KERNELS: placement.cpu_kernels,
+    }
+    modules = [load_plugin(plugin) for plugin in runtime.cfg.PLUGINS]
+    if not trainer.__module__.startswith("toolkit."):
+        modules.append(sys.modules[trainer.__module__])
+    return facts | {f"code of the plugin {k}": v for k, v in source_digests(modules).items()}
+
+
+def _code_state() -> str:
+    """Return the working directory's git commit, marked as dirty if files have changed since."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return "not in a git repository"
+    return result.stdout.strip()
+
+
+def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
+    """Log a short table to the terminal and all details to the log file, and write `env.yaml`."""
+    plan, plugins = runtime.plan, [load_plugin(plugin) for plugin in cfg.PLUGINS]
+    brief = {
+        "toolkit": toolkit.__version__,
+        "python": platform.python_version(),
+        "torch": f"{torch.__version__} (torchvision {torchvision.__version__})",
+        "device": devices.describe(runtime.device),
+        "processes": f"{plan.world_size}, with {runtime.threads} thread(s) each",
+        "precision": runtime.precision,
+        "seed": cfg.SEED,
+    }
+    details = {
+        "command": shlex.join(sys.orig_argv),
+        "working directory": os.getcwd(),
+        "host": socket.gethostname(),
+        "platform": platform.platform(),
+        "slurm job": os.environ.get("SLURM_JOB_ID", "none"),
+        "rank": plan.rank,
+        "world size": plan.world_size,
+        **devices.software(runtime.device),
+        "code": _code_state() if comm.is_main_process() else "see rank 0",
+        "plugins": source_digests(plugins),
+    }
+    logger.info("%s", tabulate(brief.items(), disable_numparse=True))
+    logger.info("Started:\n%s%s", yaml_text.dump(details), torch.__config__.show(), extra=FILE_ONLY)
+    for path in edited_since_import(plugins):
+        text = "%s was edited after it was imported, and its old code runs. Restart Python."
+        logger.warning(text, path, extra=CAVEAT)
+    if text := unused_allocation(plan.world_size, plan.world_size // comm.get_local_size()):
+        logger.warning("%s", text, extra=CAVEAT)
+    if source := source_of(cfg):
+        logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
+    logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)
+    if comm.is_main_process():
+        write_text(folder / "env.yaml", yaml_text.dump(brief | details))
+
+
+def describe_model(task: Task) -> str:
+    """Return a line with the model's parameter count, and its MACs if there are example inputs."""
+    parameters = list(task.model.parameters())
+    total = sum(p.numel() for p in parameters)
+    trained = sum(p.numel() for p in parameters if p.requires_grad)
+    name = reads.peek(task.cfg.MODEL, "NAME") or type(task.model).__name__
+    text = f"Model {name}: {total:,} parameters"
+    if trained != total:
+        text += f" ({trained:,} trained)"
+    with seeding.isolated_rng():
+        try:
+            if parameters and (inputs := task.example_inputs()) is not None:
+                macs = count_macs(task.model, to_device(inputs, parameters[0].device))
+                text += f", {macs / 1e6:,.2f} M MACs per sample"
+        except Exception as error:  # A failure to count must not end the run.
+            logger.info("MACs were not counted: %r", error, extra=FILE_ONLY)
+    return text
+
+
+def unread_keys(cfg: CfgNode) -> list[str]:
+    """Return the keys that were set and that no rank has read. All ranks must call this."""
+    read = set().union(*comm.all_gather(reads.read_so_far(cfg)))
+    return reads.unread(cfg, read)
+
+
+def unread_after_first_step(task: Task) -> list[str]:
+    """Return the unread keys, except those that a plugin may still read.
+
+    A plugin may read a key only when it samples or evaluates, much later. So if the plugin's code
+    looks up a key's name anywhere, the warning for that key waits until the run ends.
+    """
+    keys = unread_keys(task.cfg)
+    if not keys:
+        return []
+    packages = {kind.__module__.partition(".")[0] for kind in type(task).__mro__}
+    own = (packages & sys.modules.keys()) - {"toolkit", "torch", "builtins"}
+    modules = [sys.modules[name] for name in own] + [load_plugin(p) for p in task.cfg.PLUGINS]
+    awaited = names_looked_up(modules)
+    return [key for key in keys if key.rpartition(".")[2] not in awaited]
+
+
+def warn_of_unread(cfg: CfgNode, keys: Sequence[str]) -> None:
+    if keys:
+        logger.warning(
+            "Nothing has read %s, so setting that has no effect with the task %s and this config. "
+            "Remove it, or check what it needs.",
+            ", ".join(keys),
+            cfg.TASK.NAME,
+        )

@@ -1,1 +1,0 @@
-"""Scoring a task: in validation, at the end of a run, or from a checkpoint."""
