@@ -15,7 +15,7 @@ def main(argv: list[str]) -> int:
     parser.add_overrides()
     args = parser.parse_args(argv)
 
-    from toolkit.config.early_check import check_early
+    from toolkit.config.loading import check_early
 
     check_early(args.config_file, args.opts)
 

@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--step must be at least 0, and --count at most {_MAX_IMAGES}.")
 
     from toolkit.config import load_config
-    from toolkit.config.early_check import check_early
+    from toolkit.config.loading import check_early
 
     check_early(args.config_file, args.opts)
 

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from toolkit.config import CfgNode, load_config
-from toolkit.config.early_check import check_early
 from toolkit.config.keys import to_path
 from toolkit.runs import RunFolder
 from toolkit.utils import ArgumentParser, UserError, default_argument_parser
@@ -37,7 +36,6 @@ def _parser() -> ArgumentParser:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     flags, site = _train_flags(args), site_from_flags(args)
-    check_early(args.config_file, args.opts)
     cfg = load_config(args.config_file, args.opts)
 
     from . import preflight

@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
 
 
 def _check_config(args: argparse.Namespace) -> None:
-    from toolkit.config.early_check import check_early
+    from toolkit.config.loading import check_early
 
     check_early(args.config_file, args.opts)
 

@@ -1,10 +1,12 @@
 """Building a component from `{NAME, ARGS}`, after checking `ARGS` against its signature."""
 
 import collections.abc
+import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
+import re
 import sys
 import types
 import typing
@@ -13,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.utils import Registry, UserError, did_you_mean
-from toolkit.utils.registry import UnknownNameError
+from toolkit.utils.errors import Mistakes
+from toolkit.utils.registry import UnknownNameError, signature_of
 
 from . import keys
 from .node import CfgNode
@@ -49,7 +52,8 @@ class Bound:
             if parameter.default is parameter.empty and name not in {*offered, *arguments}
         ]
         is_the_callable = inspect.isfunction(self.factory) and 0 < len(unfilled) == self.called_with
-        for name, parameter in list(known.items())[len(unfilled) * is_the_callable :]:
+        first = self.called_with if is_the_callable else 0
+        for name, parameter in list(known.items())[first:]:
             if name in offered:
                 arguments.setdefault(name, offered[name])
             elif name not in arguments and parameter.default is parameter.empty:
@@ -93,7 +97,7 @@ def build_component(registry: Registry, spec: Any, key: str = "", /, **offered: 
 def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return the parameters of `factory` that can be passed by name."""
     by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    found = inspect.signature(factory).parameters
+    found = signature_of(factory).parameters
     return {name: parameter for name, parameter in found.items() if parameter.kind in by_name}
 
 
@@ -101,27 +105,31 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
     """Look up `spec` and check its arguments, without building anything."""
     spec = spec if is_component(spec) else component(CfgNode, spec, key)
     factory = look_up(registry, spec.NAME, key)
-    known = parameters(factory)
-    arguments = {}
+    known, arguments, mistakes = parameters(factory), {}, Mistakes()
     for written, value in spec.ARGS.items():
-        name = find_key(known, written)
-        if name is None and not takes_any_argument(factory):
-            hint = did_you_mean(written, known, 30) or "It takes none."
-            raise UserError(f"{key}.ARGS: {spec.NAME} has no argument {written!r}. {hint}")
-        annotation = Any if name is None else _resolve(known[name].annotation, factory)
-        path = f"{key}.ARGS.{written}"
-        try:
-            arguments[name or written] = _convert(value, annotation, registry, path)
-        except ValueError as error:
-            shown = keys.shorten(to_plain(value))
-            raise UserError(f"{path} is {shown}; {spec.NAME} expects {error}.") from None
+        name, path = find_key(known, written), f"{key}.ARGS.{written}"
+        with mistakes.collect():
+            if name is None and not takes_any_argument(factory):
+                hint = did_you_mean(written, known, 30) or "It takes none."
+                raise UserError(f"{key}.ARGS: {spec.NAME} has no argument {written!r}. {hint}")
+            annotation = Any if name is None else _resolve(known[name].annotation, factory)
+            try:
+                arguments[name or written] = _convert(value, annotation, registry, path)
+            except ValueError as error:
+                shown = keys.shorten(to_plain(value))
+                raise UserError(f"{path} is {shown}; {spec.NAME} expects {error}.") from None
+    mistakes.raise_all()
     return Bound(spec.NAME, factory, arguments, key, registry.called_with)
 
 
-def look_up(registry: Registry, name: str, key: str) -> Any:
+def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
     try:
-        return registry.get(name)
+        factory: Callable[..., Any] = registry.get(name)
+        return factory
     except UnknownNameError as error:
+        if spellings := _other_spellings(registry, name, key):
+            cure = f"Write {' or '.join(spellings)}."
+            raise UserError(f"{key}: There is no {registry.kind} named {name!r}. {cure}") from None
         if plugin := plugin_that_offers(registry, name):
             raise UserError(
                 f"{key}: the {registry.kind} {name!r} is in the plugin {plugin}. "
@@ -130,10 +138,23 @@ def look_up(registry: Registry, name: str, key: str) -> Any:
         raise UserError(f"{key}: {error} If it is yours, name its file in PLUGINS.") from error
 
 
+def _other_spellings(registry: Registry, name: str, key: str) -> list[str]:
+    """Return the ways to get a model such as `resnet18`: from a library, or by its depth."""
+    spellings = []
+    for library in re.findall(r"(\w+)/NAME", registry.others):
+        with contextlib.suppress(UserError):  # The library lacks the name, or is not installed.
+            registry.get(f"{library}/{name}")
+            spellings.append(f"{library}/{name}")
+    deep = re.fullmatch(r"(\w+?)[-_]?(\d+)", name)
+    if deep and deep[1] in registry and "depth" in parameters(registry.get(deep[1])):
+        spellings.append(f"{deep[1]} with {key}.ARGS.depth {deep[2]}")
+    return spellings
+
+
 def takes_any_argument(factory: Callable[..., Any]) -> bool:
     if inspect.isclass(factory) and factory.__init__.__module__ == "torch.nn.modules.module":
         return False  # nn.Module's own __init__ declares **kwargs, but accepts none
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
+    return any(p.kind is p.VAR_KEYWORD for p in signature_of(factory).parameters.values())
 
 
 def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
@@ -143,10 +164,9 @@ def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
     function = factory.__init__ if inspect.isclass(factory) else getattr(factory, "func", factory)
     module = sys.modules.get(getattr(function, "__module__", ""))
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    names = vars(module) if module else {}
     try:
-        return typing.get_type_hints(holder, vars(module) if module else {}, include_extras=True)[
-            "it"
-        ]
+        return typing.get_type_hints(holder, names, include_extras=True)["it"]
     except (NameError, TypeError, AttributeError):
         return Any
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from . import plugins
 from .defaults import get_cfg
-from .merging import add_plugins, merge_file, merge_overrides, plugins_in
+from .merging import add_plugins, merge_file, plugins_of, read_layers
 from .node import CfgNode
-from .overrides import pair_up
+from .recipes import find_config
 from .section import merge
 
 
@@ -21,7 +21,7 @@ def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = 
     run starts or the component is built.
 
     Args:
-        config_file: The path or URL of a YAML file, or the name of a recipe.
+        config_file: The path or URL of a YAML file, the name of a recipe, or a run's folder.
         overrides: `[KEY, VALUE, ...]`, in which a pair may also be one string `KEY=VALUE`.
 
     Returns:
@@ -29,14 +29,24 @@ def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = 
 
     Raises:
         UserError: If a file or plugin is not found, a file is not valid YAML, a key does not exist,
-            or a value does not fit its key.
+            or a value does not fit its key. The message lists every such key.
     """
     cfg = get_cfg()
-    # Load the plugins that the overrides name before merging the file, which may use their keys.
-    merge_file(cfg, os.fspath(config_file), plugins_in(pair_up(overrides)))
-    merge_overrides(cfg, overrides)
+    merge_file(cfg, os.fspath(config_file), overrides)
     cfg.freeze()
     return cfg
+
+
+def check_early(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
+    """Refuse a config's mistakes before the seconds that importing torch takes.
+
+    A config that names plugins is only parsed, because importing a plugin may start threads, and
+    the ranks or trials could then no longer be forked.
+    """
+    path = find_config(os.fspath(config_file), Path.cwd())
+    # A pipe can be read only once, and `load_config` will need its text.
+    if path.is_file() and not plugins_of(read_layers(path), overrides):
+        load_config(path, overrides)
 
 
 def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> CfgNode:

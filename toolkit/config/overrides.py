@@ -1,10 +1,11 @@
 """`KEY VALUE` overrides from the command line."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from toolkit.utils import UserError, did_you_mean
+from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
 from .section import Section, component, declaration, find_key, is_component, merge, to_plain
@@ -34,18 +35,19 @@ def parse_value(value: Any, path: str) -> Any:
     """Parse command-line text as a list, a mapping, a quoted string or an unquoted scalar."""
     if not isinstance(value, str) or not value:
         return value
-    if value.startswith("(") and value.endswith(")"):  # a tuple, as Detectron2 spells lists
-        value = f"[{value[1:-1]}]"
     if value[0] in "[{\"'":
         return yaml_text.parse(value, f"The value of {path}")
-    return yaml_text.Plain(value)
+    return yaml_text.parse_tuple(yaml_text.Plain(value), path)
 
 
 def apply_overrides(cfg: Section, pairs: Sequence[tuple[str, Any]]) -> None:
+    mistakes = Mistakes()
     # Apply names before arguments. Changing a component's name drops its arguments, and that must
     # affect only the inherited ones, not those given on the same command line.
     for path, value in sorted(pairs, key=lambda pair: pair[0].upper().split(".").count("ARGS")):
-        _apply(cfg, path.split("."), value, "")
+        with mistakes.collect():
+            _apply(cfg, path.split("."), value, "")
+    mistakes.raise_all()
 
 
 def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
@@ -59,7 +61,7 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
     if rest and isinstance(current, Section):
         _apply(current, rest, value, f"{prefix}{name}.")
     elif rest and isinstance(current, tuple) and all(map(is_component, current)):
-        entry = _list_entry(current, rest[0], prefix + name)
+        entry = current[_position(current, rest[0], prefix + name)]
         inner = rest[1:] or ["NAME"]
         inner = inner if find_key(entry, inner[0]) else ["ARGS", *inner]
         _apply(entry, inner, value, f"{prefix}{name}.{rest[0]}.")
@@ -79,11 +81,8 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
 
 def _with_entry_changed(entries: tuple[Any, ...], parts: list[str], value: Any, path: str) -> Any:
     """Return a list of plain mappings with one value changed, in the entry of an index or NAME."""
-    changed, names = to_plain(entries), [str(entry.get("NAME")) for entry in entries]
-    selector = str(names.index(parts[0])) if parts[0] in names else parts[0]
-    if not (selector.isdecimal() and int(selector) < len(entries)):
-        raise UserError(f"{path} has no entry {parts[0]}. Give its position, or its NAME.")
-    holder = changed[int(selector)]
+    changed = to_plain(entries)
+    holder = changed[_position(entries, parts[0], path)]
     for part in parts[1:-1]:
         key = find_key(holder, part) or part
         inner = holder.get(key, {})
@@ -92,14 +91,15 @@ def _with_entry_changed(entries: tuple[Any, ...], parts: list[str], value: Any, 
     return changed
 
 
-def _list_entry(entries: tuple[Section, ...], selector: str, path: str) -> Section:
-    """Return the entry of a list of components that `selector`, an index or a name, picks."""
+def _position(entries: Sequence[Mapping[str, Any]], selector: str, path: str) -> int:
+    """Return the position of the entry of a list that `selector`, an index or a name, picks."""
     if selector.isdecimal() and int(selector) < len(entries):
-        return entries[int(selector)]
-    named = [entry for entry in entries if entry.NAME.lower() == selector.lower()]
-    if len(named) > 1:
+        return int(selector)
+    names = [str(entry.get("NAME", "")) for entry in entries]
+    found = [index for index, name in enumerate(names) if name.lower() == selector.lower()]
+    if len(found) > 1:
         raise UserError(f"{path} has {selector} more than once. Choose by position, as {path}.0")
-    if not named:
-        hint = did_you_mean(selector, [entry.NAME for entry in entries]) or "The list is empty."
+    if not found:
+        hint = did_you_mean(selector, filter(None, names)) or f"It has {len(entries)} entries."
         raise UserError(f"{path} has no entry {selector}. {hint}")
-    return named[0]
+    return found[0]

@@ -81,7 +81,9 @@ def find_config(name: str, folder: Path) -> Path:
         raise UserError(
             f"Several recipes are called {name}: {', '.join(matches)}. Give one in full."
         )
+    if (path / "config.yaml").is_file():  # a run's folder
+        return (path / "config.yaml").resolve()
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Give a YAML file, such as {path / 'config.yaml'}.")
+        raise UserError(f"{path} is a folder. Give a YAML file, or the folder of a run.")
     hint = did_you_mean(wanted, recipes, 0) or "`toolkit list recipes` shows the recipes."
     raise UserError(f"There is no config file {path}, and no recipe named {name!r}. {hint}")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.utils import Registry
+from toolkit.utils.errors import Mistakes
 
 from .components import Bound, bind
 from .keys import to_path
@@ -20,19 +21,27 @@ def resolve_components(cfg: CfgNode) -> CfgNode:
     cfg = cfg.clone()
     cfg.defrost()
     registries = {registry.kind: registry for registry in Registry.instances}
+    mistakes = Mistakes()
     for path, section, name, key in walk(cfg):
         if key.kind != "component":
             continue
         registry = registries[key.registry]
         for index, spec in enumerate(section[name] if key.many else [section[name]]):
-            if key.registry == "dataset" and spec.NAME not in registry and _is_path(spec.NAME):
-                dict.__setitem__(spec, "NAME", os.path.abspath(os.path.expanduser(spec.NAME)))
-                if (images := find_key(spec.ARGS, "images")) and isinstance(spec.ARGS[images], str):
-                    dict.__setitem__(spec.ARGS, images, to_path(spec.ARGS[images]))
-            elif spec.NAME or key.many:
-                _pin_paths(spec, bind(registry, spec, f"{path}.{index}" if key.many else path))
+            with mistakes.collect():
+                if key.registry == "dataset" and spec.NAME not in registry and _is_path(spec.NAME):
+                    _pin_dataset_path(spec)
+                elif spec.NAME or key.many:
+                    _pin_paths(spec, bind(registry, spec, f"{path}.{index}" if key.many else path))
+    mistakes.raise_all()
     cfg.freeze()
     return cfg
+
+
+def _pin_dataset_path(spec: CfgNode) -> None:
+    dict.__setitem__(spec, "NAME", os.path.abspath(os.path.expanduser(spec.NAME)))
+    images = find_key(spec.ARGS, "images")
+    if images and isinstance(spec.ARGS[images], str):
+        dict.__setitem__(spec.ARGS, images, to_path(spec.ARGS[images]))
 
 
 def _is_path(name: str) -> bool:

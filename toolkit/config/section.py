@@ -8,9 +8,10 @@ from typing import Any
 from yacs.config import CfgNode as YacsNode
 
 from toolkit.utils import Registry, UserError, did_you_mean
+from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
-from .hints import unknown_key_hint
+from .hints import describe_unknown_key
 from .keys import Key, is_missing, shorten, untyped
 
 _KEYS = "__keys__"  # name -> Key
@@ -292,19 +293,23 @@ def find_key(node: Mapping[str, Any], name: str) -> str | None:
 def merge(node: Section, tree: Mapping[str, Any], prefix: str = "") -> None:
     """Merge `tree` into `node`. `prefix` is the node's dotted path, which errors show."""
     resolved: dict[str, Any] = {}
+    mistakes = Mistakes()
     for written, value in tree.items():
         node.refuse_if_frozen(prefix + written)
         name = find_key(node, written)
-        if name is None and not node.is_new_allowed():
-            hint = unknown_key_hint(prefix, written, value, node)
-            raise UserError(f"There is no key {prefix}{written}. {hint}".rstrip())
-        if (name := name or written) in resolved:
-            raise UserError(f"{prefix}{name} is given twice (keys ignore case); keep one.")
-        resolved[name] = value
+        with mistakes.collect():
+            if name is None and not node.is_new_allowed():
+                raise UserError(describe_unknown_key(prefix, written, value, node))
+            if (name or written) in resolved:
+                raise UserError(f"{prefix}{written} is given twice (keys ignore case); keep one.")
+            resolved[name or written] = value
     if is_component(node) and "NAME" in resolved:
-        _rename(node, resolved.pop("NAME"), prefix)
+        with mistakes.collect():
+            _rename(node, resolved.pop("NAME"), prefix)
     for name, value in resolved.items():
-        _merge_key(node, name, value, prefix + name)
+        with mistakes.collect():
+            _merge_key(node, name, value, prefix + name)
+    mistakes.raise_all()
     for name in resolved:
         key = declaration(node, name)
         if key is not None and key.clears and node[name]:
@@ -323,6 +328,9 @@ def _rename(node: Section, value: Any, prefix: str) -> None:
 def _merge_key(node: Section, name: str, value: Any, path: str) -> None:
     current, key = node.get(name), declaration(node, name)
     is_argument = key is None and node.is_new_allowed()
+    # An argument has no declared type, and may be text in parentheses, such as a pattern.
+    if isinstance(value, yaml_text.Plain) and (key.many if key else "," in value):
+        value = yaml_text.parse_tuple(value, path)
     if isinstance(current, Section) and (not is_argument or _merges_into(current, value)):
         _merge_section(current, value, f"{path}.")
     elif key is None:

@@ -70,6 +70,15 @@ def parse(text: str, source: str, fast: bool = False) -> Any:
         raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
+def parse_tuple(text: str, source: str) -> Any:
+    """Parse a Python tuple, which is how Detectron2 spells a list. Other text is unchanged."""
+    if not (text.startswith("(") and text.endswith(")")):
+        return text
+    brackets = {"(": "[", ")": "]"}
+    listed = re.sub(r"""[()]|"[^"]*"|'[^']*'""", lambda part: brackets.get(part[0], part[0]), text)
+    return parse(listed, f"The value of {source}")
+
+
 class _Composer:
     """Builds values from parser events, enforcing the limits as it goes."""
 
@@ -145,6 +154,8 @@ class _Composer:
             if key in own:
                 raise self.error(event, f"{key} is given twice; join the two into one")
             value = self.value(next(self.events), depth)
+            if key.endswith(")") and value == "":
+                raise self.error(event, "inside { }, write a list in [ ] and not in ( )")
             if key != "<<":
                 own[str(key)] = value
                 continue
@@ -161,7 +172,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    needs_quotes = not isinstance(infer(text), str) or not text.isprintable()
+    needs_quotes = infer(text) != text or text.startswith("(") or not text.isprintable()
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"' if needs_quotes else None)
 
 

@@ -203,12 +203,15 @@ def _run_rank(
         signals.leave_ctrl_c_to_launcher()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         try:
+            # New threads inherit this mask, so the signal will stop the main thread where it is.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [_SHOW_STACK])
             join(info, timeout)
             # On one machine, the launcher ends the other ranks.
             with watchdog.guarding_rank(
                 lambda error: pipe.send(_Report.of(error)),
                 tell_others=info.local_size < info.world_size,
             ):
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SHOW_STACK])
                 function(*args)
                 comm.wait_for_all()
             report = _Report(0, "")

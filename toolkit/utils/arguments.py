@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import difflib
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,31 @@ examples:
   %(prog)s --config-file my.yaml --num-gpus 8 --resume SOLVER.BASE_LR 0.4
   %(prog)s --config-file output/my/config.yaml --eval-only
 """
+
+_NAMES_BY_KEY = {
+    "SOLVER.BASE_LR": "lr learning_rate base_lr",
+    "SOLVER.MAX_EPOCHS": "epochs epoch num_epochs n_epochs max_epochs num_train_epochs",
+    "SOLVER.MAX_ITER": "iters iterations steps max_iter max_iters max_steps num_steps",
+    "SOLVER.IMS_PER_BATCH": "batch batch_size batchsize bs",
+    "SOLVER.WEIGHT_DECAY": "wd weight_decay",
+    "SOLVER.WARMUP": "warmup warmup_iters warmup_steps warmup_epochs",
+    "SOLVER.OPTIMIZER": "opt optim optimizer optimiser",
+    "SOLVER.OPTIMIZER.ARGS.momentum": "momentum",
+    "SOLVER.SCHEDULER": "sched scheduler lr_scheduler",
+    "SOLVER.ACCUMULATION_STEPS": "accumulate_grad_batches gradient_accumulation_steps",
+    "SOLVER.CLIP_GRAD_NORM": "clip_grad grad_clip max_grad_norm",
+    "SOLVER.AMP.ENABLED": "amp fp16 bf16 mixed_precision",
+    "DATALOADER.NUM_WORKERS": "workers num_workers",
+    "DATASETS.TRAIN": "data data_dir data_path",
+    "INPUT.SIZE": "img_size image_size imgsz",
+    "MODEL.NAME": "model arch",
+    "MODEL.WEIGHTS": "weights checkpoint",
+    "MODEL.DEVICE": "device",
+    "OUTPUT_DIR": "out output out_dir output_dir work_dir",
+    "SEED": "seed",
+}
+USUAL_NAMES = {name: key for key, names in _NAMES_BY_KEY.items() for name in names.split()}
+"""Our config key for each name that other training scripts use as a flag or a key."""
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -55,7 +81,28 @@ class ArgumentParser(argparse.ArgumentParser):
         Raises:
             SystemExit: After printing the help, or the usage and an error.
         """
-        return self.parse_intermixed_args(None if args is None else list(args), namespace)
+        words = None if args is None else list(args)
+        parsed, unknown = self.parse_known_intermixed_args(words, namespace)
+        if unknown:
+            hints = [self._flag_hint(word, "opts" in vars(parsed)) for word in unknown]
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{''.join(hints)}")
+        return parsed
+
+    def _flag_hint(self, word: str, takes_overrides: bool) -> str:
+        """Return a line that says what an unknown flag may have meant, or an empty string."""
+        flag = word.partition("=")[0]
+        if not flag.startswith("--"):
+            return ""
+        name = flag.removeprefix("--").replace("-", "_")
+        key = name if "." in name else USUAL_NAMES.get(name.lower())
+        close = difflib.get_close_matches(flag, self._option_string_actions, 1, cutoff=0.75)
+        if takes_overrides and key:
+            return f"\nFor {flag}, write {key} VALUE, without dashes."
+        if close:
+            return f"\nFor {flag}, did you mean {close[0]}?"
+        if takes_overrides:
+            return f"\nIf {flag} is a setting of the config, write it as KEY VALUE, without dashes."
+        return ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +127,6 @@ class TrainFlags:
         return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
 
-def positive_int(text: str) -> int:
-    """An argparse type for a whole number of 1 or more."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
-    return int(text)
-
-
 def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
     """Make an argparse type that accepts a finite number in a range.
 
@@ -108,6 +148,9 @@ def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[st
 
     parse.__name__ = kind.__name__  # argparse shows this name in its errors
     return parse
+
+
+positive_int = number(int, 1)
 
 
 def image_size(text: str) -> tuple[int, int]:

@@ -1,10 +1,12 @@
 """The errors that end a command, and the exit status of each."""
 
+import contextlib
 import difflib
 import importlib
 import sys
+import textwrap
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +45,41 @@ class Preempted(BaseException):
     Like `KeyboardInterrupt`, it is not caught by `except Exception`. A command exits with status
     75, and the run can be continued with `--resume`.
     """
+
+
+@contextlib.contextmanager
+def errors_in(source: object) -> Iterator[None]:
+    """Put the name of a file, or of another source, before a `UserError` from the block."""
+    try:
+        yield
+    except UserError as error:
+        if "\n" in str(error):
+            raise UserError(f"{source}:\n{textwrap.indent(str(error), '  ')}") from None
+        raise UserError(f"{source}: {error}") from None
+
+
+class Mistakes:
+    """Collects `UserError`s, so that the user can correct them all in one attempt."""
+
+    _MOST = 100
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+
+    @contextlib.contextmanager
+    def collect(self) -> Iterator[None]:
+        """Note a `UserError` from the block, and go on after the block."""
+        try:
+            yield
+        except UserError as error:
+            self._messages.append(str(error))
+        if len(self._messages) >= self._MOST:
+            self.raise_all()
+
+    def raise_all(self) -> None:
+        """If any errors were noted, raise one `UserError` that has a line for each."""
+        if self._messages:
+            raise UserError("\n".join(self._messages))
 
 
 def did_you_mean(name: str, known: Iterable[str], list_up_to: int = 12) -> str:
@@ -87,7 +124,7 @@ def require(module: str, extra: str) -> ModuleType:
             raise
         raise UserError(
             f"This needs the package {package}, which is not installed. It is in the `{extra}` "
-            f"extra: in the toolkit's folder, run pip install '.[{extra}]'"
+            f"extra: run pip install 'train-toolkit[{extra}]'"
         ) from None
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -22,7 +23,8 @@ class Registry(FvcoreRegistry):
             show this word.
         fallback: A function that is called with a name that is not registered, and returns an entry
             or None. With it, a registry can offer a whole library, such as `torch.optim`.
-        others: A description of the fallback's names, for `toolkit list`.
+        others: A description of the fallback's names, for `toolkit list`. If it has `PREFIX/NAME`,
+            the error for an unknown name says whether that name exists under the prefix.
         called_with: The number of arguments that a built entry is called with, such as 2 for a
             loss. If it is not 0, a plain function may be registered in place of a class: its first
             parameters take those arguments, and its further parameters come from `ARGS`.
@@ -118,7 +120,8 @@ class Registry(FvcoreRegistry):
         """
         found = self._find(name)
         if found is None:
-            raise UnknownNameError(self, name)
+            hint = did_you_mean(name, self.names())
+            raise UnknownNameError(f"There is no {self.kind} named {name!r}. {hint}".rstrip())
         return found
 
     def _find(self, name: str) -> Any:
@@ -144,9 +147,23 @@ class Registry(FvcoreRegistry):
 
 
 class UnknownNameError(UserError):
-    def __init__(self, registry: Registry, name: str) -> None:
-        hint = did_you_mean(name, registry.names())
-        super().__init__(f"There is no {registry.kind} named {name!r}. {hint}".rstrip())
+    """A registry has no entry of the name that was asked for."""
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Return `inspect.signature(function)`, even if an annotation names something undefined.
+
+    That is so for a name that is imported under `TYPE_CHECKING`. From Python 3.14 on, a module
+    need not quote such an annotation, and `inspect.signature` raises a `NameError` for it.
+
+    Args:
+        function: A function, a class or any other callable.
+    """
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def owner(obj: Any) -> str:

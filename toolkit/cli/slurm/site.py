@@ -12,6 +12,7 @@ from toolkit.config.keys import Key, is_missing, shorten
 from toolkit.config.yaml_text import Plain, infer
 from toolkit.utils import UserError
 from toolkit.utils.arguments import positive_int
+from toolkit.utils.errors import errors_in
 from toolkit.utils.file_io import local_path
 
 SITE_VARIABLE = "TOOLKIT_SLURM_SITE"
@@ -114,7 +115,7 @@ def site_from_flags(args: argparse.Namespace) -> Site:
 def read_site_file(path: Path) -> Site:
     sections = read_sections(path, ("SBATCH", "SETUP", "SAVE_LEAD", "PYTHON"))
     site = Site()
-    try:
+    with errors_in(path):
         for count, item in enumerate(as_mapping(sections.get("SBATCH", {}), "SBATCH").items(), 1):
             site.set_option(*item)
             if len(site.options) < count:
@@ -122,6 +123,4 @@ def read_site_file(path: Path) -> Site:
         site.setup = list(Key(str, many=True).convert(sections.get("SETUP", []), "SETUP"))
         site.save_lead = Key(int, minimum=0).convert(sections.get("SAVE_LEAD", 0), "SAVE_LEAD")
         site.python = Key(str).convert(sections.get("PYTHON", ""), "PYTHON")
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
     return site

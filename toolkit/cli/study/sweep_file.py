@@ -8,13 +8,14 @@ from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config import plugins
-from toolkit.config.early_check import check_early
 from toolkit.config.keys import Key, is_missing
+from toolkit.config.loading import check_early
 from toolkit.config.overrides import pair_up
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, find_config
 from toolkit.config.section import find_key
 from toolkit.config.yaml_text import Plain
 from toolkit.utils import UserError, did_you_mean
+from toolkit.utils.errors import errors_in
 from toolkit.utils.file_io import local_path
 
 from .names import trial_name
@@ -109,7 +110,7 @@ def load_sweep(name: str) -> Sweep:
 
 def read_sweep_file(path: Path) -> Sweep:
     sections = read_sections(path, _SECTIONS)
-    try:
+    with errors_in(path):
         if "CONFIG" not in sections:
             raise UserError("CONFIG is missing. Give a config's path, or a recipe's name.")
         config = find_config(Key(str).convert(sections["CONFIG"], "CONFIG"), path.parent)
@@ -126,8 +127,6 @@ def read_sweep_file(path: Path) -> Sweep:
         sweep = Sweep(config, Path(path.stem).stem, fixed, space)
         if written := find_key(fixed, "PLUGINS"):
             sweep.add_plugins(fixed.pop(written), path.parent)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
     return sweep
 
 
@@ -144,7 +143,8 @@ def _grid(tree: dict[str, Any], prefix: str = "") -> dict[str, Axis]:
             axes = {key: value}
         else:
             axes = {key: parse_axis(value, key)}
-        for repeated in (key for key in axes if find_key(grid, key)):
-            raise UserError(f"GRID: {repeated} is given twice; join the two into one.")
+        for key in axes:
+            if find_key(grid, key):
+                raise UserError(f"GRID: {key} is given twice; join the two into one.")
         grid |= axes
     return grid
