@@ -4,6 +4,7 @@ import json
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -118,12 +119,17 @@ def test_sixteen_bit_colour_and_packed_twelve_bits_keep_their_low_bits(tmp_path)
         )
 
     rgb = BANDS[..., :3]
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in rgb)
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 6, 16, 2, 0, 0, 0))
-    body = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
-    for path in tmp_path / "a.png", write(tmp_path / "a.tif", rgb, photometric="rgb"):
-        assert np.array_equal(ImageFile(path).to_stored().values, rgb)
+    for bands, colour_type in (2, 4), (3, 2), (4, 6):
+        rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in BANDS[..., :bands])
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 6, 16, colour_type, 0, 0, 0))
+        body = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+        (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
+        assert np.array_equal(ImageFile(tmp_path / "a.png").to_stored().values, BANDS[..., :bands])
+    path = write(tmp_path / "a.tif", rgb, photometric="rgb")
+    assert np.array_equal(ImageFile(path).to_stored().values, rgb)
+    (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(np.ascontiguousarray(rgb)))
+    with pytest.raises(UserError, match="deep colour JPEG2000 is not read"):
+        ImageFile(tmp_path / "a.jp2").to_stored()
 
     # Two 12-bit values fill three bytes. The file is written as 8 bits, and then relabelled.
     grey = BANDS[..., 0]

@@ -7,9 +7,10 @@ viewer shows. "As stored" gives the file's own numbers, with every band at its f
 import functools
 import io
 import logging
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -22,7 +23,7 @@ from toolkit.utils import UserError
 from toolkit.utils.errors import CAVEAT
 
 from . import stored
-from .jpeg_header import plain_size
+from .jpeg_header import plain_shape
 from .stored import Stored
 
 logger = logging.getLogger(__name__)
@@ -80,13 +81,16 @@ class ImageFile:
         self.path, self._background = os.fspath(path), background
         self._data = _read_bytes(self.path) if data is None else bytearray(data)
         self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
-        size = plain_size(self._data) if self.is_jpeg else None
-        if size and size[0] * size[1] <= MAX_PIXELS:
-            self._is_plain, self.size, self.orientation = True, size, 1
+        # This is 1 or 3 for an upright grey or RGB JPEG, which has a faster path, and otherwise 0.
+        self._plain_bands = 0
+        shape = plain_shape(self._data) if self.is_jpeg else None
+        if shape and shape[0] * shape[1] <= MAX_PIXELS:
+            self.size, self._plain_bands, self.orientation = shape[:2], shape[2], 1
         elif self.is_jpeg:
             with self._open() as image:
                 self.orientation = _orientation(image)
-                self._is_plain = self.orientation == 1 and image.mode in ("L", "RGB")
+                if self.orientation == 1 and image.mode in ("L", "RGB"):
+                    self._plain_bands = len(image.mode)
                 self.size = image.size if self.orientation > 4 else image.size[::-1]
 
     @functools.cached_property
@@ -137,10 +141,9 @@ class ImageFile:
         Returns:
             A uint8 tensor (C, H, W) with 1 or 3 channels.
         """
-        if self.is_jpeg and self._is_plain and shrink < 2:
-            # If torchvision's decoder fails, Pillow decides below whether the file is readable.
-            with suppress(RuntimeError):
-                return _direct_decoder()(torch.frombuffer(self._data, dtype=torch.uint8))
+        if self._plain_bands:
+            with self._naming_failures():
+                return _decode_plain_jpeg(self._data, self.size, self._plain_bands, shrink)
         return _from_array(np.array(self.to_pil(shrink)))
 
     def to_stored(self, shrink: float = 1.0) -> Stored:
@@ -256,13 +259,21 @@ def _read_bytes(path: str) -> bytearray:
     return data
 
 
-@functools.cache
-def _direct_decoder() -> Callable[[Tensor], Tensor]:
-    """torchvision's JPEG decoder, which avoids the copies that Pillow makes."""
-    from torchvision.io import decode_jpeg
+def _decode_plain_jpeg(data: bytearray, size: tuple[int, int], bands: int, shrink: float) -> Tensor:
+    """Let Pillow decode straight into a tensor's memory, which saves two copies of the pixels.
 
-    warnings.filterwarnings("ignore", "The image decoding and encoding", DeprecationWarning)
-    return decode_jpeg
+    Pillow gives an RGB pixel a fourth byte. The result skips it by its strides, and `ops` knows how
+    to cut and resize such a tensor without copying it first.
+    """
+    mode, padded = ("L", "L") if bands == 1 else ("RGB", "RGBX")
+    # The scale is chosen as by Pillow's `draft`, so that `to_pil` gives the same pixels.
+    most = min(side // max(1, int(side / shrink)) for side in size) if shrink >= 2 else 1
+    scale = max(each for each in (1, 2, 4, 8) if each <= most)
+    height, width = (math.ceil(side / scale) for side in size)
+    pixels = np.empty((height, width, len(padded)), np.uint8)
+    target = Image.frombuffer(padded, (width, height), pixels, "raw", padded, 0, 1)
+    target.frombytes(data, "jpeg", mode, "", scale)
+    return _from_array(pixels)[:bands]
 
 
 def _reason(error: Exception) -> str:

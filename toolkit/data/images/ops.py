@@ -6,6 +6,7 @@ decoders produce that layout and the fast resize and convolution kernels need it
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -35,6 +36,23 @@ def in_layout(images: Tensor, last: bool) -> Tensor:
     return images.as_strided((n, c, h, w), strides)
 
 
+def _with_padding(images: Tensor) -> Tensor:
+    """An RGB image whose pixels have a fourth, unused byte, as four channels; or else `images`.
+
+    Copying and resizing four adjacent channels is much faster than three with gaps.
+    """
+    n, c, h, w = images.shape
+    strides = images.stride()
+    is_padded = (n, c, strides[1], strides[3]) == (1, 3, 1, 4) and images.dtype == torch.uint8
+    if (
+        is_padded
+        and images.is_cpu
+        and images.storage_offset() % 4 == images.untyped_storage().nbytes() % 4 == 0
+    ):
+        return images.as_strided((1, 4, h, w), (h * strides[2], *strides[1:]))
+    return images
+
+
 def resize(images: Tensor, size: Size, interpolation: str = "bilinear") -> Tensor:
     """Resize with antialiasing, keeping the dtype."""
     if size_of(images) == size:
@@ -45,7 +63,16 @@ def resize(images: Tensor, size: Size, interpolation: str = "bilinear") -> Tenso
     if images.dtype == torch.uint8 and not images.is_cpu:
         resized = resize(images.float(), size, interpolation)
         return resized.round_().clamp_(0, 255).to(torch.uint8)
-    return F.interpolate(channels_last(images), size, mode=interpolation, antialias=True)
+    source = channels_last(_with_padding(images))
+    resized = F.interpolate(source, size, mode=interpolation, antialias=True)
+    if source.shape == images.shape:
+        return resized
+    # Pillow drops the padding several times faster than torch does.
+    pixels = channels_last(resized).permute(0, 2, 3, 1).numpy()
+    packed = Image.frombuffer("RGBX", size[::-1], pixels, "raw", "RGBX", 0, 1).tobytes("raw", "RGB")
+    return (
+        torch.frombuffer(bytearray(packed), dtype=torch.uint8).view(1, *size, 3).permute(0, 3, 1, 2)
+    )
 
 
 def resize_masks(masks: Tensor, size: Size) -> Tensor:
@@ -56,8 +83,12 @@ def resize_masks(masks: Tensor, size: Size) -> Tensor:
 
 def cut(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
     """Copy a box out of CPU images. NumPy copies the rows several times faster than torch."""
-    box = images.permute(0, 2, 3, 1).numpy()[:, top : top + height, left : left + width]
-    return torch.from_numpy(box.copy()).permute(0, 3, 1, 2)
+    box = (
+        _with_padding(images)
+        .permute(0, 2, 3, 1)
+        .numpy()[:, top : top + height, left : left + width]
+    )
+    return torch.from_numpy(box.copy()).permute(0, 3, 1, 2)[:, : images.shape[1]]
 
 
 def center_crop(images: Tensor, size: Size) -> Tensor:

@@ -2,11 +2,9 @@
 
 import io
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
 from toolkit.utils import require
@@ -138,11 +136,19 @@ def _has_bands_first(first: int, middle: int, last: int) -> bool:
 
 
 def read_deep_png(data: bytearray) -> Stored:
-    from torchvision.io import decode_png
+    """Read a 16-bit PNG with several bands. Pillow gives one byte of each value at a time."""
 
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pixels = decode_png(torch.frombuffer(data, dtype=torch.uint8))
-    return Stored(pixels.permute(1, 2, 0).numpy(), has_alpha=len(pixels) in (2, 4))
+    def unpacked(layout: str) -> np.ndarray:
+        with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
+            image.tile = [tile._replace(args=layout) for tile in image.tile]
+            return np.array(image)
+
+    mode = {2: "RGB", 4: "LA", 6: "RGBA"}[data[25]]
+    if mode == "LA":  # Its two values fill the four bytes of an 8-bit RGBA pixel.
+        values = unpacked("RGBA").view(">u2")
+    else:
+        values = unpacked(f"{mode};16B").astype(np.uint16) << 8 | unpacked(f"{mode};16L")
+    return from_array(values)._replace(has_alpha=mode != "RGB")
 
 
 def read_tiff(data: bytearray) -> Stored:
