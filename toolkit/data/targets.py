@@ -127,9 +127,9 @@ def read_targets(
 
 
 def _text(value: Any) -> str:
-    """A cell as text. pandas writes the whole number 3 as 3.0 if its column has a gap."""
+    """A cell as text. pandas may write the whole number 3 as 3.0, and NumPy as 3.000e+00."""
     text = "NA" if value is None else str(value).strip()
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    return re.sub(r"^(-?\d+)(\.0+|(\.0+)?[eE]\+00)$", r"\1", text)
 
 
 def _hashable(value: Any) -> Any:

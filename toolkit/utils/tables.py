@@ -214,7 +214,7 @@ def read_table(
             raise UserError(f"{path} is empty.")
         if suffix not in _JSON_SUFFIXES:
             return _CsvTable(path, start, expected, tuple(file_suffixes))
-        if suffix != ".json" or not start.lstrip().startswith("["):
+        if not start.lstrip().startswith("["):
             return _JsonLinesTable(path)
         return _ListTable(_parse_json(start + file.read(), f"{path} is not valid JSON"), path)
 
