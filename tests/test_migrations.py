@@ -146,3 +146,9 @@ def test_only_the_migrations_name_a_version():
     sources = [*ROOT.glob("toolkit/**/*.py"), *ROOT.glob("projects/*/toolkit_*/**/*.py")]
     found = [path for path in sources if naming.search(path.read_text("utf-8"))]
     assert found == [ROOT / "toolkit/checkpoint/migrations.py"]
+
+
+def test_a_video_run_of_the_first_rules_keeps_ddim():
+    pytest.importorskip("diffusers")
+    task = load_task(STORED / "video_first_rules.pth")
+    assert task.diffusion.timesteps(4) == [751, 501, 251, 1]

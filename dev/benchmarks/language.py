@@ -43,10 +43,10 @@ def classification(folder: Path, rounds: int) -> Figures | None:
     if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
         print("text: skipped, since it needs the extras `language` and `bench`.")
         return None
-    from toolkit_language.models import hub
+    from toolkit_language.models import repository
 
     try:
-        hub.load_config(MODEL)
+        repository.load_config(MODEL)
     except UserError as error:
         print(f"text: skipped. {error}")
         return None

@@ -187,7 +187,11 @@ def test_evaluation_follows_a_changed_length(config, trainer, book):
         DefaultTrainer.test(config("smoke", None, *book[0], "TEXT.MAX_LENGTH", 33))
 
 
-def test_an_encoder_is_refused(trainer, book, bert):
+def test_an_encoder_is_refused(trainer, book, bert, tmp_path):
+    with pytest.raises(UserError, match="lacks 6 tensors"):
+        trainer("finetune", bert, *book[0])
+    bert = shutil.copytree(bert, tmp_path / "with_head")
+    transformers.BertForMaskedLM.from_pretrained(bert).save_pretrained(bert)
     with pytest.raises(UserError, match="is not causal"):
         trainer("finetune", bert, *book[0])
 

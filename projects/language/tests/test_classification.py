@@ -11,9 +11,10 @@ from sklearn.metrics import accuracy_score, f1_score
 from toolkit.checkpoint import read_checkpoint
 from toolkit.cli import main
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, load_task
+from toolkit.modeling import hub
 from toolkit.testing import check_config, run_difference
 from toolkit.utils import UserError
-from toolkit_language.models import hub, pretrained
+from toolkit_language.models import pretrained
 
 LEARN = ["SOLVER.MAX_ITER", 120, "SOLVER.IMS_PER_BATCH", 8, "SOLVER.BASE_LR", 5e-3]
 
@@ -145,15 +146,13 @@ def test_refusals_before_training(trainer, data, bert, write, tmp_path):
         trainer("classify", tmp_path / "bare", *opts)
 
 
-def test_a_model_that_is_swayed_by_padding_is_warned_of(trainer, data, bert, tmp_path, caplog):
-    trainer("classify", bert, *data[0]).train()
-    assert "padding" not in caplog.text.replace(str(tmp_path), "")
+def test_a_model_that_is_swayed_by_padding_is_refused(trainer, data, bert, tmp_path):
     # XLNet classifies by the last position, so it needs its padding on the left.
     settings = transformers.XLNetConfig(vocab_size=30, d_model=16, n_layer=1, n_head=2, d_inner=16)
     transformers.XLNetModel(settings).save_pretrained(tmp_path / "xlnet")
     opts = ["TEXT.TOKENIZER", f"hf/{bert}", "OUTPUT_DIR", tmp_path / "other"]
-    trainer("classify", tmp_path / "xlnet", *data[0], *opts)
-    assert "changes with the padding" in caplog.text
+    with pytest.raises(UserError, match="another output if padding follows"):
+        trainer("classify", tmp_path / "xlnet", *data[0], *opts)
 
 
 @pytest.mark.parametrize("kind", [*pretrained._BERT_LAYOUT, "distilbert"])
@@ -179,7 +178,7 @@ def test_a_stored_config_cannot_name_code_to_run(trainer, data, bert, tmp_path):
     trainer("classify", bert, *data[0]).train()
     stored = read_checkpoint(tmp_path / "run/model_final.pth")["info"]["model_config"]
     code = {"attn_implementation": "someone/kernel", "auto_map": {"AutoModel": "mine.Model"}}
-    built = hub.build_config(stored | code)
+    built = hub.build_config(transformers, stored | code)
     assert built._attn_implementation is None and not hasattr(built, "auto_map")
     assert load_task(tmp_path / "run/model_final.pth").classify(["my card"]).shape == (1, 3)
 
@@ -188,3 +187,31 @@ def test_a_stored_config_cannot_name_code_to_run(trainer, data, bert, tmp_path):
 def test_toolkit_check(data, bert):
     opts = ["MODEL.NAME", f"hf/{bert}", "SOLVER.IMS_PER_BATCH", 8, "MODEL.ARGS.dropout", 0]
     check_config("language/classify", [*opts, *data[0]])
+
+
+def test_two_columns_reach_the_model_as_the_tokenizers_pair(trainer, write, rows, bert, tmp_path):
+    texts = rows(24, 0)
+    records = [
+        {"premise": a["text"] * 3, "hypothesis": b["text"], "label": a["label"]}
+        for a, b in zip(texts, reversed(texts), strict=True)
+    ]
+    data = write("pairs.csv", records)
+    built = trainer("classify", bert, "DATASETS.TRAIN", data)
+    built.train()
+    pairs = [(record["premise"], record["hypothesis"]) for record in records]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    inputs = tokenizer(
+        pairs, truncation=True, max_length=32, padding=True, return_token_type_ids=True
+    ).convert_to_tensors("pt")
+    batch = built.train_dataset.collate(list(built.train_dataset))
+    assert all(torch.equal(batch[name], inputs[name]) for name in inputs)
+    assert batch["token_type_ids"].any() and max(batch["lengths"]) == 32
+
+    checkpoint, folder = str(tmp_path / "run/model_final.pth"), str(tmp_path / "exported")
+    assert main(["export", checkpoint, "--format", "transformers", "--output", folder]) == 0
+    assert main(["predict", checkpoint, data, "--output", str(tmp_path / "said.csv")]) == 0
+    pipeline = transformers.pipeline("text-classification", folder, device="cpu")
+    theirs = pipeline([{"text": a, "text_pair": b} for a, b in pairs], truncation=True)
+    ours = [float(row["probability"]) for row in read_csv(tmp_path / "said.csv")]
+    assert ours == pytest.approx([each["score"] for each in theirs], abs=1e-4)
+    assert main(["predict", checkpoint, "my card"]) == 2

@@ -60,7 +60,7 @@ def test_every_form_of_a_table_gives_the_tokens_of_transformers(labelled, write,
 
 def test_numbers_are_names_and_columns_can_be_joined(labelled, write):
     data = [{"a": "my", "b": "card", "label": label} for label in (3, 3.0, "3", True)]
-    dataset = labelled(write("a.jsonl", data), "TEXT.COLUMN", ["a", "b"])
+    dataset = labelled(write("a.jsonl", data), "TEXT.COLUMN", ["a", "b"], "TEXT.PAIR", False)
     assert dataset.classes == ["3", "True"] and dataset.labels.tolist() == [0, 0, 0, 1]
     assert dataset.encoding.tokenizer.decode(dataset[0]["input_ids"]) == "my card"
 
@@ -69,18 +69,18 @@ def test_numbers_are_names_and_columns_can_be_joined(labelled, write):
     ("name", "content", "message"),
     [
         ("a.csv", "x,y,z\n1,2,3\n", "no column 'text'; its columns are 'x', 'y', 'z'.*TEXT.COLUMN"),
-        ("a.csv", "id,text\n1,my\n", "no column 'label'.*TEXT.LABEL_COLUMN"),
-        ("a.csv", "question,sentence,label\na,b,c\n", "'sentence' and 'question'.*TEXT.COLUMN"),
+        ("a.csv", "id,text\n1,my\n", "no column of labels.*TEXT.LABEL_COLUMN"),
+        ("a.csv", "question,sentence,label\na,b,c\n", "sentence, question.*TEXT.COLUMN"),
         ("a.csv", "text,label,label\na,b,c\n", "two columns are named label"),
         ("a.csv", "text,label\n", "no rows of data"),
         ("a.csv", 'text,label\n"my\ncard",a\npin,\n', "a.csv, line 4: the label is missing"),
         ("a.csv", "text,label\nmy,Card\npin,card\n", "line 3.*nearly the same as 'Card'.*line 2"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3 has no 'label'"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: 'label' is a list"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3: the label is missing"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: .* is no class"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "line 1.*surrogate"),
-        ("a.jsonl", '{"text": "a", "label": 1},\n', "line 1 is not a line of JSON-lines"),
+        ("a.jsonl", '{"text": "a", "label": 1},\n', "line 1 must be one whole object"),
         ("a.json", '[{"text": "a", "label": "b"}, {"text": "a", "label": "b."}]', "item 2.*same"),
-        ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "\xe9"}', "line 2 is not UTF-8"),
+        ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "\xe9"}', "not UTF-8 text, near"),
         ("a.txt", "my card\n", "running text, which has no labels"),
     ],
 )
@@ -164,7 +164,7 @@ def test_pairs_are_scored_on_the_response_and_cut_from_the_outside(causal, write
     with pytest.raises(UserError, match="cannot mix"):
         causal([path, write("a.txt", "abc")])
     with pytest.raises(UserError, match=r"TEXT.PROMPT_COLUMN"):
-        causal(write("b.jsonl", [{"instruction": "a", "input": "b", "output": "c"}]))
+        causal(write("b.jsonl", [{"instruction": "a", "question": "b", "output": "c"}]))
 
 
 def test_an_unknown_character_is_refused_with_its_line(trainer, write):
@@ -195,5 +195,5 @@ def test_reading_a_corpus_does_not_keep_it_in_memory(causal, write):
 
 def test_a_missing_standard_file_says_where_to_get_it(config, tmp_path):
     cfg = config("shakespeare", None, "DATASETS.ROOT", tmp_path, "DATASETS.DOWNLOAD", False)
-    with pytest.raises(UserError, match=r"(?s)shakespeare.txt.*Save https://.*input.txt"):
+    with pytest.raises(UserError, match=r"(?s)shakespeare.txt.*https://.*input.txt"):
         CausalLanguageTask.build_train_dataset(cfg)

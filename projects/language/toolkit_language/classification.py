@@ -15,27 +15,32 @@ from toolkit.data import BatchPlan
 from toolkit.modeling import evaluation_mode
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, SupervisedTask
-from toolkit.utils import CAVEAT, PredictionRequest, UserError, events
+from toolkit.utils import PredictionRequest, UserError, events
+from toolkit.utils.tables import Table
 
+from .data.columns import text_columns
 from .data.encoding import Encoding
-from .data.inputs import texts_to_predict
-from .data.labelled import LabelledTexts, framed, padded
+from .data.inputs import inputs_to_predict
+from .data.labelled import LabelledTexts, padded, read_inputs
 from .data.sources import Source
+from .data.tokenizer import Input
 from .evaluators import Mistakes
 from .task import TextTask, differ
 
 logger = logging.getLogger(__name__)
 
 _BATCHES_SORTED_TOGETHER = 16
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 @TASK_REGISTRY.register(name="text_classification")
 class TextClassificationTask(TextTask, SupervisedTask):
-    """Trains `MODEL` with `LOSS` to predict one label for each text.
+    """Trains `MODEL` with `LOSS` to predict one label for each text, or each pair of texts.
 
     The model is called with `input_ids` and `attention_mask`, both (N, L), and returns logits
     (N, K), for N texts of L tokens and K classes. A batch also has `labels` (N,) and `lengths`, a
-    list of each text's number of tokens.
+    list of each text's number of tokens. For pairs, a model whose config has several token types
+    also gets `token_type_ids` (N, L).
 
     Args:
         cfg: The run's config.
@@ -61,21 +66,22 @@ class TextClassificationTask(TextTask, SupervisedTask):
         if head_rate <= 0:
             raise ValueError(f"head_rate must be positive, not {head_rate}")
         self.head_rate, self._texts_at_once = head_rate, 32
+        types = getattr(getattr(self.model, "config", None), "type_vocab_size", 0)
+        self.takes_token_types = info.get("pairs", False) and types > 1
         self._check_padding()
 
     def _check_padding(self) -> None:
-        text = framed(np.arange(2) + self.info["vocab_size"] // 2, self.encoding)[0]
+        tokenizer = self.encoding.tokenizer
+        text = np.array([*tokenizer.prefix, *np.arange(2) + tokenizer.size // 2, *tokenizer.suffix])
         longer = np.resize(text, min(2 * len(text), self.encoding.max_length))
+        rows = [(tokens, np.zeros_like(tokens)) for tokens in (text, longer)]
         with evaluation_mode(self.model):
-            alone, beside = (
-                self._classify(padded(rows, self.encoding.tokenizer.pad))[0]
-                for rows in ([text], [text, longer])
-            )
-        if differ(alone, beside):
-            logger.warning(
-                "The model's output for a text changes with the padding after it, so results "
-                "depend on the batches. Use a model that heeds `attention_mask`.",
-                extra=CAVEAT,
+            alone = self._classify(padded(rows[:1], tokenizer.pad))
+            beside = self._classify(padded(rows, tokenizer.pad))
+        if differ(alone[0], beside[0]):
+            raise UserError(
+                f"MODEL.NAME {self.cfg.MODEL.NAME} gives a text another output if padding follows "
+                "it, so results would depend on the batches. Let the model heed `attention_mask`."
             )
 
     # Data
@@ -89,7 +95,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
         info: Mapping[str, Any] | None,
     ) -> LabelledTexts:
         """Return the sources' labelled texts, numbered by the classes in `info` if it is given."""
-        return LabelledTexts(cfg, sources, encoding, None if info is None else info["classes"])
+        return LabelledTexts(cfg, sources, encoding, () if info is None else info["classes"])
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -104,7 +110,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
                 "TEXT.LABEL_COLUMN."
             )
         counts = np.bincount(dataset.labels, minlength=len(dataset.classes)).tolist()
-        return super().describe(cfg, dataset) | {"class_counts": counts}
+        return super().describe(cfg, dataset) | {"class_counts": counts, "pairs": dataset.has_pairs}
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
         """Return batches 16 times the usual size, which `inference` sorts by length and splits.
@@ -140,13 +146,13 @@ class TextClassificationTask(TextTask, SupervisedTask):
         order, parts = lengths.argsort(stable=True), []
         for rows in order.split(self._texts_at_once):
             longest, rows = int(lengths[rows[-1]]), rows.to(self.device)
-            inputs = {name: batch[name][rows, :longest] for name in ("input_ids", "attention_mask")}
+            inputs = {name: batch[name][rows, :longest] for name in _INPUTS}
             parts.append(self._classify(inputs))
         return torch.cat(parts)[order.argsort().to(self.device)]
 
     def _classify(self, batch: Mapping[str, Any]) -> Tensor:
-        inputs, mask = (batch[name].to(self.device) for name in ("input_ids", "attention_mask"))
-        return self.logits(inputs, attention_mask=mask)
+        names = _INPUTS if self.takes_token_types else _INPUTS[:2]
+        return self.logits(**{name: batch[name].to(self.device) for name in names})
 
     def default_evaluators(self) -> list[Any]:
         """Return the `classification` evaluator."""
@@ -163,29 +169,39 @@ class TextClassificationTask(TextTask, SupervisedTask):
     # Prediction
 
     @torch.no_grad()
-    def classify(self, texts: Sequence[str]) -> Tensor:
+    def classify(self, texts: Sequence[Input]) -> Tensor:
         """Predict class probabilities for texts. The task must be in eval mode.
 
         Args:
-            texts: N texts. Long ones are truncated as in training.
+            texts: N texts, or N tuples of two for a model of pairs. Long ones are truncated as in
+                training.
 
         Returns:
             Probabilities (N, K) on the CPU, with columns in the order of `info["classes"]`.
         """
         return self._probabilities(texts)[0]
 
-    def _probabilities(self, texts: Sequence[str]) -> tuple[Tensor, int]:
+    def _probabilities(self, texts: Sequence[Input]) -> tuple[Tensor, int]:
         """Return the probabilities, and the number of texts that were truncated."""
-        tokenizer = self.encoding.tokenizer
-        rows, cut = zip(*(framed(t, self.encoding) for t in tokenizer.encode(texts)), strict=True)
-        batch = padded(rows, tokenizer.pad)
-        batch |= {name: batch[name].to(self.device) for name in ("input_ids", "attention_mask")}
-        return self.inference(batch).float().softmax(1).cpu(), sum(cut)
+        has_pairs = self.info.get("pairs", False)
+        if any(isinstance(text, str) == has_pairs for text in texts):
+            wanted = "pairs of texts: give a table with both" if has_pairs else "single texts"
+            raise UserError(f"This model classifies {wanted}.")
+        rows = self.encoding.frame(texts)
+        batch = padded(rows, self.encoding.tokenizer.pad)
+        batch |= {name: batch[name].to(self.device) for name in _INPUTS}
+        return self.inference(batch).float().softmax(1).cpu(), sum(cut for _, _, cut in rows)
+
+    def _inputs_in(self, table: Table) -> Iterator[Input]:
+        # New data need not name its columns as the training data did.
+        named = self.cfg.TEXT.COLUMN
+        columns = text_columns(self.cfg, table, named if all(map(table.find, named)) else ())
+        return (text for _, text in read_inputs(table, columns, self.info.get("pairs", False)))
 
     def write_predictions(self, request: PredictionRequest) -> None:
         """Write each text's likeliest labels (three by default), for `toolkit predict`."""
         request.refuse_all_but("top")
-        texts, classes = texts_to_predict(self.cfg, request.inputs, "COLUMN"), self.info["classes"]
+        texts, classes = inputs_to_predict(request.inputs, self._inputs_in), self.info["classes"]
         top = min(request.top or 3, len(classes))
         self._texts_at_once, truncated = request.batch_size, 0
         request.batch_size *= _BATCHES_SORTED_TOGETHER
@@ -197,6 +213,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
                 truncated += cut
                 for (text, _), shares, indices in zip(batch, *probabilities.topk(top), strict=True):
                     ranked = zip(indices.tolist(), shares.tolist(), strict=True)
+                    text = text if isinstance(text, str) else " | ".join(text)
                     yield [text, *(cell for i, share in ranked for cell in (classes[i], share))]
 
         def describe(row: Sequence[Any]) -> str:

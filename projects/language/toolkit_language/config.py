@@ -18,9 +18,32 @@ def _text(cfg: CfgNode) -> None:
         "PROMPT_COLUMN": "prompts",
         "RESPONSE_COLUMN": "responses",
     }.items():
-        joined = "" if content == "labels" else " Several columns are joined by a blank line."
+        joined = "" if content == "labels" else " Several are joined by a blank line."
         doc = f"The column that holds the {content}. If empty, the usual names are tried.{joined}"
         define(name, (), doc, str)
+    define(
+        "PAIR",
+        True,
+        "Give a classifier two text columns as the tokenizer's pair, and not as one joined text.",
+        situational=True,
+    )
+    define(
+        "CHAT",
+        False,
+        "Apply the chat template to plain prompts and responses too. Messages always get it.",
+    )
+    define(
+        "CHAT_TEMPLATE",
+        "",
+        "A file with a Jinja template to use in place of the tokenizer's own, or `chatml`, which "
+        "also adds its two tokens to the vocabulary.",
+    )
+    define(
+        "ADDED_TOKENS",
+        (),
+        "Tokens to add to the vocabulary. Their embeddings train, under LoRA too.",
+        str,
+    )
     define(
         "TOKENIZER",
         "auto",
@@ -30,7 +53,8 @@ def _text(cfg: CfgNode) -> None:
     define(
         "MAX_LENGTH",
         "auto",
-        "The most tokens that the model sees at once. `auto` is the model's limit, at most 512.",
+        "The most tokens that the model sees at once. `auto` is the model's limit, but at most "
+        "512, or 2,048 with `CHAT`.",
         int,
         auto=True,
         minimum=4,

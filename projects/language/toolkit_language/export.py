@@ -1,6 +1,7 @@
 """`toolkit export --format transformers`: a folder for `pipeline` and `from_pretrained`."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 from torch import nn
 
 from toolkit.engine import EXPORT_REGISTRY
+from toolkit.modeling import hub
 from toolkit.tasks import Task
 from toolkit.utils import RunError, UserError, file_io
 
-from .data.labelled import framed
-from .models import hub
+from .causal import CausalLanguageTask
+from .classification import TextClassificationTask
+from .models import repository
 from .models.gpt import GPT
+from .models.pretrained import auto_class
 from .task import TextTask
 
 _TOLERANCE = 1e-3
@@ -54,10 +58,17 @@ def write_transformers(task: Task, path: Path, /) -> float:
     if not isinstance(task, TextTask):
         raise UserError(f"--format transformers is for text tasks, not for {task.cfg.TASK.NAME}.")
     with file_io.new_folder(path) as folder:
-        with hub.quiet():
-            _model_of(task).save_pretrained(folder)
-            _tokenizer_of(task).save_pretrained(folder)
-        return _difference(task, str(folder))
+        try:
+            with hub.quiet():
+                _model_of(task).save_pretrained(folder)
+                _tokenizer_of(task).save_pretrained(folder)
+            if isinstance(task, CausalLanguageTask):
+                _write_generation_config(task, folder)
+            return _difference(task, str(folder))
+        except (UserError, RunError):
+            raise
+        except Exception as error:  # transformers and safetensors have error types of their own.
+            raise RunError(f"Cannot write {path}: {error}. Nothing was written.") from error
 
 
 def _model_of(task: TextTask) -> Any:
@@ -71,15 +82,24 @@ def _model_of(task: TextTask) -> Any:
             f"transformers has no architecture for MODEL.NAME {task.cfg.MODEL.NAME}. Use --format "
             "safetensors."
         )
-    if "classes" not in task.info:  # The exported model must stop at the same token as the task.
-        tokenizer, generation = task.encoding.tokenizer, model.generation_config
-        generation.eos_token_id = generation.pad_token_id = tokenizer.end
     return model
+
+
+def _write_generation_config(task: CausalLanguageTask, folder: Path) -> None:
+    """Keep the published settings, and stop at the same tokens as the task.
+
+    transformers' own writer is not used, because it refuses some settings that it reads.
+    """
+    settings = {"pad_token_id": task.encoding.tokenizer.pad} | task.info.get("generation", {})
+    settings.pop("_from_model_config", None)  # With it, transformers may prefer the model's config.
+    ends = task.end_tokens()
+    settings["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _as_gpt2(gpt: GPT) -> Any:
     """Convert our GPT to transformers' GPT-2, which is the same network if its biases are zero."""
-    library, first = hub.library(), gpt.get_submodule("blocks.0.attention")
+    library, first = repository.library(), gpt.get_submodule("blocks.0.attention")
     config = library.GPT2Config(
         vocab_size=gpt.tokens.num_embeddings,
         n_positions=gpt.positions.num_embeddings,
@@ -105,18 +125,18 @@ def _as_gpt2(gpt: GPT) -> Any:
 
 def _tokenizer_of(task: TextTask) -> Any:
     tokenizer = task.encoding.tokenizer
-    special, backend = dict(tokenizer.special), tokenizer.backend()
-    if (pad := backend.id_to_token(tokenizer.pad)) in special.values():
-        special["pad_token"] = pad  # A pipeline cannot make batches without a pad token.
-    is_classifier = "classes" in task.info
-    return hub.library().PreTrainedTokenizerFast(
-        tokenizer_object=backend,
+    # A pipeline cannot make batches without a pad token.
+    pad = tokenizer.backend().id_to_token(tokenizer.pad)
+    names = ["input_ids", "attention_mask"]
+    if isinstance(task, TextClassificationTask) and task.takes_token_types:
+        names.insert(1, "token_type_ids")
+    return tokenizer.to_transformers(
         model_max_length=task.encoding.max_length,
-        model_input_names=["input_ids", "attention_mask"],
-        padding_side="right" if is_classifier else "left",
+        model_input_names=names,
+        padding_side="right" if "classes" in task.info else "left",
         chat_template=tokenizer.state.get("chat_template"),
         clean_up_tokenization_spaces=False,
-        **special,
+        pad_token=pad if pad in tokenizer.special.values() else None,
     )
 
 
@@ -125,15 +145,13 @@ def _difference(task: TextTask, folder: str) -> float:
     tokenizer = task.encoding.tokenizer
     known = tokenizer.state.get("characters", _PROBE)
     text = "".join(character for character in _PROBE if character in known) or known
-    ours = torch.tensor(framed(tokenizer.encode([text])[0], task.encoding)[0])[None]
-    theirs = hub.load("AutoTokenizer", folder)(text, truncation=True, return_tensors="pt")
+    ours = torch.tensor(task.encoding.frame([text])[0][0])[None]
+    exported = hub.load(repository.library().AutoTokenizer, folder)
+    theirs = exported(text, truncation=True, return_tensors="pt")
     if not torch.equal(ours, theirs["input_ids"]):
         raise RunError("The exported tokenizer gives other tokens. Nothing was written.")
-    kind = "AutoModelForCausalLM"
-    if "classes" in task.info:
-        kind = "AutoModelForSequenceClassification"
     live = task.logits(ours)
-    found = hub.load(kind, folder)(**theirs).logits
+    found = hub.load(auto_class(task.info), folder)(**theirs).logits
     gap = float((live.float() - found.float()).abs().max())
     tolerance = max(_TOLERANCE, 8 * torch.finfo(live.dtype).eps)
     if not gap <= tolerance * max(float(live.abs().max()), 1):

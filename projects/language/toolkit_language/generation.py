@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-
-from .data.tokenizer import Tokenizer
-from .models import hub
+from toolkit.modeling import hub
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +45,9 @@ class Drawing:
 
 
 def continue_tokens(
-    model: nn.Module, tokenizer: Tokenizer, prompt: Sequence[int], context: int, drawing: Drawing
+    model: nn.Module, ends: list[int], prompt: Sequence[int], context: int, drawing: Drawing
 ) -> list[int]:
-    """Generate the tokens that follow `prompt`, up to but not including the end token.
+    """Generate the tokens that follow `prompt`, up to but not including one of `ends`.
 
     The model sees at most the last `context` tokens.
     """
@@ -60,18 +58,19 @@ def continue_tokens(
             # therefore restarts from the last half of the context.
             seen = tokens[-(context if len(tokens) <= context else context // 2) :]
             count = min(wanted, context + 1 - len(seen))
-            new = _generate(model, torch.tensor([seen], device=device), count, tokenizer, drawing)
+            new = _generate(model, torch.tensor([seen], device=device), count, ends, drawing)
         else:
             logits = model(torch.tensor([tokens[-context:]], device=device))
             new = [drawing.draw(logits[0, -1])]
-        if tokenizer.end in new:
-            return [*tokens, *new[: new.index(tokenizer.end)]][len(prompt) :]
-        tokens += new
+        for token in new:
+            if token in ends:
+                return tokens[len(prompt) :]
+            tokens.append(token)
     return tokens[len(prompt) :]
 
 
 def _generate(
-    model: Any, inputs: Tensor, count: int, tokenizer: Tokenizer, drawing: Drawing
+    model: Any, inputs: Tensor, count: int, ends: list[int], drawing: Drawing
 ) -> list[int]:
     """Generate with transformers' own loop, which caches earlier tokens' keys and values."""
     options: dict[str, Any] = {"do_sample": drawing.temperature > 0}
@@ -82,8 +81,8 @@ def _generate(
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=count,
-            eos_token_id=tokenizer.end,
-            pad_token_id=tokenizer.pad,
+            eos_token_id=ends or None,
+            pad_token_id=0,
             repetition_penalty=1.0,
             num_beams=1,
             **options,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from toolkit.utils import Registry, UserError
 
 from .data.encoding import Encoding
 from .data.sources import Source, sources_of
-from .models import hub, pretrained  # noqa: F401  (registers the models)
+from .models import pretrained, repository  # noqa: F401  (registers the models)
 
 
 class TextTask(Task):
@@ -50,13 +50,14 @@ class TextTask(Task):
         """The device that the model is on."""
         return next(self.model.parameters()).device
 
-    def logits(self, input_ids: Tensor, **inputs: Tensor) -> Tensor:
-        """Call the model on `input_ids` (N, L) and return its logits as a plain tensor."""
+    def logits(self, input_ids: Tensor, model: Any = None, **inputs: Tensor) -> Tensor:
+        """Call `model`, by default the task's, on `input_ids` (N, L), and return its logits."""
+        model = self.model if model is None else model
         # By default, a model that can generate caches its keys and values, which is not needed
         # here.
-        generates = hasattr(self.model, "can_generate") and cast(Any, self.model).can_generate()
+        generates = hasattr(model, "can_generate") and model.can_generate()
         options = {"use_cache": False} if generates else {}
-        outputs = self.model(input_ids, **inputs, **options)
+        outputs = model(input_ids, **inputs, **options)
         logits: Tensor = getattr(outputs, "logits", outputs)
         return logits
 
@@ -99,8 +100,9 @@ class TextTask(Task):
         tokenizer = dataset.encoding.tokenizer
         info = super().describe(cfg, dataset) | dataset.encoding.to_info()
         info |= {"vocab_size": tokenizer.size, "pad_token": tokenizer.pad}
-        if location := hub.location(cfg.MODEL.NAME):
-            info |= {"model_location": location, "model_config": hub.load_config(location)}
+        location = repository.location(cfg.MODEL.NAME)
+        if location:
+            info |= {"model_location": location, "model_config": repository.load_config(location)}
         return info
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:

@@ -8,7 +8,7 @@ import mmap
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,10 +19,12 @@ from .tokenizer import Tokenizer, UnknownCharacterError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # Increase this whenever the same inputs would produce different tokens.
+_VERSION = 2  # Increase this whenever the same inputs would produce different tokens.
 _BATCH_CHARACTERS = 2**19
 _READS_BETWEEN_RELEASES = 64
 _MANY_UNKNOWN = 0.05
+
+Encoded = TypeVar("Encoded")
 
 
 class Entry(NamedTuple):
@@ -30,7 +32,7 @@ class Entry(NamedTuple):
 
     source: int
     line: int
-    texts: Sequence[str]
+    texts: Sequence[Any]
     extra: Any = None
 
 
@@ -44,33 +46,38 @@ class TokenWriter:
 
     def __init__(self, file: IO[bytes], sources: Sequence[Source], tokenizer: Tokenizer) -> None:
         self.sources, self.tokenizer, self._file = sources, tokenizer, file
-        self.facts: dict[str, Any] = {"columns": [], "first": {}}
+        self.facts: dict[str, Any] = {"first": {}}
         self.counts: collections.Counter[str] = collections.Counter()
-        self.ends, self.marks = array.array("q"), array.array("q")
+        self.ends, self.records = array.array("q"), array.array("q")
         self._dtype, self._unknown = _dtype_for(tokenizer), tokenizer.special_id("unk_token")
         if self._unknown == tokenizer.end:  # GPT-2 uses one token for both "unknown" and "end".
             self._unknown = None
 
-    def encode(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, list[np.ndarray]]]:
-        """Yield each entry with the tokens of its texts. Entries are tokenized in batches."""
+    def encode(
+        self, entries: Iterable[Entry], encode: Callable[[list[Any]], list[Encoded]]
+    ) -> Iterator[tuple[Entry, list[Encoded]]]:
+        """Yield each entry with the results of `encode` for its texts, which it gets in batches."""
         batch, size = [], 0
         for entry in entries:
             batch.append(entry)
-            size += sum(map(len, entry.texts)) + 16
+            size += sum(map(len, entry.texts)) + 64
             if size > _BATCH_CHARACTERS:
-                yield from self._encode(batch)
+                yield from self._encode(batch, encode)
                 batch, size = [], 0
-        yield from self._encode(batch)
+        yield from self._encode(batch, encode)
 
-    def _encode(self, batch: list[Entry]) -> Iterator[tuple[Entry, list[np.ndarray]]]:
+    def _encode(
+        self, batch: list[Entry], encode: Callable[[list[Any]], list[Encoded]]
+    ) -> Iterator[tuple[Entry, list[Encoded]]]:
         try:
-            tokens = iter(self.tokenizer.encode([text for each in batch for text in each.texts]))
+            results = iter(encode([text for each in batch for text in each.texts]))
         except UnknownCharacterError as error:
             entry = next(each for each in batch if error.character in "".join(each.texts))
-            source, before = self.sources[entry.source], entry.texts[-1].split(error.character)[0]
-            line = entry.line + before.count("\n") * source.is_running
+            source, line = self.sources[entry.source], entry.line
+            if source.table is None:
+                line += entry.texts[-1].split(error.character)[0].count("\n")
             raise UnknownCharacterError(error.character, source.place(line)) from None
-        return ((entry, [next(tokens) for _ in entry.texts]) for entry in batch)
+        return ((entry, [next(results) for _ in entry.texts]) for entry in batch)
 
     def write(self, tokens: Any) -> None:
         stored = np.asarray(tokens).astype(self._dtype)
@@ -79,10 +86,12 @@ class TokenWriter:
         if self._unknown is not None:
             self.counts["unknown"] += int((stored == self._unknown).sum())
 
-    def end_row(self, mark: int) -> None:
-        """End a row after the tokens written so far, and store the number `mark` with it."""
+    def write_row(self, tokens: np.ndarray, flags: np.ndarray, record: int = 0) -> None:
+        """Write a row's tokens, a small number for each, and the number of the row's record."""
+        self.write(tokens)
+        self._file.write(np.asarray(flags).astype(self._dtype).tobytes())
         self.ends.append(self.counts["tokens"])
-        self.marks.append(mark)
+        self.records.append(record)
 
     def note(self, event: str, entry: Entry) -> None:
         """Count an event, and remember where it first happened."""
@@ -99,8 +108,8 @@ class Tokens:
 
     Attributes:
         fingerprint: A digest of the sources' content.
-        ends: The offset at which each row ends.
-        marks: The number that `fill` stored with each row.
+        lengths: The number of tokens in each row. Running text has no rows.
+        records: The number of each row's record.
         facts: The `facts` that `fill` left in the `TokenWriter`.
         counts: The `counts` that `fill` left in the `TokenWriter`.
     """
@@ -135,10 +144,12 @@ class Tokens:
     def _load(self) -> bool:
         try:
             with np.load(self.path.with_suffix(".npz")) as index:
-                self.ends, self.marks = index["ends"], index["marks"]
+                self._ends, self.records = index["ends"], index["records"]
                 self.facts, counts = json.loads(index["json"].tobytes())
             self.counts = collections.Counter(counts)
-            return self.path.stat().st_size == self.counts["tokens"] * self._dtype.itemsize
+            self.lengths = np.diff(self._ends, prepend=0)
+            stored = self.counts["tokens"] + self.lengths.sum()
+            return bool(self.path.stat().st_size == stored * self._dtype.itemsize)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return False
 
@@ -149,7 +160,8 @@ class Tokens:
             fill(writer := TokenWriter(file, sources, tokenizer))
         described = np.frombuffer(json.dumps([writer.facts, writer.counts]).encode(), np.uint8)
         with file_io.atomic_write(self.path.with_suffix(".npz")) as file:
-            np.savez(file, ends=np.array(writer.ends), marks=np.array(writer.marks), json=described)
+            ends, records = np.array(writer.ends), np.array(writer.records)
+            np.savez(file, ends=ends, records=records, json=described)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_map": None}
@@ -166,28 +178,24 @@ class Tokens:
         width = self._dtype.itemsize
         return np.frombuffer(self._map[start * width : stop * width], self._dtype).astype(np.int64)
 
-    def row(self, index: int) -> np.ndarray:
-        return self.read(self.ends[index - 1] if index else 0, self.ends[index])
-
-    def first_place(self, event: str) -> str:
-        """The file and line at which the writer first noted `event`."""
-        return self._places[event]
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens of a row, and their flags."""
+        length, end = self.lengths[index], self._ends[index]
+        stored = self.read(2 * (end - length), 2 * end)
+        return stored[:length], stored[length:]
 
     def report(self, max_length: int, fate_of_empty: str) -> None:
         """Log the counts of texts and tokens, and warn of truncated, empty or unknown text."""
-        counts, columns = self.counts, " and ".join(map(repr, self.facts["columns"]))
-        logger.info(
-            "%s: %s text(s)%s, %s tokens, %s truncated.",
-            *(self.name, f"{counts['texts']:,}", f" from {columns}" if columns else ""),
-            *(f"{counts['tokens']:,}", f"{counts['truncated']:,}"),
-        )
+        counts = self.counts
+        sizes = f"{counts['texts']:,} text(s), {counts['tokens']:,} tokens"
+        logger.info("%s: %s, %d truncated.", self.name, sizes, counts["truncated"])
         for event, what, remark in (
             ("truncated", f"were truncated to {max_length} tokens", "See TEXT.MAX_LENGTH."),
             ("empty", "are empty", fate_of_empty),
         ):
             if counts[event]:
                 text = "%d of %d texts %s, the first at %s. %s"
-                where = self.first_place(event)
+                where = self._places[event]
                 logger.warning(
                     text, counts[event], counts["texts"], what, where, remark, extra=CAVEAT
                 )

@@ -1,21 +1,22 @@
-"""Datasets for causal models: packed documents, or prompts with their responses."""
+"""What all datasets of causal models share, and the dataset of packed documents."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError
+from toolkit.utils.tables import read_table
 
 from .cache import Entry, Tokens, TokenWriter
-from .columns import Role, first_columns, read_columns
+from .columns import CONVERSATIONS, PROMPTS, RESPONSES, TEXTS, joined, text_columns
 from .encoding import Encoding
-from .sources import BLOCK, Source, blocks_of
+from .sources import BLOCK, Source
 
 IGNORE = -100
 
@@ -30,6 +31,7 @@ class NextTokens(Dataset[dict[str, Any]]):
     tokens: Tokens
     encoding: Encoding
     is_sequence = False
+    is_chat = False
 
     @property
     def fingerprint(self) -> str:
@@ -41,35 +43,24 @@ class NextTokens(Dataset[dict[str, Any]]):
             pad_sequence([torch.from_numpy(sample[name]) for sample in samples], True, fill)
             for name, fill in (("input_ids", self.encoding.tokenizer.pad), ("labels", IGNORE))
         )
-        return {"input_ids": inputs, "labels": labels, "count": int((labels != IGNORE).sum())}
+        scored = torch.nonzero(labels.flatten() != IGNORE)[:, 0]
+        return {"input_ids": inputs, "labels": labels, "scored": scored, "count": len(scored)}
 
 
-def read_corpus(
-    cfg: CfgNode, sources: Sequence[Source], encoding: Encoding, training: bool
-) -> NextTokens:
-    """Return `Pairs` if the sources have prompt and response columns, or else `PackedText`."""
-    text, *pair = (Role.of(cfg, key) for key in ("COLUMN", "PROMPT_COLUMN", "RESPONSE_COLUMN"))
-    by_kind = {_holds_pairs(source, text, pair): source for source in sources}
-    if len(by_kind) > 1:
-        raise UserError(
-            f"{by_kind[True].name} holds prompts and responses, but {by_kind[False].name} holds "
-            "plain text. One dataset cannot mix the two: train on one after the other."
-        )
-    if True in by_kind:
-        return Pairs(sources, pair, encoding)
-    return PackedText(sources, text, encoding, whole_windows=training)
-
-
-def _holds_pairs(source: Source, text: Role, pair: Sequence[Role]) -> bool:
-    if source.is_running:
+def holds_documents(cfg: CfgNode, source: Source) -> bool:
+    """Whether a source holds plain documents, and not responses. Its first record decides."""
+    keys = cfg.TEXT
+    if source.table is None:
+        return True
+    if keys.COLUMN or keys.PROMPT_COLUMN or keys.RESPONSE_COLUMN:
+        return not (keys.PROMPT_COLUMN or keys.RESPONSE_COLUMN)
+    first = read_table([record for _, record in itertools.islice(source.table.rows(), 1)])
+    prompt, response = first.find(*PROMPTS), first.find(*RESPONSES)
+    if first.find(*CONVERSATIONS) or (prompt and response):
         return False
-    if any(role.named for role in pair) or text.named:
-        return any(role.named for role in pair)
-    columns = first_columns(source, [text, *pair])
-    prompts, responses = (role.candidates(columns) for role in pair)
     # A record with a `text` column and only a `source` or a `target` is a document with metadata.
-    has_text = len(columns) == 1 or bool({*text.candidates(columns)} - {*prompts, *responses})
-    return bool(prompts and responses) or (bool(prompts or responses) and not has_text)
+    has_text = len(first.columns) == 1 or first.find(*TEXTS) not in (None, prompt)
+    return has_text or not (prompt or response)
 
 
 class PackedText(NextTokens):
@@ -84,10 +75,10 @@ class PackedText(NextTokens):
     is_sequence = True
 
     def __init__(
-        self, sources: Sequence[Source], role: Role, encoding: Encoding, whole_windows: bool
+        self, cfg: CfgNode, sources: Sequence[Source], encoding: Encoding, whole_windows: bool
     ) -> None:
         self.encoding, self.window = encoding, encoding.max_length
-        self.tokens = encoding.tokens(sources, role, lambda writer: _pack(writer, role))
+        self.tokens = encoding.tokens(sources, cfg.TEXT.COLUMN, lambda writer: _pack(writer, cfg))
         self.tokens.report(self.window, "They are left out.")
         count = self.tokens.counts["tokens"]
         whole, rest = divmod(count - 1, self.window)
@@ -108,45 +99,44 @@ class PackedText(NextTokens):
         return {"input_ids": tokens[:-1], "labels": tokens[1:]}
 
 
-def _pack(writer: TokenWriter, role: Role) -> None:
-    tokenizer = writer.tokenizer
-    for entry, (lead, tokens) in writer.encode(_pieces(writer, role)):
+def _pack(writer: TokenWriter, cfg: CfgNode) -> None:
+    tokenizer, latest = writer.tokenizer, None
+    for entry, (lead, tokens) in writer.encode(_pieces(writer, cfg), tokenizer.encode):
         if entry.extra:  # The piece begins a document.
-            if writer.counts["tokens"] and tokenizer.end is not None:
-                writer.write([tokenizer.end])
-            writer.write(tokenizer.prefix)
+            end = [] if latest is None else tokenizer.missing_end(latest)
+            writer.write(end + tokenizer.missing_prefix(tokens))
         writer.write(tokens[len(lead) :])
+        latest = tokens
 
 
-def _pieces(writer: TokenWriter, role: Role) -> Iterator[Entry]:
+def _pieces(writer: TokenWriter, cfg: CfgNode) -> Iterator[Entry]:
     """Yield the documents in pieces that fit in memory and tokenize as the whole text would.
 
     Some tokenizers treat the start of a text specially. Each piece is therefore prefixed with a
     "lead", the last characters of the previous piece, and `_pack` drops the lead's tokens again.
     """
     for index, source in enumerate(writer.sources):
-        for line, blocks in _documents(source, role, writer.facts["columns"]):
+        for line, blocks in _documents(cfg, source):
             writer.note("texts", start := Entry(index, line, ()))
             lead = ""
             for piece in _between_words(blocks):
                 if lead or piece.strip():
-                    first_line = line - lead.count("\n") * source.is_running
+                    first_line = line if source.table else line - lead.count("\n")
                     yield Entry(index, first_line, [lead, lead + piece], not lead)
                     lead = piece[-_LEAD:]
-                line += piece.count("\n") * source.is_running
+                line += 0 if source.table else piece.count("\n")
             if not lead:
                 writer.note("empty", start)
 
 
-def _documents(
-    source: Source, role: Role, chosen: list[str]
-) -> Iterator[tuple[int, Iterator[str]]]:
-    if source.is_running:
+def _documents(cfg: CfgNode, source: Source) -> Iterator[tuple[int, Iterator[str]]]:
+    if source.table is None:
         yield 1, source.blocks()
-    else:
-        yield from (
-            (line, blocks_of(text)) for line, (text,) in read_columns(source, [role], chosen)
-        )
+        return
+    columns = text_columns(cfg, source.table)
+    for line, record in source.table.rows(columns):
+        text = joined(source.table, line, record, columns)
+        yield line, (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
 
 
 def _between_words(blocks: Iterator[str]) -> Iterator[str]:
@@ -160,51 +150,3 @@ def _between_words(blocks: Iterator[str]) -> Iterator[str]:
             rest = rest[cut:]
     if rest:
         yield rest
-
-
-class Pairs(NextTokens):
-    """Samples of a prompt, its response and the end token. The prompt's tokens are not scored."""
-
-    def __init__(
-        self, sources: Sequence[Source], roles: Sequence[Role], encoding: Encoding
-    ) -> None:
-        self.encoding, length = encoding, encoding.max_length
-        self.tokens = encoding.tokens(
-            sources, (roles, length), lambda writer: _join(writer, roles, length + 1)
-        )
-        self.tokens.report(length, "Their prompts teach the model to give no response.")
-        self.lengths = np.diff(self.tokens.ends, prepend=0) - 1
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        tokens = self.tokens.row(index)
-        labels = tokens[1:].copy()
-        labels[: self.tokens.marks[index] - 1] = IGNORE
-        return {"input_ids": tokens[:-1], "labels": labels}
-
-
-def _join(writer: TokenWriter, roles: Sequence[Role], room: int) -> None:
-    """Write each pair as one row of at most `room` tokens.
-
-    A pair that is too long first loses the start of its prompt, down to half of `room`, and then
-    the end of its response.
-    """
-    tokenizer = writer.tokenizer
-    entries = (
-        Entry(index, line, texts)
-        for index, source in enumerate(writer.sources)
-        for line, texts in read_columns(source, roles, writer.facts["columns"])
-    )
-    end = [] if tokenizer.end is None else [tokenizer.end]
-    for entry, (asked, answered) in writer.encode(entries):
-        response = [*answered.tolist(), *end] or [tokenizer.pad]
-        prompt = tokenizer.opening(asked.tolist(), max(room - len(response), room // 2))
-        writer.write([*prompt, *response][:room])
-        writer.end_row(len(prompt))
-        writer.note("texts", entry)
-        if len(tokenizer.prefix) + len(asked) + len(response) > room:
-            writer.note("truncated", entry)
-        if not entry.texts[1].strip():
-            writer.note("empty", entry)

@@ -1,8 +1,5 @@
-"""The dataset for text classification: texts with one label each."""
+"""The dataset for text classification: texts, or pairs of texts, with one label each."""
 
-import logging
-import re
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,21 +9,25 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
-from toolkit.utils import CAVEAT, UserError, did_you_mean
+from toolkit.data import read_targets
+from toolkit.utils import UserError
+from toolkit.utils.tables import Table
 
 from .cache import Entry, TokenWriter
-from .columns import Role, read_columns
+from .columns import joined, text_columns
 from .encoding import Encoding
 from .sources import Source
-
-logger = logging.getLogger(__name__)
+from .tokenizer import Input
 
 
 class LabelledTexts(Dataset[dict[str, Any]]):
-    """A dataset of `input_ids` (L,) and `labels`, a class index.
+    """A dataset of `input_ids` (L,), `token_type_ids` (L,) and `labels`, a class index.
 
     Args:
         classes: The class names in index order. The default is the labels that occur, sorted.
+
+    Attributes:
+        has_pairs: Whether each input is a pair of texts.
 
     Raises:
         UserError: If a label is missing or not among `classes`. The message gives its file and
@@ -38,96 +39,81 @@ class LabelledTexts(Dataset[dict[str, Any]]):
         cfg: CfgNode,
         sources: Sequence[Source],
         encoding: Encoding,
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str] = (),
     ) -> None:
-        if running := [source.name for source in sources if source.is_running]:
+        tables = [source.table for source in sources if source.table]
+        if len(tables) < len(sources):
+            running = next(source for source in sources if not source.table)
             raise UserError(
-                f"{running[0]} is read as running text, which has no labels. Give a .csv, .tsv or "
-                ".jsonl file with a column of texts and a column of labels."
+                f"{running.name} is read as running text, which has no labels. Give a .csv, .tsv "
+                "or .jsonl file with a column of texts and a column of labels."
             )
-        roles = Role.of(cfg, "COLUMN"), Role.of(cfg, "LABEL_COLUMN")
-        self.encoding = encoding
-        self.tokens = encoding.tokens(
-            sources, (roles, encoding.max_length), lambda writer: _fill(writer, roles, encoding)
-        )
-        self.tokens.report(encoding.max_length, "They are kept, with their labels.")
-        self.fingerprint = self.tokens.fingerprint
-        own = self.tokens.facts["labels"]
-        self.classes = sorted(own) if classes is None else list(classes)
+        columns = [text_columns(cfg, table) for table in tables]
+        options = {"key": "TEXT.LABEL_COLUMN", "label": cfg.TEXT.LABEL_COLUMN, "names": classes}
+        targets = [
+            read_targets(table, "class", ignore=texts, **options)
+            for table, texts in zip(tables, columns, strict=True)
+        ]
+        self.classes = list(classes) or sorted({name for each in targets for name in each.names})
         numbers = {name: number for number, name in enumerate(self.classes)}
-        if unknown := [name for name in own if name not in numbers]:
-            raise UserError(
-                f"{self.tokens.first_place(f'label {unknown[0]}')}: the training data has no label "
-                f"{unknown[0]!r}. Correct or delete the row. {did_you_mean(unknown[0], numbers)}"
+        self.labels = np.concatenate(
+            [np.array([numbers[name] for name in each.names])[each.labels] for each in targets]
+        )
+        self.has_pairs = cfg.TEXT.PAIR and len(columns[0]) == 2
+        self.encoding = encoding
+
+        def fill(writer: TokenWriter) -> None:
+            entries = (
+                Entry(index, line, [text])
+                for index, table in enumerate(tables)
+                for line, text in read_inputs(table, columns[index], self.has_pairs)
             )
-        self.labels = np.array([numbers[name] for name in own])[self.tokens.marks]
-        self.lengths = np.diff(self.tokens.ends, prepend=0)
-        if classes is None and len(own) > max(len(self) / 2, 20):
-            text = "%s has %d different labels in %d rows. Is TEXT.LABEL_COLUMN one of classes?"
-            logger.warning(text, self.tokens.name, len(own), len(self), extra=CAVEAT)
+            for entry, ((tokens, types, was_cut),) in writer.encode(entries, encoding.frame):
+                writer.write_row(tokens, types)
+                writer.note("texts", entry)
+                if was_cut:
+                    writer.note("truncated", entry)
+                if not "".join(entry.texts[0]).strip():
+                    writer.note("empty", entry)
+
+        self.tokens = encoding.tokens(sources, (columns, self.has_pairs, encoding.max_length), fill)
+        self.tokens.report(encoding.max_length, "They are kept, with their labels.")
+        self.fingerprint, self.lengths = self.tokens.fingerprint, self.tokens.lengths
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"input_ids": self.tokens.row(index), "labels": int(self.labels[index])}
+        tokens, types = self.tokens.row(index)
+        return {"input_ids": tokens, "token_type_ids": types, "labels": int(self.labels[index])}
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        batch = padded([sample["input_ids"] for sample in samples], self.encoding.tokenizer.pad)
-        return batch | {"labels": torch.tensor([sample["labels"] for sample in samples])}
+        rows = [(sample["input_ids"], sample["token_type_ids"]) for sample in samples]
+        labels = torch.tensor([sample["labels"] for sample in samples])
+        return padded(rows, self.encoding.tokenizer.pad) | {"labels": labels}
 
 
-def padded(rows: Sequence[np.ndarray], pad: int) -> dict[str, Any]:
-    """Pad `rows` to the longest. Return `input_ids` and `attention_mask` (N, L), and `lengths`."""
-    lengths = [len(row) for row in rows]
-    tokens = pad_sequence([torch.as_tensor(row).long() for row in rows], True, pad)
+def read_inputs(table: Table, columns: list[str], as_pairs: bool) -> Iterator[tuple[int, Input]]:
+    """Yield each record's number, and its text or its pair of texts."""
+    if as_pairs and len(columns) != 2:
+        raise UserError(f"The model takes pairs. Name two columns of {table.name} in TEXT.COLUMN.")
+    for number, record in table.rows(columns):
+        if as_pairs:
+            first, second = (table.text(number, record, column) for column in columns)
+            yield number, (first, second)
+        else:
+            yield number, joined(table, number, record, columns)
+
+
+def padded(rows: Sequence[Sequence[Any]], pad: int) -> dict[str, Any]:
+    """Pad rows, each of tokens and their types, to the longest.
+
+    Returns:
+        `input_ids`, `token_type_ids` and `attention_mask` (N, L), and the list `lengths`.
+    """
+    lengths = [len(row[0]) for row in rows]
+    tokens = pad_sequence([torch.as_tensor(row[0]).long() for row in rows], True, pad)
+    types = pad_sequence([torch.as_tensor(row[1]).long() for row in rows], True)
     mask = torch.arange(tokens.shape[1]) < torch.tensor(lengths)[:, None]
-    return {"input_ids": tokens, "attention_mask": mask.long(), "lengths": lengths}
-
-
-def framed(tokens: np.ndarray, encoding: Encoding) -> tuple[np.ndarray, bool]:
-    """Truncate `tokens` and add the model's special tokens. Also return whether any were cut."""
-    tokenizer = encoding.tokenizer
-    room = encoding.max_length - len(tokenizer.prefix) - len(tokenizer.suffix)
-    whole = [*tokenizer.prefix, *tokens[:room].tolist(), *tokenizer.suffix]
-    return np.array(whole or [tokenizer.pad]), len(tokens) > room
-
-
-def _fill(writer: TokenWriter, roles: Sequence[Role], encoding: Encoding) -> None:
-    numbers: dict[str, int] = {}
-    for entry, (tokens,) in writer.encode(_entries(writer, roles)):
-        row, was_cut = framed(tokens, encoding)
-        writer.write(row)
-        writer.end_row(numbers.setdefault(entry.extra, len(numbers)))
-        writer.note("texts", entry)
-        writer.note(f"label {entry.extra}", entry)
-        if was_cut:
-            writer.note("truncated", entry)
-        if not entry.texts[0].strip():
-            writer.note("empty", entry)
-    writer.facts["labels"] = list(numbers)
-
-
-def _entries(writer: TokenWriter, roles: Sequence[Role]) -> Iterator[Entry]:
-    spellings: dict[str, tuple[str, str]] = {}
-    for index, source in enumerate(writer.sources):
-        for line, (text, written) in read_columns(source, roles, writer.facts["columns"]):
-            where = source.place(line)
-            label = _label(written, where)
-            likeness = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            first, first_place = spellings.setdefault(likeness, (label, where))
-            if first != label:
-                raise UserError(
-                    f"{where}: the label {label!r} is nearly the same as {first!r} at "
-                    f"{first_place}. Spell one class one way, and two classes differently."
-                )
-            yield Entry(index, line, [text], label)
-
-
-def _label(written: str, where: str) -> str:
-    label = unicodedata.normalize("NFC", written.strip())
-    if not label:
-        raise UserError(f"{where}: the label is missing. Fill it in, or delete the row.")
-    if "\n" in label:
-        raise UserError(f"{where}: the label spans several lines. Check the row's quotes.")
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # pandas writes the class 3 as 3.0.
+    inputs = {"input_ids": tokens, "token_type_ids": types, "attention_mask": mask.long()}
+    return inputs | {"lengths": lengths}

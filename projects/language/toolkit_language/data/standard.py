@@ -4,10 +4,10 @@ import random
 from pathlib import Path
 
 from toolkit.config import CfgNode
-from toolkit.data import DATASET_REGISTRY, datasets_root
-from toolkit.utils import UserError, file_io
+from toolkit.data import DATASET_REGISTRY, datasets_root, download_files
+from toolkit.utils import file_io
 
-from .sources import Document
+from .sources import Source, document
 
 _GITHUB = "https://raw.githubusercontent.com"
 _BANKING = f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/master/banking_data"
@@ -29,20 +29,9 @@ _FILES = {
 
 
 def _standard_file(cfg: CfgNode, name: str) -> Path:
-    path, (url, checksum) = datasets_root(cfg) / name, _FILES[name]
-    if path.is_file():
-        return path
-    failure = "DATASETS.DOWNLOAD is off."
-    if cfg.DATASETS.DOWNLOAD:
-        mirror = cfg.DATASETS.MIRROR.rstrip("/")
-        try:
-            return file_io.local_path(f"{f'{mirror}/{name}' if mirror else url}#sha256={checksum}")
-        except UserError as error:
-            failure = str(error)
-    raise UserError(
-        f"There is no file {path}. {failure}\nSave {url} as that file, or point DATASETS.ROOT to "
-        f"the folder that has {name}."
-    )
+    url, checksum = _FILES[name]
+    download_files(cfg, datasets_root(cfg), {name: (f"sha256={checksum}", [url])})
+    return datasets_root(cfg) / name
 
 
 def _shakespeare(cfg: CfgNode) -> tuple[str, str]:
@@ -52,7 +41,7 @@ def _shakespeare(cfg: CfgNode) -> tuple[str, str]:
 
 
 @DATASET_REGISTRY.register()
-def shakespeare_train(cfg: CfgNode) -> Document:
+def shakespeare_train(cfg: CfgNode) -> Source:
     """The first 90% of Tiny Shakespeare, as collected by Andrej Karpathy.
 
     The text is read from `shakespeare.txt` under `DATASETS.ROOT`, or else downloaded.
@@ -60,16 +49,16 @@ def shakespeare_train(cfg: CfgNode) -> Document:
     Raises:
         UserError: If the file is missing and cannot be downloaded.
     """
-    return Document("shakespeare_train", _shakespeare(cfg)[0])
+    return document("shakespeare_train", _shakespeare(cfg)[0])
 
 
 @DATASET_REGISTRY.register()
-def shakespeare_val(cfg: CfgNode) -> Document:
+def shakespeare_val(cfg: CfgNode) -> Source:
     """The last 10% of Tiny Shakespeare.
 
     The file is found as for `shakespeare_train`.
     """
-    return Document("shakespeare_val", _shakespeare(cfg)[1])
+    return document("shakespeare_val", _shakespeare(cfg)[1])
 
 
 @DATASET_REGISTRY.register()

@@ -1,8 +1,9 @@
 """Tokenizers whose whole state is plain data, so that a checkpoint can hold it."""
 
 import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import numpy as np
 from toolkit.utils import UserError, digest, require
 
 END = "<|endoftext|>"
+
+Input = str | tuple[str, str]
+"""What a classifier takes: a text, or a pair of texts."""
 
 
 class UnknownCharacterError(UserError):
@@ -42,8 +46,12 @@ class Tokenizer:
         """The tokens of each text, without `prefix` and `suffix`."""
         raise NotImplementedError
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text of `tokens`, without the special ones."""
+    def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tokens (L,) of each text, and the span of each token's characters (L, 2)."""
+        raise NotImplementedError
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        """The text of `tokens`. The special ones are left out, unless `special` is set."""
         raise NotImplementedError
 
     def special_id(self, *names: str) -> int | None:
@@ -54,14 +62,28 @@ class Tokenizer:
         """A new `tokenizers.Tokenizer` that gives the same tokens."""
         raise NotImplementedError
 
-    def opening(self, tokens: Sequence[int], room: int) -> list[int]:
-        """Return a causal model's input for a prompt: `prefix`, then the last of `tokens`.
+    def to_transformers(self, **options: Any) -> Any:
+        """A new tokenizer of transformers that gives the same tokens."""
+        kind = require("transformers", extra="language").PreTrainedTokenizerFast
+        return kind(tokenizer_object=self.backend(), **{**self.special, **options})
 
-        The result has at most `room` tokens. It is never empty, because a model needs at least one
-        token to predict the next.
-        """
-        kept = [*self.prefix, *tokens[-max(room - len(self.prefix), 1) :]]
-        return kept or [self.special_id("bos_token", "eos_token") or 0]
+    def missing_prefix(self, tokens: Iterable[int]) -> list[int]:
+        """Return `prefix`, or nothing if the text of `tokens` spells it out already."""
+        first = list(itertools.islice(tokens, len(self.prefix)))
+        return [] if first == list(self.prefix) else list(self.prefix)
+
+    def missing_end(self, tokens: np.ndarray) -> list[int]:
+        """Return the end token, or nothing if there is none or the text of `tokens` ends in it."""
+        if self.end is None:
+            return []
+        ends = np.flatnonzero(tokens == self.end)
+        is_ended = len(ends) and not self.decode(tokens[ends[-1] :].tolist()).strip()
+        return [] if is_ended else [self.end]
+
+    @functools.cached_property
+    def start(self) -> int:
+        """The token that stands for an empty prompt, from which a model could predict nothing."""
+        return self.special_id("bos_token", "eos_token") or 0
 
     @functools.cached_property
     def digest(self) -> str:
@@ -82,6 +104,36 @@ def restore(state: Mapping[str, Any]) -> Tokenizer:
     if "definition" in state:
         return Subwords(state)
     return Characters(state["characters"], state["has_end"]) if "characters" in state else Bytes()
+
+
+def extended(
+    tokenizer: Tokenizer, words: Sequence[str], markers: Sequence[str], template: str | None
+) -> "Subwords":
+    """Return a tokenizer that has more tokens, or another chat template.
+
+    Its state has `added`, the ids of all tokens that were asked for, and `base_size`, the size of
+    the vocabulary for which the model has trained embeddings.
+
+    Args:
+        words: Tokens to add, which `decode` keeps.
+        markers: Special tokens to add, which `decode` leaves out.
+        template: The chat template, or None to keep the tokenizer's own.
+    """
+    backend, state = tokenizer.backend(), tokenizer.state
+    token = require("tokenizers", extra="language").AddedToken
+    present = {each.content for each in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([text for text in markers if text not in present])
+    backend.add_tokens([token(text, normalized=False) for text in words if text not in present])
+    added = {*state.get("added", ()), *map(backend.token_to_id, [*markers, *words])}
+    return Subwords(
+        {
+            "definition": backend.to_str(),
+            "special": dict(tokenizer.special),
+            "chat_template": template or state.get("chat_template"),
+            "added": sorted(added),
+            "base_size": state.get("base_size", tokenizer.size),
+        }
+    )
 
 
 class Subwords(Tokenizer):
@@ -113,8 +165,15 @@ class Subwords(Tokenizer):
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int64) for encoding in encodings]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(list(tokens)))
+    def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [
+            (np.array(each.ids, dtype=np.int64), np.array(each.offsets).reshape(-1, 2))
+            for each in encodings
+        ]
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=not special))
 
     def special_id(self, *names: str) -> int | None:
         found = (self._backend.token_to_id(self.special[n]) for n in names if n in self.special)
@@ -133,6 +192,24 @@ class _Alphabet(Tokenizer):
 
     def special_id(self, *names: str) -> int | None:
         return self.size - 1 if any(name in self.special for name in names) else None
+
+    def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        located = []
+        for tokens in self.encode(texts):
+            starts = np.cumsum(self._starts_a_character(tokens)) - 1
+            located.append((tokens, np.stack([starts, starts + 1], 1)))
+        return located
+
+    def _starts_a_character(self, tokens: np.ndarray) -> np.ndarray:
+        return np.ones(len(tokens), dtype=bool)
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        end = END if special else ""
+        runs = itertools.groupby(tokens, lambda token: token == self.end)
+        return "".join(end if is_end else self._spell(run) for is_end, run in runs)
+
+    def _spell(self, tokens: Iterable[int]) -> str:
+        raise NotImplementedError
 
     def _backend_for(self, symbols: Sequence[str]) -> Any:
         library = require("tokenizers", extra="language")
@@ -159,7 +236,7 @@ class Characters(_Alphabet):
                 raise UnknownCharacterError(text[tokens.argmin()])
         return encoded
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def _spell(self, tokens: Iterable[int]) -> str:
         return "".join(self._characters[token : token + 1] for token in tokens)
 
     def backend(self) -> Any:
@@ -176,7 +253,10 @@ class Bytes(_Alphabet):
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def _starts_a_character(self, tokens: np.ndarray) -> np.ndarray:
+        return np.asarray(tokens >> 6 != 0b10)  # UTF-8's later bytes of a character start with 10.
+
+    def _spell(self, tokens: Iterable[int]) -> str:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
     def backend(self) -> Any:

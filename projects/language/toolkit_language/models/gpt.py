@@ -43,6 +43,23 @@ class Block(nn.Module):
         return x + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(x)))))
 
 
+class TiedHead(nn.Module):
+    """The output layer. It has no weights of its own, but uses those of the token embeddings."""
+
+    bias = None
+
+    def __init__(self, tokens: nn.Embedding) -> None:
+        super().__init__()
+        self._tokens = [tokens]  # In a list, it does not become a submodule.
+
+    @property
+    def weight(self) -> Tensor:
+        return self._tokens[0].weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight)
+
+
 @MODEL_REGISTRY.register(name="gpt")
 class GPT(nn.Module):
     """A small causal transformer in the layout of GPT-2, without biases.
@@ -77,6 +94,7 @@ class GPT(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
+        self.head = TiedHead(self.tokens)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 # Each block adds two branches to the residual stream. Scaling their output layers
@@ -90,5 +108,8 @@ class GPT(nn.Module):
         x = self.dropout(self.tokens(input_ids) + self.positions(positions))
         for block in self.blocks:
             x = block(x)
-        # The output layer shares its weights with the token embeddings.
-        return functional.linear(self.norm(x), self.tokens.weight)
+        return self.head(self.norm(x))
+
+    def get_output_embeddings(self) -> nn.Module:
+        """Return the output layer, under the name that transformers' models use for this."""
+        return self.head

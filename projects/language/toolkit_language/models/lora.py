@@ -46,6 +46,7 @@ def add_adapters(
         lora_dropout=settings.DROPOUT,
         target_modules=layers,
         fan_in_fan_out=is_transposed,
+        trainable_token_indices=_tokens_to_train(model, info["tokenizer"].get("added")),
     )
     adapted = peft.get_peft_model(model, config)
     for parameter in trained:
@@ -54,6 +55,14 @@ def add_adapters(
     base = {name for name, parameter in every if not parameter.requires_grad}
     adapted.register_state_dict_post_hook(functools.partial(_leave_out, base))
     return adapted
+
+
+def _tokens_to_train(model: Any, tokens: list[int] | None) -> Any:
+    """The rows of the embedding tables that train, in the form that peft takes."""
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    if not tokens or outputs is None or outputs.weight is inputs.weight:
+        return tokens or None
+    return {name: tokens for name, layer in model.named_modules() if layer in (inputs, outputs)}
 
 
 def _layers_to_adapt(

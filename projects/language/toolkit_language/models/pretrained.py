@@ -1,8 +1,7 @@
 """`MODEL.NAME hf/<hub name or folder>`: a classifier or a causal model of transformers."""
 
-import logging
 import os
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -10,13 +9,11 @@ from torch import Tensor, nn
 
 from toolkit.checkpoint import load_weights
 from toolkit.config import CfgNode
-from toolkit.modeling import MODEL_REGISTRY, pretrained_weights_wanted
-from toolkit.utils import CAVEAT, comm, did_you_mean
+from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
+from toolkit.utils import comm, did_you_mean
 
-from . import hub
+from . import repository
 from .lora import add_adapters
-
-logger = logging.getLogger(__name__)
 
 # Attributes in which transformers records how a model was loaded. `toolkit check` skips them.
 _NOTES_ON_LOADING = (
@@ -62,25 +59,27 @@ def transformers_model(
     if has_adapters and not pretrained:
         raise ValueError("LORA.RANK needs pretrained weights to adapt")
     config = _config(info, dropout, options or {})
-    kind = "AutoModelForSequenceClassification" if "classes" in info else "AutoModelForCausalLM"
+    kind = auto_class(info)
     new: Collection[str] = ()
     is_wanted = pretrained and pretrained_weights_wanted()
     # from_pretrained would load the whole model on every rank, whereas load_weights reads only each
     # rank's shard.
     is_sharded = is_wanted and cfg.DISTRIBUTED.FSDP and comm.get_world_size() > 1
-    streamed = hub.weights_folder(info["model_location"]) if is_sharded and not has_adapters else ""
+    is_changed = has_adapters or "added" in info["tokenizer"]
+    streamed = is_sharded and not is_changed and repository.weights_folder(info["model_location"])
     # A LoRA checkpoint does not hold the base weights, so load them even if a checkpoint follows.
     if has_adapters or (is_wanted and not streamed):
         location = info["model_location"]
         # The folder may have moved with the run.
         if os.path.isabs(location) and not os.path.isdir(location):
-            location = hub.location(f"{hub.PREFIX}/{name}")
-        model, new = _load(kind, location, config, getattr(torch, dtype))
+            location = repository.location(f"{repository.PREFIX}/{name}")
+        model, new = _load(kind, location, config, getattr(torch, dtype), "classes" in info)
     else:
         with hub.quiet():
-            model = getattr(hub.library(), kind).from_config(config, dtype=getattr(torch, dtype))
+            model = kind.from_config(config, dtype=getattr(torch, dtype))
         if streamed:
             load_weights(model, streamed, allow_new_head="classes" in info)
+    _add_embeddings(model, info)
     _make_alike_however_built(model)
     if "classes" in info:
         _finish_only_the_first_token(model)
@@ -89,7 +88,7 @@ def transformers_model(
     return model.train()
 
 
-MODEL_REGISTRY.register_family(hub.PREFIX, transformers_model)
+MODEL_REGISTRY.register_family(repository.PREFIX, transformers_model)
 
 
 def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict[str, Any]) -> Any:
@@ -110,37 +109,64 @@ def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict
             # A decoder classifies by the last token that is not padding.
             "pad_token_id": info["pad_token"],
         }
-    config = hub.build_config(settings | options)
-    if (rows := getattr(config, "vocab_size", None)) and rows < info["vocab_size"]:
+    config = hub.build_config(repository.library(), settings | options)
+    size = info["tokenizer"].get("base_size", info["vocab_size"])
+    if (rows := getattr(config, "vocab_size", None)) and rows < size:
         raise ValueError(
-            f"it knows {rows} tokens, but the tokenizer has {info['vocab_size']}. Give it the "
+            f"it knows {rows} tokens, but the tokenizer has {size}. Give it the "
             "tokenizer that it was trained with"
         )
     return config
 
 
-def _load(kind: str, location: str, config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
-    """Return the model, and the names of its weights that the published files did not provide."""
-    options = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": dtype}
-    model, report = hub.load(kind, location, config=config, **options)
-    misfits = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
-    new = {*report["missing_keys"], *misfits}
-    inside = f"{model.base_model_prefix}."
-    lacking = sorted(
-        name
-        for name in new
-        if kind.endswith("CausalLM") or (name.startswith(inside) and "pooler" not in name)
+def auto_class(info: Mapping[str, Any]) -> Any:
+    library = repository.library()
+    is_classifier = "classes" in info
+    return (
+        library.AutoModelForSequenceClassification
+        if is_classifier
+        else library.AutoModelForCausalLM
     )
-    if lacking:
-        text = "%s has no fitting weights for %d tensors, such as %s. They start at random."
-        logger.warning(text, location, len(lacking), lacking[0], extra=CAVEAT)
-    return model, new
+
+
+def _load(
+    kind: Any, location: str, config: Any, dtype: torch.dtype, is_classifier: bool
+) -> tuple[Any, set[str]]:
+    """Return the model, and the names of its weights that the published files did not provide."""
+    body = repository.library().MODEL_MAPPING[type(config)]
+    prefix = (body[0] if isinstance(body, tuple) else body).base_model_prefix
+
+    def is_of_head(name: str) -> bool:
+        return is_classifier and (not name.startswith(f"{prefix}.") or "pooler" in name)
+
+    options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True}
+    return hub.load_model(kind, location, is_of_head, **options)
+
+
+@torch.no_grad()
+def _add_embeddings(model: Any, info: Mapping[str, Any]) -> None:
+    """Give each new token the mean of the old embeddings, which disturbs the model little.
+
+    Nothing random is used, so that a LoRA checkpoint finds the same base when it is loaded.
+    """
+    size = info["vocab_size"]
+    known = info["tokenizer"].get("base_size", size)
+    if known == size:
+        return
+    if size > model.get_input_embeddings().num_embeddings:
+        with hub.quiet():
+            model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+        for table in layer.parameters():
+            table[known:size] = table[:known].mean(0, dtype=torch.float64)
 
 
 def _make_alike_however_built(model: Any) -> None:
     """Remove the differences between `from_pretrained` (new runs) and `from_config` (resumed)."""
     if model.can_generate():
-        model.generation_config = hub.library().GenerationConfig.from_model_config(model.config)
+        model.generation_config = repository.library().GenerationConfig.from_model_config(
+            model.config
+        )
     for module in model.modules():
         if hasattr(module, "config"):
             module.transient_state = _NOTES_ON_LOADING

@@ -1,0 +1,89 @@
+"""Running a causal model's output layer on the scored tokens only.
+
+With a large vocabulary, that layer takes much of a step's time and most of its memory. Shapes: N
+texts, L tokens, T scored tokens, D channels, V tokens in the vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from .gpt import TiedHead
+
+# With fewer tokens in the vocabulary, computing every logit costs less than choosing among them.
+MIN_VOCABULARY = 4096
+_LOGITS_AT_ONCE = 2**24
+
+Forward = Callable[[], Tensor]
+"""Runs the model on a batch, and returns its logits."""
+
+
+def output_layer(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def scored_logits(head: nn.Module, forward: Forward, scored: Tensor) -> Tensor:
+    """Return the logits (T, V) at `scored`, which are indices into the N × L positions."""
+
+    def select(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].flatten(0, 1)[None, scored]
+
+    with head.register_forward_pre_hook(select):
+        return forward()[0]
+
+
+def is_plain(head: nn.Module, forward: Forward) -> bool:
+    """Whether the logits are just a product with `head.weight`. Some models scale or cap them."""
+    if type(head) not in (nn.Linear, TiedHead) or head.bias is not None:
+        return False
+    with head.register_forward_hook(lambda module, inputs, logits: torch.full_like(logits, 512)):
+        return bool((forward() == 512).all())
+
+
+def mean_loss(head: nn.Module, forward: Forward, scored: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean cross-entropy of `labels` (T,), for a head that `is_plain`."""
+    features = []
+
+    def intercept(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        features.append(inputs[0].flatten(0, 1)[scored])
+        return inputs[0][:, :0].detach()
+
+    with head.register_forward_pre_hook(intercept):
+        forward()
+    total: Tensor = _SummedCrossEntropy.apply(features[0], head.weight, labels)
+    return total / len(labels)
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    """The loss of features (T, D) and a weight (V, D), with only a few logits in memory at once.
+
+    The gradients are found while a chunk's logits are at hand, so nothing is computed twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        total = features.new_zeros((), dtype=torch.float32)
+        of_features, of_weight = [], None
+        count = -(-len(features) * len(weight) // _LOGITS_AT_ONCE)
+        for rows, wanted in zip(features.chunk(count), labels[:, None].chunk(count), strict=True):
+            shares = linear(rows, weight).log_softmax(1, dtype=torch.float32)
+            total -= shares.gather(1, wanted).sum()
+            # The gradient of the logits is the probabilities, less 1 at the label.
+            shares.exp_().scatter_(1, wanted, shares.gather(1, wanted) - 1)
+            shares = shares.to(weight.dtype)
+            of_features.append(linear(shares, weight.T))
+            if ctx.needs_input_grad[1]:
+                part = linear(shares.T, rows.T).to(weight.dtype)
+                of_weight = part if of_weight is None else of_weight.add_(part)
+        ctx.gradients = torch.cat(of_features).to(features.dtype), of_weight
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        # They are scaled in place, so they can serve only one backward pass.
+        of_features, of_weight = vars(ctx).pop("gradients")
+        return of_features.mul_(scale), None if of_weight is None else of_weight.mul_(scale), None

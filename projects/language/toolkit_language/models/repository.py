@@ -1,0 +1,79 @@
+"""What `hf/<hub name or folder>` holds: a model's config, tokenizer and weights."""
+
+import glob
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from toolkit.modeling import hub
+from toolkit.utils import UserError, file_io, require
+
+PREFIX = "hf"
+
+_WEIGHTS = "model*.safetensors*"
+# These model types number positions from 2, so they take two tokens fewer than their table has
+# rows.
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
+
+
+def library() -> Any:
+    return require("transformers", extra="language")
+
+
+def location(name: str) -> str:
+    """Return the hub name or absolute folder that `hf/...` names, or "" for any other name."""
+    prefix, _, rest = name.partition("/")
+    if prefix.lower() != PREFIX:
+        return ""
+    folder = os.path.expanduser(rest)
+    return os.path.abspath(folder) if os.path.isdir(folder) else rest
+
+
+def load_tokenizer(where: str) -> Any:
+    tokenizer = hub.load(library().AutoTokenizer, where)
+    # Without files, transformers 5 makes a tokenizer that knows only its special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
+        set(tokenizer.all_special_tokens)
+    ):
+        raise UserError(
+            f"{PREFIX}/{where} has no tokenizer of the tokenizers library. Save one there, or name "
+            "one in TEXT.TOKENIZER."
+        )
+    return tokenizer
+
+
+def weights_folder(where: str) -> str:
+    """Return the folder with a model's safetensors files, downloading them if needed, or ""."""
+    if not os.path.isdir(where):
+        client = require("huggingface_hub", extra="language")
+        try:
+            where = client.snapshot_download(where, allow_patterns=["config.json", _WEIGHTS])
+        except OSError:  # The caller falls back on `load`, which reports the problem.
+            return ""
+    return where if glob.glob(_WEIGHTS, root_dir=where) else ""
+
+
+def load_config(where: str) -> dict[str, Any]:
+    """A model's architecture, as plain data."""
+    return dict(
+        json.loads(json.dumps(hub.load(library().AutoConfig, where).to_dict(), default=str))
+    )
+
+
+def load_generation_config(where: str) -> dict[str, Any]:
+    """The model's `generation_config.json`, or nothing if it has none."""
+    cached_file = library().utils.cached_file
+    try:
+        path = cached_file(where, "generation_config.json")
+    except OSError:
+        return {}
+    return dict(json.loads(file_io.read_text(path))) if path else {}
+
+
+def position_limit(settings: Mapping[str, Any]) -> int | None:
+    """The most tokens that the model with this config takes, if it has such a limit."""
+    limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return None
+    return int(limit - 2 * (settings["model_type"] in _OFFSET_POSITIONS))
