@@ -92,6 +92,10 @@ def load_model(
             f"{name} lacks {len(lacking)} tensors that its config calls for, such as {lacking[0]}. "
             "Give a model of the right kind, or download it again."
         )
+    # The libraries map the files into memory. If a file were overwritten during a run, even weights
+    # that have trained would take its values.
+    for tensor in [*model.parameters(), *model.buffers()]:
+        tensor.data = tensor.data.clone()
     return model, new
 
 
