@@ -1,15 +1,16 @@
 """Reading the samples at given indices of a dataset, and collating them into batches."""
 
+import itertools
 import random
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from toolkit.utils import comm, seeding
-from toolkit.utils.tree import to_device
+from toolkit.utils.tree import map_tensors, to_device
 
 from .plan import BatchPlan
 from .workers import map_in_workers
@@ -39,8 +40,23 @@ class Request(NamedTuple):
 
     def slices(self) -> list[slice]:
         size = len(self.indices)
+        if self.chunks == 1:
+            return [slice(0, size)]
         parts = comm.split_evenly(range(size), min(self.chunks, size))
         return [slice(part.start, part.stop) for part in parts]
+
+
+class Columns(Dataset[Any]):
+    """A dataset of tensors with a row for each sample, nested in lists and dicts as a batch is."""
+
+    def __init__(self, tensors: Any, size: int, classes: Sequence[str] = ()) -> None:
+        self.tensors, self.size, self.classes = tensors, size, list(classes)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Any:
+        return map_tensors(lambda column: column[index], self.tensors)
 
 
 def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate) -> list[Chunk]:
@@ -61,13 +77,14 @@ def read_chunks(
     dataset: Any, collate: Collate, requests: Iterable[Request], plan: BatchPlan, workers: int
 ) -> Generator[list[Chunk], None, None]:
     """Yield the chunks of each request, on the device."""
-    source, rows = dataset, None
-    while type(source).__getitem__ is Subset.__getitem__:
-        own = np.asarray(source.indices, dtype=np.int64)
-        source, rows = source.dataset, own if rows is None else own[rows]
-    if type(source).__getitem__ is TensorDataset.__getitem__ and collate is default_collate:
+    while type(dataset).__getitem__ is Subset.__getitem__:
+        requests = _inside(np.asarray(dataset.indices, dtype=np.int64), requests)
+        dataset = dataset.dataset
+    has_tensors = type(dataset).__getitem__ in (TensorDataset.__getitem__, Columns.__getitem__)
+    if has_tensors and collate is default_collate:
         # Indexing draws no random numbers, and is faster than passing a batch between processes.
-        results = (_index_tensors(source.tensors, rows, request) for request in requests)
+        tensors = dataset.tensors if isinstance(dataset, Columns) else list(dataset.tensors)
+        results = (_index_tensors(tensors, request) for request in requests)
     else:
         results = map_in_workers(_SampleReader(dataset, collate), requests, plan, workers)
     try:
@@ -77,12 +94,17 @@ def read_chunks(
         results.close()
 
 
-def _index_tensors(
-    tensors: Sequence[torch.Tensor], rows: np.ndarray | None, request: Request
-) -> list[Chunk]:
-    indices = torch.from_numpy(request.indices if rows is None else rows[request.indices])
-    parts = [indices] if request.chunks == 1 else [indices[each] for each in request.slices()]
-    return [Chunk([each[part].contiguous() for each in tensors], part.shape[0]) for part in parts]
+def _inside(rows: np.ndarray, requests: Iterable[Request]) -> Iterable[Request]:
+    return (Request(each.seed, each.position, rows[each.indices], each.chunks) for each in requests)
+
+
+def _index_tensors(tensors: Any, request: Request) -> list[Chunk]:
+    chunks = []
+    for part in request.slices():
+        rows = torch.from_numpy(request.indices[part])
+        batch = map_tensors(lambda column: column[rows].contiguous(), tensors)  # noqa: B023
+        chunks.append(Chunk(batch, part.stop - part.start))
+    return chunks
 
 
 def _numpy_state() -> tuple[Any, ...]:
@@ -101,52 +123,56 @@ _GENERATORS: list[tuple[Callable[[int], object], Callable[[], object]]] = [
 class _SampleReader:
     """Reads each sample as if all global generators had just been seeded from its position.
 
-    Seeding costs more than reading a small sample, so only the generators that the dataset has been
-    seen to use are seeded for every sample. The others are watched. If one of them has moved, the
-    batch is read again, so the result never depends on what this worker read before.
+    Seeding costs more than reading a small sample. So after the first batch, only the generators
+    that the dataset has been seen to use are seeded for every sample, and the others are watched.
+    If one of those has moved, the batch is read again, so it never depends on earlier batches.
     """
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self.dataset, self.collate = dataset, collate
-        self.used: set[int] = set()
+        self.used: set[int] | None = set() if _reads_batches(dataset) else None
 
     def __call__(self, request: Request) -> list[Chunk]:
-        while True:
-            # The collate function goes on from the last sample's seed.
-            last = request.position + len(request.indices) - 1
-            seeding.seed_host(seeding.derive_seed(*request.seed, last))
-            before = self._watched_states()
-            samples = self._read(request)
-            moved = {key for key, state in self._watched_states().items() if state != before[key]}
-            if not moved:
-                break
-            self.used |= moved
+        indices, places = request.indices.tolist(), itertools.count(request.position)
+        # The collate function goes on from the last sample's seed.
+        last_seed = seeding.derive_seed(*request.seed, request.position + len(indices) - 1)
+        seeded = set(range(len(_GENERATORS))) if self.used is None else self.used
+        seeding.seed_host(last_seed)
+        self.used = self.used or set()
+        before = self._watched_states()
+        if seeded:
+            samples = []
+            for index in indices:
+                seed = seeding.derive_seed(*request.seed, next(places))
+                for key in seeded:
+                    _GENERATORS[key][0](seed)
+                samples.append(self.dataset[index])
+        else:
+            samples = read_samples(self.dataset, indices)
+        moved = {key for key, state in self._watched_states().items() if state != before[key]}
+        self.used = self.used | moved
+        if not moved <= seeded:
+            return self(request)
         if request.chunks == 1:
             # `__getitems__` may give a finished batch, which cannot be sliced.
-            return [Chunk(self.collate(samples), len(request.indices))]
+            return [Chunk(self.collate(samples), len(indices))]
         return collate_chunks(samples, request.slices(), self.collate)
 
     def _watched_states(self) -> dict[int, object]:
-        return {key: state() for key, (_, state) in enumerate(_GENERATORS) if key not in self.used}
+        used = self.used or ()
+        return {key: state() for key, (_, state) in enumerate(_GENERATORS) if key not in used}
 
-    def _read(self, request: Request) -> Any:
-        indices = request.indices.tolist()
-        if not self.used:
-            return read_samples(self.dataset, indices)
-        samples = []
-        for position, index in enumerate(indices, request.position):
-            seed = seeding.derive_seed(*request.seed, position)
-            for key in self.used:
-                _GENERATORS[key][0](seed)
-            samples.append(self.dataset[index])
-        return samples
+
+def _reads_batches(dataset: Any) -> bool:
+    """Whether the dataset has a `__getitems__` that does not bypass a subclass's `__getitem__`."""
+    for kind in type(dataset).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            return "__getitems__" in vars(kind)
+    return False
 
 
 def read_samples(dataset: Any, indices: list[int]) -> Any:
-    """Read several samples, in one call if the dataset has `__getitems__`, as a DataLoader does."""
-    for kind in type(dataset).__mro__:
-        if "__getitems__" in vars(kind):
-            return dataset.__getitems__(indices)
-        if "__getitem__" in vars(kind):  # An inherited `__getitems__` might bypass this method.
-            break
+    """Read several samples, in one call if the dataset can do that, as a DataLoader does."""
+    if _reads_batches(dataset):
+        return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]

@@ -116,8 +116,12 @@ class MapLoader(TrainLoader):
     ) -> None:
         super().__init__(plan.for_next_loader())
         self.dataset = dataset
-        self.sampler = shuffle(dataset) if sampler is None else as_sampler(sampler)
         self.collate = collate or collate_of(dataset)
+        self.use_sampler(shuffle(dataset) if sampler is None else sampler)
+
+    def use_sampler(self, sampler: Sampler) -> None:
+        """Take the order from `sampler`. Call this only before training."""
+        self.sampler = as_sampler(sampler)
         self._latest = self._draw_epoch(0)
         self.steps_per_epoch = self._drawn_steps = len(self._latest.ends)
 
@@ -154,13 +158,12 @@ class MapLoader(TrainLoader):
                     epoch * self.steps_per_epoch + step, epoch, begin + rows.start, own
                 )
 
-    def _sample_epoch(self, epoch: int) -> Any:
-        return self.sampler(seeding.generator(self.plan.seed, "order", epoch))
-
     def _draw_epoch(self, epoch: int) -> _Epoch:
         plan, size = self.plan, self.plan.batch_size
         with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
-            order = self._sample_epoch(epoch)
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(epoch)
+            order = self.sampler(seeding.generator(plan.seed, "order", epoch))
             order = order if hasattr(order, "shape") else list(order)
         if len(order) and np.ndim(order[0]) > 0:
             indices = torch.cat([torch.as_tensor(batch) for batch in order])

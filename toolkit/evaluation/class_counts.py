@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from toolkit.utils import UserError
+
 IGNORED = -100  # The label of a sample that is not scored, as in torch's losses.
 
 
@@ -25,8 +27,12 @@ class ClassCounts:
     def add(self, columns: Mapping[str, np.ndarray]) -> None:
         """Count samples, given as `labels`, `predicted`, `loss` and `in_top5`."""
         is_scored = columns["labels"] != IGNORED
-        columns = {key: column[is_scored] for key, column in columns.items()}
-        labels, predicted, size = columns["labels"], columns["predicted"], len(self.samples)
+        self.count(columns["labels"][is_scored], columns["predicted"][is_scored])
+        self.in_top5 += int(columns["in_top5"].sum())
+        self.loss_sum += float(columns["loss"][is_scored].sum(dtype=np.float64))
+
+    def count(self, labels: np.ndarray, predicted: np.ndarray) -> None:
+        size = len(self.samples)
         strange = labels[(labels < 0) | (labels >= size)]
         if len(strange):
             self.strange_label = int(strange[0])
@@ -34,8 +40,6 @@ class ClassCounts:
         self.samples += np.bincount(labels, minlength=size)
         self.chosen += np.bincount(predicted, minlength=size)
         self.correct += np.bincount(labels[labels == predicted], minlength=size)
-        self.in_top5 += int(columns["in_top5"].sum())
-        self.loss_sum += float(columns["loss"].sum(dtype=np.float64))
 
     def merge(self, other: "ClassCounts") -> None:
         self.samples += other.samples
@@ -58,9 +62,15 @@ class ClassCounts:
             }
 
     def metrics(self) -> dict[str, float]:
+        if self.strange_label is not None:
+            raise UserError(
+                f"An evaluation sample has the label {self.strange_label}, but labels must be from "
+                f"0 to {len(self.samples) - 1}. For samples without labels, use `predict`."
+            )
         per_class, total = self.per_class(), int(self.samples.sum())
         if not total:
-            return {"accuracy": np.nan, "loss": np.nan, "num_samples": 0}
+            names = "accuracy", "balanced_accuracy", "macro_f1", "loss"
+            return dict.fromkeys(names, np.nan) | {"num_samples": 0}
         return {
             "accuracy": int(self.correct.sum()) / total,
             **({"top5_accuracy": self.in_top5 / total} if len(self.samples) > 5 else {}),

@@ -169,12 +169,7 @@ class ClassificationEvaluator(Evaluator):
         counts.add({key: np.concatenate([block[key] for block in filled]) for key in filled[0]})
         for each in counted:
             counts.merge(each)
-        if counts.strange_label is not None:
-            raise UserError(
-                f"An evaluation sample has the label {counts.strange_label}, but labels must be "
-                f"from 0 to {len(self.classes) - 1}. For images without labels, use `toolkit "
-                "predict`."
-            )
+        metrics = counts.metrics()
         samples = self._spool.joined(heads)
         if self.output_dir and comm.is_main_process():
             mistakes = [
@@ -186,11 +181,11 @@ class ClassificationEvaluator(Evaluator):
             write_report(
                 self.output_dir, self.classes, counts, samples, self._record, worst, self.paths
             )
-        return counts.metrics()
+        return metrics
 
 
 @EVALUATOR_REGISTRY.register(name="tokens")
-class TokenEvaluator(ClassificationEvaluator):
+class TokenEvaluator(Evaluator):
     """Report accuracy, balanced accuracy and macro-F1 over the labelled positions of all samples.
 
     The labels are (N, T), or have more axes. `num_tokens` counts the positions that were scored.
@@ -212,20 +207,26 @@ class TokenEvaluator(ClassificationEvaluator):
         shifted: bool = False,
         ignore_index: int = IGNORED,
     ) -> None:
-        super().__init__(num_classes, ignore_index=ignore_index)
+        self.num_classes, self.ignore_index = num_classes, ignore_index
         self.class_axis, self.shifted = class_axis, shifted
 
+    def reset(self) -> None:
+        self._counts = ClassCounts(self.num_classes)
+
     def process(self, inputs: Any, outputs: Any) -> None:
-        logits, labels = predictions_of(outputs).movedim(self.class_axis, -1), targets_of(inputs)
+        predicted, labels = predictions_of(outputs).argmax(self.class_axis), targets_of(inputs)
         if self.shifted:
-            logits, labels = logits[:, :-1], labels[:, 1:]
-        super().process({"labels": labels.flatten()}, logits.flatten(0, -2))
+            predicted, labels = predicted[:, :-1], labels[:, 1:]
+        is_scored = labels != self.ignore_index
+        self._counts.count(labels[is_scored].cpu().numpy(), predicted[is_scored].cpu().numpy())
 
     def evaluate(self) -> dict[str, float]:
-        metrics = super().evaluate()
-        del metrics["loss"]  # The task reports the loss that it trains on.
-        metrics["num_tokens"] = metrics.pop("num_samples")
-        return metrics
+        counts, *others = comm.all_gather(self._counts)
+        for other in others:
+            counts.merge(other)
+        metrics = counts.metrics()
+        kept = ("accuracy", "balanced_accuracy", "macro_f1")
+        return {name: metrics[name] for name in kept} | {"num_tokens": metrics["num_samples"]}
 
 
 def _most_confident(mistakes: list[Mistake]) -> list[Mistake]:
