@@ -101,6 +101,7 @@ CHEXPERT = "text,Sex,Age,Edema,Mass\nt,F,68,1.0,\nt,M,87,-1.0,0.0\nt,M,41,,1.0\n
         ("text,target,target_2,age\nt,1,2,3\n", "numbers", {}, {"target": [1], "target_2": [2]}),
         ("text,label,label_2\nt,1,0\nt,0,0\n", "sets", {}, {"label": [1, 0], "label_2": [0, 0]}),
         ("text,bus,train\nt,1.00e+00,0\n", "sets", {}, {"bus": [1], "train": [0]}),
+        ("text,C,C++\nt,1,0\n", "sets", {}, {"C": [1], "C++": [0]}),
         ("text,a,group\nt,1,1\n", "sets", {"label": ["a", "group"]}, {"a": [1], "group": [1]}),
         ("text,a,b,group\nt,1,0,ann\n", "sets", {"names": ["b"]}, {"b": [0]}),
         ("text,a,b,group\nt,1,0,ann\n", "sets", {}, {"a": [1], "b": [0]}),

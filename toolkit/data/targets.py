@@ -23,10 +23,23 @@ logger = logging.getLogger(__name__)
 
 TargetKind = Literal["class", "numbers", "sets"]
 T = TypeVar("T")
+#: A value of a table, with its lists turned into tuples so that equal cells can be found.
+Cell = str | int | float | tuple["Cell", ...] | None
 
 LABEL_NAMES = (
-    *("label", "labels", "target", "targets", "class", "classes", "classname"),
-    *("category", "categories", "tags", "intent", "sentiment", "topic"),
+    "label",
+    "labels",
+    "target",
+    "targets",
+    "class",
+    "classes",
+    "classname",
+    "category",
+    "categories",
+    "tags",
+    "intent",
+    "sentiment",
+    "topic",
 )
 """The usual names of a column of labels, in order of preference."""
 
@@ -126,22 +139,22 @@ def read_targets(
     return reader.read_sets(separator, uncertain, samples)
 
 
-def _text(value: Any) -> str:
+def _text(value: Cell) -> str:
     """A cell as text. pandas may write the whole number 3 as 3.0, and NumPy as 3.000e+00."""
     text = "NA" if value is None else str(value).strip()
     return re.sub(r"^(-?\d+)(\.0+|(\.0+)?[eE]\+00)$", r"\1", text)
 
 
-def _hashable(value: Any) -> Any:
-    if isinstance(value, str):
-        return sys.intern(value)
-    if isinstance(value, dict | list):
-        return tuple(map(_hashable, value.items() if isinstance(value, dict) else value))
-    return value
+def _hashable(raw: Any) -> Cell:
+    if isinstance(raw, list):
+        return tuple(map(_hashable, raw))
+    if isinstance(raw, dict):  # Nested tuples are refused as labels and as numbers.
+        return (tuple(raw),)
+    return sys.intern(raw) if isinstance(raw, str) else raw
 
 
 class _Cells:
-    """Some columns of a table, in memory. A cell is text, a number, None or a tuple of those.
+    """Some columns of a table, in memory.
 
     Attributes:
         numbers: the number of each row, for `Table.place`.
@@ -151,7 +164,7 @@ class _Cells:
     def __init__(self, table: Table, columns: list[str]) -> None:
         self.table, self.current = table, 0
         self.numbers: list[int] = []
-        self.values: dict[str, list[Any]] = {column: [] for column in columns}
+        self.values: dict[str, list[Cell]] = {column: [] for column in columns}
         for number, record in table.rows(columns):
             self.numbers.append(number)
             for column, values in self.values.items():
@@ -162,10 +175,13 @@ class _Cells:
     def texts(self, columns: Iterable[str]) -> set[str]:
         return {_text(value) for column in columns for value in set(self.values[column])}
 
+    def distinct_rows(self, columns: list[str]) -> set[tuple[Cell, ...]]:
+        return set(zip(*map(self.values.__getitem__, columns), strict=True))
+
     def are_flags(self, columns: Iterable[str]) -> bool:
         return all(text.lower() in _FLAGS for text in self.texts(columns))
 
-    def converted(self, column: str, convert: Callable[[Any], T]) -> list[T]:
+    def converted(self, column: str, convert: Callable[[Cell], T]) -> list[T]:
         """Convert each distinct cell once. A ValueError becomes a UserError with its place."""
         results = {}
         for number, value in zip(self.numbers, self.values[column], strict=True):
@@ -216,7 +232,7 @@ def _class_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[s
         return columns
     # Columns such as `label` and `class_name` may say the same in other words.
     distinct = {len(set(cells.values[column])) for column in columns}
-    together = len(set(zip(*(cells.values[column] for column in columns), strict=True)))
+    together = len(cells.distinct_rows(columns))
     return columns[:1] if len(columns) == 1 or (usual and distinct == {together}) else []
 
 
@@ -274,10 +290,10 @@ class _Reader:
         self._spellings: dict[str, tuple[str, int]] = {}
         self._order: dict[str, tuple[bool, Any]] = {}
 
-    def _is_missing(self, value: Any) -> bool:
+    def _is_missing(self, value: Cell) -> bool:
         return _text(value) in ("", *_MISSING) and _text(value) not in self._known
 
-    def _label(self, value: Any) -> str:
+    def _label(self, value: Cell) -> str:
         """Turn a cell, or an item of a list, into the name of a class."""
         label = composed(_text(value))
         is_number = isinstance(value, int)
@@ -291,7 +307,7 @@ class _Reader:
         if re.search(r"[\x00-\x1f]", label):
             raise ValueError(f"the label {label!r} has a control character. Remove it.")
         if self.classes and (is_number or self._is_declared or label not in self.classes):
-            number = int(value) if is_number else to_number(label)
+            number = value if isinstance(value, int) else to_number(label)
             if number not in range(len(self.classes)):
                 raise ValueError(f"{label!r} is none of the {len(self.classes)} classes.")
             label = self.classes[int(number)]
@@ -320,7 +336,7 @@ class _Reader:
             uncertain = 0
 
         def flags_of(column: str) -> list[bool]:
-            def flag(value: Any) -> bool:
+            def flag(value: Cell) -> bool:
                 text = _text(value).lower()
                 if text in _YES or text in _NO:
                     return text in _YES
@@ -337,7 +353,7 @@ class _Reader:
         return zip(*map(flags_of, self.columns), strict=True)
 
     def read_classes(self) -> Targets:
-        def label_of(value: Any) -> str:
+        def label_of(value: Cell) -> str:
             if self._is_missing(value) or (self._is_declared and value == -1):
                 raise ValueError(
                     f"the label is missing ({value!r}). Fill it in or delete the row. If that is a "
@@ -385,7 +401,7 @@ class _Reader:
         first = self.cells.values[column][0]
         width = len(first) if isinstance(first, tuple) else 1
 
-        def numbers_of(value: Any) -> list[float]:
+        def numbers_of(value: Cell) -> list[float]:
             items = value if isinstance(value, tuple) else [value]
             texts = [str(int(item) if isinstance(item, bool) else item) for item in items]
             numbers = [to_number(text.replace("−", "-").replace(",", ".")) for text in texts]
@@ -433,15 +449,15 @@ class _Reader:
             return False
         if _is_series(self.columns):
             # No list of labels has the label 0 twice, so an odd cell does not make this one.
-            rows = zip(*(self.cells.values[column] for column in self.columns), strict=True)
-            has_zeros = any(list(map(_text, row)).count("0") > 1 for row in set(rows))
+            rows = self.cells.distinct_rows(self.columns)
+            has_zeros = any(list(map(_text, row)).count("0") > 1 for row in rows)
             return has_zeros or self.cells.are_flags(self.columns)
         return any(text.lower() in _YES or text == "0" for text in self.cells.texts(self.columns))
 
-    def _labels(self, items: Sequence[Any]) -> list[str]:
+    def _labels(self, items: Sequence[Cell]) -> list[str]:
         return [self._label(item) for item in items if not self._is_missing(item)]
 
-    def _splitter(self, separator: str, keeps_spaces: bool) -> Callable[[Any], Sequence[Any]]:
+    def _splitter(self, separator: str, keeps_spaces: bool) -> Callable[[Cell], Sequence[Cell]]:
         """Make the function that splits a cell. A separator in any cell holds for all of them."""
         texts = [t for t in self.cells.texts(self.columns) - self._known if not _LIST.fullmatch(t)]
         marks = [mark for mark in _SEPARATORS if any(mark in text for text in texts)]
@@ -452,7 +468,7 @@ class _Reader:
                 f"Say which one separates them with {self._arguments}.separator."
             )
 
-        def split(value: Any) -> Sequence[Any]:
+        def split(value: Cell) -> Sequence[Cell]:
             if isinstance(value, tuple):
                 return value
             if not isinstance(value, str) or value in self._known:
@@ -465,7 +481,7 @@ class _Reader:
 
         return split
 
-    def _spread_flags(self, split: Callable[[Any], Sequence[Any]]) -> list[str]:
+    def _spread_flags(self, split: Callable[[Cell], Sequence[Cell]]) -> list[str]:
         """If every cell is a vector such as `[0, 1, 0]`, make its entries the columns to read.
 
         Returns:

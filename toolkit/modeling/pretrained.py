@@ -289,7 +289,8 @@ def _torchvision_weights(name: str) -> tuple[str, Any]:
         hint = did_you_mean(architecture, known)
         raise UserError(f"torchvision has no classifier named {architecture!r}. {hint}".rstrip())
     choices = models.get_model_weights(architecture).__members__
-    if (tag := tag.upper() or "DEFAULT") not in choices:
+    tag = tag.upper() or "DEFAULT"
+    if tag not in choices:
         raise UserError(
             f"torchvision's {architecture} has no weights named {tag!r}. "
             f"Choose from: {', '.join(choices)}."

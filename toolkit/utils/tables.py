@@ -73,6 +73,13 @@ class Table:
         """The names of the columns. Where there is no header, finding them reads every record."""
         return list(dict.fromkeys(column for _, record in self.rows() for column in record))
 
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        by_key: dict[str, list[str]] = {}
+        for column in self.columns:
+            by_key.setdefault(column_key(column), []).append(column)
+        return by_key
+
     def class_names(self, column: str) -> list[str]:
         """Return the names that the table declares for the numbers in `column`, if it has any."""
         return []
@@ -94,9 +101,9 @@ class Table:
             UserError: If two columns have that name.
         """
         for name in filter(None, names):
-            found = [column for column in self.columns if column_key(column) == column_key(name)]
-            if found.count(name) == 1 and not name.isalnum():  # `C++` is not `C#`.
-                return name
+            alike = self._by_key.get(column_key(name), [])
+            # Punctuation does count where it tells columns apart, as in `C++` and `C#`.
+            found = [column for column in alike if column.lower() == name.lower()] or alike
             if len(found) > 1:
                 raise UserError(f"{self.name}: two columns are named {name}. Rename one.")
             if found:

@@ -17,7 +17,7 @@ from toolkit.utils import UserError, seeding
 from . import ops
 from .datasets.base import ImageFiles, is_plain, read_item, split_item
 from .datasets.screening import SKIP_HINT
-from .decoding import ImageFile, UnreadableImageError, to_mask
+from .decoding import ImageFile, ImageLike, UnreadableImageError, to_mask
 from .spec import ImageSpec
 from .transforms.base import BatchMix
 from .transforms.erasing import DualCutout
@@ -106,7 +106,7 @@ class BatchMaker:
         self.pipelines[0].check_targets(is_mask)
 
     def load(
-        self, items: Iterable[tuple[Any, Any]], draws: Tensor
+        self, items: Iterable[tuple[ImageLike, Any]], draws: Tensor
     ) -> tuple[list[list[Tensor]], Tensor]:
         """Run the per-image stage. Returns each view's images (1, C, H, W), and the targets."""
         parts, targets = self._with_draws(draws), []
@@ -124,7 +124,8 @@ class BatchMaker:
                 images.append(loaded)
             targets.append(target if masks is None else masks[0])
         for images in views:
-            if len(sizes := set(map(ops.size_of, images))) > 1:
+            sizes = set(map(ops.size_of, images))
+            if len(sizes) > 1:
                 raise UserError(
                     f"INPUT.AUGMENTATIONS gave images of different sizes, such as "
                     f"{sorted(sizes)[:2]}. End the per-image transforms with one that sets the "
@@ -211,7 +212,7 @@ class ImageReader:
                 return None
         return ops.stack(images)
 
-    def _items(self, job: Job) -> Iterator[tuple[Any, Any]]:
+    def _items(self, job: Job) -> Iterator[tuple[ImageLike, Any]]:
         # This is a generator so that an item's transforms run before the next item's seed is set.
         may_draw = any(pipeline.needs_single_images for pipeline in self.maker.pipelines)
         for position, index in enumerate(job.indices, job.position):
@@ -220,7 +221,7 @@ class ImageReader:
             yield read_item(self.dataset, index)
 
 
-def _check_same_size(source: Any, image: ImageFile | Tensor, mask: Tensor) -> None:
+def _check_same_size(source: ImageLike, image: ImageFile | Tensor, mask: Tensor) -> None:
     size = image.size if isinstance(image, ImageFile) else ops.size_of(image)
     if size != ops.size_of(mask):
         name = source.path if isinstance(source, ImageFile) else "An image"

@@ -232,6 +232,10 @@ class ImageFile:
             raise UnreadableImageError(self.path, _reason(error)) from error
 
 
+#: An image in any of the forms that a dataset may give it in.
+ImageLike = ImageFile | Image.Image | np.ndarray | Tensor
+
+
 def _orientation(image: Image.Image) -> int:
     tag = image.getexif().get(ExifTags.Base.Orientation)
     return int(tag) if tag in stored.EXIF_TURNS else 1
@@ -241,7 +245,7 @@ def _orientation(image: Image.Image) -> int:
 def _warn_of_loss() -> None:
     logger.warning(
         "Images are read as a viewer shows them, which loses most of the levels or bands that "
-        "these files have. A new run keeps them if its dataset is a folder or a CSV file, or gives "
+        "these files have. They are kept if its dataset is a folder or a CSV file, or gives "
         "toolkit.data.ImageFile(path) in place of read_image(path).",
         extra=CAVEAT,
     )
@@ -249,7 +253,8 @@ def _warn_of_loss() -> None:
 
 def _read_bytes(path: str) -> bytearray:
     try:
-        if (size := os.path.getsize(path)) > MAX_FILE_BYTES:
+        size = os.path.getsize(path)
+        if size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
         data = bytearray(size)
         with open(path, "rb") as file:
@@ -369,7 +374,7 @@ def _through_profile(image: Image.Image) -> Image.Image:
     return converted or image.convert("RGB")
 
 
-def to_tensor(image: Any) -> Tensor:
+def to_tensor(image: ImageLike) -> Tensor:
     """Convert an image to a C×H×W tensor: uint8, or float32 if the image holds floats.
 
     The image may be an `ImageFile`, a PIL image, an H×W or H×W×C array, or an H×W or C×H×W tensor.
@@ -389,7 +394,7 @@ def to_tensor(image: Any) -> Tensor:
     raise _not_an_image(image)
 
 
-def to_stored(image: Any) -> Stored:
+def to_stored(image: ImageLike) -> Stored:
     """The stored numbers of an image in any form that `to_tensor` takes, and of any real type."""
     if isinstance(image, ImageFile):
         return image.to_stored()

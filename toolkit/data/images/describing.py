@@ -18,9 +18,9 @@ from toolkit.utils import UserError, seeding
 
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
-from .decoding import ImageFile, has_colour, to_stored
+from .decoding import ImageFile, ImageLike, has_colour, to_stored
 from .ops import Size
-from .ranges import MEASURED_CLIP, measure_ranges
+from .ranges import MEASURED_CLIP, Range, measure_ranges
 from .spec import MIXED, ImageSpec, configured_fields
 from .stored import Stored
 
@@ -83,7 +83,13 @@ def describe_images(
     own = _merged(declared, getattr(dataset, "preprocessing", {}))
     fields = _merged(own, preferred or {}, configured)
     is_complete = {"image_size", *_PER_CHANNEL} <= set(fields)
-    if is_complete and _needs_no_look(dataset, configured):
+    # Measuring reads from a copy of a stream, which may be costly or impossible. Setting the
+    # channels, mean and std lets the user avoid that.
+    if (
+        is_complete
+        and isinstance(dataset, IterableDataset)
+        and set(_PER_CHANNEL) <= set(configured)
+    ):
         return _finished(fields | {"sample_type": MIXED}, configured)
     with seeding.isolated_rng(0):
         count = 1 if is_complete and is_plain(dataset, ResidentImages) else _MEASURED_IMAGES
@@ -111,15 +117,6 @@ def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return {key: layer[key] for layer in layers for key in _FIELDS if layer.get(key) is not None}
 
 
-def _needs_no_look(dataset: Any, configured: Mapping[str, Any]) -> bool:
-    """Whether the dataset is a stream whose channels, mean and std are all set in the config.
-
-    Measuring reads from a copy of the stream, and copying may be costly or impossible. Setting
-    these keys lets the user avoid that.
-    """
-    return isinstance(dataset, IterableDataset) and set(_PER_CHANNEL) <= set(configured)
-
-
 def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpec:
     for name in {"mean", "std"} - set(configured):
         # Colour statistics are averaged when the images are turned grey.
@@ -135,20 +132,21 @@ def _some_items(dataset: Any, count: int) -> Iterator[tuple[Any, Any]]:
     return (read_item(dataset, int(index)) for index in indices)
 
 
-def _glance(image: Any) -> _Glance:
-    is_file = isinstance(image, ImageFile)
-    is_jpeg = is_file and image.is_jpeg
-    viewed = image.to_tensor(shrink=min(image.size) / _THUMBNAIL) if is_jpeg else image
-    whole = to_stored(viewed)
+def _glance(image: ImageLike) -> _Glance:
+    path = image.path if isinstance(image, ImageFile) else ""
+    if isinstance(image, ImageFile):
+        whole, size = image.to_stored(shrink=min(image.size) / _THUMBNAIL), image.size
+    else:
+        whole = to_stored(image)
+        size = whole.values.shape[:2]
     height, width, bands = whole.values.shape
     side = _THUMBNAIL // math.ceil(math.sqrt(bands / _MAX_SAMPLED_BANDS))
-    sample = whole.values[:: -(-height // side), :: -(-width // side)].copy()
+    sample = whole.values[:: math.ceil(height / side), :: math.ceil(width / side)].copy()
     extremes = np.full((2, bands), np.nan)
     if whole.values.dtype != np.uint8:
-        valid = np.ma.masked_array(whole.values, ~whole.is_valid()).reshape(-1, bands)
-        extremes = np.ma.filled(np.ma.stack([valid.min(0), valid.max(0)]).astype(float), np.nan)
-    size = image.size if is_jpeg else (height, width)
-    path, is_picture = image.path if is_file else "", is_file or isinstance(image, Image.Image)
+        valid = np.where(whole.is_valid(), whole.values, np.nan)
+        extremes[:] = np.fmin.reduce(valid, (0, 1)), np.fmax.reduce(valid, (0, 1))
+    is_picture = isinstance(image, ImageFile | Image.Image)
     return _Glance(size, whole._replace(values=sample), extremes, path, is_picture)
 
 
@@ -228,7 +226,7 @@ def _needs_a_range(glances: Sequence[_Glance]) -> bool:
     )
 
 
-def _measure_range(glances: Sequence[_Glance], spec: ImageSpec) -> Any:
+def _measure_range(glances: Sequence[_Glance], spec: ImageSpec) -> tuple[Range, ...]:
     chosen = [spec.chosen_bands(glance.sample, glance.path) for glance in glances]
     # Grey images among colour ones count for each of the three bands.
     count = max(map(len, chosen))

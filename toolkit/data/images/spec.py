@@ -17,7 +17,7 @@ from toolkit.config import CfgNode
 from toolkit.utils import UserError
 
 from . import ops
-from .decoding import DIM_16_BITS, ImageFile, as_viewed, to_stored, to_tensor
+from .decoding import DIM_16_BITS, ImageFile, ImageLike, as_viewed, to_stored, to_tensor
 from .ops import Size
 from .ranges import FAR_VALUE_CURE, MAX_SPREADS, Range, parse_ranges, to_unit_scale
 from .stored import Stored
@@ -133,7 +133,7 @@ class ImageSpec:
         """
         return cls(**{key: info[key] for key in _FIELDS if key in info})
 
-    def preprocess(self, image: Any) -> Tensor:
+    def preprocess(self, image: ImageLike | str | os.PathLike[str]) -> Tensor:
         """Convert one image to the form that the model takes.
 
         Args:
@@ -147,7 +147,7 @@ class ImageSpec:
         """
         if isinstance(image, str | os.PathLike):
             image = ImageFile(image)
-        return self.normalize(self.fit_one(image))[0]
+        return self.normalize(self.fit_decoded(self.decode_unless_jpeg(image)))[0]
 
     @functools.cached_property
     def is_for_photos(self) -> bool:
@@ -155,7 +155,7 @@ class ImageSpec:
         has_own_bands = self.bands or (self.sample_type and self.in_channels not in (1, 3))
         return not (self.value_range or has_own_bands)
 
-    def decode(self, image: Any) -> Tensor:
+    def decode(self, image: ImageLike) -> Tensor:
         """Read an image at its own size, applying `bands` and `value_range`.
 
         Args:
@@ -177,7 +177,7 @@ class ImageSpec:
             to_stored(image), image.path if isinstance(image, ImageFile) else ""
         )
 
-    def decode_unless_jpeg(self, image: Any) -> ImageFile | Tensor:
+    def decode_unless_jpeg(self, image: ImageLike) -> ImageFile | Tensor:
         """Like `decode`, but leave a JPEG photo undecoded until the size that is needed is known.
 
         Args:
@@ -242,7 +242,8 @@ class ImageSpec:
             values = values[..., bands]
         if len(self.value_range) > values.shape[2] == 1:
             values = values.repeat(len(self.value_range), axis=2)
-        if ranges := self._ranges_for(image, path):
+        ranges = self._ranges_for(image, path)
+        if ranges:
             values = to_unit_scale(image._replace(values=values), ranges, self.clip)
             if max(-values.min(), values.max()) > MAX_SPREADS:
                 raise UserError(
@@ -276,17 +277,6 @@ class ImageSpec:
             "values are black and white."
         )
 
-    def fit_one(self, image: Any) -> Tensor:
-        """Apply `decode` and `fit` to one image.
-
-        Args:
-            image: any image that `decode` takes.
-
-        Returns:
-            A batch of one image (1, C, H, W), not yet normalised.
-        """
-        return self.fit_decoded(self.decode_unless_jpeg(image))
-
     def fit_decoded(self, image: ImageFile | Tensor) -> Tensor:
         """Apply `fit` to one image, decoding a JPEG at a reduced size where that is enough.
 
@@ -298,7 +288,7 @@ class ImageSpec:
         """
         if not isinstance(image, ImageFile):
             return self.fit(image[None])
-        height, _ = ops.cover_size(image.size, self.image_size, self.crop_fraction)
+        height, _ = self.covering(image.size)
         # Decoding at twice the height needed gives the result of a full decode, up to rounding.
         return self.fit(image.to_tensor(shrink=image.size[0] / height / 2)[None])
 
@@ -319,7 +309,7 @@ class ImageSpec:
             UserError: if the images' channels cannot be converted to `in_channels`.
         """
         images = ops.trim_strip(images, self.image_size)
-        images = ops.resize(images, self._cover(images), self.interpolation)
+        images = ops.resize(images, self.covering(ops.size_of(images)), self.interpolation)
         return ops.to_channels(ops.center_crop(images, self.image_size), self.in_channels)
 
     def fit_masks(self, masks: Tensor) -> Tensor:
@@ -332,7 +322,9 @@ class ImageSpec:
             Masks (N, H, W) of `image_size`.
         """
         masks = ops.trim_strip(masks, self.image_size)
-        return ops.center_crop(ops.resize_masks(masks, self._cover(masks)), self.image_size)
+        return ops.center_crop(
+            ops.resize_masks(masks, self.covering(ops.size_of(masks))), self.image_size
+        )
 
     def covering(self, size: Size) -> Size:
         """Compute the size to which `fit` scales an image before it cuts out the centre.
@@ -356,9 +348,6 @@ class ImageSpec:
             Images of `in_channels` and `size`, with the same dtype.
         """
         return ops.to_channels(ops.resize(images, size, self.interpolation), self.in_channels)
-
-    def _cover(self, images: Tensor) -> Size:
-        return self.covering(ops.size_of(images))
 
     def normalize(self, images: Tensor) -> Tensor:
         """Subtract `mean` and divide by `std`.

@@ -36,7 +36,8 @@ class Locator:
         bare = stem.lower().replace("labels", "").strip("_- ")
         names = stem, bare, f"{bare}_images", f"images/{bare}", "images"
         self._folder = os.fspath(images or beside)
-        self._others = [] if images else [*(beside / name for name in names), *filter(None, [also])]
+        usual = [beside / name for name in names] + [also or beside]
+        self._others = [] if images else usual
         self._extensions = functools.lru_cache(maxsize=1024)(_extensions_in)
 
     def __call__(self, where: str, written: str, allow_missing: bool) -> str:
@@ -61,22 +62,24 @@ class Locator:
 
     def _look_elsewhere(self, where: str, written: str) -> list[str]:
         folders = dict.fromkeys(map(os.path.abspath, self._others))
-        hits = {folder: found for folder in folders if (found := self._matches(folder, written))}
+        hits = [folder for folder in folders if self._matches(folder, written)]
         if len(hits) > 1:
             raise UserError(
                 f"{where}: {written!r} is in {' and in '.join(hits)}. "
                 f"Set {self._key}.ARGS.images to the folder that is meant."
             )
-        for self._folder in hits:
+        if hits:
+            self._folder = hits[0]
             logger.info("%s: the images are taken from %s.", self._key, self._folder)
-        return next(iter(hits.values()), [])
+        return self._matches(self._folder, written)
 
     def _matches(self, folder: str, written: str) -> list[str]:
         for path in _spellings(folder, written):
             if os.path.isfile(path):
                 return [path]
             tried = (path + extension for extension in self._extensions(os.path.dirname(path)))
-            if found := list(filter(os.path.isfile, tried)):
+            found = list(filter(os.path.isfile, tried))
+            if found:
                 pictures = [each for each in found if not each.endswith(ARRAY_EXTENSION)]
                 return pictures or found
         return []

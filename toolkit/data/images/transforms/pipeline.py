@@ -69,9 +69,10 @@ class Pipeline:
         floats = next((i for i, step in enumerate(kinds) if _needs_floats(step)), len(kinds))
         mixed = next((i for i, step in enumerate(kinds) if isinstance(step, BatchMix)), len(kinds))
         self._check_list(loaded, floats)
+        self._kinds = kinds
         self._load, self._raw = steps[:loaded], steps[loaded:floats]
         self._normalized, self._mix = steps[floats:mixed], steps[mixed:]
-        self._resizes = any(isinstance(s, RandomResizedCrop) or _resizes(s) for s in kinds)
+        self._resizes = any(map(_resizes, kinds))
         self.augment_only_normalizes = not (self._raw or self._normalized)
         self.needs_single_images = any(isinstance(step, PerImage) for step in kinds)
         self.dual_cutout = next((step for step in kinds if isinstance(step, DualCutout)), None)
@@ -93,8 +94,7 @@ class Pipeline:
 
     def check_targets(self, masks: bool) -> None:
         """Raise UserError for a transform that cannot keep the targets in step with the images."""
-        steps = [step for step, _ in self._load + self._raw + self._normalized + self._mix]
-        for transform, step in zip(self.transforms, steps, strict=True):
+        for transform, step in zip(self.transforms, self._kinds, strict=True):
             where = f"INPUT.AUGMENTATIONS: {name_of(transform)}"
             if masks and not _keeps_masks(step):
                 raise UserError(
@@ -226,7 +226,7 @@ def _loads(step: Any) -> bool:
 
 
 def _resizes(step: Any) -> bool:
-    return isinstance(step, PerImage) and step.resizes
+    return isinstance(step, RandomResizedCrop) or (isinstance(step, PerImage) and step.resizes)
 
 
 def _needs_floats(step: Any) -> bool:
