@@ -2,7 +2,9 @@
 
 import csv
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -16,6 +18,7 @@ from toolkit.engine import load_task
 from toolkit.engine.inference.export import export_task
 from toolkit.engine.inference.predictor import DefaultPredictor
 from toolkit.modeling import MODEL_REGISTRY
+from toolkit.tasks import ClassificationTask
 from toolkit.utils import UserError
 from toolkit.utils.errors import RunError
 
@@ -118,7 +121,8 @@ def test_predict_writes_csv_and_names_unreadable_files(
     [
         ("predict {checkpoint} nowhere.jpg", "no file or folder nowhere.jpg"),
         ("predict {checkpoint} {empty}", "no images in"),
-        ("predict {checkpoint} {photo} -o {photo}", "must be a .csv file"),
+        ("predict {checkpoint} {photo} -o {photo}", "would replace"),
+        ("predict {checkpoint} {photo} -o {empty}/a.png", "must be a .csv file"),
         ("predict {photo} {photo}", "0.png"),
         ("export {checkpoint}", "Give --format"),
         ("export {checkpoint} -o {checkpoint}", "must end in"),
@@ -191,3 +195,70 @@ def test_a_library_model_is_rebuilt_without_its_download(tmp_path, monkeypatch):
 def test_a_task_that_does_not_classify_is_refused(checkpoint):
     with pytest.raises(UserError, match="supervised, does not give a class"):
         DefaultPredictor(checkpoint, overrides=["TASK.NAME", "supervised"])
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("predict {run} {photo} -o", "notes.csv"),
+        ("predict {run} {photo} --embeddings -o", "notes.npz"),
+        ("export {run} -o", "notes.safetensors"),
+        ("compare {run} --plot", "notes.png"),
+        ("preview --config-file quickstart -o", "notes.png"),
+    ],
+)
+def test_a_command_replaces_only_its_own_results(words, name, home, photos, tmp_path, capsys):
+    target = tmp_path / name
+    argv = [*words.format(run=home / "run", photo=photos[0]).split(), str(target)]
+    assert main(argv) == main(argv) == 0
+    target.write_text("mine")
+    assert main(argv) == 2 and "--overwrite" in capsys.readouterr().err
+    assert target.read_text() == "mine"
+    assert main([*argv, "--overwrite"]) == 0 and target.read_bytes() != b"mine"
+    assert main(argv) == 0
+
+
+def test_embeddings_are_the_input_of_the_head(checkpoint, home, photos, tmp_path):
+    argv = ["predict", checkpoint, str(home / "val"), "--embeddings", "--batch-size", "4", "-o"]
+    assert main([*argv, str(tmp_path / "a.npz")]) == main([*argv, str(tmp_path / "a.csv")]) == 0
+    task, arrays = load_task(checkpoint), np.load(tmp_path / "a.npz")
+    task.model.head = torch.nn.Identity()
+    expected = task.model(torch.stack(list(map(task.preprocess, photos)))).detach()
+    assert list(arrays["paths"]) == list(map(str, photos))
+    torch.testing.assert_close(torch.from_numpy(arrays["features"]), expected)
+    _, *rows = csv.reader((tmp_path / "a.csv").read_text(encoding="utf-8").splitlines())
+    assert np.float32([row[1:] for row in rows]) == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+def with_inference(checkpoint, inference):
+    task = load_task(checkpoint)
+    task.__class__ = type("Retrieval", (ClassificationTask,), {"inference": inference})
+    return task
+
+
+def test_embeddings_are_exported_without_a_softmax(checkpoint, tmp_path):
+    task = with_inference(checkpoint, lambda self, batch: self.model(batch[0]).repeat(1, 2))
+    export_task(task, tmp_path / "a.pt2")
+    images = torch.randn(3, 3, 12, 16)
+    found = torch.export.load(tmp_path / "a.pt2").module()(images)
+    torch.testing.assert_close(found, task.model(images).repeat(1, 2))
+    as_wide_as_logits = with_inference(checkpoint, lambda self, batch: self.model(batch[0]).tanh())
+    with pytest.raises(UserError, match="Define predict"):
+        export_task(as_wide_as_logits, tmp_path / "b.pt2")
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx", ".safetensors"])
+def test_an_export_says_nothing_of_this_machine(suffix, checkpoint, home, tmp_path):
+    task, path = load_task(checkpoint), tmp_path / f"model{suffix}"
+    task.info |= {"base": {"at": [str(home / "base"), "https://me:secret@example.org/a/b?key=1"]}}
+    task.info["classes"][0] = "/m/01g317"
+    export_task(task, path)
+    text = path.read_bytes().decode(errors="replace")
+    private = [
+        str(home),
+        str(Path(torch.__file__).parent),
+        str(Path(__file__).parents[2]),
+        "secret",
+    ]
+    assert [each for each in private if each in text] == []
+    assert re.search(r'base.?", .?"b.?"', text) and "/m/01g317" in text

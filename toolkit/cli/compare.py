@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils.overwriting import protecting_files
 
 from .study.curves import AXES, MAX_LINES, draw_curves
 from .study.formats import FORMATS, one_line
@@ -47,6 +48,7 @@ def _parser() -> ArgumentParser:
     add("--plot", type=Path, metavar="FILE", help="draw the learning curves to a PNG, PDF or SVG")
     add("--curves", **listed, help="the metrics to draw (default: loss and validation)")
     add("--x-axis", choices=AXES, help="default: epoch if all runs count epochs, else step")
+    parser.add_overwrite()
     return parser
 
 
@@ -61,7 +63,8 @@ def main(argv: list[str]) -> int:
     _report([f"{run.folder} failed: {run.error}" for run in runs if run.state == "failed"])
     _report(_repeated_seeds(table))
     if args.plot:
-        draw_curves(table, args.plot.expanduser(), args.curves, args.x_axis)
+        with protecting_files(args.overwrite):
+            draw_curves(table, args.plot.expanduser(), args.curves, args.x_axis)
         if len(table.groups) > MAX_LINES:
             _report([f"The plot has the first {MAX_LINES} rows. Choose them with --sort."])
     return 0

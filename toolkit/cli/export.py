@@ -9,9 +9,9 @@ SUFFIXES = {"safetensors": ".safetensors", "pt2": ".pt2", "onnx": ".onnx"}
 
 _EXAMPLES = """\
 examples:
-  %(prog)s output/quickstart/model_final.pth --format onnx
+  %(prog)s output/quickstart --format onnx
   %(prog)s output/quickstart/model_final.pth --output model.safetensors
-  %(prog)s output/language/banking77/model_final.pth --format transformers --output intents
+  %(prog)s output/language/banking77 --format transformers --output intents
 """
 
 
@@ -24,10 +24,11 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT")
+    add("checkpoint", metavar="CHECKPOINT", help="a run's folder, or a checkpoint")
     add("--format", type=_format, metavar="NAME", help="default: by the suffix of --output")
     add("-o", "--output", metavar="PATH", help="default: beside the checkpoint")
     add("--plugin", action="append", default=[], help="a file or module that the model needs")
+    parser.add_overwrite()
     return parser
 
 
@@ -37,13 +38,21 @@ def _format(name: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    target = _target(args.checkpoint, args.format, args.output)
+
+    from toolkit.runs import weights_path
+
+    checkpoint = weights_path(args.checkpoint)
+    target = _target(checkpoint, args.format, args.output)
 
     from toolkit.engine import load_task
     from toolkit.engine.inference.export import export_task
+    from toolkit.utils.file_io import check_writable
+    from toolkit.utils.overwriting import protecting_files
 
-    task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
-    gap = export_task(task, target, args.format or "")
+    task = load_task(checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
+    with protecting_files(args.overwrite, [checkpoint]):
+        check_writable(target)
+        gap = export_task(task, target, args.format or "")
     files = target.rglob("*") if target.is_dir() else [target]
     size = sum(file.stat().st_size for file in files if file.is_file()) / 1e6
     checked = "" if gap is None else f" Largest difference from the live model: {gap:.2g}."
@@ -54,8 +63,6 @@ def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
     if output is not None:
         target = Path(output).expanduser()
         if kind and kind not in SUFFIXES:  # A plugin's format may be a folder, or have any suffix.
-            if target.resolve() == Path(checkpoint).expanduser().resolve():
-                raise UserError("--output is the checkpoint itself. Choose another path.")
             return target
         allowed = [SUFFIXES[kind]] if kind else list(SUFFIXES.values())
         if target.suffix.lower() not in allowed:
@@ -64,5 +71,5 @@ def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
     if kind is None:
         raise UserError(f"Give --format ({', '.join(SUFFIXES)}), or --output with such a suffix.")
     source = Path(checkpoint).expanduser()
-    folder = source.parent if source.exists() else Path()  # the checkpoint may be a URL
+    folder = source.parent if source.exists() else Path()  # The checkpoint may be a URL.
     return folder / f"{source.stem}.{kind}"

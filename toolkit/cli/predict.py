@@ -7,8 +7,9 @@ from toolkit.utils.arguments import positive_int
 
 _EXAMPLES = """\
 examples:
-  %(prog)s output/quickstart/model_final.pth shoe.jpg
-  %(prog)s output/quickstart/model_final.pth photos/ --top 1 --output predictions.csv
+  %(prog)s output/quickstart shoe.jpg
+  %(prog)s output/quickstart photos/ --top 1 --output predictions.csv
+  %(prog)s output/quickstart photos/ --embeddings --output features.npz
   %(prog)s output/segmenter/model_final.pth scans/ --output masks/ --draw
 """
 
@@ -21,14 +22,16 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a checkpoint that a run wrote")
+    add("checkpoint", metavar="CHECKPOINT", help="a run's folder, or a checkpoint")
     add("inputs", nargs="+", metavar="INPUT", help="files, folders to search, or texts")
     add("-o", "--output", metavar="PATH", help="a file, or a folder for masks; - is the terminal")
     add("--top", type=positive_int, metavar="K", help="classes per input (default: 3)")
     add("--draw", "--overlays", action="store_true", help="also draw masks or boxes on the images")
+    add("--embeddings", action="store_true", help="write each image's features, as CSV or .npz")
     add("--plugin", action="append", default=[], help="a file or module that the model needs")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     add("--batch-size", type=positive_int, default=32, metavar="N", help="default: 32")
+    parser.add_overwrite()
     return parser
 
 
@@ -38,11 +41,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     import torch
 
-    from toolkit.engine import load_task
+    from toolkit.engine import load_task, write_embeddings
+    from toolkit.utils.file_io import check_writable
+    from toolkit.utils.overwriting import protecting_files
 
     task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", args.device])
-    with torch.no_grad():
-        task.write_predictions(request)
+    with torch.no_grad(), protecting_files(args.overwrite, args.inputs):
+        if args.output not in (None, "-"):
+            check_writable(args.output)
+        if args.embeddings:
+            write_embeddings(task, request)
+        else:
+            task.write_predictions(request)
     if request.failed:
         total = request.done + request.failed
         raise UserError(f"{request.failed} of {total} inputs could not be read; see above.")

@@ -35,6 +35,7 @@ class _Parser(ArgumentParser):
         add("--seed", type=int, default=0, help="the seed of the random draws (default: 0)")
         add("--num-gpus", "--num-procs", type=number(int, 1), default=1, help="how many processes")
         add("--plugin", action="append", default=[], help="a file or module that the model needs")
+        self.add_overwrite()
         self.add_overrides()
 
     def unknown_flags(self, argv: Sequence[str]) -> list[str]:
@@ -69,6 +70,8 @@ def main(argv: Sequence[str]) -> None:
 
 def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
     from toolkit.engine import load_task
+    from toolkit.utils.file_io import check_writable
+    from toolkit.utils.overwriting import protecting_files
 
     task = load_task(known.checkpoint, known.plugin, known.opts)
     write = getattr(task, "write_samples", None)
@@ -86,4 +89,6 @@ def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
         parser.error(f"{flag} does not apply to this model")
     request = parser.parse_args(argv, SampleRequest())
     request.output, request.output_is_default = output, request.output is None
-    write(request)
+    with protecting_files(request.overwrite):
+        check_writable(output)
+        write(request)

@@ -8,9 +8,11 @@ from .build import build_task_and_data, build_timeline, place_task, settle_confi
 from .eval_only import evaluate_weights
 from .fit import fit
 from .hooks import HOOK_REGISTRY
+from .inference.embeddings import write_embeddings
 from .inference.export import EXPORT_REGISTRY
 from .inference.loading import load_task
 from .inference.predictor import DefaultPredictor
+from .inference.teacher import load_teacher
 from .loop import HookBase, TrainingLoop
 from .runtime import Runtime
 from .step.optimization import Optimization
@@ -38,7 +40,9 @@ __all__ = [
     "fit",
     "launch",
     "load_task",
+    "load_teacher",
     "place_task",
     "save_task",
     "settle_config",
+    "write_embeddings",
 ]

@@ -98,6 +98,10 @@ class Job:
         if not self._status.is_ours():
             raise FolderLost(self.folder)
 
+    def _check_write(self, path: Path) -> None:
+        if path.is_relative_to(self.folder):
+            self.check()
+
     def check_now_and_then(self) -> None:
         if time.monotonic() - self._checked > _CHECK_PERIOD_S:
             self._checked = time.monotonic()
@@ -105,7 +109,7 @@ class Job:
 
     def begin(self, steps_saved: int, max_iter: int) -> None:
         """Mark the run as running."""
-        self._held.enter_context(guarding_writes(self.folder, self.check))
+        self._held.enter_context(guarding_writes(self._check_write))
         self.check()
         self._steps_saved, self._max_iter = steps_saved, max_iter
         self._write("running")

@@ -68,6 +68,11 @@ class ArgumentParser(argparse.ArgumentParser):
             "opts", nargs="*", metavar="KEY VALUE", help=f"{description}; KEY=VALUE works too"
         )
 
+    def add_overwrite(self) -> None:
+        """Accept `--overwrite`, for a command that writes files."""
+        text = "replace files even if they are not earlier results of the toolkit"
+        self.add_argument("--overwrite", action="store_true", help=text)
+
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         """Parse a command line in which flags and positional arguments are mixed.
 
@@ -191,7 +196,7 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
         metavar="CHECKPOINT",
         help="continue another run's checkpoint in OUTPUT_DIR",
     )
-    add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or else the last checkpoint")
+    add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or else the run's weights")
     add(
         "--debug", action="store_true", help="run a few steps in one process and a temporary folder"
     )

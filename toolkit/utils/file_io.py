@@ -25,6 +25,7 @@ __all__ = [
     "PathManager",
     "atomic_write",
     "cache_dir",
+    "check_writable",
     "local_path",
     "new_folder",
     "open_text",
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 TEMPORARY_SUFFIX = ".partial"
 _TIMEOUT_S = 60
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
-_guards: dict[Path, Callable[[], None]] = {}
+_guards: list[Callable[[Path], None]] = []
 
 
 def cache_dir() -> Path:
@@ -202,19 +203,26 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
 
 
 @contextlib.contextmanager
-def guarding_writes(folder: Path, check: Callable[[], None]) -> Iterator[None]:
-    """Make `atomic_write` call `check`, which may raise, before it changes a file in `folder`."""
-    _guards[folder.absolute()] = check
+def guarding_writes(check: Callable[[Path], None]) -> Iterator[None]:
+    """Inside the block, make `check_writable` call `check`, which may raise."""
+    _guards.append(check)
     try:
         yield
     finally:
-        _guards.pop(folder.absolute(), None)
+        _guards.remove(check)
 
 
-def _check_guards(path: Path) -> None:
-    for folder, check in list(_guards.items()):
-        if path.absolute().is_relative_to(folder):
-            check()
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise now if `atomic_write` would refuse a path, so that no work is done in vain.
+
+    Args:
+        path: The file that is to be written.
+
+    Raises:
+        UserError: If the running command may not replace the file that is there.
+    """
+    for check in list(_guards):
+        check(Path(path).expanduser().absolute())
 
 
 @contextlib.contextmanager
@@ -234,14 +242,14 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """
     path = Path(path)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
-    _check_guards(path)
+    check_writable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _check_guards(path)
+        check_writable(path)
         os.replace(temporary, path)
     except OSError as error:
         reason = error.strerror or error

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 from torch import Tensor
 
 from toolkit.data import ImageFile, named_images
@@ -17,7 +17,6 @@ from .scaling import Scaling, Whole
 
 OVERLAYS = "overlays"
 
-_SIGNATURE = "Software", "toolkit predict"
 _ROWS_AT_ONCE = 256
 _CLASSES_LISTED = 12
 
@@ -96,23 +95,11 @@ def _refuse_collisions(jobs: Sequence[_Job]) -> None:
                     f"{sources[key]} and {job.source} would both be written to {path}. Rename one, "
                     "give the folder above both, or predict them into separate folders."
                 )
-            if os.path.realpath(path) in inputs or (path.exists() and not _is_ours(path)):
-                raise UserError(
-                    f"The result for {job.source} would replace {path}, which is an input or is no "
-                    "earlier prediction. Give --output another folder."
-                )
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info.get(_SIGNATURE[0]) == _SIGNATURE[1]
-    except (OSError, Image.DecompressionBombError):
-        return False
+            if os.path.realpath(path) in inputs:
+                raise UserError(f"A result would replace the input {path}. Give another --output.")
+            file_io.check_writable(path)
 
 
 def _save(path: Path, pixels: np.ndarray) -> None:
-    signed = PngImagePlugin.PngInfo()
-    signed.add_text(*_SIGNATURE)
     with file_io.atomic_write(path) as file:
-        Image.fromarray(pixels).save(file, "PNG", pnginfo=signed)
+        Image.fromarray(pixels).save(file, "PNG")

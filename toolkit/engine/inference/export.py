@@ -1,13 +1,16 @@
 """Writing a task's model in a portable format, checked against the live model."""
 
 import contextlib
+import functools
 import io
 import json
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +34,9 @@ TOLERANCE = 1e-3
 
 _TRACED_BATCH = 2  # torch.export would treat a batch size of 1 as a constant.
 _CHECKED_BATCHES = (1, 5)
+_LOCATION = re.compile(r"(\w+:/|hf/|~)?(/[^/\n]+){2,}/?")
+# The name of a class is kept even if it looks like a path, as Open Images' /m/01g317 does.
+_LABELS = ("classes", "targets")
 
 
 def export_task(task: Task, path: Path, format: str = "") -> float | None:
@@ -108,11 +114,55 @@ def _write_graph(task: Task, path: Path, convert: Callable[..., Any]) -> float:
 
 
 def _info_json(task: Task) -> str:
-    return json.dumps(task.info, default=_as_list)
+    info = {key: _portable(value, key) for key, value in task.info.items()}
+    return json.dumps(info, default=str)
 
 
-def _as_list(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _portable(value: Any, key: str) -> Any:
+    """Return a value of `info` as plain data, with each path and URL cut down to its last part."""
+    if isinstance(value, Mapping):
+        return {name: _portable(inner, name) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item, key) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str | Path) and key not in _LABELS and _LOCATION.fullmatch(str(value)):
+        return Path(urlsplit(str(value)).path).name
+    return value
+
+
+def _predictor(task: Any) -> Callable[..., Any]:
+    """Return the function to export: `task.predict`, `task.inference` or the bare model.
+
+    A `predict` turns the outputs of its own class's `inference` into probabilities or numbers. If a
+    subclass has given `inference` other outputs, such as embeddings, it does not apply to them.
+    """
+    owner = next((kind for kind in type(task).__mro__ if "predict" in vars(kind)), None)
+    if owner is None:
+        return task.model
+    if not hasattr(task, "preprocess") or type(task).inference is getattr(owner, "inference", None):
+        return task.predict
+    batch = _noise_like(task.example_inputs(), _TRACED_BATCH)[0], None
+    outputs = task.inference(batch)
+    if getattr(outputs, "shape", None) != (_TRACED_BATCH, task.info.get("num_classes")):
+        return lambda images: task.inference((images, None))
+    if not torch.allclose(outputs, owner.inference(task, batch)):
+        raise UserError(
+            f"{type(task).__name__} changes the outputs of inference(), but inherits predict(), "
+            "which would take them for logits. Define predict(images) to return what is exported."
+        )
+    return task.predict
+
+
+def _noise_like(example: Sequence[Tensor], size: int) -> tuple[Tensor, ...]:
+    """Return a batch like a task's example: noise for floats, and copies for other types."""
+    generator = torch.Generator().manual_seed(size)
+    return tuple(
+        torch.randn(size, *part.shape[1:], dtype=part.dtype, generator=generator)
+        if part.is_floating_point()
+        else part[:1].repeat_interleave(size, dim=0)
+        for part in example
+    )
 
 
 class _Graph(nn.Module):
@@ -121,32 +171,28 @@ class _Graph(nn.Module):
     def __init__(self, task: Any) -> None:
         super().__init__()
         self.task, self.example = task, task.example_inputs()
-        self.predicts = hasattr(task, "predict")
         if not self.example or not all(isinstance(part, Tensor) for part in self.example):
             raise UserError(
                 f"The task {task.cfg.TASK.NAME} has no example_inputs() of tensors to trace its "
                 "model with. Give it that method, or use --format safetensors."
             )
         self.eval()
+        self.predict = functools.partial(_predictor(task))  # The model must not be a child twice.
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self.task.predict(*inputs) if self.predicts else self.task.model(*inputs)
-
-    def inputs(self, size: int) -> tuple[Tensor, ...]:
-        """Return a batch like the task's example: noise for floats, and copies for other types."""
-        generator = torch.Generator().manual_seed(size)
-        return tuple(
-            torch.randn(size, *part.shape[1:], dtype=part.dtype, generator=generator)
-            if part.is_floating_point()
-            else part[:1].repeat_interleave(size, dim=0)
-            for part in self.example
-        )
+        return self.predict(*inputs)
 
     def trace(self) -> torch.export.ExportedProgram:
-        inputs = self.inputs(_TRACED_BATCH)
+        inputs = _noise_like(self.example, _TRACED_BATCH)
         shapes = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
         with _exporting("torch.export"):
-            return torch.export.export(self, inputs, dynamic_shapes=(shapes,))
+            program = torch.export.export(self, inputs, dynamic_shapes=(shapes,))
+        # Each operation remembers the source files that called it, with their paths and lines.
+        for module in program.graph_module.modules():
+            if isinstance(module, torch.fx.GraphModule):
+                for node in module.graph.nodes:
+                    node.meta.pop("stack_trace", None)
+        return program
 
 
 def _safetensors(model: nn.Module, info: str) -> bytes:
@@ -203,7 +249,7 @@ def _onnx(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:
 
 def _compare(graph: _Graph, reloaded: Callable[..., Any], size: int) -> float:
     """Return the largest difference on a batch of `size`. Raise RunError if it exceeds rounding."""
-    inputs, gap = graph.inputs(size), 0.0
+    inputs, gap = _noise_like(graph.example, size), 0.0
     for live, found in zip(_leaves(graph(*inputs)), _leaves(reloaded(*inputs)), strict=True):
         live, found = live.double(), found.double()
         if live.shape != found.shape or not _agree(live, found):

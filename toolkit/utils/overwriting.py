@@ -1,0 +1,73 @@
+"""Keeping a command from replacing a file that no command wrote."""
+
+import collections
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from .digests import digest
+from .errors import RunError, UserError
+from .file_io import cache_dir, guarding_writes, write_text
+
+
+@contextlib.contextmanager
+def protecting_files(overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[None]:
+    """Inside the block, let `atomic_write` replace only an earlier result that is still unchanged.
+
+    The size and the modification time of each result are recorded in the cache, in one file for
+    each folder. Without that record, a file counts as the user's.
+
+    Args:
+        overwrite: whether the user has allowed any file to be replaced.
+        inputs: the command's inputs. They are protected even if they are earlier results.
+    """
+    protected = set(map(os.path.realpath, inputs))
+    records: dict[Path, dict[str, str]] = {}
+    before: dict[Path, dict[str, str]] = collections.defaultdict(dict)
+
+    def check(path: Path) -> None:
+        folder, name = path.parent.resolve(), path.name
+        if name in before[folder]:
+            return
+        if folder not in records:
+            records[folder] = _read_record(folder)
+        stamp = _stamp(path)
+        is_result = stamp == records[folder].get(name) and os.path.realpath(path) not in protected
+        if stamp and not (is_result or overwrite):
+            raise UserError(
+                f"This would replace {path}, which is an input, has been edited, or was not "
+                "written by the toolkit. Choose another path, or add --overwrite."
+            )
+        before[folder][name] = stamp
+
+    try:
+        with guarding_writes(check):
+            yield
+    finally:
+        for folder, stamps in before.items():
+            now = {name: _stamp(folder / name) for name in stamps}
+            written = {name: stamp for name, stamp in now.items() if stamp != stamps[name]}
+            if written:
+                with contextlib.suppress(RunError):  # The cache may be read-only.
+                    write_text(_record_path(folder), json.dumps(_read_record(folder) | written))
+
+
+def _stamp(path: Path) -> str:
+    """Return what identifies the present contents of a file, or "" if there is no file."""
+    if not path.is_file():
+        return ""
+    found = path.stat()
+    return f"{found.st_size} {found.st_mtime_ns}"
+
+
+def _record_path(folder: Path) -> Path:
+    return cache_dir() / "results" / f"{digest(str(folder))}.json"
+
+
+def _read_record(folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(_record_path(folder).read_bytes()))
+    except (OSError, ValueError):
+        return {}
