@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolkit.config import CfgNode
 from toolkit.runs import RunFolder
+from toolkit.utils import credentials
 from toolkit.utils.file_io import write_text
 
 LAUNCH = "launch"
@@ -28,6 +29,7 @@ def frozen_config_path(folder: Path, cfg: CfgNode) -> Path:
 def freeze_config(folder: Path, cfg: CfgNode) -> Path:
     path = frozen_config_path(folder, cfg)
     RunFolder(folder).create()
+    credentials.pass_on(cfg)
     write_text(path, cfg.dump())
     return path
 

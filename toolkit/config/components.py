@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import Registry, UserError, did_you_mean
+from toolkit.utils import Registry, UserError, credentials, did_you_mean
 from toolkit.utils.errors import Mistakes
+from toolkit.utils.file_io import is_url
 from toolkit.utils.registry import UnknownNameError, signature_of
 
 from . import keys
@@ -45,7 +46,13 @@ class Bound:
     called_with: int = 0
 
     def build(self, offered: Mapping[str, Any]) -> Any:
-        arguments, known = _build_nested(self.arguments, offered), parameters(self.factory)
+        # A saved config lacks its tokens and passwords, so the component's defaults must serve.
+        given = {
+            name: value
+            for name, value in self.arguments.items()
+            if not credentials.has_mark(value) or is_url(value)
+        }
+        arguments, known = _build_nested(given, offered), parameters(self.factory)
         unfilled = [
             name
             for name, parameter in list(known.items())[: self.called_with]

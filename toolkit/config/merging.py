@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.checkpoint.migrations import upgrade_config
-from toolkit.utils import UserError
+from toolkit.utils import UserError, credentials
 from toolkit.utils.errors import Mistakes, errors_in
 from toolkit.utils.file_io import read_text
 
@@ -118,6 +118,7 @@ def read_layers(path: Path) -> list[Layer]:
         tree = yaml_text.parse(text, str(path)) or {}
         if not isinstance(tree, dict):
             raise UserError(f"{path} is not a config: it should hold `KEY: value` lines.")
+        tree = credentials.restore_all(tree)
         upgrade_config(tree)
         with errors_in(path):
             bases = [find_config(base, path.parent) for base in _pop_names(tree, "_BASE_")]

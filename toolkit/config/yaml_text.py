@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from toolkit.utils import UserError
+from toolkit.utils import UserError, credentials
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 32
@@ -180,9 +180,9 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def dump(tree: Any, flow: bool = False) -> str:
-    """Return YAML text for plain Python values, which `parse` and `infer` read back unchanged."""
+    """Return YAML text for plain values. `parse` and `infer` read all but secrets back."""
     text: str = yaml.dump(
-        tree,
+        credentials.hide_all(tree),
         Dumper=_Dumper,
         sort_keys=False,
         allow_unicode=True,

@@ -29,7 +29,7 @@ from toolkit.config.plugins import (
 from toolkit.launch import unused_allocation
 from toolkit.modeling import count_macs
 from toolkit.tasks import Task
-from toolkit.utils import comm, seeding
+from toolkit.utils import comm, credentials, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.errors import CAVEAT
 from toolkit.utils.file_io import write_text
@@ -87,6 +87,8 @@ class RunLog(logging.Handler):
             logger.warning("%s", text)
 
     def emit(self, record: logging.LogRecord) -> None:
+        # The record is changed in place, so that the handlers after this one get no secret either.
+        record.msg, record.args = credentials.hide(record.getMessage()), None
         if getattr(record, "caveat", False):
             if record.getMessage() in self.caveats:
                 return

@@ -15,11 +15,11 @@ from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.files import open_checkpoint
 from toolkit.config import CfgNode
 from toolkit.config.keys import shorten
-from toolkit.config.section import default_of, flatten, walk
+from toolkit.config.section import default_of, flatten, to_plain, walk
 from toolkit.runs import RunFolder, weights_path
 from toolkit.runs.folder import BEST, FINAL
 from toolkit.runs.metrics import METRICS
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, credentials
 from toolkit.utils.file_io import atomic_write, is_url
 
 from .weights import Checkpoint
@@ -101,14 +101,14 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
     Raises:
         UserError: if one of those keys may not change when a run is resumed.
     """
-    free, old = [], flatten(saved)
+    free, old = [], flatten(credentials.hide_all(saved))
     for path, section, name, key in walk(cfg):
         if key.may_change and path != "MODEL.WEIGHTS":
             free.append(f"{path}.")
         # A key that was added after the save counts as having had its default.
         if not _has(saved, path):
             old |= flatten({path: default_of(section, name)})
-    new = flatten(cfg)
+    new = flatten(credentials.hide_all(to_plain(cfg)))
     # These two values match whatever the run chose.
     for path, undecided in ("SEED", -1), ("SOLVER.AMP.ENABLED", "auto"):
         if new[path] == undecided:
@@ -122,7 +122,8 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         is_free = f"{path}.".startswith(tuple(free)) or _FREE.fullmatch(path)
         # A run that has begun no longer needs the weights that it began with.
         is_dropped = path == "MODEL.WEIGHTS" and not after
-        if not (is_free or is_dropped or _has_moved(path, before, after)):
+        is_new_token = credentials.has_mark(before) and not is_url(before)
+        if not (is_free or is_dropped or is_new_token or _has_moved(path, before, after)):
             refused.append(path)
     _refuse("These keys cannot change when a run is resumed", changes, refused, "or")
     return changes

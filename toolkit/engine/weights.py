@@ -24,7 +24,7 @@ from toolkit.config.section import to_plain
 from toolkit.modeling import MomentumCopy
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, credentials
 from toolkit.utils.digests import digest, raw_bytes
 
 from .parallel.replay import computed
@@ -125,7 +125,7 @@ def task_state(
     state = {
         "format_version": FORMAT_VERSION,
         "iteration": task.step,
-        "config": to_plain(task.cfg),
+        "config": credentials.hide_all(to_plain(task.cfg)),
         "info": task.info,
         "model": model,
         "task": others,

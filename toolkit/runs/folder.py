@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import changed_from_defaults, to_plain
-from toolkit.utils import UserError, signals
+from toolkit.utils import UserError, credentials, signals
 from toolkit.utils.errors import Preempted
 from toolkit.utils.file_io import is_url, read_text, write_text
 
@@ -190,7 +190,12 @@ class RunFolder:
         now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         history = self.path / HISTORY
         earlier = history.read_text() if history.exists() else ""
-        write_text(history, earlier + to_json({"time": now, **facts, "results": results}) + "\n")
+        write_text(
+            history,
+            earlier
+            + to_json({"time": now, **credentials.hide_all(facts), "results": results})
+            + "\n",
+        )
         write_text(self.path / RESULTS, to_json(results, indent=2) + "\n")
 
     def reported(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from toolkit.utils import credentials
 from toolkit.utils.file_io import write_text
 
 from .lock import LOCK, Identity, identity, is_locked
@@ -47,7 +48,7 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 
 def write_status(folder: Path, status: dict[str, Any]) -> None:
-    write_text(folder / STATUS, json.dumps(status, indent=2) + "\n")
+    write_text(folder / STATUS, json.dumps(credentials.hide_all(status), indent=2) + "\n")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import output
+from . import credentials, output
 
 EXIT_FAILED = 1
 EXIT_USER_ERROR = 2
@@ -131,17 +131,17 @@ def require(module: str, extra: str) -> ModuleType:
 def describe_failure(error: BaseException) -> tuple[int, str]:
     """Return the exit status for `error`, and the text to print for it."""
     if isinstance(error, UserError):
-        return EXIT_USER_ERROR, f"error: {error}"
+        return EXIT_USER_ERROR, credentials.hide(f"error: {error}")
     if isinstance(error, RunError):
-        return EXIT_FAILED, f"error: {error}"
+        return EXIT_FAILED, credentials.hide(f"error: {error}")
     if isinstance(error, Preempted | KeyboardInterrupt):
         return EXIT_PREEMPTED, str(error) or "Stopped."
-    return EXIT_FAILED, "".join(traceback.format_exception(error)).rstrip()
+    return EXIT_FAILED, credentials.hide("".join(traceback.format_exception(error)).rstrip())
 
 
 def summarize(error: BaseException) -> str:
     """Return the type and message of `error` in at most 1,000 characters, with no traceback."""
-    return f"{type(error).__name__}: {error}"[:1000]
+    return credentials.hide(f"{type(error).__name__}: {error}")[:1000]
 
 
 def exit_status(command: Callable[..., Any], *args: Any) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from toolkit.config.section import changed_from_defaults, flatten
 from toolkit.engine.loop import TrainingLoop
-from toolkit.utils import pictures
+from toolkit.utils import credentials, pictures
 
 from .base import Writer
 
@@ -38,7 +38,7 @@ class TensorBoardWriter(Writer):
         from torch.utils.tensorboard.summary import hparams
 
         cfg = self._trainer.cfg
-        everything = flatten(cfg)
+        everything = credentials.hide_all(flatten(cfg))
         shown = {key: everything[key] for key in _ALWAYS_SHOWN} | flatten(
             changed_from_defaults(cfg)
         )

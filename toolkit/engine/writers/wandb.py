@@ -10,7 +10,7 @@ import torch
 
 from toolkit.config.section import to_plain
 from toolkit.engine.loop import TrainingLoop
-from toolkit.utils import pictures, require
+from toolkit.utils import credentials, pictures, require
 from toolkit.utils.file_io import write_text
 
 from .base import Writer
@@ -40,7 +40,7 @@ class WandbWriter(Writer):
             group=trainer.cfg.WANDB.GROUP or None,
             settings=self._wandb.Settings(console="off"),
         )
-        self._run.config.update(to_plain(trainer.cfg), allow_val_change=True)
+        self._run.config.update(credentials.hide_all(to_plain(trainer.cfg)), allow_val_change=True)
 
     def write_row(self, row: Mapping[str, float]) -> None:
         self._run.log(dict(row), step=int(row["iteration"]) + 1)  # W&B has no step -1
