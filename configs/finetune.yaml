@@ -1,5 +1,5 @@
 # A pretrained ResNet-18, fine-tuned on your own images. It needs the `pretrained` extra.
-#   toolkit train --config-file finetune DATASETS.TRAIN photos/train DATASETS.TEST photos/val
+#   toolkit train --config-file finetune DATASETS.TRAIN photos/train DATASETS.VAL photos/val
 # Add MODEL.ARGS.frozen true to train only the head. The image size, mean and std are those of the
 # pretrained model.
 MODEL: {NAME: timm/resnet18.a1_in1k}

@@ -1,6 +1,6 @@
 # A small convnet on the bundled sample of Fashion-MNIST, with no download. To train on your own
 # images, add:
-#   DATASETS.TRAIN photos/train DATASETS.TEST photos/val
+#   DATASETS.TRAIN photos/train DATASETS.VAL photos/val DATASETS.TEST photos/test
 # Result: 89.65% test accuracy
 MODEL:
   NAME: convnet
