@@ -113,7 +113,7 @@ def test_the_best_weights_are_now_those_of_the_lowest_perplexity(stored):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith("split")])
 def test_no_held_out_sample_crosses_over(stored, case):
-    trainer = resumed(stored, case, "SOLVER.MAX_ITER", 40)
+    trainer = resumed(stored, case, "SOLVER.MAX_ITER", 40, "DATASETS.TEST", "[]")
     files = sorted((stored / "images").glob("*.png"))
     images = np.stack([np.ravel(Image.open(path)) for path in files])
     seen = {True: set(), False: set()}

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import ConcatDataset, TensorDataset
 
 from toolkit.config import build_component, get_cfg
-from toolkit.data import SAMPLER_REGISTRY, BatchPlan, MapLoader, split_validation
+from toolkit.data import SAMPLER_REGISTRY, BatchPlan, MapLoader, split
 from toolkit.utils import UserError
 
 BATCH = 8
@@ -66,7 +66,7 @@ def test_it_groups_what_another_sampler_draws():
 def test_it_sees_through_joined_and_split_datasets():
     cfg = get_cfg()
     cfg.DATASETS.VAL_FRACTION = 0.25
-    kept, _ = split_validation(cfg, ConcatDataset([data(), data(400)]))
+    kept, _ = split(cfg, ConcatDataset([data(), data(400)]))
     lengths = torch.tensor([[kept[i][0] for i in row] for row in batches(kept, 100).tolist()])
     assert padding(lengths) < 0.06
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from toolkit.config import get_cfg, load_config
-from toolkit.data import build_dataset
+from toolkit.data import build_dataset, select
 from toolkit.engine import DefaultTrainer
 from toolkit.utils import UserError
 
@@ -136,7 +136,7 @@ def test_masks_captions_groups_and_deep_images(save):
     assert np.array_equal(dataset[2][0].to_stored().values[..., 0], deep[2])
     assert np.array_equal(dataset[2][1], masks[2])
     assert dataset.caption(2) == dataset.groups[2] == "c"
-    part = dataset.select(np.array([5, 2]))
+    part = select(dataset, np.array([5, 2]))
     assert part.caption(1) == part.groups[1] == "c" and np.array_equal(part[1][1], masks[2])
     assert not hasattr(build(path), "caption")
 

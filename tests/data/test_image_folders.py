@@ -12,12 +12,13 @@ from toolkit.data import (
     ImageLoader,
     ImageSpec,
     ResidentImages,
+    align,
     build_dataset,
     describe_images,
-    join_and_split,
-    match_classes,
+    split,
 )
 from toolkit.data.images.datasets import build
+from toolkit.tasks import ImageTask
 from toolkit.utils import UserError
 
 
@@ -90,8 +91,9 @@ def test_val_finds_a_folder_called_valid(cfg, tmp_path):
 def test_a_flat_folder_is_unlabelled(cfg, tmp_path):
     dataset = build_dataset(cfg, make(tmp_path, "a.png", "b.png"))
     assert (len(dataset), dataset.classes, dataset[1][1]) == (2, [], -1)
+    task = ImageTask(cfg, {"classes": ["a", "b"], **describe_images(cfg, dataset).to_info()})
     with pytest.raises(UserError, match="no labels"):
-        match_classes(dataset, ["a", "b"], "flat")
+        task.checked(dataset, "flat")
 
 
 @pytest.mark.parametrize(
@@ -118,23 +120,24 @@ def test_labels_are_matched_by_name(cfg, tmp_path):
     other = torch.utils.data.TensorDataset(images, torch.tensor([0, 1]))
     other.classes = ["cat", "eel"]
     for dataset in files, resident, other:
-        matched = match_classes(dataset, ["ant", "cat", "dog", "eel"], "val")
-        assert [matched[i][1] for i in range(2)] == matched.labels.tolist() == [1, 3]
+        matched = align(dataset, ["ant", "cat", "dog", "eel"], "val")
+        assert [matched[i][1] for i in range(2)] == [1, 3]
+        assert dataset is other or matched.labels.tolist() == [1, 3]
     with pytest.raises(UserError, match=r"val has classes.*'cat'.*Did you mean Cats"):
-        match_classes(files, ["Cats", "eel"], "val")
+        align(files, ["Cats", "eel"], "val")
 
 
 def test_a_stream_with_other_class_numbers_is_refused():
     stream = torch.utils.data.ChainDataset([])
     stream.classes = ["dog", "cat"]
-    assert match_classes(stream, ["dog", "cat"], "val") is stream
+    assert align(stream, ["dog", "cat"], "val") is stream
     with pytest.raises(UserError, match="in their order"):
-        match_classes(stream, ["cat", "dog"], "val")
+        align(stream, ["cat", "dog"], "val")
 
 
 def test_several_training_sets_share_classes_by_name(cfg, tmp_path):
     make(tmp_path, "x/cat/1.png", "x/dog/2.png", "y/ant/3.png", "y/dog/4.png")
-    joined, _ = join_and_split(cfg, [build_dataset(cfg, tmp_path / part) for part in "xy"])
+    joined = ImageTask.join_datasets([build_dataset(cfg, tmp_path / part) for part in "xy"])
     assert joined.classes == ["cat", "dog", "ant"]
     assert [label for _, label in contents(joined, tmp_path)] == ["cat", "dog", "ant", "dog"]
 
@@ -143,13 +146,13 @@ def test_the_validation_split_is_stratified_disjoint_and_seeded(cfg):
     labels = torch.tensor([0] * 100 + [1] * 10 + [2])
     dataset = ResidentImages(torch.arange(111).byte().view(-1, 1, 1, 1), labels, "abc")
     cfg.DATASETS.VAL_FRACTION = 0.2
-    train, val = join_and_split(cfg, [dataset])
+    train, val = split(cfg, dataset)
     assert np.bincount(val.labels).tolist() == [20, 2]
     assert sorted(torch.cat([train.images, val.images]).flatten().tolist()) == list(range(111))
     cfg.SEED = 5
-    assert torch.equal(join_and_split(cfg, [dataset])[1].images, val.images)
+    assert torch.equal(split(cfg, dataset)[1].images, val.images)
     cfg.DATASETS.SPLIT_SEED = 5
-    assert not torch.equal(join_and_split(cfg, [dataset])[1].images, val.images)
+    assert not torch.equal(split(cfg, dataset)[1].images, val.images)
 
 
 def test_an_unreadable_file_is_named_or_skipped_and_counted(cfg, tmp_path, caplog, monkeypatch):

@@ -1,14 +1,13 @@
-"""CSV files of classes, numbers and label sets, and the splits that are drawn from them."""
+"""CSV files of classes, numbers and label sets."""
 
 import os
 
-import numpy as np
 import pytest
+import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset
 
 from toolkit.config import get_cfg
-from toolkit.data import build_dataset, split_validation
+from toolkit.data import ResidentImages, build_dataset, index_of
 from toolkit.tasks.label_checks import check_class_names
 from toolkit.utils import UserError
 
@@ -150,73 +149,17 @@ def test_a_doubtful_file_is_refused(read, text, kind, args, message):
     ("classes", "advice"),
     [
         (["rust", "scab", "rust scab"], "multilabel"),
-        (["a b", "b c", "a c"], "multilabel"),
+        (["red car", "blue bus", "red bus", "blue car"], None),
+        ([str(year) for year in range(1990, 2024)], None),
         (["a|b", "a"], "multilabel"),
         (["0.5", "1.5", "2.5"], "regression"),
-        ([str(200_000 + 13 * n) for n in range(30)], "regression"),
+        ([str(200_000 + 13 * n) for n in range(600)], "regression"),
         (["golden retriever", "labrador retriever", "pug"], None),
         ([str(n) for n in range(10)], None),
         (["dog", "hot dog", "cat"], None),
     ],
 )
 def test_classes_that_look_like_something_else_are_warned_of(classes, advice, caplog):
-    check_class_names(get_cfg(), classes, range(1000))
+    images = ResidentImages(torch.zeros(1000, 1, 1, 1), torch.arange(1000) % len(classes), classes)
+    check_class_names(index_of(images))
     assert f"TASK {advice}" in caplog.text if advice else not caplog.text
-
-
-class Patients:
-    def __init__(self, labels, groups=None):
-        self.labels, self.groups = labels, groups
-
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, index):
-        return index
-
-
-def split(dataset, **keys):
-    cfg = get_cfg()
-    cfg.DATASETS.update(keys)
-    return [[part[i] for i in range(len(part))] for part in split_validation(cfg, dataset)]
-
-
-@pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("seed", range(3))
-def test_folds_partition_the_data_by_class_and_keep_groups_whole(seed, grouped):
-    rng = np.random.default_rng(seed)
-    groups = rng.integers(0, 60, 300)
-    labels = (groups % 5 == 0).astype(int)
-    dataset = Patients(labels, [f"p{group}" for group in groups] if grouped else None)
-    folds = [split(dataset, FOLDS=4, FOLD=fold, SPLIT_SEED=seed) for fold in range(4)]
-    assert sorted(index for _, held in folds for index in held) == list(range(300))
-    for kept, held in folds:
-        assert sorted(kept + held) == list(range(300))
-        assert not grouped or set(groups[kept]).isdisjoint(groups[held])
-        gaps = np.abs(np.bincount(labels[held]) - np.bincount(labels) / 4)
-        assert gaps.max() < (4 if grouped else 1)
-    assert split(dataset, FOLDS=4, SPLIT_SEED=seed + 1) != folds[0]
-
-
-def test_a_fraction_keeps_groups_whole_across_datasets():
-    groups = np.arange(100) // 5
-    cfg = get_cfg()
-    cfg.DATASETS.VAL_FRACTION = 0.2
-    kept, held = split_validation(cfg, ConcatDataset([Patients(groups % 2, groups)] * 2))
-    sides = [{int(g) for part in side.datasets for g in part.groups} for side in (kept, held)]
-    assert len(held) == 40 and sides[0].isdisjoint(sides[1])
-
-
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ({"FOLDS": 3, "FOLD": 3}, "FOLD from 0"),
-        ({"FOLD": 1}, "Set FOLDS to 2"),
-        ({"FOLDS": 1}, "Set FOLDS to 2"),
-        ({"FOLDS": 2, "VAL_FRACTION": 0.1}, "not both"),
-        ({"FOLDS": 3}, "only 2 group"),
-    ],
-)
-def test_an_impossible_split_is_refused(keys, message):
-    with pytest.raises(UserError, match=message):
-        split(Patients([0, 1] * 4, [0, 1] * 4), **keys)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from toolkit.config import load_config
-from toolkit.data import fingerprint as fingerprints
+from toolkit.data import index
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, fit
 from toolkit.utils import UserError
 
@@ -80,42 +80,59 @@ def test_a_change_that_would_draw_the_split_anew_is_refused(config, data, change
         finish(config(data, *split))
 
 
-def test_eval_only_scores_no_other_split_than_the_runs(config, data, caplog):
+def test_eval_only_scores_no_other_split_as_if_it_were_the_runs(config, data):
     opts = "DATASETS.FOLDS", 4, "DATASETS.TEST", "[]"
     stop(cfg := config(data, *opts))
-    assert DefaultTrainer.test(cfg)["held_out"]["num_samples"] == 5
+    own = DefaultTrainer.test(cfg)["held_out"]
+    assert own["num_samples"] == 5 and "num_trained_on" not in own
     weights = "MODEL.WEIGHTS", f"{cfg.OUTPUT_DIR}/model_0000001.pth"
-    assert "held out" not in caplog.text
-    DefaultTrainer.test(config(data, *opts, *weights, "DATASETS.FOLD", 1))
-    assert "may include training samples" in caplog.text
+    other = DefaultTrainer.test(config(data, *opts, *weights, "DATASETS.FOLD", 1))
+    assert other["held_out"]["num_trained_on"] == 5
+    with pytest.raises(UserError, match="is split by other settings"):
+        DefaultTrainer.test(config(data, *opts, "DATASETS.FOLD", 1))
     CHANGES["added"](data)
-    with pytest.raises(UserError, match="not the data that was held out"):
+    with pytest.raises(UserError, match="has 21 samples in place of 20"):
         DefaultTrainer.test(cfg)
 
 
-def test_a_file_that_moves_to_the_test_set_is_refused(config, data):
+@pytest.mark.parametrize("change", [*CHANGES.values(), lambda at: noise(at / "train/a/2.bmp", 99)])
+def test_changed_training_data_is_refused(config, data, change):
     stop(config(data))
-    (data / "train/a/0.bmp").rename(data / "test/a/0.bmp")
-    with pytest.raises(UserError, match="moved between training and evaluation"):
+    change(data)
+    with pytest.raises(UserError, match=r"changed since this run began: DATASETS\.TRAIN has"):
         finish(config(data))
 
 
-@pytest.mark.parametrize(
-    ("change", "small", "message"),
-    [
-        (CHANGES["renamed"], True, "TRAIN has other samples"),
-        (lambda data: noise(data / "train/a/2.bmp", 99), True, "TRAIN has files with other"),
-        (lambda data: noise(data / "test/a/new.bmp", 99), True, "test has 5 samples in place of 4"),
-        (lambda data: os.utime(data / "train/a/2.bmp", (0, 0)), False, "files that were edited"),
-    ],
-)
-def test_any_other_change_is_told_beside_the_results(
-    config, data, change, small, message, monkeypatch
-):
-    monkeypatch.setattr(fingerprints, "SMALL_FILE_COUNT", 5000 if small else 1)
+def test_another_training_folder_replaces_no_weights_but_may_be_a_branch(config, data, tmp_path):
+    finish(cfg := config(data))
+    final = tmp_path / "run/model_final.pth"
+    before = final.read_bytes()
+    for number in range(20):  # The names and the sizes are those of the first folder.
+        noise(tmp_path / "other" / "ab"[number % 2] / f"{number}.bmp", 100 + number)
+    longer = "DATASETS.TRAIN", tmp_path / "other", "SOLVER.MAX_ITER", 6
+    with pytest.raises(UserError, match="has files with other contents"):
+        finish(config(data, *longer))
+    assert final.read_bytes() == before
+    cfg = config(data, *longer, "OUTPUT_DIR", tmp_path / "branch", "DATASETS.TEST", data / "train")
+    results = DefaultTrainer(cfg, resume_from=str(final)).train()
+    assert results["train"]["num_trained_on"] == 20  # The parent run trained on them.
+
+
+def test_changed_validation_data_is_refused_and_changed_test_data_is_scored(config, data):
+    opts = "DATASETS.VAL", data / "test", "DATASETS.TEST", "[]"
+    finish(config(data))
+    stop(config(data, *opts, "OUTPUT_DIR", data / "validated"))
+    noise(data / "test/a/new.bmp", 99)
+    assert DefaultTrainer(config(data), resume=True).train()["test"]["num_samples"] == 5
+    with pytest.raises(UserError, match="test has 5 samples in place of 4"):
+        finish(config(data, *opts, "OUTPUT_DIR", data / "validated"))
+
+
+def test_new_times_in_a_large_dataset_are_told_beside_the_results(config, data, monkeypatch):
+    monkeypatch.setattr(index, "SMALL_FILE_COUNT", 1)
     stop(config(data))
-    change(data)
-    assert message in finish(config(data)).partition("Results of")[2]
+    os.utime(data / "train/a/2.bmp", (0, 0))
+    assert "files that were edited" in finish(config(data)).partition("Results of")[2]
 
 
 def test_data_may_be_copied_to_another_place(config, data):
@@ -137,9 +154,15 @@ def test_reordered_tensors_are_refused_under_a_split(tmp_path):
 
 
 @pytest.mark.parametrize("duplicate", [os.symlink, shutil.copy])
-def test_a_file_on_both_sides_is_warned_of(config, data, duplicate):
+def test_a_file_on_both_sides_is_counted_in_the_results(config, data, duplicate):
+    clean = DefaultTrainer(config(data, "OUTPUT_DIR", data / "clean")).train()
+    assert list(clean) == ["test"] and not any("trained" in name for name in clean["test"])
     duplicate(data / "train/a/0.bmp", data / "test/a/leak.bmp")
-    assert "1 of its 5 files, such as" in finish(config(data)).partition("Results of")[2]
+    results = DefaultTrainer(config(data)).train()
+    assert (results["test"]["num_samples"], results["test"]["num_trained_on"]) == (5, 1)
+    assert results["test/unseen"] == pytest.approx(clean["test"])
+    shutil.rmtree(data / "train/b")
+    assert DefaultTrainer.test(config(data)) == results
 
 
 def test_a_group_on_both_sides_is_warned_of(config, data):

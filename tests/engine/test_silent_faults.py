@@ -99,16 +99,9 @@ def test_an_unread_key_is_warned_of_in_an_evaluation(train, toy_cfg, caplog):
     assert warnings(caplog, "Nothing has read TEST.FLIP")
 
 
-def test_val_fraction_holds_samples_out_of_any_task(train, toy_cfg, tmp_path, monkeypatch):
-    opts = ["DATASETS.VAL_FRACTION", 0.3, "DATASETS.TEST", "[]", "SOLVER.IMS_PER_BATCH", 5]
-    monkeypatch.setenv("TOY_READS", str(tmp_path / "reads"))
-    folder = train("run", *opts, "SOLVER.MAX_EPOCHS", 1, "TEST.IMS_PER_BATCH", 50)
-    count = read_json(folder / "results.json")["held_out"]["num_samples"]
-    reads = (tmp_path / "reads").read_text().split()
-    held, trained = set(reads[:count]), set(reads[count:-count])  # the trial evaluation comes first
-    assert count in (14, 15, 16) and held == set(reads[-count:])
-    assert len(trained) >= 30 and trained.isdisjoint(held)
-    assert DefaultTrainer.test(toy_cfg("run", *opts))["held_out"]["num_samples"] == count
+def test_val_fraction_does_not_score_augmented_samples(toy_cfg):
+    with pytest.raises(UserError, match="would score augmented samples"):
+        DefaultTrainer(toy_cfg("run", "DATASETS.VAL_FRACTION", 0.3))
 
 
 def test_patterns_and_optimizers_that_reach_nothing(caplog):

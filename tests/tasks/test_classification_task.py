@@ -76,8 +76,8 @@ def test_balanced_class_weights_come_from_the_data_and_count_the_batch(photos):
 
 
 def test_the_held_out_share_is_the_validation_set(photos):
-    task, train = build(*photos, "DATASETS.VAL_FRACTION=0.3")
-    (val,) = task.build_eval_datasets("VAL").values()
+    task, _ = build(*photos, "DATASETS.VAL_FRACTION=0.3")
+    train, val = task.splits.train, task.splits.held_out
     assert val.labels.tolist() == [0, 0, 1, 2]
     assert len(set(train.paths) | set(val.paths)) == len(train) + len(val) == 12
 

@@ -7,7 +7,9 @@ Format 3 has one set of rules. What a stored run needs to stay meaningful is dat
 The config loader imports this module, so it imports torch only inside functions.
 """
 
+import functools
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit.utils import UserError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
     from .lazy import LazyTensor
@@ -55,7 +58,11 @@ def upgrade(state: dict[str, Any]) -> None:
         _keep_length(state)
         for optimizer in state["trainer"]["optimizers"].values():
             optimizer[_FIRST_GROUPS] = True
+    if "classes" in state["info"]:
+        names = state["info"]["classes"]
+        state["info"]["classes"] = [unicodedata.normalize("NFC", name) for name in names]
     if "trainer" in state:
+        _upgrade_data(state, first_rules)
         _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
     if "trainer" in state:
         _regroup_training_state(state)
@@ -141,6 +148,72 @@ def _keep_length(state: dict[str, Any]) -> None:
         replace_settings(state, {"SOLVER.WARMUP": round(float(solver["WARMUP"][:-2]) * steps)})
 
 
+def _upgrade_data(state: dict[str, Any], first_rules: bool) -> None:
+    """Keep those parts of the record of the data that are still computed in the same way."""
+    trainer, data = state["trainer"], state["config"]["DATASETS"]
+    datasets = {"DATASETS.TRAIN": {"size": trainer["circumstances"].get("training set's size")}}
+    for key, old in trainer.get("data", {}).items():
+        kept = ("size", "contents", "times") if old["contents"] else ("size",)
+        datasets[key] = {name: old[name] for name in kept}
+    find_rows = functools.partial(_held_out_rows, datasets["DATASETS.TRAIN"]["size"], first_rules)
+    trainer["data"] = {"datasets": datasets, "held_out": find_rows}
+    # A key that nothing read had no effect. Today it would hold out samples that were trained on.
+    unused = {f"DATASETS.{name}": 0 for name in ("VAL_FRACTION", "FOLDS", "FOLD") if data.get(name)}
+    read = trainer["ranks"][0].get("keys_read")
+    if unused and read is not None and unused.keys().isdisjoint(read):
+        replace_settings(state, unused)
+
+
+def _held_out_rows(
+    trained: int, first_rules: bool, dataset: Any, task: type[Any], splits: Any, data: Any
+) -> "np.ndarray":
+    """Draw the split of a run that did not store it, as that run's kind of task did.
+
+    Args:
+        trained: the number of samples that the run trained on.
+        first_rules: whether the run ignored groups.
+        dataset: all the training data.
+        task: the task's class.
+        splits: the module `toolkit.data.splits`, which this package may not import.
+        data: the config's `DATASETS`.
+    """
+    import numpy as np
+    from torch.utils.data import ConcatDataset
+
+    if len(dataset) == trained:  # The task made a split of its own, or none.
+        return np.empty(0, dtype=np.int64)
+    bases = {kind.__name__ for kind in task.__mro__}
+    strata = task.split_strata(dataset)
+    are_classes = strata is None
+    has_parts, groups = isinstance(dataset, ConcatDataset), splits.index_of(dataset).groups
+    if has_parts and "DetectionTask" in bases:  # It joined its datasets without their groups.
+        has_parts, groups = False, None
+    parts = dataset.datasets if has_parts else [dataset]
+
+    def draw(strata: np.ndarray, groups: np.ndarray | None) -> Any:
+        return splits.draw(data, strata, None if first_rules else groups, are_classes)
+
+    def listed_classes(part: Any) -> np.ndarray:
+        is_listed = hasattr(part, "labels") or hasattr(part, "targets")
+        labels = splits.index_of(part).labels if is_listed else None
+        return splits.if_few(labels, len(part))
+
+    if not are_classes or ("ImageTask" in bases and "SegmentationTask" not in bases):
+        held = draw(splits.class_labels(dataset) if are_classes else strata, groups)
+    elif groups is not None and (has_parts or not getattr(dataset, "is_sequence", False)):
+        held = draw(np.concatenate(list(map(listed_classes, parts))), groups)
+    else:
+        held = np.concatenate(
+            [
+                splits.block(data, len(part))
+                if getattr(part, "is_sequence", False)
+                else draw(listed_classes(part), None)
+                for part in parts
+            ]
+        )
+    return np.flatnonzero(held)
+
+
 def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:
     """Rename the keys of each rank's position in a stream, which may be inside a combined loader.
 
@@ -175,7 +248,7 @@ def _regroup_training_state(state: dict[str, Any]) -> None:
         trainer["ema_updates"] = own["hooks"].pop("toolkit.Ema", {}).get("updates", 0)
     trainer["environment"] = trainer.pop("circumstances")
     has_validation = any(datasets.get(key) for key in ("VAL", "VAL_FRACTION", "FOLDS")) or any(
-        name.startswith("DATASETS.VAL") for name in trainer.get("data", ())
+        name.startswith("DATASETS.VAL") for name in trainer["data"]["datasets"]
     )
     if state["config"]["TEST"]["PATIENCE"] and not has_validation:
         replace_settings(state, {"TEST.PATIENCE": 0})

@@ -65,12 +65,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _task_and_batch(cfg: Any, step: int) -> tuple[Any, Any]:
     from toolkit.config.components import bind
     from toolkit.data import BatchPlan
+    from toolkit.data.run_data import RunData
     from toolkit.modeling import skip_pretrained_weights
     from toolkit.tasks import TASK_REGISTRY
 
     bound = bind(TASK_REGISTRY, cfg.TASK, "TASK")
     kind: Any = bound.factory
-    dataset = kind.build_train_dataset(cfg)
+    dataset = RunData(cfg, kind, kind.build_train_dataset).train
     with skip_pretrained_weights():
         task = bound.build({"cfg": cfg, "info": kind.describe(cfg, dataset)})
     loader = task.build_train_loader(dataset, BatchPlan(cfg.SOLVER.IMS_PER_BATCH, seed=cfg.SEED))

@@ -4,12 +4,11 @@ from .combining import MixedLoader, PairedLoader
 from .files import files_by_stem, find_files, find_folder, pair_by_stem
 from .images.batching import View
 from .images.datasets.base import ImageFiles, ResidentImages
-from .images.datasets.build import build_dataset, join_and_split
+from .images.datasets.build import build_dataset
 from .images.datasets.download import datasets_root, download_files
 from .images.datasets.folder import find_images, named_images
 from .images.datasets.huggingface import load_split
 from .images.datasets.screening import screen_images
-from .images.datasets.views import match_classes
 from .images.decoding import ImageFile, read_image, read_mask
 from .images.describing import describe_images
 from .images.loader import ImageLoader, build_image_loader, build_view_loader, image_eval_batches
@@ -17,11 +16,13 @@ from .images.spec import ImageSpec
 from .images.stored import EXIF_TURNS
 from .images.transforms.base import BatchMix, BatchTransform
 from .images.transforms.registry import TRANSFORM_REGISTRY, build_augmentations
+from .index import Index, PackedStrings, index_of
 from .loader import Chunk, MapLoader, TrainLoader
 from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
-from .splits import holds_out, split_validation
+from .splits import holds_out, split
 from .stream import StreamLoader, eval_batches
+from .subsets import align, join, select
 from .targets import LABEL_NAMES, Targets, read_targets
 
 __all__ = [
@@ -38,14 +39,17 @@ __all__ = [
     "ImageFiles",
     "ImageLoader",
     "ImageSpec",
+    "Index",
     "MapLoader",
     "MixedLoader",
+    "PackedStrings",
     "PairedLoader",
     "ResidentImages",
     "StreamLoader",
     "Targets",
     "TrainLoader",
     "View",
+    "align",
     "build_augmentations",
     "build_dataset",
     "build_image_loader",
@@ -60,14 +64,15 @@ __all__ = [
     "find_images",
     "holds_out",
     "image_eval_batches",
-    "join_and_split",
+    "index_of",
+    "join",
     "load_split",
-    "match_classes",
     "named_images",
     "pair_by_stem",
     "read_image",
     "read_mask",
     "read_targets",
     "screen_images",
-    "split_validation",
+    "select",
+    "split",
 ]

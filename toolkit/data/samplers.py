@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from toolkit.config import CfgNode
 
+from .index import index_of
 from .registry import SAMPLER_REGISTRY
 
 Sampler = Callable[[torch.Generator], Any]
@@ -100,7 +100,7 @@ def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
     if class_weights is None:
         return _draw(_per_sample(dataset, "weights").double())
     labels = _per_sample(dataset, "labels").long()
-    classes = len(getattr(dataset, "classes", ())) or int(labels.max()) + 1
+    classes = len(index_of(dataset).classes) or int(labels.max()) + 1
     if len(class_weights) != classes:
         raise ValueError(f"class_weights has {len(class_weights)} entries for {classes} classes")
     return _draw(torch.tensor(class_weights, dtype=torch.float64)[labels])
@@ -166,11 +166,6 @@ def _draw(weights: torch.Tensor) -> Sampler:
 
 
 def _per_sample(dataset: Any, attribute: str) -> torch.Tensor:
-    for name in (attribute, "targets") if attribute == "labels" else (attribute,):
-        if getattr(dataset, name, None) is not None:
-            return torch.as_tensor(getattr(dataset, name)).cpu()
-    if isinstance(dataset, ConcatDataset):
-        return torch.cat([_per_sample(part, attribute) for part in dataset.datasets])
-    if isinstance(dataset, Subset):
-        return _per_sample(dataset.dataset, attribute)[torch.as_tensor(dataset.indices)]
+    if (column := index_of(dataset).column(attribute)) is not None:
+        return torch.as_tensor(column).cpu()
     raise ValueError(f"the dataset needs an attribute `{attribute}`, with one entry per sample")

@@ -11,9 +11,14 @@ from torch.utils.data import ConcatDataset
 from toolkit.config import CfgNode, reads
 from toolkit.utils import UserError, seeding
 
-from .subsets import per_sample, subset
+from .identity import THOROUGH, for_evaluation, is_random, sample_ids
+from .index import index_of
+from .subsets import select
 
 logger = logging.getLogger(__name__)
+
+# Dealing out groups one by one gives the most exact shares, but is slow for more samples than this.
+_MOST_DEALT = 20_000
 
 
 def holds_out(cfg: CfgNode) -> str:
@@ -30,123 +35,86 @@ def holds_out(cfg: CfgNode) -> str:
     return next((f"DATASETS.{name}" for name in names), "")
 
 
-def split_validation(cfg: CfgNode, dataset: Any) -> tuple[Any, Any]:
+def split(cfg: CfgNode, dataset: Any, strata: np.ndarray | None = None) -> tuple[Any, Any]:
     """Split a dataset into a part to train on and the part that the config holds out.
 
-    Optional attributes of the dataset change how the samples are chosen:
+    The trainer does this for every task, so call it only in a loop of your own.
 
-    - With `labels` or `targets`, a class for each sample, the same fraction of each class is held
-      out.
-    - With `groups`, all samples of a group stay on the same side of the split.
-    - If `is_sequence` is true, as for the windows of a text or a time series, one consecutive block
-      is held out: the end for `VAL_FRACTION`, or the block numbered `FOLD`.
+    - The same fraction of each class is held out.
+    - Identical samples, and the samples of one of the dataset's `groups`, stay on one side.
+    - Of a dataset with `is_sequence` and no groups, one consecutive block is held out: the end for
+      `VAL_FRACTION`, or the block numbered `FOLD`.
 
     Args:
         cfg: the run's config, with `VAL_FRACTION`, or `FOLDS` and `FOLD`, under `DATASETS`.
         dataset: any dataset of known length.
+        strata: a label for each sample, to balance in place of its class.
 
     Returns:
         The part to train on and the held-out part. If the config holds nothing out, they are
         `dataset` itself and None.
 
     Raises:
-        UserError: if the keys contradict each other, or the dataset is too small for them.
+        UserError: if the keys contradict each other, the dataset is too small for them, or it is a
+            stream or has random items.
     """
     if not holds_out(cfg):
         return dataset, None
-    if getattr(dataset, "is_sequence", False):
-        held = _block_mask(cfg, len(dataset))
-        return subset(dataset, np.flatnonzero(~held)), subset(dataset, np.flatnonzero(held))
-    if not isinstance(dataset, ConcatDataset):
-        held = held_out_mask(cfg, _classes_or_zeros(dataset), groups_of([dataset]))
-        return subset(dataset, np.flatnonzero(~held)), subset(dataset, np.flatnonzero(held))
-    parts, groups = dataset.datasets, groups_of(dataset.datasets)
-    if groups is None:
-        kept, held_parts = zip(*(split_validation(cfg, part) for part in parts), strict=True)
-        return ConcatDataset(kept), ConcatDataset(held_parts)
-    held = held_out_mask(cfg, np.concatenate([*map(_classes_or_zeros, parts)]), groups)
-    masks = list(zip(parts, np.split(held, dataset.cumulative_sizes[:-1]), strict=True))
-    train: Any
-    val: Any
-    train, val = (
-        ConcatDataset([subset(part, np.flatnonzero(mask == side)) for part, mask in masks])
-        for side in (False, True)
-    )
-    return train, val
+    return split_at(dataset, held_out_rows(cfg, dataset, strata))
 
 
-def _block_mask(cfg: CfgNode, size: int) -> np.ndarray:
-    """Hold out one block. Neighbours in a sequence are alike, so a random split scores too well."""
-    data, key = cfg.DATASETS, holds_out(cfg)
+def split_at(dataset: Any, rows: np.ndarray) -> tuple[Any, Any]:
+    """Return the dataset without `rows`, and those rows as they are to be scored."""
+    kept = np.delete(np.arange(len(dataset)), rows)
+    return select(dataset, kept), select(for_evaluation(dataset), rows)
+
+
+def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.ndarray:
+    """Choose the samples that `split` holds out."""
+    index, data, key = index_of(dataset), cfg.DATASETS, holds_out(cfg)
     _check_keys(data, key)
-    held = np.zeros(size, dtype=bool)
-    if data.FOLDS:
-        held[size * data.FOLD // data.FOLDS : size * (data.FOLD + 1) // data.FOLDS] = True
-    else:
-        held[size - int(size * data.VAL_FRACTION + 0.5) :] = True
-    if held.all() or not held.any():
-        raise UserError(f"{key} leaves no sample on one side, of the {size} that there are.")
-    return held
-
-
-def groups_of(parts: Sequence[Any]) -> np.ndarray | None:
-    """The `groups` of these datasets in one array, or None if none of them has groups.
-
-    Each sample of a dataset without `groups` becomes a group of its own.
-    """
-    listed = [per_sample(part, "groups") for part in parts]
-    if all(each is None for each in listed):
-        return None
-    pairs = enumerate(zip(parts, listed, strict=True))
-    return np.concatenate(
-        [
-            np.char.add(f"\0{number}/", np.arange(len(part)).astype(str))
-            if groups is None
-            else np.asarray(groups)
-            for number, (part, groups) in pairs
-        ]
-    )
-
-
-def held_out_mask(
-    cfg: CfgNode, strata: np.ndarray, groups: np.ndarray | None = None, are_classes: bool = True
-) -> np.ndarray:
-    """A boolean for each sample that says whether the config holds it out.
-
-    Args:
-        strata: a label for each sample, such as its class. The samples of each label are divided in
-            the same proportion.
-        groups: a group for each sample. All samples of a group stay on the same side.
-        are_classes: whether each stratum must keep at least one sample to train on.
-    """
-    data = cfg.DATASETS
-    folds, fold, fraction = data.FOLDS, data.FOLD, data.VAL_FRACTION
-    _check_keys(data, holds_out(cfg))
-    generator = seeding.generator(data.SPLIT_SEED, "split")
-    if groups is not None and cfg.RULES > 1:
-        shares = [1 / folds] * folds if folds else [fraction, 1 - fraction]
-        held = _deal_groups(strata, groups, shares, generator) == fold
-    else:
-        shuffled = torch.randperm(len(strata), generator=generator).numpy()
-        order = shuffled[np.argsort(strata[shuffled], kind="stable")]
-        held, places = np.zeros(len(order), dtype=bool), np.arange(len(order))
-        if folds:
-            held[order] = places % folds == fold
-        elif are_classes:
-            ends = np.cumsum(np.unique(strata, return_counts=True)[1])[:-1]
-            for members in np.split(order, ends):
-                held[members[: min(int(len(members) * fraction + 0.5), len(members) - 1)]] = True
+    if index.size is None:
+        raise UserError(f"{key} cannot split a stream. Set it to 0, and give DATASETS.VAL.")
+    groups, sequences = index.groups, index.sequences
+    if groups is not None or sequences is None:
+        sequences = np.full(index.size, -1)
+    held = np.zeros(index.size, dtype=bool)
+    for number in np.unique(sequences[sequences >= 0]):
+        held[sequences == number] = block(data, np.count_nonzero(sequences == number))
+    if len(rows := np.flatnonzero(sequences < 0)):
+        are_classes = strata is None
+        strata = (class_labels(dataset) if strata is None else strata)[rows]
+        columns = list(sample_ids(dataset, THOROUGH)[:, rows])
+        if groups is not None:
+            columns.append(np.unique(groups, return_inverse=True)[1] + 1)
+        firsts, related = np.unique(_linked(columns), return_inverse=True)
+        if groups is not None:
+            held[rows] = draw(data, strata, groups[firsts][related], are_classes)
+        elif len(firsts) < len(rows) <= _MOST_DEALT:
+            held[rows] = draw(data, strata, related, are_classes)
         else:
-            held[order] = np.floor((places + 1) * fraction + 0.5) > np.floor(
-                places * fraction + 0.5
-            )
-    if not held.any() or (folds and len(held) < folds):
+            # One of each set of identical samples is drawn, and any others follow it.
+            held[rows] = draw(data, strata[firsts], None, are_classes)[related]
+    if held.all() or not held.any():
         raise UserError(
-            f"DATASETS.FOLDS is {folds}, but there are only {len(held)} samples. Lower it."
-            if folds
-            else f"DATASETS.VAL_FRACTION {fraction} holds out no sample of any class. Raise it."
+            f"{key} {data[key.partition('.')[2]]} holds out {held.sum()} of the {len(held)} "
+            "samples. Identical samples count as one. Change it, or give DATASETS.VAL instead."
         )
-    return held
+    _refuse_augmented(dataset, np.flatnonzero(held), key)
+    return np.flatnonzero(held)
+
+
+def _refuse_augmented(dataset: Any, rows: np.ndarray, key: str) -> None:
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            _refuse_augmented(part, np.arange(len(part)), key)
+    elif not index_of(dataset).fact("for_evaluation") and is_random(dataset.__getitem__, rows, 100):
+        raise UserError(
+            f"The training data gives a different item each time that it is read, so {key} would "
+            "score augmented samples. Move its random transform to INPUT.AUGMENTATIONS, or give "
+            "validation data of its own, or give the dataset a method `for_evaluation()` that "
+            "returns the same samples without augmentation."
+        )
 
 
 def _check_keys(data: CfgNode, key: str) -> None:
@@ -161,6 +129,97 @@ def _check_keys(data: CfgNode, key: str) -> None:
         raise UserError(f"Set DATASETS.VAL or {key}, not both.")
 
 
+def block(data: CfgNode, size: int) -> np.ndarray:
+    """Hold out one block. Neighbours in a sequence are alike, so a random split scores too well."""
+    held = np.zeros(size, dtype=bool)
+    if data.FOLDS:
+        held[size * data.FOLD // data.FOLDS : size * (data.FOLD + 1) // data.FOLDS] = True
+    else:
+        held[size - int(size * data.VAL_FRACTION + 0.5) :] = True
+    return held
+
+
+def class_labels(dataset: Any) -> np.ndarray:
+    """Return each sample's class, or zeros if the samples have none."""
+    index = index_of(dataset)
+    if index.classes and index.labels is not None:
+        return index.labels
+    with seeding.isolated_rng(0):
+        if index.classes and _label_of(dataset[0]) is not None:
+            return np.array([_label_of(dataset[row]) for row in range(len(dataset))])
+    return if_few(index.labels, len(dataset))
+
+
+def if_few(labels: np.ndarray | None, size: int) -> np.ndarray:
+    """Return `labels`, or zeros if they have too many values to be classes, as counts do."""
+    if labels is not None and labels.dtype.kind in "iuU" and 4 * len(np.unique(labels)) <= size:
+        return labels
+    return np.zeros(size, dtype=np.int64)
+
+
+def _label_of(item: Any) -> int | None:
+    target: Any = item[1] if isinstance(item, list | tuple) and len(item) == 2 else None
+    is_single = isinstance(target, int) or getattr(target, "ndim", None) == 0
+    return int(target) if is_single else None
+
+
+def _linked(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """For each sample, return the first that a chain of equal values other than 0 leads to."""
+    first = np.arange(len(columns[0]))
+    while True:
+        before = first.copy()
+        for column in columns:
+            known = np.flatnonzero(column)
+            kinds = np.unique(column[known], return_inverse=True)[1]
+            lowest = np.full(len(known), len(first))
+            np.minimum.at(lowest, kinds, first[known])
+            first[known] = lowest[kinds]
+        first = first[first]
+        if np.array_equal(first, before):
+            return first
+
+
+def draw(
+    data: CfgNode, strata: np.ndarray, groups: np.ndarray | None, are_classes: bool
+) -> np.ndarray:
+    """Draw a boolean for each sample that says whether it is held out.
+
+    The migration of older runs draws their splits again with this function, so its result for the
+    same arguments must not change.
+
+    Args:
+        data: the config's `DATASETS`.
+        strata: a label for each sample, such as its class. The samples of each label are divided in
+            the same proportion.
+        groups: a group for each sample. All samples of a group stay on the same side.
+        are_classes: whether each stratum must keep at least one sample to train on.
+    """
+    folds, fold, fraction = data.FOLDS, data.FOLD, data.VAL_FRACTION
+    generator = seeding.generator(data.SPLIT_SEED, "split")
+    count = len(strata if groups is None else np.unique(groups))
+    if count < max(folds, 2):
+        raise UserError(
+            f"The training data has only {count} group(s) of related or identical samples, and a "
+            f"group is never split, so it cannot make {max(folds, 2)} parts. Use fewer "
+            "DATASETS.FOLDS, or a DATASETS.VAL."
+        )
+    if groups is not None:
+        shares = [1 / folds] * folds if folds else [fraction, 1 - fraction]
+        return np.equal(_deal_groups(strata, groups, shares, generator), fold)
+    shuffled = torch.randperm(count, generator=generator).numpy()
+    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    held, places = np.zeros(count, dtype=bool), np.arange(count)
+    if folds:
+        held[order] = places % folds == fold
+    elif are_classes:
+        ends = np.cumsum(np.unique(strata, return_counts=True)[1])[:-1]
+        for members in np.split(order, ends):
+            held[members[: min(int(len(members) * fraction + 0.5), len(members) - 1)]] = True
+    else:
+        held[order] = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
+    return held
+
+
 def _deal_groups(
     strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], generator: torch.Generator
 ) -> np.ndarray:
@@ -171,11 +230,6 @@ def _deal_groups(
     """
     group_of, stratum_of = (np.unique(each, return_inverse=True)[1] for each in (groups, strata))
     sizes, totals = np.bincount(group_of), np.bincount(stratum_of)
-    if len(sizes) < len(shares):
-        raise UserError(
-            f"The training data has only {len(sizes)} group(s), and a group is never split, so it "
-            f"cannot make {len(shares)} parts. Use fewer DATASETS.FOLDS, or a DATASETS.VAL."
-        )
     members = np.split(stratum_of[np.argsort(group_of, kind="stable")], np.cumsum(sizes)[:-1])
     shuffled = torch.randperm(len(sizes), generator=generator).numpy()
     # Sizes within a factor of two count as equal, so that the seed still decides the split.
@@ -193,14 +247,3 @@ def _deal_groups(
         load[side] += sizes[group] / shares[side]
     logger.info("Each of the %d groups is on one side of the split.", len(sizes))
     return sides[group_of]
-
-
-def _classes_or_zeros(dataset: Any) -> np.ndarray:
-    for name in "labels", "targets":
-        listed = per_sample(dataset, name)
-        if listed is not None and np.ndim(listed[0]) == 0:
-            labels = np.asarray(listed)
-            # Counts and years are integers too, but have too many distinct values to be classes.
-            if labels.dtype.kind in "iuU" and 4 * len(np.unique(labels)) <= len(labels):
-                return labels
-    return np.zeros(len(dataset), dtype=np.int64)

@@ -1,169 +1,224 @@
-"""Views of any dataset: a part of it, or the same items with their classes renumbered."""
+"""Datasets made from others. `select`, `join` and `align` carry every column and fact along."""
 
 import copy
-import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.tree import TARGET_KEYS, target_key
 
+from .index import class_names, index_of
 
-def per_sample(dataset: Any, name: str) -> Any:
-    """The attribute `name` of `dataset` if it has an entry for each sample, else None."""
-    value = getattr(dataset, name, None)
-    return value if is_per_sample(value, dataset) else None
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def subset(dataset: Any, indices: np.ndarray) -> Any:
-    """A view of the samples at `indices`, which also has the dataset's attributes."""
-    return _Part(dataset, indices)
+_COLUMN_READERS: list[Callable[..., Any]] = []
 
 
-def _is_list(value: Any, kinds: Any = Sequence) -> bool:
-    return isinstance(value, kinds) and not isinstance(value, str | bytes)
+def reads_columns(getitem: Method) -> Method:
+    """Mark a `__getitem__` that uses nothing but the dataset's stored columns and facts.
+
+    A part of such a dataset is a copy of it with shorter columns, which keeps the loaders' fast
+    paths. A subclass that overrides the method loses the mark.
+    """
+    _COLUMN_READERS.append(getitem)
+    return getitem
 
 
-def is_per_sample(value: Any, dataset: Any, kinds: Any = Sequence) -> bool:
-    """Whether `value` is an array, or a sequence of `kinds`, with an entry for each sample."""
-    has_rows = _is_list(value, kinds) or getattr(value, "ndim", 0) > 0
-    return has_rows and len(value) == len(dataset)
+def is_columnar(dataset: Any) -> bool:
+    return type(dataset).__getitem__ in _COLUMN_READERS
 
 
-class _View(Dataset[Any]):
-    """A wrapper that forwards the attributes of `dataset`, such as its `collate` and `classes`."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+class _Forwarding:
+    """Gives a view the attributes of the datasets inside it, adapted to the view's samples."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("dataset", "read_item"):
+        own = vars(self)
+        inner = own.get("datasets", [own.get("dataset")])
+        if name.startswith("_") or not any(hasattr(part, name) for part in inner):
             raise AttributeError(name)
-        return self._translate(name, getattr(self.dataset, name))
+        value = self._adapted(name, index_of(self).inherited(name))
+        if value is None and not all(hasattr(part, name) for part in inner):
+            raise AttributeError(name)
+        if not callable(value):  # A function may not survive being pickled for a worker.
+            own[name] = value
+        return value
 
-    def _translate(self, name: str, value: Any) -> Any:
-        raise NotImplementedError
-
-
-class _Part(_View):
-    """The samples at `indices`.
-
-    Attributes with an entry for each sample are reduced to these samples too. Methods whose first
-    parameter is `index` or `idx` take an index into this part.
-    """
-
-    def __init__(self, dataset: Any, indices: np.ndarray) -> None:
-        super().__init__(dataset)
-        self.indices = indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[int(self.indices[index])]
-
-    def _translate(self, name: str, value: Any) -> Any:
-        if inspect.ismethod(value) and {"index", "idx"} & {
-            *list(inspect.signature(value).parameters)[:1]
-        }:
-            return lambda index, *args, **kwargs: value(int(self.indices[index]), *args, **kwargs)
-        is_shared = name in ("classes", "image_size", "mean", "std")
-        if is_shared or not is_per_sample(value, self.dataset):
-            return value
-        own = [value[i] for i in self.indices] if _is_list(value) else value[self.indices]
-        setattr(self, name, own)
-        return own
-
-
-class _Renumbered(_View):
-    """The same items with class i renumbered to `numbers[i]`. Other labels, such as -100, stay."""
-
-    def __init__(self, dataset: Any, classes: Sequence[str], numbers: Sequence[int]) -> None:
-        super().__init__(dataset)
-        self.classes, self.num_classes = list(classes), len(classes)
-        self.numbers = torch.tensor(numbers)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        item = self.dataset[index]
-        if isinstance(item, Mapping) and (key := target_key(item)):
-            return {**item, key: self._renumber(item[key])}
-        if isinstance(item, list | tuple) and len(item) > 1:
-            return item[0], self._renumber(item[1]), *item[2:]
-        return self._renumber(None)
-
-    def _renumber(self, labels: Any) -> Any:
-        known = isinstance(labels, int | np.integer | np.ndarray | torch.Tensor | list)
-        if not known or (old := torch.as_tensor(labels)).is_floating_point():
-            raise UserError(
-                "A dataset lists its classes in another order than the training data, and its "
-                "targets are not class numbers that could be changed. Give both the same `classes`."
-            )
-        is_class = (old >= 0) & (old < len(self.numbers))
-        new = torch.where(is_class, self.numbers[old.long() * is_class], old)
-        return new if isinstance(labels, torch.Tensor | np.ndarray) else new.tolist()
-
-    def _translate(self, name: str, value: Any) -> Any:
-        return self._renumber(value) if name in TARGET_KEYS and value is not None else value
-
-
-class _Collated(_View):
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        super().__init__(dataset)
-        self.collate = collate
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index]
-
-    def _translate(self, name: str, value: Any) -> Any:
+    def _adapted(self, name: str, value: Any) -> Any:
         return value
 
 
-def with_collate(dataset: Any, collate: Any) -> Any:
-    """A view or copy of `dataset` whose `collate` attribute is the given function."""
-    if not isinstance(dataset, IterableDataset):
-        return _Collated(dataset, collate)
-    stream: Any = copy.copy(dataset)
-    stream.collate = collate
-    return stream
+class Selected(_Forwarding, Subset[Any]):
+    """Some samples of a dataset."""
 
 
-def class_names(dataset: Any) -> list[str]:
-    classes = getattr(dataset, "classes", None)
-    return [] if classes is None else [str(name) for name in classes]
+class Joined(_Forwarding, ConcatDataset[Any]):
+    """The samples of several datasets that number their classes alike."""
 
 
-def renumbered(dataset: Any, classes: Sequence[str], key: str) -> Any:
-    """`dataset` with its labels renumbered to index `classes`, matching classes by name.
+class Renumbered(Selected):
+    """The same items with class i renumbered to `numbers[i]`. Other labels, such as -100, stay."""
 
-    `key` is the dataset's place in the config, for error messages.
+    def __init__(self, dataset: Any, numbers: Sequence[int], key: str) -> None:
+        super().__init__(dataset, range(len(dataset)))
+        self.numbers, self.key = np.array(numbers), key
+        labels = index_of(dataset).labels
+        if labels is not None and labels.dtype.kind in "iu":
+            self.labels = self.renumber(labels)
+
+    def __getitem__(self, index: int) -> Any:  # type: ignore[override]
+        item = self.dataset[index]
+        if isinstance(item, list | tuple) and len(item) > 1:
+            return item[0], self.renumber(item[1]), *item[2:]
+        return self.renumber(item if isinstance(item, Mapping) else None)
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return [self[index] for index in indices]
+
+    def renumber(self, target: Any) -> Any:
+        """Renumber a label, an array of labels such as a mask, or the labels in a dict."""
+        if isinstance(target, Mapping) and (name := target_key(target)):
+            return {**target, name: self.renumber(target[name])}
+        old = np.asarray(target)
+        if old.size and old.dtype.kind not in "iu":
+            raise UserError(
+                f"{self.key} lists its classes in another order than the model, and its targets "
+                "are not class numbers that could be changed. Give all data the same `classes`."
+            )
+        old = old.astype(np.int64)
+        is_class = (old >= 0) & (old < len(self.numbers))
+        new = np.where(is_class, self.numbers[old * is_class], old)
+        if isinstance(target, torch.Tensor):
+            return torch.from_numpy(new)
+        return new.tolist() if isinstance(target, int | np.integer | list) else new
+
+    def _adapted(self, name: str, value: Any) -> Any:
+        holds_labels = name in TARGET_KEYS and isinstance(value, torch.Tensor | np.ndarray | list)
+        return self.renumber(value) if holds_labels else value
+
+
+def select(dataset: Any, rows: Sequence[int] | np.ndarray) -> Any:
+    """Take some samples of a dataset.
+
+    Args:
+        dataset: a dataset of known length.
+        rows: the indices of the samples to keep, in their new order.
+
+    Returns:
+        A dataset with the attributes of `dataset`. Those that have an entry for each sample keep
+        only these samples, and a method whose first parameter is `index` takes the new indices. An
+        `ImageFiles` or a `ResidentImages` keeps its class.
     """
-    own = class_names(dataset)
-    if not classes or own == list(classes[: len(own)]):
+    # This kind of array yields plain ints, which is what a dataset expects as an index.
+    indices = array("q", np.asarray(rows, dtype=np.int64).tobytes())
+    return merged(Selected(dataset, indices), [dataset])
+
+
+def join(parts: Sequence[Any], key: str = "DATASETS.TRAIN") -> Any:
+    """Join datasets into one, whose classes are the union of theirs, matched by name.
+
+    Args:
+        parts: the datasets.
+        key: what to call them in error messages.
+
+    Returns:
+        The only part, or a `ConcatDataset` that has the columns which all parts have, and the other
+        attributes of the first. A sample of a part without `groups` is a group of its own.
+
+    Raises:
+        UserError: if one of several parts is a stream.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    indexes = [index_of(part) for part in parts]
+    if any(index.size is None for index in indexes):
+        raise UserError(f"A stream must be alone in {key}. Mix streams in your own dataset.")
+    classes: list[str] = []
+    for index in indexes:
+        classes = _with_new(classes, index.classes)
+    return Joined([align(part, classes, key) for part in parts])
+
+
+def align(dataset: Any, classes: Sequence[str], key: str, keep_unknown: bool = False) -> Any:
+    """Renumber a dataset's labels so that they index `classes`, matching classes by name.
+
+    Args:
+        dataset: any dataset. If it lists no classes, or `classes` is empty, it is not changed.
+        classes: the names of the classes, in the model's order.
+        key: what to call the dataset in error messages.
+        keep_unknown: number the dataset's other classes after these, instead of refusing them.
+
+    Returns:
+        A dataset of the same samples. The labels in its items and in its columns are renumbered.
+
+    Raises:
+        UserError: if the dataset has an unknown class, or is a stream in another order.
+    """
+    index, known = index_of(dataset), class_names(classes)
+    own = index.classes
+    if not own or not known or own == known:
         return dataset
-    if unknown := [name for name in own if name not in classes]:
-        raise UserError(
-            f"{key} has classes that the training data lacks, such as {unknown[0]!r}. Rename or "
-            f"remove them. {did_you_mean(unknown[0], classes)}"
+    classes = _with_new(known, own)
+    if not keep_unknown:
+        refuse_unknown(classes[len(known) :], own, known, key)
+    is_in_order = own == classes[: len(own)]
+    if index.size is None:
+        if not is_in_order:
+            raise UserError(
+                f"{key} is a stream, so it must list all training classes, in their order."
+            )
+        return dataset
+    numbers = {name: number for number, name in enumerate(classes)}
+    view: Any = Selected(dataset, range(index.size))
+    if not is_in_order:
+        view = Renumbered(dataset, [numbers[name] for name in own], key)
+    view.classes, view.num_classes = classes, len(classes)
+    return merged(view, [dataset])
+
+
+def _with_new(known: list[str], names: list[str]) -> list[str]:
+    """A dataset may give two classes one name, as ImageNet does, so `known` is kept as it is."""
+    seen = set(known)
+    return known + [name for name in names if name not in seen]
+
+
+def refuse_unknown(unknown: list[str], own: list[str], known: Sequence[str], key: str) -> None:
+    """Raise a UserError if any of a dataset's `own` classes are `unknown` to the training data."""
+    if not unknown:
+        return
+    shown = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
+    cure = f"Rename or remove them. {did_you_mean(unknown[0], known)}"
+    if len(unknown) == len(own) and key.startswith("DATASETS."):
+        cure = (
+            "It has no class in common with it. If it belongs to other data, such as the "
+            f"recipe's, set {key.partition(':')[0]} to your own, or to []."
         )
-    if isinstance(dataset, IterableDataset):
-        raise UserError(f"{key} is a stream, so it must list all training classes, in their order.")
-    return _Renumbered(dataset, classes, [classes.index(name) for name in own])
+    raise UserError(f"{key} has classes that the training data lacks: {shown}. {cure}")
 
 
-def concatenated(parts: Sequence[Any]) -> Any:
-    """Join datasets into one. Its classes are the union of theirs, matched by name."""
-    classes = list(dict.fromkeys(name for part in parts for name in class_names(part)))
-    joined: Any = ConcatDataset([renumbered(part, classes, "DATASETS.TRAIN") for part in parts])
-    if classes:
-        joined.classes = classes
-    return joined
+def merged(view: Any, parts: Sequence[Any]) -> Any:
+    """Return a view of `parts` as a dataset of their own class if it can be one, or else `view`."""
+
+    def layout(part: Any) -> object:
+        tensors = filter(torch.is_tensor, vars(part).values())
+        return type(part).__getitem__, [(each.shape[1:], each.dtype) for each in tensors]
+
+    first, index = parts[0], index_of(view)
+    if not is_columnar(first) or any(layout(part) != layout(first) for part in parts):
+        return view
+    flat = copy.copy(first)
+    for name in [*vars(first), "groups", "sequence_numbers"]:
+        vars(flat)[name] = index.fact(name)
+    return flat
+
+
+def with_collate(dataset: Any, collate: Any) -> Any:
+    """Return a view or a copy of `dataset` whose `collate` attribute is the given function."""
+    is_stream = isinstance(dataset, IterableDataset)
+    view: Any = copy.copy(dataset) if is_stream else Selected(dataset, range(len(dataset)))
+    view.collate = collate
+    return view

@@ -15,6 +15,7 @@ from toolkit.config import CfgNode, Timeline, build_component, lengths, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
 from toolkit.data import TrainLoader
+from toolkit.data.run_data import RunData
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
@@ -22,7 +23,6 @@ from toolkit.tasks.modes import chosen_modes
 from toolkit.utils import UserError, comm, seeding
 from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
-from .held_out import without_held_out
 from .initialization import inherited_preprocessing, initialize_from_data
 from .parallel.meta_build import build_on_meta
 from .parallel.placement import Placement, Replicated
@@ -105,14 +105,13 @@ class TaskSource:
 FROM_CONFIG = TaskSource()
 
 
-def describe_data(cfg: CfgNode, source: TaskSource) -> tuple[Any, dict[str, Any]]:
-    """Return the training dataset, and the `info` that `Task.describe` finds for it."""
-    kind = source.task_class(cfg)
+def describe_data(cfg: CfgNode, source: TaskSource, data: RunData) -> dict[str, Any]:
+    """Return the `info` that `Task.describe` finds for the training data."""
+    kind, dataset = source.task_class(cfg), data.train
+    if kind.needs_data and dataset is None:
+        raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
-        dataset = without_held_out(cfg, source.dataset(cfg))
-        if kind.needs_data and dataset is None:
-            raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
-        return dataset, kind.describe(cfg, dataset)
+        return kind.describe(cfg, dataset)
 
 
 def build_task(
@@ -196,6 +195,7 @@ def build_task_and_data(
     source: TaskSource = FROM_CONFIG,
     start: Checkpoint | None = None,
     defer: bool = False,
+    is_branch: bool = False,
 ) -> tuple[Task, Any]:
     """Build the training dataset, then the task with the weights that training starts from.
 
@@ -208,6 +208,7 @@ def build_task_and_data(
         start: the checkpoint that the run resumes from. Only `DefaultTrainer` passes one.
         defer: under FSDP, leave large parameters on the meta device until `place_task` gives each
             rank its shard. They must not be read or changed before then.
+        is_branch: whether `start` is of another run, whose training data need not be this one's.
 
     Returns:
         The task, on the CPU, and its training dataset, which is None for a task without data.
@@ -216,7 +217,9 @@ def build_task_and_data(
         UserError: if the data is missing or invalid, if the weights do not fit the model, or if a
             lazy module has not been initialised.
     """
-    dataset, info = describe_data(cfg, source)
+    state = start.state if start else None
+    data = RunData(cfg, source.task_class(cfg), source.dataset, state, is_own=not is_branch)
+    info = describe_data(cfg, source, data)
     weights = None
     if start:
         if start.state["info"].get("classes") != info.get("classes"):
@@ -226,7 +229,9 @@ def build_task_and_data(
         weights = open_weights(cfg)
         info |= inherited_preprocessing(cfg, info, weights.state)
     defer = defer and is_sharding(cfg)
-    return build_task(cfg, info, "training", source, start, weights, dataset, defer), dataset
+    task = build_task(cfg, info, "training", source, start, weights, data.train, defer)
+    task.splits = data
+    return task, data.train
 
 
 def place_task(task: Task, runtime: Runtime) -> Placement:

@@ -9,7 +9,7 @@ from toolkit.checkpoint.weights import select_weights
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.config.section import flatten
-from toolkit.data import holds_out
+from toolkit.data.run_data import RunData
 from toolkit.runs import RunFolder
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
@@ -17,12 +17,10 @@ from toolkit.utils import UserError, comm
 from toolkit.utils.errors import Preempted
 
 from .build import FROM_CONFIG, TaskSource, build_task, describe_data, settle_config
-from .held_out import held_out_of
 from .initialization import inherited_preprocessing
 from .log import RunLog, log_start, unread_keys, warn_of_unread
 from .parallel.placement import Placement
 from .parallel.sharded import Sharded, is_sharding
-from .run.data_record import check_held_out
 from .runtime import Runtime
 from .scoring import Scorer, build_eval_datasets, results_table
 from .weights import Checkpoint, open_weights
@@ -65,13 +63,11 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
         cfg = settle_config(cfg, stored)
         runtime = Runtime.from_config(cfg)
         with runtime.applied(training=False):
-            task = _task_with_weights(cfg, source, weights, is_own=bool(own_path))
+            data = RunData(cfg, source.task_class(cfg), source.dataset, stored, bool(own_path))
+            task = _task_with_weights(cfg, source, data, weights, is_own=bool(own_path))
+            task.splits = data
             scorer = Scorer((Sharded if is_sharding(cfg) else Placement)(task, runtime))
-            tests = build_eval_datasets(task, "TEST")
-            datasets = tests or build_eval_datasets(task, "VAL")
-            if not tests and holds_out(cfg):
-                datasets = datasets or held_out_of(describe_data(cfg, source)[0])
-                check_held_out(cfg, datasets, state, is_own=bool(own_path))
+            datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
             if not task.has_evaluation(datasets):
                 raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")
             folder.create()
@@ -79,6 +75,7 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
             log_start(cfg, runtime, folder.path)
             try:
                 results = scorer.score(datasets, folder.path)
+                results = scorer.with_overlap(results, datasets)
             except Preempted:
                 raise Preempted("The evaluation was stopped by a signal.") from None
         if comm.is_main_process():
@@ -112,7 +109,9 @@ def _own_weights(cfg: CfgNode, run: RunFolder) -> str:
     return str(own)
 
 
-def _task_with_weights(cfg: CfgNode, source: TaskSource, weights: Checkpoint, is_own: bool) -> Task:
+def _task_with_weights(
+    cfg: CfgNode, source: TaskSource, data: RunData, weights: Checkpoint, is_own: bool
+) -> Task:
     state, defer = weights.state, is_sharding(cfg)
     # This is called for its check: it refuses a checkpoint that leaves out frozen weights.
     select_weights(state, cfg.MODEL.WEIGHTS_KIND, weights.path)
@@ -122,7 +121,7 @@ def _task_with_weights(cfg: CfgNode, source: TaskSource, weights: Checkpoint, is
         if state["config"]["TASK"]["NAME"].lower() == cfg.TASK.NAME.lower():
             return build_task(cfg, info, "evaluation", source, checkpoint=weights, defer=defer)
     else:
-        info = describe_data(cfg, source)[1]
+        info = describe_data(cfg, source, data)
         info |= inherited_preprocessing(cfg, info, state)
     return build_task(cfg, info, "evaluation", source, weights=weights, defer=defer)
 

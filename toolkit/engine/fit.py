@@ -160,7 +160,7 @@ class _FitTrainer(DefaultTrainer):
         return task
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        checked = getattr(self.task, "checked", lambda dataset, key: dataset)
+        checked = self.task.checked
         given = {name: checked(data.dataset, name) for name, data in self.data[split].items()}
         return given or super().build_eval_datasets(split)
 

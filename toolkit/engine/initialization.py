@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
-from toolkit.data.subsets import subset
+from toolkit.data.subsets import select
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
 from toolkit.utils import UserError, seeding
@@ -84,7 +84,7 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
         seed = seeding.derive_seed(cfg.SEED, "initialization")
         chosen = np.random.default_rng(seed).permutation(len(dataset))[: cfg.MODEL.INIT_SAMPLES]
         with evaluation_mode(task, seed):
-            inputs = _inputs_of(module, task, subset(dataset, np.sort(chosen)))
+            inputs = _inputs_of(module, task, select(dataset, np.sort(chosen)))
             if not inputs:
                 raise UserError(f"{name} has initialize_from_data, but inference never calls it.")
             module.initialize_from_data(torch.cat(inputs))

@@ -9,7 +9,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, holds_out, index_of
+from toolkit.data.run_data import HELD_OUT
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Task
@@ -66,6 +67,11 @@ class Scorer:
             results = self.task.evaluate(datasets, self.placement.runtime.plan, output_dir) or {}
         return comm.broadcast(_plain(results))
 
+    def with_overlap(self, results: Results, datasets: Mapping[str, Any]) -> Results:
+        """Add to final results how much of each dataset was trained on, and the rest's metrics."""
+        limit = self.placement.runtime.plan.max_test_samples
+        return self.task.splits.with_overlap(results, datasets, self.score, limit)
+
     def rehearse(self, datasets: Mapping[str, Any]) -> Results:
         """Score one batch of each dataset, so that a mistake shows before training starts.
 
@@ -118,11 +124,20 @@ def _plain(results: Any) -> Results:
 def build_eval_datasets(
     task: Task, split: str, build: Callable[[str], Any] | None = None
 ) -> dict[str, Any]:
+    """Build the datasets of `split`. Those of `"VAL"` include what the config holds out."""
+    held_out = task.splits.held_out if split == "VAL" else None
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(task.cfg.SEED, split)):
         datasets: dict[str, Any] = (build or task.build_eval_datasets)(split)
-        for name, dataset in datasets.items():
-            if hasattr(dataset, "__len__") and len(dataset) == 0:
-                raise UserError(f"DATASETS.{split}: {name} has no samples.")
+        if held_out is not None:
+            datasets = datasets | {HELD_OUT: task.checked(held_out, f"DATASETS.VAL: {HELD_OUT}")}
+    if held_out is not None and len(datasets) > 1 and task.splits.is_new:
+        raise UserError(
+            f"The run has validation data already, so {holds_out(task.cfg)} is not needed. Set it "
+            "to 0. A task need not read that key, because the trainer splits the data."
+        )
+    for name, dataset in datasets.items():
+        if index_of(dataset).size == 0:
+            raise UserError(f"DATASETS.{split}: {name} has no samples.")
     return datasets
 
 

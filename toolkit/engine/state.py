@@ -18,7 +18,6 @@ from toolkit.utils.tree import map_tensors
 from .job import Job
 from .loop import HookBase, TrainingLoop
 from .resume import CONTINUE_FROM, report_differences
-from .run.data_record import DataRecord
 from .runtime import CPU_KERNELS
 from .validation import Validation
 from .weights import Checkpoint, task_state
@@ -39,7 +38,6 @@ class TrainingState:
     def __init__(
         self,
         loop: TrainingLoop,
-        data: DataRecord,
         validation: Validation,
         reporter: Reporter,
         job: Job,
@@ -47,7 +45,7 @@ class TrainingState:
         environment: dict[str, Any],
         digests: Mapping[str, str],
     ) -> None:
-        self.loop, self.data, self.validation, self.reporter = loop, data, validation, reporter
+        self.loop, self.validation, self.reporter = loop, validation, reporter
         self.job, self.checkpointer = job, checkpointer
         self.environment, self.digests = environment, digests
         self.has_saved_final = False
@@ -63,7 +61,7 @@ class TrainingState:
             self.environment[CPU_KERNELS] = False
         state = task_state(loop.task, ema.averages if ema else None, self.digests, whole)
         state["trainer"] = {
-            **self.data.state_dict(),
+            "data": self.loop.task.splits.state_dict(),
             **loop.optimization.state_dict(),
             "events": loop.storage.state_dict(),
             "stopped_early": loop.stopped_early,
@@ -89,7 +87,6 @@ class TrainingState:
         """Load all but the task's weights, which were loaded before the task was placed."""
         loop, shared = self.loop, start.state["trainer"]
         report_differences(shared["environment"], self.environment)
-        self.data.load_state_dict(shared)
         loop.optimization.load_state_dict(shared)
         loop.storage.load_state_dict(shared["events"])
         self.validation.load_state_dict(shared["validation"])

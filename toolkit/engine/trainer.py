@@ -15,6 +15,7 @@ from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
 from toolkit.data import BatchPlan, TrainLoader
+from toolkit.data.run_data import UNSEEN
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, RunFolder
@@ -31,7 +32,6 @@ from . import build, log
 from .build import FROM_CONFIG, TaskSource
 from .ema import Ema
 from .eval_only import evaluate_weights
-from .held_out import held_out_of
 from .hooks import HOOK_REGISTRY
 from .job import Job
 from .loop import HookBase, TrainingLoop
@@ -44,7 +44,6 @@ from .resume import (
     find_resume_point,
     refuse_new_training,
 )
-from .run.data_record import DataRecord
 from .runtime import Runtime
 from .scoring import build_eval_datasets, results_table
 from .state import TrainingState
@@ -199,12 +198,10 @@ class DefaultTrainer:
             split: `"VAL"` or `"TEST"`.
 
         Returns:
-            The datasets, by the names under which their results are reported. If the task has no
-                validation data, `"VAL"` gives the part that was held out of the training data, if
-                any.
+            The datasets, by the names under which their results are reported. The trainer adds the
+                part that is held out of the training data, if any.
         """
-        own = self.task.build_eval_datasets(split)
-        return own or (held_out_of(self.train_dataset) if split == "VAL" else {})
+        return self.task.build_eval_datasets(split)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         """Return the loader of the training steps. The default is `Task.build_train_loader`.
@@ -332,7 +329,8 @@ class DefaultTrainer:
 
     def _build(self, source: TaskSource, start: Checkpoint | None) -> None:
         cfg = self.cfg
-        task, dataset = build.build_task_and_data(cfg, source, start, defer=True)
+        is_branch = bool(self._resume_point and self._resume_point.branched)
+        task, dataset = build.build_task_and_data(cfg, source, start, True, is_branch)
         self.task, self.model, self.train_dataset = task, task.model, dataset
         digests = frozen_digests(task, everywhere=cfg.CHECKPOINT.SKIP_FROZEN)
         with shapes_only(task):
@@ -349,11 +347,10 @@ class DefaultTrainer:
         self._reporter = Reporter(loop, self.build_writers() if comm.is_main_process() else [])
         self._test = build_eval_datasets(task, "TEST", self.build_eval_datasets)
         self._val = build_eval_datasets(task, "VAL", self.build_eval_datasets)
+        task.splits.record(self._val, self._test)
         self._validation = Validation(loop, self._val, self._test, is_new=start is None)
-        self._data = DataRecord(cfg, dataset, self._val, self._test)
         self._state = TrainingState(
             loop,
-            self._data,
             self._validation,
             self._reporter,
             self._job,
@@ -399,7 +396,7 @@ class DefaultTrainer:
         is_same = (
             changes.keys() <= {"OUTPUT_DIR", "PLUGINS"}
             and self.task.info.get(build.GIVEN) == start.state["info"].get(build.GIVEN)
-            and not self._data.tests_changed
+            and not self.task.splits.tests_changed
         )
         if point.ended and is_same:
             self._is_finished = comm.decided_by_main(self.folder.is_finished)
@@ -486,7 +483,9 @@ class DefaultTrainer:
         if tested is None:
             has_test = self._test if self._val else self._validation.enabled
             tested = scorer.score(self._test, self.output_dir) if has_test else {}
-        results = {f"{k}_val" if k in tested else k: v for k, v in validated.items()} | tested
+        tested = scorer.with_overlap(tested, self._test)
+        validated = scorer.with_overlap(validated, self._val)
+        results = {_beside(tested, key): metrics for key, metrics in validated.items()} | tested
         self._reporter.report_results(results)
         self._reporter.close()
         if comm.is_main_process():
@@ -528,6 +527,12 @@ class DefaultTrainer:
         for hook in self.hooks:
             hook.after_train()
         return comm.any_rank(weights_digest(self.task) != before)[0]
+
+
+def _beside(tested: Results, name: str) -> str:
+    """Name a validation result so that it differs from the test results."""
+    dataset = name.removesuffix(UNSEEN)
+    return name.replace(dataset, f"{dataset}_val", 1) if dataset in tested else name
 
 
 @contextlib.contextmanager

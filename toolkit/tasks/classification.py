@@ -13,9 +13,9 @@ from toolkit.data import (
     BatchPlan,
     TrainLoader,
     describe_images,
+    index_of,
 )
 from toolkit.data.images.batching import check_targets
-from toolkit.data.images.datasets.views import classes_of, labels_of
 from toolkit.data.images.transforms.erasing import DualCutout
 from toolkit.modeling import (
     dual_cutout_loss,
@@ -57,7 +57,7 @@ class ClassificationTask(ImageModelTask):
         if "class_counts" in self.info:
             offered.setdefault("class_counts", self.info["class_counts"])
         if "dataset_name" in offered:
-            paths = getattr(offered["dataset"], "paths", None)
+            paths = index_of(offered["dataset"]).paths
             offered = {"mean": self.spec.mean, "std": self.spec.std, "paths": paths, **offered}
         return super().build(registry, spec, key, **offered)
 
@@ -71,19 +71,19 @@ class ClassificationTask(ImageModelTask):
             UserError: if there are fewer than two classes, a label is out of range, or the labels
                 are clearly measurements and not classes.
         """
-        classes = classes_of(dataset)
+        index = index_of(dataset)
+        classes = index.classes
         if len(classes) < 2:
             found = f"only the class {classes[0]!r}" if classes else "no classes"
             raise UserError(
                 f"DATASETS.TRAIN has {found}. A folder needs a subfolder for each class, and a "
                 "dataset the list of their names as `classes`."
             )
-        if cfg.RULES > 1:
-            check_class_names(cfg, classes, dataset)
+        check_class_names(index)
         spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT))
         info = {"classes": classes, "num_classes": len(classes), **spec.to_info()}
-        if _lists_labels(dataset):
-            labels = check_targets(torch.tensor(labels_of(dataset)), len(classes))
+        if index.labels is not None:
+            labels = check_targets(torch.tensor(index.labels), len(classes))
             info["class_counts"] = np.bincount(labels, minlength=len(classes)).tolist()
         return info
 
@@ -150,10 +150,6 @@ class ClassificationTask(ImageModelTask):
 
     def default_evaluators(self) -> list[Any]:
         return ["classification"]
-
-
-def _lists_labels(dataset: Any) -> bool:
-    return any(getattr(dataset, name, None) is not None for name in ("labels", "targets"))
 
 
 def _accuracy(logits: Tensor, targets: Tensor) -> Tensor:

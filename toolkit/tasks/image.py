@@ -14,16 +14,17 @@ from toolkit.data import (
     ImageFiles,
     ImageSpec,
     TrainLoader,
+    align,
     build_dataset,
     build_image_loader,
     describe_images,
-    holds_out,
     image_eval_batches,
-    join_and_split,
-    match_classes,
+    index_of,
 )
 from toolkit.data.images.spec import configured_fields
+from toolkit.data.subsets import merged
 from toolkit.data.targets import TargetKind
+from toolkit.utils import UserError
 
 from .task import Task
 
@@ -31,18 +32,15 @@ from .task import Task
 class ImageTask(Task):
     """The base class of tasks whose batches are `(images, targets)`, with images (N, C, H, W).
 
-    It reads folders, CSV files and registered datasets, holds out `DATASETS.VAL_FRACTION` or a
-    fold, and augments and normalises the images as the `INPUT` keys say. The preprocessing is kept
-    in `info`, so that a checkpoint alone is enough to predict. A subclass sets `self.model` and
-    defines `loss`, as for any `Task`.
+    It reads folders, CSV files and registered datasets, and augments and normalises the images as
+    the `INPUT` keys say. The preprocessing is kept in `info`, so that a checkpoint alone is enough
+    to predict. A subclass sets `self.model` and defines `loss`, as for any `Task`.
 
     Attributes:
-        held_out_name: the name in the results of the data that `VAL_FRACTION` or `FOLDS` holds out.
         target_kind: what a CSV file gives for each image: one `class`, `numbers`, or `sets` of
             labels.
     """
 
-    held_out_name = "held_out"
     sample_noun = "images"
     target_kind: ClassVar[TargetKind] = "class"
 
@@ -72,23 +70,14 @@ class ImageTask(Task):
         return build_dataset(cfg, spec, key, targets=cls.target_kind)
 
     @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
-        """Return `DATASETS.TRAIN` as one dataset, without the part that is held out."""
-        return cls._build_splits(cfg)[0] if cls.needs_data or cfg.DATASETS.TRAIN else None
-
-    @classmethod
-    def _build_splits(cls, cfg: CfgNode) -> tuple[Any, Any]:
-        parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
-        return cls.split_parts(cfg, parts)
-
-    @classmethod
-    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        """Join `parts`, the datasets of `DATASETS.TRAIN`, and split off the held-out part.
-
-        Returns:
-            The dataset to train on, and the held-out dataset or None.
-        """
-        return join_and_split(cfg, parts)
+    def join_datasets(cls, parts: list[Any]) -> Any:
+        """Join as `Task.join_datasets` does. Parts of one kind keep it, and so its fast path."""
+        if len({bool(index_of(part).classes) for part in parts}) > 1:
+            raise UserError("DATASETS.TRAIN mixes labelled and unlabelled datasets. List one kind.")
+        joined = merged(super().join_datasets(parts), parts)
+        if isinstance(joined, ImageFiles):
+            joined.examples = [path for part in parts for path in part.examples]
+        return joined
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -96,29 +85,15 @@ class ImageTask(Task):
         return super().describe(cfg, dataset) | describe_images(cfg, dataset).to_info()
 
     def checked(self, dataset: Any, key: str) -> Any:
-        """Return `dataset` with its classes numbered as in `info["classes"]`.
-
-        Args:
-            dataset: a dataset for training or evaluation.
-            key: the dataset's name in error messages.
-
-        Raises:
-            UserError: if the dataset has a class that the task does not know.
-        """
-        classes = self.info.get("classes")
-        return match_classes(dataset, classes, key) if classes else dataset
-
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        if split == "VAL" and holds_out(self.cfg) and self.needs_data:
-            datasets = {self.held_out_name: self._build_splits(self.cfg)[1]}
-        else:
-            datasets = super().build_eval_datasets(split)
-        for dataset in datasets.values():
-            self._try_examples(dataset)
-        return {
-            name: self.checked(dataset, f"DATASETS.{split}: {name}")
-            for name, dataset in datasets.items()
-        }
+        """Like `Task.checked`, but also refuse images that the model cannot be scored on."""
+        self._try_examples(dataset)
+        classes, index = self.info.get("classes", ()), index_of(dataset)
+        if classes and not index.classes and index.fact("classes") is not None:
+            raise UserError(
+                f"{key} has no labels to score. Put its images in one subfolder per class; "
+                "`toolkit predict` classifies unlabelled images."
+            )
+        return align(dataset, classes, key)
 
     def _try_examples(self, dataset: Any) -> None:
         """Decode a dataset's example files, to refuse unsuitable bands or depths before training.
@@ -137,7 +112,6 @@ class ImageTask(Task):
             return super().build_train_loader(dataset, plan)
         # The task's classes may come from a checkpoint, and be in another order than the data's.
         dataset = self.checked(dataset, "DATASETS.TRAIN")
-        self._try_examples(dataset)
         sampler, options = self.build_sampler(dataset), self.loader_options()
         return build_image_loader(self.cfg, dataset, plan, self.spec, sampler, **options)
 

@@ -10,9 +10,8 @@ import torch
 
 from toolkit.config import CfgNode
 from toolkit.config.section import default_of, to_plain
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, align
 from toolkit.data.stream import eval_chunks
-from toolkit.data.subsets import renumbered
 from toolkit.evaluation import Evaluator
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
@@ -142,21 +141,9 @@ class SupervisedTask(Task):
             return None if targets is None else count_labels(self.model, targets, self._shifts)
         return self._count(targets_of(batch)) if self._count.applies() else None
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        datasets = super().build_eval_datasets(split).items()
-        return {name: self.checked(data, f"DATASETS.{split}: {name}") for name, data in datasets}
-
     def checked(self, dataset: Any, key: str) -> Any:
-        """Return `dataset` with its classes numbered as in `info["classes"]`.
-
-        Args:
-            dataset: a dataset for evaluation.
-            key: the dataset's name in error messages.
-
-        Raises:
-            UserError: if the dataset has a class that the task does not know.
-        """
-        return renumbered(dataset, self.info.get("classes", ()), key)
+        """Like `Task.checked`, but refuse every class that the model was not trained on."""
+        return align(dataset, self.info.get("classes", ()), key)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
         for batch, self.eval_batch_size in eval_chunks(dataset, plan):

@@ -1,14 +1,16 @@
 """`Task`: the interface that tells the trainer what to train and how to evaluate it."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode, Timeline, build_component, get_cfg
 from toolkit.data import (
@@ -18,9 +20,12 @@ from toolkit.data import (
     MapLoader,
     StreamLoader,
     TrainLoader,
+    align,
     eval_batches,
+    index_of,
+    join,
 )
-from toolkit.data.subsets import class_names, concatenated
+from toolkit.data.run_data import RunData
 from toolkit.evaluation import EVALUATOR_REGISTRY
 from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
@@ -188,15 +193,29 @@ class Task(nn.Module):
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
         """Return all of `DATASETS.TRAIN` as one dataset, or None if that list is empty.
 
-        Raises:
-            UserError: if there are several entries, and one is a stream (an `IterableDataset`).
+        The trainer then holds out `DATASETS.VAL_FRACTION` or a fold of it.
         """
         parts = [cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN]
-        if len(parts) > 1 and any(isinstance(part, IterableDataset) for part in parts):
-            raise UserError("DATASETS.TRAIN can hold only one stream. Mix streams in your dataset.")
-        if len(parts) < 2:
-            return next(iter(parts), None)
-        return concatenated(parts) if cfg.RULES > 1 else ConcatDataset(parts)
+        return cls.join_datasets(parts) if len(parts) > 1 else next(iter(parts), None)
+
+    @classmethod
+    def join_datasets(cls, parts: list[Any]) -> Any:
+        """Join two or more training datasets. The default matches their classes by name."""
+        return join(parts)
+
+    @classmethod
+    def split_strata(cls, dataset: Any) -> np.ndarray | None:
+        """Return a label for each sample that a split is to balance, or None for its class."""
+        return None
+
+    @functools.cached_property
+    def splits(self) -> RunData:
+        """The data that the run trains on, `splits.train`, and its `splits.held_out`.
+
+        Use them if evaluation needs the training data. Under `--eval-only` they are built on first
+        use, so every rank must ask at the same time.
+        """
+        return RunData(self.cfg, type(self), self.build_train_dataset)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -210,9 +229,9 @@ class Task(nn.Module):
             Plain values that a checkpoint can store. By default they are `classes`, `num_classes`,
                 `in_channels` and `image_size`, as far as the dataset has them.
         """
-        first = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else dataset
-        info = {name: getattr(first, name) for name in _OFFERED_FACTS if hasattr(first, name)}
-        if classes := class_names(dataset) or class_names(first):
+        index = index_of(dataset)
+        info = {name: index.fact(name) for name in _OFFERED_FACTS if index.fact(name) is not None}
+        if classes := index.classes:
             info |= {"classes": classes, "num_classes": len(classes)}
         return info
 
@@ -231,8 +250,25 @@ class Task(nn.Module):
             name = stem = re.sub(r"\.[ct]sv$", "", Path(spec.NAME).name, flags=re.IGNORECASE)
             while name in datasets:
                 name = f"{stem}_{len(datasets) + 1}" if name == stem else f"{name}_"
-            datasets[name] = self.build_eval_dataset(spec, f"DATASETS.{split}")
+            dataset = self.build_eval_dataset(spec, f"DATASETS.{split}")
+            datasets[name] = self.checked(dataset, f"DATASETS.{split}: {name}")
         return datasets
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        """Return a dataset with its classes numbered as in `info["classes"]`.
+
+        A dataset that has none of those classes, as in re-identification, is left as it is.
+
+        Args:
+            dataset: a dataset to score.
+            key: the dataset's name in error messages.
+
+        Raises:
+            UserError: if the dataset has some classes that the task knows, and others too.
+        """
+        classes = self.info.get("classes", ())
+        is_unrelated = set(index_of(dataset).classes).isdisjoint(classes)
+        return dataset if is_unrelated else align(dataset, classes, key)
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
         """Build the dataset for one entry of `DATASETS.VAL` or `TEST`.

@@ -15,15 +15,12 @@ from toolkit.data import (
     TrainLoader,
     build_dataset,
     describe_images,
-    holds_out,
-    join_and_split,
+    index_of,
+    join,
 )
 from toolkit.data.images.datasets.base import read_item, split_item
-from toolkit.data.images.datasets.vectors import FilesWithVectors, join_vectors
-from toolkit.data.images.datasets.views import join, select
-from toolkit.data.splits import groups_of, held_out_mask
+from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_table
 from toolkit.data.stream import first_items
-from toolkit.data.subsets import per_sample
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
 from toolkit.modeling.losses import CrossEntropy
 from toolkit.utils import Registry, UserError, seeding
@@ -56,7 +53,7 @@ def targets_of(dataset: Any) -> Targets:
         if isinstance(dataset, IterableDataset):
             items = first_items(dataset, _READ_OF_A_STREAM)
             listed = [split_item(item)[1] for item in items]
-        elif (listed := per_sample(dataset, "targets")) is None:
+        elif (listed := index_of(dataset).column("targets")) is None:
             listed = [read_item(dataset, index)[1] for index in range(len(dataset))]
     try:
         table = np.array([np.asarray(each) for each in listed], float).reshape(len(listed), -1)
@@ -100,7 +97,7 @@ class VectorTask(ImageModelTask):
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
         """Like `Task.build`, but also offer evaluators the targets' `names` and files' `paths`."""
         if "dataset_name" in offered:
-            paths = getattr(offered["dataset"], "paths", None)
+            paths = index_of(offered["dataset"]).paths
             offered = {"names": self.info["targets"], "paths": paths, **offered}
         return super().build(registry, spec, key, **offered)
 
@@ -121,18 +118,16 @@ class VectorTask(ImageModelTask):
         raise NotImplementedError
 
     @classmethod
-    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        if not parts or any(isinstance(part, IterableDataset) for part in parts):
-            return join_and_split(cfg, parts)
-        are_files = all(isinstance(part, FilesWithVectors) for part in parts)
-        if len(parts) > 1 and not are_files and len({tuple(_names(part)) for part in parts}) > 1:
+    def split_strata(cls, dataset: Any) -> np.ndarray:
+        return cls.strata(targets_of(dataset))
+
+    @classmethod
+    def join_datasets(cls, parts: list[Any]) -> Any:
+        if all(isinstance(part, FilesWithVectors) for part in parts):
+            return super().join_datasets(with_one_table(parts))
+        if len({tuple(_names(part)) for part in parts}) > 1:
             raise UserError("The datasets of DATASETS.TRAIN must have the same `target_names`.")
-        dataset = parts[0] if len(parts) == 1 else join_vectors(parts) if are_files else join(parts)
-        if not holds_out(cfg):
-            return dataset, None
-        strata = cls.strata(targets_of(dataset))
-        held = held_out_mask(cfg, strata, groups_of([dataset]), are_classes=False)
-        return select(dataset, np.flatnonzero(~held)), select(dataset, np.flatnonzero(held))
+        return join(parts)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -165,6 +160,7 @@ class VectorTask(ImageModelTask):
         return self.build_dataset(self.cfg, spec, key, names=self.target_names())
 
     def checked(self, dataset: Any, key: str) -> Any:
+        self._try_examples(dataset)
         names = self.target_names()
         if isinstance(dataset, FilesWithVectors):
             return dataset.with_columns(names, key)
@@ -219,5 +215,5 @@ class VectorTask(ImageModelTask):
 
 
 def _names(dataset: Any) -> list[str]:
-    names = getattr(dataset, "target_names", None) or getattr(dataset, "classes", None)
-    return [str(name) for name in names or ()]
+    index = index_of(dataset)
+    return index.target_names or index.classes

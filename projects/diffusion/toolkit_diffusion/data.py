@@ -15,6 +15,7 @@ from toolkit.data import (
     ImageSpec,
     find_files,
     find_images,
+    index_of,
     pair_by_stem,
     read_image,
 )
@@ -38,7 +39,8 @@ class Examples(Dataset):
     """
 
     def __init__(self, dataset: Any, spec: ImageSpec) -> None:
-        self.dataset, self.spec = dataset, spec
+        self.dataset, self.spec, self.facts = dataset, spec, index_of(dataset)
+        self.classes = self.facts.classes
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -49,12 +51,12 @@ class Examples(Dataset):
         example: dict[str, Any] = {"image": self.spec.preprocess(image)}
         if np.ndim(label) == 0:  # not a segmentation mask
             example["label"] = int(label)
-        if hasattr(self.dataset, "caption"):
-            example["text"] = self.dataset.caption(index)
-        elif "label" in example and (classes := getattr(self.dataset, "classes", None)):
-            example["text"] = str(classes[example["label"]])
-        if hasattr(self.dataset, "source"):
-            example["source"] = self.spec.preprocess(self.dataset.source(index))
+        if caption := self.facts.fact("caption"):
+            example["text"] = caption(index)
+        elif "label" in example and self.classes:
+            example["text"] = self.classes[example["label"]]
+        if source := self.facts.fact("source"):
+            example["source"] = self.spec.preprocess(source(index))
         return example
 
     def _item(self, index: int) -> Any:
@@ -77,10 +79,6 @@ class Examples(Dataset):
         """The standard deviation of the pixels of some evenly spaced images."""
         indices = np.unique(np.linspace(0, len(self) - 1, _MEASURED_IMAGES).astype(int))
         return round(float(self.batch(indices.tolist())["image"].numpy().std(dtype=float)), 4)
-
-
-def is_annotated(dataset: Any) -> bool:
-    return hasattr(dataset, "caption") or hasattr(dataset, "source")
 
 
 class AnnotatedImages(Dataset):

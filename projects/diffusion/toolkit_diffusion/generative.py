@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, image_eval_batches, match_classes
+from toolkit.data import BatchPlan, align, image_eval_batches, index_of
 from toolkit.evaluation import collect_metrics
 from toolkit.tasks import ImageTask
 from toolkit.utils import (
@@ -264,9 +264,9 @@ class GenerativeTask(ImageTask):
         """
         if indexed:
             require_indexed(dataset, key)
-        if "label" in self.reads and not getattr(dataset, "classes", None):
+        if "label" in self.reads and not index_of(dataset).classes:
             raise UserError(f"The model is conditioned on classes, but {key} has none.")
-        return match_classes(dataset, self.classes, key) if "label" in self.reads else dataset
+        return align(dataset, self.classes, key) if "label" in self.reads else dataset
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None

@@ -17,7 +17,7 @@ from toolkit.data import (
     MapLoader,
     TrainLoader,
     describe_images,
-    holds_out,
+    index_of,
 )
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
@@ -27,7 +27,7 @@ from toolkit.utils import ArgumentParser, SampleRequest, UserError, comm, number
 from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
 from .blueprint import build_denoiser
 from .condition import Condition
-from .data import Batch, Examples, is_annotated
+from .data import Batch, Examples
 from .denoiser import Denoiser
 from .densities import DENSITY_REGISTRY, stratified_uniform
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
@@ -158,21 +158,6 @@ class DiffusionTask(GenerativeTask):
     # Data
 
     @classmethod
-    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        """Split the training data into the part to train on and the held-out part.
-
-        Raises:
-            UserError: If a dataset with captions or source images would be split or joined to
-                others.
-        """
-        if any(map(is_annotated, parts)) and (len(parts) > 1 or holds_out(cfg)):
-            raise UserError(
-                "A dataset with captions or sources must be alone in DATASETS.TRAIN, and "
-                "DATASETS.VAL_FRACTION cannot split it. Arrange the files in folders instead."
-            )
-        return super().split_parts(cfg, parts)
-
-    @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
         """Return the images' size, channels and decoding, `sigma_data`, and any classes.
 
@@ -190,7 +175,7 @@ class DiffusionTask(GenerativeTask):
         decoding = "value_range", "sample_type"
         info |= {name: value for name, value in found.to_info().items() if name in decoding}
         if cfg.DIFFUSION.CLASS_CONDITIONAL:
-            info["classes"] = [str(name) for name in getattr(dataset, "classes", None) or ()]
+            info["classes"] = index_of(dataset).classes
             if not info["classes"]:
                 raise UserError(
                     "DIFFUSION.CLASS_CONDITIONAL is on, but DATASETS.TRAIN has no classes. Give "
@@ -200,11 +185,10 @@ class DiffusionTask(GenerativeTask):
 
     def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
         """Also raise a UserError if `dataset` lacks captions or sources that the model needs."""
-        if "text" in self.reads and not (hasattr(dataset, "caption") or _has_classes(dataset)):
+        index = index_of(dataset)
+        if "text" in self.reads and not (index.fact("caption") or index.classes):
             raise UserError(f"{key} has no captions or classes to encode. Use captioned_images.")
-        if self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired" and not hasattr(
-            dataset, "source"
-        ):
+        if self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired" and not index.fact("source"):
             raise UserError(f"{key} has no source images to condition on. Use paired_images.")
         return super().checked(dataset, key, indexed or bool(self.reads - {"label"}))
 
@@ -217,7 +201,7 @@ class DiffusionTask(GenerativeTask):
         """
         dataset = self.checked(dataset, "DATASETS.TRAIN")
         self.train_examples = dataset
-        if "text" in self.reads or ("source" in self.reads and hasattr(dataset, "source")):
+        if "text" in self.reads or ("source" in self.reads and index_of(dataset).fact("source")):
             if self.cfg.INPUT.AUGMENTATIONS or self.cfg.DATASETS.CACHE:
                 raise UserError(
                     "INPUT.AUGMENTATIONS and DATASETS.CACHE do not work with captions or source "
@@ -376,10 +360,6 @@ class DiffusionTask(GenerativeTask):
                 bits_per_dim(denoise, batch["image"].to(self.device), noise, *solving).sum().item()
             )
         return {"bpd": sum(comm.all_gather(total)) / count, "num_likelihoods": count}
-
-
-def _has_classes(dataset: Any) -> bool:
-    return bool(getattr(dataset, "classes", None))
 
 
 def _sigma_data(cfg: CfgNode, dataset: Any, spec: ImageSpec) -> float:

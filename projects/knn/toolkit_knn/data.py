@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
-from toolkit.data import BatchPlan, Chunk, MapLoader, TrainLoader
+from toolkit.data import BatchPlan, Chunk, MapLoader, TrainLoader, index_of, select
 from toolkit.utils import UserError, seeding
 
 
 def keep_per_class(dataset: Any, count: int, seed: int) -> Any:
     """Keep at most `count` images per class. For a given seed, a larger count keeps a superset."""
-    if not hasattr(dataset, "select") or getattr(dataset, "labels", None) is None:
+    labels = index_of(dataset).labels
+    if labels is None:
         raise UserError(
             f"KNN.PER_CLASS cannot pick from a {type(dataset).__name__}. It needs a folder, a CSV "
-            "file, or a dataset with `labels` and `select(indices)`, such as ResidentImages."
+            "file, or a dataset with `labels`."
         )
-    labels = np.asarray(dataset.labels)
     order = torch.randperm(len(labels), generator=seeding.generator(seed, "per class")).numpy()
     shuffled = labels[order]
     kept = [order[shuffled == label][:count] for label in np.unique(labels)]
-    return dataset.select(np.sort(np.concatenate(kept)))
+    return select(dataset, np.sort(np.concatenate(kept)))
 
 
 class IdleLoader(TrainLoader):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, match_classes
+from toolkit.data import BatchPlan
 from toolkit.evaluation import collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.tasks import ClassificationTask
@@ -92,7 +92,7 @@ class JointClassifier(ClassificationTask):
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         """Return a split's datasets by name, and remember those of `VAL` for tuning."""
         datasets = super().build_eval_datasets(split)
-        if split == "VAL":
+        if split == "VAL" and datasets:
             self.held_out = list(datasets.values())
         return datasets
 
@@ -102,14 +102,13 @@ class JointClassifier(ClassificationTask):
     @functools.cached_property
     def train_data(self) -> Any:
         """The training set, which fills the bank."""
-        seed = seeding.derive_seed(self.cfg.SEED, "TRAIN")
-        with comm.main_process_first(), seeding.isolated_rng(seed):
-            dataset = self.build_train_dataset(self.cfg)
-        return match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
+        return self.checked(self.splits.train, "DATASETS.TRAIN")
 
     @functools.cached_property
     def held_out(self) -> list[Any]:
         """The validation sets, on which the kNN is tuned."""
+        if self.splits.held_out is not None:
+            return [self.checked(self.splits.held_out, "DATASETS.TRAIN")]
         seed = seeding.derive_seed(self.cfg.SEED, "VAL")
         with comm.main_process_first(), seeding.isolated_rng(seed):
             return list(self.build_eval_datasets("VAL").values())

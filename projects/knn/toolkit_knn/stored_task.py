@@ -64,10 +64,10 @@ class StoredFeaturesTask(KnnTask):
         return FeatureFile(spec.NAME).dataset(key.removeprefix("DATASETS.").lower())
 
     @classmethod
-    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
+    def join_datasets(cls, parts: list[Any]) -> Any:
         if len(widths := {part.images.shape[1] for part in parts}) > 1:
             raise UserError(f"DATASETS.TRAIN mixes features of the sizes {sorted(widths)}.")
-        return super().split_parts(cfg, parts)
+        return super().join_datasets(parts)
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: ResidentImages) -> dict[str, Any]:

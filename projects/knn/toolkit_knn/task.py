@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchMix, BatchPlan, TrainLoader, match_classes
+from toolkit.data import BatchMix, BatchPlan, TrainLoader
 from toolkit.modeling import forward_features, get_head
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
@@ -60,7 +60,7 @@ class KnnTask(JointClassifier):
         Raises:
             UserError: If a kNN-weighted loss is combined with image mixing or `dual_cutout`.
         """
-        self.train_data = dataset = match_classes(dataset, self.info["classes"], "DATASETS.TRAIN")
+        self.train_data = dataset = self.checked(dataset, "DATASETS.TRAIN")
         self._warn_of_small_data()
         if self.train_type == "knn":
             return IdleLoader(plan)

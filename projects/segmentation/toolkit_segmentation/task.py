@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data import (
@@ -17,9 +17,10 @@ from toolkit.data import (
     ImageFile,
     ResidentImages,
     TrainLoader,
+    align,
     build_image_loader,
-    holds_out,
-    split_validation,
+    index_of,
+    join,
 )
 from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
@@ -85,14 +86,8 @@ class SegmentationTask(ImageTask, SupervisedTask):
     # Data
 
     @classmethod
-    def split_parts(cls, cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-        for part in parts:
-            _check_dataset(part, list(getattr(parts[0], "classes", ())), "DATASETS.TRAIN")
-            if isinstance(part, IterableDataset) and (len(parts) > 1 or holds_out(cfg)):
-                raise UserError("A stream must be alone in DATASETS.TRAIN, and cannot be split.")
-        if not parts:
-            return None, None
-        return split_validation(cfg, ConcatDataset(parts) if len(parts) > 1 else parts[0])
+    def join_datasets(cls, parts: list[Any]) -> Any:
+        return join([_with_masks(part, "DATASETS.TRAIN") for part in parts])
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -106,30 +101,15 @@ class SegmentationTask(ImageTask, SupervisedTask):
             The facts of any supervised image task. If the mask files use other values than the
             class indices, `mask_values` lists them, so that predicted masks can use them too.
         """
-        first = getattr(dataset, "datasets", [dataset])[0]
-        by_label = {label: value for value, label in getattr(first, "labels_by_value", {}).items()}
-        values = [by_label[label] for label in sorted(by_label) if label != IGNORE]
+        index = index_of(_with_masks(dataset, "DATASETS.TRAIN"))
+        by_label = {label: value for value, label in index.fact("labels_by_value", {}).items()}
+        values = [by_label.get(label, -1) for label in range(len(index.classes))]
         is_own = values != list(range(len(values))) and all(0 <= value < 2**16 for value in values)
         return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
 
     def checked(self, dataset: Any, key: str) -> Any:
-        """Check that a dataset has masks, and has the model's classes in the model's order.
-
-        The order must be the same because masks are not renumbered.
-
-        Args:
-            dataset: the dataset to check.
-            key: the config key that names the dataset, for messages.
-
-        Returns:
-            `dataset`, unchanged.
-
-        Raises:
-            UserError: if the dataset has no masks, or has other classes.
-        """
-        for part in getattr(dataset, "datasets", [dataset]):
-            _check_dataset(part, self.info["classes"], key)
-        return dataset
+        """Return `dataset` with its masks numbered as the model's classes. Refuse one without."""
+        return align(_with_masks(dataset, key), self.info["classes"], key)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         if dataset is None or not self.scaling.scale:
@@ -223,9 +203,8 @@ class SegmentationTask(ImageTask, SupervisedTask):
         )
 
 
-def _check_dataset(dataset: Any, classes: list[str] | None, key: str) -> None:
-    is_stream = isinstance(dataset, IterableDataset)
-    if not hasattr(dataset, "classes") or (not is_stream and isinstance(dataset[0][1], int)):
+def _with_masks(dataset: Any, key: str) -> Any:
+    index = index_of(dataset)
+    if not index.classes or (index.size and isinstance(dataset[0][1], int)):
         raise UserError(f"{key} needs (image, mask) items and `classes`, as mask_folders has.")
-    if list(dataset.classes) != classes:
-        raise UserError(f"{key} has the classes {dataset.classes}. Give it the model's: {classes}.")
+    return dataset

@@ -17,7 +17,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from toolkit.checkpoint import read_checkpoint
 from toolkit.cli import main
 from toolkit.config import load_config
-from toolkit.data import build_dataset
+from toolkit.data import build_dataset, select
 from toolkit.engine import DefaultPredictor, DefaultTrainer, HookBase, Preempted, load_task
 from toolkit.testing import check_config, run_difference
 from toolkit.utils import UserError
@@ -85,7 +85,7 @@ def test_the_scores_are_scikit_learns_over_the_whole_bank(smoke, garments):
     folder, results = smoke
     task = load_task(folder / "model_final.pth")
     training = build_dataset(task.cfg, "fashion_mnist_sample_train")
-    bank, scored = features_of(task, training), garments.select(np.arange(300))
+    bank, scored = features_of(task, training), select(garments, np.arange(300))
     knn = sklearn_knn(bank, training.labels)
     expected = knn.score(features_of(task, scored) - bank.mean(0), scored.labels)
     assert (results["bank_size"], results["num_samples"]) == (len(training), 300)

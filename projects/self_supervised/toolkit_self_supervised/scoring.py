@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, describe_images, holds_out, match_classes
+from toolkit.data import BatchPlan, align, describe_images, holds_out, index_of
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, model_preprocessing, without_head
 from toolkit.tasks import ImageTask
 from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, seeding
@@ -94,22 +94,15 @@ class ScoredBackbone(ImageTask):
     def bank_data(self) -> Any:
         """The labelled dataset in which the kNN looks for neighbours, or None if there is none."""
         cfg = self.cfg
-        with (
-            comm.main_process_first(),
-            seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")),
-        ):
-            if cfg.BANK.DATASET.NAME:
-                return self._build_bank()
-            if not (self.classes and cfg.DATASETS.TRAIN):
-                return None
-            if self.train_data is not None:
-                return self.train_data
-            return self.checked(self.build_train_dataset(cfg), "DATASETS.TRAIN")
-
-    def _build_bank(self) -> Any:
-        dataset = self.build_dataset(self.cfg, self.cfg.BANK.DATASET, "BANK.DATASET")
-        _require_labels(dataset, "BANK.DATASET")
-        return dataset
+        if cfg.BANK.DATASET.NAME:
+            seed = seeding.derive_seed(cfg.SEED, "TRAIN")
+            with comm.main_process_first(), seeding.isolated_rng(seed):
+                dataset = self.build_dataset(cfg, cfg.BANK.DATASET, "BANK.DATASET")
+            _require_labels(dataset, "BANK.DATASET")
+            return dataset
+        if self.classes and cfg.DATASETS.TRAIN:
+            return self.checked(self.splits.train, "DATASETS.TRAIN")
+        return None
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         data, bank = self.cfg.DATASETS, self.cfg.BANK.DATASET
@@ -123,10 +116,12 @@ class ScoredBackbone(ImageTask):
 
     def checked(self, dataset: Any, key: str) -> Any:
         if key == "DATASETS.TRAIN":
-            return match_classes(dataset, self.classes, key) if self.classes else dataset
+            return align(dataset, self.classes, key)
         _require_labels(dataset, key)
-        if self.bank_data is not None:
-            return match_classes(dataset, _classes_of(self.bank_data), key)
+        if self.cfg.BANK.DATASET.NAME:
+            return align(dataset, _classes_of(self.bank_data), key)
+        if self.classes and self.cfg.DATASETS.TRAIN:
+            return align(dataset, self.classes, key)
         logger.warning(
             "There are no labelled training images, so in %s each image's neighbours are sought "
             "among that dataset's other images. For the usual kNN score, set BANK.DATASET.",
@@ -257,8 +252,8 @@ def _linear_probe(width: int, classes: int) -> nn.Sequential:
 
 def _classes_of(dataset: Any) -> list[str]:
     """The class names, or none if there is only one, as in a folder with a single subfolder."""
-    classes = getattr(dataset, "classes", None)
-    return [str(name) for name in classes] if classes is not None and len(classes) > 1 else []
+    classes = index_of(dataset).classes
+    return classes if len(classes) > 1 else []
 
 
 def _require_labels(dataset: Any, key: str) -> None:

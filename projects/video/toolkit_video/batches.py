@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
+from toolkit.data import index_of
 from toolkit.utils import UserError, seeding
 
 from .cache import EncodedClips
@@ -34,6 +35,8 @@ class SeededClips(Dataset[dict[str, Any]]):
         if isinstance(source, IterableDataset) or len(source) == 0:
             raise UserError(f"{key} is empty or a stream. The video task needs clips by index.")
         self.source, self.key = source, key
+        index = index_of(source)
+        self.groups, self.is_sequence = index.groups, index.fact("is_sequence", False)
         with seeding.isolated_rng(0):
             first = source[0]
         # A resumed run uses these two attributes to notice that the data has changed.
@@ -61,6 +64,14 @@ class SeededClips(Dataset[dict[str, Any]]):
         # would make the host wait.
         return item | {"index": index, "seed": str(int(torch.randint(2**32, ())))}
 
+    def sample_input(self, index: int) -> Any:
+        """Return a clip without its seed, by which it can be compared with other clips."""
+        return self.source[index]
+
+    def for_evaluation(self) -> Self:
+        """Return this dataset, because the seeds of its items are no augmentation."""
+        return self
+
     def check(self, codec: Codec) -> None:
         """Raise a UserError if the clips were encoded by another codec, or do not fit this one."""
         encoded, channels, height, width = self.form
@@ -83,7 +94,7 @@ def _is_clip(item: Any, frames: int) -> bool:
 
 
 def parts_of(dataset: Any) -> list[SeededClips]:
-    parts: Any = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    parts: Any = index_of(dataset).fact("datasets", [dataset])
     return list(parts)
 
 

@@ -1,10 +1,8 @@
 """The two kinds of image dataset that the loaders have a fast path for."""
 
-import copy
 import os
-from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +11,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from toolkit.data.images.decoding import ImageFile, read_image
+from toolkit.data.index import PackedStrings, locate
+from toolkit.data.subsets import Joined, Renumbered, Selected, reads_columns
 from toolkit.utils import UserError
 
 #: The label of an unlabelled image. A dataset of such images has no `classes`.
@@ -68,49 +68,10 @@ class ResidentImages(Dataset):
     def __len__(self) -> int:
         return len(self.images)
 
+    @reads_columns
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         target = self.targets[index]
         return self.images[index].clone(), target.clone() if target.ndim else target.item()
-
-    def select(self, indices: np.ndarray) -> Self:
-        """Take a part of the dataset.
-
-        Args:
-            indices: the indices of the items to keep, in their new order.
-
-        Returns:
-            A dataset of the same class, with copies of those images and targets.
-        """
-        subset = copy.copy(self)
-        subset.images, subset.targets = self.images[indices], self.targets[indices]
-        return subset
-
-
-class PathList(Sequence[str]):
-    """A list of paths that is packed into one buffer.
-
-    A list of strings takes 60 more bytes for each path. Reading such a list also changes the
-    strings' reference counts, which makes every forked worker copy the memory that they are in.
-    """
-
-    def __init__(self, paths: Iterable[str | os.PathLike[str]] = ()) -> None:
-        self._bytes, self._offsets = bytearray(), array("q", [0])
-        for path in paths:
-            self.append(path)
-
-    def append(self, path: str | os.PathLike[str]) -> None:
-        self._bytes += os.fsencode(path)
-        self._offsets.append(len(self._bytes))
-
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
-    def __getitem__(self, index: int) -> str:  # type: ignore[override]
-        index = range(len(self))[index]
-        return os.fsdecode(bytes(self._bytes[self._offsets[index] : self._offsets[index + 1]]))
-
-    def __iter__(self) -> Iterator[str]:
-        return (self[index] for index in range(len(self)))
 
 
 class ImageFiles(Dataset):
@@ -151,7 +112,7 @@ class ImageFiles(Dataset):
         groups: Sequence[Any] | np.ndarray | None = None,
     ) -> None:
         self.groups = None if groups is None else np.asarray(groups)
-        self.paths = paths if isinstance(paths, PathList) else PathList(paths)
+        self.paths = paths if isinstance(paths, PackedStrings) else PackedStrings(paths)
         if labels is None:
             labels = np.full(len(self.paths), UNLABELLED)
         if len(labels) != len(self.paths):
@@ -163,6 +124,7 @@ class ImageFiles(Dataset):
     def __len__(self) -> int:
         return len(self.paths)
 
+    @reads_columns
     def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
         return read_image(self.paths[index]), self.target(index)
 
@@ -177,22 +139,6 @@ class ImageFiles(Dataset):
         """
         return int(self.labels[index])
 
-    def select(self, indices: np.ndarray) -> Self:
-        """Take a part of the dataset.
-
-        Args:
-            indices: the indices of the items to keep, in their new order.
-
-        Returns:
-            A dataset of the same class, with those items' paths, labels, weights and groups.
-        """
-        subset = copy.copy(self)
-        subset.paths = PathList(self.paths[index] for index in indices)
-        subset.labels = self.labels[indices]
-        subset.weights = None if self.weights is None else self.weights[indices]
-        subset.groups = None if self.groups is None else self.groups[indices]
-        return subset
-
 
 def is_plain(dataset: Any, kind: type[Dataset]) -> bool:
     """Whether `dataset` is a `kind` that keeps `__getitem__`, so that a fast path may bypass it."""
@@ -203,8 +149,12 @@ def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
     """The image and target at `index`. A file stays undecoded until the size needed is known."""
     if is_plain(dataset, ImageFiles):
         return ImageFile(dataset.paths[index]), dataset.target(index)
-    if hasattr(dataset, "read_item"):  # a view of other datasets
-        return dataset.read_item(index)
+    if isinstance(dataset, Joined):
+        part, row = locate(dataset, index)
+        return read_item(dataset.datasets[part], row)
+    if isinstance(dataset, Selected):
+        image, target = read_item(dataset.dataset, dataset.indices[index])
+        return image, dataset.renumber(target) if isinstance(dataset, Renumbered) else target
     return split_item(dataset[index])
 
 

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode, build_component, reads
 from toolkit.data.files import find_folder, similar
-from toolkit.data.fingerprint import SMALL_BYTES, SMALL_FILE_COUNT
 from toolkit.data.images.decoding import FILE_EXTENSIONS, ImageFile
+from toolkit.data.index import SMALL_BYTES, SMALL_FILE_COUNT, index_of
 from toolkit.data.registry import DATASET_REGISTRY
-from toolkit.data.splits import groups_of, held_out_mask, holds_out
+from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind
 from toolkit.utils import Registry, UserError, file_io
 
@@ -22,7 +21,6 @@ from .folder import read_folder
 from .manifest import MANIFEST_EXTENSIONS, Manifest, read_manifest
 from .screening import screen_images
 from .vectors import FilesWithVectors
-from .views import join, labels_of, select
 
 _OPTIONS = Registry("CSV options")
 # This registry exists only to check a CSV file's ARGS, so it is hidden from lists of registries.
@@ -70,7 +68,7 @@ def build_dataset(
         dataset = _as_kind(read_folder(path), targets, f"{key}: {path}")
     else:
         dataset = _read_csv(cfg, path, spec, key, targets, names)
-    if hasattr(dataset, "__len__") and len(dataset) == 0:
+    if index_of(dataset).size == 0:
         raise UserError(f"{key}: the dataset {name} is empty.")
     if is_plain(dataset, ImageFiles):
         return _screened(dataset, name, cfg.DATASETS.SKIP_UNREADABLE)
@@ -97,7 +95,8 @@ def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
     dataset.examples = [dataset.paths[kinds.index(kind)] for kind in dict.fromkeys(kinds) if kind]
     if None not in kinds:
         return dataset
-    return dataset.select(np.flatnonzero(kinds))
+    readable: ImageFiles = select(dataset, np.flatnonzero(kinds))
+    return readable
 
 
 def _means_a_path(name: str) -> bool:
@@ -144,35 +143,3 @@ def _options(spec: Any, key: str) -> Manifest:
     written = spec.get("ARGS", {}) if isinstance(spec, Mapping) else {}
     options: Manifest = build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": written}, key)
     return options
-
-
-def join_and_split(cfg: CfgNode, parts: list[Any]) -> tuple[Any, Any]:
-    """Join the training datasets, and split off what `VAL_FRACTION` or `FOLDS` holds out.
-
-    Args:
-        cfg: the run's config.
-        parts: the datasets of `DATASETS.TRAIN`, already built. Their classes are matched by name.
-
-    Returns:
-        The data to train on, and the held-out data or None.
-
-    Raises:
-        UserError: if `parts` is empty, mixes labelled and unlabelled datasets, or has a stream that
-            would have to be joined or split; or if the keys for the split are contradictory or do
-            not suit the data's size.
-    """
-    key = holds_out(cfg)
-    if not parts:
-        raise UserError("DATASETS.TRAIN is empty. Name a dataset, a folder or a CSV file.")
-    if any(isinstance(part, IterableDataset) for part in parts):
-        if len(parts) > 1 or key:
-            raise UserError(
-                "A stream must be alone in DATASETS.TRAIN, and VAL_FRACTION cannot split it, "
-                "nor can FOLDS."
-            )
-        return parts[0], None
-    dataset = join(parts)
-    if not key:
-        return dataset, None
-    held = held_out_mask(cfg, labels_of(dataset), groups_of([dataset]))
-    return select(dataset, np.flatnonzero(~held)), select(dataset, np.flatnonzero(held))

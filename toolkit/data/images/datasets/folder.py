@@ -12,7 +12,7 @@ from toolkit.data.files import composed as class_name
 from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS, IMAGE_EXTENSIONS
 from toolkit.utils import UserError, file_io
 
-from .base import ImageFiles, PathList
+from .base import ImageFiles
 
 # Formats of images are too many to list, so the files that are known to be something else are
 # listed instead. Any other file counts as an image, and is then either read or refused.
@@ -99,15 +99,15 @@ def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
 def read_folder(folder: StrPath) -> ImageFiles:
     """List `folder/<class>/**/<image>`, with the classes sorted, or else `folder/<image>`."""
     root = os.path.abspath(folder)
-    paths = PathList()
+    paths: list[str] = []
     # Both are keyed by the name of the subfolder, which is "." for the root's own files.
     counts: Counter[str] = Counter()
     other_data: dict[str, str] = {}
     for parent, names in walk(root):
         subfolder = class_name(os.path.relpath(parent, root).partition(os.sep)[0])
-        for path in _images(parent, names):
-            paths.append(path)
-            counts[subfolder] += 1
+        if found := _images(parent, names):
+            paths += found
+            counts[subfolder] += len(found)
         for name in names:
             if _kind(name) in _OTHER_DATA:
                 other_data[subfolder] = os.path.join(parent, name)

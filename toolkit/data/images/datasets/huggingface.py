@@ -1,11 +1,10 @@
 """Hugging Face image datasets, from the hub or a folder."""
 
-import copy
 import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -13,6 +12,7 @@ from torch.utils.data import Dataset
 from toolkit.config import CfgNode
 from toolkit.data.images.decoding import ImageFile, UnreadableImageError, read_mask
 from toolkit.data.registry import DATASET_REGISTRY
+from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind, Targets, read_targets, usual_columns
 from toolkit.utils import UserError, require
 from toolkit.utils.tables import Table, read_table
@@ -39,7 +39,7 @@ def huggingface(
     uncertain: Literal[0, 1] | None = None,
     target_kind: TargetKind = "class",
     model_targets: Sequence[str] = (),
-) -> "HuggingFaceImages":
+) -> Dataset[Any]:
     """One split of a Hugging Face dataset of images.
 
     It needs the `datasets` extra.
@@ -117,7 +117,7 @@ def huggingface(
         found = screen_images(
             lambda index: dataset[index][0].to_stored(8).values.size, len(rows), table.name, True
         )
-        return dataset.select(np.flatnonzero(found))
+        return select(dataset, np.flatnonzero(found))
     return dataset
 
 
@@ -162,8 +162,6 @@ class HuggingFaceImages(Dataset):
         """`rows` holds the undecoded `columns`: that of the images, then that of masks if any."""
         self.rows, self._where, (self._image, *masks) = rows, name, columns
         self._mask = masks[0] if masks else None
-        # Each row's number in the whole split, which messages use even after `select`.
-        self.numbers = np.arange(len(rows))
         self.labels: np.ndarray | None = None
         self.targets: np.ndarray | None = None
         self.classes: list[str] = []
@@ -182,7 +180,7 @@ class HuggingFaceImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[ImageFile, Any]:
         index = range(len(self))[index]
-        row, where = self.rows[index], f"{self._where}, row {self.numbers[index]}"
+        row, where = self.rows[index], f"{self._where}, row {index}"
         image = ImageFile(where, data=_read(row[self._image], where))
         if self._mask:
             where += f", column {self._mask}"
@@ -191,19 +189,6 @@ class HuggingFaceImages(Dataset):
             return image, self.targets[index].astype(np.float32)
         assert self.labels is not None
         return image, int(self.labels[index])
-
-    def select(self, indices: np.ndarray) -> Self:
-        """A dataset of the items at `indices`."""
-        subset = copy.copy(self)
-        vars(subset).pop("fingerprint", None)
-        subset.rows = self.rows.select(indices, keep_in_memory=True)
-        subset.numbers = self.numbers[indices]
-        for name in "labels", "targets", "groups":
-            if (values := getattr(self, name)) is not None:
-                setattr(subset, name, values[indices])
-        if hasattr(self, "caption"):
-            subset.caption = [self.caption(index) for index in indices].__getitem__
-        return subset
 
     @functools.cached_property
     def fingerprint(self) -> str:

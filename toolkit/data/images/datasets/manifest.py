@@ -11,11 +11,13 @@ from typing import Literal
 import numpy as np
 
 from toolkit.data.images.decoding import FILE_EXTENSIONS
+from toolkit.data.index import PackedStrings
+from toolkit.data.subsets import select
 from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
 from toolkit.utils import UserError
 from toolkit.utils.tables import TABLE_SUFFIXES, Table, column_key, read_table
 
-from .base import ImageFiles, PathList
+from .base import ImageFiles
 from .locating import Locator
 from .vectors import FilesWithVectors
 
@@ -80,7 +82,7 @@ def read_manifest(
         ignore.append(group)
 
     locate = Locator(table.name, options.images, training.images, key)
-    paths = PathList(locate(*cell, allow_missing) for cell in _cells(table, path))
+    paths = PackedStrings(locate(*cell, allow_missing) for cell in _cells(table, path))
     # A file may give an image's labels on several rows, of which only the first is then kept.
     hashes = np.fromiter(map(hash, paths), np.int64, len(paths))
     targets = read_targets(
@@ -106,7 +108,7 @@ def read_manifest(
         paths, targets.labels, targets.vectors, targets.names, weights, groups
     )
     if kind == "sets":
-        return dataset.select(np.sort(np.unique(hashes, return_index=True)[1]))
+        dataset = select(dataset, np.sort(np.unique(hashes, return_index=True)[1]))
     return dataset
 
 

@@ -2,15 +2,16 @@
 
 import copy
 import itertools
-from collections.abc import Collection, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from toolkit.data.splits import groups_of
-from toolkit.utils import UserError, did_you_mean
+from toolkit.data.index import PackedStrings
+from toolkit.data.subsets import refuse_unknown
+from toolkit.utils import UserError
 
-from .base import ImageFiles, PathList
+from .base import ImageFiles
 
 
 class FilesWithVectors(ImageFiles):
@@ -27,7 +28,7 @@ class FilesWithVectors(ImageFiles):
 
     def __init__(
         self,
-        paths: PathList,
+        paths: PackedStrings,
         rows: np.ndarray,
         table: np.ndarray,
         names: Sequence[str],
@@ -52,7 +53,8 @@ class FilesWithVectors(ImageFiles):
                 "Give its file those columns."
             )
         is_used = self.table[np.unique(self.labels)].sum(0)
-        _refuse_unknown(set(itertools.compress(own, is_used)) - set(names), names, key)
+        used = list(itertools.compress(own, is_used))
+        refuse_unknown(sorted(set(used) - set(names)), used, names, key)
         column_of = {name: column for column, name in enumerate(own)}
         # Add a column of zeros, which serves for the labels that this dataset lacks.
         padded = np.pad(self.table, ((0, 0), (0, 1)))
@@ -62,30 +64,15 @@ class FilesWithVectors(ImageFiles):
         return other
 
 
-def _refuse_unknown(unknown: Collection[str], names: Sequence[str], key: str) -> None:
-    if unknown:
-        shown = ", ".join(map(repr, sorted(unknown)[:10]))
-        raise UserError(
-            f"{key} has labels that the training data lacks: {shown}. "
-            f"Rename or remove them. {did_you_mean(min(unknown), names)}".rstrip()
-        )
-
-
-def join_vectors(parts: Sequence[FilesWithVectors]) -> Any:
-    """One dataset of all items, with columns matched by name."""
+def with_one_table(parts: Sequence[FilesWithVectors]) -> list[FilesWithVectors]:
+    """Return the datasets with a table in common, whose columns are matched by name."""
     names = parts[0].target_names
     if parts[0].table.dtype == bool:
         names = list(dict.fromkeys(name for part in parts for name in part.target_names))
-    parts = [part.with_columns(names, "DATASETS.TRAIN") for part in parts]
-    starts = itertools.accumulate((len(part.table) for part in parts), initial=0)
-    weights: list[Any] = [part.weights for part in parts]
-    joined = FilesWithVectors(
-        PathList(itertools.chain.from_iterable(part.paths for part in parts)),
-        np.concatenate([part.labels + start for part, start in zip(parts, starts, strict=False)]),
-        np.concatenate([part.table for part in parts]),
-        names,
-        None if any(each is None for each in weights) else np.concatenate(weights),
-        groups_of(parts),
-    )
-    joined.examples = [path for part in parts for path in part.examples]
-    return joined
+    matched = [copy.copy(part.with_columns(names, "DATASETS.TRAIN")) for part in parts]
+    table, start = np.concatenate([part.table for part in matched]), 0
+    for part in matched:
+        part.labels = part.labels + start
+        start += len(part.table)
+        part.table = table
+    return matched

@@ -1,0 +1,176 @@
+"""Numbers that tell which samples are the same, within one dataset or across two.
+
+Two samples are the same if their inputs are, whatever their targets. A sample's input is its file
+if the dataset lists `paths`, and otherwise its item without the target.
+"""
+
+import contextlib
+import copy
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from toolkit.utils import digest, seeding
+from toolkit.utils.digests import raw_bytes
+from toolkit.utils.tree import TARGET_KEYS
+
+from .index import index_of, read_file, stat_files
+from .stream import first_items
+from .subsets import is_columnar
+
+
+class Budget(NamedTuple):
+    """How much of one dataset is read. Ten times as many `samples` are taken from tensors."""
+
+    samples: int
+    size: int = 2**30
+    seconds: float = math.inf
+
+
+QUICK = Budget(100_000, seconds=10)
+# A split must not depend on the machine's speed, and is worth one pass over the data.
+THOROUGH = Budget(2**40)
+
+STREAM_SAMPLES = 10_000
+
+
+def sample_ids(dataset: Any, budget: Budget = QUICK) -> np.ndarray:
+    """Return two rows of numbers, with a column for each sample. 0 stands for unknown.
+
+    The first row has digests of the inputs, for as many samples as `budget` allows. The second
+    identifies each sample's file, if it has one. A stream gives a column for each of its first
+    samples, and then an unknown one if it has more.
+    """
+    size = index_of(dataset).size
+    with seeding.isolated_rng(0):
+        if size is not None:
+            return _ids_at(dataset, np.arange(size), budget)
+        items = first_items(dataset, STREAM_SAMPLES + 1)
+        ids = _item_ids(items, budget._replace(samples=STREAM_SAMPLES))
+    return np.array([ids, [0] * len(ids)], dtype=np.int64)
+
+
+def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
+    if isinstance(dataset, Subset):
+        return _ids_at(dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[rows], budget)
+    ids = np.zeros((2, len(rows)), dtype=np.int64)
+    if isinstance(dataset, ConcatDataset):
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            inside = (end - len(part) <= rows) & (rows < end)
+            ids[:, inside] = _ids_at(part, rows[inside] - end + len(part), budget)
+        return ids
+    paths = index_of(dataset).paths
+    if paths is not None:
+        sizes, _, ids[1] = stat_files(paths[row] for row in rows.tolist())
+    if paths is not None and ids[1].any():
+        step = math.ceil(max(len(rows) / budget.samples, sizes.sum() / budget.size))
+        for place in np.flatnonzero(ids[1])[::step].tolist():
+            ids[0, place] = _number(read_file(paths[rows[place]]))
+        return ids
+    if tensors := _input_tensors(dataset):
+        some = rows[: 10 * budget.samples].tolist()
+        tables = [
+            np.frombuffer(raw_bytes(each), np.uint8).reshape(len(each), -1) for each in tensors
+        ]
+        found = [_number(*(table[row].data for table in tables)) for row in some]
+    else:
+        read = _reader(dataset)
+        is_comparable = not is_random(read, rows, trials=4)
+        found = _item_ids(map(read, rows.tolist()), budget) if is_comparable else []
+    ids[0, : len(found)] = found[: len(rows)]
+    return ids
+
+
+def _input_tensors(dataset: Any) -> list[torch.Tensor]:
+    if type(dataset).__getitem__ is TensorDataset.__getitem__:
+        return _inputs(dataset.tensors)
+    images = index_of(dataset).fact("images")
+    return [images] if is_columnar(dataset) and torch.is_tensor(images) else []
+
+
+def _reader(dataset: Any) -> Callable[[int], Any]:
+    """Return a function that reads a sample with as little augmentation as can be had."""
+    dataset = for_evaluation(dataset)
+    # Training and test data often differ only in their `transform`, as torchvision names it.
+    if "transform" in getattr(dataset, "__dict__", ()):
+        dataset = copy.copy(dataset)
+        dataset.transform = lambda sample: sample
+    read: Callable[[int], Any] = index_of(dataset).fact("sample_input", dataset.__getitem__)
+    return read
+
+
+def for_evaluation(dataset: Any) -> Any:
+    """Return the dataset without its augmentation, as far as it has a method for that."""
+    if hasattr(type(dataset), "for_evaluation"):
+        return dataset.for_evaluation()
+    if isinstance(dataset, Subset):
+        dataset = copy.copy(dataset)
+        dataset.dataset = for_evaluation(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        dataset = copy.copy(dataset)
+        dataset.datasets = list(map(for_evaluation, dataset.datasets))
+    return dataset
+
+
+def is_random(read: Callable[[int], Any], rows: np.ndarray, trials: int) -> bool:
+    """Return whether reading some of the samples at `rows` twice gives different items."""
+    with seeding.isolated_rng(0), contextlib.suppress(Exception):
+        for row in rows[np.linspace(0, len(rows) - 1, trials).astype(int)].tolist():
+            if digest(read(row)) != digest(read(row)):
+                return True
+    return False
+
+
+def _item_ids(items: Iterable[Any], budget: Budget) -> list[int]:
+    """Return the numbers of the first items, and then a 0 if some were left out."""
+    ids: list[int] = []
+    size, deadline = 0, time.monotonic() + budget.seconds
+    # An item that cannot be read is reported by the loader, which knows how to explain it.
+    with contextlib.suppress(Exception):
+        for item in items:
+            if len(ids) >= budget.samples or size > budget.size or time.monotonic() > deadline:
+                break
+            contents = _contents(item)
+            size += sum(len(each) for each in contents if isinstance(each, bytes))
+            ids.append(_number(*contents))
+        else:
+            return ids
+    return [*ids, 0]
+
+
+def _inputs(item: Any) -> list[Any]:
+    if isinstance(item, Mapping):
+        return [item[key] for key in sorted(item) if key not in TARGET_KEYS]
+    return list(item[:-1] or item) if isinstance(item, list | tuple) else [item]
+
+
+def _contents(item: Any) -> list[Any]:
+    """Return an item's inputs. Arrays become bytes, so that a tensor equals its NumPy twin."""
+    contents = []
+    for value in _inputs(item):
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            value = raw_bytes(value)
+        is_flat = hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object)
+        contents.append(value.tobytes() if is_flat else value)
+    return contents
+
+
+def _number(*contents: object) -> int:
+    return int(digest(*contents)[:15], 16)
+
+
+class Without(IterableDataset[Any]):
+    """A stream without the samples whose numbers are among `ids`."""
+
+    def __init__(self, stream: Any, ids: np.ndarray) -> None:
+        self.stream, self.ids = stream, set(ids.tolist())
+        for name in "classes", "collate", "collate_fn", "splits_by_rank":
+            setattr(self, name, index_of(stream).fact(name))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (item for item in self.stream if _number(*_contents(item)) not in self.ids)

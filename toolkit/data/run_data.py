@@ -1,0 +1,300 @@
+"""`RunData`: a run's training data, split once, and the record of it that checkpoints keep."""
+
+import functools
+import glob
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from toolkit.config import CfgNode, reads
+from toolkit.config.section import to_plain
+from toolkit.utils import CAVEAT, UserError, comm, seeding
+
+from . import splits
+from .identity import Without, sample_ids
+from .index import index_of
+from .subsets import select
+
+logger = logging.getLogger(__name__)
+
+TRAIN = "DATASETS.TRAIN"
+HELD_OUT = "held_out"
+UNSEEN = "/unseen"
+
+_SPLIT_KEYS = ("VAL_FRACTION", "FOLDS", "FOLD", "SPLIT_SEED")
+
+Datasets = Mapping[str, Any]
+Results = dict[str, dict[str, float]]
+
+
+class RunData:
+    """A run's training data and its held-out part, which are built when they are first used.
+
+    Every rank must use the same members at the same time, and not inside `main_process_first`.
+
+    Args:
+        cfg: the run's config.
+        kind: the task's class, whose `split_strata` the split balances.
+        build: a function from the config to all of `DATASETS.TRAIN` as one dataset.
+        checkpoint: the checkpoint that is resumed or scored, if any. The samples that its run held
+            out are held out again.
+        is_own: whether the checkpoint is of the run in `OUTPUT_DIR`. A branch of another run may
+            train on other data, and another run's weights may be scored on another split.
+
+    Attributes:
+        is_new: whether there is no earlier run's record.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        kind: type[Any],
+        build: Callable[[CfgNode], Any],
+        checkpoint: Mapping[str, Any] | None = None,
+        is_own: bool = True,
+    ) -> None:
+        self._cfg, self._kind, self._build, self._is_own = cfg, kind, build, is_own
+        checkpoint = checkpoint or {}
+        self._stored: Mapping[str, Any] = checkpoint.get("trainer", {}).get("data", {})
+        self._stored_keys = checkpoint["config"]["DATASETS"] if self._stored else {}
+        self._state: dict[str, Any] = {}
+        self.is_new = not self._stored
+
+    def __deepcopy__(self, memo: object) -> "RunData":
+        return self  # A copy of a task needs no copy of the data.
+
+    @property
+    def train(self) -> Any:
+        """The dataset to train on, or None if `DATASETS.TRAIN` is empty."""
+        return self._parts[0]
+
+    @property
+    def held_out(self) -> Any:
+        """The dataset that `DATASETS.VAL_FRACTION` or `FOLDS` holds out, or None."""
+        return self._parts[1] if splits.holds_out(self._cfg) else None
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Any, Any]:
+        with comm.main_process_first():
+            dataset = self._whole()
+        if dataset is None or not splits.holds_out(self._cfg):
+            return dataset, None
+        rows = comm.decided_by_main(lambda: self._held_out_rows(dataset))
+        self._state[HELD_OUT] = torch.from_numpy(rows)
+        return splits.split_at(dataset, rows) if len(rows) else (dataset, None)
+
+    def _whole(self) -> Any:
+        with seeding.isolated_rng(seeding.derive_seed(self._cfg.SEED, "TRAIN")):
+            return self._build(self._cfg)
+
+    def _held_out_rows(self, dataset: Any) -> np.ndarray:
+        """Return the stored rows if they still mean the same samples, and else draw new ones."""
+        if self._stored:
+            change = self._split_change(dataset)
+            if isinstance(change, np.ndarray):
+                return change
+            if self._is_own:
+                raise self._changed(
+                    f"{TRAIN} {change}. {splits.holds_out(self._cfg)} would now hold out other "
+                    "samples, some of which have been trained on."
+                )
+        return splits.held_out_rows(self._cfg, dataset, self._kind.split_strata(dataset))
+
+    def _split_change(self, dataset: Any) -> np.ndarray | str:
+        data, rows = self._cfg.DATASETS, self._stored.get(HELD_OUT)
+        if rows is None or any(data[key] != self._stored_keys.get(key, 0) for key in _SPLIT_KEYS):
+            return "is split by other settings"
+        # An older checkpoint has no rows, so its migration gives a function that finds them.
+        rows = np.asarray(
+            rows(dataset, self._kind, splits, self._cfg.DATASETS) if callable(rows) else rows
+        )
+        before = self._stored["datasets"]
+        if (size := index_of(dataset).size) != before[TRAIN]["size"] + len(rows):
+            return f"has {size} samples in place of {before[TRAIN]['size'] + len(rows)}"
+        train, held_out = splits.split_at(dataset, rows)
+        now = self._fingerprints({TRAIN: train, f"DATASETS.VAL: {HELD_OUT}": held_out})
+        return next(filter(None, (_change(before.get(key, {}), now[key]) for key in now)), rows)
+
+    # The record
+
+    def record(self, val: Datasets, test: Datasets) -> None:
+        """Make the record for a run's checkpoints, and compare it with the resumed checkpoint's.
+
+        Raises:
+            UserError: if the validation data has changed, or the training data of the run itself.
+        """
+        datasets = {TRAIN: self.train}
+        datasets |= {f"DATASETS.VAL: {name}": dataset for name, dataset in val.items()}
+        datasets |= {f"DATASETS.TEST: {name}": dataset for name, dataset in test.items()}
+        now = self._state["datasets"] = comm.decided_by_main(lambda: self._survey(datasets))
+        trained_on = self._stored.get("trained_on")
+        if trained_on is None or self._stored["datasets"][TRAIN] != now[TRAIN]:
+            earlier, trained_on = trained_on, _trained_on(self.train)
+            if earlier:
+                trained_on["ids"] = torch.cat([trained_on["ids"], earlier["ids"]]).unique()
+        self._state["trained_on"] = trained_on
+
+    @property
+    def tests_changed(self) -> bool:
+        """Whether `record` found other test data than the resumed checkpoint was scored on."""
+        before, now = self._stored["datasets"], self._state["datasets"]
+        lists_all = "samples" in before[TRAIN]
+        if lists_all and before.keys() != now.keys():
+            return True
+        return any(_change(before.get(key, {}), now[key]) for key in now)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def _survey(self, datasets: Datasets) -> dict[str, dict[str, Any]]:
+        now = self._fingerprints(datasets)
+        for key, before in self._stored.get("datasets", {}).items():
+            if key not in now or key.startswith("DATASETS.TEST"):
+                continue
+            change = _change(before, now[key])
+            if change and key == TRAIN and not self._is_own and self.held_out is None:
+                logger.info("%s %s, which the branch trains on from here.", key, change)
+            elif change:
+                raise self._changed(f"{key} {change}.")
+            elif before.get("times", now[key]["times"]) != now[key]["times"]:
+                logger.warning(
+                    "Since this run began, %s has files that were edited, or copied without their "
+                    "modification times. Their names and sizes are the same.",
+                    key,
+                    extra=CAVEAT,
+                )
+        _warn_of_shared_groups(datasets)
+        return now
+
+    def _fingerprints(self, datasets: Datasets) -> dict[str, dict[str, Any]]:
+        def files_of(key: str) -> Iterator[str]:
+            setting = TRAIN if key.endswith(HELD_OUT) else key.partition(":")[0]
+            yield from _named_files(to_plain(reads.peek(self._cfg.DATASETS, setting.split(".")[1])))
+
+        return {key: index_of(each).fingerprint(files_of(key)) for key, each in datasets.items()}
+
+    def _changed(self, change: str) -> UserError:
+        return UserError(
+            f"The data has changed since this run began: {change} Restore it. To train on from "
+            "these weights with other data, set MODEL.WEIGHTS to them and use another OUTPUT_DIR."
+        )
+
+    # Overlap
+
+    def with_overlap(
+        self,
+        results: Results,
+        datasets: Datasets,
+        score: Callable[[Datasets], Results],
+        limit: int | None,
+    ) -> Results:
+        """Add to final results how much of each dataset was trained on, and the rest's metrics.
+
+        Args:
+            results: the metrics by dataset name.
+            datasets: the datasets, by the same names.
+            score: a function from datasets by name to their results, with the reported weights.
+            limit: the number of samples at the start of each dataset that were scored, or None.
+
+        Returns:
+            The results with `num_trained_on` and an entry `NAME/unseen` where they apply. If only a
+            part was compared, `num_compared` counts this dataset's samples in the comparison, and
+            `num_train_compared` those of the training data.
+        """
+        results = dict(results)
+        trained_on = self._state.get("trained_on") or self._stored.get("trained_on")
+        for name, dataset in datasets.items():
+            if name not in results or dataset is None:
+                continue
+            trained_on = trained_on or comm.decided_by_main(self._trained_on_by_config)
+            ids = _ids_on_all_ranks(dataset)[:, :limit]
+            is_seen = np.isin(ids, trained_on["ids"]).any(0)
+            counts = {"num_trained_on": int(is_seen.sum()) or None}
+            if not is_seen.all():
+                counts["num_compared"] = _count_if_partial(ids)
+                counts["num_train_compared"] = trained_on["count_if_partial"]
+            results[name] = results[name] | {k: v for k, v in counts.items() if v is not None}
+            if is_seen.all() or not is_seen.any():
+                continue
+            if index_of(dataset).size is None:
+                rest = Without(dataset, ids[0, is_seen])
+            else:
+                rest = select(dataset, np.flatnonzero(~is_seen))
+            try:
+                results[name + UNSEEN] = score({name + UNSEEN: rest})[name + UNSEEN]
+            except (UserError, ValueError) as error:
+                # A metric may need more samples or classes than are left.
+                logger.info("The rest of %s cannot be scored alone: %s", name, error)
+        return results
+
+    def _trained_on_by_config(self) -> dict[str, Any]:
+        """For weights that come with no record, take the config's training data for theirs."""
+        try:
+            with comm.alone():
+                if self.train is not None or not self._kind.needs_data:
+                    return _trained_on(self.train)
+        except (UserError, OSError) as error:
+            logger.info("The training data cannot be compared with the scored data: %s", error)
+        return _trained_on(None) | {"count_if_partial": 0}
+
+
+def _trained_on(dataset: Any) -> dict[str, Any]:
+    ids = np.zeros((2, 0), dtype=np.int64) if dataset is None else _ids_on_all_ranks(dataset)
+    known = torch.from_numpy(np.unique(ids[ids != 0]))
+    return {"ids": known, "count_if_partial": _count_if_partial(ids)}
+
+
+def _count_if_partial(ids: np.ndarray) -> int | None:
+    return None if ids[0].all() else int(np.count_nonzero(ids[0]))
+
+
+def _ids_on_all_ranks(dataset: Any) -> np.ndarray:
+    if index_of(dataset).size is not None:
+        return comm.decided_by_main(lambda: sample_ids(dataset))
+    # A stream may give each rank its own samples, or all ranks the same ones.
+    ids, *others = comm.all_gather(sample_ids(dataset))
+    new = [each[:, ~np.isin(each[0], ids[0])] for each in others]
+    return np.concatenate([ids, *new], axis=1)
+
+
+def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Describe how a dataset has changed. The record of an older run lacks some of the values."""
+    descriptions = {
+        "size": f"has {now['size']} samples in place of {before.get('size')}",
+        "samples": "has other samples, other labels or another order",
+        "contents": "has files with other contents",
+    }
+    return next((text for k, text in descriptions.items() if before.get(k, now[k]) != now[k]), "")
+
+
+def _named_files(source: Any) -> Iterator[str]:
+    if isinstance(source, Mapping | list | tuple):
+        for each in source.values() if isinstance(source, Mapping) else source:
+            yield from _named_files(each)
+    elif isinstance(source, str) and os.sep in source and "://" not in source:
+        # Shards are often named like `data-{000..127}.tar`, which `data-*.tar` finds.
+        head, brace, tail = source.partition("{")
+        pattern = f"{head}*{tail.rpartition('}')[2]}" if brace else head
+        found = glob.glob(os.path.join(pattern, "*") if os.path.isdir(pattern) else pattern)
+        yield from sorted(filter(os.path.isfile, found))
+
+
+def _warn_of_shared_groups(datasets: Datasets) -> None:
+    groups = {key: index_of(dataset).groups for key, dataset in datasets.items()}
+    trained = groups.pop(TRAIN)
+    for key, own in groups.items():
+        if trained is None or own is None or own.dtype.kind != trained.dtype.kind:
+            continue
+        if count := len(np.intersect1d(trained, own)):
+            logger.warning(
+                "%s: %d of its groups also have samples in %s, so its results may be too good. "
+                "Keep each group on one side.",
+                key,
+                count,
+                TRAIN,
+                extra=CAVEAT,
+            )
