@@ -1,10 +1,13 @@
 """The hooks that a config can name."""
 
+import contextlib
+import itertools
 import logging
 
 import torch
+from torch import Tensor, nn
 
-from toolkit.utils import Registry, comm
+from toolkit.utils import Registry, UserError, comm, events
 from toolkit.utils.device import CPU
 
 from .loop import HookBase
@@ -60,3 +63,69 @@ class Profiler(HookBase):
         table = profile.key_averages().table(sort_by=column, row_limit=15)
         path.with_name(f"summary_rank{comm.get_rank()}.txt").write_text(table)
         logger.info("Wrote the profiler trace %s.", path)
+
+
+@HOOK_REGISTRY.register(name="precise_bn")
+class PreciseBN(HookBase):
+    """Measures BatchNorm's statistics anew before each evaluation (Wu and Johnson, 2021).
+
+    Running averages lag behind the weights. This hook replaces them with the mean and variance of
+    each layer's inputs over the coming training batches of all ranks, under the weights that will
+    be scored. Frozen layers keep their statistics, and the training does not change.
+
+    Args:
+        steps: the number of batches to measure on.
+
+    Raises:
+        ValueError: if `steps` is less than 1.
+        UserError: before training, if no BatchNorm layer trains, or the data is a stream.
+    """
+
+    def __init__(self, steps: int = 200) -> None:
+        if steps < 1:
+            raise ValueError("steps must be at least 1")
+        self.steps = steps
+
+    def before_train(self) -> None:
+        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+        norms = (module for module in self.trainer.model.modules() if isinstance(module, kinds))
+        self._layers = [layer for layer in norms if layer.training and layer.track_running_stats]
+        if not self._layers:
+            raise UserError("HOOKS: MODEL trains no BatchNorm layer, so remove precise_bn.")
+        if self.trainer.loader.state_dict():
+            raise UserError("HOOKS: precise_bn cannot read ahead in a stream. Remove it.")
+
+    def before_eval(self) -> None:
+        # For each layer and channel: the number of values, their sum, and the sum of their squares.
+        sums: dict[nn.Module, Tensor] = {
+            layer: torch.zeros(3, layer.num_features).double() for layer in self._layers
+        }
+
+        def add(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            values = inputs[0].detach().transpose(0, 1).flatten(1).float()
+            if values.numel():
+                variance, mean = torch.stack(torch.var_mean(values, 1, correction=0)).cpu().double()
+                sums[layer] += values.shape[1] * torch.stack([mean**0, mean, variance + mean**2])
+
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_pre_hook(add))
+            self._run_losses()
+        ranks = comm.all_gather(list(sums.values()))
+        for layer, *parts in zip(self._layers, *ranks, strict=True):
+            count, total, squares = sum(parts)
+            if count.all():
+                layer.running_mean.copy_(total / count)
+                layer.running_var.copy_(squares / count - (total / count) ** 2)
+
+    @torch.no_grad()
+    def _run_losses(self) -> None:
+        """Compute the losses of the coming steps, and undo what that does to the buffers."""
+        loop = self.trainer
+        buffers = {name: buffer.clone() for name, buffer in loop.task.named_buffers()}
+        with loop.optimization.placement.whole(), loop.runtime.autocast(), events.muted():
+            for chunks in itertools.islice(loop.loader.steps(loop.steps_done), self.steps):
+                for phase, chunk in itertools.product(loop.task.phases(), chunks):
+                    phase.loss(chunk.batch)
+        for name, before in buffers.items():
+            loop.task.get_buffer(name).copy_(before)
