@@ -72,7 +72,8 @@ def test_a_class_under_an_unusual_suffix_is_read(cfg, tmp_path, name, kind):
         ("dog/1.heic", "1.heic: it is damaged, or none of JPEG"),
         ("cat/2.dcm", "2.dcm: it is damaged, or none of JPEG"),
         ("cat/2.npy", "2.npy lies among pictures"),
-        ("dog/all.zip", "The class dog has no images"),
+        ("dog/all.zip", "all.zip: it is damaged, or none of JPEG"),
+        ("cat/2.nii.gz", "2.nii.gz: it is damaged, or none of JPEG"),
         ("cover.png", "in none of them, such as .*cover.png"),
     ],
 )

@@ -95,7 +95,7 @@ def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
     dataset.examples = [dataset.paths[kinds.index(kind)] for kind in dict.fromkeys(kinds) if kind]
     if None not in kinds:
         return dataset
-    readable: ImageFiles = select(dataset, np.flatnonzero(kinds))
+    readable: ImageFiles = select(dataset, np.flatnonzero([kind is not None for kind in kinds]))
     return readable
 
 
@@ -125,10 +125,9 @@ def _as_kind(folder: ImageFiles, targets: TargetKind, where: str) -> ImageFiles:
 def _read_csv(
     cfg: CfgNode, path: Path, spec: Any, key: str, targets: TargetKind, names: Sequence[str]
 ) -> ImageFiles:
-    listed = (
-        reads.peek(cfg.DATASETS, split) if (split := key.partition(".")[2]) in cfg.DATASETS else ()
-    )
-    key += f".{listed.index(spec)}" if spec in listed else ""
+    split = key.partition(".")[2]
+    if split in cfg.DATASETS and spec in reads.peek(cfg.DATASETS, split):
+        key += f".{reads.peek(cfg.DATASETS, split).index(spec)}"
     training = (each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME))
     usual = _options(next(training, "") if split != "TRAIN" else "", "DATASETS.TRAIN.0")
     skip = cfg.DATASETS.SKIP_UNREADABLE

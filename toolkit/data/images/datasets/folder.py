@@ -1,14 +1,13 @@
 """Folders of images: one subfolder per class, or a flat folder without labels."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
-from toolkit.data.files import SPLIT_FOLDERS, StrPath, walk
-from toolkit.data.files import composed as class_name
+from toolkit.data.files import SPLIT_FOLDERS, StrPath, composed, walk
 from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS, IMAGE_EXTENSIONS
 from toolkit.utils import UserError, file_io
 
@@ -16,15 +15,16 @@ from .base import ImageFiles
 
 # Formats of images are too many to list, so the files that are known to be something else are
 # listed instead. Any other file counts as an image, and is then either read or refused.
-_NOTES = {
-    *(".txt", ".md", ".rst", ".html", ".log", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml"),
-    *(".yml", ".toml", ".ini", ".cfg", ".labels", ".names", ".data", ".cache", ".py", ".sh"),
-    *(".ipynb", ".bib", ".md5", ".sha256", "readme", "license", "licence", "copying"),
-}
-_OTHER_DATA = {
-    *(".pdf", ".docx", ".xlsx", ".zip", ".tar", ".gz", ".tgz", ".7z", ".rar", ".db", ".parquet"),
-    *(".pt", ".pth", ".pkl", ".onnx", ".safetensors", ".mp4", ".mov", ".avi", ".mp3", ".wav"),
-}
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|copying)\b.*|.*\.(txt|md|rst|html|log|csv|tsv|jsonl?|xml|ya?ml|toml|ini"
+    r"|cfg|labels|names|data|cache|db|py|sh|ipynb|bib|md5|sha256)",
+    re.IGNORECASE,
+)
+# In a class's folder these may be its samples, so there they are refused and not skipped.
+_OTHER_DATA = re.compile(
+    r".*\.(pdf|docx|xlsx|zip|tar|t?gz|7z|rar|parquet|pth?|pkl|onnx|safetensors|mp[34]|mov|avi|wav)",
+    re.IGNORECASE,
+)
 
 
 def find_images(folder: StrPath) -> list[str]:
@@ -46,27 +46,27 @@ def find_images(folder: StrPath) -> list[str]:
     return [path for parent, names in walk(os.fspath(folder)) for path in _images(parent, names)]
 
 
-def _kind(name: str) -> str:
-    """A file's suffix in lower case, or its whole name if it has none."""
-    return (os.path.splitext(name)[1] or name).lower()
-
-
-def _images(folder: str, names: list[str]) -> list[str]:
-    pictures = {os.path.splitext(name)[0] for name in names if _kind(name) in IMAGE_EXTENSIONS}
+def _images(folder: str, names: list[str], is_class: bool = False) -> list[str]:
+    pictures = {os.path.splitext(name)[0] for name in names if _is_picture(name)}
     paths = []
     for name in names:
-        kind, path = _kind(name), os.path.join(folder, name)
-        if kind in _NOTES or kind in _OTHER_DATA:
-            continue
-        if kind not in IMAGE_EXTENSIONS and pictures & {Path(name).stem, name.partition(".")[0]}:
-            continue
-        if kind == ARRAY_EXTENSION and pictures:
-            raise UserError(
-                f"{path} lies among pictures, so it may be an image or something else, such as a "
-                "mask. Move the arrays out of that folder, or list the images in a CSV file."
-            )
+        path = os.path.join(folder, name)
+        if not _is_picture(name):
+            is_companion = pictures & {os.path.splitext(name)[0], name.partition(".")[0]}
+            is_other = _NOTES.fullmatch(name) or (_OTHER_DATA.fullmatch(name) and not is_class)
+            if is_companion or is_other:
+                continue
+            if pictures and name.lower().endswith(ARRAY_EXTENSION):
+                raise UserError(
+                    f"{path} lies among pictures, so it may be an image or something else, such as "
+                    "a mask. Move the arrays out of that folder, or list the images in a CSV file."
+                )
         paths.append(path)
     return paths
+
+
+def _is_picture(name: str) -> bool:
+    return name.lower().endswith(IMAGE_EXTENSIONS)
 
 
 def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
@@ -89,10 +89,11 @@ def named_images(inputs: Iterable[str]) -> list[tuple[str, str]]:
             raise UserError(f"There is no file or folder {name}.")
         if not path.is_dir():
             images.append((str(path), path.name))
-        elif found := find_images(path):
-            images += [(each, os.path.relpath(each, path)) for each in found]
-        else:
+            continue
+        found = find_images(path)
+        if not found:
             raise UserError(f"There are no images in {name} or its subfolders.")
+        images += [(each, os.path.relpath(each, path)) for each in found]
     return images
 
 
@@ -100,20 +101,14 @@ def read_folder(folder: StrPath) -> ImageFiles:
     """List `folder/<class>/**/<image>`, with the classes sorted, or else `folder/<image>`."""
     root = os.path.abspath(folder)
     paths: list[str] = []
-    # Both are keyed by the name of the subfolder, which is "." for the root's own files.
-    counts: Counter[str] = Counter()
-    other_data: dict[str, str] = {}
+    counts: Counter[str] = Counter()  # The root's own files are counted under ".".
     for parent, names in walk(root):
-        subfolder = class_name(os.path.relpath(parent, root).partition(os.sep)[0])
-        if found := _images(parent, names):
+        found = _images(parent, names, is_class=parent != root)
+        if found:
             paths += found
-            counts[subfolder] += len(found)
-        for name in names:
-            if _kind(name) in _OTHER_DATA:
-                other_data[subfolder] = os.path.join(parent, name)
-    formats = " ".join(FILE_EXTENSIONS)
+            counts[composed(os.path.relpath(parent, root).partition(os.sep)[0])] += len(found)
     if not counts:
-        raise UserError(f"{root} has no images. These are read: {formats}")
+        raise UserError(f"{root} has no images. These are read: {' '.join(FILE_EXTENSIONS)}")
     if list(counts) == ["."]:
         return ImageFiles(paths)
     _refuse_splits(root, list(counts))
@@ -122,12 +117,6 @@ def read_folder(folder: StrPath) -> ImageFiles:
             f"{root} has class folders, and {counts['.']} file(s) that are in none of them, such "
             f"as {paths[0]}. Move those into their classes' folders, or elsewhere."
         )
-    for subfolder, path in other_data.items():
-        if subfolder != "." and subfolder not in counts:
-            raise UserError(
-                f"The class {subfolder} has no images, only files such as {path}. Move the folder "
-                f"away, or unpack or convert its files to one of these: {formats}"
-            )
     return ImageFiles(paths, np.repeat(np.arange(len(counts)), list(counts.values())), list(counts))
 
 

@@ -74,13 +74,7 @@ def huggingface(
     table = read_table(rows, name=f"{path} ({split})" if split else path)
     image_type = require("datasets", extra="datasets").Image
     images = [column for column in table.columns if isinstance(rows.features[column], image_type)]
-    chosen = table.pick([image] if image else [], ("image", "img"), "ARGS.image")
-    chosen = chosen if image else [column for column in chosen if column in images] or images
-    if len(chosen) != 1 or chosen[0] not in images:
-        raise ValueError(
-            f"{table.name} has images in {', '.join(images) or 'none'} of the columns "
-            f"{', '.join(table.columns)}. Name one in ARGS.image, or convert it with cast_column."
-        )
+    chosen = [_image_column(table, images, image)]
     labels = table.pick(label or (), (), "ARGS.label")
     if label is None and target_kind == "class":
         # Many datasets have no labels, so a column is not taken just for being the only one.
@@ -114,11 +108,24 @@ def huggingface(
     if caption is not None:
         dataset.caption = _texts(table, caption, "ARGS.caption").__getitem__
     if cfg.DATASETS.SKIP_UNREADABLE:
-        found = screen_images(
-            lambda index: dataset[index][0].to_stored(8).values.size, len(rows), table.name, True
-        )
-        return select(dataset, np.flatnonzero(found))
+
+        def shape_of(index: int) -> tuple[int, ...]:
+            return dataset[index][0].to_stored(shrink=8).values.shape
+
+        shapes = screen_images(shape_of, len(rows), table.name, skip=True)
+        return select(dataset, np.flatnonzero([shape is not None for shape in shapes]))
     return dataset
+
+
+def _image_column(table: Table, images: list[str], asked: str | None) -> str:
+    usual = [column for column in images if column.lower() in ("image", "img")]
+    found = [asked] if asked else usual or images
+    if len(found) != 1 or found[0] not in images:
+        raise ValueError(
+            f"{table.name} has images in {', '.join(images) or 'none'} of the columns "
+            f"{', '.join(table.columns)}. Name one in ARGS.image, or convert it with cast_column."
+        )
+    return found[0]
 
 
 def _are_hidden(table: Table, columns: list[str]) -> bool:

@@ -75,7 +75,9 @@ def read_manifest(
     table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
     path = _path_column(table, options.path or table.find(training.path), key)
     group = table.find(training.group, *GROUP_NAMES)
-    ignore = [path, *(c for c in table.columns if column_key(c) in (*_PATH_NAMES, *_ID_NAMES))]
+    ignore = [path] + [
+        each for each in table.columns if column_key(each) in _PATH_NAMES + _ID_NAMES
+    ]
     if options.group:
         (group,) = table.pick([options.group], (), f"{key}.ARGS.group")
     if group and (options.group or table.find(training.group)):
