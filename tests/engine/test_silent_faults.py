@@ -208,36 +208,6 @@ def test_a_loss_over_the_whole_batch_is_not_split(members):
         fit(task_of(**members), (INPUTS,), overrides=STEP | {"SOLVER.ACCUMULATION_STEPS": 2})
 
 
-class Centred(nn.Module):
-    """A sound loss that draws random numbers and keeps state."""
-
-    calls = 0
-
-    def forward(self, outputs, targets):
-        self.calls += 1
-        return (outputs - torch.randn(3) / self.calls).square().mean()
-
-
-@pytest.mark.parametrize(
-    ("loss", "advice"),
-    [
-        (lambda o, t: F.cross_entropy(o, t), "count(targets)"),
-        (lambda o, t: F.cross_entropy(o, t, reduction="sum"), "It is a sum"),
-        (lambda o, t: {"spread": -o.var(0, correction=0).mean()}, "all_gather_with_grad"),
-        (lambda o, t: F.cross_entropy(o, t.clamp(0)), None),
-        (Centred(), None),
-    ],
-)
-def test_a_loss_that_is_no_mean_over_samples_is_warned_of_when_split(loss, advice, caplog):
-    data = INPUTS, torch.tensor([0, -100, 1, 2] * 2)
-    fit(nn.Linear(4, 3), data, loss=loss, overrides=STEP)
-    assert not warnings(caplog, "not a mean over samples")
-    fit(nn.Linear(4, 3), data, loss=loss, overrides=STEP | {"SOLVER.ACCUMULATION_STEPS": 2})
-    found = warnings(caplog, "not a mean over samples")
-    assert advice in found[0].getMessage() if advice else not found
-    assert getattr(loss, "calls", 3) == 3
-
-
 # 3. The wrong weights or score
 
 

@@ -71,8 +71,7 @@ def test_a_task_rebuilt_from_its_info_predicts_what_evaluation_scored(photos, tm
 
 def test_balanced_class_weights_come_from_the_data_and_count_the_batch(photos):
     task, _ = build(*photos, "LOSS.ARGS.weight=balanced")
-    (phase,) = task.phases()
-    assert phase.count((None, torch.tensor([0, 0, 1]))) == pytest.approx(2 * 4 / 6 + 4 / 3)
+    assert task.criterion.count(torch.tensor([0, 0, 1])) == pytest.approx(2 * 4 / 6 + 4 / 3)
 
 
 def test_the_held_out_share_is_the_validation_set(photos):

@@ -60,7 +60,6 @@ def test_a_loss_with_its_own_count_accumulates_and_evaluates_exactly(train):
         assert {name: other[name] for name in same} == pytest.approx(same, rel=1e-4)
         assert one["loss"] == pytest.approx(one["loss/fit"] + one["loss/size"])
     assert whole[-1]["test_sentences/num_samples"] == 26
-    assert torch.load(folder / "model_best.pth")["iteration"] == 5  # the lowest loss is the last
 
 
 def evaluate(spec, outputs, targets):

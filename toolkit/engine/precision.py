@@ -21,7 +21,7 @@ def widen_trained_weights(task: Task, cfg: CfgNode, frozen_too: bool = False) ->
     weights, for use without autocast, where a model cannot mix types.
     """
     narrow = [p for p in task.parameters() if p.requires_grad and p.dtype in _HALF]
-    if not narrow or cfg.RULES == 1:
+    if not narrow:
         return
     kind = str(narrow[0].dtype).removeprefix("torch.")
     if not cfg.SOLVER.AMP.ENABLED:

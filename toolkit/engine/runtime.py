@@ -125,7 +125,7 @@ def _wants_cpu_kernels(cfg: CfgNode, earlier: Mapping[str, Any]) -> bool:
     if cfg.MODEL.CPU_KERNELS != "auto":
         return bool(cfg.MODEL.CPU_KERNELS)
     began_without = bool(earlier) and not earlier.get(CPU_KERNELS)
-    return cfg.RULES > 1 and not (began_without or cfg.MODEL.COMPILE)
+    return not (began_without or cfg.MODEL.COMPILE)
 
 
 def _amp_dtype(cfg: CfgNode, device: torch.device, earlier: str | None) -> torch.dtype | None:

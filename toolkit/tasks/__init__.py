@@ -2,8 +2,19 @@
 
 from . import multilabel, regression  # noqa: F401  (registers the tasks)
 from .classification import ClassificationTask
+from .criterion import Criterion
 from .image import ImageTask
+from .predicting import write_top_classes
 from .supervised import SupervisedTask
 from .task import TASK_REGISTRY, Phase, Task
 
-__all__ = ["TASK_REGISTRY", "ClassificationTask", "ImageTask", "Phase", "SupervisedTask", "Task"]
+__all__ = [
+    "TASK_REGISTRY",
+    "ClassificationTask",
+    "Criterion",
+    "ImageTask",
+    "Phase",
+    "SupervisedTask",
+    "Task",
+    "write_top_classes",
+]

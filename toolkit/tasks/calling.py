@@ -1,20 +1,16 @@
 """Calling a model with the arguments that it expects, and finding a loss among its outputs."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from toolkit.evaluation.batches import targets_of
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError
 from toolkit.utils.tree import TARGET_KEYS, target_key
 
-from .losses import total_key
-
-_IGNORED_LABEL = -100
+from .criterion import total_key
 
 
 def target_parameter(model: nn.Module) -> inspect.Parameter | None:
@@ -84,47 +80,3 @@ def own_loss(outputs: Any) -> Tensor | dict[str, Tensor] | None:
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
-
-
-def skips_first_label(model: nn.Module, targets: Any, loss_for: Callable[[Tensor], Any]) -> bool:
-    """Return whether a model shifts its labels, as most but not all causal language models do.
-
-    A model shifts its labels if its loss stays the same when the first label of each row changes.
-    If half precision or randomness makes that test unreliable, the class names of the model's
-    modules decide.
-    """
-
-    def total(labels: Tensor) -> Any:
-        with seeding.isolated_rng():
-            loss = loss_for(labels.clone())
-        return sum(loss.values()) if isinstance(loss, dict) else loss
-
-    if isinstance(targets, Tensor) and targets.dtype == torch.long and targets.ndim == 2:
-        changed = targets.clone()
-        changed[:, :1] = targets[:, :1] == 0  # Any classifier has the classes 0 and 1.
-        with contextlib.suppress(Exception):  # A model may insist on a certain first label.
-            first, again, other = map(total, (targets, targets, changed))
-            if first.element_size() >= 4 and torch.equal(first, again):
-                return torch.equal(first, other)
-    names = (type(module).__name__ for module in model.modules())
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-
-
-def with_targets(batch: Any, targets: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return {**batch, target_key(batch): targets}
-    return batch[0], targets
-
-
-def count_labels(model: Any, targets: Any, skips_first: bool) -> Tensor | None:
-    """Return the denominator of a model's own loss, by the conventions of transformers and torch.
-
-    Labels of -100 are not counted. With `skips_first`, neither is the first label of each row. A
-    model's own method `count(targets)` takes priority.
-    """
-    if hasattr(model, "count"):
-        counted: Tensor = model.count(targets)
-        return counted
-    if not isinstance(targets, Tensor) or targets.dtype != torch.long:
-        return None
-    return ((targets[..., 1:] if skips_first else targets) != _IGNORED_LABEL).sum()

@@ -1,7 +1,6 @@
 """Image classification: one label for each image."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,10 @@ from toolkit.modeling import (
 )
 from toolkit.utils import Registry, UserError, events
 
-from .averaging import MeanTrial
+from .criterion import Criterion
 from .image_model import ImageModelTask
 from .label_checks import check_class_names
-from .losses import CriterionCount, apply_criterion, is_summed
-from .task import TASK_REGISTRY, Loss, Phase
+from .task import TASK_REGISTRY, Loss
 
 
 @TASK_REGISTRY.register(name="classification")
@@ -37,16 +35,9 @@ class ClassificationTask(ImageModelTask):
     A batch is `(images, targets)`, with normalised images of shape (N, C, H, W). The targets are
     class indices (N,), or class probabilities (N, K) after mixup or CutMix. The model must return
     logits of shape (N, K).
-
-    Attributes:
-        outputs: the detached logits of the latest training chunk, for hooks.
     """
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
-        super().__init__(cfg, info)
-        self.outputs: Tensor | None = None
-        self._dual_cutout: DualCutout | None = None
-        self._mean_trial = MeanTrial(cfg, self.criterion)
+    _dual_cutout: DualCutout | None = None
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
         """Like `Task.build`, but offer more values.
@@ -97,28 +88,19 @@ class ClassificationTask(ImageModelTask):
 
     # Training
 
-    def phases(self) -> list[Phase]:
-        count = CriterionCount(
-            self.criterion, self.cfg.RULES, type(self).loss is ClassificationTask.loss
-        )
-        summed = is_summed(self.criterion, self.cfg.RULES)
-        by_targets = (lambda batch: count(batch[1])) if count.counter else None
-        return [Phase("train", self.loss, count=by_targets, reduction="sum" if summed else "mean")]
-
     def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
         """Apply `LOSS` to the logits and targets. Also set `outputs` and log `train_accuracy`."""
         images, targets = batch
-        loss: Loss
         if self._dual_cutout is None:
-            logits = self.run_model(images)
-            if type(self).phases is ClassificationTask.phases:
-                self._mean_trial(self, logits, targets)
-            loss = apply_criterion(self.criterion, logits, targets, self.cfg.RULES)
+            loss = super().loss(batch)
         else:
             first, second = (self.run_model(view) for view in images.chunk(2, dim=1))
-            loss = dual_cutout_loss(self.criterion, first, second, targets, self._dual_cutout.alpha)
-            logits = (first + second) / 2
-        self.outputs = logits.detach()
+            self.outputs = (first + second).detach() / 2
+            function, alpha = self.criterion.function, self._dual_cutout.alpha
+            of_both = Criterion(
+                lambda pair, labels: dual_cutout_loss(function, *pair, labels, alpha)
+            )
+            loss = of_both((first, second), targets)
         events.log("train_accuracy", _accuracy(self.outputs, targets))
         return loss
 
@@ -129,20 +111,11 @@ class ClassificationTask(ImageModelTask):
 
         With `TEST.FLIP` or `TEST.SHIFT`, return the log of the mean probability over the views.
         """
-        if not self.cfg.TEST.SHIFT:
-            return self._mirrored_logits(batch[0])
-        weighted = [
-            self._mirrored_logits(view).float().log_softmax(1) + math.log(weight)
-            for weight, view in self.shifted_views(batch[0])
-        ]
+        views = self.view_outputs(batch[0])
+        if len(views) == 1:
+            return views[0][1]
+        weighted = [logits.float().log_softmax(1) + math.log(weight) for weight, logits in views]
         return torch.stack(weighted).logsumexp(0)
-
-    def _mirrored_logits(self, images: Tensor) -> Tensor:
-        logits = self.run_model(images)
-        if not self.cfg.TEST.FLIP:
-            return logits
-        both = torch.stack([logits, self.run_model(images.flip(3))])
-        return both.float().log_softmax(2).logsumexp(0) - math.log(2)
 
     def predict(self, images: Tensor) -> Tensor:
         """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""

@@ -91,8 +91,7 @@ class GivenModelTask(SupervisedTask):
             # A head may have more outputs than the data has classes.
             names = [*names, *map(str, range(len(names), count))]
             return [{"NAME": "classification", "ARGS": {"classes": names}}]
-        name = getattr(self.criterion, "__name__", type(self.criterion).__name__).lower()
-        is_distance = any(word in name for word in ("mse", "l1", "huber", "squared", "absolute"))
+        is_distance = self.criterion.kind == "numbers"
         return ["regression"] if is_distance and predictions.numel() == targets.numel() else []
 
     def default_evaluators(self) -> list[Any]:

@@ -45,9 +45,11 @@ class ImageTask(Task):
     target_kind: ClassVar[TargetKind] = "class"
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
-        super().__init__(cfg, info)
-        # `info` may come from a checkpoint that is now evaluated with other INPUT keys.
-        self.info |= ImageSpec.from_info(self.info | self.configured_preprocessing()).to_info()
+        # `info` may come from a checkpoint that is now evaluated with other INPUT keys. It is
+        # settled first, because another base class may build the model from it.
+        self.cfg, self.info = cfg, dict(info)
+        spec = ImageSpec.from_info(self.info | self.configured_preprocessing())
+        super().__init__(cfg, self.info | spec.to_info())
 
     def configured_preprocessing(self) -> dict[str, Any]:
         """Return the `ImageSpec` fields that the `INPUT` keys set. They override `info`."""

@@ -10,18 +10,23 @@ from torch.nn import functional
 from toolkit.config import CfgNode
 from toolkit.data.images.ops import in_layout
 from toolkit.modeling import (
-    LOSS_REGISTRY,
-    MODEL_REGISTRY,
     evaluation_mode,
 )
 from toolkit.utils import UserError
 
 from .image import ImageTask
 from .layout import takes_channels_last
+from .supervised import SupervisedTask
 
 
-class ImageModelTask(ImageTask):
-    """Builds `MODEL` with `info["num_classes"]` outputs, and chooses its memory layout."""
+class ImageModelTask(ImageTask, SupervisedTask):
+    """The supervised task for images, whose model has `info["num_classes"]` outputs.
+
+    A subclass describes its targets: `describe` finds them in the data, `loss_targets` encodes them
+    for the loss, and `inference` decodes the outputs.
+    """
+
+    reports_loss = False
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
@@ -30,8 +35,6 @@ class ImageModelTask(ImageTask):
                 f"TEST.SHIFT is {cfg.TEST.SHIFT} pixels, but the images are only "
                 f"{min(self.spec.image_size)} high or wide. Lower it; 1 is usual."
             )
-        self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
-        self.criterion = self.build_criterion()
         self.channels_last = takes_channels_last(cfg, self.model, self._try_channels_last)
         if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
             # A convolution follows the layout of its input whatever the layout of its weights.
@@ -39,10 +42,6 @@ class ImageModelTask(ImageTask):
             # them with `view`, so it is done only on request.
             for weight in (p for p in self.model.parameters() if p.ndim == 4):
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-
-    def build_criterion(self) -> Any:
-        """Build the loss that `LOSS` names. `__init__` stores it as `self.criterion`."""
-        return self.build(LOSS_REGISTRY, self.cfg.LOSS)
 
     def _try_channels_last(self) -> None:
         images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
@@ -54,14 +53,19 @@ class ImageModelTask(ImageTask):
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return images.contiguous(memory_format=layout)
 
-    def shifted_views(self, images: Tensor) -> list[tuple[float, Tensor]]:
-        """Return the weight and the images (N, C, H, W) of each view of `TEST.SHIFT`."""
-        shift, (height, width) = self.cfg.TEST.SHIFT, images.shape[2:]
-        if not shift:
-            return [(1.0, images)]
-        padded = functional.pad(images, (shift,) * 4, mode="reflect")
-        moved = (padded[:, :, at : at + height, at : at + width] for at in (0, 2 * shift))
-        return [(0.5, images), *((0.25, self.laid_out(view)) for view in moved)]
+    def training_outputs(self, batch: Any) -> Any:
+        return self.run_model(batch[0])
+
+    def view_outputs(self, images: Tensor) -> list[tuple[float, Tensor]]:
+        """Return the weight and the outputs (N, K) of each view of `TEST.SHIFT` and `TEST.FLIP`."""
+        views, shift, (height, width) = [(1.0, images)], self.cfg.TEST.SHIFT, images.shape[2:]
+        if shift:
+            padded = functional.pad(images, (shift,) * 4, mode="reflect")
+            moved = (padded[:, :, at : at + height, at : at + width] for at in (0, 2 * shift))
+            views = [(0.5, images), *((0.25, self.laid_out(view)) for view in moved)]
+        if self.cfg.TEST.FLIP:
+            views = [(weight / 2, each) for weight, view in views for each in (view, view.flip(3))]
+        return [(weight, self.run_model(view)) for weight, view in views]
 
     def run_model(self, images: Tensor) -> Tensor:
         """Return the model's outputs (N, K). Raise UserError if they have another shape."""

@@ -23,7 +23,7 @@ def takes_channels_last(cfg: CfgNode, model: nn.Module, trial: Callable[[], Any]
     wanted = cfg.MODEL.CHANNELS_LAST
     if wanted != "auto":
         return bool(wanted)
-    if cfg.RULES > 1 and crashes_in_channels_last(model):
+    if crashes_in_channels_last(model):
         logger.info("Not using channels-last: torch crashes on the model's narrow shortcuts.")
         return False
     try:

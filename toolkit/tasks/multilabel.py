@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from toolkit.data.images.datasets.vectors import FilesWithVectors
 from toolkit.evaluation.vectors import THRESHOLD, joined_labels
 from toolkit.utils import CAVEAT, PredictionRequest, UserError
 
 from .label_checks import combination_among
 from .predicting import predict_files
 from .task import TASK_REGISTRY
-from .vectors import Targets, VectorTask, targets_of
+from .vectors import Targets, VectorTask
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class MultilabelTask(VectorTask):
             )
         counts = _counts(targets)
         listed = [f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
-        more = ", ..." * (len(names) > _SHOWN)
+        more = ", ..." if len(names) > _SHOWN else ""
         logger.info(
             "%d labels, with their images: %s%s", len(names), ", ".join(listed[:_SHOWN]), more
         )
@@ -63,26 +62,8 @@ class MultilabelTask(VectorTask):
             )
         return {"classes": names}
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        datasets = super().build_eval_datasets(split)
-        for name, dataset in datasets.items():
-            if isinstance(dataset, FilesWithVectors):
-                absent = np.array(self.target_names())[_counts(targets_of(dataset)) == 0]
-                if len(absent):
-                    logger.warning(
-                        "%s has no image of %d label(s), such as %r. As in scikit-learn, each "
-                        "counts as 0 in mean_ap and macro_f1.",
-                        *(name, len(absent), str(absent[0])),
-                        extra=CAVEAT,
-                    )
-        return datasets
-
     def loader_options(self) -> dict[str, Any]:
         return super().loader_options() | {"num_classes": self.info["num_classes"]}
-
-    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
-        """Return the logits (N, K)."""
-        return self.averaged_outputs(batch[0])
 
     def default_evaluators(self) -> list[Any]:
         return ["multilabel"]

@@ -1,7 +1,7 @@
 """Predictions for image files, from any task that has `preprocess(image)` and `predict(batch)`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from toolkit.data import named_images
 from toolkit.utils import PredictionRequest, UserError
 
 _DEFAULT_TOP = 3
+_WIDEST = 60
 
 
 def cannot_predict(task: Any) -> UserError:
@@ -44,7 +45,7 @@ def predict_files(
     For output to the terminal, the paths are padded to the same width.
     """
     paths = [path for path, _ in named_images(request.inputs)]
-    column = 0 if request.output else min(max(map(len, paths)), 60)
+    column = 0 if request.output else min(max(map(len, paths)), _WIDEST)
     for batch in request.batches(paths, task.preprocess):
         names, inputs = zip(*batch, strict=True)
         padded = (name.ljust(column) for name in names)
@@ -57,7 +58,25 @@ def write_classes(task: Any, request: PredictionRequest) -> None:
         raise cannot_predict(task)
     request.refuse_all_but("top")
     classes = task.info["classes"]
-    top = min(request.top or _DEFAULT_TOP, len(classes))
+    rows = (([path], row) for path, row in predict_files(task, request, len(classes)))
+    write_top_classes(request, ["path"], rows, classes)
+
+
+def write_top_classes(
+    request: PredictionRequest,
+    columns: Sequence[str],
+    rows: Iterable[tuple[Sequence[Any], Tensor]],
+    classes: Sequence[str],
+) -> None:
+    """Write each input's likeliest classes and their probabilities: `request.top`, or three.
+
+    Args:
+        request: the request of `toolkit predict`.
+        columns: the names of the columns that identify an input, such as `path`.
+        rows: for each input, the cells of those columns and the probabilities (K,).
+        classes: the names of the K classes.
+    """
+    top, first = min(request.top or _DEFAULT_TOP, len(classes)), len(columns)
 
     def likeliest(probabilities: Tensor) -> Iterator[str | float]:
         shares, indices = probabilities.sort(descending=True, stable=True)
@@ -65,10 +84,16 @@ def write_classes(task: Any, request: PredictionRequest) -> None:
             yield from (classes[index], share)
 
     def describe(row: Sequence[Any]) -> str:
-        pairs = zip(row[1::2], row[2::2], strict=True)
-        return f"{row[0]}  " + ", ".join(f"{name} {share:.1%}" for name, share in pairs)
+        pairs = zip(row[first::2], row[first + 1 :: 2], strict=True)
+        ranked = ", ".join(f"{name} {share:.1%}" for name, share in pairs)
+        return "  ".join([*map(_shown, columns, row), ranked])
 
     ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-    columns = ["path", *(name + rank for rank in ranks for name in ("label", "probability"))]
-    rows = ([path, *likeliest(row)] for path, row in predict_files(task, request, len(classes)))
-    request.write_rows(columns, rows, describe)
+    header = [*columns, *(name + rank for rank in ranks for name in ("label", "probability"))]
+    request.write_rows(header, ([*cells, *likeliest(row)] for cells, row in rows), describe)
+
+
+def _shown(column: str, cell: Any) -> str:
+    """Return a cell for the terminal. A long text is shortened, but a path stays usable."""
+    text = str(cell)
+    return text if column == "path" or len(text) <= _WIDEST else text[: _WIDEST - 1] + "…"

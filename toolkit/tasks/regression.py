@@ -59,12 +59,12 @@ class RegressionTask(VectorTask):
                 )
         return {"target_mean": means, "target_std": spreads}
 
-    def loss_targets(self, targets: Tensor) -> Tensor:
-        return (super().loss_targets(targets) - self.target_mean) / self.target_std
+    def loss_targets(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return (super().loss_targets(batch) - self.target_mean) / self.target_std
 
     def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
         """Return the predicted numbers (N, K), in the data's own units."""
-        return self.averaged_outputs(batch[0]) * self.target_std + self.target_mean
+        return super().inference(batch) * self.target_std + self.target_mean
 
     def default_evaluators(self) -> list[Any]:
         return ["numbers"]

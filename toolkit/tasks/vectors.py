@@ -1,7 +1,7 @@
 """What regression and multi-label classification share: a vector of targets for each image."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,13 +22,10 @@ from toolkit.data.images.datasets.base import read_item, split_item
 from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_table
 from toolkit.data.stream import first_items
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
-from toolkit.modeling.losses import CrossEntropy
 from toolkit.utils import Registry, UserError, seeding
 
-from .averaging import MeanTrial
+from .denominators import kind_of
 from .image_model import ImageModelTask
-from .losses import apply_criterion, is_summed
-from .task import Loss, Phase
 
 logger = logging.getLogger(__name__)
 
@@ -78,16 +75,12 @@ class VectorTask(ImageModelTask):
 
     usual_loss: ClassVar[str]
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
-        super().__init__(cfg, info)
-        self._mean_trial = MeanTrial(cfg, self.criterion)
-
     def build_criterion(self) -> Any:
         if self.cfg.LOSS.NAME.lower() == "cross_entropy":
             logger.info("The loss is %s, since cross_entropy picks one class.", self.usual_loss)
             return self.build(LOSS_REGISTRY, self.usual_loss)
         criterion = super().build_criterion()
-        if isinstance(criterion, CrossEntropy | torch.nn.CrossEntropyLoss | torch.nn.NLLLoss):
+        if kind_of(criterion) == "classes":
             raise UserError(
                 f"LOSS {self.cfg.LOSS.NAME} picks one class, which does not suit TASK "
                 f"{self.cfg.TASK.NAME}. Set LOSS {self.usual_loss}."
@@ -181,33 +174,19 @@ class VectorTask(ImageModelTask):
 
     # Training
 
-    def phases(self) -> list[Phase]:
-        # All samples have K targets, so only a loss's own `count` can change a chunk's weight.
-        counter = getattr(self.criterion, "count", None)
-        count = (lambda batch: counter(self.loss_targets(batch[1]))) if counter else None
-        summed = is_summed(self.criterion, self.cfg.RULES)
-        return [Phase("train", self.loss, count=count, reduction="sum" if summed else "mean")]
+    def training_outputs(self, batch: Any) -> Tensor:
+        return self.run_model(batch[0]).float()
 
-    def loss_targets(self, targets: Tensor) -> Tensor:
+    def loss_targets(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         """Return the floats (N, K) with which the loss compares the model's outputs."""
-        return targets.float().reshape(len(targets), -1)
-
-    def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
-        outputs, targets = self.run_model(batch[0]).float(), self.loss_targets(batch[1])
-        self._mean_trial(self, outputs, targets)
-        loss: Loss = apply_criterion(self.criterion, outputs, targets, self.cfg.RULES)
-        return loss
+        return batch[1].float().reshape(len(batch[1]), -1)
 
     # Evaluation and prediction
 
-    def averaged_outputs(self, images: Tensor) -> Tensor:
-        """Return the model's outputs, averaged over the views of `TEST.FLIP` and `TEST.SHIFT`."""
-        weighted = [weight * self._mirrored(view) for weight, view in self.shifted_views(images)]
-        return torch.stack(weighted).sum(0)
-
-    def _mirrored(self, images: Tensor) -> Tensor:
-        outputs = self.run_model(images).float()
-        return (outputs + self.run_model(images.flip(3))) / 2 if self.cfg.TEST.FLIP else outputs
+    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        """Return the outputs (N, K), averaged over the views of `TEST.FLIP` and `TEST.SHIFT`."""
+        views = self.view_outputs(batch[0])
+        return torch.stack([weight * outputs.float() for weight, outputs in views]).sum(0)
 
     def interpret(self, outputs: Tensor) -> dict[str, float]:
         """Turn one row (K,) of `predict` into a dict from each target's name to its value."""

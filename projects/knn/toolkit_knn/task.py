@@ -47,7 +47,7 @@ class KnnTask(JointClassifier):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        self.loss_uses_knn = isinstance(self.criterion, KnnWeightedLoss)
+        self.loss_uses_knn = isinstance(self.criterion.function, KnnWeightedLoss)
         self.epoch_bank = FeatureBank(self.bank.num_classes, cfg.KNN.CENTER, cfg.KNN.SIMILARITY)
         self._table: list[Tensor] = []
         if self.train_type != "finetune":

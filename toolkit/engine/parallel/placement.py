@@ -75,13 +75,10 @@ class Replicated(Placement):
 
     def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
         key = frozenset(parameters)
-        # With three or more ranks, the order of the parameters affects how the sums are rounded. A
-        # run stored under RULES 1 therefore keeps its old order.
-        if self.runtime.cfg.RULES > 1 or self.runtime.plan.world_size == 2:
-            # DDP sends gradients in buckets, from the end of the list to its start. Only in the
-            # model's own order can it start sending while the backward pass is still running.
-            places = {parameter: place for place, parameter in enumerate(self.task.parameters())}
-            parameters = sorted(parameters, key=lambda p: places.get(p, len(places)))
+        # DDP sends gradients in buckets, from the end of the list to its start. Only in the model's
+        # own order can it start sending while the backward pass is still running.
+        places = {parameter: place for place, parameter in enumerate(self.task.parameters())}
+        parameters = sorted(parameters, key=lambda p: places.get(p, len(places)))
         if not self._wrappers:
             _silence_ddp_advice(parameters[0].device)
         if key not in self._wrappers:
@@ -94,7 +91,10 @@ class Replicated(Placement):
             # step. With three or more ranks, a rebuild would make a resumed run add gradients in a
             # different order.
             self._wrappers[key] = DistributedDataParallel(
-                LossCaller(nn.ModuleList(held)), find_unused_parameters=True, init_sync=False
+                LossCaller(nn.ModuleList(held)),
+                find_unused_parameters=True,
+                init_sync=False,
+                gradient_as_bucket_view=True,
             )
         return self._wrappers[key]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toolkit.engine.runtime import Runtime
-from toolkit.tasks import Task
+from toolkit.tasks import Criterion, Task
 from toolkit.utils import UserError, torch_compat
 from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors
@@ -28,7 +28,11 @@ def compile_task(task: Task, runtime: Runtime) -> None:
             "Set MODEL.COMPILE_MODE to default or max-autotune-no-cudagraphs."
         )
     for module in task.modules():
-        if module is not task and any(p.requires_grad for p in module.parameters()):
+        if (
+            module is not task
+            and not isinstance(module, Criterion)
+            and any(p.requires_grad for p in module.parameters())
+        ):
             torch_compat.wrap_call(module, functools.partial(_compiled, mode=mode, graphs=graphs))
 
 

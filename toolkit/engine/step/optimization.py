@@ -85,6 +85,7 @@ class Optimization:
         self.runners = [
             PhaseRunner(
                 phase,
+                phases[index + 1 :],
                 self.optimizers,
                 placement,
                 storage,
@@ -92,7 +93,7 @@ class Optimization:
                 cfg.SOLVER.CLIP_GRAD_NORM,
                 suffix=f"/{phase.name}" if len(phases) > 1 else "",
             )
-            for phase in phases
+            for index, phase in enumerate(phases)
         ]
         self.followers = [
             Follower(copy, self.phases_that_train(torch.nn.ModuleList(copy.sources)))
@@ -121,8 +122,9 @@ class Optimization:
         self.batch, self.stepped_phases = chunks[0].batch, []
         for schedule in self.schedules.values():
             schedule.apply(step)
-        for follower in self.followers if step == 0 else ():
-            follower.start()
+        if step == 0:
+            for follower in self.followers:
+                follower.start()
 
     def update(
         self, chunks: list[Chunk], after_backward: Sequence[Callable[[], None]] = ()

@@ -9,17 +9,20 @@ import torch
 
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Placement
+from toolkit.engine.parallel.placement import Forward, Placement
 from toolkit.modeling.cpu_kernels.substitution import CpuKernels
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.combined import needs_closure
 from toolkit.tasks import Phase
+from toolkit.tasks.criterion import in_scope
 from toolkit.utils import UserError, comm, did_you_mean, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.events import EventStorage
+from toolkit.utils.tree import map_tensors
 
 from .finite import FiniteGuard
-from .terms import ChunkWeights, Term
+from .split import Split
+from .terms import Term, declares_form, warn_of_untrained_terms, weigh
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class PhaseRunner:
     def __init__(
         self,
         phase: Phase,
+        later_phases: Sequence[Phase],
         optimizers: Mapping[str, torch.optim.Optimizer],
         placement: Placement,
         storage: EventStorage,
@@ -49,14 +53,28 @@ class PhaseRunner:
         self.optimizers = [_optimizer(optimizers, name, phase) for name in phase.optimizers]
         self.parameters = list(dict.fromkeys(_parameters(self.optimizers)))
         own = set(self.parameters)
-        self.others = [p for p in _parameters(list(optimizers.values())) if p not in own]
+        others = {
+            name: [p for p in _parameters([each]) if p not in own]
+            for name, each in optimizers.items()
+        }
+        # A later phase may use a tensor that this one computes, as a GAN's generator uses the fakes
+        # that its critic saw. The graph of that phase's parameters must therefore be recorded.
+        names = [name for later in later_phases for name in later.optimizers]
+        self.recorded = {p for name in names for p in others.get(name, ())}
+        self.frozen = [p for held in others.values() for p in held if p not in self.recorded]
         self.forward = placement.wrap(self.parameters)
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, enabled=runtime.amp_dtype is torch.float16
         )
         self.kernels = CpuKernels if placement.cpu_kernels else contextlib.nullcontext
         self.on_cpu = runtime.device == CPU
-        self.weights = ChunkWeights(phase, runtime, f"loss{suffix}")
+        self._terms_were_checked = False
+        if not phase.splittable and runtime.plan.accumulation_steps > 1:
+            raise UserError(
+                f"The loss of the phase {phase.name} needs its whole batch at once, so "
+                "SOLVER.ACCUMULATION_STEPS must be 1. To save memory, use more processes or "
+                "MODEL.CHECKPOINT_ACTIVATIONS."
+            )
         self.with_closure = any(map(needs_closure, self.optimizers))
         if self.with_closure and (
             len(self.optimizers) > 1 or self.scaler.is_enabled() or placement.sharded
@@ -91,9 +109,10 @@ class PhaseRunner:
         random_state = seeding.get_rng_state() if self.with_closure else {}
 
         def find_gradients() -> tuple[list[Term], list[torch.Tensor]]:
-            found = self._accumulate(chunks, before_chunk, self._without_gradient(stopped))
-            for optimizer in self.optimizers if self.scaler.is_enabled() else ():
-                self.scaler.unscale_(optimizer)
+            found = self._accumulate(chunks, before_chunk, stopped)
+            if self.scaler.is_enabled():
+                for optimizer in self.optimizers:
+                    self.scaler.unscale_(optimizer)
             for call in after_backward:
                 call()
             for parameter in resting:
@@ -132,7 +151,8 @@ class PhaseRunner:
         parameter. In those cases the gradients of `stopped` are computed and then dropped.
         """
         can_spare = stopped and not self.placement.sharded and set(self.parameters) - set(stopped)
-        return [p for p in (*self.others, *(stopped if can_spare else ())) if p.requires_grad]
+        frozen = [*self.frozen, *stopped] if can_spare else self.frozen
+        return [parameter for parameter in frozen if parameter.requires_grad]
 
     def _gradients(self) -> list[torch.Tensor]:
         return [local(p.grad) for p in self.parameters if p.grad is not None]
@@ -180,7 +200,7 @@ class PhaseRunner:
         self,
         chunks: list[Chunk],
         before_chunk: Callable[[int], None],
-        switched_off: list[torch.Tensor],
+        stopped: Sequence[torch.Tensor],
     ) -> tuple[list[Term], list[torch.Tensor]]:
         """Run every chunk forward and backward, leaving the whole batch's gradient in `.grad`.
 
@@ -190,29 +210,52 @@ class PhaseRunner:
         for parameter in self.parameters:
             parameter.grad = None
         logged, parts = [], []
+        switched_off = self._without_gradient(stopped)
         for weight in switched_off:
             weight.requires_grad_(False)
+        split = self.split_of(chunks, before_chunk)
         for index, chunk in enumerate(chunks):
-            before_chunk(index)
             self.storage.weight = chunk.count
             last = index == len(chunks) - 1
             with contextlib.nullcontext() if last else self.placement.accumulating(self.forward):
-                part, terms = self.weights.weigh(self._loss(chunk), chunks, index)
-                self._backward(part)
+                before_chunk(index)
+                part, terms = self.loss_of(chunk, index, split, self.forward)
+                self._backward(part, split)
             parts.append(part)
-            for name, term, weight in terms:
-                logged.append(Term(name, self._read(term), weight))
+            for name, term, count in terms:
+                logged.append(Term(name, self._read(term), count))
                 self.guard.watch(self.storage.iter, name, logged[-1].value)
         self.storage.weight = 1
         for weight in switched_off:
             weight.requires_grad_(True)
         return logged, parts
 
-    def _loss(self, chunk: Chunk) -> Any:
+    def split_of(self, chunks: list[Chunk], before_chunk: Callable[[int], None]) -> Split | None:
+        """Return the `Split` for one pass over these chunks, or None if one is the whole batch."""
+        if len(chunks) == 1 and comm.get_world_size() == 1:
+            return None
+
+        def preview(index: int) -> None:
+            before_chunk(index)
+            try:
+                self.phase.loss(map_tensors(torch.clone, chunks[index].batch))
+            finally:
+                before_chunk(0)
+
+        return Split(self.placement.task, chunks, preview, self.runtime.device)
+
+    def loss_of(
+        self, chunk: Chunk, index: int, split: Split | None, forward: Forward
+    ) -> tuple[torch.Tensor, list[Term]]:
+        """Run one chunk forward. Return its weighted part of the loss, and the terms to log."""
         gathers = comm.gathers_with_grad
+        if split:
+            split.begin(index)
+        is_scoped = split and not declares_form(self.phase)
+        scope = in_scope(split) if is_scoped else contextlib.nullcontext()
         try:
-            with self.runtime.autocast(), self.kernels():
-                result = self.forward(self.phase.loss, chunk.batch)
+            with self.runtime.autocast(), self.kernels(), scope:
+                result = forward(self.phase.loss, chunk.batch)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -226,25 +269,44 @@ class PhaseRunner:
         if comm.gathers_with_grad != gathers and self.runtime.plan.accumulation_steps > 1:
             raise UserError(
                 "The loss gathers its batch from all processes, but SOLVER.ACCUMULATION_STEPS "
-                "would let it see only a chunk of it at a time. Set that to 1."
+                "would let it see only a chunk of it at a time. Set that to 1, or compute the loss "
+                "in a toolkit.tasks.Criterion, which is given the whole batch."
             )
-        return result
+        if forward is self.forward and not self._terms_were_checked:
+            self._terms_were_checked = True
+            if not (split and split.kept):  # A criterion's weights would hide the terms' origins.
+                warn_of_untrained_terms(result)
+        return weigh(self.phase, f"loss{self.suffix}", result, split)
 
-    def _backward(self, loss: torch.Tensor) -> None:
-        if not loss.requires_grad:
-            raise UserError(
-                f"At step {self.storage.iter}, loss{self.suffix} depends on no trained parameter. "
-                "Look for a detach() or no_grad(); for a loss of zero, return outputs.sum() * 0."
-            )
+    def _backward(self, loss: torch.Tensor, split: Split | None) -> None:
+        inputs = None
+        if self.recorded and not self.placement.sharded:
+            inputs = [p for p in self.parameters if p.requires_grad]
+            inputs += split.leaves if split else []
+        if not loss.requires_grad or inputs == []:
+            raise self._trains_nothing()
         try:
-            self.scaler.scale(loss).backward()
+            self.scaler.scale(loss).backward(inputs=inputs)
         except RuntimeError as error:
-            if "ready twice" not in str(error):
-                raise
-            raise UserError(
-                "On several processes, a model may not run a backward pass of its own. If it calls "
-                "torch.utils.checkpoint, pass use_reentrant=False."
-            ) from error
+            if "ready twice" in str(error):
+                raise UserError(
+                    "On several processes, a model may not run a backward pass of its own. If it "
+                    "calls torch.utils.checkpoint, pass use_reentrant=False."
+                ) from error
+            if "graph a second time" in str(error) and split and len(split.chunks) > 1:
+                raise UserError(
+                    f"The phase {self.phase.name} uses a tensor that was kept from another chunk. "
+                    "Compute it again in this phase, or set SOLVER.ACCUMULATION_STEPS 1."
+                ) from error
+            raise
+        if inputs and not split and all(p.grad is None for p in self.parameters):
+            raise self._trains_nothing()
+
+    def _trains_nothing(self) -> UserError:
+        return UserError(
+            f"At step {self.storage.iter}, loss{self.suffix} depends on no trained parameter. "
+            "Look for a detach() or no_grad(); for a loss of zero, return outputs.sum() * 0."
+        )
 
     def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         if gradients:

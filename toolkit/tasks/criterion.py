@@ -1,0 +1,308 @@
+"""`Criterion`: any loss of outputs and targets, made exact however its batch is split."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.evaluation.batches import predictions_of
+from toolkit.modeling.trials import shapes_made_by, trial
+from toolkit.utils import CAVEAT, UserError
+from toolkit.utils.tree import map_tensors
+
+from .denominators import (
+    IGNORE_INDEX,
+    TOTAL,
+    Count,
+    count_of,
+    kind_of,
+    recording_loss_calls,
+    setting_of,
+)
+from .rows import Part, join_rows, padded_alike
+from .task import Loss
+
+logger = logging.getLogger(__name__)
+
+_TOTAL_KEYS = ("loss", "total", "total_loss", "loss_total")
+
+Terms = dict[str, Tensor]
+TargetsIn = Callable[[Any], Any] | None
+
+
+class Scope(Protocol):
+    """The whole of which the current batch is a part: a split step, or an evaluation."""
+
+    def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
+        """Take terms whose denominators are `count(targets)`, and return what replaces them.
+
+        `targets_in` gives the targets of any batch of the whole. It is None if they are not known.
+        """
+
+    def whole(self, criterion: "Criterion", arguments: tuple[Any, ...]) -> Loss:
+        """Return what replaces `criterion.compute(*arguments)`, a loss of unknown form."""
+
+
+_scopes: list[Scope | None] = [None]
+
+
+@contextlib.contextmanager
+def in_scope(scope: Scope | None) -> Iterator[None]:
+    """Make every `Criterion` that is called in the block report to `scope`."""
+    _scopes.append(scope)
+    try:
+        yield
+    finally:
+        _scopes.pop()
+
+
+class Criterion(nn.Module):
+    """Wraps a loss of `(outputs, targets)`, so that it does not depend on how a batch is split.
+
+    Call it anywhere in a task's `loss`, as often as you like, but equally often for each chunk and
+    on each rank. If the batch is split over chunks or ranks, the result can be treated as a mean
+    over samples: scaled, and added to other such means.
+
+    torch's usual losses, and any loss with a method `count(targets)` that returns its denominator,
+    are weighted by that denominator. Any other loss is computed once, on the outputs of all chunks
+    and ranks. That costs one more forward pass for each chunk after the first.
+
+    The loss's own attributes can be read and set through the wrapper.
+
+    Args:
+        function: the loss, a module or a function. It returns one value, or a dict of terms.
+
+    Attributes:
+        function: the loss.
+        kind: for one of torch's or the toolkit's losses, what its targets are: `classes`, `binary`
+            (from logits), `probabilities` or `numbers`. For any other loss it is None.
+    """
+
+    def __init__(self, function: Callable[..., Loss]) -> None:
+        super().__init__()
+        self.kind = kind_of(function)
+        self._reshapes_targets: bool | None = None
+        self._has_warned = False
+        self.function = function
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "function" or name.startswith("_"):
+                raise
+            return getattr(self.function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and hasattr(getattr(self, "function", None), name):
+            setattr(self.function, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def forward(self, outputs: Any, targets: Any, *extra: Any, **options: Any) -> Loss:
+        """Return the loss. Further arguments are passed on to it."""
+        return self._apply_to(outputs, targets, None, extra, options)
+
+    def of_batch(self, outputs: Any, batch: Any, targets_in: Callable[[Any], Any]) -> Loss:
+        """Return the loss for `targets_in(batch)`, which gives the other chunks' targets too."""
+        return self._apply_to(outputs, targets_in(batch), targets_in, (), {})
+
+    def _apply_to(
+        self,
+        outputs: Any,
+        targets: Any,
+        targets_in: TargetsIn,
+        extra: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Loss:
+        if not isinstance(outputs, Tensor) and self._takes_a_tensor():
+            outputs = self._predictions_in(outputs)
+        arguments, scope = (outputs, targets, options, *extra), _scopes[-1]
+        if scope is None:
+            return self.compute(*arguments)
+        # Further arguments, such as `weight`, can change the denominator of one of torch's losses.
+        count = None if self.kind and (extra or options) else count_of(self.function)
+        if count is None:
+            return scope.whole(self, arguments)
+        return as_means(self.compute(*arguments), count, targets, targets_in)
+
+    def _takes_a_tensor(self) -> bool:
+        loss = getattr(self.function, "func", self.function)
+        return str(getattr(loss, "__module__", "")).startswith(("torch.", "toolkit.modeling."))
+
+    def _predictions_in(self, outputs: Any) -> Any:
+        predictions = predictions_of(outputs)
+        if isinstance(outputs, list | tuple) and not self._has_warned:
+            trained = [each for each in outputs if getattr(each, "requires_grad", False)]
+            self._has_warned = len(trained) > 1
+            if self._has_warned:
+                logger.warning(
+                    "The model returns %d tensors, and the loss and the metrics use only one, of "
+                    "shape %s. If that is wrong, return a dict with `logits`, or write your own "
+                    "loss.",
+                    len(trained),
+                    tuple(predictions.shape),
+                    extra=CAVEAT,
+                )
+        return predictions
+
+    def compute(self, outputs: Any, targets: Any, options: dict[str, Any], *extra: Any) -> Loss:
+        """Return the loss of these samples alone, without the pitfalls of torch's losses."""
+
+        def call(outputs: Any, targets: Any) -> Loss:
+            return self.function(outputs, targets, *extra, **options)
+
+        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+            return call(outputs, targets)
+        if self.kind != "classes":
+            return call(outputs, self._matched(outputs, targets, call))
+        try:
+            loss = call(outputs, targets)
+        except (IndexError, RuntimeError, ValueError):
+            self._refuse_unfit_labels(outputs, targets)
+            raise
+        if hasattr(self.function, "count") or extra or options:
+            return loss
+        # torch's mean over no labels is NaN.
+        labelled = targets != setting_of(self.function, "ignore_index", IGNORE_INDEX)
+        return torch.where(labelled.any(), loss, 0.0)  # type: ignore[arg-type]
+
+    def _matched(self, outputs: Tensor, targets: Tensor, call: Callable[..., Loss]) -> Tensor:
+        """Return the targets in the shape and type that the loss needs.
+
+        With outputs (N, 1) and targets (N,), torch would compare every output with every target.
+        """
+        if outputs.shape != targets.shape and outputs.squeeze().shape == targets.squeeze().shape:
+            if self._reshapes_targets is None and self.kind is None and len(outputs) > 1:
+                self._reshapes_targets = self._broadcasts_by_mistake(outputs, targets, call)
+            if self.kind or self._reshapes_targets:
+                targets = targets.reshape(outputs.shape)
+        if self.kind and targets.shape == outputs.shape and not targets.is_floating_point():
+            return targets.to(torch.promote_types(outputs.dtype, torch.float32))
+        return targets
+
+    def _broadcasts_by_mistake(
+        self, outputs: Tensor, targets: Tensor, call: Callable[..., Loss]
+    ) -> bool:
+        """Return whether the loss compares all pairs of samples, but not once the shapes agree.
+
+        A loss that squeezes its outputs does the reverse, and a ranking loss does so either way.
+        """
+
+        def compares_pairs(given: Tensor) -> bool:
+            pairs = torch.broadcast_shapes(outputs.shape, targets.shape).numel()
+            shapes = shapes_made_by(lambda: call(outputs.clone(), given.clone()))
+            return pairs > outputs.numel() and any(shape.numel() == pairs for shape in shapes)
+
+        try:
+            with trial(self), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                return compares_pairs(targets) and not compares_pairs(targets.reshape_as(outputs))
+        except (IndexError, RuntimeError, ValueError):
+            return False
+
+    def _refuse_unfit_labels(self, outputs: Tensor, labels: Tensor) -> None:
+        if labels.is_floating_point() or outputs.ndim < 2:
+            return
+        expected = (len(outputs), *outputs.shape[2:])
+        if labels.shape != expected:
+            raise UserError(
+                f"The outputs have shape {tuple(outputs.shape)}, with classes on the second axis, "
+                f"so the loss needs labels of shape {expected}, not {tuple(labels.shape)}. "
+                "Reshape one."
+            ) from None
+        kept = labels[labels != setting_of(self.function, "ignore_index", IGNORE_INDEX)]
+        outside = kept[(kept < 0) | (kept >= outputs.shape[1])]
+        if len(outside):
+            raise UserError(
+                f"The data has the label {int(outside[0])}, but the model has {outputs.shape[1]} "
+                "output(s). It needs one for each class, and labels count from 0."
+            ) from None
+
+    def joined(self, parts: Sequence[Part]) -> Any:
+        """Join the arguments of `compute` for several parts of a batch.
+
+        Parts of different lengths are padded, if that is seen not to change the loss.
+
+        Raises:
+            ValueError: if the parts cannot be joined.
+        """
+        with contextlib.suppress(ValueError):
+            return join_rows(parts)
+
+        def value(part: Part) -> Tensor:
+            with trial(self), torch.no_grad():
+                return total_of(self.compute(*map_tensors(_wide_copy, part.data)))
+
+        with recording_loss_calls() as calls:
+            value(parts[0])
+        ignore_index = next((call.count.ignore_index for call in calls if call.count), None)
+        padded = padded_alike(parts, ignore_index)
+        for before, after in zip(parts, padded, strict=True):
+            if not torch.allclose(value(before), value(after), equal_nan=True):
+                raise ValueError("their shapes differ, and padding changes the loss")
+        return join_rows(padded)
+
+
+def _wide_copy(tensor: Tensor) -> Tensor:
+    """Copy a tensor, since a loss may work in place. Half precision becomes float32."""
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.to(torch.float32 if is_half else tensor.dtype, copy=True)
+
+
+def as_means(loss: Loss, count: Count, targets: Any, targets_in: TargetsIn) -> Loss:
+    """Return a loss whose denominator is `count(targets)` as one that is a mean over samples."""
+    scope = _scopes[-1]
+    if scope is None:
+        return loss
+    terms = scope.means(terms_of(loss), count, targets, targets_in)
+    if not isinstance(loss, Mapping):
+        return terms[TOTAL]
+    key = total_key(loss)
+    if key:
+        terms[key] = terms.pop(TOTAL)
+    return terms
+
+
+def total_key(terms: Mapping[str, Any]) -> str | None:
+    """Return the key under which a dict of losses already holds their total, or None."""
+    return next((key for key in _TOTAL_KEYS if terms.get(key) is not None), None)
+
+
+def terms_of(loss: Loss) -> Terms:
+    """Return a loss's terms by name. If one is named `TOTAL`, the others are only logged.
+
+    Raises:
+        UserError: if a term that is trained is not a tensor with one value.
+    """
+    terms = dict(loss) if isinstance(loss, Mapping) else {TOTAL: loss}
+    key = total_key(terms)
+    if key:
+        total = terms.pop(key)
+        terms = {name: term for name, term in terms.items() if is_scalar(term)} | {TOTAL: total}
+    for name, term in terms.items():
+        if not is_scalar(term):
+            found = (
+                f"has shape {tuple(term.shape)}" if torch.is_tensor(term) else f"is {term!r:.60}"
+            )
+            what = f"loss/{name}" if name else "loss"
+            raise UserError(
+                f"A loss must be a tensor with one value, its mean, but {what} {found}."
+            )
+    return terms
+
+
+def total_of(loss: Loss) -> Tensor:
+    """Return the value that is trained: the loss's own total, or else the sum of its terms."""
+    terms = terms_of(loss)
+    if TOTAL in terms:
+        return terms[TOTAL]
+    first, *rest = terms.values()
+    return sum(rest, first)
+
+
+def is_scalar(term: Any) -> bool:
+    return isinstance(term, Tensor) and term.numel() == 1
