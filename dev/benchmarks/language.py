@@ -1,7 +1,8 @@
-"""The language project against Hugging Face's Trainer, and against a plain loop."""
+"""The language project against Hugging Face's Trainer and TRL, and against a plain loop."""
 
 import csv
 import importlib.util
+import json
 import random
 import statistics
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from toolkit.config import load_config
+from toolkit.data import datasets_root
 from toolkit.utils import UserError
 
 from .runner import Figures, interleave, ratios, spread
@@ -16,6 +18,8 @@ from .trial import Trial
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT_BATCH = 32
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_BATCH = 8
 
 _MAX_ROUNDS = 3  # A round takes minutes.
 _WORDS = ("my", "card", "is", "not", "here", "why", "was", "the", "payment", "late")
@@ -70,6 +74,41 @@ def classification(folder: Path, rounds: int) -> Figures | None:
         for who, figures in results.items()
     ]
     headers = [name, "samples/s", "per CPU second", "over the Trainer", "over it, grouped"]
+    print(tabulate(rows, headers, "github", disable_numparse=True))
+    return {"samples_per_s": rates}
+
+
+def chat(folder: Path, rounds: int) -> Figures | None:
+    """SmolLM2 in float32, at batch 8, on `e2e/train.jsonl` or on conversations of its lengths."""
+    if not importlib.util.find_spec("trl"):
+        print("chat: skipped, since it needs the extra `bench`.")
+        return None
+    path = datasets_root(load_config("language/chat")) / "e2e/train.jsonl"
+    if not path.exists():
+        path, generator = folder / "generated.jsonl", random.Random(0)
+        with path.open("w") as file:
+            for _ in range(1000):
+                lengths = {
+                    "user": generator.randint(20, 50),
+                    "assistant": generator.randint(15, 45),
+                }
+                messages = [
+                    {"role": role, "content": " ".join(generator.choices(_WORDS, k=length))}
+                    for role, length in lengths.items()
+                ]
+                print(json.dumps({"messages": messages}), file=file)
+    entries = {
+        "toolkit, `chat`": ("text_ours", Trial("chat", str(path), steps=20)),
+        "TRL's SFTTrainer": ("with_trl", Trial("default", str(path), steps=7)),
+    }
+    results = interleave(entries, min(rounds, _MAX_ROUNDS))
+    rates = {who: _rate(figures, "steps_per_s", CHAT_BATCH) for who, figures in results.items()}
+    *_, peer = results.values()
+    rows = [
+        [who, f"{rates[who]:.2f}", spread(ratios(each, peer)), f"{_rate(each, 'memory'):,.0f}"]
+        for who, each in results.items()
+    ]
+    headers = [path.name, "samples/s", "over TRL", "peak MiB"]
     print(tabulate(rows, headers, "github", disable_numparse=True))
     return {"samples_per_s": rates}
 

@@ -295,7 +295,7 @@ class CausalLanguageTask(TextTask):
             for batch in batches
             for exchange, text in batch
         )
-        gap = "\n" if self.info.get("chat") else ""
+        gap = " → " if self.info.get("chat") else ""
         request.write_rows(["prompt", "continuation"], rows, gap.join)
 
     def _prompts_in(self, table: Table) -> Iterator[Exchange]:
