@@ -1,6 +1,7 @@
 """The device layer, and the faults that a GPU would show, as far as a CPU can show them."""
 
 import json
+import os
 import subprocess
 import sys
 import types
@@ -10,8 +11,8 @@ import pytest
 import torch
 
 from toolkit.config import load_config
-from toolkit.engine import DefaultTrainer
-from toolkit.utils import comm, device, seeding, torch_compat
+from toolkit.engine import DefaultTrainer, HookBase
+from toolkit.utils import UserError, comm, device, seeding, torch_compat
 
 ROOT = Path(__file__).parents[2]
 CUDA = torch.device("cuda")
@@ -62,6 +63,76 @@ def test_tf32_follows_the_config_after_a_plugin_set_fp32_precision(caplog, asked
             assert matmul.fp32_precision == ("tf32" if configured else "ieee")
         assert matmul.fp32_precision == cudnn.conv.fp32_precision == asked
     assert ("CUDA.TF32" in caplog.text) == ((asked == "tf32") != configured)
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "expected"),
+    [
+        ({"GPUS_PER_TASK": "1"}, 1, 0),
+        ({"TRES_PER_TASK": "cpu=4,gres/gpu=1"}, 1, 0),
+        ({"TRES_PER_TASK": "gres/gpu:a100:2"}, 2, 1),
+        ({"TRES_BIND": "gres/gpu:single:1"}, 1, 0),
+        ({"NTASKS_PER_GPU": "1"}, 1, 0),
+        ({"TRES_PER_TASK": "cpu=4"}, 4, 3),
+        ({"TRES_PER_TASK": "cpu=4"}, 1, None),
+        ({"TRES_PER_TASK": "gres/gpu=1", "LOCALID": "0"}, 1, None),  # one task, with --num-gpus 4
+    ],
+)
+def test_local_rank_3_takes_the_gpu_that_slurm_gave_it(monkeypatch, variables, visible, expected):
+    for name, value in ({"LOCALID": "3"} | variables).items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr(comm, "get_local_rank", lambda: 3)
+    monkeypatch.setattr(device, "_selected_types", set())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    if expected is None:
+        with pytest.raises(UserError, match="needs GPU 3"):
+            device.select("cuda")
+    else:
+        assert device.select("cuda").index == expected
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_run_is_deterministic_by_default_and_names_a_kernel_that_is_not(train, wanted):
+    seen = set()
+
+    class Unpool(HookBase):
+        def after_step(self):
+            seen.add(torch.are_deterministic_algorithms_enabled())
+            torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+
+    class Trainer(DefaultTrainer):
+        def build_hooks(self):
+            return [Unpool()]
+
+    folder = train("run", *([] if wanted else ["DETERMINISTIC", False]), trainer=Trainer)
+    log = (folder / "log.txt").read_text()
+    assert seen == {wanted} and not torch.are_deterministic_algorithms_enabled()
+    assert ("put_ has no deterministic form" in log) == wanted
+
+
+def test_attention_gets_the_mode_in_which_it_is_deterministic(monkeypatch):
+    """The CPU's operator stands in for CUDA's, whose kernels read the mode when they are called."""
+    name, modes = "_scaled_dot_product_flash_attention_for_cpu_backward", []
+    monkeypatch.setattr(device, "_ATTENTION_GRADIENTS", [name])
+    set_mode = torch.set_deterministic_debug_mode
+    monkeypatch.setattr(
+        torch, "set_deterministic_debug_mode", lambda mode: (modes.append(mode), set_mode(mode))
+    )
+
+    def gradient():
+        inputs = torch.linspace(0, 1, 64).view(1, 2, 4, 8).requires_grad_()
+        torch.nn.functional.scaled_dot_product_attention(inputs, inputs, inputs).sum().backward()
+        return inputs.grad
+
+    expected = gradient()
+    device._make_attention_deterministic.cache_clear()
+    with device.kernel_settings(CUDA, deterministic=True, benchmark=True, tf32=False):
+        assert torch.equal(gradient(), expected)
+        assert not (torch.backends.cuda.cudnn_sdp_enabled() or torch.backends.cudnn.benchmark)
+    device._make_attention_deterministic.cache_clear()
+    assert modes == [1, 2, 1, 0] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_norm_of_a_sparse_gradient_adds_its_repeated_rows():
@@ -151,3 +222,28 @@ def test_gpu_check_fails_without_a_gpu():
     command = [sys.executable, "-m", "dev.gpu_check"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1 and "sees no GPU" in result.stderr
+
+
+def test_gpu_check_keeps_the_results_of_a_part_that_is_cut_short(tmp_path):
+    (tmp_path / "test_cut.py").write_text(
+        "import os\n"
+        "def test_good(): pass\n"
+        "def test_bad(): assert 1 == 2\n"
+        "def test_cut(): os._exit(9)\n"
+    )
+    script = (
+        "import pathlib, pytest, sys\n"
+        "from dev.gpu_check.report import Report\n"
+        "report = Report(pathlib.Path(sys.argv[1], 'report.json'))\n"
+        "with report.recording('core', 'a GPU'):\n"
+        "    pytest.main([sys.argv[1]], plugins=[report])\n"
+    )
+    (tmp_path / "report.json").write_text('{"earlier": {}}')
+    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert (
+        subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, env=env).returncode == 9
+    )
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert list(report) == ["earlier", "core"] and not report["core"]["finished"]
+    rows = [(row["name"], row["result"], row["detail"]) for row in report["core"]["outcomes"]]
+    assert rows == [("test_good", "passed", ""), ("test_bad", "FAILED", "assert 1 == 2")]

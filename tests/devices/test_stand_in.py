@@ -163,5 +163,15 @@ for layer in nn.LSTM(5, 3), nn.GRU(5, 3), convnet, nn.TransformerEncoderLayer(5,
         outputs.exp().sum().backward()
         found.append([each.cpu() for each in (outputs, *(p.grad for p in placed.parameters()))])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+# As on CUDA, a move keeps the parameters, so that an optimizer which holds them still trains them.
+weight = convnet[0].weight
+convnet(inputs).sum().backward()
+values, gradient = weight.detach().clone(), weight.grad.clone()
+for device in "standin", "cpu":
+    assert convnet.to(device)[0].weight is weight
+    assert weight.device.type == weight.grad.device.type == device
+    convnet(inputs.to(device)).sum().backward()
+torch.testing.assert_close((weight.data, weight.grad), (values, 3 * gradient), atol=1e-4, rtol=1e-4)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -71,6 +71,57 @@ def test_it_matches_one_process_and_resumes_on_any_number(job, train, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+MIXED = """
+import torch, toy
+from torch import nn
+
+@toy.MODEL_REGISTRY.register()
+class Mixed(toy.Net):
+    def __init__(self):
+        super().__init__(3, noisy=False)
+        self.norms = nn.Sequential(nn.LayerNorm(17), nn.BatchNorm1d(17))
+        self.body[0].register_forward_hook(self.note)
+
+    def note(self, layer, inputs, outputs):
+        if self.training:
+            print("gathered", layer.weight.dtype)
+
+    def forward(self, inputs):
+        self.norms[1].eval()
+        features = self.norms(self.body(inputs).float())
+        with torch.autocast("cpu", enabled=False):
+            return self.out(features)
+"""
+
+
+def test_bfloat16_gathers_half_the_bytes_and_trains_as_one_process(job, tmp_path):
+    (tmp_path / "mixed.py").write_text(MIXED)
+    opts = ["PLUGINS", tmp_path / "mixed.py", "MODEL", "Mixed", "HOOKS", "[]", *FSDP]
+    opts += ["SOLVER.AMP", "{ENABLED: true, DTYPE: bfloat16}", "SOLVER.OPTIMIZER", "sgd"]
+    job("alone", *opts).wait()
+    assert "gathered torch.bfloat16" in job("whole", *opts, procs=2).wait().output
+    assert losses(tmp_path / "whole") == pytest.approx(losses(tmp_path / "alone"), rel=0.01)
+    assert read_checkpoint(tmp_path / "whole/model_final.pth")["model"]["out.weight"].itemsize == 4
+    job("broken", *opts, procs=2, fault="SIGTERM@eval@1").wait(75)
+    job("broken", *opts, procs=2).wait()
+    assert run_difference(tmp_path / "whole", tmp_path / "broken") is None
+
+
+def test_sgd_is_not_fused_on_shards_where_it_would_be_on_a_gpu(job, tmp_path):
+    (tmp_path / "no_cpu.py").write_text(
+        "import torch\n"
+        "from toolkit.solver import OPTIMIZER_REGISTRY\n"
+        "from unittest import mock\n"
+        "@OPTIMIZER_REGISTRY.register()\n"
+        "def sgd_as_on_a_gpu(params, lr):\n"
+        "    with mock.patch.object(torch.distributed.tensor.DTensor, 'is_cpu', False):\n"
+        "        return OPTIMIZER_REGISTRY.get('sgd')(params, lr=lr)\n"
+    )
+    opts = ["PLUGINS", tmp_path / "no_cpu.py", "SOLVER.OPTIMIZER", "sgd_as_on_a_gpu"]
+    opts += ["SOLVER.MAX_ITER", 2, "SOLVER.WEIGHT_DECAY", 0]
+    job("run", *FSDP, *opts, procs=2).wait()
+
+
 def test_resume_is_exact_after_a_damaged_shard(job, tmp_path):
     opts = [*FSDP, *FEW, "MODEL.ARGS.width", 131]
     job("whole", *opts, "SOLVER.CHECKPOINT_PERIOD", 0, procs=3).wait()

@@ -56,8 +56,10 @@ def _run(cfg: CfgNode) -> None:
     )
     cfg.define(
         "DETERMINISTIC",
-        False,
-        "Use only deterministic kernels. A run on a GPU needs this to resume bit-exactly.",
+        True,
+        "Use deterministic kernels wherever torch has them, and name any that the model needs and "
+        "torch lacks. With false, a GPU may be faster, but a resume is exact only up to rounding.",
+        may_change=True,
     )
     cfg.define_component(
         "TASK",
@@ -473,8 +475,7 @@ def _hardware(cfg: CfgNode) -> None:
     cuda.define(
         "BENCHMARK",
         True,
-        "Let cuDNN time its kernels and pick the fastest. This is always off with `--eval-only` "
-        "or `DETERMINISTIC`.",
+        "With `DETERMINISTIC false`, let cuDNN time its kernels in training and pick the fastest.",
         may_change=True,
     )
     distributed = cfg.DISTRIBUTED = CfgNode()

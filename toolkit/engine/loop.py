@@ -13,7 +13,7 @@ from toolkit.tasks import Task
 from toolkit.tasks.modes import chosen_modes
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, seeding, signals
-from toolkit.utils.device import explaining_out_of_memory
+from toolkit.utils.device import explaining_out_of_memory, forget_cudnn_dropout
 from toolkit.utils.events import Kind
 
 from .build import build_timeline, place_task
@@ -249,6 +249,7 @@ class TrainingLoop:
         started = time.perf_counter()
         self.chunks = next(self._batches)
         loaded = time.perf_counter()
+        forget_cudnn_dropout(self.plan.device)
         self.optimization.prepare(self.iter, self.chunks)
         for hook in self.hooks:
             hook.before_step()

@@ -72,11 +72,15 @@ def sgd(
         ValueError: if `params` is empty, or torch refuses a setting as out of range.
     """
     groups = _as_groups(params)
+    # torch can take a fused step of Adam on FSDP's shards, but not one of SGD.
+    sharded = any(hasattr(weight, "device_mesh") for weight in _weights(groups))
+    if sharded and implementation == "fused":
+        raise ValueError("the fused implementation does not work with DISTRIBUTED.FSDP")
     if implementation == "auto":
         # On a GPU the fused step launches fewer kernels, and can skip a step that overflowed in
         # float16 without waiting for the device. On a CPU it is no faster.
         fits = not dampening and all(_can_fuse(w) and not w.is_cpu for w in _weights(groups))
-        implementation = "fused" if fits else "foreach"
+        implementation = "fused" if fits and not sharded else "foreach"
     optimizer = _build(
         torch.optim.SGD,
         groups,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,7 +46,6 @@ _SPLITS = (
         "If the loss compares samples with each other, declare its Phase with splittable=False.",
     ),
 )
-_NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
 
 @dataclasses.dataclass
@@ -156,27 +156,25 @@ class _Checks:
             "TEST.IMS_PER_BATCH": 7,  # 21 samples make uneven shards, and uneven batches in them
             "TEST.MAX_BATCHES": 3,
             "TENSORBOARD.ENABLED": False,
-            "DETERMINISTIC": self.facts["on_accelerator"] or self.facts["deterministic"],
         }
 
     def repeats(self) -> list[str]:
-        advice = []
-        try:
-            first = self._run(probe.train, "first")
-        except _Broken as broken:
-            last_line = str(broken).strip().splitlines()[-1]
-            if _NO_DETERMINISTIC_KERNEL not in last_line or self.facts["deterministic"]:
-                raise
-            self.settings["DETERMINISTIC"] = False
-            self._run(probe.train, "nondeterministic")
-            self.settings["MODEL.DEVICE"] = "cpu"
-            shutil.rmtree(self.folder / "first")
-            first = self._run(probe.train, "first")
-            kernel = last_line.partition(_NO_DETERMINISTIC_KERNEL)[0].rpartition(": ")[2].strip()
+        first = self._run(probe.train, "first")
+        log = (first / "log.txt").read_text("utf-8")
+        advice = [
+            f"{kernel} has no deterministic form on this device, so runs there match only up to "
+            "rounding. The comparisons are made on the CPU."
+            for kernel in sorted(set(re.findall(r"(\S+) has no deterministic form", log)))
+        ]
+        if self.facts["on_accelerator"] and not self.facts["deterministic"]:
             advice.append(
-                f"{kernel} has no deterministic form on this device, so runs there match only up "
-                "to rounding. The comparisons are made on the CPU."
+                "With DETERMINISTIC false, runs on this device match only up to rounding. The "
+                "comparisons are made on the CPU."
             )
+        if advice:
+            self.settings["MODEL.DEVICE"] = "cpu"
+            shutil.rmtree(first)
+            first = self._run(probe.train, "first")
         if found := run_difference(first, self._run(probe.train, "again")):
             raise _Broken(f"Between two runs with one seed, {found}. Is a generator unseeded?")
         return advice
@@ -304,7 +302,6 @@ class _Checks:
         only: dict[str, Any] = {
             "MODEL.DEVICE": "standin",
             "MODEL.COMPILE": False,
-            "DETERMINISTIC": False,
         }
         only |= {"LOG_PERIOD": 0, "TEST.EVAL_PERIOD": 0}
         try:

@@ -4,16 +4,18 @@ No other file of the toolkit tests for a kind of device, such as CUDA, by its na
 """
 
 import contextlib
+import functools
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import comm
-from .errors import UserError
+from . import comm, torch_compat
+from .errors import CAVEAT, UserError
 
 __all__ = ["half_dtype", "select", "without_autocast", "without_tf32"]
 
@@ -23,6 +25,12 @@ CPU = torch.device("cpu")
 
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+_NOT_DETERMINISTIC = " does not have a deterministic implementation"
+_ATTENTION_GRADIENTS = (
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+)
 
 _selected_types: set[str] = set()
 
@@ -78,7 +86,6 @@ def _automatic(began_on: str) -> torch.device:
     found = accelerator()
     if found is None or found.type == "cuda":
         return found or CPU
-    # Version 1.0 chose the CPU on machines with other accelerators, so its runs resume on the CPU.
     cannot_be_shared = comm.get_world_size() > 1 and not _collective_backend(found)
     return CPU if cannot_be_shared or began_on.startswith("CPU") else found
 
@@ -86,15 +93,26 @@ def _automatic(began_on: str) -> torch.device:
 def _index_of_this_rank(device: torch.device, visible: int) -> int:
     if device.index is not None and comm.get_local_size() > 1:
         raise UserError(f"With several processes, set MODEL.DEVICE cuda and {_VISIBLE_GPUS}.")
-    bound_by_slurm = visible == 1 and "SLURM_GPUS_PER_TASK" in os.environ
-    one_each = _collective_backend(device) and not bound_by_slurm
-    index = device.index or (comm.get_local_rank() if one_each else 0)
+    index = device.index or 0
+    if device.index is None and _collective_backend(device):
+        index = comm.get_local_rank() % visible if _is_bound_by_slurm() else comm.get_local_rank()
     if index >= visible:
         raise UserError(
             f"This process needs GPU {index}, but only {visible} are visible. Lower --num-gpus, or "
             "set MODEL.DEVICE cpu."
         )
     return index
+
+
+def _is_bound_by_slurm() -> bool:
+    """Return whether this rank is a task of srun that sees only the GPUs which are meant for it."""
+    env, rank = os.environ, str(comm.get_local_rank())
+    if env.get("SLURM_LOCALID", rank) != rank:  # The task has started ranks of its own.
+        return False
+    # From version 23.11 on, Slurm exports --gpus-per-task and --gpu-bind as trackable resources.
+    resources = env.get("SLURM_TRES_PER_TASK", "") + env.get("SLURM_TRES_BIND", "")
+    options = "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND"
+    return "gpu" in resources or any(name in env for name in options)
 
 
 def _collective_backend(device: torch.device) -> str | None:
@@ -279,6 +297,16 @@ def set_generator_state(state: dict[str, Any]) -> None:
         used[1].set_rng_state(state[used[0]])
 
 
+def forget_cudnn_dropout(device: torch.device) -> None:
+    """Make cuDNN's recurrent layers draw a new state for their dropout from the GPU's generator.
+
+    They keep that state outside the generator, where no checkpoint can save it, until the generator
+    is set. If each step begins with this call, a resumed run drops the same units.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
+
+
 # Process-wide switches
 
 
@@ -289,10 +317,9 @@ def kernel_settings(
     """Apply torch's process-wide kernel settings inside the block, and restore them afterwards."""
     with contextlib.ExitStack() as undo:
         if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            enabled = torch.are_deterministic_algorithms_enabled()
-            undo.callback(torch.use_deterministic_algorithms, enabled)
-            torch.use_deterministic_algorithms(True)
+            undo.enter_context(_deterministic_kernels())
+        if deterministic and device.type == "cuda":
+            undo.enter_context(_deterministic_cuda())
         cudnn = torch.backends.cudnn
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.benchmark = benchmark and not deterministic
@@ -318,6 +345,73 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     # A needless autocast block would become part of an exported graph.
     is_on = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    """Use deterministic kernels wherever torch has them, and log once each kernel that it lacks."""
+    show, named = warnings.showwarning, set()
+
+    def show_or_log(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        kernel, is_about_it, _ = str(message).partition(_NOT_DETERMINISTIC)
+        if not is_about_it:
+            show(message, *args, **kwargs)
+        elif kernel not in named:
+            named.add(kernel)
+            logger.warning(
+                "%s has no deterministic form on this device, so a repeated or resumed run matches "
+                "this one only up to rounding. Replace that operation, or set DETERMINISTIC false.",
+                kernel,
+                extra=CAVEAT,
+            )
+
+    settings: Any = torch.utils.deterministic
+    with contextlib.ExitStack() as undo:
+        # Filling every new tensor with NaN costs time, and only matters to code that reads it.
+        undo.callback(
+            setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
+        )
+        settings.fill_uninitialized_memory = False
+        undo.callback(setattr, warnings, "showwarning", show)
+        warnings.showwarning = show_or_log
+        warnings.filterwarnings("always", f".*{_NOT_DETERMINISTIC}")
+        # A script that has asked torch for errors in place of warnings keeps them.
+        undo.enter_context(_determinism(max(torch.get_deterministic_debug_mode(), 1)))
+        yield
+
+
+@contextlib.contextmanager
+def _determinism(mode: int) -> Iterator[None]:
+    """Set what a kernel without a deterministic form does: 0 runs, 1 warns, and 2 raises."""
+    earlier = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(earlier)
+
+
+@contextlib.contextmanager
+def _deterministic_cuda() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    _make_attention_deterministic()
+    earlier = torch.backends.cuda.cudnn_sdp_enabled()
+    # cuDNN's attention is not deterministic, and torch avoids it only in the mode that raises.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with torch_compat.deterministic_compiler():
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(earlier)
+
+
+@functools.cache
+def _make_attention_deterministic() -> torch.library.Library:
+    """Run attention's backward pass in the mode that raises, as no other changes its kernel."""
+    return torch_compat.run_inside(
+        _ATTENTION_GRADIENTS,
+        lambda: _determinism(2 if torch.are_deterministic_algorithms_enabled() else 0),
+    )
 
 
 def without_tf32(device: torch.device) -> contextlib.AbstractContextManager[None]:

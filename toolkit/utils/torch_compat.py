@@ -211,6 +211,30 @@ def _register(name: str) -> torch.library.Library:
     return library
 
 
+def run_inside(
+    operators: Sequence[str], context: Callable[[], contextlib.AbstractContextManager[None]]
+) -> torch.library.Library:
+    """Run these aten operators within `context()`, in any thread, while the result is kept."""
+    key = torch._C.DispatchKey.BackendSelect  # Every call passes this key just before its kernel.
+
+    def call(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return operator.redispatch(keys.remove(key), *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in operators:
+        kernel = functools.partial(call, getattr(torch.ops.aten, name).default)
+        library.impl(name, kernel, key.name, with_keyset=True)
+    return library
+
+
+def deterministic_compiler() -> Any:
+    """Return a context in which torch.compile never lets timing choose between ways to round."""
+    from torch._inductor import config
+
+    return config.patch(deterministic=True)
+
+
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _python_dispatch._disable_current_modes()
 

@@ -22,7 +22,7 @@ from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.checkpoint.shards import is_sharded
 from toolkit.utils import torch_compat
 
-PATIENCE = datetime.timedelta(days=7)
+LONG_TIMEOUT = datetime.timedelta(days=7)
 # The size of the cache of recently used parameters, which lets a small model be gathered only once.
 KEPT_BYTES = 32 << 20
 _NOTHING = -1
@@ -36,14 +36,14 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
 
     Args:
         module: the module whose parameters are replaced.
-        group: a gloo group that is used for nothing else, with the timeout `PATIENCE`.
+        group: a gloo group that is used for nothing else, with the timeout `LONG_TIMEOUT`.
         timeout: the seconds for which a rank waits for the others, except at a barrier.
     """
     sharded = [parameter for parameter in module.parameters() if is_sharded(parameter)]
-    lender = _Lender(sharded, group, datetime.timedelta(seconds=timeout))
-    stand_ins = {
+    gatherer = _Gatherer(sharded, group, datetime.timedelta(seconds=timeout))
+    lazy = {
         parameter: LazyTensor.like(
-            parameter, functools.partial(lender.borrow, number), parameter.device
+            parameter, functools.partial(gatherer.fetch, number), parameter.device
         ).requires_grad_(parameter.requires_grad)
         for number, parameter in enumerate(sharded)
     }
@@ -51,18 +51,18 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
         for child in module.modules():
             table = torch_compat.parameter_table(child)
             undo.callback(table.update, dict(table))
-            table.update({name: stand_ins[p] for name, p in table.items() if p in stand_ins})
+            table.update({name: lazy[p] for name, p in table.items() if p in lazy})
         if sharded:  # If there are none, an enclosing call has already replaced them.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.enter_context(lender)
-        undo.callback(lender.kept.clear)
-        undo.callback(lender.changed.clear)
+            undo.enter_context(gatherer)
+        undo.callback(gatherer.kept.clear)
+        undo.callback(gatherer.changed.clear)
         yield
     if sharded:
-        lender.serve(lender.timeout)
+        gatherer.serve(gatherer.timeout)
 
 
-class _Lender(torch_compat.DispatchMode):
+class _Gatherer(torch_compat.DispatchMode):
     def __init__(self, parameters: list[Any], group: Any, timeout: datetime.timedelta) -> None:
         super().__init__()
         self.parameters, self.group, self.timeout = parameters, group, timeout
@@ -74,7 +74,7 @@ class _Lender(torch_compat.DispatchMode):
             name = operator.overloadpacket.__name__
             if not name.startswith(("send", "recv", "wait", "_wrap")):
                 # Ranks wait at a barrier for as long as rank 0 needs to download or fill a cache.
-                self.serve(PATIENCE if name == "barrier" else self.timeout)
+                self.serve(LONG_TIMEOUT if name == "barrier" else self.timeout)
         return operator(*args, **kwargs)
 
     def serve(self, timeout: datetime.timedelta) -> None:
@@ -82,7 +82,7 @@ class _Lender(torch_compat.DispatchMode):
         while self._exchange(_NOTHING, timeout):
             pass
 
-    def borrow(self, number: int, rows: slice | None) -> torch.Tensor:
+    def fetch(self, number: int, rows: slice | None) -> torch.Tensor:
         if number in self.changed:
             return self.changed[number]
         if number not in self.kept:
@@ -103,9 +103,9 @@ class _Lender(torch_compat.DispatchMode):
     def _exchange(self, wanted: int, timeout: datetime.timedelta) -> bool:
         """Gather every parameter that some rank wants now. Return whether there was any."""
         with torch.inference_mode(False), torch.no_grad():
-            wishes = [torch.tensor(_NOTHING) for _ in range(self.group.size())]
-            dist.all_gather(wishes, torch.tensor(wanted), self.group, async_op=True).wait(timeout)
-            numbers = sorted({int(wish) for wish in wishes} - {_NOTHING})
+            requests = [torch.tensor(_NOTHING) for _ in range(self.group.size())]
+            dist.all_gather(requests, torch.tensor(wanted), self.group, async_op=True).wait(timeout)
+            numbers = sorted({int(request) for request in requests} - {_NOTHING})
             for number in numbers:
                 whole = self.parameters[number].detach().full_tensor()
                 if number == wanted:

@@ -17,13 +17,14 @@ from toolkit.solver.layer_decay import blocks_of
 from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, torch_compat
 
-from .on_demand import PATIENCE, parameters_on_demand
+from .on_demand import LONG_TIMEOUT, parameters_on_demand
 from .placement import Forward, LossCaller, Replicated
 from .replay import computed, record_of, stored_source
 
 logger = logging.getLogger(__name__)
 
 _LARGE_UNIT_BYTES = 256 << 20
+_CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
 
 def is_sharding(cfg: CfgNode) -> bool:
@@ -41,7 +42,7 @@ class Sharded(Replicated):
 
     def _place(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         task, device = self.task, self.runtime.device
         if scalar := next((name for name, p in task.named_parameters() if p.ndim == 0), None):
@@ -51,7 +52,7 @@ class Sharded(Replicated):
         deferred = _deferred_on_all_ranks(task)
         self._agree()
         mesh = init_device_mesh(device.type, (comm.get_world_size(),))
-        self._lending_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._evaluation_group = dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
         if patterns := self.runtime.cfg.DISTRIBUTED.FSDP_UNITS:
             units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
         else:
@@ -59,9 +60,16 @@ class Sharded(Replicated):
         self._root = LossCaller(task)
         units = _without_shared_parameters(units, task)
         _warn_of_a_large_root(units, task)
+        policy = MixedPrecisionPolicy()
+        if self.runtime.amp_dtype is torch.bfloat16:
+            # Autocast would round most weights anyway, and would keep its copies of all of them
+            # until the backward pass. The shards and the sums of the gradients stay in float32.
+            policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+            for module in task.modules():
+                _widen_when_called(module, device)
         for module in [*units, self._root]:
             _prepare_parameters(module)
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
         task.to(device)
         _fill(task, deferred)
 
@@ -80,8 +88,31 @@ class Sharded(Replicated):
         with contextlib.ExitStack() as undo:
             for module in self.task.modules():
                 undo.enter_context(torch_compat.without_forward_hooks(module, _is_fsdp))
-            undo.enter_context(parameters_on_demand(self.task, self._lending_group, timeout))
+            undo.enter_context(parameters_on_demand(self.task, self._evaluation_group, timeout))
             yield
+
+
+def _widen_when_called(module: nn.Module, device: torch.device) -> None:
+    """Give a module its gathered parameters in float32 again, unless autocast would narrow them.
+
+    Norms, embeddings and layers outside autocast then compute in the same types as without FSDP.
+    """
+    table = torch_compat.parameter_table(module)
+    names = [name for name, p in table.items() if p is not None and p.dtype is torch.float32]
+    gathered: dict[str, torch.Tensor] = {}
+
+    def widen(*_: object) -> None:
+        if not (isinstance(module, _CAST_BY_AUTOCAST) and torch.is_autocast_enabled(device.type)):
+            gathered.update({n: table[n] for n in names if table[n].dtype is torch.bfloat16})
+            table.update({name: parameter.float() for name, parameter in gathered.items()})
+
+    def restore(*_: object) -> None:
+        table.update(gathered)
+        gathered.clear()
+
+    if names:
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(restore, always_call=True)
 
 
 def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
@@ -142,7 +173,8 @@ def _warn_of_a_large_root(units: list[nn.Module], task: Task) -> None:
         logger.warning(
             "%d of the model's %d MiB are in no unit, so each rank gathers those together for "
             "every step. Name the model's blocks in DISTRIBUTED.FSDP_UNITS.",
-            *(rest >> 20, total >> 20),
+            rest >> 20,
+            total >> 20,
         )
 
 

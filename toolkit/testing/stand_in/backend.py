@@ -63,12 +63,19 @@ def install() -> None:
             aten.impl(name.removeprefix("aten::"), kernel, "PrivateUse1")
     aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+    for key in "PrivateUse1", "AutogradPrivateUse1":
+        aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
     others.fallback(_run_extension, "PrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _IN_HALF + _IN_FLOAT32:
         aten.impl(name, functools.partial(_run_autocast, name), "AutocastPrivateUse1")
     # The backward pass then stays in the caller's thread, whose stack names the source line.
     torch.autograd.set_multithreading_enabled(False)
+
+
+def _can_share_data(first: Tensor, second: Tensor) -> bool:
+    """Allow `parameter.data = ...` across devices, so that `Module.to` keeps its parameters."""
+    return all(each.layout == torch.strided and not each.is_meta for each in (first, second))
 
 
 def _run_extension(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
