@@ -26,7 +26,7 @@ def main() -> None:
         name: functools.partial(throughput, name) for name in models
     }
     others = ["alternatives", "jpeg", "overhead", "start_up", "resume", "checkpoints", "memory"]
-    known |= {name: getattr(suites, name) for name in [*others, "sharding"]}
+    known |= {name: getattr(suites, name) for name in [*others, "sharding", "determinism"]}
     known |= {"text": language.classification, "gpt": language.gpt}
     known["speedrun"] = speedrun.speedrun
     known["speedrun_rehearsal"] = functools.partial(speedrun.speedrun, rehearsal=True)

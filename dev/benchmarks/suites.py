@@ -82,6 +82,20 @@ def alternatives(folder: Path, rounds: int) -> None:
     print(tabulate(rows, ["ResNet-20 with", "speed over the defaults"], "github"))
 
 
+def determinism(folder: Path, rounds: int) -> Figures:
+    """What `DETERMINISTIC false` gains over the default."""
+    gains = {}
+    for workload in ["resnet20", "resnet50"] if DEVICE == "cuda" else ["resnet20"]:
+        trial = Trial(
+            workload, write_arrays(folder, 224 if workload == "resnet50" else 28), seconds=2.5
+        )
+        free = dataclasses.replace(trial, arguments=("DETERMINISTIC", "false"))
+        results = interleave({"free": ("ours", free), "default": ("ours", trial)}, rounds)
+        gains[workload] = statistics.median(ratios(*results.values()))
+        print(f"{workload} with DETERMINISTIC false: {spread(ratios(*results.values()))}×")
+    return gains
+
+
 def jpeg(folder: Path, rounds: int) -> None:
     trial = Trial("jpeg", write_jpegs(folder), seconds=3, workers=min(CORES, 8))
     results = interleave(

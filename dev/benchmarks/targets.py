@@ -1,4 +1,4 @@
-"""The speeds that `make gpu-check` holds a GPU run against."""
+"""The speeds that `dev.gpu_check` holds a GPU run against."""
 
 from typing import NamedTuple
 

@@ -1,29 +1,28 @@
-"""Run the GPU tests and then the benchmark, going on after any failure, and report them all."""
+"""Check a GPU machine, in parts of a few minutes each. The most telling part comes first.
+
+Each result goes to `report.json` as soon as it is known, so a check that is cut short keeps what it
+has found. Later calls with the same --output add to that report.
+"""
 
 import argparse
-import dataclasses
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
+
+from dev.benchmarks.targets import GPU_TARGETS, SPEEDRUN_SECONDS
 
 from .checkout import ROOT, is_installed, use_checkout
+from .report import Outcome, Report
 
-_NEEDED = [
-    "torch",
-    "torchvision",
-    "fvcore",
-    "iopath",
-    "yacs",
-    "tabulate",
-    "pytest",
-    "pytest-xdist",
-    "psutil",
-]
+_NEEDED = ["torch", "torchvision", "fvcore", "iopath", "yacs", "tabulate"]
+_NEEDED_BY_TESTS = ["pytest", "pytest-xdist", "psutil"]
 _DESCRIBE = """
 import torch
 from toolkit.utils import device
@@ -32,126 +31,116 @@ if device.accelerator():
     print(f"{device.accelerator_count()} × {name}, torch {torch.__version__}")
 """
 
+# Each part's expression for pytest's -k. Together they select every test that is marked `gpu` once.
+TEST_PARTS = {
+    "core": "not test_recipes and not test_ranks",
+    "ranks": "test_ranks",
+    "recipes": "test_recipes and not half_precision and not compiled",
+    "precision": "test_recipes and half_precision",
+    "compile": "test_recipes and compiled",
+}
 
-@dataclasses.dataclass
-class Outcome:
-    """A row of the report.
-
-    `result` is `passed`, `FAILED` or `skipped`. For a speed target that was measured, it is `met`
-    or `missed`.
-    """
-
-    name: str
-    result: str
-    seconds: float = 0.0
-    detail: str = ""
+Figures = dict[str, Any]
+Verdict = tuple[str, str]
 
 
-def run_tests(folder: Path) -> list[Outcome]:
-    """Run the tests marked `gpu`, write pytest's report in `folder`, and return their outcomes."""
-    report = folder / "tests.xml"
-    report.unlink(missing_ok=True)
-    workers = min(max(len(os.sched_getaffinity(0)) * 3 // 4, 2), 12)
-    options = ["-m", "gpu", "-q", "--continue-on-collection-errors", f"--junitxml={report}"]
+def run_tests(part: str, report: Report) -> None:
+    import pytest
+
+    workers = min(max(len(os.sched_getaffinity(0)) * 3 // 4, 1), 12)
+    options = ["-m", "gpu", "-k", TEST_PARTS[part], "-q", "--continue-on-collection-errors"]
     options += [f"--numprocesses={workers}", "--dist=worksteal"]
-    status = subprocess.run([sys.executable, "-m", "pytest", *options], cwd=ROOT).returncode
-    cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
-    outcomes = sorted(map(_test_outcome, cases), key=lambda outcome: outcome.name)
-    if status and all(outcome.result != "FAILED" for outcome in outcomes):
-        outcomes.append(Outcome("pytest", "FAILED", detail=f"it exited with {status}"))
-    return outcomes
+    status = pytest.main(options, plugins=[report])
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        report.add(Outcome("pytest", "FAILED", detail=f"it exited with {int(status)}"))
 
 
-def _test_outcome(case: ElementTree.Element) -> Outcome:
-    outcome = Outcome(case.attrib["name"], "passed", round(float(case.get("time", 0)), 1))
-    for part in case:
-        if part.tag in ("failure", "error", "skipped"):
-            outcome.result = "skipped" if part.tag == "skipped" else "FAILED"
-            outcome.detail = part.get("message", "").strip().partition("\n")[0][:100]
-    return outcome
+def _judge_throughput(workload: str, figures: Figures) -> Verdict:
+    target = GPU_TARGETS[workload]
+    rival, ratio = min(figures["speed_over"].items(), key=lambda pair: pair[1])
+    result = "met" if ratio >= target.ratio else "missed"
+    return result, f"{ratio:.2f}× {rival}; the target is {target.text}"
 
 
-def run_benchmarks(folder: Path, rehearsal: bool) -> list[Outcome]:
-    """Measure each speed target, write the figures in `folder`, and return the outcomes.
-
-    A `rehearsal` runs small jobs on the CPU, which show only that the benchmarks work.
-    """
-    from dev.benchmarks.targets import GPU_TARGETS, SPEEDRUN_SECONDS
-
-    outcomes = []
-    for workload, target in GPU_TARGETS.items():
-        suite, rounds = ("convnet", 1) if rehearsal else (workload, 3)
-        options = [suite, f"--rounds={rounds}", f"--against={target.against}"]
-        outcome, figures = _measure(f"{workload}: {target.text}", options, folder, rehearsal)
-        if figures:
-            rival, ratio = min(figures["speed_over"].items(), key=lambda pair: pair[1])
-            outcome.result = "met" if ratio >= target.ratio else "missed"
-            outcome.detail = f"{ratio:.2f}× {rival}"
-        outcomes.append(outcome)
-    name = f"cifar10/speedrun: under {SPEEDRUN_SECONDS:g} s of training"
-    suite = "speedrun_rehearsal" if rehearsal else "speedrun"
-    outcome, figures = _measure(name, [suite], folder, rehearsal)
-    if figures:
-        outcome.result = "met" if figures["seconds"] < SPEEDRUN_SECONDS else "missed"
-        accuracy = f"to {figures['accuracy']:.2%}" if figures["accuracy"] else "on noise"
-        outcome.detail = f"{figures['seconds']:.2f} s, {accuracy}"
-    return [*outcomes, outcome]
+def _judge_determinism(figures: Figures) -> Verdict:
+    gains = ", ".join(f"{workload} {ratio:.2f}×" for workload, ratio in figures.items())
+    return "measured", f"speed with DETERMINISTIC false: {gains}"
 
 
-def _measure(
-    name: str, options: list[str], folder: Path, rehearsal: bool
-) -> tuple[Outcome, dict[str, Any]]:
-    """Run the benchmark suite `options[0]`, and return its outcome and its figures.
+def _judge_speedrun(figures: Figures) -> Verdict:
+    result = "met" if figures["seconds"] < SPEEDRUN_SECONDS else "missed"
+    accuracy = f"to {figures['accuracy']:.2%}" if figures["accuracy"] else "on noise"
+    return result, f"{figures['seconds']:.2f} s, {accuracy}; the target is {SPEEDRUN_SECONDS:g} s"
 
-    The figures are empty after a failure or a rehearsal.
-    """
-    path, started = folder / f"{options[0]}.json", time.monotonic()
-    path.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "dev.benchmarks", *options, f"--json={path}"]
-    status = subprocess.run(command, cwd=ROOT).returncode
-    seconds = round(time.monotonic() - started, 1)
-    if status:
-        return Outcome(name, "FAILED", seconds, f"it exited with {status}"), {}
+
+# Each part is the benchmark suite of the same name.
+BENCHMARK_PARTS: dict[str, Callable[[Figures], Verdict]] = {
+    "determinism": _judge_determinism,
+    **{workload: functools.partial(_judge_throughput, workload) for workload in GPU_TARGETS},
+    "speedrun": _judge_speedrun,
+}
+
+
+def run_benchmark(part: str, rehearsal: bool) -> Outcome:
+    """Run a suite and judge its figures. A rehearsal runs a small job on the CPU in its place."""
+    suite, started = part, time.monotonic()
     if rehearsal:
-        return Outcome(name, "skipped", seconds, "only rehearsed, on the CPU"), {}
-    return Outcome(name, "passed", seconds), json.loads(path.read_text())[options[0]]
+        suite = {"determinism": part, "speedrun": "speedrun_rehearsal"}.get(part, "convnet")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "figures.json")
+        command = [sys.executable, "-m", "dev.benchmarks", suite, f"--json={path}"]
+        command.append(f"--rounds={1 if rehearsal else 3}")
+        if part in GPU_TARGETS:
+            command.append(f"--against={GPU_TARGETS[part].against}")
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        seconds = time.monotonic() - started
+        if done.returncode:
+            return Outcome(
+                part, "FAILED", seconds, f"it exited with {done.returncode}", done.stderr
+            )
+        figures = json.loads(path.read_text())[suite]
+    result, detail = BENCHMARK_PARTS[part](figures)
+    if rehearsal:
+        return Outcome(part, "skipped", seconds, "only rehearsed, on the CPU")
+    return Outcome(part, result, seconds, detail, json.dumps(figures))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
-    parser.add_argument("--stand-in", action="store_true", help="rehearse without a GPU")
-    parser.add_argument("--only", choices=("tests", "benchmark"))
-    parser.add_argument("--output", type=Path, default=ROOT / "output" / "gpu-check")
+    parts = [*TEST_PARTS, *BENCHMARK_PARTS]
+    groups = {"tests": list(TEST_PARTS), "benchmark": list(BENCHMARK_PARTS)}
+    parser = argparse.ArgumentParser(prog="python3 -m dev.gpu_check", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", action="extend", choices=[*parts, *groups], help="default: all parts")
+    add("--output", type=Path, default=ROOT / "output" / "gpu-check", metavar="DIR")
+    add("--stand-in", action="store_true", help="rehearse without a GPU")
     args = parser.parse_args()
-    started = time.monotonic()
     use_checkout()
-    if missing := [name for name in _NEEDED if not is_installed(name)]:
+    if missing := [name for name in _NEEDED + _NEEDED_BY_TESTS if not is_installed(name)]:
         sys.exit(
-            f"error: {sys.executable} lacks {', '.join(missing)}. Name a Python with torch as "
-            "PYTHON=..., and run `make gpu-wheels` beforehand on a machine with a network."
+            f"error: {sys.executable} lacks {', '.join(missing)}. Use a Python with torch, and run "
+            "`python3 -m dev.gpu_check.wheels` beforehand on a machine with a network."
         )
     os.environ["TEST_ON_STAND_IN"] = "1" if args.stand_in else ""
-    script = "import toolkit.testing.stand_in" * args.stand_in + _DESCRIBE
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    script = f"import toolkit.testing.stand_in{_DESCRIBE}" if args.stand_in else _DESCRIBE
     hardware = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
     if not hardware:
-        sys.exit("error: torch sees no GPU here. To rehearse without one, add ARGS=--stand-in.")
-    folder = args.output.absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    outcomes = run_tests(folder) if args.only != "benchmark" else []
-    outcomes += run_benchmarks(folder, args.stand_in) if args.only != "tests" else []
-
-    from tabulate import tabulate
-
-    seconds, failed = (
-        round(time.monotonic() - started),
-        [o for o in outcomes if o.result == "FAILED"],
-    )
-    rows = [dataclasses.asdict(outcome) for outcome in outcomes]
-    report = {"hardware": hardware, "seconds": seconds, "failed": len(failed), "outcomes": rows}
-    (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
-    print(f"\n{tabulate(rows, 'keys')}\n\n{hardware}: {len(failed)} failed, in {seconds} s.")
-    print(f"The report is {folder / 'report.json'}")
-    return int(bool(failed))
+        sys.exit("error: torch sees no GPU here. To rehearse without one, add --stand-in.")
+    report = Report(args.output.absolute() / "report.json")
+    os.chdir(ROOT)
+    chosen = [part for name in args.only or parts for part in groups.get(name, [name])]
+    for part in chosen:
+        # pytest's own settings, such as one thread for each test, must not reach the benchmarks.
+        environment = dict(os.environ)
+        with report.recording(part, hardware):
+            if part in TEST_PARTS:
+                run_tests(part, report)
+            else:
+                report.add(run_benchmark(part, args.stand_in))
+        os.environ.clear()
+        os.environ.update(environment)
+    print(f"\n{report.table(chosen)}\n\nThe report is {report.path}")
+    return int(report.has_failed(chosen))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
-"""The engine's GPU paths. `make gpu-check` runs them, and rehearses most on the stand-in."""
+"""The engine's GPU paths. `dev.gpu_check` runs them, and rehearses most on the stand-in."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import copy
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 from toolkit.config import load_config
-from toolkit.engine import DefaultTrainer
+from toolkit.engine import DefaultTrainer, fit
+from toolkit.modeling import MODEL_REGISTRY
 from toolkit.runs import read_rows
 from toolkit.testing import check_config, run_difference
 from toolkit.testing.check import run_checks
@@ -18,7 +17,7 @@ from toolkit.utils import device
 pytestmark = pytest.mark.gpu
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
 
-GPU = ["MODEL.DEVICE", "auto", "DETERMINISTIC", True]
+GPU = ["MODEL.DEVICE", "auto"]
 PLAIN = ["MODEL.ARGS.noisy", False, "HOOKS", "[]", "CUDA.TF32", False]
 
 
@@ -114,37 +113,51 @@ class Pooling(toy.Net):
     assert "adaptive_avg_pool2d_backward_cuda has no deterministic form" in findings[1].advice[0]
 
 
-@real_gpu
-@pytest.mark.parametrize("key", ["DISTRIBUTED.SYNC_BN", "TENSORBOARD.HISTOGRAMS"])
-def test_two_processes_that_share_a_gpu_resume_exactly(toy_file, tmp_path, key):
-    """NCCL wants a GPU for each process. Over gloo, one GPU is enough to run DDP and SyncBN."""
+class Sequences(torch.nn.Module):
+    """Uses the two kernels whose results a GPU's generator and cuDNN's settings do not fix."""
 
-    def launch(name, fault=""):
-        words = [
-            "--config-file",
-            toy_file,
-            "--resume",
-            "OUTPUT_DIR",
-            tmp_path / name,
-            *GPU,
-            key,
-            True,
-        ]
-        script = Path(__file__).with_name("share_a_gpu.py")
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command = [*torchrun, "--nproc-per-node=2", script, *words]
-        return subprocess.Popen(list(map(str, command)), env=os.environ | {"TOY_FAULT": fault})
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(1, 64, num_layers=2, dropout=0.5, batch_first=True)
+        self.attention = torch.nn.MultiheadAttention(64, 2, batch_first=True)
+        self.out = torch.nn.Linear(64, 3)
 
-    whole, broken = launch("whole"), launch("broken", "SIGTERM@5@1")
-    assert broken.wait(200) != 0 and read_rows(tmp_path / "broken")[-1]["iteration"] == 5
-    assert whole.wait(200) == 0 and launch("broken").wait(200) == 0
-    assert run_difference(tmp_path / "whole", tmp_path / "broken") is None
+    def forward(self, inputs):
+        # Attention adds its gradients in a varying order only if there are many keys.
+        repeats = 100 if inputs.is_cuda else 1
+        states = self.lstm(inputs[..., None])[0].repeat(1, repeats, 1)
+        return self.out(self.attention(states, states, states, need_weights=False)[0].mean(1))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("key", ["DISTRIBUTED.SYNC_BN", "DISTRIBUTED.FSDP"])
-def test_two_gpus_resume_exactly(job, tmp_path, key):
-    job("whole", *GPU, key, True, procs=2).wait()
-    job("broken", *GPU, key, True, procs=2, fault="SIGTERM@5@1").wait(75)
-    job("broken", *GPU, key, True, procs=2).wait()
-    assert run_difference(tmp_path / "whole", tmp_path / "broken") is None
+@pytest.mark.parametrize("amp", [False, True])
+def test_recurrent_dropout_and_attention_resume_exactly(train, amp):
+    MODEL_REGISTRY.register(Sequences)
+    opts = [*GPU, "MODEL", "Sequences", "SOLVER.AMP.ENABLED", amp]
+    train("broken", *opts, fault="SIGTERM@5")
+    whole = train("whole", *opts)
+    assert run_difference(whole, train("broken", *opts)) is None
+    assert "deterministic form" not in (whole / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("data_on_device", [False, True])
+def test_fit_continues_a_built_optimizer_as_a_plain_loop_does(tmp_path, data_on_device):
+    place = device.select("auto")
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(8, 4), torch.randn(8, 2)
+    models = [torch.nn.Linear(4, 2)]
+    models.append(copy.deepcopy(models[0]))
+    optimizers = [torch.optim.Adam(model.parameters(), 0.1) for model in models]
+
+    def plain_steps(index, count):
+        for _ in range(count):
+            optimizers[index].zero_grad()
+            torch.nn.functional.mse_loss(models[index](inputs), targets).backward()
+            optimizers[index].step()
+
+    plain_steps(0, 5)
+    plain_steps(1, 1)  # The optimizer now has state, on the CPU.
+    data = [each.to(place) if data_on_device else each for each in (inputs, targets)]
+    options = {"epochs": 3, "batch_size": 8, "optimizer": optimizers[1], "output_dir": tmp_path}
+    fit(models[1], TensorDataset(*data), loss=torch.nn.MSELoss(), **options)
+    plain_steps(1, 1)
+    torch.testing.assert_close(models[1].weight, models[0].weight, atol=1e-2, rtol=0)
