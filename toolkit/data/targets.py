@@ -104,7 +104,7 @@ def read_targets(
         names: the names of a trained model's targets. Classes and listed labels are then numbered
             in this order, and columns that have these names are the ones to read.
         classes: the names of the classes, if the user gave them. A whole number that is not one of
-            these names is an index into them.
+            these names is an index into them. Columns with these names are the ones to read.
         separator: the text between the labels in one cell, if the user gave it.
         uncertain: what -1 and missing values count as in columns of 0 and 1.
         samples: for `sets`, the number of the sample that each row describes. The rows of one
@@ -118,8 +118,9 @@ def read_targets(
             ambiguous. The message lists the columns, or gives the cell's place.
     """
     columns = table.pick(label, (), key)
-    if not columns and names and all(map(table.find, names)):
-        columns = table.pick(names, (), key)
+    known = names or classes
+    if not columns and all(map(table.find, known)):
+        columns = table.pick(known, (), key)
     candidates = columns or table.others(ignore)
     if not candidates:
         raise UserError(

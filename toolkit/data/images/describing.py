@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
+from toolkit.data.index import index_of
 from toolkit.data.stream import first_items
 from toolkit.utils import UserError, seeding
 
@@ -78,9 +79,10 @@ def describe_images(
         UserError: if the dataset has no images, an `INPUT` key is invalid, or a measured image is
             unreadable or has other bands or another depth than the rest.
     """
-    declared = {name: getattr(dataset, name, None) for name in ("mean", "std")}
+    index = index_of(dataset)
+    declared = {name: index.fact(name) for name in ("mean", "std")}
     configured = configured_fields(cfg)
-    own = _merged(declared, getattr(dataset, "preprocessing", {}))
+    own = _merged(declared, index.fact("preprocessing", {}))
     fields = _merged(own, preferred or {}, configured)
     is_complete = {"image_size", *_PER_CHANNEL} <= set(fields)
     # Measuring reads from a copy of a stream, which may be costly or impossible. Setting the
