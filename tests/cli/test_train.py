@@ -35,7 +35,7 @@ def cli(toy_file, tmp_path, monkeypatch):
         ("MODEL.WEIGHTS absent.pth", "no checkpoint file"),
         ("MODEL.DEVICE gpu", "expected auto, cpu, cuda"),
         ("DATASETS.TRAIN []", "DATASETS.TRAIN is empty"),
-        ("DATASETS.TEST [] TEST.PATIENCE 2", "need something to validate"),
+        ("DATASETS.TEST [] TEST.PATIENCE 2", "needs validation data"),
         ("TEST.BEST_METRIC acuracy", "Did you mean accuracy"),
         ("OUTPUT_DIR s3://bucket/run", "local or mounted"),
         ("OUTPUT_DIR /dev/null/run", "Cannot create"),

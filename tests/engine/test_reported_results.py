@@ -175,3 +175,35 @@ def test_a_finished_run_scores_another_test_set(train, opts, caplog):
     history = (train("run", *opts) / "results_history.jsonl").read_text().splitlines()
     assert [json.loads(line)["results"] for line in history] == [first, expected, first]
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_finished_run_does_not_answer_for_edited_code(train, tmp_path):
+    plugin = tmp_path / "edited_plugin.py"
+    plugin.write_text("WEIGHT = 1\n")
+    train("run", "PLUGINS", plugin)
+    train("run", "PLUGINS", plugin)
+    plugin.write_text("WEIGHT = 20\n")
+    with pytest.raises(UserError, match=r"code of the plugin edited_plugin.py has changed"):
+        train("run", "PLUGINS", plugin)
+
+
+def test_reports_do_not_go_into_a_folder_of_the_users(train, tmp_path):
+    (tmp_path / "run" / "toy_points_test").mkdir(parents=True)
+    with pytest.raises(UserError, match="toy_points_test was not written by a run"):
+        train("run")
+
+
+def test_a_run_that_ends_before_its_average_is_trained_reports_the_live_weights(train):
+    stop = with_hook(after_step=lambda self: self.trainer.iter == 2 and self.trainer.stop_early())
+    averaged = train("averaged", "EMA.WARMUP", "none", "EMA.DECAY", 0.9, trainer=stop)
+    plain = train("plain", "EMA.ENABLED", False, trainer=stop)
+    assert RunFolder(averaged).results() == RunFolder(plain).results()
+    assert "ema" not in read_checkpoint(averaged)
+
+
+def test_an_evaluation_that_failed_can_be_repeated(train, toy_cfg, monkeypatch):
+    results = RunFolder(train()).results()
+    monkeypatch.setenv("TOY_FAULT", "raise@eval")
+    with pytest.raises(ZeroDivisionError):
+        DefaultTrainer.test(toy_cfg())
+    assert DefaultTrainer.test(toy_cfg()) == results

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from toolkit.checkpoint import read_checkpoint
 from toolkit.config import CfgNode, get_cfg, load_config
 from toolkit.config.plugins import load_plugin, source_digests
 from toolkit.data import DATASET_REGISTRY, MapLoader, MixedLoader, PairedLoader
@@ -218,21 +217,13 @@ def evaluator_of(
 
 
 @pytest.mark.parametrize(
-    ("name", "is_lower", "known"),
-    [
-        ("perplexity", True, True),
-        ("val_ppl", True, True),
-        ("l1", True, True),
-        ("fit", False, False),
-    ],
+    ("name", "choose"), [("perplexity", min), ("val_ppl", min), ("l1", min), ("dice", max)]
 )
-def test_a_direction_is_never_guessed_in_silence(capsys, tmp_path, name, is_lower, known):
+def test_a_whole_known_name_gives_the_direction(tmp_path, name, choose):
     data, settings = (INPUTS, LABELS.clamp(min=0)), {"OUTPUT_DIR": "run"}
     fit(nn.Linear(4, 3), data, val=data, evaluators=[evaluator_of(name)], overrides=settings)
     values = [row[f"val/{name}"] for row in read_rows(tmp_path / "run")]
-    best = read_json(tmp_path / "run/results.json")["val"][name]
-    assert best == (min if is_lower else max)(values)
-    assert capsys.readouterr().out.count("TEST.BEST_MODE") == (0 if known else 2)
+    assert read_json(tmp_path / "run/results.json")["val"][name] == choose(values)
 
 
 def test_two_evaluators_keep_a_metric_of_one_name():
@@ -446,11 +437,3 @@ def test_a_chunk_of_one_sample_names_the_key(train):
 
 
 # The rules of a stored run
-
-
-def test_a_stored_run_keeps_its_rules(train):
-    opts = ["DATASETS.VAL_FRACTION", 0.3]
-    whole = train("whole", *opts, "RULES", 1)
-    train("broken", *opts, "RULES", 1, fault="SIGTERM@5")
-    assert run_difference(whole, train("broken", *opts)) is None
-    assert read_checkpoint(whole / "model_final.pth")["iteration"] == 11  # nothing was held out

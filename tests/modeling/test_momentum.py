@@ -47,6 +47,10 @@ class Recording(HookBase):
 
 class Trainer(DefaultTrainer):
     @classmethod
+    def task_class(cls, cfg):
+        return Distilling
+
+    @classmethod
     def build_task(cls, cfg, info):
         return Distilling(cfg, info)
 
@@ -55,8 +59,7 @@ class Trainer(DefaultTrainer):
         return [self.recording, *super().build_hooks()]
 
 
-def test_the_copy_starts_from_the_loaded_weights_and_moves_only_when_they_do(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolkit.engine.build.task_class", lambda cfg: Distilling)
+def test_the_copy_starts_from_the_loaded_weights_and_moves_only_when_they_do(tmp_path):
     start, cfg = network(), get_cfg()
     torch.save(start.state_dict(), tmp_path / "start.pth")
     cfg.merge_from_list(["MODEL.WEIGHTS", tmp_path / "start.pth", "OUTPUT_DIR", tmp_path / "run"])

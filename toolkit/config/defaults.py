@@ -152,10 +152,10 @@ def _data(cfg: CfgNode) -> None:
     for name, doc in {
         "TRAIN": "The training data: registered datasets, folders with one subfolder per class, or "
         "CSV files. Several datasets are joined into one.",
-        "VAL": "The validation data. If it is set, `TEST` is scored only once, with the weights "
-        "that did best on this data.",
-        "TEST": "The data for the reported result. Without `VAL`, it is also used for validation, "
-        "and the reported result is that of the last weights.",
+        "VAL": "The validation data, which chooses the best weights. If it is set, `TEST` is "
+        "scored only once, with those weights.",
+        "TEST": "The data for the reported result. It chooses nothing: without validation data, "
+        "its scores are only logged, and the result is that of the last weights.",
     }.items():
         cfg.DATASETS.define_component(name, (), doc, "dataset")
     loader = cfg.DATALOADER = CfgNode()

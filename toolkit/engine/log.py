@@ -28,6 +28,7 @@ from toolkit.config.plugins import (
 )
 from toolkit.launch import unused_allocation
 from toolkit.modeling import count_macs
+from toolkit.runs.folder import ENVIRONMENT
 from toolkit.tasks import Task
 from toolkit.utils import comm, credentials, seeding
 from toolkit.utils import device as devices
@@ -39,6 +40,8 @@ from .parallel.placement import Placement
 from .runtime import CPU_KERNELS, Runtime
 
 logger = logging.getLogger(__name__)
+
+PLUGIN_CODE = "code of the plugin "
 
 FILE_ONLY = {"file_only": True}
 """Pass this as a log call's `extra` to write the record to the log file only."""
@@ -120,7 +123,7 @@ def environment(placement: Placement, trainer: type) -> dict[str, Any]:
     modules = [load_plugin(plugin) for plugin in runtime.cfg.PLUGINS]
     if not trainer.__module__.startswith("toolkit."):
         modules.append(sys.modules[trainer.__module__])
-    return facts | {f"code of the plugin {k}": v for k, v in source_digests(modules).items()}
+    return facts | {PLUGIN_CODE + k: v for k, v in source_digests(modules).items()}
 
 
 def _code_state() -> str:
@@ -168,7 +171,7 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
         logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)
     if comm.is_main_process():
-        write_text(folder / "env.yaml", yaml_text.dump(brief | details))
+        write_text(folder / ENVIRONMENT, yaml_text.dump(brief | details))
 
 
 def describe_model(task: Task) -> str:

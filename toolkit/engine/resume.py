@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from toolkit.runs.metrics import METRICS
 from toolkit.utils import UserError, comm, credentials
 from toolkit.utils.file_io import atomic_write, is_url
 
+from .log import PLUGIN_CODE
 from .weights import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -134,6 +136,19 @@ def refuse_new_training(changes: Mapping[str, str], validates: bool) -> None:
     late = [key for key in changes if _TRAINING.fullmatch(key) or (validates and key in _CHOOSING)]
     problem = "The run has taken its last step, so its results would not be those of these settings"
     _refuse(problem, changes, late, "make the run longer, or")
+
+
+def refuse_new_code(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse to answer with a finished run's results if one of its plugins has been edited."""
+    # An upgrade changes the code of the installed projects. The running script may hold many runs.
+    if earlier["toolkit version"] != now["toolkit version"]:
+        return
+    for name in sorted(earlier.keys() & now.keys() - {PLUGIN_CODE + Path(sys.argv[0]).name}):
+        if name.startswith(PLUGIN_CODE) and earlier[name] != now[name]:
+            raise UserError(
+                f"The run is finished, and the {name} has changed since, so its results may not be "
+                f"those of this code. Score its weights again with --eval-only, or {_NEW_RUN}."
+            )
 
 
 def _refuse(problem: str, changes: Mapping[str, str], keys: Collection[str], other: str) -> None:

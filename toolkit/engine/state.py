@@ -86,7 +86,6 @@ class TrainingState:
     def restore(self, start: Checkpoint) -> None:
         """Load all but the task's weights, which were loaded before the task was placed."""
         loop, shared = self.loop, start.state["trainer"]
-        report_differences(shared["environment"], self.environment)
         loop.optimization.load_state_dict(shared)
         loop.storage.load_state_dict(shared["events"])
         self.validation.load_state_dict(shared["validation"])
@@ -94,6 +93,8 @@ class TrainingState:
             loop.scorer.ema.load(start.state["ema"], shared["ema_updates"])
         loop.stopped_early = shared["stopped_early"]
         loop.steps_done = start.state["iteration"] + 1
+        if loop.has_steps_left:
+            report_differences(shared["environment"], self.environment)
         goes_on = loop.has_steps_left and not self.validation.pending
         loop.move_to(loop.steps_done if goes_on else loop.steps_done - 1)
 

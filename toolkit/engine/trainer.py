@@ -42,6 +42,7 @@ from .resume import (
     adopt_history,
     config_changes,
     find_resume_point,
+    refuse_new_code,
     refuse_new_training,
 )
 from .runtime import Runtime
@@ -111,9 +112,9 @@ class DefaultTrainer:
         task: the task that is trained.
         model: the task's main module.
         train_dataset: the training dataset, or None if there is none.
-        optimizers: the optimizers by name.
         hooks: the list of hooks, which may be changed until `train` is called.
-        loop: the `TrainingLoop`, which counts the steps. Hooks find it in `self.trainer`.
+        loop: the `TrainingLoop`, which counts the steps. Hooks find it in `self.trainer`. Its
+            attributes, such as `optimizers`, can be read from the trainer too.
         output_dir: `OUTPUT_DIR`, as a path.
 
     Raises:
@@ -159,6 +160,12 @@ class DefaultTrainer:
                     self._resume(self._resume_point, start, changes)
             # The folder stays locked until `train` ends.
             self._held = held.pop_all()
+
+    def __getattr__(self, name: str) -> Any:
+        """Let a script or a builder read whatever a hook can, such as `max_iter`."""
+        if "loop" not in vars(self):
+            raise AttributeError(f"The trainer has no attribute {name!r}, or not yet.")
+        return getattr(self.loop, name)
 
     @classmethod
     def _source(cls) -> TaskSource:
@@ -257,6 +264,7 @@ class DefaultTrainer:
         if self._has_run:
             raise UserError("A trainer runs once. To go on, build a new one with resume=True.")
         self._has_run = True
+        self.loop.hooks = self.hooks
         with (
             self._held,
             self._log.attached(),
@@ -340,7 +348,7 @@ class DefaultTrainer:
         self.timeline = build.build_timeline(cfg, loader)
         optimization = Optimization(placement, self.timeline, self.build_optimizer, self._storage)
         self.loop = loop = TrainingLoop(task, loader, optimization=optimization)
-        self.optimizers, self.hooks = loop.optimizers, loop.hooks
+        self.hooks = loop.hooks
         # The loader may hold a wrapped dataset. Hooks get the original.
         loop.train_dataset = dataset
         loop.scorer.ema = self._build_ema(is_new=start is None)
@@ -348,6 +356,8 @@ class DefaultTrainer:
         self._test = build_eval_datasets(task, "TEST", self.build_eval_datasets)
         self._val = build_eval_datasets(task, "VAL", self.build_eval_datasets)
         task.splits.record(self._val, self._test)
+        # The evaluators write their reports into a folder with the name of the dataset.
+        comm.decided_by_main(lambda: self.folder.refuse_if_occupied(True, self._test))
         self._validation = Validation(loop, self._val, self._test, is_new=start is None)
         self._state = TrainingState(
             loop,
@@ -398,8 +408,9 @@ class DefaultTrainer:
             and self.task.info.get(build.GIVEN) == start.state["info"].get(build.GIVEN)
             and not self.task.splits.tests_changed
         )
-        if point.ended and is_same:
-            self._is_finished = comm.decided_by_main(self.folder.is_finished)
+        if point.ended and comm.decided_by_main(self.folder.is_finished):
+            refuse_new_code(start.state["trainer"]["environment"], self._state.environment)
+            self._is_finished = is_same
 
     def _open_folder(self) -> None:
         """Mark the run as running and prepare its folder. No earlier code changes a run's files."""
@@ -470,11 +481,17 @@ class DefaultTrainer:
         """
         loop, scorer = self.loop, self.loop.scorer
         name, validated = self._load_best_weights()
-        if name == FINAL and scorer.ema:
-            scorer.ema.swap()
-        scorer.ema = None
+        # From here on the model itself holds the weights that are scored.
+        ema, scorer.ema = scorer.ema, None
+        drops_average = False
+        if ema and name == FINAL:
+            drops_average = not ema.is_trained_after(ema.updates)
+            if drops_average:
+                logger.info("The run ended before its average was trained, so that is not scored.")
+            else:
+                ema.swap()
         iteration, tested = self.task.step, self._validation.test_results
-        if self._call_after_train():
+        if self._call_after_train() or drops_average:
             loop.move_to(loop.iter)
             self._state.save_changed_weights()
             name, validated, tested = FINAL, None, None

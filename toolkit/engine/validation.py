@@ -71,8 +71,10 @@ class Validation:
         if cfg.TEST.EVAL_FIRST:
             self._prepare_weights()
             results = self._evaluate(-1, reports=False)
-        elif is_standard or self.chooses or cfg.TEST.EVALUATORS:
+        elif is_standard or self.chooses or cfg.TEST.BEST_METRIC or cfg.TEST.EVALUATORS:
             results = scorer.rehearse(self.datasets)
+        # These calls refuse a metric that is not computed, or whose direction is unknown.
+        self._main_metric(results)
         if self.chooses:
             self._score_of(results)
         if not cfg.TEST.EVAL_FIRST:
@@ -153,8 +155,7 @@ class Validation:
             return None
         first = next(iter(known.values()))[0]
         candidates = [metric for name, metric in known.values() if name == first]
-        asked = self.loop.cfg.TEST.BEST_METRIC if self.chooses else ""
-        wanted = asked or self.task.best_metric(candidates)
+        wanted = self.loop.cfg.TEST.BEST_METRIC or self.task.best_metric(candidates)
         found = known.get(wanted) or known.get(f"{first}/{wanted}")
         if wanted and found is None:
             hint = did_you_mean(wanted, known if "/" in wanted else candidates)

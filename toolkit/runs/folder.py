@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -28,6 +28,7 @@ BEST = "model_best.pth"
 FINAL = "model_final.pth"
 POINTER = "last_checkpoint"
 CONFIG = "config.yaml"
+ENVIRONMENT = "env.yaml"
 RESULTS = "results.json"
 HISTORY = "results_history.jsonl"
 
@@ -123,11 +124,12 @@ class RunFolder:
         """Return whether the run has saved anything."""
         return any(self.path.glob("model_*.pth"))
 
-    def refuse_if_occupied(self, resume: bool = False) -> None:
+    def refuse_if_occupied(self, resume: bool = False, reports: Iterable[str] = ()) -> None:
         """Raise a `UserError` if a run in this folder would replace files that are not its own.
 
         Args:
             resume: whether an earlier run in the folder is to be continued. If not, it is refused.
+            reports: the names of further files or folders that the run will write.
         """
         has_run = self.has_checkpoint() or (self.path / POINTER).exists()
         if not resume and (has_run or any(rows_from_end(self.path / METRICS))):
@@ -135,14 +137,20 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, or set another "
                 "OUTPUT_DIR."
             )
-        if has_run or "state" in self.status() or self.reported():
+        if has_run or "state" in self.status() or self._has_environment():
             return
-        for name in CONFIG, "config_min.yaml", "env.yaml", METRICS, RESULTS, STATUS:
+        own = [CONFIG, "config_min.yaml", ENVIRONMENT, "curves.png", METRICS, RESULTS, STATUS]
+        for name in [*own, *reports]:
             if (self.path / name).exists():
                 raise UserError(
                     f"{self.path / name} was not written by a run, and would be replaced. Move "
                     "it, or set another OUTPUT_DIR."
                 )
+
+    def _has_environment(self) -> bool:
+        """Return whether `env.yaml` is the toolkit's. An evaluation writes that, but no status."""
+        path = self.path / ENVIRONMENT
+        return path.is_file() and path.read_bytes().startswith(b"toolkit: ")
 
     # Status
 
@@ -210,7 +218,7 @@ class RunFolder:
 
     def weights(self) -> Path | None:
         """Return the checkpoint that the run reported, or its newest if it is not finished."""
-        if self.is_finished():
+        if (self.path / RESULTS).exists():
             return self.path / self.reported().get("weights", FINAL)
         # In this order of names, the final checkpoint follows the periodic ones.
         saved = [*self.path.glob("model_[0-9]*.pth"), *self.path.glob(FINAL)]
