@@ -93,6 +93,7 @@ def test_choosing_metrics_order_and_rows(study, compare):
     assert "accuracy" not in compare("--metrics", "LOSS").out
     assert "Did you mean accuracy" in compare("--metrics", "acuracy", status=2).err
     assert "no run has the key" in compare("--ignore", "SOLVR", status=2).err
+    assert column("val/loss n", "--ignore", "solver", "--metrics", "loss") == ["3"]  # seed 0 twice
     assert "share a row and the seed 0" in compare("--ignore", "SOLVER.BASE_LR").err
 
 

@@ -51,9 +51,8 @@ def test_a_bomb_is_refused_in_a_second(bomb, reader, tmp_path):
     assert time.process_time() - started < 1 and len(str(refusal.value)) < 400
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_aliases_within_the_limits_work(fast):
-    tree = yaml_text.parse("a: &x {b: '1', c: 2}\nd: {<<: *x, c: 3}", "text", fast)
+def test_aliases_within_the_limits_work():
+    tree = yaml_text.parse("a: &x {b: '1', c: 2}\nd: {<<: *x, c: 3}", "text")
     assert json.dumps(tree["d"]) == '{"b": "1", "c": "3"}'
     assert [isinstance(value, yaml_text.Plain) for value in tree["d"].values()] == [False, True]
 

@@ -1,16 +1,16 @@
 """`toolkit compare`."""
 
-import collections
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils.output import printable
 from toolkit.utils.overwriting import protecting_files
 
 from .study.curves import AXES, MAX_LINES, draw_curves
-from .study.formats import FORMATS, one_line
+from .study.formats import FORMATS
 from .study.runs import Run, find_runs, read_run
 from .study.table import Table, build_table, result_names, select_metrics
 
@@ -56,8 +56,10 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     runs = _read(find_runs(args.folders))
     table = build_table(runs, args.metrics, args.ignore, args.each)
-    for metric in select_metrics([args.sort] if args.sort else [], result_names(runs))[:1]:
-        table.metrics += [metric] * (metric not in table.metrics)
+    if args.sort and result_names(runs):
+        metric = select_metrics([args.sort], result_names(runs))[0]
+        if metric not in table.metrics:
+            table.metrics.append(metric)
         table.sort(metric, args.ascending)
     print(FORMATS[args.format](table), end="", flush=True)
     _report([f"{run.folder} failed: {run.error}" for run in runs if run.state == "failed"])
@@ -85,24 +87,18 @@ def _read(folders: Sequence[Path]) -> list[Run]:
 
 
 def _repeated_seeds(table: Table) -> list[str]:
-    notes = []
-    for group in table.groups:
-        folders: dict[Any, list[str]] = collections.defaultdict(list)
-        for run in group.runs:
-            repeat = run.config.get("SEED"), run.config.get("DATASETS.FOLD", 0)
-            folders[repeat] += [str(run.folder)] * (run.state == "finished")
-        notes += [
-            f"warning: {names[0]} and {names[1]} share a row and the seed {seed}, so that row's "
-            "deviation is too small."
-            for (seed, _), names in folders.items()
-            if len(names) > 1
-        ]
-    return notes
+    return [
+        f"{runs[0].folder} and {runs[1].folder} share a row and the seed {runs[0].config['SEED']}, "
+        "so their mean counts as one repeat."
+        for group in table.groups
+        for runs in group.repeats()
+        if len(runs) > 1
+    ]
 
 
 def _report(notes: Sequence[str]) -> None:
     """Print notes on standard error, so that the table alone can be redirected to a file."""
     for note in notes[:_MAX_NOTES]:
-        print("\n".join(map(one_line, note.splitlines())), file=sys.stderr)
+        print("\n".join(map(printable, note.splitlines())), file=sys.stderr)
     if len(notes) > _MAX_NOTES:
         print(f"... and {len(notes) - _MAX_NOTES} more.", file=sys.stderr)

@@ -2,12 +2,11 @@
 
 import hashlib
 import re
-import signal
 from pathlib import Path
 
 from toolkit.config import CfgNode
 from toolkit.runs import RunFolder
-from toolkit.utils import credentials
+from toolkit.utils import credentials, signals
 from toolkit.utils.file_io import write_text
 
 LAUNCH = "launch"
@@ -42,13 +41,10 @@ def newest_frozen_config(folder: Path) -> Path | None:
 def explain_exit(status: int, output: str) -> str:
     """Say why a `toolkit train` process failed, from its exit status and its last output."""
     output = _SLURM_CHATTER.sub("", output)
-    starts = list(_ERROR_START.finditer(output)) if status > 0 else []
-    number = -status if status < 0 else status - 128
-    if not starts and number in set(signal.Signals):
-        cure = " The kernel does that when memory runs out." if number == signal.SIGKILL else ""
-        return f"It was killed by {signal.Signals(number).name}.{cure}"
-    if not starts:
-        return f"It exited with status {status}."
+    starts = list(_ERROR_START.finditer(output))
+    if status < 0 or not starts:
+        # srun, like a shell, reports a signal as 128 plus its number.
+        return f"It {signals.describe_exit(128 - status if 128 < status < 160 else status)}."
     first, *rest = output[starts[-1].start() :].strip().splitlines()
     if "Traceback" in first:
         return "\n".join(line for line in rest if not line.startswith(" "))[:1000] or first

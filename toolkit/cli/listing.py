@@ -16,9 +16,23 @@ from toolkit.utils.registry import owner
 
 # The toolkit fills in these arguments, so they are left out of the listing.
 _FILLED_IN = {
-    *("cfg", "info", "params", "lr", "weight_decay", "timeline", "max_iter", "optimizer", "module"),
-    *("num_classes", "in_channels", "image_size", "classes", "class_counts"),
-    *("dataset", "dataset_name", "output_dir"),
+    "cfg",
+    "info",
+    "params",
+    "lr",
+    "weight_decay",
+    "timeline",
+    "max_iter",
+    "optimizer",
+    "module",
+    "num_classes",
+    "in_channels",
+    "image_size",
+    "classes",
+    "class_counts",
+    "dataset",
+    "dataset_name",
+    "output_dir",
 }
 _NAME_COLUMN = 36  # characters before a recipe's description
 

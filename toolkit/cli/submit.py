@@ -68,7 +68,11 @@ def _train_flags(args: argparse.Namespace) -> list[str]:
         raise UserError("Slurm places the machines. Leave out --machine-rank and --dist-url.")
     asked = TrainFlags.of(args)
     flags = ["--resume-from", to_path(asked.resume_from)] if asked.resume_from else []
-    return flags + ["--eval-only"] * asked.eval_only + ["--debug"] * asked.debug
+    if asked.eval_only:
+        flags.append("--eval-only")
+    if asked.debug:
+        flags.append("--debug")
+    return flags
 
 
 def _has_work_left(cfg: CfgNode, resume: bool) -> bool:

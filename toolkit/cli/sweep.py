@@ -90,8 +90,8 @@ def main(argv: list[str]) -> int:
     settings = space.settings()
     sweep.check_early(settings)
 
-    untouched = sys.platform == "linux" and "torch" not in sys.modules
-    if untouched:
+    can_fork = sys.platform == "linux" and "torch" not in sys.modules
+    if can_fork:
         import torch
 
         # Importing a plugin could start torch's thread pool, and a forked trial would then hang.
@@ -106,7 +106,7 @@ def main(argv: list[str]) -> int:
     require_inputs([trial.cfg for trial in due], may_appear=bool(site and site.may_make_files))
     if site:
         return _submit(args, site, due)
-    return 0 if args.dry_run else _run_here(args, trials, due, untouched)
+    return 0 if args.dry_run else _run_here(args, trials, due, can_fork)
 
 
 def _select(trials: list["Trial"], dry_run: bool) -> list["Trial"]:
@@ -115,16 +115,16 @@ def _select(trials: list["Trial"], dry_run: bool) -> list["Trial"]:
     unfinished = [trial.folder for trial in trials if not trial.done]
     queued = jobs_in_queue(unfinished) if shutil.which("squeue") and not dry_run else {}
     for trial in trials:
-        state = "queued" if trial.folder in queued else "to run"
-        state = (
-            "finished"
-            if trial.done
-            else "running"
-            if RunFolder(trial.folder).is_locked()
-            else state
-        )
+        if trial.done:
+            state = "finished"
+        elif RunFolder(trial.folder).is_locked():
+            state = "running"
+        elif trial.folder in queued:
+            state = "queued"
+        else:
+            state = "to run"
+            due.append(trial)
         counts[state] += 1
-        due += [trial] if state == "to run" else []
         if dry_run:
             print(f"{state:<9}{trial.folder.name}")
         for key, change in trial.changes.items():
@@ -150,18 +150,18 @@ def _submit(args: argparse.Namespace, site: Site, due: list["Trial"]) -> int:
 
 
 def _run_here(
-    args: argparse.Namespace, trials: list["Trial"], due: list["Trial"], untouched: bool
+    args: argparse.Namespace, trials: list["Trial"], due: list["Trial"], can_fork: bool
 ) -> int:
-    from toolkit.utils.device import gpus_to_share
+    from toolkit.utils.device import gpus_to_share, usable_cores
 
     root = trials[0].folder.parent
     gpus = gpus_to_share([trial.cfg.MODEL.DEVICE for trial in trials])
     # Count all trials, not only the due ones, so that a repeated command uses as many threads.
-    slots = pool.divide_machine(pool.usable_cores(), gpus, args.num_gpus, args.jobs, len(trials))
+    slots = pool.divide_machine(usable_cores(), gpus, args.num_gpus, args.jobs, len(trials))
     counts = collections.Counter[str]()
     with RunFolder(root).lock():
         configs = [freeze_config(trial.folder, trial.cfg) for trial in due]
-        for outcome in pool.run_trials(configs, slots, fork=untouched and not gpus):
+        for outcome in pool.run_trials(configs, slots, fork=can_fork and not gpus):
             counts[outcome.state] += 1
             print(f"[{counts.total()}/{len(due)}] {outcome.state:<9}{outcome.folder.name}")
             if outcome.error:

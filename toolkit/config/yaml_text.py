@@ -17,7 +17,6 @@ MAX_DEPTH = 32
 MAX_VALUES = 20_000  # after aliases are expanded
 MAX_CHARACTERS = MAX_BYTES  # in all keys and values, after aliases are expanded
 
-_LONG_TEXT = 10_000
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 _INT = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
@@ -43,22 +42,16 @@ def infer(text: str) -> Any:
     return str(text)
 
 
-def parse(text: str, source: str, fast: bool = False) -> Any:
+def parse(text: str, source: str) -> Any:
     """Parse one YAML document into dicts, lists and strings. An empty document gives None.
 
-    Args:
-        text: The document.
-        source: The name that errors use for the document, such as its path.
-        fast: Use libyaml if it is installed. Its error messages are less helpful, but the limits
-            are the same.
+    `source` is the name that errors use for the document, such as its path.
     """
-    if not fast and len(text) > _LONG_TEXT:
-        # Check the limits with libyaml first, because it refuses a long text ten times as fast.
-        with contextlib.suppress(yaml.YAMLError):
-            _Composer(yaml.parse(text, Loader=_FAST_LOADER), source).document()
+    # libyaml is ten times as fast, but PyYAML's own parser explains a mistake better.
+    with contextlib.suppress(yaml.YAMLError, UnicodeError):
+        return _Composer(yaml.parse(text, Loader=_FAST_LOADER), source).document()
     try:
-        events = yaml.parse(text, Loader=_FAST_LOADER if fast else yaml.SafeLoader)
-        return _Composer(events, source).document()
+        return _Composer(yaml.parse(text, Loader=yaml.SafeLoader), source).document()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""

@@ -99,17 +99,13 @@ class Runtime:
         return torch.autocast(self.device.type, self.amp_dtype)
 
 
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _share_of_cores() -> int:
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     if per_task.isdecimal() and os.environ.get("SLURM_STEP_NUM_TASKS") == str(
         comm.get_world_size()
     ):
-        return min(int(per_task), _available_cores())
-    return max(_available_cores() // comm.get_local_size(), 1)
+        return min(int(per_task), len(devices.usable_cores()))
+    return max(len(devices.usable_cores()) // comm.get_local_size(), 1)
 
 
 def _threads(cfg: CfgNode, earlier: int | None) -> int:

@@ -93,11 +93,7 @@ class _Rank:
                 else:
                     self.recorder = message
         if self.report is None and code is not None:
-            self.death = f"exited with {code}"
-            if code < 0:
-                self.death = f"was killed by {signal.Signals(-code).name}"
-            if code == -signal.SIGKILL:
-                self.death += " (the kernel does that when memory runs out)"
+            self.death = signals.describe_exit(code)
             # A death comes before any report of the other ranks that it caused.
             self.report = _Report(EXIT_FAILED, f"the process {self.death}.", time=0.0)
 

@@ -1,11 +1,12 @@
 """Several optimizers that are stepped and saved as one."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+
+from toolkit.utils import signature_of
 
 
 class Combined(Optimizer):
@@ -41,5 +42,5 @@ def needs_closure(optimizer: Optimizer) -> bool:
     if hasattr(optimizer, "first_step") and hasattr(optimizer, "second_step"):
         # The usual implementation of SAM needs a closure, although its signature makes it optional.
         return True
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    closure = signature_of(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

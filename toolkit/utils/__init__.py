@@ -10,7 +10,7 @@ from .csv_text import csv_row
 from .digests import cached, digest, file_digest
 from .errors import CAVEAT, RunError, UserError, did_you_mean, exit_status, require
 from .prediction_request import PredictionRequest
-from .registry import Registry
+from .registry import Registry, signature_of
 from .sample_request import SampleRequest
 
 __all__ = [
@@ -31,4 +31,5 @@ __all__ = [
     "image_size",
     "number",
     "require",
+    "signature_of",
 ]

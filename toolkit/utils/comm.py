@@ -41,11 +41,11 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PROGRESS_SECONDS = 30
-_PATIENT_TIMEOUT = datetime.timedelta(days=7)
+LONG_TIMEOUT = datetime.timedelta(days=7)
 
-# The groups "host" and "patient" use gloo, so that sending objects never has to wait for a GPU.
+# The groups "host" and "unlimited" use gloo, so that sending objects never has to wait for a GPU.
 _groups: dict[str, Any] = {}
-_alone = False
+_alone = _in_main_first = False
 
 # The number of calls of `all_gather_with_grad`. A step reads it to see whether its loss made one.
 gathers_with_grad = 0
@@ -54,7 +54,7 @@ gathers_with_grad = 0
 def create_groups(timeout: datetime.timedelta) -> None:
     """Create the groups that this module communicates over. Every rank must call it."""
     _groups["host"] = dist.new_group(backend="gloo", timeout=timeout)
-    _groups["patient"] = dist.new_group(backend="gloo", timeout=_PATIENT_TIMEOUT)
+    _groups["unlimited"] = dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
     _groups["world"] = dist.group.WORLD
 
 
@@ -119,7 +119,7 @@ def synchronize() -> None:
 def wait_for_all() -> None:
     """Like `synchronize`, but `DISTRIBUTED.TIMEOUT` does not limit the wait."""
     if get_world_size() > 1:
-        dist.barrier(group=_group("patient"))
+        dist.barrier(group=_group("unlimited"))
 
 
 def all_gather(value: T) -> list[T]:
@@ -313,16 +313,17 @@ def main_process_first() -> Iterator[None]:
     Every rank must enter the block. `DISTRIBUTED.TIMEOUT` does not limit how long the other ranks
     wait. Code inside the block must not communicate, but it may use this context manager again.
     """
-    if get_world_size() == 1 or _groups.get("inside_first"):
+    global _in_main_first
+    if get_world_size() == 1 or _in_main_first:
         yield
         return
     if not is_main_process():
         wait_for_all()
-    _groups["inside_first"] = True
+    _in_main_first = True
     try:
         yield
     finally:
-        _groups["inside_first"] = False
+        _in_main_first = False
     if is_main_process():
         wait_for_all()
     wait_for_all()

@@ -131,6 +131,13 @@ def prepare_process_group(local_rank: int) -> str:
     return f"cpu:gloo,{found.type}:{backend}"
 
 
+def usable_cores() -> list[int]:
+    """Return the numbers of the CPU cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
 def gpus_to_share(names: Sequence[str]) -> list[str]:
     """Return the ids of the GPUs that `restrict_to_gpus` can hand out to separate jobs.
 

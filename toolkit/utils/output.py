@@ -73,6 +73,11 @@ def tolerant() -> Iterator[None]:
                 setattr(sys, name, wrapper.stream)
 
 
+def printable(text: str) -> str:
+    """Return `text` with its line breaks and terminal codes written as escape sequences."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def tell(text: str) -> None:
     """Write a line to standard error, and ignore a failure to write it."""
     stream = _Tolerant(sys.stderr)

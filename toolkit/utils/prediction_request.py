@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from .csv_text import csv_row
 from .errors import UserError
+from .output import printable
 
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
@@ -111,7 +112,7 @@ class PredictionRequest:
         """
         if self.output is None:
             for line in map(describe, rows):
-                print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+                print(printable(line))
             return
         # A file's name may hold bytes that are not UTF-8.
         lines = (

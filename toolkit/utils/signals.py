@@ -121,6 +121,15 @@ def interruptions(allowed: bool) -> Iterator[None]:
         _may_interrupt = previous
 
 
+def describe_exit(code: int) -> str:
+    """Say how a process ended, from an exit code that is negative if a signal killed it."""
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL. The kernel does that when memory runs out"
+    if -code in set(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
 def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
     """Ask Linux to signal this process when its parent dies, and exit if it has died already."""
     if sys.platform == "linux":

@@ -42,7 +42,9 @@ class _Start:
         self.warned = self.terminated = self.requeued = False
         self._tail, self._next_query, self._said = b"", 0.0, ""
         cores = os.environ.get("SLURM_CPUS_PER_TASK")  # some versions of srun do not inherit it
-        srun = ["srun", "--export=ALL", "--kill-on-bad-exit=1", *([f"-c{cores}"] if cores else [])]
+        srun = ["srun", "--export=ALL", "--kill-on-bad-exit=1"]
+        if cores:
+            srun.append(f"-c{cores}")
         train = [sys.executable, "-m", "toolkit", "train", "--config-file", *arguments]
         self._process = subprocess.Popen([*srun, *train], stderr=subprocess.PIPE)
         for number in (signal.SIGTERM, signal.SIGUSR1):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 
 from toolkit.utils import UserError, require
 from toolkit.utils.file_io import atomic_write
+from toolkit.utils.output import printable
 
-from .formats import one_line
 from .histories import Rows, read_histories
 from .names import show
 from .runs import Run
@@ -64,7 +65,7 @@ def _choose_metrics(table: Table, logged: list[str], patterns: Sequence[str]) ->
 def _label(table: Table, group: Group) -> str:
     pairs = zip(table.key_titles, map(show, group.values), strict=True)
     text = ", ".join(f"{title} {value}" for title, value in pairs if value)
-    return textwrap.shorten(one_line(text), 110, placeholder=" …") or "all runs"
+    return textwrap.shorten(printable(text), 110, placeholder=" …") or "all runs"
 
 
 def draw_curves(table: Table, path: Path, patterns: Sequence[str], axis: str | None) -> None:
@@ -82,7 +83,8 @@ def draw_curves(table: Table, path: Path, patterns: Sequence[str], axis: str | N
     names: dict[str, None] = {}
     for group in table.groups[:MAX_LINES]:
         runs, own_names = read_histories(group.runs, is_wanted)
-        lines += [(_label(table, group), runs)] if runs else []
+        if runs:
+            lines.append((_label(table, group), runs))
         names |= dict.fromkeys(own_names)
     histories, logged = [history for _, runs in lines for history in runs], list(names)
     if not (metrics := _choose_metrics(table, logged, patterns)):
@@ -91,7 +93,7 @@ def draw_curves(table: Table, path: Path, patterns: Sequence[str], axis: str | N
         raise UserError(f"--curves matches {len(metrics)} metrics; the limit is {MAX_PANELS}.")
     axis = _choose_axis([run for run, _ in histories], axis)
     columns = min(len(metrics), _COLUMNS)
-    height = -(-len(metrics) // columns)
+    height = math.ceil(len(metrics) / columns)
     handles = []
     for index, metric in enumerate(metrics):
         panel = figure.add_subplot(height, columns, index + 1)
@@ -105,7 +107,7 @@ def draw_curves(table: Table, path: Path, patterns: Sequence[str], axis: str | N
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    figure.set_size_inches(width, 3.6 * height + 0.22 * -(-len(labels) // across))
+    figure.set_size_inches(width, 3.6 * height + 0.22 * math.ceil(len(labels) / across))
     with atomic_write(path) as file:
         figure.savefig(file, format=kind, dpi=110)
 

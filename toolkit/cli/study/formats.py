@@ -8,6 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from toolkit.utils.csv_text import csv_row
+from toolkit.utils.output import printable
 
 from .names import show
 from .table import Group, Score, Table
@@ -46,13 +47,8 @@ def _render(table: Table, style: str, escape: Callable[[str], str]) -> str:
     for group in table.groups:
         scores = [_score_text(group, metric) for metric in table.metrics]
         rows.append([*map(show, group.values), group.status, str(group.seeds), *scores])
-    header, *body = [[escape(one_line(cell)) for cell in row] for row in rows]
+    header, *body = [[escape(printable(cell)) for cell in row] for row in rows]
     return tabulate(body, header, style, disable_numparse=True) + "\n"
-
-
-def one_line(text: str) -> str:
-    """Return `text` with its line breaks and terminal codes written as escape sequences."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def as_text(table: Table) -> str:

@@ -41,12 +41,6 @@ class Outcome:
     error: str = ""
 
 
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
-
-
 def divide_machine(
     cores: Sequence[int], gpus: Sequence[str], processes: int, jobs: int | None, trials: int
 ) -> list[Slot]:

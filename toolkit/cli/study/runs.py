@@ -72,7 +72,7 @@ def _walk(top: Path) -> Iterator[Path]:
 @functools.lru_cache(maxsize=1024)
 def _parse_section(text: str) -> dict[str, Any]:
     """Parse a top-level section. It is cached because parsing is slow and runs share sections."""
-    tree = untyped(yaml_text.parse(text, "", fast=True))
+    tree = untyped(yaml_text.parse(text, ""))
     return flatten(tree) if isinstance(tree, dict) else {}
 
 

@@ -55,12 +55,24 @@ class Group:
             return self.runs[0].state
         return ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
 
+    def repeats(self) -> list[list[Run]]:
+        """Return the finished runs by seed and fold. Runs that share both are not independent."""
+        found = collections.defaultdict(list)
+        for run in self.runs:
+            if run.state == "finished":
+                found[tuple(run.config.get(key, 0) for key in REPEATS)].append(run)
+        return list(found.values())
+
     def score(self, metric: str) -> Score | str | None:
         """Return the metric's score, or its values if they are text, or None if no run has it."""
-        values = [run.results[metric] for run in self.runs if metric in run.results]
+        repeats = [
+            [run.results[metric] for run in runs if metric in run.results]
+            for runs in self.repeats()
+        ]
+        values = [value for each in repeats for value in each]
         if not all(isinstance(value, int | float | None) for value in values):
             return ", ".join(sorted(set(map(str, values))))
-        return Score.of(values) if values else None
+        return Score.of([Score.of(each).mean for each in repeats if each]) if values else None
 
 
 @dataclasses.dataclass
@@ -97,7 +109,7 @@ def build_table(
         each: Make one row for each run instead.
     """
     known = list(dict.fromkeys(key for run in runs for key in run.config))
-    ignored = {"OUTPUT_DIR", *([] if each else REPEATS)}
+    ignored = {"OUTPUT_DIR"} if each else {"OUTPUT_DIR", *REPEATS}
     for name in ignore:
         below = {key for key in known if f"{key}.".lower().startswith(f"{name}.".lower())}
         if not below:
@@ -107,12 +119,13 @@ def build_table(
     groups: dict[Any, Group] = {}
     for run in runs:
         values = tuple(run.config.get(key, "") for key in keys)
-        values += (str(run.folder),) * each
-        identity = (*(_spelling(run, key) for key in keys), each and run.folder)
+        identity = tuple(_spelling(run, key) for key in keys)
+        if each:
+            values, identity = (*values, str(run.folder)), (str(run.folder),)
         groups.setdefault(identity, Group(values, [])).runs.append(run)
     rows = sorted(groups.values(), key=lambda group: [_order(value) for value in group.values])
     chosen = select_metrics(metrics, result_names(runs)) if metrics else _main_metrics(runs)
-    return Table(keys + ["run"] * each, chosen, rows)
+    return Table([*keys, "run"] if each else keys, chosen, rows)
 
 
 def _spelling(run: Run, key: str) -> str | None:
@@ -125,6 +138,7 @@ def _spelling(run: Run, key: str) -> str | None:
 
 def _differs(runs: Sequence[Run], key: str) -> bool:
     first = runs[0].config.get(key, ...)
+    # Spelling a value is slow, so do it only where the values themselves differ.
     others = (run for run in runs if run.config.get(key, ...) != first)
     return any(_spelling(run, key) != _spelling(runs[0], key) for run in others)
 

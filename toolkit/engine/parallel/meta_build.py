@@ -35,8 +35,13 @@ _OWN_META = "it makes tensors on the meta device itself"
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 _REALLOCATING = {"set_", "resize_", "resize_as_"}
 _NEEDING_MEMORY = {
-    *("numpy", "__array__", "__dlpack__", "data_ptr"),
-    *("storage", "untyped_storage", "share_memory_"),
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "storage",
+    "untyped_storage",
+    "share_memory_",
 }
 
 
@@ -66,7 +71,7 @@ def build_on_meta(build: Callable[[], Task]) -> Task:
 
 
 def _build_recorded(build: Callable[[], Task], recorder: "_Recorder") -> Task:
-    with _Disguise(recorder), recorder, _watching_threads(recorder):
+    with _AsOnCpu(recorder), recorder, _watching_threads(recorder):
         task = build()
     if recorder.problem:  # The model's code may have caught the error.
         raise NotImplementedError(recorder.problem)
@@ -86,7 +91,8 @@ def _report(task: Task, held_bytes: int) -> None:
             "Each rank holds %d of the model's %d MiB until it is sharded, because those weights "
             "are loaded or made outside the meta device. To stream published weights in, build "
             "the model without them, and give their file as MODEL.WEIGHTS or to load_weights().",
-            *(held >> 20, total >> 20),
+            held >> 20,
+            total >> 20,
         )
     elif real < total:
         logger.info("The model was built on the meta device.")
@@ -236,7 +242,7 @@ def _run_now(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return operator(*args, **kwargs | ({"device": CPU} if kwargs.get("device") == _META else {}))
 
 
-class _Disguise(TorchFunctionMode):
+class _AsOnCpu(TorchFunctionMode):
     """Makes deferred tensors look like CPU tensors, because `torch.nn.init` skips meta tensors."""
 
     def __init__(self, recorder: _Recorder) -> None:
@@ -327,9 +333,12 @@ def _swap(deferred: torch.Tensor, values: torch.Tensor) -> bool:
 @contextlib.contextmanager
 def shapes_only(module: nn.Module) -> Iterator[None]:
     """If any parameter is deferred, put all of the module's tensors on meta, so that it can run."""
+    if not any(map(record_of, module.parameters())):
+        yield
+        return
     with contextlib.ExitStack() as undo:
         stand_ins: dict[torch.Tensor, torch.Tensor] = {}
-        for child in module.modules() if any(map(record_of, module.parameters())) else ():
+        for child in module.modules():
             for table in torch_compat.parameter_table(child), torch_compat.buffer_table(child):
                 undo.callback(table.update, dict(table))
                 for name, tensor in table.items():

@@ -21,8 +21,8 @@ from torch import nn
 from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.checkpoint.shards import is_sharded
 from toolkit.utils import torch_compat
+from toolkit.utils.comm import LONG_TIMEOUT
 
-LONG_TIMEOUT = datetime.timedelta(days=7)
 # The size of the cache of recently used parameters, which lets a small model be gathered only once.
 KEPT_BYTES = 32 << 20
 _NOTHING = -1

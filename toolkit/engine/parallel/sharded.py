@@ -17,7 +17,7 @@ from toolkit.solver.layer_decay import blocks_of
 from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, torch_compat
 
-from .on_demand import LONG_TIMEOUT, parameters_on_demand
+from .on_demand import parameters_on_demand
 from .placement import Forward, LossCaller, Replicated
 from .replay import computed, record_of, stored_source
 
@@ -52,7 +52,7 @@ class Sharded(Replicated):
         deferred = _deferred_on_all_ranks(task)
         self._agree()
         mesh = init_device_mesh(device.type, (comm.get_world_size(),))
-        self._evaluation_group = dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
+        self._evaluation_group = dist.new_group(backend="gloo", timeout=comm.LONG_TIMEOUT)
         if patterns := self.runtime.cfg.DISTRIBUTED.FSDP_UNITS:
             units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
         else:

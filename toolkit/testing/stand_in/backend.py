@@ -15,12 +15,30 @@ from .rules import ledger
 
 # The operators of CUDA's autocast policy that ordinary models use.
 _IN_HALF = (
-    *("conv1d", "conv2d", "conv3d", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm"),
-    *("einsum", "scaled_dot_product_attention"),
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "linear",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "einsum",
+    "scaled_dot_product_attention",
 )
 _IN_FLOAT32 = (
-    *("exp", "log", "rsqrt", "reciprocal", "softplus", "layer_norm", "group_norm"),
-    *("mse_loss", "l1_loss", "nll_loss", "nll_loss2d"),
+    "exp",
+    "log",
+    "rsqrt",
+    "reciprocal",
+    "softplus",
+    "layer_norm",
+    "group_norm",
+    "mse_loss",
+    "l1_loss",
+    "nll_loss",
+    "nll_loss2d",
 )
 
 # A library's kernels are removed when it is garbage-collected, so the libraries are kept here.

@@ -18,8 +18,15 @@ generator = torch.Generator()
 # These operators only concern how memory is viewed, although their schemas do not mark them so.
 _RESHAPING = {"set_", "is_set_to", "_unsafe_view"}
 _ALREADY_GENERIC = {
-    *("t_", "transpose_", "as_strided_", "detach_", "resize_as_", "squeeze_", "unsqueeze_"),
-    *("_unsafe_view", "_has_same_storage_numel"),
+    "t_",
+    "transpose_",
+    "as_strided_",
+    "detach_",
+    "resize_as_",
+    "squeeze_",
+    "unsqueeze_",
+    "_unsafe_view",
+    "_has_same_storage_numel",
 }
 
 

@@ -17,23 +17,53 @@ from .memory import DEVICE_TYPE, is_on_device
 COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 _INDEXING = {
-    *("index", "index_put", "index_put_", "_index_put_impl_"),
-    *("_unsafe_index", "_unsafe_index_put"),
+    "index",
+    "index_put",
+    "index_put_",
+    "_index_put_impl_",
+    "_unsafe_index",
+    "_unsafe_index_put",
 }
 # These return a Python value, or a tensor whose shape depends on values.
 _WAITING = {
-    *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
-    *("_unique2", "unique_dim", "unique_consecutive", "repeat_interleave"),
-    *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd"),
+    "_local_scalar_dense",
+    "equal",
+    "allclose",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "repeat_interleave",
+    "_linalg_check_errors",
+    "_linalg_eigh",
+    "_linalg_svd",
 }
 _ARGUMENTS_ON_THE_HOST = {
-    *("lengths", "batch_sizes", "input_lengths", "target_lengths"),
-    *("scalars", "lr", "tensor_indices_or_sections"),
+    "lengths",
+    "batch_sizes",
+    "input_lengths",
+    "target_lengths",
+    "scalars",
+    "lr",
+    "tensor_indices_or_sections",
 }
 # Like pointwise operators, these take a CPU tensor without dimensions as a plain number.
 _TAKING_HOST_SCALARS = {
-    *("fill", "masked_fill", "index_fill", "index_put", "_index_put_impl", "where", "normal"),
-    *("_foreach_mul", "_foreach_div", "_foreach_add", "floor_divide", "searchsorted", "linspace"),
+    "fill",
+    "masked_fill",
+    "index_fill",
+    "index_put",
+    "_index_put_impl",
+    "where",
+    "normal",
+    "_foreach_mul",
+    "_foreach_div",
+    "_foreach_add",
+    "floor_divide",
+    "searchsorted",
+    "linspace",
 }
 _MISSING_ON_MPS = {"special_ndtri"}
 
