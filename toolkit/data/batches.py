@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from toolkit.utils import comm, seeding
 from toolkit.utils.tree import map_tensors, to_device
 
+from .index import index_of
 from .plan import BatchPlan
 from .workers import map_in_workers
 
@@ -65,12 +66,9 @@ def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate
 
 def collate_of(dataset: Any) -> Collate:
     """The dataset's own `collate` or `collate_fn`, or else torch's default collate function."""
-    own: Collate | None = getattr(dataset, "collate", None) or getattr(dataset, "collate_fn", None)
-    if own is None and isinstance(dataset, Subset):
-        return collate_of(dataset.dataset)
-    if own is None and isinstance(dataset, ConcatDataset):
-        return collate_of(dataset.datasets[0])
-    return own or default_collate
+    index = index_of(dataset)
+    collate: Collate = index.fact("collate") or index.fact("collate_fn", default_collate)
+    return collate
 
 
 def read_chunks(

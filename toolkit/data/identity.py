@@ -1,7 +1,7 @@
 """Numbers that tell which samples are the same, within one dataset or across two.
 
-Two samples are the same if their inputs are, whatever their targets. A sample's input is its file
-if the dataset lists `paths`, and otherwise its item without the target.
+Two samples are the same if their inputs are, whatever their targets. A sample's input is what the
+dataset's `sample_input(index)` returns, or else its file, or else its item without the target.
 """
 
 import contextlib
@@ -38,6 +38,8 @@ THOROUGH = Budget(2**40)
 
 STREAM_SAMPLES = 10_000
 
+_LONGEST_LABEL = 32  # in bytes
+
 
 def sample_ids(dataset: Any, budget: Budget = QUICK) -> np.ndarray:
     """Return two rows of numbers, with a column for each sample. 0 stands for unknown.
@@ -59,12 +61,15 @@ def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
     if isinstance(dataset, Subset):
         return _ids_at(dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[rows], budget)
     ids = np.zeros((2, len(rows)), dtype=np.int64)
+    if not len(rows):
+        return ids
     if isinstance(dataset, ConcatDataset):
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
             inside = (end - len(part) <= rows) & (rows < end)
             ids[:, inside] = _ids_at(part, rows[inside] - end + len(part), budget)
         return ids
-    paths = index_of(dataset).paths
+    index = index_of(dataset)
+    paths = None if index.fact("sample_input") else index.paths
     if paths is not None:
         sizes, _, ids[1] = stat_files(paths[row] for row in rows.tolist())
     if paths is not None and ids[1].any():
@@ -73,10 +78,8 @@ def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
             ids[0, place] = _number(read_file(paths[rows[place]]))
         return ids
     if tensors := _input_tensors(dataset):
+        tables = [np.asarray(raw_bytes(each)).reshape(len(each), -1) for each in tensors]
         some = rows[: 10 * budget.samples].tolist()
-        tables = [
-            np.frombuffer(raw_bytes(each), np.uint8).reshape(len(each), -1) for each in tensors
-        ]
         found = [_number(*(table[row].data for table in tables)) for row in some]
     else:
         read = _reader(dataset)
@@ -88,7 +91,7 @@ def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
 
 def _input_tensors(dataset: Any) -> list[torch.Tensor]:
     if type(dataset).__getitem__ is TensorDataset.__getitem__:
-        return _inputs(dataset.tensors)
+        return list(dataset.tensors[: len(_inputs(dataset[0]))])
     images = index_of(dataset).fact("images")
     return [images] if is_columnar(dataset) and torch.is_tensor(images) else []
 
@@ -98,8 +101,11 @@ def _reader(dataset: Any) -> Callable[[int], Any]:
     dataset = for_evaluation(dataset)
     # Training and test data often differ only in their `transform`, as torchvision names it.
     if "transform" in getattr(dataset, "__dict__", ()):
-        dataset = copy.copy(dataset)
-        dataset.transform = lambda sample: sample
+        with contextlib.suppress(Exception):  # The dataset may need what its transform returns.
+            plain = copy.copy(dataset)
+            plain.transform = lambda sample: sample
+            plain[0]
+            dataset = plain
     read: Callable[[int], Any] = index_of(dataset).fact("sample_input", dataset.__getitem__)
     return read
 
@@ -135,29 +141,35 @@ def _item_ids(items: Iterable[Any], budget: Budget) -> list[int]:
         for item in items:
             if len(ids) >= budget.samples or size > budget.size or time.monotonic() > deadline:
                 break
-            contents = _contents(item)
-            size += sum(len(each) for each in contents if isinstance(each, bytes))
-            ids.append(_number(*contents))
+            inputs = _inputs(item)
+            size += sum(map(_size, inputs))
+            ids.append(_number(*inputs))
         else:
             return ids
     return [*ids, 0]
 
 
 def _inputs(item: Any) -> list[Any]:
+    """Return an item's values, without its target."""
     if isinstance(item, Mapping):
-        return [item[key] for key in sorted(item) if key not in TARGET_KEYS]
-    return list(item[:-1] or item) if isinstance(item, list | tuple) else [item]
+        return [_flat(item[key]) for key in sorted(item) if key not in TARGET_KEYS]
+    values = list(map(_flat, item if isinstance(item, list | tuple) else [item]))
+    *others, last = map(_size, values)
+    # In `(label, text)` the last value is no target. Without it, each class would be one sample.
+    is_target = others and (last <= sum(others) or sum(others) > _LONGEST_LABEL)
+    return values[:-1] if is_target else values
 
 
-def _contents(item: Any) -> list[Any]:
-    """Return an item's inputs. Arrays become bytes, so that a tensor equals its NumPy twin."""
-    contents = []
-    for value in _inputs(item):
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            value = raw_bytes(value)
-        is_flat = hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object)
-        contents.append(value.tobytes() if is_flat else value)
-    return contents
+def _flat(value: Any) -> Any:
+    """Turn an array or an image into its bytes, so that a tensor equals its NumPy twin."""
+    if isinstance(value, torch.Tensor):
+        value = raw_bytes(value.to_dense())
+    has_bytes = hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object)
+    return value.tobytes() if has_bytes else value
+
+
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, bytes | str | list) else 8
 
 
 def _number(*contents: object) -> int:
@@ -173,4 +185,4 @@ class Without(IterableDataset[Any]):
             setattr(self, name, index_of(stream).fact(name))
 
     def __iter__(self) -> Iterator[Any]:
-        return (item for item in self.stream if _number(*_contents(item)) not in self.ids)
+        return (item for item in self.stream if _number(*_inputs(item)) not in self.ids)

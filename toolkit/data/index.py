@@ -142,9 +142,9 @@ class Index:
         """
         stored, paths = list(self._stored_values()), self.paths
         if paths is None:
-            paths = (
-                [value for value in stored if isinstance(value, Path)] if stored else list(sources)
-            )
+            paths = [value for value in stored if isinstance(value, Path)]
+        if not stored and not len(paths):
+            paths = list(sources)
         # The folder of a file is often just its class, and those above it change in a move.
         names = "/".join(map(os.path.basename, paths))
         samples = digest(names, *(value for value in stored if not isinstance(value, Path)))

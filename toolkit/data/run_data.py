@@ -1,5 +1,6 @@
 """`RunData`: a run's training data, split once, and the record of it that checkpoints keep."""
 
+import copy
 import functools
 import glob
 import logging
@@ -58,14 +59,15 @@ class RunData:
         is_own: bool = True,
     ) -> None:
         self._cfg, self._kind, self._build, self._is_own = cfg, kind, build, is_own
-        checkpoint = checkpoint or {}
-        self._stored: Mapping[str, Any] = checkpoint.get("trainer", {}).get("data", {})
-        self._stored_keys = checkpoint["config"]["DATASETS"] if self._stored else {}
+        # This is a copy because the checkpoint's tensors may be mapped from its file.
+        self._stored = copy.deepcopy((checkpoint or {}).get("trainer", {}).get("data", {}))
+        self._stored_keys = checkpoint["config"]["DATASETS"] if checkpoint else {}
         self._state: dict[str, Any] = {}
         self.is_new = not self._stored
 
-    def __deepcopy__(self, memo: object) -> "RunData":
-        return self  # A copy of a task needs no copy of the data.
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the data out of a task that is copied or pickled."""
+        return RunData, (self._cfg, self._kind, self._kind.build_train_dataset)
 
     @property
     def train(self) -> Any:
@@ -79,45 +81,39 @@ class RunData:
 
     @functools.cached_property
     def _parts(self) -> tuple[Any, Any]:
-        with comm.main_process_first():
-            dataset = self._whole()
+        seed = seeding.derive_seed(self._cfg.SEED, "TRAIN")
+        with comm.main_process_first(), seeding.isolated_rng(seed):
+            dataset = self._build(self._cfg)
         if dataset is None or not splits.holds_out(self._cfg):
             return dataset, None
         rows = comm.decided_by_main(lambda: self._held_out_rows(dataset))
         self._state[HELD_OUT] = torch.from_numpy(rows)
         return splits.split_at(dataset, rows) if len(rows) else (dataset, None)
 
-    def _whole(self) -> Any:
-        with seeding.isolated_rng(seeding.derive_seed(self._cfg.SEED, "TRAIN")):
-            return self._build(self._cfg)
-
     def _held_out_rows(self, dataset: Any) -> np.ndarray:
         """Return the stored rows if they still mean the same samples, and else draw new ones."""
-        if self._stored:
-            change = self._split_change(dataset)
-            if isinstance(change, np.ndarray):
-                return change
-            if self._is_own:
-                raise self._changed(
-                    f"{TRAIN} {change}. {splits.holds_out(self._cfg)} would now hold out other "
-                    "samples, some of which have been trained on."
-                )
+        data, rows = self._cfg.DATASETS, self._stored.get(HELD_OUT)
+        change = "is split by other settings"
+        if rows is not None and all(data[k] == self._stored_keys.get(k, 0) for k in _SPLIT_KEYS):
+            # An older checkpoint has no rows, so its migration gives a function that finds them.
+            rows = np.asarray(rows(dataset, self._kind, splits, data) if callable(rows) else rows)
+            change = self._change_under_split(dataset, rows)
+            if not change:
+                return rows
+        if self._stored and self._is_own:
+            raise _changed(
+                f"{TRAIN} {change}. {splits.holds_out(self._cfg)} would now hold out other "
+                "samples, some of which have been trained on."
+            )
         return splits.held_out_rows(self._cfg, dataset, self._kind.split_strata(dataset))
 
-    def _split_change(self, dataset: Any) -> np.ndarray | str:
-        data, rows = self._cfg.DATASETS, self._stored.get(HELD_OUT)
-        if rows is None or any(data[key] != self._stored_keys.get(key, 0) for key in _SPLIT_KEYS):
-            return "is split by other settings"
-        # An older checkpoint has no rows, so its migration gives a function that finds them.
-        rows = np.asarray(
-            rows(dataset, self._kind, splits, self._cfg.DATASETS) if callable(rows) else rows
-        )
+    def _change_under_split(self, dataset: Any, rows: np.ndarray) -> str:
         before = self._stored["datasets"]
-        if (size := index_of(dataset).size) != before[TRAIN]["size"] + len(rows):
-            return f"has {size} samples in place of {before[TRAIN]['size'] + len(rows)}"
+        if resized := _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)}):
+            return resized
         train, held_out = splits.split_at(dataset, rows)
         now = self._fingerprints({TRAIN: train, f"DATASETS.VAL: {HELD_OUT}": held_out})
-        return next(filter(None, (_change(before.get(key, {}), now[key]) for key in now)), rows)
+        return next(filter(None, (_change(before.get(key, {}), now[key]) for key in now)), "")
 
     # The record
 
@@ -159,7 +155,7 @@ class RunData:
             if change and key == TRAIN and not self._is_own and self.held_out is None:
                 logger.info("%s %s, which the branch trains on from here.", key, change)
             elif change:
-                raise self._changed(f"{key} {change}.")
+                raise _changed(f"{key} {change}.")
             elif before.get("times", now[key]["times"]) != now[key]["times"]:
                 logger.warning(
                     "Since this run began, %s has files that were edited, or copied without their "
@@ -172,16 +168,10 @@ class RunData:
 
     def _fingerprints(self, datasets: Datasets) -> dict[str, dict[str, Any]]:
         def files_of(key: str) -> Iterator[str]:
-            setting = TRAIN if key.endswith(HELD_OUT) else key.partition(":")[0]
+            setting = TRAIN if key.endswith(f": {HELD_OUT}") else key.partition(":")[0]
             yield from _named_files(to_plain(reads.peek(self._cfg.DATASETS, setting.split(".")[1])))
 
         return {key: index_of(each).fingerprint(files_of(key)) for key, each in datasets.items()}
-
-    def _changed(self, change: str) -> UserError:
-        return UserError(
-            f"The data has changed since this run began: {change} Restore it. To train on from "
-            "these weights with other data, set MODEL.WEIGHTS to them and use another OUTPUT_DIR."
-        )
 
     # Overlap
 
@@ -263,12 +253,20 @@ def _ids_on_all_ranks(dataset: Any) -> np.ndarray:
 
 def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Describe how a dataset has changed. The record of an older run lacks some of the values."""
-    descriptions = {
+    texts = {
         "size": f"has {now['size']} samples in place of {before.get('size')}",
         "samples": "has other samples, other labels or another order",
         "contents": "has files with other contents",
     }
-    return next((text for k, text in descriptions.items() if before.get(k, now[k]) != now[k]), "")
+    changed = (text for name, text in texts.items() if name in before and before[name] != now[name])
+    return next(changed, "")
+
+
+def _changed(change: str) -> UserError:
+    return UserError(
+        f"The data has changed since this run began: {change} Restore it. To train on from these "
+        "weights with other data, set MODEL.WEIGHTS to them and use another OUTPUT_DIR."
+    )
 
 
 def _named_files(source: Any) -> Iterator[str]:

@@ -13,7 +13,7 @@ from toolkit.utils import UserError, seeding
 
 from .identity import THOROUGH, for_evaluation, is_random, sample_ids
 from .index import index_of
-from .subsets import select
+from .subsets import is_columnar, select
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,9 @@ def _refuse_augmented(dataset: Any, rows: np.ndarray, key: str) -> None:
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
             _refuse_augmented(part, np.arange(len(part)), key)
-    elif not index_of(dataset).fact("for_evaluation") and is_random(dataset.__getitem__, rows, 100):
+    elif is_columnar(dataset) or index_of(dataset).fact("for_evaluation"):
+        return
+    elif is_random(dataset.__getitem__, rows, trials=100):
         raise UserError(
             f"The training data gives a different item each time that it is read, so {key} would "
             "score augmented samples. Move its random transform to INPUT.AUGMENTATIONS, or give "
