@@ -76,3 +76,17 @@ def test_refusals_name_the_cause():
         batches(data(), 1, by="aspect_ratios")
     with pytest.raises(UserError, match="only 5 samples"):
         batches(data(5), 1)
+
+
+def test_repeat_factors_follow_the_rarest_class_of_each_sample():
+    class Sets(list):
+        label_sets = ({"rare", "usual"}, {"scarce"}, {"scarce"}, set(), *[{"usual"}] * 16)
+
+    draw = SAMPLER_REGISTRY.get("repeat_factor")(Sets(range(20)), threshold=0.45)
+    epochs = [draw(torch.Generator().manual_seed(seed)) for seed in range(300)]
+    counts = torch.stack([epoch.bincount(minlength=20) for epoch in epochs]).double()
+    expected = [(0.45 * 20 / 1) ** 0.5, *[(0.45 * 20 / 2) ** 0.5] * 2, *[1] * 17]
+    expected = [factor * 25 / sum(expected) for factor in expected]  # 24.2 samples, rounded up
+    assert counts.mean(0).tolist() == pytest.approx(expected, abs=0.07)
+    assert counts.min() == 1 and {len(epoch) for epoch in epochs} == {25}
+    assert not torch.equal(epochs[0], epochs[1])

@@ -53,6 +53,7 @@ def upgrade(state: dict[str, Any]) -> None:
     if first_rules:
         _keep_ddim(state)
     _keep_regression_inputs(state)
+    _keep_size_limits(state)
     # A file that `save_task` wrote has no training state.
     if "trainer" in state and first_rules:
         _keep_length(state)
@@ -132,6 +133,13 @@ def _keep_regression_inputs(state: dict[str, Any]) -> None:
         is_table = entry["NAME"].lower().endswith((".csv", ".tsv", ".txt"))
         if len(columns) > 1 and is_table and "label" not in map(str.lower, entry["ARGS"]):
             replace_settings(state, {f"DATASETS.TRAIN.{index}.ARGS.label": list(columns)})
+
+
+def _keep_size_limits(state: dict[str, Any]) -> None:
+    """Shorten a detector's `INPUT.SIZE` to its two least numbers, which were the ones used."""
+    sizes = _setting(state["config"], "INPUT.SIZE") or ()
+    if "DETECTION" in state["config"] and len(sizes) > 2:
+        replace_settings(state, {"INPUT.SIZE": tuple(sorted(sizes)[:2])})
 
 
 def _keep_length(state: dict[str, Any]) -> None:

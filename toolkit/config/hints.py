@@ -11,6 +11,7 @@ _NONE = "no equivalent; remove it"
 _OPTION = "MODEL.ARGS.options."
 _STRIDES = "MODEL.ARGS.strides, the strides of the pyramid's levels"
 _CLASSES = "no need: the classes are read from the data"
+_MASK_WIDTHS = "MODEL.ARGS.mask_widths, the channels of each convolution"
 _AUGMENTATIONS = " in INPUT.AUGMENTATIONS"
 
 # The keys of Detectron2 and pytorch_image_classification, with what this toolkit has for each. A
@@ -62,7 +63,12 @@ FOREIGN_KEYS = {
     "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS": f"{_OPTION}bbox_reg_weights",
     "MODEL.ROI_BOX_CASCADE_HEAD": _NONE,
     "MODEL.ROI_MASK_HEAD": _NONE,
+    "MODEL.ROI_MASK_HEAD.NUM_CONV": _MASK_WIDTHS,
+    "MODEL.ROI_MASK_HEAD.CONV_DIM": _MASK_WIDTHS,
+    "MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION": "MODEL.ARGS.mask_size, which is twice that",
     "MODEL.ROI_KEYPOINT_HEAD": _NONE,
+    "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS": "MODEL.ARGS.keypoint_widths",
+    "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": "no need: the keypoints are read from the data",
     "MODEL.SEM_SEG_HEAD": _NONE,
     "MODEL.PANOPTIC_FPN": _NONE,
     "MODEL.RETINANET": _NONE,
@@ -80,13 +86,13 @@ FOREIGN_KEYS = {
     "INPUT.MIN_SIZE_TEST": "INPUT.SIZE, as [shorter side, limit of the longer side]",
     "INPUT.MAX_SIZE_TEST": "INPUT.SIZE, as [shorter side, limit of the longer side]",
     "INPUT.FORMAT": "no need: colour images are RGB",
-    "INPUT.MASK_FORMAT": _NONE,
+    "INPUT.MASK_FORMAT": "no need: polygons and run-length masks are both read",
     "DATASETS.PROPOSAL_FILES_TRAIN": _NONE,
     "DATASETS.PROPOSAL_FILES_TEST": _NONE,
     "DATALOADER.SAMPLER_TRAIN": "DATALOADER.SAMPLER",
     "DATALOADER.ASPECT_RATIO_GROUPING": "DATALOADER.SAMPLER grouped, with by: aspect_ratios",
-    "DATALOADER.REPEAT_THRESHOLD": _NONE,
-    "DATALOADER.FILTER_EMPTY_ANNOTATIONS": _NONE,
+    "DATALOADER.REPEAT_THRESHOLD": "DATALOADER.SAMPLER repeat_factor, with threshold",
+    "DATALOADER.FILTER_EMPTY_ANNOTATIONS": "no equivalent: images without objects are trained on",
     "SOLVER.LR_SCHEDULER_NAME": "SOLVER.SCHEDULER.NAME, such as multistep or cosine",
     "SOLVER.STEPS": "SOLVER.SCHEDULER.ARGS.milestones, with the scheduler multistep",
     "SOLVER.GAMMA": "SOLVER.SCHEDULER.ARGS.gamma, with the scheduler multistep",
@@ -102,9 +108,9 @@ FOREIGN_KEYS = {
     "SOLVER.REFERENCE_WORLD_SIZE": "no need: IMS_PER_BATCH is the same for any process count",
     "TEST.DETECTIONS_PER_IMAGE": "DETECTION.MAX_DETECTIONS",
     "TEST.EXPECTED_RESULTS": _NONE,
-    "TEST.KEYPOINT_OKS_SIGMAS": _NONE,
-    "TEST.AUG": "TEST.FLIP",
-    "TEST.PRECISE_BN": _NONE,
+    "TEST.KEYPOINT_OKS_SIGMAS": "DETECTION.KEYPOINT_SIGMAS",
+    "TEST.AUG": "TEST.FLIP and DETECTION.TEST_SIZES",
+    "TEST.PRECISE_BN": "precise_bn in HOOKS, with steps",
     "TEST.BATCH_SIZE": "TEST.IMS_PER_BATCH",
     "TRAIN.SUBDIVISION": "SOLVER.ACCUMULATION_STEPS",
 }

@@ -28,7 +28,17 @@ _ALL_ARRAY_BYTES, _ALL_ENTRIES = 2**29, 50_000
 _SAMPLED_FILES, _SAMPLED_BYTES = 256, 2**16
 
 # These describe the whole dataset, even if they happen to have as many entries as it has samples.
-_FACTS = ("classes", "target_names", "image_size", "mean", "std", "examples", "table")
+_FACTS = (
+    "classes",
+    "target_names",
+    "image_size",
+    "mean",
+    "std",
+    "examples",
+    "table",
+    "keypoint_names",
+    "keypoint_flip",
+)
 # Attributes with these words in their names are no part of the data: reading items changes them.
 _SCRATCH = ("cache", "buffer", "memo")
 

@@ -1,5 +1,7 @@
 """Samplers, which compute the order of an epoch's samples from a generator seeded for the epoch."""
 
+import collections
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -104,6 +106,46 @@ def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
     if len(class_weights) != classes:
         raise ValueError(f"class_weights has {len(class_weights)} entries for {classes} classes")
     return _draw(torch.tensor(class_weights, dtype=torch.float64)[labels])
+
+
+@SAMPLER_REGISTRY.register()
+def repeat_factor(dataset: Any, threshold: float = 0.001) -> Sampler:
+    """Take every sample each epoch, and repeat those with rare classes (Gupta et al., 2019).
+
+    A class that occurs in a share f of the samples has the factor max(1, √(`threshold` / f)). A
+    sample is repeated by the largest factor of its classes, rounded up or down at random.
+
+    Args:
+        dataset: a dataset whose attribute `label_sets` has each sample's classes, or whose `labels`
+            has each sample's one class.
+        threshold: the share of the samples below which a class counts as rare.
+
+    Returns:
+        A function from an epoch's generator to that epoch's indices. All epochs are equally long.
+
+    Raises:
+        ValueError: if the dataset has neither attribute, or `threshold` is not from 0 to 1.
+    """
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be from 0 to 1, not {threshold}")
+    label_sets = index_of(dataset).column("label_sets")
+    if label_sets is None:
+        label_sets = _per_sample(dataset, "labels").view(-1, 1).tolist()
+    counts = collections.Counter(itertools.chain.from_iterable(map(set, label_sets)))
+    rarest = [
+        min((counts[label] for label in labels), default=len(dataset)) for labels in label_sets
+    ]
+    factors = (threshold * len(dataset) / torch.tensor(rarest).double()).sqrt().clamp(1)
+    ends = factors.cumsum(0)
+
+    def draw(generator: torch.Generator) -> torch.Tensor:
+        # Points one apart, from one random start, hit each sample as often as its rounded factor.
+        start = torch.rand(1, generator=generator, dtype=torch.float64) * ends[-1]
+        points = (start + torch.arange(int(ends[-1].ceil()))) % ends[-1]
+        order = torch.searchsorted(ends, points, right=True)
+        return order[torch.randperm(len(order), generator=generator)]
+
+    return draw
 
 
 @SAMPLER_REGISTRY.register()

@@ -142,7 +142,7 @@ def build_task(
         purpose == "evaluation" and source.task_class(cfg).evaluates_with_training_modules
     )
     # What a checkpoint leaves out is rebuilt as the run first built it, from its starting weights.
-    from_start = training
+    from_start = training or not weights
     if checkpoint:
         state = checkpoint.state
         from_start = bool(state.get("frozen")) or (adds_modules and "training_only" in state)

@@ -35,9 +35,10 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
 
     The weights are `MODEL.WEIGHTS`, which may be a run's folder. If that key is empty, or only
     names the weights that the run in `OUTPUT_DIR` started from, they are that run's. A run's
-    weights are those that it reported, or its newest if it is not finished. The data is
-    `DATASETS.TEST`, or else the validation data. Files are written only under `OUTPUT_DIR/eval/`.
-    Every rank must call this function.
+    weights are those that it reported, or its newest if it is not finished. Without any of these,
+    a task that `evaluates_published_models` scores `MODEL` as it is. The data is `DATASETS.TEST`,
+    or else the validation data. Files are written only under `OUTPUT_DIR/eval/`. Every rank must
+    call this function.
 
     Args:
         cfg: the config.
@@ -57,7 +58,14 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
     with log.attached():
         comm.decided_by_main(folder.refuse_if_occupied)
         own_path = comm.decided_by_main(lambda: _own_weights(cfg, run))
-        weights = open_weights(cfg, own_path)
+        weights = Checkpoint(f"{cfg.MODEL.NAME}, as published", {})
+        if own_path or cfg.MODEL.WEIGHTS:
+            weights = open_weights(cfg, own_path)
+        elif not source.task_class(cfg).evaluates_published_models:
+            raise UserError(
+                f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {run.path} has no "
+                "checkpoint. Set one of the two."
+            )
         state = weights.state
         stored = state if is_toolkit_checkpoint(state) else None
         cfg = settle_config(cfg, stored)
@@ -93,11 +101,6 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
 def _own_weights(cfg: CfgNode, run: RunFolder) -> str:
     """Return the checkpoint of the run in `OUTPUT_DIR`, or "" if `MODEL.WEIGHTS` is meant."""
     own, asked = run.weights(), cfg.MODEL.WEIGHTS
-    if own is None and not asked:
-        raise UserError(
-            f"There are no weights to evaluate: MODEL.WEIGHTS is empty, and {run.path} has no "
-            "checkpoint. Set one of the two."
-        )
     if own is None or asked not in ("", run.config().get("MODEL", {}).get("WEIGHTS")):
         return ""
     if asked:
@@ -113,6 +116,8 @@ def _task_with_weights(
     cfg: CfgNode, source: TaskSource, data: RunData, weights: Checkpoint, is_own: bool
 ) -> Task:
     state, defer = weights.state, is_sharding(cfg)
+    if not (is_own or cfg.MODEL.WEIGHTS):
+        return build_task(cfg, {}, "evaluation", source, defer=defer)
     # This is called for its check: it refuses a checkpoint that leaves out frozen weights.
     select_weights(state, cfg.MODEL.WEIGHTS_KIND, weights.path)
     takes_part = not is_own and (cfg.MODEL.WEIGHTS_FROM or cfg.MODEL.WEIGHTS_INTO)

@@ -127,6 +127,8 @@ class Task(nn.Module):
             `__init__`, before the first step.
         rows: while a loss runs, the positions of the chunk's samples in the step's whole batch.
         needs_data: set it to False in a task that trains without `DATASETS.TRAIN`.
+        evaluates_published_models: set it to True to let `--eval-only` run without stored weights.
+            `__init__` then gets an empty `info`, and must refuse a model that is not trained.
         sample_noun: the word for the samples in the terminal's rate, as in `samples/s`.
         given_evaluators: the evaluators that were passed to `fit`. They replace `TEST.EVALUATORS`.
     """
@@ -137,6 +139,7 @@ class Task(nn.Module):
     epoch = _Epoch()
     training_only: Sequence[str] = ()
     evaluates_with_training_modules = False
+    evaluates_published_models = False
     given_evaluators: Sequence[Any] = ()
 
     def __init__(self, cfg: CfgNode | None = None, info: Mapping[str, Any] | None = None) -> None:
@@ -403,6 +406,13 @@ class Task(nn.Module):
         for export.
         """
         return None
+
+    def exporters(self) -> dict[str, Callable[[Any, Path], float | None]]:
+        """Return the task's own writers for `toolkit export`, by format.
+
+        They are called as the entries of `EXPORT_REGISTRY` are, and take priority over those.
+        """
+        return {}
 
     # Evaluation
 

@@ -1,7 +1,16 @@
-"""Object detection: datasets of boxes, the detectors of torchvision and transformers, and AP."""
+"""Detecting boxes, masks and keypoints, with the models of torchvision and transformers."""
 
 from .config import add_config
-from .data import BoxFiles, Labelled, Shapes, coco_json, voc_folder, yolo_folder
+from .data import (
+    BoxFiles,
+    Labelled,
+    Shapes,
+    coco_json,
+    dataset_dicts,
+    instance_folder,
+    voc_folder,
+    yolo_folder,
+)
 from .evaluator import CocoEvaluator
 from .models import ClassLayer, Pyramid
 from .task import DetectionTask
@@ -16,6 +25,8 @@ __all__ = [
     "Shapes",
     "add_config",
     "coco_json",
+    "dataset_dicts",
+    "instance_folder",
     "voc_folder",
     "yolo_folder",
 ]

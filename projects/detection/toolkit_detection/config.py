@@ -33,3 +33,27 @@ def add_config(cfg: CfgNode) -> None:
         situational=True,
         **share,
     )
+    define(
+        "TEST_SIZES",
+        (),
+        "Shorter sides in pixels at which to detect, merging the results. If empty, INPUT.SIZE.",
+        int,
+        minimum=1,
+        may_change=True,
+    )
+    define(
+        "KEYPOINT_FLIP",
+        (),
+        "For each keypoint, the index of its counterpart in a mirror image. If empty, it comes "
+        "from the dataset: from YOLO's flip_idx, or from left and right in the keypoints' names.",
+        int,
+    )
+    define(
+        "KEYPOINT_SIGMAS",
+        (),
+        "The tolerance of keypoint AP relative to an object's size: one for all keypoints, or one "
+        "for each. If empty, COCO's for its 17 keypoints of a person, which are 0.025 to 0.107.",
+        float,
+        minimum=1e-6,
+        may_change=True,
+    )

@@ -1,24 +1,25 @@
-"""`toolkit predict`: COCO results for image files, and the images with their boxes drawn."""
+"""`toolkit predict`: COCO results for image files, and the images with their objects drawn."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
-from toolkit.data import named_images, read_image
+from toolkit.data import ImageFile, ImageSpec, named_images
 from toolkit.utils import PredictionRequest, UserError, file_io, pictures
 
-from .drawing import Mark, class_colour, draw
-from .results import coco_results
-from .samples import to_pixels
+from .drawing import Mark, class_marks, draw
+from .geometry import Objects
+from .results import coco_entries
+from .samples import read_pixels
 
 
 def write_detections(
     request: PredictionRequest,
-    detect: Callable[[Any], dict[str, Tensor]],
+    detect: Callable[[Tensor], Objects],
+    spec: ImageSpec,
     classes: Sequence[str],
     category_ids: Sequence[int],
     shown_from: float,
@@ -33,20 +34,22 @@ def write_detections(
     images = _unique_names(named_images(request.inputs))
     names, ids = dict(zip(category_ids, classes, strict=True)), _image_ids(list(images))
     results = []
-    for batch in request.batches(list(images), lambda name: read_image(images[name])):
+
+    def read(name: str) -> Tensor:
+        return read_pixels(ImageFile(images[name]), spec)
+
+    for batch in request.batches(list(images), read):
         for name, image in batch:
             found = detect(image)
             results += [
                 entry | {"file_name": images[name], "category_name": names[entry["category_id"]]}
-                for entry in coco_results(ids[name], found, category_ids)
+                for entry in coco_entries(ids[name], found, category_ids)
             ]
-            marks = _marks(found, classes, shown_from)
+            marks = class_marks(found, classes, shown_from)
             if request.output is None:
                 _print(images[name], marks)
             if drawn_folder:
-                pictures.write_png(
-                    drawn_folder / f"{name}.png", draw(to_pixels(image), marks[::-1])
-                )
+                pictures.write_png(drawn_folder / f"{name}.png", draw(image, marks[::-1]))
     if request.output == "-":
         print(json.dumps(results))
     # If no image could be read, do not replace an earlier file with an empty one.
@@ -92,17 +95,9 @@ def _image_ids(names: Sequence[str]) -> dict[str, int | str]:
     return {name: int(name) if len(numbers) == len(names) else name for name in names}
 
 
-def _marks(found: dict[str, Tensor], classes: Sequence[str], min_score: float) -> list[Mark]:
-    columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
-    return [
-        Mark(corners, f"{classes[label]} {score:.0%}", class_colour(label))
-        for corners, score, label in zip(*columns, strict=True)
-        if score >= min_score
-    ]
-
-
 def _print(path: str, marks: Sequence[Mark]) -> None:
     lines = [f"{path}: {len(marks)} object(s)"]
-    lines += [f"  {mark.caption} at {[round(edge) for edge in mark.corners]}" for mark in marks]
+    for objects, row, caption, _ in marks:
+        lines.append(f"  {caption} at {objects['boxes'][row].round().int().tolist()}")
     for line in lines:
         print("".join(letter if letter.isprintable() else "?" for letter in line))

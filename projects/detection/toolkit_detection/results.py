@@ -1,29 +1,38 @@
-"""Detections in the form of a COCO results file."""
+"""Objects and detections in the form of COCO's files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from .geometry import Objects
+
+Entry = dict[str, Any]
 
 
-def coco_results(
-    image_id: int | str, found: Mapping[str, Tensor], category_ids: Sequence[int | None]
-) -> list[dict[str, Any]]:
-    """One COCO result for each detection, leaving out classes that have no category id."""
-    columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
-    return [
-        {
-            "image_id": image_id,
-            "category_id": category_ids[label],
-            "bbox": [round(value, 3) for value in to_bbox(corners)],
-            "score": round(score, 6),
-        }
-        for corners, score, label in zip(*columns, strict=True)
-        if category_ids[label] is not None
-    ]
+def coco_entries(image_id: int | str, objects: Objects, ids: Sequence[int | None]) -> list[Entry]:
+    """A COCO result for each detection, or an annotation for each true object.
 
-
-def to_bbox(corners: Sequence[float]) -> list[float]:
-    """Convert (left, top, right, bottom) to COCO's (left, top, width, height)."""
-    left, top, right, bottom = corners
-    return [left, top, right - left, bottom - top]
+    `ids` holds the category id of each label.
+    """
+    columns = {
+        key: objects[key].tolist()
+        for key in ("boxes", "labels", "scores", "keypoints", "area", "iscrowd", "difficult")
+        if key in objects
+    }
+    entries = []
+    for row, (left, top, right, bottom) in enumerate(columns["boxes"]):
+        bbox = [left, top, right - left, bottom - top]
+        entry = {"image_id": image_id, "category_id": ids[columns["labels"][row]], "bbox": bbox}
+        if "masks" in objects:
+            entry["segmentation"] = objects["masks"][row]
+        if "keypoints" in objects:
+            points = columns["keypoints"][row]
+            entry["keypoints"] = [round(value, 6) for point in points for value in point]
+            entry["num_keypoints"] = sum(visibility > 0 for _, _, visibility in points)
+        if "scores" in objects:
+            entry["bbox"] = [round(value, 3) for value in bbox]
+            entry["score"] = round(columns["scores"][row], 6)
+        else:
+            entry["area"] = columns["area"][row] if "area" in objects else bbox[2] * bbox[3]
+            entry |= {flag: int(columns[flag][row]) for flag in ("iscrowd", "difficult")}
+        entries.append(entry)
+    return entries

@@ -1,124 +1,155 @@
 """From a dataset's items to the samples that a detector trains on, or is scored on."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional
 
+from toolkit.data import ImageSpec
 from toolkit.utils import UserError
 
+from . import masks
 from .augmentation import Augmentations
-from .data.classes import ITEMS, label_map
+from .geometry import Objects
 
-Target = dict[str, Any]
-Batch = tuple[list[Tensor], list[Target]]
+Batch = tuple[list[Tensor], list[Objects]]
+
+ITEMS = "Its items must be (image, {'boxes': ..., 'labels': ...}), as those of coco_json are."
+
+#: Reads an image as a viewer shows it. The task does its own resizing and normalising.
+AS_VIEWED = ImageSpec(image_size=(1, 1), in_channels=3, mean=(0,), std=(1,))
 
 
-def to_pixels(image: Image.Image | Tensor) -> Tensor:
-    """A PIL image or a C×H×W uint8 tensor as RGB pixels (3, H, W)."""
-    if isinstance(image, Image.Image):
-        return functional.pil_to_tensor(image if image.mode == "RGB" else image.convert("RGB"))
-    if getattr(image, "dtype", None) != torch.uint8 or image.shape[:-2] not in [(1,), (3,)]:
-        raise UserError("An image must be a PIL image, or a uint8 tensor of 1 or 3 channels.")
-    return image.as_subclass(Tensor).expand(3, -1, -1)
+def read_pixels(image: Any, spec: ImageSpec) -> Tensor:
+    """An image (C, H, W) with the model's channels: uint8, or floats from 0 to 1 if deeper."""
+    pixels = spec.decode(image)
+    return spec.resize(pixels[None], (pixels.shape[1], pixels.shape[2]))[0]
+
+
+def size_within(pixels: Tensor, limits: Sequence[int]) -> list[int]:
+    """The largest (H, W) of an image's shape whose shorter and longer side are within `limits`."""
+    sides = pixels.shape[1:]
+    factor = min(limits[0] / min(sides), limits[1] / max(sides))
+    return [max(round(side * factor), 1) for side in sides]
 
 
 def scaled(pixels: Tensor, limits: Sequence[int]) -> Tensor:
-    """Resize an image, keeping its aspect ratio, to the largest size within `limits`.
-
-    `limits` holds the longest allowed lengths of the shorter and of the longer side.
-    """
-    sides = pixels.shape[1:]
-    factor = min(limits[0] / min(sides), limits[1] / max(sides))
-    resized: Tensor = functional.resize(pixels, [max(round(side * factor), 1) for side in sides])
+    resized: Tensor = functional.resize(pixels, size_within(pixels, limits))
     return resized
 
 
-def rescale(boxes: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    """Scale corners (N, 4) from an image of size `old` to one of size `new`, both (H, W)."""
-    return boxes * boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2)
+def with_tensors(objects: Mapping[str, Any]) -> Objects:
+    return {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in objects.items()}
 
 
-class _Samples(Dataset[tuple[Tensor, Target]]):
-    """Reads a dataset's items as tensors, with labels renumbered to the model's `classes`."""
+def with_arrays(objects: Mapping[str, Any]) -> Objects:
+    """Convert tensors to arrays, which stay off the device and are quick to send between ranks."""
+    return {k: v.numpy(force=True) if isinstance(v, Tensor) else v for k, v in objects.items()}
 
-    def __init__(
-        self, dataset: Any, classes: Sequence[str], limits: Sequence[int], key: str
-    ) -> None:
-        self.dataset, self.limits, self.key = dataset, limits, key
-        self._labels = label_map(dataset, classes, key)
+
+@dataclasses.dataclass
+class _Samples(Dataset[tuple[Tensor, Objects]]):
+    """Reads a dataset's items as tensors, with masks as RLE.
+
+    Attributes:
+        limits: the limits on the shorter and the longer side, for each size that is wanted.
+        key: the dataset's name in messages.
+    """
+
+    dataset: Any
+    spec: ImageSpec
+    num_classes: int
+    limits: Sequence[Sequence[int]]
+    key: str
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     @staticmethod
-    def collate(samples: list[tuple[Tensor, Target]]) -> Batch:
+    def collate(samples: list[tuple[Tensor, Objects]]) -> Batch:
         return [image for image, _ in samples], [target for _, target in samples]
 
-    def read(self, index: int) -> tuple[Tensor, Target]:
+    def read(self, index: int, unused: Collection[str] = ()) -> tuple[Tensor, Objects]:
         item = self.dataset[index]
         given = item[1] if isinstance(item, tuple | list) and len(item) == 2 else None
         if not (isinstance(given, Mapping) and {"boxes", "labels"} <= given.keys()):
             raise UserError(f"{self.key} has no boxes. {ITEMS}")
-        boxes = given["boxes"]
-        if hasattr(boxes, "format"):  # torchvision's BoundingBoxes
+        pixels = read_pixels(item[0], self.spec)
+        target = with_tensors({key: given[key] for key in given if key not in unused})
+        try:
+            return pixels, {"image_id": index} | self._standard(target, list(pixels.shape[1:]))
+        except ValueError as error:
+            raise UserError(f"{self.key}, {given.get('path', f'item {index}')}: {error}.") from None
+
+    def _standard(self, target: Objects, size: list[int]) -> Objects:
+        """Give the known entries of a target their standard types, and check that they agree."""
+        boxes = target["boxes"]
+        if isinstance(boxes, tv_tensors.BoundingBoxes):
             boxes = functional.convert_bounding_box_format(boxes, new_format="XYXY")
-        boxes = torch.as_tensor(boxes).as_subclass(Tensor).double().reshape(-1, 4)
-        labels = torch.as_tensor(given["labels"], dtype=torch.int64)
-        if len(labels) != len(boxes) or ((labels < 0) | (labels >= len(self._labels))).any():
-            raise UserError(
-                f"{self.key}: item {index} has {len(boxes)} boxes and the labels "
-                f"{labels.tolist()}. Each box needs one label: an index into `classes`, from 0."
-            )
-        target = {"image_id": index, **given, "boxes": boxes, "labels": self._labels[labels]}
+        known = {"boxes": _tensor(boxes).reshape(-1, 4), "labels": _tensor(target["labels"]).long()}
+        count = len(known["boxes"])
+        if ((known["labels"] < 0) | (known["labels"] >= self.num_classes)).any():
+            raise ValueError("each label must be an index into `classes`, from 0")
         for flag in "iscrowd", "difficult":
-            target[flag] = torch.as_tensor(given.get(flag, [0] * len(boxes))).bool()
-        return to_pixels(item[0]), target
+            known[flag] = _tensor(target.get(flag, [0] * count)).bool()
+        if "area" in target:
+            known["area"] = _tensor(target["area"])
+        if "keypoints" in target:
+            points = _tensor(target["keypoints"])
+            if points.ndim != 3 or points.shape[2] not in (2, 3):
+                raise ValueError("keypoints must have the shape (N, K, 3): x, y and visibility")
+            known["keypoints"] = torch.nn.functional.pad(points, (0, 3 - points.shape[2]), value=2)
+        target |= known
+        if "masks" in target:
+            target["masks"] = [masks.encode(mask, size) for mask in target["masks"]]
+            if any(mask["size"] != size for mask in target["masks"]):
+                raise ValueError(f"each mask must have the image's height and width, {size}")
+        for key in target.keys() & {*known, "masks"}:
+            if len(target[key]) != count:
+                raise ValueError(f"it has {count} boxes, but {len(target[key])} `{key}`")
+        return target
 
 
+def _tensor(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64).as_subclass(Tensor)
+
+
+@dataclasses.dataclass
 class TrainingSamples(_Samples):
-    """Scaled and augmented images, with the `boxes` and `labels` that remain in them.
+    """Scaled and augmented images, with the objects that remain in them and without crowds.
 
-    Crowd regions are dropped. Boxes are clipped to the image, and dropped if they are then less
-    than one pixel wide or high.
+    Attributes:
+        learned: which of `masks` and `keypoints` the model needs, or None to pass on all there is.
     """
 
-    def __init__(
-        self, dataset: Any, classes: Sequence[str], limits: Sequence[int], augment: Augmentations
-    ) -> None:
-        super().__init__(dataset, classes, limits, "DATASETS.TRAIN")
-        self.augment = augment
+    augment: Augmentations
+    learned: Collection[str] | None = None
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Target]:
-        whole, target = self.read(index)
-        single = ~target["iscrowd"]
-        pixels = whole if self.augment.sets_size else scaled(whole, self.limits)
-        boxes = rescale(target["boxes"][single], whole.shape[1:], pixels.shape[1:]).float()
-        boxes, labels = _inside(pixels, boxes, target["labels"][single])
-        pixels, boxes, labels = self.augment(pixels, boxes, labels)
-        boxes, labels = _inside(pixels, boxes, labels)
-        return pixels, {"boxes": boxes, "labels": labels}
-
-
-def _inside(pixels: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    height, width = pixels.shape[1:]
-    boxes = boxes.clamp(0).minimum(boxes.new_tensor([width, height] * 2))
-    kept = (boxes[:, 2:] - boxes[:, :2] >= 1).all(1)
-    return boxes[kept], labels[kept]
+    def __getitem__(self, index: int) -> tuple[Tensor, Objects]:
+        unused = () if self.learned is None else {"masks", "keypoints"} - set(self.learned)
+        pixels, target = self.read(index, unused)
+        for key in self.learned or ():
+            if key not in target:
+                raise UserError(f"MODEL learns {key}, but item {index} of {self.key} has none.")
+        # A crowd loses its box, so that it is dropped as any box without an area is.
+        target["boxes"] = target["boxes"] * ~target["iscrowd"][:, None]
+        return self.augment(pixels, target, size_within(pixels, self.limits[0]))
 
 
 class EvaluationSamples(_Samples):
     """Scaled images, with annotations in the coordinates of the original `size` (H, W).
 
-    The annotations are plain lists, so that they are not moved to the device and keep their
-    precision.
+    If there are several `limits`, the image at the further sizes is in the target's `views`.
     """
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Target]:
-        whole, target = self.read(index)
-        plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in target.items()}
-        return scaled(whole, self.limits), plain | {"size": tuple(whole.shape[1:]), "index": index}
+    def __getitem__(self, index: int) -> tuple[Tensor, Objects]:
+        pixels, target = self.read(index)
+        first, *views = (scaled(pixels, limits) for limits in self.limits)
+        more = {"size": tuple(pixels.shape[1:]), "index": index, "views": views}
+        return first, with_arrays(target) | more

@@ -1,50 +1,81 @@
 """The `detection` task."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+from torchvision.models.detection.ssd import SSD
 
 from toolkit.config import CfgNode
-from toolkit.data import DATASET_REGISTRY, BatchPlan, MapLoader, TrainLoader, eval_batches
+from toolkit.data import (
+    DATASET_REGISTRY,
+    BatchPlan,
+    ImageSpec,
+    MapLoader,
+    TrainLoader,
+    align,
+    describe_images,
+    eval_batches,
+    index_of,
+)
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, Phase, Task
 from toolkit.utils import PredictionRequest, UserError, pictures
 
+from . import export
 from .augmentation import Augmentations
-from .data.classes import Joined, category_ids, class_names, label_map
-from .data.orientation import mirror
-from .drawing import Mark, class_colour, draw
-from .mirroring import Detections, fuse
+from .data import dataset_dicts
+from .drawing import class_marks, draw
+from .evaluator import CocoEvaluator, category_ids
+from .geometry import MIRROR, Objects, rescaled, select, turned
+from .keypoints import checked_order, order_from_names
 from .models.heads import adapt_checkpoint
 from .padding import SharedPadding
 from .predicting import write_detections
-from .samples import Batch, EvaluationSamples, TrainingSamples, rescale, scaled, to_pixels
+from .samples import (
+    ITEMS,
+    Batch,
+    EvaluationSamples,
+    TrainingSamples,
+    read_pixels,
+    scaled,
+    with_tensors,
+)
+from .views import merge
 
 _TRAIN = "DATASETS.TRAIN"
 _LARGEST_AUTO_SIDE, _LONGER_BY = 800, 5 / 3  # COCO's usual 800 and 1333
+_DECODING = ("in_channels", "bands", "value_range", "clip", "sample_type")
+_DETECTED = ("boxes", "scores", "labels", "masks", "mask_boxes", "keypoints")
 
 
 @TASK_REGISTRY.register(name="detection")
 class DetectionTask(Task):
-    """Trains an object detector, and scores it by COCO's average precision.
+    """Trains a detector of boxes, masks or keypoints, and scores it by COCO's average precision.
 
-    A batch is a pair of lists: uint8 RGB images (3, H, W) of any sizes, and one target for each
-    image. A target is a dict with `boxes` (N, 4: left, top, right and bottom, in pixels) and
-    `labels` (N,).
+    A batch is a pair of lists: images (C, H, W) of any sizes, and one target for each image. A
+    target is a dict with `boxes` (N, 4: left, top, right and bottom, in pixels), `labels` (N,), and
+    whatever else the dataset gives, such as `masks` (N, H, W) and `keypoints` (N, K, 3).
 
     The model is called as torchvision's detectors are, with a list of float images from 0 to 1. In
     training, `model(images, targets)` returns a dict of losses. In eval mode, `model(images)`
-    returns a dict of `boxes`, `scores` and `labels` for each image. The model's labels count from
-    0, except in torchvision's R-CNNs, where 0 is the background. If the losses are not means over
-    images, the model must have a method `count(targets)` that returns their denominator.
+    returns a dict of `boxes`, `scores` and `labels` for each image. The dict may also have
+    `keypoints`, and `masks` (N, 1, h, w) of probabilities at any resolution, which cover the whole
+    image or else their `mask_boxes` (N, 4). The model's labels count from 0, except in
+    torchvision's R-CNNs and SSDs, where 0 is the background.
+
+    If the losses are not means over images, the model must have a method `count(targets)` that
+    returns their denominator. Its attribute `learns` may list which of `masks` and `keypoints` it
+    needs. Data without them is then refused, and the other is not prepared.
 
     Args:
         cfg: the run's config.
-        info: the facts about the training data that `describe` returned.
+        info: the facts about the training data that `describe` returned. Without `classes`, the
+            model must be a published one, and keeps its own.
 
     Attributes:
         classes: the class names, in the order of the labels.
@@ -52,20 +83,43 @@ class DetectionTask(Task):
             keeping its aspect ratio, until one side reaches its limit.
 
     Raises:
-        UserError: if the model is a torchvision R-CNN that has no output for the background.
+        UserError: if `INPUT.SIZE` has more than two numbers, or the model is a torchvision R-CNN
+            that has no output for the background.
     """
+
+    offers_channels_last = evaluates_published_models = True
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        self.classes: list[str] = self.info["classes"]
-        sides = sorted(cfg.INPUT.SIZE) or [self.info["shorter_side"]]
-        self.limits = sides[0], sides[1] if len(sides) > 1 else round(sides[0] * _LONGER_BY)
-        self.flips = cfg.TEST.FLIP
-        offered = {"classes": self.classes, "blueprint": self.info.get("blueprint")}
+        _check_size(cfg)
+        names = ("classes", "keypoint_names", "blueprint")
+        offered = {name: self.info[name] for name in names if self.info.get(name)}
+        # Without classes, a model that is not published is built only to be refused below.
+        offered["num_classes"] = len(offered.get("classes", [""]))
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL, **offered)
+        if "classes" not in self.info:
+            published: Any = getattr(self.model, "published", None)
+            if not published:
+                raise UserError(
+                    f"There are no weights to evaluate: {cfg.OUTPUT_DIR} has no checkpoint, and "
+                    "MODEL is no published detector. Set MODEL.WEIGHTS."
+                )
+            # With a `sample_type`, an image is refused if it holds more than the model can take.
+            self.info |= {"sample_type": "uint8", **published}
         if hasattr(self.model, "blueprint"):
             self.info["blueprint"] = self.model.blueprint
-        self.first_label = int(isinstance(self.model, GeneralizedRCNN))
+        self.info.setdefault("in_channels", 3)
+        self.classes: list[str] = self.info["classes"]
+        self.spec = ImageSpec.from_info(self.info | {"image_size": (1, 1), "mean": 0, "std": 1})
+        sides = sorted(cfg.INPUT.SIZE) or [self.info["shorter_side"]]
+        self.limits = sides[0], sides[1] if len(sides) > 1 else round(sides[0] * _LONGER_BY)
+        longer_by = self.limits[1] / self.limits[0]
+        self.test_limits = [(side, round(side * longer_by)) for side in cfg.DETECTION.TEST_SIZES]
+        self.test_limits = self.test_limits or [self.limits]
+        self.flips, self.learns = cfg.TEST.FLIP, getattr(self.model, "learns", None)
+        self.flip_order = cfg.DETECTION.KEYPOINT_FLIP or self.info.get("keypoint_flip")
+        self.flip_order = self.flip_order or order_from_names(self.info.get("keypoint_names", ()))
+        self.first_label = int(isinstance(self.model, GeneralizedRCNN | SSD))
         scores = dict(self.model.named_modules()).get("roi_heads.box_predictor.cls_score")
         if self.first_label and scores is not None and len(scores.weight) <= len(self.classes):
             raise UserError(
@@ -82,12 +136,44 @@ class DetectionTask(Task):
                 f"{key}: a path does not say how {spec.NAME} is labelled. Name coco_json, "
                 "voc_folder or yolo_folder, as in {NAME: voc_folder, ARGS: {root: FOLDER}}."
             )
-        return super().build_dataset(cfg, spec, key)
+        dataset = super().build_dataset(cfg, spec, key)
+        if type(dataset) is list:
+            return dataset_dicts(dataset, cfg=cfg)
+        index = index_of(dataset)
+        if index.size is None or not index.classes:
+            raise UserError(
+                f"{key} must be a dataset of known length that lists `classes`. {ITEMS}"
+            )
+        return dataset
 
     @classmethod
-    def build_train_dataset(cls, cfg: CfgNode) -> Any:
-        parts = [cls.build_dataset(cfg, spec, _TRAIN) for spec in cfg.DATASETS.TRAIN]
-        return Joined(parts, _TRAIN) if len(parts) > 1 else next(iter(parts), None)
+    def join_datasets(cls, parts: list[Any]) -> Any:
+        joined, indexes = super().join_datasets(parts), [index_of(part) for part in parts]
+        tables = [index.fact("category_ids", {}) for index in indexes]
+        pairs = sorted({pair for table in tables for pair in table.items()})
+        agree = len(pairs) == len(dict(pairs)) == len({number for _, number in pairs})
+        joined.category_ids = dict(pairs) if all(tables) and agree else {}
+        joined.unmasked = max(index.fact("unmasked", "") for index in indexes)
+        if len({tuple(index.fact("keypoint_names", ())) for index in indexes}) > 1:
+            joined.keypoint_names = []
+        return joined
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        index, learns = index_of(dataset), self.learns or ()
+        label_sets = index.column("label_sets")
+        used = set(index.classes) if label_sets is None else set().union(*label_sets)
+        if not used:
+            raise UserError(f"{key} has no boxes, so it serves only for `toolkit predict`.")
+        # Data without any mask or keypoint can still be scored by its boxes.
+        unmasked, names = index.fact("unmasked"), list(index.fact("keypoint_names", ()))
+        if "masks" in learns and unmasked and (key == _TRAIN or index.fact("has_masks")):
+            raise UserError(f"MODEL learns masks, but {key} has an object without one: {unmasked}.")
+        known = self.info.get("keypoint_names", [])
+        is_renamed = names != known and "0" not in names + known
+        if "keypoints" in learns and names and (is_renamed or len(names) != len(known)):
+            raise UserError(f"{key} must have the model's keypoints, in their order: {known}.")
+        # A class that the dataset lists but has no box of may be unknown to the model.
+        return align(dataset, self.classes, key, keep_unknown=used <= set(self.classes))
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -98,37 +184,35 @@ class DetectionTask(Task):
             dataset: the training dataset.
 
         Returns:
-            A dict of `classes`, `num_classes`, `category_ids`, and `shorter_side`, which is the
+            A dict of `classes`, `num_classes`, `category_ids`, `keypoint_names`, `keypoint_flip`,
+            the fields of `ImageSpec` that say how pixels are read, and `shorter_side`, which is the
             median of the images' shorter sides in pixels, at most 800.
-
-        Raises:
-            UserError: if the dataset is a stream, lists no `classes`, or has no boxes.
         """
-        classes = class_names(dataset, _TRAIN)
-        if not any(getattr(dataset, "box_counts", dict.fromkeys(classes, 1)).values()):
-            raise UserError(f"{_TRAIN} has no boxes to learn from. Check its annotations.")
-        sides = torch.as_tensor(getattr(dataset, "shorter_sides", [_LARGEST_AUTO_SIDE]))
+        _check_size(cfg)
+        index = index_of(dataset)
+        sides = index.column("shorter_sides")
+        sides = torch.as_tensor([_LARGEST_AUTO_SIDE] if sides is None else sides)
+        spec = describe_images(cfg, dataset, {"image_size": (1, 1), "in_channels": 3}).to_info()
         return {
-            "classes": classes,
-            "num_classes": len(classes),
-            "category_ids": category_ids(dataset, classes),
+            "classes": index.classes,
+            "num_classes": len(index.classes),
+            "category_ids": category_ids(dataset, index.classes),
             "shorter_side": min(int(sides.median()), _LARGEST_AUTO_SIDE),
+            **{name: list(index.fact(name, ())) for name in ("keypoint_names", "keypoint_flip")},
+            **{name: spec[name] for name in _DECODING if name in spec},
         }
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        datasets = super().build_eval_datasets(split)
-        for name, dataset in datasets.items():
-            label_map(dataset, self.classes, key := f"DATASETS.{split}: {name}")
-            if not any(getattr(dataset, "box_counts", {"": 1}).values()):
-                raise UserError(f"{key} has no boxes, so no AP. Use `toolkit predict` on it.")
-        return datasets
-
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        samples = TrainingSamples(dataset, self.classes, self.limits, Augmentations(self.cfg))
+        dataset, augment = self.checked(dataset, _TRAIN), Augmentations(self.cfg, self.flip_order)
+        samples = TrainingSamples(
+            dataset, self.spec, len(self.classes), [self.limits], _TRAIN, augment, self.learns
+        )
         return MapLoader(samples, plan, self.build_sampler(dataset))
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        samples = EvaluationSamples(dataset, self.classes, self.limits, "The evaluation data")
+        samples = EvaluationSamples(
+            dataset, self.spec, len(self.classes), self.test_limits, "The evaluation data"
+        )
         return eval_batches(samples, plan)
 
     # Training
@@ -154,11 +238,19 @@ class DetectionTask(Task):
         """
         images, targets = batch
         targets = [each | {"labels": each["labels"] + self.first_label} for each in targets]
-        losses = self.model([image / 255 for image in images], targets)
+        losses = self.model([self._as_input(image) for image in images], targets)
         return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
 
+    def laid_out(self, images: Tensor) -> Tensor:  # TEMP
+        return images.contiguous(memory_format=torch.channels_last)
+
+    def _as_input(self, pixels: Tensor) -> Tensor:
+        values = pixels if pixels.is_floating_point() else pixels / 255
+        image: Tensor = self.laid_out(values[None])[0]
+        return image
+
     def draw_batch(self, batch: Batch) -> list[Tensor]:
-        """Draw the true boxes and their class names on the images of a batch.
+        """Draw the true objects and their class names on the images of a batch.
 
         Args:
             batch: a training or evaluation batch.
@@ -166,17 +258,13 @@ class DetectionTask(Task):
         Returns:
             One uint8 picture (3, H, W) for each image.
         """
-        drawn = []
-        for image, target in zip(*batch, strict=True):
-            boxes, labels = (torch.as_tensor(target[key]).cpu() for key in ("boxes", "labels"))
-            if "size" in target:  # an evaluation batch has its boxes on the unscaled image
-                boxes = rescale(boxes.view(-1, 4), target["size"], image.shape[1:])
-            pairs = zip(boxes.tolist(), labels.tolist(), strict=True)
-            drawn.append(draw(image, [Mark(b, self.classes[k], class_colour(k)) for b, k in pairs]))
-        return drawn
+        return [
+            draw(image, class_marks(with_tensors(target), self.classes), target.get("size", ()))
+            for image, target in zip(*batch, strict=True)
+        ]
 
     def input_images(self, batch: Batch) -> Tensor:
-        """Draw a batch with its boxes on one sheet, because its images differ in size.
+        """Draw a batch with its objects on one sheet, because its images differ in size.
 
         Args:
             batch: a training or evaluation batch.
@@ -191,7 +279,14 @@ class DetectionTask(Task):
     def default_evaluators(self) -> list[Any]:
         return ["coco"]
 
-    def inference(self, batch: Batch) -> list[Detections]:
+    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+        evaluators = super().build_evaluators(name, dataset, output_dir)
+        for evaluator in evaluators:
+            if isinstance(evaluator, CocoEvaluator):
+                evaluator.spec = self.spec
+        return evaluators
+
+    def inference(self, batch: Batch) -> list[Objects]:
         """Detect the objects in each image of an evaluation batch.
 
         Args:
@@ -200,48 +295,76 @@ class DetectionTask(Task):
         Returns:
             For each image, a dict as `detect` returns it, in the original image's coordinates.
         """
-        return [self._find(image, target["size"]) for image, target in zip(*batch, strict=True)]
+        return [
+            self._find([image, *target["views"]], target["size"])
+            for image, target in zip(*batch, strict=True)
+        ]
 
     @torch.no_grad()
-    def detect(self, image: Any) -> Detections:
+    def detect(self, image: Any) -> Objects:
         """Find the objects in one image. The task must be in eval mode, as `load_task` returns it.
 
         Args:
-            image: a PIL image, or a uint8 tensor (C, H, W) with 1 or 3 channels, of any size.
+            image: an `ImageFile`, a PIL image, an array (H, W, C) or a tensor (C, H, W), of any
+                size.
 
         Returns:
             A dict of CPU tensors, sorted by falling score: `boxes` (N, 4: left, top, right and
-            bottom, in the image's pixels), `scores` (N,), and `labels` (N,), which index `classes`.
+            bottom, in the image's pixels), `scores` (N,), `labels` (N,), which index `classes`, and
+            from some models `keypoints` (N, K, 3). `masks` is a list of run-length encodings, which
+            `pycocotools.mask.decode` turns into pixels.
 
         Raises:
-            UserError: if `image` has another type or number of channels.
+            UserError: if the image has other bands or another depth than the training images.
         """
-        pixels, device = to_pixels(image), next(self.parameters()).device
-        return self._find(scaled(pixels, self.limits).to(device), pixels.shape[1:])
+        return self._detect(read_pixels(image, self.spec))
+
+    def _detect(self, pixels: Tensor) -> Objects:
+        return self._find([scaled(pixels, limits) for limits in self.test_limits], pixels.shape[1:])
 
     def write_predictions(self, request: PredictionRequest) -> None:
         ids, threshold = self.info["category_ids"], self.cfg.DETECTION.DRAW_THRESHOLD
-        write_detections(request, self.detect, self.classes, ids, threshold)
+        write_detections(request, self._detect, self.spec, self.classes, ids, threshold)
 
-    def _find(self, pixels: Tensor, own_size: Sequence[int]) -> Detections:
-        """Run one image alone, so that its result does not depend on the padding of a batch."""
-        height, width = pixels.shape[1:]
-        found = self._run(pixels)
-        if self.flips:
-            other = self._run(pixels.flip(2))
-            other["boxes"] = mirror(other["boxes"], (height, width))
-            settings = self.cfg.DETECTION
-            found = fuse([found, other], settings.NMS_THRESHOLD, settings.MAX_DETECTIONS)
-        return found | {"boxes": rescale(found["boxes"], (height, width), own_size)}
+    def exporters(self) -> dict[str, Callable[..., float]]:
+        return {"onnx": export.write_onnx, "transformers": export.write_transformers}
 
-    def _run(self, pixels: Tensor) -> Detections:
-        # Half precision is too coarse for box coordinates.
-        with torch.autocast(pixels.device.type, enabled=False):
-            (found,) = self.model([pixels / 255])
-        boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
-        kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
-        return {
-            "boxes": boxes[kept],
-            "scores": scores[kept],
-            "labels": labels[kept] - self.first_label,
-        }
+    def _find(self, sizes: Sequence[Tensor], own_size: Sequence[int]) -> Objects:
+        """Run each view alone, so that the result does not depend on the padding of a batch."""
+        device, settings, views = next(self.parameters()).device, self.cfg.DETECTION, []
+        # Half precision is too coarse for coordinates.
+        with torch.autocast(device.type, enabled=False):
+            for pixels in sizes:
+                image, size = pixels.to(device), pixels.shape[1:]
+                views.append(rescaled(self._run(image), size, own_size))
+                if self.flips:
+                    found = turned(self._run(image.flip(2)), MIRROR, size)
+                    if "keypoints" in found:
+                        order = checked_order(self.flip_order, found["keypoints"].shape[1])
+                        found["keypoints"] = found["keypoints"][:, order]
+                    views.append(rescaled(found, size, own_size))
+            return merge(views, own_size, settings.NMS_THRESHOLD, settings.MAX_DETECTIONS)
+
+    def _run(self, pixels: Tensor) -> Objects:
+        found = {key: value.cpu() for key, value in self.run_model(pixels).items()}
+        boxes = found["boxes"]
+        if "masks" in found:
+            whole = boxes.new_tensor([0, 0, pixels.shape[2], pixels.shape[1]])
+            found.setdefault("mask_boxes", whole.expand_as(boxes))
+        return select(found, (boxes[:, 2:] > boxes[:, :2]).all(1))
+
+    def run_model(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Return the model's own detections on a scaled image (C, H, W), with labels from 0."""
+        (outputs,) = self.model([self._as_input(pixels)])
+        found = {key: outputs[key] for key in _DETECTED if key in outputs}
+        return found | {"labels": found["labels"] - self.first_label}
+
+
+def _check_size(cfg: CfgNode) -> None:
+    if len(cfg.INPUT.SIZE) > 2:
+        raise UserError(
+            "INPUT.SIZE takes the limits on the shorter and the longer side, such as [800, 1333]. "
+            "To train at several sizes, begin INPUT.AUGMENTATIONS with {NAME: RandomShortestSize, "
+            f"ARGS: {{min_size: {list(cfg.INPUT.SIZE)}}}}}. To test at several, set "
+            "DETECTION.TEST_SIZES."
+        )

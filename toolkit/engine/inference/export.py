@@ -51,7 +51,8 @@ def export_task(task: Task, path: Path, format: str = "") -> float | None:
         The largest difference between the exported and the live model, or None if the format does
             not check that.
     """
-    write = look_up(EXPORT_REGISTRY, format or path.suffix.removeprefix("."), "--format")
+    format = format or path.suffix.removeprefix(".").lower()
+    write = task.exporters().get(format) or look_up(EXPORT_REGISTRY, format, "--format")
     with torch.no_grad():
         gap: float | None = write(task, path)
     return gap

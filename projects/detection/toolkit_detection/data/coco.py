@@ -1,8 +1,9 @@
-"""COCO's JSON annotations."""
+"""COCO's JSON annotations, and Detectron2's dataset dicts, which describe objects alike."""
 
 import json
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,59 +11,122 @@ from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY
 from toolkit.utils import UserError, file_io
 
+from .. import masks
 from .files import BoxFiles, Exif, Labelled, class_name
-from .folders import require_folder
 
-_MAX_BYTES = 8 * 2**30
+_FAULTS = (KeyError, TypeError, ValueError, AttributeError)
+_CORNERS, _CORNER_AND_SIZE = 0, 1  # Detectron2's BoxMode.XYXY_ABS and XYWH_ABS
 
 
 @DATASET_REGISTRY.register()
 def coco_json(
-    annotations: Path, images: Path, exif: Exif = "auto", cfg: CfgNode | None = None
+    annotations: Path, images: Path | None = None, exif: Exif = "auto", cfg: CfgNode | None = None
 ) -> BoxFiles:
-    """Reads images and boxes from a COCO annotation file.
+    """Reads images with their boxes, masks and keypoints from a COCO annotation file.
 
     Classes are ordered by their category ids, which may have gaps. Images without objects are kept.
 
     Args:
         annotations: a JSON file with the lists `images`, `categories` and `annotations`.
-        images: the folder to which each image's `file_name` is relative.
-        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
-            image or on its `stored` pixels. `auto` decides from the stated size, and warns.
+        images: the folder to which each image's `file_name` is relative. The default is the
+            folder of `annotations`.
+        exif: for images with an EXIF orientation, whether the objects were drawn on the `upright`
+            image or on its `stored` pixels. `auto` decides from the stated size.
         cfg: the config, for `DATASETS.SKIP_UNREADABLE`. The task supplies it.
 
     Returns:
-        A dataset of upright images and their boxes, as `BoxFiles` describes.
+        A dataset of images and their objects, as `BoxFiles` describes.
 
     Raises:
-        UserError: if the folder or the file is missing, an entry is invalid, or an image fails the
-            checks of `BoxFiles`.
+        UserError: if the file is missing, an entry is invalid, or an image fails the checks of
+            `BoxFiles`.
     """
-    require_folder(Path(images))
-    content = _parse(annotations)
-    names = _categories(content["categories"], annotations)
-    labels = {category: label for label, category in enumerate(names)}
+    content, folder = _parse(annotations), images or Path(annotations).parent
+    if not os.path.isdir(folder):
+        raise UserError(f"There is no folder {folder}. Correct coco_json's `images`.")
+    names: dict[int, str] = {}
+    keypoint_names: list[str] = []
     by_id: dict[Any, Labelled] = {}
+    used = set()
     try:
+        for entry in content["annotations"]:
+            used.add(_whole(entry["category_id"]))
+        for entry in content["categories"]:
+            if _whole(entry["id"]) in names:
+                raise ValueError("another category has the same id")
+            names[_whole(entry["id"])] = class_name("" if entry["name"] is None else entry["name"])
+            keypoint_names = keypoint_names or entry.get("keypoints") or []
+            if (entry.get("keypoints") or keypoint_names) != keypoint_names:
+                raise ValueError("another category has other keypoints")
+        # Roboflow adds a category without objects above the others, often with the name of one.
+        taken = {names.get(category) for category in used}
+        kept = [number for number in sorted(names) if number in used or names[number] not in taken]
+        labels = {category: label for label, category in enumerate(kept)}
         for entry in content["images"]:
-            image = _image(entry, images)
+            image = _image(entry, entry["id"], folder)
             if by_id.setdefault(image.image_id, image) is not image:
                 raise ValueError("another image has the same id")
         for entry in content["annotations"]:
             if entry["image_id"] not in by_id:
                 raise ValueError("no image has its image_id")
-            if (category := _whole(entry["category_id"])) not in labels:
+            if _whole(entry["category_id"]) not in labels:
                 raise ValueError("no category has its category_id")
-            by_id[entry["image_id"]].objects.append(_object(entry, labels[category]))
-    except (KeyError, TypeError, ValueError) as error:
+            label = labels[_whole(entry["category_id"])]
+            _add_object(by_id[entry["image_id"]], entry, label, _CORNER_AND_SIZE)
+    except _FAULTS as error:
         raise _bad_entry(annotations, entry, error) from None
-    ids = {name: category for category, name in names.items()}
-    return BoxFiles(list(by_id.values()), list(ids), annotations, ids, exif=exif, cfg=cfg)
+    classes, ids = [names[number] for number in kept], {names[number]: number for number in kept}
+    return BoxFiles(
+        list(by_id.values()), classes, annotations, ids, False, exif, cfg, keypoint_names
+    )
+
+
+def dataset_dicts(
+    dicts: Sequence[Mapping[str, Any]],
+    thing_classes: Sequence[str] = (),
+    keypoint_names: Sequence[str] = (),
+    cfg: CfgNode | None = None,
+) -> BoxFiles:
+    """Reads Detectron2's standard dataset dicts.
+
+    A registered function may also return the plain list, if its classes need no names.
+
+    Args:
+        dicts: for each image, a dict of `file_name` and `annotations`, and optionally `image_id`,
+            `height` and `width`. An annotation has `bbox`, `bbox_mode` and `category_id`, and
+            optionally `segmentation`, `keypoints` and `iscrowd`.
+        thing_classes: the name of each `category_id`. By default the ids are the names.
+        keypoint_names: the name of each keypoint.
+        cfg: the config, for `DATASETS.SKIP_UNREADABLE`.
+
+    Returns:
+        A dataset of images and their objects, as `BoxFiles` describes. As in Detectron2, the
+        objects are taken to be on the upright image.
+
+    Raises:
+        UserError: if a dict is invalid, or an image fails the checks of `BoxFiles`.
+    """
+    images, source, largest = [], "the list of dataset dicts", 0
+    try:
+        for number, record in enumerate(dicts):
+            entry = record
+            images.append(_image(record, record.get("image_id", number), ""))
+            for entry in record.get("annotations", ()):
+                label = _whole(entry["category_id"])
+                if label < 0 or label >= (len(thing_classes) or math.inf):
+                    raise ValueError("its category_id is no index into thing_classes")
+                largest = max(largest, label)
+                _add_object(images[-1], entry, label, entry["bbox_mode"])
+    except _FAULTS as error:
+        raise _bad_entry(source, entry, error) from None
+    classes = [class_name(name) for name in thing_classes or range(largest + 1)]
+    ids = {name: label for label, name in enumerate(classes)}
+    return BoxFiles(images, classes, source, ids, False, "upright", cfg, keypoint_names)
 
 
 def _parse(path: Path) -> dict[str, list[Any]]:
     try:
-        content = json.loads(file_io.read_text(path, _MAX_BYTES), object_hook=_without_outline)
+        content: dict[str, list[Any]] = json.loads(file_io.read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     for key in "images", "categories", "annotations":
@@ -71,46 +135,47 @@ def _parse(path: Path) -> dict[str, list[Any]]:
                 f"{path} has no list `{key}`. Give a COCO file with `images`, `categories` and "
                 "`annotations`, such as instances_val2017.json."
             )
-    parsed: dict[str, list[Any]] = content
-    return parsed
+    return content
 
 
-def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
-    """Drop each segmentation outline as it is parsed, since outlines are most of a COCO file."""
-    entry.pop("segmentation", None)
-    return entry
-
-
-def _categories(entries: list[Any], path: Path) -> dict[int, str]:
-    """The names by id, in the order of the ids."""
-    names: dict[int, str] = {}
-    try:
-        for entry in entries:
-            number = _whole(entry["id"])
-            name = class_name("" if entry["name"] is None else entry["name"])
-            if number in names or name in names.values():
-                raise ValueError("another category has the same id or name")
-            names[number] = name
-    except (KeyError, TypeError, ValueError) as error:
-        raise _bad_entry(path, entry, error) from None
-    return dict(sorted(names.items()))
-
-
-def _image(entry: dict[str, Any], folder: Path) -> Labelled:
-    image_id = entry["id"] if isinstance(entry["id"], str) else _whole(entry["id"])
+def _image(entry: Mapping[str, Any], image_id: Any, folder: Path | str) -> Labelled:
     size = _whole(entry.get("height") or 0), _whole(entry.get("width") or 0)
     path = os.path.join(folder, str(entry["file_name"]).replace("\\", "/"))
+    image_id = image_id if isinstance(image_id, str) else _whole(image_id)
     return Labelled(path, image_id, size if all(size) else None)
 
 
-def _object(entry: dict[str, Any], label: int) -> tuple[float, ...]:
-    if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
-        raise ValueError("its bbox is not [left, top, width, height]")
-    left, top, width, height = map(float, entry["bbox"])
-    area = float(entry.get("area") or 0)
-    if not math.isfinite(left + top + width + height + area):
-        raise ValueError("its bbox or area is not finite")
-    return left, top, left + width, top + height, label, int(entry.get("iscrowd") or 0), 0, area
+def _add_object(image: Labelled, entry: Mapping[str, Any], label: int, mode: int) -> None:
+    box = _numbers(entry["bbox"])
+    if len(box) != 4 or mode not in (_CORNERS, _CORNER_AND_SIZE):
+        raise ValueError("its bbox is not an upright box of four numbers in pixels")
+    if mode == _CORNER_AND_SIZE:
+        box[2:] = box[0] + box[2], box[1] + box[3]
+    place, mask = len(image.objects), entry.get("segmentation")
+    (area,) = _numbers([entry.get("area") or 0])
+    image.objects.append((*box, label, int(entry.get("iscrowd") or 0), 0, area))
+    if isinstance(mask, dict):
+        counts = mask["counts"]
+        if isinstance(counts, list) and (sum(counts) != math.prod(mask["size"]) or min(counts) < 0):
+            raise ValueError("the counts of its segmentation do not add up to its size")
+        image.masks[place] = masks.encode(mask)
+    elif mask:
+        polygons = [_numbers(points) for points in mask]
+        if any(len(points) % 2 for points in polygons):
+            raise ValueError("its segmentation is not a list of polygons [x, y, x, y, ...]")
+        if any(polygons):
+            image.masks[place] = polygons
+    if keypoints := _numbers(entry.get("keypoints", ())):
+        image.keypoints[place] = keypoints
+
+
+def _numbers(values: Any) -> list[float]:
+    if isinstance(values, str | float | int):
+        raise ValueError(f"{values!r} stands where a list of numbers belongs")
+    numbers = list(map(float, () if values is None else values))
+    if not math.isfinite(sum(numbers)):
+        raise ValueError("one of its numbers is not finite")
+    return numbers
 
 
 def _whole(value: Any) -> int:
@@ -120,6 +185,6 @@ def _whole(value: Any) -> int:
     return int(value)
 
 
-def _bad_entry(path: Path, entry: Any, error: Exception) -> UserError:
+def _bad_entry(source: object, entry: Any, error: Exception) -> UserError:
     reason = f"it has no {error}" if isinstance(error, KeyError) else error
-    return UserError(f"{path}: correct or remove the entry {entry!r:.200}: {reason}.")
+    return UserError(f"In {source}, correct or remove the entry {entry!r:.200}: {reason}.")

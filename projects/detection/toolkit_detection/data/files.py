@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import hashlib
+import json
 import logging
 import os
 import unicodedata
@@ -11,26 +11,24 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
-from toolkit.data import read_image
-from toolkit.utils import CAVEAT, UserError
+from toolkit.data import EXIF_TURNS, ImageFile, PackedStrings, screen_images
+from toolkit.utils import CAVEAT, UserError, digest
 
-from .headers import Header, read_headers
-from .orientation import swaps_sides, to_upright, turns
-from .packing import PackedTexts, starts_of
+from .. import masks
+from ..geometry import Objects, rescaled, turned, turned_size
 
 logger = logging.getLogger(__name__)
 
 Exif = Literal["auto", "upright", "stored"]
 
-_LISTED = 10
+_DECODE_ALL_BELOW = 100 * 2**20  # bytes, which take a few seconds to decode
+_END_OF_JPEG = b"\xff\xd9"
 _ROUNDING = 1.0  # pixels by which a box may cross the image's edge without being reported
-_TAKEN_AS_UPRIGHT = "Their boxes are taken to be on the upright image, though no size proves it."
-_TAKEN_AS_STORED = "Their stated size is that of the stored pixels, so their boxes are turned too."
+_STRAY_SHARE = 0.01  # Published datasets have a few faulty boxes. More suggest a wrong format.
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,24 +42,31 @@ class Labelled:
         objects: one tuple per object: (left, top, right, bottom, label, crowd, difficult, area).
             The corners are in pixels, unless `BoxFiles` is told that they are relative. The label
             is an index into the classes, and crowd and difficult are 0 or 1. The area is in square
-            pixels, and 0 means the area of the box.
+            pixels, and 0 means the area of the mask, or else of the box.
+        masks: by the object's place in `objects`, its list of polygons [x, y, x, y, ...] or its
+            run-length encoding, as in COCO.
+        keypoints: by the object's place, its list [x, y, visibility, x, y, ...], as in COCO.
     """
 
     path: str
     image_id: int | str
     size: tuple[int, int] | None = None
     objects: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
+    masks: dict[int, Any] = dataclasses.field(default_factory=dict)
+    keypoints: dict[int, list[float]] = dataclasses.field(default_factory=dict)
 
 
-class BoxFiles(Dataset[tuple[Image.Image, dict[str, Any]]]):
-    """A dataset of image files with boxes. Return one from your own reader of annotations.
+class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
+    """A dataset of image files with objects. Return one from your own reader of annotations.
 
     Every file is checked when the dataset is built. Boxes that have no area or reach outside their
-    image are counted in a warning.
+    image are counted in the log.
 
-    An item is a pair of the upright PIL image and a dict. The dict has `boxes` (N, 4: left, top,
-    right and bottom, in pixels); `labels`, `iscrowd`, `difficult` and `area`, each (N,);
-    `image_id`; `path`; and `turn`, the EXIF orientation that was applied to the boxes (1 for none).
+    An item is a pair of an `ImageFile` and a dict that describes its upright image. The dict has
+    `boxes` (N, 4: left, top, right and bottom, in pixels); `labels`, `iscrowd`, `difficult` and
+    `area`, each (N,); `image_id`; `path`; and `turn`, the EXIF orientation that was applied to the
+    objects (1 for none). If the data has them, it also has `keypoints` (N, K, 3), and `masks`, a
+    list of run-length encodings.
 
     The annotations are held in a few tensors, which loader workers share. Python objects would
     instead be copied into each worker that read them.
@@ -71,24 +76,28 @@ class BoxFiles(Dataset[tuple[Image.Image, dict[str, Any]]]):
         classes: the class names, in the order of the labels.
         source: the annotation file or folder, which messages name.
         category_ids: the dataset's own id for each class name, if it has ids.
-        relative: whether the boxes are given in fractions of the image's width and height.
-        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
-            image or on its `stored` pixels. `auto` decides from the stated size. It warns if it
-            chooses `stored`, and if the size does not settle the question, when it uses `upright`.
+        relative: whether coordinates are given in fractions of the image's width and height.
+        exif: for images with an EXIF orientation, whether the objects were drawn on the `upright`
+            image or on its `stored` pixels. `auto` decides from the stated size.
         cfg: the config. If `DATASETS.SKIP_UNREADABLE` is set, missing and broken images are left
             out with a warning.
+        keypoint_names: the name of each keypoint. By default they are numbered.
 
     Attributes:
         paths: each image's path.
         aspect_ratios: each upright image's width divided by its height.
         shorter_sides: the length of each image's shorter side, in pixels.
-        box_counts: the number of boxes of each class, by name.
-        fingerprint: a digest of the annotations, by which a resumed run detects changed boxes.
+        keypoint_flip: for each keypoint, the index of its counterpart in a mirror image. It is
+            empty until a reader sets it.
+        has_masks: whether any object has a mask.
+        unmasked: the path of an image with an object that has no mask, if there is one.
+        fingerprint: a digest of the annotations, by which a resumed run detects changes.
 
     Raises:
         UserError: if there are no images; if a file is missing, broken or not of its stated size;
-            if a class name is empty or repeated; or if all boxes lie within the first pixel or two,
-            which suggests fractions in place of pixels.
+            if `exif` is `auto` and no size settles it; if a class name is empty or repeated; if
+            objects differ in their number of keypoints; or if all boxes lie within the first pixel
+            or two, which suggests fractions in place of pixels.
     """
 
     def __init__(
@@ -100,85 +109,95 @@ class BoxFiles(Dataset[tuple[Image.Image, dict[str, Any]]]):
         relative: bool = False,
         exif: Exif = "auto",
         cfg: CfgNode | None = None,
+        keypoint_names: Sequence[str] = (),
     ) -> None:
         self.classes, self.category_ids = list(classes), dict(category_ids or {})
         _check_names(self.classes, source)
-        skip = cfg is not None and cfg.DATASETS.SKIP_UNREADABLE
-        images, headers = _readable(images, source, skip)
-        self._turns = torch.tensor(_turns(images, headers, exif, source), dtype=torch.uint8)
-        self.paths = PackedTexts(image.path for image in images)
-        self._ids = PackedTexts(str(image.image_id) for image in images)
-        self._id_is_number = torch.tensor([isinstance(image.image_id, int) for image in images])
-        self._starts = starts_of(len(image.objects) for image in images)
+        self.keypoint_names = _keypoint_names(images, keypoint_names, source)
+        self.keypoint_flip: list[int] = []
+        readable = _screen(images, str(source), bool(cfg and cfg.DATASETS.SKIP_UNREADABLE))
+        images = [image for image, _, _ in readable]
+        turns = [_turn(image, size, turn, exif, source) for image, size, turn in readable]
+        sizes = [
+            turned_size(size, turn) for (_, size, _), turn in zip(readable, turns, strict=True)
+        ]
+        self._relative, self.has_masks = relative, any(image.masks for image in images)
+        unmasked = (image.path for image in images if len(image.masks) < len(image.objects))
+        self.unmasked = next(unmasked, "")
+        self.paths = PackedStrings(image.path for image in images)
+        self._records = PackedStrings(
+            json.dumps([image.image_id, size, turn, image.masks, image.keypoints])
+            for image, size, turn in zip(images, sizes, turns, strict=True)
+        )
+        counts = torch.tensor([len(image.objects) for image in images])
+        self._starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         rows = (row for image in images for row in image.objects)
         self._objects = torch.from_numpy(np.fromiter(rows, np.dtype((np.float64, 8))))
-        sizes = torch.tensor(headers)[:, :2]
-        self.aspect_ratios = sizes[:, 1] / sizes[:, 0]
-        self.shorter_sides = sizes.amin(1)
-        self._place_boxes(sizes, relative)
-        self._report_boxes(sizes, source)
-        counts = self._objects[:, 4].long().bincount(minlength=len(self.classes))
-        self.box_counts = dict(zip(self.classes, counts.tolist(), strict=True))
-        content = self._starts.numpy().tobytes() + self._objects.numpy().tobytes()
-        self.fingerprint = hashlib.sha256(content).hexdigest()
+        upright = torch.tensor([size for _, size, _ in readable])
+        self.aspect_ratios, self.shorter_sides = upright[:, 1] / upright[:, 0], upright.amin(1)
+        owners = torch.repeat_interleave(counts)
+        far_edges = torch.tensor(sizes).flip(1)[owners]
+        if relative:
+            self._objects[:, :4] *= far_edges.repeat(1, 2)
+        self._report_boxes(far_edges, owners, source)
+        self.fingerprint = digest(self._starts, self._objects, *self._records)
+
+    @property
+    def label_sets(self) -> list[set[str]]:
+        """The names of the classes that each image shows."""
+        labels = self._objects[:, 4].long().split(self._starts.diff().tolist())
+        return [{self.classes[label] for label in own.tolist()} for own in labels]
 
     def __len__(self) -> int:
-        return len(self._turns)
+        return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, dict[str, Any]]:
+    def __getitem__(self, index: int) -> tuple[ImageFile, Objects]:
         index = range(len(self))[index]
-        rows, path, name = self._rows(index), self.paths[index], self._ids[index]
-        return read_image(path), {
+        rows = self._objects[self._starts[index] : self._starts[index + 1]]
+        image_id, size, turn, outlines, keypoints = json.loads(self._records[index])
+        places, scale = [str(row) for row in range(len(rows))], size if self._relative else (1, 1)
+        target: Objects = {}
+        if self.keypoint_names:
+            unseen = [0] * 3 * len(self.keypoint_names)
+            points = torch.tensor([keypoints.get(at, unseen) for at in places], dtype=torch.float64)
+            target["keypoints"] = points.view(len(rows), len(self.keypoint_names), 3)
+            target = rescaled(target, (1, 1), scale)
+        areas = (rows[:, 2:4] - rows[:, :2]).clamp(0).prod(1)
+        if self.has_masks and len(outlines) == len(rows):
+            target["masks"] = [masks.encode(outlines[at], size, scale) for at in places]
+            areas = rows.new_tensor([masks.library().area(mask) for mask in target["masks"]])
+        target |= {
             "boxes": rows[:, :4].clone(),
             "labels": rows[:, 4].long(),
             "iscrowd": rows[:, 5].bool(),
             "difficult": rows[:, 6].bool(),
-            "area": rows[:, 7].clone(),
-            "image_id": int(name) if self._id_is_number[index] else name,
-            "path": path,
-            "turn": int(self._turns[index]),
+            "area": torch.where(rows[:, 7] > 0, rows[:, 7], areas),
+            "image_id": image_id,
+            "path": self.paths[index],
+            "turn": turn,
         }
+        return ImageFile(target["path"]), turned(target, turn, size)
 
-    def _rows(self, index: int) -> Tensor:
-        return self._objects[int(self._starts[index]) : int(self._starts[index + 1])]
-
-    def _place_boxes(self, sizes: Tensor, relative: bool) -> None:
-        """Convert the boxes to pixels of the upright image, and fill in missing areas."""
-        boxes, areas = self._objects[:, :4], self._objects[:, 7]
-        if relative:
-            boxes_of_each = self._starts.diff()
-            swapped = torch.tensor([swaps_sides(turn) for turn in self._turns.tolist()])
-            widths_and_heights = torch.where(swapped[:, None], sizes, sizes.flip(1))
-            boxes *= widths_and_heights.repeat(1, 2).repeat_interleave(boxes_of_each, 0)
-        for index in (self._turns != 1).nonzero().flatten().tolist():
-            own, (height, width) = self._rows(index)[:, :4], sizes[index].tolist()
-            own.copy_(to_upright(own, int(self._turns[index]), (height, width)))
-        areas.copy_(torch.where(areas > 0, areas, (boxes[:, 2:] - boxes[:, :2]).clamp(0).prod(1)))
-
-    def _report_boxes(self, sizes: Tensor, source: object) -> None:
-        owners = torch.arange(len(self)).repeat_interleave(self._starts.diff())
-        near, far, limits = self._objects[:, :2], self._objects[:, 2:4], sizes.flip(1)[owners]
-        if len(near) and (far > near).any() and (far <= 1.5).all():
+    def _report_boxes(self, far_edges: Tensor, owners: Tensor, source: object) -> None:
+        near, far = self._objects[:, :2], self._objects[:, 2:4]
+        if (far > near).any() and (far <= 1.5).all():
             raise UserError(
                 f"No box in {source} reaches beyond the first pixel or two. Boxes must be in "
                 "pixels, not in fractions of the image."
             )
-        empty = (far <= near).any(1)
-        outside = ((near >= limits) | (far <= 0)).any(1) & ~empty
-        crossing = ((near < -_ROUNDING) | (far > limits + _ROUNDING)).any(1) & ~empty & ~outside
-        for found, fault, remedy in (
-            (empty, "no area", "leaves them out"),
-            (outside, "no part inside the image", "leaves them out"),
-            (crossing, "a part outside the image", "cuts them at the edge"),
-        ):
-            if found.any():
-                logger.warning(
-                    "%s: %d of %d boxes have %s, as in %s. Training %s, and scoring takes them as "
-                    "they are.",
-                    *(source, int(found.sum()), len(found), fault),
-                    *(self.paths[int(owners[found][0])], remedy),
-                    extra=CAVEAT,
-                )
+        faulty = ((far <= near) | (near < -_ROUNDING) | (far > far_edges + _ROUNDING)).any(1)
+        if faulty.any():
+            is_common = faulty.sum() > _STRAY_SHARE * len(faulty)
+            logger.log(
+                logging.WARNING if is_common else logging.INFO,
+                "%s: %d of %d boxes have no area or reach outside their image, as in %s. Training "
+                "uses what lies inside, and scoring takes them as they are.",
+                source,
+                faulty.sum(),
+                len(faulty),
+                self.paths[int(owners[faulty][0])],
+                extra=CAVEAT if is_common else None,
+            )
 
 
 def class_name(written: object) -> str:
@@ -189,78 +208,78 @@ def class_name(written: object) -> str:
 def _check_names(classes: Sequence[str], source: object) -> None:
     if "" in classes:
         raise UserError(f"A class of {source} has no name. Give it one.")
-    if twice := [name for name, count in collections.Counter(classes).items() if count > 1]:
-        raise UserError(
-            f"{source} lists the class {twice[0]!r} twice. Classes are matched by name, so merge "
-            "the two or rename one."
-        )
+    for name, count in collections.Counter(classes).items():
+        if count > 1:
+            raise UserError(
+                f"{source} lists the class {name!r} twice. Classes are matched by name, so merge "
+                "the two or rename one."
+            )
     spellings: dict[str, str] = {}
     for name in classes:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        other = spellings.setdefault(name.casefold(), name)
+        if other != name and len(name) > 1:  # A and a are two classes of handwriting.
             logger.warning(
-                "%s has both %r and %r, which count as two classes. If they are one, spell them "
-                "alike.",
-                *(source, other, name),
+                "%s has both %r and %r, which count as two classes.",
+                source,
+                other,
+                name,
                 extra=CAVEAT,
             )
 
 
-def _readable(
-    images: Sequence[Labelled], source: object, skip: bool
-) -> tuple[list[Labelled], list[Header]]:
+def _keypoint_names(images: Sequence[Labelled], names: Sequence[str], source: object) -> list[str]:
+    found = [(image, len(points)) for image in images for points in image.keypoints.values()]
+    if not found:
+        return []
+    names = names or [str(number) for number in range(found[0][1] // 3)]
+    for image, count in found:
+        if count != 3 * len(names):
+            raise UserError(
+                f"{source}: an object in {image.path} has {count} numbers for its keypoints. Give "
+                f"x, y and visibility for each of {len(names)} keypoints."
+            )
+    return list(names)
+
+
+def _screen(
+    images: Sequence[Labelled], source: str, skip: bool
+) -> list[tuple[Labelled, tuple[int, int], int]]:
+    """Each readable image with its upright size and its EXIF orientation.
+
+    Decoding all of COCO would take minutes at every start. In a large dataset, a JPEG that has a
+    valid header and an end marker is therefore accepted, unless unreadable files are to be skipped.
+    """
     if not images:
         raise UserError(f"{source} lists no images.")
-    found = read_headers([image.path for image in images], decode_all=skip)
-    problems = [entry for entry in found if isinstance(entry, str)]
-    listing = "\n".join(problems[:_LISTED])
-    if len(problems) == len(images):
-        raise UserError(f"No image of {source} can be read. Check their folder.\n{listing}")
-    summary = f"{len(problems)} of the {len(images)} images of {source} cannot be read"
-    if problems and not skip:
-        raise UserError(
-            f"{summary}. Replace them, or set DATASETS.SKIP_UNREADABLE true.\n{listing}"
-        )
-    if problems:
-        logger.warning("%s, and are left out.\n%s", summary, listing, extra=CAVEAT)
-    if deep := [i.path for i, h in zip(images, found, strict=True) if getattr(h, "is_deep", False)]:
-        logger.warning(
-            "%s: %d images, such as %s, have more than 8 bits a channel. Detection reads them as a "
-            "viewer shows them, so faint detail is lost. If they look dark in `toolkit preview`, "
-            "convert them to 8 bits with a range of your choice.",
-            *(source, len(deep), deep[0]),
-            extra=CAVEAT,
-        )
-    kept = [image for image, entry in zip(images, found, strict=True) if isinstance(entry, Header)]
-    return kept, [entry for entry in found if isinstance(entry, Header)]
+    total = sum(os.path.getsize(image.path) for image in images if os.path.exists(image.path))
+
+    def read(index: int) -> tuple[Labelled, tuple[int, int], int]:
+        file = ImageFile(images[index].path)
+        if skip or total < _DECODE_ALL_BELOW or not file.tobytes().endswith(_END_OF_JPEG):
+            file.to_stored(shrink=8)
+        return images[index], file.size, file.orientation
+
+    return [entry for entry in screen_images(read, len(images), source, skip) if entry]
 
 
-def _turns(
-    images: Sequence[Labelled], headers: Sequence[Header], exif: Exif, source: object
-) -> list[int]:
-    """For each image, the EXIF orientation to apply to its boxes, or 1 to leave them unchanged."""
-    found, doubtful, inferred = [], [], []
-    for image, (height, width, orientation, _) in zip(images, headers, strict=True):
-        upright = height, width
-        stored = (width, height) if swaps_sides(orientation) else upright
-        if image.size not in (None, upright, stored):
+def _turn(image: Labelled, upright: Sequence[int], turn: int, exif: Exif, source: object) -> int:
+    """The EXIF orientation to apply to an image's objects, or 1 to leave them as they are."""
+    frames = {"upright": tuple(upright), "stored": turned_size(upright, turn)}
+    stated = [image.size, *(m["size"] for m in image.masks.values() if isinstance(m, dict))]
+    for size in filter(None, stated):
+        fitting = {name: own for name, own in frames.items() if own == tuple(size)}
+        if not fitting:
             raise UserError(
-                f"{image.path} is {width}×{height} pixels, but {source} states "
-                f"{image.size[1]}×{image.size[0]}, so the boxes would not fit. Use the images that "
-                "were labelled, or correct the annotations."
+                f"{image.path} is {upright[1]}×{upright[0]} pixels, but {source} states "
+                f"{size[1]}×{size[0]}, so its objects would not fit. Use the images that were "
+                "labelled, or correct the annotations."
             )
-        on_stored = exif == "stored"
-        if exif == "auto" and turns(orientation):
-            if image.size is None or stored == upright:
-                doubtful.append(image.path)
-            elif on_stored := image.size == stored:
-                inferred.append(image.path)
-        found.append(orientation if on_stored else 1)
-    for paths, verdict in (doubtful, _TAKEN_AS_UPRIGHT), (inferred, _TAKEN_AS_STORED):
-        if paths:
-            logger.warning(
-                "%s: %d images have an EXIF turn, such as %s. %s Look at `toolkit preview`, and "
-                "give the dataset `exif: upright` or `exif: stored`.",
-                *(source, len(paths), paths[0], verdict),
-                extra=CAVEAT,
-            )
-    return found
+        frames = fitting
+    if exif == "auto" and turn in EXIF_TURNS and len(frames) > 1:
+        raise UserError(
+            f"{image.path} has an EXIF turn, and no size in {source} shows whether it was labelled "
+            "as a viewer shows it. If it was, as is usual, give the dataset `exif: upright`, and "
+            "otherwise `exif: stored`. `toolkit preview` shows the result."
+        )
+    is_stored = exif == "stored" or (exif == "auto" and "stored" in frames)
+    return turn if is_stored else 1

@@ -1,27 +1,32 @@
 """Pascal VOC's XML annotations, which LabelImg writes too."""
 
-import logging
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Literal
 from xml.etree import ElementTree
 
 from toolkit.config import CfgNode
-from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import CAVEAT, UserError, did_you_mean, file_io
+from toolkit.data import (
+    DATASET_REGISTRY,
+    files_by_stem,
+    find_files,
+    find_folder,
+    find_images,
+    pair_by_stem,
+)
+from toolkit.utils import UserError, did_you_mean, file_io
 
 from .files import BoxFiles, Exif, Labelled, class_name
-from .folders import child, files_by_name, images_by_name, require_folder
-
-logger = logging.getLogger(__name__)
-
-_MAX_BYTES = 64 * 2**20
 
 
 @DATASET_REGISTRY.register()
 def voc_folder(
-    root: Path, split: str = "", exif: Exif = "auto", cfg: CfgNode | None = None
+    root: Path,
+    split: str = "",
+    exif: Exif = "auto",
+    cfg: CfgNode | None = None,
+    unlabelled: Literal["empty", "skip"] | None = None,
 ) -> BoxFiles:
     """Reads images and boxes from a folder of Pascal VOC annotations.
 
@@ -36,61 +41,67 @@ def voc_folder(
         root: the dataset's folder.
         split: the name of the list or subfolder to read. If it is empty, every XML file is read.
         exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
-            image or on its `stored` pixels. `auto` decides from the stated size, and warns.
+            image or on its `stored` pixels. `auto` decides from the stated size.
         cfg: the config, for `DATASETS.SKIP_UNREADABLE`. The task supplies it.
+        unlabelled: whether images without an XML file are `empty` of objects, or are to be left out
+            (`skip`). It is needed only if there are such images and no list.
 
     Returns:
-        A dataset of upright images and their boxes, as `BoxFiles` describes.
+        A dataset of images and their boxes, as `BoxFiles` describes.
 
     Raises:
         UserError: if a folder, the split's list or an XML file is missing or invalid, or an image
             fails the checks of `BoxFiles`.
     """
-    require_folder(root := Path(root))
-    is_standard = child(root, "Annotations").is_dir()
-    if is_standard:
-        xml_folder, image_folder = child(root, "Annotations"), child(root, "JPEGImages")
-        image_folder = image_folder if image_folder.is_dir() else child(root, "images")
-    else:
-        xml_folder = image_folder = child(root, split) if split else root
-    if not (xml_folder.is_dir() and (xml_files := files_by_name(xml_folder, ".xml"))):
+    xml_folder, image_folder = find_folder(root, "Annotations"), find_folder(root, "JPEGImages")
+    is_standard = xml_folder.is_dir()
+    if not is_standard:
+        xml_folder = image_folder = find_folder(root, split)
+    elif not image_folder.is_dir():
+        image_folder = find_folder(root, "images")
+    xml_files = files_by_stem(find_files(xml_folder, [".xml"]), xml_folder)
+    if not xml_files:
         raise UserError(
             f"There are no XML files in {xml_folder}. Give voc_folder the folder that holds "
             "Annotations, JPEGImages and ImageSets."
         )
-    pictures = images_by_name(image_folder)
+    paths = find_images(image_folder)
+    paired = pair_by_stem(paths, image_folder, xml_files.values(), xml_folder)
+    pictures = {xml: path for path, xml in paired.items()}
+    names, alone = list(xml_files), [path for path in paths if path not in paired]
     if is_standard and split:
-        names = _listed(root, split, xml_files)
-    else:
-        names = list(xml_files)
-        if alone := [path for name, path in pictures.items() if name not in xml_files]:
-            logger.warning(
-                "%s: %d images have no XML file, such as %s, and are left out.",
-                *(root, len(alone), alone[0]),
-                extra=CAVEAT,
-            )
+        names, alone = _listed(root, split, xml_files), []
+    if alone and not unlabelled:
+        raise UserError(
+            f"{len(alone)} images have no XML file, such as {alone[0]}. Give voc_folder "
+            "`unlabelled: empty` if they show no object, or `unlabelled: skip` to leave them out."
+        )
     parsed = [_parse(xml_files[name]) for name in names]
     classes = sorted({kind for _, objects in parsed for kind, _, _ in objects})
     labels = {kind: label for label, kind in enumerate(classes)}
     images = [
         Labelled(
-            pictures.get(name, str(image_folder / f"{name}.jpg")),
+            pictures.get(xml_files[name], str(image_folder / f"{name}.jpg")),
             name,
             size,
             [(*corners, labels[kind], 0, difficult, 0) for kind, corners, difficult in objects],
         )
         for name, (size, objects) in zip(names, parsed, strict=True)
     ]
+    if unlabelled == "empty":
+        images += [
+            Labelled(path, name) for name, path in files_by_stem(alone, image_folder).items()
+        ]
     return BoxFiles(images, classes, f"{root} ({split})" if split else root, exif=exif, cfg=cfg)
 
 
 def _listed(root: Path, split: str, xml_files: dict[str, str]) -> list[str]:
-    path = child(root, "ImageSets", "Main", f"{split}.txt")
+    path = find_folder(root, "ImageSets", "Main", f"{split}.txt")
     if not path.is_file():
         hint = did_you_mean(split, [each.stem for each in path.parent.glob("*.txt")])
         raise UserError(f"There is no {path} to list the split {split!r}. {hint}".rstrip())
     names: dict[str, None] = {}
-    for line in filter(None, map(str.strip, file_io.read_text(path, _MAX_BYTES).splitlines())):
+    for line in filter(None, map(str.strip, file_io.read_text(path).splitlines())):
         name = line if line in xml_files else os.path.splitext(line)[0]
         if name not in xml_files:
             raise UserError(f"{path} lists {line!r:.100}, which has no XML file in Annotations.")
@@ -101,8 +112,6 @@ def _listed(root: Path, split: str, xml_files: dict[str, str]) -> list[str]:
 def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[float], bool]]]:
     """The stated (H, W) or None, and each object's class, corners and `difficult` flag."""
     try:
-        if os.path.getsize(path) > _MAX_BYTES:
-            raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
         tree = ElementTree.parse(path).getroot()
         if tree.tag != "annotation":
             raise ValueError(f"it holds <{tree.tag}>, not <annotation>")
@@ -120,13 +129,15 @@ def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[floa
     return (height, width) if height and width else None, objects
 
 
-def _text(element: Any, tag: str, default: str = "") -> str:
-    if not (text := (element.findtext(tag) or "").strip() or default):
+def _text(element: ElementTree.Element, tag: str, default: str = "") -> str:
+    text = (element.findtext(tag) or "").strip() or default
+    if not text:
         raise ValueError(f"an object has no {tag}")
     return text
 
 
-def _number(element: Any, tag: str, default: str = "") -> float:
-    if not math.isfinite(number := float(_text(element, tag, default))):
+def _number(element: ElementTree.Element, tag: str, default: str = "") -> float:
+    number = float(_text(element, tag, default))
+    if not math.isfinite(number):
         raise ValueError(f"{tag} is {number}")
     return number

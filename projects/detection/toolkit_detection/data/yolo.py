@@ -1,23 +1,33 @@
 """YOLO's text labels: a file for each image, with a line for each object."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import yaml
 
 from toolkit.config import CfgNode
-from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import CAVEAT, UserError, file_io
+from toolkit.data import (
+    DATASET_REGISTRY,
+    files_by_stem,
+    find_files,
+    find_folder,
+    find_images,
+    pair_by_stem,
+)
+from toolkit.utils import UserError, file_io
 
 from .files import BoxFiles, Exif, Labelled, class_name
-from .folders import child, files_by_name, images_by_name, require_folder
 
 logger = logging.getLogger(__name__)
 
-_MAX_BYTES = 16 * 2**20
-_NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
+_SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
+_NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")
 _SURELY_PIXELS = 2.0
+_VISIBILITIES = (0, 1, 2)
 
 
 @DATASET_REGISTRY.register()
@@ -27,127 +37,167 @@ def yolo_folder(
     classes: Sequence[str] = (),
     exif: Exif = "auto",
     cfg: CfgNode | None = None,
+    kpt_shape: Sequence[int] | None = None,
 ) -> BoxFiles:
-    """Reads images and boxes from a folder of YOLO text labels.
+    """Reads images with their boxes, outlines or poses from a folder of YOLO text labels.
 
     The images are in `root/images/<split>` or `root/<split>/images`, and the text files are at the
     same path with `labels` in place of `images`. If there is no such `images` or `labels` folder,
     the text files must lie beside their images.
 
-    Each line holds a class number, followed by either the box's centre x, centre y, width and
-    height, or the points of an outline, whose bounding box is used. Coordinates are fractions of
-    the image's width and height. An image without a text file has no objects. An image's id is its
-    name without the extension.
+    Each line holds a class number, followed by the box's centre x, centre y, width and height, by
+    that box and its keypoints, or by the points of an outline. Coordinates are fractions of the
+    image's width and height. An image without a text file has no objects. An image's id is its name
+    without the extension.
 
     Args:
         root: the dataset's folder.
         split: the name of the subfolder to read, or empty if there are no splits.
         classes: the name of each class number. By default the names are read from `data.yaml`,
-            `data.yml`, `dataset.yaml`, `classes.txt` or `obj.names`.
-        exif: for images with an EXIF orientation, whether the boxes were drawn on the `upright`
-            image or on its `stored` pixels. `auto` uses `upright` and warns, since YOLO labels
-            state no image size.
+            `data.yml`, `dataset.yaml`, `classes.txt`, `obj.names` or `_darknet.labels`.
+        exif: for images with an EXIF orientation, whether the objects were drawn on the `upright`
+            image or on its `stored` pixels. It is needed if there are such images, since YOLO
+            labels state no size.
         cfg: the config, for `DATASETS.SKIP_UNREADABLE`. The task supplies it.
+        kpt_shape: the number of keypoints and 2 or 3 numbers for each, or `[]` if long lines are
+            outlines. By default it is read from the YAML file, as `flip_idx` is.
 
     Returns:
-        A dataset of upright images and their boxes, as `BoxFiles` describes.
+        A dataset of images and their objects, as `BoxFiles` describes.
 
     Raises:
         UserError: if the folders or the class names cannot be found, no image has a text file, a
-            line is invalid, or an image fails the checks of `BoxFiles`.
+            line is invalid or ambiguous, or an image fails the checks of `BoxFiles`.
     """
-    require_folder(root := Path(root))
     image_folder, label_folder = _folders(root, split)
-    written = dict(enumerate(classes)) or _read_names([label_folder, label_folder.parent, root])
+    places = [label_folder, label_folder.parent, Path(root)]
+    settings = _read_settings(places)
+    written = dict(enumerate(classes)) or settings.get("names") or _read_names(places)
     names = {number: class_name(name) for number, name in written.items()}
-    pictures, texts = images_by_name(image_folder), files_by_name(label_folder, ".txt")
-    unlabelled = [path for name, path in pictures.items() if name not in texts]
-    orphans = [path for name, path in texts.items() if name not in pictures and name != "classes"]
-    if pictures and len(unlabelled) == len(pictures):
+    kpt_shape = settings.get("kpt_shape") if kpt_shape is None else kpt_shape
+    paths, texts = find_images(image_folder), find_files(label_folder, [".txt"])
+    paired = pair_by_stem(paths, image_folder, texts, label_folder)
+    if not paired:
         raise UserError(
             f"No image in {image_folder} has a text file of its name in {label_folder}."
         )
-    for paths, fault in (
-        (unlabelled, "images have no text file, and are taken to show no object"),
-        (orphans, "text files have no image, and are left out"),
-    ):
-        if paths:
-            logger.warning("%d %s, such as %s.", len(paths), fault, paths[0], extra=CAVEAT)
-    labels = {number: label for label, number in enumerate(names)}
-    images = [
-        Labelled(path, name, None, _read_objects(texts[name], labels) if name in texts else [])
-        for name, path in pictures.items()
-    ]
+    if len(paired) < len(paths):
+        empty = len(paths) - len(paired)
+        logger.info("%d images in %s have no text file, and so no object.", empty, image_folder)
+    images = [Labelled(path, name) for name, path in files_by_stem(paths, image_folder).items()]
+    for image in images:
+        if image.path in paired:
+            _read_objects(image, paired[image.path], list(names), kpt_shape)
+    outlines = [outline for image in images for (outline,) in image.masks.values()]
+    if kpt_shape is None and len(set(map(len, outlines))) == 1 and all(map(_may_be_pose, outlines)):
+        raise UserError(
+            f"The long lines in {label_folder} may be outlines or poses. Give yolo_folder "
+            "`kpt_shape: []` for outlines, or a shape such as `kpt_shape: [17, 3]` for poses."
+        )
+    for name, path in files_by_stem(set(texts) - set(paired.values()), label_folder).items():
+        # Labels without their image are reported as any missing image is. Other notes are not.
+        words = file_io.read_text(path).partition("\n")[0].split()
+        if len(words) > 4 and words[0].isdecimal():
+            images.append(Labelled(os.path.join(image_folder, f"{name}.*"), name))
     ids = {name: number for number, name in names.items()}
-    return BoxFiles(images, list(names.values()), image_folder, ids, True, exif, cfg)
+    dataset = BoxFiles(images, list(names.values()), image_folder, ids, True, exif, cfg)
+    dataset.keypoint_flip = settings.get("flip_idx", [])
+    return dataset
 
 
 def _folders(root: Path, split: str) -> tuple[Path, Path]:
-    below = [split] if split else []
-    layouts = [
-        (child(root, "images", *below), child(root, "labels", *below)),
-        (child(root, *below, "images"), child(root, *below, "labels")),
-        (child(root, *below), child(root, *below)),
-    ]
-    for images, labels in layouts:
+    for layout in ("{}", split), (split, "{}"), (split,):
+        images, labels = (
+            find_folder(root, *(part.replace("{}", kind) for part in layout))
+            for kind in ("images", "labels")
+        )
         if images.is_dir():
-            return images, labels if labels.is_dir() else images
-    raise UserError(f"There is neither {layouts[0][0]} nor {layouts[1][0]}. Check the split.")
+            break
+    return images, labels if labels.is_dir() else images
+
+
+def _existing(folders: Sequence[Path], names: Sequence[str]) -> Iterator[Path]:
+    candidates = (find_folder(folder, name) for folder in folders for name in names)
+    return filter(Path.is_file, candidates)
+
+
+def _read_settings(folders: Sequence[Path]) -> dict[str, Any]:
+    """The `names`, `kpt_shape` and `flip_idx` of the YAML file, or nothing if there is none."""
+    for path in _existing(folders, _SETTINGS_FILES):
+        try:
+            # The base loader leaves every value as text, so that a class may be called `no`.
+            content = yaml.load(file_io.read_text(path), yaml.BaseLoader)
+            listed = content.get("names", [])
+            pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
+            names = dict(sorted((int(number), name.strip()) for number, name in pairs))
+            lists = {key: list(map(int, content.get(key, ()))) for key in ("kpt_shape", "flip_idx")}
+            return {"names": names, **lists}
+        except (yaml.YAMLError, TypeError, ValueError, AttributeError, RecursionError):
+            raise UserError(f"{path} must be YAML with `names`, the list of the classes.") from None
+    return {}
 
 
 def _read_names(folders: Sequence[Path]) -> dict[int, str]:
-    candidates = (child(folder, name) for folder in folders for name in _NAME_FILES)
-    path = next((path for path in candidates if path.is_file()), None)
-    if path is None:
-        raise UserError(
-            f"{folders[-1]} has none of {', '.join(_NAME_FILES)} to name its classes. Give "
-            "yolo_folder `classes`."
-        )
-    text = file_io.read_text(path, _MAX_BYTES)
-    if path.suffix.lower() in (".txt", ".names"):
-        lines = [line.strip() for line in text.rstrip().splitlines()]
+    for path in _existing(folders, _NAME_FILES):
+        lines = [line.strip() for line in file_io.read_text(path).rstrip().splitlines()]
         if "" in lines:
             raise UserError(
                 f"Line {lines.index('') + 1} of {path} is blank, so the numbers of the classes "
                 "after it are unclear. Remove the line, or write a name there."
             )
         return dict(enumerate(lines))
-    try:
-        # The base loader leaves every value as text, so that a class may be called `no`.
-        content = yaml.load(text, yaml.BaseLoader)
-        if "kpt_shape" in content:
-            raise UserError(f"{path} describes keypoints. Export the labels as boxes alone.")
-        listed = content["names"]
-        pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
-        return dict(sorted((int(number), name.strip()) for number, name in pairs))
-    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError, RecursionError):
-        raise UserError(f"{path} must be YAML with `names`, the list of the classes.") from None
+    raise UserError(
+        f"{folders[-1]} has none of {', '.join(_SETTINGS_FILES + _NAME_FILES)} to name its "
+        "classes. Give yolo_folder `classes`."
+    )
 
 
-def _read_objects(path: str, labels: dict[int, int]) -> list[tuple[float, ...]]:
-    objects: list[tuple[float, ...]] = []
-    for number, line in enumerate(file_io.read_text(path, _MAX_BYTES).splitlines(), 1):
+def _read_objects(
+    image: Labelled, path: str, numbers: list[int], kpt_shape: Sequence[int] | None
+) -> None:
+    for line_number, line in enumerate(file_io.read_text(path).splitlines(), 1):
         if not line.strip():
             continue
         try:
             kind, *values = map(float, line.split())
-            if kind not in labels:
-                raise ValueError(f"there is no class {kind:g} among the {len(labels)} names")
-            objects.append((*_corners(values), labels[int(kind)], 0, 0, 0))
+            if kind not in numbers:
+                raise ValueError(f"there is no class {kind:g} among the {len(numbers)} names")
+            corners = _add_shape(image, values, kpt_shape)
+            image.objects.append((*corners, numbers.index(int(kind)), 0, 0, 0))
         except ValueError as error:
             raise UserError(
-                f"{path}, line {number}: {error}. A line is `class x y width height`, with spaces "
-                "between, in fractions of the image."
+                f"{path}, line {line_number}: {error}. A line is `class x y width height` or "
+                "`class x y x y x y ...`, with spaces between, in fractions of the image. Poses "
+                "need `kpt_shape`."
             ) from None
-    return objects
 
 
-def _corners(values: list[float]) -> tuple[float, ...]:
-    if len(values) < 4 or len(values) % 2:
-        raise ValueError(f"it has {len(values) + 1} numbers")
+def _add_shape(
+    image: Labelled, values: list[float], kpt_shape: Sequence[int] | None
+) -> list[float]:
+    """Note the outline or the keypoints of the next object, and return its box's corners."""
+    place, count = len(image.objects), len(values)
+    if count < 4 or (count != 4 + np.prod(kpt_shape) if kpt_shape else count % 2):
+        raise ValueError(f"it has {count + 1} numbers")
+    if kpt_shape:
+        points = np.reshape(values[4:], kpt_shape)
+        # Without visibilities, a point that was not labelled is at (0, 0) or before it.
+        seen = points[:, 2] if kpt_shape[1] == 3 else 2 * (points > 0).any(1)
+        image.keypoints[place] = np.column_stack([points[:, :2], seen]).ravel().tolist()
+        values = values[:4] + points[:, :2].ravel().tolist()
     if not all(abs(value) < _SURELY_PIXELS for value in values):
         raise ValueError("its numbers are not between 0 and 1")
-    if len(values) == 4:
-        x, y, width, height = values
-        return x - width / 2, y - height / 2, x + width / 2, y + height / 2
-    return min(values[0::2]), min(values[1::2]), max(values[0::2]), max(values[1::2])
+    if kpt_shape or count == 4:
+        x, y, width, height = values[:4]
+        return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    image.masks[place] = [values]
+    return [min(values[0::2]), min(values[1::2]), max(values[0::2]), max(values[1::2])]
+
+
+def _may_be_pose(values: list[float]) -> bool:
+    """Whether an outline could be a box, followed by points in it or with visibilities."""
+    centre, size, *points = np.reshape(values, (-1, 2))
+    are_in_box = all(
+        (abs(point - centre) <= 0.6 * size).all() or not point.any() for point in points
+    )
+    return are_in_box or (len(values) % 3 == 1 and set(values[6::3]) <= {*_VISIBILITIES})

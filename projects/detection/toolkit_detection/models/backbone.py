@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from toolkit.config import CfgNode, build_component
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, model_preprocessing
-from toolkit.utils import CAVEAT, UserError
+from toolkit.utils import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _MISFIT = (RuntimeError, AssertionError)  # what models raise for an unsupported
 
 
 def build_backbone(
-    spec: CfgNode, cfg: CfgNode, strides: Sequence[int]
+    spec: CfgNode, cfg: CfgNode, strides: Sequence[int], in_channels: int
 ) -> tuple[nn.Module, "MapReader"]:
     """Build the classifier that `spec` names, and a reader of its maps nearest to `strides`.
 
@@ -37,27 +37,33 @@ def build_backbone(
     def build(options: dict[str, Any]) -> nn.Module:
         given = {**options, **spec.ARGS.get("options", {})}
         named = {"NAME": spec.NAME, "ARGS": {**spec.ARGS, "options": given}} if options else spec
-        facts = {"num_classes": 1, "in_channels": 3, "image_size": tuple(native or _PROBE)}
+        facts = {
+            "num_classes": 1,
+            "in_channels": in_channels,
+            "image_size": tuple(native or _PROBE),
+        }
         model: nn.Module = build_component(MODEL_REGISTRY, named, _KEY, cfg=cfg, **facts)
         return model
 
     plain = build({})
     try:
-        return plain, MapReader(plain, strides)
+        return plain, MapReader(plain, strides, in_channels)
     except _MISFIT as error:
         if not native:
             raise UserError(
                 f"{_KEY}: {spec.NAME} fails on an image of {_PROBE}: {error}"
             ) from error
-    for options in _ANY_SIZE if spec.NAME.lower().startswith("timm/") else ():
-        with contextlib.suppress(UserError, *_MISFIT):
-            return (model := build(options)), MapReader(model, strides)
-    logger.warning(
+    if spec.NAME.lower().startswith("timm/"):
+        for options in _ANY_SIZE:
+            with contextlib.suppress(UserError, *_MISFIT):
+                model = build(options)
+                return model, MapReader(model, strides, in_channels)
+    logger.info(
         "%s takes only images of %d×%d pixels, so each batch is stretched to that size for it.",
-        *(spec.NAME, *native),
-        extra=CAVEAT,
+        spec.NAME,
+        *native,
     )
-    return plain, MapReader(plain, strides, tuple(native))
+    return plain, MapReader(plain, strides, in_channels, tuple(native))
 
 
 class MapReader:
@@ -73,12 +79,16 @@ class MapReader:
     """
 
     def __init__(
-        self, model: nn.Module, strides: Sequence[int], fixed_size: tuple[int, ...] | None = None
+        self,
+        model: nn.Module,
+        strides: Sequence[int],
+        in_channels: int,
+        fixed_size: tuple[int, ...] | None = None,
     ) -> None:
         self.fixed_size = fixed_size
         self.listed = hasattr(model, "forward_intermediates")
         with evaluation_mode(model):
-            probe = torch.zeros(1, 3, *(fixed_size or _PROBE))
+            probe = torch.zeros(1, in_channels, *(fixed_size or _PROBE))
             found = _listed_maps(model, probe) if self.listed else _module_maps(model, probe)
             if not found:
                 raise UserError(f"{_KEY}: {type(model).__name__} makes no map (N, C, H, W).")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 
@@ -24,37 +25,52 @@ class Batching(nn.Module):
         expected: the `mean` and `std` of the pretrained model, which are used otherwise. If these
             are missing too, ImageNet's are used.
         multiple: the padded height and width are rounded up to a multiple of this number.
+        channels: the number of channels that the model takes.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, cfg: CfgNode, expected: Mapping[str, Any], multiple: int = 1) -> None:
+    def __init__(
+        self, cfg: CfgNode, expected: Mapping[str, Any], multiple: int = 1, channels: int = 3
+    ) -> None:
         super().__init__()
-        self.multiple = multiple
+        self.multiple, self.channels = multiple, channels
         for name, asked in ("mean", cfg.INPUT.MEAN), ("std", cfg.INPUT.STD):
             values = torch.tensor(asked or expected.get(name) or _IMAGENET[name]).float()
-            if len(values) not in (1, 3) or (name == "std" and values.min() <= 0):
+            if not asked and len(values) != channels:
+                values = values.mean(0, keepdim=True)
+            if len(values) not in (1, channels) or (name == "std" and values.min() <= 0):
                 raise UserError(
-                    "INPUT.MEAN and a positive INPUT.STD need one or three values each."
+                    "INPUT.MEAN and a positive INPUT.STD need one value, or one for each channel."
                 )
             self.register_buffer(name, values.view(-1, 1, 1), persistent=False)
 
     def forward(
         self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None = None
     ) -> tuple[ImageList, Any]:
+        if images[0].shape[0] != self.channels:
+            raise UserError(f"MODEL takes {self.channels} channels. Pick as many with INPUT.BANDS.")
         sizes = [(image.shape[1], image.shape[2]) for image in images]
         shared = [target["padded_size"] for target in targets or () if "padded_size" in target]
+        largest = (max(sides) for sides in zip(*sizes, *shared, strict=True))
         height, width = (
-            -(-max(sides) // self.multiple) * self.multiple
-            for sides in zip(*sizes, *shared, strict=True)
+            (side + self.multiple - 1) // self.multiple * self.multiple for side in largest
         )
-        batch = images[0].new_zeros(len(images), 3, height, width)
-        for canvas, image in zip(batch, images, strict=True):
-            canvas[:, : image.shape[1], : image.shape[2]] = (image - self.mean) / self.std
-        return ImageList(batch, sizes), targets
+        padded = [
+            F.pad((image - self.mean) / self.std, (0, width - own_width, 0, height - own_height))
+            for image, (own_height, own_width) in zip(images, sizes, strict=True)
+        ]
+        # The task has given each image the memory layout that was chosen for the model.
+        layout = torch.contiguous_format if images[0].is_contiguous() else torch.channels_last
+        return ImageList(torch.stack(padded).contiguous(memory_format=layout), sizes), targets
 
-    def postprocess(self, detections: Any, *sizes: Any) -> Any:
+    def postprocess(self, detections: list[dict[str, Tensor]], *sizes: Any) -> Any:
+        """Leave an R-CNN's masks small, and say which part of the image each covers."""
+        for found in detections:
+            if "masks" in found:
+                # torchvision cuts out the true masks as if pixel i lay at i, and not at i + 0.5.
+                found["mask_boxes"] = found["boxes"] + 0.5
         return detections
 
 

@@ -1,6 +1,5 @@
-"""The detectors of Hugging Face's transformers, such as DETR."""
+"""The detectors and instance segmenters of Hugging Face's transformers."""
 
-import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -12,34 +11,36 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 from toolkit.config import CfgNode
-from toolkit.modeling import MODEL_REGISTRY, pretrained_weights_wanted
-from toolkit.utils import UserError, did_you_mean, require
+from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
+from toolkit.utils import did_you_mean, require
 
+from ..geometry import Objects
 from .batching import Batching, count_boxes
-from .heads import ClassLayer, for_classes, report_new_head
+from .heads import ClassLayer, for_classes, published_facts, report_new_head
 
 # These models take a mask of the unpadded pixels, and predict boxes relative to that region. For
-# the other models, each image is stretched to fill the padded size.
+# the other models, each image is stretched to fill the input.
 _TAKING_A_MASK = {"detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer"}
+_SEGMENTERS = {"maskformer", "mask2former", "eomt", "eomt_dinov3"}
 _COARSEST_STRIDE = 32
-_CLASSES, _BOXES = "classification", "bbox_regression"
 
 
 @MODEL_REGISTRY.register(name="hf_detector")
 class TransformersDetector(nn.Module):
-    """A detector from Hugging Face's transformers, such as DETR.
+    """A detector or an instance segmenter of transformers, such as RT-DETR or Mask2Former.
 
-    It wraps a model of `AutoModelForObjectDetection`, so that the model is called as torchvision's
-    detectors are.
+    It wraps a model of `AutoModelForObjectDetection`, or a MaskFormer, Mask2Former or EoMT, so that
+    the model is called as torchvision's detectors are. If the model's image processor stretches all
+    images to one size, so does this class: to `INPUT.SIZE`, or else to the processor's size.
 
     Args:
         cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
-        classes: the class names. The task supplies them.
         name: a model's name on the hub, or a folder that `save_pretrained` wrote.
+        classes: the class names. The task supplies them. By default they are the model's own.
         pretrained: start from the published weights. If the classes differ, the class layers are
             replaced, except for the rows of classes with the same name.
         options: changes to the model's config, such as `num_queries` or `auxiliary_loss`.
-        blueprint: the model's config and normalisation as JSON. The task stores this in checkpoints
+        blueprint: the model's config and preprocessing as JSON. The task stores this in checkpoints
             and supplies it again, so that rebuilding needs neither the hub nor the folder.
 
     Attributes:
@@ -54,8 +55,8 @@ class TransformersDetector(nn.Module):
     def __init__(
         self,
         cfg: CfgNode,
-        classes: Sequence[str],
         name: str,
+        classes: Sequence[str] = (),
         pretrained: bool = True,
         options: Mapping[str, Any] | None = None,
         blueprint: str | None = None,
@@ -63,171 +64,211 @@ class TransformersDetector(nn.Module):
         super().__init__()
         library = require("transformers", extra="detection")
         require("scipy", extra="detection")  # for the matching in the loss
-        name = os.path.expanduser(name)
         self.blueprint = blueprint or _read_blueprint(library, name)
         described = json.loads(self.blueprint)
-        published = library.AutoConfig.for_model(**described["config"])
-        config = _changed(published, options or {})
-        self.detector = _build(library, config, classes)
-        layers = _class_layers(library, config, self.detector, classes)
+        original = hub.build_config(library, described["config"])
+        self.segments = original.model_type in _SEGMENTERS
+        self.learns = ["masks"] if self.segments else []
+        self.loader = library.AutoModelForObjectDetection
+        if self.segments:
+            self.loader = library.AutoModelForUniversalSegmentation
+        elif type(original) not in library.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+            raise ValueError(f"{name} is a {original.model_type}, which is no detector")
+        for option in options or {}:
+            if not hasattr(original, option):
+                hint = did_you_mean(option, original.to_dict())
+                raise ValueError(f"its config has no option {option!r}. {hint}")
+
+        self.processor = described.get("processor", {})
+        size = self.processor["size"] if self.processor.get("do_resize") else {}
+        self.fixed_size = None
+        if "height" in size:
+            sides = (*cfg.INPUT.SIZE, *cfg.INPUT.SIZE)[:2] or (size["height"], size["width"])
+            self.fixed_size = [side + -side % _COARSEST_STRIDE for side in sides]
+        names = {label: original.id2label.get(label, "") for label in range(original.num_labels)}
+        facts = published_facts(names, size.get("shortest_edge") or size.get("height") or 800)
+        old, new = facts["classes"], list(classes) or facts["classes"]
+
+        def build(classes: Sequence[str]) -> Any:
+            config = hub.build_config(library, described["config"])
+            config.update({**(options or {}), "id2label": dict(enumerate(classes))})
+            config.label2id = {name: label for label, name in enumerate(classes)}
+            return self.loader.from_config(config).float()
+
+        self.detector = build(new)
+        # The class layers are the weights whose shape changes when one class is added.
+        with torch.device("meta"):
+            wider = build([*new, ""]).state_dict()
+        fresh = self.detector.state_dict()
+        layers = [
+            ClassLayer(key, background="last" if len(weight) > len(new) else None)
+            for key, weight in fresh.items()
+            if weight.shape != wider[key].shape
+        ]
         self.class_layers = [layer._replace(name=f"detector.{layer.name}") for layer in layers]
-        self.takes_mask = config.model_type in _TAKING_A_MASK
         self.has_background = all(layer.background for layer in layers)
+        self.takes_mask = original.model_type in _TAKING_A_MASK and not self.fixed_size
         self.batching = Batching(cfg, described, 1 if self.takes_mask else _COARSEST_STRIDE)
-        self.threshold, self.limit = cfg.DETECTION.SCORE_THRESHOLD, cfg.DETECTION.MAX_DETECTIONS
+        self.score_thresh, self.limit = cfg.DETECTION.SCORE_THRESHOLD, cfg.DETECTION.MAX_DETECTIONS
+        if pretrained:
+            self.published = facts
         if pretrained and pretrained_weights_wanted():
-            self._load(library, name, published, layers, classes)
+            source, _ = hub.load_model(self.loader, name, config=original)
+            if old != new:
+                report_new_head(name, old, new)
+            weights = for_classes(source.state_dict(), fresh, layers, old, new)
+            try:
+                self.detector.load_state_dict(weights)
+            except RuntimeError as error:
+                raise ValueError(f"with these options, its weights do not fit: {error}") from error
 
-    def _load(
-        self, library: Any, name: str, config: Any, layers: list[ClassLayer], classes: Sequence[str]
-    ) -> None:
-        try:
-            source = library.AutoModelForObjectDetection.from_pretrained(name, config=config)
-        except OSError as error:
-            raise _unavailable(name, error) from error
-        old = [config.id2label.get(label, "") for label in range(config.num_labels)]
-        if old != list(classes):
-            report_new_head(name, old, classes)
-        weights = for_classes(source.state_dict(), self.detector.state_dict(), layers, old, classes)
-        try:
-            self.detector.load_state_dict(weights)
-        except RuntimeError as error:
-            raise ValueError(f"with these options, its weights no longer fit: {error}") from error
-
-    def forward(self, images: Sequence[Tensor], targets: Sequence[Any] | None = None) -> Any:
+    def forward(self, images: Sequence[Tensor], targets: Sequence[Objects] | None = None) -> Any:
         """Compute the losses if there are targets, and the detections otherwise.
 
         Args:
             images: RGB images (3, H, W) of any sizes, with values from 0 to 1.
-            targets: for each image, a dict of `boxes` (N, 4: corners in pixels) and `labels` (N,).
+            targets: for each image, a dict of `boxes` (N, 4: corners in pixels), `labels` (N,) and,
+                for a segmenter, `masks` (N, H, W).
 
         Returns:
-            A dict of scalar losses, or a list with each image's `boxes`, `scores` and `labels`.
+            A dict of scalar losses, or a list with each image's `boxes`, `scores` and `labels`, and
+            a segmenter's `masks`.
         """
         batch, _ = self.batching(images, targets)
         pixels, sizes = batch.tensors, batch.image_sizes
+        shape = self.fixed_size or pixels.shape[2:]
         if self.takes_mask:
-            mask = torch.zeros_like(pixels[:, 0], dtype=torch.int64)
-            for own, (height, width) in zip(mask, sizes, strict=True):
-                own[:height, :width] = 1
-            inputs = {"pixel_values": pixels, "pixel_mask": mask}
+            ones = (torch.ones_like(image[0], dtype=torch.int64) for image in images)
+            masks = [
+                F.pad(own, (0, shape[1] - own.shape[1], 0, shape[0] - own.shape[0])) for own in ones
+            ]
+            inputs = {"pixel_values": pixels, "pixel_mask": torch.stack(masks)}
         else:
-            parts = (each[None, :, :h, :w] for each, (h, w) in zip(pixels, sizes, strict=True))
-            stretched = [F.interpolate(part, pixels.shape[2:], mode="bilinear") for part in parts]
-            inputs = {"pixel_values": torch.cat(stretched)}
-        if targets is None:
-            outputs = self.detector(**inputs)
-            return list(map(self._detections, outputs.logits, outputs.pred_boxes, sizes))
-        labels = [
-            {
-                "class_labels": target["labels"],
-                "boxes": box_convert(target["boxes"], "xyxy", "cxcywh") / _sides(size, pixels),
+            parts = (pixels[row, None, :, :h, :w] for row, (h, w) in enumerate(sizes))
+            inputs = {
+                "pixel_values": torch.cat(
+                    [F.interpolate(part, shape, mode="bilinear") for part in parts]
+                )
             }
-            for target, size in zip(targets, sizes, strict=True)
-        ]
-        return self._losses(self.detector(**inputs, labels=labels), targets)
+        if targets is not None:
+            return self._losses(inputs, targets, sizes)
+        outputs = self.detector(**inputs)
+        return [self._detections(outputs, row, size) for row, size in enumerate(sizes)]
 
-    def _losses(self, outputs: Any, targets: Sequence[Any]) -> dict[str, Tensor]:
+    def _losses(
+        self,
+        inputs: dict[str, Tensor],
+        targets: Sequence[Objects],
+        sizes: Sequence[tuple[int, int]],
+    ) -> dict[str, Tensor]:
         """Split the model's total loss into terms that each have one denominator in `count`."""
-        per_box = max(sum(len(target["labels"]) for target in targets), 1) / count_boxes(targets)
+        labels, terms = [target["labels"] for target in targets], []
+        if self.segments:
+            shape = inputs["pixel_values"].shape[2:]
+            masks = [
+                F.interpolate(target["masks"][:, None].float(), shape, mode="bilinear")[:, 0]
+                for target in targets
+            ]
+            # A segmenter returns only the total, so the terms are taken from its criterion.
+            with self.detector.criterion.register_forward_hook(lambda *call: terms.append(call[2])):
+                outputs = self.detector(**inputs, mask_labels=masks, class_labels=labels)
+        else:
+            boxes = [
+                box_convert(target["boxes"], "xyxy", "cxcywh") / _sides(size, target["boxes"])
+                for target, size in zip(targets, sizes, strict=True)
+            ]
+            pairs = zip(labels, boxes, strict=True)
+            outputs = self.detector(
+                **inputs, labels=[{"class_labels": a, "boxes": b} for a, b in pairs]
+            )
+            terms.append(outputs.loss_dict)
+        total, per_box = outputs.loss.sum(), max(sum(map(len, labels)), 1) / count_boxes(targets)
         if not self.has_background:
-            return {"total": outputs.loss * per_box}
-        classes = sum(v for name, v in outputs.loss_dict.items() if name.startswith("loss_ce"))
-        return {_CLASSES: classes, _BOXES: (outputs.loss - classes) * per_box}
+            return {"total": total * per_box}
+        prefixes = ("loss_ce", "loss_cross_entropy")
+        classes = sum(own[name] for own in terms for name in own if name.startswith(prefixes))
+        return {"classification": classes, self._shape_term: (total - classes) * per_box}
 
-    def count(self, targets: Sequence[Any]) -> Any:
+    @property
+    def _shape_term(self) -> str:
+        return "mask" if self.segments else "bbox_regression"
+
+    def count(self, targets: Sequence[Objects]) -> Any:
         """Compute the denominators of the losses, by which the chunks of a batch are weighted.
 
         Args:
             targets: the targets of one chunk.
 
         Returns:
-            The number of boxes, with an empty image counted as one. For a model with a background
+            The number of objects, with an empty image counted as one. For a model with a background
             class, such as DETR, a dict with a count for each loss: its class loss is a mean over
-            queries, in which an unmatched query has the weight `eos_coefficient`.
+            queries, in which an unmatched query has a lower weight.
         """
         if not self.has_background:
             return count_boxes(targets)
         config = self.detector.config
-        queries = getattr(config, "num_queries", None) or config.num_detection_tokens
+        decoder = getattr(config, "decoder_config", config)
+        queries = getattr(decoder, "num_queries", None) or config.num_detection_tokens
+        weight = config.no_object_weight if self.segments else config.eos_coefficient
         matched = sum(min(len(target["labels"]), queries) for target in targets)
-        unmatched = queries * len(targets) - matched
         return {
-            _CLASSES: matched + config.eos_coefficient * unmatched,
-            _BOXES: count_boxes(targets),
+            "classification": matched + weight * (queries * len(targets) - matched),
+            self._shape_term: count_boxes(targets),
         }
 
-    def _detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int]) -> dict[str, Any]:
-        if self.has_background:  # a query has one class, or none
-            scores, labels = logits.softmax(1)[:, :-1].max(1)
-            scores, queries = scores.topk(min(self.limit, len(scores)))
-            labels = labels[queries]
+    def _detections(self, outputs: Any, row: int, size: tuple[int, int]) -> Objects:
+        logits = (outputs.class_queries_logits if self.segments else outputs.logits)[row]
+        scores = logits.softmax(1)[:, :-1] if self.has_background else logits.sigmoid()
+        if self.has_background and not self.segments:  # A query has one class, or none.
+            scores = scores * (scores == scores.amax(1, keepdim=True))
+        num_classes = scores.shape[1]
+        scores, places = scores.flatten().topk(min(self.limit, scores.numel()))
+        queries, found = places // num_classes, {"labels": places % num_classes}
+        if self.segments:
+            masks = outputs.masks_queries_logits[row][queries, None]
+            found["masks"], is_inside = masks.sigmoid(), masks > 0
+            scores = (
+                scores
+                * (found["masks"] * is_inside).sum((1, 2, 3))
+                / (is_inside.sum((1, 2, 3)) + 1e-6)
+            )
+            top, bottom = _extent(masks.amax(3), size[0])
+            left, right = _extent(masks.amax(2), size[1])
+            boxes = torch.stack([left, top, right, bottom], 1).float()
         else:
-            scores, places = logits.sigmoid().flatten().topk(min(self.limit, logits.numel()))
-            queries, labels = places // logits.shape[1], places % logits.shape[1]
-        corners = box_convert(boxes[queries], "cxcywh", "xyxy") * _sides(size, boxes)
-        found = {"boxes": clip_boxes_to_image(corners, size), "scores": scores, "labels": labels}
-        return {key: value[scores > self.threshold] for key, value in found.items()}
+            boxes = box_convert(outputs.pred_boxes[row][queries], "cxcywh", "xyxy")
+            boxes = clip_boxes_to_image(boxes * _sides(size, boxes), size)
+        order = scores.argsort(descending=True)
+        order = order[scores[order] > self.score_thresh]
+        return {
+            key: value[order] for key, value in {"boxes": boxes, "scores": scores, **found}.items()
+        }
+
+
+def _extent(logits: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The span in which each row of `logits` (N, 1, L) is positive, stretched to `length`."""
+    is_inside = (F.interpolate(logits, [length], mode="linear")[:, 0] > 0).float()
+    return is_inside.argmax(1), length - is_inside.flip(1).argmax(1)
 
 
 def _sides(size: tuple[int, int], like: Tensor) -> Tensor:
-    return torch.tensor([size[1], size[0]] * 2).to(like.device, non_blocking=True)
+    # Stacking keeps the sides variable in a traced graph, where a list would fix them.
+    sides = torch.stack([torch.as_tensor(side) for side in (size[1], size[0]) * 2])
+    return sides.to(like.device, non_blocking=True)
 
 
 def _read_blueprint(library: Any, name: str) -> str:
-    """The model's config, and the `mean` and `std` that it expects, as JSON."""
-    try:
-        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise _unavailable(name, error) from error
-    if type(config) not in library.MODEL_FOR_OBJECT_DETECTION_MAPPING:
-        raise ValueError(f"{name} is a {config.model_type}, which is no detector")
-    described = {"config": json.loads(config.to_json_string(use_diff=False))}
+    """The model's config, image processor, `mean` and `std`, as JSON."""
+    config = json.loads(hub.load(library.AutoConfig, name).to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
     # The detector's weights include the backbone's, so do not download those separately.
-    if "use_pretrained_backbone" in described["config"]:
-        described["config"]["use_pretrained_backbone"] = False
-    if os.path.isdir(name) and not any("processor" in each for each in os.listdir(name)):
-        return json.dumps(described)
-    processor, _ = library.ImageProcessingMixin.get_image_processor_dict(name)
-    if processor.get("do_normalize", True):
-        described |= {"mean": processor.get("image_mean"), "std": processor.get("image_std")}
-    else:
-        described |= {"mean": [0.0], "std": [1.0]}
-    return json.dumps(described)
-
-
-def _unavailable(name: str, error: Exception) -> UserError:
-    reason = str(error).strip().partition("\n")[0]
-    return UserError(
-        f"MODEL.ARGS.name: cannot load {name} ({reason}). Check the name and the connection, or "
-        "give a folder that save_pretrained wrote."
-    )
-
-
-def _changed(config: Any, options: Mapping[str, Any]) -> Any:
-    config = copy.deepcopy(config)
-    for option, value in options.items():
-        if not hasattr(config, option):
-            hint = did_you_mean(option, config.to_dict())
-            raise ValueError(f"its config has no option {option!r}. {hint}")
-        setattr(config, option, value)
-    return config
-
-
-def _build(library: Any, config: Any, classes: Sequence[str]) -> Any:
-    names = dict(enumerate(classes))
-    labels = {"id2label": names, "label2id": {name: label for label, name in names.items()}}
-    return library.AutoModelForObjectDetection.from_config(_changed(config, labels)).float()
-
-
-def _class_layers(
-    library: Any, config: Any, model: Any, classes: Sequence[str]
-) -> list[ClassLayer]:
-    """Find the class layers: the weights whose shape changes when one class is added."""
-    with torch.device("meta"):
-        wider = _build(library, config, [*classes, ""]).state_dict()
-    return [
-        ClassLayer(name, background="last" if len(weight) > len(classes) else None)
-        for name, weight in model.state_dict().items()
-        if weight.shape != wider[name].shape
-    ]
+    if "use_pretrained_backbone" in config:
+        config["use_pretrained_backbone"] = False
+    folder = os.path.expanduser(name)
+    if os.path.isdir(folder) and not any("processor" in each for each in os.listdir(folder)):
+        return json.dumps({"config": config})
+    processor = json.loads(hub.load(library.AutoImageProcessor, name).to_json_string())
+    mean, std = [0.0], [1.0]
+    if processor.get("do_normalize"):
+        mean, std = processor["image_mean"], processor["image_std"]
+    return json.dumps({"config": config, "processor": processor, "mean": mean, "std": std})

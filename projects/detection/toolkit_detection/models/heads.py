@@ -1,6 +1,8 @@
 """Adapting a detector's weights to a different set of classes."""
 
+import collections
 import logging
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -83,15 +85,28 @@ def for_classes(
 
 
 def _slots(classes: Sequence[str], layer: ClassLayer) -> list[str | None]:
-    before, after = ([None] * (layer.background == end) for end in ("first", "last"))
-    return [*before, *classes, *after]
+    """The class of each row in a group, with None for the background."""
+    return {"first": [None, *classes], "last": [*classes, None], None: [*classes]}[layer.background]
 
 
 def report_new_head(source: str, old: Sequence[str] | None, new: Sequence[str]) -> None:
     known = [name for name in new if name in (old or ())]
-    logger.warning(
+    logger.info(
         "New head: %s was trained on other classes, so its class layers are replaced. %d of the %d "
-        "classes are among its own, and keep their weights%s.",
-        *(source, len(known), len(new)),
-        f": {', '.join(known[:10])}{', ...' * (len(known) > 10)}" if known else "",
+        "classes are among its own, and keep their weights: %s.",
+        source,
+        len(known),
+        len(new),
+        textwrap.shorten(", ".join(known) or "none", 120),
     )
+
+
+def published_facts(names: Mapping[int, str], shorter_side: int = 800) -> dict[str, Any]:
+    """The `info` of a task that uses a published model as it is, from its class names by id.
+
+    COCO's detectors have rows for unused ids, which are all called `N/A`. Those stay, since they
+    take part in a softmax, and are told apart by their ids.
+    """
+    counts = collections.Counter(names.values())
+    classes = [name if counts[name] == 1 else f"{name} {number}" for number, name in names.items()]
+    return {"classes": classes, "category_ids": list(names), "shorter_side": shorter_side}

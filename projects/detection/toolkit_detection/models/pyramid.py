@@ -4,13 +4,12 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
 from toolkit.config import CfgNode
-from toolkit.modeling import crashes_in_channels_last
+from toolkit.modeling import model_preprocessing
 
 from .backbone import build_backbone
 
@@ -32,6 +31,7 @@ class Pyramid(nn.Module):
         freeze_norm: freeze the backbone's BatchNorm layers, since a detector's batches are too
             small for good statistics. By default they are frozen if the backbone is a pretrained
             model of timm or torchvision.
+        in_channels: the number of channels in an image.
 
     Raises:
         ValueError: if `strides` or `channels` is invalid.
@@ -45,6 +45,7 @@ class Pyramid(nn.Module):
         strides: Sequence[int],
         channels: int,
         freeze_norm: bool | None = None,
+        in_channels: int = 3,
     ) -> None:
         super().__init__()
         doubling = all(later == 2 * earlier for earlier, later in itertools.pairwise(strides))
@@ -52,10 +53,9 @@ class Pyramid(nn.Module):
             raise ValueError(f"strides must be powers of two in a row, as [8, 16], not {strides}")
         if channels < 1:
             raise ValueError(f"channels must be at least 1, not {channels}")
-        self.strides, self.out_channels = list(strides), channels
-        self.body, self.read_maps = build_backbone(backbone, cfg, strides)
-        wanted = cfg.MODEL.CHANNELS_LAST is not False
-        self.channels_last = wanted and not crashes_in_channels_last(self.body)
+        self.strides, self.in_channels, self.out_channels = list(strides), in_channels, channels
+        self.body, self.read_maps = build_backbone(backbone, cfg, strides, in_channels)
+        self.expected = model_preprocessing(backbone.NAME)
         self.fpn = FeaturePyramidNetwork(self.read_maps.channels, channels)
         self.coarser = nn.ModuleList(
             nn.Conv2d(channels, channels, 3, 2, 1) for _ in strides[len(self.read_maps.channels) :]
@@ -71,15 +71,13 @@ class Pyramid(nn.Module):
         """Compute the levels of the pyramid.
 
         Args:
-            images: a normalised batch (N, 3, H, W). H and W must be multiples of the largest
+            images: a normalised batch (N, C, H, W). H and W must be multiples of the largest
                 stride.
 
         Returns:
             A float32 map (N, `channels`, H / stride, W / stride) for each stride, under the keys
             "0", "1" and so on.
         """
-        if self.channels_last:
-            images = images.contiguous(memory_format=torch.channels_last)
         maps = OrderedDict()
         for level, found in enumerate(self.read_maps(self.body, images)):
             size = tuple(side // self.strides[level] for side in images.shape[2:])

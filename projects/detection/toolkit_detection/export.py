@@ -1,0 +1,130 @@
+"""`toolkit export` for detectors: ONNX, and transformers' own folders."""
+
+import io
+import json
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.modeling import hub
+from toolkit.utils import RunError, UserError, file_io, require
+
+from .models.from_transformers import TransformersDetector
+
+if TYPE_CHECKING:
+    from .task import DetectionTask
+
+_TOLERANCE = 1e-3
+_OPSET = 17
+# Rounding can reorder detections whose scores tie, and so change which survive suppression.
+_LEAST_AGREEING = 0.8
+
+
+class _Graph(nn.Module):
+    """Detects the objects in one scaled image whose score is above a threshold."""
+
+    def __init__(self, task: "DetectionTask") -> None:
+        super().__init__()
+        self.model, self.run = task.model, task.run_model
+        self.heads: Any = getattr(task.model, "roi_heads", task.model)
+
+    def forward(self, image: Tensor, threshold: Tensor) -> dict[str, Tensor]:
+        before = getattr(self.heads, "score_thresh", None)
+        self.heads.score_thresh = threshold
+        try:
+            return self.run(image)
+        finally:
+            self.heads.score_thresh = before
+
+
+def write_onnx(task: "DetectionTask", path: Path) -> float:
+    """Write a graph from one `image` (C, H, W), with values from 0 to 1, to its detections.
+
+    The threshold on scores is an input only while the graph is checked. It is -1 then, since a
+    trained detector finds nothing in noise, and a comparison of nothing would prove nothing.
+    """
+    onnx, runtime = require("onnx", extra="export"), require("onnxruntime", extra="export")
+    graph, side, no_threshold = _Graph(task).eval(), task.limits[0], torch.tensor(-1.0)
+    images = [_noise(task, side, side), _noise(task, side * 3 // 4, side * 5 // 4)]
+    names, file = list(graph(images[0], no_threshold)), io.BytesIO()
+    try:
+        # torchvision's detectors are written for the tracing exporter, and not for torch.export.
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                graph,
+                (images[0], no_threshold),
+                file,  # type: ignore[arg-type]
+                input_names=["image", "threshold"],
+                output_names=names,
+                dynamic_axes={"image": [1, 2]} | {name: [0] for name in names},
+                opset_version=_OPSET,
+                dynamo=False,
+            )
+        session, gaps = runtime.InferenceSession(file.getvalue()), []
+        for image in images:
+            given = zip(session.get_inputs(), (image, no_threshold), strict=False)
+            outputs = session.run(names, {entry.name: value.numpy() for entry, value in given})
+            gaps.append(_gap(graph(image, no_threshold), outputs))
+    except Exception as error:  # The exporter and the runtime have many types of error.
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise RunError(
+            f"Nothing was written, as ONNX cannot express this model: {reason}"
+        ) from error
+    model = onnx.load_from_string(file.getvalue())
+    del model.graph.input[1:]
+    threshold = torch.tensor(float(task.cfg.DETECTION.SCORE_THRESHOLD)).numpy()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(threshold, "threshold"))
+    info = {key: task.info[key] for key in task.info if key != "blueprint"}
+    model.metadata_props.add(key="toolkit_info", value=json.dumps(info | {"limits": task.limits}))
+    with file_io.atomic_write(path) as written:
+        written.write(model.SerializeToString())
+    return max(gaps)
+
+
+def _noise(task: "DetectionTask", height: int, width: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(task.spec.in_channels, height, width, generator=generator)
+
+
+def _gap(live: dict[str, Tensor], exported: list[Any]) -> float:
+    """The largest relative difference between a live detection and the nearest exported one."""
+    scales = [part.abs().max().clamp(1) for part in live.values()]
+
+    def rows(parts: Iterable[Any]) -> Tensor:
+        pairs = zip(map(torch.as_tensor, parts), scales, strict=True)
+        return torch.cat([part[..., None].flatten(1) / scale for part, scale in pairs], 1)
+
+    gaps = torch.cdist(rows(live.values()), rows(exported), torch.inf).amin(1)
+    agreeing = gaps[gaps <= _TOLERANCE]
+    if len(agreeing) < _LEAST_AGREEING * max(len(gaps), len(exported[0])):
+        raise ValueError("the graph's detections differ from the checkpoint's")
+    return float(agreeing.max())
+
+
+def write_transformers(task: "DetectionTask", path: Path) -> float:
+    """Write a folder for `from_pretrained`, whose image processor scales as the task does."""
+    model = task.model
+    if not isinstance(model, TransformersDetector):
+        raise UserError("--format transformers is for MODEL.NAME hf_detector. Use --format onnx.")
+    size = dict(zip(("shortest_edge", "longest_edge"), task.limits, strict=True))
+    if model.fixed_size:
+        size = dict(zip(("height", "width"), model.fixed_size, strict=True))
+    mean, std = (each.flatten().expand(3).tolist() for each in model.batching.buffers())
+    processor = model.processor | {"do_resize": True, "size": size, "do_normalize": True}
+    processor |= {"image_mean": mean, "image_std": std}
+    pixels = _noise(task, *(model.fixed_size or (128, 128)))[None]
+    with file_io.new_folder(path) as folder, hub.quiet():
+        model.detector.save_pretrained(folder)
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
+        reloaded, _ = hub.load_model(model.loader, folder)
+        live, found = (each(pixel_values=pixels)[:2] for each in (model.detector, reloaded))
+        gap = max(float((a - b).abs().max()) for a, b in zip(live, found, strict=True))
+        if not gap <= _TOLERANCE:
+            raise RunError(
+                f"The exported model's outputs are off by {gap:.2g}. Nothing was written."
+            )
+    return gap

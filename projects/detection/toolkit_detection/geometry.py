@@ -1,0 +1,79 @@
+"""Moving the objects of an image together: their boxes, masks and keypoints."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.data import EXIF_TURNS
+
+from . import masks
+
+#: A target or a model's detections: `boxes` (N, 4), `labels` (N,) and perhaps more.
+Objects = dict[str, Any]
+
+#: The EXIF orientation that mirrors an image from left to right.
+MIRROR = 2
+
+_BOXES = {"boxes", "mask_boxes"}
+
+
+def select(objects: Mapping[str, Any], kept: Tensor) -> Objects:
+    """Filter every tensor or list that has one entry for each box, by the booleans `kept` (N,)."""
+    selected, count = dict(objects), len(objects["boxes"])
+    for key, value in objects.items():
+        if isinstance(value, list) and len(value) == count:
+            selected[key] = list(itertools.compress(value, kept))
+        elif isinstance(value, Tensor) and value.shape[:1] == (count,):
+            selected[key] = value[kept]
+    return selected
+
+
+def rescaled(objects: Objects, old: Sequence[int], new: Sequence[int]) -> Objects:
+    """Scale the coordinates from an image of size `old` to one of size `new`, both (H, W)."""
+    across, down = new[1] / old[1], new[0] / old[0]
+    factors = dict.fromkeys(_BOXES, (across, down) * 2) | {"keypoints": (across, down, 1)}
+    return objects | {
+        key: objects[key] * objects[key].new_tensor(factors[key])
+        for key in factors.keys() & objects.keys()
+    }
+
+
+def turned_size(size: Sequence[int], orientation: int) -> tuple[int, ...]:
+    is_transposed = orientation in EXIF_TURNS and EXIF_TURNS[orientation][0]
+    return tuple(size[::-1] if is_transposed else size)
+
+
+def turned(objects: Objects, orientation: int, size: Sequence[int]) -> Objects:
+    """Move objects as an EXIF orientation moves the pixels of an image of `size` (H, W)."""
+    if orientation not in EXIF_TURNS:
+        return objects
+    is_transposed, *mirrored = EXIF_TURNS[orientation]
+
+    def move(points: Tensor) -> Tensor:
+        """Move pairs of corners (N, 2, 2), or single points (N, K, 1, 2)."""
+        points = points.flip(-1) if is_transposed else points
+        sides = points.new_tensor(turned_size(size, orientation)[::-1])
+        return torch.where(torch.tensor(mirrored), sides - points.flip(-2), points)
+
+    def move_pixels(pixels: Tensor) -> Tensor:
+        pixels = pixels.mT if is_transposed else pixels
+        return pixels.flip([axis for axis in (-1, -2) if mirrored[-axis - 1]])
+
+    moved = {key: move(objects[key].view(-1, 2, 2)).flatten(1) for key in _BOXES & objects.keys()}
+    result = objects | moved
+    if "keypoints" in objects:
+        points, visibility = objects["keypoints"].split(2, 2)
+        result["keypoints"] = torch.cat([move(points[:, :, None])[:, :, 0], visibility], 2)
+    if isinstance(objects.get("masks"), Tensor):
+        result["masks"] = move_pixels(objects["masks"])
+    elif "masks" in objects:
+        result["masks"] = [masks.encode(move_pixels(masks.decode(m))) for m in objects["masks"]]
+    return result
+
+
+def turned_back(objects: Objects, orientation: int, size: Sequence[int]) -> Objects:
+    """Undo `turned`, on an image that now has `size`. Only quarter turns do not undo themselves."""
+    return turned(objects, {6: 8, 8: 6}.get(orientation, orientation), size)
