@@ -6,7 +6,7 @@ from PIL import Image
 from toolkit.checkpoint import migrations
 from toolkit.config import load_config
 from toolkit.config.section import to_plain
-from toolkit.tasks import TASK_REGISTRY
+from toolkit.tasks import TASK_REGISTRY, ImageTask
 from toolkit.utils import UserError
 
 RESNET, VIT = "torchvision/resnet18", "torchvision/vit_b_16.IMAGENET1K_SWAG_E2E_V1"
@@ -37,6 +37,11 @@ def test_a_nested_backbone_keeps_its_size_and_normalisation(describe, arguments)
     assert info["image_size"] == [224, 224] and info["mean"] == [0.485, 0.456, 0.406]
 
 
+def test_a_task_of_ones_own_gets_them_too():
+    cfg = load_config("quickstart", ["MODEL", f"{{NAME: probe, ARGS: {{backbone: {RESNET}}}}}"])
+    assert ImageTask.describe(cfg, [(Image.new("L", (8, 8)), 0)])["std"] == [0.229, 0.224, 0.225]
+
+
 def test_backbones_that_disagree_need_a_setting(describe):
     model = "MODEL", f"{{NAME: pair, ARGS: {{one: {RESNET}, other: {VIT}}}}}"
     with pytest.raises(UserError, match=r"expects \[224, 224\].*expects \[384, 384\].*INPUT.SIZE"):
@@ -65,8 +70,10 @@ def test_regression_has_only_the_augmentations_that_were_written_for_it(tmp_path
     assert names(load_config(path, ["TASK", "regression"])) == ["horizontal_flip"]
 
 
-def test_a_stored_regression_keeps_its_augmentations_and_columns():
-    overrides = ["DATASETS.TRAIN", "/data/houses.csv", "TASK", "regression"]
+def test_a_stored_regression_keeps_its_augmentations_and_columns(tmp_path):
+    Image.new("L", (4, 4)).save(tmp_path / "1.png")
+    (tmp_path / "t.csv").write_text("path,price,area\n1.png,5,7\n")
+    overrides = ["DATASETS.TRAIN", str(tmp_path / "t.csv"), "TASK", "regression"]
     inherited = ["INPUT.AUGMENTATIONS", "[horizontal_flip]", "TEST.FLIP", "true"]
     config = to_plain(load_config("quickstart", overrides + inherited))
     state = {"format_version": 2, "config": config, "info": {"targets": ["price", "area"]}}
@@ -75,5 +82,5 @@ def test_a_stored_regression_keeps_its_augmentations_and_columns():
     assert [entry.NAME for entry in cfg.INPUT.AUGMENTATIONS] == [
         "horizontal_flip"
     ] and cfg.TEST.FLIP
-    assert cfg.DATASETS.TRAIN[0].ARGS.label == ("price", "area")
+    assert TASK_REGISTRY.get("regression").build_train_dataset(cfg)[0][1].tolist() == [5, 7]
     assert all(to_plain(cfg[name]) == to_plain(config[name]) for name in ("INPUT", "DATASETS"))

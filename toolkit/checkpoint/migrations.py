@@ -52,7 +52,8 @@ def upgrade(state: dict[str, Any]) -> None:
     upgrade_config(state["config"])
     if first_rules:
         _keep_ddim(state)
-    _keep_regression_inputs(state)
+    _keep_augmentations(state)
+    _keep_columns(state)
     _keep_size_limits(state)
     # A file that `save_task` wrote has no training state.
     if "trainer" in state and first_rules:
@@ -119,8 +120,8 @@ def _keep_ddim(state: dict[str, Any]) -> None:
         replace_settings(state, {"VIDEO.SAMPLE.SCHEDULER.NAME": "ddim"})
 
 
-def _keep_regression_inputs(state: dict[str, Any]) -> None:
-    """Keep the augmentations that a regression inherited, and the columns that it chose itself."""
+def _keep_augmentations(state: dict[str, Any]) -> None:
+    """Keep the augmentations that a regression inherited from a recipe for classes."""
     config = state["config"]
     if str(_setting(config, "TASK.NAME")).lower() != "regression":
         return
@@ -128,11 +129,15 @@ def _keep_regression_inputs(state: dict[str, Any]) -> None:
         if stored := _setting(config, key):
             _assign(config, {key: unset})  # This is what the user's recipe gives now.
             replace_settings(state, {key: stored})
-    columns = state["info"].get("targets", ())
-    for index, entry in enumerate(config["DATASETS"]["TRAIN"]):
+
+
+def _keep_columns(state: dict[str, Any]) -> None:
+    """Name the several targets that a run read from a table, whose choice may now be refused."""
+    names = list(state["info"].get("targets", ()))
+    for index, entry in enumerate(_setting(state["config"], "DATASETS.TRAIN") or ()):
         is_table = entry["NAME"].lower().endswith((".csv", ".tsv", ".txt"))
-        if len(columns) > 1 and is_table and "label" not in map(str.lower, entry["ARGS"]):
-            replace_settings(state, {f"DATASETS.TRAIN.{index}.ARGS.label": list(columns)})
+        if len(names) > 1 and is_table and "label" not in map(str.lower, entry["ARGS"]):
+            replace_settings(state, {f"DATASETS.TRAIN.{index}.ARGS.classes": names})
 
 
 def _keep_size_limits(state: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ from toolkit.data import (
 from toolkit.data.images.spec import configured_fields
 from toolkit.data.subsets import merged
 from toolkit.data.targets import TargetKind
+from toolkit.modeling import model_preprocessing
 from toolkit.utils import UserError
 
 from .task import Task
@@ -84,7 +85,8 @@ class ImageTask(Task):
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
         """Return the facts of `Task.describe`, and the preprocessing from `describe_images`."""
-        return super().describe(cfg, dataset) | describe_images(cfg, dataset).to_info()
+        spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT))
+        return super().describe(cfg, dataset) | spec.to_info()
 
     def checked(self, dataset: Any, key: str) -> Any:
         """Like `Task.checked`, but also refuse images that the model cannot be scored on."""
