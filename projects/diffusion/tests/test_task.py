@@ -274,3 +274,20 @@ def test_an_image_encoder_steers_the_samples(train, pretrained):
 @pytest.mark.slow
 def test_the_smoke_recipe_passes_toolkit_check():
     check_config("diffusion/smoke")
+
+
+def test_paired_images_keep_their_depth_and_their_pairs_in_a_split(train, tmp_path):
+    for folder, first in ("targets", 1000), ("sources", 1001):
+        (tmp_path / folder).mkdir()
+        for index in range(8):
+            pixels = np.full((8, 8), first + 2 * index, np.uint16)
+            Image.fromarray(pixels).save(tmp_path / folder / f"{index}.png")
+    folders = {"root": str(tmp_path / "targets"), "sources": str(tmp_path / "sources")}
+    data = ["DATASETS.TRAIN", [{"NAME": "paired_images", "ARGS": folders}], "DATASETS.TEST", []]
+    options = ["DIFFUSION.IMAGE_CONDITION", "paired", "DATASETS.VAL_FRACTION", 0.25]
+    trainer = train(*UNCONDITIONAL, *data, *options, "SOLVER.MAX_ITER", 1)
+    batch = trainer.task.examples(range(6), trainer.train_dataset)
+    assert len(batch["image"].unique()) == 6
+    gaps = batch["source"] - batch["image"]
+    assert gaps.min() > 0 and gaps.max() < 1.01 * gaps.min()
+    assert trainer.results["held_out"]["num_reference"] == 2

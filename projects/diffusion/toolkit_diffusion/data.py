@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch.utils.data import Dataset, default_collate
 
 from toolkit.data import (
@@ -17,7 +16,6 @@ from toolkit.data import (
     find_images,
     index_of,
     pair_by_stem,
-    read_image,
 )
 from toolkit.utils import file_io, seeding
 
@@ -39,32 +37,28 @@ class Examples(Dataset):
     """
 
     def __init__(self, dataset: Any, spec: ImageSpec) -> None:
-        self.dataset, self.spec, self.facts = dataset, spec, index_of(dataset)
-        self.classes = self.facts.classes
+        self.dataset, self.spec, self.index = dataset, spec, index_of(dataset)
+        self.classes = self.index.classes
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        item = self._item(index)
+        files = self.dataset
+        # ImageFiles decodes its items to 8 bits, so give the spec the file to decode.
+        is_files = type(files).__getitem__ is ImageFiles.__getitem__
+        item = (ImageFile(files.paths[index]), files.target(index)) if is_files else files[index]
         image, label = item if isinstance(item, tuple | list) else (item, -1)
         example: dict[str, Any] = {"image": self.spec.preprocess(image)}
-        if np.ndim(label) == 0:  # not a segmentation mask
+        if np.ndim(label) == 0:  # It may be a segmentation mask instead.
             example["label"] = int(label)
-        if caption := self.facts.fact("caption"):
+        if caption := self.index.fact("caption"):
             example["text"] = caption(index)
         elif "label" in example and self.classes:
             example["text"] = self.classes[example["label"]]
-        if source := self.facts.fact("source"):
+        if source := self.index.fact("source"):
             example["source"] = self.spec.preprocess(source(index))
         return example
-
-    def _item(self, index: int) -> Any:
-        files = self.dataset
-        # ImageFiles decodes its items to 8 bits, so give the spec the file to decode.
-        if type(files) is ImageFiles and not self.spec.is_for_photos:
-            return ImageFile(files.paths[index]), files.target(index)
-        return self.dataset[index]
 
     def batch(self, indices: Iterable[int]) -> Batch:
         """Collate these examples. Indices wrap around, and each seeds its item's random draws."""
@@ -81,21 +75,8 @@ class Examples(Dataset):
         return round(float(self.batch(indices.tolist())["image"].numpy().std(dtype=float)), 4)
 
 
-class AnnotatedImages(Dataset):
-    """Unlabelled image files, to which a subclass adds `caption` or `source`."""
-
-    def __init__(self, root: Path) -> None:
-        self.paths = find_images(root)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return read_image(self.paths[index]), -1
-
-
 @DATASET_REGISTRY.register(name="captioned_images")
-class CaptionedImages(AnnotatedImages):
+class CaptionedImages(ImageFiles):
     """The images in and below `root`, where the caption of `a/b.png` is the text in `a/b.txt`.
 
     Args:
@@ -106,7 +87,7 @@ class CaptionedImages(AnnotatedImages):
     """
 
     def __init__(self, root: Path) -> None:
-        super().__init__(root)
+        super().__init__(find_images(root))
         files = pair_by_stem(self.paths, root, find_files(root, [".txt"]), root, required="caption")
         texts = (file_io.read_text(path, MAX_CAPTION_BYTES) for path in files.values())
         self.captions = [" ".join(text.split()) for text in texts]
@@ -117,7 +98,7 @@ class CaptionedImages(AnnotatedImages):
 
 
 @DATASET_REGISTRY.register(name="paired_images")
-class PairedImages(AnnotatedImages):
+class PairedImages(ImageFiles):
     """The images in and below `root`, where the source of `root/a/b.png` is `sources/a/b.*`.
 
     Args:
@@ -129,10 +110,10 @@ class PairedImages(AnnotatedImages):
     """
 
     def __init__(self, root: Path, sources: Path) -> None:
-        super().__init__(root)
+        super().__init__(find_images(root))
         pairs = pair_by_stem(self.paths, root, find_images(sources), sources, required="source")
         self.sources = list(pairs.values())
 
-    def source(self, index: int) -> Image.Image:
+    def source(self, index: int) -> ImageFile:
         """Return the source image that belongs to an image."""
-        return read_image(self.sources[index])
+        return ImageFile(self.sources[index])

@@ -26,7 +26,11 @@ class DemoGrid(HookBase):
         trainer, demo = self.trainer, self.trainer.cfg.DEMO
         task: Any = trainer.task
         # Class labels can be enumerated, but captions and source images must come from a dataset.
-        dataset = task.train_examples if task.reads - {"label"} else None
+        dataset = (
+            task.checked(trainer.train_dataset, "DATASETS.TRAIN")
+            if task.reads - {"label"}
+            else None
+        )
         conditions = functools.partial(task.conditions, dataset=dataset)
         indices, size = comm.shard(demo.COUNT), trainer.plan.test_batch_size
         gallery = Gallery(indices, demo.COUNT)

@@ -1,7 +1,6 @@
 """The base class of generative tasks, with reproducible samples, evaluation and the demo grid."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, align, image_eval_batches, index_of
@@ -41,8 +40,6 @@ from .metrics import (
 from .noise import SampleNoise
 from .pictures import POINT_SHAPE, Gallery, to_uint8
 from .samplers import Noise
-
-logger = logging.getLogger(__name__)
 
 WHOLE_IMAGES = {"mean": 0.5, "std": 0.5, "crop_fraction": 1.0}
 
@@ -96,10 +93,9 @@ class GenerativeTask(ImageTask):
         Raises:
             UserError: If `INPUT.MEAN`, `INPUT.STD` or `INPUT.CROP_FRACTION` asks for anything else.
         """
-        asked = super().configured_preprocessing()
-        if asked and not self.needs_data:
-            logger.warning("The INPUT keys have no effect: %s reads no images.", self.cfg.TASK.NAME)
+        if not self.needs_data:  # The INPUT keys stay unread, and are reported as such.
             return dict(WHOLE_IMAGES)
+        asked = super().configured_preprocessing()
         if any(np.any(np.array(asked.get(key, own)) != own) for key, own in WHOLE_IMAGES.items()):
             raise UserError(
                 "Diffusion scales whole images to [-1, 1]. Remove INPUT.MEAN, INPUT.STD and "
@@ -163,8 +159,7 @@ class GenerativeTask(ImageTask):
         Yields:
             Each batch's conditions, and its samples (B, C, H, W).
         """
-        for start in comm.interruptible(range(0, len(indices), batch_size)):
-            part = indices[start : start + batch_size]
+        for part in comm.interruptible(in_batches(indices, batch_size)):
             asked = (conditions or self.conditions)(part)
             with torch.no_grad():
                 noise = SampleNoise(seed, part, self.shape, self.device)
@@ -236,12 +231,9 @@ class GenerativeTask(ImageTask):
         named after that file and whose dataset is None.
 
         Raises:
-            UserError: If a dataset is a stream or has fewer than two images, or if samples need
-                captions or source images and there is no dataset to take them from.
+            UserError: If samples need captions or source images, and no dataset gives them.
         """
         datasets = super().build_eval_datasets(split)
-        for dataset in datasets.values():
-            require_indexed(dataset, f"DATASETS.{split}")
         if split == "TEST" and not datasets and self.cfg.FID.STATISTICS:
             if self.reads - {"label"}:
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
@@ -250,23 +242,21 @@ class GenerativeTask(ImageTask):
             self._supplied_statistics()  # A mistake in the FID keys should show before training.
         return datasets
 
-    def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
+    def checked(self, dataset: Any, key: str) -> Any:
         """Return `dataset` with its labels renumbered to match the task's classes.
 
-        Args:
-            dataset: The dataset to check.
-            key: The config key that error messages name.
-            indexed: Whether to refuse streams, and datasets of fewer than two images.
-
         Raises:
-            UserError: If the dataset does not fit the task, for example by having no classes when
-                the model is conditioned on them.
+            UserError: If the dataset lacks a condition of the model. Only training without captions
+                or source images can use a stream, or a single image.
         """
-        if indexed:
-            require_indexed(dataset, key)
-        if "label" in self.reads and not index_of(dataset).classes:
+        index = index_of(dataset)
+        if (key != "DATASETS.TRAIN" or self.reads - {"label"}) and (index.size or 0) < 2:
+            raise UserError(f"{key} must be a dataset of two or more images, and not a stream.")
+        if "label" in self.reads and not index.classes:
             raise UserError(f"The model is conditioned on classes, but {key} has none.")
-        return align(dataset, self.classes, key) if "label" in self.reads else dataset
+        if "text" in self.reads and not (index.fact("caption") or index.classes):
+            raise UserError(f"{key} has no captions or classes to encode. Use captioned_images.")
+        return align(dataset, self.classes, key)
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
@@ -348,9 +338,8 @@ class GenerativeTask(ImageTask):
         return supplied or reference_statistics(self._extractor, pixels, self._probe_extractor())
 
 
-def require_indexed(dataset: Any, key: str) -> None:
-    if isinstance(dataset, IterableDataset) or len(dataset) < 2:
-        raise UserError(f"{key} must be a dataset of two or more images, and not a stream.")
+def in_batches(indices: range, size: int) -> list[range]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 @functools.lru_cache(maxsize=4)

@@ -31,7 +31,7 @@ from .data import Batch, Examples
 from .denoiser import Denoiser
 from .densities import DENSITY_REGISTRY, stratified_uniform
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
-from .generative import WHOLE_IMAGES, GenerativeTask
+from .generative import WHOLE_IMAGES, GenerativeTask, in_batches
 from .likelihood import bits_per_dim
 from .noise import SampleNoise
 from .pairing import paired_noise
@@ -56,8 +56,6 @@ class DiffusionTask(GenerativeTask):
     Attributes:
         model: The `Denoiser`.
         blueprint: The argument with which `build_denoiser` builds another denoiser of this design.
-        train_examples: The training dataset, from which the demo grid takes captions and source
-            images.
 
     Raises:
         UserError: If the `DIFFUSION` and `SAMPLING` keys conflict, or if `MODEL` does not take the
@@ -73,8 +71,10 @@ class DiffusionTask(GenerativeTask):
         self.image_condition = self.build(
             IMAGE_CONDITION_REGISTRY, keys.IMAGE_CONDITION, "DIFFUSION.IMAGE_CONDITION"
         )
-        self.reads |= {self.encoder.reads} if self.encoder else set()
-        self.reads |= {"source"} if self.image_condition else set()
+        if self.encoder:
+            self.reads.add(self.encoder.reads)
+        if self.image_condition:
+            self.reads.add("source")
         self.blueprint = self._design()
         self._check_keys()
         self._check_network()
@@ -90,7 +90,6 @@ class DiffusionTask(GenerativeTask):
         self.sampler = self.build(
             DIFFUSION_SAMPLER_REGISTRY, cfg.SAMPLING.SAMPLER, "SAMPLING.SAMPLER"
         )
-        self.train_examples: Any = None
 
     def _design(self) -> dict[str, Any]:
         keys, model, blank = self.cfg.DIFFUSION, self.cfg.MODEL, torch.zeros(1, *self.shape)
@@ -112,7 +111,7 @@ class DiffusionTask(GenerativeTask):
                 "sigma_data": self.info["sigma_data"],
                 "weighting": keys.WEIGHTING,
                 "learned_variance": keys.LEARNED_VARIANCE,
-                **({"channel_weights": list(keys.CHANNEL_WEIGHTS)} if keys.CHANNEL_WEIGHTS else {}),
+                "channel_weights": list(keys.CHANNEL_WEIGHTS),
             },
         }
 
@@ -166,14 +165,7 @@ class DiffusionTask(GenerativeTask):
                 `DIFFUSION.CLASS_CONDITIONAL` is set and the data has no classes.
         """
         found = describe_images(cfg, dataset, WHOLE_IMAGES)
-        info: dict[str, Any] = {
-            "in_channels": found.in_channels,
-            "image_size": list(found.image_size),
-            "interpolation": found.interpolation,
-            "sigma_data": _sigma_data(cfg, dataset, found),
-        }
-        decoding = "value_range", "sample_type"
-        info |= {name: value for name, value in found.to_info().items() if name in decoding}
+        info = found.to_info() | {"sigma_data": _sigma_data(cfg, dataset, found)}
         if cfg.DIFFUSION.CLASS_CONDITIONAL:
             info["classes"] = index_of(dataset).classes
             if not info["classes"]:
@@ -183,14 +175,12 @@ class DiffusionTask(GenerativeTask):
                 )
         return info
 
-    def checked(self, dataset: Any, key: str, indexed: bool = False) -> Any:
-        """Also raise a UserError if `dataset` lacks captions or sources that the model needs."""
-        index = index_of(dataset)
-        if "text" in self.reads and not (index.fact("caption") or index.classes):
-            raise UserError(f"{key} has no captions or classes to encode. Use captioned_images.")
-        if self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired" and not index.fact("source"):
+    def checked(self, dataset: Any, key: str) -> Any:
+        """Also raise a UserError if `dataset` lacks source images that the model needs."""
+        is_paired = self.cfg.DIFFUSION.IMAGE_CONDITION.NAME.lower() == "paired"
+        if is_paired and not index_of(dataset).fact("source"):
             raise UserError(f"{key} has no source images to condition on. Use paired_images.")
-        return super().checked(dataset, key, indexed or bool(self.reads - {"label"}))
+        return super().checked(dataset, key)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         """Return the training loader, whose batches are a `Batch` if they need captions or sources.
@@ -200,7 +190,6 @@ class DiffusionTask(GenerativeTask):
                 `DATASETS.CACHE`.
         """
         dataset = self.checked(dataset, "DATASETS.TRAIN")
-        self.train_examples = dataset
         if "text" in self.reads or ("source" in self.reads and index_of(dataset).fact("source")):
             if self.cfg.INPUT.AUGMENTATIONS or self.cfg.DATASETS.CACHE:
                 raise UserError(
@@ -248,11 +237,8 @@ class DiffusionTask(GenerativeTask):
 
     def _encode(self, batch: Batch, augmentation: Tensor | None = None) -> Condition:
         """Encode the batch's conditions. If it has no source images, its own images are used."""
-        parts = dict(batch)
-        if (
-            "source" in self.reads
-            and (source := batch.get("source", batch.get("image"))) is not None
-        ):
+        parts, source = dict(batch), batch.get("source", batch.get("image"))
+        if source is not None:
             parts["source"] = source.to(self.device)
         given = self.reads & set(parts)
         tokens = padding = image = None
@@ -339,8 +325,9 @@ class DiffusionTask(GenerativeTask):
     ) -> dict[str, dict[str, float]]:
         """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set."""
         results = super().evaluate(datasets, plan, output_dir)
-        for name, dataset in datasets.items() if self.cfg.LIKELIHOOD.COUNT else ():
-            results[name] |= self._likelihood(dataset, plan)
+        if self.cfg.LIKELIHOOD.COUNT:
+            for name, dataset in datasets.items():
+                results[name] |= self._likelihood(dataset, plan)
         return results
 
     def _likelihood(self, dataset: Any, plan: BatchPlan) -> dict[str, float]:
@@ -349,17 +336,18 @@ class DiffusionTask(GenerativeTask):
         Guidance is not applied.
         """
         keys, count = self.cfg.DIFFUSION, min(self.cfg.LIKELIHOOD.COUNT, len(dataset))
-        solving = keys.SIGMA_MIN, keys.SIGMA_MAX, self.cfg.LIKELIHOOD.TOLERANCE
-        indices, size, total = plan.test_shard(count), plan.test_batch_size, 0.0
-        for start in comm.interruptible(range(0, len(indices), size)):
-            part = indices[start : start + size]
+
+        def score(part: range) -> list[Tensor]:
             batch = self.examples(part, dataset)
             noise = SampleNoise(self.cfg.SAMPLING.EVAL_SEED, part, self.shape, self.device)
-            denoise = self.model.guided(self._encode(batch))
-            total += (
-                bits_per_dim(denoise, batch["image"].to(self.device), noise, *solving).sum().item()
-            )
-        return {"bpd": sum(comm.all_gather(total)) / count, "num_likelihoods": count}
+            denoise, images = self.model.guided(self._encode(batch)), batch["image"].to(self.device)
+            tolerance = self.cfg.LIKELIHOOD.TOLERANCE
+            return [bits_per_dim(denoise, images, noise, keys.SIGMA_MIN, keys.SIGMA_MAX, tolerance)]
+
+        (bits,) = comm.gather_outputs(
+            score, in_batches(plan.test_shard(count), plan.test_batch_size)
+        )
+        return {"bpd": float(bits.mean()), "num_likelihoods": len(bits)}
 
 
 def _sigma_data(cfg: CfgNode, dataset: Any, spec: ImageSpec) -> float:

@@ -78,7 +78,8 @@ def test_each_phase_moves_its_own_network_at_its_own_rate(configure):
 
 def test_the_average_follows_phis_steps_and_is_what_gets_scored(train, configure):
     trainer = train("SOLVER.MAX_ITER", 3, "SOLVER.BASE_LR", 0.01)
-    raw, averaged = trainer.model.log_gamma, load_task(trainer.final).model.log_gamma
+    raw = load_task(trainer.final, overrides=["MODEL.WEIGHTS_KIND", "raw"]).model.log_gamma
+    averaged = load_task(trainer.final).model.log_gamma
     assert raw.abs().sum() > 0
     assert_close(averaged, raw * (1 - 2 / 11))
     same_run = ["OUTPUT_DIR", str(trainer.output_dir)]

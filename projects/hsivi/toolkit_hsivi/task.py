@@ -132,7 +132,7 @@ class HsiviTask(GenerativeTask):
         keys = self.cfg.HSIVI
         if keys.ETA == 0:
             raise UserError("HSIVI.ETA must be above 0 to train: the loss divides by the noise.")
-        if self.cfg.DISTRIBUTED.FSDP:  # ranks make different numbers of network calls
+        if self.cfg.DISTRIBUTED.FSDP:  # Ranks make different numbers of network calls.
             raise UserError("HSIVI cannot be sharded. Set DISTRIBUTED.FSDP false.")
         return [
             Phase("phi", self.phi_loss, ["model"], every=keys.F_LEARNING_TIMES),
@@ -180,7 +180,9 @@ class HsiviTask(GenerativeTask):
         same noise and classes as the sampler.
         """
         results = super().evaluate(datasets, plan, output_dir)
-        for steps, ddim in self._baselines.items() if output_dir else ():
+        if output_dir is None:
+            return results
+        for steps, ddim in self._baselines.items():
             generate = functools.partial(self._sample, ddim.to(self.device))
             for name, dataset in datasets.items():
                 label = f"{name}_ddim{steps}"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,7 +9,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, image_eval_batches
+from toolkit.data import (
+    BatchPlan,
+    ImageFiles,
+    ImageSpec,
+    ResidentImages,
+    image_eval_batches,
+    index_of,
+)
 from toolkit.modeling import forward_features, get_head
 from toolkit.utils import UserError, cached, comm, digest, seeding
 
@@ -108,23 +114,18 @@ class Extractor:
         return tensors if vectors.equal(embeddings) else tensors | {"vectors": vectors}
 
     def _fingerprint(self, dataset: Any, plan: BatchPlan) -> str:
-        """Identify image files by path, size and modification time, and other data by pixels."""
+        """Identify image files by their index, and other data by every pixel.
+
+        An index samples large arrays and cannot see a dataset's code, which a cache must follow.
+        """
         read = type(dataset).__getitem__
         if read is ResidentImages.__getitem__:
             return digest(dataset.images, dataset.targets)
         if read is ImageFiles.__getitem__:
-            return digest(torch.tensor(dataset.labels), *map(_stamp, dataset.paths))
+            return index_of(dataset).digest
         own = [
             digest(image, label)
             for images, labels in comm.interruptible(self._batches(dataset, plan))
             for image, label in zip(images, labels, strict=True)
         ]
         return digest([each for shard in comm.all_gather(own) for each in shard])
-
-
-def _stamp(path: str) -> tuple[Any, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:  # The problem is reported when the image is read.
-        return (path,)
-    return os.path.abspath(path), status.st_size, status.st_mtime_ns

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,8 +25,6 @@ from .report import write_neighbours, write_tuning
 from .search import QUERY_CHUNK
 from .stored import write_feature_file
 from .tuning import Grid, Setting, candidate_ks, tune
-
-logger = logging.getLogger(__name__)
 
 # This floor keeps the reported loss finite when no neighbour has the true label.
 _LEAST_PROBABILITY = 1e-12
@@ -190,6 +187,11 @@ class JointClassifier(ClassificationTask):
             write_tuning(output_dir / "tuning.csv", self.bank.notes["table"])
         return results
 
+    def lower_is_better(self, metric: str) -> bool | None:
+        """Also know the accuracies of the two parts."""
+        is_own = metric in ("knn_accuracy", "classifier_accuracy")
+        return False if is_own else super().lower_is_better(metric)
+
     def _write_reports(self, dataset: Any, plan: BatchPlan, folder: Path) -> None:
         features, classes = self.extract(dataset, plan), self.info["classes"]
         if comm.is_main_process():
@@ -254,16 +256,12 @@ class JointClassifier(ClassificationTask):
 
     def _check_bank(self) -> None:
         self._require_bank()
-        if self.bank.notes["backbone"] != self.extract.backbone_digest():
+        made_with = self.bank.notes["backbone"], self.bank.notes["head"]
+        if made_with != (self.extract.backbone_digest(), self._head_digest()):
             raise UserError(
-                "The checkpoint's feature bank was made with other weights or preprocessing. Use "
-                "model_best.pth or model_final.pth, and leave INPUT, KNN.POOL and "
-                "MODEL.WEIGHTS_KIND as they were."
-            )
-        if self.bank.notes["head"] != self._head_digest():
-            logger.warning(
-                "The mixing weight was tuned for an earlier state of this classifier. "
-                "model_best.pth and model_final.pth are tuned for their own."
+                "The checkpoint's feature bank was made or tuned with other weights or "
+                "preprocessing. Use model_best.pth or model_final.pth, and leave INPUT, KNN.POOL "
+                "and MODEL.WEIGHTS_KIND as they were."
             )
 
 

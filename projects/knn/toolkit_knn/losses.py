@@ -36,6 +36,10 @@ class KnnWeightedLoss(nn.Module):
         # fractional power of a negative number, which is NaN.
         return (losses * self.weights(support.detach().clamp(0, 1))).mean()
 
+    def count(self, targets: Tensor) -> int:
+        """Return the denominator of the mean, with which a split batch stays exact."""
+        return len(targets)
+
     def weights(self, support: Tensor) -> Tensor:
         """Return each sample's weight (N,), given its `support` (N,) between 0 and 1."""
         raise NotImplementedError

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from toolkit.config import CfgNode
 from toolkit.data import ImageSpec, ResidentImages
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.tasks import TASK_REGISTRY
+from toolkit.tasks import TASK_REGISTRY, write_top_classes
 from toolkit.utils import PredictionRequest, UserError
 
 from .stored import FeatureFile
@@ -65,7 +65,8 @@ class StoredFeaturesTask(KnnTask):
 
     @classmethod
     def join_datasets(cls, parts: list[Any]) -> Any:
-        if len(widths := {part.images.shape[1] for part in parts}) > 1:
+        widths = {part.images.shape[1] for part in parts}
+        if len(widths) > 1:
             raise UserError(f"DATASETS.TRAIN mixes features of the sizes {sorted(widths)}.")
         return super().join_datasets(parts)
 
@@ -115,20 +116,15 @@ class StoredFeaturesTask(KnnTask):
 
     def write_predictions(self, request: PredictionRequest) -> None:
         """Classify the rows of each file's `X_test`."""
-        request.refuse_all_but()
-        request.write_rows(
-            ["path", "row", "label", "probability"],
-            self._predictions(request),
-            lambda row: "{}  {}  {} {:.1%}".format(*row),
+        request.refuse_all_but("top")
+        write_top_classes(
+            request, ["path", "row"], self._predictions(request), self.info["classes"]
         )
 
-    def _predictions(self, request: PredictionRequest) -> Iterator[list[Any]]:
+    def _predictions(self, request: PredictionRequest) -> Iterator[tuple[list[Any], Tensor]]:
         for name in request.inputs:
             vectors = FeatureFile(name).vectors("X_test")
             self._check_width(vectors.shape[1], name)
             batches = (each.to(self.bank.mean.device) for each in vectors.split(request.batch_size))
-            shares, labels = torch.cat([self.predict(batch).cpu() for batch in batches]).max(1)
-            for row, (label, share) in enumerate(
-                zip(labels.tolist(), shares.tolist(), strict=True)
-            ):
-                yield [name, row, self.info["classes"][label], share]
+            predicted = torch.cat([self.predict(batch).cpu() for batch in batches])
+            yield from (([name, row], probabilities) for row, probabilities in enumerate(predicted))

@@ -1,6 +1,7 @@
 """The `knn` task, and how it trains for each `KNN.TRAIN_TYPE`."""
 
 import logging
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,7 +88,7 @@ class KnnTask(JointClassifier):
             logger.warning(
                 "Classes with one training image: %s. No neighbour can vote for such an image, so "
                 "the loss gives it the greatest weight.",
-                ", ".join(lonely[:10]) + (", ..." if len(lonely) > 10 else ""),
+                textwrap.shorten(", ".join(lonely), 200),
             )
 
     def hooks(self) -> list[Any]:
@@ -114,13 +115,10 @@ class KnnTask(JointClassifier):
         self._table = [embeddings, labels]
         if self.loss_uses_knn:
             rows, device = comm.shard(len(labels)), plan.device
-            own = [
-                self._support(vectors[ids], labels[ids].to(device), ids.to(device)).cpu()
-                for ids in comm.interruptible(
-                    torch.arange(rows.start, rows.stop).split(QUERY_CHUNK)
-                )
-            ]
-            self._table.append(torch.cat([part for each in comm.all_gather(own) for part in each]))
+            self._table += comm.gather_outputs(
+                lambda ids: [self._support(vectors[ids], labels[ids].to(device), ids.to(device))],
+                torch.arange(rows.start, rows.stop).split(QUERY_CHUNK),
+            )
 
     def _support(self, vectors: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
         """Return the probability that the other training images give to each sample's label."""

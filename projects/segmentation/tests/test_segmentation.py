@@ -91,7 +91,7 @@ def test_learns_from_folders_and_draws_overlays(root):
 def test_augmentation_moves_masks_with_images(root):
     trainer = DefaultTrainer(config(root, "SOLVER.MAX_ITER", 1))
     trainer.train()
-    images, masks = trainer.batch
+    images, masks = trainer.loop.batch
     bright = trainer.task.spec.to_uint8(images)[:, 0] > 100
     assert bright.equal(masks == 1)
     assert (masks[:, 1:] == 255).any()  # the crop's padding is not taken for ground
@@ -140,7 +140,7 @@ def test_a_bad_mask_is_named_before_training(root, spoil, message):
         (["INPUT.AUGMENTATIONS", ["mixup"]], "cannot move a mask"),
         (["LOSS.ARGS.ignore_index", 0], "ignore_index"),
         (["DATASETS.TRAIN", ["fashion_mnist_sample_test"]], r"\(image, mask\)"),
-        (["DATASETS.TEST.0.ARGS.classes", CLASSES[::-1]], "Give it the model's"),
+        (["DATASETS.TEST.0.ARGS.classes", ["ground", "circle"]], "training data lacks"),
     ],
 )
 def test_refusals(root, overrides, message):
@@ -185,6 +185,17 @@ def test_an_export_of_roboflow_is_read_as_it_comes(root):
     assert (len(dataset), dataset.classes) == (16, CLASSES)
     assert (dataset[15][1] == expected).all() and dataset[15][0].size == (20, 16)
     assert dataset.groups == [f"scene{index // 4}_jpg" for index in range(16)]
+    data = ["DATASETS.TRAIN", export, "DATASETS.TEST", [], "DATASETS.VAL_FRACTION", 0.25]
+    cfg = config(root, *data, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.MAX_ITER", 1)
+    trainer = DefaultTrainer(cfg)
+    assert len(set(trainer.train_dataset.groups)) == 3
+    assert trainer.train()["held_out"]["num_samples"] == 4
     (export / "_classes.csv").unlink()
     with pytest.raises(ValueError, match="give it `classes`"):
         MaskFolders(export)
+
+
+def test_masks_with_another_order_of_classes_score_the_same(root):
+    expected = DefaultTrainer(config(root, "SOLVER.MAX_ITER", 5)).train()["mask_folders"]
+    other = ["DATASETS.TEST.0.ARGS.classes", CLASSES[::-1], "DATASETS.TEST.0.ARGS.values", [1, 0]]
+    assert DefaultTrainer.test(config(root, *other))["mask_folders"] == expected

@@ -71,23 +71,19 @@ class MeanIoU(Evaluator):
 
 
 class ImageCount(Evaluator):
-    """Wraps the mean loss, so that `num_samples` counts an image once even if it came in strips."""
+    """Reports `num_samples`, in which an image counts once even if it came in strips."""
 
     fills_gaps = True
 
-    def __init__(self, mean_loss: Evaluator) -> None:
-        self.mean_loss = mean_loss
-
     def reset(self) -> None:
-        self.mean_loss.reset()
         self.count = 0
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        self.mean_loss.process(inputs, outputs)
-        self.count += len(inputs[1]) * getattr(inputs, "is_first", True)
+        if getattr(inputs, "is_first", True):
+            self.count += len(outputs)
 
     def evaluate(self) -> dict[str, float]:
-        return self.mean_loss.evaluate() | {"num_samples": sum(comm.all_gather(self.count))}
+        return {"num_samples": sum(comm.all_gather(self.count))}
 
 
 class Overlays(Evaluator):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from toolkit.data import (
     pair_by_stem,
     read_mask,
 )
-from toolkit.utils import UserError
+from toolkit.utils import UserError, digest
 from toolkit.utils.tables import read_table
 
 from .evaluators import IGNORE
@@ -87,13 +86,12 @@ class MaskFolders(Dataset):
         self.paths, self._masks = list(pairs), list(pairs.values())
         if group:
             self.groups = [_group_of(path, images, group) for path in self.paths]
-        seen, sizes, checksum = set(), set(), 0
+        seen, sizes, self.fingerprint = set(), set(), ""
         for index in range(len(self)):
             labels = self[index][1]
             seen.update(torch.from_numpy(labels).flatten().bincount().nonzero()[:, 0].tolist())
             sizes.add(labels.shape)
-            checksum = zlib.crc32(labels.data, checksum)
-        self.fingerprint = f"{checksum:08x}"
+            self.fingerprint = digest(self.fingerprint, labels)
         if len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_INPUT_SIZE:
             self.preprocessing = {"image_size": size}
         if len(seen - {IGNORE}) < 2:

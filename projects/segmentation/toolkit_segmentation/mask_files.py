@@ -1,11 +1,13 @@
 """`toolkit predict`: a PNG mask for each image, at its size and under its name."""
 
 import os
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -18,7 +20,6 @@ from .scaling import Scaling, Whole
 OVERLAYS = "overlays"
 
 _ROWS_AT_ONCE = 256
-_CLASSES_LISTED = 12
 
 
 class _Job(NamedTuple):
@@ -43,24 +44,20 @@ def write_masks(
     request.refuse_all_but("draw")
     jobs = _plan(request)
     stored = np.array(values, np.uint8 if max(values) < 256 else np.uint16)
-    request.batch_size = 1  # the images may be large, and their windows are batched instead
+    request.batch_size = 1  # The images may be large, and their windows are batched instead.
     for ((job, whole),) in request.batches(jobs, lambda job: scaling.whole(ImageFile(job.source))):
         mask = segment(whole)
-        _save(job.mask, stored[mask.numpy()])
+        pictures.write_png(job.mask, Image.fromarray(stored[mask.numpy()]))
         if job.overlay:
             parts = zip(whole.image.split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE), strict=True)
             tinted = [
                 overlay(pictures.to_rgb(image[None]), part[None].long())[0] for image, part in parts
             ]
-            _save(job.overlay, np.concatenate([part.permute(1, 2, 0).numpy() for part in tinted]))
+            pictures.write_png(job.overlay, torch.cat(tinted, dim=1))
     if request.done:
-        legend = [f"{value} {name}" for value, name in zip(values, classes, strict=True)]
-        more = ", ..." if len(legend) > _CLASSES_LISTED else ""
-        print(
-            f"Wrote {request.done} mask(s) to {request.output}"
-            f"{', with overlays' if request.draw else ''}. "
-            f"Their values: {', '.join(legend[:_CLASSES_LISTED])}{more}"
-        )
+        legend = ", ".join(f"{value} {name}" for value, name in zip(values, classes, strict=True))
+        legend = textwrap.shorten(legend, 200)
+        print(f"Wrote {request.done} mask(s) to {request.output}. Their values: {legend}")
 
 
 def _plan(request: PredictionRequest) -> list[_Job]:
@@ -77,29 +74,19 @@ def _plan(request: PredictionRequest) -> list[_Job]:
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give --output a folder.")
     jobs = []
-    for (_, name), path in named.items():
-        own = Path(output.name if is_one_file else name).with_suffix(".png")
-        jobs.append(_Job(path, folder / own, folder / OVERLAYS / own if request.draw else None))
-    _refuse_collisions(jobs)
-    return jobs
-
-
-def _refuse_collisions(jobs: Sequence[_Job]) -> None:
     sources: dict[str, str] = {}
-    inputs = {os.path.realpath(job.source) for job in jobs}
-    for job in jobs:
+    for (_, name), source in named.items():
+        own = Path(output.name if is_one_file else name).with_suffix(".png")
+        job = _Job(source, folder / own, folder / OVERLAYS / own if request.draw else None)
+        jobs.append(job)
         for path in filter(None, (job.mask, job.overlay)):
-            key = str(path).casefold()  # as some file systems, and `mask_folders`, compare names
-            if sources.setdefault(key, job.source) != job.source:
-                raise UserError(
-                    f"{sources[key]} and {job.source} would both be written to {path}. Rename one, "
-                    "give the folder above both, or predict them into separate folders."
-                )
-            if os.path.realpath(path) in inputs:
-                raise UserError(f"A result would replace the input {path}. Give another --output.")
             file_io.check_writable(path)
-
-
-def _save(path: Path, pixels: np.ndarray) -> None:
-    with file_io.atomic_write(path) as file:
-        Image.fromarray(pixels).save(file, "PNG")
+            other = sources.setdefault(
+                str(path).casefold(), source
+            )  # File systems may ignore case.
+            if other != source:
+                raise UserError(
+                    f"{other} and {source} would both be written to {path}. Rename one, give the "
+                    "folder above both, or predict them into separate folders."
+                )
+    return jobs

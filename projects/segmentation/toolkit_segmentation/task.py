@@ -13,14 +13,14 @@ from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data import (
+    DATASET_REGISTRY,
     BatchPlan,
     ImageFile,
     ResidentImages,
     TrainLoader,
-    align,
     build_image_loader,
+    find_folder,
     index_of,
-    join,
 )
 from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
@@ -86,8 +86,20 @@ class SegmentationTask(ImageTask, SupervisedTask):
     # Data
 
     @classmethod
-    def join_datasets(cls, parts: list[Any]) -> Any:
-        return join([_with_masks(part, "DATASETS.TRAIN") for part in parts])
+    def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> Any:
+        """Build one entry of `DATASETS`, in which a folder's path stands for `mask_folders`.
+
+        Raises:
+            UserError: if the dataset has no masks.
+        """
+        path = Path(spec.NAME).expanduser()
+        if spec.NAME not in DATASET_REGISTRY and find_folder(path.parent, path.name).is_dir():
+            spec = CfgNode({"NAME": "mask_folders", "ARGS": {**spec.ARGS, "root": str(path)}})
+        dataset = super().build_dataset(cfg, spec, key)
+        index = index_of(dataset)
+        if not index.classes or (index.size and isinstance(dataset[0][1], int)):
+            raise UserError(f"{key} needs (image, mask) items and `classes`, as mask_folders has.")
+        return dataset
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -101,15 +113,11 @@ class SegmentationTask(ImageTask, SupervisedTask):
             The facts of any supervised image task. If the mask files use other values than the
             class indices, `mask_values` lists them, so that predicted masks can use them too.
         """
-        index = index_of(_with_masks(dataset, "DATASETS.TRAIN"))
+        index = index_of(dataset)
         by_label = {label: value for value, label in index.fact("labels_by_value", {}).items()}
         values = [by_label.get(label, -1) for label in range(len(index.classes))]
         is_own = values != list(range(len(values))) and all(0 <= value < 2**16 for value in values)
         return super().describe(cfg, dataset) | ({"mask_values": values} if is_own else {})
-
-    def checked(self, dataset: Any, key: str) -> Any:
-        """Return `dataset` with its masks numbered as the model's classes. Refuse one without."""
-        return align(_with_masks(dataset, key), self.info["classes"], key)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         if dataset is None or not self.scaling.scale:
@@ -141,10 +149,13 @@ class SegmentationTask(ImageTask, SupervisedTask):
         """The window settings. One pass takes the pixels of `batch_size` images of `INPUT.SIZE`."""
         height, width = self.spec.image_size
         takes_any = getattr(self.model, "takes_any_size", False)
-        size = (max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)) if takes_any else None
-        size = (self.window, self.window) if self.window else size
+        if self.window:
+            height = width = self.window
+        elif takes_any:
+            height, width = max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)
+        is_fixed = not (self.window or takes_any)
         pixels = batch_size * math.prod(self.spec.image_size)
-        return Windows(self._run_model, size or (height, width), not size, self.overlap, pixels)
+        return Windows(self._run_model, (height, width), is_fixed, self.overlap, pixels)
 
     def _run_model(self, images: Tensor) -> Tensor:
         device = next(itertools.chain(self.parameters(), self.buffers()), images).device
@@ -166,7 +177,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
         *configured, mean_loss = super().build_evaluators(name, dataset, output_dir)
-        return [*configured, ImageCount(mean_loss), Overlays(name, self.spec, output_dir)]
+        return [*configured, ImageCount(), mean_loss, Overlays(name, self.spec, output_dir)]
 
     # Prediction
 
@@ -201,10 +212,3 @@ class SegmentationTask(ImageTask, SupervisedTask):
         write_masks(
             request, self.scaling, lambda each: self._segment(each, windows), classes, values
         )
-
-
-def _with_masks(dataset: Any, key: str) -> Any:
-    index = index_of(dataset)
-    if not index.classes or (index.size and isinstance(dataset[0][1], int)):
-        raise UserError(f"{key} needs (image, mask) items and `classes`, as mask_folders has.")
-    return dataset

@@ -38,9 +38,9 @@ def warn_if_collapsed(name: str, measured: dict[str, float], images: int, step: 
     else:
         return False
     logger.warning(
-        "The %s have collapsed at step %d: %s. Unless %s/spread and %s/dimensions recover, lower "
-        "SOLVER.BASE_LR or the weight decay, or give the teacher more momentum.",
-        *(name, step, sign, name, name),
+        f"The {name} have collapsed at step {step}: {sign}. Unless {name}/spread and "
+        f"{name}/dimensions recover, lower SOLVER.BASE_LR or the weight decay, or give the teacher "
+        "more momentum.",
         extra=CAVEAT,
     )
     return True

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, align, describe_images, holds_out, index_of
+from toolkit.engine import write_embeddings
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, model_preprocessing, without_head
 from toolkit.tasks import ImageTask
 from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, seeding
 from toolkit_knn import FeatureBank
 
 from . import collapse
-from .feature_files import wants_arrays, write_features
 
 logger = logging.getLogger(__name__)
 
-_QUERIES = 1024  # the images to search between two checks for a stop signal
+_QUERIES = 1024  # This many images are searched between two checks for a stop signal
 
 
 class ScoredBackbone(ImageTask):
@@ -106,12 +106,13 @@ class ScoredBackbone(ImageTask):
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         data, bank = self.cfg.DATASETS, self.cfg.BANK.DATASET
-        voters = [bank] if bank.NAME else data.TRAIN if self.classes else []
-        if both := next((spec for spec in data[split] if spec in voters), None):
-            raise UserError(
-                f"DATASETS.{split}: {both.NAME} also fills the kNN's bank, so each image would "
-                "vote for itself. Score other images, or use DATASETS.VAL_FRACTION."
-            )
+        voters = data.TRAIN if self.classes and not bank.NAME else [bank]
+        for spec in data[split]:
+            if spec in voters:
+                raise UserError(
+                    f"DATASETS.{split}: {spec.NAME} also fills the kNN's bank, so each image would "
+                    "vote for itself. Score other images, or use DATASETS.VAL_FRACTION."
+                )
         return super().build_eval_datasets(split)
 
     def checked(self, dataset: Any, key: str) -> Any:
@@ -132,17 +133,14 @@ class ScoredBackbone(ImageTask):
 
     # Evaluation and prediction
 
-    def inference(self, batch: Any) -> Tensor:
-        """Compute the backbone's features.
-
-        Args:
-            batch: `(images, labels)`, with normalised images (N, C, H, W). The labels are not used.
-
-        Returns:
-            Features (N, `width`) in float32.
-        """
-        features: Tensor = self.model(batch[0])
+    def embed(self, images: Tensor) -> Tensor:
+        """Return the backbone's float32 features (N, `width`) of normalised images (N, C, H, W)."""
+        features: Tensor = self.model(images)
         return features.float()
+
+    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        """Return the features of a batch `(images, labels)`."""
+        return self.embed(batch[0])
 
     def predict(self, images: Tensor) -> Tensor:
         """Classify images with the probe, or return their features if there is no probe.
@@ -153,7 +151,7 @@ class ScoredBackbone(ImageTask):
         Returns:
             Probabilities (N, K) for K classes, or features (N, `width`).
         """
-        features = self.inference((images, None))
+        features = self.embed(images)
         return features if self.probe is None else self.probe(features).float().softmax(1)
 
     def write_predictions(self, request: PredictionRequest) -> None:
@@ -164,17 +162,15 @@ class ScoredBackbone(ImageTask):
         Args:
             request: the command's inputs, output and options.
         """
-        if self.probe is None or wants_arrays(request):
-            write_features(self, request)
+        if self.probe is None or (request.output or "").lower().endswith(".npz"):
+            write_embeddings(self, request)
         else:
             super().write_predictions(request)
 
     def _extract(self, dataset: Any, plan: BatchPlan) -> tuple[Tensor, Tensor]:
         """The features and labels of the images that `plan` covers, on the CPU of every rank."""
-        batches = comm.interruptible(self.build_eval_loader(dataset, plan))
-        own = [(self.inference(batch).cpu(), batch[1].cpu()) for batch in batches]
-        parts = [part for shard in comm.all_gather(own) for part in shard]
-        features, labels = map(torch.cat, zip(*parts, strict=True))
+        batches = self.build_eval_loader(dataset, plan)
+        features, labels = comm.gather_outputs(lambda each: (self.embed(each[0]), each[1]), batches)
         if not features.isfinite().all():
             raise UserError("MODEL gives features that are not finite. Try without SOLVER.AMP.")
         return features, labels
@@ -223,13 +219,14 @@ class ScoredBackbone(ImageTask):
         self, bank: FeatureBank, features: Tensor, labels: Tensor, in_bank: bool
     ) -> float:
         """The kNN's accuracy. With `in_bank`, image i is entry i of the bank, and is left out."""
-        rows, keys, hits = comm.shard(len(labels)), self.cfg.BANK, 0
-        for start in comm.interruptible(rows[::_QUERIES]):
-            ids = torch.arange(start, min(start + _QUERIES, rows.stop))
+        rows, keys = comm.shard(len(labels)), self.cfg.BANK
+
+        def guess(ids: Tensor) -> list[Tensor]:
             own = ids.to(bank.mean.device) if in_bank else None
-            votes = bank(features[ids], keys.K, keys.TEMPERATURE, own)
-            hits += int((votes.argmax(1).cpu() == labels[ids]).sum())
-        return sum(comm.all_gather(hits)) / len(labels)
+            return [bank(features[ids], keys.K, keys.TEMPERATURE, own).argmax(1)]
+
+        (guesses,) = comm.gather_outputs(guess, torch.arange(rows.start, rows.stop).split(_QUERIES))
+        return float((guesses == labels).double().mean())
 
     def _probe_knows(self, dataset: Any) -> bool:
         """Whether the probe was trained on these classes. Bare weights come without a probe."""

@@ -105,9 +105,8 @@ class SelfSupervisedTask(ScoredBackbone):
         longest = max((len(m.value) for m in self.modules() if isinstance(m, Queue)), default=0)
         if isinstance(dataset, Sized) and longest > len(dataset):
             logger.warning(
-                "The queue holds %d keys of only %d images, so each image is among its own "
-                "negatives. Lower TASK.ARGS.queue_size.",
-                *(longest, len(dataset)),
+                f"The queue holds {longest} keys of only {len(dataset)} images, so each image is "
+                "among its own negatives. Lower TASK.ARGS.queue_size.",
                 extra=CAVEAT,
             )
 
@@ -144,9 +143,9 @@ class SelfSupervisedTask(ScoredBackbone):
 
     def phases(self) -> list[Phase]:
         phases = [Phase("train", self.loss, splittable=self.splittable)]
-        return (
-            phases if self.probe is None else [*phases, Phase("probe", self.probe_loss, ["probe"])]
-        )
+        if self.probe is not None:
+            phases.append(Phase("probe", self.probe_loss, ["probe"]))
+        return phases
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
         trained = nn.ModuleDict({n: child for n, child in self.named_children() if n != "probe"})

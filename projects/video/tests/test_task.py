@@ -298,3 +298,14 @@ def test_stored_latents_train_as_the_cache_that_they_came_from(run, configure, c
     assert results["stored"]["loss"] == pytest.approx(expected, rel=1e-3)
     assert trainer.task.info["image_size"] == [16, 16]
     assert (tmp_path / "run/samples/0000003.gif").exists()
+
+
+def test_held_out_clips_are_sampled_and_clips_that_were_trained_on_are_counted(
+    configure, cache, tmp_path
+):
+    changes = ["DATASETS.VAL_FRACTION", 0.5, "DATASETS.TEST", cache, "SOLVER.MAX_ITER", 1]
+    trainer = DefaultTrainer(configure(tmp_path, *changes, "VIDEO.SAMPLE.SCORED", 1))
+    results = trainer.train()
+    assert results["cache"]["num_trained_on"] == 3
+    for name in "held_out", "cache/unseen":
+        assert results[name]["num_samples"] == 3 and "consistency" in results[name]

@@ -62,11 +62,11 @@ class SeededClips(Dataset[dict[str, Any]]):
             item = {"pixels": item[0], "caption": item[1]}
         # The seed is a string so that it is not moved to the device. Reading it back from there
         # would make the host wait.
-        return item | {"index": index, "seed": str(int(torch.randint(2**32, ())))}
+        return item | {"seed": str(int(torch.randint(2**32, ())))}
 
     def sample_input(self, index: int) -> Any:
         """Return a clip without its seed, by which it can be compared with other clips."""
-        return self.source[index]
+        return index_of(self.source).fact("sample_input", self.source.__getitem__)(index)
 
     def for_evaluation(self) -> Self:
         """Return this dataset, because the seeds of its items are no augmentation."""
@@ -94,8 +94,7 @@ def _is_clip(item: Any, frames: int) -> bool:
 
 
 def parts_of(dataset: Any) -> list[SeededClips]:
-    parts: Any = index_of(dataset).fact("datasets", [dataset])
-    return list(parts)
+    return list(index_of(dataset).fact("datasets", [dataset]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,6 +54,10 @@ class LatentClips(Dataset[dict[str, Tensor]]):
         """Return the item that has these frames of the clip at the position `row`."""
         raise NotImplementedError
 
+    def sample_input(self, index: int) -> Tensor:
+        """Return a clip's first frames, by which it can be compared with other clips."""
+        return self.read(self.rows[index], slice(self.frames))["latents"]
+
     def __len__(self) -> int:
         return len(self.rows)
 

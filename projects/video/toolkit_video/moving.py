@@ -55,6 +55,10 @@ class MovingImages(Dataset[tuple[Tensor, str]]):
             frame[:, top : top + self.size, left : left + self.size] = sprite
         return clip, str(self.images.classes[int(label)])
 
+    def sample_input(self, index: int) -> Any:
+        """Return a clip's image and label, by which it can be compared with other clips."""
+        return self.images[index]
+
     def _path(self, velocity: int) -> list[int]:
         room = self.canvas - self.size
         travel = min(abs(velocity) * (self.frames - 1), room)

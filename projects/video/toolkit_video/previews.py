@@ -41,10 +41,12 @@ class SampleWriter(HookBase):
             self._count = min(settings.CLIPS, len(self._dataset))
 
     def _pick_dataset(self) -> Any:
-        cfg = self.trainer.cfg
+        task = self.trainer.task
+        if task.splits.held_out is not None:
+            return task.splits.held_out
         for split in ("VAL", "TEST"):
-            for spec in cfg.DATASETS[split]:
-                return self.trainer.task.build_dataset(cfg, spec, f"DATASETS.{split}")
+            for spec in task.cfg.DATASETS[split]:
+                return task.build_dataset(task.cfg, spec, f"DATASETS.{split}")
         return self.trainer.train_dataset
 
     def after_step(self) -> None:
@@ -52,10 +54,11 @@ class SampleWriter(HookBase):
         if not self._count or not self.every(settings.PERIOD):
             return
         with self.trainer.evaluating():
-            own = [self._column(index) for index in comm.interruptible(comm.shard(self._count))]
-        columns = [column for share in comm.all_gather(own) for column in share]
+            (columns,) = comm.gather_outputs(
+                lambda index: [self._column(index)[None]], comm.shard(self._count)
+            )
         if comm.is_main_process():
-            grid = tile(torch.stack(columns, dim=1).flatten(0, 1), columns=self._count)
+            grid = tile(columns.transpose(0, 1).flatten(0, 1), columns=self._count)
             name = f"{self.trainer.iter:07d}.{settings.FORMAT}"
             write_clip(self.trainer.output_dir / "samples" / name, grid, settings.FPS)
             self.trainer.log("samples", grid, "video")

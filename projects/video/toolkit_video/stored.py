@@ -1,6 +1,5 @@
 """Training from stored latents and prompt embeddings, the data of makeavid-sd."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, load_split
-from toolkit.utils import UserError
+from toolkit.utils import UserError, digest
 
 from .base import Base
 from .codec import LatentCodec
@@ -86,7 +85,7 @@ class StoredLatents(LatentClips):
 
     def _survey(self, frame: tuple[int, ...], text: tuple[int, int]) -> dict[str, int]:
         """Return each clip's length, checking every record now so that none fails mid-run."""
-        lengths, digest = {}, hashlib.sha256()
+        lengths, self.fingerprint = {}, ""
         for row, name in enumerate(self._records.names):
             video, prompt = self._records[row]
             if (
@@ -103,10 +102,8 @@ class StoredLatents(LatentClips):
             if "float" not in str(video.dtype) or "float" not in str(prompt.dtype):
                 raise UserError(f"{self.root}: {name} does not hold floats. {LAYOUT}")
             lengths[name] = len(video)
-            digest.update(repr((name, len(video))).encode())
-            for ending in video[-1:, -1, -1], prompt[..., -1, :]:
-                digest.update(_floats(ending).numpy().tobytes())
-        self.fingerprint = digest.hexdigest()
+            endings = map(_floats, (video[-1:, -1, -1], prompt[..., -1, :]))
+            self.fingerprint = digest(self.fingerprint, name, len(video), *endings)
         return lengths
 
     def _refuse_scaled_latents(self) -> None:

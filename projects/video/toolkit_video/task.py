@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -221,16 +221,19 @@ class VideoTask(Task):
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         """Return the training loader. Clips that do not fit the base raise a UserError."""
+        return super().build_train_loader(self.checked(dataset, "DATASETS.TRAIN"), plan)
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        """Return `dataset`. Clips that do not fit the base raise a UserError."""
         for part in parts_of(dataset):
             part.check(self.codec)
-        return super().build_train_loader(dataset, plan)
+        return dataset
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """Return a split's datasets by name. Clips that do not fit the base raise a UserError."""
-        datasets = super().build_eval_datasets(split)
-        for dataset in datasets.values():
-            dataset.check(self.codec)
-        return datasets
+    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterator[dict[str, Any]]:
+        """Yield this rank's batches, with each clip's position in the dataset as `positions`."""
+        positions = iter(plan.test_shard(len(dataset)))
+        for batch in super().build_eval_loader(dataset, plan):
+            yield batch | {"positions": torch.tensor([next(positions) for _ in batch["seed"]])}
 
     # Training
 
@@ -284,7 +287,7 @@ class VideoTask(Task):
         video = self.cfg.VIDEO
         clips = Batch.from_items(batch, self.codec)
         unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
-        sampled = batch["index"].cpu() < video.SAMPLE.SCORED
+        sampled = batch["positions"] < video.SAMPLE.SCORED
         real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
         scores: dict[str, Tensor] = {}
         for suffix in ("", "_2d") if video.COMPARE_2D else ("",):
