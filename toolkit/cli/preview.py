@@ -20,7 +20,7 @@ _MAX_IMAGES = 1024
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="toolkit preview",
-        description="Write a picture of one augmented training batch, with its targets.",
+        description="Write a picture of one augmented training batch, with its targets. A batch of texts is printed.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
@@ -49,7 +49,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = load_config(args.config_file, args.opts)
     task, batch = _task_and_batch(cfg, args.step)
     sheet: Any
-    if (drawn := task.draw_batch(batch)) is not None:
+    drawn = task.draw_batch(batch)
+    if drawn is not None and isinstance(drawn[0], str):
+        print(*drawn[: args.count], sep="\n" + "-" * 40 + "\n")
+        return
+    if drawn is not None:
         tiles = list(drawn[: args.count])
         sheet = grid(tiles, math.ceil(math.sqrt(len(tiles))), background=255)
     elif (images := task.input_images(batch)) is not None:

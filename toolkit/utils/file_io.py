@@ -1,5 +1,6 @@
 """Reading local files and URLs through iopath, and writing files atomically."""
 
+import base64
 import contextlib
 import hashlib
 import http.client
@@ -19,6 +20,7 @@ from typing import IO, Any
 from iopath.common.file_io import PathHandler
 from iopath.common.file_io import PathManager as IopathManager
 
+from . import credentials
 from .errors import RunError, UserError
 
 __all__ = [
@@ -63,8 +65,22 @@ def download(urls: Sequence[str], target: Path, checksum: str = "") -> None:
                 _receive(url, file, shutil.disk_usage(target.parent).free * 9 // 10, checksum)
             return
         except (RunError, ValueError, http.client.HTTPException) as error:
-            failure = f"Cannot download {url}: {error.__cause__ or error}."
+            failure = f"Cannot download {credentials.hide(url)}: {error.__cause__ or error}."
     raise UserError(failure)
+
+
+def _request(url: str) -> urllib.request.Request:
+    """urllib takes `user:password@` for part of the host's name, so it is sent as a header."""
+    parts = urllib.parse.urlsplit(url)
+    request = urllib.request.Request(
+        parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    )
+    if parts.username:
+        login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}").encode()
+        request.add_unredirected_header(
+            "Authorization", f"Basic {base64.b64encode(login).decode()}"
+        )
+    return request
 
 
 def _receive(url: str, file: IO[bytes], max_bytes: int, checksum: str) -> None:
@@ -76,7 +92,7 @@ def _receive(url: str, file: IO[bytes], max_bytes: int, checksum: str) -> None:
     digest, size = hashlib.new(algorithm or "md5", usedforsecurity=False), 0
     columns = (*Progress.get_default_columns(), DownloadColumn())
     with (
-        urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response,
+        urllib.request.urlopen(_request(url), timeout=_TIMEOUT_S) as response,
         Progress(*columns, console=Console(stderr=True), transient=True) as progress,
     ):
         announced = getattr(response, "length", None)
@@ -101,8 +117,15 @@ class _HttpHandler(PathHandler):
 
     def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
         name = Path(urllib.parse.urlparse(path).path).name[-100:] or "index"
-        target = cache_dir() / "downloads" / hashlib.sha256(path.encode()).hexdigest()[:32] / name
+        # The key is the address as a saved config has it, so that such a config finds the file too.
+        key = hashlib.sha256(credentials.hide(path).encode()).hexdigest()[:32]
+        target = cache_dir() / "downloads" / key / name
         if force or not target.exists():
+            if credentials.has_mark(path):
+                raise UserError(
+                    f"Cannot download {path}, since a saved config holds no secret. Give its key "
+                    "the whole address again, on the command line."
+                )
             # As for pip, an address may end in #sha256=... or #md5=...
             checksum = re.search(r"#((?:md5|sha256)=[0-9a-fA-F]+)$", path)
             try:

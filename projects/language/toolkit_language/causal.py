@@ -322,7 +322,8 @@ class LogSamples(HookBase):
         self.task = task
 
     def before_train(self) -> None:
-        task, dataset = self.task, self.trainer.train_dataset
+        task = self.task
+        dataset: Any = self.trainer.train_dataset
         # If the tokenizer refuses a prompt, fail now and not in the middle of training.
         task.encoding.tokenizer.encode(task.cfg.TEXT.SAMPLE.PROMPTS)
         batch = dataset.collate([dataset[index] for index in range(min(len(dataset), 2))])

@@ -14,7 +14,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan
 from toolkit.modeling import evaluation_mode
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, SupervisedTask
+from toolkit.tasks import TASK_REGISTRY, SupervisedTask, write_top_classes
 from toolkit.utils import PredictionRequest, UserError, events
 from toolkit.utils.tables import Table
 
@@ -202,28 +202,18 @@ class TextClassificationTask(TextTask, SupervisedTask):
         """Write each text's likeliest labels (three by default), for `toolkit predict`."""
         request.refuse_all_but("top")
         texts, classes = inputs_to_predict(request.inputs, self._inputs_in), self.info["classes"]
-        top = min(request.top or 3, len(classes))
         self._texts_at_once, truncated = request.batch_size, 0
         request.batch_size *= _BATCHES_SORTED_TOGETHER
 
-        def rows() -> Iterator[list[Any]]:
+        def rows() -> Iterator[tuple[list[str], Tensor]]:
             nonlocal truncated
             for batch in request.batches(texts, str):
                 probabilities, cut = self._probabilities([text for text, _ in batch])
                 truncated += cut
-                for (text, _), shares, indices in zip(batch, *probabilities.topk(top), strict=True):
-                    ranked = zip(indices.tolist(), shares.tolist(), strict=True)
-                    text = text if isinstance(text, str) else " | ".join(text)
-                    yield [text, *(cell for i, share in ranked for cell in (classes[i], share))]
+                for (text, _), shares in zip(batch, probabilities, strict=True):
+                    yield [text if isinstance(text, str) else " | ".join(text)], shares
 
-        def describe(row: Sequence[Any]) -> str:
-            ranked = zip(row[1::2], row[2::2], strict=True)
-            shown = row[0] if len(row[0]) <= 60 else row[0][:59] + "…"
-            return f"{shown}  " + ", ".join(f"{name} {share:.1%}" for name, share in ranked)
-
-        ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-        columns = ["text", *(name + rank for rank in ranks for name in ("label", "probability"))]
-        request.write_rows(columns, rows(), describe)
+        write_top_classes(request, ["text"], rows(), classes)
         if truncated:
             length = self.encoding.max_length
             logger.warning(

@@ -9,8 +9,8 @@ from toolkit.utils.tables import Record, Table
 
 # If a table has several of a key's usual names, the first in the tuple wins. Without that name, the
 # table is refused as ambiguous.
-TEXTS = ("text", "texts", "sentence", "content", "document", "body", "message", "review")
-TEXTS += ("comment", "tweet", "utterance", "question", "query", "description", "title")
+TEXTS = ["text", "texts", "sentence", "content", "document", "body", "message", "review"]
+TEXTS += ["comment", "tweet", "utterance", "question", "query", "description", "title"]
 PROMPTS = ("prompt", "instruction", "question", "input", "context", "source")
 RESPONSES = ("response", "completion", "answer", "output", "target")
 CONVERSATIONS = ("messages", "conversations", "conversation")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
@@ -100,7 +101,8 @@ class PackedText(NextTokens):
 
 
 def _pack(writer: TokenWriter, cfg: CfgNode) -> None:
-    tokenizer, latest = writer.tokenizer, None
+    tokenizer = writer.tokenizer
+    latest: np.ndarray | None = None
     for entry, (lead, tokens) in writer.encode(_pieces(writer, cfg), tokenizer.encode):
         if entry.extra:  # The piece begins a document.
             end = [] if latest is None else tokenizer.missing_end(latest)

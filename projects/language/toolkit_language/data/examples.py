@@ -80,7 +80,8 @@ class Examples(NextTokens):
             kept = len(tokenizer.prefix)
             dropped = slice(kept, kept + max(min(excess, prompt - room // 2), 0))
             for tokens, scored in rows:
-                writer.write_row(*(np.delete(a, dropped)[:room] for a in (tokens, scored)), record)
+                tokens, scored = np.delete(tokens, dropped), np.delete(scored, dropped)
+                writer.write_row(tokens[:room], scored[:room], record)
             writer.note("texts", entry)
             if excess > 0:
                 writer.note("truncated", entry)

@@ -39,7 +39,7 @@ def inputs_to_predict(
             elif os.path.isdir(path):
                 inputs.append("".join(source.blocks()))
             else:
-                inputs += filter(str.strip, "".join(source.blocks()).split("\n"))
+                inputs += [line for line in "".join(source.blocks()).split("\n") if line.strip()]
     if not inputs:
         raise UserError(f"There are no texts in {', '.join(arguments)}.")
     return inputs
