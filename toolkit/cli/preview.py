@@ -20,7 +20,7 @@ _MAX_IMAGES = 1024
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="toolkit preview",
-        description="Write a picture of one augmented training batch, with its targets. A batch of texts is printed.",
+        description="Show one augmented training batch with its targets, as a picture or as text.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
