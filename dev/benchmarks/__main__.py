@@ -27,7 +27,7 @@ def main() -> None:
     }
     others = ["alternatives", "jpeg", "overhead", "start_up", "resume", "checkpoints", "memory"]
     known |= {name: getattr(suites, name) for name in [*others, "sharding", "determinism"]}
-    known |= {"text": language.classification, "gpt": language.gpt}
+    known |= {"text": language.classification, "chat": language.chat, "gpt": language.gpt}
     known["speedrun"] = speedrun.speedrun
     known["speedrun_rehearsal"] = functools.partial(speedrun.speedrun, rehearsal=True)
     on_gpu = suites.DEVICE == "cuda"
