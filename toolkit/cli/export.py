@@ -5,7 +5,7 @@ from pathlib import Path
 
 from toolkit.utils import ArgumentParser, UserError
 
-SUFFIXES = {"safetensors": ".safetensors", "pt2": ".pt2", "onnx": ".onnx"}
+_FORMATS = ("safetensors", "pt2", "onnx")
 
 _EXAMPLES = """\
 examples:
@@ -62,14 +62,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:
     if output is not None:
         target = Path(output).expanduser()
-        if kind and kind not in SUFFIXES:  # A plugin's format may be a folder, or have any suffix.
-            return target
-        allowed = [SUFFIXES[kind]] if kind else list(SUFFIXES.values())
-        if target.suffix.lower() not in allowed:
+        # A plugin's format may be a folder, or have any suffix.
+        allowed = [f".{name}" for name in _FORMATS if kind in (None, name)]
+        if allowed and target.suffix.lower() not in allowed:
             raise UserError(f"--output must end in {' or '.join(allowed)}, but is {output}.")
         return target
     if kind is None:
-        raise UserError(f"Give --format ({', '.join(SUFFIXES)}), or --output with such a suffix.")
+        raise UserError(f"Give --format ({', '.join(_FORMATS)}), or --output with such a suffix.")
     source = Path(checkpoint).expanduser()
     folder = source.parent if source.exists() else Path()  # The checkpoint may be a URL.
     return folder / f"{source.stem}.{kind}"

@@ -113,7 +113,7 @@ class PreciseBN(HookBase):
             self._run_losses()
         ranks = comm.all_gather(list(sums.values()))
         for layer, *parts in zip(self._layers, *ranks, strict=True):
-            count, total, squares = sum(parts)
+            count, total, squares = torch.stack(parts).sum(0)
             if count.all():
                 layer.running_mean.copy_(total / count)
                 layer.running_var.copy_(squares / count - (total / count) ** 2)

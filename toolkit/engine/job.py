@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from toolkit.config import CfgNode
@@ -26,14 +25,6 @@ logger = logging.getLogger(__name__)
 
 _CHECK_PERIOD_S = 1.0
 _LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
-
-
-class FolderLost(RunError):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(
-            f"{folder} is no longer this job's: it was deleted or moved, or another job has taken "
-            "it. This job ends without writing there."
-        )
 
 
 class Job:
@@ -72,9 +63,7 @@ class Job:
             self._held = self._held.pop_all()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self._held:
             if isinstance(error, UserError) and not self._state:
                 # A refused start must leave the run's status unchanged. The error is only noted, so
@@ -94,9 +83,12 @@ class Job:
         return names
 
     def check(self) -> None:
-        """Raise FolderLost if this job no longer owns the folder."""
+        """Raise RunError if this job no longer owns the folder."""
         if not self._status.is_ours():
-            raise FolderLost(self.folder)
+            raise RunError(
+                f"{self.folder} is no longer this job's: it was deleted or moved, or another job "
+                "has taken it. This job ends without writing there."
+            )
 
     def _check_write(self, path: Path) -> None:
         if path.is_relative_to(self.folder):

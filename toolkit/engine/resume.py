@@ -41,6 +41,7 @@ _TRAINING = re.compile(
     rf"{_RATE}|{_PERIOD}|SOLVER\.(BASE_LR|WEIGHT_DECAY|MAX_ITER|MAX_EPOCHS)|TEST\.PATIENCE",
     re.IGNORECASE,
 )
+_NOT_SET = "(not set)"
 _CHOOSING = ("TEST.EVAL_PERIOD", "TEST.EVAL_START")
 _NEW_RUN = "start a new run with another OUTPUT_DIR (and MODEL.WEIGHTS, to keep the weights)"
 
@@ -108,7 +109,7 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         if key.may_change and path != "MODEL.WEIGHTS":
             free.append(f"{path}.")
         # A key that was added after the save counts as having had its default.
-        if not _has(saved, path):
+        if not any(f"{each}.".startswith(f"{path}.") for each in old):
             old |= flatten({path: default_of(section, name)})
     new = flatten(credentials.hide_all(to_plain(cfg)))
     # These two values match whatever the run chose.
@@ -117,7 +118,7 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
             old[path] = undecided
     changes, refused = {}, []
     for path in old | new:
-        before, after = old.get(path, _UNSET), new.get(path, _UNSET)
+        before, after = old.get(path, _NOT_SET), new.get(path, _NOT_SET)
         if before == after or (path.endswith("NAME") and str(before).lower() == str(after).lower()):
             continue
         changes[path] = f"{shorten(before)} -> {shorten(after)}"
@@ -155,22 +156,6 @@ def _refuse(problem: str, changes: Mapping[str, str], keys: Collection[str], oth
     if keys:
         lines = "".join(f"\n  {key}: {changes[key]}" for key in keys)
         raise UserError(f"{problem}:{lines}\nRestore them, {other} {_NEW_RUN}.")
-
-
-class _Unset:
-    def __repr__(self) -> str:
-        return "(not set)"
-
-
-_UNSET = _Unset()
-
-
-def _has(tree: Any, path: str) -> bool:
-    for part in path.split("."):
-        if not isinstance(tree, Mapping) or part not in tree:
-            return False
-        tree = tree[part]
-    return True
 
 
 def _has_moved(key: str, before: Any, after: Any) -> bool:

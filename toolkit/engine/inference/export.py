@@ -28,7 +28,7 @@ The task is on the CPU and in eval mode, and gradients are off. A function that 
 to check it returns the largest absolute difference from the live model. Any other returns None.
 """
 
-#: The name under which each format carries the task's `info` (classes, preprocessing) as JSON.
+# The name under which each format carries the task's `info` (classes, preprocessing) as JSON.
 INFO_KEY = "toolkit_info"
 TOLERANCE = 1e-3
 
@@ -67,7 +67,19 @@ def write_safetensors(task: Task, path: Path, /) -> float:
     Raises:
         UserError: if safetensors is not installed, or the state dict holds anything but tensors.
     """
-    data = _safetensors(task.model, _info_json(task))
+    library = require("safetensors.torch", extra="export")
+    state = task.model.state_dict()
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise UserError(
+            f"safetensors holds only tensors, and {others[0]} is not. Use --format pt2."
+        )
+    # safetensors accepts neither channels-last tensors nor tensors that share memory.
+    copies = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
+    data: bytes = library.save(copies, {"format": "pt", INFO_KEY: _info_json(task)})
+    loaded = library.load(data)
+    for name, tensor in state.items():
+        if name not in loaded or not torch.equal(loaded[name], tensor):
+            raise RunError(f"The exported {name} differs from the model's. Nothing was written.")
     with atomic_write(path) as file:
         file.write(data)
     return 0.0
@@ -115,11 +127,10 @@ def _write_graph(task: Task, path: Path, convert: Callable[..., Any]) -> float:
 
 
 def _info_json(task: Task) -> str:
-    info = {key: _portable(value, key) for key, value in task.info.items()}
-    return json.dumps(info, default=str)
+    return json.dumps(_portable(task.info), default=str)
 
 
-def _portable(value: Any, key: str) -> Any:
+def _portable(value: Any, key: str = "") -> Any:
     """Return a value of `info` as plain data, with each path and URL cut down to its last part."""
     if isinstance(value, Mapping):
         return {name: _portable(inner, name) for name, inner in value.items()}
@@ -138,7 +149,7 @@ def _predictor(task: Any) -> Callable[..., Any]:
     A `predict` turns the outputs of its own class's `inference` into probabilities or numbers. If a
     subclass has given `inference` other outputs, such as embeddings, it does not apply to them.
     """
-    owner = next((kind for kind in type(task).__mro__ if "predict" in vars(kind)), None)
+    owner: Any = next((kind for kind in type(task).__mro__ if "predict" in vars(kind)), None)
     if owner is None:
         return task.model
     if not hasattr(task, "preprocess") or type(task).inference is getattr(owner, "inference", None):
@@ -194,23 +205,6 @@ class _Graph(nn.Module):
                 for node in module.graph.nodes:
                     node.meta.pop("stack_trace", None)
         return program
-
-
-def _safetensors(model: nn.Module, info: str) -> bytes:
-    library = require("safetensors.torch", extra="export")
-    state = model.state_dict()
-    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
-        raise UserError(
-            f"safetensors holds only tensors, and {others[0]} is not. Use --format pt2."
-        )
-    # safetensors accepts neither channels-last tensors nor tensors that share memory.
-    copies = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
-    data: bytes = library.save(copies, {"format": "pt", INFO_KEY: info})
-    loaded = library.load(data)
-    for name, tensor in state.items():
-        if name not in loaded or not torch.equal(loaded[name], tensor):
-            raise RunError(f"The exported {name} differs from the model's. Nothing was written.")
-    return data
 
 
 def _pt2(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:

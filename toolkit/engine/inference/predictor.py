@@ -44,7 +44,7 @@ class DefaultPredictor:
     Images are preprocessed as in the run's evaluation, and the averaged weights are used if the run
     kept any.
 
-        predictor = DefaultPredictor("output/mine/model_final.pth")
+        predictor = DefaultPredictor("output/mine")
         predictor("cat.jpg").label
 
     An image is a path, a PIL image, an H×W×C array in RGB order, or a C×H×W tensor. Arrays and
@@ -57,7 +57,7 @@ class DefaultPredictor:
     result is a dict from each target's name to its value or probability.
 
     Args:
-        checkpoint: the path or URL of a checkpoint that a run wrote.
+        checkpoint: a run's folder, or the path or URL of a checkpoint that a run wrote.
         plugins: the files or modules that define the checkpoint's own components, if any.
         overrides: changes to the stored config, such as `["MODEL.DEVICE", "cpu"]`.
         batch_size: the number of images that go through the model at once.
