@@ -6,6 +6,7 @@ dataset's `sample_input(index)` returns, or else its file, or else its item with
 
 import contextlib
 import copy
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -64,9 +65,10 @@ def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
     if not len(rows):
         return ids
     if isinstance(dataset, ConcatDataset):
-        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            inside = (end - len(part) <= rows) & (rows < end)
-            ids[:, inside] = _ids_at(part, rows[inside] - end + len(part), budget)
+        bounds = itertools.pairwise([0, *dataset.cumulative_sizes])
+        for part, (start, end) in zip(dataset.datasets, bounds, strict=True):
+            inside = (start <= rows) & (rows < end)
+            ids[:, inside] = _ids_at(part, rows[inside] - start, budget)
         return ids
     index = index_of(dataset)
     paths = None if index.fact("sample_input") else index.paths

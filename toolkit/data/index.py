@@ -150,7 +150,8 @@ class Index:
         Args:
             sources: files that stand for the dataset if it holds no data itself, as a stream.
         """
-        stored, paths = list(self._stored_values()), self.paths
+        stored = list(self._stored_values())
+        paths: Sequence[StrPath] | None = self.paths
         if paths is None:
             paths = [value for value in stored if isinstance(value, Path)]
         if not stored and not len(paths):

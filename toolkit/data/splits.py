@@ -80,7 +80,8 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
         sequences = np.full(index.size, -1)
     held = np.zeros(index.size, dtype=bool)
     for number in np.unique(sequences[sequences >= 0]):
-        held[sequences == number] = block(data, np.count_nonzero(sequences == number))
+        members = np.flatnonzero(sequences == number)
+        held[members] = block(data, len(members))
     if len(rows := np.flatnonzero(sequences < 0)):
         are_classes = strata is None
         strata = (class_labels(dataset) if strata is None else strata)[rows]
@@ -100,17 +101,17 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
             f"{key} {data[key.partition('.')[2]]} holds out {held.sum()} of the {len(held)} "
             "samples. Identical samples count as one. Change it, or give DATASETS.VAL instead."
         )
-    _refuse_augmented(dataset, np.flatnonzero(held), key)
+    _refuse_augmented(dataset, key)
     return np.flatnonzero(held)
 
 
-def _refuse_augmented(dataset: Any, rows: np.ndarray, key: str) -> None:
+def _refuse_augmented(dataset: Any, key: str) -> None:
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
-            _refuse_augmented(part, np.arange(len(part)), key)
+            _refuse_augmented(part, key)
     elif is_columnar(dataset) or index_of(dataset).fact("for_evaluation"):
         return
-    elif is_random(dataset.__getitem__, rows, trials=100):
+    elif is_random(dataset.__getitem__, np.arange(len(dataset)), trials=100):
         raise UserError(
             f"The training data gives a different item each time that it is read, so {key} would "
             "score augmented samples. Move its random transform to INPUT.AUGMENTATIONS, or give "

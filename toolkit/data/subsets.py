@@ -70,7 +70,7 @@ class Renumbered(Selected):
         if labels is not None and labels.dtype.kind in "iu":
             self.labels = self.renumber(labels)
 
-    def __getitem__(self, index: int) -> Any:  # type: ignore[override]
+    def __getitem__(self, index: int) -> Any:
         item = self.dataset[index]
         if isinstance(item, list | tuple) and len(item) > 1:
             return item[0], self.renumber(item[1]), *item[2:]
