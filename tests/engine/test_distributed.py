@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -74,6 +75,42 @@ def test_a_signal_makes_all_ranks_save(job, tmp_path, fault):
     state = read_checkpoint(tmp_path / "run" / f"model_{saved - 1:07d}.pth")
     assert saved >= 4 and len(state["trainer"]["ranks"]) == 2
     assert "Traceback" not in stopped.output
+
+
+COUNTING = """
+import torch.distributed as dist, toy
+from toolkit.utils import comm
+
+votes, all_reduce = [], dist.all_reduce
+comm.StepVote._PERIOD_S = 1000  # so that the steps count as fast on any machine
+
+def counting(tensor, op=dist.ReduceOp.SUM, **options):
+    votes.append(op == dist.ReduceOp.MAX)
+    return all_reduce(tensor, op, **options)
+dist.all_reduce = counting
+
+@toy.HOOK_REGISTRY.register()
+class Counting(toy.HookBase):
+    def after_backward(self):
+        gradients = [p.grad for p in self.trainer.model.parameters()]
+        self.storages = len({each.untyped_storage().data_ptr() for each in gradients})
+
+    def after_train(self):
+        print(f"{sum(votes)} votes, {self.storages} storages")
+"""
+
+
+def test_fast_steps_rarely_vote_and_keep_one_copy_of_the_gradients(job, tmp_path):
+    (tmp_path / "counting.py").write_text(COUNTING)
+    opts = ["PLUGINS", tmp_path / "counting.py", "HOOKS", "[toy_memory, Counting]"]
+    opts += ["SOLVER.MAX_ITER", 160, "SOLVER.CHECKPOINT_PERIOD", 0, "TEST.EVAL_PERIOD", 0]
+    output = job("whole", *opts, procs=2).wait().output
+    votes, storages = map(int, re.search(r"(\d+) votes, (\d+) storages", output).groups())
+    assert 16 < votes < 60 and storages == 1  # The gradients are views of DDP's one bucket.
+    job("broken", *opts, procs=2, fault="SIGTERM@120@1").wait(75)
+    assert 121 <= read_status(tmp_path / "broken")["steps_saved"] <= 121 + 16
+    job("broken", *opts, procs=2).wait()
+    assert run_difference(tmp_path / "whole", tmp_path / "broken") is None
 
 
 def hung(job, tmp_path, procs):

@@ -112,6 +112,20 @@ def test_machines_that_count_differently_are_refused(job):
         assert "expects 2 processes, but one on" in each.wait(2).output
 
 
+def test_a_start_ignores_what_a_killed_one_left_at_its_address(job, tmp_path):
+    def start(rank):
+        flags = ["--num-machines", 2, "--dist-url", (tmp_path / "store").as_uri()]
+        return job("run", *flags, "--machine-rank", rank, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    killed = start(0)
+    killed.until(lambda: "Waiting for rank 1" in killed.output)
+    os.killpg(killed.pid, signal.SIGKILL)
+    early = start(1)  # It signs in with the dead rank 0, and has to move on to the next.
+    early.until(lambda: "Waiting for" in early.output)
+    start(0).wait()
+    early.wait()
+
+
 def test_without_a_launcher_a_failure_ends_a_rank_that_is_stuck(job, tmp_path):
     port = free_port()
     stuck = job("run", fault="hang@2", env=as_rank(1, port))

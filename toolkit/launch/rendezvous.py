@@ -172,7 +172,7 @@ class _Rendezvous(threading.Thread):
 
     def _sign_in(self, prefix: str, shared: dist.Store) -> dist.Store:
         store = dist.PrefixStore(prefix, shared)
-        store.append("arrivals", json.dumps(self.entry) + "\n")
+        store.append("arrivals", json.dumps(self.entry) + "\n")  # type: ignore[attr-defined]
         return store
 
     def _lead(self) -> dist.Store:
