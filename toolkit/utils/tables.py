@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from .errors import UserError, did_you_mean, require
 from .file_io import local_path, open_text
 
-__all__ = ["TABLE_SUFFIXES", "Table", "column_key", "read_table"]
+__all__ = ["TABLE_SUFFIXES", "Record", "Table", "column_key", "read_table"]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet", ".arrow")
@@ -26,6 +26,8 @@ _MAX_TITLE_ROWS = 20
 _START = 2**16  # The header is looked for in this many characters.
 
 Record = Mapping[str, Any]
+"""One row of a table: its values by the names of their columns."""
+
 _Line = tuple[int, list[str]]
 
 

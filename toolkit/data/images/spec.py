@@ -187,8 +187,9 @@ class ImageSpec:
             `image` itself if it is an `ImageFile` of a JPEG and `is_for_photos` is true. Otherwise
             the result of `decode`.
         """
-        can_wait = self.is_for_photos and isinstance(image, ImageFile) and image.is_jpeg
-        return image if can_wait else self.decode(image)
+        if self.is_for_photos and isinstance(image, ImageFile) and image.is_jpeg:
+            return image
+        return self.decode(image)
 
     def chosen_bands(self, image: Stored, path: str = "") -> list[int]:
         """Choose the bands of an image that go to the model.
