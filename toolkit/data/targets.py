@@ -45,7 +45,6 @@ LABEL_NAMES = (
 
 GROUP_NAMES = ("group", "groupid")
 
-_NUMBER_NAMES = LABEL_NAMES[:4]
 _ABOUT_SAMPLING = (*GROUP_NAMES, "weight")
 _ABOUT_SPLITS = re.compile(r"k?fold|split|test|is(train|val|valid|test)")
 _COORDINATE = re.compile(r"(.*[\W_])?[xyz]\d*", re.IGNORECASE)
@@ -121,16 +120,10 @@ def read_targets(
     known = names or classes
     if not columns and all(map(table.find, known)):
         columns = table.pick(known, (), key)
-    candidates = columns or table.others(ignore)
-    if not candidates:
-        raise UserError(
-            f"{table.name} has no column of labels, only {', '.join(table.columns)}. Add one, or "
-            f"name it in {key}."
-        )
-    if kind == "class" and not columns:
-        candidates = usual_columns(table, candidates) or candidates
-    cells = _Cells(table, candidates)
-    columns = columns or _choose(cells, kind, key)
+    if columns:
+        cells = _Cells(table, columns)
+    else:
+        cells, columns = _choose(table, kind, ignore, key)
     logger.info("%s: the targets are in %s.", table.name, ", ".join(columns))
     reader = _Reader(cells, table.pick(columns, (), key), key, names, classes)
     if kind == "class":
@@ -199,6 +192,10 @@ def _stem(column: str) -> str:
     return column_key(column).rstrip("0123456789")
 
 
+def _words(column: str) -> set[str]:
+    return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]+[a-z]*|[a-z]+", column)}
+
+
 def _is_series(columns: list[str]) -> bool:
     """Whether the names differ only in a final number, as `label` and `label_2` do."""
     return len(set(map(_stem, columns))) == 1
@@ -210,19 +207,42 @@ def usual_columns(table: Table, columns: Sequence[str]) -> list[str]:
     return named or list(filter(table.class_names, columns))
 
 
-def _choose(cells: _Cells, kind: TargetKind, key: str) -> list[str]:
-    """Choose among the columns of `cells`, or refuse if another choice could be right too."""
-    candidates = list(cells.values)
-    usual = usual_columns(cells.table, candidates)
+def _choose(
+    table: Table, kind: TargetKind, ignore: Collection[str], key: str
+) -> tuple[_Cells, list[str]]:
+    """Read the columns that may be meant, and choose. Refuse if another choice could be right."""
+    candidates = table.others(ignore)
+    if not candidates:
+        raise UserError(
+            f"{table.name} has no column of labels, only {', '.join(table.columns)}. Add one, or "
+            f"name it in {key}."
+        )
+    usual = usual_columns(table, candidates)
+    # Beside `label`, a column such as `second_label` may hold labels too.
+    words = {_stem(each).removesuffix("s") for each in usual if _stem(each) in LABEL_NAMES}
+    usual += [each for each in candidates if each not in usual and words & _words(each)]
+    if kind == "sets":
+        # A column called `index` or `file` is one more label if it holds flags that repeat.
+        cells = _Cells(table, [column for column in table.columns if column not in ignore])
+        candidates = [
+            column
+            for column in cells.values
+            if column in candidates or (len(cells.numbers) > 2 and cells.are_flags([column]))
+        ]
+    else:
+        candidates = usual if usual and kind == "class" else candidates
+        cells = _Cells(table, candidates)
     filled = [column for column in candidates if cells.texts([column]) != {""}] or candidates
     choose = {"class": _class_columns, "numbers": _number_columns, "sets": _set_columns}[kind]
     chosen = filled if len(filled) == 1 and not usual else choose(cells, filled, usual)
-    if chosen and not any(_ABOUT_SPLITS.fullmatch(column_key(column)) for column in chosen):
-        return chosen
+    # A single column may hold the ids of classes, but an id is no number to learn, and no flag.
+    has_id = (kind == "numbers" or len(chosen) > 1) and any("id" in _words(c) for c in chosen)
+    if chosen and not has_id and not any(_ABOUT_SPLITS.fullmatch(column_key(c)) for c in chosen):
+        return cells, chosen
     flags = [column for column in filled if kind == "sets" and cells.are_flags([column])]
     raise UserError(
-        f"{cells.table.name}: it is not clear which of these columns to learn: "
-        f"{', '.join(candidates)}. Name the right ones in {key}, such as "
+        f"{table.name}: it is not clear which of these columns to learn: {', '.join(candidates)}. "
+        f"Name the right ones in {key}, such as "
         f"'{json.dumps(flags or (usual + filled)[:1], ensure_ascii=False)}'"
     )
 
@@ -239,7 +259,7 @@ def _class_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[s
 
 def _number_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[str]:
     # One digit is enough, so that a column with units is refused and not passed over.
-    columns = [column for column in usual if _stem(column) in _NUMBER_NAMES] or [
+    columns = [column for column in usual if _words(column) & {"label", "target"}] or [
         column
         for column in filled
         if column_key(column) not in GROUP_NAMES
@@ -456,7 +476,9 @@ class _Reader:
         return any(text.lower() in _YES or text == "0" for text in self.cells.texts(self.columns))
 
     def _labels(self, items: Sequence[Cell]) -> list[str]:
-        return [self._label(item) for item in items if not self._is_missing(item)]
+        present = [item for item in items if not self._is_missing(item)]
+        # Python writes a missing set as `None`.
+        return [self._label(item) for item in present if item != "None" or item in self._known]
 
     def _splitter(self, separator: str, keeps_spaces: bool) -> Callable[[Cell], Sequence[Cell]]:
         """Make the function that splits a cell. A separator in any cell holds for all of them."""

@@ -24,6 +24,9 @@ TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet", ".arrow")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
 _START = 2**16  # The header is looked for in this many characters.
+_IDENTIFIER = re.compile(
+    r"(image|img|file)(id|name|path)?|id|idx|index|idcode|fname|path|unnamed.*"
+)
 
 Record = Mapping[str, Any]
 """One row of a table: its values by the names of their columns."""
@@ -138,13 +141,9 @@ class Table:
         raise UserError(f"{self.name} has the columns {', '.join(found)}. Name one in {key}.")
 
     def others(self, used: Collection[str]) -> list[str]:
-        """Return the columns that are not among `used`, and do not just number the rows."""
-        return [
-            column
-            for column in self.columns
-            if column not in used
-            and not re.fullmatch(r"id|idx|index|unnamed.*", column_key(column))
-        ]
+        """Return the columns that are not among `used`, and do not just identify the rows."""
+        unused = [column for column in self.columns if column not in used]
+        return [column for column in unused if not _IDENTIFIER.fullmatch(column_key(column))]
 
     def text(self, number: int, record: Record, column: str) -> str:
         """Return one value of a record as text.

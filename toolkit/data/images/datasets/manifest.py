@@ -15,7 +15,7 @@ from toolkit.data.index import PackedStrings
 from toolkit.data.subsets import select
 from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
 from toolkit.utils import UserError
-from toolkit.utils.tables import TABLE_SUFFIXES, Table, column_key, read_table
+from toolkit.utils.tables import TABLE_SUFFIXES, Table, read_table
 
 from .base import ImageFiles
 from .locating import Locator
@@ -75,9 +75,7 @@ def read_manifest(
     table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
     path = _path_column(table, options.path or table.find(training.path), key)
     group = table.find(training.group, *GROUP_NAMES)
-    ignore = [path] + [
-        each for each in table.columns if column_key(each) in _PATH_NAMES + _ID_NAMES
-    ]
+    ignore = [path]
     if options.group:
         (group,) = table.pick([options.group], (), f"{key}.ARGS.group")
     if group and (options.group or table.find(training.group)):
