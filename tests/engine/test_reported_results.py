@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 
 import pytest
@@ -18,6 +19,15 @@ VAL = ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {seed: 2}}"]
 # The highest loss is the first, so the best weights are not the last.
 EARLY_BEST = [*VAL, "TEST.BEST_METRIC", "loss", "TEST.BEST_MODE", "max"]
 OTHER_TEST = ["DATASETS.TEST", "{NAME: toy_points_test, ARGS: {seed: 5, size: 31}}"]
+SILENCING = """
+from toolkit.engine import HOOK_REGISTRY, HookBase
+
+@HOOK_REGISTRY.register()
+class Silencing(HookBase):
+    def after_train(self):
+        for parameter in self.trainer.model.out.parameters():
+            parameter.detach().zero_()
+"""
 
 
 def with_hook(**methods):
@@ -207,3 +217,16 @@ def test_an_evaluation_that_failed_can_be_repeated(train, toy_cfg, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         DefaultTrainer.test(toy_cfg())
     assert DefaultTrainer.test(toy_cfg()) == results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_processes_save_what_a_hook_changed_after_training(job, tmp_path, fsdp):
+    (tmp_path / "silencing.py").write_text(SILENCING)
+    opts = [*EARLY_BEST, "PLUGINS", tmp_path / "silencing.py", "HOOKS", "Silencing"]
+    for data in [], OTHER_TEST:
+        job("run", *opts, *data, "DISTRIBUTED.FSDP", fsdp, procs=2).wait()
+        assert not read_checkpoint(tmp_path / "run")["model"]["out.weight"].any()
+        losses = [each["loss"] for each in RunFolder(tmp_path / "run").results().values()]
+        assert losses == pytest.approx([math.log(3)] * 2)
+    assert RunFolder(tmp_path / "run").results()["toy_points_test"]["num_samples"] == 31

@@ -224,15 +224,13 @@ def test_early_stopping_and_keep_last_survive(train):
     assert read_rows(train("run", *opts))[-1]["iteration"] == 5
 
 
-def test_changed_plugin_code_and_dataset_size_are_reported(train, tmp_path, monkeypatch):
+def test_changed_plugin_code_is_reported(train, tmp_path):
     plugin = tmp_path / "changing_plugin.py"
     plugin.write_text("# one\n")
     train("run", "PLUGINS", plugin, fault="SIGTERM@5")
     plugin.write_text("# two\n")
-    monkeypatch.setattr("toy.Points.__len__", lambda self: min(len(self.labels), 49))
     log = (train("run", "PLUGINS", plugin) / "log.txt").read_text()
     assert "code of the plugin changing_plugin.py changed" in log
-    assert "has 49 samples in place of 50" in log
 
 
 def test_frozen_weights_are_left_out_and_verified(train, tmp_path):

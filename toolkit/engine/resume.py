@@ -109,7 +109,7 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         if key.may_change and path != "MODEL.WEIGHTS":
             free.append(f"{path}.")
         # A key that was added after the save counts as having had its default.
-        if not any(f"{each}.".startswith(f"{path}.") for each in old):
+        if not _has(saved, path):
             old |= flatten({path: default_of(section, name)})
     new = flatten(credentials.hide_all(to_plain(cfg)))
     # These two values match whatever the run chose.
@@ -156,6 +156,14 @@ def _refuse(problem: str, changes: Mapping[str, str], keys: Collection[str], oth
     if keys:
         lines = "".join(f"\n  {key}: {changes[key]}" for key in keys)
         raise UserError(f"{problem}:{lines}\nRestore them, {other} {_NEW_RUN}.")
+
+
+def _has(tree: Any, path: str) -> bool:
+    for part in path.split("."):
+        if not isinstance(tree, Mapping) or part not in tree:
+            return False
+        tree = tree[part]
+    return True
 
 
 def _has_moved(key: str, before: Any, after: Any) -> bool:
