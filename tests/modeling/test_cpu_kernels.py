@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from toolkit.engine import HookBase, fit, load_task
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.modeling.cpu_kernels import library, operators, substitution
-from toolkit.modeling.cpu_kernels.substitution import CpuKernels
+from toolkit.modeling.cpu_kernels.substitution import cpu_kernels
 from toolkit.utils import UserError, torch_compat
 
 pytestmark = pytest.mark.skipif(bool(library.obstacle()), reason=str(library.obstacle()))
@@ -51,7 +52,7 @@ def outcome(module, x, context, function=None):
 
 
 def assert_like_float64(module, x, function=None, tolerance=5e-6):
-    ours = outcome(module, x, CpuKernels(), function)
+    ours = outcome(module, x, cpu_kernels(), function)
     exact = outcome(copy.deepcopy(module).double(), x.double(), contextlib.nullcontext(), function)
     for found, wanted in zip(ours, exact, strict=True):
         assert (found - wanted).double().norm() <= tolerance * wanted.double().norm()
@@ -99,7 +100,7 @@ def test_convolutions_of_grey_and_colour_images(kernels_run, threads, inputs, ou
     layer, x = nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias), images(5, inputs, 9, 14)
     assert_like_float64(layer, x, lambda layer, x: layer(x.detach()) + x[:, :1])
     assert kernels_run == ["first_convolve", "first_filter_gradient"]
-    with CpuKernels():
+    with cpu_kernels():
         assert layer(torch.zeros(x.shape)).is_contiguous()  # The usual layout stays as it is.
 
 
@@ -111,7 +112,7 @@ def test_convolutions_in_bfloat16_without_amx(kernels_run, monkeypatch, threads,
     torch.set_num_threads(threads)
     layer, x = nn.Conv2d(shape[1], outputs, 3, padding=1), images(*shape, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = outcome(layer, x, CpuKernels())
+        ours = outcome(layer, x, cpu_kernels())
     exact = outcome(layer.bfloat16().double(), x.double(), contextlib.nullcontext())
     assert [value.dtype for value in ours] == [torch.bfloat16] * 2 + [torch.float32] * 2
     for found, wanted in zip(ours[:2], exact[:2], strict=True):
@@ -133,7 +134,7 @@ def test_convolutions_in_bfloat16(kernels_run, threads, shape):
     layer = nn.Conv2d(shape[1], 48, 3, padding=1).bfloat16().float()
     x = images(*shape, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = outcome(layer, x, CpuKernels())
+        ours = outcome(layer, x, cpu_kernels())
     exact = outcome(layer.double(), x.double(), contextlib.nullcontext())
     # The output and the input's gradient are rounded to bfloat16. The other gradients are not.
     for found, wanted, tolerance in zip(ours, exact, [4e-3, 4e-3, 1e-5, 1e-5], strict=True):
@@ -167,7 +168,8 @@ def test_max_pooling_is_exact_with_ties_and_nans(kernels_run, dtype, shape):
     x = images(*shape, dtype=dtype).round()
     x[0, 1, :2, :2], x[0, 2, 0, 1], x[0, 3, :2, :2] = torch.nan, torch.nan, -torch.inf
     ours, theirs = (
-        outcome(nn.MaxPool2d(2), x, context) for context in (CpuKernels(), contextlib.nullcontext())
+        outcome(nn.MaxPool2d(2), x, context)
+        for context in (cpu_kernels(), contextlib.nullcontext())
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
     assert kernels_run == ["max_pool_forward", "max_pool_backward"]
@@ -186,7 +188,7 @@ def test_batch_norm(kernels_run, threads, shape, options):
 
 def test_batch_norm_keeps_a_small_variance_around_a_large_mean(kernels_run):
     layer, x = nn.BatchNorm2d(16, momentum=1), images(8, 16, 20, 20) + 3000
-    with CpuKernels():
+    with cpu_kernels():
         layer(x)
     assert kernels_run
     assert layer.running_var.tolist() == pytest.approx(x.double().var((0, 2, 3)).tolist(), 1e-5)
@@ -206,7 +208,7 @@ def test_activations_on_every_bfloat16_number(kernels_run, layer):
     x = every.view(4, 32, 32, 16).permute(0, 3, 1, 2)
     ours, theirs = (
         outcome(layer, x, context, lambda module, x: module(x.clone()))
-        for context in (CpuKernels(), contextlib.nullcontext())
+        for context in (cpu_kernels(), contextlib.nullcontext())
     )
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5, equal_nan=True)
     assert len(kernels_run) == 2
@@ -301,7 +303,7 @@ def test_a_gradient_penalty_in_bfloat16(kernels_run):
     layer, x = nn.Conv2d(16, 16, 3, padding=1), images(4, 16, 12, 12, dtype=torch.bfloat16)
     exact = outcome(copy.deepcopy(layer).double(), x.double(), contextlib.nullcontext(), slopes)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = outcome(layer, x, CpuKernels(), slopes)
+        ours = outcome(layer, x, cpu_kernels(), slopes)
     for found, wanted in zip(ours, exact, strict=True):
         assert (found - wanted).norm() <= 2e-2 * wanted.norm()
     assert library.has_amx() or "convolve" in kernels_run
@@ -327,7 +329,7 @@ def test_a_whole_network_is_as_accurate_as_with_torch(kernels_run):
         return torch.cat([each.flatten() for each in outcome(model, x, context)[2:]]).double()
 
     exact = gradient(copy.deepcopy(model).double(), x.double(), plain)
-    ours, torchs = ((gradient(model, x, c) - exact).norm() for c in (CpuKernels(), plain))
+    ours, torchs = ((gradient(model, x, c) - exact).norm() for c in (cpu_kernels(), plain))
     assert "convolve" in kernels_run and ours <= 2 * torchs
 
 
@@ -376,12 +378,12 @@ def test_without_a_compiler(kernels_run, monkeypatch, tmp_path, capsys):
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
         patch.setenv("TOOLKIT_CACHE", str(tmp_path / "cache"))
-        with pytest.raises(UserError, match=r"CPU_KERNELS is true, but the C.. compiler no-such"):
+        with pytest.raises(UserError, match=r"the C.. compiler no-such.* MODEL.CPU_KERNELS"):
             fit_pooled("refused", CPU_KERNELS=True)
         with pytest.raises(KeyboardInterrupt):
             fit_pooled("without", hooks=[Stopping()])
         fit_pooled("with")
-    assert "MODEL.CPU_KERNELS changed from True to False" in capsys.readouterr().out
+    assert "The run began with CPU kernels" in capsys.readouterr().out
     # A run that began without the kernels goes on without them.
     torch.testing.assert_close(fit_pooled("without"), unbroken, rtol=0, atol=0)
 
@@ -392,6 +394,64 @@ def test_a_failed_build_warns_and_an_unwritable_cache_does_no_harm(monkeypatch, 
     assert library.load.__wrapped__().convolve
     monkeypatch.setenv("CXX", "false")
     assert library.load.__wrapped__() is None and "could not be built" in caplog.text
+
+
+@pytest.mark.parametrize("damage", ["cut short", "overwritten", "a folder"])
+def test_no_state_of_the_cache_ends_a_run(monkeypatch, tmp_path, damage):
+    library.load()
+    whole = library._read_cache()
+    monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(library, "_compile", lambda output, flags: output.write_bytes(whole))
+    loaded, path = library.load.__wrapped__(), library._cached_path()
+    stored = path.read_bytes()
+    if damage == "a folder":
+        path.unlink()
+        path.mkdir()
+    else:
+        path.write_bytes(stored[:9000] if damage == "cut short" else bytes(len(stored)))
+    for kernels in loaded, library.load.__wrapped__():
+        monkeypatch.setattr(library, "load", lambda kernels=kernels: kernels)
+        assert_like_float64(norm(16), images(8, 16, 32, 32))
+    assert damage == "a folder" or path.read_bytes() == stored
+
+
+def test_other_calls_are_exactly_torchs(kernels_run):
+    x, mask = images(4, 16, 20, 20).requires_grad_(), (images(4, 1, 20, 20) > 1.5).float()
+    mask = mask.expand_as(x).contiguous(memory_format=torch.channels_last)
+
+    def results():
+        counts = functional.conv2d(mask, torch.ones(16, 16, 3, 3), padding=1)
+        return (
+            counts,
+            functional.l1_loss(x, mask, weight=mask),
+            torch.overrides.has_torch_function([x]),
+        )
+
+    with cpu_kernels():
+        ours = results()
+    torch.testing.assert_close(ours, results(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 6, 6), (9, 16, 2, 2), (9, 16, 1, 8), (9, 1, 8, 8), (9, 3, 3, 2)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_results_have_torchs_strides(kernels_run, shape, dtype):
+    count, channels, height, width = shape
+    layouts = [
+        images(*shape),
+        torch.randn(shape),
+        torch.randn(count, height, width, channels).permute(0, 3, 1, 2),
+        images(2 * count, *shape[1:])[::2],
+    ]
+    layers = [nn.Conv2d(channels, 16, 3, padding=1), norm(channels), nn.ReLU(), nn.GELU()]
+    layers += [nn.Sequential(norm(channels), nn.ReLU())] + [nn.MaxPool2d(2)] * (height > 1)
+    for x, layer in itertools.product(layouts, layers):
+        x = x.to(dtype) if channels < 16 else x.to(dtype).requires_grad_().view_as(x)
+        with torch.autocast("cpu", enabled=dtype is torch.bfloat16):
+            expected = layer(x).stride()
+            with cpu_kernels():
+                assert layer(x).stride() == expected, (layer, x.stride())
 
 
 def test_a_run_whose_build_failed_resumes_without_the_kernels(kernels_run, monkeypatch):

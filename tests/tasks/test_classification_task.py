@@ -6,7 +6,7 @@ from torch import nn
 
 from toolkit.config import load_config
 from toolkit.data import BatchPlan
-from toolkit.engine import DefaultTrainer
+from toolkit.engine import DefaultTrainer, TrainingLoop
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import ClassificationTask
 from toolkit.testing import check_config
@@ -103,14 +103,21 @@ def test_flip_averages_probabilities():
     torch.testing.assert_close(task.predict(images), expected)
 
 
-def test_channels_last_is_used_unless_the_model_cannot_take_it():
-    task, dataset = build()
-    convolution = next(m for m in task.model.modules() if isinstance(m, nn.Conv2d))
-    assert convolution(first_batch(task, dataset)[0]).stride(1) == 1
-    assert all(module.training for module in task.modules())
-    task, dataset = build(model="MODEL.NAME=FlattensWithView")
-    assert not task.channels_last
-    assert task.loss(first_batch(task, dataset)).isfinite()
+@pytest.mark.parametrize(
+    ("setting", "is_used"),
+    [
+        ("SEED=0", True),
+        ("MODEL.CHANNELS_LAST=false", False),
+        ("MODEL.NAME=FlattensWithView", False),
+    ],
+)
+def test_channels_last_is_used_unless_the_model_cannot_take_it(setting, is_used):
+    task, dataset = build("SOLVER.MAX_ITER=1", "SOLVER.WARMUP=0", model=setting)
+    strides, layer = [], next(m for m in task.model.modules() if isinstance(m, nn.Conv2d))
+    layer.register_forward_hook(lambda _, inputs, output: strides.append(output.stride(1)))
+    TrainingLoop(task, task.build_train_loader(dataset, BatchPlan(8))).train()
+    assert task.channels_last == (strides[-1] == 1) == is_used
+    assert ClassificationTask(task.cfg, task.info).channels_last == is_used
     assert task.predict(task.preprocess(dataset[0][0])[None]).shape == (1, 10)
 
 

@@ -86,18 +86,22 @@ class NoisyLayers(toy.Net):
         self.encoder = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.3, batch_first=True)
 
     def forward(self, inputs):
+        inputs = F.dropout(inputs, 0.3, self.training)
         return super().forward(self.encoder(inputs.view(-1, 1, 6))[:, 0])
 
 
 @toy.MODEL_REGISTRY.register()
-class FunctionalNoise(toy.Net):
+class AddedNoise(toy.Net):
     def forward(self, inputs):
-        return super().forward(F.dropout(inputs, 0.3, self.training))
+        return super().forward(inputs + torch.randn_like(inputs) * self.training)
 
 
 @LOSS_REGISTRY.register()
-class Uncounted(nn.Module):
-    """A mean over some of the samples."""
+class Miscounted(nn.Module):
+    """A mean over some of the samples, which claims to be one over all of them."""
+
+    def count(self, targets):
+        return len(targets)
 
     def forward(self, outputs, targets):
         losses = F.cross_entropy(outputs, targets, reduction="none") * (targets > 0)
@@ -105,6 +109,6 @@ class Uncounted(nn.Module):
 
 
 @LOSS_REGISTRY.register()
-class Counted(Uncounted):
+class Counted(Miscounted):
     def count(self, targets):
         return (targets > 0).sum()

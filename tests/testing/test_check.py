@@ -75,10 +75,10 @@ TWINS = [
         "TASK",
         "DetachedGather",
         "GatherWithGrad",
-        "on two processes differs .*all_gather_with_grad",
+        "On two processes: .* differs by .*all_gather_with_grad",
     ),
-    ("TASK", "SplitContrast", "GatherWithGrad", "ACCUMULATION_STEPS 2 differs .* splittable=False"),
-    ("LOSS", "Uncounted", "Counted", "give it a `count`"),
+    ("TASK", "SplitContrast", "GatherWithGrad", "In two chunks: .* differs by .* splittable=False"),
+    ("LOSS", "Miscounted", "Counted", "give it a `count`"),
     (
         "MODEL",
         "SkippedLayer",
@@ -99,7 +99,7 @@ def test_a_broken_plugin_fails_and_its_mended_twin_passes(toy_file, key, broken,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "compared"), [("NoisyLayers", True), ("FunctionalNoise", False)])
+@pytest.mark.parametrize(("model", "compared"), [("NoisyLayers", True), ("AddedNoise", False)])
 def test_noise_is_not_accused(toy_file, model, compared):
     findings = list(run_checks(str(toy_file), [*GALLERY, "MODEL", model]))
     assert not any(finding.problem for finding in findings)

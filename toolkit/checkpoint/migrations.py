@@ -260,11 +260,23 @@ def _regroup_training_state(state: dict[str, Any]) -> None:
         trainer["validation"] = validation | {"pending": trainer["validation_pending"]}
         trainer["ema_updates"] = own["hooks"].pop("toolkit.Ema", {}).get("updates", 0)
     trainer["environment"] = trainer.pop("circumstances")
+    trainer["shortcuts"] = _earlier_shortcuts(trainer["environment"])
     has_validation = any(datasets.get(key) for key in ("VAL", "VAL_FRACTION", "FOLDS")) or any(
         name.startswith("DATASETS.VAL") for name in trainer["data"]["datasets"]
     )
     if state["config"]["TEST"]["PATIENCE"] and not has_validation:
         replace_settings(state, {"TEST.PATIENCE": 0})
+
+
+def _earlier_shortcuts(environment: dict[str, Any]) -> dict[str, str | None]:
+    """Return the proof's verdicts for a run that began without one.
+
+    The run keeps its split, and stays without kernels if it had none. The rest is checked anew.
+    """
+    parts = environment["process count"], environment.get("number of accumulation steps", 1)
+    split = "a batch split over {} process(es) and {} chunk(s) each".format(*parts)
+    had_kernels = environment.pop("use of MODEL.CPU_KERNELS", False)
+    return {split: "not checked"} if had_kernels else {split: "not checked", "CPU kernels": None}
 
 
 def regroup_optimizer(

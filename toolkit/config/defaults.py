@@ -124,8 +124,8 @@ def _model(cfg: CfgNode) -> None:
         "CPU_KERNELS",
         "auto",
         "Train convolutional networks on a CPU with the toolkit's [faster kernels]"
-        "(speed.md#cpu-kernels). `auto` does so if a C++ compiler is installed and `COMPILE` is "
-        "off; a resumed run keeps its earlier choice.",
+        "(speed.md#cpu-kernels). `auto` does so if a C++ compiler is installed, `COMPILE` is "
+        "off and the first step agrees with torch's; a resumed run keeps its earlier choice.",
         bool,
         auto=True,
         may_change=True,
@@ -262,6 +262,17 @@ def _solver(cfg: CfgNode) -> None:
         "need less memory.",
         minimum=1,
         may_change=True,
+    )
+    define(
+        "CHECK_SPLIT",
+        True,
+        "Refuse a run whose first step changes when its batch is split over processes or chunks.",
+        may_change=True,
+    )
+    define(
+        "FLOAT32_WEIGHTS",
+        True,
+        "Train 16-bit weights in float32, since small updates would round to nothing.",
     )
     for name, default, other, doc in (
         (

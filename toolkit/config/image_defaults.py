@@ -19,7 +19,7 @@ def add_image_config(cfg: CfgNode) -> None:
         "CHANNELS_LAST",
         "auto",
         "Keep images and activations in channels-last memory format, which is faster. `auto` uses "
-        "the format unless the model fails with it. `true` also converts the convolution weights.",
+        "the format unless it changes the first step. `true` also converts the filters.",
         bool,
         auto=True,
     )

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from torch import nn
 from torch.nn.parameter import is_lazy
 
 from toolkit.checkpoint.migrations import with_replaced_settings
@@ -27,7 +26,7 @@ from .initialization import inherited_preprocessing, initialize_from_data
 from .parallel.meta_build import build_on_meta
 from .parallel.placement import Placement, Replicated
 from .parallel.sharded import Sharded, is_sharding
-from .precision import widen_trained_weights
+from .precision import sync_batch_norms, widen_trained_weights
 from .runtime import Runtime
 from .step.compilation import compile_task
 from .step.recomputation import recompute_activations
@@ -263,7 +262,7 @@ def place_task(task: Task, runtime: Runtime) -> Placement:
     if cfg.DISTRIBUTED.SYNC_BN and plan.world_size > 1:
         if not can_sync_batch_norm(plan.device):
             raise UserError("DISTRIBUTED.SYNC_BN needs GPUs. Turn it off for CPU processes.")
-        nn.SyncBatchNorm.convert_sync_batchnorm(task)
+        sync_batch_norms(task)
     if patterns := cfg.MODEL.CHECKPOINT_ACTIVATIONS:
         recompute_activations(task.model, patterns)
     if cfg.MODEL.COMPILE:

@@ -37,7 +37,7 @@ from toolkit.utils.file_io import write_text
 from toolkit.utils.tree import to_device
 
 from .parallel.placement import Placement
-from .runtime import CPU_KERNELS, Runtime
+from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,6 @@ def environment(placement: Placement, trainer: type) -> dict[str, Any]:
         "precision": runtime.precision,
         "torch version": str(torch.__version__),
         "toolkit version": toolkit.__version__,
-        CPU_KERNELS: placement.cpu_kernels,
     }
     modules = [load_plugin(plugin) for plugin in runtime.cfg.PLUGINS]
     if not trainer.__module__.startswith("toolkit."):

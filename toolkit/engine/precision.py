@@ -1,41 +1,90 @@
-"""The precision in which a task's weights are kept."""
+"""Conversions of a task that leave what it computes as it is: float32 weights, and synced norms."""
 
+import functools
 import itertools
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from toolkit.config import CfgNode
 from toolkit.tasks import Task
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import torch_compat
+from toolkit.utils.tree import map_tensors
 
 logger = logging.getLogger(__name__)
 
 _HALF = (torch.float16, torch.bfloat16)
+_PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def widen_trained_weights(task: Task, cfg: CfgNode, frozen_too: bool = False) -> None:
-    """Under AMP, convert trained 16-bit weights to float32. Without AMP, warn about them.
+    """Convert trained 16-bit weights to float32, in which small updates do not round to nothing.
 
-    In 16 bits, most updates are too small to change a weight. `frozen_too` also converts the frozen
-    weights, for use without autocast, where a model cannot mix types.
+    Without autocast a model cannot mix types, so its frozen weights and its 16-bit inputs are
+    converted too. `frozen_too` does the same under AMP, for a task that is then used without it.
     """
     narrow = [p for p in task.parameters() if p.requires_grad and p.dtype in _HALF]
-    if not narrow:
+    if not (narrow and cfg.SOLVER.FLOAT32_WEIGHTS):
         return
     kind = str(narrow[0].dtype).removeprefix("torch.")
-    if not cfg.SOLVER.AMP.ENABLED:
-        logger.warning(
-            "The model's weights are %s, in which small updates round to nothing. Set "
-            "SOLVER.AMP.ENABLED true, which trains float32 weights at much the same speed.",
-            kind,
-            extra=CAVEAT,
-        )
-        return
-    logger.info("The model's %s weights are trained in float32.", kind)
+    logger.info("The model's %s weights are trained in float32 (SOLVER.FLOAT32_WEIGHTS).", kind)
+    everything = frozen_too or not cfg.SOLVER.AMP.ENABLED
     for module in task.modules():
         own = list(module.parameters(recurse=False))
-        if frozen_too or any(parameter.requires_grad for parameter in own):
+        if everything or any(parameter.requires_grad for parameter in own):
             for tensor in itertools.chain(own, module.buffers(recurse=False)):
-                if tensor.dtype in _HALF:
-                    tensor.data = tensor.data.float()
+                tensor.data = _widened(tensor.data)
+    if everything:
+        for child in task.children():
+            child.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF else tensor
+
+
+def _widen_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return map_tensors(_widened, (args, kwargs))
+
+
+def sync_batch_norms(module: nn.Module) -> None:
+    """Make every BatchNorm inside `module` use the statistics of all ranks.
+
+    torch's own conversion replaces a subclass by a plain norm, and so drops whatever else it does,
+    such as the activation of timm's `BatchNormAct2d`. Here a subclass stays, and only its call of
+    `batch_norm` goes to a `SyncBatchNorm`.
+    """
+    for name, child in module.named_children():
+        if type(child) in _PLAIN_NORMS:
+            module.add_module(name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
+            continue
+        if isinstance(child, torch_compat.BatchNorm) and not isinstance(child, nn.SyncBatchNorm):
+            child.forward = functools.partial(_forward_synced, child.forward)
+        sync_batch_norms(child)
+
+
+def _forward_synced(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch_compat.intercepting({"batch_norm": _synced_norm}, often=True):
+        return forward(*args, **kwargs)
+
+
+def _synced_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor | None:
+    if not training:
+        return None
+    norm = nn.SyncBatchNorm(0, eps, momentum, affine=False, device="cpu")
+    vars(norm).update(weight=weight, bias=bias, running_mean=mean, running_var=variance)
+    synced: Tensor = norm.forward(x)
+    return synced

@@ -15,8 +15,6 @@ from toolkit.launch import watchdog
 from toolkit.utils import comm
 from toolkit.utils import device as devices
 
-CPU_KERNELS = "use of MODEL.CPU_KERNELS"  # The name of this fact among a run's circumstances.
-
 _MAX_AUTO_WORKERS = 8
 
 
@@ -31,14 +29,12 @@ class Runtime:
         plan: the batch sizes, and how each batch is divided among ranks and chunks.
         amp_dtype: the type that autocast uses, or None if `SOLVER.AMP` is off.
         threads: the number of CPU threads that torch uses in this process.
-        wants_cpu_kernels: `MODEL.CPU_KERNELS`, with `auto` resolved.
     """
 
     cfg: CfgNode
     plan: BatchPlan
     amp_dtype: torch.dtype | None
     threads: int
-    wants_cpu_kernels: bool = False
 
     @classmethod
     def from_config(cls, cfg: CfgNode, earlier: Mapping[str, Any] | None = None) -> Self:
@@ -57,7 +53,7 @@ class Runtime:
         same_ranks = earlier.get("process count") == world
         threads = _threads(cfg, earlier["thread count"] if same_ranks else None)
         amp_dtype = _amp_dtype(cfg, device, earlier.get("precision"))
-        return cls(cfg, _plan(cfg, device), amp_dtype, threads, _wants_cpu_kernels(cfg, earlier))
+        return cls(cfg, _plan(cfg, device), amp_dtype, threads)
 
     @contextlib.contextmanager
     def applied(self, training: bool = True) -> Iterator[None]:
@@ -115,13 +111,6 @@ def _threads(cfg: CfgNode, earlier: int | None) -> int:
     # Stay within torch's default, which counts physical cores and not hardware threads.
     default = int(asked) if asked.isdecimal() else min(_share_of_cores(), torch.get_num_threads())
     return earlier or max(default, 1)
-
-
-def _wants_cpu_kernels(cfg: CfgNode, earlier: Mapping[str, Any]) -> bool:
-    if cfg.MODEL.CPU_KERNELS != "auto":
-        return bool(cfg.MODEL.CPU_KERNELS)
-    began_without = bool(earlier) and not earlier.get(CPU_KERNELS)
-    return not (began_without or cfg.MODEL.COMPILE)
 
 
 def _amp_dtype(cfg: CfgNode, device: torch.device, earlier: str | None) -> torch.dtype | None:

@@ -10,7 +10,6 @@ import torch
 from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config import lengths, reads
-from toolkit.modeling.cpu_kernels import library as kernel_library
 from toolkit.runs.folder import BEST, FINAL
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.tree import map_tensors
@@ -18,7 +17,6 @@ from toolkit.utils.tree import map_tensors
 from .job import Job
 from .loop import HookBase, TrainingLoop
 from .resume import CONTINUE_FROM, report_differences
-from .runtime import CPU_KERNELS
 from .validation import Validation
 from .weights import Checkpoint, task_state
 from .writers.reporter import Reporter
@@ -57,8 +55,6 @@ class TrainingState:
 
     def _shared(self, whole: bool = True) -> dict[str, Any]:
         loop, ema = self.loop, self.loop.scorer.ema
-        if kernel_library.has_failed():  # A resumed run must go on without the kernels too.
-            self.environment[CPU_KERNELS] = False
         state = task_state(loop.task, ema.averages if ema else None, self.digests, whole)
         state["trainer"] = {
             "data": self.loop.task.splits.state_dict(),

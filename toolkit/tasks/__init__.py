@@ -5,6 +5,7 @@ from .classification import ClassificationTask
 from .criterion import Criterion
 from .image import ImageTask
 from .predicting import write_top_classes
+from .shortcut import Shortcut
 from .supervised import SupervisedTask
 from .task import TASK_REGISTRY, Phase, Task
 
@@ -14,6 +15,7 @@ __all__ = [
     "Criterion",
     "ImageTask",
     "Phase",
+    "Shortcut",
     "SupervisedTask",
     "Task",
     "write_top_classes",

@@ -84,7 +84,7 @@ class ClassificationTask(ImageModelTask):
         return loader
 
     def loader_options(self) -> dict[str, Any]:
-        return {"num_classes": self.info["num_classes"], "channels_last": self.channels_last}
+        return {"num_classes": self.info["num_classes"]}
 
     # Training
 

@@ -181,7 +181,8 @@ class Criterion(nn.Module):
                 self._reshapes_targets = self._broadcasts_by_mistake(outputs, targets, call)
             if self.kind or self._reshapes_targets:
                 targets = targets.reshape(outputs.shape)
-        if self.kind and targets.shape == outputs.shape and not targets.is_floating_point():
+        is_narrow = not targets.is_floating_point() or targets.itemsize < outputs.itemsize
+        if self.kind and is_narrow and targets.shape == outputs.shape:
             return targets.to(torch.promote_types(outputs.dtype, torch.float32))
         return targets
 

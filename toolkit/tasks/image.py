@@ -57,6 +57,12 @@ class ImageTask(Task):
         return configured_fields(self.cfg)
 
     @functools.cached_property
+    def offers_channels_last(self) -> bool:  # type: ignore[override]
+        """Whether the task has convolution filters, and `MODEL.CHANNELS_LAST` allows the layout."""
+        has_filters = any(tensor.ndim == 4 for tensor in [*self.parameters(), *self.buffers()])
+        return has_filters and self.cfg.MODEL.CHANNELS_LAST is not False
+
+    @functools.cached_property
     def spec(self) -> ImageSpec:
         """The preprocessing: the images' size, channels and normalisation."""
         return ImageSpec.from_info(self.info)
@@ -116,11 +122,13 @@ class ImageTask(Task):
             return super().build_train_loader(dataset, plan)
         # The task's classes may come from a checkpoint, and be in another order than the data's.
         dataset = self.checked(dataset, "DATASETS.TRAIN")
-        sampler, options = self.build_sampler(dataset), self.loader_options()
+        sampler = self.build_sampler(dataset)
+        options = {"channels_last": self.offers_channels_last, **self.loader_options()}
         return build_image_loader(self.cfg, dataset, plan, self.spec, sampler, **options)
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        return image_eval_batches(dataset, plan, self.spec, **self.loader_options())
+        options = {"channels_last": self.channels_last, **self.loader_options()}
+        return image_eval_batches(dataset, plan, self.spec, **options)
 
     def input_images(self, batch: Any) -> Tensor | None:
         return self.spec.to_uint8(batch[0][:, : self.spec.in_channels]) / 255

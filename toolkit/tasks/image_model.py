@@ -3,19 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from toolkit.config import CfgNode
-from toolkit.data.images.ops import in_layout
-from toolkit.modeling import (
-    evaluation_mode,
-)
 from toolkit.utils import UserError
 
 from .image import ImageTask
-from .layout import takes_channels_last
 from .supervised import SupervisedTask
 
 
@@ -35,23 +29,6 @@ class ImageModelTask(ImageTask, SupervisedTask):
                 f"TEST.SHIFT is {cfg.TEST.SHIFT} pixels, but the images are only "
                 f"{min(self.spec.image_size)} high or wide. Lower it; 1 is usual."
             )
-        self.channels_last = takes_channels_last(cfg, self.model, self._try_channels_last)
-        if cfg.MODEL.CHANNELS_LAST is True and not cfg.DISTRIBUTED.FSDP:
-            # A convolution follows the layout of its input whatever the layout of its weights.
-            # Converting the weights saves a copy, but breaks any optimizer or hook that flattens
-            # them with `view`, so it is done only on request.
-            for weight in (p for p in self.model.parameters() if p.ndim == 4):
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-
-    def _try_channels_last(self) -> None:
-        images = torch.zeros(2, self.spec.in_channels, *self.spec.image_size)
-        with evaluation_mode(self.model):
-            self.model(in_layout(images, last=True))
-
-    def laid_out(self, images: Tensor) -> Tensor:
-        """Return `images` (N, C, H, W) in the memory layout that was chosen for the model."""
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return images.contiguous(memory_format=layout)
 
     def training_outputs(self, batch: Any) -> Any:
         return self.run_model(batch[0])

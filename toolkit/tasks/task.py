@@ -30,9 +30,11 @@ from toolkit.evaluation import EVALUATOR_REGISTRY
 from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
 from toolkit.utils import PredictionRequest, Registry, UserError, comm
+from toolkit.utils.tree import map_tensors
 
 from .modes import set_training_modes
 from .predicting import write_classes
+from .shortcut import Shortcut
 
 TASK_REGISTRY = Registry("task")
 """The subclasses of `Task` that the config key `TASK` can name."""
@@ -126,6 +128,9 @@ class Task(nn.Module):
         timeline: the run's length, as `max_iter` steps and `steps_per_epoch`. It is set after
             `__init__`, before the first step.
         rows: while a loss runs, the positions of the chunk's samples in the step's whole batch.
+        offers_channels_last: whether the first item of a batch holds images, which the model may be
+            given in the channels-last layout.
+        channels_last: whether it is. The first step decides that, and checkpoints keep it.
         needs_data: set it to False in a task that trains without `DATASETS.TRAIN`.
         evaluates_published_models: set it to True to let `--eval-only` run without stored weights.
             `__init__` then gets an empty `info`, and must refuse a model that is not trained.
@@ -135,6 +140,7 @@ class Task(nn.Module):
 
     model: nn.Module
     needs_data = True
+    offers_channels_last = False
     sample_noun = "samples"
     epoch = _Epoch()
     training_only: Sequence[str] = ()
@@ -148,6 +154,8 @@ class Task(nn.Module):
         self.has_own_config = cfg is not None
         self.info = dict(info or {})
         self.timeline = Timeline(max_iter=0)
+        was_proven = self.info.get("channels_last", False)
+        self.channels_last = was_proven and self.cfg.MODEL.CHANNELS_LAST is not False
         self.step = 0
         self.rows = range(0)
         self._evaluators: list[Any] = []
@@ -369,6 +377,22 @@ class Task(nn.Module):
         trained = any(p.requires_grad for child in others for p in child.parameters())
         direct = any(p.requires_grad for p in self.parameters(recurse=False))
         return {"model": OptimizerSpec(self if trained or direct else self.model)}
+
+    def laid_out(self, inputs: Any) -> Any:
+        """Return `inputs` with its images (N, C, H, W) in the layout that `channels_last` names."""
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.ndim != 4:
+                return tensor
+            # An image of one channel is contiguous in both layouts, so only `to` sets its strides.
+            return tensor.contiguous(memory_format=layout).to(memory_format=layout)
+
+        return map_tensors(convert, inputs)
+
+    def shortcuts(self) -> list[Shortcut]:
+        """Return this task's own faster ways to compute its losses, for the first step to check."""
+        return []
 
     def hooks(self) -> list[Any]:
         """Return the hooks that this task always needs. They run before those of `HOOKS`."""

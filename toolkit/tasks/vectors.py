@@ -163,9 +163,6 @@ class VectorTask(ImageModelTask):
             )
         return dataset
 
-    def loader_options(self) -> dict[str, Any]:
-        return {"channels_last": self.channels_last}
-
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         loader: Any = super().build_train_loader(dataset, plan)
         if loader.pipeline.dual_cutout:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from toolkit.checkpoint.checkpointer import FINAL
+from toolkit.engine.step.proof import CHECKED
 from toolkit.runs import read_json
 from toolkit.runs.folder import RESULTS
 from toolkit.utils import UserError
@@ -30,22 +31,15 @@ _MOVE_IT = (
     "A tensor that a module keeps must be a buffer (register_buffer) or a parameter, and a new one "
     "needs device=. Call .cpu() before .numpy()."
 )
-_ROUNDING = 2e-3
 _FOR_COMPARISON = {
-    **{"MODEL.DEVICE": "cpu", "MODEL.COMPILE": False, "SOLVER.AMP.ENABLED": False},
-    **{"DISTRIBUTED.FSDP": False, "DISTRIBUTED.SYNC_BN": False, "TEST.EVAL_PERIOD": 0},
+    "MODEL.DEVICE": "cpu",
+    "MODEL.COMPILE": False,
+    "SOLVER.AMP.ENABLED": False,
+    "SOLVER.CHECK_SPLIT": False,
+    "DISTRIBUTED.FSDP": False,
+    "DISTRIBUTED.SYNC_BN": False,
+    "TEST.EVAL_PERIOD": 0,
 }
-_SPLITS = (
-    (
-        *("on two processes", 2, 1),
-        "If the loss compares samples with each other, as a contrastive one does, gather them with "
-        "comm.all_gather_with_grad: a plain gather passes no gradient back.",
-    ),
-    (
-        *("with SOLVER.ACCUMULATION_STEPS 2", 1, 2),
-        "If the loss compares samples with each other, declare its Phase with splittable=False.",
-    ),
-)
 
 
 @dataclasses.dataclass
@@ -218,16 +212,16 @@ class _Checks:
                 "SOLVER.FREEZE."
             )
 
-    def _look_inside(self, name: str, run: Any, processes: int, chunks: int = 1) -> Path:
+    def _look_inside(
+        self, watch: Callable[..., None], processes: int, chunks: int
+    ) -> dict[str, Any]:
+        name = f"{watch.__name__}{processes}{chunks}"
         only = _FOR_COMPARISON | {"SOLVER.ACCUMULATION_STEPS": chunks}
-        only |= {"SOLVER.MAX_ITER": self.half} if run is audit_probe.record_gradients else {}
-        return self._run(audit_probe.on_processes, name, run, processes, only=only)
+        return read_json(self._run(watch, name, processes, only=only) / probe.FACTS)
 
     def stays_in_step(self) -> list[str]:
         try:
-            facts = read_json(
-                self._look_inside("drift", audit_probe.watch_for_drift, 2) / probe.FACTS
-            )
+            facts = self._look_inside(audit_probe.watch_drift, 2, 1)
         except _Refused as refusal:
             return [f"This was not checked, since two processes are refused: {refusal}"]
         if facts:
@@ -241,35 +235,16 @@ class _Checks:
         return []
 
     def splits(self) -> list[str]:
-        def record(name: str, processes: int, chunks: int) -> Any:
-            folder = self._look_inside(name, audit_probe.record_gradients, processes, chunks)
-            return torch.load(folder / audit_probe.GRADIENTS)
-
-        try:
-            whole, advice = record("whole", 1, 1), []
-        except _Broken as broken:  # a model may need its batch statistics to stay finite
-            reason = str(broken).splitlines()[-1]
-            return [f"This was not checked. Without dropout and batch statistics: {reason}"]
-        if whole["random"]:
-            return ["This was not checked, since the loss draws random numbers of its own."]
-        for how, processes, chunks, cause in _SPLITS:
+        advice = []
+        for how, processes, chunks in ("On two processes", 2, 1), ("In two chunks", 1, 2):
             try:
-                split = record(f"split{processes}{chunks}", processes, chunks)
+                facts = self._look_inside(audit_probe.watch_split, processes, chunks)
             except _Refused:
-                continue  # a split that is refused cannot give a wrong result
-            gap, where = max(audit_probe.gradient_gaps(whole, split), default=(0.0, ""))
-            same_data = whole["plain_loader"] or math.isclose(
-                whole["data"], split["data"], rel_tol=1e-9
-            )
-            if gap > _ROUNDING and same_data:
-                raise _Broken(
-                    f"The gradient {how} differs from the whole batch's by {gap:.1%}, {where}. "
-                    f"{cause} If the loss is a mean over tokens or pixels, give it a `count`."
-                )
-            if gap > _ROUNDING:
-                advice.append(
-                    f"This was not checked {how}, since the loader then gives other data."
-                )
+                continue  # A split that is refused cannot give a wrong result.
+            if "problem" in facts:
+                raise _Broken(f"{how}: {facts['problem']}")
+            if facts["verdict"] != CHECKED:
+                advice.append(f"{how}, this was {facts['verdict']}.")
         return advice
 
     def evaluates(self) -> None:

@@ -37,6 +37,7 @@ def foreach_norm(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 
 # Modules
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
 BatchOrInstanceNorm = nn.modules.batchnorm._NormBase
 
 MODULE_TABLES = ("_modules", "_parameters")

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from toolkit.data import Chunk
 from toolkit.engine.runtime import Runtime
-from toolkit.engine.step.kernels import uses_cpu_kernels
 from toolkit.tasks import Task
 from toolkit.utils import torch_compat
 
@@ -32,17 +32,30 @@ class LossCaller(nn.Module):
 
 
 class Placement:
-    """A task on its device. This class is for one process; its subclasses are for several."""
+    """A task on its device. This class is for one process; its subclasses are for several.
+
+    Attributes:
+        kernels: returns the context in which losses are computed. The proof sets it.
+    """
 
     sharded = False
 
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task, self.runtime = task, runtime
-        self.cpu_kernels = uses_cpu_kernels(task, runtime)
+        self.kernels: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self._place()
 
     def _place(self) -> None:
         self.task.to(self.runtime.device)
+
+    def laid_out(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Return the chunks with the inputs of each batch, its first item, in the task's layout."""
+        if not self.task.offers_channels_last or type(chunks[0].batch) not in (list, tuple):
+            return chunks
+        return [
+            Chunk(type(batch)([self.task.laid_out(batch[0]), *batch[1:]]), count)
+            for batch, count in chunks
+        ]
 
     def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
         """Return `forward(loss, batch)`, whose backward pass averages `parameters`' gradients."""

@@ -26,6 +26,8 @@ from toolkit.utils.events import EventStorage
 from .finite import FiniteGuard
 from .momentum import Follower
 from .phase import PhaseRunner
+from .proof import Proof
+from .shortcuts import shortcuts_for
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Optimization:
         optimizers: the optimizers, by their names in `Task.optimizer_specs`.
         batch: the batch of the current chunk: the first after `prepare`, the last after `update`.
         phase: the name of the phase that is running, or that ran last.
+        proof: which shortcuts are in use, and how each was checked.
         stepped_phases: the names of the phases that have updated weights in the current step.
 
     Raises:
@@ -74,6 +77,7 @@ class Optimization:
         if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
             raise UserError("A task's phases need distinct names, and `every` of at least 1.")
         self._specs = specs
+        self.proof = Proof(placement, shortcuts_for(placement))
         self.optimizers = {name: build(spec) for name, spec in specs.items()}
         self.schedules = {
             name: RateSchedule(cfg, self.optimizers[name], timeline, spec.scheduler)
@@ -131,22 +135,29 @@ class Optimization:
     ) -> None:
         """Run each phase that is due: its forward and backward passes, then its optimizers.
 
+        The first call begins with the proof of the run's shortcuts, on these chunks.
+
         Args:
             chunks: this rank's chunks of the step.
             after_backward: functions to call after each phase's backward passes. At that moment the
                 gradients are synced and unscaled, but not yet clipped.
 
         Raises:
-            UserError: if a loss is not a single value, or depends on no trained parameter.
+            UserError: if a loss is not a single value or depends on no trained parameter, or if the
+                proof fails for something that the config asks for.
             RunError: if a loss or gradient is known to be NaN or infinite, and no skips are left.
                 On a GPU or with several processes, this may be reported only by the next `check`.
         """
         task, plan = self.placement.task, self.placement.runtime.plan
+        if self.proof.is_due:
+            self.proof.settle(self.runners, chunks)
+        chunks = self.placement.laid_out(chunks)
 
         def enter_chunk(index: int) -> None:
             self.batch = chunks[index].batch
             as_planned = len(plan.chunks) == len(chunks)
-            if task.rows != (rows := plan.rows[plan.chunks[index]] if as_planned else plan.rows):
+            rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
+            if task.rows != rows:
                 task.rows = rows
 
         self._note_rates()
@@ -239,6 +250,7 @@ class Optimization:
             "scalers": {runner.phase.name: runner.scaler.state_dict() for runner in self.runners},
             "skipped_steps": self.guard.skipped,
             "rates": self.rates,
+            "shortcuts": self.proof.verdicts,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -268,6 +280,7 @@ class Optimization:
             if scaler := state["scalers"].get(runner.phase.name):
                 runner.scaler.load_state_dict(scaler)
         self.guard.skipped, self.rates = state["skipped_steps"], state["rates"]
+        self.proof.verdicts = dict(state["shortcuts"])
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:

@@ -10,7 +10,6 @@ import torch
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Forward, Placement
-from toolkit.modeling.cpu_kernels.substitution import CpuKernels
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.combined import needs_closure
 from toolkit.tasks import Phase
@@ -66,7 +65,6 @@ class PhaseRunner:
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, enabled=runtime.amp_dtype is torch.float16
         )
-        self.kernels = CpuKernels if placement.cpu_kernels else contextlib.nullcontext
         self.on_cpu = runtime.device == CPU
         self._terms_were_checked = False
         if not phase.splittable and runtime.plan.accumulation_steps > 1:
@@ -254,7 +252,7 @@ class PhaseRunner:
         is_scoped = split and not declares_form(self.phase)
         scope = in_scope(split) if is_scoped else contextlib.nullcontext()
         try:
-            with self.runtime.autocast(), self.kernels(), scope:
+            with self.runtime.autocast(), self.placement.kernels(), scope:
                 result = forward(self.phase.loss, chunk.batch)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):

@@ -1,5 +1,5 @@
 """Faster CPU kernels for training convolutional networks: `MODEL.CPU_KERNELS`.
 
 `library` compiles the C++ files in this folder. `operators` gives their kernels gradients, and
-`substitution` uses those operators in place of torch's while a loss is computed.
+`substitution` uses those operators in place of torch's own while a loss is computed.
 """

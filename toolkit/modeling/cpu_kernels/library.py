@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 
-from toolkit.utils import RunError, torch_compat
+from toolkit.utils import RunError, UserError, torch_compat
 from toolkit.utils.file_io import atomic_write, cache_dir
 
 logger = logging.getLogger(__name__)
 
+_DIGEST_BYTES = 32
 _FOLDER = Path(__file__).parent
 _FLAGS = "-std=c++17 -O2 -fno-trapping-math -fopenmp -shared -fPIC -mfma"
 # These follow torch's own choice for the processor, so a cache can serve a cluster of mixed nodes.
@@ -32,18 +33,20 @@ def obstacle() -> str | None:
     """Return the reason why this machine cannot use the kernels, or None if none is known."""
     if torch.backends.cpu.get_cpu_capability() not in _INSTRUCTIONS:
         return "the processor has neither AVX2 nor AVX-512"
-    if not (os.path.exists(_cached_path()) or shutil.which(_compiler())):
+    if not (shutil.which(_compiler()) or _read_cache()):
         return f"the C++ compiler {_compiler()} is not installed"
-    return None
+    return "they could not be built" if load.cache_info().currsize and not load() else None
 
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
     """Return the compiled kernels. If they cannot be built, warn once and return None."""
-    with contextlib.suppress(OSError):  # A missing or damaged file is built again.
-        return ctypes.CDLL(str(_cached_path()))
+    cached = _read_cache()
+    if cached:
+        with contextlib.suppress(OSError):  # It may have been built for another system.
+            return _open(cached)
     try:
-        return _build()
+        return _open(_build())
     except (OSError, subprocess.CalledProcessError) as error:
         logger.warning(
             "The CPU kernels could not be built, so this run uses torch's slower ones. To stop "
@@ -51,11 +54,6 @@ def load() -> ctypes.CDLL | None:
             (getattr(error, "stderr", "") or str(error)).strip()[-500:],
         )
         return None
-
-
-def has_failed() -> bool:
-    """Whether this process has tried to build the kernels, and could not."""
-    return load.cache_info().currsize > 0 and load() is None
 
 
 def has_amx_kernel() -> bool:
@@ -80,20 +78,43 @@ def _to_c(value: torch.Tensor | float | None) -> Any:
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
 
 
-def _build() -> ctypes.CDLL:
-    logger.info("Compiling the CPU kernels into %s, for all later runs.", _cached_path().parent)
+def _read_cache() -> bytes | None:
+    """Return the cached library if it is whole. Loading a damaged one could crash the process."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if _cached_path().is_file():
+            stored = _cached_path().read_bytes()
+            library = stored[:-_DIGEST_BYTES]
+            return library if stored == _with_digest(library) else None
+    return None
+
+
+def _with_digest(library: bytes) -> bytes:
+    return library + hashlib.sha256(_cached_path().name.encode() + library).digest()
+
+
+def _open(library: bytes) -> ctypes.CDLL:
+    """Load a private copy, so that nothing which happens to the cache can reach a running job."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        Path(folder, "kernels.so").write_bytes(library)
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(Path(folder, "kernels.so")))
+    return ctypes.CDLL(str(_cached_path()))  # The temporary folder may forbid running code.
+
+
+def _build() -> bytes:
+    logger.info("Compiling the CPU kernels, for all later runs.")
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, _cached_path().name)
+        built = Path(folder, "kernels.so")
         try:
             _compile(built, _flags())
         except subprocess.CalledProcessError:  # GCC knows AMX only from version 11 on.
             _compile(built, [flag for flag in _flags() if "amx" not in flag])
-        try:
-            with atomic_write(_cached_path()) as file:
-                file.write(built.read_bytes())
-        except RunError:  # With a cache that cannot be written, each run compiles its own copy.
-            return ctypes.CDLL(str(built))
-    return ctypes.CDLL(str(_cached_path()))
+        library = built.read_bytes()
+    # With a cache that cannot be written, each run compiles its own copy.
+    unwritable = contextlib.suppress(OSError, RuntimeError, RunError, UserError)
+    with unwritable, atomic_write(_cached_path()) as file:
+        file.write(_with_digest(library))
+    return library
 
 
 def _compile(output: Path, flags: list[str]) -> None:

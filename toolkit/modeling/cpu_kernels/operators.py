@@ -25,17 +25,26 @@ class Graph:
     """What the operators of one forward pass share.
 
     Attributes:
-        observed: whether the model or the loss may read or change an activation or its gradient
+        used: whether any kernel has run.
+        observed: whether the model or the loss may read or change a norm's output or its gradient
             behind autograd's back. A ReLU's backward pass is then kept apart from its norm's.
-        left_to_torch: whether the model or the loss has done something that no kernel allows for.
+        finished: whether the forward pass has ended. An earlier backward pass is the model's own.
     """
 
+    used: bool = False
     observed: bool = False
-    left_to_torch: bool = False
+    finished: bool = False
 
-    def needs_torch(self) -> bool:
-        """Whether the backward pass that is running may need more than the kernels give."""
-        return self.left_to_torch or torch.is_grad_enabled()
+    def observe(self) -> None:
+        self.observed = True
+
+    def needs_torch(self, saved: Tensor) -> bool:
+        """Whether the backward pass that is running may need more than the kernels give.
+
+        The model may also have given the `saved` activation another layout, through its `data`.
+        """
+        is_dense = saved.is_contiguous(memory_format=torch.channels_last)
+        return torch.is_grad_enabled() or not (self.finished and is_dense)
 
 
 class Convolution(Function):
@@ -50,7 +59,7 @@ class Convolution(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             return _convolution_gradients_from_torch(ctx, x, weight, dy)
         return _winograd_gradients(ctx, x, weight, _dense(dy))
 
@@ -69,7 +78,7 @@ class FirstConvolution(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             return _convolution_gradients_from_torch(ctx, x, weight, dy)
         dbias = x.new_zeros(torch.get_num_threads(), len(weight))
         by_thread = x.new_zeros(torch.get_num_threads(), 3, 3, x.shape[1], len(weight))
@@ -134,7 +143,7 @@ class Bfloat16Convolution(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, rounded = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             return _convolution_gradients_from_torch(ctx, x, ctx.weight.to(x.dtype), dy)
         return _winograd_gradients(ctx, x, rounded, _dense(dy))
 
@@ -154,7 +163,7 @@ class AmxConvolution(Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (x, rounded), weight = ctx.saved_tensors, ctx.weight
         needs_x, needs_weight, _, _ = ctx.needs_input_grad
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             return _convolution_gradients_from_torch(ctx, x, weight.to(x.dtype), dy)
         dy = _dense(dy)
         dweight = _amx_filter_gradient(x, dy, weight) if needs_weight else None
@@ -198,7 +207,7 @@ class MaxPool(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, places = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             _, indices = functional.max_pool2d(x.detach(), 2, return_indices=True)
             return aten.max_pool2d_with_indices_backward(dy, x, 2, 2, 0, 1, False, indices), None
         (count, channels, height, width), dx = x.shape, torch.empty_like(x)
@@ -235,7 +244,7 @@ class BatchNorm(Function):
         if dy is None:  # The output was used only by a ReluAfterNorm, which has done this work.
             return (None,) * 6
         x, weight, bias = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             mean, _, inverse_std = ctx.statistics
             gradients = aten.native_batch_norm_backward(
                 dy, x, weight, None, None, mean, inverse_std, True, ctx.eps, [True] * 3
@@ -265,8 +274,8 @@ class ReluAfterNorm(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         result, x, weight, bias = ctx.saved_tensors
-        if ctx.graph.observed or ctx.graph.needs_torch():
-            return aten.threshold_backward(dy, result, 0), *(None,) * 5
+        if ctx.graph.observed or ctx.graph.needs_torch(x):
+            return aten.threshold_backward(dy, result, 0), None, None, None, None, None
         gradients = _norm_gradients(x, weight, bias, ctx.statistics, dy, through_relu=True)
         return None, *gradients, None, None
 
@@ -284,7 +293,7 @@ class Bfloat16Relu(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (result,) = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(result):
             return aten.threshold_backward(dy, result, 0), None, None
         dx = torch.empty_like(result)
         call("gate_bfloat16", dx.numel(), result, _dense(dy), dx)
@@ -305,7 +314,7 @@ class Bfloat16Gelu(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (x,) = ctx.saved_tensors
-        if ctx.graph.needs_torch():
+        if ctx.graph.needs_torch(x):
             return aten.gelu_backward(dy, x, approximate=ctx.approximate), None, None
         dx = torch.empty_like(x)
         call("multiply_by_table", x.numel(), _gelu_tables(ctx.approximate)[1], x, _dense(dy), dx)

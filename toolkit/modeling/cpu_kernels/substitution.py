@@ -1,14 +1,18 @@
-"""Using the kernels in place of torch's functions, without changing the model."""
+"""Using the kernels in place of torch's operators, without changing the model.
 
-from collections.abc import Callable
+To speed up another operator, write a function like those below, and list it in `_SUBSTITUTES`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from toolkit.utils import torch_compat
+from toolkit.utils.torch_compat import WatchedTensor
 
 from . import library
 from .operators import (
@@ -29,68 +33,56 @@ _CHANNEL_GROUP = 16
 _MAX_CONVOLVED_CHANNELS = 256  # The transformed filters of wider layers overflow the cache.
 _MIN_TILED_SIDE = 6  # In smaller images, too much of each tile is padding.
 
-# After one of these calls, the code may read a gradient that `ReluAfterNorm` would skip, or change
-# an activation without autograd's knowledge.
-_OBSERVERS = {
-    Tensor.data.__get__,  # type: ignore[attr-defined]
-    Tensor.grad_fn.__get__,  # type: ignore[union-attr]
-    Tensor.register_hook,
-    Tensor.retain_grad,
-}
-# These start a backward pass of an unknown kind, or may give a saved tensor another layout.
-_BEYOND_THE_KERNELS = {
-    Tensor.backward,
-    Tensor.data.__set__,  # type: ignore[attr-defined]
-    torch.autograd.backward,
-    torch.autograd.grad,
-}
-
 
 def can_profit(model: nn.Module) -> bool:
     """Whether the model has layers that the kernels are for."""
     return any(isinstance(module, nn.Conv2d) for module in model.modules())
 
 
-class CpuKernels(TorchFunctionMode):
-    """A context for one forward pass, in which suitable calls to torch go to the kernels.
+@contextlib.contextmanager
+def cpu_kernels() -> Iterator[Graph]:
+    """Return a context for one forward pass, in which suitable calls go to the kernels.
 
     Whether a call is suitable depends only on its arguments and the thread count, never on earlier
-    steps or on timing, so a resumed run makes the same choices.
+    steps or on timing, so a resumed run makes the same choices. All other calls stay torch's.
     """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.graph = Graph()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_compiling():
-            if (substitute := _SUBSTITUTES.get(func)) is None:
-                self.graph.observed |= func in _OBSERVERS
-                self.graph.left_to_torch |= func in _BEYOND_THE_KERNELS
-            elif args and not self.graph.left_to_torch and _is_plain_batch(args[0]):
-                result = substitute(self.graph, *args, **kwargs)
-                if result is not None:
-                    return result
-        return func(*args, **kwargs)
+    graph = Graph()
+    handlers = {name: functools.partial(_offer, each, graph) for name, each in _SUBSTITUTES.items()}
+    with torch_compat.intercepting(handlers, often=True):
+        yield graph
+    graph.finished = True
 
 
-def _is_plain_batch(x: Any) -> bool:
-    return (
-        type(x) is Tensor
-        and x.ndim == 4
+def _offer(
+    substitute: Callable[..., Tensor | None], graph: Graph, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    is_plain = (
+        type(x) in (Tensor, WatchedTensor)
         and x.is_cpu
         and x.dtype in (torch.float32, torch.bfloat16)
-        and torch_compat.records_plain_autograd()
         and x.layout is torch.strided
         and not x.is_nested
-        and x.is_contiguous(memory_format=torch.channels_last)
+        and torch_compat.records_plain_autograd()
     )
+    result = substitute(graph, x, *args, **kwargs) if is_plain else None
+    graph.used |= result is not None
+    return result
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    """Whether torch would take `x` as channels-last, and so give its results that layout.
+
+    With a side of one pixel, or with one channel, both layouts fit, and the strides decide.
+    """
+    if x.ndim != 4:
+        return False
+    _, channels, height, width = x.shape
+    strides = height * width * channels, 1, width * channels, channels
+    return min(height, width) > 1 and x.stride() == strides
 
 
 def _is_large(x: Tensor) -> bool:
-    # With one channel or one pixel both layouts fit, and torch chooses the result's layout.
-    return x.numel() >= _MIN_VALUES and not x.is_contiguous()
+    return x.numel() >= _MIN_VALUES and _is_channels_last(x) and x.shape[1] > 1
 
 
 def _is_float32(value: Any, *shape: int) -> bool:
@@ -104,10 +96,10 @@ def _is_vector_or_none(value: Any, length: int) -> bool:
 
 def _is(setting: Any, value: int) -> bool:
     """Whether a stride, padding or the like is `value` along both axes."""
-    return setting in (value, (value,), [value], (value, value), [value, value])
+    return setting in (value, [value], [value, value])
 
 
-# Each function below takes the arguments of the torch function that it replaces. It returns None to
+# Each function below takes the arguments of the aten operator that it replaces. It returns None to
 # leave the call to torch, which is also how wrong arguments get torch's error messages.
 
 
@@ -121,6 +113,11 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
+    # Winograd's method rounds even a sum of zeros and ones. A filter that is not learned, such as
+    # one that counts the valid pixels of a mask, is often expected to be exact.
+    is_learned = weight.requires_grad or (x.requires_grad and isinstance(weight, nn.Parameter))
+    if not (is_learned and weight.ndim == 4 and _is_channels_last(x)):
+        return None
     inputs, outputs = x.shape[1], len(weight)
     suitable = (
         _is_float32(weight, outputs, inputs, 3, 3)
@@ -139,10 +136,7 @@ def _convolution_for(x: Tensor, outputs: int) -> Any:
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     in_float32 = x.dtype is torch.float32 and not autocast
     if inputs in (1, 3):
-        # With one channel, only the strides say that the caller wants a channels-last result.
-        is_worth_it = (
-            x.stride(1) == 1 and min(height, width) > 1 and pixels * outputs >= _MIN_VALUES
-        )
+        is_worth_it = pixels * outputs >= _MIN_VALUES
         return FirstConvolution if in_float32 and is_worth_it and not x.requires_grad else None
     # Each thread needs enough pixels to repay the cost of rearranging the filters.
     is_worth_it = _is_large(x) and pixels >= 4 * widest * torch.get_num_threads()
@@ -164,14 +158,12 @@ def _max_pool2d(
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
-    return_indices: bool = False,
 ) -> Tensor | None:
     suitable = (
         _is_large(x)
         and (_is(kernel_size, 2) and _is(stride or 2, 2) and _is(padding, 0) and _is(dilation, 1))
-        and not (ceil_mode or return_indices)
+        and not ceil_mode
         and x.shape[1] % _CHANNEL_GROUP == 0
-        and min(x.shape[2:]) >= 2
     )
     return MaxPool.apply(x, graph) if suitable and library.load() else None
 
@@ -179,19 +171,20 @@ def _max_pool2d(
 def _batch_norm(
     graph: Graph,
     x: Tensor,
-    running_mean: Any,
-    running_var: Any,
     weight: Any,
     bias: Any,
+    running_mean: Any,
+    running_var: Any,
     training: bool,
-    momentum: Any,
-    eps: Any,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
 ) -> Tensor | None:
+    if not (training and _is_large(x)):
+        return None
     channels = x.shape[1]
     suitable = (
-        training
-        and _is_large(x)
-        and eps > 0
+        eps > 0
         and all(_is_vector_or_none(v, channels) for v in (running_mean, running_var, weight, bias))
         and (running_mean is None) == (running_var is None)
     )
@@ -205,22 +198,22 @@ def _batch_norm(
         # Like torch's kernel, this leaves the buffers' version counters alone.
         running_mean.data.lerp_(statistics[0], momentum)
         running_var.data.lerp_(statistics[1], momentum)
+    y.__class__ = WatchedTensor
+    y.on_access = graph.observe  # type: ignore[attr-defined]
     return y
 
 
 def _relu(graph: Graph, y: Tensor, inplace: bool = False) -> Tensor | None:
     if not _is_large(y):
         return None
-    norm: Any = y.grad_fn  # Of our nodes, only BatchNorm's has an `eps`.
-    follows_norm = hasattr(norm, "eps") and getattr(norm, "graph", None) is graph
-    if follows_norm and not (graph.observed or torch_compat.times_written(y)):
-        return ReluAfterNorm.apply(y, *norm.saved_tensors, norm, inplace)
+    if type(y) is WatchedTensor and not torch_compat.times_written(y):
+        norm = object.__getattribute__(y, "grad_fn")  # This does not count as an access.
+        if getattr(norm, "graph", None) is graph and not graph.observed:
+            if inplace:  # It will no longer be the norm's output.
+                y.__class__ = Tensor
+            return ReluAfterNorm.apply(y, *norm.saved_tensors, norm, inplace)
     suitable = y.dtype is torch.bfloat16 and not y.is_leaf
     return Bfloat16Relu.apply(y, inplace, graph) if suitable and library.load() else None
-
-
-def _relu_in_place(graph: Graph, y: Tensor) -> Tensor | None:
-    return _relu(graph, y, inplace=True)
 
 
 def _gelu(graph: Graph, x: Tensor, approximate: str = "none") -> Tensor | None:
@@ -228,15 +221,12 @@ def _gelu(graph: Graph, x: Tensor, approximate: str = "none") -> Tensor | None:
     return Bfloat16Gelu.apply(x, approximate, graph) if suitable and library.load() else None
 
 
-_SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
-    functional.conv2d: _conv2d,
-    functional.max_pool2d: _max_pool2d,
-    torch.max_pool2d: _max_pool2d,
-    functional.batch_norm: _batch_norm,
-    functional.gelu: _gelu,
-    functional.relu: _relu,
-    torch.relu: _relu,
-    Tensor.relu: _relu,
-    torch.relu_: _relu_in_place,
-    Tensor.relu_: _relu_in_place,
+_SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
+    "conv2d": _conv2d,
+    "conv2d.padding": _conv2d,
+    "max_pool2d": _max_pool2d,
+    "batch_norm": _batch_norm,
+    "gelu": _gelu,
+    "relu": _relu,
+    "relu_": functools.partial(_relu, inplace=True),
 }

@@ -1,0 +1,245 @@
+"""The proof, before the first step, that the step as configured equals the plain one."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+from toolkit.data import Chunk
+from toolkit.engine.parallel.placement import Placement
+from toolkit.modeling.trials import shapes_made_by
+from toolkit.tasks import Shortcut
+from toolkit.tasks.rows import Part, join_rows, take_rows
+from toolkit.utils import UserError, comm, torch_compat
+from toolkit.utils.tree import map_tensors
+
+from .comparison import Outcome, SideStep, disagreement
+from .phase import PhaseRunner
+
+logger = logging.getLogger(__name__)
+
+CHECKED = "checked against plain PyTorch"
+_SPLIT = "a batch split over "
+
+T = TypeVar("T")
+
+# The plain step of a split batch gets no more samples than a chunk has, or than fill this many
+# values of activations.
+_MAX_ACTIVATIONS = 1 << 27
+
+
+class SplitError(UserError):
+    """The step depends on how its batch is split."""
+
+
+class _Unchecked(Exception):
+    """There is no plain step to compare with. The message says why."""
+
+
+class Proof:
+    """Decides which shortcuts a run takes, and checks that its batch may be split.
+
+    Every rank must make the same calls, and all reach the same decisions.
+
+    Attributes:
+        verdicts: for each shortcut and for the split, by name: how it was checked, or None if it is
+            not in use. Checkpoints keep these, so that a resumed run rounds as an unbroken one.
+        is_due: whether `settle` has yet to run.
+    """
+
+    def __init__(self, placement: Placement, shortcuts: Sequence[Shortcut]) -> None:
+        self.placement, self.shortcuts = placement, shortcuts
+        self.verdicts: dict[str, str | None] = {}
+        self.is_due = True
+        for shortcut in shortcuts:
+            if shortcut.required:  # It may change the weights, which the optimizers must follow.
+                shortcut.switch(True)
+
+    def settle(self, runners: Sequence[PhaseRunner], chunks: list[Chunk]) -> None:
+        """Try whatever has no verdict yet on the first step's chunks, and log what is in use.
+
+        Raises:
+            UserError: if the split, or a shortcut that the user asked for, changes the step.
+        """
+        earlier, self.verdicts, self.is_due = self.verdicts, {}, False
+        runtime, step = self.placement.runtime, SideStep(self.placement, runners)
+        parts = runtime.plan.world_size, runtime.plan.accumulation_steps
+        self._switch_to([])
+        if parts != (1, 1):
+            split = _SPLIT + "{} process(es) and {} chunk(s) each".format(*parts)
+            self.verdicts[split] = earlier.get(split) or "not checked"
+            if split not in earlier and runtime.cfg.SOLVER.CHECK_SPLIT:
+                self.verdicts[split] = self.check_split(runners, chunks)
+        in_use: list[Shortcut] = []
+
+        @functools.cache
+        def plain(disturbance: int) -> Outcome:
+            self._switch_to([])
+            return step.plain(chunks[0], disturbance)
+
+        for shortcut in self.shortcuts:
+            verdict, problem = earlier.get(shortcut.name), _on_any_rank(shortcut.obstacle())
+            is_new = shortcut.name not in earlier or (shortcut.required and not verdict)
+            if is_new and not problem:
+                verdict, problem = self._try([*in_use, shortcut], plain, step, chunks[0])
+            if problem and shortcut.required:
+                cure = f" Set {shortcut.key} to auto or false." if shortcut.key else ""
+                raise UserError(f"Cannot use {shortcut.name}: {problem}.{cure}")
+            if problem:
+                logger.info("Not using %s: %s.", shortcut.name, problem)
+            elif verdict:
+                in_use.append(shortcut)
+            self.verdicts[shortcut.name] = None if problem else verdict
+        self._switch_to(in_use)
+        self._report(earlier)
+
+    def _switch_to(self, in_use: Sequence[Shortcut]) -> None:
+        for shortcut in self.shortcuts:
+            shortcut.switch(shortcut in in_use)
+
+    def _try(
+        self,
+        together: list[Shortcut],
+        plain: Callable[[int], Outcome],
+        step: SideStep,
+        batch: Chunk,
+    ) -> tuple[str | None, str | None]:
+        """Try the last of these shortcuts on top of the others. Return a verdict, or a problem."""
+        shortcut = together[-1]
+
+        def with_shortcuts() -> Outcome:
+            self._switch_to(together)
+            with shortcut.watching():
+                return step.plain(batch)
+
+        try:
+            _attempt(lambda: plain(0), "the plain step")
+        except _Unchecked as reason:  # The first real step will fail too, with the whole story.
+            return (f"not checked: {reason}", None) if shortcut.required else (None, str(reason))
+        try:
+            outcome = _attempt(with_shortcuts, "the step")
+        except _Unchecked as reason:
+            return None, f"with it, {reason}"
+        if not comm.any_rank(shortcut.was_taken)[0]:
+            verdict = "not checked: no call suited it" if shortcut.required else None
+            return verdict, _on_any_rank(shortcut.obstacle())
+        gap = disagreement(plain, outcome)
+        if gap:
+            return None, f"with it, {gap} from plain PyTorch's"
+        return f"its losses {CHECKED}" if self.placement.sharded else CHECKED, None
+
+    def check_split(self, runners: Sequence[PhaseRunner], chunks: list[Chunk]) -> str:
+        """Compare the step on samples of this batch, whole and split. Return the verdict.
+
+        Raises:
+            SplitError: if the two differ by more than rounding.
+        """
+        step = SideStep(self.placement, runners, per_sample=True)
+        if not runners:
+            return CHECKED
+        try:
+            whole, parts, first_row = self._trial_batch(step, chunks)
+            plain = functools.cache(lambda disturbance: step.plain(whole, disturbance))
+            collectives = torch_compat.collectives_so_far()
+            _attempt(lambda: plain(0), "the plain step")
+            if torch_compat.collectives_so_far() != collectives:
+                raise _Unchecked("the loss calls torch.distributed")
+            gap = disagreement(plain, _attempt(lambda: step.split(parts, first_row), "a part"))
+            if gap:
+                again = plain(0).gaps_to(step.plain(whole, repeats=2))
+                if comm.any_rank(step.drew_numbers or again[0].size > 1e-7)[0]:
+                    raise _Unchecked("the loss draws random numbers, or keeps state")
+        except _Unchecked as reason:
+            return f"not checked: {reason}"
+        if gap:
+            raise SplitError(
+                f"When a batch is split over processes or SOLVER.ACCUMULATION_STEPS, {gap} from "
+                "the whole batch's. If the loss is a mean over tokens or pixels, give it a `count` "
+                '(in its Phase, or as a method of the model), and for a sum, reduction="sum". If '
+                "it compares samples, compute it in a toolkit.tasks.Criterion, or gather them with "
+                "comm.all_gather_with_grad in a Phase with splittable=False. If the difference is "
+                "intended, set SOLVER.CHECK_SPLIT false."
+            )
+        return f"its losses {CHECKED}" if self.placement.sharded else CHECKED
+
+    def _trial_batch(self, step: SideStep, chunks: list[Chunk]) -> tuple[Chunk, list[Chunk], int]:
+        """Choose as many of the step's samples as fit at once.
+
+        Returns:
+            Those samples as one batch, this rank's chunks of it, and the position of their first.
+        """
+        world, rank, own = comm.get_world_size(), comm.get_rank(), chunks[0]
+
+        def forward() -> None:
+            with self.placement.runtime.autocast():
+                for runner in step.runners:
+                    runner.phase.loss(map_tensors(torch.clone, own.batch))
+
+        with step.isolated(), comm.alone():
+            shapes = _caught(lambda: shapes_made_by(forward)) or []
+        values = sum(shape.numel() for shape in shapes) or _MAX_ACTIVATIONS
+        limit = min(comm.all_gather(max(own.count, own.count * _MAX_ACTIVATIONS // values)))
+        # The samples are spread over the chunks of the first ranks, which are enough for that.
+        is_needed = rank * sum(chunk.count for chunk in chunks) < 2 * limit
+        given = [Part(*chunk) for chunk in chunks] if is_needed else []
+        ranks = comm.all_gather_tensors(given, self.placement.runtime.device)
+        parts = [part for of_rank in ranks for part in of_rank]
+        joined = _caught(lambda: Part(join_rows(parts), sum(part.size for part in parts)))
+        pool = joined or parts[0]
+        size = min(limit, pool.size)
+        # A model may need two samples in a chunk, if training always gives it that many.
+        least = min(2, *(part.size for part in parts))
+        count = min(len(chunks), size // least // world)
+        if count * world < 2:
+            raise _Unchecked("too few samples fit at once")
+        rows = [index * pool.size // size for index in range(size)]
+        mine = comm.split_evenly(range(size), world)[rank]
+        wanted = [range(size), *comm.split_evenly(mine, count)]
+        try:
+            whole, *own_chunks = [
+                Chunk(take_rows(pool, rows[each.start : each.stop]), len(each)) for each in wanted
+            ]
+        except ValueError as error:
+            raise _Unchecked(str(error)) from None
+        return whole, own_chunks, mine.start
+
+    def _report(self, earlier: Mapping[str, str | None]) -> None:
+        used = [f"{name} ({verdict})" for name, verdict in self.verdicts.items() if verdict]
+        if used:
+            logger.info("Shortcuts: %s.", "; ".join(used))
+        for name, verdict in earlier.items():
+            if bool(verdict) != bool(self.verdicts.get(name)) and not name.startswith(_SPLIT):
+                logger.warning(
+                    "The run began %s %s, so it will not match an unbroken one bit for bit.",
+                    "with" if verdict else "without",
+                    name,
+                )
+
+
+def _on_any_rank(problem: str | None) -> str | None:
+    return next(filter(None, comm.all_gather(problem)), None)
+
+
+def _caught(function: Callable[[], T]) -> T | None:
+    with contextlib.suppress(Exception):
+        return function()
+    return None
+
+
+def _attempt(take: Callable[[], Outcome], what: str) -> Outcome:
+    """Return the outcome of a step, or raise `_Unchecked` on all ranks if one has none."""
+    outcome, problem = Outcome(), None
+    try:
+        outcome = take()
+        if not outcome.is_finite():
+            problem = f"{what} is not finite"
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        problem = f"{what} fails ({first_line:.300})"
+    problem = _on_any_rank(problem)
+    if problem:
+        raise _Unchecked(problem)
+    return outcome
