@@ -28,6 +28,7 @@ def _parser() -> ArgumentParser:
     add("-o", "--output", default="preview.png", metavar="FILE.png", help="default: preview.png")
     add("--step", type=int, default=0, metavar="N", help="the training step to show (default: 0)")
     add("--count", type=positive_int, default=32, metavar="N", help="images to show (default: 32)")
+    parser.add_overwrite()
     parser.add_overrides()
     return parser
 
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     check_early(args.config_file, args.opts)
 
+    from toolkit.utils.overwriting import protecting_files
     from toolkit.utils.pictures import captioned_grid, grid, thumbnail, write_png
 
     cfg = load_config(args.config_file, args.opts)
@@ -62,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sheet = captioned_grid(tiles, captions)
     else:
         raise UserError(f"The task {cfg.TASK.NAME} has no input images to show.")
-    write_png(Path(args.output).expanduser(), sheet)
+    with protecting_files(args.overwrite):
+        write_png(Path(args.output).expanduser(), sheet)
     print(f"Wrote {len(tiles)} images of step {args.step} to {args.output}")
 
 
