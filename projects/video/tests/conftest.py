@@ -126,6 +126,19 @@ def cache(tmp_path_factory, codec, write_video):
     return root / "cache"
 
 
+@pytest.fixture
+def animator(codec):
+    """Makes a sampler of one step and three frames around a model."""
+    from toolkit.config import load_config
+    from toolkit_video.sampling import Animator
+
+    def make(model, diffusion, *overrides):
+        keys = ["VIDEO.FRAMES", 3, "VIDEO.SAMPLE.STEPS", 1, "VIDEO.SAMPLE.GUIDANCE", 1, *overrides]
+        return Animator(model, diffusion, codec, load_config("video/sd15", keys).VIDEO)
+
+    return make
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -136,9 +136,10 @@ def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, pi
     (videos / "empty.webm").touch()
     (videos / "frames").mkdir()
     (videos / "frames/0.png").write_text("not a picture")
-    report = encode_folder(videos, cache, pixel_codec, SETTINGS)
-    assert report.short == {"still.mp4": 1}
-    assert list(report.broken) == ["cut.mp4", "empty.webm", "frames/"]
+    encode_folder(videos, cache, pixel_codec, SETTINGS)
+    index = json.loads((cache / "index.json").read_text())
+    assert index["short"] == {"still.mp4": 1}
+    assert list(index["broken"]) == ["cut.mp4", "empty.webm", "frames/"]
 
     assert len(EncodedClips(cache, frames=4)) == 1
     assert "2 left out as too short: brief.mp4, still.mp4" in caplog.text
@@ -147,18 +148,20 @@ def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, pi
         EncodedClips(cache, frames=7)
 
 
-def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec):
+def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec, monkeypatch, capsys):
     videos, new = shutil.copytree(cache.parent / "videos", tmp_path / "videos"), tmp_path / "new"
 
-    def stop_after_four(clips):
+    def stop_after_four(clips, *args, **options):
         yield from clips[:4]
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        encode_folder(videos, new, codec, SETTINGS, progress=stop_after_four)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("toolkit_video.cache.track", stop_after_four)
+        encode_folder(videos, new, codec, SETTINGS)
     with pytest.raises(UserError, match="unfinished"):
         EncodedClips(new, 6)
-    assert encode_folder(videos, new, codec, SETTINGS).reused == 4
+    encode_folder(videos, new, codec, SETTINGS)
+    assert "6 clips ready (4 from before" in capsys.readouterr().out
     resumed, unbroken = (list(EncodedClips(root, 6)) for root in (new, cache))
     torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
 
@@ -169,8 +172,9 @@ def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec):
     cut.write_bytes(cut.read_bytes()[:-9])
     with pytest.raises(UserError, match="Repair the cache"):
         EncodedClips(new, 6)[2]
-    report = encode_folder(videos, new, codec, SETTINGS)
-    assert (len(report.clips), report.reused, report.clips[0]["caption"]) == (5, 3, "an ant")
+    encode_folder(videos, new, codec, SETTINGS)
+    assert "5 clips ready (3 from before" in capsys.readouterr().out
+    assert json.loads((new / "index.json").read_text())["clips"][0]["caption"] == "an ant"
 
 
 def test_a_cache_is_never_mixed(cache, codec, pixel_codec):
@@ -214,7 +218,7 @@ def test_transparent_parts_are_white_as_in_the_core(tmp_path):
 
 
 def test_a_cache_follows_the_tokenizer_and_one_without_that_record_stays_valid(
-    cache, base_folder, tmp_path
+    cache, base_folder, tmp_path, capsys
 ):
     base, new = shutil.copytree(base_folder, tmp_path / "base"), tmp_path / "cache"
     settings = json.loads((shutil.copytree(cache, new) / "settings.json").read_text())
@@ -227,4 +231,5 @@ def test_a_cache_follows_the_tokenizer_and_one_without_that_record_stays_valid(
         encode_folder(*arguments)
     del settings["config or tokenizer"]
     (new / "settings.json").write_text(json.dumps(settings))
-    assert encode_folder(*arguments).reused == 6
+    encode_folder(*arguments)
+    assert "(6 from before" in capsys.readouterr().out

@@ -8,11 +8,9 @@ from PIL import Image, ImageSequence
 from toolkit.config import Timeline
 from toolkit.utils import UserError
 from toolkit_video.base import Base
-from toolkit_video.batches import read_prompts
 from toolkit_video.diffusion import Condition, Diffusion, hint_sources
 from toolkit_video.media import write_clip
 from toolkit_video.metrics import consistency
-from toolkit_video.sampling import Animator
 from toolkit_video.schedule import flat_cosine
 
 SHAPE = (1, 4, 2, 3, 3)
@@ -82,7 +80,7 @@ def test_hint_spacing_need_not_divide_the_clip():
     assert hint_sources(3, 0).tolist() == [0, 0, 0]
 
 
-def test_masked_pixels_never_reach_the_model(diffusion, codec, tmp_path):
+def test_masked_pixels_never_reach_the_model(diffusion, animator, tmp_path):
     mask = Image.new("L", (16, 16))
     mask.paste(255, (0, 0, 6, 16))
     mask.save(tmp_path / "mask.png")
@@ -91,23 +89,22 @@ def test_masked_pixels_never_reach_the_model(diffusion, codec, tmp_path):
         hint = Image.new("RGB", (16, 16), "green")
         hint.paste(secret, mask=mask)
         hint.save(tmp_path / "hint.png")
-        (prompt,) = read_prompts(
-            ["cat"], [tmp_path / "hint.png"], 3, 0, (16, 16), codec, tmp_path / "mask.png"
-        )
-        assert Animator(model, diffusion, codec, 1, 1, 0).follow(prompt, 0).shape == (3, 3, 16, 16)
+        sampler, hints = animator(model, diffusion), [tmp_path / "hint.png"]
+        (prompt,) = sampler.read_prompts(["cat"], hints, (16, 16), tmp_path / "mask.png")
+        assert sampler.follow(prompt, 0).shape == (3, 3, 16, 16)
     assert torch.equal(*model.inputs)
     assert model.inputs[0][0, 4].mean((0, 1)).tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
 
 
-def test_a_missing_hint_is_drawn_by_the_2d_model(diffusion, codec):
+def test_a_missing_hint_is_drawn_by_the_2d_model(diffusion, animator):
     model = Recorder()
-    (prompt,) = read_prompts(["cat"], [], 3, 0, (16, 16), codec)
-    Animator(model, diffusion, codec, 1, 1, 0).follow(prompt, 0)
+    sampler = animator(model, diffusion)
+    sampler.follow(*sampler.read_prompts(["cat"], [], (16, 16)), 0)
     image, clip = model.inputs
     assert (image.ndim, image[:, 4].mean(), clip[:, 4].mean()) == (4, 1, 0)
     torch.testing.assert_close(clip[:, 5:, 2], image[:, :4], rtol=1e-3, atol=0)
     with pytest.raises(UserError, match="takes 2"):
-        read_prompts(["cat"], [], 3, 2, (16, 16), codec)
+        animator(model, diffusion, "VIDEO.HINT_SPACING", 2).read_prompts(["cat"], [], (16, 16))
 
 
 def test_consistency_tells_motion_from_stillness_and_flicker():

@@ -7,9 +7,7 @@ from torch.testing import assert_close
 from toolkit.config import build_component
 from toolkit.utils import UserError
 from toolkit_video.base import Base
-from toolkit_video.batches import Prompt
 from toolkit_video.diffusion import Condition, Diffusion
-from toolkit_video.sampling import Animator
 from toolkit_video.solvers import SOLVER_REGISTRY
 
 CONDITION = Condition(torch.full((2, 5, 2, 16, 16), 7.0), torch.ones(2, 2, 16))
@@ -81,8 +79,10 @@ def test_options_reach_the_solver_but_cannot_change_the_schedule(base_folder):
         diffusion_with(base_folder, "pndm", rescale_betas_zero_snr=True)
 
 
-@pytest.mark.parametrize(("hint_guidance", "of_hint"), [(None, 5), (2, 2), (0, 0)])
-def test_the_negative_prompt_and_the_hints_own_guidance(base_folder, codec, hint_guidance, of_hint):
+@pytest.mark.parametrize(("hint_guidance", "of_hint"), [("auto", 5), (2, 2), (0, 0)])
+def test_the_negative_prompt_and_the_hints_own_guidance(
+    base_folder, codec, animator, hint_guidance, of_hint
+):
     diffusion, outputs = Diffusion(Base.read(base_folder)), []
     cat, dog = codec.encode_text(["cat", "dog"])
 
@@ -98,9 +98,9 @@ def test_the_negative_prompt_and_the_hints_own_guidance(base_folder, codec, hint
         return result
 
     diffusion.sample = sample
-    Animator(model, diffusion, codec, 1, 5, 0, "dog", hint_guidance).follow(
-        Prompt("cat", 2, (4, 4)), 0
-    )
+    keys = ["VIDEO.SAMPLE.GUIDANCE", 5, "VIDEO.SAMPLE.HINT_GUIDANCE", hint_guidance]
+    sampler = animator(model, diffusion, *keys, "VIDEO.SAMPLE.NEGATIVE_PROMPT", "dog")
+    sampler.follow(*sampler.read_prompts(["cat"], [], (4, 4)), 0)
     first, last = diffusion.scheduler.alphas_cumprod[[1, 0]].tolist()
     one_step = (1 - last) ** 0.5 - (last * (1 - first) / first) ** 0.5
     assert outputs == pytest.approx([of_hint * one_step, 5 * one_step], rel=1e-3)

@@ -226,9 +226,9 @@ def test_the_encode_command_reports_each_clip(base_folder, write_video, tmp_path
     words = [str(tmp_path / "in"), str(tmp_path / "out"), "--base", str(base_folder), "--size"]
     assert exit_status(encode.main, [*words, "9"]) == 2
     encode.main([*words, "8x12", "--min-frames", "3", "--max-frames", "18"])
-    short, broken, total = capsys.readouterr().out.splitlines()
-    assert short == "short: brief.mp4: 2 of 3 frames"
-    assert broken.startswith("broken: bad.mp4: cannot decode it")
+    broken, short, total = capsys.readouterr().out.splitlines()
+    assert short == "short: 'brief.mp4': 2 of 3 frames"
+    assert broken.startswith("broken: 'bad.mp4': 'cannot decode it")
     assert total == "1 clips ready (0 from before, 0 captioned), 1 too short, 1 broken."
     (entry,) = json.loads((tmp_path / "out/index.json").read_text())["clips"]
     latents = load_file(tmp_path / f"out/clips/{entry['key']}.safetensors")["latents"]

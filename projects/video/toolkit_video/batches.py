@@ -1,24 +1,21 @@
-"""One form of batch for cached clips, clips of pixels, and a user's prompts and pictures."""
+"""One form of batch for cached clips and clips of pixels."""
 
+import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from toolkit.data import index_of
 from toolkit.utils import UserError, seeding
 
 from .cache import EncodedClips
-from .clips import read_picture
 from .codec import Codec
 from .diffusion import Condition, hint_sources
 from .latents import LatentClips
-from .stored import StoredLatents
 
 
 class SeededClips(Dataset[dict[str, Any]]):
@@ -32,17 +29,17 @@ class SeededClips(Dataset[dict[str, Any]]):
     """
 
     def __init__(self, source: Any, frames: int, key: str) -> None:
-        if isinstance(source, IterableDataset) or len(source) == 0:
+        index = index_of(source)
+        if not index.size:
             raise UserError(f"{key} is empty or a stream. The video task needs clips by index.")
         self.source, self.key = source, key
-        index = index_of(source)
-        self.groups, self.is_sequence = index.groups, index.fact("is_sequence", False)
+        self.groups, self.is_sequence = index.groups, index.fact("is_sequence")
+        self.sample_input = index.fact("sample_input", source.__getitem__)
         with seeding.isolated_rng(0):
             first = source[0]
-        # A resumed run uses these two attributes to notice that the data has changed.
-        if isinstance(source, StoredLatents):
-            self.paths, self.fingerprint = source.paths, source.fingerprint
         if isinstance(source, LatentClips):
+            # A resumed run uses these two attributes to notice that the data has changed.
+            self.paths, self.fingerprint = index.paths, index.fact("fingerprint")
             self.form = (True, first["latents"].shape[1], *source.image_size)
         elif _is_clip(first, frames):
             self.form = (False, *first[0].shape[1:])
@@ -64,13 +61,11 @@ class SeededClips(Dataset[dict[str, Any]]):
         # would make the host wait.
         return item | {"seed": str(int(torch.randint(2**32, ())))}
 
-    def sample_input(self, index: int) -> Any:
-        """Return a clip without its seed, by which it can be compared with other clips."""
-        return index_of(self.source).fact("sample_input", self.source.__getitem__)(index)
-
     def for_evaluation(self) -> Self:
-        """Return this dataset, because the seeds of its items are no augmentation."""
-        return self
+        """Return the clips without their augmentation, if they can. Seeds are no augmentation."""
+        clips = copy.copy(self)
+        clips.source = index_of(self.source).fact("for_evaluation", lambda: self.source)()
+        return clips
 
     def check(self, codec: Codec) -> None:
         """Raise a UserError if the clips were encoded by another codec, or do not fit this one."""
@@ -142,73 +137,8 @@ class Batch:
         """Build a batch from the collated items of `SeededClips`."""
         seeds = torch.tensor([int(seed) for seed in items["seed"]])
         if "pixels" in items:
-            return cls.from_pixels(items["pixels"], items["caption"], seeds, codec)
-        latents, text = items["latents"].to(codec.device), items["text"].to(codec.device)
+            pixels, text = items["pixels"], codec.encode_text(items["caption"])
+            latents = codec.encode(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2])
+        else:
+            latents, text = items["latents"].to(codec.device), items["text"].to(codec.device)
         return cls(latents.transpose(1, 2), text, seeds, codec)
-
-    @classmethod
-    def from_pixels(
-        cls,
-        pixels: Tensor,
-        captions: Sequence[str],
-        seeds: Tensor,
-        codec: Codec,
-        hidden: Tensor | None = None,
-    ) -> Self:
-        """Encode uint8 clips (B, F, C, H, W), first greying the pixels in `hidden` (H, W)."""
-        latents = codec.encode(pixels.flatten(0, 1), hidden).unflatten(0, pixels.shape[:2])
-        return cls(latents.transpose(1, 2), codec.encode_text(captions), seeds, codec)
-
-
-@dataclasses.dataclass(frozen=True)
-class Prompt:
-    """A request for one clip.
-
-    Attributes:
-        hints: uint8 pictures (K, C, H, W), one for every `HINT_SPACING` frames. If None, a hint is
-            generated.
-        hidden: A mask (H, W) that is true where the hints are to be painted anew.
-    """
-
-    caption: str
-    frames: int
-    size: tuple[int, int]
-    hints: Tensor | None = None
-    hidden: Tensor | None = None
-
-    def latent_mask(self, stride: int) -> Tensor | None:
-        if self.hidden is None:
-            return None
-        size = [side // stride for side in self.size]
-        return F.interpolate(self.hidden[None, None].float(), size, mode="nearest")[0].bool()
-
-
-def read_prompts(
-    captions: Sequence[str],
-    hints: Sequence[str | Path],
-    frames: int,
-    spacing: int,
-    size: tuple[int, int],
-    codec: Codec,
-    mask: Path | None = None,
-) -> list[Prompt]:
-    """Build a prompt for each caption. `hints` has one set of pictures each, or one for all."""
-    if any(side % codec.stride for side in size):
-        raise UserError(f"The sides of a sample must be multiples of {codec.stride}, not {size}.")
-    if mask and not hints:
-        raise UserError("A mask hides part of a hint. Give a hint too, or leave the mask out.")
-    count = -(-frames // (spacing or frames))
-    if len(hints) not in (count, count * len(captions)) and (hints or count > 1):
-        raise UserError(
-            f"Got {len(hints)} hint pictures for {len(captions)} prompts. A clip of {frames} "
-            f"frames takes {count}: give that many for each prompt, or once for all."
-        )
-    if not hints:
-        return [Prompt(caption, frames, size) for caption in captions]
-    pictures = torch.stack([read_picture(Path(path), size, codec.colors) for path in hints])
-    hidden = None if mask is None else read_picture(mask, size, 1, "black")[0] > 127
-    groups = pictures.split(count)
-    return [
-        Prompt(caption, frames, size, groups[index % len(groups)], hidden)
-        for index, caption in enumerate(captions)
-    ]

@@ -10,11 +10,13 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.progress import track
 from torch import Tensor
 
 from toolkit.data import DATASET_REGISTRY
@@ -40,32 +42,14 @@ class Settings:
     max_frames: int = 0
 
 
-@dataclasses.dataclass
-class Report:
-    """The outcome of encoding a folder.
-
-    Attributes:
-        clips: The index entries of the usable clips.
-        short: The number of frames in each clip that is too short, by name.
-        broken: The reason why each unreadable clip failed, by name.
-        reused: How many of the usable clips were already in the cache.
-    """
-
-    clips: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    short: dict[str, int] = dataclasses.field(default_factory=dict)
-    broken: dict[str, str] = dataclasses.field(default_factory=dict)
-    reused: int = 0
-
-
 def encode_folder(
     videos: Path,
     cache: Path,
     codec: Codec,
     settings: Settings,
     min_frames: int = 2,
-    progress: Callable[[Sequence[Clip]], Iterable[Clip]] = iter,
-) -> Report:
-    """Bring `cache` up to date with the clips in `videos`."""
+) -> None:
+    """Bring `cache` up to date with the clips in `videos`, and print what became of them."""
     if any(side % codec.stride for side in settings.size):
         raise UserError(f"--size must be a multiple of {codec.stride} for this base's VAE.")
     clips = find_clips(videos)
@@ -74,21 +58,29 @@ def encode_folder(
             f"{videos} holds no clips. Give a folder of videos, or of folders of frames."
         )
     _open_cache(cache, codec, settings)
-    report = Report()
-    for clip in progress(clips):
+    ready, short, broken, reused = [], {}, {}, 0
+    for clip in track(clips, "Encoding", transient=True, disable=not sys.stdout.isatty()):
         try:
-            entry, reused = _encode_clip(clip, cache, codec, settings)
+            entry, is_reused = _encode_clip(clip, cache, codec, settings)
         except (UserError, OSError) as error:
-            report.broken[clip.name] = str(error)
+            broken[clip.name] = str(error)
+            print(f"broken: {clip.name!r}: {str(error)!r}")
             continue
         if entry["frames"] < min_frames:
-            report.short[clip.name] = entry["frames"]
+            short[clip.name] = entry["frames"]
+            print(f"short: {clip.name!r}: {entry['frames']} of {min_frames} frames")
         else:
-            report.clips.append(entry)
-            report.reused += reused
-    index = {"clips": report.clips, "short": report.short, "broken": report.broken}
+            ready.append(entry)
+            reused += is_reused
+    index = {"clips": ready, "short": short, "broken": broken}
     file_io.write_text(cache / "index.json", json.dumps(index, indent=1))
-    return report
+    captioned = sum(bool(entry["caption"]) for entry in ready)
+    print(
+        f"{len(ready)} clips ready ({reused} from before, {captioned} captioned), "
+        f"{len(short)} too short, {len(broken)} broken."
+    )
+    if not ready:
+        raise UserError(f"No clip in {videos} is usable. The reasons are listed above.")
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
@@ -103,18 +95,16 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
 def _open_cache(cache: Path, codec: Codec, settings: Settings) -> None:
     """Start a cache, or make sure that an earlier one was encoded in the same way."""
     wanted = {**vars(settings), "size": list(settings.size), **codec.identity, "format": _FORMAT}
-    if (cache / "settings.json").exists():
-        stored = read_json(cache / "settings.json")
-        if stored.get("format") != _FORMAT:
-            raise UserError(f"{cache} exists and is not a cache. Give a new folder.")
-        for change in differences(stored, wanted):
-            raise UserError(
-                f"{cache} was encoded with another {change}. Give the same, or a new folder."
-            )
-    elif cache.exists() and (not cache.is_dir() or any(cache.glob("[!.]*"))):
+    path = cache / "settings.json"
+    if not (cache.is_file() or any(cache.glob("[!.]*"))):
+        file_io.write_text(path, json.dumps(wanted, indent=1))
+    stored = read_json(path) if path.exists() else {}
+    if stored.get("format") != _FORMAT:
         raise UserError(f"{cache} exists and is not a cache. Give a new folder.")
-    else:
-        file_io.write_text(cache / "settings.json", json.dumps(wanted, indent=1))
+    for change in differences(stored, wanted):
+        raise UserError(
+            f"{cache} was encoded with another {change}. Give the same, or a new folder."
+        )
     blank = codec.blank(tuple(side // codec.stride for side in settings.size))
     _write(cache / "blank.safetensors", blank, codec.empty_text)
 
@@ -178,16 +168,11 @@ class EncodedClips(LatentClips):
 
     def __init__(self, root: Path, frames: int) -> None:
         if not (root / "index.json").is_file():
-            if (root / "settings.json").exists():
-                raise UserError(f"{root} is unfinished. Run: {_ENCODE}")
             raise UserError(
-                f"{root} is not an encoded cache. To make one, run: {_ENCODE}\n{LAYOUT}"
+                f"{root} is unfinished, or not an encoded cache. Run: {_ENCODE}\n{LAYOUT}"
             )
         self.settings, index = read_json(root / "settings.json"), read_json(root / "index.json")
-        if (
-            self.settings.get("format") != _FORMAT
-            or not {"clips", "short", "broken"} <= index.keys()
-        ):
+        if self.settings.get("format") != _FORMAT:
             raise UserError(f"{root} is in an unknown format. Encode into a new folder: {_ENCODE}")
         lengths = {clip["name"]: clip["frames"] for clip in index["clips"]}
         # The clips that the index calls short have no entry, so they are too short for any run.

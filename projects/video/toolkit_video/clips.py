@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,13 +101,13 @@ def _natural_order(path: Path) -> list[tuple[str, int]]:
 
 
 def read_picture(
-    path: Path, size: tuple[int, int], colors: int, background: str = "white"
+    path: str | Path, size: Sequence[int], colors: int, background: str = "white"
 ) -> Tensor:
     """A picture as a viewer shows it, resized and cropped at its centre, as uint8 (C, H, W)."""
     return _fit(read_image(path, background), size, colors)
 
 
-def _fit(image: Image.Image, size: tuple[int, int], colors: int) -> Tensor:
+def _fit(image: Image.Image, size: Sequence[int], colors: int) -> Tensor:
     image = ImageOps.fit(image.convert("L" if colors == 1 else "RGB"), (size[1], size[0]))
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 

@@ -4,7 +4,6 @@ import functools
 
 from toolkit.config import CfgNode
 
-from .media import FORMATS
 from .solvers import SOLVER_REGISTRY
 
 
@@ -87,7 +86,7 @@ def _add_sampling(node: CfgNode) -> None:
         minimum=0,
     )
     define("NEGATIVE_PROMPT", "", "The caption that guidance steers away from.")
-    define("FORMAT", "gif", "The file type of samples.", choices=FORMATS)
+    define("FORMAT", "gif", "The file type of samples.", choices=("gif", "mp4"))
     define("FPS", 8.0, "The frames per second of samples.", minimum=0.1, maximum=100)
     define(
         "SCORED",

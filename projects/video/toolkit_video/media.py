@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from toolkit.utils import file_io, pictures, require
+from toolkit.utils import UserError, file_io, pictures, require
 
-FORMATS = ("gif", "mp4")
 _SMALLEST_SIDE = 64
 
 
@@ -19,6 +18,14 @@ def tile(clips: Tensor, columns: int) -> Tensor:
     zoom = max(_SMALLEST_SIDE // min(clips.shape[-2:]), 1)
     clips = clips.repeat_interleave(zoom, dim=-2).repeat_interleave(zoom, dim=-1)
     return torch.stack([pictures.grid(frame, columns, 96) for frame in clips.unbind(1)])
+
+
+def check_format(suffix: str) -> None:
+    """Raise a UserError unless `write_clip` can write a file with this suffix."""
+    if suffix.lower() == ".mp4":
+        require("av", extra="video")
+    elif suffix.lower() != ".gif":
+        raise UserError(f"Clips cannot be {suffix} files. Give a folder, or a .gif or .mp4 file.")
 
 
 def write_clip(path: Path, clip: Tensor, fps: float) -> None:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from toolkit.engine import HookBase
-from toolkit.utils import UserError, comm, require, seeding
+from toolkit.utils import UserError, comm, seeding
 
-from .batches import Batch, Prompt, read_prompts
-from .media import tile, write_clip
+from .batches import Batch
+from .media import check_format, tile, write_clip
 
 
 class SampleWriter(HookBase):
@@ -23,19 +23,15 @@ class SampleWriter(HookBase):
 
     def before_train(self) -> None:
         task: Any = self.trainer.task
-        video = self.trainer.cfg.VIDEO
-        settings = video.SAMPLE
-        if settings.FORMAT == "mp4":
-            require("av", extra="video")
+        settings = task.cfg.VIDEO.SAMPLE
+        check_format(f".{settings.FORMAT}")
         if settings.HINTS and not settings.PROMPTS:
             raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
-        # Build an animator now, so that conflicting settings are refused before training.
-        task.animator()
-        self._prompts: list[Prompt] = []
-        self._count = len(settings.PROMPTS)
+        self._animators = list(reversed(task.animators().values()))
+        self._prompts, self._count = [], len(settings.PROMPTS)
         if settings.PROMPTS:
-            shape = (video.FRAMES, video.HINT_SPACING, tuple(task.info["image_size"]))
-            self._prompts = read_prompts(settings.PROMPTS, settings.HINTS, *shape, task.codec)
+            size = task.info["image_size"]
+            self._prompts = self._animators[0].read_prompts(settings.PROMPTS, settings.HINTS, size)
         elif settings.CLIPS:
             self._dataset = self._pick_dataset()
             self._count = min(settings.CLIPS, len(self._dataset))
@@ -64,14 +60,12 @@ class SampleWriter(HookBase):
             self.trainer.log("samples", grid, "video")
 
     def _column(self, index: int) -> Tensor:
-        task: Any = self.trainer.task
-        flats = (True, False) if task.cfg.VIDEO.COMPARE_2D else (False,)
-        animators = [task.animator(flat) for flat in flats]
-        seed = seeding.derive_seed(task.cfg.SEED, "preview", index)
+        animators, codec = self._animators, self._animators[0].codec
+        seed = seeding.derive_seed(self.trainer.cfg.SEED, "preview", index)
         if self._prompts:
             return torch.stack([each.follow(self._prompts[index], seed) for each in animators])
         with seeding.isolated_rng(seed):
             items = default_collate([self._dataset[index]])
-        clips = Batch.from_items(items, task.codec)
-        real = task.codec.decode_clips(clips.latents)
+        clips = Batch.from_items(items, codec)
+        real = codec.decode_clips(clips.latents)
         return torch.cat([real, *(each.animate(clips) for each in animators)])

@@ -61,7 +61,6 @@ class StoredLatents(LatentClips):
         codec = LatentCodec(base, torch.device("cpu"), Path(cfg.VIDEO.BASE))
         self.root, self._scale = root, 1.0 if scaled else codec.scale
         self._records: FileRecords | TableRecords
-        self.paths = None
         if not holds_records(root):
             raise UserError(f"{root} is not a folder of stored latents. {LAYOUT}")
         if folder := folder_of_files(root):

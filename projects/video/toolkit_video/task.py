@@ -22,16 +22,14 @@ from toolkit.utils import (
     device,
     image_size,
     number,
-    require,
     seeding,
 )
 
 from .base import Base
-from .batches import Batch, SeededClips, parts_of, read_prompts
-from .cache import EncodedClips
+from .batches import Batch, SeededClips, parts_of
 from .codec import Codec, build_codec
 from .diffusion import Condition, Diffusion, hint_sources, random_mask
-from .media import FORMATS, tile, write_clip
+from .media import check_format, tile, write_clip
 from .metrics import ClipScores, consistency, correlation
 from .previews import SampleWriter
 from .records import holds_records
@@ -101,26 +99,19 @@ class VideoTask(Task):
         # Pixel models use DDIM, because only it clips its estimates to the range of pixels.
         return Diffusion(self.base, solver or (DDIM if self.base.pixels else DPM_SOLVER))
 
-    def animator(self, flat: bool = False) -> Animator:
-        """Return a sampler of clips, set up from `VIDEO.SAMPLE`.
-
-        Args:
-            flat: Whether to run only the 2-D layers, frame by frame.
+    def animators(self) -> dict[str, Animator]:
+        """Return the samplers of clips by their metrics' suffix, with `_2d` under `COMPARE_2D`.
 
         Raises:
             UserError: If there is a negative prompt but no guidance for it to affect.
         """
-        sample = self.cfg.VIDEO.SAMPLE
-        return Animator(
-            self._denoiser(flat),
-            self.diffusion,
-            self.codec,
-            sample.STEPS,
-            sample.GUIDANCE,
-            self.cfg.VIDEO.HINT_SPACING,
-            sample.NEGATIVE_PROMPT,
-            None if sample.HINT_GUIDANCE == "auto" else sample.HINT_GUIDANCE,
-        )
+        models: dict[str, Denoiser] = {"": self.model}
+        if self.cfg.VIDEO.COMPARE_2D:
+            models["_2d"] = frame_by_frame(self.model)
+        return {
+            suffix: Animator(model, self.diffusion, self.codec, self.cfg.VIDEO)
+            for suffix, model in models.items()
+        }
 
     def add_sample_flags(self, parser: ArgumentParser) -> None:
         """Declare the flags of `toolkit sample`, whose defaults are in the `VIDEO` keys."""
@@ -147,26 +138,18 @@ class VideoTask(Task):
             raise UserError("Clips are drawn in one process. Leave --num-gpus out.")
         is_folder = request.output.is_dir() or not request.output.suffix
         path = request.output / "clips.gif" if is_folder else request.output
-        if path.suffix.lower().removeprefix(".") not in FORMATS:
-            raise UserError(f"--output is {path}. Give a folder, or a .gif or .mp4 file.")
-        if path.suffix.lower() == ".mp4":
-            require("av", extra="video")
+        check_format(path.suffix)
         video, amp = self.cfg.VIDEO, self.cfg.SOLVER.AMP
         video.defrost()
+        video.FRAMES = request.frames
         for key, value in vars(request).items():
             if key in _KEYS_WITH_FLAGS and value is not None:
                 video.SAMPLE[key] = value
         self.diffusion = self._build_diffusion()
-        prompts = read_prompts(
-            request.prompt or [""],
-            request.hint,
-            request.frames,
-            video.HINT_SPACING,
-            tuple(request.size),
-            self.codec,
-            request.mask,
+        animator, place = self.animators()[""], self.codec.device
+        prompts = animator.read_prompts(
+            request.prompt or [""], request.hint, request.size, request.mask
         )
-        animator, place = self.animator(), self.codec.device
         half = amp.ENABLED and place != torch.device("cpu")
         if not half:
             self.float()  # Frozen weights may be stored in a half type.
@@ -179,9 +162,6 @@ class VideoTask(Task):
         write_clip(path, tile(torch.stack(clips), columns=8), video.SAMPLE.FPS)
         print(f"Wrote {path}")
 
-    def _denoiser(self, flat: bool) -> Denoiser:
-        return frame_by_frame(self.model) if flat else self.model
-
     # Data
 
     @classmethod
@@ -191,12 +171,11 @@ class VideoTask(Task):
         Raises:
             UserError: If the entry is empty, is a stream, or does not hold clips.
         """
-        frames = cfg.VIDEO.FRAMES
-        if spec.NAME not in DATASET_REGISTRY and Path(spec.NAME).exists():
-            root = Path(spec.NAME)
-            if (root / "settings.json").exists() or not holds_records(root):
-                return SeededClips(EncodedClips(root, frames), frames, key)
-            spec = {"NAME": "stored_latents", "ARGS": {**spec.ARGS, "root": spec.NAME}}
+        frames, root = cfg.VIDEO.FRAMES, Path(spec.NAME)
+        if spec.NAME not in DATASET_REGISTRY and root.exists():
+            is_cache = (root / "settings.json").exists() or not holds_records(root)
+            name = "encoded_clips" if is_cache else "stored_latents"
+            spec = {"NAME": name, "ARGS": {**spec.ARGS, "root": spec.NAME}}
         split = "train" if key == "DATASETS.TRAIN" else None
         source = build_component(
             DATASET_REGISTRY, spec, key, cfg=cfg, frames=frames, default_split=split
@@ -290,14 +269,13 @@ class VideoTask(Task):
         sampled = batch["positions"] < video.SAMPLE.SCORED
         real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
         scores: dict[str, Tensor] = {}
-        for suffix in ("", "_2d") if video.COMPARE_2D else ("",):
-            flat = bool(suffix)
-            errors = self._errors(clips, clips.condition(video.HINT_SPACING), self._denoiser(flat))
+        for suffix, animator in self.animators().items():
+            errors = self._errors(clips, clips.condition(video.HINT_SPACING), animator.model)
             own = {"loss": errors.mean(1)}
             if unhinted.any():
                 own["loss_unhinted"] = errors[:, unhinted].mean(1)
             if real is not None:
-                made = self.animator(flat).animate(clips[sampled])
+                made = animator.animate(clips[sampled])
                 own |= consistency(made)
                 own["hint_match"] = correlation(made[:, 0].float(), real[:, 0].float())
             scores |= {name + suffix: values for name, values in own.items()}
