@@ -86,7 +86,8 @@ def test_every_mistake_in_components_has_its_line(load):
 
 def test_the_hints_name_only_what_exists():
     cfg = load_config("detection/coco")
-    models = [MODEL_REGISTRY.get("faster_rcnn"), FasterRCNN, RetinaNet]
+    models = [MODEL_REGISTRY.get(f"{kind}_rcnn") for kind in ("faster", "mask", "keypoint")]
+    models += [FasterRCNN, RetinaNet]
     arguments = {name for model in models for name in inspect.signature(model).parameters}
     for hint in [*FOREIGN_KEYS.values(), *USUAL_NAMES.values()]:
         for path in re.findall(r"\b[A-Z]+(?:\.[A-Z_]+)+", hint):
@@ -157,6 +158,7 @@ def test_an_unknown_flag_leads_to_its_spelling(words, hint, capsys):
 def test_a_librarys_model_is_offered_only_if_the_library_has_it(load):
     message = refusal(resolve_components, load("MODEL: resnet18"))
     assert "torchvision/resnet18" in message and "resnet with MODEL.ARGS.depth 18" in message
+    assert "torchvision/resnet50" in refusal(resolve_components, load("MODEL: ResNet-50"))
     message = refusal(resolve_components, load("MODEL: resnet20"))
     assert message.endswith("Write resnet with MODEL.ARGS.depth 20.")
 

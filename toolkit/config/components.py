@@ -148,11 +148,12 @@ def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
 def _other_spellings(registry: Registry, name: str, key: str) -> list[str]:
     """Return the ways to get a model such as `resnet18`: from a library, or by its depth."""
     spellings = []
+    name = re.sub(r"[-_](?=\d+$)", "", name.lower())  # Papers write ResNet-50.
     for library in re.findall(r"(\w+)/NAME", registry.others):
         with contextlib.suppress(UserError):  # The library lacks the name, or is not installed.
             registry.get(f"{library}/{name}")
             spellings.append(f"{library}/{name}")
-    deep = re.fullmatch(r"(\w+?)[-_]?(\d+)", name)
+    deep = re.fullmatch(r"(\w+?)(\d+)", name)
     if deep and deep[1] in registry and "depth" in parameters(registry.get(deep[1])):
         spellings.append(f"{deep[1]} with {key}.ARGS.depth {deep[2]}")
     return spellings

@@ -24,6 +24,7 @@ FOREIGN_KEYS = {
     "MODEL.META_ARCHITECTURE": "MODEL.NAME. For a detector, start from `_BASE_: detection/coco`",
     "MODEL.MASK_ON": "MODEL.NAME mask_rcnn for masks, and faster_rcnn for boxes alone",
     "MODEL.KEYPOINT_ON": "MODEL.NAME keypoint_rcnn",
+    "MODEL.NUM_CLASSES": _CLASSES,
     "MODEL.LOAD_PROPOSALS": _NONE,
     "MODEL.PIXEL_MEAN": "INPUT.MEAN, in RGB order on the 0-1 scale",
     "MODEL.PIXEL_STD": "INPUT.STD, in RGB order on the 0-1 scale",

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from toolkit.utils import digest
+from toolkit.utils import digest, signature_of
 
 from .files import StrPath, composed
 
@@ -270,7 +270,7 @@ def _takes_index(value: Any) -> bool:
     if value.__name__ == "__getitem__":
         return True
     with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
-        return next(iter(inspect.signature(value).parameters), "") in ("index", "idx")
+        return next(iter(signature_of(value).parameters), "") in ("index", "idx")
     return False
 
 

@@ -1,12 +1,11 @@
 """Evaluators made from metrics that were written elsewhere: torchmetrics' and plain functions."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
-from toolkit.utils import UserError, comm, did_you_mean, require
+from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
 
 from .batches import join
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
@@ -26,7 +25,7 @@ class FunctionEvaluator(PredictionEvaluator):
         self.best_metric = "loss" if lower_is_better(self.name, ()) is None else self.name
 
     def compute(self, *columns: Any) -> dict[str, float]:
-        signature = inspect.signature(getattr(self.function, "forward", self.function))
+        signature = signature_of(getattr(self.function, "forward", self.function))
         if next(iter(signature.parameters), "") == "y_true":
             columns = columns[::-1]
         value = self.function(*columns)

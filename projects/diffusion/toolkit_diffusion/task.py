@@ -1,6 +1,5 @@
 """Training a denoiser on images."""
 
-import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,7 +21,15 @@ from toolkit.data import (
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
-from toolkit.utils import ArgumentParser, SampleRequest, UserError, comm, number, require
+from toolkit.utils import (
+    ArgumentParser,
+    SampleRequest,
+    UserError,
+    comm,
+    number,
+    require,
+    signature_of,
+)
 
 from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
 from .blueprint import build_denoiser
@@ -142,7 +149,7 @@ class DiffusionTask(GenerativeTask):
 
     def _check_network(self) -> None:
         name = self.cfg.MODEL.NAME
-        taken = inspect.signature(MODEL_REGISTRY.get(name)).parameters
+        taken = signature_of(MODEL_REGISTRY.get(name)).parameters
         if "out_channels" not in taken:
             raise UserError(
                 f"MODEL {name} is no diffusion network, which takes the argument out_channels. "
