@@ -1,6 +1,5 @@
 """The toolkit's own keys. `docs/config_reference.md` is generated from them."""
 
-from . import rules
 from .image_defaults import add_image_config
 from .node import CfgNode
 from .section import seal
@@ -44,15 +43,6 @@ def _run(cfg: CfgNode) -> None:
         "The seed of all random generators. With -1, a seed is drawn at random and recorded in "
         "the run.",
         minimum=-1,
-    )
-    cfg.define(
-        "RULES",
-        rules.CURRENT,
-        "The version of the [rules](rules.md) by which a run computes. A stored run keeps the "
-        "version that it began with.",
-        choices=tuple(range(1, rules.CURRENT + 1)),
-        may_change=True,
-        situational=True,
     )
     cfg.define(
         "DETERMINISTIC",
