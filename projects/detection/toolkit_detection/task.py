@@ -241,9 +241,6 @@ class DetectionTask(Task):
         losses = self.model([self._as_input(image) for image in images], targets)
         return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
 
-    def laid_out(self, images: Tensor) -> Tensor:  # TEMP
-        return images.contiguous(memory_format=torch.channels_last)
-
     def _as_input(self, pixels: Tensor) -> Tensor:
         values = pixels if pixels.is_floating_point() else pixels / 255
         image: Tensor = self.laid_out(values[None])[0]

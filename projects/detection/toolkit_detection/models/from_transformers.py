@@ -21,7 +21,7 @@ from .heads import ClassLayer, for_classes, published_facts, report_new_head
 # These models take a mask of the unpadded pixels, and predict boxes relative to that region. For
 # the other models, each image is stretched to fill the input.
 _TAKING_A_MASK = {"detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer"}
-_SEGMENTERS = {"maskformer", "mask2former", "eomt", "eomt_dinov3"}
+_SEGMENTERS = {"maskformer", "mask2former"}
 _COARSEST_STRIDE = 32
 
 
@@ -29,8 +29,8 @@ _COARSEST_STRIDE = 32
 class TransformersDetector(nn.Module):
     """A detector or an instance segmenter of transformers, such as RT-DETR or Mask2Former.
 
-    It wraps a model of `AutoModelForObjectDetection`, or a MaskFormer, Mask2Former or EoMT, so that
-    the model is called as torchvision's detectors are. If the model's image processor stretches all
+    It wraps a model of `AutoModelForObjectDetection`, or a MaskFormer or Mask2Former, so that the
+    model is called as torchvision's detectors are. If the model's image processor stretches all
     images to one size, so does this class: to `INPUT.SIZE`, or else to the processor's size.
 
     Args:
