@@ -158,6 +158,6 @@ def test_fit_continues_a_built_optimizer_as_a_plain_loop_does(tmp_path, data_on_
     plain_steps(1, 1)  # The optimizer now has state, on the CPU.
     data = [each.to(place) if data_on_device else each for each in (inputs, targets)]
     options = {"epochs": 3, "batch_size": 8, "optimizer": optimizers[1], "output_dir": tmp_path}
-    fit(models[1], TensorDataset(*data), loss=torch.nn.MSELoss(), **options)
+    fit(models[1], TensorDataset(*data), loss=torch.nn.MSELoss(), scheduler="constant", **options)
     plain_steps(1, 1)
     torch.testing.assert_close(models[1].weight, models[0].weight, atol=1e-2, rtol=0)

@@ -1,147 +1,333 @@
-"""Data in the forms that a caller passes to `fit`: a dataset, a DataLoader, or tensors."""
+"""Data in the forms that a caller passes to `fit`: a dataset, a DataLoader, or columns."""
 
-import itertools
-import logging
-from collections.abc import Iterator
+import contextlib
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from toolkit.utils import UserError, comm, seeding
+from toolkit.utils import UserError, comm, digest, seeding, torch_compat
+from toolkit.utils.tree import map_tensors, target_key
 
-from .batches import collate_of
-from .loader import MapLoader, TrainLoader
-from .plan import BatchPlan
+from .batches import Collate, Columns, collate_of, read_samples
+from .columns import Encoding, is_column, number_labels
 from .stream import first_items
-from .subsets import with_collate
+from .stream.reader import WorkerInfo
+from .subsets import Selected, select
 
-logger = logging.getLogger(__name__)
+BATCH_SIZE = 64
+_SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler
 
 
 class GivenData:
     """The data that was passed to `fit`, as a dataset with the settings that came with it.
 
-    A DataLoader is never iterated, because it cannot resume in the middle of an epoch. Its dataset,
-    sampler and collate function go into one of the toolkit's loaders instead.
+    A DataLoader is never iterated, because it cannot resume in the middle of an epoch. Its parts go
+    into one of the toolkit's loaders instead, with the meaning that they have in plain PyTorch.
+
+    Args:
+        numbers_labels: whether a dataset's targets are numbered if they are text.
 
     Attributes:
-        dataset: the dataset. If it came in a DataLoader, it carries that loader's `collate_fn`.
+        dataset: the dataset. It carries its DataLoader's `collate_fn` and `worker_init_fn`.
+        loader: the DataLoader, if the data came in one.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, encoding: Encoding, numbers_labels: bool = True) -> None:
         self.loader: Any = data if isinstance(data, torch_data.DataLoader) else None
-        if isinstance(data, tuple) and all(isinstance(x, torch.Tensor | np.ndarray) for x in data):
-            if len({len(column) for column in data}) > 1:
-                raise UserError(
-                    f"The inputs and targets have {[len(x) for x in data]} rows. Make them equal."
-                )
-            data = torch_data.TensorDataset(*map(_as_tensor, data))
-        if self.loader is not None:
-            collate = self.loader.collate_fn
-            is_batched = self.loader.batch_sampler is not None
-            data = with_collate(data.dataset, collate if is_batched else _OnlyItem(collate))
-        if not isinstance(data, torch_data.IterableDataset) and not hasattr(data, "__getitem__"):
+        if isinstance(data, tuple | Mapping) or is_column(data):
+            self.dataset: Any = _from_columns(data, encoding)
+            return
+        dataset = data if self.loader is None else data.dataset
+        is_stream = isinstance(dataset, torch_data.IterableDataset)
+        is_sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if isinstance(dataset, str) or not (is_stream or is_sized):
             raise UserError(
-                f"fit cannot read data from a {type(data).__name__}. Give a Dataset, an "
-                "IterableDataset, a DataLoader, or a pair of tensors."
+                f"Cannot read data from a {type(dataset).__name__}. Give a Dataset, an "
+                "IterableDataset, a DataLoader, or a pair of tensors, arrays or pandas objects."
             )
-        self.dataset = data
-
-    def at_most(self, size: int) -> int:
-        """`size`, lowered if needed so that an epoch still has steps after a part is held out."""
-        is_stream = isinstance(self.dataset, torch_data.IterableDataset)
-        return size if is_stream else max(min(size, len(self.dataset) // 2), 1)
+        collate, worker_init = collate_of(dataset), None
+        if self.loader is not None:
+            if type(data).__iter__ is not torch_data.DataLoader.__iter__:
+                raise UserError(
+                    f"{type(data).__name__} has its own __iter__, which cannot be resumed. Move "
+                    "that work into the collate_fn of a plain DataLoader, or into `step`."
+                )
+            collate = data.collate_fn if data.batch_sampler is not None else _Only(data.collate_fn)
+            worker_init = data.worker_init_fn if data.num_workers else None
+        if is_stream:
+            self.dataset = dataset
+            if self.loader is not None:
+                self.dataset = copy.copy(dataset)
+                self.dataset.collate = collate
+                if data.num_workers:
+                    self.dataset.worker_init_fn = worker_init or int  # `int` does nothing.
+            return
+        classes: list[str] = []
+        view = (
+            _Prepared(dataset, worker_init)
+            if worker_init
+            else Selected(dataset, range(len(dataset)))
+        )
+        if len(view) and collate is torch_data.default_collate:
+            collate, classes = _suited_collate(view, encoding, numbers_labels)
+        self.dataset = dataset
+        if worker_init or collate is not collate_of(dataset):
+            self.dataset = view
+            self.dataset.collate = collate
+        if classes:
+            self.dataset.classes = classes
 
     def batch_size(self) -> int:
         """The DataLoader's batch size, or 0 if the data came without a DataLoader."""
-        if (loader := self.loader) is None:
-            return 0
-        if loader.batch_sampler is None:
-            return 1  # Each item is already a whole batch.
-        return getattr(loader.batch_sampler, "batch_size", 0) or len(
-            next(iter(loader.batch_sampler))
-        )
-
-    def settings(self) -> list[Any]:
-        """Config overrides that reproduce the DataLoader's batch size, workers and order."""
         if self.loader is None:
-            return []
-        loader = self.loader
-        size = self.batch_size()
-        if isinstance(loader.sampler, torch_data.DistributedSampler):
-            # With this sampler, the DataLoader's batch size is that of one process.
-            size *= comm.get_world_size()
-        if not isinstance(self.dataset, torch_data.IterableDataset):
-            size = min(size, len(self.dataset))
-        in_order = isinstance(loader.sampler, torch_data.SequentialSampler) and loader.batch_size
-        in_order = in_order or getattr(loader.sampler, "shuffle", True) is False
-        order = ["DATALOADER.SAMPLER", "sequential"] if in_order else []
-        return ["SOLVER.IMS_PER_BATCH", size, "DATALOADER.NUM_WORKERS", loader.num_workers, *order]
-
-    def _own_sampler(self) -> Any:
-        loader = self.loader
-        if loader is None or isinstance(self.dataset, torch_data.IterableDataset):
-            return None
-        if loader.batch_size is None and loader.batch_sampler is not None:
-            return loader.batch_sampler
-        sampler = loader.sampler
-        is_usual = type(sampler) in (torch_data.RandomSampler, torch_data.SequentialSampler)
-        has_each_once = (
-            is_usual
-            and len(sampler) == len(self.dataset)
-            and not getattr(sampler, "replacement", False)
-        )
-        return (
-            None if has_each_once or isinstance(sampler, torch_data.DistributedSampler) else sampler
-        )
-
-    def ordered_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader | None:
-        """A loader with the DataLoader's own sampler, or None if the config can give that order."""
-        if self.loader is not None:
-            logger.info(
-                "The DataLoader's dataset, sampler, collate_fn and batch size go into the "
-                "toolkit's loader, which splits each batch over the processes and leaves out an "
-                "epoch's last partial one. Resume is exact if they keep no state, and draw from "
-                "the global generators.%s",
-                " Its worker_init_fn is not called." if self.loader.worker_init_fn else "",
-            )
-        if (sampler := self._own_sampler()) is None:
-            return None
-        if dataset is not self.dataset:
-            raise UserError(
-                "DATASETS.VAL_FRACTION cannot split a DataLoader that has a sampler of its own. "
-                "Give `val` instead."
-            )
-        return MapLoader(dataset, plan, sampler)
+            return 0
+        batches = self.loader.batch_sampler
+        if batches is None:
+            return 1  # Each item is already a whole batch.
+        return getattr(batches, "batch_size", 0) or len(_Order(self.loader).draw(0)[0])
 
     def sample(self, size: int) -> Any:
         """A batch of the first items."""
         with seeding.isolated_rng(0):
             if isinstance(self.dataset, torch_data.IterableDataset):
-                items: Iterator[Any] = first_items(self.dataset, size)
+                items = list(first_items(self.dataset, size))
             else:
-                items = (self.dataset[index] for index in range(len(self.dataset)))
-            first = list(itertools.islice(items, size))
-            if not first:
-                raise UserError("The training data is empty.")
-            return collate_of(self.dataset)(first)
+                items = read_samples(self.dataset, list(range(min(size, len(self.dataset)))))
+            if not len(items):
+                raise UserError("The data has no samples.")
+            return collate_of(self.dataset)(items)
+
+    def for_evaluation(self) -> Any:
+        """The samples that one pass over the DataLoader gives. A shuffled order is sorted."""
+        loader = self.loader
+        if loader is None or isinstance(self.dataset, torch_data.IterableDataset):
+            return self.dataset
+        if isinstance(loader.sampler, torch_data.DistributedSampler):
+            return self.dataset
+        order = _Order(loader)
+        order.check_ranks()
+        rows = np.hstack([np.zeros(0, int), *order.draw(0)])
+        if isinstance(loader.sampler, _SHUFFLING):
+            rows.sort()
+        is_whole = np.array_equal(rows, np.arange(len(self.dataset)))
+        return self.dataset if is_whole else select(self.dataset, rows)
 
 
-def _as_tensor(column: Any) -> torch.Tensor:
-    """Convert to a tensor. NumPy's default float64 becomes float32, which models usually need."""
-    tensor = torch.as_tensor(column)
-    return (
-        tensor.float() if isinstance(column, np.ndarray) and column.dtype == np.float64 else tensor
-    )
+class GivenTrainingData(GivenData):
+    """Training data, with its DataLoader's order.
+
+    Attributes:
+        order: the DataLoader's own order, or None if that is just a shuffle or the dataset's order.
+        may_be_split: whether the order is only a way to shuffle, and so suits a part of the data.
+    """
+
+    def __init__(self, data: Any, encoding: Encoding, numbers_labels: bool) -> None:
+        super().__init__(data, encoding, numbers_labels)
+        self.order: _Order | None = None
+        self.shuffles = self.may_be_split = self.drop_last = True
+        loader = self.loader
+        if loader is None or isinstance(self.dataset, torch_data.IterableDataset):
+            return
+        sampler = loader.sampler
+        if loader.batch_sampler is not None and loader.batch_size is None:
+            self.order, self.may_be_split, self.drop_last = _Order(loader), False, False
+            return
+        self.drop_last = loader.drop_last
+        # Rows that a sampler never gives are left out, or they would count as trained on.
+        if type(sampler) is torch_data.SubsetRandomSampler:
+            self.dataset = select(self.dataset, np.asarray(sampler.indices))
+            sampler = torch_data.SubsetRandomSampler(range(len(sampler)), sampler.generator)
+        elif isinstance(sampler, Sequence) or is_column(sampler):
+            self.dataset = select(self.dataset, np.asarray(sampler))
+            sampler = torch_data.SequentialSampler(self.dataset)
+        elif type(sampler) is torch_data.DistributedSampler:
+            # The ranks' batches together are the batches of a single replica.
+            sampler = torch_data.DistributedSampler(
+                self.dataset, 1, 0, sampler.shuffle, sampler.seed
+            )
+        is_usual = type(sampler) in (*_SHUFFLING, torch_data.DistributedSampler)
+        self.may_be_split = (
+            (is_usual or type(sampler) is torch_data.SequentialSampler)
+            and len(sampler) == len(self.dataset)
+            and not getattr(sampler, "replacement", False)
+        )
+        self.shuffles = getattr(
+            sampler, "shuffle", type(sampler) is not torch_data.SequentialSampler
+        )
+        has_seed = hasattr(sampler, "seed") or getattr(sampler, "generator", None) is not None
+        if has_seed or not self.may_be_split:
+            self.order = _Order(loader, sampler)
+
+    def default_batch_size(self) -> int:
+        """The batch size without a DataLoader. An epoch has steps even if a part is held out."""
+        if isinstance(self.dataset, torch_data.IterableDataset):
+            return BATCH_SIZE
+        return min(BATCH_SIZE, max(len(self.dataset) // 2, 1))
+
+    def settings(self) -> dict[str, Any]:
+        """Config values that reproduce the DataLoader's batch size, workers and order."""
+        if self.loader is None:
+            return {}
+        size = self.batch_size()
+        is_distributed = isinstance(self.loader.sampler, torch_data.DistributedSampler)
+        # In these cases the DataLoader's batch is that of one process.
+        ranks = comm.get_world_size() if is_distributed or self.loader.batch_sampler is None else 1
+        size *= ranks
+        if self.may_be_split and not isinstance(self.dataset, torch_data.IterableDataset):
+            size = max(min(size, len(self.dataset)), 1)
+        settings = {"SOLVER.IMS_PER_BATCH": size, "DATALOADER.NUM_WORKERS": self.loader.num_workers}
+        return settings if self.shuffles else settings | {"DATALOADER.SAMPLER": "sequential"}
 
 
-class _OnlyItem:
+class _Order:
+    """A sampler that gives the epochs of a plain loop over a DataLoader, from any epoch on."""
+
+    def __init__(self, loader: Any, sampler: Any = None) -> None:
+        if sampler is None:
+            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self.sampler, self.loader_generator = sampler, loader.generator
+        self.parts = [sampler, getattr(sampler, "sampler", None)]  # A batch sampler wraps another.
+        found = [getattr(part, "generator", None) for part in self.parts]
+        self.generators = [each for each in found if isinstance(each, torch.Generator)]
+        self.first_states = self.states = [each.get_state() for each in self.generators]
+        self.epoch = self.next_epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __call__(self, generator: torch.Generator) -> list[Any]:
+        return self.draw(self.epoch, generator.initial_seed())
+
+    def check_ranks(self) -> None:
+        if comm.get_world_size() > 1 and len(set(comm.all_gather(digest(self.draw(0))))) > 1:
+            raise UserError(
+                "The DataLoader's sampler gives each process other samples. Let it give the same "
+                "ones in every process, which fit then divides, or use a DistributedSampler."
+            )
+
+    def draw(self, epoch: int, seed: int = 0) -> list[Any]:
+        """Return an epoch's indices or batches. The caller's generators are left as they were."""
+        if epoch < self.next_epoch:
+            self.next_epoch, self.states = 0, self.first_states
+        self._set_states(self.states)
+        # A sampler's own generator runs on from epoch to epoch, so earlier epochs are drawn too.
+        for number in range(self.next_epoch if self.generators else epoch, epoch + 1):
+            for part in self.parts:
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(number)
+            if (
+                self.loader_generator in self.generators
+            ):  # A DataLoader first draws its workers' seed.
+                torch.empty((), dtype=torch.int64).random_(generator=self.loader_generator)
+            with seeding.isolated_rng(seed):
+                order = list(self.sampler)
+        self.next_epoch, self.states = epoch + 1, [each.get_state() for each in self.generators]
+        self._set_states(self.first_states)
+        return order
+
+    def _set_states(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self.generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _from_columns(data: Any, encoding: Encoding) -> torch_data.Dataset[Any]:
+    """Make a dataset of one column, or of a tuple or a dict of them, which may hold targets."""
+    classes: list[str] = []
+    if isinstance(data, Mapping):
+        key = target_key(data)
+        columns = encoding.inputs({name: each for name, each in data.items() if name != key})
+        if key:
+            columns[key], classes = encoding.targets(data[key])
+    else:
+        inputs, *others = data if isinstance(data, tuple) else [data]
+        columns = encoding.inputs(
+            encoding.ordered(inputs) if hasattr(inputs, "columns") else inputs
+        )
+        if isinstance(data, tuple):
+            columns = [columns]
+        if others:
+            targets, classes = encoding.targets(others[0])
+            columns += [targets, *map(encoding.inputs, others[1:])]
+    sizes: list[int] = []
+    map_tensors(lambda column: sizes.append(len(column)), columns)
+    if len(set(sizes)) != 1:
+        raise UserError(f"The inputs and targets have {sizes} rows. Make them equal.")
+    return Columns(columns, sizes[0], classes)
+
+
+class _Prepared(Selected):
+    """A dataset whose DataLoader's `worker_init_fn` runs in each worker, before its first read."""
+
+    def __init__(self, dataset: Any, worker_init: Callable[[int], None]) -> None:
+        super().__init__(dataset, range(len(dataset)))
+        self.worker_init, self.rank, self.prepared_in = worker_init, comm.get_rank(), 0
+
+    def __getitem__(self, index: int) -> Any:  # type: ignore[override]
+        return self._read(lambda: self.dataset[index])
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        return self._read(lambda: read_samples(self.dataset, indices))
+
+    def _read(self, read: Callable[[], Any]) -> Any:
+        if self.prepared_in == os.getpid():
+            return read()
+        worker: Any = torch_data.get_worker_info()
+        if worker is None:
+            # The training process is no worker, so it is prepared only if the dataset needs that.
+            with contextlib.suppress(AttributeError, TypeError):
+                return read()
+            worker = WorkerInfo(1, 0, None)
+        info = WorkerInfo(worker.num_workers, worker.id, self.dataset)
+        info.seed = seeding.derive_seed(worker.seed, self.rank)
+        with torch_compat.worker_info_as(info), seeding.isolated_rng(info.seed):
+            self.worker_init(info.id)
+        self.prepared_in = os.getpid()
+        return read()
+
+
+def _suited_collate(dataset: Any, encoding: Encoding, numbers: bool) -> tuple[Collate, list[str]]:
+    """Return a collate function that makes tensors of the items, and any classes it numbers."""
+    with seeding.isolated_rng(0):
+        item = dataset[0]
+    collate: Collate = torch_data.default_collate
+    key: str | int | None = None
+    if isinstance(item, Mapping):
+        key = target_key(item)
+        if "input_ids" in item or hasattr(dataset, "with_format"):  # A Hugging Face dataset has it.
+            collate = encoding.collate_rows
+    elif isinstance(item, tuple | list) and len(item) == 2:
+        key = 1
+    if not (numbers and key and isinstance(item[key], str)):
+        return collate, []
+    classes = encoding.classes_with(dataset[index][key] for index in range(len(dataset)))
+    return _Numbering(collate, key, classes), classes
+
+
+@dataclasses.dataclass
+class _Numbering:
+    """A collate function that turns labels that are text into their classes' numbers."""
+
+    collate: Collate
+    key: str | int
+    classes: list[str]
+
+    def __call__(self, items: list[Any]) -> Any:
+        batch = self.collate(items)
+        batch[self.key] = number_labels(batch[self.key], self.classes)
+        return batch
+
+
+@dataclasses.dataclass
+class _Only:
     """The collate function for `DataLoader(batch_size=None)`, whose items are whole batches."""
 
-    def __init__(self, convert: Any) -> None:
-        self.convert = convert
+    convert: Callable[[Any], Any]
 
     def __call__(self, items: list[Any]) -> Any:
         if len(items) != 1:

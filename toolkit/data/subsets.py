@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.tree import TARGET_KEYS, target_key
@@ -214,11 +214,3 @@ def merged(view: Any, parts: Sequence[Any]) -> Any:
     for name in [*vars(first), "groups", "sequence_numbers"]:
         vars(flat)[name] = index.fact(name)
     return flat
-
-
-def with_collate(dataset: Any, collate: Any) -> Any:
-    """Return a view or a copy of `dataset` whose `collate` attribute is the given function."""
-    is_stream = isinstance(dataset, IterableDataset)
-    view: Any = copy.copy(dataset) if is_stream else Selected(dataset, range(len(dataset)))
-    view.collate = collate
-    return view

@@ -6,7 +6,7 @@ from toolkit.utils.errors import Preempted
 
 from .build import build_task_and_data, build_timeline, place_task, settle_config
 from .eval_only import evaluate_weights
-from .fit import fit
+from .fitting.api import evaluate, fit, predict
 from .hooks import HOOK_REGISTRY
 from .inference.embeddings import write_embeddings
 from .inference.export import EXPORT_REGISTRY
@@ -36,12 +36,14 @@ __all__ = [
     "build_timeline",
     "default_argument_parser",
     "default_setup",
+    "evaluate",
     "evaluate_weights",
     "fit",
     "launch",
     "load_task",
     "load_teacher",
     "place_task",
+    "predict",
     "save_task",
     "settle_config",
     "write_embeddings",

@@ -76,6 +76,10 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
     for name, module in task.named_modules():
         if not hasattr(type(module), "initialize_from_data") or module in _loaded_modules(task):
             continue
+        if getattr(
+            module, "was_initialized", False
+        ):  # `fit` was given a model that it has trained.
+            continue
         if sharded or not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
             raise UserError(
                 f"{name} is initialised from the training data, which needs a dataset with a "
@@ -88,6 +92,7 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
             if not inputs:
                 raise UserError(f"{name} has initialize_from_data, but inference never calls it.")
             module.initialize_from_data(torch.cat(inputs))
+            module.was_initialized = True
         logger.info("Initialised %s from %d training samples.", name, len(chosen))
 
 

@@ -14,7 +14,7 @@ import torch
 from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
-from toolkit.data import BatchPlan, TrainLoader
+from toolkit.data import BatchPlan, MapLoader, TrainLoader
 from toolkit.data.run_data import UNSEEN
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
@@ -27,6 +27,7 @@ from toolkit.utils import UserError, comm, signals
 from toolkit.utils.arguments import TrainFlags
 from toolkit.utils.errors import Preempted
 from toolkit.utils.events import EventStorage
+from toolkit.utils.tree import tensors_in
 
 from . import build, log
 from .build import FROM_CONFIG, TaskSource
@@ -48,6 +49,7 @@ from .resume import (
 from .runtime import Runtime
 from .scoring import build_eval_datasets, results_table
 from .state import TrainingState
+from .step.finite import NotFinite
 from .step.optimization import Optimization
 from .tuning import default_setup
 from .validation import Validation
@@ -281,6 +283,9 @@ class DefaultTrainer:
                 try:
                     self._run_steps()
                     return self._conclude()
+                except NotFinite as error:
+                    self._blame_data(error.step)
+                    raise
                 finally:
                     self._reporter.close()
                     self._checkpointer.wait()
@@ -457,6 +462,19 @@ class DefaultTrainer:
                 must_stop = self._finish_step()
         if not self._state.has_saved_final:
             self._state.save([FINAL])
+
+    def _blame_data(self, step: int) -> None:
+        """Raise a UserError if a step whose loss was not finite had a NaN in its data."""
+        chunks = self.loop.chunks
+        if step != self.loop.iter and isinstance(self.loop.loader, MapLoader):
+            chunks = next(self.loop.loader.steps(step))
+        floats = [each for each in tensors_in(chunks) if each.is_floating_point()]
+        if comm.any_rank(any(each.isnan().any() for each in floats))[0]:
+            raise UserError(
+                f"The training data of step {step} has a NaN, and its loss or gradient was not "
+                "finite. Fill in or drop such samples, or pass over them with "
+                "SOLVER.SKIP_NONFINITE_STEPS."
+            ) from None
 
     def _finish_step(self) -> bool:
         """Validate, report and save. Return whether a signal has asked the run to stop."""

@@ -1,12 +1,13 @@
 """Finding the targets in a batch, and the predictions among a model's outputs."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from toolkit.utils import UserError
-from toolkit.utils.tree import target_key
+from toolkit.utils.tree import target_key, tensors_in
 
 _PREDICTION_KEYS = (
     "logits",
@@ -67,3 +68,21 @@ def join(parts: Sequence[Any]) -> Any:
     if isinstance(first, torch.Tensor) and len({part.shape[1:] for part in parts}) == 1:
         return torch.cat(list(parts))
     return [sample for part in parts for sample in part]
+
+
+def join_outputs(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Join a model's outputs for batches of `sizes` samples, in the form that each of them has."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        # An entry without tensors, such as a cache, has nothing for each sample.
+        keys = [key for key, value in first.items() if tensors_in(value)]
+        joined = {key: join_outputs([part[key] for part in parts], sizes) for key in keys}
+        return type(first)(**joined) if dataclasses.is_dataclass(first) else joined
+    pairs = zip(parts, sizes, strict=True)
+    # A list with an entry for each sample, as from a detector, is one output and not several.
+    is_several = isinstance(first, list) and any(len(part) != size for part, size in pairs)
+    if is_several or isinstance(first, tuple):
+        return tuple(join_outputs(column, sizes) for column in zip(*parts, strict=True))
+    if isinstance(first, torch.Tensor):
+        parts = [torch.atleast_1d(part) for part in parts]  # A batch of one may be squeezed.
+    return join(parts)

@@ -107,7 +107,7 @@ class GatheringEvaluator(Evaluator):
         raise NotImplementedError
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        self._selected.append(tuple(map_tensors(to_host, self.select(inputs, outputs))))
+        self._selected.append(tuple(to_host(self.select(inputs, outputs))))
 
     def evaluate(self) -> dict[str, float]:
         parts = [part for shard in comm.all_gather([*self._selected.values()]) for part in shard]
@@ -125,6 +125,11 @@ class PredictionEvaluator(GatheringEvaluator):
         return outputs if by_sample else predictions_of(outputs), targets
 
 
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    low_precision = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to("cpu", torch.float32 if low_precision else None, copy=True)
+def to_host(values: Any) -> Any:
+    """Copy all tensors to the CPU. 16-bit floats become float32."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.detach().to("cpu", torch.float32 if is_half else None, copy=True)
+
+    return map_tensors(copy, values)

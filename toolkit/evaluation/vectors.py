@@ -149,10 +149,20 @@ class MultilabelEvaluator(_VectorEvaluator):
         paths: each sample's file, in the dataset's order, for `predictions.csv`.
         output_dir: the folder for `per_class.csv` and `predictions.csv`. With None, no files are
             written.
+        probabilities: whether the model gives probabilities instead of logits.
     """
 
     best_metric = "mean_ap"
-    probabilities = False  # Whether the model gives probabilities instead of logits.
+
+    def __init__(
+        self,
+        names: Sequence[str] | None = None,
+        paths: Sequence[str] | None = None,
+        output_dir: Path | None = None,
+        probabilities: bool = False,
+    ) -> None:
+        super().__init__(names, paths, output_dir)
+        self.probabilities = probabilities
 
     def compute(self, *columns: Any) -> dict[str, float]:
         logits, true = columns[0].float().numpy(), columns[1].numpy() > 0.5

@@ -24,12 +24,12 @@ from .denominators import (
     setting_of,
 )
 from .rows import Part, join_rows, padded_alike
-from .task import Loss
 
 logger = logging.getLogger(__name__)
 
 _TOTAL_KEYS = ("loss", "total", "total_loss", "loss_total")
 
+Loss = Tensor | Mapping[str, Tensor]
 Terms = dict[str, Tensor]
 TargetsIn = Callable[[Any], Any] | None
 

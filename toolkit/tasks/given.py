@@ -1,98 +1,213 @@
-"""The task that `fit` builds around an existing model and loss."""
+"""The tasks that `fit` builds around an existing model, and its loss or its step."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
-from toolkit.data.images.ops import in_layout
 from toolkit.evaluation.batches import predictions_of, targets_of
-from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
-from toolkit.utils import Registry, UserError
-from toolkit.utils.tree import map_tensors, to_device
+from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
+from toolkit.utils import UserError
+from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
-from .calling import has_targets
-from .layout import takes_channels_last
+from .calling import call_model, has_targets, required_arguments
+from .criterion import total_of
+from .denominators import setting_of
 from .supervised import SupervisedTask
+from .task import Loss, Task
+
+Step = Callable[[Any, Any], Loss]
 
 _MIN_CONVERTED_VALUES = 1 << 15  # A smaller batch gains too little from another layout.
 
+# The usual losses, by the kind of targets that each shows. `tokens` have their classes last.
+_USUAL_LOSSES: list[tuple[str, Callable[[Tensor, Tensor], Tensor]]] = [
+    ("classes", F.cross_entropy),
+    ("tokens", lambda x, y: F.cross_entropy(x.movedim(-1, 1), y)),
+    ("next tokens", lambda x, y: F.cross_entropy(x[:, :-1].movedim(-1, 1), y[:, 1:])),
+    ("binary", lambda x, y: F.binary_cross_entropy_with_logits(x, y.float().view_as(x))),
+    ("probabilities", lambda x, y: F.binary_cross_entropy(x, y.float().view_as(x))),
+    ("numbers", lambda x, y: F.mse_loss(x, y.float().view_as(x))),
+    ("numbers", lambda x, y: F.l1_loss(x, y.float().view_as(x))),
+]
+
+
+class StepTask(Task):
+    """Trains a given model by a function of the model and a batch."""
+
+    reports_loss = True
+
+    def __init__(self, model: nn.Module, step: Step) -> None:
+        super().__init__()
+        self.model = model
+        self._step = functools.partial(step)  # A step that is a module must not become a child.
+
+    def loss(self, batch: Any) -> Loss:
+        try:
+            return self._step(self.model, batch)
+        except RuntimeError as error:
+            if torch.is_grad_enabled() or "require grad" not in str(error):
+                raise
+        with torch.enable_grad():  # The step takes a gradient itself, as for a penalty.
+            return self._step(self.model, batch)
+
+    def inference(self, batch: Any) -> Any:
+        """Call the model as the supervised task does, or with all of a batch that it needs."""
+        if not isinstance(batch, list | tuple):
+            return call_model(self.model, batch)
+        if len(batch) == required_arguments(self.model) and all(map(torch.is_tensor, batch)):
+            return self.model(*batch)
+        return call_model(self.model, (batch[0], None))
+
 
 class GivenModelTask(SupervisedTask):
-    """Trains a given model. A `sample` batch decides the default loss and evaluators."""
+    """Trains a given model. A `sample` batch decides the default loss and evaluators.
+
+    Attributes:
+        kind: what the loss shows the targets to be, as for a `Criterion`, or None.
+    """
 
     def __init__(
         self, cfg: CfgNode, info: Mapping[str, Any], model: nn.Module, loss: Any, sample: Any
     ) -> None:
         targets = targets_of(sample) if has_targets(sample) else None
-        is_numeric = isinstance(targets, torch.Tensor) and targets.is_floating_point()
-        # Hold them in a list, because a module cannot be assigned before `Module.__init__` has run.
-        self._given = [model, loss, "mse" if is_numeric else "cross_entropy"]
+        is_numeric = isinstance(targets, Tensor) and targets.is_floating_point()
+        # They are in a tuple, as a module cannot be assigned before `Module.__init__` has run.
+        self._given = model, loss, "mse" if is_numeric else "cross_entropy"
         super().__init__(cfg, info)
         self.takes_own_loss = self.takes_own_loss and loss is None
-        self._channels_last = False
-        device = next(model.parameters(), torch.empty(0)).device
+        self.offers_channels_last = self._gains_from_channels_last(sample)
+        self.kind: str | None = None
+        self._suited: list[dict[str, Any]] = []
         with evaluation_mode(self):  # This forward pass also initialises any lazy modules.
-            sample = to_device(sample, device)
             outputs = self.inference(sample)
-            if self._gains_from_channels_last(sample):
-                trial = functools.partial(
-                    self._infer_channels_last, map_tensors(torch.clone, sample)
-                )
-                self._channels_last = takes_channels_last(cfg, model, trial)
-        self._suited = self._suitable_evaluators(outputs, targets, is_numeric)
+            try:
+                predictions = predictions_of(outputs)
+            except UserError:
+                return
+            if isinstance(predictions, Tensor) and isinstance(targets, Tensor):
+                self.kind = self._find_kind(sample, outputs, predictions, targets)
+                suited = self._suitable_evaluators(predictions, targets)
+                self._suited = [{"NAME": name, "ARGS": each} for name, each in suited.items()]
 
-    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        model, loss, default_loss = self._given
-        if registry is MODEL_REGISTRY and spec is self.cfg.MODEL:
-            return model
-        if registry is LOSS_REGISTRY and spec is self.cfg.LOSS:
-            if loss is not None and not isinstance(loss, str | Mapping):
-                return loss
-            spec = loss or (default_loss if self.loss_is_default() else spec)
-        return super().build(registry, spec, key, **offered)
+    def build_model(self) -> nn.Module:
+        return self._given[0]
 
-    def inference(self, batch: Any) -> Any:
-        """Return the model's outputs. In training, its images may first be made channels-last."""
-        converts = self._channels_last and self.training
-        return self._infer_channels_last(batch) if converts else super().inference(batch)
+    def build_criterion(self) -> Any:
+        _, loss, default = self._given
+        if loss is not None and not isinstance(loss, str | Mapping):
+            return loss
+        return self.build(
+            LOSS_REGISTRY, loss or (default if self.loss_is_default() else self.cfg.LOSS)
+        )
 
-    def _infer_channels_last(self, batch: Any) -> Any:
-        outputs = super().inference((in_layout(batch[0], last=True), *batch[1:]))
-        return map_tensors(torch.Tensor.contiguous, outputs)  # The loss may call `view` on them.
+    def training_outputs(self, batch: Any) -> Any:
+        outputs = self.inference(batch)
+        # The loss may call `view` on them.
+        return map_tensors(Tensor.contiguous, outputs) if self.channels_last else outputs
 
     def _gains_from_channels_last(self, sample: Any) -> bool:
         images = sample[0] if type(sample) in (tuple, list) else None
         return (
-            isinstance(images, torch.Tensor)
+            isinstance(images, Tensor)
             and images.ndim == 4
             and images[0].numel() * self.cfg.SOLVER.IMS_PER_BATCH >= _MIN_CONVERTED_VALUES
             and any(isinstance(layer, nn.Conv2d) for layer in self.model.modules())
         )
 
-    def _suitable_evaluators(self, outputs: Any, targets: Any, is_numeric: bool) -> list[Any]:
-        try:
-            predictions = predictions_of(outputs)
-        except UserError:
-            return []
-        if not (isinstance(predictions, torch.Tensor) and isinstance(targets, torch.Tensor)):
-            return []
-        if (
-            not is_numeric
-            and targets.ndim == 1
-            and predictions.ndim == 2
-            and predictions.shape[1] > 1
-        ):
-            count, names = predictions.shape[1], self.info.get("classes", [])
-            self.info["num_classes"] = count
-            # A head may have more outputs than the data has classes.
-            names = [*names, *map(str, range(len(names), count))]
-            return [{"NAME": "classification", "ARGS": {"classes": names}}]
-        is_distance = self.criterion.kind == "numbers"
-        return ["regression"] if is_distance and predictions.numel() == targets.numel() else []
+    def _find_kind(self, sample: Any, outputs: Any, predictions: Tensor, targets: Tensor) -> Any:
+        """Return the kind of a known loss, or of the usual loss that has this one's value."""
+        if self.criterion.kind and not self._has_own_loss:
+            return self.criterion.kind
+        loss = self._evaluation_loss(sample, outputs)
+        if loss is None:
+            return None
+        value = total_of(loss)
+        tolerance = max(1e-5, torch.finfo(value.dtype).eps)
+        for kind, usual in _USUAL_LOSSES:
+            with contextlib.suppress(IndexError, RuntimeError, ValueError):
+                if torch.isclose(usual(predictions.float(), targets), value.float(), tolerance, 0):
+                    return kind
+        has_labels = targets.ndim == 1 and predictions.ndim == 2 and targets.dtype == torch.long
+        if not has_labels:
+            return None
+        # Try other labels too, since a loss of embeddings may pass the test once by chance.
+        for _ in range(3):
+            if not self._scores_classes(sample, targets):
+                return None
+            targets.add_(1).remainder_(predictions.shape[1])
+        return "classes"
+
+    def _scores_classes(self, sample: Any, labels: Tensor) -> bool:
+        """Return whether the loss takes the outputs for the classes' scores, as a focal loss does.
+
+        It does if it sees only their differences, as a softmax does, or raises only the label's.
+        """
+        with torch.enable_grad(), contextlib.suppress(RuntimeError):
+            outputs = self.inference(sample)
+            loss: Any = self._evaluation_loss(sample, outputs)
+            (gradient,) = torch.autograd.grad(total_of(loss), predictions_of(outputs))
+            is_label = F.one_hot(labels.clamp(min=0), gradient.shape[1]).bool()
+            sums, sizes = gradient.sum(1).abs(), gradient.abs().sum(1)
+            is_relative = (sums <= 1e-2 * sizes).all() and sizes.any()
+            return bool(is_relative or torch.equal(gradient < 0, is_label))
+        return False
+
+    def _suitable_evaluators(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
+        """Return the evaluators that suit the loss, with their arguments."""
+        kind, is_alike = self.kind or "", predictions.numel() == targets.numel()
+        if kind == "numbers" and is_alike:
+            return {"regression": {}}
+        if kind in ("binary", "probabilities") and is_alike and targets.ndim < 3:
+            if not torch.equal(targets, targets.bool()):
+                return {}  # They are soft targets, or the pixels of an autoencoder.
+            arguments = {"probabilities": kind == "probabilities"}
+            if targets.numel() > len(targets):
+                return {"multilabel": arguments}
+            self.info["num_classes"] = 2
+            return {"binary": arguments}
+        if not kind.endswith(("classes", "tokens")) or targets.is_floating_point() or is_alike:
+            return {}
+        axis = 1 if kind == "classes" else -1
+        count = self.info["num_classes"] = predictions.shape[axis]
+        ignored = {"ignore_index": setting_of(self.criterion.function, "ignore_index", -100)}
+        if targets.ndim > 1:
+            return {"tokens": {"class_axis": axis, "shifted": kind == "next tokens", **ignored}}
+        # A head may have more outputs than the data has classes.
+        names = self.info.get("classes", [])
+        names = [*names, *map(str, range(len(names), count))]
+        suited: dict[str, Any] = {"classification": {"classes": names, **ignored}}
+        return suited | {"binary": ignored} if count == 2 else suited
 
     def default_evaluators(self) -> list[Any]:
         return list(self._suited)
+
+    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+        evaluators = super().build_evaluators(name, dataset, output_dir)
+        if self.given_evaluators or self.cfg.TEST.EVALUATORS:
+            return evaluators
+        # The `loss` in the results is the one that is trained, not a default evaluator's own.
+        *defaults, mean_loss = evaluators
+        for evaluator in defaults:
+            evaluator.fills_gaps = True
+        return [mean_loss, *defaults]
+
+    def checked(self, dataset: Any, key: str) -> Any:
+        """Also refuse tensors with a NaN that reaches the loss."""
+        for column in tensors_in(getattr(dataset, "tensors", ())):
+            for row in column.isnan().nonzero()[:1, 0].tolist():
+                batch = to_device(
+                    default_collate([dataset[row]] * 2), next(self.parameters()).device
+                )
+                with evaluation_mode(self):
+                    loss = self._evaluation_loss(batch, self.inference(batch))
+                if loss is not None and total_of(loss).isnan():
+                    raise UserError(f"{key} has a NaN in row {row}. Fill it in, or drop the row.")
+        return super().checked(dataset, key)

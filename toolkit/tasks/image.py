@@ -14,7 +14,6 @@ from toolkit.data import (
     ImageFiles,
     ImageSpec,
     TrainLoader,
-    align,
     build_dataset,
     build_image_loader,
     describe_images,
@@ -103,7 +102,7 @@ class ImageTask(Task):
                 f"{key} has no labels to score. Put its images in one subfolder per class; "
                 "`toolkit predict` classifies unlabelled images."
             )
-        return align(dataset, classes, key)
+        return self._aligned(dataset, key)
 
     def _try_examples(self, dataset: Any) -> None:
         """Decode a dataset's example files, to refuse unsuitable bands or depths before training.

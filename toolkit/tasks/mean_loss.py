@@ -16,10 +16,9 @@ from toolkit.modeling.trials import shapes_made_by
 from toolkit.utils import comm, events, seeding
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
-from .criterion import Criterion, TargetsIn, Terms, in_scope, total_of
+from .criterion import Criterion, Loss, TargetsIn, Terms, in_scope, total_of
 from .denominators import SUM, Count, denominators
 from .rows import Part
-from .task import Loss
 
 # A loss of unknown form is computed on as many samples at once as these limits allow.
 _MAX_VALUES = 1 << 26

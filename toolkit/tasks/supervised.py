@@ -1,8 +1,7 @@
 """Supervised training with any model, loss and evaluators, on batches of inputs and targets."""
 
 import inspect
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +9,6 @@ from torch import nn
 
 from toolkit.config import CfgNode
 from toolkit.config.section import default_of, to_plain
-from toolkit.data import BatchPlan, align
-from toolkit.data.stream import eval_chunks
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
 from toolkit.modeling.modes import evaluation_mode
@@ -22,7 +19,6 @@ from toolkit.utils.tree import map_tensors
 from .calling import call_model, has_targets, own_loss, require_targets, target_parameter
 from .criterion import Criterion, as_means, terms_of
 from .denominators import Count, count_of_own_loss
-from .mean_loss import MeanLoss
 from .task import TASK_REGISTRY, Loss, Task
 
 
@@ -42,7 +38,6 @@ class SupervisedTask(Task):
         criterion: the loss that `LOSS` names. Whatever is assigned here becomes a `Criterion`.
         outputs: the model's detached outputs for the latest chunk, for hooks.
         takes_own_loss: whether a loss that the model returns is used instead of `LOSS`.
-        reports_loss: whether every evaluation also reports the mean `loss` and `num_samples`.
     """
 
     criterion: Criterion
@@ -53,7 +48,6 @@ class SupervisedTask(Task):
         self.model = self.build_model()
         self.criterion = self.build_criterion()
         self.outputs: Any = None
-        self.eval_batch_size = 0  # Kept here because a nested batch does not reveal its size.
         self.takes_own_loss = self.loss_is_default()
         self._has_own_loss: bool | None = None
         self._own_count: Count | None = None
@@ -155,22 +149,10 @@ class SupervisedTask(Task):
 
     def checked(self, dataset: Any, key: str) -> Any:
         """Like `Task.checked`, but refuse every class that the model was not trained on."""
-        return align(dataset, self.info.get("classes", ()), key)
+        return self._aligned(dataset, key)
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
-        for batch, self.eval_batch_size in eval_chunks(dataset, plan):
-            yield batch
-
-    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
-        """Return the configured evaluators and, if `reports_loss`, one for the mean loss."""
-        evaluators = super().build_evaluators(name, dataset, output_dir)
-        if not self.reports_loss:
-            return evaluators
-        return [*evaluators, MeanLoss(self._evaluation_loss, self._evaluation_size)]
-
-    def _evaluation_size(self, batch: Any) -> int:
-        # A subclass with its own evaluation loader does not set `eval_batch_size`.
-        return self.eval_batch_size or len(targets_of(batch))
+    def _needs_outputs(self, evaluators: Sequence[Any]) -> bool:
+        return True
 
     def _evaluation_loss(self, batch: Any, outputs: Any) -> Loss | None:
         """Return `loss(batch)`, for which the model need not run again."""

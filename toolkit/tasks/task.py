@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode, Timeline, build_component, get_cfg
+from toolkit.config.components import bind
 from toolkit.data import (
     DATASET_REGISTRY,
     SAMPLER_REGISTRY,
@@ -21,17 +22,20 @@ from toolkit.data import (
     StreamLoader,
     TrainLoader,
     align,
-    eval_batches,
     index_of,
     join,
 )
 from toolkit.data.run_data import RunData
-from toolkit.evaluation import EVALUATOR_REGISTRY
+from toolkit.data.stream import eval_chunks
+from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
 from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
 from toolkit.utils import PredictionRequest, Registry, UserError, comm
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_tensors, tensors_in
 
+from .criterion import Loss, as_means
+from .denominators import SUM
+from .mean_loss import MeanLoss
 from .modes import set_training_modes
 from .predicting import write_classes
 from .shortcut import Shortcut
@@ -40,7 +44,6 @@ TASK_REGISTRY = Registry("task")
 """The subclasses of `Task` that the config key `TASK` can name."""
 
 Results = dict[str, dict[str, float]]
-Loss = torch.Tensor | Mapping[str, torch.Tensor]
 
 # Notes that are added to evaluation errors. They tell the trial evaluation before training that
 # more samples or better weights would not fix the error.
@@ -96,9 +99,9 @@ class _Epoch:
 class Task(nn.Module):
     """Owns the modules of a run, and defines how they are trained and evaluated.
 
-    A subclass sets `self.model` in `__init__` and defines `loss`. To be evaluated on a dataset, it
-    also defines `inference`. Everything else has a default. The trainer calls the methods in this
-    order:
+    A subclass sets `self.model` in `__init__` and defines `loss`, which also gives a validation
+    loss. For other metrics it defines `inference`. Everything else has a default. The trainer calls
+    the methods in this order:
 
         build_train_dataset(cfg)        # a class method; calls build_dataset for each entry
         describe(cfg, dataset)          # a class method; returns info
@@ -136,6 +139,8 @@ class Task(nn.Module):
             `__init__` then gets an empty `info`, and must refuse a model that is not trained.
         sample_noun: the word for the samples in the terminal's rate, as in `samples/s`.
         given_evaluators: the evaluators that were passed to `fit`. They replace `TEST.EVALUATORS`.
+        reports_loss: whether the mean `loss` is reported even if there are evaluators.
+        eval_batch_size: the number of samples in the current evaluation batch.
     """
 
     model: nn.Module
@@ -147,6 +152,8 @@ class Task(nn.Module):
     evaluates_with_training_modules = False
     evaluates_published_models = False
     given_evaluators: Sequence[Any] = ()
+    reports_loss = False
+    eval_batch_size = 0
 
     def __init__(self, cfg: CfgNode | None = None, info: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -159,6 +166,7 @@ class Task(nn.Module):
         self.step = 0
         self.rows = range(0)
         self._evaluators: list[Any] = []
+        self._mean_loss: Evaluator | None = None
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
         """Build a registered component, as in `self.build(MODEL_REGISTRY, cfg.MODEL)`.
@@ -275,11 +283,15 @@ class Task(nn.Module):
             key: the dataset's name in error messages.
 
         Raises:
-            UserError: if the dataset has some classes that the task knows, and others too.
+            UserError: if the dataset has some classes that the task knows, and others too, unless
+                its evaluators allow that.
         """
         classes = self.info.get("classes", ())
         is_unrelated = set(index_of(dataset).classes).isdisjoint(classes)
-        return dataset if is_unrelated else align(dataset, classes, key)
+        return dataset if is_unrelated else self._aligned(dataset, key)
+
+    def _aligned(self, dataset: Any, key: str) -> Any:
+        return align(dataset, self.info.get("classes", ()), key, self._allows_new_classes())
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
         """Build the dataset for one entry of `DATASETS.VAL` or `TEST`.
@@ -325,7 +337,8 @@ class Task(nn.Module):
             dataset: a validation or test dataset.
             plan: the evaluation batch size, the device, the workers and this process's rank.
         """
-        return eval_batches(dataset, plan)
+        for batch, self.eval_batch_size in eval_chunks(dataset, plan):
+            yield batch
 
     # Training
 
@@ -443,7 +456,7 @@ class Task(nn.Module):
     def inference(self, batch: Any) -> Any:
         """Return the outputs for an evaluation batch. Each evaluator gets them with the batch.
 
-        A task that is evaluated must define this method, or else `evaluate`.
+        A task that has evaluators must define this method, or else `evaluate`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define inference() or evaluate()")
 
@@ -489,10 +502,13 @@ class Task(nn.Module):
             results[name] = collect_metrics(evaluators)
         return results
 
+    def _needs_outputs(self, evaluators: Sequence[Any]) -> bool:
+        return any(each is not self._mean_loss for each in evaluators)
+
     def _process(self, batch: Any, evaluators: Sequence[Any]) -> None:
         culprit = f"{type(self).__name__}.inference"
         try:
-            outputs = self.inference(batch)
+            outputs = self.inference(batch) if self._needs_outputs(evaluators) else None
             for evaluator in evaluators:
                 culprit = type(evaluator).__name__
                 evaluator.process(batch, outputs)
@@ -505,7 +521,8 @@ class Task(nn.Module):
 
         They are `given_evaluators`, else those of `TEST.EVALUATORS`, else `default_evaluators()`.
         Besides what `build` offers, an evaluator may take the arguments `dataset`, `dataset_name`,
-        `output_dir` and `classes`.
+        `output_dir` and `classes`. If there are none, or with `reports_loss`, one is added for the
+        mean loss.
 
         Args:
             name: the dataset's name in the results.
@@ -518,18 +535,48 @@ class Task(nn.Module):
             "output_dir": output_dir and output_dir / name,
             "classes": self.info.get("classes"),
         }
-        specs = self.given_evaluators or self.cfg.TEST.EVALUATORS or self.default_evaluators()
         try:
             self._evaluators = [
                 spec
                 if hasattr(spec, "process")
                 else self.build(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS", **offered)
-                for spec in specs
+                for spec in self._evaluator_specs()
             ]
         except Exception as error:
             error.add_note(BUILD_FAILURE)
             raise
-        return self._evaluators
+        # A loss may be undefined for a class that was not trained on.
+        if self._evaluators and (not self.reports_loss or self._allows_new_classes()):
+            return self._evaluators
+        self._mean_loss = self._loss_evaluator(name)
+        return [*self._evaluators, self._mean_loss]
+
+    def _evaluator_specs(self) -> Sequence[Any]:
+        return self.given_evaluators or self.cfg.TEST.EVALUATORS or self.default_evaluators()
+
+    def _allows_new_classes(self) -> bool:
+        kinds = [
+            spec
+            if hasattr(spec, "process")
+            else bind(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS").factory
+            for spec in self._evaluator_specs()
+        ]
+        return bool(kinds) and all(getattr(kind, "allows_new_classes", False) for kind in kinds)
+
+    def _loss_evaluator(self, name: str) -> Evaluator:
+        # A subclass with its own evaluation loader does not set `eval_batch_size`.
+        return MeanLoss(
+            self._evaluation_loss, lambda batch: self.eval_batch_size or len(tensors_in(batch)[0])
+        )
+
+    def _evaluation_loss(self, batch: Any, outputs: Any) -> Loss | None:
+        """Return the loss of the only phase. Those of several, as in a GAN, judge nothing."""
+        phase, *others = self.phases()
+        if others:
+            return None
+        count = (lambda batch: SUM) if phase.reduction == "sum" else phase.count
+        loss = phase.loss(batch)
+        return as_means(loss, count, batch, None) if count else loss
 
     def best_metric(self, metrics: Sequence[str]) -> str:
         """Choose the metric that decides which weights are best, if `TEST.BEST_METRIC` is empty.
@@ -539,10 +586,11 @@ class Task(nn.Module):
 
         Returns:
             The first evaluator's `best_metric` if that is among the names, and otherwise the first
-                name.
+                that is not a count. With "", the run reports its last weights.
         """
         chosen = (getattr(evaluator, "best_metric", "") for evaluator in self._evaluators[:1])
-        return next((name for name in chosen if name in metrics), metrics[0])
+        scores = [name for name in metrics if not name.startswith("num_")]
+        return next((name for name in (*chosen, *scores) if name in metrics), "")
 
     def lower_is_better(self, metric: str) -> bool | None:
         """Return whether a lower value of `metric` is better, for `TEST.BEST_MODE auto`.

@@ -18,6 +18,12 @@ _CURE = (
 )
 
 
+class NotFinite(RunError):
+    """A loss, a gradient or a weight was NaN or infinite, first at `step`."""
+
+    step = 0
+
+
 class FiniteGuard:
     """Collects each step's losses and gradient norms, and checks later that they were finite.
 
@@ -61,12 +67,15 @@ class FiniteGuard:
             return None
         found = [entry for entry in comm.all_gather(mine) if entry is not None]
         step, name, value = min(found, key=lambda entry: (entry[0], "gradient" in entry[1]))
+        self._step = step
         return f"At step {step}, {name} is {value}."
 
     def check(self) -> None:
         """Raise RunError if any watched value was not finite. Every rank must call this method."""
         if problem := self._first_problem():
-            raise RunError(f"{problem} {_CURE}")
+            error = NotFinite(f"{problem} {_CURE}")
+            error.step = self._step
+            raise error
 
     def skip(self) -> str | None:
         """Like `check`, but return the problem's description as long as steps may be skipped.

@@ -1,10 +1,11 @@
-"""Showing progress: a live bar on a terminal, and plain lines in other output and in the log."""
+"""Showing progress: a live bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import datetime
+import html
 import logging
 import sys
+import time
 from collections.abc import Mapping
-from typing import Any
 
 from toolkit.engine.log import FILE_ONLY
 from toolkit.engine.loop import TrainingLoop
@@ -15,24 +16,65 @@ from .base import Writer
 logger = logging.getLogger(__name__)
 
 
+_NOTEBOOK_PERIOD_S = 0.1  # A notebook's server drops output that comes much faster.
+
+
+class _TerminalBar:
+    def __init__(self, total: int) -> None:
+        from rich.progress import BarColumn, Progress
+
+        # There is no refresh thread, because a loader worker that was forked while that thread held
+        # a lock would hang.
+        columns = ("{task.fields[where]}", BarColumn(), "{task.fields[how]}")
+        self._progress = Progress(*columns, auto_refresh=False, transient=True)
+        self._task = self._progress.add_task("", total=total, where="", how="")
+        self._progress.start()
+
+    def update(self, done: int, where: str, how: str) -> None:
+        self._progress.update(self._task, completed=done, where=where, how=how, refresh=True)
+
+    def close(self) -> None:
+        self._progress.stop()
+
+
+class _NotebookBar:
+    """One output of the cell, which is replaced as the run goes on. It needs no widgets."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._shown = total, 0.0
+        self._content = {"text/plain": ""}
+        self._output = sys.modules["IPython.display"].display(
+            self._content, raw=True, display_id=True
+        )
+
+    def update(self, done: int, where: str, how: str) -> None:
+        bar = f'<progress value="{done}" max="{self._total}"></progress>'
+        text = f"{where}  {how}"
+        self._content = {"text/plain": text, "text/html": f"{bar} {html.escape(text)}"}
+        if time.monotonic() - self._shown > _NOTEBOOK_PERIOD_S:
+            self.close()
+
+    def close(self) -> None:
+        """Show the latest state."""
+        self._shown = time.monotonic()
+        self._output.update(self._content, raw=True)
+
+
+def _is_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
 class TerminalWriter(Writer):
     def __init__(self, live: bool = True) -> None:
-        self._live = live and sys.stdout.isatty()
-        self._bar: Any = None
+        self._live = live
+        self._bar: _TerminalBar | _NotebookBar | None = None
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
         self._timeline, self._noun = trainer.timeline, trainer.task.sample_noun
-        if self._live:
-            from rich.progress import BarColumn, Progress
-
-            # There is no refresh thread, because a loader worker that was forked while that thread
-            # held a lock would hang.
-            columns = ("{task.fields[where]}", BarColumn(), "{task.fields[how]}")
-            self._bar = Progress(*columns, auto_refresh=False, transient=True)
-            self._task = self._bar.add_task(
-                "", total=trainer.max_iter, completed=first_step, where="starting", how=""
-            )
-            self._bar.start()
+        if self._live and (_is_notebook() or sys.stdout.isatty()):
+            self._bar = (_NotebookBar if _is_notebook() else _TerminalBar)(trainer.max_iter)
+            self._bar.update(first_step, "starting", "")
 
     def write_row(self, row: Mapping[str, float]) -> None:
         done, timeline = int(row["iteration"]) + 1, self._timeline
@@ -45,8 +87,7 @@ class TerminalWriter(Writer):
             parts.append(f"{row['time/images_per_s']:,.0f} {self._noun}/s")
             parts.append(f"ETA {datetime.timedelta(seconds=round(row['time/eta']))}")
         if self._bar is not None:
-            how = "  ".join(parts)
-            self._bar.update(self._task, completed=done, where=where, how=how, refresh=True)
+            self._bar.update(done, where, "  ".join(parts))
         shown = [name for name in row if name.startswith("loss/") or name == "lr"]
         if done == 0:
             shown = [name for name in row if "/" in name]
@@ -57,4 +98,4 @@ class TerminalWriter(Writer):
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            self._bar.close()

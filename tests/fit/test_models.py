@@ -26,12 +26,6 @@ ONE_STEP = PLAIN_SGD | {
 }
 
 
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
-
-
 def points(count, seed=0):
     inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(inputs, inputs[:, :3].argmax(1))
@@ -90,7 +84,7 @@ def test_the_model_holds_the_scored_weights_even_of_a_finished_run(averaged):
 @pytest.mark.parametrize(
     "sampler", [None, WeightedRandomSampler(torch.arange(40) + 1, 30, generator=torch.Generator())]
 )
-def test_a_dataloader_and_a_built_optimizer_resume_exactly(sampler, caplog):
+def test_a_dataloader_and_a_built_optimizer_resume_exactly(sampler):
     def run(folder, *signals):
         model = copy.deepcopy(initial)
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -105,7 +99,6 @@ def test_a_dataloader_and_a_built_optimizer_resume_exactly(sampler, caplog):
     with pytest.raises(Preempted):
         run("broken", signal.SIGINT)
     torch.testing.assert_close(run("broken"), run("whole"), rtol=0, atol=0)
-    assert "Resume is exact if" in caplog.text
 
 
 def test_a_second_interrupt_leaves_the_process_alive():
@@ -152,7 +145,7 @@ def test_parameters_that_a_built_optimizer_lacks_are_named(caplog):
         (lambda x, y: (x, y[:, None]), {"loss": F.cross_entropy}, r"not \(\d+, 1\)"),
         (lambda x, y: (x, y), {"loss": nn.CrossEntropyLoss(reduction="none")}, "one value"),
         (lambda x, y: (x, y), {"overrides": {"MODEL.ARGS.depth": 3}}, "Remove MODEL.NAME"),
-        (lambda x, y: (x, y), {"evaluators": [F.mse_loss]}, "subclass GatheringEvaluator"),
+        (lambda x, y: (x, y), {"evaluators": [nn.MSELoss]}, "takes functions of"),
     ],
 )
 def test_misfits_are_explained(columns, given, message):
@@ -237,7 +230,8 @@ def test_a_dict_of_losses_that_comes_only_in_training_mode():
         model.weight
         - 0.1 * torch.autograd.grad(sum(model(*data.tensors).values()), model.weight)[0]
     )
-    assert fit(model, data, test=data, overrides=ONE_STEP) == {"test": {"num_samples": 8}}
+    results = fit(model, data, val=points(5, seed=1), overrides=ONE_STEP)
+    assert results == {"val": {"num_samples": 5}} and results.best_step is None
     torch.testing.assert_close(model.weight, expected)
 
 

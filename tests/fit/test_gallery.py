@@ -1,0 +1,57 @@
+import copy
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from toolkit.engine import fit
+from toolkit.utils import UserError
+
+FILE = Path(__file__).with_name("scripts.py")
+gallery = runpy.run_path(str(FILE))
+
+
+@pytest.mark.parametrize("script", gallery["SCRIPTS"], ids=lambda script: script.__name__)
+def test_a_script_equals_its_plain_loop(script, caplog):
+    gallery["compare"](script)
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
+
+
+@pytest.mark.slow
+def test_all_scripts_equal_their_plain_loops_on_two_processes():
+    result = subprocess.run([sys.executable, FILE], capture_output=True, text=True, timeout=900)
+    assert result.stderr.count("12 scripts agree") == 2, result.stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_module_ends_with_lightnings_weights_and_metrics():
+    from lightning.pytorch import Trainer
+
+    theirs = gallery["lightning_autoencoder"]()
+    ours = copy.deepcopy(theirs)
+    train = DataLoader(TensorDataset(torch.randn(21, 4) + 2), 8)
+    val = DataLoader(TensorDataset(torch.randn(11, 4) - 2), 4)  # so that the last are not the best
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_epochs=3, accelerator="cpu", **quiet)
+    trainer.fit(theirs, train, val)
+    result = fit(ours, train, val=val, epochs=3)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert result["val"]["val_loss"] == pytest.approx(trainer.callback_metrics["val_loss"].item())
+    assert result["val"]["val_loss"] > min(result.history["val/val_loss"])
+    assert result.history["train_loss"] == pytest.approx(result.history["loss"])
+    assert "log" not in vars(ours)
+
+
+@pytest.mark.parametrize("name", ["on_train_epoch_end", "optimizer_step", "automatic_optimization"])
+def test_what_a_lightning_module_needs_and_fit_lacks_is_refused_by_name(name):
+    module = gallery["lightning_autoencoder"]()
+    if name == "automatic_optimization":
+        module.automatic_optimization = False
+    else:
+        setattr(type(module), name, lambda *arguments: None)
+    with pytest.raises(UserError, match=name):
+        fit(module, (torch.randn(8, 4),))

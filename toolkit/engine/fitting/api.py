@@ -1,0 +1,264 @@
+"""`fit`, `evaluate` and `predict`, for a model and data that are already Python objects."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from toolkit.data import index_of
+from toolkit.data.given import BATCH_SIZE, GivenTrainingData
+from toolkit.engine.build import settle_config
+from toolkit.engine.loop import HookBase
+from toolkit.engine.parallel.placement import Placement
+from toolkit.engine.runtime import Runtime
+from toolkit.engine.scoring import Scorer
+from toolkit.evaluation.batches import join_outputs
+from toolkit.evaluation.evaluator import to_host
+from toolkit.tasks.given import Step, StepTask
+from toolkit.tasks.lightning import LightningTask, defines
+from toolkit.utils import UserError, comm
+from toolkit.utils.errors import Preempted
+
+from .model import GivenModel
+from .result import FitResult
+from .settings import Config, Overrides, apply_arguments, assign, in_python_terms, new_folder
+from .solver import GivenSolver
+from .trainer import FitTrainer, Given
+
+
+def fit(
+    model: nn.Module,
+    train: Any = None,
+    *,
+    val: Any = None,
+    test: Any = None,
+    loss: Any = None,
+    step: Step | None = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    evaluators: Any = None,
+    hooks: Sequence[HookBase] | None = None,
+    epochs: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    config: Config = None,
+    overrides: Overrides | None = None,
+    resume: bool = False,
+) -> FitResult:
+    """Train `model` in place, in a script, in a notebook or under torchrun.
+
+    The run writes the same folder as any other, with checkpoints, logs and results. Afterwards
+    `model` holds the weights that were scored: the best ones if there is validation data, otherwise
+    the last, and their average if EMA is on. The model is back on its original device and in its
+    original training or eval modes. The global random generators, the optimizer's rates and the
+    scheduler are as they were.
+
+    Args:
+        model: a module, a `Task` or a LightningModule. A DDP or `DataParallel` wrapper is removed.
+        train: the training data: a dataset, a `DataLoader`, or a tuple `(inputs, targets)` of
+            tensors, arrays or pandas objects with one row per sample. A `Task` or a LightningModule
+            that has its own data may go without.
+        val: the validation data, which chooses the best weights. It takes the same forms as
+            `train`, or is a dict of them by name.
+        test: the test data, in the same forms as `val`.
+        loss: a function of `(outputs, targets)`, or a registered name. The default is the config's
+            `LOSS` if that was changed, else the loss that the model itself returns, else
+            cross-entropy for integer targets and the mean squared error for floating-point ones.
+        step: instead of `loss`, a function of `(model, batch)` that returns the batch's mean loss,
+            or a dict of terms. It gives the validation loss too.
+        optimizer: an optimizer that is already built, a function that builds one from a list of
+            parameters, or a registered name. The default is AdamW.
+        scheduler: a torch or transformers scheduler, a function that builds one from the optimizer,
+            or a registered name. It steps after every batch, unless it is given as
+            `{"scheduler": scheduler, "interval": "epoch"}`. The default is a cosine, for any
+            optimizer.
+        evaluators: functions of `(outputs, targets)`, `Evaluator` instances, torchmetrics' metrics
+            or registered names, in a list or by name in a dict. By default they suit the loss.
+        hooks: hook instances, which run after those of the config's `HOOKS`.
+        epochs: the length of the run. The default is 10.
+        lr: the learning rate. The default is 0.001.
+        batch_size: the samples in a step, over all processes. The default is the DataLoader's, or
+            else 64, or half the dataset if that is less.
+        output_dir: the run's folder. The default is a new folder `output/fit-N`.
+        config: a config, the path of a YAML file, or a recipe's name. A `Task` that was built with
+            a config has that by default. A file that names no training data changes only the
+            settings that it has.
+        overrides: config keys with their values, as a dict or as a flat list of keys and values.
+            They take priority over `config`.
+        resume: continue the run in `output_dir`, if there is one. Pass the same kinds of model,
+            loss and optimizer as the first time.
+
+    Returns:
+        The metrics by dataset name, as in `result["test"]["accuracy"]`, with the run's `history`.
+            The names are `val` and `test`, or the keys of the dicts that were passed.
+
+    Raises:
+        UserError: for a mistake in the arguments, the data or the config.
+        RunError: if a loss or gradient becomes NaN or infinite, or a checkpoint cannot be written.
+        Preempted: after a stop signal or an interrupt, once the run has been saved.
+    """
+    given = GivenModel(model, loss, step, evaluators)
+    with contextlib.ExitStack() as undo, given.borrowed():
+        task = given.task
+        if isinstance(task, LightningTask):
+            task.refuse_hooks()
+            if train is None and defines(task.model, "train_dataloader"):
+                train = task.model.train_dataloader()
+                if val is None and defines(task.model, "val_dataloader"):
+                    val = task.model.val_dataloader()
+        if train is None and task is not given.model:
+            raise UserError("fit needs data to train a model on. Give it as the second argument.")
+        data = None if train is None else GivenTrainingData(train, given.encoding, task is None)
+        splits = {"VAL": given.read_named(val, "val"), "TEST": given.read_named(test, "test")}
+        if isinstance(task, LightningTask):
+            task.test_names = list(splits["TEST"])
+        solver = GivenSolver(given, optimizer, scheduler, lr, undo)
+
+        cfg = given.base_config(config, data.default_batch_size() if data else BATCH_SIZE)
+        assign(cfg, data.settings() if data else {})
+        sizes = [each.batch_size() for split in splits.values() for each in split.values()]
+        if any(sizes):
+            cfg.TEST.IMS_PER_BATCH = min(filter(None, sizes))
+        arguments = {
+            "`epochs`": {"SOLVER.MAX_EPOCHS": epochs},
+            "`batch_size`": {"SOLVER.IMS_PER_BATCH": batch_size},
+            "`output_dir`": {"OUTPUT_DIR": output_dir},
+        }
+        apply_arguments(cfg, arguments | solver.settings, overrides or ())
+        if resume and not cfg.OUTPUT_DIR:
+            raise UserError(
+                'To resume, name the folder of the run, as in output_dir="output/mine".'
+            )
+        cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or new_folder()
+
+        datasets = {
+            key: {name: each.for_evaluation() for name, each in split.items()}
+            for key, split in splits.items()
+        }
+        try:
+            trainer = FitTrainer(cfg, Given(given, data, datasets, solver, hooks or ()), resume)
+            results = trainer.train()
+        except Preempted as stop:
+            cure = "To continue, call fit again with that output_dir and resume=True."
+            raise Preempted(f"{stop} {cure}") from None
+        except UserError as error:
+            error.args = (in_python_terms(str(error)),)
+            raise
+        given.remember_names(trainer.task.info.get("classes", []))
+        comm.synchronize()  # Rank 0 has written the history, which every rank now reads.
+        return FitResult(results, trainer.output_dir, trainer.best_step())
+
+
+def evaluate(
+    model: nn.Module,
+    data: Any,
+    *,
+    loss: Any = None,
+    step: Step | None = None,
+    evaluators: Any = None,
+    batch_size: int | None = None,
+    config: Config = None,
+    overrides: Overrides | None = None,
+) -> dict[str, float]:
+    """Score a model as it is, as `fit` scores its validation data. Nothing is written.
+
+    Args:
+        model: a module, a `Task` or a LightningModule.
+        data: one dataset, in any form that `fit` takes.
+        loss: as for `fit`.
+        step: as for `fit`.
+        evaluators: as for `fit`.
+        batch_size: the samples in a batch of each process. The default is the DataLoader's, or 64.
+        config: as for `fit`. It gives the device, the precision and the workers.
+        overrides: as for `fit`.
+
+    Returns:
+        The metrics by name, on every process.
+
+    Raises:
+        UserError: for a mistake in the arguments, the data or the config.
+    """
+    given = GivenModel(model, loss, step, evaluators)
+    if isinstance(given.task, LightningTask):
+        given.task.refuse_hooks("validation|test|transfer")
+    with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
+        outputs = scorer.task.info.get("num_classes")
+        names = given.encoding.classes
+        if names and not given.encoding.known_classes and outputs not in (None, len(names)):
+            raise UserError(
+                f"The data has {len(names)} of the model's {outputs} classes, so their numbers are "
+                "unknown. Set model.classes_ to the list of all their names, in the model's order."
+            )
+        return scorer.score({"data": scorer.task.checked(dataset, "The data")})["data"]
+
+
+def predict(
+    model: nn.Module,
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    config: Config = None,
+    overrides: Overrides | None = None,
+) -> Any:
+    """Run a model on data, in eval mode and without gradients. Nothing is written.
+
+    Args:
+        model: a module, a `Task`, whose `inference` is run, or a LightningModule.
+        data: the inputs alone, or data in any form that `fit` takes, whose targets are not used.
+        batch_size: the samples in a batch of each process. The default is the DataLoader's, or 64.
+        config: as for `fit`. It gives the device, the precision and the workers.
+        overrides: as for `fit`.
+
+    Returns:
+        The outputs for all samples, in the data's order, on the CPU and on every process. They are
+            a tensor, or a tuple or a dict of tensors if the model returns one. Outputs whose shapes
+            differ between batches come as a list of samples.
+
+    Raises:
+        UserError: for a mistake in the arguments, the data or the config.
+    """
+    given = GivenModel(model, None, None, None)
+    if isinstance(given.task, LightningTask):
+        given.task.refuse_hooks("predict|transfer")
+    given.task = given.task or StepTask(given.model, lambda model, batch: {})
+    with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
+        task, plan = scorer.task, scorer.placement.runtime.plan
+        with scorer.evaluating():
+            own = [
+                (to_host(task.inference(batch)), task.eval_batch_size)
+                for batch in comm.interruptible(task.build_eval_loader(dataset, plan))
+            ]
+        outputs, sizes = zip(
+            *(part for parts in comm.all_gather(own) for part in parts), strict=True
+        )
+        return join_outputs(outputs, sizes)
+
+
+@contextlib.contextmanager
+def _scoring(
+    given: GivenModel,
+    data: Any,
+    batch_size: int | None,
+    config: Config,
+    overrides: Overrides | None,
+) -> Iterator[tuple[Scorer, Any]]:
+    with given.borrowed():
+        given.encoding.classes = list(given.encoding.known_classes)
+        given.encoding.features = list(given.encoding.known_features)
+        read = given.read(data)
+        dataset = read.for_evaluation()
+        if index_of(dataset).size == 0:
+            raise UserError("The data has no samples.")
+        cfg = given.base_config(config, BATCH_SIZE)
+        if read.loader is not None:
+            cfg.TEST.IMS_PER_BATCH = read.batch_size()
+            cfg.DATALOADER.NUM_WORKERS = read.loader.num_workers
+        apply_arguments(cfg, {"`batch_size`": {"TEST.IMS_PER_BATCH": batch_size}}, overrides or ())
+        runtime = Runtime.from_config(settle_config(cfg))
+        with runtime.applied(training=False):
+            classes = given.encoding.classes or index_of(dataset).classes
+            task = given.build_task(runtime.cfg, {"classes": classes} if classes else {}, read)
+            yield Scorer(Placement(task, runtime)), dataset

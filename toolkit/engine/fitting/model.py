@@ -1,0 +1,160 @@
+"""The model that `fit`, `evaluate` or `predict` was given, and the task that is made of it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.config import CfgNode
+from toolkit.data.columns import Encoding, is_column
+from toolkit.data.given import GivenData
+from toolkit.evaluation.adapters import as_evaluators
+from toolkit.evaluation.evaluator import PredictionEvaluator
+from toolkit.launch import join_job_from_environment
+from toolkit.modeling import evaluation_mode
+from toolkit.tasks import Task
+from toolkit.tasks.calling import refuse_unused_entries
+from toolkit.tasks.given import GivenModelTask, Step, StepTask
+from toolkit.tasks.lightning import LightningTask, is_lightning
+from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils.tree import map_tensors, to_device
+
+from .settings import Config, base_config, describe, name_of
+
+
+class GivenModel:
+    """A model with its loss or step, and its evaluators.
+
+    Attributes:
+        task: the task, or None for a supervised model, whose task is built from a sample of data.
+        encoding: how its data becomes tensors. The model keeps the names of its classes and columns
+            from call to call, as `classes_` and `feature_names_in_`.
+    """
+
+    def __init__(self, model: Any, loss: Any, step: Step | None, evaluators: Any) -> None:
+        while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        if not isinstance(model, nn.Module):
+            raise UserError(f"The model must be a torch.nn.Module, not {model!r:.60}.")
+        self.model, self.loss, self.step, self.evaluators = model, loss, step, evaluators
+        self.task: Task | None = None
+        if isinstance(model, Task):
+            if loss is not None or step is not None:
+                raise UserError("A Task has its own loss. Leave out `loss` and `step`.")
+            self.task = model
+        elif is_lightning(model):
+            if loss is not None or step is not None:
+                raise UserError("A LightningModule has its own steps. Leave out `loss` and `step`.")
+            self.task = LightningTask(model)
+        elif step is not None:
+            if loss is not None:
+                raise UserError("Give `loss` or `step`, not both. A step calls its loss itself.")
+            self.task = StepTask(model, step)
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        self.encoding = Encoding(
+            dtype=torch.float64 if dtypes == {torch.float64} else torch.float32,
+            keeps_integers=any(isinstance(each, nn.Embedding) for each in model.modules()),
+            pad_token=getattr(getattr(model, "config", None), "pad_token_id", None) or 0,
+            known_classes=vars(model).get("classes_", []),
+            known_features=vars(model).get("feature_names_in_", []),
+        )
+
+    def read(self, data: Any) -> GivenData:
+        return GivenData(data, self.encoding, numbers_labels=self.task is None)
+
+    def read_named(self, data: Any, name: str) -> dict[str, GivenData]:
+        """Read the argument `val` or `test`. A dict of columns is one dataset, and not several."""
+        if data is None:
+            return {}
+        if isinstance(data, Mapping) and not any(map(is_column, data.values())):
+            return {str(key): self.read(each) for key, each in data.items()}
+        return {name: self.read(data)}
+
+    def base_config(self, config: Config, batch_size: int) -> CfgNode:
+        """Return the config to which the other arguments are applied."""
+        if config is not None or self.task is None or not self.task.has_own_config:
+            return base_config(config, batch_size)
+        cfg = base_config(self.task.cfg, batch_size)
+        if self.task.step:  # It has been trained, so its first weights must not be loaded again.
+            cfg.MODEL.WEIGHTS = ""
+        return cfg
+
+    def build_task(self, cfg: CfgNode, info: Mapping[str, Any], data: GivenData | None) -> Task:
+        task, logits = self.task, False
+        if task is not None:
+            task.cfg, task.info = cfg, {**info, **task.info}
+        if data is not None and task is None:
+            sample = self._sample(data)
+            own = [*as_evaluators(self.evaluators), *cfg.TEST.EVALUATORS]
+            # An evaluator that takes whole batches may use any of their entries.
+            if all(isinstance(each, PredictionEvaluator) for each in own):
+                refuse_unused_entries(self.model, sample)
+            task = GivenModelTask(cfg, info, self.model, self.loss, sample)
+            logits = task.kind in ("classes", "binary")
+        elif data is not None and any(map(nn.parameter.is_lazy, self.model.parameters())):
+            with evaluation_mode(self.model):
+                task.loss(self._sample(data))
+        assert task is not None
+        task.given_evaluators = as_evaluators(self.evaluators, logits)
+        return task
+
+    def _sample(self, data: GivenData) -> Any:
+        device = next(self.model.parameters(), torch.empty(0)).device
+        sample = data.sample(min(data.batch_size() or 2, 2))
+        return map_tensors(torch.clone, to_device(sample, device))  # Trials may change it.
+
+    def names(self) -> dict[str, str]:
+        """Name the objects that may not change when a run is resumed."""
+        return {
+            "model": name_of(self.model),
+            "loss": name_of(self.loss),
+            "step": name_of(self.step),
+        }
+
+    def details(self) -> dict[str, str]:
+        """Describe the objects as fully as can be done alike in every process."""
+        names = "forward", "loss", "training_step", "configure_optimizers"
+        methods = [getattr(self.model, name, None) for name in names]
+        return {
+            "model": describe([self.model, *methods]),
+            "loss": describe(self.loss),
+            "step": describe(self.step),
+            "evaluators": describe(self.evaluators),
+        }
+
+    def remember_names(self, classes: list[str]) -> None:
+        for name, values in ("classes_", classes), ("feature_names_in_", self.encoding.features):
+            if values:
+                vars(self.model)[name] = list(values)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """On exit, undo all changes to the model but those to its weights."""
+        join_job_from_environment()
+        model, task = self.model, self.task
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        devices = {tensor.device for tensor in tensors}
+        trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+        modules = [(each, each.training, vars(each).get("forward")) for each in model.modules()]
+        try:
+            with seeding.isolated_rng(), contextlib.ExitStack() as undo:
+                for module, _, _ in modules:
+                    undo.enter_context(torch_compat.keeping_call(module))
+                if task is not None:
+                    undo.callback(setattr, task, "cfg", task.cfg)
+                if isinstance(task, LightningTask):
+                    undo.enter_context(task.attached())
+                yield
+        finally:
+            for module, training, forward in modules:
+                module.training = training
+                vars(module).pop("forward", None)
+                if forward:
+                    module.forward = forward
+            for parameter, requires_grad in trained:
+                parameter.requires_grad_(requires_grad).grad = None
+            if len(devices) == 1:
+                model.to(devices.pop())

@@ -1,0 +1,201 @@
+"""Turning the arguments of `fit` into a config, and into a record of the objects among them."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from toolkit.config import CfgNode, get_cfg, load_config
+from toolkit.config.components import parameters
+from toolkit.config.merging import merge_file
+from toolkit.config.section import flatten
+from toolkit.runs import RunFolder
+from toolkit.solver import OPTIMIZER_REGISTRY
+from toolkit.utils import UserError, comm, digest
+from toolkit.utils.errors import errors_in
+
+Config = CfgNode | str | os.PathLike[str] | None
+Overrides = Mapping[str, Any] | Sequence[Any]
+
+_DEFAULTS = {
+    "TASK": "supervised",
+    "MODEL.NAME": "",
+    "DATALOADER.NUM_WORKERS": 0,
+    "SOLVER.OPTIMIZER": "adamw",
+    "SOLVER.BASE_LR": 1e-3,
+}
+_ARGUMENTS = {
+    "--resume": "resume=True",
+    "another OUTPUT_DIR": "another output_dir",
+    "Set DATASETS.VAL,": "Give `val`,",
+    "SOLVER.IMS_PER_BATCH is": "The batch_size is",
+    "Set SOLVER.MAX_ITER: SOLVER.MAX_EPOCHS": 'Give overrides={"SOLVER.MAX_ITER": steps}: `epochs`',
+}
+_PLAIN = bool, int, float, str, type(None)
+
+
+def assign(cfg: CfgNode, settings: Overrides) -> None:
+    pairs = itertools.chain(*settings.items()) if isinstance(settings, Mapping) else settings
+    cfg.merge_from_list(list(pairs))
+
+
+def base_config(config: Config, batch_size: int) -> CfgNode:
+    """Return a config to change. A file that names no training data adds to `fit`'s defaults."""
+    whole = load_config(config) if isinstance(config, str | os.PathLike) else config
+    if whole is not None and (whole is config or whole.DATASETS.TRAIN):
+        cfg = whole.clone()
+        cfg.defrost()
+        return cfg
+    cfg = get_cfg()
+    assign(cfg, _DEFAULTS | {"SOLVER.IMS_PER_BATCH": batch_size})
+    if isinstance(config, str | os.PathLike):
+        merge_file(cfg, os.fspath(config))
+    return cfg
+
+
+def apply_arguments(
+    cfg: CfgNode, arguments: Mapping[str, Mapping[str, Any]], overrides: Overrides
+) -> None:
+    """Apply the config values of each named argument, then `overrides`, which may not undo them."""
+    settled = {}
+    for argument, settings in arguments.items():
+        for key, value in settings.items():
+            if value is not None:
+                with errors_in(argument):
+                    assign(cfg, {key: value})
+                # A name leaves the component's ARGS open.
+                is_name = isinstance(value, str) and isinstance(
+                    flatten(cfg).get(f"{key}.NAME"), str
+                )
+                settled[f"{key}.NAME" if is_name else key] = argument
+    before = flatten(cfg)
+    assign(cfg, overrides)
+    after = flatten(cfg)
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    if any(key.startswith(("MODEL.NAME", "MODEL.ARGS")) for key in changed):
+        raise UserError("The model is given as an object. Remove MODEL.NAME and MODEL.ARGS.")
+    for key, (prefix, argument) in itertools.product(changed, settled.items()):
+        if f"{key}.".startswith(f"{prefix}."):
+            raise UserError(
+                f"{argument} settles {prefix} already. Remove {prefix} from `overrides`."
+            )
+
+
+def in_python_terms(message: str) -> str:
+    """Replace a message's flags and keys by the arguments of `fit` that stand for them."""
+    for term, argument in _ARGUMENTS.items():
+        message = message.replace(term, argument)
+    return message
+
+
+def new_folder() -> Path:
+    """Make the first folder `output/fit-N` that does not exist. Every rank must call this."""
+
+    def create() -> Path:
+        RunFolder("output").create()
+        for number in itertools.count(1):
+            folder = Path("output", f"fit-{number}")
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                break
+        return folder
+
+    return comm.decided_by_main(create)
+
+
+def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return the config values that describe a built optimizer.
+
+    It gets its registered name if that entry takes all its settings, and else `given/NAME`.
+    """
+    groups = [
+        _plain_part(group | {"lr": float(group.get("initial_lr", group["lr"]))}, "initial_lr")
+        for group in optimizer.param_groups
+    ]
+    name, first = type(optimizer).__name__, groups[0]
+    arguments = {key: value for key, value in first.items() if key not in ("lr", "weight_decay")}
+    is_torchs = type(optimizer) is getattr(torch.optim, name, None)
+    accepted = parameters(OPTIMIZER_REGISTRY.get(name)) if is_torchs else {}
+    # These only choose torch's kernels, or are what tells AdamW from Adam.
+    neutral = ("foreach", "fused", "capturable", "decoupled_weight_decay")
+    others = [key for key, value in arguments.items() if value and key not in (*accepted, *neutral)]
+    if is_torchs and not others and all(group == first for group in groups):
+        name, arguments = name.lower(), {k: v for k, v in arguments.items() if k in accepted}
+    else:
+        name = f"given/{name}"
+        arguments = {key: value for key, value in arguments.items() if key not in neutral}
+        for number, group in enumerate(groups[1:], 1):
+            arguments[f"group_{number}"] = {k: v for k, v in group.items() if v != first.get(k)}
+    return {
+        "SOLVER.OPTIMIZER": {"NAME": name, "ARGS": arguments},
+        "SOLVER.BASE_LR": first["lr"],
+        "SOLVER.WEIGHT_DECAY": first.get("weight_decay") or 0.0,
+    }
+
+
+def scheduler_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config value that describes a scheduler, which `GivenSchedule` steps."""
+    scheduler = given["scheduler"]
+    arguments = _plain_part(given)
+    if isinstance(scheduler, LRScheduler):
+        arguments["settings"] = describe(scheduler, with_code=False)
+    name = getattr(scheduler, "__name__", type(scheduler).__name__)
+    return {"SOLVER.SCHEDULER": {"NAME": f"given/{name}", "ARGS": arguments}}
+
+
+def _plain_part(values: Mapping[str, Any], left_out: str = "") -> dict[str, Any]:
+    return {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in values.items()
+        if key != left_out
+        and all(isinstance(each, _PLAIN) for each in (value if type(value) is tuple else [value]))
+    }
+
+
+def name_of(thing: Any) -> str:
+    """Name an object alike in every process, so that a resume can detect a different one."""
+    if isinstance(thing, nn.Module) and not list(thing.children()):
+        plain = {k: v for k, v in vars(thing).items() if type(v) in (int, float, str)}
+        return f"{type(thing).__name__}{plain or ''}"
+    if thing is None or isinstance(thing, str):
+        return str(thing)
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+def describe(thing: Any, with_code: bool = True) -> str:
+    """Describe a loss, a step or a scheduler by its settings, and a function also by its code."""
+    inner = functools.partial(describe, with_code=with_code)
+    if isinstance(thing, _PLAIN):
+        return repr(thing)
+    if isinstance(thing, torch.Tensor):
+        return digest(thing)
+    if isinstance(thing, list | tuple):
+        return f"[{', '.join(map(inner, thing))}]"
+    if isinstance(thing, Mapping):
+        return ", ".join(f"{key}={inner(value)}" for key, value in thing.items())
+    if isinstance(thing, functools.partial):
+        return f"{inner(thing.func)}({inner(thing.keywords)})"
+    if isinstance(thing, LRScheduler):
+        # Of a scheduler's private attributes, only those that hold other schedulers are settings.
+        kept = [
+            key for key in vars(thing) if key[0] != "_" or key in ("_schedulers", "_milestones")
+        ]
+        return f"{name_of(thing)}({inner({key: vars(thing)[key] for key in kept})})"
+    if isinstance(thing, nn.Module):
+        text = re.sub(r"0x\w+", "", repr(thing)) + name_of(thing)
+        return digest(text + inner(getattr(thing, "hparams", None)))
+    if with_code and isinstance(thing, types.FunctionType | types.MethodType):
+        code = thing.__code__
+        values = [*code.co_consts, *(cell.cell_contents for cell in thing.__closure__ or ())]
+        values += [*(thing.__defaults__ or ()), *map(thing.__globals__.get, code.co_names)]
+        return digest([code.co_code, code.co_names, [v for v in values if isinstance(v, _PLAIN)]])
+    return name_of(thing)

@@ -1,0 +1,301 @@
+"""The optimizer and the learning-rate scheduler that the caller of `fit` built."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from toolkit.config import Timeline
+from toolkit.engine.loop import HookBase
+from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY
+from toolkit.tasks import Task
+from toolkit.tasks.lightning import LightningTask
+from toolkit.tasks.task import Results
+from toolkit.utils import UserError, did_you_mean
+from toolkit.utils.errors import CAVEAT
+
+from .model import GivenModel
+from .settings import optimizer_settings, scheduler_settings
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS = ("scheduler", "interval", "frequency", "monitor", "name", "strict")
+
+
+def _given_to_fit(name: str, /, **settings: Any) -> Any:
+    """Records an object that was passed to `fit`. A config cannot build it.
+
+    Args:
+        name: the object's class.
+        **settings: its settings.
+
+    Returns:
+        A constant schedule, beside which `fit` steps the scheduler that it was given.
+    """
+    if "params" in settings:
+        raise UserError(f"SOLVER.OPTIMIZER records a {name} that fit was given. Name another.")
+    return lambda step: 1.0
+
+
+OPTIMIZER_REGISTRY.register_family("given", _given_to_fit)
+SCHEDULER_REGISTRY.register_family("given", _given_to_fit)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, Mapping) and "NAME" in value)
+
+
+class GivenSolver:
+    """`fit`'s arguments `optimizer`, `scheduler` and `lr`, or a LightningModule's own.
+
+    Args:
+        undo: restores the optimizer's settings and the scheduler when it is closed, so that the
+            same objects can be passed again to resume the run.
+
+    Attributes:
+        settings: the config values that these arguments settle, by argument.
+        schedules: a hook for each scheduler, once `build` has made them.
+    """
+
+    def __init__(
+        self,
+        given: GivenModel,
+        optimizer: Any,
+        scheduler: Any,
+        lr: float | None,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self.schedules: list[GivenSchedule] = []
+        self.optimizer, self.lr = None if _is_name(optimizer) else optimizer, lr
+        self.scheduler: dict[str, Any] | None = None
+        self.lightning = given.task if isinstance(given.task, LightningTask) else None
+        self.settings: dict[str, dict[str, Any]] = {"`lr`": {"SOLVER.BASE_LR": lr}}
+        if self.lightning:
+            if (optimizer, scheduler, lr) != (None, None, None):
+                raise UserError(
+                    "A LightningModule has configure_optimizers. Leave out `optimizer`, "
+                    "`scheduler` and `lr`."
+                )
+            # This optimizer is only recorded. `build` asks again, once the run's length is known.
+            self.lightning.timeline = Timeline(max_iter=10**6, steps_per_epoch=10**3)
+            optimizer, _ = self.lightning.configure_optimizers()
+            self.settings["configure_optimizers"] = optimizer_settings(optimizer) | {
+                "SOLVER.SCHEDULER": "constant",
+                "SOLVER.WARMUP": 0,
+            }
+            return
+        if _is_name(scheduler):
+            self.settings["`scheduler`"] = {"SOLVER.SCHEDULER": scheduler}
+        elif scheduler is not None:
+            self.scheduler = _read_scheduler(scheduler)
+            self.settings["`scheduler`"] = scheduler_settings(self.scheduler) | {"SOLVER.WARMUP": 0}
+            scheduler = self.scheduler["scheduler"]
+        if isinstance(scheduler, LRScheduler):
+            if optimizer is None:
+                self.optimizer = optimizer = scheduler.optimizer
+            undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+        if _is_name(optimizer):
+            self.settings["`optimizer`"] = {"SOLVER.OPTIMIZER": optimizer}
+        elif optimizer is not None:
+            self.settings["`optimizer`"] = optimizer_settings(self._optimizer_for(given.model))
+        if isinstance(optimizer, Optimizer):
+            if lr is not None:
+                raise UserError("The optimizer has its own rate. Leave out `lr`, or `optimizer`.")
+            if "initial_lr" in optimizer.param_groups[0] and not isinstance(scheduler, LRScheduler):
+                raise UserError(
+                    "A scheduler is attached to the optimizer, and has set its rate. Pass it as "
+                    "`scheduler`, or build the optimizer anew."
+                )
+            undo.callback(_follow_parameters, optimizer)
+            undo.callback(_write_groups, optimizer, _read_groups(optimizer))
+
+    def _optimizer_for(self, module: nn.Module) -> Optimizer:
+        if isinstance(self.optimizer, Optimizer):
+            return self.optimizer
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if self.lr is None:
+            optimizer = self.optimizer(trained) if callable(self.optimizer) else None
+        elif isinstance(getattr(self.optimizer, "func", self.optimizer), type):
+            optimizer = self.optimizer(trained, lr=self.lr)
+        else:
+            raise UserError("The function `optimizer` sets its own rate. Leave out `lr`.")
+        if not isinstance(optimizer, Optimizer):
+            raise UserError(
+                "`optimizer` takes a torch optimizer, a function of the parameters that returns "
+                f"one, or a registered name, not {self.optimizer!r:.60}."
+            )
+        return optimizer
+
+    def build(self, task: Task, module: nn.Module, configured: Any) -> Optimizer:
+        """Return the optimizer for a module of the task. `configured` builds that of the config."""
+        if self.lightning:
+            optimizer, scheduler = self.lightning.configure_optimizers()
+            self.scheduler = scheduler and _read_scheduler(scheduler)
+        else:
+            optimizer = configured() if self.optimizer is None else self._optimizer_for(module)
+        if self.lightning or self.optimizer is not None:
+            _check_parameters(optimizer, module, task)
+            _follow_parameters(optimizer)
+        if self.scheduler:
+            self.schedules.append(GivenSchedule(self.scheduler, optimizer))
+        return optimizer
+
+
+def _check_parameters(optimizer: Optimizer, module: nn.Module, task: Task) -> None:
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    own, whole = set(module.parameters()), set(task.parameters())
+    if held.isdisjoint(own) or (len(task.optimizer_specs()) > 1 and held - own):
+        raise UserError(
+            "A built optimizer must hold this model's parameters, and be its only one. Give a "
+            "function of the parameters instead, such as lambda p: torch.optim.SGD(p, 0.1)."
+        )
+    if any(parameter.requires_grad for parameter in held - whole):
+        raise UserError(
+            "The optimizer has parameters that are no part of the model, so they could be neither "
+            "saved nor shared between processes. Make them attributes of the model."
+        )
+    untrained = own - held
+    left = [name for name, p in task.named_parameters() if p.requires_grad and p in untrained]
+    if left:
+        logger.warning(
+            "The optimizer lacks %d trainable parameter(s), such as %s, so they do not train. Add "
+            "them to it, or freeze them with requires_grad_(False).",
+            len(left),
+            left[0],
+            extra=CAVEAT,
+        )
+
+
+def _follow_parameters(optimizer: Optimizer) -> None:
+    """Move an optimizer's state to the device of its parameters."""
+    for parameter, state in optimizer.state.items():
+        tensors = [value for value in state.values() if torch.is_tensor(value) and value.ndim]
+        if any(tensor.device != parameter.device for tensor in tensors):
+            optimizer.load_state_dict(optimizer.state_dict())  # Loading moves it.
+            return
+
+
+def _read_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [dict(group) for group in optimizer.param_groups]
+
+
+def _write_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    for group, values in zip(optimizer.param_groups, groups, strict=False):
+        group.pop("initial_lr", None)
+        group.update(values)
+
+
+def _read_scheduler(given: Any) -> dict[str, Any]:
+    """Return `fit`'s argument `scheduler` as a dict of the form that Lightning uses."""
+    settings = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
+    scheduler = settings.get("scheduler")
+    if (
+        settings.keys() - _SETTINGS
+        or settings.get("interval", "step") not in ("step", "epoch")
+        or not (isinstance(scheduler, LRScheduler) or callable(scheduler))
+    ):
+        raise UserError(
+            "`scheduler` takes a torch LRScheduler, a function that builds one from the optimizer, "
+            'a registered name, or {"scheduler": ..., "interval": "step" or "epoch"}, but not '
+            f"{given!r:.80}."
+        )
+    return settings
+
+
+class GivenSchedule(HookBase):
+    """Gives an optimizer the rates that a plain loop with its scheduler would.
+
+    On resume the scheduler is stepped forward from its start, so that only the scores that a
+    `ReduceLROnPlateau` has seen need saving. A scheduler's own state may hold functions.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], optimizer: Optimizer) -> None:
+        scheduler = settings["scheduler"]
+        self.scheduler = scheduler if isinstance(scheduler, LRScheduler) else scheduler(optimizer)
+        if getattr(self.scheduler, "optimizer", None) is not optimizer:
+            raise UserError("The scheduler belongs to another optimizer than the one that trains.")
+        self.settings, self.optimizer = settings, optimizer
+        self.follows_scores = isinstance(self.scheduler, ReduceLROnPlateau)
+        self.scores: list[float] = []
+        self._steps = 0
+        self._groups = _read_groups(self.optimizer)
+
+    def check(self, timeline: Timeline, validates: bool) -> None:
+        """Refuse a scheduler that this run cannot step as its author meant."""
+        name, steps_per_epoch = type(self.scheduler).__name__, timeline.steps_per_epoch
+        if self.follows_scores:
+            if not validates:
+                raise UserError(f"{name} needs validation data. Give `val`.")
+            if self.scheduler.mode == "max" and not self.settings.get("monitor"):
+                raise UserError(
+                    f'Name the metric that {name} follows: scheduler={{"scheduler": scheduler, '
+                    '"monitor": "accuracy"}.'
+                )
+            return
+        self._period = self.settings.get("frequency", 1)
+        if self.settings.get("interval") == "epoch":
+            if not steps_per_epoch:
+                raise UserError(f"{name} is to step once an epoch, but a stream has no epochs.")
+            self._period *= steps_per_epoch
+        elif "interval" not in self.settings and _may_count_epochs(self.scheduler, timeline):
+            raise UserError(
+                f"{name} may count epochs or batches here. Say which is meant: "
+                'scheduler={"scheduler": scheduler, "interval": "epoch"}, or "step".'
+            )
+
+    def before_step(self) -> None:
+        for group, values in zip(self.optimizer.param_groups, self._groups, strict=False):
+            group.update(values)
+        if self.follows_scores:
+            frequency = self.settings.get("frequency", 1)
+            due = len(self.scores) // frequency
+        else:
+            due = self.trainer.iter // self._period
+        if self._steps == due:
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            while self._steps < due:
+                self._steps += 1
+                if self.follows_scores:
+                    self.scheduler.step(self.scores[self._steps * frequency - 1])
+                else:
+                    self.scheduler.step()
+        self._groups = _read_groups(self.optimizer)
+
+    def after_eval(self, results: Results) -> None:
+        if self.follows_scores and self.trainer.steps_done:
+            metrics, name = next(iter(results.values())), self.settings.get("monitor") or "loss"
+            if name not in metrics:
+                raise UserError(
+                    f"The scheduler monitors {name!r}, which the validation does not report. "
+                    f"{did_you_mean(name, metrics)}"
+                )
+            self.scores.append(metrics[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": list(self.scores)} if self.scores else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scores = list(state["scores"])
+
+
+def _may_count_epochs(scheduler: LRScheduler, timeline: Timeline) -> bool:
+    """Return whether a schedule fits the run's epochs, and would be over long before its steps."""
+    settings, steps = vars(scheduler), timeline.max_iter
+    epochs = steps / (timeline.steps_per_epoch or 1)
+    if epochs == steps:
+        return False
+    lengths = [settings[key] for key in ("T_max", "total_steps") if key in settings]
+    lengths += settings.get("milestones", ())
+    if lengths:
+        return bool(max(lengths) <= epochs)
+    period = settings.get("step_size", 1)
+    return bool(period <= epochs and settings.get("gamma", 1) ** (steps / period) < 1e-4)
