@@ -168,8 +168,9 @@ def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
     through Python.
 
     Args:
-        handlers: functions by the name of an `aten` operator, such as `conv2d.padding`. Each gets
-            the operator's arguments, and returns its result, or None to leave the call to torch.
+        handlers: functions by the name of an `aten` operator, such as `conv2d.padding`, or of
+            another, such as `torchvision::nms`. Each gets the operator's arguments, and returns its
+            result, or None to leave the call to torch.
         often: keep the operators registered after the block, which makes the next one cheap.
     """
     _pass_over_other_operators()
@@ -194,8 +195,10 @@ def _pass_over_other_operators() -> torch.library.Library:
 
 
 def _register(name: str) -> torch.library.Library:
-    function, _, overload = name.partition(".")
-    operator = getattr(getattr(torch.ops.aten, function), overload or "default")
+    space, _, name_in_space = name.rpartition("::")
+    space = space or "aten"
+    function, _, overload = name_in_space.partition(".")
+    operator = getattr(getattr(getattr(torch.ops, space), function), overload or "default")
     own_key = torch._C.DispatchKeySet(_INTERCEPTION_KEY)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +210,7 @@ def _register(name: str) -> torch.library.Library:
                     return result
         return operator.redispatch(keys - own_key, *args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL", _INTERCEPTION)
+    library = torch.library.Library(space, "IMPL", _INTERCEPTION)
     library.impl(name, kernel, with_keyset=True)
     return library
 

@@ -513,3 +513,22 @@ def test_an_exported_folder_detects_what_the_checkpoint_does(config, tmp_path):
     assert best["score"] == pytest.approx(float(found["scores"][0]), abs=1e-4)
     assert best["label"] == task.classes[found["labels"][0]]
     assert str(tmp_path) not in "".join(f.read_text() for f in tmp_path.glob("out/*.json"))
+
+
+def test_anchors_get_torchvisions_overlaps(config):
+    rpn = build(config, "faster_rcnn", DETECTORS["faster_rcnn"]).model.rpn
+    boxes = torchvision.ops.box_convert(torch.rand(300, 4) * 50, "xywh", "xyxy")
+    expected = torchvision.ops.box_iou(boxes[:9], boxes)
+    assert torch.equal(rpn.box_similarity(boxes[:9], boxes), expected)
+
+
+@pytest.mark.parametrize("name", ["mask_rcnn", "DFine", "Mask2Former"])
+def test_a_model_that_samples_trains_on_a_split_batch(config, tmp_path, name):
+    model = ["MODEL.NAME", "hf_detector", "MODEL.ARGS.name", tmp_path / "start"]
+    if name in HEADS:
+        model = rcnn(name)
+    else:
+        current_model(name, tmp_path / "start")
+    words = ["SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.ACCUMULATION_STEPS", 2]
+    DefaultTrainer(config(*model, *words, "DATASETS.TRAIN", OUTLINED, "DATASETS.TEST", [])).train()
+    assert json.loads((tmp_path / "run/metrics.json").read_text().splitlines()[0])["loss"] > 0

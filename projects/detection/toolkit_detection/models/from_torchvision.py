@@ -14,7 +14,7 @@ from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.ssd import SSD
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, box_area
 from torchvision.ops.poolers import LevelMapper
 
 from toolkit.config import CfgNode
@@ -364,6 +364,8 @@ def prepare(model: Any, cfg: CfgNode) -> Any:
     for name, module in model.named_modules():
         if name in ("head", "rpn.head") or name.endswith("_predictor"):
             module.register_forward_hook(_in_float32)
+    if heads is not model:
+        model.rpn.box_similarity = _box_iou
     model.learns = {MaskRCNN: ["masks"], KeypointRCNN: ["keypoints"]}.get(type(model), [])
     model.class_layers = []
     for name, weight in model.named_parameters():
@@ -374,6 +376,14 @@ def prepare(model: Any, cfg: CfgNode) -> Any:
             anchors = len(weight) // (head.num_columns if is_ssd else head.num_classes)
             model.class_layers.append(ClassLayer(name, anchors, "first" if is_ssd else None))
     return model
+
+
+def _box_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
+    """torchvision's `box_iou` to the bit. Keeping x and y apart lets a CPU use its vectors."""
+    ours, theirs = boxes.T[:, :, None], anchors.T.contiguous()[:, None]
+    across, down = (ours[2:].minimum(theirs[2:]) - ours[:2].maximum(theirs[:2])).clamp_(0)
+    shared = across * down
+    return shared / (box_area(boxes)[:, None] + box_area(anchors) - shared)
 
 
 def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
