@@ -40,6 +40,7 @@ def declared_names(path):
 
 def test_every_public_name_is_in_the_reference(generated):
     files = {f"toolkit.{path.parent.name}": path for path in ROOT.glob("toolkit/*/__init__.py")}
+    del files["toolkit.runs"], files["toolkit.launch"]  # These are internal.
     files |= {f"toolkit.utils.{path.stem}": path for path in ROOT.glob("toolkit/utils/[a-z]*.py")}
     files |= {path.parent.name: path for path in ROOT.glob("projects/*/toolkit_*/__init__.py")}
     names = [(module, name) for module, path in files.items() for name in declared_names(path)]

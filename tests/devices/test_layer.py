@@ -155,10 +155,12 @@ def deep():  # 34 MB of weights, so more than one bucket
 @HOOK_REGISTRY.register()
 class Overlap(HookBase):
     def before_train(self):
-        self.ready, self.at_send = 0, []
         for parameter in self.trainer.model.parameters():
             parameter.register_hook(self.count)
         self.trainer.optimization.runners[0].forward.register_comm_hook(None, self.send)
+
+    def before_step(self):
+        self.ready, self.at_send = 0, []
 
     def count(self, gradient):
         self.ready += 1
@@ -175,7 +177,7 @@ class Overlap(HookBase):
 def test_parameter_groups_do_not_delay_the_first_bucket(job, tmp_path):
     (tmp_path / "overlap.py").write_text(OVERLAP)
     opts = ["PLUGINS", tmp_path / "overlap.py", "MODEL", "deep", "HOOKS", "Overlap"]
-    job("run", *opts, "SOLVER.DECAY_NORMS_AND_BIASES", False, "SOLVER.MAX_ITER", 1, procs=2).wait()
+    job("run", *opts, "SOLVER.DECAY_NORMS_AND_BIASES", False, "SOLVER.MAX_ITER", 2, procs=2).wait()
     first, *_, last = json.loads((tmp_path / "run/sends.json").read_text())
     assert first <= 6 and last == 20
 

@@ -12,14 +12,16 @@ from collections.abc import Iterator
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
 
-_LEAST_PATIENCE_S = 30.0  # ranks import torch at different speeds
+_LEAST_JOIN_TIMEOUT_S = 30.0  # ranks import torch at different speeds
 
 
 def main(argv: list[str]) -> int:
     args = default_argument_parser(prog="toolkit train").parse_args(argv)
+    from toolkit.config.loading import check_early
+
     if args.debug:
         try:
-            _check_config(args)
+            check_early(args.config_file, args.opts)
             from toolkit.engine import DefaultTrainer
 
             DefaultTrainer.main(args)
@@ -29,7 +31,7 @@ def main(argv: list[str]) -> int:
         return 0
     can_fork = _can_fork()
     with signals.deferred():
-        _check_config(args)
+        check_early(args.config_file, args.opts)
         with _collector_paused():
             from toolkit.engine import DefaultTrainer, launch
 
@@ -41,18 +43,12 @@ def main(argv: list[str]) -> int:
             args.dist_url,
             args=(args,),
             start_method="fork" if can_fork else "spawn",
-            timeout=functools.partial(_patience, args),
+            timeout=functools.partial(_join_timeout, args),
         )
     return 0
 
 
-def _check_config(args: argparse.Namespace) -> None:
-    from toolkit.config.loading import check_early
-
-    check_early(args.config_file, args.opts)
-
-
-def _patience(args: argparse.Namespace) -> float:
+def _join_timeout(args: argparse.Namespace) -> float:
     """Return how many seconds the ranks wait for each other at the start.
 
     The config is loaded only now, after the fork, because importing a plugin may start threads.
@@ -60,7 +56,7 @@ def _patience(args: argparse.Namespace) -> float:
     from toolkit.config import load_config
 
     timeout: float = load_config(args.config_file, args.opts).DISTRIBUTED.TIMEOUT
-    return max(timeout, _LEAST_PATIENCE_S)
+    return max(timeout, _LEAST_JOIN_TIMEOUT_S)
 
 
 def _can_fork() -> bool:

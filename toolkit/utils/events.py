@@ -91,13 +91,13 @@ class EventStorage:
         if kind == "scalar" and type(value) is float and weight is not None:  # as in every step
             self._pending.append((self.iter, name, True, value, weight))
             return
-        if kind == "text":
+        if kind in ("text", "image", "video", "histogram"):
             if comm.is_main_process():
-                self.media.append((kind, name, str(value), self.iter))
-            return
-        if kind in ("image", "video", "histogram"):
-            if comm.is_main_process():
-                copy = torch.as_tensor(value).detach().to("cpu", copy=True)
+                copy = (
+                    str(value)
+                    if kind == "text"
+                    else torch.as_tensor(value).detach().to("cpu", copy=True)
+                )
                 self.media.append((kind, name, copy, self.iter))
             return
         if kind not in ("scalar", "latest"):
