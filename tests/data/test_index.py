@@ -42,7 +42,7 @@ def test_every_column_and_fact_survives_join_select_and_align():
         assert (index.classes, each.mean, each.caption(2)) == (["c", "b", "a"], Notes.mean, "c 0")
         assert list(index.column("lengths")) == [9, 5, 8]
         assert index.groups[1] == "x" and len(set(index.groups)) == 3
-        assert index.weights is None and not hasattr(each, "weights")
+        assert index.column("weights") is None and not hasattr(each, "weights")
 
 
 def test_the_index_sees_through_torchs_wrappers():

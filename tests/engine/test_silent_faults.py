@@ -240,7 +240,7 @@ def test_classes_are_matched_by_name():
     results = fit(nn.Linear(4, 2), train, test=test, overrides={"SOLVER.BASE_LR": 0.1})
     assert results["test"]["accuracy"] > 0.95
     test.classes = ["right", "up"]
-    with pytest.raises(UserError, match="training data lacks, such as 'up'"):
+    with pytest.raises(UserError, match="training data lacks: 'up'"):
         fit(nn.Linear(4, 2), train, test=test)
 
 

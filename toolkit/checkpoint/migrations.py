@@ -196,34 +196,34 @@ def _held_out_rows(
     if len(dataset) == trained:  # The task made a split of its own, or none.
         return np.empty(0, dtype=np.int64)
     bases = {kind.__name__ for kind in task.__mro__}
-    strata = task.split_strata(dataset)
-    are_classes = strata is None
-    has_parts, groups = isinstance(dataset, ConcatDataset), splits.index_of(dataset).groups
-    if has_parts and "DetectionTask" in bases:  # It joined its datasets without their groups.
-        has_parts, groups = False, None
+    strata, is_joined = task.split_strata(dataset), isinstance(dataset, ConcatDataset)
+    # Detection joined its datasets into one that had no parts, groups or sequences.
+    has_parts = is_joined and "DetectionTask" not in bases
     parts = dataset.datasets if has_parts else [dataset]
+    has_groups = has_parts or (not is_joined and hasattr(dataset, "groups"))
+    groups = None
+    if has_groups and bases.isdisjoint({"VideoTask", "TextTask"}):
+        groups = splits.index_of(dataset).groups
 
-    def draw(strata: np.ndarray, groups: np.ndarray | None) -> Any:
-        return splits.draw(data, strata, None if first_rules else groups, are_classes)
+    def draw(labels: np.ndarray) -> Any:
+        return splits.draw(data, labels, None if first_rules else groups, strata is None)
 
-    def listed_classes(part: Any) -> np.ndarray:
+    def labels_of(part: Any) -> Any:
         is_listed = hasattr(part, "labels") or hasattr(part, "targets")
-        labels = splits.index_of(part).labels if is_listed else None
-        return splits.if_few(labels, len(part))
+        return splits.if_few(splits.index_of(part).labels if is_listed else None, len(part))
 
-    if not are_classes or ("ImageTask" in bases and "SegmentationTask" not in bases):
-        held = draw(splits.class_labels(dataset) if are_classes else strata, groups)
-    elif groups is not None and (has_parts or not getattr(dataset, "is_sequence", False)):
-        held = draw(np.concatenate(list(map(listed_classes, parts))), groups)
+    def draw_part(part: Any) -> Any:
+        is_seen = "VideoTask" not in bases and not isinstance(part, ConcatDataset)
+        if is_seen and getattr(part, "is_sequence", False):
+            return splits.block(data, len(part))
+        return draw(labels_of(part))
+
+    if strata is not None or ("ImageTask" in bases and "SegmentationTask" not in bases):
+        held = draw(splits.class_labels(dataset) if strata is None else strata)
+    elif has_parts and groups is not None:
+        held = draw(np.concatenate([labels_of(part) for part in parts]))
     else:
-        held = np.concatenate(
-            [
-                splits.block(data, len(part))
-                if getattr(part, "is_sequence", False)
-                else draw(listed_classes(part), None)
-                for part in parts
-            ]
-        )
+        held = np.concatenate([draw_part(part) for part in parts])
     return np.flatnonzero(held)
 
 

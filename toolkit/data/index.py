@@ -103,7 +103,7 @@ class Index:
     def column(self, name: str) -> Any:
         """Return the attribute `name` if it has an entry for each sample, and otherwise None."""
         value = self.fact(name)
-        return value if name not in _FACTS and self._is_column(value) else None
+        return value if name not in _FACTS and _is_column(value, self.size) else None
 
     @property
     def classes(self) -> list[str]:
@@ -126,11 +126,6 @@ class Index:
         return _as_array(self.column("groups"))
 
     @property
-    def weights(self) -> np.ndarray | None:
-        """Each sample's weight for the `weighted` sampler."""
-        return _as_array(self.column("weights"))
-
-    @property
     def sequences(self) -> np.ndarray | None:
         """For each sample, the number of the `is_sequence` dataset that it is from, or -1."""
         return _as_array(self.column("sequence_numbers"))
@@ -150,7 +145,7 @@ class Index:
         Args:
             sources: files that stand for the dataset if it holds no data itself, as a stream.
         """
-        stored = list(self._stored_values())
+        stored = list(_stored_values(self.dataset))
         paths: Sequence[StrPath] | None = self.paths
         if paths is None:
             paths = [value for value in stored if isinstance(value, Path)]
@@ -187,7 +182,7 @@ class Index:
         value = whole.fact(name)
         if _takes_index(value):
             return lambda index, *args, **kwargs: value(int(rows[index]), *args, **kwargs)
-        if name in _FACTS or not whole._is_column(value):
+        if name in _FACTS or not _is_column(value, whole.size):
             return value
         if isinstance(value, Sequence):
             kind = PackedStrings if isinstance(value, PackedStrings) else list
@@ -216,33 +211,6 @@ class Index:
                 columns[number] = np.where(own < 0, -1, own * len(parts) + number)
         return _concatenated(columns)
 
-    def _is_column(self, value: Any) -> bool:
-        is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-        return (is_list or getattr(value, "ndim", 0) > 0) and len(value) == self.size
-
-    def _stored_values(self) -> Iterator[object]:
-        """Yield the data that the dataset holds. No property is read, as it may read each item."""
-        dataset, own = self.dataset, getattr(self.dataset, "__dict__", {})
-        if isinstance(fingerprint := self.fact("fingerprint"), str):
-            yield fingerprint
-        inner = [own["dataset"]] if isinstance(own.get("dataset"), Sized) else []
-        if isinstance(own.get("datasets"), list | tuple):
-            inner += own["datasets"]
-        if inner:
-            # A view may cache the items that it has read, so only its indices and parts count.
-            values = [value for part in inner for value in Index(part)._stored_values()]
-            if values or self.paths is not None:
-                yield from [*values, np.asarray(own.get("indices", ()))]
-        elif isinstance(dataset, list | tuple | np.ndarray | torch.Tensor | Mapping):
-            yield from _leaves(dataset)
-        elif self.size:
-            for name, value in own.items():
-                # Other mappings than a plain dict may be open files, which must not be read.
-                columns = itertools.islice(value.values(), 100) if type(value) is dict else [value]
-                is_data = name in ("tensors", "table") or any(map(self._is_column, columns))
-                if is_data and not any(word in name.lower() for word in _SCRATCH):
-                    yield from _leaves(value)
-
 
 def index_of(dataset: Any) -> Index:
     """Return the `Index` of any dataset or stream. This reads no item and copies nothing."""
@@ -260,18 +228,21 @@ def locate(joined: ConcatDataset[Any], index: int) -> tuple[int, int]:
     return part, index - (ends[part - 1] if part else 0)
 
 
+def _is_column(value: Any, size: int | None) -> bool:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return (is_list or getattr(value, "ndim", 0) > 0) and len(value) == size
+
+
 def _first(column: Any) -> Any:
     return None if column is None else next(iter(column), None)
 
 
 def _takes_index(value: Any) -> bool:
-    if not inspect.isroutine(value):
-        return False
-    if value.__name__ == "__getitem__":
-        return True
-    with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
-        return next(iter(signature_of(value).parameters), "") in ("index", "idx")
-    return False
+    """Return whether `value` is a method whose first parameter is a sample's index."""
+    if inspect.isbuiltin(value):
+        return value.__name__ == "__getitem__"
+    is_method = inspect.ismethod(value) or inspect.isfunction(value)
+    return is_method and _first(signature_of(value).parameters) in ("index", "idx")
 
 
 def _as_array(column: Any) -> np.ndarray | None:
@@ -293,6 +264,29 @@ def _concatenated(columns: list[Any]) -> Any:
     kind = PackedStrings if isinstance(columns[0], PackedStrings) else list
     lists = (each.tolist() if getattr(each, "ndim", 0) == 1 else each for each in columns)
     return kind(itertools.chain.from_iterable(lists))
+
+
+def _stored_values(dataset: Any) -> Iterator[object]:
+    """Yield the data that a dataset holds. No property is read, because it may read each item."""
+    index, own = Index(dataset), getattr(dataset, "__dict__", {})
+    if isinstance(fingerprint := index.fact("fingerprint"), str):
+        yield fingerprint
+    inner = own["datasets"] if isinstance(own.get("datasets"), list) else [own.get("dataset")]
+    if all(isinstance(part, Sized) and not isinstance(part, str) for part in inner):
+        # A view may cache the items that it has read, so only its indices and parts count.
+        values = [value for part in inner for value in _stored_values(part)]
+        if values or index.paths is not None:
+            yield from [*values, np.asarray(own.get("indices", ()))]
+    elif isinstance(dataset, list | tuple | np.ndarray | torch.Tensor | Mapping):
+        yield from _leaves(dataset)
+    elif index.size:
+        for name, value in own.items():
+            # Other mappings than a plain dict may be open files, which must not be read.
+            columns = itertools.islice(value.values(), 100) if type(value) is dict else [value]
+            is_data = any(_is_column(column, index.size) for column in columns)
+            is_scratch = any(word in name.lower() for word in _SCRATCH)
+            if name in ("tensors", "table") or (is_data and not is_scratch):
+                yield from _leaves(value)
 
 
 def _leaves(value: Any) -> Iterator[object]:

@@ -1,6 +1,5 @@
 """Holding out validation data: by `DATASETS.VAL_FRACTION`, or by `FOLDS` and `FOLD`."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ from toolkit.utils import UserError, seeding
 from .identity import THOROUGH, for_evaluation, is_random, sample_ids
 from .index import index_of
 from .subsets import is_columnar, select
-
-logger = logging.getLogger(__name__)
 
 # Dealing out groups one by one gives the most exact shares, but is slow for more samples than this.
 _MOST_DEALT = 20_000
@@ -248,5 +245,4 @@ def _deal_groups(
         side = sides[group] = np.lexsort((load, fullness.round(12)))[0]
         filled[side, own] += counts
         load[side] += sizes[group] / shares[side]
-    logger.info("Each of the %d groups is on one side of the split.", len(sizes))
     return sides[group_of]

@@ -41,14 +41,11 @@ class _Forwarding:
         inner = own.get("datasets", [own.get("dataset")])
         if name.startswith("_") or not any(hasattr(part, name) for part in inner):
             raise AttributeError(name)
-        value = self._adapted(name, index_of(self).inherited(name))
+        value = index_of(self).inherited(name)
         if value is None and not all(hasattr(part, name) for part in inner):
             raise AttributeError(name)
         if not callable(value):  # A function may not survive being pickled for a worker.
             own[name] = value
-        return value
-
-    def _adapted(self, name: str, value: Any) -> Any:
         return value
 
 
@@ -66,9 +63,13 @@ class Renumbered(Selected):
     def __init__(self, dataset: Any, numbers: Sequence[int], key: str) -> None:
         super().__init__(dataset, range(len(dataset)))
         self.numbers, self.key = np.array(numbers), key
-        labels = index_of(dataset).labels
-        if labels is not None and labels.dtype.kind in "iu":
-            self.labels = self.renumber(labels)
+        for name in TARGET_KEYS:
+            column = index_of(dataset).column(name)
+            # A column may also hold the classes' names, which stay as they are.
+            if column is not None and np.asarray(next(iter(column))).dtype.kind in "iu":
+                is_ragged = isinstance(column, list) and np.ndim(column[0])
+                own = list(map(self.renumber, column)) if is_ragged else self.renumber(column)
+                setattr(self, name, own)
 
     def __getitem__(self, index: int) -> Any:
         item = self.dataset[index]
@@ -95,10 +96,6 @@ class Renumbered(Selected):
         if isinstance(target, torch.Tensor):
             return torch.from_numpy(new)
         return new.tolist() if isinstance(target, int | np.integer | list) else new
-
-    def _adapted(self, name: str, value: Any) -> Any:
-        holds_labels = name in TARGET_KEYS and isinstance(value, torch.Tensor | np.ndarray | list)
-        return self.renumber(value) if holds_labels else value
 
 
 def select(dataset: Any, rows: Sequence[int] | np.ndarray) -> Any:
