@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from toolkit.config import load_config
-from toolkit.engine import DefaultTrainer, fit
+from toolkit.engine import DefaultTrainer, evaluate, fit, predict
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.runs import read_rows
 from toolkit.testing import check_config, run_difference
@@ -160,4 +160,18 @@ def test_fit_continues_a_built_optimizer_as_a_plain_loop_does(tmp_path, data_on_
     options = {"epochs": 3, "batch_size": 8, "optimizer": optimizers[1], "output_dir": tmp_path}
     fit(models[1], TensorDataset(*data), loss=torch.nn.MSELoss(), scheduler="constant", **options)
     plain_steps(1, 1)
-    torch.testing.assert_close(models[1].weight, models[0].weight, atol=1e-2, rtol=0)
+    torch.testing.assert_close(models[1].weight, models[0].weight, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["pair", "list", "loader"])
+def test_data_on_the_device_gives_what_it_gives_from_the_cpu(tmp_path, form):
+    def run(place):
+        torch.manual_seed(0)
+        model, inputs = torch.nn.Linear(4, 3), torch.randn(12, 4)
+        pair = inputs.to(place), inputs[:, :3].argmax(1).to(place)
+        rows = list(zip(*pair, strict=True))
+        data = {"pair": pair, "list": rows, "loader": DataLoader(rows, 6)}[form]
+        result = fit(model, data, val=data, epochs=2, output_dir=tmp_path / place.type)
+        return result["val"], evaluate(model, data), predict(model, data)
+
+    torch.testing.assert_close(run(device.select("auto")), run(device.CPU))

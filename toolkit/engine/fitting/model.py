@@ -104,7 +104,8 @@ class GivenModel:
     def _sample(self, data: GivenData) -> Any:
         device = next(self.model.parameters(), torch.empty(0)).device
         sample = data.sample(min(data.batch_size() or 2, 2))
-        return map_tensors(torch.clone, to_device(sample, device))  # Trials may change it.
+        # Copy it, because trials may change it. The data may be on a GPU before the model is.
+        return map_tensors(lambda tensor: tensor.to(device, copy=True), to_device(sample, device))
 
     def names(self) -> dict[str, str]:
         """Name the objects that may not change when a run is resumed."""
