@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
 from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
 from toolkit.utils import PredictionRequest, Registry, UserError, comm
+from toolkit.utils.file_io import is_url
 from toolkit.utils.tree import map_tensors, tensors_in
 
 from .criterion import Loss, as_means
@@ -266,7 +268,9 @@ class Task(nn.Module):
         """
         datasets: dict[str, Any] = {}
         for spec in self.cfg.DATASETS[split]:
-            name = stem = re.sub(r"\.[ct]sv$", "", Path(spec.NAME).name, flags=re.IGNORECASE)
+            # The query of a URL is left out, because it may hold a token.
+            file = Path(urlsplit(spec.NAME).path if is_url(spec.NAME) else spec.NAME).name
+            name = stem = re.sub(r"\.[ct]sv$", "", file, flags=re.IGNORECASE)
             while name in datasets:
                 name = f"{stem}_{len(datasets) + 1}" if name == stem else f"{name}_"
             dataset = self.build_eval_dataset(spec, f"DATASETS.{split}")
@@ -428,11 +432,11 @@ class Task(nn.Module):
         """Return a batch's inputs as N×C×H×W in [0, 1] for `TENSORBOARD.IMAGES`, or None."""
         return None
 
-    def draw_batch(self, batch: Any) -> Sequence[torch.Tensor] | None:
+    def draw_batch(self, batch: Any) -> Sequence[torch.Tensor] | Sequence[str] | None:
         """Return a C×H×W picture of each sample with its targets drawn on, for `toolkit preview`.
 
-        The pictures may differ in size. If the result is None, as by default, the preview shows
-        `input_images` and the classes.
+        The pictures may differ in size. A task without images may return a text for each sample. If
+        the result is None, as by default, the preview shows `input_images` and the classes.
         """
         return None
 

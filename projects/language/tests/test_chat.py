@@ -302,7 +302,9 @@ def test_the_head_on_scored_tokens_gives_the_plain_loss_and_gradients(
     recipe = ("pretrain", None) if kind == "gpt" else ("finetune", folder)
     built = trainer(*recipe, "DATASETS.TRAIN", write("a.jsonl", records))
     task, batch = built.task, built.train_dataset.collate(list(built.train_dataset))
-    ours = task.loss(batch)
+    built.train()  # The first step checks the shortcut, and turns it on.
+    assert task.shortcuts()[0].is_on
+    ours = task.eval().loss(batch)
     assert ("Summed" in str(ours.grad_fn.next_functions)) == (kind != "gemma2")
     plain = cross_entropy(task.inference(batch).flatten(0, 1), batch["labels"].flatten())
     torch.testing.assert_close(ours, plain)

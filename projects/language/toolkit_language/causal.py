@@ -15,7 +15,7 @@ from toolkit.config import CfgNode
 from toolkit.data import SAMPLER_REGISTRY
 from toolkit.engine import HookBase
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode
-from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut
 from toolkit.utils import (
     ArgumentParser,
     PredictionRequest,
@@ -69,16 +69,13 @@ class CausalLanguageTask(TextTask):
         super().__init__(cfg, info)
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self._refuse_a_model_that_sees_ahead()
-        layer = head.output_layer(self.model)
-        # Hooks on the head would make a compiled model compile again at every step.
-        is_worth_it = info["vocab_size"] >= head.MIN_VOCABULARY and not cfg.MODEL.COMPILE
-        self._selects_tokens = is_worth_it and layer is not None
+        self._scored_only = head.ScoredOnly()
         self._chunks_logits = False
         # Under FSDP, the head's weight is whole only while the model runs.
-        if is_worth_it and layer is not None and not cfg.DISTRIBUTED.FSDP:
+        if self.shortcuts() and not cfg.DISTRIBUTED.FSDP:
             with evaluation_mode(self.model):
                 token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-                self._chunks_logits = head.is_plain(layer, lambda: self.logits(token))
+                self._chunks_logits = head.is_plain(self.model, lambda: self.logits(token))
 
     def _refuse_a_model_that_sees_ahead(self) -> None:
         """An encoder such as BERT can see each label in its input, so it would seem perfect."""
@@ -159,23 +156,28 @@ class CausalLanguageTask(TextTask):
         """Return one phase, whose loss is averaged over scored tokens and not over samples."""
         return [Phase("train", self.loss, count=lambda batch: batch["count"])]
 
+    def shortcuts(self) -> list[Shortcut]:
+        """Offer to run the head on the scored tokens only, if the vocabulary is large."""
+        has_head = getattr(self.model, "get_output_embeddings", lambda: None)() is not None
+        is_large = self.info["vocab_size"] >= head.MIN_VOCABULARY
+        # Hooks on the head would make a compiled model compile again at every step.
+        return [self._scored_only] if has_head and is_large and not self.cfg.MODEL.COMPILE else []
+
     def loss(self, batch: Mapping[str, Any]) -> Tensor:
         """Return the mean cross-entropy over the batch's scored tokens, in nats."""
         labels, scored = batch["labels"].flatten(), batch["scored"]
-        if not self._selects_tokens:
+        if not self._scored_only.is_on:
             logits = self.inference(batch).flatten(0, 1).float()
             return cross_entropy(logits, labels, ignore_index=IGNORE)
         if self._chunks_logits:
-            layer: Any = head.output_layer(self.model)
-            return head.mean_loss(layer, lambda: self.inference(batch), scored, labels[scored])
+            return head.mean_loss(self.model, lambda: self.inference(batch), scored, labels[scored])
         return cross_entropy(self.scored_logits(batch, self.model).float(), labels[scored])
 
     def scored_logits(self, batch: Mapping[str, Any], model: nn.Module) -> Tensor:
         """Return the logits (T, V) that `model` gives for the batch's T scored tokens."""
         forward = functools.partial(self.logits, batch["input_ids"], model)
-        layer = head.output_layer(model)
-        if self._selects_tokens and layer is not None:
-            return head.scored_logits(layer, forward, batch["scored"])
+        if self._scored_only.is_on:
+            return head.scored_logits(model, forward, batch["scored"])
         return forward().flatten(0, 1)[batch["scored"]]
 
     def inference(self, batch: Mapping[str, Any]) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from toolkit.tasks import Shortcut
+
 from .gpt import TiedHead
 
 # With fewer tokens in the vocabulary, computing every logit costs less than choosing among them.
@@ -21,31 +23,36 @@ Forward = Callable[[], Tensor]
 """Runs the model on a batch, and returns its logits."""
 
 
-def output_layer(model: Any) -> nn.Module | None:
-    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+class ScoredOnly(Shortcut):
+    name = "the head on scored tokens only"
+    is_on = False
+
+    def switch(self, on: bool) -> None:
+        self.is_on = on
 
 
-def scored_logits(head: nn.Module, forward: Forward, scored: Tensor) -> Tensor:
+def scored_logits(model: Any, forward: Forward, scored: Tensor) -> Tensor:
     """Return the logits (T, V) at `scored`, which are indices into the N × L positions."""
 
     def select(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0].flatten(0, 1)[None, scored]
 
-    with head.register_forward_pre_hook(select):
+    with model.get_output_embeddings().register_forward_pre_hook(select):
         return forward()[0]
 
 
-def is_plain(head: nn.Module, forward: Forward) -> bool:
-    """Whether the logits are just a product with `head.weight`. Some models scale or cap them."""
+def is_plain(model: Any, forward: Forward) -> bool:
+    """Whether the logits are just a product with the head's weight. Some models cap them."""
+    head = model.get_output_embeddings()
     if type(head) not in (nn.Linear, TiedHead) or head.bias is not None:
         return False
     with head.register_forward_hook(lambda module, inputs, logits: torch.full_like(logits, 512)):
         return bool((forward() == 512).all())
 
 
-def mean_loss(head: nn.Module, forward: Forward, scored: Tensor, labels: Tensor) -> Tensor:
+def mean_loss(model: Any, forward: Forward, scored: Tensor, labels: Tensor) -> Tensor:
     """Return the mean cross-entropy of `labels` (T,), for a head that `is_plain`."""
-    features = []
+    head, features = model.get_output_embeddings(), []
 
     def intercept(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         features.append(inputs[0].flatten(0, 1)[scored])
