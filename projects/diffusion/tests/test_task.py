@@ -162,6 +162,17 @@ def test_gradient_noise_scale_from_uneven_chunks(train, monkeypatch):
     ("options", "message"),
     [
         (["INPUT.SIZE", "[10, 16]"], "10x16 do not fit .* Set INPUT.SIZE"),
+        (
+            [
+                "FID.STATISTICS",
+                "a.npz",
+                "DATASETS.VAL_FRACTION",
+                0.25,
+                "TEST.EVALUATORS",
+                "regression",
+            ],
+            "choose the best",
+        ),
         (["MODEL", "resnet"], "no diffusion network"),
         (["INPUT.MEAN", 0.3], "Remove INPUT.MEAN"),
         (["DIFFUSION.CONDITION_DROPOUT", 0], "GUIDANCE needs"),

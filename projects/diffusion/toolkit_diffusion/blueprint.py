@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from toolkit.config import CfgNode, build_component
 from toolkit.modeling import MODEL_REGISTRY
 
@@ -15,7 +13,7 @@ def build_denoiser(cfg: CfgNode, blueprint: Mapping[str, Any]) -> Denoiser:
     """Build an untrained denoiser from a blueprint, such as `DiffusionTask.blueprint`.
 
     Args:
-        cfg: The config. It is offered to the network, and `MODEL.CHANNELS_LAST` is read from it.
+        cfg: The config, which is offered to the network.
         blueprint: A dict with three entries. `network` has the `NAME` and `ARGS` of a registered
             model. `facts` has the arguments that are offered to that model, including `image_size`.
             `denoiser` has the other arguments of `Denoiser`.
@@ -28,6 +26,4 @@ def build_denoiser(cfg: CfgNode, blueprint: Mapping[str, Any]) -> Denoiser:
     """
     facts = {**blueprint["facts"], "image_size": tuple(blueprint["facts"]["image_size"])}
     network = build_component(MODEL_REGISTRY, blueprint["network"], "MODEL", cfg=cfg, **facts)
-    if cfg.MODEL.CHANNELS_LAST:  # true or auto
-        network.to(memory_format=torch.channels_last)
     return Denoiser(network, **blueprint["denoiser"])

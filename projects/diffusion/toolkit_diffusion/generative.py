@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan, align, image_eval_batches, index_of
+from toolkit.data import BatchPlan, align, holds_out, image_eval_batches, index_of
 from toolkit.evaluation import collect_metrics
 from toolkit.tasks import ImageTask
 from toolkit.utils import (
@@ -231,9 +231,15 @@ class GenerativeTask(ImageTask):
         named after that file and whose dataset is None.
 
         Raises:
-            UserError: If samples need captions or source images, and no dataset gives them.
+            UserError: If samples need captions or source images, and no dataset gives them, or if
+                `FID.STATISTICS` is combined with validation data.
         """
         datasets = super().build_eval_datasets(split)
+        if split == "VAL" and self.cfg.FID.STATISTICS and (datasets or holds_out(self.cfg)):
+            raise UserError(
+                "FID.STATISTICS would stand in for the validation data too, so the test's "
+                "reference would choose the best weights. Remove one of the two."
+            )
         if split == "TEST" and not datasets and self.cfg.FID.STATISTICS:
             if self.reads - {"label"}:
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")

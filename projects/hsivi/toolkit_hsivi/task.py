@@ -97,19 +97,14 @@ class HsiviTask(GenerativeTask):
                 f"HSIVI.WARM_START: {checkpoint} holds a {other.cfg.TASK.NAME} task, not an HSIVI "
                 "sampler. A diffusion model belongs in HSIVI.TEACHER."
             )
-        theirs, ours = other.model.log_gamma.shape, self.model.log_gamma.shape
-        if theirs != ours:
-            raise UserError(
-                f"HSIVI.WARM_START has noise scales of shape {tuple(theirs)}, and this run "
-                f"{tuple(ours)}. Both need the same GAMMA_PER_LAYER and GAMMA_PER_ELEMENT, and "
-                "NUM_STEPS can differ only without GAMMA_PER_LAYER."
-            )
         try:
             self.model.load_state_dict(other.model.state_dict())
             self.auxiliary.load_state_dict(other.auxiliary.state_dict())
         except RuntimeError:
             raise UserError(
-                "HSIVI.WARM_START has another network than HSIVI.TEACHER. Use its teacher."
+                "HSIVI.WARM_START has other weights than this run. Both need the same teacher "
+                "and the same GAMMA_PER_LAYER and GAMMA_PER_ELEMENT. NUM_STEPS can differ only "
+                "without GAMMA_PER_LAYER."
             ) from None
 
     def train(self, mode: bool = True) -> Self:

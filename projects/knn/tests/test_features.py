@@ -7,11 +7,15 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Subset
 
-from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages
+from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, image_eval_batches
 from toolkit.utils import UserError
 from toolkit_knn.features import Extractor
 
 PLAN, SPEC = BatchPlan(4, test_batch_size=8), ImageSpec((8, 8), 1, (0.0,), (1.0,))
+
+
+def extractor(model, spec, pool, folder=None):
+    return Extractor(model, spec, pool, lambda *data: image_eval_batches(*data, spec), folder)
 
 
 @pytest.fixture
@@ -34,14 +38,14 @@ def extracts(model, tmp_path):
     def run(dataset, spec=SPEC, pool="max"):
         seen = []
         with model.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0]))):
-            Extractor(model, spec, pool, 2, folder=tmp_path / "cache")(dataset, PLAN)
+            extractor(model, spec, pool, tmp_path / "cache")(dataset, PLAN)
         return sum(seen) >= len(dataset)
 
     return run
 
 
 def test_features_are_the_pooled_last_map_in_order(model, data):
-    features, maps = Extractor(model, SPEC, "max", 2)(data, PLAN), model[:2](data.images / 255)
+    features, maps = extractor(model, SPEC, "max")(data, PLAN), model[:2](data.images / 255)
     torch.testing.assert_close(features.vectors, maps.amax((2, 3)))
     torch.testing.assert_close(features.embeddings, maps.mean((2, 3)))
     assert features.labels.equal(data.targets)

@@ -181,7 +181,7 @@ def test_folders_with_a_lone_example_and_a_huge_k(tmp_path, garments, capsys):
     settings |= {"SOLVER.IMS_PER_BATCH": 17, "KNN.MIX": 1, "KNN.TEMPERATURE": 1e-4, "LOG_PERIOD": 1}
     results = DefaultTrainer(config(tmp_path / "run", TYPES["linear"] | settings)).train()
     log = capsys.readouterr().out
-    assert "KNN.K 1000 is lowered to 17" in log and "one training image: Ankle boot." in log
+    assert results["held_out"]["knn_k"] == 17 and "one training image: Ankle boot." in log
     rows = map(json.loads, (tmp_path / "run" / "metrics.json").read_text().splitlines())
     assert all(math.isfinite(row["loss"]) for row in rows)
     assert all(map(math.isfinite, results["held_out"].values()))

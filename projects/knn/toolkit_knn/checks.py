@@ -15,20 +15,19 @@ def check_config(cfg: CfgNode, has_images: bool = True) -> None:
         if not keys[name]:
             raise UserError(f"KNN.{name} is empty. Give one value, or a list of values to try.")
     if cfg.TEST.FLIP or cfg.TEST.SHIFT:
-        key = "TEST.FLIP" if cfg.TEST.FLIP else "TEST.SHIFT"
-        raise UserError(f"The knn task searches with one view of an image. Turn {key} off.")
+        raise UserError("The knn task uses one view of an image. Remove TEST.FLIP and TEST.SHIFT.")
     if keys.TRAIN_TYPE != "finetune" and cfg.INPUT.AUGMENTATIONS:
         raise UserError(
             f"KNN.TRAIN_TYPE {keys.TRAIN_TYPE} sees each image once, so INPUT.AUGMENTATIONS must "
             "be []. To train only the head on augmented images, use finetune and freeze the rest."
         )
-    for spec in data.VAL if has_images else ():  # A file of features holds all its splits.
-        for split, harm in ("TEST", "that is reported"), ("TRAIN", "that fills the bank"):
-            if spec in data[split]:
-                raise UserError(
-                    f"{spec.NAME} is in both DATASETS.VAL and DATASETS.{split}, so the kNN would "
-                    f"be tuned on the data {harm}. Use DATASETS.VAL_FRACTION instead of VAL."
-                )
+    for spec in data.VAL:
+        # A file of features holds all its splits, so it may be named for each.
+        if has_images and spec in (*data.TEST, *data.TRAIN):
+            raise UserError(
+                f"{spec.NAME} is in DATASETS.VAL too, so the kNN would be tuned on data that is "
+                "reported, or that fills the bank. Use DATASETS.VAL_FRACTION instead of VAL."
+            )
     choices = [keys.K, keys.TEMPERATURE] + ([] if keys.TRAIN_TYPE == "knn" else [keys.MIX])
     if data.TRAIN and not (data.VAL or data.VAL_FRACTION) and any(len(c) != 1 for c in choices):
         raise UserError(

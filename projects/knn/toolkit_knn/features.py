@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,6 @@ from toolkit.data import (
     ImageFiles,
     ImageSpec,
     ResidentImages,
-    image_eval_batches,
     index_of,
 )
 from toolkit.modeling import forward_features, get_head
@@ -34,14 +33,13 @@ class Extractor:
     """Computes features with the model's current weights.
 
     Every rank must make the same calls, in eval mode. The latest features of each dataset stay in
-    memory. If `folder` is given, they are also cached on disk.
+    memory. If `folder` is given, they are also cached on disk. `batches` is the evaluation loader.
     """
 
     model: nn.Module
     spec: ImageSpec
     pool: Literal["avg", "max"]
-    num_classes: int
-    channels_last: bool = True
+    batches: Callable[[Any, BatchPlan], Iterable[tuple[Tensor, Tensor]]]
     folder: Path | None = None
 
     # These attributes are only caches, so `toolkit check` need not compare them.
@@ -85,11 +83,6 @@ class Extractor:
             )
         return self._latest[id(dataset)][1]
 
-    def _batches(self, dataset: Any, plan: BatchPlan) -> Iterator[tuple[Tensor, Tensor]]:
-        return image_eval_batches(
-            dataset, plan, self.spec, num_classes=self.num_classes, channels_last=self.channels_last
-        )
-
     def _forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         found = forward_features(self.model, images)
         return found.pooled(self.pool).float(), found.embedding.float()
@@ -103,7 +96,7 @@ class Extractor:
     def _extract(self, dataset: Any, plan: BatchPlan) -> dict[str, Tensor]:
         """Return the fields of `Extracted`, without `vectors` if they equal the embeddings."""
         vectors, embeddings, labels = comm.gather_outputs(
-            lambda batch: (*self._forward(batch[0]), batch[1]), self._batches(dataset, plan)
+            lambda batch: (*self._forward(batch[0]), batch[1]), self.batches(dataset, plan)
         )
         if not (vectors.isfinite().all() and embeddings.isfinite().all()):
             raise UserError(
@@ -125,7 +118,7 @@ class Extractor:
             return index_of(dataset).digest
         own = [
             digest(image, label)
-            for images, labels in comm.interruptible(self._batches(dataset, plan))
+            for images, labels in comm.interruptible(self.batches(dataset, plan))
             for image, label in zip(images, labels, strict=True)
         ]
         return digest([each for shard in comm.all_gather(own) for each in shard])

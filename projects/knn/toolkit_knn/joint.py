@@ -22,7 +22,7 @@ from .checks import check_config, check_head
 from .data import keep_per_class
 from .features import Extracted, Extractor
 from .report import write_neighbours, write_tuning
-from .search import QUERY_CHUNK
+from .search import QUERY_CHUNK, in_chunks
 from .stored import write_feature_file
 from .tuning import Grid, Setting, candidate_ks, tune
 
@@ -52,12 +52,7 @@ class JointClassifier(ClassificationTask):
         folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
         cached = self.has_images and keys.CACHE and self.train_type != "finetune"
         self.extract = Extractor(
-            self.model,
-            self.spec,
-            keys.POOL,
-            num_classes,
-            self.channels_last,
-            folder if cached else None,
+            self.model, self.spec, keys.POOL, self.build_eval_loader, folder if cached else None
         )
         self._fits_weights = False
 
@@ -92,9 +87,6 @@ class JointClassifier(ClassificationTask):
         if split == "VAL" and datasets:
             self.held_out = list(datasets.values())
         return datasets
-
-    # In training, the trainer's own datasets are assigned to the next two properties. The
-    # properties only build a dataset themselves under --eval-only.
 
     @functools.cached_property
     def train_data(self) -> Any:
@@ -145,8 +137,9 @@ class JointClassifier(ClassificationTask):
         shards = [self._shard(dataset, plan) for dataset in self.held_out]
         vectors, embeddings, labels = map(torch.cat, zip(*shards, strict=True))
         tuned = tune(self.bank, vectors, self._head_logits(embeddings), labels, grid)
-        rows = [[*setting, accuracy] for setting, accuracy in tuned.accuracies.items()]
-        table = torch.tensor(rows, dtype=torch.float64)
+        table = torch.tensor(
+            [[*each, value] for each, value in tuned.accuracies.items()], dtype=torch.float64
+        )
         return {"alone": list(tuned.alone), "joint": list(tuned.joint), "table": table}
 
     def _shard(self, dataset: Any, plan: BatchPlan) -> Extracted:
@@ -207,25 +200,26 @@ class JointClassifier(ClassificationTask):
 
     def _score(self, features: Extracted, evaluators: list[Any]) -> dict[str, float]:
         alone, joint = self.setting("alone"), self.setting("joint")
-        counts = torch.zeros(3, dtype=torch.int64)
         for evaluator in evaluators:
             evaluator.reset()
-        for start in comm.interruptible(range(0, len(features.labels), QUERY_CHUNK)):
-            vectors, embeddings, labels = (each[start : start + QUERY_CHUNK] for each in features)
+
+        def process(chunk: tuple[Tensor, ...]) -> list[Tensor]:
+            vectors, embeddings, labels = chunk
             logits, labels = self._head_logits(embeddings), labels.to(self.bank.mean.device)
             found = self.bank.neighbours(vectors, max(alone.k, joint.k))
-            votes = self.bank.vote(found, alone.k, alone.temperature)
-            hits = [int((each.argmax(1) == labels).sum()) for each in (logits, votes)]
-            counts += torch.tensor([*hits, len(labels)])
             mixed = self._mix(logits, self.bank.vote(found, joint.k, joint.temperature))
             for evaluator in evaluators:
                 evaluator.process((None, labels), mixed)
+            votes = self.bank.vote(found, alone.k, alone.temperature)
+            return [each.argmax(1) == labels for each in (logits, votes)]
+
+        hits = comm.gather_outputs(process, in_chunks(features, QUERY_CHUNK))
+        classifier, knn = (float(each.double().mean()) for each in hits)
         metrics = collect_metrics(evaluators)
-        classifier, knn, total = comm.all_reduce_sum(counts).tolist()
-        metrics |= {"knn_accuracy": knn / total, "knn_k": alone.k}
+        metrics |= {"knn_accuracy": knn, "knn_k": alone.k}
         metrics["knn_temperature"] = alone.temperature
         if self.train_type != "knn":
-            metrics["classifier_accuracy"] = classifier / total
+            metrics["classifier_accuracy"] = classifier
             metrics |= {f"joint_{name}": value for name, value in joint._asdict().items()}
         return metrics
 
@@ -242,26 +236,17 @@ class JointClassifier(ClassificationTask):
         if not (self._fits_weights or torch.compiler.is_exporting()):
             self._check_bank()
             self._fits_weights = True
-        self._require_bank()
         found, joint = forward_features(self.model, batch[0]), self.setting("joint")
         votes = self.bank(found.pooled(self.cfg.KNN.POOL), joint.k, joint.temperature)
         return self._mix(found.logits, votes)
 
-    def _require_bank(self) -> None:
-        if "joint" not in self.bank.notes:
-            raise UserError(
-                "These weights come without a feature bank. Use the model_best.pth or "
-                "model_final.pth of a knn run, or evaluate them with DATASETS.TRAIN set."
-            )
-
     def _check_bank(self) -> None:
-        self._require_bank()
-        made_with = self.bank.notes["backbone"], self.bank.notes["head"]
+        made_with = self.bank.notes.get("backbone"), self.bank.notes.get("head")
         if made_with != (self.extract.backbone_digest(), self._head_digest()):
             raise UserError(
-                "The checkpoint's feature bank was made or tuned with other weights or "
-                "preprocessing. Use model_best.pth or model_final.pth, and leave INPUT, KNN.POOL "
-                "and MODEL.WEIGHTS_KIND as they were."
+                "The checkpoint has no feature bank, or one that was made or tuned with other "
+                "weights or preprocessing. Use a knn run's model_best.pth or model_final.pth with "
+                "its own INPUT, KNN.POOL and MODEL.WEIGHTS_KIND, or evaluate with DATASETS.TRAIN."
             )
 
 

@@ -1,5 +1,6 @@
 """Exact search among unit vectors, and the neighbours' vote."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,12 +35,9 @@ def search(queries: Tensor, entries: Tensor, k: int, own: Tensor | None = None) 
         # A loop over the queries would fix the batch size of the exported model.
         if torch.compiler.is_exporting():
             return _search_chunk(queries, entries, k, own)
-        chunks = [
-            slice(start, start + QUERY_CHUNK) for start in range(0, len(queries), QUERY_CHUNK)
-        ]
         parts = [
             _search_chunk(queries[rows], entries, k, None if own is None else own[rows])
-            for rows in chunks or [slice(0)]
+            for rows in torch.arange(len(queries), device=queries.device).split(QUERY_CHUNK)
         ]
     return Neighbours(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -72,6 +70,12 @@ def _top(cosines: Tensor, k: int) -> tuple[Tensor, Tensor]:
     ranks = (cosines * 2**30).long().mul_(count).sub_(torch.arange(count, device=cosines.device))
     places = ranks.topk(min(k, count)).indices
     return cosines.gather(1, places), places
+
+
+def in_chunks(columns: Sequence[Tensor], size: int) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the same `size` rows of each tensor at a time, and nothing if they have no rows."""
+    for start in range(0, len(columns[0]), size):
+        yield tuple(column[start : start + size] for column in columns)
 
 
 def vote(similarities: Tensor, labels: Tensor, temperature: float, num_classes: int) -> Tensor:

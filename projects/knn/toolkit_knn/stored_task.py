@@ -1,6 +1,5 @@
 """The `knn_features` task: the kNN and a linear probe on stored features, with no backbone."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -81,16 +80,13 @@ class StoredFeaturesTask(KnnTask):
         return facts | spec.to_info()
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        if split != "TEST" or self.cfg.DATASETS.TEST:
-            return super().build_eval_datasets(split)
-        files = [FeatureFile(spec.NAME) for spec in self.cfg.DATASETS.TRAIN]
-        return {
-            f"test_{number}" if len(files) > 1 else "test": self.checked(
-                file.dataset("test"), f"X_test of {file.path}"
-            )
-            for number, file in enumerate(files, 1)
-            if {"X_test", "y_test"} & set(file.names)
-        }
+        datasets, specs = super().build_eval_datasets(split), self.cfg.DATASETS.TRAIN
+        if split == "TEST" and not datasets:
+            for number, spec in enumerate(specs, 1):
+                file, name = FeatureFile(spec.NAME), f"test_{number}" if len(specs) > 1 else "test"
+                if {"X_test", "y_test"} & set(file.names):
+                    datasets[name] = self.checked(file.dataset("test"), f"X_test of {file.path}")
+        return datasets
 
     def checked(self, dataset: Any, key: str) -> Any:
         self._check_width(dataset.images.shape[1], key)
@@ -109,7 +105,7 @@ class StoredFeaturesTask(KnnTask):
         Raises:
             UserError: If the input is not one vector of the size that was used in training.
         """
-        if isinstance(image, str | os.PathLike) or np.ndim(image) != 1:
+        if np.ndim(image) != 1:
             raise UserError("This model was trained on stored features. Give it one vector.")
         self._check_width(len(image), "The input")
         return torch.as_tensor(image, dtype=torch.float32)[:, None, None]

@@ -62,7 +62,7 @@ class KnnTask(JointClassifier):
             UserError: If a kNN-weighted loss is combined with image mixing or `dual_cutout`.
         """
         self.train_data = dataset = self.checked(dataset, "DATASETS.TRAIN")
-        self._warn_of_small_data()
+        self._warn_of_lone_images()
         if self.train_type == "knn":
             return IdleLoader(plan)
         if self.train_type == "linear":
@@ -78,10 +78,7 @@ class KnnTask(JointClassifier):
             )
         return LoaderWithIds(loader)
 
-    def _warn_of_small_data(self) -> None:
-        size, k = len(self.train_data), max(self.cfg.KNN.K, default=0)
-        if k > size:
-            logger.warning("KNN.K %d is lowered to %d, the size of the bank.", k, size)
+    def _warn_of_lone_images(self) -> None:
         counts = zip(self.info["classes"], self.info.get("class_counts", ()), strict=False)
         lonely = [name for name, count in counts if count == 1]
         if lonely and self.loss_uses_knn and self.train_type != "knn":

@@ -11,6 +11,7 @@ from torch import Tensor
 from toolkit.utils import comm
 
 from .bank import FeatureBank
+from .search import in_chunks
 
 _CHUNK_VALUES = 2**22  # The most values to hold at once: mixing weights × queries × classes.
 
@@ -55,10 +56,8 @@ def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, gri
     whole = grid._replace(mixes=sorted({*grid.mixes, 1.0}))
     sums = torch.zeros(len(whole.settings()), 2, dtype=torch.float64)
     size = max(1, _CHUNK_VALUES // (len(whole.mixes) * bank.num_classes + max(grid.ks)))
-    for start in comm.interruptible(range(0, len(labels), size)):
-        part = (
-            each[start : start + size].to(bank.mean.device) for each in (vectors, logits, labels)
-        )
+    for chunk in comm.interruptible(in_chunks((vectors, logits, labels), size)):
+        part = (each.to(bank.mean.device) for each in chunk)
         sums += _score(bank, whole, *part).cpu()
     means = comm.all_reduce_sum(sums) / sum(comm.all_gather(len(labels)))
     accuracy, brier = (dict(zip(whole.settings(), c, strict=True)) for c in means.T.tolist())

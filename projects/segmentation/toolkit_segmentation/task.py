@@ -159,7 +159,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
 
     def _run_model(self, images: Tensor) -> Tensor:
         device = next(itertools.chain(self.parameters(), self.buffers()), images).device
-        images = self.spec.normalize(images.to(device))
+        images = self.laid_out(self.spec.normalize(images.to(device)))
         unlabelled = images.new_full((), IGNORE, dtype=torch.long).expand_as(images[:, 0])
         logits: Tensor = predictions_of(super().inference((images, unlabelled)))
         if logits.ndim != 4 or logits.shape[1] != self.scaling.num_classes:

@@ -43,34 +43,19 @@ class ScoredBackbone(ImageTask):
         # Always build two classes. Initialising a head of another size would consume other random
         # numbers, so the labels would change the run.
         self.model = without_head(self.build(MODEL_REGISTRY, cfg.MODEL, num_classes=2))
-        self.channels_last = cfg.MODEL.CHANNELS_LAST is not False
-        self.width = self._find_width()
+        self.width = self.width_at(self.spec.image_size)
         self.classes: list[str] = self.info.get("classes", [])
         self.probe = _linear_probe(self.width, len(self.classes)) if self.classes else None
         self.train_data: Any = None
 
-    def features_of_noise(self, size: tuple[int, int]) -> Any:
-        """Run the model on two random images, without changing its state or the random state.
+    def width_at(self, size: tuple[int, int]) -> int:
+        """Return the model's number of features for images of this (height, width).
 
-        Args:
-            size: the (height, width) of the images, in pixels.
-
-        Returns:
-            The model's output, which should have the shape (2, `width`).
+        Raises:
+            UserError: if the model does not give one vector for each image.
         """
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
         with evaluation_mode(self.model, seed=0):
-            images = torch.randn(2, self.spec.in_channels, *size)
-            return self.model(images.contiguous(memory_format=layout))
-
-    def _find_width(self) -> int:
-        try:
-            features = self.features_of_noise(self.spec.image_size)
-        except RuntimeError:
-            if self.cfg.MODEL.CHANNELS_LAST != "auto":
-                raise
-            self.channels_last = False
-            features = self.features_of_noise(self.spec.image_size)
+            features = self.model(torch.randn(2, self.spec.in_channels, *size))
         if getattr(features, "ndim", 0) != 2:
             raise UserError(
                 "Without its last layer, MODEL must give one vector for each image, not "
@@ -86,9 +71,6 @@ class ScoredBackbone(ImageTask):
         info = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT)).to_info()
         classes = _classes_of(dataset)
         return info | ({"classes": classes, "num_classes": len(classes)} if classes else {})
-
-    def loader_options(self) -> dict[str, Any]:
-        return {"channels_last": self.channels_last}
 
     @functools.cached_property
     def bank_data(self) -> Any:

@@ -69,7 +69,7 @@ class SelfSupervisedTask(ScoredBackbone):
 
     def _check_size(self, size: tuple[int, int]) -> None:
         try:
-            width = self.features_of_noise(size).shape[1]
+            width = self.width_at(size)
             problem = "" if width == self.width else f"it gives {width} features, not {self.width}"
         except (RuntimeError, AssertionError, ValueError) as error:
             problem = str(error)
@@ -97,7 +97,10 @@ class SelfSupervisedTask(ScoredBackbone):
             raise UserError("This method compares images, so SOLVER.IMS_PER_BATCH must exceed 1.")
         self.train_data = dataset = self.checked(dataset, "DATASETS.TRAIN")
         self._check_queues(dataset)
-        options: dict[str, Any] = self.loader_options() | {"num_classes": len(self.classes)}
+        options: dict[str, Any] = self.loader_options() | {
+            "channels_last": self.offers_channels_last,
+            "num_classes": len(self.classes),
+        }
         sampler = self.build_sampler(dataset)
         return build_view_loader(self.cfg, dataset, plan, self.spec, self.views, sampler, **options)
 

@@ -168,8 +168,8 @@ class DiffusionUNet(nn.Module):
         """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
         style = self.mapping(sigma, condition)
         x = join_image_condition(x, condition, self.condition_channels)
-        x = self.stem(F.pixel_unshuffle(x, self.patch_size))
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = F.pixel_unshuffle(x, self.patch_size)
+        x = self.stem(x.contiguous(memory_format=torch.channels_last))
         skips = []
         for level, blocks in enumerate(self.down):
             if level:
