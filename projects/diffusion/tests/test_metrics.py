@@ -4,15 +4,10 @@ import torch
 from pytest import approx
 
 from toolkit.utils import UserError
-from toolkit_diffusion.metrics import (
-    FidEvaluator,
-    Statistics,
-    frechet_distance,
-    kernel_distance,
-    read_statistics,
-    reference_statistics,
-)
+from toolkit_diffusion.metrics.distances import Statistics, frechet_distance, kernel_distance
+from toolkit_diffusion.metrics.evaluator import FidEvaluator
 from toolkit_diffusion.metrics.extractors import ClassToken, Inception, Pixels
+from toolkit_diffusion.metrics.reference import read_statistics, reference_statistics
 
 X = torch.tensor([[0.0, 0], [1, 0], [0, 1], [1, 2]])
 Y = torch.tensor([[1.0, 1], [3, 1], [1, 2], [2, 4]])

@@ -85,7 +85,7 @@ def test_a_step_holds_one_noise_level_from_each_stratum(configure):
     trainer, seen = DefaultTrainer(configure("SOLVER.ACCUMULATION_STEPS", 4)), []
     trainer.task.density = lambda u: seen.append(u) or u + 0.1
     trainer.train()
-    assert (torch.cat(seen) * 6).floor().tolist() == list(range(6)) * 4
+    assert (torch.cat(seen)[-24:] * 6).floor().tolist() == list(range(6)) * 4
 
 
 def test_weight_decay_spares_vectors_and_the_outer_projections(configure):
@@ -149,7 +149,7 @@ def test_gradient_noise_scale_from_uneven_chunks(train, monkeypatch):
     options = ["SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 7, "SOLVER.ACCUMULATION_STEPS", 2]
     trainer = train(*options, "HOOKS", "gradient_noise_scale", "DIFFUSION.STRATIFIED", False)
     hook = next(each for each in trainer.hooks if hasattr(each, "averages"))
-    first, second = gradients
+    first, second = gradients[-2:]  # The trainer's trials come before these.
     small = (first.square().sum() + second.square().sum()).item() / 2
     large, size = ((4 * first + 3 * second) / 7).square().sum().item(), 2 / (1 / 4 + 1 / 3)
     signal, noise = (7 * large - size * small) / (7 - size), (small - large) / (1 / size - 1 / 7)
@@ -236,7 +236,7 @@ def test_the_forks_options_reach_the_denoiser(train, monkeypatch):
     options = ["DIFFUSION.PAIR_NOISE", True, "DIFFUSION.CHANNEL_WEIGHTS", "[1, 2, 0]"]
     path = train(*options, "DATASETS.TEST", "[]").output_dir / "model_final.pth"
     orders = torch.tensor(list(itertools.permutations(range(6))))
-    assert [costs[range(6), orders].sum(1).argmin().item() for costs in batches] == [0] * 4
+    assert [costs[range(6), orders].sum(1).argmin().item() for costs in batches[-4:]] == [0] * 4
     # The three noise levels are 80, 3.46 and 0.01.
     drawn = []
     for override in (

@@ -10,7 +10,7 @@ from .densities import DENSITY_REGISTRY
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
 from .generative import GenerativeTask
 from .likelihood import log_likelihood
-from .metrics import EXTRACTOR_REGISTRY, Extractor
+from .metrics.extractors import EXTRACTOR_REGISTRY, Extractor
 from .samplers import DIFFUSION_SAMPLER_REGISTRY, Noise
 from .task import DiffusionTask
 

@@ -6,7 +6,7 @@ from toolkit.config import CfgNode
 
 from .densities import DENSITY_REGISTRY
 from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
-from .metrics import EXTRACTOR_REGISTRY
+from .metrics.extractors import EXTRACTOR_REGISTRY
 from .samplers import DIFFUSION_SAMPLER_REGISTRY
 
 

@@ -28,15 +28,10 @@ from toolkit.utils import (
 
 from .data import Batch, Examples
 from .demo import DemoGrid
-from .metrics import (
-    EXTRACTOR_REGISTRY,
-    Extractor,
-    FidEvaluator,
-    Statistics,
-    extract,
-    read_statistics,
-    reference_statistics,
-)
+from .metrics.distances import Statistics
+from .metrics.evaluator import FidEvaluator
+from .metrics.extractors import EXTRACTOR_REGISTRY, Extractor
+from .metrics.reference import extract, read_statistics, reference_statistics
 from .noise import SampleNoise
 from .pictures import POINT_SHAPE, Gallery, to_uint8
 from .samplers import Noise

@@ -1,5 +1,6 @@
 """The gradient noise scale (McCandlish et al., 2018), beyond which larger batches help little."""
 
+import functools
 import math
 from typing import Any
 
@@ -32,12 +33,14 @@ class GradientNoiseScale(HookBase):
             raise ValueError(f"decay must be from 0 to below 1, got {decay}")
         # These are moving averages of the gradient's squared mean and of its variance.
         self.decay, self.averages = decay, {"signal": 0.0, "noise": 0.0}
-        self._squares: list[Tensor] = []
+        self._squares: dict[tuple[int, int], Tensor] = {}
 
     def before_train(self) -> None:
         self._check()
         trained = (p for p in self.trainer.model.parameters() if p.requires_grad)
-        self._handles = [parameter.register_hook(self._add_chunk) for parameter in trained]
+        self._handles = [
+            p.register_hook(functools.partial(self._add_chunk, id(p))) for p in trained
+        ]
 
     def _check(self) -> None:
         cfg, device = self.trainer.cfg, self.trainer.device.type
@@ -54,20 +57,21 @@ class GradientNoiseScale(HookBase):
     def _chunks(self) -> int:
         return self.trainer.plan.world_size * self.trainer.plan.accumulation_steps
 
-    def _add_chunk(self, gradient: Tensor) -> None:
+    def _add_chunk(self, parameter: int, gradient: Tensor) -> None:
         """Called with one chunk's own gradient, which the trainer has weighted by its size."""
-        plan = self.trainer.plan
-        weight = plan.world_size * len(self.trainer.task.rows) / plan.batch_size
-        self._squares.append(gradient.detach().float().square().sum() / weight**2)
+        plan, rows = self.trainer.plan, self.trainer.task.rows
+        weight = plan.world_size * len(rows) / plan.batch_size
+        # The trainer's trials before the first step call this too, and the step replaces them.
+        self._squares[parameter, rows.start] = gradient.detach().float().square().sum() / weight**2
 
     def after_backward(self) -> None:
         if not self._squares:  # This phase does not train the model.
             return
         plan, chunks = self.trainer.plan, self._chunks()
         inverse_sizes = sum(1 / (part.stop - part.start) for part in plan.chunks)
-        local = torch.tensor([torch.stack(self._squares).sum().item(), inverse_sizes])
+        local = torch.tensor([float(sum(self._squares.values())), inverse_sizes])
         small, inverse_size = (comm.all_reduce_sum(local) / chunks).tolist()
-        self._squares = []
+        self._squares = {}
         gradients = [p.grad for p in self.trainer.model.parameters() if p.grad is not None]
         large = torch.nn.utils.get_total_norm(gradients).item() ** 2
         if math.isfinite(small + large):

@@ -279,7 +279,7 @@ def test_the_published_sizes(kind, multipliers, blocks, attended, expected):
     assert sum(parameter.numel() for parameter in unet.parameters()) == expected
 
 
-def test_a_wrong_file_is_answered_with_the_layout(tmp_path, caplog):
+def test_a_wrong_file_is_answered_with_the_layout(tmp_path):
     path, weights = tmp_path / "teacher.pt", DdpmUNet().state_dict()
     with pytest.raises(UserError, match=r"no checkpoint file.*downsamples\.level_"):
         DdpmTorchTeacher(path, 32)
@@ -287,8 +287,8 @@ def test_a_wrong_file_is_answered_with_the_layout(tmp_path, caplog):
         ({"epoch": 3}, "entries epoch hold no state dict"),
         ({}, "no tensor for"),
         (ImprovedUNet().state_dict(), r"unknown tensor time_embed\.0"),
-        ({k: v for k, v in weights.items() if k != "middle.2.fc.bias"}, "no tensor for.*mid_block"),
-        (weights | {"in_conv.bias": torch.zeros(5)}, r"\(5,\) for diffusers' conv_in\.bias"),
+        ({k: v for k, v in weights.items() if k != "middle.2.fc.bias"}, "Missing.*mid_block"),
+        (weights | {"in_conv.bias": torch.zeros(5)}, r"conv_in\.bias.*\[5\]"),
     ]:
         torch.save(content, path)
         with pytest.raises(UserError, match=f"{problem}.*cifar10_2040"):
@@ -298,8 +298,6 @@ def test_a_wrong_file_is_answered_with_the_layout(tmp_path, caplog):
         ImprovedDiffusionTeacher(path, 32)
     with pytest.raises(ValueError, match="multiple of 4"):
         DdpmTorchTeacher(path, 30)
-    DdpmTorchTeacher(path, 64)
-    assert "seems made for 32 pixels" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ that is missing, left over or misshapen raises ValueError.
 """
 
 import re
+import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -144,17 +145,12 @@ def _assemble(weights: Weights, size: int, **options: Any) -> Any:
         raise ValueError(f"it has no tensor for diffusers' {error.args[0]}") from None
     with torch.device("meta"):
         unet = require("diffusers", extra="diffusion").UNet2DModel(size, **config, **options)
-    wanted = {name: tuple(tensor.shape) for name, tensor in unet.state_dict().items()}
-    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-    for name in wanted | found:
-        if wanted.get(name) != found.get(name):
-            raise ValueError(
-                f"it has {found.get(name, 'no tensor')} for diffusers' {name}, which takes "
-                f"{wanted.get(name, 'none')}"
-            )
     # Copy the tensors, because query, key and value would otherwise share one storage.
     own = {name: tensor.detach().float().clone() for name, tensor in weights.items()}
-    unet.load_state_dict(own, assign=True)
+    try:
+        unet.load_state_dict(own, assign=True)
+    except RuntimeError as error:
+        raise ValueError(textwrap.shorten(str(error), 400)) from None
     return unet
 
 

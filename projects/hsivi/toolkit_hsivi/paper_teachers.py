@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -10,12 +9,10 @@ from typing import Any, Literal
 from torch import Tensor
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.utils import CAVEAT, UserError
+from toolkit.utils import UserError
 
 from .conversion import Weights, from_ddpm_torch, from_improved_diffusion
 from .teachers import TEACHER_REGISTRY, UNetTeacher
-
-logger = logging.getLogger(f"toolkit.{__name__}")
 
 Schedule = Literal["linear", "cosine"]
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
@@ -94,14 +91,16 @@ def _blueprint(unet: Any, schedule: Schedule) -> dict[str, Any]:
 
 
 def _load(checkpoint: Path, size: int, convert: Callable[[Weights, int], Any], layout: str) -> Any:
-    cure = f"Set HSIVI.TEACHER.ARGS.checkpoint to {layout}."
     try:
         unet = convert(_weights_in(read_checkpoint(checkpoint)), size)
-    except UserError as error:
-        raise UserError(f"{error} {cure}") from None
-    except ValueError as error:
-        raise UserError(f"{checkpoint} does not hold this teacher: {error}. {cure}") from None
-    _check_size(checkpoint, size, unet.config.down_block_types)
+    except (UserError, ValueError) as error:
+        raise UserError(
+            f"{checkpoint} does not hold this teacher: {error}. Set HSIVI.TEACHER.ARGS.checkpoint "
+            f"to {layout}."
+        ) from None
+    stride = 2 ** (len(unet.down_blocks) - 1)
+    if size < stride or size % stride:
+        raise ValueError(f"size must be a multiple of {stride} for the network in {checkpoint}")
     return unet
 
 
@@ -114,17 +113,3 @@ def _weights_in(state: Mapping[str, Any]) -> Weights:
     ):
         raise ValueError(f"its entries {', '.join(map(str, list(state)[:5]))} hold no state dict")
     return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
-
-
-def _check_size(checkpoint: Path, size: int, blocks: list[str]) -> None:
-    """Warn if the network seems made for another size, at which it would still run silently."""
-    stride = 2 ** (len(blocks) - 1)
-    if size < stride or size % stride:
-        raise ValueError(f"size must be a multiple of {stride} for the network in {checkpoint}")
-    usual = next((16 * 2**level for level, kind in enumerate(blocks) if "Attn" in kind), size)
-    if usual != size:
-        logger.warning(
-            f"HSIVI.TEACHER.ARGS.size is {size}, but {checkpoint} seems made for {usual} pixels: "
-            "the published teachers begin their attention at 16×16. Check both.",
-            extra=CAVEAT,
-        )

@@ -94,8 +94,8 @@ def test_torchvision_reads_the_same(root, monkeypatch):
     ("name", "file", "text", "message"),
     [
         ("cub200", "images.txt", None, "Cannot read"),
-        ("cub200", "image_class_labels.txt", "1 2\n2 x", "Line 2 of"),
-        ("cub200", "train_test_split.txt", "1 1", "has the id 2"),
+        ("cub200", "image_class_labels.txt", "1 2\n2 x", "A list is malformed"),
+        ("cub200", "train_test_split.txt", "1 1", "A list is malformed"),
         ("cub200", "classes.txt", "1 Albatross", "the label 2, not one from 1 to 1"),
         ("flowers102", "image_00003.jpg", None, "1 of 3 images are missing"),
         ("stanford_dogs", "test_list.mat", "<html>", "not a MATLAB file"),

@@ -165,9 +165,10 @@ def test_tuning_finds_the_best_setting(monkeypatch):
         joint = mix * bank(queries, k, temperature) + (1 - mix) * logits.softmax(1)
         expected[Setting(k, temperature, mix)] = (joint.argmax(1) == labels).sum().item() / 100
     tuned = tune(bank, queries, logits, labels, grid)
-    assert tuned.accuracies == expected
-    assert expected[tuned.joint] == max(expected.values()) > expected[tuned.alone]
-    assert expected[tuned.alone] == max(value for s, value in expected.items() if s.mix == 1)
+    assert {tuple(row[:3]): row[3] for row in tuned["table"].tolist()} == expected
+    alone, joint = (Setting(*tuned[name]) for name in ("alone", "joint"))
+    assert expected[joint] == max(expected.values()) > expected[alone]
+    assert expected[alone] == max(value for s, value in expected.items() if s.mix == 1)
 
 
 @pytest.mark.parametrize(("confidence", "mix"), [(20.0, 0.0), (-20.0, 1.0)])
@@ -176,7 +177,7 @@ def test_tuning_can_drop_either_part(confidence, mix):
     bank, (queries, labels) = FeatureBank(4), blobs(50, 1)
     bank.fill(*blobs(40, 0))
     logits = confidence * F.one_hot(labels)
-    assert tune(bank, queries, logits, labels, Grid([16], [1.0], MIXES)).joint.mix == mix
+    assert tune(bank, queries, logits, labels, Grid([16], [1.0], MIXES))["joint"][2] == mix
 
 
 def test_benchmark(capsys):

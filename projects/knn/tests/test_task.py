@@ -126,7 +126,7 @@ def test_the_loss_gets_each_images_leave_one_out_vote(tmp_path, train_type):
     agrees = data.labels[nearest.kneighbors()[1][:, 0]] == data.labels
     assert 0 < agrees.sum() < 80
     expected = sorted(zip(data.labels.tolist(), agrees.tolist(), strict=True))
-    assert sorted((int(label), float(support)) for label, support in seen[:80]) == expected
+    assert sorted((int(label), float(support)) for label, support in seen[-80:]) == expected
 
 
 def test_fine_tuning_rebuilds_the_bank_once_an_epoch(tmp_path):

@@ -15,28 +15,16 @@ from toolkit.utils import CAVEAT, UserError, file_io, require
 
 logger = logging.getLogger(__name__)
 
+_CUB_SPLITS = {"1": "train", "0": "test"}
+
 #: The images' paths within the dataset's folder, their labels counted from 1, and the classes.
 Listing = tuple[Sequence[str], Any, Sequence[str]]
 
 
-def _by_id(path: Path, kind: Callable[[str], Any] = str) -> dict[int, Any]:
+def _by_id(path: Path) -> dict[int, str]:
     """One of CUB's lists, whose lines hold an id and a value."""
-    values: dict[int, Any] = {}
-    lines = file_io.read_text(path).splitlines()
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            first, rest = line.split(maxsplit=1)
-            key, value = int(first), kind(rest.strip())
-        except ValueError:
-            raise UserError(
-                f"Line {number} of {path} is not an id, a space and a value: {line[:60]!r}"
-            ) from None
-        if key in values:
-            raise UserError(f"Line {number} of {path} repeats the id {key}")
-        values[key] = value
-    return values
+    lines = filter(str.strip, file_io.read_text(path).splitlines())
+    return {int(key): value.strip() for key, value in (line.split(maxsplit=1) for line in lines)}
 
 
 def _matlab(path: Path, name: str, field: str = "") -> np.ndarray:
@@ -52,30 +40,21 @@ def _matlab(path: Path, name: str, field: str = "") -> np.ndarray:
 
 def _cub(folder: Path, split: str) -> Listing:
     files, names = _by_id(folder / "images.txt"), _by_id(folder / "classes.txt")
-    labels = _by_id(folder / "image_class_labels.txt", int)
-    is_train = _by_id(folder / "train_test_split.txt", int)
-    for name, listed in ("image_class_labels.txt", labels), ("train_test_split.txt", is_train):
-        if odd := files.keys() ^ listed.keys():
-            raise UserError(f"Only one of images.txt and {name} has the id {min(odd)}")
-    if not set(is_train.values()) <= {0, 1}:
-        raise UserError("train_test_split.txt has values other than 1 (train) and 0 (test)")
-    ids = [key for key in sorted(files) if is_train[key] == (split == "train")]
+    labels = _by_id(folder / "image_class_labels.txt")
+    splits = _by_id(folder / "train_test_split.txt")
+    ids = [key for key in sorted(files) if _CUB_SPLITS[splits[key]] == split]
     paths = [f"images/{files[key]}" for key in ids]
-    return paths, [labels[key] for key in ids], _in_order(names, "classes.txt")
+    return paths, [int(labels[key]) for key in ids], _in_order(names)
 
 
-def _in_order(names: dict[int, str], source: str) -> list[str]:
-    if sorted(names) != list(range(1, len(names) + 1)):
-        raise UserError(f"The classes in {source} are not numbered 1, 2, 3 and so on")
-    return [names[label] for label in sorted(names)]
+def _in_order(names: dict[int, str]) -> list[str]:
+    return [names[label] for label in range(1, len(names) + 1)]
 
 
 def _flowers(folder: Path, split: str) -> Listing:
     variable = {"train": "trnid", "val": "valid", "test": "tstid"}[split]
     ids = _matlab(folder / "setid.mat", variable).astype(np.int64)
     labels = _matlab(folder / "imagelabels.mat", "labels")
-    if ((ids < 1) | (ids > len(labels))).any():
-        raise UserError("setid.mat lists images that imagelabels.mat has no label for")
     return [f"jpg/image_{each:05d}.jpg" for each in ids], labels[ids - 1], Flowers102.classes
 
 
@@ -83,7 +62,7 @@ def _dogs(folder: Path, split: str) -> Listing:
     path = folder / f"{split}_list.mat"
     files, labels = _matlab(path, "file_list"), _matlab(path, "labels")
     names = {int(n): str(file).partition("/")[0] for n, file in zip(labels, files, strict=False)}
-    return [f"Images/{file}" for file in files], labels, _in_order(names, path.name)
+    return [f"Images/{file}" for file in files], labels, _in_order(names)
 
 
 def _cars(folder: Path, split: str) -> Listing:
@@ -120,9 +99,10 @@ class Benchmark:
         )
         try:
             dataset = _checked(folder, *self.read(folder, split), cfg.DATASETS.SKIP_UNREADABLE)
-        except UserError as error:
+        except (UserError, ValueError, LookupError) as error:
+            problem = error if isinstance(error, UserError) else f"A list is malformed: {error!r}"
             raise UserError(
-                f"{error}\n{self.title} is not downloaded for you. Unpack it as below, or point "
+                f"{problem}\n{self.title} is not downloaded for you. Unpack it as below, or point "
                 f"DATASETS.ROOT to the folder that holds `{self.folders[0]}`.\n"
                 f"  {folders[0]}/: {self.contents}"
             ) from None

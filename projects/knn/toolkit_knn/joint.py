@@ -136,11 +136,7 @@ class JointClassifier(ClassificationTask):
             return {"alone": list(fixed._replace(mix=1.0)), "joint": list(fixed)}
         shards = [self._shard(dataset, plan) for dataset in self.held_out]
         vectors, embeddings, labels = map(torch.cat, zip(*shards, strict=True))
-        tuned = tune(self.bank, vectors, self._head_logits(embeddings), labels, grid)
-        table = torch.tensor(
-            [[*each, value] for each, value in tuned.accuracies.items()], dtype=torch.float64
-        )
-        return {"alone": list(tuned.alone), "joint": list(tuned.joint), "table": table}
+        return tune(self.bank, vectors, self._head_logits(embeddings), labels, grid)
 
     def _shard(self, dataset: Any, plan: BatchPlan) -> Extracted:
         rows = plan.test_shard(len(dataset))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,25 +33,23 @@ class Grid(NamedTuple):
         return list(itertools.starmap(Setting, itertools.product(*self)))
 
 
-class Tuned(NamedTuple):
-    """The best settings for the kNN alone and for the mixture, and every setting's accuracy."""
-
-    alone: Setting
-    joint: Setting
-    accuracies: dict[Setting, float]
-
-
 def candidate_ks(wanted: Sequence[int], size: int, num_classes: int) -> list[int]:
     """Return the `wanted` neighbour counts, or the default ones, capped at the bank's `size`."""
     wanted = wanted or [*(2**n for n in range(10)), num_classes, max(size // num_classes, 1)]
     return sorted({min(k, size) for k in wanted})
 
 
-def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, grid: Grid) -> Tuned:
+def tune(
+    bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, grid: Grid
+) -> dict[str, Any]:
     """Score every setting on the held-out samples. Each rank passes its own part of them.
 
     The most accurate setting wins. Ties go to the more accurate kNN, and then to the lower Brier
     score. Ties are common when there are few samples.
+
+    Returns:
+        The best `Setting` for the kNN `alone` and for the `joint` prediction, as lists, and a
+        `table` with the k, temperature, mix and accuracy of every setting.
     """
     whole = grid._replace(mixes=sorted({*grid.mixes, 1.0}))
     sums = torch.zeros(len(whole.settings()), 2, dtype=torch.float64)
@@ -68,7 +66,8 @@ def tune(bank: FeatureBank, vectors: Tensor, logits: Tensor, labels: Tensor, gri
         return accuracy[setting], accuracy[setting._replace(mix=1.0)], -round(brier[setting], 4)
 
     alone = max(grid._replace(mixes=[1.0]).settings(), key=merit)
-    return Tuned(alone, max(grid.settings(), key=merit), accuracy)
+    table = torch.tensor([[*each, value] for each, value in accuracy.items()], dtype=torch.float64)
+    return {"alone": list(alone), "joint": list(max(grid.settings(), key=merit)), "table": table}
 
 
 def _score(

@@ -100,7 +100,9 @@ def test_eval_only_repeats_the_scores_and_leaves_out_a_probe_that_never_trained(
     assert DefaultTrainer.test(load_config(SMOKE, ["OUTPUT_DIR", folder]))[TEST] == results
     torch.save(read_checkpoint(folder / "model_final.pth")["model"], tmp_path / "bare.pth")
     cfg = load_config(SMOKE, ["OUTPUT_DIR", tmp_path, "MODEL.WEIGHTS", tmp_path / "bare.pth"])
-    assert DefaultTrainer.test(cfg)[TEST] == {k: v for k, v in results.items() if "probe" not in k}
+    # Bare weights do not record the memory layout, which affects rounding.
+    expected = {name: value for name, value in results.items() if "probe" not in name}
+    assert DefaultTrainer.test(cfg)[TEST] == pytest.approx(expected)
 
 
 def test_the_backbone_loads_into_finetune(smoke, photos, tmp_path):

@@ -73,18 +73,16 @@ class TableRecords:
 
     def __init__(self, root: Path, table: Any) -> None:
         self._table = table.with_format("arrow")
-        if not set(_COLUMNS) <= set(self._table.column_names):
-            raise UserError(
-                f"{root} has the columns {', '.join(self._table.column_names)}. {LAYOUT}"
-            )
         self._root, self.names = root, [f"row {index}" for index in range(len(self._table))]
 
     def __getitem__(self, index: int) -> tuple[Array, Array]:
         row = self._table[index]
         try:
             video, prompt = (_nested_array(row[column].chunk(0)) for column in _COLUMNS)
-        except ValueError:
-            raise UserError(f"{self._root}: row {index} has no two arrays. {LAYOUT}") from None
+        except (KeyError, ValueError):
+            raise UserError(
+                f"{self._root}: row {index} lacks a video or a prompt. {LAYOUT}"
+            ) from None
         return video, prompt
 
 

@@ -1,9 +1,8 @@
 """The schedulers of diffusers that can sample clips."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,12 +14,11 @@ SOLVER_REGISTRY = Registry("video scheduler")
 _KEY = "VIDEO.SAMPLE.SCHEDULER"
 
 
-@dataclasses.dataclass(frozen=True)
-class Solver:
+class Solver(NamedTuple):
     """The name of a scheduler class of diffusers, and arguments for it."""
 
     class_name: str
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, Any] = {}
 
     def build(self, config: Mapping[str, Any], training: Any) -> Any:
         """Build the scheduler from a base's `config`.

@@ -134,8 +134,6 @@ class VideoTask(Task):
         """Write clips side by side in one GIF or MP4 file, for `toolkit sample`."""
         if request.hint and request.HINT_GUIDANCE is not None:
             raise UserError("--hint-guidance is for a generated hint. Leave it or --hint out.")
-        if comm.get_world_size() > 1:
-            raise UserError("Clips are drawn in one process. Leave --num-gpus out.")
         is_folder = request.output.is_dir() or not request.output.suffix
         path = request.output / "clips.gif" if is_folder else request.output
         check_format(path.suffix)
@@ -154,13 +152,16 @@ class VideoTask(Task):
         if not half:
             self.float()  # Frozen weights may be stored in a half type.
         dtype = torch.float16 if amp.DTYPE == "float16" else device.half_dtype(place)
+
+        def draw(index: int) -> list[Tensor]:
+            seed = seeding.derive_seed(request.seed, index)
+            return [animator.follow(prompts[index % len(prompts)], seed)[None]]
+
         with torch.no_grad(), torch.autocast(place.type, dtype, enabled=half):
-            clips = [
-                animator.follow(prompts[i % len(prompts)], seeding.derive_seed(request.seed, i))
-                for i in range(request.count or len(prompts))
-            ]
-        write_clip(path, tile(torch.stack(clips), columns=8), video.SAMPLE.FPS)
-        print(f"Wrote {path}")
+            (clips,) = comm.gather_outputs(draw, comm.shard(request.count or len(prompts)))
+        if comm.is_main_process():
+            write_clip(path, tile(clips, columns=8), video.SAMPLE.FPS)
+            print(f"Wrote {path}")
 
     # Data
 

@@ -39,7 +39,7 @@ def read_statistics(path: str | Path) -> Statistics:
         )
     if features is not None and (features.shape[1:] != mean.shape or len(features) < 2):
         raise UserError(f"{path}: features must be two or more rows of {len(mean)} values.")
-    if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
+    if not np.isfinite(covariance + mean).all():
         raise UserError(f"{path} holds values that are not finite. Compute it again.")
     rows = None if features is None else torch.from_numpy(features)
     return Statistics(torch.from_numpy(mean), torch.from_numpy(covariance), rows)
