@@ -144,7 +144,8 @@ def cached(
     if comm.get_local_rank() == 0:
         try:
             with file_io.atomic_write(path) as file:
-                np.savez(file, **tensors, **{_PROBE: probe})
+                named: dict[str, Any] = tensors | {_PROBE: probe}
+                np.savez(file, **named)
             logger.info("Cached the result as %s.", path)
         except RunError as error:
             logger.warning("%s Going on without the cache.", error)

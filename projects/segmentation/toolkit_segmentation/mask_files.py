@@ -79,14 +79,13 @@ def _plan(request: PredictionRequest) -> list[_Job]:
         own = Path(output.name if is_one_file else name).with_suffix(".png")
         job = _Job(source, folder / own, folder / OVERLAYS / own if request.draw else None)
         jobs.append(job)
-        for path in filter(None, (job.mask, job.overlay)):
-            file_io.check_writable(path)
-            other = sources.setdefault(
-                str(path).casefold(), source
-            )  # File systems may ignore case.
+        for target in filter(None, (job.mask, job.overlay)):
+            file_io.check_writable(target)
+            # Some file systems ignore letter case.
+            other = sources.setdefault(str(target).casefold(), source)
             if other != source:
                 raise UserError(
-                    f"{other} and {source} would both be written to {path}. Rename one, give the "
+                    f"{other} and {source} would both be written to {target}. Rename one, give the "
                     "folder above both, or predict them into separate folders."
                 )
     return jobs

@@ -111,12 +111,11 @@ class LatentCodec(Codec):
     def identity(self) -> dict[str, str]:
         folder = self.folder
         weights = weight_files(folder / "vae") + weight_files(folder / "text_encoder")
-        configs = [folder / "vae/config.json", folder / "text_encoder/config.json"]
+        configs = [f"{folder}/vae/config.json", f"{folder}/text_encoder/config.json"]
+        configs += find_files(folder / "tokenizer")
         return {
             "base": digest(self.scale, *(bytes.fromhex(file_digest(path)) for path in weights)),
-            "config or tokenizer": digest(
-                *map(file_digest, [*configs, *find_files(folder / "tokenizer")])
-            ),
+            "config or tokenizer": digest(*map(file_digest, configs)),
         }
 
     @property
