@@ -38,11 +38,12 @@ class TensorBoardWriter(Writer):
         from torch.utils.tensorboard.summary import hparams
 
         cfg = self._trainer.cfg
-        everything = credentials.hide_all(flatten(cfg))
+        everything = flatten(cfg)
         shown = {key: everything[key] for key in _ALWAYS_SHOWN} | flatten(
             changed_from_defaults(cfg)
         )
         shown.pop("OUTPUT_DIR", None)
+        shown = credentials.hide_all(shown)
         scalars = {k: v if isinstance(v, int | float | str) else str(v) for k, v in shown.items()}
         # The experiment summary is left out, so that the HParams view shows the columns of all
         # runs.
