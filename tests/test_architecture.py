@@ -118,7 +118,7 @@ def test_no_files_import_each_other_in_a_cycle():
     graphlib.TopologicalSorter(graph).prepare()
     engine = ROOT / "toolkit/engine"
     importers = [path for path in CORE if engine / "trainer.py" in graph[path]]
-    assert importers == [engine / "__init__.py", engine / "fit.py"]
+    assert importers == [engine / "__init__.py", engine / "fitting/trainer.py"]
 
 
 def private_reaches(tree):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config import load_config
-from toolkit.engine import DefaultTrainer, Preempted, load_task
+from toolkit.engine import DefaultTrainer, Preempted, fit, load_task
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/fixtures/migrated"
@@ -152,3 +152,13 @@ def test_a_video_run_of_the_first_rules_keeps_ddim():
     pytest.importorskip("diffusers")
     task = load_task(STORED / "video_first_rules.pth")
     assert task.diffusion.timesteps(4) == [751, 501, 251, 1]
+
+
+def test_a_call_of_fit_goes_on_as_it_began(stored):
+    """The expected weights are those with which the release ended the same call, unbroken."""
+    inputs, model = torch.arange(20.0).view(10, 2).sin(), torch.nn.Linear(2, 1)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, inputs.sum(1)), 4)
+    for _ in range(2):
+        optimizer = torch.optim.Adam(model.parameters(), 0.3)
+        fit(model, loader, optimizer=optimizer, epochs=3, output_dir="fit", resume=True)
+        assert model.weight.tolist() == [pytest.approx([0.94771564, 1.28254628])]

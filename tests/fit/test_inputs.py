@@ -240,6 +240,12 @@ def test_names_of_columns_and_classes_hold_from_call_to_call():
         fit(nn.Linear(5, 3), (frame.assign(e="text"), names))
 
 
+@pytest.mark.parametrize("data", [(INPUTS.double(), LABELS), (INPUTS, LABELS.float())])
+def test_data_of_the_wrong_type_is_described(data):
+    with pytest.raises(UserError, match=r"fails on the batch \['torch.float\d+ \(2, 4\)'"):
+        fit(nn.Linear(4, 3), data)
+
+
 def test_a_dataset_may_have_text_as_labels():
     model, items = nn.Linear(4, 3), [(x, "xyz"[y]) for x, y in zip(*DATA, strict=True)]
     result = fit(model, items, test=items[::-1], epochs=1)
@@ -338,6 +344,14 @@ def test_a_function_is_a_metric_and_the_loss_chooses_for_it():
     result = fit(model, DATA, val=(INPUTS, (LABELS + 1) % 3), evaluators=[margin], lr=0.1)
     assert result["val"]["margin"] == pytest.approx(model(INPUTS).std().item())
     assert result["val"]["loss"] == np.nanmin(result.history["val/loss"])
+
+
+def test_a_function_gets_a_column_of_outputs_as_a_row_like_its_targets():
+    model, targets = nn.Linear(4, 1), INPUTS[:, 0]
+    loader = DataLoader(list(zip(INPUTS.split(16), targets.split(16), strict=True)), None)
+    found = evaluate(model, loader, evaluators=[F.mse_loss])
+    expected = pytest.approx(F.mse_loss(model(INPUTS)[:, 0], targets).item())
+    assert found == {"mse_loss": expected, "loss": expected, "num_samples": 40}
 
 
 def test_a_step_and_a_task_get_a_validation_loss():

@@ -290,12 +290,11 @@ def test_outputs_that_the_loss_leaves_out_are_warned_of(caplog):
     )
 
 
-def test_a_bfloat16_model_trains_in_float32_under_amp(gpt, caplog):
+@pytest.mark.parametrize("amp", [False, True])
+def test_a_bfloat16_model_trains_in_float32(gpt, amp):
     settings = {"SOLVER.MAX_ITER": 2, "SOLVER.BASE_LR": 1e-5}
-    fit(copy.deepcopy(gpt).bfloat16(), sentences()[1], overrides=settings)
-    assert caplog.text.count("small updates round to nothing") == 2  # at the start and at the end
     before = gpt.bfloat16().transformer.ln_f.weight.float()
-    fit(gpt, sentences()[1], overrides=settings | {"SOLVER.AMP.ENABLED": True})
+    fit(gpt, sentences()[1], overrides=settings | {"SOLVER.AMP.ENABLED": amp})
     assert (gpt.transformer.ln_f.weight != before).all()
 
 

@@ -67,6 +67,7 @@ def upgrade(state: dict[str, Any]) -> None:
         _upgrade_data(state, first_rules)
         _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
     if "trainer" in state:
+        _record_given_optimizer(state)
         _regroup_training_state(state)
     state["format_version"] = FORMAT_VERSION
 
@@ -225,6 +226,22 @@ def _held_out_rows(
     else:
         held = np.concatenate([draw_part(part) for part in parts])
     return np.flatnonzero(held)
+
+
+def _record_given_optimizer(state: dict[str, Any]) -> None:
+    """Let a run of `fit` go on as it began. It left out partial batches, and recorded no optimizer.
+
+    The config keeps naming the optimizer that it did, whatever `fit` would record now.
+    """
+    given, solver = state["info"].get("given"), state["config"]["SOLVER"]
+    if given is None:
+        return
+    given["drop_last"] = True
+    if given["optimizer"] not in ("None", "dict", solver["OPTIMIZER"]["NAME"]):
+        first, *_ = next(iter(state["trainer"]["configured"].values()))
+        solver.update(BASE_LR=first["lr"], WEIGHT_DECAY=first.get("weight_decay") or 0.0)
+        kept = {f"SOLVER.OPTIMIZER.{key}": value for key, value in solver["OPTIMIZER"].items()}
+        state["info"].setdefault(_REPLACED, []).append({"old": {}, "new": kept})
 
 
 def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:

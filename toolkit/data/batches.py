@@ -60,8 +60,14 @@ class Columns(Dataset[Any]):
         return map_tensors(lambda column: column[index], self.tensors)
 
 
+def collated(samples: list[Any], count: int, collate: Collate) -> Chunk:
+    """Make a chunk. If the items are whole batches, their collate function counts the samples."""
+    batch = collate(samples)
+    return Chunk(batch, getattr(collate, "count_samples", lambda batch: count)(batch))
+
+
 def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate) -> list[Chunk]:
-    return [Chunk(collate(samples[chunk]), len(samples[chunk])) for chunk in chunks]
+    return [collated(samples[chunk], len(samples[chunk]), collate) for chunk in chunks]
 
 
 def collate_of(dataset: Any) -> Collate:
@@ -138,7 +144,7 @@ class _SampleReader:
         seeding.seed_host(last_seed)
         self.used = self.used or set()
         before = self._watched_states()
-        if seeded:
+        if seeded or request.chunks > 1:
             samples = []
             for index in indices:
                 seed = seeding.derive_seed(*request.seed, next(places))
@@ -153,7 +159,7 @@ class _SampleReader:
             return self(request)
         if request.chunks == 1:
             # `__getitems__` may give a finished batch, which cannot be sliced.
-            return [Chunk(self.collate(samples), len(indices))]
+            return [collated(samples, len(indices), self.collate)]
         return collate_chunks(samples, request.slices(), self.collate)
 
     def _watched_states(self) -> dict[int, object]:

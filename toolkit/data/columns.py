@@ -82,11 +82,12 @@ class Encoding:
         """Convert targets. Also return their classes, if they are text."""
         if isinstance(column, torch.Tensor | tuple | Mapping):
             return self.inputs(column), []
-        values = np.asarray(column, dtype=object)
+        if len(getattr(column, "columns", ())) == 1:
+            column = column.iloc[:, 0]
+        values = np.asarray(column, dtype=None if is_column(column) else object)
         if any(isinstance(value, str) for value in values.flat[:1000]):
-            labels = values[:, 0] if values.shape[1:] == (1,) else values
-            classes = self.classes_with(labels.flat)
-            return number_labels(labels.flat, classes).view(labels.shape), classes
+            classes = self.classes_with(values.flat)
+            return number_labels(values.flat, classes).view(values.shape), classes
         targets = self._tensor(column)
         return targets if targets.is_floating_point() else targets.long(), []
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils import data as torch_data
 
 from toolkit.utils import UserError, comm, digest, seeding, torch_compat
-from toolkit.utils.tree import map_tensors, target_key
+from toolkit.utils.tree import target_key, tensors_in
 
 from .batches import Collate, Columns, collate_of, read_samples
 from .columns import Encoding, is_column, number_labels
@@ -58,6 +58,8 @@ class GivenData:
                     f"{type(data).__name__} has its own __iter__, which cannot be resumed. Move "
                     "that work into the collate_fn of a plain DataLoader, or into `step`."
                 )
+            if isinstance(data.sampler, torch_data.BatchSampler):
+                raise UserError("Give the DataLoader its BatchSampler as `batch_sampler`.")
             collate = data.collate_fn if data.batch_sampler is not None else _Only(data.collate_fn)
             worker_init = data.worker_init_fn if data.num_workers else None
         if is_stream:
@@ -254,8 +256,7 @@ def _from_columns(data: Any, encoding: Encoding) -> torch_data.Dataset[Any]:
         if others:
             targets, classes = encoding.targets(others[0])
             columns += [targets, *map(encoding.inputs, others[1:])]
-    sizes: list[int] = []
-    map_tensors(lambda column: sizes.append(len(column)), columns)
+    sizes = [len(column) for column in tensors_in(columns)]
     if len(set(sizes)) != 1:
         raise UserError(f"The inputs and targets have {sizes} rows. Make them equal.")
     return Columns(columns, sizes[0], classes)
@@ -337,3 +338,6 @@ class _Only:
                 "TEST.IMS_PER_BATCH to 1."
             )
         return self.convert(items[0])
+
+    def count_samples(self, batch: Any) -> int:
+        return next((len(each) for each in tensors_in(batch) if each.ndim), 1)

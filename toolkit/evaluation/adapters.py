@@ -26,6 +26,7 @@ class FunctionEvaluator(PredictionEvaluator):
 
     def compute(self, *columns: Any) -> dict[str, float]:
         signature = signature_of(getattr(self.function, "forward", self.function))
+        columns = _alike(*columns)
         if next(iter(signature.parameters), "") == "y_true":
             columns = columns[::-1]
         value = self.function(*columns)
@@ -121,8 +122,6 @@ class TorchMetricsEvaluator(PredictionEvaluator):
 
     def _fitted(self, pair: Sequence[Any], are_logits: bool) -> Sequence[Any]:
         """Return the predictions and targets in the form that the metric takes."""
-        if not (len(pair) == 2 and torch.is_tensor(pair[0]) and torch.is_tensor(pair[1])):
-            return pair
         outputs, targets = pair
         if self._classifier and outputs.is_floating_point():
             is_binary = self._classifier.startswith("Binary")
@@ -132,9 +131,15 @@ class TorchMetricsEvaluator(PredictionEvaluator):
                 outputs = outputs.double().softmax(1) if by_class else outputs.double().sigmoid()
             outputs = outputs[:, 1] if has_two else outputs
             targets = targets.long() if torch.equal(targets, targets.long()) else targets
-        if outputs.squeeze().shape == targets.squeeze().shape:
-            outputs = outputs.reshape(targets.shape)
-        return outputs, targets
+        return _alike(outputs, targets)
+
+
+def _alike(outputs: Any, targets: Any) -> tuple[Any, Any]:
+    """Give outputs (N, 1) the shape of targets (N,), which they would otherwise broadcast with."""
+    are_tensors = torch.is_tensor(outputs) and torch.is_tensor(targets)
+    if are_tensors and outputs.squeeze().shape == targets.squeeze().shape:
+        outputs = outputs.reshape(targets.shape)
+    return outputs, targets
 
 
 def as_evaluators(given: Any, logits: bool = False) -> list[Any]:

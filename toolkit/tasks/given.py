@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 from toolkit.config import CfgNode
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
+from toolkit.modeling.trials import trial
 from toolkit.utils import UserError
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
@@ -93,7 +94,8 @@ class GivenModelTask(SupervisedTask):
             except UserError:
                 return
             if isinstance(predictions, Tensor) and isinstance(targets, Tensor):
-                self.kind = self._find_kind(sample, outputs, predictions, targets)
+                with trial(self.criterion):
+                    self.kind = self._find_kind(sample, outputs, predictions, targets)
                 suited = self._suitable_evaluators(predictions, targets)
                 self._suited = [{"NAME": name, "ARGS": each} for name, each in suited.items()]
 
@@ -125,8 +127,11 @@ class GivenModelTask(SupervisedTask):
     def _find_kind(self, sample: Any, outputs: Any, predictions: Tensor, targets: Tensor) -> Any:
         """Return the kind of a known loss, or of the usual loss that has this one's value."""
         if self.criterion.kind and not self._has_own_loss:
+            self.criterion(outputs, targets)  # Targets that do not fit fail here, before training.
             return self.criterion.kind
-        loss = self._evaluation_loss(sample, outputs)
+        loss = None
+        with contextlib.suppress(Exception):  # A loss of pairs, say, may need more samples.
+            loss = self._evaluation_loss(sample, outputs)
         if loss is None:
             return None
         value = total_of(loss)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from toolkit.data.batches import Chunk, Collate, Request, collate_of, read_chunks
+from toolkit.data.batches import Chunk, Collate, Request, collate_of, collated, read_chunks
 from toolkit.data.plan import BatchPlan
 from toolkit.utils import comm, seeding
 from toolkit.utils.tree import to_device
@@ -72,7 +72,7 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
             samples = list(itertools.islice(items, plan.test_batch_size))
         if not samples:
             return
-        yield Chunk(to_device(collate(samples), plan.device), len(samples))
+        yield to_device(collated(samples, len(samples), collate), plan.device)
 
 
 def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:

@@ -1,6 +1,8 @@
 """`fit`, `evaluate` and `predict`, for a model and data that are already Python objects."""
 
 import contextlib
+import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -226,14 +228,16 @@ def predict(
     given.task = given.task or StepTask(given.model, lambda model, batch: {})
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
         task, plan = scorer.task, scorer.placement.runtime.plan
+        is_stream = index_of(dataset).size is None
+        if is_stream:  # Processes would take its items in turns, so each runs all of them instead.
+            plan = dataclasses.replace(plan, rank=0, world_size=1)
         with scorer.evaluating():
             own = [
                 (to_host(task.inference(batch)), task.eval_batch_size)
                 for batch in comm.interruptible(task.build_eval_loader(dataset, plan))
             ]
-        outputs, sizes = zip(
-            *(part for parts in comm.all_gather(own) for part in parts), strict=True
-        )
+        parts = [own] if is_stream else comm.all_gather(own)
+        outputs, sizes = zip(*itertools.chain(*parts), strict=True)
         return join_outputs(outputs, sizes)
 
 

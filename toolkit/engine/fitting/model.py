@@ -20,7 +20,7 @@ from toolkit.tasks.calling import refuse_unused_entries
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, is_lightning
 from toolkit.utils import UserError, seeding, torch_compat
-from toolkit.utils.tree import map_tensors, to_device
+from toolkit.utils.tree import map_tensors, target_key, to_device
 
 from .settings import Config, base_config, describe, name_of
 
@@ -69,7 +69,9 @@ class GivenModel:
         """Read the argument `val` or `test`. A dict of columns is one dataset, and not several."""
         if data is None:
             return {}
-        if isinstance(data, Mapping) and not any(map(is_column, data.values())):
+        if isinstance(data, Mapping) and not (
+            target_key(data) or any(map(is_column, data.values()))
+        ):
             return {str(key): self.read(each) for key, each in data.items()}
         return {name: self.read(data)}
 
@@ -92,7 +94,14 @@ class GivenModel:
             # An evaluator that takes whole batches may use any of their entries.
             if all(isinstance(each, PredictionEvaluator) for each in own):
                 refuse_unused_entries(self.model, sample)
-            task = GivenModelTask(cfg, info, self.model, self.loss, sample)
+            try:
+                task = GivenModelTask(cfg, info, self.model, self.loss, sample)
+            except (RuntimeError, ValueError) as error:
+                form = map_tensors(lambda each: f"{each.dtype} {tuple(each.shape)}", sample)
+                raise UserError(
+                    f"The model or its loss fails on the batch {form!r:.300}: {error}. Convert the "
+                    "data, or give a `loss` that suits it. Class labels must be integers."
+                ) from error
             logits = task.kind in ("classes", "binary")
         elif data is not None and any(map(nn.parameter.is_lazy, self.model.parameters())):
             with evaluation_mode(self.model):
@@ -121,7 +130,7 @@ class GivenModel:
         methods = [getattr(self.model, name, None) for name in names]
         return {
             "model": describe([self.model, *methods]),
-            "loss": describe(self.loss),
+            "loss": describe([self.loss, *getattr(self.loss, "buffers", list)()]),
             "step": describe(self.step),
             "evaluators": describe(self.evaluators),
         }

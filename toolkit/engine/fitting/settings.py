@@ -73,9 +73,7 @@ def apply_arguments(
                 with errors_in(argument):
                     assign(cfg, {key: value})
                 # A name leaves the component's ARGS open.
-                is_name = isinstance(value, str) and isinstance(
-                    flatten(cfg).get(f"{key}.NAME"), str
-                )
+                is_name = isinstance(value, str) and f"{key}.NAME" in flatten(cfg)
                 settled[f"{key}.NAME" if is_name else key] = argument
     before = flatten(cfg)
     assign(cfg, overrides)
@@ -139,6 +137,9 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         "SOLVER.OPTIMIZER": {"NAME": name, "ARGS": arguments},
         "SOLVER.BASE_LR": first["lr"],
         "SOLVER.WEIGHT_DECAY": first.get("weight_decay") or 0.0,
+        "SOLVER.GROUPS": [],
+        "SOLVER.LR_MULTIPLIERS": {},
+        "SOLVER.LAYER_DECAY": 1.0,
     }
 
 
@@ -195,7 +196,9 @@ def describe(thing: Any, with_code: bool = True) -> str:
         return digest(text + inner(getattr(thing, "hparams", None)))
     if with_code and isinstance(thing, types.FunctionType | types.MethodType):
         code = thing.__code__
-        values = [*code.co_consts, *(cell.cell_contents for cell in thing.__closure__ or ())]
-        values += [*(thing.__defaults__ or ()), *map(thing.__globals__.get, code.co_names)]
+        values = [*code.co_consts, *map(thing.__globals__.get, code.co_names)]
+        values += thing.__defaults__ or ()
+        with contextlib.suppress(ValueError):  # A variable may have no value yet.
+            values += [cell.cell_contents for cell in thing.__closure__ or ()]
         return digest([code.co_code, code.co_names, [v for v in values if isinstance(v, _PLAIN)]])
     return name_of(thing)

@@ -77,8 +77,9 @@ class FitTrainer(DefaultTrainer):
             "details": details,
             "drop_last": earlier.get("drop_last", drop_last),
         }
-        # These keys agree with what is trained, so do not warn that they were never read.
-        reads.mark_read(cfg, ["SOLVER.OPTIMIZER.NAME", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY"])
+        # Keys that only describe what is trained get no warning that they were never read.
+        if given.solver.lr is None or given.solver.optimizer is not None:
+            reads.mark_read(cfg, ["SOLVER.OPTIMIZER.NAME", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY"])
         if task is given.model.model or reads.peek(cfg.TASK, "NAME") == "supervised":
             reads.mark_read(cfg, ["TASK.NAME"])
         return task
