@@ -97,9 +97,8 @@ class Encoding:
         try:
             array = np.asarray(column)
             # torch needs an array that it may write to, in C's order and with positive strides.
-            tensor = torch.from_numpy(
-                np.require(array, float if array.dtype == object else None, "CW")
-            )
+            dtype = float if array.dtype == object else array.dtype
+            tensor = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"A column of the data is not an array of numbers: {error}. Encode it, or give a "
@@ -113,7 +112,7 @@ class Encoding:
         if is_ragged and "attention_mask" not in rows[0]:
             raise UserError("The rows of input_ids differ in length. Give them an attention_mask.")
         fills = {"input_ids": self.pad_token, **dict.fromkeys(TARGET_KEYS, -100)}
-        batch = {}
+        batch: dict[str, Any] = {}
         for name, first in rows[0].items():
             values = [row[name] for row in rows]
             if isinstance(first, str) or (isinstance(first, list) and str in map(type, first)):

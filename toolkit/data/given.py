@@ -194,7 +194,7 @@ class _Order:
         if sampler is None:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.sampler, self.loader_generator = sampler, loader.generator
-        self.parts = [sampler, getattr(sampler, "sampler", None)]  # A batch sampler wraps another.
+        self.parts = [sampler, getattr(sampler, "sampler", sampler)]  # One may wrap another.
         found = [getattr(part, "generator", None) for part in self.parts]
         self.generators = [each for each in found if isinstance(each, torch.Generator)]
         self.first_states = self.states = [each.get_state() for each in self.generators]
@@ -269,7 +269,7 @@ class _Prepared(Selected):
         super().__init__(dataset, range(len(dataset)))
         self.worker_init, self.rank, self.prepared_in = worker_init, comm.get_rank(), 0
 
-    def __getitem__(self, index: int) -> Any:  # type: ignore[override]
+    def __getitem__(self, index: int) -> Any:
         return self._read(lambda: self.dataset[index])
 
     def __getitems__(self, indices: list[int]) -> Any:

@@ -116,7 +116,7 @@ def _sample_columns(
     start = 0
     for whole in blocks():
         scored = np.flatnonzero(whole["labels"] != IGNORED)
-        block, indices = whole[scored], start + scored
+        block, indices = whole[scored], (start + scored).tolist()
         start += len(whole)
         yield {
             "index": indices,

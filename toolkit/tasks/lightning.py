@@ -132,7 +132,7 @@ class LightningTask(StepTask):
             raise UserError(f"self.log({name!r}) has a reduce_fx, and fit reports only means.")
         if self.receiver is not None:
             self.receiver.add(name, value, options.get("batch_size"))
-        elif isinstance(value, nn.Module):  # A metric of torchmetrics.
+        elif hasattr(value, "compute"):  # A metric of torchmetrics.
             events.log(name, value.compute())
             value.reset()
         elif name not in ("loss", "lr"):  # The trainer logs these itself.
@@ -195,7 +195,7 @@ class _Logged(Evaluator):
         self.metrics: dict[str, Any] = {}
 
     def add(self, name: str, value: Any, size: int | None = None) -> None:
-        if isinstance(value, nn.Module):
+        if hasattr(value, "compute"):
             self.metrics[name] = value
         else:
             self.values.append((name, float(value), size or self.task.eval_batch_size))

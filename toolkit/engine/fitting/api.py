@@ -124,7 +124,7 @@ def fit(
         sizes = [each.batch_size() for split in splits.values() for each in split.values()]
         if any(sizes):
             cfg.TEST.IMS_PER_BATCH = min(filter(None, sizes))
-        arguments = {
+        arguments: dict[str, dict[str, Any]] = {
             "`epochs`": {"SOLVER.MAX_EPOCHS": epochs},
             "`batch_size`": {"SOLVER.IMS_PER_BATCH": batch_size},
             "`output_dir`": {"OUTPUT_DIR": output_dir},

@@ -12,7 +12,6 @@ from toolkit.config import CfgNode
 from toolkit.data.columns import Encoding, is_column
 from toolkit.data.given import GivenData
 from toolkit.evaluation.adapters import as_evaluators
-from toolkit.evaluation.evaluator import PredictionEvaluator
 from toolkit.launch import join_job_from_environment
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
@@ -20,6 +19,7 @@ from toolkit.tasks.calling import refuse_unused_entries
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, is_lightning
 from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
 from .settings import Config, base_config, describe, name_of
@@ -90,9 +90,9 @@ class GivenModel:
             task.cfg, task.info = cfg, {**info, **task.info}
         if data is not None and task is None:
             sample = self._sample(data)
-            own = [*as_evaluators(self.evaluators), *cfg.TEST.EVALUATORS]
-            # An evaluator that takes whole batches may use any of their entries.
-            if all(isinstance(each, PredictionEvaluator) for each in own):
+            # The user's own Evaluator gets whole batches, and so may use any of their entries.
+            built = [each for each in as_evaluators(self.evaluators) if hasattr(each, "process")]
+            if not cfg.PLUGINS and all(owner(each).startswith("toolkit.") for each in built):
                 refuse_unused_entries(self.model, sample)
             try:
                 task = GivenModelTask(cfg, info, self.model, self.loss, sample)
@@ -103,7 +103,7 @@ class GivenModel:
                     "data, or give a `loss` that suits it. Class labels must be integers."
                 ) from error
             logits = task.kind in ("classes", "binary")
-        elif data is not None and any(map(nn.parameter.is_lazy, self.model.parameters())):
+        elif data and task and any(map(nn.parameter.is_lazy, self.model.parameters())):
             with evaluation_mode(self.model):
                 task.loss(self._sample(data))
         assert task is not None

@@ -194,7 +194,8 @@ def describe(thing: Any, with_code: bool = True) -> str:
     if isinstance(thing, nn.Module):
         text = re.sub(r"0x\w+", "", repr(thing)) + name_of(thing)
         return digest(text + inner(getattr(thing, "hparams", None)))
-    if with_code and isinstance(thing, types.FunctionType | types.MethodType):
+    thing = getattr(thing, "__func__", thing)
+    if with_code and isinstance(thing, types.FunctionType):
         code = thing.__code__
         values = [*code.co_consts, *map(thing.__globals__.get, code.co_names)]
         values += thing.__defaults__ or ()

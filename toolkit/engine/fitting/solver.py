@@ -73,7 +73,8 @@ class GivenSolver:
         undo: contextlib.ExitStack,
     ) -> None:
         self.schedules: list[GivenSchedule] = []
-        self.optimizer, self.lr = None if _is_name(optimizer) else optimizer, lr
+        self.optimizer: Any = None if _is_name(optimizer) else optimizer
+        self.lr = lr
         self.scheduler: dict[str, Any] | None = None
         self.lightning = given.task if isinstance(given.task, LightningTask) else None
         self.settings: dict[str, dict[str, Any]] = {"`lr`": {"SOLVER.BASE_LR": lr}}
@@ -218,7 +219,7 @@ class GivenSchedule(HookBase):
 
     def __init__(self, settings: Mapping[str, Any], optimizer: Optimizer) -> None:
         scheduler = settings["scheduler"]
-        self.scheduler = scheduler if isinstance(scheduler, LRScheduler) else scheduler(optimizer)
+        self.scheduler: Any = scheduler(optimizer) if callable(scheduler) else scheduler
         if getattr(self.scheduler, "optimizer", None) is not optimizer:
             raise UserError("The scheduler belongs to another optimizer than the one that trains.")
         self.settings, self.optimizer = settings, optimizer

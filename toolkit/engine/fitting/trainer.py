@@ -115,7 +115,7 @@ class FitTrainer(DefaultTrainer):
             schedule.check(self.timeline, validates=self._validation.chooses)
         return [*schedules, *super().build_hooks(), *self.given.hooks]
 
-    def _resume(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _resume(self, *arguments: Any) -> None:
         super()._resume(*arguments)
         if self._changed and not self.loop.has_steps_left:
             raise UserError(
