@@ -55,6 +55,7 @@ def upgrade(state: dict[str, Any]) -> None:
     _keep_augmentations(state)
     _keep_columns(state)
     _keep_size_limits(state)
+    _keep_texts_joined(state)
     # A file that `save_task` wrote has no training state.
     if "trainer" in state and first_rules:
         _keep_length(state)
@@ -66,7 +67,6 @@ def upgrade(state: dict[str, Any]) -> None:
     if "trainer" in state:
         _upgrade_data(state, first_rules)
         _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
-    if "trainer" in state:
         _record_given_optimizer(state)
         _regroup_training_state(state)
     state["format_version"] = FORMAT_VERSION
@@ -146,6 +146,13 @@ def _keep_size_limits(state: dict[str, Any]) -> None:
     sizes = _setting(state["config"], "INPUT.SIZE") or ()
     if "DETECTION" in state["config"] and len(sizes) > 2:
         replace_settings(state, {"INPUT.SIZE": tuple(sorted(sizes)[:2])})
+
+
+def _keep_texts_joined(state: dict[str, Any]) -> None:
+    """A classifier learned from two text columns as one text, where a new run gets a pair."""
+    if "classes" in state["info"] and len(_setting(state["config"], "TEXT.COLUMN") or ()) == 2:
+        state["config"]["TEXT"]["PAIR"] = True
+        replace_settings(state, {"TEXT.PAIR": False})
 
 
 def _keep_length(state: dict[str, Any]) -> None:
