@@ -6,6 +6,7 @@ file compares the two ways on two processes.
 
 import sys
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from toolkit.engine import fit, launch
 from toolkit.tasks import Task
+from toolkit.utils import UserError
 
 SCRIPTS = []
 FLAT = {"scheduler": "constant", "epochs": 2}
@@ -303,6 +305,9 @@ def compare(each):
 def compare_all():
     for each in SCRIPTS:
         compare(each)
+    summed = nn.CrossEntropyLoss(reduction="sum")
+    with pytest.raises(UserError, match="A batch of 1 is too small"):
+        fit(mlp(), DataLoader(TensorDataset(*points(17)), 8), loss=summed)
     print(f"{len(SCRIPTS)} scripts agree", file=sys.stderr)
 
 

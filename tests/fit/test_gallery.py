@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from toolkit.engine import fit
+from toolkit.engine import fit, predict
 from toolkit.utils import UserError
 
 FILE = Path(__file__).with_name("scripts.py")
@@ -55,3 +55,49 @@ def test_what_a_lightning_module_needs_and_fit_lacks_is_refused_by_name(name):
         setattr(type(module), name, lambda *arguments: None)
     with pytest.raises(UserError, match=name):
         fit(module, (torch.randn(8, 4),))
+
+
+def test_a_lightning_module_may_use_its_trainer_its_loaders_and_torchmetrics():
+    import torchmetrics
+    from lightning.pytorch import LightningModule
+
+    inputs, labels = gallery["points"]()
+    loader = DataLoader(TensorDataset(inputs, labels), 8)
+
+    class Classifier(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.accuracy = (
+                gallery["mlp"](),
+                torchmetrics.Accuracy("multiclass", num_classes=3),
+            )
+
+        def forward(self, inputs):
+            return self.net(inputs)
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def test_step(self, batch, batch_idx):
+            self.accuracy(self(batch[0]), batch[1])
+            self.log("test_acc", self.accuracy)
+
+        def train_dataloader(self):
+            return loader
+
+        def configure_optimizers(self):
+            optimizer, steps = (
+                torch.optim.Adam(self.parameters()),
+                self.trainer.estimated_stepping_batches,
+            )
+            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+            return {
+                "optimizer": optimizer,
+                "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+            }
+
+    module = Classifier()
+    result = fit(module, test=loader, epochs=4)
+    accuracy = (predict(module, inputs).argmax(1) == labels).float().mean().item()
+    assert result["test"]["test_acc"] == pytest.approx(accuracy)
+    assert result.history["lr"][-1] == pytest.approx(0.1 / 25 / 1e4)

@@ -16,7 +16,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset
 
-from toolkit.config import load_config
+from toolkit.config import get_cfg, load_config
 from toolkit.engine import HookBase, Preempted, evaluate, fit, predict
 from toolkit.evaluation import GatheringEvaluator
 from toolkit.tasks import Task
@@ -137,7 +137,33 @@ def test_trained_weights_are_not_initialised_again():
     assert trained.all() and torch.equal(model.bias, trained)
 
 
+def test_a_trained_task_does_not_load_its_first_weights_again(tmp_path):
+    class Mine(Task):
+        def loss(self, batch):
+            return self.model(batch).square().mean()
+
+    torch.save(nn.Linear(4, 1).state_dict(), "first.pth")
+    cfg = get_cfg()
+    cfg.merge_from_list(["MODEL.WEIGHTS", "first.pth", "DATALOADER.NUM_WORKERS", 0])
+    task = Mine(cfg)
+    task.model = nn.Linear(4, 1)
+    fit(task, INPUTS, epochs=1, batch_size=8)
+    trained = task.model.weight.clone()
+    fit(task, INPUTS, epochs=1, batch_size=8, lr=0.0)
+    assert torch.equal(task.model.weight, trained)
+
+
 # DataLoaders
+
+
+@pytest.mark.parametrize("size", [33, 37])
+def test_a_last_partial_batch_is_accumulated_exactly(size):
+    models = [nn.Linear(4, 3)]
+    models.append(copy.deepcopy(models[0]))
+    loader = DataLoader(TensorDataset(INPUTS[:size], LABELS[:size]), 16)
+    for model, chunks in zip(models, (1, 3), strict=True):
+        fit(model, loader, optimizer="sgd", lr=0.1, overrides={"SOLVER.ACCUMULATION_STEPS": chunks})
+    torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
 def test_a_loader_is_scored_on_the_samples_that_it_gives():

@@ -191,6 +191,7 @@ class MapLoader(TrainLoader):
                 f"process(es) with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Let it "
                 "leave such a batch out."
             )
+        self.smallest_batch = min(sizes)
         return _Epoch(epoch, indices, list(itertools.accumulate(sizes)))
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:

@@ -15,6 +15,7 @@ from toolkit.engine.loop import HookBase
 from toolkit.engine.trainer import DefaultTrainer
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
+from toolkit.tasks.denominators import setting_of
 from toolkit.tasks.given import GivenModelTask
 from toolkit.utils import UserError
 
@@ -101,6 +102,15 @@ class FitTrainer(DefaultTrainer):
                 raise UserError(
                     "The DataLoader has a sampler of its own, which cannot be used with "
                     "DATASETS.VAL_FRACTION or with this task's loader. Give `val`, or remove it."
+                )
+        if plan.world_size > 1 and isinstance(loader, MapLoader):
+            size = loader.smallest_batch
+            losses = [*self.task.phases(), self.given.model.loss]
+            is_summed = any(setting_of(each, "reduction", "mean") == "sum" for each in losses)
+            if is_summed and len(plan.rows_of(size)) == size:
+                raise UserError(
+                    f"A batch of {size} is too small to divide over the processes, and a summed "
+                    "loss would count it on each. Give the DataLoader drop_last=True."
                 )
         return loader
 
