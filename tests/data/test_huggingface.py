@@ -3,6 +3,7 @@
 import io
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,7 +112,7 @@ def test_a_classifier_trains_as_on_the_folder(save, folder, train):
     task, results = train(data, test, "DATASETS.VAL_FRACTION", 0.25)
     twin, expected = train(files, files, "DATASETS.VAL_FRACTION", 0.25)
     torch.testing.assert_close(task.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    assert results["huggingface"] == expected["train"]
+    assert results[Path(test["ARGS"]["path"]).name] == expected["train"]
 
 
 def test_numbers_and_sets_of_labels(save, train):
@@ -124,8 +125,9 @@ def test_numbers_and_sets_of_labels(save, train):
     assert build(path, targets="sets", label="flags")[0][1].tolist() == [0, 0, 1]
     fewer = entry(save(table(labels=[["red"]] * 8)))
     task, results = train(entry(path, label="tags"), fewer, "TASK", "multilabel")
-    assert results["huggingface"]["num_samples"] == 8
-    assert task.build_eval_datasets("TEST")["huggingface"][0][1].tolist() == [0, 0, 1]
+    name = Path(fewer["ARGS"]["path"]).name
+    assert results[name]["num_samples"] == 8
+    assert task.build_eval_datasets("TEST")[name][0][1].tolist() == [0, 0, 1]
 
 
 def test_masks_captions_groups_and_deep_images(save):

@@ -97,8 +97,10 @@ def test_a_crash_goes_back_to_the_checkpoint_in_metrics_and_tensorboard(
     assert run_difference(train("whole", *opts), folder) is None
     losses = [row["loss"] for row in read_rows(folder)]
     for where, steps in ((folder / "running", list(range(12))), (folder, [1, 2, 3])):
-        plain = event_accumulator.EventAccumulator(str(where)).Reload().Scalars("loss")
-        served = plugin_event_accumulator.EventAccumulator(str(where)).Reload().Tensors("loss")
+        plain = event_accumulator.EventAccumulator(str(where)).Reload().Scalars("train/loss")
+        served = (
+            plugin_event_accumulator.EventAccumulator(str(where)).Reload().Tensors("train/loss")
+        )
         assert [event.step for event in plain] == [event.step for event in served] == steps
         size = 12 // len(steps)
         means = [sum(losses[i : i + size]) / size for i in range(0, 12, size)]
@@ -284,4 +286,4 @@ def test_a_stop_in_the_final_test_keeps_the_last_partial_epoch(train, monkeypatc
     with pytest.raises(ZeroDivisionError):
         train("run", *opts, trainer=Trainer)
     board = event_accumulator.EventAccumulator(str(train("run", *opts))).Reload()
-    assert [event.step for event in board.Scalars("loss")] == [1, 2]
+    assert [event.step for event in board.Scalars("train/loss")] == [1, 2]

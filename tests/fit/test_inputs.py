@@ -10,6 +10,7 @@ import pandas
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn import metrics as sk
 from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
@@ -425,9 +426,9 @@ def test_the_result_has_the_history_and_a_plot(tmp_path):
     assert list(history.index) == [5, 10, 15]
     assert result.best_step == history["val/accuracy"].idxmax()
     assert json.loads((result.output_dir / "results.json").read_text())["val"] == result["val"]
-    losses, scores = result.plot(tmp_path / "curves.png").axes
-    assert list(losses.lines[0].get_ydata()) == result.history["loss"]
-    assert list(scores.lines[0].get_ydata()) == result.history["val/accuracy"]
+    picture = result.plot(tmp_path / "curves.svg")
+    assert picture.tobytes() == Image.open(result.output_dir / "curves.png").tobytes()
+    assert ">accuracy<" in (tmp_path / "curves.svg").read_text()
     torch.save(result, "result.pth")
     assert torch.load("result.pth") == result
 

@@ -70,6 +70,8 @@ def _train_flags(args: argparse.Namespace) -> list[str]:
     flags = ["--resume-from", to_path(asked.resume_from)] if asked.resume_from else []
     if asked.eval_only:
         flags.append("--eval-only")
+    if asked.stop_at:
+        flags += ["--stop-at", asked.stop_at]
     if asked.debug:
         flags.append("--debug")
     return flags

@@ -457,6 +457,9 @@ def _output(cfg: CfgNode) -> None:
         "The name under which Weights & Biases groups this run with others.",
         may_change=True,
     )
+    mlflow = cfg.MLFLOW = CfgNode()
+    mlflow.define("ENABLED", False, "Also log to MLflow.", may_change=True)
+    mlflow.define("EXPERIMENT", "Default", "The MLflow experiment of a new run.", may_change=True)
 
 
 def _hardware(cfg: CfgNode) -> None:

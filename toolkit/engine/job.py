@@ -16,7 +16,7 @@ from toolkit.runs import RunFolder
 from toolkit.runs.lock import LOCK, identity
 from toolkit.runs.status import StatusFile
 from toolkit.utils import UserError, comm, signals
-from toolkit.utils.errors import CAVEAT, Preempted, RunError, describe_failure, summarize
+from toolkit.utils.errors import CAVEAT, Paused, Preempted, RunError, describe_failure, summarize
 from toolkit.utils.file_io import guarding_writes
 
 from .log import FILE_ONLY
@@ -119,13 +119,14 @@ class Job:
         try:
             with watchdog.explaining(), signals.on_waking(self.check):
                 yield
-        except Preempted:
+        except Preempted as stop:
             self._write("stopped")
             # A rank that exited would end the job while rank 0 may still be writing.
             comm.synchronize()
-            message = f"Stopped by a signal with {self._steps_saved} steps saved in {self.folder}."
+            cause = "as asked" if isinstance(stop, Paused) else "by a signal"
+            message = f"Stopped {cause} with {self._steps_saved} steps saved in {self.folder}."
             logger.info("%s", message, extra=FILE_ONLY)
-            raise Preempted(message) from None
+            raise type(stop)(message) from None
         except BaseException as error:
             if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
                 self._record_failure(error)

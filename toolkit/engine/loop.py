@@ -160,6 +160,7 @@ class TrainingLoop:
         iter: the current step, counted from 0.
         steps_done: the number of completed steps, including those before a resume.
         chunks: this rank's chunks of the current step. A hook may replace them in `before_step`.
+        main_metric: the name of the metric that judges the weights, once it has been computed.
     """
 
     def __init__(
@@ -188,6 +189,7 @@ class TrainingLoop:
         self.chunks: list[Chunk] = []
         self.iter = self.steps_done = 0
         self.stopped_early = False
+        self.main_metric = ""
 
     def train(self) -> None:
         """Run all steps, then call each hook's `after_train`.

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import datetime
 import logging
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +16,7 @@ import torch
 from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
-from toolkit.data import BatchPlan, MapLoader, TrainLoader
+from toolkit.data import BatchPlan, MapLoader, TrainLoader, index_of
 from toolkit.data.run_data import UNSEEN
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
@@ -25,7 +27,8 @@ from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, signals
 from toolkit.utils.arguments import TrainFlags
-from toolkit.utils.errors import Preempted
+from toolkit.utils.device import describe_peak_memory
+from toolkit.utils.errors import Paused, Preempted
 from toolkit.utils.events import EventStorage
 from toolkit.utils.tree import tensors_in
 
@@ -55,9 +58,10 @@ from .tuning import default_setup
 from .validation import Validation
 from .weights import Checkpoint, frozen_digests, open_weights, restore_task, weights_digest
 from .writers import Writer
+from .writers.curves import CurvesWriter
 from .writers.json_lines import JsonWriter
+from .writers.mlflow import MlflowWriter
 from .writers.reporter import Reporter
-from .writers.tensorboard import TensorBoardWriter
 from .writers.terminal import TerminalWriter
 from .writers.wandb import WandbWriter
 
@@ -78,6 +82,7 @@ _DEBUG_OVERRIDES = {
     "DATALOADER.NUM_WORKERS": 0,
     "MODEL.COMPILE": False,
     "WANDB.ENABLED": False,
+    "MLFLOW.ENABLED": False,
 }
 
 
@@ -118,6 +123,7 @@ class DefaultTrainer:
         loop: the `TrainingLoop`, which counts the steps. Hooks find it in `self.trainer`. Its
             attributes, such as `optimizers`, can be read from the trainer too.
         output_dir: `OUTPUT_DIR`, as a path.
+        stop_at: a length such as `"25%"`, at which `train` saves the run and raises `Preempted`.
 
     Raises:
         UserError: if the config or the data is invalid, if `OUTPUT_DIR` is in use by another job or
@@ -141,7 +147,8 @@ class DefaultTrainer:
         cfg = resolve_components(cfg)
         self.folder = RunFolder.of(cfg)
         self.output_dir = self.folder.path
-        self._debug = debug
+        self.stop_at: str | None = None
+        self._debug, self._started = debug, time.monotonic()
         self._has_run = self._is_finished = False
         self._log = log.RunLog()
         self._storage = EventStorage()
@@ -236,14 +243,19 @@ class DefaultTrainer:
     def build_writers(self) -> list[Writer]:
         """Return the writers. Only rank 0 calls this method.
 
-        The defaults write to `metrics.json` and the terminal, and to TensorBoard and Weights &
-        Biases if the config enables them.
+        The defaults write to `metrics.json`, `curves.png` and the terminal, and to TensorBoard,
+        Weights & Biases and MLflow if the config enables them.
         """
-        writers = [JsonWriter(), TerminalWriter(live=not self._debug)]
+        writers = [JsonWriter(), TerminalWriter(live=not self._debug), CurvesWriter()]
         if self.cfg.TENSORBOARD.ENABLED:
+            # Importing TensorBoard takes time, which other commands should not pay.
+            from .writers.tensorboard import TensorBoardWriter
+
             writers.append(TensorBoardWriter())
         if self.cfg.WANDB.ENABLED:
             writers.append(WandbWriter())
+        if self.cfg.MLFLOW.ENABLED:
+            writers.append(MlflowWriter())
         return writers
 
     def train(self) -> Results:
@@ -324,6 +336,7 @@ class DefaultTrainer:
                 "--resume-from": flags.resume_from,
                 "--eval-only": flags.eval_only,
                 "--debug": flags.debug,
+                "--stop-at": flags.stop_at,
             }
             confirm_one_job(cfg, modes)
             if flags.debug:
@@ -332,7 +345,13 @@ class DefaultTrainer:
             if flags.eval_only:
                 return cls.test(cfg)
             try:
-                return cls(cfg, resume=flags.resume, resume_from=flags.resume_from).train()
+                trainer = cls(cfg, resume=flags.resume, resume_from=flags.resume_from)
+                trainer.stop_at = flags.stop_at
+                return trainer.train()
+            except Paused as stop:
+                if comm.is_main_process():
+                    print(f"{stop} Continue with --resume.")
+                return {}
             except Preempted as stop:
                 raise Preempted(f"{stop} Continue with --resume.") from None
 
@@ -438,13 +457,27 @@ class DefaultTrainer:
                 logger.warning(text, point.path)
                 self._validation.best = {}
         log.log_start(self.cfg, self._runtime, path)
+        logger.info("Data: %s", self._describe_sizes())
         logger.info("%s", f"{self._summary}\n{describe_groups(self.optimizers)}".strip())
         if point:
             logger.info("Resuming from %s, after %d steps.", point.path, loop.steps_done)
 
+    def _describe_sizes(self) -> str:
+        parts = []
+        for name, dataset in [
+            ("training", self.train_dataset),
+            *self._val.items(),
+            *self._test.items(),
+        ]:
+            if dataset is not None:
+                size = index_of(dataset).size
+                parts.append(f"{name} of unknown size" if size is None else f"{name} {size:,}")
+        return ", ".join(parts) or "none"
+
     def _run_steps(self) -> None:
         """Take the remaining steps. After a stop signal, save and raise `Preempted`."""
         loop = self.loop
+        stop = loop.timeline.steps(self.stop_at, "--stop-at") if self.stop_at else loop.max_iter
         self._reporter.call("open", loop, loop.steps_done - self._validation.pending)
         with loop.running():
             if loop.steps_done == 0:
@@ -458,6 +491,8 @@ class DefaultTrainer:
             while loop.has_steps_left:
                 if must_stop:
                     raise Preempted
+                if loop.steps_done >= stop:
+                    self._pause(is_on_time=loop.steps_done == stop > 0)
                 loop.run_step()
                 must_stop = self._finish_step()
         if not self._state.has_saved_final:
@@ -475,6 +510,16 @@ class DefaultTrainer:
                 "finite. Fill in or drop such samples, or pass over them with "
                 "SOLVER.SKIP_NONFINITE_STEPS."
             ) from None
+
+    def _pause(self, is_on_time: bool) -> None:
+        """Save the run, and record its validation score for `toolkit sweep --prune`."""
+        loop, facts = self.loop, {}
+        if loop.iter < loop.steps_done:  # Otherwise the run has just begun or been resumed.
+            self._state.save([periodic_name(loop.iter)])
+        if is_on_time and self._validation.chooses:
+            facts["score"] = self._validation.score_at_pause()
+        comm.decided_by_main(lambda: self.folder.record_stop(str(self.stop_at), facts))
+        raise Paused
 
     def _finish_step(self) -> bool:
         """Validate, report and save. Return whether a signal has asked the run to stop."""
@@ -524,10 +569,14 @@ class DefaultTrainer:
         self._reporter.report_results(results)
         self._reporter.close()
         if comm.is_main_process():
-            self.folder.write_results(results, {"weights": name, "iteration": iteration})
+            facts = {"weights": name, "iteration": iteration, "metric": loop.main_metric}
+            lower = {m: self.task.lower_is_better(m) for each in results.values() for m in each}
+            self.folder.write_results(results, facts | {"lower_is_better": lower})
         if results:
             table = results_table(results)
             logger.info("Results of %s, after %d steps:\n%s", name, iteration + 1, table)
+        took = datetime.timedelta(seconds=round(time.monotonic() - self._started))
+        logger.info("Took %s. Peak memory: %s.", took, describe_peak_memory(self.device))
         self._log.repeat_caveats()
         log.warn_of_unread(self.cfg, self.unread_keys())
         return results

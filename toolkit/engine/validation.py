@@ -10,7 +10,7 @@ from toolkit.tasks.task import Results
 from toolkit.utils import UserError, did_you_mean, seeding, signals
 
 from .loop import TrainingLoop
-from .scoring import flat_metrics, format_number
+from .scoring import flat_metrics, format_number, results_table
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +118,20 @@ class Validation:
         """Whether the current step's weights are the best so far."""
         return self.best.get("iteration") == self.loop.iter
 
+    def score_at_pause(self) -> float | None:
+        """Return the last step's score, signed so that higher is better.
+
+        Call this only after the step is saved, in a process that trains no further. Then a
+        validation that the config does not ask for leaves no trace in the run.
+        """
+        step = self.loop.steps_done - 1
+        if self.latest.get("iteration") != step:
+            self.loop.move_to(step)
+            self._prepare_weights()
+            self._evaluate(step, reports=False)
+        logger.info("%s", results_table(self.latest["results"]))
+        return self._score_of(self.latest["results"])
+
     def _prepare_weights(self) -> None:
         loop = self.loop
         if loop.hooks:
@@ -160,6 +174,7 @@ class Validation:
         if wanted and found is None:
             hint = did_you_mean(wanted, known if "/" in wanted else candidates)
             raise UserError(f"TEST.BEST_METRIC is {wanted!r}, which is not computed. {hint}")
+        self.loop.main_metric = found[1] if found else ""
         return found
 
     def _score_of(self, results: Results) -> float | None:

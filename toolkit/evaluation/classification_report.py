@@ -1,5 +1,6 @@
 """The tables and pictures of a classifier's results, written a block of samples at a time."""
 
+import textwrap
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -64,7 +65,7 @@ def write_report(
     write_png(folder / "confusion_matrix.png", confusion_picture(pairs, times, drawn))
 
     if mistakes:
-        captions = [_caption(drawn, mistake) for mistake in mistakes]
+        captions = [_caption(drawn, mistake, paths) for mistake in mistakes]
         write_png(folder / "mistakes.png", captioned_grid([m.picture for m in mistakes], captions))
     else:
         (folder / "mistakes.png").unlink(missing_ok=True)
@@ -134,11 +135,12 @@ def _for_picture(name: str, number: int) -> str:
     return f"#{number} {name}" if any(letter > "\u052f" for letter in name) else name
 
 
-def _caption(names: Sequence[str], mistake: Mistake) -> list[str]:
+def _caption(names: Sequence[str], mistake: Mistake, paths: Sequence[str] | None) -> list[str]:
+    source = f"index {mistake.sample}" if paths is None else Path(paths[mistake.sample]).name
     return [
         f"{mistake.confidence:.0%} {names[mistake.predicted]}",
         f"label: {names[mistake.label]}",
-        f"index {mistake.sample}",
+        *textwrap.wrap(source, 15, max_lines=3, placeholder="…"),
     ]
 
 

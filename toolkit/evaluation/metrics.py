@@ -4,17 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_LOWER = """
-    loss error error_rate perplexity ppl nll bpc bpd brier ece regret l1 l2 mse rmse mae mape smape
-    msle rmsle wer cer ter eer epe fid kid lpips kl hausdorff chamfer logloss log_loss cross_entropy
-    l1_loss mse_loss mean_squared_error mean_absolute_error root_mean_squared_error
-"""
-_HIGHER = """
-    accuracy acc top1 top5 top1_accuracy top5_accuracy balanced_accuracy precision recall f1
-    macro_f1 micro_f1 f1_score auc auroc roc_auc roc_auc_score ap map mean_ap ap50 ap75 iou miou
-    mean_iou dice psnr ssim bleu rouge r2 r2_score mcc kappa pearson spearman ndcg mrr reward
-    exact_match
-"""
+from toolkit.runs.metrics import known_direction
 
 
 def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
@@ -54,9 +44,4 @@ def lower_is_better(metric: str, evaluators: Sequence[Any]) -> bool | None:
             return False
         if not names.isdisjoint(getattr(evaluator, "lower_is_better", ())):
             return True
-    if metric.startswith("loss/"):  # One term of a loss.
-        return True
-    name = re.sub(r".*/|^(val|test)_|_\d+$", "", metric.lower())
-    if name in _LOWER.split():
-        return True
-    return False if name in _HIGHER.split() else None
+    return known_direction(metric)

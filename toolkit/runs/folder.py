@@ -31,6 +31,7 @@ CONFIG = "config.yaml"
 ENVIRONMENT = "env.yaml"
 RESULTS = "results.json"
 HISTORY = "results_history.jsonl"
+STOPS = "stops.json"
 
 _DYING_S = 3.0  # A job that was just killed may take this long to release its lock.
 _POLL_S = 0.1
@@ -174,6 +175,23 @@ class RunFolder:
         if self.status().get("state") == "failed":
             (self.path / STATUS).unlink()
 
+    def record_pruned(self) -> None:
+        """Mark a stopped run as one that its sweep has given up."""
+        status = self.status()
+        if status.get("state") == "stopped":
+            write_status(self.path, status | {"state": "pruned"})
+
+    def stops(self) -> dict[str, dict[str, float | None]]:
+        """Return what is known of each `--stop-at` that the run has reached.
+
+        An entry's `score` is the validation score there, signed so that higher is better, or None
+        if it is not finite. There is no `score` if the run was already past that point.
+        """
+        return read_json(self.path / STOPS)
+
+    def record_stop(self, length: str, facts: Mapping[str, float | None]) -> None:
+        write_text(self.path / STOPS, to_json({length: facts} | self.stops()) + "\n")
+
     # Config and results
 
     def config(self) -> dict[str, Any]:
@@ -206,15 +224,20 @@ class RunFolder:
         )
         write_text(self.path / RESULTS, to_json(results, indent=2) + "\n")
 
+    def history(self) -> list[dict[str, Any]]:
+        """Return the facts about each set of results, oldest first, with those under `results`."""
+        try:
+            return list(map(json.loads, (self.path / HISTORY).read_text().splitlines()))
+        except (OSError, ValueError):
+            return []
+
     def reported(self) -> dict[str, Any]:
         """Return the facts about the latest results, or `{}`.
 
         `weights` is the name of the checkpoint that was scored, and `iteration` is its last step.
+        `metric` is the main metric's name, and `lower_is_better` has each metric's direction.
         """
-        try:
-            return dict(json.loads((self.path / HISTORY).read_text().splitlines()[-1]))
-        except (OSError, IndexError, ValueError):
-            return {}
+        return next(reversed(self.history()), {})
 
     def weights(self) -> Path | None:
         """Return the checkpoint that the run reported, or its newest if it is not finished."""

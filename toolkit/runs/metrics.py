@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,27 @@ METRICS = "metrics.json"
 Row = dict[str, Any]
 
 _BLOCK_BYTES = 1 << 16
+_LOWER = """
+    loss error error_rate perplexity ppl nll bpc bpd brier ece regret l1 l2 mse rmse mae mape smape
+    msle rmsle wer cer ter eer epe fid kid lpips kl hausdorff chamfer logloss log_loss cross_entropy
+    l1_loss mse_loss mean_squared_error mean_absolute_error root_mean_squared_error
+"""
+_HIGHER = """
+    accuracy acc top1 top5 top1_accuracy top5_accuracy balanced_accuracy precision recall f1
+    macro_f1 micro_f1 f1_score auc auroc roc_auc roc_auc_score ap map mean_ap ap50 ap75 iou miou
+    mean_iou dice psnr ssim bleu rouge r2 r2_score mcc kappa pearson spearman ndcg mrr reward
+    exact_match
+"""
+
+
+def known_direction(metric: str) -> bool | None:
+    """Return whether a lower value is better, if the metric's whole name is a well-known one."""
+    if metric.startswith("loss/"):  # One term of a loss.
+        return True
+    name = re.sub(r".*/|^(val|test)_|_\d+$", "", metric.lower())
+    if name in _LOWER.split():
+        return True
+    return False if name in _HIGHER.split() else None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

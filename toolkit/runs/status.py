@@ -35,8 +35,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_status(folder: Path) -> dict[str, Any]:
     """Return the contents of a run's `status.json`, or an empty dict if it never started.
 
-    The keys are `state` (running, stopped, failed or finished), `steps_saved` and `max_iter`, and
-    also `error` and `rank` if the run failed. A run that was killed is reported as stopped.
+    The keys are `state` (running, stopped, pruned, failed or finished), `steps_saved` and
+    `max_iter`, and also `error` and `rank` if the run failed. A killed run is reported as stopped.
 
     Args:
         folder: the run's folder.

@@ -1,6 +1,7 @@
 """Learning-rate schedules: functions from the step to a factor for `SOLVER.BASE_LR`."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -110,6 +111,29 @@ def cosine(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
     """
     _check_share("min_factor", min_factor)
     return lambda step: _half_cosine(timeline.progress(step), min_factor)
+
+
+@SCHEDULER_REGISTRY.register()
+def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) -> Schedule:
+    """Keeps the base rate after the warm-up, then lowers it in a straight line at the run's end.
+
+    Until the decay, the rate does not depend on the run's length. So a run can be made longer from
+    any checkpoint before the decay, and its rate does not jump.
+
+    Args:
+        timeline: the length of the run and of its warm-up. The trainer supplies it.
+        decay: the length of the decay, in steps (`500`), epochs (`2ep`) or a share of the run.
+        min_factor: the final learning rate, as a fraction of the base rate.
+
+    Returns:
+        A function from the step to the factor that multiplies the learning rate.
+
+    Raises:
+        ValueError: if `min_factor` is not from 0 to 1.
+        UserError: if `decay` is not a valid length, or is in epochs and the run has none.
+    """
+    start = max(timeline.max_iter - timeline.steps(decay, "wsd's decay"), timeline.warmup)
+    return linear(dataclasses.replace(timeline, warmup=start), min_factor)
 
 
 @SCHEDULER_REGISTRY.register()

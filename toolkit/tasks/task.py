@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode, Timeline, build_component, get_cfg
-from toolkit.config.components import bind
+from toolkit.config.components import bind, parameters
 from toolkit.data import (
     DATASET_REGISTRY,
     SAMPLER_REGISTRY,
@@ -264,13 +264,12 @@ class Task(nn.Module):
 
         Returns:
             The datasets, by the names under which their results are reported. A name is the entry's
-                `NAME` without its folder or a CSV or TSV suffix, and is made unique.
+                `NAME` without its folder or a CSV or TSV suffix, and is made unique. For a reader
+                such as `voc_folder`, it is the name of the path that is read, with its `split`.
         """
         datasets: dict[str, Any] = {}
         for spec in self.cfg.DATASETS[split]:
-            # The query of a URL is left out, because it may hold a token.
-            file = Path(urlsplit(spec.NAME).path if is_url(spec.NAME) else spec.NAME).name
-            name = stem = re.sub(r"\.[ct]sv$", "", file, flags=re.IGNORECASE)
+            name = stem = _name_of_data(spec)
             while name in datasets:
                 name = f"{stem}_{len(datasets) + 1}" if name == stem else f"{name}_"
             dataset = self.build_eval_dataset(spec, f"DATASETS.{split}")
@@ -620,3 +619,19 @@ class Task(nn.Module):
             UserError: if the task cannot classify images, and does not override this method.
         """
         write_classes(self, request)
+
+
+def _name_of_data(spec: CfgNode) -> str:
+    if spec.NAME in DATASET_REGISTRY:
+        reader = bind(DATASET_REGISTRY, spec, "DATASETS")
+        for name, parameter in parameters(reader.factory).items():
+            value = reader.arguments.get(name)
+            is_path = isinstance(value, Path) or (name == "path" and not is_url(str(value)))
+            if is_path and parameter.default is parameter.empty:
+                # In the usual layouts, these parts of a path do not say which data it is.
+                path = re.sub(r"(?i)/_?(images|annotations)(\.[^/]*)?$", "", str(value))
+                split = re.sub(r"\W+", "_", str(reader.arguments.get("split") or ""))
+                return f"{Path(path).stem}_{split}".strip("_") or spec.NAME
+    # The query of a URL is left out, because it may hold a token.
+    file = Path(urlsplit(spec.NAME).path if is_url(spec.NAME) else spec.NAME).name
+    return re.sub(r"(?i)\.[ct]sv$", "", file)

@@ -112,7 +112,7 @@ class _Refused(_Broken):
 class _Checks:
     def __init__(self, config_file: str, overrides: list[Any], folder: Path) -> None:
         self.config_file, self.overrides, self.folder = config_file, overrides, folder
-        self.settings: dict[str, Any] = {"SEED": 0, "WANDB.ENABLED": False}
+        self.settings: dict[str, Any] = {"SEED": 0, "WANDB.ENABLED": False, "MLFLOW.ENABLED": False}
         self.half = 4
         self.facts: dict[str, Any] = {}
 

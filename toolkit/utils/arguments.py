@@ -120,6 +120,7 @@ class TrainFlags:
     resume_from: str | None = None
     eval_only: bool = False
     debug: bool = False
+    stop_at: str | None = None
 
     def __post_init__(self) -> None:
         if self.eval_only and self.resume_from:
@@ -183,7 +184,7 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
 
     Returns:
         A parser whose result has `config_file`, `opts`, `resume`, `resume_from`, `eval_only`,
-            `debug`, `num_gpus`, `num_machines`, `machine_rank` and `dist_url`.
+            `debug`, `stop_at`, `num_gpus`, `num_machines`, `machine_rank` and `dist_url`.
     """
     kwargs.setdefault("description", "Train or evaluate the model that a config describes.")
     kwargs.setdefault("epilog", _EXAMPLES)
@@ -195,6 +196,9 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
         "--resume-from",
         metavar="CHECKPOINT",
         help="continue another run's checkpoint in OUTPUT_DIR",
+    )
+    add(
+        "--stop-at", metavar="LENGTH", help="save, validate and stop at 500, 2ep or 25%% of the run"
     )
     add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or else the run's weights")
     add(

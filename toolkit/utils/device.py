@@ -7,6 +7,8 @@ import contextlib
 import functools
 import logging
 import os
+import resource
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -211,6 +213,15 @@ def total_memory(device: torch.device) -> float:
     """
     properties = getattr(torch.get_device_module(device), "get_device_properties", None)
     return properties(device).total_memory if properties else float("inf")
+
+
+def describe_peak_memory(device: torch.device) -> str:
+    """Say how much memory this process has used at most, on the host and on the device."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    text = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30:.2f} GiB"
+    if device.type == "cuda":
+        text += f", and {torch.cuda.max_memory_allocated(device) / 2**30:.2f} GiB on the GPU"
+    return text
 
 
 def pins_memory(device: torch.device) -> bool:

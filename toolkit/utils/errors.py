@@ -47,6 +47,10 @@ class Preempted(BaseException):
     """
 
 
+class Paused(Preempted):
+    """Raised when a run reaches the point that `--stop-at` names."""
+
+
 @contextlib.contextmanager
 def errors_in(source: object) -> Iterator[None]:
     """Put the name of a file, or of another source, before a `UserError` from the block."""
@@ -107,8 +111,8 @@ def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency.
 
     Args:
-        module: The module to import, such as `matplotlib.figure`.
-        extra: The extra of this distribution that installs the module, such as `plots`.
+        module: The module to import, such as `onnx.checker`.
+        extra: The extra of this distribution that installs the module, such as `export`.
 
     Returns:
         The imported module.

@@ -3,17 +3,16 @@
 In this module, "pixels" means a tensor (C, H, W) on any device, of uint8 or of floats from 0 to 1.
 """
 
-import functools
 import io
 import math
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
+from .chart import font
 from .file_io import atomic_write
 
 __all__ = ["captioned_grid", "gif_bytes", "grid", "thumbnail", "to_rgb", "write_png"]
@@ -170,13 +169,3 @@ def fitted(text: str, width: int) -> str:
     while font().getlength(text) > width:
         text = text[:-2] + "…"
     return text
-
-
-@functools.cache
-def font() -> Any:
-    for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # these have more alphabets
-        try:
-            return ImageFont.truetype(name, 12)
-        except OSError:
-            continue
-    return ImageFont.load_default(12)

@@ -71,8 +71,8 @@ def test_the_metrics_are_pycocotools_on_the_users_own_file(
     config, checkpoint, photos, tmp_path, flip
 ):
     words = ["MODEL.WEIGHTS", checkpoint, "DATASETS.TEST", [photos], "TEST.FLIP", flip]
-    metrics = DefaultTrainer.test(config(*words))["coco_json"]
-    folder = tmp_path / "run/eval/coco_json"
+    metrics = DefaultTrainer.test(config(*words))["boxes"]
+    folder = tmp_path / "run/eval/boxes"
     results, annotations = folder / "coco_results.json", photos["ARGS"]["annotations"]
     stats = official(annotations, results)
     expected = {"AP": stats[0], "AP50": stats[1], "AP75": stats[2], "APm": stats[4], "AR": stats[8]}
@@ -91,7 +91,7 @@ def test_detections_do_not_depend_on_the_batch(config, checkpoint, photos, tmp_p
     for size in 1, 5:
         words = ["MODEL.WEIGHTS", checkpoint, "DATASETS.TEST", [photos], "TEST.IMS_PER_BATCH", size]
         DefaultTrainer.test(config(*words))
-        texts.add((tmp_path / "run/eval/coco_json/coco_results.json").read_text())
+        texts.add((tmp_path / "run/eval/boxes/coco_results.json").read_text())
     assert len(texts) == 1
 
 

@@ -162,7 +162,7 @@ def test_fine_tuning_to_other_classes_replaces_the_head(
     assert torch.equal(new[heads[0]][background + 1], old[heads[0]][background + 0])
     assert not any(torch.equal(new[heads[0]][background + 0], row) for row in old[heads[0]])
     assert "New head" in caplog.text and "keep their weights: disc." in caplog.text
-    assert second.train()["coco_json"]["num_samples"] == 2
+    assert second.train()["boxes"]["num_samples"] == 2
 
 
 @pytest.fixture(params=["Detr", "ConditionalDetr", "Yolos"])
@@ -386,8 +386,8 @@ def test_a_published_model_is_scored_as_it_is(config, published, write_coco, tmp
     truth = {"image_id": 1, "category_id": 5, "bbox": [left, top, right - left, bottom - top]}
     data = write_coco([image], [truth], {5: model.config.id2label[int(found["labels"][best])]})
     words = ["MODEL.NAME", "hf_detector", "MODEL.ARGS.name", folder, "INPUT.SIZE", 64]
-    assert DefaultTrainer.test(config(*words, "DATASETS.TEST", [data]))["coco_json"]["AR"] == 1
-    first = json.loads((tmp_path / "run/eval/coco_json/coco_results.json").read_text())[0]
+    assert DefaultTrainer.test(config(*words, "DATASETS.TEST", [data]))["boxes"]["AR"] == 1
+    first = json.loads((tmp_path / "run/eval/boxes/coco_results.json").read_text())[0]
     assert first["score"] == pytest.approx(float(found["scores"][best]), abs=1e-5)
 
 

@@ -77,12 +77,12 @@ def test_scene_masks_follow_the_visible_garment():
 
 
 def test_learns_from_folders_and_draws_overlays(root):
-    results = DefaultTrainer(config(root, "SOLVER.MAX_ITER", 30)).train()["mask_folders"]
+    results = DefaultTrainer(config(root, "SOLVER.MAX_ITER", 30)).train()["data"]
     assert results["mean_iou"] > 0.95 and results["num_samples"] == 16
     run = root.parent / "run"
-    assert Image.open(run / "mask_folders/overlays.png").size == (8 * 22 + 2, 3 * 18 + 2)
+    assert Image.open(run / "data/overlays.png").size == (8 * 22 + 2, 3 * 18 + 2)
     logs = [EventAccumulator(str(folder)).Reload() for folder in (run, run / "running")]
-    assert any("mask_folders/overlays" in log.Tags()["images"] for log in logs)
+    assert any("data/overlays" in log.Tags()["images"] for log in logs)
     task = load_task(run / "model_final.pth")
     said = task.model(task.spec.preprocess(root / "images/0.JPG")[None]).argmax(1)[0].numpy()
     assert (said == np.array(Image.open(root / "masks/0.png")))[1:].mean() > 0.95
@@ -159,7 +159,7 @@ def test_evaluation_follows_the_input_keys(root):
     task = load_task(root.parent / "run/model_final.pth", overrides=changed)
     assert task.spec.image_size == (64, 64) and set(task.spec.mean) == {0.9}
     plain, larger, shifted = (
-        DefaultTrainer.test(config(root, *keys))["mask_folders"]["loss"]
+        DefaultTrainer.test(config(root, *keys))["data"]["loss"]
         for keys in ([], changed[:2], changed[2:])
     )
     assert len({plain, larger, shifted}) == 3
@@ -196,6 +196,6 @@ def test_an_export_of_roboflow_is_read_as_it_comes(root):
 
 
 def test_masks_with_another_order_of_classes_score_the_same(root):
-    expected = DefaultTrainer(config(root, "SOLVER.MAX_ITER", 5)).train()["mask_folders"]
+    expected = DefaultTrainer(config(root, "SOLVER.MAX_ITER", 5)).train()["data"]
     other = ["DATASETS.TEST.0.ARGS.classes", CLASSES[::-1], "DATASETS.TEST.0.ARGS.values", [1, 0]]
-    assert DefaultTrainer.test(config(root, *other))["mask_folders"] == expected
+    assert DefaultTrainer.test(config(root, *other))["data"] == expected

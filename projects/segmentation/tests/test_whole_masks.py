@@ -96,7 +96,7 @@ def test_errors_at_the_sides_count(wide, most_logits, monkeypatch):
     monkeypatch.setattr("toolkit_segmentation.whole_masks.MAX_LOGITS", most_logits)
     root, truth, said = wide
     trainer = DefaultTrainer(config(root, *BRIGHTNESS))
-    results, task = trainer.train()["mask_folders"], trainer.task
+    results, task = trainer.train()["data"], trainer.task
     assert results["mean_iou"] == pytest.approx(
         jaccard_score(truth.ravel(), said.ravel(), average="macro")
     )
@@ -108,9 +108,9 @@ def test_errors_at_the_sides_count(wide, most_logits, monkeypatch):
 
 def test_only_the_centre_is_scored_on_request(wide):
     centre = [*BRIGHTNESS, "TASK.ARGS.score", "centre"]
-    assert DefaultTrainer(config(wide[0], *centre)).train()["mask_folders"]["mean_iou"] == 1
+    assert DefaultTrainer(config(wide[0], *centre)).train()["data"]["mean_iou"] == 1
     whole = DefaultTrainer.test(config(wide[0], *BRIGHTNESS, "TASK.ARGS.score", "whole"))
-    assert whole["mask_folders"]["pixel_accuracy"] == 0.5
+    assert whole["data"]["pixel_accuracy"] == 0.5
 
 
 @pytest.mark.parametrize("size", [(23, 31), (70, 45), (9, 100), (5, 6)])
@@ -143,7 +143,7 @@ def test_scores_equal_scikit_learn_on_the_predicted_files(tmp_path, overrides):
     root = write(tmp_path / "data", images, masks)
     settings = ["INPUT.SIZE", 16, "SOLVER.MAX_ITER", 20, "MODEL.ARGS.widths", [4, 8]]
     cfg = config(root, *settings, "SOLVER.BASE_LR", 0.05, *overrides)
-    results = DefaultTrainer(cfg).train()["mask_folders"]
+    results = DefaultTrainer(cfg).train()["data"]
     predict(root, root / "images", "--output", tmp_path / "said", "--overlays")
     for number, mask in enumerate(masks):
         for folder in "said", "said/overlays":

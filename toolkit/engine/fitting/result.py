@@ -4,14 +4,13 @@ import collections
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from toolkit.runs import read_rows
+from PIL.Image import Image
+
+from toolkit.runs import RunFolder, read_rows
+from toolkit.runs.curves import run_chart
 from toolkit.tasks.task import Results
-from toolkit.utils import require
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class FitResult(dict[str, dict[str, float]]):
@@ -32,33 +31,16 @@ class FitResult(dict[str, dict[str, float]]):
         names = dict.fromkeys(name for row in rows for name in row)
         self.history = {name: [row.get(name, math.nan) for row in rows] for name in names}
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the losses, and each validated dataset's first metric, against the step.
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Image:
+        """Return the picture of the loss and the main metric, which a notebook shows by itself.
 
         Args:
-            path: a file to save the figure in. A notebook shows the returned figure by itself.
+            path: a PNG, PDF or SVG file to save it in.
         """
-        panels: dict[str, list[str]] = {"loss": ["loss"]}
-        for dataset, metrics in self.items():
-            scores = [name for name in metrics if not name.endswith(("loss", "num_samples"))]
-            shown = [name for name in metrics if name.endswith("loss")] + scores[:1]
-            for name in dict.fromkeys(shown):
-                if f"{dataset}/{name}" in self.history:
-                    title = "loss" if name.endswith("loss") else name
-                    panels.setdefault(title, []).append(f"{dataset}/{name}")
-        pyplot = require("matplotlib.pyplot", extra="plots")
-        figure: Figure = pyplot.figure(figsize=(5 * len(panels), 3.5), layout="constrained")
-        pyplot.close(figure)  # Otherwise a notebook would show it twice.
-        for number, (title, columns) in enumerate(panels.items(), 1):
-            panel = figure.add_subplot(1, len(panels), number, title=title, xlabel="step")
-            for column in columns:
-                pairs = zip(self.history["step"], self.history[column], strict=True)
-                points = [(step, value) for step, value in pairs if not math.isnan(value)]
-                panel.plot(*zip(*points, strict=True), marker=".", label=column)
-            panel.legend()
+        chart = run_chart(self.output_dir, RunFolder(self.output_dir).reported().get("metric", ""))
         if path is not None:
-            figure.savefig(path)
-        return figure
+            chart.save(path)
+        return chart.picture()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as a standard mapping, which `torch.load` opens without running code."""

@@ -1,4 +1,4 @@
-"""Where metrics go: the terminal, `metrics.json`, TensorBoard and Weights & Biases."""
+"""Where metrics go: the terminal, `metrics.json`, `curves.png`, TensorBoard, W&B and MLflow."""
 
 from .base import Writer
 

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from toolkit.config.section import changed_from_defaults, flatten
 from toolkit.engine.loop import TrainingLoop
@@ -15,6 +18,8 @@ from toolkit.utils import credentials, pictures
 from .base import Writer
 
 _EVENTS = re.compile(r"events\.out\.tfevents\.(\d{10})(\..*)")
+_COUNT = re.compile(r"iteration|.*/num_\w+")  # A dataset's size never changes.
+_OF_TRAINING = re.compile(r"[^/]*|(loss|lr|grad_norm)/.*")
 _ALWAYS_SHOWN = (
     "SEED",
     "MODEL.NAME",
@@ -35,8 +40,6 @@ class TensorBoardWriter(Writer):
         self._write_hyperparameters()
 
     def _write_hyperparameters(self) -> None:
-        from torch.utils.tensorboard.summary import hparams
-
         cfg = self._trainer.cfg
         everything = flatten(cfg)
         shown = {key: everything[key] for key in _ALWAYS_SHOWN} | flatten(
@@ -51,23 +54,16 @@ class TensorBoardWriter(Writer):
         self._by_epoch.file_writer.add_summary(session_start)
 
     def write_row(self, row: Mapping[str, float]) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
         if row["iteration"] >= 0:
-            # One event holds the whole row, because TensorBoard opens its file for every event.
-            values = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "iteration"]
-            self._by_step.file_writer.add_summary(Summary(value=values), row["iteration"])
+            _add_scalars(self._by_step, row, int(row["iteration"]))
 
     def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
-        for name, value in means.items():
-            self._by_epoch.add_scalar(name, value, epochs_done)
+        _add_scalars(self._by_epoch, means, epochs_done)
 
     def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
         self._by_step.add_image(name, pictures.grid(images), step)
 
     def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
         height, width = frames.shape[-2:]  # Encode the GIF here, because `add_video` needs moviepy.
         gif = Summary.Image(
             height=height,
@@ -99,9 +95,21 @@ class TensorBoardWriter(Writer):
         self._by_epoch.close()
 
 
-def _open(folder: Path, purge_step: int) -> Any:
-    from torch.utils.tensorboard import SummaryWriter
+def _add_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
+    """Write all values as one event, because TensorBoard opens its file for every event.
 
+    TensorBoard groups tags by their first part. That is a dataset's name, `time` or `result`, and
+    the values of the training steps get `train`.
+    """
+    scalars = []
+    for name, value in values.items():
+        if not _COUNT.fullmatch(name):
+            tag = f"train/{name}" if _OF_TRAINING.fullmatch(name) else name
+            scalars.append({"tag": tag, "simple_value": value})
+    writer.file_writer.add_summary(Summary(value=scalars), step)
+
+
+def _open(folder: Path, purge_step: int) -> Any:
     _make_room(folder)
     # One of TensorBoard's readers ignores a run's first purge marker, so a new run writes one too.
     return SummaryWriter(str(folder), purge_step=purge_step, max_queue=1000, flush_secs=10)

@@ -3,6 +3,7 @@
 import datetime
 import html
 import logging
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -71,20 +72,23 @@ class TerminalWriter(Writer):
         self._bar: _TerminalBar | _NotebookBar | None = None
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
-        self._timeline, self._noun = trainer.timeline, trainer.task.sample_noun
+        self._steps, self._noun = trainer.max_iter, trainer.task.sample_noun
+        self._epochs = math.ceil(self._steps / (trainer.timeline.steps_per_epoch or math.inf))
         if self._live and (_is_notebook() or sys.stdout.isatty()):
             self._bar = (_NotebookBar if _is_notebook() else _TerminalBar)(trainer.max_iter)
             self._bar.update(first_step, "starting", "")
 
     def write_row(self, row: Mapping[str, float]) -> None:
-        done, timeline = int(row["iteration"]) + 1, self._timeline
-        where = f"step {done}/{timeline.max_iter}"
-        if timeline.steps_per_epoch:
-            epochs = -(-timeline.max_iter // timeline.steps_per_epoch)
-            where = f"epoch {row['epoch'] + 1}/{epochs}  {where}"
+        done = int(row["iteration"]) + 1
+        where = f"step {done}/{self._steps}"
+        if self._epochs:
+            where = f"epoch {row['epoch'] + 1}/{self._epochs}  {where}"
         parts = [f"loss {format_number(row['loss'])}"] if "loss" in row else []
         if "time/eta" in row:
-            parts.append(f"{row['time/images_per_s']:,.0f} {self._noun}/s")
+            rate = row["time/images_per_s"]
+            parts.append(
+                f"{rate:,.0f} {self._noun}/s" if rate >= 10 else f"{rate:.2g} {self._noun}/s"
+            )
             parts.append(f"ETA {datetime.timedelta(seconds=round(row['time/eta']))}")
         if self._bar is not None:
             self._bar.update(done, where, "  ".join(parts))
@@ -95,6 +99,11 @@ class TerminalWriter(Writer):
         logger.info(
             "%s", "  ".join([where, *parts]), extra=FILE_ONLY if self._bar and done else None
         )
+
+    def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
+        if self._epochs and "loss" in means:
+            loss = format_number(means["loss"])
+            logger.info("epoch %d/%d: training loss %s", epochs_done, self._epochs, loss)
 
     def close(self) -> None:
         if self._bar is not None:
