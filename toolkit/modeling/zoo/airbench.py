@@ -7,8 +7,12 @@ from torch import Tensor, nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
 from toolkit.modeling.whitening import PatchWhitening
-from toolkit.modeling.zoo.blocks import Classifier, conv
-from toolkit.modeling.zoo.layout import require_positive
+
+from .blocks import (
+    Classifier,
+    conv,
+    require_positive,
+)
 
 
 @MODEL_REGISTRY.register()
@@ -40,11 +44,8 @@ def airbench(
     """
     require_positive(widths=widths)
     whitening = PatchWhitening(in_channels, size=min(2, *image_size))
-    body, inputs, side = (
-        [nn.Sequential(whitening, nn.GELU())],
-        whitening.out_channels,
-        min(image_size) - 1,
-    )
+    body = [nn.Sequential(whitening, nn.GELU())]
+    inputs, side = whitening.out_channels, min(image_size) - 1
     for width in widths:
         pool = [nn.MaxPool2d(2)] if side > 1 else []
         first = [_identity_conv(inputs, width), *pool, *_norm_gelu(width, norm_momentum)]

@@ -1,11 +1,20 @@
-"""The layers that the model families share."""
+"""What the model families share: their layers, and how a depth becomes stages of blocks.
 
-from collections.abc import Iterable, Sequence
+With the small stem, a depth means three equal stages, as in the CIFAR networks of each family's
+paper. With the ImageNet stem, a depth selects one of the published four-stage networks. `blocks`,
+the number of blocks in each stage, overrides the depth with either stem.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 from torch import Tensor, nn
 
 Init = Literal["fan_in", "fan_out"]
+Stem = Literal["small", "imagenet"]
+
+BASIC_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
+BOTTLENECK_DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 
 
 class Classifier(nn.Module):
@@ -69,9 +78,11 @@ def global_average() -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
 
 
-def imagenet_stem(inputs: int, outputs: int) -> list[nn.Module]:
-    """The first layers of an ImageNet model, which shrink the height and width to a quarter."""
-    return [conv(inputs, outputs, 7, stride=2), *norm_relu(outputs), nn.MaxPool2d(3, 2, padding=1)]
+def build_stem(stem: Stem, inputs: int, outputs: int, *after_small: nn.Module) -> nn.Sequential:
+    """A model's first layers. The small stem is one convolution, followed by `after_small`."""
+    if stem == "small":
+        return nn.Sequential(conv(inputs, outputs, 3), *after_small)
+    return nn.Sequential(conv(inputs, outputs, 7, 2), *norm_relu(outputs), nn.MaxPool2d(3, 2, 1))
 
 
 def conv_chain(
@@ -100,3 +111,87 @@ def he_init(model: Classifier, mode: Init) -> Classifier:
         if isinstance(module, nn.Linear):
             nn.init.zeros_(module.bias)
     return model
+
+
+def stage_sizes(
+    depth: int,
+    stem: Stem,
+    blocks: Sequence[int] | None,
+    convs_per_block: int,
+    other_layers: int,
+    imagenet_depths: Mapping[int, Sequence[int]],
+) -> Sequence[int]:
+    """The number of blocks in each stage."""
+    if stem not in ("small", "imagenet"):
+        raise ValueError(f"stem must be small or imagenet, not {stem!r}")
+    if blocks is not None:
+        require_positive(blocks=blocks)
+        return blocks
+    if stem == "imagenet":
+        if depth not in imagenet_depths:
+            raise ValueError(
+                f"with the imagenet stem and this kind of block, depth must be one of "
+                f"{list(imagenet_depths)}, not {depth}; or give blocks, the size of each stage"
+            )
+        return imagenet_depths[depth]
+    step = 3 * convs_per_block
+    size, rest = divmod(depth - other_layers, step)
+    if rest or size < 1:
+        below = max(size, 1) * step + other_layers
+        hint = f" (depth {depth} needs stem: imagenet)" if depth in imagenet_depths else ""
+        raise ValueError(
+            f"depth must be {step}n+{other_layers}, such as {below} or {below + step}, "
+            f"not {depth}{hint}"
+        )
+    return [size] * 3
+
+
+def residual_layout(
+    depth: int, stem: Stem, blocks: Sequence[int] | None, bottleneck: bool | None
+) -> tuple[Sequence[int], bool]:
+    """A ResNet's stage sizes, and whether it uses bottlenecks (by default, as in the paper)."""
+    if bottleneck is None:
+        bottleneck = stem == "imagenet" and blocks is None and depth >= 50
+    depths = BOTTLENECK_DEPTHS if bottleneck else BASIC_DEPTHS
+    return stage_sizes(depth, stem, blocks, 3 if bottleneck else 2, 2, depths), bottleneck
+
+
+def stem_width(width: int | None, stem: Stem) -> int:
+    """`width` if it is given, and otherwise the usual width for this stem."""
+    if width is None:
+        return 64 if stem == "imagenet" else 16
+    require_positive(width=width)
+    return width
+
+
+def residual_network(
+    first: nn.Module,
+    width: int,
+    sizes: Sequence[int],
+    block: Callable[[int, int, int, int], tuple[nn.Module, int]],
+    last: Callable[[int], list[nn.Module]],
+    num_classes: int,
+    init: Init,
+) -> Classifier:
+    """Build and initialise a network of stages. Each stage after the first begins with stride 2.
+
+    Args:
+        first: the stem, which puts out `width` channels.
+        sizes: the number of blocks in each stage.
+        block: maps `(inputs, stride, stage, index)` to a block and its number of output channels.
+        last: maps the last block's number of channels to the layers that follow it.
+    """
+    body = [first]
+    for stage, size in enumerate(sizes):
+        members = nn.Sequential()
+        for index in range(size):
+            member, width = block(width, 2 if stage and not index else 1, stage, index)
+            members.append(member)
+        body.append(members)
+    return he_init(Classifier(body + last(width), width, num_classes), init)
+
+
+def require_positive(**arguments: int | Sequence[int]) -> None:
+    for name, value in arguments.items():
+        if min([value] if isinstance(value, int) else value, default=0) < 1:
+            raise ValueError(f"{name} must be at least 1, not {value}")

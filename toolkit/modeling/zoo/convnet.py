@@ -6,14 +6,15 @@ from typing import Literal
 from torch import nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import (
+
+from .blocks import (
     Classifier,
     conv,
     global_average,
     norm_relu,
     optional_dropout,
+    require_positive,
 )
-from toolkit.modeling.zoo.layout import require_positive
 
 
 @MODEL_REGISTRY.register()

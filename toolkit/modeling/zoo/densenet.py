@@ -6,16 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import (
+
+from .blocks import (
     Classifier,
     Init,
+    Stem,
+    build_stem,
     conv,
     he_init,
-    imagenet_stem,
     norm_relu,
     optional_dropout,
+    require_positive,
+    stage_sizes,
 )
-from toolkit.modeling.zoo.layout import Stem, require_positive, stage_sizes
 
 IMAGENET_DEPTHS = {
     121: (6, 12, 24, 16),
@@ -90,9 +93,7 @@ def densenet(
         return DenseLayer(unit(inputs, growth, 3))
 
     width = 2 * growth
-    large = stem == "imagenet"
-    first = imagenet_stem(in_channels, width) if large else [conv(in_channels, width, 3)]
-    body = [nn.Sequential(*first)]
+    body = [build_stem(stem, in_channels, width)]
     for stage, size in enumerate(sizes):
         if stage:
             kept = max(int(width * compression), 1)

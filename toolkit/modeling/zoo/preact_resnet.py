@@ -4,28 +4,26 @@ These are the pre-activation ResNet (He et al., 2016), its squeeze-and-excitatio
 2018) and the wide ResNet (Zagoruyko and Komodakis, 2016).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import (
+
+from .blocks import (
+    BASIC_DEPTHS,
     Classifier,
     Init,
     Residual,
+    Stem,
+    build_stem,
     conv,
     conv_chain,
-    he_init,
-    imagenet_stem,
     norm_relu,
     optional_dropout,
-)
-from toolkit.modeling.zoo.layout import (
-    BASIC_DEPTHS,
-    Stem,
-    build_stages,
     require_positive,
     residual_layout,
+    residual_network,
     stage_sizes,
     stem_width,
 )
@@ -111,7 +109,8 @@ def preact_resnet(
         share = shared[stage] and index == 0
         return _block(chain, inputs, outputs, stride, share, first_relu), outputs
 
-    return he_init(_network(num_classes, in_channels, stem, sizes, base, block), init)
+    first = build_stem(stem, in_channels, base)
+    return residual_network(first, base, sizes, block, norm_relu, num_classes, init)
 
 
 @MODEL_REGISTRY.register()
@@ -159,9 +158,18 @@ def se_resnet(
             `preact_stages` does not have one flag per stage.
     """
     require_positive(reduction=reduction)
-    shape = depth, stem, blocks, bottleneck, width
     return preact_resnet(
-        num_classes, in_channels, *shape, preact_stages, first_relu, last_norm, reduction
+        num_classes,
+        in_channels,
+        depth,
+        stem,
+        blocks,
+        bottleneck,
+        width,
+        preact_stages,
+        first_relu,
+        last_norm,
+        reduction,
     )
 
 
@@ -209,7 +217,8 @@ def wrn(
         chain[1:1] = optional_dropout(dropout)
         return _block(chain, inputs, outputs, stride, share=inputs != outputs), outputs
 
-    return he_init(_network(num_classes, in_channels, stem, sizes, base, block), init)
+    first = build_stem(stem, in_channels, base)
+    return residual_network(first, base, sizes, block, norm_relu, num_classes, init)
 
 
 def _block(
@@ -220,17 +229,3 @@ def _block(
     if share:
         return Residual(chain, shortcut, before=norm_relu(inputs))
     return Residual([*(norm_relu(inputs) if relu else [nn.BatchNorm2d(inputs)]), *chain], shortcut)
-
-
-def _network(
-    num_classes: int,
-    in_channels: int,
-    stem: Stem,
-    sizes: Sequence[int],
-    width: int,
-    block: Callable[[int, int, int, int], tuple[nn.Module, int]],
-) -> Classifier:
-    large = stem == "imagenet"
-    first = imagenet_stem(in_channels, width) if large else [conv(in_channels, width, 3)]
-    stages, features = build_stages(sizes, width, block)
-    return Classifier([nn.Sequential(*first), *stages, *norm_relu(features)], features, num_classes)

@@ -3,30 +3,22 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import (
+
+from .blocks import (
     Classifier,
     Init,
     Residual,
-    conv,
+    Stem,
+    build_stem,
     conv_chain,
-    he_init,
-    imagenet_stem,
     norm_relu,
+    residual_layout,
+    residual_network,
+    stem_width,
 )
-from toolkit.modeling.zoo.layout import Stem, build_stages, residual_layout, stem_width
-
-
-class AppendZeroChannels(nn.Module):
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self.count = count
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.pad(x, (0, 0, 0, 0, 0, self.count))
 
 
 @MODEL_REGISTRY.register()
@@ -80,13 +72,9 @@ def pyramidnet(
         chain = conv_chain(inputs, inner, outputs, stride, bottleneck)
         # Rounding up matches the strided convolution on maps of odd size.
         pool = [nn.AvgPool2d(2, ceil_mode=True)] if stride > 1 else []
+        zeros = nn.ZeroPad3d((0, 0, 0, 0, 0, outputs - inputs))  # It appends channels.
         branch = [nn.BatchNorm2d(inputs), *chain, nn.BatchNorm2d(outputs)]
-        return Residual(branch, [*pool, AppendZeroChannels(outputs - inputs)]), outputs
+        return Residual(branch, [*pool, zeros]), outputs
 
-    if stem == "imagenet":
-        first = imagenet_stem(in_channels, width)
-    else:
-        first = [conv(in_channels, width, 3), nn.BatchNorm2d(width)]
-    stages, features = build_stages(sizes, width, block)
-    body = [nn.Sequential(*first), *stages, *norm_relu(features)]
-    return he_init(Classifier(body, features, num_classes), init)
+    first = build_stem(stem, in_channels, width, nn.BatchNorm2d(width))
+    return residual_network(first, width, sizes, block, norm_relu, num_classes, init)

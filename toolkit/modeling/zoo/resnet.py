@@ -6,21 +6,19 @@ from typing import Literal
 from torch import nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import (
+
+from .blocks import (
     Classifier,
     Init,
     Residual,
+    Stem,
+    build_stem,
     conv,
     conv_chain,
-    he_init,
-    imagenet_stem,
     norm_relu,
-)
-from toolkit.modeling.zoo.layout import (
-    Stem,
-    build_stages,
     require_positive,
     residual_layout,
+    residual_network,
     stem_width,
 )
 
@@ -70,8 +68,9 @@ def resnet(
     """
     sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
     width = stem_width(width, stem)
-    model = _network(num_classes, in_channels, stem, sizes, bottleneck, width, width, 1, shortcut)
-    return he_init(model, init)
+    return _network(
+        num_classes, in_channels, stem, sizes, bottleneck, width, width, init, shortcut=shortcut
+    )
 
 
 @MODEL_REGISTRY.register()
@@ -110,8 +109,7 @@ def resnext(
     require_positive(cardinality=cardinality, group_width=group_width, width=width)
     sizes, _ = residual_layout(depth, stem, blocks, bottleneck=True)
     inner = cardinality * group_width
-    model = _network(num_classes, in_channels, stem, sizes, True, width, inner, cardinality)
-    return he_init(model, init)
+    return _network(num_classes, in_channels, stem, sizes, True, width, inner, init, cardinality)
 
 
 def _network(
@@ -122,7 +120,8 @@ def _network(
     bottleneck: bool,
     width: int,
     inner: int,
-    groups: int,
+    init: Init,
+    groups: int = 1,
     shortcut: Shortcut = "projection",
 ) -> Classifier:
     def block(inputs: int, stride: int, stage: int, _: int) -> tuple[nn.Module, int]:
@@ -136,9 +135,5 @@ def _network(
         branch = [*chain, nn.BatchNorm2d(outputs)]
         return Residual(branch, bypass, after=[nn.ReLU(inplace=True)]), outputs
 
-    if stem == "imagenet":
-        first = imagenet_stem(in_channels, width)
-    else:
-        first = [conv(in_channels, width, 3), *norm_relu(width)]
-    stages, features = build_stages(sizes, width, block)
-    return Classifier([nn.Sequential(*first), *stages], features, num_classes)
+    first = build_stem(stem, in_channels, width, *norm_relu(width))
+    return residual_network(first, width, sizes, block, lambda _: [], num_classes, init)

@@ -7,16 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import (
+
+from .blocks import (
     Classifier,
     Init,
     Residual,
+    Stem,
+    build_stem,
     conv,
     conv_chain,
-    he_init,
-    imagenet_stem,
+    residual_layout,
+    residual_network,
+    stem_width,
 )
-from toolkit.modeling.zoo.layout import Stem, build_stages, residual_layout, stem_width
 
 
 class Shake(nn.Module):
@@ -37,10 +40,8 @@ class Shake(nn.Module):
         first, second = self.first(x), self.second(x)
         if not self.training:
             return (first + second) / 2
-        alpha, beta = (
-            self._share(first, self.shake_forward),
-            self._share(first, self.shake_backward),
-        )
+        alpha = self._share(first, self.shake_forward)
+        beta = self._share(first, self.shake_backward)
         gap = first - second
         return second + beta * gap + (alpha - beta) * gap.detach()
 
@@ -119,10 +120,5 @@ def shake_shake(
         return Residual([shake], shortcut), outputs
 
     start = stem_width(None, stem)
-    if stem == "imagenet":
-        first = imagenet_stem(in_channels, start)
-    else:
-        first = [conv(in_channels, start, 3), nn.BatchNorm2d(start)]
-    stages, features = build_stages(sizes, start, block)
-    body = [nn.Sequential(*first), *stages, nn.ReLU()]
-    return he_init(Classifier(body, features, num_classes), init)
+    first = build_stem(stem, in_channels, start, nn.BatchNorm2d(start))
+    return residual_network(first, start, sizes, block, lambda _: [nn.ReLU()], num_classes, init)

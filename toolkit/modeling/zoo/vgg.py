@@ -6,8 +6,15 @@ from collections.abc import Sequence
 from torch import nn
 
 from toolkit.modeling.registry import MODEL_REGISTRY
-from toolkit.modeling.zoo.blocks import Classifier, Init, he_init, norm_relu
-from toolkit.modeling.zoo.layout import Stem, require_positive
+
+from .blocks import (
+    Classifier,
+    Init,
+    Stem,
+    he_init,
+    norm_relu,
+    require_positive,
+)
 
 DEPTHS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
 HIDDEN = 4096
@@ -64,7 +71,8 @@ def vgg(
         body.append(nn.Sequential(*stage, nn.MaxPool2d(2, ceil_mode=True)))
     features = inputs * math.prod(math.ceil(side / 2 ** len(blocks)) for side in image_size)
     neck: list[nn.Module] = [nn.Flatten()]
-    for _ in range(2 if stem == "imagenet" else 0):
-        neck += [nn.Linear(features, HIDDEN), nn.ReLU(inplace=True), nn.Dropout(0.5)]
-        features = HIDDEN
+    if stem == "imagenet":
+        for _ in range(2):
+            neck += [nn.Linear(features, HIDDEN), nn.ReLU(inplace=True), nn.Dropout(0.5)]
+            features = HIDDEN
     return he_init(Classifier(body, features, num_classes, neck), init)
