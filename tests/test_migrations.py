@@ -133,6 +133,15 @@ def test_no_held_out_sample_crosses_over(stored, case):
     assert seen[True] == set(range(size)) - seen[False]
 
 
+@pytest.mark.parametrize("case", ["split_rows", "split_ignoring_groups", "muon", "stream"])
+def test_an_upgraded_checkpoint_can_be_saved_and_resumed(stored, case):
+    copy = shutil.copytree(stored / case, stored / "copy")
+    torch.save(read_checkpoint(copy / CHECKPOINT), copy / CHECKPOINT)
+    resumed(stored, case).train()
+    resumed(stored, case, "OUTPUT_DIR", copy).train()
+    assert column(copy, "loss") == column(stored / case, "loss")
+
+
 def test_a_new_run_from_a_stored_config_gets_the_rules_of_today(stored):
     cfg = load_config(stored / "decay/config.yaml", ["OUTPUT_DIR", stored / "new"])
     trainer = DefaultTrainer(cfg)

@@ -16,8 +16,8 @@ from iopath.common.file_io import PathHandler
 from torch import nn
 
 from toolkit.checkpoint import load_weights, read_checkpoint
+from toolkit.checkpoint.archive import write_archive
 from toolkit.checkpoint.checkpointer import Checkpointer
-from toolkit.checkpoint.files import write_checkpoint
 from toolkit.checkpoint.snapshot import snapshot
 from toolkit.testing.compare import differences
 from toolkit.utils import UserError
@@ -36,7 +36,7 @@ def net(classes=3, width=4):
 
 def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
     path, state = tmp_path / "c.pth", {"model": net().state_dict()}
-    write_checkpoint(path, state)
+    write_archive(path, state)
     assert not list(differences(torch.load(path, weights_only=True), state))
     whole, rng = path.read_bytes(), random.Random(0)
     for position in [*rng.sample(range(len(whole)), 150), *range(len(whole) - 30, len(whole))]:
@@ -64,7 +64,7 @@ def test_loading_runs_no_code(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    write_checkpoint(tmp_path / "c.pth", {"format_version": 99})
+    write_archive(tmp_path / "c.pth", {"format_version": 99})
     with pytest.raises(UserError, match="Upgrade"):
         read_checkpoint(tmp_path / "c.pth")
 
@@ -127,6 +127,7 @@ def test_raw_or_averaged_weights_into_a_submodule(tmp_path):
 
 
 def test_only_the_head_may_be_new(tmp_path, caplog):
+    caplog.set_level("INFO")
     source, target = net(), net(classes=5)
     torch.save(source.state_dict(), tmp_path / "w")
     with pytest.raises(UserError, match=r"out.weight is \(3, 4\), not \(5, 4\)"):
@@ -143,7 +144,7 @@ def test_urls_are_cached_by_their_whole_address(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     urls = []
     for number in (1, 2):
-        write_checkpoint(tmp_path / str(number) / "w.pth", {"number": number})
+        write_archive(tmp_path / str(number) / "w.pth", {"number": number})
         handler = functools.partial(
             http.server.SimpleHTTPRequestHandler, directory=tmp_path / str(number)
         )
@@ -176,7 +177,7 @@ def test_a_plugin_can_add_a_scheme(tmp_path):
         def _get_local_path(self, path, **kwargs):
             return str(tmp_path / path.removeprefix("shelf://"))
 
-    write_checkpoint(tmp_path / "w.pth", {"x": 1})
+    write_archive(tmp_path / "w.pth", {"x": 1})
     with pytest.raises(UserError, match="no handler"):
         read_checkpoint("shelf://w.pth")
     PathManager.register_handler(Shelf())

@@ -45,6 +45,7 @@ def test_what_transformers_and_safetensors_write(tmp_path, name, form):
 
 
 def test_another_tasks_model_gives_its_base_and_the_rest_is_reported(tmp_path, caplog):
+    caplog.set_level("INFO")
     (saved := MODELS["bert"]()).save_pretrained(tmp_path)
     model = transformers.BertForSequenceClassification(saved.config)
     with pytest.raises(UserError, match="do not fit"):

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.checkpoint.files import open_checkpoint, write_checkpoint
+from toolkit.checkpoint.archive import write_archive
+from toolkit.checkpoint.files import open_checkpoint
 from toolkit.checkpoint.lazy import LazyTensor, read_all
 from toolkit.testing.compare import differences
 from toolkit.utils import UserError
@@ -58,9 +59,9 @@ def test_any_rows_of_stored_shards(folder):
 
 
 def test_an_open_file_is_not_mixed_with_its_successor(tmp_path):
-    write_checkpoint(tmp_path / "w.pth", {"x": torch.ones(3)})
+    write_archive(tmp_path / "w.pth", {"x": torch.ones(3)})
     lazy = open_checkpoint(tmp_path / "w.pth")
-    write_checkpoint(tmp_path / "w.pth", {"x": torch.zeros(3)})
+    write_archive(tmp_path / "w.pth", {"x": torch.zeros(3)})
     assert lazy["x"].tolist() == [1, 1, 1]
 
 

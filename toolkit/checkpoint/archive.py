@@ -150,8 +150,12 @@ def _number(dtype: np.dtype, data: bytes) -> Any:
 _PLAIN_VALUES: list[Any] = [
     argparse.Namespace,
     (OrderedDict, "yacs.config.CfgNode"),
-    *((_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-    *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
+    (_number, "numpy.core.multiarray.scalar"),
+    (_number, "numpy._core.multiarray.scalar"),
+    np.dtype,
+    np.dtypes.Float64DType,
+    np.dtypes.Float32DType,
+    np.dtypes.Int64DType,
 ]
 
 

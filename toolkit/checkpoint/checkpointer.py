@@ -16,8 +16,8 @@ from toolkit.runs.folder import BEST, FINAL, POINTER
 from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
-from .archive import DamagedCheckpointError
-from .files import SHARD_MARKER, open_checkpoint, write_checkpoint
+from .archive import DamagedCheckpointError, write_archive
+from .files import SHARD_MARKER, open_checkpoint
 from .gathering import write_gathered
 from .shard_folder import write_shard_folder
 from .snapshot import snapshot
@@ -55,11 +55,6 @@ class Checkpointer:
         periodic = sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
         final = [self.folder / FINAL] if (self.folder / FINAL).exists() else []
         return final + [path for _, path in periodic]
-
-    def _pointed_at(self) -> Path | None:
-        pointer = self.folder / POINTER
-        name = pointer.read_text(errors="replace").strip() if pointer.exists() else ""
-        return self.folder / name if name == FINAL or _PERIODIC.fullmatch(name) else None
 
     def _best_is_newer(self, newest: list[Path]) -> bool:
         match = _PERIODIC.fullmatch(newest[0].name) if newest else None
@@ -99,8 +94,10 @@ class Checkpointer:
             UserError: if checkpoints were written, but all are missing or damaged.
         """
         problems = []
-        if (pointed := self._pointed_at()) is not None and not pointed.exists():
-            problems.append(f"{pointed}, which {POINTER} names, is missing.")
+        pointer = self.folder / POINTER
+        name = pointer.read_text(errors="replace").strip() if pointer.exists() else ""
+        if (name == FINAL or _PERIODIC.fullmatch(name)) and not (self.folder / name).exists():
+            problems.append(f"{self.folder / name}, which {POINTER} names, is missing.")
         candidates = self.resumable()
         if or_best and not problems and self._best_is_newer(candidates[:1]):
             candidates.insert(0, self.folder / BEST)
@@ -157,7 +154,7 @@ class Checkpointer:
         if name in (BEST, FINAL):
             write_gathered(self.folder / name, snapshot(state, lambda tensor, path: tensor))
             if comm.is_main_process():
-                self._record(name, None)
+                self._record(name)
             return
         tensors: dict[str, torch.Tensor] = {}
 
@@ -191,22 +188,21 @@ class Checkpointer:
 
     def _write(self, state: dict[str, Any], names: Sequence[str]) -> None:
         for name in names:
-            write_checkpoint(self.folder / name, state)
+            write_archive(self.folder / name, state)
             self._record(name, state.get("shards", {}).get("folder"))
 
-    def _record(self, name: str, its_shards: str | None) -> None:
-        if name != BEST:
-            write_text(self.folder / POINTER, name)
-            self._prune(Path(name).stem, its_shards)
-
-    def _prune(self, newest: str, its_shards: str | None) -> None:
+    def _record(self, name: str, its_shards: str | None = None) -> None:
+        """Point to the checkpoint that has just been written, and delete what is not needed now."""
+        if name == BEST:
+            return
+        write_text(self.folder / POINTER, name)
         periodic = [path for path in self.resumable() if path.name != FINAL]
-        for path in periodic[self.keep_last :] if self.keep_last else []:
-            path.unlink()
+        if self.keep_last:
+            for path in periodic[self.keep_last :]:
+                path.unlink()
         for folder in self.folder.glob("model_*.shards"):
-            stem = folder.name.partition(".")[0]
-            replaced = stem == newest and folder.name != its_shards
-            if replaced or not (self.folder / f"{stem}.pth").exists():
+            owner = folder.name.partition(".")[0] + ".pth"
+            if (owner == name and folder.name != its_shards) or not (self.folder / owner).exists():
                 shutil.rmtree(folder)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from toolkit.runs import weights_path
 from toolkit.utils import UserError
 from toolkit.utils.file_io import local_path
+from toolkit.utils.tree import map_leaves
 
 from . import migrations
-from .archive import DamagedCheckpointError, load_archive, write_archive
+from .archive import DamagedCheckpointError, load_archive
 from .foreign import INDEX_SUFFIX, read_safetensors, read_shards, weights_file
 from .lazy import read_all
 
@@ -24,10 +25,6 @@ def is_toolkit_checkpoint(state: Mapping[str, Any]) -> bool:
         state: the file's contents, as `read_checkpoint` or `open_checkpoint` returns them.
     """
     return "format_version" in state
-
-
-def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    write_archive(path, state)
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -83,7 +80,7 @@ def open_checkpoint(
         return state
     migrations.refuse_newer(state, file)
     if "shards" in state:
-        _insert_shards(state, file, verify)
+        state = _with_shards(state, file, verify)
         if not lazily:
             state = read_all(state)
     if lazily:
@@ -92,19 +89,15 @@ def open_checkpoint(
     return dict(state)
 
 
-def _insert_shards(state: dict[str, Any], file: Path, verify: bool) -> None:
+def _with_shards(state: dict[str, Any], file: Path, verify: bool) -> dict[str, Any]:
     folder = file.with_name(Path(state["shards"]["folder"]).name)
     tensors = migrations.open_shards(state, folder, file, verify)
     del state["shards"]
-
-    def fill(value: Any) -> Any:
-        if isinstance(value, dict):
-            if SHARD_MARKER in value:
-                return tensors[value[SHARD_MARKER]]
-            value.update({key: fill(item) for key, item in value.items()})
-        return type(value)(map(fill, value)) if type(value) in (list, tuple) else value
-
-    fill(state)
+    return map_leaves(
+        lambda marker: tensors[marker[SHARD_MARKER]],
+        lambda value: isinstance(value, dict) and SHARD_MARKER in value,
+        state,
+    )
 
 
 def _read_small_parts(state: dict[str, Any]) -> None:

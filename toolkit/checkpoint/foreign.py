@@ -97,10 +97,7 @@ def _matched_by_prefix(
     theirs = {name.removeprefix(prefix): name for name in weights}
     found = {names[short]: weights[name] for short, name in theirs.items() if short in names}
     unused = [name for short, name in theirs.items() if short not in names]
-    # A tied weight that is not stored gets its values through its other name.
-    tensors = model.state_dict(keep_vars=True)
-    by_tensor = {id(tensors[name]): value for name, value in found.items()}
-    found = {name: by_tensor[id(t)] for name, t in tensors.items() if id(t) in by_tensor} | found
+    found = with_tied(found, model)
     missing = own.keys() - found.keys()
     base = {name.partition(".")[0] for name in model.base_model.state_dict()} - {"pooler"}
     in_base = any(
@@ -134,3 +131,12 @@ def _matched_by_transformers(
     invented = {*report["missing_keys"], *misshapen}
     found = {name: value for name, value in loaded.state_dict().items() if name not in invented}
     return found, sorted(report["unexpected_keys"])
+
+
+def with_tied(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Add the missing names of tied weights, because safetensors stores only one name of each."""
+    own = model.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in own.items() if torch.is_tensor(value)}
+    stored = {id(tensor): weights[name] for name, tensor in tensors.items() if name in weights}
+    missing = {name: id(tensor) for name, tensor in tensors.items() if name not in weights}
+    return {**weights, **{name: stored[key] for name, key in missing.items() if key in stored}}

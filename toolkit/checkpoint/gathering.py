@@ -10,7 +10,7 @@ import torch
 
 from toolkit.utils import comm
 from toolkit.utils.errors import RunError
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_tensors, tensors_in
 
 from .archive import write_archive
 from .shards import is_sharded
@@ -25,8 +25,7 @@ def write_gathered(path: Path, state: dict[str, Any]) -> None:
     tensors that overlap in one buffer. Each time a placeholder has been written, the next tensor is
     gathered into the buffer.
     """
-    sharded: dict[int, Any] = {}
-    map_tensors(lambda tensor: is_sharded(tensor) and sharded.setdefault(id(tensor), tensor), state)
+    sharded: dict[int, Any] = {id(each): each for each in tensors_in(state) if is_sharded(each)}
     waiting = collections.deque(sharded.values())
     try:
         if comm.is_main_process():

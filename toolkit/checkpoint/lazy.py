@@ -1,6 +1,6 @@
 """Tensors whose values stay where they are, in a file or on other ranks, until they are used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +10,27 @@ from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors
 
 _DESCRIPTIONS = {
-    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "nbytes", "layout"),
-    *("dtype", "element_size", "is_floating_point", "is_complex", "requires_grad", "grad"),
-    *("is_leaf", "grad_fn", "is_sparse", "is_nested", "is_quantized", "__hash__"),
+    "shape",
+    "size",
+    "ndim",
+    "dim",
+    "numel",
+    "nelement",
+    "__len__",
+    "nbytes",
+    "layout",
+    "dtype",
+    "element_size",
+    "is_floating_point",
+    "is_complex",
+    "requires_grad",
+    "grad",
+    "is_leaf",
+    "grad_fn",
+    "is_sparse",
+    "is_nested",
+    "is_quantized",
+    "__hash__",
 }
 
 
@@ -45,22 +63,6 @@ class LazyTensor(torch.Tensor):
             )
         lazy.fetch, lazy.home, lazy.assigned = fetch, home, None
         return lazy
-
-    @staticmethod
-    def joined(parts: "Sequence[LazyTensor]") -> "LazyTensor":
-        """Concatenate the rows of `parts`, without reading them."""
-        length = sum(map(len, parts))
-
-        def fetch(rows: slice | None) -> torch.Tensor:
-            wanted, start, found = range(length)[rows or slice(None)], 0, []
-            for part in [part for part in parts if len(part)] or parts[:1]:
-                own = slice(max(wanted.start - start, 0), max(wanted.stop - start, 0))
-                found.append(part.read(own))
-                start += len(part)
-            return torch.cat(found)
-
-        whole = torch.empty(length, *parts[0].shape[1:], dtype=parts[0].dtype, device="meta")
-        return LazyTensor.like(whole, fetch)
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
         if self.assigned is not None:

@@ -7,11 +7,11 @@ Format 3 has one set of rules. What a stored run needs to stay meaningful is dat
 The config loader imports this module, so it imports torch only inside functions.
 """
 
-import functools
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from toolkit.utils import UserError
@@ -176,8 +176,7 @@ def _upgrade_data(state: dict[str, Any], first_rules: bool) -> None:
     for key, old in trainer.get("data", {}).items():
         kept = ("size", "contents", "times") if old["contents"] else ("size",)
         datasets[key] = {name: old[name] for name in kept}
-    find_rows = functools.partial(_held_out_rows, datasets["DATASETS.TRAIN"]["size"], first_rules)
-    trainer["data"] = {"datasets": datasets, "held_out": find_rows}
+    trainer["data"] = {"datasets": datasets, "held_out": {"ignores_groups": first_rules}}
     # A key that nothing read had no effect. Today it would hold out samples that were trained on.
     unused = {f"DATASETS.{name}": 0 for name in ("VAL_FRACTION", "FOLDS", "FOLD") if data.get(name)}
     read = trainer["ranks"][0].get("keys_read")
@@ -185,14 +184,13 @@ def _upgrade_data(state: dict[str, Any], first_rules: bool) -> None:
         replace_settings(state, unused)
 
 
-def _held_out_rows(
-    trained: int, first_rules: bool, dataset: Any, task: type[Any], splits: Any, data: Any
+def redraw_split(
+    record: Mapping[str, Any], dataset: Any, task: type[Any], splits: ModuleType, data: Any
 ) -> "np.ndarray":
     """Draw the split of a run that did not store it, as that run's kind of task did.
 
     Args:
-        trained: the number of samples that the run trained on.
-        first_rules: whether the run ignored groups.
+        record: the checkpoint's record of the data, whose `held_out` is a dict in place of rows.
         dataset: all the training data.
         task: the task's class.
         splits: the module `toolkit.data.splits`, which this package may not import.
@@ -201,7 +199,8 @@ def _held_out_rows(
     import numpy as np
     from torch.utils.data import ConcatDataset
 
-    if len(dataset) == trained:  # The task made a split of its own, or none.
+    # If every sample was trained on, the task made a split of its own, or none.
+    if len(dataset) == record["datasets"]["DATASETS.TRAIN"]["size"]:
         return np.empty(0, dtype=np.int64)
     bases = {kind.__name__ for kind in task.__mro__}
     strata, is_joined = task.split_strata(dataset), isinstance(dataset, ConcatDataset)
@@ -214,7 +213,8 @@ def _held_out_rows(
         groups = splits.index_of(dataset).groups
 
     def draw(labels: np.ndarray) -> Any:
-        return splits.draw(data, labels, None if first_rules else groups, strata is None)
+        kept_whole = None if record["held_out"]["ignores_groups"] else groups
+        return splits.draw(data, labels, kept_whole, strata is None)
 
     def labels_of(part: Any) -> Any:
         is_listed = hasattr(part, "labels") or hasattr(part, "targets")
@@ -365,6 +365,8 @@ def open_shards(
 
     In format 1, each rank wrote an archive with a list of its own shards.
     """
+    import torch
+
     from .archive import load_archive
     from .lazy import LazyTensor
     from .shard_folder import existing_shard, open_shard_folder
@@ -373,4 +375,12 @@ def open_shards(
         return open_shard_folder(folder, owner, verify)
     paths = [folder / f"rank{rank}.pth" for rank in range(state["shards"]["count"])]
     ranks = [load_archive(existing_shard(path, owner), True, verify)["tensors"] for path in paths]
-    return dict(enumerate(map(LazyTensor.joined, zip(*ranks, strict=True))))
+
+    def joined(*parts: LazyTensor) -> LazyTensor:
+        whole = torch.empty(
+            sum(map(len, parts)), *parts[0].shape[1:], dtype=parts[0].dtype, device="meta"
+        )
+        # The rows are copied so that they do not keep the whole tensor in memory.
+        return LazyTensor.like(whole, lambda rows: torch.cat(parts)[rows or ...].clone())
+
+    return dict(enumerate(map(joined, *ranks)))

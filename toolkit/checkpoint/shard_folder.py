@@ -1,13 +1,13 @@
 """The folder in which the ranks of a sharded run keep their parts of a checkpoint's tensors.
 
-`torch.distributed.checkpoint` writes the folder, and finds the pieces that a range of rows needs.
+`torch.distributed.checkpoint` writes the folder, with each piece of a tensor as `torch.save` would.
 Its `.metadata` file is a pickle, and its loader unpickles every entry that is not a tensor, so both
 could run code. Therefore only tensors are stored here, and `.metadata` is never opened. A separate
-index holds the same facts as plain values, and each file's checksum.
+index says where each piece is, in plain values, and holds each file's checksum.
 """
 
 import functools
-import types
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -59,12 +59,14 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
 
 
 def _describe(metadata: Any, results: list[list[Any]]) -> dict[str, Any]:
-    from torch.distributed.checkpoint.metadata import MetadataIndex
-
-    places = {result.index: result.storage_data for of_rank in results for result in of_rank}
+    places = {
+        (result.index.fqn, result.index.offset): result.storage_data
+        for of_rank in results
+        for result in of_rank
+    }
 
     def piece(name: str, chunk: Any) -> dict[str, Any]:
-        place = places[MetadataIndex(name, chunk.offsets)]
+        place = places[name, chunk.offsets]
         stored = {"file": place.relative_path, "offset": place.offset, "length": place.length}
         return {"corner": list(chunk.offsets), "shape": list(chunk.sizes), **stored}
 
@@ -88,7 +90,7 @@ def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, Lazy
     return {
         name: LazyTensor.like(
             torch.empty(entry["shape"], dtype=entry["dtype"], device="meta"),
-            functools.partial(_read_rows, folder, name, entry),
+            functools.partial(_read_rows, folder, entry),
         )
         for name, entry in index["tensors"].items()
     }
@@ -100,36 +102,19 @@ def existing_shard(path: Path, owner: Path) -> Path:
     return path
 
 
-def _read_rows(folder: Path, name: str, entry: dict[str, Any], rows: slice | None) -> torch.Tensor:
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-
+def _read_rows(folder: Path, entry: dict[str, Any], rows: slice | None) -> torch.Tensor:
+    """Read some rows of a tensor from the pieces that hold them. A piece consists of whole rows."""
     length, *rest = entry["shape"]
-    wanted = range(length)[rows or slice(None)]
-    result = torch.empty(len(wanted), *rest, dtype=entry["dtype"])
-    if not result.numel():
-        return result
-    chunks, places = [], {}
+    start, stop, _ = (rows or slice(None)).indices(length)
+    result = torch.empty(stop - start, *rest, dtype=entry["dtype"])
     for piece in entry["pieces"]:
-        corner, shape = torch.Size(piece["corner"]), torch.Size(piece["shape"])
-        chunks.append(dcp.ChunkStorageMetadata(corner, shape))
-        places[MetadataIndex(name, corner)] = types.SimpleNamespace(
-            relative_path=Path(piece["file"]).name,
-            offset=piece["offset"],
-            length=piece["length"],
-            transform_descriptors=None,
-        )
-    stored = dcp.TensorStorageMetadata(
-        TensorProperties(entry["dtype"]), torch.Size(entry["shape"]), chunks
-    )
-    target = dcp.ChunkStorageMetadata(torch.Size([wanted.start, *(0 for _ in rest)]), result.shape)
-    reader = dcp.FileSystemReader(folder)
-    reader.set_up_storage_reader(dcp.Metadata({name: stored}, storage_data=places), True)
-    planner: Any = types.SimpleNamespace(
-        resolve_tensor=lambda item: result.narrow(0, item.dest_offsets[0], item.lengths[0]),
-        commit_tensor=lambda item, tensor: None,
-    )
-    plan = dcp.LoadPlan(create_read_items_for_chunk_list(name, stored, [target]))
-    reader.read_data(plan, planner).wait()
+        top = piece["corner"][0]
+        first, end = max(start, top), min(stop, top + piece["shape"][0])
+        if first < end:
+            with (folder / Path(piece["file"]).name).open("rb") as file:
+                file.seek(piece["offset"])
+                values = torch.load(
+                    io.BytesIO(file.read(piece["length"])), "cpu", weights_only=True
+                )
+            result[first - start : end - start] = values[first - top : end - top]
     return result

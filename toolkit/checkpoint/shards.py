@@ -25,7 +25,7 @@ def own_rows(tensor: Any) -> slice:
     return slice(start, min(start + share, length))
 
 
-def shard_like(value: Any, model: torch.Tensor) -> Any:
+def shard_like(value: Any, model: Any) -> Any:
     """Shard a checkpoint's `value` like the tensor `model`, if that is sharded and of equal shape.
 
     If `value` is lazy, only this rank's rows are read.
@@ -36,16 +36,14 @@ def shard_like(value: Any, model: torch.Tensor) -> Any:
         return value
     from torch.distributed.tensor import DTensor
 
-    like: Any = model
-    rows = own_rows(like)
+    rows = own_rows(model)
     part = value.read(rows) if isinstance(value, LazyTensor) else value[rows]
     part = part.clone(memory_format=torch.contiguous_format)
     return DTensor.from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )
 
 
 def local(tensor: Any) -> torch.Tensor:
     """Return this rank's shard without copying it, or the tensor itself if it is not sharded."""
-    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
-    return part
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor

@@ -13,7 +13,7 @@ from toolkit.utils import UserError, did_you_mean, seeding, torch_compat
 
 from . import encoders
 from .files import is_toolkit_checkpoint, open_checkpoint
-from .foreign import as_transformers_reads, is_transformers_model
+from .foreign import as_transformers_reads, is_transformers_model, with_tied
 from .lazy import read_all
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,9 @@ def _encoder_or_all(model: nn.Module, weights: Mapping[str, Any], source: str) -
         others = [name for name in flat if name.removeprefix(layout.prefix) not in weights]
         logger.info(
             "%s has the layout of %s. Only its encoder is taken, and not: %s.",
-            *(source, layout.method, _summary(others) or "anything else"),
+            source,
+            layout.method,
+            _summary(others) or "anything else",
         )
     return encoders.with_timm_swin_names(weights, own)
 
@@ -160,14 +162,14 @@ def select_weights(state: Mapping[str, Any], kind: str, source: str) -> Mapping[
             f"{source} leaves out frozen weights, so it serves resume only. "
             "Use model_best.pth or model_final.pth."
         )
-    averaged = [key for key in _AVERAGED if isinstance(state.get(key), Mapping)]
-    if kind == "ema" and not averaged:
+    keys = {"raw": _RAW, "ema": _AVERAGED}.get(kind, _AVERAGED + _RAW)
+    for key in keys:
+        if isinstance(state.get(key), Mapping):
+            return dict(state[key])
+    if kind == "ema":
         raise UserError(
             f"MODEL.WEIGHTS_KIND is ema, but {source} has no averaged weights. Use raw."
         )
-    for key in [*(averaged if kind != "raw" else ()), *_RAW]:
-        if isinstance(state.get(key), Mapping):
-            return dict(state[key])
     return state
 
 
@@ -176,7 +178,7 @@ def fit_weights(
 ) -> None:
     own = model.state_dict()
     weights = {_unwrapped(str(name), own): value for name, value in weights.items()}
-    weights = _with_tied(weights, model)
+    weights = with_tied(weights, model)
     outside_base: set[str] = set()
     unexpected = [name for name in weights if name not in own]
     if is_transformers_model(model) and weights.keys() != own.keys():
@@ -204,7 +206,12 @@ def fit_weights(
             _within_head(misshapen + missing, own) and _within_head(unexpected, weights)
         )
         if not (allow_new_head and head_only and len(misshapen + missing) < len(own)):
-            raise UserError(_describe_misfit(source, own, weights, misshapen, missing, unexpected))
+            shapes = [
+                f"{name} is {tuple(getattr(weights[name], 'shape', ()))}, "
+                f"not {tuple(own[name].shape)}"
+                for name in misshapen
+            ]
+            raise _misfit(source, {"wrong shape": shapes, "missing": missing, "unused": unexpected})
         if misshapen or missing:
             logger.info("New head: %s keep initial values.", ", ".join(misshapen + missing))
         if unexpected:
@@ -213,18 +220,6 @@ def fit_weights(
     # A module copies weights but keeps extra state as given, so that must not be lazy.
     fitting |= {name: read_all(v) for name, v in fitting.items() if name.endswith("_extra_state")}
     model.load_state_dict(fitting, strict=False)
-
-
-def _with_tied(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Add the missing names of tied weights, because safetensors stores only one name of each."""
-    names = collections.defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names[id(tensor) if isinstance(tensor, torch.Tensor) else name].append(name)
-    for tied in names.values():
-        stored = [name for name in tied if name in weights]
-        if 0 < len(stored) < len(tied):
-            weights = weights | {name: weights[stored[0]] for name in tied if name not in weights}
-    return weights
 
 
 def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
@@ -247,25 +242,13 @@ def _within_head(names: list[str], state: Mapping[str, Any]) -> bool:
     return all(name.rpartition(".")[0] == last or name.split(".")[0] in heads for name in names)
 
 
-def _describe_misfit(
-    source: str,
-    own: Mapping[str, Any],
-    weights: Mapping[str, Any],
-    misshapen: list[str],
-    missing: list[str],
-    unexpected: list[str],
-) -> str:
-    shapes = [
-        f"{name} is {tuple(getattr(weights[name], 'shape', ()))}, not {tuple(own[name].shape)}"
-        for name in misshapen
-    ]
-    lines = [f"The weights in {source} do not fit the model."]
-    for label, items in (("wrong shape", shapes), ("missing", missing), ("unused", unexpected)):
+def _misfit(source: str, problems: dict[str, list[str]]) -> UserError:
+    lines = ""
+    for label, items in problems.items():
         if items:
             more = f", and {len(items) - 3} more" if len(items) > 3 else ""
-            lines.append(f"  {label}: {'; '.join(items[:3])}{more}")
-    lines.append(
-        "Check MODEL.NAME and MODEL.ARGS. For one part's weights, set MODEL.WEIGHTS_INTO or "
-        "MODEL.WEIGHTS_FROM."
+            lines += f"  {label}: {'; '.join(items[:3])}{more}\n"
+    return UserError(
+        f"The weights in {source} do not fit the model.\n{lines}Check MODEL.NAME and MODEL.ARGS. "
+        "For one part's weights, set MODEL.WEIGHTS_INTO or MODEL.WEIGHTS_FROM."
     )
-    return "\n".join(lines)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from toolkit.checkpoint.migrations import redraw_split
 from toolkit.config import CfgNode, reads
 from toolkit.config.section import to_plain
 from toolkit.utils import CAVEAT, UserError, comm, seeding
@@ -95,8 +96,9 @@ class RunData:
         data, rows = self._cfg.DATASETS, self._stored.get(HELD_OUT)
         change = "is split by other settings"
         if rows is not None and all(data[k] == self._stored_keys.get(k, 0) for k in _SPLIT_KEYS):
-            # An older checkpoint has no rows, so its migration gives a function that finds them.
-            rows = np.asarray(rows(dataset, self._kind, splits, data) if callable(rows) else rows)
+            if isinstance(rows, dict):  # An older checkpoint has no rows.
+                rows = redraw_split(self._stored, dataset, self._kind, splits, data)
+            rows = np.asarray(rows)
             change = self._change_under_split(dataset, rows)
             if not change:
                 return rows
