@@ -16,7 +16,7 @@ MODEL:
       box_positive_fraction: 0.6
 DATASETS: {TRAIN: nuclei_train, TEST: nuclei_test}
 INPUT:
-  SIZE: [384, 384]
+  SIZE: [384, 384]  # A typical nucleus is only 13 of the images' 256 pixels wide.
   # The images are dark, so ImageNet's mean and std would leave them little contrast.
   MEAN: [0.05]
   STD: [0.08]
@@ -26,10 +26,10 @@ INPUT:
     - RandomVerticalFlip
 SOLVER:
   BASE_LR: 2e-3
-  MAX_EPOCHS: 24
+  MAX_EPOCHS: 32
   CHECKPOINT_PERIOD: 50%
   AMP: {ENABLED: auto}
 EMA: {ENABLED: true, DECAY: 0.99}
-DETECTION: {SCORE_THRESHOLD: 0.01}
+DETECTION: {SCORE_THRESHOLD: 0.01, TEST_SIZES: [320, 384, 480]}
 TEST: {EVAL_PERIOD: 0, FLIP: true}
 LOG_PERIOD: 1ep

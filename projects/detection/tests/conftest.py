@@ -1,9 +1,34 @@
 import json
 
+import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageDraw
 
 from toolkit.config import load_config
+from toolkit.data import DATASET_REGISTRY
+from toolkit_detection import Shapes
+
+
+@DATASET_REGISTRY.register()
+class Outlined(Shapes):
+    """Shapes with masks, and with a keypoint at the middle of their left and right edges."""
+
+    keypoint_names = ("left", "right")
+
+    def __getitem__(self, index):
+        image, target = super().__getitem__(index)
+        boxes, masks = target["boxes"], []
+        for corners, label in zip(
+            boxes - torch.tensor([0, 0, 1, 1]), target["labels"], strict=True
+        ):
+            masks.append(Image.new("1", image.size))
+            pen = ImageDraw.Draw(masks[-1])
+            (pen.rectangle if label else pen.ellipse)(corners.tolist(), 1)
+        middles = boxes[:, 1::2].mean(1, keepdim=True).expand(-1, 2)
+        target["keypoints"] = torch.stack([boxes[:, ::2], middles], 2)
+        target["masks"] = torch.tensor(np.array(masks)).view(-1, image.height, image.width)
+        return image, target
 
 
 @pytest.fixture

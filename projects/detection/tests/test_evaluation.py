@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from toolkit.cli import main
-from toolkit.data import align
+from toolkit.data import DATASET_REGISTRY, align
 from toolkit.engine import DefaultTrainer
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError
@@ -229,7 +229,7 @@ def test_two_views_vote():
 def test_pasting_undoes_the_way_that_torchvision_cuts_out_a_mask():
     from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
-    target = Shapes(outlines=True, size=48)[0][1]
+    target = DATASET_REGISTRY.get("outlined")(size=48)[0][1]
     masks, boxes = target["masks"], target["boxes"] + torch.tensor([-1.3, -0.6, 0.7, 0.4])
     grids = project_masks_on_boxes(masks, boxes, torch.arange(len(boxes)), 28)
     for mask, box, grid in zip(masks, boxes, grids, strict=True):

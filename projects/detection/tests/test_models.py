@@ -12,6 +12,7 @@ from torchvision.models.detection.fcos import FCOSHead
 
 from toolkit.cli import main
 from toolkit.config import CfgNode, load_config
+from toolkit.data import DATASET_REGISTRY
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.utils import UserError
@@ -28,7 +29,7 @@ DETECTORS = {
     | {"anchor_scales": [2], "head_width": 16, "options": {"box_batch_size_per_image": 16}},
 }
 HEADS = {"mask_rcnn": {"mask_widths": [8]}, "keypoint_rcnn": {"keypoint_widths": [8]}}
-OUTLINED = [{"NAME": "shapes", "ARGS": {"count": 8, "outlines": True}}]
+OUTLINED = [{"NAME": "outlined", "ARGS": {"count": 8}}]
 SHORT = ["SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 2, "TEST.MAX_BATCHES", 1]
 
 
@@ -228,7 +229,7 @@ def test_a_transformers_detector_is_fine_tuned_and_stands_alone(
     ["detection/base", "detection/bccd", "detection/coco", "detection/masks", "detection/nuclei"],
 )
 def test_each_recipe_loads_a_batch_and_has_a_loss(recipe, tmp_path):
-    data = [{"NAME": "shapes", "ARGS": {"count": 2, "outlines": True}}]
+    data = [{"NAME": "outlined", "ARGS": {"count": 2}}]
     words = ["DATASETS.TRAIN", data, "DATASETS.TEST", [], "OUTPUT_DIR", tmp_path]
     words += ["SOLVER.IMS_PER_BATCH", 1, "DATALOADER.NUM_WORKERS", 0, "MODEL.DEVICE", "cpu"]
     with skip_pretrained_weights():
@@ -250,7 +251,7 @@ def test_masks_and_keypoints_are_trained_scored_and_predicted(config, tmp_path, 
     trainer = DefaultTrainer(config(*rcnn(name), *data, *SHORT, "SOLVER.WEIGHT_DECAY", 0))
     head = trainer.model.get_submodule(f"roi_heads.{name.removesuffix('_rcnn')}_head")
     before = [parameter.clone() for parameter in head.parameters()]
-    assert f"{kind}/AP50" in trainer.train()["shapes"]
+    assert f"{kind}/AP50" in trainer.train()["outlined"]
     assert not any(map(torch.equal, before, head.parameters()))
     Shapes(size=80)[1][0].save(tmp_path / "a.png")
     files = [tmp_path / "run", tmp_path / "a.png", "--output", tmp_path / "out.json", "--draw"]
@@ -324,7 +325,9 @@ def current_model(kind, folder):
 def test_a_current_transformers_model_trains_as_in_a_plain_loop(config, tmp_path, kind):
     model, processor = current_model(kind, tmp_path)
     task = build(config, "hf_detector", {"name": str(tmp_path)})
-    samples = [Shapes(outlines=True)[index] for index in (0, 15, 3)]  # square, and one is empty
+    samples = [
+        DATASET_REGISTRY.get("outlined")()[index] for index in (0, 15, 3)
+    ]  # square, and one is empty
     images = [torchvision.transforms.functional.pil_to_tensor(image) for image, _ in samples]
     targets = [target for _, target in samples]
     inputs = {"pixel_values": processor(images, return_tensors="pt")["pixel_values"]}
@@ -522,7 +525,10 @@ def test_anchors_get_torchvisions_overlaps(config):
     assert torch.equal(rpn.box_similarity(boxes[:9], boxes), expected)
 
 
-@pytest.mark.parametrize("name", ["mask_rcnn", "DFine", "Mask2Former"])
+@pytest.mark.parametrize(
+    "name",
+    ["mask_rcnn", *(pytest.param(n, marks=pytest.mark.slow) for n in ("DFine", "Mask2Former"))],
+)
 def test_a_model_that_samples_trains_on_a_split_batch(config, tmp_path, name):
     model = ["MODEL.NAME", "hf_detector", "MODEL.ARGS.name", tmp_path / "start"]
     if name in HEADS:

@@ -135,7 +135,8 @@ class CocoEvaluator(Evaluator):
         results = [self._entries(target, found) for target, found in seen]
         for number, entry in enumerate(itertools.chain(*truths, *results), 1):
             entry["id"] = number
-        limit, metrics = self.settings.MAX_DETECTIONS, {}
+        limit = self.settings.MAX_DETECTIONS
+        metrics: dict[str, float] = {}
         for key in kinds:
             kind, prefix = _KINDS[key]
             sigmas = self._sigmas(*seen[0]) if key == "keypoints" else ()

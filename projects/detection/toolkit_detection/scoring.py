@@ -15,7 +15,7 @@ from .results import Entry
 _STANDARD_LIMIT = 100
 
 
-class _Scorer(COCOeval):  # type: ignore[misc]
+class _Scorer(COCOeval):
     """Adds Pascal VOC's rule: a detection that matches a `difficult` object does not count.
 
     Such an object is matched as a crowd is, by any number of detections. Its overlaps are the usual
@@ -61,7 +61,8 @@ def score(
                 # Joined datasets may repeat an image's id, so its place stands for it.
                 standard = {"area": entry["bbox"][2] * entry["bbox"][3], **entry, "image_id": place}
                 by_class[entry["category_id"]][side].append(standard)
-    parts, matches = collections.defaultdict(list), {}
+    parts: dict[str, list[float]] = collections.defaultdict(list)
+    matches: dict[int, int] = {}
     for category, name in names.items():
         own = by_class[category]
         matches |= {entry["id"]: 0 for entry in own[1] if not own[0]}
@@ -77,8 +78,8 @@ def score(
         for metric, value in values.items():
             parts[metric] += [value.mean()] if value.min() >= 0 else []
         for image in scorer.evalImgs[: len(scorer.params.imgIds)]:
-            for side, ignored in ("gt", image["gtIgnore"]), ("dt", image["dtIgnore"][0]):
-                rows = zip(image[f"{side}Ids"], image[f"{side}Matches"][0], ignored, strict=True)
+            for of, ignored in ("gt", image["gtIgnore"]), ("dt", image["dtIgnore"][0]):
+                rows = zip(image[f"{of}Ids"], image[f"{of}Matches"][0], ignored, strict=True)
                 matches |= {own_id: int(other) for own_id, other, skip in rows if not skip}
     return {metric: float(np.mean(means)) for metric, means in parts.items() if means}, matches
 

@@ -117,8 +117,8 @@ class DetectionTask(Task):
         self.test_limits = [(side, round(side * longer_by)) for side in cfg.DETECTION.TEST_SIZES]
         self.test_limits = self.test_limits or [self.limits]
         self.flips, self.learns = cfg.TEST.FLIP, getattr(self.model, "learns", None)
-        self.flip_order = cfg.DETECTION.KEYPOINT_FLIP or self.info.get("keypoint_flip")
-        self.flip_order = self.flip_order or order_from_names(self.info.get("keypoint_names", ()))
+        stated = cfg.DETECTION.KEYPOINT_FLIP or self.info.get("keypoint_flip")
+        self.flip_order = stated or order_from_names(self.info.get("keypoint_names", ()))
         self.first_label = int(isinstance(self.model, GeneralizedRCNN | SSD))
         scores = dict(self.model.named_modules()).get("roi_heads.box_predictor.cls_score")
         if self.first_label and scores is not None and len(scores.weight) <= len(self.classes):
@@ -323,7 +323,7 @@ class DetectionTask(Task):
         ids, threshold = self.info["category_ids"], self.cfg.DETECTION.DRAW_THRESHOLD
         write_detections(request, self._detect, self.spec, self.classes, ids, threshold)
 
-    def exporters(self) -> dict[str, Callable[..., float]]:
+    def exporters(self) -> dict[str, Callable[..., float | None]]:
         return {"onnx": export.write_onnx, "transformers": export.write_transformers}
 
     def _find(self, sizes: Sequence[Tensor], own_size: Sequence[int]) -> Objects:

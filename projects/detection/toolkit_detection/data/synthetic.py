@@ -22,8 +22,6 @@ class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
         count: the number of images.
         size: the length of each image's shorter side, in pixels.
         seed: selects the images. Give the training and the test set different seeds.
-        outlines: also give `masks` (N, H, W), and `keypoints` (N, 2, 2) at the middle of each
-            object's left and right edge.
 
     Raises:
         ValueError: if `count` is below 1, or `size` is below 16.
@@ -31,13 +29,10 @@ class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
 
     classes = ("disc", "block")
 
-    def __init__(
-        self, count: int = 64, size: int = 64, seed: int = 0, outlines: bool = False
-    ) -> None:
+    def __init__(self, count: int = 64, size: int = 64, seed: int = 0) -> None:
         if count < 1 or size < 16:
             raise ValueError("count must be at least 1, and size at least 16")
-        self.seed, self.size, self.outlines = seed, size, outlines
-        self.keypoint_names = ["left", "right"] if outlines else []
+        self.seed, self.size = seed, size
         self.aspect_ratios = [(1, 1.5, 1 / 1.5)[index % 3] for index in range(count)]
         self.shorter_sides = [size] * count
 
@@ -48,24 +43,13 @@ class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
         rng, ratio = np.random.default_rng([self.seed, index]), self.aspect_ratios[index]
         width, height = round(self.size * max(ratio, 1)), round(self.size / min(ratio, 1))
         image = Image.fromarray(rng.integers(0, 80, (height, width, 3), np.uint8))
-        boxes, masks = [], []
+        draw, boxes = ImageDraw.Draw(image), []
         labels = rng.integers(2, size=0 if index % 8 == 7 else rng.integers(1, 4))
         for label in labels:
             across, down = rng.integers(self.size // 4, self.size // 2, 2).tolist()
             left, top = rng.integers([width - across, height - down]).tolist()
-            paint = ImageDraw.ImageDraw.rectangle if label else ImageDraw.ImageDraw.ellipse
-            pixels, mask = (
-                (left, top, left + across - 1, top + down - 1),
-                Image.new("1", image.size),
-            )
-            paint(ImageDraw.Draw(image), pixels, "lime" if label else "red", "white")
-            paint(ImageDraw.Draw(mask), pixels, 1)
-            masks.append(mask)
+            paint, colour = (draw.rectangle, "lime") if label else (draw.ellipse, "red")
+            paint((left, top, left + across - 1, top + down - 1), colour, "white")
             boxes.append([left, top, left + across, top + down])
         corners = torch.tensor(boxes, dtype=torch.float32).view(-1, 4)
-        target = {"boxes": corners, "labels": torch.from_numpy(labels)}
-        if self.outlines:
-            middles = corners[:, 1::2].mean(1, keepdim=True).expand(-1, 2)
-            target["keypoints"] = torch.stack([corners[:, ::2], middles], 2)
-            target["masks"] = torch.tensor(np.array(masks)).view(-1, height, width)
-        return image, target
+        return image, {"boxes": corners, "labels": torch.from_numpy(labels)}

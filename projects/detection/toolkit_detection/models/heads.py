@@ -86,7 +86,9 @@ def for_classes(
 
 def _slots(classes: Sequence[str], layer: ClassLayer) -> list[str | None]:
     """The class of each row in a group, with None for the background."""
-    return {"first": [None, *classes], "last": [*classes, None], None: [*classes]}[layer.background]
+    if layer.background == "first":
+        return [None, *classes]
+    return [*classes, None] if layer.background else [*classes]
 
 
 def report_new_head(source: str, old: Sequence[str] | None, new: Sequence[str]) -> None:
