@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import ArgumentParser, UserError
-from toolkit.utils.arguments import positive_int
+from toolkit.utils import ArgumentParser, UserError, number
 
 _EXAMPLES = """\
 examples:
   %(prog)s --config-file quickstart
   %(prog)s --config-file quickstart -o mixed.png INPUT.AUGMENTATIONS '[cutout, cutmix]'
 """
-
-_MAX_IMAGES = 1024
 
 
 def _parser() -> ArgumentParser:
@@ -26,8 +23,20 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument
     add("--config-file", required=True, metavar="FILE", help="a YAML file, or a recipe's name")
     add("-o", "--output", default="preview.png", metavar="FILE.png", help="default: preview.png")
-    add("--step", type=int, default=0, metavar="N", help="the training step to show (default: 0)")
-    add("--count", type=positive_int, default=32, metavar="N", help="images to show (default: 32)")
+    add(
+        "--step",
+        type=number(int, 0),
+        default=0,
+        metavar="N",
+        help="the training step to show (default: 0)",
+    )
+    add(
+        "--count",
+        type=number(int, 1, 1024),
+        default=32,
+        metavar="N",
+        help="images to show (default: 32)",
+    )
     parser.add_overwrite()
     parser.add_overrides()
     return parser
@@ -37,8 +46,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if not args.output.lower().endswith(".png"):
         raise UserError(f"--output must be a .png file, not {args.output}.")
-    if args.step < 0 or args.count > _MAX_IMAGES:
-        raise UserError(f"--step must be at least 0, and --count at most {_MAX_IMAGES}.")
 
     from toolkit.config import load_config
     from toolkit.config.loading import check_early

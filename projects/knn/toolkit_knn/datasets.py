@@ -127,10 +127,12 @@ def _checked(
 ) -> ImageFiles:
     if len(files) != len(labels):
         raise UserError(f"{folder} lists {len(files)} images but {len(labels)} labels")
-    if odd := [label for label in labels if label not in range(1, len(classes) + 1)]:
-        raise UserError(f"{folder} has the label {odd[0]}, not one from 1 to {len(classes)}")
+    for label in labels:
+        if not 1 <= label <= len(classes):
+            raise UserError(f"{folder} has the label {label}, not one from 1 to {len(classes)}")
     paths = [folder / file for file in files]
-    if not may_lack and (missing := [path for path in paths if not path.is_file()]):
+    missing = [path for path in paths if not path.is_file()]
+    if missing and not may_lack:
         raise UserError(f"{len(missing)} of {len(paths)} images are missing, as {missing[0]} is")
     return ImageFiles(paths, np.asarray(labels, dtype=np.int64) - 1, classes)
 

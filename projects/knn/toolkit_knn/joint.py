@@ -236,6 +236,10 @@ class JointClassifier(ClassificationTask):
         votes = self.bank(found.pooled(self.cfg.KNN.POOL), joint.k, joint.temperature)
         return self._mix(found.logits, votes)
 
+    def predict(self, images: Tensor) -> Tensor:
+        """Return the joint probabilities (N, classes) of preprocessed images (N, C, H, W)."""
+        return self.inference((self.laid_out(images), None)).softmax(1)
+
     def _check_bank(self) -> None:
         made_with = self.bank.notes.get("backbone"), self.bank.notes.get("head")
         if made_with != (self.extract.backbone_digest(), self._head_digest()):

@@ -92,7 +92,8 @@ class MaskFolders(Dataset):
             seen.update(torch.from_numpy(labels).flatten().bincount().nonzero()[:, 0].tolist())
             sizes.add(labels.shape)
             self.fingerprint = digest(self.fingerprint, labels)
-        if len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_INPUT_SIZE:
+        size = sizes.pop() if len(sizes) == 1 else None
+        if size and max(size) <= _LARGEST_INPUT_SIZE:
             self.preprocessing = {"image_size": size}
         if len(seen - {IGNORE}) < 2:
             raise UserError(

@@ -52,7 +52,8 @@ class Scaling:
                 f"but one has the shape {tuple(mask.shape)} and the type {mask.dtype}."
             )
         mask = mask if mask.dtype == torch.uint8 else mask.long()
-        if len(strange := mask[((mask < 0) | (mask >= self.num_classes)) & (mask != IGNORE)]):
+        strange = mask[((mask < 0) | (mask >= self.num_classes)) & (mask != IGNORE)]
+        if len(strange):
             raise UserError(
                 f"A mask holds the value {int(strange[0])}, but the classes are numbered from 0 to "
                 f"{self.num_classes - 1}, and unlabelled pixels are {IGNORE}."

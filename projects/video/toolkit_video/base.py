@@ -59,7 +59,9 @@ class Base:
             UserError: If a part is missing or damaged, or if the U-Net cannot be inflated.
         """
         pixels = (folder / PIXELS_FILE).is_file()
-        parts = ("unet", "scheduler", *(() if pixels else ENCODER_PARTS))
+        parts = ["unet", "scheduler"]
+        if not pixels:
+            parts += ENCODER_PARTS
         if missing := [f"{part}/" for part in parts if not (folder / part).is_dir()]:
             problem = f"lacks {', '.join(missing)}" if folder.is_dir() else "is not a folder"
             raise UserError(

@@ -1,6 +1,7 @@
 """How well the frames of a clip agree with each other, and means of such scores."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -52,7 +53,8 @@ def consistency(clips: Tensor) -> dict[str, Tensor]:
     64 pixels a side.
     """
     clips = clips.float()
-    if (factor := -(-max(clips.shape[-2:]) // _LONGEST_SIDE)) > 1:
+    factor = math.ceil(max(clips.shape[-2:]) / _LONGEST_SIDE)
+    if factor > 1:
         clips = F.avg_pool3d(clips, (1, factor, factor), ceil_mode=True)
     reach = range(-_REACH, _REACH + 1)
     shifts = sorted(itertools.product(reach, reach), key=lambda s: s[0] ** 2 + s[1] ** 2)

@@ -59,7 +59,7 @@ def _map_file(path: str) -> Array:
             content = read_checkpoint(path)
         else:
             content = torch.load(path, "cpu", weights_only=True, mmap=True)
-    except Exception as error:  # each format has error types of its own
+    except Exception as error:  # Each format has error types of its own.
         raise UserError(f"{path} is damaged or holds Python objects. {LAYOUT}") from error
     if isinstance(content, dict) and len(content) == 1:
         (content,) = content.values()
@@ -100,5 +100,7 @@ def folder_of_files(root: Path) -> Path | None:
 
 
 def holds_records(root: Path) -> bool:
-    patterns = ("*/" * depth + name for depth in range(3) for name in ("*.parquet", "*.arrow"))
-    return bool(folder_of_files(root)) or any(any(root.glob(pattern)) for pattern in patterns)
+    tables = (
+        root.glob(place + name) for place in ("", "*/", "*/*/") for name in ("*.parquet", "*.arrow")
+    )
+    return bool(folder_of_files(root)) or any(map(any, tables))
