@@ -10,7 +10,8 @@ from typing import Any, Literal
 from torch.nn.parameter import is_lazy
 
 from toolkit.checkpoint.migrations import with_replaced_settings
-from toolkit.config import CfgNode, Timeline, build_component, lengths, reads
+from toolkit.checkpoint.weights import select_weights
+from toolkit.config import CfgNode, Timeline, build_component, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
 from toolkit.data import TrainLoader
@@ -54,8 +55,7 @@ def settle_config(cfg: CfgNode, checkpoint: Mapping[str, Any] | None = None) -> 
         UserError: if a component is unknown, or its arguments are invalid.
     """
     cfg = resolve_components(cfg)
-    if checkpoint:
-        cfg = with_replaced_settings(cfg, checkpoint["info"])
+    cfg = with_replaced_settings(cfg, checkpoint["info"] if checkpoint else {})
     cfg.defrost()
     if checkpoint and cfg.SEED == -1:
         cfg.SEED = checkpoint["config"]["SEED"]
@@ -145,6 +145,9 @@ def build_task(
     if checkpoint:
         state = checkpoint.state
         from_start = bool(state.get("frozen")) or (adds_modules and "training_only" in state)
+        if not training:
+            # This refuses a checkpoint that leaves out frozen weights, and serves resume only.
+            select_weights(state, cfg.MODEL.WEIGHTS_KIND, checkpoint.path)
         first = cfg.MODEL.WEIGHTS if training else state["config"]["MODEL"]["WEIGHTS"]
         if from_start and first:
             weights = open_weights(cfg, first)
@@ -276,9 +279,6 @@ def place_task(task: Task, runtime: Runtime) -> Placement:
 def build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline:
     """Work out the run's length and its warm-up, in steps.
 
-    The lengths for validation, logging and checkpoints are also resolved here, so that an invalid
-    one is refused before training starts.
-
     Args:
         cfg: the config. `SOLVER.MAX_ITER` takes priority over `SOLVER.MAX_EPOCHS`.
         loader: the training loader, which knows the steps per epoch.
@@ -294,11 +294,6 @@ def build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline:
             f"Set SOLVER.MAX_ITER: SOLVER.MAX_EPOCHS cannot give the length, as {reason}."
         )
     timeline = Timeline(solver.MAX_ITER or solver.MAX_EPOCHS * steps_per_epoch, steps_per_epoch)
-    timeline.steps(cfg.TEST.EVAL_START, "TEST.EVAL_START")
-    timeline.period(cfg.TEST.EVAL_PERIOD, "TEST.EVAL_PERIOD")
-    timeline.period(cfg.LOG_PERIOD, "LOG_PERIOD")
-    if lengths.seconds(solver.CHECKPOINT_PERIOD) is None:
-        timeline.period(solver.CHECKPOINT_PERIOD, "SOLVER.CHECKPOINT_PERIOD")
     warmup = timeline.steps(solver.WARMUP, "SOLVER.WARMUP")
     if warmup > timeline.max_iter:
         logger.warning("SOLVER.WARMUP (%d steps) is longer than the run.", warmup)

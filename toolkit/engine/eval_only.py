@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolkit.checkpoint.files import is_toolkit_checkpoint
-from toolkit.checkpoint.weights import select_weights
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.config.section import flatten
@@ -118,8 +117,6 @@ def _task_with_weights(
     state, defer = weights.state, is_sharding(cfg)
     if not (is_own or cfg.MODEL.WEIGHTS):
         return build_task(cfg, {}, "evaluation", source, defer=defer)
-    # This is called for its check: it refuses a checkpoint that leaves out frozen weights.
-    select_weights(state, cfg.MODEL.WEIGHTS_KIND, weights.path)
     takes_part = not is_own and (cfg.MODEL.WEIGHTS_FROM or cfg.MODEL.WEIGHTS_INTO)
     if is_toolkit_checkpoint(state) and not takes_part:
         info = state["info"]

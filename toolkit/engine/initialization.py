@@ -2,17 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset
 
 from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
-from toolkit.data import BatchPlan
+from toolkit.data import BatchPlan, index_of
 from toolkit.data.subsets import select
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
@@ -24,14 +23,16 @@ logger = logging.getLogger(__name__)
 _BATCH_SIZE = 100
 
 
-def inherited_preprocessing(cfg: CfgNode, info: Mapping[str, Any], stored: Any) -> dict[str, Any]:
+def inherited_preprocessing(
+    cfg: CfgNode, info: Mapping[str, Any], stored: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the preprocessing that the weights in `stored` were trained with, as `info` entries.
 
     Pretrained weights expect images that are normalised as their training images were. The result
     is empty if the file does not tell how that was done, or if its channels do not suit the new
     data.
     """
-    earlier = trained_preprocessing(stored) if stored else {}
+    earlier = trained_preprocessing(stored)
     names: tuple[str, ...] = ("in_channels", "mean", "std")
     if not all(name in earlier and name in info for name in names):
         return {}
@@ -76,11 +77,10 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
     for name, module in task.named_modules():
         if not hasattr(type(module), "initialize_from_data") or module in _loaded_modules(task):
             continue
-        if getattr(
-            module, "was_initialized", False
-        ):  # `fit` was given a model that it has trained.
+        # `fit` may be given a model that it has trained before.
+        if getattr(module, "was_initialized", False):
             continue
-        if sharded or not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
+        if sharded or dataset is None or index_of(dataset).size is None:
             raise UserError(
                 f"{name} is initialised from the training data, which needs a dataset with a "
                 "length, and does not work with DISTRIBUTED.FSDP. Start from MODEL.WEIGHTS instead."

@@ -49,7 +49,9 @@ class TrainingState:
         self.has_saved_final = False
         period = loop.cfg.SOLVER.CHECKPOINT_PERIOD
         self._seconds = lengths.seconds(period)
-        self._steps = loop.timeline.period(period) if self._seconds is None else 0
+        self._steps = (
+            loop.timeline.period(period, "SOLVER.CHECKPOINT_PERIOD") if self._seconds is None else 0
+        )
         self._last_save = time.monotonic()
         self._vote = comm.StepVote()
 
@@ -57,7 +59,7 @@ class TrainingState:
         loop, ema = self.loop, self.loop.scorer.ema
         state = task_state(loop.task, ema.averages if ema else None, self.digests, whole)
         state["trainer"] = {
-            "data": self.loop.task.splits.state_dict(),
+            "data": loop.task.splits.state_dict(),
             **loop.optimization.state_dict(),
             "events": loop.storage.state_dict(),
             "stopped_early": loop.stopped_early,

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
+from toolkit.checkpoint.files import open_checkpoint
 from toolkit.config import CfgNode, load_config
 from toolkit.config.resolving import resolve_components
 from toolkit.data import BatchPlan, MapLoader, TrainLoader, index_of
@@ -157,6 +158,7 @@ class DefaultTrainer:
         )
         with contextlib.ExitStack() as held, self._log.attached(), self._storage.activate():
             self._job = held.enter_context(Job(cfg))
+            self._resume_point: ResumePoint | None
             self._resume_point, start = find_resume_point(self._checkpointer, resume, resume_from)
             self.cfg = build.settle_config(cfg, start.state if start else None)
             changes = config_changes(start.state["config"], self.cfg) if start else {}
@@ -591,12 +593,12 @@ class DefaultTrainer:
             return FINAL, validation.latest["results"] if is_current else None
         best = self.output_dir / BEST
         try:
-            _, state = self._checkpointer.chosen_by_main(
-                lambda: (best, self._checkpointer.read(best))
-            )
+            # The file is opened lazily, so this only verifies it.
+            comm.decided_by_main(lambda: open_checkpoint(best)["iteration"])
         except UserError as error:
             logger.warning("%s The last weights are scored instead.", error)
             return FINAL, None
+        state = open_checkpoint(best, is_sharding(self.cfg), verify=False)
         if state["iteration"] != validation.best["iteration"]:
             text = "%s is from steps that were abandoned on a resume, and scored best then."
             logger.warning(text, BEST)

@@ -54,8 +54,8 @@ class Validation:
                 "SOLVER.SCHEDULER follows a score, and so needs validation data, because the test "
                 f"data may not steer a run. {_HOLD_OUT}"
             )
-        self._period = loop.timeline.period(loop.cfg.TEST.EVAL_PERIOD)
-        self._start = loop.timeline.steps(loop.cfg.TEST.EVAL_START)
+        self._period = loop.timeline.period(loop.cfg.TEST.EVAL_PERIOD, "TEST.EVAL_PERIOD")
+        self._start = loop.timeline.steps(loop.cfg.TEST.EVAL_START, "TEST.EVAL_START")
 
     def before_first_step(self) -> Results:
         """Find mistakes in the evaluation before training. Return the results of `EVAL_FIRST`."""

@@ -6,7 +6,6 @@ from typing import Any
 
 from toolkit.checkpoint.files import is_toolkit_checkpoint, open_checkpoint
 from toolkit.checkpoint.lazy import read_all
-from toolkit.checkpoint.weights import select_weights
 from toolkit.config.loading import config_from_saved
 from toolkit.config.plugins import installed_plugins
 from toolkit.engine.build import GIVEN, build_task
@@ -55,8 +54,6 @@ def load_task(
     cfg = config_from_saved(state["config"], plugins)
     cfg.merge_from_list(["MODEL.DEVICE", "auto", "MODEL.WEIGHTS_KIND", "auto", *overrides])
     cfg.freeze()
-    # Called for its check: it refuses a checkpoint that leaves out frozen weights.
-    select_weights(state, cfg.MODEL.WEIGHTS_KIND, source)
     try:
         with seeding.isolated_rng():
             task = build_task(cfg, state["info"], "inference", checkpoint=Checkpoint(source, state))

@@ -25,7 +25,7 @@ class Reporter:
 
     def __init__(self, loop: TrainingLoop, writers: Sequence[Writer]) -> None:
         self.loop, self.writers = loop, list(writers)
-        self._period = loop.timeline.period(loop.cfg.LOG_PERIOD)
+        self._period = loop.timeline.period(loop.cfg.LOG_PERIOD, "LOG_PERIOD")
 
     def call(self, method: str, *args: Any) -> None:
         """Call a method of every writer. Errors are logged, unless the writer is essential."""
