@@ -209,13 +209,13 @@ def poison_weight(self):
 @pytest.mark.parametrize(
     ("trainer", "message"),
     [
-        (poison_inputs(5), "At step 5, loss is nan"),
+        (poison_inputs(5), "The training data of step 5 has a NaN"),
         (with_hook(after_backward=poison_gradient), "At step 5, the gradient norm is inf"),
         (with_hook(after_step=poison_weight), "At step 5, the weight model.out.bias is inf"),
     ],
 )
 def test_what_is_not_finite_stops_the_run_unsaved(train, tmp_path, trainer, message):
-    with pytest.raises(RunError, match=message):
+    with pytest.raises(UserError if "data" in message else RunError, match=message):
         train("run", "SOLVER.CHECKPOINT_PERIOD", 1, trainer=trainer)
     assert (tmp_path / "run" / "last_checkpoint").read_text() == "model_0000004.pth"
     assert message in read_status(tmp_path / "run")["error"]
