@@ -163,6 +163,17 @@ def test_a_video_run_of_the_first_rules_keeps_ddim():
     assert task.diffusion.timesteps(4) == [751, 501, 251, 1]
 
 
+def test_a_diffusion_run_goes_on_with_the_data_that_it_called_val(tmp_path):
+    shutil.copy(STORED / "diffusion_val.pth", tmp_path / "model_0000001.pth")
+    (tmp_path / "last_checkpoint").write_text("model_0000001.pth")
+    sizes = {"channels": [4], "depths": [1], "mapping_width": 4, "self_attention": []}
+    overrides = [f"MODEL.ARGS.{name}={value}" for name, value in sizes.items()]
+    overrides += ["DATASETS.VAL_FRACTION=0.01", "DATASETS.TEST=[]", "SOLVER.MAX_ITER=4", "SEED=0"]
+    overrides += ["TEST.BEST_METRIC=val/kid_pixels4", "DEMO.PERIOD=0", f"OUTPUT_DIR={tmp_path}"]
+    results = DefaultTrainer(load_config("diffusion/smoke", overrides), resume=True).train()
+    assert results["held_out"]["kid_pixels4"] == pytest.approx(0.3193, rel=1e-3)
+
+
 def test_a_call_of_fit_goes_on_as_it_began(stored):
     """The expected weights are those with which the release ended the same call, unbroken."""
     inputs, model = torch.arange(20.0).view(10, 2).sin(), torch.nn.Linear(2, 1)

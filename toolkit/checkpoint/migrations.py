@@ -69,6 +69,7 @@ def upgrade(state: dict[str, Any]) -> None:
         _upgrade_streams([rank["loader"] for rank in state["trainer"]["ranks"]], first_rules)
         _record_given_optimizer(state)
         _regroup_training_state(state)
+        _rename_held_out(state)
     state["format_version"] = FORMAT_VERSION
 
 
@@ -290,6 +291,22 @@ def _regroup_training_state(state: dict[str, Any]) -> None:
     )
     if state["config"]["TEST"]["PATIENCE"] and not has_validation:
         replace_settings(state, {"TEST.PATIENCE": 0})
+
+
+def _rename_held_out(state: dict[str, Any]) -> None:
+    """Give the held-out data of a generative task, which was called `val`, the usual name."""
+    config, trainer = state["config"], state["trainer"]
+    if "DIFFUSION" not in config or config["DATASETS"]["VAL"]:
+        return
+    datasets, validation = trainer["data"]["datasets"], trainer["validation"]
+    if "DATASETS.VAL: val" not in datasets:
+        return
+    datasets["DATASETS.VAL: held_out"] = datasets.pop("DATASETS.VAL: val")
+    for record in filter(None, map(validation.get, ["latest", "best"])):
+        record["results"] = {"held_out": record["results"]["val"]}
+    metric = config["TEST"]["BEST_METRIC"]
+    if metric.startswith("val/"):
+        replace_settings(state, {"TEST.BEST_METRIC": metric.replace("val", "held_out", 1)})
 
 
 def _earlier_shortcuts(environment: dict[str, Any]) -> dict[str, str | None]:
