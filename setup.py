@@ -32,6 +32,7 @@ setup(
     package_dir=folders | data_folders,
     package_data={
         "toolkit": ["py.typed"],
+        "toolkit.config": ["*.yaml"],
         "toolkit.modeling.cpu_kernels": ["*.cpp", "*.h"],
         "toolkit.data": [
             str(path.relative_to("toolkit/data"))

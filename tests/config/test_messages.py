@@ -8,7 +8,7 @@ from torchvision.models.detection import FasterRCNN, RetinaNet
 
 from toolkit.cli import main
 from toolkit.config import get_cfg, load_config
-from toolkit.config.hints import FOREIGN_KEYS
+from toolkit.config.hints import foreign_keys
 from toolkit.config.resolving import resolve_components
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError, require
@@ -89,7 +89,7 @@ def test_the_hints_name_only_what_exists():
     models = [MODEL_REGISTRY.get(f"{kind}_rcnn") for kind in ("faster", "mask", "keypoint")]
     models += [FasterRCNN, RetinaNet]
     arguments = {name for model in models for name in inspect.signature(model).parameters}
-    for hint in [*FOREIGN_KEYS.values(), *USUAL_NAMES.values()]:
+    for hint in [*foreign_keys().values(), *USUAL_NAMES.values()]:
         for path in re.findall(r"\b[A-Z]+(?:\.[A-Z_]+)+", hint):
             node = cfg
             for part in path.split("."):
@@ -97,7 +97,8 @@ def test_the_hints_name_only_what_exists():
         for name in re.findall(r"(?:MODEL.ARGS.(?:options.)?|thresh and )(\w+)", hint):
             assert name in arguments, hint
     assert not any(
-        path.partition(".")[2] in get_cfg().get(path.partition(".")[0], ()) for path in FOREIGN_KEYS
+        path.partition(".")[2] in get_cfg().get(path.partition(".")[0], ())
+        for path in foreign_keys()
     )
 
 

@@ -70,19 +70,6 @@ class Checkpointer:
         """Read any checkpoint. A lazy reader skips the checksum if rank 0 has `verified` it."""
         return open_checkpoint(path, self.lazy, verify=not (verified and self.lazy))
 
-    def chosen_by_main(
-        self, choose: Callable[[], tuple[Path, dict[str, Any]]]
-    ) -> tuple[Path, dict[str, Any]]:
-        """Run `choose` on rank 0, and return its checkpoint's path and contents on every rank."""
-        chosen = []
-
-        def path_of_choice() -> Path:
-            chosen.append(choose())
-            return chosen[0][0]
-
-        path = comm.decided_by_main(path_of_choice)
-        return chosen[0] if chosen else (path, self.read(path, verified=True))
-
     def load_newest(self, or_best: bool = False) -> tuple[Path, dict[str, Any]] | None:
         """Return the path and contents of the newest intact checkpoint, or None if there was none.
 

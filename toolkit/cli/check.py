@@ -9,10 +9,7 @@ def main(argv: list[str]) -> int:
         description="Test in a temporary folder that a config builds, runs, resumes bit for bit,\n"
         "evaluates the same on two processes, and would run on a GPU. Exits 1 if it does not.",
     )
-    parser.add_argument(
-        "--config-file", required=True, metavar="FILE", help="a YAML file or recipe"
-    )
-    parser.add_overrides()
+    parser.add_config_file()
     args = parser.parse_args(argv)
 
     from toolkit.config.loading import check_early

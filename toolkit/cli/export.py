@@ -1,6 +1,5 @@
 """`toolkit export`: write a checkpoint's model for use without this toolkit."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.utils import ArgumentParser, UserError
@@ -15,7 +14,7 @@ examples:
 """
 
 
-def _parser() -> ArgumentParser:
+def main(argv: list[str]) -> None:
     parser = ArgumentParser(
         prog="toolkit export",
         description="Write a model as safetensors, torch.export (pt2) or ONNX, or in a format\n"
@@ -27,17 +26,9 @@ def _parser() -> ArgumentParser:
     add("checkpoint", metavar="CHECKPOINT", help="a run's folder, or a checkpoint")
     add("--format", type=_format, metavar="NAME", help="default: by the suffix of --output")
     add("-o", "--output", metavar="PATH", help="default: beside the checkpoint")
-    add("--plugin", action="append", default=[], help="a file or module that the model needs")
+    parser.add_plugins()
     parser.add_overwrite()
-    return parser
-
-
-def _format(name: str) -> str:
-    return "pt2" if name.lower() == "torch.export" else name.lower()
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
+    args = parser.parse_args(argv)
 
     from toolkit.runs import weights_path
 
@@ -46,17 +37,19 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from toolkit.engine import load_task
     from toolkit.engine.inference.export import export_task
-    from toolkit.utils.file_io import check_writable
     from toolkit.utils.overwriting import protecting_files
 
     task = load_task(checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
-    with protecting_files(args.overwrite, [checkpoint]):
-        check_writable(target)
+    with protecting_files(args.overwrite, target, [checkpoint]):
         gap = export_task(task, target, args.format or "")
     files = target.rglob("*") if target.is_dir() else [target]
     size = sum(file.stat().st_size for file in files if file.is_file()) / 1e6
     checked = "" if gap is None else f" Largest difference from the live model: {gap:.2g}."
     print(f"Wrote {target} ({size:.2f} MB).{checked}")
+
+
+def _format(name: str) -> str:
+    return name.lower().replace("torch.export", "pt2")
 
 
 def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:

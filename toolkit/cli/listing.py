@@ -46,9 +46,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "kind", nargs="?", help="model, loss, dataset, ..., or recipes; default all"
     )
-    parser.add_argument(
-        "--plugin", action="append", default=[], help="also load this file or module"
-    )
+    parser.add_plugins()
     args = parser.parse_args(argv)
     wanted = (args.kind or "").lower().replace("_", " ")
     if wanted in ("recipe", "recipes", "config", "configs"):

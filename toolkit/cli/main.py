@@ -14,17 +14,17 @@ from toolkit.utils import UserError, did_you_mean, exit_status
 ENTRY_POINT_GROUP = "toolkit.commands"
 
 COMMANDS = {
-    "train": ("train", "train, resume or evaluate the model that a config describes"),
-    "submit": ("submit", "send a run to Slurm, requeueing it until it is done"),
-    "sweep": ("sweep", "run a grid or random search of configs"),
-    "compare": ("compare", "tabulate and plot runs"),
-    "predict": ("predict", "apply a checkpoint to new images or texts"),
-    "sample": ("sample", "generate images, clips or text from a checkpoint"),
-    "export": ("export", "write a checkpoint as safetensors, torch.export or ONNX"),
-    "preview": ("preview", "draw one augmented batch"),
-    "list": ("listing", "show the registered components and the recipes"),
-    "new": ("new", "start a plugin project"),
-    "check": ("check", "audit a config's components: resume, processes, chunks, devices"),
+    "train": "train, resume or evaluate the model that a config describes",
+    "submit": "send a run to Slurm, requeueing it until it is done",
+    "sweep": "run a grid or random search of configs",
+    "compare": "tabulate and plot runs",
+    "predict": "apply a checkpoint to new images or texts",
+    "sample": "generate images, clips or text from a checkpoint",
+    "export": "write a checkpoint as safetensors, torch.export or ONNX",
+    "preview": "draw one augmented batch",
+    "list": "show the registered components and the recipes",
+    "new": "start a plugin project",
+    "check": "audit a config's components: resume, processes, chunks, devices",
 }
 
 
@@ -35,7 +35,7 @@ def _added_commands() -> dict[str, importlib.metadata.EntryPoint]:
 
 
 def _usage() -> str:
-    lines = [f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items()]
+    lines = [f"  {name:<9}{summary}" for name, summary in COMMANDS.items()]
     if added := _added_commands():
         lines += ["\nfrom plugins:", *(f"  {name}" for name in sorted(added))]
     footer = "\n`toolkit COMMAND --help` explains one. Try: toolkit train --config-file quickstart"
@@ -60,15 +60,15 @@ def run(argv: Sequence[str]) -> int | None:
         print(toolkit.__version__ if name == "--version" else _usage())
         return 0
     if name in COMMANDS:
-        command = importlib.import_module(f"toolkit.cli.{COMMANDS[name][0]}").main
+        module = "listing" if name == "list" else name
+        command = importlib.import_module(f"toolkit.cli.{module}").main
     elif name in (added := _added_commands()):
         command = added[name].load()
     else:
         raise UserError(
             f"There is no command {name!r}. {did_you_mean(name, [*COMMANDS, *added], 30)}"
         )
-    status: int | None = command(words)
-    return status
+    return command(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

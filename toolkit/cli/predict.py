@@ -1,7 +1,5 @@
 """`toolkit predict`: a checkpoint's predictions, in the form that its task chooses."""
 
-from collections.abc import Sequence
-
 from toolkit.utils import ArgumentParser, PredictionRequest, UserError
 from toolkit.utils.arguments import positive_int
 
@@ -14,7 +12,7 @@ examples:
 """
 
 
-def _parser() -> ArgumentParser:
+def main(argv: list[str]) -> None:
     parser = ArgumentParser(
         prog="toolkit predict",
         description="Apply a checkpoint to new inputs. Classes, label sets and numbers are\n"
@@ -28,27 +26,21 @@ def _parser() -> ArgumentParser:
     add("--top", type=positive_int, metavar="K", help="classes per input (default: 3)")
     add("--draw", "--overlays", action="store_true", help="also draw masks or boxes on the images")
     add("--embeddings", action="store_true", help="write each image's features, as CSV or .npz")
-    add("--plugin", action="append", default=[], help="a file or module that the model needs")
+    parser.add_plugins()
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     add("--batch-size", type=positive_int, default=32, metavar="N", help="default: 32")
     parser.add_overwrite()
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
+    args = parser.parse_args(argv)
     request = PredictionRequest(args.inputs, args.output, args.batch_size, args.top, args.draw)
 
     import torch
 
     from toolkit.engine import load_task, write_embeddings
-    from toolkit.utils.file_io import check_writable
     from toolkit.utils.overwriting import protecting_files
 
     task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", args.device])
-    with torch.no_grad(), protecting_files(args.overwrite, args.inputs):
-        if args.output not in (None, "-"):
-            check_writable(args.output)
+    output = None if args.output == "-" else args.output
+    with torch.no_grad(), protecting_files(args.overwrite, output, args.inputs):
         if args.embeddings:
             write_embeddings(task, request)
         else:

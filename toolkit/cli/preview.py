@@ -14,14 +14,14 @@ examples:
 """
 
 
-def _parser() -> ArgumentParser:
+def main(argv: list[str]) -> None:
     parser = ArgumentParser(
         prog="toolkit preview",
         description="Show one augmented training batch with its targets, as a picture or as text.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    add("--config-file", required=True, metavar="FILE", help="a YAML file, or a recipe's name")
+    parser.add_config_file()
     add("-o", "--output", default="preview.png", metavar="FILE.png", help="default: preview.png")
     add(
         "--step",
@@ -38,12 +38,7 @@ def _parser() -> ArgumentParser:
         help="images to show (default: 32)",
     )
     parser.add_overwrite()
-    parser.add_overrides()
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
+    args = parser.parse_args(argv)
     if not args.output.lower().endswith(".png"):
         raise UserError(f"--output must be a .png file, not {args.output}.")
 
@@ -71,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sheet = captioned_grid(tiles, captions)
     else:
         raise UserError(f"The task {cfg.TASK.NAME} has no input images to show.")
-    with protecting_files(args.overwrite):
+    with protecting_files(args.overwrite, args.output):
         write_png(Path(args.output).expanduser(), sheet)
     print(f"Wrote {len(tiles)} images of step {args.step} to {args.output}")
 

@@ -34,7 +34,7 @@ class _Parser(ArgumentParser):
         add("--count", type=number(int, 1), help="default: 64 images, or one for each prompt")
         add("--seed", type=int, default=0, help="the seed of the random draws (default: 0)")
         add("--num-gpus", "--num-procs", type=number(int, 1), default=1, help="how many processes")
-        add("--plugin", action="append", default=[], help="a file or module that the model needs")
+        self.add_plugins()
         self.add_overwrite()
         self.add_overrides()
 
@@ -70,7 +70,6 @@ def main(argv: Sequence[str]) -> None:
 
 def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
     from toolkit.engine import load_task
-    from toolkit.utils.file_io import check_writable
     from toolkit.utils.overwriting import protecting_files
 
     task = load_task(known.checkpoint, known.plugin, known.opts)
@@ -89,6 +88,5 @@ def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
         parser.error(f"{flag} does not apply to this model")
     request = parser.parse_args(argv, SampleRequest())
     request.output, request.output_is_default = output, request.output is None
-    with protecting_files(request.overwrite):
-        check_writable(output)
+    with protecting_files(request.overwrite, output):
         write(request)

@@ -1,5 +1,6 @@
 """Reading the small YAML files that are not configs: sweep files and site files."""
 
+import collections
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,20 +16,16 @@ def read_sections(path: Path, known: Sequence[str]) -> dict[str, Any]:
     tree = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold `KEY: value` lines, with the keys {', '.join(known)}.")
-    sections = {}
-    for written, value in tree.items():
-        name = written.upper()
-        if name not in known:
-            raise UserError(f"{path}: there is no key {written}. {did_you_mean(name, known)}")
-        if name in sections:
-            raise UserError(f"{path}: {name} is given twice (keys ignore case); keep one.")
-        sections[name] = value
-    return {name: value for name, value in sections.items() if not is_missing(value)}
+    for written in as_mapping(tree, str(path)):
+        if written.upper() not in known:
+            raise UserError(f"{path}: there is no key {written}. {did_you_mean(written, known)}")
+    return {name.upper(): value for name, value in tree.items() if not is_missing(value)}
 
 
 def as_mapping(value: Any, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{name} is {shorten(value)}; expected `key: value` lines under it.")
-    if len({key.lower() for key in value}) < len(value):
-        raise UserError(f"{name} has a key twice (keys ignore case); keep one.")
+    for key, count in collections.Counter(map(str.upper, value)).items():
+        if count > 1:
+            raise UserError(f"{name}: {key} is given twice (keys ignore case); keep one.")
     return value

@@ -17,7 +17,7 @@ from typing import Any
 from toolkit.utils import Registry, UserError, credentials, did_you_mean
 from toolkit.utils.errors import Mistakes
 from toolkit.utils.file_io import is_url
-from toolkit.utils.registry import UnknownNameError, signature_of
+from toolkit.utils.registry import UnknownNameError, owner, signature_of
 
 from . import keys
 from .node import CfgNode
@@ -131,8 +131,7 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
 
 def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
     try:
-        factory: Callable[..., Any] = registry.get(name)
-        return factory
+        return registry.get(name)
     except UnknownNameError as error:
         if spellings := _other_spellings(registry, name, key):
             cure = f"Write {' or '.join(spellings)}."
@@ -169,8 +168,7 @@ def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
     """Evaluate an annotation that was postponed as text. Return Any if that is impossible."""
     if annotation is inspect.Parameter.empty:
         return Any
-    function = factory.__init__ if inspect.isclass(factory) else getattr(factory, "func", factory)
-    module = sys.modules.get(getattr(function, "__module__", ""))
+    module = sys.modules.get(owner(factory.__init__ if inspect.isclass(factory) else factory))
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     names = vars(module) if module else {}
     try:
@@ -189,7 +187,7 @@ def _convert(value: Any, annotation: Any, registry: Registry, path: str) -> Any:
         return _convert_union(value, options, registry, path)
     if origin is typing.Literal:
         return _choose(value, {str(option): option for option in options})
-    if origin is type(None):
+    if origin is types.NoneType:
         return _choose(value, {"None": None})
     if origin in _SCALARS:
         return _SCALARS[origin](value)
@@ -226,7 +224,7 @@ def _convert_union(value: Any, options: tuple[Any, ...], registry: Registry, pat
         origin = typing.get_origin(option) or option
         if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
             return 0
-        if origin in (type(None), typing.Literal) or (origin is float and type(value) is int):
+        if origin in (types.NoneType, typing.Literal) or (origin is float and type(value) is int):
             return 1
         return 2 if origin in _SCALARS else 3
 

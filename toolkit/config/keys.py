@@ -119,9 +119,10 @@ class Key:
     def convert(self, value: Any, name: str) -> Any:
         """Convert `value` to this key's type, or raise a UserError that shows the key's `name`."""
         if self.kind != "any" and is_missing(value):
-            empty = "; write [] for an empty list" if self.many else ""
-            empty = empty or ('; write "" for none' if self.kind in (str, "path") else "")
-            raise UserError(f"{name} has no value{empty}.")
+            if self.many:
+                raise UserError(f"{name} has no value; write [] for an empty list.")
+            cure = '; write "" for none' if self.kind in (str, "path") else ""
+            raise UserError(f"{name} has no value{cure}.")
         if not self.many:
             return self._convert_one(value, name)
         if isinstance(value, str) and self.kind in (int, float):

@@ -57,8 +57,8 @@ def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> 
     """
     cfg = get_cfg()
     installed = plugins.installed_plugins()
-    add_plugins(cfg, [name for name in saved["PLUGINS"] if name in installed])
-    add_plugins(cfg, [plugins.canonical(name, Path.cwd()) for name in trusted])
+    names = [name for name in saved["PLUGINS"] if name in installed]
+    add_plugins(cfg, names + [plugins.canonical(name, Path.cwd()) for name in trusted])
     merge(cfg, _known_part({**saved, "PLUGINS": cfg.PLUGINS}, cfg))
     return cfg
 

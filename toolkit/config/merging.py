@@ -70,8 +70,7 @@ def plugins_of(layers: Sequence[Layer], overrides: Sequence[Any]) -> list[str]:
 
 def source_of(cfg: Section) -> tuple[str, str] | None:
     """Return the path and text of the file that was last merged into `cfg`, or None."""
-    source: tuple[str, str] | None = cfg.__dict__.get(_SOURCE)
-    return source
+    return cfg.__dict__.get(_SOURCE)
 
 
 def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
@@ -135,5 +134,4 @@ def _pop_names(tree: dict[str, Any], key: str) -> tuple[str, ...]:
     value = tree.pop(find_key(tree, key) or key, [])
     if isinstance(value, yaml_text.Plain):
         value = yaml_text.parse_tuple(value, key)
-    names: tuple[str, ...] = _NAMES.convert(value, key)
-    return names
+    return _NAMES.convert(value, key)

@@ -8,7 +8,7 @@ from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
-from .section import Section, component, declaration, find_key, is_component, merge, to_plain
+from .section import Section, declaration, find_key, is_component, merge, to_plain
 
 _KEY_PATH = re.compile(r"[A-Za-z_][^\s=]*")
 _STRUCTURED = ("component", "factors", "any")
@@ -55,8 +55,7 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
     current, rest = node.get(name), parts[1:]
     if rest and node.is_new_allowed() and isinstance(current, str):
         # A nested component, written as just its name.
-        current = component(type(node), current, prefix + name)
-        merge(node, {name: current}, prefix)
+        merge(node, {name: {"NAME": current}}, prefix)
         current = node[name]
     if rest and isinstance(current, Section):
         _apply(current, rest, value, f"{prefix}{name}.")

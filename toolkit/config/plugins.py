@@ -55,12 +55,7 @@ def load_current_plugin(plugin: str) -> ModuleType:
     """Like `load_plugin`, but run a file again if it was edited since, as happens in notebooks."""
     module = load_plugin(plugin)
     edited = edited_since_import([module])
-    own = {
-        Path(file): other
-        for other in list(sys.modules.values())
-        if isinstance(file := getattr(other, "__dict__", {}).get("__file__"), str)
-        and Path(file) in edited
-    }
+    own = {Path(file): each for file, each in _modules_by_file().items() if Path(file) in edited}
     runs_as_script = "__main__" in {each.__name__ for each in (module, *own.values())}
     if not own or runs_as_script or hasattr(module, "__path__"):  # unsafe to run a second time
         return module
@@ -74,6 +69,12 @@ def load_current_plugin(plugin: str) -> ModuleType:
         exec(compile(source, path, "exec"), vars(each))
         _running_source[path] = source
     return module
+
+
+def _modules_by_file() -> dict[str, ModuleType]:
+    # A lazy module would be imported by a look at its attribute `__file__`.
+    files = ((getattr(m, "__dict__", {}).get("__file__"), m) for m in list(sys.modules.values()))
+    return {file: module for file, module in files if isinstance(file, str)}
 
 
 def _load_module(plugin: str) -> ModuleType:
@@ -176,12 +177,6 @@ def _source_files(modules: Sequence[ModuleType]) -> dict[str, list[Path]]:
                 f for root in module.__path__ for f in Path(root).rglob("*.py")
             ]
         elif folder := os.path.dirname(vars(module).get("__file__") or ""):
-            loaded = (
-                getattr(other, "__dict__", {}).get("__file__")
-                for other in list(sys.modules.values())
-            )
-            beside = (
-                Path(f) for f in loaded if isinstance(f, str) and os.path.dirname(f) == folder
-            )
+            beside = (Path(file) for file in _modules_by_file() if os.path.dirname(file) == folder)
             sources |= {file.name: [file] for file in beside if file.is_file()}
     return sources

@@ -38,11 +38,11 @@ def unread(cfg: Section, read: Collection[str]) -> list[str]:
     for path, section, name, key in walk(cfg):
         value = peek(section, name)
         plain = to_plain(value)
-        if is_component(value):
-            plain = {part: plain[part] for part in ("NAME", "ARGS")}
         # An empty value turns a feature off, so it is no mistake if nothing reads it.
-        is_empty = not (plain["NAME"] if is_component(value) else plain or plain is False)
-        was_read = (f"{path}.NAME" if is_component(value) else path) in read
-        if plain != default_of(section, name) and not (was_read or is_empty or key.situational):
+        is_idle = (plain or plain is False) and path not in read
+        if is_component(value):
+            plain = {"NAME": plain["NAME"], "ARGS": plain["ARGS"]}
+            is_idle = plain["NAME"] and f"{path}.NAME" not in read
+        if is_idle and plain != default_of(section, name) and not key.situational:
             found.append(path)
     return found

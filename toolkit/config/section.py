@@ -12,7 +12,7 @@ from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
 from .hints import describe_unknown_key
-from .keys import Key, is_missing, shorten, untyped
+from .keys import Key, is_missing, shorten
 
 _KEYS = "__keys__"  # name -> Key
 _DEFAULTS = "__defaults__"  # name -> plain default, for config_min.yaml and the reference
@@ -162,11 +162,12 @@ class Section(YacsNode):
         return self.dump()
 
 
-def _nodes(value: Any) -> Iterator[Section]:
+def _nodes(value: object) -> Iterator[Section]:
     if isinstance(value, Section):
         yield value
-    if isinstance(value, Section | tuple):
-        for child in dict.values(value) if isinstance(value, Section) else value:
+        value = tuple(dict.values(value))
+    if isinstance(value, tuple):
+        for child in value:
             yield from _nodes(child)
 
 
@@ -206,8 +207,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def declaration(node: Section, name: str) -> Key | None:
     """Return the declaration of a key, or None for a plain section or a component's argument."""
-    key: Key | None = node.__dict__[_KEYS].get(name)
-    return key
+    return node.__dict__[_KEYS].get(name)
 
 
 def default_of(node: Section, name: str) -> Any:
@@ -277,10 +277,7 @@ def _open_value(kind: type[Section], value: Any, path: str) -> Any:
         return node
     if isinstance(value, list | tuple):
         return tuple(_open_value(kind, item, f"{path}.{index}") for index, item in enumerate(value))
-    try:
-        return untyped(value)
-    except ValueError as error:
-        raise UserError(f"{path} is {shorten(value)}; expected {error}.") from None
+    return Key("any").convert(value, path)
 
 
 def find_key(node: Mapping[str, Any], name: str) -> str | None:
@@ -331,7 +328,9 @@ def _merge_key(node: Section, name: str, value: Any, path: str) -> None:
     # An argument has no declared type, and may be text in parentheses, such as a pattern.
     if isinstance(value, yaml_text.Plain) and (key.many if key else "," in value):
         value = yaml_text.parse_tuple(value, path)
-    if isinstance(current, Section) and (not is_argument or _merges_into(current, value)):
+    # An argument is replaced, unless both it and the value are mappings of the same kind.
+    is_alike = isinstance(value, Mapping) and (is_component(current) or "NAME" not in value)
+    if isinstance(current, Section) and (is_alike or not is_argument):
         _merge_section(current, value, f"{path}.")
     elif key is None:
         dict.__setitem__(node, name, _open_value(type(node), value, path))
@@ -339,10 +338,6 @@ def _merge_key(node: Section, name: str, value: Any, path: str) -> None:
         dict.__setitem__(node, name, _components(type(node), value, path))
     else:
         dict.__setitem__(node, name, key.convert(value, path))
-
-
-def _merges_into(argument: Section, value: Any) -> bool:
-    return isinstance(value, Mapping) and (is_component(argument) or "NAME" not in value)
 
 
 def _merge_section(section: Section, value: Any, prefix: str) -> None:

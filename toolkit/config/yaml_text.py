@@ -12,10 +12,9 @@ import yaml
 
 from toolkit.utils import UserError, credentials
 
-MAX_BYTES = 256_000
+MAX_BYTES = 256_000  # in a file, and in all keys and values after aliases are expanded
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # after aliases are expanded
-MAX_CHARACTERS = MAX_BYTES  # in all keys and values, after aliases are expanded
 
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -80,8 +79,7 @@ class _Composer:
         self.source = source
         # For each anchor: its value, its numbers of values and characters, and its nesting depth.
         self.anchors: dict[str, tuple[Any, int, int, int]] = {}
-        self.count = self.characters = 0
-        self.deepest = 0
+        self.count = self.characters = self.deepest = 0
 
     def document(self) -> Any:
         documents = []
@@ -105,9 +103,10 @@ class _Composer:
             raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.count > MAX_VALUES:
             raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases")
-        if self.characters > MAX_CHARACTERS:
-            limit = f"{MAX_CHARACTERS:,} characters"
-            raise self.error(event, f"more than the limit of {limit}, with aliases")
+        if self.characters > MAX_BYTES:
+            raise self.error(
+                event, f"more than the limit of {MAX_BYTES:,} characters, with aliases"
+            )
 
     def value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
@@ -174,7 +173,7 @@ _Dumper.add_representer(str, _represent_text)
 
 def dump(tree: Any, flow: bool = False) -> str:
     """Return YAML text for plain values. `parse` and `infer` read all but secrets back."""
-    text: str = yaml.dump(
+    text = yaml.dump(
         credentials.hide_all(tree),
         Dumper=_Dumper,
         sort_keys=False,

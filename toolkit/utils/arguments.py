@@ -68,6 +68,17 @@ class ArgumentParser(argparse.ArgumentParser):
             "opts", nargs="*", metavar="KEY VALUE", help=f"{description}; KEY=VALUE works too"
         )
 
+    def add_config_file(self) -> None:
+        """Require `--config-file`, and accept overrides of that config as `add_overrides` does."""
+        text = "a YAML file, or a recipe's name"
+        self.add_argument("--config-file", required=True, metavar="FILE", help=text)
+        self.add_overrides()
+
+    def add_plugins(self) -> None:
+        """Accept any number of `--plugin` flags, whose values become the list `plugin`."""
+        text = "a file or module to load, such as one that the model needs"
+        self.add_argument("--plugin", action="append", default=[], help=text)
+
     def add_overwrite(self) -> None:
         """Accept `--overwrite`, for a command that writes files."""
         text = "replace files even if they are not earlier results of the toolkit"
@@ -190,7 +201,7 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
     kwargs.setdefault("epilog", _EXAMPLES)
     parser = ArgumentParser(**kwargs)
     add = parser.add_argument
-    add("--config-file", required=True, metavar="FILE", help="a YAML file, or a recipe's name")
+    parser.add_config_file()
     add("--resume", action="store_true", help="continue the run in OUTPUT_DIR, if there is one")
     add(
         "--resume-from",
@@ -229,5 +240,4 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
         help="this machine's number, from 0 to M-1",
     )
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
-    parser.add_overrides()
     return parser

@@ -7,6 +7,7 @@ communicates must be called by every rank, in the same order; otherwise the othe
 
 import contextlib
 import datetime
+import itertools
 import logging
 import os
 import time
@@ -155,8 +156,7 @@ def all_gather_with_grad(tensor: torch.Tensor) -> torch.Tensor:
     global gathers_with_grad
     if not (_alone or torch.compiler.is_compiling()):
         gathers_with_grad += 1
-    gathered: torch.Tensor = tensor if get_world_size() == 1 else _Gather.apply(tensor)
-    return gathered
+    return tensor if get_world_size() == 1 else _Gather.apply(tensor)
 
 
 def all_gather_tensors(tree: T, device: torch.device) -> list[T]:
@@ -169,10 +169,9 @@ def all_gather_tensors(tree: T, device: torch.device) -> list[T]:
     own = [each.as_strided(each.shape, (1,)).view(torch.uint8) for each in flat]
     received = _Gather.apply(torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *own]))
     parts = iter(received.split([outline.nbytes for outline in tensors_in(outlines)]))
-    gathered: list[T] = map_tensors(
+    return map_tensors(
         lambda outline: next(parts).clone().view(outline.dtype).view(outline.shape), outlines
     )
-    return gathered
 
 
 class _Gather(torch.autograd.Function):
@@ -210,18 +209,16 @@ def broadcast(value: T) -> T:
 
 def decided_by_main(function: Callable[[], T]) -> T:
     """Run `function` on rank 0, and return its result, or raise its UserError, on every rank."""
-    outcome: Any = None
-    if is_main_process():
-        try:
-            outcome = function()
-        except UserError as error:
-            if get_world_size() == 1:
-                raise
-            outcome = UserError(str(error))
-    result: T = broadcast(outcome)
-    if isinstance(result, UserError):
-        raise result
-    return result
+    if get_world_size() == 1:
+        return function()
+    try:
+        outcome: Any = function() if is_main_process() else None
+    except UserError as error:
+        outcome = UserError(str(error))
+    outcome = broadcast(outcome)
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
 
 
 def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
@@ -303,7 +300,7 @@ def split_evenly(whole: range, parts: int) -> list[range]:
     """Cut a range into consecutive parts whose lengths differ by one at most, longest first."""
     size, extra = divmod(len(whole), parts)
     starts = [part * size + min(part, extra) for part in range(parts + 1)]
-    return [whole[starts[part] : starts[part + 1]] for part in range(parts)]
+    return [whole[start:end] for start, end in itertools.pairwise(starts)]
 
 
 @contextlib.contextmanager

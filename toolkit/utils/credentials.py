@@ -72,8 +72,10 @@ def has_mark(value: Any) -> bool:
 
 def _map_texts(function: Callable[[str, str], str], tree: Any, name: str = "") -> Any:
     if isinstance(tree, Mapping):
-        names = {key: str(key).rpartition(".")[2] for key in tree}
-        return {key: _map_texts(function, value, names[key]) for key, value in tree.items()}
+        return {
+            key: _map_texts(function, value, str(key).rpartition(".")[2])
+            for key, value in tree.items()
+        }
     if isinstance(tree, list | tuple):
         return [_map_texts(function, item, name) for item in tree]
     return function(tree, name) if isinstance(tree, str) else tree

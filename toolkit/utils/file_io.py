@@ -139,7 +139,7 @@ class _HttpHandler(PathHandler):
 
 class _Manager(IopathManager):
     def knows(self, url: str) -> bool:
-        return any(url.startswith(prefix) for prefix in self._path_handlers)
+        return url.startswith(tuple(self._path_handlers))
 
 
 PathManager = _Manager()

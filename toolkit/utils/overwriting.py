@@ -9,11 +9,13 @@ from pathlib import Path
 
 from .digests import digest
 from .errors import RunError, UserError
-from .file_io import cache_dir, guarding_writes, write_text
+from .file_io import cache_dir, check_writable, guarding_writes, write_text
 
 
 @contextlib.contextmanager
-def protecting_files(overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[None]:
+def protecting_files(
+    overwrite: bool, output: str | Path | None = None, inputs: Iterable[str] = ()
+) -> Iterator[None]:
     """Inside the block, let `atomic_write` replace only an earlier result that is still unchanged.
 
     The size and the modification time of each result are recorded in the cache, in one file for
@@ -21,6 +23,7 @@ def protecting_files(overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[No
 
     Args:
         overwrite: whether the user has allowed any file to be replaced.
+        output: the file that the command will write, if any. It is checked before the block.
         inputs: the command's inputs. They are protected even if they are earlier results.
     """
     protected = set(map(os.path.realpath, inputs))
@@ -44,6 +47,8 @@ def protecting_files(overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[No
 
     try:
         with guarding_writes(check):
+            if output:
+                check_writable(output)
             yield
     finally:
         for folder, stamps in before.items():

@@ -103,8 +103,9 @@ class Registry(FvcoreRegistry):
         Args:
             module: The module's `__name__`.
         """
-        for name in [name for name, entry in self._obj_map.items() if owner(entry) == module]:
-            del self._obj_map[name], self._spellings[name.lower()]
+        for name, entry in self:
+            if owner(entry) == module:
+                del self._obj_map[name], self._spellings[name.lower()]
 
     def get(self, name: str) -> Any:
         """Look up an entry among the registered names, then the families, then the fallback.

@@ -113,14 +113,11 @@ class _Start:
         self._said = reason
 
 
+@output.tolerant()  # A failure to write the log must not prevent the requeue.
 def main(arguments: list[str]) -> int:
     if "SLURM_JOB_ID" not in os.environ:
         raise UserError("This runs inside a Slurm job. Give the script to sbatch.")
-    with output.tolerant():  # a failure to write the log must not prevent the requeue
-        return _see_through(_Start(arguments))
-
-
-def _see_through(start: _Start) -> int:
+    start = _Start(arguments)
     status, folder = start.wait(), start.folder
     after = folder.status()
     if status == 0:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
-from toolkit.config.keys import Key, is_missing, shorten
-from toolkit.config.yaml_text import Plain, infer
+from toolkit.config.keys import Key, is_missing, shorten, to_bool
+from toolkit.config.yaml_text import Plain
 from toolkit.utils import UserError
 from toolkit.utils.arguments import positive_int
 from toolkit.utils.errors import errors_in
@@ -66,7 +66,7 @@ class Site:
         if isinstance(value, Plain) and value.lower() in ("yes", "no", "true", "false"):
             # This option of Slurm takes the word yes or no. All others are plain switches.
             takes_words = name == "kill-on-invalid-dep"
-            on = value.lower() == "yes" or infer(value) is True
+            on = to_bool(value)
             value = ("yes" if on else "no") if takes_words else on
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = ",".join(value)
