@@ -26,7 +26,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.transforms.v2 import functional
 
-from toolkit.config import load_config
+from toolkit.config import get_cfg, load_config
 from toolkit.engine import DefaultTrainer, HookBase
 from toolkit.utils import ArgumentParser, exit_status, number, require
 
@@ -72,6 +72,7 @@ class _Detector(NamedTuple):
             "SOLVER.IMS_PER_BATCH": _BATCH,
             "SOLVER.AMP.ENABLED": False,
             "EMA.ENABLED": False,
+            "EMA.DECAY": get_cfg().EMA.DECAY,
         }
         return list(itertools.chain.from_iterable(settings.items()))
 

@@ -15,7 +15,7 @@ from toolkit.config import CfgNode, load_config
 from toolkit.data import DATASET_REGISTRY
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit.modeling import skip_pretrained_weights
-from toolkit.utils import UserError
+from toolkit.utils import RunError, UserError
 from toolkit_detection import DetectionTask, Pyramid, Shapes
 from toolkit_detection.masks import decode
 from toolkit_detection.models.heads import ClassLayer, for_classes
@@ -486,7 +486,8 @@ def test_the_onnx_graph_detects_what_the_checkpoint_does(config, tmp_path, name)
         current_model(name, tmp_path / "start")
         model = ["MODEL.NAME", "hf_detector", "MODEL.ARGS.name", tmp_path / "start"]
     data = ["DATASETS.TRAIN", OUTLINED, "DATASETS.TEST", [], "DETECTION.SCORE_THRESHOLD", 0.001]
-    data += ["SOLVER.BASE_LR", 1e-5]  # A faster start would leave a segmenter with empty masks.
+    if name == "Mask2Former":  # A faster start would leave it with empty masks.
+        data += ["SOLVER.BASE_LR", 1e-5]
     DefaultTrainer(config(*model, *data, *SHORT)).train()
     assert main(["export", str(tmp_path / "run"), "--output", str(tmp_path / "m.onnx")]) == 0
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
@@ -499,6 +500,21 @@ def test_the_onnx_graph_detects_what_the_checkpoint_does(config, tmp_path, name)
     assert labels[0] == found["labels"][0] and scores.min() > 0.001
     info = json.loads(session.get_modelmeta().custom_metadata_map["toolkit_info"])
     assert info["classes"] == ["disc", "block"] and info["limits"] == [64, 107]
+
+
+def test_a_graph_that_differs_from_its_model_is_not_written(config, tmp_path):
+    DefaultTrainer(config(*SHORT, "DATASETS.TEST", [])).train()
+    task = load_task(tmp_path / "run", overrides=["MODEL.DEVICE", "cpu"])
+
+    def shift_when_traced(module, inputs, outputs):
+        return outputs | {
+            "bbox_regression": outputs["bbox_regression"] + float(torch.jit.is_tracing())
+        }
+
+    task.model.head.register_forward_hook(shift_when_traced)
+    with torch.no_grad(), pytest.raises(RunError, match="differ from the checkpoint's"):
+        task.exporters()["onnx"](task, tmp_path / "m.onnx")
+    assert not (tmp_path / "m.onnx").exists()
 
 
 def test_an_exported_folder_detects_what_the_checkpoint_does(config, tmp_path):

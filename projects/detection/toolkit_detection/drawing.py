@@ -51,7 +51,8 @@ def draw(
     shown = pixels[:3] if len(pixels) > 2 else pixels[:1]
     picture = functional.to_pil_image(shown.cpu()).convert("RGB")
     pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 400))
-    font = ImageFont.load_default(max(10, 7 * unit))
+    text_size = max(10, 7 * unit)
+    font = ImageFont.load_default(text_size)
 
     def write(left: float, top: float, text: str, colour: Any) -> None:
         text = " ".join(text.split())[:_LONGEST_CAPTION]
@@ -68,7 +69,8 @@ def draw(
         left, top, right, bottom = objects["boxes"][row].tolist()
         pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), None, colour, unit)
         if caption:
-            write(left + unit, top, caption, colour)
+            # The caption stands above the box, since it would hide a small object.
+            write(left, max(top - text_size - unit, 0), caption, colour)
         if "keypoints" in objects:
             for x, y, visibility in objects["keypoints"][row].tolist():
                 if visibility:

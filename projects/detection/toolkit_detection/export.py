@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 _TOLERANCE = 1e-3
 _OPSET = 17
-# Rounding can reorder detections whose scores tie, and so change which survive suppression.
-_LEAST_AGREEING = 0.8
+# Rounding can reorder detections whose scores tie, and so change which are kept. Those that tie
+# with the last are therefore excused, as is a share of the others.
+_TIE, _MOST_DIFFERING = 1e-5, 0.2
 
 
 class _Graph(nn.Module):
@@ -99,10 +100,16 @@ def _gap(live: dict[str, Tensor], exported: list[Any]) -> float:
         return torch.cat([part[..., None].flatten(1) / scale for part, scale in pairs], 1)
 
     gaps = torch.cdist(rows(live.values()), rows(exported), torch.inf).amin(1)
-    agreeing = gaps[gaps <= _TOLERANCE]
-    if len(agreeing) < _LEAST_AGREEING * max(len(gaps), len(exported[0])):
+    ours, theirs = live["scores"], torch.as_tensor(exported[1])
+    is_clear = ours > ours.min() + _TIE
+    surplus = ((theirs > ours.min() + _TIE).sum() - is_clear.sum()).relu()
+    differing, best_gap = (
+        (gaps[is_clear] > _TOLERANCE).sum() + surplus,
+        abs(ours.max() - theirs.max()),
+    )
+    if differing > _MOST_DIFFERING * len(ours) or not best_gap <= _TOLERANCE:
         raise ValueError("the graph's detections differ from the checkpoint's")
-    return float(agreeing.max())
+    return float(max([best_gap, *gaps[gaps <= _TOLERANCE]]))
 
 
 def write_transformers(task: "DetectionTask", path: Path) -> float:
