@@ -107,6 +107,16 @@ def test_any_loss_is_exact_in_chunks_and_in_evaluation(name):
     assert results["test"]["loss"] == pytest.approx(after, rel=1e-5)
 
 
+def test_a_step_that_calls_cross_entropy_reports_the_whole_datasets_loss():
+    model, data = nn.Linear(4, 3), (INPUTS, LABELS)
+
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], WEIGHT)
+
+    results = fit(model, data, test=data, step=step, overrides=STEP)
+    assert results["test"]["loss"] == pytest.approx(step(model, data).item(), rel=1e-5)
+
+
 class Tempered(nn.Module):
     """A loss with a parameter and a state of its own."""
 

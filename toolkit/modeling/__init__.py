@@ -13,7 +13,6 @@ from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
 
 from . import hub
 from .backbone import without_head
-from .memory_format import crashes_in_channels_last
 from .modes import evaluation_mode
 from .momentum import MomentumCopy
 from .whitening import PatchWhitening
@@ -25,7 +24,6 @@ __all__ = [
     "MomentumCopy",
     "PatchWhitening",
     "count_macs",
-    "crashes_in_channels_last",
     "dual_cutout_loss",
     "evaluation_mode",
     "forward_features",

@@ -40,7 +40,8 @@ def trial(subject: object) -> Iterator[None]:
         # The buffers are copies already.
         seen = {id(buffer) for buffer in holder.buffers()}
         for each in [subject, *holder.modules()]:
-            _remember(each, undo.callback, seen, _MAX_DEPTH)
+            if not isinstance(each, nn.modules.lazy.LazyModuleMixin):  # It must stay initialised.
+                _remember(each, undo.callback, seen, _MAX_DEPTH)
         yield
 
 

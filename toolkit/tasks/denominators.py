@@ -52,7 +52,7 @@ _KINDS: dict[Kind, tuple[object, ...]] = {
 }
 
 # aten's codes for the argument `reduction`.
-_MEAN, _SUMMED = 1, 2
+MEAN, SUMMED = 1, 2
 # A value that no real loss reaches, and that stays recognisable when it is scaled.
 _MARK = 2.0**60
 
@@ -133,7 +133,7 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         logits: Tensor,
         targets: Tensor,
         weight: Tensor | None = None,
-        reduction: int = _MEAN,
+        reduction: int = MEAN,
         ignore_index: int = IGNORE_INDEX,
         *_: Any,
     ) -> Tensor | None:
@@ -141,7 +141,7 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         return mark(logits, () if reduction else logits.shape[:1] + logits.shape[2:])
 
     def ctc(log_probabilities: Tensor, targets: Tensor, *others: Any) -> Tensor | None:
-        reduction = others[3] if len(others) > 3 else _MEAN
+        reduction = others[3] if len(others) > 3 else MEAN
         calls.append(LossCall(targets, reduction, None))
         return mark(log_probabilities, () if reduction else log_probabilities.shape[1:2])
 
@@ -154,7 +154,7 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         "ctc_loss.Tensor": ctc,
         "ctc_loss.IntList": ctc,
     }
-    with torch_compat.intercepting(handlers):
+    with torch_compat.intercepting(handlers, often=True):
         yield calls
 
 
@@ -176,7 +176,7 @@ def count_of_own_loss(compute: Callable[[], Mapping[str, Tensor]], labels: Any) 
     def counts(targets: Any) -> dict[str, Any]:
         counted = count(targets) if count else None
         return {
-            name: SUM if value == _MARK and calls[0].reduction == _SUMMED else counted
+            name: SUM if value == _MARK and calls[0].reduction == SUMMED else counted
             for name, value in values.items()
             if calls and abs(value) > _MARK**0.5
         }

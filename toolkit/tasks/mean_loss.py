@@ -17,7 +17,7 @@ from toolkit.utils import comm, events, seeding
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
 from .criterion import Criterion, Loss, TargetsIn, Terms, in_scope, total_of
-from .denominators import SUM, Count, denominators
+from .denominators import MEAN, SUM, Count, denominators, recording_loss_calls
 from .rows import Part
 
 # A loss of unknown form is computed on as many samples at once as these limits allow.
@@ -55,10 +55,15 @@ class MeanLoss(Evaluator):
     def process(self, inputs: Any, outputs: Any) -> None:
         self._size = self.size(inputs)
         self._samples += self._size
-        rest = self._total(inputs, outputs)
-        if rest is not None:
-            self._last = inputs, outputs
-            self._add(None, rest, self._size)
+        with recording_loss_calls() as calls:
+            rest = self._total(inputs, outputs)
+        if rest is None:
+            return
+        self._last, count = (inputs, outputs), float(self._size)
+        # A loss that declares nothing, but makes one call of cross-entropy, has its denominator.
+        if self._call < 0 and len(calls) == 1 and calls[0].count and calls[0].reduction == MEAN:
+            count = float(calls[0].count(calls[0].targets))
+        self._add(None, rest, count)
 
     def evaluate(self) -> dict[str, float]:
         # Rank 0 has the dataset's first samples, and so knows the criterion of each call.

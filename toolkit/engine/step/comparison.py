@@ -13,7 +13,7 @@ from torch.nn import functional
 from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.trials import trial
-from toolkit.utils import comm, torch_compat
+from toolkit.utils import comm, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors
 
@@ -246,8 +246,8 @@ def _disturbed(layer: Callable[..., Tensor], pattern: int) -> Callable[..., Tens
             return y
         # Accelerators may multiply float32 with the 10 bits of TF32.
         error = max(torch.finfo(y.dtype).eps / 2, 3e-5 if y.is_cpu else 1e-3)
-        generator = torch.Generator().manual_seed(pattern)
-        noise = torch.randn(y.shape, generator=generator).to(y.device) * (y != 0)
+        with seeding.isolated_rng(pattern):
+            noise = torch.randn_like(y) * (y != 0)
         return (y + error * y.detach().float().square().mean().sqrt() * noise).to(y.dtype)
 
     return call

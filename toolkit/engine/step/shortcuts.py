@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.cpu_kernels import library, substitution
-from toolkit.modeling.memory_format import crashes_in_channels_last, is_narrow_shortcut
 from toolkit.tasks import Shortcut
 from toolkit.utils import torch_compat
 from toolkit.utils.device import CPU
@@ -38,19 +37,31 @@ class ChannelsLast(Shortcut):
                     weight.data = weight.data.contiguous(memory_format=layout)
 
     def obstacle(self) -> str | None:
-        return _CRASHES if self.on_cpu and crashes_in_channels_last(self.task) else None
+        # The trial sees functional convolutions too, but not a layer that the first step skips.
+        layers = [layer for layer in self.task.modules() if isinstance(layer, nn.Conv2d)]
+        crashes = any(_crashes(each.in_channels, each.kernel_size, each.stride) for each in layers)
+        return _CRASHES if self.on_cpu and crashes else None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         def watch(x: Tensor, weight: Tensor, bias: Any, stride: Sequence[int], *_: Any) -> None:
             if x.ndim == 4 and x.stride(1) == 1:
                 self.was_taken = True
-                if self.on_cpu and is_narrow_shortcut(x.shape[1], weight.shape[2:], stride):
+                if self.on_cpu and _crashes(x.shape[1], weight.shape[2:], stride):
                     raise RuntimeError(_CRASHES)
 
         self.was_taken = False
         with torch_compat.intercepting({"convolution": watch}):
             yield
+
+
+def _crashes(inputs: int, kernel: Sequence[int], stride: Sequence[int]) -> bool:
+    """Return whether a convolution is a strided 1×1 one with 2 to 15 input channels.
+
+    On AVX-512 CPUs, torch 2.14 can corrupt the heap in the backward pass of such a layer, if its
+    input is channels-last. The crash was observed with 2 to 8 channels at 64×64 pixels.
+    """
+    return max(kernel) == 1 and max(stride) > 1 and 1 < inputs < 16
 
 
 class CpuKernels(Shortcut):
