@@ -341,4 +341,4 @@ for chunks in 1, 2:
         assert results["test"]["loss"] == pytest.approx(after, rel=1e-5), name
 """)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, "script.py"], check=True)
+    subprocess.run([*torchrun, "script.py"], check=True, timeout=600)

@@ -15,7 +15,7 @@ from toolkit.config import CfgNode
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.trials import trial
-from toolkit.utils import UserError
+from toolkit.utils import UserError, comm
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
 from .calling import call_model, has_targets, required_arguments
@@ -87,7 +87,8 @@ class GivenModelTask(SupervisedTask):
         self.offers_channels_last = self._gains_from_channels_last(sample)
         self.kind: str | None = None
         self._suited: list[dict[str, Any]] = []
-        with evaluation_mode(self):  # This forward pass also initialises any lazy modules.
+        # This also initialises any lazy modules. The other ranks wait, so it must not communicate.
+        with evaluation_mode(self), comm.alone():
             outputs = self.inference(sample)
             try:
                 predictions = predictions_of(outputs)
@@ -211,7 +212,7 @@ class GivenModelTask(SupervisedTask):
                 batch = to_device(
                     default_collate([dataset[row]] * 2), next(self.parameters()).device
                 )
-                with evaluation_mode(self):
+                with evaluation_mode(self), comm.alone():
                     loss = self._evaluation_loss(batch, self.inference(batch))
                 if loss is not None and total_of(loss).isnan():
                     raise UserError(f"{key} has a NaN in row {row}. Fill it in, or drop the row.")
