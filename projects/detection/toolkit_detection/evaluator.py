@@ -118,7 +118,7 @@ class CocoEvaluator(Evaluator):
             The metrics and `num_samples` on the main process, and an empty dict on the others.
 
         Raises:
-            UserError: if the final evaluation has no true object, or if keypoints are scored and
+            UserError: if the dataset has no true object, or if keypoints are scored and
                 `DETECTION.KEYPOINT_SIGMAS` does not fit them.
         """
         from .scoring import score  # It imports pycocotools, which is an extra.
@@ -142,7 +142,7 @@ class CocoEvaluator(Evaluator):
             sigmas = self._sigmas(*seen[0]) if key == "keypoints" else ()
             own, matches = score(truths, results, kind, self.names, limit, sigmas)
             # A few batches before training may well have no object.
-            if not own and self.output_dir:
+            if not own and len(seen) == len(self.dataset):
                 raise UserError(f"{self.name} has no {key} to score. Use `toolkit predict` on it.")
             metrics |= {prefix + name: value for name, value in ({"AP": 0.0} | own).items()}
         if self.output_dir:
