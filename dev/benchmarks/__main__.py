@@ -1,4 +1,4 @@
-"""`python -m dev.benchmarks [SUITE ...]`."""
+"""`python -m dev.benchmarks [SUITE or ROW ...]`."""
 
 import argparse
 import functools
@@ -14,7 +14,7 @@ import torch
 
 def main() -> None:
     os.environ.setdefault("BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
-    from . import language, speedrun, suites
+    from . import language, speedrun, suites, table
 
     groups = ["ceiling", "peers", "tuned"]
 
@@ -25,7 +25,7 @@ def main() -> None:
     known: dict[str, Callable[[Path, int], Any]] = {
         name: functools.partial(throughput, name) for name in models
     }
-    others = ["alternatives", "jpeg", "overhead", "start_up", "resume", "checkpoints", "memory"]
+    others = ["alternatives", "jpeg", "overhead", "resume", "checkpoints", "memory"]
     known |= {name: getattr(suites, name) for name in [*others, "sharding", "determinism"]}
     known |= {"text": language.classification, "chat": language.chat, "gpt": language.gpt}
     known["speedrun"] = speedrun.speedrun
@@ -36,17 +36,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m dev.benchmarks", description="Time the toolkit."
     )
-    parser.add_argument("names", nargs="*", metavar="SUITE", help=f"of: {', '.join(known)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    choices = f"suites: {', '.join(known)}; rows of the table: {', '.join(table.ROWS)}"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=choices)
+    parser.add_argument("--quick", action="store_true", help="the rows that have targets, once")
+    parser.add_argument("--rounds", type=int, help="default: 5, or 1 with --quick")
     parser.add_argument("--against", action="append", choices=groups, help="default: all three")
     parser.add_argument("--json", type=Path, metavar="FILE", help="for the models' figures")
     args = parser.parse_args()
-    if unknown := set(args.names) - known.keys():
-        parser.error(f"unknown suites: {', '.join(unknown)}")
+    if unknown := set(args.names) - known.keys() - table.ROWS.keys():
+        parser.error(f"unknown names: {', '.join(unknown)}")
+    everything = [*(name for name in known if name not in unfit), *table.ROWS]
+    names = args.names or (table.QUICK if args.quick else everything)
+    args.rounds = args.rounds or (1 if args.quick else 5)
+    rows = [name for name in names if name in table.ROWS]
+    if rows:
+        known["table"] = functools.partial(table.table, rows)
+        names = [*(name for name in names if name not in rows), "table"]
     device = torch.cuda.get_device_name() if on_gpu else f"{suites.CORES} CPU cores"
     print(f"torch {torch.__version__} on {device}; median (lowest–highest) of {args.rounds} rounds")
     figures = {}
-    for name in args.names or [name for name in known if name not in unfit]:
+    for name in names:
         print(flush=True)
         with tempfile.TemporaryDirectory(prefix="toolkit-bench-") as folder:
             figures[name] = known[name](Path(folder), args.rounds)

@@ -1,6 +1,7 @@
 """The benchmarks' input files."""
 
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -48,3 +49,36 @@ def write_jpegs(folder: Path, distinct: int = 200, total: int = 40_000) -> str:
         pixels = (128 + torch.cat(layers).sum(0)).clamp(0, 255).byte()
         Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(path, quality=90)
     return str(folder / "jpegs")
+
+
+def write_texts(folder: Path) -> str:
+    """Texts of 50,000 made-up words, and random models in the shapes of DistilGPT2 and MiniLM."""
+    import tokenizers
+    import transformers
+
+    words = ["<pad>", "<end>", "<unk>", *(f"w{number}" for number in range(50_254))]
+    numbers = {word: number for number, word in enumerate(words)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "<unk>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, pad_token="<pad>", eos_token="<end>", unk_token="<unk>"
+    )
+    decoder = transformers.GPT2Config(n_layer=6, bos_token_id=1, eos_token_id=1)
+    encoder = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=384, num_hidden_layers=6, intermediate_size=1536
+    )
+    for name, model in {
+        "gpt2": transformers.GPT2LMHeadModel(decoder),
+        "bert": transformers.BertForSequenceClassification(encoder),
+    }.items():
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    generator = random.Random(0)
+    texts = [
+        " ".join(generator.choices(words[3:], k=generator.randint(5, 40))) for _ in range(2000)
+    ]
+    labelled = [f"{text},{'ab'[index % 2]}" for index, text in enumerate(texts)]
+    files = {"corpus.txt": texts, "many.txt": texts, "few.txt": texts[:32]}
+    for name, lines in (files | {"labelled.csv": ["text,label", *labelled]}).items():
+        (folder / name).write_text("\n".join(lines) + "\n")
+    return str(folder)

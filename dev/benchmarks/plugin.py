@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, BatchPlan, Chunk, ResidentImages, TrainLoader
@@ -16,6 +17,7 @@ from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.utils import comm
 
+from . import jobs
 from .trial import Clock, Trial, memory_mib
 from .workloads import BATCH, MEAN, STD, Empty, OneBatch, build_model
 
@@ -32,6 +34,16 @@ def bench_noise(count: int) -> ResidentImages:
     """Random images and labels in the shape of CIFAR-10."""
     images = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
     return ResidentImages(images, torch.arange(count) % 10, list("0123456789"))
+
+
+@DATASET_REGISTRY.register()
+def bench_rows() -> TensorDataset:
+    return TensorDataset(*jobs.rows())
+
+
+@MODEL_REGISTRY.register()
+def bench_mlp() -> nn.Module:
+    return jobs.mlp("small")
 
 
 @MODEL_REGISTRY.register()

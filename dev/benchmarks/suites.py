@@ -10,7 +10,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from .datasets import write_arrays, write_jpegs
-from .runner import Figures, interleave, ratios, run, run_cold, spread
+from .runner import Figures, interleave, ratios, run, spread
 from .trial import DEVICE, Trial
 from .workloads import BATCH, JPEG_BATCH
 
@@ -115,14 +115,6 @@ def overhead(folder: Path, rounds: int) -> None:
     print(f"µs per step of an empty model: toolkit {spread(ours, '.0f')}, ", end="")
     print(f"Lightning {spread(theirs, '.0f')}, bare loop {spread(bare, '.0f')}")
     print(f"The engine's own cost is {spread(shares)} of Lightning's")
-
-
-def start_up(folder: Path, rounds: int) -> None:
-    trial = Trial("convnet", write_arrays(folder), seconds=0)
-    results = interleave({name: (name, trial) for name in ("ours", "plain")}, rounds, run_cold)
-    for name, figures in results.items():
-        seconds = [each["first_step"] - each["started"] for each in figures]
-        print(f"Seconds from command to first step, {name}: {spread(seconds)}")
 
 
 def resume(folder: Path, rounds: int) -> None:

@@ -39,6 +39,9 @@ class Trial:
     def current(cls) -> "Trial":
         return cls(**json.loads(os.environ["BENCH_TRIAL"]))
 
+    def finish(self, steps_per_s: float) -> NoReturn:
+        self.report(steps_per_s=steps_per_s, memory=memory_mib())
+
     def report(self, **figures: Any) -> NoReturn:
         """Hand the figures over, and end the trial with all its processes."""
         Path(self.folder, "result.json").write_text(json.dumps(figures))
@@ -65,7 +68,7 @@ class Clock:
         self.first = self.first or now
         self.steps += 1
         if not seconds:
-            self.trial.report(first_step=now)
+            self.trial.report(first_step=now, memory=memory_mib())
         if self.trial.steps:
             self._count()
         elif not self.start:
@@ -73,7 +76,7 @@ class Clock:
                 self.start, self.steps = _settled_time(), 0
         elif now - self.start > seconds:
             rate = self.steps / (_settled_time() - self.start)
-            self.trial.report(steps_per_s=rate, memory=memory_mib())
+            self.trial.finish(rate)
 
     def _count(self) -> None:
         if self.steps == _WARM_UP_STEPS:
