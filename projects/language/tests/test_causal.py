@@ -16,7 +16,7 @@ from toolkit.engine import DefaultTrainer, load_task
 from toolkit.testing import check_config
 from toolkit.utils import UserError
 from toolkit_language import GPT
-from toolkit_language.generation import Drawing
+from toolkit_language.generation import Drawing, continue_all
 
 
 @pytest.fixture
@@ -237,3 +237,23 @@ def test_a_sharded_model_trains_like_a_whole_one(config, book, gpt2, tmp_path, r
     assert results["book"] == pytest.approx(alone, rel=1e-4)
     assert recipe == "lora" or "The model was built on the meta device" in output
     assert load_task(tmp_path / "again/model_final.pth").complete("my", max_tokens=2)
+
+
+@pytest.mark.parametrize("heeds_padding", [True, False])
+def test_a_batch_of_prompts_is_continued_as_each_would_be_alone(gpt2, heeds_padding):
+    model, sizes = transformers.GPT2LMHeadModel.from_pretrained(gpt2), []
+    generate = model.generate
+
+    def watched(input_ids, attention_mask, **options):
+        sizes.append(len(input_ids))
+        mask = attention_mask if heeds_padding else torch.ones_like(input_ids)
+        return generate(input_ids=input_ids, attention_mask=mask, **options)
+
+    prompts, greedy = [[5], [9, 8, 7, 6, 5, 4], [3, 2, 1], list(range(1, 30))], Drawing(8, 0, 0)
+    ends = [continue_all(model, [], prompts[1:2], 32, greedy)[0][3]]
+    alone = [continue_all(model, ends, [prompt], 32, greedy)[0] for prompt in prompts]
+    model.generate = watched
+    assert continue_all(model, ends, prompts, 32, greedy) == alone
+    assert sizes[0] == 3 and len(alone[1]) <= 3 and max(map(len, alone)) == 8
+    # The check, and the prompt that outgrows the context, are the only other calls.
+    assert (len(sizes) <= 4) is heeds_padding

@@ -36,7 +36,7 @@ from .data.inputs import inputs_to_predict
 from .data.records import Exchange, Turns, as_messages, read_exchanges
 from .data.sources import Source
 from .evaluators import Perplexity
-from .generation import Drawing, continue_tokens
+from .generation import Drawing, continue_all
 from .models import head, repository
 from .task import TextTask, differ
 
@@ -221,10 +221,16 @@ class CausalLanguageTask(TextTask):
             UserError: If the tokenizer is `characters` and the prompt has a character that the
                 training text lacked.
         """
+        tokens, is_joined = self._tokens_of(prompt, tools)
+        text = self.complete_tokens(tokens, seed, **drawing)
+        return text.removeprefix(" ") if is_joined else text
+
+    def _tokens_of(self, prompt: Turns, tools: Any) -> tuple[list[int], bool]:
+        """Return a prompt's tokens, and whether its last space is left for the model to write."""
         tokenizer = self.encoding.tokenizer
         if self.info.get("chat") or not isinstance(prompt, str):
             text = self.encoding.template.prompt(as_messages(prompt, "user"), tools)
-            return self.complete_tokens(tokenizer.encode([text])[0].tolist(), seed, **drawing)
+            return tokenizer.encode([text])[0].tolist(), False
         # In training, a prompt's last space was part of the response's first token. So the model
         # is left to write that token, if the tokenizer joins spaces to words.
         word = prompt.strip()[:1]
@@ -232,20 +238,22 @@ class CausalLanguageTask(TextTask):
         is_joined = prompt.endswith(" ") and longer[: len(tokens)] != tokens
         if is_joined:
             tokens = tokenizer.encode([prompt[:-1]])[0].tolist()
-        text = self.complete_tokens(tokenizer.missing_prefix(tokens) + tokens, seed, **drawing)
-        return text.removeprefix(" ") if is_joined else text
+        return tokenizer.missing_prefix(tokens) + tokens, is_joined
 
-    @torch.no_grad()
     def complete_tokens(self, tokens: list[int], seed: int = 0, **drawing: Any) -> str:
         """Like `complete`, for a prompt that is already tokenized."""
-        tokenizer, context = self.encoding.tokenizer, self.encoding.max_length
-        kept = len(tokenizer.prefix)
-        opening = tokens[:kept] + tokens[kept:][kept - context :] or [tokenizer.start]
         with seeding.isolated_rng(seed):
-            how = Drawing.of(self.cfg, **drawing)
-            new = continue_tokens(self.model, self.end_tokens(), opening, context, how)
+            return self._complete_all([tokens], Drawing.of(self.cfg, **drawing))[0]
+
+    @torch.no_grad()
+    def _complete_all(self, prompts: list[list[int]], drawing: Drawing) -> list[str]:
+        tokenizer, context = self.encoding.tokenizer, self.encoding.max_length
+        kept, decode = len(tokenizer.prefix), tokenizer.decode
+        openings = [p[:kept] + p[kept:][kept - context :] or [tokenizer.start] for p in prompts]
+        endings = continue_all(self.model, self.end_tokens(), openings, context, drawing)
         # Decode the prompt too, because some tokenizers drop the space before a text's first token.
-        return tokenizer.decode([*opening, *new])[len(tokenizer.decode(opening)) :]
+        pairs = zip(openings, endings, strict=True)
+        return [decode(opening + new)[len(decode(opening)) :] for opening, new in pairs]
 
     def with_continuation(self, prompt: str, seed: int, **drawing: Any) -> str:
         """Return `prompt` followed by `complete(prompt)`. An answer starts on a new line."""
@@ -289,16 +297,17 @@ class CausalLanguageTask(TextTask):
         request.refuse_all_but()
         inputs = inputs_to_predict(request.inputs, self._prompts_in)
         exchanges = [Exchange(each, []) if isinstance(each, str) else each for each in inputs]
-        batches = request.batches(
-            exchanges, lambda each: self.complete(each.prompt, tools=each.tools, temperature=0)
-        )
-        rows = (
-            (as_messages(exchange.prompt, "user")[-1]["content"], text)
-            for batch in batches
-            for exchange, text in batch
-        )
+        greedy = Drawing.of(self.cfg, temperature=0)
+
+        def rows() -> Iterator[tuple[str, str]]:
+            for batch in request.batches(exchanges, lambda e: self._tokens_of(e.prompt, e.tools)):
+                texts = self._complete_all([tokens for _, (tokens, _) in batch], greedy)
+                for (exchange, (_, is_joined)), text in zip(batch, texts, strict=True):
+                    asked = as_messages(exchange.prompt, "user")[-1]["content"]
+                    yield asked, text.removeprefix(" ") if is_joined else text
+
         gap = " → " if self.info.get("chat") else ""
-        request.write_rows(["prompt", "continuation"], rows, gap.join)
+        request.write_rows(["prompt", "continuation"], rows(), gap.join)
 
     def _prompts_in(self, table: Table) -> Iterator[Exchange]:
         """Yield each record's prompt. A conversation is answered again from its last question."""
