@@ -1,5 +1,6 @@
 """Reading the samples at given indices of a dataset, and collating them into batches."""
 
+import functools
 import itertools
 import random
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -106,9 +107,18 @@ def _index_tensors(tensors: Any, request: Request) -> list[Chunk]:
     chunks = []
     for part in request.slices():
         rows = torch.from_numpy(request.indices[part])
-        batch = map_tensors(lambda column: column[rows].contiguous(), tensors)  # noqa: B023
-        chunks.append(Chunk(batch, part.stop - part.start))
+        chunks.append(Chunk(map_tensors(functools.partial(_take, rows), tensors), len(rows)))
     return chunks
+
+
+def _take(rows: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
+    try:
+        return column.index_select(0, rows).contiguous()
+    except (
+        IndexError,
+        RuntimeError,
+    ):  # Indexing is slower, but takes any device and negative rows.
+        return column[rows].contiguous()
 
 
 def _numpy_state() -> tuple[Any, ...]:

@@ -88,7 +88,8 @@ class SupervisedTask(Task):
             outputs = self._evaluated[1]
         else:
             outputs = self.training_outputs(batch)
-            self.outputs = map_tensors(torch.Tensor.detach, outputs)
+            # A module's own __setattr__ is slow.
+            vars(self)["outputs"] = map_tensors(torch.Tensor.detach, outputs)
         if not self._has_own_loss:
             return self.criterion.of_batch(outputs, batch, self.loss_targets)
         loss = own_loss(outputs)
