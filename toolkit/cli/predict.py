@@ -36,11 +36,16 @@ def main(argv: list[str]) -> None:
     import torch
 
     from toolkit.engine import load_task, write_embeddings
+    from toolkit.modeling.cpu_kernels.inference import fast_inference
     from toolkit.utils.overwriting import protecting_files
 
     task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", args.device])
     output = None if args.output == "-" else args.output
-    with torch.no_grad(), protecting_files(args.overwrite, output, args.inputs):
+    with (
+        torch.no_grad(),
+        fast_inference(task, task.cfg),
+        protecting_files(args.overwrite, output, args.inputs),
+    ):
         if args.embeddings:
             write_embeddings(task, request)
         else:

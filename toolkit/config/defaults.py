@@ -113,9 +113,9 @@ def _model(cfg: CfgNode) -> None:
     define(
         "CPU_KERNELS",
         "auto",
-        "Train convolutional networks on a CPU with the toolkit's [faster kernels]"
-        "(speed.md#cpu-kernels). `auto` does so if a C++ compiler is installed, `COMPILE` is "
-        "off and the first step agrees with torch's; a resumed run keeps its earlier choice.",
+        "Use [faster kernels](speed.md#cpu-kernels) for convolutions and matrix products on a CPU. "
+        "`auto` uses those that the machine supports and that agree with torch's, unless `COMPILE` "
+        "is on; a resumed run keeps its earlier choice.",
         bool,
         auto=True,
         may_change=True,

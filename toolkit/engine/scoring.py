@@ -12,6 +12,7 @@ from tabulate import tabulate
 from toolkit.data import BatchPlan, holds_out, index_of
 from toolkit.data.run_data import HELD_OUT
 from toolkit.modeling import evaluation_mode
+from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks import Task
 from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE, Results
@@ -57,6 +58,7 @@ class Scorer:
             self.placement.whole(),
             evaluation_mode(self.task, seed),
             runtime.autocast(),
+            fast_inference(self.task, runtime.cfg),
             explaining_out_of_memory("Lower TEST.IMS_PER_BATCH."),
         ):
             yield

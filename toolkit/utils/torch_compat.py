@@ -248,20 +248,26 @@ def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-def records_plain_autograd() -> bool:
-    """Whether operators are being recorded for a backward pass, with nothing else looking on.
-
-    That excludes `torch.func` transforms, forward-mode differentiation, activation checkpointing,
-    dispatch modes and the JIT's tracer.
-    """
+def runs_eagerly() -> bool:
+    """Whether no `torch.func` transform, forward-mode gradient, dispatch mode or tracer is on."""
     return (
-        torch.is_grad_enabled()
-        and not torch._C._are_functorch_transforms_active()
+        not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
-        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         and not _python_dispatch.is_in_torch_dispatch_mode()
         and not torch.jit.is_tracing()
     )
+
+
+def records_plain_autograd() -> bool:
+    """Whether operators run eagerly and are recorded, outside any activation checkpointing."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch.is_grad_enabled() and not has_hooks and runs_eagerly()
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Compute `F.linear` with oneDNN, without a gradient."""
+    y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return y
 
 
 def enable_amx() -> bool:

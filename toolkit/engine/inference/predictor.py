@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.tasks.predicting import cannot_predict, is_image_classifier, predict_batch
 from toolkit.utils import UserError
 
@@ -124,7 +125,8 @@ class DefaultPredictor:
     @torch.no_grad()
     def classify(self, inputs: Sequence[Tensor]) -> list[Any]:
         """Return a result for each of `inputs`, tensors C×H×W from `preprocess`, in one batch."""
-        outputs = predict_batch(self.task, inputs, len(self.classes))
+        with fast_inference(self.task, self.task.cfg):
+            outputs = predict_batch(self.task, inputs, len(self.classes))
         if hasattr(self.task, "interpret"):
             return [self.task.interpret(row) for row in outputs]
         return [

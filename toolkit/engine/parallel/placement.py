@@ -36,6 +36,7 @@ class Placement:
 
     Attributes:
         kernels: returns the context in which losses are computed. The proof sets it.
+        products: likewise, the context that holds both the forward and the backward passes.
     """
 
     sharded = False
@@ -43,6 +44,7 @@ class Placement:
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task, self.runtime = task, runtime
         self.kernels: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self.products = self.kernels
         self._place()
 
     def _place(self) -> None:

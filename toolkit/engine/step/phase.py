@@ -107,7 +107,8 @@ class PhaseRunner:
         random_state = seeding.get_rng_state() if self.with_closure else {}
 
         def find_gradients() -> tuple[list[Term], list[torch.Tensor]]:
-            found = self._accumulate(chunks, before_chunk, stopped)
+            with self.placement.products():
+                found = self._accumulate(chunks, before_chunk, stopped)
             if self.scaler.is_enabled():
                 for optimizer in self.optimizers:
                     self.scaler.unscale_(optimizer)

@@ -1,6 +1,7 @@
-"""The shortcuts that the engine offers: the channels-last layout, and the CPU kernels."""
+"""The shortcuts that the engine offers: the channels-last layout, and faster CPU kernels."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.engine.parallel.placement import Placement
-from toolkit.modeling.cpu_kernels import library, substitution
+from toolkit.modeling.cpu_kernels import inference, library, products, substitution
 from toolkit.tasks import Shortcut
 from toolkit.utils import torch_compat
 from toolkit.utils.device import CPU
@@ -94,13 +95,40 @@ class CpuKernels(Shortcut):
         yield
 
 
+class Products(Shortcut):
+    """Multiplies large matrices with oneDNN. It is tried last, as only its own trial applies it."""
+
+    name, key = "oneDNN's products", "MODEL.CPU_KERNELS"
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def switch(self, on: bool) -> None:
+        context = functools.partial(torch_compat.intercepting, products.HANDLERS, often=True)
+        self.placement.products = context if on else contextlib.nullcontext
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        def watch(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
+            result = products.HANDLERS[name](*args, **kwargs)
+            self.was_taken |= result is not None
+            return result
+
+        self.was_taken = False
+        return torch_compat.intercepting(
+            {n: functools.partial(watch, n) for n in products.HANDLERS}
+        )
+
+
 def shortcuts_for(placement: Placement) -> list[Shortcut]:
     """Return the shortcuts that the config allows and the task can take, in order of trial."""
     task, model = placement.task, placement.runtime.cfg.MODEL
     shortcuts: list[Shortcut] = []
     if task.offers_channels_last and model.CHANNELS_LAST is not False:
         shortcuts.append(ChannelsLast(placement))
-    wanted = not model.COMPILE if model.CPU_KERNELS == "auto" else model.CPU_KERNELS
-    if wanted and placement.runtime.device == CPU and substitution.can_profit(task):
+    allowed = placement.runtime.device == CPU and inference.are_allowed(placement.runtime.cfg)
+    if allowed and substitution.can_profit(task):
         shortcuts.append(CpuKernels(placement))
-    return shortcuts + task.shortcuts()
+    shortcuts += task.shortcuts()
+    if allowed and products.can_profit(task):
+        shortcuts.append(Products(placement))
+    return shortcuts

@@ -105,7 +105,7 @@ def _is(setting: Any, value: int) -> bool:
 # leave the call to torch, which is also how wrong arguments get torch's error messages.
 
 
-def _conv2d(
+def conv2d(
     graph: Graph,
     x: Tensor,
     weight: Any,
@@ -247,8 +247,8 @@ def _nms(graph: Graph, boxes: Tensor, scores: Tensor, threshold: float) -> Tenso
 
 
 _SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
-    "conv2d": _conv2d,
-    "conv2d.padding": _conv2d,
+    "conv2d": conv2d,
+    "conv2d.padding": conv2d,
     "max_pool2d": _max_pool2d,
     "batch_norm": _batch_norm,
     "gelu": _gelu,
