@@ -74,8 +74,7 @@ def collate_chunks(samples: list[Any], chunks: Sequence[slice], collate: Collate
 def collate_of(dataset: Any) -> Collate:
     """The dataset's own `collate` or `collate_fn`, or else torch's default collate function."""
     index = index_of(dataset)
-    collate: Collate = index.fact("collate") or index.fact("collate_fn", default_collate)
-    return collate
+    return index.fact("collate") or index.fact("collate_fn", default_collate)
 
 
 def read_chunks(

@@ -1,7 +1,6 @@
 """Turning arrays, pandas objects, texts as labels and rows of tokens into tensors."""
 
 import dataclasses
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,8 @@ from torch.utils.data import default_collate
 
 from toolkit.utils import UserError
 from toolkit.utils.tree import TARGET_KEYS
+
+from .files import composed
 
 
 def is_column(value: Any) -> bool:
@@ -45,7 +46,7 @@ class Encoding:
         distinct = set(labels)
         if not all(isinstance(label, str) for label in distinct):
             raise UserError("Some labels are text, and others are missing or are not. Mend them.")
-        names = sorted({unicodedata.normalize("NFC", str(label)) for label in distinct})
+        names = sorted({composed(str(label)) for label in distinct})
         self.classes = self.classes or _in_known_order(names, self.known_classes)
         return list(dict.fromkeys([*self.classes, *names]))
 
@@ -131,4 +132,4 @@ def _in_known_order(names: list[Any], known: Sequence[Any]) -> list[Any]:
 
 def number_labels(labels: Iterable[str], classes: Sequence[str]) -> torch.Tensor:
     numbers = {name: number for number, name in enumerate(classes)}
-    return torch.tensor([numbers[unicodedata.normalize("NFC", label)] for label in labels])
+    return torch.tensor([numbers[composed(label)] for label in labels])

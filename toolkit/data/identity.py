@@ -108,8 +108,7 @@ def _reader(dataset: Any) -> Callable[[int], Any]:
             plain.transform = lambda sample: sample
             plain[0]
             dataset = plain
-    read: Callable[[int], Any] = index_of(dataset).fact("sample_input", dataset.__getitem__)
-    return read
+    return index_of(dataset).fact("sample_input", dataset.__getitem__)
 
 
 def for_evaluation(dataset: Any) -> Any:

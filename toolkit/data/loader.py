@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from toolkit.utils import UserError, seeding
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import CAVEAT, UserError, seeding
 
 from .batches import Chunk, Collate, Request, collate_of, read_chunks
 from .plan import BatchPlan

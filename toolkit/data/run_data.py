@@ -272,8 +272,10 @@ def _changed(change: str) -> UserError:
 
 
 def _named_files(source: Any) -> Iterator[str]:
-    if isinstance(source, Mapping | list | tuple):
-        for each in source.values() if isinstance(source, Mapping) else source:
+    if isinstance(source, Mapping):
+        source = list(source.values())
+    if isinstance(source, list):
+        for each in source:
             yield from _named_files(each)
     elif isinstance(source, str) and os.sep in source and "://" not in source:
         # Shards are often named like `data-{000..127}.tar`, which `data-*.tar` finds.

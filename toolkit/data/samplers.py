@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -18,8 +18,7 @@ Sampler = Callable[[torch.Generator], Any]
 def as_sampler(given: Any) -> Sampler:
     """Return a callable as it is, and turn an iterable, such as a torch sampler, into a sampler."""
     if callable(given):
-        function: Sampler = given
-        return function
+        return given
 
     def draw(generator: torch.Generator) -> list[Any]:
         # A BatchSampler wraps another sampler, which must be seeded too.
@@ -35,7 +34,7 @@ def as_sampler(given: Any) -> Sampler:
 
 
 @SAMPLER_REGISTRY.register()
-def shuffle(dataset: Any) -> Sampler:
+def shuffle(dataset: Sized) -> Sampler:
     """Take every sample once, in a new order each epoch.
 
     Args:
@@ -49,7 +48,7 @@ def shuffle(dataset: Any) -> Sampler:
 
 
 @SAMPLER_REGISTRY.register()
-def sequential(dataset: Any) -> Sampler:
+def sequential(dataset: Sized) -> Sampler:
     """Take every sample once, in the dataset's order.
 
     Args:
@@ -63,7 +62,7 @@ def sequential(dataset: Any) -> Sampler:
 
 
 @SAMPLER_REGISTRY.register()
-def class_balanced(dataset: Any, power: float = 1.0) -> Sampler:
+def class_balanced(dataset: Sized, power: float = 1.0) -> Sampler:
     """Draw samples with replacement, so that rare classes occur more often.
 
     Args:
@@ -84,7 +83,7 @@ def class_balanced(dataset: Any, power: float = 1.0) -> Sampler:
 
 
 @SAMPLER_REGISTRY.register()
-def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
+def weighted(dataset: Sized, class_weights: list[float] | None = None) -> Sampler:
     """Draw samples with replacement, by class weights or by the dataset's own weights.
 
     Args:
@@ -109,7 +108,7 @@ def weighted(dataset: Any, class_weights: list[float] | None = None) -> Sampler:
 
 
 @SAMPLER_REGISTRY.register()
-def repeat_factor(dataset: Any, threshold: float = 0.001) -> Sampler:
+def repeat_factor(dataset: Sized, threshold: float = 0.001) -> Sampler:
     """Take every sample each epoch, and repeat those with rare classes (Gupta et al., 2019).
 
     A class that occurs in a share f of the samples has the factor max(1, √(`threshold` / f)). A
@@ -150,7 +149,7 @@ def repeat_factor(dataset: Any, threshold: float = 0.001) -> Sampler:
 
 @SAMPLER_REGISTRY.register()
 def grouped(
-    dataset: Any, cfg: CfgNode, by: str = "lengths", pool: int = 50, base: Sampler | None = None
+    dataset: Sized, cfg: CfgNode, by: str = "lengths", pool: int = 50, base: Sampler | None = None
 ) -> Sampler:
     """Batch samples of similar length or shape together, so that they need little padding.
 
@@ -207,7 +206,7 @@ def _draw(weights: torch.Tensor) -> Sampler:
     return draw
 
 
-def _per_sample(dataset: Any, attribute: str) -> torch.Tensor:
+def _per_sample(dataset: Sized, attribute: str) -> torch.Tensor:
     if (column := index_of(dataset).column(attribute)) is not None:
         return torch.as_tensor(column).cpu()
     raise ValueError(f"the dataset needs an attribute `{attribute}`, with one entry per sample")

@@ -19,8 +19,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from toolkit.utils import UserError
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import CAVEAT, UserError
 
 from . import stored
 from .jpeg_header import plain_shape
@@ -80,6 +79,7 @@ class ImageFile:
     ) -> None:
         self.path, self._background = os.fspath(path), background
         self._data = _read_bytes(self.path) if data is None else bytearray(data)
+        self._is_npy = self._data.startswith(stored.NPY_MAGIC)
         self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
         # This is 1 or 3 for an upright grey or RGB JPEG, which has a faster path, and otherwise 0.
         self._plain_bands = 0
@@ -122,8 +122,14 @@ class ImageFile:
         Returns:
             An upright 8-bit image in mode L or RGB.
         """
-        if stored.is_npy(self._data):
-            return self._view_array()
+        if self._is_npy:
+            values = self._stored.values
+            if values.dtype != np.uint8 or values.shape[2] not in (1, 3):
+                reason = (
+                    f"it has {values.shape[2]} band(s) of {values.dtype}, not 8-bit RGB or grey"
+                )
+                raise UnreadableImageError(self.path, reason)
+            return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
         with self._open() as image:
             if self.is_jpeg and shrink >= 2:
                 width, height = (max(1, int(side / shrink)) for side in image.size)
@@ -165,9 +171,9 @@ class ImageFile:
     def _stored(self) -> Stored:
         data = self._data
         with self._naming_failures():
-            if stored.is_npy(data):
+            if self._is_npy:
                 return stored.read_npy(self.path)
-            if stored.is_tiff(data) and not self._pillow_reads_tiff():
+            if data.startswith(stored.TIFF_MAGIC) and not self._pillow_reads_tiff():
                 return stored.read_tiff(data)
         with self._open() as image:
             if stored.is_deep_colour_png(data):
@@ -180,7 +186,7 @@ class ImageFile:
         """Decode the file as `read_mask` does."""
         if self.is_jpeg:
             raise UserError(f"{self.path} is a JPEG, which blurs class numbers. Save masks as PNG.")
-        if stored.is_npy(self._data):
+        if self._is_npy:
             with self._naming_failures():
                 mask = np.array(np.load(self.path, mmap_mode="r", allow_pickle=False))
             layers = 1 if mask.ndim == 2 and mask.size else 0
@@ -201,13 +207,6 @@ class ImageFile:
                 return stored.pillow_reads_whole(image)
         except UnreadableImageError:  # Pillow opens only a few of the layouts that TIFF allows.
             return False
-
-    def _view_array(self) -> Image.Image:
-        values = self.to_stored().values
-        if values.dtype != np.uint8 or values.shape[2] not in (1, 3):
-            reason = f"it has {values.shape[2]} band(s) of {values.dtype}, not 8-bit RGB or grey"
-            raise UnreadableImageError(self.path, reason)
-        return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
@@ -386,7 +385,7 @@ def to_tensor(image: ImageLike) -> Tensor:
     if isinstance(image, np.ndarray) and image.ndim in (2, 3):
         image = _from_array(np.require(image, requirements=["C", "W"]))
     if isinstance(image, Tensor) and image.ndim in (2, 3):
-        image = image.as_subclass(Tensor) if image.ndim == 3 else image.as_subclass(Tensor)[None]
+        image = (image if image.ndim == 3 else image[None]).as_subclass(Tensor)
         if image.dtype == torch.uint8:
             return image
         if image.is_floating_point():

@@ -1,6 +1,5 @@
 """Choosing the preprocessing for a training set, from the config, the model and the images."""
 
-import dataclasses
 import logging
 import math
 import statistics
@@ -22,7 +21,7 @@ from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, spli
 from .decoding import ImageFile, ImageLike, has_colour, to_stored
 from .ops import Size
 from .ranges import MEASURED_CLIP, Range, measure_ranges
-from .spec import MIXED, ImageSpec, configured_fields
+from .spec import FIELDS, MIXED, ImageSpec, configured_fields
 from .stored import Stored
 
 logger = logging.getLogger(__name__)
@@ -31,7 +30,6 @@ _MEASURED_IMAGES = 256
 _THUMBNAIL = 64
 _MAX_SAMPLED_BANDS = 16  # In images with more bands than this, fewer pixels are sampled.
 _PER_CHANNEL = ("in_channels", "mean", "std")
-_FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
 
 
 class _Glance(NamedTuple):
@@ -116,7 +114,7 @@ def describe_images(
 
 
 def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: layer[key] for layer in layers for key in _FIELDS if layer.get(key) is not None}
+    return {key: layer[key] for layer in layers for key in FIELDS if layer.get(key) is not None}
 
 
 def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpec:

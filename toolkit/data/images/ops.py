@@ -96,14 +96,6 @@ def center_crop(images: Tensor, size: Size) -> Tensor:
     return images[..., top : top + size[0], left : left + size[1]]
 
 
-def cover_size(source: Size, size: Size, crop_fraction: float) -> Size:
-    """The smallest size with the aspect ratio of `source` that covers `size` / `crop_fraction`."""
-    height, width = (int(side / crop_fraction) for side in size)
-    if source[0] * width <= source[1] * height:
-        return height, max(width, height * source[1] // source[0])
-    return max(height, width * source[0] // source[1]), width
-
-
 def trim_strip(images: Tensor, size: Size) -> Tensor:
     """Cut the ends off a very long image, so that scaling it to cover `size` fits in memory."""
     height, width = size_of(images)
@@ -130,5 +122,4 @@ def stack(images: list[Tensor]) -> Tensor:
     if len({image.dtype for image in images}) > 1:
         images = [image if image.is_floating_point() else image / 255 for image in images]
     # In a worker, default_collate writes straight into shared memory.
-    batch: Tensor = default_collate([image[0].permute(1, 2, 0) for image in images])
-    return batch.permute(0, 3, 1, 2)
+    return default_collate([image[0].permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)

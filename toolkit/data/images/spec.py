@@ -111,7 +111,7 @@ class ImageSpec:
         """
         idle = {"sample_type"} if self.bands else {"sample_type", "bands"}
         idle |= set() if self.value_range else {"value_range", "clip"}
-        shown = (f"{name}={getattr(self, name)!r}" for name in _FIELDS if name not in idle)
+        shown = (f"{name}={getattr(self, name)!r}" for name in FIELDS if name not in idle)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def to_info(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class ImageSpec:
         Returns:
             The spec with these fields.
         """
-        return cls(**{key: info[key] for key in _FIELDS if key in info})
+        return cls(**{key: info[key] for key in FIELDS if key in info})
 
     def preprocess(self, image: ImageLike | str | os.PathLike[str]) -> Tensor:
         """Convert one image to the form that the model takes.
@@ -336,7 +336,10 @@ class ImageSpec:
         Returns:
             The scaled height and width, in pixels.
         """
-        return ops.cover_size(size, self.image_size, self.crop_fraction)
+        height, width = (int(side / self.crop_fraction) for side in self.image_size)
+        if size[0] * width <= size[1] * height:
+            return height, max(width, height * size[1] // size[0])
+        return max(height, width * size[0] // size[1]), width
 
     def resize(self, images: Tensor, size: Size) -> Tensor:
         """Resize whole images and convert their channels, without cropping or normalising.
@@ -379,7 +382,7 @@ class ImageSpec:
         return ((images * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
 
 
-_FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
+FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,8 +14,8 @@ MAX_BANDS = 1024
 
 GDAL_NO_DATA = 42113
 
-_NPY_MAGIC = b"\x93NUMPY"
-_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+NPY_MAGIC = b"\x93NUMPY"
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_MAGIC = b"\x89PNG"
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 
@@ -50,21 +50,13 @@ class Stored(NamedTuple):
 
     def is_valid(self) -> np.ndarray:
         """A mask that is false for NaN, infinities and the no-data value."""
-        valid: np.ndarray = np.isfinite(self.values)
+        valid = np.isfinite(self.values)
         return valid if self.no_data is None else valid & (self.values != self.no_data)
 
     def opacity(self) -> np.ndarray:
         """The last band (H, W, 1) read as transparency, where 0 is clear and 1 is opaque."""
         full = 1 if self.values.dtype.kind == "f" else np.iinfo(self.values.dtype).max
         return self.values[..., -1:].astype(np.float32) / np.float32(full)
-
-
-def is_npy(data: bytearray) -> bool:
-    return data.startswith(_NPY_MAGIC)
-
-
-def is_tiff(data: bytearray) -> bool:
-    return data.startswith(_TIFF_MAGIC)
 
 
 def is_deep_colour_png(data: bytearray) -> bool:
@@ -179,8 +171,7 @@ def read_tiff(data: bytearray) -> Stored:
 def _bands_last(series: Any) -> np.ndarray:
     # Pages always have the layout (planes, depth, H, W, samples), whatever the axes are called.
     pages = series.asarray().reshape(-1, *series.keyframe.shaped[2:])
-    bands: np.ndarray = np.moveaxis(pages, 0, 2).reshape(*pages.shape[1:3], -1)
-    return bands
+    return np.moveaxis(pages, 0, 2).reshape(*pages.shape[1:3], -1)
 
 
 def _check_size(shape: tuple[int, ...]) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 from toolkit.data.batches import Chunk, Collate, collate_chunks, collate_of
 from toolkit.data.loader import TrainLoader
 from toolkit.data.plan import BatchPlan
-from toolkit.utils import seeding
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import CAVEAT, seeding
 from toolkit.utils.tree import to_device
 
 from .layout import Layout, choose_layout, gathered

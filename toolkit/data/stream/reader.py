@@ -6,6 +6,7 @@ One pass over the stream is an epoch.
 import collections
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,8 +78,8 @@ class StreamReader:
         self._source, self._ranks, self._seed = source, ranks, seed
         self.share = share
         self._mark_period = step_size and max(step_size, _ITEMS_COMPARED)
-        # Lanes that divide one order of items among them, or let the stream divide it, must all see
-        # the same order. So the seed differs only between readers that read different shards.
+        # Readers that divide one order of items among them, or let the stream divide it, must all
+        # see the same order. So the seed differs only between readers that read different shards.
         self._seed_parts = (seed, "stream", share.shard[1] if share.shard else 0)
         if share.own_seed and share.worker:
             self._seed_parts = (seed, "stream worker", share.worker[1])
@@ -127,7 +128,7 @@ class StreamReader:
         self.read += not self.ended
         return item
 
-    def take(self, count: int, until: float = float("inf")) -> list[Any]:
+    def take(self, count: int, until: float = math.inf) -> list[Any]:
         """The next `count` items, or fewer if the pass ends or `read` reaches `until`."""
         items: list[Any] = []
         with torch_compat.worker_info_as(self.worker):
@@ -160,7 +161,7 @@ class StreamReader:
         Earlier passes are read to their end, because a stream may count its passes itself.
         """
         while self.epoch < epoch:
-            self._read_to(float("inf"))
+            self._read_to(math.inf)
             self._begin(self.epoch + 1, self._state())
 
     # Positions
@@ -217,7 +218,7 @@ class StreamReader:
                     cost += self.read
                     break
                 while self.epoch < epoch:
-                    self._read_to(items_per_earlier_epoch or float("inf"))
+                    self._read_to(items_per_earlier_epoch or math.inf)
                     cost += self.read
                     self._begin(self.epoch + 1, self._state())
             is_exact = self._arrives(*position["opening"])

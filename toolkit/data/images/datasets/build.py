@@ -59,7 +59,8 @@ def build_dataset(
             dataset has an unreadable image.
     """
     name = spec["NAME"] if isinstance(spec, Mapping) else os.fspath(spec)
-    if name in DATASET_REGISTRY or not _means_a_path(name):
+    is_path = os.sep in name or _is_manifest(name) or os.path.exists(name)
+    if name in DATASET_REGISTRY or not is_path:
         offered = {"cfg": cfg, "target_kind": targets, "model_targets": names}
         dataset = build_component(DATASET_REGISTRY, spec, key, **offered)
     elif (path := _existing(name, key)).is_dir():
@@ -95,12 +96,7 @@ def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
     dataset.examples = [dataset.paths[kinds.index(kind)] for kind in dict.fromkeys(kinds) if kind]
     if None not in kinds:
         return dataset
-    readable: ImageFiles = select(dataset, np.flatnonzero([kind is not None for kind in kinds]))
-    return readable
-
-
-def _means_a_path(name: str) -> bool:
-    return os.sep in name or name.lower().endswith(MANIFEST_EXTENSIONS) or os.path.exists(name)
+    return select(dataset, np.flatnonzero([kind is not None for kind in kinds]))
 
 
 def _existing(name: str, key: str) -> Path:
@@ -140,5 +136,4 @@ def _is_manifest(name: str) -> bool:
 
 def _options(spec: Any, key: str) -> Manifest:
     written = spec.get("ARGS", {}) if isinstance(spec, Mapping) else {}
-    options: Manifest = build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": written}, key)
-    return options
+    return build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": written}, key)

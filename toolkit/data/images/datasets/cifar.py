@@ -19,8 +19,6 @@ from toolkit.utils import UserError, file_io
 from .base import ResidentImages
 from .download import datasets_root, download_files
 
-_SHAPE = (3, 32, 32)
-_IMAGE_BYTES = 3 * 32 * 32
 _MAX_MEMBER_BYTES = 2**28
 
 
@@ -129,27 +127,25 @@ class CifarDataset:
     def _read(self, folder: Path, release: _Release, train: bool) -> ResidentImages:
         path, images, labels = folder / release.names, [], []
         try:
-            classes = self._read_names(path)
+            if path.suffix == ".txt":
+                classes = file_io.read_text(path).split()
+            else:
+                classes = list(map(_text, _unpickle(path)[f"{self.prefix}label_names"]))
             for path in (folder / name for name in release.files(train)):
                 pixels, targets = self._read_batch(path)
                 if len(pixels) != len(targets) or not np.isin(targets, range(len(classes))).all():
                     raise ValueError("its labels do not match its images and classes")
-                images.append(pixels.reshape(len(pixels), *_SHAPE))
+                images.append(pixels.reshape(len(pixels), 3, 32, 32))
                 labels.append(targets.astype(np.int64))
         except Exception as error:  # A damaged pickle can raise almost any type of error.
             raise UserError(f"Cannot read {path}: {error}. Delete it to fetch it again.") from None
         all_images, all_labels = (torch.from_numpy(np.concatenate(x)) for x in (images, labels))
         return ResidentImages(all_images, all_labels, classes, self.mean, self.std)
 
-    def _read_names(self, path: Path) -> list[str]:
-        if path.suffix == ".txt":
-            return file_io.read_text(path).split()
-        return [_text(name) for name in _unpickle(path)[f"{self.prefix}label_names"]]
-
     def _read_batch(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         if path.suffix == ".bin":
             label_bytes = 2 if self.prefix else 1
-            records = np.fromfile(path, np.uint8).reshape(-1, label_bytes + _IMAGE_BYTES)
+            records = np.fromfile(path, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
             return records[:, label_bytes:], records[:, label_bytes - 1]
         batch = _unpickle(path)
         return batch["data"].to_uint8(), np.array(batch[f"{self.prefix}labels"])

@@ -39,8 +39,7 @@ class FilesWithVectors(ImageFiles):
         self.table, self.target_names = table, list(names)
 
     def target(self, index: int) -> np.ndarray:
-        vector: np.ndarray = self.table[self.labels[index]].astype(np.float32)
-        return vector
+        return self.table[self.labels[index]].astype(np.float32)
 
     def with_columns(self, names: Sequence[str], key: str) -> Self:
         """This dataset with its targets in the order of `names`. `key` names it in errors."""

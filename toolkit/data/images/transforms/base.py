@@ -85,9 +85,13 @@ def integers(draws: Tensor, count: int | Tensor) -> Tensor:
     return (draws * count).long()
 
 
+def check_range(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+
+
 def check_probability(p: float) -> float:
-    if not 0 <= p <= 1:
-        raise ValueError(f"p must be from 0 to 1, not {p}")
+    check_range("p", p, 0, 1)
     return p
 
 

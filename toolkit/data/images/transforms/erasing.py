@@ -7,12 +7,7 @@ from torch import Tensor
 
 from toolkit.data.images.ops import size_of
 
-from .base import (
-    BatchTransform,
-    check_interval,
-    check_probability,
-    integers,
-)
+from .base import BatchTransform, check_interval, check_probability, check_range, integers
 from .registry import TRANSFORM_REGISTRY
 
 
@@ -128,8 +123,7 @@ class RandomErasing(BatchTransform):
         ratio: tuple[float, float] = (0.3, 1 / 0.3),
         tries: int = 20,
     ) -> None:
-        if not 1 <= tries <= 1000:
-            raise ValueError(f"tries must be from 1 to 1000, not {tries}")
+        check_range("tries", tries, 1, 1000)
         self.num_draws = 2 * tries + 4
         self.p = check_probability(p)
         self.scale = check_interval("scale", scale, 1.0)

@@ -11,12 +11,7 @@ from torch import Tensor
 from toolkit.data.images.ops import Size, size_of
 from toolkit.utils import seeding
 
-from .base import (
-    BatchTransform,
-    check_interval,
-    check_probability,
-    integers,
-)
+from .base import BatchTransform, check_interval, check_probability, check_range, integers
 from .registry import TRANSFORM_REGISTRY
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
@@ -44,10 +39,8 @@ class RandomCrop(BatchTransform):
     def __init__(
         self, padding: int = 4, fill: int = 0, padding_mode: PaddingMode = "constant"
     ) -> None:
-        if not 0 <= padding <= 1024:
-            raise ValueError(f"padding must be from 0 to 1024, not {padding}")
-        if not 0 <= fill <= 255:
-            raise ValueError(f"fill must be from 0 to 255, not {fill}")
+        check_range("padding", padding, 0, 1024)
+        check_range("fill", fill, 0, 255)
         self.padding, self.fill, self.padding_mode = padding, fill, padding_mode
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ Each label is weighted by the share that its image really has in the result.
 
 import math
 
-import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from toolkit.data.images.ops import size_of
@@ -18,26 +18,24 @@ from .registry import TRANSFORM_REGISTRY
 class _BetaMix(BatchMix):
     """A mix with probability `p`, in proportions drawn from a symmetric Beta distribution."""
 
-    def __init__(self, name: str, concentration: float, p: float) -> None:
-        if not 0 < concentration < math.inf:
-            raise ValueError(f"{name} must be positive, not {concentration}")
-        self.concentration, self.p = concentration, check_probability(p)
+    parameter = "alpha"
 
-    def __call__(
-        self, images: Tensor, targets: Tensor, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
+        if not 0 < alpha < math.inf:
+            raise ValueError(f"{self.parameter} must be positive, not {alpha}")
+        self.concentration, self.p = alpha, check_probability(p)
+
+    def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         return self.mix(images, targets, rng) if rng.random() < self.p else (images, targets)
 
-    def mix(
-        self, images: Tensor, targets: Tensor, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def mix(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
-    def proportion(self, rng: np.random.Generator) -> float:
+    def proportion(self, rng: Generator) -> float:
         return float(rng.beta(self.concentration, self.concentration))
 
 
-def _partners(images: Tensor, rng: np.random.Generator) -> Tensor:
+def _partners(images: Tensor, rng: Generator) -> Tensor:
     return torch.from_numpy(rng.permutation(len(images))).to(images.device, non_blocking=True)
 
 
@@ -53,12 +51,7 @@ class Mixup(_BetaMix):
         ValueError: if `alpha` is not positive, or `p` is not from 0 to 1.
     """
 
-    def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
-        super().__init__("alpha", alpha, p)
-
-    def mix(
-        self, images: Tensor, targets: Tensor, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def mix(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         share, partners = self.proportion(rng), _partners(images, rng)
         return images.lerp(images[partners], share), targets.lerp(targets[partners], share)
 
@@ -76,12 +69,7 @@ class CutMix(_BetaMix):
         ValueError: if `alpha` is not positive, or `p` is not from 0 to 1.
     """
 
-    def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
-        super().__init__("alpha", alpha, p)
-
-    def mix(
-        self, images: Tensor, targets: Tensor, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def mix(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         side, partners = math.sqrt(self.proportion(rng)), _partners(images, rng)
         rows, columns = (_clipped_span(extent, side, rng) for extent in size_of(images))
         box = images[:, :, rows, columns]
@@ -91,7 +79,7 @@ class CutMix(_BetaMix):
         return images, targets.lerp(targets[partners], box.numel() / images.numel())
 
 
-def _clipped_span(extent: int, fraction: float, rng: np.random.Generator) -> slice:
+def _clipped_span(extent: int, fraction: float, rng: Generator) -> slice:
     centre, half = rng.uniform(0, extent), extent * fraction / 2
     return slice(round(max(centre - half, 0)), round(min(centre + half, extent)))
 
@@ -109,12 +97,12 @@ class Ricap(_BetaMix):
         ValueError: if `beta` is not positive, or `p` is not from 0 to 1.
     """
 
-    def __init__(self, beta: float = 0.3, p: float = 1.0) -> None:
-        super().__init__("beta", beta, p)
+    parameter = "beta"
 
-    def mix(
-        self, images: Tensor, targets: Tensor, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def __init__(self, beta: float = 0.3, p: float = 1.0) -> None:
+        super().__init__(beta, p)
+
+    def mix(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         height, width = size_of(images)
         y, x = round(height * self.proportion(rng)), round(width * self.proportion(rng))
         patched, mixed = torch.empty_like(images), torch.zeros_like(targets)

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.data.images.ops import to_channels
 from toolkit.utils import UserError
 
-from .base import BatchTransform, check_interval, check_probability
+from .base import BatchTransform, check_interval, check_probability, check_range
 from .registry import TRANSFORM_REGISTRY
 
 _HUE_NEEDS_RGB = "hue turns RGB colours, but the images have {} bands. Set hue to 0"
@@ -83,15 +84,14 @@ class ColorJitter(_Photometric):
         for name, strength in strengths.items():
             if not 0 <= strength < math.inf:
                 raise ValueError(f"{name} must be at least 0, not {strength}")
-        if not 0 <= hue <= 0.5:
-            raise ValueError(f"hue must be from 0 to 0.5, not {hue}")
+        check_range("hue", hue, 0, 0.5)
         if hue and in_channels not in (1, 3):
             raise ValueError(_HUE_NEEDS_RGB.format(in_channels))
         self.bounds = [(max(0.0, 1 - each), 1 + each) for each in strengths.values()]
         self.bounds.append((-hue, hue))
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
-        changes = [_brighten, _scale_contrast, _saturate, _turn_hue]
+        changes = [Tensor.mul_, _scale_contrast, _saturate, _turn_hue]
         changes = changes[:2] if images.shape[1] == 1 else changes
         for kinds in draws[:, 4:].argsort(1).unbind(1):
             for kind, change in enumerate(changes):
@@ -175,8 +175,7 @@ class RandomSolarize(_Photometric):
 
     def __init__(self, threshold: float = 0.5, p: float = 0.2) -> None:
         super().__init__(p)
-        if not 0 <= threshold <= 1:
-            raise ValueError(f"threshold must be from 0 to 1, not {threshold}")
+        check_range("threshold", threshold, 0, 1)
         self.threshold = threshold
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
@@ -189,14 +188,7 @@ def _beside(images: Tensor, values: Tensor) -> Tensor:
 
 
 def _grey(images: Tensor) -> Tensor:
-    if images.shape[1] != 3:
-        return images.mean(1, keepdim=True)
-    red, green, blue = images.split(1, dim=1)
-    return 0.299 * red + 0.587 * green + 0.114 * blue
-
-
-def _brighten(images: Tensor, factors: Tensor) -> Tensor:
-    return images.mul_(factors)
+    return to_channels(images, 1) if images.shape[1] == 3 else images.mean(1, keepdim=True)
 
 
 def _scale_contrast(images: Tensor, factors: Tensor) -> Tensor:

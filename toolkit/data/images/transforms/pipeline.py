@@ -62,7 +62,14 @@ class Pipeline:
                 "such as horizontal_flip."
             )
         kinds = [step for step, _ in steps]
-        loaded = max((i + 1 for i, step in enumerate(kinds) if _loads(step)), default=0)
+        loaded = max(
+            (
+                i
+                for i, step in enumerate(kinds, 1)
+                if isinstance(step, PerImage | RandomResizedCrop)
+            ),
+            default=0,
+        )
         if loaded and any(type(step) in _FLIPS for step in kinds[loaded : loaded + 1]):
             # Flipping is cheaper in the worker, where the image is still in the CPU's cache.
             loaded += 1
@@ -219,10 +226,6 @@ class Pipeline:
 def _scale_span(start: int, length: int, factor: float) -> tuple[int, int]:
     first = round(start * factor)
     return first, max(1, round((start + length) * factor) - first)
-
-
-def _loads(step: Any) -> bool:
-    return isinstance(step, PerImage | RandomResizedCrop)
 
 
 def _resizes(step: Any) -> bool:

@@ -4,11 +4,11 @@ import inspect
 from typing import Any
 
 from toolkit.config import CfgNode, build_component
+from toolkit.config.components import look_up
 from toolkit.config.plugins import plugin_that_offers
 from toolkit.data.images.spec import ImageSpec
 from toolkit.utils import Registry, UserError, did_you_mean
-
-_KEY = "INPUT.AUGMENTATIONS"
+from toolkit.utils.registry import owner
 
 
 def _torchvision_transforms() -> dict[str, type]:
@@ -55,33 +55,26 @@ def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> 
     offered = {"cfg": cfg, "image_size": spec.image_size, "in_channels": spec.in_channels}
     offered |= {"num_classes": num_classes} if num_classes else {}
     entries = enumerate(cfg.INPUT.AUGMENTATIONS)
-    return [_build(entry, f"{_KEY}.{index}", offered) for index, entry in entries]
+    return [_build(entry, f"INPUT.AUGMENTATIONS.{index}", offered) for index, entry in entries]
 
 
 def _build(entry: CfgNode, key: str, offered: dict[str, Any]) -> Any:
-    if entry.NAME not in TRANSFORM_REGISTRY:
-        _refuse_if_misspelt(entry.NAME, key)
-    if entry.NAME not in TRANSFORM_REGISTRY or not _is_torchvisions(entry.NAME):
+    name = entry.NAME
+    if name not in TRANSFORM_REGISTRY:
+        # The registry's own suggestions leave out torchvision's names.
+        hint = did_you_mean(name, [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()])
+        if hint and not plugin_that_offers(TRANSFORM_REGISTRY, name):
+            raise UserError(
+                f"{key}: There is no transform named {name!r}. {hint} "
+                "If it is yours, name its file in PLUGINS."
+            )
+    if not owner(look_up(TRANSFORM_REGISTRY, name, key)).startswith("torchvision."):
         return build_component(TRANSFORM_REGISTRY, entry, key, **offered)
-    if entry.NAME.lower() == "normalize":
+    if name.lower() == "normalize":
         raise UserError(f"{key}: images are normalised for you. Set INPUT.MEAN and INPUT.STD.")
     try:
         return build_component(
             TRANSFORM_REGISTRY, entry, key, size=offered["image_size"], **offered
         )
     except TypeError as error:  # torchvision refuses some arguments with a TypeError.
-        raise UserError(f"{key} ({entry.NAME}): {error}") from error
-
-
-def _refuse_if_misspelt(name: str, key: str) -> None:
-    """Suggest a similar name. The registry's own suggestions leave out torchvision's names."""
-    known = [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()]
-    if not plugin_that_offers(TRANSFORM_REGISTRY, name) and (hint := did_you_mean(name, known)):
-        raise UserError(
-            f"{key}: There is no transform named {name!r}. {hint} "
-            "If it is yours, name its file in PLUGINS."
-        )
-
-
-def _is_torchvisions(name: str) -> bool:
-    return getattr(TRANSFORM_REGISTRY.get(name), "__module__", "").startswith("torchvision.")
+        raise UserError(f"{key} ({name}): {error}") from error
