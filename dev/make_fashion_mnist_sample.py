@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.data.images.datasets.mnist import FASHION_MNIST, SAMPLE_FOLDER, file_stems
+from toolkit.data.images.datasets.standard import FASHION_MNIST, SAMPLE_FOLDER, file_stems
 
 TRAIN_PER_CLASS, TEST_PER_CLASS = 600, 200
 

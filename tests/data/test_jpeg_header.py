@@ -9,7 +9,7 @@ from PIL import Image
 
 from toolkit.data import ImageFile
 from toolkit.data.images import ops
-from toolkit.data.images.jpeg_header import plain_shape
+from toolkit.data.images.stored import plain_shape
 
 
 def jpeg(mode="RGB", **options):

@@ -18,7 +18,7 @@ from PIL import Image
 
 from toolkit.config import get_cfg
 from toolkit.data import build_dataset, describe_images
-from toolkit.data.images.datasets import mnist
+from toolkit.data.images.datasets import standard
 from toolkit.utils import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 32, 32), np.uint8)
@@ -92,8 +92,8 @@ def test_the_script_cuts_the_shipped_sample_from_debians_files(cfg, tmp_path, mo
     monkeypatch.setattr(sys, "argv", ["", str(DEBIAN), "--output", str(tmp_path)])
     script = Path(__file__).parents[2] / "dev/make_fashion_mnist_sample.py"
     runpy.run_path(str(script), run_name="__main__")
-    for name in (*mnist.file_stems(True), *mnist.file_stems(False)):
-        cut, shipped = (folder / f"{name}.gz" for folder in (tmp_path, mnist.SAMPLE_FOLDER))
+    for name in (*standard.file_stems(True), *standard.file_stems(False)):
+        cut, shipped = (folder / f"{name}.gz" for folder in (tmp_path, standard.SAMPLE_FOLDER))
         assert gzip.decompress(cut.read_bytes()) == gzip.decompress(shipped.read_bytes())
 
 

@@ -335,12 +335,8 @@ def kernel_settings(
     """Apply torch's process-wide kernel settings inside the block, and restore them afterwards."""
     with contextlib.ExitStack() as undo:
         if deterministic:
-            undo.enter_context(_deterministic_kernels())
-        if deterministic and device.type == "cuda":
-            undo.enter_context(_deterministic_cuda())
-        cudnn = torch.backends.cudnn
-        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        cudnn.benchmark = benchmark and not deterministic
+            _use_deterministic_kernels(device, undo)
+        _set(torch.backends.cudnn, "benchmark", benchmark and not deterministic, undo)
         if device.type == "cuda":
             asked = torch.backends.cuda.matmul.fp32_precision
             if asked not in ("none", "tf32" if tf32 else "ieee"):
@@ -365,8 +361,13 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def _deterministic_kernels() -> Iterator[None]:
+def _set(owner: object, name: str, value: object, undo: contextlib.ExitStack) -> None:
+    """Set an attribute until `undo` is closed."""
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack) -> None:
     """Use deterministic kernels wherever torch has them, and log once each kernel that it lacks."""
     show, named = warnings.showwarning, set()
 
@@ -383,19 +384,20 @@ def _deterministic_kernels() -> Iterator[None]:
                 extra=CAVEAT,
             )
 
-    settings: Any = torch.utils.deterministic
-    with contextlib.ExitStack() as undo:
-        # Filling every new tensor with NaN costs time, and only matters to code that reads it.
-        undo.callback(
-            setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
-        )
-        settings.fill_uninitialized_memory = False
-        undo.callback(setattr, warnings, "showwarning", show)
-        warnings.showwarning = show_or_log
-        warnings.filterwarnings("always", f".*{_NOT_DETERMINISTIC}")
-        # A script that has asked torch for errors in place of warnings keeps them.
-        undo.enter_context(_determinism(max(torch.get_deterministic_debug_mode(), 1)))
-        yield
+    # Filling every new tensor with NaN costs time, and only matters to code that reads it.
+    _set(torch.utils.deterministic, "fill_uninitialized_memory", False, undo)
+    _set(warnings, "showwarning", show_or_log, undo)
+    warnings.filterwarnings("always", f".*{_NOT_DETERMINISTIC}")
+    # A script that has asked torch for errors in place of warnings keeps them.
+    undo.enter_context(_determinism(max(torch.get_deterministic_debug_mode(), 1)))
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        _make_attention_deterministic()
+        # cuDNN's attention is not deterministic, and torch avoids it only in the mode that raises.
+        cuda = torch.backends.cuda
+        undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
+        undo.enter_context(torch_compat.deterministic_compiler())
 
 
 @contextlib.contextmanager
@@ -407,20 +409,6 @@ def _determinism(mode: int) -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(earlier)
-
-
-@contextlib.contextmanager
-def _deterministic_cuda() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    _make_attention_deterministic()
-    earlier = torch.backends.cuda.cudnn_sdp_enabled()
-    # cuDNN's attention is not deterministic, and torch avoids it only in the mode that raises.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        with torch_compat.deterministic_compiler():
-            yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(earlier)
 
 
 @functools.cache

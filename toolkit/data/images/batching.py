@@ -22,8 +22,7 @@ from .spec import ImageSpec
 from .transforms.base import BatchMix
 from .transforms.erasing import DualCutout
 from .transforms.geometric import RandomResizedCrop
-from .transforms.per_image import name_of
-from .transforms.pipeline import Pipeline
+from .transforms.pipeline import Pipeline, name_of
 
 #: Images (N, C, H, W) for each pipeline, and their targets.
 Views = tuple[list[Tensor], Tensor]

@@ -22,8 +22,7 @@ from torch import Tensor
 from toolkit.utils import CAVEAT, UserError
 
 from . import stored
-from .jpeg_header import plain_shape
-from .stored import Stored
+from .stored import Stored, plain_shape
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from . import ops
 from .batching import BatchMaker, ImageReader, Job, View, Views, check_targets, view_pipeline
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .spec import ImageSpec
+from .transforms.base import build_augmentations
 from .transforms.pipeline import Pipeline
-from .transforms.registry import build_augmentations
 
 MAX_CACHE_BYTES = 16 * 2**30
 

@@ -1,3 +1,3 @@
 """Image datasets: the standard ones, class folders and CSV manifests."""
 
-from . import cifar, huggingface, imagenet, mnist  # noqa: F401  (they register their datasets)
+from . import huggingface, standard  # noqa: F401  (they register their datasets)

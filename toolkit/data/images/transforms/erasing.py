@@ -7,8 +7,14 @@ from torch import Tensor
 
 from toolkit.data.images.ops import size_of
 
-from .base import BatchTransform, check_interval, check_probability, check_range, integers
-from .registry import TRANSFORM_REGISTRY
+from .base import (
+    TRANSFORM_REGISTRY,
+    BatchTransform,
+    check_interval,
+    check_probability,
+    check_range,
+    integers,
+)
 
 
 def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) -> Tensor:

@@ -11,8 +11,14 @@ from torch import Tensor
 from toolkit.data.images.ops import Size, size_of
 from toolkit.utils import seeding
 
-from .base import BatchTransform, check_interval, check_probability, check_range, integers
-from .registry import TRANSFORM_REGISTRY
+from .base import (
+    TRANSFORM_REGISTRY,
+    BatchTransform,
+    check_interval,
+    check_probability,
+    check_range,
+    integers,
+)
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from toolkit.data.images.ops import size_of
 
-from .base import BatchMix, check_probability
-from .registry import TRANSFORM_REGISTRY
+from .base import TRANSFORM_REGISTRY, BatchMix, check_probability
 
 
 class _BetaMix(BatchMix):

@@ -12,8 +12,7 @@ from torch import Tensor
 from toolkit.data.images.ops import to_channels
 from toolkit.utils import UserError
 
-from .base import BatchTransform, check_interval, check_probability, check_range
-from .registry import TRANSFORM_REGISTRY
+from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, check_probability, check_range
 
 _HUE_NEEDS_RGB = "hue turns RGB colours, but the images have {} bands. Set hue to 0"
 
