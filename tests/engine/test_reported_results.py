@@ -11,7 +11,7 @@ import torch
 from toolkit.checkpoint import load_weights, read_checkpoint
 from toolkit.engine import DefaultTrainer, HookBase, load_task
 from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
-from toolkit.runs import RunFolder, read_rows
+from toolkit.runs import RunFolder, read_rows, weights_path
 from toolkit.testing import run_difference
 from toolkit.utils import UserError
 
@@ -156,6 +156,7 @@ def test_an_untrained_average_is_never_the_best(train):
         ["SOLVER.MAX_EPOCHS", 2],
         ["TEST.PATIENCE", 1],
         ["TEST.EVAL_PERIOD", 1],
+        ["SOLVER.ACCUMULATION_STEPS", 2],
     ],
     ids=lambda change: change[0],
 )
@@ -193,8 +194,60 @@ def test_a_finished_run_does_not_answer_for_edited_code(train, tmp_path):
     train("run", "PLUGINS", plugin)
     train("run", "PLUGINS", plugin)
     plugin.write_text("WEIGHT = 20\n")
-    with pytest.raises(UserError, match=r"code of the plugin edited_plugin.py has changed"):
+    with pytest.raises(UserError, match=r"code of the plugin edited_plugin.py: edited"):
         train("run", "PLUGINS", plugin)
+
+
+def test_a_finished_run_does_not_answer_for_another_plugin(train, tmp_path):
+    texts = {"first_plugin.py": "A = 1", "renamed_plugin.py": "A = 1", "other_plugin.py": "A = 2"}
+    for name, text in texts.items():
+        (tmp_path / name.removesuffix(".py")).mkdir()
+        (tmp_path / name.removesuffix(".py") / name).write_text(text)
+    first, renamed, other = (tmp_path / name.removesuffix(".py") / name for name in texts)
+    train("run", "PLUGINS", first)
+    train("run", "PLUGINS", renamed)
+    with pytest.raises(UserError, match=r"first_plugin.py: edited or replaced"):
+        train("run", "PLUGINS", other)
+
+
+def test_a_finished_run_does_not_answer_for_another_value_of_a_plugins_key(train, tmp_path):
+    plugin = tmp_path / "rate_plugin.py"
+    plugin.write_text("def add_config(cfg): cfg.define('MY_RATE', 1, 'A rate.', may_change=True)")
+    train("run", "PLUGINS", plugin)
+    with pytest.raises(UserError, match=r"is finished.*\n  MY_RATE: 1 -> 2"):
+        train("run", "PLUGINS", plugin, "MY_RATE", 2)
+    train("run", "PLUGINS", plugin, "MY_RATE", 2, "SOLVER.MAX_EPOCHS", 4)
+
+
+def test_validation_is_scored_again_under_other_settings(train):
+    opts = [*EARLY_BEST, "TEST.MAX_BATCHES", 2]
+    for size in 4, 3:
+        results = RunFolder(train("run", *opts, "TEST.IMS_PER_BATCH", size)).results()
+        assert [each["num_samples"] for each in results.values()] == [2 * size, 2 * size]
+
+
+def test_eval_only_scores_the_datasets_of_a_trainers_own_builder(train, toy_cfg):
+    class Trainer(DefaultTrainer):
+        def build_eval_datasets(self, split):
+            datasets = super().build_eval_datasets(split).values()
+            return {"mine": torch.utils.data.Subset(each, range(5)) for each in datasets}
+
+    results = RunFolder(train(trainer=Trainer)).results()
+    assert results["mine"]["num_samples"] == 5
+    assert Trainer.test(toy_cfg()) == results
+
+
+def test_a_method_of_detectron2s_trainer_is_refused(toy_cfg):
+    class Trainer(DefaultTrainer):
+        def run_step(self): ...
+
+    with pytest.raises(UserError, match=r"never calls Trainer.run_step"):
+        Trainer(toy_cfg())
+
+
+def test_a_folder_of_weights_with_foreign_results_is_no_run(tmp_path):
+    (tmp_path / "results.json").write_text("{}")
+    assert weights_path(tmp_path) == str(tmp_path)
 
 
 def test_reports_do_not_go_into_a_folder_of_the_users(train, tmp_path):

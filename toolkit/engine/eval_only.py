@@ -1,7 +1,7 @@
 """`--eval-only`: scoring stored weights."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from toolkit.checkpoint.files import is_toolkit_checkpoint
@@ -29,7 +29,11 @@ logger = logging.getLogger(__name__)
 _OF_VALIDATION = ("TEST.EVAL_", "TEST.BEST_", "TEST.PATIENCE")
 
 
-def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
+def evaluate_weights(
+    cfg: CfgNode,
+    source: TaskSource = FROM_CONFIG,
+    build_datasets: Callable[[Task, str], dict[str, Any]] = build_eval_datasets,
+) -> Results:
     """Evaluate stored weights without training, as `--eval-only` does.
 
     The weights are `MODEL.WEIGHTS`, which may be a run's folder. If that key is empty, or only
@@ -42,6 +46,7 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
     Args:
         cfg: the config.
         source: where the task and its data come from. Only `DefaultTrainer` passes one.
+        build_datasets: returns the datasets of a split. Only `DefaultTrainer` passes one.
 
     Returns:
         The metrics by dataset name.
@@ -74,7 +79,7 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource = FROM_CONFIG) -> Results:
             task = _task_with_weights(cfg, source, data, weights, is_own=bool(own_path))
             task.splits = data
             scorer = Scorer((Sharded if is_sharding(cfg) else Placement)(task, runtime))
-            datasets = build_eval_datasets(task, "TEST") or build_eval_datasets(task, "VAL")
+            datasets = build_datasets(task, "TEST") or build_datasets(task, "VAL")
             if not task.has_evaluation(datasets):
                 raise UserError("There is nothing to evaluate. Set DATASETS.TEST.")
             folder.create()

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.files import open_checkpoint
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, get_cfg
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, to_plain, walk
 from toolkit.runs import RunFolder, weights_path
@@ -38,7 +38,8 @@ _PERIOD = r"(.*\.)?(ARGS|GROUPS\.\d+)\.(\w+_)?period"
 _FREE = re.compile(rf"{_RATE}|{_PERIOD}|DATASETS\.TEST(\..*)?", re.IGNORECASE)
 # These may change too, but would have given a finished run other weights.
 _TRAINING = re.compile(
-    rf"{_RATE}|{_PERIOD}|SOLVER\.(BASE_LR|WEIGHT_DECAY|MAX_ITER|MAX_EPOCHS)|TEST\.PATIENCE",
+    rf"{_RATE}|{_PERIOD}|TEST\.PATIENCE"
+    r"|SOLVER\.(BASE_LR|WEIGHT_DECAY|MAX_ITER|MAX_EPOCHS|ACCUMULATION_STEPS)",
     re.IGNORECASE,
 )
 _NOT_SET = "(not set)"
@@ -139,17 +140,28 @@ def refuse_new_training(changes: Mapping[str, str], validates: bool) -> None:
     _refuse(problem, changes, late, "make the run longer, or")
 
 
-def refuse_new_code(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuse to answer with a finished run's results if one of its plugins has been edited."""
+def refuse_new_plugins(
+    changes: Mapping[str, str], earlier: Mapping[str, Any], now: Mapping[str, Any]
+) -> None:
+    """Refuse to report a finished run's weights under other code or other keys of a plugin.
+
+    Nothing says whether those affect the training or only the evaluation.
+
+    Args:
+        changes: the result of `config_changes`.
+        earlier: the environment in the run's checkpoint.
+        now: the present environment.
+    """
+    core = tuple(f"{path}." for path, *_ in walk(get_cfg()))
+    found = {key: text for key, text in changes.items() if not f"{key}.".startswith(core)}
     # An upgrade changes the code of the installed projects. The running script may hold many runs.
-    if earlier["toolkit version"] != now["toolkit version"]:
-        return
-    for name in sorted(earlier.keys() & now.keys() - {PLUGIN_CODE + Path(sys.argv[0]).name}):
-        if name.startswith(PLUGIN_CODE) and earlier[name] != now[name]:
-            raise UserError(
-                f"The run is finished, and the {name} has changed since, so its results may not be "
-                f"those of this code. Score its weights again with --eval-only, or {_NEW_RUN}."
-            )
+    if earlier["toolkit version"] == now["toolkit version"]:
+        for name in sorted(earlier.keys() - {PLUGIN_CODE + Path(sys.argv[0]).name}):
+            is_gone = name.startswith(PLUGIN_CODE) and earlier[name] not in now.values()
+            if is_gone and (name in now or "PLUGINS" in changes):
+                found[f"the {name}"] = "edited or replaced"
+    problem = "The run is finished, so its weights may not be those that these changes would give"
+    _refuse(problem, found, found, "score the weights with --eval-only, or")
 
 
 def _refuse(problem: str, changes: Mapping[str, str], keys: Collection[str], other: str) -> None:

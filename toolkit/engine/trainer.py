@@ -6,7 +6,6 @@ import datetime
 import logging
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,7 @@ from .resume import (
     adopt_history,
     config_changes,
     find_resume_point,
-    refuse_new_code,
+    refuse_new_plugins,
     refuse_new_training,
 )
 from .runtime import Runtime
@@ -132,11 +131,6 @@ class DefaultTrainer:
             changed.
     """
 
-    def __init_subclass__(cls) -> None:
-        for name in _DETECTRON2_METHODS.keys() & vars(cls).keys():
-            cure = _DETECTRON2_METHODS[name]
-            warnings.warn(f"DefaultTrainer never calls {name}; instead, {cure}.", stacklevel=2)
-
     def __init__(
         self,
         cfg: CfgNode,
@@ -150,7 +144,7 @@ class DefaultTrainer:
         self.output_dir = self.folder.path
         self.stop_at: str | None = None
         self._debug, self._started = debug, time.monotonic()
-        self._has_run = self._is_finished = False
+        self._has_run = self._is_finished = self._is_changed = False
         self._log = log.RunLog()
         self._storage = EventStorage()
         self._checkpointer = Checkpointer(
@@ -180,6 +174,12 @@ class DefaultTrainer:
 
     @classmethod
     def _source(cls) -> TaskSource:
+        for name, cure in _DETECTRON2_METHODS.items():
+            if name in dir(cls):
+                raise UserError(
+                    f"DefaultTrainer never calls {cls.__name__}.{name}. Instead, {cure}. If your "
+                    "own code calls that method, rename it."
+                )
         return TaskSource(cls.task_class, cls.build_train_dataset, cls.build_task)
 
     @classmethod
@@ -210,7 +210,7 @@ class DefaultTrainer:
         return FROM_CONFIG.task(cfg, info)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """Build the datasets of one split.
+        """Build the datasets of one split. Under `test`, use only `cfg`, `task` and `model`.
 
         Args:
             split: `"VAL"` or `"TEST"`.
@@ -317,7 +317,14 @@ class DefaultTrainer:
         Raises:
             UserError: if there are no weights or no data to evaluate, or the weights do not fit.
         """
-        return evaluate_weights(cfg, cls._source())
+
+        def build_datasets(task: Task, split: str) -> dict[str, Any]:
+            # There is no run, so this trainer has only the attributes that describe the task.
+            trainer = cls.__new__(cls)
+            trainer.cfg, trainer.task, trainer.model = task.cfg, task, task.model
+            return build_eval_datasets(task, split, trainer.build_eval_datasets)
+
+        return evaluate_weights(cfg, cls._source(), build_datasets)
 
     @classmethod
     def main(cls, args: argparse.Namespace) -> Results:
@@ -422,21 +429,20 @@ class DefaultTrainer:
         self._state.restore(start)
         for key, change in changes.items():
             logger.info("Changed on resume: %s %s", key, change)
+        given = self.task.info.get(build.GIVEN), start.state["info"].get(build.GIVEN)
+        self._is_changed = bool(changes.keys() - {"OUTPUT_DIR", "PLUGINS"}) or given[0] != given[1]
         if loop.has_steps_left:
             return
         # A shorter length ends a run that was stopped, and the same length may be spelt anew.
         if not point.ended or loop.max_iter == loop.steps_done:
             changes = {key: text for key, text in changes.items() if "SOLVER.MAX_" not in key}
         refuse_new_training(changes, self._validation.chooses)
-        # Any other change may affect the test results, so they are computed again.
-        is_same = (
-            changes.keys() <= {"OUTPUT_DIR", "PLUGINS"}
-            and self.task.info.get(build.GIVEN) == start.state["info"].get(build.GIVEN)
-            and not self.task.splits.tests_changed
-        )
-        if point.ended and comm.decided_by_main(self.folder.is_finished):
-            refuse_new_code(start.state["trainer"]["environment"], self._state.environment)
-            self._is_finished = is_same
+        is_finished = point.ended and comm.decided_by_main(self.folder.is_finished)
+        if is_finished or point.branched:
+            earlier = start.state["trainer"]["environment"]
+            refuse_new_plugins(changes, earlier, self._state.environment)
+        # Any other change may affect the results, so they are computed again.
+        self._is_finished = is_finished and not (self._is_changed or self.task.splits.tests_changed)
 
     def _open_folder(self) -> None:
         """Mark the run as running and prepare its folder. No earlier code changes a run's files."""
@@ -560,7 +566,8 @@ class DefaultTrainer:
             loop.move_to(loop.iter)
             self._state.save_changed_weights()
             name, validated, tested = FINAL, None, None
-        if validated is None:
+        # A stored validation may have been computed under other settings.
+        if validated is None or self._is_changed:
             validated = scorer.score(self._val) if self._val else {}
         if tested is None:
             has_test = self._test if self._val else self._validation.enabled

@@ -241,8 +241,9 @@ class RunFolder:
 
     def weights(self) -> Path | None:
         """Return the checkpoint that the run reported, or its newest if it is not finished."""
-        if (self.path / RESULTS).exists():
-            return self.path / self.reported().get("weights", FINAL)
+        name = self.reported().get("weights")
+        if name and (self.path / RESULTS).exists():
+            return self.path / str(name)
         # In this order of names, the final checkpoint follows the periodic ones.
         saved = [*self.path.glob("model_[0-9]*.pth"), *self.path.glob(FINAL)]
         return max(saved or self.path.glob(BEST), default=None)
