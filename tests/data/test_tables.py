@@ -133,6 +133,7 @@ def test_a_label_that_only_later_records_have_is_not_dropped(table):
         ("text,price,patient_id\nt,1.5,7\n", "numbers", "learn: price, patient_id"),
         ("text,price,year\nt,$5,1999\n", "numbers", "learn: price, year"),
         ("text,solo,pair,group\nt,1,0,0\nt,0,1,1\n", "sets", "learn: solo, pair, group"),
+        ("text,label,label_2,group\nt,1,0,0\nt,0,1,1\n", "sets", "learn: label, label_2, group"),
         ("text,a,b,is_valid\nt,1,0,0\nt,0,1,1\n", "sets", "learn: a, b, is_valid"),
         ("text,a,b,c\nt,1,0,0\nt,0,1,?\n", "sets", "learn: a, b, c"),
         ("text,a,b,c\nt,1,0,0.8\n", "sets", "learn: a, b, c"),

@@ -71,6 +71,14 @@ def test_any_kind_of_data_is_compared_with_any_other(run, trained, scored):
     assert results["val/unseen"]["num_samples"] == 5
 
 
+def test_what_the_starting_weights_were_trained_on_counts_too(run, tmp_path):
+    run(tensors(range(20)), {"OUTPUT_DIR": tmp_path / "first"})
+    overrides = {"OUTPUT_DIR": tmp_path / "tuned", "MODEL.WEIGHTS": tmp_path / "first"}
+    _, results = run(tensors(range(40, 60)), overrides, test=tensors(range(15, 43)))
+    assert results["test"]["num_trained_on"] == 5 + 3
+    assert results["test/unseen"]["num_samples"] == 20
+
+
 def test_there_is_no_rest_if_all_or_none_was_trained_on(run):
     test = {"all": tensors(range(10)), "none": tensors(range(40, 60))}
     _, results = run(tensors(range(40)), test=test)

@@ -229,11 +229,11 @@ def test_validation_is_scored_again_under_other_settings(train):
 def test_eval_only_scores_the_datasets_of_a_trainers_own_builder(train, toy_cfg):
     class Trainer(DefaultTrainer):
         def build_eval_datasets(self, split):
-            datasets = super().build_eval_datasets(split).values()
-            return {"mine": torch.utils.data.Subset(each, range(5)) for each in datasets}
+            datasets = super().build_eval_datasets(split).items()
+            return {f"my_{name}": torch.utils.data.Subset(own, range(5)) for name, own in datasets}
 
     results = RunFolder(train(trainer=Trainer)).results()
-    assert results["mine"]["num_samples"] == 5
+    assert results["my_toy_points_test"]["num_samples"] == 5
     assert Trainer.test(toy_cfg()) == results
 
 

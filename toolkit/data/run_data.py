@@ -49,6 +49,8 @@ class RunData:
 
     Attributes:
         is_new: whether there is no earlier run's record.
+        inherited: the record of the run whose weights a new run starts from, or `{}`. What that run
+            was trained on counts as trained on.
     """
 
     def __init__(
@@ -60,11 +62,11 @@ class RunData:
         is_own: bool = True,
     ) -> None:
         self._cfg, self._kind, self._build, self._is_own = cfg, kind, build, is_own
-        # This is a copy because the checkpoint's tensors may be mapped from its file.
-        self._stored = copy.deepcopy((checkpoint or {}).get("trainer", {}).get("data", {}))
+        self._stored = record_in(checkpoint or {})
         self._stored_keys = checkpoint["config"]["DATASETS"] if checkpoint else {}
         self._state: dict[str, Any] = {}
         self.is_new = not self._stored
+        self.inherited: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the data out of a task that is copied or pickled."""
@@ -131,7 +133,8 @@ class RunData:
         now = self._state["datasets"] = comm.decided_by_main(lambda: self._survey(datasets))
         trained_on = self._stored.get("trained_on")
         if trained_on is None or self._stored["datasets"][TRAIN] != now[TRAIN]:
-            earlier, trained_on = trained_on, _trained_on(self.train)
+            earlier = trained_on or self.inherited.get("trained_on")
+            trained_on = _trained_on(self.train)
             if earlier:
                 trained_on["ids"] = torch.cat([trained_on["ids"], earlier["ids"]]).unique()
         self._state["trained_on"] = trained_on
@@ -232,6 +235,11 @@ class RunData:
         except (UserError, OSError) as error:
             logger.info("The training data cannot be compared with the scored data: %s", error)
         return _trained_on(None) | {"count_if_partial": 0}
+
+
+def record_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a checkpoint's record, because its tensors may be mapped from the file."""
+    return copy.deepcopy(checkpoint.get("trainer", {}).get("data", {}))
 
 
 def _trained_on(dataset: Any) -> dict[str, Any]:

@@ -271,10 +271,10 @@ def _number_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[
 def _set_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[str]:
     plain = [column for column in filled if column_key(column) not in _ABOUT_SAMPLING]
     flags = [column for column in filled if cells.are_flags([column])]
+    if not set(flags) <= set(plain) and cells.are_flags(usual or plain):
+        return []  # A column of flags called `group` or `weight` may be one more label.
     if usual and set(flags) & set(plain) <= set(usual):
         return usual if _is_series(usual) else []
-    if not set(flags) <= set(plain) and cells.are_flags(plain):
-        return []  # A column of flags called `group` or `weight` may be one more label.
     if _is_series(plain):
         return plain
     # Beside columns of flags, only one of numbers above 1, such as an age, is surely no label.

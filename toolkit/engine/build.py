@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from torch.nn.parameter import is_lazy
 
+from toolkit.checkpoint.files import is_toolkit_checkpoint
 from toolkit.checkpoint.migrations import with_replaced_settings
 from toolkit.checkpoint.weights import select_weights
 from toolkit.config import CfgNode, Timeline, build_component, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
 from toolkit.data import TrainLoader
-from toolkit.data.run_data import RunData
+from toolkit.data.run_data import RunData, record_in
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
@@ -230,6 +231,8 @@ def build_task_and_data(
     elif cfg.MODEL.WEIGHTS:
         weights = open_weights(cfg)
         info |= inherited_preprocessing(cfg, info, weights.state)
+        if is_toolkit_checkpoint(weights.state):
+            data.inherited = record_in(weights.state)
     defer = defer and is_sharding(cfg)
     task = build_task(cfg, info, "training", source, start, weights, data.train, defer)
     task.splits = data
