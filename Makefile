@@ -39,8 +39,8 @@ format: $(VENV)/.dev
 
 # Any warning, such as a broken link or a docstring that contradicts its signature, fails the build.
 docs: $(VENV)/.dev
-	$(BIN)/python -m dev.manual.config_reference > docs/config_reference.md
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	$(BIN)/python -m dev.manual
+	$(BIN)/zensical build --clean --strict
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos/soak.py

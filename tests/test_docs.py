@@ -53,8 +53,8 @@ def test_the_guide_to_fit(tmp_path):
 
 
 @pytest.mark.slow
-def test_getting_started(tmp_path):
-    follow("docs/getting_started.md", tmp_path)
+def test_the_page_on_runs(tmp_path):
+    follow("docs/runs.md", tmp_path)
     assert results(tmp_path, "adam")["fashion_mnist_sample_test"]["accuracy"] > 0.85
 
 
@@ -93,7 +93,8 @@ def test_the_example_in_the_readme(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+    text = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
@@ -108,7 +109,7 @@ def test_the_keys_that_the_docs_name_exist():
     wrong = [
         f"{page.name}: {key}"
         for page in PAGES
-        if page.name != "detectron2.md" and page.parent.parent.name != "projects"
+        if page.parent.parent.name != "projects"
         for key in re.findall(rf"(?<![\w.])(?:{sections})\.[A-Z_0-9]+\b", page.read_text())
         if key not in known
     ]

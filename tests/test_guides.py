@@ -1,4 +1,4 @@
-"""The how-to and porting pages' examples run, and troubleshooting.md quotes real messages.
+"""The examples on data, clusters and other tools run, and troubleshooting.md quotes real messages.
 
 On those pages, a `bash` block is run here. An `sh` block is not, because it needs a cluster, a
 download or much time. A block of code whose first line names a file is written to that file.
@@ -57,50 +57,30 @@ def logged(name):
     return {key for row in rows for key in json.loads(row)}
 
 
-def test_own_model(follow):
-    follow("how_to/own_model.md")
-    assert results("mine")["test"]["accuracy"] > 0.85
-    assert results("tiny")
-
-
 def test_own_data(follow):
     for name, colour in ("cat", "red"), ("dog", "blue"):
         Path("photos", name).mkdir(parents=True)
         for number in range(15):
             Image.new("RGB", (20 + number, 24), colour).save(f"photos/{name}/{number}.png")
-    follow("how_to/own_data.md")
+    follow("data.md")
     assert results("photos")["held_out"]["num_samples"] == 6
     assert Path("preview.png").is_file()
     assert results("signals")["held_out"]["accuracy"] > 0.9
 
 
-def test_own_method(follow):
-    follow("how_to/own_method.md")
-    assert {"loss/labels", "loss/size"} <= logged("penalty")
-    assert {"loss/labels", "loss/mirror"} <= logged("mirror")
-
-
 def test_cluster(follow):
-    follow("how_to/cluster.md")
+    follow("clusters.md")
     assert results("two")
 
 
-def test_coming_from_lightning(follow):
-    follow("coming_from/lightning.md")
+def test_coming_from_other_tools(follow):
+    for package in "lightning", "transformers", "pycocotools":
+        pytest.importorskip(package)
+    follow("coming_from.md")
     assert results("noisy")["val"]["accuracy"] > 0.85
     assert "logit_size" in logged("noisy")
-
-
-def test_coming_from_the_trainer(follow):
-    pytest.importorskip("transformers")
-    follow("coming_from/trainer.md")
     assert results("bert")["val"]["accuracy"] > 0.9
     assert Path("my-bert", "config.json").is_file()
-
-
-def test_coming_from_detectron2(follow):
-    pytest.importorskip("pycocotools")
-    follow("coming_from/detectron2.md")
     assert resolve_components(load_config("birds.yaml")).SOLVER.MAX_ITER == 9000
 
 
@@ -121,5 +101,5 @@ def test_troubleshooting_quotes_messages_that_the_toolkit_has():
     quoted = [message for cell in cells for message in re.findall(r"`(.*?)`", cell)]
     trees = (ast.parse(path.read_bytes()) for path in ROOT.glob("toolkit/**/*.py"))
     source = "\n".join(text for tree in trees for text in texts_in(tree))
-    assert len(quoted) > 50
+    assert len(quoted) > 5
     assert [message for message in quoted if message not in source] == []

@@ -1,7 +1,4 @@
-"""The generated reference misses nothing, and links out of docs/ are given a place on the site.
-
-`make docs` then proves that each name was rendered, because the indexes link to every anchor.
-"""
+"""The generated reference misses nothing, and links out of docs/ have a place on the site."""
 
 import ast
 import importlib.metadata
@@ -20,10 +17,6 @@ from toolkit.config.section import walk
 
 ROOT = Path(__file__).parents[1]
 PROJECTS = sorted(path.parent.name for path in ROOT.glob("projects/*/README.md"))
-
-
-def page(name):
-    return reference.fill_in((ROOT / "docs" / "reference" / name).read_text())
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +38,37 @@ def test_every_public_name_is_in_the_reference(generated):
     files |= {path.parent.name: path for path in ROOT.glob("projects/*/toolkit_*/__init__.py")}
     names = [(module, name) for module, path in files.items() for name in declared_names(path)]
     assert len(names) > 150
-    index = page("api.md")
     for module, name in names:
-        is_also_a_file = ROOT.joinpath(*module.split("."), f"{name}.py").exists()
-        path = f"{module}.{name}.{name}" if is_also_a_file else f"{module}.{name}"
-        assert f"\n::: {path}\n" in generated[f"reference/api/{module}.md"]
-        assert f"#{path})" in index
+        assert f"\n## `{name}`\n" in generated[f"reference/api/{module}.md"]
+        assert f"`{name}`" in generated["reference/api.md"]
+
+
+def test_an_entry_has_its_signature_its_arguments_and_its_methods(generated):
+    page = generated["reference/api/toolkit.engine.md"]
+    entry = page.partition("## `build_timeline`")[2].partition("\n## ")[0]
+    assert "build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline" in entry
+    assert "\n- `loader`: " in entry and "\n- `UserError`: " in entry
+    assert "\nfit(\n    model" in page and "### `HookBase.after_step`" in page
+
+
+def test_the_committed_reference_is_current(generated):
+    """The layout of `--help` depends on the version of Python, so only its flags are compared."""
+    committed = {
+        path.relative_to(links.DOCS).as_posix(): path.read_text("utf-8")
+        for path in [links.DOCS / "config_reference.md", *links.DOCS.glob("reference/**/*.md")]
+    }
+    current = dict(generated)
+    for pages in committed, current:
+        pages["reference/commands.md"] = set(re.findall(r"--\w+", pages["reference/commands.md"]))
+    stale = [name for name in committed | current if committed.get(name) != current.get(name)]
+    assert not stale, "run `make docs`"
+
+
+def test_every_page_is_in_the_navigation():
+    listed = set(re.findall(r"[\w/.]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8")))
+    pages = [*links.DOCS.glob("*.md"), *links.DOCS.glob("reference/*.md")]
+    pages += ROOT.glob("projects/*/README.md")
+    assert {links.site_uri(page) for page in pages} <= listed
 
 
 def test_every_listed_component_is_in_the_reference(generated):
@@ -62,25 +80,24 @@ def test_every_listed_component_is_in_the_reference(generated):
         for name in re.findall(r"^  (\S+?)\(", entries, re.MULTILINE)
     ]
     assert len(listed) > 100
-    index = page("components.md")
     for kind, name in listed:
         assert f"## `{name}`" in generated[f"reference/components/{kind}.md"]
-        assert f"[`{name}`](components/{kind}.md#" in index
+        assert f"`{name}`" in generated["reference/components.md"]
 
 
 @pytest.mark.parametrize("project", PROJECTS)
-def test_every_key_of_a_project_is_in_the_reference(project):
+def test_every_key_of_a_project_is_in_the_reference(project, generated):
     core, cfg = {path for path, *_ in walk(get_cfg())}, get_cfg()
     add_plugins(cfg, [project])
-    tables = page("project_keys.md")
+    tables = generated["reference/project_keys.md"]
     assert [
         path for path, *_ in walk(cfg) if path not in core and f"| `{path}`" not in tables
     ] == []
 
 
-def test_every_command_is_in_the_reference():
+def test_every_command_is_in_the_reference(generated):
     points = importlib.metadata.distribution("train-toolkit").entry_points
-    text = page("commands.md")
+    text = generated["reference/commands.md"]
     for name in [*COMMANDS, *points.select(group="toolkit.commands").names]:
         assert f"## `toolkit {name}`\n\n```text\nusage: toolkit {name} " in text
 
@@ -90,10 +107,11 @@ def test_every_command_is_in_the_reference():
     [
         ("docs/fit.md", "configs.md#values", "configs.md#values"),
         ("docs/fit.md", "../projects/knn", "projects/knn/README.md"),
-        ("docs/how_to/cluster.md", "../../setup.py", "../source/setup.py.md"),
+        ("docs/reference/api.md", "../../setup.py", "../source/setup.py.md"),
         ("projects/knn/README.md", "../../docs/data.md#folders", "../../data.md#folders"),
         ("projects/knn/README.md", "neighbours.png", "neighbours.png"),
-        ("README.md", "docs/fit.md", "../fit.md"),
+        ("README.md", "docs/fit.md", "fit.md"),
+        ("docs/fit.md", "../README.md", "index.md"),
         ("docs/fit.md", "../missing.py", "../missing.py"),
         ("docs/fit.md", "https://example.invalid/a.md", "https://example.invalid/a.md"),
     ],
@@ -105,5 +123,5 @@ def test_links_are_rewritten_outside_code(source, written, on_the_site):
 
 
 def test_links_are_followed_through_pages_outside_docs():
-    found = links.linked_from_outside_docs([ROOT / "docs" / "index.md"])
+    found = links.linked_from_outside_docs([ROOT / "README.md"])
     assert {ROOT / "projects/knn/neighbours.png", ROOT / "CONTRIBUTING.md"} <= set(found)

@@ -1,1 +1,1 @@
-"""Side-by-side timings. `make bench` runs them; docs/speed.md has the method and the figures."""
+"""Side-by-side timings. `make bench` runs them; docs/results.md has the method and figures."""

@@ -1,1 +1,1 @@
-"""Generates the parts of the documentation site that are not files in `docs/`."""
+"""Generates the reference in `docs/`, and gathers the pages of the documentation site."""

@@ -9,10 +9,18 @@ from toolkit.cli.main import COMMANDS, run
 
 from .projects import project_commands
 
+_INTRODUCTION = """\
+# Commands
 
-def helps() -> str:
+This is the `--help` of each command. `python -m toolkit` is the same program as `toolkit`.
+[Runs](../runs.md#train-evaluate-resume) lists the exit statuses.
+
+"""
+
+
+def page() -> str:
     """A section for each command of the core and of the projects."""
-    return "\n".join(
+    return _INTRODUCTION + "\n".join(
         f"## `toolkit {name}`\n\n```text\n{_help(name)}```\n"
         for name in [*COMMANDS, *project_commands()]
     )

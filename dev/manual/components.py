@@ -1,45 +1,41 @@
 """The reference of registered components: an index, and a page for each registry."""
 
 import importlib
-import inspect
 import textwrap
 from typing import Any
+
+import griffe
 
 from toolkit.cli.listing import signature
 from toolkit.utils import Registry
 from toolkit.utils.registry import owner
 
+from .docstrings import markdown
 from .projects import projects
 
-# Only the docstring is wanted. The heading and the signature are written as a config spells them.
-_DOCSTRING_ONLY = """\
-    options:
-      show_root_heading: false
-      show_root_toc_entry: false
-      show_bases: false
-      separate_signature: false
-      members: false
-      skip_local_inventory: true"""
+_INTRODUCTION = """\
+# Components
+
+A config chooses a [component](../configs.md#components) by `NAME` and gives it `ARGS`.
+`toolkit list KIND` prints these too, with those of your own installed plugins.
+"""
 
 
-def page_name(registry: Registry) -> str:
-    return f"{registry.kind.replace(' ', '_')}.md"
-
-
-def index() -> str:
-    """Links to all components, under the kinds that `toolkit list` takes."""
-    sections = []
-    for registry in _registries():
-        page = f"components/{page_name(registry)}"
-        names = [f"[`{name}`]({page}#{_anchor(name)})" for name in _entries(registry)]
-        names += [f"and {registry.others}"] if registry.others else []
-        sections.append(f"## [{registry.kind}]({page})\n\n{', '.join(names)}\n")
-    return "\n".join(sections)
+def page_of(registry: Registry) -> str:
+    """The path of a registry's page in `docs/reference/`."""
+    return f"components/{registry.kind.replace(' ', '_')}.md"
 
 
 def pages() -> dict[str, str]:
-    """The Markdown of each registry's page, by its path on the site."""
-    return {f"reference/components/{page_name(each)}": _page(each) for each in _registries()}
+    """The Markdown of the index and of each registry's page, by its path in `docs/`."""
+    index, found = [_INTRODUCTION], {}
+    for registry in _registries():
+        names = [f"`{name}`" for name in _entries(registry)]
+        if registry.others:
+            names.append(f"and {registry.others}")
+        index.append(f"## [{registry.kind}]({page_of(registry)})\n\n{', '.join(names)}\n")
+        found[f"reference/{page_of(registry)}"] = _page(registry)
+    return {"reference/components.md": "\n".join(index), **found}
 
 
 def _registries() -> list[Registry]:
@@ -67,30 +63,28 @@ def _page(registry: Registry) -> str:
     ]
     if registry.others:
         parts.append(f"Besides the names below, a config may name {registry.others}.")
-    parts += [_section(name, entry) for name, entry in _entries(registry).items()]
+    first_with: dict[str, str] = {}
+    for name, entry in _entries(registry).items():
+        text = _description(getattr(entry, "func", entry))
+        first = first_with.setdefault(text, name)
+        if first != name and "\n" in text:  # Variants of one factory share a long description.
+            text = f"See `{first}` above."
+        parts.append(_section(name, entry, text))
     return "\n\n".join(parts) + "\n"
 
 
-def _section(name: str, entry: Any) -> str:
+def _section(name: str, entry: Any, description: str) -> str:
     call = textwrap.fill(signature(name, entry), 80, subsequent_indent="    ")
-    parts = [f"## `{name}` {{#{_anchor(name)}}}", f"```python\n{call}\n```"]
+    parts = [f"## `{name}`", f"```text\n{call}\n```"]
     parts += [
-        f"Needs `PLUGINS: [{project}]`; see [the project](../../projects/{project}/README.md)."
+        f"Needs `PLUGINS: [{project}]`; see [the project](../../../projects/{project}/README.md)."
         for project, package in projects().items()
         if package == _package(entry)
     ]
-    return "\n\n".join([*parts, _description(getattr(entry, "func", entry))])
+    return "\n\n".join([*parts, description])
 
 
 def _description(factory: Any) -> str:
-    """A directive for mkdocstrings, or plain text for what mkdocstrings cannot find by name."""
-    path = f"{factory.__module__}.{factory.__qualname__}"
-    if not path.startswith("toolkit"):
-        return f"This is `{path}`."
-    if "<" in path:  # a lambda, or a function that was defined inside another
-        return inspect.getdoc(factory) or ""
-    return f"::: {path}\n{_DOCSTRING_ONLY}"
-
-
-def _anchor(name: str) -> str:
-    return name.lower().replace("/", "-")
+    if not factory.__module__.startswith("toolkit"):
+        return f"This is `{factory.__module__}.{factory.__qualname__}`."
+    return markdown(griffe.Docstring(factory.__doc__ or ""))

@@ -1,8 +1,8 @@
 """Makes links that leave `docs/` work on the site.
 
 Pages link to the projects' READMEs and to source files by their paths in the repository, so that
-the links work in plain Markdown. MkDocs knows only `docs/`. So each such target is given a place
-on the site, and the links are rewritten to lead there.
+the links work in plain Markdown. The site is built from one folder, so each such target is given a
+place in it, and the links are rewritten to lead there.
 """
 
 import posixpath
@@ -27,6 +27,8 @@ def site_uri(path: Path) -> str:
     if path.is_relative_to(DOCS):
         return path.relative_to(DOCS).as_posix()
     name = path.relative_to(ROOT).as_posix()
+    if name == "README.md":
+        return "index.md"
     if path.parent == ROOT and path.suffix == ".md":
         return f"about/{name.lower()}"
     if path.suffix in (".md", *_PICTURES):
@@ -35,11 +37,12 @@ def site_uri(path: Path) -> str:
 
 
 def site_content(path: Path) -> str | bytes:
-    """What the site shows for a file or folder outside `docs/`."""
-    if path.suffix in _PICTURES:
-        return path.read_bytes()
+    """What the site shows for a file or folder of the repository."""
     if path.suffix == ".md":
-        return relinked(path.read_text("utf-8"), path)
+        text = relinked(path.read_text("utf-8"), path)
+        return re.sub(r"^\|.*", _unescape_bars_in_code, text, flags=re.MULTILINE)
+    if path.suffix in _PICTURES or path.is_relative_to(DOCS):
+        return path.read_bytes()
     heading = f"---\nsearch: {{exclude: true}}\n---\n# `{path.relative_to(ROOT)}`\n\n"
     if path.is_dir():
         names = sorted(entry.name for entry in path.iterdir() if entry.name != "__pycache__")
@@ -48,10 +51,15 @@ def site_content(path: Path) -> str | bytes:
     return f"{heading}{fence}{_LANGUAGES.get(path.suffix, '')}\n{path.read_text('utf-8')}{fence}\n"
 
 
+def _unescape_bars_in_code(row: re.Match[str]) -> str:
+    """In a table's code, GitHub needs a backslash before a bar, and the site would show it."""
+    return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row[0])
+
+
 def relinked(markdown: str, page: Path) -> str:
     """The text of `page` with links that are right on the site.
 
-    A link to a missing file is left as it is, for MkDocs to report.
+    A link to a missing file is left as it is, for the build to report.
     """
 
     def replace(match: re.Match[str]) -> str:
@@ -88,5 +96,4 @@ def _target(match: re.Match[str], page: Path) -> Path | None:
     path = (page.parent / match["target"]).resolve()
     if not (path.exists() and path.is_relative_to(ROOT)):
         return None
-    front_pages = (path / name for name in ("README.md", "index.md"))
-    return next((front for front in front_pages if front.exists()), path)
+    return path / "README.md" if (path / "README.md").exists() else path

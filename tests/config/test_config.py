@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from dev.manual.config_reference import render_reference
 from toolkit.config import CfgNode, Timeline, get_cfg, load_config, yaml_text
 from toolkit.config.section import changed_from_defaults, walk
 from toolkit.utils import UserError, default_argument_parser
@@ -255,8 +254,3 @@ def test_lengths():
     assert Timeline(1000).period("1ep") == 100
     with pytest.raises(UserError, match=r"SOLVER.WARMUP is 2ep, but this run has no epochs"):
         Timeline(1000).steps("2ep", "SOLVER.WARMUP")
-
-
-def test_the_reference_page_is_current():
-    page = Path(__file__).parents[2] / "docs" / "config_reference.md"
-    assert page.read_text() == render_reference(), "run `make docs`"

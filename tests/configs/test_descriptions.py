@@ -18,9 +18,7 @@ def test_a_recipe_has_a_description_and_only_documented_figures(path):
     summary, result = describe_recipe(path)
     assert summary.endswith(".") and 20 <= len(summary) <= 110
     assert path.read_text("utf-8").count("Result:") == bool(result)
-    top, project, *_ = path.relative_to(ROOT).parts
-    page = ROOT / (f"projects/{project}/README.md" if top == "projects" else "docs/model_zoo.md")
-    text = page.read_text("utf-8")
+    text = (ROOT / "docs" / "results.md").read_text("utf-8")
     assert set(re.findall(NUMBER, result)) <= set(re.findall(NUMBER, text))
     assert not result or path.stem in text
 

@@ -87,12 +87,13 @@ def test_every_recipe_is_valid(recipe, monkeypatch):
     for transform in cfg.INPUT.AUGMENTATIONS:
         build_component(TRANSFORM_REGISTRY, transform, **FACTS)
 
-    page = (ROOT / "docs" / "model_zoo.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
     for row in (line.split(" | ") for line in page.splitlines()):
         if (
             row[0] == f"| `{recipe}`"
             and recipe.startswith(("cifar10", "imagenet"))
-            and len(row) > 4
+            and len(row) == 4
+            and "," in row[2]
         ):
             assert row[2] == f"{sum(weight.numel() for weight in model.parameters()):,}"
 

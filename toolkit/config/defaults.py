@@ -93,7 +93,7 @@ def _model(cfg: CfgNode) -> None:
         "INIT_SAMPLES",
         5000,
         "How many training samples are shown to modules that are [initialised from data]"
-        "(model_zoo.md#initialisation-from-data).",
+        "(extending.md#initialisation-from-data).",
         minimum=1,
     )
     define(
@@ -219,7 +219,7 @@ def _solver(cfg: CfgNode) -> None:
     define(
         "GROUPS",
         (),
-        "[Groups](optimizers.md#groups) of parameters, chosen by `MATCH` and `RANKS`, with their "
+        "[Groups](configs.md#groups) of parameters, chosen by `MATCH` and `RANKS`, with their "
         "own `OPTIMIZER`, `LR`, `WEIGHT_DECAY`, `SCHEDULER`, `START` or `STOP`.",
         "any",
     )
