@@ -1,6 +1,7 @@
 """`toolkit sweep` on this machine."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -13,6 +14,8 @@ import pytest
 import torch
 
 from toolkit.cli import main
+from toolkit.runs import RunFolder
+from toolkit.testing.compare import run_difference
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -100,6 +103,8 @@ def test_finished_trials_are_skipped_unless_the_config_changed(command, train, c
         (["DATASETS.TEST", "toy_points_test,photos/test"], "does not exist"),
         (["SEED", "1"], "Nothing varies"),
         (["SEED", "0,1", "--time", "5"], "Add --slurm"),
+        (["SOLVER.BASE_LR", "1,2", "--prune"], "needs validation data"),
+        (["SEED", "0,1", "--eval-only"], "no finished trial"),
     ],
 )
 def test_nothing_starts_unless_all_is_well(command, tmp_path, capsys, words, message):
@@ -109,7 +114,9 @@ def test_nothing_starts_unless_all_is_well(command, tmp_path, capsys, words, mes
 
 
 def test_the_script_of_an_array(command, tmp_path, capsys):
-    assert main(command("SEED", "0,1,2", "--slurm", "--jobs", "2", "--dry-run")) == 0
+    assert (
+        main(command("SEED", "0,1,2", "--slurm", "--jobs", "2", "--dry-run", "--skip-check")) == 0
+    )
     script = capsys.readouterr().out
     assert script.startswith("#!/bin/bash\n")
     assert "#SBATCH --array=0-2%2\n" in script
@@ -170,3 +177,82 @@ def test_trials_of_two_ranks_in_new_processes(command, tmp_path):
     (tmp_path / "one.sweep.yaml").write_text(f"CONFIG: {command()[2]}\nGRID: {{SEED: [3]}}\n")
     assert main(command("--config-file", str(tmp_path / "one.sweep.yaml"), "--num-gpus", "2")) == 0
     assert "world size: 2" in (tmp_path / "sweep" / "seed=3" / "env.yaml").read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--slurm", "--dry-run"]])
+def test_a_mistake_that_only_a_start_shows_is_refused_once(command, start, tmp_path, capfd, flags):
+    plugin = tmp_path / "needy.py"
+    plugin.write_text(
+        "from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator\n"
+        "@EVALUATOR_REGISTRY.register()\n"
+        "class Needy(Evaluator):\n"
+        "    def __init__(self, num_labels: int): ...\n"
+    )
+    words = ["PLUGINS", str(plugin), "TEST.EVALUATORS", "Needy", "SEED", "0,1,2", *flags]
+    assert start(command(*words)).wait() == 2
+    assert capfd.readouterr().err.count("needs the argument num_labels") == 1
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_a_second_test_set_becomes_a_column(command, start, train, tmp_path, capsys):
+    other = "{NAME: toy_points_train, ARGS: {seed: 5, noisy: false}}"
+    folders = [train(f"sweep/seed={seed}", "SEED", seed) for seed in (0, 1)]
+    scores = [
+        RunFolder(train(f"alone{s}", "SEED", s, "DATASETS.TEST", other)).results() for s in (0, 1)
+    ]
+    before = (folders[0] / "results.json").read_text()
+    assert start(command("SEED", "0,1,2", "--eval-only", "DATASETS.TEST", other)).wait() == 0
+    assert (folders[0] / "results.json").read_text() == before
+    assert not (tmp_path / "sweep" / "seed=2").exists()
+
+    def columns():
+        capsys.readouterr()
+        assert main(["compare", str(tmp_path / "sweep"), "--format", "json"]) == 0
+        return json.loads(capsys.readouterr().out)["rows"][0]["metrics"]
+
+    mean = sum(each["toy_points_train"]["accuracy"] for each in scores) / 2
+    assert list(columns()) == ["toy_points_test/accuracy", "toy_points_train/accuracy"]
+    assert columns()["toy_points_train/accuracy"]["mean"] == pytest.approx(mean)
+    train("sweep/seed=0", "SOLVER.MAX_EPOCHS", 4)  # Its evaluation is of weights that are gone.
+    capsys.readouterr()
+    assert main(["compare", str(folders[0])]) == 0
+    assert "toy_points_train" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_pruning_keeps_the_bits_whatever_the_jobs_and_interruptions(
+    command, start, train, tmp_path
+):
+    rates, seeds = [0.0001, 0.003, 0.03, 0.3], [0, 1]
+    shared = [
+        "DATASETS.VAL",
+        "toy_points_test",
+        "TEST.BEST_METRIC",
+        "loss",
+        "SOLVER.MAX_EPOCHS",
+        "5",
+    ]
+    words = ["--prune", "SOLVER.BASE_LR", ",".join(map(str, rates)), "SEED", "0,1", *shared]
+    words += ["NUM_THREADS", "1"]
+    assert start(command(*words, "--jobs", "2")).wait() == 0
+    broken = command(*words, "--jobs", "1", "OUTPUT_DIR", str(tmp_path / "broken"))
+    assert start(broken, TOY_FAULT="SIGTERM>launcher@7").wait() == 75
+    assert start(broken).wait() == 0
+
+    def stored(root, rate, seed):
+        return RunFolder(tmp_path / root / f"base_lr={rate},seed={seed}")
+
+    alive = rates
+    for rung, steps in ("25%", 5), ("50%", 10):
+        sums = {r: sum(stored("sweep", r, s).stops()[rung]["score"] for s in seeds) for r in alive}
+        ranked, half = sorted(alive, key=sums.get, reverse=True), len(alive) // 2
+        alive, lost = ranked[:half], ranked[half:]
+        for root, rate, seed in itertools.product(["sweep", "broken"], lost, seeds):
+            status = stored(root, rate, seed).status()
+            assert (status["state"], status["steps_saved"]) == ("pruned", steps)
+    for seed in seeds:
+        alone = train(
+            f"alone{seed}", "SOLVER.BASE_LR", *alive, "SEED", seed, *shared, "NUM_THREADS", 1
+        )
+        for root in "sweep", "broken":
+            assert run_difference(alone, stored(root, *alive, seed).path) is None

@@ -196,6 +196,17 @@ def test_a_sweep_is_a_throttled_array(slurm, submit, config, tmp_path, capsys):
     assert "an array of 1," in capsys.readouterr().out
 
 
+def test_a_pruned_sweep_submits_its_rungs_in_turn(slurm, submit, config, tmp_path):
+    root, shared = tmp_path / "sweep", ["DATASETS.VAL", "toy_points_test", "SOLVER.MAX_EPOCHS", "8"]
+    submit(root, "--slurm", "--prune", "SOLVER.BASE_LR", "0,0.05,1e30", *shared, command="sweep")
+    slurm.wait(lambda: not slurm.run("squeue", "--noheader").stdout)
+    states = [status(root / f"base_lr={rate}")["state"] for rate in ("0", "0.05", "1e+30")]
+    assert states == ["pruned", "finished", "failed"], log(root)
+    assert status(root / "base_lr=0")["steps_saved"] == 16
+    expected = unbroken_weights(config, tmp_path / "alone", "SOLVER.BASE_LR", 0.05, *shared)
+    torch.testing.assert_close(final_weights(root / "base_lr=0.05"), expected, rtol=0, atol=0)
+
+
 def test_a_job_submitted_from_an_array_task_requeues_itself_though_slurm_stumbles(
     slurm, config, tmp_path
 ):

@@ -6,6 +6,7 @@ from torch import nn
 from toolkit.config import Timeline, get_cfg
 from toolkit.solver import SCHEDULER_REGISTRY, OptimizerSpec, build_optimizer
 from toolkit.solver.rates import RateSchedule
+from toolkit.solver.schedules import wsd
 from toolkit.utils import UserError
 
 SCHEDULER_REGISTRY.register(LinearParamScheduler, name="test_fvcore")
@@ -138,3 +139,9 @@ def test_weight_decay_is_refused_by_an_optimizer_without_it():
     cfg = config("SOLVER.OPTIMIZER", "Rprop", "SOLVER.WEIGHT_DECAY", 0.1)
     with pytest.raises(UserError, match="takes no weight_decay"):
         build_optimizer(cfg, OptimizerSpec(nn.Linear(1, 1)))
+
+
+def test_wsd_is_constant_until_its_decay_whatever_the_length():
+    short, long = (wsd(Timeline(steps, warmup=10), min_factor=0) for steps in (100, 200))
+    assert [short(step) for step in range(81)] == [long(step) for step in range(81)] == [1] * 81
+    assert [short(90), short(100), long(160), long(190)] == pytest.approx([0.5, 0, 1, 0.25])

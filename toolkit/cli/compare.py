@@ -1,22 +1,28 @@
 """`toolkit compare`."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils import ArgumentParser, UserError, credentials
+from toolkit.utils.chart import COLOURS
+from toolkit.utils.file_io import write_text
 from toolkit.utils.output import printable
 from toolkit.utils.overwriting import protecting_files
 
-from .study.curves import AXES, MAX_LINES, draw_curves
-from .study.formats import FORMATS
+from .study.baseline import set_baseline
+from .study.curves import AXES, study_chart
+from .study.formats import FORMATS, notes
+from .study.report import as_html
 from .study.runs import Run, find_runs, read_run
 from .study.table import Table, build_table, result_names, select_metrics
 
 _EXAMPLES = """\
 examples:
   %(prog)s output/quickstart_sweep --plot curves.png
+  %(prog)s output/quickstart_sweep --baseline SOLVER.BASE_LR=0.1 --report study.html
   %(prog)s output/a output/b --metrics accuracy,loss --sort accuracy --format markdown
 """
 _MAX_NOTES = 10
@@ -41,8 +47,11 @@ def _parser() -> ArgumentParser:
         **listed,
         help="as accuracy, DATASET/loss or '*' (default: each dataset's main one)",
     )
-    add("--sort", metavar="METRIC", help="order the rows by a metric, highest first")
-    add("--ascending", action="store_true", help="with --sort: lowest first")
+    add("--sort", metavar="METRIC", help="order the rows by a metric, best first")
+    add("--ascending", action="store_true", default=None, help="with --sort: lowest first")
+    add("--descending", action="store_false", dest="ascending", help="with --sort: highest first")
+    add("--baseline", action="append", metavar="KEY=VALUE", help="the row to compare others with")
+    add("--report", type=Path, metavar="FILE", help="write the study as one HTML page")
     add("--ignore", **listed, help="keys or sections to ignore when grouping runs")
     add("--each", action="store_true", help="a row for each run, not a mean over seeds and folds")
     add("--plot", type=Path, metavar="FILE", help="draw the learning curves to a PNG, PDF or SVG")
@@ -60,15 +69,33 @@ def main(argv: list[str]) -> int:
         metric = select_metrics([args.sort], result_names(runs))[0]
         if metric not in table.metrics:
             table.metrics.append(metric)
-        table.sort(metric, args.ascending)
+        ascending = table.lower_is_better(metric) if args.ascending is None else args.ascending
+        if ascending is None:
+            raise UserError(
+                f"The runs do not say whether a higher or a lower {metric} is better. Add "
+                "--ascending or --descending."
+            )
+        table.groups = table.ranked(metric, ascending)
+    if args.baseline:
+        set_baseline(table, args.baseline)
     print(FORMATS[args.format](table), end="", flush=True)
-    _report([f"{run.folder} failed: {run.error}" for run in runs if run.state == "failed"])
+    if args.format not in ("text", "json"):
+        _report(notes(table))
+    failed = [run for run in runs if run.state == "failed"]
+    _report([f"{run.folder} failed: {run.status.get('error')}" for run in failed])
     _report(_repeated_seeds(table))
-    if args.plot:
+    if args.plot or args.report:
+        chart = study_chart(table, args.curves, args.x_axis)
         with protecting_files(args.overwrite):
-            draw_curves(table, args.plot.expanduser(), args.curves, args.x_axis)
-        if len(table.groups) > MAX_LINES:
-            _report([f"The plot has the first {MAX_LINES} rows. Choose them with --sort."])
+            if args.report:
+                page = as_html(table, chart, shlex.join(["toolkit", "compare", *argv]))
+                write_text(args.report.expanduser(), page)
+            if args.plot:
+                if chart is None:
+                    raise UserError("There is nothing to plot: no run has logged a loss yet.")
+                chart.save(args.plot.expanduser())
+        if len(table.groups) > len(COLOURS):
+            _report([f"The plot has the first {len(COLOURS)} rows. Choose them with --sort."])
     return 0
 
 
@@ -91,14 +118,14 @@ def _repeated_seeds(table: Table) -> list[str]:
         f"{runs[0].folder} and {runs[1].folder} share a row and the seed {runs[0].config['SEED']}, "
         "so their mean counts as one repeat."
         for group in table.groups
-        for runs in group.repeats()
+        for runs in group.repeats().values()
         if len(runs) > 1
     ]
 
 
-def _report(notes: Sequence[str]) -> None:
+def _report(lines: Sequence[str]) -> None:
     """Print notes on standard error, so that the table alone can be redirected to a file."""
-    for note in notes[:_MAX_NOTES]:
-        print("\n".join(map(printable, note.splitlines())), file=sys.stderr)
-    if len(notes) > _MAX_NOTES:
-        print(f"... and {len(notes) - _MAX_NOTES} more.", file=sys.stderr)
+    for note in lines[:_MAX_NOTES]:
+        print("\n".join(map(printable, credentials.hide(note).splitlines())), file=sys.stderr)
+    if len(lines) > _MAX_NOTES:
+        print(f"... and {len(lines) - _MAX_NOTES} more.", file=sys.stderr)

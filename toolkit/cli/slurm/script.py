@@ -62,12 +62,22 @@ class Job:
         for folder, cfg in self.runs.items():
             freeze_config(folder, cfg)
         write_text(self.folder / LAUNCH / "job.sh", script)
-        # Pass the options as flags too, because SBATCH_* variables override the script's lines.
-        flags = [f"--{name}" + ("" if v is True else f"={v}") for name, v in options.items()]
-        job = commands.sbatch(script, flags)
+        job = _sbatch(script, options)
         for index, folder in enumerate(self.runs):
             commands.record_job(folder, f"{job}_{index}" if self.throttle else job)
         return job
+
+    def submit_sequel(self, job: str, words: Sequence[str]) -> str:
+        """Queue the command `toolkit WORDS`, to run once `job` has ended. Return its job id."""
+        options = self._options(gpus=False) | {"dependency": f"afterany:{job}"}
+        del options["array"], options["signal"]
+        options["output"] = str(options.get("output", "slurm-%j.out")).replace("%A_%a", "%j")
+        command = f"exec {self._python} -m toolkit {shlex.join(words)}"
+        return _sbatch("\n".join(["#!/bin/bash", "set -e", *self.site.setup, command]), options)
+
+    @property
+    def _python(self) -> str:
+        return shlex.quote(os.path.expanduser(self.site.python) or sys.executable)
 
     def _devices(self) -> set[str]:
         return {cfg.MODEL.DEVICE.lower().partition(":")[0] for cfg in self.runs.values()}
@@ -130,7 +140,6 @@ class Job:
     def _script(self, options: Options) -> str:
         configs = [shlex.quote(str(frozen_config_path(*run))) for run in self.runs.items()]
         flags = ["--resume", "--num-gpus", str(self.processes), *self.flags]
-        python = shlex.quote(os.path.expanduser(self.site.python) or sys.executable)
         if self.throttle:
             choice = ["configs=(", *(f"  {config}" for config in configs), ")"]
             choice += ['config="${configs[$SLURM_ARRAY_TASK_ID]}"']
@@ -147,10 +156,18 @@ class Job:
             "",
             *choice,
             "# Runs `srun toolkit train`, and requeues this job if the run has to go on.",
-            f'exec {python} -m toolkit.cli.slurm.job "$config" {shlex.join(flags)}',
+            f'exec {self._python} -m toolkit.cli.slurm.job "$config" {shlex.join(flags)}',
         ]
         _check_syntax(self.site.setup)
         return "\n".join(lines) + "\n"
+
+
+def _sbatch(script: str, options: Options) -> str:
+    # The options are passed as flags, because SBATCH_* variables override a script's own lines.
+    flags = [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()
+    ]
+    return commands.sbatch(script, flags)
 
 
 def time_limit(text: str) -> int:

@@ -1,6 +1,6 @@
-"""Formatting a table as text, Markdown, LaTeX or CSV, with users' text escaped in each."""
+"""Formatting a table as text, Markdown, LaTeX, CSV or JSON, with users' text escaped in each."""
 
-import dataclasses
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from toolkit.utils.output import printable
 
 from .names import show
 from .table import Group, Score, Table
+from .verdicts import Difference
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -28,52 +29,128 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def _number(value: float, like: float) -> str:
-    return f"{value:.2e}" if 0 < abs(like) < 1e-2 or abs(like) >= 1e6 else f"{value:.4f}"
+def _number(value: float, like: float, sign: str = "") -> str:
+    return (
+        f"{value:{sign}.2e}" if 0 < abs(like) < 1e-2 or abs(like) >= 1e6 else f"{value:{sign}.4f}"
+    )
 
 
 def _score_text(group: Group, metric: str) -> str:
     score = group.score(metric)
-    if not isinstance(score, Score):
-        return score or ""
+    if isinstance(score, str):
+        return score
     text = _number(score.mean, score.mean)
-    if score.deviation is not None:
-        text += f" ± {_number(score.deviation, score.mean)}"
-    return text if score.count == group.seeds else f"{text} (n={score.count})"
+    if score.std is not None:
+        text += f" ± {_number(score.std, score.mean)}"
+    return text if score.n == group.seeds else f"{text} (n={score.n})"
 
 
-def _render(table: Table, style: str, escape: Callable[[str], str]) -> str:
+def score_rows(table: Table) -> list[list[str]]:
     rows = [[*table.key_titles, "status", "seeds", *table.metrics]]
     for group in table.groups:
         scores = [_score_text(group, metric) for metric in table.metrics]
         rows.append([*map(show, group.values), group.status, str(group.seeds), *scores])
+    return rows
+
+
+def difference_rows(table: Table, baseline: Group) -> list[list[str]]:
+    title = f"against {table.label(baseline)}"
+    rows = [[title, "metric", "pairs", "difference", "95% interval", "verdict"]]
+    for metric in table.metrics:
+        like = max(baseline.numbers(metric).values(), default=1)
+        for group in table.groups:
+            if metric in group.differences:
+                *numbers, pairs, verdict, seeds = group.differences[metric]
+                mean, low, high = (_number(number, like, "+") for number in numbers)
+                interval = f"{low} to {high}" if pairs > 1 else ""
+                if seeds:
+                    verdict += f"; about {seeds} seeds would"
+                rows.append([table.label(group), metric, str(pairs), mean, interval, verdict])
+    return rows
+
+
+def notes(table: Table) -> list[str]:
+    """Return the sentences that belong below the table."""
+    found = []
+    if table.baseline:
+        count = sum(len(group.differences) for group in table.groups)
+        found.append(
+            f"Runs are paired by seed and fold. A verdict allows for all {count} comparison(s), so "
+            "it needs more than an interval that leaves out 0."
+        )
+    if best := table.best():
+        caveat = "" if best["validated"] else " (a test score, so it is optimistic for this run)"
+        found.append(f"Best run by {best['metric']}{caveat}: {best['checkpoint']}")
+    return found
+
+
+def render(rows: list[list[str]], style: str, escape: Callable[[str], str] = str) -> str:
     header, *body = [[escape(printable(cell)) for cell in row] for row in rows]
     return tabulate(body, header, style, disable_numparse=True) + "\n"
 
 
+def _tables(table: Table, style: str, escape: Callable[[str], str] = str) -> str:
+    text = render(score_rows(table), style, escape)
+    if table.baseline:
+        text += "\n" + render(difference_rows(table, table.baseline), style, escape)
+    return text
+
+
 def as_text(table: Table) -> str:
-    return _render(table, "simple", str)
+    return _tables(table, "simple") + "".join(f"{printable(note)}\n" for note in notes(table))
 
 
 def as_markdown(table: Table) -> str:
-    return _render(table, "github", lambda cell: _MARKDOWN.sub(r"\\\g<0>", cell))
+    return _tables(table, "github", lambda cell: _MARKDOWN.sub(r"\\\g<0>", cell))
 
 
 def as_latex(table: Table) -> str:
-    return _render(table, "latex_raw", lambda cell: cell.translate(str.maketrans(_LATEX)))
+    return _tables(table, "latex_raw", lambda cell: cell.translate(str.maketrans(_LATEX)))
+
+
+def _exact_scores(group: Group, metric: str) -> dict[str, Any]:
+    score = group.score(metric)
+    found: dict[str, Any] = score._asdict() if isinstance(score, Score) else {"mean": score or None}
+    return found | (group.differences[metric]._asdict() if metric in group.differences else {})
 
 
 def as_csv(table: Table) -> str:
-    """Return the table as CSV, with full keys and each metric's exact mean, deviation and count."""
-    parts = [f"{metric}{part}" for metric in table.metrics for part in ("", " std", " n")]
-    rows: list[list[Any]] = [[*table.keys, "status", "seeds", *parts]]
+    """Return the table as CSV, with full keys and exact numbers."""
+    parts = Score._fields + Difference._fields if table.baseline else Score._fields
+    titles = [
+        f"{metric} {part}".removesuffix(" mean") for metric in table.metrics for part in parts
+    ]
+    rows: list[list[Any]] = [[*table.keys, "status", "seeds", *titles]]
     for group in table.groups:
         row = [value if type(value) in (int, float) else show(value) for value in group.values]
         row += [group.status, group.seeds]
-        for score in map(group.score, table.metrics):
-            row += dataclasses.astuple(score) if isinstance(score, Score) else [score, None, None]
+        for metric in table.metrics:
+            row += map(_exact_scores(group, metric).get, parts)
         rows.append(row)
     return "".join(map(csv_row, rows))
 
 
-FORMATS = {"text": as_text, "markdown": as_markdown, "latex": as_latex, "csv": as_csv}
+def as_json(table: Table) -> str:
+    rows = [
+        {
+            "config": dict(zip(table.keys, group.values, strict=True)),
+            "status": group.status,
+            "seeds": group.seeds,
+            "runs": [run.folder for run in group.runs],
+            "baseline": group is table.baseline,
+            "metrics": {metric: _exact_scores(group, metric) for metric in table.metrics},
+        }
+        for group in table.groups
+    ]
+    text = json.dumps({"rows": rows, "best": table.best() or None}, default=str)
+    # Strict JSON has null in place of NaN and infinity.
+    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2) + "\n"
+
+
+FORMATS = {
+    "text": as_text,
+    "markdown": as_markdown,
+    "latex": as_latex,
+    "csv": as_csv,
+    "json": as_json,
+}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from toolkit.config.keys import untyped
+from toolkit.utils.credentials import hide_all
 
 _MAX_NAME = 120
 
@@ -42,7 +43,7 @@ def show(value: Any) -> str:
 
 def trial_name(setting: Mapping[str, Any]) -> str:
     """Return a folder name that depends only on the values, not on their spelling or order."""
-    values = {key.lower(): show(untyped(value)) for key, value in setting.items()}
+    values = {key.lower(): show(value) for key, value in hide_all(untyped(dict(setting))).items()}
     short = short_keys(values)
     keys = sorted(values, key=lambda key: (key == "seed", short[key]))
     full = ",".join(f"{short[key]}={values[key]}" for key in keys) or "default"

@@ -1,7 +1,6 @@
 """Running trials on this machine, several at a time, each in a process of its own."""
 
 import contextlib
-import dataclasses
 import gc
 import multiprocessing
 import os
@@ -9,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit.cli.launch_folder import LAUNCH, TAIL_BYTES, explain_exit
 from toolkit.cli.main import main as run_command
@@ -20,24 +19,23 @@ from toolkit.utils.errors import EXIT_PREEMPTED
 OUTPUT = f"{LAUNCH}/output.txt"
 
 _POLL_S = 0.2
-_STOPPED = (EXIT_PREEMPTED, *(-number for number in signals.STOP_SIGNALS))
+_NO_FAILURE = (0, EXIT_PREEMPTED, *(-number for number in signals.STOP_SIGNALS))
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """A share of the machine's cores and GPUs, on which one trial runs at a time."""
 
     cores: Sequence[int]
     gpus: Sequence[str]
     processes: int
+    threads: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How a trial ended. `state` is finished, stopped or failed."""
+class Outcome(NamedTuple):
+    """How a trial's process ended. Only a failure has an `error`."""
 
     folder: Path
-    state: str
+    status: int
     error: str = ""
 
 
@@ -54,11 +52,14 @@ def divide_machine(
 
     width = max(len(cores) // count, processes)
     return [
-        Slot(share(cores, i, width), share(gpus, i, processes), processes) for i in range(count)
+        Slot(share(cores, i, width), share(gpus, i, processes), processes, width // processes)
+        for i in range(count)
     ]
 
 
-def run_trials(configs: Sequence[Path], slots: Sequence[Slot], fork: bool) -> Iterator[Outcome]:
+def run_trials(
+    configs: Sequence[Path], flags: Sequence[str], slots: Sequence[Slot], fork: bool
+) -> Iterator[Outcome]:
     """Train each frozen config, and yield the outcomes as the trials end.
 
     After a stop signal, the running trials save and no new ones start. If this process dies, the
@@ -66,6 +67,7 @@ def run_trials(configs: Sequence[Path], slots: Sequence[Slot], fork: bool) -> It
 
     Args:
         configs: The paths of the frozen configs.
+        flags: Further flags for `toolkit train`.
         slots: The shares of the machine to run the trials on.
         fork: Train in a copy of this process, which saves each trial from importing torch. This is
             safe only if torch has started neither threads nor CUDA in this process.
@@ -80,7 +82,7 @@ def run_trials(configs: Sequence[Path], slots: Sequence[Slot], fork: bool) -> It
             while waiting and free and not signals.stop_requested():
                 config, slot = waiting.pop(0), free.pop(0)
                 process = multiprocessing.get_context("fork").Process(
-                    target=_trial, args=(config, slot, fork, os.getpid())
+                    target=_trial, args=(config, flags, slot, fork, os.getpid())
                 )
                 process.start()
                 running[process] = config.parents[1], slot
@@ -96,30 +98,31 @@ def run_trials(configs: Sequence[Path], slots: Sequence[Slot], fork: bool) -> It
 
 
 def _outcome(folder: Path, status: int) -> Outcome:
-    if status == 0 or status in _STOPPED:
-        return Outcome(folder, "stopped" if status else "finished")
+    if status in _NO_FAILURE:
+        return Outcome(folder, status)
     output = b""
     with contextlib.suppress(OSError), (folder / OUTPUT).open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
         output = file.read()
     error = explain_exit(status, output.decode(errors="replace"))
     RunFolder(folder).record_failure(error)
-    return Outcome(folder, "failed", error)
+    return Outcome(folder, status, error)
 
 
-def _trial(config: Path, slot: Slot, fork: bool, parent: int) -> None:
+def _trial(config: Path, flags: Sequence[str], slot: Slot, fork: bool, parent: int) -> None:
     signals.die_with_parent(parent)
     if sys.platform == "linux":
         os.sched_setaffinity(0, slot.cores)
     with (config.parents[1] / OUTPUT).open("wb") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(slot.cores) // slot.processes, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(slot.threads))
     if slot.gpus:
         from toolkit.utils.device import restrict_to_gpus
 
         restrict_to_gpus(slot.gpus)
     argv = ["train", "--config-file", str(config), "--resume", "--num-gpus", str(slot.processes)]
+    argv += flags
     if fork:
         sys.exit(run_command(argv))
     os.execv(sys.executable, [sys.executable, "-m", "toolkit", *argv])

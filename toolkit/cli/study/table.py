@@ -6,42 +6,38 @@ import fnmatch
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from toolkit.runs import RunFolder
 from toolkit.utils import UserError, did_you_mean
 
 from .names import short_keys, show
 from .runs import Run
 from .space import REPEATS
+from .verdicts import Difference
 
-_STATES = ("finished", "running", "stopped", "failed", "pending")
+_STATES = ("finished", "running", "stopped", "pruned", "failed", "pending")
 
 
-@dataclasses.dataclass(frozen=True)
-class Score:
-    """A metric's mean and sample standard deviation over `count` runs. One run has no deviation."""
+class Score(NamedTuple):
+    """A metric's mean and sample standard deviation over `n` repeats. One has no deviation."""
 
     mean: float
-    deviation: float | None
-    count: int
-
-    @classmethod
-    def of(cls, values: Sequence[float | None]) -> "Score":
-        """Summarize `values`. The mean is NaN if any is not finite, which JSON stores as None."""
-        finite = [value for value in values if value is not None and math.isfinite(value)]
-        if len(finite) < len(values):
-            return cls(math.nan, None, len(values))
-        mean, count = statistics.fmean(finite), len(finite)
-        squares = math.fsum((value - mean) ** 2 for value in finite)
-        return cls(mean, math.sqrt(squares / (count - 1)) if count > 1 else None, count)
+    std: float | None
+    n: int
 
 
 @dataclasses.dataclass
 class Group:
-    """The runs of one row, and their values of the keys that differ."""
+    """The runs of one row, and their values of the keys that differ.
+
+    Attributes:
+        differences: By metric, how the row differs from the table's baseline.
+    """
 
     values: tuple[Any, ...]
-    runs: list[Run]
+    runs: list[Run] = dataclasses.field(default_factory=list)
+    differences: dict[str, Difference] = dataclasses.field(default_factory=dict)
 
     @property
     def seeds(self) -> int:
@@ -55,24 +51,31 @@ class Group:
             return self.runs[0].state
         return ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
 
-    def repeats(self) -> list[list[Run]]:
+    def repeats(self) -> dict[tuple[int, ...], list[Run]]:
         """Return the finished runs by seed and fold. Runs that share both are not independent."""
         found = collections.defaultdict(list)
         for run in self.runs:
             if run.state == "finished":
                 found[tuple(run.config.get(key, 0) for key in REPEATS)].append(run)
-        return list(found.values())
+        return found
 
-    def score(self, metric: str) -> Score | str | None:
-        """Return the metric's score, or its values if they are text, or None if no run has it."""
-        repeats = [
-            [run.results[metric] for run in runs if metric in run.results]
-            for runs in self.repeats()
-        ]
-        values = [value for each in repeats for value in each]
-        if not all(isinstance(value, int | float | None) for value in values):
-            return ", ".join(sorted(set(map(str, values))))
-        return Score.of([Score.of(each).mean for each in repeats if each]) if values else None
+    def numbers(self, metric: str) -> dict[tuple[int, ...], float]:
+        """Return the metric by seed and fold. It is NaN where it is not finite."""
+        found = {}
+        for repeat, runs in self.repeats().items():
+            values = [run.results.get(metric, "") for run in runs]
+            if values := [value for value in values if not isinstance(value, str)]:
+                found[repeat] = math.nan if None in values else statistics.fmean(values)
+        return found
+
+    def score(self, metric: str) -> Score | str:
+        """Return the metric's score, or else its values as text, which is empty if it has none."""
+        values = list(self.numbers(metric).values())
+        if not values:
+            return ", ".join(sorted({run.results.get(metric, "") for run in self.runs} - {""}))
+        mean, count = statistics.fmean(values), len(values)
+        has_spread = count > 1 and math.isfinite(mean)
+        return Score(mean, statistics.stdev(values) if has_spread else None, count)
 
 
 @dataclasses.dataclass
@@ -80,21 +83,58 @@ class Table:
     keys: list[str]
     metrics: list[str]
     groups: list[Group]
+    baseline: Group | None = None
 
     @property
     def key_titles(self) -> list[str]:
         return list(short_keys(self.keys).values())
 
-    def sort(self, metric: str, ascending: bool) -> None:
-        """Sort the rows by a metric. Rows that have no number for it go last."""
+    @property
+    def runs(self) -> list[Run]:
+        return [run for group in self.groups for run in group.runs]
+
+    def label(self, group: Group) -> str:
+        pairs = zip(self.key_titles, map(show, group.values), strict=True)
+        return ", ".join(f"{title} {value}" for title, value in pairs if value) or "all runs"
+
+    def lower_is_better(self, metric: str) -> bool | None:
+        """Return the metric's direction, or None unless the runs that know it agree."""
+        known = {run.lower_is_better(metric) for run in self.runs if metric in run.results} - {None}
+        return known.pop() if len(known) == 1 else None
+
+    def ranked(self, metric: str, ascending: bool) -> list[Group]:
+        """Return the rows in the order of a metric. Rows that have no number for it go last."""
 
         def rank(group: Group) -> float:
             score = group.score(metric)
-            if not isinstance(score, Score) or math.isnan(score.mean):
+            if isinstance(score, str) or math.isnan(score.mean):
                 return math.inf
             return score.mean if ascending else -score.mean
 
-        self.groups.sort(key=rank)
+        return sorted(self.groups, key=rank)
+
+    def best(self) -> dict[str, Any]:
+        """Return the `checkpoint` of the best row's best run, and the `metric` that chose it.
+
+        That is the metric that chose the runs' own weights. `validated` says whether it is one of
+        validation data. The result is empty if no run can be named.
+        """
+        first = next((run for run in self.runs if run.main_results), None)
+        if first is None:
+            return {}
+        metric = first.config.get("TEST.BEST_METRIC", "")
+        metric = metric if metric in first.results else first.main_results[0]
+        lower = self.lower_is_better(metric)
+        if lower is None:
+            return {}
+        runs = [r for r in self.ranked(metric, lower)[0].runs if r.results.get(metric) is not None]
+        run = (min if lower else max)(runs, key=lambda run: run.results[metric], default=first)
+        path = RunFolder(run.folder).weights()
+        if not (runs and path and path.exists()):
+            return {}
+        keys = ("DATASETS.VAL", "DATASETS.FOLDS")
+        validated = any(value for key, value in run.config.items() if key.startswith(keys))
+        return {"checkpoint": str(path), "metric": metric, "validated": validated}
 
 
 def build_table(
@@ -116,16 +156,25 @@ def build_table(
             raise UserError(f"--ignore: no run has the key {name}. {did_you_mean(name, known, 0)}")
         ignored |= below
     keys = [key for key in known if key not in ignored and _differs(runs, key)]
+    # Plugins are shown only if nothing else tells some runs apart. Mostly they just supply a part.
+    others = [key for key in keys if key != "PLUGINS"]
+    if len(_grouped(runs, others, each)) == len(_grouped(runs, keys, each)):
+        keys = others
+    rows = sorted(_grouped(runs, keys, each), key=lambda group: list(map(_order, group.values)))
+    main = dict.fromkeys(name for run in runs for name in run.main_results)
+    chosen = select_metrics(metrics, result_names(runs)) if metrics else list(main)
+    return Table([*keys, "run"] if each else keys, chosen, rows)
+
+
+def _grouped(runs: Sequence[Run], keys: Sequence[str], each: bool) -> list[Group]:
     groups: dict[Any, Group] = {}
     for run in runs:
         values = tuple(run.config.get(key, "") for key in keys)
         identity = tuple(_spelling(run, key) for key in keys)
         if each:
             values, identity = (*values, str(run.folder)), (str(run.folder),)
-        groups.setdefault(identity, Group(values, [])).runs.append(run)
-    rows = sorted(groups.values(), key=lambda group: [_order(value) for value in group.values])
-    chosen = select_metrics(metrics, result_names(runs)) if metrics else _main_metrics(runs)
-    return Table([*keys, "run"] if each else keys, chosen, rows)
+        groups.setdefault(identity, Group(values)).runs.append(run)
+    return list(groups.values())
 
 
 def _spelling(run: Run, key: str) -> str | None:
@@ -174,17 +223,3 @@ def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
             raise UserError(f"No run has the metric {pattern}. {did_you_mean(pattern, names, 30)}")
         chosen += found
     return list(dict.fromkeys(chosen))
-
-
-def _main_metrics(runs: Sequence[Run]) -> list[str]:
-    """Choose each dataset's metric: `TEST.BEST_METRIC` if it has that, or else the first number."""
-    chosen: dict[str, None] = {}
-    for run in runs:
-        best = str(run.config.get("TEST.BEST_METRIC", "")).rpartition("/")[2]
-        main: dict[str, str] = {}
-        for name, value in run.results.items():
-            dataset, _, metric = name.rpartition("/")
-            if not isinstance(value, str) and (dataset not in main or metric == best):
-                main[dataset] = name
-        chosen |= dict.fromkeys(main.values())
-    return list(chosen)

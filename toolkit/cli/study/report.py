@@ -1,0 +1,65 @@
+"""`--report`: a study as one HTML page, which has no script and loads nothing."""
+
+import html
+import shlex
+
+from toolkit.config import get_cfg
+from toolkit.config.section import flatten, to_plain
+from toolkit.utils import credentials
+from toolkit.utils.chart import Chart
+from toolkit.utils.output import printable
+
+from .formats import difference_rows, notes, render, score_rows
+from .names import show
+from .runs import recorded_commands
+from .table import Table
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Study</title>
+<style>
+body { font: 15px/1.5 sans-serif; color: #222; max-width: 75em; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; display: block; overflow-x: auto }
+th, td { padding: 0.25em 0.8em; text-align: left; border-bottom: 1px solid #ddd }
+th { border-color: #222 }
+pre { background: #f5f5f5; padding: 1em; white-space: pre-wrap }
+p, pre { overflow-wrap: anywhere }
+svg { max-width: 100%; height: auto }
+</style>
+<h1>Study</h1>
+<h2>Results</h2>"""
+
+
+def as_html(table: Table, chart: Chart | None, command: str) -> str:
+    """Return the page. `command` is the one that writes it."""
+    parts = [_HEAD, render(score_rows(table), "html")]
+    if table.baseline:
+        parts += ["<h2>Differences</h2>", render(difference_rows(table, table.baseline), "html")]
+    parts += [f"<p>{_escaped(note)}</p>" for note in notes(table)]
+    if chart:
+        parts += ["<h2>Curves</h2>", chart.svg()]
+    varied = [["key", "values"]]
+    for column, key in enumerate(table.keys):
+        values = dict.fromkeys(show(group.values[column]) or "(not set)" for group in table.groups)
+        varied.append([key, "; ".join(values)])
+    parts += ["<h2>What differs between the configs</h2>", render(varied, "html")]
+    defaults, shared = flatten(to_plain(get_cfg())), [["key", "value"]]
+    for key, value in table.runs[0].config.items():
+        is_shared = all(run.config.get(key) == value for run in table.runs)
+        if is_shared and show(value) != show(defaults.get(key)):
+            shared.append([key, show(value)])
+    parts += ["<h2>What they share, apart from defaults</h2>", render(shared, "html")]
+    commands = []
+    for run in table.runs:
+        again = ["toolkit", "train", "--config-file", f"{run.folder}/config.yaml"]
+        again += ["OUTPUT_DIR", f"{run.folder}_again"]
+        commands += recorded_commands(run.folder.parent) or [shlex.join(again)]
+    lines = "\n".join(map(_escaped, dict.fromkeys([*commands, command])))
+    return "\n".join([*parts, "<h2>Commands that repeat it</h2>", f"<pre>{lines}</pre>\n"])
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(credentials.hide(text)))
