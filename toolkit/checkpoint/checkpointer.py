@@ -112,7 +112,8 @@ class Checkpointer:
                 path.unlink()
             for path in self._damaged:
                 os.replace(path, path.with_suffix(".damaged"))
-            if newest := self.resumable()[:1]:
+            newest = self.resumable()[:1]
+            if newest:
                 write_text(self.folder / POINTER, newest[0].name)
         self._damaged = []
 
@@ -163,7 +164,8 @@ class Checkpointer:
 
     def when_written(self, callback: Callable[[], None]) -> None:
         """Call `callback` once the last save is on disk: now, or from a background thread."""
-        if (writing := self._writing) is None:
+        writing = self._writing
+        if writing is None:
             callback()
             return
 

@@ -88,7 +88,8 @@ def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Ma
 
     The original merges patches at the end of a stage, and timm at the start of the next stage.
     """
-    if (first := "layers.0.downsample.reduction.weight") not in weights or first in own:
+    first = "layers.0.downsample.reduction.weight"
+    if first not in weights or first in own:
         return weights
     return {
         re.sub(r"^layers\.(\d+)(?=\.downsample)", lambda m: f"layers.{int(m[1]) + 1}", name): value
@@ -98,7 +99,7 @@ def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Ma
 
 
 def check_attention_heads(
-    model: nn.Module, weights: Mapping[str, Any], layout: Layout | None, arch: Any, source: str
+    model: nn.Module, weights: Mapping[str, Any], layout: Layout | None, arch: object, source: str
 ) -> None:
     """Check that a ViT-S has as many attention heads as the weights were trained with.
 
@@ -134,7 +135,7 @@ def check_attention_heads(
     logger.warning("%s seems to hold %s", source, message, extra=CAVEAT)
 
 
-def _is_moco_v3_table(positions: Any) -> bool:
+def _is_moco_v3_table(positions: torch.Tensor | None) -> bool:
     """Recognise MoCo v3 by its fixed sine and cosine positions, even in renamed weights."""
     quarter = _VIT_S_WIDTH // 4
     with torch_compat.without_dispatch_modes():

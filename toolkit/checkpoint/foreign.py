@@ -69,7 +69,7 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 
 def as_transformers_reads(
-    model: Any, weights: Mapping[str, Any]
+    model: nn.Module, weights: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the weights under the names that `model` uses, and the names of the unused ones.
 
@@ -78,7 +78,8 @@ def as_transformers_reads(
     used unless the weights are lazy and match by prefix alone.
     """
     if any(isinstance(value, LazyTensor) for value in weights.values()):
-        if matched := _matched_by_prefix(model, weights):
+        matched = _matched_by_prefix(model, weights)
+        if matched:
             return matched
         logger.warning(
             "Only transformers can match these weights to the model, so for a moment each rank "

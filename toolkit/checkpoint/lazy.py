@@ -95,7 +95,7 @@ def _read(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.read() if isinstance(tensor, LazyTensor) else tensor
 
 
-def read_all(state: Any) -> Any:
+def read_all(state: object) -> Any:
     """Return `state` with ordinary tensors in place of lazy ones. Tied tensors stay tied."""
     values: dict[int, torch.Tensor] = {}
 

@@ -25,7 +25,7 @@ def own_rows(tensor: Any) -> slice:
     return slice(start, min(start + share, length))
 
 
-def shard_like(value: Any, model: Any) -> Any:
+def shard_like(value: object, model: Any) -> Any:
     """Shard a checkpoint's `value` like the tensor `model`, if that is sharded and of equal shape.
 
     If `value` is lazy, only this rank's rows are read.

@@ -45,7 +45,7 @@ def snapshot(state: Any, on_sharded: Callable[[Any, str], Any] | None = None) ->
     return _copy(state, copy_tensor, "")
 
 
-def check_storable(state: Any) -> None:
+def check_storable(state: object) -> None:
     """Raise the UserError that `snapshot` would, without copying tensors."""
     _copy(state, lambda tensor, path: None, "")
 

@@ -78,13 +78,15 @@ def load_part(
         encoders.check_attention_heads(target, _flattened(weights), layout, arch, source)
     fit_weights(target, weights, source, allow_new_head)
     loaded = set(target.parameters())
-    if rest := [name for name, parameter in model.named_parameters() if parameter not in loaded]:
+    rest = [name for name, parameter in model.named_parameters() if parameter not in loaded]
+    if rest:
         logger.info("Outside %s, these keep their initial values: %s.", into, _summary(rest))
 
 
 def _encoder_or_all(model: nn.Module, weights: Mapping[str, Any], source: str) -> Mapping[str, Any]:
     flat, own = _flattened(weights), _flattened(model.state_dict())
-    if layout := encoders.find_layout(flat, own):
+    layout = encoders.find_layout(flat, own)
+    if layout:
         weights = encoders.encoder_weights(flat, layout)
         others = [name for name in flat if name.removeprefix(layout.prefix) not in weights]
         logger.info(
@@ -111,7 +113,8 @@ def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> 
     prefix = part.rstrip(".") + "."
     for candidates in weights, state.get("task", {}) if is_toolkit_checkpoint(state) else {}, state:
         flat = _flattened(candidates)
-        if found := {n.removeprefix(prefix): v for n, v in flat.items() if n.startswith(prefix)}:
+        found = {n.removeprefix(prefix): v for n, v in flat.items() if n.startswith(prefix)}
+        if found:
             others = [name for name in _flattened(weights) if not name.startswith(prefix)]
             if others:
                 logger.info(
@@ -196,7 +199,8 @@ def fit_weights(
             if name.partition(".")[0] not in roots or "pooler" in name
         }
     computed = torch_compat.unsaved_buffer_names(model)
-    if ignored := [name for name in unexpected if name in computed]:
+    ignored = [name for name in unexpected if name in computed]
+    if ignored:
         logger.info("The model computes these for itself: %s.", _summary(ignored))
     unexpected = [name for name in unexpected if name not in computed]
     misshapen = [name for name in own if name in weights and _differ(own[name], weights[name])]
@@ -229,7 +233,7 @@ def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
     return name if name in own else name.replace("._orig_mod.", ".")
 
 
-def _differ(ours: Any, theirs: Any) -> bool:
+def _differ(ours: object, theirs: object) -> bool:
     if not isinstance(ours, torch.Tensor) or nn.parameter.is_lazy(ours):
         return False
     return getattr(theirs, "shape", None) != ours.shape

@@ -91,7 +91,8 @@ def _print_registry(registry: Registry, owners: dict[str, str]) -> None:
         )
         line = f"  {signature(name, entry)}  [{by}]"
         print(_filled(line, width, " " * 8))
-        if summary := (getattr(entry, "func", entry).__doc__ or "").strip().partition("\n")[0]:
+        summary = (getattr(entry, "func", entry).__doc__ or "").strip().partition("\n")[0]
+        if summary:
             print(f"      {summary}")
     if registry.others:
         print(f"  and {registry.others}")
@@ -110,7 +111,7 @@ def _argument(parameter: inspect.Parameter) -> str:
     return f"{parameter.name}={_as_yaml(parameter.default)}"
 
 
-def _as_yaml(value: Any) -> str:
+def _as_yaml(value: object) -> str:
     try:
         return yaml_text.dump(to_plain(value), flow=True)
     except Exception:  # the default cannot be written as YAML

@@ -36,7 +36,8 @@ def _added_commands() -> dict[str, importlib.metadata.EntryPoint]:
 
 def _usage() -> str:
     lines = [f"  {name:<9}{summary}" for name, summary in COMMANDS.items()]
-    if added := _added_commands():
+    added = _added_commands()
+    if added:
         lines += ["\nfrom plugins:", *(f"  {name}" for name in sorted(added))]
     footer = "\n`toolkit COMMAND --help` explains one. Try: toolkit train --config-file quickstart"
     return "\n".join(["usage: toolkit COMMAND ...\n\ncommands:", *lines, footer])

@@ -90,7 +90,7 @@ def _task_and_batch(cfg: Any, step: int) -> tuple[Any, Any]:
     return task, chunk.batch
 
 
-def _captions(batch: Any, classes: Sequence[str] | None, count: int) -> list[list[str]]:
+def _captions(batch: object, classes: Sequence[str] | None, count: int) -> list[list[str]]:
     """Return each image's class, or the proportions of the classes that were mixed in it."""
     targets: Any = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
     if classes and getattr(targets, "ndim", 0) == 1:

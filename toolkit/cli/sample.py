@@ -79,7 +79,8 @@ def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
             f"{known.checkpoint} holds a {task.cfg.TASK.NAME} task, which cannot sample."
         )
     parser = _Parser()
-    if add_flags := getattr(task, "add_sample_flags", None):
+    add_flags = getattr(task, "add_sample_flags", None)
+    if add_flags:
         add_flags(parser)
     if known.help:
         parser.print_help()

@@ -22,7 +22,7 @@ def read_sections(path: Path, known: Sequence[str]) -> dict[str, Any]:
     return {name.upper(): value for name, value in tree.items() if not is_missing(value)}
 
 
-def as_mapping(value: Any, name: str) -> dict[str, Any]:
+def as_mapping(value: object, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{name} is {shorten(value)}; expected `key: value` lines under it.")
     for key, count in collections.Counter(map(str.upper, value)).items():

@@ -52,7 +52,8 @@ def main(argv: list[str]) -> int:
     if args.dry_run:
         job.show()
         return 0
-    if queued := jobs_in_queue([folder]):
+    queued = jobs_in_queue([folder])
+    if queued:
         raise UserError(
             f"Job {queued[folder]} is already queued for {folder}. Stop it with scancel "
             f"{queued[folder]}, or change OUTPUT_DIR."

@@ -133,10 +133,12 @@ def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
     try:
         return registry.get(name)
     except UnknownNameError as error:
-        if spellings := _other_spellings(registry, name, key):
+        spellings = _other_spellings(registry, name, key)
+        if spellings:
             cure = f"Write {' or '.join(spellings)}."
             raise UserError(f"{key}: There is no {registry.kind} named {name!r}. {cure}") from None
-        if plugin := plugin_that_offers(registry, name):
+        plugin = plugin_that_offers(registry, name)
+        if plugin:
             raise UserError(
                 f"{key}: the {registry.kind} {name!r} is in the plugin {plugin}. "
                 f"Add {plugin} to PLUGINS."
@@ -164,7 +166,7 @@ def takes_any_argument(factory: Callable[..., Any]) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in signature_of(factory).parameters.values())
 
 
-def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
+def _resolve(annotation: object, factory: Callable[..., Any]) -> Any:
     """Evaluate an annotation that was postponed as text. Return Any if that is impossible."""
     if annotation is inspect.Parameter.empty:
         return Any
@@ -177,7 +179,7 @@ def _resolve(annotation: Any, factory: Callable[..., Any]) -> Any:
         return Any
 
 
-def _convert(value: Any, annotation: Any, registry: Registry, path: str) -> Any:
+def _convert(value: object, annotation: object, registry: Registry, path: str) -> Any:
     """Convert `value` to the annotated type, or raise a ValueError that says what was expected."""
     origin, options = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is typing.Annotated:
@@ -212,14 +214,15 @@ def _convert(value: Any, annotation: Any, registry: Registry, path: str) -> Any:
     return value
 
 
-def _choose(value: Any, options: dict[str, Any]) -> Any:
-    if (name := find_key(options, str(value))) is None:
+def _choose(value: object, options: dict[str, Any]) -> Any:
+    name = find_key(options, str(value))
+    if name is None:
         raise ValueError("null" if options == {"None": None} else f"one of {', '.join(options)}")
     return options[name]
 
 
-def _convert_union(value: Any, options: tuple[Any, ...], registry: Registry, path: str) -> Any:
-    def misfit(option: Any) -> int:
+def _convert_union(value: object, options: tuple[Any, ...], registry: Registry, path: str) -> Any:
+    def misfit(option: object) -> int:
         """Rank the value's own type first, and classes that must be built as components last."""
         origin = typing.get_origin(option) or option
         if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
@@ -238,7 +241,7 @@ def _convert_union(value: Any, options: tuple[Any, ...], registry: Registry, pat
 
 
 def _convert_sequence(
-    value: Any, origin: Any, options: tuple[Any, ...], registry: Registry, path: str
+    value: object, origin: object, options: tuple[Any, ...], registry: Registry, path: str
 ) -> Any:
     items = value if isinstance(value, tuple) else (value,)
     if origin is not tuple or not options or options[-1] is Ellipsis:
@@ -266,7 +269,7 @@ def _bind_nested(value: Any, preferred: Registry, path: str) -> Bound:
     return bind(holders[0] if holders else preferred, value, path)
 
 
-def _build_nested(value: Any, offered: Mapping[str, Any]) -> Any:
+def _build_nested(value: object, offered: Mapping[str, Any]) -> Any:
     if isinstance(value, Bound):
         return value.build(offered)
     if type(value) is dict:

@@ -48,7 +48,8 @@ def describe_unknown_key(
 def _foreign_hint(path: str) -> str:
     parts = path.upper().split(".")
     for length in range(len(parts), 0, -1):
-        if ours := foreign_keys().get(".".join(parts[:length])):
+        ours = foreign_keys().get(".".join(parts[:length]))
+        if ours:
             return f"For that, this toolkit has {ours}."
     # A plugin's section may have a rate or a batch size of its own.
     is_general = len(parts) == 1 or parts[0] in ("SOLVER", "TRAIN", "SCHEDULER", "DATALOADER")

@@ -16,13 +16,13 @@ from .yaml_text import Plain, infer
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
-def to_bool(value: Any) -> bool:
+def to_bool(value: object) -> bool:
     if str(value).lower() not in _TRUE + _FALSE:
         raise ValueError("true or false")
     return str(value).lower() in _TRUE
 
 
-def to_int(value: Any) -> int:
+def to_int(value: object) -> int:
     try:
         number = Decimal(str(value))
         if number.adjusted() < 30 and number == number.to_integral_value():
@@ -32,7 +32,7 @@ def to_int(value: Any) -> int:
     raise ValueError("a whole number")
 
 
-def to_float(value: Any) -> float:
+def to_float(value: object) -> float:
     try:
         number = float(str(value).lower().replace(".inf", "inf"))
     except ValueError:
@@ -42,25 +42,25 @@ def to_float(value: Any) -> float:
     return number
 
 
-def to_text(value: Any) -> str:
+def to_text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise ValueError("text (put it in quotes)")
     return str(value)
 
 
-def to_path(value: Any) -> str:
+def to_path(value: object) -> str:
     """Make a path absolute, so that a saved config works from any folder. URLs are unchanged."""
     text = to_text(value)
     return text if not text or is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
-def to_factors(value: Any) -> dict[str, float]:
+def to_factors(value: object) -> dict[str, float]:
     if not isinstance(value, Mapping) or any(to_float(item) < 0 for item in value.values()):
         raise ValueError("patterns with factors of at least 0, as {'backbone.*': 0.1}")
     return {str(pattern): to_float(factor) for pattern, factor in value.items()}
 
 
-def untyped(value: Any) -> Any:
+def untyped(value: object) -> Any:
     """Convert a value of no declared type: infer unquoted scalars, and turn lists into tuples."""
     if isinstance(value, Plain):
         return infer(value)
@@ -116,7 +116,7 @@ class Key:
             raise TypeError(f"kind must be one of {list(_CONVERTERS)}, not {kind!r}")
         return cls(kind, many=many, **fields)
 
-    def convert(self, value: Any, name: str) -> Any:
+    def convert(self, value: object, name: str) -> Any:
         """Convert `value` to this key's type, or raise a UserError that shows the key's `name`."""
         if self.kind != "any" and is_missing(value):
             if self.many:
@@ -130,7 +130,7 @@ class Key:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(self._convert_one(item, name) for item in items)
 
-    def _convert_one(self, value: Any, name: str) -> Any:
+    def _convert_one(self, value: object, name: str) -> Any:
         if self.auto and str(value).lower() == "auto":
             return "auto"
         try:
@@ -152,10 +152,10 @@ class Key:
         return value
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, Plain) and infer(value) is None)
 
 
-def shorten(value: Any) -> str:
+def shorten(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."

@@ -31,7 +31,7 @@ def pair_up(words: Sequence[Any]) -> list[tuple[str, Any]]:
     return pairs
 
 
-def parse_value(value: Any, path: str) -> Any:
+def parse_value(value: object, path: str) -> Any:
     """Parse command-line text as a list, a mapping, a quoted string or an unquoted scalar."""
     if not isinstance(value, str) or not value:
         return value
@@ -50,7 +50,7 @@ def apply_overrides(cfg: Section, pairs: Sequence[tuple[str, Any]]) -> None:
     mistakes.raise_all()
 
 
-def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
+def _apply(node: Section, parts: list[str], value: object, prefix: str) -> None:
     name = find_key(node, parts[0]) or parts[0]
     current, rest = node.get(name), parts[1:]
     if rest and node.is_new_allowed() and isinstance(current, str):
@@ -78,7 +78,9 @@ def _apply(node: Section, parts: list[str], value: Any, prefix: str) -> None:
         merge(node, {name: tree}, prefix)
 
 
-def _with_entry_changed(entries: tuple[Any, ...], parts: list[str], value: Any, path: str) -> Any:
+def _with_entry_changed(
+    entries: tuple[Any, ...], parts: list[str], value: object, path: str
+) -> Any:
     """Return a list of plain mappings with one value changed, in the entry of an index or NAME."""
     changed = to_plain(entries)
     holder = changed[_position(entries, parts[0], path)]

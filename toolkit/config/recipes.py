@@ -36,7 +36,8 @@ def all_recipes(sweeps: bool = False) -> dict[str, Path]:
     owners = {"": "toolkit"} | {f"{name}/": module for name, module in installed_plugins().items()}
     recipes: dict[str, Path] = {}
     for prefix, module in owners.items():
-        if (folder := _recipe_folder(module)) is not None:
+        folder = _recipe_folder(module)
+        if folder is not None:
             for path in sorted(folder.rglob("*.yaml")):
                 if path.name.endswith(SWEEP_SUFFIX) == sweeps:
                     name = str(path.relative_to(folder)).removesuffix(SWEEP_SUFFIX)

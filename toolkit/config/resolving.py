@@ -48,7 +48,7 @@ def _is_path(name: str) -> bool:
     return os.sep in name or "." in name or os.path.exists(name)
 
 
-def _pin_paths(written: Any, converted: Any) -> Any:
+def _pin_paths(written: Any, converted: object) -> Any:
     """Return `written`, with an absolute path for each argument that was converted to a Path."""
     if isinstance(converted, Path):
         return str(converted)

@@ -84,7 +84,7 @@ class Section(YacsNode):
         key = Key("component", doc, many=many, registry=kind, may_change=may_change)
         self._declare(name, key, (_components if many else component)(type(self), default, name))
 
-    def _declare(self, name: str, key: Key, value: Any) -> None:
+    def _declare(self, name: str, key: Key, value: object) -> None:
         self.refuse_if_frozen(name)
         self.__dict__[_KEYS][name] = key
         self.__dict__[_DEFAULTS][name] = to_plain(value)
@@ -96,7 +96,8 @@ class Section(YacsNode):
             raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
 
     def __getitem__(self, name: str) -> Any:
-        if mark := self.__dict__.get(READ_MARK):
+        mark = self.__dict__.get(READ_MARK)
+        if mark:
             keys_read.add((mark[0], f"{mark[1]}{name}"))
         return dict.__getitem__(self, name)
 
@@ -182,7 +183,7 @@ def _entries(tree: Mapping[str, Any]) -> Any:
     return dict.items(tree) if isinstance(tree, Section) else tree.items()
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> Any:
     """Return `value` as plain dicts, lists and scalars."""
     if isinstance(value, Mapping):
         return {name: to_plain(item) for name, item in _entries(value)}
@@ -217,7 +218,8 @@ def default_of(node: Section, name: str) -> Any:
 def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
     """Yield the dotted path, section, name and declaration of every declared key below `node`."""
     for name, value in _entries(node):
-        if (key := declaration(node, name)) is not None:
+        key = declaration(node, name)
+        if key is not None:
             yield prefix + name, node, name, key
         if isinstance(value, Section):
             yield from walk(value, f"{prefix}{name}.")
@@ -243,11 +245,11 @@ def changed_from_defaults(node: Section) -> dict[str, Any]:
     return changed
 
 
-def is_component(value: Any) -> bool:
+def is_component(value: object) -> bool:
     return isinstance(value, Section) and "NAME" in value and "ARGS" in value
 
 
-def component(kind: type[Section], value: Any, path: str = "A component") -> Any:
+def component(kind: type[Section], value: object, path: str = "A component") -> Any:
     """Make a `{NAME, ARGS}` node of class `kind` from a name, or from a mapping with those keys."""
     node = kind()
     dict.update(node, NAME="", ARGS=kind(new_allowed=True))
@@ -257,14 +259,14 @@ def component(kind: type[Section], value: Any, path: str = "A component") -> Any
     return node
 
 
-def _components(kind: type[Section], value: Any, path: str) -> tuple[Section, ...]:
+def _components(kind: type[Section], value: object, path: str) -> tuple[Section, ...]:
     if is_missing(value):
         raise UserError(f"{path} has no value; write [] for an empty list.")
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(component(kind, item, f"{path}.{index}") for index, item in enumerate(items))
 
 
-def _open_value(kind: type[Section], value: Any, path: str) -> Any:
+def _open_value(kind: type[Section], value: object, path: str) -> Any:
     """Convert the value of an undeclared key, such as an argument, which may be any plain value.
 
     A mapping with a `NAME` becomes a nested component.
@@ -315,14 +317,14 @@ def merge(node: Section, tree: Mapping[str, Any], prefix: str = "") -> None:
             dict.__setitem__(node, key.clears, 0)
 
 
-def _rename(node: Section, value: Any, prefix: str) -> None:
+def _rename(node: Section, value: object, prefix: str) -> None:
     name = Key(str).convert(value, f"{prefix}NAME")
     if name.lower() != node.NAME.lower():  # the old arguments belong to the old component
         dict.__setitem__(node, "ARGS", type(node)(new_allowed=True))
     dict.__setitem__(node, "NAME", name)
 
 
-def _merge_key(node: Section, name: str, value: Any, path: str) -> None:
+def _merge_key(node: Section, name: str, value: object, path: str) -> None:
     current, key = node.get(name), declaration(node, name)
     is_argument = key is None and node.is_new_allowed()
     # An argument has no declared type, and may be text in parentheses, such as a pattern.
@@ -340,7 +342,7 @@ def _merge_key(node: Section, name: str, value: Any, path: str) -> None:
         dict.__setitem__(node, name, key.convert(value, path))
 
 
-def _merge_section(section: Section, value: Any, prefix: str) -> None:
+def _merge_section(section: Section, value: object, prefix: str) -> None:
     if is_component(section) and isinstance(value, str | os.PathLike) and not is_missing(value):
         value = {"NAME": value}
     if not isinstance(value, Mapping):

@@ -95,7 +95,7 @@ class _Composer:
     def error(self, event: Any, problem: str) -> UserError:
         return UserError(f"{self.source}, line {event.start_mark.line + 1}: {problem}.")
 
-    def charge(self, event: Any, count: int, characters: int, depth: int) -> None:
+    def charge(self, event: yaml.Event, count: int, characters: int, depth: int) -> None:
         self.count += count
         self.characters += characters
         self.deepest = max(self.deepest, depth)
@@ -159,7 +159,7 @@ class _Composer:
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
@@ -171,7 +171,7 @@ def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
 _Dumper.add_representer(str, _represent_text)
 
 
-def dump(tree: Any, flow: bool = False) -> str:
+def dump(tree: object, flow: bool = False) -> str:
     """Return YAML text for plain values. `parse` and `infer` read all but secrets back."""
     text = yaml.dump(
         credentials.hide_all(tree),

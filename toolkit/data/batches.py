@@ -51,7 +51,7 @@ class Request(NamedTuple):
 class Columns(Dataset[Any]):
     """A dataset of tensors with a row for each sample, nested in lists and dicts as a batch is."""
 
-    def __init__(self, tensors: Any, size: int, classes: Sequence[str] = ()) -> None:
+    def __init__(self, tensors: object, size: int, classes: Sequence[str] = ()) -> None:
         self.tensors, self.size, self.classes = tensors, size, list(classes)
 
     def __len__(self) -> int:
@@ -102,7 +102,7 @@ def _inside(rows: np.ndarray, requests: Iterable[Request]) -> Iterable[Request]:
     return (Request(each.seed, each.position, rows[each.indices], each.chunks) for each in requests)
 
 
-def _index_tensors(tensors: Any, request: Request) -> list[Chunk]:
+def _index_tensors(tensors: object, request: Request) -> list[Chunk]:
     chunks = []
     for part in request.slices():
         rows = torch.from_numpy(request.indices[part])

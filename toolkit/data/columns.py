@@ -14,7 +14,7 @@ from toolkit.utils.tree import TARGET_KEYS
 from .files import composed
 
 
-def is_column(value: Any) -> bool:
+def is_column(value: object) -> bool:
     """Return whether `value` is a tensor, an array, a series or a frame."""
     return hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
 
@@ -92,7 +92,7 @@ class Encoding:
         targets = self._tensor(column)
         return targets if targets.is_floating_point() else targets.long(), []
 
-    def _tensor(self, column: Any) -> torch.Tensor:
+    def _tensor(self, column: object) -> torch.Tensor:
         if isinstance(column, torch.Tensor):
             return column
         try:

@@ -79,7 +79,8 @@ def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
         for place in np.flatnonzero(ids[1])[::step].tolist():
             ids[0, place] = _number(read_file(paths[rows[place]]))
         return ids
-    if tensors := _input_tensors(dataset):
+    tensors = _input_tensors(dataset)
+    if tensors:
         tables = [np.asarray(raw_bytes(each)).reshape(len(each), -1) for each in tensors]
         some = rows[: 10 * budget.samples].tolist()
         found = [_number(*(table[row].data for table in tables)) for row in some]
@@ -150,7 +151,7 @@ def _item_ids(items: Iterable[Any], budget: Budget) -> list[int]:
     return [*ids, 0]
 
 
-def _inputs(item: Any) -> list[Any]:
+def _inputs(item: object) -> list[Any]:
     """Return an item's values, without its target."""
     if isinstance(item, Mapping):
         return [_flat(item[key]) for key in sorted(item) if key not in TARGET_KEYS]
@@ -169,7 +170,7 @@ def _flat(value: Any) -> Any:
     return value.tobytes() if has_bytes else value
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return len(value) if isinstance(value, bytes | str | list) else 8
 
 
@@ -180,7 +181,7 @@ def _number(*contents: object) -> int:
 class Without(IterableDataset[Any]):
     """A stream without the samples whose numbers are among `ids`."""
 
-    def __init__(self, stream: Any, ids: np.ndarray) -> None:
+    def __init__(self, stream: Iterable[object], ids: np.ndarray) -> None:
         self.stream, self.ids = stream, set(ids.tolist())
         for name in "classes", "collate", "collate_fn", "splits_by_rank":
             setattr(self, name, index_of(stream).fact(name))

@@ -245,7 +245,7 @@ def _takes_index(value: Any) -> bool:
     return is_method and _first(signature_of(value).parameters) in ("index", "idx")
 
 
-def _as_array(column: Any) -> np.ndarray | None:
+def _as_array(column: object) -> np.ndarray | None:
     """Return a column of single values as an array, and None for any other."""
     first = _first(column)
     if not (np.isscalar(first) or getattr(first, "ndim", None) == 0):
@@ -269,7 +269,8 @@ def _concatenated(columns: list[Any]) -> Any:
 def _stored_values(dataset: Any) -> Iterator[object]:
     """Yield the data that a dataset holds. No property is read, because it may read each item."""
     index, own = Index(dataset), getattr(dataset, "__dict__", {})
-    if isinstance(fingerprint := index.fact("fingerprint"), str):
+    fingerprint = index.fact("fingerprint")
+    if isinstance(fingerprint, str):
         yield fingerprint
     inner = own["datasets"] if isinstance(own.get("datasets"), list) else [own.get("dataset")]
     if all(isinstance(part, Sized) and not isinstance(part, str) for part in inner):
@@ -289,7 +290,7 @@ def _stored_values(dataset: Any) -> Iterator[object]:
                 yield from _leaves(value)
 
 
-def _leaves(value: Any) -> Iterator[object]:
+def _leaves(value: object) -> Iterator[object]:
     """Yield the numbers, texts and arrays in any containers. Other objects are ignored."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         yield torch.atleast_1d(value)[:: value.nbytes // _ALL_ARRAY_BYTES + 1]

@@ -113,7 +113,8 @@ class RunData:
 
     def _change_under_split(self, dataset: Any, rows: np.ndarray) -> str:
         before = self._stored["datasets"]
-        if resized := _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)}):
+        resized = _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)})
+        if resized:
             return resized
         train, held_out = splits.split_at(dataset, rows)
         now = self._fingerprints({TRAIN: train, f"DATASETS.VAL: {HELD_OUT}": held_out})
@@ -279,7 +280,7 @@ def _changed(change: str) -> UserError:
     )
 
 
-def _named_files(source: Any) -> Iterator[str]:
+def _named_files(source: object) -> Iterator[str]:
     if isinstance(source, Mapping):
         source = list(source.values())
     if isinstance(source, list):
@@ -299,7 +300,8 @@ def _warn_of_shared_groups(datasets: Datasets) -> None:
     for key, own in groups.items():
         if trained is None or own is None or own.dtype.kind != trained.dtype.kind:
             continue
-        if count := len(np.intersect1d(trained, own)):
+        count = len(np.intersect1d(trained, own))
+        if count:
             logger.warning(
                 "%s: %d of its groups also have samples in %s, so its results may be too good. "
                 "Keep each group on one side.",

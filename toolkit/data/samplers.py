@@ -181,7 +181,8 @@ def grouped(
 
     def draw(generator: torch.Generator) -> torch.Tensor:
         order = torch.as_tensor(draw_epoch(generator)).flatten()
-        if not (batches := len(order) // size):
+        batches = len(order) // size
+        if not batches:
             return order
         # Set the last, partial batch aside before sorting. Otherwise the samples that it leaves out
         # of the epoch would always be the largest.
@@ -207,6 +208,7 @@ def _draw(weights: torch.Tensor) -> Sampler:
 
 
 def _per_sample(dataset: Sized, attribute: str) -> torch.Tensor:
-    if (column := index_of(dataset).column(attribute)) is not None:
+    column = index_of(dataset).column(attribute)
+    if column is not None:
         return torch.as_tensor(column).cpu()
     raise ValueError(f"the dataset needs an attribute `{attribute}`, with one entry per sample")

@@ -79,7 +79,8 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
     for number in np.unique(sequences[sequences >= 0]):
         members = np.flatnonzero(sequences == number)
         held[members] = block(data, len(members))
-    if len(rows := np.flatnonzero(sequences < 0)):
+    rows = np.flatnonzero(sequences < 0)
+    if len(rows):
         are_classes = strata is None
         strata = (class_labels(dataset) if strata is None else strata)[rows]
         columns = list(sample_ids(dataset, THOROUGH)[:, rows])
@@ -157,7 +158,7 @@ def if_few(labels: np.ndarray | None, size: int) -> np.ndarray:
     return np.zeros(size, dtype=np.int64)
 
 
-def _label_of(item: Any) -> int | None:
+def _label_of(item: object) -> int | None:
     target: Any = item[1] if isinstance(item, list | tuple) and len(item) == 2 else None
     is_single = isinstance(target, int) or getattr(target, "ndim", None) == 0
     return int(target) if is_single else None

@@ -80,7 +80,7 @@ class Renumbered(Selected):
     def __getitems__(self, indices: list[int]) -> list[Any]:
         return [self[index] for index in indices]
 
-    def renumber(self, target: Any) -> Any:
+    def renumber(self, target: object) -> Any:
         """Renumber a label, an array of labels such as a mask, or the labels in a dict."""
         if isinstance(target, Mapping) and (name := target_key(target)):
             return {**target, name: self.renumber(target[name])}
@@ -197,7 +197,7 @@ def refuse_unknown(unknown: list[str], own: list[str], known: Sequence[str], key
     raise UserError(f"{key} has classes that the training data lacks: {shown}. {cure}")
 
 
-def merged(view: Any, parts: Sequence[Any]) -> Any:
+def merged(view: object, parts: Sequence[Any]) -> Any:
     """Return a view of `parts` as a dataset of their own class if it can be one, or else `view`."""
 
     def layout(part: Any) -> object:

@@ -533,6 +533,7 @@ def _list_items(cell: str) -> list[str]:
     """The items of a list as JSON, Python or NumPy writes it, with or without quotes."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         return [str(item) for item in json.loads(cell)]
-    if quoted := re.findall("'[^']*'|\"[^\"]*\"", cell):
+    quoted = re.findall("'[^']*'|\"[^\"]*\"", cell)
+    if quoted:
         return [text[1:-1] for text in quoted]
     return cell[1:-1].split("," if "," in cell else None)

@@ -125,7 +125,7 @@ def _start(
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _unchanged(result: Any) -> Any:
+def _unchanged(result: object) -> Any:
     return result
 
 

@@ -50,7 +50,7 @@ def confirm_one_job(cfg: CfgNode, flags: Mapping[str, Any] | None = None) -> lis
     return list(warnings.values())
 
 
-def _are_paths(first: Any, other: Any) -> bool:
+def _are_paths(first: object, other: object) -> bool:
     if isinstance(first, list) and isinstance(other, list):
         pairs = zip(first, other, strict=False)
         return len(first) == len(other) and all(a == b or _are_paths(a, b) for a, b in pairs)

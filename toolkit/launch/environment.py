@@ -113,7 +113,8 @@ def _first_node() -> str:
 
 def end_slurm_step() -> None:
     """Kill all tasks of this srun, because srun would wait for ever for a frozen task."""
-    if step := os.environ.get("SLURM_STEP_ID"):
+    step = os.environ.get("SLURM_STEP_ID")
+    if step:
         command = ["scancel", "--signal=KILL", f"{os.environ['SLURM_JOB_ID']}.{step}"]
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(command, timeout=30)

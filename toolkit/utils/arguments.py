@@ -84,7 +84,7 @@ class ArgumentParser(argparse.ArgumentParser):
         text = "replace files even if they are not earlier results of the toolkit"
         self.add_argument("--overwrite", action="store_true", help=text)
 
-    def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Iterable[str] | None = None, namespace: object = None) -> Any:
         """Parse a command line in which flags and positional arguments are mixed.
 
         Args:

@@ -65,12 +65,12 @@ def hide(text: str, name: str = "") -> str:
     return _SETTING.sub(lambda match: match[1] + _mark(match[2]), _URL.sub(_hide_in_url, text))
 
 
-def has_mark(value: Any) -> bool:
+def has_mark(value: object) -> bool:
     """Whether `value` is a text from which a secret has been removed."""
     return isinstance(value, str) and _MARK.search(value) is not None
 
 
-def _map_texts(function: Callable[[str, str], str], tree: Any, name: str = "") -> Any:
+def _map_texts(function: Callable[[str, str], str], tree: object, name: str = "") -> Any:
     if isinstance(tree, Mapping):
         return {
             key: _map_texts(function, value, str(key).rpartition(".")[2])
@@ -81,12 +81,12 @@ def _map_texts(function: Callable[[str, str], str], tree: Any, name: str = "") -
     return function(tree, name) if isinstance(tree, str) else tree
 
 
-def hide_all(tree: Any) -> Any:
+def hide_all(tree: object) -> Any:
     """Return a copy of nested dicts and lists, without the secrets in their texts."""
     return _map_texts(hide, tree)
 
 
-def pass_on(tree: Any) -> None:
+def pass_on(tree: object) -> None:
     """Put the secrets of a config into the environment, for jobs that read its saved copy."""
     known = json.loads(os.environ.get(_PASSED_ON, "{}"))
 
@@ -99,7 +99,7 @@ def pass_on(tree: Any) -> None:
     _map_texts(note, tree)
 
 
-def restore_all(tree: Any) -> Any:
+def restore_all(tree: object) -> Any:
     """Undo `hide_all` for the texts that `pass_on` noted in this process or its parent.
 
     Only whole texts are restored, so a config cannot send a secret to another address.

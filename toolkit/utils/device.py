@@ -292,7 +292,8 @@ def _backend_in_use() -> tuple[str, Any] | None:
 
     Asking an unused accelerator for its generator would initialize the accelerator.
     """
-    if (found := torch.accelerator.current_accelerator()) is None:
+    found = torch.accelerator.current_accelerator()
+    if found is None:
         return None
     backend = torch.get_device_module(found)
     in_use = getattr(backend, "is_initialized", lambda: found.type in _selected_types)
@@ -300,7 +301,8 @@ def _backend_in_use() -> tuple[str, Any] | None:
 
 
 def seed_generator(seed: int) -> None:
-    if used := _backend_in_use():
+    used = _backend_in_use()
+    if used:
         used[1].manual_seed(seed)
 
 
@@ -311,7 +313,8 @@ def generator_state() -> dict[str, torch.Tensor]:
 
 
 def set_generator_state(state: dict[str, Any]) -> None:
-    if (used := _backend_in_use()) and used[0] in state:
+    used = _backend_in_use()
+    if used and used[0] in state:
         used[1].set_rng_state(state[used[0]])
 
 

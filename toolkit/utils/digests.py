@@ -51,7 +51,7 @@ def digest(*parts: object) -> str:
     return hasher.hexdigest()[:32]
 
 
-def _contents(value: Any) -> list[str | bytes | memoryview]:
+def _contents(value: object) -> list[str | bytes | memoryview]:
     # A value can only be a tensor or an array once its library has been imported.
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if isinstance(value, bytes | memoryview):
@@ -63,12 +63,13 @@ def _contents(value: Any) -> list[str | bytes | memoryview]:
         return [f"{value.dtype}{value.shape}", content]
     if _is_plain(value):
         return [ascii(value)]
-    if entries := _entries(value):
+    entries = _entries(value)
+    if entries:
         return [digest(entry) for entry in entries]
     return [value.tobytes() if hasattr(value, "tobytes") else pickle.dumps(value)]
 
 
-def _entries(value: Any) -> Sequence[object] | None:
+def _entries(value: object) -> Sequence[object] | None:
     """Return what a container holds, or None if `value` is not a container."""
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]

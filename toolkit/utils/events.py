@@ -17,7 +17,7 @@ Kind = Literal["scalar", "latest", "image", "video", "histogram", "text"]
 _active: list["EventStorage"] = []
 
 
-def log(name: str, value: Any, kind: Kind = "scalar") -> None:
+def log(name: str, value: object, kind: Kind = "scalar") -> None:
     """Report a value to the run's writers. Outside a run, this does nothing.
 
     Args:
@@ -86,7 +86,7 @@ class EventStorage:
         finally:
             _active.pop()
 
-    def put(self, name: str, value: Any, kind: Kind = "scalar", weight: Any = None) -> None:
+    def put(self, name: str, value: object, kind: Kind = "scalar", weight: object = None) -> None:
         """Add a value. Values with the same step and name are averaged, weighted by `weight`."""
         if kind == "scalar" and type(value) is float and weight is not None:  # as in every step
             self._pending.append((self.iter, name, True, value, weight))

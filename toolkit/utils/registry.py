@@ -167,12 +167,12 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function)
 
 
-def owner(obj: Any) -> str:
+def owner(obj: object) -> str:
     """Return the name of the module that defines a registered object."""
     return str(getattr(getattr(obj, "func", obj), "__module__", "?"))
 
 
-def _is_redefinition(old: Any, new: Any) -> bool:
+def _is_redefinition(old: object, new: object) -> bool:
     """Whether `new` is `old` defined again, as when a notebook cell runs twice."""
     if old is new:
         return True

@@ -15,19 +15,19 @@ def target_key(batch: Mapping[str, Any]) -> str | None:
     return next((key for key in TARGET_KEYS if key in batch), None)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: object) -> Any:
     """Return a copy of `tree` with `function` applied to each tensor. Other leaves are shared."""
     return map_leaves(function, torch.is_tensor, tree)
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: object) -> list[torch.Tensor]:
     """Return the tensors of `tree`, in the order in which `map_tensors` visits them."""
     tensors: list[torch.Tensor] = []
     map_tensors(tensors.append, tree)
     return tensors
 
 
-def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], tree: object) -> Any:
     """Like `map_tensors`, for the outermost parts of `tree` that `is_leaf` accepts."""
     if is_leaf(tree):
         return function(tree)
@@ -48,7 +48,7 @@ def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], t
     return tree
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: object, device: torch.device) -> Any:
     """Return `batch` on `device`. The copy does not block if the tensors are in pinned memory.
 
     An object that has a `to` method, such as a PackedSequence, is moved with that method.

@@ -114,6 +114,7 @@ def requeue(job: str, restarts: int) -> None:
         except UserError as error:
             print(f"warning: {error}", flush=True)
         time.sleep(pause)
-        if (record := read_record(job)) and record.restarts > restarts:
+        record = read_record(job)
+        if record and record.restarts > restarts:
             return  # the requeue worked, and only Slurm's answer was lost
     raise UserError(f"Slurm did not requeue job {job}. Submit the run again with --resume.")

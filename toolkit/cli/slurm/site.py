@@ -5,7 +5,6 @@ import dataclasses
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config.keys import Key, is_missing, shorten, to_bool
@@ -54,7 +53,7 @@ class Site:
         """Whether a set-up line or an earlier job could provide inputs that are missing now."""
         return bool(self.setup or self.options.get("dependency"))
 
-    def set_option(self, written: str, value: Any) -> None:
+    def set_option(self, written: str, value: object) -> None:
         name = written.strip().lstrip("-").lower().replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             raise UserError(
@@ -105,7 +104,8 @@ def site_from_flags(args: argparse.Namespace) -> Site:
         name, equals, value = text.partition("=")
         site.set_option(name, Plain(value) if equals else True)
     for name in _COMMON:
-        if (value := getattr(args, name.replace("-", "_"))) is not None:
+        value = getattr(args, name.replace("-", "_"))
+        if value is not None:
             site.set_option(name, value)
     site.setup += args.setup or []
     site.save_lead = args.save_lead or site.save_lead

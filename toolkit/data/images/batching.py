@@ -97,7 +97,7 @@ class BatchMaker:
         columns = draws.split([each.num_draws for each in self.pipelines], dim=1)
         return list(zip(self.pipelines, columns, strict=True))
 
-    def check_target(self, target: Any) -> None:
+    def check_target(self, target: object) -> None:
         """Raise UserError unless the pipelines can keep such a target in step with its image."""
         is_mask = to_mask(target) is not None
         if is_mask and self.gives_list:
@@ -227,7 +227,7 @@ def _check_same_size(source: ImageLike, image: ImageFile | Tensor, mask: Tensor)
         raise UserError(f"{name} is of size {size}, but its mask is of size {ops.size_of(mask)}.")
 
 
-def check_targets(targets: Any, num_classes: int) -> Tensor:
+def check_targets(targets: object, num_classes: int) -> Tensor:
     """Return `targets` with integers as int64. With `num_classes`, check the labels' range."""
     if not isinstance(targets, Tensor):
         raise UserError("A dataset's label must be a number, such as an index into its `classes`.")

@@ -418,7 +418,7 @@ def _from_array(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
 
 
-def to_mask(target: Any) -> Tensor | None:
+def to_mask(target: object) -> Tensor | None:
     """`target` as an H×W tensor of class indices, or None if it is not a mask."""
     if isinstance(target, Image.Image):
         target = np.array(target)

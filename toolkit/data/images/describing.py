@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data.index import index_of
@@ -50,7 +50,7 @@ class _Glance(NamedTuple):
 
 
 def describe_images(
-    cfg: CfgNode, dataset: Any, preferred: Mapping[str, Any] | None = None
+    cfg: CfgNode, dataset: Dataset, preferred: Mapping[str, Any] | None = None
 ) -> ImageSpec:
     """Choose the preprocessing for training on a dataset.
 
@@ -248,7 +248,7 @@ def _statistics(glances: Sequence[_Glance], spec: ImageSpec) -> dict[str, Any]:
     return {"mean": mean, "std": np.where(std < 10 ** (1 - digits), 1.0, std)}
 
 
-def _choose_size(dataset: Any, glances: Sequence[_Glance], max_side: int) -> Size:
+def _choose_size(dataset: Dataset, glances: Sequence[_Glance], max_side: int) -> Size:
     """Choose the input size from the images' sizes.
 
     Images in memory that all have one size keep it. Otherwise the result is the common size or, for

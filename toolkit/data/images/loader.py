@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data.loader import Chunk, MapLoader, StepIndices
@@ -173,7 +173,7 @@ class ImageLoader(_PipelinesLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         plan: BatchPlan,
         spec: ImageSpec,
         transforms: Sequence[Any] = (),
@@ -206,7 +206,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _is_resident(dataset: Any, spec: ImageSpec) -> bool:
+def _is_resident(dataset: Dataset, spec: ImageSpec) -> bool:
     """Whether the dataset holds all its images in one tensor, and they need no decoding."""
     return is_plain(dataset, ResidentImages) and not (spec.bands or spec.value_range)
 
@@ -232,7 +232,7 @@ def _place_images(
 
 def build_image_loader(
     cfg: CfgNode,
-    dataset: Any,
+    dataset: Dataset,
     plan: BatchPlan,
     spec: ImageSpec,
     sampler: Sampler | None = None,
@@ -273,7 +273,7 @@ def build_image_loader(
 
 def build_view_loader(
     cfg: CfgNode,
-    dataset: Any,
+    dataset: Dataset,
     plan: BatchPlan,
     spec: ImageSpec,
     views: Sequence[View],
@@ -316,7 +316,7 @@ def build_view_loader(
 
 
 def _loader(
-    dataset: Any, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
+    dataset: Dataset, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
 ) -> MapLoader | StreamLoader:
     if isinstance(dataset, IterableDataset):
         return _StreamLoader(dataset, plan, maker)
@@ -394,7 +394,7 @@ def _batches_of(indices: range, size: int) -> list[range]:
 
 
 def _read_in_order(
-    dataset: Any, indices: range, plan: BatchPlan, maker: BatchMaker
+    dataset: Dataset, indices: range, plan: BatchPlan, maker: BatchMaker
 ) -> Iterator[Views]:
     batches = _batches_of(indices, plan.test_batch_size)
     jobs = [Job((plan.seed, "evaluation"), batch.start, batch) for batch in batches]

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ FAR_VALUE_CURE = (
 _OTHER_UNITS = 50
 
 
-def parse_ranges(written: Any, bands: int) -> tuple[Range, ...]:
+def parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
     """Convert a pair, or a pair per band, to a tuple of pairs. Anything else raises UserError."""
     try:
         pairs = np.array(written.split(",") if isinstance(written, str) else written, dtype=float)

@@ -75,7 +75,7 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
         yield to_device(collated(samples, len(samples), collate), plan.device)
 
 
-def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:
+def _own_items(dataset: IterableDataset, plan: BatchPlan) -> Iterator[Any]:
     ranks, rank, cap = plan.world_size, plan.rank, plan.max_test_samples
     splitter = _splitter(dataset, plan)
     # With a limit, take every n-th item, so that any number of ranks scores the same samples.
@@ -91,7 +91,7 @@ def _own_items(dataset: Any, plan: BatchPlan) -> Iterator[Any]:
     return itertools.islice(items, len(plan.test_shard(cap)) if cap else None)
 
 
-def _splitter(dataset: Any, plan: BatchPlan) -> str:
+def _splitter(dataset: IterableDataset, plan: BatchPlan) -> str:
     """How to divide the stream over the ranks: a `Splitter`, or `content`.
 
     `content` divides the items by their checksums. It is used if all ranks get the same items, but
@@ -109,7 +109,7 @@ def _splitter(dataset: Any, plan: BatchPlan) -> str:
     return _splitters[key]
 
 
-def _is_whole(dataset: Any, plan: BatchPlan, repeats: bool) -> bool:
+def _is_whole(dataset: IterableDataset, plan: BatchPlan, repeats: bool) -> bool:
     """Whether every rank gets all of the stream's items. This reads the stream to its end."""
     logger.info(
         "The evaluation stream is read once more, to see whether it splits itself by rank. If it "

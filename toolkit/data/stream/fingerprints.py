@@ -11,7 +11,7 @@ import torch
 _VALUES_LOOKED_AT = 16384
 
 
-def fingerprint(item: Any) -> int:
+def fingerprint(item: object) -> int:
     """A 32-bit checksum of an item's content. An item that cannot be pickled gets a random one."""
     checksum = _Checksum()
     pickler = _ContentPickler(checksum, protocol=4)
@@ -24,7 +24,7 @@ def fingerprint(item: Any) -> int:
     return checksum.value
 
 
-def chained(earlier: int, item: Any) -> int:
+def chained(earlier: int, item: object) -> int:
     """Extend `earlier`, the checksum of a sequence of items, by one more item."""
     return zlib.crc32(fingerprint(item).to_bytes(4), earlier)
 
@@ -43,7 +43,7 @@ class _ContentPickler(pickle.Pickler):
     storage of which the tensor is a view.
     """
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().to_dense()
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()

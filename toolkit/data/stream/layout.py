@@ -10,6 +10,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from torch.utils.data import IterableDataset
+
 from toolkit.data.plan import BatchPlan
 from toolkit.utils import UserError, comm, seeding
 
@@ -81,7 +83,7 @@ def gathered(value: T, plan: BatchPlan) -> list[T]:
     return comm.all_gather(value) if plan.world_size == comm.get_world_size() else [value]
 
 
-def first_items(dataset: Any, count: int) -> Iterator[Any]:
+def first_items(dataset: IterableDataset, count: int) -> Iterator[Any]:
     """Read the beginning of a stream, from a copy, so that the stream itself does not advance.
 
     The global generators are seeded in the same way at each call, and restored afterwards.
@@ -117,7 +119,7 @@ class RankFindings(NamedTuple):
     repeats: bool = True
 
 
-def examine_ranks(dataset: Any, plan: BatchPlan) -> RankFindings:
+def examine_ranks(dataset: IterableDataset, plan: BatchPlan) -> RankFindings:
     """Find how to split the stream over the ranks. Every rank must call it, and all agree."""
     ranks, can_shard = plan.world_size, hasattr(dataset, "shard")
     if ranks == 1:
@@ -152,7 +154,7 @@ def examine_ranks(dataset: Any, plan: BatchPlan) -> RankFindings:
     return RankFindings("itself", is_sure=False, repeats=repeats)
 
 
-def choose_layout(dataset: Any, plan: BatchPlan, readers: int) -> Layout:
+def choose_layout(dataset: IterableDataset, plan: BatchPlan, readers: int) -> Layout:
     """Choose how to split a training stream, into at most `readers`. Every rank must call it."""
     by_rank, is_sure, repeats = examine_ranks(dataset, plan)
     if not repeats and not is_sure:
@@ -182,7 +184,7 @@ def unrepeatable_stream(which: str) -> UserError:
 
 
 def _split_over_workers(
-    dataset: Any, plan: BatchPlan, by_rank: Splitter, most: int, from_dataloader: bool
+    dataset: IterableDataset, plan: BatchPlan, by_rank: Splitter, most: int, from_dataloader: bool
 ) -> tuple[Splitter, int]:
     if hasattr(dataset, "shard"):
         ranks = plan.world_size if by_rank == "shard" else 1

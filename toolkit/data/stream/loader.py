@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.utils.data import IterableDataset
 
 from toolkit.data.batches import Chunk, Collate, collate_chunks, collate_of
 from toolkit.data.loader import TrainLoader
@@ -185,7 +186,9 @@ class StreamLoader(TrainLoader):
         UserError: during iteration, if this rank's part of the stream is empty.
     """
 
-    def __init__(self, dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> None:
+    def __init__(
+        self, dataset: IterableDataset, plan: BatchPlan, collate: Collate | None = None
+    ) -> None:
         super().__init__(plan.for_next_loader())
         self.dataset = dataset
         self.collate = collate or collate_of(dataset)

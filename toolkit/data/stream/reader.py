@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from toolkit.utils import seeding, torch_compat
 
 from .copies import StreamCopy
@@ -44,7 +46,7 @@ class Share:
 class WorkerInfo:
     """The result of `get_worker_info()` in a reader. It records whether `num_workers` is read."""
 
-    def __init__(self, count: int, index: int, dataset: Any) -> None:
+    def __init__(self, count: int, index: int, dataset: object) -> None:
         self.id, self.seed, self.dataset = index, index, dataset
         self._count, self.count_was_read = count, False
 
@@ -69,7 +71,7 @@ class StreamReader:
 
     def __init__(
         self,
-        source: Any,
+        source: IterableDataset,
         share: Share,
         ranks: int,
         seed: int,
@@ -102,7 +104,7 @@ class StreamReader:
             dataset.load_state_dict(copy.deepcopy(state))
         self._begin(epoch, state)
 
-    def _begin(self, epoch: int, state: Any) -> None:
+    def _begin(self, epoch: int, state: object) -> None:
         self.epoch, self.read, self.ended = epoch, 0, False
         self._kept = self._digest = 0
         self._opening = [0, 0]
@@ -140,7 +142,7 @@ class StreamReader:
                         self._count(item)
         return items
 
-    def _count(self, item: Any) -> None:
+    def _count(self, item: object) -> None:
         self._kept, self._digest = self._kept + 1, chained(self._digest, item)
         if self._kept <= _ITEMS_COMPARED:
             self._opening = [self.read, self._digest]

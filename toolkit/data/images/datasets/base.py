@@ -140,7 +140,7 @@ class ImageFiles(Dataset):
         return int(self.labels[index])
 
 
-def is_plain(dataset: Any, kind: type[Dataset]) -> bool:
+def is_plain(dataset: Dataset, kind: type[Dataset]) -> bool:
     """Whether `dataset` is a `kind` that keeps `__getitem__`, so that a fast path may bypass it."""
     return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__
 
@@ -158,7 +158,7 @@ def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
     return split_item(dataset[index])
 
 
-def split_item(item: Any) -> tuple[Any, Any]:
+def split_item(item: object) -> tuple[Any, Any]:
     """Split a dataset's item into an image and a target. An image alone gets `UNLABELLED`."""
     if not isinstance(item, tuple | list | Mapping):
         return item, UNLABELLED

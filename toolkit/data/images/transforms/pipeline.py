@@ -85,21 +85,21 @@ class PerImage:
         return pixels
 
 
-def name_of(transform: Any) -> str:
+def name_of(transform: object) -> str:
     return getattr(transform, "__name__", type(transform).__name__)
 
 
-def _members(transform: Any) -> list[Any]:
+def _members(transform: object) -> list[Any]:
     """The transforms inside a container such as Compose or RandomApply."""
     return list(getattr(transform, "transforms", ()))
 
 
-def _sets_size(transform: Any) -> bool:
+def _sets_size(transform: object) -> bool:
     sized = getattr(transform, "size", None) is not None
     return sized or any(map(_sets_size, _members(transform)))
 
 
-def _is_torchvision(transform: Any) -> bool:
+def _is_torchvision(transform: object) -> bool:
     """Whether the transform and all its members are torchvision v2 transforms, which move masks."""
     modules = (kind.__module__ for kind in type(transform).__mro__)
     is_v2 = any(module.startswith("torchvision.transforms.v2") for module in modules)
@@ -316,11 +316,11 @@ def _scale_span(start: int, length: int, factor: float) -> tuple[int, int]:
     return first, max(1, round((start + length) * factor) - first)
 
 
-def _resizes(step: Any) -> bool:
+def _resizes(step: object) -> bool:
     return isinstance(step, RandomResizedCrop) or (isinstance(step, PerImage) and step.resizes)
 
 
-def _needs_floats(step: Any) -> bool:
+def _needs_floats(step: object) -> bool:
     return isinstance(step, BatchMix) or (isinstance(step, BatchTransform) and step.normalized)
 
 
