@@ -10,7 +10,6 @@ import sys
 
 import pytest
 import torch
-import torchvision
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -486,29 +485,3 @@ def test_the_avx2_build():
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("aligned", [False, True])
-@pytest.mark.parametrize("count", [0, 40])
-def test_roi_align(kernels_run, threads, aligned, count):
-    torch.set_num_threads(threads)
-    corners = torch.rand(count, 2) * 40 - 8  # Some regions are tiny, and some leave the image.
-    boxes = torch.cat([corners, corners + torch.rand(count, 2) ** 3 * 30], 1)
-    regions = torch.cat([torch.randint(2, (count, 1)), boxes], 1)
-
-    def pool(_, x):
-        return torchvision.ops.roi_align(x, regions.to(x.dtype), (3, 5), 0.5, 2, aligned)
-
-    assert_like_float64(nn.Identity(), images(2, 32, 11, 14), pool)
-    assert kernels_run == ["roi_align_forward", "roi_align_backward"]
-
-
-@pytest.mark.parametrize("count", [0, 1, 500])
-def test_suppression_keeps_torchvisions_boxes(count):
-    corners = torch.randint(20, (count, 2)).float()  # Whole numbers give ties with the threshold.
-    boxes = torch.cat([corners, corners + torch.randint(9, (count, 2))], 1)
-    scores = torch.randint(50, (count,)).float()
-    with cpu_kernels() as graph:
-        kept = torchvision.ops.nms(boxes, scores, 0.5)
-    assert graph.used and torch.equal(kept, torchvision.ops.nms(boxes, scores, 0.5))

@@ -216,25 +216,6 @@ class MaxPool(Function):
         return dx, None
 
 
-class RoiAlign(Function):
-    """torchvision's RoIAlign. `settings` are its arguments after the regions."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, regions: Tensor, *settings: Any) -> Tensor:
-        y = x.new_empty(len(regions), x.shape[1], *settings[1:3])
-        regions = regions.clone(memory_format=torch.contiguous_format)
-        ctx.shape, ctx.arguments = x.shape, (*x.shape[2:], x.shape[1], *settings, len(y), regions)
-        call("roi_align_forward", *ctx.arguments, x, y)
-        return y
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable  # as torchvision's is
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        dx = _empty(dy, *ctx.shape).zero_()
-        call("roi_align_backward", *ctx.arguments, dy.contiguous(), dx)
-        return dx, *[None] * 6
-
-
 class BatchNorm(Function):
     """BatchNorm with the batch's own statistics.
 

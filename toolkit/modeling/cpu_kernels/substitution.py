@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import box_area
 
 from toolkit.utils import torch_compat
 from toolkit.utils.torch_compat import WatchedTensor
@@ -27,7 +26,6 @@ from .operators import (
     Graph,
     MaxPool,
     ReluAfterNorm,
-    RoiAlign,
 )
 
 _MIN_VALUES = 1 << 17  # For smaller activations, calling a kernel costs more than it saves.
@@ -223,29 +221,6 @@ def _gelu(graph: Graph, x: Tensor, approximate: str = "none") -> Tensor | None:
     return Bfloat16Gelu.apply(x, approximate, graph) if suitable and library.load() else None
 
 
-def _roi_align(graph: Graph, x: Tensor, regions: Tensor, *settings: Any) -> Tensor | None:
-    _, _, _, samples, _ = settings
-    suitable = (
-        x.dtype is torch.float32
-        and _is_channels_last(x)
-        and x.shape[1] % _CHANNEL_GROUP == 0
-        and _is_float32(regions, len(regions), 5)
-        and samples > 0
-        and ((regions[:, 0] >= 0) & (regions[:, 0] < len(x))).all()
-    )
-    return RoiAlign.apply(x, regions, *settings) if suitable and library.load() else None
-
-
-def _nms(graph: Graph, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor | None:
-    if not (scores.ndim == 1 and _is_float32(boxes, len(scores), 4) and library.load()):
-        return None
-    order = scores.argsort(descending=True, stable=True)
-    edges = torch.cat([boxes.T, box_area(boxes)[None]])[:, order].contiguous()
-    kept = torch.ones_like(order, dtype=torch.int32)
-    library.call("suppress", len(order), threshold, edges, kept)
-    return order[kept.bool()]
-
-
 _SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
     "conv2d": conv2d,
     "conv2d.padding": conv2d,
@@ -254,6 +229,4 @@ _SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
     "gelu": _gelu,
     "relu": _relu,
     "relu_": functools.partial(_relu, inplace=True),
-    "torchvision::roi_align": _roi_align,
-    "torchvision::nms": _nms,
 }
