@@ -86,7 +86,7 @@ class Criterion(nn.Module):
         super().__init__()
         self.kind = kind_of(function)
         self._reshapes_targets: bool | None = None
-        self._has_warned = False
+        self._has_checked_outputs = False
         self.function = function
 
     def __getattr__(self, name: str) -> Any:
@@ -136,10 +136,11 @@ class Criterion(nn.Module):
 
     def _predictions_in(self, outputs: Any) -> Any:
         predictions = predictions_of(outputs)
-        if isinstance(outputs, list | tuple) and not self._has_warned:
+        is_training = isinstance(predictions, Tensor) and predictions.requires_grad
+        if is_training and isinstance(outputs, list | tuple) and not self._has_checked_outputs:
+            self._has_checked_outputs = True
             trained = [each for each in outputs if getattr(each, "requires_grad", False)]
-            self._has_warned = len(trained) > 1
-            if self._has_warned:
+            if any(_may_be_meant(each, predictions) for each in trained if each is not predictions):
                 logger.warning(
                     "The model returns %d tensors, and the loss and the metrics use only one, of "
                     "shape %s. If that is wrong, return a dict with `logits`, or write your own "
@@ -252,6 +253,28 @@ def _wide_copy(tensor: Tensor) -> Tensor:
     """Copy a tensor, since a loss may work in place. Half precision becomes float32."""
     is_half = tensor.dtype in (torch.float16, torch.bfloat16)
     return tensor.to(torch.float32 if is_half else tensor.dtype, copy=True)
+
+
+def _may_be_meant(other: Tensor, predictions: Tensor) -> bool:
+    """Whether a model's further output could be its prediction or a loss, or trains other weights.
+
+    A recurrent state, or the features that led to the predictions, is none of these.
+    """
+    if other.ndim == 0 or other.shape == predictions.shape:
+        return True
+    own_nodes = graph_of(other) - graph_of(predictions)
+    return any(not node.next_functions for node in own_nodes)  # Such a node stands for a weight.
+
+
+def graph_of(tensor: Tensor) -> set[torch.autograd.graph.Node]:
+    """Return the nodes of autograd's graph that a backward pass from `tensor` would reach."""
+    reached, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in reached:
+            reached.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return reached
 
 
 def as_means(loss: Loss, count: Count, targets: Any, targets_in: TargetsIn) -> Loss:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from toolkit.tasks import Phase
-from toolkit.tasks.criterion import Terms, is_scalar, terms_of, total_key, total_of
+from toolkit.tasks.criterion import Terms, graph_of, is_scalar, terms_of, total_key, total_of
 from toolkit.tasks.denominators import SUM, TOTAL
 from toolkit.utils import CAVEAT
 
@@ -52,12 +52,7 @@ def warn_of_untrained_terms(result: Any) -> None:
     terms: Terms = terms_of(result)
     if TOTAL not in terms or len(terms) == 1:
         return
-    reached, waiting = set(), [terms[TOTAL].grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in reached:
-            reached.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+    reached = graph_of(terms[TOTAL])
     left_out = [
         name for name, term in terms.items() if term.grad_fn and term.grad_fn not in reached
     ]
