@@ -42,6 +42,7 @@ def test_the_extension_guide(tmp_path):
     follow("docs/extending.md", tmp_path)
     assert results(tmp_path, "waves")["waves"]["mse"] < 0.01
     assert results(tmp_path, "duel")["samples"]["loss"] < 0.3
+    assert "loss/mirror" in (tmp_path / "output/mirror/metrics.json").read_text()
     assert results(tmp_path, "own")["waves"]["num_samples"] == 101
     assert results(tmp_path, "0.03") == results(tmp_path, "waves")
 
