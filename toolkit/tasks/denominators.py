@@ -137,7 +137,8 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         ignore_index: int = IGNORE_INDEX,
         *_: Any,
     ) -> Tensor | None:
-        calls.append(LossCall(targets, reduction, _ClassCount(weight, ignore_index)))
+        if type(targets) is Tensor:  # The compiler traces with tensors that have no values.
+            calls.append(LossCall(targets, reduction, _ClassCount(weight, ignore_index)))
         return mark(logits, () if reduction else logits.shape[:1] + logits.shape[2:])
 
     def ctc(log_probabilities: Tensor, targets: Tensor, *others: Any) -> Tensor | None:

@@ -60,8 +60,10 @@ class MeanLoss(Evaluator):
         if rest is None:
             return
         self._last, count = (inputs, outputs), float(self._size)
-        # A loss that declares nothing, but makes one call of cross-entropy, has its denominator.
-        if self._call < 0 and len(calls) == 1 and calls[0].count and calls[0].reduction == MEAN:
+        # A loss that declares nothing, but takes the cross-entropy of one set of labels, has the
+        # denominator of that.
+        has_labels = len({id(call.targets) for call in calls}) == 1
+        if self._call < 0 and has_labels and calls[0].count and calls[0].reduction == MEAN:
             count = float(calls[0].count(calls[0].targets))
         self._add(None, rest, count)
 

@@ -50,7 +50,9 @@ def targets_of(dataset: Any) -> Targets:
         if isinstance(dataset, IterableDataset):
             items = first_items(dataset, _READ_OF_A_STREAM)
             listed = [split_item(item)[1] for item in items]
-        elif (listed := index_of(dataset).column("targets")) is None:
+        else:
+            listed = index_of(dataset).column("targets")
+        if listed is None:
             listed = [read_item(dataset, index)[1] for index in range(len(dataset))]
     try:
         table = np.array([np.asarray(each) for each in listed], float).reshape(len(listed), -1)

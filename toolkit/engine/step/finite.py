@@ -96,7 +96,8 @@ class FiniteGuard:
         trained = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
         statistics = [(name, b) for name, b in module.named_buffers() if ".running_" in name]
         for name, tensor in trained + statistics:
-            if (part := local(tensor).detach()).numel() and part.is_floating_point():
+            part = local(tensor).detach()
+            if part.numel() and part.is_floating_point():
                 low, high = part.aminmax()
                 self.watch(step, f"the weight {name}", high / 2 - low / 2)
         self.check()

@@ -62,7 +62,8 @@ class StepTimer:
 
     def _judge(self) -> None:
         self._judged = True
-        if (share := self._waiting / self._total) >= _LOADER_SHARE:
+        share = self._waiting / self._total
+        if share >= _LOADER_SHARE:
             logger.warning(
                 "The loader is the bottleneck: %.0f%% of each step waits for data. Raise "
                 "DATALOADER.NUM_WORKERS (now %d) if there are free cores, set DATASETS.CACHE true, "
