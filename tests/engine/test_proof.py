@@ -210,6 +210,29 @@ def test_the_proof_raises_no_false_alarm_and_leaves_no_trace(monkeypatch, is_ran
     torch.testing.assert_close(proven, train("unproven"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_gradient_that_is_all_rounding_raises_no_alarm(seed):
+    """The gradient of a bias before a norm is zero, and what is computed depends on the layout."""
+    torch.manual_seed(seed)
+    layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3))
+    data = torch.randn(8, 3, 128, 128), LABELS[:8]
+    fit(model, data, overrides=STEPS | {"SOLVER.MAX_ITER": 1})
+    assert in_use() == BOTH
+
+
+@pytest.mark.slow
+def test_a_part_that_the_user_has_compiled_can_follow_a_kernel():
+    squash = torch.compile(lambda y: y.relu().sin(), backend="aot_eager")
+    model = Net(lambda net, y, x: squash(net.norm(y)))
+    plain = copy.deepcopy(model)
+    fit(model, (IMAGES, LABELS), overrides=STEPS)
+    off = {"MODEL.CPU_KERNELS": False, "MODEL.CHANNELS_LAST": False, "OUTPUT_DIR": "plain"}
+    fit(plain, (IMAGES, LABELS), overrides=STEPS | off)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-5)
+    assert in_use() == BOTH
+
+
 class Stopping(HookBase):
     def after_step(self):
         if self.trainer.iter == 1:

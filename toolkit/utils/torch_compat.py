@@ -200,6 +200,7 @@ def _register(name: str) -> torch.library.Library:
     function, _, overload = name_in_space.partition(".")
     operator = getattr(getattr(getattr(torch.ops, space), function), overload or "default")
     own_key = torch._C.DispatchKeySet(_INTERCEPTION_KEY)
+    later_keys = torch._C._dispatch_keyset_full_after(_INTERCEPTION_KEY)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         for handlers in _active_handlers:
@@ -208,7 +209,7 @@ def _register(name: str) -> torch.library.Library:
                     result = handlers[name](*args, **kwargs)
                 if result is not None:
                     return result
-        return operator.redispatch(keys - own_key, *args, **kwargs)
+        return operator.redispatch(keys & later_keys, *args, **kwargs)
 
     library = torch.library.Library(space, "IMPL", _INTERCEPTION)
     library.impl(name, kernel, with_keyset=True)
@@ -301,7 +302,12 @@ class WatchedTensor(torch.Tensor):
     def __getattribute__(self, name: str) -> Any:
         if name in ("data", "grad_fn", "register_hook", "retain_grad"):
             self.on_access()
-        return super().__getattribute__(name)
+        elif name == "_is_param" and _python_dispatch.is_in_torch_dispatch_mode():
+            # A compiled graph's first run asks this of each tensor, and then refuses any subclass.
+            self.on_access()
+            if torch._guards.TracingContext.try_get() is None:
+                self.__class__ = torch.Tensor
+        return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":

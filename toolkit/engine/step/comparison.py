@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,23 +46,35 @@ class Outcome:
     def is_finite(self) -> bool:
         return all(each.isfinite().all() for each in (self.losses | self.gradients).values())
 
-    def gaps_to(self, other: "Outcome") -> list[Gap]:
+    def gaps_to(self, other: "Outcome", ignored: Container[str] = ()) -> list[Gap]:
         """Return the largest gap among the losses, and the largest among the gradients."""
-        return [
-            _largest_gap(self.losses, other.losses),
-            _largest_gap(self.gradients, other.gradients),
-        ]
+        pairs = (self.losses, other.losses), (self.gradients, other.gradients)
+        return [_largest_gap(own, others, ignored) for own, others in pairs]
+
+    def mere_rounding(self, disturbed: "Outcome") -> set[str]:
+        """Return the small gradients that are all rounding, as that of a bias before a norm is."""
+        small = 10 * _SMALL_GRADIENT * _norm(self.gradients)
+        return {
+            name
+            for name, own in self.gradients.items()
+            if own.norm() < min(small, 10 * float((disturbed.gradients.get(name, 0) - own).norm()))
+        }
 
 
-def _largest_gap(plain: dict[str, Tensor], other: dict[str, Tensor]) -> Gap:
-    zero = torch.zeros(())
-    whole = sum(float(each.square().sum()) for each in plain.values()) ** 0.5
-    gaps = []
+def _norm(tensors: dict[str, Tensor]) -> float:
+    return math.hypot(*(float(each.norm()) for each in tensors.values()))
+
+
+def _largest_gap(
+    plain: dict[str, Tensor], other: dict[str, Tensor], ignored: Container[str]
+) -> Gap:
+    zero, least = torch.zeros(()), max(_SMALL_GRADIENT * _norm(plain), 1e-12)
+    gaps = [Gap(0.0, "nothing")]
     for name in plain | other:
-        expected, found = plain.get(name, zero), other.get(name, zero)
-        size = max(float(expected.norm()), _SMALL_GRADIENT * whole, 1e-12)
-        gaps.append(Gap(float((found - expected).norm().nan_to_num(torch.inf) / size), name))
-    return max(gaps, default=Gap(0.0, "nothing"))
+        if name not in ignored:
+            expected, found = plain.get(name, zero), other.get(name, zero)
+            gaps.append(Gap(float((found - expected).norm() / expected.norm().clamp(least)), name))
+    return max(gaps)
 
 
 def disagreement(plain: Callable[[int], Outcome], other: Outcome) -> Gap | None:
@@ -71,14 +84,15 @@ def disagreement(plain: Callable[[int], Outcome], other: Outcome) -> Gap | None:
     jump. So a gap is judged by what errors of the size of rounding do to the plain step, whose
     argument is the pattern of those errors.
     """
-    gaps = plain(0).gaps_to(other)
-    limits = [_AGREEMENT] * len(gaps)
+    limits, ignored = [_AGREEMENT, _AGREEMENT], set[str]()
     for disturbance in 1, 2, 3, None:
+        gaps = plain(0).gaps_to(other, ignored)
         beyond = [gap for gap, limit in zip(gaps, limits, strict=True) if gap.size > limit]
         found = [gap for own in comm.all_gather(beyond) for gap in own]
         if not (found and disturbance):
             break
-        noise = plain(0).gaps_to(plain(disturbance))
+        ignored |= plain(0).mere_rounding(plain(disturbance))
+        noise = plain(0).gaps_to(plain(disturbance), ignored)
         limits = [max(limit, _MARGIN * gap.size) for limit, gap in zip(limits, noise, strict=True)]
     return found[0] if found else None
 
