@@ -182,3 +182,21 @@ def test_a_call_of_fit_goes_on_as_it_began(stored):
         optimizer = torch.optim.Adam(model.parameters(), 0.3)
         fit(model, loader, optimizer=optimizer, epochs=3, output_dir="fit", resume=True)
         assert model.weight.tolist() == [pytest.approx([0.94771564, 1.28254628])]
+
+
+@pytest.mark.parametrize("case", ["subsets", "generator"])
+def test_a_call_of_fit_with_samplers_goes_on_as_it_began(stored, case):
+    """The expected weights are those with which the release ended the same call, unbroken."""
+    data = torch.utils.data
+    inputs, model = torch.arange(80.0).view(40, 2).sin(), torch.nn.Linear(2, 1)
+    dataset, generator = data.TensorDataset(inputs, inputs.sum(1)), torch.Generator().manual_seed(1)
+    train = data.WeightedRandomSampler(torch.arange(40.0) + 1, 22, generator=generator)
+    val, weights = None, [0.33433056, 0.72169924]
+    if case == "subsets":
+        train, weights = data.SubsetRandomSampler(range(22)), [0.34492612, 0.73890853]
+        val = data.DataLoader(dataset, 4, sampler=data.SubsetRandomSampler(range(22, 40)))
+    given = {"epochs": 3, "lr": 0.05, "output_dir": f"fit_{case}", "resume": True}
+    given["overrides"] = {"SEED": 1}
+    result = fit(model, data.DataLoader(dataset, 4, sampler=train), val=val, **given)
+    assert model.weight.tolist() == [pytest.approx(weights)]
+    assert not val or result["val"]["num_samples"] == 18

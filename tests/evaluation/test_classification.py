@@ -1,4 +1,6 @@
 import csv
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -6,11 +8,11 @@ import torch
 from PIL import Image
 from sklearn import metrics
 
-from toolkit.evaluation import classification, classification_report, spool
+from toolkit.evaluation import spool
 from toolkit.evaluation.classification import ClassificationEvaluator
-from toolkit.evaluation.classification_report import csv_line
 from toolkit.evaluation.confusion_picture import INK, confusion_picture
-from toolkit.utils import UserError
+from toolkit.evaluation.reports import write_csv
+from toolkit.utils import UserError, comm
 from toolkit.utils.pictures import GAP, TILE
 
 
@@ -99,12 +101,27 @@ def test_shards_give_the_result_and_files_of_one_process(tmp_path, monkeypatch):
         return feed(made, *(tensor[rows] for tensor in data))
 
     expected = evaluator("whole", slice(None)).evaluate()
-    sent = []
-    monkeypatch.setattr(classification.comm, "all_gather", lambda part: sent.append(part) or sent)
-    for rows in slice(0, 31), slice(31, 90), slice(90, 90):
-        results = evaluator("shards", rows).evaluate()
-    assert results == expected
-    for name in "predictions.csv", "mistakes.png", "confusion_matrix.png":
+    shards = [evaluator("shards", rows) for rows in (slice(0, 31), slice(31, 90), slice(90, 90))]
+    sent, barrier, own = [None] * 3, threading.Barrier(3, timeout=60), threading.local()
+
+    def all_gather(value):
+        sent[own.rank] = value
+        barrier.wait()
+        values = list(sent)
+        barrier.wait()
+        return values
+
+    def evaluate(rank):
+        own.rank = rank
+        return shards[rank].evaluate()
+
+    monkeypatch.setattr(comm, "all_gather", all_gather)
+    monkeypatch.setattr(comm, "get_rank", lambda: own.rank)
+    monkeypatch.setattr(comm, "get_world_size", lambda: 3)
+    monkeypatch.setattr(spool, "PIECE_BYTES", 500)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(evaluate, range(3))) == [expected] * 3
+    for name in "predictions.csv", "logits.npz", "mistakes.png", "confusion_matrix.png":
         assert (tmp_path / "shards" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
@@ -137,20 +154,15 @@ def test_what_cannot_be_scored_is_explained(labels, width, message):
         evaluator.evaluate()
 
 
-def test_csv_keeps_text_as_text():
+def test_csv_keeps_text_as_text(tmp_path):
     cells = ["@a", " =1", "-2+3", "-2", "a\rb", -0.5, float("nan")]
-    assert csv_line(cells) == "'@a,' =1,'-2+3,-2,\"a\rb\",-0.5,\n"
+    write_csv(tmp_path / "table.csv", ["a"], [cells])
+    assert (tmp_path / "table.csv").read_bytes() == b"a\n'@a,' =1,'-2+3,-2,\"a\rb\",-0.5,\n"
 
 
-def test_blocks_and_pieces_change_no_result_and_no_file(tmp_path, monkeypatch):
-    def evaluate(folder):
-        evaluator = ClassificationEvaluator(8, None, tmp_path / folder, [0.5], [0.25])
-        return feed(evaluator, *sample(), batch=7).evaluate()
-
-    whole = evaluate("whole")
-    monkeypatch.setattr(classification, "BLOCK_SAMPLES", 16)
-    monkeypatch.setattr(classification_report, "PIECE_BYTES", 500)
-    monkeypatch.setattr(spool, "PIECE_BYTES", 500)
-    assert evaluate("pieces") == pytest.approx(whole, rel=1e-12)
-    for path in (tmp_path / "whole").iterdir():
-        assert (tmp_path / "pieces" / path.name).read_bytes() == path.read_bytes(), path.name
+def test_batches_that_wait_on_a_device_are_all_counted(monkeypatch):
+    expected = feed(ClassificationEvaluator(8), *sample()).evaluate()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr("toolkit.evaluation.classification.PENDING_BATCHES", 4)
+    found = feed(ClassificationEvaluator(8), *sample(), batch=7).evaluate()
+    assert found == pytest.approx(expected, rel=1e-12)

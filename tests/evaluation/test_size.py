@@ -12,7 +12,7 @@ import resource, sys
 import numpy as np, torch
 from toolkit.engine import launch
 from toolkit.evaluation import ClassificationEvaluator, GatheringEvaluator
-from toolkit.evaluation.evaluator import TorchMetricsEvaluator
+from toolkit.evaluation.adapters import TorchMetricsEvaluator
 from toolkit.utils import comm
 
 class Hits(GatheringEvaluator):

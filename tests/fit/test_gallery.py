@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from toolkit.engine import fit, predict
@@ -76,7 +77,7 @@ def test_a_lightning_module_may_use_its_trainer_its_loaders_and_torchmetrics():
             return self.net(inputs)
 
         def training_step(self, batch):
-            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+            return F.cross_entropy(self(batch[0]), batch[1])
 
         def test_step(self, batch, batch_idx):
             self.accuracy(self(batch[0]), batch[1])
@@ -101,3 +102,23 @@ def test_a_lightning_module_may_use_its_trainer_its_loaders_and_torchmetrics():
     accuracy = (predict(module, inputs).argmax(1) == labels).float().mean().item()
     assert result["test"]["test_acc"] == pytest.approx(accuracy)
     assert result.history["lr"][-1] == pytest.approx(0.1 / 25 / 1e4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_module_may_score_a_whole_validation_at_its_end():
+    from lightning.pytorch import Trainer
+
+    class Median(type(gallery["lightning_autoencoder"]())):
+        def on_validation_epoch_start(self):
+            self.errors = []
+
+        def validation_step(self, batch):
+            self.errors.append(F.mse_loss(self.net(batch[0]), batch[0]))
+
+        def on_validation_epoch_end(self):
+            self.log("median", torch.stack(self.errors).median())
+
+    module, loader = Median(), DataLoader(TensorDataset(torch.randn(20, 4)), 4)
+    found = fit(module, loader, val=loader, epochs=2)["val"]["median"]
+    trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    assert found == pytest.approx(trainer.validate(module, loader, verbose=False)[0]["median"])

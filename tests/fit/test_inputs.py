@@ -71,6 +71,16 @@ def test_a_scheduler_resumes_exactly_even_with_the_same_objects(kind):
         (lambda each: lr_scheduler.LambdaLR(each, lambda step: step / 9), False, "is attached"),
         (lambda each: lr_scheduler.CosineAnnealingLR(each, 10), True, "epochs or batches"),
         (lambda each: lr_scheduler.StepLR(each, 1, 0.1), True, "epochs or batches"),
+        (lambda each: lr_scheduler.PolynomialLR(each, 10), True, "epochs or batches"),
+        (lambda each: lr_scheduler.LinearLR(each, 1, 0, 10), True, "epochs or batches"),
+        (
+            lambda each: lr_scheduler.SequentialLR(
+                each, [lr_scheduler.LinearLR(each), lr_scheduler.CosineAnnealingLR(each, 8)], [2]
+            ),
+            True,
+            "epochs or batches",
+        ),
+        (lambda each: lr_scheduler.OneCycleLR(each, 0.1, 15), True, "total_steps=20"),
         (lr_scheduler.ReduceLROnPlateau, True, "needs validation data"),
     ],
 )
@@ -167,6 +177,32 @@ def test_a_last_partial_batch_is_accumulated_exactly(size):
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loaders_generator_gives_the_plain_loops_order(persistent):
+    def loader():
+        given = {"num_workers": 1, "persistent_workers": persistent}
+        return DataLoader(range(9), 9, True, generator=torch.Generator().manual_seed(3), **given)
+
+    def step(model, batch):
+        seen.append(batch.tolist())
+        return model(batch.float()).sum()
+
+    seen, plain = [], loader()
+    fit(nn.Linear(9, 1), loader(), step=step, epochs=3)
+    assert seen == [batch.tolist() for _ in range(3) for batch in plain]
+
+
+def test_a_finished_run_refuses_another_sampler():
+    def run(weights):
+        sampler = torch_data.WeightedRandomSampler(weights, 16)
+        loader = DataLoader(TensorDataset(*DATA), 8, sampler=sampler)
+        return fit(nn.Linear(4, 3), loader, val=DATA, epochs=1, output_dir="run", resume=True)
+
+    assert run(torch.ones(40)) == run(torch.ones(40))
+    with pytest.raises(UserError, match="`train` has changed"):
+        run(torch.arange(40.0) ** 4)
+
+
 def test_a_loader_is_scored_on_the_samples_that_it_gives():
     data, model = TensorDataset(*DATA), nn.Linear(4, 3)
     train, val = (
@@ -246,6 +282,16 @@ class TakesAnything(nn.Linear):
 def test_an_entry_that_nothing_uses_is_refused(model, entries):
     with pytest.raises(UserError, match="Nothing uses the batch's 'sample_weight':"):
         fit(model, {**entries, "labels": LABELS, "sample_weight": INPUTS[:, 0]})
+
+
+@pytest.mark.parametrize("data", [{"image": INPUTS, "label": LABELS}, [INPUTS, LABELS]])
+def test_a_single_input_needs_no_name_and_a_pair_may_be_a_list(data):
+    model = nn.Linear(4, 3)
+    assert evaluate(model, data)["loss"] == pytest.approx(
+        F.cross_entropy(model(INPUTS), LABELS).item()
+    )
+    with pytest.raises(UserError, match=r"as in CrossEntropyLoss\(\)"):
+        evaluate(model, data, loss=nn.CrossEntropyLoss)
 
 
 def test_names_of_columns_and_classes_hold_from_call_to_call():

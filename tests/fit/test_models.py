@@ -316,3 +316,30 @@ torch.save((model.state_dict(), results), f"{os.environ.get('RANK', 'alone')}.pt
     alone, *ranks = (torch.load(f"{name}.pth") for name in ("alone", 0, 1))
     torch.testing.assert_close(ranks, [alone] * 2)
     assert len(list((tmp_path / "output").iterdir())) == 4
+
+
+@pytest.mark.slow
+def test_a_test_stream_that_processes_cannot_divide_is_refused_before_training(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, torch
+from toolkit.engine import fit, launch
+from toolkit.utils import UserError
+
+class Unseeded(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (torch.tensor([float(int.from_bytes(os.urandom(3)))]) for _ in range(8))
+
+def step(model, batch):
+    assert not model.training
+    return model(batch).mean()
+
+def main():
+    try:
+        fit(torch.nn.Linear(1, 1), torch.randn(8, 1), test=Unseeded(), step=step)
+    except UserError as error:
+        print(error)
+
+launch(main, 2, start_method="fork")
+""")
+    result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert result.stdout.count("An evaluation stream") == 2, result.stderr

@@ -239,17 +239,37 @@ def redraw_split(
 def _record_given_optimizer(state: dict[str, Any]) -> None:
     """Let a run of `fit` go on as it began. It left out partial batches, and recorded no optimizer.
 
-    The config keeps naming the optimizer that it did, whatever `fit` would record now.
+    It also seeded its sampler itself. The config keeps naming the optimizer that it did, whatever
+    `fit` would record now.
     """
     given, solver = state["info"].get("given"), state["config"]["SOLVER"]
     if given is None:
         return
-    given["drop_last"] = True
+    given.update(drop_last=True, sampler_seed=False)
     if given["optimizer"] not in ("None", "dict", solver["OPTIMIZER"]["NAME"]):
         first, *_ = next(iter(state["trainer"]["configured"].values()))
         solver.update(BASE_LR=first["lr"], WEIGHT_DECAY=first.get("weight_decay") or 0.0)
         kept = {f"SOLVER.OPTIMIZER.{key}": value for key, value in solver["OPTIMIZER"].items()}
         state["info"].setdefault(_REPLACED, []).append({"old": {}, "new": kept})
+
+
+def narrow_to_samplers(state: dict[str, Any], sizes: Mapping[str, tuple[Any, Any]]) -> None:
+    """Make the record of a run of `fit` count only the samples that its DataLoaders give.
+
+    It counted their whole datasets, and validated on all samples, so those scores are dropped.
+
+    Args:
+        state: the checkpoint that is resumed.
+        sizes: by the record's key, the size of each whole dataset and of the part that is used.
+    """
+    trainer = state["trainer"]
+    records = trainer["data"]["datasets"]
+    for key, (whole, used) in sizes.items():
+        record = records.get(key, {})
+        if "samples" not in record and record.get("size") == whole != used:
+            records[key] = {"size": used}
+            if key != "DATASETS.TRAIN":
+                trainer["validation"].update(best={}, latest={}, waited=0)
 
 
 def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:

@@ -16,11 +16,13 @@ from toolkit.utils.tree import target_key, tensors_in
 
 from .batches import Collate, Columns, collate_of, read_samples
 from .columns import Encoding, is_column, number_labels
+from .index import index_of
 from .stream import first_items
 from .stream.reader import WorkerInfo
 from .subsets import Selected, select
 
 BATCH_SIZE = 64
+_USUAL = torch_data.RandomSampler, torch_data.SequentialSampler, torch_data.DistributedSampler
 _SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler
 
 
@@ -40,6 +42,9 @@ class GivenData:
 
     def __init__(self, data: Any, encoding: Encoding, numbers_labels: bool = True) -> None:
         self.loader: Any = data if isinstance(data, torch_data.DataLoader) else None
+        is_pair = isinstance(data, list) and len(data) == 2 and all(map(is_column, data))
+        if is_pair and data[0].ndim != data[1].ndim:  # They cannot be two samples.
+            data = tuple(data)
         if isinstance(data, tuple | Mapping) or is_column(data):
             self.dataset: Any = _from_columns(data, encoding)
             return
@@ -94,6 +99,11 @@ class GivenData:
             return 1  # Each item is already a whole batch.
         return getattr(batches, "batch_size", 0) or len(_Order(self.loader).draw(0)[0])
 
+    def sizes(self, used: Any) -> tuple[int | None, int | None]:
+        """The sizes of the DataLoader's whole dataset, and of the part that is `used`."""
+        whole = used if self.loader is None else self.loader.dataset
+        return index_of(whole).size, index_of(used).size
+
     def sample(self, size: int) -> Any:
         """A batch of the first items."""
         with seeding.isolated_rng(0):
@@ -147,15 +157,14 @@ class GivenTrainingData(GivenData):
             sampler = torch_data.SubsetRandomSampler(range(len(sampler)), sampler.generator)
         elif isinstance(sampler, Sequence) or is_column(sampler):
             self.dataset = select(self.dataset, np.asarray(sampler))
-            sampler = torch_data.SequentialSampler(self.dataset)
+            sampler = range(len(sampler))
         elif type(sampler) is torch_data.DistributedSampler:
             # The ranks' batches together are the batches of a single replica.
             sampler = torch_data.DistributedSampler(
                 self.dataset, 1, 0, sampler.shuffle, sampler.seed
             )
-        is_usual = type(sampler) in (*_SHUFFLING, torch_data.DistributedSampler)
         self.may_be_split = (
-            (is_usual or type(sampler) is torch_data.SequentialSampler)
+            type(sampler) in _USUAL
             and len(sampler) == len(self.dataset)
             and not getattr(sampler, "replacement", False)
         )
@@ -193,18 +202,19 @@ class _Order:
     def __init__(self, loader: Any, sampler: Any = None) -> None:
         if sampler is None:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self.sampler, self.loader_generator = sampler, loader.generator
+        self.sampler, self.loader = sampler, loader
         self.parts = [sampler, getattr(sampler, "sampler", sampler)]  # One may wrap another.
         found = [getattr(part, "generator", None) for part in self.parts]
         self.generators = [each for each in found if isinstance(each, torch.Generator)]
         self.first_states = self.states = [each.get_state() for each in self.generators]
         self.epoch = self.next_epoch = 0
+        self.latest: list[Any] = []
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __call__(self, generator: torch.Generator) -> list[Any]:
-        return self.draw(self.epoch, generator.initial_seed())
+        return self.draw(self.epoch, None)  # The loader has seeded the global generators.
 
     def check_ranks(self) -> None:
         if comm.get_world_size() > 1 and len(set(comm.all_gather(digest(self.draw(0))))) > 1:
@@ -213,7 +223,7 @@ class _Order:
                 "ones in every process, which fit then divides, or use a DistributedSampler."
             )
 
-    def draw(self, epoch: int, seed: int = 0) -> list[Any]:
+    def draw(self, epoch: int, seed: int | None = 0) -> list[Any]:
         """Return an epoch's indices or batches. The caller's generators are left as they were."""
         if epoch < self.next_epoch:
             self.next_epoch, self.states = 0, self.first_states
@@ -223,15 +233,15 @@ class _Order:
             for part in self.parts:
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(number)
-            if (
-                self.loader_generator in self.generators
-            ):  # A DataLoader first draws its workers' seed.
-                torch.empty((), dtype=torch.int64).random_(generator=self.loader_generator)
+            # A DataLoader draws a seed for its workers whenever it would start them.
+            starts_workers = number == 0 or not self.loader.persistent_workers
+            if starts_workers and self.loader.generator in self.generators:
+                torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
             with seeding.isolated_rng(seed):
-                order = list(self.sampler)
+                self.latest = list(self.sampler)
         self.next_epoch, self.states = epoch + 1, [each.get_state() for each in self.generators]
         self._set_states(self.first_states)
-        return order
+        return self.latest
 
     def _set_states(self, states: list[torch.Tensor]) -> None:
         for generator, state in zip(self.generators, states, strict=True):

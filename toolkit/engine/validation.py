@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from toolkit.data.stream.evaluation import check_eval_streams
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, did_you_mean, seeding, signals
@@ -54,6 +55,7 @@ class Validation:
                 "SOLVER.SCHEDULER follows a score, and so needs validation data, because the test "
                 f"data may not steer a run. {_HOLD_OUT}"
             )
+        check_eval_streams([*val.values(), *test.values()], loop.plan)
         self._period = loop.timeline.period(loop.cfg.TEST.EVAL_PERIOD, "TEST.EVAL_PERIOD")
         self._start = loop.timeline.steps(loop.cfg.TEST.EVAL_START, "TEST.EVAL_START")
 

@@ -10,6 +10,7 @@ from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
 from .batches import join
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 from .metrics import lower_is_better
+from .spool import Spool
 
 
 class FunctionEvaluator(PredictionEvaluator):
@@ -90,15 +91,12 @@ class TorchMetricsEvaluator(PredictionEvaluator):
         self._classifier = next(iter(names), "")
 
     def evaluate(self) -> dict[str, float]:
-        heads = comm.all_gather(self._selected.head())
-        if not any(head.size for head in heads):
-            return {}
-        spool = self._selected.joined(heads)
-        return comm.decided_by_main(lambda: self._score(spool.values))
+        batches = self._selected.joined()
+        return comm.decided_by_main(lambda: self._score(batches))
 
-    def _score(self, batches: Callable[[], Iterable[Sequence[Any]]]) -> dict[str, float]:
+    def _score(self, batches: Spool) -> dict[str, float]:
         def pairs() -> Iterable[Sequence[Any]]:
-            for batch in batches():
+            for batch in batches:
                 columns = [join([column]) for column in batch]
                 if isinstance(columns[0], list) and isinstance(columns[0][0], torch.Tensor):
                     for sample in zip(*columns, strict=True):
@@ -106,6 +104,8 @@ class TorchMetricsEvaluator(PredictionEvaluator):
                 else:
                     yield columns
 
+        if not any(batches):
+            return {}
         # torchmetrics would decide anew for every batch whether it has been given logits.
         are_logits = bool(self._classifier) and (
             self.logits or any(((pair[0] < 0) | (pair[0] > 1)).any() for pair in pairs())
@@ -142,27 +142,20 @@ def _alike(outputs: Any, targets: Any) -> tuple[Any, Any]:
     return outputs, targets
 
 
-def as_evaluators(given: Any, logits: bool = False) -> list[Any]:
+def as_evaluators(given: Any, name: str = "") -> list[Any]:
     """Turn the argument `evaluators` of `fit` into evaluators, and names or specs of them."""
-    if given is None:
-        return []
-    if isinstance(given, list | tuple):
-        return [each for part in given for each in as_evaluators(part, logits)]
+    if isinstance(given, list | tuple | None):
+        return [each for part in given or () for each in as_evaluators(part)]
     if hasattr(given, "items") and "NAME" not in given:  # A dict, or a MetricCollection.
-        return [_as_evaluator(metric, name, logits) for name, metric in given.items()]
-    return [_as_evaluator(given, "", logits)]
-
-
-def _as_evaluator(given: Any, name: str, logits: bool) -> Any:
-    if isinstance(given, type) or not (
-        callable(given) or hasattr(given, "process") or isinstance(given, str | Mapping)
-    ):
-        raise UserError(
-            "`evaluators` takes functions of (outputs, targets), instances of Evaluator or of "
-            f"torchmetrics' metrics, and registered names, not {given!r:.60}."
-        )
+        return [each for key, part in given.items() for each in as_evaluators(part, key)]
     if any(kind.__module__ == "torchmetrics.metric" for kind in type(given).__mro__):
-        return TorchMetricsEvaluator(given, logits=logits, name=name)
-    if hasattr(given, "process") or not callable(given):
-        return given
-    return FunctionEvaluator(given, name)
+        return [TorchMetricsEvaluator(given, name=name)]
+    if not isinstance(given, type):
+        if hasattr(given, "process") or isinstance(given, str | Mapping):
+            return [given]
+        if callable(given):
+            return [FunctionEvaluator(given, name)]
+    raise UserError(
+        "`evaluators` takes functions of (outputs, targets), instances of Evaluator or of "
+        f"torchmetrics' metrics, and registered names, not {given!r:.60}."
+    )

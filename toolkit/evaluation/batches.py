@@ -9,6 +9,8 @@ import torch
 from toolkit.utils import UserError
 from toolkit.utils.tree import target_key, tensors_in
 
+IGNORED = -100  # The label of a sample that is not scored, as in torch's losses.
+
 _PREDICTION_KEYS = (
     "logits",
     "out",

@@ -1,6 +1,7 @@
 """Scoring a classifier."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.evaluation.batches import predictions_of, targets_of
-from toolkit.evaluation.class_counts import IGNORED, ClassCounts
-from toolkit.evaluation.classification_report import Mistake, sample_record, write_report
-from toolkit.evaluation.evaluator import EVALUATOR_REGISTRY, Evaluator
-from toolkit.evaluation.spool import Spool
 from toolkit.utils import UserError, comm
 from toolkit.utils.pictures import thumbnail
 
+from .batches import IGNORED, join, predictions_of, targets_of
+from .evaluator import EVALUATOR_REGISTRY, Evaluator
+from .reports import Mistake, write_classification_report
+from .spool import Spool
+
 MISTAKES_SHOWN = 32
 MAX_CLASSES_FOR_LOGITS = 1000
-# The results of up to this many samples stay on the device before they are copied and counted.
-BLOCK_SAMPLES = 65_536
+# Copying results from a GPU waits for it, so this many batches are copied at once.
+PENDING_BATCHES = 256
+
+
+class ClassCounts:
+    """Counts of a classifier's results. The memory needed does not grow with the samples.
+
+    Attributes:
+        table: for each class, the number of samples with that label, the number for which it was
+            predicted, and the number for which both hold. Its shape is (3, K).
+    """
+
+    def __init__(self, num_classes: int) -> None:
+        self.table = np.zeros((3, num_classes), dtype=np.int64)
+
+    def add(self, labels: np.ndarray, predicted: np.ndarray) -> None:
+        size = self.table.shape[1]
+        strange = labels[(labels < 0) | (labels >= size)]
+        if len(strange):
+            raise UserError(
+                f"An evaluation sample has the label {strange[0]}, but labels must be from 0 to "
+                f"{size - 1}. For samples without labels, use `predict`."
+            )
+        for row, values in enumerate([labels, predicted, labels[labels == predicted]]):
+            self.table[row] += np.bincount(values, minlength=size)
+
+    def gather(self) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+        """Return all ranks' metrics, and their columns by class. A ratio of 0 to 0 is NaN."""
+        samples, chosen, correct = np.sum(comm.all_gather(self.table), 0)
+        with np.errstate(invalid="ignore"), warnings.catch_warnings(action="ignore"):
+            per_class = {
+                "samples": samples,
+                "correct": correct,
+                "accuracy": correct / samples,
+                "precision": correct / chosen,
+                "f1": 2 * correct / (samples + chosen),
+            }
+            metrics = {
+                "accuracy": float(correct.sum() / samples.sum()),
+                "balanced_accuracy": float(np.nanmean(per_class["accuracy"])),
+                "macro_f1": float(np.nanmean(per_class["f1"])),
+            }
+        return metrics, per_class
 
 
 @EVALUATOR_REGISTRY.register(name="classification")
@@ -61,11 +103,9 @@ class ClassificationEvaluator(Evaluator):
         self.reset()
 
     def reset(self) -> None:
-        count = len(self.classes)
-        self._counts, self._spool = ClassCounts(count), Spool()
-        self._record = sample_record(count if count <= MAX_CLASSES_FOR_LOGITS else 0)
-        self._block: dict[str, Tensor] = {}
-        self._in_block = 0
+        self._counts, self._spool = ClassCounts(len(self.classes)), Spool()
+        self._pending: list[dict[str, Tensor]] = []
+        self._sums = np.zeros(2)  # of the loss, and of the samples whose label is in the top five
         self._mistakes: list[Mistake] = []
         self._seen = 0
 
@@ -98,51 +138,34 @@ class ClassificationEvaluator(Evaluator):
             "predicted": predicted,
             "confidence": log_p.amax(1).exp(),
             # The labels are only clamped here, because checking them would wait for the GPU.
-            # `evaluate` checks them.
             "loss": -log_p.gather(1, labels.clamp(0, count - 1)[:, None])[:, 0],
             "in_top5": (logits.topk(min(5, count)).indices == labels[:, None]).any(1),
         }
-        if self.output_dir:
-            self._keep_for_report(batch | {"logits": logits})
-            if isinstance(images, Tensor) and images.ndim == 4:
-                self._keep_worst(images, batch)
-        del batch["confidence"]
-        self._add_to_block(batch)
+        if self.output_dir and count <= MAX_CLASSES_FOR_LOGITS:
+            batch["logits"] = logits
+        if self.output_dir and isinstance(images, Tensor) and images.ndim == 4:
+            self._keep_worst(images, batch)
+        self._pending.append(batch)
+        if self.output_dir or labels.is_cpu or len(self._pending) == PENDING_BATCHES:
+            self._count_pending()
         self._seen += len(labels)
 
-    def _add_to_block(self, batch: dict[str, Tensor]) -> None:
-        size = len(batch["labels"])
-        if not self._block or self._in_block + size > len(self._block["labels"]):
-            if self._block:
-                self._counts.add(self._block_columns())
-            rows = max(BLOCK_SAMPLES, size)
-            self._block = {key: column.new_empty(rows) for key, column in batch.items()}
-            self._in_block = 0
-        for key, column in batch.items():
-            self._block[key][self._in_block : self._in_block + size] = column
-        self._in_block += size
-
-    def _block_columns(self) -> dict[str, np.ndarray]:
-        return {key: column[: self._in_block].cpu().numpy() for key, column in self._block.items()}
-
-    def _keep_for_report(self, batch: dict[str, Tensor]) -> None:
-        records = np.empty(len(batch["labels"]), self._record)
-        for key in self._record.names or ():
-            records[key] = batch[key].cpu().numpy()
-        self._spool.write(records.tobytes())
+    def _count_pending(self) -> None:
+        columns = {key: column.cpu().numpy() for key, column in join(self._pending).items()}
+        self._pending = []
+        is_scored = columns["labels"] != IGNORED
+        self._counts.add(columns["labels"][is_scored], columns["predicted"][is_scored])
+        self._sums += [columns[key][is_scored].sum(dtype=float) for key in ("loss", "in_top5")]
+        if self.output_dir:
+            self._spool.append(columns)
 
     def _keep_worst(self, images: Tensor, batch: dict[str, Tensor]) -> None:
         """Keep small pictures of the most confident mistakes so far."""
-        labels = batch["labels"]
-        wrong = ((batch["predicted"] != labels) & (labels != IGNORED)).nonzero()[:, 0]
-        full = len(self._mistakes) == MISTAKES_SHOWN
-        bar = self._mistakes[-1].confidence if full else 0.0
-        for row, confidence in zip(
-            wrong.tolist(), batch["confidence"][wrong].tolist(), strict=True
-        ):
-            if confidence > bar:
+        bar = self._mistakes[-1].confidence if len(self._mistakes) == MISTAKES_SHOWN else 0.0
+        columns = [batch[key].tolist() for key in ("labels", "predicted", "confidence")]
+        for row, (label, predicted, confidence) in enumerate(zip(*columns, strict=True)):
+            if label not in (predicted, IGNORED) and confidence > bar:
                 picture = thumbnail(images[row], self.mean, self.std)
-                label, predicted = (int(batch[key][row]) for key in ("labels", "predicted"))
                 mistake = Mistake(self._seen + row, label, predicted, confidence, picture)
                 self._mistakes.append(mistake)
         self._mistakes = _most_confident(self._mistakes)
@@ -161,16 +184,18 @@ class ClassificationEvaluator(Evaluator):
         Raises:
             UserError: if there were no samples, or a label is not from 0 to K - 1.
         """
-        own = self._counts, self._block_columns(), self._spool.head(), self._mistakes, self._seen
-        counted, blocks, heads, found, seen = zip(*comm.all_gather(own), strict=True)
+        if self._pending:
+            self._count_pending()
+        own = self._sums, self._mistakes, self._seen
+        sums, found, seen = zip(*comm.all_gather(own), strict=True)
         if not sum(seen):
             raise UserError("There are no samples to evaluate. Check DATASETS.VAL and TEST.")
-        counts, filled = ClassCounts(len(self.classes)), [block for block in blocks if block]
-        counts.add({key: np.concatenate([block[key] for block in filled]) for key in filled[0]})
-        for each in counted:
-            counts.merge(each)
-        metrics = counts.metrics()
-        samples = self._spool.joined(heads)
+        metrics, per_class = self._counts.gather()
+        total = int(per_class["samples"].sum())
+        loss, top5 = (np.sum(sums, 0) / (total or np.nan)).tolist()
+        if len(self.classes) > 5:
+            metrics = {"accuracy": metrics["accuracy"], "top5_accuracy": top5} | metrics
+        batches = self._spool.joined()
         if self.output_dir and comm.is_main_process():
             mistakes = [
                 mistake._replace(sample=sum(seen[:rank]) + mistake.sample)
@@ -178,10 +203,10 @@ class ClassificationEvaluator(Evaluator):
                 for mistake in own_mistakes
             ]
             worst = _most_confident(mistakes)
-            write_report(
-                self.output_dir, self.classes, counts, samples, self._record, worst, self.paths
+            write_classification_report(
+                self.output_dir, self.classes, per_class, batches, worst, self.paths
             )
-        return metrics
+        return metrics | {"loss": loss, "num_samples": total}
 
 
 @EVALUATOR_REGISTRY.register(name="tokens")
@@ -218,15 +243,11 @@ class TokenEvaluator(Evaluator):
         if self.shifted:
             predicted, labels = predicted[:, :-1], labels[:, 1:]
         is_scored = labels != self.ignore_index
-        self._counts.count(labels[is_scored].cpu().numpy(), predicted[is_scored].cpu().numpy())
+        self._counts.add(labels[is_scored].cpu().numpy(), predicted[is_scored].cpu().numpy())
 
     def evaluate(self) -> dict[str, float]:
-        counts, *others = comm.all_gather(self._counts)
-        for other in others:
-            counts.merge(other)
-        metrics = counts.metrics()
-        kept = ("accuracy", "balanced_accuracy", "macro_f1")
-        return {name: metrics[name] for name in kept} | {"num_tokens": metrics["num_samples"]}
+        metrics, per_class = self._counts.gather()
+        return metrics | {"num_tokens": int(per_class["samples"].sum())}
 
 
 def _most_confident(mistakes: list[Mistake]) -> list[Mistake]:

@@ -110,7 +110,7 @@ class GatheringEvaluator(Evaluator):
         self._selected.append(tuple(to_host(self.select(inputs, outputs))))
 
     def evaluate(self) -> dict[str, float]:
-        parts = [part for shard in comm.all_gather([*self._selected.values()]) for part in shard]
+        parts = [part for shard in comm.all_gather(list(self._selected)) for part in shard]
         return self.compute(*map(join, zip(*parts, strict=True))) if parts else {}
 
 

@@ -6,12 +6,11 @@ into that gap, so memory use would grow with every batch.
 """
 
 import contextlib
-import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from typing import IO, Any
 
 from toolkit.utils import comm
 from toolkit.utils.errors import RunError
@@ -19,15 +18,8 @@ from toolkit.utils.errors import RunError
 PIECE_BYTES = 1 << 20
 
 
-class Head(NamedTuple):
-    """A spool's length in bytes, and its first `PIECE_BYTES`, which is usually all of it."""
-
-    size: int
-    piece: bytes
-
-
 class Spool:
-    """A sequence of bytes or objects that each rank appends to, and that is read back in order."""
+    """A sequence that each rank appends to, and that can then be iterated over."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
@@ -39,9 +31,20 @@ class Spool:
         """Copy or pickle as an empty spool, so that an evaluator that holds one can be copied."""
         return Spool, ()
 
-    def write(self, data: bytes) -> None:
+    def append(self, value: Any) -> None:
+        """Add a batch's results. They may be anything but a bare integer."""
         try:
-            self._file.seek(0, os.SEEK_END)
+            data = pickle.dumps(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            if comm.get_world_size() > 1:
+                raise
+            data = pickle.dumps(len(self._unpicklable))
+            self._unpicklable.append(value)
+        self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self._file.seek(self._size)
             self._size += self._file.write(data)
             self._file.flush()
         except OSError as error:
@@ -50,52 +53,24 @@ class Spool:
                 f"{error.strerror}. Set TMPDIR to a folder with more room."
             ) from error
 
-    def pieces(self, size: int) -> Iterator[bytes]:
-        for start in range(0, self._size, size):
-            yield self._read(start, size)
-
-    def _read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(size)
-
-    def append(self, value: tuple[Any, ...]) -> None:
-        try:
-            data = pickle.dumps(value)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            if comm.get_world_size() > 1:
-                raise
-            data = pickle.dumps(len(self._unpicklable))
-            self._unpicklable.append(value)
-        self.write(data)
-
-    def values(self) -> Iterator[tuple[Any, ...]]:
-        """Yield the values that were passed to `append`, in order."""
+    def __iter__(self) -> Iterator[Any]:
         self._file.seek(0)
         while self._file.tell() < self._size:
             value = pickle.load(self._file)
             yield self._unpicklable[value] if isinstance(value, int) else value
 
-    def head(self) -> Head:
-        return Head(self._size, self._read(0, PIECE_BYTES))
-
-    def joined(self, heads: Sequence[Head]) -> "Spool":
-        """Join all ranks' spools in order on rank 0. Every rank must call this.
-
-        Args:
-            heads: each rank's `head()`.
-
-        Returns:
-            The joined spool on rank 0, and an empty one on the other ranks.
-        """
-        if len(heads) == 1:
+    def joined(self) -> "Spool":
+        """Return all ranks' spools in order on rank 0, and an empty one on the other ranks."""
+        if comm.get_world_size() == 1:
             return self
         whole = Spool()
-        keep = whole.write if comm.is_main_process() else len
-        for rank, head in enumerate(heads):
-            keep(head.piece)
-            for start in range(len(head.piece), head.size, PIECE_BYTES):
-                own = self._read(start, PIECE_BYTES) if rank == comm.get_rank() else b""
-                keep(comm.all_gather(own)[rank])
+        self._file.seek(0)
+        for rank, size in enumerate(comm.all_gather(self._size)):
+            for _ in range(0, size, PIECE_BYTES):
+                own = self._file.read(PIECE_BYTES) if rank == comm.get_rank() else b""
+                piece = comm.all_gather(own)[rank]
+                if comm.is_main_process():
+                    whole._write(piece)
         return whole
 
 

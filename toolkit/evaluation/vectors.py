@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit.utils import comm, csv_row
-from toolkit.utils.file_io import atomic_write
+from toolkit.utils import comm
 
-from .class_counts import IGNORED
+from .batches import IGNORED
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
+from .reports import write_csv
 
 #: A label is predicted if its probability is above this.
 THRESHOLD = 0.5
@@ -33,9 +33,7 @@ class _VectorEvaluator(PredictionEvaluator):
     def write(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """Write a CSV report. Only the final evaluation has an `output_dir` to write it to."""
         if self.output_dir is not None and comm.is_main_process():
-            with atomic_write(self.output_dir / name) as file:
-                file.write(csv_row(columns).encode())
-                file.writelines(csv_row(row).encode(errors="backslashreplace") for row in rows)
+            write_csv(self.output_dir / name, columns, rows)
 
     def write_samples(self, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         paths = self.paths
@@ -175,7 +173,7 @@ class MultilabelEvaluator(_VectorEvaluator):
         self.write(
             "per_class.csv",
             ["class", "samples", "predicted", "correct", "average_precision", "f1"],
-            zip(names, samples, said, correct, _blanked(precision), _blanked(f1), strict=True),
+            zip(names, samples, said, correct, precision, f1, strict=True),
         )
         self.write_samples(
             ["labels", "predicted", *names],
@@ -196,10 +194,6 @@ class MultilabelEvaluator(_VectorEvaluator):
     def select(self, inputs: Any, outputs: Any) -> tuple[Any, ...]:
         scores, targets = super().select(inputs, outputs)
         return scores.double().logit(1e-12) if self.probabilities else scores, targets > THRESHOLD
-
-
-def _blanked(values: np.ndarray) -> list[Any]:
-    return ["" if np.isnan(value) else value for value in values]
 
 
 def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:

@@ -1,17 +1,17 @@
 """AdaBound (Luo et al., 2019): Adam with bounds on the step size that converge to an SGD rate."""
 
 import math
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from toolkit.utils import torch_compat
 
+from .base import GroupOptimizer, Params
 
-class AdaBound(Optimizer):
+
+class AdaBound(GroupOptimizer):
     """Adam with step sizes that converge to `final_lr`, so that training ends like SGD.
 
     Each element's step size is clamped between a lower and an upper bound. The bounds follow the
@@ -36,7 +36,7 @@ class AdaBound(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        params: Params,
         lr: float = 1e-3,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -45,30 +45,24 @@ class AdaBound(Optimizer):
         eps: float = 1e-8,
         amsbound: bool = False,
     ) -> None:
-        amounts = {"lr": lr, "weight_decay": weight_decay, "final_lr": final_lr, "eps": eps}
-        for name, value in amounts.items():
-            if not value >= 0:
-                raise ValueError(f"{name} must not be negative, not {value}")
         if not gamma > 0:
             raise ValueError(f"gamma must be positive, not {gamma}")
         if not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be from 0 to below 1, not {betas}")
-        super().__init__(params, {**amounts, "betas": betas, "gamma": gamma, "amsbound": amsbound})
+        super().__init__(
+            params,
+            lr=lr,
+            weight_decay=weight_decay,
+            final_lr=final_lr,
+            eps=eps,
+            betas=betas,
+            gamma=gamma,
+            amsbound=amsbound,
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         param_group.setdefault("initial_lr", param_group["lr"])
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and return the loss of `closure`, if any."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if weights:
-                self._update(weights, group)
-        return loss
 
     def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
         states = [self._advance(weight, group["amsbound"]) for weight in weights]
@@ -101,8 +95,10 @@ class AdaBound(Optimizer):
         """Count one more step for `weight` and return its state, which the first call creates."""
         state = self.state[weight]
         if not state:
-            moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsbound
-            state.update({key: torch.zeros_like(weight) for key in moments}, step=0)
+            state.update(step=0, exp_avg=torch.zeros_like(weight))
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+            if amsbound:
+                state["max_exp_avg_sq"] = torch.zeros_like(weight)
         state["step"] += 1
         return state
 

@@ -75,12 +75,8 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
         raise UserError("There is nothing to train: every parameter is frozen. See SOLVER.FREEZE.")
     offered = {"cfg": cfg, "module": spec.module, **offered}
     parts = []
-    for owner in [None, *(group for group in named if group.OPTIMIZER.NAME)]:
-        members = [
-            group
-            for group in groups
-            if (group.named if group.named and group.named.OPTIMIZER.NAME else None) == owner
-        ]
+    for owner in [None, *named]:
+        members = [group for group in groups if group.owner is owner]
         if members:
             parts.append(_build_part(cfg, spec, owner, members, offered))
     if len(parts) == 1:
@@ -114,6 +110,11 @@ class _Group:
     factor: float
     decayed: bool
     params: list[nn.Parameter] = dataclasses.field(default_factory=list)
+
+    @property
+    def owner(self) -> CfgNode | None:
+        """The entry whose own optimizer trains these parameters, or None for the main one."""
+        return self.named if self.named and self.named.OPTIMIZER.NAME else None
 
 
 def _parameter_groups(

@@ -1,16 +1,15 @@
 """LARS: layer-wise adaptive rate scaling (You et al., 2017)."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 
 from toolkit.utils import torch_compat
 
+from .base import GroupOptimizer, Params
 
-class Lars(Optimizer):
+
+class Lars(GroupOptimizer):
     """Momentum SGD that scales each tensor's step by ‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps).
 
     Here w is the tensor and g is its gradient. The learning rate is applied before the momentum.
@@ -33,7 +32,7 @@ class Lars(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        params: Params,
         lr: float,
         weight_decay: float = 0.0,
         momentum: float = 0.9,
@@ -41,29 +40,15 @@ class Lars(Optimizer):
         threshold: float = 0.01,
         eps: float = 1e-9,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "trust": trust,
-            "threshold": threshold,
-            "eps": eps,
-        }
-        for name, value in defaults.items():
-            if not value >= 0:
-                raise ValueError(f"{name} must not be negative, not {value}")
-        super().__init__(params, defaults)
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and return the loss of `closure`, if any."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if weights:
-                self._update(weights, group)
-        return loss
+        super().__init__(
+            params,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            trust=trust,
+            threshold=threshold,
+            eps=eps,
+        )
 
     def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
         grads, decay = [weight.grad for weight in weights], group["weight_decay"]

@@ -1,20 +1,20 @@
 """Muon (Jordan et al., 2024), for convolution filters as well as matrices."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from toolkit.utils import UserError
 from toolkit.utils.device import has_fast_bfloat16
 
+from .base import GroupOptimizer
+
 Precision = Literal["bfloat16", "float32", "auto"]
 
 
-class Muon(Optimizer):
+class Muon(GroupOptimizer):
     """Muon for weights of any rank, each taken as a matrix with one row per output.
 
     With the defaults of `normalize_weights` and `precision`, it takes the same steps as
@@ -30,20 +30,14 @@ class Muon(Optimizer):
         precision: Precision = "bfloat16",
         **settings: Any,
     ) -> None:
-        super().__init__(params, torch.optim.Muon([torch.zeros(1, 1)], **settings).defaults)
+        super().__init__(params, **torch.optim.Muon([torch.zeros(1, 1)], **settings).defaults)
         self.normalize_weights, self.precision = normalize_weights, precision
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, group)
-        return loss
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        for weight in weights:
+            self._update_one(weight, group)
 
-    def _update(self, weight: Any, group: dict[str, Any]) -> None:
+    def _update_one(self, weight: Any, group: dict[str, Any]) -> None:
         if weight.grad.is_sparse:
             raise UserError("muon takes no sparse gradient. Give that weight another optimizer.")
         gradient, state, momentum = weight.grad.flatten(1), self.state[weight], group["momentum"]

@@ -1,6 +1,5 @@
 """The optimizers that a config can name."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 
 from toolkit.config import CfgNode, build_component
 from toolkit.solver.adabound import AdaBound, AdaBoundW
+from toolkit.solver.base import Params
 from toolkit.solver.combined import Combined, needs_closure
 from toolkit.solver.lars import Lars
 from toolkit.solver.muon import Muon, Precision
@@ -16,17 +16,15 @@ from toolkit.solver.sam import Sam
 from toolkit.utils import Registry
 from toolkit.utils.device import has_fused_optimizers
 
-Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 #: Which of torch's kernels takes the step. Their results agree up to rounding, not bit for bit.
 Implementation = Literal["auto", "fused", "foreach", "loop"]
 
 
 def _from_torch(name: str) -> type[Optimizer] | None:
-    for spelling, found in vars(torch.optim).items():
-        is_optimizer = isinstance(found, type) and Optimizer in found.__mro__[1:]
-        if is_optimizer and spelling.lower() == name.lower():
-            return found
-    return None
+    kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
+    return {kind.__name__.lower(): kind for kind in kinds if kind is not Optimizer}.get(
+        name.lower()
+    )
 
 
 OPTIMIZER_REGISTRY = Registry("optimizer", _from_torch, others="any class of torch.optim")
@@ -272,12 +270,23 @@ def muon(
         rest = [weight for weight in group["params"] if weight not in chosen]
         if rest:
             others.append({**group, "params": rest, "lr": group.get("lr", lr) * adamw_factor})
-    settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
-    iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
     parts: list[Optimizer] = []
     if matrices:
-        options: dict[str, Any] = {**settings, **iteration, "adjust_lr_fn": adjust_lr_fn}
-        parts += [Muon(matrices, normalize_weights, precision, **options)]
+        parts.append(
+            Muon(
+                matrices,
+                normalize_weights,
+                precision,
+                lr=lr,
+                weight_decay=weight_decay,
+                momentum=momentum,
+                nesterov=nesterov,
+                ns_coefficients=ns_coefficients,
+                ns_steps=ns_steps,
+                eps=eps,
+                adjust_lr_fn=adjust_lr_fn,
+            )
+        )
     if others:
         parts.append(adamw(others, lr, weight_decay, betas))
     return Combined(parts)
@@ -333,22 +342,11 @@ def _build(kind: Any, params: Params, implementation: Implementation, **settings
 
 def _as_groups(params: Params) -> list[dict[str, Any]]:
     """`params` as groups that hold lists, because a generator could be read only once."""
-    entries: list[Any] = list(params)
-    if not entries:
-        raise ValueError("there are no parameters to train")
-    if not isinstance(entries[0], dict):
-        return [{"params": entries}]
-    return [{**group, "params": _listed(group["params"])} for group in entries]
-
-
-def _listed(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [params] if isinstance(params, Tensor) else list(params)
+    return Optimizer(params, {}).param_groups
 
 
 def _weights(groups: list[dict[str, Any]]) -> list[Tensor]:
-    """The tensors of all groups. torch also allows a group to list (name, tensor) pairs."""
-    entries = (entry for group in groups for entry in group["params"])
-    return [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
+    return [weight for group in groups for weight in group["params"]]
 
 
 def _can_fuse(weight: Tensor) -> bool:

@@ -52,28 +52,26 @@ class RateSchedule:
             for group in named
             if group.SCHEDULER.NAME or group.STOP
         }
-        self._owners = [
-            group[GROUP_NAME] if group.get(GROUP_NAME) in own else None
-            for group in optimizer.param_groups
-        ]
+        self._owners = set(own)
         self.by_group = {n: self._build(each, n, key("SCHEDULER", n)) for n, each in own.items()}
         self.schedule: Any = self._build(main, None, "SOLVER.SCHEDULER")
 
     def _build(self, spec: Any, owner: str | None, key: str) -> Any:
-        def build(groups: list[dict[str, Any]]) -> Any:
-            bound = bind(SCHEDULER_REGISTRY, spec, key)
-            offered = {"cfg": self._cfg, "timeline": timeline, "optimizer": _stand_in(groups)}
-            offered |= dict.fromkeys(["max_iter", "T_max", "total_steps"], timeline.max_iter)
-            if "epochs" in bound.arguments:  # OneCycleLR would prefer `total_steps` to it.
-                del offered["total_steps"]
-            return bound.build(offered)
-
-        timeline, single = self._timeline, [{"lr": self._base_lr or 1.0}]
+        timeline = self._timeline
         if owner in self.stops:
             timeline = dataclasses.replace(timeline, max_iter=self.stops[owner])
-        pairs = enumerate(zip(self.optimizer.param_groups, self._owners, strict=True))
-        own = {index: group for index, (group, its_owner) in pairs if its_owner == owner}
-        schedule = build(list(own.values()) or single)
+        own = {
+            index: group
+            for index, group in enumerate(self.optimizer.param_groups)
+            if owner == (group[GROUP_NAME] if group.get(GROUP_NAME) in self._owners else None)
+        }
+        stand_in = _stand_in(list(own.values()) or [{"lr": self._base_lr or 1.0}])
+        bound = bind(SCHEDULER_REGISTRY, spec, key)
+        offered = {"cfg": self._cfg, "timeline": timeline, "optimizer": stand_in}
+        offered |= dict.fromkeys(["max_iter", "T_max", "total_steps"], timeline.max_iter)
+        if "epochs" in bound.arguments:  # OneCycleLR would prefer `total_steps` to it.
+            del offered["total_steps"]
+        schedule = bound.build(offered)
         # fvcore's schedulers take the progress of the run, which must be below 1.
         if isinstance(schedule, ParamScheduler):
             return lambda step: schedule(min(timeline.progress(step), 1 - 1e-12))
@@ -92,21 +90,19 @@ class RateSchedule:
             self._start + (1 - self._start) * (step / self._timeline.warmup) ** self._power
         )
 
-    def factor(self, step: int) -> float:
-        """The main schedule's factor at `step`, including warm-up."""
-        return float(self.schedule(step)) * self._warmup(step)
-
     def apply(self, step: int) -> None:
         """Set the learning rate of every parameter group for `step`."""
-        factor = self.factor(step)
+        factor = self.schedule(step)
         for index, group in enumerate(self.optimizer.param_groups):
-            schedule, own = self.by_group.get(group.get(GROUP_NAME), self.schedule), factor
-            if step >= self.stops.get(group.get(GROUP_NAME), step + 1):
+            name, own = group.get(GROUP_NAME), factor
+            schedule = self.by_group.get(name, self.schedule)
+            if step >= self.stops.get(name, step + 1):
                 own = 0.0
             elif isinstance(schedule, _TorchSchedule):
-                own = schedule.apply(step, index, group) * self._warmup(step)
-            elif schedule is not self.schedule:
-                own = float(schedule(step)) * self._warmup(step)
+                own = schedule.apply(step, index, group)
+            elif name in self.by_group:
+                own = schedule(step)
+            own = float(own) * self._warmup(step)
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * own
 
     def resting(self, step: int) -> list[torch.Tensor]:
@@ -153,6 +149,12 @@ class RateSchedule:
                 self.by_group.get(name, self.schedule).load_state_dict(own)
 
 
+def step_quietly(scheduler: Any, *score: float) -> None:
+    """Step a torch scheduler, without its warning that the optimizer has not stepped before it."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        scheduler.step(*score)
+
+
 def _stand_in(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     """A dummy optimizer with the settings of `groups`, for a torch scheduler to modify."""
     left_out = ("params", "param_names", "initial_lr")
@@ -185,19 +187,16 @@ class _TorchSchedule:
         self._copies = dict(zip(groups, copies, strict=False))
         self._bases = {index: group["lr"] or base_lr for index, group in groups.items()}
         self._first_base = next(iter(self._bases.values()), base_lr)
-        self._configured = {i: {k: g[k] for k in _CYCLED if k in g} for i, g in groups.items()}
-        self._cycled: set[tuple[int, str]] = set()
+        self._latest = {i: {k: g[k] for k in _CYCLED if k in g} for i, g in groups.items()}
         # A scheduler may give all groups one absolute rate, as OneCycleLR does with max_lr. Measure
         # that rate against the base rate, so that each group keeps its multiplier.
         if len({copy["lr"] for copy in copies}) == 1 and copies[0]["lr"]:
             self._bases = dict.fromkeys(groups, base_lr if len(groups) > 1 else self._first_base)
 
     def __call__(self, step: int) -> float:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            while self.step < step:
-                self.scheduler.step()
-                self.step += 1
+        while self.step < step:
+            step_quietly(self.scheduler)
+            self.step += 1
         return float(self.scheduler.optimizer.param_groups[0]["lr"] / self._first_base)
 
     def apply(self, step: int, index: int, group: dict[str, Any]) -> float:
@@ -206,8 +205,8 @@ class _TorchSchedule:
         if index not in self._copies:
             return factor
         copy = self._copies[index]
-        for name, configured in self._configured[index].items():
-            if copy[name] != configured or (index, name) in self._cycled:
-                self._cycled.add((index, name))
-                group[name] = copy[name]
+        latest = self._latest[index]
+        for name, value in latest.items():
+            if copy[name] != value:
+                group[name] = latest[name] = copy[name]
         return float(copy["lr"] / self._bases[index])

@@ -13,8 +13,9 @@ from toolkit.utils import Registry
 
 
 def _from_torch(name: str) -> Any:
-    names = [each for each in lr_scheduler.__all__ if each.lower() == name.lower()]
-    return getattr(lr_scheduler, names[0]) if names else None
+    return {each.lower(): getattr(lr_scheduler, each) for each in lr_scheduler.__all__}.get(
+        name.lower()
+    )
 
 
 SCHEDULER_REGISTRY = Registry("scheduler", _from_torch, "any class of torch.optim.lr_scheduler")
@@ -255,4 +256,4 @@ class ReduceOnPlateau:
         return {"factor": self.factor, "best": self.best, "waited": self.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.factor, self.best, self.waited = state["factor"], state["best"], state["waited"]
+        vars(self).update(state)

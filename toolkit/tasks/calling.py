@@ -1,7 +1,7 @@
 """Calling a model with the arguments that it expects, and finding a loss among its outputs."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import evaluation_mode
 from toolkit.utils import UserError
-from toolkit.utils.registry import signature_of
+from toolkit.utils.registry import owner, signature_of
 from toolkit.utils.tree import TARGET_KEYS, target_key, tensors_in
 
 from .criterion import total_key
@@ -33,44 +33,36 @@ def target_parameter(model: nn.Module) -> inspect.Parameter | None:
 
 def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> Any:
     """Call the model on a batch. If `targets_as` is given, pass the targets under that keyword."""
+    inputs, keywords = _arguments(model, batch)
+    if targets_as and has_targets(batch):
+        keywords[targets_as] = targets_of(batch)
+    return model(*inputs, **keywords)
+
+
+def _arguments(model: nn.Module, batch: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Return a batch's inputs, as the positional and the keyword arguments of `forward`."""
+    parameters, targets = _parameters(model), target_parameter(model)
+    first = next(iter(parameters), None)
     if isinstance(batch, Tensor):
-        return model(batch)
-    if not (isinstance(batch, Mapping) or (isinstance(batch, list | tuple) and len(batch) == 2)):
+        return [batch], {}
+    if isinstance(batch, Mapping) and "inputs" not in batch:
+        inputs = {name: value for name, value in batch.items() if name != target_key(batch)}
+    elif isinstance(batch, Mapping) or (isinstance(batch, list | tuple) and len(batch) == 2):
+        inputs = batch["inputs"] if isinstance(batch, Mapping) else batch[0]
+        needs_targets = targets is not None and targets.default is targets.empty
+        if isinstance(inputs, list | tuple) and required_arguments(model) - needs_targets > 1:
+            return inputs, {}
+        # A dict is taken apart only if it names the first parameter, as a tokenizer's does.
+        if not (isinstance(inputs, Mapping) and first in inputs):
+            return [inputs], {}
+    else:
         is_row = isinstance(batch, list | tuple)
         raise _unknown_batch(f"{len(batch)} item(s)" if is_row else type(batch).__name__)
-    given = {targets_as: targets_of(batch)} if targets_as and has_targets(batch) else {}
-    keywords = _keywords(model, batch)
-    if keywords is not None:
-        return model(**keywords, **given)
-    inputs = batch["inputs"] if isinstance(batch, Mapping) else batch[0]
-    if isinstance(inputs, list | tuple) and _takes_apart(model):
-        return model(*inputs, **given)
-    return model(inputs, **given)
-
-
-def _takes_apart(model: nn.Module) -> bool:
-    """Return whether `forward` needs several inputs, and not one that is a list of them."""
-    targets = target_parameter(model)
-    return (
-        required_arguments(model) - (targets is not None and targets.default is targets.empty) > 1
-    )
-
-
-def _keywords(model: nn.Module, batch: Any) -> dict[str, Any] | None:
-    """Return the model's inputs as keyword arguments, or None if they are not of that form."""
-    if isinstance(batch, Mapping) and "inputs" not in batch:
-        entries = {name: value for name, value in batch.items() if name != target_key(batch)}
-    else:
-        entries = batch["inputs"] if isinstance(batch, Mapping) else batch[0]
-        # A dict is taken apart only if it names the first parameter, as a tokenizer's does.
-        if not isinstance(entries, Mapping) or next(iter(_parameters(model)), None) not in entries:
-            return None
-    texts = [name for name, value in entries.items() if _is_text(value)]
-    if not texts:
-        return dict(entries)
     # Texts that `forward` does not name, such as ids or what was tokenized, only describe a sample.
-    unnamed = set(texts) - _parameters(model).keys()
-    return {name: value for name, value in entries.items() if name not in unnamed}
+    keywords = {k: v for k, v in inputs.items() if k in parameters or not _is_text(v)}
+    if len(keywords) == required_arguments(model) == 1 and keywords.keys().isdisjoint(parameters):
+        return list(keywords.values()), {}  # The only input needs no name.
+    return [], keywords
 
 
 def _is_text(value: Any) -> bool:
@@ -79,15 +71,18 @@ def _is_text(value: Any) -> bool:
     )
 
 
-def refuse_unused_entries(model: nn.Module, batch: Any) -> None:
-    """Raise a UserError if a batch has numbers that reach neither the model nor the loss."""
-    if not (isinstance(batch, Mapping) or (isinstance(batch, list | tuple) and len(batch) == 2)):
+def refuse_unused_entries(model: nn.Module, batch: Any, evaluators: Sequence[Any]) -> None:
+    """Raise a UserError if a batch has numbers that reach neither the model nor the loss.
+
+    A user's own evaluator gets whole batches, and so may use any of their entries.
+    """
+    if not all(owner(each).startswith("toolkit.") for each in evaluators):
         return
     unused = []
     if isinstance(batch, Mapping) and "inputs" in batch:
-        others = batch.keys() - {"inputs", target_key(batch)}
-        unused = [name for name in batch if name in others and tensors_in(batch[name])]
-    keywords, parameters = _keywords(model, batch) or {}, _parameters(model)
+        used = "inputs", target_key(batch)
+        unused = [name for name in batch if name not in used and tensors_in(batch[name])]
+    (_, keywords), parameters = _arguments(model, batch), _parameters(model)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name in keywords:
         if name not in parameters and not (takes_any and _reads(model, keywords, name)):
@@ -96,7 +91,7 @@ def refuse_unused_entries(model: nn.Module, batch: Any) -> None:
         raise UserError(
             f"Nothing uses the batch's {', '.join(map(repr, unused))}: the model does not take "
             "that, and the loss gets only the targets. Remove it from the data, or use it in a "
-            "function `step(model, batch)`."
+            "Task's `loss`, or in fit's `step(model, batch)`."
         )
 
 
@@ -137,15 +132,16 @@ def own_loss(outputs: Any) -> Tensor | dict[str, Tensor] | None:
     dict of terms.
     """
     if isinstance(outputs, Mapping):
-        scalars = {name: value for name, value in outputs.items() if _is_scalar(value)}
+        scalars = {name: value for name, value in outputs.items() if is_loss(value)}
         all_terms = scalars and len(scalars) == len(outputs)
         return scalars if total_key(scalars) or all_terms else None
     if isinstance(outputs, list | tuple):
-        found = [value for value in outputs if _is_scalar(value)]
+        found = [value for value in outputs if is_loss(value)]
         return found[0] if len(found) == 1 else getattr(outputs, "loss", None)
     loss = getattr(outputs, "loss", outputs)
-    return loss if _is_scalar(loss) else None
+    return loss if is_loss(loss) else None
 
 
-def _is_scalar(value: Any) -> bool:
+def is_loss(value: Any) -> bool:
+    """Return whether `value` is a single floating-point number in a tensor."""
     return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()

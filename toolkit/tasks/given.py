@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
+from toolkit.evaluation.adapters import TorchMetricsEvaluator
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.trials import trial
 from toolkit.utils import UserError, comm
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
-from .calling import call_model, has_targets, required_arguments
+from .calling import call_model, has_targets, refuse_unused_entries, required_arguments
 from .criterion import total_of
 from .denominators import setting_of
 from .supervised import SupervisedTask
@@ -69,14 +70,16 @@ class StepTask(Task):
 
 
 class GivenModelTask(SupervisedTask):
-    """Trains a given model. A `sample` batch decides the default loss and evaluators.
-
-    Attributes:
-        kind: what the loss shows the targets to be, as for a `Criterion`, or None.
-    """
+    """Trains a given model. A `sample` batch decides the default loss and evaluators."""
 
     def __init__(
-        self, cfg: CfgNode, info: Mapping[str, Any], model: nn.Module, loss: Any, sample: Any
+        self,
+        cfg: CfgNode,
+        info: Mapping[str, Any],
+        model: nn.Module,
+        loss: Any,
+        evaluators: list[Any],
+        sample: Any,
     ) -> None:
         targets = targets_of(sample) if has_targets(sample) else None
         is_numeric = isinstance(targets, Tensor) and targets.is_floating_point()
@@ -85,20 +88,24 @@ class GivenModelTask(SupervisedTask):
         super().__init__(cfg, info)
         self.takes_own_loss = self.takes_own_loss and loss is None
         self.offers_channels_last = self._gains_from_channels_last(sample)
-        self.kind: str | None = None
-        self._suited: list[dict[str, Any]] = []
+        self.given_evaluators = evaluators
+        self._suited: dict[str, Any] = {}
         # This also initialises any lazy modules. The other ranks wait, so it must not communicate.
         with evaluation_mode(self), comm.alone():
+            refuse_unused_entries(self.model, sample, self._evaluator_kinds())
             outputs = self.inference(sample)
             try:
                 predictions = predictions_of(outputs)
             except UserError:
                 return
-            if isinstance(predictions, Tensor) and isinstance(targets, Tensor):
-                with trial(self.criterion):
-                    self.kind = self._find_kind(sample, outputs, predictions, targets)
-                suited = self._suitable_evaluators(predictions, targets)
-                self._suited = [{"NAME": name, "ARGS": each} for name, each in suited.items()]
+            if not (isinstance(predictions, Tensor) and isinstance(targets, Tensor)):
+                return
+            with trial(self.criterion):
+                kind = self._find_kind(sample, outputs, predictions, targets)
+        self._suited = self._suitable_evaluators(kind, predictions, targets)
+        for evaluator in evaluators:
+            if isinstance(evaluator, TorchMetricsEvaluator) and kind in ("classes", "binary"):
+                evaluator.logits = True
 
     def build_model(self) -> nn.Module:
         return self._given[0]
@@ -125,50 +132,48 @@ class GivenModelTask(SupervisedTask):
             and any(isinstance(layer, nn.Conv2d) for layer in self.model.modules())
         )
 
-    def _find_kind(self, sample: Any, outputs: Any, predictions: Tensor, targets: Tensor) -> Any:
+    def _find_kind(self, sample: Any, outputs: Any, predictions: Tensor, targets: Tensor) -> str:
         """Return the kind of a known loss, or of the usual loss that has this one's value."""
         if self.criterion.kind and not self._has_own_loss:
             self.criterion(outputs, targets)  # Targets that do not fit fail here, before training.
             return self.criterion.kind
-        loss = None
-        with contextlib.suppress(Exception):  # A loss of pairs, say, may need more samples.
-            loss = self._evaluation_loss(sample, outputs)
-        if loss is None:
-            return None
-        value = total_of(loss)
-        tolerance = max(1e-5, torch.finfo(value.dtype).eps)
-        for kind, usual in _USUAL_LOSSES:
-            with contextlib.suppress(IndexError, RuntimeError, ValueError):
-                if torch.isclose(usual(predictions.float(), targets), value.float(), tolerance, 0):
-                    return kind
-        has_labels = targets.ndim == 1 and predictions.ndim == 2 and targets.dtype == torch.long
-        if not has_labels:
-            return None
-        # Try other labels too, since a loss of embeddings may pass the test once by chance.
-        for _ in range(3):
-            if not self._scores_classes(sample, targets):
-                return None
-            targets.add_(1).remainder_(predictions.shape[1])
-        return "classes"
+        # A loss of pairs, say, may need more samples. A model may have none in eval mode.
+        with contextlib.suppress(Exception):
+            loss: Any = self._evaluation_loss(sample, outputs)
+            value = total_of(loss)
+            tolerance = max(1e-5, torch.finfo(value.dtype).eps)
+            for kind, usual in _USUAL_LOSSES:
+                with contextlib.suppress(IndexError, RuntimeError, ValueError):
+                    if usual(predictions.float(), targets).isclose(value.float(), tolerance, 0):
+                        return kind
+            if targets.ndim == 1 and predictions.ndim == 2 and targets.dtype == torch.long:
+                return "classes" if self._scores_classes(sample, targets) else ""
+        return ""
 
+    @torch.enable_grad()
     def _scores_classes(self, sample: Any, labels: Tensor) -> bool:
         """Return whether the loss takes the outputs for the classes' scores, as a focal loss does.
 
         It does if it sees only their differences, as a softmax does, or raises only the label's.
+        Several labels are tried, since a loss of embeddings may pass once by chance.
         """
-        with torch.enable_grad(), contextlib.suppress(RuntimeError):
+        for _ in range(3):
             outputs = self.inference(sample)
             loss: Any = self._evaluation_loss(sample, outputs)
             (gradient,) = torch.autograd.grad(total_of(loss), predictions_of(outputs))
             is_label = F.one_hot(labels.clamp(min=0), gradient.shape[1]).bool()
             sums, sizes = gradient.sum(1).abs(), gradient.abs().sum(1)
             is_relative = (sums <= 1e-2 * sizes).all() and sizes.any()
-            return bool(is_relative or torch.equal(gradient < 0, is_label))
-        return False
+            if not (is_relative or torch.equal(gradient < 0, is_label)):
+                return False
+            labels.add_(1).remainder_(gradient.shape[1])
+        return True
 
-    def _suitable_evaluators(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
+    def _suitable_evaluators(
+        self, kind: str, predictions: Tensor, targets: Tensor
+    ) -> dict[str, Any]:
         """Return the evaluators that suit the loss, with their arguments."""
-        kind, is_alike = self.kind or "", predictions.numel() == targets.numel()
+        is_alike = predictions.numel() == targets.numel()
         if kind == "numbers" and is_alike:
             return {"regression": {}}
         if kind in ("binary", "probabilities") and is_alike and targets.ndim < 3:
@@ -193,7 +198,7 @@ class GivenModelTask(SupervisedTask):
         return suited | {"binary": ignored} if count == 2 else suited
 
     def default_evaluators(self) -> list[Any]:
-        return list(self._suited)
+        return [{"NAME": name, "ARGS": arguments} for name, arguments in self._suited.items()]
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
         evaluators = super().build_evaluators(name, dataset, output_dir)

@@ -14,9 +14,11 @@ from toolkit.evaluation import Evaluator
 from toolkit.utils import UserError, comm, events
 from toolkit.utils.registry import signature_of
 
+from .calling import is_loss
 from .given import StepTask
 
-# Besides the methods that begin with `on_`, Lightning calls these, and `fit` does not.
+# Lightning calls these methods, and `fit` does not.
+_OTHER_EVENTS = r"on_(?!(validation|test)_epoch_)"
 _OTHER_HOOKS = """
     setup teardown prepare_data configure_model configure_sharded_model configure_callbacks backward
     optimizer_step optimizer_zero_grad lr_scheduler_step configure_gradient_clipping
@@ -56,7 +58,7 @@ class LightningTask(StepTask):
     def refuse_hooks(self, pattern: str = "") -> None:
         """Refuse the module's hooks and modes whose names match `pattern`."""
         model = self.model
-        hooks = [name for name in dir(_base_of(model)) if name.startswith("on_")]
+        hooks = [name for name in dir(_base_of(model)) if re.match(_OTHER_EVENTS, name)]
         unhonoured = [name for name in [*hooks, *_OTHER_HOOKS.split()] if defines(model, name)]
         if not model.automatic_optimization:
             unhonoured.append("automatic_optimization = False")
@@ -90,35 +92,31 @@ class LightningTask(StepTask):
         found = self.model.configure_optimizers()
         if isinstance(found, list | tuple) and len(found) == 1:
             found = found[0]
-        if isinstance(found, torch.optim.Optimizer):
-            return found, None
-        if isinstance(found, list | tuple) and len(found) == 2 and isinstance(found[0], list):
-            schedulers = found[1] if isinstance(found[1], list) else [found[1]]
-            if len(found[0]) == 1 and len(schedulers) < 2:
-                found = {"optimizer": found[0][0], "lr_scheduler": next(iter(schedulers), None)}
+        match found:
+            case torch.optim.Optimizer():
+                found = {"optimizer": found}
+            case [[optimizer], []]:
+                found = {"optimizer": optimizer}
+            case [[optimizer], [scheduler]] | [[optimizer], Mapping() as scheduler]:
+                found = {"optimizer": optimizer, "lr_scheduler": scheduler}
         if not isinstance(found, Mapping):
             raise UserError(
                 "configure_optimizers must give one optimizer, and at most one scheduler. For "
                 "several, write a Task with a phase for each."
             )
         scheduler = found.get("lr_scheduler")
-        if scheduler is None:
-            return found["optimizer"], None
-        settings = scheduler if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
-        return found["optimizer"], {
-            "interval": "epoch",
-            "monitor": found.get("monitor"),
-            **settings,
-        }
+        if scheduler:
+            settings = scheduler if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
+            scheduler = {"interval": "epoch", "monitor": found.get("monitor"), **settings}
+        return found["optimizer"], scheduler
 
-    def run(self, name: str, batch: Any, index: int) -> Any:
-        """Call one of the module's steps, with the batch's index if it takes one."""
+    def run(self, name: str, *arguments: Any) -> Any:
+        """Call one of the module's methods, with as many of the arguments as it takes."""
         device = next(self.parameters(), torch.empty(0)).device
         if self.model.device != device:  # Lightning notices only a move of the module itself.
             self.model.to(device)
         method = getattr(self.model, name)
-        takes_index = len(signature_of(method).parameters) > 1
-        return method(batch, index) if takes_index else method(batch)
+        return method(*arguments[: len(signature_of(method).parameters)])
 
     def _training_loss(self, batch: Any) -> Any:
         index = self.step - self.epoch * (self.timeline.steps_per_epoch or 0)
@@ -144,10 +142,9 @@ class LightningTask(StepTask):
         return super().inference(batch)
 
     def _loss_evaluator(self, name: str) -> Evaluator:
-        steps = ["test_step", "validation_step", "training_step"]
-        if name not in self.test_names:
-            steps = ["validation_step", "test_step", "training_step"]
-        return _Logged(self, next(step for step in steps if defines(self.model, step)))
+        stages = ["test", "validation"] if name in self.test_names else ["validation", "test"]
+        defined = [stage for stage in stages if defines(self.model, f"{stage}_step")]
+        return _Logged(self, next(iter(defined), "training"))
 
     def best_metric(self, metrics: Sequence[str]) -> str:
         """Choose none, so that the run ends with the last weights, as it does in Lightning."""
@@ -186,38 +183,46 @@ class _Logged(Evaluator):
 
     fills_gaps = True
 
-    def __init__(self, task: LightningTask, step: str) -> None:
-        self.task, self.step = task, step
+    def __init__(self, task: LightningTask, stage: str) -> None:
+        self.task, self.stage = task, stage
 
     def reset(self) -> None:
-        self.values: list[tuple[str, float, int]] = []
-        self.batches = self.samples = 0
+        self.sums: dict[str, Any] = collections.Counter()
+        self.sizes: dict[str, int] = collections.Counter()
         self.metrics: dict[str, Any] = {}
+        self.batches = self.samples = 0
+        self._call(f"on_{self.stage}_epoch_start")
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        """Call a step or a hook of the module, if it has one, and receive what that logs."""
+        self.task.receiver = self
+        try:
+            return self.task.run(name, *arguments) if hasattr(self.task.model, name) else None
+        finally:
+            self.task.receiver = None
 
     def add(self, name: str, value: Any, size: int | None = None) -> None:
         if hasattr(value, "compute"):
             self.metrics[name] = value
         else:
-            self.values.append((name, float(value), size or self.task.eval_batch_size))
+            size = size or self.task.eval_batch_size or 1
+            self.sums[name] += float(value) * size
+            self.sizes[name] += size
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        self.task.receiver = self
-        try:
-            result = self.task.run(self.step, inputs, self.batches)
-        finally:
-            self.task.receiver = None
+        result = self._call(f"{self.stage}_step", inputs, self.batches)
         loss = result.get("loss") if isinstance(result, Mapping) else result
-        if isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.is_floating_point():
+        if is_loss(loss):
             self.add("loss", loss)
         self.batches += 1
         self.samples += self.task.eval_batch_size
 
     def evaluate(self) -> dict[str, float]:
+        self._call(f"on_{self.stage}_epoch_end")
         sums, sizes = collections.Counter[str](), collections.Counter[str]()
-        for values in comm.all_gather(self.values):
-            for name, value, size in values:
-                sums[name] += value * size  # type: ignore[assignment]
-                sizes[name] += size
+        for own_sums, own_sizes in comm.all_gather((self.sums, self.sizes)):
+            sums.update(own_sums)
+            sizes.update(own_sizes)
         results = {name: sums[name] / size for name, size in sizes.items()}
         for name, metric in self.metrics.items():
             results[name] = metric.compute()  # It gathers the ranks' states itself.

@@ -557,13 +557,17 @@ class Task(nn.Module):
     def _evaluator_specs(self) -> Sequence[Any]:
         return self.given_evaluators or self.cfg.TEST.EVALUATORS or self.default_evaluators()
 
-    def _allows_new_classes(self) -> bool:
-        kinds = [
+    def _evaluator_kinds(self) -> list[Any]:
+        """Return the evaluators that are built already, and the classes of the others."""
+        return [
             spec
             if hasattr(spec, "process")
             else bind(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS").factory
             for spec in self._evaluator_specs()
         ]
+
+    def _allows_new_classes(self) -> bool:
+        kinds = self._evaluator_kinds()
         return bool(kinds) and all(getattr(kind, "allows_new_classes", False) for kind in kinds)
 
     def _loss_evaluator(self, name: str) -> Evaluator:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,13 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
         if not samples:
             return
         yield to_device(collated(samples, len(samples), collate), plan.device)
+
+
+def check_eval_streams(datasets: Iterable[Any], plan: BatchPlan) -> None:
+    """Refuse now any stream that the ranks could not divide later. Every rank must call this."""
+    for dataset in datasets:
+        if isinstance(dataset, IterableDataset) and plan.world_size > 1:
+            _splitter(dataset, plan)
 
 
 def _own_items(dataset: IterableDataset, plan: BatchPlan) -> Iterator[Any]:

@@ -27,7 +27,7 @@ from .model import GivenModel
 from .result import FitResult
 from .settings import Config, Overrides, apply_arguments, assign, in_python_terms, new_folder
 from .solver import GivenSolver
-from .trainer import FitTrainer, Given
+from .trainer import FitTrainer
 
 
 def fit(
@@ -136,12 +136,8 @@ def fit(
             )
         cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or new_folder()
 
-        datasets = {
-            key: {name: each.for_evaluation() for name, each in split.items()}
-            for key, split in splits.items()
-        }
         try:
-            trainer = FitTrainer(cfg, Given(given, data, datasets, solver, hooks or ()), resume)
+            trainer = FitTrainer(cfg, resume, given, data, splits, solver, hooks or ())
             results = trainer.train()
         except Preempted as stop:
             cure = "To continue, call fit again with that output_dir and resume=True."

@@ -15,11 +15,9 @@ from toolkit.evaluation.adapters import as_evaluators
 from toolkit.launch import join_job_from_environment
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
-from toolkit.tasks.calling import refuse_unused_entries
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, is_lightning
 from toolkit.utils import UserError, seeding, torch_compat
-from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
 from .settings import Config, base_config, describe, name_of
@@ -40,18 +38,17 @@ class GivenModel:
         if not isinstance(model, nn.Module):
             raise UserError(f"The model must be a torch.nn.Module, not {model!r:.60}.")
         self.model, self.loss, self.step, self.evaluators = model, loss, step, evaluators
-        self.task: Task | None = None
-        if isinstance(model, Task):
-            if loss is not None or step is not None:
-                raise UserError("A Task has its own loss. Leave out `loss` and `step`.")
-            self.task = model
-        elif is_lightning(model):
-            if loss is not None or step is not None:
-                raise UserError("A LightningModule has its own steps. Leave out `loss` and `step`.")
+        self.task: Task | None = model if isinstance(model, Task) else None
+        if is_lightning(model):
             self.task = LightningTask(model)
-        elif step is not None:
-            if loss is not None:
-                raise UserError("Give `loss` or `step`, not both. A step calls its loss itself.")
+        if sum(each is not None for each in (self.task, loss, step)) > 1:
+            raise UserError(
+                "Give `loss` or `step`, not both. A Task or a LightningModule has its own loss, "
+                "and takes neither."
+            )
+        if isinstance(loss, type):
+            raise UserError(f"`loss` takes an instance, as in {loss.__name__}(), and not a class.")
+        if step is not None:
             self.task = StepTask(model, step)
         dtypes = {parameter.dtype for parameter in model.parameters()}
         self.encoding = Encoding(
@@ -85,30 +82,23 @@ class GivenModel:
         return cfg
 
     def build_task(self, cfg: CfgNode, info: Mapping[str, Any], data: GivenData | None) -> Task:
-        task, logits = self.task, False
+        task, evaluators = self.task, as_evaluators(self.evaluators)
         if task is not None:
-            task.cfg, task.info = cfg, {**info, **task.info}
-        if data is not None and task is None:
-            sample = self._sample(data)
-            # The user's own Evaluator gets whole batches, and so may use any of their entries.
-            built = [each for each in as_evaluators(self.evaluators) if hasattr(each, "process")]
-            if not cfg.PLUGINS and all(owner(each).startswith("toolkit.") for each in built):
-                refuse_unused_entries(self.model, sample)
-            try:
-                task = GivenModelTask(cfg, info, self.model, self.loss, sample)
-            except (RuntimeError, ValueError) as error:
-                form = map_tensors(lambda each: f"{each.dtype} {tuple(each.shape)}", sample)
-                raise UserError(
-                    f"The model or its loss fails on the batch {form!r:.300}: {error}. Convert the "
-                    "data, or give a `loss` that suits it. Class labels must be integers."
-                ) from error
-            logits = task.kind in ("classes", "binary")
-        elif data and task and any(map(nn.parameter.is_lazy, self.model.parameters())):
-            with evaluation_mode(self.model):
-                task.loss(self._sample(data))
-        assert task is not None
-        task.given_evaluators = as_evaluators(self.evaluators, logits)
-        return task
+            task.cfg, task.info, task.given_evaluators = cfg, {**info, **task.info}, evaluators
+            if data and any(map(nn.parameter.is_lazy, self.model.parameters())):
+                with evaluation_mode(self.model):
+                    task.loss(self._sample(data))
+            return task
+        assert data
+        sample = self._sample(data)
+        try:
+            return GivenModelTask(cfg, info, self.model, self.loss, evaluators, sample)
+        except (RuntimeError, ValueError) as error:
+            form = map_tensors(lambda each: f"{each.dtype} {tuple(each.shape)}", sample)
+            raise UserError(
+                f"The model or its loss fails on the batch {form!r:.300}: {error}. Convert the "
+                "data, or give a `loss` that suits it. Class labels must be integers."
+            ) from error
 
     def _sample(self, data: GivenData) -> Any:
         device = next(self.model.parameters(), torch.empty(0)).device

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from toolkit.config import Timeline
 from toolkit.engine.loop import HookBase
 from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY
+from toolkit.solver.rates import step_quietly
 from toolkit.tasks import Task
 from toolkit.tasks.lightning import LightningTask
 from toolkit.tasks.task import Results
@@ -107,8 +107,6 @@ class GivenSolver:
         elif optimizer is not None:
             self.settings["`optimizer`"] = optimizer_settings(self._optimizer_for(given.model))
         if isinstance(optimizer, Optimizer):
-            if lr is not None:
-                raise UserError("The optimizer has its own rate. Leave out `lr`, or `optimizer`.")
             if "initial_lr" in optimizer.param_groups[0] and not isinstance(scheduler, LRScheduler):
                 raise UserError(
                     "A scheduler is attached to the optimizer, and has set its rate. Pass it as "
@@ -118,15 +116,13 @@ class GivenSolver:
             undo.callback(_write_groups, optimizer, _read_groups(optimizer))
 
     def _optimizer_for(self, module: nn.Module) -> Optimizer:
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        rate = {} if self.lr is None else {"lr": self.lr}
+        if rate and not isinstance(getattr(self.optimizer, "func", self.optimizer), type):
+            raise UserError("The `optimizer` has its own rate. Leave out `lr`, or `optimizer`.")
         if isinstance(self.optimizer, Optimizer):
             return self.optimizer
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if self.lr is None:
-            optimizer = self.optimizer(trained) if callable(self.optimizer) else None
-        elif isinstance(getattr(self.optimizer, "func", self.optimizer), type):
-            optimizer = self.optimizer(trained, lr=self.lr)
-        else:
-            raise UserError("The function `optimizer` sets its own rate. Leave out `lr`.")
+        optimizer = self.optimizer(trained, **rate) if callable(self.optimizer) else None
         if not isinstance(optimizer, Optimizer):
             raise UserError(
                 "`optimizer` takes a torch optimizer, a function of the parameters that returns "
@@ -221,11 +217,11 @@ class GivenSchedule(HookBase):
         scheduler = settings["scheduler"]
         self.scheduler: Any = scheduler(optimizer) if callable(scheduler) else scheduler
         if getattr(self.scheduler, "optimizer", None) is not optimizer:
-            raise UserError("The scheduler belongs to another optimizer than the one that trains.")
+            raise UserError("`scheduler` must give a scheduler of the optimizer that trains.")
         self.settings, self.optimizer = settings, optimizer
         self.follows_scores = isinstance(self.scheduler, ReduceLROnPlateau)
         self.scores: list[float] = []
-        self._steps = 0
+        self._steps, self._period = 0, settings.get("frequency", 1)
         self._groups = _read_groups(self.optimizer)
 
     def check(self, timeline: Timeline, validates: bool) -> None:
@@ -240,7 +236,6 @@ class GivenSchedule(HookBase):
                     '"monitor": "accuracy"}.'
                 )
             return
-        self._period = self.settings.get("frequency", 1)
         if self.settings.get("interval") == "epoch":
             if not steps_per_epoch:
                 raise UserError(f"{name} is to step once an epoch, but a stream has no epochs.")
@@ -250,26 +245,18 @@ class GivenSchedule(HookBase):
                 f"{name} may count epochs or batches here. Say which is meant: "
                 'scheduler={"scheduler": scheduler, "interval": "epoch"}, or "step".'
             )
+        needed = timeline.max_iter // self._period
+        if getattr(self.scheduler, "total_steps", needed) < needed:
+            raise UserError(f"{name} is too short for the run. Give it total_steps={needed}.")
 
     def before_step(self) -> None:
         for group, values in zip(self.optimizer.param_groups, self._groups, strict=False):
             group.update(values)
-        if self.follows_scores:
-            frequency = self.settings.get("frequency", 1)
-            due = len(self.scores) // frequency
-        else:
-            due = self.trainer.iter // self._period
-        if self._steps == due:
-            return
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            while self._steps < due:
-                self._steps += 1
-                if self.follows_scores:
-                    self.scheduler.step(self.scores[self._steps * frequency - 1])
-                else:
-                    self.scheduler.step()
-        self._groups = _read_groups(self.optimizer)
+        done = len(self.scores) if self.follows_scores else self.trainer.iter
+        while self._steps + self._period <= done:
+            self._steps += self._period
+            step_quietly(self.scheduler, *self.scores[self._steps - 1 : self._steps])
+            self._groups = _read_groups(self.optimizer)
 
     def after_eval(self, results: Results) -> None:
         if self.follows_scores and self.trainer.steps_done:
@@ -292,11 +279,12 @@ def _may_count_epochs(scheduler: LRScheduler, timeline: Timeline) -> bool:
     """Return whether a schedule fits the run's epochs, and would be over long before its steps."""
     settings, steps = vars(scheduler), timeline.max_iter
     epochs = steps / (timeline.steps_per_epoch or 1)
-    if epochs == steps:
-        return False
+    if "_schedulers" in settings:  # The last part of a sequence lasts until the end of the run.
+        return _may_count_epochs(settings["_schedulers"][-1], timeline)
     lengths = [settings[key] for key in ("T_max", "total_steps") if key in settings]
     lengths += settings.get("milestones", ())
-    if lengths:
-        return bool(max(lengths) <= epochs)
+    if "power" in settings or settings.get("end_factor", 1) < settings.get("start_factor", 0):
+        lengths.append(settings.get("total_iters", steps))  # It is a decay, and not a warm-up.
     period = settings.get("step_size", 1)
-    return bool(period <= epochs and settings.get("gamma", 1) ** (steps / period) < 1e-4)
+    dies_out = period <= epochs and settings.get("gamma", 1) ** (steps / period) < 1e-4
+    return epochs < steps and bool(max(lengths) <= epochs if lengths else dies_out)

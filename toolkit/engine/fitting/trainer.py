@@ -7,105 +7,122 @@ from typing import Any
 
 import torch
 
+from toolkit.checkpoint.migrations import narrow_to_samplers
 from toolkit.config import CfgNode, reads
 from toolkit.data import BatchPlan, MapLoader, TrainLoader
-from toolkit.data.given import GivenTrainingData
+from toolkit.data.given import GivenData, GivenTrainingData
 from toolkit.engine.build import GIVEN, TaskSource
 from toolkit.engine.loop import HookBase
+from toolkit.engine.resume import ResumePoint
 from toolkit.engine.trainer import DefaultTrainer
+from toolkit.engine.weights import Checkpoint
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.denominators import setting_of
 from toolkit.tasks.given import GivenModelTask
-from toolkit.utils import UserError
+from toolkit.utils import UserError, digest
 
 from .model import GivenModel
 from .settings import describe, name_of
 from .solver import GivenSolver
 
 
-@dataclasses.dataclass
-class Given:
-    """The objects of one call of `fit`.
+class FitTrainer(DefaultTrainer):
+    """Trains the objects of one call of `fit`.
 
-    Attributes:
-        train: the training data, or None if the task builds its own.
-        evaluation: the datasets by name, under `VAL` and `TEST`.
+    Args:
+        data: the training data, or None if the task builds its own.
+        splits: the evaluation data by name, under `VAL` and `TEST`.
     """
 
-    model: GivenModel
-    train: GivenTrainingData | None
-    evaluation: Mapping[str, Mapping[str, Any]]
-    solver: GivenSolver
-    hooks: Sequence[HookBase]
-
-
-class FitTrainer(DefaultTrainer):
-    def __init__(self, cfg: CfgNode, given: Given, resume: bool) -> None:
-        self.given = given
-        self._kind = GivenModelTask if given.model.task is None else type(given.model.task)
-        self._changed: list[str] = []
-        source = TaskSource(lambda cfg: self._kind, self._given_dataset, self._given_task)
+    def __init__(
+        self,
+        cfg: CfgNode,
+        resume: bool,
+        given: GivenModel,
+        data: GivenTrainingData | None,
+        splits: Mapping[str, Mapping[str, GivenData]],
+        solver: GivenSolver,
+        hooks: Sequence[HookBase],
+    ) -> None:
+        self._given, self._data, self._splits = given, data, splits
+        self._solver, self._hooks = solver, hooks
+        kind = GivenModelTask if given.task is None else type(given.task)
+        source = TaskSource(
+            lambda cfg: kind,
+            lambda cfg: data.dataset if data else kind.build_train_dataset(cfg),
+            self._given_task,
+        )
         super().__init__(cfg, resume, source=source)
 
-    def _given_dataset(self, cfg: CfgNode) -> Any:
-        data = self.given.train
-        return data.dataset if data else self._kind.build_train_dataset(cfg)
+    def _build(self, source: TaskSource, start: Checkpoint | None) -> None:
+        if start and self._data:
+            sizes = {"DATASETS.TRAIN": self._data.sizes(self._data.dataset)}
+            for name, data in self._splits["VAL"].items():
+                sizes[f"DATASETS.VAL: {name}"] = data.sizes(data.for_evaluation())
+            narrow_to_samplers(start.state, sizes)
+        super()._build(source, start)
 
     def _given_task(self, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
-        given, earlier = self.given, info.get(GIVEN, {})
-        names = given.model.names()
-        if given.solver.optimizer is not None:
-            names["optimizer"] = name_of(given.solver.optimizer)
+        given, data, solver = self._given, self._data, self._solver
+        earlier = info.get(GIVEN, {})
+        names = given.names()
+        if solver.optimizer is not None:
+            names["optimizer"] = name_of(solver.optimizer)
         for role, name in names.items():
             if earlier.get(role, name) != name:
                 raise UserError(
                     f"The run in {cfg.OUTPUT_DIR} began with the {role} {earlier[role]}, not "
                     f"{name}. Give that again, or another output_dir."
                 )
-        task = given.model.build_task(cfg, info, given.train)
-        if isinstance(task, GivenModelTask) and given.train and not cfg.SOLVER.SKIP_NONFINITE_STEPS:
-            task.checked(given.train.dataset, "train")
-        details = given.model.details() | {"scheduler": describe(given.solver.scheduler)}
-        before = earlier.get("details", details)
-        self._changed = [role for role, text in details.items() if before[role] != text]
+        task = given.build_task(cfg, info, data)
+        if isinstance(task, GivenModelTask) and data and not cfg.SOLVER.SKIP_NONFINITE_STEPS:
+            task.checked(data.dataset, "train")
+        details = given.details() | {"scheduler": describe(solver.scheduler)}
         # A run keeps the length of its epochs. In a fixed order, no sample may always be left out.
-        drop_last = cfg.DATALOADER.SAMPLER.NAME != "sequential" or given.train is None
-        if given.train and given.train.loader is not None:
-            drop_last = given.train.drop_last
+        drop_last = cfg.DATALOADER.SAMPLER.NAME != "sequential" or data is None
+        if data and data.loader is not None:
+            drop_last = data.drop_last
         task.info[GIVEN] = {
             **names,
             "details": details,
             "drop_last": earlier.get("drop_last", drop_last),
+            "sampler_seed": earlier.get("sampler_seed", True),
         }
         # Keys that only describe what is trained get no warning that they were never read.
-        if given.solver.lr is None or given.solver.optimizer is not None:
+        if solver.lr is None or solver.optimizer is not None:
             reads.mark_read(cfg, ["SOLVER.OPTIMIZER.NAME", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY"])
-        if task is given.model.model or reads.peek(cfg.TASK, "NAME") == "supervised":
+        if task is given.model or reads.peek(cfg.TASK, "NAME") == "supervised":
             reads.mark_read(cfg, ["TASK.NAME"])
         return task
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        datasets = self.given.evaluation[split].items()
-        own = {name: self.task.checked(dataset, name) for name, dataset in datasets}
+        given = self._splits[split].items()
+        own = {name: self.task.checked(data.for_evaluation(), name) for name, data in given}
         return own or super().build_eval_datasets(split)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        data = self.given.train
+        data = self._data
         plan = dataclasses.replace(plan, drop_last=self.task.info[GIVEN]["drop_last"])
         loader = super().build_train_loader(dataset, plan)
-        if data and data.order:
+        # A run may have begun with its own seed in place of that of the sampler's generator.
+        sampler_seed = self.task.info[GIVEN]["sampler_seed"]
+        if data and data.order and (sampler_seed or not data.may_be_split):
             if dataset is data.dataset and isinstance(loader, MapLoader):
                 data.order.check_ranks()
-                loader.use_sampler(data.order)
+                loader.use_sampler(data.order if sampler_seed else data.order.sampler)
             elif not data.may_be_split:
                 raise UserError(
                     "The DataLoader has a sampler of its own, which cannot be used with "
                     "DATASETS.VAL_FRACTION or with this task's loader. Give `val`, or remove it."
                 )
+        if data and data.loader is not None:
+            order = digest(data.order and data.order.latest)
+            parts = [order, data.loader.collate_fn, data.drop_last]
+            self.task.info[GIVEN]["details"]["train"] = describe(parts)
         if plan.world_size > 1 and isinstance(loader, MapLoader):
             size = loader.smallest_batch
-            losses = [*self.task.phases(), self.given.model.loss]
+            losses = [*self.task.phases(), self._given.loss]
             is_summed = any(setting_of(each, "reduction", "mean") == "sum" for each in losses)
             if is_summed and len(plan.rows_of(size)) == size:
                 raise UserError(
@@ -117,22 +134,24 @@ class FitTrainer(DefaultTrainer):
     def build_optimizer(self, spec: OptimizerSpec) -> torch.optim.Optimizer:
         self.task.timeline = self.timeline
         configured = functools.partial(super().build_optimizer, spec)
-        return self.given.solver.build(self.task, spec.module, configured)
+        return self._solver.build(self.task, spec.module, configured)
 
     def build_hooks(self) -> list[HookBase]:
-        schedules = self.given.solver.schedules
+        schedules = self._solver.schedules
         for schedule in schedules:
             schedule.check(self.timeline, validates=self._validation.chooses)
-        return [*schedules, *super().build_hooks(), *self.given.hooks]
+        return [*schedules, *super().build_hooks(), *self._hooks]
 
-    def _resume(self, *arguments: Any) -> None:
-        super()._resume(*arguments)
-        if self._changed and not self.loop.has_steps_left:
-            raise UserError(
-                f"The run in {self.output_dir} has taken its last step, and `{self._changed[0]}` "
-                "has changed since. Give another output_dir to train anew, or load the run's "
-                "weights and call `evaluate`."
-            )
+    def _resume(self, point: ResumePoint, start: Checkpoint, changes: dict[str, str]) -> None:
+        super()._resume(point, start, changes)
+        before = start.state["info"].get(GIVEN, {}).get("details", {})
+        for role, text in self.task.info[GIVEN]["details"].items():
+            if before.get(role, text) != text and not self.loop.has_steps_left:
+                raise UserError(
+                    f"The run in {self.output_dir} has taken its last step, and `{role}` has "
+                    "changed since. Give another output_dir to train anew, or load the run's "
+                    "weights and call `evaluate`."
+                )
 
     def best_step(self) -> int | None:
         """Return the number of steps after which the best weights were validated, if any were."""
