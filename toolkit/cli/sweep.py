@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import gc
 import importlib
 import shlex
 import shutil
@@ -11,6 +12,8 @@ import sys
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from PIL import Image
 
 from toolkit.runs import RunFolder
 from toolkit.utils import ArgumentParser, UserError, signals
@@ -101,12 +104,21 @@ def main(argv: list[str]) -> int:
     sweep.check_early(settings)
 
     can_fork = sys.platform == "linux" and "torch" not in sys.modules
-    if can_fork:
-        import torch
+    # The garbage collector would waste time on the many lasting objects of these imports. Once
+    # they are frozen, it also does not write to their pages, which a forked trial would then copy.
+    gc.disable()
+    import torch
 
+    if can_fork:
         # Importing a plugin could start torch's thread pool, and a forked trial would then hang.
         torch.set_num_threads(1)
     from .study.trials import build_trials
+
+    # Every forked trial would otherwise import these for itself.
+    importlib.import_module("toolkit.engine.writers.tensorboard")
+    Image.preinit()
+    gc.freeze()
+    gc.enable()
 
     trials = build_trials(sweep, settings, args.eval_only)
     with signals.deferred():
@@ -136,8 +148,6 @@ class _Study:
             # Scores depend on the number of threads, and decisions must not depend on --jobs.
             slots = [slot._replace(threads=divide(None, len(trials))[0].threads) for slot in slots]
         self.start = functools.partial(pool.run_trials, slots=slots, fork=can_fork and not gpus)
-        if can_fork and trials[0].cfg.TENSORBOARD.ENABLED:
-            importlib.import_module("toolkit.engine.writers.tensorboard")  # once, for all trials
         self.counts = collections.Counter[str]()
 
     def run(self) -> int:

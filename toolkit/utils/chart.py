@@ -44,8 +44,8 @@ class Chart:
     """
 
     def __init__(self, panels: Mapping[str, Lines], axis: str) -> None:
-        self._bands: list[tuple[list[tuple[float, float]], str]] = []
-        self._lines: list[tuple[list[tuple[float, float]], str, int]] = []
+        # A shape is its points, its colour and its line's width. With a width of 0, it is filled.
+        self._shapes: list[tuple[list[tuple[float, float]], str, int]] = []
         self._texts: list[tuple[float, float, str, str]] = []
         labels = dict.fromkeys(label for lines in panels.values() for label in lines)
         self._colours = dict(zip(labels, COLOURS, strict=False))
@@ -58,7 +58,7 @@ class Chart:
             length = round(font().getlength(printable(label))) + 45
             if x > 20 and x + length > self.width:
                 x, y = 20, y + _LINE
-            self._lines.append(([(x, y), (x + 20, y)], colour, 3))
+            self._shapes.append(([(x, y), (x + 20, y)], colour, 3))
             self._texts.append((x + 25, y, label, "l"))
             x += length
             self.width = max(self.width, x)
@@ -84,11 +84,11 @@ class Chart:
 
         for tick in across:
             x, _ = place(tick, 0)
-            self._lines.append(([(x, top), (x, bottom)], "#e4e4e4", 1))
+            self._shapes.append(([(x, top), (x, bottom)], "#e4e4e4", 1))
             self._texts.append((x, bottom + 12, f"{tick:g}", "m"))
         for tick in up:
             _, y = place(0, tick)
-            self._lines.append(([(left, y), (right, y)], "#e4e4e4", 1))
+            self._shapes.append(([(left, y), (right, y)], "#e4e4e4", 1))
             text = f"{10**tick:.3g}" if is_logarithmic else f"{tick:g}"
             self._texts.append((left - 6, y, text, "r"))
         for label, curve in means.items():
@@ -99,35 +99,30 @@ class Chart:
                 lower.append(place(x, scale(max(y - deviation, min(ys)))))
             if len(line) == 1:  # A single point is shown as a dash.
                 line = [(line[0][0] + shift, line[0][1]) for shift in (-4, 4)]
-            elif upper != lower:
-                self._bands.append((upper + lower[::-1], self._colours[label]))
-            self._lines.append((line, self._colours[label], 2))
+            if upper != lower:
+                self._shapes.append((upper + lower[::-1], f"{self._colours[label]}26", 0))
+            self._shapes.append((line, self._colours[label], 2))
 
     def picture(self) -> Image.Image:
         picture = Image.new("RGB", (self.width * _SCALE, self.height * _SCALE), "white")
         draw = ImageDraw.Draw(picture, "RGBA")
-        for points, colour in self._bands:
-            draw.polygon([(x * _SCALE, y * _SCALE) for x, y in points], f"{colour}26")
-        for points, colour, width in self._lines:
-            draw.line([(x * _SCALE, y * _SCALE) for x, y in points], colour, width * _SCALE)
+        for points, colour, width in self._shapes:
+            paint = draw.line if width else draw.polygon
+            paint([(x * _SCALE, y * _SCALE) for x, y in points], colour, width=width * _SCALE)
         for x, y, text, anchor in self._texts:
             place = x * _SCALE, y * _SCALE
             draw.text(place, printable(text), "black", font(12 * _SCALE), f"{anchor}m")
         return picture
 
     def svg(self) -> str:
-        def listed(points: list[tuple[float, float]]) -> str:
-            return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {self.width} {self.height}" '
             f'width="{self.width}" font-family="sans-serif" font-size="12">'
         ]
-        for points, colour in self._bands:
-            parts.append(f'<polygon points="{listed(points)}" fill="{colour}" opacity="0.15"/>')
-        for points, colour, width in self._lines:
-            style = f'fill="none" stroke="{colour}" stroke-width="{width}"'
-            parts.append(f'<polyline points="{listed(points)}" {style}/>')
+        for points, colour, width in self._shapes:
+            listed = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+            style = f'fill="{"none" if width else colour}" stroke="{colour}" stroke-width="{width}"'
+            parts.append(f'<polyline points="{listed}" {style}/>')
         for x, y, text, anchor in self._texts:
             place = f'x="{x:.1f}" y="{y + 4:.1f}" text-anchor="{_SVG_ANCHORS[anchor]}"'
             parts.append(f"<text {place}>{html.escape(printable(text))}</text>")

@@ -1,7 +1,6 @@
 """Running trials on this machine, several at a time, each in a process of its own."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import sys
@@ -74,8 +73,6 @@ def run_trials(
     """
     waiting, free, forwarded = list(configs), list(slots), False
     running: dict[Any, tuple[Path, Slot]] = {}
-    # Otherwise garbage collection in a forked trial would write to, and so copy, shared pages.
-    gc.freeze()
     with signals.deferred(), contextlib.ExitStack() as cleanup:
         cleanup.callback(lambda: [(process.kill(), process.join()) for process in running])
         while running or (waiting and not signals.stop_requested()):

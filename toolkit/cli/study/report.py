@@ -2,11 +2,11 @@
 
 import html
 import shlex
+from collections.abc import Iterable
 
-from toolkit.config import get_cfg
-from toolkit.config.section import flatten, to_plain
 from toolkit.utils import credentials
 from toolkit.utils.chart import Chart
+from toolkit.utils.file_io import read_text
 from toolkit.utils.output import printable
 
 from .formats import difference_rows, notes, render, score_rows
@@ -38,7 +38,7 @@ def as_html(table: Table, chart: Chart | None, command: str) -> str:
     parts = [_HEAD, render(score_rows(table), "html")]
     if table.baseline:
         parts += ["<h2>Differences</h2>", render(difference_rows(table, table.baseline), "html")]
-    parts += [f"<p>{_escaped(note)}</p>" for note in notes(table)]
+    parts += [_block([note], "p") for note in notes(table)]
     if chart:
         parts += ["<h2>Curves</h2>", chart.svg()]
     varied = [["key", "values"]]
@@ -46,20 +46,17 @@ def as_html(table: Table, chart: Chart | None, command: str) -> str:
         values = dict.fromkeys(show(group.values[column]) or "(not set)" for group in table.groups)
         varied.append([key, "; ".join(values)])
     parts += ["<h2>What differs between the configs</h2>", render(varied, "html")]
-    defaults, shared = flatten(to_plain(get_cfg())), [["key", "value"]]
-    for key, value in table.runs[0].config.items():
-        is_shared = all(run.config.get(key) == value for run in table.runs)
-        if is_shared and show(value) != show(defaults.get(key)):
-            shared.append([key, show(value)])
-    parts += ["<h2>What they share, apart from defaults</h2>", render(shared, "html")]
+    if (path := table.runs[0].folder / "config_min.yaml").exists():
+        parts += ["<h2>The first run's config</h2>", _block(read_text(path).splitlines())]
     commands = []
     for run in table.runs:
         again = ["toolkit", "train", "--config-file", f"{run.folder}/config.yaml"]
         again += ["OUTPUT_DIR", f"{run.folder}_again"]
         commands += recorded_commands(run.folder.parent) or [shlex.join(again)]
-    lines = "\n".join(map(_escaped, dict.fromkeys([*commands, command])))
-    return "\n".join([*parts, "<h2>Commands that repeat it</h2>", f"<pre>{lines}</pre>\n"])
+    parts += ["<h2>Commands that repeat it</h2>", _block(dict.fromkeys([*commands, command]))]
+    return "\n".join(parts)
 
 
-def _escaped(text: str) -> str:
-    return html.escape(printable(credentials.hide(text)))
+def _block(lines: Iterable[str], tag: str = "pre") -> str:
+    text = "\n".join(printable(credentials.hide(line)) for line in lines)
+    return f"<{tag}>{html.escape(text)}</{tag}>"

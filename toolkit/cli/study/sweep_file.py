@@ -62,10 +62,7 @@ class Sweep:
         Trials that set the same keys are checked only once. `build_trials` checks them all later.
         """
         check_early(self.config, ["PLUGINS", self.fixed.get("PLUGINS", [])])
-        first_with_keys: dict[tuple[str, ...], Setting] = {}
-        for setting in settings:
-            first_with_keys.setdefault(tuple(setting), setting)
-        for setting in first_with_keys.values():
+        for setting in {tuple(each): each for each in reversed(settings)}.values():
             try:
                 check_early(self.config, as_overrides(self.fixed, setting))
             except UserError as error:

@@ -61,7 +61,7 @@ def judge(
     if not is_clear(pairs, 0):
         enough = (n for n in _SEED_COUNTS if n > seeds and is_clear(n * pairs // seeds, _POWER))
         needed = next(enough, None)
-        verdict = "cannot tell apart" if needed else "cannot tell apart, nor would 1,000 seeds"
+        verdict = "cannot tell apart" if needed else "cannot tell apart; over 1,000 seeds needed"
     elif lower_is_better is None:
         verdict = "higher" if mean > 0 else "lower"
     else:

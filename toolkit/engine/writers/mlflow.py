@@ -5,20 +5,19 @@ import re
 import time
 from collections.abc import Mapping
 
-import torch
-
 from toolkit.config.section import flatten
 from toolkit.engine.loop import TrainingLoop
-from toolkit.utils import credentials, pictures, require
+from toolkit.utils import credentials, require
 from toolkit.utils.file_io import write_text
 
 from .base import Writer
 
 
 class MlflowWriter(Writer):
-    """Logs to one MLflow run per run folder, whose id is kept in `mlflow_run_id`.
+    """Logs the config and the metrics to one MLflow run per run folder.
 
-    MLflow's own environment variables apply, such as `MLFLOW_TRACKING_URI`.
+    The run's id is kept in `mlflow_run_id`. MLflow's own environment variables apply, such as
+    `MLFLOW_TRACKING_URI`.
     """
 
     def __init__(self) -> None:
@@ -46,13 +45,6 @@ class MlflowWriter(Writer):
             self._last_step = row["iteration"]
             self._log(row)
 
-    def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
-        picture = pictures.to_pil(pictures.grid(images))
-        self._client.log_image(self._id, picture, f"{_safe(name)}/{step + 1}.png")
-
-    def write_text(self, name: str, text: str, step: int) -> None:
-        self._client.log_text(self._id, text, f"{_safe(name)}/{step + 1}.txt")
-
     def write_results(self, metrics: Mapping[str, float]) -> None:
         self._log({f"result/{name}": value for name, value in metrics.items()})
         self._status = "FINISHED"
@@ -71,4 +63,4 @@ class MlflowWriter(Writer):
 
 def _safe(name: str) -> str:
     """Replace the characters that MLflow refuses in a name."""
-    return re.sub(r"[^\w./ -]|\.\.", "_", name)
+    return re.sub(r"[^\w./ -]", "_", name)
