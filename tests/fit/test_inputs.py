@@ -1,6 +1,7 @@
 """What a caller hands to `fit`, `evaluate` and `predict` is used, or refused."""
 
 import copy
+import functools
 import json
 import os
 import signal
@@ -18,8 +19,9 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset
 
 from toolkit.config import get_cfg, load_config
-from toolkit.engine import HookBase, Preempted, evaluate, fit, predict
+from toolkit.engine import DefaultTrainer, HookBase, Preempted, evaluate, fit, predict
 from toolkit.evaluation import GatheringEvaluator
+from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import Task
 from toolkit.utils import UserError
 
@@ -192,6 +194,14 @@ def test_a_loaders_generator_gives_the_plain_loops_order(persistent):
     assert seen == [batch.tolist() for _ in range(3) for batch in plain]
 
 
+def test_loaders_that_cannot_be_honoured_are_refused():
+    loader = DataLoader(TensorDataset(*DATA), batch_sampler=[[0, 1], [2, 3]])
+    with pytest.raises(UserError, match="Leave out `batch_size`"):
+        fit(nn.Linear(4, 3), loader, batch_size=8)
+    with pytest.raises(UserError, match="a dict of them by name"):
+        fit(nn.Linear(4, 3), DATA, val=[loader, loader])
+
+
 def test_a_finished_run_refuses_another_sampler():
     def run(weights):
         sampler = torch_data.WeightedRandomSampler(weights, 16)
@@ -282,6 +292,21 @@ class TakesAnything(nn.Linear):
 def test_an_entry_that_nothing_uses_is_refused(model, entries):
     with pytest.raises(UserError, match="Nothing uses the batch's 'sample_weight':"):
         fit(model, {**entries, "labels": LABELS, "sample_weight": INPUTS[:, 0]})
+
+
+def test_a_configs_supervised_task_refuses_it_too(request):
+    class Weighted(DefaultTrainer):
+        @classmethod
+        def build_train_dataset(cls, cfg):
+            return [{"inputs": row, "labels": 0, "sample_weight": 2.0} for row in INPUTS]
+
+    MODEL_REGISTRY.register(lambda: nn.Linear(4, 3), name="linear_for_unused_entries")
+    request.addfinalizer(lambda: MODEL_REGISTRY.forget(__name__))
+    cfg = get_cfg()
+    cfg.merge_from_list(["TASK=supervised", "MODEL=linear_for_unused_entries", "OUTPUT_DIR=run"])
+    cfg.merge_from_list(["SOLVER.IMS_PER_BATCH=8", "DATALOADER.NUM_WORKERS=0"])
+    with pytest.raises(UserError, match="Nothing uses the batch's 'sample_weight':"):
+        Weighted(cfg).train()
 
 
 @pytest.mark.parametrize("data", [{"image": INPUTS, "label": LABELS}, [INPUTS, LABELS]])
@@ -417,6 +442,23 @@ def test_a_function_is_a_metric_and_the_loss_chooses_for_it():
     result = fit(model, DATA, val=(INPUTS, (LABELS + 1) % 3), evaluators=[margin], lr=0.1)
     assert result["val"]["margin"] == pytest.approx(model(INPUTS).std().item())
     assert result["val"]["loss"] == np.nanmin(result.history["val/loss"])
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_scikit_learns_functions_get_a_classifiers_classes_or_probabilities(width):
+    model, labels = nn.Linear(4, width), LABELS.clamp(max=max(width - 1, 1))
+    functions = [
+        functools.partial(sk.f1_score, average="macro"),
+        functools.partial(sk.roc_auc_score, multi_class="ovr"),
+        sk.log_loss,
+    ]
+    loss = nn.BCEWithLogitsLoss() if width == 1 else None
+    found = evaluate(model, (INPUTS, labels), loss=loss, evaluators=functions)
+    logits = F.pad(model(INPUTS).detach(), (int(width == 1), 0))
+    scores = logits.softmax(1) if width == 3 else logits.diff()
+    assert found["f1_score"] == pytest.approx(functions[0](labels, logits.argmax(1)))
+    assert found["roc_auc_score"] == pytest.approx(functions[1](labels, scores))
+    assert found["log_loss"] == pytest.approx(found["loss"])
 
 
 def test_a_function_gets_a_column_of_outputs_as_a_row_like_its_targets():

@@ -51,6 +51,8 @@ class GivenData:
         dataset = data if self.loader is None else data.dataset
         is_stream = isinstance(dataset, torch_data.IterableDataset)
         is_sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if isinstance(dataset, list) and dataset and isinstance(dataset[0], torch_data.DataLoader):
+            raise UserError("Give one DataLoader, or for `val` and `test` a dict of them by name.")
         if isinstance(dataset, str) or not (is_stream or is_sized):
             raise UserError(
                 f"Cannot read data from a {type(dataset).__name__}. Give a Dataset, an "

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import torch
 
 from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
+from toolkit.utils.registry import owner
 
-from .batches import join
+from .batches import IGNORED, join
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 from .metrics import lower_is_better
 from .spool import Spool
@@ -17,19 +18,35 @@ class FunctionEvaluator(PredictionEvaluator):
     """Report a function of all predictions and targets, which returns a number or a dict of them.
 
     A function whose first parameter is `y_true`, as in scikit-learn, gets the targets first.
+
+    Attributes:
+        logits: whether the outputs are known to be a classifier's logits. scikit-learn's own
+            functions then get the classes or the probabilities that they need.
     """
 
+    logits = False
+
     def __init__(self, function: Callable[..., Any], name: str = "") -> None:
-        self.function = function
-        self.name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+        self.function, plain = function, getattr(function, "func", function)
+        self._own_name = getattr(plain, "__name__", type(plain).__name__).strip("<>")
+        self.name = name or self._own_name
         # A bare function does not say which way is better, so the loss then chooses the weights.
         self.best_metric = "loss" if lower_is_better(self.name, ()) is None else self.name
 
     def compute(self, *columns: Any) -> dict[str, float]:
-        signature = signature_of(getattr(self.function, "forward", self.function))
-        columns = _alike(*columns)
-        if next(iter(signature.parameters), "") == "y_true":
-            columns = columns[::-1]
+        names = list(signature_of(getattr(self.function, "forward", self.function)).parameters)
+        outputs, targets = _alike(*columns)
+        if self.logits and owner(self.function).startswith("sklearn.") and "y_true" in names:
+            if targets.ndim == 1:
+                outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
+            by_class = outputs.ndim > targets.ndim
+            outputs = _probabilities(outputs, by_class)
+            if by_class and outputs.shape[1] == 2:
+                outputs = outputs[:, 1]
+            # In some versions, `log_loss` also calls its probabilities `y_pred`.
+            if "y_pred" in names and self._own_name != "log_loss":
+                outputs = outputs.argmax(1) if outputs.ndim > targets.ndim else outputs > 0.5
+        columns = (targets, outputs) if names[:1] == ["y_true"] else (outputs, targets)
         value = self.function(*columns)
         return dict(value) if isinstance(value, Mapping) else {self.name: value}
 
@@ -127,11 +144,15 @@ class TorchMetricsEvaluator(PredictionEvaluator):
             is_binary = self._classifier.startswith("Binary")
             has_two = is_binary and outputs.shape == (len(targets), 2, *targets.shape[1:])
             by_class = has_two or self._classifier.startswith("Multiclass")
-            if are_logits:  # In float32, large logits would all round to the same probability.
-                outputs = outputs.double().softmax(1) if by_class else outputs.double().sigmoid()
+            outputs = _probabilities(outputs, by_class) if are_logits else outputs
             outputs = outputs[:, 1] if has_two else outputs
             targets = targets.long() if torch.equal(targets, targets.long()) else targets
         return _alike(outputs, targets)
+
+
+def _probabilities(logits: torch.Tensor, by_class: bool) -> torch.Tensor:
+    """In float32, large logits would all round to the same probability."""
+    return logits.double().softmax(1) if by_class else logits.double().sigmoid()
 
 
 def _alike(outputs: Any, targets: Any) -> tuple[Any, Any]:

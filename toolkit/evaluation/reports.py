@@ -59,11 +59,11 @@ def write_classification_report(
         for index, (label, predicted, confidence, loss) in enumerate(rows):
             if label != IGNORED:
                 confusions[label, predicted] += 1
-                source = [index, paths[index]] if paths else [index]
+                source = [index] if paths is None else [index, str(paths[index])]
                 scores = [confidence, np.exp(-loss), int(label == predicted)]
                 yield [*source, names[label], names[predicted], *scores]
 
-    header = ["index", "path"] if paths else ["index"]
+    header = ["index"] if paths is None else ["index", "path"]
     header += ["label", "predicted", "probability", "label_probability", "correct"]
     write_csv(folder / "predictions.csv", header, samples())
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
-from toolkit.evaluation.adapters import TorchMetricsEvaluator
+from toolkit.evaluation.adapters import FunctionEvaluator, TorchMetricsEvaluator
 from toolkit.evaluation.batches import predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.trials import trial
@@ -104,8 +104,8 @@ class GivenModelTask(SupervisedTask):
                 kind = self._find_kind(sample, outputs, predictions, targets)
         self._suited = self._suitable_evaluators(kind, predictions, targets)
         for evaluator in evaluators:
-            if isinstance(evaluator, TorchMetricsEvaluator) and kind in ("classes", "binary"):
-                evaluator.logits = True
+            if isinstance(evaluator, FunctionEvaluator | TorchMetricsEvaluator):
+                evaluator.logits |= kind in ("classes", "binary")
 
     def build_model(self) -> nn.Module:
         return self._given[0]

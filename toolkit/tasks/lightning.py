@@ -43,31 +43,33 @@ def defines(module: nn.Module, name: str) -> bool:
 class LightningTask(StepTask):
     """Runs `training_step` as the loss, and `validation_step` or `test_step` as an evaluator.
 
+    Args:
+        stages: a pattern. Hooks and modes that match it, and that `fit` lacks, are refused.
+
     Attributes:
         test_names: the names of the datasets that `test_step` scores.
     """
 
     model: Any
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, stages: str) -> None:
         super().__init__(model, lambda model, batch: self._training_loss(batch))
         self.test_names: Sequence[str] = ()
         self.receiver: _Logged | None = None
         self._modes = [(module, module.training) for module in model.modules()]
-
-    def refuse_hooks(self, pattern: str = "") -> None:
-        """Refuse the module's hooks and modes whose names match `pattern`."""
-        model = self.model
         hooks = [name for name in dir(_base_of(model)) if re.match(_OTHER_EVENTS, name)]
         unhonoured = [name for name in [*hooks, *_OTHER_HOOKS.split()] if defines(model, name)]
         if not model.automatic_optimization:
             unhonoured.append("automatic_optimization = False")
-        unhonoured = [name for name in unhonoured if re.search(pattern, name)]
+        unhonoured = [name for name in unhonoured if re.search(stages, name)]
         if unhonoured:
             raise UserError(
                 f"fit does not honour a LightningModule's {', '.join(unhonoured)}. Move that work "
                 "into a HookBase, or write a Task, whose phases can step several optimizers."
             )
+
+    def own_loader(self, name: str) -> Any:
+        return self.run(name) if defines(self.model, name) else None
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -172,6 +174,7 @@ class _Trainer:
             "is_global_zero": comm.is_main_process(),
             "sanity_checking": False,
             "logger": None,
+            "progress_bar_callback": None,
         }
         if name not in facts:
             raise UserError(f"fit has no self.trainer.{name}. It has {', '.join(facts)}.")

@@ -16,7 +16,14 @@ from toolkit.modeling.trials import trial
 from toolkit.utils import UserError
 from toolkit.utils.tree import map_tensors
 
-from .calling import call_model, has_targets, own_loss, require_targets, target_parameter
+from .calling import (
+    call_model,
+    has_targets,
+    own_loss,
+    refuse_unused_entries,
+    require_targets,
+    target_parameter,
+)
 from .criterion import Criterion, as_means, terms_of
 from .denominators import Count, count_of_own_loss
 from .task import TASK_REGISTRY, Loss, Task
@@ -87,6 +94,9 @@ class SupervisedTask(Task):
         if self._evaluated and self._evaluated[0] is batch:
             outputs = self._evaluated[1]
         else:
+            # A subclass may have a use for any entry, and a hook sees the batches too.
+            if self.step == 0 and type(self) is SupervisedTask and not self.cfg.HOOKS:
+                refuse_unused_entries(self.model, batch, self._evaluator_kinds())
             outputs = self.training_outputs(batch)
             # A module's own __setattr__ is slow.
             vars(self)["outputs"] = map_tensors(torch.Tensor.detach, outputs)

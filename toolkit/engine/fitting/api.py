@@ -19,7 +19,7 @@ from toolkit.engine.scoring import Scorer
 from toolkit.evaluation.batches import join_outputs
 from toolkit.evaluation.evaluator import to_host
 from toolkit.tasks.given import Step, StepTask
-from toolkit.tasks.lightning import LightningTask, defines
+from toolkit.tasks.lightning import LightningTask
 from toolkit.utils import UserError, comm
 from toolkit.utils.errors import Preempted
 
@@ -105,15 +105,14 @@ def fit(
     given = GivenModel(model, loss, step, evaluators)
     with contextlib.ExitStack() as undo, given.borrowed():
         task = given.task
-        if isinstance(task, LightningTask):
-            task.refuse_hooks()
-            if train is None and defines(task.model, "train_dataloader"):
-                train = task.model.train_dataloader()
-                if val is None and defines(task.model, "val_dataloader"):
-                    val = task.model.val_dataloader()
+        if isinstance(task, LightningTask) and train is None:
+            train = task.own_loader("train_dataloader")
+            val = task.own_loader("val_dataloader") if val is None else val
         if train is None and task is not given.model:
             raise UserError("fit needs data to train a model on. Give it as the second argument.")
         data = None if train is None else GivenTrainingData(train, given.encoding, task is None)
+        if batch_size and data and data.loader is not None and data.loader.batch_size is None:
+            raise UserError("The DataLoader makes its own batches. Leave out `batch_size`.")
         splits = {"VAL": given.read_named(val, "val"), "TEST": given.read_named(test, "test")}
         if isinstance(task, LightningTask):
             task.test_names = list(splits["TEST"])
@@ -179,9 +178,7 @@ def evaluate(
     Raises:
         UserError: for a mistake in the arguments, the data or the config.
     """
-    given = GivenModel(model, loss, step, evaluators)
-    if isinstance(given.task, LightningTask):
-        given.task.refuse_hooks("validation|test|transfer")
+    given = GivenModel(model, loss, step, evaluators, "validation|test|transfer")
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
         outputs = scorer.task.info.get("num_classes")
         names = given.encoding.classes
@@ -218,9 +215,7 @@ def predict(
     Raises:
         UserError: for a mistake in the arguments, the data or the config.
     """
-    given = GivenModel(model, None, None, None)
-    if isinstance(given.task, LightningTask):
-        given.task.refuse_hooks("predict|transfer")
+    given = GivenModel(model, None, None, None, "predict|transfer")
     given.task = given.task or StepTask(given.model, lambda model, batch: {})
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
         task, plan = scorer.task, scorer.placement.runtime.plan

@@ -20,11 +20,14 @@ from toolkit.tasks.lightning import LightningTask, is_lightning
 from toolkit.utils import UserError, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
-from .settings import Config, base_config, describe, name_of
+from .settings import Config, base_config, describe
 
 
 class GivenModel:
     """A model with its loss or step, and its evaluators.
+
+    Args:
+        stages: a pattern for the names of those hooks of a LightningModule that would matter.
 
     Attributes:
         task: the task, or None for a supervised model, whose task is built from a sample of data.
@@ -32,7 +35,9 @@ class GivenModel:
             from call to call, as `classes_` and `feature_names_in_`.
     """
 
-    def __init__(self, model: Any, loss: Any, step: Step | None, evaluators: Any) -> None:
+    def __init__(
+        self, model: Any, loss: Any, step: Step | None, evaluators: Any, stages: str = ""
+    ) -> None:
         while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
         if not isinstance(model, nn.Module):
@@ -40,7 +45,7 @@ class GivenModel:
         self.model, self.loss, self.step, self.evaluators = model, loss, step, evaluators
         self.task: Task | None = model if isinstance(model, Task) else None
         if is_lightning(model):
-            self.task = LightningTask(model)
+            self.task = LightningTask(model, stages)
         if sum(each is not None for each in (self.task, loss, step)) > 1:
             raise UserError(
                 "Give `loss` or `step`, not both. A Task or a LightningModule has its own loss, "
@@ -105,14 +110,6 @@ class GivenModel:
         sample = data.sample(min(data.batch_size() or 2, 2))
         # Copy it, because trials may change it. The data may be on a GPU before the model is.
         return map_tensors(lambda tensor: tensor.to(device, copy=True), to_device(sample, device))
-
-    def names(self) -> dict[str, str]:
-        """Name the objects that may not change when a run is resumed."""
-        return {
-            "model": name_of(self.model),
-            "loss": name_of(self.loss),
-            "step": name_of(self.step),
-        }
 
     def details(self) -> dict[str, str]:
         """Describe the objects as fully as can be done alike in every process."""

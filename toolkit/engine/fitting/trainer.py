@@ -66,7 +66,7 @@ class FitTrainer(DefaultTrainer):
     def _given_task(self, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
         given, data, solver = self._given, self._data, self._solver
         earlier = info.get(GIVEN, {})
-        names = given.names()
+        names = {role: name_of(getattr(given, role)) for role in ("model", "loss", "step")}
         if solver.optimizer is not None:
             names["optimizer"] = name_of(solver.optimizer)
         for role, name in names.items():
