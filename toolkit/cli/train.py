@@ -1,13 +1,11 @@
 """`toolkit train`."""
 
 import argparse
-import contextlib
 import functools
 import gc
 import os
 import sys
 import traceback
-from collections.abc import Iterator
 
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
@@ -32,9 +30,12 @@ def main(argv: list[str]) -> int:
     can_fork = _can_fork()
     with signals.deferred():
         check_early(args.config_file, args.opts)
-        with _collector_paused():
-            from toolkit.engine import DefaultTrainer, launch
+        # Garbage collection would waste time on the many lasting objects of torch's import.
+        gc.disable()
+        from toolkit.engine import DefaultTrainer, launch
 
+        gc.freeze()
+        gc.enable()
         launch(
             DefaultTrainer.main,
             args.num_gpus,
@@ -67,14 +68,3 @@ def _can_fork() -> bool:
     if sys.platform != "linux":
         return False
     return "torch" not in sys.modules or len(os.listdir("/proc/self/task")) == 1
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause garbage collection, which wastes time on the many lasting objects of torch's import."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -7,6 +7,7 @@ import logging
 import torch
 from torch import Tensor, nn
 
+from toolkit.modeling.modes import scratch_buffers
 from toolkit.utils import Registry, UserError, comm, events
 from toolkit.utils.device import CPU
 
@@ -122,10 +123,8 @@ class PreciseBN(HookBase):
     def _run_losses(self) -> None:
         """Compute the losses of the coming steps, and undo what that does to the buffers."""
         loop = self.trainer
-        buffers = {name: buffer.clone() for name, buffer in loop.task.named_buffers()}
-        with loop.optimization.placement.whole(), loop.runtime.autocast(), events.muted():
+        placement = loop.optimization.placement
+        with placement.whole(), scratch_buffers(loop.task), loop.runtime.autocast(), events.muted():
             for chunks in itertools.islice(loop.loader.steps(loop.steps_done), self.steps):
                 for phase, chunk in itertools.product(loop.task.phases(), chunks):
                     phase.loss(chunk.batch)
-        for name, before in buffers.items():
-            loop.task.get_buffer(name).copy_(before)

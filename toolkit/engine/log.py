@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import logging.handlers
 import os
 import platform
 import shlex
@@ -56,8 +57,8 @@ class RunLog(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.caveats: list[str] = []
-        self._held: list[logging.LogRecord] = []
-        self._file: logging.FileHandler | None = None
+        # This handler passes each record on at once, or keeps it if there is no target yet.
+        self._file = logging.handlers.MemoryHandler(capacity=1)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -73,17 +74,16 @@ class RunLog(logging.Handler):
             yield
 
     def _close_file(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        if self._file.target:
+            self._file.target.close()
 
     def open(self, folder: Path) -> None:
         rank = comm.get_rank()
         path = folder / (f"log.txt.rank{rank}" if rank else "log.txt")
-        self._file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-        self._file.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s"))
-        for record in self._held:
-            self._file.emit(record)
-        self._held = []
+        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s"))
+        self._file.setTarget(file)
+        self._file.flush()
 
     def repeat_caveats(self) -> None:
         for text in list(self.caveats):
@@ -93,13 +93,10 @@ class RunLog(logging.Handler):
         # The record is changed in place, so that the handlers after this one get no secret either.
         record.msg, record.args = credentials.hide(record.getMessage()), None
         if getattr(record, "caveat", False):
-            if record.getMessage() in self.caveats:
+            if record.msg in self.caveats:
                 return
-            self.caveats.append(record.getMessage())
-        if self._file is None:
-            self._held.append(record)
-        else:
-            self._file.emit(record)
+            self.caveats.append(record.msg)
+        self._file.emit(record)
         if comm.is_main_process() and not getattr(record, "file_only", False):
             warning = "warning: " if record.levelno >= logging.WARNING else ""
             # A closed terminal must not end the run.

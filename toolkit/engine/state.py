@@ -12,7 +12,7 @@ from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config import lengths, reads
 from toolkit.runs.folder import BEST, FINAL
 from toolkit.utils import UserError, comm, signals
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_tensors, tensors_in
 
 from .job import Job
 from .loop import HookBase, TrainingLoop
@@ -49,9 +49,8 @@ class TrainingState:
         self.has_saved_final = False
         period = loop.cfg.SOLVER.CHECKPOINT_PERIOD
         self._seconds = lengths.seconds(period)
-        self._steps = (
-            loop.timeline.period(period, "SOLVER.CHECKPOINT_PERIOD") if self._seconds is None else 0
-        )
+        is_timed = self._seconds is not None
+        self._steps = 0 if is_timed else loop.timeline.period(period, "SOLVER.CHECKPOINT_PERIOD")
         self._last_save = time.monotonic()
         self._vote = comm.StepVote()
 
@@ -187,9 +186,7 @@ def _by_name(hooks: Sequence[HookBase]) -> dict[str, HookBase]:
 
 def _on_device(state: Any) -> list[bool]:
     """For each tensor in `state`, return whether it is on an accelerator."""
-    flags: list[bool] = []
-    map_tensors(lambda tensor: flags.append(not tensor.is_cpu), state)
-    return flags
+    return [not tensor.is_cpu for tensor in tensors_in(state)]
 
 
 def _placed(state: Any, on_device: list[bool], device: torch.device) -> Any:

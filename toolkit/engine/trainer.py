@@ -472,11 +472,8 @@ class DefaultTrainer:
 
     def _describe_sizes(self) -> str:
         parts = []
-        for name, dataset in [
-            ("training", self.train_dataset),
-            *self._val.items(),
-            *self._test.items(),
-        ]:
+        datasets = [("training", self.train_dataset), *self._val.items(), *self._test.items()]
+        for name, dataset in datasets:
             if dataset is not None:
                 size = index_of(dataset).size
                 parts.append(f"{name} of unknown size" if size is None else f"{name} {size:,}")

@@ -113,9 +113,8 @@ def task_state(
     for_training: dict[str, dict[str, Any]] = {"weights": {}, "frozen": {}}
     for name, value in task.state_dict().items():
         if _is_for_training(task, name):
-            for_training["frozen" if name in digests else "weights"][name] = digests.get(
-                name, value
-            )
+            kind = "frozen" if name in digests else "weights"
+            for_training[kind][name] = digests.get(name, value)
         elif name in digests and not whole:
             frozen[name] = digests[name]
         elif name.startswith(_MODEL):

@@ -216,12 +216,8 @@ class RunFolder:
         now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         history = self.path / HISTORY
         earlier = history.read_text() if history.exists() else ""
-        write_text(
-            history,
-            earlier
-            + to_json({"time": now, **credentials.hide_all(facts), "results": results})
-            + "\n",
-        )
+        entry = {"time": now, **credentials.hide_all(facts), "results": results}
+        write_text(history, earlier + to_json(entry) + "\n")
         write_text(self.path / RESULTS, to_json(results, indent=2) + "\n")
 
     def history(self) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from toolkit.tasks import Task
 from toolkit.utils import Registry, UserError, require
 from toolkit.utils.errors import RunError
 from toolkit.utils.file_io import atomic_write
+from toolkit.utils.tree import tensors_in
 
 EXPORT_REGISTRY = Registry("export format")
 """Functions `(task, path, /)` that write a file or a folder for `toolkit export --format NAME`.
@@ -245,7 +246,7 @@ def _onnx(graph: _Graph, info: str) -> tuple[bytes, Callable[..., Any]]:
 def _compare(graph: _Graph, reloaded: Callable[..., Any], size: int) -> float:
     """Return the largest difference on a batch of `size`. Raise RunError if it exceeds rounding."""
     inputs, gap = _noise_like(graph.example, size), 0.0
-    for live, found in zip(_leaves(graph(*inputs)), _leaves(reloaded(*inputs)), strict=True):
+    for live, found in zip(tensors_in(graph(*inputs)), tensors_in(reloaded(*inputs)), strict=True):
         live, found = live.double(), found.double()
         if live.shape != found.shape or not _agree(live, found):
             raise RunError(
@@ -261,14 +262,6 @@ def _agree(live: Tensor, found: Tensor) -> bool:
         # Compare probabilities by their logs, since a saturated softmax hides errors in the logits.
         live, found = live.clamp_min(1e-30).log(), found.clamp_min(1e-30).log()
     return bool((live - found).abs().max() <= TOLERANCE * live.abs().max().clamp_min(1))
-
-
-def _leaves(outputs: Any) -> list[Tensor]:
-    if isinstance(outputs, Mapping):
-        outputs = list(outputs.values())
-    if isinstance(outputs, Sequence):
-        return [leaf for output in outputs for leaf in _leaves(output)]
-    return [outputs] if isinstance(outputs, Tensor) else []
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.tasks.predicting import cannot_predict, is_image_classifier, predict_batch
 from toolkit.utils import UserError
 
@@ -66,7 +65,6 @@ class DefaultPredictor:
     Attributes:
         task: the task, as `load_task` returns it.
         classes: the names of the classes or targets, in the order of the model's outputs.
-        device: the device that the model is on.
 
     Raises:
         UserError: if `load_task` refuses the checkpoint, the task is none of those above, or
@@ -87,8 +85,6 @@ class DefaultPredictor:
         if not (is_image_classifier(self.task) or hasattr(self.task, "interpret")):
             raise cannot_predict(self.task)
         self.classes: list[str] = list(self.task.info.get("classes") or self.task.info["targets"])
-        tensors = itertools.chain(self.task.parameters(), self.task.buffers())
-        self.device = next(tensors, torch.empty(0)).device
 
     def __call__(self, images: Any) -> Any:
         """Predict for one image or for several.
@@ -107,6 +103,7 @@ class DefaultPredictor:
             return list(self.stream(images))
         return next(self.stream([images]))
 
+    @torch.no_grad()
     def stream(self, images: Iterable[Any]) -> Iterator[Any]:
         """Yield the result for each of `images` in order, with only one batch in memory at a time.
 
@@ -116,20 +113,13 @@ class DefaultPredictor:
         """
         inputs = map(self.preprocess, images)
         while batch := list(itertools.islice(inputs, self.batch_size)):
-            yield from self.classify(batch)
+            for row in predict_batch(self.task, batch, len(self.classes)):
+                if hasattr(self.task, "interpret"):
+                    yield self.task.interpret(row)
+                else:
+                    label = self.classes[int(row.argmax())]
+                    yield Prediction(label, float(row.max()), row, self.classes)
 
     def preprocess(self, image: Any) -> Tensor:
         """Return one image as the model takes it: resized and normalised, with shape C×H×W."""
         return self.task.preprocess(image)
-
-    @torch.no_grad()
-    def classify(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """Return a result for each of `inputs`, tensors C×H×W from `preprocess`, in one batch."""
-        with fast_inference(self.task, self.task.cfg):
-            outputs = predict_batch(self.task, inputs, len(self.classes))
-        if hasattr(self.task, "interpret"):
-            return [self.task.interpret(row) for row in outputs]
-        return [
-            Prediction(self.classes[int(row.argmax())], float(row.max()), row, self.classes)
-            for row in outputs
-        ]

@@ -21,9 +21,10 @@ from toolkit.checkpoint.lazy import LazyTensor, function_name
 from toolkit.tasks import Task
 from toolkit.utils import UserError, seeding, torch_compat
 from toolkit.utils.device import CPU
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_tensors, tensors_in
 
-from .replay import Record, Step, View, computed, draw, record_of, records, tensors_in
+from .placement import substitute
+from .replay import Record, Step, View, computed, draw, record_of, records
 
 logger = logging.getLogger(__name__)
 
@@ -79,14 +80,10 @@ def _build_recorded(build: Callable[[], Task], recorder: "_Recorder") -> Task:
         raise recorder.refuse("it keeps a large tensor that cannot be given values afterwards")
     if any(t.is_meta and not record_of(t) for t in (*task.parameters(), *task.buffers())):
         raise recorder.refuse(_OWN_META)
-    _report(task, recorder.held_bytes)
-    return task
-
-
-def _report(task: Task, held_bytes: int) -> None:
     total = sum(parameter.nbytes for parameter in task.parameters())
     real = sum(parameter.nbytes for parameter in task.parameters() if not record_of(parameter))
-    if (held := min(real + held_bytes, total)) > max(WORTH_A_WARNING, total // 4):
+    held = min(real + recorder.held_bytes, total)
+    if held > max(WORTH_A_WARNING, total // 4):
         logger.warning(
             "Each rank holds %d of the model's %d MiB until it is sharded, because those weights "
             "are loaded or made outside the meta device. To stream published weights in, build "
@@ -96,6 +93,7 @@ def _report(task: Task, held_bytes: int) -> None:
         )
     elif real < total:
         logger.info("The model was built on the meta device.")
+    return task
 
 
 class _Recorder(torch_compat.DispatchMode):
@@ -124,11 +122,11 @@ class _Recorder(torch_compat.DispatchMode):
         with torch_compat.without_torch_functions():
             if self.follows_deferred and kwargs.get("device") == _META:
                 kwargs = kwargs | {"device": CPU}
-            tensors = tensors_in([args, list(kwargs.values())])
+            tensors = tensors_in((args, kwargs))
             if any(map(record_of, tensors)):
                 return self._on_deferred(operator, args, kwargs)
             if not tensors and kwargs.get("device") == CPU and not kwargs.get("pin_memory"):
-                return self._deferred_if_large(operator, args, kwargs, [])
+                return self._deferred_if_large(operator, args, kwargs)
             return operator(*args, **kwargs)
 
     def _on_deferred(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -136,7 +134,7 @@ class _Recorder(torch_compat.DispatchMode):
         given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
         writes = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
         written = tensors_in([given.get(each) for each in writes])
-        if any(each.is_meta and not record_of(each) for each in tensors_in(list(given.values()))):
+        if any(each.is_meta and not record_of(each) for each in tensors_in(given)):
             raise self.refuse(_OWN_META)
         if name in _REALLOCATING:
             raise self.refuse(f"it calls {name} on a large tensor")
@@ -147,20 +145,17 @@ class _Recorder(torch_compat.DispatchMode):
         if any(map(record_of, written)):
             if not all(map(record_of, written)):
                 raise self.refuse(f"{name} writes to large and small tensors at once")
-            returned = operator(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
+            returned = _run_on_meta(operator, args, kwargs)
             self._record(operator, args, kwargs, written, returned)
             return returned
         # BatchNorm's kernels update their statistics without declaring that.
         if written or "running_mean" in given or given.get("device") not in (None, CPU, _META):
             return _run_now(operator, args, kwargs)
-        return self._deferred_if_large(operator, args, kwargs, tensors_in(list(given.values())))
+        return self._deferred_if_large(operator, args, kwargs)
 
-    def _deferred_if_large(
-        self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
-    ) -> Any:
-        on_meta = map_tensors(_on_meta, kwargs) | ({"device": _META} if "device" in kwargs else {})
+    def _deferred_if_large(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            returned = operator(*map_tensors(_on_meta, args), **on_meta)
+            returned = _run_on_meta(operator, args, kwargs)
         except Exception:  # The result's size depends on values, or there is no meta kernel.
             return _run_now(operator, args, kwargs)
         results = tensors_in(returned)
@@ -168,7 +163,8 @@ class _Recorder(torch_compat.DispatchMode):
         if results and all(map(record_of, results)):
             return returned
         is_large = any(each.numel() >= SMALLEST_DEFERRED for each in results)
-        if not is_large or any(each.layout != torch.strided for each in (*inputs, *results)):
+        is_dense = all(each.layout == torch.strided for each in tensors_in((args, kwargs, results)))
+        if not (is_large and is_dense):
             return _run_now(operator, args, kwargs)
         self._record(operator, args, kwargs, [], returned)
         return returned
@@ -181,15 +177,13 @@ class _Recorder(torch_compat.DispatchMode):
         written: list[torch.Tensor],
         returned: Any,
     ) -> None:
-        name, read = operator.overloadpacket.__name__, tensors_in([args, list(kwargs.values())])
+        name, read = operator.overloadpacket.__name__, tensors_in((args, kwargs))
         takes_only_shape = name.endswith("_like") or name.startswith("new_")
         if takes_only_shape or (name in _OVERWRITING and View(args[0]).fills_storage()):
             read = read[1:]
         parents = [record.last for record in map(record_of, read) if record and record.last]
-        placed = kwargs | ({"device": CPU} if "device" in kwargs else {})
-        step = Step(
-            operator, map_tensors(self._kept, args), map_tensors(self._kept, placed), parents
-        )
+        kept_args, kept_kwargs = map_tensors(self._kept, (args, _placed(kwargs, CPU)))
+        step = Step(operator, kept_args, kept_kwargs, parents)
         made = []
         for tensor in tensors_in(returned):
             is_new = not record_of(tensor)
@@ -233,8 +227,13 @@ class _Recorder(torch_compat.DispatchMode):
         return beginning(tensors[0]) != beginning(tensors[1])
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_meta else tensor.to(_META)
+def _placed(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    return kwargs | {"device": device} if "device" in kwargs else kwargs
+
+
+def _run_on_meta(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_tensors(lambda tensor: tensor.to(_META), (args, kwargs))
+    return operator(*args, **_placed(kwargs, _META))
 
 
 def _run_now(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -266,7 +265,7 @@ class _AsOnCpu(TorchFunctionMode):
                     record.last = Step(torch.ops.aten.copy_.default, (target, args[1]), {}, [])
                     return args[0]
         kwargs = kwargs or {}
-        if not any(map(record_of, tensors_in([args, list(kwargs.values())]))):
+        if not any(map(record_of, tensors_in((args, kwargs)))):
             return func(*args, **kwargs)
         self.recorder.follows_deferred = True
         try:
@@ -330,21 +329,11 @@ def _swap(deferred: torch.Tensor, values: torch.Tensor) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def shapes_only(module: nn.Module) -> Iterator[None]:
+def shapes_only(module: nn.Module) -> contextlib.ExitStack:
     """If any parameter is deferred, put all of the module's tensors on meta, so that it can run."""
-    if not any(map(record_of, module.parameters())):
-        yield
-        return
-    with contextlib.ExitStack() as undo:
-        stand_ins: dict[torch.Tensor, torch.Tensor] = {}
-        for child in module.modules():
-            for table in torch_compat.parameter_table(child), torch_compat.buffer_table(child):
-                undo.callback(table.update, dict(table))
-                for name, tensor in table.items():
-                    if tensor is not None:
-                        empty = _on_meta(tensor.detach())
-                        if isinstance(tensor, nn.Parameter):
-                            empty = nn.Parameter(empty, tensor.requires_grad)
-                        table[name] = stand_ins.setdefault(tensor, empty)
-        yield
+    empty: dict[torch.Tensor, torch.Tensor] = {}
+    if any(map(record_of, module.parameters())):
+        empty |= {buffer: buffer.to(_META) for buffer in module.buffers()}
+        for weight in module.parameters():
+            empty[weight] = nn.Parameter(weight.detach().to(_META), weight.requires_grad)
+    return substitute(module, empty)

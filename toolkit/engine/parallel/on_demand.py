@@ -23,6 +23,8 @@ from toolkit.checkpoint.shards import is_sharded
 from toolkit.utils import torch_compat
 from toolkit.utils.comm import LONG_TIMEOUT
 
+from .placement import substitute
+
 # The size of the cache of recently used parameters, which lets a small model be gathered only once.
 KEPT_BYTES = 32 << 20
 _NOTHING = -1
@@ -47,11 +49,7 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
         ).requires_grad_(parameter.requires_grad)
         for number, parameter in enumerate(sharded)
     }
-    with contextlib.ExitStack() as undo:
-        for child in module.modules():
-            table = torch_compat.parameter_table(child)
-            undo.callback(table.update, dict(table))
-            table.update({name: lazy[p] for name, p in table.items() if p in lazy})
+    with substitute(module, lazy) as undo:
         if sharded:  # If there are none, an enclosing call has already replaced them.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(gatherer)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -99,27 +99,35 @@ class Replicated(Placement):
         if key not in self._wrappers:
             # DDP learns that a gradient will be sparse from the module that holds its parameter.
             sparse = [m for m in self.task.modules() if getattr(m, "sparse", False) is True]
-            held = [m for m in sparse if key.issuperset(m.parameters())] + [
-                nn.ParameterList(parameters)
-            ]
+            held = [m for m in sparse if key.issuperset(m.parameters())]
             # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first
             # step. With three or more ranks, a rebuild would make a resumed run add gradients in a
             # different order.
             self._wrappers[key] = DistributedDataParallel(
-                LossCaller(nn.ModuleList(held)),
+                LossCaller(nn.ModuleList([*held, nn.ParameterList(parameters)])),
                 find_unused_parameters=True,
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
         return self._wrappers[key]
 
-    def accumulating(self, forward: Any) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = forward.no_sync()
-        return context
+    def accumulating(self, forward: Any) -> Any:
+        return forward.no_sync()
 
     def sync_buffers(self) -> None:
         training = (module for module in self._holders if module.training)
         _broadcast([b for module in training for b in torch_compat.saved_buffers(module)])
+
+
+def substitute(module: nn.Module, new: Mapping[Any, torch.Tensor]) -> contextlib.ExitStack:
+    """Replace parameters and buffers by their values in `new`. Closing the result undoes that."""
+    undo = contextlib.ExitStack()
+    for child in module.modules():
+        for table in torch_compat.parameter_table(child), torch_compat.buffer_table(child):
+            replaced = {name: old for name, old in table.items() if old in new}
+            undo.callback(table.update, replaced)
+            table.update({name: new[old] for name, old in replaced.items()})
+    return undo
 
 
 def _silence_ddp_advice(device: torch.device) -> None:

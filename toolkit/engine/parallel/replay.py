@@ -11,7 +11,7 @@ import torch
 
 from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.utils import torch_compat
-from toolkit.utils.tree import map_tensors
+from toolkit.utils.tree import map_leaves, map_tensors, tensors_in
 
 _numbers = itertools.count()
 _Memory = dict[int, torch.UntypedStorage]
@@ -89,8 +89,10 @@ class Step:
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
     def views(self) -> list[View]:
-        found = leaves([self.args, list(self.kwargs.values()), self.results])
-        return [each for each in found if isinstance(each, View)]
+        found: list[View] = []
+        parts = self.args, self.kwargs, self.results
+        map_leaves(found.append, lambda each: isinstance(each, View), parts)
+        return found
 
     def run(self, memory: _Memory) -> None:
         """Repeat the call on real memory. The generator ends up as after the original call."""
@@ -99,33 +101,17 @@ class Step:
         earlier = torch.get_default_dtype()
         torch.set_default_dtype(self.default_dtype)
         try:
-            kwargs = {name: _real(value, memory) for name, value in self.kwargs.items()}
-            returned = self.operator(*_real(self.args, memory), **kwargs)
+            args, kwargs = map_leaves(
+                lambda each: each.within(memory) if isinstance(each, View) else each.read(),
+                lambda each: isinstance(each, View | LazyTensor),
+                (self.args, self.kwargs),
+            )
+            returned = self.operator(*args, **kwargs)
         finally:
             torch.set_default_dtype(earlier)
         for view, value in zip(self.results, tensors_in(returned), strict=False):
             if view is not None:
                 view.within(memory).copy_(value)
-
-
-def _real(argument: Any, memory: _Memory) -> Any:
-    if isinstance(argument, list | tuple):
-        return [_real(item, memory) for item in argument]
-    if isinstance(argument, LazyTensor):
-        return argument.read()
-    return argument.within(memory) if isinstance(argument, View) else argument
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
 
 
 @contextlib.contextmanager
@@ -169,9 +155,8 @@ def draw(step: Step) -> None:
 
 def computed(tree: Any) -> Any:
     """Return `tree` with real CPU tensors for deferred ones. Shared storages stay shared."""
-    tensors: list[torch.Tensor] = []
-    map_tensors(tensors.append, tree)
-    if not (used := [record for record in map(record_of, tensors) if record]):
+    used = [record for record in map(record_of, tensors_in(tree)) if record]
+    if not used:
         return tree
     memory = replay([each.last for each in used if each.last], {each.number for each in used})
     with _unobserved():

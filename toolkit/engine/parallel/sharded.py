@@ -18,7 +18,7 @@ from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, torch_compat
 
 from .on_demand import parameters_on_demand
-from .placement import Forward, LossCaller, Replicated
+from .placement import Forward, LossCaller, Replicated, substitute
 from .replay import computed, record_of, stored_source
 
 logger = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
     The ranks can differ, because rank 0 may have filled a cache from which the others loaded.
     """
     own = {name: p for name, p in task.named_parameters() if record_of(p)}
-    common = set(own).intersection(*comm.all_gather(set(own)))
+    common = set.intersection(*comm.all_gather(set(own)))
     _replace(task, {p: computed(p) for name, p in own.items() if name not in common})
     return {name: parameter for name, parameter in own.items() if name in common}
 
@@ -136,10 +136,7 @@ def _prepare_parameters(unit: nn.Module) -> None:
 
 
 def _replace(module: nn.Module, values: dict[nn.Parameter, torch.Tensor]) -> None:
-    new = {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()}
-    for child in module.modules():
-        table = torch_compat.parameter_table(child)
-        table.update({name: new[old] for name, old in table.items() if old in new})
+    substitute(module, {old: nn.Parameter(new, old.requires_grad) for old, new in values.items()})
 
 
 @torch.no_grad()
@@ -152,12 +149,11 @@ def _fill(task: Task, deferred: dict[str, nn.Parameter]) -> None:
     from torch.distributed.tensor import distribute_tensor
 
     sources = {name: stored_source(parameter) for name, parameter in deferred.items()}
-    stored = set(sources).intersection(
-        *comm.all_gather({name for name, source in sources.items() if source is not None})
-    )
+    missing = set().union(*comm.all_gather({name for name in sources if sources[name] is None}))
     for name, parameter in deferred.items():
         shard: Any = task.get_parameter(name)
-        if name in stored and (source := sources[name]) is not None:
+        source = sources[name]
+        if source is not None and name not in missing:
             local(shard).copy_(source.read(own_rows(shard)))
             continue
         is_main = comm.is_main_process()
