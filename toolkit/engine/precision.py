@@ -62,7 +62,7 @@ def sync_batch_norms(module: nn.Module) -> None:
             module.add_module(name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
             continue
         if isinstance(child, torch_compat.BatchNorm) and not isinstance(child, nn.SyncBatchNorm):
-            child.forward = functools.partial(_forward_synced, child.forward)
+            vars(child)["forward"] = functools.partial(_forward_synced, child.forward)
         sync_batch_norms(child)
 
 

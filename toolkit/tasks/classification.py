@@ -98,7 +98,7 @@ class ClassificationTask(ImageModelTask):
             self.outputs = (first + second).detach() / 2
             function, alpha = self.criterion.function, self._dual_cutout.alpha
             of_both = Criterion(
-                lambda pair, labels: dual_cutout_loss(function, *pair, labels, alpha)
+                lambda pair, labels: dual_cutout_loss(function, pair[0], pair[1], labels, alpha)
             )
             loss = of_both((first, second), targets)
         events.log("train_accuracy", _accuracy(self.outputs, targets))

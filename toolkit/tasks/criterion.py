@@ -87,7 +87,7 @@ class Criterion(nn.Module):
         self.kind = kind_of(function)
         self._reshapes_targets: bool | None = None
         self._has_checked_outputs = False
-        self.function = function
+        self.function: Any = function
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -241,7 +241,7 @@ class Criterion(nn.Module):
 
         with recording_loss_calls() as calls:
             value(parts[0])
-        ignore_index = next((call.count.ignore_index for call in calls if call.count), None)
+        ignore_index = next((call.counter.ignore_index for call in calls if call.counter), None)
         padded = padded_alike(parts, ignore_index)
         for before, after in zip(parts, padded, strict=True):
             if not torch.allclose(value(before), value(after), equal_nan=True):

@@ -1,6 +1,7 @@
 """What a loss is a mean over: known from its type, declared by it, or seen in a trial call."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -98,7 +99,8 @@ def denominators(count: Count, targets: Any, names: list[str], size: int) -> lis
     return [size if by_term.get(name) is None else by_term[name] for name in names]
 
 
-class _ClassCount(NamedTuple):
+@dataclasses.dataclass
+class _ClassCount:
     """The denominator of torch's class losses. `first` labels of each row are left out."""
 
     weight: Tensor | None = None
@@ -117,11 +119,11 @@ class _ClassCount(NamedTuple):
 
 
 class LossCall(NamedTuple):
-    """A call of torch's cross-entropy, NLL or CTC loss. CTC has no `count`."""
+    """A call of torch's cross-entropy, NLL or CTC loss. CTC has no `counter`."""
 
     targets: Tensor
     reduction: int
-    count: _ClassCount | None
+    counter: _ClassCount | None
 
 
 @contextlib.contextmanager
@@ -187,9 +189,9 @@ def count_of_own_loss(compute: Callable[[], Mapping[str, Tensor]], labels: Any) 
 
 def _count_in_terms_of(labels: Tensor, call: LossCall) -> Count | None:
     """Return the function of a model's labels that gives the denominator of `call`, if any does."""
-    if call.count is None or torch.equal(call.targets.flatten(), labels.flatten()):
-        return call.count
+    if call.counter is None or torch.equal(call.targets.flatten(), labels.flatten()):
+        return call.counter
     # A causal language model shifts its labels, and so never predicts the first one of a row.
-    shifted = [call.count._replace(first=1)] if labels.ndim > 1 else []
-    wanted = call.count(call.targets)
-    return next((count for count in [*shifted, call.count] if count(labels) == wanted), None)
+    shifted = [dataclasses.replace(call.counter, first=1)] if labels.ndim > 1 else []
+    wanted = call.counter(call.targets)
+    return next((count for count in [*shifted, call.counter] if count(labels) == wanted), None)

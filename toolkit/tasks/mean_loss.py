@@ -63,8 +63,8 @@ class MeanLoss(Evaluator):
         # A loss that declares nothing, but takes the cross-entropy of one set of labels, has the
         # denominator of that.
         has_labels = len({id(call.targets) for call in calls}) == 1
-        if self._call < 0 and has_labels and calls[0].count and calls[0].reduction == MEAN:
-            count = float(calls[0].count(calls[0].targets))
+        if self._call < 0 and has_labels and calls[0].counter and calls[0].reduction == MEAN:
+            count = float(calls[0].counter(calls[0].targets))
         self._add(None, rest, count)
 
     def evaluate(self) -> dict[str, float]:
@@ -80,7 +80,7 @@ class MeanLoss(Evaluator):
         means = {
             key: float(total / count) if count else 0.0 for key, (total, count) in sums.items()
         }
-        samples = {"num_samples": sum(comm.all_gather(self._samples))}
+        samples: dict[str, float] = {"num_samples": sum(comm.all_gather(self._samples))}
         if None not in means:
             return samples
         results = {key: mean for key, mean in means.items() if key is not None}

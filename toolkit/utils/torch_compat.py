@@ -168,9 +168,8 @@ def intercepting(handlers: Handlers, often: bool = False) -> Iterator[None]:
     through Python.
 
     Args:
-        handlers: functions by the name of an `aten` operator, such as `conv2d.padding`, or of
-            another, such as `torchvision::nms`. Each gets the operator's arguments, and returns its
-            result, or None to leave the call to torch.
+        handlers: functions by the name of an `aten` operator, such as `conv2d.padding`. Each gets
+            the operator's arguments, and returns its result, or None to leave the call to torch.
         often: keep the operators registered after the block, which makes the next one cheap.
     """
     _pass_over_other_operators()
@@ -195,10 +194,8 @@ def _pass_over_other_operators() -> torch.library.Library:
 
 
 def _register(name: str) -> torch.library.Library:
-    space, _, name_in_space = name.rpartition("::")
-    space = space or "aten"
-    function, _, overload = name_in_space.partition(".")
-    operator = getattr(getattr(getattr(torch.ops, space), function), overload or "default")
+    function, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, function), overload or "default")
     own_key = torch._C.DispatchKeySet(_INTERCEPTION_KEY)
     later_keys = torch._C._dispatch_keyset_full_after(_INTERCEPTION_KEY)
 
@@ -211,7 +208,7 @@ def _register(name: str) -> torch.library.Library:
                     return result
         return operator.redispatch(keys & later_keys, *args, **kwargs)
 
-    library = torch.library.Library(space, "IMPL", _INTERCEPTION)
+    library = torch.library.Library("aten", "IMPL", _INTERCEPTION)
     library.impl(name, kernel, with_keyset=True)
     return library
 
@@ -306,7 +303,7 @@ class WatchedTensor(torch.Tensor):
             # A compiled graph's first run asks this of each tensor, and then refuses any subclass.
             self.on_access()
             if torch._guards.TracingContext.try_get() is None:
-                self.__class__ = torch.Tensor
+                self.__class__ = torch.Tensor  # type: ignore[assignment]
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -44,7 +44,7 @@ class Placement:
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task, self.runtime = task, runtime
         self.kernels: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self.products = self.kernels
+        self.products: Callable[[], contextlib.AbstractContextManager[Any]] = self.kernels
         self._place()
 
     def _place(self) -> None:

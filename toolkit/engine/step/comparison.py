@@ -166,7 +166,7 @@ class SideStep:
         starts = list(itertools.accumulate((chunk.count for chunk in chunks), initial=first_row))
         # A model may work in place on its inputs.
         chunks = self.placement.laid_out(map_tensors(torch.clone, chunks))
-        names = {parameter: name for name, parameter in task.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in task.named_parameters()}
 
         def enter_chunk(index: int) -> None:
             task.rows = range(starts[index], starts[index + 1])
@@ -220,8 +220,8 @@ def _mean_over_ranks(own: Outcome) -> Outcome:
 
 
 def _attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
-    *tensors, _ = (*args, None, None)[:5]
-    return functional.scaled_dot_product_attention(*tensors, 0.0, *args[5:], **kwargs)
+    arguments = [*args[:4], 0.0, *args[5:]] if len(args) > 4 else args
+    return functional.scaled_dot_product_attention(*arguments, **kwargs)
 
 
 _RANDOM_FILLS = ("normal_", "uniform_", "exponential_", "random_.from")

@@ -278,7 +278,7 @@ class PhaseRunner:
         return weigh(self.phase, f"loss{self.suffix}", result, split)
 
     def _backward(self, loss: torch.Tensor, split: Split | None) -> None:
-        inputs = None
+        inputs: list[torch.Tensor] | None = None
         if self.recorded and not self.placement.sharded:
             inputs = [p for p in self.parameters if p.requires_grad]
             inputs += split.leaves if split else []

@@ -210,7 +210,7 @@ def _relu(graph: Graph, y: Tensor, inplace: bool = False) -> Tensor | None:
         norm = object.__getattribute__(y, "grad_fn")  # This does not count as an access.
         if getattr(norm, "graph", None) is graph and not graph.observed:
             if inplace:  # It will no longer be the norm's output.
-                y.__class__ = Tensor
+                y.__class__ = Tensor  # type: ignore[assignment]
             return ReluAfterNorm.apply(y, *norm.saved_tensors, norm, inplace)
     suitable = y.dtype is torch.bfloat16 and not y.is_leaf
     return Bfloat16Relu.apply(y, inplace, graph) if suitable and library.load() else None
