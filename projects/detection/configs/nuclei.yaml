@@ -26,7 +26,7 @@ INPUT:
     - RandomVerticalFlip
 SOLVER:
   BASE_LR: 2e-3
-  MAX_EPOCHS: 32
+  MAX_EPOCHS: 24
   CHECKPOINT_PERIOD: 50%
   AMP: {ENABLED: auto}
 EMA: {ENABLED: true, DECAY: 0.99}

@@ -554,3 +554,18 @@ def test_a_model_that_samples_trains_on_a_split_batch(config, tmp_path, name):
     words = ["SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.ACCUMULATION_STEPS", 2]
     DefaultTrainer(config(*model, *words, "DATASETS.TRAIN", OUTLINED, "DATASETS.TEST", [])).train()
     assert json.loads((tmp_path / "run/metrics.json").read_text().splitlines()[0])["loss"] > 0
+
+
+@pytest.mark.parametrize("count", [0, 30])
+def test_fast_pooling_equals_torchvisions(config, count):
+    task = build(config, "faster_rcnn", DETECTORS["faster_rcnn"]).train()
+    maps = [torch.randn(2, 4, 40 // side, 56 // side, requires_grad=True) for side in (1, 2)]
+    corners = torch.rand(count, 2) * 500 - 60  # Some regions are tiny, and some leave the image.
+    boxes = list(torch.cat([corners, corners + torch.rand(count, 2) ** 3 * 400], 1).tensor_split(2))
+    results = []
+    for on in False, True:
+        task.shortcuts()[0].switch(on)
+        pooled = task.model.roi_heads.box_roi_pool(dict(zip("01", maps, strict=True)), boxes, [])
+        results.append([pooled, *torch.autograd.grad(pooled.square().sum(), maps)])
+    assert "Bag" in str(pooled.grad_fn.next_functions[0][0].next_functions)
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

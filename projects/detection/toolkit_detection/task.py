@@ -23,7 +23,7 @@ from toolkit.data import (
     index_of,
 )
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.tasks import TASK_REGISTRY, Phase, Task
+from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut, Task
 from toolkit.utils import PredictionRequest, UserError, pictures
 
 from . import export
@@ -34,6 +34,7 @@ from .evaluator import CocoEvaluator, category_ids
 from .geometry import MIRROR, Objects, rescaled, select, turned
 from .keypoints import checked_order, order_from_names
 from .models.heads import adapt_checkpoint
+from .models.pooling import FastPooling
 from .padding import SharedPadding
 from .predicting import write_detections
 from .samples import (
@@ -219,6 +220,10 @@ class DetectionTask(Task):
 
     def adapt_checkpoint(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         return adapt_checkpoint(state, self.model, self.classes, self.cfg.MODEL.WEIGHTS)
+
+    def shortcuts(self) -> list[Shortcut]:
+        pooling = FastPooling(self.model)
+        return [pooling] if pooling.pools and next(self.parameters()).is_cpu else []
 
     def hooks(self) -> list[Any]:
         return [SharedPadding()]
