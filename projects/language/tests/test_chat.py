@@ -291,6 +291,7 @@ def test_the_head_on_scored_tokens_gives_the_plain_loss_and_gradients(
 ):
     monkeypatch.setattr(head, "MIN_VOCABULARY", 0)
     monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 2000)
+    monkeypatch.setattr(head, "_WORDS_AT_ONCE", 30)
     folder = shutil.copytree(llama, tmp_path / "model")
     if kind == "gemma2":  # It caps its logits after the head.
         sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "vocab_size": 200}
@@ -310,6 +311,22 @@ def test_the_head_on_scored_tokens_gives_the_plain_loss_and_gradients(
     torch.testing.assert_close(ours, plain)
     gradients = [torch.autograd.grad(3 * loss, list(task.parameters())) for loss in (ours, plain)]
     torch.testing.assert_close(*gradients)
+
+
+def test_the_fused_gelu_is_proven_and_gives_the_logits_of_transformers(
+    trainer, write, gpt2, rows, monkeypatch
+):
+    monkeypatch.setattr(head, "MIN_VOCABULARY", 0)
+    records = [{"prompt": row["label"], "response": row["text"]} for row in rows(5, 0)]
+    built = trainer("finetune", gpt2, "DATASETS.TRAIN", write("a.jsonl", records))
+    built.train()
+    assert built.loop.optimization.proof.verdicts[head.FusedGelu.name]
+    plain, tokens = transformers.GPT2LMHeadModel.from_pretrained(gpt2), torch.arange(20)[None]
+    plain.load_state_dict(built.model.state_dict())
+    with torch.profiler.profile() as profile:
+        logits = built.task.eval().logits(tokens)
+    assert "aten::gelu" in {event.name for event in profile.events()}
+    torch.testing.assert_close(logits, plain(tokens).logits)
 
 
 # Against TRL

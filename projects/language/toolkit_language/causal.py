@@ -157,11 +157,14 @@ class CausalLanguageTask(TextTask):
         return [Phase("train", self.loss, count=lambda batch: batch["count"])]
 
     def shortcuts(self) -> list[Shortcut]:
-        """Offer to run the head on the scored tokens only, if the vocabulary is large."""
+        """Offer the head on scored tokens only, and a fused GELU, if the vocabulary is large."""
         has_head = getattr(self.model, "get_output_embeddings", lambda: None)() is not None
         is_large = self.info["vocab_size"] >= head.MIN_VOCABULARY
         # Hooks on the head would make a compiled model compile again at every step.
-        return [self._scored_only] if has_head and is_large and not self.cfg.MODEL.COMPILE else []
+        if not (has_head and is_large) or self.cfg.MODEL.COMPILE:
+            return []
+        fused = head.FusedGelu(self.model)
+        return [self._scored_only, fused] if fused.layers else [self._scored_only]
 
     def loss(self, batch: Mapping[str, Any]) -> Tensor:
         """Return the mean cross-entropy over the batch's scored tokens, in nats."""

@@ -18,6 +18,7 @@ from .gpt import TiedHead
 # With fewer tokens in the vocabulary, computing every logit costs less than choosing among them.
 MIN_VOCABULARY = 4096
 _LOGITS_AT_ONCE = 2**24
+_WORDS_AT_ONCE = 4096
 
 Forward = Callable[[], Tensor]
 """Runs the model on a batch, and returns its logits."""
@@ -29,6 +30,24 @@ class ScoredOnly(Shortcut):
 
     def switch(self, on: bool) -> None:
         self.is_on = on
+
+
+class FusedGelu(Shortcut):
+    """Computes GPT-2's GELU with one operator. transformers uses eight, and keeps four results."""
+
+    name = "a fused GELU"
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = [
+            (parent, name, layer)
+            for parent in model.modules()
+            for name, layer in parent.named_children()
+            if type(layer).__name__ == "NewGELUActivation"
+        ]
+
+    def switch(self, on: bool) -> None:
+        for parent, name, layer in self.layers:
+            setattr(parent, name, nn.GELU("tanh") if on else layer)
 
 
 def scored_logits(model: Any, forward: Forward, scored: Tensor) -> Tensor:
@@ -73,18 +92,25 @@ class _SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         total = features.new_zeros((), dtype=torch.float32)
-        of_features, of_weight = [], None
+        of_features = []
+        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         count = -(-len(features) * len(weight) // _LOGITS_AT_ONCE)
         for rows, wanted in zip(features.chunk(count), labels[:, None].chunk(count), strict=True):
-            shares = linear(rows, weight).log_softmax(1, dtype=torch.float32)
-            total -= shares.gather(1, wanted).sum()
+            # The softmax is computed in place, which spares a second tensor of this size.
+            shares = linear(rows, weight).float()
+            right = shares.sub_(shares.amax(1, keepdim=True)).gather(1, wanted)
+            sums = shares.exp_().sum(1, keepdim=True)
+            total += (sums.log() - right).sum()
             # The gradient of the logits is the probabilities, less 1 at the label.
-            shares.exp_().scatter_(1, wanted, shares.gather(1, wanted) - 1)
+            shares.div_(sums).scatter_(1, wanted, shares.gather(1, wanted) - 1)
             shares = shares.to(weight.dtype)
             of_features.append(linear(shares, weight.T))
-            if ctx.needs_input_grad[1]:
-                part = linear(shares.T, rows.T).to(weight.dtype)
-                of_weight = part if of_weight is None else of_weight.add_(part)
+            if of_weight is not None:
+                # A product for the whole vocabulary would be another tensor as large as the weight.
+                for start in range(0, len(weight), _WORDS_AT_ONCE):
+                    words = slice(start, start + _WORDS_AT_ONCE)
+                    of_weight[words] += linear(shares[:, words].contiguous().T, rows.T)
+            del shares
         ctx.gradients = torch.cat(of_features).to(features.dtype), of_weight
         return total
 
