@@ -101,3 +101,20 @@ def test_features_that_are_not_finite_are_refused(model, data, extracts):
     model[0].bias[0] = torch.nan
     with pytest.raises(UserError, match="NaN"):
         extracts(data)
+
+
+@pytest.mark.parametrize("reads_memory", [False, True])
+def test_channels_last_is_used_only_if_it_gives_the_same_features(reads_memory):
+    class First(nn.Module):
+        def forward(self, x):
+            strides.append(x.stride(1))
+            return x.as_strided(x.shape, (192, 64, 8, 1)) if reads_memory else x
+
+    layers = nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)
+    model, strides = nn.Sequential(First(), *layers).eval(), []
+    images, spec = torch.rand(6, 3, 8, 8), ImageSpec((8, 8), 3, (0.0,) * 3, (1.0,) * 3)
+    extract = Extractor(model, spec, "max", lambda *_: [(images, torch.zeros(6))], None, True)
+    with torch.no_grad():
+        embeddings = extract._extract(None, PLAN)["embeddings"]
+        assert (strides[-1] == 1) is not reads_memory
+        torch.testing.assert_close(embeddings, model[:4](images))

@@ -1,5 +1,6 @@
 """Extracting a dataset's features on all ranks, and caching them in memory and on disk."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -41,6 +42,7 @@ class Extractor:
     pool: Literal["avg", "max"]
     batches: Callable[[Any, BatchPlan], Iterable[tuple[Tensor, Tensor]]]
     folder: Path | None = None
+    tries_channels_last: bool = False
 
     # These attributes are only caches, so `toolkit check` need not compare them.
     transient_state = ("_fingerprints", "_latest")
@@ -83,20 +85,34 @@ class Extractor:
             )
         return self._latest[id(dataset)][1]
 
-    def _forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        found = forward_features(self.model, images)
+    def _forward(self, images: Tensor, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
+        found = forward_features(self.model, images.contiguous(memory_format=layout))
         return found.pooled(self.pool).float(), found.embedding.float()
 
-    def _probe(self, plan: BatchPlan) -> Tensor:
+    def _probe(
+        self, plan: BatchPlan, layout: torch.memory_format = torch.contiguous_format
+    ) -> Tensor:
         """Return the features of fixed images, which show whether the model's code has changed."""
         shape = 2, self.spec.in_channels, *self.spec.image_size
         images = torch.randn(shape, generator=seeding.generator("probe"))
-        return torch.cat(self._forward(images.to(plan.device)), dim=1)
+        return torch.cat(self._forward(images.to(plan.device), layout), dim=1)
+
+    def _layout(self, plan: BatchPlan) -> torch.memory_format:
+        """Return channels-last, which is faster, if it gives the probe's features too.
+
+        The trainer's proof cannot decide this, as a frozen backbone is no part of a step.
+        """
+        with contextlib.suppress(RuntimeError):
+            plain = self._probe(plan)
+            if (self._probe(plan, torch.channels_last) - plain).norm() <= 2e-3 * plain.norm():
+                return torch.channels_last
+        return torch.contiguous_format
 
     def _extract(self, dataset: Any, plan: BatchPlan) -> dict[str, Tensor]:
         """Return the fields of `Extracted`, without `vectors` if they equal the embeddings."""
+        layout = self._layout(plan) if self.tries_channels_last else torch.contiguous_format
         vectors, embeddings, labels = comm.gather_outputs(
-            lambda batch: (*self._forward(batch[0]), batch[1]), self.batches(dataset, plan)
+            lambda batch: (*self._forward(batch[0], layout), batch[1]), self.batches(dataset, plan)
         )
         if not (vectors.isfinite().all() and embeddings.isfinite().all()):
             raise UserError(

@@ -52,7 +52,12 @@ class JointClassifier(ClassificationTask):
         folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
         cached = self.has_images and keys.CACHE and self.train_type != "finetune"
         self.extract = Extractor(
-            self.model, self.spec, keys.POOL, self.build_eval_loader, folder if cached else None
+            self.model,
+            self.spec,
+            keys.POOL,
+            self.build_eval_loader,
+            folder if cached else None,
+            self.offers_channels_last,
         )
         self._fits_weights = False
 
