@@ -15,12 +15,14 @@ from .shards import is_cut_by_rows, is_sharded, local
 _ATOMS = (type(None), bool, int, float, str, bytes)
 
 
-def snapshot(state: Any, on_sharded: Callable[[Any, str], Any] | None = None) -> Any:
+def snapshot(
+    state: Any, on_sharded: Callable[[Any, str], Any] | None = None, copies_all: bool = True
+) -> Any:
     """Return a copy of `state` on the CPU. Raise UserError for a value that could not be loaded.
 
     Sharded tensors are gathered, which all ranks must do together. If `on_sharded` is given, it is
     called instead with each row-sharded tensor and its dotted path, and its result replaces the
-    tensor.
+    tensor. Without `copies_all`, tensors on the CPU are shared, so training must wait for the save.
     """
     copies: dict[Any, Any] = {}  # so that tied weights stay one tensor
 
@@ -40,7 +42,9 @@ def snapshot(state: Any, on_sharded: Callable[[Any, str], Any] | None = None) ->
         if on_sharded and is_cut_by_rows(tensor) and tensor.numel():
             return on_sharded(tensor, path)
         whole = tensor.full_tensor() if is_sharded(tensor) else tensor.as_subclass(torch.Tensor)
-        return whole.to("cpu", copy=True)
+        # torch.save would write all of a storage that the tensor is only a part of.
+        is_part = whole.untyped_storage().nbytes() != whole.nbytes
+        return whole.to("cpu", copy=copies_all or is_part)
 
     return _copy(state, copy_tensor, "")
 

@@ -164,7 +164,7 @@ class TrainingState:
             if sharded:
                 self.checkpointer.save_sharded(state, group[0])
             elif comm.is_main_process():
-                self.checkpointer.save(snapshot(state), group, background)
+                self.checkpointer.save(snapshot(state, copies_all=background), group, background)
         steps = loop.steps_done
         self.checkpointer.when_written(lambda: self.job.saved(steps))
         comm.wait_for_all()
