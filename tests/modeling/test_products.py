@@ -27,6 +27,7 @@ def calls(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(products, "suits_processor", lambda: True)
     monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "_MIN_WEIGHTS", 1)
     monkeypatch.setattr(inference, "_verdicts", {})
     monkeypatch.setattr(torch_compat, "onednn_linear", lambda *a: (seen.append(a), linear(*a))[1])
     torch.manual_seed(0)

@@ -17,7 +17,8 @@ from toolkit.utils import torch_compat
 # With fewer multiplications or a shorter side, the call costs about as much as it saves.
 _MIN_MULTIPLICATIONS = 1 << 23
 _MIN_SIDE = 8
-_MIN_ROWS_TO_COPY = 512
+_MIN_WEIGHTS = 1 << 16
+_MIN_ROWS_TO_COPY = 128
 
 
 @functools.cache
@@ -34,8 +35,9 @@ def suits_processor() -> bool:
 
 
 def can_profit(model: nn.Module) -> bool:
-    """Whether this processor gains, and the model has a matrix that is wide enough to gain."""
-    return suits_processor() and any(p.ndim == 2 and min(p.shape) >= 64 for p in model.parameters())
+    """Whether this processor gains, and the model has a matrix that is large enough to gain."""
+    sizes = (weight.numel() for weight in model.parameters() if weight.ndim == 2)
+    return suits_processor() and any(size >= _MIN_WEIGHTS for size in sizes)
 
 
 def _addmm(bias: Tensor | None, a: Tensor, b: Tensor, **factors: Any) -> Tensor | None:
