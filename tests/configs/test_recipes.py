@@ -74,7 +74,7 @@ def take_two_steps(recipe, photos, folder, overrides):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_is_valid(recipe, monkeypatch):
-    """Its parts are built, and the model has the size that the model zoo's page gives."""
+    """Its parts are built, and the model has the size that the page of results gives."""
     cfg = resolve_components(load_config(recipe))
     for name in "kaiming_normal_", "kaiming_uniform_":
         monkeypatch.setattr(torch.nn.init, name, lambda tensor, **_: tensor)
