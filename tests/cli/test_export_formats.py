@@ -33,6 +33,6 @@ def test_a_plugin_adds_a_format(checkpoint, tmp_path, capsys):
     assert "difference" not in capsys.readouterr().out
 
     assert main([*command, "--format", "test_lists", "--output", str(checkpoint)]) == 2
-    assert "the checkpoint itself" in capsys.readouterr().err
+    assert "which is an input" in capsys.readouterr().err
     assert main([*command, "--format", "onx"]) == 2
     assert "Did you mean onnx?" in capsys.readouterr().err

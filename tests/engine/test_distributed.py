@@ -25,6 +25,8 @@ def test_resume_is_exact(job, tmp_path, procs):
         2,
         "DATALOADER.NUM_WORKERS",
         1,
+        "SOLVER.CHECK_SPLIT",  # The branch depends on a chunk's first sample.
+        False,
         "MODEL.ARGS.branch",
         "true",
     ]

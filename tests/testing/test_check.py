@@ -50,7 +50,7 @@ def test_honest_components_pass(toy_file):
 @pytest.mark.parametrize(
     ("opts", "message"),
     [
-        (["HOOKS", "Forgetful"], "Forgetful (hook 1).epochs differs: 3 against 2"),
+        (["HOOKS", "Forgetful"], "Forgetful (hook 0).epochs differs: 3 against 2"),
         (["MODEL", "Drifting"], "After a resume, model.body.0.weight differs"),
         (["MODEL", "Unseeded"], "Is a generator unseeded?"),
         (["TEST.EVALUATORS", "MeanOfMeans"], "toy_points_test/mean is"),
