@@ -63,3 +63,7 @@ class Stalling(toy.Points):
     def __getitem__(self, index):
         stall("item")
         return super().__getitem__(index)
+
+    def sample_input(self, index):
+        """With this, the search for repeated samples reads no item, and the first step stalls."""
+        return self.inputs[index]
