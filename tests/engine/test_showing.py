@@ -4,14 +4,18 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from toolkit.cli import main
 from toolkit.config import Timeline
 from toolkit.engine.writers.terminal import TerminalWriter
+from toolkit.evaluation import ClassificationEvaluator
 from toolkit.runs import RunFolder, read_rows
+from toolkit.tasks import Task
 from toolkit.testing.compare import run_difference
+from toolkit.utils import pictures
 
 VALIDATED = ["DATASETS.VAL", "toy_points_test", "TEST.BEST_METRIC", "loss"]
 
@@ -67,6 +71,46 @@ def test_stopping_at_a_point_scores_it_and_leaves_no_trace(train, toy_file, tmp_
     )
     expected = {"25%": {"score": at_3}, "3": {"score": at_3}, "2": {}, "6": {"score": at_6}}
     assert folder.stops() == expected
+
+
+def test_a_finished_wsd_run_can_become_the_longer_run(train, capsys):
+    short = train("short", "SOLVER.SCHEDULER", "wsd")
+    longer = ["SOLVER.SCHEDULER", "wsd", "SOLVER.MAX_EPOCHS", 5]
+    branch = train("branch", *longer, resume_from=str(short / "model_stable.pth"))
+    states = [torch.load(each / "model_final.pth") for each in (branch, train("long", *longer))]
+    torch.testing.assert_close(states[0]["model"], states[1]["model"], rtol=0, atol=0)
+    assert "after 9 steps" in (branch / "log.txt").read_text()
+    assert "warning" not in capsys.readouterr().out
+    train("short", *longer)
+    assert "warning: The rate had begun to decay" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("reader", "arguments", "name"),
+    [
+        ("voc_folder", {"root": "/data/BCCD", "split": "test"}, "BCCD_test"),
+        ("coco_json", {"annotations": "/data/valid/_annotations.coco.json"}, "valid"),
+        ("coco_json", {"annotations": "/data/night.json", "images": "/data/all"}, "night"),
+        ("huggingface", {"path": "me/pets", "split": "test[:10%]"}, "pets_test_10"),
+        ("toy_points_test", {"size": 5}, "toy_points_test"),
+    ],
+)
+def test_results_are_named_after_the_data(toy_cfg, monkeypatch, reader, arguments, name):
+    entry = {"NAME": reader, "ARGS": arguments}
+    task = Task(toy_cfg("run", "PLUGINS", "detection", "DATASETS.TEST", [entry]), {})
+    monkeypatch.setattr(task, "build_eval_dataset", lambda spec, key: [])
+    assert list(task.build_eval_datasets("TEST")) == [name]
+
+
+def test_pictures_of_mistakes_give_file_names(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(pictures, "draw_text", lambda sheet, place, text, *rest: drawn.append(text))
+    paths = ["/photos/cat/right.jpg", "/photos/cat/IMG_20240105_wrong.jpg"]
+    evaluator = ClassificationEvaluator(2, classes=["cat", "dog"], output_dir=tmp_path, paths=paths)
+    evaluator.reset()
+    evaluator.process((torch.rand(2, 3, 8, 8), torch.tensor([0, 0])), torch.eye(2))
+    evaluator.evaluate()
+    assert "".join(drawn).endswith("label: catIMG_20240105_wrong.jpg")
 
 
 @pytest.mark.slow

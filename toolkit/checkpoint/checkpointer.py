@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from toolkit.runs.folder import BEST, FINAL, POINTER
+from toolkit.runs.folder import BEST, FINAL, POINTER, STABLE
 from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
@@ -139,7 +139,7 @@ class Checkpointer:
         periodic checkpoint, each rank writes its own shards. The `.pth` file that refers to them is
         written last, so an interrupted save leaves no checkpoint.
         """
-        if name in (BEST, FINAL):
+        if name in (BEST, FINAL, STABLE):
             write_gathered(self.folder / name, snapshot(state, lambda tensor, path: tensor))
             if comm.is_main_process():
                 self._record(name)
@@ -182,7 +182,7 @@ class Checkpointer:
 
     def _record(self, name: str, its_shards: str | None = None) -> None:
         """Point to the checkpoint that has just been written, and delete what is not needed now."""
-        if name == BEST:
+        if name in (BEST, STABLE):
             return
         write_text(self.folder / POINTER, name)
         periodic = [path for path in self.resumable() if path.name != FINAL]

@@ -20,7 +20,7 @@ from toolkit.data import BatchPlan, MapLoader, TrainLoader, index_of
 from toolkit.data.run_data import UNSEEN
 from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
-from toolkit.runs.folder import BEST, FINAL, RESULTS, RunFolder
+from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import describe_groups
 from toolkit.tasks import Task
@@ -382,6 +382,8 @@ class DefaultTrainer:
         optimization = Optimization(placement, self.timeline, self.build_optimizer, self._storage)
         self.loop = loop = TrainingLoop(task, loader, optimization=optimization)
         self.hooks = loop.hooks
+        schedules = [each.schedule for each in optimization.schedules.values()]
+        self._decay_starts = {getattr(schedule, "decay_start", 0) for schedule in schedules}
         # The loader may hold a wrapped dataset. Hooks get the original.
         loop.train_dataset = dataset
         loop.scorer.ema = self._build_ema(is_new=start is None)
@@ -432,6 +434,13 @@ class DefaultTrainer:
         given = self.task.info.get(build.GIVEN), start.state["info"].get(build.GIVEN)
         self._is_changed = bool(changes.keys() - {"OUTPUT_DIR", "PLUGINS"}) or given[0] != given[1]
         if loop.has_steps_left:
+            stable = self.output_dir / STABLE
+            if stable.exists() and any("SOLVER.MAX_" in key for key in changes):
+                logger.warning(
+                    "The rate had begun to decay, and jumps with the run's new length. To avoid "
+                    "that, continue from %s in another OUTPUT_DIR, with --resume-from.",
+                    stable,
+                )
             return
         # A shorter length ends a run that was stopped, and the same length may be spelt anew.
         if not point.ended or loop.max_iter == loop.steps_done:
@@ -540,6 +549,8 @@ class DefaultTrainer:
         self._reporter.report_step(evaluated)
         if loop.iter == 0 and not loop.is_last_step:
             log.warn_of_unread(self.cfg, log.unread_after_first_step(self.task))
+        if loop.steps_done in self._decay_starts:
+            self._state.save([STABLE])
         return self._state.save_if_due(evaluated)
 
     def _conclude(self) -> Results:

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 BEST = "model_best.pth"
 FINAL = "model_final.pth"
+STABLE = "model_stable.pth"
 POINTER = "last_checkpoint"
 CONFIG = "config.yaml"
 ENVIRONMENT = "env.yaml"

@@ -115,11 +115,11 @@ def cosine(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
 
 
 @SCHEDULER_REGISTRY.register()
-def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) -> Schedule:
+def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) -> Any:
     """Keeps the base rate after the warm-up, then lowers it in a straight line at the run's end.
 
-    Until the decay, the rate does not depend on the run's length. So a run can be made longer from
-    any checkpoint before the decay, and its rate does not jump.
+    Until the decay, the rate does not depend on the run's length. The trainer keeps the last such
+    step as `model_stable.pth`, from which a longer run can go on without its rate jumping back up.
 
     Args:
         timeline: the length of the run and of its warm-up. The trainer supplies it.
@@ -134,7 +134,9 @@ def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) ->
         UserError: if `decay` is not a valid length, or is in epochs and the run has none.
     """
     start = max(timeline.max_iter - timeline.steps(decay, "wsd's decay"), timeline.warmup)
-    return linear(dataclasses.replace(timeline, warmup=start), min_factor)
+    schedule: Any = linear(dataclasses.replace(timeline, warmup=start), min_factor)
+    schedule.decay_start = start
+    return schedule
 
 
 @SCHEDULER_REGISTRY.register()

@@ -38,7 +38,7 @@ def set_baseline(table: Table, conditions: Sequence[str]) -> None:
 
 
 def _find_row(table: Table, conditions: Sequence[str]) -> Group:
-    columns = {}
+    columns: dict[str, int] = {}
     for index, (key, title) in enumerate(zip(table.keys, table.key_titles, strict=True)):
         columns |= {name.lower(): index for name in (key, key.removesuffix(".NAME"), title)}
     rows = table.groups
