@@ -34,38 +34,60 @@ class Muon(GroupOptimizer):
         self.normalize_weights, self.precision = normalize_weights, precision
 
     def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        batches: dict[object, list[Tensor]] = {}
         for weight in weights:
-            self._update_one(weight, group)
+            # A batch saves a GPU many small kernels. A CPU or a shard gains nothing.
+            is_alone = weight.is_cpu or hasattr(weight, "device_mesh")
+            batches.setdefault(id(weight) if is_alone else weight.shape, []).append(weight)
+        for batch in batches.values():
+            self._update_batch(batch, group)
 
-    def _update_one(self, weight: Any, group: dict[str, Any]) -> None:
+    def _direction(self, weight: Any, group: dict[str, Any]) -> Any:
         if weight.grad.is_sparse:
             raise UserError("muon takes no sparse gradient. Give that weight another optimizer.")
         gradient, state, momentum = weight.grad.flatten(1), self.state[weight], group["momentum"]
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = torch.zeros_like(gradient)
         average = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
-        direction = gradient.lerp(average, momentum) if group["nesterov"] else average
-        fast = self.precision == "auto" and has_fast_bfloat16(weight.device)
+        return gradient.lerp(average, momentum) if group["nesterov"] else average
+
+    def _update_batch(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        """Update weights of one shape."""
+        fast = self.precision == "auto" and has_fast_bfloat16(weights[0].device)
         dtype = torch.bfloat16 if fast or self.precision == "bfloat16" else torch.float32
-        update = _orthogonalized(direction.to(dtype, copy=True), group)
-        if self.normalize_weights:
-            weight.mul_(math.sqrt(len(weight)) / weight.norm().clamp(min=group["eps"]))
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        rate = group["lr"] * _shape_factor(update.shape[0], update.shape[1], group["adjust_lr_fn"])
-        weight.add_(update.reshape(weight.shape), alpha=-rate)
+        directions = [self._direction(weight, group) for weight in weights]
+        if len(weights) == 1:
+            updates = [_orthogonalized(directions[0].to(dtype, copy=True), group)]
+        else:
+            updates = list(_orthogonalized(torch.stack(directions).to(dtype), group))
+        rows, columns = updates[0].shape
+        rate = group["lr"] * _shape_factor(rows, columns, group["adjust_lr_fn"])
+        for weight, update in zip(weights, updates, strict=True):
+            if self.normalize_weights:
+                weight.mul_(math.sqrt(len(weight)) / weight.norm().clamp(min=group["eps"]))
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            if isinstance(rate, Tensor):  # As `alpha`, it would be read on the host.
+                weight.addcmul_(update.reshape(weight.shape), rate, value=-1)
+            else:
+                weight.add_(update.reshape(weight.shape), alpha=-rate)
 
 
 def _orthogonalized(matrix: Tensor, group: dict[str, Any]) -> Tensor:
-    """Move the singular values towards 1 by Newton-Schulz steps. `matrix` is overwritten."""
+    """Move the singular values of a matrix, or of a batch of them, towards 1 by Newton-Schulz.
+
+    `matrix` is overwritten.
+    """
     linear, cubic, quintic = group["ns_coefficients"]
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    wide = matrix.T if is_tall else matrix  # The wide form has the smaller Gram matrix.
-    wide.div_(wide.norm().clamp(min=group["eps"]))
+    add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    wide = matrix.mT if is_tall else matrix  # The wide form has the smaller Gram matrix.
+    norm = wide.norm() if matrix.ndim == 2 else wide.norm(dim=(1, 2), keepdim=True)
+    wide.div_(norm.clamp(min=group["eps"]))
     for _ in range(group["ns_steps"]):
-        gram = wide @ wide.T
-        higher_terms = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        wide = torch.addmm(wide, higher_terms, wide, beta=linear)
-    return wide.T if is_tall else wide
+        gram = wide @ wide.mT
+        higher_terms = add_product(gram, gram, gram, beta=cubic, alpha=quintic)
+        wide = add_product(wide, higher_terms, wide, beta=linear)
+    return wide.mT if is_tall else wide
 
 
 def _shape_factor(rows: int, columns: int, rule: str | None) -> float:
