@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from toolkit.config import load_config
 from toolkit.engine import DefaultTrainer, HookBase
+from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError, comm, device, seeding, torch_compat
 
 ROOT = Path(__file__).parents[2]
@@ -198,6 +200,32 @@ def test_compile_reaches_a_method_and_a_bare_sequential(recipe, tmp_path, monkey
     opts += ["DATASETS.TEST", "[]", *(["DEMO.PERIOD", 0] if "diffusion" in recipe else [])]
     DefaultTrainer(load_config(recipe, opts)).train()
     assert len(graphs) == 1 and graphs[0].count("linear") >= 2
+
+
+@pytest.mark.parametrize("layers", [2, 5])
+def test_repeated_blocks_are_compiled_once(layers, toy_cfg, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(str(graph.graph))
+        return graph.forward
+
+    @MODEL_REGISTRY.register(name=f"stack{layers}")
+    def stack():
+        blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(layers)]
+        return nn.Sequential(nn.Linear(6, 8), *blocks, nn.Linear(8, 3))
+
+    def weights(compiled):
+        opts = ["MODEL", f"stack{layers}", "MODEL.COMPILE", compiled, "DATASETS.TEST", "[]"]
+        trainer = DefaultTrainer(toy_cfg(str(compiled), *opts, "SOLVER.MAX_ITER", 2))
+        trainer.train()
+        return trainer.model.state_dict()
+
+    monkeypatch.setattr(torch, "compile", lambda code, mode: compile_(code, backend=backend))
+    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=0)
+    # Two blocks are too few, so that model is compiled whole.
+    sizes = [graph.count("target=torch._C._nn.linear") for graph in graphs]
+    assert sizes == ([4] if layers == 2 else [1, 1, 1])
 
 
 def test_outputs_outlive_the_next_replay_of_a_graph(toy_cfg, monkeypatch):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from toolkit.engine.runtime import Runtime
 from toolkit.tasks import Criterion, Task
@@ -19,6 +20,9 @@ def compile_task(task: Task, runtime: Runtime) -> None:
 
     A task may call its model, or a method such as `model.loss()` that calls the model's parts. In
     both cases, the outermost module that is called is compiled together with its submodules.
+
+    If most of the weights lie in repeats of one block, the modules around those are not compiled.
+    Each repeat then runs the code that was compiled for the first.
     """
     mode = runtime.cfg.MODEL.COMPILE_MODE
     graphs = devices.replays_graphs(runtime.device, mode)
@@ -27,16 +31,45 @@ def compile_task(task: Task, runtime: Runtime) -> None:
             "CUDA graphs reuse the memory that SOLVER.ACCUMULATION_STEPS adds gradients up in. "
             "Set MODEL.COMPILE_MODE to default or max-autotune-no-cudagraphs."
         )
+    # Each compiled call is a CUDA graph of its own, and one large graph is faster than many.
+    blocks = set() if graphs else _repeated_blocks(task)
+    shared: dict[str, types.CodeType] = {}
     for module in task.modules():
         if (
             module is not task
+            and (module in blocks or blocks.isdisjoint(module.modules()))
             and not isinstance(module, Criterion)
             and any(p.requires_grad for p in module.parameters())
         ):
-            torch_compat.wrap_call(module, functools.partial(_compiled, mode=mode, graphs=graphs))
+            cache = shared if module in blocks else {}
+            wrap = functools.partial(_compiled, mode=mode, graphs=graphs, cache=cache)
+            torch_compat.wrap_call(module, wrap)
 
 
-def _compiled(plain: Callable[..., Any], mode: str, graphs: bool) -> Callable[..., Any]:
+def _repeated_blocks(task: Task) -> set[nn.Module]:
+    """Return the blocks of one structure and the same settings, if they hold most weights."""
+    kinds: dict[str, list[nn.Module]] = {}
+    for parent in task.modules():
+        if isinstance(parent, nn.ModuleList | nn.Sequential):
+            for block in parent.children():
+                # Compiled code is specific to the numbers that it reads, such as a layer's index.
+                values = [value for each in block.modules() for value in vars(each).values()]
+                numbers = [value for value in values if isinstance(value, int | float)]
+                if list(block.children()):
+                    kinds.setdefault(f"{block}{numbers}", []).append(block)
+    for blocks in kinds.values():
+        if len(blocks) > 2 and 2 * _size(nn.ModuleList(blocks)) > _size(task):
+            return set(blocks)
+    return set()
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+
+
+def _compiled(
+    plain: Callable[..., Any], mode: str, graphs: bool, cache: dict[str, types.CodeType]
+) -> Callable[..., Any]:
     def enter(*args: Any, **kwargs: Any) -> Any:
         # torch.compile skips code in torch's own files, such as a bare nn.Sequential, unless that
         # code is called from a function outside torch, like this one.
@@ -45,8 +78,9 @@ def _compiled(plain: Callable[..., Any], mode: str, graphs: bool) -> Callable[..
     @functools.cache
     def compiled() -> Callable[..., Any]:
         # torch limits how often one code object may be recompiled, so each module gets its own copy
-        # of the code of `enter`.
-        own = types.FunctionType(enter.__code__.replace(), globals(), closure=enter.__closure__)
+        # of the code of `enter`. Modules that share a copy also share what was compiled for it.
+        code = cache.setdefault("code", enter.__code__.replace())
+        own = types.FunctionType(code, globals(), closure=enter.__closure__)
         return torch.compile(own, mode=mode)
 
     def call(*args: Any, **kwargs: Any) -> Any:
