@@ -111,6 +111,15 @@ def _model(cfg: CfgNode) -> None:
         may_change=True,
     )
     define(
+        "CAPTURE",
+        "auto",
+        "On a GPU, replay the step as [one CUDA graph](speed.md#cuda-graphs), or say why it must "
+        "stay eager. `auto` is off, since this has not yet run on a real GPU.",
+        bool,
+        auto=True,
+        may_change=True,
+    )
+    define(
         "CPU_KERNELS",
         "auto",
         "Use [faster kernels](speed.md#cpu-kernels) for convolutions and matrix products on a CPU. "

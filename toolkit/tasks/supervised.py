@@ -94,8 +94,10 @@ class SupervisedTask(Task):
         if self._evaluated and self._evaluated[0] is batch:
             outputs = self._evaluated[1]
         else:
+            # `step` is read only at first, since a loss that reads it cannot become a CUDA graph.
+            is_first = self.outputs is None and self.step == 0
             # A subclass may have a use for any entry, and a hook sees the batches too.
-            if self.step == 0 and type(self) is SupervisedTask and not self.cfg.HOOKS:
+            if is_first and type(self) is SupervisedTask and not self.cfg.HOOKS:
                 refuse_unused_entries(self.model, batch, self._evaluator_kinds())
             outputs = self.training_outputs(batch)
             # A module's own __setattr__ is slow.

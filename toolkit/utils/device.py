@@ -10,7 +10,7 @@ import os
 import resource
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -242,6 +242,38 @@ def has_fused_optimizers(device: torch.device) -> bool:
 def replays_graphs(device: torch.device, compile_mode: str) -> bool:
     """Whether compiled code runs as CUDA graphs, where each call overwrites the last outputs."""
     return device.type == "cuda" and compile_mode in _GRAPH_MODES
+
+
+def has_graphs(device: torch.device) -> bool:
+    return hasattr(torch.get_device_module(device), "CUDAGraph")
+
+
+def capture(device: torch.device, function: Callable[[], None]) -> Callable[[], None]:
+    """Run `function` once, record its kernels in a second call, and return what replays them.
+
+    Raises:
+        RuntimeError: If `function` waits for the device, or does anything else that a graph cannot.
+    """
+    backend = torch.get_device_module(device)
+    graph, stream = backend.CUDAGraph(), backend.Stream()
+    synchronize(device)
+    with backend.stream(stream), warnings.catch_warnings(record=True) as caught:
+        # The first call sets up the libraries on this stream. It also finds any wait, which in the
+        # second would leave CUDA in a state of error.
+        warnings.simplefilter("always")
+        backend.set_sync_debug_mode(1)
+        try:
+            function()
+        finally:
+            backend.set_sync_debug_mode(0)
+            synchronize(device)
+        if any("called a synchronizing" in str(each.message) for each in caught):
+            raise RuntimeError("it waits for the device; `toolkit check` names the line")
+        # The threads that pin batches and save checkpoints may go on using the device.
+        with backend.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            function()
+    replay: Callable[[], None] = graph.replay
+    return replay
 
 
 @contextlib.contextmanager

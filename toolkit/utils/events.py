@@ -140,6 +140,13 @@ class EventStorage:
     def mark(self) -> tuple[int, int]:
         return len(self._pending), len(self.media)
 
+    def since(self, mark: tuple[int, int]) -> list[tuple[str, Any, Kind, Any]]:
+        """Return the arguments with which `put` repeats the numbers logged since `mark`."""
+        return [
+            (name, value, "scalar" if averaged else "latest", weight)
+            for _, name, averaged, value, weight in self._pending[mark[0] :]
+        ]
+
     def rewind(self, mark: tuple[int, int]) -> None:
         """Forget what was logged since `mark`, because the code that logged it will run again."""
         del self._pending[mark[0] :], self.media[mark[1] :]

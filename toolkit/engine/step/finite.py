@@ -42,14 +42,14 @@ class FiniteGuard:
             self._watched.append((step, name, value))
 
     @contextlib.contextmanager
-    def muted(self) -> Iterator[None]:
-        """Ignore the values that are watched inside this block.
+    def muted(self) -> Iterator[list[tuple[int, str, Any]]]:
+        """Ignore the values that are watched inside this block, and yield the list of them.
 
         A line search may try a point where the loss is not finite, and that is not an error.
         """
         watched, self._watched = self._watched, []
         try:
-            yield
+            yield self._watched
         finally:
             self._watched = watched
 

@@ -23,6 +23,7 @@ from toolkit.utils import UserError
 from toolkit.utils.errors import CAVEAT
 from toolkit.utils.events import EventStorage
 
+from .capture import Capture, obstacle
 from .finite import FiniteGuard
 from .momentum import Follower
 from .phase import PhaseRunner
@@ -77,6 +78,7 @@ class Optimization:
         if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
             raise UserError("A task's phases need distinct names, and `every` of at least 1.")
         self._specs = specs
+        self._capture: Capture | None = None
         self.proof = Proof(placement, shortcuts_for(placement))
         self.optimizers = {name: build(spec) for name, spec in specs.items()}
         self.schedules = {
@@ -151,27 +153,44 @@ class Optimization:
         task, plan = self.placement.task, self.placement.runtime.plan
         if self.proof.is_due:
             self.proof.settle(self.runners, chunks)
+            if self.runners and self.placement.runtime.cfg.MODEL.CAPTURE is True:
+                self._start_capture(after_backward)
         chunks = self.placement.laid_out(chunks)
-
-        def enter_chunk(index: int) -> None:
-            self.batch = chunks[index].batch
-            as_planned = len(plan.chunks) == len(chunks)
-            rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
-            if task.rows != rows:
-                task.rows = rows
-
         self._note_rates()
         step, schedules = self.storage.iter, self.schedules.values()
         stopped = [p for each in schedules for p in each.stopped(step)]
         resting = [p for each in schedules for p in each.resting(step)] + stopped
-        for runner in self.runners:
-            if (step + 1) % runner.phase.every == 0:
-                self.phase = runner.phase.name
-                if runner.run(chunks, enter_chunk, after_backward, resting, stopped):
-                    self.stepped_phases.append(self.phase)
+
+        def run_phases(chunks: list[Chunk]) -> None:
+            def enter_chunk(index: int) -> None:
+                self.batch = chunks[index].batch
+                as_planned = len(plan.chunks) == len(chunks)
+                rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
+                if task.rows != rows:
+                    task.rows = rows
+
+            for runner in self.runners:
+                if (step + 1) % runner.phase.every == 0:
+                    self.phase = runner.phase.name
+                    if runner.run(chunks, enter_chunk, after_backward, resting, stopped):
+                        self.stepped_phases.append(self.phase)
+
+        if self._capture:
+            self._capture.run(run_phases, chunks, (len(resting), len(stopped)))
+            self.batch = chunks[-1].batch
+            self.stepped_phases = [runner.phase.name for runner in self.runners]
+        else:
+            run_phases(chunks)
         self.placement.sync_buffers()
         for follower in self.followers:
             follower.follow(self.stepped_phases, step / self.timeline.max_iter)
+
+    def _start_capture(self, after_backward: object) -> None:
+        for runner in self.runners:
+            if reason := obstacle(runner, after_backward):
+                logger.info("The step stays eager: %s", reason)
+                return
+        self._capture = Capture(self.runners[0], list(self.optimizers.values()))
 
     def read_means(self) -> dict[str, float]:
         """Call `check`, then return the means of what was logged since the last call.

@@ -115,7 +115,9 @@ class Split:
 
     def _as_tensor(self, numbers: list[Any]) -> Tensor:
         tensors = [torch.as_tensor(number).detach().float().reshape(()) for number in numbers]
-        return torch.stack([each.to(self.device, non_blocking=True) for each in tensors])
+        # A CUDA graph can fill in a number from the host, but cannot copy it.
+        fill = functools.partial(torch.full, (), device=self.device, dtype=torch.float32)
+        return torch.stack([fill(t.item()) if t.is_cpu else t for t in tensors])
 
     def whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> Loss:
         """Compute the loss once, and hand each later chunk the gradient of its own outputs.
