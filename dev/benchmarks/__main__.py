@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .targets import GPU_TARGETS
+
 
 def main() -> None:
     os.environ.setdefault("BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
@@ -19,7 +21,7 @@ def main() -> None:
     groups = ["ceiling", "peers", "tuned"]
 
     def throughput(workload: str, folder: Path, rounds: int) -> Any:
-        return suites.throughput(workload, args.against or groups, folder, rounds)
+        return suites.throughput(workload, args.against or groups, folder, rounds, args.bfloat16)
 
     models = ["convnet", "pooled", "pooled_norm", "resnet20", "resnet50"]
     known: dict[str, Callable[[Path, int], Any]] = {
@@ -28,10 +30,11 @@ def main() -> None:
     others = ["alternatives", "jpeg", "overhead", "resume", "checkpoints", "memory"]
     known |= {name: getattr(suites, name) for name in [*others, "sharding", "determinism"]}
     known |= {"text": language.classification, "chat": language.chat, "gpt": language.gpt}
+    known |= {name: functools.partial(suites.target, name) for name in GPU_TARGETS}
     known["speedrun"] = speedrun.speedrun
     known["speedrun_rehearsal"] = functools.partial(speedrun.speedrun, rehearsal=True)
     on_gpu = suites.DEVICE == "cuda"
-    unfit = ["speedrun_rehearsal", *([] if on_gpu else ["resnet50", "speedrun"])]
+    unfit = ["speedrun_rehearsal", *([] if on_gpu else ["resnet50", "speedrun", *GPU_TARGETS])]
     unfit += ["sharding"] if on_gpu and torch.cuda.device_count() < 2 else []
     parser = argparse.ArgumentParser(
         prog="python -m dev.benchmarks", description="Time the toolkit."
@@ -41,6 +44,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="the rows that have targets, once")
     parser.add_argument("--rounds", type=int, help="default: 5, or 1 with --quick")
     parser.add_argument("--against", action="append", choices=groups, help="default: all three")
+    parser.add_argument("--bfloat16", action="store_true", help="for the models, on all sides")
     parser.add_argument("--json", type=Path, metavar="FILE", help="for the models' figures")
     args = parser.parse_args()
     if unknown := set(args.names) - known.keys() - table.ROWS.keys():

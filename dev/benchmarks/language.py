@@ -113,11 +113,15 @@ def chat(folder: Path, rounds: int) -> Figures | None:
     return {"samples_per_s": rates}
 
 
-def gpt(folder: Path, rounds: int) -> None:
+def small_gpt(folder: Path) -> Trial:
     """The model and the batch of `language/shakespeare`, on random text of 65 characters."""
     characters = [chr(code) for code in range(48, 48 + 65)]
     (folder / "text.txt").write_text("".join(random.Random(0).choices(characters, k=1_000_000)))
-    trial = Trial("shakespeare", str(folder / "text.txt"), steps=100)
+    return Trial("shakespeare", str(folder / "text.txt"), steps=100)
+
+
+def gpt(folder: Path, rounds: int) -> None:
+    trial = small_gpt(folder)
     results = interleave({name: (name, trial) for name in ("text_ours", "plain_gpt")}, rounds)
     ours, plain = (
         f"{1000 / _rate(each, 'steps_per_s'):.1f} ({1000 / _rate(each, 'steps_per_cpu_s'):.1f} CPU)"

@@ -12,11 +12,10 @@ from .runner import Figures
 from .trial import DEVICE
 
 _ON_A_GPU = (
-    "SOLVER.ACCUMULATION_STEPS 1 MODEL.CHANNELS_LAST true MODEL.COMPILE true "
-    "MODEL.COMPILE_MODE reduce-overhead"
+    "SOLVER.ACCUMULATION_STEPS 1 MODEL.CHANNELS_LAST true MODEL.COMPILE true MODEL.CAPTURE true"
 )
-# The model is compiled in the first epoch, and again in the fourth, when its first layer stops
-# training. Each of the two is counted as taking as long as the epoch after it.
+# The model is compiled and captured in the first epoch, and again in the fourth, when its first
+# layer stops training. Each of the two is counted as taking as long as the epoch after it.
 _COMPILING_EPOCHS = (0, 3)
 
 

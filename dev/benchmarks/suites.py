@@ -10,7 +10,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from .datasets import write_arrays, write_jpegs
+from .language import small_gpt
 from .runner import Figures, interleave, ratios, run, spread
+from .targets import GPU_TARGETS
 from .trial import DEVICE, Trial
 from .workloads import BATCH, JPEG_BATCH
 
@@ -26,11 +28,15 @@ def _median(figures: list[Figures], name: str) -> float:
     return float(statistics.median(each[name] for each in figures))
 
 
-def throughput(workload: str, against: Sequence[str], folder: Path, rounds: int) -> Figures:
+def throughput(
+    workload: str, against: Sequence[str], folder: Path, rounds: int, bfloat16: bool = False
+) -> Figures:
     data = write_arrays(folder, 224 if workload == "resnet50" else 28)
-    trial = Trial(workload, data, seconds=2.5 if workload.startswith("resnet") else 1.5)
+    seconds = 2.5 if workload.startswith("resnet") else 1.5
+    trial = Trial(workload, data, seconds=seconds, bfloat16=bfloat16)
+    tuned = dataclasses.replace(trial, channels_last=True, compiled=DEVICE == "cuda")
     counts = sorted({0, 1, CORES // 2, min(CORES, 16)})
-    options = [dataclasses.replace(trial, workers=count, channels_last=True) for count in counts]
+    options = [dataclasses.replace(tuned, workers=count) for count in counts]
     entries = {"toolkit": ("ours", trial)}
     if "ceiling" in against:
         entries["ceiling"] = ("ceiling", trial)
@@ -61,6 +67,38 @@ def throughput(workload: str, against: Sequence[str], folder: Path, rounds: int)
     }
 
 
+def target(name: str, folder: Path, rounds: int) -> Figures:
+    """Our speed over the rival of a GPU target, by default and with the step as one graph."""
+    goal = GPU_TARGETS[name]
+    if goal.workload == "gpt":
+        ours, plain, trial = "text_ours", "plain_gpt", small_gpt(folder)
+    else:
+        # Without a GPU this is a rehearsal, for which a small model will do.
+        workload = goal.workload if DEVICE == "cuda" else "convnet"
+        data = write_arrays(folder, 224 if workload == "resnet50" else 28)
+        ours, plain, trial = "ours", "plain", Trial(workload, data, seconds=2.5)
+    trial = dataclasses.replace(trial, bfloat16=goal.bfloat16)
+    rival = ("ceiling" if goal.rival == "the bare model" else plain, trial)
+    captured = ["MODEL.CAPTURE=true"]
+    if goal.rival == "a compiled loop" and DEVICE == "cuda":
+        workers = min(CORES, 16)
+        rival = (
+            plain,
+            dataclasses.replace(trial, compiled=True, channels_last=True, workers=workers),
+        )
+        captured.append("MODEL.COMPILE=true")
+    entries = {
+        "rival": rival,
+        "by default": (ours, trial),
+        f"with {' '.join(captured)}": (ours, dataclasses.replace(trial, arguments=tuple(captured))),
+    }
+    results = interleave(entries, rounds)
+    theirs = results.pop("rival")
+    for how, figures in results.items():
+        print(f"{name}, {how}: {spread(ratios(figures, theirs))}× {goal.rival}")
+    return {how: statistics.median(ratios(figures, theirs)) for how, figures in results.items()}
+
+
 def alternatives(folder: Path, rounds: int) -> None:
     """Settings that are not defaults, against the defaults."""
     trial = Trial("resnet20", write_arrays(folder), seconds=2.5)
@@ -71,6 +109,7 @@ def alternatives(folder: Path, rounds: int) -> None:
     else:
         settings += [
             "SOLVER.AMP.ENABLED true",
+            "MODEL.CAPTURE true",
             "MODEL.COMPILE true MODEL.COMPILE_MODE reduce-overhead",
         ]
     entries = {

@@ -1,19 +1,25 @@
-"""The speeds that `dev.gpu_check` holds a GPU run against."""
+"""The speeds that `dev.gpu_check` holds a run on an H100 against."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Target(NamedTuple):
-    """Our speed over the fastest contender of the group `against` should be at least `ratio`."""
+    """With our defaults, our speed over the rival's should be at least `ratio`."""
 
-    against: str
+    workload: str
     ratio: float
-    text: str
+    rival: Literal["a plain loop", "a compiled loop", "the bare model"]
+    bfloat16: bool = False
 
 
 GPU_TARGETS = {
-    "resnet20": Target("peers", 5.0, "5× the best default peer"),
-    "resnet50": Target("ceiling", 0.97, "97% of the bare model"),
+    "resnet20_plain": Target("resnet20", 5.0, "a plain loop"),
+    "gpt_plain": Target("gpt", 5.0, "a plain loop"),
+    "resnet20_bfloat16": Target("resnet20", 2.0, "a compiled loop", bfloat16=True),
+    "gpt_bfloat16": Target("gpt", 2.0, "a compiled loop", bfloat16=True),
+    "resnet50_bare": Target("resnet50", 0.97, "the bare model"),
+    "resnet50_compiled": Target("resnet50", 1.0, "a compiled loop"),
 }
 
-SPEEDRUN_SECONDS = 2.0  # on an H100, for the training steps of cifar10/speedrun
+# For the training steps of cifar10/speedrun, which must reach this accuracy.
+SPEEDRUN_SECONDS, SPEEDRUN_ACCURACY = 1.2, 0.94

@@ -13,7 +13,7 @@ import psutil
 
 DEVICE = "cuda" if os.environ.get("BENCH_DEVICE") == "cuda" else "cpu"
 
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS = 10 if DEVICE == "cuda" else 3  # A graph is captured in the first few steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Trial:
     seconds: float = 2.0
     workers: int = 0
     channels_last: bool = False
+    compiled: bool = False  # for a peer
+    bfloat16: bool = False
     arguments: tuple[str, ...] = ()  # more for our command line
     steps: int = 0
 
@@ -38,6 +40,11 @@ class Trial:
     @classmethod
     def current(cls) -> "Trial":
         return cls(**json.loads(os.environ["BENCH_TRIAL"]))
+
+    def overrides(self) -> list[str]:
+        """The trial's own words for our command line."""
+        half = ["SOLVER.AMP.ENABLED=true", "SOLVER.AMP.DTYPE=bfloat16"] if self.bfloat16 else []
+        return [*self.arguments, *half]
 
     def finish(self, steps_per_s: float) -> NoReturn:
         self.report(steps_per_s=steps_per_s, memory=memory_mib())

@@ -67,11 +67,26 @@ def layout(trial: Trial) -> torch.memory_format:
     return torch.channels_last if trial.channels_last else torch.preserve_format
 
 
+def tuned(model: nn.Module, trial: Trial) -> nn.Module:
+    """Make a peer's model compute in bfloat16, and compile it, as far as the trial asks."""
+    plain = model.forward
+
+    def in_bfloat16(inputs: Tensor) -> Any:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return plain(inputs).float()
+
+    if trial.bfloat16:
+        model.forward = in_bfloat16
+    if trial.compiled:
+        model.forward = torch.compile(model.forward)
+    return model
+
+
 def model_for(trial: Trial) -> nn.Module:
     model: Any = build_model(trial.workload)
     torch.backends.cudnn.benchmark = trial.channels_last  # a tuned peer has both
     placed: nn.Module = model.to(DEVICE, memory_format=layout(trial))
-    return placed
+    return tuned(placed, trial)
 
 
 class PerSample(Dataset[tuple[Tensor, int]]):

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dev.benchmarks.targets import GPU_TARGETS, SPEEDRUN_SECONDS
+from dev.benchmarks.targets import GPU_TARGETS, SPEEDRUN_ACCURACY, SPEEDRUN_SECONDS
 
 from .checkout import ROOT, is_installed, use_checkout
 from .report import Outcome, Report
@@ -33,7 +33,8 @@ if device.accelerator():
 
 # Each part's expression for pytest's -k. Together they select every test that is marked `gpu` once.
 TEST_PARTS = {
-    "core": "not test_recipes and not test_ranks",
+    "core": "not test_recipes and not test_ranks and not test_capture",
+    "capture": "test_capture",
     "ranks": "test_ranks",
     "recipes": "test_recipes and not half_precision and not compiled",
     "precision": "test_recipes and half_precision",
@@ -57,9 +58,9 @@ def run_tests(part: str, report: Report) -> None:
 
 def _judge_throughput(workload: str, figures: Figures) -> Verdict:
     target = GPU_TARGETS[workload]
-    rival, ratio = min(figures["speed_over"].items(), key=lambda pair: pair[1])
-    result = "met" if ratio >= target.ratio else "missed"
-    return result, f"{ratio:.2f}× {rival}; the target is {target.text}"
+    result = "met" if figures["by default"] >= target.ratio else "missed"
+    speeds = ", ".join(f"{ratio:.2f}× {how}" for how, ratio in figures.items())
+    return result, f"{speeds}; the target is {target.ratio:g}× {target.rival}"
 
 
 def _judge_determinism(figures: Figures) -> Verdict:
@@ -68,7 +69,8 @@ def _judge_determinism(figures: Figures) -> Verdict:
 
 
 def _judge_speedrun(figures: Figures) -> Verdict:
-    result = "met" if figures["seconds"] < SPEEDRUN_SECONDS else "missed"
+    is_accurate = figures["accuracy"] is None or figures["accuracy"] >= SPEEDRUN_ACCURACY
+    result = "met" if is_accurate and figures["seconds"] < SPEEDRUN_SECONDS else "missed"
     accuracy = f"to {figures['accuracy']:.2%}" if figures["accuracy"] else "on noise"
     return result, f"{figures['seconds']:.2f} s, {accuracy}; the target is {SPEEDRUN_SECONDS:g} s"
 
@@ -84,14 +86,12 @@ BENCHMARK_PARTS: dict[str, Callable[[Figures], Verdict]] = {
 def run_benchmark(part: str, rehearsal: bool) -> Outcome:
     """Run a suite and judge its figures. A rehearsal runs a small job on the CPU in its place."""
     suite, started = part, time.monotonic()
-    if rehearsal:
-        suite = {"determinism": part, "speedrun": "speedrun_rehearsal"}.get(part, "convnet")
+    if rehearsal and part == "speedrun":
+        suite = "speedrun_rehearsal"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "figures.json")
         command = [sys.executable, "-m", "dev.benchmarks", suite, f"--json={path}"]
         command.append(f"--rounds={1 if rehearsal else 3}")
-        if part in GPU_TARGETS:
-            command.append(f"--against={GPU_TARGETS[part].against}")
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
         seconds = time.monotonic() - started
         if done.returncode:

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from dev.benchmarks.trial import DEVICE, Clock, Trial
-from dev.benchmarks.workloads import SGD, build_model, peer_loader
+from dev.benchmarks.workloads import SGD, build_model, peer_loader, tuned
 from toolkit.config import get_cfg
 from toolkit.engine import default_setup
 from toolkit.solver import OPTIMIZER_REGISTRY
@@ -13,7 +13,7 @@ from toolkit.solver import OPTIMIZER_REGISTRY
 def train(trial: Trial) -> None:
     default_setup(get_cfg())
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
-    model, clock = build_model(trial.workload).to(DEVICE), Clock(trial)
+    model, clock = tuned(build_model(trial.workload).to(DEVICE), trial), Clock(trial)
     optimizer = OPTIMIZER_REGISTRY.get("sgd")(model.parameters(), **SGD)
     images, labels = (tensor.to(DEVICE) for tensor in next(iter(peer_loader(trial))))
     if images.ndim == 4:

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from dev.benchmarks.trial import DEVICE, Clock, Trial
+from dev.benchmarks.workloads import tuned
 from toolkit_language import GPT
 
 BATCH, CONTEXT = 12, 64
@@ -14,7 +15,7 @@ BATCH, CONTEXT = 12, 64
 def train(trial: Trial) -> None:
     codes = torch.frombuffer(bytearray(Path(trial.data).read_bytes()), dtype=torch.uint8)
     characters, tokens = codes.unique(return_inverse=True)
-    model, clock = GPT(len(characters), CONTEXT).to(DEVICE), Clock(trial)
+    model, clock = tuned(GPT(len(characters), CONTEXT).to(DEVICE), trial), Clock(trial)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == rank], "weight_decay": decay}
         for rank, decay in ((2, 0.1), (1, 0.0))

@@ -15,4 +15,5 @@ def train(trial: Trial) -> None:
     sys.argv += [f"OUTPUT_DIR={trial.folder}/run", f"TEXT.CACHE_DIR={trial.folder}/tokens"]
     # The Trainer leaves TF32 off.
     sys.argv += ["PLUGINS=dev.benchmarks.plugin", "HOOKS=bench_clock", "CUDA.TF32=false"]
+    sys.argv += trial.overrides()
     runpy.run_path(str(ROOT / "tools" / "train_net.py"), run_name="__main__")
