@@ -56,6 +56,7 @@ def write_texts(folder: Path) -> str:
     import tokenizers
     import transformers
 
+    transformers.logging.disable_progress_bar()
     words = ["<pad>", "<end>", "<unk>", *(f"w{number}" for number in range(50_254))]
     numbers = {word: number for number, word in enumerate(words)}
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "<unk>"))

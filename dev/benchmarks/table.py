@@ -24,6 +24,8 @@ class Row(NamedTuple):
         data: the method of `Inputs` that makes its files, if it needs any.
         target: the ratio that the row should reach, if it is one of the quick rows.
         steps: how many steps to time, for a job whose steps are slow.
+        peer: the contender to compare with.
+        fused: whether the peer asks for torch's fused AdamW, in place of the default one.
     """
 
     workload: str
@@ -31,13 +33,16 @@ class Row(NamedTuple):
     target: float | None = None
     steps: int = 0
     peer: str = "jobs_plain"
+    fused: bool = True
 
 
 ROWS = {
     "fit-tensors": Row("fit_tensors small", target=0.8),
+    "fit-tensors-unfused": Row("fit_tensors small", fused=False),
     "fit-tensors-large": Row("fit_tensors large"),
     "fit-lightning": Row("fit_tensors small", target=2, peer="jobs_lightning"),
     "fit-dataset": Row("fit_dataset small", target=1),
+    "fit-dataset-unfused": Row("fit_dataset small", fused=False),
     "fit-dataset-large": Row("fit_dataset large"),
     "fit-ranks": Row("fit_ranks small", target=0.9),
     "fit-ranks-large": Row("fit_ranks large"),
@@ -115,6 +120,7 @@ class Inputs:
 
 def _measure(row: Row, inputs: Inputs, rounds: int) -> dict[str, list[Figures]]:
     trial = Trial(row.workload, getattr(inputs, row.data) if row.data else "", steps=row.steps)
+    trial = dataclasses.replace(trial, fused=row.fused)
     if row.peer != "plain":
         return interleave({"ours": ("jobs_ours", trial), "peer": (row.peer, trial)}, rounds)
     trial = dataclasses.replace(trial, seconds=0)

@@ -33,6 +33,7 @@ class Trial:
     bfloat16: bool = False
     arguments: tuple[str, ...] = ()  # more for our command line
     steps: int = 0
+    fused: bool = True  # whether a plain loop's AdamW is
 
     def export(self) -> None:
         os.environ["BENCH_TRIAL"] = json.dumps(dataclasses.asdict(self))

@@ -30,11 +30,11 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
     """
     TrainFlags.of(args)
     resolve_components(cfg)
-    _tune_allocator(keep_freed=not cfg.DISTRIBUTED.FSDP)
+    tune_allocator(keep_freed=not cfg.DISTRIBUTED.FSDP)
     gc.freeze()  # Otherwise the garbage collector would scan every imported object repeatedly.
 
 
-def _tune_allocator(keep_freed: bool) -> None:
+def tune_allocator(keep_freed: bool) -> None:
     """With `keep_freed`, make glibc keep freed memory instead of returning it to the kernel.
 
     Otherwise every step pays page faults to get the memory for its activations back. FSDP needs the

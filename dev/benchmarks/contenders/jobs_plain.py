@@ -38,7 +38,7 @@ def _slices(data: tuple[Tensor, Tensor], size: int, epochs: int = 10**6) -> Iter
 
 
 def _loop(model: Any, batches: Iterable[Any], clock: Clock | None, lr: float = 1e-3) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=not clock or clock.trial.fused)
     for inputs, targets in batches:
         optimizer.zero_grad()
         cross_entropy(model(_placed(inputs)), targets.to(DEVICE)).backward()
