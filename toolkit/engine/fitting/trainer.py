@@ -47,6 +47,11 @@ class FitTrainer(DefaultTrainer):
     ) -> None:
         self._given, self._data, self._splits = given, data, splits
         self._solver, self._hooks = solver, hooks
+        # The ranks compare their samplers here, as they may not communicate in the builders.
+        self._datasets = {
+            key: {name: each.for_evaluation() for name, each in split.items()}
+            for key, split in splits.items()
+        }
         kind = GivenModelTask if given.task is None else type(given.task)
         source = TaskSource(
             lambda cfg: kind,
@@ -59,7 +64,7 @@ class FitTrainer(DefaultTrainer):
         if start and self._data:
             sizes = {"DATASETS.TRAIN": self._data.sizes(self._data.dataset)}
             for name, data in self._splits["VAL"].items():
-                sizes[f"DATASETS.VAL: {name}"] = data.sizes(data.for_evaluation())
+                sizes[f"DATASETS.VAL: {name}"] = data.sizes(self._datasets["VAL"][name])
             narrow_to_samplers(start.state, sizes)
         super()._build(source, start)
 
@@ -97,8 +102,8 @@ class FitTrainer(DefaultTrainer):
         return task
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        given = self._splits[split].items()
-        own = {name: self.task.checked(data.for_evaluation(), name) for name, data in given}
+        given = self._datasets[split].items()
+        own = {name: self.task.checked(dataset, name) for name, dataset in given}
         return own or super().build_eval_datasets(split)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
