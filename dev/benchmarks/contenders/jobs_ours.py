@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,9 @@ def sweep(trial: Trial, size: str) -> None:
     rates = ",".join(map(str, jobs.SWEEP_RATES))
     config = Path(jobs.__file__).with_name("mlp.yaml")
     settings = f"SOLVER.MAX_EPOCHS={jobs.SWEEP_EPOCHS}", f"OUTPUT_DIR={trial.folder}/sweep"
-    _toolkit("sweep", "--config-file", config, f"SOLVER.BASE_LR={rates}", *settings)
+    # Both sides start in a new interpreter, since imports are much of a short sweep.
+    command = [sys.executable, "-m", "toolkit", "sweep", "--config-file", str(config)]
+    subprocess.run([*command, f"SOLVER.BASE_LR={rates}", *settings], check=True)
 
 
 _JOBS: dict[str, Any] = {

@@ -6,6 +6,8 @@ The loops use fused AdamW and channels-last images. They log nothing and save no
 import csv
 import functools
 import itertools
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,14 +33,14 @@ def _placed(value: Any) -> Any:
     return value.to(DEVICE, memory_format=torch.channels_last) if has_images else value.to(DEVICE)
 
 
-def _slices(data: tuple[Tensor, Tensor], size: int, epochs: int = 10**6) -> Iterator[Any]:
-    for _ in range(epochs):
+def _slices(data: tuple[Tensor, Tensor], size: int) -> Iterator[Any]:
+    while True:
         for indices in torch.randperm(len(data[0])).split(size):
             yield data[0][indices], data[1][indices]
 
 
-def _loop(model: Any, batches: Iterable[Any], clock: Clock | None, lr: float = 1e-3) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=not clock or clock.trial.fused)
+def _loop(model: Any, batches: Iterable[Any], clock: Clock | None) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=not clock or clock.trial.fused)
     for inputs, targets in batches:
         optimizer.zero_grad()
         cross_entropy(model(_placed(inputs)), targets.to(DEVICE)).backward()
@@ -73,9 +75,7 @@ def fit_unet(trial: Trial, size: str) -> None:
 
 
 def sweep(trial: Trial, size: str) -> None:
-    data, batch = jobs.rows(), jobs.MLP_SIZES[size][1]
-    for rate in jobs.SWEEP_RATES:
-        _loop(_placed(jobs.mlp(size)), _slices(data, batch, jobs.SWEEP_EPOCHS), None, rate)
+    subprocess.run([sys.executable, "-m", "dev.benchmarks.contenders.for_loop"], check=True)
 
 
 @torch.inference_mode()
