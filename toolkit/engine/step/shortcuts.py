@@ -107,16 +107,12 @@ class Products(Shortcut):
         context = functools.partial(torch_compat.intercepting, products.HANDLERS, often=True)
         self.placement.products = context if on else contextlib.nullcontext
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        def watch(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
-            result = products.HANDLERS[name](*args, **kwargs)
-            self.was_taken |= result is not None
-            return result
-
-        self.was_taken = False
-        return torch_compat.intercepting(
-            {n: functools.partial(watch, n) for n in products.HANDLERS}
-        )
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        earlier = products.Product.calls
+        with self.placement.products():
+            yield
+        self.was_taken = products.Product.calls > earlier
 
 
 def shortcuts_for(placement: Placement) -> list[Shortcut]:

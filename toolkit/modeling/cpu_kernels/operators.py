@@ -48,20 +48,26 @@ class Graph:
 
 
 class Convolution(Function):
-    """A 3×3 convolution of stride 1 and padding 1, in float32."""
+    """A 3×3 convolution of stride 1 and padding 1, in float32 or under bfloat16 autocast.
+
+    In bfloat16, its operands and its output are rounded as torch rounds them, but it computes in
+    float32. Without AMX, Winograd's method in float32 is faster than the direct one in bfloat16.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
-        ctx.graph = graph
-        ctx.save_for_backward(x, weight)
-        return _convolve(x, weight, bias)
+        rounded = weight.to(x.dtype).float()
+        # As under torch's autocast, the weight may change in place before the backward pass.
+        ctx.graph, ctx.weight = graph, weight
+        ctx.save_for_backward(x, rounded)
+        return _convolve(x, rounded, None if bias is None else bias.to(x.dtype).float())
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
+        x, rounded = ctx.saved_tensors
         if ctx.graph.needs_torch(x):
-            return _convolution_gradients_from_torch(ctx, x, weight, dy)
-        return _winograd_gradients(ctx, x, weight, _dense(dy))
+            return _convolution_gradients_from_torch(ctx, x, ctx.weight.to(x.dtype), dy)
+        return _winograd_gradients(ctx, x, rounded, _dense(dy))
 
 
 class FirstConvolution(Function):
@@ -125,31 +131,8 @@ def _summed_filters(by_thread: Tensor) -> Tensor:
     return by_thread.sum(0).permute(3, 2, 0, 1)
 
 
-class Bfloat16Convolution(Function):
-    """Like `Convolution`, under bfloat16 autocast.
-
-    Its operands and its output are rounded as torch rounds them, but it computes in float32.
-    Without AMX, Winograd's method in float32 is faster than the direct method in bfloat16.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
-        rounded = weight.to(x.dtype).float()
-        # As under torch's autocast, the weight may change in place before the backward pass.
-        ctx.graph, ctx.weight = graph, weight
-        ctx.save_for_backward(x, rounded)
-        return _convolve(x, rounded, None if bias is None else bias.to(x.dtype).float())
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, rounded = ctx.saved_tensors
-        if ctx.graph.needs_torch(x):
-            return _convolution_gradients_from_torch(ctx, x, ctx.weight.to(x.dtype), dy)
-        return _winograd_gradients(ctx, x, rounded, _dense(dy))
-
-
 class AmxConvolution(Function):
-    """Like `Bfloat16Convolution`, with AMX. Only the filters' gradient is not torch's."""
+    """Like `Convolution` in bfloat16, with AMX. Only the filters' gradient is not torch's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:

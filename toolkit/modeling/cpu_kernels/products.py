@@ -51,7 +51,7 @@ def _addmm(bias: Tensor | None, a: Tensor, b: Tensor, **factors: Any) -> Tensor 
         and (bias is None or (is_plain(bias) and bias.shape == b.shape[1:] and not factors))
         and may_replace()
     )
-    return _Product.apply(bias, a, b) if suitable else None
+    return Product.apply(bias, a, b) if suitable else None
 
 
 def may_replace() -> bool:
@@ -72,9 +72,14 @@ HANDLERS: dict[str, Callable[..., Tensor | None]] = {
 """For `torch_compat.intercepting`, whose block should hold the backward pass too."""
 
 
-class _Product(torch.autograd.Function):
+class Product(torch.autograd.Function):
+    """`bias + a @ b`. It counts its `calls`, so that a trial can tell whether it was used."""
+
+    calls = 0
+
     @staticmethod
     def forward(ctx: Any, bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+        Product.calls += 1
         _, needs_a, needs_b = ctx.needs_input_grad
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
         ctx.is_transposed = b.T.is_contiguous()

@@ -18,7 +18,6 @@ from . import library
 from .operators import (
     AmxConvolution,
     BatchNorm,
-    Bfloat16Convolution,
     Bfloat16Gelu,
     Bfloat16Relu,
     Convolution,
@@ -147,7 +146,7 @@ def _convolution_for(x: Tensor, outputs: int) -> Any:
         return AmxConvolution if library.has_amx_kernel() else None
     if not (in_float32 or in_bfloat16) or min(height, width) < _MIN_TILED_SIDE:
         return None
-    return Bfloat16Convolution if in_bfloat16 else Convolution
+    return Convolution
 
 
 def _max_pool2d(
