@@ -260,6 +260,7 @@ def test_the_best_run_is_chosen_by_validation_among_the_best_row(make_run, compa
         keys = ["SOLVER.BASE_LR", name[0], "SEED", name[1], "DATASETS.VAL_FRACTION", 0.1]
         scores = {"val": {"accuracy": 1, "mse": val}, "test": {"accuracy": 1, "mse": test}}
         finish(make_run(name, *keys), scores, metric="mse")
+    finish(make_run("unvalidated"), {"test": {"mse": 0.0}})
     assert compare().out.endswith(f"\nBest run by val/mse: {tmp_path}/21/model_best.pth\n")
     best = json.loads(compare("--format", "json").out)["best"]
     assert best["checkpoint"] == f"{tmp_path}/21/model_best.pth" and best["validated"]

@@ -5,6 +5,7 @@ Every run draws one, so they need only Pillow: importing matplotlib takes longer
 
 import functools
 import html
+import itertools
 import math
 import os
 import statistics
@@ -48,7 +49,7 @@ class Chart:
         self._shapes: list[tuple[list[tuple[float, float]], str, int]] = []
         self._texts: list[tuple[float, float, str, str]] = []
         labels = dict.fromkeys(label for lines in panels.values() for label in lines)
-        self._colours = dict(zip(labels, COLOURS, strict=False))
+        self._colours = dict(zip(labels, itertools.cycle(COLOURS), strict=False))
         for index, (title, lines) in enumerate(panels.items()):
             row, column = divmod(index, _COLUMNS)
             self._panel(column * _WIDTH + 70, row * _HEIGHT + 30, title, axis, lines)

@@ -46,6 +46,11 @@ class Run:
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     main_results: list[str] = dataclasses.field(default_factory=list)
 
+    @property
+    def validates(self) -> bool:
+        keys = ("DATASETS.VAL", "DATASETS.FOLDS")
+        return any(value for key, value in self.config.items() if key.startswith(keys))
+
     def add_results(self, dataset: str, metrics: dict[str, Any]) -> None:
         self.results |= {f"{dataset}/{metric}": value for metric, value in metrics.items()}
         best = self.facts.get("metric") or self.config.get("TEST.BEST_METRIC", "")

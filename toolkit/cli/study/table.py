@@ -119,7 +119,8 @@ class Table:
         That is the metric that chose the runs' own weights. `validated` says whether it is one of
         validation data. The result is empty if no run can be named.
         """
-        first = next((run for run in self.runs if run.main_results), None)
+        scored = [run for run in self.runs if run.main_results]
+        first = max(scored, key=lambda run: run.validates, default=None)
         if first is None:
             return {}
         metric = first.config.get("TEST.BEST_METRIC", "")
@@ -132,9 +133,7 @@ class Table:
         path = RunFolder(run.folder).weights()
         if not (runs and path and path.exists()):
             return {}
-        keys = ("DATASETS.VAL", "DATASETS.FOLDS")
-        validated = any(value for key, value in run.config.items() if key.startswith(keys))
-        return {"checkpoint": str(path), "metric": metric, "validated": validated}
+        return {"checkpoint": str(path), "metric": metric, "validated": first.validates}
 
 
 def build_table(
