@@ -200,3 +200,10 @@ def test_a_call_of_fit_with_samplers_goes_on_as_it_began(stored, case):
     result = fit(model, data.DataLoader(dataset, 4, sampler=train), val=val, **given)
     assert model.weight.tolist() == [pytest.approx(weights)]
     assert not val or result["val"]["num_samples"] == 18
+
+
+def test_a_best_metric_that_names_a_reader_no_longer_does(tmp_path):
+    state = torch.load(STORED / "best_sign" / CHECKPOINT, weights_only=True)
+    state["config"]["TEST"]["BEST_METRIC"] = "stored_rows/perplexity"
+    torch.save(state, tmp_path / "edited.pth")
+    assert read_checkpoint(tmp_path / "edited.pth")["config"]["TEST"]["BEST_METRIC"] == "perplexity"

@@ -162,6 +162,7 @@ def test_a_full_disk_is_told_and_leaves_no_checkpoint(job, tmp_path, period, vic
         "resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))\n"
     )
     opts = [*WIDE, "PLUGINS", str([*PLUGINS, str(tmp_path / "quota.py")])]
+    opts += ["DATASETS.VAL", "toy_points_test"]  # Without it, there would be no best weights.
     output = job("run", *opts, "SOLVER.CHECKPOINT_PERIOD", period, procs=2).wait(1).output
     assert f"{victim}: File too large. Earlier files are intact." in output
     assert not list((tmp_path / "run").glob("*.pth"))

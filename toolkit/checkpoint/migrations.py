@@ -56,6 +56,7 @@ def upgrade(state: dict[str, Any]) -> None:
     _keep_columns(state)
     _keep_size_limits(state)
     _keep_texts_joined(state)
+    _drop_readers_name(state)
     # A file that `save_task` wrote has no training state.
     if "trainer" in state and first_rules:
         _keep_length(state)
@@ -154,6 +155,15 @@ def _keep_texts_joined(state: dict[str, Any]) -> None:
     if "classes" in state["info"] and len(_setting(state["config"], "TEXT.COLUMN") or ()) == 2:
         state["config"]["TEXT"]["PAIR"] = True
         replace_settings(state, {"TEXT.PAIR": False})
+
+
+def _drop_readers_name(state: dict[str, Any]) -> None:
+    """Results are now named after their data. A bare metric is the first dataset's, as before."""
+    config = state["config"]
+    name, _, metric = (_setting(config, "TEST.BEST_METRIC") or "").partition("/")
+    first = _setting(config, "DATASETS.VAL.0") or _setting(config, "DATASETS.TEST.0")
+    if metric and first and first["NAME"] == name:
+        replace_settings(state, {"TEST.BEST_METRIC": metric})
 
 
 def _keep_length(state: dict[str, Any]) -> None:

@@ -191,6 +191,8 @@ class _Study:
         may_appear = bool(site and site.may_make_files)
         require_inputs([trial.cfg for trial in trials if not trial.done], may_appear)
         has_begun = any(RunFolder.of(trial.cfg).has_checkpoint() for trial in trials)
+        if site and not self.args.dry_run and jobs_in_queue([trial.folder for trial in trials]):
+            has_begun = True
         needs_cluster = may_appear or (site and self.args.num_gpus > 1)
         if not (has_begun or needs_cluster or self.args.skip_check or self.args.after_rung >= 0):
             rehearse(trials, self.start, on_login_node=bool(site))
