@@ -99,7 +99,7 @@ def test_a_function_gets_its_arguments_in_its_own_order():
     targets = LOGITS * 2 + LABELS
     found = [score(each, LOGITS, targets) for each in as_evaluators([spread, sk.r2_score])]
     assert found[0] == {"spread": LOGITS.std() - targets.std()}
-    assert found[1] == {"r2_score": sk.r2_score(targets, LOGITS)}
+    assert found[1] == {"r2_score": sk.r2_score(targets.numpy(), LOGITS.numpy())}
 
 
 def test_only_a_whole_known_name_has_a_direction():

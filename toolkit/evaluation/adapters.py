@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
@@ -36,7 +37,8 @@ class FunctionEvaluator(PredictionEvaluator):
     def compute(self, *columns: Any) -> dict[str, float]:
         names = list(signature_of(getattr(self.function, "forward", self.function)).parameters)
         outputs, targets = _alike(*columns)
-        if self.logits and owner(self.function).startswith("sklearn.") and "y_true" in names:
+        is_sklearn = owner(self.function).startswith("sklearn.")
+        if self.logits and is_sklearn and "y_true" in names:
             if targets.ndim == 1:
                 outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
             by_class = outputs.ndim > targets.ndim
@@ -46,6 +48,8 @@ class FunctionEvaluator(PredictionEvaluator):
             # In some versions, `log_loss` also calls its probabilities `y_pred`.
             if "y_pred" in names and self._own_name != "log_loss":
                 outputs = outputs.argmax(1) if outputs.ndim > targets.ndim else outputs > 0.5
+        if is_sklearn:
+            outputs, targets = np.asarray(outputs), np.asarray(targets)
         columns = (targets, outputs) if names[:1] == ["y_true"] else (outputs, targets)
         value = self.function(*columns)
         return dict(value) if isinstance(value, Mapping) else {self.name: value}

@@ -40,9 +40,9 @@ class Spool:
                 raise
             data = pickle.dumps(len(self._unpicklable))
             self._unpicklable.append(value)
-        self._write(data)
+        self.write_bytes(data)
 
-    def _write(self, data: bytes) -> None:
+    def write_bytes(self, data: bytes) -> None:
         try:
             self._file.seek(self._size)
             self._size += self._file.write(data)
@@ -70,7 +70,7 @@ class Spool:
                 own = self._file.read(PIECE_BYTES) if rank == comm.get_rank() else b""
                 piece = comm.all_gather(own)[rank]
                 if comm.is_main_process():
-                    whole._write(piece)
+                    whole.write_bytes(piece)
         return whole
 
 

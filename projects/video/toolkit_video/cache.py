@@ -59,7 +59,7 @@ def encode_folder(
         )
     _open_cache(cache, codec, settings)
     ready, short, broken, reused = [], {}, {}, 0
-    for clip in track(clips, "Encoding", transient=True, disable=not sys.stdout.isatty()):
+    for clip in track(clips, "Encoding", transient=True) if sys.stdout.isatty() else clips:
         try:
             entry, is_reused = _encode_clip(clip, cache, codec, settings)
         except (UserError, OSError) as error:

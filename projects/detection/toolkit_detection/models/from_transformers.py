@@ -232,9 +232,8 @@ class TransformersDetector(nn.Module):
                 * (found["masks"] * is_inside).sum((1, 2, 3))
                 / (is_inside.sum((1, 2, 3)) + 1e-6)
             )
-            top, bottom = _extent(masks.amax(3), size[0])
-            left, right = _extent(masks.amax(2), size[1])
-            boxes = torch.stack([left, top, right, bottom], 1).float()
+            # A few masks at a time are stretched to the image's size, to keep memory modest.
+            boxes = torch.cat([_boxes_around(part, size) for part in masks.split(10)])
         else:
             boxes = box_convert(outputs.pred_boxes[row][queries], "cxcywh", "xyxy")
             boxes = clip_boxes_to_image(boxes * _sides(size, boxes), size)
@@ -245,10 +244,12 @@ class TransformersDetector(nn.Module):
         }
 
 
-def _extent(logits: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The span in which each row of `logits` (N, 1, L) is positive, stretched to `length`."""
-    is_inside = (F.interpolate(logits, [length], mode="linear")[:, 0] > 0).float()
-    return is_inside.argmax(1), length - is_inside.flip(1).argmax(1)
+def _boxes_around(logits: Tensor, size: tuple[int, int]) -> Tensor:
+    """The boxes (N, 4) in which `logits` (N, 1, h, w) are positive, once stretched to `size`."""
+    stretched = F.interpolate(logits, list(size), mode="bilinear")[:, 0]
+    columns, rows = (stretched.amax(1) > 0).float(), (stretched.amax(2) > 0).float()
+    right, bottom = size[1] - columns.flip(1).argmax(1), size[0] - rows.flip(1).argmax(1)
+    return torch.stack([columns.argmax(1), rows.argmax(1), right, bottom], 1).float()
 
 
 def _sides(size: tuple[int, int], like: Tensor) -> Tensor:

@@ -31,7 +31,13 @@ def location(name: str) -> str:
 
 
 def load_tokenizer(where: str) -> Any:
-    tokenizer = hub.load(library().AutoTokenizer, where)
+    try:
+        tokenizer = hub.load(library().AutoTokenizer, where)
+    except UserError as error:
+        # transformers 4 raises these errors when the tokenizer's files are missing.
+        if not isinstance(error.__cause__, TypeError | AttributeError | ImportError):
+            raise
+        tokenizer = None
     # Without files, transformers 5 makes a tokenizer that knows only its special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
         set(tokenizer.all_special_tokens)
