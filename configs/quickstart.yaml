@@ -1,7 +1,7 @@
 # A small convnet on the bundled sample of Fashion-MNIST, with no download. To train on your own
 # images, add:
 #   DATASETS.TRAIN photos/train DATASETS.VAL photos/val DATASETS.TEST photos/test
-# Result: 89.65% test accuracy
+# Result: 89.85% test accuracy
 MODEL:
   NAME: convnet
   ARGS: {widths: [16, 32, 64, 64]}
