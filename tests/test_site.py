@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import json
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dev.manual import links, reference
+from dev.manual import links
 from toolkit.cli.main import COMMANDS
 from toolkit.config import get_cfg
 from toolkit.config.merging import add_plugins
@@ -21,7 +22,10 @@ PROJECTS = sorted(path.parent.name for path in ROOT.glob("projects/*/README.md")
 
 @pytest.fixture(scope="module")
 def generated():
-    return reference.generated_pages()
+    """The pages come from a new process, because other tests register components in this one."""
+    script = "import json; from dev.manual import reference; "
+    script += "print(json.dumps(reference.generated_pages()))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT))
 
 
 def declared_names(path):

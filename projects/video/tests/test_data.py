@@ -156,6 +156,7 @@ def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec, monkeypatch,
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("sys.stdout.isatty", lambda: True)  # Only a terminal gets the progress bar.
         patch.setattr("toolkit_video.cache.track", stop_after_four)
         encode_folder(videos, new, codec, SETTINGS)
     with pytest.raises(UserError, match="unfinished"):
