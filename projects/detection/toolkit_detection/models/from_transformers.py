@@ -233,7 +233,9 @@ class TransformersDetector(nn.Module):
                 / (is_inside.sum((1, 2, 3)) + 1e-6)
             )
             # A few masks at a time are stretched to the image's size, to keep memory modest.
-            boxes = torch.cat([_boxes_around(part, size) for part in masks.split(10)])
+            # torch exports an uneven split to ONNX wrongly, so a traced graph takes them all.
+            parts = [masks] if torch.jit.is_tracing() else masks.split(10)
+            boxes = torch.cat([_boxes_around(part, size) for part in parts])
         else:
             boxes = box_convert(outputs.pred_boxes[row][queries], "cxcywh", "xyxy")
             boxes = clip_boxes_to_image(boxes * _sides(size, boxes), size)
