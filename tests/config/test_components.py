@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import pytest
 
-from toolkit.config import build_component
+from toolkit.config import Count, NonNegative, Positive, Share, build_component
 from toolkit.utils import Registry, UserError
 
 PARTS = Registry("test part")
@@ -117,3 +117,26 @@ def test_a_family_serves_every_name_with_its_prefix():
     spec = {"NAME": "HUB/Lab/model", "ARGS": {"width": "3"}}
     assert build_component(registry, spec) == ("Lab/model", 3)
     assert "hub/" not in registry and "other/model" not in registry
+
+
+@PARTS.register()
+def limited(
+    depth: Count | None = None,
+    scale: Positive = 1,
+    eta: NonNegative = 1,
+    dropout: Share | list[Share] = 0,
+):
+    return depth, scale, eta, dropout
+
+
+def test_annotations_limit_numbers():
+    edges = {"depth": 1, "scale": 1e-30, "eta": 0, "dropout": [0, 1]}
+    assert build_component(PARTS, {"NAME": "limited", "ARGS": edges}) == (1, 1e-30, 0, [0, 1])
+    for name, value, expected in [
+        ("depth", 0, "a whole number of at least 1"),
+        ("scale", 0, "a number above 0"),
+        ("eta", -0.1, "a number of at least 0"),
+        ("dropout", [0.5, 1.5], "a number from 0 to 1"),
+    ]:
+        with pytest.raises(UserError, match=f"PART.ARGS.{name} is .*expects .*{expected}"):
+            build_component(PARTS, {"NAME": "limited", "ARGS": {name: value}}, "PART")

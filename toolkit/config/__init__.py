@@ -3,7 +3,19 @@
 from .components import build_component
 from .defaults import get_cfg
 from .lengths import Length, Timeline
+from .limits import Count, NonNegative, Positive, Share
 from .loading import load_config
 from .node import CfgNode
 
-__all__ = ["CfgNode", "Length", "Timeline", "build_component", "get_cfg", "load_config"]
+__all__ = [
+    "CfgNode",
+    "Count",
+    "Length",
+    "NonNegative",
+    "Positive",
+    "Share",
+    "Timeline",
+    "build_component",
+    "get_cfg",
+    "load_config",
+]

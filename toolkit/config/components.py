@@ -20,6 +20,7 @@ from toolkit.utils.file_io import is_url
 from toolkit.utils.registry import UnknownNameError, owner, signature_of
 
 from . import keys
+from .limits import Limits
 from .node import CfgNode
 from .plugins import plugin_that_offers
 from .section import component, find_key, is_component, to_plain
@@ -184,7 +185,11 @@ def _convert(value: object, annotation: object, registry: Registry, path: str) -
     origin, options = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is typing.Annotated:
         registry = next((extra for extra in options if isinstance(extra, Registry)), registry)
-        return _convert(value, options[0], registry, path)
+        converted = _convert(value, options[0], registry, path)
+        limits = options[1]
+        if isinstance(limits, Limits) and not limits.lowest <= converted <= limits.highest:
+            raise ValueError(limits.expected)
+        return converted
     if origin in (typing.Union, types.UnionType):
         return _convert_union(value, options, registry, path)
     if origin is typing.Literal:

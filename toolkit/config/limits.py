@@ -1,0 +1,25 @@
+"""Annotations that limit a component's numeric argument. `build_component` enforces them."""
+
+import math
+from typing import Annotated, NamedTuple
+
+
+class Limits(NamedTuple):
+    """The lowest and highest value of an argument, and how a refusal words them."""
+
+    lowest: float
+    highest: float
+    expected: str
+
+
+Count = Annotated[int, Limits(1, math.inf, "a whole number of at least 1")]
+"""The annotation for an argument that takes a whole number of at least 1."""
+
+Positive = Annotated[float, Limits(math.ulp(0), math.inf, "a number above 0")]
+"""The annotation for an argument that takes a number above 0."""
+
+NonNegative = Annotated[float, Limits(0, math.inf, "a number of at least 0")]
+"""The annotation for an argument that takes a number of at least 0."""
+
+Share = Annotated[float, Limits(0, 1, "a number from 0 to 1")]
+"""The annotation for an argument that takes a number from 0 to 1."""
