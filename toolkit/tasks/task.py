@@ -406,6 +406,16 @@ class Task(nn.Module):
 
         return map_tensors(convert, inputs)
 
+    def offer_channels_last(self, network: nn.Module) -> None:
+        """Give the first convolution of `network` its input in the layout of `channels_last`.
+
+        Call this in `__init__` for a network whose images are not the first item of a batch.
+        """
+        convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+        if convolutions:
+            self.offers_channels_last = self.cfg.MODEL.CHANNELS_LAST is not False
+            convolutions[0].register_forward_pre_hook(lambda _, inputs: self.laid_out(inputs))
+
     def shortcuts(self) -> list[Shortcut]:
         """Return this task's own faster ways to compute its losses, for the first step to check."""
         return []
