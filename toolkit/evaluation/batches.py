@@ -1,7 +1,8 @@
-"""Finding the targets in a batch, and the predictions among a model's outputs."""
+"""Finding a batch's targets and a model's predictions, and joining those of several batches."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from toolkit.utils import UserError
 from toolkit.utils.tree import target_key, tensors_in
 
 IGNORED = -100  # The label of a sample that is not scored, as in torch's losses.
+
+Inferred = tuple[Any, Any, int]
+"""An evaluation batch, the model's outputs for it, and its number of samples."""
+
+_POOLED_VALUES = 1 << 18
 
 _PREDICTION_KEYS = (
     "logits",
@@ -58,6 +64,28 @@ def predictions_of(outputs: Any) -> Any:
 
 def _has_rows(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+def pooled(results: Iterable[Inferred]) -> Iterator[Inferred]:
+    """Join small, consecutive batches of tensors, because scoring each has a fixed cost."""
+    for shapes, alike in itertools.groupby(results, _shapes_of_rows):
+        count = _POOLED_VALUES // max(sum(map(torch.Size.numel, shapes)), 1)
+        if not shapes or count < 2:
+            yield from alike
+            continue
+        # A model may write the outputs of every batch into the same tensor.
+        columns = ((*batch, outputs.clone()) for batch, outputs, _ in alike)
+        while some := list(itertools.islice(columns, count)):
+            *batch, outputs = map(torch.cat, zip(*some, strict=True))
+            yield batch, outputs, len(outputs)
+
+
+def _shapes_of_rows(result: Inferred) -> list[torch.Size]:
+    """Return the shapes of a batch and its outputs, if all are tensors with a row per sample."""
+    batch, outputs, size = result
+    columns = [*batch, outputs] if type(batch) is list else [None]
+    shapes = [each.shape for each in columns if type(each) is torch.Tensor and each.ndim]
+    return shapes if [shape[0] for shape in shapes] == [size] * len(columns) else []
 
 
 def join(parts: Sequence[Any]) -> Any:

@@ -96,6 +96,16 @@ class CrossEntropy(_ClassLoss):
             raise ValueError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
         self.label_smoothing = label_smoothing
 
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        is_plain = type(self) is CrossEntropy and self.weight is None and not self.label_smoothing
+        form = outputs.is_cpu, outputs.ndim, outputs.dtype, targets.dtype
+        if is_plain and form == (True, 2, torch.float32, torch.long):
+            # torch's own mean has the same bits in fewer operations, but is NaN without labels.
+            loss = F.cross_entropy(outputs, targets, ignore_index=self.ignore_index)
+            if not math.isnan(loss.item()):
+                return loss
+        return super().forward(outputs, targets)
+
     def total(self, logits: Tensor, targets: Tensor) -> Tensor:
         soft = targets.is_floating_point()
         return F.cross_entropy(

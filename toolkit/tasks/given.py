@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
 from toolkit.evaluation.adapters import FunctionEvaluator, TorchMetricsEvaluator
-from toolkit.evaluation.batches import predictions_of, targets_of
+from toolkit.evaluation.batches import Inferred, pooled, predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.trials import trial
 from toolkit.utils import UserError, comm
+from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
 from .calling import call_model, has_targets, refuse_unused_entries, required_arguments
@@ -209,6 +210,12 @@ class GivenModelTask(SupervisedTask):
         for evaluator in defaults:
             evaluator.fills_gaps = True
         return [mean_loss, *defaults]
+
+    def _inferred(self, batches: Iterable[Any], evaluators: Sequence[Any]) -> Iterator[Inferred]:
+        # The usual losses and the toolkit's evaluators do not depend on the size of a batch.
+        are_known = all(owner(each).startswith("toolkit.") for each in evaluators)
+        inferred = super()._inferred(batches, evaluators)
+        return pooled(inferred) if are_known and self.criterion.kind else inferred
 
     def checked(self, dataset: Any, key: str) -> Any:
         """Also refuse tensors with a NaN that reaches the loss."""

@@ -1,9 +1,10 @@
 """`Task`: the interface that tells the trainer what to train and how to evaluate it."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
@@ -29,6 +30,7 @@ from toolkit.data import (
 from toolkit.data.run_data import RunData
 from toolkit.data.stream import eval_chunks
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
+from toolkit.evaluation.batches import Inferred
 from toolkit.evaluation.metrics import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
 from toolkit.utils import PredictionRequest, Registry, UserError, comm
@@ -340,7 +342,8 @@ class Task(nn.Module):
             dataset: a validation or test dataset.
             plan: the evaluation batch size, the device, the workers and this process's rank.
         """
-        for batch, self.eval_batch_size in eval_chunks(dataset, plan):
+        for batch, size in eval_chunks(dataset, plan):
+            vars(self)["eval_batch_size"] = size  # A module's own __setattr__ is slow.
             yield batch
 
     # Training
@@ -510,24 +513,24 @@ class Task(nn.Module):
             evaluators = self.build_evaluators(name, dataset, output_dir)
             for evaluator in evaluators:
                 evaluator.reset()
-            for batch in comm.interruptible(self.build_eval_loader(dataset, plan)):
-                self._process(batch, evaluators)
+            batches = comm.interruptible(self.build_eval_loader(dataset, plan))
+            for batch, outputs, size in self._inferred(batches, evaluators):
+                self.eval_batch_size = size
+                for evaluator in evaluators:
+                    with _blaming(type(evaluator).__name__):
+                        evaluator.process(batch, outputs)
             results[name] = collect_metrics(evaluators)
         return results
 
     def _needs_outputs(self, evaluators: Sequence[Any]) -> bool:
         return any(each is not self._mean_loss for each in evaluators)
 
-    def _process(self, batch: Any, evaluators: Sequence[Any]) -> None:
-        culprit = f"{type(self).__name__}.inference"
-        try:
-            outputs = self.inference(batch) if self._needs_outputs(evaluators) else None
-            for evaluator in evaluators:
-                culprit = type(evaluator).__name__
-                evaluator.process(batch, outputs)
-        except Exception as error:
-            error.add_note(f"{culprit} {BATCH_FAILURE}")
-            raise
+    def _inferred(self, batches: Iterable[Any], evaluators: Sequence[Any]) -> Iterator[Inferred]:
+        needs_outputs = self._needs_outputs(evaluators)
+        for batch in batches:
+            with _blaming(f"{type(self).__name__}.inference"):
+                outputs = self.inference(batch) if needs_outputs else None
+            yield batch, outputs, self.eval_batch_size
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
         """Build the evaluators for one evaluation of one dataset.
@@ -633,6 +636,15 @@ class Task(nn.Module):
             UserError: if the task cannot classify images, and does not override this method.
         """
         write_classes(self, request)
+
+
+@contextlib.contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"{culprit} {BATCH_FAILURE}")
+        raise
 
 
 def _name_of_data(spec: CfgNode) -> str:
