@@ -1,6 +1,5 @@
 """Building a component from `{NAME, ARGS}`, after checking `ARGS` against its signature."""
 
-import collections.abc
 import contextlib
 import dataclasses
 import enum
@@ -10,7 +9,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +18,13 @@ from toolkit.utils.errors import Mistakes
 from toolkit.utils.file_io import is_url
 from toolkit.utils.registry import UnknownNameError, owner, signature_of
 
-from . import keys
+from .keys import CONVERTERS, choose, find_key, shorten, to_path
 from .limits import Limits
 from .node import CfgNode
 from .plugins import plugin_that_offers
-from .section import component, find_key, is_component, to_plain
+from .section import component, is_component, to_plain
 
-_SCALARS: dict[Any, Callable[[Any], Any]] = {
-    bool: keys.to_bool,
-    int: keys.to_int,
-    float: keys.to_float,
-    str: keys.to_text,
-    Path: lambda value: Path(keys.to_path(value)),
-}
-_SEQUENCES = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
-_MAPPINGS = (dict, collections.abc.Mapping)
+_SEQUENCES = (list, tuple, Sequence, Iterable)
 
 
 @dataclasses.dataclass
@@ -47,32 +38,27 @@ class Bound:
     called_with: int = 0
 
     def build(self, offered: Mapping[str, Any]) -> Any:
-        # A saved config lacks its tokens and passwords, so the component's defaults must serve.
-        given = {
-            name: value
-            for name, value in self.arguments.items()
-            if not credentials.has_mark(value) or is_url(value)
-        }
-        arguments, known = _build_nested(given, offered), parameters(self.factory)
-        unfilled = [
-            name
-            for name, parameter in list(known.items())[: self.called_with]
-            if parameter.default is parameter.empty and name not in {*offered, *arguments}
-        ]
-        is_the_callable = inspect.isfunction(self.factory) and 0 < len(unfilled) == self.called_with
-        first = self.called_with if is_the_callable else 0
-        for name, parameter in list(known.items())[first:]:
-            if name in offered:
-                arguments.setdefault(name, offered[name])
-            elif name not in arguments and parameter.default is parameter.empty:
-                raise UserError(
-                    f"{self.name} needs the argument {name}. Set {self.key}.ARGS.{name}."
-                )
+        known = parameters(self.factory)
+        arguments = {name: offered[name] for name in known if name in offered}
+        for name, value in self.arguments.items():
+            # A saved config lacks its tokens and passwords, so the component's defaults must serve.
+            if not credentials.has_mark(value) or is_url(value):
+                arguments[name] = _build_nested(value, offered)
+        missing = [n for n, p in known.items() if p.default is p.empty and n not in arguments]
+        # A plain function is itself the callable, such as a loss, if the parameters that take the
+        # call's arguments are left unfilled.
+        count = self.called_with if inspect.isfunction(self.factory) else 0
+        is_the_callable = 0 < count == sum(name in missing for name in list(known)[:count])
+        if is_the_callable:
+            missing = missing[count:]
+        if missing:
+            name = missing[0]
+            raise UserError(f"{self.name} needs the argument {name}. Set {self.key}.ARGS.{name}.")
         if is_the_callable:
             return functools.partial(self.factory, **arguments)
         try:
             return self.factory(**arguments)
-        except ValueError as error:  # the usual way for a class to refuse an argument
+        except ValueError as error:  # This is the usual way for a class to refuse an argument.
             raise UserError(f"{self.key} ({self.name}): {error}") from error
 
 
@@ -104,9 +90,14 @@ def build_component(registry: Registry, spec: Any, key: str = "", /, **offered: 
 
 def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return the parameters of `factory` that can be passed by name."""
-    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    found = signature_of(factory).parameters
-    return {name: parameter for name, parameter in found.items() if parameter.kind in by_name}
+    found = signature_of(factory).parameters.values()
+    return {p.name: p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def takes_any_argument(factory: Callable[..., Any]) -> bool:
+    if inspect.isclass(factory) and owner(factory.__init__) == "torch.nn.modules.module":
+        return False  # The `__init__` of nn.Module declares **kwargs, but accepts none.
+    return any(p.kind is p.VAR_KEYWORD for p in signature_of(factory).parameters.values())
 
 
 def bind(registry: Registry, spec: Any, key: str) -> Bound:
@@ -115,16 +106,16 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
     factory = look_up(registry, spec.NAME, key)
     known, arguments, mistakes = parameters(factory), {}, Mistakes()
     for written, value in spec.ARGS.items():
-        name, path = find_key(known, written), f"{key}.ARGS.{written}"
-        with mistakes.collect():
-            if name is None and not takes_any_argument(factory):
-                hint = did_you_mean(written, known, 30) or "It takes none."
-                raise UserError(f"{key}.ARGS: {spec.NAME} has no argument {written!r}. {hint}")
-            annotation = Any if name is None else _resolve(known[name].annotation, factory)
+        name, path = find_key(known, written) or written, f"{key}.ARGS.{written}"
+        with mistakes:
+            if name not in known and not takes_any_argument(factory):
+                hint = did_you_mean(name, known, 30) or "It takes none."
+                raise UserError(f"{key}.ARGS: {spec.NAME} has no argument {name!r}. {hint}")
+            annotation = _annotation(factory, known[name]) if name in known else Any
             try:
-                arguments[name or written] = _convert(value, annotation, registry, path)
+                arguments[name] = _convert(value, annotation, registry, path)
             except ValueError as error:
-                shown = keys.shorten(to_plain(value))
+                shown = shorten(to_plain(value))
                 raise UserError(f"{path} is {shown}; {spec.NAME} expects {error}.") from None
     mistakes.raise_all()
     return Bound(spec.NAME, factory, arguments, key, registry.called_with)
@@ -134,136 +125,108 @@ def look_up(registry: Registry, name: str, key: str) -> Callable[..., Any]:
     try:
         return registry.get(name)
     except UnknownNameError as error:
-        spellings = _other_spellings(registry, name, key)
-        if spellings:
-            cure = f"Write {' or '.join(spellings)}."
-            raise UserError(f"{key}: There is no {registry.kind} named {name!r}. {cure}") from None
-        plugin = plugin_that_offers(registry, name)
-        if plugin:
-            raise UserError(
-                f"{key}: the {registry.kind} {name!r} is in the plugin {plugin}. "
-                f"Add {plugin} to PLUGINS."
-            ) from None
-        raise UserError(f"{key}: {error} If it is yours, name its file in PLUGINS.") from error
+        kind = registry.kind
+        if spellings := " or ".join(_other_spellings(registry, name, key)):
+            problem = f"There is no {kind} named {name!r}. Write {spellings}."
+        elif plugin := plugin_that_offers(registry, name):
+            problem = f"the {kind} {name!r} is in the plugin {plugin}. Add {plugin} to PLUGINS."
+        else:
+            raise UserError(f"{key}: {error} If it is yours, name its file in PLUGINS.") from error
+    raise UserError(f"{key}: {problem}")
 
 
-def _other_spellings(registry: Registry, name: str, key: str) -> list[str]:
-    """Return the ways to get a model such as `resnet18`: from a library, or by its depth."""
-    spellings = []
+def _other_spellings(registry: Registry, name: str, key: str) -> Iterable[str]:
+    """Yield the ways to get a model such as `resnet18`: from a library, or by its depth."""
     name = re.sub(r"[-_](?=\d+$)", "", name.lower())  # Papers write ResNet-50.
     for library in re.findall(r"(\w+)/NAME", registry.others):
         with contextlib.suppress(UserError):  # The library lacks the name, or is not installed.
             registry.get(f"{library}/{name}")
-            spellings.append(f"{library}/{name}")
+            yield f"{library}/{name}"
     deep = re.fullmatch(r"(\w+?)(\d+)", name)
     if deep and deep[1] in registry and "depth" in parameters(registry.get(deep[1])):
-        spellings.append(f"{deep[1]} with {key}.ARGS.depth {deep[2]}")
-    return spellings
+        yield f"{deep[1]} with {key}.ARGS.depth {deep[2]}"
 
 
-def takes_any_argument(factory: Callable[..., Any]) -> bool:
-    if inspect.isclass(factory) and factory.__init__.__module__ == "torch.nn.modules.module":
-        return False  # nn.Module's own __init__ declares **kwargs, but accepts none
-    return any(p.kind is p.VAR_KEYWORD for p in signature_of(factory).parameters.values())
-
-
-def _resolve(annotation: object, factory: Callable[..., Any]) -> Any:
-    """Evaluate an annotation that was postponed as text. Return Any if that is impossible."""
-    if annotation is inspect.Parameter.empty:
-        return Any
-    module = sys.modules.get(owner(factory.__init__ if inspect.isclass(factory) else factory))
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
-    names = vars(module) if module else {}
+def _annotation(factory: Callable[..., Any], parameter: inspect.Parameter) -> object:
+    """Return a parameter's type, even if it is postponed as text, or Any if that is unknown."""
+    function = factory.__init__ if inspect.isclass(factory) else factory
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
-        return typing.get_type_hints(holder, names, include_extras=True)["it"]
+        names = getattr(sys.modules.get(owner(function)), "__dict__", {})
+        hint = typing.get_type_hints(holder, names, include_extras=True)["it"]
     except (NameError, TypeError, AttributeError):
         return Any
+    return Any if hint is parameter.empty else hint
 
 
-def _convert(value: object, annotation: object, registry: Registry, path: str) -> Any:
+def _convert(value: Any, annotation: object, registry: Registry, path: str) -> Any:
     """Convert `value` to the annotated type, or raise a ValueError that says what was expected."""
     origin, options = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is typing.Annotated:
         registry = next((extra for extra in options if isinstance(extra, Registry)), registry)
-        converted = _convert(value, options[0], registry, path)
-        limits = options[1]
-        if isinstance(limits, Limits) and not limits.lowest <= converted <= limits.highest:
+        result, limits = _convert(value, options[0], registry, path), options[1]
+        if isinstance(limits, Limits) and not limits.lowest <= result <= limits.highest:
             raise ValueError(limits.expected)
-        return converted
+        return result
     if origin in (typing.Union, types.UnionType):
-        return _convert_union(value, options, registry, path)
+        expected = []
+        for option in sorted(options, key=lambda option: _misfit(value, option)):
+            try:
+                return _convert(value, option, registry, path)
+            except ValueError as error:
+                expected.append(str(error))
+        raise ValueError(" or ".join(dict.fromkeys(expected)))
     if origin is typing.Literal:
-        return _choose(value, {str(option): option for option in options})
+        return choose(value, {str(option): option for option in options})
+    if isinstance(origin, enum.EnumType):
+        return choose(value, origin.__members__)
     if origin is types.NoneType:
-        return _choose(value, {"None": None})
-    if origin in _SCALARS:
-        return _SCALARS[origin](value)
+        if str(value).lower() != "none":
+            raise ValueError("null")
+        return None
+    if origin in CONVERTERS:
+        return CONVERTERS[origin](value)
+    if origin is Path:
+        return Path(to_path(value))
     if origin is CfgNode:
         return value if isinstance(value, CfgNode) else component(CfgNode, value, path)
-    if inspect.isclass(origin) and issubclass(origin, enum.Enum):
-        return _choose(value, dict(origin.__members__))
-    if origin in _SEQUENCES:
-        return _convert_sequence(value, origin, options, registry, path)
-    if origin in _MAPPINGS or (isinstance(value, Mapping) and not is_component(value)):
+    if origin in (dict, Mapping):
         if not isinstance(value, Mapping):
             raise ValueError("a mapping")
-        key_type, item_type = options if origin in _MAPPINGS and options else (Any, Any)
+        key_type, item_type = options or (Any, Any)
         return {
             _convert(name, key_type, registry, path): _convert(item, item_type, registry, path)
             for name, item in value.items()
         }
+    if origin in _SEQUENCES:
+        items = value if isinstance(value, tuple) else [value]
+        if origin is not tuple or not options or options[-1] is Ellipsis:
+            options = (options[:1] or (Any,)) * len(items)
+        if len(items) != len(options):
+            raise ValueError(f"a list of {len(options)} values")
+        converted = [_convert(x, options[i], registry, f"{path}.{i}") for i, x in enumerate(items)]
+        return tuple(converted) if origin is tuple else converted
     if is_component(value) or (isinstance(value, str) and origin not in (Any, object)):
-        return _bind_nested(value, registry, path)
-    if isinstance(value, tuple):
-        return _convert_sequence(value, list, (), registry, path)
+        return bind(_registry_of(value, registry, path), value, path)
+    if isinstance(value, Mapping | tuple):  # Components may be nested further down.
+        return _convert(value, list if isinstance(value, tuple) else dict, registry, path)
     return value
 
 
-def _choose(value: object, options: dict[str, Any]) -> Any:
-    name = find_key(options, str(value))
-    if name is None:
-        raise ValueError("null" if options == {"None": None} else f"one of {', '.join(options)}")
-    return options[name]
+def _misfit(value: object, option: object) -> int:
+    """Rank the value's own type first, and classes that must be built as components last."""
+    origin = getattr(option, "__origin__", option)  # For `Count`, this is `int`.
+    if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
+        return 0
+    if origin in (types.NoneType, typing.Literal) or (origin is float and type(value) is int):
+        return 1
+    return 2 if origin in (*CONVERTERS, Path) else 3
 
 
-def _convert_union(value: object, options: tuple[Any, ...], registry: Registry, path: str) -> Any:
-    def misfit(option: object) -> int:
-        """Rank the value's own type first, and classes that must be built as components last."""
-        origin = typing.get_origin(option) or option
-        if origin is type(value) or (origin in _SEQUENCES and isinstance(value, tuple)):
-            return 0
-        if origin in (types.NoneType, typing.Literal) or (origin is float and type(value) is int):
-            return 1
-        return 2 if origin in _SCALARS else 3
-
-    expected = []
-    for option in sorted(options, key=misfit):
-        try:
-            return _convert(value, option, registry, path)
-        except ValueError as error:
-            expected.append(str(error))
-    raise ValueError(" or ".join(dict.fromkeys(expected)))
-
-
-def _convert_sequence(
-    value: object, origin: object, options: tuple[Any, ...], registry: Registry, path: str
-) -> Any:
-    items = value if isinstance(value, tuple) else (value,)
-    if origin is not tuple or not options or options[-1] is Ellipsis:
-        options = (options[0] if options else Any,) * len(items)
-    if len(items) != len(options):
-        raise ValueError(f"a list of {len(options)} values")
-    converted = [
-        _convert(item, option, registry, f"{path}.{index}")
-        for index, (item, option) in enumerate(zip(items, options, strict=True))
-    ]
-    return tuple(converted) if origin is tuple else converted
-
-
-def _bind_nested(value: Any, preferred: Registry, path: str) -> Bound:
-    name = value if isinstance(value, str) else value.NAME
+def _registry_of(nested: CfgNode | str, preferred: Registry, path: str) -> Registry:
+    name = nested if isinstance(nested, str) else nested.NAME
     if name in preferred:
-        return bind(preferred, value, path)
+        return preferred
     holders = [registry for registry in Registry.instances if name in registry]
     if len(holders) > 1:
         kinds = " and a ".join(registry.kind for registry in holders)
@@ -271,7 +234,7 @@ def _bind_nested(value: Any, preferred: Registry, path: str) -> Bound:
             f"{path}: {name!r} is both a {kinds}. Give the parameter the type "
             "Annotated[..., REGISTRY] to say which is meant."
         )
-    return bind(holders[0] if holders else preferred, value, path)
+    return holders[0] if holders else preferred
 
 
 def _build_nested(value: object, offered: Mapping[str, Any]) -> Any:

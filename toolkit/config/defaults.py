@@ -2,7 +2,7 @@
 
 from .image_defaults import add_image_config
 from .node import CfgNode
-from .section import seal
+from .section import sections
 
 
 def get_cfg() -> CfgNode:
@@ -15,7 +15,9 @@ def get_cfg() -> CfgNode:
     cfg = CfgNode()
     for add in (_run, _model, _data, _solver, _evaluation, _output, _hardware, add_image_config):
         add(cfg)
-    seal(cfg)
+    # From now on, assigning to a new name that is close to an existing key is refused as a typo.
+    for section in sections(cfg):
+        vars(section)["is_sealed"] = not section.is_new_allowed()
     return cfg
 
 
@@ -273,17 +275,23 @@ def _solver(cfg: CfgNode) -> None:
         True,
         "Train 16-bit weights in float32, since small updates would round to nothing.",
     )
-    for name, default, other, doc in (
-        (
-            "MAX_EPOCHS",
-            10,
-            "MAX_ITER",
-            "The run's length in epochs. An epoch of N samples has ⌊N / IMS_PER_BATCH⌋ steps.",
-        ),
-        ("MAX_ITER", 0, "MAX_EPOCHS", "The run's length in optimizer steps."),
-    ):
-        doc = f"{doc} Setting it clears `{other}`."
-        define(name, default, doc, minimum=0, clears=other, may_change=True)
+    define(
+        "MAX_EPOCHS",
+        10,
+        "The run's length in epochs. An epoch of N samples has ⌊N / IMS_PER_BATCH⌋ steps. Setting "
+        "it clears `MAX_ITER`.",
+        minimum=0,
+        clears="MAX_ITER",
+        may_change=True,
+    )
+    define(
+        "MAX_ITER",
+        0,
+        "The run's length in optimizer steps. Setting it clears `MAX_EPOCHS`.",
+        minimum=0,
+        clears="MAX_EPOCHS",
+        may_change=True,
+    )
     define("WARMUP", 0, "The length of the learning rate's warm-up.", "length")
     define(
         "WARMUP_FACTOR",

@@ -1,10 +1,11 @@
 """The types and limits of config keys, and the conversion of values to those types."""
 
+import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
-from decimal import Decimal, InvalidOperation
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from toolkit.utils import UserError
@@ -23,23 +24,19 @@ def to_bool(value: object) -> bool:
 
 
 def to_int(value: object) -> int:
-    try:
+    with contextlib.suppress(ArithmeticError):
         number = Decimal(str(value))
-        if number.adjusted() < 30 and number == number.to_integral_value():
+        if number % 1 == 0:  # This raises for a huge number, which `int` would be slow to convert.
             return int(number)
-    except (InvalidOperation, OverflowError):
-        pass
     raise ValueError("a whole number")
 
 
 def to_float(value: object) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         number = float(str(value).lower().replace(".inf", "inf"))
-    except ValueError:
-        number = math.nan
-    if math.isnan(number):
-        raise ValueError("a number")
-    return number
+        if not math.isnan(number):
+            return number
+    raise ValueError("a number")
 
 
 def to_text(value: object) -> str:
@@ -75,7 +72,7 @@ def untyped(value: object) -> Any:
     return value
 
 
-_CONVERTERS: dict[Any, Any] = {
+CONVERTERS: dict[object, Callable[[object], Any]] = {
     bool: to_bool,
     int: to_int,
     float: to_float,
@@ -85,43 +82,33 @@ _CONVERTERS: dict[Any, Any] = {
     "length or time": lambda value: lengths.normalize(value, wall_time=True),
     "factors": to_factors,
     "any": untyped,
+    "component": lambda value: value,  # The key's section makes the nodes.
 }
+"""By kind of key, a function that converts a value, or raises a ValueError of what it expects."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Key:
     """The declaration of one config key. `CfgNode.define` documents the fields."""
 
-    kind: Any
+    kind: type | str
     doc: str = ""
     many: bool = False
     auto: bool = False
-    choices: tuple[Any, ...] = ()
+    choices: Sequence[object] = ()
     minimum: float | None = None
     maximum: float | None = None
     may_change: bool = False
     situational: bool = False
     clears: str = ""
     registry: str = ""
-
-    @classmethod
-    def like(cls, default: Any, kind: Any = None, **fields: Any) -> "Key":
-        """Make a declaration that takes its type from `default`, unless `kind` is given."""
-        many = isinstance(default, list | tuple)
-        if kind is None:
-            types = {type(item) for item in default} if many else {type(default)}
-            types = {float} if types == {int, float} else types
-            kind = types.pop() if len(types) == 1 and types <= _CONVERTERS.keys() else "any"
-        if kind not in _CONVERTERS:
-            raise TypeError(f"kind must be one of {list(_CONVERTERS)}, not {kind!r}")
-        return cls(kind, many=many, **fields)
+    default: object = None
 
     def convert(self, value: object, name: str) -> Any:
         """Convert `value` to this key's type, or raise a UserError that shows the key's `name`."""
         if self.kind != "any" and is_missing(value):
-            if self.many:
-                raise UserError(f"{name} has no value; write [] for an empty list.")
-            cure = '; write "" for none' if self.kind in (str, "path") else ""
+            empty = "[]" if self.many else '""'
+            cure = f"; write {empty} for none" if self.many or self.kind in (str, "path") else ""
             raise UserError(f"{name} has no value{cure}.")
         if not self.many:
             return self._convert_one(value, name)
@@ -134,22 +121,32 @@ class Key:
         if self.auto and str(value).lower() == "auto":
             return "auto"
         try:
-            return self._check_range(_CONVERTERS[self.kind](value))
+            result = CONVERTERS[self.kind](value)
+            if self.choices:
+                return choose(result, {str(choice): choice for choice in self.choices})
+            if self.minimum is not None and not self.minimum <= result < math.inf:
+                raise ValueError(f"a finite number of at least {self.minimum}")
+            if self.maximum is not None and result > self.maximum:
+                raise ValueError(f"at most {self.maximum}")
+            return result
         except ValueError as error:
             expected = f"{error}, or auto" if self.auto else error
             raise UserError(f"{name} is {shorten(value)}; expected {expected}.") from None
 
-    def _check_range(self, value: Any) -> Any:
-        if self.choices:
-            for choice in self.choices:
-                if str(choice).lower() == str(value).lower():
-                    return choice
-            raise ValueError(f"one of {', '.join(map(str, self.choices))}")
-        if self.minimum is not None and not self.minimum <= value < math.inf:
-            raise ValueError(f"a finite number of at least {self.minimum}")
-        if self.maximum is not None and value > self.maximum:
-            raise ValueError(f"at most {self.maximum}")
-        return value
+
+def find_key(tree: Mapping[str, object], name: str) -> str | None:
+    """Return the key of `tree` that equals `name`, preferring the same case, or None."""
+    if name in tree:
+        return name
+    return next((known for known in tree if known.lower() == name.lower()), None)
+
+
+def choose(value: object, options: Mapping[str, object]) -> object:
+    """Return the option that `value` names, or raise a ValueError that lists the names."""
+    name = find_key(options, str(value))
+    if name is None:
+        raise ValueError(f"one of {', '.join(options)}")
+    return options[name]
 
 
 def is_missing(value: object) -> bool:

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from . import plugins
 from .defaults import get_cfg
-from .merging import add_plugins, merge_file, plugins_of, read_layers
+from .merging import merge_file, plugins_of, read_layers
 from .node import CfgNode
+from .plugins import installed_plugins
 from .recipes import find_config
 from .section import merge
 
@@ -32,20 +31,20 @@ def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = 
             or a value does not fit its key. The message lists every such key.
     """
     cfg = get_cfg()
-    merge_file(cfg, os.fspath(config_file), overrides)
+    merge_file(cfg, config_file, overrides)
     cfg.freeze()
     return cfg
 
 
-def check_early(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
+def check_early(config_file: str, overrides: Sequence[Any]) -> None:
     """Refuse a config's mistakes before the seconds that importing torch takes.
 
     A config that names plugins is only parsed, because importing a plugin may start threads, and
     the ranks or trials could then no longer be forked.
     """
-    path = find_config(os.fspath(config_file), Path.cwd())
+    path = find_config(config_file)
     # A pipe can be read only once, and `load_config` will need its text.
-    if path.is_file() and not plugins_of(read_layers(path), overrides):
+    if path.is_file() and not plugins_of(read_layers(path).values(), overrides):
         load_config(path, overrides)
 
 
@@ -56,9 +55,8 @@ def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> 
     plugins in `trusted`. The keys of any other plugin are left out.
     """
     cfg = get_cfg()
-    installed = plugins.installed_plugins()
-    names = [name for name in saved["PLUGINS"] if name in installed]
-    add_plugins(cfg, names + [plugins.canonical(name, Path.cwd()) for name in trusted])
+    installed = [name for name in saved["PLUGINS"] if name in installed_plugins()]
+    cfg.merge_from_list(["PLUGINS", [*installed, *trusted]])
     merge(cfg, _known_part({**saved, "PLUGINS": cfg.PLUGINS}, cfg))
     return cfg
 

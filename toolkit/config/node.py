@@ -17,7 +17,6 @@ class CfgNode(Section):
 
     Args:
         init_dict: Keys to declare, with their defaults. A nested dict becomes a section.
-        key_list: Ignored. It is accepted because yacs's constructor takes it.
         new_allowed: Whether files and overrides may add keys to this section.
     """
 
@@ -34,7 +33,7 @@ class CfgNode(Section):
                 exist, or a value does not fit its key.
             AttributeError: If the config is frozen.
         """
-        merge_file(self, os.fspath(cfg_filename))
+        merge_file(self, cfg_filename)
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
         """Merge overrides, as they would be given on the command line.
@@ -48,13 +47,3 @@ class CfgNode(Section):
             AttributeError: If the config is frozen.
         """
         merge_overrides(self, cfg_list)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), dict(dict.items(self)), self.__dict__)
-
-
-def _restore(cls: type[CfgNode], items: dict[str, Any], attributes: dict[str, Any]) -> CfgNode:
-    node = cls()
-    dict.update(node, items)
-    node.__dict__.update(attributes)
-    return node

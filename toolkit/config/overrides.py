@@ -1,26 +1,24 @@
 """`KEY VALUE` overrides from the command line."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.errors import Mistakes
 
-from . import yaml_text
-from .section import Section, declaration, find_key, is_component, merge, to_plain
-
-_KEY_PATH = re.compile(r"[A-Za-z_][^\s=]*")
-_STRUCTURED = ("component", "factors", "any")
+from .keys import find_key
+from .section import Section, is_component, merge
+from .yaml_text import Plain, parse, parse_tuple
 
 
-def pair_up(words: Sequence[Any]) -> list[tuple[str, Any]]:
+def pair_up(words: Iterable[Any]) -> list[tuple[str, Any]]:
     """Return `(key, value)` pairs from words of the form `KEY VALUE` or `KEY=VALUE`."""
     pairs = []
     remaining = list(words)
     while remaining:
         key, equals, value = str(remaining.pop(0)).partition("=")
-        if not _KEY_PATH.fullmatch(key):
+        if not re.fullmatch(r"[A-Za-z_]\S*", key):
             raise UserError(
                 f"{key!r} stands where a config key should. Overrides are KEY VALUE pairs; "
                 "put a value that has spaces in quotes."
@@ -36,63 +34,54 @@ def parse_value(value: object, path: str) -> Any:
     if not isinstance(value, str) or not value:
         return value
     if value[0] in "[{\"'":
-        return yaml_text.parse(value, f"The value of {path}")
-    return yaml_text.parse_tuple(yaml_text.Plain(value), path)
+        return parse(value, f"The value of {path}")
+    return parse_tuple(Plain(value), path)
 
 
-def apply_overrides(cfg: Section, pairs: Sequence[tuple[str, Any]]) -> None:
+def apply_overrides(cfg: Section, pairs: Iterable[tuple[str, Any]]) -> None:
     mistakes = Mistakes()
     # Apply names before arguments. Changing a component's name drops its arguments, and that must
     # affect only the inherited ones, not those given on the same command line.
-    for path, value in sorted(pairs, key=lambda pair: pair[0].upper().split(".").count("ARGS")):
-        with mistakes.collect():
-            _apply(cfg, path.split("."), value, "")
+    for path, value in sorted(pairs, key=lambda pair: pair[0].upper().count(".ARGS")):
+        with mistakes:
+            _apply(cfg, path, value, "")
     mistakes.raise_all()
 
 
-def _apply(node: Section, parts: list[str], value: object, prefix: str) -> None:
-    name = find_key(node, parts[0]) or parts[0]
-    current, rest = node.get(name), parts[1:]
-    if rest and node.is_new_allowed() and isinstance(current, str):
-        # A nested component, written as just its name.
-        merge(node, {name: {"NAME": current}}, prefix)
-        current = node[name]
-    if rest and isinstance(current, Section):
+def _apply(node: Section, path: str, value: object, prefix: str) -> None:
+    """Set the value at the dotted `path` below `node`, whose own path is `prefix`."""
+    first, _, rest = path.partition(".")
+    name = find_key(node, first) or first
+    current, key = node.get(name), node.declarations.get(name)
+    if not rest or name not in node:
+        # The text for a key of one simple value stays as it was typed.
+        is_simple = key and not key.many and key.kind not in ("component", "factors", "any")
+        if not (is_simple or (is_component(node) and name == "NAME")):
+            value = parse_value(value, prefix + path)
+        for part in reversed(path.split(".")[1:]):
+            value = {part: value}
+        merge(node, {name: value}, prefix)
+    elif isinstance(current, Section):
         _apply(current, rest, value, f"{prefix}{name}.")
-    elif rest and isinstance(current, tuple) and all(map(is_component, current)):
-        entry = current[_position(current, rest[0], prefix + name)]
-        inner = rest[1:] or ["NAME"]
-        inner = inner if find_key(entry, inner[0]) else ["ARGS", *inner]
-        _apply(entry, inner, value, f"{prefix}{name}.{rest[0]}.")
-    elif rest[1:] and isinstance(current, tuple) and all(isinstance(e, dict) for e in current):
-        merge(node, {name: _with_entry_changed(current, rest, value, prefix + name)}, prefix)
-    elif rest and name in node:
-        raise UserError(f"{prefix}{name} is a value, with no key {'.'.join(rest)} under it.")
+    elif isinstance(current, str) and node.is_new_allowed():
+        # This is a nested component, written as just its name.
+        merge(node, {name: {"NAME": current}}, prefix)
+        _apply(node, path, value, prefix)
+    elif isinstance(current, tuple) and all(isinstance(entry, dict) for entry in current):
+        selector, _, inner = rest.partition(".")
+        entries, index = list(current), _position(current, selector, prefix + name)
+        entry, inner = entries[index], inner or "NAME"
+        if not is_component(entry):  # An entry of SOLVER.GROUPS is a plain mapping.
+            entry = entries[index] = type(node)(entry, new_allowed=True)
+        elif not find_key(entry, inner.partition(".")[0]):
+            inner = f"ARGS.{inner}"
+        _apply(entry, inner, value, f"{prefix}{name}.{selector}.")
+        merge(node, {name: entries}, prefix)
     else:
-        key = declaration(node, name)
-        is_scalar = key is not None and not key.many and key.kind not in _STRUCTURED
-        is_name = is_component(node) and name == "NAME"
-        tree = value if is_scalar or is_name else parse_value(value, prefix + ".".join(parts))
-        for part in reversed(rest):
-            tree = {part: tree}
-        merge(node, {name: tree}, prefix)
+        raise UserError(f"{prefix}{name} is a value, with no key {rest} under it.")
 
 
-def _with_entry_changed(
-    entries: tuple[Any, ...], parts: list[str], value: object, path: str
-) -> Any:
-    """Return a list of plain mappings with one value changed, in the entry of an index or NAME."""
-    changed = to_plain(entries)
-    holder = changed[_position(entries, parts[0], path)]
-    for part in parts[1:-1]:
-        key = find_key(holder, part) or part
-        inner = holder.get(key, {})
-        holder[key] = holder = inner if isinstance(inner, dict) else {"NAME": inner}
-    holder[find_key(holder, parts[-1]) or parts[-1]] = parse_value(value, path)
-    return changed
-
-
-def _position(entries: Sequence[Mapping[str, Any]], selector: str, path: str) -> int:
+def _position(entries: Sequence[dict[str, Any]], selector: str, path: str) -> int:
     """Return the position of the entry of a list that `selector`, an index or a name, picks."""
     if selector.isdecimal() and int(selector) < len(entries):
         return int(selector)

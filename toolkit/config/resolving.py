@@ -8,9 +8,9 @@ from toolkit.utils import Registry
 from toolkit.utils.errors import Mistakes
 
 from .components import Bound, bind
-from .keys import to_path
+from .keys import find_key, to_path
 from .node import CfgNode
-from .section import find_key, is_component, walk
+from .section import is_component, walk
 
 
 def resolve_components(cfg: CfgNode) -> CfgNode:
@@ -18,34 +18,25 @@ def resolve_components(cfg: CfgNode) -> CfgNode:
 
     In the copy, the components' paths are absolute, so that the saved config works from any folder.
     """
-    cfg = cfg.clone()
-    cfg.defrost()
+    cfg, mistakes = cfg.clone(), Mistakes()
     registries = {registry.kind: registry for registry in Registry.instances}
-    mistakes = Mistakes()
     for path, section, name, key in walk(cfg):
         if key.kind != "component":
             continue
         registry = registries[key.registry]
         for index, spec in enumerate(section[name] if key.many else [section[name]]):
-            with mistakes.collect():
-                if key.registry == "dataset" and spec.NAME not in registry and _is_path(spec.NAME):
-                    _pin_dataset_path(spec)
+            is_path = os.sep in spec.NAME or "." in spec.NAME or os.path.exists(spec.NAME)
+            with mistakes:
+                if key.registry == "dataset" and spec.NAME not in registry and is_path:
+                    dict.update(spec, NAME=os.path.abspath(os.path.expanduser(spec.NAME)))
+                    images = find_key(spec.ARGS, "images")
+                    if images and isinstance(spec.ARGS[images], str):
+                        dict.__setitem__(spec.ARGS, images, to_path(spec.ARGS[images]))
                 elif spec.NAME or key.many:
                     _pin_paths(spec, bind(registry, spec, f"{path}.{index}" if key.many else path))
     mistakes.raise_all()
     cfg.freeze()
     return cfg
-
-
-def _pin_dataset_path(spec: CfgNode) -> None:
-    dict.__setitem__(spec, "NAME", os.path.abspath(os.path.expanduser(spec.NAME)))
-    images = find_key(spec.ARGS, "images")
-    if images and isinstance(spec.ARGS[images], str):
-        dict.__setitem__(spec.ARGS, images, to_path(spec.ARGS[images]))
-
-
-def _is_path(name: str) -> bool:
-    return os.sep in name or "." in name or os.path.exists(name)
 
 
 def _pin_paths(written: Any, converted: object) -> Any:

@@ -12,14 +12,10 @@ from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
 from .hints import describe_unknown_key
-from .keys import Key, is_missing, shorten
-
-_KEYS = "__keys__"  # name -> Key
-_DEFAULTS = "__defaults__"  # name -> plain default, for config_min.yaml and the reference
-_SEALED = "__sealed__"
-READ_MARK = "__read_mark__"  # set by `reads.track`: (its token, the section's dotted path)
+from .keys import CONVERTERS, Key, find_key, is_missing, shorten
 
 keys_read: set[tuple[str, str]] = set()
+"""The token and the dotted path of each key that was read from a config that `reads` tracks."""
 
 
 class Section(YacsNode):
@@ -28,14 +24,16 @@ class Section(YacsNode):
     The code that reads those is built on this class. Subsections have the class of their parent.
     """
 
+    # Assigning an attribute would declare a key, so these are set through `vars`.
+    declarations: dict[str, Key]
+    is_sealed = False
+    read_mark = ("", "")  # The token of `reads.track`, and this section's dotted path.
+
     def __init__(
-        self,
-        init_dict: Mapping[str, Any] | None = None,
-        key_list: list[str] | None = None,
-        new_allowed: bool = False,
+        self, init_dict: Mapping[str, Any] | None = None, *, new_allowed: bool = False
     ) -> None:
         super().__init__(new_allowed=new_allowed)
-        self.__dict__.update({_KEYS: {}, _DEFAULTS: {}, _SEALED: False})
+        vars(self)["declarations"] = {}
         for name, value in (init_dict or {}).items():
             self[name] = value
 
@@ -59,8 +57,18 @@ class Section(YacsNode):
             TypeError: If `kind` or the name of a limit is unknown.
             AttributeError: If the config is frozen.
         """
-        key = Key.like(default, kind, doc=doc, **limits)
-        self._declare(name, key, key.convert(default, name))
+        _refuse_if_frozen(self, name)
+        many = isinstance(default, list | tuple)
+        if kind is None:
+            types = set(map(type, default if many else [default]))
+            types = {float} if types == {int, float} else types
+            kind = types.pop() if len(types) == 1 and types <= CONVERTERS.keys() else "any"
+        if kind not in CONVERTERS:
+            raise TypeError(f"kind must be one of {list(CONVERTERS)}, not {kind!r}")
+        key = self.declarations[name] = Key(kind, doc, many, **limits)
+        value = _convert(type(self), key, default, name)
+        key.default = to_plain(value)
+        dict.__setitem__(self, name, value)
 
     def define_component(
         self, name: str, default: Any, doc: str, registry: Registry | str, may_change: bool = False
@@ -80,64 +88,49 @@ class Section(YacsNode):
             AttributeError: If the config is frozen.
         """
         kind = registry if isinstance(registry, str) else registry.kind
-        many = isinstance(default, list | tuple)
-        key = Key("component", doc, many=many, registry=kind, may_change=may_change)
-        self._declare(name, key, (_components if many else component)(type(self), default, name))
-
-    def _declare(self, name: str, key: Key, value: object) -> None:
-        self.refuse_if_frozen(name)
-        self.__dict__[_KEYS][name] = key
-        self.__dict__[_DEFAULTS][name] = to_plain(value)
-        dict.__setitem__(self, name, value)
-
-    def refuse_if_frozen(self, name: str) -> None:
-        """Raise an AttributeError that names the key `name` if this section is frozen."""
-        if self.is_frozen():
-            raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
+        self.define(name, default, doc, "component", registry=kind, may_change=may_change)
 
     def __getitem__(self, name: str) -> Any:
-        mark = self.__dict__.get(READ_MARK)
-        if mark:
-            keys_read.add((mark[0], f"{mark[1]}{name}"))
+        token, prefix = self.read_mark
+        if token:
+            keys_read.add((token, f"{prefix}{name}"))
         return dict.__getitem__(self, name)
 
+    # The methods of `dict` bypass `__getitem__`. With these, every read is recorded, even one by
+    # `**section`.
+    get, items, values = Mapping.get, Mapping.items, Mapping.values
+
     def __iter__(self) -> Iterator[str]:
-        # Overriding this makes `**section` call __getitem__, so that its reads are recorded too.
         return dict.__iter__(self)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        """Return the value of the key `name`, or `default` if there is no such key."""
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def items(self) -> Any:
-        """Return the `(name, value)` pairs. Every key counts as read."""
-        return {name: self[name] for name in self}.items()
-
-    def values(self) -> Any:
-        """Return the values. Every key counts as read."""
-        return dict(self.items()).values()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
-
     def __setitem__(self, name: str, value: Any) -> None:
-        self.refuse_if_frozen(name)
+        _refuse_if_frozen(self, name)
         if name in self:
             merge(self, {name: value})
-        elif self.__dict__[_SEALED] and difflib.get_close_matches(name.upper(), self, cutoff=0.8):
+        elif self.is_sealed and difflib.get_close_matches(name.upper(), self, cutoff=0.8):
             raise UserError(f"There is no key {name}. {did_you_mean(name, self)}")
         elif isinstance(value, Section):
             dict.__setitem__(self, name, value)
         elif self.is_new_allowed():
-            dict.__setitem__(self, name, _open_value(type(self), value, name))
+            _merge_key(self, name, value, name)
         elif isinstance(value, Mapping):
-            dict.__setitem__(self, name, type(self)(value))
+            self[name] = type(self)(value)
         else:
             self.define(name, value, "")
 
+    __setattr__ = __setitem__
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy must not go through the checks of assignment, nor count as reading every key.
+        return type(self), (), (dict(dict.items(self)), vars(self))
+
+    def __setstate__(self, state: tuple[dict[str, object], dict[str, object]]) -> None:
+        dict.update(self, state[0])
+        vars(self).update(state[1])
+
     def _immutable(self, is_immutable: bool) -> None:
-        for node in _nodes(self):
-            node.__dict__[self.IMMUTABLE] = is_immutable
+        for node in sections(self):
+            vars(node)[self.IMMUTABLE] = is_immutable
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Merge the values of another config, or of nested dicts, into this one.
@@ -151,42 +144,35 @@ class Section(YacsNode):
         """
         merge(self, cfg_other)
 
-    def dump(self, **kwargs: Any) -> str:
-        """Return the config as YAML text, which loads back to an equal config.
-
-        Args:
-            **kwargs: Ignored. They are accepted because yacs's method takes them.
-        """
+    def dump(self) -> str:
+        """Return the config as YAML text, which loads back to an equal config."""
         return yaml_text.dump(to_plain(self))
 
-    def __str__(self) -> str:
-        return self.dump()
+    __str__ = dump
 
 
-def _nodes(value: object) -> Iterator[Section]:
+def _refuse_if_frozen(node: Section, name: str) -> None:
+    if node.is_frozen():
+        raise AttributeError(f"Cannot set {name}: the config is frozen. Call defrost() first.")
+
+
+# Looking at a config. None of these functions counts as reading a key.
+
+
+def sections(value: object) -> Iterator[Section]:
+    """Yield every section at or below `value`, including the components in lists."""
     if isinstance(value, Section):
         yield value
         value = tuple(dict.values(value))
     if isinstance(value, tuple):
         for child in value:
-            yield from _nodes(child)
-
-
-def seal(cfg: Section) -> None:
-    """From now on, refuse to assign to a new name that is close to an existing key, as a typo."""
-    for node in _nodes(cfg):
-        node.__dict__[_SEALED] = not node.is_new_allowed()
-
-
-def _entries(tree: Mapping[str, Any]) -> Any:
-    """Return the items of `tree` without recording its keys as read."""
-    return dict.items(tree) if isinstance(tree, Section) else tree.items()
+            yield from sections(child)
 
 
 def to_plain(value: object) -> Any:
     """Return `value` as plain dicts, lists and scalars."""
-    if isinstance(value, Mapping):
-        return {name: to_plain(item) for name, item in _entries(value)}
+    if isinstance(value, dict):
+        return {name: to_plain(item) for name, item in dict.items(value)}
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -195,32 +181,24 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
     In a list of components, an entry's position is part of the path, as in `HOOKS.0.NAME`.
     """
-    flat: dict[str, Any] = {}
-    for name, value in _entries(tree):
-        if isinstance(value, list | tuple) and value and all(isinstance(v, Mapping) for v in value):
+    flat = {}
+    for name, value in to_plain(tree).items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = to_plain(value)
+        path = f"{prefix}{name}"
+        flat.update(flatten(value, f"{path}.") if isinstance(value, Mapping) else {path: value})
     return flat
 
 
-def declaration(node: Section, name: str) -> Key | None:
-    """Return the declaration of a key, or None for a plain section or a component's argument."""
-    return node.__dict__[_KEYS].get(name)
-
-
 def default_of(node: Section, name: str) -> Any:
-    return node.__dict__[_DEFAULTS][name]
+    return node.declarations[name].default
 
 
 def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
     """Yield the dotted path, section, name and declaration of every declared key below `node`."""
-    for name, value in _entries(node):
-        key = declaration(node, name)
-        if key is not None:
-            yield prefix + name, node, name, key
+    for name, value in dict.items(node):
+        if name in node.declarations:
+            yield prefix + name, node, name, node.declarations[name]
         if isinstance(value, Section):
             yield from walk(value, f"{prefix}{name}.")
 
@@ -228,19 +206,13 @@ def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, K
 def changed_from_defaults(node: Section) -> dict[str, Any]:
     """Return the smallest tree that gives `node` when it is merged into the defaults."""
     changed = {}
-    for name, value in _entries(node):
-        key, plain = declaration(node, name), to_plain(value)
-        if key is not None and is_component(value):
-            chosen = {part: plain[part] for part in ("NAME", "ARGS")}
-            plain = {} if chosen == default_of(node, name) else chosen
-            plain = {k: v for k, v in plain.items() if v != {}} | changed_from_defaults(value)
-        elif key is None and is_component(node) and name in ("NAME", "ARGS"):
-            continue
-        elif isinstance(value, Section) and not value.is_new_allowed():
+    for name, value in dict.items(node):
+        key, plain = node.declarations.get(name), to_plain(value)
+        if isinstance(value, Section) and not value.is_new_allowed():
             plain = changed_from_defaults(value)
-        elif key is not None and plain == default_of(node, name):
-            continue
-        if plain != {} or not isinstance(value, Section):
+            if key and key.default == {"NAME": plain["NAME"], "ARGS": plain.get("ARGS", {})}:
+                plain = {part: plain[part] for part in plain if part not in ("NAME", "ARGS")}
+        if plain != (key.default if key and not isinstance(value, Section) else {}):
             changed[name] = plain
     return changed
 
@@ -249,104 +221,84 @@ def is_component(value: object) -> bool:
     return isinstance(value, Section) and "NAME" in value and "ARGS" in value
 
 
-def component(kind: type[Section], value: object, path: str = "A component") -> Any:
+# Changing a config
+
+
+def component(kind: type[Section], value: object, path: str) -> Any:
     """Make a `{NAME, ARGS}` node of class `kind` from a name, or from a mapping with those keys."""
     node = kind()
     dict.update(node, NAME="", ARGS=kind(new_allowed=True))
-    _merge_section(node, value, f"{path}.")
+    merge(node, value, f"{path}.")
     if not node.NAME and node.ARGS:
         raise UserError(f"{path} has ARGS but no NAME.")
     return node
 
 
-def _components(kind: type[Section], value: object, path: str) -> tuple[Section, ...]:
-    if is_missing(value):
-        raise UserError(f"{path} has no value; write [] for an empty list.")
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(component(kind, item, f"{path}.{index}") for index, item in enumerate(items))
-
-
-def _open_value(kind: type[Section], value: object, path: str) -> Any:
-    """Convert the value of an undeclared key, such as an argument, which may be any plain value.
-
-    A mapping with a `NAME` becomes a nested component.
-    """
-    if isinstance(value, Mapping):
-        if "NAME" in value:
-            return component(kind, value, path)
-        node = kind(new_allowed=True)
-        merge(node, value, f"{path}.")
-        return node
-    if isinstance(value, list | tuple):
-        return tuple(_open_value(kind, item, f"{path}.{index}") for index, item in enumerate(value))
-    return Key("any").convert(value, path)
-
-
-def find_key(node: Mapping[str, Any], name: str) -> str | None:
-    """Return the key of `node` that equals `name`, preferring the same case, or None."""
-    if name in node:
-        return name
-    return next((known for known in node if known.lower() == name.lower()), None)
-
-
-def merge(node: Section, tree: Mapping[str, Any], prefix: str = "") -> None:
-    """Merge `tree` into `node`. `prefix` is the node's dotted path, which errors show."""
-    resolved: dict[str, Any] = {}
-    mistakes = Mistakes()
-    for written, value in tree.items():
-        node.refuse_if_frozen(prefix + written)
-        name = find_key(node, written)
-        with mistakes.collect():
-            if name is None and not node.is_new_allowed():
-                raise UserError(describe_unknown_key(prefix, written, value, node))
-            if (name or written) in resolved:
+def merge(node: Section, tree: object, prefix: str = "") -> None:
+    """Merge a mapping, or a component's name, into `node`. Errors show its dotted path `prefix`."""
+    if is_component(node) and isinstance(tree, str | os.PathLike) and not is_missing(tree):
+        tree = {"NAME": tree}
+    if not isinstance(tree, Mapping):
+        found = "has no keys under it" if is_missing(tree) else f"is {shorten(tree)}"
+        keys = f" such as {', '.join(list(node)[:3])}" if node else ""
+        raise UserError(f"{prefix[:-1]} {found}; it is a section, which holds keys{keys}.")
+    names = {written: find_key(node, written) or written for written in tree}
+    merged, mistakes = set(), Mistakes()
+    # ARGS come last, because a new NAME drops the arguments of the old component.
+    for written, name in sorted(names.items(), key=lambda pair: pair[1] == "ARGS"):
+        path, key = prefix + name, node.declarations.get(name)
+        _refuse_if_frozen(node, path)
+        with mistakes:
+            if name not in node and not node.is_new_allowed():
+                raise UserError(describe_unknown_key(prefix, name, tree[written], node))
+            if name in merged:
                 raise UserError(f"{prefix}{written} is given twice (keys ignore case); keep one.")
-            resolved[name or written] = value
-    if is_component(node) and "NAME" in resolved:
-        with mistakes.collect():
-            _rename(node, resolved.pop("NAME"), prefix)
-    for name, value in resolved.items():
-        with mistakes.collect():
-            _merge_key(node, name, value, prefix + name)
+            merged.add(name)
+            _merge_key(node, name, tree[written], path)
+            if key and key.clears and node[name]:
+                if key.clears in merged and node[key.clears]:
+                    raise UserError(f"Give {prefix}{key.clears} or {path}, not both.")
+                dict.__setitem__(node, key.clears, 0)
     mistakes.raise_all()
-    for name in resolved:
-        key = declaration(node, name)
-        if key is not None and key.clears and node[name]:
-            if key.clears in resolved and node[key.clears]:
-                raise UserError(f"Give {prefix}{name} or {prefix}{key.clears}, not both.")
-            dict.__setitem__(node, key.clears, 0)
-
-
-def _rename(node: Section, value: object, prefix: str) -> None:
-    name = Key(str).convert(value, f"{prefix}NAME")
-    if name.lower() != node.NAME.lower():  # the old arguments belong to the old component
-        dict.__setitem__(node, "ARGS", type(node)(new_allowed=True))
-    dict.__setitem__(node, "NAME", name)
 
 
 def _merge_key(node: Section, name: str, value: object, path: str) -> None:
-    current, key = node.get(name), declaration(node, name)
-    is_argument = key is None and node.is_new_allowed()
+    current, key = node.get(name), node.declarations.get(name)
+    if is_component(node) and name == "NAME":
+        chosen = Key(str).convert(value, path)
+        if chosen.lower() != node.NAME.lower():
+            dict.clear(node.ARGS)
+        dict.update(node, NAME=chosen)
+        return
     # An argument has no declared type, and may be text in parentheses, such as a pattern.
     if isinstance(value, yaml_text.Plain) and (key.many if key else "," in value):
         value = yaml_text.parse_tuple(value, path)
     # An argument is replaced, unless both it and the value are mappings of the same kind.
     is_alike = isinstance(value, Mapping) and (is_component(current) or "NAME" not in value)
-    if isinstance(current, Section) and (is_alike or not is_argument):
-        _merge_section(current, value, f"{path}.")
-    elif key is None:
-        dict.__setitem__(node, name, _open_value(type(node), value, path))
-    elif key.kind == "component":
-        dict.__setitem__(node, name, _components(type(node), value, path))
+    if isinstance(current, Section) and (is_alike or key or not node.is_new_allowed()):
+        merge(current, value, f"{path}.")
     else:
-        dict.__setitem__(node, name, key.convert(value, path))
+        dict.__setitem__(node, name, _convert(type(node), key, value, path))
 
 
-def _merge_section(section: Section, value: object, prefix: str) -> None:
-    if is_component(section) and isinstance(value, str | os.PathLike) and not is_missing(value):
-        value = {"NAME": value}
+def _convert(kind: type[Section], key: Key | None, value: object, path: str) -> Any:
+    """Return what a section of class `kind` stores for `value`.
+
+    An argument has no `key`, and may be any plain value. A mapping with a `NAME` is a component.
+    """
+    if key:
+        converted = key.convert(value, path)
+        if key.kind != "component":
+            return converted
+        if not key.many:
+            return component(kind, value, path)
+        return tuple(component(kind, item, f"{path}.{i}") for i, item in enumerate(converted))
+    if isinstance(value, list | tuple):
+        return tuple(_convert(kind, None, item, f"{path}.{i}") for i, item in enumerate(value))
     if not isinstance(value, Mapping):
-        found = "has no keys under it" if is_missing(value) else f"is {shorten(value)}"
-        keys = f" such as {', '.join(list(section)[:3])}" if section else ""
-        raise UserError(f"{prefix[:-1]} {found}; it is a section, which holds keys{keys}.")
-    merge(section, value, prefix)
+        return Key("any").convert(value, path)
+    if "NAME" in value:
+        return component(kind, value, path)
+    section = kind(new_allowed=True)
+    merge(section, value, f"{path}.")
+    return section

@@ -3,7 +3,6 @@
 Scalars are read as text, so that each config key can convert its value to its own type.
 """
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +20,6 @@ _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INT = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_SPECIAL_FLOATS = (".inf", "+.inf", "-.inf", ".nan")
 
 
 class Plain(str):
@@ -30,41 +28,43 @@ class Plain(str):
 
 def infer(text: str) -> Any:
     """Infer the value of an unquoted scalar of unknown type. `010`, `no` and dates stay text."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
     if _INT.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):
         return float(text)
-    if text.lower() in _SPECIAL_FLOATS:
+    if re.fullmatch(r"(?i)[-+]?\.inf|\.nan", text):
         return float(text.replace(".", ""))
-    return str(text)
+    return _WORDS.get(text.lower(), str(text))
 
 
-def parse(text: str, source: str) -> Any:
+def parse(text: str, source: object, loader: Any = _FAST_LOADER) -> Any:
     """Parse one YAML document into dicts, lists and strings. An empty document gives None.
 
-    `source` is the name that errors use for the document, such as its path.
+    `source` is what errors call the document, such as its path.
     """
-    # libyaml is ten times as fast, but PyYAML's own parser explains a mistake better.
-    with contextlib.suppress(yaml.YAMLError, UnicodeError):
-        return _Composer(yaml.parse(text, Loader=_FAST_LOADER), source).document()
+    composer = _Composer(yaml.parse(text, loader))
     try:
-        return _Composer(yaml.parse(text, Loader=yaml.SafeLoader), source).document()
+        documents = [value for value in composer.values(depth=0) if value != ""]
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        # libyaml is ten times as fast, but PyYAML's own parser explains a mistake better.
+        if loader is not yaml.SafeLoader:
+            return parse(text, source, yaml.SafeLoader)
+        line = error.problem_mark.line + 1 if error.problem_mark else composer.line
+        cure = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         if "\xa0" in text:
             number = text.count("\n", 0, text.index("\xa0")) + 1
             cure += f" Line {number} has a non-breaking space; replace it with a plain one."
-        raise UserError(f"{source}{line}: not valid YAML: {error.problem}.{cure}") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise UserError(f"{source}, line {line}: not valid YAML: {error.problem}.{cure}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source}, line {composer.line}: {str(error).splitlines()[0]}.") from None
+    if len(documents) > 1:
+        raise UserError(f"{source}: a config is one document; remove the `---`.")
+    return documents[0] if documents else None
 
 
 def parse_tuple(text: str, source: str) -> Any:
     """Parse a Python tuple, which is how Detectron2 spells a list. Other text is unchanged."""
-    if not (text.startswith("(") and text.endswith(")")):
+    if not re.fullmatch(r"(?s)\(.*\)", text):
         return text
     brackets = {"(": "[", ")": "]"}
     listed = re.sub(r"""[()]|"[^"]*"|'[^']*'""", lambda part: brackets.get(part[0], part[0]), text)
@@ -72,109 +72,91 @@ def parse_tuple(text: str, source: str) -> Any:
 
 
 class _Composer:
-    """Builds values from parser events, enforcing the limits as it goes."""
+    """Builds values from the parser's events, and raises a ValueError at the first mistake.
 
-    def __init__(self, events: Iterator[Any], source: str) -> None:
+    PyYAML's own composer would overflow the stack on deep nesting before a limit could be checked.
+    """
+
+    def __init__(self, events: Iterator[Any]) -> None:
         self.events = events
-        self.source = source
-        # For each anchor: its value, its numbers of values and characters, and its nesting depth.
-        self.anchors: dict[str, tuple[Any, int, int, int]] = {}
-        self.count = self.characters = self.deepest = 0
+        self.anchors: dict[str, Any] = {}
+        self.line, self.count, self.characters = 1, 0, 0
 
-    def document(self) -> Any:
-        documents = []
+    def values(self, depth: int) -> Iterator[Any]:
+        """Yield each value up to the end of the current list, mapping or stream."""
         for event in self.events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                value = self.value(next(self.events), depth=0)
-                if value != "":
-                    documents.append(value)
-                if len(documents) > 1:
-                    raise self.error(event, "a config is one document; remove the `---`")
-        return documents[0] if documents else None
-
-    def error(self, event: Any, problem: str) -> UserError:
-        return UserError(f"{self.source}, line {event.start_mark.line + 1}: {problem}.")
-
-    def charge(self, event: yaml.Event, count: int, characters: int, depth: int) -> None:
-        self.count += count
-        self.characters += characters
-        self.deepest = max(self.deepest, depth)
-        if depth > MAX_DEPTH:
-            raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
-        if self.count > MAX_VALUES:
-            raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases")
-        if self.characters > MAX_BYTES:
-            raise self.error(
-                event, f"more than the limit of {MAX_BYTES:,} characters, with aliases"
-            )
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
+            if isinstance(event, yaml.NodeEvent):
+                self.line = event.start_mark.line + 1
+                yield self.value(event, depth)
 
     def value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise self.error(event, f"*{event.anchor} names no anchor that is complete here")
-            value, count, characters, height = self.anchors[event.anchor]
-            self.charge(event, count, characters, depth + height)
+                raise ValueError(f"*{event.anchor} names no anchor that is complete here")
+            value = self.anchors[event.anchor]
+            self.check_limits(value, depth)
             return value
-        if event.tag is not None:
-            raise self.error(event, f"tags are not allowed; remove {event.tag}")
-        count_before, deepest_before, self.deepest = self.count, self.deepest, 0
-        characters_before = self.characters
-        self.charge(event, 1, len(getattr(event, "value", "")), depth)
+        if event.tag:
+            raise ValueError(f"tags are not allowed; remove {event.tag}")
+        self.check_limits(getattr(event, "value", ""), depth)
+        inner = self.values(depth + 1)
         if isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style else Plain(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self.value(item, depth + 1) for item in self.children()]
         else:
-            value = self.mapping(depth + 1)
-        if event.anchor:
-            sizes = self.count - count_before, self.characters - characters_before
-            self.anchors[event.anchor] = (value, *sizes, self.deepest - depth)
-        self.deepest = max(self.deepest, deepest_before)
+            value = list(inner) if isinstance(event, yaml.SequenceStartEvent) else _mapping(inner)
+        self.anchors[event.anchor] = value
         return value
 
-    def children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield event
+    def check_limits(self, value: Any, depth: int) -> None:
+        """Count `value`, with all that it holds, towards the limits."""
+        if depth > MAX_DEPTH:
+            raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
+        self.count += 1
+        if isinstance(value, str):
+            self.characters += len(value)
+        else:
+            for item in [*value, *value.values()] if isinstance(value, dict) else value:
+                self.check_limits(item, depth + 1)
+        if self.count > MAX_VALUES:
+            raise ValueError(f"more than the limit of {MAX_VALUES:,} values, with aliases")
+        if self.characters > MAX_BYTES:
+            raise ValueError(f"more than the limit of {MAX_BYTES:,} characters, with aliases")
 
-    def mapping(self, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for event in self.children():
-            key = self.value(event, depth)
-            if not isinstance(key, str):
-                raise self.error(event, "a key must be plain text")
-            if key in own:
-                raise self.error(event, f"{key} is given twice; join the two into one")
-            value = self.value(next(self.events), depth)
-            if key.endswith(")") and value == "":
-                raise self.error(event, "inside { }, write a list in [ ] and not in ( )")
-            if key != "<<":
-                own[str(key)] = value
-                continue
-            for mapping in value if isinstance(value, list) else [value]:
-                if not isinstance(mapping, dict):
-                    raise self.error(event, "`<<` takes a mapping or a list of mappings")
-                merged = mapping | merged
-        return merged | own
+
+def _mapping(keys_and_values: Iterator[Any]) -> dict[str, Any]:
+    own = {}
+    for key in keys_and_values:
+        if not isinstance(key, str):
+            raise ValueError("a key must be plain text")
+        if key in own:
+            raise ValueError(f"{key} is given twice; join the two into one")
+        value = own[str(key)] = next(keys_and_values)
+        if key.endswith(")") and value == "":
+            raise ValueError("inside { }, write a list in [ ] and not in ( )")
+    bases = own.pop("<<", [])
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise ValueError("`<<` takes a mapping or a list of mappings")
+        own = base | own
+    return own
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
+    """Quotes every text that `infer` or `parse_tuple` would take for something else."""
 
-
-def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    needs_quotes = infer(text) != text or text.startswith("(") or not text.isprintable()
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"' if needs_quotes else None)
-
-
-_Dumper.add_representer(str, _represent_text)
+    def represent_data(self, data: Any) -> yaml.Node:
+        is_text = isinstance(data, str)
+        if is_text and (infer(data) != data or data.startswith("(") or not data.isprintable()):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, '"')
+        return super().represent_data(data)
 
 
 def dump(tree: object, flow: bool = False) -> str:
     """Return YAML text for plain values. `parse` and `infer` read all but secrets back."""
     text = yaml.dump(
-        credentials.hide_all(tree),
+        credentials.hide_all(tree),  # In this copy nothing is shared, so no alias is written.
         Dumper=_Dumper,
         sort_keys=False,
         allow_unicode=True,

@@ -16,6 +16,7 @@ EXIT_FAILED = 1
 EXIT_USER_ERROR = 2
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL: run the same command again
 
+_MOST_MISTAKES = 100
 
 CAVEAT = {"caveat": True}
 """Marks a warning that affects how the results should be read.
@@ -62,23 +63,21 @@ def errors_in(source: object) -> Iterator[None]:
         raise UserError(f"{source}: {error}") from None
 
 
-class Mistakes:
-    """Collects `UserError`s, so that the user can correct them all in one attempt."""
+class Mistakes(contextlib.AbstractContextManager[object]):
+    """Collects `UserError`s, so that the user can correct them all in one attempt.
 
-    _MOST = 100
+    Use it as the context of any number of blocks. An error ends only the block that raises it.
+    """
 
     def __init__(self) -> None:
         self._messages: list[str] = []
 
-    @contextlib.contextmanager
-    def collect(self) -> Iterator[None]:
-        """Note a `UserError` from the block, and go on after the block."""
-        try:
-            yield
-        except UserError as error:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, UserError):
             self._messages.append(str(error))
-        if len(self._messages) >= self._MOST:
+        if len(self._messages) >= _MOST_MISTAKES:
             self.raise_all()
+        return isinstance(error, UserError)
 
     def raise_all(self) -> None:
         """If any errors were noted, raise one `UserError` that has a line for each."""

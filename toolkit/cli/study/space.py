@@ -8,9 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolkit.config.keys import shorten, to_float, to_int
+from toolkit.config.keys import find_key, shorten, to_float, to_int
 from toolkit.config.overrides import parse_value
-from toolkit.config.section import find_key
 from toolkit.utils import UserError, did_you_mean
 
 MAX_TRIALS = 10_000

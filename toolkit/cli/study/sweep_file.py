@@ -8,11 +8,10 @@ from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config import plugins
-from toolkit.config.keys import Key, is_missing
+from toolkit.config.keys import Key, find_key, is_missing
 from toolkit.config.loading import check_early
 from toolkit.config.overrides import pair_up
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, find_config
-from toolkit.config.section import find_key
 from toolkit.config.yaml_text import Plain
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.errors import errors_in

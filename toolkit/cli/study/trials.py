@@ -8,7 +8,7 @@ from pathlib import Path
 from toolkit.cli import preflight
 from toolkit.cli.launch_folder import freeze_config
 from toolkit.config import CfgNode, load_config
-from toolkit.config.section import find_key
+from toolkit.config.keys import find_key
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
