@@ -79,8 +79,9 @@ class _Composer:
 
     def __init__(self, events: Iterator[Any]) -> None:
         self.events = events
-        self.anchors: dict[str, Any] = {}
-        self.line, self.count, self.characters = 1, 0, 0
+        self.sizes: list[tuple[int, int]] = []  # the length and the depth of each value so far
+        self.anchors: dict[str, Any] = {}  # each one's value, depth and part of `sizes`
+        self.line, self.characters = 1, 0
 
     def values(self, depth: int) -> Iterator[Any]:
         """Yield each value up to the end of the current list, mapping or stream."""
@@ -95,31 +96,28 @@ class _Composer:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise ValueError(f"*{event.anchor} names no anchor that is complete here")
-            value = self.anchors[event.anchor]
-            self.check_limits(value, depth)
+            value, own_depth, sizes = self.anchors[event.anchor]
+            for length, level in sizes:
+                self.count(length, level - own_depth + depth)
             return value
         if event.tag:
             raise ValueError(f"tags are not allowed; remove {event.tag}")
-        self.check_limits(getattr(event, "value", ""), depth)
+        first = len(self.sizes)
+        self.count(len(getattr(event, "value", "")), depth)
         inner = self.values(depth + 1)
         if isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style else Plain(event.value)
         else:
             value = list(inner) if isinstance(event, yaml.SequenceStartEvent) else _mapping(inner)
-        self.anchors[event.anchor] = value
+        self.anchors[event.anchor] = value, depth, self.sizes[first:]
         return value
 
-    def check_limits(self, value: Any, depth: int) -> None:
-        """Count `value`, with all that it holds, towards the limits."""
+    def count(self, length: int, depth: int) -> None:
+        self.sizes.append((length, depth))
+        self.characters += length
         if depth > MAX_DEPTH:
             raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
-        self.count += 1
-        if isinstance(value, str):
-            self.characters += len(value)
-        else:
-            for item in [*value, *value.values()] if isinstance(value, dict) else value:
-                self.check_limits(item, depth + 1)
-        if self.count > MAX_VALUES:
+        if len(self.sizes) > MAX_VALUES:
             raise ValueError(f"more than the limit of {MAX_VALUES:,} values, with aliases")
         if self.characters > MAX_BYTES:
             raise ValueError(f"more than the limit of {MAX_BYTES:,} characters, with aliases")
