@@ -17,7 +17,7 @@ def get_cfg() -> CfgNode:
         add(cfg)
     # From now on, assigning to a new name that is close to an existing key is refused as a typo.
     for section in sections(cfg):
-        vars(section)["is_sealed"] = not section.is_new_allowed()
+        section.__dict__["is_sealed"] = not section.is_new_allowed()
     return cfg
 
 

@@ -91,7 +91,7 @@ CONVERTERS: dict[object, Callable[[object], Any]] = {
 class Key:
     """The declaration of one config key. `CfgNode.define` documents the fields."""
 
-    kind: type | str
+    kind: Any
     doc: str = ""
     many: bool = False
     auto: bool = False

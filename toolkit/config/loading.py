@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from .defaults import get_cfg
@@ -36,7 +37,7 @@ def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = 
     return cfg
 
 
-def check_early(config_file: str, overrides: Sequence[Any]) -> None:
+def check_early(config_file: str | Path, overrides: Sequence[Any]) -> None:
     """Refuse a config's mistakes before the seconds that importing torch takes.
 
     A config that names plugins is only parsed, because importing a plugin may start threads, and

@@ -44,7 +44,7 @@ def merge_file(cfg: Section, name: str | os.PathLike[str], overrides: Sequence[A
     for file, layer in layers.items():
         with mistakes, errors_in(file), _switching_task(cfg, flatten(layer.tree)):
             merge(cfg, layer.tree)
-    vars(cfg)["source"] = str(path), layers[path].text
+    cfg.__dict__["source"] = str(path), layers[path].text
     if path.name in ("config.yaml", "config_min.yaml") and path.with_name("status.json").exists():
         cfg.OUTPUT_DIR = path.parent  # The run's folder may have moved since it was saved.
     elif not cfg.OUTPUT_DIR:
@@ -56,7 +56,7 @@ def merge_file(cfg: Section, name: str | os.PathLike[str], overrides: Sequence[A
 
 def source_of(cfg: Section) -> tuple[str, str] | None:
     """Return the path and text of the file that was last merged into `cfg`, or None."""
-    return vars(cfg).get("source")
+    return cfg.__dict__.get("source")
 
 
 def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
@@ -88,7 +88,7 @@ def plugins_of(layers: Iterable[Layer], overrides: Sequence[Any]) -> list[str]:
 def add_plugins(cfg: Section, names: Iterable[str]) -> None:
     """Import each plugin, let it add its keys to `cfg`, and record it in `cfg.PLUGINS`."""
     for name in names:
-        applied = vars(cfg).setdefault("applied_plugins", set())
+        applied = cfg.__dict__.setdefault("applied_plugins", set())
         module = plugins.load_current_plugin(name)
         if name not in cfg.PLUGINS:
             cfg.PLUGINS += (name,)

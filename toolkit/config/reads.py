@@ -4,14 +4,14 @@ import secrets
 from collections.abc import Collection
 from typing import Any
 
-from .section import Section, keys_read, to_plain, walk
+from .section import Section, entries, keys_read, to_plain, walk
 
 
 def track(cfg: Section, prefix: str = "", token: str = "") -> None:
     """Start to record which keys are read from `cfg`, and from any copy that is made of it."""
     token = token or secrets.token_hex(8)
-    vars(cfg)["read_mark"] = token, prefix
-    for name, value in dict.items(cfg):
+    cfg.__dict__["read_mark"] = token, prefix
+    for name, value in entries(cfg):
         if isinstance(value, Section) and not value.is_new_allowed():
             track(value, f"{prefix}{name}.", token)
 

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from typing import Any
 
 from yacs.config import CfgNode as YacsNode
@@ -24,7 +24,7 @@ class Section(YacsNode):
     The code that reads those is built on this class. Subsections have the class of their parent.
     """
 
-    # Assigning an attribute would declare a key, so these are set through `vars`.
+    # Assigning an attribute would declare a key, so these are set through `__dict__`.
     declarations: dict[str, Key]
     is_sealed = False
     read_mark = ("", "")  # The token of `reads.track`, and this section's dotted path.
@@ -33,7 +33,7 @@ class Section(YacsNode):
         self, init_dict: Mapping[str, Any] | None = None, *, new_allowed: bool = False
     ) -> None:
         super().__init__(new_allowed=new_allowed)
-        vars(self)["declarations"] = {}
+        self.__dict__["declarations"] = {}
         for name, value in (init_dict or {}).items():
             self[name] = value
 
@@ -98,7 +98,9 @@ class Section(YacsNode):
 
     # The methods of `dict` bypass `__getitem__`. With these, every read is recorded, even one by
     # `**section`.
-    get, items, values = Mapping.get, Mapping.items, Mapping.values
+    get: Callable[..., Any] = Mapping.get
+    items: Callable[..., ItemsView[str, Any]] = Mapping.items
+    values: Callable[..., Iterable[Any]] = Mapping.values
 
     def __iter__(self) -> Iterator[str]:
         return dict.__iter__(self)
@@ -122,15 +124,15 @@ class Section(YacsNode):
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy must not go through the checks of assignment, nor count as reading every key.
-        return type(self), (), (dict(dict.items(self)), vars(self))
+        return type(self), (), (dict(entries(self)), self.__dict__)
 
     def __setstate__(self, state: tuple[dict[str, object], dict[str, object]]) -> None:
         dict.update(self, state[0])
-        vars(self).update(state[1])
+        self.__dict__.update(state[1])
 
     def _immutable(self, is_immutable: bool) -> None:
         for node in sections(self):
-            vars(node)[self.IMMUTABLE] = is_immutable
+            node.__dict__[self.IMMUTABLE] = is_immutable
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Merge the values of another config, or of nested dicts, into this one.
@@ -159,6 +161,10 @@ def _refuse_if_frozen(node: Section, name: str) -> None:
 # Looking at a config. None of these functions counts as reading a key.
 
 
+def entries(tree: dict[str, Any]) -> ItemsView[str, Any]:
+    return dict.items(tree)
+
+
 def sections(value: object) -> Iterator[Section]:
     """Yield every section at or below `value`, including the components in lists."""
     if isinstance(value, Section):
@@ -172,7 +178,7 @@ def sections(value: object) -> Iterator[Section]:
 def to_plain(value: object) -> Any:
     """Return `value` as plain dicts, lists and scalars."""
     if isinstance(value, dict):
-        return {name: to_plain(item) for name, item in dict.items(value)}
+        return {name: to_plain(item) for name, item in entries(value)}
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -196,7 +202,7 @@ def default_of(node: Section, name: str) -> Any:
 
 def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, Key]]:
     """Yield the dotted path, section, name and declaration of every declared key below `node`."""
-    for name, value in dict.items(node):
+    for name, value in entries(node):
         if name in node.declarations:
             yield prefix + name, node, name, node.declarations[name]
         if isinstance(value, Section):
@@ -206,7 +212,7 @@ def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, K
 def changed_from_defaults(node: Section) -> dict[str, Any]:
     """Return the smallest tree that gives `node` when it is merged into the defaults."""
     changed = {}
-    for name, value in dict.items(node):
+    for name, value in entries(node):
         key, plain = node.declarations.get(name), to_plain(value)
         if isinstance(value, Section) and not value.is_new_allowed():
             plain = changed_from_defaults(value)

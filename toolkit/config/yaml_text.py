@@ -88,8 +88,8 @@ class _Composer:
         for event in self.events:
             if isinstance(event, yaml.CollectionEndEvent):
                 return
+            self.line = event.start_mark.line + 1
             if isinstance(event, yaml.NodeEvent):
-                self.line = event.start_mark.line + 1
                 yield self.value(event, depth)
 
     def value(self, event: Any, depth: int) -> Any:
