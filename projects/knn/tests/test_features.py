@@ -115,6 +115,6 @@ def test_channels_last_is_used_only_if_it_gives_the_same_features(reads_memory):
     images, spec = torch.rand(6, 3, 8, 8), ImageSpec((8, 8), 3, (0.0,) * 3, (1.0,) * 3)
     extract = Extractor(model, spec, "max", lambda *_: [(images, torch.zeros(6))], None, True)
     with torch.no_grad():
-        embeddings = extract._extract(None, PLAN)["embeddings"]
+        embeddings = extract(images, PLAN).embeddings
         assert (strides[-1] == 1) is not reads_memory
         torch.testing.assert_close(embeddings, model[:4](images))

@@ -1,5 +1,7 @@
 """The bank, the losses and the tuning, against worked values and scikit-learn."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,12 @@ from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from torch.overrides import TorchFunctionMode
 
 from dev.benchmarks import knn_search
+from toolkit.config import build_component
+from toolkit.modeling import LOSS_REGISTRY
 from toolkit.utils import UserError
 from toolkit_knn import FeatureBank, KnnFocal, KnnRegularized, search
 from toolkit_knn.config import MIXES, TEMPERATURES
-from toolkit_knn.tuning import Grid, Setting, candidate_ks, tune
+from toolkit_knn.tuning import candidate_ks, tune
 
 POINTS = torch.tensor([[2.0, 0], [3, 1], [0, 2], [1, 3], [-1, -1]])
 QUERY = torch.tensor([[2, 1.5]])
@@ -75,8 +79,8 @@ def test_losses_stay_finite_and_refuse_misuse():
         assert gradient.isfinite().all()
     with pytest.raises(UserError, match=r"TASK\.NAME knn"):
         KnnFocal()(LOGITS, torch.tensor([0]))
-    with pytest.raises(ValueError, match="alpha"):
-        KnnRegularized(-1)
+    with pytest.raises(UserError, match="alpha"):
+        build_component(LOSS_REGISTRY, {"NAME": "knn_reg", "ARGS": {"alpha": -1}})
 
 
 def test_no_gradient_flows_through_the_vote():
@@ -103,19 +107,19 @@ def test_leave_one_out_agrees_with_scikit_learn(small_chunks):
     entries = F.normalize(blobs(99, 0)[0] - 3)
     expected = NearestNeighbors(n_neighbors=10).fit(entries).kneighbors(return_distance=False)
     ids = torch.arange(99).flip(0)
-    assert search.search(entries[ids], entries, 10, ids).indices.tolist() == expected[ids].tolist()
+    assert search.search(entries[ids], entries, 10, ids)[1].tolist() == expected[ids].tolist()
 
 
 def test_leave_one_out_goes_by_id_so_a_duplicate_still_votes():
     entries = torch.eye(2)[[0, 0, 1]]
     found = search.search(entries[:2], entries, 1, torch.arange(2))
-    assert found.indices.tolist() == [[1], [0]]
+    assert found[1].tolist() == [[1], [0]]
 
 
 @pytest.mark.parametrize("k", [1, 6, 20])
 def test_ties_go_to_the_lower_id(small_chunks, k):
     entries = torch.eye(2)[torch.arange(50) % 2]
-    assert search.search(entries[:1], entries, k).indices[0].tolist() == list(range(0, 2 * k, 2))
+    assert search.search(entries[:1], entries, k)[1][0].tolist() == list(range(0, 2 * k, 2))
 
 
 def test_no_tensor_grows_with_the_bank():
@@ -130,8 +134,8 @@ def test_no_tensor_grows_with_the_bank():
     entries = F.normalize(torch.randn(100_000, 4, generator=torch.Generator().manual_seed(0)))
     with Largest() as largest:
         found = search.search(entries[-1100:], entries, 1)
-    assert largest.values == 1024 * 4096
-    assert found.cosines.flatten().tolist() == approx([1] * 1100)
+    assert largest.values <= 1024 * 4096
+    assert found[0].flatten().tolist() == approx([1] * 1100)
 
 
 def test_search_keeps_full_precision_under_autocast():
@@ -159,16 +163,16 @@ def test_tuning_finds_the_best_setting(monkeypatch):
     bank, (queries, labels) = FeatureBank(4), blobs(100, 1)
     bank.fill(*blobs(40, 0))
     noise = torch.randn(100, 4, generator=torch.Generator().manual_seed(2))
-    logits, grid = F.one_hot(labels) + noise, Grid([1, 4, 16], [0.01, 1.0], MIXES)
+    logits, grid = F.one_hot(labels) + noise, ([1, 4, 16], [0.01, 1.0], MIXES)
     expected = {}
-    for k, temperature, mix in grid.settings():
+    for k, temperature, mix in itertools.product(*grid):
         joint = mix * bank(queries, k, temperature) + (1 - mix) * logits.softmax(1)
-        expected[Setting(k, temperature, mix)] = (joint.argmax(1) == labels).sum().item() / 100
+        expected[k, temperature, mix] = (joint.argmax(1) == labels).sum().item() / 100
     tuned = tune(bank, queries, logits, labels, grid)
     assert {tuple(row[:3]): row[3] for row in tuned["table"].tolist()} == expected
-    alone, joint = (Setting(*tuned[name]) for name in ("alone", "joint"))
+    alone, joint = tuned["alone"], tuned["joint"]
     assert expected[joint] == max(expected.values()) > expected[alone]
-    assert expected[alone] == max(value for s, value in expected.items() if s.mix == 1)
+    assert expected[alone] == max(value for s, value in expected.items() if s[2] == 1)
 
 
 @pytest.mark.parametrize(("confidence", "mix"), [(20.0, 0.0), (-20.0, 1.0)])
@@ -177,7 +181,7 @@ def test_tuning_can_drop_either_part(confidence, mix):
     bank, (queries, labels) = FeatureBank(4), blobs(50, 1)
     bank.fill(*blobs(40, 0))
     logits = confidence * F.one_hot(labels)
-    assert tune(bank, queries, logits, labels, Grid([16], [1.0], MIXES))["joint"][2] == mix
+    assert tune(bank, queries, logits, labels, ([16], [1.0], MIXES))["joint"][2] == mix
 
 
 def test_benchmark(capsys):

@@ -93,7 +93,8 @@ def test_worked_prediction(tmp_path):
     fixed = {"KNN.K": 3, "KNN.TEMPERATURE": 1, "KNN.MIX": 0.5, "DATASETS.VAL_FRACTION": 0}
     trainer = DefaultTrainer(config(tmp_path, TYPES["linear"] | fixed))
     trainer.train()
-    mixed = trainer.task._mix(torch.tensor([[0.5, 1, -1]]), torch.tensor([[0.762778, 0.237222, 0]]))
+    trainer.task.bank.vote = lambda *_: torch.tensor([[0.762778, 0.237222, 0]])
+    mixed = trainer.task._joint(torch.tensor([[0.5, 1, -1]]), ())
     assert mixed.exp()[0].tolist() == pytest.approx([0.555493, 0.405659, 0.038848], abs=1e-5)
 
 
@@ -164,6 +165,11 @@ def test_knn_joins_a_classifier_that_was_trained_without_it(tmp_path):
     joined = DefaultTrainer.test(config(tmp_path, {"MODEL.WEIGHTS": tmp_path / "model_best.pth"}))
     assert joined[TEST]["classifier_accuracy"] == trained[TEST]["accuracy"]
     assert joined[TEST]["accuracy"] > trained[TEST]["accuracy"]
+
+
+def test_a_frozen_backbone_with_a_plain_loss_has_its_bank_after_the_trial_evaluation(tmp_path):
+    cfg = config(tmp_path, {"LOSS.NAME": "cross_entropy", "SOLVER.FREEZE": ["body"]})
+    assert DefaultTrainer(cfg).train()[TEST]["knn_accuracy"] > 0.25
 
 
 def test_a_run_without_evaluation_data_still_predicts(tmp_path):

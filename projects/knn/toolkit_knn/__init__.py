@@ -3,7 +3,16 @@
 from . import datasets, stored_task  # noqa: F401  (they register their parts)
 from .bank import FeatureBank
 from .config import add_config
+from .features import unlimited
 from .losses import KnnFocal, KnnRegularized, KnnWeightedLoss
 from .task import KnnTask
 
-__all__ = ["FeatureBank", "KnnFocal", "KnnRegularized", "KnnTask", "KnnWeightedLoss", "add_config"]
+__all__ = [
+    "FeatureBank",
+    "KnnFocal",
+    "KnnRegularized",
+    "KnnTask",
+    "KnnWeightedLoss",
+    "add_config",
+    "unlimited",
+]

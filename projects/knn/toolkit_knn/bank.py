@@ -1,12 +1,13 @@
 """The feature bank: the training images' features and labels, among which neighbours vote."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .search import Neighbours, search, vote
+from .search import over_rows, search
 
 _TENSORS = ("entries", "labels", "mean")
 
@@ -54,12 +55,14 @@ class FeatureBank(nn.Module):
 
     def fill(self, features: Tensor, labels: Tensor) -> None:
         """Replace the contents with unnormalised `features` (N, D) and their `labels` (N,)."""
-        entries = features.to(self.entries.device, torch.float32, copy=True)
+        entries = features.to(self.mean.device, torch.float32, copy=True)
         self.mean = entries.mean(0) if self.center else torch.zeros_like(entries[0])
         self.entries = F.normalize(entries.sub_(self.mean), out=entries)
         self.labels = labels.to(entries.device)
 
-    def neighbours(self, features: Tensor, k: int, own: Tensor | None = None) -> Neighbours:
+    def neighbours(
+        self, features: Tensor, k: int, own: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Find the entries nearest to each of Q queries.
 
         Args:
@@ -68,15 +71,12 @@ class FeatureBank(nn.Module):
             own: For queries that are in the bank, each one's id (Q,), to leave out of its results.
 
         Returns:
-            The neighbours' `cosines` and `indices`, both (Q, k), nearest first.
-
-        Raises:
-            ValueError: If the bank has no entries.
+            The neighbours' cosines and ids, both (Q, k), nearest first.
         """
         queries = F.normalize(features.detach().to(self.mean) - self.mean)
         return search(queries, self.entries, k, own)
 
-    def vote(self, found: Neighbours, k: int, temperature: float) -> Tensor:
+    def vote(self, found: Sequence[Tensor], k: int, temperature: float) -> Tensor:
         """Turn neighbours into class probabilities.
 
         Args:
@@ -87,10 +87,12 @@ class FeatureBank(nn.Module):
         Returns:
             Class probabilities (Q, C).
         """
-        cosines = found.cosines[:, :k]
+        cosines, ids = (each[:, :k] for each in found)
         # Between unit vectors, the negative squared distance is 2 cos − 2.
         similarities = cosines if self.similarity == "cosine" else 2 * cosines - 2
-        return vote(similarities, self.labels[found.indices[:, :k]], temperature, self.num_classes)
+        weights = (similarities / temperature).softmax(1)
+        votes = weights.new_zeros(weights.shape[0], self.num_classes)
+        return votes.scatter_add(1, self.labels[ids], weights)
 
     def forward(
         self, features: Tensor, k: int, temperature: float, own: Tensor | None = None
@@ -101,6 +103,17 @@ class FeatureBank(nn.Module):
         through the result.
         """
         return self.vote(self.neighbours(features, k, own), k, temperature)
+
+    def classify(self, features: Tensor, k: int, temperature: float, are_entries: bool) -> Tensor:
+        """Return the likeliest class (Q,) of any number of queries. Every rank must pass them all.
+
+        With `are_entries`, query i is entry i of the bank, and is left out of its own vote.
+        """
+
+        def guess(ids: Tensor) -> list[Tensor]:
+            return [self(features[ids], k, temperature, ids if are_entries else None).argmax(1)]
+
+        return over_rows(guess, len(features))[0]
 
     def get_extra_state(self) -> dict[str, Any]:
         """Return the tensors and `notes`, for the state dict."""

@@ -9,11 +9,13 @@ from toolkit.modeling import evaluation_mode, forward_features, get_head
 from toolkit.utils import UserError
 
 
-def check_config(cfg: CfgNode, has_images: bool = True) -> None:
+def check_config(cfg: CfgNode, has_images: bool) -> None:
     keys, data = cfg.KNN, cfg.DATASETS
     for name in "TEMPERATURE", "MIX":
         if not keys[name]:
             raise UserError(f"KNN.{name} is empty. Give one value, or a list of values to try.")
+    if keys.TRAIN_TYPE == "finetune" and not has_images:
+        raise UserError("Stored features have no backbone. Set KNN.TRAIN_TYPE linear or knn.")
     if cfg.TEST.FLIP or cfg.TEST.SHIFT:
         raise UserError("The knn task uses one view of an image. Remove TEST.FLIP and TEST.SHIFT.")
     if keys.TRAIN_TYPE != "finetune" and cfg.INPUT.AUGMENTATIONS:

@@ -2,8 +2,7 @@
 
 from toolkit.config import CfgNode
 
-_HUNDREDTHS, _TENTHS = ([n / scale for n in range(1, 10)] for scale in (100, 10))
-TEMPERATURES = (1e-4, 1e-3, *_HUNDREDTHS, *_TENTHS, 1.0, 10.0)
+TEMPERATURES = (1e-4, 1e-3, *(n / scale for scale in (100, 10) for n in range(1, 10)), 1.0, 10.0)
 MIXES = tuple(n / 20 for n in range(21))
 
 

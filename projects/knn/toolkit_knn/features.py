@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,13 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toolkit.data import (
-    BatchPlan,
-    ImageFiles,
-    ImageSpec,
-    ResidentImages,
-    index_of,
-)
+from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, index_of
 from toolkit.modeling import forward_features, get_head
 from toolkit.utils import UserError, cached, comm, digest, seeding
 
@@ -50,12 +43,12 @@ class Extractor:
     def __post_init__(self) -> None:
         # Both are keyed by `id(dataset)`. Keeping a reference to a dataset stops Python from
         # reusing its id.
-        self._fingerprints: dict[int, tuple[Any, str]] = {}
-        self._latest: dict[int, tuple[str, Extracted]] = {}
+        self._fingerprints: dict[int, tuple[object, str]] = {}
+        self._latest: dict[int, dict[str, Extracted]] = {}
 
     def backbone_digest(self) -> str:
         """Return a digest of the preprocessing, the pooling, and every weight outside the head."""
-        head = {id(tensor) for tensor in get_head(self.model).state_dict(keep_vars=True).values()}
+        head = set(map(id, get_head(self.model).state_dict(keep_vars=True).values()))
         state = self.model.state_dict(keep_vars=True).values()
         return digest(self.spec, self.pool, *(value for value in state if id(value) not in head))
 
@@ -63,31 +56,43 @@ class Extractor:
         """Return a digest of everything that the features of `dataset` depend on."""
         if id(dataset) not in self._fingerprints:
             self._fingerprints[id(dataset)] = dataset, self._fingerprint(dataset, plan)
+        _, data = self._fingerprints[id(dataset)]
         device = plan.device.type
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         count = min(len(dataset), plan.max_test_samples or len(dataset))
-        data = self._fingerprints[id(dataset)][1]
         return comm.broadcast(digest(self.backbone_digest(), data, count, str(precision)))
 
     def __call__(self, dataset: Any, plan: BatchPlan) -> Extracted:
         """Return the features of the samples that `plan` evaluates. Every rank gets them all."""
-        key = self.key(dataset, plan)
-        if self._latest.get(id(dataset), ("",))[0] != key:
-            self._latest.pop(id(dataset), None)
-            compute = functools.partial(self._extract, dataset, plan)
-            tensors = (
+
+        def compute() -> dict[str, Tensor]:
+            layout = self._layout(plan)
+            vectors, embeddings, labels = comm.gather_outputs(
+                lambda batch: (*self._forward(batch[0], layout), batch[1]),
+                self.batches(dataset, plan),
+            )
+            if not (vectors.isfinite().all() and embeddings.isfinite().all()):
+                raise UserError(
+                    "MODEL gives features that are NaN or infinite. Check its weights and the "
+                    "images, and try without SOLVER.AMP."
+                )
+            tensors = {"embeddings": embeddings, "labels": labels}
+            return tensors if vectors.equal(embeddings) else tensors | {"vectors": vectors}
+
+        key, latest = self.key(dataset, plan), self._latest.setdefault(id(dataset), {})
+        if key not in latest:
+            latest.clear()
+            found = (
                 cached(key, compute, self.folder, self._probe(plan)) if self.folder else compute()
             )
-            vectors = tensors.get("vectors", tensors["embeddings"])
-            self._latest[id(dataset)] = (
-                key,
-                Extracted(vectors, tensors["embeddings"], tensors["labels"]),
-            )
-        return self._latest[id(dataset)][1]
+            found.setdefault("vectors", found["embeddings"])
+            latest[key] = Extracted(**found)
+        return latest[key]
 
-    def _forward(self, images: Tensor, layout: torch.memory_format) -> tuple[Tensor, Tensor]:
-        found = forward_features(self.model, images.contiguous(memory_format=layout))
-        return found.pooled(self.pool).float(), found.embedding.float()
+    def _forward(self, images: Tensor, layout: torch.memory_format) -> list[Tensor]:
+        # An image of one channel counts as contiguous in both layouts, so it takes a copy.
+        found = forward_features(self.model, images.clone(memory_format=layout))
+        return [found.pooled(self.pool).float(), found.embedding.float()]
 
     def _probe(
         self, plan: BatchPlan, layout: torch.memory_format = torch.contiguous_format
@@ -95,32 +100,19 @@ class Extractor:
         """Return the features of fixed images, which show whether the model's code has changed."""
         shape = 2, self.spec.in_channels, *self.spec.image_size
         images = torch.randn(shape, generator=seeding.generator("probe"))
-        return torch.cat(self._forward(images.to(plan.device), layout), dim=1)
+        return torch.cat(self._forward(images.to(plan.device), layout), 1)
 
     def _layout(self, plan: BatchPlan) -> torch.memory_format:
         """Return channels-last, which is faster, if it gives the probe's features too.
 
         The trainer's proof cannot decide this, as a frozen backbone is no part of a step.
         """
-        with contextlib.suppress(RuntimeError):
-            plain = self._probe(plan)
-            if (self._probe(plan, torch.channels_last) - plain).norm() <= 2e-3 * plain.norm():
-                return torch.channels_last
+        if self.tries_channels_last:
+            with contextlib.suppress(RuntimeError):
+                plain = self._probe(plan)
+                if plain.dist(self._probe(plan, torch.channels_last)) <= 2e-3 * plain.norm():
+                    return torch.channels_last
         return torch.contiguous_format
-
-    def _extract(self, dataset: Any, plan: BatchPlan) -> dict[str, Tensor]:
-        """Return the fields of `Extracted`, without `vectors` if they equal the embeddings."""
-        layout = self._layout(plan) if self.tries_channels_last else torch.contiguous_format
-        vectors, embeddings, labels = comm.gather_outputs(
-            lambda batch: (*self._forward(batch[0], layout), batch[1]), self.batches(dataset, plan)
-        )
-        if not (vectors.isfinite().all() and embeddings.isfinite().all()):
-            raise UserError(
-                "MODEL gives features that are NaN or infinite. Check its weights and the images, "
-                "and try without SOLVER.AMP."
-            )
-        tensors = {"embeddings": embeddings, "labels": labels}
-        return tensors if vectors.equal(embeddings) else tensors | {"vectors": vectors}
 
     def _fingerprint(self, dataset: Any, plan: BatchPlan) -> str:
         """Identify image files by their index, and other data by every pixel.
@@ -132,9 +124,12 @@ class Extractor:
             return digest(dataset.images, dataset.targets)
         if read is ImageFiles.__getitem__:
             return index_of(dataset).digest
-        own = [
-            digest(image, label)
-            for images, labels in comm.interruptible(self.batches(dataset, plan))
-            for image, label in zip(images, labels, strict=True)
-        ]
+        own: list[str] = []
+        for batch in comm.interruptible(self.batches(dataset, plan)):
+            own += map(digest, *batch)
         return digest([each for shard in comm.all_gather(own) for each in shard])
+
+
+def unlimited(plan: BatchPlan) -> BatchPlan:
+    """Lift `TEST.MAX_BATCHES` from `plan`. It limits what is scored, but never the bank."""
+    return dataclasses.replace(plan, max_test_samples=None)

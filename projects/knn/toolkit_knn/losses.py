@@ -1,10 +1,9 @@
 """Cross-entropy losses that give more weight to samples whose neighbours misclassify them."""
 
-import math
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import NonNegative
 from toolkit.modeling import LOSS_REGISTRY
 from toolkit.utils import UserError
 
@@ -51,14 +50,11 @@ class KnnRegularized(KnnWeightedLoss):
 
     Args:
         alpha: The strength of the weighting. 0 gives plain cross-entropy.
-
-    Raises:
-        ValueError: If `alpha` is negative or not finite.
     """
 
-    def __init__(self, alpha: float = 0.01) -> None:
+    def __init__(self, alpha: NonNegative = 0.01) -> None:
         super().__init__()
-        self.alpha = _not_negative("alpha", alpha)
+        self.alpha = alpha
 
     def weights(self, support: Tensor) -> Tensor:
         """Return 1 + alpha · min(−ln `support`, 100), of shape (N,)."""
@@ -71,21 +67,12 @@ class KnnFocal(KnnWeightedLoss):
 
     Args:
         gamma: The exponent. 0 gives plain cross-entropy.
-
-    Raises:
-        ValueError: If `gamma` is negative or not finite.
     """
 
-    def __init__(self, gamma: float = 2.0) -> None:
+    def __init__(self, gamma: NonNegative = 2.0) -> None:
         super().__init__()
-        self.gamma = _not_negative("gamma", gamma)
+        self.gamma = gamma
 
     def weights(self, support: Tensor) -> Tensor:
         """Return (1 − `support`) ** gamma, of shape (N,)."""
         return (1 - support) ** self.gamma
-
-
-def _not_negative(name: str, value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be 0 or more, not {value}")
-    return value

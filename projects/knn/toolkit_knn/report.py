@@ -1,19 +1,21 @@
-"""The reports of the final evaluation: the tuning table and the picture of neighbours."""
+"""The reports of the final evaluation: the tuning table, the neighbours and the features."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.data import ImageSpec
-from toolkit.utils import file_io, pictures, seeding
+from toolkit.data import BatchPlan
+from toolkit.utils import comm, file_io, pictures, seeding
 
-from .bank import FeatureBank
-from .features import Extracted
+from .features import unlimited
 
-QUERIES, NEIGHBOURS = 8, 7
+if TYPE_CHECKING:
+    from .task import KnnTask
+
+_QUERIES, _NEIGHBOURS = 8, 7
 _SAME, _OTHER = "#006e3c", "#c81e1e"
 
 
@@ -23,25 +25,35 @@ def write_tuning(path: Path, table: Tensor) -> None:
     file_io.write_text(path, "\n".join(["k,temperature,mix,accuracy", *rows, ""]))
 
 
-def write_neighbours(
-    path: Path,
-    bank: FeatureBank,
-    train_data: Any,
-    dataset: Any,
-    features: Extracted,
-    spec: ImageSpec,
-    classes: Sequence[str],
-) -> None:
-    """Draw random images of `dataset`, one in each row, beside their nearest training images."""
-    order = torch.randperm(len(features.labels), generator=seeding.generator("neighbours"))
-    queries = order[:QUERIES]
-    found = bank.neighbours(features.vectors[queries], NEIGHBOURS)
-    images, captions, colours = [], [], []
-    for query, ids in zip(queries.tolist(), found.indices.tolist(), strict=True):
-        truth, labels = int(features.labels[query]), bank.labels[ids].tolist()
-        images += [dataset[query][0], *(train_data[index][0] for index in ids)]
+def write_reports(task: "KnnTask", dataset: Any, plan: BatchPlan, folder: Path) -> None:
+    """Write `neighbours.png`, and `features.npz` if it is wanted. Every rank must call this."""
+    scored, classes, spec = task.extract(dataset, plan), task.info["classes"], task.spec
+    labelled = []
+    if task.cfg.KNN.SAVE_FEATURES and id(dataset) not in map(id, task.held_out):
+        labelled = [
+            task.extract(part, unlimited(plan)) for part in (task.train_data, *task.held_out)
+        ]
+    if not comm.is_main_process():
+        return
+    if labelled:
+        with file_io.atomic_write(folder / "features.npz") as file:
+            np.savez(
+                file,
+                X_train=torch.cat([part.embeddings for part in labelled]),
+                y_train=torch.cat([part.labels for part in labelled]),
+                X_test=scored.embeddings,
+                y_test=scored.labels,
+                classes=classes,
+            )
+    # Each row of the picture shows a random image beside its nearest training images.
+    queries = torch.randperm(len(scored.labels), generator=seeding.generator("neighbours"))
+    _, nearest = task.bank.neighbours(scored.vectors[queries[:_QUERIES]], _NEIGHBOURS)
+    samples, captions, colours = [], [], []
+    for query, ids in zip(queries.tolist(), nearest.tolist(), strict=False):
+        truth, labels = scored.labels[query], task.bank.labels[ids].tolist()
+        samples += [dataset[query], *(task.train_data[index] for index in ids)]
         captions += [[f"query: {classes[truth]}"], *([classes[label]] for label in labels)]
         colours += ["black", *(_SAME if label == truth else _OTHER for label in labels)]
-    tiles = [pictures.thumbnail(spec.preprocess(image), spec.mean, spec.std) for image in images]
-    columns = 1 + found.indices.shape[1]
-    pictures.write_png(path, pictures.captioned_grid(tiles, captions, columns, colours))
+    tiles = [pictures.thumbnail(spec.preprocess(each[0]), spec.mean, spec.std) for each in samples]
+    sheet = pictures.captioned_grid(tiles, captions, 1 + len(ids), colours)
+    pictures.write_png(folder / "neighbours.png", sheet)

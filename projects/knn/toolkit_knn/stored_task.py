@@ -1,6 +1,6 @@
 """The `knn_features` task: the kNN and a linear probe on stored features, with no backbone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,18 +40,10 @@ class StoredFeaturesTask(KnnTask):
     Each vector is treated as an image of one pixel, and is not normalised. A file in
     `DATASETS.TRAIN`, `VAL` or `TEST` provides its `X_train`, `X_val` or `X_test`. If
     `DATASETS.TEST` is empty, the `X_test` of the training files is scored.
-
-    Raises:
-        UserError: If `KNN.TRAIN_TYPE` is `finetune`, because there is no backbone to train.
     """
 
     sample_noun = "samples"
     has_images = False
-
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
-        if cfg.KNN.TRAIN_TYPE == "finetune":
-            raise UserError("Stored features have no backbone. Set KNN.TRAIN_TYPE linear or knn.")
-        super().__init__(cfg, info)
 
     def configured_preprocessing(self) -> dict[str, Any]:
         return {}
@@ -75,7 +67,7 @@ class StoredFeaturesTask(KnnTask):
         if len(classes) < 2:
             raise UserError(f"DATASETS.TRAIN has only the class {classes[0]!r}. It needs two.")
         spec = ImageSpec((1, 1), dataset.images.shape[1], mean=(0.0,), std=(1.0,))
-        counts = np.bincount(dataset.targets, minlength=len(classes)).tolist()
+        counts = dataset.targets.bincount(minlength=len(classes)).tolist()
         facts = {"classes": classes, "num_classes": len(classes), "class_counts": counts}
         return facts | spec.to_info()
 
@@ -113,14 +105,14 @@ class StoredFeaturesTask(KnnTask):
     def write_predictions(self, request: PredictionRequest) -> None:
         """Classify the rows of each file's `X_test`."""
         request.refuse_all_but("top")
-        write_top_classes(
-            request, ["path", "row"], self._predictions(request), self.info["classes"]
-        )
 
-    def _predictions(self, request: PredictionRequest) -> Iterator[tuple[list[Any], Tensor]]:
-        for name in request.inputs:
-            vectors = FeatureFile(name).vectors("X_test")
-            self._check_width(vectors.shape[1], name)
-            batches = (each.to(self.bank.mean.device) for each in vectors.split(request.batch_size))
-            predicted = torch.cat([self.predict(batch).cpu() for batch in batches])
-            yield from (([name, row], probabilities) for row, probabilities in enumerate(predicted))
+        def predictions() -> Iterator[tuple[list[object], Tensor]]:
+            for name in request.inputs:
+                vectors = FeatureFile(name).vectors("X_test")
+                self._check_width(vectors.shape[1], name)
+                batches = vectors.split(request.batch_size)
+                found = torch.cat([self.predict(each.to(self.bank.mean)).cpu() for each in batches])
+                for row, probabilities in enumerate(found):
+                    yield [name, row], probabilities
+
+        write_top_classes(request, ["path", "row"], predictions(), self.info["classes"])

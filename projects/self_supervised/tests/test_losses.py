@@ -108,5 +108,4 @@ def test_spread_and_dimensions():
     assert both_ways == pytest.approx({"spread": 1, "dimensions": 4})
     assert collapse.measure(torch.zeros(8, 3)) == {"spread": 0, "dimensions": 0}
     on_a_line = collapse.measure(torch.randn(32, 1) * torch.randn(8))
-    assert collapse.warn_if_collapsed("features", on_a_line, 32, step=0)
-    assert not collapse.warn_if_collapsed("features", both_ways, 32, step=0)
+    assert on_a_line["dimensions"] == pytest.approx(1)

@@ -204,7 +204,7 @@ def test_preview_shows_each_view(tmp_path):
     shown = trainer.task.input_images((views, None))
     levels = [trainer.task.spec.to_uint8(view)[0, 0, 0, 0].item() for view in views]
     expected = torch.tensor([*levels, 255]).view(2, 2).kron(torch.ones(4, 4)) / 255
-    torch.testing.assert_close(shown, expected.expand(2, 1, 8, 8))
+    torch.testing.assert_close(shown, expected.expand(2, 3, 8, 8))
 
 
 def test_a_copy_of_a_methods_file_is_a_plugin(tmp_path):

@@ -1,19 +1,25 @@
 """Detecting a collapse, in which a network gives nearly the same output for every image."""
 
 import logging
+from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from toolkit.utils import CAVEAT
+from toolkit.engine import HookBase
+from toolkit.utils import CAVEAT, comm
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SPREAD, _LEAST_DIMENSIONS = 0.02, 1.5
 _IMAGES_TO_COUNT_DIMENSIONS = 16
 
+# No collapse is reported in this first fraction of a run, because an untrained network can have a
+# low spread too.
+_SETTLING = 0.1
 
-def measure(vectors: Tensor) -> dict[str, float]:
+
+def measure(vectors: torch.Tensor) -> dict[str, float]:
     """Measure how much the rows of `vectors` (N, D) differ, after scaling them to unit length.
 
     Returns:
@@ -21,26 +27,46 @@ def measure(vectors: Tensor) -> dict[str, float]:
         `dimensions` is the effective number of directions in which the rows vary: (Σλ)² / Σλ² over
         the eigenvalues λ of their covariance.
     """
-    units = F.normalize(vectors.cpu().double())
+    units = F.normalize(vectors.double())
     centred = units - units.mean(0)
     products = centred @ centred.T if len(units) < units.shape[1] else centred.T @ centred
-    variance = products.trace()
-    dimensions = variance.square() / products.square().sum().clamp_min(1e-300)
-    return {"spread": float((variance / len(units)).sqrt()), "dimensions": float(dimensions)}
+    variance, squares = products.trace().item(), products.square().sum().item()
+    return {"spread": (variance / len(units)) ** 0.5, "dimensions": variance**2 / (squares or 1)}
 
 
-def warn_if_collapsed(name: str, measured: dict[str, float], images: int, step: int) -> bool:
-    """Warn and return True if `measured`, taken from `images` images, shows a collapse."""
-    if images > 1 and measured["spread"] < _LEAST_SPREAD:
-        sign = f"all images give nearly the same (spread {measured['spread']:.2g})"
-    elif images >= _IMAGES_TO_COUNT_DIMENSIONS and measured["dimensions"] < _LEAST_DIMENSIONS:
-        sign = f"they vary in only {measured['dimensions']:.1f} dimensions"
-    else:
-        return False
-    logger.warning(
-        f"The {name} have collapsed at step {step}: {sign}. Unless {name}/spread and "
-        f"{name}/dimensions recover, lower SOLVER.BASE_LR or the weight decay, or give the teacher "
-        "more momentum.",
-        extra=CAVEAT,
-    )
-    return True
+class CollapseWatch(HookBase):
+    """Logs `spread` and `dimensions` for the first view of the whole batch, every `LOG_PERIOD`."""
+
+    # This is not saved, so a resumed run warns again and its results carry the warning too.
+    transient_state = ("warned",)
+
+    def before_train(self) -> None:
+        self.warned: list[str] = []
+
+    def after_step(self) -> None:
+        trainer: Any = self.trainer
+        chunks, trainer.task.outputs = trainer.task.outputs.values(), {}
+        if not (chunks and trainer.stepped_phases and self.every(trainer.cfg.LOG_PERIOD)):
+            return
+        for name in "features", "embeddings":
+            own = torch.cat([chunk[name][0] for chunk in chunks]).cpu()
+            whole = torch.cat(comm.all_gather(own))
+            measured = measure(whole)
+            for key, value in measured.items():
+                trainer.log(f"{name}/{key}", value, "latest")
+            spread, dimensions = measured.values()
+            if trainer.iter + 1 < _SETTLING * trainer.max_iter or name in self.warned:
+                continue
+            if len(whole) > 1 and spread < _LEAST_SPREAD:
+                sign = f"all images give nearly the same (spread {spread:.2g})"
+            elif len(whole) >= _IMAGES_TO_COUNT_DIMENSIONS and dimensions < _LEAST_DIMENSIONS:
+                sign = f"they vary in only {dimensions:.1f} dimensions"
+            else:
+                continue
+            self.warned.append(name)
+            logger.warning(
+                f"The {name} have collapsed at step {trainer.iter}: {sign}. Unless {name}/spread "
+                f"and {name}/dimensions recover, lower SOLVER.BASE_LR or the weight decay, or give "
+                "the teacher more momentum.",
+                extra=CAVEAT,
+            )

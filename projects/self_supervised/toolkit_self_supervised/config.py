@@ -77,21 +77,17 @@ def configured_views(cfg: CfgNode, input_size: tuple[int, int]) -> list[View]:
             "INPUT.AUGMENTATIONS is empty, so an image's views would be the same, and teach "
             "nothing. Start from the recipe self_supervised/base, which lists the usual ones."
         )
-    height, width = _size(cfg, "SIZE") or input_size
-    views: list[View] = [View((height, width))] * keys.COUNT
-    if not keys.SMALL_COUNT:
-        return views
-    scale = tuple(keys.SMALL_SCALE)
+    for name in "SIZE", "SMALL_SIZE":
+        if len(keys[name]) > 2:
+            raise UserError(
+                f"VIEWS.{name} must be one side or [height, width], not {list(keys[name])}."
+            )
+    scale = keys.SMALL_SCALE
     if len(scale) != 2 or not 0 < scale[0] <= scale[1] <= 1:
         raise UserError(
             f"VIEWS.SMALL_SCALE must be [low, high] with 0 < low <= high <= 1, not {list(scale)}."
         )
-    small = _size(cfg, "SMALL_SIZE") or (max(height // 2, 1), max(width // 2, 1))
-    return [*views, *[View(small, scale)] * keys.SMALL_COUNT]
-
-
-def _size(cfg: CfgNode, name: str) -> tuple[int, int] | None:
-    sides = cfg.VIEWS[name]
-    if len(sides) > 2:
-        raise UserError(f"VIEWS.{name} must be one side or [height, width], not {list(sides)}.")
-    return (sides[0], sides[-1]) if sides else None
+    large = keys.SIZE or input_size
+    small = keys.SMALL_SIZE or [side // 2 or 1 for side in large]
+    views = [View((large[0], large[-1]))] * keys.COUNT
+    return views + [View((small[0], small[-1]), scale)] * keys.SMALL_COUNT

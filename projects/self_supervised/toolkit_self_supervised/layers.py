@@ -39,8 +39,7 @@ class Mlp(nn.Sequential):
         super().__init__(*layers)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows: Tensor = super().forward(input.flatten(0, -2))
-        return rows.reshape(*input.shape[:-1], -1)
+        return super().forward(input.flatten(0, -2)).unflatten(0, input.shape[:-1])
 
 
 def over_views(network: nn.Module, views: Sequence[Tensor]) -> Tensor:
@@ -53,9 +52,9 @@ def over_views(network: nn.Module, views: Sequence[Tensor]) -> Tensor:
     Returns:
         The outputs (V, N, D).
     """
-    runs = itertools.groupby(views, key=lambda view: view.shape)
+    runs = itertools.groupby(views, Tensor.size)
     outputs = torch.cat([network(torch.cat(list(run))) for _, run in runs])
-    return outputs.reshape(len(views), len(views[0]), -1)
+    return outputs.unflatten(0, (len(views), -1))
 
 
 def mean_over_pairs(losses: Tensor) -> Tensor:
@@ -86,13 +85,13 @@ def full_precision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """
 
     @functools.wraps(loss)
-    def in_float32(first: Tensor, *others: Any, **options: Any) -> Tensor:
-        arguments = [
+    def in_float32(*arguments: Any, **options: Any) -> Tensor:
+        cast = [
             each.float() if torch.is_tensor(each) and each.is_floating_point() else each
-            for each in (first, *others)
+            for each in arguments
         ]
-        with without_autocast(first.device):
-            return loss(*arguments, **options)
+        with without_autocast(cast[0].device):
+            return loss(*cast, **options)
 
     return in_float32
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.engine import HookBase
 from toolkit.utils import comm
 
 
@@ -55,9 +56,20 @@ class Memory(nn.Module):
             trained: False if the step was skipped because it was not finite. The offered values are
                 then discarded.
         """
-        offered, self._offered = self._offered, {}
-        if trained and offered:
-            self.value = self.updated(torch.cat(list(offered.values())))
+        if trained and self._offered:
+            self.value = self.updated(torch.cat(list(self._offered.values())))
+        self._offered = {}
+
+
+class MemoryUpdate(HookBase):
+    """Updates every `Memory` of the task with the step's batch."""
+
+    def before_train(self) -> None:
+        self.memories = [each for each in self.trainer.task.modules() if isinstance(each, Memory)]
+
+    def after_step(self) -> None:
+        for memory in self.memories:
+            memory.finish_step("train" in self.trainer.stepped_phases)
 
 
 class Queue(Memory):
@@ -74,9 +86,8 @@ class Queue(Memory):
         super().__init__(F.normalize(torch.randn(size, width)))
 
     def updated(self, values: Tensor) -> Tensor:
-        size = len(self.value)
-        newest = comm.all_gather_with_grad(F.normalize(values))[:size]
-        return torch.cat([newest, self.value[: size - len(newest)]])
+        newest = comm.all_gather_with_grad(F.normalize(values))
+        return torch.cat([newest, self.value])[: len(self.value)].clone()
 
 
 class RunningMean(Memory):

@@ -73,13 +73,15 @@ class Dino(SelfSupervisedTask):
         dim: int = 128,
     ) -> None:
         super().__init__(cfg, info)
-        require_positive(temperature=temperature, teacher_temperature=teacher_temperature)
-        require_positive(prototypes=prototypes)
+        require_positive(
+            temperature=temperature, teacher_temperature=teacher_temperature, prototypes=prototypes
+        )
         self.temperature, self.teacher_temperature = temperature, teacher_temperature
         self.projector = Mlp(self.width, hidden, hidden, dim)
         self.prototypes = Prototypes(dim, prototypes, bias=False)
-        student = self.model, self.projector, self.prototypes
-        self.teacher = MomentumCopy(*student, momentum=momentum, final_momentum=1)
+        self.teacher = MomentumCopy(
+            self.model, self.projector, self.prototypes, momentum=momentum, final_momentum=1
+        )
         self.center = RunningMean(prototypes, center_momentum)
 
     def objective(self, embeddings: Tensor, large_views: list[Tensor]) -> Tensor:

@@ -1,0 +1,63 @@
+"""The loaders and the hook with which the `knn` task trains."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from toolkit.data import Chunk, MapLoader, TrainLoader
+from toolkit.engine import HookBase
+
+from .features import unlimited
+from .search import over_rows
+
+
+class IdleLoader(TrainLoader):
+    """The loader for `knn`, which trains nothing. An epoch is one empty step."""
+
+    steps_per_epoch = 1
+
+
+class LoaderWithIds(TrainLoader):
+    """The loader for `finetune`. It adds each image's dataset index to another loader's batch."""
+
+    def __init__(self, loader: MapLoader) -> None:
+        super().__init__(loader.plan)
+        self.loader, self.steps_per_epoch = loader, loader.steps_per_epoch
+
+    def steps(self, start: int) -> Iterator[list[Chunk]]:
+        steps = zip(self.loader.steps(start), self.loader.step_indices(start), strict=True)
+        for chunks, step in steps:
+            ids = step.indices.to(self.plan.device, non_blocking=True)
+            yield [
+                Chunk((*chunk.batch, ids[rows]), chunk.count)
+                for chunk, rows in zip(chunks, self.plan.chunks, strict=True)
+            ]
+
+
+class BankBuilder(HookBase):
+    """Builds the bank and features that the loss needs. Evaluation refreshes the bank itself."""
+
+    def before_train(self) -> None:
+        trainer = self.trainer
+        task: Any = trainer.task
+        if trainer.steps_done == 0:  # The first epoch needs a bank too.
+            self.after_epoch()
+        if task.train_type != "linear":
+            return
+        with trainer.evaluating():
+            vectors, embeddings, labels = task.extract(task.train_data, unlimited(trainer.plan))
+            task.table.tensors = [embeddings, labels]
+            if task.loss_uses_knn:
+                # The bank does not change in `linear`, so each support is computed only once.
+                task.table.tensors += over_rows(
+                    lambda ids: [task.support(vectors[ids], labels[ids], ids)], len(labels)
+                )
+
+    def after_epoch(self) -> None:
+        trainer: Any = self.trainer
+        task, step = trainer.task, trainer.steps_done
+        # A run that stops within an epoch keeps that epoch's bank, so that it can be extended.
+        is_due = task.train_type == "finetune" and step % trainer.timeline.steps_per_epoch == 0
+        if task.loss_uses_knn and (is_due or step == 0):
+            with trainer.evaluating():
+                task.refresh(trainer.plan)
+            task.epoch_bank.load_state_dict(task.bank.state_dict())
