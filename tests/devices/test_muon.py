@@ -8,14 +8,14 @@ import pytest
 
 SCRIPT = """
 import torch
-from toolkit.solver.muon import Muon
+from toolkit.solver.muon import muon
 from toolkit.utils import device
 
 def train(place, rate):
     torch.manual_seed(0)
     shapes = [(4, 2, 3, 3), (5, 3), (4, 2, 3, 3), (5, 3), (5, 3), (3, 7)]
     weights = [torch.randn(shape).to(place).requires_grad_() for shape in shapes]
-    optimizer = Muon(weights, True, "float32", weight_decay=0.1)
+    optimizer = muon(weights, 1.0, 0.1, normalize_weights=True, precision="float32")
     optimizer.param_groups[0]["lr"] = rate
     for _ in range(2):
         for scale, weight in enumerate(weights):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from toolkit.solver.optimizers import OPTIMIZER_REGISTRY
+from toolkit.solver import OPTIMIZER_REGISTRY
 from toolkit.utils import UserError
 
 GRADS = [(0.5, 0.1), (-0.3, 0.2), (0.1, -0.4)]

@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from toolkit.config import NonNegative, Positive
 from toolkit.utils import torch_compat
 
-from .base import GroupOptimizer, Params
+from .base import OPTIMIZER_REGISTRY, Group, GroupOptimizer, Params, buffers_of
 
 
+@OPTIMIZER_REGISTRY.register(name="adabound")
 class AdaBound(GroupOptimizer):
     """Adam with step sizes that converge to `final_lr`, so that training ends like SGD.
 
@@ -29,7 +28,7 @@ class AdaBound(GroupOptimizer):
         amsbound: scale by the largest second moment so far, as AMSGrad does.
 
     Raises:
-        ValueError: if a number is negative, `gamma` is 0, or a beta is 1 or more.
+        ValueError: if a beta is 1 or more.
     """
 
     decoupled_decay = False
@@ -37,36 +36,34 @@ class AdaBound(GroupOptimizer):
     def __init__(
         self,
         params: Params,
-        lr: float = 1e-3,
-        weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.999),
-        final_lr: float = 0.1,
-        gamma: float = 1e-3,
-        eps: float = 1e-8,
+        lr: NonNegative = 1e-3,
+        weight_decay: NonNegative = 0.0,
+        betas: tuple[NonNegative, NonNegative] = (0.9, 0.999),
+        final_lr: NonNegative = 0.1,
+        gamma: Positive = 1e-3,
+        eps: NonNegative = 1e-8,
         amsbound: bool = False,
     ) -> None:
-        if not gamma > 0:
-            raise ValueError(f"gamma must be positive, not {gamma}")
-        if not all(0 <= beta < 1 for beta in betas):
+        if max(betas) >= 1:
             raise ValueError(f"betas must be from 0 to below 1, not {betas}")
         super().__init__(
             params,
-            lr=lr,
-            weight_decay=weight_decay,
-            final_lr=final_lr,
-            eps=eps,
-            betas=betas,
-            gamma=gamma,
-            amsbound=amsbound,
+            {
+                "lr": lr,
+                "weight_decay": weight_decay,
+                "final_lr": final_lr,
+                "eps": eps,
+                "betas": betas,
+                "gamma": gamma,
+                "amsbound": amsbound,
+            },
         )
+        for group in self.param_groups:
+            group.setdefault("initial_lr", group["lr"])
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        param_group.setdefault("initial_lr", param_group["lr"])
-
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
-        states = [self._advance(weight, group["amsbound"]) for weight in weights]
-        means, squares = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
+    def _update(self, weights: list[Any], group: Group) -> None:
+        means = buffers_of(self, weights, "exp_avg")
+        squares = buffers_of(self, weights, "exp_avg_sq")
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         grads: Any = [weight.grad for weight in weights]
         if decay and self.decoupled_decay:
@@ -78,31 +75,28 @@ class AdaBound(GroupOptimizer):
         torch_compat.foreach_mul_(squares, beta2)
         torch_compat.foreach_addcmul_(squares, grads, grads, 1 - beta2)
         if group["amsbound"]:
-            largest = [state["max_exp_avg_sq"] for state in states]
+            largest = buffers_of(self, weights, "max_exp_avg_sq")
             torch_compat.foreach_maximum_(largest, squares)
             squares = largest
 
-        rates, lows, highs = zip(*(_rates(group, state["step"]) for state in states), strict=True)
+        # A weight may get its first gradient late, so each counts its own steps.
+        steps = [self.state[weight].get("step", 0) + 1 for weight in weights]
+        for weight, step in zip(weights, steps, strict=True):
+            self.state[weight]["step"] = step
+        rate, gamma = group["lr"], group["gamma"]
+        final = group["final_lr"] * rate / group["initial_lr"] if group["initial_lr"] else 0.0
         sizes = torch_compat.foreach_sqrt(squares)
         torch_compat.foreach_add_(sizes, group["eps"])
         torch_compat.foreach_reciprocal_(sizes)
-        torch_compat.foreach_mul_(sizes, rates)
-        torch_compat.foreach_clamp_min_(sizes, lows)
-        torch_compat.foreach_clamp_max_(sizes, highs)
+        torch_compat.foreach_mul_(
+            sizes, [rate * math.sqrt(1 - beta2**t) / (1 - beta1**t) for t in steps]
+        )
+        torch_compat.foreach_clamp_min_(sizes, [final * (1 - 1 / (gamma * t + 1)) for t in steps])
+        torch_compat.foreach_clamp_max_(sizes, [final * (1 + 1 / (gamma * t)) for t in steps])
         torch_compat.foreach_addcmul_(weights, sizes, means, -1)
 
-    def _advance(self, weight: Tensor, amsbound: bool) -> dict[str, Any]:
-        """Count one more step for `weight` and return its state, which the first call creates."""
-        state = self.state[weight]
-        if not state:
-            state.update(step=0, exp_avg=torch.zeros_like(weight))
-            state["exp_avg_sq"] = torch.zeros_like(weight)
-            if amsbound:
-                state["max_exp_avg_sq"] = torch.zeros_like(weight)
-        state["step"] += 1
-        return state
 
-
+@OPTIMIZER_REGISTRY.register(name="adaboundw")
 class AdaBoundW(AdaBound):
     """AdaBound with decoupled weight decay.
 
@@ -111,11 +105,3 @@ class AdaBoundW(AdaBound):
     """
 
     decoupled_decay = True
-
-
-def _rates(group: dict[str, Any], step: int) -> tuple[float, float, float]:
-    """Adam's bias-corrected rate at `step`, and the lower and upper bound on a step size."""
-    (beta1, beta2), progress = group["betas"], group["gamma"] * step
-    rate = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-    final = group["final_lr"] * group["lr"] / group["initial_lr"] if group["initial_lr"] else 0.0
-    return rate, final * (1 - 1 / (progress + 1)), final * (1 + 1 / progress)

@@ -7,12 +7,10 @@ import torch
 from tabulate import tabulate
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import CAVEAT, UserError
 
 from .build import OptimizerSpec
-from .groups import GROUP_NAME, check_patterns, matches
-from .named_groups import group_of, read_groups
+from .groups import GROUP_NAME, first_match, group_of, read_groups, select_parameters
 
 logger = logging.getLogger(__name__)
 
@@ -24,32 +22,30 @@ def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
     that applies to no trained parameter, or an unmatched pattern in a spec, only logs a warning.
     """
     named = [entry for spec in specs.values() for entry in spec.module.named_parameters()]
-    names, groups = [name for name, _ in named], read_groups(cfg)
     trained = [(name, parameter) for name, parameter in named if parameter.requires_grad]
-    patterns = cfg.SOLVER.LR_MULTIPLIERS
-    check_patterns(patterns, names, "SOLVER.LR_MULTIPLIERS")
-    decisive = {next((p for p in patterns if matches(name, p)), None) for name, _ in trained}
-    for pattern in (pattern for pattern in patterns if pattern not in decisive):
+    patterns, groups = cfg.SOLVER.LR_MULTIPLIERS, read_groups(cfg)
+    select_parameters(dict(named), patterns, "SOLVER.LR_MULTIPLIERS")
+    decisive = {first_match(name, patterns) for name, _ in trained}
+    for pattern in sorted(set(patterns) - decisive):
         logger.warning(
             "SOLVER.LR_MULTIPLIERS: %r has no effect. All that it matches is frozen, or is taken "
             "by an earlier pattern.",
             pattern,
             extra=CAVEAT,
         )
-    for group in groups:
-        check_patterns(group.MATCH, names, f"SOLVER.GROUPS: {group.NAME}")
-        if not any(group_of(*entry, groups) is group for entry in trained):
+    filled = {group_of(*entry, groups) for entry in trained}
+    for name, group in groups.items():
+        select_parameters(dict(named), group.MATCH, f"SOLVER.GROUPS: {name}")
+        if name and name not in filled:
             raise UserError(
-                f"SOLVER.GROUPS: {group.NAME} is empty. Its parameters are frozen, belong to an "
+                f"SOLVER.GROUPS: {name} is empty. Its parameters are frozen, belong to an "
                 "earlier group, or have other RANKS. Change or remove it."
             )
     for name, spec in specs.items():
-        own = [each for each, _ in spec.module.named_parameters()]
-        for field in "lr_multipliers", "no_decay":
-            for pattern in getattr(spec, field):
-                if not any(matches(each, pattern) for each in own):
-                    text = "The pattern %r in %s of the optimizer %r matches no parameter."
-                    logger.warning(text, pattern, field, name, extra=CAVEAT)
+        for pattern in [*spec.lr_multipliers, *spec.no_decay]:
+            if not any(first_match(each, [pattern]) for each, _ in spec.module.named_parameters()):
+                text = "The pattern %r in the OptimizerSpec %r matches no parameter."
+                logger.warning(text, pattern, name, extra=CAVEAT)
 
 
 def describe_groups(optimizers: Mapping[str, torch.optim.Optimizer]) -> str:

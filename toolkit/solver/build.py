@@ -5,18 +5,16 @@ import glob
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from toolkit.config import CfgNode
 from toolkit.config.components import bind, parameters, takes_any_argument
 from toolkit.utils import UserError
 
-from .combined import Combined, needs_closure
-from .groups import GROUP_NAME, matches, norms_and_biases
+from .base import OPTIMIZER_REGISTRY, Combined, Group, needs_closure
+from .groups import GROUP_NAME, first_match, group_of, norms_and_biases, read_groups
 from .layer_decay import layer_factors
-from .named_groups import group_of, read_groups
-from .optimizers import OPTIMIZER_REGISTRY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ class OptimizerSpec:
     no_decay: Sequence[str] = ()
 
 
-def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.optim.Optimizer:
+def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> Optimizer:
     """Build the optimizer that `spec` describes, with a rate and a decay for each parameter group.
 
     Parameters are grouped by their entry in `SOLVER.GROUPS`, their learning-rate multiplier
@@ -69,20 +67,19 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
             if an optimizer that needs a closure or overrides `state_dict` would be combined with
             another.
     """
-    named = read_groups(cfg)
-    groups = _parameter_groups(cfg, spec, named)
-    if not groups:
-        raise UserError("There is nothing to train: every parameter is frozen. See SOLVER.FREEZE.")
+    entries = read_groups(cfg)
     offered = {"cfg": cfg, "module": spec.module, **offered}
-    parts = []
-    for owner in [None, *named]:
-        members = [group for group in groups if group.owner is owner]
-        if members:
-            parts.append(_build_part(cfg, spec, owner, members, offered))
+    parts = [
+        _build_part(cfg.SOLVER, spec, entries, owner, groups, offered)
+        for owner, groups in _parameter_groups(cfg.SOLVER, spec, entries).items()
+        if groups
+    ]
+    if not parts:
+        raise UserError("There is nothing to train: every parameter is frozen. See SOLVER.FREEZE.")
     if len(parts) == 1:
         return parts[0]
     for part in parts:
-        if needs_closure(part) or type(part).state_dict is not torch.optim.Optimizer.state_dict:
+        if needs_closure(part) or type(part).state_dict is not Optimizer.state_dict:
             raise UserError(
                 f"SOLVER.GROUPS: {type(part).__name__} needs a closure or saves state of its own, "
                 "so it cannot stand beside another optimizer. Remove the groups' OPTIMIZER."
@@ -92,7 +89,7 @@ def build_optimizer(cfg: CfgNode, spec: OptimizerSpec, **offered: Any) -> torch.
 
 def build_with_exempt(
     cfg: CfgNode, spec: OptimizerSpec, names: list[str], **offered: Any
-) -> torch.optim.Optimizer:
+) -> Optimizer:
     """Build the optimizer with `names` as its norms and biases, for `regroup_optimizer`."""
     cfg = cfg.clone()
     cfg.defrost()
@@ -102,90 +99,80 @@ def build_with_exempt(
     return build_optimizer(cfg, spec, **offered)
 
 
-@dataclasses.dataclass
-class _Group:
-    """Parameters with the same `SOLVER.GROUPS` entry, rate multiplier and use of weight decay."""
-
-    named: CfgNode | None
-    factor: float
-    decayed: bool
-    params: list[nn.Parameter] = dataclasses.field(default_factory=list)
-
-    @property
-    def owner(self) -> CfgNode | None:
-        """The entry whose own optimizer trains these parameters, or None for the main one."""
-        return self.named if self.named and self.named.OPTIMIZER.NAME else None
+# Parameters by their entry's name in SOLVER.GROUPS, their rate's factor, and whether they decay.
+_Groups = dict[tuple[str, float, bool], list[nn.Parameter]]
 
 
 def _parameter_groups(
-    cfg: CfgNode, spec: OptimizerSpec, named_groups: list[CfgNode]
-) -> list[_Group]:
-    solver, module = cfg.SOLVER, spec.module
-    multipliers = dict(solver.LR_MULTIPLIERS)
-    multipliers |= {k: v for k, v in spec.lr_multipliers.items() if k not in multipliers}
-    exempt = set() if solver.DECAY_NORMS_AND_BIASES else norms_and_biases(module)
-    layers = layer_factors(module, solver.LAYER_DECAY) if solver.LAYER_DECAY != 1 else {}
-    groups: dict[tuple[Any, ...], _Group] = {}
-    for name, parameter in module.named_parameters():
+    solver: CfgNode, spec: OptimizerSpec, entries: dict[str, CfgNode]
+) -> dict[str, _Groups]:
+    """Group the trained parameters, under the entry that names their optimizer, or under ""."""
+    factors = {**spec.lr_multipliers, **solver.LR_MULTIPLIERS}
+    patterns = [*solver.LR_MULTIPLIERS, *spec.lr_multipliers]
+    exempt = set() if solver.DECAY_NORMS_AND_BIASES else norms_and_biases(spec.module)
+    layers = layer_factors(spec.module, solver.LAYER_DECAY)
+    groups: dict[str, _Groups] = {name: {} for name in entries}
+    for name, parameter in spec.module.named_parameters():
         if parameter.requires_grad:
-            factor = next((f for pattern, f in multipliers.items() if matches(name, pattern)), 1.0)
-            factor *= layers.get(parameter, 1)
-            decayed = not (parameter in exempt or any(matches(name, p) for p in spec.no_decay))
-            named = group_of(name, parameter, named_groups)
-            key = named and named.NAME, factor, decayed
-            groups.setdefault(key, _Group(named, factor, decayed)).params.append(parameter)
-    return list(groups.values())
+            factor = factors.get(first_match(name, patterns), 1.0) * layers[parameter]
+            decays = not (parameter in exempt or first_match(name, spec.no_decay))
+            entry = group_of(name, parameter, entries)
+            owner = entry if entries[entry].OPTIMIZER.NAME else ""
+            groups[owner].setdefault((entry, factor, decays), []).append(parameter)
+    return groups
 
 
 def _build_part(
-    cfg: CfgNode,
+    solver: CfgNode,
     spec: OptimizerSpec,
-    owner: CfgNode | None,
-    members: list[_Group],
-    offered: Mapping[str, Any],
-) -> torch.optim.Optimizer:
-    """Build the optimizer of the `SOLVER.GROUPS` entry `owner`, or the main one if that is None."""
-    chosen = owner.OPTIMIZER if owner else spec.optimizer
-    key = f"SOLVER.GROUPS.{owner.NAME}.OPTIMIZER" if owner else "SOLVER.OPTIMIZER"
-    bound = bind(OPTIMIZER_REGISTRY, chosen or cfg.SOLVER.OPTIMIZER, key)
-    accepted, settings = _accepted_arguments(bound.factory), {}
+    entries: dict[str, CfgNode],
+    owner: str,
+    members: _Groups,
+    offered: dict[str, Any],
+) -> Optimizer:
+    """Build the optimizer of the `SOLVER.GROUPS` entry `owner`, or the main one if that is ""."""
+    chosen = entries[owner].OPTIMIZER if owner else spec.optimizer
+    key = f"SOLVER.GROUPS.{owner}.OPTIMIZER" if owner else "SOLVER.OPTIMIZER"
+    bound = bind(OPTIMIZER_REGISTRY, chosen or solver.OPTIMIZER, key)
+    accepted = _accepted_arguments(bound.factory)
+    groups: list[Group] = [
+        {"params": params} | ({GROUP_NAME: entry} if entry else {})
+        for (entry, _, _), params in members.items()
+    ]
     for name, solver_key in ("lr", "BASE_LR"), ("weight_decay", "WEIGHT_DECAY"):
         # The most specific setting wins: the group's, then the spec's, then the optimizer's ARGS,
         # then SOLVER's. ARGS come before the spec if the group or the spec chose the optimizer.
         values = [getattr(spec, name), bound.arguments.get(name)]
-        values = values[::-1] if chosen else values
-        values.insert(0, owner[name.upper()] if owner else None)
+        values = [entries[owner][name.upper()], *(values[::-1] if chosen else values)]
         given = [value for value in values if value not in (None, "auto")]
-        settings[name] = given[0] if given else cfg.SOLVER[solver_key]
-    bound.arguments |= {name: value for name, value in settings.items() if name in accepted}
-    groups = []
-    for member in members:
-        own = {name: member.named[name.upper()] for name in settings} if member.named else {}
-        wanted = settings | {name: value for name, value in own.items() if value != "auto"}
-        if wanted["weight_decay"] and "weight_decay" not in accepted:
-            raise UserError(
-                f"SOLVER.WEIGHT_DECAY is {wanted['weight_decay']}, but the optimizer {bound.name} "
-                "takes no weight_decay. Set it to 0, or choose another optimizer."
-            )
-        wanted["lr"] *= member.factor
-        wanted["weight_decay"] = wanted["weight_decay"] if member.decayed else 0.0
-        group = {name: value for name, value in wanted.items() if value != settings[name]}
-        if member.named:
-            group[GROUP_NAME] = member.named.NAME
-        groups.append({"params": member.params, **group})
+        default = given[0] if given else solver[solver_key]
+        if name in accepted:
+            bound.arguments[name] = default
+        for group, (entry, factor, decays) in zip(groups, members, strict=True):
+            value = entries[entry][name.upper()]
+            value = default if value == "auto" else value
+            if value and name == "weight_decay" and name not in accepted:
+                raise UserError(
+                    f"SOLVER.WEIGHT_DECAY is {value}, but the optimizer {bound.name} takes no "
+                    "weight_decay. Set it to 0, or choose another optimizer."
+                )
+            value *= factor if name == "lr" else decays
+            if value != default:
+                group[name] = value
     # Pass a plain list when one group is enough, because some optimizers do not accept groups.
-    params = groups[0]["params"] if [list(group) for group in groups] == [["params"]] else groups
-    optimizer: torch.optim.Optimizer = bound.build({**offered, "params": params})
+    params = groups[0]["params"] if len(groups) == len(groups[0]) == 1 else groups
+    optimizer: Optimizer = bound.build(offered | {"params": params})
     return optimizer
 
 
 def _accepted_arguments(factory: Any) -> set[str]:
-    """The arguments that an optimizer takes, including those that `**kwargs` passes to a parent."""
-    names = set(parameters(factory))
-    if takes_any_argument(factory):
-        parents = [
-            kind for kind in getattr(factory, "__mro__", ())[1:-1] if "__init__" in vars(kind)
-        ]
-        passed_on = _accepted_arguments(parents[0]) if parents else {"defaults"}
-        names |= {"lr", "weight_decay"} if "defaults" in passed_on else passed_on
-    return names
+    """Return the arguments of an optimizer, including those that `**kwargs` passes to a parent."""
+    names: set[str] = set()
+    parents = [kind for kind in getattr(factory, "__mro__", ()) if "__init__" in vars(kind)]
+    for kind in [factory, *parents]:
+        if kind is Optimizer:  # It takes any settings, as a dict.
+            break
+        names.update(parameters(kind))
+        if not takes_any_argument(kind):
+            return names
+    return names | {"lr", "weight_decay"}

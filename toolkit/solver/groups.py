@@ -1,11 +1,13 @@
-"""Choosing parameters by name or module type: freezing, rate multipliers and weight decay."""
+"""Choosing parameters by name or module type: `SOLVER.GROUPS`, freezing and weight decay."""
 
-import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from torch import nn
 
+from toolkit.config import CfgNode
+from toolkit.config.section import merge
 from toolkit.utils import UserError, did_you_mean, torch_compat
 
 BATCH_NORM = torch_compat.BatchOrInstanceNorm
@@ -15,24 +17,31 @@ GROUP_NAME = "group_name"
 _NORMS = (BATCH_NORM, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
-def matches(name: str, pattern: str) -> bool:
-    """Whether a shell-style pattern matches the parameter `name` or a module that contains it."""
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-
-
-def check_patterns(patterns: Iterable[str], names: Sequence[str], key: str) -> None:
-    """Raise `UserError`, naming the config key `key`, if a pattern matches none of `names`."""
+def first_match(name: str, patterns: Iterable[str]) -> str:
+    """Return the first shell-style pattern that matches a parameter or a module above it, or ""."""
     for pattern in patterns:
-        if not any(matches(name, pattern) for name in names):
-            hint = did_you_mean(pattern, {name.partition(".")[0] for name in names})
+        if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*"):
+            return pattern
+    return ""
+
+
+def select_parameters(
+    named: Mapping[str, nn.Parameter], patterns: Iterable[str], key: str
+) -> list[nn.Parameter]:
+    """Return the parameters that the config key's patterns match. Each must match at least one."""
+    selected = []
+    for pattern in patterns:
+        found = [parameter for name, parameter in named.items() if first_match(name, [pattern])]
+        if not found:
+            hint = did_you_mean(pattern, {name.partition(".")[0] for name in named})
             raise UserError(f"{key}: the pattern {pattern!r} matches no parameter. {hint}".rstrip())
+        selected += found
+    return selected
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    check_patterns(patterns, [name for name, _ in model.named_parameters()], "SOLVER.FREEZE")
-    for name, parameter in model.named_parameters():
-        if any(matches(name, pattern) for pattern in patterns):
-            parameter.requires_grad_(False)
+    for parameter in select_parameters(dict(model.named_parameters()), patterns, "SOLVER.FREEZE"):
+        parameter.requires_grad_(False)
 
 
 def is_frozen(module: nn.Module) -> bool:
@@ -57,3 +66,44 @@ def norms_and_biases(module: nn.Module) -> set[nn.Parameter]:
             if by_class or by_shape:
                 found.add(parameter)
     return found
+
+
+def read_groups(cfg: CfgNode) -> dict[str, CfgNode]:
+    """Return the entries of `SOLVER.GROUPS` by name, with the keys that they leave out filled in.
+
+    They follow an entry named "", which changes no setting, for the parameters that match no group.
+    """
+    groups = {"": _default_entry("")}
+    for index, entry in enumerate(cfg.SOLVER.GROUPS):
+        key, group = f"SOLVER.GROUPS.{index}", _default_entry(f"group{index}")
+        if not isinstance(entry, Mapping):
+            raise UserError(f"{key} is {entry!r}; expected keys, as {{MATCH: head, LR: 0.01}}.")
+        merge(group, entry, f"{key}.")
+        if not (group.MATCH or group.RANKS):
+            raise UserError(f"{key} chooses no parameters. Give it MATCH, RANKS or both.")
+        if group.NAME in groups:
+            raise UserError(f"{key}: two groups are named {group.NAME!r}. Rename one.")
+        groups[group.NAME] = group
+    return groups
+
+
+def _default_entry(name: str) -> CfgNode:
+    group = CfgNode({"NAME": name})
+    group.define("MATCH", (), "", str)
+    group.define("RANKS", (), "", int, minimum=0)
+    for key in "LR", "WEIGHT_DECAY":
+        group.define(key, "auto", "", float, auto=True, minimum=0)
+    for key in "OPTIMIZER", "SCHEDULER":
+        group.define_component(key, "", "", key.lower())
+    for key in "START", "STOP":
+        group.define(key, 0, "", "length")
+    return group
+
+
+def group_of(name: str, parameter: nn.Parameter, groups: dict[str, CfgNode]) -> str:
+    """Return the name of the first group whose `MATCH` and `RANKS` both accept the parameter."""
+    for group in groups.values():
+        is_named = not group.MATCH or first_match(name, group.MATCH)
+        if group.NAME and is_named and parameter.ndim in (group.RANKS or [parameter.ndim]):
+            return str(group.NAME)
+    return ""

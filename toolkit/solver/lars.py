@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from toolkit.config import NonNegative
 from toolkit.utils import torch_compat
 
-from .base import GroupOptimizer, Params
+from .base import OPTIMIZER_REGISTRY, Group, GroupOptimizer, Params, buffers_of
 
 
+@OPTIMIZER_REGISTRY.register(name="lars")
 class Lars(GroupOptimizer):
     """Momentum SGD that scales each tensor's step by ‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps).
 
@@ -25,44 +27,39 @@ class Lars(GroupOptimizer):
         threshold: a tensor whose norm is below this value takes a plain SGD step. Without this
             rule, a tensor that starts at zero would never move.
         eps: added to the denominator of the ratio, to avoid a division by zero.
-
-    Raises:
-        ValueError: if a number is negative.
     """
 
     def __init__(
         self,
         params: Params,
-        lr: float,
-        weight_decay: float = 0.0,
-        momentum: float = 0.9,
-        trust: float = 1.0,
-        threshold: float = 0.01,
-        eps: float = 1e-9,
+        lr: NonNegative,
+        weight_decay: NonNegative = 0.0,
+        momentum: NonNegative = 0.9,
+        trust: NonNegative = 1.0,
+        threshold: NonNegative = 0.01,
+        eps: NonNegative = 1e-9,
     ) -> None:
         super().__init__(
             params,
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            trust=trust,
-            threshold=threshold,
-            eps=eps,
+            {
+                "lr": lr,
+                "weight_decay": weight_decay,
+                "momentum": momentum,
+                "trust": trust,
+                "threshold": threshold,
+                "eps": eps,
+            },
         )
 
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Any], group: Group) -> None:
         grads, decay = [weight.grad for weight in weights], group["weight_decay"]
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        velocities = [self.state[weight]["momentum_buffer"] for weight in weights]
-
         weight_norms = torch.stack(torch_compat.foreach_norm(weights))
         grad_norms = torch.stack(torch_compat.foreach_norm(grads))
         ratios = group["trust"] * weight_norms / (grad_norms + decay * weight_norms + group["eps"])
         rates = group["lr"] * torch.where(weight_norms < group["threshold"], 1.0, ratios)
 
         steps = torch_compat.foreach_add(grads, weights, alpha=decay)
+        velocities = buffers_of(self, weights, "momentum_buffer")
         torch_compat.foreach_mul_(steps, rates.unbind())
         torch_compat.foreach_mul_(velocities, group["momentum"])
         torch_compat.foreach_add_(velocities, steps)

@@ -8,17 +8,15 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from toolkit.config import Length, Timeline
+from toolkit.config import Length, NonNegative, Share, Timeline
 from toolkit.utils import Registry
 
-
-def _from_torch(name: str) -> Any:
-    return {each.lower(): getattr(lr_scheduler, each) for each in lr_scheduler.__all__}.get(
-        name.lower()
-    )
+_OF_TORCH = {name.lower(): getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
 
 
-SCHEDULER_REGISTRY = Registry("scheduler", _from_torch, "any class of torch.optim.lr_scheduler")
+SCHEDULER_REGISTRY = Registry(
+    "scheduler", lambda name: _OF_TORCH.get(name.lower()), "any class of torch.optim.lr_scheduler"
+)
 """The learning-rate schedules that `SOLVER.SCHEDULER` can name.
 
 An entry is a class or function that returns a schedule: a callable from the step to a factor for
@@ -37,11 +35,6 @@ the length of the run.
 Schedule = Callable[[int], float]
 
 
-def _check_share(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, not {value}")
-
-
 def _half_cosine(progress: float, min_factor: float) -> float:
     return min_factor + (1 - min_factor) * (1 + math.cos(math.pi * progress)) / 2
 
@@ -57,7 +50,7 @@ def constant() -> Schedule:
 
 
 @SCHEDULER_REGISTRY.register()
-def polynomial(timeline: Timeline, power: float = 0.9, min_factor: float = 0.001) -> Schedule:
+def polynomial(timeline: Timeline, power: NonNegative = 0.9, min_factor: Share = 0.001) -> Schedule:
     """Lowers the rate as (1 − progress)^power, down to `min_factor`.
 
     Progress runs from 0 at the end of the warm-up to 1 at the end of the run.
@@ -69,18 +62,13 @@ def polynomial(timeline: Timeline, power: float = 0.9, min_factor: float = 0.001
 
     Returns:
         A function from the step to the factor that multiplies the learning rate.
-
-    Raises:
-        ValueError: if `power` is negative, or `min_factor` is not from 0 to 1.
     """
-    _check_share("min_factor", min_factor)
-    if power < 0:
-        raise ValueError(f"power must not be negative, but is {power}")
+
     return lambda step: min_factor + (1 - min_factor) * (1 - timeline.progress(step)) ** power
 
 
 @SCHEDULER_REGISTRY.register()
-def linear(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
+def linear(timeline: Timeline, min_factor: Share = 0.001) -> Schedule:
     """Lowers the rate in a straight line after the warm-up, down to `min_factor`.
 
     Args:
@@ -89,15 +77,12 @@ def linear(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
 
     Returns:
         A function from the step to the factor that multiplies the learning rate.
-
-    Raises:
-        ValueError: if `min_factor` is not from 0 to 1.
     """
     return polynomial(timeline, 1.0, min_factor)
 
 
 @SCHEDULER_REGISTRY.register()
-def cosine(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
+def cosine(timeline: Timeline, min_factor: Share = 0.001) -> Schedule:
     """Lowers the rate along half a cosine after the warm-up, down to `min_factor`.
 
     Args:
@@ -106,16 +91,13 @@ def cosine(timeline: Timeline, min_factor: float = 0.001) -> Schedule:
 
     Returns:
         A function from the step to the factor that multiplies the learning rate.
-
-    Raises:
-        ValueError: if `min_factor` is not from 0 to 1.
     """
-    _check_share("min_factor", min_factor)
+
     return lambda step: _half_cosine(timeline.progress(step), min_factor)
 
 
 @SCHEDULER_REGISTRY.register()
-def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) -> Any:
+def wsd(timeline: Timeline, decay: Length = "20%", min_factor: Share = 0.001) -> Any:
     """Keeps the base rate after the warm-up, then lowers it in a straight line at the run's end.
 
     Until the decay, the rate does not depend on the run's length. The trainer keeps the last such
@@ -130,7 +112,6 @@ def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) ->
         A function from the step to the factor that multiplies the learning rate.
 
     Raises:
-        ValueError: if `min_factor` is not from 0 to 1.
         UserError: if `decay` is not a valid length, or is in epochs and the run has none.
     """
     start = max(timeline.max_iter - timeline.steps(decay, "wsd's decay"), timeline.warmup)
@@ -141,7 +122,7 @@ def wsd(timeline: Timeline, decay: Length = "20%", min_factor: float = 0.001) ->
 
 @SCHEDULER_REGISTRY.register()
 def multistep(
-    timeline: Timeline, milestones: tuple[Length, ...] = ("50%", "75%"), gamma: float = 0.1
+    timeline: Timeline, milestones: tuple[Length, ...] = ("50%", "75%"), gamma: NonNegative = 0.1
 ) -> Schedule:
     """Multiplies the rate by `gamma` at each milestone.
 
@@ -155,18 +136,16 @@ def multistep(
         A function from the step to the factor that multiplies the learning rate.
 
     Raises:
-        ValueError: if `gamma` is negative.
         UserError: if a milestone is not a valid length, or is in epochs and the run has none.
     """
-    if gamma < 0:
-        raise ValueError(f"gamma must not be negative, but is {gamma}")
+
     steps = sorted(timeline.steps(milestone, "A milestone") for milestone in milestones)
     return lambda step: float(gamma ** bisect.bisect_right(steps, step))
 
 
 @SCHEDULER_REGISTRY.register()
 def sgdr(
-    timeline: Timeline, period: Length = "10ep", growth: float = 1.0, min_factor: float = 0.001
+    timeline: Timeline, period: Length = "10ep", growth: float = 1.0, min_factor: Share = 0.001
 ) -> Schedule:
     """Repeats a cosine decay, returning to the base rate at the start of each cycle.
 
@@ -182,11 +161,10 @@ def sgdr(
         A function from the step to the factor that multiplies the learning rate.
 
     Raises:
-        ValueError: if `period` is under one step, `growth` is below 1, or `min_factor` is not from
-            0 to 1.
+        ValueError: if `period` is under one step, or `growth` is below 1.
         UserError: if `period` is not a valid length, or is in epochs and the run has none.
     """
-    _check_share("min_factor", min_factor)
+
     length = timeline.steps(period, "sgdr's period")
     if length < 1 or growth < 1:
         raise ValueError("period must be at least one step, and growth at least 1")
@@ -208,6 +186,7 @@ def sgdr(
 
 
 @SCHEDULER_REGISTRY.register(name="plateau")
+@dataclasses.dataclass
 class ReduceOnPlateau:
     """Multiplies the rate by `gamma` when the validation score stops improving.
 
@@ -218,28 +197,16 @@ class ReduceOnPlateau:
         threshold: a score is an improvement only if it beats the best score by more than this
             fraction of the best score's magnitude.
         min_factor: the lowest learning rate, as a fraction of the base rate.
-
-    Raises:
-        ValueError: if `gamma` or `min_factor` is not from 0 to 1, or if `patience` or `threshold`
-            is negative.
     """
 
-    def __init__(
-        self,
-        gamma: float = 0.1,
-        patience: int = 2,
-        threshold: float = 1e-4,
-        min_factor: float = 0.0,
-    ) -> None:
-        _check_share("gamma", gamma)
-        _check_share("min_factor", min_factor)
-        if patience < 0 or threshold < 0:
-            raise ValueError("patience and threshold must not be negative")
-        self.gamma, self.patience = gamma, patience
-        self.threshold, self.min_factor = threshold, min_factor
-        self.factor = 1.0
+    gamma: Share = 0.1
+    patience: NonNegative = 2
+    threshold: NonNegative = 1e-4
+    min_factor: Share = 0.0
+
+    def __post_init__(self) -> None:
+        self.factor, self.waited = 1.0, 0
         self.best: float | None = None
-        self.waited = 0
 
     def __call__(self, step: int) -> float:
         return self.factor

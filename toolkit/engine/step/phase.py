@@ -11,7 +11,7 @@ from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Forward, Placement
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.solver.combined import needs_closure
+from toolkit.solver.base import needs_closure
 from toolkit.tasks import Phase
 from toolkit.tasks.criterion import in_scope
 from toolkit.utils import UserError, comm, did_you_mean, seeding, torch_compat
