@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.data.images.datasets.standard import FASHION_MNIST, SAMPLE_FOLDER, file_stems
+from toolkit.data.images.datasets.standard import FASHION_MNIST, SAMPLE_FOLDER, idx_files
 
 TRAIN_PER_CLASS, TEST_PER_CLASS = 600, 200
 
@@ -29,8 +29,8 @@ def main() -> None:
         images, labels = whole.images[:, 0].numpy(), whole.targets.numpy()
         firsts = [np.flatnonzero(labels == label)[:count] for label in np.unique(labels)]
         chosen = np.sort(np.concatenate(firsts))
-        for stem, array in zip(file_stems(train), (images, labels), strict=True):
-            write_idx(args.output / f"{stem}.gz", array[chosen])
+        for path, array in zip(idx_files(args.output, train), (images, labels), strict=True):
+            write_idx(path.with_suffix(".gz"), array[chosen])
 
 
 if __name__ == "__main__":

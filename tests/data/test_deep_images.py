@@ -166,6 +166,25 @@ def test_real_transparency_is_still_put_on_white(tmp_path):
     assert seen.shape[3] == 3 and (seen[:, :3] == 0).all() and (seen[:, 3:] == 255).all()
 
 
+def test_a_last_band_is_not_given_up_on_a_sample_of_the_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(describing, "_MEASURED_IMAGES", 2)
+    tiles = RNG.integers(1, 255, (6, 6, 8, 4), np.uint8)
+    tiles[[0, 5], ..., 3] = 255  # Only these two are measured.
+    cfg, _, spec = described(tmp_path / "measured", tiles, suffix=".png")
+    assert spec.in_channels == 4
+    tiles[[1, 2, 3], ..., 3] = 255
+    assert described(tmp_path / "transparent", tiles, suffix=".png")[2].in_channels == 3
+    with pytest.raises(UserError, match=r"INPUT.CHANNELS 4 to keep it, or 3"):
+        described(tmp_path / "tiff", tiles, photometric="rgb")
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Image.fromarray, tiles)
+
+    with pytest.raises(UserError, match=r"INPUT.CHANNELS 4 to keep it, or 3"):
+        describe_images(cfg, Stream())
+
+
 def test_bands_and_ranges_can_be_chosen(tmp_path):
     opts = "INPUT.BANDS", "[4, 0]", "INPUT.RANGE", "[[0, 2000], [1000, 5000]]"
     opts += "INPUT.MEAN", "0", "INPUT.STD", "1"

@@ -218,7 +218,7 @@ def test_a_transform_that_would_leave_the_mask_behind_is_refused(listed):
     [
         (Items(), "[cutout, RandAugment]", "list RandAugment before Cutout"),
         (Items(), "[Normalize]", "INPUT.MEAN"),
-        (Items(), "[{NAME: mixup, ARGS: {alpha: 0}}]", "AUGMENTATIONS.0.*alpha must be positive"),
+        (Items(), "[{NAME: mixup, ARGS: {alpha: 0}}]", "AUGMENTATIONS.0.*alpha is 0.* above 0"),
         (Items(), "[RandAugmnet]", "Did you mean RandAugment"),
         (Items(), [lambda image: image + 0.5], "divide by 255"),
         (Items(), [lambda image: None], "must return one image"),

@@ -9,12 +9,12 @@ from PIL import Image
 
 from toolkit.data import ImageFile
 from toolkit.data.images import ops
-from toolkit.data.images.stored import plain_shape
+from toolkit.data.images.stored import plain_jpeg_shape
 
 
 def jpeg(mode="RGB", **options):
     Image.new(mode, (300, 17)).save(file := io.BytesIO(), "JPEG", **options)
-    return bytearray(file.getvalue())
+    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -22,14 +22,14 @@ def jpeg(mode="RGB", **options):
     [{}, {"mode": "L"}, {"progressive": True}, {"comment": b"\xff\xc0" * 9, "icc_profile": b"x"}],
 )
 def test_ordinary_files(options):
-    assert plain_shape(jpeg(**options)) == (17, 300, len(options.get("mode", "RGB")))
+    assert plain_jpeg_shape(jpeg(**options)) == (17, 300, len(options.get("mode", "RGB")))
 
 
 def test_other_files_are_left_to_pillow():
     exif, whole = Image.Exif(), jpeg()
     exif[0x112] = 6
-    assert plain_shape(jpeg(exif=exif)) is None and plain_shape(jpeg("CMYK")) is None
-    assert all(plain_shape(whole[:end]) is None for end in range(whole.index(b"\xff\xda")))
+    assert plain_jpeg_shape(jpeg(exif=exif)) is None and plain_jpeg_shape(jpeg("CMYK")) is None
+    assert all(plain_jpeg_shape(whole[:end]) is None for end in range(whole.index(b"\xff\xda")))
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])

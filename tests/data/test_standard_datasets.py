@@ -92,8 +92,9 @@ def test_the_script_cuts_the_shipped_sample_from_debians_files(cfg, tmp_path, mo
     monkeypatch.setattr(sys, "argv", ["", str(DEBIAN), "--output", str(tmp_path)])
     script = Path(__file__).parents[2] / "dev/make_fashion_mnist_sample.py"
     runpy.run_path(str(script), run_name="__main__")
-    for name in (*standard.file_stems(True), *standard.file_stems(False)):
-        cut, shipped = (folder / f"{name}.gz" for folder in (tmp_path, standard.SAMPLE_FOLDER))
+    assert len(list(tmp_path.glob("*.gz"))) == 4
+    for cut in tmp_path.glob("*.gz"):
+        shipped = standard.SAMPLE_FOLDER / cut.name
         assert gzip.decompress(cut.read_bytes()) == gzip.decompress(shipped.read_bytes())
 
 

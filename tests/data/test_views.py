@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 from torchvision.transforms.v2 import functional as reference
 
-from toolkit.config import get_cfg
+from toolkit.config import build_component, get_cfg
 from toolkit.data import (
     TRANSFORM_REGISTRY,
     BatchPlan,
@@ -87,15 +87,15 @@ def test_bytes_and_floats_agree_on_any_number_of_bands(name, bands):
     ("name", "arguments", "message"),
     [
         ("color_jitter", {"in_channels": 5}, "5 bands. Set hue to 0"),
-        ("color_jitter", {"hue": 0.6}, "hue must"),
-        ("color_jitter", {"contrast": -1}, "contrast must"),
+        ("color_jitter", {"hue": 0.6}, "hue is 0.6.* from 0 to 0.5"),
+        ("color_jitter", {"contrast": -1}, "contrast is -1.* at least 0"),
         ("gaussian_blur", {"sigma": (0, 1)}, "sigma must"),
-        ("random_solarize", {"threshold": 128}, "threshold must"),
+        ("random_solarize", {"threshold": 128}, "threshold is 128.* from 0 to 1"),
     ],
 )
 def test_bad_arguments_are_named(name, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        transform(name, **arguments)
+    with pytest.raises(UserError, match=message):
+        build_component(TRANSFORM_REGISTRY, {"NAME": name, "ARGS": arguments})
 
 
 @pytest.fixture

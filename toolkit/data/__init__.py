@@ -2,7 +2,6 @@
 
 from .combining import MixedLoader, PairedLoader
 from .files import files_by_stem, find_files, find_folder, pair_by_stem
-from .images.batching import View
 from .images.datasets.base import ImageFiles, ResidentImages
 from .images.datasets.build import build_dataset
 from .images.datasets.folder import find_images, named_images
@@ -11,7 +10,13 @@ from .images.datasets.screening import screen_images
 from .images.datasets.standard import datasets_root, download_files
 from .images.decoding import ImageFile, read_image, read_mask
 from .images.describing import describe_images
-from .images.loader import ImageLoader, build_image_loader, build_view_loader, image_eval_batches
+from .images.loader import (
+    ImageLoader,
+    View,
+    build_image_loader,
+    build_view_loader,
+    image_eval_batches,
+)
 from .images.spec import ImageSpec
 from .images.stored import EXIF_TURNS
 from .images.transforms.base import (

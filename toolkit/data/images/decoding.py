@@ -12,7 +12,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,30 +21,25 @@ from torch import Tensor
 from toolkit.utils import CAVEAT, UserError
 
 from . import stored
-from .stored import Stored, plain_shape
+from .stored import MAX_PIXELS, Stored
 
 logger = logging.getLogger(__name__)
 
-MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 2**30
 
-_EXTENSIONS = {
-    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
-    "PNG": (".png",),
-    "BMP": (".bmp",),
-    "GIF": (".gif",),
-    "PPM": (".ppm", ".pgm", ".pbm"),
-    "TIFF": (".tif", ".tiff"),
-    "WEBP": (".webp",),
-    "AVIF": (".avif",),
-    "JPEG2000": (".jp2", ".j2k", ".jpx", ".jpf"),
-}
-IMAGE_EXTENSIONS = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
+# Only raster formats are allowed, because Pillow runs an interpreter on others, such as EPS.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
+IMAGE_EXTENSIONS = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".tif",
+    ".tiff", ".webp", ".avif", ".jp2", ".j2k", ".jpx", ".jpf",
+)  # fmt: skip
 ARRAY_EXTENSION = ".npy"
 FILE_EXTENSIONS = (*IMAGE_EXTENSIONS, ARRAY_EXTENSION)
 
 #: A 16-bit image whose values all lie below this keeps too few levels when reduced to 8 bits.
 DIM_16_BITS = 4096
+
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 class UnreadableImageError(UserError):
@@ -64,7 +58,6 @@ class ImageFile:
 
     Args:
         path: the file's path. Its bytes are read at once, and decoded later.
-        background: the colour on which `to_pil` and `to_tensor` put transparent parts.
         data: the file's bytes, if they come from an archive or a table. `path` then serves only to
             name the image in messages.
 
@@ -73,18 +66,20 @@ class ImageFile:
             not an image. The message names the file.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], background: str = "white", data: bytes | None = None
-    ) -> None:
-        self.path, self._background = os.fspath(path), background
-        self._data = _read_bytes(self.path) if data is None else bytearray(data)
-        self._is_npy = self._data.startswith(stored.NPY_MAGIC)
-        self.is_jpeg = self._data.startswith(b"\xff\xd8\xff")
+    def __init__(self, path: str | os.PathLike[str], data: bytes | None = None) -> None:
+        self.path = os.fspath(path)
+        if data is None:
+            with self._naming_failures(), open(path, "rb") as file:
+                if os.path.getsize(path) > MAX_FILE_BYTES:
+                    raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+                data = file.read()
+        self._data = data
+        self._is_npy, self.is_jpeg = data.startswith(b"\x93NUMPY"), data.startswith(b"\xff\xd8\xff")
         # This is 1 or 3 for an upright grey or RGB JPEG, which has a faster path, and otherwise 0.
         self._plain_bands = 0
-        shape = plain_shape(self._data) if self.is_jpeg else None
-        if shape and shape[0] * shape[1] <= MAX_PIXELS:
-            self.size, self._plain_bands, self.orientation = shape[:2], shape[2], 1
+        shape = self.is_jpeg and stored.plain_jpeg_shape(data)
+        if shape:
+            self.size, self._plain_bands = shape[:2], shape[2]
         elif self.is_jpeg:
             with self._open() as image:
                 self.orientation = _orientation(image)
@@ -105,37 +100,35 @@ class ImageFile:
 
         For any format other than JPEG, reading this decodes the file.
         """
-        height, width, _ = self.to_stored().values.shape
-        return height, width
+        return self._stored.values.shape[:2]
 
     def tobytes(self) -> bytes:
         """Return the file's bytes, by which two files can be compared without decoding them."""
-        return bytes(self._data)
+        return self._data
 
-    def to_pil(self, shrink: float = 1.0) -> Image.Image:
+    def to_pil(self, shrink: float = 1.0, background: str = "white") -> Image.Image:
         """Decode the image as a viewer shows it.
 
         Args:
             shrink: the greatest factor by which each side may be reduced. Only JPEGs are reduced.
+            background: the colour on which transparent parts are put.
 
         Returns:
             An upright 8-bit image in mode L or RGB.
         """
         if self._is_npy:
-            values = self._stored.values
-            if values.dtype != np.uint8 or values.shape[2] not in (1, 3):
-                reason = (
-                    f"it has {values.shape[2]} band(s) of {values.dtype}, not 8-bit RGB or grey"
-                )
+            values, bands = self._stored.values, self._stored.bands
+            if values.dtype != np.uint8 or bands not in (1, 3):
+                reason = f"it has {bands} band(s) of {values.dtype}, not 8-bit RGB or grey"
                 raise UnreadableImageError(self.path, reason)
-            return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+            return Image.fromarray(values[..., 0] if bands == 1 else values)
         with self._open() as image:
-            if self.is_jpeg and shrink >= 2:
-                width, height = (max(1, int(side / shrink)) for side in image.size)
-                image.draft(None, (width, height))
+            if self.is_jpeg:
+                scale = self._jpeg_scale(shrink)
+                image.draft(None, (image.width // scale, image.height // scale))
             if image.format == "TIFF" and not stored.pillow_reads_whole(image):
                 _warn_of_loss()
-            return as_viewed(image, self._background)
+            return as_viewed(image, background)
 
     def to_tensor(self, shrink: float = 1.0) -> Tensor:
         """Decode the image as a viewer shows it, into a tensor.
@@ -146,10 +139,24 @@ class ImageFile:
         Returns:
             A uint8 tensor (C, H, W) with 1 or 3 channels.
         """
-        if self._plain_bands:
-            with self._naming_failures():
-                return _decode_plain_jpeg(self._data, self.size, self._plain_bands, shrink)
-        return _from_array(np.array(self.to_pil(shrink)))
+        if not self._plain_bands:
+            return to_tensor(np.array(self.to_pil(shrink)))
+        # Pillow decodes straight into the tensor's memory, which saves two copies of the pixels. It
+        # gives an RGB pixel a fourth byte. The result skips that by its strides, and `ops` knows
+        # how to cut and resize such a tensor without copying it first.
+        mode, padded = ("L", "L") if self._plain_bands == 1 else ("RGB", "RGBX")
+        scale = self._jpeg_scale(shrink)
+        height, width = (math.ceil(side / scale) for side in self.size)
+        pixels = np.empty((height, width, len(padded)), np.uint8)
+        target = Image.frombuffer(padded, (width, height), pixels, "raw", padded, 0, 1)
+        with self._naming_failures():
+            target.frombytes(self._data, "jpeg", mode, "", scale)
+        return torch.from_numpy(pixels).permute(2, 0, 1)[: self._plain_bands]
+
+    def _jpeg_scale(self, shrink: float) -> int:
+        """Choose among the factors by which a JPEG can be reduced, as Pillow's `draft` does."""
+        most = min(side // max(1, int(side / shrink)) for side in self.size) if shrink >= 2 else 1
+        return max(scale for scale in (1, 2, 4, 8) if scale <= most)
 
     def to_stored(self, shrink: float = 1.0) -> Stored:
         """Decode the numbers that the file stores. Palettes are expanded, and CMYK becomes RGB.
@@ -159,60 +166,41 @@ class ImageFile:
 
         Returns:
             A named tuple of `values`, an array (H, W, bands) of the file's own type; `has_alpha`,
-            whether the last band is marked as transparency; and `no_data`, the value that marks a
-            missing measurement, or None.
+            whether the last band is marked as transparency; `no_data`, the value that marks a
+            missing measurement, or None; and the file's `path`.
         """
-        if self.is_jpeg:
-            return to_stored(self.to_tensor(shrink))
-        return self._stored
+        found = to_stored(self.to_tensor(shrink)) if self.is_jpeg else self._stored
+        return found._replace(path=self.path)
 
     @functools.cached_property
     def _stored(self) -> Stored:
-        data = self._data
         with self._naming_failures():
             if self._is_npy:
                 return stored.read_npy(self.path)
-            if data.startswith(stored.TIFF_MAGIC) and not self._pillow_reads_tiff():
-                return stored.read_tiff(data)
+            if self._data.startswith(_TIFF_MAGIC) and not self._pillow_reads_tiff():
+                return stored.read_tiff(self._data)
         with self._open() as image:
-            if stored.is_deep_colour_png(data):
-                return stored.read_deep_png(data)
-            if stored.is_deep_colour(image, data):
-                raise ValueError(f"deep colour {image.format} is not read; save it as TIFF or PNG")
-            return to_stored(image)
-
-    def to_mask(self) -> np.ndarray:
-        """Decode the file as `read_mask` does."""
-        if self.is_jpeg:
-            raise UserError(f"{self.path} is a JPEG, which blurs class numbers. Save masks as PNG.")
-        if self._is_npy:
-            with self._naming_failures():
-                mask = np.array(np.load(self.path, mmap_mode="r", allow_pickle=False))
-            layers = 1 if mask.ndim == 2 and mask.size else 0
-        else:
-            with self._open() as image:
-                layers = getattr(image, "n_frames", 1)
-                mask = np.array(ImageOps.exif_transpose(image))
-        if layers != 1:
-            raise UserError(f"{self.path} is not one layer. Save a mask as one image of numbers.")
-        mask = np.atleast_3d(mask.astype(np.uint8) if mask.dtype == bool else mask)
-        if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
-            raise UserError(f"{self.path} is in colour. Save a mask as a grey or palette image.")
-        return mask[..., 0]
+            if not stored.is_deep_colour(image, self._data):
+                return to_stored(image)
+            if image.format == "PNG":
+                return stored.read_deep_png(self._data)
+            raise ValueError(f"deep colour {image.format} is not read; save it as TIFF or PNG")
 
     def _pillow_reads_tiff(self) -> bool:
-        try:
-            with warnings.catch_warnings(action="ignore"), self._open() as image:
-                return stored.pillow_reads_whole(image)
-        except UnreadableImageError:  # Pillow opens only a few of the layouts that TIFF allows.
-            return False
+        # Pillow opens only a few of the layouts that TIFF allows.
+        with (
+            suppress(UnreadableImageError),
+            warnings.catch_warnings(action="ignore"),
+            self._open() as image,
+        ):
+            return stored.pillow_reads_whole(image)
+        return False
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         """Open the image without decoding it. Any error inside the block will name the file."""
         with self._naming_failures():
-            # Allow only raster formats, because Pillow runs an interpreter on others, such as EPS.
-            image = Image.open(io.BytesIO(self._data), formats=list(_EXTENSIONS))
+            image = Image.open(io.BytesIO(self._data), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -227,7 +215,12 @@ class ImageFile:
             # A missing library is not an UnreadableImageError, or the file would be skipped.
             raise UserError(f"{self.path}: {error}") from None
         except Exception as error:  # Decoders raise almost any type of error on a damaged file.
-            raise UnreadableImageError(self.path, _reason(error)) from error
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+                reason = f"it has more than the limit of {MAX_PIXELS:,} pixels; scale it down"
+            if isinstance(error, Image.UnidentifiedImageError):
+                reason = f"it is damaged, or none of {', '.join(FORMATS)}"
+            raise UnreadableImageError(self.path, reason) from error
 
 
 #: An image in any of the forms that a dataset may give it in.
@@ -249,44 +242,6 @@ def _warn_of_loss() -> None:
     )
 
 
-def _read_bytes(path: str) -> bytearray:
-    try:
-        size = os.path.getsize(path)
-        if size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-        data = bytearray(size)
-        with open(path, "rb") as file:
-            file.readinto(data)
-    except (OSError, ValueError) as error:
-        raise UnreadableImageError(path, _reason(error)) from error
-    return data
-
-
-def _decode_plain_jpeg(data: bytearray, size: tuple[int, int], bands: int, shrink: float) -> Tensor:
-    """Let Pillow decode straight into a tensor's memory, which saves two copies of the pixels.
-
-    Pillow gives an RGB pixel a fourth byte. The result skips it by its strides, and `ops` knows how
-    to cut and resize such a tensor without copying it first.
-    """
-    mode, padded = ("L", "L") if bands == 1 else ("RGB", "RGBX")
-    # The scale is chosen as by Pillow's `draft`, so that `to_pil` gives the same pixels.
-    most = min(side // max(1, int(side / shrink)) for side in size) if shrink >= 2 else 1
-    scale = max(each for each in (1, 2, 4, 8) if each <= most)
-    height, width = (math.ceil(side / scale) for side in size)
-    pixels = np.empty((height, width, len(padded)), np.uint8)
-    target = Image.frombuffer(padded, (width, height), pixels, "raw", padded, 0, 1)
-    target.frombytes(data, "jpeg", mode, "", scale)
-    return _from_array(pixels)[:bands]
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
-        return f"it has more than the limit of {MAX_PIXELS:,} pixels; scale it down"
-    if isinstance(error, Image.UnidentifiedImageError):
-        return f"it is damaged, or none of {', '.join(_EXTENSIONS)}"
-    return (getattr(error, "strerror", None) or str(error)).rstrip(".")
-
-
 def read_image(path: str | os.PathLike[str], background: str = "white") -> Image.Image:
     """Read an image file as a viewer shows it.
 
@@ -302,7 +257,7 @@ def read_image(path: str | os.PathLike[str], background: str = "white") -> Image
     Raises:
         UserError: if the file is missing, damaged, too large or not an image.
     """
-    return ImageFile(path, background).to_pil()
+    return ImageFile(path).to_pil(background=background)
 
 
 def read_mask(path: str | os.PathLike[str], data: bytes | None = None) -> np.ndarray:
@@ -318,21 +273,23 @@ def read_mask(path: str | os.PathLike[str], data: bytes | None = None) -> np.nda
     Raises:
         UserError: if the file is unreadable, a JPEG or in colour, or has several pages.
     """
-    return ImageFile(path, data=data).to_mask()
-
-
-def has_colour(image: str | ImageFile | Image.Image) -> bool:
-    """Whether an image, or the file at a path, is not grey. Most files need only their header."""
-    if isinstance(image, Image.Image):
-        return Image.getmodebase(image.mode) != "L"
-    if isinstance(image, str):
-        with suppress(Exception), Image.open(image, formats=list(_EXTENSIONS)) as opened:
-            return has_colour(opened)
-    try:
-        found = (ImageFile(image) if isinstance(image, str) else image).to_stored(shrink=8)
-    except UnreadableImageError:  # The loader reports this file.
-        return False
-    return bool(found.values.shape[2] - found.has_alpha == 3)
+    file = ImageFile(path, data)
+    if file.is_jpeg:
+        raise UserError(f"{path} is a JPEG, which blurs class numbers. Save masks as PNG.")
+    if file._is_npy:
+        with file._naming_failures():
+            mask = np.array(np.load(path, mmap_mode="r"))
+        is_one_layer = mask.ndim == 2 and mask.size > 0
+    else:
+        with file._open() as image:
+            is_one_layer = not getattr(image, "is_animated", False)
+            mask = np.array(ImageOps.exif_transpose(image))
+    if not is_one_layer:
+        raise UserError(f"{path} is not one layer. Save a mask as one image of numbers.")
+    mask = np.atleast_3d(mask.astype(np.uint8) if mask.dtype == bool else mask)
+    if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
+        raise UserError(f"{path} is in colour. Save a mask as a grey or palette image.")
+    return mask[..., 0]
 
 
 def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
@@ -340,36 +297,27 @@ def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
     image.load()
     if _orientation(image) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        return _to_8_bits(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        # Integers are taken to span 16 bits. Floats have no fixed range, so they are taken to span
+        # 0 to 1 if none exceeds 1, and 0 to 255 otherwise.
+        most, is_float = values.max(), image.mode == "F"
+        white = (1 if most <= 1 else 255) if is_float else 65535
+        if most > white or (most < DIM_16_BITS and not is_float):
+            _warn_of_loss()
+        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.mode == "CMYK" and image.info.get("icc_profile"):
-        return _through_profile(image)
+        from PIL import ImageCms
+
+        profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+        with suppress(ImageCms.PyCMSError):  # A broken profile is ignored, as image viewers do.
+            image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
-        backdrop = Image.new("RGBA", image.size, background)
-        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, background), image.convert("RGBA")
+        )
     return image if image.mode == mode else image.convert(mode)
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    # Integers are taken to span 16 bits. Floats have no fixed range, so they are taken to span 0 to
-    # 1 if none exceeds 1, and 0 to 255 otherwise.
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    if (image.mode != "F" and values.max() < DIM_16_BITS) or values.max() > white:
-        _warn_of_loss()
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-
-
-def _through_profile(image: Image.Image) -> Image.Image:
-    from PIL import ImageCms
-
-    profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
-    try:
-        converted = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB")
-    except ImageCms.PyCMSError:  # Ignore a broken profile, as image viewers do.
-        converted = None
-    return converted or image.convert("RGB")
 
 
 def to_tensor(image: ImageLike) -> Tensor:
@@ -382,7 +330,8 @@ def to_tensor(image: ImageLike) -> Tensor:
     if isinstance(image, Image.Image):
         image = np.array(as_viewed(image))
     if isinstance(image, np.ndarray) and image.ndim in (2, 3):
-        image = _from_array(np.require(image, requirements=["C", "W"]))
+        array = np.require(np.atleast_3d(image), requirements=["C", "W"])
+        image = torch.from_numpy(array).permute(2, 0, 1)
     if isinstance(image, Tensor) and image.ndim in (2, 3):
         image = (image if image.ndim == 3 else image[None]).as_subclass(Tensor)
         if image.dtype == torch.uint8:
@@ -392,44 +341,25 @@ def to_tensor(image: ImageLike) -> Tensor:
     raise _not_an_image(image)
 
 
-def to_stored(image: ImageLike) -> Stored:
-    """The stored numbers of an image in any form that `to_tensor` takes, and of any real type."""
+def to_stored(image: ImageLike, shrink: float = 1.0) -> Stored:
+    """Return the numbers, of any real type, of an image in any form that `to_tensor` takes."""
     if isinstance(image, ImageFile):
-        return image.to_stored()
+        return image.to_stored(shrink)
     if isinstance(image, Image.Image):
-        return stored.from_pillow(image) or stored.from_array(np.array(as_viewed(image)))
+        has_alpha = image.mode in ("RGBA", "LA")
+        is_raw = has_alpha or image.mode.startswith(("I", "F"))
+        upright = ImageOps.exif_transpose(image) if is_raw else as_viewed(image)
+        return stored.from_array(np.array(upright), has_alpha)
     if isinstance(image, Tensor) and image.ndim in (2, 3):
-        pixels = image.detach().cpu().as_subclass(Tensor)
-        image = (pixels.float() if pixels.dtype == torch.bfloat16 else pixels).numpy()
+        image = (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)
         image = np.moveaxis(image, 0, 2) if image.ndim == 3 else image
     if isinstance(image, np.ndarray) and image.ndim in (2, 3) and image.dtype.kind in "buif":
         return stored.from_array(image)
     raise _not_an_image(image)
 
 
-def _not_an_image(image: Any) -> UserError:
+def _not_an_image(image: object) -> UserError:
     found = type(image).__name__
-    if hasattr(image, "shape"):
+    if isinstance(image, np.ndarray | Tensor):
         found += f" of shape {tuple(image.shape)} and type {image.dtype}"
     return UserError(f"An image must be a PIL image or a C×H×W uint8 or float tensor; got {found}.")
-
-
-def _from_array(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
-
-
-def to_mask(target: object) -> Tensor | None:
-    """`target` as an H×W tensor of class indices, or None if it is not a mask."""
-    if isinstance(target, Image.Image):
-        target = np.array(target)
-    if getattr(target, "ndim", 0) < 2:
-        return None
-    mask = torch.as_tensor(target).as_subclass(Tensor)
-    if mask.ndim == 3 and len(mask) == 1:
-        mask = mask[0]
-    if mask.ndim != 2 or mask.is_floating_point():
-        raise UserError(
-            "A mask must be H×W and hold integer class indices; "
-            f"got shape {tuple(mask.shape)} and type {mask.dtype}."
-        )
-    return mask.long()

@@ -1,9 +1,10 @@
 """Choosing the preprocessing for a training set, from the config, the model and the images."""
 
+import contextlib
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +19,8 @@ from toolkit.utils import UserError, seeding
 
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
-from .decoding import ImageFile, ImageLike, has_colour, to_stored
-from .ops import Size
-from .ranges import MEASURED_CLIP, Range, measure_ranges
-from .spec import FIELDS, MIXED, ImageSpec, configured_fields
+from .decoding import FORMATS, ImageFile, ImageLike, UnreadableImageError, to_stored
+from .spec import FAR_VALUE_CURE, FIELDS, MAX_SPREADS, MIXED, ImageSpec, Range, configured_fields
 from .stored import Stored
 
 logger = logging.getLogger(__name__)
@@ -29,7 +28,13 @@ logger = logging.getLogger(__name__)
 _MEASURED_IMAGES = 256
 _THUMBNAIL = 64
 _MAX_SAMPLED_BANDS = 16  # In images with more bands than this, fewer pixels are sampled.
-_PER_CHANNEL = ("in_channels", "mean", "std")
+_PER_CHANNEL = {"in_channels", "mean", "std"}
+
+# A measured range is only a scale, which images that were not measured may well exceed. So the
+# limits after scaling are those of float32.
+_NO_CLIP = (-3.4e38, 3.4e38)
+# If all bands together span more than this many times one band's range, each band is given its own.
+_OTHER_UNITS = 50
 
 
 class _Glance(NamedTuple):
@@ -37,15 +42,14 @@ class _Glance(NamedTuple):
 
     Attributes:
         sample: an evenly spaced grid of the image's stored pixels.
-        extremes: an array (2, bands) of the least and greatest valid value of each band, or NaN.
-        path: the image's file, or "" if the image was in memory.
+        levels: rows of the sampled pixels' values, and of each band's least and greatest value in
+            the whole image. Invalid values are NaN. An 8-bit image needs no levels, and has none.
         is_picture: whether the image was a file or a PIL image, and not an array or a tensor.
     """
 
-    size: Size
+    size: ops.Size
     sample: Stored
-    extremes: np.ndarray
-    path: str
+    levels: np.ndarray
     is_picture: bool
 
 
@@ -62,7 +66,8 @@ def describe_images(
     4. A measurement on up to 256 evenly spaced images, or on the first images of a stream.
 
     Images count as grey only if all of them are, and a stream of pictures never does.
-    Images that are neither grey nor RGB keep all their bands, whatever `preferred` says.
+    Images that are neither grey nor RGB keep all their bands, whatever `preferred` says. A band
+    that most images mark as transparency is given up only after all images have been looked at.
 
     Args:
         cfg: the run's config.
@@ -77,77 +82,81 @@ def describe_images(
         UserError: if the dataset has no images, an `INPUT` key is invalid, or a measured image is
             unreadable or has other bands or another depth than the rest.
     """
-    index = index_of(dataset)
-    declared = {name: index.fact(name) for name in ("mean", "std")}
-    configured = configured_fields(cfg)
+    index, configured, preferred = index_of(dataset), configured_fields(cfg), preferred or {}
+    declared = {"mean": index.fact("mean"), "std": index.fact("std")}
     own = _merged(declared, index.fact("preprocessing", {}))
-    fields = _merged(own, preferred or {}, configured)
+    fields = _merged(own, preferred, configured)
     is_complete = {"image_size", *_PER_CHANNEL} <= set(fields)
     # Measuring reads from a copy of a stream, which may be costly or impossible. Setting the
     # channels, mean and std lets the user avoid that.
-    if (
-        is_complete
-        and isinstance(dataset, IterableDataset)
-        and set(_PER_CHANNEL) <= set(configured)
-    ):
+    if is_complete and isinstance(dataset, IterableDataset) and set(configured) >= _PER_CHANNEL:
         return _finished(fields | {"sample_type": MIXED}, configured)
-    with seeding.isolated_rng(0):
-        count = 1 if is_complete and is_plain(dataset, ResidentImages) else _MEASURED_IMAGES
-        glances = [_glance(image) for image, _ in _some_items(dataset, count)]
-    if not glances:
+    is_resident = is_plain(dataset, ResidentImages)
+    count = 1 if is_complete and is_resident else _MEASURED_IMAGES
+    glances = list(map(_glance, _some_images(dataset, count)))
+    samples = [glance.sample for glance in glances]
+    if not samples:
         raise UserError("DATASETS.TRAIN has no images.")
-    bands = len(fields.get("bands", ())) or _count_bands(glances, configured.get("in_channels"))
+    asked = configured.get("in_channels")
+    bands = len(fields.get("bands", ())) or _count_bands(dataset, samples, asked)
     if bands not in (1, 3):
-        suitable = {k: v for k, v in (preferred or {}).items() if k not in _PER_CHANNEL}
+        suitable = {name: preferred[name] for name in preferred.keys() - _PER_CHANNEL}
         fields = _merged(own, suitable, configured)
     if "in_channels" not in fields:
         may_be_mixed = bands == 1 and "bands" not in fields and glances[0].is_picture
         fields["in_channels"] = 3 if may_be_mixed and _may_have_colour(dataset) else bands
     if "image_size" not in fields:
-        fields["image_size"] = _choose_size(dataset, glances, cfg.INPUT.MAX_AUTO_SIZE)
-    fields["sample_type"] = _sample_type(glances)
-    trial = ImageSpec.from_info(fields | {"mean": 0, "std": 1})
-    if "value_range" not in fields and _needs_a_range(glances):
-        fields |= {"value_range": _measure_range(glances, trial), "clip": MEASURED_CLIP}
-        trial = ImageSpec.from_info(fields | {"mean": 0, "std": 1})
-    return _finished(_statistics(glances, trial) | fields, configured)
+        fields["image_size"] = _choose_size(glances, cfg.INPUT.MAX_AUTO_SIZE)
+    types = {sample.values.dtype.name for sample in samples}
+    is_mixed = len(types) > 1 and "uint8" in types
+    fields["sample_type"] = MIXED if is_mixed else np.result_type(*types).name
+    if "value_range" not in fields and "uint8" not in types and _needs_a_range(glances):
+        fields |= {"value_range": _measure_range(glances, _unnormalized(fields)), "clip": _NO_CLIP}
+    return _finished(_statistics(samples, _unnormalized(fields)) | fields, configured)
 
 
 def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return {key: layer[key] for layer in layers for key in FIELDS if layer.get(key) is not None}
 
 
+def _unnormalized(fields: dict[str, Any]) -> ImageSpec:
+    return ImageSpec.from_info(fields | {"mean": 0, "std": 1})
+
+
 def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpec:
-    for name in {"mean", "std"} - set(configured):
-        # Colour statistics are averaged when the images are turned grey.
-        if fields["in_channels"] == 1:
-            fields[name] = [float(np.mean(np.asarray(fields[name], dtype=float)))]
+    # Colour statistics are averaged when the images are turned grey.
+    if fields["in_channels"] == 1:
+        for name in {"mean", "std"} - set(configured):
+            fields[name] = np.asarray(fields[name], float).mean()
     return ImageSpec(**fields)
 
 
-def _some_items(dataset: Any, count: int) -> Iterator[tuple[Any, Any]]:
-    if isinstance(dataset, IterableDataset):
-        return map(split_item, first_items(dataset, count))
-    indices = np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round()
-    return (read_item(dataset, int(index)) for index in indices)
+def _some_images(dataset: Any, count: int) -> Iterator[ImageLike]:
+    """Yield evenly spaced images, or a stream's first, without affecting the global generators."""
+    with seeding.isolated_rng(0):
+        if isinstance(dataset, IterableDataset):
+            yield from (split_item(item)[0] for item in first_items(dataset, count))
+        else:
+            for index in np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round():
+                yield read_item(dataset, int(index))[0]
 
 
 def _glance(image: ImageLike) -> _Glance:
-    path = image.path if isinstance(image, ImageFile) else ""
-    if isinstance(image, ImageFile):
-        whole, size = image.to_stored(shrink=min(image.size) / _THUMBNAIL), image.size
-    else:
-        whole = to_stored(image)
-        size = whole.values.shape[:2]
+    size = image.size if isinstance(image, ImageFile) else None
+    whole = to_stored(image, min(size) / _THUMBNAIL if size else 1)
     height, width, bands = whole.values.shape
     side = _THUMBNAIL // math.ceil(math.sqrt(bands / _MAX_SAMPLED_BANDS))
-    sample = whole.values[:: math.ceil(height / side), :: math.ceil(width / side)].copy()
-    extremes = np.full((2, bands), np.nan)
+    grid = np.s_[:: math.ceil(height / side), :: math.ceil(width / side)]
+    levels = np.empty(0)
     if whole.values.dtype != np.uint8:
         valid = np.where(whole.is_valid(), whole.values, np.nan)
-        extremes[:] = np.fmin.reduce(valid, (0, 1)), np.fmax.reduce(valid, (0, 1))
-    is_picture = isinstance(image, ImageFile | Image.Image)
-    return _Glance(size, whole._replace(values=sample), extremes, path, is_picture)
+        levels = np.vstack(
+            [*valid[grid], np.fmin.reduce(valid, (0, 1)), np.fmax.reduce(valid, (0, 1))]
+        )
+    sample = whole._replace(values=whole.values[grid].copy())
+    return _Glance(
+        size or (height, width), sample, levels, isinstance(image, ImageFile | Image.Image)
+    )
 
 
 def _may_have_colour(dataset: Any) -> bool:
@@ -157,22 +166,28 @@ def _may_have_colour(dataset: Any) -> bool:
     if len(dataset) <= _MEASURED_IMAGES:
         return False
     logger.info("Checking that all images are grey. INPUT.CHANNELS 1 skips this.")
-    if is_plain(dataset, ImageFiles):
-        return any(map(has_colour, dataset.paths))
-    with seeding.isolated_rng(0):
-        return any(has_colour(read_item(dataset, index)[0]) for index in range(len(dataset)))
+    images = dataset.paths if is_plain(dataset, ImageFiles) else _some_images(dataset, len(dataset))
+    return any(map(_has_colour, images))
 
 
-def _count_bands(glances: Sequence[_Glance], asked: int | None) -> int:
-    """The number of bands in the images, not counting a band that is really transparency."""
-    samples = [glance.sample for glance in glances]
-    counts = [sample.values.shape[2] for sample in samples]
-    if (asked is None and _alpha_is_a_band(glances)) or asked in (2, 4):
-        counts = [statistics.mode(counts)]
+def _has_colour(image: ImageLike | str) -> bool:
+    if isinstance(image, str):  # For most files, the header is enough.
+        with contextlib.suppress(Exception), Image.open(image, formats=FORMATS) as opened:
+            return Image.getmodebase(opened.mode) != "L"
+    with contextlib.suppress(UnreadableImageError):  # The loader reports such a file.
+        found = to_stored(ImageFile(image) if isinstance(image, str) else image, shrink=8)
+        return found.bands - found.has_alpha == 3
+    return False
+
+
+def _count_bands(dataset: Dataset, samples: Sequence[Stored], asked: int | None) -> int:
+    """Count the images' bands, without a band that is really transparency."""
+    if asked in (2, 4) or (not asked and _alpha_is_a_band(dataset, samples)):
+        counts = [statistics.mode(sample.bands for sample in samples)]
     else:
-        counts = [count - sample.has_alpha for count, sample in zip(counts, samples, strict=True)]
+        counts = [sample.bands - sample.has_alpha for sample in samples]
     bands = max(counts) if set(counts) <= {1, 3} else statistics.mode(counts)
-    if bands not in (1, 3) and asked is None:
+    if bands not in (1, 3) and not asked:
         logger.info(
             "The images have %d bands or pages, and all reach the model. INPUT.BANDS picks some.",
             bands,
@@ -180,83 +195,121 @@ def _count_bands(glances: Sequence[_Glance], asked: int | None) -> int:
     return bands
 
 
-def _alpha_is_a_band(glances: Sequence[_Glance]) -> bool:
-    """Whether the band that is marked as transparency looks like a measurement instead.
+def _alpha_is_a_band(dataset: Any, samples: Sequence[Stored]) -> bool:
+    """Whether the band that is marked as transparency is a measurement instead.
 
-    Real transparency is mostly either clear or opaque, and does not hide a whole image.
+    Real transparency is mostly either clear or opaque, and does not hide a whole image. Keeping the
+    band loses nothing, so the samples may decide that. Giving it up takes a look at every image.
     """
-    opacities = [glance.sample.opacity() for glance in glances if glance.sample.has_alpha]
-    if all((opacity == 1).all() for opacity in opacities):
+    marked = [sample for sample in samples if sample.has_alpha]
+    if not marked:
         return False
-    partial = np.mean([((opacity != 0) & (opacity != 1)).mean() for opacity in opacities])
-    hidden = np.mean([not opacity.any() for opacity in opacities])
-    if len(opacities) > len(glances) / 2 and (partial > 0.5 or hidden > 0.1):
+    bands, could_be_kept = marked[0].bands, len(marked) > len(samples) / 2
+    is_used, is_measurement = _judge_alpha(marked)
+    is_unknown = False
+    if could_be_kept and not is_measurement and len(samples) == _MEASURED_IMAGES:
+        is_unknown = isinstance(dataset, IterableDataset)
+        if not is_unknown:
+            logger.info("Checking every image's transparency. INPUT.CHANNELS skips this.")
+            is_used, is_measurement = _judge_alpha(
+                map(to_stored, _some_images(dataset, len(dataset)))
+            )
+    if could_be_kept and is_measurement:
         logger.info(
             "The images' last band is marked as transparency, but looks like a measurement, so it "
             "reaches the model. If it is transparency, set INPUT.CHANNELS to 3, or 1 for grey."
         )
         return True
-    bands = max(glance.sample.values.shape[2] for glance in glances)
     # Programs that write TIFF files often mark a fourth band as transparency without being asked.
-    if any(glance.path.lower().endswith((".tif", ".tiff")) for glance in glances):
+    is_tiff = any(sample.path.lower().endswith((".tif", ".tiff")) for sample in marked)
+    if is_unknown or (is_used and is_tiff):
         raise UserError(
-            "DATASETS.TRAIN: the last band of the TIFF files may be transparency or a measurement. "
+            "DATASETS.TRAIN: the images' last band may be transparency or a measurement. "
             f"Set INPUT.CHANNELS {bands} to keep it, or {bands - 1} to put the images on white."
         )
-    logger.info("Transparent parts are put on white. INPUT.CHANNELS %d keeps that band.", bands)
+    if is_used:
+        logger.info("Transparent parts are put on white. INPUT.CHANNELS %d keeps that band.", bands)
     return False
 
 
-def _sample_type(glances: Sequence[_Glance]) -> str:
-    types = {glance.sample.values.dtype for glance in glances}
-    return MIXED if len(types) > 1 and np.dtype(np.uint8) in types else np.result_type(*types).name
+def _judge_alpha(images: Iterable[Stored]) -> tuple[bool, bool]:
+    """Return whether any pixel is not opaque, and whether the band looks like a measurement."""
+    opacities = (image.opacity() for image in images if image.has_alpha)
+    facts = [((a != 1).any(), ((a != 0) & (a != 1)).mean(), not a.any()) for a in opacities]
+    used, partial, hidden = np.mean(facts, axis=0)
+    return used > 0, partial > 0.5 or hidden > 0.1
 
 
 def _needs_a_range(glances: Sequence[_Glance]) -> bool:
-    types = {glance.sample.values.dtype for glance in glances}
-    if np.dtype(np.uint8) in types:
-        return False
-    if any(glance.path for glance in glances) or any(kind.kind != "f" for kind in types):
+    if any(glance.sample.path or glance.sample.values.dtype.kind != "f" for glance in glances):
         return True
     # Floats that a dataset holds in memory are taken to be on the scale of 0 to 1, or already
-    # normalised, unless their values clearly show otherwise.
-    largest = max(np.abs(np.nan_to_num(glance.extremes)).max() for glance in glances)
-    return bool(largest > 32 or 0 < largest < 0.01) or not all(
-        glance.sample.is_valid().all() for glance in glances
-    )
+    # normalised, unless their values clearly show otherwise. NaN counts as showing that.
+    largest = np.max([np.abs(glance.levels).max() for glance in glances])
+    return not (largest == 0 or 0.01 <= largest <= 32)
 
 
-def _measure_range(glances: Sequence[_Glance], spec: ImageSpec) -> tuple[Range, ...]:
-    chosen = [spec.chosen_bands(glance.sample, glance.path) for glance in glances]
+def _measure_range(glances: Sequence[_Glance], spec: ImageSpec) -> list[Range]:
+    """Choose and log one range for all bands, or one for each if they are in different units."""
     # Grey images among colour ones count for each of the three bands.
-    count = max(map(len, chosen))
-    chosen = [bands * (count // len(bands)) for bands in chosen]
-    pairs = list(zip(glances, chosen, strict=True))
-    samples = [glance.sample._replace(values=glance.sample.values[..., b]) for glance, b in pairs]
-    return measure_ranges(samples, np.stack([glance.extremes[:, b] for glance, b in pairs]))
-
-
-def _statistics(glances: Sequence[_Glance], spec: ImageSpec) -> dict[str, Any]:
-    images = (spec.from_stored(glance.sample, glance.path)[None] for glance in glances)
-    floats = (image / (1 if image.is_floating_point() else 255) for image in images)
-    values = torch.cat(
-        [ops.to_channels(each, spec.in_channels)[0].flatten(1) for each in floats], 1
+    levels = [glance.levels[:, spec.chosen_bands(glance.sample)] for glance in glances]
+    count = max(each.shape[1] for each in levels)
+    found = {}
+    for band in range(count):
+        values = np.concatenate([each[:, band % each.shape[1]] for each in levels], dtype=float)
+        if not np.isnan(values).all():
+            found[band] = _band_range(values)
+    if not found:
+        raise UserError("DATASETS.TRAIN: the images hold nothing but NaN and no-data values.")
+    lows, highs = zip(*found.values(), strict=True)
+    ranges = [(min(lows), max(highs))]
+    if any(
+        0 < _OTHER_UNITS * (high - low) < max(highs) - min(lows) for low, high in found.values()
+    ):
+        ranges = [found.get(band, (0, 1)) for band in range(count)]
+    ranges = [(low, high if high > low else low + max(1, abs(low))) for low, high in ranges]
+    shown = ", ".join(f"[{low:.7g}, {high:.7g}]" for low, high in ranges)
+    logger.info(
+        "INPUT.RANGE auto chose %s from %d training images: these stored values map to 0 and 1, "
+        "and none is clipped.",
+        shown if len(ranges) == 1 else f"[{shown}]",
+        len(glances),
     )
-    digits = 7 if spec.value_range else 4
+    if any(np.isnan(each).any() for each in levels):
+        logger.info("Pixels that are NaN, infinite or marked as no-data become 0.")
+    return ranges
+
+
+def _band_range(values: np.ndarray) -> Range:
+    """Return a band's least and greatest value. One that would drown all the others is refused."""
+    least, most = np.nanmin(values), np.nanmax(values)
+    inner = values[(least < values) & (values < most)]
+    if len(inner) and 0 < np.ptp(inner) * MAX_SPREADS < most - least:
+        far = least if inner[0] - least > most - inner[0] else most
+        raise UserError(
+            f"DATASETS.TRAIN: the value {far:.7g} lies so far from the pixels of {inner.min():.7g} "
+            f"to {inner.max():.7g} that the model could not tell those apart. {FAR_VALUE_CURE}"
+        )
+    return least, most
+
+
+def _statistics(samples: Sequence[Stored], spec: ImageSpec) -> dict[str, np.ndarray]:
+    images = (ops.to_floats(spec.from_stored(sample)[None]) for sample in samples)
+    pixels = [ops.to_channels(image, spec.in_channels)[0].flatten(1) for image in images]
     # NumPy's sums, unlike torch's, do not depend on the number of threads.
-    mean, std = (f(values.double().numpy(), axis=1).round(digits) for f in (np.mean, np.std))
+    values, digits = torch.cat(pixels, 1).double().numpy(), 7 if spec.value_range else 4
+    mean, std = values.mean(1).round(digits), values.std(1).round(digits)
     return {"mean": mean, "std": np.where(std < 10 ** (1 - digits), 1.0, std)}
 
 
-def _choose_size(dataset: Dataset, glances: Sequence[_Glance], max_side: int) -> Size:
+def _choose_size(glances: Sequence[_Glance], max_side: int) -> ops.Size:
     """Choose the input size from the images' sizes.
 
     Images in memory that all have one size keep it. Otherwise the result is the common size or, for
     mixed sizes, a square of the median shorter side, scaled down to at most `max_side`.
     """
     sizes = {glance.size for glance in glances}
-    is_in_memory = not any(glance.path for glance in glances)
-    if is_plain(dataset, ResidentImages) or (len(sizes) == 1 and is_in_memory):
+    if len(sizes) == 1 and not any(glance.sample.path for glance in glances):
         return glances[0].size
     side = statistics.median_low(min(glance.size) for glance in glances)
     height, width = glances[0].size if len(sizes) == 1 else (side, side)

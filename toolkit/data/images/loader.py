@@ -1,13 +1,14 @@
 """Batches of normalised images: augmented for training, and not augmented for evaluation."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
@@ -17,16 +18,19 @@ from toolkit.data.loader import Chunk, MapLoader, StepIndices
 from toolkit.data.plan import BatchPlan
 from toolkit.data.samplers import Sampler
 from toolkit.data.stream import StreamLoader, eval_batches
-from toolkit.data.workers import map_in_workers
 from toolkit.utils import UserError, seeding
 from toolkit.utils import device as devices
-from toolkit.utils.tree import to_device
+from toolkit.utils.tree import map_tensors, to_device
 
 from . import ops
-from .batching import BatchMaker, ImageReader, Job, View, Views, check_targets, view_pipeline
+from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
+from .reading import Job, is_resident, read_batches
 from .spec import ImageSpec
-from .transforms.base import build_augmentations
+from .transforms.base import BatchMix, Transform, build_augmentations
+from .transforms.erasing import DualCutout
+from .transforms.geometric import RandomResizedCrop
+from .transforms.per_image import refusal
 from .transforms.pipeline import Pipeline
 
 MAX_CACHE_BYTES = 16 * 2**30
@@ -38,8 +42,6 @@ _TRIALS = 64
 _CPU_BLOCK_VALUES = 2**20
 _GPU_BLOCK_VALUES = 2**24
 
-_Step = tuple[int, list[Tensor], Tensor, Tensor]  # a step's number, views, targets and draws
-
 
 class _PipelinesLoader(MapLoader):
     """Reads each image once, and runs all of a `BatchMaker`'s pipelines on it."""
@@ -48,100 +50,69 @@ class _PipelinesLoader(MapLoader):
         self, dataset: Any, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
     ) -> None:
         super().__init__(dataset, plan, sampler)
-        self.maker, self.pipeline = maker, maker.pipelines[0]
-        spec = self.pipeline.spec
-        one_by_one = any(pipeline.needs_single_images for pipeline in maker.pipelines)
-        self.resident = _is_resident(dataset, spec) and not one_by_one
+        self.maker, self.pipeline = maker, maker.pipeline
+        self._source, self._block_steps = dataset, 1
         # Try the first sample now, so that unsuitable transforms are refused before training. One
         # that was made for photos may fail on other images for only some of its random choices.
         with seeding.isolated_rng(0):
             maker.check_target(read_item(dataset, 0)[1])
-            if not self.resident:
-                for trial in range(_TRIALS if one_by_one and not spec.is_for_photos else 1):
-                    ImageReader(dataset, maker)(
-                        Job((), trial, [0], maker.draw(0, trial, 1).numpy())
-                    )
-        if self.resident:
-            self._images, self._targets = _place_images(dataset, plan.device, maker.num_classes)
+        count = _TRIALS if maker.needs_single_images and not self.pipeline.spec.is_for_photos else 1
+        trials = [Job((), i, np.array([0]), maker.draw(0, i, 1).numpy()) for i in range(count)]
+        list(read_batches(dataset, maker, trials, BatchPlan(1)))
+        if is_resident(dataset, maker):
+            self._keep_resident(dataset)
+
+    def _keep_resident(self, dataset: ResidentImages) -> None:
+        """Put the images on the device, unless they would take over a quarter of its memory."""
+        images, targets, device = dataset.images, dataset.targets, self.plan.device
+        specs = [pipeline.spec for pipeline in self.maker.pipelines]
+        made = sum(spec.in_channels * math.prod(spec.image_size) for spec in specs)
+        values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
+        self._block_steps = max(1, values // (len(self.plan.rows) * max(images[0].numel(), made)))
+        if images.nbytes + targets.nbytes > devices.total_memory(device) / 4:
+            device = devices.CPU
+        self._source = ResidentImages(ops.channels_last(images.to(device)), targets.to(device), ())
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        plan, maker = self.plan, self.maker
-        produce = self._resident_steps if self.resident else self._read_steps
-        for step, views, targets, draws in produce(self.step_indices(start)):
-            views, targets = maker.finish(views, targets, draws, plan.seed, step, plan.rank)
-            yield [Chunk(maker.batch(views, targets, c), c.stop - c.start) for c in plan.chunks]
-
-    def _draws(self, job: StepIndices) -> Tensor:
-        plan, rows = self.plan, self.plan.rows
-        own = self.maker.draw(plan.seed, job.step, plan.batch_size)[rows.start : rows.stop]
-        return self.pipeline.tie_to_samples(own, plan.seed, job.epoch, job.indices)
-
-    def _resident_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
-        maker, device, size = self.maker, self.plan.device, len(self.plan.rows)
-        made = sum(
-            each.spec.in_channels * math.prod(each.spec.image_size) for each in maker.pipelines
-        )
-        values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
-        length = max(1, values // (size * max(self._images[0].numel(), made)))
-        while block := list(itertools.islice(steps, length)):
-            indices = torch.cat([job.indices for job in block])
-            indices = indices.to(self._images.device, non_blocking=True)
-            draws = torch.cat([self._draws(job) for job in block])
-            rows = [whole.index_select(0, indices) for whole in (self._images, self._targets)]
-            images, targets = to_device(rows, device)
-            targets = targets if targets.is_floating_point() else targets.long()
-            views, targets = maker.load_batch(images.permute(0, 3, 1, 2), targets, draws)
-            views, targets = maker.augment(views, targets, draws)
-            for number, job in enumerate(block):
-                own = slice(number * size, (number + 1) * size)
-                yield job.step, [view[own] for view in views], targets[own], draws[own]
-
-    def _read_steps(self, steps: Iterator[StepIndices]) -> Iterator[_Step]:
-        plan, pipelines = self.plan, self.maker.pipelines
-        buffers = [self._shared_buffers(pipeline.spec) for pipeline in pipelines]
-        free = list(range(len(buffers[0])))
-        pending: collections.deque[tuple[int, Job]] = collections.deque()
-
-        def jobs() -> Iterator[Job]:
-            for planned in steps:
-                step, epoch, position, indices = planned
-                draws, buffer = self._draws(planned).numpy(), free.pop() if free else None
-                job = Job((plan.seed, "sample", epoch), position, indices.tolist(), draws, buffer)
-                pending.append((step, job))
-                yield job
-
+        plan, maker, size, step = self.plan, self.maker, len(self.plan.rows), start
         # After each parallel operation, torch's threads spin for a while on cores that the workers
         # need, so one thread is used if the workers fill the cores. That is done only if images are
         # just normalised, because a transform's result may depend on the number of threads.
-        has_many_workers = plan.num_workers >= torch.get_num_threads()
-        spares_cores = has_many_workers and all(each.augment_only_normalizes for each in pipelines)
-        read = ImageReader(self.dataset, self.maker, buffers)
-        for sent, targets in map_in_workers(read, jobs(), plan):
-            step, job = pending.popleft()
-            views = [
-                shared[job.buffer].permute(0, 3, 1, 2) if images is None else images
-                for images, shared in zip(sent, buffers, strict=True)
-            ]
-            views, targets = to_device((views, targets), plan.device)
-            draws = torch.tensor(job.draws)
+        spares_cores = (
+            plan.num_workers >= torch.get_num_threads()
+            and not is_resident(self._source, maker)
+            and all(pipeline.augment_only_normalizes for pipeline in maker.pipelines)
+        )
+        jobs, jobs_ahead = itertools.tee(self._jobs(start))
+        for loaded in read_batches(self._source, maker, jobs_ahead, plan, size):
+            views, targets = to_device(loaded, plan.device)
+            draws = torch.from_numpy(next(jobs).draws)
             with _one_thread() if spares_cores else contextlib.nullcontext():
-                views, targets = self.maker.augment(views, targets, draws)
-            # The buffer can be used again, because `augment` returned copies.
-            if job.buffer is not None:
-                free.append(job.buffer)
-            yield step, views, targets, draws
+                views, targets = maker.augment(views, targets, draws)
+            for first in range(0, len(draws), size):
+                own = _rows((views, targets, draws), slice(first, first + size))
+                batch = maker.finish(*own, plan.seed, step, plan.rank)
+                yield [Chunk(_rows(batch, rows), rows.stop - rows.start) for rows in plan.chunks]
+                step += 1
 
-    def _shared_buffers(self, spec: ImageSpec) -> Tensor:
-        """Reusable shared memory for the batches that the workers are preparing.
+    def _jobs(self, start: int) -> Iterator[Job]:
+        steps = self.step_indices(start)
+        while True:
+            block = list(itertools.islice(steps, self._block_steps))
+            indices = np.concatenate([each.indices for each in block])
+            draws = np.concatenate([self._draws(each) for each in block])
+            yield Job((self.plan.seed, "sample", block[0].epoch), block[0].position, indices, draws)
 
-        Allocating new shared memory for each batch would cost a fifth as much as decoding the
-        JPEGs. A run on a GPU has no buffers, because its batches go through pinned memory.
-        """
-        plan = self.plan
-        count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == devices.CPU else 0
-        shape = count, len(plan.rows), *spec.image_size, spec.in_channels
-        buffers = torch.empty(shape, dtype=_decoded_type(spec))
-        return buffers.share_memory_() if count else buffers
+    def _draws(self, step: StepIndices) -> Tensor:
+        plan, rows = self.plan, self.plan.rows
+        draws = self.maker.draw(plan.seed, step.step, plan.batch_size)[rows.start : rows.stop]
+        for transform, columns in self.pipeline.tied_to_samples:
+            draws[:, columns] = transform.draws_for(plan.seed, step.epoch, step.indices)
+        return draws
+
+
+def _rows(batch: object, rows: slice) -> Any:
+    return map_tensors(operator.itemgetter(rows), batch)
 
 
 class ImageLoader(_PipelinesLoader):
@@ -176,7 +147,7 @@ class ImageLoader(_PipelinesLoader):
         dataset: Dataset,
         plan: BatchPlan,
         spec: ImageSpec,
-        transforms: Sequence[Any] = (),
+        transforms: Sequence[Transform] = (),
         sampler: Sampler | None = None,
         *,
         num_classes: int = 0,
@@ -184,7 +155,7 @@ class ImageLoader(_PipelinesLoader):
         channels_last: bool = True,
         normalize: bool = True,
     ) -> None:
-        pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize, knows_samples=True)
+        pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize)
         super().__init__(dataset, plan, sampler, BatchMaker([pipeline], num_classes, channels_last))
 
 
@@ -193,7 +164,7 @@ class _StreamLoader(StreamLoader):
 
     def __init__(self, dataset: IterableDataset, plan: BatchPlan, maker: BatchMaker) -> None:
         super().__init__(dataset, plan, maker.collate)
-        self.pipeline = maker.pipelines[0]
+        self.pipeline = maker.pipeline
 
 
 @contextlib.contextmanager
@@ -204,30 +175,6 @@ def _one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _is_resident(dataset: Dataset, spec: ImageSpec) -> bool:
-    """Whether the dataset holds all its images in one tensor, and they need no decoding."""
-    return is_plain(dataset, ResidentImages) and not (spec.bands or spec.value_range)
-
-
-def _decoded_type(spec: ImageSpec) -> torch.dtype:
-    return torch.float32 if spec.value_range else torch.uint8
-
-
-def _place_images(
-    dataset: ResidentImages, device: torch.device, num_classes: int
-) -> tuple[Tensor, Tensor]:
-    """The dataset's images as (N, H, W, C) and its targets, on `device` if there is room.
-
-    They stay on the CPU if they would take more than a quarter of the device's memory.
-    """
-    images, targets = dataset.images.permute(0, 2, 3, 1), dataset.targets
-    if targets.ndim == 1:
-        targets = check_targets(targets, num_classes)
-    if images.nbytes + targets.nbytes > devices.total_memory(device) / 4:
-        device = devices.CPU
-    return images.to(device).contiguous(), targets.to(device)
 
 
 def build_image_loader(
@@ -266,9 +213,26 @@ def build_image_loader(
     """
     transforms = build_augmentations(cfg, spec, num_classes)
     dataset, spec = _cached(cfg, dataset, plan, spec)
-    knows_samples = not isinstance(dataset, IterableDataset)
-    pipeline = Pipeline(transforms, spec, num_classes, mask_fill, knows_samples=knows_samples)
+    pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
     return _loader(dataset, plan, sampler, BatchMaker([pipeline], num_classes, channels_last))
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Describes one of the views that `build_view_loader` makes of every image.
+
+    By default a view is augmented by `INPUT.AUGMENTATIONS`, with its own random numbers.
+
+    Attributes:
+        size: the view's height and width, in pixels. None uses the model's input size.
+        scale: the least and greatest fraction of an image's area to crop. It replaces the `scale`
+            of `random_resized_crop`, which must then be listed exactly once.
+        transforms: transform objects to use in place of `INPUT.AUGMENTATIONS`.
+    """
+
+    size: tuple[int, int] | None = None
+    scale: tuple[float, float] | None = None
+    transforms: Sequence[Transform] | None = None
 
 
 def build_view_loader(
@@ -306,18 +270,41 @@ def build_view_loader(
             view has a `scale` and its transforms do not have exactly one `random_resized_crop`.
     """
     dataset, spec = _cached(cfg, dataset, plan, spec)
-    pipelines = []
-    for view in views:
-        own = dataclasses.replace(spec, image_size=view.size or spec.image_size)
-        transforms = build_augmentations(cfg, own) if view.transforms is None else view.transforms
-        pipelines.append(view_pipeline(view, own, transforms))
+    pipelines = [_view_pipeline(cfg, view, spec) for view in views]
     maker = BatchMaker(pipelines, num_classes, channels_last, gives_list=True)
     return _loader(dataset, plan, sampler, maker)
+
+
+def _view_pipeline(cfg: CfgNode, view: View, spec: ImageSpec) -> Pipeline:
+    spec = dataclasses.replace(spec, image_size=view.size or spec.image_size)
+    transforms = list(
+        build_augmentations(cfg, spec) if view.transforms is None else view.transforms
+    )
+    crops = 0
+    for index, transform in enumerate(transforms):
+        if isinstance(transform, BatchMix | DualCutout):
+            raise refusal(transform, "does not give one view of one image. Remove it.")
+        if view.scale and isinstance(transform, RandomResizedCrop):
+            transforms[index] = RandomResizedCrop(spec.image_size, view.scale, transform.ratio)
+            crops += 1
+    if view.scale and crops != 1:
+        raise UserError(
+            "INPUT.AUGMENTATIONS must list random_resized_crop once, for the views that crop "
+            "another share of the image."
+        )
+    return Pipeline(transforms, spec)
 
 
 def _loader(
     dataset: Dataset, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
 ) -> MapLoader | StreamLoader:
+    tied = [transform for each in maker.pipelines for transform, _ in each.tied_to_samples]
+    if tied and (maker.gives_list or isinstance(dataset, IterableDataset)):
+        raise refusal(
+            tied[0],
+            "follows each sample from epoch to epoch, which streams and multi-view loaders cannot "
+            "do. Use a random transform instead, such as horizontal_flip.",
+        )
     if isinstance(dataset, IterableDataset):
         return _StreamLoader(dataset, plan, maker)
     return _PipelinesLoader(dataset, plan, sampler, maker)
@@ -337,11 +324,11 @@ def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tup
                 f"DATASETS.CACHE would take {size / 2**30:.0f} GiB in each process; the "
                 f"limit is {MAX_CACHE_BYTES // 2**30}. Turn it off, or lower INPUT.SIZE."
             )
-        return torch.empty(shape, dtype=dtype).permute(0, 3, 1, 2)
+        return ops.to_nchw(torch.empty(shape, dtype=dtype))
 
-    images, targets = allocate(_decoded_type(spec)), []
+    images, targets, start = allocate(spec.dtype), [], 0
     uncropped = dataclasses.replace(spec, image_size=(height, width), crop_fraction=1.0)
-    maker, start = BatchMaker([Pipeline((), uncropped)]), 0
+    maker = BatchMaker([Pipeline((), uncropped)])
     for (batch,), own in _read_in_order(dataset, range(len(dataset)), plan, maker):
         # A batch arrives as floats if there is even one 16-bit photo among its 8-bit ones.
         if batch.is_floating_point() and not images.is_floating_point():
@@ -383,30 +370,17 @@ def image_eval_batches(
     if isinstance(dataset, IterableDataset):
         yield from eval_batches(dataset, plan, maker.collate)
         return
-    read = _slice_in_order if _is_resident(dataset, spec) else _read_in_order
-    for (images,), targets in read(dataset, plan.test_shard(len(dataset)), plan, maker):
-        images, targets = (each.to(plan.device, non_blocking=True) for each in (images, targets))
+    for loaded in _read_in_order(dataset, plan.test_shard(len(dataset)), plan, maker):
+        (images,), targets = to_device(loaded, plan.device)
         yield ops.in_layout(spec.normalize(images), channels_last), targets
-
-
-def _batches_of(indices: range, size: int) -> list[range]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 def _read_in_order(
     dataset: Dataset, indices: range, plan: BatchPlan, maker: BatchMaker
 ) -> Iterator[Views]:
-    batches = _batches_of(indices, plan.test_batch_size)
-    jobs = [Job((plan.seed, "evaluation"), batch.start, batch) for batch in batches]
-    workers = min(plan.num_workers, max(len(jobs) - 1, 0))
-    return map_in_workers(ImageReader(dataset, maker), jobs, plan, workers)
-
-
-def _slice_in_order(
-    dataset: ResidentImages, indices: range, plan: BatchPlan, maker: BatchMaker
-) -> Iterator[Views]:
-    for batch in _batches_of(indices, plan.test_batch_size):
-        rows = slice(batch.start, batch.stop)
-        targets = check_targets(dataset.targets[rows].clone(), maker.num_classes)
-        images = dataset.images[rows].to(plan.device, non_blocking=True)
-        yield maker.load_batch(images, targets, torch.empty(len(batch), 0))
+    size = plan.test_batch_size
+    batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+    seed = plan.seed, "evaluation"
+    jobs = (Job(seed, each.start, np.array(each), np.empty((len(each), 0))) for each in batches)
+    plan = dataclasses.replace(plan, num_workers=min(plan.num_workers, len(batches[1:])))
+    return read_batches(dataset, maker, jobs, plan)

@@ -1,11 +1,11 @@
 """The form of a model's input images, and the preprocessing that converts any image to it."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,19 +17,26 @@ from toolkit.config import CfgNode
 from toolkit.utils import UserError
 
 from . import ops
-from .decoding import DIM_16_BITS, ImageFile, ImageLike, as_viewed, to_stored, to_tensor
+from .decoding import DIM_16_BITS, ImageFile, ImageLike, to_stored, to_tensor
 from .ops import Size
-from .ranges import FAR_VALUE_CURE, MAX_SPREADS, Range, parse_ranges, to_unit_scale
 from .stored import Stored
+
+Range = tuple[float, float]
 
 MAX_SIDE = 8192
 
 #: The `sample_type` of training data that mixes 8-bit images with images of more bits.
 MIXED = "mixed"
-_MAY_BE_8_BIT = ("", "uint8", MIXED)
+
+# float32 has 24 bits. Beside a value this many times their spread away, the others keep only 8.
+MAX_SPREADS = 2**16
+FAR_VALUE_CURE = (
+    "If it marks missing data, save it as NaN, or set INPUT.RANGE to the least and the greatest "
+    "real value."
+)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ImageSpec:
     """The preprocessing for evaluation and prediction. Training's augmentations build on it.
 
@@ -67,31 +74,26 @@ class ImageSpec:
     sample_type: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        put = functools.partial(object.__setattr__, self)
-        put("image_size", tuple(int(side) for side in self.image_size))
-        if len(self.image_size) != 2 or not all(0 < side <= MAX_SIDE for side in self.image_size):
+        channels, size = self.in_channels, tuple(map(int, self.image_size))
+        if len(size) != 2 or not 0 < min(size) <= max(size) <= MAX_SIDE:
             raise UserError(
                 f"INPUT.SIZE must be one side or [height, width], each from 1 to {MAX_SIDE}; "
-                f"got {list(self.image_size)}."
+                f"got {list(size)}."
             )
-        put("bands", tuple(self.bands))
-        put("clip", tuple(self.clip))
-        count = len(self.bands)
-        if count and count != self.in_channels and not {count, self.in_channels} <= {1, 3}:
+        if self.bands and not _is_convertible(len(self.bands), channels):
             raise UserError(
-                f"INPUT.BANDS picks {count} bands, but the model takes {self.in_channels}. "
+                f"INPUT.BANDS picks {len(self.bands)} bands, but the model takes {channels}. "
                 "Pick as many, or correct INPUT.CHANNELS."
             )
-        is_set = self.value_range not in ((), [])
-        put("value_range", parse_ranges(self.value_range, self.in_channels) if is_set else ())
-        for name in "mean", "std":
-            values = tuple(float(value) for value in np.ravel(getattr(self, name)))
-            if len(values) not in (1, self.in_channels):
-                raise UserError(
-                    f"INPUT.{name.upper()} has {len(values)} values for images with "
-                    f"{self.in_channels} channels. Give one, or one for each channel."
-                )
-            put(name, values * (self.in_channels // len(values)))
+        # The class is frozen, so the fields' usual forms are written past its `__setattr__`.
+        vars(self).update(
+            image_size=size,
+            mean=_per_channel("MEAN", self.mean, channels),
+            std=_per_channel("STD", self.std, channels),
+            bands=tuple(self.bands),
+            value_range=_parse_ranges(self.value_range, channels),
+            clip=tuple(self.clip),
+        )
         if not all(map(math.isfinite, self.mean + self.std)) or min(self.std) <= 0:
             raise UserError(
                 f"INPUT.MEAN must be finite and INPUT.STD positive; got {self.mean} and {self.std}."
@@ -109,10 +111,8 @@ class ImageSpec:
 
         Stored runs keep digests of this text, so it must not change for an existing spec.
         """
-        idle = {"sample_type"} if self.bands else {"sample_type", "bands"}
-        idle |= set() if self.value_range else {"value_range", "clip"}
-        shown = (f"{name}={getattr(self, name)!r}" for name in FIELDS if name not in idle)
-        return f"{type(self).__name__}({', '.join(shown)})"
+        shown = [name for name in self.to_info() if name != "sample_type"]
+        return f"ImageSpec({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     def to_info(self) -> dict[str, Any]:
         """Return the fields that are set, as a dict of plain values for a task's `info`."""
@@ -147,13 +147,18 @@ class ImageSpec:
         """
         if isinstance(image, str | os.PathLike):
             image = ImageFile(image)
-        return self.normalize(self.fit_decoded(self.decode_unless_jpeg(image)))[0]
+        return self.normalize(self.fit(self.decode_unless_jpeg(image)))[0]
 
     @functools.cached_property
     def is_for_photos(self) -> bool:
         """Whether 8-bit grey and RGB images are used directly, with no choice of bands or range."""
         has_own_bands = self.bands or (self.sample_type and self.in_channels not in (1, 3))
         return not (self.value_range or has_own_bands)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that `decode` usually gives."""
+        return torch.float32 if self.value_range else torch.uint8
 
     def decode(self, image: ImageLike) -> Tensor:
         """Read an image at its own size, applying `bands` and `value_range`.
@@ -168,14 +173,12 @@ class ImageSpec:
             UserError: if the image is unreadable, or has other bands or another depth than the
                 training images.
         """
-        is_ready = isinstance(image, Tensor) and (
+        is_ready = torch.is_tensor(image) and (
             image.dtype == torch.uint8 or image.is_floating_point()
         )
         if self.is_for_photos and (is_ready or not self.sample_type):
             return to_tensor(image)
-        return self.from_stored(
-            to_stored(image), image.path if isinstance(image, ImageFile) else ""
-        )
+        return self.from_stored(to_stored(image))
 
     def decode_unless_jpeg(self, image: ImageLike) -> ImageFile | Tensor:
         """Like `decode`, but leave a JPEG photo undecoded until the size that is needed is known.
@@ -185,18 +188,17 @@ class ImageSpec:
 
         Returns:
             `image` itself if it is an `ImageFile` of a JPEG and `is_for_photos` is true. Otherwise
-            the result of `decode`.
+            the result of `decode`, as a batch of one image (1, C, H, W).
         """
         if self.is_for_photos and isinstance(image, ImageFile) and image.is_jpeg:
             return image
-        return self.decode(image)
+        return self.decode(image)[None]
 
-    def chosen_bands(self, image: Stored, path: str = "") -> list[int]:
+    def chosen_bands(self, image: Stored) -> list[int]:
         """Choose the bands of an image that go to the model.
 
         Args:
             image: a result of `ImageFile.to_stored`.
-            path: the image's file, for error messages. It is empty for an image in memory.
 
         Returns:
             The indices of the bands, counted from 0.
@@ -204,7 +206,7 @@ class ImageSpec:
         Raises:
             UserError: if the image lacks one of `bands`, or its bands do not suit `in_channels`.
         """
-        count, name = image.values.shape[2], path or "An image"
+        count, name = image.bands, image.path or "An image"
         if max(self.bands, default=0) >= count:
             raise UserError(
                 f"{name} has {count} band(s), but INPUT.BANDS asks for band {max(self.bands)}. "
@@ -212,22 +214,21 @@ class ImageSpec:
             )
         if image.has_alpha and count != self.in_channels:
             count -= 1
-        is_convertible = {count, self.in_channels} <= {1, 3} or (count == 1 and not path)
-        if not (self.bands or count == self.in_channels or is_convertible):
+        is_grey_in_memory = count == 1 and not image.path
+        if not (self.bands or _is_convertible(count, self.in_channels) or is_grey_in_memory):
             raise UserError(
-                f"{name} has {image.values.shape[2]} band(s) or page(s), but the model takes "
+                f"{name} has {image.bands} band(s) or page(s), but the model takes "
                 f"{self.in_channels}. Give all files the same bands, or choose some with "
                 "INPUT.BANDS, such as [0, 1, 2]."
             )
         return list(self.bands or range(count))
 
-    def from_stored(self, image: Stored, path: str = "") -> Tensor:
+    def from_stored(self, image: Stored) -> Tensor:
         """Like `decode`, for an image whose stored values have already been read.
 
         Args:
-            image: a result of `ImageFile.to_stored`.
-            path: the image's file. It is empty for an image in memory, whose floats are taken to be
-                on the scale of 0 to 1 unless `value_range` is set.
+            image: a result of `ImageFile.to_stored`. If it has no `path`, its floats are taken to
+                be on the scale of 0 to 1 unless `value_range` is set.
 
         Returns:
             A tensor (C, H, W) of uint8, or of float32 on the scale of 0 to 1.
@@ -235,97 +236,80 @@ class ImageSpec:
         Raises:
             UserError: if the image has other bands or another depth than the training images.
         """
-        bands, values = self.chosen_bands(image, path), image.values
-        is_transparent = not self.bands and len(bands) < values.shape[2]
-        if values.dtype == np.uint8 and not self.value_range and is_transparent:
-            return to_tensor(as_viewed(Image.fromarray(values)))
-        if bands != list(range(values.shape[2])):
+        bands, ranges, values = self.chosen_bands(image), self._ranges_for(image), image.values
+        is_transparent = not self.bands and len(bands) < image.bands
+        if is_transparent and values.dtype == np.uint8 and not ranges:
+            return to_tensor(Image.fromarray(values))
+        if bands != list(range(image.bands)):
             values = values[..., bands]
-        if len(self.value_range) > values.shape[2] == 1:
-            values = values.repeat(len(self.value_range), axis=2)
-        ranges = self._ranges_for(image, path)
         if ranges:
-            values = to_unit_scale(image._replace(values=values), ranges, self.clip)
-            if max(-values.min(), values.max()) > MAX_SPREADS:
+            # float32 holds any value of up to 16 bits exactly. A grey image is broadcast to all
+            # ranges, and invalid values become 0.
+            low, high = np.array(ranges, np.result_type(values.dtype, np.float32)).T
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = np.clip((values - low) / (high - low), *self.clip)
+            if image.values.dtype.kind == "f" or image.no_data is not None:
+                values = np.where(image.is_valid()[..., bands], values, 0)
+            values = values.astype(np.float32, copy=False)
+            if np.abs(values).max() > MAX_SPREADS:
                 raise UserError(
-                    f"{path or 'An image'} has a value that is far outside the training images' "
-                    f"range of {list(ranges[0])}. {FAR_VALUE_CURE}"
+                    f"{image.path or 'An image'} has a value that is far outside the training "
+                    f"images' range of {list(ranges[0])}. {FAR_VALUE_CURE}"
                 )
         if is_transparent:
             values = 1 + (values - 1) * image.opacity()
         return to_tensor(values)
 
-    def _ranges_for(self, image: Stored, path: str) -> tuple[Range, ...]:
-        """The stored values that map to 0 and 1 in this image. Empty if it needs no scaling."""
-        values, name = image.values, path or "An image"
-        if values.dtype == np.uint8 and self.value_range and self.sample_type not in _MAY_BE_8_BIT:
+    def _ranges_for(self, image: Stored) -> tuple[Range, ...]:
+        """Return the stored values that map to 0 and 1 in this image, if it needs scaling."""
+        dtype, name = image.values.dtype, image.path or "An image"
+        if dtype == np.uint8 and self.value_range and self.sample_type not in ("", "uint8", MIXED):
             raise UserError(
                 f"{name} has 8 bits, but the training images hold {self.sample_type} values, "
                 "which are on another scale. Give it as they were stored."
             )
-        if self.value_range or values.dtype == np.uint8 or (values.dtype.kind == "f" and not path):
+        if self.value_range or dtype == np.uint8 or (dtype.kind == "f" and not image.path):
             return self.value_range
         # This image has more than 8 bits, and there is no `value_range`. It is accepted only if its
         # type and values leave no doubt about which value is white.
-        least, most = np.nanmin(values), np.nanmax(values)
-        if values.dtype.kind == "f" and least >= 0 and most <= 1:
-            return ((0, 1),)
-        if values.dtype.kind != "f" and least >= 0 and DIM_16_BITS <= most < 2**16:
-            return ((0, 2**16 - 1),)
+        least, most = np.nanmin(image.values), np.nanmax(image.values)
+        dimmest, white = (0, 1) if dtype.kind == "f" else (DIM_16_BITS, 65535)
+        if least >= 0 and dimmest <= most <= white:
+            return ((0, white),)
         raise UserError(
-            f"{name} holds {values.dtype} values from {least:g} to {most:g}, but the training "
-            "images include 8-bit ones. Store all images alike, or say with INPUT.RANGE which "
-            "values are black and white."
+            f"{name} holds {dtype} values from {least:g} to {most:g}, but the training images "
+            "include 8-bit ones. Store all images alike, or say with INPUT.RANGE which values are "
+            "black and white."
         )
-
-    def fit_decoded(self, image: ImageFile | Tensor) -> Tensor:
-        """Apply `fit` to one image, decoding a JPEG at a reduced size where that is enough.
-
-        Args:
-            image: a result of `decode_unless_jpeg`.
-
-        Returns:
-            A batch of one image (1, C, H, W), not yet normalised.
-        """
-        if not isinstance(image, ImageFile):
-            return self.fit(image[None])
-        height, _ = self.covering(image.size)
-        # Decoding at twice the height needed gives the result of a full decode, up to rounding.
-        return self.fit(image.to_tensor(shrink=image.size[0] / height / 2)[None])
 
     def after_decoding(self) -> Self:
         """Return a copy of this spec for images to which `decode` has already been applied."""
         return dataclasses.replace(self, bands=(), value_range=(), sample_type="")
 
-    def fit(self, images: Tensor) -> Tensor:
+    def fit(self, images: Tensor | ImageFile) -> Tensor:
         """Scale images, cut out their centres and convert their channels, without normalising.
 
         Args:
-            images: decoded images (N, C, H, W) of any size.
+            images: decoded images (N, C, H, W) of any size, their masks (N, H, W), or a result of
+                `decode_unless_jpeg`. A JPEG is decoded at a reduced size where that is enough.
 
         Returns:
-            Images of `in_channels` and `image_size`, with the same dtype.
+            Images of `in_channels` and `image_size`, or masks of that size, with the same dtype.
 
         Raises:
             UserError: if the images' channels cannot be converted to `in_channels`.
         """
-        images = ops.trim_strip(images, self.image_size)
-        images = ops.resize(images, self.covering(ops.size_of(images)), self.interpolation)
-        return ops.to_channels(ops.center_crop(images, self.image_size), self.in_channels)
-
-    def fit_masks(self, masks: Tensor) -> Tensor:
-        """Scale and crop masks as `fit` does their images.
-
-        Args:
-            masks: class indices (N, H, W), of the same size as their images.
-
-        Returns:
-            Masks (N, H, W) of `image_size`.
-        """
-        masks = ops.trim_strip(masks, self.image_size)
-        return ops.center_crop(
-            ops.resize_masks(masks, self.covering(ops.size_of(masks))), self.image_size
-        )
+        if isinstance(images, ImageFile):
+            # Decoding at twice the height needed gives the result of a full decode, up to rounding.
+            height, _ = self.covering(images.size)
+            images = images.to_tensor(images.size[0] / height / 2)[None]
+        # The ends of a very long image are cut off first, so that scaling it fits in memory.
+        size = ops.size_of(images)
+        longest = 8 * math.ceil(max(self.image_size) / min(self.image_size)) * min(size)
+        size = min(size[0], longest), min(size[1], longest)
+        images = ops.resize(ops.center_crop(images, size), self.covering(size), self.interpolation)
+        images = ops.center_crop(images, self.image_size)
+        return images if images.ndim == 3 else ops.to_channels(images, self.in_channels)
 
     def covering(self, size: Size) -> Size:
         """Compute the size to which `fit` scales an image before it cuts out the centre.
@@ -366,8 +350,8 @@ class ImageSpec:
         white = 1 if images.is_floating_point() else 255
         scale, shift = _row_coefficients(self.mean, self.std, white, w, images.device)
         # Arithmetic on whole rows vectorises, but broadcasting over interleaved channels does not.
-        rows = images.permute(0, 2, 3, 1).reshape(n, h, w * c).to(torch.float32, copy=True)
-        return rows.mul_(scale).add_(shift).view(n, h, w, c).permute(0, 3, 1, 2)
+        rows = ops.to_nhwc(images).reshape(n, h, w * c).to(torch.float32, copy=True)
+        return ops.to_nchw(rows.mul_(scale).add_(shift).view(n, h, w, c))
 
     def to_uint8(self, images: Tensor) -> Tensor:
         """Undo `normalize`, for display.
@@ -385,6 +369,35 @@ class ImageSpec:
 FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
 
 
+def _is_convertible(bands: int, channels: int) -> bool:
+    return bands == channels or {bands, channels} == {1, 3}
+
+
+def _per_channel(key: str, given: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    values = tuple(map(float, np.ravel(given)))
+    if len(values) not in (1, channels):
+        raise UserError(
+            f"INPUT.{key} has {len(values)} values for images with {channels} channels. Give one, "
+            "or one for each channel."
+        )
+    return values * (channels // len(values))
+
+
+def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
+    """Convert a pair, or a pair for each band, to a tuple of pairs."""
+    if written in ((), []):
+        return ()
+    with contextlib.suppress(TypeError, ValueError):
+        pairs = np.array(written.split(",") if isinstance(written, str) else written, float)
+        has_shape = pairs.shape in ((2,), (1, 2), (bands, 2))
+        if has_shape and np.isfinite(pairs).all() and (np.diff(pairs) > 0).all():
+            return tuple(map(tuple, pairs.reshape(-1, 2).tolist()))
+    raise UserError(
+        "INPUT.RANGE must be auto, [low, high] with low < high, or such a pair for each of the "
+        f"{bands} band(s); got {written!r:.200}."
+    )
+
+
 @functools.lru_cache(maxsize=16)
 def _row_coefficients(
     mean: tuple[float, ...], std: tuple[float, ...], white: int, width: int, device: torch.device
@@ -395,10 +408,10 @@ def _row_coefficients(
 
 
 def configured_fields(cfg: CfgNode) -> dict[str, Any]:
-    """The fields of `ImageSpec` that the `INPUT` keys set."""
+    """Return the fields of `ImageSpec` that the `INPUT` keys set."""
     keys = cfg.INPUT
     fields = {
-        "image_size": tuple(keys.SIZE) * 2 if len(keys.SIZE) == 1 else tuple(keys.SIZE),
+        "image_size": tuple(keys.SIZE) * (2 if len(keys.SIZE) == 1 else 1),
         "in_channels": keys.CHANNELS,
         "mean": keys.MEAN,
         "std": keys.STD,

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data.images.decoding import ImageFile, read_image
+from toolkit.data.images.decoding import ImageFile, ImageLike, read_image
 from toolkit.data.index import PackedStrings, locate
 from toolkit.data.subsets import Joined, Renumbered, Selected, reads_columns
 from toolkit.utils import UserError
@@ -92,15 +92,13 @@ class ImageFiles(Dataset):
     Attributes:
         preprocessing: values for fields of `ImageSpec`, by name, that are used instead of measured
             ones. A well-known dataset sets its usual values here.
-        examples: one path for each combination of bands and depth that occurs. It is empty unless
-            all files have been checked before training.
+        examples: one path for each combination of bands and depth that `build_dataset` found
+            among the files that it checked.
 
     Raises:
         ValueError: if the numbers of paths and labels differ.
     """
 
-    preprocessing: dict[str, Any]
-    groups: np.ndarray | None = None
     examples: Sequence[str] = ()
 
     def __init__(
@@ -119,7 +117,7 @@ class ImageFiles(Dataset):
             raise ValueError(f"there are {len(self.paths)} paths but {len(labels)} labels")
         self.labels, self.classes = np.asarray(labels, dtype=np.int64), list(classes)
         self.weights = None if weights is None else np.asarray(weights, dtype=np.float64)
-        self.preprocessing = {}
+        self.preprocessing: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -145,8 +143,8 @@ def is_plain(dataset: Dataset, kind: type[Dataset]) -> bool:
     return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__
 
 
-def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
-    """The image and target at `index`. A file stays undecoded until the size needed is known."""
+def read_item(dataset: Any, index: int) -> tuple[ImageLike, Any]:
+    """Return an item's image and target. A file stays undecoded until the size needed is known."""
     if is_plain(dataset, ImageFiles):
         return ImageFile(dataset.paths[index]), dataset.target(index)
     if isinstance(dataset, Joined):
@@ -158,7 +156,7 @@ def read_item(dataset: Any, index: int) -> tuple[Any, Any]:
     return split_item(dataset[index])
 
 
-def split_item(item: object) -> tuple[Any, Any]:
+def split_item(item: Any) -> tuple[ImageLike, Any]:
     """Split a dataset's item into an image and a target. An image alone gets `UNLABELLED`."""
     if not isinstance(item, tuple | list | Mapping):
         return item, UNLABELLED

@@ -58,55 +58,51 @@ def build_dataset(
         UserError: if the name is unknown, the dataset is empty, a CSV file is malformed, or a small
             dataset has an unreadable image.
     """
-    name = spec["NAME"] if isinstance(spec, Mapping) else os.fspath(spec)
+    entry = spec if isinstance(spec, Mapping) else {"NAME": os.fspath(spec)}
+    name, skip = entry["NAME"], cfg.DATASETS.SKIP_UNREADABLE
     is_path = os.sep in name or _is_manifest(name) or os.path.exists(name)
     if name in DATASET_REGISTRY or not is_path:
-        offered = {"cfg": cfg, "target_kind": targets, "model_targets": names}
-        dataset = build_component(DATASET_REGISTRY, spec, key, **offered)
-    elif (path := _existing(name, key)).is_dir():
-        if isinstance(spec, Mapping) and spec.get("ARGS"):
-            raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")
-        dataset = _as_kind(read_folder(path), targets, f"{key}: {path}")
+        dataset = build_component(
+            DATASET_REGISTRY, spec, key, cfg=cfg, target_kind=targets, model_targets=names
+        )
     else:
-        dataset = _read_csv(cfg, path, spec, key, targets, names)
+        path = file_io.local_path(name)
+        path = find_folder(path.parent, path.name)
+        if not path.exists():
+            raise UserError(f"{key}: there is no folder or file {path}. {similar(path)}".rstrip())
+        if path.is_dir():
+            if entry.get("ARGS"):
+                raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")
+            dataset = _as_kind(read_folder(path), targets, f"{key}: {path}")
+        elif _is_manifest(path.name):
+            dataset = _read_csv(cfg, path, entry, key, targets, names)
+        else:
+            raise UserError(f"{key}: {path} is neither a folder of images nor a CSV file.")
     if index_of(dataset).size == 0:
         raise UserError(f"{key}: the dataset {name} is empty.")
-    if is_plain(dataset, ImageFiles):
-        return _screened(dataset, name, cfg.DATASETS.SKIP_UNREADABLE)
-    return dataset
+    return _screened(dataset, name, skip) if is_plain(dataset, ImageFiles) else dataset
 
 
 def _screened(dataset: ImageFiles, name: str, skip: bool) -> ImageFiles:
-    """Refuse or leave out the unreadable files. If all files are read, set `examples` too.
+    """Refuse or leave out the unreadable files, and set `examples`.
 
     Unless files are to be skipped, a large dataset has only those of unknown types read. Its other
     unreadable files are reported when a loader reaches them.
     """
     sizes = map(os.path.getsize, filter(os.path.exists, dataset.paths))
     reads_all = skip or (len(dataset) <= SMALL_FILE_COUNT and sum(sizes) <= SMALL_BYTES)
+    examples: dict[object, str] = {}
 
-    def kind_of(index: int) -> str:
+    def check(index: int) -> bool:
         path = dataset.paths[index]
-        if not reads_all and path.lower().endswith(FILE_EXTENSIONS):
-            return ""
-        values, has_alpha, _ = ImageFile(path).to_stored(shrink=8)
-        return f"{values.dtype} {values.shape[2]} {has_alpha}"
+        if reads_all or not path.lower().endswith(FILE_EXTENSIONS):
+            image = ImageFile(path).to_stored(shrink=8)
+            examples.setdefault((image.values.dtype, image.bands, image.has_alpha), path)
+        return True
 
-    kinds = screen_images(kind_of, len(dataset), name, skip)
-    dataset.examples = [dataset.paths[kinds.index(kind)] for kind in dict.fromkeys(kinds) if kind]
-    if None not in kinds:
-        return dataset
-    return select(dataset, np.flatnonzero([kind is not None for kind in kinds]))
-
-
-def _existing(name: str, key: str) -> Path:
-    path = file_io.local_path(name)
-    path = find_folder(path.parent, path.name)
-    if not path.exists():
-        raise UserError(f"{key}: there is no folder or file {path}. {similar(path)}".rstrip())
-    if not path.is_dir() and path.suffix.lower() not in MANIFEST_EXTENSIONS:
-        raise UserError(f"{key}: {path} is neither a folder of images nor a CSV file.")
-    return path
+    readable = np.array(screen_images(check, len(dataset), name, skip), bool)
+    dataset.examples = sorted(examples.values())
+    return dataset if readable.all() else select(dataset, np.flatnonzero(readable))
 
 
 def _as_kind(folder: ImageFiles, targets: TargetKind, where: str) -> ImageFiles:
@@ -119,21 +115,25 @@ def _as_kind(folder: ImageFiles, targets: TargetKind, where: str) -> ImageFiles:
 
 
 def _read_csv(
-    cfg: CfgNode, path: Path, spec: Any, key: str, targets: TargetKind, names: Sequence[str]
+    cfg: CfgNode,
+    path: Path,
+    entry: Mapping[str, Any],
+    key: str,
+    kind: TargetKind,
+    names: Sequence[str],
 ) -> ImageFiles:
+    def options(entry: Mapping[str, Any], key: str) -> Manifest:
+        return build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": entry.get("ARGS", {})}, key)
+
     split = key.partition(".")[2]
-    if split in cfg.DATASETS and spec in reads.peek(cfg.DATASETS, split):
-        key += f".{reads.peek(cfg.DATASETS, split).index(spec)}"
-    training = (each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME))
-    usual = _options(next(training, "") if split != "TRAIN" else "", "DATASETS.TRAIN.0")
+    listed = reads.peek(cfg.DATASETS, split) if split in cfg.DATASETS else ()
+    if entry in listed:
+        key += f".{listed.index(entry)}"
+    files = [each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME)]
+    training = options(files[0], "DATASETS.TRAIN.0") if files and split != "TRAIN" else Manifest()
     skip = cfg.DATASETS.SKIP_UNREADABLE
-    return read_manifest(path, _options(spec, key), usual, targets, names, key, skip)
+    return read_manifest(path, options(entry, key), training, kind, names, key, skip)
 
 
 def _is_manifest(name: str) -> bool:
     return name not in DATASET_REGISTRY and name.lower().endswith(MANIFEST_EXTENSIONS)
-
-
-def _options(spec: Any, key: str) -> Manifest:
-    written = spec.get("ARGS", {}) if isinstance(spec, Mapping) else {}
-    return build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": written}, key)

@@ -13,7 +13,7 @@ from toolkit.config import CfgNode
 from toolkit.data.images.decoding import ImageFile, UnreadableImageError, read_mask
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.subsets import select
-from toolkit.data.targets import TargetKind, Targets, read_targets, usual_columns
+from toolkit.data.targets import TargetKind, read_targets, usual_columns
 from toolkit.utils import UserError, require
 from toolkit.utils.tables import Table, read_table
 
@@ -73,22 +73,34 @@ def huggingface(
     rows = load_split(cfg, os.path.expanduser(path), split, name, revision)
     table = read_table(rows, name=f"{path} ({split})" if split else path)
     image_type = require("datasets", extra="datasets").Image
-    images = [column for column in table.columns if isinstance(rows.features[column], image_type)]
-    chosen = [_image_column(table, images, image)]
+    images = [column for column, kind in rows.features.items() if isinstance(kind, image_type)]
+    usual = [column for column in images if column.lower() in ("image", "img")]
+    chosen = [image] if image else usual or images
+    if len(chosen) != 1 or chosen[0] not in images:
+        raise ValueError(
+            f"{table.name} has images in {', '.join(images) or 'none'} of the columns "
+            f"{', '.join(table.columns)}. Name one in ARGS.image, or convert it with cast_column."
+        )
     labels = table.pick(label or (), (), "ARGS.label")
     if label is None and target_kind == "class":
         # Many datasets have no labels, so a column is not taken just for being the only one.
         labels = usual_columns(table, table.others(chosen))
-    targets = None
-    if len(labels) == 1 and labels[0] in images:
-        if not classes:
-            raise ValueError(
-                f"the column {labels[0]} of {table.name} holds masks. List the names of their "
-                "numbers in ARGS.classes, or set ARGS.label to [] if the task needs no labels."
-            )
-        chosen += labels
-    elif target_kind != "class" or not _are_hidden(table, labels):
-        targets = read_targets(
+    has_masks = len(labels) == 1 and labels[0] in images
+    if has_masks and not classes:
+        raise ValueError(
+            f"the column {labels[0]} of {table.name} holds masks. List the names of their "
+            "numbers in ARGS.classes, or set ARGS.label to [] if the task needs no labels."
+        )
+    files = rows.with_format(None).select_columns(chosen + labels if has_masks else chosen)
+    for column in files.column_names:
+        files = files.cast_column(column, image_type(decode=False))
+    dataset = HuggingFaceImages(files, table.name)
+    if has_masks:
+        dataset.classes = list(classes)
+    elif target_kind == "class" and _are_hidden(table, labels):
+        dataset.labels = np.full(len(rows), UNLABELLED)
+    else:
+        _, names, numbers, vectors = read_targets(
             table,
             target_kind,
             "ARGS.label",
@@ -99,33 +111,20 @@ def huggingface(
             separator=separator,
             uncertain=uncertain,
         )
-    files = rows.with_format(None).select_columns(chosen)
-    for column in chosen:
-        files = files.cast_column(column, image_type(decode=False))
-    dataset = HuggingFaceImages(files, table.name, chosen, targets, classes)
-    if group is not None:
+        if vectors is None:
+            dataset.labels, dataset.classes = numbers, names
+        else:
+            dataset.targets, dataset.target_names = vectors[numbers], names
+    if group:
         dataset.groups = np.array(_texts(table, group, "ARGS.group"))
-    if caption is not None:
+    if caption:
         dataset.caption = _texts(table, caption, "ARGS.caption").__getitem__
-    if cfg.DATASETS.SKIP_UNREADABLE:
-
-        def shape_of(index: int) -> tuple[int, ...]:
-            return dataset[index][0].to_stored(shrink=8).values.shape
-
-        shapes = screen_images(shape_of, len(rows), table.name, skip=True)
-        return select(dataset, np.flatnonzero([shape is not None for shape in shapes]))
-    return dataset
-
-
-def _image_column(table: Table, images: list[str], asked: str | None) -> str:
-    usual = [column for column in images if column.lower() in ("image", "img")]
-    found = [asked] if asked else usual or images
-    if len(found) != 1 or found[0] not in images:
-        raise ValueError(
-            f"{table.name} has images in {', '.join(images) or 'none'} of the columns "
-            f"{', '.join(table.columns)}. Name one in ARGS.image, or convert it with cast_column."
-        )
-    return found[0]
+    if not cfg.DATASETS.SKIP_UNREADABLE:
+        return dataset
+    bands = screen_images(
+        lambda i: dataset[i][0].to_stored(shrink=8).bands, len(rows), table.name, skip=True
+    )
+    return select(dataset, np.flatnonzero(np.array(bands)))
 
 
 def _are_hidden(table: Table, columns: list[str]) -> bool:
@@ -147,6 +146,10 @@ def _texts(table: Table, name: str, key: str) -> list[str]:
 class HuggingFaceImages(Dataset):
     """A dataset of (`ImageFile`, target), so that its images are decoded exactly like files.
 
+    Args:
+        rows: the undecoded column of images, and then that of masks if there is one.
+        name: what messages call the dataset.
+
     Attributes:
         classes: the names of the classes. It is empty for unlabelled images and for vectors.
         labels: indices (N,) into `classes`, or None if the targets are vectors or masks.
@@ -154,48 +157,30 @@ class HuggingFaceImages(Dataset):
         target_names: the names of those K numbers or flags, and otherwise empty.
     """
 
-    groups: np.ndarray | None = None
-    #: Set only if a caption column was named, because tasks test whether this attribute exists.
+    labels: np.ndarray | None = None
+    targets: np.ndarray | None = None
+    # These are set only if their column was named, because tasks test whether they exist.
+    groups: np.ndarray
     caption: Callable[[int], str]
 
-    def __init__(
-        self,
-        rows: Any,
-        name: str,
-        columns: Sequence[str],
-        targets: Targets | None,
-        mask_classes: Sequence[str],
-    ) -> None:
-        """`rows` holds the undecoded `columns`: that of the images, then that of masks if any."""
-        self.rows, self._where, (self._image, *masks) = rows, name, columns
-        self._mask = masks[0] if masks else None
-        self.labels: np.ndarray | None = None
-        self.targets: np.ndarray | None = None
+    def __init__(self, rows: Any, name: str) -> None:
+        self.rows, self._name = rows, name
         self.classes: list[str] = []
         self.target_names: list[str] = []
-        if masks:
-            self.classes = list(mask_classes)
-        elif targets is None:
-            self.labels = np.full(len(rows), UNLABELLED)
-        elif targets.vectors is None:
-            self.labels, self.classes = targets.labels, targets.names
-        else:
-            self.targets, self.target_names = targets.vectors[targets.labels], targets.names
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> tuple[ImageFile, Any]:
+    def __getitem__(self, index: int) -> tuple[ImageFile, np.ndarray | int]:
         index = range(len(self))[index]
-        row, where = self.rows[index], f"{self._where}, row {index}"
-        image = ImageFile(where, data=_read(row[self._image], where))
-        if self._mask:
-            where += f", column {self._mask}"
-            return image, read_mask(where, _read(row[self._mask], where)).astype(np.int64)
+        cells, where = list(self.rows[index].values()), f"{self._name}, row {index}"
+        image = ImageFile(where, _read(cells[0], where))
+        if self.labels is not None:
+            return image, int(self.labels[index])
         if self.targets is not None:
             return image, self.targets[index].astype(np.float32)
-        assert self.labels is not None
-        return image, int(self.labels[index])
+        where += ", the mask"
+        return image, read_mask(where, _read(cells[1], where)).astype(np.int64)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -210,11 +195,10 @@ class HuggingFaceImages(Dataset):
             for column in batch.columns:
                 sizes = compute.binary_length(compute.struct_field(column, "bytes")).to_pylist()
                 paths = compute.struct_field(column, "path").to_pylist()
-                pairs = zip(sizes, paths, strict=True)
-                digest.update(repr([size or _file_size(path) for size, path in pairs]).encode())
-        for index in np.linspace(0, len(self) - 1, min(len(self), _HASHED_IMAGES)).astype(int):
+                digest.update(repr(list(map(_file_size, sizes, paths))).encode())
+        for index in np.linspace(0, len(self) - 1, min(len(self), _HASHED_IMAGES), dtype=int):
             for cell in self.rows[int(index)].values():
-                digest.update(_read(cell, f"{self._where}, row {index}"))
+                digest.update(_read(cell, f"{self._name}, row {index}"))
         return digest.hexdigest()
 
 
@@ -261,14 +245,15 @@ def load_split(
             found = datasets.load_dataset(path, name, split=split, revision=revision)
     except Exception as error:  # The library, its readers and the network raise many error types.
         reason = " ".join(f"{error} {error.__cause__ or ''}".split())[:400].rstrip(".")
-        hint = (
-            "The folder must hold Parquet files, images as train/<class>/<image>, or what "
-            "save_to_disk wrote."
-            if is_local
-            else "There is no such folder here, so it was taken for a name on the hub"
-            + (", and downloading is turned off." if offline else ".")
-        )
-        raise ValueError(f"cannot load {path}: {reason}. {hint}") from error
+        hint = "There is no such folder here, so it was taken for a name on the hub"
+        if is_local:
+            hint = (
+                "The folder must hold Parquet files, images as train/<class>/<image>, or what "
+                "save_to_disk wrote"
+            )
+        elif offline:
+            hint += ", and downloading is turned off"
+        raise ValueError(f"cannot load {path}: {reason}. {hint}.") from error
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
     if not isinstance(found, datasets.DatasetDict):
@@ -285,17 +270,17 @@ def load_split(
 
 
 def _read(cell: dict[str, Any] | None, where: str) -> bytes:
-    """The bytes of a cell's image file. The cell holds them, or a path on disk or in an archive."""
+    """Return the bytes of a cell's image. It holds them, or a path on disk or in an archive."""
     if cell is None:
         raise UnreadableImageError(where, "the cell is empty")
     if cell["bytes"] is not None:
-        return bytes(cell["bytes"])
+        return cell["bytes"]
     try:
         with require("datasets.utils.file_utils", "datasets").xopen(cell["path"], "rb") as file:
-            return bytes(file.read())
+            return file.read()
     except OSError as error:
         raise UnreadableImageError(where, str(error)) from error
 
 
-def _file_size(path: str | None) -> int:
-    return os.path.getsize(path) if path and os.path.isfile(path) else 0
+def _file_size(held: int | None, path: str | None) -> int:
+    return held or (os.path.getsize(path) if path and os.path.isfile(path) else 0)

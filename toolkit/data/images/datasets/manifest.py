@@ -58,7 +58,7 @@ class Manifest:
 
 
 def read_manifest(
-    file: str | os.PathLike[str],
+    file: Path,
     options: Manifest,
     training: Manifest,
     kind: TargetKind,
@@ -79,15 +79,11 @@ def read_manifest(
     expected = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, "name", *options.label]
     table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
     path = _path_column(table, options.path or table.find(training.path), key)
-    group = table.find(training.group, *GROUP_NAMES)
-    ignore = [path]
+    # A column that is named as the group is no target, but one that only has a usual name may be.
+    group = table.find(training.group)
     if options.group:
         (group,) = table.pick([options.group], (), f"{key}.ARGS.group")
-    if group and (options.group or table.find(training.group)):
-        ignore.append(group)
-
-    locate = Locator(table.name, options.images, training.images, key)
-    paths = PackedStrings(locate(*cell, allow_missing) for cell in _cells(table, path))
+    paths = PackedStrings(_locate(table, path, options.images, training.images, key, allow_missing))
     # A file may give an image's labels on several rows, of which only the first is then kept.
     hashes = np.fromiter(map(hash, paths), np.int64, len(paths))
     targets = read_targets(
@@ -95,14 +91,15 @@ def read_manifest(
         kind,
         f"{key}.ARGS.label",
         label=options.label or (training.label if all(map(table.find, training.label)) else ()),
-        ignore=ignore,
+        ignore=[path, group] if group else [path],
         names=names,
         classes=options.classes or training.classes,
         separator=options.separator or training.separator,
         uncertain=training.uncertain if options.uncertain is None else options.uncertain,
         samples=hashes.tolist() if kind == "sets" else (),
     )
-    weight, weights, groups = table.find("weight"), None, None
+    weight, group = table.find("weight"), group or table.find(*GROUP_NAMES)
+    weights = groups = None
     if weight and weight not in targets.columns:
         weights = np.array([_weight(*cell) for cell in _cells(table, weight)])
     if group and group not in targets.columns:
@@ -112,9 +109,8 @@ def read_manifest(
     dataset = FilesWithVectors(
         paths, targets.labels, targets.vectors, targets.names, weights, groups
     )
-    if kind == "sets":
-        dataset = select(dataset, np.sort(np.unique(hashes, return_index=True)[1]))
-    return dataset
+    firsts = np.sort(np.unique(hashes, return_index=True)[1])
+    return select(dataset, firsts) if kind == "sets" else dataset
 
 
 def _path_column(table: Table, asked: str | None, key: str) -> str:
@@ -146,7 +142,7 @@ def _cells(table: Table, column: str) -> Iterator[tuple[str, str]]:
 
 
 def _group_number(name: str) -> int:
-    """A hash of a group's name. It is the same in every file, and takes less memory than text."""
+    """Hash a group's name. The number is the same in every file, and is smaller than the text."""
     same = name.casefold().removesuffix(".0").encode()
     return int.from_bytes(hashlib.blake2b(same, digest_size=8).digest(), signed=True)
 
@@ -160,75 +156,62 @@ def _weight(where: str, text: str) -> float:
     return float(text)
 
 
-class Locator:
-    """Turns the cells of a CSV file's path column into the paths of image files.
+def _locate(
+    table: Table, column: str, images: Path | None, also: Path | None, key: str, allow_missing: bool
+) -> Iterator[str]:
+    """Yield the image file that each cell of a table's path column means.
 
     A cell may be a path, or an id without an extension. It may use another operating system's path
     separators or encoding of accents.
 
-    Relative paths start at `images` if that is given, and otherwise at the CSV file's folder. If
-    the first row's image is not in the CSV file's folder, the usual image folders beside the file
-    are searched, and the one that has the image is used for all rows.
-
-    Args:
-        also: one more folder to include in that search, such as that of the training images.
+    Relative paths start at `images` if that is given, and otherwise at the table's folder. If the
+    first image is not in the table's folder, the usual image folders beside the table and the
+    folder `also` are searched, and the one that has the image is used for all rows.
     """
+    if images and not images.is_dir():
+        raise UserError(f"{key}.ARGS.images: there is no folder {images}.")
+    beside, stem = Path(table.name).parent, Path(table.name).stem
+    bare = stem.lower().replace("labels", "").strip("_- ")
+    names = stem, bare, f"{bare}_images", f"images/{bare}", "images", also or ""
+    usual = {os.path.abspath(beside / name) for name in names}
+    folder, is_settled = str(images or beside), bool(images)
+    extensions_in = functools.lru_cache(1024)(_extensions_in)
 
-    def __init__(self, manifest: str, images: Path | None, also: Path | None, key: str) -> None:
-        self._key, beside = key, Path(manifest).parent
-        if images is not None and not images.is_dir():
-            raise UserError(f"{key}.ARGS.images: there is no folder {images}.")
-        stem = Path(manifest).stem
-        bare = stem.lower().replace("labels", "").strip("_- ")
-        names = stem, bare, f"{bare}_images", f"images/{bare}", "images"
-        self._folder = os.fspath(images or beside)
-        usual = [beside / name for name in names] + [also or beside]
-        self._others = [] if images else usual
-        self._extensions = functools.lru_cache(maxsize=1024)(_extensions_in)
+    def matches(folder: str, written: str) -> list[str]:
+        for path in _spellings(folder, written):
+            if os.path.isfile(path):
+                return [path]
+            tried = [path + extension for extension in extensions_in(os.path.dirname(path))]
+            found = list(filter(os.path.isfile, tried))
+            if found:  # An array that is named after a picture is not the image.
+                return [each for each in found if not each.endswith(ARRAY_EXTENSION)] or found
+        return []
 
-    def __call__(self, where: str, written: str, allow_missing: bool) -> str:
-        found = self._matches(self._folder, written)
-        if not found and self._others:
-            found = self._look_elsewhere(where, written)
+    for where, written in _cells(table, column):
+        if not (is_settled or matches(folder, written)):
+            hits = [each for each in sorted(usual) if matches(each, written)]
+            if len(hits) > 1:
+                raise UserError(
+                    f"{where}: {written!r} is in {' and in '.join(hits)}. "
+                    f"Set {key}.ARGS.images to the folder that is meant."
+                )
+            if hits:
+                folder = hits[0]
+                logger.info("%s: the images are taken from %s.", key, folder)
+        found = matches(folder, written)
         if len(found) > 1:
             raise UserError(
                 f"{where}: {written!r} could mean {found[0]} or {found[1]}. Add the extension."
             )
-        if found:
-            self._others = []
-            return found[0]
-        path = next(_spellings(self._folder, written))
-        if allow_missing:
-            return path
-        raise UserError(
-            f"{where}: there is no file {path}, with or without an image extension. If the images "
-            f"are in another folder, set {self._key}.ARGS.images to it. Otherwise correct the row, "
-            "or set DATASETS.SKIP_UNREADABLE true."
-        )
-
-    def _look_elsewhere(self, where: str, written: str) -> list[str]:
-        folders = dict.fromkeys(map(os.path.abspath, self._others))
-        hits = [folder for folder in folders if self._matches(folder, written)]
-        if len(hits) > 1:
+        is_settled |= bool(found)
+        path = found[0] if found else next(_spellings(folder, written))
+        if not (found or allow_missing):
             raise UserError(
-                f"{where}: {written!r} is in {' and in '.join(hits)}. "
-                f"Set {self._key}.ARGS.images to the folder that is meant."
+                f"{where}: there is no file {path}, with or without an image extension. If the "
+                f"images are in another folder, set {key}.ARGS.images to it. Otherwise correct the "
+                "row, or set DATASETS.SKIP_UNREADABLE true."
             )
-        if hits:
-            self._folder = hits[0]
-            logger.info("%s: the images are taken from %s.", self._key, self._folder)
-        return self._matches(self._folder, written)
-
-    def _matches(self, folder: str, written: str) -> list[str]:
-        for path in _spellings(folder, written):
-            if os.path.isfile(path):
-                return [path]
-            tried = (path + extension for extension in self._extensions(os.path.dirname(path)))
-            found = list(filter(os.path.isfile, tried))
-            if found:
-                pictures = [each for each in found if not each.endswith(ARRAY_EXTENSION)]
-                return pictures or found
-        return []
+        yield path
 
 
 def _spellings(folder: str, written: str) -> Iterator[str]:
@@ -240,7 +223,7 @@ def _spellings(folder: str, written: str) -> Iterator[str]:
 
 
 def _extensions_in(folder: str) -> list[str]:
-    """The image extensions that occur in `folder`, as they are spelt there."""
+    """List the image extensions that occur in `folder`, as they are spelt there."""
     with contextlib.suppress(OSError, ValueError), os.scandir(folder) as entries:
         suffixes = {os.path.splitext(entry.name)[1] for entry in entries}
         return sorted(suffix for suffix in suffixes if suffix.lower() in FILE_EXTENSIONS)

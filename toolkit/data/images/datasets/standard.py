@@ -1,25 +1,24 @@
 """The standard datasets: where they are kept, how they are downloaded, and their formats."""
 
+import contextlib
 import gzip
-import math
+import itertools
 import os
 import pickle
 import shutil
-import struct
 import tarfile
-import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
 from toolkit.data.files import find_folder
 from toolkit.data.registry import DATASET_REGISTRY
-from toolkit.utils import UserError, file_io
+from toolkit.utils import RunError, UserError, file_io
 
 from .base import ImageFiles, ResidentImages
 from .folder import read_folder
@@ -69,20 +68,46 @@ def download_files(
         del missing[name]
 
 
-# CIFAR-10 and CIFAR-100, from their Python or their binary release
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RunError:  # A file could not be written, which is no fault of this one.
+        raise
+    except Exception as error:  # A damaged pickle or archive can raise almost any type of error.
+        raise UserError(f"Cannot read {path}: {error}. Delete it to download it again.") from None
 
-_MAX_MEMBER_BYTES = 2**28
+
+def _register(name: str, load: Callable[[CfgNode, bool], Dataset], description: str) -> None:
+    """Register `NAME_train` and `NAME_test`. `load` is told whether to give the training set."""
+
+    def train(cfg: CfgNode) -> Dataset:
+        return load(cfg, True)
+
+    def test(cfg: CfgNode) -> Dataset:
+        return load(cfg, False)
+
+    for build, part in (train, "training"), (test, "test"):
+        build.__doc__ = f"The {part} set of {description}"
+        DATASET_REGISTRY.register(build, name=f"{name}_{build.__name__}")
+
+
+_FOUND_OR_DOWNLOADED = """
+
+The files are looked for under `DATASETS.ROOT`, and downloaded if they are missing and
+`DATASETS.DOWNLOAD` is on. The images are held in memory as uint8.
+"""
+
+# CIFAR-10 and CIFAR-100, from their Python or their binary release
 
 
 class _PickledArray:
     """Replaces NumPy's array and dtype classes during unpickling, and only stores their state."""
 
-    state: Any = None
-
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.state = state
 
     def to_uint8(self) -> np.ndarray:
@@ -94,8 +119,8 @@ class _PickledArray:
 class _DataUnpickler(pickle.Unpickler):
     """Reads plain values and arrays of bytes. Nothing that the file names is imported or called."""
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        if module.startswith("numpy") and name in ("_reconstruct", "ndarray", "dtype"):
             return _PickledArray
         # Python 3 pickles bytes as a call of this function in protocol 2.
         if (module, name) == ("_codecs", "encode"):
@@ -106,45 +131,29 @@ class _DataUnpickler(pickle.Unpickler):
 def _unpickle(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = _DataUnpickler(file, encoding="latin1").load()
-    return {_text(key): value for key, value in content.items()}
+    return {os.fsdecode(key): value for key, value in content.items()}
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode("latin1") if isinstance(value, bytes) else value
+def _unpack(archive: Path, folder: Path) -> None:
+    """Copy the files of the archive's folder of the same name. No other path is written to."""
+    with _reading(archive), tarfile.open(archive) as tar:
+        for member in tar:
+            path, source = Path(member.name), tar.extractfile(member)
+            if source and path.parent.name == folder.name:
+                with file_io.atomic_write(folder / path.name) as target:
+                    shutil.copyfileobj(source, target)
 
 
-@dataclass(frozen=True)
-class _Release:
-    """The file names of one release of a dataset, the Python one or the binary one."""
+class _Release(NamedTuple):
+    """The names of a release's archive, its folder, and its file with the classes."""
 
     archive: str
     folder: str
-    train: Sequence[str]
-    test: str
-    names: str
-
-    def files(self, train: bool) -> list[str]:
-        return [*self.train] if train else [self.test]
-
-    def extract(self, archive: Path, folder: Path) -> None:
-        """Copy the expected files into `folder`. No path from the archive is used for writing."""
-        wanted = {f"{self.folder}/{name}": name for name in (*self.train, self.test, self.names)}
-        try:
-            with tarfile.open(archive) as tar:
-                for member in tar:
-                    name = wanted.get(member.name.removeprefix("./"))
-                    usable = member.isfile() and member.size <= _MAX_MEMBER_BYTES
-                    if name and usable and (source := tar.extractfile(member)):
-                        with file_io.atomic_write(folder / name) as target:
-                            shutil.copyfileobj(source, target)
-        except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-            raise UserError(
-                f"Cannot unpack {archive}: {error}. Delete it to download it again."
-            ) from None
+    classes: str
+    batch_suffix: str = ""
 
 
-@dataclass(frozen=True)
-class CifarDataset:
+class _Cifar(NamedTuple):
     """Finds, downloads and reads one of the CIFAR datasets.
 
     `title` is the name of the dataset's class in torchvision. `prefix` begins the keys of the
@@ -152,169 +161,105 @@ class CifarDataset:
     """
 
     title: str
-    python: _Release
-    binary: _Release
-    prefix: str
+    releases: Sequence[_Release]
+    train: Sequence[str]
+    test: str
     mean: Sequence[float]
     std: Sequence[float]
+    prefix: str = ""
 
     def load(self, cfg: CfgNode, train: bool) -> ResidentImages:
+        def files(base: Path, release: _Release) -> list[Path]:
+            folder = base if base.name == release.folder else base / release.folder
+            batches = [
+                stem + release.batch_suffix for stem in (self.train if train else [self.test])
+            ]
+            return [folder / name for name in (release.classes, *batches)]
+
         root = datasets_root(cfg)
         bases = root, root / self.title, root / self.title.lower()
-        places = [(base, release) for base in bases for release in (self.python, self.binary)]
+        places = list(itertools.product(bases, self.releases))
         for base, release in places:
-            folder = base if base.name == release.folder else base / release.folder
-            if all((folder / name).is_file() for name in (*release.files(train), release.names)):
-                return self._read(folder, release, train)
-        archives = [(base, form) for base, form in places if (base / form.archive).is_file()]
-        if not archives:
+            if all(map(Path.is_file, files(base, release))):
+                return self._read(*files(base, release))
+        for base, release in places:
+            if (base / release.archive).is_file():
+                break
+        else:
             import torchvision.datasets
 
             source = getattr(torchvision.datasets, self.title)
             download_files(cfg, root, {source.filename: (f"md5={source.tgz_md5}", [source.url])})
-        base, release = archives[0] if archives else (root, self.python)
-        release.extract(base / release.archive, base / release.folder)
-        return self._read(base / release.folder, release, train)
+            base, release = places[0]
+        paths = files(base, release)
+        _unpack(base / release.archive, paths[0].parent)
+        return self._read(*paths)
 
-    def _read(self, folder: Path, release: _Release, train: bool) -> ResidentImages:
-        path, images, labels = folder / release.names, [], []
-        try:
-            if path.suffix == ".txt":
-                classes = file_io.read_text(path).split()
+    def _read(self, names: Path, *batches: Path) -> ResidentImages:
+        with _reading(names):
+            if names.suffix == ".txt":
+                classes = file_io.read_text(names).split()
             else:
-                classes = list(map(_text, _unpickle(path)[f"{self.prefix}label_names"]))
-            for path in (folder / name for name in release.files(train)):
-                pixels, targets = self._read_batch(path)
-                if len(pixels) != len(targets) or not np.isin(targets, range(len(classes))).all():
-                    raise ValueError("its labels do not match its images and classes")
-                images.append(pixels.reshape(len(pixels), 3, 32, 32))
-                labels.append(targets.astype(np.int64))
-        except Exception as error:  # A damaged pickle can raise almost any type of error.
-            raise UserError(f"Cannot read {path}: {error}. Delete it to fetch it again.") from None
-        all_images, all_labels = (torch.from_numpy(np.concatenate(x)) for x in (images, labels))
-        return ResidentImages(all_images, all_labels, classes, self.mean, self.std)
-
-    def _read_batch(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
-        if path.suffix == ".bin":
-            label_bytes = 2 if self.prefix else 1
-            records = np.fromfile(path, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
-            return records[:, label_bytes:], records[:, label_bytes - 1]
-        batch = _unpickle(path)
-        return batch["data"].to_uint8(), np.array(batch[f"{self.prefix}labels"])
+                classes = list(map(os.fsdecode, _unpickle(names)[f"{self.prefix}label_names"]))
+        images, labels = [], []
+        for path in batches:
+            with _reading(path):
+                if path.suffix == ".bin":  # A record has one or two labels, and then the pixels.
+                    start = 2 if self.prefix else 1
+                    records = np.fromfile(path, np.uint8).reshape(-1, start + 3 * 32 * 32)
+                    pixels, targets = records[:, start:], records[:, start - 1].tolist()
+                else:
+                    batch = _unpickle(path)
+                    pixels, targets = batch["data"].to_uint8(), batch[f"{self.prefix}labels"]
+                if not set(targets) <= set(range(len(classes))):
+                    raise ValueError("its labels do not match the classes")
+                images.append(pixels.reshape(len(targets), 3, 32, 32))
+                labels.extend(targets)
+        joined = torch.from_numpy(np.concatenate(images))
+        return ResidentImages(joined, torch.tensor(labels), classes, self.mean, self.std)
 
 
-_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
-CIFAR10 = CifarDataset(
+_CIFAR10 = _Cifar(
     "CIFAR10",
-    _Release(
-        "cifar-10-python.tar.gz", "cifar-10-batches-py", _BATCHES, "test_batch", "batches.meta"
-    ),
-    _Release(
-        "cifar-10-binary.tar.gz",
-        "cifar-10-batches-bin",
-        [f"{name}.bin" for name in _BATCHES],
-        "test_batch.bin",
-        "batches.meta.txt",
-    ),
-    prefix="",
+    [
+        _Release("cifar-10-python.tar.gz", "cifar-10-batches-py", "batches.meta"),
+        _Release("cifar-10-binary.tar.gz", "cifar-10-batches-bin", "batches.meta.txt", ".bin"),
+    ],
+    train=[f"data_batch_{number}" for number in range(1, 6)],
+    test="test_batch",
     mean=(0.4914, 0.4822, 0.4465),
     std=(0.2470, 0.2435, 0.2616),
 )
-CIFAR100 = CifarDataset(
+_CIFAR100 = _Cifar(
     "CIFAR100",
-    _Release("cifar-100-python.tar.gz", "cifar-100-python", ["train"], "test", "meta"),
-    _Release(
-        "cifar-100-binary.tar.gz",
-        "cifar-100-binary",
-        ["train.bin"],
-        "test.bin",
-        "fine_label_names.txt",
-    ),
-    prefix="fine_",
+    [
+        _Release("cifar-100-python.tar.gz", "cifar-100-python", "meta"),
+        _Release("cifar-100-binary.tar.gz", "cifar-100-binary", "fine_label_names.txt", ".bin"),
+    ],
+    train=["train"],
+    test="test",
     mean=(0.5071, 0.4865, 0.4409),
     std=(0.2673, 0.2564, 0.2762),
+    prefix="fine_",
 )
-
-
-@DATASET_REGISTRY.register()
-def cifar10_train(cfg: CfgNode) -> ResidentImages:
-    """CIFAR-10's training set has 50,000 photos of 32×32 in 10 classes.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (50000, 3, 32, 32) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return CIFAR10.load(cfg, train=True)
-
-
-@DATASET_REGISTRY.register()
-def cifar10_test(cfg: CfgNode) -> ResidentImages:
-    """CIFAR-10's test set has 10,000 photos of 32×32 in 10 classes.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (10000, 3, 32, 32) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return CIFAR10.load(cfg, train=False)
-
-
-@DATASET_REGISTRY.register()
-def cifar100_train(cfg: CfgNode) -> ResidentImages:
-    """CIFAR-100's training set has 50,000 photos of 32×32 in 100 classes.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (50000, 3, 32, 32) in 100 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return CIFAR100.load(cfg, train=True)
-
-
-@DATASET_REGISTRY.register()
-def cifar100_test(cfg: CfgNode) -> ResidentImages:
-    """CIFAR-100's test set has 10,000 photos of 32×32 in 100 classes.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (10000, 3, 32, 32) in 100 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return CIFAR100.load(cfg, train=False)
-
+_register(
+    "cifar10",
+    _CIFAR10.load,
+    f"CIFAR-10, which has 50,000 + 10,000 photos of 32×32 in 10 classes.{_FOUND_OR_DOWNLOADED}",
+)
+_register(
+    "cifar100",
+    _CIFAR100.load,
+    f"CIFAR-100, which has 50,000 + 10,000 photos of 32×32 in 100 classes.{_FOUND_OR_DOWNLOADED}",
+)
 
 # MNIST, Fashion-MNIST, KMNIST and the sample of Fashion-MNIST that ships in this package
 
 SAMPLE_FOLDER = Path(__file__).with_name("fashion_mnist_sample")
-SYSTEM_ROOT = Path("/usr/share/datasets")  # Debian's dataset-fashion-mnist installs here
-
-_MAX_IDX_BYTES = 2**31
-_GARMENTS = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+SYSTEM_ROOT = Path("/usr/share/datasets")  # Debian's dataset-fashion-mnist installs here.
 
 
-@dataclass(frozen=True)
-class IdxDataset:
+class _IdxDataset(NamedTuple):
     """A dataset in MNIST's four-file format. `title` names its class and folder in torchvision."""
 
     name: str
@@ -327,11 +272,10 @@ class IdxDataset:
         root, dashed = datasets_root(cfg), self.name.replace("_", "-")
         home = root / self.title / "raw"
         # The three datasets use the same file names, so only the folder's name tells them apart.
-        names = {self.title, self.name, dashed}
-        folders = [home, *(root / name for name in sorted(names))]
-        folders += [root] if root.name in names else []
-        for folder in *folders, SYSTEM_ROOT / dashed:
-            if all(_find(folder, stem) for stem in file_stems(train)):
+        names = self.title, dashed, self.name
+        folders = [root if root.name == name else root / name for name in names]
+        for folder in home, *folders, SYSTEM_ROOT / dashed:
+            if all(map(Path.is_file, idx_files(folder, train))):
                 return self.read(folder, train)
         import torchvision.datasets
 
@@ -344,228 +288,83 @@ class IdxDataset:
         return self.read(home, train)
 
     def read(self, folder: Path, train: bool) -> ResidentImages:
-        images, labels = (
-            read_idx(_find(folder, stem) or folder / stem) for stem in file_stems(train)
-        )
+        images, labels = map(_read_idx, idx_files(folder, train))
         fits = images.ndim == 3 and labels.shape == images.shape[:1]
-        if not fits or labels.max(initial=0) >= len(self.classes):
+        if not fits or (labels >= len(self.classes)).any():
             raise UserError(f"The files in {folder} are not {self.title}'s. Replace them.")
-        pixels, targets = torch.from_numpy(images)[:, None], torch.from_numpy(labels).long()
-        return ResidentImages(pixels, targets, self.classes, [self.mean], [self.std])
+        return ResidentImages(images[:, None], labels.long(), self.classes, [self.mean], [self.std])
 
 
-def file_stems(train: bool) -> tuple[str, str]:
+def idx_files(folder: Path, train: bool) -> list[Path]:
+    """Return the files of the images and of the labels: unpacked if they are, or else gzipped."""
     prefix = "train" if train else "t10k"
-    return f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"
+    paths = folder / f"{prefix}-images-idx3-ubyte", folder / f"{prefix}-labels-idx1-ubyte"
+    return [path if path.is_file() else path.with_suffix(".gz") for path in paths]
 
 
-def _find(folder: Path, stem: str) -> Path | None:
-    return next(filter(Path.is_file, (folder / stem, folder / f"{stem}.gz")), None)
+def _read_idx(path: Path) -> torch.Tensor:
+    """Read an idx file of bytes. Its fourth byte is the number of axes, whose lengths follow."""
+    with _reading(path):
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
+        return torch.tensor(np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape))
 
 
-def read_idx(path: Path) -> np.ndarray:
-    """The uint8 array in an idx file, which may be gzipped."""
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            magic, ndim = struct.unpack(">3sB", file.read(4))
-            shape = struct.unpack(f">{ndim}I", file.read(4 * ndim))
-            if magic != b"\0\0\x08" or math.prod(shape) > _MAX_IDX_BYTES:
-                raise ValueError("not an idx file of bytes, of at most 2 GiB")
-            array = np.empty(shape, np.uint8)
-            if file.readinto(array.reshape(-1).data) != array.size or file.read(1):
-                raise ValueError("its length does not match its header")
-            return array
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {error}. Delete it to download it again.") from None
+_GARMENTS = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_SYLLABLES = ["o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo"]
 
-
-MNIST = IdxDataset("mnist", "MNIST", list("0123456789"), 0.1307, 0.3081)
-FASHION_MNIST = IdxDataset("fashion_mnist", "FashionMNIST", _GARMENTS.split(","), 0.2860, 0.3530)
-KMNIST = IdxDataset(
-    "kmnist", "KMNIST", ["o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo"], 0.1904, 0.3475
+FASHION_MNIST = _IdxDataset("fashion_mnist", "FashionMNIST", _GARMENTS.split(","), 0.2860, 0.3530)
+_register(
+    "fashion_mnist",
+    FASHION_MNIST.load,
+    f"Fashion-MNIST, which has 60,000 + 10,000 garments, 28×28 grey.{_FOUND_OR_DOWNLOADED}",
 )
-
-
-@DATASET_REGISTRY.register()
-def fashion_mnist_sample_train() -> ResidentImages:
-    """6,000 training images of Fashion-MNIST (Zalando Research), shipped with the toolkit.
-
-    Returns:
-        uint8 images (6000, 1, 28, 28) in 10 classes. Nothing is downloaded.
-    """
-    return FASHION_MNIST.read(SAMPLE_FOLDER, train=True)
-
-
-@DATASET_REGISTRY.register()
-def fashion_mnist_sample_test() -> ResidentImages:
-    """2,000 test images of Fashion-MNIST (Zalando Research), shipped with the toolkit.
-
-    Returns:
-        uint8 images (2000, 1, 28, 28) in 10 classes. Nothing is downloaded.
-    """
-    return FASHION_MNIST.read(SAMPLE_FOLDER, train=False)
-
-
-@DATASET_REGISTRY.register()
-def fashion_mnist_train(cfg: CfgNode) -> ResidentImages:
-    """Fashion-MNIST's training set has 60,000 garments, 28×28 grey.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (60000, 1, 28, 28) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return FASHION_MNIST.load(cfg, train=True)
-
-
-@DATASET_REGISTRY.register()
-def fashion_mnist_test(cfg: CfgNode) -> ResidentImages:
-    """Fashion-MNIST's test set has 10,000 garments, 28×28 grey.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (10000, 1, 28, 28) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return FASHION_MNIST.load(cfg, train=False)
-
-
-@DATASET_REGISTRY.register()
-def mnist_train(cfg: CfgNode) -> ResidentImages:
-    """MNIST's training set has 60,000 handwritten digits, 28×28 grey.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (60000, 1, 28, 28) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return MNIST.load(cfg, train=True)
-
-
-@DATASET_REGISTRY.register()
-def mnist_test(cfg: CfgNode) -> ResidentImages:
-    """MNIST's test set has 10,000 handwritten digits, 28×28 grey.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (10000, 1, 28, 28) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return MNIST.load(cfg, train=False)
-
-
-@DATASET_REGISTRY.register()
-def kmnist_train(cfg: CfgNode) -> ResidentImages:
-    """KMNIST's training set has 60,000 cursive Japanese characters, 28×28 grey.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (60000, 1, 28, 28) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return KMNIST.load(cfg, train=True)
-
-
-@DATASET_REGISTRY.register()
-def kmnist_test(cfg: CfgNode) -> ResidentImages:
-    """KMNIST's test set has 10,000 cursive Japanese characters, 28×28 grey.
-
-    Args:
-        cfg: the run's config. The files are looked for under `DATASETS.ROOT`, and downloaded if
-            they are missing and `DATASETS.DOWNLOAD` is on.
-
-    Returns:
-        uint8 images (10000, 1, 28, 28) in 10 classes.
-
-    Raises:
-        UserError: if the files are damaged, or are missing and cannot be downloaded.
-    """
-    return KMNIST.load(cfg, train=False)
-
+_register(
+    "fashion_mnist_sample",
+    lambda cfg, train: FASHION_MNIST.read(SAMPLE_FOLDER, train),
+    "the 6,000 + 2,000 images of Fashion-MNIST (Zalando Research) in the toolkit.",
+)
+_register(
+    "mnist",
+    _IdxDataset("mnist", "MNIST", list("0123456789"), 0.1307, 0.3081).load,
+    f"MNIST, which has 60,000 + 10,000 handwritten digits, 28×28 grey.{_FOUND_OR_DOWNLOADED}",
+)
+_register(
+    "kmnist",
+    _IdxDataset("kmnist", "KMNIST", _SYLLABLES, 0.1904, 0.3475).load,
+    f"KMNIST, which has 60,000 + 10,000 Japanese characters, 28×28 grey.{_FOUND_OR_DOWNLOADED}",
+)
 
 # ImageNet, as class folders that the user provides
 
-_IMAGENET_PREPROCESSING = {
-    "image_size": (224, 224),
-    "in_channels": 3,
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
-    "crop_fraction": 224 / 256,
-}
 
-
-def _read_imagenet(cfg: CfgNode, split: str) -> ImageFiles:
-    root = datasets_root(cfg)
-    folders = [find_folder(root, "imagenet", split), find_folder(root, split)]
-    folder = next((folder for folder in folders if folder.is_dir()), None)
-    dataset = None if folder is None else read_folder(folder)
+def _load_imagenet(cfg: CfgNode, train: bool) -> ImageFiles:
+    root, split = datasets_root(cfg), "train" if train else "val"
+    folders = find_folder(root, "imagenet", split), find_folder(root, split)
+    dataset = next(map(read_folder, filter(Path.is_dir, folders)), None)
     if dataset is None or not dataset.classes:
         raise UserError(
             f"ImageNet cannot be downloaded for you. Arrange it as {folders[0]}/<class>/<image>, "
             "or point DATASETS.ROOT or $TOOLKIT_DATASETS to the folder that holds `imagenet`."
         )
-    dataset.preprocessing = dict(_IMAGENET_PREPROCESSING)
+    dataset.preprocessing = {
+        "image_size": (224, 224),
+        "in_channels": 3,
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+        "crop_fraction": 224 / 256,
+    }
     return dataset
 
 
-@DATASET_REGISTRY.register()
-def imagenet_train(cfg: CfgNode) -> ImageFiles:
-    """ImageNet's training images, from the class folders in `imagenet/train`.
+_register(
+    "imagenet",
+    _load_imagenet,
+    """ImageNet, from the class folders in `imagenet/train` or `imagenet/val`.
 
-    The default preprocessing is the usual one: a 224×224 crop of the image scaled to 256, with
-    ImageNet's mean and standard deviation.
-
-    Args:
-        cfg: the run's config. The folder `imagenet` must be under `DATASETS.ROOT`.
-
-    Returns:
-        The image files, with one class for each folder.
-
-    Raises:
-        UserError: if the class folders are missing. ImageNet is never downloaded.
-    """
-    return _read_imagenet(cfg, "train")
-
-
-@DATASET_REGISTRY.register(name="imagenet_test")
-@DATASET_REGISTRY.register()
-def imagenet_val(cfg: CfgNode) -> ImageFiles:
-    """ImageNet's validation images, from the class folders in `imagenet/val`.
-
-    Results on ImageNet are reported on this split, so it is also registered as `imagenet_test`.
-
-    Args:
-        cfg: the run's config. The folder `imagenet` must be under `DATASETS.ROOT`.
-
-    Returns:
-        The image files, with one class for each folder.
-
-    Raises:
-        UserError: if the class folders are missing. ImageNet is never downloaded.
-    """
-    return _read_imagenet(cfg, "val")
+The folder `imagenet` must be under `DATASETS.ROOT`, because it is never downloaded. Results are
+reported on the validation images, so `imagenet_val` is `imagenet_test`. The default preprocessing
+is the usual one: a 224×224 crop of the image scaled to 256, with ImageNet's mean and deviation.
+""",
+)
+DATASET_REGISTRY.register(DATASET_REGISTRY.get("imagenet_test"), name="imagenet_val")

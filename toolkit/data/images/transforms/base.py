@@ -4,6 +4,8 @@ Any other callable in a list of transforms is applied to one image at a time.
 """
 
 import inspect
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -90,26 +92,24 @@ class BatchMix:
         raise NotImplementedError
 
 
+#: A `BatchTransform`, a `BatchMix`, or a callable on one image.
+Transform = Callable[..., Any]
+
+
 def integers(draws: Tensor, count: int | Tensor) -> Tensor:
     """Turn uniform `draws` in [0, 1) into uniform integers from 0 to `count` - 1."""
     return (draws * count).long()
 
 
-def check_range(name: str, value: float, least: float, most: float) -> None:
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
-
-
-def check_probability(p: float) -> float:
-    check_range("p", p, 0, 1)
-    return p
-
-
-def check_interval(name: str, bounds: tuple[float, float], most: float) -> tuple[float, float]:
+def between(draws: Tensor, bounds: tuple[float, float]) -> Tensor:
+    """Turn uniform `draws` in [0, 1) into uniform numbers within `bounds`."""
     low, high = bounds
-    if not 0 < low <= high <= most:
+    return low + (high - low) * draws
+
+
+def check_interval(name: str, bounds: tuple[float, float], most: float = math.inf) -> None:
+    if not 0 < bounds[0] <= bounds[1] <= most:
         raise ValueError(f"{name} must be [low, high] with 0 < low <= high <= {most}, not {bounds}")
-    return low, high
 
 
 def _torchvision_transforms() -> dict[str, type]:
@@ -120,9 +120,8 @@ def _torchvision_transforms() -> dict[str, type]:
 
 
 def _find_in_torchvision(name: str) -> type | None:
-    return {known.lower(): kind for known, kind in _torchvision_transforms().items()}.get(
-        name.lower()
-    )
+    known = _torchvision_transforms()
+    return next((known[each] for each in known if each.lower() == name.lower()), None)
 
 
 TRANSFORM_REGISTRY = Registry(
@@ -137,7 +136,7 @@ by name too.
 """
 
 
-def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> list[Any]:
+def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> list[Transform]:
     """Build the transforms that `INPUT.AUGMENTATIONS` lists.
 
     Args:
@@ -153,29 +152,30 @@ def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> 
         UserError: if a name is unknown, an argument is wrong, or the list has torchvision's
             `Normalize`. The loaders normalise the images themselves.
     """
-    offered = {"cfg": cfg, "image_size": spec.image_size, "in_channels": spec.in_channels}
-    offered |= {"num_classes": num_classes} if num_classes else {}
-    entries = enumerate(cfg.INPUT.AUGMENTATIONS)
-    return [_build(entry, f"INPUT.AUGMENTATIONS.{index}", offered) for index, entry in entries]
-
-
-def _build(entry: CfgNode, key: str, offered: dict[str, Any]) -> Any:
-    name = entry.NAME
-    if name not in TRANSFORM_REGISTRY:
-        # The registry's own suggestions leave out torchvision's names.
-        hint = did_you_mean(name, [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()])
-        if hint and not plugin_that_offers(TRANSFORM_REGISTRY, name):
-            raise UserError(
-                f"{key}: There is no transform named {name!r}. {hint} "
-                "If it is yours, name its file in PLUGINS."
-            )
-    if not owner(look_up(TRANSFORM_REGISTRY, name, key)).startswith("torchvision."):
-        return build_component(TRANSFORM_REGISTRY, entry, key, **offered)
-    if name.lower() == "normalize":
-        raise UserError(f"{key}: images are normalised for you. Set INPUT.MEAN and INPUT.STD.")
-    try:
-        return build_component(
-            TRANSFORM_REGISTRY, entry, key, size=offered["image_size"], **offered
-        )
-    except TypeError as error:  # torchvision refuses some arguments with a TypeError.
-        raise UserError(f"{key} ({name}): {error}") from error
+    offered: dict[str, object] = {
+        "cfg": cfg,
+        "image_size": spec.image_size,
+        "in_channels": spec.in_channels,
+    }
+    if num_classes:
+        offered["num_classes"] = num_classes
+    transforms = []
+    for index, entry in enumerate(cfg.INPUT.AUGMENTATIONS):
+        name, key = entry.NAME, f"INPUT.AUGMENTATIONS.{index}"
+        if name not in TRANSFORM_REGISTRY and not plugin_that_offers(TRANSFORM_REGISTRY, name):
+            # The registry's own suggestions leave out torchvision's names.
+            hint = did_you_mean(name, [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()])
+            cure = f"{hint} If it is yours, name its file in PLUGINS.".lstrip()
+            raise UserError(f"{key}: There is no transform named {name!r}. {cure}")
+        if not owner(look_up(TRANSFORM_REGISTRY, name, key)).startswith("torchvision."):
+            transforms.append(build_component(TRANSFORM_REGISTRY, entry, key, **offered))
+        elif name.lower() == "normalize":
+            raise UserError(f"{key}: images are normalised for you. Set INPUT.MEAN and INPUT.STD.")
+        else:
+            try:
+                transforms.append(
+                    build_component(TRANSFORM_REGISTRY, entry, key, size=spec.image_size, **offered)
+                )
+            except TypeError as error:  # torchvision refuses some arguments with a TypeError.
+                raise UserError(f"{key} ({name}): {error}") from error
+    return transforms

@@ -1,32 +1,30 @@
 """Augmentations that blank out a box. They work on normalised images and leave masks alone."""
 
-import math
+from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
+from toolkit.config import Count, NonNegative, Share
+from toolkit.config.limits import Limits
 from toolkit.data.images.ops import size_of
+from toolkit.utils.tree import to_device
 
-from .base import (
-    TRANSFORM_REGISTRY,
-    BatchTransform,
-    check_interval,
-    check_probability,
-    check_range,
-    integers,
-)
+from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval, integers
 
 
 def _box_masks(images: Tensor, top: Tensor, left: Tensor, h: Tensor, w: Tensor) -> Tensor:
-    """Masks (N, 1, H, W) that are true inside each image's box, which may cross the edge."""
-    edges = torch.stack([top, top + h, left, left + w]).to(images.device, non_blocking=True)
-    top, bottom, left, right = edges[..., None]
+    """Make masks (N, 1, H, W) that are true inside each image's box, which may cross the edge."""
+    edges = torch.stack([top, top + h, left, left + w])[..., None]
+    top, bottom, left, right = to_device(edges, images.device)
     ys, xs = (torch.arange(side, device=images.device) for side in size_of(images))
     rows, columns = (top <= ys) & (ys < bottom), (left <= xs) & (xs < right)
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
 @TRANSFORM_REGISTRY.register(name="cutout")
+@dataclass
 class Cutout(BatchTransform):
     """Fill a square with one value (DeVries and Taylor, 2017).
 
@@ -35,36 +33,31 @@ class Cutout(BatchTransform):
         p: the probability that an image is changed.
         inside: keep the square inside the image. Otherwise it may reach over the edge.
         fill: the value, in normalised units, so 0 is the mean colour.
-
-    Raises:
-        ValueError: if `size` is below 1, or `p` is not from 0 to 1.
     """
+
+    size: Count = 16
+    p: Share = 1.0
+    inside: bool = False
+    fill: float = 0.0
 
     num_draws = 3
     normalized = True
     geometric = False
 
-    def __init__(
-        self, size: int = 16, p: float = 1.0, inside: bool = False, fill: float = 0.0
-    ) -> None:
-        if size < 1:
-            raise ValueError(f"size must be at least 1, not {size}")
-        self.length, self.p, self.inside, self.fill = size, check_probability(p), inside, fill
-
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
-        height, width = size_of(images)
-        top, left = self._start(draws[:, 0], height), self._start(draws[:, 1], width)
-        length = (draws[:, 2] < self.p) * self.length
-        return images.masked_fill_(_box_masks(images, top, left, length, length), self.fill)
+        def start(column: int, extent: int) -> Tensor:
+            if self.inside:
+                return integers(draws[:, column], max(1, extent - self.size + 1))
+            # A square with an even side is centred between pixels, so it has one more position.
+            return integers(draws[:, column], extent + 1 - self.size % 2) - self.size // 2
 
-    def _start(self, draws: Tensor, extent: int) -> Tensor:
-        if self.inside:
-            return integers(draws, max(1, extent - self.length + 1))
-        # A square with an even side is centred between pixels, so it has one more position.
-        return integers(draws, extent + 1 - self.length % 2) - self.length // 2
+        top, left = start(0, images.shape[2]), start(1, images.shape[3])
+        length = (draws[:, 2] < self.p) * self.size
+        return images.masked_fill_(_box_masks(images, top, left, length, length), self.fill)
 
 
 @TRANSFORM_REGISTRY.register(name="dual_cutout")
+@dataclass
 class DualCutout(Cutout):
     """Make two Cutout views of each image, and train their logits to agree.
 
@@ -75,27 +68,13 @@ class DualCutout(Cutout):
         size: the side of each square, in pixels.
         p: the probability that a view has a square cut out.
         inside: keep the squares inside the image. Otherwise they may reach over the edge.
-        alpha: the weight of the loss term that pulls the two views' logits together.
         fill: the squares' value, in normalised units, so 0 is the mean colour.
-
-    Raises:
-        ValueError: if `size` is below 1, `p` is not from 0 to 1, or `alpha` is negative.
+        alpha: the weight of the loss term that pulls the two views' logits together.
     """
 
-    num_draws = 2 * Cutout.num_draws
+    alpha: NonNegative = 0.1
 
-    def __init__(
-        self,
-        size: int = 16,
-        p: float = 1.0,
-        inside: bool = False,
-        alpha: float = 0.1,
-        fill: float = 0.0,
-    ) -> None:
-        super().__init__(size, p, inside, fill)
-        if alpha < 0:
-            raise ValueError(f"alpha must not be negative, not {alpha}")
-        self.alpha = alpha
+    num_draws = 2 * Cutout.num_draws
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         cut = super().__call__
@@ -103,6 +82,7 @@ class DualCutout(Cutout):
 
 
 @TRANSFORM_REGISTRY.register(name="random_erasing")
+@dataclass
 class RandomErasing(BatchTransform):
     """Fill a box of random area and aspect ratio with one value (Zhong et al., 2017).
 
@@ -114,40 +94,30 @@ class RandomErasing(BatchTransform):
         ratio: the least and greatest ratio of the box's height to its width.
         tries: how many boxes are drawn, from 1 to 1000. The first that fits into the image is used,
             and the image stays unchanged if none fits.
-
-    Raises:
-        ValueError: if an argument is out of its range.
     """
+
+    p: Share = 0.5
+    scale: tuple[float, float] = (0.02, 0.4)
+    ratio: tuple[float, float] = (0.3, 1 / 0.3)
+    tries: Annotated[int, Limits(1, 1000, "a whole number from 1 to 1000")] = 20
 
     normalized = True
     geometric = False
 
-    def __init__(
-        self,
-        p: float = 0.5,
-        scale: tuple[float, float] = (0.02, 0.4),
-        ratio: tuple[float, float] = (0.3, 1 / 0.3),
-        tries: int = 20,
-    ) -> None:
-        check_range("tries", tries, 1, 1000)
-        self.num_draws = 2 * tries + 4
-        self.p = check_probability(p)
-        self.scale = check_interval("scale", scale, 1.0)
-        self.ratio = check_interval("ratio", ratio, math.inf)
+    def __post_init__(self) -> None:
+        check_interval("scale", self.scale, 1)
+        check_interval("ratio", self.ratio)
+        self.num_draws = 2 * self.tries + 4
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         height, width = size_of(images)
-        area = _between(draws[:, 4::2], *self.scale) * height * width
-        ratio = _between(draws[:, 5::2], *self.ratio)
+        area = between(draws[:, 4::2], self.scale) * height * width
+        ratio = between(draws[:, 5::2], self.ratio)
         h, w = (area * ratio).sqrt().long(), (area / ratio).sqrt().long()
         fits = (h < height) & (w < width)
-        first = fits.byte().argmax(dim=1, keepdim=True)
-        erased = fits.any(dim=1) & (draws[:, 0] < self.p)
-        h, w = h.gather(1, first)[:, 0] * erased, w.gather(1, first)[:, 0] * erased
+        first = torch.arange(len(fits)), fits.byte().argmax(1)
+        erased = fits.any(1) & (draws[:, 0] < self.p)
+        h, w = h[first] * erased, w[first] * erased
         top, left = integers(draws[:, 1], height - h), integers(draws[:, 2], width - w)
-        values = draws[:, 3, None, None, None].to(images.dtype).to(images.device, non_blocking=True)
+        values = to_device(draws[:, 3, None, None, None].to(images.dtype), images.device)
         return torch.where(_box_masks(images, top, left, h, w), values, images)
-
-
-def _between(draws: Tensor, low: float, high: float) -> Tensor:
-    return low + (high - low) * draws

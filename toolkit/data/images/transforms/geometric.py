@@ -1,31 +1,27 @@
 """Augmentations that move the pixels of images, and of their masks in the same way."""
 
 import math
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.data.images.ops import Size, size_of
+from toolkit.config import Share
+from toolkit.config.limits import Limits
+from toolkit.data.images.ops import Size, size_of, to_nchw, to_nhwc
 from toolkit.utils import seeding
+from toolkit.utils.tree import to_device
 
-from .base import (
-    TRANSFORM_REGISTRY,
-    BatchTransform,
-    check_interval,
-    check_probability,
-    check_range,
-    integers,
-)
-
-PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, integers
 
 _SCATTERING_FACTOR = 0x9E3779B97F4A7C15  # 2^64 divided by the golden ratio
 
 
 @TRANSFORM_REGISTRY.register(name="random_crop")
+@dataclass
 class RandomCrop(BatchTransform):
     """Pad every side, then take a random window of the original size.
 
@@ -35,19 +31,13 @@ class RandomCrop(BatchTransform):
         padding_mode: `constant`, `edge`, `reflect` or `symmetric`, as in torchvision. With
             `constant`, a mask is padded with the loader's `mask_fill`. In the other modes it is
             padded in the same way as its image.
-
-    Raises:
-        ValueError: if `padding` or `fill` is out of its range.
     """
 
-    num_draws = 2
+    padding: Annotated[int, Limits(0, 1024, "a whole number from 0 to 1024")] = 4
+    fill: Annotated[int, Limits(0, 255, "a whole number from 0 to 255")] = 0
+    padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
 
-    def __init__(
-        self, padding: int = 4, fill: int = 0, padding_mode: PaddingMode = "constant"
-    ) -> None:
-        check_range("padding", padding, 0, 1024)
-        check_range("fill", fill, 0, 255)
-        self.padding, self.fill, self.padding_mode = padding, fill, padding_mode
+    num_draws = 2
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         fill = self.fill / 255 if images.is_floating_point() else self.fill
@@ -56,48 +46,37 @@ class RandomCrop(BatchTransform):
     def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
         return self._shift(masks[:, None], draws, fill)[:, 0]
 
-    def _padded(self, pixels: Tensor, fill: float) -> Tensor:
-        """Pad images (N, H, W, C). The result is contiguous."""
-        (n, h, w, c), pad = pixels.shape, self.padding
-        if self.padding_mode == "constant":
-            padded = pixels.new_full((n, h + 2 * pad, w + 2 * pad, c), fill)
-            padded[:, pad : pad + h, pad : pad + w] = pixels
-            return padded
-        for axis, side in (1, h), (2, w):
-            sources = torch.from_numpy(np.pad(np.arange(side), pad, self.padding_mode))
-            pixels = pixels.index_select(axis, sources.to(pixels.device, non_blocking=True))
-        return pixels.contiguous()
-
     def _shift(self, images: Tensor, draws: Tensor, fill: float) -> Tensor:
         n, c, h, w = images.shape
-        pad = self.padding
-        padded = self._padded(images.permute(0, 2, 3, 1), fill)
+        padded, pad, device = to_nhwc(images), self.padding, images.device
+        if self.padding_mode == "constant":
+            padded = F.pad(padded, (0, 0, pad, pad, pad, pad), value=fill)
+        else:
+            for axis, side in (1, h), (2, w):
+                sources = torch.from_numpy(np.pad(np.arange(side), pad, self.padding_mode))
+                padded = padded.index_select(axis, to_device(sources, device))
         # Each row of a window is contiguous in memory. Selecting whole rows costs one memcpy per
         # row, which is several times faster than indexing single pixels.
         per_image, per_row = padded[0].numel(), (w + 2 * pad) * c
         top, left = integers(draws, 2 * pad + 1).unbind(1)
-        corners = torch.arange(n) * per_image + top * per_row + left * c
-        corners = corners.to(images.device, non_blocking=True)
-        starts = corners[:, None] + torch.arange(0, h * per_row, per_row, device=images.device)
-        runs = padded.view(-1).unfold(0, w * c, 1)
-        return runs.index_select(0, starts.view(-1)).view(n, h, w, c).permute(0, 3, 1, 2)
+        corners = to_device(torch.arange(n) * per_image + top * per_row + left * c, device)
+        starts = corners[:, None] + torch.arange(h, device=device) * per_row
+        runs = padded.flatten().unfold(0, w * c, 1)
+        return to_nchw(runs.index_select(0, starts.flatten()).view(n, h, w, c))
 
 
 @TRANSFORM_REGISTRY.register(name="horizontal_flip")
+@dataclass
 class HorizontalFlip(BatchTransform):
     """Mirror left and right with probability `p`.
 
     Args:
         p: the probability that an image is mirrored.
-
-    Raises:
-        ValueError: if `p` is not from 0 to 1.
     """
 
-    num_draws = 1
+    p: Share = 0.5
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = check_probability(p)
+    num_draws = 1
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         chosen = (draws[:, 0] < self.p).nonzero()[:, 0]
@@ -106,10 +85,9 @@ class HorizontalFlip(BatchTransform):
             for index in chosen.tolist():
                 images[index : index + 1] = images[index : index + 1].flip(3)
             return images
-        chosen = chosen.to(images.device, non_blocking=True)
-        pixels = images.permute(0, 2, 3, 1).contiguous()
-        flipped = pixels.index_select(0, chosen).permute(0, 3, 1, 2).flip(3)
-        return pixels.index_copy_(0, chosen, flipped.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        chosen, pixels = to_device(chosen, images.device), to_nhwc(images).contiguous()
+        flipped = to_nchw(pixels.index_select(0, chosen)).flip(3)
+        return to_nchw(pixels.index_copy_(0, chosen, to_nhwc(flipped)))
 
     def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
         return self(masks[:, None], draws)[:, 0]
@@ -137,6 +115,7 @@ class AlternatingFlip(HorizontalFlip):
 
 
 @TRANSFORM_REGISTRY.register(name="random_resized_crop")
+@dataclass
 class RandomResizedCrop(BatchTransform):
     """Cut out a box of random area and aspect ratio, and resize it to the input size.
 
@@ -148,23 +127,17 @@ class RandomResizedCrop(BatchTransform):
             a config, this is the model's input size.
         scale: the least and greatest area of the box, as fractions of the image's area.
         ratio: the least and greatest ratio of the box's width to its height.
-
-    Raises:
-        ValueError: if `scale` or `ratio` is not a positive pair [low, high], or `scale` exceeds 1.
     """
 
-    TRIES = 10
-    num_draws = 2 * TRIES + 2
+    image_size: Size
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
 
-    def __init__(
-        self,
-        image_size: tuple[int, int],
-        scale: tuple[float, float] = (0.08, 1.0),
-        ratio: tuple[float, float] = (3 / 4, 4 / 3),
-    ) -> None:
-        self.size: Size = (image_size[0], image_size[1])
-        self.scale = check_interval("scale", scale, 1.0)
-        self.ratio = check_interval("ratio", ratio, math.inf)
+    num_draws = 22  # Two draws place the box, and each of the ten tries takes two more.
+
+    def __post_init__(self) -> None:
+        check_interval("scale", self.scale, 1)
+        check_interval("ratio", self.ratio)
 
     def box(self, source: Size, draws: list[float]) -> tuple[int, int, int, int]:
         """Choose the box for an image of size `source` (height, width) from its row of `draws`.
@@ -193,15 +166,14 @@ class RandomResizedCrop(BatchTransform):
 
     def _sample(self, images: Tensor, draws: Tensor, mode: str) -> Tensor:
         source = size_of(images)
-        boxes = torch.tensor([self.box(source, row) for row in draws.tolist()], dtype=torch.float32)
-        top, left, h, w = boxes.to(images.device, non_blocking=True).split(1, dim=1)
-        ys = _sample_points(top, h, self.size[0], source[0])
-        xs = _sample_points(left, w, self.size[1], source[1])
+        boxes = torch.tensor([self.box(source, row) for row in draws.tolist()]).float()
+        starts, lengths = to_device(boxes, images.device).T[..., None].chunk(2)
+        ys, xs = map(_sample_points, starts, lengths, self.image_size, source)
         grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)
         return F.grid_sample(images.float(), grid, mode, "border", align_corners=False)
 
 
 def _sample_points(start: Tensor, length: Tensor, count: int, extent: int) -> Tensor:
-    """The centres of `count` equal pixels in each span, on grid_sample's scale of -1 to 1."""
+    """Return the centres of `count` equal pixels in each span, on a scale of -1 to 1."""
     centres = (torch.arange(count, device=start.device) + 0.5) / count * length
     return (start + torch.minimum(centres.clamp(min=0.5), length - 0.5)) * (2 / extent) - 1

@@ -4,42 +4,43 @@ They take uint8 images, or floats from 0 to 1, and return the type that they wer
 """
 
 import math
+from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.data.images.ops import to_channels
-from toolkit.utils import UserError
+from toolkit.config import NonNegative, Share
+from toolkit.config.limits import Limits
+from toolkit.data.images.ops import to_channels, to_nchw, to_nhwc
+from toolkit.utils.tree import to_device
 
-from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, check_probability, check_range
-
-_HUE_NEEDS_RGB = "hue turns RGB colours, but the images have {} bands. Set hue to 0"
+from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval
 
 
 class _Photometric(BatchTransform):
     """Changes each image with probability `p`. The image's first draw makes that decision."""
 
+    p: float
     geometric = False
     num_draws = 1
-
-    def __init__(self, p: float) -> None:
-        self.p = check_probability(p)
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
         chosen = (draws[:, 0] < self.p).nonzero()[:, 0]
         if not len(chosen):
             return images
-        rows = chosen.to(images.device, non_blocking=True)
-        pixels = images.permute(0, 2, 3, 1).contiguous()
+        rows, pixels = to_device(chosen, images.device), to_nhwc(images).contiguous()
         # Each band is made contiguous, because arithmetic on interleaved bands does not vectorise.
-        planes = pixels.index_select(0, rows).permute(0, 3, 1, 2).contiguous().float()
+        planes, draws = (
+            to_nchw(pixels.index_select(0, rows)).contiguous().float(),
+            draws[chosen, 1:],
+        )
         if images.is_floating_point():
-            planes = self.change(planes, draws[chosen, 1:])
+            planes = self.change(planes, draws)
         else:
-            planes = self.change(planes.div_(255), draws[chosen, 1:]).mul_(255).round_()
-        changed = planes.to(images.dtype).permute(0, 2, 3, 1).contiguous()
-        return pixels.index_copy_(0, rows, changed).permute(0, 3, 1, 2)
+            planes = self.change(planes.div_(255), draws).mul_(255).round_()
+        return to_nchw(pixels.index_copy_(0, rows, to_nhwc(planes.to(images.dtype)).contiguous()))
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
         """Change all `images`, which are floats from 0 to 1. `draws` lacks the first column."""
@@ -47,6 +48,7 @@ class _Photometric(BatchTransform):
 
 
 @TRANSFORM_REGISTRY.register(name="color_jitter")
+@dataclass
 class ColorJitter(_Photometric):
     """With probability `p`, change brightness, contrast, saturation and hue in a random order.
 
@@ -62,48 +64,44 @@ class ColorJitter(_Photometric):
         in_channels: the number of bands. It is filled in when the transform is built from a config.
 
     Raises:
-        ValueError: if an argument is out of its range, or `hue` is not 0 for images that are
-            neither grey nor RGB.
+        ValueError: if `hue` is not 0 for images that are neither grey nor RGB.
     """
+
+    brightness: NonNegative = 0.4
+    contrast: NonNegative = 0.4
+    saturation: NonNegative = 0.4
+    hue: Annotated[float, Limits(0, 0.5, "a number from 0 to 0.5")] = 0.1
+    p: Share = 0.8
+    in_channels: int = 3
 
     # One draw decides whether to change the image, four give the amounts, and four give the order.
     num_draws = 9
 
-    def __init__(
-        self,
-        brightness: float = 0.4,
-        contrast: float = 0.4,
-        saturation: float = 0.4,
-        hue: float = 0.1,
-        p: float = 0.8,
-        in_channels: int = 3,
-    ) -> None:
-        super().__init__(p)
-        strengths = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
-        for name, strength in strengths.items():
-            if not 0 <= strength < math.inf:
-                raise ValueError(f"{name} must be at least 0, not {strength}")
-        check_range("hue", hue, 0, 0.5)
-        if hue and in_channels not in (1, 3):
-            raise ValueError(_HUE_NEEDS_RGB.format(in_channels))
-        self.bounds = [(max(0.0, 1 - each), 1 + each) for each in strengths.values()]
-        self.bounds.append((-hue, hue))
+    def __post_init__(self) -> None:
+        if self.hue and self.in_channels not in (1, 3):
+            raise ValueError(
+                f"hue turns RGB colours, but the images have {self.in_channels} bands. Set hue to 0"
+            )
+        strengths = self.brightness, self.contrast, self.saturation
+        self.bounds = [(max(0, 1 - each), 1 + each) for each in strengths] + [(-self.hue, self.hue)]
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
-        changes = [Tensor.mul_, _scale_contrast, _saturate, _turn_hue]
-        changes = changes[:2] if images.shape[1] == 1 else changes
+        changes = [Tensor.mul_, _scale_contrast]
+        if images.shape[1] > 1:
+            changes += [_saturate, _turn_hue]
         for kinds in draws[:, 4:].argsort(1).unbind(1):
             for kind, change in enumerate(changes):
-                (low, high), chosen = self.bounds[kind], (kinds == kind).nonzero()[:, 0]
-                if low < high and len(chosen):
-                    amounts = _beside(images, low + (high - low) * draws[chosen, kind])
-                    rows = chosen.to(images.device, non_blocking=True)
-                    changed = change(images.index_select(0, rows), amounts[:, None, None, None])
+                bounds, chosen = self.bounds[kind], (kinds == kind).nonzero()[:, 0]
+                if bounds[0] < bounds[1] and len(chosen):
+                    amounts = between(draws[chosen, kind, None, None, None], bounds).float()
+                    rows, amounts = to_device((chosen, amounts), images.device)
+                    changed = change(images.index_select(0, rows), amounts)
                     images.index_copy_(0, rows, changed.clamp_(0, 1))
         return images
 
 
 @TRANSFORM_REGISTRY.register(name="random_grayscale")
+@dataclass
 class RandomGrayscale(_Photometric):
     """With probability `p`, turn an image grey.
 
@@ -112,19 +110,16 @@ class RandomGrayscale(_Photometric):
 
     Args:
         p: the probability that an image is changed.
-
-    Raises:
-        ValueError: if `p` is not from 0 to 1.
     """
 
-    def __init__(self, p: float = 0.2) -> None:
-        super().__init__(p)
+    p: Share = 0.2
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
         return _grey(images).expand_as(images).contiguous()
 
 
 @TRANSFORM_REGISTRY.register(name="gaussian_blur")
+@dataclass
 class GaussianBlur(_Photometric):
     """With probability `p`, blur an image with a Gaussian of random width.
 
@@ -135,23 +130,22 @@ class GaussianBlur(_Photometric):
         sigma: the least and greatest standard deviation, in pixels, up to 100. Each image's is
             drawn uniformly between them.
         p: the probability that an image is changed.
-
-    Raises:
-        ValueError: if an argument is out of its range.
     """
+
+    sigma: tuple[float, float] = (0.1, 2.0)
+    p: Share = 0.5
 
     num_draws = 2
 
-    def __init__(self, sigma: tuple[float, float] = (0.1, 2.0), p: float = 0.5) -> None:
-        super().__init__(p)
-        self.sigma = check_interval("sigma", sigma, 100)
+    def __post_init__(self) -> None:
+        check_interval("sigma", self.sigma, 100)
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
         n, c, h, w = images.shape
-        low, high = self.sigma
-        reach = min(math.ceil(3 * high), h - 1, w - 1)
-        distances = torch.arange(-reach, reach + 1) / (low + (high - low) * draws)
-        kernels = _beside(images, (-0.5 * distances.square()).softmax(1)).repeat_interleave(c, 0)
+        reach = min(math.ceil(3 * self.sigma[1]), h - 1, w - 1)
+        distances = torch.arange(-reach, reach + 1) / between(draws, self.sigma)
+        kernels = (-0.5 * distances.square()).softmax(1).float().repeat_interleave(c, 0)
+        kernels = to_device(kernels, images.device)
         # All bands of all images become the channels of one image, so that a grouped convolution
         # can apply a different kernel to each.
         bands = F.pad(images, [reach] * 4, mode="reflect").flatten(0, 1)[None]
@@ -161,29 +155,20 @@ class GaussianBlur(_Photometric):
 
 
 @TRANSFORM_REGISTRY.register(name="random_solarize")
+@dataclass
 class RandomSolarize(_Photometric):
     """With probability `p`, invert the values at or above `threshold`.
 
     Args:
         threshold: the least value that is inverted, on the scale of 0 to 1.
         p: the probability that an image is changed.
-
-    Raises:
-        ValueError: if `threshold` or `p` is not from 0 to 1.
     """
 
-    def __init__(self, threshold: float = 0.5, p: float = 0.2) -> None:
-        super().__init__(p)
-        check_range("threshold", threshold, 0, 1)
-        self.threshold = threshold
+    threshold: Share = 0.5
+    p: Share = 0.2
 
     def change(self, images: Tensor, draws: Tensor) -> Tensor:
         return torch.where(images < self.threshold, images, 1 - images)
-
-
-def _beside(images: Tensor, values: Tensor) -> Tensor:
-    """Copy `values` to the device of `images` as float32, because some devices lack float64."""
-    return values.float().to(images.device, non_blocking=True)
 
 
 def _grey(images: Tensor) -> Tensor:
@@ -202,8 +187,6 @@ def _saturate(images: Tensor, factors: Tensor) -> Tensor:
 
 def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     """Rotate the hue in HSV space, which keeps each pixel's largest and smallest value."""
-    if images.shape[1] != 3:
-        raise UserError(f"color_jitter: {_HUE_NEEDS_RGB.format(images.shape[1])}.")
     red, green, blue = images.split(1, dim=1)
     top = red.maximum(green).maximum(blue)
     chroma = top - red.minimum(green).minimum(blue)

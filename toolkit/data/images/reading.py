@@ -1,0 +1,121 @@
+"""Reading batches of a dataset's images by index, from one tensor or in worker processes."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from toolkit.data.plan import BatchPlan
+from toolkit.data.workers import map_in_workers
+from toolkit.utils import UserError, seeding
+from toolkit.utils.device import CPU
+from toolkit.utils.tree import to_device
+
+from . import ops
+from .batching import BatchMaker, Views, check_targets
+from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
+from .datasets.screening import SKIP_HINT
+from .decoding import ImageLike, UnreadableImageError
+
+
+class Job(NamedTuple):
+    """A request to read the dataset's items at `indices` as one batch.
+
+    The i-th item is read with a seed derived from `(*seed_parts, position + i)`. The arrays are
+    NumPy's, because a tensor would be sent to a worker through shared memory, which is slower.
+    """
+
+    seed_parts: tuple[int | str, ...]
+    position: int
+    indices: np.ndarray
+    draws: np.ndarray
+
+
+def is_resident(dataset: Dataset, maker: BatchMaker) -> bool:
+    """Whether the images are in one tensor, and need neither decoding nor per-image transforms."""
+    spec = maker.pipeline.spec
+    needs_work = spec.bands or spec.value_range or maker.needs_single_images
+    return is_plain(dataset, ResidentImages) and not needs_work
+
+
+def read_batches(
+    dataset: Any, maker: BatchMaker, jobs: Iterable[Job], plan: BatchPlan, size: int = 0
+) -> Iterator[Views]:
+    """Run the first stage on each job's images.
+
+    If `size` gives the number of images in every job, memory is reused. A batch may then be
+    overwritten as soon as the next is asked for.
+    """
+    if is_resident(dataset, maker):
+        yield from _select(dataset, maker, jobs, plan.device)
+        return
+    # Allocating new shared memory for each batch would cost a fifth as much as decoding the JPEGs,
+    # so each view has a buffer with a slot for every batch that can be under way. A run on a GPU
+    # has no slots, because its batches go through pinned memory.
+    count = 2 * plan.num_workers + 1 if plan.num_workers and plan.device == CPU else 0
+    specs = [pipeline.spec for pipeline in maker.pipelines]
+    buffers = [
+        torch.empty(
+            count, size, *spec.image_size, spec.in_channels, dtype=spec.dtype
+        ).share_memory_()
+        for spec in specs
+    ]
+    free = list(range(count))
+    requests = ((job, free.pop() if free else None) for job in jobs)
+    read = functools.partial(_read, dataset, maker, buffers)
+    for slot, sent, targets in map_in_workers(read, requests, plan):
+        views = [
+            ops.to_nchw(buffer[slot]) if images is None else images
+            for images, buffer in zip(sent, buffers, strict=True)
+        ]
+        yield views, targets
+        if slot is not None:
+            free.append(slot)
+
+
+def _select(
+    dataset: ResidentImages, maker: BatchMaker, jobs: Iterable[Job], device: torch.device
+) -> Iterator[Views]:
+    pixels, targets = ops.to_nhwc(dataset.images), dataset.targets
+    if targets.ndim == 1:
+        targets = check_targets(targets, maker.num_classes)
+    for job in jobs:
+        indices = torch.from_numpy(job.indices)
+        rows = [each.index_select(0, to_device(indices, each.device)) for each in (pixels, targets)]
+        images, own = to_device(rows, device)
+        yield maker.load_batch(
+            ops.to_nchw(images), check_targets(own, 0), torch.from_numpy(job.draws)
+        )
+
+
+def _read(
+    dataset: Dataset, maker: BatchMaker, buffers: Sequence[Tensor], request: tuple[Job, int | None]
+) -> tuple[int | None, list[Tensor | None], Tensor]:
+    """Load a job's images. A view that fits into its slot is written there, and given as None."""
+    job, slot = request
+    may_draw = maker.needs_single_images or not is_plain(dataset, ImageFiles)
+
+    # This is a generator so that an item's transforms run before the next item's seed is set.
+    def items() -> Iterator[tuple[ImageLike, object]]:
+        for position, index in enumerate(job.indices.tolist(), job.position):
+            if may_draw:
+                seeding.seed_host(seeding.derive_seed(*job.seed_parts, position))
+            yield read_item(dataset, index)
+
+    def stack(images: list[Tensor], buffer: Tensor) -> Tensor | None:
+        rows = list(map(ops.to_nhwc, images))
+        shapes = {(row.dtype, len(rows), *row.shape[1:]) for row in rows}
+        if slot is None or shapes != {(buffer.dtype, *buffer.shape[1:])}:
+            return ops.stack(images)
+        torch.cat(rows, out=buffer[slot])
+        return None
+
+    try:
+        views, targets = maker.load(items(), torch.from_numpy(job.draws))
+    except UnreadableImageError as error:
+        raise UserError(f"{error}\n{SKIP_HINT}") from error
+    return slot, list(map(stack, views, buffers)), targets
