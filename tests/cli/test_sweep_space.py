@@ -26,7 +26,7 @@ def trials_of(tmp_path, toy_file, monkeypatch):
         path.write_text(f"CONFIG: base.yaml\n{text}", **saving)
         sweep = load_sweep(str(path))
         sweep.override(words)
-        return {t.folder.name: t.cfg for t in build_trials(sweep, sweep.space.settings())}
+        return {t.folder.name: t.cfg for t in build_trials(sweep)}
 
     return build
 
@@ -152,7 +152,7 @@ def test_names_are_safe_short_and_distinct():
 def test_every_shipped_sweep_is_found_by_name_and_valid(name, tmp_path):
     sweep = load_sweep(name)
     sweep.override(["OUTPUT_DIR", str(tmp_path)])
-    assert len(build_trials(sweep, sweep.space.settings())) > 1
+    assert len(build_trials(sweep)) > 1
 
 
 def test_an_unknown_name_gets_a_hint():

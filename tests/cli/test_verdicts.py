@@ -7,10 +7,9 @@ import pytest
 from scipy import stats
 
 from toolkit.cli.study.baseline import set_baseline
-from toolkit.cli.study.pruning import losers
 from toolkit.cli.study.runs import Run
 from toolkit.cli.study.table import build_table
-from toolkit.cli.study.trials import Trial
+from toolkit.cli.study.trials import Trial, losers
 from toolkit.cli.study.verdicts import judge, t_bound
 from toolkit.runs import RunFolder
 

@@ -33,7 +33,7 @@ class _Parser(ArgumentParser):
         add("-o", "--output", type=Path, help="a new or empty folder, or a file for clips or text")
         add("--count", type=number(int, 1), help="default: 64 images, or one for each prompt")
         add("--seed", type=int, default=0, help="the seed of the random draws (default: 0)")
-        add("--num-gpus", "--num-procs", type=number(int, 1), default=1, help="how many processes")
+        self.add_processes("how many processes")
         self.add_plugins()
         self.add_overwrite()
         self.add_overrides()

@@ -1,15 +1,11 @@
 """`toolkit submit`."""
 
-import argparse
-from pathlib import Path
-
-from toolkit.config import CfgNode, load_config
+from toolkit.config import load_config
 from toolkit.config.keys import to_path
 from toolkit.runs import RunFolder
-from toolkit.utils import ArgumentParser, UserError, default_argument_parser
+from toolkit.utils import UserError, default_argument_parser
 from toolkit.utils.arguments import TrainFlags
 
-from .launch_folder import LAUNCH
 from .slurm.commands import jobs_in_queue
 from .slurm.script import Job
 from .slurm.site import add_slurm_flags, site_from_flags
@@ -21,7 +17,7 @@ examples:
 """
 
 
-def _parser() -> ArgumentParser:
+def main(argv: list[str]) -> None:
     parser = default_argument_parser(
         prog="toolkit submit",
         description="Run `toolkit train` as a Slurm job that saves before its time limit, and\n"
@@ -30,63 +26,41 @@ def _parser() -> ArgumentParser:
     )
     parser.add_argument("--dry-run", action="store_true", help="check, and only print the script")
     add_slurm_flags(parser)
-    return parser
-
-
-def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
-    flags, site = _train_flags(args), site_from_flags(args)
-    cfg = load_config(args.config_file, args.opts)
-
-    from . import preflight
-
-    cfg = preflight.checked(cfg)
-    preflight.require_inputs([cfg], site.may_make_files, to_path(args.resume_from or ""))
-    folder = Path(cfg.OUTPUT_DIR)
-    if args.eval_only or args.debug:
-        folder /= "eval" if args.eval_only else "debug"
-    elif not _has_work_left(cfg, args.resume):
-        print(f"The run in {folder} is already finished.")
-        return 0
-    job = Job(site, folder, {folder: cfg}, args.num_gpus, args.num_machines, flags)
-    if args.dry_run:
-        job.show()
-        return 0
-    queued = jobs_in_queue([folder])
-    if queued:
-        raise UserError(
-            f"Job {queued[folder]} is already queued for {folder}. Stop it with scancel "
-            f"{queued[folder]}, or change OUTPUT_DIR."
-        )
-    number = job.submit()
-    log = site.options.get("output") or folder / LAUNCH / f"slurm-{number}.out"
-    print(f"Submitted job {number}. Its log will be {log}")
-    return 0
-
-
-def _train_flags(args: argparse.Namespace) -> list[str]:
+    args = parser.parse_args(argv)
     if args.machine_rank or args.dist_url != "auto":
         raise UserError("Slurm places the machines. Leave out --machine-rank and --dist-url.")
-    asked = TrainFlags.of(args)
-    flags = ["--resume-from", to_path(asked.resume_from)] if asked.resume_from else []
-    if asked.eval_only:
-        flags.append("--eval-only")
-    if asked.stop_at:
-        flags += ["--stop-at", asked.stop_at]
-    if asked.debug:
+    TrainFlags.of(args)  # This refuses flags that contradict each other.
+    site, cfg = site_from_flags(args), load_config(args.config_file, args.opts)
+
+    from .preflight import changes_on_resume, checked, require_inputs
+
+    cfg, resume_from = checked(cfg), to_path(args.resume_from or "")
+    require_inputs([cfg], site.may_make_files, resume_from)
+    run = RunFolder.of(cfg)
+    folder, flags = run.path, []
+    if resume_from:
+        flags += ["--resume-from", resume_from]
+    if args.stop_at:
+        flags += ["--stop-at", args.stop_at]
+    if args.debug:
+        folder = run.path / "debug"
         flags.append("--debug")
-    return flags
-
-
-def _has_work_left(cfg: CfgNode, resume: bool) -> bool:
-    """Return whether the job would have anything to do.
-
-    The job itself always passes --resume, so this function refuses an occupied folder, as `toolkit
-    train` would, if the user did not give that flag.
-    """
-    from . import preflight
-
-    folder = RunFolder.of(cfg)
-    folder.refuse_if_locked()
-    folder.refuse_if_occupied(resume)
-    return bool(preflight.changes_on_resume(cfg)) or not folder.is_finished()
+    if args.eval_only:
+        folder = run.path / "eval"
+        flags.append("--eval-only")
+    if folder == run.path:
+        # The job itself always passes --resume, so an occupied folder has to be refused here.
+        run.refuse_if_locked()
+        run.refuse_if_occupied(args.resume)
+        if not changes_on_resume(cfg) and run.is_finished():
+            print(f"The run in {folder} is already finished.")
+            return
+    if not args.dry_run and (queued := jobs_in_queue([folder]).get(folder)):
+        raise UserError(
+            f"Job {queued} is already queued for {folder}. Stop it with scancel {queued}, or "
+            "change OUTPUT_DIR."
+        )
+    job = Job(site, folder, {folder: cfg}, args.num_gpus, args.num_machines, flags)
+    if number := job.submit(args.dry_run):
+        log = site.options.get("output") or folder / f"launch/slurm-{number}.out"
+        print(f"Submitted job {number}. Its log will be {log}")

@@ -74,6 +74,16 @@ class ArgumentParser(argparse.ArgumentParser):
         self.add_argument("--config-file", required=True, metavar="FILE", help=text)
         self.add_overrides()
 
+    def add_processes(self, description: str) -> None:
+        """Accept `--num-gpus N`, which may also be written `--num-procs N`.
+
+        Args:
+            description: The text that `--help` shows for the flag.
+        """
+        self.add_argument(
+            "--num-gpus", "--num-procs", type=positive_int, default=1, metavar="N", help=description
+        )
+
     def add_plugins(self) -> None:
         """Accept any number of `--plugin` flags, whose values become the list `plugin`."""
         text = "a file or module to load, such as one that the model needs"
@@ -215,14 +225,7 @@ def default_argument_parser(**kwargs: Any) -> ArgumentParser:
     add(
         "--debug", action="store_true", help="run a few steps in one process and a temporary folder"
     )
-    add(
-        "--num-gpus",
-        "--num-procs",
-        type=positive_int,
-        default=1,
-        metavar="N",
-        help="processes per machine; without a GPU they run on the CPU",
-    )
+    parser.add_processes("processes per machine; without a GPU they run on the CPU")
     add(
         "--num-machines",
         "--num_shards",

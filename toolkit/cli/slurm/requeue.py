@@ -1,12 +1,11 @@
 """Deciding whether a Slurm job should start again, and requeueing it even if Slurm is flaky."""
 
-import dataclasses
-import os
 import time
+from typing import NamedTuple
 
 from toolkit.utils import UserError
 
-from . import commands
+from .commands import call
 
 # A job that is ending is killed after the cluster's KillWait, so squeue gets only short timeouts.
 _QUERY_PAUSES_S = (1, 2, 0)
@@ -15,8 +14,7 @@ _REQUEUE_PAUSES_S = (1, 2, 4, 8, 15, 30, 60, 120)
 _REQUEUE_S = 30
 
 
-@dataclasses.dataclass(frozen=True)
-class JobRecord:
+class JobRecord(NamedTuple):
     """Slurm's record of this job. Times are Unix times in seconds, or 0 if they are not set."""
 
     state: str
@@ -29,16 +27,6 @@ class JobRecord:
     @property
     def is_running(self) -> bool:
         return self.state in ("RUNNING", "SIGNALING")
-
-    def was_preempted(self, errors: str) -> bool:
-        """Return whether a pre-emption stopped the run, with no scancel after it.
-
-        Once a job is ending, Slurm's record looks the same after a pre-emption as after a scancel
-        in the pre-emption's grace period. Such a job therefore counts as pre-empted only if Slurm's
-        notice to the tasks, in srun's standard error `errors`, also names that cause.
-        """
-        ended_by_it = self.ended - self.preempted <= 1 and "DUE TO PREEMPTION" in errors
-        return self.preempted >= self.started > 0 and (self.is_running or ended_by_it)
 
 
 def decide(
@@ -55,7 +43,10 @@ def decide(
     """
     if record.restarts > restarts:
         return False, "Slurm has requeued the job."
-    if record.was_preempted(errors):
+    # Once a job is ending, Slurm's record looks the same after a pre-emption as after a scancel in
+    # the pre-emption's grace period. So Slurm's notice to the tasks must also name that cause.
+    ended_by_it = record.ended - record.preempted <= 1 and "DUE TO PREEMPTION" in errors
+    if record.preempted >= record.started > 0 and (record.is_running or ended_by_it):
         return True, "The job was pre-empted."
     if not (record.reason == "TimeLimit" or (warned and record.is_running)):
         return False, "The job was stopped on request, so it is not requeued."
@@ -64,24 +55,13 @@ def decide(
     return True, "The time limit is near."
 
 
-def own_job() -> str:
-    """Return this job's id, as `ARRAY_TASK` if the job is a task of an array.
-
-    The plain id will not do there, because for an array's last task it means the whole array.
-    """
-    env = os.environ
-    if "SLURM_ARRAY_TASK_ID" in env:
-        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return env["SLURM_JOB_ID"]
-
-
 def read_record(job: str) -> JobRecord | None:
     """Ask squeue for the job's record. Return None if there is no answer in a few tries."""
     fields = "State:30,RestartCnt:30,StartTime:30,PreemptTime:30,EndTime:30,Reason:60"
     query = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "-O", fields]
     for pause in _QUERY_PAUSES_S:
         try:
-            state, *numbers, reason = commands.call(*query, timeout=_QUERY_S).split(maxsplit=5)
+            state, *numbers, reason = call(*query, timeout=_QUERY_S).split(maxsplit=5)
         except (UserError, ValueError) as error:
             print(f"warning: Slurm did not tell the job's state. {error}", flush=True)
             time.sleep(pause)
@@ -109,7 +89,7 @@ def requeue(job: str, restarts: int) -> None:
     """
     for pause in _REQUEUE_PAUSES_S:
         try:
-            commands.call("scontrol", "requeue", job, timeout=_REQUEUE_S)
+            call("scontrol", "requeue", job, timeout=_REQUEUE_S)
             return
         except UserError as error:
             print(f"warning: {error}", flush=True)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tabulate import tabulate
@@ -30,9 +31,8 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def _number(value: float, like: float, sign: str = "") -> str:
-    return (
-        f"{value:{sign}.2e}" if 0 < abs(like) < 1e-2 or abs(like) >= 1e6 else f"{value:{sign}.4f}"
-    )
+    is_extreme = 0 < abs(like) < 1e-2 or abs(like) >= 1e6
+    return f"{value:{sign}.2e}" if is_extreme else f"{value:{sign}.4f}"
 
 
 def _score_text(group: Group, metric: str) -> str:
@@ -45,19 +45,19 @@ def _score_text(group: Group, metric: str) -> str:
     return text if score.n == group.seeds else f"{text} (n={score.n})"
 
 
-def score_rows(table: Table) -> list[list[str]]:
+def tables(table: Table) -> Iterator[list[list[str]]]:
+    """Yield the rows of the scores and, if there is a baseline, of the differences from it."""
     rows = [[*table.key_titles, "status", "seeds", *table.metrics]]
     for group in table.groups:
         scores = [_score_text(group, metric) for metric in table.metrics]
         rows.append([*map(show, group.values), group.status, str(group.seeds), *scores])
-    return rows
-
-
-def difference_rows(table: Table, baseline: Group) -> list[list[str]]:
-    title = f"against {table.label(baseline)}"
+    yield rows
+    if table.baseline is None:
+        return
+    title = f"against {table.label(table.baseline)}"
     rows = [[title, "metric", "pairs", "difference", "95% interval", "verdict"]]
     for metric in table.metrics:
-        like = max(baseline.numbers(metric).values(), default=1)
+        like = max(table.baseline.numbers(metric).values(), default=1)
         for group in table.groups:
             if metric in group.differences:
                 *numbers, pairs, verdict, seeds = group.differences[metric]
@@ -66,7 +66,7 @@ def difference_rows(table: Table, baseline: Group) -> list[list[str]]:
                 if seeds:
                     verdict += f"; about {seeds} seeds would"
                 rows.append([table.label(group), metric, str(pairs), mean, interval, verdict])
-    return rows
+    yield rows
 
 
 def notes(table: Table) -> list[str]:
@@ -84,28 +84,24 @@ def notes(table: Table) -> list[str]:
     return found
 
 
-def render(rows: list[list[str]], style: str, escape: Callable[[str], str] = str) -> str:
-    header, *body = [[escape(printable(cell)) for cell in row] for row in rows]
+def render(rows: list[list[str]], style: str) -> str:
+    """Format rows in one of tabulate's styles. It escapes HTML itself, but no other markup."""
+    header, *body = [[_escaped(printable(cell), style) for cell in row] for row in rows]
     return tabulate(body, header, style, disable_numparse=True) + "\n"
 
 
-def _tables(table: Table, style: str, escape: Callable[[str], str] = str) -> str:
-    text = render(score_rows(table), style, escape)
-    if table.baseline:
-        text += "\n" + render(difference_rows(table, table.baseline), style, escape)
-    return text
+def _escaped(cell: str, style: str) -> str:
+    if style == "github":
+        return _MARKDOWN.sub(r"\\\g<0>", cell)
+    return cell.translate(str.maketrans(_LATEX)) if style == "latex_raw" else cell
+
+
+def as_markup(table: Table, style: str) -> str:
+    return "\n".join(render(rows, style) for rows in tables(table))
 
 
 def as_text(table: Table) -> str:
-    return _tables(table, "simple") + "".join(f"{printable(note)}\n" for note in notes(table))
-
-
-def as_markdown(table: Table) -> str:
-    return _tables(table, "github", lambda cell: _MARKDOWN.sub(r"\\\g<0>", cell))
-
-
-def as_latex(table: Table) -> str:
-    return _tables(table, "latex_raw", lambda cell: cell.translate(str.maketrans(_LATEX)))
+    return as_markup(table, "simple") + "".join(f"{printable(note)}\n" for note in notes(table))
 
 
 def _exact_scores(group: Group, metric: str) -> dict[str, Any]:
@@ -147,10 +143,10 @@ def as_json(table: Table) -> str:
     return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2) + "\n"
 
 
-FORMATS = {
+FORMATS: dict[str, Callable[[Table], str]] = {
     "text": as_text,
-    "markdown": as_markdown,
-    "latex": as_latex,
+    "markdown": partial(as_markup, style="github"),
+    "latex": partial(as_markup, style="latex_raw"),
     "csv": as_csv,
     "json": as_json,
 }

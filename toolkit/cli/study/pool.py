@@ -1,6 +1,7 @@
 """Running trials on this machine, several at a time, each in a process of its own."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import sys
@@ -9,16 +10,16 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.cli.launch_folder import LAUNCH, TAIL_BYTES, explain_exit
-from toolkit.cli.main import main as run_command
+from toolkit.cli.launch_folder import TAIL, explain_exit, freeze_config
+from toolkit.cli.main import main
+from toolkit.config import CfgNode
 from toolkit.runs import RunFolder
-from toolkit.utils import UserError, signals
+from toolkit.utils import UserError, device, signals
 from toolkit.utils.errors import EXIT_PREEMPTED
 
-OUTPUT = f"{LAUNCH}/output.txt"
+OUTPUT = "launch/output.txt"
 
 _POLL_S = 0.2
-_NO_FAILURE = (0, EXIT_PREEMPTED, *(-number for number in signals.STOP_SIGNALS))
 
 
 class Slot(NamedTuple):
@@ -26,16 +27,6 @@ class Slot(NamedTuple):
 
     cores: Sequence[int]
     gpus: Sequence[str]
-    processes: int
-    threads: int
-
-
-class Outcome(NamedTuple):
-    """How a trial's process ended. Only a failure has an `error`."""
-
-    folder: Path
-    status: int
-    error: str = ""
 
 
 def divide_machine(
@@ -50,76 +41,88 @@ def divide_machine(
         return [items[(index * size + i) % len(items)] for i in range(min(size, len(items)))]
 
     width = max(len(cores) // count, processes)
-    return [
-        Slot(share(cores, i, width), share(gpus, i, processes), processes, width // processes)
-        for i in range(count)
-    ]
+    return [Slot(share(cores, i, width), share(gpus, i, processes)) for i in range(count)]
 
 
-def run_trials(
-    configs: Sequence[Path], flags: Sequence[str], slots: Sequence[Slot], fork: bool
-) -> Iterator[Outcome]:
-    """Train each frozen config, and yield the outcomes as the trials end.
+@dataclasses.dataclass
+class Pool:
+    """Runs one trial at a time on each slot.
 
-    After a stop signal, the running trials save and no new ones start. If this process dies, the
-    trials are killed too.
-
-    Args:
-        configs: The paths of the frozen configs.
-        flags: Further flags for `toolkit train`.
-        slots: The shares of the machine to run the trials on.
+    Attributes:
+        processes: The number of ranks of each trial.
+        threads: The number of threads of each rank.
         fork: Train in a copy of this process, which saves each trial from importing torch. This is
             safe only if torch has started neither threads nor CUDA in this process.
     """
-    waiting, free, forwarded = list(configs), list(slots), False
-    running: dict[Any, tuple[Path, Slot]] = {}
-    with signals.deferred(), contextlib.ExitStack() as cleanup:
-        cleanup.callback(lambda: [(process.kill(), process.join()) for process in running])
-        while running or (waiting and not signals.stop_requested()):
-            while waiting and free and not signals.stop_requested():
-                config, slot = waiting.pop(0), free.pop(0)
-                process = multiprocessing.get_context("fork").Process(
-                    target=_trial, args=(config, flags, slot, fork, os.getpid())
-                )
-                process.start()
-                running[process] = config.parents[1], slot
-            if signals.stop_requested() and not forwarded:
-                forwarded = True
-                for process in running:
-                    process.terminate()
-            wait([process.sentinel for process in running], _POLL_S)
-            for process in [process for process in running if process.exitcode is not None]:
-                folder, slot = running.pop(process)
-                free.append(slot)
-                yield _outcome(folder, process.exitcode)
+
+    slots: Sequence[Slot]
+    processes: int
+    threads: int
+    fork: bool
+
+    def run(
+        self, runs: dict[Path, CfgNode], flags: Sequence[str]
+    ) -> Iterator[tuple[Path, int, str]]:
+        """Train each config in its folder, with further `flags` for `toolkit train`.
+
+        Call this inside `signals.deferred`. After a stop signal, the running trials save and no new
+        ones start. If this process dies, the trials are killed too.
+
+        Yields:
+            As each trial ends: its folder, its exit status and, if it has failed, its error.
+        """
+        waiting = [freeze_config(*run) for run in runs.items()]
+        free, is_stopping = list(self.slots), False
+        running: dict[Any, tuple[Path, Slot]] = {}
+        try:
+            while running or waiting:
+                if signals.stop_requested() and not is_stopping:
+                    is_stopping, waiting = True, []
+                    for process in running:
+                        process.terminate()
+                elif waiting and free:
+                    config, slot = waiting.pop(0), free.pop(0)
+                    process = multiprocessing.get_context("fork").Process(
+                        target=self._trial, args=(config, flags, slot, os.getpid())
+                    )
+                    process.start()
+                    running[process] = config.parents[1], slot
+                else:
+                    wait([process.sentinel for process in running], _POLL_S)
+                for process in [each for each in running if each.exitcode is not None]:
+                    folder, slot = running.pop(process)
+                    free.append(slot)
+                    yield folder, process.exitcode, _record_error(folder, process.exitcode)
+        finally:
+            for process in running:
+                process.kill()
+                process.join()
+
+    def _trial(self, config: Path, flags: Sequence[str], slot: Slot, parent: int) -> None:
+        signals.die_with_parent(parent)
+        if sys.platform == "linux":
+            os.sched_setaffinity(0, slot.cores)
+        with open(config.parents[1] / OUTPUT, "wb") as output:
+            os.dup2(output.fileno(), 1)
+        os.dup2(1, 2)
+        os.environ.setdefault("OMP_NUM_THREADS", str(self.threads))
+        if slot.gpus:
+            device.restrict_to_gpus(slot.gpus)
+        argv = ["train", f"--config-file={config}", f"--num-gpus={self.processes}", "--resume"]
+        argv += flags
+        if self.fork:
+            sys.exit(main(argv))
+        os.execv(sys.executable, [sys.executable, "-m", "toolkit", *argv])
 
 
-def _outcome(folder: Path, status: int) -> Outcome:
-    if status in _NO_FAILURE:
-        return Outcome(folder, status)
+def _record_error(folder: Path, status: int) -> str:
+    """Mark a trial that has failed, and return its error. For any other trial, return ""."""
+    if status in (0, EXIT_PREEMPTED) or -status in signals.STOP_SIGNALS:
+        return ""
     output = b""
-    with contextlib.suppress(OSError), (folder / OUTPUT).open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+    with contextlib.suppress(OSError), open(folder / OUTPUT, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))
         output = file.read()
     error = explain_exit(status, output.decode(errors="replace"))
     RunFolder(folder).record_failure(error)
-    return Outcome(folder, status, error)
-
-
-def _trial(config: Path, flags: Sequence[str], slot: Slot, fork: bool, parent: int) -> None:
-    signals.die_with_parent(parent)
-    if sys.platform == "linux":
-        os.sched_setaffinity(0, slot.cores)
-    with (config.parents[1] / OUTPUT).open("wb") as output:
-        for descriptor in (1, 2):
-            os.dup2(output.fileno(), descriptor)
-    os.environ.setdefault("OMP_NUM_THREADS", str(slot.threads))
-    if slot.gpus:
-        from toolkit.utils.device import restrict_to_gpus
-
-        restrict_to_gpus(slot.gpus)
-    argv = ["train", "--config-file", str(config), "--resume", "--num-gpus", str(slot.processes)]
-    argv += flags
-    if fork:
-        sys.exit(run_command(argv))
-    os.execv(sys.executable, [sys.executable, "-m", "toolkit", *argv])
+    return error

@@ -9,7 +9,7 @@ from toolkit.utils.chart import Chart
 from toolkit.utils.file_io import read_text
 from toolkit.utils.output import printable
 
-from .formats import difference_rows, notes, render, score_rows
+from .formats import notes, render, tables
 from .names import show
 from .runs import recorded_commands
 from .table import Table
@@ -29,15 +29,14 @@ pre { background: #f5f5f5; padding: 1em; white-space: pre-wrap }
 p, pre { overflow-wrap: anywhere }
 svg { max-width: 100%; height: auto }
 </style>
-<h1>Study</h1>
-<h2>Results</h2>"""
+<h1>Study</h1>"""
 
 
 def as_html(table: Table, chart: Chart | None, command: str) -> str:
     """Return the page. `command` is the one that writes it."""
-    parts = [_HEAD, render(score_rows(table), "html")]
-    if table.baseline:
-        parts += ["<h2>Differences</h2>", render(difference_rows(table, table.baseline), "html")]
+    parts = [_HEAD]
+    for title, rows in zip(["Results", "Differences"], tables(table), strict=False):
+        parts += [f"<h2>{title}</h2>", render(rows, "html")]
     parts += [_block([note], "p") for note in notes(table)]
     if chart:
         parts += ["<h2>Curves</h2>", chart.svg()]

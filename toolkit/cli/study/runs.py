@@ -4,24 +4,20 @@ import dataclasses
 import functools
 import os
 import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.cli.launch_folder import LAUNCH, newest_frozen_config
 from toolkit.config import yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import flatten
-from toolkit.runs.folder import RESULTS, RunFolder
+from toolkit.runs import RunFolder
 from toolkit.runs.metrics import known_direction
-from toolkit.runs.status import STATUS
 from toolkit.utils import UserError, credentials
 from toolkit.utils.file_io import read_text, write_text
 
-_COMMANDS = f"{LAUNCH}/commands.txt"
+_COMMANDS = "launch/commands.txt"
 _MOST_SECTIONS = 200
-_SECTION_START = re.compile(r"^(?=\w+:)", re.MULTILINE)
 
 
 @dataclasses.dataclass
@@ -29,7 +25,7 @@ class Run:
     """What a run's folder says about the run.
 
     Attributes:
-        config: The config's values by dotted key.
+        config: The config's values by dotted key, and the folder's name under `run`.
         status: The contents of `status.json`.
         state: finished, running, stopped, pruned, failed or pending.
         facts: What `RunFolder.reported` returns.
@@ -46,7 +42,6 @@ class Run:
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     main_results: list[str] = dataclasses.field(default_factory=list)
 
-    @property
     def validates(self) -> bool:
         keys = ("DATASETS.VAL", "DATASETS.FOLDS")
         return any(value for key, value in self.config.items() if key.startswith(keys))
@@ -68,32 +63,29 @@ class Run:
         return known_direction(metric) if lower is None else lower
 
 
-def find_runs(folders: Sequence[str]) -> list[Path]:
-    """Return the run folders at or below each of `folders`, without duplicates."""
-    found: dict[Path, Path] = {}
-    for name in folders:
-        top = Path(name).expanduser()
-        if not top.is_dir():
-            raise UserError(f"{name} is not a folder. Give a run's OUTPUT_DIR, or one above it.")
-        for folder in _walk(top):
-            found.setdefault(folder.resolve(), folder)
+def find_runs(tops: Sequence[str]) -> list[Path]:
+    """Return the run folders at or below each of `tops`, without duplicates."""
+    found, seen = [], set()
+    for top in map(os.path.expanduser, tops):
+        if not os.path.isdir(top):
+            raise UserError(f"{top} is not a folder. Give a run's OUTPUT_DIR, or one above it.")
+        for parent, folders, files in os.walk(top, followlinks=True):
+            folder, real = Path(parent), os.path.realpath(parent)
+            started = "config.yaml" in files and ("status.json" in files or "results.json" in files)
+            if real in seen:
+                folders.clear()
+            elif started or ("launch" in folders and _frozen_config(folder)):
+                found.append(folder)
+                folders[:] = set(folders) - {"eval", "debug", "launch"}
+            seen.add(real)
+            folders.sort()
     if not found:
-        raise UserError(f"There are no runs in {', '.join(folders)}.")
-    return list(found.values())
+        raise UserError(f"There are no runs in {', '.join(tops)}.")
+    return found
 
 
-def _walk(top: Path) -> Iterator[Path]:
-    seen = set()
-    for parent, folders, files in os.walk(top, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        started = "config.yaml" in files and (STATUS in files or RESULTS in files)
-        if started or (LAUNCH in folders and newest_frozen_config(Path(parent))):
-            yield Path(parent)
-            folders[:] = [name for name in folders if name not in ("eval", "debug", LAUNCH)]
-        folders.sort()
+def _frozen_config(folder: Path) -> Path | None:
+    return max(folder.glob("launch/config-*.yaml"), key=os.path.getmtime, default=None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,41 +95,41 @@ def _parse_section(text: str) -> dict[str, Any]:
     return credentials.hide_all(flatten(tree)) if isinstance(tree, dict) else {}
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.yaml"
+    if not path.exists():
+        path = _frozen_config(folder) or path
     text = read_text(path, yaml_text.MAX_BYTES)
-    sections = _SECTION_START.split(text)
-    if "&" in text or len(sections) > _MOST_SECTIONS:  # the limits must hold for the whole file
+    sections, config = re.split(r"(?m)^(?=\w+:)", text), {}
+    if "&" in text or len(sections) > _MOST_SECTIONS:  # The limits must hold for the whole file.
         sections = [text]
     try:
-        return {key: value for each in sections for key, value in _parse_section(each).items()}
+        for section in sections:
+            config.update(_parse_section(section))
     except UserError as error:
         raise UserError(f"{path} is not a run's config: {str(error).partition(': ')[2]}") from None
+    if "SOLVER.BASE_LR" not in config:
+        raise UserError(f"{path} is not a run's config.")
+    # The same plugin file has another path in each copy of a project.
+    config["PLUGINS"] = list(map(os.path.basename, config.get("PLUGINS", ())))
+    return config | {"run": str(folder)}
 
 
 def read_run(folder: Path) -> Run:
     """Read a run's folder. Raise a UserError if its config is damaged."""
-    path = folder / "config.yaml"
-    path = path if path.exists() else newest_frozen_config(folder) or path
-    config = _read_config(path)
-    if "SOLVER.BASE_LR" not in config:
-        raise UserError(f"{path} is not a run's config.")
-    # The same plugin file has another path in each copy of a project.
-    config["PLUGINS"] = [Path(plugin).name for plugin in config.get("PLUGINS", ())]
     files = RunFolder(folder)
-    status, scores = files.status(), files.results()
+    status, scores, facts = files.status(), files.results(), files.reported()
     state = status.get("state", "finished" if scores else "pending")  # --eval-only has no status.
-    run = Run(folder, config, status, state, files.reported())
+    run = Run(folder, _read_config(folder), status, state, facts)
     if state != "finished":
         return run
-    later: dict[str, Any] = {}
-    for facts in RunFolder(folder / "eval").history():
+    later = {}
+    for entry in RunFolder(folder / "eval").history():
         # An evaluation of other weights, or of this run before it was extended, does not count.
-        is_own = Path(facts["weights"]).parts[-2:] == (
-            folder.resolve().name,
-            run.facts.get("weights"),
-        )
-        if is_own and facts["iteration"] == run.facts["iteration"]:
-            later |= {f"{k}_eval" if k in scores else k: v for k, v in facts["results"].items()}
+        is_own = Path(entry["weights"]).parts[-2:] == (folder.resolve().name, facts.get("weights"))
+        if is_own and entry["iteration"] == facts["iteration"]:
+            for dataset, metrics in entry["results"].items():
+                later[f"{dataset}_eval" if dataset in scores else dataset] = metrics
     for dataset, metrics in (scores | later).items():
         if isinstance(metrics, dict):
             run.add_results(dataset, metrics)
@@ -149,6 +141,6 @@ def recorded_commands(root: Path) -> list[str]:
     return read_text(root / _COMMANDS).splitlines() if (root / _COMMANDS).exists() else []
 
 
-def record_command(root: Path, words: Sequence[str]) -> None:
-    commands = dict.fromkeys([*recorded_commands(root), credentials.hide(shlex.join(words))])
-    write_text(root / _COMMANDS, "".join(f"{command}\n" for command in commands))
+def record_command(root: Path, command: str) -> None:
+    commands = dict.fromkeys([*recorded_commands(root), credentials.hide(command)])
+    write_text(root / _COMMANDS, "\n".join(commands) + "\n")

@@ -1,12 +1,13 @@
 """The settings that a sweep tries: grids, tied values and random draws."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import random
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from toolkit.config.keys import find_key, shorten, to_float, to_int
 from toolkit.config.overrides import parse_value
@@ -17,8 +18,8 @@ MAX_TRIALS = 10_000
 Setting = dict[str, Any]
 """Values by dotted config key."""
 
-_DISTRIBUTIONS = ("uniform", "loguniform", "randint")
-_CALL = re.compile(r"([A-Za-z_]+)\s*\((.*)\)")
+# Each distribution, with the kind of number that its bounds must be.
+_DISTRIBUTIONS = {"uniform": "finite", "loguniform": "positive", "randint": "whole"}
 _TOKEN = re.compile(r"""(?<![^\s,\[{(:])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
 _ATTEMPTS_PER_DRAW = 50
 
@@ -26,8 +27,7 @@ _ATTEMPTS_PER_DRAW = 50
 REPEATS = ("SEED", "DATASETS.FOLD")
 
 
-@dataclasses.dataclass(frozen=True)
-class Distribution:
+class Distribution(NamedTuple):
     kind: str
     low: float
     high: float
@@ -37,11 +37,10 @@ class Distribution:
 
         A float is rounded to about a thousandth of the range, which keeps trials' names short.
         """
-        low, high = self.low, self.high
-        if self.kind == "randint":
-            return int(low) + int(share * (high - low + 1))
-        logarithmic = self.kind == "loguniform"
-        value = low * (high / low) ** share if logarithmic else low + (high - low) * share
+        kind, low, high = self
+        if kind == "randint":
+            return low + int(share * (high - low + 1))
+        value = low * (high / low) ** share if kind == "loguniform" else low + (high - low) * share
         digits = 3 + round(math.log10(max(abs(low), abs(high)) / (high - low)))
         return min(max(float(f"{value:.{digits}g}"), low), high)
 
@@ -63,8 +62,9 @@ class Space:
 
     def settings(self) -> list[Setting]:
         cases = self.cases or [{}]
-        for key in {key for case in cases for key in case if find_key(self.grid, key)}:
-            raise UserError(f"{key} is set by CASES, and by GRID or an override too. Keep one.")
+        for key in itertools.chain(*cases):
+            if find_key(self.grid, key):
+                raise UserError(f"{key} is set by CASES, and by GRID or an override too. Keep one.")
         crossed = {
             key: axis
             for key, axis in self.grid.items()
@@ -82,8 +82,8 @@ class Space:
                 "fewer values, or try a sample of them with --draws N."
             )
         points = [dict(zip(crossed, p, strict=True)) for p in itertools.product(*crossed.values())]
-        draws = self._draw(drawn) if drawn else [{}]
-        return [case | draw | point for case in cases for draw in draws for point in points]
+        parts = itertools.product(cases, self._draw(drawn) or [{}], points)
+        return [case | draw | point for case, draw, point in parts]
 
     def _draw(self, axes: Mapping[str, Axis]) -> list[Setting]:
         """Return distinct random settings, or fewer than `draws` if no more can be found.
@@ -107,13 +107,8 @@ class Space:
 
 def parse_axis(text: str, key: str) -> Axis:
     """Parse `a,b,c` or a distribution. A comma inside brackets or quotes is part of its value."""
-    call = _CALL.fullmatch(text.strip())
-    name = call[1].lower().replace("_", "") if call else ""
-    if call and name in _DISTRIBUTIONS:
-        return _distribution(name, call[2].split(","), key)
-    if call and "," in call[2]:
-        hint = did_you_mean(name, _DISTRIBUTIONS)
-        raise UserError(f"{key}: there is no distribution {call[1]}. {hint}")
+    if call := re.fullmatch(r"\s*([A-Za-z_]+)\s*\((.*),(.*)\)\s*", text):
+        return _distribution(key, *call.groups())
     parts, depth = [""], 0
     for token in _TOKEN.findall(text):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
@@ -126,14 +121,14 @@ def parse_axis(text: str, key: str) -> Axis:
     return [parse_value(part.strip(), key) for part in parts]
 
 
-def _distribution(kind: str, bounds: Sequence[str], key: str) -> Distribution:
-    convert = to_int if kind == "randint" else to_float
-    least = 0 if kind == "loguniform" else -math.inf
-    try:
-        low, high = (convert(bound.strip()) for bound in bounds)
-        if least < low < high < math.inf:
+def _distribution(key: str, name: str, first: str, last: str) -> Distribution:
+    kind = name.lower().replace("_", "")
+    if kind not in _DISTRIBUTIONS:
+        hint = did_you_mean(kind, _DISTRIBUTIONS)
+        raise UserError(f"{key}: there is no distribution {name}. {hint}")
+    with contextlib.suppress(ValueError):
+        low, high = map(to_int if kind == "randint" else to_float, [first, last])
+        if (0 if kind == "loguniform" else -math.inf) < low < high < math.inf:
             return Distribution(kind, low, high)
-    except ValueError:
-        pass
-    numbers = {"randint": "whole", "loguniform": "positive"}.get(kind, "finite")
+    numbers = _DISTRIBUTIONS[kind]
     raise UserError(f"{key}: write {kind}(LOW, HIGH), with two {numbers} numbers and LOW < HIGH.")

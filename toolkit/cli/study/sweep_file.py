@@ -1,18 +1,19 @@
 """A sweep's description, from a `NAME.sweep.yaml` file, the command line, or both."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
-from toolkit.config import plugins
 from toolkit.config.keys import Key, find_key, is_missing
 from toolkit.config.loading import check_early
+from toolkit.config.merging import names_in
 from toolkit.config.overrides import pair_up
-from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, find_config
-from toolkit.config.yaml_text import Plain
+from toolkit.config.plugins import canonical
+from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, bare_name, find_config
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.errors import errors_in
 from toolkit.utils.file_io import local_path
@@ -20,12 +21,9 @@ from toolkit.utils.file_io import local_path
 from .names import trial_name
 from .space import Axis, Setting, Space, parse_axis
 
-_SECTIONS = ("CONFIG", "SET", "GRID", "CASES", "DRAWS", "DRAW_SEED")
-_COUNT = Key(int, minimum=0)
 
-
-@dataclasses.dataclass
-class Sweep:
+@dataclasses.dataclass(kw_only=True)
+class Sweep(Space):
     """A config, the overrides that all trials share, and the settings in which the trials differ.
 
     Attributes:
@@ -35,112 +33,104 @@ class Sweep:
     config: Path
     name: str = ""
     fixed: Setting = dataclasses.field(default_factory=dict)
-    space: Space = dataclasses.field(default_factory=Space)
+    plugins: Sequence[str] = ()
 
     def override(self, words: Sequence[str]) -> None:
         """Apply `KEY VALUE` and `KEY A,B` words. They replace what the file gives for the key."""
-        grid = self.space.grid
         for key, text in pair_up(words):
             axis = [text] if key.upper() == "OUTPUT_DIR" else parse_axis(text, key)
-            in_cases = any(find_key(case, key) for case in self.space.cases)
-            if not isinstance(axis, list) or len(axis) > 1 or find_key(grid, key) or in_cases:
-                grid[find_key(grid, key) or key] = axis  # even a single value is in trials' names
-            elif key.upper() == "PLUGINS":
-                self.add_plugins(axis[0], Path.cwd())
+            is_varied = any(find_key(each, key) for each in [self.grid, *self.cases])
+            if is_varied or not isinstance(axis, list) or len(axis) > 1:
+                # Even a single value is then part of the trials' names.
+                self.grid[find_key(self.grid, key) or key] = axis
             else:
-                self.fixed.pop(find_key(self.fixed, key) or key, None)
-                self.fixed[key] = axis[0]
+                self.fix(key, axis[0], Path())
 
-    def add_plugins(self, value: Any, folder: Path) -> None:
-        names = Key(str, many=True).convert(value, "PLUGINS")
-        self.fixed.setdefault("PLUGINS", []).extend(plugins.canonical(n, folder) for n in names)
+    def fix(self, key: str, value: object, folder: Path) -> None:
+        """Set a key for all trials. The paths of plugins start at `folder`."""
+        if key.upper() == "PLUGINS":
+            self.plugins = [*self.plugins, *(canonical(n, folder) for n in names_in(value, key))]
+        else:
+            self.fixed.pop(find_key(self.fixed, key) or key, None)
+            self.fixed[key] = value
 
-    def check_early(self, settings: Sequence[Setting]) -> None:
+    def check_early(self) -> None:
         """Refuse a mistyped key before torch is imported, as `toolkit train` does.
 
         Trials that set the same keys are checked only once. `build_trials` checks them all later.
         """
-        check_early(self.config, ["PLUGINS", self.fixed.get("PLUGINS", [])])
-        for setting in {tuple(each): each for each in reversed(settings)}.values():
-            try:
-                check_early(self.config, as_overrides(self.fixed, setting))
-            except UserError as error:
-                raise trial_error(setting, error) from None
+        for setting in {tuple(each): each for each in reversed(self.settings())}.values():
+            with naming_trial(setting):
+                words = ["PLUGINS", self.plugins, *as_overrides(self.fixed, setting)]
+                check_early(self.config, words)
 
 
-def as_overrides(*layers: Setting) -> list[Any]:
+def as_overrides(*layers: Setting) -> list[object]:
     """Return settings as the `[KEY, VALUE, ...]` list that `merge_from_list` takes."""
-    pairs = [(key, _as_override(key, value)) for layer in layers for key, value in layer.items()]
-    return [word for pair in pairs for word in pair]
+    words: list[object] = []
+    for layer in layers:
+        for key, value in layer.items():
+            # Put back the quotes of an argument, which has no declared type to keep it text. An
+            # unquoted scalar has the class `Plain`.
+            is_argument = ".ARGS." in key.upper() and not key.upper().endswith(".NAME")
+            is_quoted = is_argument and type(value) is str
+            words += [key, json.dumps(value, ensure_ascii=False) if is_quoted else value]
+    return words
 
 
-def _as_override(key: str, value: Any) -> Any:
-    """Put back the quotes of a quoted argument, which has no declared type to keep it text."""
-    *sections, last = key.upper().split(".")
-    was_quoted = isinstance(value, str) and not isinstance(value, Plain)
-    is_argument = "ARGS" in sections and last != "NAME"
-    return json.dumps(value, ensure_ascii=False) if was_quoted and is_argument else value
-
-
-def trial_error(setting: Setting, error: UserError) -> UserError:
-    return UserError(f"Trial {trial_name(setting)}: {error}\nNo trial was started.")
+@contextlib.contextmanager
+def naming_trial(setting: Setting) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Trial {trial_name(setting)}: {error}\nNo trial was started.") from None
 
 
 def load_sweep(name: str) -> Sweep:
     """Load a sweep file or a plain config, by its path or by its name in `toolkit list`."""
-    path = local_path(name)
+    path, shipped = local_path(name), all_recipes(sweeps=True)
     if path.is_file():
-        is_sweep = path.name.lower().endswith((SWEEP_SUFFIX, ".sweep.yml"))
-        return read_sweep_file(path.resolve()) if is_sweep else Sweep(path.resolve())
-    shipped = all_recipes(sweeps=True)
-    wanted = name.lower().removeprefix("configs/").removesuffix(".yaml").removesuffix(".sweep")
-    for known, path in shipped.items():
-        if known.lower() == wanted:
-            return dataclasses.replace(read_sweep_file(path), name=known)
+        if path.name.lower().endswith((SWEEP_SUFFIX, ".sweep.yml")):
+            return read_sweep_file(path.resolve())
+    elif known := find_key(shipped, bare_name(name).removesuffix(".sweep")):
+        return read_sweep_file(shipped[known], known)
     try:
-        return Sweep(find_config(name, Path.cwd()))
+        return Sweep(config=find_config(name))
     except UserError as error:
-        hint = did_you_mean(wanted, shipped)
+        hint = did_you_mean(name, shipped)
         raise UserError(f"{error}\nNor is there such a sweep file. {hint}".rstrip()) from None
 
 
-def read_sweep_file(path: Path) -> Sweep:
-    sections = read_sections(path, _SECTIONS)
+def read_sweep_file(path: Path, name: str = "") -> Sweep:
+    sections = read_sections(path, ["CONFIG", "SET", "GRID", "CASES", "DRAWS", "DRAW_SEED"])
+    count, cases = Key(int, minimum=0), sections.get("CASES", [])
     with errors_in(path):
         if "CONFIG" not in sections:
             raise UserError("CONFIG is missing. Give a config's path, or a recipe's name.")
-        config = find_config(Key(str).convert(sections["CONFIG"], "CONFIG"), path.parent)
-        cases = sections.get("CASES", [])
         if not isinstance(cases, list):
             raise UserError("CASES should be a list, with one `- {KEY: value, ...}` for each case.")
-        space = Space(
-            _grid(as_mapping(sections.get("GRID", {}), "GRID")),
-            [as_mapping(case, f"CASES.{index}") for index, case in enumerate(cases)],
-            _COUNT.convert(sections.get("DRAWS", 0), "DRAWS"),
-            _COUNT.convert(sections.get("DRAW_SEED", 0), "DRAW_SEED"),
+        sweep = Sweep(
+            config=find_config(Key(str).convert(sections["CONFIG"], "CONFIG"), path.parent),
+            name=name or Path(path.stem).stem,
+            cases=[as_mapping(case, f"CASES.{index}") for index, case in enumerate(cases)],
+            draws=count.convert(sections.get("DRAWS", 0), "DRAWS"),
+            draw_seed=count.convert(sections.get("DRAW_SEED", 0), "DRAW_SEED"),
         )
-        fixed = dict(as_mapping(sections.get("SET", {}), "SET"))
-        sweep = Sweep(config, Path(path.stem).stem, fixed, space)
-        if written := find_key(fixed, "PLUGINS"):
-            sweep.add_plugins(fixed.pop(written), path.parent)
+        _add_axes(sweep.grid, as_mapping(sections.get("GRID", {}), "GRID"))
+        for key, value in as_mapping(sections.get("SET", {}), "SET").items():
+            sweep.fix(key, value, path.parent)
     return sweep
 
 
-def _grid(tree: dict[str, Any], prefix: str = "") -> dict[str, Axis]:
-    """Return the grid's axes by dotted key. Keys may also be nested, as they are in a config."""
-    grid: dict[str, Axis] = {}
+def _add_axes(grid: dict[str, Axis], tree: dict[str, Any], prefix: str = "") -> None:
+    """Add the axes of `GRID` by dotted key. Keys may also be nested, as they are in a config."""
     for name, value in tree.items():
         key = prefix + name
         if is_missing(value) or value in ([], {}):
             raise UserError(f"GRID: {key} has no values. Write {key}: [A, B].")
+        if find_key(grid, key):
+            raise UserError(f"GRID: {key} is given twice; join the two into one.")
         if isinstance(value, dict):
-            axes = _grid(value, f"{key}.")
-        elif isinstance(value, list):
-            axes = {key: value}
+            _add_axes(grid, value, f"{key}.")
         else:
-            axes = {key: parse_axis(value, key)}
-        for key in axes:
-            if find_key(grid, key):
-                raise UserError(f"GRID: {key} is given twice; join the two into one.")
-        grid |= axes
-    return grid
+            grid[key] = value if isinstance(value, list) else parse_axis(value, key)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import fnmatch
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -35,8 +36,8 @@ class Group:
         differences: By metric, how the row differs from the table's baseline.
     """
 
-    values: tuple[Any, ...]
-    runs: list[Run] = dataclasses.field(default_factory=list)
+    values: list[Any]
+    runs: list[Run]
     differences: dict[str, Difference] = dataclasses.field(default_factory=dict)
 
     @property
@@ -120,9 +121,9 @@ class Table:
         validation data. The result is empty if no run can be named.
         """
         scored = [run for run in self.runs if run.main_results]
-        first = max(scored, key=lambda run: run.validates, default=None)
-        if first is None:
+        if not scored:
             return {}
+        first = max(scored, key=Run.validates)
         metric = first.config.get("TEST.BEST_METRIC", "")
         metric = metric if metric in first.results else first.main_results[0]
         lower = self.lower_is_better(metric)
@@ -133,7 +134,7 @@ class Table:
         path = RunFolder(run.folder).weights()
         if not (runs and path and path.exists()):
             return {}
-        return {"checkpoint": str(path), "metric": metric, "validated": first.validates}
+        return {"checkpoint": str(path), "metric": metric, "validated": first.validates()}
 
 
 def build_table(
@@ -147,41 +148,41 @@ def build_table(
         ignore: Keys or sections whose differences do not separate runs.
         each: Make one row for each run instead.
     """
-    known = list(dict.fromkeys(key for run in runs for key in run.config))
-    ignored = {"OUTPUT_DIR"} if each else {"OUTPUT_DIR", *REPEATS}
+    known = _union(run.config for run in runs)
+    ignored = {"OUTPUT_DIR", "run"} if each else {"OUTPUT_DIR", "run", *REPEATS}
     for name in ignore:
         below = {key for key in known if f"{key}.".lower().startswith(f"{name}.".lower())}
         if not below:
             raise UserError(f"--ignore: no run has the key {name}. {did_you_mean(name, known, 0)}")
         ignored |= below
     keys = [key for key in known if key not in ignored and _differs(runs, key)]
+    if each:
+        keys.append("run")
     # Plugins are shown only if nothing else tells some runs apart. Mostly they just supply a part.
     others = [key for key in keys if key != "PLUGINS"]
-    if len(_grouped(runs, others, each)) == len(_grouped(runs, keys, each)):
+    if len(_grouped(runs, others)) == len(_grouped(runs, keys)):
         keys = others
-    rows = sorted(_grouped(runs, keys, each), key=lambda group: list(map(_order, group.values)))
-    main = dict.fromkeys(name for run in runs for name in run.main_results)
-    chosen = select_metrics(metrics, result_names(runs)) if metrics else list(main)
-    return Table([*keys, "run"] if each else keys, chosen, rows)
+    rows = sorted(_grouped(runs, keys), key=lambda group: _order(group.values))
+    chosen = select_metrics(metrics, result_names(runs)) or _union(run.main_results for run in runs)
+    return Table(keys, chosen, rows)
 
 
-def _grouped(runs: Sequence[Run], keys: Sequence[str], each: bool) -> list[Group]:
-    groups: dict[Any, Group] = {}
+def _union(groups: Iterable[Iterable[str]]) -> list[str]:
+    """Return the distinct names, in the order in which they first occur."""
+    return list(dict.fromkeys(itertools.chain(*groups)))
+
+
+def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[Group]:
+    groups = collections.defaultdict(list)
     for run in runs:
-        values = tuple(run.config.get(key, "") for key in keys)
-        identity = tuple(_spelling(run, key) for key in keys)
-        if each:
-            values, identity = (*values, str(run.folder)), (str(run.folder),)
-        groups.setdefault(identity, Group(values)).runs.append(run)
-    return list(groups.values())
+        groups[tuple(_spelling(run, key) for key in keys)].append(run)
+    return [Group([same[0].config.get(key, "") for key in keys], same) for same in groups.values()]
 
 
-def _spelling(run: Run, key: str) -> str | None:
-    if key not in run.config:
-        return None
-    text = show(run.config[key])
+def _spelling(run: Run, key: str) -> str:
+    text = show(run.config.get(key, ...))
     is_name = key.endswith(".NAME") and not text.startswith("/")
-    return text.lower() if is_name else text  # registries ignore case
+    return text.lower() if is_name else text  # Registries ignore case.
 
 
 def _differs(runs: Sequence[Run], key: str) -> bool:
@@ -193,17 +194,17 @@ def _differs(runs: Sequence[Run], key: str) -> bool:
 
 def _order(value: Any) -> tuple[int, Any]:
     if isinstance(value, list):
-        return 2, [_order(item) for item in value]
+        return 2, list(map(_order, value))
     return (0, value) if isinstance(value, int | float) else (1, show(value).lower())
 
 
 def result_names(runs: Iterable[Run]) -> list[str]:
-    return list(dict.fromkeys(name for run in runs for name in run.results))
+    return _union(run.results for run in runs)
 
 
 def matches(name: str, pattern: str) -> bool:
     name, wanted = name.lower(), pattern.lower()
-    return name == wanted or any(fnmatch.fnmatchcase(name, p) for p in (wanted, f"*/{wanted}"))
+    return name == wanted or fnmatch.fnmatchcase(f"/{name}", f"*/{wanted}")
 
 
 def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -213,12 +214,9 @@ def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
     """
     chosen = []
     for pattern in patterns:
-        wanted = pattern.lower()
-        found = [name for name in known if name.lower() == wanted] or [
-            name for name in known if matches(name, pattern)
-        ]
+        found = [name for name in known if matches(name, pattern)]
         if known and not found:
             names = known if "/" in pattern else [name.rpartition("/")[2] for name in known]
             raise UserError(f"No run has the metric {pattern}. {did_you_mean(pattern, names, 30)}")
-        chosen += found
-    return list(dict.fromkeys(chosen))
+        chosen.append([name for name in found if name.lower() == pattern.lower()] or found)
+    return _union(chosen)

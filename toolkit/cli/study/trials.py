@@ -1,29 +1,26 @@
-"""From a sweep to the checked config of each trial."""
+"""The trials of a sweep, with their checked configs, and which of them `--prune` gives up."""
 
+import collections
 import dataclasses
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+import math
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.cli import preflight
-from toolkit.cli.launch_folder import freeze_config
+from toolkit.cli.preflight import changes_on_resume, checked
 from toolkit.config import CfgNode, load_config
 from toolkit.config.keys import find_key
+from toolkit.data import holds_out
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError
 
 from .names import trial_name
-from .pool import Outcome
 from .space import REPEATS, Setting
-from .sweep_file import Sweep, as_overrides, trial_error
+from .sweep_file import Sweep, as_overrides, naming_trial
 
-_REHEARSAL = {
-    "MODEL.COMPILE": False,
-    "TEST.MAX_BATCHES": 1,
-    "TENSORBOARD.ENABLED": False,
-    "WANDB.ENABLED": False,
-    "MLFLOW.ENABLED": False,
-}
+# Pruning is successive halving. Each rung is twice as far as the last and has half its trials. With
+# all four, a sweep takes 3/16 of its steps. Scores from still earlier in a run say too little.
+_RUNGS = ("6.25%", "12.5%", "25%", "50%")
 
 
 @dataclasses.dataclass
@@ -47,28 +44,30 @@ class Trial:
         return RunFolder(self.folder).is_finished() and not self.changes
 
 
-def build_trials(sweep: Sweep, settings: list[Setting], eval_only: bool = False) -> list[Trial]:
+def build_trials(sweep: Sweep, eval_only: bool = False) -> list[Trial]:
     """Make the trials, in sibling folders. Raise at the first that `toolkit train` would refuse.
 
     With `eval_only`, there is a trial for each run that is finished.
     """
-    base = load_config(sweep.config, ["PLUGINS", sweep.fixed.get("PLUGINS", [])])
-    root = _root(sweep, base)
-    trials: dict[Path, Trial] = {}
-    for setting in settings:
+    base = load_config(sweep.config, ["PLUGINS", sweep.plugins])
+    # By default, avoid the config's own OUTPUT_DIR, which a plain run of the config would use.
+    root = Path("output", sweep.name).absolute() if sweep.name else Path(f"{base.OUTPUT_DIR}_sweep")
+    if key := find_key(sweep.fixed, "OUTPUT_DIR"):
+        root = RunFolder.of(merged(base, {key: sweep.fixed[key]})).path
+    trials = {}
+    for setting in sweep.settings():
         if find_key(setting, "OUTPUT_DIR"):
             raise UserError("OUTPUT_DIR cannot vary: each trial gets a folder inside it.")
         folder = root / trial_name(setting)
         if folder in trials:
             raise UserError(f"The trial {folder.name} comes twice. Remove the repeated value.")
-        try:
-            cfg = preflight.checked(_merged(base, sweep.fixed, setting, {"OUTPUT_DIR": folder}))
-            changes = {} if eval_only else preflight.changes_on_resume(cfg)
-        except UserError as error:
-            raise trial_error(setting, error) from None
         shared = trial_name({key: setting[key] for key in setting if key.upper() not in REPEATS})
-        if not eval_only or RunFolder(folder).is_finished():
-            trials[folder] = Trial(cfg, folder / "eval" if eval_only else folder, shared, changes)
+        with naming_trial(setting):
+            cfg = checked(merged(base, sweep.fixed, setting, {"OUTPUT_DIR": folder}))
+            if not eval_only:
+                trials[folder] = Trial(cfg, folder, shared, changes_on_resume(cfg))
+            elif RunFolder(folder).is_finished():
+                trials[folder] = Trial(cfg, folder / "eval", shared, {})
     if not trials:
         raise UserError(
             f"There is no finished trial such as {folder} to score. Vary the same keys as the "
@@ -77,45 +76,40 @@ def build_trials(sweep: Sweep, settings: list[Setting], eval_only: bool = False)
     return list(trials.values())
 
 
-def rehearse(
-    trials: Sequence[Trial], run: Callable[..., Iterable[Outcome]], on_login_node: bool
-) -> None:
-    """Start the first trial in a temporary folder, and refuse a mistake that the trials share.
-
-    A mistake counts as shared if the last trial, which differs most, fails in the same way.
-
-    Args:
-        run: `run_trials`, with all arguments but the configs and the flags.
-        on_login_node: Use the CPU and take no step. Only a mistake in the input is refused then,
-            since any other error may come from the machine.
-    """
-    errors = set()
-    for trial in trials[0], trials[-1]:
-        with tempfile.TemporaryDirectory(prefix="toolkit-check-") as folder:
-            changes: Setting = {**_REHEARSAL, "OUTPUT_DIR": folder}
-            if on_login_node:
-                changes |= {"MODEL.DEVICE": "cpu", "SOLVER.AMP.ENABLED": False}
-            config = freeze_config(Path(folder), _merged(trial.cfg, changes))
-            # Hooks may act outside the run, and must not see a step that is not the run's.
-            steps = "0" if on_login_node or trial.cfg.HOOKS else "1"
-            for outcome in run([config], ["--stop-at", steps]):
-                is_mistake = outcome.status == 2 or (outcome.status == 1 and not on_login_node)
-                if not is_mistake or RunFolder(folder).has_checkpoint():
-                    return
-                errors.add(outcome.error)
-    if len(errors) == 1:
-        raise UserError(f"{errors.pop()}\nNo trial was started. --skip-check would start them.")
-
-
-def _root(sweep: Sweep, base: CfgNode) -> Path:
-    if key := find_key(sweep.fixed, "OUTPUT_DIR"):
-        return RunFolder.of(_merged(base, {key: sweep.fixed[key]})).path
-    # Avoid the config's own OUTPUT_DIR, because a plain run of the config would use that folder.
-    return Path("output", sweep.name).absolute() if sweep.name else Path(f"{base.OUTPUT_DIR}_sweep")
-
-
-def _merged(base: CfgNode, *layers: Setting) -> CfgNode:
+def merged(base: CfgNode, *layers: Setting) -> CfgNode:
     cfg = base.clone()
     cfg.defrost()
     cfg.merge_from_list(as_overrides(*layers))
     return cfg
+
+
+def choose_rungs(trials: Sequence[Trial]) -> Sequence[str]:
+    """Return the points at which to judge the trials: no more than would leave one setting."""
+    if not all(trial.cfg.DATASETS.VAL or holds_out(trial.cfg) for trial in trials):
+        raise UserError(
+            "--prune needs validation data, because test scores may not choose between trials. Set "
+            "DATASETS.VAL, or hold out a part of the training data with DATASETS.VAL_FRACTION."
+        )
+    halvings = math.ceil(math.log2(len({trial.setting for trial in trials})))
+    return _RUNGS[max(len(_RUNGS) - halvings, 0) :]
+
+
+def losers(trials: Sequence[Trial], rung: str) -> set[str]:
+    """Return the settings to give up, by their mean validation score at `rung` over all repeats.
+
+    The result depends only on what the trials have recorded, so it is the same whenever it is
+    computed. Equal scores are ordered by name. A setting loses if one of its trials has failed or
+    diverged. A trial that ended before the rung, or passed it without --prune, is not judged.
+    """
+    scores = collections.defaultdict(list)
+    for trial in trials:
+        folder = RunFolder(trial.folder)
+        facts = folder.stops().get(rung, {} if folder.is_finished() else {"score": None})
+        if "score" in facts:
+            scores[trial.setting].append(-math.inf if facts["score"] is None else facts["score"])
+    ranked = sorted((-statistics.fmean(each), setting) for setting, each in scores.items())
+    return {
+        setting
+        for place, (cost, setting) in enumerate(ranked)
+        if place >= len(ranked) / 2 or cost == math.inf
+    }
