@@ -76,6 +76,7 @@ def norm(channels, **options):
         # Wide layers multiply several blocks of tiles at a time, and their last pass is shorter.
         (83, 256, 240, 7, 7),
         (71, 48, 176, 15, 15),
+        (48, 512, 496, 7, 7),
     ],
 )
 def test_convolutions(kernels_run, threads, count, inputs, outputs, height, width):

@@ -29,7 +29,8 @@ from .operators import (
 
 _MIN_VALUES = 1 << 17  # For smaller activations, calling a kernel costs more than it saves.
 _CHANNEL_GROUP = 16
-_MAX_CONVOLVED_CHANNELS = 256  # The transformed filters of wider layers overflow the cache.
+_MAX_CONVOLVED_CHANNELS = 512  # The transformed filters of wider layers take too much memory.
+_ENOUGH_PIXELS = 768
 _MIN_TILED_SIDE = 6  # In smaller images, too much of each tile is padding.
 
 
@@ -138,7 +139,8 @@ def _convolution_for(x: Tensor, outputs: int) -> Any:
         is_worth_it = pixels * outputs >= _MIN_VALUES
         return FirstConvolution if in_float32 and is_worth_it and not x.requires_grad else None
     # Each thread needs enough pixels to repay the cost of rearranging the filters.
-    is_worth_it = _is_large(x) and pixels >= 4 * widest * torch.get_num_threads()
+    least_pixels = min(4 * widest, _ENOUGH_PIXELS) * torch.get_num_threads()
+    is_worth_it = _is_large(x) and pixels >= least_pixels
     if not is_worth_it or inputs % _CHANNEL_GROUP or widest > _MAX_CONVOLVED_CHANNELS:
         return None
     in_bfloat16 = x.dtype is autocast is torch.bfloat16
