@@ -51,6 +51,17 @@ def write_jpegs(folder: Path, distinct: int = 200, total: int = 40_000) -> str:
     return str(folder / "jpegs")
 
 
+def write_masks(folder: Path, classes: int, count: int = 256) -> str:
+    """The JPEGs in `images/`, and in `masks/` a PNG for each that divides it by brightness."""
+    for name in "images", "masks":
+        (folder / name).mkdir(parents=True)
+    for path in Path(write_jpegs(folder, 16, count)).glob("*/*.jpg"):
+        image = path.rename(folder / "images" / path.name)
+        mask = Image.open(image).convert("L").point(lambda level: level * classes // 256)
+        mask.save(folder / "masks" / f"{image.stem}.png", compress_level=1)
+    return str(folder)
+
+
 def write_texts(folder: Path) -> str:
     """Texts of 50,000 made-up words, and random models in the shapes of DistilGPT2 and MiniLM."""
     import tokenizers

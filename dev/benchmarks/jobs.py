@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,17 @@ SWEEP_EPOCHS = 5
 
 # The width and the batch size.
 MLP_SIZES = {"small": (128, 64), "large": (1024, 512)}
+# The side of an image, and the arguments of the project's own U-Net.
+SEGMENTERS: dict[str, tuple[int, dict[str, Any]]] = {
+    "small": (64, {"widths": [16, 32, 64]}),
+    "large": (192, {"widths": [32, 64, 128, 256]}),
+}
+DENOISERS: dict[str, tuple[int, dict[str, Any]]] = {
+    "small": (16, {"channels": [32, 64], "depths": [1, 2]}),
+    "large": (32, {"channels": [64, 128, 128], "depths": [2, 2, 2]}),
+}
+MASK_CLASSES = 4
+SAMPLING_STEPS = 10
 
 
 def mlp(size: str) -> nn.Module:

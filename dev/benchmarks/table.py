@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from . import jobs
-from .datasets import write_arrays, write_jpegs, write_texts
+from .datasets import write_arrays, write_jpegs, write_masks, write_texts
 from .runner import Figures, interleave, ratios, run, run_cold, spread
 from .trial import Trial
 
@@ -67,6 +67,14 @@ ROWS = {
     "predict-texts": Row("predict_texts many.txt", "text_run", target=1.3),
     "predict-texts-small": Row("predict_texts few.txt", "text_run"),
     "generate": Row("generate few.txt", "causal_run"),
+    "segmentation": Row("train_masks small", "masks", steps=12),
+    "segmentation-large": Row("train_masks large", "masks", steps=3),
+    "diffusion": Row("train_diffusion small", "jpegs", steps=20),
+    "diffusion-large": Row("train_diffusion large", "jpegs", steps=4),
+    "sample": Row("sample 4", "diffusion_run"),
+    "sample-large": Row("sample 64", "diffusion_run"),
+    "export-onnx": Row("export onnx", "image_run"),
+    "export-pt2": Row("export pt2", "image_run"),
 }
 QUICK = [name for name, row in ROWS.items() if row.target]
 
@@ -88,6 +96,14 @@ class Inputs:
     @functools.cached_property
     def texts(self) -> str:
         return write_texts(self.folder / "texts")
+
+    @functools.cached_property
+    def masks(self) -> str:
+        return write_masks(self.folder / "masks", jobs.MASK_CLASSES)
+
+    @functools.cached_property
+    def diffusion_run(self) -> str:
+        return self._with_run(self.folder / "diffusion", "train_diffusion large", self.jpegs)
 
     @functools.cached_property
     def image_run(self) -> str:

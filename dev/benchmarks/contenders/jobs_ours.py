@@ -78,6 +78,30 @@ def train_texts(trial: Trial, size: str) -> None:
     _train_text(trial, "language/classify", "bert", "labelled.csv")
 
 
+def train_masks(trial: Trial, size: str) -> None:
+    side, arguments = jobs.SEGMENTERS[size]
+    classes = [f"class{number}" for number in range(jobs.MASK_CLASSES)]
+    data = {"NAME": "mask_folders", "ARGS": {"root": trial.data, "classes": classes}}
+    settings = f"DATASETS.TRAIN={[data]}", f"INPUT.SIZE={side}", f"MODEL.ARGS={arguments}"
+    _train(trial, "segmentation/base", *settings)
+
+
+def train_diffusion(trial: Trial, size: str) -> None:
+    side, arguments = jobs.DENOISERS[size]
+    settings = f"DATASETS.TRAIN={trial.data}", f"INPUT.SIZE={side}", f"MODEL.ARGS={arguments}"
+    length = f"SOLVER.IMS_PER_BATCH={jobs.IMAGE_BATCH}", "SOLVER.MAX_ITER=1000", "DEMO.PERIOD=0"
+    _train(trial, "diffusion/base", *settings, *length)
+
+
+def sample(trial: Trial, count: str) -> None:
+    flags = "--count", count, "--steps", jobs.SAMPLING_STEPS, "--device", DEVICE
+    _toolkit("sample", Path(trial.data, "run"), "--output", f"{trial.folder}/samples", *flags)
+
+
+def export(trial: Trial, suffix: str) -> None:
+    _toolkit("export", Path(trial.data, "run"), "--output", f"{trial.folder}/model.{suffix}")
+
+
 def eval_only(trial: Trial, size: str) -> None:
     run, batch = Path(trial.data, "run"), f"TEST.IMS_PER_BATCH={jobs.PREDICTION_BATCH}"
     data = f"DATASETS.TEST={trial.data}/{size}"
@@ -108,6 +132,10 @@ _JOBS: dict[str, Any] = {
     "train_images": train_images,
     "train_causal": train_causal,
     "train_texts": train_texts,
+    "train_masks": train_masks,
+    "train_diffusion": train_diffusion,
+    "sample": sample,
+    "export": export,
     "eval_only": eval_only,
     "predict_images": predict,
     "predict_texts": predict,

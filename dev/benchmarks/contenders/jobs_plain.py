@@ -5,6 +5,7 @@ The loops use fused AdamW and channels-last images. They log nothing and save no
 
 import csv
 import functools
+import importlib
 import itertools
 import subprocess
 import sys
@@ -15,14 +16,23 @@ from typing import Any
 import timm
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader
-from torchvision import datasets, transforms
+from torch.optim import swa_utils
+from torch.utils.data import DataLoader, Dataset
+from torchvision import datasets, transforms, tv_tensors
+from torchvision.transforms import v2
+from torchvision.utils import save_image
 from transformers import AutoTokenizer, BertForSequenceClassification, GPT2LMHeadModel
 
 from dev.benchmarks import jobs
 from dev.benchmarks.trial import DEVICE, Clock, Trial
+from toolkit.modeling import MODEL_REGISTRY
+
+# The projects' rows train the projects' networks, and take nothing else from the toolkit.
+for _name in "toolkit_diffusion", "toolkit_segmentation":
+    importlib.import_module(_name)
 
 _WORKERS = 2
 _TO_INPUT = [transforms.ToTensor(), transforms.Normalize(0.45, 0.225)]
@@ -108,6 +118,87 @@ def train_causal(trial: Trial, size: str) -> None:
         clock.tick()
 
 
+class _Masks(Dataset[Any]):
+    def __init__(self, folder: str, side: int) -> None:
+        self.images = sorted(Path(folder, "images").iterdir())
+        fit = [v2.Resize(side), v2.CenterCrop(side)]
+        augment = [v2.RandomCrop(side, padding=2), v2.RandomHorizontalFlip()]
+        self.steps = v2.Compose([*fit, *augment])
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Any:
+        path = self.images[index]
+        mask = tv_tensors.Mask(Image.open(path.parents[1] / "masks" / f"{path.stem}.png"))
+        image, mask = self.steps(Image.open(path), mask)
+        return transforms.Compose(_TO_INPUT)(image), mask[0].long()
+
+
+def train_masks(trial: Trial, size: str) -> None:
+    side, arguments = jobs.SEGMENTERS[size]
+    model = MODEL_REGISTRY.get("segmentation_unet")(jobs.MASK_CLASSES, 3, **arguments)
+    dataset = _Masks(trial.data, side)
+    loader = DataLoader(dataset, jobs.IMAGE_BATCH, shuffle=True, num_workers=_WORKERS)
+    _loop(_placed(model), _epochs(loader), Clock(trial))
+
+
+def _denoiser(size: str) -> Any:
+    side, arguments = jobs.DENOISERS[size]
+    return _placed(MODEL_REGISTRY.get("diffusion_unet")(3, (side, side), **arguments))
+
+
+def _denoise(model: nn.Module, noisy: Tensor, sigma: Tensor) -> Tensor:
+    """Karras et al.'s preconditioning, for pixels with a deviation of 0.5."""
+    level = sigma.view(-1, 1, 1, 1)
+    deviation = (level**2 + 0.25).sqrt()
+    output: Tensor = model(noisy / deviation, sigma)
+    return 0.25 / deviation**2 * noisy + 0.5 * level / deviation * output
+
+
+def train_diffusion(trial: Trial, size: str) -> None:
+    side, model, clock = jobs.DENOISERS[size][0], _denoiser(size), Clock(trial)
+    steps = transforms.Compose([transforms.Resize(side), transforms.CenterCrop(side), *_TO_INPUT])
+    dataset = datasets.ImageFolder(trial.data, steps)
+    loader = DataLoader(dataset, jobs.IMAGE_BATCH, shuffle=True, num_workers=_WORKERS)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-4, fused=True)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.999))
+    for images, _ in _epochs(loader):
+        clean = _placed(images)
+        sigma = (1.2 * torch.randn(len(clean), device=DEVICE) - 1.2).exp()
+        noisy = clean + sigma.view(-1, 1, 1, 1) * torch.randn_like(clean)
+        errors = (_denoise(model, noisy, sigma) - clean).square().mean((1, 2, 3))
+        optimizer.zero_grad()
+        (errors * (sigma**2 + 0.25) / (0.5 * sigma) ** 2).mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        average.update_parameters(model)
+        clock.tick()
+
+
+@torch.inference_mode()
+def sample(trial: Trial, count: str) -> None:
+    """Euler's method, which calls the network as often as our default sampler does."""
+    side, model = jobs.DENOISERS["large"][0], _denoiser("large").eval()
+    levels = torch.linspace(80 ** (1 / 7), 0.01 ** (1 / 7), jobs.SAMPLING_STEPS) ** 7
+    x = _placed(levels[0] * torch.randn(int(count), 3, side, side))
+    for sigma, following in itertools.pairwise([*levels.tolist(), 0]):
+        x = x.lerp(_denoise(model, x, x.new_full((len(x),), sigma)), 1 - following / sigma)
+    for number, image in enumerate(x):
+        save_image(image, f"{trial.folder}/{number}.png", normalize=True, value_range=(-1, 1))
+
+
+def export(trial: Trial, suffix: str) -> None:
+    """Unlike `toolkit export`, this does not read the file back to check it."""
+    model = timm.create_model("resnet18", num_classes=2).eval()
+    example, shapes = (torch.randn(2, 3, 224, 224),), [{0: torch.export.Dim("batch")}]
+    path = f"{trial.folder}/model.{suffix}"
+    if suffix == "onnx":
+        torch.onnx.export(model, example, path, dynamic_shapes=shapes)
+    else:
+        torch.export.save(torch.export.export(model, example, dynamic_shapes=shapes), path)
+
+
 def _write(trial: Trial, lines: Iterable[Any]) -> None:
     with Path(trial.folder, "out.csv").open("w", newline="") as file:
         csv.writer(file).writerows(lines)
@@ -157,6 +248,10 @@ _JOBS: dict[str, Any] = {
     "predict_tensors": predict_tensors,
     "train_images": train_images,
     "train_causal": train_causal,
+    "train_masks": train_masks,
+    "train_diffusion": train_diffusion,
+    "sample": sample,
+    "export": export,
     "eval_only": predict_images,
     "predict_images": predict_images,
     "predict_texts": predict_texts,
