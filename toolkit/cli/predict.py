@@ -1,6 +1,6 @@
 """`toolkit predict`: a checkpoint's predictions, in the form that its task chooses."""
 
-from toolkit.utils import ArgumentParser, PredictionRequest, UserError
+from toolkit.utils import ArgumentParser, PredictionRequest, UserError, allocator
 from toolkit.utils.arguments import positive_int
 
 _EXAMPLES = """\
@@ -36,11 +36,10 @@ def main(argv: list[str]) -> None:
     import torch
 
     from toolkit.engine import load_task, write_embeddings
-    from toolkit.engine.tuning import tune_allocator
     from toolkit.modeling.cpu_kernels.inference import fast_inference
     from toolkit.utils.overwriting import protecting_files
 
-    tune_allocator(keep_freed=True)
+    allocator.tune()
     task = load_task(args.checkpoint, args.plugin, ["MODEL.DEVICE", args.device])
     output = None if args.output == "-" else args.output
     with (

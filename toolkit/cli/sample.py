@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from toolkit.utils import ArgumentParser, SampleRequest, UserError, number
+from toolkit.utils import ArgumentParser, SampleRequest, UserError, allocator, number
 
 _DESCRIPTION = """\
 Draw samples from a generative model. Each kind of model has further flags of its
@@ -70,8 +70,10 @@ def main(argv: Sequence[str]) -> None:
 
 def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
     from toolkit.engine import load_task
+    from toolkit.modeling.cpu_kernels.inference import fast_inference
     from toolkit.utils.overwriting import protecting_files
 
+    allocator.tune()
     task = load_task(known.checkpoint, known.plugin, known.opts)
     write = getattr(task, "write_samples", None)
     if write is None:
@@ -89,5 +91,5 @@ def _write(argv: Sequence[str], known: SampleRequest, output: Path) -> None:
         parser.error(f"{flag} does not apply to this model")
     request = parser.parse_args(argv, SampleRequest())
     request.output, request.output_is_default = output, request.output is None
-    with protecting_files(request.overwrite, output):
+    with fast_inference(task, task.cfg), protecting_files(request.overwrite, output):
         write(request)

@@ -94,7 +94,7 @@ def train_diffusion(trial: Trial, size: str) -> None:
 
 
 def sample(trial: Trial, count: str) -> None:
-    flags = "--count", count, "--steps", jobs.SAMPLING_STEPS, "--device", DEVICE
+    flags = "--count", count, "--steps", jobs.SAMPLING_STEPS, f"MODEL.DEVICE={DEVICE}"
     _toolkit("sample", Path(trial.data, "run"), "--output", f"{trial.folder}/samples", *flags)
 
 

@@ -13,7 +13,7 @@ from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.trials import shapes_made_by
 from toolkit.tasks import Shortcut
 from toolkit.tasks.rows import Part, join_rows, take_rows
-from toolkit.utils import UserError, comm, torch_compat
+from toolkit.utils import UserError, allocator, comm, torch_compat
 from toolkit.utils.tree import map_tensors
 
 from .comparison import Outcome, SideStep, disagreement
@@ -58,6 +58,7 @@ class Proof:
             if shortcut.required:  # It may change the weights, which the optimizers must follow.
                 shortcut.switch(True)
 
+    @allocator.returning_large_blocks()  # The trials would leave the heap a third larger.
     def settle(self, runners: Sequence[PhaseRunner], chunks: list[Chunk]) -> None:
         """Try whatever has no verdict yet on the first step's chunks, and log what is in use.
 
