@@ -1,20 +1,17 @@
 """Models and losses."""
 
-from toolkit.modeling import zoo  # noqa: F401  (registers the models)
-from toolkit.modeling.features import Features, forward_features, get_head
-from toolkit.modeling.losses import dual_cutout_loss
-from toolkit.modeling.macs import count_macs
-from toolkit.modeling.pretrained import (
+from . import hub, zoo  # noqa: F401  (`zoo` registers the models)
+from .features import Features, forward_features, get_head, without_head
+from .losses import dual_cutout_loss
+from .macs import count_macs
+from .modes import evaluation_mode
+from .momentum import MomentumCopy
+from .pretrained import (
     model_preprocessing,
     pretrained_weights_wanted,
     skip_pretrained_weights,
 )
-from toolkit.modeling.registry import LOSS_REGISTRY, MODEL_REGISTRY
-
-from . import hub
-from .backbone import without_head
-from .modes import evaluation_mode
-from .momentum import MomentumCopy
+from .registry import LOSS_REGISTRY, MODEL_REGISTRY
 from .whitening import PatchWhitening
 
 __all__ = [

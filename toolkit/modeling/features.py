@@ -1,4 +1,4 @@
-"""Finding the head and the features of any image classifier."""
+"""Finding or removing the head of any image classifier, and finding its features."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -94,6 +94,32 @@ def forward_features(model: nn.Module, images: Tensor) -> Features:
     if embedding.ndim == 4:  # a convolutional head, whose output is averaged afterwards
         return Features(logits, embedding.mean((2, 3)), embedding)
     return Features(logits, embedding, watcher.last_input)
+
+
+def without_head(model: nn.Module) -> nn.Module:
+    """Remove a classifier's head in place, so that the model returns the head's input.
+
+    The remaining weights keep their names, so they can later be loaded into the whole classifier
+    with a new head.
+
+    Args:
+        model: an image classifier. If it has timm's `reset_classifier` method, that method is used.
+            Otherwise the layer that `get_head` finds is replaced by `nn.Identity`.
+
+    Returns:
+        The same `model`. If its head was linear, it now maps images to features (N, D).
+
+    Raises:
+        UserError: if `get_head` finds no head.
+    """
+    if hasattr(model, "reset_classifier"):  # It also removes a distilled model's second head.
+        model.reset_classifier(0)  # type: ignore[operator]
+        return model
+    head = get_head(model)
+    model.set_submodule(
+        {module: name for name, module in model.named_modules()}[head], nn.Identity()
+    )
+    return model
 
 
 class _PoolWatcher(TorchFunctionMode):

@@ -7,61 +7,20 @@ row gives the same loss as its index.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import NonNegative, Positive
 from toolkit.modeling.registry import LOSS_REGISTRY
 
 ClassWeights = Sequence[float] | Literal["balanced"] | None
 
 
-class _ClassLoss(nn.Module):
-    """A weighted mean: each target has the weight of its class, and an ignored target has 0."""
-
-    weight: Tensor | None
-
-    def __init__(
-        self,
-        weight: ClassWeights,
-        ignore_index: int,
-        num_classes: int | None,
-        class_counts: Sequence[int] | None,
-    ) -> None:
-        super().__init__()
-        self.ignore_index = ignore_index
-        weights = _class_weights(weight, num_classes, class_counts)
-        self.register_buffer("weight", weights, persistent=False)
-
-    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        total = self.total(_at_least_float32(outputs), targets)
-        return _divide(total, self.count(targets))
-
-    def total(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The weighted sum of the targets' losses."""
-        raise NotImplementedError
-
-    def count(self, targets: Tensor) -> Tensor:
-        """The mean's denominator, which the trainer uses to weight the chunks of a batch."""
-        return self.target_weights(targets).sum()
-
-    def target_weights(self, targets: Tensor) -> Tensor:
-        """The weight of each target in the mean: (N,), or (N, ...) for dense targets."""
-        if targets.is_floating_point():
-            return (targets if self.weight is None else self._weigh(targets)).sum(1)
-        kept = targets != self.ignore_index
-        return kept if self.weight is None else self.weight[targets.long() * kept] * kept
-
-    def _weigh(self, per_class: Tensor) -> Tensor:
-        if self.weight is None:
-            return per_class
-        return per_class * self.weight.view(-1, *[1] * (per_class.ndim - 2))
-
-
 @LOSS_REGISTRY.register(name="cross_entropy")
-class CrossEntropy(_ClassLoss):
+class CrossEntropy(nn.Module):
     """Cross-entropy, with label smoothing and class weights.
 
     The loss is called with logits (N, K, ...) for K classes, and with either integer class indices
@@ -83,6 +42,8 @@ class CrossEntropy(_ClassLoss):
             negative entry or is all zeros; or if "balanced" is given without `class_counts`.
     """
 
+    weight: Tensor | None
+
     def __init__(
         self,
         label_smoothing: float = 0.0,
@@ -91,10 +52,31 @@ class CrossEntropy(_ClassLoss):
         num_classes: int | None = None,
         class_counts: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(weight, ignore_index, num_classes, class_counts)
+        super().__init__()
         if not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
-        self.label_smoothing = label_smoothing
+        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+        if isinstance(weight, str):
+            if class_counts is None:
+                raise ValueError(
+                    "weight 'balanced' needs class_counts, which this dataset does not provide. "
+                    "Give class_counts, or one weight per class"
+                )
+            weight = [
+                sum(class_counts) / len(class_counts) / max(count, 1) for count in class_counts
+            ]
+        if weight is not None:
+            if num_classes not in (None, len(weight)):
+                raise ValueError(
+                    f"weight has {len(weight)} entries, but there are {num_classes} classes"
+                )
+            if not any(weight) or min(weight) < 0:
+                raise ValueError(
+                    f"weight must hold numbers that are 0 or more, not all 0: {weight}"
+                )
+        self.register_buffer(
+            "weight", torch.tensor(weight).float() if weight else None, persistent=False
+        )
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         is_plain = type(self) is CrossEntropy and self.weight is None and not self.label_smoothing
@@ -104,9 +86,26 @@ class CrossEntropy(_ClassLoss):
             loss = F.cross_entropy(outputs, targets, ignore_index=self.ignore_index)
             if not math.isnan(loss.item()):
                 return loss
-        return super().forward(outputs, targets)
+        return _divide(self.total(_at_least_float32(outputs), targets), self.count(targets))
+
+    def count(self, targets: Tensor) -> Tensor:
+        """Return the mean's denominator, which the trainer uses to weight the chunks of a batch."""
+        return self.target_weights(targets).sum()
+
+    def target_weights(self, targets: Tensor) -> Tensor:
+        """Return each target's weight in the mean: that of its class, or 0 if it is ignored."""
+        if targets.is_floating_point():
+            return self._weigh(targets).sum(1)
+        kept = targets != self.ignore_index
+        return kept if self.weight is None else self.weight[targets.long() * kept] * kept
+
+    def _weigh(self, per_class: Tensor) -> Tensor:
+        if self.weight is None:
+            return per_class
+        return per_class * self.weight.view(-1, *[1] * (per_class.ndim - 2))
 
     def total(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the weighted sum of the targets' losses."""
         soft = targets.is_floating_point()
         return F.cross_entropy(
             logits,
@@ -138,13 +137,12 @@ class Focal(CrossEntropy):
             supplies it if the dataset provides it.
 
     Raises:
-        ValueError: if `gamma` is negative or not finite, or for the reasons that `cross_entropy`
-            gives.
+        ValueError: for the reasons that `cross_entropy` gives.
     """
 
     def __init__(
         self,
-        gamma: float = 2.0,
+        gamma: NonNegative = 2.0,
         label_smoothing: float = 0.0,
         weight: ClassWeights = None,
         ignore_index: int = -100,
@@ -152,8 +150,7 @@ class Focal(CrossEntropy):
         class_counts: Sequence[int] | None = None,
     ) -> None:
         super().__init__(label_smoothing, weight, ignore_index, num_classes, class_counts)
-        if not 0 <= gamma < math.inf:
-            raise ValueError(f"gamma must be 0 or more, not {gamma}")
+
         self.gamma = gamma
 
     def total(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -208,20 +205,20 @@ class BinaryCrossEntropy(nn.Module):
 
     Args:
         positive_weight: the weight of a positive target, relative to a negative one.
-
-    Raises:
-        ValueError: if `positive_weight` is not a positive, finite number.
     """
 
-    def __init__(self, positive_weight: float = 1.0) -> None:
+    weight: Tensor
+
+    def __init__(self, positive_weight: Positive = 1.0) -> None:
         super().__init__()
-        if not 0 < positive_weight < math.inf:
-            raise ValueError(f"positive_weight must be positive, not {positive_weight}")
+
         self.register_buffer("weight", torch.tensor(positive_weight), persistent=False)
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        weight: Any = self.weight
-        return F.binary_cross_entropy_with_logits(*_same_shape(outputs, targets), pos_weight=weight)
+
+        return F.binary_cross_entropy_with_logits(
+            *_same_shape(outputs, targets), pos_weight=self.weight
+        )
 
 
 def dual_cutout_loss(
@@ -249,7 +246,7 @@ def dual_cutout_loss(
         `consistency` is `alpha` times the mean squared difference between their logits.
     """
     gaps = (_at_least_float32(first) - _at_least_float32(second)).square().mean(1)
-    if isinstance(criterion, _ClassLoss):
+    if isinstance(criterion, CrossEntropy):
         weights = criterion.target_weights(targets)
         gap = _divide((gaps * weights).sum(), weights.sum())
     else:
@@ -258,28 +255,6 @@ def dual_cutout_loss(
         "classification": (criterion(first, targets) + criterion(second, targets)) / 2,
         "consistency": alpha * gap,
     }
-
-
-def _class_weights(
-    weight: ClassWeights, num_classes: int | None, class_counts: Sequence[int] | None
-) -> Tensor | None:
-    if weight is None:
-        return None
-    if isinstance(weight, str):
-        if weight != "balanced":
-            raise ValueError(f"weight must be a list of numbers or 'balanced', not {weight!r}")
-        if class_counts is None:
-            raise ValueError(
-                "weight 'balanced' needs class_counts, which this dataset does not provide. "
-                "Give class_counts, or one weight per class"
-            )
-        mean_count = sum(class_counts) / len(class_counts)
-        weight = [mean_count / max(count, 1) for count in class_counts]
-    if num_classes is not None and len(weight) != num_classes:
-        raise ValueError(f"weight has {len(weight)} entries, but there are {num_classes} classes")
-    if not all(0 <= value < math.inf for value in weight) or not any(weight):
-        raise ValueError(f"weight must hold numbers that are 0 or more, not all 0: {weight}")
-    return torch.tensor(weight, dtype=torch.float32)
 
 
 def _divide(total: Tensor, count: Tensor) -> Tensor:
@@ -294,16 +269,11 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 def _same_shape(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Give both tensors one shape, since broadcasting (N, 1) against (N,) gives a wrong loss."""
     outputs = _at_least_float32(outputs)
-    if outputs.ndim > 1 and targets.shape == outputs.shape[:1] + outputs.shape[2:]:
-        if outputs.shape[1] == 1:
-            targets = targets.unsqueeze(1)
-        elif not targets.is_floating_point():
-            targets = F.one_hot(targets.long(), outputs.shape[1]).movedim(-1, 1)
-    elif outputs.ndim == 1 and targets.shape == (len(outputs), 1):
-        targets = targets.squeeze(1)
-    if targets.shape != outputs.shape:
+    if outputs.squeeze().shape == targets.squeeze().shape:
+        return outputs, targets.reshape_as(outputs).to(outputs.dtype)
+    if targets.is_floating_point() or targets.shape != outputs.shape[:1] + outputs.shape[2:]:
         raise ValueError(
             f"outputs of shape {tuple(outputs.shape)} cannot be compared with targets of shape "
             f"{tuple(targets.shape)}"
         )
-    return outputs, targets.to(outputs.dtype)
+    return outputs, F.one_hot(targets.long(), outputs.shape[1]).movedim(-1, 1).to(outputs.dtype)

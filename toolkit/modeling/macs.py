@@ -1,12 +1,13 @@
 """Counting a model's multiply-accumulate operations (MACs)."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn, mha, mkldnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
 from torch.utils.flop_counter import FlopCounterMode
@@ -29,30 +30,17 @@ def count_macs(model: nn.Module, inputs: Tensor | Sequence[Any]) -> int:
     Returns:
         The number of MACs for the whole batch. One MAC is two floating-point operations.
     """
-    arguments = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
+    arguments = [inputs] if isinstance(inputs, Tensor) else inputs
     # The copy has its own buffers and modes, but shares the weights to save memory.
     shared = {id(weight): weight for weight in model.parameters() if not is_lazy(weight)}
     stand_in = copy.deepcopy(model, shared).eval()
-    with (
-        torch.no_grad(),
-        seeding.isolated_rng(),
-        _unfused_kernels(),
-        FlopCounterMode(display=False) as counter,
-    ):
-        stand_in(*arguments)
+    # torch's counter misses the operations of the fused attention and RNN kernels.
+    with ExitStack() as undo, torch.no_grad(), seeding.isolated_rng(), sdpa_kernel(SDPBackend.MATH):
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        for backend in mkldnn, cudnn:
+            undo.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False  # type: ignore[attr-defined]
+        with FlopCounterMode(display=False) as counter:
+            stand_in(*arguments)
     return counter.get_total_flops() // 2
-
-
-@contextmanager
-def _unfused_kernels() -> Iterator[None]:
-    """Turn off the fused attention and RNN kernels, whose operations torch's counter misses."""
-    backends: Any = torch.backends
-    before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
-    backends.mha.set_fastpath_enabled(False)
-    backends.mkldnn.enabled = backends.cudnn.enabled = False
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        backends.mha.set_fastpath_enabled(before[0])
-        backends.mkldnn.enabled, backends.cudnn.enabled = before[1:]

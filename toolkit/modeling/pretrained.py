@@ -12,8 +12,10 @@ from typing import Any
 
 from torch import nn
 
+from toolkit.config.section import to_plain
 from toolkit.modeling.features import get_head
 from toolkit.utils import UserError, did_you_mean, require
+from toolkit.utils.tree import map_leaves
 
 _weights_wanted = ContextVar("pretrained_weights_wanted", default=True)
 
@@ -74,12 +76,18 @@ def model_preprocessing(
     """
     if isinstance(model, str):
         return _library_preprocessing(model)
+    names: list[str] = []
+    map_leaves(
+        names.append,
+        lambda part: isinstance(part, str),
+        to_plain([model["NAME"], model.get("ARGS")]),
+    )
     found = {}
-    for name in _texts([model["NAME"], model.get("ARGS")]):
+    for name in names:
         # A text that only looks like a model's name may be a path, or a plugin's own model.
         with suppress(UserError):
-            if expected := _library_preprocessing(name):
-                found[name] = expected
+            found[name] = _library_preprocessing(name)
+    found = {name: expected for name, expected in found.items() if expected}
     for field, key in ("image_size", "SIZE"), ("mean", "MEAN"), ("std", "STD"):
         wishes = {str(expected[field]): name for name, expected in found.items()}
         if len(wishes) > 1 and not (settings or {}).get(key):
@@ -88,18 +96,10 @@ def model_preprocessing(
     return next(iter(found.values()), {})
 
 
-def _texts(tree: object) -> Iterator[str]:
-    if isinstance(tree, str):
-        yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for child in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _texts(child)
-
-
 def _library_preprocessing(name: str) -> dict[str, Any]:
     library, _, model = name.partition("/")
     if library.lower() == "timm":
-        spec = _timm().get_pretrained_cfg(_timm_name(model))
+        spec = require("timm", extra="pretrained").get_pretrained_cfg(_timm_name(model))
         size, fraction, interpolation = spec.input_size[1:], spec.crop_pct, spec.interpolation
     elif library.lower() == "torchvision":
         spec = _torchvision_weights(model)[1].transforms()
@@ -110,8 +110,8 @@ def _library_preprocessing(name: str) -> dict[str, Any]:
     return {
         "image_size": list(size),
         "in_channels": len(spec.mean),
-        "mean": [float(value) for value in spec.mean],
-        "std": [float(value) for value in spec.std],
+        "mean": list(map(float, spec.mean)),
+        "std": list(map(float, spec.std)),
         "interpolation": interpolation,
         "crop_fraction": float(fraction),
     }
@@ -146,15 +146,16 @@ def timm_model(
         UserError: if timm is not installed, or the weights do not exist or cannot be downloaded.
         ValueError: if `options` has an argument that the model does not take.
     """
-    timm = _timm()
+    timm = require("timm", extra="pretrained")
     spec = timm.get_pretrained_cfg(name)
     if pretrained and not spec.has_weights:
         raise UserError(f"timm has no weights for {name}. Set MODEL.ARGS.pretrained false.")
-    arguments = {"num_classes": num_classes, "in_chans": in_channels}
-    sized = {"img_size": tuple(image_size)} if image_size and spec.fixed_input_size else {}
-    with _explain_download(f"timm/{name}"), _explain_options():
+    arguments: dict[str, Any] = {"num_classes": num_classes, "in_chans": in_channels}
+    if image_size and spec.fixed_input_size:
+        arguments["img_size"] = tuple(image_size)
+    with _explaining(f"timm/{name}"):
         model = timm.create_model(
-            name, pretrained and _weights_wanted.get(), **{**arguments, **sized, **(options or {})}
+            name, pretrained and _weights_wanted.get(), **arguments | (options or {})
         )
     return _freeze_backbone(model) if frozen else model
 
@@ -210,24 +211,17 @@ def torchvision_model(
                 "timm's ViTs take any size"
             )
         arguments["image_size"] = height
-    with _explain_options():
-        model = get_model(architecture, **{**arguments, **(options or {})})
-    if pretrained and _weights_wanted.get():
-        with _explain_download(f"torchvision/{name}"):
-            _copy_weights(get_model(architecture, weights=weights), model)
+    with _explaining(f"torchvision/{name}"):
+        model = get_model(architecture, **arguments | (options or {}))
+        if pretrained and _weights_wanted.get():
+            published = get_model(architecture, weights=weights)
+            head, their_head = get_head(model), get_head(published)
+            if head.weight.shape != their_head.weight.shape:
+                their_head.weight, their_head.bias = head.weight, head.bias
+            # The published model may have auxiliary heads, which this one lacks.
+            if model.load_state_dict(published.state_dict(), strict=False).missing_keys:
+                raise ValueError("the published weights lack layers that its options add")
     return _freeze_backbone(model) if frozen else model
-
-
-def _copy_weights(source: nn.Module, model: nn.Module) -> None:
-    """Copy all weights from `source` into `model`, except the head's if its size differs."""
-    head: Any = get_head(model)
-    path = next(path for path, module in model.named_modules() if module is head)
-    state, published = model.state_dict(), source.state_dict()
-    if published[f"{path}.weight"].shape != head.weight.shape:
-        published.update(head.state_dict(prefix=f"{path}."))
-    # Update the dict in place, because it carries the modules' version metadata.
-    state.update({key: published[key] for key in state})
-    model.load_state_dict(state)
 
 
 def _freeze_backbone(model: nn.Module) -> nn.Module:
@@ -244,7 +238,8 @@ def _leave_training_mode(model: nn.Module, _: Any) -> None:
 
 
 @contextmanager
-def _explain_download(name: str) -> Iterator[None]:
+def _explaining(name: str) -> Iterator[None]:
+    """Explain a failed download, or an option that the model does not take."""
     try:
         yield
     except OSError as error:
@@ -254,25 +249,15 @@ def _explain_download(name: str) -> Iterator[None]:
             "connection, which caches them, or set MODEL.ARGS.pretrained false and give a file "
             "as MODEL.WEIGHTS."
         ) from error
-
-
-@contextmanager
-def _explain_options() -> Iterator[None]:
-    try:
-        yield
     except TypeError as error:
         if "unexpected keyword argument" not in str(error):
             raise
         raise ValueError(f"check its options: {error}") from error
 
 
-def _timm() -> Any:
-    return require("timm", extra="pretrained")
-
-
 def _timm_name(name: str) -> str:
     """timm's own spelling of `name`."""
-    timm = _timm()
+    timm = require("timm", extra="pretrained")
     known = {known.lower(): known for known in (*timm.list_models(), *timm.list_pretrained())}
     if name.lower() not in known:
         raise UserError(f"timm has no model named {name!r}. {did_you_mean(name, known)}".rstrip())

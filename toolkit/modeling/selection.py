@@ -14,30 +14,23 @@ def select_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[
     Module lists and dicts are passed over, because they have no forward pass. `key` is the config
     key that the `UserError` names if a pattern matches nothing, or if only such containers match.
     """
-    modules = dict(model.named_modules())
+    # Each module answers to its dotted name, and to its classes short of `Module` and `object`.
+    names = {
+        module: [name, *(kind.__name__ for kind in type(module).__mro__[:-2])]
+        for name, module in model.named_modules()
+    }
     matching = set()
     for pattern in patterns:
-        found = {
-            name
-            for name, module in modules.items()
-            if _has_class(module, pattern) or fnmatch.fnmatchcase(name, pattern)
-        }
+        found = {module for module in names if fnmatch.filter(names[module], pattern)}
         if not found:
-            hint = did_you_mean(pattern, {type(module).__name__ for module in modules.values()})
+            hint = did_you_mean(pattern, {type(module).__name__ for module in names})
             raise UserError(f"{key}: no module of the model matches {pattern!r}. {hint}".rstrip())
-        matching |= found
-    chosen: list[str] = []
-    for name, module in modules.items():
-        has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-        inside = any(name.startswith(f"{outer}.") or not outer for outer in chosen)
-        if name in matching and has_forward and not inside:
-            chosen.append(name)
-    if not chosen:
+        matching |= {
+            module for module in found if not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        }
+    if not matching:
         raise UserError(
             f"{key} matches only lists of modules. Match their members: '{patterns[0]}.*'"
         )
-    return [modules[name] for name in chosen]
-
-
-def _has_class(module: nn.Module, pattern: str) -> bool:
-    return any(fnmatch.fnmatchcase(kind.__name__, pattern) for kind in type(module).__mro__[:-2])
+    inner = {each for module in matching for each in module.modules() if each is not module}
+    return [module for module in names if module in matching and module not in inner]

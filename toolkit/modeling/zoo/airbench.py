@@ -5,14 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 from toolkit.modeling.whitening import PatchWhitening
 
-from .blocks import (
-    Classifier,
-    conv,
-    require_positive,
-)
+from .blocks import Classifier, conv
 
 
 @MODEL_REGISTRY.register()
@@ -20,7 +17,7 @@ def airbench(
     num_classes: int,
     in_channels: int = 3,
     image_size: tuple[int, int] = (32, 32),
-    widths: Sequence[int] = (64, 256, 256),
+    widths: Sequence[Count] = (64, 256, 256),
     norm_momentum: float = 0.4,
 ) -> Classifier:
     """airbench's network: patch whitening, then groups of two convolutions with a max-pool.
@@ -38,11 +35,8 @@ def airbench(
 
     Returns:
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
-
-    Raises:
-        ValueError: if a width is below 1.
     """
-    require_positive(widths=widths)
+
     whitening = PatchWhitening(in_channels, size=min(2, *image_size))
     body = [nn.Sequential(whitening, nn.GELU())]
     inputs, side = whitening.out_channels, min(image_size) - 1

@@ -5,16 +5,13 @@ paper. With the ImageNet stem, a depth selects one of the published four-stage n
 the number of blocks in each stage, overrides the depth with either stem.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from torch import Tensor, nn
 
 Init = Literal["fan_in", "fan_out"]
 Stem = Literal["small", "imagenet"]
-
-BASIC_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
-BOTTLENECK_DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 
 
 class Classifier(nn.Module):
@@ -29,36 +26,15 @@ class Classifier(nn.Module):
         body: Iterable[nn.Module],
         width: int,
         num_classes: int,
-        neck: Iterable[nn.Module] | None = None,
+        neck: Sequence[nn.Module] = (),
     ) -> None:
         super().__init__()
         self.body = nn.Sequential(*body)
-        self.neck = nn.Sequential(*(global_average() if neck is None else neck))
+        self.neck = nn.Sequential(*neck or [nn.AdaptiveAvgPool2d(1), nn.Flatten()])
         self.head = nn.Linear(width, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.neck(self.body(images)))
-
-
-class Residual(nn.Module):
-    """Computes `after(branch(x) + shortcut(x))`, where x is `before(input)`."""
-
-    def __init__(
-        self,
-        branch: Sequence[nn.Module],
-        shortcut: Sequence[nn.Module] = (),
-        before: Sequence[nn.Module] = (),
-        after: Sequence[nn.Module] = (),
-    ) -> None:
-        super().__init__()
-        self.before = nn.Sequential(*before)
-        self.branch = nn.Sequential(*branch)
-        self.shortcut = nn.Sequential(*shortcut)
-        self.after = nn.Sequential(*after)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.before(x)
-        return self.after(self.branch(x) + self.shortcut(x))
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
@@ -74,33 +50,11 @@ def optional_dropout(p: float) -> list[nn.Module]:
     return [nn.Dropout(p)] if p else []
 
 
-def global_average() -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-
-
 def build_stem(stem: Stem, inputs: int, outputs: int, *after_small: nn.Module) -> nn.Sequential:
     """A model's first layers. The small stem is one convolution, followed by `after_small`."""
     if stem == "small":
         return nn.Sequential(conv(inputs, outputs, 3), *after_small)
     return nn.Sequential(conv(inputs, outputs, 7, 2), *norm_relu(outputs), nn.MaxPool2d(3, 2, 1))
-
-
-def conv_chain(
-    inputs: int, inner: int, outputs: int, stride: int, bottleneck: bool, groups: int = 1
-) -> list[nn.Module]:
-    """The convolutions of a residual branch, with BatchNorm and ReLU between them.
-
-    They are two 3x3 convolutions, or with `bottleneck` a 1x1, a 3x3 and a 1x1 convolution.
-    """
-    if not bottleneck:
-        return [conv(inputs, inner, 3, stride), *norm_relu(inner), conv(inner, outputs, 3)]
-    return [
-        conv(inputs, inner, 1),
-        *norm_relu(inner),
-        conv(inner, inner, 3, stride, groups),
-        *norm_relu(inner),
-        conv(inner, outputs, 1),
-    ]
 
 
 def he_init(model: Classifier, mode: Init) -> Classifier:
@@ -122,10 +76,10 @@ def stage_sizes(
     imagenet_depths: Mapping[int, Sequence[int]],
 ) -> Sequence[int]:
     """The number of blocks in each stage."""
-    if stem not in ("small", "imagenet"):
-        raise ValueError(f"stem must be small or imagenet, not {stem!r}")
+
     if blocks is not None:
-        require_positive(blocks=blocks)
+        if min(blocks, default=0) < 1:
+            raise ValueError(f"blocks must be at least 1, not {blocks}")
         return blocks
     if stem == "imagenet":
         if depth not in imagenet_depths:
@@ -144,54 +98,3 @@ def stage_sizes(
             f"not {depth}{hint}"
         )
     return [size] * 3
-
-
-def residual_layout(
-    depth: int, stem: Stem, blocks: Sequence[int] | None, bottleneck: bool | None
-) -> tuple[Sequence[int], bool]:
-    """A ResNet's stage sizes, and whether it uses bottlenecks (by default, as in the paper)."""
-    if bottleneck is None:
-        bottleneck = stem == "imagenet" and blocks is None and depth >= 50
-    depths = BOTTLENECK_DEPTHS if bottleneck else BASIC_DEPTHS
-    return stage_sizes(depth, stem, blocks, 3 if bottleneck else 2, 2, depths), bottleneck
-
-
-def stem_width(width: int | None, stem: Stem) -> int:
-    """`width` if it is given, and otherwise the usual width for this stem."""
-    if width is None:
-        return 64 if stem == "imagenet" else 16
-    require_positive(width=width)
-    return width
-
-
-def residual_network(
-    first: nn.Module,
-    width: int,
-    sizes: Sequence[int],
-    block: Callable[[int, int, int, int], tuple[nn.Module, int]],
-    last: Callable[[int], list[nn.Module]],
-    num_classes: int,
-    init: Init,
-) -> Classifier:
-    """Build and initialise a network of stages. Each stage after the first begins with stride 2.
-
-    Args:
-        first: the stem, which puts out `width` channels.
-        sizes: the number of blocks in each stage.
-        block: maps `(inputs, stride, stage, index)` to a block and its number of output channels.
-        last: maps the last block's number of channels to the layers that follow it.
-    """
-    body = [first]
-    for stage, size in enumerate(sizes):
-        members = nn.Sequential()
-        for index in range(size):
-            member, width = block(width, 2 if stage and not index else 1, stage, index)
-            members.append(member)
-        body.append(members)
-    return he_init(Classifier(body + last(width), width, num_classes), init)
-
-
-def require_positive(**arguments: int | Sequence[int]) -> None:
-    for name, value in arguments.items():
-        if min([value] if isinstance(value, int) else value, default=0) < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}")

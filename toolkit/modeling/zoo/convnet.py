@@ -5,16 +5,10 @@ from typing import Literal
 
 from torch import nn
 
+from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import (
-    Classifier,
-    conv,
-    global_average,
-    norm_relu,
-    optional_dropout,
-    require_positive,
-)
+from .blocks import Classifier, conv, norm_relu, optional_dropout
 
 
 @MODEL_REGISTRY.register()
@@ -22,7 +16,7 @@ def convnet(
     num_classes: int,
     in_channels: int = 3,
     image_size: tuple[int, int] = (32, 32),
-    widths: Sequence[int] = (16, 32, 64, 64),
+    widths: Sequence[Count] = (16, 32, 64, 64),
     pool_after: Sequence[int] | None = None,
     neck: Literal["flatten", "average"] = "flatten",
     dropout: float = 0.0,
@@ -46,9 +40,9 @@ def convnet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if a width is below 1, or `pool_after` names a convolution that does not exist.
+        ValueError: if `pool_after` names a convolution that does not exist.
     """
-    require_positive(widths=widths)
+
     if pool_after is None:
         pool_after = (1, 2, len(widths))
     elif not all(1 <= number <= len(widths) for number in pool_after):
@@ -65,5 +59,5 @@ def convnet(
     if neck == "flatten":
         layers, features = [nn.Flatten()], inputs * height * width
     else:
-        layers, features = global_average(), inputs
+        layers, features = [nn.AdaptiveAvgPool2d(1), nn.Flatten()], inputs
     return Classifier(body, features, num_classes, layers + optional_dropout(dropout))

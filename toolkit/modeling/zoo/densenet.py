@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from toolkit.config import Count, Share
 from toolkit.modeling.registry import MODEL_REGISTRY
 
 from .blocks import (
@@ -16,7 +17,6 @@ from .blocks import (
     he_init,
     norm_relu,
     optional_dropout,
-    require_positive,
     stage_sizes,
 )
 
@@ -45,8 +45,8 @@ def densenet(
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
     bottleneck: bool = True,
-    growth: int | None = None,
-    compression: float = 0.5,
+    growth: Count | None = None,
+    compression: Share = 0.5,
     dropout: float = 0.0,
     init: Init = "fan_out",
 ) -> Classifier:
@@ -66,8 +66,7 @@ def densenet(
         bottleneck: put a 1x1 convolution with `4 * growth` channels before each 3x3 convolution.
         growth: the number of channels that each dense layer adds. The default is 12 with the small
             stem, and 32 with the ImageNet stem (48 at depth 161).
-        compression: the fraction of the channels that is kept between stages, above 0 and at most
-            1.
+        compression: the fraction of the channels that is kept between stages.
         dropout: the probability of dropout after each convolution except the stem's.
         init: whether He initialisation scales the weights by `fan_in` or by `fan_out`.
 
@@ -75,14 +74,11 @@ def densenet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem, or a size or `compression` is out of range.
+        ValueError: if `depth` does not fit the stem.
     """
     sizes = stage_sizes(depth, stem, blocks, 2 if bottleneck else 1, 4, IMAGENET_DEPTHS)
     if growth is None:
         growth = 12 if stem == "small" else 48 if depth == 161 else 32
-    require_positive(growth=growth)
-    if not 0 < compression <= 1:
-        raise ValueError(f"compression must be above 0 and at most 1, not {compression}")
 
     def unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
         return [*norm_relu(inputs), conv(inputs, outputs, kernel), *optional_dropout(dropout)]

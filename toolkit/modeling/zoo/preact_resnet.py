@@ -8,25 +8,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import (
-    BASIC_DEPTHS,
-    Classifier,
-    Init,
-    Residual,
-    Stem,
-    build_stem,
-    conv,
-    conv_chain,
-    norm_relu,
-    optional_dropout,
-    require_positive,
-    residual_layout,
-    residual_network,
-    stage_sizes,
-    stem_width,
-)
+from .blocks import Classifier, Init, Stem, conv, norm_relu, optional_dropout
+from .stages import Residual, Slot, Stages
 
 
 class SqueezeExcite(nn.Module):
@@ -51,11 +37,11 @@ def preact_resnet(
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
     bottleneck: bool | None = None,
-    width: int | None = None,
+    width: Count | None = None,
     preact_stages: Sequence[bool] | None = None,
     first_relu: bool = True,
     last_norm: bool = False,
-    se_reduction: int | None = None,
+    se_reduction: Count | None = None,
     init: Init = "fan_out",
 ) -> Classifier:
     """Pre-activation ResNet, in which BatchNorm and ReLU come before each convolution.
@@ -87,30 +73,25 @@ def preact_resnet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem and the kind of block, a size is below 1, or
+        ValueError: if `depth` does not fit the stem and the kind of block, or
             `preact_stages` does not have one flag per stage.
     """
-    sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
-    base = stem_width(width, stem)
-    shared = [True] * len(sizes) if preact_stages is None else preact_stages
-    if len(shared) != len(sizes):
-        raise ValueError(f"preact_stages needs {len(sizes)} flags, one per stage, not {shared}")
-    if se_reduction is not None:
-        require_positive(se_reduction=se_reduction)
+    stages = Stages(depth, stem, blocks, bottleneck, width)
+    if preact_stages is not None and len(preact_stages) != len(stages.sizes):
+        raise ValueError(
+            f"preact_stages needs {len(stages.sizes)} flags, one per stage, not {preact_stages}"
+        )
 
-    def block(inputs: int, stride: int, stage: int, index: int) -> tuple[nn.Module, int]:
-        inner = base * 2**stage
-        outputs = inner * (4 if bottleneck else 1)
-        chain = conv_chain(inputs, inner, outputs, stride, bottleneck)
+    def block(slot: Slot) -> Residual:
+        chain = slot.convolutions()
         if last_norm:
-            chain.append(nn.BatchNorm2d(outputs))
-        if se_reduction is not None:
-            chain.append(SqueezeExcite(outputs, se_reduction))
-        share = shared[stage] and index == 0
-        return _block(chain, inputs, outputs, stride, share, first_relu), outputs
+            chain.append(nn.BatchNorm2d(slot.outputs))
+        if se_reduction:
+            chain.append(SqueezeExcite(slot.outputs, se_reduction))
+        share = slot.index == 0 and (preact_stages is None or preact_stages[slot.stage])
+        return _block(slot, chain, share, first_relu)
 
-    first = build_stem(stem, in_channels, base)
-    return residual_network(first, base, sizes, block, norm_relu, num_classes, init)
+    return stages.build(in_channels, num_classes, init, block)
 
 
 @MODEL_REGISTRY.register()
@@ -121,11 +102,11 @@ def se_resnet(
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
     bottleneck: bool | None = None,
-    width: int | None = None,
+    width: Count | None = None,
     preact_stages: Sequence[bool] | None = None,
     first_relu: bool = True,
     last_norm: bool = False,
-    reduction: int = 16,
+    reduction: Count = 16,
 ) -> Classifier:
     """Pre-activation ResNet with a squeeze-and-excitation gate in each block.
 
@@ -154,10 +135,10 @@ def se_resnet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem and the kind of block, a size is below 1, or
+        ValueError: if `depth` does not fit the stem and the kind of block, or
             `preact_stages` does not have one flag per stage.
     """
-    require_positive(reduction=reduction)
+
     return preact_resnet(
         num_classes,
         in_channels,
@@ -178,10 +159,10 @@ def wrn(
     num_classes: int,
     in_channels: int = 3,
     depth: int = 28,
-    widening: int = 10,
+    widening: Count = 10,
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
-    width: int | None = None,
+    width: Count | None = None,
     dropout: float = 0.0,
     init: Init = "fan_in",
 ) -> Classifier:
@@ -205,27 +186,21 @@ def wrn(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem, or a size is below 1.
+        ValueError: if `depth` does not fit the stem.
     """
-    require_positive(widening=widening)
-    sizes = stage_sizes(depth, stem, blocks, 2, 4, BASIC_DEPTHS)
-    base = stem_width(width, stem)
 
-    def block(inputs: int, stride: int, stage: int, _: int) -> tuple[nn.Module, int]:
-        outputs = base * widening * 2**stage
-        chain = conv_chain(inputs, outputs, outputs, stride, bottleneck=False)
-        chain[1:1] = optional_dropout(dropout)
-        return _block(chain, inputs, outputs, stride, share=inputs != outputs), outputs
+    def block(slot: Slot) -> Residual:
+        first, *rest = slot.convolutions()
+        return _block(slot, [first, *optional_dropout(dropout), *rest], slot.inputs != slot.outputs)
 
-    first = build_stem(stem, in_channels, base)
-    return residual_network(first, base, sizes, block, norm_relu, num_classes, init)
+    stages = Stages(depth, stem, blocks, bottleneck=False, width=width, other_layers=4)
+    stages.widths = stages.doubling(stages.width * widening)
+    return stages.build(in_channels, num_classes, init, block)
 
 
-def _block(
-    chain: list[nn.Module], inputs: int, outputs: int, stride: int, share: bool, relu: bool = True
-) -> Residual:
+def _block(slot: Slot, chain: list[nn.Module], share: bool, relu: bool = True) -> Residual:
     """Put BatchNorm and ReLU before `chain`. With `share`, they also precede the shortcut."""
-    shortcut = [conv(inputs, outputs, 1, stride)] if inputs != outputs else []
-    if share:
-        return Residual(chain, shortcut, before=norm_relu(inputs))
-    return Residual([*(norm_relu(inputs) if relu else [nn.BatchNorm2d(inputs)]), *chain], shortcut)
+    inputs, outputs = slot.inputs, slot.outputs
+    shortcut = [conv(inputs, outputs, 1, slot.stride)] if inputs != outputs else []
+    start = norm_relu(inputs) if share or relu else [nn.BatchNorm2d(inputs)]
+    return Residual(chain, shortcut, start) if share else Residual(start + chain, shortcut)

@@ -5,20 +5,11 @@ from itertools import accumulate
 
 from torch import nn
 
+from toolkit.config import Count, NonNegative
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import (
-    Classifier,
-    Init,
-    Residual,
-    Stem,
-    build_stem,
-    conv_chain,
-    norm_relu,
-    residual_layout,
-    residual_network,
-    stem_width,
-)
+from .blocks import Classifier, Init, Stem
+from .stages import Residual, Slot, Stages
 
 
 @MODEL_REGISTRY.register()
@@ -26,11 +17,11 @@ def pyramidnet(
     num_classes: int,
     in_channels: int = 3,
     depth: int = 110,
-    alpha: float = 84,
+    alpha: NonNegative = 84,
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
     bottleneck: bool | None = None,
-    width: int | None = None,
+    width: Count | None = None,
     init: Init = "fan_out",
 ) -> Classifier:
     """Additive PyramidNet, whose blocks grow from `width` to `width + alpha` channels.
@@ -56,25 +47,17 @@ def pyramidnet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem and the kind of block, `alpha` is negative, or
-            a size is below 1.
+        ValueError: if `depth` does not fit the stem and the kind of block.
     """
-    if alpha < 0:
-        raise ValueError(f"alpha must not be negative, not {alpha}")
-    sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
-    width = stem_width(width, stem)
-    # Use a running sum, as the authors' code does. Multiplying would round some widths differently.
-    widths = list(accumulate([alpha / sum(sizes)] * sum(sizes), initial=float(width)))[1:]
 
-    def block(inputs: int, stride: int, stage: int, index: int) -> tuple[nn.Module, int]:
-        inner = round(widths[sum(sizes[:stage]) + index])
-        outputs = inner * (4 if bottleneck else 1)
-        chain = conv_chain(inputs, inner, outputs, stride, bottleneck)
+    def block(slot: Slot) -> Residual:
         # Rounding up matches the strided convolution on maps of odd size.
-        pool = [nn.AvgPool2d(2, ceil_mode=True)] if stride > 1 else []
-        zeros = nn.ZeroPad3d((0, 0, 0, 0, 0, outputs - inputs))  # It appends channels.
-        branch = [nn.BatchNorm2d(inputs), *chain, nn.BatchNorm2d(outputs)]
-        return Residual(branch, [*pool, zeros]), outputs
+        pool = [nn.AvgPool2d(2, ceil_mode=True)] if slot.stride > 1 else []
+        branch = [nn.BatchNorm2d(slot.inputs), *slot.convolutions(), nn.BatchNorm2d(slot.outputs)]
+        return Residual(branch, [*pool, slot.zero_padding()])
 
-    first = build_stem(stem, in_channels, width, nn.BatchNorm2d(width))
-    return residual_network(first, width, sizes, block, norm_relu, num_classes, init)
+    stages = Stages(depth, stem, blocks, bottleneck, width)
+    count = sum(stages.sizes)
+    # Use a running sum, as the authors' code does. Multiplying would round some widths differently.
+    stages.widths = list(map(round, accumulate([alpha / count] * count, initial=stages.width)))[1:]
+    return stages.build(in_channels, num_classes, init, block, [nn.BatchNorm2d(stages.width)])

@@ -1,28 +1,16 @@
 """ResNet (He et al., 2016) and ResNeXt (Xie et al., 2017): ReLU follows each addition."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal
 
 from torch import nn
 
+from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import (
-    Classifier,
-    Init,
-    Residual,
-    Stem,
-    build_stem,
-    conv,
-    conv_chain,
-    norm_relu,
-    require_positive,
-    residual_layout,
-    residual_network,
-    stem_width,
-)
-
-Shortcut = Literal["projection", "padding"]
+from .blocks import Classifier, Init, Stem, conv, norm_relu
+from .stages import Residual, Slot, Stages
 
 
 @MODEL_REGISTRY.register()
@@ -33,9 +21,9 @@ def resnet(
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
     bottleneck: bool | None = None,
-    width: int | None = None,
+    width: Count | None = None,
     init: Init = "fan_out",
-    shortcut: Shortcut = "projection",
+    shortcut: Literal["projection", "padding"] = "projection",
 ) -> Classifier:
     """ResNet, by default the ResNet-20 for small images.
 
@@ -64,12 +52,12 @@ def resnet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem and the kind of block, or a size is below 1.
+        ValueError: if `depth` does not fit the stem and the kind of block.
     """
-    sizes, bottleneck = residual_layout(depth, stem, blocks, bottleneck)
-    width = stem_width(width, stem)
-    return _network(
-        num_classes, in_channels, stem, sizes, bottleneck, width, width, init, shortcut=shortcut
+    stages = Stages(depth, stem, blocks, bottleneck, width)
+    block = functools.partial(_block, pads=shortcut == "padding")
+    return stages.build(
+        in_channels, num_classes, init, block, norm_relu(stages.width), lambda _: []
     )
 
 
@@ -80,9 +68,9 @@ def resnext(
     depth: int = 29,
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
-    cardinality: int = 8,
-    group_width: int = 64,
-    width: int = 64,
+    cardinality: Count = 8,
+    group_width: Count = 64,
+    width: Count = 64,
     init: Init = "fan_out",
 ) -> Classifier:
     """ResNeXt, a bottleneck ResNet with grouped convolutions, by default ResNeXt-29 8x64d.
@@ -104,36 +92,22 @@ def resnext(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem, or a size is below 1.
+        ValueError: if `depth` does not fit the stem.
     """
-    require_positive(cardinality=cardinality, group_width=group_width, width=width)
-    sizes, _ = residual_layout(depth, stem, blocks, bottleneck=True)
-    inner = cardinality * group_width
-    return _network(num_classes, in_channels, stem, sizes, True, width, inner, init, cardinality)
+
+    def block(slot: Slot) -> Residual:
+        slot.inner = cardinality * group_width * 2**slot.stage
+        return _block(slot, cardinality)
+
+    stages = Stages(depth, stem, blocks, bottleneck=True, width=width)
+    return stages.build(in_channels, num_classes, init, block, norm_relu(width), lambda _: [])
 
 
-def _network(
-    num_classes: int,
-    in_channels: int,
-    stem: Stem,
-    sizes: Sequence[int],
-    bottleneck: bool,
-    width: int,
-    inner: int,
-    init: Init,
-    groups: int = 1,
-    shortcut: Shortcut = "projection",
-) -> Classifier:
-    def block(inputs: int, stride: int, stage: int, _: int) -> tuple[nn.Module, int]:
-        outputs = width * 2**stage * (4 if bottleneck else 1)
-        chain = conv_chain(inputs, inner * 2**stage, outputs, stride, bottleneck, groups)
-        bypass: list[nn.Module] = []
-        if inputs != outputs and shortcut == "padding":
-            bypass = [nn.AvgPool2d(1, stride), nn.ZeroPad3d((0, 0, 0, 0, 0, outputs - inputs))]
-        elif inputs != outputs:
-            bypass = [conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)]
-        branch = [*chain, nn.BatchNorm2d(outputs)]
-        return Residual(branch, bypass, after=[nn.ReLU(inplace=True)]), outputs
-
-    first = build_stem(stem, in_channels, width, *norm_relu(width))
-    return residual_network(first, width, sizes, block, lambda _: [], num_classes, init)
+def _block(slot: Slot, groups: int = 1, pads: bool = False) -> Residual:
+    shortcut: list[nn.Module] = []
+    if slot.inputs != slot.outputs and pads:
+        shortcut = [nn.AvgPool2d(1, slot.stride), slot.zero_padding()]
+    elif slot.inputs != slot.outputs:
+        shortcut = [conv(slot.inputs, slot.outputs, 1, slot.stride), nn.BatchNorm2d(slot.outputs)]
+    branch = [*slot.convolutions(groups), nn.BatchNorm2d(slot.outputs)]
+    return Residual(branch, shortcut, after=[nn.ReLU(inplace=True)])

@@ -6,20 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import (
-    Classifier,
-    Init,
-    Residual,
-    Stem,
-    build_stem,
-    conv,
-    conv_chain,
-    residual_layout,
-    residual_network,
-    stem_width,
-)
+from .blocks import Classifier, Init, Stem, conv
+from .stages import Residual, Slot, Stages
 
 
 class Shake(nn.Module):
@@ -55,10 +46,11 @@ class Shake(nn.Module):
 class ShiftedProjection(nn.Module):
     """A strided 1x1 projection, half of whose channels read the diagonally adjacent pixel."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, slot: Slot) -> None:
         super().__init__()
-        self.aligned = conv(inputs, outputs // 2, 1, stride)
-        self.shifted = conv(inputs, outputs - outputs // 2, 1, stride)
+        half = slot.outputs // 2
+        self.aligned = conv(slot.inputs, half, 1, slot.stride)
+        self.shifted = conv(slot.inputs, slot.outputs - half, 1, slot.stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([self.aligned(x), self.shifted(F.pad(x[:, :, 1:, 1:], (0, 1, 0, 1)))], 1)
@@ -69,7 +61,7 @@ def shake_shake(
     num_classes: int,
     in_channels: int = 3,
     depth: int = 26,
-    width: int = 32,
+    width: Count = 32,
     stem: Stem = "small",
     blocks: Sequence[int] | None = None,
     shake_forward: bool = True,
@@ -100,25 +92,20 @@ def shake_shake(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem, or a size is below 1.
+        ValueError: if `depth` does not fit the stem.
     """
-    sizes, _ = residual_layout(depth, stem, blocks, bottleneck=False)
-    width = stem_width(width, stem)
 
-    def branch(inputs: int, outputs: int, stride: int) -> nn.Module:
-        chain = conv_chain(inputs, outputs, outputs, stride, bottleneck=False)
-        return nn.Sequential(nn.ReLU(), *chain, nn.BatchNorm2d(outputs))
-
-    def block(inputs: int, stride: int, stage: int, _: int) -> tuple[nn.Module, int]:
-        outputs = width * 2**stage
-        first, second = (branch(inputs, outputs, stride) for _ in range(2))
+    def block(slot: Slot) -> Residual:
+        first, second = (
+            nn.Sequential(nn.ReLU(), *slot.convolutions(), nn.BatchNorm2d(slot.outputs))
+            for _ in range(2)
+        )
         shortcut = []
-        if inputs != outputs:
-            projection = ShiftedProjection(inputs, outputs, stride)
-            shortcut = [nn.ReLU(), projection, nn.BatchNorm2d(outputs)]
-        shake = Shake(first, second, shake_forward, shake_backward, per_image)
-        return Residual([shake], shortcut), outputs
+        if slot.inputs != slot.outputs:
+            shortcut = [nn.ReLU(), ShiftedProjection(slot), nn.BatchNorm2d(slot.outputs)]
+        return Residual([Shake(first, second, shake_forward, shake_backward, per_image)], shortcut)
 
-    start = stem_width(None, stem)
-    first = build_stem(stem, in_channels, start, nn.BatchNorm2d(start))
-    return residual_network(first, start, sizes, block, lambda _: [nn.ReLU()], num_classes, init)
+    stages = Stages(depth, stem, blocks, bottleneck=False, width=None)
+    stages.widths = stages.doubling(width)
+    first = [nn.BatchNorm2d(stages.width)]
+    return stages.build(in_channels, num_classes, init, block, first, lambda _: [nn.ReLU()])

@@ -5,16 +5,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import (
-    Classifier,
-    Init,
-    Stem,
-    he_init,
-    norm_relu,
-    require_positive,
-)
+from .blocks import Classifier, Init, Stem, he_init, norm_relu
 
 DEPTHS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
 HIDDEN = 4096
@@ -27,8 +21,8 @@ def vgg(
     image_size: tuple[int, int] = (32, 32),
     depth: int = 16,
     stem: Stem = "small",
-    blocks: Sequence[int] | None = None,
-    widths: Sequence[int] = (64, 128, 256, 512, 512),
+    blocks: Sequence[Count] | None = None,
+    widths: Sequence[Count] = (64, 128, 256, 512, 512),
     batch_norm: bool = True,
     init: Init = "fan_out",
 ) -> Classifier:
@@ -50,14 +44,13 @@ def vgg(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` is unknown, a size is below 1, or `widths` does not have one entry
-            per stage.
+        ValueError: if `depth` is unknown, or `widths` does not have one entry per stage.
     """
     if blocks is None:
         if depth not in DEPTHS:
             raise ValueError(f"depth must be one of {list(DEPTHS)}, not {depth}; or give blocks")
         blocks = DEPTHS[depth]
-    require_positive(blocks=blocks, widths=widths)
+
     if len(blocks) != len(widths):
         raise ValueError(f"there are {len(blocks)} stages, but {len(widths)} widths")
     body, inputs = [], in_channels
