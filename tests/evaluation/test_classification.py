@@ -136,8 +136,8 @@ def test_an_earlier_picture_of_mistakes_does_not_outlive_them(tmp_path):
 
 @pytest.mark.parametrize("count", [2, 100, 21_000])
 def test_confusion_picture_has_labels_as_rows_and_a_bounded_size(count):
-    last_taken_for_first = np.array([[count - 1], [0]])
-    picture = confusion_picture(last_taken_for_first, np.array([3]), list(map(str, range(count))))
+    last_taken_for_first = {(count - 1, 0): 3}
+    picture = confusion_picture(last_taken_for_first, list(map(str, range(count))))
     rows, columns = np.nonzero((np.asarray(picture) == INK).all(2))
     assert rows.max() == picture.height - GAP - 1 and columns.min() < picture.width / 2
     assert max(picture.size) < 1500

@@ -8,7 +8,7 @@ from sklearn import metrics as sk
 from toolkit.config import build_component
 from toolkit.evaluation import EVALUATOR_REGISTRY, ClassificationEvaluator
 from toolkit.evaluation.adapters import as_evaluators
-from toolkit.evaluation.metrics import lower_is_better
+from toolkit.evaluation.evaluator import lower_is_better
 
 generator = torch.Generator().manual_seed(0)
 LABELS = torch.randint(2, (50,), generator=generator)

@@ -1,17 +1,18 @@
 """Evaluators made from metrics that were written elsewhere: torchmetrics' and plain functions."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from toolkit.runs.metrics import known_direction
 from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
 from toolkit.utils.registry import owner
 
-from .batches import IGNORED, join
+from .batches import IGNORED
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
-from .metrics import lower_is_better
 from .spool import Spool
 
 
@@ -32,26 +33,25 @@ class FunctionEvaluator(PredictionEvaluator):
         self._own_name = getattr(plain, "__name__", type(plain).__name__).strip("<>")
         self.name = name or self._own_name
         # A bare function does not say which way is better, so the loss then chooses the weights.
-        self.best_metric = "loss" if lower_is_better(self.name, ()) is None else self.name
+        self.best_metric = "loss" if known_direction(self.name) is None else self.name
 
-    def compute(self, *columns: Any) -> dict[str, float]:
+    def compute(self, outputs: Any, targets: Any) -> dict[str, float]:
         names = list(signature_of(getattr(self.function, "forward", self.function)).parameters)
-        outputs, targets = _alike(*columns)
-        is_sklearn = owner(self.function).startswith("sklearn.")
-        if self.logits and is_sklearn and "y_true" in names:
-            if targets.ndim == 1:
-                outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
-            by_class = outputs.ndim > targets.ndim
-            outputs = _probabilities(outputs, by_class)
-            if by_class and outputs.shape[1] == 2:
-                outputs = outputs[:, 1]
-            # In some versions, `log_loss` also calls its probabilities `y_pred`.
-            if "y_pred" in names and self._own_name != "log_loss":
-                outputs = outputs.argmax(1) if outputs.ndim > targets.ndim else outputs > 0.5
-        if is_sklearn:
+        outputs = _shaped_like(targets, outputs)
+        if owner(self.function).startswith("sklearn."):
+            if self.logits and "y_true" in names:
+                if targets.ndim == 1:
+                    outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
+                outputs, by_class = _probabilities(outputs, targets), outputs.ndim > targets.ndim
+                # In some versions, `log_loss` also calls its probabilities `y_pred`.
+                if "y_pred" in names and self._own_name != "log_loss":
+                    outputs = outputs.argmax(1) if by_class else outputs > 0.5
+                elif by_class and outputs.shape[1] == 2:
+                    outputs = outputs[:, 1]
             outputs, targets = np.asarray(outputs), np.asarray(targets)
-        columns = (targets, outputs) if names[:1] == ["y_true"] else (outputs, targets)
-        value = self.function(*columns)
+        if names[:1] == ["y_true"]:
+            outputs, targets = targets, outputs
+        value = self.function(outputs, targets)
         return dict(value) if isinstance(value, Mapping) else {self.name: value}
 
 
@@ -107,33 +107,37 @@ class TorchMetricsEvaluator(PredictionEvaluator):
         elif mode == "max" or self.metric.higher_is_better:
             self.higher_is_better = (self.best_metric,)
         # torchmetrics has a class for each kind of classifier, such as BinaryAUROC.
-        classes = [kind for part in self.metric.modules() for kind in type(part).__mro__]
-        names = [kind.__name__ for kind in classes if ".classification." in kind.__module__]
-        self._classifier = next(iter(names), "")
+        kinds = [kind for part in self.metric.modules() for kind in type(part).__mro__]
+        self._classifier = next(
+            (kind.__name__ for kind in kinds if ".classification." in kind.__module__), ""
+        )
 
     def evaluate(self) -> dict[str, float]:
         batches = self._selected.joined()
         return comm.decided_by_main(lambda: self._score(batches))
 
     def _score(self, batches: Spool) -> dict[str, float]:
-        def pairs() -> Iterable[Sequence[Any]]:
-            for batch in batches:
-                columns = [join([column]) for column in batch]
-                if isinstance(columns[0], list) and isinstance(columns[0][0], torch.Tensor):
-                    for sample in zip(*columns, strict=True):
-                        yield [part[None] for part in sample]
-                else:
-                    yield columns
-
         if not any(batches):
             return {}
         # torchmetrics would decide anew for every batch whether it has been given logits.
-        are_logits = bool(self._classifier) and (
-            self.logits or any(((pair[0] < 0) | (pair[0] > 1)).any() for pair in pairs())
+        are_logits = self._classifier and (
+            self.logits or any(((each < 0) | (each > 1)).any() for each, _ in _pairs(batches))
         )
         self.metric.reset()
-        for pair in pairs():
-            self.metric.update(*self._fitted(pair, are_logits))
+        for outputs, targets in _pairs(batches):
+            outputs = _shaped_like(targets, outputs)
+            if self._classifier and outputs.is_floating_point():
+                if are_logits:
+                    outputs = _probabilities(outputs, targets)
+                if self._classifier.startswith("Binary") and outputs.shape == (
+                    len(targets),
+                    2,
+                    *targets.shape[1:],
+                ):
+                    outputs = outputs[:, 1]
+                if torch.equal(targets, targets.long()):
+                    targets = targets.long()
+            self.metric.update(outputs, targets)
         values = self.metric.compute()
         if isinstance(values, Mapping):
             return {name: float(value) for name, value in values.items() if value.numel() == 1}
@@ -141,30 +145,28 @@ class TorchMetricsEvaluator(PredictionEvaluator):
             return {self.best_metric: float(values)}
         return {f"{self.best_metric}_{i}": float(v) for i, v in enumerate(values.flatten())}
 
-    def _fitted(self, pair: Sequence[Any], are_logits: bool) -> Sequence[Any]:
-        """Return the predictions and targets in the form that the metric takes."""
-        outputs, targets = pair
-        if self._classifier and outputs.is_floating_point():
-            is_binary = self._classifier.startswith("Binary")
-            has_two = is_binary and outputs.shape == (len(targets), 2, *targets.shape[1:])
-            by_class = has_two or self._classifier.startswith("Multiclass")
-            outputs = _probabilities(outputs, by_class) if are_logits else outputs
-            outputs = outputs[:, 1] if has_two else outputs
-            targets = targets.long() if torch.equal(targets, targets.long()) else targets
-        return _alike(outputs, targets)
+
+def _pairs(batches: Spool) -> Iterator[tuple[Any, Any]]:
+    """Yield each batch's outputs and targets. Samples of different shapes come one at a time."""
+    for outputs, targets in batches:
+        if isinstance(outputs, list | tuple) and torch.is_tensor(outputs[0]):
+            for output, target in zip(outputs, targets, strict=True):
+                yield output[None], target[None]
+        else:
+            yield outputs, targets
 
 
-def _probabilities(logits: torch.Tensor, by_class: bool) -> torch.Tensor:
-    """In float32, large logits would all round to the same probability."""
-    return logits.double().softmax(1) if by_class else logits.double().sigmoid()
+def _probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """Take a softmax over an axis of classes, or a sigmoid. In float32, large logits would tie."""
+    return logits.double().softmax(1) if logits.ndim > targets.ndim else logits.double().sigmoid()
 
 
-def _alike(outputs: Any, targets: Any) -> tuple[Any, Any]:
+def _shaped_like(targets: Any, outputs: Any) -> Any:
     """Give outputs (N, 1) the shape of targets (N,), which they would otherwise broadcast with."""
     are_tensors = torch.is_tensor(outputs) and torch.is_tensor(targets)
     if are_tensors and outputs.squeeze().shape == targets.squeeze().shape:
-        outputs = outputs.reshape(targets.shape)
-    return outputs, targets
+        return outputs.reshape_as(targets)
+    return outputs
 
 
 def as_evaluators(given: Any, name: str = "") -> list[Any]:

@@ -1,5 +1,6 @@
 """Scoring a classifier."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,54 +16,47 @@ from toolkit.utils.pictures import thumbnail
 
 from .batches import IGNORED, join, predictions_of, targets_of
 from .evaluator import EVALUATOR_REGISTRY, Evaluator
-from .reports import Mistake, write_classification_report
+from .reports import MISTAKES_SHOWN, write_classification_report, write_csv
 from .spool import Spool
 
-MISTAKES_SHOWN = 32
 MAX_CLASSES_FOR_LOGITS = 1000
 # Copying results from a GPU waits for it, so this many batches are copied at once.
 PENDING_BATCHES = 256
 
 
-class ClassCounts:
-    """Counts of a classifier's results. The memory needed does not grow with the samples.
+def _class_counts(labels: np.ndarray, predicted: np.ndarray, size: int) -> np.ndarray:
+    """Count for each class the samples that have it, that were given it, and both, as (3, K)."""
+    strange = labels[(labels < 0) | (labels >= size)]
+    if len(strange):
+        raise UserError(
+            f"An evaluation sample has the label {strange[0]}, but labels must be from 0 to "
+            f"{size - 1}. For samples without labels, use `predict`."
+        )
+    return np.array(
+        [
+            np.bincount(values, minlength=size)
+            for values in (labels, predicted, labels[labels == predicted])
+        ]
+    )
 
-    Attributes:
-        table: for each class, the number of samples with that label, the number for which it was
-            predicted, and the number for which both hold. Its shape is (3, K).
-    """
 
-    def __init__(self, num_classes: int) -> None:
-        self.table = np.zeros((3, num_classes), dtype=np.int64)
-
-    def add(self, labels: np.ndarray, predicted: np.ndarray) -> None:
-        size = self.table.shape[1]
-        strange = labels[(labels < 0) | (labels >= size)]
-        if len(strange):
-            raise UserError(
-                f"An evaluation sample has the label {strange[0]}, but labels must be from 0 to "
-                f"{size - 1}. For samples without labels, use `predict`."
-            )
-        for row, values in enumerate([labels, predicted, labels[labels == predicted]]):
-            self.table[row] += np.bincount(values, minlength=size)
-
-    def gather(self) -> tuple[dict[str, float], dict[str, np.ndarray]]:
-        """Return all ranks' metrics, and their columns by class. A ratio of 0 to 0 is NaN."""
-        samples, chosen, correct = np.sum(comm.all_gather(self.table), 0)
-        with np.errstate(invalid="ignore"), warnings.catch_warnings(action="ignore"):
-            per_class = {
-                "samples": samples,
-                "correct": correct,
-                "accuracy": correct / samples,
-                "precision": correct / chosen,
-                "f1": 2 * correct / (samples + chosen),
-            }
-            metrics = {
-                "accuracy": float(correct.sum() / samples.sum()),
-                "balanced_accuracy": float(np.nanmean(per_class["accuracy"])),
-                "macro_f1": float(np.nanmean(per_class["f1"])),
-            }
-        return metrics, per_class
+def _scores(counts: np.ndarray) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    """Return the metrics of all ranks' counts, and their columns by class. 0 over 0 is NaN."""
+    samples, chosen, correct = np.sum(comm.all_gather(counts), 0)
+    with warnings.catch_warnings(action="ignore"):
+        recall, f1 = correct / samples, 2 * correct / (samples + chosen)
+        metrics = {
+            "accuracy": correct.sum() / samples.sum(),
+            "balanced_accuracy": np.nanmean(recall),
+            "macro_f1": np.nanmean(f1),
+        }
+        return metrics, {
+            "samples": samples,
+            "correct": correct,
+            "accuracy": recall,
+            "precision": correct / chosen,
+            "f1": f1,
+        }
 
 
 @EVALUATOR_REGISTRY.register(name="classification")
@@ -103,11 +97,14 @@ class ClassificationEvaluator(Evaluator):
         self.reset()
 
     def reset(self) -> None:
-        self._counts, self._spool = ClassCounts(len(self.classes)), Spool()
+        self._counts, self._spool = np.zeros((3, len(self.classes)), int), Spool()
         self._pending: list[dict[str, Tensor]] = []
-        self._sums = np.zeros(2)  # of the loss, and of the samples whose label is in the top five
-        self._mistakes: list[Mistake] = []
-        self._seen = 0
+        self._sums = np.zeros(
+            3
+        )  # of the loss, the labels that are in the top five, and all samples
+        self._worst = np.zeros(
+            MISTAKES_SHOWN
+        )  # the highest confidences of mistakes, in rising order
 
     def process(self, inputs: Any, outputs: Any) -> None:
         """Add one batch to the evaluation.
@@ -121,54 +118,55 @@ class ClassificationEvaluator(Evaluator):
         Raises:
             UserError: if the labels or the logits have another shape.
         """
-        images = None if isinstance(inputs, Mapping) else inputs[0]
-        labels, outputs = targets_of(inputs), predictions_of(outputs)
-        count = len(self.classes)
-        if labels.ndim != 1 or outputs.shape != (len(labels), count):
+        labels, logits, count = targets_of(inputs), predictions_of(outputs), len(self.classes)
+        if labels.ndim != 1 or logits.shape != (len(labels), count):
             raise UserError(
                 f"Classification is scored on N labels and N×{count} logits, one for each class, "
                 f"but got labels of shape {tuple(labels.shape)} and outputs of shape "
-                f"{tuple(outputs.shape)}. The model must take its size from `num_classes`."
+                f"{tuple(logits.shape)}. The model must take its size from `num_classes`."
             )
-        logits, labels = outputs.detach().float(), labels.to(outputs.device, torch.long)
-        labels = labels.where(labels != self.ignore_index, IGNORED)
-        log_p, predicted = logits.log_softmax(1), logits.argmax(1)
+        logits, labels = logits.detach().float(), labels.to(logits.device, torch.long)
+        log_p = logits.log_softmax(1)
         batch = {
-            "labels": labels,
-            "predicted": predicted,
+            "labels": labels.where(labels != self.ignore_index, IGNORED),
+            "predicted": logits.argmax(1),
             "confidence": log_p.amax(1).exp(),
             # The labels are only clamped here, because checking them would wait for the GPU.
             "loss": -log_p.gather(1, labels.clamp(0, count - 1)[:, None])[:, 0],
             "in_top5": (logits.topk(min(5, count)).indices == labels[:, None]).any(1),
         }
-        if self.output_dir and count <= MAX_CLASSES_FOR_LOGITS:
-            batch["logits"] = logits
-        if self.output_dir and isinstance(images, Tensor) and images.ndim == 4:
-            self._keep_worst(images, batch)
         self._pending.append(batch)
-        if self.output_dir or labels.is_cpu or len(self._pending) == PENDING_BATCHES:
-            self._count_pending()
-        self._seen += len(labels)
-
-    def _count_pending(self) -> None:
-        columns = {key: column.cpu().numpy() for key, column in join(self._pending).items()}
-        self._pending = []
-        is_scored = columns["labels"] != IGNORED
-        self._counts.add(columns["labels"][is_scored], columns["predicted"][is_scored])
-        self._sums += [columns[key][is_scored].sum(dtype=float) for key in ("loss", "in_top5")]
         if self.output_dir:
-            self._spool.append(columns)
+            if count <= MAX_CLASSES_FOR_LOGITS:
+                batch["logits"] = logits
+            self._keep(self._count_pending(), None if isinstance(inputs, Mapping) else inputs[0])
+        elif labels.is_cpu or len(self._pending) == PENDING_BATCHES:
+            self._count_pending()
 
-    def _keep_worst(self, images: Tensor, batch: dict[str, Tensor]) -> None:
-        """Keep small pictures of the most confident mistakes so far."""
-        bar = self._mistakes[-1].confidence if len(self._mistakes) == MISTAKES_SHOWN else 0.0
-        columns = [batch[key].tolist() for key in ("labels", "predicted", "confidence")]
-        for row, (label, predicted, confidence) in enumerate(zip(*columns, strict=True)):
-            if label not in (predicted, IGNORED) and confidence > bar:
-                picture = thumbnail(images[row], self.mean, self.std)
-                mistake = Mistake(self._seen + row, label, predicted, confidence, picture)
-                self._mistakes.append(mistake)
-        self._mistakes = _most_confident(self._mistakes)
+    def _count_pending(self) -> dict[str, np.ndarray]:
+        columns = {key: column.cpu().numpy() for key, column in join(self._pending).items()}
+        self._pending.clear()
+        scored = columns["labels"] != IGNORED
+        self._counts += _class_counts(
+            columns["labels"][scored], columns["predicted"][scored], len(self.classes)
+        )
+        self._sums += [
+            columns["loss"][scored].sum(dtype=float),
+            columns["in_top5"][scored].sum(),
+            len(scored),
+        ]
+        return columns
+
+    def _keep(self, columns: dict[str, np.ndarray], images: object) -> None:
+        """Keep a batch for the reports, with pictures of the most confident mistakes so far."""
+        pictures = {}
+        if isinstance(images, Tensor) and images.ndim == 4:
+            labels, confidence = columns["labels"], columns["confidence"]
+            is_wrong = (labels != columns["predicted"]) & (labels != IGNORED)
+            rows = np.flatnonzero(is_wrong & (confidence > self._worst[0]))
+            pictures = {row: thumbnail(images[row], self.mean, self.std) for row in rows}
+            self._worst = np.sort([*self._worst, *confidence[rows]])[-MISTAKES_SHOWN:]
+        self._spool.append({**columns, "pictures": pictures})
 
     def evaluate(self) -> dict[str, float]:
         """Compute the metrics over all ranks' samples, and write the reports to `output_dir`.
@@ -186,30 +184,27 @@ class ClassificationEvaluator(Evaluator):
         """
         if self._pending:
             self._count_pending()
-        own = self._sums, self._mistakes, self._seen
-        sums, found, seen = zip(*comm.all_gather(own), strict=True)
-        if not sum(seen):
+        sums = np.sum(comm.all_gather(self._sums), 0)
+        if not sums[2]:
             raise UserError("There are no samples to evaluate. Check DATASETS.VAL and TEST.")
-        metrics, per_class = self._counts.gather()
+        metrics, per_class = _scores(self._counts)
         total = int(per_class["samples"].sum())
-        loss, top5 = (np.sum(sums, 0) / (total or np.nan)).tolist()
+        loss, top5, _ = sums / (total or np.nan)
         if len(self.classes) > 5:
             metrics = {"accuracy": metrics["accuracy"], "top5_accuracy": top5} | metrics
         batches = self._spool.joined()
         if self.output_dir and comm.is_main_process():
-            mistakes = [
-                mistake._replace(sample=sum(seen[:rank]) + mistake.sample)
-                for rank, own_mistakes in enumerate(found)
-                for mistake in own_mistakes
-            ]
-            worst = _most_confident(mistakes)
-            write_classification_report(
-                self.output_dir, self.classes, per_class, batches, worst, self.paths
-            )
-        return metrics | {"loss": loss, "num_samples": total}
+            rows = zip(self.classes, *per_class.values(), strict=True)
+            write_csv(self.output_dir / "per_class.csv", ["class", *per_class], rows)
+            write_classification_report(self.output_dir, self.classes, batches, self.paths)
+        return {name: float(value) for name, value in metrics.items()} | {
+            "loss": float(loss),
+            "num_samples": total,
+        }
 
 
 @EVALUATOR_REGISTRY.register(name="tokens")
+@dataclasses.dataclass
 class TokenEvaluator(Evaluator):
     """Report accuracy, balanced accuracy and macro-F1 over the labelled positions of all samples.
 
@@ -225,30 +220,25 @@ class TokenEvaluator(Evaluator):
 
     best_metric = "loss"
 
-    def __init__(
-        self,
-        num_classes: int,
-        class_axis: int = -1,
-        shifted: bool = False,
-        ignore_index: int = IGNORED,
-    ) -> None:
-        self.num_classes, self.ignore_index = num_classes, ignore_index
-        self.class_axis, self.shifted = class_axis, shifted
+    num_classes: int
+    class_axis: int = -1
+    shifted: bool = False
+    ignore_index: int = IGNORED
 
     def reset(self) -> None:
-        self._counts = ClassCounts(self.num_classes)
+        self._counts = np.zeros((3, self.num_classes), int)
 
     def process(self, inputs: Any, outputs: Any) -> None:
         predicted, labels = predictions_of(outputs).argmax(self.class_axis), targets_of(inputs)
         if self.shifted:
             predicted, labels = predicted[:, :-1], labels[:, 1:]
         is_scored = labels != self.ignore_index
-        self._counts.add(labels[is_scored].cpu().numpy(), predicted[is_scored].cpu().numpy())
+        self._counts += _class_counts(
+            labels[is_scored].numpy(force=True),
+            predicted[is_scored].numpy(force=True),
+            self.num_classes,
+        )
 
     def evaluate(self) -> dict[str, float]:
-        metrics, per_class = self._counts.gather()
+        metrics, per_class = _scores(self._counts)
         return metrics | {"num_tokens": int(per_class["samples"].sum())}
-
-
-def _most_confident(mistakes: list[Mistake]) -> list[Mistake]:
-    return sorted(mistakes, key=lambda mistake: -mistake.confidence)[:MISTAKES_SHOWN]

@@ -1,5 +1,7 @@
 """Evaluators for a vector of targets per sample: numbers, or a 0 or 1 for each label."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,32 +15,30 @@ from .batches import IGNORED
 from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 from .reports import write_csv
 
+Column = torch.Tensor | list[torch.Tensor]
+
 #: A label is predicted if its probability is above this.
 THRESHOLD = 0.5
 _MOST_UNNAMED_COLUMNS = 10  # More than these are rather the pixels of a picture, or the like.
 
 
+@dataclasses.dataclass
 class _VectorEvaluator(PredictionEvaluator):
-    def __init__(
-        self,
-        names: Sequence[str] | None = None,
-        paths: Sequence[str] | None = None,
-        output_dir: Path | None = None,
-    ) -> None:
-        self.names, self.paths, self.output_dir = names, paths, output_dir
-
-    def names_of(self, targets: np.ndarray) -> list[str]:
-        return list(self.names or map(str, range(targets.shape[1])))
+    names: Sequence[str] | None = None
+    paths: Sequence[str] | None = None
+    output_dir: Path | None = None
 
     def write(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """Write a CSV report. Only the final evaluation has an `output_dir` to write it to."""
-        if self.output_dir is not None and comm.is_main_process():
+        if self.output_dir and comm.is_main_process():
             write_csv(self.output_dir / name, columns, rows)
 
     def write_samples(self, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        paths = self.paths
-        numbered = ([i, paths[i] if paths else "", *row] for i, row in enumerate(rows))
+        numbered = ([i, self.paths[i] if self.paths else "", *row] for i, row in enumerate(rows))
         self.write("predictions.csv", ["index", "path", *columns], numbered)
+
+    def names_of(self, targets: np.ndarray) -> list[str]:
+        return list(self.names or map(str, range(targets.shape[1])))
 
 
 @EVALUATOR_REGISTRY.register(name="numbers")
@@ -59,32 +59,34 @@ class RegressionEvaluator(_VectorEvaluator):
         output_dir: the folder for `predictions.csv`. With None, no file is written.
     """
 
-    def compute(self, *columns: Any) -> dict[str, float]:
-        predicted, true = map(_as_table, columns)
+    def compute(self, outputs: Column, targets: Column) -> dict[str, float]:
+        predicted, true = _as_table(outputs), _as_table(targets)
         errors = np.abs(predicted.reshape(true.shape) - true)
         squared, variance = np.square(errors).mean(0), true.var(0)
         # As in scikit-learn, r2 for a constant target is 1 if it is predicted exactly, and else 0.
         unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
         each = {"mae": errors.mean(0), "rmse": np.sqrt(squared), "r2": 1 - unexplained}
-        metrics = {"mse": float(squared.mean())}
-        metrics |= {metric: float(values.mean()) for metric, values in each.items()}
-        metrics["median_ae"] = float(np.median(errors))
+        metrics = {metric: values.mean() for metric, values in ({"mse": squared} | each).items()}
+        metrics["median_ae"] = np.median(errors)
         if self.names:
             self.best_metric = "r2" if len(self.names) > 1 else "mae"
         if self.names or true.shape[1] <= _MOST_UNNAMED_COLUMNS:
             names = self.names_of(true)
             if len(names) > 1:
-                for metric, values in each.items():
-                    for name, value in zip(names, values.tolist(), strict=True):
-                        metrics[f"{metric}_{name}"] = value
+                metrics |= {
+                    f"{metric}_{name}": each[metric][i]
+                    for metric in each
+                    for i, name in enumerate(names)
+                }
             header = [*names, *(f"predicted_{name}" for name in names)]
             self.write_samples(header, np.hstack([true, predicted]).astype(np.float32))
-        self.lower_is_better = tuple(name for name in metrics if not name.startswith("r2"))
+        # A higher value is better for the names that are listed as both.
+        self.lower_is_better = tuple(metrics)
         self.higher_is_better = tuple(name for name in metrics if name.startswith("r2"))
-        return metrics | {"num_samples": len(columns[1])}
+        return metrics | {"num_samples": len(targets)}
 
 
-def _as_table(column: torch.Tensor | list[torch.Tensor]) -> np.ndarray:
+def _as_table(column: Column) -> np.ndarray:
     """Return a row for each sample, or for each value if the samples differ in shape."""
     if isinstance(column, list):
         column = torch.cat([sample.flatten() for sample in column])
@@ -92,6 +94,7 @@ def _as_table(column: torch.Tensor | list[torch.Tensor]) -> np.ndarray:
 
 
 @EVALUATOR_REGISTRY.register(name="binary")
+@dataclasses.dataclass
 class BinaryEvaluator(PredictionEvaluator):
     """Report `accuracy`, `auroc`, `f1`, `precision` and `recall` for two classes.
 
@@ -106,13 +109,12 @@ class BinaryEvaluator(PredictionEvaluator):
     best_metric = "accuracy"
     fills_gaps = True
 
-    def __init__(self, probabilities: bool = False, ignore_index: int = IGNORED) -> None:
-        self.threshold = THRESHOLD if probabilities else 0.0
-        self.ignore_index = ignore_index
+    probabilities: bool = False
+    ignore_index: int = IGNORED
 
-    def compute(self, *columns: Any) -> dict[str, float]:
-        scores, labels = map(_as_table, columns)
-        threshold = self.threshold
+    def compute(self, outputs: Column, targets: Column) -> dict[str, float]:
+        scores, labels = _as_table(outputs), _as_table(targets)
+        threshold = THRESHOLD if self.probabilities else 0.0
         if scores.shape[1] == 2:
             scores, threshold = np.diff(scores), 0.0
         is_scored = labels != self.ignore_index
@@ -134,6 +136,7 @@ class BinaryEvaluator(PredictionEvaluator):
 
 
 @EVALUATOR_REGISTRY.register(name="multilabel")
+@dataclasses.dataclass
 class MultilabelEvaluator(_VectorEvaluator):
     """Report mean average precision and F1 for predictions of sets of labels.
 
@@ -152,42 +155,30 @@ class MultilabelEvaluator(_VectorEvaluator):
 
     best_metric = "mean_ap"
 
-    def __init__(
-        self,
-        names: Sequence[str] | None = None,
-        paths: Sequence[str] | None = None,
-        output_dir: Path | None = None,
-        probabilities: bool = False,
-    ) -> None:
-        super().__init__(names, paths, output_dir)
-        self.probabilities = probabilities
+    probabilities: bool = False
 
-    def compute(self, *columns: Any) -> dict[str, float]:
-        logits, true = columns[0].float().numpy(), columns[1].numpy() > 0.5
+    def compute(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        logits, true = outputs.float().numpy(), targets.numpy()
         chosen, names = logits > 0, self.names_of(true)
         samples, said, correct = true.sum(0), chosen.sum(0), (true & chosen).sum(0)
         f1 = 2 * correct / np.where(samples + said, samples + said, np.nan)
-        precision = np.array(
-            [_average_precision(*pair) for pair in zip(logits.T, true.T, strict=True)]
-        )
+        precision = list(map(_average_precision, logits.T, true.T))
         self.write(
             "per_class.csv",
             ["class", "samples", "predicted", "correct", "average_precision", "f1"],
             zip(names, samples, said, correct, precision, f1, strict=True),
         )
-        self.write_samples(
-            ["labels", "predicted", *names],
-            (
-                [joined_labels(names, own), joined_labels(names, row > THRESHOLD), *row]
-                for own, row in zip(true, columns[0].float().sigmoid().numpy(), strict=True)
-            ),
+        rows = (
+            [joined_labels(names, own), joined_labels(names, row > THRESHOLD), *row]
+            for own, row in zip(true, outputs.float().sigmoid().numpy(), strict=True)
         )
+        self.write_samples(["labels", "predicted", *names], rows)
         return {
-            "mean_ap": float(np.nanmean(precision)) if true.any() else np.nan,
-            "macro_f1": float(np.nanmean(f1)) if true.any() else np.nan,
-            "micro_f1": float(2 * correct.sum() / max(samples.sum() + said.sum(), 1)),
-            "exact_match": float((true == chosen).all(1).mean()),
-            "loss": float(np.logaddexp(0, np.where(true, -logits, logits)).mean(dtype=np.float64)),
+            "mean_ap": np.nanmean(precision) if true.any() else np.nan,
+            "macro_f1": np.nanmean(f1) if true.any() else np.nan,
+            "micro_f1": 2 * correct.sum() / max(samples.sum() + said.sum(), 1),
+            "exact_match": (true == chosen).all(1).mean(),
+            "loss": np.logaddexp(0, np.where(true, -logits, logits)).mean(dtype=float),
             "num_samples": len(true),
         }
 
@@ -199,14 +190,13 @@ class MultilabelEvaluator(_VectorEvaluator):
 def joined_labels(names: Sequence[str], chosen: Iterable[Any]) -> str:
     """Join the chosen names for one cell, with spaces, or with `|` if any name has a space."""
     mark = "|" if any(" " in name for name in names) else " "
-    return mark.join(name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen)
+    return mark.join(itertools.compress(names, chosen))
 
 
 def _average_precision(scores: np.ndarray, true: np.ndarray) -> float:
     """The mean precision at each positive sample. Equal scores share one threshold."""
     if not true.any():
         return np.nan
-    order = np.argsort(-scores, kind="stable")
-    last_of_ties = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-    hits = np.cumsum(true[order])[last_of_ties]
-    return float((np.diff(hits, prepend=0) * hits / (last_of_ties + 1)).sum() / true.sum())
+    positives = np.sort(scores[true])
+    hits = len(positives) - positives.searchsorted(positives)
+    return float(np.mean(hits / (len(scores) - np.sort(scores).searchsorted(positives))))

@@ -31,7 +31,7 @@ from toolkit.data.run_data import RunData
 from toolkit.data.stream import eval_chunks
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
 from toolkit.evaluation.batches import Inferred
-from toolkit.evaluation.metrics import collect_metrics, lower_is_better
+from toolkit.evaluation.evaluator import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
 from toolkit.utils import PredictionRequest, Registry, UserError, comm
 from toolkit.utils.file_io import is_url
