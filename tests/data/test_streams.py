@@ -165,7 +165,9 @@ def test_changed_data_is_noticed_on_resume(caplog):
             return [*range(11), 40, *range(12, 48)]
 
     _, state = broken(kinds.Plain, BatchPlan(4), [6])
-    StreamLoader(Changed(), BatchPlan(4)).load_state_dict(state)
+    loader = StreamLoader(Changed(), BatchPlan(4))
+    loader.load_state_dict(state)
+    numbers(loader, 6, 1)
     assert "its data has changed" in caplog.text
 
 

@@ -3,8 +3,10 @@
 import copy
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+from toolkit.data.plan import BatchPlan
 from toolkit.utils import seeding
 
 _FILES_THAT_EVEN_OUT = 8
@@ -18,119 +20,88 @@ def divides_evenly(files: int, ranks: int) -> bool:
 class StreamCopy:
     """A copy of a stream that can be read without advancing the original or any other copy.
 
-    Args:
-        ranks: the number of processes that share the stream.
+    Left unchanged, WebDataset seeds its shuffles from the clock, and raises an error if a reader
+    gets no shard. So its pipelines are seeded and split here.
 
     Attributes:
         splits_by_rank: whether the stream splits itself over the ranks, as it declares or as its
             library's objects show. None if that is unknown.
-        shards_not_split_by_user: the lists of files that this class splits over the ranks. Every
-            rank must have the same lists.
+        unsplit_shards: the lists of files of the WebDatasets that came without a node splitter.
+            Every rank must have the same lists.
     """
 
-    def __init__(self, source: Any, ranks: int, seed: int) -> None:
-        copied: dict[int, Any] = {}
-        try:
-            self.dataset = copy.deepcopy(source, copied)
-        except TypeError:  # The stream holds a lock, a connection or an open file.
-            self.dataset, copied = copy.copy(source), {}
+    def __init__(self, source: Any, plan: BatchPlan) -> None:
         # deepcopy's memo lists every object in the copy, so a stream inside a wrapper is found too.
-        parts = list(copied.values())
-        self.splits_by_rank: bool | None = getattr(source, "splits_by_rank", None)
-        self._web = _WebDatasets(parts, seed) if "webdataset" in sys.modules else None
-        self.shards_not_split_by_user = self._web.unsplit_shards() if self._web else []
-        is_split = self._web is not None and self._web.split_over(ranks)
-        self._hugging_face_streams: list[Any] = []
-        self._has_begun = False
-        hugging_face = sys.modules.get("datasets.iterable_dataset")
+        self._parts: dict[int, Any] = {}
+        try:
+            self.dataset = copy.deepcopy(source, self._parts)
+        except TypeError:  # The stream holds a lock, a connection or an open file.
+            self.dataset, self._parts = copy.copy(source), {}
+        self._seed, self._has_begun = plan.seed, False
+        self.unsplit_shards: list[object] = []
         # A stream that `split_dataset_by_node` has split holds a DistributedConfig.
-        if hugging_face is not None:
-            configs = (part for part in parts if isinstance(part, hugging_face.DistributedConfig))
-            is_split = is_split or any(config.world_size > 1 for config in configs)
-            self._hugging_face_streams = [
-                part for part in parts if isinstance(part, hugging_face.IterableDataset)
-            ]
-        if is_split and self.splits_by_rank is None:
+        configs = self._find("datasets.iterable_dataset", "DistributedConfig")
+        are_split = [config.world_size > 1 for config in configs]
+        pipelines = self._find("webdataset", "DataPipeline")
+        are_split += [self._split(each, plan.world_size, len(pipelines)) for each in pipelines]
+        self.splits_by_rank: bool | None = getattr(source, "splits_by_rank", None)
+        if self.splits_by_rank is None and any(are_split):
             self.splits_by_rank = True
 
-    def shard(self, count: int, index: int) -> None:
-        part = self.dataset.shard(num_shards=count, index=index)
-        self.dataset = self.dataset if part is None else part
+        # A WebDataset draws a random seed when it is built, which may be before `fit` sets the
+        # run's seed. Stages with such a seed are treated as unseeded.
+        drawn = [None, *(getattr(pipeline, "seed", None) for pipeline in pipelines)]
+        self._shuffles, self._seeded = [], []
+        for pipeline in pipelines:
+            wds = sys.modules["webdataset"]
+            for stage in pipeline.pipeline:
+                if isinstance(stage, wds.detshuffle | wds.ResampledShards):
+                    self._seeded.append((stage, 0 if stage.seed in drawn else stage.seed))
+                elif (
+                    getattr(stage, "f", None) is wds.shuffle().f
+                    and len(stage.args) < 3
+                    and stage.kw.get("rng") is None
+                    and stage.kw.get("seed") in drawn
+                ):
+                    self._shuffles.append(stage)
 
-    def begin(self, epoch: int) -> Any:
+    def _find(self, module: str, name: str) -> list[Any]:
+        """Return the copy's objects of a library's class. The library is not imported for this."""
+        kind = getattr(sys.modules.get(module), name, ())
+        return [part for part in self._parts.values() if isinstance(part, kind)]
+
+    def _split(self, pipeline: Any, ranks: int, pipelines: int) -> bool:
+        """Split a WebDataset by shard if that is even enough. Return whether it is now split."""
+        wds, stages = sys.modules["webdataset"], pipeline.pipeline
+        source, is_wanted = stages[0], True
+        if wds.single_node_only in stages:
+            self.unsplit_shards.append(getattr(source, "urls", None))
+        # `with_epoch` sets the number of samples for one reader, so the user's choice is kept.
+        if pipeline.nsamples > 0:
+            is_wanted = wds.split_by_node in stages
+        elif isinstance(source, wds.SimpleShardList) and pipelines == 1:
+            is_wanted = divides_evenly(len(source.urls), ranks)
+        pipeline.pipeline = []
+        for stage in stages:
+            if stage not in (wds.split_by_node, wds.single_node_only, wds.compat.check_empty):
+                pipeline.pipeline.append(stage)
+            elif is_wanted and ranks > 1 and stage is not wds.compat.check_empty:
+                pipeline.pipeline.append(wds.split_by_node)
+        return isinstance(source, wds.ResampledShards) or wds.split_by_node in pipeline.pipeline
+
+    def begin(self, epoch: int) -> Iterator[Any]:
         """Start pass number `epoch` over the stream, and return its iterator."""
-        if self._web is not None:
-            self._web.seed(epoch)
+        for number, stage in enumerate(self._shuffles):
+            generator = random.Random(seeding.derive_seed(self._seed, "shuffle", epoch, number))
+            stage.kw = stage.kw | {"seed": None, "rng": generator}
+        for number, (stage, own_seed) in enumerate(self._seeded):
+            stage.seed = seeding.derive_seed(self._seed, own_seed, epoch, number)
+            stage.epoch, stage.deterministic = -1, True
         # Clear a loaded state, or Hugging Face would start every later pass from it too.
         if self._has_begun:
-            for stream in self._hugging_face_streams:
+            for stream in self._find("datasets", "IterableDataset"):
                 stream.load_state_dict(None)
         self._has_begun = True
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         return iter(self.dataset)
-
-
-class _WebDatasets:
-    """Seeds and splits the WebDataset pipelines in a copy of a stream.
-
-    Left unchanged, WebDataset seeds its shuffles from the clock, and raises an error if a reader
-    gets no shard.
-    """
-
-    def __init__(self, parts: list[Any], seed: int) -> None:
-        self.library: Any = sys.modules["webdataset"]
-        library, self.run_seed = self.library, seed
-        self.pipelines = [part for part in parts if isinstance(part, library.DataPipeline)]
-        stages = [stage for pipeline in self.pipelines for stage in pipeline.pipeline]
-        # A WebDataset draws a random seed when it is built, which may be before `fit` sets the
-        # run's seed. Stages with such a seed are treated as unseeded.
-        drawn = [None, *(getattr(pipeline, "seed", None) for pipeline in self.pipelines)]
-        self.shuffles = [
-            stage
-            for stage in stages
-            if getattr(stage, "f", None) is library.shuffle().f
-            and len(stage.args) < 3
-            and stage.kw.get("rng") is None
-            and stage.kw.get("seed") in drawn
-        ]
-        self.counting = [
-            (stage, 0 if stage.seed in drawn else stage.seed)
-            for stage in stages
-            if isinstance(stage, library.detshuffle | library.ResampledShards)
-        ]
-
-    def seed(self, epoch: int) -> None:
-        for number, stage in enumerate(self.shuffles):
-            generator = random.Random(seeding.derive_seed(self.run_seed, "shuffle", epoch, number))
-            stage.kw = stage.kw | {"seed": None, "rng": generator}
-        for number, (stage, own_seed) in enumerate(self.counting):
-            stage.seed = seeding.derive_seed(self.run_seed, own_seed, epoch, number)
-            stage.epoch, stage.deterministic = -1, True
-
-    def unsplit_shards(self) -> list[Any]:
-        """The shard lists of the pipelines that would refuse to run on several processes."""
-        unsplit = [p for p in self.pipelines if self.library.single_node_only in p.pipeline]
-        return [getattr(pipeline.pipeline[0], "urls", None) for pipeline in unsplit]
-
-    def split_over(self, ranks: int) -> bool:
-        """Split the pipelines by shard if that is even enough. Returns whether any is now split."""
-        library = self.library
-        by_node, unsplit = library.split_by_node, library.single_node_only
-        found = []
-        for pipeline in self.pipelines:
-            source, stages = pipeline.pipeline[0], pipeline.pipeline
-            is_resampled = isinstance(source, library.ResampledShards)
-            # `with_epoch` sets the number of samples for one reader, so the user's choice is kept.
-            if pipeline.nsamples > 0:
-                wanted = by_node in stages
-            elif isinstance(source, library.SimpleShardList) and len(self.pipelines) == 1:
-                wanted = divides_evenly(len(source.urls), ranks)
-            else:
-                wanted = True
-            splitter = [by_node] if wanted and ranks > 1 else []
-            replacements = {id(by_node): splitter, id(unsplit): splitter}
-            replacements[id(library.compat.check_empty)] = []
-            pipeline.pipeline = [new for old in stages for new in replacements.get(id(old), [old])]
-            found.append(is_resampled or by_node in pipeline.pipeline)
-        return any(found)

@@ -1,5 +1,6 @@
 """Evaluation batches that contain each sample of a dataset or a stream exactly once."""
 
+import dataclasses
 import itertools
 import logging
 import weakref
@@ -11,17 +12,17 @@ from torch.utils.data import IterableDataset
 
 from toolkit.data.batches import Chunk, Collate, Request, collate_of, collated, read_chunks
 from toolkit.data.plan import BatchPlan
-from toolkit.utils import comm, seeding
+from toolkit.utils import UserError, comm
 from toolkit.utils.tree import to_device
 
 from .fingerprints import fingerprint
-from .layout import examine_ranks, gathered, unrepeatable_stream
-from .reader import Share, StreamReader
+from .layout import UNREPEATABLE, examine_ranks, gathered
+from .reader import Layout, Splitter, StreamReader
 
 logger = logging.getLogger(__name__)
 
 # Caches the results of `_splitter`, so that a run examines each stream only once.
-_splitters: dict[tuple[Any, ...], str] = {}
+_splitters: dict[object, Splitter | None] = {}
 
 
 def eval_batches(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -> Iterator[Any]:
@@ -67,51 +68,46 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
             yield from chunks
         return
     items = _own_items(dataset, plan)
-    while True:
-        with seeding.isolated_rng():
-            samples = list(itertools.islice(items, plan.test_batch_size))
-        if not samples:
-            return
+    while samples := list(itertools.islice(items, plan.test_batch_size)):
         yield to_device(collated(samples, len(samples), collate), plan.device)
 
 
-def check_eval_streams(datasets: Iterable[Any], plan: BatchPlan) -> None:
+def check_eval_streams(datasets: Iterable[object], plan: BatchPlan) -> None:
     """Refuse now any stream that the ranks could not divide later. Every rank must call this."""
     for dataset in datasets:
-        if isinstance(dataset, IterableDataset) and plan.world_size > 1:
+        if isinstance(dataset, IterableDataset):
             _splitter(dataset, plan)
 
 
 def _own_items(dataset: IterableDataset, plan: BatchPlan) -> Iterator[Any]:
-    ranks, rank, cap = plan.world_size, plan.rank, plan.max_test_samples
-    splitter = _splitter(dataset, plan)
-    # With a limit, take every n-th item, so that any number of ranks scores the same samples.
-    if cap and splitter == "shard":
-        splitter = "stride"
-    share = Share(shard=(ranks, rank) if splitter == "shard" else None)
-    if splitter == "stride":
-        share = Share(kept=tuple(place == rank for place in range(ranks)))
-    reader = StreamReader(dataset, share, ranks, plan.seed)
-    items = itertools.chain.from_iterable(iter(lambda: reader.take(1), []))
-    if splitter == "content":
-        return (item for item in items if fingerprint(item) % ranks == rank)
-    return itertools.islice(items, len(plan.test_shard(cap)) if cap else None)
+    ranks, limit, splitter = plan.world_size, plan.max_test_samples, _splitter(dataset, plan)
+    # With this batch size, the ranks that stride over the stream take one item each in turn.
+    in_turns = dataclasses.replace(plan, batch_size=ranks)
+    items = StreamReader(dataset, in_turns, Layout(splitter or "itself")).items(
+        plan.test_batch_size
+    )
+    if splitter is None:
+        return (item for item in items if fingerprint(item) % ranks == plan.rank)
+    return itertools.islice(items, len(plan.test_shard(limit)) if limit else None)
 
 
-def _splitter(dataset: IterableDataset, plan: BatchPlan) -> str:
-    """How to divide the stream over the ranks: a `Splitter`, or `content`.
+def _splitter(dataset: IterableDataset, plan: BatchPlan) -> Splitter | None:
+    """Return how to divide the stream over the ranks, or None to divide it by the items' checksums.
 
-    `content` divides the items by their checksums. It is used if all ranks get the same items, but
-    in different orders.
+    That is done if all ranks get the same items, but in different orders.
     """
     key = id(dataset), plan.rank, plan.world_size, bool(plan.max_test_samples)
     if key not in _splitters:
         splitter, is_sure, repeats = examine_ranks(dataset, plan)
-        # The order changes with each reading, so the ranks may each have a different one.
-        if splitter == "stride" and not repeats:
-            is_sure = False
-        is_whole = not is_sure and not plan.max_test_samples and _is_whole(dataset, plan, repeats)
-        _splitters[key] = "content" if is_whole else splitter
+        # If the order changes with each reading, the ranks may each have a different one.
+        may_be_whole = not is_sure or (splitter == "stride" and not repeats)
+        if plan.max_test_samples:
+            # Take every n-th item, so that any number of ranks scores the same samples.
+            _splitters[key] = "stride" if splitter == "shard" else splitter
+        else:
+            _splitters[key] = (
+                None if may_be_whole and _is_whole(dataset, plan, repeats) else splitter
+            )
         weakref.finalize(dataset, _splitters.pop, key, None)
     return _splitters[key]
 
@@ -122,14 +118,14 @@ def _is_whole(dataset: IterableDataset, plan: BatchPlan, repeats: bool) -> bool:
         "The evaluation stream is read once more, to see whether it splits itself by rank. If it "
         "does, `splits_by_rank = True` on the stream saves that time."
     )
-    reader = StreamReader(dataset, Share(), plan.world_size, plan.seed)
+    reader = StreamReader(dataset, plan)
     batches = reader.batches(plan.test_batch_size)
     if plan.world_size == comm.get_world_size():
         batches = comm.interruptible(batches)
     total = sum(fingerprint(item) for batch in batches for item in batch)
-    counts, totals = zip(*gathered((reader.read, total), plan), strict=True)
-    if len(set(totals)) == 1:
+    if len(set(gathered(total, plan))) == 1:
         return True
-    if not repeats and len(set(counts)) == 1 and reader.stream.splits_by_rank is None:
-        raise unrepeatable_stream("An evaluation")
+    is_even = len(set(gathered(reader.read, plan))) == 1
+    if is_even and not repeats and reader.stream.splits_by_rank is None:
+        raise UserError(f"An evaluation {UNREPEATABLE}")
     return False

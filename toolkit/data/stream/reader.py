@@ -1,46 +1,53 @@
-"""One reader of a stream: it takes a share of the items, and can return to a saved position.
+"""One reader of a stream, which takes its share of the items. One pass is an epoch."""
 
-One pass over the stream is an epoch.
-"""
-
-import collections
 import copy
 import dataclasses
-import math
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
 
-from torch.utils.data import IterableDataset
-
+from toolkit.data.plan import BatchPlan
 from toolkit.utils import seeding, torch_compat
 
 from .copies import StreamCopy
-from .fingerprints import chained
 
-Position = dict[str, Any]
+Splitter = Literal["itself", "shard", "stride"]
+"""How a stream is split.
+
+With `itself`, the stream does the splitting. With `shard`, its `shard` method is called. With
+`stride`, every reader reads the whole stream and keeps only its own share of the items.
+"""
 
 _END = object()
-_ITEMS_COMPARED = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """Which items of a stream a reader takes. The default is all of them.
+class Layout:
+    """How a stream is split over the ranks and over each rank's readers, and the number of readers.
 
-    Attributes:
-        shard: the `(count, index)` to pass to the stream's own `shard` method, if any.
-        worker: the `(count, index)` that `get_worker_info()` reports to the stream. Without it,
-            that function returns None.
-        kept: a pattern of which items to keep, repeated over the items that the stream gives.
-        own_seed: whether the worker's random numbers differ from those of the other workers.
-        initialize_as: the worker `(count, index)` as which the stream's `worker_init_fn` is called.
+    By default one reader takes all that the stream gives. `from_dataloader` is set for a stream
+    that came in a DataLoader with workers. As in that loader, its `worker_init_fn` is called, and
+    workers that split the stream each train with their own seed.
     """
 
-    shard: tuple[int, int] | None = None
-    worker: tuple[int, int] | None = None
-    kept: tuple[bool, ...] = (True,)
-    own_seed: bool = False
-    initialize_as: tuple[int, int] | None = None
+    by_rank: Splitter = "itself"
+    by_worker: Splitter = "stride"
+    readers: int = 1
+    from_dataloader: bool = False
+
+    def pattern(self, reader: int, plan: BatchPlan) -> list[bool]:
+        """Which items this rank's reader number `reader` keeps. The pattern repeats."""
+        ranks, kept = plan.world_size, [True]
+        if self.by_rank == "stride":
+            # Each rank gets items in proportion to its part of the batch. Each reader starts with
+            # another rank, so that those left over at the readers' ends do not all go to rank 0.
+            size = plan.batch_size if plan.batch_size % ranks else ranks
+            turn = 0 if self.by_worker == "stride" else reader
+            kept = [(place + turn) % size % ranks == plan.rank for place in range(size)]
+        if self.by_worker == "stride":
+            owners = itertools.cycle(range(self.readers))
+            kept = [own and next(owners) == reader for own in kept * self.readers]
+        return kept
 
 
 class WorkerInfo:
@@ -56,189 +63,82 @@ class WorkerInfo:
         return self._count
 
 
+@dataclasses.dataclass
 class StreamReader:
     """Reads a share of a stream, pass after pass. It seeds the global generators for each item.
 
-    Args:
-        ranks: the number of processes that share the stream.
-        step_size: the number of items in this rank's part of a training step. Without it, the
-            reader does not track its position.
-
     Attributes:
+        number: which of this rank's readers it is.
         epoch: the number of the current pass.
         read: how many items the stream has given in this pass, including those not kept.
+        worker: what `get_worker_info()` reports to the stream.
     """
 
-    def __init__(
-        self,
-        source: IterableDataset,
-        share: Share,
-        ranks: int,
-        seed: int,
-        step_size: int | None = None,
-    ) -> None:
-        self._source, self._ranks, self._seed = source, ranks, seed
-        self.share = share
-        self._mark_period = step_size and max(step_size, _ITEMS_COMPARED)
+    source: Iterable[Any]
+    plan: BatchPlan
+    layout: Layout = Layout()
+    number: int = 0
+    epoch: int = 0
+
+    def __post_init__(self) -> None:
+        self._pattern = self.layout.pattern(self.number, self.plan)
+        self._open(self.epoch)
+
+    def _open(self, epoch: int, state: object = None) -> None:
+        """Take a new copy of the stream, load `state` into it, and begin the pass `epoch`."""
+        plan, layout = self.plan, self.layout
+        stream = self.stream = StreamCopy(self.source, plan)
         # Readers that divide one order of items among them, or let the stream divide it, must all
         # see the same order. So the seed differs only between readers that read different shards.
-        self._seed_parts = (seed, "stream", share.shard[1] if share.shard else 0)
-        if share.own_seed and share.worker:
-            self._seed_parts = (seed, "stream worker", share.worker[1])
-        self._origin: list[int] | None = None
-        self._reopen(0)
-
-    def _reopen(self, epoch: int, state: Any = None) -> None:
-        self.stream = StreamCopy(self._source, self._ranks, self._seed)
-        if self.share.shard:
-            self.stream.shard(*self.share.shard)
-        dataset, worker = self.stream.dataset, self.share.worker
-        self.worker = WorkerInfo(*worker, dataset) if worker else None
-        if self.share.initialize_as:
-            info = self.worker or WorkerInfo(*self.share.initialize_as, dataset)
-            info.seed = seeding.derive_seed(self._seed, "stream worker", info.id)
-            with torch_compat.worker_info_as(info), seeding.isolated_rng(info.seed):
-                dataset.worker_init_fn(info.id)
-        self._has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        shard = 0
+        if "shard" in (layout.by_rank, layout.by_worker):
+            ranks = plan.world_size if layout.by_rank == "shard" else 1
+            shard = self.number * ranks + plan.rank % ranks
+            part = stream.dataset.shard(num_shards=ranks * layout.readers, index=shard)
+            if part is not None:
+                stream.dataset = part
+        self._seed_parts = plan.seed, "stream", shard
+        worker = WorkerInfo(layout.readers, self.number, stream.dataset)
+        if layout.by_worker == "stride":
+            # Readers that each read the whole stream must all be set up in the same way.
+            worker = WorkerInfo(1, 0, stream.dataset)
+        if layout.from_dataloader:
+            worker.seed = seeding.derive_seed(plan.seed, "stream worker", worker.id)
+            with torch_compat.worker_info_as(worker), seeding.isolated_rng(worker.seed):
+                stream.dataset.worker_init_fn(worker.id)
+        self.worker = worker if layout.by_worker == "itself" else None
         if state is not None:
-            dataset.load_state_dict(copy.deepcopy(state))
+            stream.dataset.load_state_dict(copy.deepcopy(state))
         self._begin(epoch, state)
 
     def _begin(self, epoch: int, state: object) -> None:
-        self.epoch, self.read, self.ended = epoch, 0, False
-        self._kept = self._digest = 0
-        self._opening = [0, 0]
-        self._start_state = state
-        self._marks: collections.deque[Position] = collections.deque(maxlen=2)
+        self.epoch, self.read, self._start_state = epoch, 0, state
         self._iterator: Iterator[Any] | None = None
 
-    def _state(self) -> Any:
-        return copy.deepcopy(self.stream.dataset.state_dict()) if self._has_state else None
+    def _note(self, item: object) -> None:
+        """Take note of an item that is kept."""
 
-    # Reading
-
-    def _next_raw(self) -> Any:
-        if self._iterator is None:
-            epoch_seed = seeding.derive_seed(*self._seed_parts, self.epoch)
-            if self.worker:
-                self.worker.seed = epoch_seed + self.worker.id
-            seeding.seed_host(epoch_seed)
-            self._iterator = self.stream.begin(self.epoch)
-        seeding.seed_host(seeding.derive_seed(*self._seed_parts, self.epoch, self.read))
-        item = next(self._iterator, _END)
-        self.ended = item is _END
-        self.read += not self.ended
-        return item
-
-    def take(self, count: int, until: float = math.inf) -> list[Any]:
-        """The next `count` items, or fewer if the pass ends or `read` reaches `until`."""
+    def take(self, count: int) -> list[Any]:
+        """Return the next `count` items, or fewer if the pass ends."""
         items: list[Any] = []
         with torch_compat.worker_info_as(self.worker):
-            while len(items) < count and not self.ended and self.read < until:
-                item = self._next_raw()
-                if item is not _END and self.share.kept[(self.read - 1) % len(self.share.kept)]:
-                    items.append(item)
-                    if self._mark_period:
-                        self._count(item)
-        return items
-
-    def _count(self, item: object) -> None:
-        self._kept, self._digest = self._kept + 1, chained(self._digest, item)
-        if self._kept <= _ITEMS_COMPARED:
-            self._opening = [self.read, self._digest]
-            self._origin = self._origin if self.epoch else self._opening
-        if self._has_state and self._mark_period and self._kept % self._mark_period == 0:
-            self._marks.append(self._here() | {"state": self._state()})
-
-    def _here(self) -> Position:
-        return {"read": self.read, "kept": self._kept, "digest": self._digest}
-
-    def _read_to(self, read: float) -> None:
-        while self.take(1, read):
-            pass
-
-    def move_to(self, epoch: int) -> None:
-        """Advance to pass `epoch`.
-
-        Earlier passes are read to their end, because a stream may count its passes itself.
-        """
-        while self.epoch < epoch:
-            self._read_to(math.inf)
-            self._begin(self.epoch + 1, self._state())
-
-    # Positions
-
-    def position(self) -> Position:
-        """Plain data with which `seek` or `replay` can return to the current position.
-
-        The stream's own `state_dict` in it, under `mark`, was taken a few items earlier. `seek`
-        loads that state and reads those items again, which shows whether the state is complete. It
-        is incomplete if, for example, it leaves out a shuffle buffer.
-        """
-        earlier = [mark for mark in self._marks if mark["kept"] + _ITEMS_COMPARED <= self._kept]
-        return self._here() | {
-            "epoch": self.epoch,
-            "opening": self._opening,
-            "origin": self._origin,
-            "start_state": self._start_state,
-            "mark": earlier[-1] if earlier else None,
-        }
-
-    def seek(self, position: Position) -> bool:
-        """Go to `position` by loading the stream's own state. Returns whether that succeeded."""
-        if "digest" not in position:  # This is the start of an epoch.
-            self._reopen(position["epoch"])
-            return True
-        mark = position["mark"]
-        if mark is None:
-            return False
-        self._reopen(position["epoch"], mark["state"])
-        self.read, self._kept, self._digest = mark["read"], mark["kept"], mark["digest"]
-        self._opening, self._origin = position["opening"], position["origin"]
-        self._start_state = position["start_state"]
-        self._marks.append(mark)
-        return self._arrives(position["read"], position["digest"])
-
-    def replay(self, position: Position) -> tuple[bool, int]:
-        """Go to `position` by reading the stream again.
-
-        Returns:
-            Whether the stream gave the same items as before, and the number of items read. If the
-            items differed, the reader is left as near to the position as the stream allows.
-        """
-        epoch, cost = position["epoch"], 0
-        # The items of a pass may be independent of earlier passes, depend on how many were started,
-        # or depend on their having been read in full. Try these cases from the cheapest on, by
-        # reading no item, one item, or all items of each earlier pass.
-        attempts = (0, 1, None) if epoch else (0,)
-        for items_per_earlier_epoch in attempts:
-            if items_per_earlier_epoch == 0:
-                self._reopen(epoch, position["start_state"])
-            else:
-                self._reopen(0)
-                if position["origin"] and not self._arrives(*position["origin"]):
-                    cost += self.read
+            if self._iterator is None:
+                seed = seeding.derive_seed(*self._seed_parts, self.epoch)
+                if self.worker:
+                    self.worker.seed = seed + self.worker.id
+                seeding.seed_host(seed)
+                # A stream's own iterator may start again after its end, but a chain does not.
+                self._iterator = itertools.chain(self.stream.begin(self.epoch))
+            while len(items) < count:
+                seeding.seed_host(seeding.derive_seed(*self._seed_parts, self.epoch, self.read))
+                item = next(self._iterator, _END)
+                if item is _END:
                     break
-                while self.epoch < epoch:
-                    self._read_to(items_per_earlier_epoch or math.inf)
-                    cost += self.read
-                    self._begin(self.epoch + 1, self._state())
-            is_exact = self._arrives(*position["opening"])
-            is_exact = is_exact and self._arrives(position["read"], position["digest"])
-            cost += self.read
-            self._origin = position["origin"]
-            if is_exact:
-                return True, cost
-        if position["mark"]:
-            self.seek(position)
-            return False, cost
-        self._reopen(epoch, position["start_state"])
-        self._read_to(position["read"])
-        return False, cost + self.read
-
-    def _arrives(self, read: int, digest: int) -> bool:
-        self._read_to(read)
-        return (self.read, self._digest) == (read, digest)
+                self.read += 1
+                if self._pattern[(self.read - 1) % len(self._pattern)]:
+                    items.append(item)
+                    self._note(item)
+        return items
 
     def batches(self, size: int) -> Iterator[list[Any]]:
         """Yield the rest of this pass in lists of `size`, preserving the global generators."""
@@ -248,3 +148,22 @@ class StreamReader:
             if not items:
                 return
             yield items
+
+    def items(self, at_once: int = 1) -> Iterator[Any]:
+        """Like `batches`, but give the items one by one."""
+        return itertools.chain.from_iterable(self.batches(at_once))
+
+
+def first_items(dataset: Iterable[Any], count: int) -> Iterator[Any]:
+    """Read the beginning of a stream, from a copy, so that the stream itself does not advance.
+
+    The global generators are seeded in the same way at each call, and restored afterwards.
+
+    Args:
+        dataset: an `IterableDataset`.
+        count: the greatest number of items to read.
+
+    Returns:
+        An iterator over the stream's first items.
+    """
+    return itertools.islice(StreamReader(dataset, BatchPlan(1, world_size=1)).items(), count)
