@@ -1,14 +1,14 @@
 """The stand-in device, and what `toolkit check` finds with it. It never enters this process."""
 
+import functools
 import json
 import subprocess
 import sys
 
 import pytest
 
-from toolkit.runs import read_json
+from toolkit.config import load_config
 from toolkit.testing import probe
-from toolkit.testing.device_probe import train_on_stand_in
 
 PLUGIN = """
 import torch, torchvision, toy
@@ -44,8 +44,7 @@ def facts(case, toy_file, tmp_path):
     def run(expression):
         opts = [*case(expression), "OUTPUT_DIR", tmp_path / "run", "MODEL.DEVICE", "standin"]
         opts += ["SOLVER.MAX_ITER", 4, "LOG_PERIOD", 0]
-        assert probe.in_new_process(train_on_stand_in, str(toy_file), opts) == (0, "")
-        return read_json(tmp_path / "run" / probe.FACTS)
+        return probe.run(probe.train_on_stand_in, functools.partial(load_config, toy_file, opts))
 
     return run
 

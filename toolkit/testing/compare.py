@@ -1,21 +1,25 @@
 """Finding the first difference between two states or two runs, bit for bit."""
 
+import collections
 import os
+import random
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.config.keys import shorten
 from toolkit.runs import read_json, read_rows
 from toolkit.runs.folder import FINAL, RESULTS
+from toolkit.utils import torch_compat
 
 _MISSING = "(missing)"
+_MAX_DEPTH = 4
 
 
-def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, str]]:
+def differences(first: object, second: object, path: str = "") -> Iterator[tuple[str, str]]:
     """Yield the path and a description of each value that differs between two nested states."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         for key in {**first, **second}:
@@ -35,11 +39,50 @@ def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, 
         yield path, f"{shorten(first)} against {shorten(second)}"
 
 
-def _outcome(folder: Path) -> dict[str, Any]:
+def plain_attributes(thing: object, depth: int = 0) -> dict[str, object]:
+    """Copy the attributes of a plugin's object as plain values. Any other object gives none."""
+    if type(thing).__module__.partition(".")[0] in ("toolkit", "torch", "builtins"):
+        return {}
+    skipped = "trainer", "cfg", *torch_compat.MODULE_TABLES, *getattr(thing, "transient_state", ())
+    return {
+        name: _plain(value, depth + 1)
+        for name, value in getattr(thing, "__dict__", {}).items()
+        if name not in skipped and "_hooks" not in name and not name.startswith("_opt")
+    }
+
+
+def _plain(value: object, depth: int) -> object:
+    match value:
+        case None | int() | float() | str():
+            return value if type(value).__module__ == "builtins" else repr(value)
+        case torch.Tensor():
+            return value.detach().cpu().as_subclass(torch.Tensor)
+        case np.ndarray() | np.generic():
+            return repr(value.tolist())
+        case torch.Generator():
+            return value.get_state()
+        case np.random.Generator():
+            return value.bit_generator.state
+        case random.Random():
+            return hash(value.getstate()[1])
+        case _ if depth >= _MAX_DEPTH or isinstance(value, torch.nn.Module | Path):
+            return None
+        case Mapping():
+            keys = [key for key in value if isinstance(key, str | int)]
+            return {str(key): _plain(value[key], depth + 1) for key in keys}
+        case set():
+            return _plain(sorted(value, key=repr), depth)
+        case list() | tuple() | collections.deque():
+            return [_plain(item, depth + 1) for item in value]
+    return plain_attributes(value, depth)
+
+
+def _outcome(folder: Path) -> dict[str, object]:
     state = read_checkpoint(folder / FINAL)
-    trainer = state["trainer"]
-    for own in trainer["ranks"]:
-        own.pop("keys_read", None)  # a resume itself reads other keys
+    trainer, hooks = state["trainer"], {}
+    for rank, own in enumerate(trainer["ranks"]):
+        own.pop("keys_read", None)  # A resume itself reads other keys.
+        hooks[f"rank{rank}"] = own.pop("hooks")
     rows = {
         f"row {index} (iteration {row['iteration']})": {
             name: value for name, value in row.items() if not name.startswith("time/")
@@ -47,7 +90,7 @@ def _outcome(folder: Path) -> dict[str, Any]:
         for index, row in enumerate(read_rows(folder))
     }
     return {
-        "hooks": {f"rank{rank}": own.pop("hooks") for rank, own in enumerate(trainer["ranks"])},
+        "hooks": hooks,
         **{key: state.get(key) for key in ("iteration", "model", "task", "ema")},
         **{key: trainer[key] for key in ("optimizers", "schedules", "scalers", "ranks")},
         "metrics.json": rows,

@@ -1,195 +1,229 @@
-"""The short runs of `toolkit check`. Each gets a new process, as a real resume would."""
+"""The short runs of `toolkit check`. Each gets a new process, as a real resume would.
+
+A probe is a function that takes a function which loads the config, and returns what it found out.
+"""
 
 import collections
 import contextlib
 import io
-import json
 import multiprocessing
 import os
-import random
+import pickle
+import re
 import signal
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
+from torch.utils.data import Dataset
 
-from toolkit.config import load_config
+from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, TrainLoader
-from toolkit.engine import DefaultTrainer, HookBase, Preempted, launch
+from toolkit.engine import DefaultTrainer, HookBase, launch
+from toolkit.engine.step.proof import CHECKED, SplitError
+from toolkit.tasks.task import Results
+from toolkit.utils import UserError, comm, digest
 from toolkit.utils import device as devices
-from toolkit.utils import digest, torch_compat
 from toolkit.utils.errors import describe_failure
 
-FACTS = "facts.json"
-LIVE_STATE = "live_state.pth"
+from .compare import plain_attributes
+from .source_line import line_of
+
+T = TypeVar("T")
+Load = Callable[[], CfgNode]
 
 _STEPS_PER_EPOCH = 3
-_MAX_DEPTH = 4
+_SETTLING_STEPS = 1  # Tables and caches may move to the device once.
+
+# torch's messages for a tensor on the wrong device, from checks that run before any kernel does.
+_WRONG_DEVICE = re.compile(
+    "device type tensor to numpy|on the same device|should be the same or input should be"
+    "|Input type .* and (weight|bias) type|is on (cpu|CPU), but expected|not at the same device"
+)
 
 
-def in_new_process(function: Callable[..., None], *args: Any) -> tuple[int, str]:
-    """Run `function(*args)` in a new, silent process. Return its exit status and error text."""
+class Failure(Exception):
+    """A check has failed, or its run has crashed. The message is the problem."""
+
+
+def run(probe: Callable[[Load], T], load: Load, processes: int = 1) -> T:
+    """Run a probe in new, silent processes, and return the result of rank 0.
+
+    Raises:
+        UserError, Preempted: if the run did. Any other error is raised as a `Failure`.
+    """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])  # so that torch is imported once, not per run
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_report, args=(sender, dict(os.environ), function, args))
-    process.start()
-    sender.close()
-    try:
-        outcome: tuple[int, str] = receiver.recv()
-    except EOFError:
-        outcome = (1, "the process died")
-    process.join()
-    return outcome
+    context.set_forkserver_preload([__name__])  # This imports torch once, and not for each run.
+    with tempfile.NamedTemporaryFile() as result, ProcessPoolExecutor(1, context) as pool:
+        try:
+            pool.submit(_launch, probe, load, processes, dict(os.environ), result.name).result()
+        except BrokenProcessPool:
+            raise Failure("the process died") from None
+        return pickle.load(result)
 
 
-def _report(pipe: Any, env: dict[str, str], function: Callable[..., None], args: Any) -> None:
+def _launch(
+    probe: Callable[[Load], object], load: Load, processes: int, env: dict[str, str], result: str
+) -> None:
+    def main() -> None:
+        found = probe(load)
+        if comm.is_main_process():
+            Path(result).write_bytes(pickle.dumps(found))
+
     os.environ.update(env)
-    multiprocessing.set_start_method("fork", force=True)  # for loader workers
+    multiprocessing.set_start_method("fork", force=True)  # The loader's workers use this.
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            function(*args)
-        pipe.send((0, ""))
-    except (Exception, Preempted) as error:
-        pipe.send(describe_failure(error))
+            launch(main, processes, start_method="fork")
+    except Exception as error:  # The parent may be unable to import the error's class.
+        kind = UserError if isinstance(error, UserError) else Failure
+        raise kind(describe_failure(error)[1].removeprefix("error: ")) from None
 
 
-class _Stop(HookBase):
-    def __init__(self, after_steps: int) -> None:
-        self.after_steps = after_steps
+def build(load: Load) -> tuple[int, bool, int]:
+    """Build the run at full size.
 
-    def after_step(self) -> None:
-        if self.trainer.iter + 1 == self.after_steps:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-
-class _IdleParameters(HookBase):
-    """Finds the trainable parameters that get no gradient in any optimizer, and never change."""
-
-    def before_train(self) -> None:
-        trainable = (
-            entry for entry in self.trainer.task.named_parameters() if entry[1].requires_grad
-        )
-        self._waiting = {name: (parameter, digest(parameter)) for name, parameter in trainable}
-        groups = (group for each in self.trainer.optimizers.values() for group in each.param_groups)
-        self._optimized = {parameter for group in groups for parameter in group["params"]}
-
-    def after_backward(self) -> None:
-        for name, (parameter, _) in list(self._waiting.items()):
-            if parameter.grad is not None and parameter in self._optimized:
-                del self._waiting[name]
-
-    def names(self) -> list[str]:
-        return [name for name, (value, before) in self._waiting.items() if digest(value) == before]
+    Returns:
+        The number of steps in which all phases run, whether two runs on the run's device may differ
+        by rounding, and the number of accelerators.
+    """
+    trainer = DefaultTrainer(load())
+    cycle = max((phase.every for phase in trainer.task.phases()), default=1)
+    may_differ = trainer.device != devices.CPU and not trainer.cfg.DETERMINISTIC
+    return cycle, may_differ, devices.accelerator_count()
 
 
-class _ProbeTrainer(DefaultTrainer):
-    """A trainer with tiny epochs, so that a few steps call every method of a hook."""
+def evaluate(load: Load) -> Results:
+    return DefaultTrainer.test(load())
+
+
+class _Training(HookBase):
+    """Finds the trainable parameters that get no gradient in any optimizer, and can stop a run."""
 
     stop_after = 0
 
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+    def before_train(self) -> None:
+        named = self.trainer.task.named_parameters()
+        self.idle = {each: (name, digest(each)) for name, each in named if each.requires_grad}
+
+    def after_backward(self) -> None:
+        for optimizer in self.trainer.optimizers.values():
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self.idle.pop(parameter, None)
+
+    def after_step(self) -> None:
+        if self.trainer.iter + 1 == self.stop_after:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+class _ShortEpochs(DefaultTrainer):
+    """A trainer with tiny epochs, so that a few steps call every method of a hook."""
+
+    def build_train_loader(self, dataset: Dataset, plan: BatchPlan) -> TrainLoader:
         loader = super().build_train_loader(dataset, plan)
         if loader.steps_per_epoch:
             loader.steps_per_epoch = min(loader.steps_per_epoch, _STEPS_PER_EPOCH)
         return loader
 
-    def build_hooks(self) -> list[HookBase]:
-        self.idle = _IdleParameters()
-        return [*super().build_hooks(), _Stop(self.stop_after), self.idle]
 
-    def unread_keys(self) -> list[str]:
-        """Return the keys that were set but not read, without SOLVER keys if nothing is trained.
+def train(load: Load, stop_after: int = 0) -> dict[str, Any]:
+    """Train or resume, and send SIGTERM after `stop_after` steps.
 
-        A task that trains nothing may share a base recipe with a task that uses those keys.
-        """
-        return [key for key in super().unread_keys() if self.optimizers or "SOLVER" not in key]
-
-    def schedules(self) -> dict[str, Any]:
-        return self.loop.optimization.schedules
-
-
-def build(config_file: str, overrides: list[Any]) -> None:
-    """Build the run at full size, and record its device and the steps needed to run all phases."""
-    trainer = DefaultTrainer(load_config(config_file, overrides))
-    longest = max((phase.every for phase in trainer.task.phases()), default=1)
-    facts = {
-        "cycle": longest,
-        "on_accelerator": trainer.device != devices.CPU,
-        "accelerators": devices.accelerator_count(),
-        "deterministic": trainer.cfg.DETERMINISTIC,
-    }
-    (trainer.output_dir / FACTS).write_text(json.dumps(facts))
-
-
-def train(config_file: str, overrides: list[Any], stop_after: int = 0) -> None:
-    _ProbeTrainer.stop_after = stop_after
-    trainer = _ProbeTrainer(load_config(config_file, overrides), resume=True)
-    trainer.train()
-    facts = {"unread": trainer.unread_keys(), "idle": trainer.idle.names()}
-    (trainer.output_dir / FACTS).write_text(json.dumps(facts))
-    torch.save(dict(_live_state(trainer)), trainer.output_dir / LIVE_STATE)
-
-
-def evaluate(config_file: str, overrides: list[Any], processes: int) -> None:
-    launch(_evaluate, processes, args=(config_file, overrides), start_method="fork")
-
-
-def _evaluate(config_file: str, overrides: list[Any]) -> None:
-    DefaultTrainer.test(load_config(config_file, overrides))
-
-
-def _live_state(trainer: _ProbeTrainer) -> Iterator[tuple[str, Any]]:
-    """Yield the attributes of the plugins' objects, whether or not a checkpoint saves them."""
-    objects: dict[str, Any] = {f"hook {i}": hook for i, hook in enumerate(trainer.hooks)}
+    Returns:
+        The run's `results`, its `unread` keys, its `idle` parameters, and the `attributes` of the
+        plugins' objects, whether or not a checkpoint saves them.
+    """
+    trainer, hook = _ShortEpochs(load(), resume=True), _Training()
+    hook.stop_after = stop_after
+    trainer.hooks.append(hook)
+    results = trainer.train()
+    objects: dict[str, object] = {f"hook {i}": each for i, each in enumerate(trainer.hooks)}
     objects |= {name or "task": module for name, module in trainer.task.named_modules()}
-    for name, each in trainer.schedules().items():
+    for name, each in trainer.optimization.schedules.items():
         objects |= {f"optimizer {name}": each.optimizer, f"schedule {name}": each.schedule}
-    for place, thing in objects.items():
-        if _is_foreign(thing):
-            yield f"{type(thing).__name__} ({place})", _attributes(thing, depth=0)
-
-
-def _is_foreign(thing: Any) -> bool:
-    package = type(thing).__module__.partition(".")[0]
-    return package not in ("toolkit", "torch", "builtins") and hasattr(thing, "__dict__")
-
-
-def _attributes(thing: Any, depth: int) -> dict[str, Any]:
-    skipped = (
-        "trainer",
-        "cfg",
-        *torch_compat.MODULE_TABLES,
-        *getattr(thing, "transient_state", ()),
-    )
     return {
-        name: _plain(value, depth + 1)
-        for name, value in vars(thing).items()
-        if name not in skipped and "_hooks" not in name and not name.startswith("_opt")
+        "results": results,
+        # A task that trains nothing may share a base recipe with a task that uses the SOLVER keys.
+        "unread": [
+            key for key in trainer.unread_keys() if trainer.optimizers or "SOLVER" not in key
+        ],
+        "idle": [name for each, (name, before) in hook.idle.items() if digest(each) == before],
+        "attributes": {
+            f"{type(each).__name__} ({place})": plain_attributes(each)
+            for place, each in objects.items()
+        },
     }
 
 
-def _plain(value: Any, depth: int) -> Any:
-    if value is None or isinstance(value, bool | int | float | str):
-        return repr(value) if type(value).__module__ != "builtins" else value
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu().clone()
-    if isinstance(value, np.ndarray | np.generic):
-        return repr(value.tolist())
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, random.Random):
-        return hash(value.getstate()[1])
-    if depth >= _MAX_DEPTH or isinstance(value, torch.nn.Module | Path):
-        return None
-    if isinstance(value, Mapping):
-        items = value.items()
-        return {str(k): _plain(v, depth + 1) for k, v in items if isinstance(k, str | int)}
-    if isinstance(value, list | tuple | collections.deque | set):
-        ordered = sorted(value, key=repr) if isinstance(value, set) else value
-        return [_plain(item, depth + 1) for item in ordered]
-    return _attributes(value, depth) if _is_foreign(value) else None
+class _Audit(HookBase):
+    """Repeats the proof of the split on every batch, and compares the ranks' weights."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, str] = {}
+
+    def before_step(self) -> None:
+        optimization = self.trainer.optimization
+        try:
+            verdict = optimization.proof.check_split(optimization.runners, self.trainer.chunks)
+            if verdict != CHECKED:
+                self.found["unchecked"] = verdict
+        except SplitError as error:
+            self.found.setdefault("split", str(error))
+
+    def after_step(self) -> None:
+        own = {name: digest(value) for name, value in self.trainer.task.named_parameters()}
+        ranks = comm.all_gather(own)
+        drifted = [name for name in own if ranks[0][name] != ranks[-1][name]]
+        if drifted:
+            self.found["drift"] = f"After step {self.trainer.iter}, {drifted[0]} differs"
+            self.trainer.stop_early()
+
+
+def audit(load: Load) -> dict[str, str]:
+    """Train, and describe any `drift` of weights, and a `split` that is wrong or `unchecked`."""
+    trainer, hook = DefaultTrainer(load()), _Audit()
+    trainer.hooks.append(hook)
+    trainer.train()
+    return hook.found
+
+
+def train_on_stand_in(load: Load) -> dict[str, Any]:
+    """Train and evaluate on the stand-in device.
+
+    Returns:
+        One entry: `fault` if a GPU would refuse the run, `unable` if the stand-in cannot run it, or
+        else `waits`, the lines that wait for the device in at least half of the steps.
+    """
+    devices.restrict_to_gpus([])
+    cfg = load()
+    from .stand_in import DeviceRuleError, ledger
+
+    steps: list[list[tuple[str, str]]] = []
+
+    class Waits(HookBase):
+        def before_step(self) -> None:
+            if self.trainer.iter > _SETTLING_STEPS:
+                steps.append(list(ledger.waits))
+            ledger.waits.clear()
+
+    try:
+        trainer = DefaultTrainer(cfg)
+        trainer.hooks.insert(0, Waits())
+        trainer.train()
+    except Exception as error:
+        while isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        is_fault = isinstance(error, DeviceRuleError) or _WRONG_DEVICE.search(str(error))
+        reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
+        return {"fault" if is_fault else "unable": f"{line_of(error)}: {reason}."}
+    counts = collections.Counter(site for waits in steps for site in waits)
+    waits = [
+        f"{line} waits for the device in {count} of {len(steps)} steps ({reason})."
+        for (line, reason), count in counts.items()
+        if 2 * count >= len(steps)
+    ]
+    return {"waits": waits}

@@ -12,9 +12,9 @@ import torch
 from toolkit.config.plugins import load_plugin, loaded_plugins
 
 _TESTING = f"{Path(__file__).parent}/"
-_TOOLKIT = f"{Path(__file__).parents[1]}/"
 _TORCH = f"{Path(torch.__file__).parent}/"
-_INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+_PATHS = sysconfig.get_paths()
+_LIBRARIES = f"{Path(__file__).parents[1]}/", _PATHS["purelib"], _PATHS["platlib"]
 
 
 def current_line() -> str:
@@ -27,22 +27,16 @@ def line_of(error: BaseException) -> str:
 
 def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     """Return a `file:line` in the user's code, or else in a library, or else in torch."""
-    places = [(frame.f_code.co_filename, line) for frame, line in innermost_first]
     packages = [getattr(load_plugin(name), "__path__", ()) for name in loaded_plugins()]
     plugins = tuple(f"{folder}/" for folders in packages for folder in folders)
 
-    def remoteness(file: str) -> int:
+    def remoteness(place: tuple[FrameType, int]) -> int:
+        file = place[0].f_code.co_filename
         if file.startswith((_TESTING, _TORCH, "<")):
             return 2
-        if file.startswith(plugins):
-            return 0
-        if file.startswith((_TOOLKIT, *_INSTALLED)):
-            return 1
-        return 2 if file.startswith(sysconfig.get_path("stdlib")) else 0
+        if file.startswith(_LIBRARIES):
+            return 0 if file.startswith(plugins) else 1
+        return 2 if file.startswith(_PATHS["stdlib"]) else 0
 
-    # Ignore the frames outside the toolkit's outermost frame, which only started the run.
-    inside = [i for i, (file, _) in enumerate(places) if file.startswith(_TOOLKIT)]
-    if inside and not all(places[i][0].startswith(_TESTING) for i in inside):
-        places = places[: inside[-1] + 1]
-    file, line = min(places, key=lambda place: remoteness(place[0]))
-    return f"{file}:{line}"
+    frame, line = min(innermost_first, key=remoteness)
+    return f"{frame.f_code.co_filename}:{line}"

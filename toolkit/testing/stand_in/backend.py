@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from toolkit.utils import torch_compat
+from toolkit.utils.tree import map_tensors
 
 from . import kernels
-from .memory import DEVICE_TYPE, is_on_device, map_leaves
+from .memory import DEVICE_TYPE, is_on_device
 from .rules import ledger
 
 # The operators of CUDA's autocast policy that ordinary models use.
@@ -41,8 +42,8 @@ _IN_FLOAT32 = (
     "nll_loss2d",
 )
 
-# A library's kernels are removed when it is garbage-collected, so the libraries are kept here.
-_libraries: list[torch.library.Library] = []
+# A library's kernels are removed when it is garbage-collected, so the libraries are global.
+_aten, _others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
 
 class _Module(torch_compat.BackendModule):
@@ -55,38 +56,37 @@ class _Module(torch_compat.BackendModule):
 
     manual_seed_all = manual_seed
 
-    def get_rng_state(self, device: Any = None) -> torch.Tensor:
+    def get_rng_state(self, device: object = None) -> Tensor:
         return kernels.generator.get_state()
 
-    def set_rng_state(self, state: torch.Tensor, device: Any = None) -> None:
+    def set_rng_state(self, state: Tensor, device: object = None) -> None:
         kernels.generator.set_state(state)
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]
 
-    def synchronize(self, device: Any = None) -> None:
+    def synchronize(self, device: object = None) -> None:
         ledger.note_wait("synchronize")
 
-    def device(self, device: Any) -> contextlib.AbstractContextManager[None]:
+    def device(self, device: object) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
 
 def install() -> None:
     torch_compat.register_backend(DEVICE_TYPE, _Module())
-    aten, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _libraries.extend([aten, others])
     for name in torch_compat.operator_names():
         if name.startswith("aten::") and kernels.needs_kernel(name):
-            kernel = functools.partial(kernels.run, name)
-            aten.impl(name.removeprefix("aten::"), kernel, "PrivateUse1")
-    aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
-    aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+            _aten.impl(
+                name.removeprefix("aten::"), functools.partial(kernels.run, name), "PrivateUse1"
+            )
+    _aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+    _aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     for key in "PrivateUse1", "AutogradPrivateUse1":
-        aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
-    others.fallback(_run_extension, "PrivateUse1")
-    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        _aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
+    _others.fallback(_run_extension, "PrivateUse1")
+    _others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _IN_HALF + _IN_FLOAT32:
-        aten.impl(name, functools.partial(_run_autocast, name), "AutocastPrivateUse1")
+        _aten.impl(name, functools.partial(_run_autocast, name), "AutocastPrivateUse1")
     # The backward pass then stays in the caller's thread, whose stack names the source line.
     torch.autograd.set_multithreading_enabled(False)
 
@@ -104,12 +104,12 @@ def _run_extension(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _run_autocast(name: str, /, *args: Any, **kwargs: Any) -> Any:
     dtype = torch.get_autocast_dtype(DEVICE_TYPE) if name in _IN_HALF else torch.float32
 
-    def cast(value: Any) -> Any:
+    def cast(value: Tensor) -> Tensor:
         eligible = is_on_device(value) and value.is_floating_point()
         return value.to(dtype) if eligible and value.dtype != torch.float64 else value
 
     with torch_compat.below_backend_autocast():
-        return getattr(torch.ops.aten, name).default(*map_leaves(cast, args), **kwargs)
+        return getattr(torch.ops.aten, name).default(*map_tensors(cast, args), **kwargs)
 
 
 # On any device but the CPU, torch's recurrent layers call these two kernels, which the CPU lacks.

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from toolkit.utils import torch_compat
+from toolkit.utils.tree import map_tensors, tensors_in
 
-from .memory import DEVICE_TYPE, as_device, as_host, is_on_device, map_leaves, point_at
-from .rules import COMPOSITE_KEYS, Rules, leaves_device, tensors_in
+from .memory import as_device, as_host, is_on_device, point_at
+from .rules import COMPOSITE_KEYS, DeviceRuleError, Rules, leaves_device, ledger
 
 generator = torch.Generator()
 
@@ -66,38 +67,37 @@ def _kernel(full_name: str) -> Callable[..., Any]:
 def _compute(operator: Any, rules: Rules, /, *args: Any, **kwargs: Any) -> Any:
     arguments = dict(zip(rules.parameters, args, strict=False)) | kwargs
     rules.enforce(arguments)
-    aliases = {id(t): as_host(t) for _, t in tensors_in(arguments) if is_on_device(t)}
-
-    def lower(value: Any) -> Any:
-        if isinstance(value, torch.device) and value.type == DEVICE_TYPE:
-            return torch.device("cpu")
-        return aliases.get(id(value), value)
-
-    host_args = map_leaves(lower, args)
-    host_kwargs = {name: map_leaves(lower, value) for name, value in kwargs.items()}
-    host_kwargs |= {name: False for name in ("non_blocking", "pin_memory") if name in kwargs}
+    on_device = filter(is_on_device, tensors_in(arguments))
+    aliases = {id(tensor): as_host(tensor) for tensor in on_device}
+    on_host = map_tensors(lambda tensor: aliases.get(id(tensor), tensor), arguments)
+    on_host |= {name: False for name in ("non_blocking", "pin_memory") if name in kwargs}
+    if "device" in arguments and not leaves_device(arguments):
+        on_host["device"] = "cpu"
     draws = torch.Tag.nondeterministic_seeded in operator.tags
     with _own_generator() if draws else contextlib.nullcontext(), torch_compat.below_autograd():
-        if rules.name == "copy_" and not isinstance(host_args[1], Tensor):
-            result = host_args[0].fill_(host_args[1])
+        if rules.name == "copy_" and not isinstance(on_host["src"], Tensor):
+            result = on_host["self"].fill_(on_host["src"])
         else:
-            result = operator(*host_args, **host_kwargs)
+            result = operator(**on_host)
+    if leaves_device(arguments):
+        return result
 
-    written = {id(lower(t)): t for name, t in tensors_in(arguments) if name in rules.written}
-    for tensor in filter(is_on_device, written.values()):
-        alias = lower(tensor)
+    # An operator returns the arguments that it has written to, and may have resized them.
+    written = {}
+    for tensor in tensors_in([arguments.get(name) for name in rules.written]):
+        alias = aliases.get(id(tensor), tensor)
+        written[id(alias)] = tensor
         if (alias.shape, alias.stride()) != (tensor.shape, tensor.stride()):
-            point_at(tensor, alias)  # the kernel has resized its output
+            point_at(tensor, alias)
 
-    def lift(value: Any) -> Any:
-        if not isinstance(value, Tensor) or leaves_device(arguments):
-            return value
-        if id(value) in written:
-            return written[id(value)]
-        rules.check_result(value)
-        return as_device(value)
+    def lift(tensor: Tensor) -> Tensor:
+        if id(tensor) in written:
+            return written[id(tensor)]
+        if ledger.like_mps and tensor.dtype == torch.float64:
+            raise DeviceRuleError(f"{rules.name} makes a float64 tensor, which MPS lacks")
+        return as_device(tensor)
 
-    return map_leaves(lift, result)
+    return map_tensors(lift, result)
 
 
 @contextlib.contextmanager

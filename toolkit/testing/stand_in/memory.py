@@ -1,8 +1,5 @@
 """Tensors that report the stand-in as their device, but use the memory of CPU tensors."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,7 +8,7 @@ from toolkit.utils import torch_compat
 DEVICE_TYPE = "standin"
 
 
-def is_on_device(value: Any) -> bool:
+def is_on_device(value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type == DEVICE_TYPE
 
 
@@ -39,10 +36,3 @@ def point_at(tensor: Tensor, source: Tensor) -> Tensor:
     geometry = source.storage_offset(), source.shape, source.stride()
     torch_compat.call_cpu_kernel(set_storage, tensor, storage, *geometry)
     return tensor
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `function` to an operator's argument or result, or to each item if it is a list."""
-    if isinstance(value, list | tuple):
-        return type(value)([map_leaves(function, item) for item in value])
-    return function(value)

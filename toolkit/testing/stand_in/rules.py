@@ -1,9 +1,7 @@
 """What a GPU refuses, and what makes the host wait for one."""
 
 import collections
-import dataclasses
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from toolkit.testing.source_line import current_line
 from toolkit.utils import torch_compat
+from toolkit.utils.tree import tensors_in
 
 from .memory import DEVICE_TYPE, is_on_device
 
@@ -26,7 +25,6 @@ _INDEXING = {
 }
 # These return a Python value, or a tensor whose shape depends on values.
 _WAITING = {
-    "_local_scalar_dense",
     "equal",
     "allclose",
     "nonzero",
@@ -65,14 +63,12 @@ _TAKING_HOST_SCALARS = {
     "searchsorted",
     "linspace",
 }
-_MISSING_ON_MPS = {"special_ndtri"}
 
 
 class DeviceRuleError(RuntimeError):
     """An operation that a real GPU would refuse."""
 
 
-@dataclasses.dataclass
 class Ledger:
     """The stand-in's count of waits, and its one setting.
 
@@ -81,10 +77,10 @@ class Ledger:
         like_mps: Whether to also refuse what Apple's GPUs are known to lack: float64 and `ndtri`.
     """
 
-    waits: collections.Counter[tuple[str, str]] = dataclasses.field(
-        default_factory=collections.Counter
-    )
-    like_mps: bool = False
+    like_mps = False
+
+    def __init__(self) -> None:
+        self.waits: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def note_wait(self, reason: str) -> None:
         self.waits[current_line(), reason] += 1
@@ -97,16 +93,16 @@ class Rules:
     """The rules for one operator, such as `aten::add.Tensor`."""
 
     def __init__(self, operator: Any, full_name: str) -> None:
-        self.full_name, schema = full_name, torch_compat.schema(full_name)
+        schema = torch_compat.schema(full_name)
         self.name = schema.name.partition("::")[2]
         self.parameters = [argument.name for argument in schema.arguments]
         self.written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
-        stem = self.name.rstrip("_")
-        self._takes_host_scalars = (
-            torch.Tag.pointwise in operator.tags
-            or stem in _TAKING_HOST_SCALARS
-            or _is_pointwise(stem)
-        )
+        # In-place and `out=` forms often lack the tag `pointwise`, so all forms are looked at.
+        stem = self.name if self.name.endswith("__") else self.name.removesuffix("_")
+        family = getattr(torch.ops.aten, stem, operator.overloadpacket)
+        forms = [operator, *(getattr(family, form) for form in family.overloads())]
+        is_pointwise = any(torch.Tag.pointwise in form.tags for form in forms)
+        self._takes_host_scalars = is_pointwise or stem in _TAKING_HOST_SCALARS
         # Only a CUDA build of torch knows which kernels CUDA has. The CPU's attention operators are
         # exempt, because CUDA has attention operators of its own.
         self._missing_on_cuda = (
@@ -117,30 +113,31 @@ class Rules:
 
     def enforce(self, arguments: Mapping[str, Any]) -> None:
         """Raise if a GPU would refuse this call, and note if the host would have to wait."""
-        on_host = [(name, tensor) for name, tensor in tensors_in(arguments) if tensor.is_cpu]
+        on_host = [
+            (name, tensor)
+            for name, value in arguments.items()
+            for tensor in tensors_in(value)
+            if tensor.is_cpu
+        ]
         if self.name in ("copy_", "_to_copy"):
-            self._note_copy(arguments, bool(on_host))
+            to_host = leaves_device(arguments) or (
+                self.name == "copy_" and arguments["self"].is_cpu
+            )
+            if (to_host or on_host) and not arguments.get("non_blocking"):
+                ledger.note_wait(
+                    "a copy to the CPU" if to_host else "a copy to the device without non_blocking"
+                )
             return
         for name, tensor in on_host:
             self._check_host_tensor(name, tensor)
-        if self._missing_on_cuda or (ledger.like_mps and self.name in _MISSING_ON_MPS):
+        if self._missing_on_cuda or (ledger.like_mps and self.name == "special_ndtri"):
             raise DeviceRuleError(f"{self.name} has no kernel for a GPU")
         if arguments.get("generator") is not None:
             raise DeviceRuleError(f"{self.name} got a CPU generator for a tensor on the device")
-        if self._result_depends_on_values(arguments):
-            reading = self.name == "_local_scalar_dense"
-            ledger.note_wait("reading a value, as .item() and `if` do" if reading else self.name)
-
-    def check_result(self, result: Tensor) -> None:
-        if ledger.like_mps and result.dtype == torch.float64:
-            raise DeviceRuleError(f"{self.name} makes a float64 tensor, which MPS lacks")
-
-    def _note_copy(self, arguments: Mapping[str, Any], involves_host: bool) -> None:
-        to_host = leaves_device(arguments) or (self.name == "copy_" and arguments["self"].is_cpu)
-        if (to_host or involves_host) and not arguments.get("non_blocking"):
-            ledger.note_wait(
-                "a copy to the CPU" if to_host else "a copy to the device without non_blocking"
-            )
+        if self.name == "_local_scalar_dense":
+            ledger.note_wait("reading a value, as .item() and `if` do")
+        elif self._result_depends_on_values(arguments):
+            ledger.note_wait(self.name)
 
     def _check_host_tensor(self, name: str, tensor: Tensor) -> None:
         only_a_template = self.name.endswith("_like") or self.name.startswith("new_")
@@ -161,22 +158,6 @@ class Rules:
         return masked and ("values" not in arguments or arguments["values"].numel() > 1)
 
 
-def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    for name, value in arguments.items():
-        for item in value if isinstance(value, list | tuple) else (value,):
-            if isinstance(item, Tensor):
-                yield name, item
-
-
 def leaves_device(arguments: Mapping[str, Any]) -> bool:
     target = arguments.get("device")
     return target is not None and target.type != DEVICE_TYPE
-
-
-@functools.cache
-def _is_pointwise(name: str) -> bool:
-    """Whether any overload is tagged pointwise. In-place and `out=` ones often lack the tag."""
-    forms: Any = getattr(torch.ops.aten, name, None)
-    return hasattr(forms, "overloads") and any(
-        torch.Tag.pointwise in getattr(forms, form).tags for form in forms.overloads()
-    )
