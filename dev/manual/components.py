@@ -46,7 +46,7 @@ def _registries() -> list[Registry]:
 
 def _entries(registry: Registry) -> dict[str, Any]:
     """The entries that ship with the toolkit. The process may have registered others too."""
-    families = [(f"{prefix}/NAME", entry) for prefix, entry in registry.families().items()]
+    families = [(f"{prefix}/NAME", entry) for prefix, entry in registry.families.items()]
     ours = {"toolkit", "torch", *projects().values()}
     return {name: entry for name, entry in [*registry, *families] if _package(entry) in ours}
 

@@ -83,7 +83,7 @@ def _load_everything(named: list[str]) -> dict[str, str]:
 def _print_registry(registry: Registry, owners: dict[str, str]) -> None:
     width = shutil.get_terminal_size((120, 24)).columns
     print(f"{registry.kind}:")
-    families = [(f"{prefix}/NAME", entry) for prefix, entry in registry.families().items()]
+    families = [(f"{prefix}/NAME", entry) for prefix, entry in registry.families.items()]
     for name, entry in [*registry, *families]:
         module = owner(entry)
         by = next(

@@ -98,12 +98,12 @@ def get_rank() -> int:
 
 def get_local_rank() -> int:
     """Return this process's rank among those on its machine, counted from 0."""
-    return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
+    return int(os.getenv("LOCAL_RANK", 0)) if dist.is_initialized() else 0
 
 
 def get_local_size() -> int:
     """Return the number of ranks on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if dist.is_initialized() else 1
+    return int(os.getenv("LOCAL_WORLD_SIZE", 1)) if dist.is_initialized() else 1
 
 
 def is_main_process() -> bool:
@@ -114,13 +114,13 @@ def is_main_process() -> bool:
 def synchronize() -> None:
     """Wait until every rank has called this function."""
     if get_world_size() > 1:
-        dist.barrier(group=_group())
+        dist.barrier(_group())
 
 
 def wait_for_all() -> None:
     """Like `synchronize`, but `DISTRIBUTED.TIMEOUT` does not limit the wait."""
     if get_world_size() > 1:
-        dist.barrier(group=_group("unlimited"))
+        dist.barrier(_group("unlimited"))
 
 
 def all_gather(value: T) -> list[T]:
@@ -240,11 +240,13 @@ def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 def any_rank(*flags: bool) -> list[bool]:
     """Return, for each flag, whether it is true on at least one rank."""
-    if get_world_size() == 1:
-        return list(flags)
-    votes = torch.tensor(flags, dtype=torch.int32)
-    dist.all_reduce(votes, group=_group())
-    return [count > 0 for count in votes.tolist()]
+    return list(map(bool, _largest(*flags) if get_world_size() > 1 else flags))
+
+
+def _largest(*numbers: float) -> list[float]:
+    largest = torch.tensor(numbers, dtype=torch.float64)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, _group())
+    return largest.tolist()
 
 
 class StepVote:
@@ -273,14 +275,12 @@ class StepVote:
         if self._step < self._next_step and not now:
             return [False] * len(flags)
         step_seconds = (time.monotonic() - self._last_time) / (self._step - self._last_step)
-        votes = torch.tensor([*flags, step_seconds], dtype=torch.float64)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, group=_group())
-        *agreed, slowest = votes.tolist()
+        *agreed, slowest = _largest(*flags, step_seconds)
         # The first steps say little about the later ones, so the interval grows gradually.
         limit = min(self._MAX_STEPS, 1 + self._step // self._MAX_STEPS)
         self._next_step = self._step + min(limit, int(self._PERIOD_S / max(slowest, 1e-6)))
         self._last_step, self._last_time = self._step, time.monotonic()
-        return [vote > 0 for vote in agreed]
+        return list(map(bool, agreed))
 
 
 def shard(total: int) -> range:
@@ -342,10 +342,8 @@ def interruptible(items: Iterable[T]) -> Iterator[T]:
     Raises:
         Preempted: On every rank, when one rank has received a stop signal.
     """
-    iterator = iter(items)
     done: Any = object()
-    while True:
-        item = next(iterator, done)
+    for item in itertools.chain(items, itertools.repeat(done)):
         wanted = signals.stop_requested() and signals.may_interrupt()
         stop, unfinished = any_rank(wanted, item is not done)
         if not unfinished:
@@ -376,5 +374,5 @@ def gather_outputs(
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             logger.info("Computed the outputs of %d batches so far.", len(own))
             reported = time.monotonic()
-    outputs = [output for of_rank in all_gather(own) for output in of_rank]
-    return [torch.cat(column) for column in zip(*outputs, strict=True)]
+    outputs = itertools.chain(*all_gather(own))
+    return list(map(torch.cat, zip(*outputs, strict=True)))

@@ -88,7 +88,7 @@ def hide_all(tree: object) -> Any:
 
 def pass_on(tree: object) -> None:
     """Put the secrets of a config into the environment, for jobs that read its saved copy."""
-    known = json.loads(os.environ.get(_PASSED_ON, "{}"))
+    known = json.loads(os.getenv(_PASSED_ON, "{}"))
 
     def note(text: str, name: str) -> str:
         if hide(text, name) != text:
@@ -104,5 +104,5 @@ def restore_all(tree: object) -> Any:
 
     Only whole texts are restored, so a config cannot send a secret to another address.
     """
-    known = json.loads(os.environ.get(_PASSED_ON, "{}"))
+    known = json.loads(os.getenv(_PASSED_ON, "{}"))
     return _map_texts(lambda text, name: known.get(text, text), tree)

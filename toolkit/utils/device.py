@@ -77,25 +77,9 @@ def select(name: str, began_on: str = "") -> torch.device:
     backend: Any = getattr(torch, device.type, None)
     if not (hasattr(backend, "is_available") and backend.is_available()):
         raise UserError(f"MODEL.DEVICE is {name}, but torch sees no such device. Use auto or cpu.")
-    index = _index_of_this_rank(device, backend.device_count())
-    if hasattr(backend, "set_device"):  # MPS has only one device, and no such function
-        backend.set_device(index)
-    _selected_types.add(device.type)
-    return torch.device(device.type, index)
-
-
-def _automatic(began_on: str) -> torch.device:
-    found = accelerator()
-    if found is None or found.type == "cuda":
-        return found or CPU
-    cannot_be_shared = comm.get_world_size() > 1 and not _collective_backend(found)
-    return CPU if cannot_be_shared or began_on.startswith("CPU") else found
-
-
-def _index_of_this_rank(device: torch.device, visible: int) -> int:
+    index, visible = device.index or 0, backend.device_count()
     if device.index is not None and comm.get_local_size() > 1:
         raise UserError(f"With several processes, set MODEL.DEVICE cuda and {_VISIBLE_GPUS}.")
-    index = device.index or 0
     if device.index is None and _collective_backend(device):
         index = comm.get_local_rank() % visible if _is_bound_by_slurm() else comm.get_local_rank()
     if index >= visible:
@@ -103,7 +87,17 @@ def _index_of_this_rank(device: torch.device, visible: int) -> int:
             f"This process needs GPU {index}, but only {visible} are visible. Lower --num-gpus, or "
             "set MODEL.DEVICE cpu."
         )
-    return index
+    if hasattr(backend, "set_device"):  # MPS has only one device, and no such function
+        backend.set_device(index)
+    _selected_types.add(device.type)
+    return torch.device(device.type, index)
+
+
+def _automatic(began_on: str) -> torch.device:
+    found = accelerator() or CPU
+    cannot_be_shared = comm.get_world_size() > 1 and not _collective_backend(found)
+    stays_on_cpu = found.type != "cuda" and (cannot_be_shared or began_on.startswith("CPU"))
+    return CPU if stays_on_cpu else found
 
 
 def _is_bound_by_slurm() -> bool:
@@ -148,8 +142,8 @@ def gpus_to_share(names: Sequence[str]) -> list[str]:
     """
     if not any(name.lower() in ("auto", "cuda") for name in names):
         return []
-    count, named = torch.cuda.device_count(), os.environ.get(_VISIBLE_GPUS)
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    count, named = torch.cuda.device_count(), os.getenv(_VISIBLE_GPUS)
+    return named.split(",")[:count] if named else list(map(str, range(count)))
 
 
 def restrict_to_gpus(gpus: Sequence[str]) -> None:
@@ -170,12 +164,12 @@ def describe(device: torch.device) -> str:
 
 def software(device: torch.device) -> dict[str, Any]:
     """Return the visible GPUs and the CUDA and cuDNN versions, for a run's log."""
-    facts: dict[str, Any] = {
-        _VISIBLE_GPUS: os.environ.get(_VISIBLE_GPUS, "not set"),
+    return {
+        _VISIBLE_GPUS: os.getenv(_VISIBLE_GPUS, "not set"),
         "visible GPUs": accelerator_count(),
         "cuda": str(torch.version.cuda),
+        "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else "not used",
     }
-    return facts | ({"cudnn": torch.backends.cudnn.version()} if device.type == "cuda" else {})
 
 
 def half_dtype(device: torch.device) -> torch.dtype:
@@ -282,9 +276,8 @@ def explaining_out_of_memory(cure: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-            error
-        ):
+        is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if is_typed or "allocate memory" in str(error):
             raise UserError(f"The device ran out of memory. {cure}") from error
         raise
 
@@ -313,41 +306,39 @@ def read_numbers(values: Sequence[Any]) -> list[float]:
         for (dtype, each), part in zip(places.items(), parts, strict=True):
             for place, number in zip(each, part.clone().view(dtype).tolist(), strict=True):
                 numbers[place] = number
-    return [float(number) for number in numbers]
+    return list(map(float, numbers))
 
 
 # The device's random generator
 
 
-def _backend_in_use() -> tuple[str, Any] | None:
-    """Return the accelerator's type and torch module, or None if it is not in use yet.
+def _backends_in_use() -> dict[str, Any]:
+    """Return the accelerator's torch module by its type, or nothing if it is not in use yet.
 
     Asking an unused accelerator for its generator would initialize the accelerator.
     """
     found = torch.accelerator.current_accelerator()
     if found is None:
-        return None
+        return {}
     backend = torch.get_device_module(found)
     in_use = getattr(backend, "is_initialized", lambda: found.type in _selected_types)
-    return (found.type, backend) if in_use() else None
+    return {found.type: backend} if in_use() else {}
 
 
 def seed_generator(seed: int) -> None:
-    used = _backend_in_use()
-    if used:
-        used[1].manual_seed(seed)
+    for backend in _backends_in_use().values():
+        backend.manual_seed(seed)
 
 
 def generator_state() -> dict[str, torch.Tensor]:
     """Return `{device type: generator state}` for the accelerator in use, or an empty dict."""
-    used = _backend_in_use()
-    return {used[0]: used[1].get_rng_state()} if used else {}
+    return {kind: backend.get_rng_state() for kind, backend in _backends_in_use().items()}
 
 
 def set_generator_state(state: dict[str, Any]) -> None:
-    used = _backend_in_use()
-    if used and used[0] in state:
-        used[1].set_rng_state(state[used[0]])
+    for kind, backend in _backends_in_use().items():
+        if kind in state:
+            backend.set_rng_state(state[kind])
 
 
 def forget_cudnn_dropout(device: torch.device) -> None:

@@ -3,22 +3,22 @@
 import base64
 import contextlib
 import hashlib
-import http.client
 import io
 import json
 import logging
+import math
 import os
 import re
 import shutil
 import tempfile
-import urllib.parse
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
+from http.client import HTTPException
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+from urllib.parse import unquote, urlparse, urlsplit
+from urllib.request import Request, urlopen
 
-from iopath.common.file_io import PathHandler
-from iopath.common.file_io import PathManager as IopathManager
+import iopath
 
 from . import credentials
 from .errors import RunError, UserError
@@ -39,8 +39,15 @@ logger = logging.getLogger(__name__)
 
 TEMPORARY_SUFFIX = ".partial"
 _TIMEOUT_S = 60
-_SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
+_CHUNK = 2**16
 _guards: list[Callable[[Path], None]] = []
+
+PathManager = iopath.PathManager()
+"""The iopath `PathManager` that fetches URLs other than `http://` and `https://`.
+
+A plugin can add a scheme with `register_handler`.
+"""
+PathManager.set_logging(False)
 
 
 def cache_dir() -> Path:
@@ -49,12 +56,12 @@ def cache_dir() -> Path:
     Returns:
         `$TOOLKIT_CACHE` if it is set, or else `train-toolkit` in `$XDG_CACHE_HOME` or `~/.cache`.
     """
-    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "train-toolkit"
-    return Path(os.environ.get("TOOLKIT_CACHE") or default).expanduser()
+    default = Path(os.getenv("XDG_CACHE_HOME", "~/.cache"), "train-toolkit")
+    return Path(os.getenv("TOOLKIT_CACHE") or default).expanduser()
 
 
-def download(urls: Sequence[str], target: Path, checksum: str = "") -> None:
-    """Save the first of `urls` that works as `target`, or raise a UserError.
+def download(urls: Sequence[str], target: Path, checksum: str = "", cure: str = "") -> None:
+    """Save the first of `urls` that works as `target`, or raise a UserError that ends in `cure`.
 
     `checksum` is `md5=...` or `sha256=...`, if it is known. A failure leaves no file behind.
     """
@@ -64,104 +71,70 @@ def download(urls: Sequence[str], target: Path, checksum: str = "") -> None:
             with atomic_write(target) as file:
                 _receive(url, file, shutil.disk_usage(target.parent).free * 9 // 10, checksum)
             return
-        except (RunError, ValueError, http.client.HTTPException) as error:
-            failure = f"Cannot download {credentials.hide(url)}: {error.__cause__ or error}."
+        except (RunError, ValueError, HTTPException) as error:
+            failure = f"Cannot download {credentials.hide(url)}: {error.__cause__ or error}.{cure}"
     raise UserError(failure)
-
-
-def _request(url: str) -> urllib.request.Request:
-    """urllib takes `user:password@` for part of the host's name, so it is sent as a header."""
-    parts = urllib.parse.urlsplit(url)
-    request = urllib.request.Request(
-        parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    )
-    if parts.username:
-        login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}").encode()
-        request.add_unredirected_header(
-            "Authorization", f"Basic {base64.b64encode(login).decode()}"
-        )
-    return request
 
 
 def _receive(url: str, file: IO[bytes], max_bytes: int, checksum: str) -> None:
     """Unlike the downloaders of torch and iopath, this limits both the wait and the size."""
     from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
+    from rich.progress import track
 
+    # urllib would take `user:password@` for part of the host's name, so it is sent as a header.
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = Request(parts._replace(netloc=host).geturl())
+    if login:
+        token = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode())
+        request.add_unredirected_header("Authorization", f"Basic {token.decode()}")
     algorithm, _, expected = checksum.lower().partition("=")
-    digest, size = hashlib.new(algorithm or "md5", usedforsecurity=False), 0
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with (
-        urllib.request.urlopen(_request(url), timeout=_TIMEOUT_S) as response,
-        Progress(*columns, console=Console(stderr=True), transient=True) as progress,
-    ):
-        announced = getattr(response, "length", None)
-        bar = progress.add_task("Downloading", total=announced)
-        while chunk := response.read(2**16):
-            size += file.write(chunk)
-            if max(size, announced or 0) > max_bytes:
-                raise OSError(f"it is larger than the {max_bytes:,} bytes that the disk can spare")
+    digest = hashlib.new(algorithm or "md5", usedforsecurity=False)
+    with urlopen(request, timeout=_TIMEOUT_S) as response:
+        announced = int(response.headers.get("Content-Length", 0))
+        chunks = iter(lambda: response.read(_CHUNK), b"")
+        total, console = math.ceil(announced / _CHUNK), Console(stderr=True)
+        for chunk in track(chunks, "Downloading", total or None, console=console, transient=True):
+            file.write(chunk)
             digest.update(chunk)
-            progress.update(bar, completed=size)
-    if announced and size < announced:
-        raise OSError(f"the connection closed {announced - size} bytes early")
+            if max(file.tell(), announced) > max_bytes:
+                raise OSError(f"it is larger than the {max_bytes:,} bytes that the disk can spare")
+    if file.tell() < announced:
+        raise OSError(f"the connection closed {announced - file.tell()} bytes early")
     if expected and digest.hexdigest() != expected:
         raise OSError(f"it has the checksum {digest.hexdigest()}, not {expected}")
 
 
-class _HttpHandler(PathHandler):
-    """Downloads a file once. Unlike iopath's handler, it uses the whole URL as the cache's key."""
-
-    def _get_supported_prefixes(self) -> list[str]:
-        return ["http://", "https://"]
-
-    def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
-        name = Path(urllib.parse.urlparse(path).path).name[-100:] or "index"
-        # The key is the address as a saved config has it, so that such a config finds the file too.
-        key = hashlib.sha256(credentials.hide(path).encode()).hexdigest()[:32]
-        target = cache_dir() / "downloads" / key / name
-        if force or not target.exists():
-            if credentials.has_mark(path):
-                raise UserError(
-                    f"Cannot download {path}, since a saved config holds no secret. Give its key "
-                    "the whole address again, on the command line."
-                )
-            # As for pip, an address may end in #sha256=... or #md5=...
-            checksum = re.search(r"#((?:md5|sha256)=[0-9a-fA-F]+)$", path)
-            try:
-                download([path], target, checksum[1] if checksum else "")
-            except UserError as error:
-                raise UserError(
-                    f"{error} Check the address, or download the file yourself and give its path."
-                ) from None
-        return str(target)
-
-
-class _Manager(IopathManager):
-    def knows(self, url: str) -> bool:
-        return url.startswith(tuple(self._path_handlers))
-
-
-PathManager = _Manager()
-"""The iopath `PathManager` through which the toolkit fetches URLs.
-
-It handles `http://` and `https://`. A plugin can add a scheme with `register_handler`.
-"""
-PathManager.set_logging(False)
-PathManager.register_handler(_HttpHandler())
+def _downloaded(url: str) -> Path:
+    """Download a file once. Unlike iopath's handler, this uses the whole URL as the cache's key."""
+    # The key is the address as a saved config has it, so that such a config finds the file too.
+    key = hashlib.sha256(credentials.hide(url).encode()).hexdigest()[:32]
+    target = cache_dir() / "downloads" / key / (Path(urlparse(url).path).name[-100:] or "index")
+    if target.exists():
+        return target
+    if credentials.has_mark(url):
+        raise UserError(
+            f"Cannot download {url}, since a saved config holds no secret. Give its key the whole "
+            "address again, on the command line."
+        )
+    # As for pip, an address may end in #sha256=... or #md5=...
+    checksum = re.search(r"#((?:md5|sha256)=[0-9a-fA-F]+)$", url)
+    cure = " Check the address, or download the file yourself and give its path."
+    download([url], target, checksum[1] if checksum else "", cure)
+    return target
 
 
 def is_url(path: str) -> bool:
-    return _SCHEME.match(path) is not None
+    return re.match(r"[a-zA-Z][\w+.-]*://", path) is not None
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """Return a path on this machine for a path or a URL.
 
     Args:
-        path: A local path, in which `~` is expanded, or a URL, which its `PathManager` handler
-            fetches. An HTTP URL is downloaded only once, and may end in `#sha256=...` or `#md5=...`
-            to have the download verified.
+        path: A local path, in which `~` is expanded, or a URL. An HTTP URL is downloaded only
+            once, and may end in `#sha256=...` or `#md5=...` to have the download verified. Any
+            other URL is fetched by its `PathManager` handler.
 
     Returns:
         The local path. For a URL, this is the downloaded copy.
@@ -172,12 +145,15 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     text = os.fspath(path)
     if not is_url(text):
         return Path(text).expanduser()
-    if not PathManager.knows(text):
+    if text.startswith(("http://", "https://")):
+        return _downloaded(text)
+    fetched = PathManager.get_local_path(text)
+    if fetched == text:
         raise UserError(
             f"Cannot read {text}: no handler knows this scheme. A plugin can add one with "
             "toolkit.utils.file_io.PathManager.register_handler."
         )
-    return Path(PathManager.get_local_path(text))
+    return Path(fetched)
 
 
 @contextlib.contextmanager
@@ -280,7 +256,12 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
-    _sync_folder(path.parent)
+    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 @contextlib.contextmanager
@@ -323,12 +304,3 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     """
     with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -2,39 +2,34 @@
 
 import contextlib
 import errno
+import io
 import os
 import select
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 
 class _Tolerant:
     """A text stream that drops what it cannot write."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
+    def __init__(self, stream: TextIO | None) -> None:
+        self.stream = stream or io.StringIO()  # A process may be started without the stream.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        with self._dropping():
-            self.stream.write(text)
+        self._attempt(self.stream.write, text)
         return len(text)
 
-    def writelines(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self.write(line)
-
     def flush(self) -> None:
-        with self._dropping():
-            self.stream.flush()
+        with contextlib.suppress(ValueError):  # Other code may have closed the stream.
+            self._attempt(self.stream.flush)
 
-    @contextlib.contextmanager
-    def _dropping(self) -> Iterator[None]:
+    def _attempt(self, method: Callable[..., object], *text: str) -> None:
         try:
-            yield
+            method(*text)
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EIO):  # a closed pipe, or a closed terminal
                 discard(self.stream)
@@ -48,8 +43,8 @@ def discard(stream: TextIO) -> None:
 
 def reader_is_gone(stream: TextIO) -> bool:
     poll = select.poll()
-    with contextlib.suppress(OSError):  # the stream may not be a file
-        poll.register(stream.fileno(), select.POLLERR | select.POLLHUP)
+    with contextlib.suppress(OSError):  # The stream may not be a file.
+        poll.register(stream, select.POLLERR | select.POLLHUP)
     return bool(poll.poll(0))
 
 
@@ -59,18 +54,13 @@ def tolerant() -> Iterator[None]:
 
     That happens when a run is stopped: Ctrl-C also ends a `tee`, and a hang-up closes the terminal.
     """
-    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
-    wrappers = {name: _Tolerant(stream) for name, stream in streams.items() if stream is not None}
-    for name, wrapper in wrappers.items():
-        setattr(sys, name, wrapper)
+    out, err = _Tolerant(sys.stdout), _Tolerant(sys.stderr)
     try:
-        yield
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            yield
     finally:
-        for name, wrapper in wrappers.items():
-            with contextlib.suppress(ValueError):  # the block may have closed the stream
-                wrapper.flush()
-            if getattr(sys, name) is wrapper:
-                setattr(sys, name, wrapper.stream)
+        out.flush()
+        err.flush()
 
 
 def printable(text: str) -> str:
@@ -80,6 +70,4 @@ def printable(text: str) -> str:
 
 def tell(text: str) -> None:
     """Write a line to standard error, and ignore a failure to write it."""
-    stream = _Tolerant(sys.stderr)
-    stream.write(text + "\n")
-    stream.flush()
+    print(f"{text}\n", end="", file=_Tolerant(sys.stderr), flush=True)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -27,23 +28,18 @@ def protecting_files(
         inputs: the command's inputs. They are protected even if they are earlier results.
     """
     protected = set(map(os.path.realpath, inputs))
-    records: dict[Path, dict[str, str]] = {}
+    record_of = functools.cache(_read_record)
     before: dict[Path, dict[str, str]] = collections.defaultdict(dict)
 
     def check(path: Path) -> None:
-        folder, name = path.parent.resolve(), path.name
-        if name in before[folder]:
-            return
-        if folder not in records:
-            records[folder] = _read_record(folder)
-        stamp = _stamp(path)
-        is_result = stamp == records[folder].get(name) and os.path.realpath(path) not in protected
-        if stamp and not (is_result or overwrite):
+        folder, name, stamp = path.parent.resolve(), path.name, _stamp(path)
+        is_result = stamp == record_of(folder).get(name) and os.path.realpath(path) not in protected
+        if stamp and not (is_result or overwrite or name in before[folder]):
             raise UserError(
                 f"This would replace {path}, which is an input, has been edited, or was not "
                 "written by the toolkit. Choose another path, or add --overwrite."
             )
-        before[folder][name] = stamp
+        before[folder].setdefault(name, stamp)
 
     try:
         with guarding_writes(check):
@@ -53,22 +49,18 @@ def protecting_files(
     finally:
         for folder, stamps in before.items():
             now = {name: _stamp(folder / name) for name in stamps}
-            written = {name: stamp for name, stamp in now.items() if stamp != stamps[name]}
-            if written:
+            if written := dict(now.items() - stamps.items()):
                 with contextlib.suppress(RunError):  # The cache may be read-only.
                     write_text(_record_path(folder), json.dumps(_read_record(folder) | written))
 
 
 def _stamp(path: Path) -> str:
     """Return what identifies the present contents of a file, or "" if there is no file."""
-    if not path.is_file():
-        return ""
-    found = path.stat()
-    return f"{found.st_size} {found.st_mtime_ns}"
+    return f"{path.stat().st_size} {path.stat().st_mtime_ns}" if path.is_file() else ""
 
 
 def _record_path(folder: Path) -> Path:
-    return cache_dir() / "results" / f"{digest(str(folder))}.json"
+    return cache_dir() / f"results/{digest(str(folder))}.json"
 
 
 def _read_record(folder: Path) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from .csv_text import csv_row
 from .errors import UserError
+from .file_io import atomic_write
 from .output import printable
 
 Item = TypeVar("Item")
@@ -39,8 +40,8 @@ class PredictionRequest:
     batch_size: int = 32
     top: int | None = None
     draw: bool = False
-    done: int = dataclasses.field(default=0, init=False)
-    failed: int = dataclasses.field(default=0, init=False)
+    done: int = 0
+    failed: int = 0
 
     def refuse_all_but(self, *understood: str) -> None:
         """Refuse the flags `--top` and `--draw` if the task does not support them.
@@ -70,28 +71,22 @@ class PredictionRequest:
         Yields:
             Lists of at most `batch_size` pairs `(item, load(item))`.
         """
-        loaded, reported = self._load_each(items, load), time.monotonic()
-        is_long = len(items) >= _MANY_INPUTS
-        while batch := list(itertools.islice(loaded, self.batch_size)):
-            yield batch
-            is_due = time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS
-            count = self.done + self.failed
-            if is_due or (is_long and (self.done == len(batch) or count == len(items))):
-                print(f"Predicted {count:,} of {len(items):,}", file=sys.stderr)
-                is_long, reported = True, time.monotonic()
-
-    def _load_each(
-        self, items: Sequence[Item], load: Callable[[Item], Loaded]
-    ) -> Iterator[tuple[Item, Loaded]]:
-        for item in items:
+        batch, reported, is_long = [], time.monotonic(), len(items) >= _MANY_INPUTS
+        for count, item in enumerate(items, 1):
             try:
-                loaded = load(item)
+                batch.append((item, load(item)))
+                self.done += 1
             except UserError as error:
                 print(error, file=sys.stderr)
                 self.failed += 1
-            else:
-                self.done += 1
-                yield item, loaded
+            is_last = count == len(items)
+            if batch and (is_last or len(batch) == self.batch_size):
+                yield batch
+                is_due = time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS
+                if is_due or (is_long and (is_last or self.done == len(batch))):
+                    print(f"Predicted {count:,} of {len(items):,}", file=sys.stderr)
+                    is_long, reported = True, time.monotonic()
+                batch = []
 
     def write_rows(
         self,
@@ -124,8 +119,6 @@ class PredictionRequest:
             return
         if not self.output.lower().endswith(".csv"):
             raise UserError(f"--output must be a .csv file or -, not {self.output}.")
-        from .file_io import atomic_write  # imported late, because iopath would slow `--help`
-
         with atomic_write(Path(self.output).expanduser()) as file:
             count = sum(1 for _ in map(file.write, lines)) - 1
             if not count:  # Raising here keeps an earlier file from being replaced.

@@ -31,6 +31,7 @@ class Registry(FvcoreRegistry):
 
     Attributes:
         instances: Every registry that has been created in this process.
+        families: The factories given to `register_family`, by their prefixes in lower case.
     """
 
     instances: ClassVar[list["Registry"]] = []
@@ -46,8 +47,7 @@ class Registry(FvcoreRegistry):
         self.kind = kind
         self._fallback = fallback
         self.others, self.called_with = others, called_with
-        self._spellings: dict[str, str] = {}
-        self._families: dict[str, Callable[..., Any]] = {}
+        self.families: dict[str, Callable[..., Any]] = {}
         Registry.instances.append(self)
 
     @overload
@@ -74,14 +74,14 @@ class Registry(FvcoreRegistry):
             obj, name = None, obj
         if obj is None:
             return lambda decorated: self.register(decorated, name=name)
-        name = name or obj.__name__
-        taken = self._obj_map.get(self._spellings.get(name.lower(), name))
-        if taken is not None and not _is_redefinition(taken, obj):
+        name = self._spelling(name or obj.__name__)
+        taken = self._obj_map.get(name, obj)
+        if taken is not obj and not _is_redefinition(taken, obj):
             raise UserError(
                 f"Two {self.kind} entries are named {name!r}: one in {owner(taken)} and one in "
                 f"{owner(obj)}. Rename one with register(name=...)."
             )
-        self._obj_map[self._spellings.setdefault(name.lower(), name)] = obj
+        self._obj_map[name] = obj
         return obj
 
     def register_family(self, prefix: str, factory: Callable[..., Any]) -> None:
@@ -91,11 +91,7 @@ class Registry(FvcoreRegistry):
             prefix: The part of the name before the first slash.
             factory: A class or function, which gets `REST` as its first positional argument.
         """
-        self._families[prefix.lower()] = factory
-
-    def families(self) -> dict[str, Callable[..., Any]]:
-        """Return the factories given to `register_family`, by their prefixes in lower case."""
-        return dict(self._families)
+        self.families[prefix.lower()] = factory
 
     def forget(self, module: str) -> None:
         """Remove the entries that a module defines, before that module is run again.
@@ -105,7 +101,7 @@ class Registry(FvcoreRegistry):
         """
         for name, entry in self:
             if owner(entry) == module:
-                del self._obj_map[name], self._spellings[name.lower()]
+                del self._obj_map[name]
 
     def get(self, name: str) -> Any:
         """Look up an entry among the registered names, then the families, then the fallback.
@@ -125,12 +121,15 @@ class Registry(FvcoreRegistry):
             raise UnknownNameError(f"There is no {self.kind} named {name!r}. {hint}".rstrip())
         return found
 
+    def _spelling(self, name: str) -> str:
+        return next((known for known in self._obj_map if known.lower() == name.lower()), name)
+
     def _find(self, name: str) -> Any:
-        if name.lower() in self._spellings:
-            return self._obj_map[self._spellings[name.lower()]]
+        if (known := self._spelling(name)) in self._obj_map:
+            return self._obj_map[known]
         prefix, _, rest = name.partition("/")
-        if rest and prefix.lower() in self._families:
-            return functools.partial(self._families[prefix.lower()], rest)
+        if rest and prefix.lower() in self.families:
+            return functools.partial(self.families[prefix.lower()], rest)
         return self._fallback(name) if self._fallback else None
 
     def names(self) -> list[str]:
@@ -174,8 +173,5 @@ def owner(obj: object) -> str:
 
 def _is_redefinition(old: object, new: object) -> bool:
     """Whether `new` is `old` defined again, as when a notebook cell runs twice."""
-    if old is new:
-        return True
-    if not (inspect.isclass(new) or inspect.isfunction(new)) or "<" in new.__qualname__:
-        return False
-    return (owner(old), getattr(old, "__qualname__", None)) == (owner(new), new.__qualname__)
+    name = getattr(new, "__qualname__", "<instance>")  # Locals and lambdas have a `<` too.
+    return "<" not in name and (owner(old), getattr(old, "__qualname__", "")) == (owner(new), name)

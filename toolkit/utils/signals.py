@@ -47,7 +47,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         signal.signal(number, _record)
         time.sleep(_ECHO_S)
         signal.signal(number, _on_signal)
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if os.getenv("LOCAL_RANK", "0") == "0":
             with contextlib.suppress(OSError):  # the same Ctrl-C may have ended the reader
                 os.write(2, b"\nStopping after a save. Press Ctrl-C again to quit at once.\n")
 

@@ -237,13 +237,10 @@ def deterministic_compiler() -> Any:
     return config.patch(deterministic=True)
 
 
-def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    return _python_dispatch._disable_current_modes()
+without_dispatch_modes = _python_dispatch._disable_current_modes
 
-
-def without_torch_functions() -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which the `__torch_function__` of modes and tensors is not called."""
-    return torch._C.DisableTorchFunction()
+without_torch_functions = torch._C.DisableTorchFunction
+"""A context in which the `__torch_function__` of modes and tensors is not called."""
 
 
 def runs_eagerly() -> bool:
@@ -321,18 +318,17 @@ def offset_in_file(tensor: torch.Tensor) -> int:
 # The dispatcher, for the stand-in device
 
 
-class BackendModule(backend_registration._DummyBackendModule):
-    """The base class of the object that is installed as `torch.<device type>`."""
+BackendModule = backend_registration._DummyBackendModule
+"""The base class of the object that is installed as `torch.<device type>`."""
 
 
-def register_backend(name: str, module: BackendModule) -> None:
-    """Register the one device type that torch reserves for extensions. This cannot be undone."""
-    backend_registration._setup_privateuseone_for_python_backend(name, module)
+register_backend = backend_registration._setup_privateuseone_for_python_backend
+"""Register the one device type that torch reserves for extensions. This cannot be undone."""
 
+operator_names = torch._C._dispatch_get_all_op_names
+"""Return the names of all operators, such as `aten::add.Tensor`."""
 
-def operator_names() -> list[str]:
-    """Return the names of all operators, such as `aten::add.Tensor`."""
-    return torch._C._dispatch_get_all_op_names()
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def has_kernel(operator_name: str, *dispatch_keys: str) -> bool:
@@ -348,10 +344,6 @@ def schema(operator_name: str) -> Any:
 def call_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the CPU's kernel, whichever device the tensors claim to be on."""
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
-
-
-def below_autograd() -> contextlib.AbstractContextManager[Any]:
-    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def below_backend_autocast() -> contextlib.AbstractContextManager[Any]:
