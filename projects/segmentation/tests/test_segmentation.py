@@ -60,8 +60,8 @@ def test_unet_keeps_any_size(size):
 
 
 def test_overlay_tints_all_but_the_background():
-    tinted = overlay(torch.zeros(1, 3, 1, 4, dtype=torch.uint8), torch.tensor([[[0, 1, 2, 255]]]))
-    colours = [tuple(pixel) for pixel in tinted[0, :, 0].T.tolist()]
+    tinted = overlay(torch.zeros(3, 1, 4, dtype=torch.uint8), torch.tensor([[0, 1, 2, 255]]))
+    colours = [tuple(pixel) for pixel in tinted[:, 0].T.tolist()]
     assert colours[0] == (0, 0, 0) and len(set(colours)) == 4
 
 

@@ -17,7 +17,7 @@ from toolkit.engine import DefaultTrainer, load_task
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError
 from toolkit_segmentation import MaskFolders, windows
-from toolkit_segmentation.windows import Sweep, Windows, strips
+from toolkit_segmentation.windows import Windows
 
 CLASSES = ["dark", "bright"]
 
@@ -124,8 +124,8 @@ def test_windows_and_strips_equal_one_pass_for_a_pixelwise_model(size, side, ove
         largest.append(math.prod(batch[:, 0].shape))
         return model(batch)
 
-    sweep = Sweep(images, size, Windows(run, (side, side), True, overlap, pixels=400))
-    found = torch.cat([sweep.logits(rows).clone() for rows in strips(size, 4)], 2)
+    sliding = Windows(run, 4, images.device, (side, side), True, overlap, pixels=400)
+    found = torch.cat(list(sliding.sweep(images, size)), 2)
     torch.testing.assert_close(found, F.interpolate(model(images), size, mode="bilinear"))
     assert max(largest) <= max(400, 2 * side * side)
 
@@ -217,8 +217,6 @@ def test_predicted_masks_have_the_users_values_and_replace_nothing(wide, tmp_pat
         assert "broken.png" in output.err and "0 dark, 255 bright" in output.out
     for name in "scan.v1.png", "day 2/scan.v1.png":
         assert (np.array(Image.open(said / name))[1:] == bright[0] * 255).all()
-    predict(root, new / "scan.v1.BMP", "--output", tmp_path / "one.png")
-    assert (tmp_path / "one.png").read_bytes() == (said / "scan.v1.png").read_bytes()
 
     before = {path: path.read_bytes() for path in root.rglob("*.png")}
     for words, message in [
@@ -226,7 +224,7 @@ def test_predicted_masks_have_the_users_values_and_replace_nothing(wide, tmp_pat
         ([root / "images", "-o", root / "images"], "would replace"),
         ([root / "images", "-o", root / "masks"], "would replace"),
         ([root / "images"], "Give a folder"),
-        ([root / "images", "-o", tmp_path / "no.png"], "is one file"),
+        ([root / "images", "-o", tmp_path / "no.png"], "Give a folder"),
         ([root / "images", "-o", tmp_path / "no", "--top", 2], "--top"),
     ]:
         predict(root, *words, status=2)

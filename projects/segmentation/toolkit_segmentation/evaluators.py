@@ -1,9 +1,10 @@
 """Evaluators for segmentation. Each takes a batch `(images, masks)` and the model's logits."""
 
 import colorsys
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ IGNORE = 255
 
 _SHOWN = 8
 _LONGEST_SIDE_SHOWN = 256
+_HUES = [colorsys.hsv_to_rgb(index * 0.618 % 1, 1, 255) for index in range(IGNORE)]
+_COLOURS = torch.tensor([*_HUES, (255, 255, 255)]).T
 
 
 @EVALUATOR_REGISTRY.register(name="mean_iou")
@@ -37,7 +40,7 @@ class MeanIoU(Evaluator):
     def reset(self) -> None:
         self.confusion = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
 
-    def process(self, inputs: Any, outputs: Tensor) -> None:
+    def process(self, inputs: Sequence[Tensor], outputs: Tensor) -> None:
         """Add one batch to the confusion matrix.
 
         Args:
@@ -78,7 +81,7 @@ class ImageCount(Evaluator):
     def reset(self) -> None:
         self.count = 0
 
-    def process(self, inputs: Any, outputs: Any) -> None:
+    def process(self, inputs: Sequence[Tensor], outputs: Tensor) -> None:
         if getattr(inputs, "is_first", True):
             self.count += len(outputs)
 
@@ -86,27 +89,26 @@ class ImageCount(Evaluator):
         return {"num_samples": sum(comm.all_gather(self.count))}
 
 
+@dataclass
 class Overlays(Evaluator):
     """Logs a picture of a dataset's first images, with rows for the true and predicted masks."""
 
-    def __init__(self, name: str, spec: ImageSpec, output_dir: Path | None) -> None:
-        self.name, self.spec, self.output_dir = name, spec, output_dir
+    name: str
+    spec: ImageSpec
+    output_dir: Path | None
 
     def reset(self) -> None:
         self.columns: list[tuple[Tensor, ...]] = []
 
-    def process(self, inputs: Any, outputs: Tensor) -> None:
+    def process(self, inputs: Sequence[Tensor], outputs: Tensor) -> None:
         room = _SHOWN - len(self.columns)
         if not (room and comm.is_main_process() and getattr(inputs, "is_first", True)):
             return
-        step = -(-max(inputs[1].shape[1:]) // _LONGEST_SIDE_SHOWN)
-        images, masks, logits = (
-            each[:room, ..., ::step, ::step].cpu() for each in (*inputs, outputs)
-        )
-        pixels = pictures.to_rgb(self.spec.to_uint8(images))
-        self.columns += zip(
-            pixels, overlay(pixels, masks), overlay(pixels, logits.argmax(1)), strict=True
-        )
+        step = math.ceil(max(outputs.shape[2:]) / _LONGEST_SIDE_SHOWN)
+        shown = (each[:room, ..., ::step, ::step].cpu() for each in (*inputs, outputs))
+        for image, mask, logits in zip(*shown, strict=True):
+            pixels = self.spec.to_uint8(image)
+            self.columns.append((pixels, overlay(pixels, mask), overlay(pixels, logits.argmax(0))))
 
     def evaluate(self) -> dict[str, float]:
         if self.columns:
@@ -118,8 +120,7 @@ class Overlays(Evaluator):
         return {}
 
 
-def overlay(pixels: Tensor, masks: Tensor) -> Tensor:
-    """Tint uint8 RGB images by class. Class 0 is not tinted, and ignored pixels are whitened."""
-    hues = [colorsys.hsv_to_rgb(index * 0.618 % 1, 1, 255) for index in range(IGNORE)]
-    colours = torch.tensor([*hues, (255, 255, 255)])[masks % 256].permute(0, 3, 1, 2)
-    return torch.where(masks[:, None] == 0, pixels, (0.4 * pixels + 0.6 * colours).byte())
+def overlay(image: Tensor, mask: Tensor) -> Tensor:
+    """Tint an image (C, H, W) by class. Class 0 is not tinted, and ignored pixels are whitened."""
+    pixels, colours = pictures.to_rgb(image), _COLOURS[:, mask.long() % 256]
+    return pixels.where(mask == 0, (0.4 * pixels + 0.6 * colours).byte())

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -92,9 +91,8 @@ class MaskFolders(Dataset):
             seen.update(torch.from_numpy(labels).flatten().bincount().nonzero()[:, 0].tolist())
             sizes.add(labels.shape)
             self.fingerprint = digest(self.fingerprint, labels)
-        size = sizes.pop() if len(sizes) == 1 else None
-        if size and max(size) <= _LARGEST_INPUT_SIZE:
-            self.preprocessing = {"image_size": size}
+        if len(sizes) == 1 and max(labels.shape) <= _LARGEST_INPUT_SIZE:
+            self.preprocessing = {"image_size": labels.shape}
         if len(seen - {IGNORE}) < 2:
             raise UserError(
                 f"The masks in {root} show fewer than two classes, as {ignore} means unlabelled. "
@@ -104,13 +102,14 @@ class MaskFolders(Dataset):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Any, np.ndarray]:
-        """The image and its labels (H, W). A deep or multi-band image is an `ImageFile`."""
+    def __getitem__(self, index: int) -> tuple[Image.Image | ImageFile, np.ndarray]:
+        """Return the image and its labels (H, W). A deep or multi-band image is an `ImageFile`."""
         path = self._masks[index]
         image, mask = ImageFile(self.paths[index]), read_mask(path)
         if mask.shape != image.size:
-            sizes = mask.shape[::-1], image.size[::-1]
-            raise UserError(f"{path} is of size {sizes[0]}, but its image {sizes[1]}.")
+            raise UserError(
+                f"{path} is of size {mask.shape[::-1]}, but its image {image.size[::-1]}."
+            )
         values, labels = np.array(sorted(self.labels_by_value.items())).T
         places = np.searchsorted(values[:-1], mask)
         strange = mask[values[places] != mask]
@@ -123,14 +122,13 @@ class MaskFolders(Dataset):
         return _photo_or_file(image), labels.astype(np.uint8)[places]
 
 
-def _photo_or_file(image: ImageFile) -> Any:
+def _photo_or_file(image: ImageFile) -> Image.Image | ImageFile:
     if image.is_jpeg:
         return image.to_pil()
     stored = image.to_stored()
-    values = stored.values
-    if values.dtype != np.uint8 or values.shape[2] not in (1, 3) or stored.no_data is not None:
+    if stored.values.dtype != np.uint8 or stored.bands not in (1, 3) or stored.no_data is not None:
         return image
-    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+    return Image.fromarray(stored.values[..., 0] if stored.bands == 1 else stored.values)
 
 
 def _group_of(path: str, folder: Path, pattern: str) -> str:

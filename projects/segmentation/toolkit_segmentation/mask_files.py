@@ -2,36 +2,27 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
-from toolkit.data import ImageFile, named_images
+from toolkit.data import named_images
 from toolkit.utils import PredictionRequest, UserError, file_io, pictures
 
 from .evaluators import overlay
-from .scaling import Scaling, Whole
-
-OVERLAYS = "overlays"
+from .scaling import Scaling
+from .windows import Windows
 
 _ROWS_AT_ONCE = 256
-
-
-class _Job(NamedTuple):
-    source: str
-    mask: Path
-    overlay: Path | None
 
 
 def write_masks(
     request: PredictionRequest,
     scaling: Scaling,
-    segment: Callable[[Whole], Tensor],
+    windows: Windows,
     classes: Sequence[str],
     values: Sequence[int],
 ) -> None:
@@ -43,49 +34,41 @@ def write_masks(
     """
     request.refuse_all_but("draw")
     jobs = _plan(request)
-    stored = np.array(values, np.uint8 if max(values) < 256 else np.uint16)
+    stored = np.array(values, np.min_scalar_type(max(values)))
     request.batch_size = 1  # The images may be large, and their windows are batched instead.
-    for ((job, whole),) in request.batches(jobs, lambda job: scaling.whole(ImageFile(job.source))):
-        mask = segment(whole)
-        pictures.write_png(job.mask, Image.fromarray(stored[mask.numpy()]))
-        if job.overlay:
-            parts = zip(whole.image.split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE), strict=True)
-            tinted = [
-                overlay(pictures.to_rgb(image[None]), part[None].long())[0] for image, part in parts
-            ]
-            pictures.write_png(job.overlay, torch.cat(tinted, dim=1))
+    for (((_, files), whole),) in request.batches(jobs, lambda job: scaling.whole(job[0])):
+        mask = windows.segment(whole.scaled, whole.size)
+        pictures.write_png(files[0], Image.fromarray(stored[mask.numpy()]))
+        if request.draw:
+            parts = map(overlay, whole.image[0].split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE))
+            pictures.write_png(files[1], torch.cat(list(parts), dim=1))
     if request.done:
         legend = ", ".join(f"{value} {name}" for value, name in zip(values, classes, strict=True))
         legend = textwrap.shorten(legend, 200)
         print(f"Wrote {request.done} mask(s) to {request.output}. Their values: {legend}")
 
 
-def _plan(request: PredictionRequest) -> list[_Job]:
+def _plan(request: PredictionRequest) -> list[tuple[str, list[Path]]]:
+    """List each image with the file for its mask and, with `draw`, that for its overlay."""
     output = Path(request.output or "-").expanduser()
-    if str(output) == "-" or output.suffix.lower() in (".csv", ".json"):
+    is_file = output.is_file() or output.suffix.lower() in (".csv", ".json", ".png")
+    if str(output) == "-" or is_file:
         raise UserError("Masks are written as PNG files. Give a folder for them: --output masks/")
-    named: dict[tuple[str, str], str] = {}
-    for path, name in named_images(request.inputs):
-        named.setdefault((os.path.realpath(path), name), path)
-    is_one_file = output.suffix.lower() == ".png" and not output.is_dir()
-    if is_one_file and len(named) > 1:
-        raise UserError(f"--output {output} is one file, for {len(named)} images. Give a folder.")
-    folder = output.parent if is_one_file else output
-    if folder.is_file():
-        raise UserError(f"{folder} is a file. Give --output a folder.")
+    folders = [output, output / "overlays"] if request.draw else [output]
+    # An image that is named twice is predicted once.
+    named = {(os.path.realpath(path), name): path for path, name in named_images(request.inputs)}
     jobs = []
     sources: dict[str, str] = {}
     for (_, name), source in named.items():
-        own = Path(output.name if is_one_file else name).with_suffix(".png")
-        job = _Job(source, folder / own, folder / OVERLAYS / own if request.draw else None)
-        jobs.append(job)
-        for target in filter(None, (job.mask, job.overlay)):
-            file_io.check_writable(target)
+        files = [(folder / name).with_suffix(".png") for folder in folders]
+        jobs.append((source, files))
+        for file in files:
+            file_io.check_writable(file)
             # Some file systems ignore letter case.
-            other = sources.setdefault(str(target).casefold(), source)
+            other = sources.setdefault(str(file).casefold(), source)
             if other != source:
                 raise UserError(
-                    f"{other} and {source} would both be written to {target}. Rename one, give the "
+                    f"{other} and {source} would both be written to {file}. Rename one, give the "
                     "folder above both, or predict them into separate folders."
                 )
     return jobs

@@ -1,5 +1,6 @@
 """Resizing an image to the scale at which the model sees it, whole or as a training window."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toolkit.data import ImageSpec
+from toolkit.data import ImageFile, ImageSpec
 from toolkit.utils import UserError
 
 from .evaluators import IGNORE
@@ -17,10 +18,11 @@ from .windows import Size
 
 
 class Whole(NamedTuple):
-    """An image (C, H, W), not yet normalised, at its own size and at the model's scale."""
+    """An image (1, C, H, W), not yet normalised, at its own size and at the model's scale."""
 
     image: Tensor
     scaled: Tensor
+    size: Size
 
 
 @dataclass(frozen=True)
@@ -32,24 +34,25 @@ class Scaling:
     num_classes: int
 
     def whole(self, source: Any) -> Whole:
+        source = ImageFile(source) if isinstance(source, str | os.PathLike) else source
         image = self.spec.decode(source)[None]
         size = image.shape[2], image.shape[3]
         scaled = _times(size, self.scale) if self.scale else self.spec.covering(size)
-        return Whole(self.spec.resize(image, size)[0], self.spec.resize(image, scaled)[0])
+        return Whole(self.spec.resize(image, size), self.spec.resize(image, scaled), size)
 
-    def __call__(self, items: list[Any]) -> tuple[Whole, Tensor]:
-        """Collates a batch of one `(image, mask)`, in a loader worker."""
+    def collate(self, items: list[Any]) -> tuple[Whole, Tensor]:
+        """Prepare a batch of one `(image, mask)`, in a loader worker."""
         ((source, mask),) = items
         whole = self.whole(source)
-        return whole, self.checked_mask(mask, whole.image)
+        return whole, self.checked_mask(mask, whole.size)
 
-    def checked_mask(self, mask: Any, image: Tensor) -> Tensor:
-        """Validate `mask` against `image`, and return it as (H, W): uint8, or int64 if needed."""
+    def checked_mask(self, mask: Any, size: tuple[int, ...]) -> Tensor:
+        """Check the mask of an image of `size`, and return it as (1, H, W) of uint8 or int64."""
         mask = mask if isinstance(mask, Tensor) else torch.from_numpy(np.array(mask))
-        if mask.shape not in (image.shape[1:], (1, *image.shape[1:])) or mask.is_floating_point():
+        if mask.shape not in (size, (1, *size)) or mask.is_floating_point():
             raise UserError(
-                f"A mask must hold class numbers at its image's size, {tuple(image.shape[1:])}, "
-                f"but one has the shape {tuple(mask.shape)} and the type {mask.dtype}."
+                f"A mask must hold class numbers at its image's size, {tuple(size)}, but one has "
+                f"the shape {tuple(mask.shape)} and the type {mask.dtype}."
             )
         mask = mask if mask.dtype == torch.uint8 else mask.long()
         strange = mask[((mask < 0) | (mask >= self.num_classes)) & (mask != IGNORE)]
@@ -58,18 +61,18 @@ class Scaling:
                 f"A mask holds the value {int(strange[0])}, but the classes are numbered from 0 to "
                 f"{self.num_classes - 1}, and unlabelled pixels are {IGNORE}."
             )
-        kind = torch.uint8 if self.num_classes <= IGNORE else torch.int64
-        return mask.as_subclass(Tensor).reshape(image.shape[1:]).to(kind)
+        return mask.as_subclass(Tensor).reshape(1, *size)
 
 
+@dataclass
 class RandomWindows(Dataset):
     """Cuts a random window from each image, sized to fill the model's input once it is scaled.
 
     The items hold decoded tensors. An image that is too small is padded with unlabelled pixels.
     """
 
-    def __init__(self, dataset: Any, scaling: Scaling) -> None:
-        self.dataset, self.scaling = dataset, scaling
+    dataset: Any
+    scaling: Scaling
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -78,18 +81,14 @@ class RandomWindows(Dataset):
         source, mask = self.dataset[index]
         spec = self.scaling.spec
         image = spec.decode(source)
-        mask = self.scaling.checked_mask(mask, image)
-        height, width = _times(spec.image_size, 1 / (self.scaling.scale * spec.crop_fraction))
-        top, left = _random_start(mask.shape[0], height), _random_start(mask.shape[1], width)
-        image, mask = (each[..., top : top + height, left : left + width] for each in (image, mask))
-        padding = 0, width - mask.shape[1], 0, height - mask.shape[0]
+        mask = self.scaling.checked_mask(mask, image.shape[1:])
+        window = _times(spec.image_size, 1 / (self.scaling.scale * spec.crop_fraction))
+        padding: list[int] = []  # Negative padding cuts, and the last axis comes first.
+        for length, side in zip(image.shape[1:], window, strict=True):
+            # The window is centred on a random pixel and moved inside, so edges are trained on too.
+            start = max(min(int(torch.randint(length, ())) - side // 2, length - side), 0)
+            padding = [-start, start + side - length, *padding]
         return F.pad(image, padding), F.pad(mask, padding, value=IGNORE)
-
-
-def _random_start(length: int, side: int) -> int:
-    """Centre a window on a random pixel and move it inside, so that edges are trained on too."""
-    start = int(torch.randint(length, ())) - side // 2
-    return max(min(start, length - side), 0)
 
 
 def _times(size: Size, factor: float) -> Size:

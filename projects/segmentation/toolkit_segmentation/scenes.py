@@ -1,10 +1,9 @@
 """Scenes composed from Fashion-MNIST garments, with exact masks."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
+from toolkit.config import Count
 from toolkit.data import DATASET_REGISTRY, ResidentImages
 
 from .evaluators import IGNORE
@@ -14,7 +13,7 @@ _GARMENT_FROM, _BACKGROUND_BELOW = 32, 8
 
 
 @DATASET_REGISTRY.register()
-def garment_scenes(source: ResidentImages, count: int = 1000, size: int = 48) -> ResidentImages:
+def garment_scenes(source: ResidentImages, count: Count = 1000, size: int = 48) -> ResidentImages:
     """Composes scenes of two or three garments, which may overlap, on a noisy background.
 
     The same arguments always give the same scenes.
@@ -29,18 +28,18 @@ def garment_scenes(source: ResidentImages, count: int = 1000, size: int = 48) ->
         the background, the classes of `source` follow, and the faint rim of each garment is 255.
 
     Raises:
-        ValueError: if `source` is not a `ResidentImages` with one channel, `count` is below 1, or
-            `size` is smaller than a garment.
+        ValueError: if `source` is not a `ResidentImages` with one channel, or `size` is smaller
+            than a garment.
     """
     if not isinstance(source, ResidentImages) or source.images.shape[1] != 1:
         raise ValueError("source must hold grey images on black, as fashion_mnist_train does")
     height, width = source.images.shape[2:]
-    if count < 1 or size < max(height, width):
-        raise ValueError(f"count must be at least 1, and size at least {max(height, width)}")
+    if size < max(height, width):
+        raise ValueError(f"size must be at least {max(height, width)}")
     rng = np.random.default_rng(0)
     images = rng.integers(0, 48, (count, size, size), np.uint8)
     masks = np.zeros_like(images)
-    garments: Any = source.images[:, 0].numpy()
+    garments = source.images[:, 0].numpy()
     for image, mask in zip(images, masks, strict=True):
         for index in rng.integers(len(garments), size=rng.integers(2, 4)):
             top, left = rng.integers([size - height + 1, size - width + 1])

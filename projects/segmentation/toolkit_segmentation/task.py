@@ -1,8 +1,6 @@
 """The `segmentation` task: the `supervised` task, with a mask as each image's target."""
 
 import itertools
-import math
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +13,6 @@ from toolkit.config import CfgNode
 from toolkit.data import (
     DATASET_REGISTRY,
     BatchPlan,
-    ImageFile,
     ResidentImages,
     TrainLoader,
     build_image_loader,
@@ -28,9 +25,9 @@ from toolkit.utils import PredictionRequest, UserError
 
 from .evaluators import IGNORE, ImageCount, Overlays
 from .mask_files import write_masks
-from .scaling import RandomWindows, Scaling, Whole
+from .scaling import RandomWindows, Scaling
 from .whole_masks import WholeBatch, whole_batches
-from .windows import Sweep, Windows, strips
+from .windows import Windows
 
 _LARGE_WINDOW = 512
 
@@ -146,21 +143,24 @@ class SegmentationTask(ImageTask, SupervisedTask):
         )
 
     def _windows(self, batch_size: int) -> Windows:
-        """The window settings. One pass takes the pixels of `batch_size` images of `INPUT.SIZE`."""
+        """Set up the windows. One pass takes the pixels of `batch_size` images of `INPUT.SIZE`."""
         height, width = self.spec.image_size
-        takes_any = getattr(self.model, "takes_any_size", False)
+        pixels, is_fixed = batch_size * height * width, False
         if self.window:
             height = width = self.window
-        elif takes_any:
+        elif getattr(self.model, "takes_any_size", False):
             height, width = max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)
-        is_fixed = not (self.window or takes_any)
-        pixels = batch_size * math.prod(self.spec.image_size)
-        return Windows(self._run_model, (height, width), is_fixed, self.overlap, pixels)
+        else:
+            is_fixed = True
+        device = next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
+        count = self.scaling.num_classes
+        return Windows(
+            self._run_model, count, device, (height, width), is_fixed, self.overlap, pixels
+        )
 
     def _run_model(self, images: Tensor) -> Tensor:
-        device = next(itertools.chain(self.parameters(), self.buffers()), images).device
-        images = self.laid_out(self.spec.normalize(images.to(device)))
-        unlabelled = images.new_full((), IGNORE, dtype=torch.long).expand_as(images[:, 0])
+        images = self.laid_out(self.spec.normalize(images))
+        unlabelled = torch.full_like(images[:, 0], IGNORE, dtype=torch.long)
         logits: Tensor = predictions_of(super().inference((images, unlabelled)))
         if logits.ndim != 4 or logits.shape[1] != self.scaling.num_classes:
             raise UserError(
@@ -194,21 +194,10 @@ class SegmentationTask(ImageTask, SupervisedTask):
             UserError: if the file cannot be read, or the model does not return one logit per class
                 for each pixel.
         """
-        source = ImageFile(image) if isinstance(image, str | os.PathLike) else image
-        return self._segment(self.scaling.whole(source), self._windows(8)).long()
-
-    @torch.no_grad()
-    def _segment(self, whole: Whole, windows: Windows) -> Tensor:
-        size, count = (whole.image.shape[1], whole.image.shape[2]), self.scaling.num_classes
-        sweep = Sweep(whole.scaled[None], size, windows)
-        mask = torch.empty(size, dtype=torch.uint8 if count <= IGNORE else torch.int32)
-        for rows in strips(size, count):
-            mask[rows] = sweep.logits(rows)[0].argmax(0).cpu()
-        return mask
+        whole = self.scaling.whole(image)
+        return self._windows(8).segment(whole.scaled, whole.size).long()
 
     def write_predictions(self, request: PredictionRequest) -> None:
-        classes, windows = self.info["classes"], self._windows(request.batch_size)
-        values = self.info.get("mask_values") or range(len(classes))
-        write_masks(
-            request, self.scaling, lambda each: self._segment(each, windows), classes, values
-        )
+        classes = self.info["classes"]
+        values = self.info.get("mask_values", range(len(classes)))
+        write_masks(request, self.scaling, self._windows(request.batch_size), classes, values)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import Count
 from toolkit.modeling import MODEL_REGISTRY
 
 
@@ -21,17 +22,17 @@ class UNet(nn.Module):
             the one before.
 
     Raises:
-        ValueError: if `widths` is empty or has an entry below 1.
+        ValueError: if `widths` is empty.
     """
 
     takes_any_size = True
 
     def __init__(
-        self, num_classes: int, in_channels: int, widths: Sequence[int] = (32, 64, 128, 256)
+        self, num_classes: int, in_channels: int, widths: Sequence[Count] = (32, 64, 128, 256)
     ) -> None:
         super().__init__()
-        if not widths or min(widths) < 1:
-            raise ValueError(f"widths must be one or more positive numbers, not {widths}")
+        if not widths:
+            raise ValueError("widths must not be empty")
         steps = list(itertools.pairwise([in_channels, *widths]))
         self.down = nn.ModuleList(_convs(narrow, wide, wide) for narrow, wide in steps)
         self.up = nn.ModuleList(_convs(wide + narrow, narrow) for narrow, wide in steps[:0:-1])

@@ -2,23 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from toolkit.data import BatchPlan, eval_batches
 
-from .scaling import Scaling, Whole
-from .windows import MAX_LOGITS, Sweep, Windows, strips
+from .scaling import Scaling
+from .windows import MAX_LOGITS, Windows
 
 
 class WholeBatch(tuple[Tensor, Tensor]):
     """`(images, masks)` at their original size, or a horizontal strip of one large image.
 
     Attributes:
-        logits: a function that returns the logits of these pixels. The first call computes them.
+        logits: a function that returns the logits of these pixels. The first call computes them,
+            and must come after that of the strip above.
         is_first: whether this batch is the first strip of its images, or holds them whole.
     """
 
@@ -27,36 +29,21 @@ class WholeBatch(tuple[Tensor, Tensor]):
 
 
 def whole_batches(
-    dataset: Any, plan: BatchPlan, scaling: Scaling, windows: Windows
+    dataset: Dataset, plan: BatchPlan, scaling: Scaling, windows: Windows
 ) -> Iterator[WholeBatch]:
-    """This rank's images and masks. Consecutive small images of the same size share a batch."""
+    """Read this rank's images and masks. Consecutive small ones of one size share a batch."""
     one_by_one = dataclasses.replace(plan, test_batch_size=1, device=torch.device("cpu"))
-    samples = eval_batches(dataset, one_by_one, scaling)
-    for group in _groups(samples, windows.pixels, MAX_LOGITS // scaling.num_classes):
-        wholes, masks = zip(*group, strict=True)
-        size = masks[0].shape[0], masks[0].shape[1]
-        sweep = Sweep(torch.stack([whole.scaled for whole in wholes]), size, windows)
-        for rows in strips(size, scaling.num_classes):
-            images = torch.stack([whole.image[:, rows] for whole in wholes]).to(plan.device)
-            labels = torch.stack([mask[rows] for mask in masks]).to(plan.device).long()
-            batch = WholeBatch((scaling.spec.normalize(images), labels))
-            batch.logits = functools.cache(functools.partial(sweep.logits, rows))
-            batch.is_first = rows.start == 0
-            yield batch
-
-
-def _groups(
-    samples: Iterable[tuple[Whole, Tensor]], scaled_pixels: int, own_pixels: int
-) -> Iterator[list[tuple[Whole, Tensor]]]:
-    group: list[tuple[Whole, Tensor]] = []
-    for whole, mask in samples:
-        most = min(scaled_pixels // whole.scaled[0].numel(), own_pixels // mask.numel())
-        kind = whole.image.shape, whole.image.dtype
-        if group and (
-            len(group) >= most or kind != (group[0][0].image.shape, group[0][0].image.dtype)
-        ):
-            yield group
-            group = []
-        group.append((whole, mask))
-    if group:
-        yield group
+    samples = eval_batches(dataset, one_by_one, scaling.collate)
+    for _, alike in itertools.groupby(samples, lambda each: (each[0].size, each[0].image.dtype)):
+        for first, mask in alike:
+            in_one_pass = windows.pixels // first.scaled[0, 0].numel()
+            count = min(in_one_pass, MAX_LOGITS // (mask.numel() * windows.num_classes))
+            others = itertools.islice(alike, max(count - 1, 0))  # noqa: B031
+            wholes, masks = zip((first, mask), *others, strict=True)
+            sweep = windows.sweep(torch.cat([whole.scaled for whole in wholes]), first.size)
+            for rows in windows.strips(first.size):
+                images = torch.cat([whole.image[:, :, rows] for whole in wholes]).to(plan.device)
+                labels = torch.cat([each[:, rows] for each in masks]).to(plan.device).long()
+                batch = WholeBatch((scaling.spec.normalize(images), labels))
+                batch.logits, batch.is_first = functools.cache(sweep.__next__), rows.start == 0
+                yield batch

@@ -186,6 +186,25 @@ class ImageFile:
                 return stored.read_deep_png(self._data)
             raise ValueError(f"deep colour {image.format} is not read; save it as TIFF or PNG")
 
+    def to_mask(self) -> np.ndarray:
+        """Decode the file as `read_mask` does."""
+        if self.is_jpeg:
+            raise UserError(f"{self.path} is a JPEG, which blurs class numbers. Save masks as PNG.")
+        if self._is_npy:
+            with self._naming_failures():
+                mask = np.array(np.load(self.path, mmap_mode="r"))
+            is_one_layer = mask.ndim == 2 and mask.size > 0
+        else:
+            with self._open() as image:
+                is_one_layer = not getattr(image, "is_animated", False)
+                mask = np.array(ImageOps.exif_transpose(image))
+        if not is_one_layer:
+            raise UserError(f"{self.path} is not one layer. Save a mask as one image of numbers.")
+        mask = np.atleast_3d(mask.astype(np.uint8) if mask.dtype == bool else mask)
+        if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
+            raise UserError(f"{self.path} is in colour. Save a mask as a grey or palette image.")
+        return mask[..., 0]
+
     def _pillow_reads_tiff(self) -> bool:
         # Pillow opens only a few of the layouts that TIFF allows.
         with (
@@ -273,23 +292,7 @@ def read_mask(path: str | os.PathLike[str], data: bytes | None = None) -> np.nda
     Raises:
         UserError: if the file is unreadable, a JPEG or in colour, or has several pages.
     """
-    file = ImageFile(path, data)
-    if file.is_jpeg:
-        raise UserError(f"{path} is a JPEG, which blurs class numbers. Save masks as PNG.")
-    if file._is_npy:
-        with file._naming_failures():
-            mask = np.array(np.load(path, mmap_mode="r"))
-        is_one_layer = mask.ndim == 2 and mask.size > 0
-    else:
-        with file._open() as image:
-            is_one_layer = not getattr(image, "is_animated", False)
-            mask = np.array(ImageOps.exif_transpose(image))
-    if not is_one_layer:
-        raise UserError(f"{path} is not one layer. Save a mask as one image of numbers.")
-    mask = np.atleast_3d(mask.astype(np.uint8) if mask.dtype == bool else mask)
-    if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
-        raise UserError(f"{path} is in colour. Save a mask as a grey or palette image.")
-    return mask[..., 0]
+    return ImageFile(path, data).to_mask()
 
 
 def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
