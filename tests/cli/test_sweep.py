@@ -256,3 +256,27 @@ def test_pruning_keeps_the_bits_whatever_the_jobs_and_interruptions(
         )
         for root in "sweep", "broken":
             assert run_difference(alone, stored(root, *alive, seed).path) is None
+
+
+@pytest.mark.slow
+def test_pruning_trials_of_two_ranks(command, start, toy_file, tmp_path):
+    shared = ["DATASETS.VAL", "toy_points_test", "TEST.BEST_METRIC", "loss", "NUM_THREADS", "1"]
+    shared += ["SOLVER.MAX_EPOCHS", "5", "TEST.EVAL_PERIOD", "5", "--num-gpus", "2"]
+    assert start(command("--prune", "SOLVER.BASE_LR", "0,0.0001,0.05,1e30", *shared)).wait() == 1
+    folders = [RunFolder(path) for path in sorted(tmp_path.glob("sweep/base_lr=*"))]
+    ends = {each.path.name[8:]: (each.status()["state"], sorted(each.stops())) for each in folders}
+    assert ends == {
+        "0": ("pruned", ["25%"]),
+        "0.0001": ("pruned", ["25%", "50%"]),
+        "0.05": ("finished", ["25%", "50%"]),
+        "1e+30": ("failed", []),
+    }
+    assert [each.status()["steps_saved"] for each in folders[:3]] == [5, 10, 20]
+    assert "not finite" in folders[3].status()["error"]
+    alone = ["train", "--config-file", toy_file, "OUTPUT_DIR", tmp_path / "alone"]
+    assert start([*alone, "SOLVER.BASE_LR", "0.05", *shared]).wait() == 0
+    assert (folders[2].path / "log.txt.rank1").exists()
+    assert run_difference(tmp_path / "alone", folders[2].path) is None
+    rows = map(json.loads, (tmp_path / "alone" / "metrics.json").read_text().splitlines())
+    losses = {row["iteration"]: row.get("toy_points_test/loss") for row in rows}
+    assert folders[2].stops() == {"25%": {"score": -losses[4]}, "50%": {"score": -losses[9]}}

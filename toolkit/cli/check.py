@@ -1,5 +1,6 @@
 """`toolkit check`."""
 
+from toolkit.config.loading import check_early
 from toolkit.utils import ArgumentParser
 
 
@@ -11,9 +12,6 @@ def main(argv: list[str]) -> int:
     )
     parser.add_config_file()
     args = parser.parse_args(argv)
-
-    from toolkit.config.loading import check_early
-
     check_early(args.config_file, args.opts)
 
     from toolkit.testing.check import run_checks

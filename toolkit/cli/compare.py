@@ -39,7 +39,12 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    listed: dict[str, Any] = {"type": _names, "action": "extend", "default": [], "metavar": "A,B"}
+    listed: dict[str, Any] = {
+        "type": _names,
+        "action": "extend",
+        "default": [],
+        "metavar": "A,B",
+    }
     add("folders", nargs="+", metavar="DIR", help="a run's folder, or a folder with runs below it")
     add("--format", choices=FORMATS, type=str.lower, default="text")
     add(
@@ -61,7 +66,7 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     runs = _read(find_runs(args.folders))
     table = build_table(runs, args.metrics, args.ignore, args.each)
@@ -96,7 +101,6 @@ def main(argv: list[str]) -> int:
                 chart.save(args.plot.expanduser())
         if len(table.groups) > len(COLOURS):
             _report([f"The plot has the first {len(COLOURS)} rows. Choose them with --sort."])
-    return 0
 
 
 def _read(folders: Sequence[Path]) -> list[Run]:
@@ -118,7 +122,7 @@ def _repeated_seeds(table: Table) -> list[str]:
         f"{runs[0].folder} and {runs[1].folder} share a row and the seed {runs[0].config['SEED']}, "
         "so their mean counts as one repeat."
         for group in table.groups
-        for runs in group.repeats().values()
+        for runs in group.repeats.values()
         if len(runs) > 1
     ]
 

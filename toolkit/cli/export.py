@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
     )
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a run's folder, or a checkpoint")
-    add("--format", type=_format, metavar="NAME", help="default: by the suffix of --output")
+    add("--format", type=str.lower, metavar="NAME", help="default: by the suffix of --output")
     add("-o", "--output", metavar="PATH", help="default: beside the checkpoint")
     parser.add_plugins()
     parser.add_overwrite()
@@ -46,10 +46,6 @@ def main(argv: list[str]) -> None:
     size = sum(file.stat().st_size for file in files if file.is_file()) / 1e6
     checked = "" if gap is None else f" Largest difference from the live model: {gap:.2g}."
     print(f"Wrote {target} ({size:.2f} MB).{checked}")
-
-
-def _format(name: str) -> str:
-    return name.lower().replace("torch.export", "pt2")
 
 
 def _target(checkpoint: str, kind: str | None, output: str | None) -> Path:

@@ -3,15 +3,12 @@
 Each subcommand is a module with a function `main(argv)`, and is imported only when it is used.
 """
 
-import importlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
 
 import toolkit
 from toolkit.utils import UserError, did_you_mean, exit_status
-
-ENTRY_POINT_GROUP = "toolkit.commands"
 
 COMMANDS = {
     "train": "train, resume or evaluate the model that a config describes",
@@ -30,14 +27,13 @@ COMMANDS = {
 
 def _added_commands() -> dict[str, importlib.metadata.EntryPoint]:
     """Return installed plugins' commands, without importing them. Built-in names are left out."""
-    points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    points = importlib.metadata.entry_points(group="toolkit.commands")
     return {point.name: point for point in points if point.name not in COMMANDS}
 
 
 def _usage() -> str:
     lines = [f"  {name:<9}{summary}" for name, summary in COMMANDS.items()]
-    added = _added_commands()
-    if added:
+    if added := _added_commands():
         lines += ["\nfrom plugins:", *(f"  {name}" for name in sorted(added))]
     footer = "\n`toolkit COMMAND --help` explains one. Try: toolkit train --config-file quickstart"
     return "\n".join(["usage: toolkit COMMAND ...\n\ncommands:", *lines, footer])
@@ -85,4 +81,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     Raises:
         SystemExit: After a command's `--help`, or if its flags cannot be parsed.
     """
-    return exit_status(run, list(sys.argv[1:] if argv is None else argv))
+    return exit_status(run, sys.argv[1:] if argv is None else argv)

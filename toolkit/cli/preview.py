@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from toolkit.config import CfgNode
+from toolkit.config.components import bind
+from toolkit.config.loading import check_early, load_config
 from toolkit.utils import ArgumentParser, UserError, number
 
 _EXAMPLES = """\
@@ -41,10 +44,6 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if not args.output.lower().endswith(".png"):
         raise UserError(f"--output must be a .png file, not {args.output}.")
-
-    from toolkit.config import load_config
-    from toolkit.config.loading import check_early
-
     check_early(args.config_file, args.opts)
 
     from toolkit.utils.overwriting import protecting_files
@@ -71,8 +70,7 @@ def main(argv: list[str]) -> None:
     print(f"Wrote {len(tiles)} images of step {args.step} to {args.output}")
 
 
-def _task_and_batch(cfg: Any, step: int) -> tuple[Any, Any]:
-    from toolkit.config.components import bind
+def _task_and_batch(cfg: CfgNode, step: int) -> tuple[Any, Any]:
     from toolkit.data import BatchPlan
     from toolkit.data.run_data import RunData
     from toolkit.modeling import skip_pretrained_weights
@@ -96,9 +94,8 @@ def _captions(batch: object, classes: Sequence[str] | None, count: int) -> list[
     if classes and getattr(targets, "ndim", 0) == 1:
         return [[classes[label]] for label in targets.tolist()]
     if classes and getattr(targets, "shape", ())[1:] == (len(classes),):
-        top = (values.tolist() for values in targets.topk(min(4, len(classes))))
         return [
-            [f"{share:.0%} {classes[k]}" for share, k in zip(*row, strict=True) if share >= 0.005]
-            for row in zip(*top, strict=True)
+            [f"{row[k]:.0%} {classes[k]}" for k in (-row).argsort()[:4] if row[k] >= 0.005]
+            for row in targets
         ]
     return [[]] * count

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 
+from toolkit.config.loading import check_early, load_config
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
 
@@ -15,8 +16,6 @@ _LEAST_JOIN_TIMEOUT_S = 30.0  # ranks import torch at different speeds
 
 def main(argv: list[str]) -> int:
     args = default_argument_parser(prog="toolkit train").parse_args(argv)
-    from toolkit.config.loading import check_early
-
     if args.debug:
         try:
             check_early(args.config_file, args.opts)
@@ -54,8 +53,6 @@ def _join_timeout(args: argparse.Namespace) -> float:
 
     The config is loaded only now, after the fork, because importing a plugin may start threads.
     """
-    from toolkit.config import load_config
-
     timeout: float = load_config(args.config_file, args.opts).DISTRIBUTED.TIMEOUT
     return max(timeout, _LEAST_JOIN_TIMEOUT_S)
 

@@ -256,7 +256,8 @@ def merge(node: Section, tree: object, prefix: str = "") -> None:
         _refuse_if_frozen(node, path)
         with mistakes:
             if name not in node and not node.is_new_allowed():
-                raise UserError(describe_unknown_key(prefix, name, tree[written], node))
+                leaves = flatten({path: tree[written]})
+                raise UserError(describe_unknown_key(prefix, name, leaves, node))
             if name in merged:
                 raise UserError(f"{prefix}{written} is given twice (keys ignore case); keep one.")
             merged.add(name)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from toolkit.config.keys import untyped
+from toolkit.config.keys import find_key, untyped
 from toolkit.config.overrides import parse_value
 from toolkit.utils import UserError, did_you_mean
 
-from .names import show
+from .names import short_keys, show
 from .table import Group, Table
 from .verdicts import judge
 
@@ -16,7 +16,7 @@ def set_baseline(table: Table, conditions: Sequence[str]) -> None:
     """Choose the row that meets all `KEY=VALUE` conditions, and judge the others against it."""
     baseline = table.baseline = _find_row(table, re.split(r",(?=[\w.]+=)", ",".join(conditions)))
     if not baseline.seeds:
-        raise UserError(f"The baseline, {table.label(baseline)}, has no finished run yet.")
+        raise UserError(f"The baseline, {baseline.label}, has no finished run yet.")
     compared = [
         (group, metric)
         for metric in table.metrics
@@ -38,24 +38,24 @@ def set_baseline(table: Table, conditions: Sequence[str]) -> None:
 
 
 def _find_row(table: Table, conditions: Sequence[str]) -> Group:
-    columns: dict[str, int] = {}
-    for index, (key, title) in enumerate(zip(table.keys, table.key_titles, strict=True)):
-        columns |= {name.lower(): index for name in (key, key.removesuffix(".NAME"), title)}
+    keys = {}
+    for key, title in short_keys(table.keys).items():
+        keys[key] = keys[key.removesuffix(".NAME")] = keys[title] = key
     rows = table.groups
     for condition in conditions:
-        key, equals, text = condition.partition("=")
-        if not equals or key.lower() not in columns:
-            hint = did_you_mean(key, table.keys, 30)
+        written, equals, text = condition.partition("=")
+        name = find_key(keys, written)
+        if not (equals and name):
+            hint = did_you_mean(written, table.keys, 30)
             raise UserError(f"--baseline takes KEY=VALUE, for a key in which rows differ. {hint}")
-        column = columns[key.lower()]
-        spellings = text.lower(), show(untyped(parse_value(text, key))).lower()
-        known = dict.fromkeys(show(row.values[column]) for row in rows)
-        rows = [row for row in rows if show(row.values[column]).lower() in spellings]
+        wanted = text.lower(), show(untyped(parse_value(text, written))).lower()
+        known = dict.fromkeys(show(row.config[keys[name]]) for row in rows)
+        rows = [row for row in rows if show(row.config[keys[name]]).lower() in wanted]
         if not rows:
             raise UserError(f"--baseline: no row has {condition}. They have {', '.join(known)}.")
     if len(rows) > 1:
         raise UserError(
-            f"--baseline fits {len(rows)} rows, such as {table.label(rows[0])} and "
-            f"{table.label(rows[1])}. Give it again for the other keys."
+            f"--baseline fits {len(rows)} rows, such as {rows[0].label} and {rows[1].label}. Give "
+            "it again for the other keys."
         )
     return rows[0]

@@ -8,7 +8,7 @@ from toolkit.utils import UserError
 from toolkit.utils.chart import COLOURS, Chart, Curve
 
 from .runs import Run
-from .table import Table, matches, select_metrics
+from .table import Table, matches, select_metrics, union
 
 MAX_PANELS = 12
 AXES = ("epoch", "step", "samples")
@@ -25,13 +25,13 @@ def study_chart(table: Table, patterns: Sequence[str], axis: str | None) -> Char
     wanted = patterns or ["loss", *(table.metrics or ["*/accuracy"])]
     lines = {}
     for number, group in enumerate(table.groups[: len(COLOURS)], 1):
-        label = textwrap.shorten(table.label(group), 110, placeholder=f" … (row {number})")
+        label = textwrap.shorten(group.label, 110, placeholder=f" … (row {number})")
         lines[label] = [
             (run, read_curves(run.folder, lambda name: any(matches(name, p) for p in wanted)))
             for run in group.runs
         ]
     begun = [(run, curves) for runs in lines.values() for run, curves in runs if curves]
-    logged = list(dict.fromkeys(name for _, curves in begun for name in curves))
+    logged = union(curves for _, curves in begun)
     if patterns:
         metrics = select_metrics(patterns, logged)
     else:

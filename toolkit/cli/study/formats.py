@@ -11,10 +11,11 @@ from tabulate import tabulate
 from toolkit.utils.csv_text import csv_row
 from toolkit.utils.output import printable
 
-from .names import show
-from .table import Group, Score, Table
+from .names import short_keys, show
+from .table import Group, Table
 from .verdicts import Difference
 
+_SCORE = ("mean", "std", "n")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -37,24 +38,23 @@ def _number(value: float, like: float, sign: str = "") -> str:
 
 def _score_text(group: Group, metric: str) -> str:
     score = group.score(metric)
-    if isinstance(score, str):
-        return score
-    text = _number(score.mean, score.mean)
-    if score.std is not None:
-        text += f" ± {_number(score.std, score.mean)}"
-    return text if score.n == group.seeds else f"{text} (n={score.n})"
+    mean, count = score["mean"], score.get("n")
+    if not count:
+        return mean or ""
+    text = " ± ".join(_number(each, mean) for each in (mean, score["std"]) if each is not None)
+    return text if count == group.seeds else f"{text} (n={count})"
 
 
 def tables(table: Table) -> Iterator[list[list[str]]]:
     """Yield the rows of the scores and, if there is a baseline, of the differences from it."""
-    rows = [[*table.key_titles, "status", "seeds", *table.metrics]]
+    rows = [[*short_keys(table.keys).values(), "status", "seeds", *table.metrics]]
     for group in table.groups:
         scores = [_score_text(group, metric) for metric in table.metrics]
-        rows.append([*map(show, group.values), group.status, str(group.seeds), *scores])
+        rows.append([*map(show, group.config.values()), group.status, str(group.seeds), *scores])
     yield rows
     if table.baseline is None:
         return
-    title = f"against {table.label(table.baseline)}"
+    title = f"against {table.baseline.label}"
     rows = [[title, "metric", "pairs", "difference", "95% interval", "verdict"]]
     for metric in table.metrics:
         like = max(table.baseline.numbers(metric).values(), default=1)
@@ -65,7 +65,7 @@ def tables(table: Table) -> Iterator[list[list[str]]]:
                 interval = f"{low} to {high}" if pairs > 1 else ""
                 if seeds:
                     verdict += f"; about {seeds} seeds would"
-                rows.append([table.label(group), metric, str(pairs), mean, interval, verdict])
+                rows.append([group.label, metric, str(pairs), mean, interval, verdict])
     yield rows
 
 
@@ -105,31 +105,28 @@ def as_text(table: Table) -> str:
 
 
 def _exact_scores(group: Group, metric: str) -> dict[str, Any]:
-    score = group.score(metric)
-    found: dict[str, Any] = score._asdict() if isinstance(score, Score) else {"mean": score or None}
-    return found | (group.differences[metric]._asdict() if metric in group.differences else {})
+    difference = group.differences.get(metric)
+    return group.score(metric) | (difference._asdict() if difference else {})
 
 
 def as_csv(table: Table) -> str:
     """Return the table as CSV, with full keys and exact numbers."""
-    parts = Score._fields + Difference._fields if table.baseline else Score._fields
-    titles = [
-        f"{metric} {part}".removesuffix(" mean") for metric in table.metrics for part in parts
-    ]
-    rows: list[list[Any]] = [[*table.keys, "status", "seeds", *titles]]
+    parts = _SCORE + Difference._fields if table.baseline else _SCORE
+    titles = [f"{name} {part}".removesuffix(" mean") for name in table.metrics for part in parts]
+    lines = [csv_row([*table.keys, "status", "seeds", *titles])]
     for group in table.groups:
-        row = [value if type(value) in (int, float) else show(value) for value in group.values]
+        row = [each if type(each) in (int, float) else show(each) for each in group.config.values()]
         row += [group.status, group.seeds]
         for metric in table.metrics:
             row += map(_exact_scores(group, metric).get, parts)
-        rows.append(row)
-    return "".join(map(csv_row, rows))
+        lines.append(csv_row(row))
+    return "".join(lines)
 
 
 def as_json(table: Table) -> str:
     rows = [
         {
-            "config": dict(zip(table.keys, group.values, strict=True)),
+            "config": group.config,
             "status": group.status,
             "seeds": group.seeds,
             "runs": [run.folder for run in group.runs],
@@ -138,7 +135,7 @@ def as_json(table: Table) -> str:
         }
         for group in table.groups
     ]
-    text = json.dumps({"rows": rows, "best": table.best() or None}, default=str)
+    text = json.dumps({"rows": rows, "best": table.best()}, default=str)
     # Strict JSON has null in place of NaN and infinity.
     return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2) + "\n"
 

@@ -1,6 +1,7 @@
 """Short names for config keys and for trials."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,19 +37,18 @@ def show(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(show, value)) + "]"
     if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    text = str(value)
-    return text.removesuffix(".0") if isinstance(value, float) else text
+        return json.dumps(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def trial_name(setting: Mapping[str, Any]) -> str:
     """Return a folder name that depends only on the values, not on their spelling or order."""
-    values = {key.lower(): show(value) for key, value in hide_all(untyped(dict(setting))).items()}
+    values = {key.lower(): show(value) for key, value in hide_all(untyped(setting)).items()}
     short = short_keys(values)
     keys = sorted(values, key=lambda key: (key == "seed", short[key]))
     full = ",".join(f"{short[key]}={values[key]}" for key in keys) or "default"
-    if re.fullmatch(r"\w[\w=,.+-]*", full, re.ASCII) and len(full) <= _MAX_NAME:
+    if re.fullmatch(r"(?a)\w[\w=,.+-]*", full) and len(full) <= _MAX_NAME:
         return full
-    safe = re.sub(r"[^\w=,.+-]+", "_", full.replace(", ", "_"), flags=re.ASCII).lstrip(".-")
+    safe = re.sub(r"(?a)[^\w=,.+-]+", "_", full.replace(", ", "_")).lstrip(".-")
     digest = hashlib.sha256(full.encode(errors="backslashreplace")).hexdigest()[:8]
     return f"{safe[: _MAX_NAME - 9]}-{digest}"

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,12 +37,10 @@ def divide_machine(
     if 0 < len(gpus) < processes:
         raise UserError(f"--num-gpus is {processes}, but only {len(gpus)} GPU(s) are visible.")
     count = min(jobs or max(len(gpus or cores) // processes, 1), trials)
-
-    def share(items: Sequence[Any], index: int, size: int) -> list[Any]:
-        return [items[(index * size + i) % len(items)] for i in range(min(size, len(items)))]
-
     width = max(len(cores) // count, processes)
-    return [Slot(share(cores, i, width), share(gpus, i, processes)) for i in range(count)]
+    # With more jobs than cores or GPUs, they are shared.
+    each_core, each_gpu = cycle(cores), cycle(gpus)
+    return [Slot([*islice(each_core, width)], [*islice(each_gpu, processes)]) for _ in range(count)]
 
 
 @dataclasses.dataclass
@@ -120,9 +119,8 @@ def _record_error(folder: Path, status: int) -> str:
     if status in (0, EXIT_PREEMPTED) or -status in signals.STOP_SIGNALS:
         return ""
     output = b""
-    with contextlib.suppress(OSError), open(folder / OUTPUT, "rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))
-        output = file.read()
+    with contextlib.suppress(OSError):
+        output = (folder / OUTPUT).read_bytes()[-TAIL:]
     error = explain_exit(status, output.decode(errors="replace"))
     RunFolder(folder).record_failure(error)
     return error

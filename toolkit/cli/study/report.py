@@ -41,17 +41,17 @@ def as_html(table: Table, chart: Chart | None, command: str) -> str:
     if chart:
         parts += ["<h2>Curves</h2>", chart.svg()]
     varied = [["key", "values"]]
-    for column, key in enumerate(table.keys):
-        values = dict.fromkeys(show(group.values[column]) or "(not set)" for group in table.groups)
+    for key in table.keys:
+        values = dict.fromkeys(show(group.config[key]) or "(not set)" for group in table.groups)
         varied.append([key, "; ".join(values)])
     parts += ["<h2>What differs between the configs</h2>", render(varied, "html")]
-    if (path := table.runs[0].folder / "config_min.yaml").exists():
+    if (path := table.groups[0].runs[0].folder / "config_min.yaml").exists():
         parts += ["<h2>The first run's config</h2>", _block(read_text(path).splitlines())]
     commands = []
     for run in table.runs:
-        again = ["toolkit", "train", "--config-file", f"{run.folder}/config.yaml"]
-        again += ["OUTPUT_DIR", f"{run.folder}_again"]
-        commands += recorded_commands(run.folder.parent) or [shlex.join(again)]
+        folder = shlex.quote(str(run.folder))
+        again = f"toolkit train --config-file {folder}/config.yaml OUTPUT_DIR {folder}_again"
+        commands += recorded_commands(run.folder.parent) or [again]
     parts += ["<h2>Commands that repeat it</h2>", _block(dict.fromkeys([*commands, command]))]
     return "\n".join(parts)
 

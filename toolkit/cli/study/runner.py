@@ -63,7 +63,7 @@ class SweepRunner:
         # Scores depend on the number of threads, and pruning's decisions must not depend on --jobs.
         jobs = None if args.prune else args.jobs
         share = divide_machine(cores, gpus, args.num_gpus, jobs, len(trials))[0].cores
-        threads = max(len(share) // args.num_gpus, 1)
+        threads = len(share) // args.num_gpus
         self.pool = Pool(slots, args.num_gpus, threads, can_fork and not gpus)
 
     def run(self) -> int:

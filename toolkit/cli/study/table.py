@@ -7,7 +7,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError, did_you_mean
@@ -20,63 +20,57 @@ from .verdicts import Difference
 _STATES = ("finished", "running", "stopped", "pruned", "failed", "pending")
 
 
-class Score(NamedTuple):
-    """A metric's mean and sample standard deviation over `n` repeats. One has no deviation."""
-
-    mean: float
-    std: float | None
-    n: int
-
-
 @dataclasses.dataclass
 class Group:
-    """The runs of one row, and their values of the keys that differ.
+    """The runs of one row.
 
     Attributes:
+        config: Their values of the keys that differ between rows.
         differences: By metric, how the row differs from the table's baseline.
     """
 
-    values: list[Any]
+    config: dict[str, Any]
     runs: list[Run]
     differences: dict[str, Difference] = dataclasses.field(default_factory=dict)
 
-    @property
-    def seeds(self) -> int:
-        """The number of finished runs. Only those contribute to the scores."""
-        return sum(run.state == "finished" for run in self.runs)
-
-    @property
-    def status(self) -> str:
+    def __post_init__(self) -> None:
         counts = collections.Counter(run.state for run in self.runs)
-        if len(counts) == 1:
-            return self.runs[0].state
-        return ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
-
-    def repeats(self) -> dict[tuple[int, ...], list[Run]]:
-        """Return the finished runs by seed and fold. Runs that share both are not independent."""
-        found = collections.defaultdict(list)
+        self.seeds = counts["finished"]  # Only those runs contribute to the scores.
+        self.status = self.runs[0].state
+        if len(counts) > 1:
+            self.status = ", ".join(f"{counts[each]} {each}" for each in _STATES if counts[each])
+        # The finished runs by seed and fold. Runs that share both are not independent.
+        self.repeats = collections.defaultdict(list)
         for run in self.runs:
             if run.state == "finished":
-                found[tuple(run.config.get(key, 0) for key in REPEATS)].append(run)
-        return found
+                self.repeats[tuple(run.config.get(key, 0) for key in REPEATS)].append(run)
+
+    @property
+    def label(self) -> str:
+        pairs = zip(short_keys(self.config).values(), map(show, self.config.values()), strict=True)
+        return ", ".join(f"{title} {value}" for title, value in pairs if value) or "all runs"
 
     def numbers(self, metric: str) -> dict[tuple[int, ...], float]:
         """Return the metric by seed and fold. It is NaN where it is not finite."""
         found = {}
-        for repeat, runs in self.repeats().items():
+        for repeat, runs in self.repeats.items():
             values = [run.results.get(metric, "") for run in runs]
             if values := [value for value in values if not isinstance(value, str)]:
                 found[repeat] = math.nan if None in values else statistics.fmean(values)
         return found
 
-    def score(self, metric: str) -> Score | str:
-        """Return the metric's score, or else its values as text, which is empty if it has none."""
-        values = list(self.numbers(metric).values())
+    def score(self, metric: str) -> dict[str, Any]:
+        """Return the metric's `mean` and sample standard deviation `std` over `n` repeats.
+
+        A metric without numbers has only a `mean`, which lists its texts, or is None.
+        """
+        values = self.numbers(metric).values()
         if not values:
-            return ", ".join(sorted({run.results.get(metric, "") for run in self.runs} - {""}))
+            texts = {run.results.get(metric, "") for run in self.runs} - {""}
+            return {"mean": ", ".join(sorted(texts)) or None}
         mean, count = statistics.fmean(values), len(values)
-        has_spread = count > 1 and math.isfinite(mean)
-        return Score(mean, statistics.stdev(values) if has_spread else None, count)
+        spread = statistics.stdev(values) if count > 1 and math.isfinite(mean) else None
+        return {"mean": mean, "std": spread, "n": count}
 
 
 @dataclasses.dataclass
@@ -84,19 +78,8 @@ class Table:
     keys: list[str]
     metrics: list[str]
     groups: list[Group]
+    runs: Sequence[Run]
     baseline: Group | None = None
-
-    @property
-    def key_titles(self) -> list[str]:
-        return list(short_keys(self.keys).values())
-
-    @property
-    def runs(self) -> list[Run]:
-        return [run for group in self.groups for run in group.runs]
-
-    def label(self, group: Group) -> str:
-        pairs = zip(self.key_titles, map(show, group.values), strict=True)
-        return ", ".join(f"{title} {value}" for title, value in pairs if value) or "all runs"
 
     def lower_is_better(self, metric: str) -> bool | None:
         """Return the metric's direction, or None unless the runs that know it agree."""
@@ -107,33 +90,33 @@ class Table:
         """Return the rows in the order of a metric. Rows that have no number for it go last."""
 
         def rank(group: Group) -> float:
-            score = group.score(metric)
-            if isinstance(score, str) or math.isnan(score.mean):
+            mean = statistics.fmean(group.numbers(metric).values() or [math.nan])
+            if math.isnan(mean):
                 return math.inf
-            return score.mean if ascending else -score.mean
+            return mean if ascending else -mean
 
         return sorted(self.groups, key=rank)
 
-    def best(self) -> dict[str, Any]:
+    def best(self) -> dict[str, Any] | None:
         """Return the `checkpoint` of the best row's best run, and the `metric` that chose it.
 
         That is the metric that chose the runs' own weights. `validated` says whether it is one of
-        validation data. The result is empty if no run can be named.
+        validation data. The result is None if no run can be named.
         """
         scored = [run for run in self.runs if run.main_results]
         if not scored:
-            return {}
+            return None
         first = max(scored, key=Run.validates)
         metric = first.config.get("TEST.BEST_METRIC", "")
         metric = metric if metric in first.results else first.main_results[0]
         lower = self.lower_is_better(metric)
         if lower is None:
-            return {}
+            return None
         runs = [r for r in self.ranked(metric, lower)[0].runs if r.results.get(metric) is not None]
-        run = (min if lower else max)(runs, key=lambda run: run.results[metric], default=first)
-        path = RunFolder(run.folder).weights()
-        if not (runs and path and path.exists()):
-            return {}
+        runs.sort(key=lambda run: run.results[metric], reverse=not lower)
+        path = runs and RunFolder(runs[0].folder).weights()
+        if not (path and path.exists()):
+            return None
         return {"checkpoint": str(path), "metric": metric, "validated": first.validates()}
 
 
@@ -148,7 +131,7 @@ def build_table(
         ignore: Keys or sections whose differences do not separate runs.
         each: Make one row for each run instead.
     """
-    known = _union(run.config for run in runs)
+    known = union(run.config for run in runs)
     ignored = {"OUTPUT_DIR", "run"} if each else {"OUTPUT_DIR", "run", *REPEATS}
     for name in ignore:
         below = {key for key in known if f"{key}.".lower().startswith(f"{name}.".lower())}
@@ -162,12 +145,12 @@ def build_table(
     others = [key for key in keys if key != "PLUGINS"]
     if len(_grouped(runs, others)) == len(_grouped(runs, keys)):
         keys = others
-    rows = sorted(_grouped(runs, keys), key=lambda group: _order(group.values))
-    chosen = select_metrics(metrics, result_names(runs)) or _union(run.main_results for run in runs)
-    return Table(keys, chosen, rows)
+    rows = sorted(_grouped(runs, keys), key=lambda group: _order([*group.config.values()]))
+    chosen = select_metrics(metrics, result_names(runs)) or union(run.main_results for run in runs)
+    return Table(keys, chosen, rows, runs)
 
 
-def _union(groups: Iterable[Iterable[str]]) -> list[str]:
+def union(groups: Iterable[Iterable[str]]) -> list[str]:
     """Return the distinct names, in the order in which they first occur."""
     return list(dict.fromkeys(itertools.chain(*groups)))
 
@@ -176,7 +159,7 @@ def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[Group]:
     groups = collections.defaultdict(list)
     for run in runs:
         groups[tuple(_spelling(run, key) for key in keys)].append(run)
-    return [Group([same[0].config.get(key, "") for key in keys], same) for same in groups.values()]
+    return [Group({k: same[0].config.get(k, "") for k in keys}, same) for same in groups.values()]
 
 
 def _spelling(run: Run, key: str) -> str:
@@ -199,7 +182,7 @@ def _order(value: Any) -> tuple[int, Any]:
 
 
 def result_names(runs: Iterable[Run]) -> list[str]:
-    return _union(run.results for run in runs)
+    return union(run.results for run in runs)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -219,4 +202,4 @@ def select_metrics(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
             names = known if "/" in pattern else [name.rpartition("/")[2] for name in known]
             raise UserError(f"No run has the metric {pattern}. {did_you_mean(pattern, names, 30)}")
         chosen.append([name for name in found if name.lower() == pattern.lower()] or found)
-    return _union(chosen)
+    return union(chosen)
