@@ -272,7 +272,7 @@ def test_pruning_trials_of_two_ranks(command, start, toy_file, tmp_path):
         "1e+30": ("failed", []),
     }
     assert [each.status()["steps_saved"] for each in folders[:3]] == [5, 10, 20]
-    assert "not finite" in folders[3].status()["error"]
+    assert "loss is nan" in folders[3].status()["error"]
     alone = ["train", "--config-file", toy_file, "OUTPUT_DIR", tmp_path / "alone"]
     assert start([*alone, "SOLVER.BASE_LR", "0.05", *shared]).wait() == 0
     assert (folders[2].path / "log.txt.rank1").exists()
