@@ -9,6 +9,7 @@ from .arguments import ArgumentParser, default_argument_parser, image_size, numb
 from .csv_text import csv_row
 from .digests import cached, digest, file_digest
 from .errors import CAVEAT, RunError, UserError, did_you_mean, exit_status, require
+from .output import printable
 from .prediction_request import PredictionRequest
 from .registry import Registry, signature_of
 from .sample_request import SampleRequest
@@ -30,6 +31,7 @@ __all__ = [
     "file_digest",
     "image_size",
     "number",
+    "printable",
     "require",
     "signature_of",
 ]

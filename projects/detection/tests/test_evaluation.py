@@ -8,15 +8,16 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from toolkit.cli import main
-from toolkit.data import DATASET_REGISTRY, align
+from toolkit.data import DATASET_REGISTRY, ImageSpec, align
 from toolkit.engine import DefaultTrainer
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError
 from toolkit_detection import CocoEvaluator, DetectionTask, Shapes, coco_json
 from toolkit_detection.masks import decode, encode, paste
-from toolkit_detection.samples import AS_VIEWED, EvaluationSamples
+from toolkit_detection.samples import EvaluationSamples
 from toolkit_detection.views import merge
 
+AS_VIEWED = ImageSpec((1, 1), 3, (0,), (1,))
 IDS = {"disc": 40, "block": 7}  # sparse, and not in the order of the training data's classes
 
 
@@ -155,13 +156,15 @@ def test_the_worst_misses_count_as_ap50_does(config, tmp_path, monkeypatch):
     )
     repeated, right, wrong_class = [0, 0, 10, 9, 0.7, 0], [0, 0, 9, 9, 0.8, 0], [*boxes[1], 1, 0]
     found = detections(repeated, right, wrong_class, [*boxes[1], 0.4, 1], [50, 5, 55, 9, 1, 0])
-    drawn = []
-    monkeypatch.setattr(
-        "toolkit_detection.evaluator.draw", lambda pixels, marks, *_: drawn.extend(marks) or pixels
-    )
+    drawn = {}
+
+    def note(pixels, objects, classes, colour, title=""):
+        drawn[colour] = objects["boxes"].tolist()
+        return pixels
+
+    monkeypatch.setattr("toolkit_detection.evaluator.draw", note)
     scored(config(), dataset, ["cat", "dog"], [found], tmp_path)
-    expected = [("green", 1), ("blue", 0), ("blue", 2), ("red", 1)]
-    assert [(mark.colour, mark.row) for mark in drawn] == expected
+    assert drawn == {"green": [right[:4]], "blue": [repeated[:4], boxes[1]], "red": [boxes[1]]}
 
 
 def test_box_mask_and_keypoint_ap_are_pycocotools(config, write_coco, tmp_path):

@@ -133,12 +133,14 @@ def test_an_unknown_option_is_refused(config):
 
 
 def test_class_rows_follow_their_names():
-    given, fresh = {"w": torch.arange(1.0, 7), "other": 5}, {"w": torch.zeros(8)}
+    given, model = {"w": torch.arange(1.0, 7), "other": 5}, torch.nn.Module()
+    model.register_buffer("w", torch.zeros(8))
     for layer, expected in (
         (ClassLayer("w", 2, "first"), [1, 3, 0, 2, 4, 6, 0, 5]),
         (ClassLayer("w", 2, "last"), [2, 0, 1, 3, 5, 0, 4, 6]),
     ):
-        adapted = for_classes(given, fresh, [layer], ["a", "b"], ["b", "c", "a"])
+        model.class_layers = [layer]
+        adapted = for_classes(given, model, ["a", "b"], ["b", "c", "a"], "a file")
         assert adapted["w"].tolist() == expected and adapted["other"] == 5
 
 

@@ -5,13 +5,16 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from toolkit.cli import main
+from toolkit.data import ImageSpec
 from toolkit.engine import DefaultTrainer
 from toolkit.utils import UserError
 from toolkit_detection import DetectionTask
 from toolkit_detection.augmentation import Augmentations
 from toolkit_detection.drawing import class_colour
 from toolkit_detection.keypoints import order_from_names
-from toolkit_detection.samples import AS_VIEWED, EvaluationSamples, TrainingSamples, scaled
+from toolkit_detection.samples import EvaluationSamples, TrainingSamples, scaled
+
+AS_VIEWED = ImageSpec((1, 1), 3, (0,), (1,))
 
 
 class Listed(list):

@@ -1,10 +1,9 @@
 """Resizing and `INPUT.AUGMENTATIONS`, applied to an image and all its targets together."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.ops import box_area, clip_boxes_to_image
 from torchvision.transforms import v2
@@ -15,16 +14,10 @@ from toolkit.utils import UserError
 
 from . import masks
 from .geometry import Objects, rescaled, select
-from .keypoints import checked_order
+from .keypoints import swapped
 
 _KEY = "INPUT.AUGMENTATIONS"
-_RESIZERS = (
-    v2.Resize,
-    v2.RandomResize,
-    v2.RandomShortestSize,
-    v2.ScaleJitter,
-    v2.RandomResizedCrop,
-)
+_RESIZERS = v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter, v2.RandomResizedCrop
 
 
 class Augmentations:
@@ -35,19 +28,19 @@ class Augmentations:
         flip_order: for each keypoint, the index of its counterpart in a mirror image.
     """
 
-    def __init__(self, cfg: CfgNode, flip_order: Sequence[int] = ()) -> None:
+    def __init__(self, cfg: CfgNode, flip_order: Sequence[int]) -> None:
         entries = enumerate(cfg.INPUT.AUGMENTATIONS)
         self._transforms = [_build(entry, f"{_KEY}.{n}", cfg) for n, entry in entries]
-        self._resizer = None
+        self._resizer, self._flip_order = None, flip_order
         if self._transforms and isinstance(self._transforms[0], _RESIZERS):
             self._resizer = self._transforms.pop(0)
-        self._flip_order, self._flips = flip_order, False
         for transform in _members(self._transforms):
             if isinstance(transform, v2.RandomHorizontalFlip | v2.RandomVerticalFlip):
                 transform.register_forward_hook(self._swap_keypoints)
-                self._flips = True
 
-    def __call__(self, image: Tensor, target: Objects, size: Any) -> tuple[Tensor, Objects]:
+    def __call__(
+        self, image: Tensor, target: Objects, size: Sequence[int]
+    ) -> tuple[Tensor, Objects]:
         """Return the image (C, H, W) and the objects that remain in it, with masks (N, H, W).
 
         The image is first resized to `size`, unless the first transform chooses a size itself.
@@ -55,82 +48,69 @@ class Augmentations:
         """
         if self._resizer:
             size = image.shape[1:]
-        box_areas = box_area(target["boxes"])
         if "area" in target:  # The share of its box that an object fills does not depend on scale.
-            target = target | {"area": target["area"] / box_areas}
-        target = rescaled(target, image.shape[1:], size)
-        sample = self._resized(image, target, size)
+            target["area"] = (target["area"] / box_area(target["boxes"])).float()
+        target = _inside(rescaled(target, image.shape[1:], size), size)
+        sample = _resized(image, target, size, self._resizer or v2.Resize(size))
+        # A transform that drops boxes drops their `labels` too, which so tell the rows that remain.
+        rows = sample["labels"] = torch.arange(len(target["boxes"]))
         for transform in self._transforms:
             sample = _apply(transform, sample, image.dtype)
-        sample["boxes"] = v2.functional.convert_bounding_box_format(sample["boxes"], None, "XYXY")
-        sample = {key: value.as_subclass(Tensor) for key, value in sample.items()}
         pixels = sample.pop("image").expand(len(image), -1, -1)
-        height, width = pixels.shape[1:]
         if "keypoints" in sample:
             points = sample.pop("keypoints")
-            is_inside = ((points >= 0) & (points <= torch.tensor([width, height]))).all(2, True)
-            target["keypoints"] = torch.cat([points, sample.pop("visibility") * is_inside], 2)
-        remain = torch.isin(torch.arange(len(box_areas)), sample.pop("labels"))
-        sample["boxes"], is_large = _clipped(sample["boxes"], (height, width))
-        whole = {key: sample.pop(key) for key in list(sample) if _is_whole_image(target.get(key))}
-        target = select(select(target, remain) | sample, is_large) | whole
+            is_inside = (points >= 0) & (points <= torch.tensor(pixels.shape[:0:-1]))
+            visibility = sample.pop("visibility") * is_inside.all(2, True)
+            target["keypoints"] = torch.cat([points, visibility], 2)
+        sample["boxes"] = v2.functional.convert_bounding_box_format(sample["boxes"], None, "XYXY")
+        target = select(target, torch.isin(rows, sample.pop("labels")))
+        target = _inside(target | sample, pixels.shape[1:])
         if "area" in target:
-            target["area"] = target["area"].float() * box_area(target["boxes"])
+            target["area"] *= box_area(target["boxes"])
         return pixels, target
 
-    def _resized(self, image: Tensor, target: Objects, size: Any) -> dict[str, Any]:
-        """Build the sample that the transforms take. Its `labels` are the target's row numbers."""
-        resizer = self._resizer or v2.Resize(size)
-        settings = resizer.make_params([image])
-
-        def resize(value: Any) -> Any:
-            return resizer.transform(value, settings)
-
-        boxes, kept = _clipped(target["boxes"].float(), size)
-        boxes = tv_tensors.BoundingBoxes(boxes[kept], format="XYXY", canvas_size=size)
-        pixels, rows = resize(tv_tensors.Image(image)), kept.nonzero().flatten()
-        sample = {"image": pixels, "boxes": resize(boxes), "labels": rows}
-        for key, value in target.items():
-            if _is_whole_image(value):
-                sample[key] = resize(value)
-            elif isinstance(value, tv_tensors.Mask):
-                sample[key] = resize(tv_tensors.Mask(value[kept]))
-        if "masks" in target:
-            stack = torch.empty(len(rows), *pixels.shape[1:], dtype=torch.uint8)
-            for resized, row in zip(stack, rows, strict=True):
-                # Resized as an image, a mask escapes the half-pixel shift of the nearest neighbour.
-                whole = tv_tensors.Image(masks.decode(target["masks"][row]) * 255)
-                resized[:] = resize(whole)[0] > 127
-            sample["masks"] = tv_tensors.Mask(stack)
-        if "keypoints" in target:
-            points, sample["visibility"] = target["keypoints"].float().split(2, 2)
-            sample["keypoints"] = resize(tv_tensors.KeyPoints(points, canvas_size=size))
-            if self._flips:
-                checked_order(self._flip_order, points.shape[1])
-        return sample
-
-    def _swap_keypoints(self, flip: Any, inputs: Any, sample: dict[str, Any]) -> None:
+    def _swap_keypoints(self, flip: nn.Module, inputs: Sequence[Objects], sample: Objects) -> None:
         """Let left and right keypoints change places, if `flip` has mirrored the sample."""
-        if "keypoints" in sample and sample["image"] is not inputs[0]["image"]:
-            points, order = sample["keypoints"], list(self._flip_order)
+        if "keypoints" not in sample:
+            return
+        points = swapped(sample["keypoints"], self._flip_order)
+        if sample["image"] is not inputs[0]["image"]:
             # Unlike its other transforms, torchvision's flips take points for indices of pixels.
             points[..., int(isinstance(flip, v2.RandomVerticalFlip))] += 1
-            sample["keypoints"] = tv_tensors.wrap(points[:, order], like=points)
-            sample["visibility"] = sample["visibility"][:, order]
+            sample["keypoints"] = tv_tensors.wrap(points, like=sample["keypoints"])
+            sample["visibility"] = swapped(sample["visibility"], self._flip_order)
 
 
-def _is_whole_image(value: object) -> bool:
-    """Whether a target is a map of the whole image, such as depth, and has no row for each box."""
-    is_map = isinstance(value, tv_tensors.Mask) and value.ndim == 2
-    return is_map or isinstance(value, tv_tensors.Image)
+def _inside(target: Objects, size: Sequence[int]) -> Objects:
+    boxes = clip_boxes_to_image(target["boxes"].float(), size)
+    return select(target | {"boxes": boxes}, (boxes[:, 2:] - boxes[:, :2] >= 1).all(1))
 
 
-def _clipped(boxes: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    boxes = clip_boxes_to_image(boxes, size)
-    return boxes, (boxes[:, 2:] - boxes[:, :2] >= 1).all(1)
+def _resized(image: Tensor, target: Objects, size: Sequence[int], resizer: v2.Transform) -> Objects:
+    """Resize the image and the targets that move with it, whose coordinates refer to `size`."""
+    settings, kinds = resizer.make_params([image]), tv_tensors.Image | tv_tensors.Mask
+    sample = {
+        "image": tv_tensors.Image(image),
+        "boxes": tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size),
+        **{key: value for key, value in target.items() if isinstance(value, kinds)},
+    }
+    if "keypoints" in target:
+        sample["keypoints"] = tv_tensors.KeyPoints(
+            target["keypoints"][..., :2].float(), canvas_size=size
+        )
+    sample = {key: resizer.transform(value, settings) for key, value in sample.items()}
+    if "keypoints" in target:
+        sample["visibility"] = target["keypoints"][..., 2:].float()
+    if "masks" in target:
+        stack = image.new_empty(len(target["masks"]), *sample["image"].shape[1:], dtype=torch.uint8)
+        for row, mask in enumerate(target["masks"]):
+            # Resized as an image, a mask escapes the half-pixel shift of the nearest neighbour.
+            stack[row] = resizer.transform(masks.decode(mask)[None] * 255, settings) > 127
+        sample["masks"] = tv_tensors.Mask(stack)
+    return sample
 
 
-def _apply(transform: Any, sample: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+def _apply(transform: nn.Module, sample: Objects, dtype: torch.dtype) -> Objects:
     name = f"{_KEY}: {type(transform).__name__}"
     if isinstance(transform, v2.Transform):
         try:
@@ -147,16 +127,17 @@ def _apply(transform: Any, sample: dict[str, Any], dtype: torch.dtype) -> dict[s
     return sample
 
 
-def _build(entry: CfgNode, key: str, cfg: CfgNode) -> Any:
-    factory = TRANSFORM_REGISTRY.get(entry.NAME)
-    if not (isinstance(factory, type) and issubclass(factory, BatchTransform | BatchMix)):
+def _build(entry: CfgNode, key: str, cfg: CfgNode) -> nn.Module:
+    factory, for_batches = TRANSFORM_REGISTRY.get(entry.NAME), BatchTransform | BatchMix
+    if not (isinstance(factory, type) and issubclass(factory, for_batches)):
         try:
             transform = build_component(TRANSFORM_REGISTRY, entry, key, cfg=cfg, in_channels=3)
         except TypeError as error:  # torchvision refuses some arguments with TypeError.
             raise UserError(f"{key} ({entry.NAME}): {error}") from error
         is_v2 = all(isinstance(member, v2.Transform) for member in _members([transform]))
-        moves_no_pixel = getattr(transform, "geometric", True) is False
-        if is_v2 or (moves_no_pixel and not isinstance(transform, BatchTransform | BatchMix)):
+        if is_v2 or not (
+            getattr(transform, "geometric", True) or isinstance(transform, for_batches)
+        ):
             return transform
     raise UserError(
         f"{key}: {entry.NAME} does not move boxes. Use a class of torchvision.transforms.v2, "
@@ -165,7 +146,7 @@ def _build(entry: CfgNode, key: str, cfg: CfgNode) -> Any:
     )
 
 
-def _members(transforms: Iterable[Any]) -> Iterator[Any]:
+def _members(transforms: Iterable[nn.Module]) -> Iterator[nn.Module]:
     """The transforms, and those inside any that is a container such as `RandomApply`."""
     for transform in transforms:
         yield transform

@@ -1,11 +1,12 @@
 """Moving the objects of an image together: their boxes, masks and keypoints."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchvision import tv_tensors
 
 from toolkit.data import EXIF_TURNS
 
@@ -20,14 +21,19 @@ MIRROR = 2
 _BOXES = {"boxes", "mask_boxes"}
 
 
-def select(objects: Mapping[str, Any], kept: Tensor) -> Objects:
+def select(objects: Objects, kept: Tensor | list[bool]) -> Objects:
     """Filter every tensor or list that has one entry for each box, by the booleans `kept` (N,)."""
-    selected, count = dict(objects), len(objects["boxes"])
+    selected = dict(objects)
     for key, value in objects.items():
-        if isinstance(value, list) and len(value) == count:
+        # A map of the whole image, such as depth, has no row for each box.
+        if isinstance(value, tv_tensors.Image) or (
+            isinstance(value, tv_tensors.Mask) and value.ndim == 2
+        ):
+            continue
+        if isinstance(value, list) and len(value) == len(kept):
             selected[key] = list(itertools.compress(value, kept))
-        elif isinstance(value, Tensor) and value.shape[:1] == (count,):
-            selected[key] = value[kept]
+        elif isinstance(value, Tensor) and value.shape[:1] == (len(kept),):
+            selected[key] = tv_tensors.wrap(value[kept], like=value)
     return selected
 
 
@@ -35,9 +41,9 @@ def rescaled(objects: Objects, old: Sequence[int], new: Sequence[int]) -> Object
     """Scale the coordinates from an image of size `old` to one of size `new`, both (H, W)."""
     across, down = new[1] / old[1], new[0] / old[0]
     factors = dict.fromkeys(_BOXES, (across, down) * 2) | {"keypoints": (across, down, 1)}
-    return objects | {
-        key: objects[key] * objects[key].new_tensor(factors[key])
-        for key in factors.keys() & objects.keys()
+    return {
+        key: value * value.new_tensor(factors[key]) if key in factors else value
+        for key, value in objects.items()
     }
 
 
@@ -60,18 +66,19 @@ def turned(objects: Objects, orientation: int, size: Sequence[int]) -> Objects:
 
     def move_pixels(pixels: Tensor) -> Tensor:
         pixels = pixels.mT if is_transposed else pixels
-        return pixels.flip([axis for axis in (-1, -2) if mirrored[-axis - 1]])
+        return pixels.flip(list(itertools.compress((-1, -2), mirrored)))
 
-    moved = {key: move(objects[key].view(-1, 2, 2)).flatten(1) for key in _BOXES & objects.keys()}
-    result = objects | moved
-    if "keypoints" in objects:
-        points, visibility = objects["keypoints"].split(2, 2)
-        result["keypoints"] = torch.cat([move(points[:, :, None])[:, :, 0], visibility], 2)
-    if isinstance(objects.get("masks"), Tensor):
-        result["masks"] = move_pixels(objects["masks"])
-    elif "masks" in objects:
-        result["masks"] = [masks.encode(move_pixels(masks.decode(m))) for m in objects["masks"]]
-    return result
+    moved = dict(objects)
+    for key, value in objects.items():
+        if key in _BOXES:
+            moved[key] = move(value.view(-1, 2, 2)).flatten(1)
+        elif key == "keypoints":
+            moved[key] = torch.cat([move(value[..., None, :2]).squeeze(2), value[..., 2:]], 2)
+        elif key == "masks" and isinstance(value, Tensor):
+            moved[key] = move_pixels(value)
+        elif key == "masks":
+            moved[key] = [masks.encode(move_pixels(masks.decode(mask))) for mask in value]
+    return moved
 
 
 def turned_back(objects: Objects, orientation: int, size: Sequence[int]) -> Objects:

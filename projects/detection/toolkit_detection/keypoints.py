@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from toolkit.utils import UserError
 
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
@@ -18,12 +20,13 @@ def order_from_names(names: Sequence[str]) -> list[int]:
     return [words.index(name) for name in mirrored]
 
 
-def checked_order(order: Sequence[int], count: int) -> list[int]:
-    """Return `order`, which gives each of `count` keypoints its counterpart, or refuse it."""
+def swapped(points: Tensor, order: Sequence[int]) -> Tensor:
+    """Exchange each of `points` (N, K, ...) for its counterpart, whose index `order` gives."""
+    count = points.shape[1]
     if sorted(order) != list(range(count)):
         raise UserError(
             "Images are mirrored, but it is not known which keypoints change places. Set "
             f"DETECTION.KEYPOINT_FLIP to the index of the counterpart of each of the {count} "
             f"keypoints, which is {list(range(count))} if none has one."
         )
-    return list(order)
+    return points[:, list(order)]

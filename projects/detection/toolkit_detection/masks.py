@@ -19,8 +19,7 @@ Rle = dict[str, Any]
 
 
 def library() -> ModuleType:
-    module: ModuleType = require("pycocotools.mask", extra="detection")
-    return module
+    return require("pycocotools.mask", extra="detection")
 
 
 def encode(mask: Any, size: Sequence[int] = (), scale: Sequence[int] = (1, 1)) -> Rle:
@@ -31,10 +30,10 @@ def encode(mask: Any, size: Sequence[int] = (), scale: Sequence[int] = (1, 1)) -
     if isinstance(mask, list):
         # Fewer than three points enclose nothing, and pycocotools would take two for a box.
         polygons = [points for points in mask if len(points) >= 6] or [[0] * 6]
-        polygons = [(np.reshape(points, (-1, 2)) * scale[::-1]).ravel() for points in polygons]
-        mask = library().merge(library().frPyObjects(list(map(list, polygons)), *size))
+        polygons = [list(np.resize(scale[::-1], len(points)) * points) for points in polygons]
+        mask = library().merge(library().frPyObjects(polygons, *size))
     elif not isinstance(mask, dict):
-        mask = library().encode(np.asfortranarray(np.asarray(mask), bool).view(np.uint8))
+        mask = library().encode(np.asfortranarray(mask, bool).view(np.uint8))
     elif isinstance(mask["counts"], list):
         mask = library().frPyObjects(mask, *mask["size"])
     return {"size": list(mask["size"]), "counts": os.fsdecode(mask["counts"])}
@@ -56,9 +55,7 @@ def paste(votes: Sequence[tuple[Tensor, Tensor]], size: Sequence[int]) -> Rle:
     right, bottom = boxes[:, 2:].amax(0).ceil().int().tolist()
     rows, columns = torch.arange(size[0])[top:bottom], torch.arange(size[1])[left:right]
     total: Any = sum(
-        _bilinear(rows, box[1], box[3], grid.shape[0])
-        @ grid
-        @ _bilinear(columns, box[0], box[2], grid.shape[1]).T
+        _bilinear(rows, box[1::2], len(grid)) @ grid @ _bilinear(columns, box[::2], len(grid.T)).T
         for grid, box in votes
     )
     pixels = np.zeros(size, bool, order="F")
@@ -66,10 +63,10 @@ def paste(votes: Sequence[tuple[Tensor, Tensor]], size: Sequence[int]) -> Rle:
     return encode(pixels)
 
 
-def _bilinear(pixels: Tensor, start: Tensor, end: Tensor, cells: int) -> Tensor:
-    """The weights (pixels, cells) that interpolate `cells` values spread from `start` to `end`."""
-    places = (pixels + 0.5 - start) * cells / (end - start) - 0.5
-    distances = (places.clamp(0, cells - 1)[:, None] - torch.arange(cells)).abs()
+def _bilinear(pixels: Tensor, span: Tensor, cells: int) -> Tensor:
+    """The weights (pixels, cells) that interpolate `cells` values spread evenly over a span."""
+    (start, end), centres = span, pixels[:, None] + 0.5
+    places = ((centres - start) * cells / (end - start) - 0.5).clamp(0, cells - 1)
     # Beyond the ends, the outermost values fade to nothing within one pixel.
-    beyond = (start - pixels - 0.5).relu() + (pixels + 0.5 - end).relu()
-    return (1 - distances).relu() * (1 - beyond[:, None]).relu()
+    beyond = (centres - centres.clamp(start, end)).abs()
+    return (1 - (places - torch.arange(cells)).abs()).relu() * (1 - beyond).relu()

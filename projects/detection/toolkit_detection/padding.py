@@ -1,5 +1,7 @@
 """Padding all images of a step to one size, however the step is split."""
 
+import itertools
+
 from toolkit.engine import HookBase
 from toolkit.utils import comm
 
@@ -14,10 +16,8 @@ class SharedPadding(HookBase):
 
     def before_step(self) -> None:
         batches = [chunk.batch for chunk in self.trainer.chunks]
-        own = [tuple(image.shape[1:]) for images, _ in batches for image in images]
-        heights, widths = zip(
-            *(size for rank in comm.all_gather(own) for size in rank), strict=True
-        )
+        own = [image.shape[1:] for images, _ in batches for image in images]
+        heights, widths = zip(*itertools.chain(*comm.all_gather(own)), strict=True)
         for _, targets in batches:
             for target in targets:
                 target["padded_size"] = max(heights), max(widths)

@@ -13,26 +13,21 @@ def coco_entries(image_id: int | str, objects: Objects, ids: Sequence[int | None
 
     `ids` holds the category id of each label.
     """
-    columns = {
-        key: objects[key].tolist()
-        for key in ("boxes", "labels", "scores", "keypoints", "area", "iscrowd", "difficult")
-        if key in objects
-    }
-    entries = []
-    for row, (left, top, right, bottom) in enumerate(columns["boxes"]):
+    entries, labels = [], objects["labels"].tolist()
+    for row, (left, top, right, bottom) in enumerate(objects["boxes"].tolist()):
         bbox = [left, top, right - left, bottom - top]
-        entry = {"image_id": image_id, "category_id": ids[columns["labels"][row]], "bbox": bbox}
+        entry = {"image_id": image_id, "category_id": ids[labels[row]], "bbox": bbox}
         if "masks" in objects:
             entry["segmentation"] = objects["masks"][row]
         if "keypoints" in objects:
-            points = columns["keypoints"][row]
-            entry["keypoints"] = [round(value, 6) for point in points for value in point]
-            entry["num_keypoints"] = sum(visibility > 0 for _, _, visibility in points)
+            points = objects["keypoints"][row].flatten().tolist()
+            entry["keypoints"] = [round(value, 6) for value in points]
+            entry["num_keypoints"] = sum(visibility > 0 for visibility in points[2::3])
         if "scores" in objects:
             entry["bbox"] = [round(value, 3) for value in bbox]
-            entry["score"] = round(columns["scores"][row], 6)
+            entry["score"] = round(objects["scores"][row].item(), 6)
         else:
-            entry["area"] = columns["area"][row] if "area" in objects else bbox[2] * bbox[3]
-            entry |= {flag: int(columns[flag][row]) for flag in ("iscrowd", "difficult")}
+            entry["area"] = objects["area"][row].item() if "area" in objects else bbox[2] * bbox[3]
+            entry |= {flag: int(objects[flag][row]) for flag in ("iscrowd", "difficult")}
         entries.append(entry)
     return entries

@@ -1,7 +1,7 @@
 """From a dataset's items to the samples that a detector trains on, or is scored on."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,33 +22,39 @@ Batch = tuple[list[Tensor], list[Objects]]
 
 ITEMS = "Its items must be (image, {'boxes': ..., 'labels': ...}), as those of coco_json are."
 
-#: Reads an image as a viewer shows it. The task does its own resizing and normalising.
-AS_VIEWED = ImageSpec(image_size=(1, 1), in_channels=3, mean=(0,), std=(1,))
+
+_TYPES = {
+    "boxes": torch.float64,
+    "area": torch.float64,
+    "keypoints": torch.float64,
+    "labels": torch.int64,
+    "iscrowd": torch.bool,
+    "difficult": torch.bool,
+}
 
 
 def read_pixels(image: Any, spec: ImageSpec) -> Tensor:
     """An image (C, H, W) with the model's channels: uint8, or floats from 0 to 1 if deeper."""
     pixels = spec.decode(image)
-    return spec.resize(pixels[None], (pixels.shape[1], pixels.shape[2]))[0]
+    return spec.resize(pixels[None], pixels.shape[1:])[0]
 
 
 def size_within(pixels: Tensor, limits: Sequence[int]) -> list[int]:
     """The largest (H, W) of an image's shape whose shorter and longer side are within `limits`."""
     sides = pixels.shape[1:]
     factor = min(limits[0] / min(sides), limits[1] / max(sides))
-    return [max(round(side * factor), 1) for side in sides]
+    return [round(side * factor) or 1 for side in sides]
 
 
 def scaled(pixels: Tensor, limits: Sequence[int]) -> Tensor:
-    resized: Tensor = functional.resize(pixels, size_within(pixels, limits))
-    return resized
+    return functional.resize(pixels, size_within(pixels, limits))
 
 
-def with_tensors(objects: Mapping[str, Any]) -> Objects:
+def with_tensors(objects: Objects) -> Objects:
     return {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in objects.items()}
 
 
-def with_arrays(objects: Mapping[str, Any]) -> Objects:
+def with_arrays(objects: Objects) -> Objects:
     """Convert tensors to arrays, which stay off the device and are quick to send between ranks."""
     return {k: v.numpy(force=True) if isinstance(v, Tensor) else v for k, v in objects.items()}
 
@@ -76,48 +82,46 @@ class _Samples(Dataset[tuple[Tensor, Objects]]):
         return [image for image, _ in samples], [target for _, target in samples]
 
     def read(self, index: int, unused: Collection[str] = ()) -> tuple[Tensor, Objects]:
-        item = self.dataset[index]
-        given = item[1] if isinstance(item, tuple | list) and len(item) == 2 else None
-        if not (isinstance(given, Mapping) and {"boxes", "labels"} <= given.keys()):
-            raise UserError(f"{self.key} has no boxes. {ITEMS}")
-        pixels = read_pixels(item[0], self.spec)
-        target = with_tensors({key: given[key] for key in given if key not in unused})
+        match self.dataset[index]:
+            case image, {"boxes": _, "labels": _} as given:
+                pixels = read_pixels(image, self.spec)
+            case _:
+                raise UserError(f"{self.key} has no boxes. {ITEMS}")
+        target = {"image_id": index, "path": f"item {index}"}
+        target |= with_tensors({key: given[key] for key in given if key not in unused})
         try:
-            return pixels, {"image_id": index} | self._standard(target, list(pixels.shape[1:]))
+            return pixels, self._standard(target, list(pixels.shape[1:]))
         except ValueError as error:
-            raise UserError(f"{self.key}, {given.get('path', f'item {index}')}: {error}.") from None
+            raise UserError(f"{self.key}, {target['path']}: {error}.") from None
 
     def _standard(self, target: Objects, size: list[int]) -> Objects:
         """Give the known entries of a target their standard types, and check that they agree."""
-        boxes = target["boxes"]
-        if isinstance(boxes, tv_tensors.BoundingBoxes):
-            boxes = functional.convert_bounding_box_format(boxes, new_format="XYXY")
-        known = {"boxes": _tensor(boxes).reshape(-1, 4), "labels": _tensor(target["labels"]).long()}
-        count = len(known["boxes"])
-        if ((known["labels"] < 0) | (known["labels"] >= self.num_classes)).any():
+        if isinstance(target["boxes"], tv_tensors.BoundingBoxes):
+            target["boxes"] = functional.convert_bounding_box_format(target["boxes"], None, "XYXY")
+        known: Objects = {
+            key: torch.as_tensor(target[key], dtype=dtype).as_subclass(Tensor)
+            for key, dtype in _TYPES.items()
+            if key in target
+        }
+        known["boxes"] = known["boxes"].reshape(-1, 4)
+        count, labels = len(known["boxes"]), known["labels"]
+        if (labels != labels.clamp(0, self.num_classes - 1)).any():
             raise ValueError("each label must be an index into `classes`, from 0")
         for flag in "iscrowd", "difficult":
-            known[flag] = _tensor(target.get(flag, [0] * count)).bool()
-        if "area" in target:
-            known["area"] = _tensor(target["area"])
-        if "keypoints" in target:
-            points = _tensor(target["keypoints"])
-            if points.ndim != 3 or points.shape[2] not in (2, 3):
+            known.setdefault(flag, torch.zeros(count, dtype=torch.bool))
+        if "keypoints" in known:
+            points = known["keypoints"]
+            if points.shape[2:] not in [(2,), (3,)]:
                 raise ValueError("keypoints must have the shape (N, K, 3): x, y and visibility")
             known["keypoints"] = torch.nn.functional.pad(points, (0, 3 - points.shape[2]), value=2)
-        target |= known
         if "masks" in target:
-            target["masks"] = [masks.encode(mask, size) for mask in target["masks"]]
-            if any(mask["size"] != size for mask in target["masks"]):
+            known["masks"] = [masks.encode(mask, size) for mask in target["masks"]]
+            if any(mask["size"] != size for mask in known["masks"]):
                 raise ValueError(f"each mask must have the image's height and width, {size}")
-        for key in target.keys() & {*known, "masks"}:
-            if len(target[key]) != count:
-                raise ValueError(f"it has {count} boxes, but {len(target[key])} `{key}`")
-        return target
-
-
-def _tensor(values: Any) -> Tensor:
-    return torch.as_tensor(values, dtype=torch.float64).as_subclass(Tensor)
+        for key, value in known.items():
+            if len(value) != count:
+                raise ValueError(f"it has {count} boxes, but {len(value)} `{key}`")
+        return target | known
 
 
 @dataclasses.dataclass
@@ -145,11 +149,12 @@ class TrainingSamples(_Samples):
 class EvaluationSamples(_Samples):
     """Scaled images, with annotations in the coordinates of the original `size` (H, W).
 
-    If there are several `limits`, the image at the further sizes is in the target's `views`.
+    If there are several `limits`, the image at the further sizes is in the target's `views`. With
+    its `index` and `spec`, an evaluator can read the image again.
     """
 
     def __getitem__(self, index: int) -> tuple[Tensor, Objects]:
         pixels, target = self.read(index)
         first, *views = (scaled(pixels, limits) for limits in self.limits)
-        more = {"size": tuple(pixels.shape[1:]), "index": index, "views": views}
-        return first, with_arrays(target) | more
+        target.update(size=tuple(pixels.shape[1:]), index=index, views=views, spec=self.spec)
+        return first, with_arrays(target)

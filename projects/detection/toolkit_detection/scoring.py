@@ -1,10 +1,7 @@
 """COCO's average precision by pycocotools, at a cost that does not grow with images × classes."""
 
 import collections
-import contextlib
-import io
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from pycocotools.coco import COCO
@@ -22,12 +19,33 @@ class _Scorer(COCOeval):
     IoU, however, where a crowd would absorb every detection that lies inside it.
     """
 
-    def evaluateImg(self, image: int, category: int, *limits: Any) -> Any:
-        # pycocotools computes all overlaps before it first calls this method.
+    def evaluateImg(self, image: int, category: int, *limits: object) -> Entry:
+        # pycocotools computes all overlaps of a category before it first calls this method.
         for truth in self.cocoGt.imgToAnns[image]:
-            if truth["difficult"]:
-                truth["iscrowd"] = truth["ignore"] = 1
+            if truth["difficult"] and truth["category_id"] == category:
+                truth.update(iscrowd=1, ignore=1)
         return super().evaluateImg(image, category, *limits)
+
+
+def _index(images: Sequence[list[Entry]]) -> COCO:
+    """Index copies of the entries. Joined datasets may repeat an image's id, so places serve."""
+    index = COCO()
+    index.dataset = {
+        "categories": [],
+        "images": [{"id": place, "height": 0, "width": 0} for place in range(len(images))],
+        "annotations": [
+            {
+                "area": entry["bbox"][2] * entry["bbox"][3],
+                **entry,
+                "image_id": place,
+                "id": id(entry),
+            }
+            for place, entries in enumerate(images)
+            for entry in entries
+        ],
+    }
+    index.createIndex()
+    return index
 
 
 def score(
@@ -36,72 +54,48 @@ def score(
     kind: str,
     names: dict[int, str],
     limit: int,
-    sigmas: Sequence[float] = (),
+    sigmas: Sequence[float],
 ) -> tuple[dict[str, float], dict[int, int]]:
     """Score the detections of each image against its true objects.
 
     Each class is scored alone, on the images in which it is present or detected.
 
     Args:
-        truths: the COCO annotations of each image, with distinct ids from 1.
-        results: the COCO results of each image, with distinct ids from 1 that no truth has.
+        truths: the COCO annotations of each image.
+        results: the COCO results of each image.
         kind: pycocotools' `bbox`, `segm` or `keypoints`.
         names: the class names by category id.
         limit: the most detections to score in an image. For keypoints, COCO's 100 means its 20.
-        sigmas: the tolerance of each keypoint. The default is COCO's.
+        sigmas: the tolerance of each keypoint, or none for COCO's.
 
     Returns:
-        The metrics, and the matches at an IoU of 0.5. The matches map the id of each object and
-        detection that counts to the id of its partner, or to 0 if it has none.
+        The metrics, and the matches at an IoU of 0.5. The matches map the `id()` of each entry that
+        counts to that of its partner, or to 0 if it has none.
     """
-    by_class: dict[int, tuple[list[Entry], list[Entry]]] = collections.defaultdict(lambda: ([], []))
-    for side, images in enumerate((truths, results)):
-        for place, entries in enumerate(images):
-            for entry in entries:
-                # Joined datasets may repeat an image's id, so its place stands for it.
-                standard = {"area": entry["bbox"][2] * entry["bbox"][3], **entry, "image_id": place}
-                by_class[entry["category_id"]][side].append(standard)
-    parts: dict[str, list[float]] = collections.defaultdict(list)
-    matches: dict[int, int] = {}
+    true, found = _index(truths), _index(results)
+    parts, matches = collections.defaultdict(list), {}
     for category, name in names.items():
-        own = by_class[category]
-        matches |= {entry["id"]: 0 for entry in own[1] if not own[0]}
-        if not own[0]:
-            continue
-        scorer = _run(*own, kind, limit, sigmas)
-        # The axes are IoU, recall and size. An entry is -1 if its size has no true object.
-        precision, recall = scorer.eval["precision"][:, :, 0, :, 0], scorer.eval["recall"]
-        sizes = enumerate(scorer.params.areaRngLbl[1:], 1)
-        values = {"AP": precision[..., 0], "AP50": precision[0, :, 0], "AP75": precision[5, :, 0]}
-        values |= {f"AP{size[0]}": precision[..., axis] for axis, size in sizes}
-        values |= {"AR": recall[:, 0, 0], f"AP/{name}": precision[..., 0]}
-        for metric, value in values.items():
-            parts[metric] += [value.mean()] if value.min() >= 0 else []
-        for image in scorer.evalImgs[: len(scorer.params.imgIds)]:
-            for of, ignored in ("gt", image["gtIgnore"]), ("dt", image["dtIgnore"][0]):
-                rows = zip(image[f"{of}Ids"], image[f"{of}Matches"][0], ignored, strict=True)
-                matches |= {own_id: int(other) for own_id, other, skip in rows if not skip}
-    return {metric: float(np.mean(means)) for metric, means in parts.items() if means}, matches
-
-
-def _run(
-    truths: list[Entry], results: list[Entry], kind: str, limit: int, sigmas: Sequence[float]
-) -> _Scorer:
-    places = {entry["image_id"] for entry in truths + results}
-    shared = {
-        "images": [{"id": place, "height": 0, "width": 0} for place in places],
-        "categories": [{"id": truths[0]["category_id"]}],
-    }
-    with contextlib.redirect_stdout(io.StringIO()):
-        indexes = COCO(), COCO()
-        for index, entries in zip(indexes, (truths, results), strict=True):
-            index.dataset = shared | {"annotations": entries}
-            index.createIndex()
-        scorer = _Scorer(*indexes, kind)
-        is_standard = limit == _STANDARD_LIMIT
-        scorer.params.maxDets = scorer.params.maxDets[-1:] if is_standard else [limit]
+        scorer = _Scorer(true, found, kind)
+        params = scorer.params
+        params.catIds = [category]
+        params.imgIds = true.catToImgs[category] + found.catToImgs[category]
+        params.maxDets = params.maxDets[-1:] if limit == _STANDARD_LIMIT else [limit]
         if sigmas:
-            scorer.params.kpt_oks_sigmas = np.array(sigmas)
+            params.kpt_oks_sigmas = np.array(sigmas)
+        if not params.imgIds:
+            continue
         scorer.evaluate()
         scorer.accumulate()
-    return scorer
+        # Each range of sizes has a precision for each IoU, which is -1 if it has no true object.
+        overall, *by_size = scorer.eval["precision"].mean((1, 2, 4)).T
+        values = {"AP": overall, "AP50": overall[0], "AP75": overall[5]}
+        values.update(zip((f"AP{size[0]}" for size in params.areaRngLbl[1:]), by_size, strict=True))
+        values |= {"AR": scorer.eval["recall"][:, 0, 0], f"AP/{name}": overall}
+        for metric, value in values.items():
+            parts[metric].append(value.mean())
+        for image in scorer.evalImgs[: len(params.imgIds)]:
+            for side, ignored in ("gt", image["gtIgnore"]), ("dt", image["dtIgnore"][0]):
+                rows = zip(image[f"{side}Ids"], image[f"{side}Matches"][0], ignored, strict=True)
+                matches |= {own: other for own, other, skip in rows if not skip}
+    defined = {metric: [mean for mean in means if mean >= 0] for metric, means in parts.items()}
+    return {metric: float(np.mean(means)) for metric, means in defined.items() if means}, matches

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
+from toolkit.checkpoint import is_toolkit_checkpoint
 from toolkit.config import CfgNode
 from toolkit.data import (
     DATASET_REGISTRY,
@@ -22,6 +22,7 @@ from toolkit.data import (
     eval_batches,
     index_of,
 )
+from toolkit.engine import HookBase
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut, Task
 from toolkit.utils import PredictionRequest, UserError, pictures
@@ -29,11 +30,11 @@ from toolkit.utils import PredictionRequest, UserError, pictures
 from . import export
 from .augmentation import Augmentations
 from .data import dataset_dicts
-from .drawing import class_marks, draw
-from .evaluator import CocoEvaluator, category_ids
+from .drawing import draw
+from .evaluator import category_ids
 from .geometry import MIRROR, Objects, rescaled, select, turned
-from .keypoints import checked_order, order_from_names
-from .models.heads import adapt_checkpoint
+from .keypoints import order_from_names, swapped
+from .models.heads import for_classes
 from .models.pooling import FastPooling
 from .padding import SharedPadding
 from .predicting import write_detections
@@ -99,24 +100,23 @@ class DetectionTask(Task):
         offered["num_classes"] = len(offered.get("classes", [""]))
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL, **offered)
         if "classes" not in self.info:
-            published: Any = getattr(self.model, "published", None)
-            if not published:
+            if not hasattr(self.model, "published"):
                 raise UserError(
                     f"There are no weights to evaluate: {cfg.OUTPUT_DIR} has no checkpoint, and "
                     "MODEL is no published detector. Set MODEL.WEIGHTS."
                 )
             # With a `sample_type`, an image is refused if it holds more than the model can take.
-            self.info |= {"sample_type": "uint8", **published}
+            self.info.update(self.model.published, sample_type="uint8")
         if hasattr(self.model, "blueprint"):
             self.info["blueprint"] = self.model.blueprint
         self.info.setdefault("in_channels", 3)
-        self.classes: list[str] = self.info["classes"]
+        self.classes = self.info["classes"]
         self.spec = ImageSpec.from_info(self.info | {"image_size": (1, 1), "mean": 0, "std": 1})
         sides = sorted(cfg.INPUT.SIZE) or [self.info["shorter_side"]]
         self.limits = sides[0], sides[1] if len(sides) > 1 else round(sides[0] * _LONGER_BY)
         longer_by = self.limits[1] / self.limits[0]
-        self.test_limits = [(side, round(side * longer_by)) for side in cfg.DETECTION.TEST_SIZES]
-        self.test_limits = self.test_limits or [self.limits]
+        test_sides = cfg.DETECTION.TEST_SIZES or sides[:1]
+        self.test_limits = [(side, round(side * longer_by)) for side in test_sides]
         self.flips, self.learns = cfg.TEST.FLIP, getattr(self.model, "learns", None)
         stated = cfg.DETECTION.KEYPOINT_FLIP or self.info.get("keypoint_flip")
         self.flip_order = stated or order_from_names(self.info.get("keypoint_names", ()))
@@ -219,13 +219,22 @@ class DetectionTask(Task):
     # Training
 
     def adapt_checkpoint(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        return adapt_checkpoint(state, self.model, self.classes, self.cfg.MODEL.WEIGHTS)
+        old = state["info"].get("classes") if is_toolkit_checkpoint(state) else None
+        source = self.cfg.MODEL.WEIGHTS
+        parts = {
+            key: for_classes(state[key], self.model, old, self.classes, f"{source} ({key})")
+            for key in ("model", "ema", "state_dict")
+            if key in state
+        }
+        if parts:
+            return {**state, **parts}
+        return for_classes(state, self.model, old, self.classes, source)
 
     def shortcuts(self) -> list[Shortcut]:
         pooling = FastPooling(self.model)
         return [pooling] if pooling.pools and next(self.parameters()).is_cpu else []
 
-    def hooks(self) -> list[Any]:
+    def hooks(self) -> list[HookBase]:
         return [SharedPadding()]
 
     def phases(self) -> list[Phase]:
@@ -248,8 +257,7 @@ class DetectionTask(Task):
 
     def _as_input(self, pixels: Tensor) -> Tensor:
         values = pixels if pixels.is_floating_point() else pixels / 255
-        image: Tensor = self.laid_out(values[None])[0]
-        return image
+        return self.laid_out(values[None])[0]
 
     def draw_batch(self, batch: Batch) -> list[Tensor]:
         """Draw the true objects and their class names on the images of a batch.
@@ -261,7 +269,7 @@ class DetectionTask(Task):
             One uint8 picture (3, H, W) for each image.
         """
         return [
-            draw(image, class_marks(with_tensors(target), self.classes), target.get("size", ()))
+            draw(image, with_tensors(target), self.classes)
             for image, target in zip(*batch, strict=True)
         ]
 
@@ -280,13 +288,6 @@ class DetectionTask(Task):
 
     def default_evaluators(self) -> list[Any]:
         return ["coco"]
-
-    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
-        evaluators = super().build_evaluators(name, dataset, output_dir)
-        for evaluator in evaluators:
-            if isinstance(evaluator, CocoEvaluator):
-                evaluator.spec = self.spec
-        return evaluators
 
     def inference(self, batch: Batch) -> list[Objects]:
         """Detect the objects in each image of an evaluation batch.
@@ -319,14 +320,14 @@ class DetectionTask(Task):
         Raises:
             UserError: if the image has other bands or another depth than the training images.
         """
-        return self._detect(read_pixels(image, self.spec))
+        return self.detect_in_pixels(read_pixels(image, self.spec))
 
-    def _detect(self, pixels: Tensor) -> Objects:
+    def detect_in_pixels(self, pixels: Tensor) -> Objects:
+        """Like `detect`, for an image (C, H, W) that has been read as the task's `spec` says."""
         return self._find([scaled(pixels, limits) for limits in self.test_limits], pixels.shape[1:])
 
     def write_predictions(self, request: PredictionRequest) -> None:
-        ids, threshold = self.info["category_ids"], self.cfg.DETECTION.DRAW_THRESHOLD
-        write_detections(request, self._detect, self.spec, self.classes, ids, threshold)
+        write_detections(self, request)
 
     def exporters(self) -> dict[str, Callable[..., float | None]]:
         return {"onnx": export.write_onnx, "transformers": export.write_transformers}
@@ -342,8 +343,7 @@ class DetectionTask(Task):
                 if self.flips:
                     found = turned(self._run(image.flip(2)), MIRROR, size)
                     if "keypoints" in found:
-                        order = checked_order(self.flip_order, found["keypoints"].shape[1])
-                        found["keypoints"] = found["keypoints"][:, order]
+                        found["keypoints"] = swapped(found["keypoints"], self.flip_order)
                     views.append(rescaled(found, size, own_size))
             return merge(views, own_size, settings.NMS_THRESHOLD, settings.MAX_DETECTIONS)
 

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from toolkit.data import DATASET_REGISTRY
 from toolkit.utils import UserError, file_io
 
 from .. import masks
+from ..results import Entry
 from .files import BoxFiles, Exif, Labelled, class_name
 
 _FAULTS = (KeyError, TypeError, ValueError, AttributeError)
@@ -41,36 +42,45 @@ def coco_json(
         UserError: if the file is missing, an entry is invalid, or an image fails the checks of
             `BoxFiles`.
     """
-    content, folder = _parse(annotations), images or Path(annotations).parent
+    try:
+        content = json.loads(file_io.read_text(annotations))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{annotations} is not valid JSON: {error}.") from None
+    for key in "images", "categories", "annotations":
+        if not (isinstance(content, dict) and isinstance(content.get(key), list)):
+            raise UserError(
+                f"{annotations} has no list `{key}`. Give a COCO file with `images`, `categories` "
+                "and `annotations`, such as instances_val2017.json."
+            )
+    folder = images or Path(annotations).parent
     if not os.path.isdir(folder):
         raise UserError(f"There is no folder {folder}. Correct coco_json's `images`.")
-    names: dict[int, str] = {}
-    keypoint_names: list[str] = []
-    by_id: dict[Any, Labelled] = {}
-    used = set()
+    names, by_id, used, keypoint_names = {}, {}, set(), ()
     try:
-        for entry in content["annotations"]:
-            used.add(_whole(entry["category_id"]))
         for entry in content["categories"]:
-            if _whole(entry["id"]) in names:
+            number, keypoints = _whole(entry["id"]), entry.get("keypoints")
+            if number in names:
                 raise ValueError("another category has the same id")
-            names[_whole(entry["id"])] = class_name("" if entry["name"] is None else entry["name"])
-            keypoint_names = keypoint_names or entry.get("keypoints") or []
-            if (entry.get("keypoints") or keypoint_names) != keypoint_names:
+            names[number] = class_name("" if entry["name"] is None else entry["name"])
+            keypoint_names = keypoint_names or keypoints or ()
+            if keypoints and keypoints != keypoint_names:
                 raise ValueError("another category has other keypoints")
-        # Roboflow adds a category without objects above the others, often with the name of one.
-        taken = {names.get(category) for category in used}
-        kept = [number for number in sorted(names) if number in used or names[number] not in taken]
-        labels = {category: label for label, category in enumerate(kept)}
         for entry in content["images"]:
             image = _image(entry, entry["id"], folder)
-            if by_id.setdefault(image.image_id, image) is not image:
+            if image.image_id in by_id:
                 raise ValueError("another image has the same id")
+            by_id[image.image_id] = image
         for entry in content["annotations"]:
             if entry["image_id"] not in by_id:
                 raise ValueError("no image has its image_id")
-            if _whole(entry["category_id"]) not in labels:
+            if _whole(entry["category_id"]) not in names:
                 raise ValueError("no category has its category_id")
+            used.add(_whole(entry["category_id"]))
+        # Roboflow adds a category without objects above the others, often with the name of one.
+        taken = set(map(names.get, used))
+        kept = [number for number in sorted(names) if number in used or names[number] not in taken]
+        labels = {number: label for label, number in enumerate(kept)}
+        for entry in content["annotations"]:
             label = labels[_whole(entry["category_id"])]
             _add_object(by_id[entry["image_id"]], entry, label, _CORNER_AND_SIZE)
     except _FAULTS as error:
@@ -82,7 +92,7 @@ def coco_json(
 
 
 def dataset_dicts(
-    dicts: Sequence[Mapping[str, Any]],
+    dicts: Sequence[Entry],
     thing_classes: Sequence[str] = (),
     keypoint_names: Sequence[str] = (),
     cfg: CfgNode | None = None,
@@ -113,7 +123,7 @@ def dataset_dicts(
             images.append(_image(record, record.get("image_id", number), ""))
             for entry in record.get("annotations", ()):
                 label = _whole(entry["category_id"])
-                if label < 0 or label >= (len(thing_classes) or math.inf):
+                if not 0 <= label < (len(thing_classes) or math.inf):
                     raise ValueError("its category_id is no index into thing_classes")
                 largest = max(largest, label)
                 _add_object(images[-1], entry, label, entry["bbox_mode"])
@@ -124,36 +134,22 @@ def dataset_dicts(
     return BoxFiles(images, classes, source, ids, False, "upright", cfg, keypoint_names)
 
 
-def _parse(path: Path) -> dict[str, list[Any]]:
-    try:
-        content: dict[str, list[Any]] = json.loads(file_io.read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    for key in "images", "categories", "annotations":
-        if not (isinstance(content, dict) and isinstance(content.get(key), list)):
-            raise UserError(
-                f"{path} has no list `{key}`. Give a COCO file with `images`, `categories` and "
-                "`annotations`, such as instances_val2017.json."
-            )
-    return content
-
-
-def _image(entry: Mapping[str, Any], image_id: Any, folder: Path | str) -> Labelled:
+def _image(entry: Entry, image_id: Any, folder: Path | str) -> Labelled:
     size = _whole(entry.get("height") or 0), _whole(entry.get("width") or 0)
     path = os.path.join(folder, str(entry["file_name"]).replace("\\", "/"))
     image_id = image_id if isinstance(image_id, str) else _whole(image_id)
     return Labelled(path, image_id, size if all(size) else None)
 
 
-def _add_object(image: Labelled, entry: Mapping[str, Any], label: int, mode: int) -> None:
+def _add_object(image: Labelled, entry: Entry, label: int, mode: int) -> None:
     box = _numbers(entry["bbox"])
     if len(box) != 4 or mode not in (_CORNERS, _CORNER_AND_SIZE):
         raise ValueError("its bbox is not an upright box of four numbers in pixels")
     if mode == _CORNER_AND_SIZE:
         box[2:] = box[0] + box[2], box[1] + box[3]
     place, mask = len(image.objects), entry.get("segmentation")
-    (area,) = _numbers([entry.get("area") or 0])
-    image.objects.append((*box, label, int(entry.get("iscrowd") or 0), 0, area))
+    crowd, area = _numbers(entry.get(key) or 0 for key in ("iscrowd", "area"))
+    image.objects.append((*box, label, crowd, 0, area))
     if isinstance(mask, dict):
         counts = mask["counts"]
         if isinstance(counts, list) and (sum(counts) != math.prod(mask["size"]) or min(counts) < 0):

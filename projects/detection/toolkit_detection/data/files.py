@@ -19,7 +19,7 @@ from toolkit.data import EXIF_TURNS, ImageFile, PackedStrings, screen_images
 from toolkit.utils import CAVEAT, UserError, digest
 
 from .. import masks
-from ..geometry import Objects, rescaled, turned, turned_size
+from ..geometry import Objects, turned, turned_size
 
 logger = logging.getLogger(__name__)
 
@@ -115,12 +115,23 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         _check_names(self.classes, source)
         self.keypoint_names = _keypoint_names(images, keypoint_names, source)
         self.keypoint_flip: list[int] = []
-        readable = _screen(images, str(source), bool(cfg and cfg.DATASETS.SKIP_UNREADABLE))
-        images = [image for image, _, _ in readable]
-        turns = [_turn(image, size, turn, exif, source) for image, size, turn in readable]
-        sizes = [
-            turned_size(size, turn) for (_, size, _), turn in zip(readable, turns, strict=True)
-        ]
+        if not images:
+            raise UserError(f"{source} lists no images.")
+        skip = bool(cfg and cfg.DATASETS.SKIP_UNREADABLE)
+        total = sum(os.path.getsize(each.path) for each in images if os.path.exists(each.path))
+
+        def read(index: int) -> tuple[Labelled, tuple[int, int], int]:
+            # Decoding all of COCO would take minutes at every start. In a large dataset, a JPEG
+            # with a valid header and an end marker is therefore accepted, unless unreadable files
+            # are to be skipped.
+            file = ImageFile(images[index].path)
+            if skip or total < _DECODE_ALL_BELOW or not file.tobytes().endswith(_END_OF_JPEG):
+                file.to_stored(shrink=8)
+            return images[index], file.size, _turn(images[index], file, exif, source)
+
+        readable = filter(None, screen_images(read, len(images), str(source), skip))
+        images, upright, turns = zip(*readable, strict=True)
+        sizes = list(map(turned_size, upright, turns))
         self._relative, self.has_masks = relative, any(image.masks for image in images)
         unmasked = (image.path for image in images if len(image.masks) < len(image.objects))
         self.unmasked = next(unmasked, "")
@@ -133,8 +144,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         self._starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         rows = (row for image in images for row in image.objects)
         self._objects = torch.from_numpy(np.fromiter(rows, np.dtype((np.float64, 8))))
-        upright = torch.tensor([size for _, size, _ in readable])
-        self.aspect_ratios, self.shorter_sides = upright[:, 1] / upright[:, 0], upright.amin(1)
+        heights, widths = torch.tensor(upright).T
+        self.aspect_ratios, self.shorter_sides = widths / heights, heights.minimum(widths)
         owners = torch.repeat_interleave(counts)
         far_edges = torch.tensor(sizes).flip(1)[owners]
         if relative:
@@ -155,27 +166,24 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         index = range(len(self))[index]
         rows = self._objects[self._starts[index] : self._starts[index + 1]]
         image_id, size, turn, outlines, keypoints = json.loads(self._records[index])
-        places, scale = [str(row) for row in range(len(rows))], size if self._relative else (1, 1)
-        target: Objects = {}
-        if self.keypoint_names:
-            unseen = [0] * 3 * len(self.keypoint_names)
-            points = torch.tensor([keypoints.get(at, unseen) for at in places], dtype=torch.float64)
-            target["keypoints"] = points.view(len(rows), len(self.keypoint_names), 3)
-            target = rescaled(target, (1, 1), scale)
-        areas = (rows[:, 2:4] - rows[:, :2]).clamp(0).prod(1)
-        if self.has_masks and len(outlines) == len(rows):
-            target["masks"] = [masks.encode(outlines[at], size, scale) for at in places]
-            areas = rows.new_tensor([masks.library().area(mask) for mask in target["masks"]])
-        target |= {
-            "boxes": rows[:, :4].clone(),
-            "labels": rows[:, 4].long(),
-            "iscrowd": rows[:, 5].bool(),
-            "difficult": rows[:, 6].bool(),
-            "area": torch.where(rows[:, 7] > 0, rows[:, 7], areas),
+        places, scale = list(map(str, range(len(rows)))), size if self._relative else (1, 1)
+        labels, crowd, difficult, stated_areas = rows[:, 4:].T
+        target = {
+            "labels": labels.long(),
+            "iscrowd": crowd.bool(),
+            "difficult": difficult.bool(),
             "image_id": image_id,
             "path": self.paths[index],
             "turn": turn,
         }
+        if count := len(self.keypoint_names):
+            points = rows.new_tensor([keypoints.get(at, [0] * 3 * count) for at in places])
+            target["keypoints"] = points.view(-1, count, 3) * rows.new_tensor([*scale[::-1], 1])
+        areas = (rows[:, 2:4] - rows[:, :2]).clamp(0).prod(1)
+        if self.has_masks and len(outlines) == len(rows):
+            target["masks"] = [masks.encode(outlines[at], size, scale) for at in places]
+            areas = rows.new_tensor([masks.library().area(mask) for mask in target["masks"]])
+        target.update(boxes=rows[:, :4].clone(), area=stated_areas.where(stated_areas > 0, areas))
         return ImageFile(target["path"]), turned(target, turn, size)
 
     def _report_boxes(self, far_edges: Tensor, owners: Tensor, source: object) -> None:
@@ -185,19 +193,19 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
                 f"No box in {source} reaches beyond the first pixel or two. Boxes must be in "
                 "pixels, not in fractions of the image."
             )
-        faulty = ((far <= near) | (near < -_ROUNDING) | (far > far_edges + _ROUNDING)).any(1)
-        if faulty.any():
-            is_common = faulty.sum() > _STRAY_SHARE * len(faulty)
-            logger.log(
-                logging.WARNING if is_common else logging.INFO,
-                "%s: %d of %d boxes have no area or reach outside their image, as in %s. Training "
-                "uses what lies inside, and scoring takes them as they are.",
-                source,
-                faulty.sum(),
-                len(faulty),
-                self.paths[int(owners[faulty][0])],
-                extra=CAVEAT if is_common else None,
+        faulty = owners[
+            ((far <= near) | (near < -_ROUNDING) | (far > far_edges + _ROUNDING)).any(1)
+        ]
+        if len(faulty):
+            message = (
+                f"{source}: {len(faulty)} of {len(owners)} boxes have no area or reach outside "
+                f"their image, as in {self.paths[int(faulty[0])]}. Training uses what lies inside, "
+                "and scoring takes them as they are."
             )
+            if len(faulty) > _STRAY_SHARE * len(owners):
+                logger.warning(message, extra=CAVEAT)
+            else:
+                logger.info(message)
 
 
 def class_name(written: object) -> str:
@@ -208,78 +216,53 @@ def class_name(written: object) -> str:
 def _check_names(classes: Sequence[str], source: object) -> None:
     if "" in classes:
         raise UserError(f"A class of {source} has no name. Give it one.")
+    spellings: dict[str, str] = {}
     for name, count in collections.Counter(classes).items():
         if count > 1:
             raise UserError(
                 f"{source} lists the class {name!r} twice. Classes are matched by name, so merge "
                 "the two or rename one."
             )
-    spellings: dict[str, str] = {}
-    for name in classes:
         other = spellings.setdefault(name.casefold(), name)
         if other != name and len(name) > 1:  # A and a are two classes of handwriting.
             logger.warning(
-                "%s has both %r and %r, which count as two classes.",
-                source,
-                other,
-                name,
+                f"{source} has both {other!r} and {name!r}, which count as two classes.",
                 extra=CAVEAT,
             )
 
 
 def _keypoint_names(images: Sequence[Labelled], names: Sequence[str], source: object) -> list[str]:
-    found = [(image, len(points)) for image in images for points in image.keypoints.values()]
-    if not found:
-        return []
-    names = names or [str(number) for number in range(found[0][1] // 3)]
-    for image, count in found:
-        if count != 3 * len(names):
-            raise UserError(
-                f"{source}: an object in {image.path} has {count} numbers for its keypoints. Give "
-                f"x, y and visibility for each of {len(names)} keypoints."
-            )
-    return list(names)
+    found: Sequence[str] = []
+    for image in images:
+        for count in map(len, image.keypoints.values()):
+            found = found or names or list(map(str, range(count // 3)))
+            if count != 3 * len(found):
+                raise UserError(
+                    f"{source}: an object in {image.path} has {count} numbers for its keypoints. "
+                    f"Give x, y and visibility for each of {len(found)} keypoints."
+                )
+    return list(found)
 
 
-def _screen(
-    images: Sequence[Labelled], source: str, skip: bool
-) -> list[tuple[Labelled, tuple[int, int], int]]:
-    """Each readable image with its upright size and its EXIF orientation.
-
-    Decoding all of COCO would take minutes at every start. In a large dataset, a JPEG that has a
-    valid header and an end marker is therefore accepted, unless unreadable files are to be skipped.
-    """
-    if not images:
-        raise UserError(f"{source} lists no images.")
-    total = sum(os.path.getsize(image.path) for image in images if os.path.exists(image.path))
-
-    def read(index: int) -> tuple[Labelled, tuple[int, int], int]:
-        file = ImageFile(images[index].path)
-        if skip or total < _DECODE_ALL_BELOW or not file.tobytes().endswith(_END_OF_JPEG):
-            file.to_stored(shrink=8)
-        return images[index], file.size, file.orientation
-
-    return [entry for entry in screen_images(read, len(images), source, skip) if entry]
-
-
-def _turn(image: Labelled, upright: Sequence[int], turn: int, exif: Exif, source: object) -> int:
+def _turn(image: Labelled, file: ImageFile, exif: Exif, source: object) -> int:
     """The EXIF orientation to apply to an image's objects, or 1 to leave them as they are."""
-    frames = {"upright": tuple(upright), "stored": turned_size(upright, turn)}
+    turn, stored = file.orientation, turned_size(file.size, file.orientation)
+    possible = {file.size, stored}
     stated = [image.size, *(m["size"] for m in image.masks.values() if isinstance(m, dict))]
-    for size in filter(None, stated):
-        fitting = {name: own for name, own in frames.items() if own == tuple(size)}
-        if not fitting:
+    for height, width in filter(None, stated):
+        possible &= {(height, width)}
+        if not possible:
             raise UserError(
-                f"{image.path} is {upright[1]}×{upright[0]} pixels, but {source} states "
-                f"{size[1]}×{size[0]}, so its objects would not fit. Use the images that were "
+                f"{image.path} is {file.size[1]}×{file.size[0]} pixels, but {source} states "
+                f"{width}×{height}, so its objects would not fit. Use the images that were "
                 "labelled, or correct the annotations."
             )
-        frames = fitting
-    if exif == "auto" and turn in EXIF_TURNS and len(frames) > 1:
+    if exif != "auto":
+        return turn if exif == "stored" else 1
+    if turn in EXIF_TURNS and possible == {file.size, stored}:
         raise UserError(
             f"{image.path} has an EXIF turn, and no size in {source} shows whether it was labelled "
             "as a viewer shows it. If it was, as is usual, give the dataset `exif: upright`, and "
             "otherwise `exif: stored`. `toolkit preview` shows the result."
         )
-    is_stored = exif == "stored" or (exif == "auto" and "stored" in frames)
-    return turn if is_stored else 1
+    return turn if stored in possible else 1

@@ -76,18 +76,13 @@ def voc_folder(
             f"{len(alone)} images have no XML file, such as {alone[0]}. Give voc_folder "
             "`unlabelled: empty` if they show no object, or `unlabelled: skip` to leave them out."
         )
-    parsed = [_parse(xml_files[name]) for name in names]
-    classes = sorted({kind for _, objects in parsed for kind, _, _ in objects})
-    labels = {kind: label for label, kind in enumerate(classes)}
-    images = [
-        Labelled(
-            pictures.get(xml_files[name], str(image_folder / f"{name}.jpg")),
-            name,
-            size,
-            [(*corners, labels[kind], 0, difficult, 0) for kind, corners, difficult in objects],
-        )
-        for name, (size, objects) in zip(names, parsed, strict=True)
-    ]
+    parsed = {name: _parse(xml_files[name]) for name in names}
+    classes = sorted({kind for _, objects in parsed.values() for kind, _, _ in objects})
+    images = []
+    for name, (size, objects) in parsed.items():
+        path = pictures.get(xml_files[name], f"{image_folder / name}.jpg")
+        rows = [(*box, classes.index(kind), 0, difficult, 0) for kind, box, difficult in objects]
+        images.append(Labelled(path, name, size, rows))
     if unlabelled == "empty":
         images += [
             Labelled(path, name) for name, path in files_by_stem(alone, image_folder).items()
@@ -100,13 +95,13 @@ def _listed(root: Path, split: str, xml_files: dict[str, str]) -> list[str]:
     if not path.is_file():
         hint = did_you_mean(split, [each.stem for each in path.parent.glob("*.txt")])
         raise UserError(f"There is no {path} to list the split {split!r}. {hint}".rstrip())
-    names: dict[str, None] = {}
+    names = []
     for line in filter(None, map(str.strip, file_io.read_text(path).splitlines())):
         name = line if line in xml_files else os.path.splitext(line)[0]
         if name not in xml_files:
             raise UserError(f"{path} lists {line!r:.100}, which has no XML file in Annotations.")
-        names[name] = None
-    return list(names)
+        names.append(name)
+    return names
 
 
 def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[float], bool]]]:

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")
 _SURELY_PIXELS = 2.0
-_VISIBILITIES = (0, 1, 2)
+_VISIBILITIES = {0, 1, 2}
 
 
 @DATASET_REGISTRY.register()
@@ -81,9 +81,8 @@ def yolo_folder(
         raise UserError(
             f"No image in {image_folder} has a text file of its name in {label_folder}."
         )
-    if len(paired) < len(paths):
-        empty = len(paths) - len(paired)
-        logger.info("%d images in %s have no text file, and so no object.", empty, image_folder)
+    if empty := len(paths) - len(paired):
+        logger.info(f"{empty} images in {image_folder} have no text file, and so no object.")
     images = [Labelled(path, name) for name, path in files_by_stem(paths, image_folder).items()]
     for image in images:
         if image.path in paired:
@@ -106,14 +105,12 @@ def yolo_folder(
 
 
 def _folders(root: Path, split: str) -> tuple[Path, Path]:
-    for layout in ("{}", split), (split, "{}"), (split,):
-        images, labels = (
-            find_folder(root, *(part.replace("{}", kind) for part in layout))
-            for kind in ("images", "labels")
-        )
+    """The folders of the images and of the labels."""
+    for before, after in ("", split), (split, ""):
+        images, labels = (find_folder(root, before, kind, after) for kind in ("images", "labels"))
         if images.is_dir():
-            break
-    return images, labels if labels.is_dir() else images
+            return images, labels if labels.is_dir() else images
+    return find_folder(root, split), find_folder(root, split)
 
 
 def _existing(folders: Sequence[Path], names: Sequence[str]) -> Iterator[Path]:
@@ -153,7 +150,7 @@ def _read_names(folders: Sequence[Path]) -> dict[int, str]:
 
 
 def _read_objects(
-    image: Labelled, path: str, numbers: list[int], kpt_shape: Sequence[int] | None
+    image: Labelled, path: str, numbers: list[float], kpt_shape: Sequence[int] | None
 ) -> None:
     for line_number, line in enumerate(file_io.read_text(path).splitlines(), 1):
         if not line.strip():
@@ -162,8 +159,24 @@ def _read_objects(
             kind, *values = map(float, line.split())
             if kind not in numbers:
                 raise ValueError(f"there is no class {kind:g} among the {len(numbers)} names")
-            corners = _add_shape(image, values, kpt_shape)
-            image.objects.append((*corners, numbers.index(int(kind)), 0, 0, 0))
+            place, count = len(image.objects), len(values)
+            if count < 4 or (count != 4 + np.prod(kpt_shape) if kpt_shape else count % 2):
+                raise ValueError(f"it has {count + 1} numbers")
+            if kpt_shape:
+                points = np.reshape(values[4:], kpt_shape)
+                # Without visibilities, a point that was not labelled is at (0, 0) or before it.
+                seen = points[:, 2] if kpt_shape[1] == 3 else 2 * (points > 0).any(1)
+                image.keypoints[place] = np.c_[points[:, :2], seen].ravel().tolist()
+                values[4:] = points[:, :2].flat
+            if not all(abs(value) < _SURELY_PIXELS for value in values):
+                raise ValueError("its numbers are not between 0 and 1")
+            if kpt_shape or count == 4:
+                x, y, width, height = values[:4]
+                box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+            else:
+                image.masks[place], xs, ys = [values], values[::2], values[1::2]
+                box = min(xs), min(ys), max(xs), max(ys)
+            image.objects.append((*box, numbers.index(kind), 0, 0, 0))
         except ValueError as error:
             raise UserError(
                 f"{path}, line {line_number}: {error}. A line is `class x y width height` or "
@@ -172,32 +185,10 @@ def _read_objects(
             ) from None
 
 
-def _add_shape(
-    image: Labelled, values: list[float], kpt_shape: Sequence[int] | None
-) -> list[float]:
-    """Note the outline or the keypoints of the next object, and return its box's corners."""
-    place, count = len(image.objects), len(values)
-    if count < 4 or (count != 4 + np.prod(kpt_shape) if kpt_shape else count % 2):
-        raise ValueError(f"it has {count + 1} numbers")
-    if kpt_shape:
-        points = np.reshape(values[4:], kpt_shape)
-        # Without visibilities, a point that was not labelled is at (0, 0) or before it.
-        seen = points[:, 2] if kpt_shape[1] == 3 else 2 * (points > 0).any(1)
-        image.keypoints[place] = np.column_stack([points[:, :2], seen]).ravel().tolist()
-        values = values[:4] + points[:, :2].ravel().tolist()
-    if not all(abs(value) < _SURELY_PIXELS for value in values):
-        raise ValueError("its numbers are not between 0 and 1")
-    if kpt_shape or count == 4:
-        x, y, width, height = values[:4]
-        return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-    image.masks[place] = [values]
-    return [min(values[0::2]), min(values[1::2]), max(values[0::2]), max(values[1::2])]
-
-
 def _may_be_pose(values: list[float]) -> bool:
     """Whether an outline could be a box, followed by points in it or with visibilities."""
     centre, size, *points = np.reshape(values, (-1, 2))
     are_in_box = all(
         (abs(point - centre) <= 0.6 * size).all() or not point.any() for point in points
     )
-    return are_in_box or (len(values) % 3 == 1 and set(values[6::3]) <= {*_VISIBILITIES})
+    return are_in_box or (len(values) % 3 == 1 and set(values[6::3]) <= _VISIBILITIES)

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,19 +33,20 @@ def build_backbone(
     the maps do not depend on are frozen and never run.
     """
     native = model_preprocessing(spec.NAME).get("image_size")
+    size = tuple(native or _PROBE)
 
-    def build(options: dict[str, Any]) -> nn.Module:
-        given = {**options, **spec.ARGS.get("options", {})}
-        named = {"NAME": spec.NAME, "ARGS": {**spec.ARGS, "options": given}} if options else spec
-        facts = {
-            "num_classes": 1,
-            "in_channels": in_channels,
-            "image_size": tuple(native or _PROBE),
-        }
-        model: nn.Module = build_component(MODEL_REGISTRY, named, _KEY, cfg=cfg, **facts)
-        return model
+    def build(named: Mapping[str, object]) -> nn.Module:
+        return build_component(
+            MODEL_REGISTRY,
+            named,
+            _KEY,
+            cfg=cfg,
+            num_classes=1,
+            in_channels=in_channels,
+            image_size=size,
+        )
 
-    plain = build({})
+    plain = build(spec)
     try:
         return plain, MapReader(plain, strides, in_channels)
     except _MISFIT as error:
@@ -56,14 +57,11 @@ def build_backbone(
     if spec.NAME.lower().startswith("timm/"):
         for options in _ANY_SIZE:
             with contextlib.suppress(UserError, *_MISFIT):
-                model = build(options)
+                arguments = {**spec.ARGS, "options": {**options, **spec.ARGS.get("options", {})}}
+                model = build({"NAME": spec.NAME, "ARGS": arguments})
                 return model, MapReader(model, strides, in_channels)
-    logger.info(
-        "%s takes only images of %d×%d pixels, so each batch is stretched to that size for it.",
-        spec.NAME,
-        *native,
-    )
-    return plain, MapReader(plain, strides, in_channels, tuple(native))
+    logger.info(f"{spec.NAME} takes only images of {size}, so each batch is stretched for it.")
+    return plain, MapReader(plain, strides, in_channels, size)
 
 
 class MapReader:
@@ -86,10 +84,9 @@ class MapReader:
         fixed_size: tuple[int, ...] | None = None,
     ) -> None:
         self.fixed_size = fixed_size
-        self.listed = hasattr(model, "forward_intermediates")
         with evaluation_mode(model):
             probe = torch.zeros(1, in_channels, *(fixed_size or _PROBE))
-            found = _listed_maps(model, probe) if self.listed else _module_maps(model, probe)
+            found = _last_maps(model, probe)
             if not found:
                 raise UserError(f"{_KEY}: {type(model).__name__} makes no map (N, C, H, W).")
             reached = [stride for stride in strides if stride <= max(found)] or strides[:1]
@@ -99,79 +96,71 @@ class MapReader:
             ]
             with torch.enable_grad():
                 maps = self(model, probe)
-                _freeze_unused(model, maps)
+                total = torch.stack([each.sum() for each in maps]).sum()
+                if total.requires_grad:
+                    total.backward()
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.grad is not None)
+        model.zero_grad()
         self.channels = [each.shape[1] for each in maps]
 
     def __call__(self, model: Any, images: Tensor) -> list[Tensor]:
         if self.fixed_size:
             images = F.interpolate(images, self.fixed_size, mode="bilinear", antialias=True)
         wanted = list(dict.fromkeys(self.sources))
-        if self.listed:
+        if hasattr(model, "forward_intermediates"):
             maps = model.forward_intermediates(
                 images, indices=wanted, stop_early=True, intermediates_only=True
             )
-        else:
-            maps = _outputs_of(model, wanted, images)
-        return [maps[wanted.index(source)] for source in self.sources]
+            return [maps[wanted.index(source)] for source in self.sources]
+        outputs = {}
+
+        def keep(name: str, output: Tensor) -> None:
+            outputs[name] = output
+            if len(outputs) == len(wanted):
+                raise _Enough
+
+        _watch(model, images, wanted, keep)
+        return [outputs[source] for source in self.sources]
 
 
 class _Enough(Exception):
     """Raised to end a forward pass once the last wanted map has been computed."""
 
 
-def _outputs_of(model: nn.Module, names: Sequence[str], images: Tensor) -> list[Tensor]:
-    outputs: dict[nn.Module, Tensor] = {}
-
-    def keep(module: nn.Module, _: Any, output: Tensor) -> None:
-        outputs[module] = output
-        if len(outputs) == len(names):
-            raise _Enough
-
-    modules = [model.get_submodule(name) for name in names]
+def _watch(
+    model: nn.Module, images: Tensor, names: Iterable[str], note: Callable[[str, Tensor], None]
+) -> None:
+    """Run the model, and pass the name and the output of each named module to `note`."""
     with contextlib.ExitStack() as hooks, contextlib.suppress(_Enough):
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(keep))
+        for name in names:
+            module = model.get_submodule(name)
+            hooks.enter_context(
+                module.register_forward_hook(lambda *call, name=name: note(name, call[2]))
+            )
         model(images)
-    return [outputs[module] for module in modules]
 
 
-def _listed_maps(model: Any, probe: Tensor) -> dict[int, Any]:
-    """The index of the last map of each stride."""
-    maps = model.forward_intermediates(probe, intermediates_only=True)
-    return {_stride(probe, each): index for index, each in enumerate(maps)}
+def _last_maps(model: Any, probe: Tensor) -> dict[int, Any]:
+    """For the last map of each stride, its index in timm's list, or else its module's name."""
+    if hasattr(model, "forward_intermediates"):
+        maps = model.forward_intermediates(probe, intermediates_only=True)
+        return {_stride(probe, each): index for index, each in enumerate(maps)}
+    seen = []
 
-
-def _module_maps(model: nn.Module, probe: Tensor) -> dict[int, Any]:
-    """The name of the module that makes the last map of each stride."""
-    names = {module: name for name, module in model.named_modules() if name}
-    seen: list[tuple[str, int]] = []
-
-    def note(module: nn.Module, _: Any, output: Any) -> None:
-        is_map = isinstance(output, Tensor) and output.ndim == 4 and output.shape[2] > 1
+    def note(name: str, output: Tensor) -> None:
+        is_map = getattr(output, "ndim", 0) == 4 and output.shape[2] > 1
         # Skip pooled maps and (N, H, W, C) maps, whose aspect ratio differs from the probe's.
-        if is_map and _stride(probe.mT, output.mT) == _stride(probe, output):
-            seen.append((names[module], _stride(probe, output)))
+        if name and is_map and _stride(probe.mT, output.mT) == _stride(probe, output):
+            seen.append((name, _stride(probe, output)))
 
-    with contextlib.ExitStack() as hooks:
-        for module in names:
-            if not isinstance(module, nn.AdaptiveAvgPool2d):
-                hooks.enter_context(module.register_forward_hook(note))
-        model(probe)
+    names = [n for n, each in model.named_modules() if not isinstance(each, nn.AdaptiveAvgPool2d)]
+    _watch(model, probe, names, note)
     calls = collections.Counter(name for name, _ in seen)
-    outermost_last = sorted(seen, key=lambda entry: -entry[0].count("."))
-    return {stride: name for name, stride in outermost_last if calls[name] == 1}
+    seen.sort(key=lambda entry: -entry[0].count("."))  # The outermost modules come last.
+    return {stride: name for name, stride in seen if calls[name] == 1}
 
 
 def _stride(images: Tensor, feature_map: Tensor) -> int:
     """A map's stride, rounded to a power of two because unpadded convolutions shrink the map."""
-    return int(2 ** round(math.log2(images.shape[3] / feature_map.shape[3])))
-
-
-def _freeze_unused(model: nn.Module, maps: Sequence[Tensor]) -> None:
-    total = torch.stack([each.sum() for each in maps]).sum()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients: Sequence[Tensor | None] = [None] * len(trained)
-    if total.requires_grad:
-        gradients = torch.autograd.grad(total, trained, allow_unused=True)
-    for parameter, gradient in zip(trained, gradients, strict=True):
-        parameter.requires_grad_(gradient is not None)
+    return 2 ** round(math.log2(images.shape[3] / feature_map.shape[3]))

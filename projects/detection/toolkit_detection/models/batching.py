@@ -11,6 +11,8 @@ from torchvision.models.detection.image_list import ImageList
 from toolkit.config import CfgNode
 from toolkit.utils import UserError
 
+from ..geometry import Objects
+
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -47,11 +49,11 @@ class Batching(nn.Module):
             self.register_buffer(name, values.view(-1, 1, 1), persistent=False)
 
     def forward(
-        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None = None
+        self, images: Sequence[Tensor], targets: Sequence[Objects] | None = None
     ) -> tuple[ImageList, Any]:
         if images[0].shape[0] != self.channels:
             raise UserError(f"MODEL takes {self.channels} channels. Pick as many with INPUT.BANDS.")
-        sizes = [(image.shape[1], image.shape[2]) for image in images]
+        sizes = [image.shape[1:] for image in images]
         shared = [target["padded_size"] for target in targets or () if "padded_size" in target]
         largest = (max(sides) for sides in zip(*sizes, *shared, strict=True))
         height, width = (
@@ -65,7 +67,7 @@ class Batching(nn.Module):
         layout = torch.contiguous_format if images[0].is_contiguous() else torch.channels_last
         return ImageList(torch.stack(padded).contiguous(memory_format=layout), sizes), targets
 
-    def postprocess(self, detections: list[dict[str, Tensor]], *sizes: Any) -> Any:
+    def postprocess(self, detections: list[Objects], *sizes: object) -> list[Objects]:
         """Leave an R-CNN's masks small, and say which part of the image each covers."""
         for found in detections:
             if "masks" in found:
@@ -74,9 +76,9 @@ class Batching(nn.Module):
         return detections
 
 
-def count_boxes(targets: Sequence[Mapping[str, Any]]) -> int:
+def count_boxes(targets: Sequence[Objects]) -> int:
     """The number of boxes, with an empty image counted as one so that the count is never 0.
 
     The counts of the chunks of a batch add up to the count of the whole batch, however it is split.
     """
-    return sum(max(len(target["labels"]), 1) for target in targets)
+    return sum(len(target["labels"]) or 1 for target in targets)

@@ -1,10 +1,12 @@
 """torchvision's R-CNNs, RetinaNet and FCOS, on a feature pyramid over any backbone."""
 
+import dataclasses
+import functools
 import inspect
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torchvision.models.detection import FCOS, FasterRCNN, KeypointRCNN, MaskRCNN, RetinaNet
@@ -17,7 +19,7 @@ from torchvision.models.detection.ssd import SSD
 from torchvision.ops import MultiScaleRoIAlign, box_area
 from torchvision.ops.poolers import LevelMapper
 
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Count, Positive
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError, did_you_mean
 
@@ -36,26 +38,62 @@ _REGION_CLASSES = re.compile(r"box_predictor|mask_fcn_logits")
 _DENSE_CLASSES = re.compile(r"classification_head\.(cls_logits|module_list\.\d+(\.1)?)\.\w+$")
 
 
-@MODEL_REGISTRY.register()
-def faster_rcnn(
-    cfg: CfgNode,
-    num_classes: int,
-    backbone: CfgNode = _BACKBONE,
-    strides: Sequence[int] = (4, 8, 16, 32, 64),
-    channels: int = 256,
-    freeze_norm: bool | None = None,
-    anchor_scales: Sequence[float] = (8,),
-    aspect_ratios: Sequence[float] = (0.5, 1, 2),
-    head_width: int = 1024,
-    options: Mapping[str, Any] | None = None,
-    in_channels: int = 3,
-) -> nn.Module:
+@dataclasses.dataclass(kw_only=True)
+class _Detector:
+    """The arguments that all these detectors take. A subclass adds its own, and its `parts`."""
+
+    kind: ClassVar[type]
+
+    cfg: CfgNode
+    num_classes: int
+    backbone: CfgNode | None = None
+    strides: Sequence[int] = (8, 16, 32, 64, 128)
+    channels: Count = 256
+    freeze_norm: bool | None = None
+    options: Mapping[str, Any] | None = None
+    in_channels: int = 3
+
+    def __init_subclass__(cls, name: str) -> None:
+        """Register a function that takes the subclass's fields, and returns the model."""
+
+        @functools.wraps(dataclasses.dataclass(cls, kw_only=True), updated=())
+        def build(**fields: Any) -> nn.Module:
+            return cls(**fields).build()
+
+        MODEL_REGISTRY.register(build, name=name)
+
+    def parts(self) -> dict[str, object]:
+        """The arguments of `kind`, besides the pyramid and the user's `options`."""
+        raise NotImplementedError
+
+    def build(self) -> nn.Module:
+        cfg, backbone, options = self.cfg, self.backbone or _BACKBONE, self.options or {}
+        pyramid = Pyramid(
+            cfg, backbone, self.strides, self.channels, self.freeze_norm, self.in_channels
+        )
+        parts = self.parts()
+        check_options(self.kind, options, parts)
+        model = self.kind(pyramid, **parts, **options)
+        model.transform = Batching(cfg, pyramid.expected, self.strides[-1], self.in_channels)
+        if self.kind is FCOS:
+            model.count = count_boxes
+        return prepare(model, cfg)
+
+    def anchors(self, scales: Sequence[float], ratios: Sequence[float]) -> AnchorGenerator:
+        if not (scales and ratios):
+            raise ValueError("anchor_scales and aspect_ratios must each list positive numbers")
+        sizes = tuple(tuple(scale * stride for scale in scales) for stride in self.strides)
+        return AnchorGenerator(sizes, [ratios] * len(sizes))
+
+
+class _FasterRcnn(_Detector, name="faster_rcnn"):
     """Faster R-CNN (Ren et al., 2015) with a feature pyramid on any backbone.
 
     Args:
         cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
         num_classes: the number of object classes, without a background class. The task supplies it.
         backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+            The default is `timm/resnet18.a1_in1k`.
         strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
         channels: the number of channels at each level of the pyramid.
         freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
@@ -74,33 +112,41 @@ def faster_rcnn(
         ValueError: if an argument is out of range, or `options` has a name that is not allowed.
         UserError: if the backbone cannot be built, or gives no feature map.
     """
-    pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm, in_channels)
-    parts = _region_parts(pyramid, num_classes, anchor_scales, aspect_ratios, head_width)
-    return _assemble(FasterRCNN, cfg, pyramid, parts, options)
+
+    kind = FasterRCNN
+
+    strides: Sequence[int] = (4, 8, 16, 32, 64)
+    anchor_scales: Sequence[Positive] = (8,)
+    aspect_ratios: Sequence[Positive] = (0.5, 1, 2)
+    head_width: int = 1024
+
+    def parts(self) -> dict[str, object]:
+        return {
+            "num_classes": None,
+            "rpn_anchor_generator": self.anchors(self.anchor_scales, self.aspect_ratios),
+            "box_roi_pool": self.pool(_POOLED),
+            "box_head": TwoMLPHead(self.channels * _POOLED**2, self.head_width),
+            "box_predictor": FastRCNNPredictor(self.head_width, self.num_classes + 1),
+        }
+
+    def pool(self, size: int) -> MultiScaleRoIAlign:
+        pooled = [stride for stride in self.strides if stride <= 32]
+        pool = MultiScaleRoIAlign(list(map(str, range(len(pooled)))), size, 2)
+        # If these were left unset, torchvision would infer them from the first batch, and would
+        # infer them wrongly from a batch with much padding.
+        pool.scales = [1 / stride for stride in pooled]
+        pool.map_levels = LevelMapper(int(math.log2(pooled[0])), int(math.log2(pooled[-1])))
+        return pool
 
 
-@MODEL_REGISTRY.register()
-def mask_rcnn(
-    cfg: CfgNode,
-    num_classes: int,
-    backbone: CfgNode = _BACKBONE,
-    strides: Sequence[int] = (4, 8, 16, 32, 64),
-    channels: int = 256,
-    freeze_norm: bool | None = None,
-    anchor_scales: Sequence[float] = (8,),
-    aspect_ratios: Sequence[float] = (0.5, 1, 2),
-    head_width: int = 1024,
-    mask_widths: Sequence[int] = (256,) * 4,
-    mask_size: int = 28,
-    options: Mapping[str, Any] | None = None,
-    in_channels: int = 3,
-) -> nn.Module:
+class _MaskRcnn(_FasterRcnn, name="mask_rcnn"):
     """Mask R-CNN (He et al., 2017) with a feature pyramid on any backbone.
 
     Args:
         cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
         num_classes: the number of object classes, without a background class. The task supplies it.
         backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+            The default is `timm/resnet18.a1_in1k`.
         strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
         channels: the number of channels at each level of the pyramid.
         freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
@@ -121,33 +167,22 @@ def mask_rcnn(
         ValueError: if an argument is out of range, or `options` has a name that is not allowed.
         UserError: if the backbone cannot be built, or gives no feature map.
     """
-    pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm, in_channels)
-    parts = _region_parts(pyramid, num_classes, anchor_scales, aspect_ratios, head_width)
-    width = (channels, *mask_widths)[-1]
-    parts |= {
-        "mask_roi_pool": _pool(strides, mask_size // 2),
-        "mask_head": MaskRCNNHeads(channels, mask_widths, 1),
-        "mask_predictor": MaskRCNNPredictor(width, width, num_classes + 1),
-    }
-    return _assemble(MaskRCNN, cfg, pyramid, parts, options)
+
+    kind = MaskRCNN
+
+    mask_widths: Sequence[int] = (256,) * 4
+    mask_size: int = 28
+
+    def parts(self) -> dict[str, object]:
+        width = (self.channels, *self.mask_widths)[-1]
+        return super().parts() | {
+            "mask_roi_pool": self.pool(self.mask_size // 2),
+            "mask_head": MaskRCNNHeads(self.channels, self.mask_widths, 1),
+            "mask_predictor": MaskRCNNPredictor(width, width, self.num_classes + 1),
+        }
 
 
-@MODEL_REGISTRY.register()
-def keypoint_rcnn(
-    cfg: CfgNode,
-    num_classes: int,
-    keypoint_names: Sequence[str] = (),
-    backbone: CfgNode = _BACKBONE,
-    strides: Sequence[int] = (4, 8, 16, 32, 64),
-    channels: int = 256,
-    freeze_norm: bool | None = None,
-    anchor_scales: Sequence[float] = (8,),
-    aspect_ratios: Sequence[float] = (0.5, 1, 2),
-    head_width: int = 1024,
-    keypoint_widths: Sequence[int] = (512,) * 8,
-    options: Mapping[str, Any] | None = None,
-    in_channels: int = 3,
-) -> nn.Module:
+class _KeypointRcnn(_FasterRcnn, name="keypoint_rcnn"):
     """Keypoint R-CNN (He et al., 2017) with a feature pyramid on any backbone.
 
     Args:
@@ -155,6 +190,7 @@ def keypoint_rcnn(
         num_classes: the number of object classes, without a background class. The task supplies it.
         keypoint_names: the name of each keypoint. The task supplies them.
         backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+            The default is `timm/resnet18.a1_in1k`.
         strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
         channels: the number of channels at each level of the pyramid.
         freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
@@ -175,41 +211,34 @@ def keypoint_rcnn(
         UserError: if the backbone cannot be built, or gives no feature map, or the data has no
             keypoints.
     """
-    if not keypoint_names:
-        raise UserError(
-            "MODEL learns keypoints, so all of DATASETS.TRAIN must have the same ones. A dataset "
-            "of your own must list its `keypoint_names`."
-        )
-    pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm, in_channels)
-    parts = _region_parts(pyramid, num_classes, anchor_scales, aspect_ratios, head_width)
-    width = (channels, *keypoint_widths)[-1]
-    parts |= {
-        "keypoint_roi_pool": _pool(strides, 2 * _POOLED),
-        "keypoint_head": KeypointRCNNHeads(channels, keypoint_widths),
-        "keypoint_predictor": KeypointRCNNPredictor(width, len(keypoint_names)),
-    }
-    return _assemble(KeypointRCNN, cfg, pyramid, parts, options)
+
+    kind = KeypointRCNN
+
+    keypoint_names: Sequence[str] = ()
+    keypoint_widths: Sequence[int] = (512,) * 8
+
+    def parts(self) -> dict[str, object]:
+        if not self.keypoint_names:
+            raise UserError(
+                "MODEL learns keypoints, so all of DATASETS.TRAIN must have the same ones. A "
+                "dataset of your own must list its `keypoint_names`."
+            )
+        width = (self.channels, *self.keypoint_widths)[-1]
+        return super().parts() | {
+            "keypoint_roi_pool": self.pool(2 * _POOLED),
+            "keypoint_head": KeypointRCNNHeads(self.channels, self.keypoint_widths),
+            "keypoint_predictor": KeypointRCNNPredictor(width, len(self.keypoint_names)),
+        }
 
 
-@MODEL_REGISTRY.register()
-def retinanet(
-    cfg: CfgNode,
-    num_classes: int,
-    backbone: CfgNode = _BACKBONE,
-    strides: Sequence[int] = (8, 16, 32, 64, 128),
-    channels: int = 256,
-    freeze_norm: bool | None = None,
-    anchor_scales: Sequence[float] = (4, 5.04, 6.35),
-    aspect_ratios: Sequence[float] = (0.5, 1, 2),
-    options: Mapping[str, Any] | None = None,
-    in_channels: int = 3,
-) -> nn.Module:
+class _RetinaNet(_Detector, name="retinanet"):
     """RetinaNet (Lin et al., 2017) with a feature pyramid on any backbone.
 
     Args:
         cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
         num_classes: the number of object classes, without a background class. The task supplies it.
         backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+            The default is `timm/resnet18.a1_in1k`.
         strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
         channels: the number of channels at each level of the pyramid.
         freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
@@ -227,24 +256,18 @@ def retinanet(
         ValueError: if an argument is out of range, or `options` has a name that is not allowed.
         UserError: if the backbone cannot be built, or gives no feature map.
     """
-    pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm, in_channels)
-    anchors = _anchors(strides, anchor_scales, aspect_ratios)
-    parts = {"num_classes": num_classes, "anchor_generator": anchors}
-    return _assemble(RetinaNet, cfg, pyramid, parts, options)
+
+    kind = RetinaNet
+
+    anchor_scales: Sequence[Positive] = (4, 5.04, 6.35)
+    aspect_ratios: Sequence[Positive] = (0.5, 1, 2)
+
+    def parts(self) -> dict[str, object]:
+        anchors = self.anchors(self.anchor_scales, self.aspect_ratios)
+        return {"num_classes": self.num_classes, "anchor_generator": anchors}
 
 
-@MODEL_REGISTRY.register()
-def fcos(
-    cfg: CfgNode,
-    num_classes: int,
-    backbone: CfgNode = _BACKBONE,
-    strides: Sequence[int] = (8, 16, 32, 64, 128),
-    channels: int = 256,
-    freeze_norm: bool | None = None,
-    head_depth: int = 4,
-    options: Mapping[str, Any] | None = None,
-    in_channels: int = 3,
-) -> nn.Module:
+class _Fcos(_Detector, name="fcos"):
     """FCOS (Tian et al., 2019), a detector without anchors, on any backbone.
 
     Its losses are divided by nine times the number of boxes, where torchvision divides by the
@@ -254,6 +277,7 @@ def fcos(
         cfg: the config, for the `DETECTION` thresholds and the normalisation. The task supplies it.
         num_classes: the number of object classes, without a background class. The task supplies it.
         backbone: the image classifier under the feature pyramid, as a name or `{NAME, ARGS}`.
+            The default is `timm/resnet18.a1_in1k`.
         strides: the strides of the pyramid's levels in pixels, as consecutive powers of two.
         channels: the number of channels at each level of the pyramid, a multiple of 32.
         freeze_norm: freeze the backbone's BatchNorm layers. By default they are frozen if the
@@ -270,17 +294,21 @@ def fcos(
         ValueError: if an argument is out of range, or `options` has a name that is not allowed.
         UserError: if the backbone cannot be built, or gives no feature map.
     """
-    if channels % 32:
-        raise ValueError(f"channels must be a multiple of 32 for GroupNorm, not {channels}")
-    pyramid = Pyramid(cfg, backbone, strides, channels, freeze_norm, in_channels)
-    parts = {
-        "num_classes": num_classes,
-        "anchor_generator": _anchors(strides, [1], [1]),
-        "head": _PerBoxHead(channels, 1, num_classes, head_depth),
-    }
-    model = _assemble(FCOS, cfg, pyramid, parts, options)
-    model.count = count_boxes
-    return model
+
+    kind = FCOS
+
+    head_depth: int = 4
+
+    def parts(self) -> dict[str, object]:
+        if self.channels % 32:
+            raise ValueError(
+                f"channels must be a multiple of 32 for GroupNorm, not {self.channels}"
+            )
+        return {
+            "num_classes": self.num_classes,
+            "anchor_generator": self.anchors([1], [1]),
+            "head": _PerBoxHead(self.channels, 1, self.num_classes, self.head_depth),
+        }
 
 
 class _PerBoxHead(FCOSHead):
@@ -300,47 +328,6 @@ class _PerBoxHead(FCOSHead):
         return {name: loss * factor for name, loss in losses.items()}
 
 
-def _anchors(
-    strides: Sequence[int], scales: Sequence[float], ratios: Sequence[float]
-) -> AnchorGenerator:
-    if min(scales, default=0) <= 0 or min(ratios, default=0) <= 0:
-        raise ValueError("anchor_scales and aspect_ratios must each list positive numbers")
-    sizes = tuple(tuple(scale * stride for scale in scales) for stride in strides)
-    return AnchorGenerator(sizes, (tuple(ratios),) * len(strides))
-
-
-def _pool(strides: Sequence[int], size: int) -> MultiScaleRoIAlign:
-    pooled = [stride for stride in strides if stride <= 32]
-    pool = MultiScaleRoIAlign([str(level) for level in range(len(pooled))], size, 2)
-    # If these were left unset, torchvision would infer them from the first batch, and would infer
-    # them wrongly from a batch with much padding.
-    pool.scales = [1 / stride for stride in pooled]
-    pool.map_levels = LevelMapper(int(math.log2(pooled[0])), int(math.log2(pooled[-1])))
-    return pool
-
-
-def _region_parts(
-    pyramid: Pyramid, num_classes: int, scales: Sequence[float], ratios: Sequence[float], width: int
-) -> dict[str, Any]:
-    """The arguments that all of torchvision's R-CNNs share."""
-    return {
-        "num_classes": None,
-        "rpn_anchor_generator": _anchors(pyramid.strides, scales, ratios),
-        "box_roi_pool": _pool(pyramid.strides, _POOLED),
-        "box_head": TwoMLPHead(pyramid.out_channels * _POOLED**2, width),
-        "box_predictor": FastRCNNPredictor(width, num_classes + 1),
-    }
-
-
-def _assemble(
-    kind: type, cfg: CfgNode, pyramid: Pyramid, parts: Mapping[str, Any], options: Any
-) -> Any:
-    check_options(kind, options or {}, parts)
-    model = kind(pyramid, **parts, **(options or {}))
-    model.transform = Batching(cfg, pyramid.expected, pyramid.strides[-1], pyramid.in_channels)
-    return prepare(model, cfg)
-
-
 def check_options(kind: type, options: Iterable[str], taken: Iterable[str] = ()) -> None:
     """Refuse the keywords that one of torchvision's detector classes would silently ignore."""
     names = inspect.signature(kind).parameters.keys() - set(taken)
@@ -356,10 +343,8 @@ def check_options(kind: type, options: Iterable[str], taken: Iterable[str] = ())
 def prepare(model: Any, cfg: CfgNode) -> Any:
     """Give a detector of torchvision our thresholds, and the attributes that the task reads."""
     heads = getattr(model, "roi_heads", model)
-    heads.score_thresh, heads.nms_thresh = (
-        cfg.DETECTION.SCORE_THRESHOLD,
-        cfg.DETECTION.NMS_THRESHOLD,
-    )
+    heads.score_thresh = cfg.DETECTION.SCORE_THRESHOLD
+    heads.nms_thresh = cfg.DETECTION.NMS_THRESHOLD
     heads.detections_per_img = cfg.DETECTION.MAX_DETECTIONS
     for name, module in model.named_modules():
         if name in ("head", "rpn.head") or name.endswith("_predictor"):

@@ -16,7 +16,7 @@ from toolkit.utils import did_you_mean, require
 
 from ..geometry import Objects
 from .batching import Batching, count_boxes
-from .heads import ClassLayer, for_classes, published_facts, report_new_head
+from .heads import ClassLayer, for_classes, published_facts
 
 # These models take a mask of the unpadded pixels, and predict boxes relative to that region. For
 # the other models, each image is stretched to fill the input.
@@ -98,15 +98,14 @@ class TransformersDetector(nn.Module):
         self.detector = build(new)
         # The class layers are the weights whose shape changes when one class is added.
         with torch.device("meta"):
-            wider = build([*new, ""]).state_dict()
-        fresh = self.detector.state_dict()
-        layers = [
+            wider = build([*new, ""]).state_dict(prefix="detector.")
+        self.class_layers = [
             ClassLayer(key, background="last" if len(weight) > len(new) else None)
-            for key, weight in fresh.items()
+            for key, weight in self.state_dict().items()
             if weight.shape != wider[key].shape
         ]
-        self.class_layers = [layer._replace(name=f"detector.{layer.name}") for layer in layers]
-        self.has_background = all(layer.background for layer in layers)
+        self.has_background = all(layer.background for layer in self.class_layers)
+        self._shape_term = "mask" if self.segments else "bbox_regression"
         self.takes_mask = original.model_type in _TAKING_A_MASK and not self.fixed_size
         self.batching = Batching(cfg, described, 1 if self.takes_mask else _COARSEST_STRIDE)
         self.score_thresh, self.limit = cfg.DETECTION.SCORE_THRESHOLD, cfg.DETECTION.MAX_DETECTIONS
@@ -114,11 +113,9 @@ class TransformersDetector(nn.Module):
             self.published = facts
         if pretrained and pretrained_weights_wanted():
             source, _ = hub.load_model(self.loader, name, config=original)
-            if old != new:
-                report_new_head(name, old, new)
-            weights = for_classes(source.state_dict(), fresh, layers, old, new)
+            weights = source.state_dict(prefix="detector.")
             try:
-                self.detector.load_state_dict(weights)
+                self.load_state_dict(for_classes(weights, self, old, new, name))
             except RuntimeError as error:
                 raise ValueError(f"with these options, its weights do not fit: {error}") from error
 
@@ -136,64 +133,48 @@ class TransformersDetector(nn.Module):
         """
         batch, _ = self.batching(images, targets)
         pixels, sizes = batch.tensors, batch.image_sizes
-        shape = self.fixed_size or pixels.shape[2:]
+        shape, inputs = self.fixed_size or pixels.shape[2:], {}
         if self.takes_mask:
-            ones = (torch.ones_like(image[0], dtype=torch.int64) for image in images)
             masks = [
-                F.pad(own, (0, shape[1] - own.shape[1], 0, shape[0] - own.shape[0])) for own in ones
+                F.pad(torch.ones_like(image[0]), (0, shape[1] - w, 0, shape[0] - h))
+                for image, (h, w) in zip(images, sizes, strict=True)
             ]
-            inputs = {"pixel_values": pixels, "pixel_mask": torch.stack(masks)}
+            inputs["pixel_mask"] = torch.stack(masks).long()
         else:
             parts = (pixels[row, None, :, :h, :w] for row, (h, w) in enumerate(sizes))
-            inputs = {
-                "pixel_values": torch.cat(
-                    [F.interpolate(part, shape, mode="bilinear") for part in parts]
-                )
-            }
-        if targets is not None:
-            return self._losses(inputs, targets, sizes)
-        outputs = self.detector(**inputs)
-        return [self._detections(outputs, row, size) for row, size in enumerate(sizes)]
+            pixels = torch.cat([F.interpolate(part, shape, mode="bilinear") for part in parts])
+        if targets is None:
+            outputs = self.detector(pixels, **inputs)
+            return [self._detections(outputs, row, size) for row, size in enumerate(sizes)]
 
-    def _losses(
-        self,
-        inputs: dict[str, Tensor],
-        targets: Sequence[Objects],
-        sizes: Sequence[tuple[int, int]],
-    ) -> dict[str, Tensor]:
-        """Split the model's total loss into terms that each have one denominator in `count`."""
         labels, terms = [target["labels"] for target in targets], []
         if self.segments:
-            shape = inputs["pixel_values"].shape[2:]
             masks = [
                 F.interpolate(target["masks"][:, None].float(), shape, mode="bilinear")[:, 0]
                 for target in targets
             ]
             # A segmenter returns only the total, so the terms are taken from its criterion.
             with self.detector.criterion.register_forward_hook(lambda *call: terms.append(call[2])):
-                outputs = self.detector(**inputs, mask_labels=masks, class_labels=labels)
+                outputs = self.detector(pixels, mask_labels=masks, class_labels=labels)
         else:
-            boxes = [
-                box_convert(target["boxes"], "xyxy", "cxcywh") / _sides(size, target["boxes"])
+            truths = [
+                {
+                    "class_labels": target["labels"],
+                    "boxes": box_convert(target["boxes"], "xyxy", "cxcywh") / _sides(size, pixels),
+                }
                 for target, size in zip(targets, sizes, strict=True)
             ]
-            pairs = zip(labels, boxes, strict=True)
-            outputs = self.detector(
-                **inputs, labels=[{"class_labels": a, "boxes": b} for a, b in pairs]
-            )
+            outputs = self.detector(pixels, **inputs, labels=truths)
             terms.append(outputs.loss_dict)
-        total, per_box = outputs.loss.sum(), max(sum(map(len, labels)), 1) / count_boxes(targets)
+        # The model's total loss is split into terms that each have one denominator in `count`.
+        total, per_box = outputs.loss.sum(), (sum(map(len, labels)) or 1) / count_boxes(targets)
         if not self.has_background:
             return {"total": total * per_box}
-        prefixes = ("loss_ce", "loss_cross_entropy")
+        prefixes = "loss_ce", "loss_cross_entropy"
         classes = sum(own[name] for own in terms for name in own if name.startswith(prefixes))
         return {"classification": classes, self._shape_term: (total - classes) * per_box}
 
-    @property
-    def _shape_term(self) -> str:
-        return "mask" if self.segments else "bbox_regression"
-
-    def count(self, targets: Sequence[Objects]) -> Any:
+    def count(self, targets: Sequence[Objects]) -> int | dict[str, float]:
         """Compute the denominators of the losses, by which the chunks of a batch are weighted.
 
         Args:
@@ -227,11 +208,8 @@ class TransformersDetector(nn.Module):
         if self.segments:
             masks = outputs.masks_queries_logits[row][queries, None]
             found["masks"], is_inside = masks.sigmoid(), masks > 0
-            scores = (
-                scores
-                * (found["masks"] * is_inside).sum((1, 2, 3))
-                / (is_inside.sum((1, 2, 3)) + 1e-6)
-            )
+            axes = 1, 2, 3
+            scores = scores * (found["masks"] * is_inside).sum(axes) / (is_inside.sum(axes) + 1e-6)
             # A few masks at a time are stretched to the image's size, to keep memory modest.
             # torch exports an uneven split to ONNX wrongly, so a traced graph takes them all.
             parts = [masks] if torch.jit.is_tracing() else masks.split(10)
@@ -241,22 +219,21 @@ class TransformersDetector(nn.Module):
             boxes = clip_boxes_to_image(boxes * _sides(size, boxes), size)
         order = scores.argsort(descending=True)
         order = order[scores[order] > self.score_thresh]
-        return {
-            key: value[order] for key, value in {"boxes": boxes, "scores": scores, **found}.items()
-        }
+        found.update(boxes=boxes, scores=scores)
+        return {key: value[order] for key, value in found.items()}
 
 
 def _boxes_around(logits: Tensor, size: tuple[int, int]) -> Tensor:
     """The boxes (N, 4) in which `logits` (N, 1, h, w) are positive, once stretched to `size`."""
     stretched = F.interpolate(logits, list(size), mode="bilinear")[:, 0]
-    columns, rows = (stretched.amax(1) > 0).float(), (stretched.amax(2) > 0).float()
-    right, bottom = size[1] - columns.flip(1).argmax(1), size[0] - rows.flip(1).argmax(1)
-    return torch.stack([columns.argmax(1), rows.argmax(1), right, bottom], 1).float()
+    lines = [(stretched.amax(axis) > 0).float() for axis in (1, 2)]
+    ends = [line.shape[1] - line.flip(1).argmax(1) for line in lines]
+    return torch.stack([line.argmax(1) for line in lines] + ends, 1).float()
 
 
 def _sides(size: tuple[int, int], like: Tensor) -> Tensor:
     # Stacking keeps the sides variable in a traced graph, where a list would fix them.
-    sides = torch.stack([torch.as_tensor(side) for side in (size[1], size[0]) * 2])
+    sides = torch.stack([torch.as_tensor(side) for side in size[::-1] * 2])
     return sides.to(like.device, non_blocking=True)
 
 

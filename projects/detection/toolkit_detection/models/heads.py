@@ -3,12 +3,10 @@
 import collections
 import logging
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
-
-from toolkit.checkpoint import is_toolkit_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -31,76 +29,56 @@ class ClassLayer(NamedTuple):
     background: Literal["first", "last"] | None = None
 
 
-def adapt_checkpoint(
-    state: Mapping[str, Any], model: nn.Module, classes: Sequence[str], source: str
-) -> Mapping[str, Any]:
-    """Return a checkpoint or a bare state dict with its class layers adapted to `classes`."""
-    old = state["info"].get("classes") if is_toolkit_checkpoint(state) else None
-    if old == list(classes):
-        return state
-    layers, fresh = getattr(model, "class_layers", ()), model.state_dict()
-    parts = {key: state[key] for key in ("model", "ema", "state_dict") if key in state}
-    weights = next(iter(parts.values()), state)
-    present = [layer.name for layer in layers if layer.name in weights]
-    if any(old or weights[name].shape != fresh[name].shape for name in present):
-        report_new_head(source, old, classes)
-    if not parts:
-        return for_classes(state, fresh, layers, old, classes)
-    adapted = {key: for_classes(part, fresh, layers, old, classes) for key, part in parts.items()}
-    return {**state, **adapted}
-
-
 def for_classes(
-    weights: Mapping[str, Any],
-    fresh: Mapping[str, Tensor],
-    layers: Sequence[ClassLayer],
-    old: Sequence[str] | None,
-    new: Sequence[str],
-) -> dict[str, Any]:
-    """Return `weights` with its class layers adapted to the classes `new`.
+    weights: Mapping[str, Tensor],
+    model: nn.Module,
+    old: list[str] | None,
+    new: list[str],
+    source: str,
+) -> Mapping[str, Tensor]:
+    """Return the `weights` from `source`, with the class layers adapted to the classes `new`.
 
-    A class that is also in `old` keeps its rows, and the other classes get their rows from `fresh`.
-    If `old` is None, a layer is kept whole if its shape fits, and replaced otherwise.
+    A class that is also in `old` keeps its rows, and the other classes get the model's. If `old` is
+    None, a layer is kept whole if its shape fits, and replaced otherwise.
     """
-    adapted = dict(weights)
-    for layer in layers:
-        if layer.name not in weights:
+    if old == new:
+        return weights
+    adapted, fresh = {}, model.state_dict()
+    for name, groups, background in getattr(model, "class_layers", ()):
+        if name not in weights:
             continue
-        given, result = weights[layer.name], fresh[layer.name].detach().clone()
+        given, result = weights[name], fresh[name].clone()
         if old is None:
-            adapted[layer.name] = given if given.shape == result.shape else result
+            if given.shape != result.shape:
+                adapted[name] = result
             continue
-        sources, places = _slots(old, layer), _slots(new, layer)
-        has_old_rows = len(given) * len(places) == len(result) * len(sources)
+        sources, places = _slots(old, background), _slots(new, background)
         # A layer that fails this test is from another architecture. It is left unchanged, so that
         # the checkpoint loader reports the mismatch.
-        if has_old_rows and given.shape[1:] == result.shape[1:]:
-            earlier = given.reshape(layer.groups, len(sources), -1)
-            later = result.view(layer.groups, len(places), -1)
-            for place, name in enumerate(places):
-                if name in sources:
-                    later[:, place] = earlier[:, sources.index(name)]
-            adapted[layer.name] = result
-    return adapted
+        if given.shape[1:] == result.shape[1:] and len(given) * len(places) == len(result) * len(
+            sources
+        ):
+            earlier = given.reshape(groups, len(sources), -1)
+            later = result.view(groups, len(places), -1)
+            for place, slot in enumerate(places):
+                if slot in sources:
+                    later[:, place] = earlier[:, sources.index(slot)]
+            adapted[name] = result
+    if adapted:
+        known = [name for name in new if name in (old or ())]
+        logger.info(
+            f"New head: {source} was trained on other classes, so its class layers are replaced. "
+            f"{len(known)} of the {len(new)} classes are among its own, and keep their weights: "
+            f"{textwrap.shorten(', '.join(known) or 'none', 120)}."
+        )
+    return {**weights, **adapted}
 
 
-def _slots(classes: Sequence[str], layer: ClassLayer) -> list[str | None]:
+def _slots(classes: list[str], background: str | None) -> list[str | None]:
     """The class of each row in a group, with None for the background."""
-    if layer.background == "first":
+    if background == "first":
         return [None, *classes]
-    return [*classes, None] if layer.background else [*classes]
-
-
-def report_new_head(source: str, old: Sequence[str] | None, new: Sequence[str]) -> None:
-    known = [name for name in new if name in (old or ())]
-    logger.info(
-        "New head: %s was trained on other classes, so its class layers are replaced. %d of the %d "
-        "classes are among its own, and keep their weights: %s.",
-        source,
-        len(known),
-        len(new),
-        textwrap.shorten(", ".join(known) or "none", 120),
-    )
+    return [*classes, None] if background else [*classes]
 
 
 def published_facts(names: Mapping[int, str], shorter_side: int = 800) -> dict[str, Any]:

@@ -15,18 +15,17 @@ from toolkit.utils import UserError
 
 from .batching import Batching
 from .from_torchvision import check_options, prepare
-from .heads import for_classes, published_facts, report_new_head
+from .heads import for_classes, published_facts
 
 # The first weights of these were trained with nothing added to BatchNorm's variances.
-_WITHOUT_EPSILON = [
-    f"{kind}_resnet50_fpn" for kind in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
-]
+_WITHOUT_EPSILON = "fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet"
 _PROBE = (64, 64)
+_COCO_KEYPOINTS = 17
 
 
 def published_detector(
     name: str,
-    weights: Any,
+    weights: models.WeightsEnum,
     /,
     cfg: CfgNode,
     classes: Sequence[str] = (),
@@ -73,7 +72,7 @@ def published_detector(
     for module in model.modules():
         if pretrained and isinstance(module, nn.BatchNorm2d):
             module.requires_grad_(False)
-            if name in _WITHOUT_EPSILON and weights.name == "COCO_V1":
+            if name.removesuffix("_resnet50_fpn") in _WITHOUT_EPSILON and weights.name == "COCO_V1":
                 module.eps = torch.finfo().tiny  # torch refuses 0.
         if isinstance(module, MultiScaleRoIAlign):
             # Its first call fixes its scales, and a batch with much padding would give wrong ones.
@@ -82,27 +81,20 @@ def published_detector(
     if pretrained:
         model.published = facts
     if pretrained and pretrained_weights_wanted():
-        if old != new:
-            report_new_head(name, old, new)
-        fresh = model.state_dict()
-        state = for_classes(_download(name, weights), fresh, model.class_layers, old, new)
-        if len(keypoint_names) not in (0, len(facts.get("keypoint_names", ()))):
-            state |= {key: fresh[key] for key in fresh if "keypoint_predictor" in key}
-        model.load_state_dict(state)
+        try:
+            state = weights.get_state_dict(check_hash=True, weights_only=True)
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"The weights of torchvision/{name} could not be downloaded or read ({error}). Run "
+                f"once with a connection, or copy {weights.url} into "
+                f"{torch.hub.get_dir()}/checkpoints."
+            ) from error
+        if arguments.get("num_keypoints", _COCO_KEYPOINTS) != _COCO_KEYPOINTS:
+            state |= model.roi_heads.keypoint_predictor.state_dict(
+                prefix="roi_heads.keypoint_predictor."
+            )
+        model.load_state_dict(for_classes(state, model, old, new, name))
     return model
-
-
-def _download(name: str, weights: Any) -> Mapping[str, torch.Tensor]:
-    try:
-        state: Mapping[str, torch.Tensor] = weights.get_state_dict(
-            check_hash=True, weights_only=True
-        )
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"The weights of torchvision/{name} could not be downloaded or read ({error}). Run "
-            f"once with a connection, or copy {weights.url} into {torch.hub.get_dir()}/checkpoints."
-        ) from error
-    return state
 
 
 for _name in models.list_models(models.detection):

@@ -1,7 +1,6 @@
 """A feature pyramid on any classifier, in the form that torchvision's detectors take."""
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -12,8 +11,6 @@ from toolkit.config import CfgNode
 from toolkit.modeling import model_preprocessing
 
 from .backbone import build_backbone
-
-_BATCH_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 class Pyramid(nn.Module):
@@ -34,7 +31,7 @@ class Pyramid(nn.Module):
         in_channels: the number of channels in an image.
 
     Raises:
-        ValueError: if `strides` or `channels` is invalid.
+        ValueError: if `strides` is invalid.
         UserError: if the backbone cannot be built, or gives no feature map.
     """
 
@@ -51,8 +48,6 @@ class Pyramid(nn.Module):
         doubling = all(later == 2 * earlier for earlier, later in itertools.pairwise(strides))
         if not (strides and strides[0] in (2, 4, 8, 16, 32) and doubling):
             raise ValueError(f"strides must be powers of two in a row, as [8, 16], not {strides}")
-        if channels < 1:
-            raise ValueError(f"channels must be at least 1, not {channels}")
         self.strides, self.in_channels, self.out_channels = list(strides), in_channels, channels
         self.body, self.read_maps = build_backbone(backbone, cfg, strides, in_channels)
         self.expected = model_preprocessing(backbone.NAME)
@@ -64,7 +59,7 @@ class Pyramid(nn.Module):
             is_published = backbone.NAME.lower().startswith(("timm/", "torchvision/"))
             freeze_norm = is_published and backbone.ARGS.get("pretrained", True)
         for module in self.body.modules():
-            if freeze_norm and isinstance(module, _BATCH_NORMS):
+            if freeze_norm and isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
                 module.requires_grad_(False)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -78,7 +73,7 @@ class Pyramid(nn.Module):
             A float32 map (N, `channels`, H / stride, W / stride) for each stride, under the keys
             "0", "1" and so on.
         """
-        maps = OrderedDict()
+        maps = {}
         for level, found in enumerate(self.read_maps(self.body, images)):
             size = tuple(side // self.strides[level] for side in images.shape[2:])
             fits = found.shape[2:] == size
@@ -88,4 +83,4 @@ class Pyramid(nn.Module):
             levels.append(convolution(levels[-1].relu() if index else levels[-1]))
         # Return float32, because torchvision creates anchors in the maps' dtype, and bfloat16
         # cannot represent every pixel coordinate above 256.
-        return OrderedDict((str(level), each.float()) for level, each in enumerate(levels))
+        return {str(level): each.float() for level, each in enumerate(levels)}
