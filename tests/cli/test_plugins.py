@@ -71,7 +71,7 @@ def test_recipes_serve_as_bases_in_both_directions(install, tmp_path):
     cfg = load_config("mine.yaml")
     assert ("beta", str(tmp_path / "mine.py")) == cfg.PLUGINS
     assert (cfg.EXTRA.RATE, cfg.MODEL.NAME) == (3.0, "convnet")
-    assert load_config("tiny").OUTPUT_DIR.endswith("output/beta/tiny")
+    assert load_config("Beta/tiny").OUTPUT_DIR.endswith("output/beta/tiny")
 
 
 def test_list_shows_owners_and_survives_a_broken_plugin(install, capsys):

@@ -4,7 +4,7 @@ from toolkit.config import load_config
 from toolkit.config.keys import to_path
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError, default_argument_parser
-from toolkit.utils.arguments import TrainFlags
+from toolkit.utils.arguments import refuse_conflicting_flags
 
 from .slurm.commands import jobs_in_queue
 from .slurm.script import Job
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.machine_rank or args.dist_url != "auto":
         raise UserError("Slurm places the machines. Leave out --machine-rank and --dist-url.")
-    TrainFlags.of(args)  # This refuses flags that contradict each other.
+    refuse_conflicting_flags(args)
     site, cfg = site_from_flags(args), load_config(args.config_file, args.opts)
 
     from .preflight import changes_on_resume, checked, require_inputs

@@ -31,8 +31,8 @@ def describe_unknown_key(
         return f"There is no key {name}. Add {name.lower()} to PLUGINS."
     close = did_you_mean(name, section, list_up_to=0)
     # Under a section that is only mistyped, such as SOLVR, the keys themselves may be right.
-    if _foreign_hint(path) or (any(map(_foreign_hint, leaves)) and not close):
-        lines = (f"There is no key {leaf}. {_foreign_hint(leaf)}" for leaf in leaves or [path])
+    if any(map(_foreign_hint, leaves)) and (_foreign_hint(path) or not close):
+        lines = (f"There is no key {leaf}. {_foreign_hint(leaf)}" for leaf in leaves)
         return "\n".join(map(str.rstrip, lines))
     hint = did_you_mean(name, section, list_up_to=30)
     if "ARGS" in section and not close:

@@ -107,8 +107,9 @@ class Key:
     def convert(self, value: object, name: str) -> Any:
         """Convert `value` to this key's type, or raise a UserError that shows the key's `name`."""
         if self.kind != "any" and is_missing(value):
-            empty = "[]" if self.many else '""'
-            cure = f"; write {empty} for none" if self.many or self.kind in (str, "path") else ""
+            if self.many:
+                raise UserError(f"{name} has no value; write [] for an empty list.")
+            cure = '; write "" for none' if self.kind in (str, "path") else ""
             raise UserError(f"{name} has no value{cure}.")
         if not self.many:
             return self._convert_one(value, name)

@@ -70,11 +70,13 @@ def _apply(node: Section, path: str, value: object, prefix: str) -> None:
     elif isinstance(current, tuple) and all(isinstance(entry, dict) for entry in current):
         selector, _, inner = rest.partition(".")
         entries, index = list(current), _position(current, selector, prefix + name)
-        entry, inner = entries[index], inner or "NAME"
+        entry = entries[index]
         if not is_component(entry):  # An entry of SOLVER.GROUPS is a plain mapping.
+            if not inner:
+                raise UserError(f"{prefix}{path} is a mapping. Set one of its keys.")
             entry = entries[index] = type(node)(entry, new_allowed=True)
         elif not find_key(entry, inner.partition(".")[0]):
-            inner = f"ARGS.{inner}"
+            inner = f"ARGS.{inner}" if inner else "NAME"
         _apply(entry, inner, value, f"{prefix}{name}.{selector}.")
         merge(node, {name: entries}, prefix)
     else:

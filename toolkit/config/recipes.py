@@ -9,6 +9,7 @@ from pathlib import Path
 from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.file_io import local_path
 
+from .keys import find_key
 from .plugins import installed_plugins
 
 SWEEP_SUFFIX = ".sweep.yaml"
@@ -74,17 +75,9 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
         raise UserError(f"{name} is Python, but a config is YAML. Name code in its PLUGINS.")
     if path.exists() and not path.is_dir():
         return path.resolve()
-    recipes = all_recipes()
-    wanted = bare_name(str(name).lower())
-    matches = [known for known in recipes if known.lower() == wanted]
-    if not matches and not path.suffix:
-        matches = [known for known in recipes if known.lower().endswith(f"/{wanted}")]
-    if len(matches) > 1:
-        raise UserError(
-            f"Several recipes are called {name}: {', '.join(matches)}. Give one in full."
-        )
-    if matches:
-        return recipes[matches[0]]
+    recipes, wanted = all_recipes(), bare_name(str(name))
+    if known := find_key(recipes, wanted):
+        return recipes[known]
     if (saved := path / "config.yaml").is_file():  # This is a run's folder.
         return saved.resolve()
     if path.is_dir():

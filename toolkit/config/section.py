@@ -256,7 +256,7 @@ def merge(node: Section, tree: object, prefix: str = "") -> None:
         _refuse_if_frozen(node, path)
         with mistakes:
             if name not in node and not node.is_new_allowed():
-                leaves = flatten({path: tree[written]})
+                leaves = list(flatten({path: tree[written]})) or [path]
                 raise UserError(describe_unknown_key(prefix, name, leaves, node))
             if name in merged:
                 raise UserError(f"{prefix}{written} is given twice (keys ignore case); keep one.")

@@ -26,7 +26,6 @@ from toolkit.solver.audit import describe_groups
 from toolkit.tasks import Task
 from toolkit.tasks.task import Results
 from toolkit.utils import UserError, comm, signals
-from toolkit.utils.arguments import TrainFlags
 from toolkit.utils.device import describe_peak_memory
 from toolkit.utils.errors import Paused, Preempted
 from toolkit.utils.events import EventStorage
@@ -336,26 +335,25 @@ class DefaultTrainer:
         Returns:
             The results of `train`, or those of `test` with `--eval-only`.
         """
-        flags = TrainFlags.of(args)
-        cfg = load_config(flags.config_file, flags.opts)
+        cfg = load_config(args.config_file, args.opts)
         with watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
-            default_setup(cfg)
+            default_setup(cfg, args)
             modes = {
-                "--resume": flags.resume,
-                "--resume-from": flags.resume_from,
-                "--eval-only": flags.eval_only,
-                "--debug": flags.debug,
-                "--stop-at": flags.stop_at,
+                "--resume": args.resume,
+                "--resume-from": args.resume_from,
+                "--eval-only": args.eval_only,
+                "--debug": args.debug,
+                "--stop-at": args.stop_at,
             }
             confirm_one_job(cfg, modes)
-            if flags.debug:
-                with _debugging(cfg, flags.eval_only):
-                    return cls.test(cfg) if flags.eval_only else cls(cfg, debug=True).train()
-            if flags.eval_only:
+            if args.debug:
+                with _debugging(cfg, args.eval_only):
+                    return cls.test(cfg) if args.eval_only else cls(cfg, debug=True).train()
+            if args.eval_only:
                 return cls.test(cfg)
             try:
-                trainer = cls(cfg, resume=flags.resume, resume_from=flags.resume_from)
-                trainer.stop_at = flags.stop_at
+                trainer = cls(cfg, resume=args.resume, resume_from=args.resume_from)
+                trainer.stop_at = args.stop_at
                 return trainer.train()
             except Paused as stop:
                 if comm.is_main_process():

@@ -6,7 +6,7 @@ import gc
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.utils import allocator
-from toolkit.utils.arguments import TrainFlags
+from toolkit.utils.arguments import refuse_conflicting_flags
 
 
 def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
@@ -23,7 +23,7 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
     Raises:
         UserError: if the flags conflict, or a component or one of its arguments is invalid.
     """
-    TrainFlags.of(args)
+    refuse_conflicting_flags(args)
     resolve_components(cfg)
     allocator.tune(keep_freed=not cfg.DISTRIBUTED.FSDP)
     gc.freeze()  # Otherwise the garbage collector would scan every imported object repeatedly.

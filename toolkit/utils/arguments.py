@@ -1,12 +1,11 @@
 """The command line of a training script."""
 
 import argparse
-import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from .errors import UserError
 
@@ -131,27 +130,10 @@ class ArgumentParser(argparse.ArgumentParser):
         return ""
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainFlags:
-    """The flags of a training command, apart from those that concern launching."""
-
-    config_file: str = ""
-    opts: Sequence[str] = ()
-    resume: bool = False
-    resume_from: str | None = None
-    eval_only: bool = False
-    debug: bool = False
-    stop_at: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.eval_only and self.resume_from:
-            raise UserError("--eval-only takes its checkpoint as MODEL.WEIGHTS, not --resume-from.")
-
-    @classmethod
-    def of(cls, args: argparse.Namespace | None) -> Self:
-        """Take the flags from parsed arguments. Missing flags keep their defaults."""
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+def refuse_conflicting_flags(args: object) -> None:
+    """Check the flags of a training command. A script's own parser may lack some of them."""
+    if getattr(args, "eval_only", False) and getattr(args, "resume_from", None):
+        raise UserError("--eval-only takes its checkpoint as MODEL.WEIGHTS, not --resume-from.")
 
 
 def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
