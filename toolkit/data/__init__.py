@@ -2,7 +2,7 @@
 
 from .combining import MixedLoader, PairedLoader
 from .files import files_by_stem, find_files, find_folder, pair_by_stem
-from .images.datasets.base import ImageFiles, ResidentImages
+from .images.datasets.base import ImageFiles, ResidentImages, read_item
 from .images.datasets.build import build_dataset
 from .images.datasets.folder import find_images, named_images
 from .images.datasets.huggingface import load_split
@@ -79,6 +79,7 @@ __all__ = [
     "named_images",
     "pair_by_stem",
     "read_image",
+    "read_item",
     "read_mask",
     "read_targets",
     "screen_images",

@@ -8,8 +8,7 @@ from pytest import approx
 
 from toolkit.config import build_component
 from toolkit_diffusion import DENSITY_REGISTRY, Condition, Denoiser
-from toolkit_diffusion.denoiser import loss_weight, scalings
-from toolkit_diffusion.densities import loglogistic, stratified_uniform
+from toolkit_diffusion.densities import loglogistic
 from toolkit_diffusion.schedules import exponential, inverse
 
 CLEAN, NOISE = torch.tensor([[0.5, -1.0]]), torch.tensor([[1.0, 0.25]])
@@ -28,9 +27,15 @@ def half(x, sigma, condition):
     ],
 )
 def test_scalings_and_weights(sigma, expected):
-    sigma = torch.tensor(sigma)
-    weights = [loss_weight(name, sigma, 0.5) for name in ("soft-min-snr", "snr")]
-    assert torch.stack([*scalings(sigma, 0.5), *weights]).tolist() == approx(expected, rel=1e-5)
+    sigma, one, zero = torch.tensor([sigma]), torch.ones(1, 1), torch.zeros(1, 1)
+    skip = Denoiser(lambda x, *_: 0 * x, 0.5)(one, sigma)
+    out = Denoiser(lambda x, *_: x + 1, 0.5)(zero, sigma)
+    scale = (Denoiser(lambda x, *_: x, 0.5)(one, sigma) - skip) / out
+    weights = [
+        Denoiser(lambda x, *_: x + 1, 0.5, name).loss(zero, zero, sigma)
+        for name in ("soft-min-snr", "snr")
+    ]
+    assert [each.item() for each in (skip, out, scale, *weights)] == approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -87,12 +92,6 @@ def test_densities(name, size, expected):
 def test_truncated_loglogistic_spans_its_range():
     density = loglogistic(0.5, lowest=0.1, highest=4)
     assert density(torch.tensor([0.0, 1.0])).tolist() == approx([0.1, 4], rel=1e-4)
-
-
-def test_each_draw_stays_in_its_stratum():
-    torch.manual_seed(0)
-    strata = torch.arange(3, 9)
-    assert (stratified_uniform(strata, 12) * 12).floor().tolist() == strata.tolist()
 
 
 def test_schedules():

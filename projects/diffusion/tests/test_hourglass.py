@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from toolkit_diffusion.networks import Hourglass
 from toolkit_diffusion.networks.hourglass import merge, split
-from toolkit_diffusion.networks.window_attention import WindowAttention, rotary_angles
+from toolkit_diffusion.networks.window_attention import WindowAttention
 
 
 @pytest.mark.parametrize(("window", "shift"), [(0, 0), (3, 0), (3, 1), (6, 3)])
@@ -36,7 +36,7 @@ def test_attention_equals_masked_attention_over_the_whole_grid(window, shift):
             (layer.scale[head] * cosines).masked_fill(hidden, -math.inf).softmax(-1) @ value
         )
     expected = torch.cat(heads, dim=-1).view(x.shape)
-    assert_close(layer(x, rotary_angles(x, 2, 16)), expected, atol=1e-4, rtol=0)
+    assert_close(layer(x), expected, atol=1e-4, rtol=0)
 
 
 def test_odd_layers_are_shifted_counting_on_from_the_way_down():

@@ -4,10 +4,14 @@ import torch
 from pytest import approx
 
 from toolkit.utils import UserError
-from toolkit_diffusion.metrics.distances import Statistics, frechet_distance, kernel_distance
-from toolkit_diffusion.metrics.evaluator import FidEvaluator
-from toolkit_diffusion.metrics.extractors import ClassToken, Inception, Pixels
-from toolkit_diffusion.metrics.reference import read_statistics, reference_statistics
+from toolkit_diffusion.extractors import ClassToken, Inception, Pixels
+from toolkit_diffusion.fid import (
+    FidEvaluator,
+    frechet_distance,
+    kernel_distance,
+    read_statistics,
+    statistics_of,
+)
 
 X = torch.tensor([[0.0, 0], [1, 0], [0, 1], [1, 2]])
 Y = torch.tensor([[1.0, 1], [3, 1], [1, 2], [2, 4]])
@@ -15,7 +19,7 @@ IMAGES = torch.randint(256, (6, 1, 8, 8), generator=torch.Generator().manual_see
 
 
 def fid(first, second):
-    return frechet_distance(Statistics.of(first), Statistics.of(second))
+    return frechet_distance(statistics_of(first), statistics_of(second))
 
 
 def test_distances_match_k_diffusion():
@@ -32,9 +36,10 @@ def test_the_cache_follows_pixels_and_extractor(cache):
     calls = []
 
     def mean(images, size=2):
-        extractor = Pixels(size)
-        extractor.register_forward_hook(lambda *_: calls.append(1))
-        return reference_statistics(extractor, lambda: [images], torch.ones(1)).mean
+        evaluator = FidEvaluator(Pixels(size), torch.ones(1, 1, 8, 8), [], "")
+        evaluator.extractor.register_forward_hook(lambda *_: calls.append(1))
+        evaluator.real_batches = lambda: [(images / 127.5 - 1, None)]
+        return evaluator.real_statistics().mu
 
     assert torch.equal(mean(IMAGES), mean(IMAGES)) and len(calls) == 1
     (file,) = cache.glob("fid/*.npz")
@@ -67,7 +72,8 @@ def test_class_accuracy_matches_classes_by_name():
         def classify(self, images):
             return (images.flatten(1)[:, 0] < 128).long()
 
-    evaluator = FidEvaluator(Judge(1), lambda: Statistics.of(X[:, :1]), ["dark", "bright"])
+    evaluator = FidEvaluator(Judge(1), torch.ones(1, 1, 1, 1), ["dark", "bright"], "")
+    evaluator.real_batches = lambda: [(2 * X[:, :1, None, None] - 1, None)]
     evaluator.reset()
     evaluator.process(
         {"label": torch.tensor([0, 1, 1, 1])}, torch.tensor([-1.0, 1, 1, -1]).view(4, 1, 1, 1)

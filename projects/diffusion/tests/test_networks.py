@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from toolkit_diffusion import Condition
 from toolkit_diffusion.networks import DiffusionTransformer, DiffusionUNet, Hourglass
-from toolkit_diffusion.networks.unet import downsample, upsample
+from toolkit_diffusion.networks.unet import resample
 
 FACTS = {"num_classes": 3, "condition_channels": 2, "token_width": 6, "augmented": True}
 SMALL = {"in_channels": 3, "image_size": (8, 12), "mapping_width": 8, "dropout": 0.5, **FACTS}
@@ -53,8 +53,17 @@ def test_parameter_counts_match_k_diffusion():
 
 def test_resampling_filters():
     rows = torch.arange(4.0).expand(1, 2, 4, 4)
-    assert downsample(rows)[0, 1, 0].tolist() == [0.75, 2.25]
-    assert upsample(rows)[0, 1, 3].tolist() == [0.25, 0.25, 0.75, 1.25, 1.75, 2.25, 2.75, 2.75]
+    assert resample(rows, up=False)[0, 1, 0].tolist() == [0.75, 2.25]
+    assert resample(rows, up=True)[0, 1, 3].tolist() == [
+        0.25,
+        0.25,
+        0.75,
+        1.25,
+        1.75,
+        2.25,
+        2.75,
+        2.75,
+    ]
 
 
 def test_output_starts_at_zero(untrained, condition):

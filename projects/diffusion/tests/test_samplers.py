@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
-from toolkit_diffusion.noise import SampleNoise
+from toolkit_diffusion.noise import sample_noise
 from toolkit_diffusion.samplers import (
     DpmSolver2MSde,
     DpmSolver2SAncestral,
@@ -48,15 +48,17 @@ def exact(x, sigma):
 
 def solve(sampler, steps, denoise=exact):
     start = torch.tensor([80.0], dtype=torch.double)
-    return sampler(denoise, start, karras_sigmas(steps, 0.01, 80), lambda: start / 80).item()
+    return sampler(denoise, start, karras_sigmas(steps, 0.01, 80, 7), lambda: start / 80).item()
 
 
 def test_noise_levels():
-    assert karras_sigmas(5, 0.01, 80) == approx([80, 19.81378, 3.460342, 0.3367325, 0.01, 0], 1e-5)
-    assert karras_sigmas(5, 0.002, 80) == approx(
+    assert karras_sigmas(5, 0.01, 80, 7) == approx(
+        [80, 19.81378, 3.460342, 0.3367325, 0.01, 0], 1e-5
+    )
+    assert karras_sigmas(5, 0.002, 80, 7) == approx(
         [80, 17.52783, 2.515219, 0.1697528, 0.002, 0], 1e-5
     )
-    assert karras_sigmas(1, 0.01, 80) == approx([80, 0])
+    assert karras_sigmas(1, 0.01, 80, 7) == approx([80, 0])
 
 
 @pytest.mark.parametrize("steps", RESULTS)
@@ -101,12 +103,14 @@ def test_churn_steps_from_a_raised_level():
 def test_stochastic_samplers_draw_the_data_distribution(sampler):
     torch.manual_seed(0)
     x = 80 * torch.randn(20_000)
-    x = sampler(exact, x, karras_sigmas(60, 0.01, 80), lambda: torch.randn(20_000))
+    x = sampler(exact, x, karras_sigmas(60, 0.01, 80, 7), lambda: torch.randn(20_000))
     assert (x.mean().item(), x.std().item()) == approx((0.3, 0.5), abs=0.015)
 
 
 def test_a_samples_noise_depends_on_its_seed_and_number_alone():
-    whole, part, other = (SampleNoise(*args, (2, 3)) for args in [(1, [5, 6]), (1, [6]), (2, [6])])
+    whole, part, other = (
+        sample_noise(*args, (2, 3), "cpu") for args in [(1, [5, 6]), (1, [6]), (2, [6])]
+    )
     first, second = whole(), whole()
     assert torch.equal(first[1:], part()) and torch.equal(second[1:], part())
     assert len({draw.sum().item() for draw in (*first, *second, *other())}) == 5

@@ -31,7 +31,7 @@ HOURGLASS = [
 
 
 def brightness(task, conditions):
-    ((_, drawn),) = task.samples(range(8), 0, 8, lambda indices: conditions)
+    drawn = task.draw_samples(range(8), 0, 8, given={k: list(v) for k, v in conditions.items()})
     return drawn.mean(dim=(1, 2, 3))
 
 
@@ -68,6 +68,17 @@ def test_variants_train_every_parameter(train, options):
     trainer = train(*options, "DEMO.PERIOD", 4)
     assert all(p.grad.abs().sum() > 0 for p in trainer.model.parameters())
     assert math.isfinite(trainer.results["photos"]["fid_pixels4"])
+
+
+@pytest.mark.parametrize("setting", ["auto", False])
+def test_the_first_steps_proof_chooses_the_layout_of_training_and_sampling(train, setting):
+    trainer = train("MODEL.CHANNELS_LAST", setting, "DATASETS.TEST", "[]")
+    seen = set()
+    for task in trainer.task, load_task(trainer.output_dir):
+        assert task.channels_last == bool(setting)
+        task.model.network.stem.register_forward_hook(lambda _, x, y: seen.add(y.stride(1) == 1))
+        brightness(task, {})
+    assert seen == {bool(setting)}
 
 
 def test_a_flat_folder_with_demo_grids(train, photos):
@@ -181,6 +192,8 @@ def test_gradient_noise_scale_from_uneven_chunks(train, monkeypatch):
         (["DIFFUSION.CHANNEL_WEIGHTS", "[1, 2]"], "each of the images' 3 channel"),
         (["SAMPLING.GUIDANCE_INTERVAL", "[5, 0]"], "a lower and a higher noise level"),
         (["DIFFUSION.PAIR_NOISE", True, "SOLVER.ACCUMULATION_STEPS", 2], "must be 1"),
+        (["SAMPLING.SAMPLER", "{NAME: lms, ARGS: {order: 0}}"], "order is 0.*at least 1"),
+        (["MODEL.ARGS.depths", "[1, 0]"], "at least 1"),
         (["SAMPLING.SAMPLER", "huen"], "Did you mean heun"),
         (["FID.EXTRACTOR", "{NAME: classifier, ARGS: {checkpoint: no.pth}}"], "Train that"),
         (["HOOKS", "gradient_noise_scale"], "ACCUMULATION_STEPS 2"),

@@ -1,8 +1,12 @@
 """The inputs that a network gets besides the noisy image and its noise level."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch.nn.functional as F
 from torch import Tensor
+
+from toolkit.utils import Registry
 
 
 @dataclass(frozen=True)
@@ -46,3 +50,45 @@ class Condition:
 
 
 NO_CONDITION = Condition()
+
+ImageCondition = Callable[[Tensor], Tensor]
+
+IMAGE_CONDITION_REGISTRY = Registry("image condition")
+"""The choices for `DIFFUSION.IMAGE_CONDITION`, an image that is concatenated to the input.
+
+An entry returns a function from source images (B, C, H, W) in [-1, 1] to the images that the
+network sees. These keep the height and width, but may have another number of channels.
+"""
+
+
+@IMAGE_CONDITION_REGISTRY.register()
+def paired() -> ImageCondition:
+    """Conditions on the dataset's source image unchanged, for image-to-image translation."""
+    return lambda images: images
+
+
+@IMAGE_CONDITION_REGISTRY.register()
+def grayscale() -> ImageCondition:
+    """Conditions on the mean of the image's channels, for colourisation."""
+    return lambda images: images.mean(dim=1, keepdim=True)
+
+
+@IMAGE_CONDITION_REGISTRY.register()
+def low_resolution(image_size: tuple[int, int], factor: int = 4) -> ImageCondition:
+    """Conditions on the image shrunk by `factor` and enlarged again, for super-resolution.
+
+    Args:
+        image_size: The images' height and width. The task supplies it.
+        factor: The factor by which each side is shrunk.
+
+    Raises:
+        ValueError: If `factor` is below 2 or above the images' shorter side.
+    """
+    if not 2 <= factor <= min(image_size):
+        raise ValueError(f"factor must be from 2 to {min(image_size)}, got {factor}")
+    return lambda images: F.interpolate(F.avg_pool2d(images, factor), image_size, mode="bilinear")
+
+
+@IMAGE_CONDITION_REGISTRY.register(name="none")
+def no_image_condition() -> None:
+    """Conditions on no image, which switches off a condition that a base config has set."""

@@ -4,9 +4,10 @@ import functools
 
 from toolkit.config import CfgNode
 
+from .condition import IMAGE_CONDITION_REGISTRY
 from .densities import DENSITY_REGISTRY
-from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
-from .metrics.extractors import EXTRACTOR_REGISTRY
+from .encoders import ENCODER_REGISTRY
+from .extractors import EXTRACTOR_REGISTRY
 from .samplers import DIFFUSION_SAMPLER_REGISTRY
 
 
@@ -14,18 +15,13 @@ def add_config(cfg: CfgNode) -> None:
     """Add the `DIFFUSION`, `SAMPLING`, `DEMO`, `FID` and `LIKELIHOOD` keys to `cfg`, in place."""
     if "DIFFUSION" in cfg:  # a project that builds on this one has added the keys already
         return
-    for name, fill in {
-        "DIFFUSION": _diffusion,
-        "SAMPLING": _sampling,
-        "DEMO": _demo,
-        "FID": _fid,
-        "LIKELIHOOD": _likelihood,
-    }.items():
-        cfg[name] = CfgNode()
-        fill(cfg[name])
+    for section in "DIFFUSION", "SAMPLING", "DEMO", "FID", "LIKELIHOOD":
+        cfg[section] = CfgNode()
+    _define_training(cfg.DIFFUSION)
+    _define_evaluation(cfg)
 
 
-def _diffusion(node: CfgNode) -> None:
+def _define_training(node: CfgNode) -> None:
     define = node.define
     define(
         "SIGMA_DATA",
@@ -90,9 +86,9 @@ def _diffusion(node: CfgNode) -> None:
     )
 
 
-def _sampling(node: CfgNode) -> None:
-    define = functools.partial(node.define, may_change=True)
-    node.define_component(
+def _define_evaluation(cfg: CfgNode) -> None:
+    define = functools.partial(cfg.SAMPLING.define, may_change=True)
+    cfg.SAMPLING.define_component(
         "SAMPLER",
         "dpmpp_2m",
         "The solver that turns noise into images.",
@@ -112,24 +108,20 @@ def _sampling(node: CfgNode) -> None:
     define("EVAL_COUNT", 10_000, "How many samples an evaluation draws.", minimum=2)
     define("EVAL_SEED", 0, "The seed of an evaluation's samples, whatever `SEED` is.", minimum=0)
 
-
-def _demo(node: CfgNode) -> None:
-    define = functools.partial(node.define, may_change=True)
+    define = functools.partial(cfg.DEMO.define, may_change=True)
     define("PERIOD", "10%", "How often to draw the demo grid. 0 turns it off.", "length")
     define("START", 0, "No demo grid is drawn before this point of the run.", "length")
     define("COUNT", 64, "The number of samples in the grid.", minimum=1)
     define("SEED", 0, "The seed of the grid's noise.", minimum=0)
 
-
-def _fid(node: CfgNode) -> None:
-    node.define_component(
+    cfg.FID.define_component(
         "EXTRACTOR",
         "inception",
         "The network whose features FID and KID compare.",
         EXTRACTOR_REGISTRY,
         may_change=True,
     )
-    node.define(
+    cfg.FID.define(
         "STATISTICS",
         "",
         "A `.npz` file with `mu` and `sigma` to compare with, in place of a dataset's images.",
@@ -137,20 +129,13 @@ def _fid(node: CfgNode) -> None:
         may_change=True,
     )
 
-
-def _likelihood(node: CfgNode) -> None:
-    node.define(
+    define = functools.partial(cfg.LIKELIHOOD.define, may_change=True)
+    define(
         "COUNT",
         0,
         "How many images of each evaluation set to score in bits per dimension. 0 scores none.",
         minimum=0,
-        may_change=True,
     )
-    node.define(
-        "TOLERANCE",
-        1e-4,
-        "The relative and absolute tolerance of the ODE solver.",
-        minimum=1e-7,
-        maximum=0.1,
-        may_change=True,
+    define(
+        "TOLERANCE", 1e-4, "The ODE's relative and absolute tolerance.", minimum=1e-7, maximum=0.1
     )

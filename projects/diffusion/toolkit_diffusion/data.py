@@ -1,6 +1,6 @@
 """Datasets of images with their conditions: labels, captions and source images."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,17 @@ from toolkit.data import (
     find_images,
     index_of,
     pair_by_stem,
+    read_item,
 )
 from toolkit.utils import file_io, seeding
 
-Batch = Mapping[str, Any]
+Batch = dict[str, Any]
 """A dict that describes B samples, with any of the keys `image`, `source`, `label` and `text`.
 
 `image` and `source` are (B, C, H, W) in [-1, 1], `label` is (B,), and `text` is B strings.
 """
 
-MAX_CAPTION_BYTES = 100_000
-_MEASURED_IMAGES = 512
+_MAX_CAPTION_BYTES = 100_000
 
 
 class Examples(Dataset):
@@ -43,13 +43,9 @@ class Examples(Dataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        files = self.dataset
-        # ImageFiles decodes its items to 8 bits, so give the spec the file to decode.
-        is_files = type(files).__getitem__ is ImageFiles.__getitem__
-        item = (ImageFile(files.paths[index]), files.target(index)) if is_files else files[index]
-        image, label = item if isinstance(item, tuple | list) else (item, -1)
-        example: dict[str, Any] = {"image": self.spec.preprocess(image)}
+    def __getitem__(self, index: int) -> Batch:
+        image, label = read_item(self.dataset, index)
+        example: Batch = {"image": self.spec.preprocess(image)}
         if np.ndim(label) == 0:  # It may be a segmentation mask instead.
             example["label"] = int(label)
         if caption := self.index.fact("caption"):
@@ -69,11 +65,6 @@ class Examples(Dataset):
                 rows.append(self[index % len(self)])
         return default_collate(rows)
 
-    def pixel_std(self) -> float:
-        """The standard deviation of the pixels of some evenly spaced images."""
-        indices = np.unique(np.linspace(0, len(self) - 1, _MEASURED_IMAGES).astype(int))
-        return round(float(self.batch(indices.tolist())["image"].numpy().std(dtype=float)), 4)
-
 
 @DATASET_REGISTRY.register(name="captioned_images")
 class CaptionedImages(ImageFiles):
@@ -89,7 +80,7 @@ class CaptionedImages(ImageFiles):
     def __init__(self, root: Path) -> None:
         super().__init__(find_images(root))
         files = pair_by_stem(self.paths, root, find_files(root, [".txt"]), root, required="caption")
-        texts = (file_io.read_text(path, MAX_CAPTION_BYTES) for path in files.values())
+        texts = (file_io.read_text(path, _MAX_CAPTION_BYTES) for path in files.values())
         self.captions = [" ".join(text.split()) for text in texts]
 
     def caption(self, index: int) -> str:

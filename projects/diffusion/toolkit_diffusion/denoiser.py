@@ -1,14 +1,16 @@
 """The preconditioning and loss of Karras et al. (2022), around any network."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from toolkit.config import CfgNode, build_component
+from toolkit.modeling import MODEL_REGISTRY
+
 from .condition import NO_CONDITION, Condition
 
-Weighting = Literal["karras", "soft-min-snr", "snr"]
 Denoise = Callable[[Tensor, Tensor], Tensor]
 """A function from noisy images and their noise levels (B,) to estimates of the clean images."""
 
@@ -16,22 +18,6 @@ Denoise = Callable[[Tensor, Tensor], Tensor]
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
     """Reshape `values` (B,) to (B, 1, ..., 1), so that they broadcast against the batch `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def scalings(sigma: Tensor, sigma_data: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Return c_skip, c_out and c_in, which give the network's input and target unit variance."""
-    variance = sigma**2 + sigma_data**2
-    return sigma_data**2 / variance, sigma * sigma_data * variance.rsqrt(), variance.rsqrt()
-
-
-def loss_weight(weighting: Weighting, sigma: Tensor, sigma_data: float) -> Tensor:
-    """The weight on the network's squared error. `snr` equals the plain noise-prediction loss."""
-    variance = sigma**2 + sigma_data**2
-    return {
-        "karras": torch.ones_like(sigma),
-        "soft-min-snr": (sigma * sigma_data / variance) ** 2,
-        "snr": sigma_data**2 / variance,
-    }[weighting]
 
 
 class Denoiser(nn.Module):
@@ -52,7 +38,7 @@ class Denoiser(nn.Module):
         self,
         network: nn.Module,
         sigma_data: float,
-        weighting: Weighting = "karras",
+        weighting: Literal["karras", "soft-min-snr", "snr"] = "karras",
         learned_variance: bool = False,
         channel_weights: Sequence[float] = (),
     ) -> None:
@@ -75,8 +61,8 @@ class Denoiser(nn.Module):
         Returns:
             The estimates, in the shape of `x`.
         """
-        skip, out, scale = scalings(per_sample(sigma, x), self.sigma_data)
-        return skip * x + out * self._predict(scale * x, sigma, condition)[0]
+        skip, out, output = self._precondition(x, sigma, condition)
+        return skip * x + out * output[:, : x.shape[1]]
 
     def loss(
         self, clean: Tensor, noise: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION
@@ -92,17 +78,18 @@ class Denoiser(nn.Module):
         Returns:
             The weighted losses (B,).
         """
-        level = per_sample(sigma, clean)
-        skip, out, scale = scalings(level, self.sigma_data)
-        noisy = clean + level * noise
-        prediction, log_variance = self._predict(scale * noisy, sigma, condition)
-        error = (prediction - (clean - skip * noisy) / out).square()
+        noisy = clean + per_sample(sigma, clean) * noise
+        skip, out, output = self._precondition(noisy, sigma, condition)
+        error = (output[:, : clean.shape[1]] - (clean - skip * noisy) / out).square()
         if self.channel_weights is not None:
             error = error * self.channel_weights
         error = error.flatten(1).mean(dim=1)
-        if log_variance is not None:
+        if self.learned_variance:
+            log_variance = output[:, -1].flatten(1).mean(dim=1)
             error = (error * torch.exp(-log_variance) + log_variance) / 2
-        return loss_weight(self.weighting, sigma, self.sigma_data) * error
+        if self.weighting == "soft-min-snr":
+            return (sigma * self.sigma_data / (sigma**2 + self.sigma_data**2)) ** 2 * error
+        return skip.flatten() * error if self.weighting == "snr" else error
 
     def guided(
         self, condition: Condition, guidance: float = 1.0, interval: Sequence[float] = ()
@@ -124,19 +111,41 @@ class Denoiser(nn.Module):
             conditional = self(x, sigma, condition)
             if guidance == 1 or not condition.can_guide:
                 return conditional
-            inside = (interval[0] < sigma) & (sigma < interval[1]) if interval else None
-            if inside is not None and not inside.any():
+            lowest, highest = interval or (0, torch.inf)
+            inside = (lowest < sigma) & (sigma < highest)
+            if interval and not inside.any():
                 return conditional
-            free = self(x, sigma, condition.dropped(torch.ones_like(sigma, dtype=torch.bool)))
-            guided = free + guidance * (conditional - free)
-            return guided if inside is None else guided.where(per_sample(inside, x), conditional)
+            free = self(x, sigma, condition.dropped(inside))
+            return torch.where(
+                per_sample(inside, x), free + guidance * (conditional - free), conditional
+            )
 
         return denoise
 
-    def _predict(
-        self, x: Tensor, sigma: Tensor, condition: Condition
-    ) -> tuple[Tensor, Tensor | None]:
-        output = self.network(x, sigma, condition).to(x.dtype)
-        if self.learned_variance:
-            return output[:, :-1], output[:, -1].flatten(1).mean(dim=1)
-        return output, None
+    def _precondition(self, x: Tensor, sigma: Tensor, condition: Condition) -> tuple[Tensor, ...]:
+        """Return c_skip, c_out and F's output. The factors give F's input and target variance 1."""
+        level, data = per_sample(sigma, x), self.sigma_data
+        variance = level**2 + data**2
+        scale = variance.rsqrt()
+        output = self.network(scale * x, sigma, condition).to(x.dtype)
+        return data**2 / variance, level * data * scale, output
+
+
+def build_denoiser(cfg: CfgNode, blueprint: Mapping[str, Any]) -> Denoiser:
+    """Build an untrained denoiser from a blueprint, such as `DiffusionTask.blueprint`.
+
+    Args:
+        cfg: The config, which is offered to the network.
+        blueprint: A dict with three entries. `network` has the `NAME` and `ARGS` of a registered
+            model. `facts` has the arguments that are offered to that model, including `image_size`.
+            `denoiser` has the other arguments of `Denoiser`.
+
+    Returns:
+        The denoiser, with newly initialised weights.
+
+    Raises:
+        UserError: If the model is not registered or refuses its arguments.
+    """
+    facts = {**blueprint["facts"], "image_size": tuple(blueprint["facts"]["image_size"])}
+    network = build_component(MODEL_REGISTRY, blueprint["network"], "MODEL", cfg=cfg, **facts)
+    return Denoiser(network, **blueprint["denoiser"])

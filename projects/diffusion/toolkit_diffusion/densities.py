@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from toolkit.config import NonNegative, Positive
 from toolkit.utils import Registry
 
 Density = Callable[[Tensor], Tensor]
@@ -19,21 +20,13 @@ task supplies `sigma_data`, `sigma_min`, `sigma_max` and `image_size` if the ent
 """
 
 
-def stratified_uniform(strata: Tensor, total: int) -> Tensor:
-    """Cut (0, 1) into `total` equal slices, and draw one value from each slice in `strata`.
-
-    A batch that uses each slice once covers the noise levels evenly, which makes the loss steadier.
-    """
-    return (strata + torch.rand(strata.shape, device=strata.device)) / total
-
-
 def _inside(u: Tensor) -> Tensor:
     return u.clamp(1e-7, 1 - 1e-7)
 
 
 def _check_range(lowest: float, highest: float) -> None:
-    if not 0 < lowest < highest:
-        raise ValueError(f"the noise levels must be positive and rise, got {lowest} to {highest}")
+    if lowest >= highest:
+        raise ValueError(f"the noise levels must rise, got {lowest} to {highest}")
 
 
 @DENSITY_REGISTRY.register()
@@ -57,8 +50,8 @@ def _normal_quantile(u: Tensor) -> Tensor:
 def loglogistic(
     sigma_data: float,
     location: float | None = None,
-    scale: float = 0.5,
-    lowest: float = 0.0,
+    scale: Positive = 0.5,
+    lowest: NonNegative = 0.0,
     highest: float = math.inf,
 ) -> Density:
     """Draws ln sigma from a logistic distribution that is truncated to a range.
@@ -71,10 +64,9 @@ def loglogistic(
         highest: The highest sigma.
 
     Raises:
-        ValueError: Unless `scale` is positive and 0 <= `lowest` < `highest`.
+        ValueError: Unless `lowest` < `highest`.
     """
-    if scale <= 0 or not 0 <= lowest < highest:
-        raise ValueError("scale must be positive, and lowest must lie between 0 and highest")
+    _check_range(lowest, highest)
     centre = math.log(sigma_data) if location is None else location
     bounds = torch.tensor([lowest, highest], dtype=torch.float64)
     first, last = torch.sigmoid((bounds.log() - centre) / scale).tolist()
@@ -82,7 +74,7 @@ def loglogistic(
 
 
 @DENSITY_REGISTRY.register()
-def loguniform(sigma_min: float, sigma_max: float) -> Density:
+def loguniform(sigma_min: Positive, sigma_max: float) -> Density:
     """Draws ln sigma from a uniform distribution.
 
     Args:
@@ -90,14 +82,14 @@ def loguniform(sigma_min: float, sigma_max: float) -> Density:
         sigma_max: The highest sigma. The task supplies `DIFFUSION.SIGMA_MAX`.
 
     Raises:
-        ValueError: Unless 0 < `sigma_min` < `sigma_max`.
+        ValueError: Unless `sigma_min` < `sigma_max`.
     """
     _check_range(sigma_min, sigma_max)
     return lambda u: sigma_min * (sigma_max / sigma_min) ** u
 
 
 @DENSITY_REGISTRY.register()
-def cosine(sigma_data: float, lowest: float = 1e-3, highest: float = 1e3) -> Density:
+def cosine(sigma_data: float, lowest: Positive = 1e-3, highest: float = 1e3) -> Density:
     """Draws atan(sigma / sigma_data) from a uniform distribution, as in v-diffusion.
 
     Args:
@@ -106,7 +98,7 @@ def cosine(sigma_data: float, lowest: float = 1e-3, highest: float = 1e3) -> Den
         highest: The highest sigma.
 
     Raises:
-        ValueError: Unless 0 < `lowest` < `highest`.
+        ValueError: Unless `lowest` < `highest`.
     """
     _check_range(lowest, highest)
     first, last = math.atan(lowest / sigma_data), math.atan(highest / sigma_data)
@@ -117,9 +109,9 @@ def cosine(sigma_data: float, lowest: float = 1e-3, highest: float = 1e3) -> Den
 def cosine_interpolated(
     sigma_data: float,
     image_size: tuple[int, int],
-    low_resolution: float = 32,
+    low_resolution: Positive = 32,
     high_resolution: float | None = None,
-    lowest: float = 1e-3,
+    lowest: Positive = 1e-3,
     highest: float = 1e3,
 ) -> Density:
     """Blends two cosine densities that are shifted for the resolution (Hoogeboom et al., 2023).
@@ -134,7 +126,7 @@ def cosine_interpolated(
         highest: The highest sigma.
 
     Raises:
-        ValueError: Unless 0 < `lowest` < `highest`.
+        ValueError: Unless `lowest` < `highest`.
     """
     size = max(image_size)
     low, high = (

@@ -1,16 +1,15 @@
-"""Components that turn a batch into the tokens and the image that condition a network."""
+"""Frozen pretrained models that turn captions and images into tokens."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit.modeling import hub
-from toolkit.utils import Registry
+from toolkit.utils import Registry, require
 
 from .data import Batch
-from .pretrained import VisionTransformer, frozen_model, library
 
 ENCODER_REGISTRY = Registry("token encoder")
 """The choices for `DIFFUSION.ENCODER`, which makes tokens for cross-attention.
@@ -19,6 +18,47 @@ An entry returns an object with the attributes `width`, the size of a token, and
 `text` or `source`. Called with a `Batch` and a device, that object returns tokens (B, L, width) and
 either a padding mask (B, L) or None. It is frozen, so checkpoints hold only its name.
 """
+
+
+def _load_frozen(name: str, tower: str, processor: str) -> tuple[Any, Any]:
+    """Return a frozen model, and its `processor`, which names an Auto class of transformers.
+
+    Only `tower` of CLIP is kept, and only the encoder of T5.
+    """
+    library = require("transformers", extra="diffusion")
+    model, _ = hub.load_model(library.AutoModel, name, _is_unused, dtype=torch.float32)
+    if getattr(model.config, "is_encoder_decoder", False):
+        model = model.get_encoder()
+    model = getattr(model, tower, model).eval().requires_grad_(False)
+    return model, hub.load(getattr(library, processor), name)
+
+
+def _is_unused(tensor: str) -> bool:
+    return "pooler" in tensor or tensor.startswith("decoder.")
+
+
+class VisionTransformer(nn.Module):
+    """Maps images in [-1, 1] to the (B, L, width) tokens of DINOv2, CLIP or a ViT.
+
+    Images are stretched to `size` pixels a side. Token 0 is the class token.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.network, processor = _load_frozen(name, "vision_model", "AutoImageProcessor")
+        patch = getattr(self.network.config, "patch_size", None)
+        if patch is None:
+            raise ValueError(f"{name} is not a vision transformer")
+        if size < patch or size % patch:
+            raise ValueError(f"size must be a multiple of {patch}, the patch size of {name}")
+        self.mean = nn.Buffer(torch.tensor(processor.image_mean)[:, None, None])
+        self.std = nn.Buffer(torch.tensor(processor.image_std)[:, None, None])
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True)
+        pixels = ((images + 1) / 2 - self.mean) / self.std  # a grey channel broadcasts to three
+        return self.network(pixels, interpolate_pos_encoding=True).last_hidden_state
 
 
 @ENCODER_REGISTRY.register(name="text")
@@ -38,8 +78,7 @@ class TextEncoder:
     def __init__(
         self, model: str = "sentence-transformers/all-MiniLM-L6-v2", max_tokens: int = 77
     ) -> None:
-        self.network = frozen_model(model, "text_model")
-        self.tokenizer = hub.load(library().AutoTokenizer, model)
+        self.network, self.tokenizer = _load_frozen(model, "text_model", "AutoTokenizer")
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.width, self.max_tokens = self.network.config.hidden_size, max_tokens
@@ -76,56 +115,13 @@ class ImageEncoder:
 
     def __init__(self, model: str = "facebook/dinov2-small", size: int = 224) -> None:
         self.network = VisionTransformer(model, size)
-        self.width = self.network.width
+        self.width = self.network.network.config.hidden_size
 
     @torch.no_grad()
     def __call__(self, batch: Batch, device: torch.device) -> tuple[Tensor, None]:
         return self.network.to(device)(batch["source"]), None
 
 
-ImageCondition = Callable[[Tensor], Tensor]
-
-IMAGE_CONDITION_REGISTRY = Registry("image condition")
-"""The choices for `DIFFUSION.IMAGE_CONDITION`, an image that is concatenated to the input.
-
-An entry returns a function from source images (B, C, H, W) in [-1, 1] to the images that the
-network sees. These keep the height and width, but may have another number of channels.
-"""
-
-
-@IMAGE_CONDITION_REGISTRY.register()
-def paired() -> ImageCondition:
-    """Conditions on the dataset's source image unchanged, for image-to-image translation."""
-    return lambda images: images
-
-
-@IMAGE_CONDITION_REGISTRY.register()
-def grayscale() -> ImageCondition:
-    """Conditions on the mean of the image's channels, for colourisation."""
-    return lambda images: images.mean(dim=1, keepdim=True)
-
-
-@IMAGE_CONDITION_REGISTRY.register()
-def low_resolution(image_size: tuple[int, int], factor: int = 4) -> ImageCondition:
-    """Conditions on the image shrunk by `factor` and enlarged again, for super-resolution.
-
-    Args:
-        image_size: The images' height and width. The task supplies it.
-        factor: The factor by which each side is shrunk.
-
-    Raises:
-        ValueError: If `factor` is below 2 or above the images' shorter side.
-    """
-    if not 2 <= factor <= min(image_size):
-        raise ValueError(f"factor must be from 2 to {min(image_size)}, got {factor}")
-    return lambda images: F.interpolate(F.avg_pool2d(images, factor), image_size, mode="bilinear")
-
-
 @ENCODER_REGISTRY.register(name="none")
 def no_encoder() -> None:
     """Conditions on no tokens, which switches off an encoder that a base config has set."""
-
-
-@IMAGE_CONDITION_REGISTRY.register(name="none")
-def no_image_condition() -> None:
-    """Conditions on no image, which switches off a condition that a base config has set."""

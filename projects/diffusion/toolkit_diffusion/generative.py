@@ -1,7 +1,7 @@
 """The base class of generative tasks, with reproducible samples, evaluation and the demo grid."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, align, holds_out, image_eval_batches, index_of
+from toolkit.engine import HookBase
 from toolkit.evaluation import collect_metrics
 from toolkit.tasks import ImageTask
 from toolkit.utils import (
@@ -27,18 +28,12 @@ from toolkit.utils import (
 )
 
 from .data import Batch, Examples
-from .demo import DemoGrid
-from .metrics.distances import Statistics
-from .metrics.evaluator import FidEvaluator
-from .metrics.extractors import EXTRACTOR_REGISTRY, Extractor
-from .metrics.reference import extract, read_statistics, reference_statistics
-from .noise import SampleNoise
-from .pictures import POINT_SHAPE, Gallery, to_uint8
-from .samplers import Noise
+from .extractors import EXTRACTOR_REGISTRY
+from .fid import FidEvaluator
+from .noise import Noise, sample_noise
+from .pictures import POINT_SHAPE, to_uint8, write_picture
 
 WHOLE_IMAGES = {"mean": 0.5, "std": 0.5, "crop_fraction": 1.0}
-
-Generate = Callable[[Noise, Batch], Tensor]
 
 
 class GenerativeTask(ImageTask):
@@ -52,12 +47,16 @@ class GenerativeTask(ImageTask):
             the samples are conditioned on classes.
 
     Attributes:
+        classes: The names of the classes that samples are conditioned on, or an empty list.
+        shape: The shape (C, H, W) of one sample.
         reads: The keys of a `Batch` that `generate` uses: any of `label`, `text` and `source`.
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        self.reads: set[str] = {"label"} if self.classes else set()
+        self.classes: list[str] = info.get("classes", [])
+        self.shape = self.spec.in_channels, *self.spec.image_size
+        self.reads = {"label"} if self.classes else set()
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         """Generate a batch of samples.
@@ -71,16 +70,6 @@ class GenerativeTask(ImageTask):
             Samples (B, C, H, W) on the scale from -1 to 1. They need not be clipped.
         """
         raise NotImplementedError
-
-    @property
-    def classes(self) -> list[str]:
-        """The names of the classes that samples are conditioned on, or an empty list."""
-        return self.info.get("classes", [])
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape (C, H, W) of one sample."""
-        return self.info["in_channels"], *self.info["image_size"]
 
     def configured_preprocessing(self) -> dict[str, Any]:
         """Return the preprocessing that `INPUT` asks for, with whole images scaled to [-1, 1].
@@ -111,55 +100,62 @@ class GenerativeTask(ImageTask):
         """Return None. A subclass can return the images of `batch` instead, for TensorBoard."""
         return None
 
-    def hooks(self) -> list[Any]:
+    def hooks(self) -> list[HookBase]:
         """Return the hook that draws the demo grid."""
         return [DemoGrid()]
 
     # Sampling
 
-    def conditions(self, indices: Sequence[int], dataset: Any = None) -> Batch:
-        """Return the conditions for the samples whose numbers are `indices`.
-
-        If the task is conditional and `dataset` is given, `examples` takes them from that dataset.
-        Otherwise sample i gets class i modulo the number of classes, or nothing without classes.
-        """
-        if dataset is not None and self.reads:
-            return self.examples(indices, dataset)
-        return {"label": torch.tensor(indices) % len(self.classes)} if self.classes else {}
-
-    def examples(self, indices: Sequence[int], dataset: Any) -> Batch:
+    def examples(self, indices: range, dataset: Any) -> Batch:
         """Return the items at `indices` in a fixed shuffle of `dataset`. Indices wrap around."""
         order = _shuffled(len(dataset))
         return Examples(dataset, self.spec).batch(order[i % len(order)] for i in indices)
 
-    def samples(
+    @torch.no_grad()
+    def draw_samples(
         self,
         indices: range,
         seed: int,
         batch_size: int,
-        conditions: Callable[[range], Batch] | None = None,
-        generate: Generate | None = None,
-    ) -> Iterator[tuple[Batch, Tensor]]:
-        """Generate numbered samples, one batch at a time and without gradients.
-
-        Every rank must call this with its own `indices`, and iterate to the end.
+        dataset: Any = None,
+        given: Batch | None = None,
+        process: Callable[[Batch, Tensor], None] | None = None,
+        kept: int = 100,
+    ) -> Tensor:
+        """Generate numbered samples, one batch at a time. Every rank must call this.
 
         Args:
-            indices: The samples' numbers. A sample's noise depends only on its number and `seed`.
+            indices: The numbers of this rank's samples. A sample's noise depends only on its number
+                and `seed`.
             seed: The seed of the noise.
             batch_size: The most samples in one batch.
-            conditions: Maps sample numbers to their conditions. The default is `self.conditions`.
-            generate: A function to use in place of `self.generate`.
+            dataset: If the task is conditional, the samples take their conditions from this.
+            given: Without a dataset, the samples cycle through these lists of conditions, by their
+                keys in a `Batch`. The default for `label` is every class.
+            process: A function that is called with each batch's conditions and samples.
+            kept: How many images to return. Points in the plane are always all returned.
 
-        Yields:
-            Each batch's conditions, and its samples (B, C, H, W).
+        Returns:
+            The first samples (N, C, H, W) of all ranks, on the CPU.
         """
-        for part in comm.interruptible(in_batches(indices, batch_size)):
-            asked = (conditions or self.conditions)(part)
-            with torch.no_grad():
-                noise = SampleNoise(seed, part, self.shape, self.device)
-                drawn = (generate or self.generate)(noise, asked)
-            yield asked, drawn
+        cycles = {"label": range(len(self.classes)), **(given or {})}
+
+        def draw(part: range) -> list[Tensor]:
+            if dataset is not None and self.reads:
+                conditions = self.examples(part, dataset)
+            else:
+                conditions = {
+                    name: default_collate([values[i % len(values)] for i in part])
+                    for name, values in cycles.items()
+                    if values
+                }
+            drawn = self.generate(sample_noise(seed, part, self.shape, self.device), conditions)
+            if process:
+                process(conditions, drawn)
+            # A slice would keep the whole batch in memory, so the rows are copied.
+            return [drawn if self.shape == POINT_SHAPE else drawn[: max(kept - part[0], 0)].clone()]
+
+        return comm.gather_outputs(draw, in_batches(indices, batch_size))[0]
 
     def add_sample_flags(self, parser: ArgumentParser) -> None:
         """Declare `--batch-size` of `toolkit sample`, and a flag for each condition in `reads`."""
@@ -175,14 +171,14 @@ class GenerativeTask(ImageTask):
 
     def _class_index(self, name: str) -> int:
         """Find a class by its name, by its name in another letter case, or by its number."""
-        indices = {str(index): index for index in range(len(self.classes))}
-        indices |= {each.lower(): index for index, each in enumerate(self.classes)}
-        indices |= {each: index for index, each in enumerate(self.classes)}
-        index = indices.get(name, indices.get(name.lower()))
-        if index is None:
-            hint = did_you_mean(name, self.classes)
-            raise UserError(f"--class: the model has no class {name!r}. {hint}")
-        return index
+        if name in self.classes:
+            return self.classes.index(name)
+        for index, each in enumerate(self.classes):
+            if name.lower() in (each.lower(), str(index)):
+                return index
+        raise UserError(
+            f"--class: the model has no class {name!r}. {did_you_mean(name, self.classes)}"
+        )
 
     def write_samples(self, request: SampleRequest) -> None:
         """Write numbered PNG files (or `points.csv`) and `grid.png`, for `toolkit sample`.
@@ -192,29 +188,21 @@ class GenerativeTask(ImageTask):
         folder, count = request.output, request.count or 64
         if folder.is_file():
             raise UserError(f"{folder} exists and is not an empty folder. Choose another --output.")
-        given = {
-            name: values for name, values in vars(request).items() if name in self.reads and values
-        }
-
-        def conditions(indices: range) -> Batch:
-            rows = [
-                {name: values[i % len(values)] for name, values in given.items()} for i in indices
-            ]
-            return {**self.conditions(indices), **default_collate(rows)}
-
+        given = {name: vars(request)[name] for name in self.reads if vars(request)[name]}
         indices, are_points = comm.shard(count), self.shape == POINT_SHAPE
-        numbers, gallery = iter(indices), Gallery(indices)
-        for _, drawn in self.samples(indices, request.seed, request.batch_size, conditions):
-            gallery.add(drawn)
+        paths = (folder / f"{index:06d}.png" for index in indices)
+
+        def write(conditions: Batch, drawn: Tensor) -> None:
             if not are_points:
                 for pixels in to_uint8(drawn):
-                    pictures.write_png(folder / f"{next(numbers):06d}.png", pixels)
-        gallery.save(folder / "grid.png", len(given.get("label", self.classes)))
-        kept = gallery.gather()
+                    pictures.write_png(next(paths), pixels)
+
+        first = self.draw_samples(indices, request.seed, request.batch_size, None, given, write)
+        write_picture(folder / "grid.png", first, len(given.get("label", self.classes)))
         if comm.is_main_process():
             if are_points:
-                rows = [f"{x},{y}\r\n" for x, y in [("x", "y"), *kept.flatten(1).tolist()]]
-                file_io.write_text(folder / "points.csv", "".join(rows))
+                rows = [f"{x},{y}\r\n" for x, y in first.flatten(1).tolist()]
+                file_io.write_text(folder / "points.csv", "x,y\r\n" + "".join(rows))
             print(f"Wrote {count} samples and grid.png to {folder}")
 
     # Evaluation
@@ -240,7 +228,7 @@ class GenerativeTask(ImageTask):
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
             datasets = {Path(self.cfg.FID.STATISTICS).stem: None}
         if datasets and not self.cfg.TEST.EVALUATORS:
-            self._supplied_statistics()  # A mistake in the FID keys should show before training.
+            self.default_evaluators()  # A mistake in the FID keys should show before training.
         return datasets
 
     def checked(self, dataset: Any, key: str) -> Any:
@@ -262,81 +250,63 @@ class GenerativeTask(ImageTask):
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
-        """Return the result of `score` for each dataset, by name."""
-        return {name: self.score(name, data, plan, output_dir) for name, data in datasets.items()}
+        """Draw `SAMPLING.EVAL_COUNT` samples for each dataset, and score them.
 
-    def score(
-        self,
-        name: str,
-        dataset: Any,
-        plan: BatchPlan,
-        output_dir: Path | None,
-        generate: Generate | None = None,
-    ) -> dict[str, float]:
-        """Draw `SAMPLING.EVAL_COUNT` samples and score them. Every rank must call this.
-
-        Evaluators receive each batch's conditions as inputs, and its samples as outputs.
-
-        Args:
-            name: The dataset's name in the results.
-            dataset: The reference images, or None if `FID.STATISTICS` replaces them.
-            plan: Gives the batch size and this rank's share of the samples.
-            output_dir: If given, the first samples are drawn in `<output_dir>/<name>/samples.png`.
-            generate: A function to use in place of `self.generate`.
-
-        Returns:
-            The metrics of `TEST.EVALUATORS`, or by default FID and KID.
+        Evaluators receive each batch's conditions as inputs, and its samples as outputs. Given an
+        `output_dir`, the first samples are drawn in its file `<dataset>/samples.png`.
         """
-        if self.cfg.TEST.EVALUATORS:
-            evaluators = self.build_evaluators(name, dataset, output_dir)
-        else:
-            reference = functools.partial(self._reference, dataset, plan)
-            extractor = self._extractor.to(self.device)
-            evaluators = self._evaluators = [FidEvaluator(extractor, reference, self.classes)]
-        for evaluator in evaluators:
-            evaluator.reset()
-        indices = plan.test_shard(self.cfg.SAMPLING.EVAL_COUNT)
-        conditions = functools.partial(self.conditions, dataset=dataset)
-        seed, gallery = self.cfg.SAMPLING.EVAL_SEED, Gallery(indices)
-        for asked, drawn in self.samples(indices, seed, plan.test_batch_size, conditions, generate):
-            for evaluator in evaluators:
-                evaluator.process(asked, drawn)
-            gallery.add(drawn)
-        if output_dir is not None:
-            gallery.save(output_dir / name / "samples.png")
-        return collect_metrics(evaluators)
 
-    # Unlike an attribute, a cached property does not become a submodule that checkpoints save.
+        def process(conditions: Batch, drawn: Tensor) -> None:
+            for evaluator in evaluators:
+                evaluator.process(conditions, drawn)
+
+        results, keys = {}, self.cfg.SAMPLING
+        indices, size = plan.test_shard(keys.EVAL_COUNT), plan.test_batch_size
+        for name, dataset in datasets.items():
+            evaluators = self.build_evaluators(name, dataset, output_dir)
+            for evaluator in evaluators:
+                evaluator.reset()
+                if isinstance(evaluator, FidEvaluator):
+                    evaluator.real_batches = functools.partial(
+                        image_eval_batches, dataset, plan, self.spec
+                    )
+            first = self.draw_samples(indices, keys.EVAL_SEED, size, dataset, process=process)
+            if output_dir:
+                write_picture(output_dir / name / "samples.png", first)
+            results[name] = collect_metrics(evaluators)
+        return results
+
+    def default_evaluators(self) -> list[Any]:
+        """Return the evaluator of FID and KID, as the `FID` keys describe it."""
+        return [self._fid]
+
     @functools.cached_property
-    def _extractor(self) -> Extractor:
+    def _fid(self) -> FidEvaluator:
         with seeding.isolated_rng(0):
             extractor = self.build(EXTRACTOR_REGISTRY, self.cfg.FID.EXTRACTOR, "FID.EXTRACTOR")
-        return extractor.eval().requires_grad_(False)
+        probe = sample_noise(0, range(1), self.shape, self.device)()
+        return FidEvaluator(extractor.eval(), probe, self.classes, self.cfg.FID.STATISTICS)
 
-    def _probe_extractor(self) -> Tensor:
-        """Return the features (1, D) of one fixed image."""
-        image = to_uint8(SampleNoise(0, [0], self.shape, self.device)())
-        return extract(self._extractor.to(self.device), image)
 
-    def _supplied_statistics(self) -> Statistics | None:
-        """Read `FID.STATISTICS`, if that is set, and check that they suit the extractor."""
-        width = self._probe_extractor().shape[1]
-        if not self.cfg.FID.STATISTICS:
-            return None
-        statistics = read_statistics(self.cfg.FID.STATISTICS)
-        if width != len(statistics.mean):
-            raise UserError(
-                f"FID.STATISTICS describes {len(statistics.mean)} features, but "
-                f"{self._extractor.name} gives {width}. Set FID.EXTRACTOR to the file's extractor."
-            )
-        return statistics
+class DemoGrid(HookBase):
+    """Writes `demo/<step>.png` and the TensorBoard image `demo`, as set by the `DEMO` keys."""
 
-    def _reference(self, dataset: Any, plan: BatchPlan) -> Statistics:
-        def pixels() -> Iterator[Tensor]:
-            return (to_uint8(images) for images, _ in image_eval_batches(dataset, plan, self.spec))
-
-        supplied = self._supplied_statistics()
-        return supplied or reference_statistics(self._extractor, pixels, self._probe_extractor())
+    def after_step(self) -> None:
+        trainer, demo = self.trainer, self.trainer.cfg.DEMO
+        start = trainer.timeline.steps(demo.START, "DEMO.START")
+        period = trainer.timeline.period(demo.PERIOD, "DEMO.PERIOD")
+        if not (period and trainer.iter + 1 >= start and self.every(period)):
+            return
+        task: Any = trainer.task
+        # Class labels can be enumerated, but captions and source images must come from a dataset.
+        dataset, columns = None, len(task.classes)
+        if task.reads - {"label"}:
+            dataset, columns = task.checked(trainer.train_dataset, "DATASETS.TRAIN"), 0
+        indices, size = comm.shard(demo.COUNT), trainer.plan.test_batch_size
+        with trainer.evaluating():
+            drawn = task.draw_samples(indices, demo.SEED, size, dataset, kept=demo.COUNT)
+        path = trainer.output_dir / f"demo/{trainer.iter:07d}.png"
+        trainer.log("demo", write_picture(path, drawn, columns), "image")
 
 
 def in_batches(indices: range, size: int) -> list[range]:

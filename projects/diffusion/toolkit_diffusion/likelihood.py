@@ -10,10 +10,6 @@ from toolkit.utils import UserError, require
 from toolkit.utils.device import without_autocast
 
 from .denoiser import Denoise
-from .pictures import to_uint8
-from .samplers import Noise
-
-_HALF_RANGE = 127.5  # grey levels in one unit of the scale from -1 to 1
 
 
 def log_likelihood(
@@ -49,19 +45,19 @@ def log_likelihood(
 
         It is taken with respect to ln sigma, which makes the solver's steps more even.
         """
-        point = torch.tensor(state[:-count], dtype=x.dtype).view(x.shape).to(x.device)
+        point = torch.from_numpy(state[:-count]).view(x.shape).to(x)
         # Half precision is coarser than the tolerance, so the steps would shrink without end.
         with torch.enable_grad(), without_autocast(x.device):
             point.requires_grad_()
             velocity = point - denoise(point, x.new_full((count,), math.exp(log_sigma)))
             (product,) = torch.autograd.grad(velocity, point, signs)
         divergence = (product * signs).reshape(count, -1).sum(dim=1)
-        rates = torch.cat([velocity.detach().flatten(), divergence]).cpu().double().numpy()
+        rates = np.append(velocity.numpy(force=True), divergence.numpy(force=True))
         if not np.isfinite(rates).all():
             raise UserError("There is no likelihood: the denoiser gives NaN or infinite values.")
         return rates
 
-    start = np.concatenate([x.detach().flatten().cpu().double().numpy(), np.zeros(count)])
+    start = np.append(x.numpy(force=True), np.zeros(count))
     # The solver averages squared errors over the whole state. Pixels far outnumber the log volumes,
     # so the volumes need a tighter tolerance to have any effect.
     tolerances = np.repeat([tolerance, tolerance / math.sqrt(size)], [count * size, count])
@@ -74,21 +70,3 @@ def log_likelihood(
     end, log_volume = torch.from_numpy(solver.y).split([count * size, count])
     prior = torch.distributions.Normal(0.0, sigma_max).log_prob(end).view(count, -1).sum(dim=1)
     return prior + log_volume
-
-
-def bits_per_dim(
-    denoise: Denoise,
-    images: Tensor,
-    noise: Noise,
-    sigma_min: float,
-    sigma_max: float,
-    tolerance: float = 1e-4,
-) -> Tensor:
-    """Return the bits per dimension (B,) of images in [-1, 1], after rounding them to 8 bits.
-
-    Uniform noise of one grey level is added to each value, so the mean result is an upper bound.
-    """
-    spread = (to_uint8(images) + torch.erf(noise() / math.sqrt(2)) / 2) / _HALF_RANGE - 1
-    signs = torch.ones_like(spread).copysign(noise())
-    nats = log_likelihood(denoise, spread, signs, sigma_min, sigma_max, tolerance)
-    return math.log2(_HALF_RANGE) - nats / (images[0].numel() * math.log(2))

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,31 +32,28 @@ class GradientNoiseScale(HookBase):
             raise ValueError(f"decay must be from 0 to below 1, got {decay}")
         # These are moving averages of the gradient's squared mean and of its variance.
         self.decay, self.averages = decay, {"signal": 0.0, "noise": 0.0}
-        self._squares: dict[tuple[int, int], Tensor] = {}
+        self._squares: dict[tuple[str, int], Tensor] = {}
 
     def before_train(self) -> None:
-        self._check()
-        trained = (p for p in self.trainer.model.parameters() if p.requires_grad)
-        self._handles = [
-            p.register_hook(functools.partial(self._add_chunk, id(p))) for p in trained
-        ]
-
-    def _check(self) -> None:
-        cfg, device = self.trainer.cfg, self.trainer.device.type
-        with self.trainer.evaluating():
+        trainer, device = self.trainer, self.trainer.device.type
+        self._chunks = trainer.plan.world_size * trainer.plan.accumulation_steps
+        with trainer.evaluating():
             dtype = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        is_stratified = isinstance(self.trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED
-        if self._chunks() < 2 or is_stratified or dtype is torch.float16 or cfg.DISTRIBUTED.FSDP:
+        cfg = trainer.cfg
+        is_stratified = isinstance(trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED
+        if self._chunks < 2 or is_stratified or dtype is torch.float16 or cfg.DISTRIBUTED.FSDP:
             raise UserError(
                 "HOOKS: gradient_noise_scale compares the whole, unscaled gradients of independent "
                 "chunks. It needs two processes or SOLVER.ACCUMULATION_STEPS 2, "
                 "DIFFUSION.STRATIFIED false, no float16 and no FSDP."
             )
+        self._handles = [
+            parameter.register_hook(functools.partial(self._add_chunk, name))
+            for name, parameter in trainer.model.named_parameters()
+            if parameter.requires_grad
+        ]
 
-    def _chunks(self) -> int:
-        return self.trainer.plan.world_size * self.trainer.plan.accumulation_steps
-
-    def _add_chunk(self, parameter: int, gradient: Tensor) -> None:
+    def _add_chunk(self, parameter: str, gradient: Tensor) -> None:
         """Called with one chunk's own gradient, which the trainer has weighted by its size."""
         plan, rows = self.trainer.plan, self.trainer.task.rows
         weight = plan.world_size * len(rows) / plan.batch_size
@@ -67,10 +63,10 @@ class GradientNoiseScale(HookBase):
     def after_backward(self) -> None:
         if not self._squares:  # This phase does not train the model.
             return
-        plan, chunks = self.trainer.plan, self._chunks()
+        plan = self.trainer.plan
         inverse_sizes = sum(1 / (part.stop - part.start) for part in plan.chunks)
         local = torch.tensor([float(sum(self._squares.values())), inverse_sizes])
-        small, inverse_size = (comm.all_reduce_sum(local) / chunks).tolist()
+        small, inverse_size = (comm.all_reduce_sum(local) / self._chunks).tolist()
         self._squares = {}
         gradients = [p.grad for p in self.trainer.model.parameters() if p.grad is not None]
         large = torch.nn.utils.get_total_norm(gradients).item() ** 2
@@ -88,8 +84,8 @@ class GradientNoiseScale(HookBase):
         for handle in self._handles:
             handle.remove()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return dict(self.averages)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, float]) -> None:
         self.averages = dict(state)

@@ -1,7 +1,7 @@
 """Solvers that turn noise into images, and the noise levels that they step through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.config import Count, NonNegative
 from toolkit.utils import Registry
 
 from .denoiser import Denoise
+from .noise import Noise
 
-Noise = Callable[[], Tensor]
-"""A function that returns new standard normal noise, in the shape of the batch, on each call."""
-
-
-Sampler = Callable[[Denoise, Tensor, Sequence[float], Noise], Tensor]
+Form = Literal["midpoint", "heun"]
 
 DIFFUSION_SAMPLER_REGISTRY = Registry("diffusion sampler")
 """The choices for `SAMPLING.SAMPLER`.
@@ -29,7 +27,7 @@ of `x` down to 0, and `noise` is a `Noise`, which must be the only source of ran
 """
 
 
-def karras_sigmas(steps: int, sigma_min: float, sigma_max: float, rho: float = 7) -> list[float]:
+def karras_sigmas(steps: int, sigma_min: float, sigma_max: float, rho: float) -> list[float]:
     """Return `steps` falling noise levels, evenly spaced in sigma ** (1 / rho), followed by 0."""
     roots = torch.linspace(
         sigma_max ** (1 / rho), sigma_min ** (1 / rho), steps, dtype=torch.double
@@ -108,7 +106,7 @@ class EulerAncestral:
         eta: How much of the noise each step replaces. 0 is plain Euler.
     """
 
-    eta: float = 1.0
+    eta: NonNegative = 1.0
 
     def __call__(
         self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
@@ -134,16 +132,9 @@ class LinearMultistep:
 
     Args:
         order: Each step integrates a polynomial through this many of the latest slopes.
-
-    Raises:
-        ValueError: If `order` is below 1.
     """
 
-    order: int = 4
-
-    def __post_init__(self) -> None:
-        if self.order < 1:
-            raise ValueError(f"order must be 1 or more, got {self.order}")
+    order: Count = 4
 
     def __call__(
         self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
@@ -158,25 +149,18 @@ class LinearMultistep:
         return x
 
 
-@dataclass
-class _Stochastic:
-    """`eta` sets how much of the noise a step replaces, and `noise_scale` scales the new noise."""
-
-    eta: float = 1.0
-    noise_scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        if min(self.eta, self.noise_scale) < 0:
-            raise ValueError("eta and noise_scale must be 0 or more")
-
-
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2s_ancestral")
-class DpmSolver2SAncestral(_Stochastic):
+@dataclass
+class DpmSolver2SAncestral:
     """Ancestral DPM-Solver++ 2S, which makes two network calls a step and one in the last.
 
-    `eta` sets how much of the noise a step replaces, and `noise_scale` is a factor on the new
-    noise. A negative value of either raises a ValueError.
+    Args:
+        eta: How much of the noise each step replaces.
+        noise_scale: A factor on the new noise.
     """
+
+    eta: NonNegative = 1.0
+    noise_scale: NonNegative = 1.0
 
     def __call__(
         self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
@@ -191,8 +175,22 @@ class DpmSolver2SAncestral(_Stochastic):
         return x
 
 
-class _MultistepSde(_Stochastic):
-    """The first-order step of DPM-Solver++ for the reverse SDE, which a subclass corrects."""
+def _heun_weight(decay: float) -> float:
+    return 1 + math.expm1(-decay) / decay
+
+
+@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")
+@dataclass
+class DpmSolver3MSde:
+    """DPM-Solver++ 3M with new noise in each step, at one network call a step.
+
+    Args:
+        eta: How much of the noise each step replaces.
+        noise_scale: A factor on the new noise.
+    """
+
+    eta: NonNegative = 1.0
+    noise_scale: NonNegative = 1.0
 
     def __call__(
         self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
@@ -221,24 +219,24 @@ class _MultistepSde(_Stochastic):
                 length in ln sigma divided by this step's length.
             decay: This step keeps exp(-decay) of its input.
         """
-        raise NotImplementedError
-
-
-def _heun_weight(decay: float) -> float:
-    return 1 + math.expm1(-decay) / decay
+        (previous, ratio), weight = past[0], _heun_weight(decay)
+        slope = (clean - previous) / ratio
+        if len(past) == 1:
+            return weight * slope
+        earlier, earlier_ratio = past[1]
+        bend = (slope - (previous - earlier) / earlier_ratio) / (ratio + earlier_ratio)
+        return weight * (slope + ratio * bend) - (weight / decay - 0.5) * bend
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m_sde")
 @dataclass
-class DpmSolver2MSde(_MultistepSde):
-    """DPM-Solver++ 2M with new noise in each step, at one network call a step.
+class DpmSolver2MSde(DpmSolver3MSde):
+    """Like `dpmpp_3m_sde`, but corrected from the last step alone. `eta` 0 gives `dpmpp_2m`.
 
-    `eta` sets how much of the noise a step replaces, and 0 gives `dpmpp_2m`. `noise_scale` is a
-    factor on the new noise. A negative value of either raises a ValueError. `form` is the form of
-    the second-order correction.
+    `form` is the form of the second-order correction.
     """
 
-    form: Literal["midpoint", "heun"] = "midpoint"
+    form: Form = "midpoint"
 
     def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
         previous, ratio = past[0]
@@ -247,27 +245,10 @@ class DpmSolver2MSde(_MultistepSde):
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register()
-def dpmpp_2m(form: Literal["midpoint", "heun"] = "midpoint") -> Sampler:
+def dpmpp_2m(form: Form = "midpoint") -> DpmSolver2MSde:
     """DPM-Solver++ 2M (Lu et al., 2022), which is of second order at one network call a step.
 
     Args:
         form: The form of the second-order correction.
     """
     return DpmSolver2MSde(eta=0, form=form)
-
-
-@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")
-class DpmSolver3MSde(_MultistepSde):
-    """Like `dpmpp_2m_sde` in its Heun form, but corrected from the last two steps.
-
-    It takes the same `eta` and `noise_scale`.
-    """
-
-    def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
-        (previous, ratio), weight = past[0], _heun_weight(decay)
-        slope = (clean - previous) / ratio
-        if len(past) == 1:
-            return weight * slope
-        earlier, earlier_ratio = past[1]
-        bend = (slope - (previous - earlier) / earlier_ratio) / (ratio + earlier_ratio)
-        return weight * (slope + ratio * bend) - (weight / decay - 0.5) * bend

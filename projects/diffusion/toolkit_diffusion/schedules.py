@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from toolkit.config import NonNegative, Positive, Share
 from toolkit.solver import SCHEDULER_REGISTRY
 
 Schedule = Callable[[int], float]
@@ -15,7 +16,10 @@ def _warmed(schedule: Schedule, warmup: float, min_factor: float) -> Schedule:
 
 @SCHEDULER_REGISTRY.register()
 def inverse(
-    inv_gamma: float = 20000, power: float = 1.0, warmup: float = 0.0, min_factor: float = 0.0
+    inv_gamma: Positive = 20000,
+    power: NonNegative = 1.0,
+    warmup: float = 0.0,
+    min_factor: float = 0.0,
 ) -> Schedule:
     """Scales the learning rate at step t by (1 + t / inv_gamma) ** -power.
 
@@ -26,16 +30,14 @@ def inverse(
         min_factor: The lowest factor, before the warm-up is applied.
 
     Raises:
-        ValueError: Unless `inv_gamma` > 0, `power` >= 0 and 0 <= `warmup` < 1.
+        ValueError: Unless 0 <= `warmup` < 1.
     """
-    if inv_gamma <= 0 or power < 0:
-        raise ValueError("inv_gamma must be positive, and power must not be negative")
     return _warmed(lambda step: (1 + step / inv_gamma) ** -power, warmup, min_factor)
 
 
 @SCHEDULER_REGISTRY.register()
 def exponential(
-    num_steps: float, decay: float = 0.5, warmup: float = 0.0, min_factor: float = 0.0
+    num_steps: Positive, decay: Share = 0.5, warmup: float = 0.0, min_factor: float = 0.0
 ) -> Schedule:
     """Lowers the learning rate smoothly, by the factor `decay` every `num_steps` steps.
 
@@ -46,8 +48,6 @@ def exponential(
         min_factor: The lowest factor, before the warm-up is applied.
 
     Raises:
-        ValueError: Unless `num_steps` > 0, 0 < `decay` <= 1 and 0 <= `warmup` < 1.
+        ValueError: Unless 0 <= `warmup` < 1.
     """
-    if num_steps <= 0 or not 0 < decay <= 1:
-        raise ValueError("num_steps must be positive, and decay above 0 and at most 1")
     return _warmed(lambda step: decay ** (step / num_steps), warmup, min_factor)

@@ -1,23 +1,17 @@
 """Training a denoiser on images."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import (
-    BatchPlan,
-    ImageSpec,
-    MapLoader,
-    TrainLoader,
-    describe_images,
-    index_of,
-)
+from toolkit.data import BatchPlan, MapLoader, TrainLoader, describe_images, index_of
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
@@ -32,18 +26,18 @@ from toolkit.utils import (
 )
 
 from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
-from .blueprint import build_denoiser
-from .condition import Condition
+from .condition import IMAGE_CONDITION_REGISTRY, Condition
 from .data import Batch, Examples
-from .denoiser import Denoiser
-from .densities import DENSITY_REGISTRY, stratified_uniform
-from .encoders import ENCODER_REGISTRY, IMAGE_CONDITION_REGISTRY
+from .denoiser import Denoiser, build_denoiser
+from .densities import DENSITY_REGISTRY
+from .encoders import ENCODER_REGISTRY
 from .generative import WHOLE_IMAGES, GenerativeTask, in_batches
-from .likelihood import bits_per_dim
-from .noise import SampleNoise
-from .pairing import paired_noise
-from .samplers import DIFFUSION_SAMPLER_REGISTRY, Noise, karras_sigmas
+from .likelihood import log_likelihood
+from .noise import Noise, paired_noise, sample_noise
+from .pictures import to_uint8
+from .samplers import DIFFUSION_SAMPLER_REGISTRY, karras_sigmas
 
+_MEASURED_IMAGES = 512
 _NEEDED_ARGUMENTS = {
     "num_classes": "CLASS_CONDITIONAL",
     "condition_channels": "IMAGE_CONDITION",
@@ -78,14 +72,37 @@ class DiffusionTask(GenerativeTask):
         self.image_condition = self.build(
             IMAGE_CONDITION_REGISTRY, keys.IMAGE_CONDITION, "DIFFUSION.IMAGE_CONDITION"
         )
+        token_width = condition_channels = 0
         if self.encoder:
             self.reads.add(self.encoder.reads)
+            token_width = self.encoder.width
         if self.image_condition:
             self.reads.add("source")
-        self.blueprint = self._design()
+            condition_channels = self.image_condition(torch.zeros(1, *self.shape)).shape[1]
+        channels, *size = self.shape
+        facts = {
+            "in_channels": channels,
+            "image_size": size,
+            "out_channels": channels + keys.LEARNED_VARIANCE,
+            "num_classes": len(self.classes),
+            "condition_channels": condition_channels,
+            "token_width": token_width,
+            "augmented": keys.AUGMENT_PROB > 0,
+        }
+        self.blueprint = {
+            "network": {"NAME": cfg.MODEL.NAME, "ARGS": json.loads(json.dumps(cfg.MODEL.ARGS))},
+            "facts": facts,
+            "denoiser": {
+                "sigma_data": info["sigma_data"],
+                "weighting": keys.WEIGHTING,
+                "learned_variance": keys.LEARNED_VARIANCE,
+                "channel_weights": list(keys.CHANNEL_WEIGHTS),
+            },
+        }
         self._check_keys()
-        self._check_network()
+        _check_network(cfg.MODEL.NAME, facts)
         self.model = build_denoiser(cfg, self.blueprint)
+        self.offer_channels_last(self.model)
         self.density = self.build(
             DENSITY_REGISTRY,
             keys.DENSITY,
@@ -97,30 +114,6 @@ class DiffusionTask(GenerativeTask):
         self.sampler = self.build(
             DIFFUSION_SAMPLER_REGISTRY, cfg.SAMPLING.SAMPLER, "SAMPLING.SAMPLER"
         )
-
-    def _design(self) -> dict[str, Any]:
-        keys, model, blank = self.cfg.DIFFUSION, self.cfg.MODEL, torch.zeros(1, *self.shape)
-        facts = {
-            "in_channels": self.shape[0],
-            "image_size": list(self.shape[1:]),
-            "out_channels": self.shape[0] + keys.LEARNED_VARIANCE,
-            "num_classes": len(self.classes),
-            "condition_channels": self.image_condition(blank).shape[1]
-            if self.image_condition
-            else 0,
-            "token_width": self.encoder.width if self.encoder else 0,
-            "augmented": keys.AUGMENT_PROB > 0,
-        }
-        return {
-            "network": {"NAME": model.NAME, "ARGS": json.loads(json.dumps(model.ARGS))},
-            "facts": facts,
-            "denoiser": {
-                "sigma_data": self.info["sigma_data"],
-                "weighting": keys.WEIGHTING,
-                "learned_variance": keys.LEARNED_VARIANCE,
-                "channel_weights": list(keys.CHANNEL_WEIGHTS),
-            },
-        }
 
     def _check_keys(self) -> None:
         keys = self.cfg.DIFFUSION
@@ -147,20 +140,6 @@ class DiffusionTask(GenerativeTask):
                 f"{self.shape[0]} channel(s), not all of them 0."
             )
 
-    def _check_network(self) -> None:
-        name = self.cfg.MODEL.NAME
-        taken = signature_of(MODEL_REGISTRY.get(name)).parameters
-        if "out_channels" not in taken:
-            raise UserError(
-                f"MODEL {name} is no diffusion network, which takes the argument out_channels. "
-                "Choose diffusion_unet, diffusion_transformer or hourglass."
-            )
-        for argument, key in _NEEDED_ARGUMENTS.items():
-            if self.blueprint["facts"][argument] and argument not in taken:
-                raise UserError(
-                    f"DIFFUSION.{key} needs a MODEL that takes the argument {argument}."
-                )
-
     # Data
 
     @classmethod
@@ -171,11 +150,21 @@ class DiffusionTask(GenerativeTask):
             UserError: If `DIFFUSION.SIGMA_DATA` is `auto` and cannot be measured, or if
                 `DIFFUSION.CLASS_CONDITIONAL` is set and the data has no classes.
         """
-        found = describe_images(cfg, dataset, WHOLE_IMAGES)
-        info = found.to_info() | {"sigma_data": _sigma_data(cfg, dataset, found)}
+        spec, index = describe_images(cfg, dataset, WHOLE_IMAGES), index_of(dataset)
+        sigma_data = cfg.DIFFUSION.SIGMA_DATA
+        if sigma_data == "auto" and index.size:
+            rows = np.unique(np.linspace(0, index.size - 1, _MEASURED_IMAGES).astype(int))
+            images = Examples(dataset, spec).batch(rows.tolist())["image"]
+            sigma_data = round(float(images.numpy().std(dtype=float)), 4)
+        if sigma_data in ("auto", 0):
+            raise UserError(
+                "DIFFUSION.SIGMA_DATA cannot be measured on a stream or on blank images. Set it; "
+                "0.5 suits most photos."
+            )
+        info = spec.to_info() | {"sigma_data": sigma_data}
         if cfg.DIFFUSION.CLASS_CONDITIONAL:
-            info["classes"] = index_of(dataset).classes
-            if not info["classes"]:
+            info["classes"] = index.classes
+            if not index.classes:
                 raise UserError(
                     "DIFFUSION.CLASS_CONDITIONAL is on, but DATASETS.TRAIN has no classes. Give "
                     "each class a subfolder, or turn it off."
@@ -218,42 +207,39 @@ class DiffusionTask(GenerativeTask):
         The images are (B, C, H, W) in [-1, 1].
         """
         keys = self.cfg.DIFFUSION
-        parts = (
-            dict(batch) if isinstance(batch, Mapping) else {"image": batch[0], "label": batch[1]}
-        )
+        parts = {**batch} if isinstance(batch, dict) else {"image": batch[0], "label": batch[1]}
         count, augmentation = len(parts["image"]), None
         if keys.AUGMENT_PROB:
             draws = draw_augmentations(count, keys.AUGMENT_PROB, self.device)
             augmentation = describe_augmentations(draws)
             for name in {"image", "source"} & set(parts):
                 parts[name] = apply_augmentations(parts[name], draws)
-        condition = self._encode(parts, augmentation)
+        images, condition = parts["image"], self._encode(parts, augmentation)
         if condition.can_guide:
             unlucky = torch.rand(count, device=self.device) < keys.CONDITION_DROPOUT
             condition = condition.dropped(unlucky)
-        noise = torch.randn(parts["image"].shape, device=self.device)
+        noise = torch.randn(images.shape, device=self.device)
         if keys.PAIR_NOISE:
-            noise = paired_noise(parts["image"], noise)
-        return self.model.loss(parts["image"], noise, self._draw_sigmas(count), condition).mean()
-
-    def _draw_sigmas(self, count: int) -> Tensor:
-        if not self.cfg.DIFFUSION.STRATIFIED:
-            return self.density(torch.rand(count, device=self.device))
-        strata = torch.arange(self.rows.start, self.rows.stop, device=self.device)
-        return self.density(stratified_uniform(strata, self.cfg.SOLVER.IMS_PER_BATCH))
+            noise = paired_noise(images, noise)
+        uniform = torch.rand(count, device=self.device)
+        if keys.STRATIFIED:
+            # Each row of the step draws from its own slice of (0, 1). The step then covers the
+            # noise levels evenly, which makes the loss steadier.
+            strata = torch.arange(self.rows.start, self.rows.stop, device=self.device)
+            uniform = (strata + uniform) / self.cfg.SOLVER.IMS_PER_BATCH
+        return self.model.loss(images, noise, self.density(uniform), condition).mean()
 
     def _encode(self, batch: Batch, augmentation: Tensor | None = None) -> Condition:
         """Encode the batch's conditions. If it has no source images, its own images are used."""
         parts, source = dict(batch), batch.get("source", batch.get("image"))
+        labels = image = tokens = padding = None
         if source is not None:
-            parts["source"] = source.to(self.device)
-        given = self.reads & set(parts)
-        tokens = padding = image = None
-        if self.encoder and self.encoder.reads in given:
+            parts["source"] = source = source.to(self.device)
+            image = self.image_condition and self.image_condition(source)
+        if self.encoder and self.encoder.reads in parts:
             tokens, padding = self.encoder(parts, self.device)
-        if self.image_condition and "source" in given:
-            image = self.image_condition(parts["source"])
-        labels = parts["label"].to(self.device) if "label" in given else None
+        if self.classes and "label" in batch:
+            labels = batch["label"].to(self.device)
         return Condition(labels, image, tokens, padding, augmentation)
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
@@ -270,8 +256,7 @@ class DiffusionTask(GenerativeTask):
 
     def input_images(self, batch: Any) -> Tensor:
         """Return the batch's images (B, C, H, W), scaled to [0, 1]."""
-        images = batch["image"] if isinstance(batch, Mapping) else batch[0]
-        return (images + 1) / 2
+        return (batch["image" if isinstance(batch, dict) else 0] + 1) / 2
 
     def example_inputs(self) -> tuple[Tensor, Tensor]:
         """Return one blank image and its noise level, for counting the model's MACs."""
@@ -342,28 +327,32 @@ class DiffusionTask(GenerativeTask):
 
         Guidance is not applied.
         """
-        keys, count = self.cfg.DIFFUSION, min(self.cfg.LIKELIHOOD.COUNT, len(dataset))
+        keys, tolerance = self.cfg.DIFFUSION, self.cfg.LIKELIHOOD.TOLERANCE
 
         def score(part: range) -> list[Tensor]:
             batch = self.examples(part, dataset)
-            noise = SampleNoise(self.cfg.SAMPLING.EVAL_SEED, part, self.shape, self.device)
-            denoise, images = self.model.guided(self._encode(batch)), batch["image"].to(self.device)
-            tolerance = self.cfg.LIKELIHOOD.TOLERANCE
-            return [bits_per_dim(denoise, images, noise, keys.SIGMA_MIN, keys.SIGMA_MAX, tolerance)]
+            noise = sample_noise(self.cfg.SAMPLING.EVAL_SEED, part, self.shape, self.device)
+            # Uniform noise of one grey level is added to each value, so the mean is an upper bound.
+            pixels = to_uint8(batch["image"]).to(self.device)
+            x = (pixels + torch.erf(noise() / math.sqrt(2)) / 2) / 127.5 - 1
+            signs = torch.ones_like(x).copysign(noise())
+            denoise = self.model.guided(self._encode(batch))
+            return [log_likelihood(denoise, x, signs, keys.SIGMA_MIN, keys.SIGMA_MAX, tolerance)]
 
-        (bits,) = comm.gather_outputs(
-            score, in_batches(plan.test_shard(count), plan.test_batch_size)
-        )
-        return {"bpd": float(bits.mean()), "num_likelihoods": len(bits)}
+        indices = plan.test_shard(min(self.cfg.LIKELIHOOD.COUNT, len(dataset)))
+        (nats,) = comm.gather_outputs(score, in_batches(indices, plan.test_batch_size))
+        bits = math.log2(127.5) - float(nats.mean()) / math.prod(self.shape) / math.log(2)
+        return {"bpd": bits, "num_likelihoods": len(nats)}
 
 
-def _sigma_data(cfg: CfgNode, dataset: Any, spec: ImageSpec) -> float:
-    if cfg.DIFFUSION.SIGMA_DATA != "auto":
-        return float(cfg.DIFFUSION.SIGMA_DATA)
-    measured = 0.0 if isinstance(dataset, IterableDataset) else Examples(dataset, spec).pixel_std()
-    if not measured:
+def _check_network(name: str, facts: Mapping[str, Any]) -> None:
+    """Refuse a model that does not take the facts that it would have to read."""
+    taken = signature_of(MODEL_REGISTRY.get(name)).parameters
+    if "out_channels" not in taken:
         raise UserError(
-            "DIFFUSION.SIGMA_DATA cannot be measured on a stream or on blank images. Set it; 0.5 "
-            "suits most photos."
+            f"MODEL {name} is no diffusion network, which takes the argument out_channels. "
+            "Choose diffusion_unet, diffusion_transformer or hourglass."
         )
-    return measured
+    for argument, key in _NEEDED_ARGUMENTS.items():
+        if facts[argument] and argument not in taken:
+            raise UserError(f"DIFFUSION.{key} needs a MODEL that takes the argument {argument}.")

@@ -36,31 +36,31 @@ def level_numbers(name: str, levels: Sequence[int], count: int) -> set[int]:
 
 def levels_with_tokens(cross_attention: Sequence[int], count: int, token_width: int) -> set[int]:
     """Return the levels that attend to the condition's tokens, which are none without tokens."""
-    if not token_width:
-        return set()
-    if not cross_attention:
+    if token_width and not cross_attention:
         raise ValueError("there are tokens to read, but cross_attention names no level")
-    return level_numbers("cross_attention", cross_attention, count)
+    return level_numbers("cross_attention", cross_attention if token_width else (), count)
 
 
-def class_rows(table: nn.Embedding, condition: Condition, sigma: Tensor) -> Tensor:
-    """Each sample's row of `table`, whose last row means "no class"."""
-    none, labels = table.num_embeddings - 1, condition.labels
+def class_rows(table: nn.Embedding, labels: Tensor | None) -> Tensor:
+    """Return each sample's row of `table`, whose last row means "no class"."""
     if labels is None:
-        labels = torch.full_like(sigma, none, dtype=torch.long)
-    return table(labels.masked_fill(labels < 0, none))
+        return table.weight[-1]
+    return table(labels.masked_fill(labels < 0, table.num_embeddings - 1))
+
+
+def random_frequencies(width: int, *inputs: int) -> Tensor:
+    """Return a buffer of frequencies, whose sines and cosines together number `width`."""
+    if width % 2:
+        raise ValueError(f"mapping_width must be even, got {width}")
+    return nn.Buffer(torch.randn(width // 2, *inputs))
 
 
 class MappingNetwork(nn.Module):
     """Turns the noise level, class and augmentation into one (B, width) vector."""
 
-    frequencies: Tensor
-
-    def __init__(self, width: int, num_classes: int = 0, augmented: bool = False) -> None:
+    def __init__(self, width: int, num_classes: int, augmented: bool) -> None:
         super().__init__()
-        if width < 2 or width % 2:
-            raise ValueError(f"mapping_width must be even and positive, got {width}")
-        self.register_buffer("frequencies", torch.randn(width // 2))
+        self.frequencies = random_frequencies(width)
         self.classes = nn.Embedding(num_classes + 1, width) if num_classes else None
         self.augmentation = nn.Linear(AUGMENTATION_WIDTH, width, bias=False) if augmented else None
         self.layers = nn.Sequential(
@@ -73,11 +73,20 @@ class MappingNetwork(nn.Module):
     def forward(self, sigma: Tensor, condition: Condition) -> Tensor:
         angles = 2 * math.pi * (sigma.log() / 4)[:, None] * self.frequencies
         hidden = torch.cat([angles.cos(), angles.sin()], dim=1)
-        if self.classes is not None:
-            hidden = hidden + class_rows(self.classes, condition, sigma)
-        if self.augmentation is not None and condition.augmentation is not None:
+        if self.classes:
+            hidden = hidden + class_rows(self.classes, condition.labels)
+        if self.augmentation and condition.augmentation is not None:
             hidden = hidden + self.augmentation(condition.augmentation)
         return self.layers(hidden)
+
+
+class Blocks(nn.ModuleList):
+    """Runs its blocks in turn, and gives each the mapping network's output and the condition."""
+
+    def forward(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        for block in self:
+            x = block(x, style, condition)
+        return x
 
 
 def join_image_condition(x: Tensor, condition: Condition, channels: int) -> Tensor:
@@ -97,7 +106,7 @@ class Attention(nn.Module):
     so that dropping a sample's tokens equals having none.
     """
 
-    def __init__(self, width: int, head_width: int, dropout: float, token_width: int = 0) -> None:
+    def __init__(self, width: int, head_width: int, dropout: float, token_width: int) -> None:
         super().__init__()
         self.heads = max(1, width // head_width)
         if width % self.heads:
@@ -109,23 +118,21 @@ class Attention(nn.Module):
         self.out = zeroed(nn.Linear(width, width))
 
     def forward(self, x: Tensor, condition: Condition) -> Tensor:
-        if self.token_norm is None:
-            return self._attend(x, x, None)
-        if condition.tokens is None:
-            return torch.zeros_like(x)
-        if condition.padding is None:
-            return self._attend(x, self.token_norm(condition.tokens), None)
-        padding = condition.padding.bool()
-        tokens = self.token_norm(condition.tokens.masked_fill(padding[..., None], 0))
-        empty = padding.all(dim=1)
-        # A softmax over no tokens is undefined. Samples without tokens therefore attend to all
-        # positions, and their output is then set to zero.
-        visible = ~padding | empty[:, None]
-        return self._attend(x, tokens, visible[:, None, None]).masked_fill(empty[:, None, None], 0)
-
-    def _attend(self, x: Tensor, source: Tensor, visible: Tensor | None) -> Tensor:
-        parts = (self.query(x), *self.key_value(source).chunk(2, dim=-1))
+        source, visible = x, None
+        if self.token_norm:
+            if condition.tokens is None:
+                return torch.zeros_like(x)
+            source = condition.tokens
+            if condition.padding is not None:
+                padding = condition.padding.bool()[:, :, None]
+                source, empty = source.masked_fill(padding, 0), padding.all(dim=1, keepdim=True)
+                # A softmax over no tokens is undefined. Samples without tokens therefore attend to
+                # all positions, and their output is then set to zero.
+                visible = (~padding | empty).mT[:, None]
+            source = self.token_norm(source)
+        parts = self.query(x), *self.key_value(source).chunk(2, dim=-1)
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         dropout = self.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        output = self.out(mixed.transpose(1, 2).flatten(2))
+        return output if visible is None else output.masked_fill(empty, 0)

@@ -1,5 +1,6 @@
 """The hourglass diffusion transformer (Crowson et al., 2024). Grids of tokens are (B, H, W, C)."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,16 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import Count
+
 from ..condition import NO_CONDITION, Condition
 from .conditioning import (
     AUGMENTATION_WIDTH,
     Attention,
+    Blocks,
     class_rows,
     join_image_condition,
     levels_with_tokens,
+    random_frequencies,
     zeroed,
 )
-from .window_attention import WindowAttention, rotary_angles
+from .window_attention import WindowAttention
 
 
 def rms_norm(x: Tensor, scale: Tensor) -> Tensor:
@@ -26,14 +31,12 @@ def rms_norm(x: Tensor, scale: Tensor) -> Tensor:
 
 def merge(grid: Tensor, side: int) -> Tensor:
     """Join each square of `side` by `side` tokens into one token."""
-    squares = grid.unflatten(2, (-1, side)).unflatten(1, (-1, side))
-    return squares.transpose(2, 3).flatten(3)
+    return grid.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3).flatten(3)
 
 
 def split(grid: Tensor, side: int) -> Tensor:
     """The inverse of `merge`."""
-    squares = grid.unflatten(3, (side, side, -1)).transpose(2, 3)
-    return squares.flatten(3, 4).flatten(1, 2)
+    return grid.unflatten(3, (side, side, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 class RMSNorm(nn.Module):
@@ -73,11 +76,9 @@ class GatedFeedForward(nn.Module):
 class FourierProjection(nn.Module):
     """A linear map of fixed random Fourier features: (B, inputs) to (B, width)."""
 
-    frequencies: Tensor
-
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.randn(width // 2, inputs))
+        self.frequencies = random_frequencies(width, inputs)
         self.projection = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -104,8 +105,8 @@ class ResidualMapping(nn.Module):
         if augmentation is None:
             augmentation = sigma.new_zeros(len(sigma), AUGMENTATION_WIDTH)
         hidden = self.noise(sigma.log()[:, None] / 4) + self.augmentation(augmentation)
-        if self.classes is not None:
-            hidden = hidden + class_rows(self.classes, condition, sigma)
+        if self.classes:
+            hidden = hidden + class_rows(self.classes, condition.labels)
         hidden = self.first_norm(hidden)
         for block in self.blocks:
             hidden = hidden + block(hidden)
@@ -135,9 +136,9 @@ class HourglassLayer(nn.Module):
         self.mlp_norm = AdaptiveRMSNorm(width, mapping_width)
         self.mlp = GatedFeedForward(width, dropout)
 
-    def forward(self, x: Tensor, style: Tensor, angles: Tensor, condition: Condition) -> Tensor:
-        x = x + self.attention(self.attention_norm(x, style), angles)
-        if self.cross_attention is not None:
+    def forward(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        x = x + self.attention(self.attention_norm(x, style))
+        if self.cross_attention:
             queries = self.cross_norm(x, style).flatten(1, 2)
             x = x + self.cross_attention(queries, condition).reshape(x.shape)
         return x + self.mlp(self.mlp_norm(x, style))
@@ -198,26 +199,42 @@ class Hourglass(nn.Module):
         condition_channels: int = 0,
         token_width: int = 0,
         augmented: bool = False,
-        patch_size: int = 4,
-        widths: Sequence[int] = (128, 256, 512),
-        depths: Sequence[int] = (2, 2, 4),
+        patch_size: Count = 4,
+        widths: Sequence[Count] = (128, 256, 512),
+        depths: Sequence[Count] = (2, 2, 4),
         windows: Sequence[int] | None = None,
         cross_attention: Sequence[int] = (-1,),
-        head_width: int = 64,
-        mapping_width: int = 256,
+        head_width: Count = 64,
+        mapping_width: Count = 256,
         dropout: float | Sequence[float] = 0.0,
     ) -> None:
         super().__init__()
         last = len(widths) - 1
         sides = [8] * last + [0] if windows is None else windows
         rates = dropout if isinstance(dropout, Sequence) else [dropout] * len(widths)
-        _check_levels(widths, depths, sides, rates)
-        _check_widths(widths, head_width, mapping_width)
-        _check_size(image_size, patch_size, sides)
+        for name, values in {"depths": depths, "windows": sides, "dropout": rates}.items():
+            if len(values) != len(widths) or min(values, default=-1) < 0:
+                raise ValueError(
+                    f"{name} is {list(values)}, but needs one entry for each of the widths "
+                    f"{list(widths)}, none of them negative"
+                )
+        if head_width % 8 or any(width % head_width for width in widths):
+            raise ValueError(
+                f"head_width ({head_width}) must be a multiple of 8 that divides each of the "
+                f"widths {list(widths)}"
+            )
+        multiple = patch_size * math.lcm(*(2**level * (w or 1) for level, w in enumerate(sides)))
+        if any(side % multiple for side in image_size):
+            raise ValueError(
+                f"images of {image_size[0]}x{image_size[1]} do not fit patch_size {patch_size} and "
+                f"windows {list(sides)}: each side must be a multiple of {multiple}. Set "
+                "INPUT.SIZE, or use other windows (0 is global attention), fewer levels or smaller "
+                "patches"
+            )
         reads = levels_with_tokens(cross_attention, len(widths), token_width)
 
-        def stack(level: int, first: int) -> nn.ModuleList:
-            return nn.ModuleList(
+        def stack(level: int, first: int) -> Blocks:
+            return Blocks(
                 HourglassLayer(
                     widths[level],
                     head_width,
@@ -231,17 +248,15 @@ class Hourglass(nn.Module):
             )
 
         self.patch_size, self.condition_channels = patch_size, condition_channels
-        self.head_width = head_width
         self.mapping = ResidualMapping(mapping_width, num_classes)
         area = patch_size**2
         self.stem = nn.Linear((in_channels + condition_channels) * area, widths[0], bias=False)
         self.down = nn.ModuleList(stack(level, 0) for level in range(last + 1))
+        pairs = list(itertools.pairwise(widths))
         self.merges = nn.ModuleList(
-            nn.Linear(4 * widths[level], widths[level + 1], bias=False) for level in range(last)
+            nn.Linear(4 * fine, coarse, bias=False) for fine, coarse in pairs
         )
-        self.splits = nn.ModuleList(
-            SplitWithSkip(widths[level + 1], widths[level]) for level in range(last)
-        )
+        self.splits = nn.ModuleList(SplitWithSkip(coarse, fine) for fine, coarse in pairs)
         self.up = nn.ModuleList(stack(level, depths[level]) for level in range(last))
         self.norm = RMSNorm(widths[0])
         self.head = zeroed(nn.Linear(widths[0], (out_channels or in_channels) * area, bias=False))
@@ -260,52 +275,10 @@ class Hourglass(nn.Module):
         x = join_image_condition(x, condition, self.condition_channels)
         x = self.stem(merge(x.permute(0, 2, 3, 1), self.patch_size))
         skips = []
-        for level, layers in enumerate(self.down):
-            if level:
-                skips.append(x)
-                x = self.merges[level - 1](merge(x, 2))
-            x = self._through(layers, x, style, condition)
+        for blocks, projection in zip(self.down, self.merges, strict=False):
+            skips.append(blocks(x, style, condition))
+            x = projection(merge(skips[-1], 2))
+        x = self.down[-1](x, style, condition)
         for level in reversed(range(len(skips))):
-            x = self._through(self.up[level], self.splits[level](x, skips[level]), style, condition)
+            x = self.up[level](self.splits[level](x, skips[level]), style, condition)
         return split(self.head(self.norm(x)), self.patch_size).permute(0, 3, 1, 2)
-
-    def _through(self, layers: nn.Module, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
-        angles = rotary_angles(x, x.shape[-1] // self.head_width, self.head_width)
-        for layer in layers.children():
-            x = layer(x, style, angles, condition)
-        return x
-
-
-def _check_levels(
-    widths: Sequence[int], depths: Sequence[int], windows: Sequence[int], dropout: Sequence[float]
-) -> None:
-    if not widths or min(*widths, *depths, 1) < 1 or min(windows, default=0) < 0:
-        raise ValueError("widths and depths must be positive, and windows must be 0 or more")
-    for name, values in {"depths": depths, "windows": windows, "dropout": dropout}.items():
-        if len(values) != len(widths):
-            raise ValueError(
-                f"{name} is {list(values)}, but needs one entry for each of the widths "
-                f"{list(widths)}"
-            )
-
-
-def _check_widths(widths: Sequence[int], head_width: int, mapping_width: int) -> None:
-    if head_width < 8 or head_width % 8 or any(width % head_width for width in widths):
-        raise ValueError(
-            f"head_width ({head_width}) must be a multiple of 8 that divides each of the widths "
-            f"{list(widths)}"
-        )
-    if mapping_width < 2 or mapping_width % 2:
-        raise ValueError(f"mapping_width must be even and positive, got {mapping_width}")
-
-
-def _check_size(image_size: tuple[int, int], patch_size: int, windows: Sequence[int]) -> None:
-    if patch_size < 1:
-        raise ValueError(f"patch_size must be positive, got {patch_size}")
-    multiple = patch_size * math.lcm(*(2**level * (w or 1) for level, w in enumerate(windows)))
-    if any(side % multiple for side in image_size):
-        raise ValueError(
-            f"images of {image_size[0]}x{image_size[1]} do not fit patch_size {patch_size} and "
-            f"windows {list(windows)}: each side must be a multiple of {multiple}. Set INPUT.SIZE, "
-            "or use other windows (0 is global attention), fewer levels or smaller patches"
-        )

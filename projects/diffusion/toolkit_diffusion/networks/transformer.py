@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import Count
+
 from ..condition import NO_CONDITION, Condition
-from .conditioning import Attention, MappingNetwork, join_image_condition, zeroed
+from .conditioning import Attention, Blocks, MappingNetwork, join_image_condition, zeroed
 
 
 class AdaptiveLayerNorm(nn.Module):
@@ -66,7 +68,7 @@ class DiffusionTransformer(nn.Module):
         dropout: The dropout rate in attention and in the feed-forward layers.
 
     Raises:
-        ValueError: If a size is invalid, or if the images do not divide into whole patches.
+        ValueError: If the images do not divide into whole patches.
     """
 
     def __init__(
@@ -78,16 +80,14 @@ class DiffusionTransformer(nn.Module):
         condition_channels: int = 0,
         token_width: int = 0,
         augmented: bool = False,
-        patch_size: int = 4,
-        width: int = 256,
-        depth: int = 8,
-        head_width: int = 64,
-        mapping_width: int = 256,
+        patch_size: Count = 4,
+        width: Count = 256,
+        depth: Count = 8,
+        head_width: Count = 64,
+        mapping_width: Count = 256,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        if min(patch_size, width, depth, head_width) < 1:
-            raise ValueError("patch_size, width, depth and head_width must be positive")
         if any(side % patch_size for side in image_size):
             raise ValueError(
                 f"images of {image_size[0]}x{image_size[1]} cannot be cut into patches of "
@@ -99,7 +99,7 @@ class DiffusionTransformer(nn.Module):
         self.stem = nn.Linear((in_channels + condition_channels) * area, width)
         patches = image_size[0] * image_size[1] // area
         self.positions = nn.Parameter(0.2 * torch.randn(patches, width))
-        self.blocks = nn.ModuleList(
+        self.blocks = Blocks(
             TransformerBlock(width, head_width, mapping_width, dropout, token_width)
             for _ in range(depth)
         )
@@ -115,9 +115,6 @@ class DiffusionTransformer(nn.Module):
         style = self.mapping(sigma, condition)
         x = join_image_condition(x, condition, self.condition_channels)
         patches = F.pixel_unshuffle(x, self.patch_size)
-        hidden = self.stem(patches.flatten(2).transpose(1, 2)) + self.positions
-        for block in self.blocks:
-            hidden = block(hidden, style, condition)
-        hidden = self.head(self.norm(hidden, style))
-        hidden = hidden.transpose(1, 2).unflatten(2, patches.shape[2:])
-        return F.pixel_shuffle(hidden, self.patch_size)
+        hidden = self.stem(patches.flatten(2).mT) + self.positions
+        hidden = self.head(self.norm(self.blocks(hidden, style, condition), style))
+        return F.pixel_shuffle(hidden.mT.unflatten(2, patches.shape[2:]), self.patch_size)

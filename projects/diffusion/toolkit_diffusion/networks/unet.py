@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.config import Count
+
 from ..condition import NO_CONDITION, Condition
 from .conditioning import (
     Attention,
+    Blocks,
     MappingNetwork,
     join_image_condition,
     level_numbers,
@@ -62,27 +65,20 @@ class AttentionBlock(nn.Module):
         self.attention = Attention(channels, 64, dropout, token_width)
 
     def forward(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
-        pixels = self.norm(x, style).flatten(2).transpose(1, 2)
-        return x + self.attention(pixels, condition).transpose(1, 2).unflatten(2, x.shape[2:])
+        pixels = self.norm(x, style).flatten(2).mT
+        return x + self.attention(pixels, condition).mT.unflatten(2, x.shape[2:])
 
 
-def _filter(x: Tensor) -> Tensor:
+def resample(x: Tensor, up: bool) -> Tensor:
+    """Halve the size with a fixed low-pass filter, or double it with that filter's transpose."""
     # The taps are [1, 3, 3, 1] / 8. They are computed on the device, because copying them from the
     # host would make the host wait for the device.
     taps = (4 - 2 * torch.linspace(-1.5, 1.5, 4, device=x.device).abs()).to(x.dtype) / 8
-    return torch.outer(taps, taps).expand(x.shape[1], 1, 4, 4)
-
-
-def downsample(x: Tensor) -> Tensor:
-    """Halve the size with a fixed low-pass filter."""
-    padded = F.pad(x, (1, 1, 1, 1), "reflect")
-    return F.conv2d(padded, _filter(x), stride=2, groups=x.shape[1])
-
-
-def upsample(x: Tensor) -> Tensor:
-    """Double the size with the transpose of `downsample`'s filter."""
-    padded = F.pad(x, (1, 1, 1, 1), "reflect")
-    return F.conv_transpose2d(padded, 4 * _filter(x), stride=2, padding=3, groups=x.shape[1])
+    channels, padded = x.shape[1], F.pad(x, [1] * 4, "reflect")
+    kernel = taps.outer(taps).expand(channels, 1, 4, 4)
+    if up:
+        return F.conv_transpose2d(padded, 4 * kernel, stride=2, padding=3, groups=channels)
+    return F.conv2d(padded, kernel, stride=2, groups=channels)
 
 
 class DiffusionUNet(nn.Module):
@@ -124,21 +120,34 @@ class DiffusionUNet(nn.Module):
         condition_channels: int = 0,
         token_width: int = 0,
         augmented: bool = False,
-        channels: Sequence[int] = (128, 128, 256),
-        depths: Sequence[int] = (2, 4, 4),
+        channels: Sequence[Count] = (128, 128, 256),
+        depths: Sequence[Count] = (2, 4, 4),
         self_attention: Sequence[int] = (-1,),
         cross_attention: Sequence[int] = (-1,),
-        patch_size: int = 1,
-        mapping_width: int = 256,
+        patch_size: Count = 1,
+        mapping_width: Count = 256,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        _check_shape(image_size, channels, depths, patch_size)
-        attends = level_numbers("self_attention", self_attention, len(channels))
-        reads = levels_with_tokens(cross_attention, len(channels), token_width)
+        levels = len(channels)
+        if not levels or len(depths) != levels:
+            raise ValueError(
+                f"channels {list(channels)} and depths {list(depths)} need one positive entry for "
+                "each level"
+            )
+        multiple = patch_size * 2 ** (levels - 1)
+        smallest = multiple * min(levels, 2)  # Resampling reflects, which needs two pixels.
+        if any(side % multiple or side < smallest for side in image_size):
+            raise ValueError(
+                f"images of {image_size[0]}x{image_size[1]} do not fit {levels} levels with "
+                f"patch_size {patch_size}: each side must be a multiple of {multiple} and at least "
+                f"{smallest}. Set INPUT.SIZE, or use fewer levels or smaller patches"
+            )
+        attends = level_numbers("self_attention", self_attention, levels)
+        reads = levels_with_tokens(cross_attention, levels, token_width)
 
-        def stack(level: int, inputs: int, outputs: int) -> nn.ModuleList:
-            inner, blocks = channels[level], nn.ModuleList()
+        def stack(level: int, inputs: int, outputs: int) -> Blocks:
+            inner, blocks = channels[level], Blocks()
             for width in [inner] * (depths[level] - 1) + [outputs]:
                 blocks.append(ResidualBlock(inputs, inner, width, mapping_width, dropout))
                 if level in attends:
@@ -155,9 +164,8 @@ class DiffusionUNet(nn.Module):
         self.down, self.up = nn.ModuleList(), nn.ModuleList()
         for level, width in enumerate(channels):
             finer = channels[max(0, level - 1)]
-            deepest = level == len(channels) - 1
             self.down.append(stack(level, finer, width))
-            self.up.append(stack(level, width if deepest else 2 * width, finer))
+            self.up.append(stack(level, width if level == levels - 1 else 2 * width, finer))
         self.head = zeroed(nn.Conv2d(channels[0], (out_channels or in_channels) * area, 1))
 
     def no_weight_decay(self) -> set[str]:
@@ -168,36 +176,15 @@ class DiffusionUNet(nn.Module):
         """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
         style = self.mapping(sigma, condition)
         x = join_image_condition(x, condition, self.condition_channels)
-        x = F.pixel_unshuffle(x, self.patch_size)
-        x = self.stem(x.contiguous(memory_format=torch.channels_last))
+        x = self.stem(F.pixel_unshuffle(x, self.patch_size))
         skips = []
         for level, blocks in enumerate(self.down):
             if level:
                 skips.append(x)
-                x = downsample(x)
-            for block in blocks.children():
-                x = block(x, style, condition)
+                x = resample(x, up=False)
+            x = blocks(x, style, condition)
         for blocks in reversed(self.up):
-            for block in blocks.children():
-                x = block(x, style, condition)
+            x = blocks(x, style, condition)
             if skips:
-                x = torch.cat([upsample(x), skips.pop()], dim=1)
+                x = torch.cat([resample(x, up=True), skips.pop()], dim=1)
         return F.pixel_shuffle(self.head(x), self.patch_size)
-
-
-def _check_shape(
-    image_size: tuple[int, int], channels: Sequence[int], depths: Sequence[int], patch_size: int
-) -> None:
-    if not channels or len(channels) != len(depths) or min(*channels, *depths, patch_size) < 1:
-        raise ValueError(
-            f"channels {list(channels)} and depths {list(depths)} need one positive entry for "
-            f"each level, and patch_size ({patch_size}) must be positive"
-        )
-    multiple = patch_size * 2 ** (len(channels) - 1)
-    smallest = 2 * multiple if len(channels) > 1 else multiple  # reflection needs two pixels
-    if any(side % multiple or side < smallest for side in image_size):
-        raise ValueError(
-            f"images of {image_size[0]}x{image_size[1]} do not fit {len(channels)} levels with "
-            f"patch_size {patch_size}: each side must be a multiple of {multiple} and at least "
-            f"{smallest}. Set INPUT.SIZE, or use fewer levels or smaller patches"
-        )

@@ -14,7 +14,7 @@ from toolkit.engine import load_task
 from toolkit.modeling import forward_features
 from toolkit.utils import Registry, UserError, require
 
-from ..pretrained import VisionTransformer
+from .encoders import VisionTransformer
 
 EXTRACTOR_REGISTRY = Registry("feature extractor")
 """The choices for `FID.EXTRACTOR`. Entries are subclasses of `Extractor`."""

@@ -1,1 +1,0 @@
-"""FID and KID: the distances, the feature extractors and the reference statistics."""
