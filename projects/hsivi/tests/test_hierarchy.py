@@ -1,5 +1,7 @@
 """The grid, layers, losses and schedules, against values measured on the paper's code."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from pytest import approx
@@ -8,7 +10,7 @@ from torch import nn
 from toolkit.config import Timeline
 from toolkit_hsivi import Hierarchy
 from toolkit_hsivi.grid import alpha_bars, time_grid
-from toolkit_hsivi.objective import Draw, auxiliary_loss, draw_batch, sampler_loss
+from toolkit_hsivi.objective import auxiliary_loss, draw_batch, sampler_loss
 from toolkit_hsivi.schedules import hsivi_cosine, hsivi_stepped
 
 ALPHAS = alpha_bars().float()
@@ -28,6 +30,23 @@ def hierarchy(network=None, steps=5, eta=0.2, shape=(1,), **options):
     return Hierarchy(network or Scale(0.5), ALPHAS, times, shape, eta, **options)
 
 
+def draw_rows(phi, count, num_classes=0, antithetic=False):
+    keys = SimpleNamespace(ANTITHETIC=antithetic, LAYER_WEIGHT_POWER=2)
+    return draw_batch(phi, count, num_classes, keys)
+
+
+@pytest.fixture
+def fix_draws(monkeypatch):
+    """Makes the top noise 1, and fixes the first layers that are drawn and the layers' noise."""
+
+    def fix(layers, z):
+        monkeypatch.setattr(torch, "randint", lambda *_: torch.tensor(layers))
+        monkeypatch.setattr(torch, "randn", torch.ones)
+        monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, z))
+
+    return fix
+
+
 def test_grids():
     assert time_grid("quad", 6) == [0, 32, 128, 288, 512, 800]
     assert time_grid("quad", 11) == [0, 8, 32, 72, 128, 200, 288, 392, 512, 648, 800]
@@ -35,8 +54,6 @@ def test_grids():
     assert time_grid("uniform", 11) == list(range(0, 901, 90))
     expected = [0.9999, 0.986274, 0.837347, 0.423346, 0.0687996, 0.00150752]
     assert ALPHAS[time_grid("quad", 6)].tolist() == approx(expected, rel=1e-4)
-    with pytest.raises(ValueError, match="room for 1 to 999"):
-        time_grid("uniform", 1001)
 
 
 def test_a_fine_quadratic_grid_repeats_no_time():
@@ -51,7 +68,7 @@ def test_cosine_schedule_matches_diffusers():
 
 
 def test_layers():
-    mean, std = hierarchy().gaussian(torch.ones(5, 1), torch.arange(5))
+    mean, std = hierarchy()(torch.ones(5, 1), torch.arange(5))
     assert mean[:, 0].tolist() == approx([0.952802, 0.923922, 1.07056, 1.65652, 3.85327], 1e-3)
     assert std[:, 0].tolist() == approx(
         [0.00199297, 0.0225768, 0.0746881, 0.144031, 0.191015], 1e-3
@@ -65,11 +82,11 @@ def test_layers():
         (2, [1.05676, -2.09927, 1.26786, 0.401138, 3.63595]),
     ],
 )
-def test_losses_and_gradients(layer, expected):
+def test_losses_and_gradients(layer, expected, fix_draws):
     phi, f, teacher = hierarchy(), Scale(0.6), Scale(0.8)
-    k, z = torch.tensor([layer]), torch.full((1, 1), 0.5)
-    draw = Draw(phi.inputs_of(k, torch.ones(1, 1), noise_like=lambda x: z), k, z)
-    phi_loss, f_loss = sampler_loss(phi, f, teacher, draw), auxiliary_loss(phi, f, draw)
+    fix_draws([layer], 0.5)
+    phi_loss = sampler_loss(f, teacher, draw_rows(phi, 1))
+    f_loss = auxiliary_loss(f, torch.no_grad()(draw_rows)(phi, 1))
     phi_gradients = torch.autograd.grad(phi_loss, [phi.network.factor, phi.log_gamma])
     f_loss.backward()
     found = [phi_loss, *phi_gradients, f_loss, f.factor.grad]
@@ -77,10 +94,11 @@ def test_losses_and_gradients(layer, expected):
     assert phi.network.factor.grad is None and phi.log_gamma.grad is None
 
 
-def test_each_row_descends_to_its_own_layer():
-    phi, top = hierarchy(), torch.ones(3, 1)
-    inputs = phi.inputs_of(torch.tensor([3, 4, 2]), top, noise_like=torch.zeros_like)
-    assert inputs[:, 0].tolist() == approx([3.85327, 1, 3.85327 * 1.65652], rel=1e-3)
+def test_each_row_descends_to_its_own_layer(fix_draws):
+    fix_draws([3, 4, 2], 0)
+    expected = [3.85327 * 1.65652, 3.85327, 3.85327 * 1.65652 * 1.07056]
+    x, times, _ = draw_rows(hierarchy(), 3).inputs
+    assert x[:, 0].tolist() == approx(expected, rel=1e-3) and times.tolist() == [288, 512, 128]
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(5, 0.373102), (10, 0.432013)])
@@ -110,10 +128,10 @@ def test_sampling_adds_no_noise_in_the_last_layer():
 def test_the_shapes_of_log_gamma(per_layer, per_element, shape):
     phi = hierarchy(shape=(2, 3, 4), gamma_per_layer=per_layer, gamma_per_element=per_element)
     x, k = torch.ones(2, 2, 3, 4), torch.tensor([4, 1])
-    mean, std = phi.gaussian(x, k)
+    mean, std = phi(x, k)
     assert phi.log_gamma.shape == shape
     phi.log_gamma.data.view(-1)[-1] = 1
-    new_mean, new_std = phi.gaussian(x, k)
+    new_mean, new_std = phi(x, k)
     changed = (new_std != std).expand_as(x)
     assert changed.sum() == (1 if per_layer else 2) * (1 if per_element else 24)
     assert changed[0, -1, -1, -1] and torch.equal(new_mean, mean)
@@ -122,12 +140,15 @@ def test_the_shapes_of_log_gamma(per_layer, per_element, shape):
 
 def test_batches_mirror_their_layers_and_pair_their_noise():
     torch.manual_seed(0)
-    k = hierarchy().draw_layers(41)
+    phi = hierarchy()
+    k = torch.bucketize(draw_rows(phi, 41).inputs[1], phi.times)
     assert len(k) == 41 and torch.equal(k[21:], 4 - k[:20]) and set(k.tolist()) == set(range(5))
-    draw = draw_batch(hierarchy(), 7, num_classes=9, antithetic=True)
-    for part in draw.above, draw.k, draw.labels:
+    (x, times, labels), target, weights = draw_rows(phi, 7, num_classes=9, antithetic=True)
+    mean = x - target * (phi.base_std**2 / phi.spread[:-1])[torch.bucketize(times, phi.times)]
+    for part in times, labels, weights:
         assert len(part) == 7 and torch.equal(part[4:], part[:3])
-    assert torch.equal(draw.z[4:], -draw.z[:3])
+    torch.testing.assert_close(mean[4:], mean[:3])
+    assert torch.equal(target[4:], -target[:3])
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from toolkit.config import load_config
 from toolkit.engine import load_task
 from toolkit.utils import UserError
-from toolkit_hsivi.conversion import from_ddpm_torch, from_improved_diffusion
+from toolkit_hsivi.conversion import DDPM_TORCH, IMPROVED, convert, read_config
 from toolkit_hsivi.grid import alpha_bars
-from toolkit_hsivi.paper_teachers import DdpmTorchTeacher, ImprovedDiffusionTeacher
+from toolkit_hsivi.unet_teachers import UNetTeacher, ddpm_torch, improved_diffusion
 
 pytest.importorskip("diffusers")
 
@@ -240,7 +240,7 @@ def test_ddpm_torch_predicts_as_its_own_network(tmp_path, saved_as):
         "bare": weights,
     }
     torch.save(forms[saved_as], tmp_path / "teacher.pt")
-    teacher, batch = DdpmTorchTeacher(tmp_path / "teacher.pt", 32), inputs()
+    teacher, batch = ddpm_torch(tmp_path / "teacher.pt", 32), inputs()
     assert_close(teacher.alpha_bars, alpha_bars("linear").float(), atol=0, rtol=1e-3)
     expected = in_float64(network, network.embed)(*batch)
     assert_close(teacher.double()(*batch), expected, atol=2e-5, rtol=0)
@@ -252,14 +252,14 @@ def test_ddpm_torch_predicts_as_its_own_network(tmp_path, saved_as):
 def test_improved_diffusion_predicts_as_its_own_network(tmp_path, classes):
     network = randomised(ImprovedUNet, classes=classes)
     torch.save(network.state_dict(), tmp_path / "teacher.pt")
-    teacher = ImprovedDiffusionTeacher(tmp_path / "teacher.pt", 16)
+    teacher = improved_diffusion(tmp_path / "teacher.pt", 16)
     batch = *inputs(), torch.tensor([2, 0]) if classes else None
     assert_close(teacher.alpha_bars, alpha_bars("cosine").float(), atol=0, rtol=1e-3)
     expected = in_float64(network, network.time_embed)(*batch)[:, :3]
     assert_close(teacher.double()(*batch), expected, atol=2e-5, rtol=0)
     assert len(teacher.classes) == classes
 
-    rebuilt = ImprovedDiffusionTeacher(tmp_path / "gone.pt", 16, blueprint=teacher.blueprint)
+    rebuilt = improved_diffusion(tmp_path / "gone.pt", 16, blueprint=teacher.blueprint)
     rebuilt.load_state_dict(teacher.state_dict())
     assert_close(rebuilt.double()(*batch), expected, atol=2e-5, rtol=0)
 
@@ -275,14 +275,16 @@ def test_improved_diffusion_predicts_as_its_own_network(tmp_path, classes):
 def test_the_published_sizes(kind, multipliers, blocks, attended, expected):
     with torch.device("meta"):
         weights = kind([128 * m for m in multipliers], blocks, attended).state_dict()
-    unet = (from_ddpm_torch if kind is DdpmUNet else from_improved_diffusion)(weights, 64)
+        weights = convert(weights, DDPM_TORCH if kind is DdpmUNet else IMPROVED, heads=4)
+        config = read_config(weights) | {"sample_size": 64}
+        unet = UNetTeacher({"unet": config, "scheduler": {}}, weights).unet
     assert sum(parameter.numel() for parameter in unet.parameters()) == expected
 
 
 def test_a_wrong_file_is_answered_with_the_layout(tmp_path):
     path, weights = tmp_path / "teacher.pt", DdpmUNet().state_dict()
     with pytest.raises(UserError, match=r"no checkpoint file.*downsamples\.level_"):
-        DdpmTorchTeacher(path, 32)
+        ddpm_torch(path, 32)
     for content, problem in [
         ({"epoch": 3}, "entries epoch hold no state dict"),
         ({}, "no tensor for"),
@@ -292,12 +294,12 @@ def test_a_wrong_file_is_answered_with_the_layout(tmp_path):
     ]:
         torch.save(content, path)
         with pytest.raises(UserError, match=f"{problem}.*cifar10_2040"):
-            DdpmTorchTeacher(path, 32)
+            ddpm_torch(path, 32)
     torch.save(weights, path)
     with pytest.raises(UserError, match=r"unknown tensor embed\.0.*input_blocks"):
-        ImprovedDiffusionTeacher(path, 32)
+        improved_diffusion(path, 32)
     with pytest.raises(ValueError, match="multiple of 4"):
-        DdpmTorchTeacher(path, 30)
+        ddpm_torch(path, 30)
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,7 @@ TEACHER_REGISTRY.register(GaussianTeacher, name="test_gaussian")
 
 
 def draw(task, count=2000):
-    ((_, drawn),) = task.samples(range(count), 0, count)
-    return drawn
+    return task.draw_samples(range(count), 0, count)
 
 
 def test_training_restores_the_variance_that_ddim_loses(train):

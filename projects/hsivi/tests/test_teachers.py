@@ -9,7 +9,7 @@ from toolkit.utils import UserError
 from toolkit_diffusion import Condition
 from toolkit_hsivi import Hierarchy
 from toolkit_hsivi.grid import time_grid
-from toolkit_hsivi.teachers import DiffusersTeacher
+from toolkit_hsivi.unet_teachers import pipeline
 
 ON_IMAGES = [
     *("DATASETS.TEST", "fashion_mnist_sample_test", "TEST.EVALUATORS", "[]", "TEST.MAX_BATCHES", 1),
@@ -23,7 +23,7 @@ def karras(checkpoint, **options):
 
 
 def draw(checkpoint):
-    return next(load_task(checkpoint).samples(range(3), 0, 3))[1]
+    return load_task(checkpoint).draw_samples(range(3), 0, 3)
 
 
 def test_a_class_conditional_karras_teacher(train):
@@ -81,7 +81,7 @@ def save_pipeline(folder, prediction_type="epsilon"):
 @pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction", "sample"])
 def test_an_untrained_sampler_is_the_ddim_of_diffusers(tmp_path, prediction_type):
     unet, ddim = save_pipeline(tmp_path, prediction_type)
-    teacher, x = DiffusersTeacher(tmp_path), torch.randn(2, 1, 8, 8)
+    teacher, x = pipeline(tmp_path), torch.randn(2, 1, 8, 8)
     ours = Hierarchy(teacher, teacher.alpha_bars, time_grid("uniform", 5), teacher.shape, eta=0)
     result = ours.sample(lambda: x)
     ddim.set_timesteps(5)
@@ -103,4 +103,4 @@ def test_the_cifar10_recipes_on_a_small_diffusers_folder(train, tmp_path):
     shutil.rmtree(tmp_path / "ddpm")
     assert draw(five.final).shape == (3, 1, 8, 8)
     with pytest.raises(UserError, match="cannot load"):
-        DiffusersTeacher(tmp_path)
+        pipeline(tmp_path)

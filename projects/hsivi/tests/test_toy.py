@@ -7,9 +7,8 @@ from torch import distributions
 
 from toolkit_hsivi import Hierarchy
 from toolkit_hsivi.grid import time_grid
-from toolkit_hsivi.toy.divergence import jensen_shannon
 from toolkit_hsivi.toy.mixture import MixtureTeacher
-from toolkit_hsivi.toy.points import ToyPoints, gaussian_centres
+from toolkit_hsivi.toy.points import ToyPoints, gaussian_centres, jensen_shannon
 
 
 def points(name, **options):

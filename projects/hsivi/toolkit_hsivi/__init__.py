@@ -1,6 +1,6 @@
 """HSIVI: few-step samplers trained without data. Importing it registers its task and parts."""
 
-from . import paper_teachers, schedules, toy  # noqa: F401
+from . import schedules, toy, unet_teachers  # noqa: F401
 from .config import add_config
 from .hierarchy import Hierarchy
 from .task import HsiviTask

@@ -1,20 +1,16 @@
-"""The U-Nets of ddpm-torch and improved-diffusion, as diffusers' `UNet2DModel`.
+"""The U-Nets of ddpm-torch and improved-diffusion, in the terms of diffusers' `UNet2DModel`.
 
 Each tensor is renamed, and the network's widths and depths are then read from the shapes. A tensor
-that is missing, left over or misshapen raises ValueError.
+that is unknown raises ValueError, and one whose shape is needed but that is missing KeyError.
 """
 
 import re
-import textwrap
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from toolkit.utils import require
-
-Weights = Mapping[str, Tensor]
+Weights = dict[str, Tensor]
 
 _DDPM_TORCH_PARTS = {
     "embed.0": "time_embedding.linear_1",
@@ -33,6 +29,7 @@ _DDPM_TORCH_LAYERS = {
     "norm": "attentions.{}.group_norm",
     "project_in": "attentions.{}.qkv",
     "project_out": "attentions.{}.to_out.0",
+    "": "{way}samplers.0.conv",
 }
 _IMPROVED_PARTS = {
     "time_embed.0": "time_embedding.linear_1",
@@ -57,62 +54,69 @@ _IMPROVED_LAYERS = {
 }
 
 
-def from_ddpm_torch(weights: Weights, size: int) -> Any:
-    """The network of a ddpm-torch state dict, for images of `size` pixels a side."""
-    levels = _count(weights, r"downsamples\.level_(\d+)\.")
-
-    def rename(module: str) -> str:
-        if found := re.fullmatch(r"middle\.(\d)\.(\w+)", module):
-            return "mid_block." + _DDPM_TORCH_LAYERS[found[2]].format(int(found[1]) // 2)
-        if found := re.fullmatch(r"(down|up)samples\.level_(\d+)\.(\d+)(?:\.[01])?\.?(.*)", module):
-            way, level, index, layer = found.groups()
-            block = int(level) if way == "down" else levels - 1 - int(level)
-            own = _DDPM_TORCH_LAYERS[layer].format(index) if layer else f"{way}samplers.0.conv"
-            return f"{way}_blocks.{block}.{own}"
-        return _DDPM_TORCH_PARTS[module]
-
-    options = {"downsample_padding": 0, "flip_sin_to_cos": False, "freq_shift": 1}
-    return _assemble(_renamed(weights, rename, heads=1), size, **options)
+def _ddpm_torch_name(module: str, weights: Weights) -> str:
+    """Return diffusers' name for a module in ddpm-torch's `weights`, or raise a KeyError."""
+    if found := re.fullmatch(r"middle\.(\d)\.(\w+)", module):
+        return "mid_block." + _DDPM_TORCH_LAYERS[found[2]].format(int(found[1]) // 2)
+    if found := re.fullmatch(r"(down|up)samples\.level_(\d+)\.(\d+)(?:\.[01])?\.?(.*)", module):
+        way, level, index, layer = found.groups()
+        if way == "up":  # diffusers numbers these blocks from the deepest.
+            level = _count(weights, r"upsamples\.level_(\d+)\.") - 1 - int(level)
+        return f"{way}_blocks.{level}." + _DDPM_TORCH_LAYERS[layer].format(index, way=way)
+    return _DDPM_TORCH_PARTS[module]
 
 
-def from_improved_diffusion(weights: Weights, size: int, heads: int = 4) -> Any:
-    """The network of an improved-diffusion state dict, with `heads` in each attention layer."""
-    halving = [name for name in weights if name.endswith(".op.weight")]
-    per_level = max(_count(weights, r"output_blocks\.(\d+)\.") // (len(halving) + 1), 1)
-
-    def rename(module: str) -> str:
-        if module in _IMPROVED_PARTS:
-            return _IMPROVED_PARTS[module]
-        if found := re.fullmatch(r"middle_block\.(\d)\.(.+)", module):
-            return "mid_block." + _IMPROVED_LAYERS[found[2]].format(int(found[1]) // 2)
-        if found := re.fullmatch(r"(in|out)put_blocks\.(\d+)\.\d\.(.+)", module):
-            # The first of the input blocks is the input convolution, so skip it when counting.
-            down = found[1] == "in"
-            block, index = divmod(int(found[2]) - down, per_level)
-            own = _IMPROVED_LAYERS[found[3]].format(index)
-            return f"{'down' if down else 'up'}_blocks.{block}.{own}"
-        raise KeyError(module)
-
-    unet = _assemble(_renamed(weights, rename, heads), size)
-    set_heads(unet, heads)
-    return unet
+def _improved_name(module: str, weights: Weights) -> str:
+    """Return diffusers' name for a module in improved-diffusion's `weights`, or raise KeyError."""
+    if found := re.fullmatch(r"middle_block\.(\d)\.(.+)", module):
+        return "mid_block." + _IMPROVED_LAYERS[found[2]].format(int(found[1]) // 2)
+    if found := re.fullmatch(r"(in|out)put_blocks\.(\d+)\.\d\.(.+)", module):
+        levels = 1 + sum(name.endswith(".op.weight") for name in weights)
+        per_level = _count(weights, r"output_blocks\.(\d+)\.") // levels or 1
+        # The first of the input blocks is the input convolution, so skip it when counting.
+        way, skipped = ("down", 1) if found[1] == "in" else ("up", 0)
+        block, index = divmod(int(found[2]) - skipped, per_level)
+        return f"{way}_blocks.{block}." + _IMPROVED_LAYERS[found[3]].format(index)
+    return _IMPROVED_PARTS[module]
 
 
-def set_heads(unet: Any, heads: int) -> None:
-    """Give each attention layer `heads` heads. diffusers' config can fix only their width."""
-    for module in unet.modules():
-        if hasattr(module, "to_q"):
-            module.heads, module.scale = heads, (module.to_q.out_features // heads) ** -0.5
+class Layout(NamedTuple):
+    """One program's checkpoints.
+
+    Attributes:
+        rename: Gives diffusers' name for a module.
+        options: The arguments of `UNet2DModel` that the shapes do not show.
+        description: What the user is told about such a file.
+    """
+
+    rename: Callable[[str, Weights], str]
+    options: dict[str, Any]
+    description: str
+
+
+DDPM_TORCH = Layout(
+    _ddpm_torch_name,
+    {"downsample_padding": 0, "flip_sin_to_cos": False, "freq_shift": 1},
+    "a checkpoint of ddpm-torch, such as cifar10_2040.pt: the tensors embed.*, in_conv.*, "
+    "downsamples.level_*, middle.*, upsamples.level_* and out_conv.*, under `ema` > `shadow`, "
+    "under `model`, or bare (teacher ddpm_torch)",
+)
+IMPROVED = Layout(
+    _improved_name,
+    {},
+    "a checkpoint of improved-diffusion, such as imagenet64_uncond_100M_1500K.pt: the bare tensors "
+    "time_embed.*, input_blocks.*, middle_block.*, output_blocks.* and out.* (teacher "
+    "improved_diffusion)",
+)
 
 
 def _count(weights: Weights, pattern: str) -> int:
     """One more than the highest number that `pattern` captures at the start of a name."""
-    return max(
-        (int(found[1]) + 1 for name in weights if (found := re.match(pattern, name))), default=0
-    )
+    matches = (re.match(pattern, name) for name in weights)
+    return max((int(found[1]) + 1 for found in matches if found), default=0)
 
 
-def _renamed(weights: Weights, rename: Callable[[str], str], heads: int) -> dict[str, Tensor]:
+def convert(weights: Weights, layout: Layout, heads: int) -> Weights:
     """Rename the tensors, and split each joint qkv projection into three.
 
     The rows of a joint projection are ordered by head first, and then by query, key and value.
@@ -121,40 +125,24 @@ def _renamed(weights: Weights, rename: Callable[[str], str], heads: int) -> dict
     for name, tensor in weights.items():
         module, _, kind = name.rpartition(".")
         try:
-            module = rename(module)
+            module = layout.rename(module, weights)
         except KeyError:
             raise ValueError(f"it has the unknown tensor {name}") from None
         if module.endswith((".qkv", ".to_out.0")) and tensor.ndim > 2:
             tensor = tensor.flatten(1)  # a 1×1 convolution becomes a linear layer
         if module.endswith(".qkv"):
-            if heads < 1 or len(tensor) % (3 * heads):
+            if len(tensor) % (3 * heads):
                 raise ValueError(f"{name} does not divide among {heads} heads")
-            for letter, part in zip(
-                "qkv", tensor.unflatten(0, (heads, 3, -1)).unbind(1), strict=True
-            ):
-                renamed[f"{module.removesuffix('qkv')}to_{letter}.{kind}"] = part.flatten(0, 1)
+            parts = tensor.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(1, 2)
+            for letter, part in zip("qkv", parts, strict=True):
+                renamed[f"{module.removesuffix('qkv')}to_{letter}.{kind}"] = part
         else:
             renamed[f"{module}.{kind}"] = tensor
     return renamed
 
 
-def _assemble(weights: Weights, size: int, **options: Any) -> Any:
-    try:
-        config = _read_config(weights)
-    except KeyError as error:
-        raise ValueError(f"it has no tensor for diffusers' {error.args[0]}") from None
-    with torch.device("meta"):
-        unet = require("diffusers", extra="diffusion").UNet2DModel(size, **config, **options)
-    # Copy the tensors, because query, key and value would otherwise share one storage.
-    own = {name: tensor.detach().float().clone() for name, tensor in weights.items()}
-    try:
-        unet.load_state_dict(own, assign=True)
-    except RuntimeError as error:
-        raise ValueError(textwrap.shorten(str(error), 400)) from None
-    return unet
-
-
-def _read_config(weights: Weights) -> dict[str, Any]:
+def read_config(weights: Weights) -> dict[str, Any]:
+    """Return the arguments of `UNet2DModel` that the converted `weights` call for."""
     blocks = [f"down_blocks.{i}" for i in range(_count(weights, r"down_blocks\.(\d+)\.") or 1)]
     widths = [len(weights[f"{block}.resnets.0.conv1.weight"]) for block in blocks]
     kinds = ["Attn" if f"{block}.attentions.0.to_q.weight" in weights else "" for block in blocks]

@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-SkipType = Literal["quad", "uniform"]
+Schedule = Literal["linear", "cosine"]
 
 
-def alpha_bars(schedule: Literal["linear", "cosine"] = "linear", steps: int = 1000) -> Tensor:
+def alpha_bars(schedule: Schedule = "linear", steps: int = 1000) -> Tensor:
     """The share of the variance that is still signal after each of `steps` steps, in float64."""
     if schedule == "linear":
         betas = torch.linspace(1e-4, 0.02, steps, dtype=torch.double)
@@ -20,10 +20,8 @@ def alpha_bars(schedule: Literal["linear", "cosine"] = "linear", steps: int = 10
     return torch.cumprod(1 - betas, dim=0)
 
 
-def time_grid(skip_type: SkipType, points: int, steps: int = 1000) -> list[int]:
+def time_grid(skip_type: str, points: int, steps: int = 1000) -> list[int]:
     """Return `points` rising times from 0. A sampler calls its network once for each gap."""
-    if not 2 <= points <= steps:
-        raise ValueError(f"the teacher's schedule has room for 1 to {steps - 1} steps")
     if skip_type == "uniform":
         return [k * (steps // points) for k in range(points)]
     # On a fine grid, the first few times would round to the same value, giving a layer with no

@@ -1,25 +1,11 @@
 """The sampler that HSIVI trains: a stack of Gaussian layers that share one network."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from toolkit_diffusion import per_sample
-
-NoisePredictor = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""A function from x, integer times (B,) and labels (B,) or None to the noise predicted in x."""
-
-
-class LayerSample(NamedTuple):
-    """A layer's output x_k, and `target`, the exact noise prediction for x_k given x_{k+1}.
-
-    The target is the layer's noise z, times the noise level of x_k over the layer's deviation.
-    """
-
-    x: Tensor
-    target: Tensor
+from toolkit_diffusion import Noise, per_sample
 
 
 class Hierarchy(nn.Module):
@@ -40,17 +26,11 @@ class Hierarchy(nn.Module):
         gamma_per_element: Whether each element of a sample has its own `log_gamma`.
     """
 
-    times: Tensor
-    signal: Tensor
-    spread: Tensor
-    base_std: Tensor
-    kept: Tensor
-
     def __init__(
         self,
         network: nn.Module,
         alpha_bars: Tensor,
-        times: Sequence[int],
+        times: list[int],
         shape: Sequence[int],
         eta: float,
         gamma_per_layer: bool = False,
@@ -65,17 +45,19 @@ class Hierarchy(nn.Module):
             gamma_shape = self.num_layers, *gamma_shape
         self.log_gamma = nn.Parameter(torch.zeros(gamma_shape or (1,)))
 
-        alphas = alpha_bars[list(times)].double()
+        # Each table has a row for each time, which broadcasts against a sample.
+        alphas = alpha_bars[times].double().view(-1, *[1] * len(shape))
         spread = (1 - alphas).sqrt()
         base_std = eta * spread[:-1] / spread[1:] * (1 - alphas[1:] / alphas[:-1]).sqrt()
         kept = (spread[:-1] ** 2 - base_std**2).sqrt()
-        # Not saved, so that weights trained on one grid can start a run on another.
-        self.register_buffer("times", torch.tensor(times), persistent=False)
-        tables = {"signal": alphas.sqrt(), "spread": spread, "base_std": base_std, "kept": kept}
-        for name, table in tables.items():
-            self.register_buffer(name, table.float(), persistent=False)
+        # The tables are not saved, so that weights trained on one grid can start a run on another.
+        self.times = nn.Buffer(torch.tensor(times), persistent=False)
+        self.signal, self.spread, self.base_std, self.kept = (
+            nn.Buffer(table.float(), persistent=False)
+            for table in (alphas.sqrt(), spread, base_std, kept)
+        )
 
-    def gaussian(self, x: Tensor, k: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, k: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Compute the distribution of x_k given x_{k+1}.
 
         Args:
@@ -87,57 +69,16 @@ class Hierarchy(nn.Module):
             The mean, in the shape of `x`, and a standard deviation that broadcasts against it.
         """
         noise = self.network(x, self.times[k + 1], labels).to(x.dtype)
-        clean = (x - per_sample(self.spread[k + 1], x) * noise) / per_sample(self.signal[k + 1], x)
-        mean = per_sample(self.signal[k], x) * clean + per_sample(self.kept[k], x) * noise
+        clean = (x - self.spread[k + 1] * noise) / self.signal[k + 1]
         log_gamma: Tensor = self.log_gamma
         if self.gamma_per_layer:
             # Unlike plain indexing, index_select sums its gradient in a fixed order on the CPU.
             log_gamma = log_gamma.index_select(0, k)
             log_gamma = per_sample(log_gamma, x) if log_gamma.ndim == 1 else log_gamma
-        return mean, per_sample(self.base_std[k], x) * log_gamma.exp()
-
-    def forward(self, x: Tensor, k: Tensor, z: Tensor, labels: Tensor | None = None) -> LayerSample:
-        """Pass each sample of `x` through its layer in `k` (B,), with standard normal noise `z`.
-
-        `z` has the shape of `x`. `labels` holds the class indices (B,), for a conditional network.
-
-        Returns:
-            The outputs `x`, and `target`, which is the exact noise prediction for each output given
-            its input. Both have the shape of the input.
-        """
-        mean, std = self.gaussian(x, k, labels)
-        return LayerSample(mean + std * z, z * per_sample(self.spread[k], x) / std)
+        return self.signal[k] * clean + self.kept[k] * noise, self.base_std[k] * log_gamma.exp()
 
     @torch.no_grad()
-    def inputs_of(
-        self,
-        k: Tensor,
-        top: Tensor,
-        labels: Tensor | None = None,
-        noise_like: Callable[[Tensor], Tensor] = torch.randn_like,
-    ) -> Tensor:
-        """Run each sample through the layers above its `k`, without gradients.
-
-        Args:
-            k: Each sample's layer (B,). Keep it on the CPU, so that choosing the rows for a layer
-                does not wait for a GPU.
-            top: Standard normal noise for B samples.
-            labels: The class indices (B,), if the network is conditional.
-            noise_like: Returns standard normal noise in the shape of its argument.
-
-        Returns:
-            Each sample's x_{k+1}, in the shape of `top`.
-        """
-        x = top.clone()
-        for layer in range(self.num_layers - 1, 0, -1):
-            rows = (k < layer).nonzero()[:, 0].to(x.device, non_blocking=True)
-            if len(rows):
-                above, chosen = x[rows], None if labels is None else labels[rows]
-                x[rows] = self(above, torch.full_like(rows, layer), noise_like(above), chosen).x
-        return x
-
-    @torch.no_grad()
-    def sample(self, noise: Callable[[], Tensor], labels: Tensor | None = None) -> Tensor:
+    def sample(self, noise: Noise, labels: Tensor | None = None) -> Tensor:
         """Draw a batch with `num_layers` network calls. The last layer adds no noise.
 
         Args:
@@ -149,11 +90,6 @@ class Hierarchy(nn.Module):
         """
         x = noise()
         for layer in reversed(range(self.num_layers)):
-            mean, std = self.gaussian(x, torch.full((len(x),), layer, device=x.device), labels)
+            mean, std = self(x, torch.full((len(x),), layer, device=x.device), labels)
             x = mean + std * noise() if layer else mean
         return x
-
-    def draw_layers(self, count: int) -> Tensor:
-        """Draw `count` layer indices on the CPU, in mirrored pairs that balance high and low."""
-        half = torch.randint(self.num_layers, (count // 2 + 1,))
-        return torch.cat([half, self.num_layers - 1 - half])[:count]

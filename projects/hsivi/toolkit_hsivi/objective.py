@@ -8,55 +8,67 @@ moves it towards the teacher's prediction. Both losses sum over a sample's eleme
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .hierarchy import Hierarchy, NoisePredictor
+from toolkit.config import CfgNode
+
+from .hierarchy import Hierarchy
 
 
 class Draw(NamedTuple):
-    """A training batch: for each row a layer `k`, its input x_{k+1} and its noise `z`."""
+    """A training batch, in which each row is the output x_k of a random layer of phi.
 
-    above: Tensor
-    k: Tensor
-    z: Tensor
-    labels: Tensor | None = None
+    Attributes:
+        inputs: The arguments of a noise predictor: x_k, its times (B,), and labels (B,) or None.
+        target: The exact noise prediction for x_k given x_{k+1}. It is the layer's noise, times the
+            noise level of x_k over the layer's deviation.
+        weights: Each row's weight (B,) in the losses.
+    """
+
+    inputs: tuple[Tensor | None, ...]
+    target: Tensor
+    weights: Tensor
+
+    def mean(self, terms: Tensor) -> Tensor:
+        return (self.weights * terms.flatten(1).sum(dim=1)).mean()
 
 
-def draw_batch(phi: Hierarchy, count: int, num_classes: int = 0, antithetic: bool = False) -> Draw:
+def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> Draw:
     """Run phi from pure noise down to a random layer for each of `count` rows.
 
-    With `antithetic`, rows come in pairs that differ only in the sign of z. The largest term of
-    both gradients is odd in z, so it cancels within a pair. Only half as many rows then need to
-    pass through the upper layers.
+    Only that last layer has gradients. With `ANTITHETIC` in `keys`, rows come in pairs that differ
+    only in the sign of its noise. The largest term of both gradients is odd in that noise, so it
+    cancels within a pair. Only half as many rows then need to pass through the upper layers.
     """
-    distinct = (count + 1) // 2 if antithetic else count
-    layers = phi.draw_layers(distinct)
-    k = layers.to(phi.times.device, non_blocking=True)
-    labels = torch.randint(num_classes, (distinct,), device=k.device) if num_classes else None
-    above = phi.inputs_of(layers, torch.randn(distinct, *phi.shape, device=k.device), labels)
-    z = torch.randn_like(above)
-    rows = torch.arange(count, device=k.device) % distinct
-    signed = torch.cat([z, -z])[:count]
-    return Draw(above[rows], k[rows], signed, None if labels is None else labels[rows])
-
-
-def auxiliary_loss(phi: Hierarchy, f: NoisePredictor, draw: Draw, power: float = 2) -> Tensor:
-    """Return the loss of f. Each layer is weighted by its noise level to the given `power`."""
+    distinct, device = (count + 1) // 2 if keys.ANTITHETIC else count, phi.times.device
+    # Mirrored pairs of layers balance high and low. The layers stay on the CPU, so that choosing
+    # the rows for a layer does not wait for a GPU.
+    half = torch.randint(phi.num_layers, (distinct // 2 + 1,))
+    layers = torch.cat([half, phi.num_layers - 1 - half])[:distinct]
+    labels = torch.randint(num_classes, (distinct,), device=device) if num_classes else None
+    x = torch.randn(distinct, *phi.shape, device=device)
     with torch.no_grad():
-        x, target = phi(*draw)
-    error = f(x, phi.times[draw.k], draw.labels) - target
-    return _weighted_mean(error.square(), phi.spread[draw.k] ** power)
+        for layer in range(phi.num_layers - 1, 0, -1):
+            rows = (layers < layer).nonzero()[:, 0].to(device, non_blocking=True)
+            if len(rows):
+                chosen = None if labels is None else labels[rows]
+                mean, std = phi(x[rows], torch.full_like(rows, layer), chosen)
+                x[rows] = mean + std * torch.randn_like(mean)
+    z = torch.randn_like(x)
+    rows, z = torch.arange(count, device=device) % distinct, torch.cat([z, -z])[:count]
+    k, labels = layers.to(device, non_blocking=True)[rows], None if labels is None else labels[rows]
+    mean, std = phi(x[rows], k, labels)
+    weights = phi.spread[k].flatten() ** keys.LAYER_WEIGHT_POWER
+    return Draw((mean + std * z, phi.times[k], labels), z * phi.spread[k] / std, weights)
 
 
-def sampler_loss(
-    phi: Hierarchy, f: NoisePredictor, teacher: NoisePredictor, draw: Draw, power: float = 2
-) -> Tensor:
-    """The loss of phi. Its gradient must pass through both f and the teacher into x_k."""
-    x, target = phi(*draw)
-    wanted = teacher(x, phi.times[draw.k], draw.labels)
-    gap = f(x, phi.times[draw.k], draw.labels) - wanted
-    return _weighted_mean(2 * gap * (target - wanted) - gap.square(), phi.spread[draw.k] ** power)
+def auxiliary_loss(f: nn.Module, draw: Draw) -> Tensor:
+    """Return the loss of f, on a batch that was drawn without gradients."""
+    return draw.mean((f(*draw.inputs) - draw.target).square())
 
 
-def _weighted_mean(terms: Tensor, weights: Tensor) -> Tensor:
-    return (weights * terms.flatten(1).sum(dim=1)).mean()
+def sampler_loss(f: nn.Module, teacher: nn.Module, draw: Draw) -> Tensor:
+    """Return the loss of phi. Its gradient must pass through both f and the teacher into x_k."""
+    wanted = teacher(*draw.inputs)
+    gap = f(*draw.inputs) - wanted
+    return draw.mean(2 * gap * (draw.target - wanted) - gap.square())

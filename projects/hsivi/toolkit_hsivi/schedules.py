@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from toolkit.config import Length, Timeline
+from toolkit.config import Length, Share, Timeline
 from toolkit.solver import SCHEDULER_REGISTRY
 
 Schedule = Callable[[int], float]
@@ -15,14 +15,14 @@ def _after_warmup(schedule: Schedule, warmup: int) -> Schedule:
 
 def _stairs(timeline: Timeline, decay: float, period: Length) -> Schedule:
     steps = timeline.steps(period, "The schedule's period")
-    if steps < 1 or not 0 <= decay <= 1:
-        raise ValueError("period must be at least one step, and decay from 0 to 1")
+    if steps < 1:
+        raise ValueError("period must be at least one step")
     return lambda iteration: decay ** (iteration // steps)
 
 
 @SCHEDULER_REGISTRY.register()
 def hsivi_stepped(
-    timeline: Timeline, warmup: Length = 2500, decay: float = 0.9, period: Length = 3000
+    timeline: Timeline, warmup: Length = 2500, decay: Share = 0.9, period: Length = 3000
 ) -> Schedule:
     """Warms up linearly, and multiplies the rate by `decay` after each `period`.
 
@@ -33,14 +33,14 @@ def hsivi_stepped(
         period: The length between two falls, counted from the start of the run.
 
     Raises:
-        ValueError: If `period` is shorter than one step, or if `decay` is not from 0 to 1.
+        ValueError: If `period` is shorter than one step.
     """
     return _after_warmup(_stairs(timeline, decay, period), timeline.steps(warmup, "warmup"))
 
 
 @SCHEDULER_REGISTRY.register()
 def hsivi_cosine(
-    timeline: Timeline, warmup: Length = 2500, decay: float = 0.9, period: Length = 3000
+    timeline: Timeline, warmup: Length = 2500, decay: Share = 0.9, period: Length = 3000
 ) -> Schedule:
     """Warms up linearly, then follows half a cosine down to the last rate of `hsivi_stepped`.
 
@@ -51,7 +51,7 @@ def hsivi_cosine(
         period: The length of one such period.
 
     Raises:
-        ValueError: If `period` is shorter than one step, or if `decay` is not from 0 to 1.
+        ValueError: If `period` is shorter than one step.
     """
     last = _stairs(timeline, decay, period)(timeline.max_iter)
 

@@ -1,26 +1,25 @@
 """The `hsivi` task, which trains a few-step sampler from a teacher and without data."""
 
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
-from toolkit.config import CfgNode, build_component, get_cfg
+from toolkit.config import CfgNode, build_component
 from toolkit.data import BatchPlan
 from toolkit.engine import load_task
 from toolkit.modeling import pretrained_weights_wanted
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, Phase
 from toolkit.utils import UserError
-from toolkit_diffusion import Batch, GenerativeTask, Noise
-from toolkit_diffusion import add_config as add_diffusion_config
+from toolkit_diffusion import Batch, GenerativeTask, Noise, add_config
 
 from .grid import time_grid
 from .hierarchy import Hierarchy
-from .objective import Draw, auxiliary_loss, draw_batch, sampler_loss
-from .teachers import TEACHER_REGISTRY, Teacher
+from .objective import auxiliary_loss, draw_batch, sampler_loss
+from .teachers import TEACHER_REGISTRY, Blueprint, Teacher
 
 
 @TASK_REGISTRY.register(name="hsivi")
@@ -48,21 +47,24 @@ class HsiviTask(GenerativeTask):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        _refuse_diffusion_keys(cfg)
+        # These keys exist because the diffusion project is loaded, but would have no effect.
+        defaults = CfgNode()
+        add_config(defaults)
+        for name in "SAMPLER", "STEPS", "RHO", "GUIDANCE":
+            if cfg.SAMPLING[name] != defaults.SAMPLING[name]:
+                raise UserError(
+                    f"SAMPLING.{name} does not apply to HSIVI, whose sampler is fixed by training. "
+                    "See HSIVI.NUM_STEPS and HSIVI.TEACHER.ARGS.guidance."
+                )
         keys, fresh = cfg.HSIVI, pretrained_weights_wanted()
         self.teacher = _build_teacher(cfg, None if fresh else info["teacher"])
-        self.model = self._hierarchy(
-            self.teacher.student(),
-            keys.NUM_STEPS,
-            "NUM_STEPS",
-            eta=keys.ETA,
-            gamma_per_layer=keys.GAMMA_PER_LAYER,
-            gamma_per_element=keys.GAMMA_PER_ELEMENT,
-        )
+        self.model = self._hierarchy(self.teacher.student(), keys.NUM_STEPS, "NUM_STEPS", keys.ETA)
         self.auxiliary = self.teacher.student()
+        for network in self.model, self.auxiliary, self.teacher:
+            self.offer_channels_last(network)
         # The DDIM baselines wrap the teacher. A dict keeps them from becoming submodules.
         self._baselines = {
-            steps: self._hierarchy(self.teacher, steps, "DDIM_STEPS", eta=0.0)
+            steps: self._hierarchy(self.teacher, steps, "DDIM_STEPS", 0)
             for steps in keys.DDIM_STEPS
         }
         if keys.WARM_START and fresh:
@@ -77,18 +79,26 @@ class HsiviTask(GenerativeTask):
         """
         if dataset is not None:
             raise UserError("HSIVI reads no training data. Remove DATASETS.TRAIN.")
-        teacher = _build_teacher(cfg, None)
+        teacher = _build_teacher(cfg)
         channels, *size = teacher.shape
-        facts = {"in_channels": channels, "image_size": size, "classes": teacher.classes}
-        return {**facts, "teacher": teacher.blueprint}
+        return {
+            "in_channels": channels,
+            "image_size": size,
+            "classes": teacher.classes,
+            "teacher": teacher.blueprint,
+        }
 
-    def _hierarchy(self, network: nn.Module, steps: int, key: str, **options: Any) -> Hierarchy:
-        schedule = self.teacher.alpha_bars
-        try:
-            times = time_grid(self.cfg.HSIVI.SKIP_TYPE, steps + 1, len(schedule))
-        except ValueError as error:
-            raise UserError(f"HSIVI.{key} is {steps}, but {error}.") from None
-        return Hierarchy(network, schedule, times, self.shape, **options)
+    def _hierarchy(self, network: nn.Module, steps: int, key: str, eta: float) -> Hierarchy:
+        keys, schedule = self.cfg.HSIVI, self.teacher.alpha_bars
+        if steps >= len(schedule):
+            raise UserError(
+                f"HSIVI.{key} is {steps}, but the teacher's schedule has room for 1 to "
+                f"{len(schedule) - 1} steps."
+            )
+        times = time_grid(keys.SKIP_TYPE, steps + 1, len(schedule))
+        return Hierarchy(
+            network, schedule, times, self.shape, eta, keys.GAMMA_PER_LAYER, keys.GAMMA_PER_ELEMENT
+        )
 
     def _warm_start(self, checkpoint: str) -> None:
         other = load_task(checkpoint)
@@ -146,25 +156,22 @@ class HsiviTask(GenerativeTask):
 
     def phi_loss(self, count: int) -> Tensor:
         """Return the sampler's mean loss on `count` new samples. It can be negative."""
-        power = self.cfg.HSIVI.LAYER_WEIGHT_POWER
-        return sampler_loss(self.model, self.auxiliary, self.teacher, self._draw(count), power)
+        draw = draw_batch(self.model, count, len(self.classes), self.cfg.HSIVI)
+        return sampler_loss(self.auxiliary, self.teacher, draw)
 
     def f_loss(self, count: int) -> Tensor:
         """Return the auxiliary network's mean loss on `count` new samples."""
-        power = self.cfg.HSIVI.LAYER_WEIGHT_POWER
-        return auxiliary_loss(self.model, self.auxiliary, self._draw(count), power)
-
-    def _draw(self, count: int) -> Draw:
-        return draw_batch(self.model, count, len(self.classes), self.cfg.HSIVI.ANTITHETIC)
+        with torch.no_grad():
+            draw = draw_batch(self.model, count, len(self.classes), self.cfg.HSIVI)
+        return auxiliary_loss(self.auxiliary, draw)
 
     # Sampling
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         """Generate samples (B, C, H, W) with `HSIVI.NUM_STEPS` network calls."""
-        return self._sample(self.model, noise, conditions)
-
-    def _sample(self, sampler: Hierarchy, noise: Noise, conditions: Batch) -> Tensor:
-        return sampler.sample(noise, conditions["label"].to(self.device) if self.classes else None)
+        return self.model.sample(
+            noise, conditions["label"].to(self.device) if self.classes else None
+        )
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
@@ -174,30 +181,20 @@ class HsiviTask(GenerativeTask):
         Each count in `HSIVI.DDIM_STEPS` adds the results `<dataset>_ddim<steps>`, which use the
         same noise and classes as the sampler.
         """
-        results = super().evaluate(datasets, plan, output_dir)
-        if output_dir is None:
+        results, trained = super().evaluate(datasets, plan, output_dir), self.model
+        if not output_dir:
             return results
-        for steps, ddim in self._baselines.items():
-            generate = functools.partial(self._sample, ddim.to(self.device))
-            for name, dataset in datasets.items():
-                label = f"{name}_ddim{steps}"
-                results[label] = self.score(label, dataset, plan, output_dir, generate)
+        try:
+            for steps, ddim in self._baselines.items():
+                self.model = ddim.to(self.device)
+                renamed = {f"{name}_ddim{steps}": dataset for name, dataset in datasets.items()}
+                results |= super().evaluate(renamed, plan, output_dir)
+        finally:
+            self.model = trained
         return results
 
 
-def _refuse_diffusion_keys(cfg: CfgNode) -> None:
-    """These keys exist because the diffusion project is loaded, but would have no effect."""
-    defaults = get_cfg()
-    add_diffusion_config(defaults)
-    for name in "SAMPLER", "STEPS", "RHO", "GUIDANCE":
-        if cfg.SAMPLING[name] != defaults.SAMPLING[name]:
-            raise UserError(
-                f"SAMPLING.{name} does not apply to HSIVI, whose sampler is fixed by training. "
-                "See HSIVI.NUM_STEPS and HSIVI.TEACHER.ARGS.guidance."
-            )
-
-
-def _build_teacher(cfg: CfgNode, blueprint: dict[str, Any] | None) -> Teacher:
-    offered = {"cfg": cfg, "blueprint": blueprint}
-    teacher = build_component(TEACHER_REGISTRY, cfg.HSIVI.TEACHER, "HSIVI.TEACHER", **offered)
+def _build_teacher(cfg: CfgNode, blueprint: Blueprint | None = None) -> Teacher:
+    spec = cfg.HSIVI.TEACHER
+    teacher = build_component(TEACHER_REGISTRY, spec, "HSIVI.TEACHER", cfg=cfg, blueprint=blueprint)
     return teacher.eval().requires_grad_(False)

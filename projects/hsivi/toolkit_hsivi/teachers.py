@@ -1,20 +1,20 @@
 """The pretrained diffusion models that HSIVI learns from, all seen as noise predictors."""
 
 import copy
-import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
 from toolkit.engine import load_task
-from toolkit.modeling import hub
-from toolkit.utils import Registry, file_io, require
+from toolkit.utils import Registry
 from toolkit_diffusion import Condition, DiffusionTask, build_denoiser, per_sample
 
-from .conversion import set_heads
-from .grid import alpha_bars
+from .grid import Schedule, alpha_bars
+
+Blueprint = dict[str, Any]
 
 TEACHER_REGISTRY = Registry("teacher")
 """The choices for `HSIVI.TEACHER`. Entries are subclasses of `Teacher`.
@@ -42,13 +42,13 @@ class Teacher(nn.Module):
             then read no file, so that the checkpoint works without the teacher's files.
     """
 
-    alpha_bars: Tensor
-
-    def __init__(self, schedule: Tensor, shape: tuple[int, ...], classes: Any = ()) -> None:
+    def __init__(
+        self, schedule: Tensor, shape: tuple[int, ...], classes: Iterable[str] = ()
+    ) -> None:
         super().__init__()
-        self.register_buffer("alpha_bars", schedule.float(), persistent=False)
+        self.alpha_bars = nn.Buffer(schedule.float(), persistent=False)
         self.shape, self.classes = shape, list(classes)
-        self.blueprint: dict[str, Any] = {}
+        self.blueprint: Blueprint = {}
 
     def levels(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return a and s at the times `t` (B,), shaped to broadcast against the batch `like`."""
@@ -86,23 +86,29 @@ class KarrasTeacher(Teacher):
         cfg: CfgNode,
         checkpoint: Path,
         guidance: float = 1.0,
-        schedule: Literal["linear", "cosine"] = "linear",
+        schedule: Schedule = "linear",
         steps: int = 1000,
-        blueprint: dict[str, Any] | None = None,
+        blueprint: Blueprint | None = None,
     ) -> None:
-        if blueprint:
-            denoiser = build_denoiser(cfg, blueprint)
-        else:
+        weights = {}
+        if not blueprint:
             task = _load_diffusion(checkpoint, guidance)
-            denoiser, blueprint = task.model, {**task.blueprint, "classes": task.classes}
+            blueprint, weights = (
+                {**task.blueprint, "classes": task.classes},
+                task.model.state_dict(),
+            )
         facts = blueprint["facts"]
         shape = facts["in_channels"], *facts["image_size"]
         super().__init__(alpha_bars(schedule, steps), shape, blueprint["classes"])
-        self.denoiser, self.guidance, self.blueprint = denoiser.cpu(), guidance, blueprint
+        # The task's own denoiser would go on following that task's choice of memory layout.
+        self.denoiser = build_denoiser(cfg, blueprint)
+        self.guidance, self.blueprint = guidance, blueprint
+        if weights:
+            self.denoiser.load_state_dict(weights)
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         signal, spread = self.levels(t, x)
-        denoise = self.denoiser.guided(Condition(labels=labels), self.guidance)
+        denoise = self.denoiser.guided(Condition(labels), self.guidance)
         return (x - signal * denoise(x / signal, (spread / signal).flatten())) / spread
 
     def student(self) -> nn.Module:
@@ -129,75 +135,3 @@ def _load_diffusion(checkpoint: Path, guidance: float) -> DiffusionTask:
     if guidance != 1 and not (task.classes and knows_null):
         raise ValueError("guidance needs a teacher trained with classes and condition dropout")
     return task
-
-
-class UNetTeacher(Teacher):
-    """A teacher that is a `UNet2DModel` of diffusers.
-
-    Args:
-        blueprint: The diffusers configs `unet` and `scheduler`, and `heads` if every attention
-            layer has the same number of heads.
-        unet: The network. If None, one is built from `blueprint`, for weights to be loaded into.
-    """
-
-    def __init__(self, blueprint: dict[str, Any], unet: Any = None) -> None:
-        diffusers = require("diffusers", extra="diffusion")
-        if unet is None:
-            unet = diffusers.UNet2DModel.from_config(blueprint["unet"])
-        if "heads" in blueprint:
-            set_heads(unet, blueprint["heads"])
-        scheduler = diffusers.DDPMScheduler.from_config(blueprint["scheduler"])
-        size = unet.config.sample_size
-        shape = unet.config.in_channels, *((size, size) if isinstance(size, int) else size)
-        classes = map(str, range(unet.config.num_class_embeds or 0))
-        super().__init__(scheduler.alphas_cumprod, shape, classes)
-        self.unet, self.blueprint = unet, blueprint
-        self.predicts = scheduler.config.prediction_type
-
-    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        # A model that also predicts its variance puts that in the second half of its channels.
-        output = self.unet(x, t, labels).sample[:, : self.shape[0]].to(x.dtype)
-        signal, spread = self.levels(t, x)
-        if self.predicts == "v_prediction":
-            return signal * output + spread * x
-        return (x - signal * output) / spread if self.predicts == "sample" else output
-
-
-@TEACHER_REGISTRY.register(name="diffusers")
-class DiffusersTeacher(UNetTeacher):
-    """The folder of a diffusers `DDPMPipeline`, with its own noise schedule.
-
-    The model may predict the noise, v or the clean sample.
-
-    Args:
-        folder: The pipeline's local folder.
-        blueprint: Supplied by the task when it loads a checkpoint. No file is then read.
-
-    Raises:
-        UserError: If the folder is missing, or its U-Net cannot be loaded.
-        ValueError: If it is not a DDPM pipeline that works on pixels.
-    """
-
-    def __init__(self, folder: Path, blueprint: dict[str, Any] | None = None) -> None:
-        unet, blueprint = (None, blueprint) if blueprint else _load_pipeline(folder)
-        super().__init__(blueprint, unet)
-
-
-def _load_pipeline(folder: Path) -> tuple[Any, dict[str, Any]]:
-    diffusers = require("diffusers", extra="diffusion")
-    # Early pipelines keep their files at the top, later ones in a subfolder for each part.
-    unet_at, scheduler_at = (
-        folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
-    )
-    unet, _ = hub.load_model(diffusers.UNet2DModel, unet_at, low_cpu_mem_usage=False)
-    scheduler_config = json.loads(file_io.read_text(scheduler_at / "scheduler_config.json"))
-    if (
-        "beta_schedule" not in scheduler_config
-        or (folder / "vqvae").is_dir()
-        or not unet.config.sample_size
-    ):
-        raise ValueError(
-            f"{folder} is not a DDPM pipeline of diffusers that works on pixels and gives their "
-            "sample_size"
-        )
-    return unet.float(), {"unet": json.loads(unet.to_json_string()), "scheduler": scheduler_config}

@@ -1,3 +1,3 @@
 """Distributions in the plane: data, an exact teacher, trainable teachers and a metric."""
 
-from . import diffusion, divergence, mixture, points  # noqa: F401  (they register their parts)
+from . import diffusion, mixture, points  # noqa: F401  (they register their parts)

@@ -29,19 +29,17 @@ class PointMlp(nn.Module):
         frequency: The standard deviation of the Fourier features' frequencies.
     """
 
-    projection: Tensor
-
     def __init__(
         self, out_channels: int, width: int = 96, depth: int = 3, frequency: float = 3.0
     ) -> None:
         super().__init__()
-        self.register_buffer("projection", frequency * torch.randn(3, width // 2))
-        layers: list[nn.Module] = []
+        self.projection = nn.Buffer(frequency * torch.randn(3, width // 2))
+        self.hidden = nn.Sequential()
         for inputs in [3 + width // 2 * 2] + [width] * (depth - 1):
-            layers += [nn.Linear(inputs, width), nn.SiLU()]
-        self.hidden, self.head = nn.Sequential(*layers), nn.Linear(width, out_channels)
+            self.hidden.extend([nn.Linear(inputs, width), nn.SiLU()])
+        self.head = nn.Linear(width, out_channels)
 
-    def forward(self, x: Tensor, sigma: Tensor, condition: Condition | None = None) -> Tensor:
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
         inputs = torch.cat([x.flatten(1), sigma.log()[:, None] / 4], dim=1)
         angles = inputs @ self.projection
         features = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)

@@ -15,11 +15,9 @@ class MixtureTeacher(Teacher):
         width: The width of the three hidden layers with which phi and f adjust the formula.
     """
 
-    centres: Tensor
-
     def __init__(self, width: int = 64) -> None:
         super().__init__(alpha_bars(), (2, 1, 1))
-        self.register_buffer("centres", gaussian_centres(), persistent=False)
+        self.centres = nn.Buffer(gaussian_centres(), persistent=False)
         self.width = width
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:

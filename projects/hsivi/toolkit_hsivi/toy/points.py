@@ -1,13 +1,14 @@
-"""The five toy distributions of FFJORD (Grathwohl et al., 2019)."""
+"""The five toy distributions of FFJORD (Grathwohl et al., 2019), and a distance from them."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from toolkit.data import DATASET_REGISTRY
+from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
 from toolkit.utils import seeding
 
 GAUSSIAN_STD = 0.5 / 1.414
@@ -17,47 +18,26 @@ def _on_circle(angles: Tensor) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
-def _bits(count: int) -> Tensor:
-    return torch.randint(2, (count,)).float()
-
-
 def gaussian_centres() -> Tensor:
     return 4 / 1.414 * _on_circle(torch.arange(8) * math.pi / 4)
 
 
-def _gaussians(count: int) -> Tensor:
-    return gaussian_centres()[torch.randint(8, (count,))] + GAUSSIAN_STD * torch.randn(count, 2)
-
-
-def _checkerboard(count: int) -> Tensor:
-    x = 4 * torch.rand(count) - 2
-    y = torch.rand(count) - 2 * _bits(count) + x.floor() % 2
-    return 2 * torch.stack([x, y], dim=1)
-
-
-def _swissroll(count: int) -> Tensor:
-    angles = 1.5 * math.pi * (1 + 2 * torch.rand(count))
-    return (angles[:, None] * _on_circle(angles) + torch.randn(count, 2)) / 5
-
-
-def _circles(count: int) -> Tensor:
-    rings = (1 - _bits(count)[:, None] / 2) * _on_circle(2 * math.pi * torch.rand(count))
-    return 3 * (rings + 0.08 * torch.randn(count, 2))
-
-
-def _moons(count: int) -> Tensor:
+def _draw(distribution: str, count: int) -> Tensor:
+    if distribution == "gaussians":
+        return gaussian_centres()[torch.randint(8, (count,))] + GAUSSIAN_STD * torch.randn(count, 2)
+    if distribution == "checkerboard":
+        x = 4 * torch.rand(count) - 2
+        y = torch.rand(count) - 2 * torch.randint(2, (count,)) + x.floor() % 2
+        return 2 * torch.stack([x, y], dim=1)
+    if distribution == "swissroll":
+        angles = 1.5 * math.pi * (1 + 2 * torch.rand(count))
+        return (angles[:, None] * _on_circle(angles) + torch.randn(count, 2)) / 5
+    if distribution == "circles":
+        rings = (1 - torch.randint(2, (count, 1)) / 2) * _on_circle(2 * math.pi * torch.rand(count))
+        return 3 * (rings + 0.08 * torch.randn(count, 2))
     upper = _on_circle(math.pi * torch.rand(count))
-    moons = torch.where(_bits(count)[:, None] > 0, upper, torch.tensor([1, 0.5]) - upper)
+    moons = torch.where(torch.randint(2, (count, 1)) > 0, upper, torch.tensor([1, 0.5]) - upper)
     return 2 * (moons + 0.1 * torch.randn(count, 2)) - torch.tensor([1, 0.2])
-
-
-_DISTRIBUTIONS = {
-    "gaussians": _gaussians,
-    "checkerboard": _checkerboard,
-    "swissroll": _swissroll,
-    "circles": _circles,
-    "moons": _moons,
-}
 
 
 @DATASET_REGISTRY.register(name="toy_points")
@@ -82,10 +62,54 @@ class ToyPoints(Dataset):
         if not 2 <= count <= 10**8:
             raise ValueError(f"count must be from 2 to 100 million, got {count}")
         with seeding.isolated_rng(seeding.derive_seed("toy points", seed)):
-            self.points = _DISTRIBUTIONS[distribution](count)[:, :, None, None]
+            self.points = _draw(distribution, count)[:, :, None, None]
 
     def __len__(self) -> int:
         return len(self.points)
 
     def __getitem__(self, index: int) -> Tensor:
         return self.points[index]
+
+
+def jensen_shannon(first: Tensor, second: Tensor) -> float:
+    """The divergence in nats between the 40×40 histograms of two sets of points on [-5, 5]²."""
+    p, q = _shares(first), _shares(second)
+    middle = (p + q) / 2
+    return float((p.xlogy(p) + q.xlogy(q) - 2 * middle.xlogy(middle)).sum() / 2)
+
+
+def _shares(points: Tensor) -> Tensor:
+    """Return the share of the points in each cell, and last the share outside all cells.
+
+    Without that last entry, points that land outside the histogram would not be penalised.
+    """
+    inside = torch.histogramdd(points.flatten(1).double(), [40, 40], range=[-5, 5] * 2).hist
+    return torch.cat([inside.flatten(), len(points) - inside.sum()[None]]) / len(points)
+
+
+@EVALUATOR_REGISTRY.register(name="jensen_shannon")
+class JensenShannonEvaluator(GatheringEvaluator):
+    """The Jensen–Shannon divergence between samples and a `toy_points` dataset.
+
+    The metric `jensen_shannon` is in nats, between histograms of 40×40 cells on [-5, 5]².
+
+    Args:
+        dataset: The real points, which the task supplies.
+
+    Raises:
+        ValueError: If the dataset is not `toy_points`.
+    """
+
+    lower_is_better = ("jensen_shannon",)
+
+    def __init__(self, dataset: Dataset) -> None:
+        if not isinstance(dataset, ToyPoints):
+            raise ValueError("it scores only toy_points datasets")
+        self.real = dataset.points
+
+    def select(self, inputs: Any, outputs: Tensor) -> tuple[Tensor]:
+        return (outputs,)
+
+    def compute(self, *columns: Tensor) -> dict[str, float]:
+        (drawn,) = columns
+        return {"jensen_shannon": jensen_shannon(drawn, self.real), "num_samples": len(drawn)}
