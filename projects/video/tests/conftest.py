@@ -93,7 +93,7 @@ def codec(base_folder):
     from toolkit_video.base import Base
     from toolkit_video.codec import build_codec
 
-    return build_codec(Base.read(base_folder), base_folder)
+    return build_codec(Base.read(base_folder), base_folder, torch.device("cpu"))
 
 
 @pytest.fixture(scope="session")
@@ -114,27 +114,40 @@ def write_video():
 
 
 @pytest.fixture(scope="session")
-def cache(tmp_path_factory, codec, write_video):
-    """Six captioned clips of six 16×16 frames."""
-    from toolkit_video.cache import Settings, encode_folder
+def encode(base_folder):
+    """Runs `toolkit video-encode` at 16×16, by default for the tiny base."""
+    from toolkit_video.encode import main
 
+    def encode(videos, cache, *flags):
+        flags = flags or ["--base", base_folder]
+        main([str(word) for word in (videos, cache, "--size", 16, "--device", "cpu", *flags)])
+
+    return encode
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory, encode, write_video):
+    """Six captioned clips of six 16×16 frames."""
     root = tmp_path_factory.mktemp("data")
     for index, word in enumerate(["ant", "bee", "cat", "dog", "eel", "fox"]):
         write_video(root / "videos" / f"{word}.mp4", first=30 * index)
         (root / "videos" / f"{word}.txt").write_text(word)
-    encode_folder(root / "videos", root / "cache", codec, Settings((16, 16)))
+    encode(root / "videos", root / "cache")
     return root / "cache"
 
 
 @pytest.fixture
-def animator(codec):
-    """Makes a sampler of one step and three frames around a model."""
+def make_diffusion(base_folder):
+    """Makes the tiny base's diffusion, for clips of three frames and one step of DDIM."""
     from toolkit.config import load_config
-    from toolkit_video.sampling import Animator
+    from toolkit_video.base import Base
+    from toolkit_video.diffusion import Diffusion
 
-    def make(model, diffusion, *overrides):
-        keys = ["VIDEO.FRAMES", 3, "VIDEO.SAMPLE.STEPS", 1, "VIDEO.SAMPLE.GUIDANCE", 1, *overrides]
-        return Animator(model, diffusion, codec, load_config("video/sd15", keys).VIDEO)
+    def make(*overrides, **schedule):
+        keys = ["VIDEO.FRAMES", 3, "VIDEO.SAMPLE.STEPS", 1, "VIDEO.SAMPLE.GUIDANCE", 1]
+        cfg = load_config("video/sd15", [*keys, "VIDEO.SAMPLE.SCHEDULER", "ddim", *overrides])
+        base = Base.read(base_folder)
+        return Diffusion(base._replace(scheduler=base.scheduler | schedule), cfg.VIDEO)
 
     return make
 

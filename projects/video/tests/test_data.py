@@ -1,4 +1,3 @@
-import dataclasses
 import hashlib
 import json
 import shutil
@@ -9,20 +8,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
+from toolkit.data import read_image
 from toolkit.utils import UserError
-from toolkit_video.base import Base
-from toolkit_video.cache import EncodedClips, Settings, encode_folder
-from toolkit_video.clips import find_clips, read_picture
-from toolkit_video.codec import build_codec
+from toolkit_video.cache import EncodedClips
+from toolkit_video.clips import find_clips, fit
 from toolkit_video.moving import MovingImages
-
-SETTINGS = Settings((16, 16))
-
-
-@pytest.fixture
-def pixel_codec():
-    return build_codec(Base.for_pixels(3), "")
 
 
 def levels(clip, fps=0):
@@ -75,11 +67,11 @@ def test_frame_folders_sort_by_number_and_ignore_clutter(tmp_path):
 def test_pictures_are_upright_cropped_and_8_bit(tmp_path):
     stripes = np.repeat(np.array([[0, 100, 200]], np.uint16) * 256, 4, axis=1).repeat(4, axis=0)
     Image.fromarray(stripes).save(tmp_path / "deep.png")
-    assert read_picture(tmp_path / "deep.png", (4, 4), 1).unique().tolist() == [100]
+    assert fit(read_image(tmp_path / "deep.png"), (4, 4), 1).unique().tolist() == [100]
     exif = Image.Exif()
     exif[0x0112] = 6  # to be shown turned clockwise
     Image.fromarray(np.array([[0, 255], [0, 255]], np.uint8)).save(tmp_path / "t.png", exif=exif)
-    assert read_picture(tmp_path / "t.png", (2, 2), 1).tolist() == [[[0, 0], [255, 255]]]
+    assert fit(read_image(tmp_path / "t.png"), (2, 2), 1).tolist() == [[[0, 0], [255, 255]]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -115,7 +107,8 @@ def test_the_cache_holds_the_scaled_vae_mean_and_the_text_states(cache, base_fol
     torch.testing.assert_close(dataset[2]["latents"], expected)
     cat, nothing = [0, 4, 2, 47] + [1] * 8, [0] + [1] * 11
     states = encoder(torch.tensor([cat, nothing])).last_hidden_state
-    torch.testing.assert_close(torch.stack([dataset[2]["text"], dataset.empty_text]), states)
+    empty_text = load_file(cache / "blank.safetensors")["text"]
+    torch.testing.assert_close(torch.stack([dataset[2]["text"], empty_text]), states)
 
 
 def test_each_visit_takes_a_random_run_of_consecutive_frames(cache):
@@ -128,7 +121,7 @@ def test_each_visit_takes_a_random_run_of_consecutive_frames(cache):
     assert starts == {0, 1, 2}
 
 
-def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, pixel_codec, caplog):
+def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, encode, caplog):
     videos, cache = tmp_path / "videos", tmp_path / "cache"
     for name, frames in {"good": 6, "brief": 3, "still": 1}.items():
         write_video(videos / f"{name}.mp4", frames)
@@ -136,7 +129,7 @@ def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, pi
     (videos / "empty.webm").touch()
     (videos / "frames").mkdir()
     (videos / "frames/0.png").write_text("not a picture")
-    encode_folder(videos, cache, pixel_codec, SETTINGS)
+    encode(videos, cache, "--pixels", "rgb")
     index = json.loads((cache / "index.json").read_text())
     assert index["short"] == {"still.mp4": 1}
     assert list(index["broken"]) == ["cut.mp4", "empty.webm", "frames/"]
@@ -148,7 +141,7 @@ def test_short_and_broken_clips_are_named_and_left_out(tmp_path, write_video, pi
         EncodedClips(cache, frames=7)
 
 
-def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec, monkeypatch, capsys):
+def test_encoding_resumes_and_follows_edits(tmp_path, cache, encode, monkeypatch, capsys):
     videos, new = shutil.copytree(cache.parent / "videos", tmp_path / "videos"), tmp_path / "new"
 
     def stop_after_four(clips, *args, **options):
@@ -157,11 +150,11 @@ def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec, monkeypatch,
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("sys.stdout.isatty", lambda: True)  # Only a terminal gets the progress bar.
-        patch.setattr("toolkit_video.cache.track", stop_after_four)
-        encode_folder(videos, new, codec, SETTINGS)
+        patch.setattr("toolkit_video.encode.track", stop_after_four)
+        encode(videos, new)
     with pytest.raises(UserError, match="unfinished"):
         EncodedClips(new, 6)
-    encode_folder(videos, new, codec, SETTINGS)
+    encode(videos, new)
     assert "6 clips ready (4 from before" in capsys.readouterr().out
     resumed, unbroken = (list(EncodedClips(root, 6)) for root in (new, cache))
     torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
@@ -173,19 +166,19 @@ def test_encoding_resumes_and_follows_edits(tmp_path, cache, codec, monkeypatch,
     cut.write_bytes(cut.read_bytes()[:-9])
     with pytest.raises(UserError, match="Repair the cache"):
         EncodedClips(new, 6)[2]
-    encode_folder(videos, new, codec, SETTINGS)
+    encode(videos, new)
     assert "5 clips ready (3 from before" in capsys.readouterr().out
     assert json.loads((new / "index.json").read_text())["clips"][0]["caption"] == "an ant"
 
 
-def test_a_cache_is_never_mixed(cache, codec, pixel_codec):
+def test_a_cache_is_never_mixed(cache, encode, base_folder):
     videos = cache.parent / "videos"
     with pytest.raises(UserError, match="another fps"):
-        encode_folder(videos, cache, codec, dataclasses.replace(SETTINGS, fps=5))
+        encode(videos, cache, "--base", base_folder, "--fps", 5)
     with pytest.raises(UserError, match="another base"):
-        encode_folder(videos, cache, pixel_codec, SETTINGS)
+        encode(videos, cache, "--pixels", "rgb")
     with pytest.raises(UserError, match="is not a cache"):
-        encode_folder(videos, videos, codec, SETTINGS)
+        encode(videos, videos)
 
 
 @pytest.mark.parametrize("frames", [4, 12])
@@ -219,7 +212,7 @@ def test_transparent_parts_are_white_as_in_the_core(tmp_path):
 
 
 def test_a_cache_follows_the_tokenizer_and_one_without_that_record_stays_valid(
-    cache, base_folder, tmp_path, capsys
+    cache, base_folder, encode, tmp_path, capsys
 ):
     base, new = shutil.copytree(base_folder, tmp_path / "base"), tmp_path / "cache"
     settings = json.loads((shutil.copytree(cache, new) / "settings.json").read_text())
@@ -227,10 +220,10 @@ def test_a_cache_follows_the_tokenizer_and_one_without_that_record_stays_valid(
     hashes = b"".join(hashlib.sha256(path.read_bytes()).digest() for path in weights)
     assert settings["base"] == hashlib.sha256(b"0.18215" + hashes).hexdigest()[:32]
     (base / "tokenizer/added_tokens.json").write_text("{}")
-    arguments = cache.parent / "videos", new, build_codec(Base.read(base), base), SETTINGS
+    arguments = cache.parent / "videos", new, "--base", base
     with pytest.raises(UserError, match="another config or tokenizer"):
-        encode_folder(*arguments)
+        encode(*arguments)
     del settings["config or tokenizer"]
     (new / "settings.json").write_text(json.dumps(settings))
-    encode_folder(*arguments)
+    encode(*arguments)
     assert "(6 from before" in capsys.readouterr().out

@@ -1,5 +1,3 @@
-import dataclasses
-
 import av
 import pytest
 import torch
@@ -7,19 +5,17 @@ from PIL import Image, ImageSequence
 
 from toolkit.config import Timeline
 from toolkit.utils import UserError
-from toolkit_video.base import Base
-from toolkit_video.diffusion import Condition, Diffusion, hint_sources
+from toolkit_video.batches import Batch
 from toolkit_video.media import write_clip
 from toolkit_video.metrics import consistency
+from toolkit_video.sampling import Prompts
 from toolkit_video.schedule import flat_cosine
-
-SHAPE = (1, 4, 2, 3, 3)
-CONDITION = Condition(torch.full((1, 5, 2, 3, 3), 7.0), torch.ones(1, 2, 16))
 
 
 @pytest.fixture
-def diffusion(base_folder):
-    return Diffusion(Base.read(base_folder))
+def clips(codec):
+    """One clip whose latents reach beyond ±1, so that clipping would show."""
+    return Batch(3 * torch.randn(1, 4, 2, 3, 3), torch.ones(1, 12, 16), [0], codec)
 
 
 class Recorder:
@@ -30,57 +26,58 @@ class Recorder:
 
     def __call__(self, x, timesteps, text):
         self.inputs.append(x)
+        self.timesteps = timesteps
         return torch.zeros_like(x[:, :4])
 
 
-def test_the_schedule_and_the_loss_are_stable_diffusions(diffusion):
-    expected = torch.tensor([0.99915, 0.2776694, 0.004660095])
-    torch.testing.assert_close(diffusion.scheduler.alphas_cumprod[[0, 499, 999]], expected)
-    model, ones = Recorder(), torch.ones(SHAPE)
-    errors = diffusion.errors(model, ones, ones / 2, torch.tensor([499]), CONDITION)
-    torch.testing.assert_close(model.inputs[0][:, :4], 0.9519 * ones, atol=1e-4, rtol=0)
-    assert errors.tolist() == [[0.25, 0.25]]
+def test_the_schedule_and_the_loss_are_stable_diffusions(make_diffusion, clips):
+    diffusion, model = make_diffusion(), Recorder()
+    kept = diffusion.scheduler.alphas_cumprod
+    torch.testing.assert_close(kept[[0, 499, 999]], torch.tensor([0.99915, 0.2776694, 0.004660095]))
+    errors, noise = diffusion.errors(model, clips), clips.noise("loss")
+    noisy = (
+        kept[model.timesteps].sqrt() * clips.latents + (1 - kept[model.timesteps]).sqrt() * noise
+    )
+    torch.testing.assert_close(model.inputs[0][:, :4], noisy)
+    torch.testing.assert_close(errors[0], noise[0].transpose(0, 1).flatten(1).square().mean(1))
 
 
 @pytest.mark.parametrize("kind", ["epsilon", "v_prediction"])
-def test_a_perfect_denoiser_has_no_loss_and_samples_its_clip(base_folder, kind):
-    base = Base.read(base_folder)
-    scheduler = base.scheduler | {"prediction_type": kind, "set_alpha_to_one": True}
-    diffusion = Diffusion(dataclasses.replace(base, scheduler=scheduler))
-    clean = 3 * torch.randn(SHAPE)  # beyond ±1, so that clipping would show
+def test_a_perfect_denoiser_has_no_loss_and_samples_its_clip(make_diffusion, clips, kind):
+    diffusion = make_diffusion("VIDEO.SAMPLE.STEPS", 5, prediction_type=kind, set_alpha_to_one=True)
+    clean = clips.latents
 
     def perfect(x, level, text):
         kept = diffusion.scheduler.alphas_cumprod[level]
         noise = (x[:, :4] - kept.sqrt() * clean) / (1 - kept).sqrt()
         return noise if kind == "epsilon" else kept.sqrt() * noise - (1 - kept).sqrt() * clean
 
-    noise = torch.randn(SHAPE)
-    assert diffusion.errors(perfect, clean, noise, torch.tensor([300]), CONDITION).max() < 1e-10
-    sample = diffusion.sample(perfect, noise, CONDITION, CONDITION.text, 1, diffusion.timesteps(5))
+    assert diffusion.errors(perfect, clips).max() < 1e-10
+    sample = diffusion.sample(perfect, clips, 1, "clip")
     torch.testing.assert_close(sample, clean, atol=1e-4, rtol=0)
 
 
-def test_guided_ddim_follows_its_formula(diffusion):
+def test_guided_ddim_follows_its_formula(make_diffusion, clips):
     def model(x, level, text):
-        assert (x[:, 4:] == 7).all()  # both passes see the hint
-        return 0.5 * x[:, :4] + 0.1 * text.mean()
+        assert (x[:, 5:] == clips.latents[:, :, :1]).all()  # both passes see the hint
+        return 0.5 * x[:, :4] + (0.1 if (text == 1).all() else -0.1)
 
-    start = expected = torch.randn(SHAPE)
+    diffusion, expected = make_diffusion("VIDEO.SAMPLE.STEPS", 4), clips.noise("clip")
     kept = diffusion.scheduler.alphas_cumprod
     for now, then in [(751, 501), (501, 251), (251, 1), (1, 0)]:
         noise = 0.5 * expected - 0.1 + 9 * 0.2
         clean = (expected - (1 - kept[now]).sqrt() * noise) / kept[now].sqrt()
         expected = kept[then].sqrt() * clean + (1 - kept[then]).sqrt() * noise
-    actual = diffusion.sample(model, start, CONDITION, -CONDITION.text, 9, diffusion.timesteps(4))
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(diffusion.sample(model, clips, 9, "clip"), expected)
 
 
-def test_hint_spacing_need_not_divide_the_clip():
-    assert hint_sources(7, 3).tolist() == [0, 0, 0, 3, 3, 3, 6]
-    assert hint_sources(3, 0).tolist() == [0, 0, 0]
+def test_hint_spacing_need_not_divide_the_clip(clips):
+    numbered = clips._replace(latents=torch.arange(7.0).view(7, 1, 1).expand(1, 4, 7, 3, 3))
+    assert numbered.hints(3)[0, 1, :, 0, 0].tolist() == [0, 0, 0, 3, 3, 3, 6]
+    assert numbered.hints(0)[0, 1, :, 0, 0].tolist() == [0] * 7
 
 
-def test_masked_pixels_never_reach_the_model(diffusion, animator, tmp_path):
+def test_masked_pixels_never_reach_the_model(make_diffusion, codec, tmp_path):
     mask = Image.new("L", (16, 16))
     mask.paste(255, (0, 0, 6, 16))
     mask.save(tmp_path / "mask.png")
@@ -89,22 +86,21 @@ def test_masked_pixels_never_reach_the_model(diffusion, animator, tmp_path):
         hint = Image.new("RGB", (16, 16), "green")
         hint.paste(secret, mask=mask)
         hint.save(tmp_path / "hint.png")
-        sampler, hints = animator(model, diffusion), [tmp_path / "hint.png"]
-        (prompt,) = sampler.read_prompts(["cat"], hints, (16, 16), tmp_path / "mask.png")
-        assert sampler.follow(prompt, 0).shape == (3, 3, 16, 16)
+        hints = [tmp_path / "hint.png"]
+        prompts = Prompts(make_diffusion(), codec, ["cat"], hints, (16, 16), tmp_path / "mask.png")
+        assert prompts.animate(model, 0, 0).shape == (1, 3, 3, 16, 16)
     assert torch.equal(*model.inputs)
     assert model.inputs[0][0, 4].mean((0, 1)).tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
 
 
-def test_a_missing_hint_is_drawn_by_the_2d_model(diffusion, animator):
+def test_a_missing_hint_is_drawn_by_the_2d_model(make_diffusion, codec):
     model = Recorder()
-    sampler = animator(model, diffusion)
-    sampler.follow(*sampler.read_prompts(["cat"], [], (16, 16)), 0)
+    Prompts(make_diffusion(), codec, ["cat"], [], (16, 16)).animate(model, 0, 0)
     image, clip = model.inputs
     assert (image.ndim, image[:, 4].mean(), clip[:, 4].mean()) == (4, 1, 0)
     torch.testing.assert_close(clip[:, 5:, 2], image[:, :4], rtol=1e-3, atol=0)
     with pytest.raises(UserError, match="takes 2"):
-        animator(model, diffusion, "VIDEO.HINT_SPACING", 2).read_prompts(["cat"], [], (16, 16))
+        Prompts(make_diffusion("VIDEO.HINT_SPACING", 2), codec, ["cat"], [], (16, 16))
 
 
 def test_consistency_tells_motion_from_stillness_and_flicker():

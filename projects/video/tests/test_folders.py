@@ -105,7 +105,7 @@ def test_missing_parts_are_named(folder):
     for name in "tokenizer.json", "vocab.json":  # transformers 5 writes the first, 4 the second
         (folder / "tokenizer" / name).unlink(missing_ok=True)
     with pytest.raises(UserError, match=r"no tokenizer\.json"):
-        build_codec(Base.read(folder), folder).encode_text(["cat"])
+        build_codec(Base.read(folder), folder, "cpu").encode_text(["cat"])
     shutil.rmtree(folder / "vae")
     with pytest.raises(UserError, match="lacks vae/"):
         Base.read(folder)

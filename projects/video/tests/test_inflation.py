@@ -6,7 +6,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from toolkit_video.layers import Fold, PseudoConv3d, TemporalAttention
-from toolkit_video.unet import VideoUNet, is_temporal
+from toolkit_video.unet import VideoUNet
+
+
+def is_temporal(name):
+    return "temporal" in name
 
 
 def inputs(frames=3, size=(6, 6)):

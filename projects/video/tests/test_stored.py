@@ -41,7 +41,7 @@ def write_files(folder, clips, suffix=".npy"):
 
 
 def check(dataset, clips):
-    assert (len(dataset), dataset.image_size) == (2, (6, 10))
+    assert (len(dataset), dataset.image_size) == (2, [6, 10])
     starts, whole = set(), clips["video"][2].float() * 0.18215
     for _ in range(20):
         item = dataset[1]

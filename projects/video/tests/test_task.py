@@ -19,9 +19,12 @@ from toolkit.engine import DefaultTrainer, load_task
 from toolkit.utils import UserError, exit_status
 from toolkit_video import convert, encode, load_unet
 from toolkit_video.cache import EncodedClips
-from toolkit_video.unet import is_temporal
 
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
+
+
+def is_temporal(name):
+    return "temporal" in name
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,8 @@ def test_only_temporal_weights_move_and_only_they_are_saved_periodically(run, ba
 def test_the_held_out_loss_starts_at_the_2d_models_which_never_changes(run):
     rows = [json.loads(line) for line in (run / "metrics.json").read_text().splitlines()]
     own, flat = ([r[key] for r in rows if key in r] for key in ("cache/loss", "cache/loss_2d"))
-    assert flat == [flat[0]] * 3
+    # The first evaluation precedes the first step, which chooses the memory layout.
+    assert flat == [pytest.approx(flat[1], abs=1e-7), flat[1], flat[1]]
     assert own[0] == pytest.approx(flat[0], abs=1e-5)
     assert own[-1] < flat[0] - 0.01
 
@@ -150,13 +154,13 @@ def test_the_hint_is_a_clean_frame_and_the_mask_is_zero(run, spacing, sources):
 def test_masks_and_captions_are_dropped_at_their_rates(run, cache):
     rates = ["VIDEO.MASK_PROB", 0.6, "VIDEO.CAPTION_DROPOUT", 0.25]
     batch, x, levels, text = model_inputs(run, *rates, clips=400)
-    stored = EncodedClips(cache, 3)
-    empty, kept = ((text == each).all((1, 2)) for each in (stored.empty_text, batch["text"]))
+    stored = load_file(cache / "blank.safetensors")
+    empty, kept = ((text == each).all((1, 2)) for each in (stored["text"], batch["text"]))
     assert torch.equal(empty, ~kept)
     assert empty.float().mean() == pytest.approx(0.25, abs=0.07)
     mask = x[:, 4:5, 2].bool()
     assert mask.any((1, 2, 3)).float().mean() == pytest.approx(0.6, abs=0.07)
-    assert torch.equal(x[:, 5:, 2], torch.where(mask, stored.blank_latent, batch["latents"][:, 0]))
+    assert torch.equal(x[:, 5:, 2], torch.where(mask, stored["latents"], batch["latents"][:, 0]))
     assert levels.min() < 20 and 980 < levels.max() < 1000
 
 
@@ -167,6 +171,15 @@ def test_weight_decay_spares_the_identity_kernels(configure, tmp_path):
     for name, parameter in trainer.model.named_parameters():
         expected = 0.01 if "attn_temporal" in name else 0 if is_temporal(name) else None
         assert decay.get(parameter) == expected, name
+
+
+def test_the_first_steps_proof_chooses_the_layout(run):
+    seen = []
+    for overrides in [], ["MODEL.CHANNELS_LAST", "false"]:
+        model = load_task(run / "model_final.pth", overrides=overrides).model
+        model.unet.conv_in.register_forward_hook(lambda _, x, y: seen.append(y.stride(1) == 1))
+        model(torch.randn(1, 9, 3, 8, 8), torch.tensor([500]), torch.randn(1, 12, 16))
+    assert seen == [True, False]
 
 
 def test_frozen_weights_in_bfloat16(configure, tmp_path):

@@ -4,11 +4,10 @@ An inflated folder is an ordinary 2-D one plus `unet/temporal.safetensors`.
 """
 
 import contextlib
-import dataclasses
 import json
 import shutil
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -22,7 +21,6 @@ TEMPORAL_FILE = "unet/temporal.safetensors"
 PIXELS_FILE = "pixels.json"
 ENCODER_PARTS = ("vae", "text_encoder", "tokenizer")
 
-_WORD_WIDTH = 32
 # A briefly trained model is stable at high noise if it predicts the velocity, but not if it
 # predicts the noise.
 _PIXEL_SCHEDULE = {
@@ -34,8 +32,7 @@ _PIXEL_SCHEDULE = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Base:
+class Base(NamedTuple):
     """Everything about a model folder except its weights, as plain values that checkpoints keep.
 
     Attributes:
@@ -62,7 +59,8 @@ class Base:
         parts = ["unet", "scheduler"]
         if not pixels:
             parts += ENCODER_PARTS
-        if missing := [f"{part}/" for part in parts if not (folder / part).is_dir()]:
+        missing = [f"{part}/" for part in parts if not (folder / part).is_dir()]
+        if missing:
             problem = f"lacks {', '.join(missing)}" if folder.is_dir() else "is not a folder"
             raise UserError(
                 f"The base model {folder} {problem}. Give a whole model folder in the layout of "
@@ -78,18 +76,23 @@ class Base:
     @classmethod
     def for_pixels(cls, channels: int) -> Self:
         """Return the base of a new model that works on frames with this many `channels`."""
-        unet = {"out_channels": channels, "cross_attention_dim": _WORD_WIDTH}
-        return cls(unet, dict(_PIXEL_SCHEDULE), pixels=True)
+        unet = {"out_channels": channels, "cross_attention_dim": 32}
+        return cls(unet, _PIXEL_SCHEDULE.copy(), pixels=True)
 
     @property
     def channels(self) -> int:
         """The number of channels of a latent frame, or of a frame for a model of pixels."""
-        return int(self.unet.get("out_channels", 4))
+        return self.unet.get("out_channels", 4)
 
     @property
     def text_width(self) -> int:
         """The size of a text token, as cross-attention reads it."""
-        return int(self.unet.get("cross_attention_dim", 1280))
+        return self.unet.get("cross_attention_dim", 1280)
+
+
+def diffusers() -> Any:
+    """Import diffusers, which importing this project does not do."""
+    return require("diffusers", extra="video")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -135,12 +138,11 @@ def load_unet(folder: str | Path, temporal: bool = True) -> VideoUNet:
         ValueError: If the U-Net is of a kind that cannot be inflated.
     """
     folder = Path(folder)
-    unet_class = require("diffusers", extra="video").UNet2DConditionModel
-    model = VideoUNet(load_part(unet_class, folder / "unet"), temporal)
+    model = VideoUNet(load_part(diffusers().UNet2DConditionModel, folder / "unet"), temporal)
     if temporal and (folder / TEMPORAL_FILE).exists():
         state = read_checkpoint(folder / TEMPORAL_FILE)
-        wanted = model.split_state()[1]
-        if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in wanted.items()}:
+        shapes = {name: tensor.shape for name, tensor in model.split_state()[1].items()}
+        if shapes != {name: tensor.shape for name, tensor in state.items()}:
             raise UserError(
                 f"{folder / TEMPORAL_FILE} was made for another U-Net. Restore it, or remove it "
                 "to inflate afresh."
@@ -184,20 +186,20 @@ def save_folder(
         file_io.write_text(draft / "scheduler/scheduler_config.json", json.dumps(base.scheduler))
         if base.pixels:
             file_io.write_text(draft / PIXELS_FILE, '{"frames": "pixels", "text": "word codes"}')
-        elif source is not None:
+        elif source:
             _copy_encoders(source, draft)
 
 
 def _copy_encoders(source: Path, target: Path) -> None:
     Base.read(source)
-    for part in ENCODER_PARTS:
-        shutil.copytree(source / part, target / part)
-    if (source / "model_index.json").is_file():  # lets diffusers open the folder as a pipeline
-        index = read_json(source / "model_index.json")
-        for name, entry in index.items():
-            if isinstance(entry, list) and not (target / name).is_dir():
-                if (source / name).is_dir():
-                    shutil.copytree(source / name, target / name)
-                else:
-                    index[name] = [None, None]
-        file_io.write_text(target / "model_index.json", json.dumps(index, indent=2))
+    # This file lets diffusers open the folder as a pipeline. It may name further parts.
+    listing = source / "model_index.json"
+    index = read_json(listing) if listing.is_file() else {}
+    parts = {name for name, entry in index.items() if isinstance(entry, list)}
+    for part in parts.union(ENCODER_PARTS) - {"unet", "scheduler"}:
+        if (source / part).is_dir():
+            shutil.copytree(source / part, target / part)
+        else:
+            index[part] = None, None
+    if index:
+        file_io.write_text(target / listing.name, json.dumps(index, indent=2))

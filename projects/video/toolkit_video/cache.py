@@ -1,4 +1,4 @@
-"""The cache of encoded clips: writing it in a way that survives a stop, and training from it.
+"""Datasets of encoded clips, and the files of the cache that `toolkit video-encode` writes.
 
 `settings.json` records how the clips were encoded, and `clips/KEY.safetensors` holds one clip's
 `latents` and `text`. KEY is a hash of the clip's name, caption, file sizes and modification times,
@@ -7,80 +7,35 @@ those that were left out.
 """
 
 import contextlib
-import dataclasses
-import itertools
-import json
-import sys
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.progress import track
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import UserError, digest, file_io, require
+from toolkit.utils import CAVEAT, UserError, require
 
 from .base import read_json
-from .clips import Clip, find_clips
 from .codec import Codec
-from .latents import LatentClips
-from .records import LAYOUT
 
-_FORMAT = 1
-_GROUP = 16
-_ENCODE = "toolkit video-encode VIDEOS CACHE --base BASE"
+logger = logging.getLogger(f"toolkit.{__name__}")
 
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """How frames are taken from a clip. `fps` 0 keeps all frames; `max_frames` 0 sets no limit."""
-
-    size: tuple[int, int]
-    fps: float = 0
-    max_frames: int = 0
+FORMAT = 1
+ENCODE = "toolkit video-encode VIDEOS CACHE --base BASE"
+_NAMES_SHOWN = 20
 
 
-def encode_folder(
-    videos: Path,
-    cache: Path,
-    codec: Codec,
-    settings: Settings,
-    min_frames: int = 2,
-) -> None:
-    """Bring `cache` up to date with the clips in `videos`, and print what became of them."""
-    if any(side % codec.stride for side in settings.size):
-        raise UserError(f"--size must be a multiple of {codec.stride} for this base's VAE.")
-    clips = find_clips(videos)
-    if not clips:
-        raise UserError(
-            f"{videos} holds no clips. Give a folder of videos, or of folders of frames."
-        )
-    _open_cache(cache, codec, settings)
-    ready, short, broken, reused = [], {}, {}, 0
-    for clip in track(clips, "Encoding", transient=True) if sys.stdout.isatty() else clips:
-        try:
-            entry, is_reused = _encode_clip(clip, cache, codec, settings)
-        except (UserError, OSError) as error:
-            broken[clip.name] = str(error)
-            print(f"broken: {clip.name!r}: {str(error)!r}")
-            continue
-        if entry["frames"] < min_frames:
-            short[clip.name] = entry["frames"]
-            print(f"short: {clip.name!r}: {entry['frames']} of {min_frames} frames")
-        else:
-            ready.append(entry)
-            reused += is_reused
-    index = {"clips": ready, "short": short, "broken": broken}
-    file_io.write_text(cache / "index.json", json.dumps(index, indent=1))
-    captioned = sum(bool(entry["caption"]) for entry in ready)
-    print(
-        f"{len(ready)} clips ready ({reused} from before, {captioned} captioned), "
-        f"{len(short)} too short, {len(broken)} broken."
-    )
-    if not ready:
-        raise UserError(f"No clip in {videos} is usable. The reasons are listed above.")
+def read_settings(cache: Path) -> dict[str, Any]:
+    """Return how a cache was encoded, and refuse a folder that is no cache."""
+    path = cache / "settings.json"
+    settings = read_json(path) if path.exists() else {}
+    if settings.get("format") != FORMAT:
+        raise UserError(f"{cache} is not a cache. Encode into a new folder: {ENCODE}")
+    return settings
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
@@ -92,62 +47,70 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
     ]
 
 
-def _open_cache(cache: Path, codec: Codec, settings: Settings) -> None:
-    """Start a cache, or make sure that an earlier one was encoded in the same way."""
-    wanted = {**vars(settings), "size": list(settings.size), **codec.identity, "format": _FORMAT}
-    path = cache / "settings.json"
-    if not (cache.is_file() or any(cache.glob("[!.]*"))):
-        file_io.write_text(path, json.dumps(wanted, indent=1))
-    stored = read_json(path) if path.exists() else {}
-    if stored.get("format") != _FORMAT:
-        raise UserError(f"{cache} exists and is not a cache. Give a new folder.")
-    for change in differences(stored, wanted):
-        raise UserError(
-            f"{cache} was encoded with another {change}. Give the same, or a new folder."
-        )
-    blank = codec.blank(tuple(side // codec.stride for side in settings.size))
-    _write(cache / "blank.safetensors", blank, codec.empty_text)
-
-
-def _encode_clip(
-    clip: Clip, cache: Path, codec: Codec, settings: Settings
-) -> tuple[dict[str, Any], bool]:
-    """The clip's entry in the index, and whether it was encoded before."""
-    caption = clip.caption()
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in clip.files]
-    key = digest(json.dumps([clip.name, caption, stamps]).encode())
-    entry = {"name": clip.name, "key": key, "caption": caption}
-    path = _clip_path(cache, key)
-    with contextlib.suppress(UserError), _open(path) as file:  # It may be missing or truncated.
-        return entry | {"frames": file.get_slice("latents").get_shape()[0]}, True
-    frames = clip.frames(settings.size, codec.colors, settings.fps)
-    frames, parts = itertools.islice(frames, settings.max_frames or None), []
-    while group := list(itertools.islice(frames, _GROUP)):  # A long video may not fit in memory.
-        parts.append(codec.encode(torch.stack(group)).cpu())
-    if not parts:
-        raise UserError("it has no frames")
-    _write(path, torch.cat(parts), codec.encode_text([caption])[0])
-    return entry | {"frames": sum(map(len, parts))}, False
-
-
-def _clip_path(cache: Path, key: str) -> Path:
-    return cache / "clips" / f"{Path(key).name}.safetensors"
-
-
-def _write(path: Path, latents: Tensor, text: Tensor) -> None:
-    tensors = {"latents": latents.cpu().contiguous(), "text": text.cpu().contiguous()}
-    with file_io.atomic_write(path) as file:
-        file.write(require("safetensors.torch", extra="video").save(tensors))
+def clip_path(cache: Path, key: str) -> Path:
+    return cache / f"clips/{Path(key).name}.safetensors"
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def open_tensors(path: Path) -> Iterator[Any]:
     safetensors = require("safetensors", extra="video")
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file
     except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Repair the cache: {_ENCODE}") from None
+        raise UserError(f"Cannot read {path}: {error}. Repair the cache: {ENCODE}") from None
+
+
+class LatentClips(Dataset):
+    """The base class of datasets of encoded clips, which leaves out the clips that are too short.
+
+    An item has `latents` (frames, C, h, w), a random run of consecutive frames that is drawn on
+    each read, and the caption's states as `text` (tokens, width).
+
+    Args:
+        root: The data's folder.
+        frames: The number of frames in an item.
+        lengths: The number of frames of each clip, by its name.
+
+    Attributes:
+        image_size: The height and width of the frames in pixels.
+        rows: The positions in `lengths` of the clips that are long enough.
+    """
+
+    image_size: list[int]
+
+    def __init__(self, root: Path, frames: int, lengths: dict[str, int]) -> None:
+        self.root, self.frames, self._lengths = root, frames, list(lengths.values())
+        self.rows = [row for row, length in enumerate(self._lengths) if length >= frames]
+        if not self.rows:
+            raise UserError(
+                f"VIDEO.FRAMES is {frames}, but the longest clip in {root} has "
+                f"{max(self._lengths, default=0)}. Lower it, or encode longer clips."
+            )
+        self.report_left_out("too short", [name for name in lengths if lengths[name] < frames])
+
+    def report_left_out(self, reason: str, names: list[str]) -> None:
+        if names:
+            shown = ", ".join(names[:_NAMES_SHOWN])
+            logger.warning(
+                "%s: %d left out as %s: %s", self.root, len(names), reason, shown, extra=CAVEAT
+            )
+
+    def read(self, row: int, frames: slice) -> dict[str, Tensor]:
+        """Return the item that has these frames of the clip at the position `row`."""
+        raise NotImplementedError
+
+    def sample_input(self, index: int) -> Tensor:
+        """Return a clip's first frames, by which it can be compared with other clips."""
+        return self.read(self.rows[index], slice(self.frames))["latents"]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        row = self.rows[index]
+        start = int(torch.randint(self._lengths[row] - self.frames + 1, ()))
+        return self.read(row, slice(start, start + self.frames))
 
 
 @DATASET_REGISTRY.register(name="encoded_clips")
@@ -167,21 +130,16 @@ class EncodedClips(LatentClips):
     """
 
     def __init__(self, root: Path, frames: int) -> None:
+        self.settings = read_settings(root)
         if not (root / "index.json").is_file():
-            raise UserError(
-                f"{root} is unfinished, or not an encoded cache. Run: {_ENCODE}\n{LAYOUT}"
-            )
-        self.settings, index = read_json(root / "settings.json"), read_json(root / "index.json")
-        if self.settings.get("format") != _FORMAT:
-            raise UserError(f"{root} is in an unknown format. Encode into a new folder: {_ENCODE}")
+            raise UserError(f"{root} is unfinished. Run again: {ENCODE}")
+        index = read_json(root / "index.json")
         lengths = {clip["name"]: clip["frames"] for clip in index["clips"]}
         # The clips that the index calls short have no entry, so they are too short for any run.
         super().__init__(root, frames, lengths | dict.fromkeys(index["short"], 0))
         self.report_left_out("broken", list(index["broken"]))
-        self.image_size = tuple(self.settings["size"])
-        self._files = [_clip_path(root, clip["key"]) for clip in index["clips"]]
-        with _open(root / "blank.safetensors") as file:
-            self.blank_latent, self.empty_text = map(file.get_tensor, ["latents", "text"])
+        self.image_size = self.settings["size"]
+        self._files = [clip_path(root, clip["key"]) for clip in index["clips"]]
 
     def supply(self, codec: Codec) -> None:
         """Give `codec` the stored grey frame and empty caption. Refuse another codec."""
@@ -190,9 +148,12 @@ class EncodedClips(LatentClips):
                 f"{self.root} was encoded for another VAE or text encoder than those of "
                 "VIDEO.BASE. Encode it again, into a new folder, with that base."
             )
-        codec.blanks[self.blank_latent.shape[1:]] = self.blank_latent.to(codec.device)
-        codec.empty_text = self.empty_text.to(codec.device)
+        with open_tensors(self.root / "blank.safetensors") as file:
+            blank, codec.empty_text = (
+                file.get_tensor(name).to(codec.device) for name in ("latents", "text")
+            )
+        codec.blanks[blank.shape[1:]] = blank
 
     def read(self, row: int, frames: slice) -> dict[str, Tensor]:
-        with _open(self._files[row]) as file:
+        with open_tensors(self._files[row]) as file:
             return {"latents": file.get_slice("latents")[frames], "text": file.get_tensor("text")}

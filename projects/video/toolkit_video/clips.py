@@ -1,18 +1,16 @@
 """Finding and decoding a user's clips: video files, folders of frames, and their captions."""
 
-import dataclasses
 import itertools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 from toolkit.data import find_files, find_images, read_image
 from toolkit.utils import UserError, file_io, require
@@ -36,19 +34,18 @@ _MAX_CAPTION_BYTES = 100_000
 _CONTAINERS = "asf,avi,flv,gif,matroska,webm,mov,mp4,mpeg,mpegts,mpegvideo"
 
 
-@dataclasses.dataclass(frozen=True)
-class Clip:
+class Clip(NamedTuple):
     """A video file, or a folder of frames.
 
     Attributes:
-        name: its path below the data folder.
+        name: its path below the data folder. That of a folder ends in a slash.
         files: the video file, or the frames in order.
         captions: the caption files found for it, of which there should be one at most.
     """
 
     name: str
-    files: tuple[Path, ...]
-    captions: tuple[Path, ...] = ()
+    files: list[Path]
+    captions: list[Path]
 
     def caption(self) -> str:
         """The caption on one line; empty if there is none."""
@@ -60,11 +57,12 @@ class Clip:
             raise UserError(f"its captions {names} differ. Keep one.")
         return next(iter(texts), "")
 
-    def frames(self, size: tuple[int, int], colors: int, fps: float = 0) -> Iterator[Tensor]:
+    def frames(self, size: Sequence[int], colors: int, fps: float = 0) -> Iterator[Tensor]:
         """Yield uint8 frames (C, H, W). A video file faster than `fps` is thinned to that rate."""
-        if self.files[0].suffix.lower() in VIDEO_SUFFIXES:
-            return (_fit(image, size, colors) for image in _decode(self.files[0], fps))
-        return (read_picture(path, size, colors) for path in self.files)
+        images = (
+            map(read_image, self.files) if self.name.endswith("/") else _decode(self.files[0], fps)
+        )
+        return (fit(image, size, colors) for image in images)
 
 
 def find_clips(root: Path) -> list[Clip]:
@@ -73,25 +71,21 @@ def find_clips(root: Path) -> list[Clip]:
     for path in map(Path, find_files(root, [".txt"])):
         captions[path.parent, path.stem.casefold()].append(path)
 
-    def clip(name: str, files: list[Path], *stems: Path) -> Clip:
-        found = (path for stem in stems for path in captions[stem.parent, stem.name.casefold()])
-        return Clip(name, tuple(files), tuple(found))
+    def captions_of(*stems: Path) -> list[Path]:
+        return [path for stem in stems for path in captions[stem.parent, stem.name.casefold()]]
 
-    videos = {Path(path): Path(path).with_suffix("") for path in find_files(root, VIDEO_SUFFIXES)}
-    if videos:
+    clips, stems = [], set()
+    for path in map(Path, find_files(root, VIDEO_SUFFIXES)):
         require("av", extra="video")
-    clips = [
-        clip(path.relative_to(root).as_posix(), [path], stem, path) for path, stem in videos.items()
-    ]
+        stem = path.with_suffix("")
+        stems.add(stem)
+        clips.append(Clip(path.relative_to(root).as_posix(), [path], captions_of(stem, path)))
     # A picture that is named like a video is its thumbnail.
-    thumbnails = set(videos.values())
-    frames = [
-        path for path in map(Path, find_images(root)) if path.with_suffix("") not in thumbnails
-    ]
+    frames = (path for path in map(Path, find_images(root)) if path.with_suffix("") not in stems)
     for folder, files in itertools.groupby(frames, lambda path: path.parent):
-        name = f"{folder.relative_to(root).as_posix()}/"
-        clips.append(clip(name, sorted(files, key=_natural_order), folder, folder / "caption"))
-    return sorted(clips, key=lambda clip: clip.name)
+        name, found = folder.relative_to(root).as_posix(), captions_of(folder, folder / "caption")
+        clips.append(Clip(f"{name}/", sorted(files, key=_natural_order), found))
+    return sorted(clips)
 
 
 def _natural_order(path: Path) -> list[tuple[str, int]]:
@@ -100,50 +94,39 @@ def _natural_order(path: Path) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in pairs]
 
 
-def read_picture(
-    path: str | Path, size: Sequence[int], colors: int, background: str = "white"
-) -> Tensor:
-    """A picture as a viewer shows it, resized and cropped at its centre, as uint8 (C, H, W)."""
-    return _fit(read_image(path, background), size, colors)
-
-
-def _fit(image: Image.Image, size: Sequence[int], colors: int) -> Tensor:
-    image = ImageOps.fit(image.convert("L" if colors == 1 else "RGB"), (size[1], size[0]))
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+def fit(image: Image.Image, size: Sequence[int], colors: int) -> Tensor:
+    """Resize a picture and crop it at its centre. Return it as uint8 (C, H, W)."""
+    return pil_to_tensor(
+        ImageOps.fit(image.convert("L" if colors == 1 else "RGB"), (size[1], size[0]))
+    )
 
 
 def _decode(path: Path, fps: float) -> Iterator[Image.Image]:
+    """Yield the first frame of each interval of 1 / `fps` seconds, or all frames if `fps` is 0."""
     av = require("av", extra="video")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
     try:
         with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise UserError("it has no video stream")
-            stream = container.streams.video[0]
-            stretch = float(stream.sample_aspect_ratio or 1)
-            for frame in _thin(container.decode(stream), fps, float(stream.guessed_rate or 25)):
-                image = _on_white(frame, width=round(frame.width * stretch), height=frame.height)
-                # Phones store a rotation for players to apply.
-                yield image.rotate(frame.rotation, expand=True)
+            stream, start, last_slot = container.streams.video[0], None, -1
+            for index, frame in enumerate(container.decode(stream)):
+                time = index / (stream.guessed_rate or 25) if frame.time is None else frame.time
+                start = time if start is None else start
+                slot = math.floor((time - start + 1e-3) * fps)  # Some files round to milliseconds.
+                if not fps or slot > last_slot:
+                    last_slot = slot
+                    yield _as_viewed(frame, stream.sample_aspect_ratio or 1)
     except (av.FFmpegError, OSError) as error:
         raise UserError(f"cannot decode it: {error.strerror or error}") from None
 
 
-def _on_white(frame: Any, **size: int) -> Image.Image:
-    """A decoded frame with its transparent parts white, as they are in pictures."""
-    if not (frame.format.has_palette or any(part.is_alpha for part in frame.format.components)):
-        return frame.to_image(**size)
-    image = Image.fromarray(frame.to_ndarray(format="rgba", **size))
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-
-
-def _thin(frames: Iterator[Any], fps: float, native_fps: float) -> Iterator[Any]:
-    """The first frame of each interval of 1 / `fps` seconds; all frames if `fps` is 0."""
-    start, last_slot = None, -1
-    for index, frame in enumerate(frames):
-        time = index / native_fps if frame.time is None else frame.time
-        start = time if start is None else start
-        slot = math.floor((time - start + 1e-3) * fps)  # some containers round to milliseconds
-        if not fps or slot > last_slot:
-            last_slot = slot
-            yield frame
+def _as_viewed(frame: Any, stretch: float) -> Image.Image:
+    """Return a decoded frame with square pixels, on white, and turned as a phone recorded it."""
+    width = round(frame.width * stretch)
+    if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
+        image = Image.fromarray(frame.to_ndarray(width=width, format="rgba"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    else:
+        image = frame.to_image(width=width)
+    return image.rotate(frame.rotation, expand=True)

@@ -18,8 +18,9 @@ from toolkit.modeling import hub
 from toolkit.utils import UserError, digest, file_digest, require, seeding
 from toolkit.utils.device import without_autocast
 
-from .base import Base, load_part, read_json, weight_files
+from .base import Base, diffusers, load_part, read_json, weight_files
 
+GREY = 127.5
 _MAX_WORDS = 8
 _PIXELS_PER_PASS = 4 * 512 * 512  # bounds the VAE's memory, whatever the clip's length
 
@@ -46,25 +47,29 @@ class Codec:
         """Texts that are equal for two codecs only if they produce the same encodings."""
         return {"base": f"pixels/{self.colors}/{self.base.text_width}"}
 
-    def encode(self, pixels: Tensor, hidden: Tensor | None = None) -> Tensor:
-        """Encode frames as latents. Pixels in the mask `hidden` (H, W) are made grey first."""
-        frames = pixels.to(self.device) / 127.5 - 1
-        return self._encode(frames if hidden is None else frames * ~hidden.to(self.device))
+    def latent_size(self, size: Sequence[int], what: str) -> tuple[int, ...]:
+        """Return the size of the latents of frames of `size`. A refusal calls the frames `what`."""
+        if any(side % self.stride for side in size):
+            raise UserError(f"The sides of {what} must be multiples of {self.stride}, not {size}.")
+        return tuple(side // self.stride for side in size)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Encode frames, whose values are from 0 to 255, as latents."""
+        return pixels.to(self.device) / 127.5 - 1
 
     def decode(self, latents: Tensor) -> Tensor:
-        return ((self._decode(latents.float()) + 1) * 127.5).round().clamp(0, 255).byte().cpu()
+        """Decode latents as frames, on the CPU."""
+        return ((latents.float() + 1) * 127.5).round().clamp(0, 255).byte().cpu()
 
     def decode_clips(self, latents: Tensor) -> Tensor:
-        """Pixels (B, F, C, H, W) for latents in the U-Net's order, (B, C, F, h, w)."""
-        return torch.stack([self.decode(clip.transpose(0, 1)) for clip in latents])
+        """Return pixels (B, F, C, H, W) for latents in the U-Net's order, (B, C, F, h, w)."""
+        return torch.stack([self.decode(clip) for clip in latents.transpose(1, 2)])
 
     def blank(self, size: tuple[int, ...]) -> Tensor:
         """The latent (C, *size) of a grey frame, which is what a hidden hint looks like."""
         if size not in self.blanks:
             sides = (side * self.stride for side in size)
-            self.blanks[size] = self._encode(
-                torch.zeros(1, self.colors, *sides, device=self.device)
-            )[0]
+            self.blanks[size] = self.encode(torch.full((1, self.colors, *sides), GREY))[0]
         return self.blanks[size]
 
     @functools.cached_property
@@ -80,12 +85,6 @@ class Codec:
             rows.append(torch.stack([_word_code(word, self.base.text_width) for word in words]))
         return torch.stack(rows).to(self.device, non_blocking=True)
 
-    def _encode(self, frames: Tensor) -> Tensor:
-        return frames
-
-    def _decode(self, latents: Tensor) -> Tensor:
-        return latents
-
 
 @functools.lru_cache(maxsize=4096)
 def _word_code(word: str, width: int) -> Tensor:
@@ -97,6 +96,7 @@ class LatentCodec(Codec):
 
     Attributes:
         scale: The factor that turns the VAE's latents into the U-Net's.
+        tokens: The number of tokens to which every caption is padded or truncated.
     """
 
     def __init__(self, base: Base, device: torch.device, folder: Path) -> None:
@@ -106,6 +106,9 @@ class LatentCodec(Codec):
         self.colors = config.get("in_channels", 3)
         self.stride = 2 ** (len(config.get("block_out_channels", [64])) - 1)
         self.scale = config.get("scaling_factor", 0.18215)
+        self.tokens = read_json(folder / "text_encoder/config.json").get(
+            "max_position_embeddings", 77
+        )
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -118,15 +121,9 @@ class LatentCodec(Codec):
             "config or tokenizer": digest(*map(file_digest, configs)),
         }
 
-    @property
-    def tokens(self) -> int:
-        """The number of tokens to which every caption is padded or truncated."""
-        config = read_json(self.folder / "text_encoder/config.json")
-        return int(config.get("max_position_embeddings", 77))
-
     @functools.cached_property
     def _vae(self) -> Any:
-        return self._load(require("diffusers", extra="video").AutoencoderKL, "vae")
+        return self._load(diffusers().AutoencoderKL, "vae")
 
     @functools.cached_property
     def _text_parts(self) -> tuple[Any, Any]:
@@ -149,30 +146,32 @@ class LatentCodec(Codec):
         ids = tokenizer(
             list(captions),
             padding="max_length",
-            max_length=encoder.config.max_position_embeddings,
+            max_length=self.tokens,
             truncation=True,
             return_tensors="pt",
         ).input_ids
         with without_autocast(self.device):
             return encoder(ids.to(self.device, non_blocking=True)).last_hidden_state
 
-    def _encode(self, frames: Tensor) -> Tensor:
+    def encode(self, pixels: Tensor) -> Tensor:
+        parts = _passes(super().encode(pixels), 1)
         with without_autocast(self.device):
-            parts = [self._vae.encode(part).latent_dist.mean for part in _passes(frames, 1)]
-        return torch.cat(parts) * self.scale
+            return (
+                torch.cat([self._vae.encode(part).latent_dist.mean for part in parts]) * self.scale
+            )
 
-    def _decode(self, latents: Tensor) -> Tensor:
-        parts = _passes(latents.to(self.device) / self.scale, self.stride)
+    def decode(self, latents: Tensor) -> Tensor:
+        pixels = []
         with without_autocast(self.device):
-            return torch.cat([self._vae.decode(part).sample for part in parts])
+            for part in _passes(latents.float() / self.scale, self.stride):
+                pixels.append(super().decode(self._vae.decode(part).sample))
+        return torch.cat(pixels)
 
 
 def _passes(frames: Tensor, stride: int) -> Sequence[Tensor]:
     return frames.split(max(_PIXELS_PER_PASS // (frames[0, 0].numel() * stride**2), 1))
 
 
-def build_codec(base: Base, folder: str | Path, device: torch.device | str = "cpu") -> Codec:
-    """The codec of `base`, which was read from `folder`."""
-    if base.pixels:
-        return Codec(base, torch.device(device))
-    return LatentCodec(base, torch.device(device), Path(folder))
+def build_codec(base: Base, folder: str | Path, device: torch.device) -> Codec:
+    """Return the codec of `base`, which was read from `folder`."""
+    return Codec(base, device) if base.pixels else LatentCodec(base, device, Path(folder))

@@ -54,11 +54,7 @@ def add_config(cfg: CfgNode) -> None:
         may_change=True,
     )
     cfg.VIDEO.SAMPLE = CfgNode()
-    _add_sampling(cfg.VIDEO.SAMPLE)
-
-
-def _add_sampling(node: CfgNode) -> None:
-    define = functools.partial(node.define, may_change=True)
+    define = functools.partial(cfg.VIDEO.SAMPLE.define, may_change=True)
     define("PERIOD", "1ep", "How often to write samples. 0 writes them only at the end.", "length")
     define("CLIPS", 4, "How many held-out clips' hints and captions to sample from.", minimum=0)
     define("PROMPTS", (), "Captions to sample from, in place of the held-out clips.", str)
@@ -68,7 +64,7 @@ def _add_sampling(node: CfgNode) -> None:
         "The hint pictures for each of `PROMPTS` in turn. If empty, hints are generated.",
         "path",
     )
-    node.define_component(
+    cfg.VIDEO.SAMPLE.define_component(
         "SCHEDULER",
         "auto",
         "The diffusers scheduler that samples clips.",

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         default="float32",
         help="the type of the stored weights (default: float32)",
     )
-    add("--plugin", action="append", default=[], help="a file or module that the run needs")
+    parser.add_plugins()
     parser.add_overrides("config overrides, such as VIDEO.BASE if that folder has moved")
     args = parser.parse_args(argv)
     source = Path(args.source)

@@ -1,131 +1,111 @@
-"""Hints, the denoising loss and guided sampling. Clips are (B, C, F, H, W)."""
-
-import dataclasses
-import inspect
-from collections.abc import Iterable
-from typing import Any
+"""The denoising loss and guided sampling. Clips are (B, C, F, H, W)."""
 
 import torch
 from torch import Tensor
 
-from toolkit.utils import UserError, require
+from toolkit.config import CfgNode, build_component
+from toolkit.utils import UserError, signature_of
 from toolkit.utils.device import without_autocast
 
-from .base import Base
-from .solvers import DDIM, Solver
+from .base import Base, diffusers
+from .batches import Batch
+from .solvers import SOLVER_REGISTRY
 from .unet import Denoiser
 
 
-def hint_sources(frames: int, spacing: int, device: torch.device | None = None) -> Tensor:
-    """Return the index of each frame's hint frame. With `spacing` 0, that is always the first."""
-    spacing = spacing or frames
-    return torch.arange(frames, device=device) // spacing * spacing
-
-
-def random_mask(height: int, width: int, generator: torch.Generator) -> Tensor:
-    """Return a mask of a random rectangle or, one time in four, of the whole frame."""
-    mask = torch.full((height, width), bool(torch.rand((), generator=generator) < 0.25))
-    top, bottom = sorted(torch.randint(height, (2,), generator=generator).tolist())
-    left, right = sorted(torch.randint(width, (2,), generator=generator).tolist())
-    mask[top : bottom + 1, left : right + 1] = True
-    return mask
-
-
-@dataclasses.dataclass(frozen=True)
-class Condition:
-    """The conditions from which a batch of clips is generated.
-
-    Attributes:
-        hint: The mask and the hint frames (B, 1 + C, F, h, w).
-        text: The captions' states (B, tokens, width).
-    """
-
-    hint: Tensor
-    text: Tensor
-
-
 class Diffusion:
-    """The noise schedule of a base, with a `solver` for sampling.
+    """The noise schedule of a base, and the solver that the `VIDEO` keys in `video` choose.
 
     The scheduler class that the base's folder names is ignored; only its config is used.
+
+    Raises:
+        UserError: If the schedule is unsupported, or if the solver cannot follow it as asked.
     """
 
-    def __init__(self, base: Base, solver: Solver = DDIM) -> None:
-        self._pixels = base.pixels
+    def __init__(self, base: Base, video: CfgNode) -> None:
+        self.video, keys = video, video.SAMPLE
         # Other solvers' configs lack clip_sample, and DDIM's default would clip latents.
         config = base.scheduler | {"clip_sample": base.pixels, "thresholding": False}
-        scheduler_class = require("diffusers", extra="video").DDIMScheduler
-        kind = base.scheduler.get("prediction_type", "epsilon")
+        kind = config.get("prediction_type", "epsilon")
         try:
             if kind not in ("epsilon", "v_prediction"):
                 raise ValueError(f"prediction_type is {kind!r}, not epsilon or v_prediction")
-            self.scheduler: Any = scheduler_class.from_config(config)
+            self.scheduler = diffusers().DDIMScheduler.from_config(config)
         except (ValueError, NotImplementedError) as error:
             raise UserError(f"The base's scheduler_config.json is unsupported: {error}.") from None
-        self.levels: int = self.scheduler.config.num_train_timesteps
-        self._predicts_noise = kind == "epsilon"
-        self._solver = solver.build(config, self.scheduler)
+        self.solver = build_component(
+            SOLVER_REGISTRY, keys.SCHEDULER, "VIDEO.SAMPLE.SCHEDULER", config=config
+        )
+        ours, trained = self.solver.alphas_cumprod, self.scheduler.alphas_cumprod
+        is_same = ours.shape == trained.shape and ours.allclose(trained, atol=1e-6)
+        if not is_same or self.solver.config.prediction_type != kind:
+            raise UserError(
+                f"VIDEO.SAMPLE.SCHEDULER: {keys.SCHEDULER.NAME} would not follow the noise "
+                "schedule that the model is trained on. Remove the ARGS that change it, or choose "
+                "ddim."
+            )
+        if keys.NEGATIVE_PROMPT and keys.GUIDANCE == 1 and keys.HINT_GUIDANCE in ("auto", 1):
+            raise UserError(
+                "A negative prompt has no effect at guidance 1. Raise --guidance or "
+                "VIDEO.SAMPLE.GUIDANCE, or leave the negative prompt out."
+            )
+        self.timesteps(keys.STEPS)  # Refuse a bad number now, and not at the first sample.
 
-    def errors(
-        self,
-        model: Denoiser,
-        clean: Tensor,
-        noise: Tensor,
-        timesteps: Tensor,
-        condition: Condition,
-    ) -> Tensor:
-        """The mean squared error of each frame, (B, F), in float32."""
-        noisy = self.scheduler.add_noise(clean, noise, timesteps)
-        target = noise
-        if not self._predicts_noise:
-            target = self.scheduler.get_velocity(clean, noise, timesteps)
-        output = model(torch.cat([noisy, condition.hint], dim=1), timesteps, condition.text)
-        return (output.float() - target).square().mean(dim=(1, 3, 4))
+    def errors(self, model: Denoiser, clips: Batch) -> Tensor:
+        """Return the mean squared error of each frame (B, F), at the noise of each clip's seed."""
+        clean, noise, count = clips.latents, clips.noise("loss"), len(self.scheduler)
+        draws = [torch.randint(count, (), generator=each) for each in clips.generators("level")]
+        levels = torch.stack(draws).to(clean.device, non_blocking=True)
+        noisy, target = self.scheduler.add_noise(clean, noise, levels), noise
+        if self.scheduler.config.prediction_type == "v_prediction":
+            target = self.scheduler.get_velocity(clean, noise, levels)
+        inputs = torch.cat([noisy, clips.hints(self.video.HINT_SPACING)], dim=1)
+        return (model(inputs, levels, clips.text).float() - target).square().mean(dim=(1, 3, 4))
 
     def timesteps(self, steps: int) -> list[float]:
         """Reset the solver, and return the noise level of each model call, highest first."""
-        if not 0 < steps < self.levels:
+        if steps >= len(self.scheduler):
             raise UserError(
-                f"VIDEO.SAMPLE.STEPS is {steps}, but the base has {self.levels} noise levels. "
-                f"Give 1 to {self.levels - 1}."
+                f"VIDEO.SAMPLE.STEPS is {steps}, but the base has {len(self.scheduler)} noise "
+                f"levels. Give 1 to {len(self.scheduler) - 1}."
             )
         try:
-            self._solver.set_timesteps(steps)
+            self.solver.set_timesteps(steps)
         except ValueError as error:
             raise UserError(f"VIDEO.SAMPLE.SCHEDULER cannot take {steps} steps: {error}") from None
-        return list(self._solver.timesteps.tolist())
+        return self.solver.timesteps.tolist()
 
-    def sample(
-        self,
-        model: Denoiser,
-        x: Tensor,
-        condition: Condition,
-        empty_text: Tensor,
-        guidance: float,
-        timesteps: Iterable[float],
-        generators: list[torch.Generator] | None = None,
-    ) -> Tensor:
-        """Denoise the standard normal `x` into clips. Both passes of guidance see the hint.
+    def sample(self, model: Denoiser, clips: Batch, guidance: float, purpose: str) -> Tensor:
+        """Generate latents with the captions and hints of `clips`. Call it without gradients.
 
-        Args:
-            empty_text: The text states that guidance steers away from.
-            timesteps: The result of a new call to `timesteps`. That call is needed each time,
-                because it resets the state of a multistep solver.
-            generators: One generator for each clip, for solvers that add noise.
+        The noise follows from the clips' seeds and `purpose`. Both passes of guidance see the hint.
         """
-        solver = self._solver
-        offered = {"use_clipped_model_output": self._pixels, "generator": generators}
-        taken = inspect.signature(solver.step).parameters
-        extras = {name: value for name, value in offered.items() if name in taken}
-        x = x * solver.init_noise_sigma
+        solver, keys, avoided = self.solver, self.video.SAMPLE, clips.codec.empty_text
+        if keys.NEGATIVE_PROMPT:
+            avoided = clips.codec.encode_text([keys.NEGATIVE_PROMPT])
+        offered = {
+            "use_clipped_model_output": clips.codec.base.pixels,
+            "generator": clips.generators(f"{purpose} solver"),
+        }
+        extras = {
+            name: offered[name] for name in signature_of(solver.step).parameters if name in offered
+        }
+        timesteps, hints = self.timesteps(keys.STEPS), clips.hints(self.video.HINT_SPACING)
+        x = clips.noise(purpose) * solver.init_noise_sigma
         for level in timesteps:
-            inputs = torch.cat([solver.scale_model_input(x, level), condition.hint], dim=1)
+            inputs = torch.cat([solver.scale_model_input(x, level), hints], dim=1)
             levels = torch.full((len(x),), level, device=x.device)
-            output = model(inputs, levels, condition.text).float()
+            output = model(inputs, levels, clips.text).float()
             if guidance != 1:
-                empty = model(inputs, levels, empty_text.expand_as(condition.text)).float()
+                empty = model(inputs, levels, avoided.expand_as(clips.text)).float()
                 output = empty + guidance * (output - empty)
             # UniPC solves small linear systems, which mixed precision would round.
             with without_autocast(x.device):
                 x = solver.step(output, level, x, **extras).prev_sample
         return x
+
+    def animate(self, model: Denoiser, clips: Batch) -> Tensor:
+        """Return uint8 clips (B, F, C, H, W) with the captions, hints and seeds of `clips`."""
+        return clips.codec.decode_clips(
+            self.sample(model, clips, self.video.SAMPLE.GUIDANCE, "clip")
+        )

@@ -7,66 +7,52 @@ Every tensor that they add has "temporal" in its name, and the 2-D tensors keep 
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
 @dataclasses.dataclass
 class Fold:
-    """The number of frames per clip in the current pass, or None for images.
+    """The number of frames per clip in the current pass, or 0 for images.
 
     All layers of a model share one instance.
     """
 
-    frames: int | None = None
-
-
-def _geometry(conv: nn.Conv2d) -> dict[str, Any]:
-    names = ("out_channels", "kernel_size", "stride", "padding")
-    return {name: getattr(conv, name) for name in names}
+    frames: int = 0
 
 
 class PseudoConv3d(nn.Conv2d):
-    """A 2-D convolution of each frame, then a 1-D convolution along the frames at each pixel."""
+    """A 2-D convolution of each frame, then a 1-D convolution along the frames at each pixel.
 
-    def __init__(self, spatial: nn.Conv2d, fold: Fold) -> None:
-        super().__init__(spatial.in_channels, device="meta", **_geometry(spatial))
-        self.weight, self.bias = spatial.weight, spatial.bias
-        self.fold = fold
-        self.temporal_conv = _FrameConv(self.out_channels, self.out_channels, 3, padding=1)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.mix_frames(super().forward(input))
-
-    def mix_frames(self, x: Tensor) -> Tensor:
-        return x if self.fold.frames is None else self.temporal_conv(x, self.fold.frames)
-
-
-class HintedConv3d(PseudoConv3d):
-    """The input convolution of a base that takes no hint, with extra zero weights for the hint.
-
-    The extra weights are a separate tensor, so that they can train while the others stay frozen.
+    The input convolution of a base that takes no hint gets zero weights for `hint_channels` more
+    inputs. They are a separate tensor, so that they can train while the others stay frozen.
     """
 
-    def __init__(self, spatial: nn.Conv2d, fold: Fold, extra_channels: int) -> None:
-        super().__init__(spatial, fold)
-        self.temporal_hint = nn.Conv2d(extra_channels, bias=False, **_geometry(spatial))
-        nn.init.zeros_(self.temporal_hint.weight)
+    def __init__(self, spatial: Any, fold: Fold, hint_channels: int = 0) -> None:
+        geometry = spatial.out_channels, spatial.kernel_size, spatial.stride, spatial.padding
+        super().__init__(spatial.in_channels, *geometry, device="meta")
+        self.weight, self.bias, self.fold = spatial.weight, spatial.bias, fold
+        self.temporal_conv = _FrameConv(self.out_channels, self.out_channels, 3)
+        self.temporal_hint = None
+        if hint_channels:
+            self.temporal_hint = nn.Conv2d(hint_channels, *geometry, bias=False)
+            nn.init.zeros_(self.temporal_hint.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        x = nn.Conv2d.forward(self, input[:, : self.in_channels])
-        if self.fold.frames is not None:
+        x = super().forward(input[:, : self.in_channels])
+        if not self.fold.frames:
+            return x
+        if self.temporal_hint:
             x = x + self.temporal_hint(input[:, self.in_channels :])
-        return self.mix_frames(x)
+        return self.temporal_conv(x, self.fold.frames)
 
 
 class _FrameConv(nn.Conv1d):
+    bias: Tensor
+
     def reset_parameters(self) -> None:
-        with torch.no_grad():
-            self.weight.zero_()[:, :, 1].diagonal().fill_(1)
-            if self.bias is not None:
-                self.bias.zero_()
+        self.weight.data.zero_()[:, :, 1].diagonal().fill_(1)
+        self.bias.data.zero_()
 
     def forward(self, x: Tensor, frames: int) -> Tensor:  # type: ignore[override]
         # As a 3×1 convolution over (frame, pixel), channels-last input is regrouped without a copy.
@@ -109,6 +95,6 @@ class SpaceTimeBlock(nn.Module):
     def forward(self, x: Tensor, encoder_hidden_states: Tensor, **unused: Any) -> Tensor:
         x = x + self.attn1(self.norm1(x))
         x = x + self.attn2(self.norm2(x), encoder_hidden_states)
-        if self.fold.frames is not None:
+        if self.fold.frames:
             x = x + self.attn_temporal(self.norm_temporal(x), self.fold.frames)
         return x + self.ff(self.norm3(x))

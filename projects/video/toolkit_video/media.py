@@ -2,7 +2,6 @@
 
 from fractions import Fraction
 from pathlib import Path
-from typing import IO
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ _SMALLEST_SIDE = 64
 def tile(clips: Tensor, columns: int) -> Tensor:
     """Arrange clips (N, F, C, H, W) in a grid, as one RGB clip. Tiny frames are enlarged."""
     zoom = max(_SMALLEST_SIDE // min(clips.shape[-2:]), 1)
-    clips = clips.repeat_interleave(zoom, dim=-2).repeat_interleave(zoom, dim=-1)
+    clips = clips.repeat_interleave(zoom, dim=3).repeat_interleave(zoom, dim=4)
     return torch.stack([pictures.grid(frame, columns, 96) for frame in clips.unbind(1)])
 
 
@@ -33,16 +32,14 @@ def write_clip(path: Path, clip: Tensor, fps: float) -> None:
     with file_io.atomic_write(path) as file:
         if path.suffix.lower() == ".gif":
             file.write(pictures.gif_bytes(clip, fps))
-        else:
-            _write_mp4(file, clip, fps)
-
-
-def _write_mp4(file: IO[bytes], clip: Tensor, fps: float) -> None:
-    av = require("av", extra="video")
-    clip = F.pad(clip, (0, clip.shape[3] % 2, 0, clip.shape[2] % 2))  # 4:2:0 needs even sides
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001), {"crf": "18"})
-        stream.height, stream.width = clip.shape[2:]
-        for frame in clip.permute(0, 2, 3, 1).contiguous():
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.numpy(), "rgb24")))
-        container.mux(stream.encode())
+            return
+        av = require("av", extra="video")
+        clip = F.pad(clip, (0, clip.shape[3] % 2, 0, clip.shape[2] % 2))  # 4:2:0 needs even sides
+        with av.open(file, "w", format="mp4") as container:
+            stream = container.add_stream(
+                "h264", Fraction(fps).limit_denominator(1001), {"crf": "18"}
+            )
+            stream.height, stream.width = clip.shape[2:]
+            for frame in clip.permute(0, 2, 3, 1).contiguous():
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.numpy(), "rgb24")))
+            container.mux(stream.encode())

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -23,19 +24,17 @@ class ClipScores(Evaluator):
     higher_is_better = ("consistency", "hint_match")
 
     def reset(self) -> None:
-        self._scores: dict[str, list[float]] = {}
+        self._scores: list[tuple[str, list[float]]] = []
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        for name, values in outputs.items():
-            self._scores.setdefault(name, []).extend(values.tolist())
+        self._scores += [(name, values.tolist()) for name, values in outputs.items()]
 
     def evaluate(self) -> dict[str, float]:
-        scores: dict[str, list[float]] = {}
-        for share in comm.all_gather(self._scores):
-            for name, values in share.items():
-                scores.setdefault(name, []).extend(values)
+        scores: dict[str, list[float]] = defaultdict(list)
+        for name, values in itertools.chain(*comm.all_gather(self._scores)):
+            scores[name] += values
         means = {name: sum(values) / len(values) for name, values in scores.items()}
-        return means | {"num_samples": len(scores.get("loss", ()))}
+        return means | {"num_samples": len(scores["loss"])}
 
 
 def correlation(first: Tensor, second: Tensor) -> Tensor:
@@ -52,18 +51,16 @@ def consistency(clips: Tensor) -> dict[str, Tensor]:
     exposes a still clip that would otherwise score perfectly. Frames are first reduced to at most
     64 pixels a side.
     """
-    clips = clips.float()
     factor = math.ceil(max(clips.shape[-2:]) / _LONGEST_SIDE)
-    if factor > 1:
-        clips = F.avg_pool3d(clips, (1, factor, factor), ceil_mode=True)
+    clips = F.avg_pool3d(clips.float(), (1, factor, factor), ceil_mode=True)
     reach = range(-_REACH, _REACH + 1)
-    shifts = sorted(itertools.product(reach, reach), key=lambda s: s[0] ** 2 + s[1] ** 2)
+    shifts = sorted(itertools.product(reach, reach), key=lambda shift: math.hypot(*shift))
     scores = [
         correlation(_overlap(clips[:, :-1], -dy, -dx), _overlap(clips[:, 1:], dy, dx))
         for dy, dx in shifts
     ]
     best, choice = torch.stack(scores).nan_to_num().max(dim=0)  # Ties go to the shortest shift.
-    lengths = torch.tensor(shifts, dtype=torch.float32).norm(dim=1)
+    lengths = torch.tensor(shifts).float().norm(dim=1)
     return {"consistency": best.mean(1), "motion": lengths[choice].mean(1)}
 
 

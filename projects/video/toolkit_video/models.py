@@ -1,12 +1,10 @@
 """The models that a config can name. Both are given the task's `base`."""
 
-from typing import Any
-
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Count
 from toolkit.modeling import MODEL_REGISTRY, pretrained_weights_wanted
-from toolkit.utils import UserError, require
+from toolkit.utils import UserError
 
-from .base import Base, load_unet
+from .base import Base, diffusers, load_unet
 from .unet import VideoUNet
 
 _GROUPS = 8
@@ -28,16 +26,16 @@ def inflated_unet(cfg: CfgNode, base: Base, temporal: bool = True) -> VideoUNet:
         raise UserError("VIDEO.BASE is empty. Set it to the folder of the model to inflate.")
     if pretrained_weights_wanted():
         return load_unet(cfg.VIDEO.BASE, temporal)
-    return VideoUNet(_unet_class().from_config(base.unet), temporal)
+    return VideoUNet(diffusers().UNet2DConditionModel.from_config(base.unet), temporal)
 
 
 @MODEL_REGISTRY.register()
 def small_unet(
     cfg: CfgNode,
     base: Base,
-    widths: tuple[int, ...] = (16, 32, 48),
-    layers: int = 1,
-    heads: int = 2,
+    widths: tuple[Count, ...] = (16, 32, 48),
+    layers: Count = 1,
+    heads: Count = 2,
     temporal: bool = True,
 ) -> VideoUNet:
     """A new, randomly initialised U-Net for pixels, with transformers at its deepest level.
@@ -52,28 +50,22 @@ def small_unet(
 
     Raises:
         UserError: If `VIDEO.BASE` is set, because this model would ignore it.
-        ValueError: If a size is not positive, or if a width is not such a multiple.
+        ValueError: If a width is not such a multiple.
     """
     if cfg.VIDEO.BASE:
         raise UserError("small_unet would ignore VIDEO.BASE. Set MODEL.NAME inflated_unet.")
-    if min(*widths, layers, heads) < 1 or not widths:
-        raise ValueError("widths, layers and heads must be positive")
-    if any(width % _GROUPS or width % heads for width in widths):
+    if not widths or any(width % _GROUPS or width % heads for width in widths):
         raise ValueError(f"widths must be multiples of {_GROUPS} and of heads")
     plain_levels = len(widths) - 1
-    unet = _unet_class()(
+    unet = diffusers().UNet2DConditionModel(
         in_channels=base.channels,
         out_channels=base.channels,
-        block_out_channels=tuple(widths),
-        down_block_types=("DownBlock2D",) * plain_levels + ("CrossAttnDownBlock2D",),
-        up_block_types=("CrossAttnUpBlock2D",) + ("UpBlock2D",) * plain_levels,
+        block_out_channels=widths,
+        down_block_types=["DownBlock2D"] * plain_levels + ["CrossAttnDownBlock2D"],
+        up_block_types=["CrossAttnUpBlock2D"] + ["UpBlock2D"] * plain_levels,
         layers_per_block=layers,
         attention_head_dim=heads,  # despite its name, the number of heads
         cross_attention_dim=base.text_width,
         norm_num_groups=_GROUPS,
     )
     return VideoUNet(unet, temporal)
-
-
-def _unet_class() -> Any:
-    return require("diffusers", extra="video").UNet2DConditionModel

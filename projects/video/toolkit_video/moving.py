@@ -13,7 +13,7 @@ _DIRECTIONS = [(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx]
 
 
 @DATASET_REGISTRY.register(name="moving_images")
-class MovingImages(Dataset[tuple[Tensor, str]]):
+class MovingImages(Dataset):
     """Clips in which a dataset's image moves over a black canvas, captioned by its class.
 
     The image moves one pixel a frame in one of eight directions, which is drawn on each read. It
@@ -32,7 +32,7 @@ class MovingImages(Dataset[tuple[Tensor, str]]):
 
     def __init__(
         self,
-        images: Annotated[Dataset[Any], DATASET_REGISTRY],
+        images: Annotated[Dataset, DATASET_REGISTRY],
         frames: int,
         canvas: int = 20,
         size: int = 14,

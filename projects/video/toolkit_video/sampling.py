@@ -1,112 +1,123 @@
-"""Generating clips, from other clips' hints or from a user's captions and pictures."""
+"""Clips from a user's captions and pictures, and the samples that are written during training."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+from torch.utils.data import default_collate
 
-from toolkit.config import CfgNode
-from toolkit.utils import UserError
+from toolkit.data import read_image
+from toolkit.engine import HookBase
+from toolkit.utils import UserError, comm, seeding
 
-from .batches import Batch
-from .clips import read_picture
-from .codec import Codec
+from .batches import Batch, encode_batch
+from .clips import fit
+from .codec import GREY, Codec
 from .diffusion import Diffusion
+from .media import check_format, tile, write_clip
 from .unet import Denoiser, frame_by_frame
 
 
-class Prompt(NamedTuple):
-    """A request for one clip.
+class Prompts:
+    """Requests for clips: a user's captions, with their hint pictures.
 
-    Attributes:
-        hints: uint8 pictures (K, C, H, W), one for every `HINT_SPACING` frames.
-        hidden: A mask (H, W) that is true where the hints are to be painted anew, or None if the
-            2-D layers are to draw the hint first. `hints` then gives only the size.
+    Args:
+        captions: One caption for each request.
+        hints: A picture for every `HINT_SPACING` frames, for each caption or once for all. If there
+            are none, the 2-D layers draw the first frame.
+        size: The height and width of the clips, in pixels.
+        mask: A picture that is white where the hints are to be painted anew.
     """
 
-    caption: str
-    hints: Tensor
-    hidden: Tensor | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Animator:
-    """Samples clips as the keys in `video` say, and decodes them. Call it without gradients."""
-
-    model: Denoiser
-    diffusion: Diffusion
-    codec: Codec
-    video: CfgNode
-
-    def __post_init__(self) -> None:
-        keys = self.video.SAMPLE
-        if keys.NEGATIVE_PROMPT and keys.GUIDANCE == 1 and keys.HINT_GUIDANCE in ("auto", 1):
-            raise UserError(
-                "A negative prompt has no effect at guidance 1. Raise --guidance or "
-                "VIDEO.SAMPLE.GUIDANCE, or leave the negative prompt out."
-            )
-
-    def read_prompts(
+    def __init__(
         self,
+        diffusion: Diffusion,
+        codec: Codec,
         captions: Sequence[str],
         hints: Sequence[str],
         size: Sequence[int],
-        mask: Path | None = None,
-    ) -> list[Prompt]:
-        """Build a prompt for each caption. `hints` has one set of pictures each, or one for all."""
-        frames, stride, colors = self.video.FRAMES, self.codec.stride, self.codec.colors
-        if any(side % stride for side in size):
-            raise UserError(f"The sides of a sample must be multiples of {stride}, not {size}.")
-        count = math.ceil(frames / (self.video.HINT_SPACING or frames))
-        if not (hints or mask) and count == 1:
-            blank = torch.zeros(1, colors, *size, dtype=torch.uint8)
-            return [Prompt(caption, blank, None) for caption in captions]
-        if len(hints) not in (count, count * len(captions)):
+        mask: str | None = None,
+    ) -> None:
+        self.diffusion, self.codec, self.captions = diffusion, codec, captions
+        codec.latent_size(size, "a sample")
+        frames = diffusion.video.FRAMES
+        # This is the number of each frame's hint.
+        self.held = torch.arange(frames) // (diffusion.video.HINT_SPACING or frames)
+        count = int(self.held[-1]) + 1
+        self.draws_hint = not (hints or mask) and count == 1
+        if not self.draws_hint and len(hints) not in (count, count * len(captions)):
             raise UserError(
                 f"Got {len(hints)} hint pictures for {len(captions)} prompts. A clip of {frames} "
                 f"frames takes {count}: give that many for each prompt, or once for all."
             )
-        groups = torch.stack([read_picture(path, size, colors) for path in hints]).split(count)
-        hidden = (read_picture(mask, size, 1, "black")[0] if mask else torch.zeros(size)) > 127
-        return [Prompt(text, groups[i % len(groups)], hidden) for i, text in enumerate(captions)]
+        self.hidden = torch.full((1, *size), self.draws_hint)
+        if mask:
+            self.hidden = fit(read_image(mask, "black"), size, 1) > GREY
+        pictures = [fit(read_image(path), size, codec.colors) for path in hints]
+        pixels = torch.stack(pictures or [torch.zeros(codec.colors, *size)])
+        self.hints = torch.where(self.hidden, GREY, pixels).split(count)
 
-    def animate(self, clips: Batch, mask: Tensor | None = None) -> Tensor:
-        """Return uint8 clips (B, F, C, H, W) with the captions, hints and seeds of `clips`."""
-        guidance = self.video.SAMPLE.GUIDANCE
-        return self.codec.decode_clips(self._sample(self.model, clips, mask, guidance, "clip"))
-
-    def follow(self, prompt: Prompt, seed: int) -> Tensor:
-        """Return one clip (F, C, H, W)."""
-        caption, hints, hidden = prompt
-        keys, frames = self.video.SAMPLE, self.video.FRAMES
-        latents = self.codec.encode(hints, hidden).transpose(0, 1)[None]
-        clips = Batch(latents, self.codec.encode_text([caption]), torch.tensor([seed]), self.codec)
-        if hidden is None:
-            everything, mask = torch.ones_like(latents[:, 0, 0], dtype=torch.bool), None
+    def animate(self, model: Denoiser, index: int, seed: int) -> Tensor:
+        """Return the clip (1, F, C, H, W) for a request. `index` wraps around."""
+        codec, keys = self.codec, self.diffusion.video.SAMPLE
+        latents = codec.encode(self.hints[index % len(self.hints)]).transpose(0, 1)[None]
+        text = codec.encode_text([self.captions[index % len(self.captions)]])
+        hidden = self.hidden[:, :: codec.stride, :: codec.stride]
+        if self.draws_hint:
             guidance = keys.GUIDANCE if keys.HINT_GUIDANCE == "auto" else keys.HINT_GUIDANCE
-            latents = self._sample(frame_by_frame(self.model), clips, everything, guidance, "hint")
-        else:
-            mask = F.interpolate(hidden[None, None].float(), latents.shape[-2:])[0].bool()
-        held = torch.arange(frames) // (self.video.HINT_SPACING or frames)
-        return self.animate(dataclasses.replace(clips, latents=latents[:, :, held]), mask)[0]
-
-    def _sample(
-        self, model: Denoiser, clips: Batch, mask: Tensor | None, guidance: float, purpose: str
-    ) -> Tensor:
-        keys, avoided = self.video.SAMPLE, self.codec.empty_text
-        if keys.NEGATIVE_PROMPT:
-            avoided = self.codec.encode_text([keys.NEGATIVE_PROMPT])
-        return self.diffusion.sample(
-            model,
-            clips.noise(purpose),
-            clips.condition(self.video.HINT_SPACING, mask),
-            avoided,
-            guidance,
-            self.diffusion.timesteps(keys.STEPS),
-            clips.generators(f"{purpose} solver"),
+            blank = Batch(latents, text, [seed], codec, hidden)
+            latents = self.diffusion.sample(frame_by_frame(model), blank, guidance, "hint")
+            hidden = ~hidden
+        return self.diffusion.animate(
+            model, Batch(latents[:, :, self.held], text, [seed], codec, hidden)
         )
+
+
+class SampleWriter(HookBase):
+    """Every `VIDEO.SAMPLE.PERIOD`, writes a grid of clips to `samples/` and to TensorBoard.
+
+    Each column keeps its hint, caption and noise throughout the run. From the top, the rows show
+    the real clip if there is one, the 2-D layers' sample if `VIDEO.COMPARE_2D` is set, and the
+    model's sample.
+    """
+
+    def before_train(self) -> None:
+        task: Any = self.trainer.task
+        keys = task.cfg.VIDEO.SAMPLE
+        check_format(f".{keys.FORMAT}")
+        if keys.HINTS and not keys.PROMPTS:
+            raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
+        self._count = len(keys.PROMPTS)
+        if keys.PROMPTS:
+            size = task.info["image_size"]
+            self._prompts = Prompts(task.diffusion, task.codec, keys.PROMPTS, keys.HINTS, size)
+        elif keys.CLIPS:
+            self._dataset: Any = task.splits.held_out or self.trainer.train_dataset
+            scored = task.cfg.DATASETS.VAL or task.cfg.DATASETS.TEST
+            if scored and not task.splits.held_out:
+                self._dataset = task.build_dataset(task.cfg, scored[0], "VIDEO.SAMPLE.CLIPS")
+            self._count = min(keys.CLIPS, len(self._dataset))
+
+    def after_step(self) -> None:
+        trainer, keys = self.trainer, self.trainer.cfg.VIDEO.SAMPLE
+        if not self._count or not self.every(keys.PERIOD):
+            return
+        with trainer.evaluating():
+            rows = comm.gather_outputs(self._column, comm.shard(self._count))
+        if comm.is_main_process():
+            grid = tile(torch.cat(rows), columns=self._count)
+            path = trainer.output_dir / f"samples/{trainer.iter:07d}.{keys.FORMAT}"
+            write_clip(path, grid, keys.FPS)
+            trainer.log("samples", grid, "video")
+
+    def _column(self, index: int) -> list[Tensor]:
+        task: Any = self.trainer.task
+        models = reversed(task.models().values())
+        seed = seeding.derive_seed(task.cfg.SEED, "preview", index)
+        if task.cfg.VIDEO.SAMPLE.PROMPTS:
+            return [self._prompts.animate(model, index, seed) for model in models]
+        with seeding.isolated_rng(seed):
+            clips = encode_batch(default_collate([self._dataset[index]]), task.codec)
+        real = task.codec.decode_clips(clips.latents)
+        return [real, *(task.diffusion.animate(model, clips) for model in models)]

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 
-from toolkit.config import Length, Timeline
+from toolkit.config import Length, Share, Timeline
 from toolkit.solver import SCHEDULER_REGISTRY
 
 
 @SCHEDULER_REGISTRY.register()
 def flat_cosine(
-    timeline: Timeline, decay: Length = 0, min_factor: float = 1e-4
+    timeline: Timeline, decay: Length = 0, min_factor: Share = 1e-4
 ) -> Callable[[int], float]:
     """Holds the learning rate, then lowers it along half a cosine over the end of the run.
 
@@ -18,12 +18,7 @@ def flat_cosine(
         decay: The length of the decay, in steps or as a length such as `50%`. It is shortened if it
             would overlap the warm-up. 0 keeps the rate flat.
         min_factor: The final rate, as a fraction of the base rate.
-
-    Raises:
-        ValueError: If `min_factor` is not from 0 to 1.
     """
-    if not 0 <= min_factor <= 1:
-        raise ValueError(f"min_factor must be from 0 to 1, not {min_factor}")
     length = min(timeline.steps(decay, "flat_cosine's decay"), timeline.max_iter - timeline.warmup)
 
     def schedule(step: int) -> float:

@@ -1,79 +1,43 @@
 """The schedulers of diffusers that can sample clips."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from toolkit.utils import Registry, did_you_mean, signature_of
 
-from toolkit.utils import Registry, UserError, did_you_mean, require
+from .base import diffusers
 
 SOLVER_REGISTRY = Registry("video scheduler")
-"""Functions that return a `Solver`, or None to leave the choice to the task."""
-
-_KEY = "VIDEO.SAMPLE.SCHEDULER"
-
-
-class Solver(NamedTuple):
-    """The name of a scheduler class of diffusers, and arguments for it."""
-
-    class_name: str
-    options: Mapping[str, Any] = {}
-
-    def build(self, config: Mapping[str, Any], training: Any) -> Any:
-        """Build the scheduler from a base's `config`.
-
-        A UserError is raised unless its noise schedule equals that of the scheduler `training`.
-        """
-        kind = getattr(require("diffusers", extra="video"), self.class_name)
-        known = list(inspect.signature(kind).parameters)
-        for name in self.options:
-            if name not in known:
-                raise UserError(
-                    f"{_KEY}.ARGS: {self.class_name} has no argument {name!r}. "
-                    f"{did_you_mean(name, known)}"
-                )
-        try:
-            scheduler = kind.from_config(dict(config), **self.options)
-        except (ValueError, TypeError, NotImplementedError) as error:
-            raise UserError(f"{_KEY}: {self.class_name} refuses its settings: {error}") from None
-        ours, trained = scheduler.alphas_cumprod, training.alphas_cumprod
-        if (
-            scheduler.config.prediction_type != training.config.prediction_type
-            or ours.shape != trained.shape
-            or not torch.allclose(ours, trained, atol=1e-6)
-        ):
-            raise UserError(
-                f"{_KEY}: {self.class_name} would not follow the noise schedule that the model "
-                "is trained on. Remove the ARGS that change it, or choose ddim."
-            )
-        return scheduler
-
-
-DDIM = Solver("DDIMScheduler")
-DPM_SOLVER = Solver("DPMSolverMultistepScheduler")
+"""Functions that build a scheduler of diffusers from the `config` of the base's noise schedule."""
 
 
 @SOLVER_REGISTRY.register()
-def auto() -> None:
+def auto(config: dict[str, Any]) -> Any:
     """Chooses `dpm_solver` for a latent model, and `ddim` for a pixel model."""
+    # Only DDIM clips its estimates to the range of pixels.
+    return SOLVER_REGISTRY.get("ddim" if config["clip_sample"] else "dpm_solver")(config)
 
 
-def _offer(class_name: str) -> Callable[..., Solver]:
-    def solver(**options: Any) -> Solver:
-        return Solver(class_name, options)
+def _register(name: str, class_name: str) -> None:
+    def solver(config: dict[str, Any], **options: Any) -> Any:
+        kind = getattr(diffusers(), class_name)
+        known = signature_of(kind).parameters
+        for option in options.keys() - known:
+            raise ValueError(
+                f"{class_name} has no argument {option!r}. {did_you_mean(option, known)}"
+            )
+        try:
+            return kind.from_config(config, **options)
+        except (TypeError, NotImplementedError) as error:
+            raise ValueError(f"{class_name} refuses its settings: {error}") from None
 
     solver.__doc__ = f"diffusers' `{class_name}`, with its arguments."
-    return solver
+    SOLVER_REGISTRY.register(solver, name=name)
 
 
-for _name, _class_name in {
-    "ddim": DDIM.class_name,
-    "dpm_solver": DPM_SOLVER.class_name,
-    "euler": "EulerDiscreteScheduler",
-    "euler_ancestral": "EulerAncestralDiscreteScheduler",
-    "heun": "HeunDiscreteScheduler",
-    "pndm": "PNDMScheduler",
-    "unipc": "UniPCMultistepScheduler",
-}.items():
-    SOLVER_REGISTRY.register(_offer(_class_name), name=_name)
+_register("ddim", "DDIMScheduler")
+_register("dpm_solver", "DPMSolverMultistepScheduler")
+_register("euler", "EulerDiscreteScheduler")
+_register("euler_ancestral", "EulerAncestralDiscreteScheduler")
+_register("heun", "HeunDiscreteScheduler")
+_register("pndm", "PNDMScheduler")
+_register("unipc", "UniPCMultistepScheduler")

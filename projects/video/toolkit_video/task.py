@@ -1,6 +1,5 @@
 """The `video` task, which learns to denoise a clip given its caption and its first frame."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,15 +25,12 @@ from toolkit.utils import (
 )
 
 from .base import Base
-from .batches import Batch, SeededClips, parts_of
+from .batches import Batch, SeededClips, encode_batch, parts_of
 from .codec import Codec, build_codec
-from .diffusion import Condition, Diffusion, hint_sources, random_mask
+from .diffusion import Diffusion
 from .media import check_format, tile, write_clip
 from .metrics import ClipScores, consistency, correlation
-from .previews import SampleWriter
-from .records import holds_records
-from .sampling import Animator
-from .solvers import DDIM, DPM_SOLVER, SOLVER_REGISTRY
+from .sampling import Prompts, SampleWriter
 from .unet import Denoiser, VideoUNet, frame_by_frame
 
 _KEYS_WITH_FLAGS = ("SCHEDULER", "STEPS", "GUIDANCE", "HINT_GUIDANCE", "NEGATIVE_PROMPT", "FPS")
@@ -56,29 +52,25 @@ class VideoTask(Task):
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        self._check_settings()
-        self.base = Base(**info["base"])
-        self.diffusion = self._build_diffusion()
-        # Refuse a bad number of steps now, and not when the first sample is drawn.
-        self.diffusion.timesteps(cfg.VIDEO.SAMPLE.STEPS)
-        self.model = self.build(MODEL_REGISTRY, cfg.MODEL, base=self.base)
-        if cfg.VIDEO.ONLY_TEMPORAL:
-            if not self.model.inflated:
-                raise UserError("The model has no temporal layers. Set VIDEO.ONLY_TEMPORAL false.")
-            self.model.freeze_spatial(getattr(torch, cfg.VIDEO.FROZEN_DTYPE))
-
-    def _check_settings(self) -> None:
-        video = self.cfg.VIDEO
-        if self.cfg.MODEL.NAME.lower() == "resnet":
+        video = cfg.VIDEO
+        if cfg.MODEL.NAME.lower() == "resnet":
             raise UserError("Set MODEL.NAME to a model of clips: inflated_unet or small_unet.")
         half = video.FROZEN_DTYPE != "float32"
-        if half and not (video.ONLY_TEMPORAL and self.cfg.SOLVER.AMP.ENABLED):
+        if half and not (video.ONLY_TEMPORAL and cfg.SOLVER.AMP.ENABLED):
             raise UserError(
                 f"VIDEO.FROZEN_DTYPE {video.FROZEN_DTYPE} needs VIDEO.ONLY_TEMPORAL and "
                 "SOLVER.AMP.ENABLED. Turn both on, or set it to float32."
             )
         if video.SAMPLE.SCORED and video.FRAMES < 2:
             raise UserError("VIDEO.SAMPLE.SCORED compares frames, so it needs VIDEO.FRAMES ≥ 2.")
+        self.base = Base(**info["base"])
+        self.diffusion = Diffusion(self.base, video)
+        self.model = self.build(MODEL_REGISTRY, cfg.MODEL, base=self.base)
+        self.offer_channels_last(self.model)
+        if video.ONLY_TEMPORAL:
+            if not self.model.inflated:
+                raise UserError("The model has no temporal layers. Set VIDEO.ONLY_TEMPORAL false.")
+            self.model.freeze_spatial(getattr(torch, video.FROZEN_DTYPE))
 
     @functools.cached_property
     def codec(self) -> Codec:
@@ -92,26 +84,11 @@ class VideoTask(Task):
             raise UserError(f"{folder} has no vae/. If the base has moved, set VIDEO.BASE to it.")
         return build_codec(self.base, folder, next(self.parameters()).device)
 
-    def _build_diffusion(self) -> Diffusion:
-        solver = self.build(
-            SOLVER_REGISTRY, self.cfg.VIDEO.SAMPLE.SCHEDULER, "VIDEO.SAMPLE.SCHEDULER"
-        )
-        # Pixel models use DDIM, because only it clips its estimates to the range of pixels.
-        return Diffusion(self.base, solver or (DDIM if self.base.pixels else DPM_SOLVER))
-
-    def animators(self) -> dict[str, Animator]:
-        """Return the samplers of clips by their metrics' suffix, with `_2d` under `COMPARE_2D`.
-
-        Raises:
-            UserError: If there is a negative prompt but no guidance for it to affect.
-        """
-        models: dict[str, Denoiser] = {"": self.model}
+    def models(self) -> dict[str, Denoiser]:
+        """Return the models to score by their metrics' suffix, with `_2d` under `COMPARE_2D`."""
         if self.cfg.VIDEO.COMPARE_2D:
-            models["_2d"] = frame_by_frame(self.model)
-        return {
-            suffix: Animator(model, self.diffusion, self.codec, self.cfg.VIDEO)
-            for suffix, model in models.items()
-        }
+            return {"": self.model, "_2d": frame_by_frame(self.model)}
+        return {"": self.model}
 
     def add_sample_flags(self, parser: ArgumentParser) -> None:
         """Declare the flags of `toolkit sample`, whose defaults are in the `VIDEO` keys."""
@@ -124,7 +101,7 @@ class VideoTask(Task):
             default=[],
             help="the first frame, or each key frame",
         )
-        add("--mask", type=Path, help="a picture that is white where the hint is to be repainted")
+        add("--mask", help="a picture that is white where the hint is to be repainted")
         add("--size", type=image_size, default=self.info["image_size"], help="SIDE or HEIGHTxWIDTH")
         add("--frames", type=number(int, 1, 1024), default=self.cfg.VIDEO.FRAMES, help="in a clip")
         for key in _KEYS_WITH_FLAGS:
@@ -140,25 +117,22 @@ class VideoTask(Task):
         video, amp = self.cfg.VIDEO, self.cfg.SOLVER.AMP
         video.defrost()
         video.FRAMES = request.frames
-        for key, value in vars(request).items():
-            if key in _KEYS_WITH_FLAGS and value is not None:
-                video.SAMPLE[key] = value
-        self.diffusion = self._build_diffusion()
-        animator, place = self.animators()[""], self.codec.device
-        prompts = animator.read_prompts(
-            request.prompt or [""], request.hint, request.size, request.mask
-        )
-        half = amp.ENABLED and place != torch.device("cpu")
+        for key in _KEYS_WITH_FLAGS:
+            if vars(request)[key] is not None:
+                video.SAMPLE[key] = vars(request)[key]
+        captions, place = request.prompt or [""], self.codec.device
+        diffusion = Diffusion(self.base, video)
+        prompts = Prompts(diffusion, self.codec, captions, request.hint, request.size, request.mask)
+        half = amp.ENABLED and place != device.CPU
         if not half:
             self.float()  # Frozen weights may be stored in a half type.
         dtype = torch.float16 if amp.DTYPE == "float16" else device.half_dtype(place)
 
         def draw(index: int) -> list[Tensor]:
-            seed = seeding.derive_seed(request.seed, index)
-            return [animator.follow(prompts[index % len(prompts)], seed)[None]]
+            return [prompts.animate(self.model, index, seeding.derive_seed(request.seed, index))]
 
         with torch.no_grad(), torch.autocast(place.type, dtype, enabled=half):
-            (clips,) = comm.gather_outputs(draw, comm.shard(request.count or len(prompts)))
+            (clips,) = comm.gather_outputs(draw, comm.shard(request.count or len(captions)))
         if comm.is_main_process():
             write_clip(path, tile(clips, columns=8), video.SAMPLE.FPS)
             print(f"Wrote {path}")
@@ -174,8 +148,7 @@ class VideoTask(Task):
         """
         frames, root = cfg.VIDEO.FRAMES, Path(spec.NAME)
         if spec.NAME not in DATASET_REGISTRY and root.exists():
-            is_cache = (root / "settings.json").exists() or not holds_records(root)
-            name = "encoded_clips" if is_cache else "stored_latents"
+            name = "encoded_clips" if (root / "settings.json").exists() else "stored_latents"
             spec = {"NAME": name, "ARGS": {**spec.ARGS, "root": spec.NAME}}
         split = "train" if key == "DATASETS.TRAIN" else None
         source = build_component(
@@ -197,7 +170,7 @@ class VideoTask(Task):
             )
         _, channels, *size = forms.pop()
         base = Base.read(Path(cfg.VIDEO.BASE)) if cfg.VIDEO.BASE else Base.for_pixels(channels)
-        return {"base": dataclasses.asdict(base), "image_size": size}
+        return {"base": base._asdict(), "image_size": size}
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         """Return the training loader. Clips that do not fit the base raise a UserError."""
@@ -210,40 +183,25 @@ class VideoTask(Task):
         return dataset
 
     def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterator[dict[str, Any]]:
-        """Yield this rank's batches, with each clip's position in the dataset as `positions`."""
-        positions = iter(plan.test_shard(len(dataset)))
+        """Yield this rank's batches, with the position of each one's first clip as `start`."""
+        start = plan.test_shard(len(dataset)).start
         for batch in super().build_eval_loader(dataset, plan):
-            yield batch | {"positions": torch.tensor([next(positions) for _ in batch["seed"]])}
+            yield batch | {"start": start}
+            start += len(batch["seed"])
 
     # Training
 
     def loss(self, batch: Any) -> Tensor:
         """Return the mean squared denoising error, with random masks and caption dropout."""
-        clips = Batch.from_items(batch, self.codec)
-        return self._errors(clips, self._training_condition(clips), self.model).mean()
-
-    def _training_condition(self, clips: Batch) -> Condition:
-        video, (height, width) = self.cfg.VIDEO, clips.latents.shape[-2:]
-        masks, dropped = [], []
-        for generator in clips.generators("condition"):
+        clips, video = encode_batch(batch, self.codec), self.cfg.VIDEO
+        masks, texts = [], []
+        for generator, text in zip(clips.generators("condition"), clips.text, strict=True):
             for_mask, for_caption = torch.rand(2, generator=generator).tolist()
-            masks.append(random_mask(height, width, generator) & (for_mask < video.MASK_PROB))
-            dropped.append(for_caption < video.CAPTION_DROPOUT)
-        condition = clips.condition(video.HINT_SPACING, torch.stack(masks))
-        without_caption = (
-            torch.tensor(dropped).to(clips.text.device, non_blocking=True).view(-1, 1, 1)
-        )
-        return Condition(
-            condition.hint, torch.where(without_caption, self.codec.empty_text, clips.text)
-        )
-
-    def _errors(self, clips: Batch, condition: Condition, model: Denoiser) -> Tensor:
-        count = self.diffusion.levels
-        levels = [torch.randint(count, (), generator=g) for g in clips.generators("level")]
-        timesteps = torch.stack(levels).to(clips.latents.device, non_blocking=True)
-        return self.diffusion.errors(
-            model, clips.latents, clips.noise("loss"), timesteps, condition
-        )
+            mask = _random_mask(clips.latents.shape[-2:], generator)
+            masks.append(mask & (for_mask < video.MASK_PROB))
+            texts.append(self.codec.empty_text if for_caption < video.CAPTION_DROPOUT else text)
+        clips = clips._replace(text=torch.stack(texts), hidden=torch.stack(masks))
+        return self.diffusion.errors(self.model, clips).mean()
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
         """Return the optimizer, without weight decay on the temporal convolutions and norms."""
@@ -264,19 +222,19 @@ class VideoTask(Task):
             `consistency`, `motion` and `hint_match` cover only the clips that are among the
             dataset's first `VIDEO.SAMPLE.SCORED`.
         """
-        video = self.cfg.VIDEO
-        clips = Batch.from_items(batch, self.codec)
-        unhinted = hint_sources(video.FRAMES, video.HINT_SPACING) != torch.arange(video.FRAMES)
-        sampled = batch["positions"] < video.SAMPLE.SCORED
-        real = self.codec.decode_clips(clips.latents[sampled]) if sampled.any() else None
+        clips, video = encode_batch(batch, self.codec), self.cfg.VIDEO
+        unhinted = torch.arange(video.FRAMES) % (video.HINT_SPACING or video.FRAMES) > 0
+        count = max(video.SAMPLE.SCORED - batch["start"], 0)
+        first = Batch(clips.latents[:count], clips.text[:count], clips.seeds[:count], self.codec)
+        real = self.codec.decode_clips(first.latents) if count else None
         scores: dict[str, Tensor] = {}
-        for suffix, animator in self.animators().items():
-            errors = self._errors(clips, clips.condition(video.HINT_SPACING), animator.model)
+        for suffix, model in self.models().items():
+            errors = self.diffusion.errors(model, clips)
             own = {"loss": errors.mean(1)}
             if unhinted.any():
                 own["loss_unhinted"] = errors[:, unhinted].mean(1)
             if real is not None:
-                made = animator.animate(clips[sampled])
+                made = self.diffusion.animate(model, first)
                 own |= consistency(made)
                 own["hint_match"] = correlation(made[:, 0].float(), real[:, 0].float())
             scores |= {name + suffix: values for name, values in own.items()}
@@ -287,3 +245,13 @@ class VideoTask(Task):
     def default_evaluators(self) -> list[Any]:
         """Return the evaluator that averages each score over the clips."""
         return [ClipScores()]
+
+
+def _random_mask(size: torch.Size, generator: torch.Generator) -> Tensor:
+    """Return a mask of a random rectangle or, one time in four, of the whole frame."""
+    mask = torch.full(size, bool(torch.rand((), generator=generator) < 0.25))
+    (top, bottom), (left, right) = (
+        sorted(torch.randint(side, (2,), generator=generator)) for side in size
+    )
+    mask[top : bottom + 1, left : right + 1] = True
+    return mask

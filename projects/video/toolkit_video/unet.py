@@ -1,13 +1,12 @@
 """Inflation: a diffusers `UNet2DConditionModel` becomes a model of clips."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .layers import Fold, HintedConv3d, PseudoConv3d, SpaceTimeBlock
+from .layers import Fold, PseudoConv3d, SpaceTimeBlock
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -32,7 +31,8 @@ def check_config(config: Mapping[str, Any]) -> None:
     """Raise ValueError if a U-Net with this diffusers config cannot be inflated."""
     for key, allowed in _SUPPORTED.items():
         value = config.get(key, allowed[0])
-        for item in value if isinstance(value, list | tuple) else [value]:
+        items = value if isinstance(value, list | tuple) else [value]
+        for item in items:
             if item not in allowed:
                 raise ValueError(
                     f"{key} is {item!r}, but only {' or '.join(map(repr, allowed))} is supported. "
@@ -58,11 +58,6 @@ def frame_by_frame(model: Denoiser) -> Denoiser:
     return denoise
 
 
-def is_temporal(name: str) -> bool:
-    """Whether inflation added the tensor of this name."""
-    return "temporal" in name
-
-
 class VideoUNet(nn.Module):
     """A 2-D U-Net with added pseudo-3D convolutions and temporal attention.
 
@@ -73,7 +68,6 @@ class VideoUNet(nn.Module):
         temporal: If False, no layers are added, and frames are treated as separate images.
 
     Attributes:
-        channels: The number of channels C of a latent frame.
         inflated: Whether the model has temporal layers.
 
     Raises:
@@ -83,23 +77,17 @@ class VideoUNet(nn.Module):
     def __init__(self, unet: Any, temporal: bool = True) -> None:
         super().__init__()
         check_config(unet.config)
-        self.unet = unet
-        self.channels: int = unet.config.out_channels
-        self.inflated = temporal
-        self._base_channels: int = unet.config.in_channels
-        self._fold = Fold()
-        if temporal:
-            self._inflate()
-
-    def _inflate(self) -> None:
-        for path, module in list(self.unet.named_modules()):
+        self.unet, self.inflated, self._fold = unet, temporal, Fold()
+        if not temporal:
+            return
+        hint_channels = 2 * unet.config.out_channels + 1 - unet.config.in_channels
+        for path, module in list(unet.named_modules()):
             parent, _, name = path.rpartition(".")
-            if path == "conv_in" and self._base_channels == self.channels:
-                self.unet.conv_in = HintedConv3d(module, self._fold, self.channels + 1)
-            elif isinstance(module, nn.Conv2d) and name not in ("proj_in", "proj_out"):
-                self.unet.set_submodule(path, PseudoConv3d(module, self._fold))
+            if isinstance(module, nn.Conv2d) and name not in ("proj_in", "proj_out"):
+                added = hint_channels if path == "conv_in" else 0
+                unet.set_submodule(path, PseudoConv3d(module, self._fold, added))
             elif parent.endswith(".transformer_blocks"):
-                self.unet.set_submodule(path, SpaceTimeBlock(module, self._fold))
+                unet.set_submodule(path, SpaceTimeBlock(module, self._fold))
 
     def forward(self, x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
         """Predict the noise or velocity of each frame.
@@ -113,16 +101,13 @@ class VideoUNet(nn.Module):
         Returns:
             The prediction (B, C, F, H, W), or (B, C, H, W) for images.
         """
-        if x.ndim == 4:
-            return self._run(x, timesteps, text, None)
-        run = functools.partial(self._run, frames=x.shape[2] if self.inflated else None)
-        return frame_by_frame(run)(x, timesteps, text)
+        frames = self._fold.frames = x.shape[2] if x.ndim == 5 and self.inflated else 0
 
-    def _run(self, x: Tensor, timesteps: Tensor, text: Tensor, frames: int | None) -> Tensor:
-        self._fold.frames = frames
-        x = x[:, : self._base_channels] if frames is None else x
-        x = x.contiguous(memory_format=torch.channels_last)
-        output: Tensor = self.unet(x, timesteps, text, return_dict=False)[0]
+        def run(*inputs: Tensor) -> Tensor:
+            return self.unet(*inputs, return_dict=False)[0]
+
+        x = x if frames else x[:, : self.unet.conv_in.in_channels]
+        output = (frame_by_frame(run) if x.ndim == 5 else run)(x, timesteps, text)
         if not torch.compiler.is_compiling() and output.requires_grad:
             # Activation checkpointing reruns layers during the backward pass, possibly after a clip
             # of another length has gone through the model. Restore the length first.
@@ -132,14 +117,14 @@ class VideoUNet(nn.Module):
     def split_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the state dict that diffusers' 2-D model loads, and that of the added tensors."""
         state = self.unet.state_dict()
-        temporal = {name: state.pop(name) for name in list(state) if is_temporal(name)}
+        temporal = {name: state.pop(name) for name in list(state) if "temporal" in name}
         return state, temporal
 
     def freeze_spatial(self, dtype: torch.dtype = torch.float32) -> None:
         """Freeze the 2-D layers, and store their convolutions and linear layers as `dtype`."""
         for path, module in self.unet.named_modules():
             for name, parameter in module.named_parameters(path, recurse=False):
-                if not is_temporal(name):
+                if "temporal" not in name:
                     parameter.requires_grad_(False)
                     if isinstance(module, nn.Conv2d | nn.Linear):
                         parameter.data = parameter.data.to(dtype)
