@@ -58,6 +58,17 @@ def test_what_a_lightning_module_needs_and_fit_lacks_is_refused_by_name(name):
         fit(module, (torch.randn(8, 4),))
 
 
+def test_a_lightning_module_that_needs_its_logger_is_told_what_to_use():
+    class Logging(type(gallery["lightning_autoencoder"]())):
+        def validation_step(self, batch):
+            assert not self.logger and not self.loggers
+            self.logger.experiment.add_histogram("inputs", batch[0])
+
+    data = (torch.randn(8, 4),)
+    with pytest.raises(UserError, match=r"validation_step uses self.logger.experiment.*events.log"):
+        fit(Logging(), data, val=data)
+
+
 def test_a_lightning_module_may_use_its_trainer_its_loaders_and_torchmetrics():
     import torchmetrics
     from lightning.pytorch import LightningModule

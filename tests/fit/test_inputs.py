@@ -51,7 +51,8 @@ def test_a_scheduler_resumes_exactly_even_with_the_same_objects(kind):
         if kind == "plateau":
             return model, lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
         parts = [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.ExponentialLR(optimizer, 0.9)]
-        return model, lr_scheduler.SequentialLR(optimizer, parts, [5])
+        sequence = lr_scheduler.SequentialLR(optimizer, parts, [5])
+        return model, {"scheduler": sequence, "interval": "step"}
 
     def run(folder, model, scheduler, stop=None):
         given = {"output_dir": folder, "resume": True, "overrides": {"LOG_PERIOD": 1}}
@@ -73,6 +74,11 @@ def test_a_scheduler_resumes_exactly_even_with_the_same_objects(kind):
         (lambda each: lr_scheduler.LambdaLR(each, lambda step: step / 9), False, "is attached"),
         (lambda each: lr_scheduler.CosineAnnealingLR(each, 10), True, "epochs or batches"),
         (lambda each: lr_scheduler.StepLR(each, 1, 0.1), True, "epochs or batches"),
+        (lambda each: lr_scheduler.StepLR(each, 7, 0.9), True, "epochs or batches"),
+        (lambda each: lr_scheduler.MultiStepLR(each, [5, 15]), True, "epochs or batches"),
+        (lambda each: lr_scheduler.ExponentialLR(each, 0.99), True, "epochs or batches"),
+        (lambda each: lr_scheduler.CosineAnnealingWarmRestarts(each, 5), True, "epochs or batches"),
+        (lambda each: lr_scheduler.LambdaLR(each, lambda epoch: 0.9**epoch), True, "epochs or"),
         (lambda each: lr_scheduler.PolynomialLR(each, 10), True, "epochs or batches"),
         (lambda each: lr_scheduler.LinearLR(each, 1, 0, 10), True, "epochs or batches"),
         (
@@ -92,6 +98,28 @@ def test_a_scheduler_that_would_give_other_rates_is_refused(scheduler, passed, m
     built = scheduler(optimizer)
     with pytest.raises(UserError, match=message):
         fit(model, DATA, optimizer=optimizer, scheduler=built if passed else None)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda each: lr_scheduler.CosineAnnealingLR(each, 20),
+        lambda each: lr_scheduler.StepLR(each, 12),
+        lambda each: lr_scheduler.LambdaLR(each, lambda step: min(step / 4, 1)),
+    ],
+)
+def test_a_scheduler_whose_lengths_are_batches_needs_no_interval(build):
+    model, plain = nn.Linear(4, 3), build(SGD([torch.zeros(1)], 0.1))
+    scheduler = build(SGD(model.parameters(), 0.1))
+    for rate in fit(model, DATA, scheduler=scheduler, overrides={"LOG_PERIOD": 1}).history["lr"]:
+        assert [rate] == pytest.approx(plain.get_last_lr())
+        plain.optimizer.step(), plain.step()
+
+
+def test_a_scheduler_from_a_script_with_more_epochs_is_refused():
+    with pytest.raises(UserError, match="epochs or batches"):
+        scheduler = functools.partial(lr_scheduler.StepLR, step_size=7)
+        fit(nn.Linear(4, 3), DATA, scheduler=scheduler, epochs=2, batch_size=1)
 
 
 @pytest.mark.parametrize(
@@ -535,6 +563,18 @@ def test_predict_gives_the_outputs_in_order_and_leaves_no_trace(tmp_path):
     for data in (INPUTS, SETS), ((INPUTS.numpy(), SETS), LABELS), shuffled:
         torch.testing.assert_close(predict(model.train(), data), expected)
     assert model.training and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_predict_takes_a_list_of_rows(width):
+    model, inputs = nn.Linear(width, 3), INPUTS[:, :width]
+    torch.testing.assert_close(predict(model, inputs.tolist()), model(inputs))
+
+
+@pytest.mark.parametrize("data", [INPUTS[:, :3], INPUTS.double(), INPUTS[:, :2].tolist()])
+def test_predict_describes_data_that_the_model_cannot_take(data):
+    with pytest.raises(UserError, match=r"fails on the batch 'torch.float\d+ \(40, \d\)'"):
+        predict(nn.Linear(4, 3), data)
 
 
 @pytest.mark.slow

@@ -114,7 +114,9 @@ def test_a_misspelt_evaluator_is_refused_before_any_step():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("loss", [nn.MSELoss(), F.smooth_l1_loss, nn.BCEWithLogitsLoss()])
+@pytest.mark.parametrize(
+    "loss", [nn.MSELoss(), F.smooth_l1_loss, nn.BCEWithLogitsLoss(), nn.SoftMarginLoss()]
+)
 def test_a_column_of_outputs_meets_a_row_of_targets(loss):
     inputs, targets, model = torch.randn(8, 4), torch.rand(8), nn.Linear(4, 1)
     weight = model.weight.detach().clone()
@@ -144,7 +146,7 @@ def test_parameters_that_a_built_optimizer_lacks_are_named(caplog):
         (lambda x, y: (x, y + 1), {}, "the label 3, but the model has 3 output"),
         (lambda x, y: (x, y[:, None]), {"loss": F.cross_entropy}, r"not \(\d+, 1\)"),
         (lambda x, y: (x, y), {"loss": nn.CrossEntropyLoss(reduction="none")}, "one value"),
-        (lambda x, y: (x, y), {"overrides": {"MODEL.ARGS.depth": 3}}, "Remove MODEL.NAME"),
+        (lambda x, y: (x, y), {"overrides": {"MODEL.ARGS.depth": 3}}, "Remove MODEL.ARGS"),
         (lambda x, y: (x, y), {"evaluators": [nn.MSELoss]}, "takes functions of"),
     ],
 )

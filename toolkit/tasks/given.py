@@ -23,7 +23,7 @@ from toolkit.utils.tree import map_tensors, tensors_in, to_device
 from .calling import call_model, has_targets, refuse_unused_entries, required_arguments
 from .criterion import total_of
 from .denominators import setting_of
-from .supervised import SupervisedTask
+from .supervised import SupervisedTask, has_default_loss
 from .task import Loss, Task
 
 Step = Callable[[Any, Any], Loss]
@@ -82,18 +82,26 @@ class GivenModelTask(SupervisedTask):
         evaluators: list[Any],
         sample: Any,
     ) -> None:
+        Task.__init__(self, cfg, info)  # The supervised task would build a model and a loss.
+        self.model, self.given_evaluators = model, evaluators
+        self.takes_own_loss = loss is None and has_default_loss(cfg)
         targets = targets_of(sample) if has_targets(sample) else None
-        is_numeric = isinstance(targets, Tensor) and targets.is_floating_point()
-        # They are in a tuple, as a module cannot be assigned before `Module.__init__` has run.
-        self._given = model, loss, "mse" if is_numeric else "cross_entropy"
-        super().__init__(cfg, info)
-        self.takes_own_loss = self.takes_own_loss and loss is None
-        self.offers_channels_last = self._gains_from_channels_last(sample)
-        self.given_evaluators = evaluators
+        if self.takes_own_loss and isinstance(targets, Tensor) and targets.is_floating_point():
+            loss = "mse"
+        if isinstance(loss, str | Mapping | None):
+            loss = self.build(LOSS_REGISTRY, loss or cfg.LOSS)
+        self.criterion = loss
+        images = sample[0] if type(sample) in (tuple, list) else None
+        self.offers_channels_last = (
+            isinstance(images, Tensor)
+            and images.ndim == 4
+            and images[0].numel() * cfg.SOLVER.IMS_PER_BATCH >= _MIN_CONVERTED_VALUES
+            and any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+        )
         self._suited: dict[str, Any] = {}
         # This also initialises any lazy modules. The other ranks wait, so it must not communicate.
         with evaluation_mode(self), comm.alone():
-            refuse_unused_entries(self.model, sample, self._evaluator_kinds())
+            refuse_unused_entries(model, sample, self._evaluator_kinds())
             outputs = self.inference(sample)
             try:
                 predictions = predictions_of(outputs)
@@ -108,30 +116,13 @@ class GivenModelTask(SupervisedTask):
             if isinstance(evaluator, FunctionEvaluator | TorchMetricsEvaluator):
                 evaluator.logits |= kind in ("classes", "binary")
 
-    def build_model(self) -> nn.Module:
-        return self._given[0]
-
-    def build_criterion(self) -> Any:
-        _, loss, default = self._given
-        if loss is not None and not isinstance(loss, str | Mapping):
-            return loss
-        return self.build(
-            LOSS_REGISTRY, loss or (default if self.loss_is_default() else self.cfg.LOSS)
-        )
+    def default_evaluators(self) -> list[Any]:
+        return [{"NAME": name, "ARGS": arguments} for name, arguments in self._suited.items()]
 
     def training_outputs(self, batch: Any) -> Any:
         outputs = self.inference(batch)
         # The loss may call `view` on them.
         return map_tensors(Tensor.contiguous, outputs) if self.channels_last else outputs
-
-    def _gains_from_channels_last(self, sample: Any) -> bool:
-        images = sample[0] if type(sample) in (tuple, list) else None
-        return (
-            isinstance(images, Tensor)
-            and images.ndim == 4
-            and images[0].numel() * self.cfg.SOLVER.IMS_PER_BATCH >= _MIN_CONVERTED_VALUES
-            and any(isinstance(layer, nn.Conv2d) for layer in self.model.modules())
-        )
 
     def _find_kind(self, sample: Any, outputs: Any, predictions: Tensor, targets: Tensor) -> str:
         """Return the kind of a known loss, or of the usual loss that has this one's value."""
@@ -197,9 +188,6 @@ class GivenModelTask(SupervisedTask):
         names = [*names, *map(str, range(len(names), count))]
         suited: dict[str, Any] = {"classification": {"classes": names, **ignored}}
         return suited | {"binary": ignored} if count == 2 else suited
-
-    def default_evaluators(self) -> list[Any]:
-        return [{"NAME": name, "ARGS": arguments} for name, arguments in self._suited.items()]
 
     def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
         evaluators = super().build_evaluators(name, dataset, output_dir)

@@ -3,8 +3,11 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -26,18 +29,12 @@ _OTHER_HOOKS = """
 """
 
 
-def _base_of(model: nn.Module) -> type | None:
+_OF_LOGGERS = r"experiment|log_|save_dir|version|name"
+
+
+def lightning_base(model: nn.Module) -> type | None:
+    """Return the class LightningModule, if the model is one."""
     return next((kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"), None)
-
-
-def is_lightning(model: nn.Module) -> bool:
-    return _base_of(model) is not None
-
-
-def defines(module: nn.Module, name: str) -> bool:
-    """Return whether a LightningModule has its own method of this name."""
-    inherited = getattr(_base_of(module), name, None)
-    return name in vars(module) or getattr(type(module), name, None) is not inherited
 
 
 class LightningTask(StepTask):
@@ -57,8 +54,8 @@ class LightningTask(StepTask):
         self.test_names: Sequence[str] = ()
         self.receiver: _Logged | None = None
         self._modes = [(module, module.training) for module in model.modules()]
-        hooks = [name for name in dir(_base_of(model)) if re.match(_OTHER_EVENTS, name)]
-        unhonoured = [name for name in [*hooks, *_OTHER_HOOKS.split()] if defines(model, name)]
+        hooks = [name for name in dir(lightning_base(model)) if re.match(_OTHER_EVENTS, name)]
+        unhonoured = [name for name in [*hooks, *_OTHER_HOOKS.split()] if self.defines(name)]
         if not model.automatic_optimization:
             unhonoured.append("automatic_optimization = False")
         unhonoured = [name for name in unhonoured if re.search(stages, name)]
@@ -68,18 +65,19 @@ class LightningTask(StepTask):
                 "into a HookBase, or write a Task, whose phases can step several optimizers."
             )
 
-    def own_loader(self, name: str) -> Any:
-        return self.run(name) if defines(self.model, name) else None
+    def defines(self, name: str) -> bool:
+        """Return whether the module has its own method of this name."""
+        inherited = getattr(lightning_base(self.model), name, None)
+        return name in vars(self.model) or getattr(type(self.model), name, None) is not inherited
 
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        """Stand in for Lightning's trainer and its log, for the length of the block."""
+    def own_loader(self, name: str) -> Any:
+        return self.run(name) if self.defines(name) else None
+
+    def attach(self, undo: contextlib.ExitStack) -> None:
+        """Stand in for Lightning's trainer and its log, until `undo` is closed."""
         self.model.trainer, self.model.log = _Trainer(self), self._log
-        try:
-            yield
-        finally:
-            self.model.trainer = None
-            del self.model.log
+        undo.callback(setattr, self.model, "trainer", None)
+        undo.callback(delattr, self.model, "log")
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Like Lightning, train each module in the mode that it came in."""
@@ -118,7 +116,15 @@ class LightningTask(StepTask):
         if self.model.device != device:  # Lightning notices only a move of the module itself.
             self.model.to(device)
         method = getattr(self.model, name)
-        return method(*arguments[: len(signature_of(method).parameters)])
+        try:
+            return method(*arguments[: len(signature_of(method).parameters)])
+        except AttributeError as error:
+            if error.obj is not None or not re.match(_OF_LOGGERS, error.name or ""):
+                raise
+            raise UserError(
+                f"{name} uses self.logger.{error.name}, but in fit self.logger is None. Use "
+                "self.log, or toolkit.utils.events.log for images, histograms and text."
+            ) from error
 
     def _training_loss(self, batch: Any) -> Any:
         index = self.step - self.epoch * (self.timeline.steps_per_epoch or 0)
@@ -139,14 +145,15 @@ class LightningTask(StepTask):
             events.log(name, value)
 
     def inference(self, batch: Any) -> Any:
-        if defines(self.model, "predict_step"):
+        if self.defines("predict_step"):
             return self.run("predict_step", batch, 0)
         return super().inference(batch)
 
     def _loss_evaluator(self, name: str) -> Evaluator:
         stages = ["test", "validation"] if name in self.test_names else ["validation", "test"]
-        defined = [stage for stage in stages if defines(self.model, f"{stage}_step")]
-        return _Logged(self, next(iter(defined), "training"))
+        return _Logged(
+            self, next((each for each in stages if self.defines(f"{each}_step")), "training")
+        )
 
     def best_metric(self, metrics: Sequence[str]) -> str:
         """Choose none, so that the run ends with the last weights, as it does in Lightning."""
@@ -167,13 +174,16 @@ class _Trainer:
             "current_epoch": self.task.epoch,
             "global_step": self.task.step,
             "estimated_stepping_batches": timeline.max_iter,
-            "max_epochs": -(-timeline.max_iter // (timeline.steps_per_epoch or timeline.max_iter)),
+            "max_epochs": math.ceil(
+                timeline.max_iter / (timeline.steps_per_epoch or timeline.max_iter)
+            ),
             "num_training_batches": timeline.steps_per_epoch,
             "global_rank": comm.get_rank(),
             "world_size": comm.get_world_size(),
             "is_global_zero": comm.is_main_process(),
             "sanity_checking": False,
             "logger": None,
+            "loggers": [],
             "progress_bar_callback": None,
         }
         if name not in facts:
@@ -181,19 +191,19 @@ class _Trainer:
         return facts[name]
 
 
+@dataclasses.dataclass
 class _Logged(Evaluator):
     """Runs an evaluation step, and reports the means of what it logs and of the loss it returns."""
 
     fills_gaps = True
 
-    def __init__(self, task: LightningTask, stage: str) -> None:
-        self.task, self.stage = task, stage
+    task: LightningTask
+    stage: str
 
     def reset(self) -> None:
-        self.sums: dict[str, Any] = collections.Counter()
-        self.sizes: dict[str, int] = collections.Counter()
+        self.values: list[tuple[str, float, int]] = []
         self.metrics: dict[str, Any] = {}
-        self.batches = self.samples = 0
+        self.sizes: list[int] = []
         self._call(f"on_{self.stage}_epoch_start")
 
     def _call(self, name: str, *arguments: Any) -> Any:
@@ -208,26 +218,24 @@ class _Logged(Evaluator):
         if hasattr(value, "compute"):
             self.metrics[name] = value
         else:
-            size = size or self.task.eval_batch_size or 1
-            self.sums[name] += float(value) * size
-            self.sizes[name] += size
+            self.values.append((name, float(value), size or self.task.eval_batch_size or 1))
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        result = self._call(f"{self.stage}_step", inputs, self.batches)
+        result = self._call(f"{self.stage}_step", inputs, len(self.sizes))
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if is_loss(loss):
             self.add("loss", loss)
-        self.batches += 1
-        self.samples += self.task.eval_batch_size
+        self.sizes.append(self.task.eval_batch_size)
 
     def evaluate(self) -> dict[str, float]:
         self._call(f"on_{self.stage}_epoch_end")
-        sums, sizes = collections.Counter[str](), collections.Counter[str]()
-        for own_sums, own_sizes in comm.all_gather((self.sums, self.sizes)):
-            sums.update(own_sums)
-            sizes.update(own_sizes)
-        results = {name: sums[name] / size for name, size in sizes.items()}
+        logged = collections.defaultdict(list)
+        for name, value, size in itertools.chain(*comm.all_gather(self.values)):
+            logged[name].append((value, size))
+        results = {
+            name: statistics.fmean(*zip(*pairs, strict=True)) for name, pairs in logged.items()
+        }
         for name, metric in self.metrics.items():
             results[name] = metric.compute()  # It gathers the ranks' states itself.
             metric.reset()
-        return results | {"num_samples": sum(comm.all_gather(self.samples))}
+        return results | {"num_samples": sum(comm.all_gather(sum(self.sizes)))}

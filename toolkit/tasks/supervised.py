@@ -1,17 +1,15 @@
 """Supervised training with any model, loss and evaluators, on batches of inputs and targets."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from toolkit.config import CfgNode
 from toolkit.config.section import default_of, to_plain
 from toolkit.evaluation.batches import targets_of
-from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
-from toolkit.modeling.modes import evaluation_mode
+from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
 from toolkit.modeling.trials import trial
 from toolkit.utils import UserError
 from toolkit.utils.tree import map_tensors
@@ -27,6 +25,10 @@ from .calling import (
 from .criterion import Criterion, as_means, terms_of
 from .denominators import Count, count_of_own_loss
 from .task import TASK_REGISTRY, Loss, Task
+
+
+def has_default_loss(cfg: CfgNode) -> bool:
+    return bool(to_plain(cfg.LOSS) == default_of(cfg, "LOSS"))
 
 
 @TASK_REGISTRY.register(name="supervised")
@@ -49,17 +51,17 @@ class SupervisedTask(Task):
 
     criterion: Criterion
     reports_loss = True
+    outputs: Any = None
+    _has_own_loss: bool | None = None
+    _own_count: Count | None = None
+    _targets_as: str | None = None
+    _evaluated: tuple[Any, Any] | None = None
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
-        self.model = self.build_model()
+        self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build_criterion()
-        self.outputs: Any = None
-        self.takes_own_loss = self.loss_is_default()
-        self._has_own_loss: bool | None = None
-        self._own_count: Count | None = None
-        self._targets_as: str | None = None
-        self._evaluated: tuple[Any, Any] | None = None
+        self.takes_own_loss = has_default_loss(cfg)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "criterion":
@@ -69,18 +71,9 @@ class SupervisedTask(Task):
         super().__setattr__(name, criterion.function)
         vars(self)[name] = criterion
 
-    def build_model(self) -> nn.Module:
-        """Build the model that `MODEL` names."""
-        model: nn.Module = self.build(MODEL_REGISTRY, self.cfg.MODEL)
-        return model
-
     def build_criterion(self) -> Any:
         """Build the loss that `LOSS` names."""
         return self.build(LOSS_REGISTRY, self.cfg.LOSS)
-
-    def loss_is_default(self) -> bool:
-        """Return whether the config's `LOSS` has its default value."""
-        return bool(to_plain(self.cfg.LOSS) == default_of(self.cfg, "LOSS"))
 
     # Training
 
@@ -122,17 +115,19 @@ class SupervisedTask(Task):
 
     def inference(self, batch: Any) -> Any:
         """Return the model's outputs for a batch, unchanged."""
-        if self._has_own_loss is None:
-            parameter = target_parameter(self.model)
-            if parameter:
-                self._try_with_targets(batch, parameter)
-        outputs = call_model(self.model, batch, self._targets_as)
-        if self._has_own_loss is None:
-            # If the batch has targets that the model did not get, a single number cannot be a loss.
-            # It is a prediction whose batch axis was squeezed away.
-            may_be_loss = isinstance(outputs, Mapping) or not has_targets(batch)
-            has_loss = may_be_loss and own_loss(outputs) is not None
-            self._has_own_loss = self.takes_own_loss and has_loss
+        if self._has_own_loss is not None:
+            return call_model(self.model, batch, self._targets_as)
+        parameter = target_parameter(self.model)
+        if parameter:
+            self._try_with_targets(batch, parameter)
+            return call_model(self.model, batch, self._targets_as)
+        outputs = call_model(self.model, batch)
+        # If the batch has targets that the model did not get, a single number cannot be a loss. It
+        # is a prediction whose batch axis was squeezed away.
+        may_be_loss = self.takes_own_loss and (
+            isinstance(outputs, Mapping) or not has_targets(batch)
+        )
+        self._has_own_loss = may_be_loss and own_loss(outputs) is not None
         return outputs
 
     def _try_with_targets(self, batch: Any, parameter: inspect.Parameter) -> None:
@@ -164,11 +159,10 @@ class SupervisedTask(Task):
         """Like `Task.checked`, but refuse every class that the model was not trained on."""
         return self._aligned(dataset, key)
 
-    def _needs_outputs(self, evaluators: Sequence[Any]) -> bool:
-        return True
-
     def _evaluation_loss(self, batch: Any, outputs: Any) -> Loss | None:
         """Return `loss(batch)`, for which the model need not run again."""
+        if outputs is None:
+            outputs = self.inference(batch)
         if self._has_own_loss and own_loss(outputs) is None:
             return None  # Some models return a loss only in training mode.
         self._evaluated = batch, outputs

@@ -522,11 +522,8 @@ class Task(nn.Module):
             results[name] = collect_metrics(evaluators)
         return results
 
-    def _needs_outputs(self, evaluators: Sequence[Any]) -> bool:
-        return any(each is not self._mean_loss for each in evaluators)
-
     def _inferred(self, batches: Iterable[Any], evaluators: Sequence[Any]) -> Iterator[Inferred]:
-        needs_outputs = self._needs_outputs(evaluators)
+        needs_outputs = any(each is not self._mean_loss for each in evaluators)
         for batch in batches:
             with _blaming(f"{type(self).__name__}.inference"):
                 outputs = self.inference(batch) if needs_outputs else None

@@ -23,9 +23,17 @@ from toolkit.tasks.lightning import LightningTask
 from toolkit.utils import UserError, comm
 from toolkit.utils.errors import Preempted
 
-from .model import GivenModel
+from .model import GivenModel, failure_on
 from .result import FitResult
-from .settings import Config, Overrides, apply_arguments, assign, in_python_terms, new_folder
+from .settings import (
+    Arguments,
+    Config,
+    Overrides,
+    apply_arguments,
+    assign,
+    in_python_terms,
+    new_folder,
+)
 from .solver import GivenSolver
 from .trainer import FitTrainer
 
@@ -47,7 +55,7 @@ def fit(
     batch_size: int | None = None,
     output_dir: str | os.PathLike[str] | None = None,
     config: Config = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
     resume: bool = False,
 ) -> FitResult:
     """Train `model` in place, in a script, in a notebook or under torchrun.
@@ -103,7 +111,7 @@ def fit(
         Preempted: after a stop signal or an interrupt, once the run has been saved.
     """
     given = GivenModel(model, loss, step, evaluators)
-    with contextlib.ExitStack() as undo, given.borrowed():
+    with given.borrow():
         task = given.task
         if isinstance(task, LightningTask) and train is None:
             train = task.own_loader("train_dataloader")
@@ -116,35 +124,40 @@ def fit(
         splits = {"VAL": given.read_named(val, "val"), "TEST": given.read_named(test, "test")}
         if isinstance(task, LightningTask):
             task.test_names = list(splits["TEST"])
-        solver = GivenSolver(given, optimizer, scheduler, lr, undo)
+        solver = GivenSolver(given, optimizer, scheduler, lr)
 
         cfg = given.base_config(config, data.default_batch_size() if data else BATCH_SIZE)
         assign(cfg, data.settings() if data else {})
         sizes = [each.batch_size() for split in splits.values() for each in split.values()]
         if any(sizes):
             cfg.TEST.IMS_PER_BATCH = min(filter(None, sizes))
-        arguments: dict[str, dict[str, Any]] = {
+        arguments: Arguments = {
             "`epochs`": {"SOLVER.MAX_EPOCHS": epochs},
             "`batch_size`": {"SOLVER.IMS_PER_BATCH": batch_size},
             "`output_dir`": {"OUTPUT_DIR": output_dir},
         }
-        apply_arguments(cfg, arguments | solver.settings, overrides or ())
+        apply_arguments(cfg, arguments | solver.settings, overrides)
         if resume and not cfg.OUTPUT_DIR:
             raise UserError(
                 'To resume, name the folder of the run, as in output_dir="output/mine".'
             )
-        cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or new_folder()
+        cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or comm.decided_by_main(new_folder)
 
         try:
             trainer = FitTrainer(cfg, resume, given, data, splits, solver, hooks or ())
             results = trainer.train()
         except Preempted as stop:
-            cure = "To continue, call fit again with that output_dir and resume=True."
-            raise Preempted(f"{stop} {cure}") from None
+            raise Preempted(
+                f"{stop} To continue, call fit again with that output_dir and resume=True."
+            ) from None
         except UserError as error:
             error.args = (in_python_terms(str(error)),)
             raise
-        given.remember_names(trainer.task.info.get("classes", []))
+        names = {
+            "classes_": trainer.task.info.get("classes"),
+            "feature_names_in_": given.encoding.features,
+        }
+        vars(given.model).update({name: list(values) for name, values in names.items() if values})
         comm.synchronize()  # Rank 0 has written the history, which every rank now reads.
         return FitResult(results, trainer.output_dir, trainer.best_step())
 
@@ -158,7 +171,7 @@ def evaluate(
     evaluators: Any = None,
     batch_size: int | None = None,
     config: Config = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
 ) -> dict[str, float]:
     """Score a model as it is, as `fit` scores its validation data. Nothing is written.
 
@@ -196,7 +209,7 @@ def predict(
     *,
     batch_size: int | None = None,
     config: Config = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
 ) -> Any:
     """Run a model on data, in eval mode and without gradients. Nothing is written.
 
@@ -217,19 +230,28 @@ def predict(
     """
     given = GivenModel(model, None, None, None, "predict|transfer")
     given.task = given.task or StepTask(given.model, lambda model, batch: {})
+    if isinstance(data, list) and data and _holds_numbers(data[0]):
+        data = given.encoding.inputs(data)  # Its rows are inputs, and not pairs with a target.
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
         task, plan = scorer.task, scorer.placement.runtime.plan
         is_stream = index_of(dataset).size is None
         if is_stream:  # Processes would take its items in turns, so each runs all of them instead.
             plan = dataclasses.replace(plan, rank=0, world_size=1)
+        own = []
         with scorer.evaluating():
-            own = [
-                (to_host(task.inference(batch)), task.eval_batch_size)
-                for batch in comm.interruptible(task.build_eval_loader(dataset, plan))
-            ]
+            for batch in comm.interruptible(task.build_eval_loader(dataset, plan)):
+                try:
+                    own.append((to_host(task.inference(batch)), task.eval_batch_size))
+                except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                    cure = "Give it data like that of its training, with one row for each sample."
+                    raise UserError(f"The model {failure_on(batch, error)} {cure}") from error
         parts = [own] if is_stream else comm.all_gather(own)
         outputs, sizes = zip(*itertools.chain(*parts), strict=True)
         return join_outputs(outputs, sizes)
+
+
+def _holds_numbers(row: object) -> bool:
+    return isinstance(row, int | float) or (isinstance(row, list) and all(map(_holds_numbers, row)))
 
 
 @contextlib.contextmanager
@@ -238,9 +260,9 @@ def _scoring(
     data: Any,
     batch_size: int | None,
     config: Config,
-    overrides: Overrides | None,
+    overrides: Overrides,
 ) -> Iterator[tuple[Scorer, Any]]:
-    with given.borrowed():
+    with given.borrow():
         given.encoding.classes = list(given.encoding.known_classes)
         given.encoding.features = list(given.encoding.known_features)
         read = given.read(data)
@@ -251,7 +273,7 @@ def _scoring(
         if read.loader is not None:
             cfg.TEST.IMS_PER_BATCH = read.batch_size()
             cfg.DATALOADER.NUM_WORKERS = read.loader.num_workers
-        apply_arguments(cfg, {"`batch_size`": {"TEST.IMS_PER_BATCH": batch_size}}, overrides or ())
+        apply_arguments(cfg, {"`batch_size`": {"TEST.IMS_PER_BATCH": batch_size}}, overrides)
         runtime = Runtime.from_config(settle_config(cfg))
         with runtime.applied(training=False):
             classes = given.encoding.classes or index_of(dataset).classes

@@ -1,8 +1,7 @@
 """The model that `fit`, `evaluate` or `predict` was given, and the task that is made of it."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from toolkit.launch import join_job_from_environment
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
-from toolkit.tasks.lightning import LightningTask, is_lightning
+from toolkit.tasks.lightning import LightningTask, lightning_base
 from toolkit.utils import UserError, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
@@ -31,6 +30,7 @@ class GivenModel:
 
     Attributes:
         task: the task, or None for a supervised model, whose task is built from a sample of data.
+        undo: on exit, it undoes all changes to the model since `borrow`, but those to its weights.
         encoding: how its data becomes tensors. The model keeps the names of its classes and columns
             from call to call, as `classes_` and `feature_names_in_`.
     """
@@ -44,7 +44,7 @@ class GivenModel:
             raise UserError(f"The model must be a torch.nn.Module, not {model!r:.60}.")
         self.model, self.loss, self.step, self.evaluators = model, loss, step, evaluators
         self.task: Task | None = model if isinstance(model, Task) else None
-        if is_lightning(model):
+        if lightning_base(model):
             self.task = LightningTask(model, stages)
         if sum(each is not None for each in (self.task, loss, step)) > 1:
             raise UserError(
@@ -55,6 +55,7 @@ class GivenModel:
             raise UserError(f"`loss` takes an instance, as in {loss.__name__}(), and not a class.")
         if step is not None:
             self.task = StepTask(model, step)
+        self.undo = contextlib.ExitStack()
         dtypes = {parameter.dtype for parameter in model.parameters()}
         self.encoding = Encoding(
             dtype=torch.float64 if dtypes == {torch.float64} else torch.float32,
@@ -69,13 +70,9 @@ class GivenModel:
 
     def read_named(self, data: Any, name: str) -> dict[str, GivenData]:
         """Read the argument `val` or `test`. A dict of columns is one dataset, and not several."""
-        if data is None:
-            return {}
-        if isinstance(data, Mapping) and not (
-            target_key(data) or any(map(is_column, data.values()))
-        ):
-            return {str(key): self.read(each) for key, each in data.items()}
-        return {name: self.read(data)}
+        if not isinstance(data, Mapping) or target_key(data) or any(map(is_column, data.values())):
+            data = {name: data}
+        return {str(key): self.read(each) for key, each in data.items() if each is not None}
 
     def base_config(self, config: Config, batch_size: int) -> CfgNode:
         """Return the config to which the other arguments are applied."""
@@ -99,11 +96,10 @@ class GivenModel:
         try:
             return GivenModelTask(cfg, info, self.model, self.loss, evaluators, sample)
         except (RuntimeError, ValueError) as error:
-            form = map_tensors(lambda each: f"{each.dtype} {tuple(each.shape)}", sample)
-            raise UserError(
-                f"The model or its loss fails on the batch {form!r:.300}: {error}. Convert the "
-                "data, or give a `loss` that suits it. Class labels must be integers."
-            ) from error
+            cure = (
+                "Convert the data, or give a `loss` that suits it. Class labels must be integers."
+            )
+            raise UserError(f"The model or its loss {failure_on(sample, error)} {cure}") from error
 
     def _sample(self, data: GivenData) -> Any:
         device = next(self.model.parameters(), torch.empty(0)).device
@@ -122,36 +118,29 @@ class GivenModel:
             "evaluators": describe(self.evaluators),
         }
 
-    def remember_names(self, classes: list[str]) -> None:
-        for name, values in ("classes_", classes), ("feature_names_in_", self.encoding.features):
-            if values:
-                vars(self.model)[name] = list(values)
-
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """On exit, undo all changes to the model but those to its weights."""
+    def borrow(self) -> contextlib.ExitStack:
+        """Note the model's state, and return `undo`, which restores it."""
         join_job_from_environment()
-        model, task = self.model, self.task
-        tensors = itertools.chain(model.parameters(), model.buffers())
-        devices = {tensor.device for tensor in tensors}
-        trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-        modules = [(each, each.training, vars(each).get("forward")) for each in model.modules()]
-        try:
-            with seeding.isolated_rng(), contextlib.ExitStack() as undo:
-                for module, _, _ in modules:
-                    undo.enter_context(torch_compat.keeping_call(module))
-                if task is not None:
-                    undo.callback(setattr, task, "cfg", task.cfg)
-                if isinstance(task, LightningTask):
-                    undo.enter_context(task.attached())
-                yield
-        finally:
-            for module, training, forward in modules:
-                module.training = training
-                vars(module).pop("forward", None)
-                if forward:
-                    module.forward = forward
-            for parameter, requires_grad in trained:
-                parameter.requires_grad_(requires_grad).grad = None
-            if len(devices) == 1:
-                model.to(devices.pop())
+        model, undo = self.model, self.undo
+        undo.enter_context(seeding.isolated_rng())
+        devices = {tensor.device for tensor in [*model.parameters(), *model.buffers()]}
+        if len(devices) == 1:
+            undo.callback(model.to, *devices)
+        undo.callback(model.zero_grad)
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+        for module in model.modules():
+            undo.enter_context(torch_compat.keeping_call(module))
+            kept = {key: vars(module)[key] for key in vars(module).keys() & {"training", "forward"}}
+            undo.callback(vars(module).update, kept)
+            undo.callback(vars(module).pop, "forward", None)
+        if self.task is not None:
+            undo.callback(setattr, self.task, "cfg", self.task.cfg)
+        if isinstance(self.task, LightningTask):
+            self.task.attach(undo)
+        return undo
+
+
+def failure_on(batch: object, error: Exception) -> str:
+    form = map_tensors(lambda each: f"{each.dtype} {tuple(each.shape)}", batch)
+    return f"fails on the batch {form!r:.300}: {error}."

@@ -16,15 +16,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.config import CfgNode, get_cfg, load_config
 from toolkit.config.components import parameters
-from toolkit.config.merging import merge_file
 from toolkit.config.section import flatten
 from toolkit.runs import RunFolder
 from toolkit.solver import OPTIMIZER_REGISTRY
-from toolkit.utils import UserError, comm, digest
+from toolkit.utils import UserError, digest
 from toolkit.utils.errors import errors_in
 
 Config = CfgNode | str | os.PathLike[str] | None
-Overrides = Mapping[str, Any] | Sequence[Any]
+Overrides = Mapping[str, Any] | Sequence[Any] | None
+Arguments = dict[str, dict[str, Any]]  # The config values that each argument settles.
 
 _DEFAULTS = {
     "TASK": "supervised",
@@ -40,51 +40,48 @@ _ARGUMENTS = {
     "SOLVER.IMS_PER_BATCH is": "The batch_size is",
     "Set SOLVER.MAX_ITER: SOLVER.MAX_EPOCHS": 'Give overrides={"SOLVER.MAX_ITER": steps}: `epochs`',
 }
+# These settings only choose torch's kernels, or are what tells AdamW from Adam.
+_NEUTRAL = {"foreach", "fused", "capturable", "decoupled_weight_decay"}
 _PLAIN = bool, int, float, str, type(None)
 
 
 def assign(cfg: CfgNode, settings: Overrides) -> None:
-    pairs = itertools.chain(*settings.items()) if isinstance(settings, Mapping) else settings
+    pairs = itertools.chain(*settings.items()) if isinstance(settings, Mapping) else settings or ()
     cfg.merge_from_list(list(pairs))
 
 
 def base_config(config: Config, batch_size: int) -> CfgNode:
     """Return a config to change. A file that names no training data adds to `fit`'s defaults."""
-    whole = load_config(config) if isinstance(config, str | os.PathLike) else config
-    if whole is not None and (whole is config or whole.DATASETS.TRAIN):
-        cfg = whole.clone()
+    if isinstance(config, CfgNode):
+        cfg = config.clone()
         cfg.defrost()
         return cfg
     cfg = get_cfg()
-    assign(cfg, _DEFAULTS | {"SOLVER.IMS_PER_BATCH": batch_size})
-    if isinstance(config, str | os.PathLike):
-        merge_file(cfg, os.fspath(config))
+    if not (config and load_config(config).DATASETS.TRAIN):
+        assign(cfg, _DEFAULTS | {"SOLVER.IMS_PER_BATCH": batch_size})
+    if config:
+        cfg.merge_from_file(config)
     return cfg
 
 
-def apply_arguments(
-    cfg: CfgNode, arguments: Mapping[str, Mapping[str, Any]], overrides: Overrides
-) -> None:
+def apply_arguments(cfg: CfgNode, arguments: Arguments, overrides: Overrides) -> None:
     """Apply the config values of each named argument, then `overrides`, which may not undo them."""
-    settled = {}
+    settled = {"MODEL.NAME": "`model`", "MODEL.ARGS": "`model`"}
     for argument, settings in arguments.items():
         for key, value in settings.items():
             if value is not None:
                 with errors_in(argument):
                     assign(cfg, {key: value})
                 # A name leaves the component's ARGS open.
-                is_name = isinstance(value, str) and f"{key}.NAME" in flatten(cfg)
+                is_name = isinstance(value, str) and key.endswith(("OPTIMIZER", "SCHEDULER"))
                 settled[f"{key}.NAME" if is_name else key] = argument
     before = flatten(cfg)
     assign(cfg, overrides)
     after = flatten(cfg)
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
-    if any(key.startswith(("MODEL.NAME", "MODEL.ARGS")) for key in changed):
-        raise UserError("The model is given as an object. Remove MODEL.NAME and MODEL.ARGS.")
-    for key, (prefix, argument) in itertools.product(changed, settled.items()):
-        if f"{key}.".startswith(f"{prefix}."):
+    for key, prefix in itertools.product(before | after, settled):
+        if f"{key}.".startswith(f"{prefix}.") and before.get(key) != after.get(key):
             raise UserError(
-                f"{argument} settles {prefix} already. Remove {prefix} from `overrides`."
+                f"{settled[prefix]} settles {prefix} already. Remove {prefix} from `overrides`."
             )
 
 
@@ -96,18 +93,14 @@ def in_python_terms(message: str) -> str:
 
 
 def new_folder() -> Path:
-    """Make the first folder `output/fit-N` that does not exist. Every rank must call this."""
-
-    def create() -> Path:
-        RunFolder("output").create()
-        for number in itertools.count(1):
-            folder = Path("output", f"fit-{number}")
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir()
-                break
-        return folder
-
-    return comm.decided_by_main(create)
+    """Make the first folder `output/fit-N` that does not exist."""
+    RunFolder("output").create()
+    for number in itertools.count(1):
+        folder = Path("output", f"fit-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
 
 
 def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -116,21 +109,18 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     It gets its registered name if that entry takes all its settings, and else `given/NAME`.
     """
     groups = [
-        _plain_part(group | {"lr": float(group.get("initial_lr", group["lr"]))}, "initial_lr")
+        _plain_part(group | {"lr": float(group.get("initial_lr", group["lr"]))})
         for group in optimizer.param_groups
     ]
     name, first = type(optimizer).__name__, groups[0]
-    arguments = {key: value for key, value in first.items() if key not in ("lr", "weight_decay")}
     is_torchs = type(optimizer) is getattr(torch.optim, name, None)
     accepted = parameters(OPTIMIZER_REGISTRY.get(name)) if is_torchs else {}
-    # These only choose torch's kernels, or are what tells AdamW from Adam.
-    neutral = ("foreach", "fused", "capturable", "decoupled_weight_decay")
-    others = [key for key, value in arguments.items() if value and key not in (*accepted, *neutral)]
-    if is_torchs and not others and all(group == first for group in groups):
+    arguments = {key: value for key, value in first.items() if key not in ("lr", "weight_decay")}
+    others = arguments.keys() - accepted - _NEUTRAL
+    if is_torchs and not any(map(first.get, others)) and all(group == first for group in groups):
         name, arguments = name.lower(), {k: v for k, v in arguments.items() if k in accepted}
     else:
-        name = f"given/{name}"
-        arguments = {key: value for key, value in arguments.items() if key not in neutral}
+        name, arguments = f"given/{name}", {k: v for k, v in arguments.items() if k not in _NEUTRAL}
         for number, group in enumerate(groups[1:], 1):
             arguments[f"group_{number}"] = {k: v for k, v in group.items() if v != first.get(k)}
     return {
@@ -145,20 +135,21 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 def scheduler_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config value that describes a scheduler, which `GivenSchedule` steps."""
-    scheduler = given["scheduler"]
-    arguments = _plain_part(given)
+    scheduler, arguments = given["scheduler"], _plain_part(given)
     if isinstance(scheduler, LRScheduler):
         arguments["settings"] = describe(scheduler, with_code=False)
-    name = getattr(scheduler, "__name__", type(scheduler).__name__)
-    return {"SOLVER.SCHEDULER": {"NAME": f"given/{name}", "ARGS": arguments}}
-
-
-def _plain_part(values: Mapping[str, Any], left_out: str = "") -> dict[str, Any]:
     return {
-        key: list(value) if isinstance(value, tuple) else value
+        "SOLVER.SCHEDULER": {"NAME": f"given/{name_of(scheduler)}", "ARGS": arguments},
+        "SOLVER.WARMUP": 0,
+    }
+
+
+def _plain_part(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a config can hold."""
+    return {
+        key: value
         for key, value in values.items()
-        if key != left_out
-        and all(isinstance(each, _PLAIN) for each in (value if type(value) is tuple else [value]))
+        if key != "initial_lr" and isinstance(value[0] if type(value) is tuple else value, _PLAIN)
     }
 
 
@@ -167,7 +158,7 @@ def name_of(thing: Any) -> str:
     if isinstance(thing, nn.Module) and not list(thing.children()):
         plain = {k: v for k, v in vars(thing).items() if type(v) in (int, float, str)}
         return f"{type(thing).__name__}{plain or ''}"
-    if thing is None or isinstance(thing, str):
+    if isinstance(thing, str | None):
         return str(thing)
     return getattr(thing, "__name__", type(thing).__name__)
 
@@ -187,10 +178,12 @@ def describe(thing: Any, with_code: bool = True) -> str:
         return f"{inner(thing.func)}({inner(thing.keywords)})"
     if isinstance(thing, LRScheduler):
         # Of a scheduler's private attributes, only those that hold other schedulers are settings.
-        kept = [
-            key for key in vars(thing) if key[0] != "_" or key in ("_schedulers", "_milestones")
-        ]
-        return f"{name_of(thing)}({inner({key: vars(thing)[key] for key in kept})})"
+        kept = {
+            k: v
+            for k, v in vars(thing).items()
+            if k[0] != "_" or k in ("_schedulers", "_milestones")
+        }
+        return f"{name_of(thing)}({inner(kept)})"
     if isinstance(thing, nn.Module):
         text = re.sub(r"0x\w+", "", repr(thing)) + name_of(thing)
         return digest(text + inner(getattr(thing, "hparams", None)))

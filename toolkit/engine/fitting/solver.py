@@ -1,28 +1,26 @@
 """The optimizer and the learning-rate scheduler that the caller of `fit` built."""
 
-import contextlib
 import copy
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from toolkit.config import Timeline
 from toolkit.engine.loop import HookBase
-from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY
+from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY, OptimizerSpec, build_optimizer
 from toolkit.solver.rates import step_quietly
 from toolkit.tasks import Task
 from toolkit.tasks.lightning import LightningTask
 from toolkit.tasks.task import Results
-from toolkit.utils import UserError, did_you_mean
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import CAVEAT, UserError, did_you_mean, signature_of
 
 from .model import GivenModel
-from .settings import optimizer_settings, scheduler_settings
+from .settings import Arguments, optimizer_settings, scheduler_settings
 
 logger = logging.getLogger(__name__)
 
@@ -55,74 +53,62 @@ def _is_name(value: Any) -> bool:
 class GivenSolver:
     """`fit`'s arguments `optimizer`, `scheduler` and `lr`, or a LightningModule's own.
 
-    Args:
-        undo: restores the optimizer's settings and the scheduler when it is closed, so that the
-            same objects can be passed again to resume the run.
+    The optimizer's settings and the scheduler are restored when the model is given back, so that
+    the same objects can be passed again to resume the run.
 
     Attributes:
         settings: the config values that these arguments settle, by argument.
         schedules: a hook for each scheduler, once `build` has made them.
     """
 
-    def __init__(
-        self,
-        given: GivenModel,
-        optimizer: Any,
-        scheduler: Any,
-        lr: float | None,
-        undo: contextlib.ExitStack,
-    ) -> None:
-        self.schedules: list[GivenSchedule] = []
-        self.optimizer: Any = None if _is_name(optimizer) else optimizer
-        self.lr = lr
-        self.scheduler: dict[str, Any] | None = None
-        self.lightning = given.task if isinstance(given.task, LightningTask) else None
-        self.settings: dict[str, dict[str, Any]] = {"`lr`": {"SOLVER.BASE_LR": lr}}
-        if self.lightning:
+    def __init__(self, given: GivenModel, optimizer: Any, scheduler: Any, lr: float | None) -> None:
+        self.lr, self.schedules = lr, list[GivenSchedule]()
+        self.optimizer = None if _is_name(optimizer) else optimizer
+        self.scheduler = None if _is_name(scheduler) else _read_scheduler(scheduler)
+        self.settings: Arguments = {
+            "`lr`": {"SOLVER.BASE_LR": lr},
+            "`optimizer`": {"SOLVER.OPTIMIZER": optimizer},
+            "`scheduler`": {"SOLVER.SCHEDULER": scheduler},
+        }
+        if isinstance(given.task, LightningTask):
             if (optimizer, scheduler, lr) != (None, None, None):
                 raise UserError(
                     "A LightningModule has configure_optimizers. Leave out `optimizer`, "
                     "`scheduler` and `lr`."
                 )
             # This optimizer is only recorded. `build` asks again, once the run's length is known.
-            self.lightning.timeline = Timeline(max_iter=10**6, steps_per_epoch=10**3)
-            optimizer, _ = self.lightning.configure_optimizers()
-            self.settings["configure_optimizers"] = optimizer_settings(optimizer) | {
+            given.task.timeline = Timeline(max_iter=10**6, steps_per_epoch=10**3)
+            recorded = optimizer_settings(given.task.configure_optimizers()[0])
+            self.settings["configure_optimizers"] = recorded | {
                 "SOLVER.SCHEDULER": "constant",
                 "SOLVER.WARMUP": 0,
             }
-            return
-        if _is_name(scheduler):
-            self.settings["`scheduler`"] = {"SOLVER.SCHEDULER": scheduler}
-        elif scheduler is not None:
-            self.scheduler = _read_scheduler(scheduler)
-            self.settings["`scheduler`"] = scheduler_settings(self.scheduler) | {"SOLVER.WARMUP": 0}
+        if self.scheduler:
+            self.settings["`scheduler`"] = scheduler_settings(self.scheduler)
             scheduler = self.scheduler["scheduler"]
         if isinstance(scheduler, LRScheduler):
-            if optimizer is None:
-                self.optimizer = optimizer = scheduler.optimizer
-            undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
-        if _is_name(optimizer):
-            self.settings["`optimizer`"] = {"SOLVER.OPTIMIZER": optimizer}
-        elif optimizer is not None:
+            self.optimizer = self.optimizer if optimizer else scheduler.optimizer
+            given.undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+        if self.optimizer is not None:
             self.settings["`optimizer`"] = optimizer_settings(self._optimizer_for(given.model))
-        if isinstance(optimizer, Optimizer):
-            if "initial_lr" in optimizer.param_groups[0] and not isinstance(scheduler, LRScheduler):
+        if isinstance(self.optimizer, Optimizer):
+            groups = list(map(dict, self.optimizer.param_groups))
+            if "initial_lr" in groups[0] and not isinstance(scheduler, LRScheduler):
                 raise UserError(
                     "A scheduler is attached to the optimizer, and has set its rate. Pass it as "
                     "`scheduler`, or build the optimizer anew."
                 )
-            undo.callback(_follow_parameters, optimizer)
-            undo.callback(_write_groups, optimizer, _read_groups(optimizer))
+            given.undo.callback(_restore, self.optimizer, groups)
 
     def _optimizer_for(self, module: nn.Module) -> Optimizer:
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        optimizer = self.optimizer
         rate = {} if self.lr is None else {"lr": self.lr}
-        if rate and not isinstance(getattr(self.optimizer, "func", self.optimizer), type):
+        if rate and not isinstance(getattr(optimizer, "func", optimizer), type):
             raise UserError("The `optimizer` has its own rate. Leave out `lr`, or `optimizer`.")
-        if isinstance(self.optimizer, Optimizer):
-            return self.optimizer
-        optimizer = self.optimizer(trained, **rate) if callable(self.optimizer) else None
+        if callable(optimizer):
+            optimizer = optimizer(
+                [each for each in module.parameters() if each.requires_grad], **rate
+            )
         if not isinstance(optimizer, Optimizer):
             raise UserError(
                 "`optimizer` takes a torch optimizer, a function of the parameters that returns "
@@ -130,15 +116,16 @@ class GivenSolver:
             )
         return optimizer
 
-    def build(self, task: Task, module: nn.Module, configured: Any) -> Optimizer:
-        """Return the optimizer for a module of the task. `configured` builds that of the config."""
-        if self.lightning:
-            optimizer, scheduler = self.lightning.configure_optimizers()
-            self.scheduler = scheduler and _read_scheduler(scheduler)
+    def build(self, task: Task, spec: OptimizerSpec) -> Optimizer:
+        """Return the optimizer for one of the task's specs, and make its schedule."""
+        if isinstance(task, LightningTask):
+            self.optimizer, scheduler = task.configure_optimizers()
+            self.scheduler = _read_scheduler(scheduler)
+        if self.optimizer is None:
+            optimizer = build_optimizer(task.cfg, spec)
         else:
-            optimizer = configured() if self.optimizer is None else self._optimizer_for(module)
-        if self.lightning or self.optimizer is not None:
-            _check_parameters(optimizer, module, task)
+            optimizer = self._optimizer_for(spec.module)
+            _check_parameters(optimizer, spec.module, task)
             _follow_parameters(optimizer)
         if self.scheduler:
             self.schedules.append(GivenSchedule(self.scheduler, optimizer))
@@ -158,8 +145,11 @@ def _check_parameters(optimizer: Optimizer, module: nn.Module, task: Task) -> No
             "The optimizer has parameters that are no part of the model, so they could be neither "
             "saved nor shared between processes. Make them attributes of the model."
         )
-    untrained = own - held
-    left = [name for name, p in task.named_parameters() if p.requires_grad and p in untrained]
+    left = [
+        name
+        for name, p in task.named_parameters()
+        if p.requires_grad and p in own and p not in held
+    ]
     if left:
         logger.warning(
             "The optimizer lacks %d trainable parameter(s), such as %s, so they do not train. Add "
@@ -171,26 +161,22 @@ def _check_parameters(optimizer: Optimizer, module: nn.Module, task: Task) -> No
 
 
 def _follow_parameters(optimizer: Optimizer) -> None:
-    """Move an optimizer's state to the device of its parameters."""
-    for parameter, state in optimizer.state.items():
-        tensors = [value for value in state.values() if torch.is_tensor(value) and value.ndim]
-        if any(tensor.device != parameter.device for tensor in tensors):
-            optimizer.load_state_dict(optimizer.state_dict())  # Loading moves it.
-            return
+    """Move an optimizer's state to the device of its parameters, which loading it does."""
+    if optimizer.state:
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
-def _read_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [dict(group) for group in optimizer.param_groups]
-
-
-def _write_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+def _restore(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     for group, values in zip(optimizer.param_groups, groups, strict=False):
         group.pop("initial_lr", None)
         group.update(values)
+    _follow_parameters(optimizer)
 
 
-def _read_scheduler(given: Any) -> dict[str, Any]:
+def _read_scheduler(given: Any) -> dict[str, Any] | None:
     """Return `fit`'s argument `scheduler` as a dict of the form that Lightning uses."""
+    if given is None:
+        return None
     settings = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
     scheduler = settings.get("scheduler")
     if (
@@ -218,11 +204,11 @@ class GivenSchedule(HookBase):
         self.scheduler: Any = scheduler(optimizer) if callable(scheduler) else scheduler
         if getattr(self.scheduler, "optimizer", None) is not optimizer:
             raise UserError("`scheduler` must give a scheduler of the optimizer that trains.")
-        self.settings, self.optimizer = settings, optimizer
+        self.settings = settings
         self.follows_scores = isinstance(self.scheduler, ReduceLROnPlateau)
         self.scores: list[float] = []
         self._steps, self._period = 0, settings.get("frequency", 1)
-        self._groups = _read_groups(self.optimizer)
+        self._groups = list(map(dict, optimizer.param_groups))
 
     def check(self, timeline: Timeline, validates: bool) -> None:
         """Refuse a scheduler that this run cannot step as its author meant."""
@@ -250,13 +236,15 @@ class GivenSchedule(HookBase):
             raise UserError(f"{name} is too short for the run. Give it total_steps={needed}.")
 
     def before_step(self) -> None:
-        for group, values in zip(self.optimizer.param_groups, self._groups, strict=False):
+        groups = self.scheduler.optimizer.param_groups
+        # The trainer has just set its own rates.
+        for group, values in zip(groups, self._groups, strict=False):
             group.update(values)
         done = len(self.scores) if self.follows_scores else self.trainer.iter
         while self._steps + self._period <= done:
             self._steps += self._period
             step_quietly(self.scheduler, *self.scores[self._steps - 1 : self._steps])
-            self._groups = _read_groups(self.optimizer)
+            self._groups = list(map(dict, groups))
 
     def after_eval(self, results: Results) -> None:
         if self.follows_scores and self.trainer.steps_done:
@@ -276,15 +264,22 @@ class GivenSchedule(HookBase):
 
 
 def _may_count_epochs(scheduler: LRScheduler, timeline: Timeline) -> bool:
-    """Return whether a schedule fits the run's epochs, and would be over long before its steps."""
+    """Return whether a script could have stepped this scheduler once an epoch, with other rates."""
     settings, steps = vars(scheduler), timeline.max_iter
-    epochs = steps / (timeline.steps_per_epoch or 1)
+    epochs = math.ceil(steps / (timeline.steps_per_epoch or 1))
+    if epochs == steps or isinstance(scheduler, OneCycleLR | CyclicLR):  # These are for batches.
+        return False
     if "_schedulers" in settings:  # The last part of a sequence lasts until the end of the run.
         return _may_count_epochs(settings["_schedulers"][-1], timeline)
-    lengths = [settings[key] for key in ("T_max", "total_steps") if key in settings]
+    if "lr_lambdas" in settings:  # Only the name of its argument says what a function counts.
+        return "".join(signature_of(settings["lr_lambdas"][0]).parameters).startswith("e")
+    if "total_iters" in settings:  # It may be a warm-up, which is short beside the run.
+        return bool(settings["total_iters"] <= epochs)
+    lengths = [settings[key] for key in ("T_max", "T_0", "step_size") if key in settings]
     lengths += settings.get("milestones", ())
-    if "power" in settings or settings.get("end_factor", 1) < settings.get("start_factor", 0):
-        lengths.append(settings.get("total_iters", steps))  # It is a decay, and not a warm-up.
-    period = settings.get("step_size", 1)
-    dies_out = period <= epochs and settings.get("gamma", 1) ** (steps / period) < 1e-4
-    return epochs < steps and bool(max(lengths) <= epochs if lengths else dies_out)
+    # Lengths that are far too short for the steps may be those of a script with more epochs.
+    return (
+        bool(min(lengths) <= epochs or 10 * max(lengths) < steps)
+        if lengths
+        else "gamma" in settings
+    )

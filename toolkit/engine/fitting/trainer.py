@@ -1,7 +1,6 @@
 """The trainer behind `fit`, which gets objects where `DefaultTrainer` would build them."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -138,8 +137,7 @@ class FitTrainer(DefaultTrainer):
 
     def build_optimizer(self, spec: OptimizerSpec) -> torch.optim.Optimizer:
         self.task.timeline = self.timeline
-        configured = functools.partial(super().build_optimizer, spec)
-        return self._solver.build(self.task, spec.module, configured)
+        return self._solver.build(self.task, spec)
 
     def build_hooks(self) -> list[HookBase]:
         schedules = self._solver.schedules
