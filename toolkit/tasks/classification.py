@@ -3,24 +3,14 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.data import (
-    BatchPlan,
-    TrainLoader,
-    describe_images,
-    index_of,
-)
+from toolkit.data import index_of
 from toolkit.data.images.batching import check_targets
-from toolkit.data.images.transforms.erasing import DualCutout
-from toolkit.modeling import (
-    dual_cutout_loss,
-    model_preprocessing,
-)
-from toolkit.utils import Registry, UserError, events
+from toolkit.modeling import dual_cutout_loss
+from toolkit.utils import UserError, events
 
 from .criterion import Criterion
 from .image_model import ImageModelTask
@@ -36,21 +26,6 @@ class ClassificationTask(ImageModelTask):
     class indices (N,), or class probabilities (N, K) after mixup or CutMix. The model must return
     logits of shape (N, K).
     """
-
-    _dual_cutout: DualCutout | None = None
-
-    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Like `Task.build`, but offer more values.
-
-        All components may take `class_counts`, if the dataset lists its labels. Evaluators may also
-        take the images' `mean` and `std`, and the files' `paths`.
-        """
-        if "class_counts" in self.info:
-            offered.setdefault("class_counts", self.info["class_counts"])
-        if "dataset_name" in offered:
-            paths = index_of(offered["dataset"]).paths
-            offered = {"mean": self.spec.mean, "std": self.spec.std, "paths": paths, **offered}
-        return super().build(registry, spec, key, **offered)
 
     # Data
 
@@ -71,20 +46,11 @@ class ClassificationTask(ImageModelTask):
                 "dataset the list of their names as `classes`."
             )
         check_class_names(index)
-        spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT))
-        info = {"classes": classes, "num_classes": len(classes), **spec.to_info()}
+        info = super().describe(cfg, dataset)
         if index.labels is not None:
             labels = check_targets(torch.tensor(index.labels), len(classes))
-            info["class_counts"] = np.bincount(labels, minlength=len(classes)).tolist()
+            info["class_counts"] = labels.bincount(minlength=len(classes)).tolist()
         return info
-
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        loader: Any = super().build_train_loader(dataset, plan)
-        self._dual_cutout = loader.pipeline.dual_cutout
-        return loader
-
-    def loader_options(self) -> dict[str, Any]:
-        return {"num_classes": self.info["num_classes"]}
 
     # Training
 
@@ -101,7 +67,10 @@ class ClassificationTask(ImageModelTask):
                 lambda pair, labels: dual_cutout_loss(function, pair[0], pair[1], labels, alpha)
             )
             loss = of_both((first, second), targets)
-        events.log("train_accuracy", _accuracy(self.outputs, targets))
+        # With mixed targets, a prediction scores the predicted class's share of the target.
+        predicted = self.outputs.argmax(1)
+        hits = predicted == targets if targets.ndim == 1 else targets.gather(1, predicted[:, None])
+        events.log("train_accuracy", hits.mean(dtype=torch.float32))
         return loss
 
     # Evaluation and prediction
@@ -123,10 +92,3 @@ class ClassificationTask(ImageModelTask):
 
     def default_evaluators(self) -> list[Any]:
         return ["classification"]
-
-
-def _accuracy(logits: Tensor, targets: Tensor) -> Tensor:
-    """With mixed targets, a prediction scores the predicted class's share of the target."""
-    predicted = logits.argmax(1)
-    hits = predicted == targets if targets.ndim == 1 else targets.gather(1, predicted[:, None])
-    return hits.mean(dtype=torch.float32)

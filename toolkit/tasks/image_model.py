@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
+from toolkit.data import BatchPlan, TrainLoader, index_of
+from toolkit.data.images.transforms.erasing import DualCutout
+from toolkit.utils import Registry, UserError
 
 from .image import ImageTask
 from .supervised import SupervisedTask
@@ -21,6 +23,7 @@ class ImageModelTask(ImageTask, SupervisedTask):
     """
 
     reports_loss = False
+    _dual_cutout: DualCutout | None = None
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
@@ -29,6 +32,30 @@ class ImageModelTask(ImageTask, SupervisedTask):
                 f"TEST.SHIFT is {cfg.TEST.SHIFT} pixels, but the images are only "
                 f"{min(self.spec.image_size)} high or wide. Lower it; 1 is usual."
             )
+
+    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
+        """Like `Task.build`, but offer evaluators more values.
+
+        Those are the images' `mean` and `std`, the files' `paths`, and vector targets' `names`.
+        """
+        if "dataset_name" in offered:
+            offered.update(
+                mean=self.spec.mean, std=self.spec.std, paths=index_of(offered["dataset"]).paths
+            )
+            if "targets" in self.info:
+                offered["names"] = self.info["targets"]
+        return super().build(registry, spec, key, **offered)
+
+    def loader_options(self) -> dict[str, Any]:
+        # Only labels can be mixed with their images.
+        return {"num_classes": self.info["num_classes"]} if "classes" in self.info else {}
+
+    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
+        loader: Any = super().build_train_loader(dataset, plan)
+        self._dual_cutout = loader.pipeline.dual_cutout
+        if self._dual_cutout and self.target_kind != "class":
+            raise UserError("INPUT.AUGMENTATIONS: dual_cutout is for classification. Use cutout.")
+        return loader
 
     def training_outputs(self, batch: Any) -> Any:
         return self.run_model(batch[0])

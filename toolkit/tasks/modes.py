@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from toolkit.solver.groups import BATCH_NORM, is_frozen
-from toolkit.utils.errors import CAVEAT
+from toolkit.utils import CAVEAT
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,7 @@ def chosen_modes(task: nn.Module) -> dict[str, bool]:
         elif not any(map(_depends_on_mode, module.modules())):
             continue
         elif not module.training or _is_copy(module, trained):
-            inside = module.named_modules(prefix=name)
-            modes |= {inner: child.training for inner, child in inside}
+            modes |= {inner: child.training for inner, child in module.named_modules(prefix=name)}
         elif parent is task and name != "model":
             logger.warning(
                 "%s is frozen, so it runs in eval mode, without dropout or batch statistics. Call "
@@ -75,9 +74,9 @@ def _is_copy(module: nn.Module, trained: list[nn.Parameter]) -> bool:
 
 def set_training_modes(task: nn.Module, chosen: dict[str, bool]) -> None:
     """Put frozen BatchNorms and frozen modules beside `model` in eval mode, then apply `chosen`."""
-    helpers = [child for child in task.children() if child is not task.model]
-    for module in helpers + [m for m in task.modules() if isinstance(m, BATCH_NORM)]:
-        if is_frozen(module):
+    helpers = set(task.children()) - {task.model}
+    for module in task.modules():
+        if (module in helpers or isinstance(module, BATCH_NORM)) and is_frozen(module):
             module.eval()
     for name, module in task.named_modules():
         module.training = chosen.get(name, module.training)

@@ -13,7 +13,7 @@ from toolkit.utils import CAVEAT, PredictionRequest, UserError
 from .label_checks import combination_among
 from .predicting import predict_files
 from .task import TASK_REGISTRY
-from .vectors import Targets, VectorTask
+from .vectors import Targets, VectorTask, targets_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ class MultilabelTask(VectorTask):
     usual_loss = "binary_cross_entropy"
 
     @classmethod
-    def strata(cls, targets: Targets) -> np.ndarray:
+    def split_strata(cls, dataset: Any) -> np.ndarray:
         """Return each sample's rarest label, so that both sides of a split get the rare labels."""
+        targets = targets_of(dataset)
         rarest_first = np.argsort(_counts(targets), kind="stable")
         table = targets.table[:, rarest_first] > 0.5
-        strata: np.ndarray = np.where(table.any(1), table.argmax(1), -1)[targets.rows]
-        return strata
+        return np.where(table.any(1), table.argmax(1), -1).take(targets.rows)
 
     @classmethod
     def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
@@ -47,12 +47,9 @@ class MultilabelTask(VectorTask):
                 "DATASETS.TRAIN must give each image a 0 or a 1 for every label, and some image a "
                 "1. For one class per image, set TASK classification."
             )
-        counts = _counts(targets)
-        listed = [f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
+        listed = ", ".join(map("{} ({})".format, names[:_SHOWN], _counts(targets)))
         more = ", ..." if len(names) > _SHOWN else ""
-        logger.info(
-            "%d labels, with their images: %s%s", len(names), ", ".join(listed[:_SHOWN]), more
-        )
+        logger.info("%d labels, with their images: %s%s", len(names), listed, more)
         if combined := combination_among(names):
             logger.warning(
                 "The label %r looks like several. If it is, write all cells with one separator, "
@@ -62,9 +59,6 @@ class MultilabelTask(VectorTask):
             )
         return {"classes": names}
 
-    def loader_options(self) -> dict[str, Any]:
-        return super().loader_options() | {"num_classes": self.info["num_classes"]}
-
     def default_evaluators(self) -> list[Any]:
         return ["multilabel"]
 
@@ -73,8 +67,8 @@ class MultilabelTask(VectorTask):
         return self.inference((self.laid_out(images), None)).sigmoid()
 
     def write_predictions(self, request: PredictionRequest) -> None:
-        request.refuse_all_but()
-        names = self.target_names()
+
+        names = self.info["targets"]
 
         def describe(row: Sequence[Any]) -> str:
             pairs = sorted(zip(row[2:], names, strict=True), reverse=True)
@@ -83,7 +77,7 @@ class MultilabelTask(VectorTask):
 
         rows = (
             [path, joined_labels(names, row > THRESHOLD), *row.numpy()]
-            for path, row in predict_files(self, request, len(names))
+            for path, row in predict_files(self, request, names)
         )
         request.write_rows(["path", "labels", *names], rows, describe)
 

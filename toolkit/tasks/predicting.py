@@ -23,42 +23,44 @@ def cannot_predict(task: Any) -> UserError:
 
 
 def is_image_classifier(task: Any) -> bool:
-    has_methods = hasattr(task, "preprocess") and hasattr(task, "predict")
-    return has_methods and bool(task.info.get("classes"))
+    return (
+        hasattr(task, "preprocess") and hasattr(task, "predict") and bool(task.info.get("classes"))
+    )
 
 
 def predict_batch(task: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
     """Return the task's outputs (N, `width`) on the CPU, for N results of its `preprocess`."""
-    device = next(itertools.chain(task.parameters(), task.buffers()), torch.empty(0)).device
-    outputs = task.predict(torch.stack(list(inputs)).to(device))
+    device = next(itertools.chain(task.parameters(), task.buffers()), inputs[0]).device
+    outputs: Tensor = task.predict(torch.stack(list(inputs)).to(device))
     if getattr(outputs, "shape", None) != (len(inputs), width):
         raise cannot_predict(task)
-    rows: Tensor = outputs.float().cpu()
-    return rows
+    return outputs.float().cpu()
 
 
 def predict_files(
-    task: Any, request: PredictionRequest, width: int
+    task: Any, request: PredictionRequest, names: Sequence[str], *flags: str
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the path of each image in `request`, with its row of the task's outputs.
 
+    `names` are those of the outputs, and `flags` those of the command that the task understands.
     For output to the terminal, the paths are padded to the same width.
     """
+    request.refuse_all_but(*flags)
     paths = [path for path, _ in named_images(request.inputs)]
     column = 0 if request.output else min(max(map(len, paths)), _WIDEST)
     for batch in request.batches(paths, task.preprocess):
-        names, inputs = zip(*batch, strict=True)
-        padded = (name.ljust(column) for name in names)
-        yield from zip(padded, predict_batch(task, inputs, width), strict=True)
+        outputs = predict_batch(task, [image for _, image in batch], len(names))
+        for (path, _), row in zip(batch, outputs, strict=True):
+            yield path.ljust(column), row
 
 
 def write_classes(task: Any, request: PredictionRequest) -> None:
     """Write the likeliest classes of each image."""
     if not is_image_classifier(task):
         raise cannot_predict(task)
-    request.refuse_all_but("top")
+
     classes = task.info["classes"]
-    rows = (([path], row) for path, row in predict_files(task, request, len(classes)))
+    rows = (([path], row) for path, row in predict_files(task, request, classes, "top"))
     write_top_classes(request, ["path"], rows, classes)
 
 
@@ -79,13 +81,11 @@ def write_top_classes(
     top, first = min(request.top or _DEFAULT_TOP, len(classes)), len(columns)
 
     def likeliest(probabilities: Tensor) -> Iterator[str | float]:
-        shares, indices = probabilities.sort(descending=True, stable=True)
-        for index, share in zip(indices[:top].tolist(), shares[:top].tolist(), strict=True):
-            yield from (classes[index], share)
+        for index in probabilities.argsort(descending=True, stable=True)[:top].tolist():
+            yield from (classes[index], probabilities[index].item())
 
     def describe(row: Sequence[Any]) -> str:
-        pairs = zip(row[first::2], row[first + 1 :: 2], strict=True)
-        ranked = ", ".join(f"{name} {share:.1%}" for name, share in pairs)
+        ranked = ", ".join(map("{} {:.1%}".format, row[first::2], row[first + 1 :: 2]))
         return "  ".join([*map(_shown, columns, row), ranked])
 
     ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]

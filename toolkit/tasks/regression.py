@@ -12,7 +12,7 @@ from toolkit.utils import PredictionRequest, UserError
 
 from .predicting import predict_files
 from .task import TASK_REGISTRY
-from .vectors import Targets, VectorTask
+from .vectors import Targets, VectorTask, targets_of
 
 _STRATA = 10
 # The smallest standard deviation, as a share of the mean, at which float32 can still distinguish
@@ -41,9 +41,10 @@ class RegressionTask(VectorTask):
             self.register_buffer(name, torch.tensor(self.info[name]), persistent=False)
 
     @classmethod
-    def strata(cls, targets: Targets) -> np.ndarray:
+    def split_strata(cls, dataset: Any) -> np.ndarray:
         """Return the decile of the first target in which each sample lies."""
-        values = targets.table[targets.rows, 0]
+        table, rows = targets_of(dataset)
+        values = table[rows, 0]
         return np.searchsorted(np.quantile(values, np.arange(1, _STRATA) / _STRATA), values)
 
     @classmethod
@@ -74,12 +75,11 @@ class RegressionTask(VectorTask):
         return self.inference((self.laid_out(images), None))
 
     def write_predictions(self, request: PredictionRequest) -> None:
-        request.refuse_all_but()
-        names = self.target_names()
+
+        names = self.info["targets"]
 
         def describe(row: Sequence[Any]) -> str:
-            pairs = zip(names, row[1:], strict=True)
-            return f"{row[0]}  " + ", ".join(f"{name} {value:.7g}" for name, value in pairs)
+            return f"{row[0]}  " + ", ".join(map("{} {:.7g}".format, names, row[1:]))
 
-        rows = ([path, *row.numpy()] for path, row in predict_files(self, request, len(names)))
+        rows = ([path, *row.numpy()] for path, row in predict_files(self, request, names))
         request.write_rows(["path", *names], rows, describe)

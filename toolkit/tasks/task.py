@@ -175,8 +175,8 @@ class Task(nn.Module):
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
         """Build a registered component, as in `self.build(MODEL_REGISTRY, cfg.MODEL)`.
 
-        The component gets `cfg`, and `num_classes`, `in_channels` and `image_size` from `info`, if
-        its signature names them and its `ARGS` do not set them.
+        The component gets `cfg`, and `num_classes`, `in_channels`, `image_size` and `class_counts`
+        from `info`, if its signature names them and its `ARGS` do not set them.
 
         Args:
             registry: the registry in which to look up the name.
@@ -189,7 +189,9 @@ class Task(nn.Module):
             UserError: if the name is unknown, or the arguments do not fit the component.
         """
         facts = {
-            name: self.info[name] for name in _OFFERED_FACTS if self.info.get(name) is not None
+            name: self.info[name]
+            for name in (*_OFFERED_FACTS, "class_counts")
+            if self.info.get(name) is not None
         }
         if "image_size" in facts:
             facts["image_size"] = tuple(facts["image_size"])

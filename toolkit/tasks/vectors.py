@@ -11,8 +11,6 @@ from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
 from toolkit.data import (
-    BatchPlan,
-    TrainLoader,
     build_dataset,
     describe_images,
     index_of,
@@ -22,7 +20,7 @@ from toolkit.data.images.datasets.base import read_item, split_item
 from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_table
 from toolkit.data.stream import first_items
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
-from toolkit.utils import Registry, UserError, seeding
+from toolkit.utils import UserError, seeding
 
 from .denominators import kind_of
 from .image_model import ImageModelTask
@@ -48,14 +46,13 @@ def targets_of(dataset: Any) -> Targets:
         return Targets(dataset.table, dataset.labels)
     with seeding.isolated_rng(0):
         if isinstance(dataset, IterableDataset):
-            items = first_items(dataset, _READ_OF_A_STREAM)
-            listed = [split_item(item)[1] for item in items]
+            listed = [split_item(item)[1] for item in first_items(dataset, _READ_OF_A_STREAM)]
         else:
             listed = index_of(dataset).column("targets")
         if listed is None:
             listed = [read_item(dataset, index)[1] for index in range(len(dataset))]
     try:
-        table = np.array([np.asarray(each) for each in listed], float).reshape(len(listed), -1)
+        table = np.array(list(map(np.asarray, listed)), float).reshape(len(listed), -1)
     except (TypeError, ValueError):
         raise UserError(
             "Each item's target must be a number, or as many numbers as the others."
@@ -89,13 +86,6 @@ class VectorTask(ImageModelTask):
             )
         return criterion
 
-    def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Like `Task.build`, but also offer evaluators the targets' `names` and files' `paths`."""
-        if "dataset_name" in offered:
-            paths = index_of(offered["dataset"]).paths
-            offered = {"names": self.info["targets"], "paths": paths, **offered}
-        return super().build(registry, spec, key, **offered)
-
     # Data
 
     @classmethod
@@ -106,15 +96,6 @@ class VectorTask(ImageModelTask):
         the file. For training data it is empty, because the model has not been built yet.
         """
         return build_dataset(cfg, spec, key, targets=cls.target_kind, names=names)
-
-    @classmethod
-    def strata(cls, targets: Targets) -> np.ndarray:
-        """Return a label for each sample. A split holds out a similar share of each label."""
-        raise NotImplementedError
-
-    @classmethod
-    def split_strata(cls, dataset: Any) -> np.ndarray:
-        return cls.strata(targets_of(dataset))
 
     @classmethod
     def join_datasets(cls, parts: list[Any]) -> Any:
@@ -139,24 +120,23 @@ class VectorTask(ImageModelTask):
         if cls.target_kind == "numbers":
             preferred["crop_fraction"] = 1.0  # A position or a count may depend on the margins.
         spec = describe_images(cfg, dataset, preferred)
-        facts = cls.describe_targets(targets, names)
-        return {"targets": names, "num_classes": width, **facts, **spec.to_info()}
+        return (
+            {"targets": names, "num_classes": width}
+            | cls.describe_targets(targets, names)
+            | spec.to_info()
+        )
 
     @classmethod
     def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
         """Check the training targets, and return more entries for `info`."""
         raise NotImplementedError
 
-    def target_names(self) -> list[str]:
-        """Return the names of the K targets, in the order of the model's outputs."""
-        return list(self.info["targets"])
-
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
-        return self.build_dataset(self.cfg, spec, key, names=self.target_names())
+        return self.build_dataset(self.cfg, spec, key, names=self.info["targets"])
 
     def checked(self, dataset: Any, key: str) -> Any:
         self._try_examples(dataset)
-        names = self.target_names()
+        names = self.info["targets"]
         if isinstance(dataset, FilesWithVectors):
             return dataset.with_columns(names, key)
         if _names(dataset) not in ([], names):
@@ -164,12 +144,6 @@ class VectorTask(ImageModelTask):
                 f"{key} has the targets {_names(dataset)}. Give it the model's: {names}."
             )
         return dataset
-
-    def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        loader: Any = super().build_train_loader(dataset, plan)
-        if loader.pipeline.dual_cutout:
-            raise UserError("INPUT.AUGMENTATIONS: dual_cutout is for classification. Use cutout.")
-        return loader
 
     # Training
 
@@ -189,7 +163,7 @@ class VectorTask(ImageModelTask):
 
     def interpret(self, outputs: Tensor) -> dict[str, float]:
         """Turn one row (K,) of `predict` into a dict from each target's name to its value."""
-        return dict(zip(self.target_names(), outputs.tolist(), strict=True))
+        return dict(zip(self.info["targets"], outputs.tolist(), strict=True))
 
 
 def _names(dataset: Any) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 Init = Literal["fan_in", "fan_out"]
+Layers = list[nn.Module]
 Stem = Literal["small", "imagenet"]
 
 
@@ -42,11 +43,11 @@ def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 
-def norm_relu(width: int) -> list[nn.Module]:
+def norm_relu(width: int) -> Layers:
     return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
 
 
-def optional_dropout(p: float) -> list[nn.Module]:
+def optional_dropout(p: float) -> Layers:
     return [nn.Dropout(p)] if p else []
 
 

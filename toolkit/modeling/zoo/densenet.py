@@ -11,6 +11,7 @@ from toolkit.modeling.registry import MODEL_REGISTRY
 from .blocks import (
     Classifier,
     Init,
+    Layers,
     Stem,
     build_stem,
     conv,
@@ -29,7 +30,7 @@ IMAGENET_DEPTHS = {
 
 
 class DenseLayer(nn.Module):
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, layers: Layers) -> None:
         super().__init__()
         self.branch = nn.Sequential(*layers)
 
@@ -80,7 +81,7 @@ def densenet(
     if growth is None:
         growth = 12 if stem == "small" else 48 if depth == 161 else 32
 
-    def unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
+    def unit(inputs: int, outputs: int, kernel: int) -> Layers:
         return [*norm_relu(inputs), conv(inputs, outputs, kernel), *optional_dropout(dropout)]
 
     def layer(inputs: int) -> DenseLayer:

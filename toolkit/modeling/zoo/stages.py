@@ -5,7 +5,17 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from .blocks import Classifier, Init, Stem, build_stem, conv, he_init, norm_relu, stage_sizes
+from .blocks import (
+    Classifier,
+    Init,
+    Layers,
+    Stem,
+    build_stem,
+    conv,
+    he_init,
+    norm_relu,
+    stage_sizes,
+)
 
 BASIC_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
 BOTTLENECK_DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
@@ -16,8 +26,8 @@ class Residual(nn.Module):
 
     def __init__(
         self,
-        branch: Sequence[nn.Module],
-        shortcut: Sequence[nn.Module],
+        branch: Layers,
+        shortcut: Layers,
         before: Sequence[nn.Module] = (),
         after: Sequence[nn.Module] = (),
     ) -> None:
@@ -44,7 +54,7 @@ class Slot:
     outputs: int
     bottleneck: bool
 
-    def convolutions(self, groups: int = 1) -> list[nn.Module]:
+    def convolutions(self, groups: int = 1) -> Layers:
         """Return two 3x3 convolutions, or a 1x1, a 3x3 and a 1x1, with norms and ReLUs between."""
         inner = self.inner
         if not self.bottleneck:
@@ -98,7 +108,7 @@ class Stages:
         init: Init,
         block: Callable[[Slot], nn.Module],
         first: Sequence[nn.Module] = (),
-        last: Callable[[int], list[nn.Module]] = norm_relu,
+        last: Callable[[int], Layers] = norm_relu,
     ) -> Classifier:
         """Build and initialise the network. Each stage after the first begins with stride 2.
 
