@@ -9,11 +9,11 @@ from PIL import Image
 from toolkit.config import get_cfg
 from toolkit.data import (
     BatchPlan,
-    ImageLoader,
     ImageSpec,
     ResidentImages,
     align,
     build_dataset,
+    build_image_loader,
     describe_images,
     split,
 )
@@ -162,7 +162,7 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(cfg, tmp_path, caplo
         build_dataset(cfg, tmp_path)
     monkeypatch.setattr(build, "SMALL_FILE_COUNT", 2)  # a large set is not read in advance
     plan, spec = BatchPlan(3, num_workers=1), ImageSpec((4, 4), 3, 0, 1)
-    loader = ImageLoader(build_dataset(cfg, tmp_path), plan, spec)
+    loader = build_image_loader(cfg, build_dataset(cfg, tmp_path), plan, spec)
     with pytest.raises(UserError, match=r"(?s)^Cannot read.*broken.jpg.*SKIP_UNREADABLE"):
         next(loader.steps(0))
     cfg.DATASETS.SKIP_UNREADABLE = True

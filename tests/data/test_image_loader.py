@@ -12,13 +12,15 @@ from toolkit.data import (
     BatchPlan,
     BatchTransform,
     ImageFiles,
-    ImageLoader,
     ImageSpec,
     ResidentImages,
     build_augmentations,
     build_image_loader,
     image_eval_batches,
 )
+from toolkit.data.images.batching import BatchMaker
+from toolkit.data.images.loader import ImageLoader
+from toolkit.data.images.transforms.pipeline import Pipeline
 from toolkit.utils import UserError, device
 
 PLAIN = ImageSpec((12, 16), 3, 0, 1 / 255)  # normalises to the pixels' own values
@@ -68,7 +70,9 @@ def take(dataset, transforms="[]", count=5, start=0, spec=PLAIN, classes=20, siz
     """The images and targets of `count` steps, each with its chunks joined."""
     if isinstance(transforms, str):
         transforms = build_augmentations(config(transforms), spec)
-    loader = ImageLoader(dataset, BatchPlan(size, **plan), spec, transforms, num_classes=classes)
+    loader = ImageLoader(
+        dataset, BatchPlan(size, **plan), BatchMaker([Pipeline(transforms, spec, classes)])
+    )
     steps = itertools.islice(loader.steps(start), count)
     joined = [[torch.cat([c.batch[i] for c in chunks]).cpu() for i in (0, 1)] for chunks in steps]
     return [torch.stack(part) for part in zip(*joined, strict=True)]
@@ -115,7 +119,8 @@ def test_samples_do_not_depend_on_ranks_chunks_workers_or_the_first_step(tmp_pat
 
 
 def test_batches_outlive_the_buffers_that_workers_reuse():
-    loader = ImageLoader(Items(), BatchPlan(4, num_workers=1), PLAIN, normalize=False)
+    maker = BatchMaker([Pipeline((), PLAIN, normalize=False)])
+    loader = ImageLoader(Items(), BatchPlan(4, num_workers=1), maker)
     for (chunk,) in list(itertools.islice(loader.steps(0), 12)):
         assert_same(chunk.batch[0], PIXELS[chunk.batch[1]])
 

@@ -184,6 +184,7 @@ def test_what_cannot_give_views_is_refused(resident):
 def test_a_transform_that_seldom_fails_on_other_bands_is_refused_before_training():
     dataset = ResidentImages(noise(4, 5, 16, 16), torch.zeros(4, dtype=torch.long), ["a"])
     spec = ImageSpec((16, 16), 5, (0.0,), (1.0,), sample_type="float32")
-    views = [View(), View(transforms=[transform("RandomGrayscale", p=0.1)])]
+    cfg = get_cfg()
+    cfg.INPUT.AUGMENTATIONS = [{"NAME": "RandomGrayscale", "ARGS": {"p": 0.1}}]
     with pytest.raises(UserError, match=r"RandomGrayscale.* 5 band"):
-        build_view_loader(get_cfg(), dataset, BatchPlan(4), spec, views)
+        build_view_loader(cfg, dataset, BatchPlan(4), spec, [View(), View()])

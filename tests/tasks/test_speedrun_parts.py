@@ -10,11 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from toolkit.checkpoint import read_checkpoint
-from toolkit.config import load_config
+from toolkit.config import get_cfg, load_config
 from toolkit.data import (
-    TRANSFORM_REGISTRY,
     BatchPlan,
-    ImageLoader,
     ImageSpec,
     ResidentImages,
     build_image_loader,
@@ -126,10 +124,12 @@ def flips_by_epoch(resident=True, seed=0, world_size=1):
     pixels = torch.tensor([0, 255], dtype=torch.uint8).repeat(400, 1, 1, 1)
     dataset = ResidentImages(pixels, torch.arange(400), [str(index) for index in range(400)])
     dataset = dataset if resident else list(zip(pixels, range(400), strict=True))
+    cfg = get_cfg()
+    cfg.INPUT.AUGMENTATIONS = ["alternating_flip"]
     flipped = torch.zeros(3, 400, dtype=torch.bool)
     for rank in range(world_size):
         plan = BatchPlan(100, seed=seed, rank=rank, world_size=world_size)
-        loader = ImageLoader(dataset, plan, SPEC, [TRANSFORM_REGISTRY.get("alternating_flip")()])
+        loader = build_image_loader(cfg, dataset, plan, SPEC)
         for step, (chunk,) in enumerate(itertools.islice(loader.steps(0), 12)):
             images, indices = chunk.batch
             flipped[step // 4, indices] = images[:, 0, 0, 0] > 0

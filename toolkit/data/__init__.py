@@ -11,7 +11,6 @@ from .images.datasets.standard import datasets_root, download_files
 from .images.decoding import ImageFile, read_image, read_mask
 from .images.describing import describe_images
 from .images.loader import (
-    ImageLoader,
     View,
     build_image_loader,
     build_view_loader,
@@ -46,7 +45,6 @@ __all__ = [
     "Chunk",
     "ImageFile",
     "ImageFiles",
-    "ImageLoader",
     "ImageSpec",
     "Index",
     "MapLoader",

@@ -3,7 +3,10 @@
 from dev.benchmarks.trial import Clock, Trial
 from dev.benchmarks.workloads import JPEG_BATCH
 from toolkit.config import get_cfg
-from toolkit.data import BatchPlan, ImageLoader, build_augmentations, build_dataset, describe_images
+from toolkit.data import BatchPlan, build_augmentations, build_dataset, describe_images
+from toolkit.data.images.batching import BatchMaker
+from toolkit.data.images.loader import ImageLoader
+from toolkit.data.images.transforms.pipeline import Pipeline
 from toolkit.engine import default_setup
 
 
@@ -15,6 +18,7 @@ def train(trial: Trial) -> None:
     dataset = build_dataset(cfg, cfg.DATASETS.TRAIN[0], "DATASETS.TRAIN")
     spec = describe_images(cfg, dataset, {"mean": 0.5, "std": 0.5})
     plan, clock = BatchPlan(JPEG_BATCH, num_workers=trial.workers), Clock(trial)
-    loader = ImageLoader(dataset, plan, spec, build_augmentations(cfg, spec), normalize=False)
+    pipeline = Pipeline(build_augmentations(cfg, spec), spec, normalize=False)
+    loader = ImageLoader(dataset, plan, BatchMaker([pipeline]))
     for _ in loader.steps(0):
         clock.tick()

@@ -26,23 +26,20 @@ ImageBatch = tuple[Tensor | list[Tensor], Tensor]
 
 @dataclasses.dataclass
 class BatchMaker:
-    """Runs the stages of several pipelines on the same images.
+    """Runs the stages of pipelines that differ only in their sizes and crops on the same images.
 
     An image's row of draws has the columns of all pipelines, in order.
 
     Attributes:
-        num_classes: the number of classes that labels are checked against, or 0.
         gives_list: whether a batch holds a list of views. Otherwise there is one pipeline.
     """
 
     pipelines: Sequence[Pipeline]
-    num_classes: int = 0
     channels_last: bool = True
     gives_list: bool = False
 
     def __post_init__(self) -> None:
         self.pipeline = self.pipelines[0]
-        self.needs_single_images = any(each.needs_single_images for each in self.pipelines)
 
     def draw(self, seed: int, step: int, count: int) -> Tensor:
         """Draw the random numbers for a step's `count` images, in all processes together."""
@@ -96,16 +93,15 @@ class BatchMaker:
                     f"INPUT.AUGMENTATIONS gave images of different sizes, such as {sizes[:2]}. End "
                     "the per-image transforms with one that sets the size, such as RandomCrop."
                 )
-        return views, check_targets(torch.cat(targets), self.num_classes)
+        return views, check_targets(torch.cat(targets), self.pipeline.num_classes)
 
     def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> Views:
         """Like `load`, for a batch of resident images, which may be overwritten."""
-        views = []
-        for pipeline, own in self._with_draws(draws):
-            source = images.clone() if self.gives_list else images
-            view, targets = pipeline.load_batch(source, targets, own)
-            views.append(view)
-        return views, targets
+        loaded = [
+            pipeline.load_batch(images.clone() if self.gives_list else images, targets, own)
+            for pipeline, own in self._with_draws(draws)
+        ]
+        return [view for view, _ in loaded], loaded[0][1]
 
     def augment(self, views: Iterable[Tensor], targets: Tensor, draws: Tensor) -> Views:
         """Run the second stage. The results are always new tensors."""

@@ -27,7 +27,7 @@ from .batching import BatchMaker, Views
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item
 from .reading import Job, is_resident, read_batches
 from .spec import ImageSpec
-from .transforms.base import BatchMix, Transform, build_augmentations
+from .transforms.base import BatchMix, build_augmentations
 from .transforms.erasing import DualCutout
 from .transforms.geometric import RandomResizedCrop
 from .transforms.per_image import refusal
@@ -43,11 +43,16 @@ _CPU_BLOCK_VALUES = 2**20
 _GPU_BLOCK_VALUES = 2**24
 
 
-class _PipelinesLoader(MapLoader):
-    """Reads each image once, and runs all of a `BatchMaker`'s pipelines on it."""
+class ImageLoader(MapLoader):
+    """A training loader that reads each image once, and runs all of `maker`'s pipelines on it.
+
+    A `ResidentImages` dataset stays on the device, unless a transform needs one image at a time.
+    Every other dataset is read by workers. A step's batch depends only on the seed and the step's
+    number, so the loader has no state to save.
+    """
 
     def __init__(
-        self, dataset: Any, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
+        self, dataset: Any, plan: BatchPlan, maker: BatchMaker, sampler: Sampler | None = None
     ) -> None:
         super().__init__(dataset, plan, sampler)
         self.maker, self.pipeline = maker, maker.pipeline
@@ -56,7 +61,8 @@ class _PipelinesLoader(MapLoader):
         # that was made for photos may fail on other images for only some of its random choices.
         with seeding.isolated_rng(0):
             maker.check_target(read_item(dataset, 0)[1])
-        count = _TRIALS if maker.needs_single_images and not self.pipeline.spec.is_for_photos else 1
+        is_doubtful = self.pipeline.needs_single_images and not self.pipeline.spec.is_for_photos
+        count = _TRIALS if is_doubtful else 1
         trials = [Job((), i, np.array([0]), maker.draw(0, i, 1).numpy()) for i in range(count)]
         list(read_batches(dataset, maker, trials, BatchPlan(1)))
         if is_resident(dataset, maker):
@@ -81,7 +87,7 @@ class _PipelinesLoader(MapLoader):
         spares_cores = (
             plan.num_workers >= torch.get_num_threads()
             and not is_resident(self._source, maker)
-            and all(pipeline.augment_only_normalizes for pipeline in maker.pipelines)
+            and self.pipeline.augment_only_normalizes
         )
         jobs, jobs_ahead = itertools.tee(self._jobs(start))
         for loaded in read_batches(self._source, maker, jobs_ahead, plan, size):
@@ -113,50 +119,6 @@ class _PipelinesLoader(MapLoader):
 
 def _rows(batch: object, rows: slice) -> Any:
     return map_tensors(operator.itemgetter(rows), batch)
-
-
-class ImageLoader(_PipelinesLoader):
-    """A training loader of augmented, normalised images.
-
-    Each batch is `(images, targets)`. The images are floats (N, C, H, W). The targets are labels
-    (N,), vectors (N, K) or masks (N, H, W); after a `BatchMix` they are class probabilities (N, K).
-
-    A `ResidentImages` dataset stays on the device, unless a transform needs one image at a time.
-    Every other dataset is read by workers. A step's batch depends only on the seed and the step's
-    number, so the loader has no state to save.
-
-    Args:
-        dataset: a dataset of known length whose items are `(image, target)`, or images alone.
-        plan: the batch size, seed, device and workers.
-        spec: the images' size, channels and normalisation.
-        transforms: callables on one image, `BatchTransform`s and `BatchMix`es, in order.
-        sampler: the order of each epoch, as for `MapLoader`. By default the samples are shuffled.
-        num_classes: the number of classes, or 0 if there are none. Mixing needs it, and labels are
-            checked against it.
-        mask_fill: the label for a mask's padding. Give the label that the loss ignores.
-        channels_last: whether the images are channels-last in memory.
-        normalize: if false, 8-bit images stay uint8, for a model that normalises them itself.
-
-    Raises:
-        UserError: if the transforms do not suit the images or the targets, an image is unreadable,
-            a label is out of range, or the dataset has fewer samples than one batch.
-    """
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        plan: BatchPlan,
-        spec: ImageSpec,
-        transforms: Sequence[Transform] = (),
-        sampler: Sampler | None = None,
-        *,
-        num_classes: int = 0,
-        mask_fill: int = 255,
-        channels_last: bool = True,
-        normalize: bool = True,
-    ) -> None:
-        pipeline = Pipeline(transforms, spec, num_classes, mask_fill, normalize)
-        super().__init__(dataset, plan, sampler, BatchMaker([pipeline], num_classes, channels_last))
 
 
 class _StreamLoader(StreamLoader):
@@ -205,34 +167,35 @@ def build_image_loader(
         channels_last: whether the images are channels-last in memory.
 
     Returns:
-        A loader whose batches are those of `ImageLoader`.
+        A loader whose batches are `(images, targets)`. The images are normalised floats (N, C, H,
+        W). The targets are labels (N,), vectors (N, K) or masks (N, H, W); after a `BatchMix` they
+        are class probabilities (N, K).
 
     Raises:
-        UserError: if an augmentation cannot be built, the cache would exceed 16 GiB, or
-            `ImageLoader` refuses the data.
+        UserError: if the transforms cannot be built or do not suit the data, the cache would exceed
+            16 GiB, an image is unreadable, a label is out of range, or the dataset has fewer
+            samples than one batch.
     """
     transforms = build_augmentations(cfg, spec, num_classes)
     dataset, spec = _cached(cfg, dataset, plan, spec)
     pipeline = Pipeline(transforms, spec, num_classes, mask_fill)
-    return _loader(dataset, plan, sampler, BatchMaker([pipeline], num_classes, channels_last))
+    return _loader(dataset, plan, sampler, BatchMaker([pipeline], channels_last))
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
     """Describes one of the views that `build_view_loader` makes of every image.
 
-    By default a view is augmented by `INPUT.AUGMENTATIONS`, with its own random numbers.
+    A view is augmented by `INPUT.AUGMENTATIONS`, with its own random numbers.
 
     Attributes:
         size: the view's height and width, in pixels. None uses the model's input size.
         scale: the least and greatest fraction of an image's area to crop. It replaces the `scale`
             of `random_resized_crop`, which must then be listed exactly once.
-        transforms: transform objects to use in place of `INPUT.AUGMENTATIONS`.
     """
 
     size: tuple[int, int] | None = None
     scale: tuple[float, float] | None = None
-    transforms: Sequence[Transform] | None = None
 
 
 def build_view_loader(
@@ -270,44 +233,39 @@ def build_view_loader(
             view has a `scale` and its transforms do not have exactly one `random_resized_crop`.
     """
     dataset, spec = _cached(cfg, dataset, plan, spec)
-    pipelines = [_view_pipeline(cfg, view, spec) for view in views]
-    maker = BatchMaker(pipelines, num_classes, channels_last, gives_list=True)
-    return _loader(dataset, plan, sampler, maker)
-
-
-def _view_pipeline(cfg: CfgNode, view: View, spec: ImageSpec) -> Pipeline:
-    spec = dataclasses.replace(spec, image_size=view.size or spec.image_size)
-    transforms = list(
-        build_augmentations(cfg, spec) if view.transforms is None else view.transforms
-    )
-    crops = 0
-    for index, transform in enumerate(transforms):
-        if isinstance(transform, BatchMix | DualCutout):
-            raise refusal(transform, "does not give one view of one image. Remove it.")
-        if view.scale and isinstance(transform, RandomResizedCrop):
-            transforms[index] = RandomResizedCrop(spec.image_size, view.scale, transform.ratio)
-            crops += 1
-    if view.scale and crops != 1:
-        raise UserError(
-            "INPUT.AUGMENTATIONS must list random_resized_crop once, for the views that crop "
-            "another share of the image."
-        )
-    return Pipeline(transforms, spec)
+    pipelines = []
+    for view in views:
+        own = dataclasses.replace(spec, image_size=view.size or spec.image_size)
+        transforms = build_augmentations(cfg, own)
+        for transform in transforms:
+            if isinstance(transform, BatchMix | DualCutout):
+                raise refusal(transform, "does not give one view of one image. Remove it.")
+        crops = [each for each in transforms if isinstance(each, RandomResizedCrop)]
+        if view.scale:
+            if len(crops) != 1:
+                raise UserError(
+                    "INPUT.AUGMENTATIONS must list random_resized_crop once, for the views that "
+                    "crop another share of the image."
+                )
+            crop = RandomResizedCrop(own.image_size, view.scale, crops[0].ratio)
+            transforms[transforms.index(crops[0])] = crop
+        pipelines.append(Pipeline(transforms, own, num_classes))
+    return _loader(dataset, plan, sampler, BatchMaker(pipelines, channels_last, gives_list=True))
 
 
 def _loader(
     dataset: Dataset, plan: BatchPlan, sampler: Sampler | None, maker: BatchMaker
 ) -> MapLoader | StreamLoader:
-    tied = [transform for each in maker.pipelines for transform, _ in each.tied_to_samples]
+    tied = maker.pipeline.tied_to_samples
     if tied and (maker.gives_list or isinstance(dataset, IterableDataset)):
         raise refusal(
-            tied[0],
+            tied[0][0],
             "follows each sample from epoch to epoch, which streams and multi-view loaders cannot "
             "do. Use a random transform instead, such as horizontal_flip.",
         )
     if isinstance(dataset, IterableDataset):
         return _StreamLoader(dataset, plan, maker)
-    return _PipelinesLoader(dataset, plan, sampler, maker)
+    return ImageLoader(dataset, plan, maker, sampler)
 
 
 def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tuple[Any, ImageSpec]:
@@ -366,7 +324,7 @@ def image_eval_batches(
     Raises:
         UserError: if an image is unreadable or does not suit `spec`, or a label is out of range.
     """
-    maker = BatchMaker([Pipeline((), spec)], num_classes, channels_last)
+    maker = BatchMaker([Pipeline((), spec, num_classes)], channels_last)
     if isinstance(dataset, IterableDataset):
         yield from eval_batches(dataset, plan, maker.collate)
         return

@@ -16,8 +16,6 @@ from .decoding import ImageFile
 
 Size = tuple[int, int]
 
-INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
-
 
 def size_of(images: Tensor | ImageFile) -> Size:
     return images.size if isinstance(images, ImageFile) else (images.shape[-2], images.shape[-1])

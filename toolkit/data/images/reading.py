@@ -37,8 +37,8 @@ class Job(NamedTuple):
 
 def is_resident(dataset: Dataset, maker: BatchMaker) -> bool:
     """Whether the images are in one tensor, and need neither decoding nor per-image transforms."""
-    spec = maker.pipeline.spec
-    needs_work = spec.bands or spec.value_range or maker.needs_single_images
+    pipeline = maker.pipeline
+    needs_work = pipeline.spec.bands or pipeline.spec.value_range or pipeline.needs_single_images
     return is_plain(dataset, ResidentImages) and not needs_work
 
 
@@ -82,7 +82,7 @@ def _select(
 ) -> Iterator[Views]:
     pixels, targets = ops.to_nhwc(dataset.images), dataset.targets
     if targets.ndim == 1:
-        targets = check_targets(targets, maker.num_classes)
+        targets = check_targets(targets, maker.pipeline.num_classes)
     for job in jobs:
         indices = torch.from_numpy(job.indices)
         rows = [each.index_select(0, to_device(indices, each.device)) for each in (pixels, targets)]
@@ -97,7 +97,7 @@ def _read(
 ) -> tuple[int | None, list[Tensor | None], Tensor]:
     """Load a job's images. A view that fits into its slot is written there, and given as None."""
     job, slot = request
-    may_draw = maker.needs_single_images or not is_plain(dataset, ImageFiles)
+    may_draw = maker.pipeline.needs_single_images or not is_plain(dataset, ImageFiles)
 
     # This is a generator so that an item's transforms run before the next item's seed is set.
     def items() -> Iterator[tuple[ImageLike, object]]:

@@ -100,11 +100,6 @@ class ImageSpec:
             )
         if not 0.1 <= self.crop_fraction <= 1:
             raise UserError(f"INPUT.CROP_FRACTION must be from 0.1 to 1, not {self.crop_fraction}.")
-        if self.interpolation not in ops.INTERPOLATIONS:
-            raise UserError(
-                f"INPUT.INTERPOLATION must be one of {', '.join(ops.INTERPOLATIONS)}, "
-                f"not {self.interpolation!r}."
-            )
 
     def __repr__(self) -> str:
         """Show only the fields that have an effect.
@@ -348,7 +343,7 @@ class ImageSpec:
         """
         n, c, h, w = images.shape
         white = 1 if images.is_floating_point() else 255
-        scale, shift = _row_coefficients(self.mean, self.std, white, w, images.device)
+        scale, shift = _row_coefficients(self, white, w, images.device)
         # Arithmetic on whole rows vectorises, but broadcasting over interleaved channels does not.
         rows = ops.to_nhwc(images).reshape(n, h, w * c).to(torch.float32, copy=True)
         return ops.to_nchw(rows.mul_(scale).add_(shift).view(n, h, w, c))
@@ -388,7 +383,7 @@ def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
     if written in ((), []):
         return ()
     with contextlib.suppress(TypeError, ValueError):
-        pairs = np.array(written.split(",") if isinstance(written, str) else written, float)
+        pairs = np.array(written, float)
         has_shape = pairs.shape in ((2,), (1, 2), (bands, 2))
         if has_shape and np.isfinite(pairs).all() and (np.diff(pairs) > 0).all():
             return tuple(map(tuple, pairs.reshape(-1, 2).tolist()))
@@ -399,12 +394,10 @@ def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
 
 
 @functools.lru_cache(maxsize=16)
-def _row_coefficients(
-    mean: tuple[float, ...], std: tuple[float, ...], white: int, width: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    scale = [1 / (white * deviation) for deviation in std] * width
-    shift = [-centre / deviation for centre, deviation in zip(mean, std, strict=True)] * width
-    return torch.tensor(scale, device=device), torch.tensor(shift, device=device)
+def _row_coefficients(spec: ImageSpec, white: int, width: int, device: torch.device) -> Tensor:
+    """Return the factors and the offsets that normalise a row of interleaved channels."""
+    mean, std = np.tile([spec.mean, spec.std], width)
+    return torch.from_numpy(np.stack([1 / (white * std), -mean / std])).float().to(device)
 
 
 def configured_fields(cfg: CfgNode) -> dict[str, Any]:

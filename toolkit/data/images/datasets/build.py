@@ -2,30 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from toolkit.config import CfgNode, build_component, reads
+from toolkit.config import CfgNode, build_component
 from toolkit.data.files import find_folder, similar
 from toolkit.data.images.decoding import FILE_EXTENSIONS, ImageFile
 from toolkit.data.index import SMALL_BYTES, SMALL_FILE_COUNT, index_of
 from toolkit.data.registry import DATASET_REGISTRY
 from toolkit.data.subsets import select
 from toolkit.data.targets import TargetKind
-from toolkit.utils import Registry, UserError, file_io
+from toolkit.utils import UserError, file_io
 
 from .base import ImageFiles, is_plain
 from .folder import read_folder
-from .manifest import MANIFEST_EXTENSIONS, Manifest, read_manifest
+from .manifest import is_manifest, read_manifest
 from .screening import screen_images
 from .vectors import FilesWithVectors
-
-_OPTIONS = Registry("CSV options")
-# This registry exists only to check a CSV file's ARGS, so it is hidden from lists of registries.
-Registry.instances.remove(_OPTIONS)
-_OPTIONS.register(Manifest, name="a CSV file")
 
 
 def build_dataset(
@@ -60,7 +54,7 @@ def build_dataset(
     """
     entry = spec if isinstance(spec, Mapping) else {"NAME": os.fspath(spec)}
     name, skip = entry["NAME"], cfg.DATASETS.SKIP_UNREADABLE
-    is_path = os.sep in name or _is_manifest(name) or os.path.exists(name)
+    is_path = os.sep in name or is_manifest(name) or os.path.exists(name)
     if name in DATASET_REGISTRY or not is_path:
         dataset = build_component(
             DATASET_REGISTRY, spec, key, cfg=cfg, target_kind=targets, model_targets=names
@@ -74,8 +68,8 @@ def build_dataset(
             if entry.get("ARGS"):
                 raise UserError(f"{key}: {name} is a folder, which takes no ARGS.")
             dataset = _as_kind(read_folder(path), targets, f"{key}: {path}")
-        elif _is_manifest(path.name):
-            dataset = _read_csv(cfg, path, entry, key, targets, names)
+        elif is_manifest(path.name):
+            dataset = read_manifest(cfg, path, entry, key, targets, names)
         else:
             raise UserError(f"{key}: {path} is neither a folder of images nor a CSV file.")
     if index_of(dataset).size == 0:
@@ -110,30 +104,4 @@ def _as_kind(folder: ImageFiles, targets: TargetKind, where: str) -> ImageFiles:
         return folder
     if targets == "numbers" or not folder.classes:
         raise UserError(f"{where} is a folder, but this task needs a CSV file with the labels.")
-    one_hot = np.eye(len(folder.classes), dtype=bool)
-    return FilesWithVectors(folder.paths, folder.labels, one_hot, folder.classes)
-
-
-def _read_csv(
-    cfg: CfgNode,
-    path: Path,
-    entry: Mapping[str, Any],
-    key: str,
-    kind: TargetKind,
-    names: Sequence[str],
-) -> ImageFiles:
-    def options(entry: Mapping[str, Any], key: str) -> Manifest:
-        return build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": entry.get("ARGS", {})}, key)
-
-    split = key.partition(".")[2]
-    listed = reads.peek(cfg.DATASETS, split) if split in cfg.DATASETS else ()
-    if entry in listed:
-        key += f".{listed.index(entry)}"
-    files = [each for each in reads.peek(cfg.DATASETS, "TRAIN") if _is_manifest(each.NAME)]
-    training = options(files[0], "DATASETS.TRAIN.0") if files and split != "TRAIN" else Manifest()
-    skip = cfg.DATASETS.SKIP_UNREADABLE
-    return read_manifest(path, options(entry, key), training, kind, names, key, skip)
-
-
-def _is_manifest(name: str) -> bool:
-    return name not in DATASET_REGISTRY and name.lower().endswith(MANIFEST_EXTENSIONS)
+    return FilesWithVectors(folder, np.eye(len(folder.classes), dtype=bool))

@@ -8,25 +8,24 @@ import logging
 import math
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from toolkit.config import CfgNode, build_component, reads
 from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS
 from toolkit.data.index import PackedStrings
 from toolkit.data.subsets import select
 from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
-from toolkit.utils import UserError
+from toolkit.utils import Registry, UserError
 from toolkit.utils.tables import TABLE_SUFFIXES, Table, read_table
 
 from .base import ImageFiles
 from .vectors import FilesWithVectors
 
 logger = logging.getLogger(__name__)
-
-MANIFEST_EXTENSIONS = (*TABLE_SUFFIXES, ".txt")
 
 # The names are in order of preference, spelt as `column_key` returns them.
 _PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
@@ -57,25 +56,41 @@ class Manifest:
     uncertain: Literal[0, 1] | None = None
 
 
+_OPTIONS = Registry("CSV options")
+# This registry exists only to check a CSV file's ARGS, so it is hidden from lists of registries.
+Registry.instances.remove(_OPTIONS)
+_OPTIONS.register(Manifest, name="a CSV file")
+
+
+def _options(entry: Mapping[str, Any], key: str) -> Manifest:
+    return build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": entry.get("ARGS", {})}, key)
+
+
+def is_manifest(name: str) -> bool:
+    return name.lower().endswith((*TABLE_SUFFIXES, ".txt"))
+
+
 def read_manifest(
+    cfg: CfgNode,
     file: Path,
-    options: Manifest,
-    training: Manifest,
+    entry: Mapping[str, Any],
+    key: str,
     kind: TargetKind,
     names: Sequence[str],
-    key: str,
-    allow_missing: bool,
 ) -> ImageFiles:
-    """Build a dataset of the images that a table lists.
+    """Build a dataset of the images that a table lists. The arguments are `build_dataset`'s.
 
-    Args:
-        training: the options of the training file. A validation or test file most likely has the
-            same layout, so they supply what `options` leaves unset.
-        kind: whether each image has one `class`, `numbers`, or `sets` of labels.
-        names: the names of the model's targets, if they are known.
-        key: the dataset's place in the config, for messages that name an argument.
-        allow_missing: keep a row whose file does not exist, instead of raising a UserError.
+    A validation or test file most likely has the training file's layout, so that file's options
+    supply what `entry` leaves unset.
     """
+    split, training = key.partition(".")[2], Manifest()
+    listed = reads.peek(cfg.DATASETS, split) if split in cfg.DATASETS else ()
+    if entry in listed:
+        key += f".{listed.index(entry)}"
+    files = [each for each in reads.peek(cfg.DATASETS, "TRAIN") if is_manifest(each.NAME)]
+    if files and split != "TRAIN":
+        training = _options(files[0], "DATASETS.TRAIN.0")
+    options, allow_missing = _options(entry, key), cfg.DATASETS.SKIP_UNREADABLE
     expected = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, "name", *options.label]
     table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
     path = _path_column(table, options.path or table.find(training.path), key)
@@ -104,13 +119,12 @@ def read_manifest(
         weights = np.array([_weight(*cell) for cell in _cells(table, weight)])
     if group and group not in targets.columns:
         groups = np.array([_group_number(text) for _, text in _cells(table, group)])
-    if targets.vectors is None:
-        return ImageFiles(paths, targets.labels, targets.names, weights, groups)
-    dataset = FilesWithVectors(
-        paths, targets.labels, targets.vectors, targets.names, weights, groups
-    )
-    firsts = np.sort(np.unique(hashes, return_index=True)[1])
-    return select(dataset, firsts) if kind == "sets" else dataset
+    dataset = ImageFiles(paths, targets.labels, targets.names, weights, groups)
+    if targets.vectors is not None:
+        dataset = FilesWithVectors(dataset, targets.vectors)
+    if kind == "sets":
+        dataset = select(dataset, np.sort(np.unique(hashes, return_index=True)[1]))
+    return dataset
 
 
 def _path_column(table: Table, asked: str | None, key: str) -> str:

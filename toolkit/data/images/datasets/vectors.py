@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 
-from toolkit.data.index import PackedStrings
 from toolkit.data.subsets import refuse_unknown
 from toolkit.utils import UserError
 
@@ -21,28 +20,19 @@ class FilesWithVectors(ImageFiles):
     labels share a row, so that a dataset with many labels takes little memory.
 
     Args:
-        rows: each image's row in `table`.
+        files: the images. Their `labels` are rows of `table`, and their `classes` name its columns.
         table: the target vectors (rows, K): numbers, or booleans for sets of labels.
-        names: the name of each column of `table`.
     """
 
-    def __init__(
-        self,
-        paths: PackedStrings,
-        rows: np.ndarray,
-        table: np.ndarray,
-        names: Sequence[str],
-        weights: np.ndarray | None = None,
-        groups: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(paths, rows, (), weights, groups)
-        self.table, self.target_names = table, list(names)
+    def __init__(self, files: ImageFiles, table: np.ndarray) -> None:
+        super().__init__(files.paths, files.labels, (), files.weights, files.groups)
+        self.table, self.target_names = table, files.classes
 
     def target(self, index: int) -> np.ndarray:
         return self.table[self.labels[index]].astype(np.float32)
 
     def with_columns(self, names: Sequence[str], key: str) -> Self:
-        """This dataset with its targets in the order of `names`. `key` names it in errors."""
+        """Return a dataset with its targets in the order of `names`. `key` names it."""
         own, is_sets = self.target_names, self.table.dtype == bool
         if own == list(names) or (not is_sets and len(own) == len(names) == 1):
             return self
@@ -51,8 +41,7 @@ class FilesWithVectors(ImageFiles):
                 f"{key} has the numbers {', '.join(own)}, but the model learns {', '.join(names)}. "
                 "Give its file those columns."
             )
-        is_used = self.table[np.unique(self.labels)].sum(0)
-        used = list(itertools.compress(own, is_used))
+        used = list(itertools.compress(own, self.table[np.unique(self.labels)].any(0)))
         refuse_unknown(sorted(set(used) - set(names)), used, names, key)
         column_of = {name: column for column, name in enumerate(own)}
         # Add a column of zeros, which serves for the labels that this dataset lacks.

@@ -39,6 +39,11 @@ class Pipeline:
     3. `mix` runs on one process's part of the batch. This stage begins with the first `BatchMix`.
 
     In every method, `draws` has a row of `num_draws` random numbers for each of the given images.
+
+    Attributes:
+        num_classes: the number of classes, which mixing needs and labels are checked against, or 0.
+        mask_fill: the label for a mask's padding.
+        normalize: if false, 8-bit images stay uint8. No transform may then need them normalised.
     """
 
     transforms: Sequence[Transform]
@@ -94,8 +99,6 @@ class Pipeline:
             self._normalized.append(step)
         else:
             self._raw.append(step)
-        if (self._normalized or self._mix) and not self.normalize:
-            raise refusal(transform, "needs normalised images.")
 
     def check_targets(self, masks: bool) -> None:
         """Raise UserError for a transform that cannot keep the targets in step with the images."""
