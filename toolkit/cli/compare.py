@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import ArgumentParser, UserError, credentials
+from toolkit.utils import ArgumentParser, UserError, credentials, printable
 from toolkit.utils.chart import COLOURS
 from toolkit.utils.file_io import write_text
-from toolkit.utils.output import printable
 from toolkit.utils.overwriting import protecting_files
 
 from .study.baseline import set_baseline

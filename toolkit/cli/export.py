@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from toolkit.runs import weights_path
 from toolkit.utils import ArgumentParser, UserError
+from toolkit.utils.overwriting import protecting_files
 
 _FORMATS = ("safetensors", "pt2", "onnx")
 
@@ -29,15 +31,11 @@ def main(argv: list[str]) -> None:
     parser.add_plugins()
     parser.add_overwrite()
     args = parser.parse_args(argv)
-
-    from toolkit.runs import weights_path
-
     checkpoint = weights_path(args.checkpoint)
     target = _target(checkpoint, args.format, args.output)
 
     from toolkit.engine import load_task
     from toolkit.engine.inference.export import export_task
-    from toolkit.utils.overwriting import protecting_files
 
     task = load_task(checkpoint, args.plugin, ["MODEL.DEVICE", "cpu"])
     with protecting_files(args.overwrite, target, [checkpoint]):

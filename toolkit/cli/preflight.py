@@ -1,6 +1,6 @@
 """The checks that `toolkit train` makes at its start, for commands that start a run later.
 
-Importing this module imports torch.
+Importing this module imports torch, and registers the components that a config may name.
 """
 
 import os
@@ -9,16 +9,9 @@ from collections.abc import Iterable
 
 from toolkit.checkpoint.migrations import upgrade_config
 from toolkit.config import CfgNode
-from toolkit.config.resolving import resolve_components
 from toolkit.engine.resume import config_changes
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError
-
-
-def checked(cfg: CfgNode) -> CfgNode:
-    """Return `cfg` with its components checked and all of its paths made absolute."""
-    RunFolder.of(cfg)
-    return resolve_components(cfg)
 
 
 def require_inputs(configs: Iterable[CfgNode], may_appear: bool, resume_from: str = "") -> None:
@@ -44,7 +37,7 @@ def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     """Return how `cfg` differs from the run it would resume. Raise if resuming would be refused."""
     folder = RunFolder.of(cfg)
     folder.refuse_if_occupied(resume=True)
-    saved = folder.config() if folder.has_checkpoint() else {}
+    saved = folder.has_checkpoint() and folder.config()
     if not saved:
         return {}
     upgrade_config(saved)

@@ -9,6 +9,7 @@ from toolkit.config import CfgNode
 from toolkit.config.components import bind
 from toolkit.config.loading import check_early, load_config
 from toolkit.utils import ArgumentParser, UserError, number
+from toolkit.utils.overwriting import protecting_files
 
 _EXAMPLES = """\
 examples:
@@ -46,7 +47,6 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--output must be a .png file, not {args.output}.")
     check_early(args.config_file, args.opts)
 
-    from toolkit.utils.overwriting import protecting_files
     from toolkit.utils.pictures import captioned_grid, grid, thumbnail, write_png
 
     cfg = load_config(args.config_file, args.opts)

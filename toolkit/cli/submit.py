@@ -2,6 +2,7 @@
 
 from toolkit.config import load_config
 from toolkit.config.keys import to_path
+from toolkit.config.resolving import resolve_components
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError, default_argument_parser
 from toolkit.utils.arguments import refuse_conflicting_flags
@@ -32,9 +33,9 @@ def main(argv: list[str]) -> None:
     refuse_conflicting_flags(args)
     site, cfg = site_from_flags(args), load_config(args.config_file, args.opts)
 
-    from .preflight import changes_on_resume, checked, require_inputs
+    from .preflight import changes_on_resume, require_inputs
 
-    cfg, resume_from = checked(cfg), to_path(args.resume_from or "")
+    cfg, resume_from = resolve_components(cfg), to_path(args.resume_from or "")
     require_inputs([cfg], site.may_make_files, resume_from)
     run = RunFolder.of(cfg)
     folder, flags = run.path, []

@@ -11,14 +11,14 @@ from toolkit.config.loading import check_early, load_config
 from toolkit.utils import default_argument_parser, signals
 from toolkit.utils.errors import describe_failure
 
-_LEAST_JOIN_TIMEOUT_S = 30.0  # ranks import torch at different speeds
+_LEAST_JOIN_TIMEOUT_S = 30.0  # Ranks import torch at different speeds.
 
 
 def main(argv: list[str]) -> int:
     args = default_argument_parser(prog="toolkit train").parse_args(argv)
+    check_early(args.config_file, args.opts)
     if args.debug:
         try:
-            check_early(args.config_file, args.opts)
             from toolkit.engine import DefaultTrainer
 
             DefaultTrainer.main(args)
@@ -28,7 +28,6 @@ def main(argv: list[str]) -> int:
         return 0
     can_fork = _can_fork()
     with signals.deferred():
-        check_early(args.config_file, args.opts)
         # Garbage collection would waste time on the many lasting objects of torch's import.
         gc.disable()
         from toolkit.engine import DefaultTrainer, launch

@@ -8,8 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from toolkit.utils.csv_text import csv_row
-from toolkit.utils.output import printable
+from toolkit.utils import csv_row, printable
 
 from .names import short_keys, show
 from .table import Group, Table

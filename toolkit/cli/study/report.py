@@ -4,10 +4,9 @@ import html
 import shlex
 from collections.abc import Iterable
 
-from toolkit.utils import credentials
+from toolkit.utils import credentials, printable
 from toolkit.utils.chart import Chart
 from toolkit.utils.file_io import read_text
-from toolkit.utils.output import printable
 
 from .formats import notes, render, tables
 from .names import show

@@ -72,7 +72,7 @@ class SweepRunner:
         self._check()
         if signals.stop_requested():
             return EXIT_PREEMPTED
-        is_remote = self.site or args.dry_run
+        trains_here = not (self.site or args.dry_run)
         with contextlib.nullcontext() if args.dry_run else RunFolder(self.root).lock():
             if not args.dry_run and args.after_rung < 0:
                 record_command(self.root, f"toolkit {shlex.join(self.command)}")
@@ -86,16 +86,16 @@ class SweepRunner:
                     print("The array was cut short. Run the same command again to go on.")
                 elif due and self.site:
                     self._submit(self.site, due, flags, f"--after-rung={number}" if rung else "")
-                elif not is_remote:
+                elif trains_here:
                     self._run_here(due, flags)
-                if not rung or is_busy or (due and is_remote) or self._is_stopped():
+                if not rung or is_busy or (due and not trains_here) or self._is_stopped():
                     break
                 lost = losers(trials, rung)
                 for trial in trials:
                     if trial.setting in lost and not args.dry_run:
                         RunFolder(trial.folder).record_pruned()
                 trials = [trial for trial in trials if trial.setting not in lost]
-        return 0 if is_remote else self._conclude()
+        return self._conclude() if trains_here else 0
 
     def _check(self) -> None:
         args, trials, site = self.args, self.trials, self.site

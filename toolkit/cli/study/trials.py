@@ -7,9 +7,10 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.cli.preflight import changes_on_resume, checked
+from toolkit.cli.preflight import changes_on_resume
 from toolkit.config import CfgNode, load_config
 from toolkit.config.keys import find_key
+from toolkit.config.resolving import resolve_components
 from toolkit.data import holds_out
 from toolkit.runs import RunFolder
 from toolkit.utils import UserError
@@ -63,7 +64,7 @@ def build_trials(sweep: Sweep, eval_only: bool = False) -> list[Trial]:
             raise UserError(f"The trial {folder.name} comes twice. Remove the repeated value.")
         shared = trial_name({key: setting[key] for key in setting if key.upper() not in REPEATS})
         with naming_trial(setting):
-            cfg = checked(merged(base, sweep.fixed, setting, {"OUTPUT_DIR": folder}))
+            cfg = resolve_components(merged(base, sweep.fixed, setting, {"OUTPUT_DIR": folder}))
             if not eval_only:
                 trials[folder] = Trial(cfg, folder, shared, changes_on_resume(cfg))
             elif RunFolder(folder).is_finished():
