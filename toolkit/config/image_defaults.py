@@ -22,6 +22,7 @@ def add_image_config(cfg: CfgNode) -> None:
         "the format unless it changes the first step. `true` also converts the filters.",
         bool,
         auto=True,
+        may_change=True,
     )
 
 

@@ -1,7 +1,6 @@
 """Reading the samples at given indices of a dataset, and collating them into batches."""
 
-import functools
-import itertools
+import contextlib
 import random
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from toolkit.utils import comm, seeding
+from toolkit.utils import comm, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, to_device
 
 from .index import index_of
@@ -18,6 +17,9 @@ from .plan import BatchPlan
 from .workers import map_in_workers
 
 Collate = Callable[[list[Any]], Any]
+
+_ARRAY_TYPES = (np.ndarray, np.int64, np.int32, np.float64, np.float32)
+_SMALL_ARRAY_BYTES = 1 << 14
 
 
 class Chunk(NamedTuple):
@@ -88,92 +90,93 @@ def read_chunks(
     if has_tensors and collate is default_collate:
         # Indexing draws no random numbers, and is faster than passing a batch between processes.
         tensors = dataset.tensors if isinstance(dataset, Columns) else list(dataset.tensors)
-        results = (_index_tensors(tensors, request) for request in requests)
+        results = (
+            [_rows_of(tensors, each.indices[part]) for part in each.slices()] for each in requests
+        )
     else:
         results = map_in_workers(_SampleReader(dataset, collate), requests, plan, workers)
-    try:
+    with contextlib.closing(results):
         for chunks in results:
             yield to_device(chunks, plan.device)
-    finally:
-        results.close()
 
 
 def _inside(rows: np.ndarray, requests: Iterable[Request]) -> Iterable[Request]:
-    return (Request(each.seed, each.position, rows[each.indices], each.chunks) for each in requests)
+    return (each._replace(indices=rows[each.indices]) for each in requests)
 
 
-def _index_tensors(tensors: object, request: Request) -> list[Chunk]:
-    chunks = []
-    for part in request.slices():
-        rows = torch.from_numpy(request.indices[part])
-        chunks.append(Chunk(map_tensors(functools.partial(_take, rows), tensors), len(rows)))
-    return chunks
+def _rows_of(tensors: object, indices: np.ndarray) -> Chunk:
+    rows = torch.from_numpy(indices)
+
+    def take(column: torch.Tensor) -> torch.Tensor:
+        try:
+            return column.index_select(0, rows).contiguous()
+        except (IndexError, RuntimeError):
+            return column[rows].contiguous()  # This is slower, but takes any device and index.
+
+    return Chunk(map_tensors(take, tensors), len(indices))
 
 
-def _take(rows: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
-    try:
-        return column.index_select(0, rows).contiguous()
-    except (
-        IndexError,
-        RuntimeError,
-    ):  # Indexing is slower, but takes any device and negative rows.
-        return column[rows].contiguous()
-
-
-def _numpy_state() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()
-    return state[1].tobytes(), *state[2:]
-
-
-# For each global generator: the function that seeds it, and one that gives its state.
-_GENERATORS: list[tuple[Callable[[int], object], Callable[[], object]]] = [
-    (random.seed, random.getstate),
-    (np.random.seed, _numpy_state),
-    (torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()),
-]
+# For each global generator: the function that seeds it, and one that draws a number from it.
+_GENERATORS: dict[Callable[[int], object], Callable[[], object]] = {
+    random.seed: random.random,
+    np.random.seed: np.random.rand,
+    torch.default_generator.manual_seed: lambda: torch.rand((), dtype=torch.float64).item(),
+}
 
 
 class _SampleReader:
     """Reads each sample as if all global generators had just been seeded from its position.
 
-    Seeding costs more than reading a small sample. So after the first batch, only the generators
-    that the dataset has been seen to use are seeded for every sample, and the others are watched.
-    If one of those has moved, the batch is read again, so it never depends on earlier batches.
+    Seeding costs more than reading a small sample. So only the generators that the dataset has been
+    seen to use are seeded for every sample, and the others are watched. If one of those has moved,
+    the batch is read again, so it never depends on earlier batches.
     """
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self.dataset, self.collate = dataset, collate
-        self.used: set[int] | None = set() if _reads_batches(dataset) else None
+        if collate is default_collate:
+            self.collate = torch_compat.collating(_ARRAY_TYPES, _stack_arrays)
+        self.used: list[Callable[[int], object]] = []
 
     def __call__(self, request: Request) -> list[Chunk]:
-        indices, places = request.indices.tolist(), itertools.count(request.position)
+        indices = request.indices.tolist()
         # The collate function goes on from the last sample's seed.
         last_seed = seeding.derive_seed(*request.seed, request.position + len(indices) - 1)
-        seeded = set(range(len(_GENERATORS))) if self.used is None else self.used
+        watched = [seed for seed in _GENERATORS if seed not in self.used]
+
+        def probe(seed: Callable[[int], object]) -> object:
+            number = _GENERATORS[seed]()
+            seed(last_seed)
+            return number
+
         seeding.seed_host(last_seed)
-        self.used = self.used or set()
-        before = self._watched_states()
-        if seeded or request.chunks > 1:
+        expected = list(map(probe, watched))
+        if self.used or request.chunks > 1:
             samples = []
-            for index in indices:
-                seed = seeding.derive_seed(*request.seed, next(places))
-                for key in seeded:
-                    _GENERATORS[key][0](seed)
+            for place, index in enumerate(indices, request.position):
+                for seed in self.used:
+                    seed(seeding.derive_seed(*request.seed, place))
                 samples.append(self.dataset[index])
         else:
             samples = read_samples(self.dataset, indices)
-        moved = {key for key, state in self._watched_states().items() if state != before[key]}
-        self.used = self.used | moved
-        if not moved <= seeded:
+        pairs = zip(watched, expected, strict=True)
+        if moved := [seed for seed, number in pairs if probe(seed) != number]:
+            self.used += moved
             return self(request)
         if request.chunks == 1:
             # `__getitems__` may give a finished batch, which cannot be sliced.
             return [collated(samples, len(indices), self.collate)]
         return collate_chunks(samples, request.slices(), self.collate)
 
-    def _watched_states(self) -> dict[int, object]:
-        used = self.used or ()
-        return {key: state() for key, (_, state) in enumerate(_GENERATORS) if key not in used}
+
+def _stack_arrays(arrays: Sequence[np.ndarray], collate_fn_map: object) -> torch.Tensor:
+    """Stack small NumPy arrays at once. torch would first make a tensor of each."""
+    if arrays[0].nbytes <= _SMALL_ARRAY_BYTES:
+        with contextlib.suppress(TypeError, ValueError):  # torch explains what does not fit.
+            stacked = np.array(arrays)
+            if stacked.dtype == arrays[0].dtype:
+                return torch.from_numpy(stacked)
+    return default_collate(list(arrays))
 
 
 def _reads_batches(dataset: Any) -> bool:

@@ -3,13 +3,24 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import data as torch_data
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 
 from toolkit.utils import UserError, comm, digest, seeding, torch_compat
 from toolkit.utils.tree import target_key, tensors_in
@@ -22,8 +33,6 @@ from .stream.reader import WorkerInfo
 from .subsets import Selected, select
 
 BATCH_SIZE = 64
-_USUAL = torch_data.RandomSampler, torch_data.SequentialSampler, torch_data.DistributedSampler
-_SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler
 
 
 class GivenData:
@@ -41,56 +50,50 @@ class GivenData:
     """
 
     def __init__(self, data: Any, encoding: Encoding, numbers_labels: bool = True) -> None:
-        self.loader: Any = data if isinstance(data, torch_data.DataLoader) else None
+        loader: Any = data if isinstance(data, DataLoader) else None
+        dataset = data if loader is None else data.dataset
+        self.loader, self.dataset = loader, dataset
+        self.is_stream = isinstance(dataset, IterableDataset)
         is_pair = isinstance(data, list) and len(data) == 2 and all(map(is_column, data))
         if is_pair and data[0].ndim != data[1].ndim:  # They cannot be two samples.
             data = tuple(data)
         if isinstance(data, tuple | Mapping) or is_column(data):
-            self.dataset: Any = _from_columns(data, encoding)
+            self.dataset = _from_columns(data, encoding)
             return
-        dataset = data if self.loader is None else data.dataset
-        is_stream = isinstance(dataset, torch_data.IterableDataset)
         is_sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if isinstance(dataset, list) and dataset and isinstance(dataset[0], torch_data.DataLoader):
+        if isinstance(dataset, list) and dataset and isinstance(dataset[0], DataLoader):
             raise UserError("Give one DataLoader, or for `val` and `test` a dict of them by name.")
-        if isinstance(dataset, str) or not (is_stream or is_sized):
+        if isinstance(dataset, str) or not (self.is_stream or is_sized):
             raise UserError(
                 f"Cannot read data from a {type(dataset).__name__}. Give a Dataset, an "
                 "IterableDataset, a DataLoader, or a pair of tensors, arrays or pandas objects."
             )
         collate, worker_init = collate_of(dataset), None
-        if self.loader is not None:
-            if type(data).__iter__ is not torch_data.DataLoader.__iter__:
+        if loader is not None:
+            if type(loader).__iter__ is not DataLoader.__iter__:
                 raise UserError(
-                    f"{type(data).__name__} has its own __iter__, which cannot be resumed. Move "
+                    f"{type(loader).__name__} has its own __iter__, which cannot be resumed. Move "
                     "that work into the collate_fn of a plain DataLoader, or into `step`."
                 )
-            if isinstance(data.sampler, torch_data.BatchSampler):
+            if isinstance(loader.sampler, BatchSampler):
                 raise UserError("Give the DataLoader its BatchSampler as `batch_sampler`.")
-            collate = data.collate_fn if data.batch_sampler is not None else _Only(data.collate_fn)
-            worker_init = data.worker_init_fn if data.num_workers else None
-        if is_stream:
-            self.dataset = dataset
-            if self.loader is not None:
+            collate = _Only(data.collate_fn) if loader.batch_sampler is None else data.collate_fn
+            worker_init = loader.worker_init_fn if loader.num_workers else None
+            if self.is_stream:
                 self.dataset = copy.copy(dataset)
                 self.dataset.collate = collate
-                if data.num_workers:
+                if loader.num_workers:
                     self.dataset.worker_init_fn = worker_init or int  # `int` does nothing.
+        if self.is_stream:
             return
-        classes: list[str] = []
-        view = (
-            _Prepared(dataset, worker_init)
-            if worker_init
-            else Selected(dataset, range(len(dataset)))
-        )
-        if len(view) and collate is torch_data.default_collate:
-            collate, classes = _suited_collate(view, encoding, numbers_labels)
-        self.dataset = dataset
-        if worker_init or collate is not collate_of(dataset):
+        view: Any = Selected(dataset, range(len(dataset)))
+        if worker_init:
+            view = _Prepared(dataset, worker_init)
+        view.collate = collate
+        if len(view) and collate is default_collate:
+            _suit_collate(view, encoding, numbers_labels)
+        if worker_init or view.collate is not collate_of(dataset):
             self.dataset = view
-            self.dataset.collate = collate
-        if classes:
-            self.dataset.classes = classes
 
     def batch_size(self) -> int:
         """The DataLoader's batch size, or 0 if the data came without a DataLoader."""
@@ -109,10 +112,10 @@ class GivenData:
     def sample(self, size: int) -> Any:
         """A batch of the first items."""
         with seeding.isolated_rng(0):
-            if isinstance(self.dataset, torch_data.IterableDataset):
+            if self.is_stream:
                 items = list(first_items(self.dataset, size))
             else:
-                items = read_samples(self.dataset, list(range(min(size, len(self.dataset)))))
+                items = read_samples(self.dataset, list(range(len(self.dataset))[:size]))
             if not len(items):
                 raise UserError("The data has no samples.")
             return collate_of(self.dataset)(items)
@@ -120,14 +123,12 @@ class GivenData:
     def for_evaluation(self) -> Any:
         """The samples that one pass over the DataLoader gives. A shuffled order is sorted."""
         loader = self.loader
-        if loader is None or isinstance(self.dataset, torch_data.IterableDataset):
-            return self.dataset
-        if isinstance(loader.sampler, torch_data.DistributedSampler):
+        if loader is None or self.is_stream or isinstance(loader.sampler, DistributedSampler):
             return self.dataset
         order = _Order(loader)
         order.check_ranks()
         rows = np.hstack([np.zeros(0, int), *order.draw(0)])
-        if isinstance(loader.sampler, _SHUFFLING):
+        if isinstance(loader.sampler, RandomSampler | SubsetRandomSampler):
             rows.sort()
         is_whole = np.array_equal(rows, np.arange(len(self.dataset)))
         return self.dataset if is_whole else select(self.dataset, rows)
@@ -146,69 +147,59 @@ class GivenTrainingData(GivenData):
         self.order: _Order | None = None
         self.shuffles = self.may_be_split = self.drop_last = True
         loader = self.loader
-        if loader is None or isinstance(self.dataset, torch_data.IterableDataset):
+        if loader is None or self.is_stream:
             return
-        sampler = loader.sampler
         if loader.batch_sampler is not None and loader.batch_size is None:
             self.order, self.may_be_split, self.drop_last = _Order(loader), False, False
             return
-        self.drop_last = loader.drop_last
+        sampler, self.drop_last = loader.sampler, loader.drop_last
         # Rows that a sampler never gives are left out, or they would count as trained on.
-        if type(sampler) is torch_data.SubsetRandomSampler:
+        if type(sampler) is SubsetRandomSampler:
             self.dataset = select(self.dataset, np.asarray(sampler.indices))
-            sampler = torch_data.SubsetRandomSampler(range(len(sampler)), sampler.generator)
+            sampler = SubsetRandomSampler(range(len(sampler)), sampler.generator)
         elif isinstance(sampler, Sequence) or is_column(sampler):
             self.dataset = select(self.dataset, np.asarray(sampler))
             sampler = range(len(sampler))
-        elif type(sampler) is torch_data.DistributedSampler:
+        elif type(sampler) is DistributedSampler:
             # The ranks' batches together are the batches of a single replica.
-            sampler = torch_data.DistributedSampler(
-                self.dataset, 1, 0, sampler.shuffle, sampler.seed
-            )
+            sampler = DistributedSampler(self.dataset, 1, 0, sampler.shuffle, sampler.seed)
         self.may_be_split = (
-            type(sampler) in _USUAL
+            type(sampler) in (RandomSampler, SequentialSampler, DistributedSampler)
             and len(sampler) == len(self.dataset)
             and not getattr(sampler, "replacement", False)
         )
-        self.shuffles = getattr(
-            sampler, "shuffle", type(sampler) is not torch_data.SequentialSampler
-        )
-        has_seed = hasattr(sampler, "seed") or getattr(sampler, "generator", None) is not None
-        if has_seed or not self.may_be_split:
+        self.shuffles = getattr(sampler, "shuffle", type(sampler) is not SequentialSampler)
+        if hasattr(sampler, "seed") or getattr(sampler, "generator", None) or not self.may_be_split:
             self.order = _Order(loader, sampler)
 
     def default_batch_size(self) -> int:
         """The batch size without a DataLoader. An epoch has steps even if a part is held out."""
-        if isinstance(self.dataset, torch_data.IterableDataset):
-            return BATCH_SIZE
-        return min(BATCH_SIZE, max(len(self.dataset) // 2, 1))
+        return BATCH_SIZE if self.is_stream else min(BATCH_SIZE, len(self.dataset) // 2 or 1)
 
     def settings(self) -> dict[str, Any]:
         """Config values that reproduce the DataLoader's batch size, workers and order."""
-        if self.loader is None:
+        loader, size = self.loader, self.batch_size()
+        if loader is None:
             return {}
-        size = self.batch_size()
-        is_distributed = isinstance(self.loader.sampler, torch_data.DistributedSampler)
-        # In these cases the DataLoader's batch is that of one process.
-        ranks = comm.get_world_size() if is_distributed or self.loader.batch_sampler is None else 1
-        size *= ranks
-        if self.may_be_split and not isinstance(self.dataset, torch_data.IterableDataset):
-            size = max(min(size, len(self.dataset)), 1)
-        settings = {"SOLVER.IMS_PER_BATCH": size, "DATALOADER.NUM_WORKERS": self.loader.num_workers}
+        if isinstance(loader.sampler, DistributedSampler) or loader.batch_sampler is None:
+            size *= comm.get_world_size()  # The DataLoader's batch is that of one process.
+        if self.may_be_split and not self.is_stream:
+            size = min(size, len(self.dataset) or 1)
+        settings = {"SOLVER.IMS_PER_BATCH": size, "DATALOADER.NUM_WORKERS": loader.num_workers}
         return settings if self.shuffles else settings | {"DATALOADER.SAMPLER": "sequential"}
 
 
 class _Order:
     """A sampler that gives the epochs of a plain loop over a DataLoader, from any epoch on."""
 
-    def __init__(self, loader: Any, sampler: Any = None) -> None:
+    def __init__(self, loader: DataLoader[Any], sampler: Any = None) -> None:
         if sampler is None:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.sampler, self.loader = sampler, loader
         self.parts = [sampler, getattr(sampler, "sampler", sampler)]  # One may wrap another.
         found = [getattr(part, "generator", None) for part in self.parts]
-        self.generators = [each for each in found if isinstance(each, torch.Generator)]
-        self.first_states = self.states = [each.get_state() for each in self.generators]
+        self.first_states = {g: g.get_state() for g in found if isinstance(g, torch.Generator)}
+        self.states = dict(self.first_states)
         self.epoch = self.next_epoch = 0
         self.latest: list[Any] = []
 
@@ -228,29 +219,28 @@ class _Order:
     def draw(self, epoch: int, seed: int | None = 0) -> list[Any]:
         """Return an epoch's indices or batches. The caller's generators are left as they were."""
         if epoch < self.next_epoch:
-            self.next_epoch, self.states = 0, self.first_states
-        self._set_states(self.states)
+            self.next_epoch, self.states = 0, dict(self.first_states)
+        for generator, state in self.states.items():
+            generator.set_state(state)
         # A sampler's own generator runs on from epoch to epoch, so earlier epochs are drawn too.
-        for number in range(self.next_epoch if self.generators else epoch, epoch + 1):
+        for number in range(self.next_epoch if self.states else epoch, epoch + 1):
             for part in self.parts:
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(number)
             # A DataLoader draws a seed for its workers whenever it would start them.
             starts_workers = number == 0 or not self.loader.persistent_workers
-            if starts_workers and self.loader.generator in self.generators:
-                torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+            if starts_workers and self.loader.generator in self.states:
+                torch.tensor(0).random_(generator=self.loader.generator)
             with seeding.isolated_rng(seed):
                 self.latest = list(self.sampler)
-        self.next_epoch, self.states = epoch + 1, [each.get_state() for each in self.generators]
-        self._set_states(self.first_states)
+        self.next_epoch = epoch + 1
+        for generator, state in self.first_states.items():
+            self.states[generator] = generator.get_state()
+            generator.set_state(state)
         return self.latest
 
-    def _set_states(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state)
 
-
-def _from_columns(data: Any, encoding: Encoding) -> torch_data.Dataset[Any]:
+def _from_columns(data: Any, encoding: Encoding) -> Columns:
     """Make a dataset of one column, or of a tuple or a dict of them, which may hold targets."""
     classes: list[str] = []
     if isinstance(data, Mapping):
@@ -259,16 +249,13 @@ def _from_columns(data: Any, encoding: Encoding) -> torch_data.Dataset[Any]:
         if key:
             columns[key], classes = encoding.targets(data[key])
     else:
-        inputs, *others = data if isinstance(data, tuple) else [data]
-        columns = encoding.inputs(
-            encoding.ordered(inputs) if hasattr(inputs, "columns") else inputs
-        )
-        if isinstance(data, tuple):
-            columns = [columns]
+        first, *others = data if isinstance(data, tuple) else [data]
+        inputs = encoding.inputs(encoding.ordered(first) if hasattr(first, "columns") else first)
+        columns = [inputs] if isinstance(data, tuple) else inputs
         if others:
             targets, classes = encoding.targets(others[0])
             columns += [targets, *map(encoding.inputs, others[1:])]
-    sizes = [len(column) for column in tensors_in(columns)]
+    sizes = list(map(len, tensors_in(columns)))
     if len(set(sizes)) != 1:
         raise UserError(f"The inputs and targets have {sizes} rows. Make them equal.")
     return Columns(columns, sizes[0], classes)
@@ -288,52 +275,41 @@ class _Prepared(Selected):
         return self._read(lambda: read_samples(self.dataset, indices))
 
     def _read(self, read: Callable[[], Any]) -> Any:
-        if self.prepared_in == os.getpid():
-            return read()
-        worker: Any = torch_data.get_worker_info()
-        if worker is None:
-            # The training process is no worker, so it is prepared only if the dataset needs that.
-            with contextlib.suppress(AttributeError, TypeError):
-                return read()
-            worker = WorkerInfo(1, 0, None)
-        info = WorkerInfo(worker.num_workers, worker.id, self.dataset)
-        info.seed = seeding.derive_seed(worker.seed, self.rank)
-        with torch_compat.worker_info_as(info), seeding.isolated_rng(info.seed):
-            self.worker_init(info.id)
-        self.prepared_in = os.getpid()
+        if self.prepared_in != os.getpid():
+            if get_worker_info() is None:
+                # The training process is no worker, so it is prepared only if the dataset needs it.
+                with contextlib.suppress(AttributeError, TypeError):
+                    return read()
+            worker: Any = get_worker_info() or WorkerInfo(1, 0, None)
+            info = WorkerInfo(worker.num_workers, worker.id, self.dataset)
+            info.seed = seeding.derive_seed(worker.seed, self.rank)
+            with torch_compat.worker_info_as(info), seeding.isolated_rng(info.seed):
+                self.worker_init(info.id)
+            self.prepared_in = os.getpid()
         return read()
 
 
-def _suited_collate(dataset: Any, encoding: Encoding, numbers: bool) -> tuple[Collate, list[str]]:
-    """Return a collate function that makes tensors of the items, and any classes it numbers."""
+def _suit_collate(dataset: Any, encoding: Encoding, numbers_labels: bool) -> None:
+    """Give a dataset a collate function that makes tensors of its items, and any classes."""
     with seeding.isolated_rng(0):
         item = dataset[0]
-    collate: Collate = torch_data.default_collate
     key: str | int | None = None
     if isinstance(item, Mapping):
         key = target_key(item)
         if "input_ids" in item or hasattr(dataset, "with_format"):  # A Hugging Face dataset has it.
-            collate = encoding.collate_rows
+            dataset.collate = encoding.collate_rows
     elif isinstance(item, tuple | list) and len(item) == 2:
         key = 1
-    if not (numbers and key and isinstance(item[key], str)):
-        return collate, []
-    classes = encoding.classes_with(dataset[index][key] for index in range(len(dataset)))
-    return _Numbering(collate, key, classes), classes
+    if numbers_labels and key and isinstance(item[key], str):
+        dataset.classes = encoding.classes_with(dataset[row][key] for row in range(len(dataset)))
+        dataset.collate = functools.partial(_numbered, dataset.collate, key, dataset.classes)
 
 
-@dataclasses.dataclass
-class _Numbering:
-    """A collate function that turns labels that are text into their classes' numbers."""
-
-    collate: Collate
-    key: str | int
-    classes: list[str]
-
-    def __call__(self, items: list[Any]) -> Any:
-        batch = self.collate(items)
-        batch[self.key] = number_labels(batch[self.key], self.classes)
-        return batch
+def _numbered(collate: Collate, key: str | int, classes: list[str], items: list[Any]) -> Any:
+    """Collate items, and turn labels that are text into their classes' numbers."""
+    batch = collate(items)
+    batch[key] = number_labels(batch[key], classes)
+    return batch
 
 
 @dataclasses.dataclass

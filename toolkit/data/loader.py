@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,14 +75,6 @@ class StepIndices(NamedTuple):
     indices: torch.Tensor
 
 
-class _Epoch(NamedTuple):
-    """An epoch's dataset indices in order, and the place among them at which each batch ends."""
-
-    number: int
-    indices: torch.Tensor
-    ends: Sequence[int]
-
-
 class MapLoader(TrainLoader):
     """A training loader that reads a dataset of known length by index, in a sampler's order.
 
@@ -121,8 +113,8 @@ class MapLoader(TrainLoader):
     def use_sampler(self, sampler: Sampler) -> None:
         """Take the order from `sampler`. Call this only before training."""
         self.sampler = as_sampler(sampler)
-        self._latest = self._draw_epoch(0)
-        self.steps_per_epoch = self._drawn_steps = len(self._latest.ends)
+        self._draw_epoch(0)
+        self.steps_per_epoch = self._drawn_steps = len(self._bounds) - 1
 
     def step_indices(self, start: int) -> Iterator[StepIndices]:
         """Say which samples this rank takes at each step, without reading any data.
@@ -135,29 +127,29 @@ class MapLoader(TrainLoader):
             a tensor of this rank's dataset indices, and `position` is the place of the first of
             them in the epoch's order.
         """
-        plan = self.plan
         first_epoch, offset = divmod(start, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
-            if self._latest.number != epoch:
-                self._latest = self._draw_epoch(epoch)
-            _, indices, ends = self._latest
-            if len(ends) != self._drawn_steps:
+            if epoch != self._drawn_epoch:
+                self._draw_epoch(epoch)
+            indices, bounds, count = self._indices, self._bounds, len(self._bounds) - 1
+            if count != self._drawn_steps:
                 logger.warning(
                     "The sampler gives epochs of different lengths. Each is cut or repeated to the "
                     "first one's %d steps.",
                     self._drawn_steps,
                     extra=CAVEAT,
                 )
-            for step in range(offset if epoch == first_epoch else 0, self.steps_per_epoch):
-                batch = step % len(ends)
-                begin = ends[batch - 1] if batch else 0
-                rows = plan.rows_of(ends[batch] - begin)
-                own = indices[begin + rows.start : begin + rows.stop].clone()
-                yield StepIndices(
-                    epoch * self.steps_per_epoch + step, epoch, begin + rows.start, own
-                )
+            for step in range(offset, self.steps_per_epoch):
+                begin, end = bounds[step % count], bounds[step % count + 1]
+                rows = self.plan.rows_of(end - begin)
+                position = begin + rows.start
+                # A view would take the whole epoch with it to a worker.
+                own = indices.narrow_copy(0, position, len(rows))
+                yield StepIndices(epoch * self.steps_per_epoch + step, epoch, position, own)
+            offset = 0
 
-    def _draw_epoch(self, epoch: int) -> _Epoch:
+    def _draw_epoch(self, epoch: int) -> None:
+        """Draw an epoch's indices, and find the places among them at which the batches meet."""
         plan, size = self.plan, self.plan.batch_size
         with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
             if hasattr(self.sampler, "set_epoch"):
@@ -165,8 +157,7 @@ class MapLoader(TrainLoader):
             order = self.sampler(seeding.generator(plan.seed, "order", epoch))
             order = order if hasattr(order, "shape") else list(order)
         if len(order) and np.ndim(order[0]) > 0:
-            indices = torch.cat([torch.as_tensor(batch) for batch in order])
-            sizes = [len(batch) for batch in order]
+            indices, sizes = torch.cat(list(map(torch.as_tensor, order))), list(map(len, order))
         else:
             indices = torch.as_tensor(order)
             whole, rest = divmod(len(indices), size)
@@ -190,18 +181,15 @@ class MapLoader(TrainLoader):
                 f"process(es) with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Let it "
                 "leave such a batch out."
             )
-        self.smallest_batch = min(sizes)
-        return _Epoch(epoch, indices, list(itertools.accumulate(sizes)))
+        self._drawn_epoch, self._indices, self.smallest_batch = epoch, indices, min(sizes)
+        self._bounds = list(itertools.accumulate(sizes, initial=0))
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         plan = self.plan
         requests = (
             Request(
-                (plan.seed, "sample", each.epoch),
-                each.position,
-                each.indices.numpy(),
-                plan.accumulation_steps,
+                (plan.seed, "sample", epoch), position, indices.numpy(), plan.accumulation_steps
             )
-            for each in self.step_indices(start)
+            for _, epoch, position, indices in self.step_indices(start)
         )
         return read_chunks(self.dataset, self.collate, requests, plan, plan.num_workers)

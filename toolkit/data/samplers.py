@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Count, Share
 
 from .index import index_of
 from .registry import SAMPLER_REGISTRY
@@ -108,7 +108,7 @@ def weighted(dataset: Sized, class_weights: list[float] | None = None) -> Sample
 
 
 @SAMPLER_REGISTRY.register()
-def repeat_factor(dataset: Sized, threshold: float = 0.001) -> Sampler:
+def repeat_factor(dataset: Sized, threshold: Share = 0.001) -> Sampler:
     """Take every sample each epoch, and repeat those with rare classes (Gupta et al., 2019).
 
     A class that occurs in a share f of the samples has the factor max(1, √(`threshold` / f)). A
@@ -123,10 +123,8 @@ def repeat_factor(dataset: Sized, threshold: float = 0.001) -> Sampler:
         A function from an epoch's generator to that epoch's indices. All epochs are equally long.
 
     Raises:
-        ValueError: if the dataset has neither attribute, or `threshold` is not from 0 to 1.
+        ValueError: if the dataset has neither attribute.
     """
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"threshold must be from 0 to 1, not {threshold}")
     label_sets = index_of(dataset).column("label_sets")
     if label_sets is None:
         label_sets = _per_sample(dataset, "labels").view(-1, 1).tolist()
@@ -149,7 +147,7 @@ def repeat_factor(dataset: Sized, threshold: float = 0.001) -> Sampler:
 
 @SAMPLER_REGISTRY.register()
 def grouped(
-    dataset: Sized, cfg: CfgNode, by: str = "lengths", pool: int = 50, base: Sampler | None = None
+    dataset: Sized, cfg: CfgNode, by: str = "lengths", pool: Count = 50, base: Sampler | None = None
 ) -> Sampler:
     """Batch samples of similar length or shape together, so that they need little padding.
 
@@ -170,13 +168,11 @@ def grouped(
         A function from an epoch's generator to that epoch's indices.
 
     Raises:
-        ValueError: if the attribute does not have one number for each sample, or `pool` is below 1.
+        ValueError: if the attribute does not have one number for each sample.
     """
     values, size = _per_sample(dataset, by), cfg.SOLVER.IMS_PER_BATCH
     if values.shape != (len(dataset),):
         raise ValueError(f"the dataset's `{by}` must have one number for each sample")
-    if pool < 1:
-        raise ValueError(f"pool must be at least 1, not {pool}")
     draw_epoch = shuffle(dataset) if base is None else as_sampler(base)
 
     def draw(generator: torch.Generator) -> torch.Tensor:

@@ -3,7 +3,6 @@
 The workers ignore a stop signal that is sent to the whole job, and exit when their parent does.
 """
 
-import dataclasses
 import gc
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -13,6 +12,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from toolkit.config.plugins import load_plugin, loaded_plugins
@@ -30,45 +30,33 @@ def map_in_workers(
     """Yield `function(job)` for each job, in order, computed ahead in worker processes.
 
     `workers` defaults to `plan.num_workers`. Job i goes to worker i modulo `workers`, and with 0
-    workers the jobs run in this process. In both cases `function` may seed the global generators
-    without affecting the random numbers that training draws.
+    workers the jobs run in this process. In both cases `function` must seed the global generators
+    before it draws from them, which does not affect the random numbers that training draws.
 
     For a GPU, the workers' results are put in pinned memory but are not moved to the device.
     Closing the iterator ends the workers.
     """
     workers = plan.num_workers if workers is None else workers
-    if workers == 0:
-        for job in jobs:
-            with seeding.isolated_rng():
-                result = function(job)
-            yield result
-        return
-    results = _start(function, jobs, plan, workers)
+    if workers:
+        answers = _start(function, jobs, plan, workers)
+    else:
+        answers = ((function(job), None, ()) for job in jobs)
+    scratch = np.random.MT19937(0)
     try:
-        for result in results:
-            if isinstance(result, _Refusal):
-                raise UserError(result.message)
-            if isinstance(result, _WithReads):
-                keys_read.update(result.keys)
-                result = result.value
+        while True:
+            # With workers this protects nothing, but keeps a run independent of their number.
+            with seeding.borrowed_generators(scratch):
+                answer = next(answers, None)
+            if answer is None:
+                return
+            result, refusal, keys = answer
+            if refusal:
+                raise UserError(refusal)
+            keys_read.update(keys)
             yield result
     finally:
-        torch_compat.stop_loader_workers(results)
-
-
-@dataclasses.dataclass
-class _Refusal:
-    """The message of a worker's UserError. If raised there, torch would add a traceback to it."""
-
-    message: str
-
-
-@dataclasses.dataclass
-class _WithReads:
-    """A result, with the config keys that its worker has read, so that the parent can note them."""
-
-    value: Any
-    keys: set[tuple[str, str]]
+        if workers:
+            torch_compat.stop_loader_workers(answers)
 
 
 class _Plugins:
@@ -86,17 +74,20 @@ class _Jobs(Dataset[Any]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         # The plugins come first, so that their classes exist when `function` is unpickled.
         self.plugins = _Plugins()
-        self.function, self.keys_known = function, len(keys_read)
+        self.function, self.keys_known = function, set(keys_read)
 
-    def __getitem__(self, job: Any) -> Any:
+    def __getitem__(self, job: Any) -> tuple[Any, str | None, frozenset[tuple[str, str]]]:
+        """Return the result, a UserError's message, and the config keys that were newly read.
+
+        If the error were raised here, torch would add a traceback to it.
+        """
         try:
-            result = self.function(job)
+            result, refusal = self.function(job), None
         except UserError as error:
-            return _Refusal(str(error))
-        if len(keys_read) == self.keys_known:
-            return result
-        self.keys_known = len(keys_read)
-        return _WithReads(result, set(keys_read))
+            result, refusal = None, str(error)
+        new_keys = frozenset(keys_read - self.keys_known)
+        self.keys_known |= new_keys
+        return result, refusal, new_keys
 
 
 def _start(

@@ -7,8 +7,9 @@ import logging
 import torch
 from torch import Tensor, nn
 
+from toolkit.config import Count
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.utils import Registry, UserError, comm, events
+from toolkit.utils import Registry, UserError, comm, events, torch_compat
 from toolkit.utils.device import CPU
 
 from .loop import HookBase
@@ -32,12 +33,12 @@ class Profiler(HookBase):
         memory: whether to record memory allocations too.
 
     Raises:
-        ValueError: if `start` is negative, or `steps` is less than 1.
+        ValueError: if `start` is negative.
     """
 
-    def __init__(self, start: int = 10, steps: int = 5, memory: bool = False) -> None:
-        if start < 0 or steps < 1:
-            raise ValueError("start must be at least 0, and steps at least 1")
+    def __init__(self, start: int = 10, steps: Count = 5, memory: bool = False) -> None:
+        if start < 0:
+            raise ValueError("start must be at least 0")
         self.start, self.steps, self.memory = start, steps, memory
         self._profile: torch.profiler.profile | None = None
 
@@ -51,18 +52,18 @@ class Profiler(HookBase):
             self._profile.start()
 
     def after_step(self) -> None:
-        trainer = self.trainer
+        trainer, rank = self.trainer, comm.get_rank()
         done = trainer.iter + 1 >= self.start + self.steps or trainer.is_last_step
         if self._profile is None or not done:
             return
         profile, self._profile = self._profile, None
         profile.stop()
-        path = trainer.output_dir / "profile" / f"trace_rank{comm.get_rank()}.json"
+        path = trainer.output_dir / "profile" / f"trace_rank{rank}.json"
         path.parent.mkdir(exist_ok=True)
         profile.export_chrome_trace(str(path))
         column = "self_cpu_time_total" if trainer.device == CPU else "self_device_time_total"
         table = profile.key_averages().table(sort_by=column, row_limit=15)
-        path.with_name(f"summary_rank{comm.get_rank()}.txt").write_text(table)
+        path.with_name(f"summary_rank{rank}.txt").write_text(table)
         logger.info("Wrote the profiler trace %s.", path)
 
 
@@ -78,18 +79,14 @@ class PreciseBN(HookBase):
         steps: the number of batches to measure on.
 
     Raises:
-        ValueError: if `steps` is less than 1.
         UserError: before training, if no BatchNorm layer trains, or the data is a stream.
     """
 
-    def __init__(self, steps: int = 200) -> None:
-        if steps < 1:
-            raise ValueError("steps must be at least 1")
+    def __init__(self, steps: Count = 200) -> None:
         self.steps = steps
 
     def before_train(self) -> None:
-        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-        norms = (module for module in self.trainer.model.modules() if isinstance(module, kinds))
+        norms = (m for m in self.trainer.model.modules() if isinstance(m, torch_compat.BatchNorm))
         self._layers = [layer for layer in norms if layer.training and layer.track_running_stats]
         if not self._layers:
             raise UserError("HOOKS: MODEL trains no BatchNorm layer, so remove precise_bn.")
@@ -108,23 +105,22 @@ class PreciseBN(HookBase):
                 variance, mean = torch.stack(torch.var_mean(values, 1, correction=0)).cpu().double()
                 sums[layer] += values.shape[1] * torch.stack([mean**0, mean, variance + mean**2])
 
-        with contextlib.ExitStack() as stack:
-            for layer in self._layers:
-                stack.enter_context(layer.register_forward_pre_hook(add))
-            self._run_losses()
-        ranks = comm.all_gather(list(sums.values()))
-        for layer, *parts in zip(self._layers, *ranks, strict=True):
-            count, total, squares = torch.stack(parts).sum(0)
-            if count.all():
-                layer.running_mean.copy_(total / count)
-                layer.running_var.copy_(squares / count - (total / count) ** 2)
-
-    @torch.no_grad()
-    def _run_losses(self) -> None:
-        """Compute the losses of the coming steps, and undo what that does to the buffers."""
         loop = self.trainer
-        placement = loop.optimization.placement
-        with placement.whole(), scratch_buffers(loop.task), loop.runtime.autocast(), events.muted():
+        with (
+            contextlib.ExitStack() as hooks,
+            torch.no_grad(),
+            loop.optimization.placement.whole(),
+            scratch_buffers(loop.task),
+            loop.runtime.autocast(),
+            events.muted(),
+        ):
+            for layer in self._layers:
+                hooks.enter_context(layer.register_forward_pre_hook(add))
             for chunks in itertools.islice(loop.loader.steps(loop.steps_done), self.steps):
                 for phase, chunk in itertools.product(loop.task.phases(), chunks):
                     phase.loss(chunk.batch)
+        for layer in self._layers:
+            count, total, squares = comm.all_reduce_sum(sums[layer])
+            if count.all():
+                layer.running_mean.copy_(total / count)
+                layer.running_var.copy_(squares / count - (total / count) ** 2)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -160,6 +159,7 @@ class TrainingLoop:
         iter: the current step, counted from 0.
         steps_done: the number of completed steps, including those before a resume.
         chunks: this rank's chunks of the current step. A hook may replace them in `before_step`.
+        resumed_rng: a checkpoint's state of the global generators, which the first step gets.
         main_metric: the name of the metric that judges the weights, once it has been computed.
     """
 
@@ -185,7 +185,7 @@ class TrainingLoop:
         self.train_dataset = getattr(loader, "dataset", None)
         self.scorer = Scorer(optimization.placement)
         self.timer = StepTimer(self.plan.batch_size, self.plan.num_workers, self.device)
-        self.generators = seeding.ResumedGenerators()
+        self.resumed_rng: dict[str, Any] = {}
         self.chunks: list[Chunk] = []
         self.iter = self.steps_done = 0
         self.stopped_early = False
@@ -219,7 +219,10 @@ class TrainingLoop:
             hook.before_train()
         if plan.loader_numbers:
             plan.loader_numbers.stop_counting()
-        self.generators.apply(seeding.derive_seed(plan.seed, "step", self.steps_done, plan.rank))
+        if self.resumed_rng:
+            seeding.set_rng_state(self.resumed_rng)
+        else:
+            seeding.seed_all(seeding.derive_seed(plan.seed, "step", self.steps_done, plan.rank))
         # A step does less work if nothing waits for its gradients, so idle hooks are left out.
         self._after_backward = [
             hook.after_backward
@@ -248,9 +251,9 @@ class TrainingLoop:
             seeding.seed_all(seed)
             for hook in self.hooks:
                 hook.before_epoch()
-        started = time.perf_counter()
+        started = self.timer.now()
         self.chunks = next(self._batches)
-        loaded = time.perf_counter()
+        loaded = self.timer.now()
         forget_cudnn_dropout(self.plan.device)
         self.optimization.prepare(self.iter, self.chunks)
         for hook in self.hooks:
@@ -269,8 +272,8 @@ class TrainingLoop:
 
     def move_to(self, step: int) -> None:
         """Make `step` the current one, for the hooks, the task and the logged values."""
-        self.iter = self.storage.iter = step
-        object.__setattr__(self.task, "step", step)  # A module's own __setattr__ is slow.
+        # A module's own __setattr__ is slow.
+        self.iter = self.storage.iter = vars(self.task)["step"] = step
 
     def check(self) -> None:
         """Wait for the device, and raise if a step so far went wrong. All ranks must call this."""

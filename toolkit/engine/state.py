@@ -11,7 +11,7 @@ from toolkit.checkpoint.checkpointer import Checkpointer, periodic_name
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config import lengths, reads
 from toolkit.runs.folder import BEST, FINAL
-from toolkit.utils import UserError, comm, signals
+from toolkit.utils import UserError, comm, seeding, signals
 from toolkit.utils.tree import map_tensors, tensors_in
 
 from .job import Job
@@ -74,7 +74,7 @@ class TrainingState:
         states = {name: state for name, state in states.items() if state}
         return {
             "keys_read": sorted(reads.read_so_far(loop.cfg)),
-            "rng": loop.generators.state_dict(),
+            "rng": seeding.get_rng_state(),
             "loader": loop.loader.state_dict(),
             "hooks": states,
             "hooks_on_device": {name: _on_device(state) for name, state in states.items()},
@@ -100,7 +100,7 @@ class TrainingState:
         reads.mark_read(loop.cfg, own["keys_read"])
         # With another number of ranks, two of them could continue with the same random numbers.
         if len(ranks) == comm.get_world_size():
-            loop.generators.load_state_dict(own["rng"])
+            loop.resumed_rng = own["rng"]
         loop.loader.load_state_dict(own["loader"])
         hooks = _by_name(loop.hooks)
         for name, state in own["hooks"].items():
@@ -146,7 +146,7 @@ class TrainingState:
         loop = self.loop
         self.job.check()
         loop.check()
-        loop.optimization.guard.check_weights(loop.task, loop.iter)
+        loop.optimization.guard.check_weights(loop.task)
         self.reporter.call("flush")
         # A slow disk is not a hang, so the other ranks wait for rank 0 to write without a timeout.
         self.checkpointer.wait()

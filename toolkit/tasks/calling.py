@@ -1,8 +1,9 @@
 """Calling a model with the arguments that it expects, and finding a loss among its outputs."""
 
 import inspect
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -15,20 +16,37 @@ from toolkit.utils.tree import TARGET_KEYS, target_key, tensors_in
 from .criterion import total_key
 
 
-def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
-    return signature_of(model.forward).parameters
+class _Signature(NamedTuple):
+    """A model's `forward`: all its parameters, how many need a value, and that of the targets."""
+
+    parameters: Mapping[str, inspect.Parameter]
+    required: int
+    targets: inspect.Parameter | None
+
+
+# Reading a signature takes longer than running a small model.
+_signatures: weakref.WeakKeyDictionary[object, _Signature] = weakref.WeakKeyDictionary()
+
+
+def _signature(model: nn.Module) -> _Signature:
+    key = getattr(model.forward, "__func__", model.forward)
+    if key not in _signatures:
+        parameters = signature_of(model.forward).parameters
+        listed = list(parameters.values())
+        required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in listed)
+        targets = next((p for p in listed[1:] if p.name in (*TARGET_KEYS, "y")), None)
+        _signatures[key] = _Signature(parameters, required, targets)
+    return _signatures[key]
 
 
 def required_arguments(model: nn.Module) -> int:
     """Return how many positional arguments `forward` must be given."""
-    parameters = _parameters(model).values()
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    return _signature(model).required
 
 
 def target_parameter(model: nn.Module) -> inspect.Parameter | None:
     """Return the parameter of `forward` through which a model takes its targets, if it has one."""
-    later = list(_parameters(model).values())[1:]
-    return next((each for each in later if each.name in (*TARGET_KEYS, "y")), None)
+    return _signature(model).targets
 
 
 def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> Any:
@@ -41,26 +59,29 @@ def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> A
 
 def _arguments(model: nn.Module, batch: Any) -> tuple[Sequence[Any], dict[str, Any]]:
     """Return a batch's inputs, as the positional and the keyword arguments of `forward`."""
-    parameters, targets = _parameters(model), target_parameter(model)
-    first = next(iter(parameters), None)
-    if isinstance(batch, Tensor):
-        return [batch], {}
-    if isinstance(batch, Mapping) and "inputs" not in batch:
+    inputs = batch
+    if isinstance(batch, (list, tuple)):
+        if len(batch) != 2:
+            raise _unknown_batch(f"{len(batch)} item(s)")
+        inputs = batch[0]
+    elif isinstance(batch, Mapping):
+        inputs = batch.get("inputs", batch)
+    elif not isinstance(batch, Tensor):
+        raise _unknown_batch(type(batch).__name__)
+    if isinstance(inputs, Tensor):
+        return [inputs], {}
+    parameters, required, targets = _signature(model)
+    needs_targets = targets is not None and targets.default is targets.empty
+    if inputs is batch:
         inputs = {name: value for name, value in batch.items() if name != target_key(batch)}
-    elif isinstance(batch, Mapping) or (isinstance(batch, list | tuple) and len(batch) == 2):
-        inputs = batch["inputs"] if isinstance(batch, Mapping) else batch[0]
-        needs_targets = targets is not None and targets.default is targets.empty
-        if isinstance(inputs, list | tuple) and required_arguments(model) - needs_targets > 1:
-            return inputs, {}
-        # A dict is taken apart only if it names the first parameter, as a tokenizer's does.
-        if not (isinstance(inputs, Mapping) and first in inputs):
-            return [inputs], {}
-    else:
-        is_row = isinstance(batch, list | tuple)
-        raise _unknown_batch(f"{len(batch)} item(s)" if is_row else type(batch).__name__)
+    elif isinstance(inputs, list | tuple) and required - needs_targets > 1:
+        return inputs, {}
+    # A dict is taken apart only if it names the first parameter, as a tokenizer's does.
+    elif not (isinstance(inputs, Mapping) and next(iter(parameters), None) in inputs):
+        return [inputs], {}
     # Texts that `forward` does not name, such as ids or what was tokenized, only describe a sample.
     keywords = {k: v for k, v in inputs.items() if k in parameters or not _is_text(v)}
-    if len(keywords) == required_arguments(model) == 1 and keywords.keys().isdisjoint(parameters):
+    if len(keywords) == required == 1 and keywords.keys().isdisjoint(parameters):
         return list(keywords.values()), {}  # The only input needs no name.
     return [], keywords
 
@@ -82,7 +103,7 @@ def refuse_unused_entries(model: nn.Module, batch: Any, evaluators: Sequence[Any
     if isinstance(batch, Mapping) and "inputs" in batch:
         used = "inputs", target_key(batch)
         unused = [name for name in batch if name not in used and tensors_in(batch[name])]
-    (_, keywords), parameters = _arguments(model, batch), _parameters(model)
+    (_, keywords), parameters = _arguments(model, batch), _signature(model).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name in keywords:
         if name not in parameters and not (takes_any and _reads(model, keywords, name)):

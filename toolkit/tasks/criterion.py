@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -154,7 +155,7 @@ class Criterion(nn.Module):
     def compute(self, outputs: Any, targets: Any, options: dict[str, Any], *extra: Any) -> Loss:
         """Return the loss of these samples alone, without the pitfalls of torch's losses."""
 
-        def call(outputs: Any, targets: Any) -> Loss:
+        def call(outputs: Any, targets: Any) -> Any:
             return self.function(outputs, targets, *extra, **options)
 
         if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
@@ -168,9 +169,11 @@ class Criterion(nn.Module):
             raise
         if hasattr(self.function, "count") or extra or options:
             return loss
+        if loss.is_cpu and is_scalar(loss) and not math.isnan(loss.item()):
+            return loss
         # torch's mean over no labels is NaN.
         labelled = targets != setting_of(self.function, "ignore_index", IGNORE_INDEX)
-        return torch.where(labelled.any(), loss, 0.0)  # type: ignore[arg-type]
+        return torch.where(labelled.any(), loss, 0.0)
 
     def _matched(self, outputs: Tensor, targets: Tensor, call: Callable[..., Loss]) -> Tensor:
         """Return the targets in the shape and type that the loss needs.

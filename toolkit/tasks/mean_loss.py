@@ -1,19 +1,18 @@
 """The loss of a whole dataset, which does not depend on the size of the evaluation batches."""
 
-import collections
 import contextlib
-import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from toolkit.evaluation import Evaluator
 from toolkit.modeling.trials import shapes_made_by
 from toolkit.utils import comm, events, seeding
+from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
 from .criterion import Criterion, Loss, TargetsIn, Terms, in_scope, total_of
@@ -25,6 +24,7 @@ _MAX_VALUES = 1 << 26
 _MAX_PAIRED_SAMPLES = 1 << 13
 
 Key = tuple[int, int]  # The number of a call within the loss, and of a term within its result.
+_REST = (-1, 0)  # The key of what the loss has beside its criteria.
 
 
 class MeanLoss(Evaluator):
@@ -46,50 +46,45 @@ class MeanLoss(Evaluator):
         self.loss, self.size = loss, size
 
     def reset(self) -> None:
-        self._sums: dict[Key | None, Tensor] = collections.defaultdict(_zeros)
-        self._held: dict[int, tuple[Criterion, list[Part], float]] = {}
-        self._results: dict[Key, float] | None = None
+        self._sums: dict[Key, np.ndarray] = {}  # Each is a weighted sum and its weight.
+        self._held: dict[int, _Held] = {}
+        self._results: dict[Key, float] = {}
         self._last: tuple[Any, Any] | None = None
-        self._samples = 0
+        self._samples, self._is_recording = 0, True
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        self._size = self.size(inputs)
-        self._samples += self._size
+        count = self._size = self.size(inputs)
+        self._samples += count
         with recording_loss_calls() as calls:
             rest = self._total(inputs, outputs)
         if rest is None:
             return
-        self._last, count = (inputs, outputs), float(self._size)
+        self._last = inputs, outputs
         # A loss that declares nothing, but takes the cross-entropy of one set of labels, has the
         # denominator of that.
-        has_labels = len({id(call.targets) for call in calls}) == 1
-        if self._call < 0 and has_labels and calls[0].counter and calls[0].reduction == MEAN:
-            count = float(calls[0].counter(calls[0].targets))
-        self._add(None, rest, count)
+        if self._call < 0 and len({id(call.targets) for call in calls}) == 1:
+            targets, reduction, counter = calls[0]
+            count = counter(targets) if counter and reduction == MEAN else count
+        self._add(_REST, rest, count)
 
     def evaluate(self) -> dict[str, float]:
         # Rank 0 has the dataset's first samples, and so knows the criterion of each call.
-        held = comm.all_gather({call: parts for call, (_, parts, _) in self._held.items()})
+        ranks = comm.all_gather({call: held.parts for call, held in self._held.items()})
         if comm.is_main_process():
             for call in self._held:
-                self._score(call, [part for own in held for part in own.get(call, ())])
-        sums: dict[Key | None, Tensor] = collections.defaultdict(_zeros)
-        for own in comm.all_gather(dict(self._sums)):
-            for key, pair in own.items():
-                sums[key] += pair
+                self._score(call, [part for own in ranks for part in own.get(call, ())])
+        sums = comm.all_gather(self._sums)
         means = {
-            key: float(total / count) if count else 0.0 for key, (total, count) in sums.items()
+            key: float(np.divide(*sum(own.get(key, 0) for own in sums)))
+            for key in set[Key]().union(*sums)
         }
-        samples: dict[str, float] = {"num_samples": sum(comm.all_gather(self._samples))}
-        if None not in means:
-            return samples
-        results = {key: mean for key, mean in means.items() if key is not None}
-        added = None
-        if self._last and results:
-            with comm.alone():
-                added = self._total_with(results) - self._total_with({})
-        added = next((each for each in comm.all_gather(added) if each is not None), 0.0)
-        return {"loss": means[None] + added} | samples
+        metrics: dict[str, float] = {"num_samples": sum(comm.all_gather(self._samples))}
+        if _REST not in means:
+            return metrics
+        rest, added, self._is_recording = means.pop(_REST), [], False
+        if self._last and means:
+            added.append(self._total_with(means) - self._total_with({}))
+        return {"loss": rest + next(itertools.chain(*comm.all_gather(added)), 0.0)} | metrics
 
     def _total(self, inputs: Any, outputs: Any) -> float | None:
         self._call = -1
@@ -100,73 +95,71 @@ class MeanLoss(Evaluator):
     def _total_with(self, results: dict[Key, float]) -> float:
         assert self._last
         self._results = results
-        with seeding.isolated_rng():
+        with seeding.isolated_rng(), comm.alone():
             return self._total(*self._last) or 0.0
 
-    def _add(self, key: Key | None, mean: float, count: float) -> None:
+    def _add(self, key: Key, mean: Any, count: Any) -> None:
         if count:
-            self._sums[key] += torch.tensor([mean * count, count], dtype=torch.float64)
+            self._sums[key] = self._sums.get(key, 0) + np.array([float(mean), 1]) * float(count)
 
-    def _stand_ins(self, loss: Any) -> Any:
+    def _stand_ins(self, loss: Loss) -> Any:
         """Replace each of a call's terms by its result for the dataset, or by 0 until then."""
-        results, numbers = self._results or {}, itertools.count()
+        numbers = itertools.count()
 
         def stand_in(term: Tensor) -> Tensor:
-            dtype = torch.promote_types(term.dtype, torch.float32)
-            return torch.full_like(term, results.get((self._call, next(numbers)), 0), dtype=dtype)
+            result = self._results.get((self._call, next(numbers)), 0)
+            return torch.full_like(term, result, dtype=torch.promote_types(term.dtype, torch.float))
 
         return map_tensors(stand_in, loss)
 
     def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
         self._call += 1
-        if self._results is None:
+        if self._is_recording:
             counts = denominators(count, targets, list(terms), self._size)
             for number, (term, own) in enumerate(zip(terms.values(), counts, strict=True)):
                 # A sum is reported for one sample, since a dataset has no natural batch.
                 mean, own = (term / self._size, self._size) if own is SUM else (term, own)
-                self._add((self._call, number), float(mean), float(own))
-        replaced: Terms = self._stand_ins(terms)
-        return replaced
+                self._add((self._call, number), mean, own)
+        return self._stand_ins(terms)
 
     def whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> Loss:
         self._call += 1
-        part = Part(map_tensors(lambda each: each.to("cpu", copy=True), arguments), self._size)
-        self._device = next((each.device for each in tensors_in(arguments)), torch.device("cpu"))
-        if self._results is None:
+        if self._is_recording:
             if self._call not in self._held:
-                self._held[self._call] = criterion, [], self._most_samples(criterion, part)
-            _, parts, most = self._held[self._call]
-            parts.append(part)
-            if sum(each.size for each in parts) >= most:
-                self._score(self._call, parts)
-                parts.clear()
+                self._held[self._call] = _Held(criterion, arguments, self._size)
+            held = self._held[self._call]
+            copy = map_tensors(lambda each: each.to(CPU, copy=True), arguments)
+            held.parts.append(Part(copy, self._size))
+            if sum(part.size for part in held.parts) >= held.most_samples:
+                self._score(self._call, held.parts)
+                held.parts.clear()
         with comm.alone():
-            replaced: Loss = self._stand_ins(criterion.compute(*arguments))
-        return replaced
-
-    def _most_samples(self, criterion: Criterion, part: Part) -> float:
-        """Return how many samples the loss may get at once. Comparing all pairs takes more room."""
-        copy = map_tensors(lambda each: each.to(self._device, copy=True), part.data)
-        with comm.alone():
-            shapes = shapes_made_by(functools.partial(criterion.compute, *copy))
-        given = [each.shape for each in tensors_in(part.data)]
-        squares = [shape for shape in shapes if len(shape) == 2 and shape[0] == shape[1] > 1]
-        is_pairwise = any(shape not in given for shape in squares)
-        values = sum(each.numel() for each in tensors_in(part.data)) / part.size
-        return min(_MAX_VALUES / max(values, 1), _MAX_PAIRED_SAMPLES if is_pairwise else math.inf)
+            return self._stand_ins(criterion.compute(*arguments))
 
     def _score(self, call: int, parts: list[Part]) -> None:
         """Add the loss of these parts together or, if they cannot be joined, of each alone."""
-        criterion, parts = self._held[call][0], to_device(parts, self._device)
+        criterion, parts = self._held[call].criterion, to_device(parts, self._held[call].device)
         with comm.alone():
             if len(parts) > 1:
                 with contextlib.suppress(ValueError):
                     parts = [Part(criterion.joined(parts), sum(part.size for part in parts))]
-            for part in parts:
-                for number, term in enumerate(tensors_in(criterion.compute(*part.data))):
-                    self._add((call, number), float(term.double().mean()), part.size)
+            for arguments, size in parts:
+                for number, term in enumerate(tensors_in(criterion.compute(*arguments))):
+                    self._add((call, number), term.double().mean(), size)
 
 
-def _zeros() -> Tensor:
-    """Return an empty pair of a weighted sum and its weight."""
-    return torch.zeros(2, dtype=torch.float64)
+class _Held:
+    """The arguments that wait for a loss of unknown form, and how many samples it may get."""
+
+    def __init__(self, criterion: Criterion, arguments: tuple[Any, ...], size: int) -> None:
+        tensors = tensors_in(arguments)
+        self.criterion, self.device = criterion, tensors[0].device if tensors else CPU
+        self.parts: list[Part] = []
+        with comm.alone():
+            made = shapes_made_by(lambda: criterion.compute(*map_tensors(torch.clone, arguments)))
+        # Comparing all pairs of samples takes more room.
+        new = set(made) - {each.shape for each in tensors}
+        is_pairwise = any(len(shape) == 2 and shape[0] == shape[1] > 1 for shape in new)
+        self.most_samples = _MAX_VALUES / max(sum(map(torch.numel, tensors)) / size, 1)
+        if is_pairwise:
+            self.most_samples = min(self.most_samples, _MAX_PAIRED_SAMPLES)

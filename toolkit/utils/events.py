@@ -1,14 +1,16 @@
 """Logging a number, a picture, a histogram or a text from any component to all writers."""
 
 import contextlib
+import math
 import numbers
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 
 from . import comm, device
+from .tree import map_tensors
 
 __all__ = ["log"]
 
@@ -61,22 +63,35 @@ class Means:
         return means
 
 
+class Entry(NamedTuple):
+    """A number that was logged or watched. The value and the weight may still be on a device."""
+
+    step: int
+    name: str
+    kind: str
+    value: Any
+    weight: Any
+
+
 class EventStorage:
     """Holds what was logged until the writers take it.
 
-    Values stay on their device until they are fetched. `reduce` then averages each step's values
-    over the ranks. It works step by step and in a fixed order of ranks, so the means do not depend
-    on when a run was stopped and resumed.
+    Values stay on their device until they are fetched, because reading one would wait for it.
+    `reduce` then averages each step's values over the ranks. It works step by step and in a fixed
+    order of ranks, so the means do not depend on when a run was stopped and resumed.
+
+    Attributes:
+        weight: the default weight of a value. While a loss is computed, it is its chunk's count.
+        not_finite: the watched values that `fetch` has found to be NaN or infinite.
     """
 
     def __init__(self) -> None:
-        self.iter = 0
-        self.weight = 1  # while a loss is computed, this is the count of its chunk
-        self.since_row = Means()
-        self.since_epoch = Means()
+        self.iter, self.weight = 0, 1
+        self.since_row, self.since_epoch = Means(), Means()
         self.media: list[tuple[Kind, str, torch.Tensor | str, int]] = []
-        self._pending: list[tuple[int, str, bool, Any, Any]] = []
-        self._fetched = 0  # how many of the pending values are plain numbers already
+        self.not_finite: list[Entry] = []
+        self._pending: list[Entry] = []
+        self._fetched = 0  # This many of the pending values are plain numbers already.
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -88,64 +103,60 @@ class EventStorage:
 
     def put(self, name: str, value: object, kind: Kind = "scalar", weight: object = None) -> None:
         """Add a value. Values with the same step and name are averaged, weighted by `weight`."""
-        if kind == "scalar" and type(value) is float and weight is not None:  # as in every step
-            self._pending.append((self.iter, name, True, value, weight))
-            return
-        if kind in ("text", "image", "video", "histogram"):
-            if comm.is_main_process():
-                copy = (
-                    str(value)
-                    if kind == "text"
-                    else torch.as_tensor(value).detach().to("cpu", copy=True)
-                )
-                self.media.append((kind, name, copy, self.iter))
-            return
-        if kind not in ("scalar", "latest"):
+        if kind in ("scalar", "latest"):
+            weight = self.weight if weight is None else weight
+            self._pending.append(Entry(self.iter, name, kind, _number(name, value), weight))
+        elif kind not in get_args(Kind):
             raise ValueError(
                 f"kind must be scalar, latest, image, video, histogram or text, not {kind!r}"
             )
-        if isinstance(value, torch.Tensor):
-            if value.numel() != 1:
-                raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
-            value = value.item() if value.is_cpu else value.detach().clone()
-        elif not isinstance(value, numbers.Real | np.bool_):
-            raise ValueError(f"{name} must be logged as a number or a tensor, not {value!r:.60}")
-        weight = self.weight if weight is None else weight
-        self._pending.append((self.iter, name, kind == "scalar", value, weight))
+        elif comm.is_main_process():
+            is_text = kind == "text"
+            copy = str(value) if is_text else torch.as_tensor(value).detach().to("cpu", copy=True)
+            self.media.append((kind, name, copy, self.iter))
 
-    def fetch(self, others: Sequence[Any] = ()) -> list[float]:
-        """Read the pending values and `others` from the device at once, and return `others`."""
+    def watch(self, name: str, value: torch.Tensor) -> bool:
+        """Have `fetch` check that a value is finite. Return False if it is known not to be."""
+        is_finite = value.is_cpu and math.isfinite(value.item())
+        if not is_finite:
+            self._pending.append(Entry(self.iter, name, "watched", _number(name, value), 0))
+        return is_finite or not value.is_cpu
+
+    def fetch(self) -> None:
+        """Read all pending values from the device at once."""
         unread = self._pending[self._fetched :]
-        numbers = iter(device.read_numbers([*(v for entry in unread for v in entry[3:]), *others]))
-        self._pending[self._fetched :] = [(*e[:3], next(numbers), next(numbers)) for e in unread]
+        numbers = iter(device.read_numbers([each for entry in unread for each in entry[3:]]))
+        read = [Entry(*entry[:3], next(numbers), next(numbers)) for entry in unread]
+        self.not_finite += [e for e in read if e.kind == "watched" and not math.isfinite(e.value)]
+        self._pending[self._fetched :] = read
         self._fetched = len(self._pending)
-        return list(numbers)
 
     def reduce(self) -> None:
         """Add the pending values of all ranks to the means. Every rank must call this."""
         self.fetch()
-        local, self._pending, self._fetched = self._pending, [], 0
-        sums: dict[tuple[Any, ...], tuple[float, float]] = {}
-        for entries in reversed(comm.all_gather(local)):  # so that rank 0's `latest` is kept
-            for step, name, averaged, value, weight in entries:
-                total, count = sums.get((step, name, averaged), (0.0, 0.0))
-                if not averaged:
-                    sums[step, name, averaged] = (value, 1.0)
+        own, self._pending, self._fetched = self._pending, [], 0
+        sums: dict[tuple[int, str, str], tuple[float, float]] = {}
+        for entries in reversed(comm.all_gather(own)):  # In this order, rank 0's `latest` is kept.
+            for step, name, kind, value, weight in entries:
+                total, count = sums.get((step, name, kind), (0.0, 0.0))
+                if kind == "latest":
+                    sums[step, name, kind] = value, 1.0
                 elif weight:
-                    sums[step, name, averaged] = (total + value * weight, count + weight)
-        for (_, name, averaged), (total, count) in sorted(sums.items()):
-            self.since_row.add(name, total / count, averaged)
-            self.since_epoch.add(name, total / count, averaged)
+                    sums[step, name, kind] = total + value * weight, count + weight
+        for (_, name, kind), (total, count) in sorted(sums.items()):
+            for means in self.since_row, self.since_epoch:
+                means.add(name, total / count, keep_earlier=kind == "scalar")
 
     def mark(self) -> tuple[int, int]:
         return len(self._pending), len(self.media)
 
-    def since(self, mark: tuple[int, int]) -> list[tuple[str, Any, Kind, Any]]:
-        """Return the arguments with which `put` repeats the numbers logged since `mark`."""
-        return [
-            (name, value, "scalar" if averaged else "latest", weight)
-            for _, name, averaged, value, weight in self._pending[mark[0] :]
-        ]
+    def since(self, mark: tuple[int, int]) -> list[Entry]:
+        """Return the numbers that were logged or watched since `mark`."""
+        return self._pending[mark[0] :]
+
+    def repeat(self, entries: list[Entry]) -> None:
+        """Add those numbers to the current step, with the values that their tensors have now."""
+        self._pending += [Entry(self.iter, *map_tensors(torch.clone, e[1:])) for e in entries]
 
     def rewind(self, mark: tuple[int, int]) -> None:
         """Forget what was logged since `mark`, because the code that logged it will run again."""
@@ -161,3 +172,14 @@ class EventStorage:
         self.since_row.totals = dict(state["row"])
         self.since_epoch.totals = dict(state["epoch"])
         self.media = list(state["media"])
+
+
+def _number(name: str, value: object) -> object:
+    """Return a number, or else a copy of a tensor that is on an accelerator."""
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"{name} has shape {tuple(value.shape)}: log it as a histogram")
+        return value.item() if value.is_cpu else value.detach().clone()
+    if not isinstance(value, numbers.Real | np.bool_):
+        raise ValueError(f"{name} must be logged as a number or a tensor, not {value!r:.60}")
+    return value

@@ -100,21 +100,20 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
         set_rng_state(state)
 
 
-class ResumedGenerators:
-    """Saves the global generators in a checkpoint. A loaded state takes effect only in `apply`."""
+@contextlib.contextmanager
+def borrowed_generators(scratch: np.random.BitGenerator) -> Iterator[None]:
+    """Like `isolated_rng`, but quick enough for every batch. The block must seed what it uses.
 
-    def __init__(self) -> None:
-        self._loaded: dict[str, Any] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return get_rng_state()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = state
-
-    def apply(self, fallback_seed: int) -> None:
-        """Restore the loaded state or, if there is none, seed with `fallback_seed`."""
-        if self._loaded:
-            set_rng_state(self._loaded)
-        else:
-            seed_all(fallback_seed)
+    Copying NumPy's state is slow, so NumPy draws from `scratch` instead. That makes it forget the
+    spare number that it keeps after drawing an odd count of normal ones.
+    """
+    python, numpy, host = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()
+    accelerator = device.generator_state()
+    np.random.set_bit_generator(scratch)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_bit_generator(numpy)
+        torch.set_rng_state(host)
+        device.set_generator_state(accelerator)

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, backend_registration
+from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _loader_worker
 
 # Kernels that work on a whole list of tensors at once.
@@ -33,6 +35,47 @@ foreach_sub_ = torch._foreach_sub_
 def foreach_norm(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """Return each tensor's norm. Sparse tensors work too, although torch 2.11 refuses them."""
     return torch._foreach_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
+
+
+# Shorter ways through torch's Python
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def step_on_cpu(optimizer: torch.optim.Optimizer) -> None:
+    """Call `optimizer.step()`, or for torch's fused Adam only its kernel, if nothing watches it.
+
+    The Python around that kernel takes as long as a small model's forward pass.
+    """
+    is_plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not (
+        "step" in vars(optimizer)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
+    if not (is_plain and all(group["fused"] for group in optimizer.param_groups)):
+        optimizer.step()
+        return
+    for group in optimizer.param_groups:
+        # These are the weights, the gradients, three kinds of moments, and the counts of steps.
+        lists: list[list[torch.Tensor]] = [[] for _ in range(6)]
+        optimizer._init_group(group, *lists)  # type: ignore[attr-defined]
+        names = "lr", "weight_decay", "eps", "amsgrad", "maximize"
+        options = {name: group[name] for name in names}
+        beta1, beta2 = map(float, group["betas"])
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        if lists[0]:
+            with torch.no_grad():
+                foreach_add_(lists[-1], [_ONE] * len(lists[-1]))
+                kernel(*lists, beta1=beta1, beta2=beta2, **options)
+
+
+def collating(kinds: Sequence[type], function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Return `default_collate`, with `function` for the values of these types."""
+    functions = _collate.default_collate_fn_map | dict.fromkeys(kinds, function)
+    return functools.partial(_collate.collate, collate_fn_map=functions)
 
 
 # Modules

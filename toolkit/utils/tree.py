@@ -31,14 +31,14 @@ def map_leaves(function: Callable[[Any], Any], is_leaf: Callable[[Any], bool], t
     """Like `map_tensors`, for the outermost parts of `tree` that `is_leaf` accepts."""
     if is_leaf(tree):
         return function(tree)
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(function, is_leaf, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
         for key, value in tree.items():
             mapped[key] = map_leaves(function, is_leaf, value)
         return mapped
-    if isinstance(tree, list | tuple):
-        items = [map_leaves(function, is_leaf, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         instance = copy.copy(tree)
         for field in dataclasses.fields(tree):

@@ -1,13 +1,15 @@
 """Putting a task on its device: in a single process, or replicated over the ranks with DDP."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.data import Chunk
@@ -16,8 +18,10 @@ from toolkit.tasks import Task
 from toolkit.utils import torch_compat
 
 _BROADCAST_BUCKET_BYTES = 256 << 20
+_SMALL_MODEL_BYTES = 4 << 20
 
 Forward = Callable[[Callable[[Any], Any], Any], Any]
+Context = contextlib.AbstractContextManager[Any]
 
 
 class LossCaller(nn.Module):
@@ -36,6 +40,7 @@ class Placement:
 
     Attributes:
         kernels: returns the context in which losses are computed. The proof sets it.
+        layout_watch: likewise, a second one, which watches the channels-last layout.
         products: likewise, the context that holds both the forward and the backward passes.
     """
 
@@ -43,8 +48,8 @@ class Placement:
 
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task, self.runtime = task, runtime
-        self.kernels: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self.products: Callable[[], contextlib.AbstractContextManager[Any]] = self.kernels
+        self.kernels: Callable[[], Context] = contextlib.nullcontext
+        self.layout_watch = self.products = self.kernels
         self._place()
 
     def _place(self) -> None:
@@ -59,24 +64,27 @@ class Placement:
             for batch, count in chunks
         ]
 
-    def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
-        """Return `forward(loss, batch)`, whose backward pass averages `parameters`' gradients."""
-        return lambda loss, batch: loss(batch)
+    def wrap(self, parameters: Sequence[Tensor]) -> Forward | None:
+        """Return a `LossCaller` whose backward pass averages these gradients, if any is needed."""
+        return None
 
-    def accumulating(self, forward: Forward) -> contextlib.AbstractContextManager[Any]:
-        """Return the context in which to run every chunk of a step except the last."""
-        return contextlib.nullcontext()
+    def accumulating(self, forward: Any) -> Context:
+        """Return the context in which `wrap`'s result runs each chunk of a step except the last."""
+        return forward.no_sync()
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Average the gradients over the ranks, for a phase whose `wrap` gave None."""
 
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, so that one checkpoint is right for all ranks."""
 
-    def whole(self) -> contextlib.AbstractContextManager[Any]:
+    def whole(self) -> Context:
         """Return a context in which each rank may run the task, whatever the others run."""
         return contextlib.nullcontext()
 
 
 class Replicated(Placement):
-    """Every rank holds the whole task, and DDP averages the gradients."""
+    """Every rank holds the whole task, and the gradients are averaged, usually by DDP."""
 
     def _place(self) -> None:
         super()._place()
@@ -85,41 +93,50 @@ class Replicated(Placement):
     def _agree(self) -> None:
         task = self.task
         _broadcast([*(p for p in task.parameters() if not p.is_meta), *task.buffers()])
-        self._wrappers: dict[frozenset[nn.Parameter], Forward] = {}
+        self._wrappers: dict[frozenset[Tensor], Forward] = {}
         self._holders = [module for module in task.modules() if torch_compat.buffer_table(module)]
 
-    def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
-        key = frozenset(parameters)
-        # DDP sends gradients in buckets, from the end of the list to its start. Only in the model's
-        # own order can it start sending while the backward pass is still running.
-        places = {parameter: place for place, parameter in enumerate(self.task.parameters())}
-        parameters = sorted(parameters, key=lambda p: places.get(p, len(places)))
-        if not self._wrappers:
-            _silence_ddp_advice(parameters[0].device)
+    def wrap(self, parameters: Sequence[Tensor]) -> Forward | None:
+        key, task = frozenset(parameters), self.task
+        # DDP learns that a gradient will be sparse from the module that holds its parameter.
+        sparse = [m for m in task.modules() if getattr(m, "sparse", False) is True]
+        forms = {(p.is_cpu, p.dtype, p.is_contiguous()) for p in key}
+        is_small = sum(p.nbytes for p in key) <= _SMALL_MODEL_BYTES
+        if is_small and forms == {(True, torch.float32, True)} and not sparse:
+            return None  # DDP would cost more than such a model's step.
         if key not in self._wrappers:
-            # DDP learns that a gradient will be sparse from the module that holds its parameter.
-            sparse = [m for m in self.task.modules() if getattr(m, "sparse", False) is True]
-            held = [m for m in sparse if key.issuperset(m.parameters())]
+            _silence_ddp_advice(self.runtime.device)
+            # DDP sends gradients in buckets, from the end of the list to its start. Only in the
+            # model's own order can it start sending while the backward pass is still running.
+            in_order = [p for p in dict.fromkeys([*task.parameters(), *parameters]) if p in key]
+            held = [module for module in sparse if key.issuperset(module.parameters())]
             # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first
             # step. With three or more ranks, a rebuild would make a resumed run add gradients in a
             # different order.
             self._wrappers[key] = DistributedDataParallel(
-                LossCaller(nn.ModuleList([*held, nn.ParameterList(parameters)])),
+                LossCaller(nn.ModuleList([*held, nn.ParameterList(in_order)])),
                 find_unused_parameters=True,
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
         return self._wrappers[key]
 
-    def accumulating(self, forward: Any) -> Any:
-        return forward.no_sync()
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        own = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        # A parameter that no rank has used must keep None as its gradient, so flags are sent too.
+        flags = own[0].new_tensor([p.grad is not None for p in parameters])
+        message = torch.cat([*map(torch.flatten, own), flags]).mul_(1 / dist.get_world_size())
+        dist.all_reduce(message)
+        *means, flags = message.split([*map(torch.numel, own), len(own)])
+        for parameter, mean, is_used in zip(parameters, means, flags.tolist(), strict=True):
+            parameter.grad = mean.view_as(parameter) if is_used else None
 
     def sync_buffers(self) -> None:
         training = (module for module in self._holders if module.training)
         _broadcast([b for module in training for b in torch_compat.saved_buffers(module)])
 
 
-def substitute(module: nn.Module, new: Mapping[Any, torch.Tensor]) -> contextlib.ExitStack:
+def substitute(module: nn.Module, new: Mapping[Any, Tensor]) -> contextlib.ExitStack:
     """Replace parameters and buffers by their values in `new`. Closing the result undoes that."""
     undo = contextlib.ExitStack()
     for child in module.modules():
@@ -130,6 +147,7 @@ def substitute(module: nn.Module, new: Mapping[Any, torch.Tensor]) -> contextlib
     return undo
 
 
+@functools.cache
 def _silence_ddp_advice(device: torch.device) -> None:
     """Hide DDP's warnings about settings that are deliberate here and that users cannot change."""
     # This warning appears for channels-last weights that have one channel.
@@ -151,6 +169,6 @@ def _silence_ddp_advice(device: torch.device) -> None:
     result.backward()
 
 
-def _broadcast(tensors: list[torch.Tensor]) -> None:
+def _broadcast(tensors: list[Tensor]) -> None:
     if tensors:
         torch_compat.broadcast_coalesced([t.detach() for t in tensors], _BROADCAST_BUCKET_BYTES)

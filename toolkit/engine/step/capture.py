@@ -6,19 +6,21 @@ import logging
 import operator
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from toolkit.data import Chunk
 from toolkit.utils import device, seeding
 from toolkit.utils.tree import map_leaves, map_tensors, tensors_in
 
-from .phase import PhaseRunner
+from .phase import Calls, PhaseRunner
 
 logger = logging.getLogger(__name__)
 
@@ -32,23 +34,30 @@ _MAX_DEPTH = 4
 _MAX_BYTES = 1 << 16  # A larger container holds data, and would be slow to watch.
 
 
-def obstacle(runner: PhaseRunner, after_backward: object) -> str | None:
-    """Return the reason why the run's settings allow no graph of this phase, if there is one."""
-    runtime, model = runner.runtime, runner.runtime.cfg.MODEL
+def start_capture(
+    runners: list[PhaseRunner], optimizers: Mapping[str, Optimizer], after_backward: Calls
+) -> "Capture | None":
+    """Return a `Capture` if the run's settings allow one, and otherwise log the reason."""
+    first, runtime = runners[0], runners[0].runtime
+    model = runtime.cfg.MODEL
+    groups = [group for each in optimizers.values() for group in each.param_groups]
+    has_closure = any(runner.with_closure for runner in runners)
     if not device.has_graphs(runtime.device):
-        return "the device has no graphs"
-    if runtime.plan.world_size > 1:
-        return "it runs in several processes"
-    if runner.guard.allowed_skips or runner.scaler.is_enabled():
-        return "float16 or SOLVER.SKIP_NONFINITE_STEPS may skip an update"
-    if after_backward or runner.phase.every > 1:
-        return "a hook has after_backward, or a phase does not run in every step"
-    if model.COMPILE and device.replays_graphs(runtime.device, model.COMPILE_MODE):
-        return "MODEL.COMPILE_MODE has graphs of its own"
+        reason = "the device has no graphs"
+    elif runtime.plan.world_size > 1:
+        reason = "it runs in several processes"
+    elif first.guard.allowed_skips or first.is_scaled:
+        reason = "float16 or SOLVER.SKIP_NONFINITE_STEPS may skip an update"
+    elif after_backward or any(runner.phase.every > 1 for runner in runners):
+        reason = "a hook has after_backward, or a phase does not run in every step"
+    elif model.COMPILE and device.replays_graphs(runtime.device, model.COMPILE_MODE):
+        reason = "MODEL.COMPILE_MODE has graphs of its own"
     # Only Muon and the fused kernels read the rate from the device.
-    groups = [group for each in runner.optimizers for group in each.param_groups]
-    if runner.with_closure or not all(g.get("fused") or "ns_steps" in g for g in groups):
-        return "an optimizer is neither muon nor a fused sgd, adam or adamw"
+    elif has_closure or not all(group.get("fused") or "ns_steps" in group for group in groups):
+        reason = "an optimizer is neither muon nor a fused sgd, adam or adamw"
+    else:
+        return Capture(first, list(optimizers.values()))
+    logger.info("The step stays eager: %s", reason)
     return None
 
 
@@ -64,9 +73,9 @@ class Capture:
     checkpoint need not know which way a step was taken.
     """
 
-    def __init__(self, runner: PhaseRunner, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def __init__(self, runner: PhaseRunner, optimizers: list[Optimizer]) -> None:
         self.task, self.device = runner.placement.task, runner.runtime.device
-        self.storage, self.guard, self.optimizers = runner.storage, runner.guard, optimizers
+        self.storage, self.optimizers = runner.storage, optimizers
         self.groups = [group for each in optimizers for group in each.param_groups]
         self.rates = list(torch.zeros(len(self.groups), dtype=torch.float32, device=self.device))
         self.patience: float = _PATIENCE
@@ -78,7 +87,7 @@ class Capture:
         """Do what `step(chunks)` does. `resting` must change whenever other parameters train."""
         with contextlib.ExitStack() as undo:
             for group, rate in zip(self.groups, self.rates, strict=True):
-                undo.enter_context(_replacing(group, lr=rate.fill_(group["lr"])))
+                undo.enter_context(patch.dict(group, lr=rate.fill_(group["lr"])))
             if self.patience < 0 or self._has_changed(chunks, resting):
                 step(chunks)
             elif self.is_proven:
@@ -94,7 +103,7 @@ class Capture:
     def _has_changed(self, chunks: list[Chunk], resting: object) -> bool:
         """Return whether this step is no repetition of the last, and if so start again."""
         form = map_leaves(_form, lambda part: hasattr(part, "dtype"), chunks), resting
-        with _replacing(vars(self.task), **dict.fromkeys(_UNWATCHED)):
+        with patch.dict(vars(self.task), dict.fromkeys(_UNWATCHED)):
             if form != self.form:
                 change = "its batch changes in shape, or holds values on the host"
             elif self.state.has_changed():
@@ -114,7 +123,7 @@ class Capture:
         before = self.state.values()
         trained = [each for each in tensors if each.requires_grad]
         try:
-            with seeding.isolated_rng(), self.guard.muted(), _replacing(vars(self.task)):
+            with seeding.isolated_rng(), patch.dict(vars(self.task)):
                 if self.replay:
                     self._replay(chunks)
                     replayed = self.state.values()
@@ -141,8 +150,7 @@ class Capture:
     def _capture(self, step: Step, chunks: list[Chunk]) -> None:
         def recorded() -> None:
             mark = self.storage.mark()
-            with self.guard.muted() as self.watched:
-                step(self.inputs)
+            step(self.inputs)
             self.logged = self.storage.since(mark)
             if self.storage.media[mark[1] :]:
                 raise RuntimeError("it logs more than numbers")
@@ -170,13 +178,10 @@ class Capture:
         self.replay()
         for weight, gradient in self.gradients.items():
             weight.grad = gradient
-        # The next replay overwrites these values. `put` makes a copy of its own.
+        # The next replay overwrites these values.
         if self.outputs is not None:
             vars(self.task)["outputs"] = map_tensors(torch.clone, self.outputs)
-        for entry in self.logged:
-            self.storage.put(*entry)
-        for _, name, value in self.watched:
-            self.guard.watch(self.storage.iter, name, value.clone())
+        self.storage.repeat(self.logged)
 
 
 class _State:
@@ -228,14 +233,3 @@ def _form(array: Any) -> object:
 def _next_host_numbers() -> object:
     with seeding.isolated_rng():
         return random.random(), np.random.rand(), torch.rand(()).item()
-
-
-@contextlib.contextmanager
-def _replacing(mapping: dict[str, Any], **values: Any) -> Iterator[None]:
-    earlier = dict(mapping)
-    mapping.update(values)
-    try:
-        yield
-    finally:
-        mapping.clear()
-        mapping.update(earlier)

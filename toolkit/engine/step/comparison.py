@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,77 +27,64 @@ _SMALL_GRADIENT = 1e-3  # Relative to the whole gradient, a smaller one may be a
 _KEPT_VALUES = 1 << 16  # Of a larger gradient, evenly spaced values are compared.
 
 
-class Gap(NamedTuple):
-    """The relative difference of one loss or gradient."""
-
-    size: float
-    of: str
-
-    def __str__(self) -> str:
-        return f"{self.of} differs by {self.size:.1%}"
+Values = dict[str, Tensor]
 
 
-@dataclasses.dataclass
-class Outcome:
+class Outcome(NamedTuple):
     """A step's losses and gradients, by their names in messages."""
 
-    losses: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-
-    def is_finite(self) -> bool:
-        return all(each.isfinite().all() for each in (self.losses | self.gradients).values())
-
-    def gaps_to(self, other: "Outcome", ignored: Container[str] = ()) -> list[Gap]:
-        """Return the largest gap among the losses, and the largest among the gradients."""
-        pairs = (self.losses, other.losses), (self.gradients, other.gradients)
-        return [_largest_gap(own, others, ignored) for own, others in pairs]
-
-    def mere_rounding(self, disturbed: "Outcome") -> set[str]:
-        """Return the small gradients that are all rounding, as that of a bias before a norm is."""
-        small = 10 * _SMALL_GRADIENT * _norm(self.gradients)
-        return {
-            name
-            for name, own in self.gradients.items()
-            if own.norm() < min(small, 10 * float((disturbed.gradients.get(name, 0) - own).norm()))
-        }
+    losses: Values
+    gradients: Values
 
 
-def _norm(tensors: dict[str, Tensor]) -> float:
-    return math.hypot(*(float(each.norm()) for each in tensors.values()))
-
-
-def _largest_gap(
-    plain: dict[str, Tensor], other: dict[str, Tensor], ignored: Container[str]
-) -> Gap:
+def largest_gap(plain: Values, other: Values, ignored: set[str]) -> tuple[float, str]:
+    """Return the largest relative difference between two values of one name, and that name."""
     zero, least = torch.zeros(()), max(_SMALL_GRADIENT * _norm(plain), 1e-12)
-    gaps = [Gap(0.0, "nothing")]
-    for name in plain | other:
-        if name not in ignored:
-            expected, found = plain.get(name, zero), other.get(name, zero)
-            gaps.append(Gap(float((found - expected).norm() / expected.norm().clamp(least)), name))
+    gaps = [(0.0, "nothing")]
+    for name in (plain | other).keys() - ignored:
+        expected, found = plain.get(name, zero), other.get(name, zero)
+        gaps.append((float((found - expected).norm() / expected.norm().clamp(least)), name))
     return max(gaps)
 
 
-def disagreement(plain: Callable[[int], Outcome], other: Outcome) -> Gap | None:
-    """Return a gap between `plain(0)` and `other` on any rank, if rounding cannot explain it.
+def _norm(values: Values) -> float:
+    return math.hypot(*map(torch.linalg.vector_norm, values.values()))
+
+
+def disagreement(plain: Callable[[int], Outcome], other: Outcome) -> str | None:
+    """Describe a gap between `plain(0)` and `other` on any rank, if rounding cannot explain it.
 
     A deep network can magnify rounding a millionfold, and a top-k or a ReLU can turn it into a
     jump. So a gap is judged by what errors of the size of rounding do to the plain step, whose
     argument is the pattern of those errors.
     """
-    limits, ignored = [_AGREEMENT, _AGREEMENT], set[str]()
-    for disturbance in 1, 2, 3, None:
-        gaps = plain(0).gaps_to(other, ignored)
-        beyond = [gap for gap, limit in zip(gaps, limits, strict=True) if gap.size > limit]
-        found = [gap for own in comm.all_gather(beyond) for gap in own]
-        if not (found and disturbance):
+    exact, limits, ignored = plain(0), [_AGREEMENT, _AGREEMENT], set[str]()
+    for pattern in 1, 2, 3, None:
+        beyond = []
+        for expected, found, limit in zip(exact, other, limits, strict=True):
+            size, name = largest_gap(expected, found, ignored)
+            if size > limit:
+                beyond.append(f"{name} differs by {size:.1%}")
+        gap = on_any_rank(beyond[0] if beyond else None)
+        if not (gap and pattern):
             break
-        ignored |= plain(0).mere_rounding(plain(disturbance))
-        noise = plain(0).gaps_to(plain(disturbance), ignored)
-        limits = [max(limit, _MARGIN * gap.size) for limit, gap in zip(limits, noise, strict=True)]
-    return found[0] if found else None
+        # Some small gradients are all rounding, as that of a bias before a norm is.
+        disturbed, small = plain(pattern), 10 * _SMALL_GRADIENT * _norm(exact.gradients)
+        for name, own in exact.gradients.items():
+            if own.norm() < min(small, 10 * (disturbed.gradients.get(name, 0) - own).norm()):
+                ignored.add(name)
+        for kind, limit in enumerate(limits):
+            noise, _ = largest_gap(exact[kind], disturbed[kind], ignored)
+            limits[kind] = max(limit, _MARGIN * noise)
+    return gap
 
 
+def on_any_rank(problem: str | None) -> str | None:
+    """Return the problem of the first rank that has one."""
+    return next(filter(None, comm.all_gather(problem)), None)
+
+
+@dataclasses.dataclass
 class SideStep:
     """Takes steps that change nothing: no weight, buffer, attribute, generator or log.
 
@@ -108,11 +96,10 @@ class SideStep:
         drew_numbers: whether any step has drawn random numbers, other than for dropout.
     """
 
-    def __init__(
-        self, placement: Placement, runners: Sequence[PhaseRunner], per_sample: bool = False
-    ) -> None:
-        self.placement, self.runners, self.per_sample = placement, runners, per_sample
-        self.drew_numbers = False
+    placement: Placement
+    runners: Sequence[PhaseRunner]
+    per_sample: bool = False
+    drew_numbers: bool = False
 
     def plain(self, batch: Chunk, disturbance: int = 0, repeats: int = 1) -> Outcome:
         """Take the step on this rank alone, with the whole batch at once.
@@ -128,18 +115,25 @@ class SideStep:
     def split(self, chunks: list[Chunk], first_row: int) -> Outcome:
         """Take the step as training does, with these chunks on this rank."""
         with self.isolated():
-            return self._take(chunks, first_row)
+            outcomes = comm.all_gather(self._take(chunks, first_row))
+        mean = Outcome({}, {})
+        for outcome in outcomes:
+            for totals, values in zip(mean, outcome, strict=True):
+                for name, value in values.items():
+                    totals[name] = totals.get(name, 0) + value / len(outcomes)
+        return mean
 
     @contextlib.contextmanager
     def isolated(self, disturbance: int = 0) -> Iterator[None]:
         """Return the context in which the steps are taken."""
         task = self.placement.task
-        handlers = _WITHOUT_DROPOUT | {name: self._in_order(name) for name in _RANDOM_FILLS}
+        fills = {name: functools.partial(self._fill_in_order, name) for name in _RANDOM_FILLS}
+        handlers = _WITHOUT_DROPOUT | fills
         if self.per_sample:
             handlers["batch_norm"] = _norm_of_each_sample
         if disturbance:
-            handlers["convolution"] = _disturbed(torch.convolution, disturbance)
-            handlers["linear"] = _disturbed(functional.linear, disturbance)
+            handlers["convolution"] = functools.partial(_disturbed, torch.convolution, disturbance)
+            handlers["linear"] = functools.partial(_disturbed, functional.linear, disturbance)
         with (
             trial(task),
             self.placement.whole(),
@@ -151,18 +145,13 @@ class SideStep:
                     module.training &= not isinstance(module, torch.nn.SyncBatchNorm)
             yield
 
-    def _in_order(self, name: str) -> Callable[..., Tensor | None]:
-        def fill(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-            self.drew_numbers = True
-            if tensor.is_contiguous():
-                return None
-            method = getattr(tensor.contiguous(), name.partition(".")[0])
-            return tensor.copy_(method(*args, **kwargs))
-
-        return fill
+    def _fill_in_order(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.drew_numbers = True
+        fill = getattr(tensor.contiguous(), name.partition(".")[0])
+        return tensor.copy_(fill(*args, **kwargs))
 
     def _take(self, chunks: list[Chunk], first_row: int) -> Outcome:
-        task, outcome = self.placement.task, Outcome()
+        task, outcome = self.placement.task, Outcome({}, {})
         starts = list(itertools.accumulate((chunk.count for chunk in chunks), initial=first_row))
         # A model may work in place on its inputs.
         chunks = self.placement.laid_out(map_tensors(torch.clone, chunks))
@@ -171,52 +160,41 @@ class SideStep:
         def enter_chunk(index: int) -> None:
             task.rows = range(starts[index], starts[index + 1])
 
-        def add(totals: dict[str, Tensor], name: str, value: Tensor) -> None:
+        def add(totals: Values, name: str, value: Tensor) -> None:
             flat = value.detach().to_dense().flatten()
             kept = flat[:: len(flat) // _KEPT_VALUES | 1].to(CPU)
             kept = torch.view_as_real(kept) if kept.is_complex() else kept
             totals[name] = totals.get(name, 0) + kept.double()
 
         for runner in self.runners:
-            split = runner.split_of(chunks, enter_chunk)
-            for index, chunk in enumerate(chunks):
-                enter_chunk(index)
-                loss, _ = runner.loss_of(chunk, index, split, lambda loss, batch: loss(batch))
+            trained = [parameter for parameter in runner.parameters if parameter.requires_grad]
+            for loss, _, split in runner.losses(chunks, enter_chunk):
                 add(outcome.losses, f"loss{runner.suffix}", loss)
-                for parameter, gradient in _gradients(loss, runner, split.leaves if split else []):
-                    add(outcome.gradients, f"the gradient of {names.get(parameter)}", gradient)
-        return _mean_over_ranks(outcome)
+                if not (loss.requires_grad and trained):
+                    continue
+                gradients = _gradients(loss, runner, trained, split.leaves if split else [])
+                for parameter, gradient in zip(trained, gradients, strict=False):
+                    if gradient is not None:
+                        add(outcome.gradients, f"the gradient of {names.get(parameter)}", gradient)
+        return outcome
 
 
 def _gradients(
-    loss: Tensor, runner: PhaseRunner, leaves: list[Tensor]
-) -> list[tuple[Tensor, Tensor]]:
-    """Return the phase's parameters with their gradients, and set only those of the `leaves`."""
-    parameters = [parameter for parameter in runner.parameters if parameter.requires_grad]
-    if not (loss.requires_grad and parameters):
-        return []
+    loss: Tensor, runner: PhaseRunner, parameters: list[Tensor], leaves: list[Tensor]
+) -> Sequence[Tensor | None]:
+    """Return the gradients of `parameters`, and set only those of the `leaves`."""
     if runner.runtime.plan.world_size == 1 and not runner.recorded:
         # Reentrant checkpointing allows no other kind of backward pass.
         runner.placement.task.zero_grad()
         loss.backward()
-        gradients = [parameter.grad for parameter in parameters]
+        found = [parameter.grad for parameter in parameters]
         runner.placement.task.zero_grad()
-    else:
-        # DDP would take an ordinary backward pass as a part of the first step.
-        gradients = [*torch.autograd.grad(loss, parameters + leaves, allow_unused=True)]
-        for leaf, gradient in zip(leaves, gradients[len(parameters) :], strict=True):
-            leaf.grad = leaf.grad if gradient is None else gradient
-    pairs = zip(parameters, gradients, strict=False)
-    return [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
-
-
-def _mean_over_ranks(own: Outcome) -> Outcome:
-    mean, outcomes = Outcome(), comm.all_gather(own)
-    for outcome in outcomes:
-        for totals, values in (mean.losses, outcome.losses), (mean.gradients, outcome.gradients):
-            for name, value in values.items():
-                totals[name] = totals.get(name, 0) + value / len(outcomes)
-    return mean
+        return found
+    # DDP would take an ordinary backward pass as a part of the first step.
+    gradients = torch.autograd.grad(loss, parameters + leaves, allow_unused=True)
+    for leaf, gradient in zip(leaves, gradients[len(parameters) :], strict=True):
+        leaf.grad = leaf.grad if gradient is None else gradient
+    return gradients
 
 
 def _attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
@@ -250,18 +228,14 @@ def _norm_of_each_sample(
     return torch.group_norm(wide, groups, weight, bias).to(x.dtype)
 
 
-def _disturbed(layer: Callable[..., Tensor], pattern: int) -> Callable[..., Tensor]:
-    """Return `layer` with errors a little larger than those of its rounding."""
-
-    def call(*args: Any) -> Tensor:
-        y = layer(*args)
-        # Exact zeros, and the results of fixed filters such as a mask's, must stay exact.
-        if not y.requires_grad and torch.is_grad_enabled():
-            return y
-        # Accelerators may multiply float32 with the 10 bits of TF32.
-        error = max(torch.finfo(y.dtype).eps / 2, 3e-5 if y.is_cpu else 1e-3)
-        with seeding.isolated_rng(pattern):
-            noise = torch.randn_like(y) * (y != 0)
-        return (y + error * y.detach().float().square().mean().sqrt() * noise).to(y.dtype)
-
-    return call
+def _disturbed(layer: Callable[..., Tensor], pattern: int, *args: Any) -> Tensor:
+    """Call `layer`, and add errors that are a little larger than those of its rounding."""
+    y = layer(*args)
+    # Exact zeros, and the results of fixed filters such as a mask's, must stay exact.
+    if not y.requires_grad and torch.is_grad_enabled():
+        return y
+    # Accelerators may multiply float32 with the 10 bits of TF32.
+    error = max(torch.finfo(y.dtype).eps / 2, 3e-5 if y.is_cpu else 1e-3)
+    with seeding.isolated_rng(pattern):
+        noise = torch.randn_like(y) * (y != 0)
+    return (y + error * y.detach().float().square().mean().sqrt() * noise).to(y.dtype)

@@ -2,13 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from toolkit.checkpoint.migrations import regroup_optimizer
-from toolkit.checkpoint.shards import shard_like
+from toolkit.checkpoint.shards import local, shard_like
 from toolkit.config import Timeline
 from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Placement
@@ -19,14 +19,13 @@ from toolkit.solver.audit import check_specs
 from toolkit.solver.build import build_with_exempt
 from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
-from toolkit.utils import UserError
-from toolkit.utils.errors import CAVEAT
+from toolkit.tasks import Phase
+from toolkit.utils import CAVEAT, UserError, did_you_mean, torch_compat
 from toolkit.utils.events import EventStorage
 
-from .capture import Capture, obstacle
+from .capture import Capture, start_capture
 from .finite import FiniteGuard
-from .momentum import Follower
-from .phase import PhaseRunner
+from .phase import Calls, PhaseRunner
 from .proof import Proof
 from .shortcuts import shortcuts_for
 
@@ -67,52 +66,33 @@ class Optimization:
         storage: EventStorage | None = None,
     ) -> None:
         task, cfg = placement.task, placement.runtime.cfg
-        build, storage = build or functools.partial(build_optimizer, cfg), storage or EventStorage()
-        self.placement, self.timeline, self.storage = placement, timeline, storage
+        self.placement, self.timeline, self.storage = placement, timeline, storage or EventStorage()
         self.rates: dict[str, float] = {}
         self.batch: Any = None
         self.phase = ""
         self.stepped_phases: list[str] = []
-        specs, phases = task.optimizer_specs(), task.phases()
-        check_specs(cfg, specs)
-        if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
-            raise UserError("A task's phases need distinct names, and `every` of at least 1.")
-        self._specs = specs
+        self._specs, phases = task.optimizer_specs(), task.phases()
+        check_specs(cfg, self._specs)
+        _check_phases(phases, self._specs)
         self._capture: Capture | None = None
         self.proof = Proof(placement, shortcuts_for(placement))
-        self.optimizers = {name: build(spec) for name, spec in specs.items()}
+        build = build or functools.partial(build_optimizer, cfg)
+        self.optimizers = {name: build(spec) for name, spec in self._specs.items()}
         self.schedules = {
             name: RateSchedule(cfg, self.optimizers[name], timeline, spec.scheduler)
-            for name, spec in specs.items()
+            for name, spec in self._specs.items()
         }
         self._configured = {name: _settings(each) for name, each in self.optimizers.items()}
         self._frozen = {n: p for n, p in task.named_parameters() if not p.requires_grad}
-        self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS, storage)
+        self.guard = FiniteGuard(cfg.SOLVER.SKIP_NONFINITE_STEPS, self.storage)
         self.runners = [
-            PhaseRunner(
-                phase,
-                phases[index + 1 :],
-                self.optimizers,
-                placement,
-                storage,
-                self.guard,
-                cfg.SOLVER.CLIP_GRAD_NORM,
-                suffix=f"/{phase.name}" if len(phases) > 1 else "",
-            )
-            for index, phase in enumerate(phases)
+            PhaseRunner(phase, phases, self.optimizers, placement, self.guard) for phase in phases
         ]
-        self.followers = [
-            Follower(copy, self.phases_that_train(torch.nn.ModuleList(copy.sources)))
+        self._momentum_copies = {
+            copy: self.phases_that_train(torch.nn.ModuleList(copy.sources))
             for copy in task.modules()
             if isinstance(copy, MomentumCopy)
-        ]
-        for name in specs.keys() - {name for phase in phases for name in phase.optimizers}:
-            logger.warning(
-                "No phase steps the optimizer %r, so its parameters do not train. Name it in the "
-                "`optimizers` of a Phase.",
-                name,
-                extra=CAVEAT,
-            )
+        }
 
     def prepare(self, step: int, chunks: list[Chunk]) -> None:
         """Begin a step, and set its learning rates.
@@ -122,19 +102,16 @@ class Optimization:
             chunks: this rank's chunks of the step, as `TrainLoader.steps` yields them.
         """
         watchdog.beat()
-        self.storage.iter = step
-        if self.placement.task.step != step:  # Setting a module's attribute is slow.
-            self.placement.task.step = step
+        # A module's own __setattr__ is slow.
+        self.storage.iter = vars(self.placement.task)["step"] = step
         self.batch, self.stepped_phases = chunks[0].batch, []
         for schedule in self.schedules.values():
             schedule.apply(step)
-        if step == 0:
-            for follower in self.followers:
-                follower.start()
+        if step == 0:  # The copies were made before `MODEL.WEIGHTS` was loaded.
+            for copy in self._momentum_copies:
+                _follow(copy, momentum=0)
 
-    def update(
-        self, chunks: list[Chunk], after_backward: Sequence[Callable[[], None]] = ()
-    ) -> None:
+    def update(self, chunks: list[Chunk], after_backward: Calls = ()) -> None:
         """Run each phase that is due: its forward and backward passes, then its optimizers.
 
         The first call begins with the proof of the run's shortcuts, on these chunks.
@@ -150,24 +127,30 @@ class Optimization:
             RunError: if a loss or gradient is known to be NaN or infinite, and no skips are left.
                 On a GPU or with several processes, this may be reported only by the next `check`.
         """
-        task, plan = self.placement.task, self.placement.runtime.plan
+        placement, plan, step = self.placement, self.placement.runtime.plan, self.storage.iter
         if self.proof.is_due:
             self.proof.settle(self.runners, chunks)
-            if self.runners and self.placement.runtime.cfg.MODEL.CAPTURE is True:
-                self._start_capture(after_backward)
-        chunks = self.placement.laid_out(chunks)
-        self._note_rates()
-        step, schedules = self.storage.iter, self.schedules.values()
-        stopped = [p for each in schedules for p in each.stopped(step)]
-        resting = [p for each in schedules for p in each.resting(step)] + stopped
+            if self.runners and placement.runtime.cfg.MODEL.CAPTURE is True:
+                self._capture = start_capture(self.runners, self.optimizers, after_backward)
+        chunks = placement.laid_out(chunks)
+        # `lr` is the first optimizer's rate. The others and the named groups are logged by name.
+        self.rates, resting, stopped = {}, [], []
+        for name, schedule in self.schedules.items():
+            self.rates.setdefault("lr", schedule.current())
+            if len(self.schedules) > 1:
+                self.rates[f"lr/{name}"] = schedule.current()
+            if schedule.starts:
+                self.rates |= {f"lr/{key}": lr for key, lr in schedule.group_rates(step).items()}
+                stopped += schedule.stopped(step)
+                resting += schedule.resting(step) + schedule.stopped(step)
 
         def run_phases(chunks: list[Chunk]) -> None:
             def enter_chunk(index: int) -> None:
                 self.batch = chunks[index].batch
                 as_planned = len(plan.chunks) == len(chunks)
                 rows = plan.rows[plan.chunks[index]] if as_planned else plan.rows
-                if task.rows != rows:
-                    task.rows = rows
+                if placement.task.rows != rows:
+                    placement.task.rows = rows
 
             for runner in self.runners:
                 if (step + 1) % runner.phase.every == 0:
@@ -181,16 +164,10 @@ class Optimization:
             self.stepped_phases = [runner.phase.name for runner in self.runners]
         else:
             run_phases(chunks)
-        self.placement.sync_buffers()
-        for follower in self.followers:
-            follower.follow(self.stepped_phases, step / self.timeline.max_iter)
-
-    def _start_capture(self, after_backward: object) -> None:
-        for runner in self.runners:
-            if reason := obstacle(runner, after_backward):
-                logger.info("The step stays eager: %s", reason)
-                return
-        self._capture = Capture(self.runners[0], list(self.optimizers.values()))
+        placement.sync_buffers()
+        for copy, phases in self._momentum_copies.items():
+            if phases.intersection(self.stepped_phases):
+                _follow(copy, copy.momentum_at(step / self.timeline.max_iter))
 
     def read_means(self) -> dict[str, float]:
         """Call `check`, then return the means of what was logged since the last call.
@@ -215,20 +192,6 @@ class Optimization:
         """Return the names of the phases whose optimizers hold any parameter of `module`."""
         parameters = set(module.parameters())
         return {each.phase.name for each in self.runners if parameters & set(each.parameters)}
-
-    def _note_rates(self) -> None:
-        """Record the current learning rates for the log.
-
-        `lr` is the first optimizer's rate. `lr/NAME` is added for each optimizer if there are
-        several, and for the named parameter groups.
-        """
-        rates = {f"lr/{name}": schedule.current() for name, schedule in self.schedules.items()}
-        first = {"lr": next(iter(rates.values()))} if rates else {}
-        self.rates = first | (rates if len(rates) > 1 else {})
-        for schedule in self.schedules.values():
-            if schedule.starts:
-                own = schedule.group_rates(self.storage.iter)
-                self.rates |= {f"lr/{name}": rate for name, rate in own.items()}
 
     def check(self) -> None:
         """Raise if training has gone wrong since the last check. Every rank must call this method.
@@ -281,13 +244,20 @@ class Optimization:
         Raises:
             UserError: if the state does not fit the optimizers.
         """
+        cfg = self.placement.runtime.cfg
         for name, optimizer in self.optimizers.items():
             try:
-                saved = state["optimizers"][name]
-                spec = self._specs[name]
-                rebuild = functools.partial(build_with_exempt, self.placement.runtime.cfg, spec)
+                saved, spec = state["optimizers"][name], self._specs[name]
+                rebuild = functools.partial(build_with_exempt, cfg, spec)
                 if not regroup_optimizer(saved, optimizer, spec.module, rebuild):
-                    _apply_changes(saved, state["configured"][name], self._configured[name])
+                    # All other settings keep their saved values, including any that a hook set.
+                    groups = (
+                        saved["param_groups"],
+                        state["configured"][name],
+                        self._configured[name],
+                    )
+                    for group, old, new in zip(*groups, strict=True):
+                        group.update(new.items() - old.items())
                 _load_optimizer(optimizer, saved)
             except (KeyError, ValueError) as error:
                 raise UserError(
@@ -302,6 +272,31 @@ class Optimization:
         self.proof.verdicts = dict(state["shortcuts"])
 
 
+def _check_phases(phases: list[Phase], specs: Mapping[str, OptimizerSpec]) -> None:
+    if len({phase.name for phase in phases}) != len(phases) or any(p.every < 1 for p in phases):
+        raise UserError("A task's phases need distinct names, and `every` of at least 1.")
+    stepped = {name: phase.name for phase in phases for name in phase.optimizers}
+    for name in stepped.keys() - specs.keys():
+        raise UserError(
+            f"The phase {stepped[name]} steps {name!r}, not in optimizer_specs(). "
+            f"{did_you_mean(name, specs)}"
+        )
+    for name in specs.keys() - stepped.keys():
+        logger.warning(
+            "No phase steps the optimizer %r, so its parameters do not train. Name it in the "
+            "`optimizers` of a Phase.",
+            name,
+            extra=CAVEAT,
+        )
+
+
+@torch.no_grad()
+def _follow(copy: MomentumCopy, momentum: float) -> None:
+    """Move a copy's weights towards their sources. FSDP shards both alike, so shards suffice."""
+    own, followed = (list(map(local, side)) for side in zip(*copy.pairs(), strict=True))
+    torch_compat.foreach_lerp_(own, followed, 1 - momentum)
+
+
 def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     simple = (bool, int, float, type(None))
     return [
@@ -310,22 +305,10 @@ def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def _apply_changes(
-    saved: dict[str, Any], earlier: list[dict[str, Any]], now: list[dict[str, Any]]
-) -> None:
-    """Overwrite the saved settings that the config has changed since the checkpoint was written.
-
-    All other settings keep their saved values, including any that a hook set during training.
-    """
-    for group, old, new in zip(saved["param_groups"], earlier, now, strict=True):
-        group.update({key: value for key, value in new.items() if old.get(key) != value})
-
-
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for index, parameter in enumerate(parameters):
         entry = saved["state"].get(index, {})
-        for key, value in entry.items():
-            entry[key] = shard_like(value, parameter)
+        entry |= {key: shard_like(value, parameter) for key, value in entry.items()}
     optimizer.load_state_dict(saved)
     match_memory_layout(optimizer)

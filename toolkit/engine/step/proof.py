@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,15 +15,13 @@ from toolkit.tasks.rows import Part, join_rows, take_rows
 from toolkit.utils import UserError, allocator, comm, torch_compat
 from toolkit.utils.tree import map_tensors
 
-from .comparison import Outcome, SideStep, disagreement
+from .comparison import Outcome, SideStep, disagreement, largest_gap, on_any_rank
 from .phase import PhaseRunner
 
 logger = logging.getLogger(__name__)
 
 CHECKED = "checked against plain PyTorch"
 _SPLIT = "a batch split over "
-
-T = TypeVar("T")
 
 # The plain step of a split batch gets no more samples than a chunk has, or than fill this many
 # values of activations.
@@ -54,6 +51,7 @@ class Proof:
         self.placement, self.shortcuts = placement, shortcuts
         self.verdicts: dict[str, str | None] = {}
         self.is_due = True
+        self._agreed = f"its losses {CHECKED}" if placement.sharded else CHECKED
         for shortcut in shortcuts:
             if shortcut.required:  # It may change the weights, which the optimizers must follow.
                 shortcut.switch(True)
@@ -66,7 +64,7 @@ class Proof:
             UserError: if the split, or a shortcut that the user asked for, changes the step.
         """
         earlier, self.verdicts, self.is_due = self.verdicts, {}, False
-        runtime, step = self.placement.runtime, SideStep(self.placement, runners)
+        runtime = self.placement.runtime
         parts = runtime.plan.world_size, runtime.plan.accumulation_steps
         self._switch_to([])
         if parts != (1, 1):
@@ -75,17 +73,18 @@ class Proof:
             if split not in earlier and runtime.cfg.SOLVER.CHECK_SPLIT:
                 self.verdicts[split] = self.check_split(runners, chunks)
         in_use: list[Shortcut] = []
+        take = functools.partial(SideStep(self.placement, runners).plain, chunks[0])
 
         @functools.cache
         def plain(disturbance: int) -> Outcome:
             self._switch_to([])
-            return step.plain(chunks[0], disturbance)
+            return take(disturbance)
 
         for shortcut in self.shortcuts:
-            verdict, problem = earlier.get(shortcut.name), _on_any_rank(shortcut.obstacle())
+            verdict, problem = earlier.get(shortcut.name), on_any_rank(shortcut.obstacle())
             is_new = shortcut.name not in earlier or (shortcut.required and not verdict)
             if is_new and not problem:
-                verdict, problem = self._try([*in_use, shortcut], plain, step, chunks[0])
+                verdict, problem = self._try([*in_use, shortcut], plain, take)
             if problem and shortcut.required:
                 cure = f" Set {shortcut.key} to auto or false." if shortcut.key else ""
                 raise UserError(f"Cannot use {shortcut.name}: {problem}.{cure}")
@@ -95,18 +94,22 @@ class Proof:
                 in_use.append(shortcut)
             self.verdicts[shortcut.name] = None if problem else verdict
         self._switch_to(in_use)
-        self._report(earlier)
+        if used := [f"{name} ({verdict})" for name, verdict in self.verdicts.items() if verdict]:
+            logger.info("Shortcuts: %s.", "; ".join(used))
+        for name, verdict in earlier.items():
+            if bool(verdict) != bool(self.verdicts.get(name)) and not name.startswith(_SPLIT):
+                logger.warning(
+                    "The run began %s %s, so it will not match an unbroken one bit for bit.",
+                    "with" if verdict else "without",
+                    name,
+                )
 
     def _switch_to(self, in_use: Sequence[Shortcut]) -> None:
         for shortcut in self.shortcuts:
             shortcut.switch(shortcut in in_use)
 
     def _try(
-        self,
-        together: list[Shortcut],
-        plain: Callable[[int], Outcome],
-        step: SideStep,
-        batch: Chunk,
+        self, together: list[Shortcut], plain: Callable[[int], Outcome], take: Callable[[], Outcome]
     ) -> tuple[str | None, str | None]:
         """Try the last of these shortcuts on top of the others. Return a verdict, or a problem."""
         shortcut = together[-1]
@@ -114,7 +117,7 @@ class Proof:
         def with_shortcuts() -> Outcome:
             self._switch_to(together)
             with shortcut.watching():
-                return step.plain(batch)
+                return take()
 
         try:
             _attempt(lambda: plain(0), "the plain step")
@@ -126,11 +129,9 @@ class Proof:
             return None, f"with it, {reason}"
         if not comm.any_rank(shortcut.was_taken)[0]:
             verdict = "not checked: no call suited it" if shortcut.required else None
-            return verdict, _on_any_rank(shortcut.obstacle())
+            return verdict, on_any_rank(shortcut.obstacle())
         gap = disagreement(plain, outcome)
-        if gap:
-            return None, f"with it, {gap} from plain PyTorch's"
-        return f"its losses {CHECKED}" if self.placement.sharded else CHECKED, None
+        return (None, f"with it, {gap} from plain PyTorch's") if gap else (self._agreed, None)
 
     def check_split(self, runners: Sequence[PhaseRunner], chunks: list[Chunk]) -> str:
         """Compare the step on samples of this batch, whole and split. Return the verdict.
@@ -143,15 +144,15 @@ class Proof:
             return CHECKED
         try:
             whole, parts, first_row = self._trial_batch(step, chunks)
-            plain = functools.cache(lambda disturbance: step.plain(whole, disturbance))
+            plain = functools.cache(functools.partial(step.plain, whole))
             collectives = torch_compat.collectives_so_far()
             _attempt(lambda: plain(0), "the plain step")
             if torch_compat.collectives_so_far() != collectives:
                 raise _Unchecked("the loss calls torch.distributed")
             gap = disagreement(plain, _attempt(lambda: step.split(parts, first_row), "a part"))
             if gap:
-                again = plain(0).gaps_to(step.plain(whole, repeats=2))
-                if comm.any_rank(step.drew_numbers or again[0].size > 1e-7)[0]:
+                drift, _ = largest_gap(plain(0).losses, step.plain(whole, repeats=2).losses, set())
+                if comm.any_rank(step.drew_numbers or drift > 1e-7)[0]:
                     raise _Unchecked("the loss draws random numbers, or keeps state")
         except _Unchecked as reason:
             return f"not checked: {reason}"
@@ -164,7 +165,7 @@ class Proof:
                 "comm.all_gather_with_grad in a Phase with splittable=False. If the difference is "
                 "intended, set SOLVER.CHECK_SPLIT false."
             )
-        return f"its losses {CHECKED}" if self.placement.sharded else CHECKED
+        return self._agreed
 
     def _trial_batch(self, step: SideStep, chunks: list[Chunk]) -> tuple[Chunk, list[Chunk], int]:
         """Choose as many of the step's samples as fit at once.
@@ -179,17 +180,18 @@ class Proof:
                 for runner in step.runners:
                     runner.phase.loss(map_tensors(torch.clone, own.batch))
 
-        with step.isolated(), comm.alone():
-            shapes = _caught(lambda: shapes_made_by(forward)) or []
-        values = sum(shape.numel() for shape in shapes) or _MAX_ACTIVATIONS
+        values = _MAX_ACTIVATIONS
+        with step.isolated(), comm.alone(), contextlib.suppress(Exception):
+            values = sum(shape.numel() for shape in shapes_made_by(forward)) or values
         limit = min(comm.all_gather(max(own.count, own.count * _MAX_ACTIVATIONS // values)))
         # The samples are spread over the chunks of the first ranks, which are enough for that.
         is_needed = rank * sum(chunk.count for chunk in chunks) < 2 * limit
         given = [Part(*chunk) for chunk in chunks] if is_needed else []
         ranks = comm.all_gather_tensors(given, self.placement.runtime.device)
         parts = [part for of_rank in ranks for part in of_rank]
-        joined = _caught(lambda: Part(join_rows(parts), sum(part.size for part in parts)))
-        pool = joined or parts[0]
+        pool = parts[0]
+        with contextlib.suppress(Exception):
+            pool = Part(join_rows(parts), sum(part.size for part in parts))
         size = min(limit, pool.size)
         # A model may need two samples in a chunk, if training always gives it that many.
         least = min(2, *(part.size for part in parts))
@@ -207,40 +209,17 @@ class Proof:
             raise _Unchecked(str(error)) from None
         return whole, own_chunks, mine.start
 
-    def _report(self, earlier: Mapping[str, str | None]) -> None:
-        used = [f"{name} ({verdict})" for name, verdict in self.verdicts.items() if verdict]
-        if used:
-            logger.info("Shortcuts: %s.", "; ".join(used))
-        for name, verdict in earlier.items():
-            if bool(verdict) != bool(self.verdicts.get(name)) and not name.startswith(_SPLIT):
-                logger.warning(
-                    "The run began %s %s, so it will not match an unbroken one bit for bit.",
-                    "with" if verdict else "without",
-                    name,
-                )
-
-
-def _on_any_rank(problem: str | None) -> str | None:
-    return next(filter(None, comm.all_gather(problem)), None)
-
-
-def _caught(function: Callable[[], T]) -> T | None:
-    with contextlib.suppress(Exception):
-        return function()
-    return None
-
 
 def _attempt(take: Callable[[], Outcome], what: str) -> Outcome:
     """Return the outcome of a step, or raise `_Unchecked` on all ranks if one has none."""
-    outcome, problem = Outcome(), None
+    problem = None
     try:
         outcome = take()
-        if not outcome.is_finite():
+        if not all(each.isfinite().all() for part in outcome for each in part.values()):
             problem = f"{what} is not finite"
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         problem = f"{what} fails ({first_line:.300})"
-    problem = _on_any_rank(problem)
-    if problem:
+    if problem := on_any_rank(problem):
         raise _Unchecked(problem)
     return outcome

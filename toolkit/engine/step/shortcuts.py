@@ -11,27 +11,39 @@ from torch import Tensor, nn
 from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.cpu_kernels import inference, library, products, substitution
 from toolkit.tasks import Shortcut
-from toolkit.utils import torch_compat
+from toolkit.utils import UserError, torch_compat
 from toolkit.utils.device import CPU
 
 _CRASHES = "torch can crash on the model's narrow 1×1 convolutions with a stride"
+_RESHAPES = ("reshape", "reshape_as", "flatten.using_ints", "ravel", "contiguous")
+_WATCHED = "layout_is_watched"  # A resumed run takes no trial, so `info` keeps this outcome.
 
 
 class ChannelsLast(Shortcut):
-    """Gives the model its images in the channels-last layout, which convolutions then keep."""
+    """Gives the model its images in the channels-last layout, which convolutions then keep.
+
+    In that layout `reshape` may return a copy where it would have returned a view, so that a write
+    to its result is lost. The proof judges the writes of the first step. If that has none, the
+    later steps are watched for one.
+    """
 
     name, key = "channels-last", "MODEL.CHANNELS_LAST"
 
     def __init__(self, placement: Placement) -> None:
-        self.task, self.on_cpu = placement.task, placement.runtime.device == CPU
+        self.placement, self.task = placement, placement.task
+        self.on_cpu = placement.runtime.device == CPU
         self.required = placement.runtime.cfg.MODEL.CHANNELS_LAST is True
-        # Converting the weights saves a copy, but breaks any optimizer or hook that flattens them
-        # with `view`, so it is done only on request. FSDP refuses such weights.
-        self.converts_weights = self.required and not placement.sharded
+        self.trial_had_no_writes = self.task.info.get(_WATCHED, False)
 
     def switch(self, on: bool) -> None:
         self.task.channels_last = self.task.info["channels_last"] = on
-        if self.converts_weights:
+        self.task.info[_WATCHED] = self.trial_had_no_writes
+        is_compiled = self.placement.runtime.cfg.MODEL.COMPILE
+        watches = on and self.trial_had_no_writes and not is_compiled
+        self.placement.layout_watch = _refusing_lost_writes if watches else contextlib.nullcontext
+        # Converting the weights saves a copy, but breaks any optimizer or hook that flattens them
+        # with `view`, so it is done only on request. FSDP refuses such weights.
+        if self.required and not self.placement.sharded:
             layout = torch.channels_last if on else torch.contiguous_format
             for weight in self.task.model.parameters():
                 if weight.ndim == 4:
@@ -52,8 +64,39 @@ class ChannelsLast(Shortcut):
                     raise RuntimeError(_CRASHES)
 
         self.was_taken = False
-        with torch_compat.intercepting({"convolution": watch}):
+        with torch_compat.intercepting({"convolution": watch}), _reshaped_copies() as copies:
             yield
+        self.trial_had_no_writes = not any(map(torch_compat.times_written, copies))
+
+
+@contextlib.contextmanager
+def _reshaped_copies() -> Iterator[list[Tensor]]:
+    """List the copies that the block makes by reshaping channels-last tensors."""
+    copies: list[Tensor] = []
+
+    def record(method: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        if x.ndim != 4 or x.stride(1) != 1 or type(x) is not Tensor or x.is_inference():
+            return None
+        result = getattr(x, method)(*args, **kwargs)
+        if result.data_ptr() != x.data_ptr():
+            copies.append(result)
+        return result
+
+    handlers = {name: functools.partial(record, name.partition(".")[0]) for name in _RESHAPES}
+    with torch_compat.intercepting(handlers, often=True):
+        yield copies
+
+
+@contextlib.contextmanager
+def _refusing_lost_writes() -> Iterator[None]:
+    with _reshaped_copies() as copies:
+        yield
+    if any(map(torch_compat.times_written, copies)):
+        raise UserError(
+            "The model has begun to write in place into a reshaped activation. In the "
+            "channels-last layout that is a copy, so the activation misses the write. No step has "
+            "trained on that. Set MODEL.CHANNELS_LAST false, and resume."
+        )
 
 
 def _crashes(inputs: int, kernel: Sequence[int], stride: Sequence[int]) -> bool:

@@ -2,24 +2,32 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from toolkit.data import Chunk
+from toolkit.engine.parallel.placement import Placement
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.tasks import Criterion, Task
+from toolkit.tasks import Criterion, Phase
 from toolkit.tasks.calling import has_targets
-from toolkit.tasks.criterion import TargetsIn, Terms, in_scope
+from toolkit.tasks.criterion import Loss, TargetsIn, Terms, in_scope
 from toolkit.tasks.denominators import SUM, Count, denominators
 from toolkit.tasks.rows import Part
-from toolkit.tasks.task import Loss
 from toolkit.utils import UserError, comm, events, seeding, torch_compat
 from toolkit.utils.tree import map_tensors, tensors_in
 
+EnterChunk = Callable[[int], None]
+"""Tells the task and the hooks the index of the chunk that is about to run."""
+
 _DECLARE = "If it is a mean, give it a method `count(targets)` that returns its denominator."
+_UNEQUAL_CALLS = (
+    "The task calls its criterion more often for some chunks of a batch than for others, so they "
+    "cannot be weighted. Call it for every chunk, and mark unwanted labels with -100."
+)
 
 
 class Split:
@@ -28,39 +36,34 @@ class Split:
     Every chunk's loss is weighted by its share of the samples. What a `Criterion` returns here is
     made to suit that weight. All that needs the other chunks or ranks is done during the first
     chunk, and is kept by the number of the call.
-
-    Args:
-        task: the task that is trained.
-        chunks: this rank's chunks.
-        loss_of: computes the phase's loss for the chunk of an index, with no gradient sync.
-        device: the device of the losses.
     """
 
     def __init__(
-        self, task: Task, chunks: list[Chunk], loss_of: Callable[[int], Any], device: torch.device
+        self, placement: Placement, phase: Phase, chunks: list[Chunk], enter_chunk: EnterChunk
     ) -> None:
-        self.task, self.chunks, self.loss_of, self.device = task, chunks, loss_of, device
+        self.task, self.device = placement.task, placement.runtime.device
+        self.phase, self.chunks, self.enter_chunk = phase, chunks, enter_chunk
+        # If the phase says what its loss is, that holds for any criterion in it.
+        self.count = (lambda batch: SUM) if phase.reduction == "sum" else phase.count
         self.sizes = [chunk.count for chunk in chunks]
         self.kept: list[Any] = []
         self.leaves: list[Tensor] = []  # These must get their gradients in the first chunk.
-        self._index = self._calls = 0
-        self._seed: int | None = None
+        self._seeds: list[int] = []
 
-    @property
-    def chunk(self) -> Chunk:
-        """The current chunk."""
-        return self.chunks[self._index]
-
-    def begin(self, index: int) -> None:
-        """Begin the chunk of this index."""
+    def scope(self, index: int) -> AbstractContextManager[None]:
+        """Return the context for the forward pass of the chunk of this index."""
         self._index, self._calls = index, 0
-        if self._seed is not None:  # The chunk must draw the numbers that it drew in the preview.
-            seeding.seed_all(seeding.derive_seed(self._seed, index))
+        if self._seeds:  # The chunk must draw the numbers that it drew in the preview.
+            seeding.seed_all(self._seeds[index])
+        return in_scope(None if self.count else self)
 
-    def end(self) -> None:
-        """End the current chunk's forward pass."""
+    def finish(self, terms: Terms) -> Terms:
+        """Return the terms of the current chunk's loss as means over its samples."""
+        if self.count:
+            terms = self.means(terms, self.count, self.chunks[0].batch, lambda batch: batch)
         if self._calls != len(self.kept):
-            raise _unequal_calls()
+            raise UserError(_UNEQUAL_CALLS)
+        return terms
 
     @functools.cached_property
     def samples(self) -> Tensor:
@@ -77,47 +80,43 @@ class Split:
         if self._index == 0:
             self.kept.append(compute())
         elif self._calls == len(self.kept):
-            raise _unequal_calls()
+            raise UserError(_UNEQUAL_CALLS)
         self._calls += 1
         return self.kept[self._calls - 1]
 
     def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
         factors = self._keep(lambda: self._factors(list(terms), count, targets, targets_in))
-        own = factors[self._index]
+        own = {name: column[self._index] for name, column in factors.items()}
         # A mean over nothing may be NaN, and has no weight.
         return {name: torch.where(own[name] > 0, terms[name] * own[name], 0.0) for name in terms}
 
     def _factors(
         self, names: list[str], count: Count, targets: Any, targets_in: TargetsIn
-    ) -> list[Terms]:
+    ) -> Terms:
         """Return each chunk's share of each term's denominator, over its share of the samples."""
         batch = self.chunks[0].batch
-        if not targets_in and _is_target_of(targets, batch):
+        is_nested = isinstance(batch, list | tuple | Mapping)
+        if not targets_in and is_nested and has_targets(batch) and targets is targets_of(batch):
             targets_in = targets_of
         later = [targets_in(c.batch) for c in self.chunks[1:]] if targets_in else self._preview()
         pairs = zip([targets, *later], self.sizes, strict=True)
-        counts = [denominators(count, each, names, size) for each, size in pairs]
-        is_summed = [own is SUM for own in counts[0]]
-        table = torch.stack(
-            [
-                self._as_tensor([size, *(1 if own is SUM else own for own in row)])
-                for size, row in zip(self.sizes, counts, strict=True)
-            ]
-        )
-        self.samples, *totals = comm.all_reduce_sum(table.sum(0))
-        return [
-            {
-                name: self.samples / size / (1 if summed else total.clamp(1e-12)) * own
-                for name, summed, total, own in zip(names, is_summed, totals, row, strict=True)
-            }
-            for size, *row in table
-        ]
+        rows = [[size, *denominators(count, each, names, size)] for each, size in pairs]
+        table = torch.stack([self._number(each) for row in rows for each in row])
+        table = table.view(len(rows), -1)
+        totals = comm.all_reduce_sum(table.sum(0)).clamp(1e-12)
+        self.samples = totals[0]
+        share = self.samples / table[:, 0]
+        return {
+            name: share if rows[0][column] is SUM else share / totals[column] * table[:, column]
+            for column, name in enumerate(names, 1)
+        }
 
-    def _as_tensor(self, numbers: list[Any]) -> Tensor:
-        tensors = [torch.as_tensor(number).detach().float().reshape(()) for number in numbers]
+    def _number(self, number: Any) -> Tensor:
+        if isinstance(number, Tensor) and not number.is_cpu:
+            return number.detach().float().reshape(())
         # A CUDA graph can fill in a number from the host, but cannot copy it.
-        fill = functools.partial(torch.full, (), device=self.device, dtype=torch.float32)
-        return torch.stack([fill(t.item()) if t.is_cpu else t for t in tensors])
+        value = 1 if number is SUM else float(number)
+        return torch.full((), value, device=self.device, dtype=torch.float32)
 
     def whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> Loss:
         """Compute the loss once, and hand each later chunk the gradient of its own outputs.
@@ -126,31 +125,29 @@ class Split:
         through the loss, and leaves those gradients in the outputs that the preview gave.
         """
         loss, previewed = self._keep(lambda: self._whole(criterion, arguments))
-        result: Loss
         if self._index == 0:
             self.kept[-1] = map_tensors(Tensor.detach, loss), previewed
-            result = map_tensors(lambda term: _ScaledGradient.apply(term, 1 / self.weight), loss)
-            return result
-        gradients = [earlier.grad for earlier in tensors_in(previewed[self._index - 1])]
-        # The anchor gives the zero a gradient even if only the loss's own parameters are trained.
-        anchor = torch.zeros((), device=self.device, requires_grad=True)
-        zero = _GivenGradients.apply([None, *gradients], anchor, *tensors_in(arguments))
-        result = map_tensors(lambda term: term + zero, loss)
-        return result
+            return _scaling_gradients(loss, 1 / self.weight)
+        # This has a gradient even if only the loss's own parameters are trained.
+        zero = torch.zeros((), device=self.device, requires_grad=True)
+        earlier = tensors_in(previewed[self._index - 1])
+        for tensor, leaf in zip(tensors_in(arguments), earlier, strict=True):
+            if leaf.grad is not None:
+                zero = zero + _zero_with_gradient(tensor, leaf.grad)
+        return map_tensors(lambda term: term + zero, loss)
 
     def _whole(self, criterion: Criterion, arguments: tuple[Any, ...]) -> tuple[Loss, list[Any]]:
         previewed = self._preview()
         for later in previewed:
             for first, argument in zip(arguments, later, strict=True):
                 if any(tensor.requires_grad for tensor in tensors_in(first)):
-                    floats = [each for each in tensors_in(argument) if each.is_floating_point()]
-                    self.leaves += [each.requires_grad_() for each in floats]
+                    floats = filter(torch.is_floating_point, tensors_in(argument))
+                    self.leaves += map(Tensor.requires_grad_, floats)
         # Every rank computes the same loss, but has the gradient of its own rows only. Gradient
         # sync takes the mean of those, where their sum is needed.
-        world = comm.get_world_size()
-        own = [Part(*pair) for pair in zip([arguments, *previewed], self.sizes, strict=True)]
+        own = list(map(Part, [arguments, *previewed], self.sizes))
         ranks = comm.all_gather_tensors(own, self.device)
-        ranks[comm.get_rank()] = map_tensors(lambda each: _ScaledGradient.apply(each, world), own)
+        ranks[comm.get_rank()] = _scaling_gradients(own, len(ranks))
         collectives = torch_compat.collectives_so_far()
         with comm.alone():
             try:
@@ -170,21 +167,24 @@ class Split:
 
     def _preview(self) -> list[Any]:
         """Run the later chunks as far as the current call, and return what they pass to it."""
-        if len(self.chunks) == 1:
+        indices = range(len(self.chunks))
+        if len(indices) == 1:
             return []
-        if self._seed is None:
-            self._seed = int(torch.randint(1 << 31, ()))
+        if not self._seeds:
+            seed = int(torch.randint(1 << 31, ()))
+            self._seeds = [seeding.derive_seed(seed, index) for index in indices]
         with seeding.isolated_rng(), events.muted(), scratch_buffers(self.task):
-            found = [self._preview_chunk(index) for index in range(1, len(self.chunks))]
+            found = list(map(self._preview_chunk, indices[1:]))
+        self.enter_chunk(0)
         torch.clear_autocast_cache()  # It may hold weights that were cast without a gradient.
         return found
 
     def _preview_chunk(self, index: int, with_gradients: bool = False) -> Any:
-        assert self._seed is not None
-        seeding.seed_all(seeding.derive_seed(self._seed, index))
+        seeding.seed_all(self._seeds[index])
+        self.enter_chunk(index)
         try:
             with in_scope(_Preview(self.kept)), torch.set_grad_enabled(with_gradients):
-                self.loss_of(index)
+                self.phase.loss(map_tensors(torch.clone, self.chunks[index].batch))
         except _Reached as reached:
             return map_tensors(Tensor.detach, reached.args[0])
         except RuntimeError as error:
@@ -192,7 +192,7 @@ class Split:
             if with_gradients or "does not require grad" not in str(error):
                 raise
             return self._preview_chunk(index, with_gradients=True)
-        raise _unequal_calls()
+        raise UserError(_UNEQUAL_CALLS)
 
 
 class _Reached(Exception):
@@ -214,41 +214,21 @@ class _Preview:
         kept = next(self.earlier, None)
         if kept is None:
             raise _Reached(arguments)
-        loss: Loss = map_tensors(torch.clone, kept[0])
-        return loss
+        return map_tensors(torch.clone, kept[0])
 
 
-def _is_target_of(targets: Any, batch: Any) -> bool:
-    is_nested = isinstance(batch, list | tuple | Mapping)
-    return is_nested and has_targets(batch) and targets is targets_of(batch)
+def _with_gradient(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return a copy of `tensor`, whose gradient goes through `change` on its way back."""
+    copy = tensor.clone()
+    if copy.requires_grad:
+        copy.register_hook(change)
+    return copy
 
 
-def _unequal_calls() -> UserError:
-    return UserError(
-        "The task calls its criterion more often for some chunks of a batch than for others, so "
-        "they cannot be weighted. Call it for every chunk, and mark unwanted labels with -100."
-    )
+def _scaling_gradients(tree: Any, factor: Tensor | int) -> Any:
+    return map_tensors(lambda tensor: _with_gradient(tensor, lambda old: old * factor), tree)
 
 
-class _ScaledGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, factor: Tensor | int) -> Tensor:
-        ctx.factor = factor
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.factor, None
-
-
-class _GivenGradients(torch.autograd.Function):
-    """A zero, whose backward pass gives its inputs the gradients that were passed in."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: list[Tensor | None], *inputs: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return torch.zeros_like(inputs[0])
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.gradients
+def _zero_with_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """Return a zero whose backward pass gives `tensor` this gradient."""
+    return _with_gradient(tensor, lambda _: gradient).flatten()[:0].sum()

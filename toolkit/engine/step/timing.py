@@ -21,60 +21,52 @@ class StepTimer:
 
     def __init__(self, batch_size: int, num_workers: int, device: torch.device = CPU) -> None:
         self.batch_size, self.num_workers, self.device = batch_size, num_workers, device
-        self._pauses: list[tuple[float, float]] = []  # the start and the length of each
-        self._row = [0, 0.0, 0.0]  # steps, seconds, seconds waiting for data
-        self._steps = 0
-        self._total = self._waiting = 0.0
-        self._judged = False
-        self._first_step_end = 0.0
+        self._steps = self._row_steps = 0
+        self._paused = self._row_seconds = self._row_waiting = self._seconds = self._waiting = 0.0
+
+    def now(self) -> float:
+        """Read a clock that stands still inside `paused`."""
+        return time.perf_counter() - self._paused
 
     def add(self, started: float, loaded: float) -> None:
         """Record a step that ends now, given when it started and when its data was loaded."""
-        now = time.perf_counter()
-        length = now - started
-        if self._pauses:
-            length -= sum(pause for start, pause in self._pauses if start >= started)
-            self._pauses = []
-        steps, seconds, waiting = self._row
-        self._row = [steps + 1, seconds + length, waiting + loaded - started]
+        seconds, waiting = self.now() - started, loaded - started
         self._steps += 1
+        self._row_steps += 1
+        self._row_seconds += seconds
+        self._row_waiting += waiting
         if self._steps == 1:
-            self._first_step_end = now
-        elif self._steps > _SETTLING_STEPS and not self._judged:
-            self._total += length
-            self._waiting += loaded - started
-            if self._total >= _VERDICT_AFTER_S:
-                self._judge()
+            self._first_step_end = time.perf_counter()
+        if self._steps > _SETTLING_STEPS and self._seconds < _VERDICT_AFTER_S:
+            self._seconds += seconds
+            self._waiting += waiting
+            if _VERDICT_AFTER_S <= self._seconds <= self._waiting / _LOADER_SHARE:
+                logger.warning(
+                    "The loader is the bottleneck: %.0f%% of each step waits for data. Raise "
+                    "DATALOADER.NUM_WORKERS (now %d) if there are free cores, set DATASETS.CACHE "
+                    "true, or use fewer per-sample transforms.",
+                    100 * self._waiting / self._seconds,
+                    self.num_workers,
+                )
 
     def settle(self) -> None:
         """Wait for the device to finish the queued work, and add that time to the steps' time."""
-        started = time.perf_counter()
+        started = self.now()
         synchronize(self.device)
-        self._row[1] += time.perf_counter() - started
+        self._row_seconds += self.now() - started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Exclude a block, such as a hook's sampling, from the time of the current step."""
         synchronize(self.device)
-        started = time.perf_counter()
+        started = self.now()
         yield
-        self._pauses.append((started, time.perf_counter() - started))
-
-    def _judge(self) -> None:
-        self._judged = True
-        share = self._waiting / self._total
-        if share >= _LOADER_SHARE:
-            logger.warning(
-                "The loader is the bottleneck: %.0f%% of each step waits for data. Raise "
-                "DATALOADER.NUM_WORKERS (now %d) if there are free cores, set DATASETS.CACHE true, "
-                "or use fewer per-sample transforms.",
-                100 * share,
-                self.num_workers,
-            )
+        self._paused = time.perf_counter() - started
 
     def pop_row(self, steps_left: int) -> dict[str, float]:
         """Return the timings since the last call. `time/eta` includes validation and saving."""
-        (steps, seconds, waiting), self._row = self._row, [0, 0.0, 0.0]
+        steps, seconds, waiting = self._row_steps, self._row_seconds, self._row_waiting
+        self._row_steps = self._row_seconds = self._row_waiting = 0
         if not steps or not seconds:
             return {}
         elapsed = time.perf_counter() - self._first_step_end
