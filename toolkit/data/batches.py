@@ -127,9 +127,9 @@ _GENERATORS: dict[Callable[[int], object], Callable[[], object]] = {
 class _SampleReader:
     """Reads each sample as if all global generators had just been seeded from its position.
 
-    Seeding costs more than reading a small sample. So only the generators that the dataset has been
-    seen to use are seeded for every sample, and the others are watched. If one of those has moved,
-    the batch is read again, so it never depends on earlier batches.
+    Seeding costs more than reading a small sample. So after the first batch, only the generators
+    that the dataset has been seen to use are seeded for every sample, and the others are watched.
+    If one of those has moved, the batch is read again, so it never depends on earlier batches.
     """
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
@@ -137,6 +137,7 @@ class _SampleReader:
         if collate is default_collate:
             self.collate = torch_compat.collating(_ARRAY_TYPES, _stack_arrays)
         self.used: list[Callable[[int], object]] = []
+        self.seeds_all = not _reads_batches(dataset)
 
     def __call__(self, request: Request) -> list[Chunk]:
         indices = request.indices.tolist()
@@ -151,18 +152,23 @@ class _SampleReader:
 
         seeding.seed_host(last_seed)
         expected = list(map(probe, watched))
-        if self.used or request.chunks > 1:
+        seeded = list(_GENERATORS) if self.seeds_all else self.used
+        if seeded or request.chunks > 1:
             samples = []
             for place, index in enumerate(indices, request.position):
-                for seed in self.used:
+                for seed in seeded:
                     seed(seeding.derive_seed(*request.seed, place))
                 samples.append(self.dataset[index])
         else:
             samples = read_samples(self.dataset, indices)
         pairs = zip(watched, expected, strict=True)
-        if moved := [seed for seed, number in pairs if probe(seed) != number]:
-            self.used += moved
+        # A probe spoils a generator that has moved, which matters if this batch is kept.
+        with seeding.isolated_rng() if self.seeds_all else contextlib.nullcontext():
+            moved = [seed for seed, number in pairs if probe(seed) != number]
+        self.used += moved
+        if moved and not self.seeds_all:
             return self(request)
+        self.seeds_all = False
         if request.chunks == 1:
             # `__getitems__` may give a finished batch, which cannot be sliced.
             return [collated(samples, len(indices), self.collate)]

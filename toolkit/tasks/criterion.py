@@ -193,21 +193,21 @@ class Criterion(nn.Module):
     def _broadcasts_by_mistake(
         self, outputs: Tensor, targets: Tensor, call: Callable[..., Loss]
     ) -> bool:
-        """Return whether the loss compares all pairs of samples, but not once the shapes agree.
+        """Return whether the loss fails or compares all pairs, but not once the shapes agree.
 
         A loss that squeezes its outputs does the reverse, and a ranking loss does so either way.
         """
 
-        def compares_pairs(given: Tensor) -> bool:
-            pairs = torch.broadcast_shapes(outputs.shape, targets.shape).numel()
-            shapes = shapes_made_by(lambda: call(outputs.clone(), given.clone()))
+        def goes_wrong(given: Tensor) -> bool:
+            try:
+                shapes = shapes_made_by(lambda: call(outputs.clone(), given.clone()))
+                pairs = torch.broadcast_shapes(outputs.shape, targets.shape).numel()
+            except (IndexError, RuntimeError, ValueError):
+                return True
             return pairs > outputs.numel() and any(shape.numel() == pairs for shape in shapes)
 
-        try:
-            with trial(self), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                return compares_pairs(targets) and not compares_pairs(targets.reshape_as(outputs))
-        except (IndexError, RuntimeError, ValueError):
-            return False
+        with trial(self), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            return goes_wrong(targets) and not goes_wrong(targets.reshape_as(outputs))
 
     def _refuse_unfit_labels(self, outputs: Tensor, labels: Tensor) -> None:
         if labels.is_floating_point() or outputs.ndim < 2:
