@@ -5,6 +5,7 @@ from PIL import Image
 
 from toolkit.checkpoint import migrations
 from toolkit.config import load_config
+from toolkit.config.resolving import resolve_components
 from toolkit.config.section import to_plain
 from toolkit.tasks import TASK_REGISTRY, ImageTask
 from toolkit.utils import UserError
@@ -68,6 +69,22 @@ def test_regression_has_only_the_augmentations_that_were_written_for_it(tmp_path
     assert names(load_config(path)) == []
     path.write_text(path.read_text() + "INPUT: {AUGMENTATIONS: [horizontal_flip]}\n")
     assert names(load_config(path, ["TASK", "regression"])) == ["horizontal_flip"]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_regression_that_is_assigned_in_python_drops_the_recipes_augmentations(by_name):
+    cfg = load_config("cifar10/speedrun")
+    cfg.defrost()
+    cfg.TEST.FLIP = True  # as in the recipe, but now asked for
+    if by_name:
+        cfg.TASK.NAME = "regression"
+    else:
+        cfg.TASK = "regression"
+    used = resolve_components(cfg)
+    assert (used.INPUT.AUGMENTATIONS, used.TEST.FLIP, used.TEST.SHIFT) == ((), True, 0)
+    cfg.merge_from_list(["TEST.SHIFT", 1])
+    used = resolve_components(cfg)
+    assert (used.INPUT.AUGMENTATIONS, used.TEST.FLIP, used.TEST.SHIFT) == ((), True, 1)
 
 
 def test_a_stored_regression_keeps_its_augmentations_and_columns(tmp_path):

@@ -1,8 +1,7 @@
 """Merging into a config: plugins' keys, `_BASE_` files, a file, and overrides."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from .section import Section, flatten, merge
 MAX_FILES = 64  # in one config's tree of _BASE_ files
 
 # Flipping, moving or recolouring an image keeps its class, but may change a position or a size.
-_NOT_FOR_REGRESSION = {"INPUT.AUGMENTATIONS": (), "TEST.FLIP": False, "TEST.SHIFT": 0}
+_NOT_FOR_REGRESSION = ("INPUT", "AUGMENTATIONS", ()), ("TEST", "FLIP", False), ("TEST", "SHIFT", 0)
 
 
 class Layer(NamedTuple):
@@ -42,8 +41,9 @@ def merge_file(cfg: Section, name: str | os.PathLike[str], overrides: Sequence[A
     add_plugins(cfg, plugins_of(layers.values(), overrides))
     mistakes = Mistakes()
     for file, layer in layers.items():
-        with mistakes, errors_in(file), _switching_task(cfg, flatten(layer.tree)):
+        with mistakes, errors_in(file):
             merge(cfg, layer.tree)
+            follow_task(cfg, flatten(layer.tree))
     cfg.__dict__["source"] = str(path), layers[path].text
     if path.name in ("config.yaml", "config_min.yaml") and path.with_name("status.json").exists():
         cfg.OUTPUT_DIR = path.parent  # The run's folder may have moved since it was saved.
@@ -62,18 +62,22 @@ def source_of(cfg: Section) -> tuple[str, str] | None:
 def merge_overrides(cfg: Section, words: Sequence[Any]) -> None:
     add_plugins(cfg, plugins_of([], words))
     pairs = [(key, value) for key, value in pair_up(words) if key.upper() != "PLUGINS"]
-    with _switching_task(cfg, dict(pairs)):
-        apply_overrides(cfg, pairs)
+    apply_overrides(cfg, pairs)
+    follow_task(cfg, dict(pairs))
 
 
-@contextlib.contextmanager
-def _switching_task(cfg: Section, written: Iterable[str]) -> Iterator[None]:
-    """If the keys `written` switch to regression, reset the augmentations that they do not set."""
-    is_other_task = "TASK" in cfg and cfg.TASK.NAME.lower() != "regression"
-    yield
-    if is_other_task and cfg.TASK.NAME.lower() == "regression":
-        own = {".".join(key.upper().split(".")[:2]) for key in written}
-        apply_overrides(cfg, [pair for pair in _NOT_FOR_REGRESSION.items() if pair[0] not in own])
+def follow_task(cfg: Section, written: Iterable[str] = ()) -> None:
+    """If the task has become regression since the last merge, reset the recipe's augmentations.
+
+    Those that were assigned in Python stay, and so do those among the keys just `written`.
+    """
+    is_regression = "TASK" in cfg and cfg.TASK.NAME.lower() == "regression"
+    if is_regression and cfg.__dict__.get("had_other_task"):
+        own = {tuple(key.upper().split(".")[:2]) for key in written}
+        for section, name, value in _NOT_FOR_REGRESSION:
+            if (section, name) not in own and name not in cfg[section].assigned:
+                merge(cfg[section], {name: value})
+    cfg.__dict__["had_other_task"] = not is_regression
 
 
 def plugins_of(layers: Iterable[Layer], overrides: Sequence[Any]) -> list[str]:

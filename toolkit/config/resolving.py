@@ -9,6 +9,7 @@ from toolkit.utils.errors import Mistakes
 
 from .components import Bound, bind
 from .keys import find_key, to_path
+from .merging import follow_task
 from .node import CfgNode
 from .section import is_component, walk
 
@@ -19,6 +20,8 @@ def resolve_components(cfg: CfgNode) -> CfgNode:
     In the copy, the components' paths are absolute, so that the saved config works from any folder.
     """
     cfg, mistakes = cfg.clone(), Mistakes()
+    cfg.defrost()
+    follow_task(cfg)  # The task may have been assigned in Python.
     registries = {registry.kind: registry for registry in Registry.instances}
     for path, section, name, key in walk(cfg):
         if key.kind != "component":

@@ -27,6 +27,7 @@ class Section(YacsNode):
     # Assigning an attribute would declare a key, so these are set through `__dict__`.
     declarations: dict[str, Key]
     is_sealed = False
+    assigned = frozenset[str]()  # The keys that were set by assignment, and not by a merge.
     read_mark = ("", "")  # The token of `reads.track`, and this section's dotted path.
 
     def __init__(
@@ -109,6 +110,7 @@ class Section(YacsNode):
         _refuse_if_frozen(self, name)
         if name in self:
             merge(self, {name: value})
+            self.__dict__["assigned"] = self.assigned | {name}
         elif self.is_sealed and difflib.get_close_matches(name.upper(), self, cutoff=0.8):
             raise UserError(f"There is no key {name}. {did_you_mean(name, self)}")
         elif isinstance(value, Section):
