@@ -46,5 +46,5 @@ def test_the_pixels_are_pillows_and_the_padding_never_shows(tmp_path, mode, opti
         smaller = np.atleast_3d(file.to_pil(shrink))
         assert np.array_equal(file.to_tensor(shrink).permute(1, 2, 0), smaller)
     for method in "bilinear", "bicubic", "nearest":
-        results = [ops.resize(ops.cut(x, 3, 5, 18, 30), (9, 40), method) for x in (found, expected)]
+        results = [ops.resize(x[..., 3:, 5:], (9, 40), method) for x in (found, expected)]
         assert torch.equal(*results)

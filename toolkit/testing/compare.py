@@ -1,6 +1,7 @@
 """Finding the first difference between two states or two runs, bit for bit."""
 
 import collections
+import itertools
 import os
 import random
 from collections.abc import Iterator, Mapping
@@ -26,9 +27,7 @@ def differences(first: object, second: object, path: str = "") -> Iterator[tuple
             inner = f"{path}.{key}" if path else str(key)
             yield from differences(first.get(key, _MISSING), second.get(key, _MISSING), inner)
     elif isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        if len(first) != len(second):
-            yield path, f"{len(first)} entries against {len(second)}"
-        for index, pair in enumerate(zip(first, second, strict=False)):
+        for index, pair in enumerate(itertools.zip_longest(first, second, fillvalue=_MISSING)):
             yield from differences(*pair, f"{path}[{index}]")
     elif isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         if (first.shape, first.dtype) != (second.shape, second.dtype):

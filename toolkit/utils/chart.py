@@ -11,7 +11,6 @@ import os
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -74,13 +73,14 @@ class Chart:
         if not points:
             return
         xs, ys, _ = zip(*points, strict=True)
+        least, most = min(ys), max(ys)
         # Without a logarithmic scale, one diverged run would flatten the other curves.
-        is_logarithmic = "loss" in title and 0 < 20 * min(ys) < max(ys)
+        is_logarithmic = "loss" in title and 0 < 20 * least < most
         scale = math.log10 if is_logarithmic else float
-        across, up = _ticks(0, max(xs)), _ticks(scale(min(ys)), scale(max(ys)))
+        across, up = _ticks(0, max(xs)), _ticks(scale(least), scale(most))
 
         def place(x: float, y: float) -> tuple[float, float]:
-            share = min(max((y - up[0]) / (up[-1] - up[0]), 0), 1)
+            share = min((y - up[0]) / (up[-1] - up[0]), 1)
             return left + (right - left) * x / across[-1], bottom - (bottom - top) * share
 
         for tick in across:
@@ -93,13 +93,12 @@ class Chart:
             text = f"{10**tick:.3g}" if is_logarithmic else f"{tick:g}"
             self._texts.append((left - 6, y, text, "r"))
         for label, curve in means.items():
-            line, upper, lower = [], [], []
-            for x, y, deviation in curve:
-                line.append(place(x, scale(y)))
-                upper.append(place(x, scale(y + deviation)))
-                lower.append(place(x, scale(max(y - deviation, min(ys)))))
+            lower, line, upper = (
+                [place(x, scale(max(y + side * deviation, least))) for x, y, deviation in curve]
+                for side in (-1, 0, 1)
+            )
             if len(line) == 1:  # A single point is shown as a dash.
-                line = [(line[0][0] + shift, line[0][1]) for shift in (-4, 4)]
+                line = [(x + shift, y) for x, y in line for shift in (-4, 4)]
             if upper != lower:
                 self._shapes.append((upper + lower[::-1], f"{self._colours[label]}26", 0))
             self._shapes.append((line, self._colours[label], 2))
@@ -151,7 +150,7 @@ def mean_curve(curves: Sequence[Curve]) -> list[tuple[float, float, float]]:
         values = [curve[x] for curve in curves if x in curve]
         if all(map(math.isfinite, values)):
             mean = statistics.fmean(values)
-            distance = math.hypot(*(value - mean for value in values))
+            distance = math.dist(values, [mean] * len(values))
             points.append((x, mean, distance / math.sqrt(max(len(values) - 1, 1))))
     return points
 
@@ -166,7 +165,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 @functools.cache
-def font(size: int = 12) -> Any:
+def font(size: int = 12) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     for name in "DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf":  # These have more alphabets.
         try:
             return ImageFont.truetype(name, size)

@@ -32,7 +32,7 @@ def to_rgb(pixels: Tensor) -> Tensor:
     """
     pixels = pixels.detach().cpu()
     if pixels.dtype != torch.uint8:
-        pixels = pixels.float().nan_to_num().clamp(0, 1).mul(255).round().to(torch.uint8)
+        pixels = pixels.float().nan_to_num().clamp(0, 1).mul(255).round().byte()
     pixels = pixels[None] if pixels.ndim == 2 else pixels
     return pixels[..., [0, 1, 2] if pixels.shape[-3] >= 3 else [0, 0, 0], :, :]
 
@@ -62,8 +62,7 @@ def grid(images: Tensor | Sequence[Tensor], columns: int = 8, background: int = 
         for cell, image in zip(cells, images, strict=True):
             cell[:, : image.shape[-2], : image.shape[-1]] = to_rgb(image)
         images = cells
-    picture: Tensor = make_grid(to_rgb(images), columns, pad_value=background)
-    return picture
+    return make_grid(to_rgb(images), columns, pad_value=background)
 
 
 def thumbnail(

@@ -39,7 +39,7 @@ class MaskFolders(Dataset):
     read once when the dataset is built, so that a bad file cannot end a run halfway.
 
     An item is the image and a uint8 array (H, W) of class indices, with 255 for ignored pixels. The
-    image is a PIL image, or an `ImageFile` if it is not plain 8-bit grey or RGB.
+    image is an `ImageFile`. A JPEG is a PIL image instead, so that it is decoded at its full size.
 
     Args:
         root: the dataset's folder.
@@ -103,7 +103,7 @@ class MaskFolders(Dataset):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Image.Image | ImageFile, np.ndarray]:
-        """Return the image and its labels (H, W). A deep or multi-band image is an `ImageFile`."""
+        """Return the image and its labels (H, W)."""
         path = self._masks[index]
         image, mask = ImageFile(self.paths[index]), read_mask(path)
         if mask.shape != image.size:
@@ -119,16 +119,7 @@ class MaskFolders(Dataset):
                 "the `classes`, `values` and `ignore` of mask_folders, and save masks unblended, "
                 "as PNG."
             )
-        return _photo_or_file(image), labels.astype(np.uint8)[places]
-
-
-def _photo_or_file(image: ImageFile) -> Image.Image | ImageFile:
-    if image.is_jpeg:
-        return image.to_pil()
-    stored = image.to_stored()
-    if stored.values.dtype != np.uint8 or stored.bands not in (1, 3) or stored.no_data is not None:
-        return image
-    return Image.fromarray(stored.values[..., 0] if stored.bands == 1 else stored.values)
+        return image.to_pil() if image.is_jpeg else image, labels.astype(np.uint8)[places]
 
 
 def _group_of(path: str, folder: Path, pattern: str) -> str:

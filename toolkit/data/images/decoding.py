@@ -142,8 +142,8 @@ class ImageFile:
         if not self._plain_bands:
             return to_tensor(np.array(self.to_pil(shrink)))
         # Pillow decodes straight into the tensor's memory, which saves two copies of the pixels. It
-        # gives an RGB pixel a fourth byte. The result skips that by its strides, and `ops` knows
-        # how to cut and resize such a tensor without copying it first.
+        # gives an RGB pixel a fourth byte. The result skips that by its strides, and `ops.resize`
+        # makes use of it.
         mode, padded = ("L", "L") if self._plain_bands == 1 else ("RGB", "RGBX")
         scale = self._jpeg_scale(shrink)
         height, width = (math.ceil(side / scale) for side in self.size)

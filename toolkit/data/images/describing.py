@@ -53,6 +53,7 @@ class _Glance(NamedTuple):
     is_picture: bool
 
 
+@seeding.isolated_rng(0)
 def describe_images(
     cfg: CfgNode, dataset: Dataset, preferred: Mapping[str, Any] | None = None
 ) -> ImageSpec:
@@ -91,8 +92,7 @@ def describe_images(
     # channels, mean and std lets the user avoid that.
     if is_complete and isinstance(dataset, IterableDataset) and set(configured) >= _PER_CHANNEL:
         return _finished(fields | {"sample_type": MIXED}, configured)
-    is_resident = is_plain(dataset, ResidentImages)
-    count = 1 if is_complete and is_resident else _MEASURED_IMAGES
+    count = 1 if is_complete and is_plain(dataset, ResidentImages) else _MEASURED_IMAGES
     glances = list(map(_glance, _some_images(dataset, count)))
     samples = [glance.sample for glance in glances]
     if not samples:
@@ -132,13 +132,11 @@ def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpe
 
 
 def _some_images(dataset: Any, count: int) -> Iterator[ImageLike]:
-    """Yield evenly spaced images, or a stream's first, without affecting the global generators."""
-    with seeding.isolated_rng(0):
-        if isinstance(dataset, IterableDataset):
-            yield from (split_item(item)[0] for item in first_items(dataset, count))
-        else:
-            for index in np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round():
-                yield read_item(dataset, int(index))[0]
+    """Read evenly spaced images, or a stream's first."""
+    if isinstance(dataset, IterableDataset):
+        return (split_item(item)[0] for item in first_items(dataset, count))
+    indices = np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round()
+    return (read_item(dataset, int(index))[0] for index in indices)
 
 
 def _glance(image: ImageLike) -> _Glance:
@@ -309,10 +307,11 @@ def _choose_size(glances: Sequence[_Glance], max_side: int) -> ops.Size:
     mixed sizes, a square of the median shorter side, scaled down to at most `max_side`.
     """
     sizes = {glance.size for glance in glances}
-    if len(sizes) == 1 and not any(glance.sample.path for glance in glances):
-        return glances[0].size
-    side = statistics.median_low(min(glance.size) for glance in glances)
-    height, width = glances[0].size if len(sizes) == 1 else (side, side)
+    height, width = glances[0].size
+    if len(sizes) > 1:
+        height = width = statistics.median_low(min(glance.size) for glance in glances)
+    elif not glances[0].sample.path:
+        return height, width
     factor = min(1.0, max_side / max(height, width))
     size = max(1, round(height * factor)), max(1, round(width * factor))
     if {size} != sizes:

@@ -81,12 +81,6 @@ def resize(images: Tensor, size: Size, interpolation: str = "bilinear") -> Tenso
     return to_nchw(torch.frombuffer(bytearray(packed), dtype=torch.uint8).view(1, *size, 3))
 
 
-def cut(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
-    """Copy a box out of CPU images. NumPy copies the rows several times faster than torch."""
-    box = to_nhwc(_with_padding(images)).numpy()[:, top : top + height, left : left + width]
-    return to_nchw(torch.from_numpy(box.copy()))[:, : images.shape[1]]
-
-
 def center_crop(images: Tensor, size: Size) -> Tensor:
     top, left = (round((have - want) / 2) for have, want in zip(size_of(images), size, strict=True))
     return images[..., top : top + size[0], left : left + size[1]]

@@ -358,7 +358,7 @@ class ImageSpec:
             A uint8 tensor of the same shape, with values clipped to 0 to 255.
         """
         mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
-        return ((images * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+        return ((images * std + mean) * 255).round().clamp(0, 255).byte()
 
 
 FIELDS = [field.name for field in dataclasses.fields(ImageSpec)]
@@ -383,7 +383,7 @@ def _parse_ranges(written: object, bands: int) -> tuple[Range, ...]:
     if written in ((), []):
         return ()
     with contextlib.suppress(TypeError, ValueError):
-        pairs = np.array(written, float)
+        pairs = np.array(written.split(",") if isinstance(written, str) else written, float)
         has_shape = pairs.shape in ((2,), (1, 2), (bands, 2))
         if has_shape and np.isfinite(pairs).all() and (np.diff(pairs) > 0).all():
             return tuple(map(tuple, pairs.reshape(-1, 2).tolist()))

@@ -46,16 +46,12 @@ class ResidentImages(Dataset):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        if images.ndim != 4 or images.dtype not in (torch.uint8, torch.float32):
+        are_images = images.ndim == 4 and images.dtype in (torch.uint8, torch.float32)
+        are_targets = targets.ndim <= 2 or targets.shape[1:] == images.shape[2:]
+        if not (are_images and are_targets and targets.shape[:1] == images.shape[:1]):
             raise ValueError(
-                f"images must be (N, C, H, W) uint8 or float32, "
-                f"not {tuple(images.shape)} {images.dtype}"
-            )
-        is_mask = targets.shape[1:] == images.shape[2:]
-        if targets.shape[:1] != images.shape[:1] or not (targets.ndim <= 2 or is_mask):
-            raise ValueError(
-                f"targets must be (N,), (N, K) or (N, H, W) for images of shape "
-                f"{tuple(images.shape)}, not {tuple(targets.shape)}"
+                "images must be (N, C, H, W) uint8 or float32, with targets (N,), (N, K) or "
+                f"(N, H, W); got {tuple(images.shape)} {images.dtype} with {tuple(targets.shape)}"
             )
         self.images, self.targets, self.classes = images, targets, list(classes)
         self.mean, self.std = mean, std

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 import torch
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 SKIP_HINT = "Replace or remove such files, or set DATASETS.SKIP_UNREADABLE true."
 
-_CHUNK = 256
+_CHUNK = 32
 _SHOWN = 10
 
 T = TypeVar("T")
@@ -38,21 +38,17 @@ def screen_images(read: Callable[[int], T], count: int, name: str, skip: bool) -
     Raises:
         UserError: if a sample is unreadable and `skip` is false, or if none is readable.
     """
-    results: list[T | None] = [None] * count
     problems: dict[int, str] = {}
 
-    def read_from(start: int) -> None:
-        for index in range(start, min(start + _CHUNK, count)):
-            try:
-                results[index] = read(index)
-            except UnreadableImageError as error:
-                problems[index] = str(error)
+    def attempt(index: int) -> T | None:
+        try:
+            return read(index)
+        except UnreadableImageError as error:
+            problems[index] = str(error)
+            return None
 
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-    try:
-        list(pool.map(read_from, range(0, count, _CHUNK)))
-    finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the remaining files.
+    with ThreadPool(torch.get_num_threads()) as pool:
+        results = list(pool.imap(attempt, range(count), _CHUNK))
     if not problems:
         return results
     listing = "\n".join(problems[index] for index in sorted(problems)[:_SHOWN])

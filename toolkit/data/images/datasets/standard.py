@@ -54,18 +54,15 @@ def download_files(
     """
     mirror = cfg.DATASETS.MIRROR.rstrip("/")
     missing = {name: file for name, file in files.items() if not (folder / name).is_file()}
-    for name, (checksum, urls) in list(missing.items()):
-        try:
-            if not cfg.DATASETS.DOWNLOAD:
-                raise UserError(f"Cannot download {name}: DATASETS.DOWNLOAD is off.")
-            file_io.download([f"{mirror}/{name}"] if mirror else urls, folder / name, checksum)
-        except UserError as error:
-            listing = "".join(f"\n  {each}: {file[1][0]}" for each, file in missing.items())
-            raise UserError(
-                f"{error}\nPut these files in {folder}, or point DATASETS.ROOT or "
-                f"$TOOLKIT_DATASETS to the folder that has them:{listing}"
-            ) from None
-        del missing[name]
+    listing = "".join(f"\n  {name}: {urls[0]}" for name, (_, urls) in missing.items())
+    cure = (
+        f"\nPut these files in {folder}, or point DATASETS.ROOT or $TOOLKIT_DATASETS to the folder "
+        f"that has them:{listing}"
+    )
+    for name, (checksum, urls) in missing.items():
+        if not cfg.DATASETS.DOWNLOAD:
+            raise UserError(f"Cannot download {name}: DATASETS.DOWNLOAD is off.{cure}")
+        file_io.download([f"{mirror}/{name}"] if mirror else urls, folder / name, checksum, cure)
 
 
 @contextlib.contextmanager

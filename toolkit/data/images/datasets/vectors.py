@@ -1,7 +1,6 @@
 """Images whose target is a vector: several numbers, or a 0 or 1 for each label."""
 
 import copy
-import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -41,7 +40,7 @@ class FilesWithVectors(ImageFiles):
                 f"{key} has the numbers {', '.join(own)}, but the model learns {', '.join(names)}. "
                 "Give its file those columns."
             )
-        used = list(itertools.compress(own, self.table[np.unique(self.labels)].any(0)))
+        used = [own[column] for column in np.flatnonzero(self.table[np.unique(self.labels)].any(0))]
         refuse_unknown(sorted(set(used) - set(names)), used, names, key)
         column_of = {name: column for column, name in enumerate(own)}
         # Add a column of zeros, which serves for the labels that this dataset lacks.

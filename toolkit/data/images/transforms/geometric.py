@@ -84,10 +84,10 @@ class HorizontalFlip(BatchTransform):
         if images.is_cpu and images[0].numel() > 2**14:
             for index in chosen.tolist():
                 images[index : index + 1] = images[index : index + 1].flip(3)
-            return images
-        chosen, pixels = to_device(chosen, images.device), to_nhwc(images).contiguous()
-        flipped = to_nchw(pixels.index_select(0, chosen)).flip(3)
-        return to_nchw(pixels.index_copy_(0, chosen, to_nhwc(flipped)))
+        else:  # Whole images are selected fastest in the order N, H, W, C.
+            chosen, pixels = to_device(chosen, images.device), to_nhwc(images)
+            pixels[chosen] = to_nhwc(to_nchw(pixels.index_select(0, chosen)).flip(3))
+        return images
 
     def move_masks(self, masks: Tensor, draws: Tensor, fill: int) -> Tensor:
         return self(masks[:, None], draws)[:, 0]

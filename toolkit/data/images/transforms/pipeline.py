@@ -152,7 +152,9 @@ class Pipeline:
             image = image.to_tensor(shrink)[None]
             top, h = _scale_span(top, h, image.shape[2] / source[0])
             left, w = _scale_span(left, w, image.shape[3] / source[1])
-        image = ops.resize(ops.cut(image, top, left, h, w), size, self.spec.interpolation)
+        image = ops.resize(
+            image[..., top : top + h, left : left + w], size, self.spec.interpolation
+        )
         return ops.to_channels(image, self.spec.in_channels), target
 
     def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> Batch:
