@@ -12,7 +12,7 @@ from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
 from toolkit.utils.registry import owner
 
 from .batches import IGNORED
-from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
+from .evaluator import EVALUATOR_REGISTRY, Metrics, PredictionEvaluator
 from .spool import Spool
 
 
@@ -35,7 +35,7 @@ class FunctionEvaluator(PredictionEvaluator):
         # A bare function does not say which way is better, so the loss then chooses the weights.
         self.best_metric = "loss" if known_direction(self.name) is None else self.name
 
-    def compute(self, outputs: Any, targets: Any) -> dict[str, float]:
+    def compute(self, outputs: Any, targets: Any) -> Metrics:
         names = list(signature_of(getattr(self.function, "forward", self.function)).parameters)
         outputs = _shaped_like(targets, outputs)
         if owner(self.function).startswith("sklearn."):
@@ -112,11 +112,11 @@ class TorchMetricsEvaluator(PredictionEvaluator):
             (kind.__name__ for kind in kinds if ".classification." in kind.__module__), ""
         )
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         batches = self._selected.joined()
         return comm.decided_by_main(lambda: self._score(batches))
 
-    def _score(self, batches: Spool) -> dict[str, float]:
+    def _score(self, batches: Spool) -> Metrics:
         if not any(batches):
             return {}
         # torchmetrics would decide anew for every batch whether it has been given logits.

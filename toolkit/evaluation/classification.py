@@ -15,7 +15,7 @@ from toolkit.utils import UserError, comm
 from toolkit.utils.pictures import thumbnail
 
 from .batches import IGNORED, join, predictions_of, targets_of
-from .evaluator import EVALUATOR_REGISTRY, Evaluator
+from .evaluator import EVALUATOR_REGISTRY, Evaluator, Metrics
 from .reports import MISTAKES_SHOWN, write_classification_report, write_csv
 from .spool import Spool
 
@@ -40,7 +40,7 @@ def _class_counts(labels: np.ndarray, predicted: np.ndarray, size: int) -> np.nd
     )
 
 
-def _scores(counts: np.ndarray) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+def _scores(counts: np.ndarray) -> tuple[Metrics, dict[str, np.ndarray]]:
     """Return the metrics of all ranks' counts, and their columns by class. 0 over 0 is NaN."""
     samples, chosen, correct = np.sum(comm.all_gather(counts), 0)
     with warnings.catch_warnings(action="ignore"):
@@ -168,7 +168,7 @@ class ClassificationEvaluator(Evaluator):
             self._worst = np.sort([*self._worst, *confidence[rows]])[-MISTAKES_SHOWN:]
         self._spool.append({**columns, "pictures": pictures})
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         """Compute the metrics over all ranks' samples, and write the reports to `output_dir`.
 
         Returns:
@@ -239,6 +239,6 @@ class TokenEvaluator(Evaluator):
             self.num_classes,
         )
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         metrics, per_class = _scores(self._counts)
         return metrics | {"num_tokens": int(per_class["samples"].sum())}

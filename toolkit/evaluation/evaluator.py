@@ -13,6 +13,8 @@ from toolkit.utils.tree import map_tensors
 from .batches import join, predictions_of, targets_of
 from .spool import Spool
 
+Metrics = dict[str, float]
+
 EVALUATOR_REGISTRY = Registry("evaluator")
 """The evaluators that `TEST.EVALUATORS` can name.
 
@@ -60,7 +62,7 @@ class Evaluator:
         """
         raise NotImplementedError
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         """Compute the metrics over the batches of all ranks. It is called on every rank.
 
         Combine the ranks' sums and counts, for example with `comm.all_gather`. Do not average the
@@ -96,7 +98,7 @@ class GatheringEvaluator(Evaluator):
         """
         return outputs, targets_of(inputs)
 
-    def compute(self, *columns: Any) -> dict[str, float]:
+    def compute(self, *columns: Any) -> Metrics:
         """Compute the metrics from all samples.
 
         Args:
@@ -112,7 +114,7 @@ class GatheringEvaluator(Evaluator):
     def process(self, inputs: Any, outputs: Any) -> None:
         self._selected.append(to_host(self.select(inputs, outputs)))
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         parts = [part for shard in comm.all_gather(list(self._selected)) for part in shard]
         return self.compute(*map(join, zip(*parts, strict=True))) if parts else {}
 
@@ -138,7 +140,7 @@ def to_host(values: Any) -> Any:
     return map_tensors(copy, values)
 
 
-def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
+def collect_metrics(evaluators: Sequence[Any]) -> Metrics:
     """Call `evaluate` on each evaluator, and merge the results. Every rank must call this.
 
     If an earlier evaluator has already reported a metric of the same name, the later metric gets a
@@ -151,7 +153,7 @@ def collect_metrics(evaluators: Sequence[Any]) -> dict[str, float]:
     Returns:
         All metrics by name, in the evaluators' order.
     """
-    metrics: dict[str, float] = {}
+    metrics: Metrics = {}
     for evaluator in evaluators:
         for name, value in (evaluator.evaluate() or {}).items():
             if name in metrics:

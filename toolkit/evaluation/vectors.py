@@ -12,7 +12,7 @@ import torch
 from toolkit.utils import comm
 
 from .batches import IGNORED
-from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
+from .evaluator import EVALUATOR_REGISTRY, Metrics, PredictionEvaluator
 from .reports import write_csv
 
 Column = torch.Tensor | list[torch.Tensor]
@@ -59,7 +59,7 @@ class RegressionEvaluator(_VectorEvaluator):
         output_dir: the folder for `predictions.csv`. With None, no file is written.
     """
 
-    def compute(self, outputs: Column, targets: Column) -> dict[str, float]:
+    def compute(self, outputs: Column, targets: Column) -> Metrics:
         predicted, true = _as_table(outputs), _as_table(targets)
         errors = np.abs(predicted.reshape(true.shape) - true)
         squared, variance = np.square(errors).mean(0), true.var(0)
@@ -112,7 +112,7 @@ class BinaryEvaluator(PredictionEvaluator):
     probabilities: bool = False
     ignore_index: int = IGNORED
 
-    def compute(self, outputs: Column, targets: Column) -> dict[str, float]:
+    def compute(self, outputs: Column, targets: Column) -> Metrics:
         scores, labels = _as_table(outputs), _as_table(targets)
         threshold = THRESHOLD if self.probabilities else 0.0
         if scores.shape[1] == 2:
@@ -157,7 +157,7 @@ class MultilabelEvaluator(_VectorEvaluator):
 
     probabilities: bool = False
 
-    def compute(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+    def compute(self, outputs: torch.Tensor, targets: torch.Tensor) -> Metrics:
         logits, true = outputs.float().numpy(), targets.numpy()
         chosen, names = logits > 0, self.names_of(true)
         samples, said, correct = true.sum(0), chosen.sum(0), (true & chosen).sum(0)

@@ -52,9 +52,8 @@ def get_head(model: nn.Module) -> nn.Module:
     Raises:
         UserError: if the model has neither that method nor such a layer.
     """
-    get_classifier: Any = getattr(model, "get_classifier", None)
-    if get_classifier is not None:
-        head = get_classifier()
+    if hasattr(model, "get_classifier"):
+        head = model.get_classifier()  # type: ignore[operator]
         return head[0] if isinstance(head, tuple) else head  # distilled timm models have two
     for kind in nn.Linear, nn.Conv2d:  # SqueezeNet classifies with a convolution
         layers = [module for module in model.modules() if isinstance(module, kind)]

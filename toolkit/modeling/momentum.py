@@ -35,9 +35,8 @@ class MomentumCopy(nn.Module):
         super().__init__()
         self.momentum = momentum
         self.final_momentum = momentum if final_momentum is None else final_momentum
-        for name in "momentum", "final_momentum":
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)}")
+        if not (0 <= momentum <= 1 and 0 <= self.final_momentum <= 1):
+            raise ValueError("momentum and final_momentum must be from 0 to 1")
         # A tuple does not register its members as submodules, so they are not saved a second time.
         self.sources = modules
         self.copies = nn.ModuleList(copy.deepcopy(modules)).requires_grad_(False)

@@ -86,8 +86,8 @@ def model_preprocessing(
     for name in names:
         # A text that only looks like a model's name may be a path, or a plugin's own model.
         with suppress(UserError):
-            found[name] = _library_preprocessing(name)
-    found = {name: expected for name, expected in found.items() if expected}
+            if expected := _library_preprocessing(name):
+                found[name] = expected
     for field, key in ("image_size", "SIZE"), ("mean", "MEAN"), ("std", "STD"):
         wishes = {str(expected[field]): name for name, expected in found.items()}
         if len(wishes) > 1 and not (settings or {}).get(key):

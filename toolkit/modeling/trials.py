@@ -47,9 +47,13 @@ def trial(subject: object) -> Iterator[None]:
 
 def _remember(value: Any, on_exit: Callable[..., Any], seen: set[int], depth: int) -> None:
     """Register functions with `on_exit` that restore `value`, and what it holds, in place."""
-    if id(value) in seen or isinstance(value, CfgNode | type | types.ModuleType):
-        return
-    if depth < _MAX_DEPTH and (depth < 0 or isinstance(value, nn.Module)):
+    is_inner_module = depth < _MAX_DEPTH and isinstance(value, nn.Module)
+    if (
+        depth < 0
+        or is_inner_module
+        or id(value) in seen
+        or isinstance(value, CfgNode | type | types.ModuleType)
+    ):
         return
     seen.add(id(value))
     held: Any = ()
@@ -80,13 +84,15 @@ def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
 
 def _refill(container: Any, items: Any) -> None:
     # Emptying a container that has not changed could disturb a thread that is reading it.
-    if list(map(id, _flat(container))) != list(map(id, _flat(items))):
+    if _ids(container) != _ids(items):
         container.clear()
         (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
-def _flat(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _ids(container: Any) -> list[int]:
+    return list(
+        map(id, [*container, *container.values()] if isinstance(container, dict) else container)
+    )
 
 
 class _ShapeRecorder(torch_compat.DispatchMode):

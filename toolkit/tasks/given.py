@@ -24,21 +24,23 @@ from .calling import call_model, has_targets, refuse_unused_entries, required_ar
 from .criterion import total_of
 from .denominators import setting_of
 from .supervised import SupervisedTask, has_default_loss
-from .task import Loss, Task
+from .task import Info, Loss, Task
 
 Step = Callable[[Any, Any], Loss]
 
 _MIN_CONVERTED_VALUES = 1 << 15  # A smaller batch gains too little from another layout.
 
 # The usual losses, by the kind of targets that each shows. `tokens` have their classes last.
-_USUAL_LOSSES: list[tuple[str, Callable[[Tensor, Tensor], Tensor]]] = [
+_CLASS_LOSSES: list[tuple[str, Callable[..., Tensor]]] = [
     ("classes", F.cross_entropy),
     ("tokens", lambda x, y: F.cross_entropy(x.movedim(-1, 1), y)),
     ("next tokens", lambda x, y: F.cross_entropy(x[:, :-1].movedim(-1, 1), y[:, 1:])),
-    ("binary", lambda x, y: F.binary_cross_entropy_with_logits(x, y.float().view_as(x))),
-    ("probabilities", lambda x, y: F.binary_cross_entropy(x, y.float().view_as(x))),
-    ("numbers", lambda x, y: F.mse_loss(x, y.float().view_as(x))),
-    ("numbers", lambda x, y: F.l1_loss(x, y.float().view_as(x))),
+]
+_ELEMENT_LOSSES = [
+    ("binary", F.binary_cross_entropy_with_logits),
+    ("probabilities", F.binary_cross_entropy),
+    ("numbers", F.mse_loss),
+    ("numbers", F.l1_loss),
 ]
 
 
@@ -76,7 +78,7 @@ class GivenModelTask(SupervisedTask):
     def __init__(
         self,
         cfg: CfgNode,
-        info: Mapping[str, Any],
+        info: Info,
         model: nn.Module,
         loss: Any,
         evaluators: list[Any],
@@ -134,7 +136,13 @@ class GivenModelTask(SupervisedTask):
             loss: Any = self._evaluation_loss(sample, outputs)
             value = total_of(loss)
             tolerance = max(1e-5, torch.finfo(value.dtype).eps)
-            for kind, usual in _USUAL_LOSSES:
+            usuals = _CLASS_LOSSES
+            if targets.numel() == predictions.numel():
+                usuals, targets = (
+                    _CLASS_LOSSES + _ELEMENT_LOSSES,
+                    targets.float().view_as(predictions),
+                )
+            for kind, usual in usuals:
                 with contextlib.suppress(IndexError, RuntimeError, ValueError):
                     if usual(predictions.float(), targets).isclose(value.float(), tolerance, 0):
                         return kind
@@ -213,7 +221,7 @@ class GivenModelTask(SupervisedTask):
                     default_collate([dataset[row]] * 2), next(self.parameters()).device
                 )
                 with evaluation_mode(self), comm.alone():
-                    loss = self._evaluation_loss(batch, self.inference(batch))
+                    loss = self._evaluation_loss(batch, None)
                 if loss is not None and total_of(loss).isnan():
                     raise UserError(f"{key} has a NaN in row {row}. Fill it in, or drop the row.")
         return super().checked(dataset, key)

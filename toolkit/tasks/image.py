@@ -1,7 +1,7 @@
 """`ImageTask`: the datasets, preprocessing and loaders that all image tasks share."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -26,7 +26,7 @@ from toolkit.data.targets import TargetKind
 from toolkit.modeling import model_preprocessing
 from toolkit.utils import UserError
 
-from .task import Task
+from .task import Info, Task
 
 
 class ImageTask(Task):
@@ -44,7 +44,7 @@ class ImageTask(Task):
     sample_noun = "images"
     target_kind: ClassVar[TargetKind] = "class"
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         # `info` may come from a checkpoint that is now evaluated with other INPUT keys. It is
         # settled first, because another base class may build the model from it.
         self.cfg, self.info = cfg, dict(info)
@@ -109,8 +109,9 @@ class ImageTask(Task):
 
         If all files were screened when the dataset was built, it has one example of each kind.
         """
-        for path in dataset.examples if isinstance(dataset, ImageFiles) else ():
-            self.spec.decode_unless_jpeg(ImageFile(path))
+        if isinstance(dataset, ImageFiles):
+            for path in dataset.examples:
+                self.spec.decode_unless_jpeg(ImageFile(path))
 
     def loader_options(self) -> dict[str, Any]:
         """Return more keyword arguments for `build_image_loader` and `image_eval_batches`."""

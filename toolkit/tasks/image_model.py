@@ -1,6 +1,5 @@
 """The base of the tasks whose model turns each image into one vector."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from toolkit.utils import Registry, UserError
 
 from .image import ImageTask
 from .supervised import SupervisedTask
+from .task import Info
 
 
 class ImageModelTask(ImageTask, SupervisedTask):
@@ -25,7 +25,7 @@ class ImageModelTask(ImageTask, SupervisedTask):
     reports_loss = False
     _dual_cutout: DualCutout | None = None
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         if min(self.spec.image_size) <= cfg.TEST.SHIFT:
             raise UserError(

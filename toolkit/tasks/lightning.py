@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from toolkit.evaluation import Evaluator
 from toolkit.utils import UserError, comm, events
@@ -21,7 +22,7 @@ from .calling import is_loss
 from .given import StepTask
 
 # Lightning calls these methods, and `fit` does not.
-_OTHER_EVENTS = r"on_(?!(validation|test)_epoch_)"
+_OTHER_EVENTS = re.compile(r"on_(?!(validation|test)_epoch_)")
 _OTHER_HOOKS = """
     setup teardown prepare_data configure_model configure_sharded_model configure_callbacks backward
     optimizer_step optimizer_zero_grad lr_scheduler_step configure_gradient_clipping
@@ -41,7 +42,8 @@ class LightningTask(StepTask):
     """Runs `training_step` as the loss, and `validation_step` or `test_step` as an evaluator.
 
     Args:
-        stages: a pattern. Hooks and modes that match it, and that `fit` lacks, are refused.
+        stages: a pattern, which is empty for training. Hooks that match it, and that `fit` does not
+            call, are refused.
 
     Attributes:
         test_names: the names of the datasets that `test_step` scores.
@@ -54,11 +56,10 @@ class LightningTask(StepTask):
         self.test_names: Sequence[str] = ()
         self.receiver: _Logged | None = None
         self._modes = [(module, module.training) for module in model.modules()]
-        hooks = [name for name in dir(lightning_base(model)) if re.match(_OTHER_EVENTS, name)]
-        unhonoured = [name for name in [*hooks, *_OTHER_HOOKS.split()] if self.defines(name)]
-        if not model.automatic_optimization:
+        hooks = [*filter(_OTHER_EVENTS.match, dir(lightning_base(model))), *_OTHER_HOOKS.split()]
+        unhonoured = [name for name in hooks if re.search(stages, name) and self.defines(name)]
+        if not (stages or model.automatic_optimization):
             unhonoured.append("automatic_optimization = False")
-        unhonoured = [name for name in unhonoured if re.search(stages, name)]
         if unhonoured:
             raise UserError(
                 f"fit does not honour a LightningModule's {', '.join(unhonoured)}. Move that work "
@@ -87,28 +88,23 @@ class LightningTask(StepTask):
             module.training = mode and training
         return self
 
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, dict[str, Any] | None]:
+    def configure_optimizers(self) -> tuple[Optimizer, dict[str, Any] | None]:
         """Return the module's optimizer, and its scheduler with the settings for that."""
-        found = self.model.configure_optimizers()
-        if isinstance(found, list | tuple) and len(found) == 1:
-            found = found[0]
-        match found:
-            case torch.optim.Optimizer():
-                found = {"optimizer": found}
-            case [[optimizer], []]:
-                found = {"optimizer": optimizer}
-            case [[optimizer], [scheduler]] | [[optimizer], Mapping() as scheduler]:
-                found = {"optimizer": optimizer, "lr_scheduler": scheduler}
-        if not isinstance(found, Mapping):
-            raise UserError(
-                "configure_optimizers must give one optimizer, and at most one scheduler. For "
-                "several, write a Task with a phase for each."
-            )
-        scheduler = found.get("lr_scheduler")
-        if scheduler:
-            settings = scheduler if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
-            scheduler = {"interval": "epoch", "monitor": found.get("monitor"), **settings}
-        return found["optimizer"], scheduler
+        scheduler = monitor = None
+        match self.model.configure_optimizers():
+            case (Optimizer() as optimizer) | [Optimizer() as optimizer] | [[optimizer], []]:
+                pass
+            case [[optimizer], [scheduler] | (Mapping() as scheduler)]:
+                pass
+            case {"optimizer": optimizer, **rest} | [{"optimizer": optimizer, **rest}]:
+                scheduler, monitor = rest.get("lr_scheduler"), rest.get("monitor")
+            case _:
+                raise UserError(
+                    "configure_optimizers must give one optimizer, and at most one scheduler. For "
+                    "several, write a Task with a phase for each."
+                )
+        settings = scheduler if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
+        return optimizer, scheduler and {"interval": "epoch", "monitor": monitor, **settings}
 
     def run(self, name: str, *arguments: Any) -> Any:
         """Call one of the module's methods, with as many of the arguments as it takes."""

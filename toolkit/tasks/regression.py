@@ -1,6 +1,6 @@
 """Image regression: one or several numbers for each image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from toolkit.config import CfgNode
 from toolkit.utils import PredictionRequest, UserError
 
 from .predicting import predict_files
-from .task import TASK_REGISTRY
+from .task import TASK_REGISTRY, Info
 from .vectors import Targets, VectorTask, targets_of
 
 _STRATA = 10
@@ -35,7 +35,7 @@ class RegressionTask(VectorTask):
     target_mean: Tensor
     target_std: Tensor
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         for name in "target_mean", "target_std":
             self.register_buffer(name, torch.tensor(self.info[name]), persistent=False)

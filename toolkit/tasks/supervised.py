@@ -24,7 +24,7 @@ from .calling import (
 )
 from .criterion import Criterion, as_means, terms_of
 from .denominators import Count, count_of_own_loss
-from .task import TASK_REGISTRY, Loss, Task
+from .task import TASK_REGISTRY, Info, Loss, Task
 
 
 def has_default_loss(cfg: CfgNode) -> bool:
@@ -57,7 +57,7 @@ class SupervisedTask(Task):
     _targets_as: str | None = None
     _evaluated: tuple[Any, Any] | None = None
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
         self.criterion = self.build_criterion()

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from toolkit.config import CfgNode, Timeline, build_component, get_cfg
@@ -47,6 +47,7 @@ from .shortcut import Shortcut
 TASK_REGISTRY = Registry("task")
 """The subclasses of `Task` that the config key `TASK` can name."""
 
+Info = Mapping[str, Any]
 Results = dict[str, dict[str, float]]
 
 # Notes that are added to evaluation errors. They tell the trial evaluation before training that
@@ -159,14 +160,15 @@ class Task(nn.Module):
     reports_loss = False
     eval_batch_size = 0
 
-    def __init__(self, cfg: CfgNode | None = None, info: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, cfg: CfgNode | None = None, info: Info | None = None) -> None:
         super().__init__()
         self.cfg = get_cfg() if cfg is None else cfg
         self.has_own_config = cfg is not None
         self.info = dict(info or {})
         self.timeline = Timeline(max_iter=0)
-        was_proven = self.info.get("channels_last", False)
-        self.channels_last = was_proven and self.cfg.MODEL.CHANNELS_LAST is not False
+        self.channels_last = (
+            self.info.get("channels_last", False) and self.cfg.MODEL.CHANNELS_LAST is not False
+        )
         self.step = 0
         self.rows = range(0)
         self._evaluators: list[Any] = []
@@ -195,8 +197,9 @@ class Task(nn.Module):
         }
         if "image_size" in facts:
             facts["image_size"] = tuple(facts["image_size"])
-        key = key or registry.kind.upper()
-        return build_component(registry, spec, key, **{"cfg": self.cfg, **facts, **offered})
+        return build_component(
+            registry, spec, key or registry.kind.upper(), **{"cfg": self.cfg, **facts, **offered}
+        )
 
     # Data
 
@@ -256,8 +259,8 @@ class Task(nn.Module):
         """
         index = index_of(dataset)
         info = {name: index.fact(name) for name in _OFFERED_FACTS if index.fact(name) is not None}
-        if classes := index.classes:
-            info |= {"classes": classes, "num_classes": len(classes)}
+        if index.classes:
+            info.update(classes=index.classes, num_classes=len(index.classes))
         return info
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
@@ -394,16 +397,19 @@ class Task(nn.Module):
 
         By default there is one optimizer, `model`, for all trainable parameters of the task.
         """
-        others = [child for child in self.children() if child is not self.model]
-        trained = any(p.requires_grad for child in others for p in child.parameters())
-        direct = any(p.requires_grad for p in self.parameters(recurse=False))
-        return {"model": OptimizerSpec(self if trained or direct else self.model)}
+        others = [*self.parameters(recurse=False)]
+        others += [
+            p for child in self.children() if child is not self.model for p in child.parameters()
+        ]
+        return {
+            "model": OptimizerSpec(self if any(p.requires_grad for p in others) else self.model)
+        }
 
     def laid_out(self, inputs: Any) -> Any:
         """Return `inputs` with its images (N, C, H, W) in the layout that `channels_last` names."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
 
-        def convert(tensor: torch.Tensor) -> torch.Tensor:
+        def convert(tensor: Tensor) -> Tensor:
             if tensor.ndim != 4:
                 return tensor
             # An image of one channel is contiguous in both layouts, so only `to` sets its strides.
@@ -442,11 +448,11 @@ class Task(nn.Module):
             set_training_modes(self, self.info.get("modes", {}))
         return self
 
-    def input_images(self, batch: Any) -> torch.Tensor | None:
+    def input_images(self, batch: Any) -> Tensor | None:
         """Return a batch's inputs as N×C×H×W in [0, 1] for `TENSORBOARD.IMAGES`, or None."""
         return None
 
-    def draw_batch(self, batch: Any) -> Sequence[torch.Tensor] | Sequence[str] | None:
+    def draw_batch(self, batch: Any) -> Sequence[Tensor] | Sequence[str] | None:
         """Return a C×H×W picture of each sample with its targets drawn on, for `toolkit preview`.
 
         The pictures may differ in size. A task without images may return a text for each sample. If
@@ -519,7 +525,7 @@ class Task(nn.Module):
             for batch, outputs, size in self._inferred(batches, evaluators):
                 self.eval_batch_size = size
                 for evaluator in evaluators:
-                    with _blaming(type(evaluator).__name__):
+                    with _noting(f"{type(evaluator).__name__} {BATCH_FAILURE}"):
                         evaluator.process(batch, outputs)
             results[name] = collect_metrics(evaluators)
         return results
@@ -527,7 +533,7 @@ class Task(nn.Module):
     def _inferred(self, batches: Iterable[Any], evaluators: Sequence[Any]) -> Iterator[Inferred]:
         needs_outputs = any(each is not self._mean_loss for each in evaluators)
         for batch in batches:
-            with _blaming(f"{type(self).__name__}.inference"):
+            with _noting(f"{type(self).__name__}.inference {BATCH_FAILURE}"):
                 outputs = self.inference(batch) if needs_outputs else None
             yield batch, outputs, self.eval_batch_size
 
@@ -550,16 +556,13 @@ class Task(nn.Module):
             "output_dir": output_dir and output_dir / name,
             "classes": self.info.get("classes"),
         }
-        try:
+        with _noting(BUILD_FAILURE):
             self._evaluators = [
                 spec
                 if hasattr(spec, "process")
                 else self.build(EVALUATOR_REGISTRY, spec, "TEST.EVALUATORS", **offered)
                 for spec in self._evaluator_specs()
             ]
-        except Exception as error:
-            error.add_note(BUILD_FAILURE)
-            raise
         # A loss may be undefined for a class that was not trained on.
         if self._evaluators and (not self.reports_loss or self._allows_new_classes()):
             return self._evaluators
@@ -607,9 +610,9 @@ class Task(nn.Module):
             The first evaluator's `best_metric` if that is among the names, and otherwise the first
                 that is not a count. With "", the run reports its last weights.
         """
-        chosen = (getattr(evaluator, "best_metric", "") for evaluator in self._evaluators[:1])
-        scores = [name for name in metrics if not name.startswith("num_")]
-        return next((name for name in (*chosen, *scores) if name in metrics), "")
+        chosen = getattr(next(iter(self._evaluators), None), "best_metric", "")
+        scores = (name for name in metrics if not name.startswith("num_"))
+        return chosen if chosen in metrics else next(scores, "")
 
     def lower_is_better(self, metric: str) -> bool | None:
         """Return whether a lower value of `metric` is better, for `TEST.BEST_MODE auto`.
@@ -638,11 +641,11 @@ class Task(nn.Module):
 
 
 @contextlib.contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _noting(note: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"{culprit} {BATCH_FAILURE}")
+        error.add_note(note)
         raise
 
 

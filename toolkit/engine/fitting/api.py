@@ -111,7 +111,7 @@ def fit(
         Preempted: after a stop signal or an interrupt, once the run has been saved.
     """
     given = GivenModel(model, loss, step, evaluators)
-    with given.borrow():
+    with contextlib.ExitStack() as undo, given.borrow():
         task = given.task
         if isinstance(task, LightningTask) and train is None:
             train = task.own_loader("train_dataloader")
@@ -124,7 +124,7 @@ def fit(
         splits = {"VAL": given.read_named(val, "val"), "TEST": given.read_named(test, "test")}
         if isinstance(task, LightningTask):
             task.test_names = list(splits["TEST"])
-        solver = GivenSolver(given, optimizer, scheduler, lr)
+        solver = GivenSolver(given, optimizer, scheduler, lr, undo)
 
         cfg = given.base_config(config, data.default_batch_size() if data else BATCH_SIZE)
         assign(cfg, data.settings() if data else {})
@@ -243,8 +243,10 @@ def predict(
                 try:
                     own.append((to_host(task.inference(batch)), task.eval_batch_size))
                 except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-                    cure = "Give it data like that of its training, with one row for each sample."
-                    raise UserError(f"The model {failure_on(batch, error)} {cure}") from error
+                    raise UserError(
+                        f"The model {failure_on(batch, error)} Give it data like that of its "
+                        "training, with one row for each sample."
+                    ) from error
         parts = [own] if is_stream else comm.all_gather(own)
         outputs, sizes = zip(*itertools.chain(*parts), strict=True)
         return join_outputs(outputs, sizes)

@@ -30,7 +30,6 @@ class GivenModel:
 
     Attributes:
         task: the task, or None for a supervised model, whose task is built from a sample of data.
-        undo: on exit, it undoes all changes to the model since `borrow`, but those to its weights.
         encoding: how its data becomes tensors. The model keeps the names of its classes and columns
             from call to call, as `classes_` and `feature_names_in_`.
     """
@@ -55,7 +54,7 @@ class GivenModel:
             raise UserError(f"`loss` takes an instance, as in {loss.__name__}(), and not a class.")
         if step is not None:
             self.task = StepTask(model, step)
-        self.undo = contextlib.ExitStack()
+
         dtypes = {parameter.dtype for parameter in model.parameters()}
         self.encoding = Encoding(
             dtype=torch.float64 if dtypes == {torch.float64} else torch.float32,
@@ -96,14 +95,14 @@ class GivenModel:
         try:
             return GivenModelTask(cfg, info, self.model, self.loss, evaluators, sample)
         except (RuntimeError, ValueError) as error:
-            cure = (
-                "Convert the data, or give a `loss` that suits it. Class labels must be integers."
-            )
-            raise UserError(f"The model or its loss {failure_on(sample, error)} {cure}") from error
+            raise UserError(
+                f"The model or its loss {failure_on(sample, error)} Convert the data, or give a "
+                "`loss` that suits it. Class labels must be integers."
+            ) from error
 
     def _sample(self, data: GivenData) -> Any:
         device = next(self.model.parameters(), torch.empty(0)).device
-        sample = data.sample(min(data.batch_size() or 2, 2))
+        sample = data.sample(1 if data.batch_size() == 1 else 2)
         # Copy it, because trials may change it. The data may be on a GPU before the model is.
         return map_tensors(lambda tensor: tensor.to(device, copy=True), to_device(sample, device))
 
@@ -119,9 +118,9 @@ class GivenModel:
         }
 
     def borrow(self) -> contextlib.ExitStack:
-        """Note the model's state, and return `undo`, which restores it."""
+        """Return a context that undoes all changes to the model but those to its weights."""
         join_job_from_environment()
-        model, undo = self.model, self.undo
+        model, undo = self.model, contextlib.ExitStack()
         undo.enter_context(seeding.isolated_rng())
         devices = {tensor.device for tensor in [*model.parameters(), *model.buffers()]}
         if len(devices) == 1:

@@ -24,7 +24,8 @@ from toolkit.utils.errors import errors_in
 
 Config = CfgNode | str | os.PathLike[str] | None
 Overrides = Mapping[str, Any] | Sequence[Any] | None
-Arguments = dict[str, dict[str, Any]]  # The config values that each argument settles.
+Settings = dict[str, Any]
+Arguments = dict[str, Settings]  # The config values that each argument settles.
 
 _DEFAULTS = {
     "TASK": "supervised",
@@ -103,7 +104,7 @@ def new_folder() -> Path:
     return folder
 
 
-def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def optimizer_settings(optimizer: torch.optim.Optimizer) -> Settings:
     """Return the config values that describe a built optimizer.
 
     It gets its registered name if that entry takes all its settings, and else `given/NAME`.
@@ -133,7 +134,7 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     }
 
 
-def scheduler_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def scheduler_settings(given: Settings) -> Settings:
     """Return the config value that describes a scheduler, which `GivenSchedule` steps."""
     scheduler, arguments = given["scheduler"], _plain_part(given)
     if isinstance(scheduler, LRScheduler):
@@ -144,7 +145,7 @@ def scheduler_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _plain_part(values: Mapping[str, Any]) -> dict[str, Any]:
+def _plain_part(values: Settings) -> Settings:
     """Return the settings that a config can hold."""
     return {
         key: value

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -20,7 +21,7 @@ from toolkit.tasks.task import Results
 from toolkit.utils import CAVEAT, UserError, did_you_mean, signature_of
 
 from .model import GivenModel
-from .settings import Arguments, optimizer_settings, scheduler_settings
+from .settings import Arguments, Settings, optimizer_settings, scheduler_settings
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def _is_name(value: Any) -> bool:
 class GivenSolver:
     """`fit`'s arguments `optimizer`, `scheduler` and `lr`, or a LightningModule's own.
 
-    The optimizer's settings and the scheduler are restored when the model is given back, so that
+    The optimizer's settings and the scheduler are restored when `undo` is closed, so that
     the same objects can be passed again to resume the run.
 
     Attributes:
@@ -61,7 +62,9 @@ class GivenSolver:
         schedules: a hook for each scheduler, once `build` has made them.
     """
 
-    def __init__(self, given: GivenModel, optimizer: Any, scheduler: Any, lr: float | None) -> None:
+    def __init__(
+        self, given: GivenModel, optimizer: Any, scheduler: Any, lr: float | None, undo: ExitStack
+    ) -> None:
         self.lr, self.schedules = lr, list[GivenSchedule]()
         self.optimizer = None if _is_name(optimizer) else optimizer
         self.scheduler = None if _is_name(scheduler) else _read_scheduler(scheduler)
@@ -87,8 +90,9 @@ class GivenSolver:
             self.settings["`scheduler`"] = scheduler_settings(self.scheduler)
             scheduler = self.scheduler["scheduler"]
         if isinstance(scheduler, LRScheduler):
-            self.optimizer = self.optimizer if optimizer else scheduler.optimizer
-            given.undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+            if optimizer is None:
+                self.optimizer = scheduler.optimizer
+            undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
         if self.optimizer is not None:
             self.settings["`optimizer`"] = optimizer_settings(self._optimizer_for(given.model))
         if isinstance(self.optimizer, Optimizer):
@@ -98,7 +102,7 @@ class GivenSolver:
                     "A scheduler is attached to the optimizer, and has set its rate. Pass it as "
                     "`scheduler`, or build the optimizer anew."
                 )
-            given.undo.callback(_restore, self.optimizer, groups)
+            undo.callback(_restore, self.optimizer, groups)
 
     def _optimizer_for(self, module: nn.Module) -> Optimizer:
         optimizer = self.optimizer
@@ -134,13 +138,13 @@ class GivenSolver:
 
 def _check_parameters(optimizer: Optimizer, module: nn.Module, task: Task) -> None:
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    own, whole = set(module.parameters()), set(task.parameters())
+    own = set(module.parameters())
     if held.isdisjoint(own) or (len(task.optimizer_specs()) > 1 and held - own):
         raise UserError(
             "A built optimizer must hold this model's parameters, and be its only one. Give a "
             "function of the parameters instead, such as lambda p: torch.optim.SGD(p, 0.1)."
         )
-    if any(parameter.requires_grad for parameter in held - whole):
+    if any(parameter.requires_grad for parameter in held.difference(task.parameters())):
         raise UserError(
             "The optimizer has parameters that are no part of the model, so they could be neither "
             "saved nor shared between processes. Make them attributes of the model."
@@ -166,14 +170,14 @@ def _follow_parameters(optimizer: Optimizer) -> None:
         optimizer.load_state_dict(optimizer.state_dict())
 
 
-def _restore(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+def _restore(optimizer: Optimizer, groups: list[Settings]) -> None:
     for group, values in zip(optimizer.param_groups, groups, strict=False):
         group.pop("initial_lr", None)
         group.update(values)
     _follow_parameters(optimizer)
 
 
-def _read_scheduler(given: Any) -> dict[str, Any] | None:
+def _read_scheduler(given: Any) -> Settings | None:
     """Return `fit`'s argument `scheduler` as a dict of the form that Lightning uses."""
     if given is None:
         return None
@@ -199,7 +203,7 @@ class GivenSchedule(HookBase):
     `ReduceLROnPlateau` has seen need saving. A scheduler's own state may hold functions.
     """
 
-    def __init__(self, settings: Mapping[str, Any], optimizer: Optimizer) -> None:
+    def __init__(self, settings: Settings, optimizer: Optimizer) -> None:
         scheduler = settings["scheduler"]
         self.scheduler: Any = scheduler(optimizer) if callable(scheduler) else scheduler
         if getattr(self.scheduler, "optimizer", None) is not optimizer:
@@ -256,10 +260,10 @@ class GivenSchedule(HookBase):
                 )
             self.scores.append(metrics[name])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Settings:
         return {"scores": list(self.scores)} if self.scores else {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Settings) -> None:
         self.scores = list(state["scores"])
 
 
@@ -277,9 +281,7 @@ def _may_count_epochs(scheduler: LRScheduler, timeline: Timeline) -> bool:
         return bool(settings["total_iters"] <= epochs)
     lengths = [settings[key] for key in ("T_max", "T_0", "step_size") if key in settings]
     lengths += settings.get("milestones", ())
+    if not lengths:
+        return "gamma" in settings
     # Lengths that are far too short for the steps may be those of a script with more epochs.
-    return (
-        bool(min(lengths) <= epochs or 10 * max(lengths) < steps)
-        if lengths
-        else "gamma" in settings
-    )
+    return bool(min(lengths) <= epochs or 10 * max(lengths) < steps)
