@@ -57,14 +57,15 @@ class Augmentations:
         for transform in self._transforms:
             sample = _apply(transform, sample, image.dtype)
         pixels = sample.pop("image").expand(len(image), -1, -1)
+        height, width = pixels.shape[1:]
         if "keypoints" in sample:
             points = sample.pop("keypoints")
-            is_inside = (points >= 0) & (points <= torch.tensor(pixels.shape[:0:-1]))
+            is_inside = (points >= 0) & (points <= torch.tensor([width, height]))
             visibility = sample.pop("visibility") * is_inside.all(2, True)
             target["keypoints"] = torch.cat([points, visibility], 2)
         sample["boxes"] = v2.functional.convert_bounding_box_format(sample["boxes"], None, "XYXY")
         target = select(target, torch.isin(rows, sample.pop("labels")))
-        target = _inside(target | sample, pixels.shape[1:])
+        target = _inside(target | sample, (height, width))
         if "area" in target:
             target["area"] *= box_area(target["boxes"])
         return pixels, target
@@ -94,13 +95,11 @@ def _resized(image: Tensor, target: Objects, size: Sequence[int], resizer: v2.Tr
         "boxes": tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size),
         **{key: value for key, value in target.items() if isinstance(value, kinds)},
     }
-    if "keypoints" in target:
-        sample["keypoints"] = tv_tensors.KeyPoints(
-            target["keypoints"][..., :2].float(), canvas_size=size
-        )
     sample = {key: resizer.transform(value, settings) for key, value in sample.items()}
     if "keypoints" in target:
-        sample["visibility"] = target["keypoints"][..., 2:].float()
+        points, sample["visibility"] = target["keypoints"].float().split(2, 2)
+        points = tv_tensors.KeyPoints(points, canvas_size=size)
+        sample["keypoints"] = resizer.transform(points, settings)
     if "masks" in target:
         stack = image.new_empty(len(target["masks"]), *sample["image"].shape[1:], dtype=torch.uint8)
         for row, mask in enumerate(target["masks"]):

@@ -1,5 +1,6 @@
 """`toolkit export` for detectors: ONNX, and transformers' own folders."""
 
+import copy
 import io
 import json
 import warnings
@@ -30,16 +31,11 @@ class _Graph(nn.Module):
 
     def __init__(self, task: "DetectionTask") -> None:
         super().__init__()
-        self.model, self.run = task.model, task.run_model
-        self.heads: Any = getattr(task.model, "roi_heads", task.model)
+        self.task = copy.deepcopy(task)
 
     def forward(self, image: Tensor, threshold: Tensor) -> dict[str, Tensor]:
-        before = getattr(self.heads, "score_thresh", None)
-        self.heads.score_thresh = threshold
-        try:
-            return self.run(image)
-        finally:
-            self.heads.score_thresh = before
+        getattr(self.task.model, "roi_heads", self.task.model).score_thresh = threshold
+        return self.task.run_model(image)
 
 
 def write_onnx(task: "DetectionTask", path: Path) -> float:
@@ -79,8 +75,9 @@ def write_onnx(task: "DetectionTask", path: Path) -> float:
     del model.graph.input[1:]
     threshold = torch.tensor(float(task.cfg.DETECTION.SCORE_THRESHOLD)).numpy()
     model.graph.initializer.append(onnx.numpy_helper.from_array(threshold, "threshold"))
-    info = {key: task.info[key] for key in task.info if key != "blueprint"}
-    model.metadata_props.add(key="toolkit_info", value=json.dumps(info | {"limits": task.limits}))
+    info = task.info | {"limits": task.limits}
+    info.pop("blueprint", None)
+    model.metadata_props.add(key="toolkit_info", value=json.dumps(info))
     with file_io.atomic_write(path) as written:
         written.write(model.SerializeToString())
     return max(gaps)
@@ -93,20 +90,16 @@ def _noise(task: "DetectionTask", height: int, width: int) -> Tensor:
 
 def _gap(live: dict[str, Tensor], exported: list[Any]) -> float:
     """The largest relative difference between a live detection and the nearest exported one."""
-    scales = [part.abs().max().clamp(1) for part in live.values()]
 
-    def rows(parts: Iterable[Any]) -> Tensor:
-        pairs = zip(map(torch.as_tensor, parts), scales, strict=True)
-        return torch.cat([part[..., None].flatten(1) / scale for part, scale in pairs], 1)
+    def rows(parts: Iterable[object]) -> Tensor:
+        pairs = zip(map(torch.as_tensor, parts), live.values(), strict=True)
+        return torch.cat([a[..., None].flatten(1) / b.abs().max().clamp(1) for a, b in pairs], 1)
 
     gaps = torch.cdist(rows(live.values()), rows(exported), torch.inf).amin(1)
-    ours, theirs = live["scores"], torch.as_tensor(exported[1])
-    is_clear = ours > ours.min() + _TIE
-    surplus = ((theirs > ours.min() + _TIE).sum() - is_clear.sum()).relu()
-    differing, best_gap = (
-        (gaps[is_clear] > _TOLERANCE).sum() + surplus,
-        abs(ours.max() - theirs.max()),
-    )
+    ours, theirs = live["scores"].numpy(), exported[1]
+    lowest, best_gap = ours.min() + _TIE, abs(ours.max() - theirs.max())
+    clear = max(sum(scores > lowest) for scores in (ours, theirs))
+    differing = clear - sum(gaps[ours > lowest] <= _TOLERANCE)
     if differing > _MOST_DIFFERING * len(ours) or not best_gap <= _TOLERANCE:
         raise ValueError("the graph's detections differ from the checkpoint's")
     return float(max([best_gap, *gaps[gaps <= _TOLERANCE]]))
@@ -117,19 +110,24 @@ def write_transformers(task: "DetectionTask", path: Path) -> float:
     model = task.model
     if not isinstance(model, TransformersDetector):
         raise UserError("--format transformers is for MODEL.NAME hf_detector. Use --format onnx.")
-    size = dict(zip(("shortest_edge", "longest_edge"), task.limits, strict=True))
-    if model.fixed_size:
-        size = dict(zip(("height", "width"), model.fixed_size, strict=True))
+    names = ("height", "width") if model.fixed_size else ("shortest_edge", "longest_edge")
+    size = dict(zip(names, model.fixed_size or task.limits, strict=True))
     mean, std = (each.flatten().expand(3).tolist() for each in model.batching.buffers())
-    processor = model.processor | {"do_resize": True, "size": size, "do_normalize": True}
-    processor |= {"image_mean": mean, "image_std": std}
+    processor = dict(
+        model.processor,
+        do_resize=True,
+        size=size,
+        do_normalize=True,
+        image_mean=mean,
+        image_std=std,
+    )
     pixels = _noise(task, *(model.fixed_size or (128, 128)))[None]
     with file_io.new_folder(path) as folder, hub.quiet():
         model.detector.save_pretrained(folder)
         (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
         reloaded, _ = hub.load_model(model.loader, folder)
-        live, found = (each(pixel_values=pixels)[:2] for each in (model.detector, reloaded))
-        gap = max(float((a - b).abs().max()) for a, b in zip(live, found, strict=True))
+        live, found = (each(pixels)[:2] for each in (model.detector, reloaded))
+        gap = max(a.dist(b, torch.inf).item() for a, b in zip(live, found, strict=True))
         if not gap <= _TOLERANCE:
             raise RunError(
                 f"The exported model's outputs are off by {gap:.2g}. Nothing was written."

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
-from torchvision.models.detection.ssd import SSD
+from torchvision.models.detection import generalized_rcnn, ssd
 
 from toolkit.checkpoint import is_toolkit_checkpoint
 from toolkit.config import CfgNode
@@ -29,7 +28,7 @@ from toolkit.utils import PredictionRequest, UserError, pictures
 
 from . import export
 from .augmentation import Augmentations
-from .data import dataset_dicts
+from .data.coco import dataset_dicts
 from .drawing import draw
 from .evaluator import category_ids
 from .geometry import MIRROR, Objects, rescaled, select, turned
@@ -94,8 +93,9 @@ class DetectionTask(Task):
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
         _check_size(cfg)
-        names = ("classes", "keypoint_names", "blueprint")
-        offered = {name: self.info[name] for name in names if self.info.get(name)}
+        offered = {
+            key: info[key] for key in ("classes", "keypoint_names", "blueprint") if info.get(key)
+        }
         # Without classes, a model that is not published is built only to be refused below.
         offered["num_classes"] = len(offered.get("classes", [""]))
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL, **offered)
@@ -117,10 +117,11 @@ class DetectionTask(Task):
         longer_by = self.limits[1] / self.limits[0]
         test_sides = cfg.DETECTION.TEST_SIZES or sides[:1]
         self.test_limits = [(side, round(side * longer_by)) for side in test_sides]
-        self.flips, self.learns = cfg.TEST.FLIP, getattr(self.model, "learns", None)
+        self.mirrored = [False, True] if cfg.TEST.FLIP else [False]
+        self.learns = getattr(self.model, "learns", None)
         stated = cfg.DETECTION.KEYPOINT_FLIP or self.info.get("keypoint_flip")
         self.flip_order = stated or order_from_names(self.info.get("keypoint_names", ()))
-        self.first_label = int(isinstance(self.model, GeneralizedRCNN | SSD))
+        self.first_label = int(isinstance(self.model, generalized_rcnn.GeneralizedRCNN | ssd.SSD))
         scores = dict(self.model.named_modules()).get("roi_heads.box_predictor.cls_score")
         if self.first_label and scores is not None and len(scores.weight) <= len(self.classes):
             raise UserError(
@@ -151,9 +152,10 @@ class DetectionTask(Task):
     def join_datasets(cls, parts: list[Any]) -> Any:
         joined, indexes = super().join_datasets(parts), [index_of(part) for part in parts]
         tables = [index.fact("category_ids", {}) for index in indexes]
-        pairs = sorted({pair for table in tables for pair in table.items()})
-        agree = len(pairs) == len(dict(pairs)) == len({number for _, number in pairs})
-        joined.category_ids = dict(pairs) if all(tables) and agree else {}
+        pairs = {pair for table in tables for pair in table.items()}
+        ids = dict(pairs)
+        agree = len(pairs) == len(set(ids.values()))
+        joined.category_ids = ids if all(tables) and agree else {}
         joined.unmasked = max(index.fact("unmasked", "") for index in indexes)
         if len({tuple(index.fact("keypoint_names", ())) for index in indexes}) > 1:
             joined.keypoint_names = []
@@ -170,8 +172,9 @@ class DetectionTask(Task):
         if "masks" in learns and unmasked and (key == _TRAIN or index.fact("has_masks")):
             raise UserError(f"MODEL learns masks, but {key} has an object without one: {unmasked}.")
         known = self.info.get("keypoint_names", [])
-        is_renamed = names != known and "0" not in names + known
-        if "keypoints" in learns and names and (is_renamed or len(names) != len(known)):
+        # Keypoints that are only numbered need only be as many.
+        agree = len(names) == len(known) if "0" in names + known else names == known
+        if "keypoints" in learns and names and not agree:
             raise UserError(f"{key} must have the model's keypoints, in their order: {known}.")
         # A class that the dataset lists but has no box of may be unknown to the model.
         return align(dataset, self.classes, key, keep_unknown=used <= set(self.classes))
@@ -191,8 +194,7 @@ class DetectionTask(Task):
         """
         _check_size(cfg)
         index = index_of(dataset)
-        sides = index.column("shorter_sides")
-        sides = torch.as_tensor([_LARGEST_AUTO_SIDE] if sides is None else sides)
+        sides = torch.as_tensor(index.fact("shorter_sides", _LARGEST_AUTO_SIDE))
         spec = describe_images(cfg, dataset, {"image_size": (1, 1), "in_channels": 3}).to_info()
         return {
             "classes": index.classes,
@@ -334,25 +336,26 @@ class DetectionTask(Task):
 
     def _find(self, sizes: Sequence[Tensor], own_size: Sequence[int]) -> Objects:
         """Run each view alone, so that the result does not depend on the padding of a batch."""
-        device, settings, views = next(self.parameters()).device, self.cfg.DETECTION, []
+        device, settings = next(self.parameters()).device, self.cfg.DETECTION
         # Half precision is too coarse for coordinates.
         with torch.autocast(device.type, enabled=False):
-            for pixels in sizes:
-                image, size = pixels.to(device), pixels.shape[1:]
-                views.append(rescaled(self._run(image), size, own_size))
-                if self.flips:
-                    found = turned(self._run(image.flip(2)), MIRROR, size)
-                    if "keypoints" in found:
-                        found["keypoints"] = swapped(found["keypoints"], self.flip_order)
-                    views.append(rescaled(found, size, own_size))
+            views = [
+                rescaled(self._run(pixels.to(device), is_mirrored), pixels.shape[1:], own_size)
+                for pixels in sizes
+                for is_mirrored in self.mirrored
+            ]
             return merge(views, own_size, settings.NMS_THRESHOLD, settings.MAX_DETECTIONS)
 
-    def _run(self, pixels: Tensor) -> Objects:
-        found = {key: value.cpu() for key, value in self.run_model(pixels).items()}
-        boxes = found["boxes"]
+    def _run(self, pixels: Tensor, is_mirrored: bool) -> Objects:
+        outputs = self.run_model(pixels.flip(2) if is_mirrored else pixels)
+        found = {key: value.cpu() for key, value in outputs.items()}
+        boxes, (_, height, width) = found["boxes"], pixels.shape
         if "masks" in found:
-            whole = boxes.new_tensor([0, 0, pixels.shape[2], pixels.shape[1]])
-            found.setdefault("mask_boxes", whole.expand_as(boxes))
+            found.setdefault("mask_boxes", boxes.new_tensor([0, 0, width, height]).expand_as(boxes))
+        if is_mirrored:
+            found = turned(found, MIRROR, (height, width))
+            if "keypoints" in found:
+                found["keypoints"] = swapped(found["keypoints"], self.flip_order)
         return select(found, (boxes[:, 2:] > boxes[:, :2]).all(1))
 
     def run_model(self, pixels: Tensor) -> dict[str, Tensor]:

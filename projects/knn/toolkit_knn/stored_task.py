@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -90,17 +89,6 @@ class StoredFeaturesTask(KnnTask):
                 f"{name} has features of size {width}, but those of training have "
                 f"{self.spec.in_channels}. Compute both with the same backbone."
             )
-
-    def preprocess(self, image: Any) -> Tensor:
-        """Turn one feature vector (D,) into the model's input (D, 1, 1).
-
-        Raises:
-            UserError: If the input is not one vector of the size that was used in training.
-        """
-        if np.ndim(image) != 1:
-            raise UserError("This model was trained on stored features. Give it one vector.")
-        self._check_width(len(image), "The input")
-        return torch.as_tensor(image, dtype=torch.float32)[:, None, None]
 
     def write_predictions(self, request: PredictionRequest) -> None:
         """Classify the rows of each file's `X_test`."""

@@ -13,7 +13,7 @@ from toolkit.utils import UserError, file_io
 
 from .. import masks
 from ..results import Entry
-from .files import BoxFiles, Exif, Labelled, class_name
+from .files import BoxFiles, Exif, Labelled, class_name, finite_numbers
 
 _FAULTS = (KeyError, TypeError, ValueError, AttributeError)
 _CORNERS, _CORNER_AND_SIZE = 0, 1  # Detectron2's BoxMode.XYXY_ABS and XYWH_ABS
@@ -142,13 +142,13 @@ def _image(entry: Entry, image_id: Any, folder: Path | str) -> Labelled:
 
 
 def _add_object(image: Labelled, entry: Entry, label: int, mode: int) -> None:
-    box = _numbers(entry["bbox"])
+    box = finite_numbers(entry["bbox"])
     if len(box) != 4 or mode not in (_CORNERS, _CORNER_AND_SIZE):
         raise ValueError("its bbox is not an upright box of four numbers in pixels")
     if mode == _CORNER_AND_SIZE:
         box[2:] = box[0] + box[2], box[1] + box[3]
     place, mask = len(image.objects), entry.get("segmentation")
-    crowd, area = _numbers(entry.get(key) or 0 for key in ("iscrowd", "area"))
+    crowd, area = finite_numbers(entry.get(key) or 0 for key in ("iscrowd", "area"))
     image.objects.append((*box, label, crowd, 0, area))
     if isinstance(mask, dict):
         counts = mask["counts"]
@@ -156,22 +156,14 @@ def _add_object(image: Labelled, entry: Entry, label: int, mode: int) -> None:
             raise ValueError("the counts of its segmentation do not add up to its size")
         image.masks[place] = masks.encode(mask)
     elif mask:
-        polygons = [_numbers(points) for points in mask]
+        polygons = [finite_numbers(points) for points in mask]
         if any(len(points) % 2 for points in polygons):
             raise ValueError("its segmentation is not a list of polygons [x, y, x, y, ...]")
         if any(polygons):
             image.masks[place] = polygons
-    if keypoints := _numbers(entry.get("keypoints", ())):
-        image.keypoints[place] = keypoints
-
-
-def _numbers(values: Any) -> list[float]:
-    if isinstance(values, str | float | int):
-        raise ValueError(f"{values!r} stands where a list of numbers belongs")
-    numbers = list(map(float, () if values is None else values))
-    if not math.isfinite(sum(numbers)):
-        raise ValueError("one of its numbers is not finite")
-    return numbers
+    keypoints = entry.get("keypoints")
+    if keypoints is not None and len(keypoints):
+        image.keypoints[place] = finite_numbers(keypoints)
 
 
 def _whole(value: Any) -> int:

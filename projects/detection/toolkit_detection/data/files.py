@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import json
 import logging
+import math
 import os
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -211,6 +212,16 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
 def class_name(written: object) -> str:
     """Normalise a class name's whitespace and Unicode form, so that it matches across files."""
     return unicodedata.normalize("NFC", " ".join(str(written).split()))
+
+
+def finite_numbers(values: Iterable[str | float]) -> list[float]:
+    """Convert a list in an annotation file to numbers, or raise a ValueError with the reason."""
+    if isinstance(values, str | float | int):
+        raise ValueError(f"{values!r} stands where a list of numbers belongs")
+    numbers = list(map(float, values))
+    if not math.isfinite(sum(numbers)):
+        raise ValueError("one of its numbers is not finite")
+    return numbers
 
 
 def _check_names(classes: Sequence[str], source: object) -> None:

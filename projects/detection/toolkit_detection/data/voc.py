@@ -1,6 +1,5 @@
 """Pascal VOC's XML annotations, which LabelImg writes too."""
 
-import math
 import os
 from pathlib import Path
 from typing import Literal
@@ -17,7 +16,7 @@ from toolkit.data import (
 )
 from toolkit.utils import UserError, did_you_mean, file_io
 
-from .files import BoxFiles, Exif, Labelled, class_name
+from .files import BoxFiles, Exif, Labelled, class_name, finite_numbers
 
 
 @DATASET_REGISTRY.register()
@@ -110,18 +109,22 @@ def _parse(path: str) -> tuple[tuple[int, int] | None, list[tuple[str, list[floa
         tree = ElementTree.parse(path).getroot()
         if tree.tag != "annotation":
             raise ValueError(f"it holds <{tree.tag}>, not <annotation>")
-        height, width = (int(_number(tree, f"size/{side}", "0")) for side in ("height", "width"))
+        height, width = finite_numbers(
+            _text(tree, f"size/{side}", "0") for side in ("height", "width")
+        )
         objects = [
             (
                 class_name(_text(entry, "name")),
-                [_number(entry, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")],
+                finite_numbers(
+                    _text(entry, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")
+                ),
                 _text(entry, "difficult", "0").lower() in ("1", "true"),
             )
             for entry in tree.findall("object")
         ]
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
         raise UserError(f"Cannot read the annotation {path}: {error}.") from None
-    return (height, width) if height and width else None, objects
+    return (int(height), int(width)) if height and width else None, objects
 
 
 def _text(element: ElementTree.Element, tag: str, default: str = "") -> str:
@@ -129,10 +132,3 @@ def _text(element: ElementTree.Element, tag: str, default: str = "") -> str:
     if not text:
         raise ValueError(f"an object has no {tag}")
     return text
-
-
-def _number(element: ElementTree.Element, tag: str, default: str = "") -> float:
-    number = float(_text(element, tag, default))
-    if not math.isfinite(number):
-        raise ValueError(f"{tag} is {number}")
-    return number

@@ -55,10 +55,8 @@ class Batching(nn.Module):
             raise UserError(f"MODEL takes {self.channels} channels. Pick as many with INPUT.BANDS.")
         sizes = [image.shape[1:] for image in images]
         shared = [target["padded_size"] for target in targets or () if "padded_size" in target]
-        largest = (max(sides) for sides in zip(*sizes, *shared, strict=True))
-        height, width = (
-            (side + self.multiple - 1) // self.multiple * self.multiple for side in largest
-        )
+        all_sides = zip(*sizes, *shared, strict=True)
+        height, width = (round_up(max(sides), self.multiple) for sides in all_sides)
         padded = [
             F.pad((image - self.mean) / self.std, (0, width - own_width, 0, height - own_height))
             for image, (own_height, own_width) in zip(images, sizes, strict=True)
@@ -74,6 +72,10 @@ class Batching(nn.Module):
                 # torchvision cuts out the true masks as if pixel i lay at i, and not at i + 0.5.
                 found["mask_boxes"] = found["boxes"] + 0.5
         return detections
+
+
+def round_up(side: int, multiple: int) -> int:
+    return (side + multiple - 1) // multiple * multiple
 
 
 def count_boxes(targets: Sequence[Objects]) -> int:

@@ -9,15 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torchvision.models.detection import FCOS, FasterRCNN, KeypointRCNN, MaskRCNN, RetinaNet
+from torchvision.models.detection import faster_rcnn, fcos, keypoint_rcnn, mask_rcnn, retinanet, ssd
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
-from torchvision.models.detection.fcos import FCOSHead
-from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
-from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.models.detection.ssd import SSD
-from torchvision.ops import MultiScaleRoIAlign, box_area
-from torchvision.ops.poolers import LevelMapper
+from torchvision.ops import MultiScaleRoIAlign, box_area, poolers
 
 from toolkit.config import CfgNode, Count, Positive
 from toolkit.modeling import MODEL_REGISTRY
@@ -75,7 +69,7 @@ class _Detector:
         check_options(self.kind, options, parts)
         model = self.kind(pyramid, **parts, **options)
         model.transform = Batching(cfg, pyramid.expected, self.strides[-1], self.in_channels)
-        if self.kind is FCOS:
+        if self.kind is fcos.FCOS:
             model.count = count_boxes
         return prepare(model, cfg)
 
@@ -113,7 +107,7 @@ class _FasterRcnn(_Detector, name="faster_rcnn"):
         UserError: if the backbone cannot be built, or gives no feature map.
     """
 
-    kind = FasterRCNN
+    kind = faster_rcnn.FasterRCNN
 
     strides: Sequence[int] = (4, 8, 16, 32, 64)
     anchor_scales: Sequence[Positive] = (8,)
@@ -125,8 +119,8 @@ class _FasterRcnn(_Detector, name="faster_rcnn"):
             "num_classes": None,
             "rpn_anchor_generator": self.anchors(self.anchor_scales, self.aspect_ratios),
             "box_roi_pool": self.pool(_POOLED),
-            "box_head": TwoMLPHead(self.channels * _POOLED**2, self.head_width),
-            "box_predictor": FastRCNNPredictor(self.head_width, self.num_classes + 1),
+            "box_head": faster_rcnn.TwoMLPHead(self.channels * _POOLED**2, self.head_width),
+            "box_predictor": faster_rcnn.FastRCNNPredictor(self.head_width, self.num_classes + 1),
         }
 
     def pool(self, size: int) -> MultiScaleRoIAlign:
@@ -135,7 +129,7 @@ class _FasterRcnn(_Detector, name="faster_rcnn"):
         # If these were left unset, torchvision would infer them from the first batch, and would
         # infer them wrongly from a batch with much padding.
         pool.scales = [1 / stride for stride in pooled]
-        pool.map_levels = LevelMapper(int(math.log2(pooled[0])), int(math.log2(pooled[-1])))
+        pool.map_levels = poolers.LevelMapper(int(math.log2(pooled[0])), int(math.log2(pooled[-1])))
         return pool
 
 
@@ -168,7 +162,7 @@ class _MaskRcnn(_FasterRcnn, name="mask_rcnn"):
         UserError: if the backbone cannot be built, or gives no feature map.
     """
 
-    kind = MaskRCNN
+    kind = mask_rcnn.MaskRCNN
 
     mask_widths: Sequence[int] = (256,) * 4
     mask_size: int = 28
@@ -177,8 +171,8 @@ class _MaskRcnn(_FasterRcnn, name="mask_rcnn"):
         width = (self.channels, *self.mask_widths)[-1]
         return super().parts() | {
             "mask_roi_pool": self.pool(self.mask_size // 2),
-            "mask_head": MaskRCNNHeads(self.channels, self.mask_widths, 1),
-            "mask_predictor": MaskRCNNPredictor(width, width, self.num_classes + 1),
+            "mask_head": mask_rcnn.MaskRCNNHeads(self.channels, self.mask_widths, 1),
+            "mask_predictor": mask_rcnn.MaskRCNNPredictor(width, width, self.num_classes + 1),
         }
 
 
@@ -212,7 +206,7 @@ class _KeypointRcnn(_FasterRcnn, name="keypoint_rcnn"):
             keypoints.
     """
 
-    kind = KeypointRCNN
+    kind = keypoint_rcnn.KeypointRCNN
 
     keypoint_names: Sequence[str] = ()
     keypoint_widths: Sequence[int] = (512,) * 8
@@ -226,8 +220,10 @@ class _KeypointRcnn(_FasterRcnn, name="keypoint_rcnn"):
         width = (self.channels, *self.keypoint_widths)[-1]
         return super().parts() | {
             "keypoint_roi_pool": self.pool(2 * _POOLED),
-            "keypoint_head": KeypointRCNNHeads(self.channels, self.keypoint_widths),
-            "keypoint_predictor": KeypointRCNNPredictor(width, len(self.keypoint_names)),
+            "keypoint_head": keypoint_rcnn.KeypointRCNNHeads(self.channels, self.keypoint_widths),
+            "keypoint_predictor": keypoint_rcnn.KeypointRCNNPredictor(
+                width, len(self.keypoint_names)
+            ),
         }
 
 
@@ -257,7 +253,7 @@ class _RetinaNet(_Detector, name="retinanet"):
         UserError: if the backbone cannot be built, or gives no feature map.
     """
 
-    kind = RetinaNet
+    kind = retinanet.RetinaNet
 
     anchor_scales: Sequence[Positive] = (4, 5.04, 6.35)
     aspect_ratios: Sequence[Positive] = (0.5, 1, 2)
@@ -295,7 +291,7 @@ class _Fcos(_Detector, name="fcos"):
         UserError: if the backbone cannot be built, or gives no feature map.
     """
 
-    kind = FCOS
+    kind = fcos.FCOS
 
     head_depth: int = 4
 
@@ -311,7 +307,7 @@ class _Fcos(_Detector, name="fcos"):
         }
 
 
-class _PerBoxHead(FCOSHead):
+class _PerBoxHead(fcos.FCOSHead):
     """Divides the losses by nine points per box, where torchvision divides by the matched points.
 
     A box matches about the 3×3 points around its centre, so the two numbers are close. Unlike the
@@ -351,13 +347,15 @@ def prepare(model: Any, cfg: CfgNode) -> Any:
             module.register_forward_hook(_in_float32)
     if heads is not model:
         model.rpn.box_similarity = _box_iou
-    model.learns = {MaskRCNN: ["masks"], KeypointRCNN: ["keypoints"]}.get(type(model), [])
+    model.learns = [
+        f"{part}s" for part in ("mask", "keypoint") if getattr(heads, f"{part}_predictor", None)
+    ]
     model.class_layers = []
     for name, weight in model.named_parameters():
         if _REGION_CLASSES.search(name):
             model.class_layers.append(ClassLayer(name, background="first"))
         elif _DENSE_CLASSES.search(name):
-            head, is_ssd = model.head.classification_head, isinstance(model, SSD)
+            head, is_ssd = model.head.classification_head, isinstance(model, ssd.SSD)
             anchors = len(weight) // (head.num_columns if is_ssd else head.num_classes)
             model.class_layers.append(ClassLayer(name, anchors, "first" if is_ssd else None))
     return model

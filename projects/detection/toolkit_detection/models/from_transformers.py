@@ -15,7 +15,7 @@ from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
 from toolkit.utils import did_you_mean, require
 
 from ..geometry import Objects
-from .batching import Batching, count_boxes
+from .batching import Batching, count_boxes, round_up
 from .heads import ClassLayer, for_classes, published_facts
 
 # These models take a mask of the unpadded pixels, and predict boxes relative to that region. For
@@ -83,8 +83,8 @@ class TransformersDetector(nn.Module):
         size = self.processor["size"] if self.processor.get("do_resize") else {}
         self.fixed_size = None
         if "height" in size:
-            sides = (*cfg.INPUT.SIZE, *cfg.INPUT.SIZE)[:2] or (size["height"], size["width"])
-            self.fixed_size = [side + -side % _COARSEST_STRIDE for side in sides]
+            sides = cfg.INPUT.SIZE or (size["height"], size["width"])
+            self.fixed_size = [round_up(side, _COARSEST_STRIDE) for side in (sides[0], sides[-1])]
         names = {label: original.id2label.get(label, "") for label in range(original.num_labels)}
         facts = published_facts(names, size.get("shortest_edge") or size.get("height") or 800)
         old, new = facts["classes"], list(classes) or facts["classes"]

@@ -21,8 +21,12 @@ class FastPooling(Shortcut):
     name = "RoIAlign by embedding_bag"
 
     def __init__(self, model: nn.Module) -> None:
-        pools = [each for each in model.modules() if isinstance(each, MultiScaleRoIAlign)]
-        self.pools = [pool for pool in pools if pool.sampling_ratio == 2 and pool.scales]
+        self.pools = [
+            pool
+            for pool in model.modules()
+            if isinstance(pool, MultiScaleRoIAlign) and pool.sampling_ratio == 2 and pool.scales
+            if len(set(pool.output_size)) == 1
+        ]
 
     def switch(self, on: bool) -> None:
         for pool in self.pools:
@@ -40,32 +44,30 @@ def _pool(
         return MultiScaleRoIAlign.forward(pool, features, boxes, image_shapes)
     # The pixels of all levels and images are the rows of one table.
     tables = [each.permute(0, 2, 3, 1).flatten(0, 2) for each in maps]
-    first_rows = torch.tensor([0, *map(len, tables)]).cumsum(0)
     levels = pool.map_levels(boxes).clamp(0, len(maps) - 1)
+    sides = torch.tensor([each.shape[2:] for each in maps])[levels]
     images = torch.repeat_interleave(torch.tensor([len(each) for each in boxes]))
-    height, width = torch.tensor([each.shape[2:] for each in maps])[levels].T[:, :, None, None]
-    left, top, right, bottom = torch.cat(boxes).T * torch.tensor(pool.scales)[levels]
-    ys, y_weights = _neighbours(top, bottom, pool.output_size[0], height)
-    xs, x_weights = _neighbours(left, right, pool.output_size[1], width)
-    starts = first_rows[levels, None, None] + (images[:, None, None] * height + ys) * width
-    rows = starts[:, :, None, :, None] + xs[:, None, :, None, :]
-    weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
-    table = torch.cat(tables)
-    cells = embedding_bag(
-        rows.view(-1, 16), table.float(), mode="sum", per_sample_weights=weights.view(-1, 16)
-    )
-    return cells.view(*rows.shape[:3], table.shape[1]).permute(0, 3, 1, 2).to(table.dtype)
+    first_rows = torch.tensor([0, *map(len, tables)]).cumsum(0)[levels] + images * sides.prod(1)
+    corners = torch.cat(boxes) * torch.tensor(pool.scales)[levels, None]
+    start, stop = corners.view(-1, 2, 2, 1, 1).unbind(1)
 
-
-def _neighbours(start: Tensor, stop: Tensor, cells: int, length: Tensor) -> tuple[Tensor, Tensor]:
-    """Along one axis, return the two pixels around each cell's two samples, and their weights.
-
-    Both are (K, S, 4). As in torchvision, a sample more than a pixel outside the map counts as 0.
-    """
-    fractions = (torch.arange(2 * cells).view(cells, 2) + 0.5) / (2 * cells)
-    places = start[:, None, None] + (stop - start).clamp(min=1)[:, None, None] * fractions
+    # Each cell has two samples along each axis, which gives the shape (K, 2 axes, S, 2 samples). As
+    # in torchvision, a sample more than a pixel outside the map counts as 0.
+    samples, length = 2 * pool.output_size[0], sides.flip(1)[..., None, None]
+    places = start + (stop - start).clamp(1) * (torch.arange(0.5, samples).view(-1, 2) / samples)
     share = ((places >= -1) & (places <= length)) / 2
-    places = places.clamp(min=0).minimum(length - 1)
+    places = places.relu().minimum(length - 1)
     below, beyond = places.long(), places.frac()
-    pixels = torch.cat([below, (below + 1).minimum(length - 1)], 2)
-    return pixels, torch.cat([share * (1 - beyond), share * beyond], 2)
+    xs, ys = torch.cat([below, (below + 1).minimum(length - 1)], 3).unbind(1)
+    x_weights, y_weights = torch.cat([share * (1 - beyond), share * beyond], 3).unbind(1)
+
+    lines = first_rows[:, None, None] + ys * length[:, 0]
+    rows = lines[:, :, None, :, None] + xs[:, None, :, None]
+    weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None]
+    cells = embedding_bag(
+        rows.view(-1, 16),
+        torch.cat(tables).float(),
+        mode="sum",
+        per_sample_weights=weights.view(-1, 16),
+    )
+    return cells.unflatten(0, rows.shape[:3]).movedim(3, 1).to(maps[0].dtype)
