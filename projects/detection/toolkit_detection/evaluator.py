@@ -131,7 +131,8 @@ class CocoEvaluator(Evaluator):
             name = str(target["path"])
             images.append({"id": image_id, "file_name": name, "height": height, "width": width})
         truths, results = ([each["entries"] for each in side] for side in zip(*seen, strict=True))
-        limit, metrics = self.cfg.DETECTION.MAX_DETECTIONS, {}
+        limit = self.cfg.DETECTION.MAX_DETECTIONS
+        metrics: dict[str, float] = {}
         for key in kinds:
             kind, prefix = _KINDS[key]
             sigmas = self._sigmas(*seen[0]) if key == "keypoints" else ()

@@ -36,7 +36,8 @@ _TYPES = {
 def read_pixels(image: Any, spec: ImageSpec) -> Tensor:
     """An image (C, H, W) with the model's channels: uint8, or floats from 0 to 1 if deeper."""
     pixels = spec.decode(image)
-    return spec.resize(pixels[None], pixels.shape[1:])[0]
+    _, height, width = pixels.shape
+    return spec.resize(pixels[None], (height, width))[0]
 
 
 def size_within(pixels: Tensor, limits: Sequence[int]) -> list[int]:

@@ -73,7 +73,8 @@ def score(
         counts to that of its partner, or to 0 if it has none.
     """
     true, found = _index(truths), _index(results)
-    parts, matches = collections.defaultdict(list), {}
+    parts = collections.defaultdict(list)
+    matches: dict[int, int] = {}
     for category, name in names.items():
         scorer = _Scorer(true, found, kind)
         params = scorer.params

@@ -75,14 +75,20 @@ class KnnTask(ClassificationTask):
         self.loss_uses_knn = is_weighted and self.train_type != "knn"
         self.bank = FeatureBank(num_classes, keys.CENTER, keys.SIMILARITY)
         self.epoch_bank, self.table = copy.deepcopy(self.bank), TensorDataset(torch.empty(0))
-        self.extract = Extractor(self.model, self.spec, keys.POOL, self.build_eval_loader)
-        self.extract.tries_channels_last = self.offers_channels_last
+        folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
+        is_cached = keys.CACHE and self.has_images and self.train_type != "finetune"
+        self.extract = Extractor(
+            self.model,
+            self.spec,
+            keys.POOL,
+            self.build_eval_loader,
+            folder if is_cached else None,
+            self.offers_channels_last,
+        )
         self._fits_weights = False
         if self.train_type != "finetune":
             self.model.requires_grad_(False)
             get_head(self.model).requires_grad_(self.train_type == "linear")
-            if self.has_images and keys.CACHE:
-                self.extract.folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
 
     # Data
 
@@ -332,3 +338,8 @@ class KnnTask(ClassificationTask):
         features, k = forward_features(self.model, batch[0]), self.bank.notes["joint"][0]
         found = self.bank.neighbours(features.pooled(self.cfg.KNN.POOL), k)
         return self._joint(features.logits, found)
+
+    def predict(self, images: Tensor) -> Tensor:
+        """Return the joint probabilities (N, classes) of preprocessed images (N, C, H, W)."""
+        # Export refuses a `predict` that a class with its own `inference` only inherits.
+        return super().predict(images)
