@@ -114,7 +114,9 @@ def test_a_misspelt_evaluator_is_refused_before_any_step():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("loss", [nn.MSELoss(), F.smooth_l1_loss, nn.BCEWithLogitsLoss()])
+@pytest.mark.parametrize(
+    "loss", [nn.MSELoss(), F.smooth_l1_loss, nn.BCEWithLogitsLoss(), nn.SoftMarginLoss()]
+)
 def test_a_column_of_outputs_meets_a_row_of_targets(loss):
     inputs, targets, model = torch.randn(8, 4), torch.rand(8), nn.Linear(4, 1)
     weight = model.weight.detach().clone()

@@ -23,23 +23,23 @@ _MAX_DEPTH = 4
 
 
 @contextlib.contextmanager
-def trial(subject: object) -> Iterator[None]:
-    """Undo whatever the block does to a module or another object, to the generators and the log.
+def trial(module: nn.Module) -> Iterator[None]:
+    """Undo whatever the block does to a module, to the generators and the log.
 
     A forward pass may update buffers, initialise or clamp weights, count its calls, or fill a
     queue. Compiled modules run eagerly in the block, so that nothing is compiled for a trial.
     """
-    holder = subject if isinstance(subject, nn.Module) else nn.Module()
+
     with (
-        scratch_buffers(holder),
+        scratch_buffers(module),
         contextlib.ExitStack() as undo,
         seeding.isolated_rng(),
         events.muted(),
         torch.compiler.set_stance("force_eager"),
     ):
         # The buffers are copies already.
-        seen = {id(buffer) for buffer in holder.buffers()}
-        for each in [subject, *holder.modules()]:
+        seen = set(map(id, module.buffers()))
+        for each in module.modules():
             if not isinstance(each, nn.modules.lazy.LazyModuleMixin):  # It must stay initialised.
                 _remember(each, undo.callback, seen, _MAX_DEPTH)
         yield

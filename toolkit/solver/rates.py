@@ -113,7 +113,8 @@ class RateSchedule:
             else:
                 factors = [schedule(step)] * len(groups)
             for group, factor in zip(groups, factors, strict=False):
-                group["lr"] = group.setdefault("initial_lr", group["lr"]) * (float(factor) * warmup)
+                initial: Any = group.setdefault("initial_lr", group["lr"])
+                group["lr"] = initial * (float(factor) * warmup)
 
     def resting(self, step: int) -> list[torch.Tensor]:
         """Return the parameters whose group has not reached its `START`."""
@@ -145,7 +146,7 @@ class RateSchedule:
         return [each for each in self.schedules.values() if hasattr(each, "observe")]
 
     def state_dict(self) -> dict[str, Any]:
-        states = {
+        states: dict[str, Any] = {
             name: getattr(each, "state_dict", dict)() for name, each in self.schedules.items()
         }
         return states if len(states) > 1 else states[""]

@@ -168,9 +168,8 @@ def sgdr(
     length = timeline.steps(period, "sgdr's period")
     if length < 1 or growth < 1:
         raise ValueError("period must be at least one step, and growth at least 1")
-    unit = timeline.steps(period) if str(period).endswith("ep") else 1
     # Cycles are rounded to this unit, so that a period in whole epochs grows by whole epochs.
-    unit = math.gcd(unit, timeline.steps_per_epoch or 1)
+    unit = math.gcd(length, timeline.steps_per_epoch or 1) if str(period).endswith("ep") else 1
     starts = [timeline.warmup]
     while starts[-1] <= timeline.max_iter:
         starts.append(starts[-1] + length)

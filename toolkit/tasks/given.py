@@ -31,12 +31,13 @@ Step = Callable[[Any, Any], Loss]
 _MIN_CONVERTED_VALUES = 1 << 15  # A smaller batch gains too little from another layout.
 
 # The usual losses, by the kind of targets that each shows. `tokens` have their classes last.
-_CLASS_LOSSES: list[tuple[str, Callable[..., Tensor]]] = [
+_Losses = list[tuple[str, Callable[..., Tensor]]]
+_CLASS_LOSSES: _Losses = [
     ("classes", F.cross_entropy),
     ("tokens", lambda x, y: F.cross_entropy(x.movedim(-1, 1), y)),
     ("next tokens", lambda x, y: F.cross_entropy(x[:, :-1].movedim(-1, 1), y[:, 1:])),
 ]
-_ELEMENT_LOSSES = [
+_ELEMENT_LOSSES: _Losses = [
     ("binary", F.binary_cross_entropy_with_logits),
     ("probabilities", F.binary_cross_entropy),
     ("numbers", F.mse_loss),

@@ -90,7 +90,8 @@ class LightningTask(StepTask):
 
     def configure_optimizers(self) -> tuple[Optimizer, dict[str, Any] | None]:
         """Return the module's optimizer, and its scheduler with the settings for that."""
-        scheduler = monitor = None
+        scheduler: Any = None
+        monitor = None
         match self.model.configure_optimizers():
             case (Optimizer() as optimizer) | [Optimizer() as optimizer] | [[optimizer], []]:
                 pass
@@ -166,7 +167,7 @@ class _Trainer:
 
     def __getattr__(self, name: str) -> Any:
         timeline = self.task.timeline
-        facts = {
+        facts: dict[str, object] = {
             "current_epoch": self.task.epoch,
             "global_step": self.task.step,
             "estimated_stepping_batches": timeline.max_iter,

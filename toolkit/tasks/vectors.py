@@ -57,10 +57,10 @@ def targets_of(dataset: Any) -> Targets:
         raise UserError(
             "Each item's target must be a number, or as many numbers as the others."
         ) from None
-    if not np.isfinite(table).all():
-        sample = np.flatnonzero(~np.isfinite(table).all(1))[0]
+    is_finite = np.isfinite(table).all(1)
+    if not is_finite.all():
         raise UserError(
-            f"The target of sample {sample} is not finite. Correct it, or leave it out."
+            f"The target of sample {is_finite.argmin()} is not finite. Correct it, or leave it out."
         )
     return Targets(table, np.arange(len(table)))
 

@@ -124,7 +124,7 @@ class GivenModel:
         undo.enter_context(seeding.isolated_rng())
         devices = {tensor.device for tensor in [*model.parameters(), *model.buffers()]}
         if len(devices) == 1:
-            undo.callback(model.to, *devices)
+            undo.callback(model.to, *devices)  # type: ignore[arg-type]
         undo.callback(model.zero_grad)
         for parameter in model.parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)

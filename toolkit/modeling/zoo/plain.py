@@ -163,9 +163,10 @@ def airbench(
     for width in widths:
         group = nn.Sequential()
         for pools in side > 1, False:
-            group.append(conv(inputs, width, 3))
+            layer = conv(inputs, width, 3)
             # The first filters start by copying one input channel each.
-            nn.init.dirac_(group[-1].weight.data[:inputs])
+            nn.init.dirac_(layer.weight.data[:inputs])
+            group.append(layer)
             if pools:
                 group.append(nn.MaxPool2d(2))
             norm = nn.BatchNorm2d(width, eps=1e-12, momentum=norm_momentum)
