@@ -133,6 +133,7 @@ def test_numbers_and_sets_of_labels(save, train):
 def test_masks_captions_groups_and_deep_images(save):
     masks, deep = PIXELS[..., 0] % 3, PIXELS[..., 0].astype(np.uint16) * 200
     rows = table(list(map(png, deep)), mask=list(map(png, masks)), text=list("abcdefgh"))
+    rows = rows.select_columns(["mask", "text", "image"])  # The images need not come first.
     path = save(rows.cast_column("mask", datasets.Image()))
     dataset = build(path, label="mask", classes=["x", "y", "z"], caption="text", group="text")
     assert np.array_equal(dataset[2][0].to_stored().values[..., 0], deep[2])
