@@ -107,6 +107,20 @@ def test_tensors_are_indexed_to_the_batches_of_a_dataloader(chunks, monkeypatch)
         torch.testing.assert_close([torch.cat(each) for each in columns], batch, check_stride=True)
 
 
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda i: (np.full(3, i, np.float32), np.int64(i)),
+        lambda i: {"x": np.arange(6).reshape(2, 3).T * i, "y": np.float64(i), "name": str(i)},
+        lambda i: [np.full(2, i, np.float32 if i else np.int64), np.float32(i), i],
+    ],
+)
+def test_arrays_are_collated_as_torch_does(item):
+    items = list(map(item, range(4)))
+    (batch,) = eval_batches(items, BatchPlan(4))
+    assert repr(batch) == repr(torch.utils.data.default_collate(items))
+
+
 def test_a_last_batch_that_is_too_small_to_divide_goes_to_every_rank():
     plans = [BatchPlan(8, rank=rank, world_size=2, drop_last=False) for rank in range(2)]
     steps = [take(MapLoader(list(range(9)), plan, range(9)), 0, 2) for plan in plans]

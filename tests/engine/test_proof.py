@@ -113,6 +113,10 @@ def clamps_its_weights(net, y, x):
     return y.tanh()
 
 
+def writes_harmlessly(net, y, x):
+    return y.flatten(1).tanh_().view(y.shape).contiguous(memory_format=torch.channels_last)
+
+
 def counts_its_calls(net, y, x):
     net.calls = getattr(net, "calls", 0) + net.training
     return y.tanh() * (1 + net.calls)
@@ -131,6 +135,7 @@ GALLERY = {
     takes_a_derivative: BOTH,
     clamps_its_weights: BOTH,
     counts_its_calls: BOTH,
+    writes_harmlessly: BOTH,
 }
 
 
@@ -169,6 +174,33 @@ def test_a_shortcut_that_the_user_asks_for_is_refused(middle, key, reason):
     with pytest.raises(UserError, match=f"({reason}).*Set MODEL.{key} to auto or false"):
         fit(model, (IMAGES, LABELS), overrides=STEPS | {f"MODEL.{key}": True})
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "reshaped",
+    [lambda y: y.flatten(1), lambda y: y.reshape(len(y), -1), torch.Tensor.contiguous],
+    ids=["flatten", "reshape", "contiguous"],
+)
+def test_a_write_that_the_layout_would_lose_later_stops_the_run(reshaped):
+    def writes_later(net, y, x):
+        net.calls += net.training
+        if net.calls > 1:
+            reshaped(y)[:, ::2] = 0
+        return y.tanh()
+
+    def train(folder, layout):
+        torch.manual_seed(0)
+        model = Net(writes_later)
+        model.register_buffer("calls", torch.tensor(0))
+        settings = {"OUTPUT_DIR": folder, "MODEL.CHANNELS_LAST": layout}
+        settings["SOLVER.CHECKPOINT_PERIOD"] = 1
+        fit(model, (IMAGES, LABELS), overrides=STEPS | settings, resume=True)
+        return model.state_dict()
+
+    for _ in "new", "resumed":
+        with pytest.raises(UserError, match=r"write in place .* MODEL.CHANNELS_LAST false"):
+            train("run", "auto")
+    torch.testing.assert_close(train("run", False), train("plain", False), rtol=1e-4, atol=1e-5)
 
 
 class Noisy(Net):

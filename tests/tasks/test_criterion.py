@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from toolkit.engine import DefaultTrainer, fit
+from toolkit.engine import DefaultTrainer, evaluate, fit
 from toolkit.evaluation import Evaluator
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY
 from toolkit.runs import read_rows
@@ -86,6 +86,8 @@ class NoMetrics(Evaluator):
 LOSSES = {
     "lambda": (lambda o, t: F.cross_entropy(o, t), LABELS),
     "partial": (functools.partial(F.cross_entropy, weight=WEIGHT), LABELS),
+    "half_ignored": (nn.CrossEntropyLoss(), LABELS.where(torch.arange(12) < 6, -100)),
+    "numbers": (nn.MSELoss(), NUMBERS),
     "subclass": (Focal(WEIGHT), LABELS),
     "declared": (Declared(), LABELS),
     "rmse": (lambda o, t: F.mse_loss(o, t).sqrt(), NUMBERS),
@@ -186,6 +188,7 @@ def test_a_loss_that_sees_the_padding_is_refused_in_chunks():
         (lambda o, t: F.l1_loss(o, t), F.l1_loss),
         (lambda o, t: ((o[:, 0] - t) ** 2).mean(), F.mse_loss),
         (nn.MSELoss(), F.mse_loss),
+        (nn.SoftMarginLoss(), F.soft_margin_loss),
         (
             lambda o, t: ((o - o.T) * (t[:, None] > t)).sigmoid().mean(),
             lambda o, t: ((o[:, None] - o) * (t[:, None] > t)).sigmoid().mean(),
@@ -317,12 +320,30 @@ def test_a_tensor_that_is_kept_for_a_later_phase_has_its_graph():
         fit(KeepsItsFakes(), (INPUTS, NUMBERS), overrides=IN_CHUNKS | {"OUTPUT_DIR": "split"})
 
 
+def test_small_evaluation_batches_are_scored_together():
+    class Reusing(nn.Linear):
+        """Writes the outputs of every batch into one tensor."""
+
+        def forward(self, inputs):
+            return shared[: len(inputs)].copy_(super().forward(inputs))
+
+    sizes, shared, model = [], torch.zeros(5, 3), Reusing(4, 3)
+    loss = nn.CrossEntropyLoss(WEIGHT)
+    loss.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
+    results = evaluate(model, (INPUTS, LABELS), loss=loss, batch_size=5)
+    assert 10 in sizes and 5 not in sizes
+    outputs, kept = F.linear(INPUTS, model.weight, model.bias), LABELS >= 0
+    assert results["loss"] == pytest.approx(loss(outputs, LABELS).item(), rel=1e-6)
+    assert results["accuracy"] == (outputs.argmax(1) == LABELS)[kept].double().mean()
+
+
 @pytest.mark.slow
 def test_any_loss_is_exact_on_two_processes(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from test_criterion import *
+from toolkit.engine import HookBase
 for chunks in 1, 2:
     for name, (loss, targets) in (LOSSES | {{"tempered": (Tempered(), LABELS)}}).items():
         torch.manual_seed(0)
@@ -330,7 +351,7 @@ for chunks in 1, 2:
         both = nn.ModuleList([model, *([loss] if name == "tempered" else [])])
         used = lambda both: both[1] if name == "tempered" else loss
         with comm.alone():
-            expected, _ = stepped(both, lambda both: used(both)(both[0](data[0]), data[1]))
+            expected, before = stepped(both, lambda both: used(both)(both[0](data[0]), data[1]))
         settings = STEP | {{"SOLVER.ACCUMULATION_STEPS": chunks, "SOLVER.IMS_PER_BATCH": 11}}
         settings["OUTPUT_DIR"] = f"{{name}}{{chunks}}"
         given = dict(test=data, loss=loss, evaluators=[NoMetrics()], overrides=settings)
@@ -339,6 +360,26 @@ for chunks in 1, 2:
         with comm.alone():
             after = total(loss(model(data[0]), data[1])).item()
         assert results["test"]["loss"] == pytest.approx(after, rel=1e-5), name
+        assert results.history["loss"][0] == pytest.approx(before, rel=1e-5), name
+
+class Branches(nn.ModuleList):  # Only rank 0 uses the second layer, and no rank the third.
+    def forward(self, inputs):
+        is_first = (inputs == INPUTS[0]).all(1, keepdim=True)
+        return self[0](inputs) + (self[1](inputs) * is_first if is_first.any() else 0)
+
+class SeesNoGradient(HookBase):
+    def after_backward(self):
+        assert self.trainer.model[2].weight.grad is None
+
+torch.manual_seed(0)
+model = Branches(nn.Linear(4, 3) for _ in range(3))
+step = lambda model, batch: F.mse_loss(model(batch[0]), batch[1])
+expected, _ = stepped(model, lambda model: step(model, (INPUTS[:9], NUMBERS[:9])))
+smaller = [list(range(9))]  # This batch has fewer samples than were planned.
+loader = DataLoader(torch.utils.data.TensorDataset(INPUTS, NUMBERS), batch_sampler=smaller)
+settings = STEP | {{"OUTPUT_DIR": "step", "DATALOADER.SAMPLER": "shuffle"}}
+fit(model, loader, step=step, overrides=settings, hooks=[SeesNoGradient()])
+torch.testing.assert_close(model.state_dict(), expected.state_dict())
 """)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, "script.py"], check=True, timeout=600)

@@ -72,8 +72,11 @@ class Placement:
         """Return the context in which `wrap`'s result runs each chunk of a step except the last."""
         return forward.no_sync()
 
-    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Average the gradients over the ranks, for a phase whose `wrap` gave None."""
+    def average_gradients(self, parameters: Sequence[Tensor], weight: float) -> None:
+        """Average the gradients over the ranks, for a phase whose `wrap` gave None.
+
+        They are also divided by the ranks' mean `weight`, unless that is 0.
+        """
 
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, so that one checkpoint is right for all ranks."""
@@ -121,14 +124,17 @@ class Replicated(Placement):
             )
         return self._wrappers[key]
 
-    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+    def average_gradients(self, parameters: Sequence[Tensor], weight: float) -> None:
         own = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         # A parameter that no rank has used must keep None as its gradient, so flags are sent too.
-        flags = own[0].new_tensor([p.grad is not None for p in parameters])
-        message = torch.cat([*map(torch.flatten, own), flags]).mul_(1 / dist.get_world_size())
+        facts = own[0].new_tensor([weight, *(p.grad is not None for p in parameters)])
+        message = torch.cat([*map(torch.flatten, own), facts]).mul_(1 / dist.get_world_size())
         dist.all_reduce(message)
-        *means, flags = message.split([*map(torch.numel, own), len(own)])
-        for parameter, mean, is_used in zip(parameters, means, flags.tolist(), strict=True):
+        *means, facts = message.split_with_sizes([*map(torch.numel, own), len(facts)])
+        weight, *flags = facts.tolist()
+        if weight not in (0, 1):
+            message.div_(weight)
+        for parameter, mean, is_used in zip(parameters, means, flags, strict=True):
             parameter.grad = mean.view_as(parameter) if is_used else None
 
     def sync_buffers(self) -> None:

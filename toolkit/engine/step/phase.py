@@ -13,9 +13,11 @@ from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Forward, Placement
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.base import needs_closure
-from toolkit.tasks import Phase
+from toolkit.tasks import Phase, SupervisedTask
 from toolkit.tasks.criterion import Loss, Terms, graph_of, terms_of, total_key, total_of
 from toolkit.tasks.denominators import TOTAL
+from toolkit.tasks.given import GivenModelTask, StepTask
+from toolkit.tasks.lightning import LightningTask
 from toolkit.utils import CAVEAT, UserError, comm, seeding, torch_compat
 from toolkit.utils.device import CPU
 
@@ -73,6 +75,11 @@ class PhaseRunner:
                 "MODEL.CHECKPOINT_ACTIVATIONS."
             )
         self.with_closure = any(map(needs_closure, self.optimizers))
+        # These tasks add nothing to a criterion's result. If the step is simple too, the ranks'
+        # weights can travel with the gradients, in the step's only message.
+        is_known = type(placement.task) in (SupervisedTask, GivenModelTask, StepTask, LightningTask)
+        is_simple = not (self.forward or self.with_closure or self.is_scaled)
+        self._defers = is_known and is_simple and runtime.plan.accumulation_steps == 1
         if self.with_closure and (len(self.optimizers) > 1 or self.is_scaled or placement.sharded):
             raise UserError(
                 "SOLVER.OPTIMIZER: an optimizer that needs a closure must be alone in its phase, "
@@ -191,26 +198,33 @@ class PhaseRunner:
         can_spare = stopped and not self.placement.sharded and set(self.parameters) - set(stopped)
         frozen = self.frozen.union(stopped) if can_spare else self.frozen
         switched_off = [p.requires_grad_(False) for p in frozen if p.requires_grad]
-        parts = []
-        for part, terms, split in self.losses(chunks, enter_chunk, self.forward):
+        parts, weight = [], 0.0
+        for part, terms, split in self.losses(chunks, enter_chunk, self.forward, self._defers):
             self._backward(part, split)
             parts.append(part)
+            count = split.denominator if split else 1
+            if split and count:
+                weight = float(split.weight)
             for key, term in terms.items():
                 name = f"loss{self.suffix}/{key}" if key else f"loss{self.suffix}"
-                self.storage.put(name, term, weight=None if split else 1)
+                self.storage.put(name, term, weight=count)
                 self.storage.watch(name, term)
         if not self.forward:
-            self.placement.average_gradients(self.parameters)
+            self.placement.average_gradients(self.parameters, weight)
         for parameter in switched_off:
             parameter.requires_grad_()
         return parts
 
     def losses(
-        self, chunks: list[Chunk], enter_chunk: EnterChunk, forward: Forward | None = None
+        self,
+        chunks: list[Chunk],
+        enter_chunk: EnterChunk,
+        forward: Forward | None = None,
+        defers: bool = False,
     ) -> Iterator[tuple[Tensor, Terms, Split | None]]:
         """Run each chunk forward. The caller runs it backward before it asks for the next.
 
-        The losses are called through `forward`, if there is one.
+        The losses are called through `forward`, if there is one. `defers` is as for `Split`.
 
         Yields:
             The chunk's weighted part of the loss, its terms with their total, and the `Split`,
@@ -218,7 +232,7 @@ class PhaseRunner:
         """
         placement, plan, split = self.placement, self.runtime.plan, None
         if len(chunks) > 1 or comm.get_world_size() > 1:
-            split = Split(placement, self.phase, chunks, enter_chunk)
+            split = Split(placement, self.phase, chunks, enter_chunk, defers)
         for index, (batch, count) in enumerate(chunks):
             enter_chunk(index)
             self.storage.weight, gathers = count, comm.gathers_with_grad

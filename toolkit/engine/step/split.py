@@ -36,12 +36,26 @@ class Split:
     Every chunk's loss is weighted by its share of the samples. What a `Criterion` returns here is
     made to suit that weight. All that needs the other chunks or ranks is done during the first
     chunk, and is kept by the number of the call.
+
+    Args:
+        defers: whether a loss that is a single mean may be weighted without asking the other ranks.
+            The caller must then divide the gradients by the ranks' mean `weight`.
+
+    Attributes:
+        denominator: that of such a loss on this rank, and None for any other loss.
     """
 
     def __init__(
-        self, placement: Placement, phase: Phase, chunks: list[Chunk], enter_chunk: EnterChunk
+        self,
+        placement: Placement,
+        phase: Phase,
+        chunks: list[Chunk],
+        enter_chunk: EnterChunk,
+        defers: bool,
     ) -> None:
-        self.task, self.device = placement.task, placement.runtime.device
+        self.plan, self.defers = placement.runtime.plan, defers
+        self.denominator: float | None = None
+        self.task, self.device = placement.task, self.plan.device
         self.phase, self.chunks, self.enter_chunk = phase, chunks, enter_chunk
         # If the phase says what its loss is, that holds for any criterion in it.
         self.count = (lambda batch: SUM) if phase.reduction == "sum" else phase.count
@@ -63,6 +77,8 @@ class Split:
             terms = self.means(terms, self.count, self.chunks[0].batch, lambda batch: batch)
         if self._calls != len(self.kept):
             raise UserError(_UNEQUAL_CALLS)
+        if self.defers and not self.kept and self.denominator is None:
+            self.denominator = self.sizes[0]
         return terms
 
     @functools.cached_property
@@ -71,8 +87,10 @@ class Split:
         return comm.all_reduce_sum(torch.tensor(float(sum(self.sizes))))
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor | float:
         """The weight of the current chunk's loss. Gradient sync divides by the number of ranks."""
+        if self.denominator is not None:
+            return self.plan.world_size * self.denominator / self.plan.batch_size
         return comm.get_world_size() / self.samples * self.sizes[self._index]
 
     def _keep(self, compute: Callable[[], Any]) -> Any:
@@ -85,6 +103,13 @@ class Split:
         return self.kept[self._calls - 1]
 
     def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
+        # A step or a model that calls a criterion gives no `targets_in`, and may add to the terms.
+        if self.defers and targets_in and not self.kept and len(terms) == 1:
+            [(name, term)] = terms.items()
+            [denominator] = denominators(count, targets, [name], self.sizes[0])
+            if denominator is not SUM:
+                self.denominator = float(denominator)
+                return terms if denominator else {name: term.where(torch.tensor(False), 0)}
         factors = self._keep(lambda: self._factors(list(terms), count, targets, targets_in))
         own = {name: column[self._index] for name, column in factors.items()}
         # A mean over nothing may be NaN, and has no weight.
@@ -225,7 +250,7 @@ def _with_gradient(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor
     return copy
 
 
-def _scaling_gradients(tree: Any, factor: Tensor | int) -> Any:
+def _scaling_gradients(tree: Any, factor: Tensor | float) -> Any:
     return map_tensors(lambda tensor: _with_gradient(tensor, lambda old: old * factor), tree)
 
 
