@@ -16,7 +16,7 @@ from toolkit.engine import DefaultTrainer, load_task
 from toolkit.testing import check_config
 from toolkit.utils import UserError
 from toolkit_language import GPT
-from toolkit_language.generation import Drawing, continue_all
+from toolkit_language.generation import Generator
 
 
 @pytest.fixture
@@ -166,16 +166,17 @@ def test_samples_reach_tensorboard_the_terminal_and_files(trainer, tmp_path, cap
 @pytest.mark.parametrize(
     ("drawing", "shares"),
     [
-        (Drawing(1, 1.0, 0), [0.2, 0.5, 0.3]),
-        (Drawing(1, 0.5, 0), [4 / 38, 25 / 38, 9 / 38]),
-        (Drawing(1, 1.0, 2), [0, 5 / 8, 3 / 8]),
-        (Drawing(1, 1.0, 0, top_p=0.6), [0, 5 / 8, 3 / 8]),
+        ((1.0, 0), [0.2, 0.5, 0.3]),
+        ((0.5, 0), [4 / 38, 25 / 38, 9 / 38]),
+        ((1.0, 2), [0, 5 / 8, 3 / 8]),
+        ((1.0, 0, 0.6), [0, 5 / 8, 3 / 8]),
     ],
 )
 def test_tokens_are_drawn_in_proportion(drawing, shares):
     torch.manual_seed(0)
     logits = torch.tensor([0.2, 0.5, 0.3]).log()
-    drawn = torch.tensor([drawing.draw(logits) for _ in range(1500)])
+    generator = Generator(None, [], 1, 1, *drawing)
+    drawn = torch.tensor([generator.draw(logits) for _ in range(1500)])
     assert (drawn.bincount(minlength=3) / 1500).tolist() == pytest.approx(shares, abs=0.04)
 
 
@@ -249,11 +250,12 @@ def test_a_batch_of_prompts_is_continued_as_each_would_be_alone(gpt2, heeds_padd
         mask = attention_mask if heeds_padding else torch.ones_like(input_ids)
         return generate(input_ids=input_ids, attention_mask=mask, **options)
 
-    prompts, greedy = [[5], [9, 8, 7, 6, 5, 4], [3, 2, 1], list(range(1, 30))], Drawing(8, 0, 0)
-    ends = [continue_all(model, [], prompts[1:2], 32, greedy)[0][3]]
-    alone = [continue_all(model, ends, [prompt], 32, greedy)[0] for prompt in prompts]
+    prompts = [[5], [9, 8, 7, 6, 5, 4], [3, 2, 1], list(range(1, 30))]
+    greedy = Generator(model, [], 32, 8, 0, 0)
+    greedy.ends = [greedy.continue_all(prompts[1:2])[0][3]]
+    alone = [greedy.continue_all([prompt])[0] for prompt in prompts]
     model.generate = watched
-    assert continue_all(model, ends, prompts, 32, greedy) == alone
+    assert greedy.continue_all(prompts) == alone
     assert sizes[0] == 3 and len(alone[1]) <= 3 and max(map(len, alone)) == 8
     # The check, and the prompt that outgrows the context, are the only other calls.
     assert (len(sizes) <= 4) is heeds_padding

@@ -13,7 +13,7 @@ from toolkit.cli import main
 from toolkit.engine import DefaultTrainer, HookBase, Preempted, load_task
 from toolkit.modeling import hub
 from toolkit.testing import check_config, run_difference
-from toolkit.utils import UserError
+from toolkit.utils import PredictionRequest, UserError
 from toolkit_language.models import pretrained
 
 LEARN = ["SOLVER.MAX_ITER", 120, "SOLVER.IMS_PER_BATCH", 8, "SOLVER.BASE_LR", 5e-3]
@@ -82,6 +82,19 @@ def test_predict_takes_texts_and_files_and_refuses_a_missing_file(
     assert texts == ["'=my card", "", "my pin", "hotel", "chip"]
     assert main([*command, "missing.csv"]) == 2
     assert "no file or folder missing.csv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["classify", "finetune"])
+def test_embeddings_are_the_input_of_the_head(trainer, data, bert, gpt2, recipe):
+    folder, texts = bert if recipe == "classify" else gpt2, ["my card is not here", "pin"]
+    task = trainer(recipe, folder, *data[0][:2]).task.eval()
+    with torch.no_grad():
+        found = dict(task.embed_inputs(PredictionRequest(texts)))
+    for text in texts:
+        inputs = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+        outputs = task.model.base_model(**inputs)
+        theirs = outputs.pooler_output if recipe == "classify" else outputs[0].mean(1)
+        torch.testing.assert_close(found[text], theirs[0])
 
 
 def test_batches_are_grouped_and_padded_to_their_own_longest(trainer, data, bert):

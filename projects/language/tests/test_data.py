@@ -62,7 +62,7 @@ def test_numbers_are_names_and_columns_can_be_joined(labelled, write):
     data = [{"a": "my", "b": "card", "label": label} for label in (3, 3.0, "3", True)]
     dataset = labelled(write("a.jsonl", data), "TEXT.COLUMN", ["a", "b"], "TEXT.PAIR", False)
     assert dataset.classes == ["3", "True"] and dataset.labels.tolist() == [0, 0, 0, 1]
-    assert dataset.encoding.tokenizer.decode(dataset[0]["input_ids"]) == "my card"
+    assert dataset.encoding.tokenizer.decode(dataset[0]["input_ids"].tolist()) == "my card"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
 """Causal language modelling: each token predicts the next."""
 
-import functools
 import itertools
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,21 +27,26 @@ from toolkit.utils import (
 )
 from toolkit.utils.tables import Table
 
-from .data.columns import CONVERSATIONS, PROMPTS, joined, text_columns
-from .data.corpus import IGNORE, NextTokens, PackedText, holds_documents
-from .data.encoding import Encoding
-from .data.examples import Examples
-from .data.inputs import inputs_to_predict
+from .data.columns import CONVERSATIONS, PROMPTS
+from .data.corpus import IGNORE, Batch
+from .data.encoding import Info
+from .data.examples import documents_or_examples
 from .data.records import Exchange, Turns, as_messages, read_exchanges
-from .data.sources import Source
 from .evaluators import Perplexity
-from .generation import Drawing, continue_all
+from .generation import Generator
 from .models import head, repository
 from .task import TextTask, differ
 
 logger = logging.getLogger(__name__)
 
 _BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
+
+
+class Prompt(NamedTuple):
+    """A prompt's tokens, and the space at its end if that is left for the model to write."""
+
+    tokens: list[int]
+    withheld: str = ""
 
 
 @TASK_REGISTRY.register(name="causal_lm")
@@ -63,58 +67,30 @@ class CausalLanguageTask(TextTask):
             come from a text task.
     """
 
-    sample_noun = "samples"
+    tokenized = documents_or_examples
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         self.model = self.build(MODEL_REGISTRY, cfg.MODEL)
-        self._refuse_a_model_that_sees_ahead()
+        self.is_chat = info.get("chat", False)
         self._scored_only = head.ScoredOnly()
-        self._chunks_logits = False
-        # Under FSDP, the head's weight is whole only while the model runs.
-        if self.shortcuts() and not cfg.DISTRIBUTED.FSDP:
-            with evaluation_mode(self.model):
-                token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-                self._chunks_logits = head.is_plain(self.model, lambda: self.logits(token))
-
-    def _refuse_a_model_that_sees_ahead(self) -> None:
-        """An encoder such as BERT can see each label in its input, so it would seem perfect."""
-        size = self.info["vocab_size"]
-        texts = (torch.tensor([[0, 1, 2, 3], [0, 1, 4, 5]]) + size // 2) % size
+        size = self.tokenizer.size
+        texts = (torch.tensor([[0, 1, 2, 3], [0, 1, 4, 5]], device=self.device) + size // 2) % size
         with evaluation_mode(self.model):
-            logits = self.logits(texts.to(self.device))
+            logits = self.logits(texts)
+            # Under FSDP, the head's weight is whole only while the model runs.
+            may_chunk = self.shortcuts() and not cfg.DISTRIBUTED.FSDP
+            self._chunks_logits = may_chunk and head.is_plain(
+                self.model, lambda: self.logits(texts)
+            )
+        # An encoder such as BERT can see each label in its input, so it would seem perfect.
         if differ(logits[0, :2], logits[1, :2]):
             raise UserError(
-                f"MODEL.NAME {self.cfg.MODEL.NAME} is not causal: its output for a token depends "
+                f"MODEL.NAME {cfg.MODEL.NAME} is not causal: its output for a token depends "
                 "on later tokens. Use a decoder, such as gpt or hf/distilbert/distilgpt2."
             )
 
     # Data
-
-    @classmethod
-    def tokenized(
-        cls,
-        cfg: CfgNode,
-        sources: Sequence[Source],
-        encoding: Encoding,
-        info: Mapping[str, Any] | None,
-    ) -> NextTokens:
-        """Return the sources as packed text, or as examples if they have responses."""
-        documents = [source for source in sources if holds_documents(cfg, source)]
-        if not documents or cfg.TEXT.CHAT:
-            return Examples(cfg, sources, encoding, cls.wants_chat(cfg, info))
-        if len(documents) < len(sources):
-            other = next(source for source in sources if source not in documents)
-            raise UserError(
-                f"{other.name} holds prompts and responses, but {documents[0].name} holds plain "
-                "text. One dataset cannot mix the two: train on one after the other."
-            )
-        return PackedText(cfg, sources, encoding, whole_windows=info is None)
-
-    @staticmethod
-    def wants_chat(cfg: CfgNode, info: Mapping[str, Any] | None) -> bool:
-        """Whether plain prompts go through the chat template, as the training data did."""
-        return bool(cfg.TEXT.CHAT or (info or {}).get("chat"))
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -124,9 +100,9 @@ class CausalLanguageTask(TextTask):
             info["generation"] = repository.load_generation_config(info["model_location"])
         return info
 
-    def draw_batch(self, batch: Mapping[str, Any]) -> list[str]:
+    def draw_batch(self, batch: Batch) -> list[str]:
         """Return each text of a batch, with its scored tokens between ⟦ and ⟧."""
-        texts, decode = [], functools.partial(self.encoding.tokenizer.decode, special=True)
+        texts = []
         for inputs, labels in zip(
             batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True
         ):
@@ -134,10 +110,10 @@ class CausalLanguageTask(TextTask):
                 labels.pop()
             tokens = [*inputs[: len(labels)], labels[-1]]
             shown, done, count = "", 0, 0
-            for is_scored, run in itertools.groupby([IGNORE, *labels], lambda each: each != IGNORE):
+            for is_scored, run in itertools.groupby(each != IGNORE for each in [IGNORE, *labels]):
                 # Decode from the start, because a tokenizer may drop a text's first space.
                 count += len(list(run))
-                text = decode(tokens[:count])
+                text = self.tokenizer.decode(tokens[:count], special=True)
                 shown += f"⟦{text[done:]}⟧" if is_scored else text[done:]
                 done = len(text)
             texts.append(_printable(shown))
@@ -158,34 +134,35 @@ class CausalLanguageTask(TextTask):
 
     def shortcuts(self) -> list[Shortcut]:
         """Offer the head on scored tokens only, and a fused GELU, if the vocabulary is large."""
-        has_head = getattr(self.model, "get_output_embeddings", lambda: None)() is not None
-        is_large = self.info["vocab_size"] >= head.MIN_VOCABULARY
         # Hooks on the head would make a compiled model compile again at every step.
-        if not (has_head and is_large) or self.cfg.MODEL.COMPILE:
+        is_wanted = self.tokenizer.size >= head.MIN_VOCABULARY and not self.cfg.MODEL.COMPILE
+        if not (is_wanted and head.of(self.model)):
             return []
         fused = head.FusedGelu(self.model)
         return [self._scored_only, fused] if fused.layers else [self._scored_only]
 
-    def loss(self, batch: Mapping[str, Any]) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         """Return the mean cross-entropy over the batch's scored tokens, in nats."""
         labels, scored = batch["labels"].flatten(), batch["scored"]
         if not self._scored_only.is_on:
-            logits = self.inference(batch).flatten(0, 1).float()
-            return cross_entropy(logits, labels, ignore_index=IGNORE)
+            return cross_entropy(self.inference(batch).flatten(0, 1).float(), labels)
         if self._chunks_logits:
             return head.mean_loss(self.model, lambda: self.inference(batch), scored, labels[scored])
-        return cross_entropy(self.scored_logits(batch, self.model).float(), labels[scored])
+        return cross_entropy(self.scored_logits(batch, self.model), labels[scored])
 
-    def scored_logits(self, batch: Mapping[str, Any], model: nn.Module) -> Tensor:
-        """Return the logits (T, V) that `model` gives for the batch's T scored tokens."""
-        forward = functools.partial(self.logits, batch["input_ids"], model)
-        if self._scored_only.is_on:
-            return head.scored_logits(model, forward, batch["scored"])
-        return forward().flatten(0, 1)[batch["scored"]]
+    def scored_logits(self, batch: Batch, model: nn.Module) -> Tensor:
+        """Return the logits (T, V) that `model` gives for the T scored tokens, in float32."""
+        inputs, scored = batch["input_ids"], batch["scored"]
+        if not self._scored_only.is_on:
+            return self.logits(inputs, model).flatten(0, 1)[scored].float()
+        with head.of(model).register_forward_pre_hook(
+            lambda _, x: x[0].flatten(0, 1)[None, scored]
+        ):
+            return self.logits(inputs, model)[0].float()
 
-    def inference(self, batch: Mapping[str, Any]) -> Tensor:
+    def inference(self, batch: Batch) -> Tensor:
         """Return the logits (N, L, V) of the token that follows each position."""
-        return self.logits(batch["input_ids"])
+        return self.batch_logits(batch)
 
     def default_evaluators(self) -> list[Any]:
         """Return the evaluator that reports `loss` and `perplexity`."""
@@ -200,13 +177,13 @@ class CausalLanguageTask(TextTask):
     def end_tokens(self) -> list[int]:
         """Return the tokens at which generation stops."""
         published = self.info.get("generation", {}).get("eos_token_id")
-        ends = published if isinstance(published, list) else [published]
-        ends = [*ends, self.encoding.tokenizer.end]
-        if self.info.get("chat"):
+        ends = [*published] if isinstance(published, list) else [published]
+        ends.append(self.tokenizer.end)
+        if self.is_chat:
             ends.append(self.encoding.template.end)
         return [token for token in dict.fromkeys(ends) if token is not None]
 
-    def complete(self, prompt: Turns, seed: int = 0, tools: Any = None, **drawing: Any) -> str:
+    def complete(self, prompt: Turns, seed: int = 0, tools: object = None, **drawing: Any) -> str:
         """Generate a continuation of `prompt`, or an answer to it. The task must be in eval mode.
 
         Args:
@@ -224,43 +201,48 @@ class CausalLanguageTask(TextTask):
             UserError: If the tokenizer is `characters` and the prompt has a character that the
                 training text lacked.
         """
-        tokens, is_joined = self._tokens_of(prompt, tools)
-        text = self.complete_tokens(tokens, seed, **drawing)
-        return text.removeprefix(" ") if is_joined else text
+        return self.continue_all([self.prompt_of(prompt, tools)], seed, **drawing)[0]
 
-    def _tokens_of(self, prompt: Turns, tools: Any) -> tuple[list[int], bool]:
-        """Return a prompt's tokens, and whether its last space is left for the model to write."""
-        tokenizer = self.encoding.tokenizer
-        if self.info.get("chat") or not isinstance(prompt, str):
+    def prompt_of(self, prompt: Turns, tools: object = None) -> Prompt:
+        """Tokenize a prompt as it would be in training."""
+        tokenizer = self.tokenizer
+        if self.is_chat or not isinstance(prompt, str):
             text = self.encoding.template.prompt(as_messages(prompt, "user"), tools)
-            return tokenizer.encode([text])[0].tolist(), False
+            return Prompt(tokenizer.encode([text])[0].tolist())
         # In training, a prompt's last space was part of the response's first token. So the model
         # is left to write that token, if the tokenizer joins spaces to words.
-        word = prompt.strip()[:1]
-        tokens, longer = (each.tolist() for each in tokenizer.encode([prompt, prompt + word]))
-        is_joined = prompt.endswith(" ") and longer[: len(tokens)] != tokens
-        if is_joined:
-            tokens = tokenizer.encode([prompt[:-1]])[0].tolist()
-        return tokenizer.missing_prefix(tokens) + tokens, is_joined
+        tokens, longer, bare = tokenizer.encode([prompt, prompt + prompt.strip()[:1], prompt[:-1]])
+        if prompt.endswith(" ") and longer[: len(tokens)].tolist() != tokens.tolist():
+            return Prompt(tokenizer.missing_prefix(bare) + bare.tolist(), " ")
+        return Prompt(tokenizer.missing_prefix(tokens) + tokens.tolist())
 
-    def complete_tokens(self, tokens: list[int], seed: int = 0, **drawing: Any) -> str:
-        """Like `complete`, for a prompt that is already tokenized."""
+    def continue_all(self, prompts: Sequence[Prompt], seed: int = 0, **drawing: Any) -> list[str]:
+        """Like `complete`, for several results of `prompt_of`."""
+        keys, context, decode = (
+            self.cfg.TEXT.SAMPLE,
+            self.encoding.max_length,
+            self.tokenizer.decode,
+        )
+        settings = {
+            "max_tokens": keys.MAX_TOKENS,
+            "temperature": keys.TEMPERATURE,
+            "top_k": keys.TOP_K,
+        }
+        settings |= {name: value for name, value in drawing.items() if value is not None}
+        generator = Generator(self.model, self.end_tokens(), context, **settings)
+        kept, start = len(self.tokenizer.prefix), self.tokenizer.start
+        openings = [ids[:kept] + ids[kept:][kept - context :] or [start] for ids, _ in prompts]
         with seeding.isolated_rng(seed):
-            return self._complete_all([tokens], Drawing.of(self.cfg, **drawing))[0]
-
-    @torch.no_grad()
-    def _complete_all(self, prompts: list[list[int]], drawing: Drawing) -> list[str]:
-        tokenizer, context = self.encoding.tokenizer, self.encoding.max_length
-        kept, decode = len(tokenizer.prefix), tokenizer.decode
-        openings = [p[:kept] + p[kept:][kept - context :] or [tokenizer.start] for p in prompts]
-        endings = continue_all(self.model, self.end_tokens(), openings, context, drawing)
+            endings = generator.continue_all(openings)
         # Decode the prompt too, because some tokenizers drop the space before a text's first token.
-        pairs = zip(openings, endings, strict=True)
-        return [decode(opening + new)[len(decode(opening)) :] for opening, new in pairs]
+        return [
+            decode(opening + new)[len(decode(opening)) :].removeprefix(prompt.withheld)
+            for prompt, opening, new in zip(prompts, openings, endings, strict=True)
+        ]
 
     def with_continuation(self, prompt: str, seed: int, **drawing: Any) -> str:
         """Return `prompt` followed by `complete(prompt)`. An answer starts on a new line."""
-        gap = "\n" if self.info.get("chat") else ""
+        gap = "\n" if self.is_chat else ""
         return prompt + gap + self.complete(prompt, seed, **drawing)
 
     def add_sample_flags(self, parser: ArgumentParser) -> None:
@@ -298,35 +280,28 @@ class CausalLanguageTask(TextTask):
     def write_predictions(self, request: PredictionRequest) -> None:
         """Write the greedy continuation of each prompt, for `toolkit predict`."""
         request.refuse_all_but()
-        inputs = inputs_to_predict(request.inputs, self._prompts_in)
-        exchanges = [Exchange(each, []) if isinstance(each, str) else each for each in inputs]
-        greedy = Drawing.of(self.cfg, temperature=0)
+
+        def load(given: Exchange | str) -> tuple[str, Prompt]:
+            prompt, _, tools = given if isinstance(given, Exchange) else (given, [], None)
+            return as_messages(prompt, "user")[-1]["content"], self.prompt_of(prompt, tools)
 
         def rows() -> Iterator[tuple[str, str]]:
-            for batch in request.batches(exchanges, lambda e: self._tokens_of(e.prompt, e.tools)):
-                texts = self._complete_all([tokens for _, (tokens, _) in batch], greedy)
-                for (exchange, (_, is_joined)), text in zip(batch, texts, strict=True):
-                    asked = as_messages(exchange.prompt, "user")[-1]["content"]
-                    yield asked, text.removeprefix(" ") if is_joined else text
+            for batch in request.batches(self.inputs_of(request, self._prompts_in), load):
+                asked, prompts = zip(*(loaded for _, loaded in batch), strict=True)
+                yield from zip(asked, self.continue_all(prompts, temperature=0), strict=True)
 
-        gap = " → " if self.info.get("chat") else ""
+        gap = " → " if self.is_chat else ""
         request.write_rows(["prompt", "continuation"], rows(), gap.join)
 
-    def _prompts_in(self, table: Table) -> Iterator[Exchange]:
+    def _prompts_in(self, table: Table) -> Iterator[Any]:
         """Yield each record's prompt. A conversation is answered again from its last question."""
-        keys = self.cfg.TEXT
-        if not table.find(*keys.PROMPT_COLUMN or (*PROMPTS, *CONVERSATIONS)):
-            columns = text_columns(self.cfg, table, ())
-            for line, record in table.rows(columns):
-                yield Exchange(joined(table, line, record, columns), [])
+        if not table.find(*self.cfg.TEXT.PROMPT_COLUMN or (*PROMPTS, *CONVERSATIONS)):
+            yield from self.texts_in(table)
             return
-        for _, exchange in read_exchanges(self.cfg, table, 0):
-            if exchange.responses:
-                prompt, (messages,) = exchange.as_conversation()
-                is_answered = messages[-1]["role"] == "assistant"
-                asked = prompt + (messages[:-1] if is_answered else messages)
-                exchange = exchange._replace(prompt=asked)
-            yield exchange
+        for _, (prompt, conversations, tools) in read_exchanges(self.cfg, table, 0):
+            for messages in conversations:
+                prompt += messages[:-1] if messages[-1]["role"] == "assistant" else messages
+            yield Exchange(prompt, [], tools)
 
 
 class LogSamples(HookBase):
@@ -339,14 +314,14 @@ class LogSamples(HookBase):
         task = self.task
         dataset: Any = self.trainer.train_dataset
         # If the tokenizer refuses a prompt, fail now and not in the middle of training.
-        task.encoding.tokenizer.encode(task.cfg.TEXT.SAMPLE.PROMPTS)
+        task.tokenizer.encode(task.cfg.TEXT.SAMPLE.PROMPTS)
         batch = dataset.collate([dataset[index] for index in range(min(len(dataset), 2))])
         if not dataset.is_sequence:
             text = task.draw_batch(batch)[0]
             logger.info("The first example, with its scored tokens between ⟦ and ⟧:\n%s", text)
         lengths = (batch["labels"] != IGNORE).long().argmax(1) + (8 if dataset.is_sequence else 1)
-        rows = zip(batch["input_ids"][:2].tolist(), lengths.tolist(), strict=False)
-        self._openings = [tokens[:length] for tokens, length in rows]
+        rows = zip(batch["input_ids"][:2].tolist(), lengths, strict=False)
+        self._openings = [Prompt(tokens[:length]) for tokens, length in rows]
 
     def after_step(self) -> None:
         task, keys = self.task, self.task.cfg.TEXT.SAMPLE
@@ -357,8 +332,8 @@ class LogSamples(HookBase):
         with self.trainer.evaluating(), torch.compiler.set_stance("force_eager"):
             texts = [task.with_continuation(text, seed) for seed, text in enumerate(keys.PROMPTS)]
             texts = texts or [
-                task.encoding.tokenizer.decode(tokens) + task.complete_tokens(tokens, seed)
-                for seed, tokens in enumerate(self._openings)
+                task.tokenizer.decode(opening.tokens) + task.continue_all([opening], seed)[0]
+                for seed, opening in enumerate(self._openings)
             ]
         for index, text in enumerate(texts):
             self.trainer.log(f"samples/{index}", text, "text")

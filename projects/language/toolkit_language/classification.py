@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Positive
 from toolkit.data import BatchPlan
 from toolkit.modeling import evaluation_mode
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, SupervisedTask, write_top_classes
 from toolkit.utils import PredictionRequest, UserError, events
-from toolkit.utils.tables import Table
 
-from .data.columns import text_columns
-from .data.encoding import Encoding
-from .data.inputs import inputs_to_predict
-from .data.labelled import LabelledTexts, padded, read_inputs
-from .data.sources import Source
-from .data.tokenizer import Input
+from .data.columns import Input
+from .data.corpus import Batch
+from .data.encoding import Info
+from .data.labelled import LabelledTexts, batch_of, sample_of
 from .evaluators import Mistakes
-from .task import TextTask, differ
+from .task import TextTask, differ, shown
 
 logger = logging.getLogger(__name__)
 
 _BATCHES_SORTED_TOGETHER = 16
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 @TASK_REGISTRY.register(name="text_classification")
@@ -51,33 +47,32 @@ class TextClassificationTask(TextTask, SupervisedTask):
     Raises:
         UserError: If `MODEL.NAME` is `resnet` or `gpt`, or if `info` does not come from a text
             task.
-        ValueError: If `head_rate` is not positive.
     """
 
     sample_noun = "texts"
+    tokenized = LabelledTexts
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any], head_rate: float = 1.0) -> None:
+    def __init__(self, cfg: CfgNode, info: Info, head_rate: Positive = 1.0) -> None:
         if cfg.MODEL.NAME.lower() in ("resnet", "gpt"):
             raise UserError(
                 f"MODEL.NAME {cfg.MODEL.NAME} cannot classify texts. Set it to hf/<hub name or "
                 "folder>, such as hf/sentence-transformers/all-MiniLM-L6-v2."
             )
         super().__init__(cfg, info)
-        if head_rate <= 0:
-            raise ValueError(f"head_rate must be positive, not {head_rate}")
         self.head_rate, self._texts_at_once = head_rate, 32
         types = getattr(getattr(self.model, "config", None), "type_vocab_size", 0)
-        self.takes_token_types = info.get("pairs", False) and types > 1
+        if info.get("pairs") and types > 1:
+            self.input_names += ("token_type_ids",)
         self._check_padding()
 
     def _check_padding(self) -> None:
-        tokenizer = self.encoding.tokenizer
-        text = np.array([*tokenizer.prefix, *np.arange(2) + tokenizer.size // 2, *tokenizer.suffix])
-        longer = np.resize(text, min(2 * len(text), self.encoding.max_length))
-        rows = [(tokens, np.zeros_like(tokens)) for tokens in (text, longer)]
+        tokenizer, middle = self.tokenizer, self.tokenizer.size // 2
+        text = [*tokenizer.prefix, middle, middle + 1, *tokenizer.suffix]
+        longer = (2 * text)[: self.encoding.max_length]
+        samples = [sample_of(np.outer([1, 0], tokens)) for tokens in (text, longer)]
         with evaluation_mode(self.model):
-            alone = self._classify(padded(rows[:1], tokenizer.pad))
-            beside = self._classify(padded(rows, tokenizer.pad))
+            alone = self.batch_logits(batch_of(samples[:1], tokenizer.pad))
+            beside = self.batch_logits(batch_of(samples, tokenizer.pad))
         if differ(alone[0], beside[0]):
             raise UserError(
                 f"MODEL.NAME {self.cfg.MODEL.NAME} gives a text another output if padding follows "
@@ -85,17 +80,6 @@ class TextClassificationTask(TextTask, SupervisedTask):
             )
 
     # Data
-
-    @classmethod
-    def tokenized(
-        cls,
-        cfg: CfgNode,
-        sources: Sequence[Source],
-        encoding: Encoding,
-        info: Mapping[str, Any] | None,
-    ) -> LabelledTexts:
-        """Return the sources' labelled texts, numbered by the classes in `info` if it is given."""
-        return LabelledTexts(cfg, sources, encoding, () if info is None else info["classes"])
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
@@ -133,26 +117,28 @@ class TextClassificationTask(TextTask, SupervisedTask):
         head = {name: self.head_rate for name, _ in named if prefix not in f".{name}"}
         return specs | {"model": dataclasses.replace(specs["model"], lr_multipliers=head)}
 
-    def inference(self, batch: Mapping[str, Any]) -> Tensor:
+    def inference(self, batch: Batch) -> Tensor:
         """Return the logits (N, K), in the batch's order.
 
         In eval mode, texts of similar length go through the model together to reduce padding.
         """
         if self.training:
-            logits = self._classify(batch)
+            logits = self.batch_logits(batch)
             events.log("train_accuracy", (logits.argmax(1) == batch["labels"]).float().mean())
             return logits
-        lengths = torch.tensor(batch["lengths"])
-        order, parts = lengths.argsort(stable=True), []
-        for rows in order.split(self._texts_at_once):
-            longest, rows = int(lengths[rows[-1]]), rows.to(self.device)
-            inputs = {name: batch[name][rows, :longest] for name in _INPUTS}
-            parts.append(self._classify(inputs))
-        return torch.cat(parts)[order.argsort().to(self.device)]
+        lengths, order = torch.tensor(batch["lengths"]).sort(stable=True)
+        parts, order = [], order.to(batch["input_ids"].device)
+        for start in range(0, len(order), self._texts_at_once):
+            some = slice(start, start + self._texts_at_once)
+            part = {
+                name: batch[name][order[some], : lengths[some][-1]] for name in self.input_names
+            }
+            parts.append(self.batch_logits(part))
+        return torch.cat(parts)[order.argsort()]
 
-    def _classify(self, batch: Mapping[str, Any]) -> Tensor:
-        names = _INPUTS if self.takes_token_types else _INPUTS[:2]
-        return self.logits(**{name: batch[name].to(self.device) for name in names})
+    def batch_logits(self, batch: Batch) -> Tensor:
+        """Return the logits (N, K) of a padded batch, which may be on any device."""
+        return self.logits(**{name: batch[name].to(self.device) for name in self.input_names})
 
     def default_evaluators(self) -> list[Any]:
         """Return the `classification` evaluator."""
@@ -164,11 +150,10 @@ class TextClassificationTask(TextTask, SupervisedTask):
         if output_dir is None:
             return evaluators
         path = output_dir / name / "mistakes.csv"
-        return [*evaluators, Mistakes(self.encoding.tokenizer, self.info["classes"], path)]
+        return [*evaluators, Mistakes(self.tokenizer, self.info["classes"], path)]
 
     # Prediction
 
-    @torch.no_grad()
     def classify(self, texts: Sequence[Input]) -> Tensor:
         """Predict class probabilities for texts. The task must be in eval mode.
 
@@ -179,43 +164,27 @@ class TextClassificationTask(TextTask, SupervisedTask):
         Returns:
             Probabilities (N, K) on the CPU, with columns in the order of `info["classes"]`.
         """
-        return self._probabilities(texts)[0]
+        return self._probabilities(self.batch_of(texts))
 
-    def _probabilities(self, texts: Sequence[Input]) -> tuple[Tensor, int]:
-        """Return the probabilities, and the number of texts that were truncated."""
-        has_pairs = self.info.get("pairs", False)
-        if any(isinstance(text, str) == has_pairs for text in texts):
-            wanted = "pairs of texts: give a table with both" if has_pairs else "single texts"
-            raise UserError(f"This model classifies {wanted}.")
-        rows = self.encoding.frame(texts)
-        batch = padded(rows, self.encoding.tokenizer.pad)
-        batch |= {name: batch[name].to(self.device) for name in _INPUTS}
-        return self.inference(batch).float().softmax(1).cpu(), sum(cut for _, _, cut in rows)
-
-    def _inputs_in(self, table: Table) -> Iterator[Input]:
-        # New data need not name its columns as the training data did.
-        named = self.cfg.TEXT.COLUMN
-        columns = text_columns(self.cfg, table, named if all(map(table.find, named)) else ())
-        return (text for _, text in read_inputs(table, columns, self.info.get("pairs", False)))
+    @torch.no_grad()
+    def _probabilities(self, batch: Batch) -> Tensor:
+        return self.inference(batch).float().softmax(1).cpu()
 
     def write_predictions(self, request: PredictionRequest) -> None:
         """Write each text's likeliest labels (three by default), for `toolkit predict`."""
         request.refuse_all_but("top")
-        texts, classes = inputs_to_predict(request.inputs, self._inputs_in), self.info["classes"]
-        self._texts_at_once, truncated = request.batch_size, 0
+        inputs, truncated = self.inputs_of(request, self.texts_in), []
+        self._texts_at_once = request.batch_size
         request.batch_size *= _BATCHES_SORTED_TOGETHER
 
         def rows() -> Iterator[tuple[list[str], Tensor]]:
-            nonlocal truncated
-            for batch in request.batches(texts, str):
-                probabilities, cut = self._probabilities([text for text, _ in batch])
-                truncated += cut
-                for (text, _), shares in zip(batch, probabilities, strict=True):
-                    yield [text if isinstance(text, str) else " | ".join(text)], shares
+            for loaded in request.batches(inputs, lambda text: [shown(text)]):
+                texts, cells = zip(*loaded, strict=True)
+                batch = self.batch_of(texts)
+                truncated.append(batch["truncated"])
+                yield from zip(cells, self._probabilities(batch), strict=True)
 
-        write_top_classes(request, ["text"], rows(), classes)
-        if truncated:
-            length = self.encoding.max_length
-            logger.warning(
-                "%d of %d texts were truncated to %d tokens.", truncated, len(texts), length
-            )
+        write_top_classes(request, ["text"], rows(), self.info["classes"])
+        if any(truncated):
+            counts = sum(truncated), len(inputs), self.encoding.max_length
+            logger.warning("%d of %d texts were truncated to %d tokens.", *counts)

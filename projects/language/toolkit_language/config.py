@@ -1,26 +1,20 @@
 """The `TEXT` and `LORA` keys."""
 
+import functools
+
 from toolkit.config import CfgNode
 
 
 def add_config(cfg: CfgNode) -> None:
     """Add the `TEXT` and `LORA` keys to `cfg`, in place."""
-    for add in _text, _samples, _lora:
-        add(cfg)
-
-
-def _text(cfg: CfgNode) -> None:
     cfg.TEXT = CfgNode()
     define = cfg.TEXT.define
-    for name, content in {
-        "COLUMN": "texts",
-        "LABEL_COLUMN": "labels",
-        "PROMPT_COLUMN": "prompts",
-        "RESPONSE_COLUMN": "responses",
-    }.items():
-        joined = "" if content == "labels" else " Several are joined by a blank line."
-        doc = f"The column that holds the {content}. If empty, the usual names are tried.{joined}"
-        define(name, (), doc, str)
+    usual = "If empty, the usual names are tried."
+    joined = f"{usual} Several are joined by a blank line."
+    define("COLUMN", (), f"The column that holds the texts. {joined}", str)
+    define("LABEL_COLUMN", (), f"The column that holds the labels. {usual}", str)
+    define("PROMPT_COLUMN", (), f"The column that holds the prompts. {joined}", str)
+    define("RESPONSE_COLUMN", (), f"The column that holds the responses. {joined}", str)
     define(
         "PAIR",
         True,
@@ -67,36 +61,30 @@ def _text(cfg: CfgNode) -> None:
         may_change=True,
     )
 
-
-def _samples(cfg: CfgNode) -> None:
     cfg.TEXT.SAMPLE = CfgNode()
-    for name, default, doc, limits in (
-        ("PERIOD", "25%", "How often to log generated text. 0 turns this off.", {"kind": "length"}),
-        (
-            "PROMPTS",
-            (),
-            "The prompts to continue. If empty, the beginnings of two training samples are used.",
-            {"kind": str},
-        ),
-        ("MAX_TOKENS", 64, "The most tokens to add to a prompt.", {"minimum": 1}),
-        (
-            "TEMPERATURE",
-            0.8,
-            "The logits are divided by this before sampling. 0 always takes the likeliest token.",
-            {"minimum": 0},
-        ),
-        (
-            "TOP_K",
-            50,
-            "Sample from only this many of the likeliest tokens. 0 samples from all of them.",
-            {"minimum": 0},
-        ),
-    ):
-        cfg.TEXT.SAMPLE.define(name, default, doc, may_change=True, situational=True, **limits)
+    define = functools.partial(cfg.TEXT.SAMPLE.define, may_change=True, situational=True)
+    define("PERIOD", "25%", "How often to log generated text. 0 turns this off.", "length")
+    define(
+        "PROMPTS",
+        (),
+        "The prompts to continue. If empty, the beginnings of two training samples are used.",
+        str,
+    )
+    define("MAX_TOKENS", 64, "The most tokens to add to a prompt.", minimum=1)
+    define(
+        "TEMPERATURE",
+        0.8,
+        "The logits are divided by this before sampling. 0 always takes the likeliest token.",
+        minimum=0,
+    )
+    define(
+        "TOP_K",
+        50,
+        "Sample from only this many of the likeliest tokens. 0 samples from all of them.",
+        minimum=0,
+    )
 
-
-def _lora(cfg: CfgNode) -> None:
-    """Add the `LORA` keys. They are not in `MODEL.ARGS`, which a new `MODEL.NAME` would clear."""
+    # These keys are not in `MODEL.ARGS`, which a new `MODEL.NAME` would clear.
     cfg.LORA = CfgNode()
     define = cfg.LORA.define
     define(

@@ -1,85 +1,73 @@
 """Evaluators for per-token loss and perplexity, and for a classifier's mistakes."""
 
-import math
-from collections.abc import Mapping, Sequence
+import dataclasses
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
+from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
 from toolkit.utils import comm, csv_row, file_io
 
-from .data.corpus import IGNORE
+from .data.corpus import IGNORE, Batch
 from .data.tokenizer import Tokenizer
 
 _MISTAKES_KEPT = 1000
 
 
 @EVALUATOR_REGISTRY.register(name="perplexity")
-class Perplexity(Evaluator):
+class Perplexity(GatheringEvaluator):
     """Reports the mean `loss` in nats over all scored tokens, and its exponential, `perplexity`.
 
-    `process` takes a batch with `labels` (N, L) and `count`, and the logits (N, L, V). `evaluate`
-    combines all ranks, and also returns `num_tokens` and `num_samples`.
+    It takes a batch with `labels` (N, L) and the logits (N, L, V), and also reports `num_tokens`
+    and `num_samples`.
     """
 
     best_metric = "loss"
     lower_is_better = ("loss", "perplexity")
 
-    def reset(self) -> None:
-        self._total, self._tokens, self._samples = 0.0, 0, 0
+    def select(self, inputs: Batch, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        labels = inputs["labels"]
+        losses = cross_entropy(outputs.flatten(0, 1).float(), labels.flatten(), reduction="none")
+        return losses.view_as(labels).cpu().double().sum(1), (labels != IGNORE).sum(1)
 
-    def process(self, inputs: Mapping[str, Any], outputs: Tensor) -> None:
-        logits, labels = outputs.flatten(0, 1).float(), inputs["labels"].flatten()
-        losses = cross_entropy(logits, labels, ignore_index=IGNORE, reduction="none")
-        self._total += float(losses.cpu().sum(dtype=torch.float64))
-        self._tokens += inputs["count"]
-        self._samples += len(outputs)
-
-    def evaluate(self) -> dict[str, float]:
-        parts = comm.all_gather((self._total, self._tokens, self._samples))
-        total, tokens, samples = map(sum, zip(*parts, strict=True))
-        loss = total / tokens
-        perplexity = math.inf if loss > 700 else math.exp(loss)
+    def compute(self, losses: Tensor, counts: Tensor) -> dict[str, float]:
+        loss = losses.sum() / counts.sum()
         return {
-            "loss": loss,
-            "perplexity": perplexity,
-            "num_tokens": tokens,
-            "num_samples": samples,
+            "loss": float(loss),
+            "perplexity": float(loss.exp()),
+            "num_tokens": int(counts.sum()),
+            "num_samples": len(counts),
         }
 
 
-class Mistakes(Evaluator):
+@dataclasses.dataclass(eq=False)
+class Mistakes(GatheringEvaluator):
     """Writes the most confident mistakes as CSV, with their texts as the model saw them."""
 
-    def __init__(self, tokenizer: Tokenizer, classes: Sequence[str], path: Path) -> None:
-        self.tokenizer, self.classes, self.path = tokenizer, classes, path
+    tokenizer: Tokenizer
+    classes: list[str]
+    path: Path
 
-    def reset(self) -> None:
-        self._rows: list[tuple[float, int, str, str, str]] = []
-        self._seen = 0
+    def select(self, inputs: Batch, outputs: Tensor) -> tuple[Tensor, list[list[str]]]:
+        """Return each sample's highest probability, and its cells in the file if it is wrong."""
+        shares, predicted = outputs.float().softmax(1).max(1)
+        columns = inputs["input_ids"].cpu(), inputs["lengths"], inputs["labels"].tolist()
+        rows = []
+        for tokens, length, label, said in zip(*columns, predicted.tolist(), strict=True):
+            cells = []
+            if said != label:
+                text = self.tokenizer.decode(tokens[:length].tolist())
+                cells = [text, self.classes[label], self.classes[said]]
+            rows.append(cells)
+        return shares, rows
 
-    def process(self, inputs: Mapping[str, Any], outputs: Tensor) -> None:
-        shares, predicted = (each.tolist() for each in outputs.float().softmax(1).max(1))
-        tokens, names = inputs["input_ids"].cpu(), self.classes
-        for row, label in enumerate(inputs["labels"].tolist()):
-            if predicted[row] != label:
-                text = self.tokenizer.decode(tokens[row, : inputs["lengths"][row]].tolist())
-                index = self._seen + row
-                self._rows.append((shares[row], index, text, names[label], names[predicted[row]]))
-        self._rows = sorted(self._rows, reverse=True)[:_MISTAKES_KEPT]
-        self._seen += len(outputs)
-
-    def evaluate(self) -> dict[str, float]:
-        rows, start = [], 0
-        for own, seen in comm.all_gather((self._rows, self._seen)):
-            rows += [(share, start + index, *rest) for share, index, *rest in own]
-            start += seen
+    def compute(self, shares: Tensor, rows: list[list[str]]) -> dict[str, float]:
         if comm.is_main_process():
-            table: list[Sequence[Any]] = [("index", "text", "label", "predicted", "probability")]
-            table += [(*row[1:], f"{row[0]:.6g}") for row in sorted(rows, reverse=True)]
-            file_io.write_text(self.path, "".join(map(csv_row, table[: _MISTAKES_KEPT + 1])))
+            order = shares.argsort(stable=True).flip(0).tolist()
+            wrong = [index for index in order if rows[index]][:_MISTAKES_KEPT]
+            lines = (csv_row([index, *rows[index], f"{shares[index]:.6g}"]) for index in wrong)
+            file_io.write_text(
+                self.path, "index,text,label,predicted,probability\n" + "".join(lines)
+            )
         return {}

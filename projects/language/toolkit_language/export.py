@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from toolkit.engine import EXPORT_REGISTRY
 from toolkit.modeling import hub
@@ -14,7 +13,6 @@ from toolkit.tasks import Task
 from toolkit.utils import RunError, UserError, file_io
 
 from .causal import CausalLanguageTask
-from .classification import TextClassificationTask
 from .models import repository
 from .models.gpt import GPT
 from .models.pretrained import auto_class
@@ -22,17 +20,6 @@ from .task import TextTask
 
 _TOLERANCE = 1e-3
 _PROBE = "Where is my card? I've waited 12 days,\nand   it's NOT here."
-_GPT2_NAMES = {
-    "tokens": "wte",
-    "positions": "wpe",
-    "norm": "ln_f",
-    "attention_norm": "ln_1",
-    "attention.qkv": "attn.c_attn",
-    "attention.out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "up": "mlp.c_fc",
-    "down": "mlp.c_proj",
-}
 
 
 @EXPORT_REGISTRY.register(name="transformers")
@@ -74,10 +61,10 @@ def write_transformers(task: Task, path: Path, /) -> float:
 def _model_of(task: TextTask) -> Any:
     model: Any = task.model
     if isinstance(model, GPT):
-        model = _as_gpt2(model)
-    elif hasattr(model, "merge_and_unload"):
-        model = copy.deepcopy(model).float().merge_and_unload()
-    elif not hasattr(model, "save_pretrained"):
+        return _as_gpt2(model)
+    if hasattr(model, "merge_and_unload"):
+        return copy.deepcopy(model).float().merge_and_unload()
+    if not hasattr(model, "save_pretrained"):
         raise UserError(
             f"transformers has no architecture for MODEL.NAME {task.cfg.MODEL.NAME}. Use --format "
             "safetensors."
@@ -90,7 +77,7 @@ def _write_generation_config(task: CausalLanguageTask, folder: Path) -> None:
 
     transformers' own writer is not used, because it refuses some settings that it reads.
     """
-    settings = {"pad_token_id": task.encoding.tokenizer.pad} | task.info.get("generation", {})
+    settings = {"pad_token_id": task.tokenizer.pad} | task.info.get("generation", {})
     settings.pop("_from_model_config", None)  # With it, transformers may prefer the model's config.
     ends = task.end_tokens()
     settings["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
@@ -114,25 +101,20 @@ def _as_gpt2(gpt: GPT) -> Any:
         eos_token_id=None,
     )
     model = library.GPT2LMHeadModel(config)  # A new model's biases are zero.
-    for name, layer in gpt.named_modules():
-        if isinstance(layer, nn.Linear | nn.LayerNorm | nn.Embedding):
-            *block, own = name.split(".", 2)
-            theirs = ".".join([*(["h", block[1]] if block else []), _GPT2_NAMES[own]])
-            weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
-            model.transformer.get_submodule(theirs).weight.copy_(weight)
+    # Both list their weights in the same order, but GPT-2's blocks store the matrices transposed.
+    weights = [each for name, each in model.named_parameters() if name.endswith("weight")]
+    for (name, ours), theirs in zip(gpt.named_parameters(), weights, strict=True):
+        theirs.copy_(ours.t() if name.startswith("blocks") else ours)
     return model
 
 
 def _tokenizer_of(task: TextTask) -> Any:
-    tokenizer = task.encoding.tokenizer
+    tokenizer = task.tokenizer
     # A pipeline cannot make batches without a pad token.
     pad = tokenizer.backend().id_to_token(tokenizer.pad)
-    names = ["input_ids", "attention_mask"]
-    if isinstance(task, TextClassificationTask) and task.takes_token_types:
-        names.insert(1, "token_type_ids")
     return tokenizer.to_transformers(
         model_max_length=task.encoding.max_length,
-        model_input_names=names,
+        model_input_names=task.input_names,
         padding_side="right" if "classes" in task.info else "left",
         chat_template=tokenizer.state.get("chat_template"),
         clean_up_tokenization_spaces=False,
@@ -142,10 +124,10 @@ def _tokenizer_of(task: TextTask) -> Any:
 
 def _difference(task: TextTask, folder: str) -> float:
     """Return the largest difference in a logit. Raise RunError if rounding cannot explain it."""
-    tokenizer = task.encoding.tokenizer
+    tokenizer = task.tokenizer
     known = tokenizer.state.get("characters", _PROBE)
     text = "".join(character for character in _PROBE if character in known) or known
-    ours = torch.tensor(task.encoding.frame([text])[0][0])[None]
+    ours = torch.from_numpy(task.encoding.frame([text])[0][0][:1])
     exported = hub.load(repository.library().AutoTokenizer, folder)
     theirs = exported(text, truncation=True, return_tensors="pt")
     if not torch.equal(ours, theirs["input_ids"]):

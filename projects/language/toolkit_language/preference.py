@@ -1,22 +1,21 @@
 """The base class of methods that learn from a chosen and a rejected response."""
 
 import copy
-from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from toolkit.config import CfgNode
-from toolkit.evaluation import Evaluator
+from toolkit.evaluation import GatheringEvaluator
 from toolkit.tasks import Phase
-from toolkit.utils import UserError, comm, events
+from toolkit.utils import UserError, events
 
 from .causal import CausalLanguageTask
-from .data.encoding import Encoding
+from .data.corpus import Batch
 from .data.examples import Preferences
-from .data.sources import Source
+
+Values = dict[str, Tensor]
 
 
 class PreferenceTask(CausalLanguageTask):
@@ -31,13 +30,14 @@ class PreferenceTask(CausalLanguageTask):
     """
 
     sample_noun = "pairs"
+    tokenized = Preferences
     evaluates_with_training_modules = True
 
-    def compare(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    def compare(self, batch: Batch) -> Values:
         """Return values (N,) for the N pairs. `loss` is trained, and all means are logged."""
         raise NotImplementedError
 
-    def log_probs(self, batch: Mapping[str, Any], reference: bool = False) -> tuple[Tensor, Tensor]:
+    def log_probs(self, batch: Batch, reference: bool = False) -> tuple[Tensor, Tensor]:
         """Return the log-probabilities (N,) of the chosen and of the rejected responses.
 
         Args:
@@ -47,7 +47,7 @@ class PreferenceTask(CausalLanguageTask):
         labels, scored = batch["labels"], batch["scored"]
         with torch.set_grad_enabled(torch.is_grad_enabled() and not reference):
             logits = self.scored_logits(batch, self.reference if reference else self.model)
-        losses = cross_entropy(logits.float(), labels.flatten()[scored], reduction="none")
+        losses = cross_entropy(logits, labels.flatten()[scored], reduction="none")
         by_position = losses.new_zeros(labels.numel()).index_copy(0, scored, losses)
         chosen, rejected = by_position.view_as(labels).sum(1).neg().chunk(2)
         return chosen, rejected
@@ -65,30 +65,19 @@ class PreferenceTask(CausalLanguageTask):
         self.training = mode
         return self
 
-    @classmethod
-    def tokenized(
-        cls,
-        cfg: CfgNode,
-        sources: Sequence[Source],
-        encoding: Encoding,
-        info: Mapping[str, Any] | None,
-    ) -> Preferences:
-        """Return the sources' pairs of responses."""
-        return Preferences(cfg, sources, encoding, cls.wants_chat(cfg, info))
-
     def phases(self) -> list[Phase]:
         """Return one phase, whose loss is averaged over pairs."""
         return [Phase("train", self.loss)]
 
-    def loss(self, batch: Mapping[str, Any]) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         """Return the mean of `compare`'s `loss`, and log the means of its other values."""
-        means = {name: values.float().mean() for name, values in self.compare(batch).items()}
-        loss = means.pop("loss")
-        for name, mean in means.items():
-            events.log(name, mean.detach())
+        values = self.compare(batch)
+        loss = values.pop("loss").float().mean()
+        for name, each in values.items():
+            events.log(name, each.detach().float().mean())
         return loss
 
-    def inference(self, batch: Mapping[str, Any]) -> Any:
+    def inference(self, batch: Batch) -> Any:
         """Return `compare(batch)`."""
         return self.compare(batch)
 
@@ -97,19 +86,14 @@ class PreferenceTask(CausalLanguageTask):
         return [PairMeans()]
 
 
-class PairMeans(Evaluator):
+class PairMeans(GatheringEvaluator):
     """Reports the mean over all pairs of each value that `PreferenceTask.compare` returns."""
 
     best_metric = "loss"
 
-    def reset(self) -> None:
-        self._values: list[dict[str, Tensor]] = []
+    def select(self, inputs: Batch, outputs: Values) -> tuple[Values]:
+        return (outputs,)
 
-    def process(self, inputs: Any, outputs: Mapping[str, Tensor]) -> None:
-        self._values.append({name: values.cpu().double() for name, values in outputs.items()})
-
-    def evaluate(self) -> dict[str, float]:
-        batches = [batch for of_rank in comm.all_gather(self._values) for batch in of_rank]
-        values = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-        means = {name: float(each.mean()) for name, each in values.items()}
+    def compute(self, values: Values) -> dict[str, float]:
+        means = {name: float(each.double().mean()) for name, each in values.items()}
         return means | {"num_samples": len(values["loss"])}

@@ -1,124 +1,123 @@
 """The base class of the text tasks, which reads datasets and keeps the run's tokenizer."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
-from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import Task
-from toolkit.utils import Registry, UserError
+from toolkit.utils import PredictionRequest, Registry, UserError
+from toolkit.utils.tables import Table
 
-from .data.encoding import Encoding
-from .data.sources import Source, sources_of
+from .data.columns import Input, read_inputs, text_columns
+from .data.corpus import Batch
+from .data.encoding import Encoding, Info
+from .data.labelled import batch_of, sample_of
+from .data.sources import Source, sources_of, texts_or_tables
 from .models import pretrained, repository  # noqa: F401  (registers the models)
+from .models.gpt import TiedHead
+
+T = TypeVar("T")
 
 
 class TextTask(Task):
-    """A task whose datasets are text. A subclass implements `tokenized`.
+    """A task whose datasets are text. A subclass sets `tokenized`.
 
     Attributes:
+        tokenized: Makes a dataset of some sources, which has the attribute `encoding`. It gets the
+            task's `info`, which is empty for the training data.
         encoding: The tokenizer that the run began with, and the maximum length of an input.
+        tokenizer: That tokenizer.
+        input_names: What an exported tokenizer gives the model.
     """
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    tokenized: ClassVar[Callable[[list[Source], Encoding, Info], Any]]
+    input_names: tuple[str, ...] = ("input_ids", "attention_mask")
+
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         if "tokenizer" not in info:
             raise UserError(f"The weights are not those of a {cfg.TASK.NAME} run. Check TASK.")
         self.encoding = Encoding.from_info(cfg, info)
+        self.tokenizer = self.encoding.tokenizer
         super().__init__(cfg, info)
 
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
-        """Build a component, offering it `tokenizer` and `class_counts` besides the usual facts.
+        """Build a component, and offer it more than the usual facts.
 
-        A model is also offered `vocab_size`, `context` and `info`.
+        They are `tokenizer`, `vocab_size`, `context`, `class_counts` and `info`.
         """
-        offered = {"tokenizer": self.encoding.tokenizer, **offered}
-        if "class_counts" in self.info:
-            offered["class_counts"] = self.info["class_counts"]
-        if registry is MODEL_REGISTRY:
-            sizes = {"vocab_size": self.info["vocab_size"], "context": self.info["max_length"]}
-            offered |= sizes | {"info": self.info}
-        return super().build(registry, spec, key, **offered)
+        facts = {
+            "tokenizer": self.tokenizer,
+            "vocab_size": self.tokenizer.size,
+            "context": self.info["max_length"],
+            "class_counts": self.info.get("class_counts"),
+            "info": self.info,
+        }
+        return super().build(registry, spec, key, **facts | offered)
 
     @property
     def device(self) -> torch.device:
         """The device that the model is on."""
         return next(self.model.parameters()).device
 
-    def logits(self, input_ids: Tensor, model: Any = None, **inputs: Tensor) -> Tensor:
+    def logits(self, input_ids: Tensor, model: Any = None, **inputs: object) -> Tensor:
         """Call `model`, by default the task's, on `input_ids` (N, L), and return its logits."""
         model = self.model if model is None else model
-        # By default, a model that can generate caches its keys and values, which is not needed
-        # here.
-        generates = hasattr(model, "can_generate") and model.can_generate()
-        options = {"use_cache": False} if generates else {}
-        outputs = model(input_ids, **inputs, **options)
+        if hasattr(model, "can_generate") and model.can_generate():
+            inputs["use_cache"] = False  # Only generation needs the keys and values again.
+        outputs = model(input_ids, **inputs)
         logits: Tensor = getattr(outputs, "logits", outputs)
         return logits
 
     # Data
 
     @classmethod
-    def tokenized(
-        cls,
-        cfg: CfgNode,
-        sources: Sequence[Source],
-        encoding: Encoding,
-        info: Mapping[str, Any] | None,
-    ) -> Any:
-        """Return a dataset of the tokenized `sources`, which has the attribute `encoding`.
-
-        `info` is None for the training data, and the task's `info` for evaluation data.
-        """
-        raise NotImplementedError
-
-    @classmethod
     def build_dataset(cls, cfg: CfgNode, spec: CfgNode, key: str) -> list[Source]:
         """Return the sources of one `DATASETS.*` entry: a file, a folder or a registered name."""
-        if spec.NAME in DATASET_REGISTRY or not os.path.isabs(spec.NAME):
-            return sources_of(super().build_dataset(cfg, spec, key), spec.NAME)
-        if spec.ARGS:
+        given = spec.NAME
+        if given in DATASET_REGISTRY or not os.path.isabs(given):
+            given = super().build_dataset(cfg, spec, key)
+        elif spec.ARGS:
             raise UserError(f"{key}: a file takes no ARGS. Name its columns in the TEXT keys.")
-        return sources_of(spec.NAME, spec.NAME)
+        return sources_of(given, spec.NAME)
 
     @classmethod
     def build_train_dataset(cls, cfg: CfgNode) -> Any:
         """Choose the tokenizer and tokenize all of `DATASETS.TRAIN`. Return None if it is empty."""
-        entries = (cls.build_dataset(cfg, spec, "DATASETS.TRAIN") for spec in cfg.DATASETS.TRAIN)
-        if not (sources := [source for entry in entries for source in entry]):
-            return None
-        return cls.tokenized(cfg, sources, Encoding.choose(cfg, sources), None)
+        sources = []
+        for spec in cfg.DATASETS.TRAIN:
+            sources += cls.build_dataset(cfg, spec, "DATASETS.TRAIN")
+        return cls.tokenized(sources, Encoding.choose(cfg, sources), {}) if sources else None
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
         """Return the facts that checkpoints keep, with the tokenizer and any `hf/` architecture."""
-        tokenizer = dataset.encoding.tokenizer
-        info = super().describe(cfg, dataset) | dataset.encoding.to_info()
-        info |= {"vocab_size": tokenizer.size, "pad_token": tokenizer.pad}
+        info, tokenizer = super().describe(cfg, dataset), dataset.encoding.tokenizer
+        info.update(tokenizer=tokenizer.state, max_length=dataset.encoding.max_length)
+        info.update(vocab_size=tokenizer.size, pad_token=tokenizer.pad)
         location = repository.location(cfg.MODEL.NAME)
         if location:
-            info |= {"model_location": location, "model_config": repository.load_config(location)}
+            info.update(model_location=location, model_config=repository.load_config(location))
         return info
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
         """Tokenize one entry of `DATASETS.VAL` or `TEST` with the run's tokenizer."""
         sources = self.build_dataset(self.cfg, spec, key)
-        return self.tokenized(self.cfg, sources, self.encoding, self.info)
+        return type(self).tokenized(sources, self.encoding, self.info)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         """Return a split's datasets by file name, keeping a suffix only to tell two files apart."""
         named = super().build_eval_datasets(split)
         stems = [Path(name).stem for name in named]
-        names = (
-            stem if stems.count(stem) == 1 else name
+        return {
+            stem if stems.count(stem) == 1 else name: named[name]
             for stem, name in zip(stems, named, strict=True)
-        )
-        return dict(zip(names, named.values(), strict=True))
+        }
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         """Return the training loader.
@@ -126,12 +125,67 @@ class TextTask(Task):
         Raises:
             UserError: If the tokenizer has changed since the run began.
         """
-        if dataset.encoding.tokenizer.digest != self.encoding.tokenizer.digest:
+        if dataset.encoding.tokenizer.digest != self.tokenizer.digest:
             raise UserError(
                 "The tokenizer is no longer the one that the run began with. Restore its files, "
                 "or for `characters` the training text, or choose another OUTPUT_DIR."
             )
         return super().build_train_loader(dataset, plan)
+
+    # Prediction
+
+    def inputs_of(
+        self, request: PredictionRequest, read: Callable[[Table], Iterable[T]]
+    ) -> list[T | str]:
+        """Return the texts given to `toolkit predict`, and what `read` finds in its tables."""
+        inputs: list[T | str] = []
+        for each in texts_or_tables(request.inputs):
+            inputs += [each] if isinstance(each, str) else read(each)
+        if not inputs:
+            raise UserError(f"There are no texts in {', '.join(request.inputs)}.")
+        return inputs
+
+    def texts_in(self, table: Table) -> Iterator[Input]:
+        """Yield a table's texts. New data need not name its columns as the training data did."""
+        named = self.cfg.TEXT.COLUMN
+        columns = text_columns(self.cfg, table, named if all(map(table.find, named)) else ())
+        return (text for _, text in read_inputs(table, columns, self.info.get("pairs", False)))
+
+    def batch_of(self, texts: Sequence[Input]) -> Batch:
+        """Return the texts as a padded batch, with `truncated`, the number that were cut off."""
+        has_pairs = self.info.get("pairs", False)
+        if any(isinstance(text, str) == has_pairs for text in texts):
+            wanted = "pairs of texts: give a table with both" if has_pairs else "single texts"
+            raise UserError(f"This model takes {wanted}.")
+        rows, are_cut = zip(*self.encoding.frame(texts), strict=True)
+        batch = batch_of(list(map(sample_of, rows)), self.tokenizer.pad)
+        return batch | {"truncated": sum(are_cut)}
+
+    def batch_logits(self, batch: Batch) -> Tensor:
+        """Return the model's logits for a padded batch, which may be on any device."""
+        return self.logits(batch["input_ids"].to(self.device))
+
+    def embed_inputs(self, request: PredictionRequest) -> Iterator[tuple[str, Tensor]]:
+        """Yield each text with the input of the model's head, averaged over the text's tokens."""
+        *_, head = (each for each in self.model.modules() if isinstance(each, nn.Linear | TiedHead))
+        features = []
+
+        def keep(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            features.append(inputs[0].float().cpu())
+            # A logit for each token of the vocabulary would take much time and memory.
+            return inputs[0] if "classes" in self.info else inputs[0][:, :0]
+
+        for loaded in request.batches(self.inputs_of(request, self.texts_in), shown):
+            texts, names = zip(*loaded, strict=True)
+            batch = self.batch_of(texts)
+            with head.register_forward_pre_hook(keep):
+                self.batch_logits(batch)
+            for name, length, own in zip(names, batch["lengths"], features.pop(), strict=True):
+                yield name, torch.atleast_2d(own)[:length].mean(0)
+
+
+def shown(text: Input) -> str:
+    return text if isinstance(text, str) else " | ".join(text)
 
 
 def differ(first: Tensor, second: Tensor) -> bool:

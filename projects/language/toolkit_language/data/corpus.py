@@ -1,8 +1,7 @@
 """What all datasets of causal models share, and the dataset of packed documents."""
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,143 +11,116 @@ from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError
-from toolkit.utils.tables import read_table
 
-from .cache import Entry, Tokens, TokenWriter
-from .columns import CONVERSATIONS, PROMPTS, RESPONSES, TEXTS, joined, text_columns
-from .encoding import Encoding
+from .cache import Entry, Tokenized, Tokens, in_batches
+from .columns import joined, text_columns
+from .encoding import Encoding, Info
 from .sources import BLOCK, Source
 
 IGNORE = -100
 
+Sample = dict[str, Any]
+Batch = dict[str, Any]
+
 _LEAD = 16
-# Places where tokenizers begin a new word, most reliable first. Each match ends at such a place.
-_BOUNDARIES = [re.compile(each, re.DOTALL) for each in (r".*\w(?= \w)", r".*\w(?=\W)", r".*")]
+# A match ends where tokenizers begin a new word. The more reliable places are tried first.
+_BOUNDARY = re.compile(r".*\w(?= \w)|.*\w(?=\W)|.*", re.DOTALL)
 
 
-class NextTokens(Dataset[dict[str, Any]]):
+def padded(samples: Sequence[Sample], name: str, fill: int = 0) -> torch.Tensor:
+    """Stack the arrays that the samples have under `name`, padded on the right to the longest."""
+    return pad_sequence([torch.from_numpy(sample[name]) for sample in samples], True, fill)
+
+
+class NextTokens(Dataset[Sample]):
     """A dataset of `input_ids` (L,) and `labels` (L,). A label is the next token, or `IGNORE`."""
 
-    tokens: Tokens
     encoding: Encoding
     is_sequence = False
     is_chat = False
 
-    @property
-    def fingerprint(self) -> str:
-        return self.tokens.fingerprint
-
-    def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pad on the right. A causal model cannot see that padding, so no mask is needed."""
-        inputs, labels = (
-            pad_sequence([torch.from_numpy(sample[name]) for sample in samples], True, fill)
-            for name, fill in (("input_ids", self.encoding.tokenizer.pad), ("labels", IGNORE))
-        )
+        inputs = padded(samples, "input_ids", self.encoding.tokenizer.pad)
+        labels = padded(samples, "labels", IGNORE)
         scored = torch.nonzero(labels.flatten() != IGNORE)[:, 0]
         return {"input_ids": inputs, "labels": labels, "scored": scored, "count": len(scored)}
-
-
-def holds_documents(cfg: CfgNode, source: Source) -> bool:
-    """Whether a source holds plain documents, and not responses. Its first record decides."""
-    keys = cfg.TEXT
-    if source.table is None:
-        return True
-    if keys.COLUMN or keys.PROMPT_COLUMN or keys.RESPONSE_COLUMN:
-        return not (keys.PROMPT_COLUMN or keys.RESPONSE_COLUMN)
-    first = read_table([record for _, record in itertools.islice(source.table.rows(), 1)])
-    prompt, response = first.find(*PROMPTS), first.find(*RESPONSES)
-    if first.find(*CONVERSATIONS) or (prompt and response):
-        return False
-    # A record with a `text` column and only a `source` or a `target` is a document with metadata.
-    has_text = len(first.columns) == 1 or first.find(*TEXTS) not in (None, prompt)
-    return has_text or not (prompt or response)
 
 
 class PackedText(NextTokens):
     """All documents joined into one token sequence by the end token, and cut into windows.
 
-    Every token except the very first is a label in exactly one window.
-
-    Args:
-        whole_windows: Whether to drop a shorter last window, so that no batch needs padding.
+    Every token except the very first is a label in exactly one window. The training data drops a
+    shorter last window, so that no batch needs padding.
     """
 
     is_sequence = True
 
-    def __init__(
-        self, cfg: CfgNode, sources: Sequence[Source], encoding: Encoding, whole_windows: bool
-    ) -> None:
-        self.encoding, self.window = encoding, encoding.max_length
-        self.tokens = encoding.tokens(sources, cfg.TEXT.COLUMN, lambda writer: _pack(writer, cfg))
-        self.tokens.report(self.window, "They are left out.")
-        count = self.tokens.counts["tokens"]
-        whole, rest = divmod(count - 1, self.window)
-        self._size = whole + (rest > 0 and not whole_windows)
-        if whole_windows and not whole:
+    def __init__(self, sources: list[Source], encoding: Encoding, info: Info) -> None:
+        self.encoding, window = encoding, encoding.max_length
+        settings, fate = encoding.cfg.TEXT.COLUMN, "They are left out."
+        self.tokens = Tokens(sources, encoding, settings, self._tokenize(sources), fate)
+        self.fingerprint, count = self.tokens.fingerprint, self.tokens.counts["tokens"]
+        self._starts = range(0, count - (1 if info else window), window)
+        if not info and not self._starts:
             raise UserError(
-                f"{self.tokens.name} has {count} tokens, too few for one window of {self.window}. "
-                "Lower TEXT.MAX_LENGTH, or add text."
+                f"DATASETS.TRAIN has {count} tokens, too few for one window of {window}. Lower "
+                "TEXT.MAX_LENGTH, or add text."
             )
 
     def __len__(self) -> int:
-        return self._size
+        return len(self._starts)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        if not 0 <= index < self._size:
-            raise IndexError(index)
-        tokens = self.tokens.read(index * self.window, (index + 1) * self.window + 1)
+    def __getitem__(self, index: int) -> Sample:
+        start = self._starts[index]
+        tokens = self.tokens.read(start, start + self.encoding.max_length + 1)
         return {"input_ids": tokens[:-1], "labels": tokens[1:]}
 
+    def _tokenize(self, sources: list[Source]) -> Iterator[Tokenized]:
+        tokenizer = self.encoding.tokenizer
+        end: list[int] = []
+        pieces = (piece for source in sources for piece in _pieces(self.encoding.cfg, source))
+        for entry, (lead, tokens) in in_batches(tokenizer.encode, pieces):
+            is_first, is_empty = not entry.texts[0], not entry.texts[1]
+            rows = []
+            if not is_empty:
+                before = end + tokenizer.missing_prefix(tokens) if is_first else []
+                rows = [np.array([before]), tokens[None, len(lead) :]]
+                end = tokenizer.missing_end(tokens)
+            yield entry, rows, {"texts": is_first, "empty": is_empty}
 
-def _pack(writer: TokenWriter, cfg: CfgNode) -> None:
-    tokenizer = writer.tokenizer
-    latest: np.ndarray | None = None
-    for entry, (lead, tokens) in writer.encode(_pieces(writer, cfg), tokenizer.encode):
-        if entry.extra:  # The piece begins a document.
-            end = [] if latest is None else tokenizer.missing_end(latest)
-            writer.write(end + tokenizer.missing_prefix(tokens))
-        writer.write(tokens[len(lead) :])
-        latest = tokens
 
-
-def _pieces(writer: TokenWriter, cfg: CfgNode) -> Iterator[Entry]:
+def _pieces(cfg: CfgNode, source: Source) -> Iterator[Entry]:
     """Yield the documents in pieces that fit in memory and tokenize as the whole text would.
 
-    Some tokenizers treat the start of a text specially. Each piece is therefore prefixed with a
-    "lead", the last characters of the previous piece, and `_pack` drops the lead's tokens again.
+    Some tokenizers treat the start of a text specially. So an entry's texts are a "lead", the last
+    characters of the previous piece, and the lead with the piece. The lead's tokens are dropped
+    again. An empty document gives one entry of empty texts.
     """
-    for index, source in enumerate(writer.sources):
-        for line, blocks in _documents(cfg, source):
-            writer.note("texts", start := Entry(index, line, ()))
-            lead = ""
-            for piece in _between_words(blocks):
-                if lead or piece.strip():
-                    first_line = line if source.table else line - lead.count("\n")
-                    yield Entry(index, first_line, [lead, lead + piece], not lead)
-                    lead = piece[-_LEAD:]
-                line += 0 if source.table else piece.count("\n")
-            if not lead:
-                writer.note("empty", start)
+    for line, blocks in _documents(cfg, source):
+        lead = ""
+        for piece in _between_words(blocks):
+            if lead or piece.strip():
+                yield Entry(source, line, [lead, lead + piece])
+                lead = piece[-_LEAD:]
+        if not lead:
+            yield Entry(source, line, ["", ""])
 
 
 def _documents(cfg: CfgNode, source: Source) -> Iterator[tuple[int, Iterator[str]]]:
     if source.table is None:
         yield 1, source.blocks()
         return
-    columns = text_columns(cfg, source.table)
+    columns = text_columns(cfg, source.table, cfg.TEXT.COLUMN)
     for line, record in source.table.rows(columns):
         text = joined(source.table, line, record, columns)
         yield line, (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
 
 
 def _between_words(blocks: Iterator[str]) -> Iterator[str]:
-    rest = ""
+    text = next(blocks, "")
     for block in blocks:
-        rest += block
-        if len(rest) > BLOCK:
-            matches = (boundary.match(rest, len(rest) - BLOCK // 2) for boundary in _BOUNDARIES)
-            cut = next(filter(None, matches)).end()
-            yield rest[:cut]
-            rest = rest[cut:]
-    if rest:
-        yield rest
+        cut = next(_BOUNDARY.finditer(text, len(text) - BLOCK // 2)).end()
+        yield text[:cut]
+        text = text[cut:] + block
+    yield text

@@ -4,116 +4,123 @@ Each text is tokenized whole, as in use, and its scored tokens are found by thei
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError
+from toolkit.utils.tables import read_table
 
-from .cache import Entry, TokenWriter
+from .cache import Entry, Tokenized, Tokens, in_batches
 from .chat import ChatTemplate, MarkedText
-from .corpus import IGNORE, NextTokens
-from .encoding import Encoding
-from .records import Exchange, read_exchanges
+from .columns import CONVERSATIONS, PROMPTS, RESPONSES, TEXTS
+from .corpus import IGNORE, Batch, NextTokens, PackedText, Sample
+from .encoding import Encoding, Info
+from .records import Exchange, as_messages, read_exchanges
 from .sources import Source
-from .tokenizer import Tokenizer
 
 
 class Examples(NextTokens):
     """Samples of a prompt, its response and the end token, or of a conversation.
 
-    Args:
-        is_chat: Whether to apply the chat template to plain prompts and responses too.
-
     Attributes:
-        is_chat: Whether the chat template was applied.
+        is_chat: Whether the chat template is applied. It is if `TEXT.CHAT` is set, if it was in
+            training, or if the first record is a conversation.
     """
 
     responses = 1
 
-    def __init__(
-        self, cfg: CfgNode, sources: Sequence[Source], encoding: Encoding, is_chat: bool
-    ) -> None:
-        self.encoding = encoding
-        columns = cfg.TEXT.PROMPT_COLUMN, cfg.TEXT.RESPONSE_COLUMN
-        settings = columns, self.responses, is_chat, cfg.TEXT.CHAT, encoding.max_length
-        self.tokens = encoding.tokens(sources, settings, lambda w: self._fill(w, cfg, is_chat))
-        self.tokens.report(
-            encoding.max_length, "Their prompts teach the model to give no response."
-        )
-        self.is_chat = self.tokens.facts["is_chat"]
-        self.lengths = self.tokens.lengths.reshape(-1, self.responses).max(1) - 1
-        records = self.tokens.records[:: self.responses]
-        if len(np.unique(records)) < len(records):
-            self.groups = records  # The samples of one conversation stay on one side of a split.
+    def __init__(self, sources: list[Source], encoding: Encoding, info: Info) -> None:
+        keys, count = encoding.cfg.TEXT, self.responses
+        self.encoding, self.is_chat = encoding, keys.CHAT or info.get("chat", False)
+        columns = keys.PROMPT_COLUMN, keys.RESPONSE_COLUMN
+        settings = columns, count, self.is_chat, keys.CHAT, encoding.max_length
+        fate = "Their prompts teach the model to give no response."
+        tokens = self.tokens = Tokens(sources, encoding, settings, self._tokenize(sources), fate)
+        self.fingerprint, self.is_chat = tokens.fingerprint, "chat" in tokens.counts
+        self.lengths = tokens.lengths.reshape(-1, count).max(1) - 1
+        if tokens.counts["texts"] < len(self):
+            self.groups = tokens.entries  # One conversation's samples stay on one side of a split.
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         tokens, scored = self.tokens.row(index)
         return {"input_ids": tokens[:-1], "labels": np.where(scored, tokens, IGNORE)[1:]}
 
-    def _fill(self, writer: TokenWriter, cfg: CfgNode, is_chat: bool) -> None:
-        for source in writer.sources:
-            if source.table is None:
-                raise UserError(
-                    f"{source.name} is read as running text, which has no responses. Give a .jsonl "
-                    "or .csv file of records."
-                )
-            first = itertools.islice(read_exchanges(cfg, source.table, self.responses), 1)
-            is_chat |= any(exchange.is_conversation for _, exchange in first)
-        writer.facts["is_chat"] = is_chat
-        entries = self._entries(writer, cfg, self.encoding.template if is_chat else None)
-        tokenizer, room = writer.tokenizer, self.encoding.max_length + 1
-        for entry, located in writer.encode(entries, tokenizer.locate):
-            record, marked = entry.extra
-            rows = [_scored(*each, text) for each, text in zip(located, marked, strict=True)]
-            if not is_chat:
-                rows = [_framed(tokenizer, *row) for row in rows]
-            # A row that is too long first loses the start of its prompt, down to half of `room`,
-            # and then its end. Rival responses lose the same part of their prompt.
-            excess = max(len(tokens) for tokens, _ in rows) - room
-            prompt = min(int(scored.argmax()) for _, scored in rows)
-            kept = len(tokenizer.prefix)
-            dropped = slice(kept, kept + max(min(excess, prompt - room // 2), 0))
-            for tokens, scored in rows:
-                tokens, scored = np.delete(tokens, dropped), np.delete(scored, dropped)
-                writer.write_row(tokens[:room], scored[:room], record)
-            writer.note("texts", entry)
-            if excess > 0:
-                writer.note("truncated", entry)
-            if any(scored.sum() < 2 for _, scored in rows):
-                writer.note("empty", entry)
+    def _tokenize(self, sources: list[Source]) -> Iterator[Tokenized]:
+        room, kept = self.encoding.max_length + 1, len(self.encoding.tokenizer.prefix)
+        for entry, rows in in_batches(self._rows, self._entries(sources)):
+            shortened = []
+            for first in range(0, len(rows), self.responses):
+                # A row that is too long first loses the start of its prompt, down to half of
+                # `room`, and then its end. Rival responses lose the same part of their prompt.
+                rivals = rows[first : first + self.responses]
+                excess = max(row.shape[1] for row in rivals) - room
+                prompt = min(scored.argmax() for _, scored in rivals)
+                dropped = range(kept, kept + min(excess, prompt - room // 2))
+                shortened += [np.delete(row, dropped, 1)[:, :room] for row in rivals]
+            events = {
+                "texts": True,
+                "chat": self.is_chat,
+                "truncated": any(row.shape[1] > room for row in rows),
+                "empty": any(scored.sum() < 2 for _, scored in rows),
+            }
+            yield entry, shortened, events
 
-    def _entries(
-        self, writer: TokenWriter, cfg: CfgNode, template: ChatTemplate | None
-    ) -> Iterator[Entry]:
-        records = itertools.count()
-        for index, source in enumerate(writer.sources):
-            assert source.table is not None
-            for line, exchange in read_exchanges(cfg, source.table, self.responses):
+    def _entries(self, sources: list[Source]) -> Iterator[Entry]:
+        is_first = True
+        for source in sources:
+            table = source.table_of("responses")
+            for line, exchange in read_exchanges(self.encoding.cfg, table, self.responses):
+                if list in map(type, [exchange.prompt, *exchange.responses]) and not self.is_chat:
+                    if not is_first:
+                        raise UserError(
+                            f"{table.place(line)}: these are messages, but the first record is "
+                            "text. Set TEXT.CHAT true."
+                        )
+                    self.is_chat = True
+                is_first, template = False, self.encoding.template if self.is_chat else None
                 try:
-                    samples = self._mark(exchange, template)
+                    yield Entry(source, line, self._mark(exchange, template))
                 except UserError as error:
-                    raise UserError(f"{source.place(line)}: {error}") from None
-                record = next(records)
-                for marked in samples:
-                    yield Entry(index, line, [each.text for each in marked], (record, marked))
+                    raise UserError(f"{table.place(line)}: {error}") from None
 
-    def _mark(self, exchange: Exchange, template: ChatTemplate | None) -> list[list[MarkedText]]:
-        """Return the samples of a record. Each has one text for each response."""
-        if template:
-            prompt, (response,) = exchange.as_conversation()
-            return [
-                [each] for each in template.mark(prompt + response, len(prompt), exchange.tools)
-            ]
-        if exchange.is_conversation:
-            raise UserError("These are messages, but the first record is text. Set TEXT.CHAT true.")
-        texts = [f"{exchange.prompt}{response}" for response in exchange.responses]
-        return [[MarkedText(text, [(len(exchange.prompt), len(text))]) for text in texts]]
+    def _mark(self, exchange: Exchange, template: ChatTemplate | None) -> list[MarkedText]:
+        """Return the texts of a record, with their scored parts marked."""
+        prompt, responses, tools = exchange
+        if not template:
+            texts = [f"{prompt}{response}" for response in responses]
+            return [MarkedText(text, [(len(prompt), len(text))]) for text in texts]
+        asked, marked = as_messages(prompt, "user"), []
+        for response in responses:
+            messages = asked + as_messages(response, "assistant")
+            marked += template.mark(messages, len(asked), tools)
+        return marked
+
+    def _rows(self, marked: list[MarkedText]) -> list[np.ndarray]:
+        """Return each text's tokens, and whether each is scored, (2, L)."""
+        tokenizer, rows = self.encoding.tokenizer, []
+        located = tokenizer.locate([each.text for each in marked])
+        for (tokens, offsets), (_, spans) in zip(located, marked, strict=True):
+            # A token is scored if it overlaps a span, as " blue" does in "Answer: " + "blue".
+            scored = np.zeros(len(tokens), bool)
+            for start, stop in spans:
+                scored |= (offsets[:, 0] < stop) & (offsets[:, 1] > start) & (start < stop)
+            before, after = [], []
+            if not self.is_chat:
+                # Plain text gets the start and the end token, unless it spells them out itself.
+                before = tokenizer.missing_prefix(tokens)
+                if not before and scored[:1].all():
+                    before = [tokenizer.start]
+                after = tokenizer.missing_end(tokens[scored])
+                if not after and not scored.any():
+                    after = [tokenizer.pad]
+            flags = [False] * len(before) + scored.tolist() + [True] * len(after)
+            rows.append(np.array([before + tokens.tolist() + after, flags]))
+        return rows
 
 
 class Preferences(Examples):
@@ -124,45 +131,47 @@ class Preferences(Examples):
 
     responses = 2
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         row = super().__getitem__
         return {"chosen": row(2 * index), "rejected": row(2 * index + 1)}
 
-    def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def collate(self, samples: Sequence[Sample]) -> Batch:
         return super().collate([each[name] for name in ("chosen", "rejected") for each in samples])
 
-    def _mark(self, exchange: Exchange, template: ChatTemplate | None) -> list[list[MarkedText]]:
-        if not template:
-            return super()._mark(exchange, template)
-        prompt, responses = exchange.as_conversation()
-        rivals = []
-        for response in responses:
-            *earlier, (text, spans) = template.mark(prompt + response, len(prompt), exchange.tools)
-            if earlier:
-                raise UserError("This chat template can compare only responses of one turn.")
+    def _mark(self, exchange: Exchange, template: ChatTemplate | None) -> list[MarkedText]:
+        rivals = super()._mark(exchange, template)
+        if len(rivals) > 2:
+            raise UserError("This chat template can compare only responses of one turn.")
+        for text, spans in rivals:
             # As in TRL, what the template puts after the end token counts as part of the response.
-            rivals.append(MarkedText(text, [*spans[:-1], (spans[-1][0], len(text))]))
-        return [rivals]
+            spans[-1] = spans[-1][0], len(text)
+        return rivals
 
 
-def _scored(
-    tokens: np.ndarray, offsets: np.ndarray, marked: MarkedText
-) -> tuple[np.ndarray, np.ndarray]:
-    """A token is scored if it overlaps a span, as " blue" does in "Answer: " + "blue"."""
-    scored = np.zeros(len(tokens), dtype=bool)
-    for start, stop in marked.spans:
-        if start < stop:
-            scored |= (offsets[:, 0] < stop) & (offsets[:, 1] > start)
-    return tokens, scored
+def documents_or_examples(sources: list[Source], encoding: Encoding, info: Info) -> NextTokens:
+    """Return the sources as packed text, or as examples if they have responses."""
+    by_kind = {_holds_documents(encoding.cfg, source): source for source in sources}
+    if True not in by_kind or encoding.cfg.TEXT.CHAT:
+        return Examples(sources, encoding, info)
+    if False in by_kind:
+        raise UserError(
+            f"{by_kind[False].name} holds prompts and responses, but {by_kind[True].name} holds "
+            "plain text. One dataset cannot mix the two: train on one after the other."
+        )
+    return PackedText(sources, encoding, info)
 
 
-def _framed(
-    tokenizer: Tokenizer, tokens: np.ndarray, scored: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Add the start and the end token to a plain text, unless it spells them out itself."""
-    start = tokenizer.missing_prefix(tokens)
-    if not start and (not len(tokens) or scored[0]):
-        start = [tokenizer.start]
-    end = tokenizer.missing_end(tokens[scored]) or [tokenizer.pad] * (not scored.any())
-    flags = [False] * len(start) + scored.tolist() + [True] * len(end)
-    return np.array([*start, *tokens, *end], dtype=np.int64), np.array(flags)
+def _holds_documents(cfg: CfgNode, source: Source) -> bool:
+    """Whether a source holds plain documents, and not responses. Its first record decides."""
+    if source.table is None:
+        return True
+    has_responses = cfg.TEXT.PROMPT_COLUMN or cfg.TEXT.RESPONSE_COLUMN
+    if has_responses or cfg.TEXT.COLUMN:
+        return not has_responses
+    first = read_table([record for _, record in itertools.islice(source.table.rows(), 1)])
+    prompt, response = first.find(*PROMPTS), first.find(*RESPONSES)
+    if first.find(*CONVERSATIONS) or (prompt and response):
+        return False
+    # A record with a `text` column and only a `source` or a `target` is a document with metadata.
+    has_text = len(first.columns) == 1 or first.find(*TEXTS) not in (None, prompt)
+    return has_text or not (prompt or response)

@@ -1,14 +1,16 @@
 """Reading records of prompts and responses, of conversations, and of preferences."""
 
+import itertools
 import json
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from toolkit.config import CfgNode
 from toolkit.utils import UserError
-from toolkit.utils.tables import Record, Table
+from toolkit.utils.tables import Table
 
-from .columns import CONVERSATIONS, RESPONSES, joined, only_other, prompt_columns
+from .columns import CONVERSATIONS, PROMPTS, RESPONSES, joined, only_other
 
 Message = dict[str, Any]
 Turns = str | list[Message]
@@ -16,6 +18,7 @@ Turns = str | list[Message]
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+_PROMPT_KEY, _RESPONSE_KEY = "TEXT.PROMPT_COLUMN", "TEXT.RESPONSE_COLUMN"
 
 
 class Exchange(NamedTuple):
@@ -23,93 +26,79 @@ class Exchange(NamedTuple):
 
     prompt: Turns
     responses: list[Turns]
-    tools: Any = None
-
-    @property
-    def is_conversation(self) -> bool:
-        return any(isinstance(turns, list) for turns in [self.prompt, *self.responses])
-
-    def as_conversation(self) -> tuple[list[Message], list[list[Message]]]:
-        """Return the prompt and the responses as messages. A plain prompt is the user's."""
-        responses = [as_messages(response, "assistant") for response in self.responses]
-        # Many preference files repeat the prompt at the start of both responses.
-        if len(responses) > 1 and all(each[0]["role"] != "assistant" for each in responses):
-            shared = min(len(shared_start(responses)), *(len(each) - 1 for each in responses))
-            return responses[0][:shared], [each[shared:] for each in responses]
-        return as_messages(self.prompt, "user"), responses
+    tools: object = None
 
 
 def as_messages(turns: Turns, role: str) -> list[Message]:
     return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
 
 
-def shared_start(sequences: list[Any]) -> Any:
-    """Return the longest start that two texts or lists have in common."""
-    first, second = sequences
-    pairs = enumerate(zip(first, second, strict=False))
-    return first[: next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))]
-
-
 def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int, Exchange]]:
     """Yield each record's number and exchange.
 
     Args:
-        count: The number of responses in a record: 0 to predict, 1 to imitate, or 2 to compare.
+        count: The number of responses in a record: 0 to predict, 1 to imitate, or 2 to compare. A
+            whole conversation is one response to an empty prompt.
 
     Raises:
         UserError: If the columns are missing or ambiguous, or a message is malformed.
     """
     is_named = cfg.TEXT.PROMPT_COLUMN or cfg.TEXT.RESPONSE_COLUMN
     whole = None if is_named or count == 2 else table.find(*CONVERSATIONS)
-    prompt, responses = ([], [[whole]]) if whole else _columns(cfg, table, count)
+    columns = [[], [whole]] if whole else _columns(cfg, table, count)
     system, tools = table.find("system", "system_prompt"), table.find("tools")
     for number, record in table.rows():
         place = table.place(number)
-        if whole:
-            answers: list[Turns] = [_messages(_parsed(record.get(whole), place), place)]
-        else:
-            answers = [_turns(table, number, record, columns) for columns in responses]
-        asked = _turns(table, number, record, prompt) if prompt else []
-        if not prompt and isinstance(answers[0], str):
-            # Each response is a whole dialogue as text, and the prompt is what they share.
-            asked = shared_start(answers)
-            answers = [answer[len(asked) :] for answer in answers]
-        if system and record.get(system):
-            asked = _with_system(cfg, table.text(number, record, system), asked)
-        offered = _parsed(record[tools], place) if tools and record.get(tools) else None
-        yield number, Exchange(asked, answers, offered)
+        parts: list[Any] = []
+        for names in columns:
+            value = record.get(names[0]) if len(names) == 1 else None
+            if names == [whole] or isinstance(value, list | Mapping):
+                parts.append(_messages(_parsed(value, place), place))
+            else:
+                parts.append(names and joined(table, number, record, names))
+        prompt, *responses = parts
+        # Many preference files have the prompt at the start of both responses.
+        starts = (as_messages(response, "assistant")[0]["role"] for response in responses)
+        is_repeated = count == 2 and "assistant" not in starts
+        if is_repeated or not (columns[0] or whole):
+            are_equal = map(operator.eq, responses[0][:-1], responses[1][:-1])
+            shared = sum(itertools.takewhile(bool, are_equal))
+            prompt, responses = responses[0][:shared], [each[shared:] for each in responses]
+        if system and record.get(system) and not is_repeated:
+            text = table.text(number, record, system)
+            if isinstance(prompt, str) and not cfg.TEXT.CHAT:
+                prompt = f"{text}\n\n{prompt}"
+            else:
+                prompt = as_messages(text, "system") + as_messages(prompt, "user")
+        offered = _parsed(record.get(tools) or None, place) if tools else None
+        yield number, Exchange(prompt, responses, offered)
 
 
-def _columns(cfg: CfgNode, table: Table, count: int) -> tuple[list[str], list[list[str]]]:
-    prompt, key = prompt_columns(cfg, table), "TEXT.RESPONSE_COLUMN"
+def _columns(cfg: CfgNode, table: Table, count: int) -> list[list[str]]:
+    """Return the columns of the prompt, and then those of each response."""
+    named = cfg.TEXT.RESPONSE_COLUMN
+    prompt = table.pick(cfg.TEXT.PROMPT_COLUMN, PROMPTS[:3], _PROMPT_KEY)
+    if prompt and not cfg.TEXT.PROMPT_COLUMN:
+        # Alpaca's `input` and Dolly's `context` hold what the instruction is about.
+        prompt += filter(None, map(table.find, ("input", "context")))
+    prompt = prompt or table.pick((), PROMPTS, _PROMPT_KEY)
     if count == 2:
-        rivals = table.pick(cfg.TEXT.RESPONSE_COLUMN or ("chosen", "rejected"), (), key)
+        rivals = table.pick(named or ("chosen", "rejected"), (), _RESPONSE_KEY)
         if len(rivals) != 2:
-            raise UserError(f"{key} must name two columns: the chosen and the rejected response.")
-        return prompt, [[column] for column in rivals]
-    response = table.pick(cfg.TEXT.RESPONSE_COLUMN, RESPONSES, key) if count else []
-    prompt = prompt or only_other(table, response, "PROMPT_COLUMN", "prompt")
+            raise UserError(f"{_RESPONSE_KEY} must name the chosen and the rejected response.")
+        return [prompt, rivals[:1], rivals[1:]]
+    response = table.pick(named, RESPONSES, _RESPONSE_KEY) if count else []
+    prompt = prompt or only_other(table, response, _PROMPT_KEY, "prompt")
     if not count:
-        return prompt, []
+        return [prompt]
     if set(prompt) & set(response):
-        raise UserError(f"{table.name}: set TEXT.PROMPT_COLUMN and {key} to different columns.")
-    return prompt, [response or only_other(table, prompt, "RESPONSE_COLUMN", "response")]
+        raise UserError(
+            f"{table.name}: set {_PROMPT_KEY} and {_RESPONSE_KEY} to different columns."
+        )
+    return [prompt, response or only_other(table, prompt, _RESPONSE_KEY, "response")]
 
 
-def _with_system(cfg: CfgNode, text: str, prompt: Turns) -> Turns:
-    if isinstance(prompt, str) and not cfg.TEXT.CHAT:
-        return f"{text}\n\n{prompt}"
-    return as_messages(text, "system") + as_messages(prompt, "user")
-
-
-def _turns(table: Table, number: int, record: Record, columns: list[str]) -> Turns:
-    value = record.get(columns[0])
-    if isinstance(value, list | Mapping) and len(columns) == 1:
-        return _messages([value] if isinstance(value, Mapping) else value, table.place(number))
-    return joined(table, number, record, columns)
-
-
-def _parsed(value: Any, place: str) -> Any:
+def _parsed(value: object, place: str) -> Any:
     """A list may be written as JSON, since a CSV file holds only texts."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -117,12 +106,15 @@ def _parsed(value: Any, place: str) -> Any:
         raise UserError(f"{place}: the messages or tools are not valid JSON ({error}).") from None
 
 
-def _messages(items: Any, place: str) -> list[Message]:
+def _messages(given: object, place: str) -> list[Message]:
     """Return OpenAI's or ShareGPT's messages in the form that chat templates take."""
-    if not (items and isinstance(items, list) and all(isinstance(m, Mapping) for m in items)):
-        raise UserError(f'{place}: give a list of messages, each with a "role" and a "content".')
     messages = []
+    items = given if isinstance(given, list) and given else [given]
     for item in items:
+        if not isinstance(item, Mapping):
+            raise UserError(
+                f'{place}: give a list of messages, each with a "role" and a "content".'
+            )
         message = {key: value for key, value in item.items() if value is not None}
         written = message.pop("from", message.get("role"))
         role = _ROLES.get(str(written).strip().lower())

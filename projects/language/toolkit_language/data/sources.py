@@ -1,13 +1,11 @@
 """Where text comes from: files of running text, tables of records, and a plugin's datasets."""
 
 import dataclasses
-import functools
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from toolkit.data import LABEL_NAMES, find_files
 from toolkit.utils import UserError, file_digest, file_io
@@ -17,7 +15,7 @@ from .columns import USUAL_NAMES
 
 SUFFIXES = (".txt", ".md", *TABLE_SUFFIXES)
 BLOCK = 2**15
-"""Running text is read this many characters at a time."""
+"""Running text is read at most this many characters at a time."""
 
 
 @dataclasses.dataclass
@@ -25,31 +23,47 @@ class Source:
     """Either a table of records, or one continuous document, which is called running text.
 
     Attributes:
-        name: The name that messages use for the source.
+        name: The file's path, or else the name that messages use for the source.
         digest: A hash of the content.
         table: The records, or None for running text.
-        open: Opens the running text.
+        text: The running text, if it is not in a file.
     """
 
     name: str
     digest: str
     table: Table | None = None
-    open: Callable[[], AbstractContextManager[IO[str]]] = io.StringIO
+    text: str = ""
 
     def blocks(self) -> Iterator[str]:
         """Yield the running text in blocks, which may end in the middle of a word."""
-        with self.open() as file:
+        with io.StringIO(self.text) if self.text else file_io.open_text(self.name) as file:
             while block := file.read(BLOCK):
                 yield block
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Yield all the text in pieces, each with the number of its line or its record."""
+        if self.table:
+            for number, record in self.table.rows():
+                # Columns are joined by line breaks, even if no cell has any.
+                yield number, "".join(f"{value}\n" for value in record.values())
+            return
+        number = 1
+        for block in self.blocks():
+            for line in io.StringIO(block):
+                yield number, line
+                number += line.endswith("\n")
 
     def place(self, number: int) -> str:
         return self.table.place(number) if self.table else f"{self.name}, line {number}"
 
-
-def document(name: str, text: str) -> Source:
-    """Return running text that is in memory."""
-    content = hashlib.sha256(text.encode()).hexdigest()
-    return Source(name, content, open=functools.partial(io.StringIO, text))
+    def table_of(self, wanted: str) -> Table:
+        """Return the table, which is to hold what is `wanted`. Refuse running text."""
+        if self.table is None:
+            raise UserError(
+                f"{self.name} is read as running text, which has no {wanted}. Give a .csv, .tsv or "
+                f".jsonl file with a column of texts and a column of {wanted}."
+            )
+        return self.table
 
 
 def sources_of(given: Any, name: str) -> list[Source]:
@@ -64,19 +78,39 @@ def sources_of(given: Any, name: str) -> list[Source]:
     path = file_io.local_path(given)
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
-    if not path.is_dir():
-        return [_file(str(path))]
-    files = sorted(find_files(path, SUFFIXES), key=lambda file: file.split(os.sep))
+    files = find_files(path, SUFFIXES) if path.is_dir() else [str(path)]
     if not files:
         raise UserError(f"{path} has no file that ends in {', '.join(SUFFIXES)}.")
-    return list(map(_file, files))
+    return [_file(file) for file in sorted(files, key=lambda file: file.split(os.sep))]
 
 
 def _file(path: str) -> Source:
     """A table if the suffix says so. Any other file is running text."""
-    suffix = os.path.splitext(path)[1].lower()
-    is_table = suffix in TABLE_SUFFIXES
-    table = read_table(path, [*USUAL_NAMES, *LABEL_NAMES]) if is_table else None
+    name = path.lower()
+    table = (
+        read_table(path, [*USUAL_NAMES, *LABEL_NAMES]) if name.endswith(TABLE_SUFFIXES) else None
+    )
     # The suffix is part of the digest, because it decides how the same bytes are read.
-    content = f"{file_digest(path)} {not is_table} {suffix in ('.csv', '.tsv')}"
-    return Source(path, content, table, functools.partial(file_io.open_text, path))
+    return Source(path, f"{file_digest(path)} {not table} {name.endswith(('.csv', '.tsv'))}", table)
+
+
+def texts_or_tables(arguments: Iterable[str]) -> Iterator[str | Table]:
+    """Yield what the arguments of `toolkit predict` name: tables, text files, folders or texts.
+
+    A text file that is named directly gives one text for each line. A text file inside a folder is
+    one text as a whole.
+    """
+    for given in arguments:
+        path = os.path.expanduser(given)
+        # A mistyped file name must not get a prediction as if it were a text.
+        is_named_like_a_file = given.lower().endswith(SUFFIXES) and (
+            " " not in given or os.path.isdir(os.path.dirname(path))
+        )
+        if not (os.path.exists(path) or is_named_like_a_file):
+            yield given.encode(errors="replace").decode()
+            continue
+        for source in sources_of(path, given):
+            if source.table or os.path.isdir(path):
+                yield source.table or file_io.read_text(source.name)
+            else:
+                yield from filter(str.strip, file_io.read_text(source.name).split("\n"))

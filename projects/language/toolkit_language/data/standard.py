@@ -1,5 +1,6 @@
 """The datasets of the recipes."""
 
+import hashlib
 import random
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, datasets_root, download_files
 from toolkit.utils import file_io
 
-from .sources import Source, document
+from .sources import Source
 
 _GITHUB = "https://raw.githubusercontent.com"
 _BANKING = f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/master/banking_data"
@@ -34,10 +35,11 @@ def _standard_file(cfg: CfgNode, name: str) -> Path:
     return datasets_root(cfg) / name
 
 
-def _shakespeare(cfg: CfgNode) -> tuple[str, str]:
-    text = file_io.read_text(_standard_file(cfg, "shakespeare.txt")).replace("\r\n", "\n")
+def _shakespeare(cfg: CfgNode, split: str) -> Source:
+    text = file_io.read_text(_standard_file(cfg, "shakespeare.txt"))
     cut = int(0.9 * len(text))
-    return text[:cut], text[cut:]
+    part = text[:cut] if split == "train" else text[cut:]
+    return Source(f"shakespeare_{split}", hashlib.sha256(part.encode()).hexdigest(), text=part)
 
 
 @DATASET_REGISTRY.register()
@@ -49,7 +51,7 @@ def shakespeare_train(cfg: CfgNode) -> Source:
     Raises:
         UserError: If the file is missing and cannot be downloaded.
     """
-    return document("shakespeare_train", _shakespeare(cfg)[0])
+    return _shakespeare(cfg, "train")
 
 
 @DATASET_REGISTRY.register()
@@ -58,7 +60,7 @@ def shakespeare_val(cfg: CfgNode) -> Source:
 
     The file is found as for `shakespeare_train`.
     """
-    return document("shakespeare_val", _shakespeare(cfg)[1])
+    return _shakespeare(cfg, "val")
 
 
 @DATASET_REGISTRY.register()

@@ -50,28 +50,23 @@ class FusedGelu(Shortcut):
             setattr(parent, name, nn.GELU("tanh") if on else layer)
 
 
-def scored_logits(model: Any, forward: Forward, scored: Tensor) -> Tensor:
-    """Return the logits (T, V) at `scored`, which are indices into the N × L positions."""
-
-    def select(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0].flatten(0, 1)[None, scored]
-
-    with model.get_output_embeddings().register_forward_pre_hook(select):
-        return forward()[0]
+def of(model: Any) -> Any:
+    """Return the model's output layer, or None if it does not say which that is."""
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
-def is_plain(model: Any, forward: Forward) -> bool:
+def is_plain(model: nn.Module, forward: Forward) -> bool:
     """Whether the logits are just a product with the head's weight. Some models cap them."""
-    head = model.get_output_embeddings()
+    head = of(model)
     if type(head) not in (nn.Linear, TiedHead) or head.bias is not None:
         return False
     with head.register_forward_hook(lambda module, inputs, logits: torch.full_like(logits, 512)):
         return bool((forward() == 512).all())
 
 
-def mean_loss(model: Any, forward: Forward, scored: Tensor, labels: Tensor) -> Tensor:
+def mean_loss(model: nn.Module, forward: Forward, scored: Tensor, labels: Tensor) -> Tensor:
     """Return the mean cross-entropy of `labels` (T,), for a head that `is_plain`."""
-    head, features = model.get_output_embeddings(), []
+    head, features = of(model), []
 
     def intercept(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         features.append(inputs[0].flatten(0, 1)[scored])

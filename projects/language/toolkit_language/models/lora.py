@@ -37,16 +37,29 @@ def add_adapters(
             f"The adapters were trained on other weights than {info['model_location']} has now. "
             "Restore the model that the run started from."
         )
-    layers = _layers_to_adapt(model, body - trained, settings.TARGETS)
-    is_transposed = not isinstance(model.get_submodule(layers[0]), nn.Linear)
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    # GPT-2's linear layers are of a class called Conv1D. An output layer may share the embeddings.
+    frozen = body - trained
+    linear = [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+        and module.weight in frozen
+        and module is not outputs
+    ]
+    layers = _named_by(settings.TARGETS, linear) or linear
+    # These rows of the embedding tables train. peft finds an output layer only if it is tied.
+    tokens = info["tokenizer"].get("added") or None
+    if tokens and outputs is not None and outputs.weight is not inputs.weight:
+        tokens = {name: tokens for name, each in model.named_modules() if each in (inputs, outputs)}
     alpha = 2 * settings.RANK if settings.ALPHA == "auto" else settings.ALPHA
     config = peft.LoraConfig(
         r=settings.RANK,
         lora_alpha=info.setdefault("lora_alpha", alpha),
         lora_dropout=settings.DROPOUT,
         target_modules=layers,
-        fan_in_fan_out=is_transposed,
-        trainable_token_indices=_tokens_to_train(model, info["tokenizer"].get("added")),
+        fan_in_fan_out=not isinstance(model.get_submodule(layers[0]), nn.Linear),
+        trainable_token_indices=tokens,
     )
     adapted = peft.get_peft_model(model, config)
     for parameter in trained:
@@ -57,32 +70,16 @@ def add_adapters(
     return adapted
 
 
-def _tokens_to_train(model: Any, tokens: list[int] | None) -> Any:
-    """The rows of the embedding tables that train, in the form that peft takes."""
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    if not tokens or outputs is None or outputs.weight is inputs.weight:
-        return tokens or None
-    return {name: tokens for name, layer in model.named_modules() if layer in (inputs, outputs)}
-
-
-def _layers_to_adapt(
-    model: nn.Module, frozen: Collection[nn.Parameter], targets: Sequence[str]
-) -> list[str]:
-    # GPT-2's linear layers are of a class called Conv1D. An output layer may share the embeddings.
-    output = model.get_output_embeddings()  # type: ignore[operator]
-    linear = [
-        name
-        for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-        and module.weight in frozen
-        and module is not output
-    ]
+def _named_by(targets: Sequence[str], layers: list[str]) -> list[str]:
+    """Return the layers whose names end in one of `targets`."""
+    found = []
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
-            hint = did_you_mean(target, {name.rpartition(".")[2] for name in linear})
+        matches = [name for name in layers if f".{name}".endswith(f".{target}")]
+        if not matches:
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in layers})
             raise UserError(f"LORA.TARGETS: no linear layer is called {target!r}. {hint}".rstrip())
-    endings = tuple(f".{target}" for target in targets)
-    return [name for name in linear if not endings or f".{name}".endswith(endings)]
+        found += matches
+    return found
 
 
 def _leave_out(

@@ -1,14 +1,14 @@
 """`MODEL.NAME hf/<hub name or folder>`: a classifier or a causal model of transformers."""
 
 import os
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from toolkit.checkpoint import load_weights
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Share
 from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
 from toolkit.utils import comm, did_you_mean
 
@@ -17,8 +17,12 @@ from .lora import add_adapters
 
 # Attributes in which transformers records how a model was loaded. `toolkit check` skips them.
 _NOTES_ON_LOADING = (
-    *("config", "name_or_path", "generation_config"),
-    *("_use_kernels", "_kernels_mode", "_weight_conversions"),
+    "config",
+    "name_or_path",
+    "generation_config",
+    "_use_kernels",
+    "_kernels_mode",
+    "_weight_conversions",
 )
 _BERT_LAYOUT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
@@ -29,7 +33,7 @@ def transformers_model(
     cfg: CfgNode,
     info: MutableMapping[str, Any] | None = None,
     pretrained: bool = True,
-    dropout: float | None = None,
+    dropout: Share | None = None,
     dtype: Literal["float32", "bfloat16"] = "float32",
     options: dict[str, Any] | None = None,
 ) -> nn.Module:
@@ -50,7 +54,7 @@ def transformers_model(
 
     Raises:
         ValueError: If the task is not a text task, if LoRA is used without pretrained weights, if
-            `dropout` or `options` is invalid, or if the tokenizer has more tokens than the model.
+            `options` is invalid, or if the tokenizer has more tokens than the model.
         UserError: If the model cannot be loaded.
     """
     if info is None or "model_config" not in info:
@@ -58,30 +62,36 @@ def transformers_model(
     has_adapters = cfg.LORA.RANK > 0
     if has_adapters and not pretrained:
         raise ValueError("LORA.RANK needs pretrained weights to adapt")
-    config = _config(info, dropout, options or {})
-    kind = auto_class(info)
-    new: Collection[str] = ()
+    kind, location, is_classifier = auto_class(info), info["model_location"], "classes" in info
+    config, precision = _config(info, dropout, options or {}), getattr(torch, dtype)
     is_wanted = pretrained and pretrained_weights_wanted()
     # from_pretrained would load the whole model on every rank, whereas load_weights reads only each
     # rank's shard.
     is_sharded = is_wanted and cfg.DISTRIBUTED.FSDP and comm.get_world_size() > 1
     is_changed = has_adapters or "added" in info["tokenizer"]
-    streamed = is_sharded and not is_changed and repository.weights_folder(info["model_location"])
+    streamed = is_sharded and not is_changed and repository.weights_folder(location)
     # A LoRA checkpoint does not hold the base weights, so load them even if a checkpoint follows.
     if has_adapters or (is_wanted and not streamed):
-        location = info["model_location"]
         # The folder may have moved with the run.
         if os.path.isabs(location) and not os.path.isdir(location):
             location = repository.location(f"{repository.PREFIX}/{name}")
-        model, new = _load(kind, location, config, getattr(torch, dtype), "classes" in info)
+        body = repository.library().MODEL_MAPPING[type(config)]
+        prefix = (body[0] if isinstance(body, tuple) else body).base_model_prefix
+
+        def is_of_head(name: str) -> bool:
+            return is_classifier and (not name.startswith(f"{prefix}.") or "pooler" in name)
+
+        model, new = hub.load_model(
+            kind, location, is_of_head, config=config, dtype=precision, ignore_mismatched_sizes=True
+        )
     else:
         with hub.quiet():
-            model = kind.from_config(config, dtype=getattr(torch, dtype))
+            model = kind.from_config(config, dtype=precision)
         if streamed:
-            load_weights(model, streamed, allow_new_head="classes" in info)
+            load_weights(model, streamed, allow_new_head=is_classifier)
     _add_embeddings(model, info)
     _make_alike_however_built(model)
-    if "classes" in info:
+    if is_classifier:
         _finish_only_the_first_token(model)
     if has_adapters:
         model = add_adapters(model, cfg.LORA, info, new)
@@ -91,17 +101,17 @@ def transformers_model(
 MODEL_REGISTRY.register_family(repository.PREFIX, transformers_model)
 
 
-def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict[str, Any]) -> Any:
+def _config(info: Mapping[str, Any], dropout: float | None, options: dict[str, Any]) -> Any:
     settings = dict(info["model_config"])
-    if unknown := [key for key in options if key not in settings]:
-        hint = did_you_mean(unknown[0], settings)
-        raise ValueError(f"options: the model's config has no {unknown[0]!r}. {hint}".rstrip())
+    for key in options:
+        if key not in settings:
+            hint = did_you_mean(key, settings)
+            raise ValueError(f"options: the model's config has no {key!r}. {hint}".rstrip())
     if dropout is not None:
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be from 0 to below 1, not {dropout}")
         rates = (key for key in settings if "dropout" in key or key.endswith("pdrop"))
         settings |= {key: float(dropout) for key in rates if type(settings[key]) in (int, float)}
-    if classes := info.get("classes"):
+    classes = info.get("classes")
+    if classes:
         settings |= {
             "id2label": dict(enumerate(classes)),
             "label2id": {name: number for number, name in enumerate(classes)},
@@ -111,7 +121,8 @@ def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict
         }
     config = hub.build_config(repository.library(), settings | options)
     size = info["tokenizer"].get("base_size", info["vocab_size"])
-    if (rows := getattr(config, "vocab_size", None)) and rows < size:
+    rows = getattr(config, "vocab_size", None) or size
+    if rows < size:
         raise ValueError(
             f"it knows {rows} tokens, but the tokenizer has {size}. Give it the "
             "tokenizer that it was trained with"
@@ -120,27 +131,9 @@ def _config(info: MutableMapping[str, Any], dropout: float | None, options: dict
 
 
 def auto_class(info: Mapping[str, Any]) -> Any:
-    library = repository.library()
-    is_classifier = "classes" in info
-    return (
-        library.AutoModelForSequenceClassification
-        if is_classifier
-        else library.AutoModelForCausalLM
-    )
-
-
-def _load(
-    kind: Any, location: str, config: Any, dtype: torch.dtype, is_classifier: bool
-) -> tuple[Any, set[str]]:
-    """Return the model, and the names of its weights that the published files did not provide."""
-    body = repository.library().MODEL_MAPPING[type(config)]
-    prefix = (body[0] if isinstance(body, tuple) else body).base_model_prefix
-
-    def is_of_head(name: str) -> bool:
-        return is_classifier and (not name.startswith(f"{prefix}.") or "pooler" in name)
-
-    options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True}
-    return hub.load_model(kind, location, is_of_head, **options)
+    if "classes" in info:
+        return repository.library().AutoModelForSequenceClassification
+    return repository.library().AutoModelForCausalLM
 
 
 @torch.no_grad()

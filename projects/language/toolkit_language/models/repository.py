@@ -77,9 +77,7 @@ def load_generation_config(where: str) -> dict[str, Any]:
     return dict(json.loads(file_io.read_text(path))) if path else {}
 
 
-def position_limit(settings: Mapping[str, Any]) -> int | None:
-    """The most tokens that the model with this config takes, if it has such a limit."""
-    limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", None)
-    if not limit or limit < 0:
-        return None
-    return int(limit - 2 * (settings["model_type"] in _OFFSET_POSITIONS))
+def position_limit(settings: Mapping[str, Any]) -> int:
+    """The most tokens that the model with this config takes, or at most 0 if it has no limit."""
+    limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", 0) or 0
+    return limit - 2 if settings["model_type"] in _OFFSET_POSITIONS else limit
