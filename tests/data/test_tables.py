@@ -34,7 +34,7 @@ def targets(table, kind, **options):
     return dict(zip(found.names, found.vectors[found.labels].T.tolist(), strict=True))
 
 
-@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "parquet", "list"])
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "parquet", "arrow", "list"])
 def test_every_format_gives_the_same_records_and_targets(tmp_path, monkeypatch, suffix):
     source = tmp_path / f"t.{suffix}"
     if suffix in ("csv", "tsv"):
@@ -46,6 +46,8 @@ def test_every_format_gives_the_same_records_and_targets(tmp_path, monkeypatch, 
         datasets = pytest.importorskip("datasets")
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
         datasets.Dataset.from_list(RECORDS).to_parquet(source)
+    elif suffix == "arrow":
+        pytest.importorskip("pandas").DataFrame(RECORDS).to_feather(source)
     elif suffix == "list":
         source = RECORDS
     else:

@@ -99,6 +99,18 @@ def test_the_results_say_if_only_a_part_was_compared(run, monkeypatch):
     assert [results["test"][name] for name in counts] == [5, 25, 25]
 
 
+def test_items_are_read_only_until_the_time_is_up(run, monkeypatch):
+    monkeypatch.setattr(identity, "_SECONDS", -1)
+    _, results = run(Rows(range(40)), test=tensors(range(10)))
+    assert results["test"]["num_train_compared"] == 0
+
+
+def test_columns_are_compared_whole_however_long_it_takes(run, monkeypatch):
+    monkeypatch.setattr(identity, "_SECONDS", -1)
+    _, results = run((INPUTS[:40], LABELS[:40]), test=tensors(range(30, 60)))
+    assert results["test"]["num_trained_on"] == 10 and "num_train_compared" not in results["test"]
+
+
 def test_random_items_are_not_claimed_to_have_been_compared(run):
     _, results = run(Jittered(range(40)), test=tensors(range(10)))
     assert results["test"]["num_train_compared"] == 0
@@ -111,6 +123,7 @@ def test_of_many_files_few_are_read_but_all_links_are_found(tmp_path, monkeypatc
     (tmp_path / "link.png").symlink_to(paths[7])
     read = []
     monkeypatch.setattr(identity, "read_file", lambda path: read.append(path) or path.encode())
-    ids = identity.sample_ids(ImageFiles([*paths, tmp_path / "link.png"]), identity.Budget(10))
+    monkeypatch.setattr(identity, "_SAMPLES", 10)
+    ids = identity.sample_ids(ImageFiles([*paths, tmp_path / "link.png"]))
     assert len(read) == np.count_nonzero(ids[0]) <= 10
     assert ids[1, 7] == ids[1, 40] and len(set(ids[1])) == 40

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.utils import UserError
 from toolkit.utils.tree import TARGET_KEYS
@@ -46,7 +46,7 @@ class Encoding:
         distinct = set(labels)
         if not all(isinstance(label, str) for label in distinct):
             raise UserError("Some labels are text, and others are missing or are not. Mend them.")
-        names = sorted({composed(str(label)) for label in distinct})
+        names = sorted(set(map(composed, distinct)))
         self.classes = self.classes or _in_known_order(names, self.known_classes)
         return list(dict.fromkeys([*self.classes, *names]))
 
@@ -69,15 +69,13 @@ class Encoding:
 
     def ordered(self, frame: Any) -> Any:
         """Return a frame with the columns of the first frame, in the same order."""
-        self.features = self.features or _in_known_order(list(frame.columns), self.known_features)
-        if list(frame.columns) == self.features:
-            return frame
-        if set(frame.columns) != set(self.features):
+        self.features = self.features or _in_known_order(list(frame), self.known_features)
+        if set(frame) != set(self.features):
             raise UserError(
                 f"The model takes the columns {self.features}, but this frame has "
-                f"{list(frame.columns)}. Give it the same ones."
+                f"{list(frame)}. Give it the same ones."
             )
-        return frame[self.features]
+        return frame if list(frame) == self.features else frame[self.features]
 
     def targets(self, column: Any) -> tuple[Any, list[str]]:
         """Convert targets. Also return their classes, if they are text."""
@@ -115,14 +113,16 @@ class Encoding:
         fills = {"input_ids": self.pad_token, **dict.fromkeys(TARGET_KEYS, -100)}
         batch: dict[str, Any] = {}
         for name, first in rows[0].items():
-            values = [row[name] for row in rows]
+            batch[name] = [row[name] for row in rows]
             if isinstance(first, str) or (isinstance(first, list) and str in map(type, first)):
-                batch[name] = values
-            elif "input_ids" in rows[0] and np.ndim(first):
-                tensors = list(map(self._tensor, values))
-                batch[name] = torch.nn.utils.rnn.pad_sequence(tensors, True, fills.get(name, 0))
-            else:
-                batch[name] = default_collate([self._tensor(value) for value in values])
+                continue
+            tensors = list(map(self._tensor, batch[name]))
+            is_padded = "input_ids" in rows[0] and np.ndim(first)
+            batch[name] = (
+                pad_sequence(tensors, True, fills.get(name, 0))
+                if is_padded
+                else torch.stack(tensors)
+            )
         return batch
 
 

@@ -1,6 +1,6 @@
 """Training loaders that combine other loaders, for a task that learns from several datasets."""
 
-import contextlib
+import collections
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,15 +18,9 @@ _STEPS_PER_DRAW = 4096
 class _Combination(TrainLoader):
     def __init__(self, loaders: Mapping[str, TrainLoader]) -> None:
         self.loaders = dict(loaders)
-        super().__init__(next(iter(self.loaders.values())).plan)
-
-    @contextlib.contextmanager
-    def _opened(self, starts: Mapping[str, int]) -> Iterator[dict[str, Iterator[list[Chunk]]]]:
-        with contextlib.ExitStack() as stack:
-            steps = {name: loader.steps(starts[name]) for name, loader in self.loaders.items()}
-            for each in steps.values():
-                stack.callback(getattr(each, "close", lambda: None))
-            yield steps
+        first, *_ = loaders.values()
+        super().__init__(first.plan)
+        self.steps_per_epoch = first.steps_per_epoch
 
     def state_dict(self) -> dict[str, Any]:
         return {name: loader.state_dict() for name, loader in self.loaders.items()}
@@ -48,17 +42,14 @@ class PairedLoader(_Combination):
             each chunk.
     """
 
-    def __init__(self, loaders: Mapping[str, TrainLoader]) -> None:
-        super().__init__(loaders)
-        self.steps_per_epoch = next(iter(self.loaders.values())).steps_per_epoch
-
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        with self._opened(dict.fromkeys(self.loaders, start)) as steps:
-            for step in zip(*steps.values(), strict=True):
-                yield [
-                    Chunk({name: c.batch for name, c in zip(steps, own, strict=True)}, own[0].count)
-                    for own in zip(*step, strict=True)
-                ]
+        for step in zip(*(loader.steps(start) for loader in self.loaders.values()), strict=True):
+            yield [
+                Chunk(
+                    {name: c.batch for name, c in zip(self.loaders, own, strict=True)}, own[0].count
+                )
+                for own in zip(*step, strict=True)
+            ]
 
 
 class MixedLoader(_Combination):
@@ -80,7 +71,7 @@ class MixedLoader(_Combination):
         self, loaders: Mapping[str, TrainLoader], weights: Mapping[str, float] | None = None
     ) -> None:
         super().__init__(loaders)
-        lengths = {name: loader.steps_per_epoch or 0 for name, loader in self.loaders.items()}
+        lengths = {name: loader.steps_per_epoch or 0 for name, loader in loaders.items()}
         self.steps_per_epoch = sum(lengths.values()) if all(lengths.values()) else None
         weights = weights or (lengths if self.steps_per_epoch else dict.fromkeys(lengths, 1))
         if weights.keys() != lengths.keys() or not min(weights.values()) > 0:
@@ -97,9 +88,8 @@ class MixedLoader(_Combination):
             yield from (names[index] for index in drawn.tolist())
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        choices, taken = self._choices(), dict.fromkeys(self.loaders, 0)
-        for name in itertools.islice(choices, start):
-            taken[name] += 1
-        with self._opened(taken) as steps:
-            for name in choices:
-                yield [Chunk((name, chunk.batch), chunk.count) for chunk in next(steps[name])]
+        choices = self._choices()
+        taken = collections.Counter(itertools.islice(choices, start))
+        steps = {name: loader.steps(taken[name]) for name, loader in self.loaders.items()}
+        for name in choices:
+            yield [Chunk((name, batch), count) for batch, count in next(steps[name])]

@@ -46,7 +46,7 @@ def find_files(folder: StrPath, suffixes: Sequence[str] | None = None) -> list[s
     Raises:
         UserError: if a folder does not exist or cannot be listed.
     """
-    endings = ("",) if suffixes is None else tuple(suffix.lower() for suffix in suffixes)
+    endings = "" if suffixes is None else tuple(map(str.lower, suffixes))
     return [
         os.path.join(parent, name)
         for parent, names in walk(os.fspath(folder))
@@ -60,19 +60,15 @@ def walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[tuple[str, list
     real = os.path.realpath(folder)
     if real in parents:  # A symbolic link leads back to a parent folder.
         return
-    subfolders: list[str] = []
-    files: list[str] = []
     try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.name.startswith(_HIDDEN):
-                    (subfolders if entry.is_dir() else files).append(entry.name)
+        are_folders = {entry.name: entry.is_dir() for entry in os.scandir(folder)}
     except FileNotFoundError:
         raise UserError(f"There is no folder {folder}. {similar(Path(folder))}".rstrip()) from None
     except OSError as error:
         raise UserError(f"Cannot list the folder {folder}: {error.strerror}.") from None
-    yield folder, sorted(files, key=composed)
-    for name in sorted(subfolders, key=composed):
+    names = sorted((name for name in are_folders if not name.startswith(_HIDDEN)), key=composed)
+    yield folder, [name for name in names if not are_folders[name]]
+    for name in filter(are_folders.get, names):
         yield from walk(os.path.join(folder, name), (*parents, real))
 
 

@@ -6,11 +6,10 @@ dataset's `sample_input(index)` returns, or else its file, or else its item with
 
 import contextlib
 import copy
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,83 +19,69 @@ from toolkit.utils import digest, seeding
 from toolkit.utils.digests import raw_bytes
 from toolkit.utils.tree import TARGET_KEYS
 
-from .index import index_of, read_file, stat_files
+from .batches import Columns
+from .index import index_of, inner_datasets, read_file, stat_files
 from .stream import first_items
 from .subsets import is_columnar
 
-
-class Budget(NamedTuple):
-    """How much of one dataset is read. Ten times as many `samples` are taken from tensors."""
-
-    samples: int
-    size: int = 2**30
-    seconds: float = math.inf
-
-
-QUICK = Budget(100_000, seconds=10)
-# A split must not depend on the machine's speed, and is worth one pass over the data.
-THOROUGH = Budget(2**40)
-
+# The limits for a comparison that is not thorough. A run's start waits for it.
+_SAMPLES, _SECONDS = 100_000, 1
 STREAM_SAMPLES = 10_000
-
+_MOST_BYTES = 2**30
 _LONGEST_LABEL = 32  # in bytes
 
 
-def sample_ids(dataset: Any, budget: Budget = QUICK) -> np.ndarray:
+def sample_ids(dataset: Any, is_thorough: bool = False) -> np.ndarray:
     """Return two rows of numbers, with a column for each sample. 0 stands for unknown.
 
-    The first row has digests of the inputs, for as many samples as `budget` allows. The second
-    identifies each sample's file, if it has one. A stream gives a column for each of its first
-    samples, and then an unknown one if it has more.
+    The first row has digests of the inputs, and the second identifies each sample's file, if it
+    has one. A stream gives a column for each of its first samples, and then an unknown one if it
+    has more. At most 1 GiB is read. Unless `is_thorough`, the number of samples is limited too, and
+    so is the time for reading items.
     """
     size = index_of(dataset).size
+    limit, deadline = (2**40, math.inf) if is_thorough else (_SAMPLES, time.monotonic() + _SECONDS)
     with seeding.isolated_rng(0):
-        if size is not None:
-            return _ids_at(dataset, np.arange(size), budget)
-        items = first_items(dataset, STREAM_SAMPLES + 1)
-        ids = _item_ids(items, budget._replace(samples=STREAM_SAMPLES))
-    return np.array([ids, [0] * len(ids)], dtype=np.int64)
+        if size is None:
+            items = first_items(dataset, STREAM_SAMPLES + 1)
+            return np.outer([1, 0], _item_ids(items, STREAM_SAMPLES, deadline))
+        ids = np.zeros((2, size), np.int64)
+        for source, rows, places in inner_datasets(dataset):
+            ids[:, places] = _ids_at(source, rows.tolist(), limit, deadline)
+    return ids
 
 
-def _ids_at(dataset: Any, rows: np.ndarray, budget: Budget) -> np.ndarray:
-    if isinstance(dataset, Subset):
-        return _ids_at(dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[rows], budget)
-    ids = np.zeros((2, len(rows)), dtype=np.int64)
-    if not len(rows):
-        return ids
-    if isinstance(dataset, ConcatDataset):
-        bounds = itertools.pairwise([0, *dataset.cumulative_sizes])
-        for part, (start, end) in zip(dataset.datasets, bounds, strict=True):
-            inside = (start <= rows) & (rows < end)
-            ids[:, inside] = _ids_at(part, rows[inside] - start, budget)
-        return ids
-    index = index_of(dataset)
+def _ids_at(dataset: Any, rows: list[int], limit: int, deadline: float) -> np.ndarray:
+    ids, index = np.zeros((2, len(rows)), np.int64), index_of(dataset)
     paths = None if index.fact("sample_input") else index.paths
     if paths is not None:
-        sizes, _, ids[1] = stat_files(paths[row] for row in rows.tolist())
-    if paths is not None and ids[1].any():
-        step = math.ceil(max(len(rows) / budget.samples, sizes.sum() / budget.size))
-        for place in np.flatnonzero(ids[1])[::step].tolist():
+        sizes, _, ids[1] = stat_files(paths[row] for row in rows)
+        step = math.ceil(max(len(rows) / limit, sizes.sum() / _MOST_BYTES))
+        for place in np.flatnonzero(ids[1])[::step]:
             ids[0, place] = _number(read_file(paths[rows[place]]))
+    if ids.any():
         return ids
-    tensors = _input_tensors(dataset)
-    if tensors:
-        tables = [np.asarray(raw_bytes(each)).reshape(len(each), -1) for each in tensors]
-        some = rows[: 10 * budget.samples].tolist()
+    tables = [np.reshape(raw_bytes(each), (len(each), -1)) for each in _input_tensors(dataset)]
+    if tables:
+        some = rows[: 10 * limit]
         found = [_number(*(table[row].data for table in tables)) for row in some]
     else:
         read = _reader(dataset)
-        is_comparable = not is_random(read, rows, trials=4)
-        found = _item_ids(map(read, rows.tolist()), budget) if is_comparable else []
-    ids[0, : len(found)] = found[: len(rows)]
+        found = (
+            [] if is_random(read, rows, trials=4) else _item_ids(map(read, rows), limit, deadline)
+        )
+    ids[0, : len(found)] = found
     return ids
 
 
 def _input_tensors(dataset: Any) -> list[torch.Tensor]:
-    if type(dataset).__getitem__ is TensorDataset.__getitem__:
-        return list(dataset.tensors[: len(_inputs(dataset[0]))])
-    images = index_of(dataset).fact("images")
-    return [images] if is_columnar(dataset) and torch.is_tensor(images) else []
+    """Return the tensors whose rows are the samples' inputs, if the dataset is made of such."""
+    tensors = []
+    if type(dataset).__getitem__ in (TensorDataset.__getitem__, Columns.__getitem__):
+        tensors = _values(dataset.tensors)[: len(_inputs(dataset[0]))]
+    elif is_columnar(dataset):
+        tensors = [index_of(dataset).fact("images")]
+    return tensors if all(map(torch.is_tensor, tensors)) else []
 
 
 def _reader(dataset: Any) -> Callable[[int], Any]:
@@ -125,37 +110,42 @@ def for_evaluation(dataset: Any) -> Any:
     return dataset
 
 
-def is_random(read: Callable[[int], Any], rows: np.ndarray, trials: int) -> bool:
+def is_random(read: Callable[[int], object], rows: Sequence[int], trials: int) -> bool:
     """Return whether reading some of the samples at `rows` twice gives different items."""
+    some = (rows[place] for place in np.linspace(0, len(rows) - 1, trials, dtype=int))
     with seeding.isolated_rng(0), contextlib.suppress(Exception):
-        for row in rows[np.linspace(0, len(rows) - 1, trials).astype(int)].tolist():
-            if digest(read(row)) != digest(read(row)):
-                return True
+        return any(digest(read(row)) != digest(read(row)) for row in some)
     return False
 
 
-def _item_ids(items: Iterable[Any], budget: Budget) -> list[int]:
+def _item_ids(items: Iterable[object], limit: int, deadline: float) -> list[int]:
     """Return the numbers of the first items, and then a 0 if some were left out."""
     ids: list[int] = []
-    size, deadline = 0, time.monotonic() + budget.seconds
+    size = 0
     # An item that cannot be read is reported by the loader, which knows how to explain it.
     with contextlib.suppress(Exception):
         for item in items:
-            if len(ids) >= budget.samples or size > budget.size or time.monotonic() > deadline:
-                break
+            if len(ids) >= limit or size > _MOST_BYTES or time.monotonic() > deadline:
+                return [*ids, 0]
             inputs = _inputs(item)
             size += sum(map(_size, inputs))
             ids.append(_number(*inputs))
-        else:
-            return ids
+        return ids
     return [*ids, 0]
 
 
-def _inputs(item: object) -> list[Any]:
-    """Return an item's values, without its target."""
+def _values(item: object) -> list[Any]:
+    """Return an item's values. Those of a dict come without its target."""
     if isinstance(item, Mapping):
-        return [_flat(item[key]) for key in sorted(item) if key not in TARGET_KEYS]
-    values = list(map(_flat, item if isinstance(item, list | tuple) else [item]))
+        return [item[key] for key in sorted(item) if key not in TARGET_KEYS]
+    return list(item) if isinstance(item, list | tuple) else [item]
+
+
+def _inputs(item: object) -> list[object]:
+    """Return an item's values, without its target."""
+    values = list(map(_flat, _values(item)))
+    if isinstance(item, Mapping):
+        return values
     *others, last = map(_size, values)
     # In `(label, text)` the last value is no target. Without it, each class would be one sample.
     is_target = others and (last <= sum(others) or sum(others) > _LONGEST_LABEL)

@@ -126,11 +126,6 @@ class Index:
         return _as_array(self.column("groups"))
 
     @property
-    def sequences(self) -> np.ndarray | None:
-        """For each sample, the number of the `is_sequence` dataset that it is from, or -1."""
-        return _as_array(self.column("sequence_numbers"))
-
-    @property
     def paths(self) -> Sequence[str] | None:
         """Each sample's file, from `paths` or torchvision's `samples`."""
         paths = self.column("paths")
@@ -148,9 +143,7 @@ class Index:
         stored = list(_stored_values(self.dataset))
         paths: Sequence[StrPath] | None = self.paths
         if paths is None:
-            paths = [value for value in stored if isinstance(value, Path)]
-        if not stored and not len(paths):
-            paths = list(sources)
+            paths = [each for each in stored if isinstance(each, Path)] if stored else list(sources)
         # The folder of a file is often just its class, and those above it change in a move.
         names = "/".join(map(os.path.basename, paths))
         samples = digest(names, *(value for value in stored if not isinstance(value, Path)))
@@ -170,11 +163,9 @@ class Index:
             return self._of_parts(name)
         if name == "labels":
             return self.column("targets")
-        if name == "sequence_numbers" and self.size and self.fact("is_sequence"):
-            return np.zeros(self.size, dtype=np.int64)
-        if name == "paths" and isinstance(pair := _first(self.column("samples")), tuple):
-            is_file = isinstance(pair[0], str) and os.path.isfile(pair[0])
-            return [sample[0] for sample in dataset.samples] if is_file else None
+        pair = _first(self.column("samples")) if name == "paths" else None
+        if isinstance(pair, tuple) and isinstance(pair[0], str) and os.path.isfile(pair[0]):
+            return [sample[0] for sample in dataset.samples]
         return None
 
     def _of_subset(self, name: str) -> Any:
@@ -188,7 +179,7 @@ class Index:
             kind = PackedStrings if isinstance(value, PackedStrings) else list
             return kind(value[row] for row in rows)
         # A pandas column is indexed by position only through `iloc`.
-        return getattr(value, "iloc", value)[np.asarray(rows, dtype=np.int64)]
+        return getattr(value, "iloc", value)[np.asarray(rows, np.int64)]
 
     def _of_parts(self, name: str) -> Any:
         parts = [Index(part) for part in self.dataset.datasets]
@@ -203,12 +194,11 @@ class Index:
         columns = [part.column(name) for part in parts]
         if all(column is None for column in columns):
             return None if _takes_index(values[0]) else values[0]
-        for number, (part, column) in enumerate(zip(self.dataset.datasets, columns, strict=True)):
-            if name == "groups" and column is None:
+        for number, part in enumerate(self.dataset.datasets):
+            if columns[number] is None:
+                if name != "groups":
+                    return None
                 columns[number] = np.char.add(f"\0{number}/", np.arange(len(part)).astype(str))
-            elif name == "sequence_numbers":
-                own = np.full(len(part), -1) if column is None else column
-                columns[number] = np.where(own < 0, -1, own * len(parts) + number)
         return _concatenated(columns)
 
 
@@ -226,6 +216,26 @@ def locate(joined: ConcatDataset[Any], index: int) -> tuple[int, int]:
     index, ends = range(len(joined))[index], joined.cumulative_sizes
     part = bisect.bisect_right(ends, index)
     return part, index - (ends[part - 1] if part else 0)
+
+
+def inner_datasets(dataset: Any) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    """Find a dataset's samples in the datasets inside any `Subset` and `ConcatDataset`.
+
+    Yields:
+        Each of those datasets that has some, their rows in it, and their rows in `dataset`.
+    """
+    rows = np.arange(len(dataset))
+    pending = [(dataset, rows, rows)]
+    for part, rows, places in pending:
+        if isinstance(part, Subset):
+            pending.append((part.dataset, np.asarray(part.indices, np.int64)[rows], places))
+        elif isinstance(part, ConcatDataset):
+            for inner in part.datasets:
+                inside = (rows >= 0) & (rows < len(inner))
+                pending.append((inner, rows[inside], places[inside]))
+                rows = rows - len(inner)
+        elif len(rows):
+            yield part, rows, places
 
 
 def _is_column(value: Any, size: int | None) -> bool:
@@ -254,8 +264,6 @@ def _as_array(column: object) -> np.ndarray | None:
 
 
 def _concatenated(columns: list[Any]) -> Any:
-    if any(column is None for column in columns):
-        return None
     kinds = {(type(column), getattr(column, "shape", ())[1:]) for column in columns}
     if len(kinds) == 1 and isinstance(columns[0], torch.Tensor):
         return torch.cat(columns)
@@ -290,12 +298,11 @@ def _stored_values(dataset: Any) -> Iterator[object]:
                 yield from _leaves(value)
 
 
-def _leaves(value: object) -> Iterator[object]:
+def _leaves(value: Any) -> Iterator[object]:
     """Yield the numbers, texts and arrays in any containers. Other objects are ignored."""
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        yield torch.atleast_1d(value)[:: value.nbytes // _ALL_ARRAY_BYTES + 1]
-    elif isinstance(value, np.ndarray) and value.dtype.kind not in "OU":
-        yield np.atleast_1d(value)[:: value.nbytes // _ALL_ARRAY_BYTES + 1]
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    if is_dense or (isinstance(value, np.ndarray) and value.dtype.kind not in "OU"):
+        yield value[:: value.nbytes // _ALL_ARRAY_BYTES + 1] if value.ndim else value[None]
     elif isinstance(value, Mapping):
         yield from _leaves(list(value.values()))
     elif isinstance(value, list | tuple):
@@ -319,9 +326,9 @@ def _file_fingerprint(paths: Sequence[StrPath]) -> dict[str, int]:
     sizes, times, _ = stat_files(paths)
     is_small = len(paths) <= SMALL_FILE_COUNT and sizes.sum() <= SMALL_BYTES
     if is_small:
-        read = np.array([zlib.crc32(read_file(path)) for path in paths], dtype=np.int64).tobytes()
+        read = np.array([zlib.crc32(read_file(path)) for path in paths], np.int64).tobytes()
     else:
-        rows = np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLED_FILES)).astype(int)
+        rows = np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLED_FILES), dtype=int)
         read = b"".join(b"%d" % zlib.crc32(read_file(paths[row], _SAMPLED_BYTES)) for row in rows)
     contents = zlib.crc32(sizes.tobytes() + read)
     return {"contents": contents, "times": 0 if is_small else zlib.crc32(times.tobytes())}

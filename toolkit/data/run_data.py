@@ -5,6 +5,7 @@ import functools
 import glob
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch
 
 from toolkit.checkpoint.migrations import redraw_split
 from toolkit.config import CfgNode, reads
-from toolkit.config.section import to_plain
 from toolkit.utils import CAVEAT, UserError, comm, seeding
 
 from . import splits
@@ -27,9 +27,11 @@ TRAIN = "DATASETS.TRAIN"
 HELD_OUT = "held_out"
 UNSEEN = "/unseen"
 
+_HELD_OUT_KEY = f"DATASETS.VAL: {HELD_OUT}"
 _SPLIT_KEYS = ("VAL_FRACTION", "FOLDS", "FOLD", "SPLIT_SEED")
 
 Datasets = Mapping[str, Any]
+Record = dict[str, Any]
 Results = dict[str, dict[str, float]]
 
 
@@ -64,9 +66,9 @@ class RunData:
         self._cfg, self._kind, self._build, self._is_own = cfg, kind, build, is_own
         self._stored = record_in(checkpoint or {})
         self._stored_keys = checkpoint["config"]["DATASETS"] if checkpoint else {}
-        self._state: dict[str, Any] = {}
+        self._state: Record = {}
         self.is_new = not self._stored
-        self.inherited: dict[str, Any] = {}
+        self.inherited: Record = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the data out of a task that is copied or pickled."""
@@ -100,8 +102,13 @@ class RunData:
         if rows is not None and all(data[k] == self._stored_keys.get(k, 0) for k in _SPLIT_KEYS):
             if isinstance(rows, dict):  # An older checkpoint has no rows.
                 rows = redraw_split(self._stored, dataset, self._kind, splits, data)
-            rows = np.asarray(rows)
-            change = self._change_under_split(dataset, rows)
+            rows, before = np.asarray(rows), self._stored["datasets"]
+            change = _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)})
+            if not change:
+                for key, part in zip(
+                    [TRAIN, _HELD_OUT_KEY], splits.split_at(dataset, rows), strict=True
+                ):
+                    change = change or _change(before.get(key, {}), self._fingerprint(key, part))
             if not change:
                 return rows
         if self._stored and self._is_own:
@@ -110,15 +117,6 @@ class RunData:
                 "samples, some of which have been trained on."
             )
         return splits.held_out_rows(self._cfg, dataset, self._kind.split_strata(dataset))
-
-    def _change_under_split(self, dataset: Any, rows: np.ndarray) -> str:
-        before = self._stored["datasets"]
-        resized = _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)})
-        if resized:
-            return resized
-        train, held_out = splits.split_at(dataset, rows)
-        now = self._fingerprints({TRAIN: train, f"DATASETS.VAL: {HELD_OUT}": held_out})
-        return next(filter(None, (_change(before.get(key, {}), now[key]) for key in now)), "")
 
     # The record
 
@@ -134,26 +132,22 @@ class RunData:
         now = self._state["datasets"] = comm.decided_by_main(lambda: self._survey(datasets))
         trained_on = self._stored.get("trained_on")
         if trained_on is None or self._stored["datasets"][TRAIN] != now[TRAIN]:
-            earlier = trained_on or self.inherited.get("trained_on")
-            trained_on = _trained_on(self.train)
-            if earlier:
-                trained_on["ids"] = torch.cat([trained_on["ids"], earlier["ids"]]).unique()
+            trained_on = _trained_on(self.train, trained_on or self.inherited.get("trained_on"))
         self._state["trained_on"] = trained_on
 
     @property
     def tests_changed(self) -> bool:
         """Whether `record` found other test data than the resumed checkpoint was scored on."""
         before, now = self._stored["datasets"], self._state["datasets"]
-        lists_all = "samples" in before[TRAIN]
-        if lists_all and before.keys() != now.keys():
-            return True
-        return any(_change(before.get(key, {}), now[key]) for key in now)
+        # The record of an older run does not list every dataset.
+        has_others = "samples" in before[TRAIN] and before.keys() != now.keys()
+        return has_others or any(_change(before.get(key, {}), now[key]) for key in now)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Record:
         return self._state
 
-    def _survey(self, datasets: Datasets) -> dict[str, dict[str, Any]]:
-        now = self._fingerprints(datasets)
+    def _survey(self, datasets: Datasets) -> dict[str, Record]:
+        now = {key: self._fingerprint(key, dataset) for key, dataset in datasets.items()}
         for key, before in self._stored.get("datasets", {}).items():
             if key not in now or key.startswith("DATASETS.TEST"):
                 continue
@@ -172,12 +166,9 @@ class RunData:
         _warn_of_shared_groups(datasets)
         return now
 
-    def _fingerprints(self, datasets: Datasets) -> dict[str, dict[str, Any]]:
-        def files_of(key: str) -> Iterator[str]:
-            setting = TRAIN if key.endswith(f": {HELD_OUT}") else key.partition(":")[0]
-            yield from _named_files(to_plain(reads.peek(self._cfg.DATASETS, setting.split(".")[1])))
-
-        return {key: index_of(each).fingerprint(files_of(key)) for key, each in datasets.items()}
+    def _fingerprint(self, key: str, dataset: object) -> Record:
+        setting = "TRAIN" if key == _HELD_OUT_KEY else re.split("[.:]", key)[1]
+        return index_of(dataset).fingerprint(_named_files(reads.peek(self._cfg.DATASETS, setting)))
 
     # Overlap
 
@@ -209,12 +200,16 @@ class RunData:
             trained_on = trained_on or comm.decided_by_main(self._trained_on_by_config)
             ids = _ids_on_all_ranks(dataset)[:, :limit]
             is_seen = np.isin(ids, trained_on["ids"]).any(0)
-            counts = {"num_trained_on": int(is_seen.sum()) or None}
-            if not is_seen.all():
-                counts["num_compared"] = _count_if_partial(ids)
-                counts["num_train_compared"] = trained_on["count_if_partial"]
-            results[name] = results[name] | {k: v for k, v in counts.items() if v is not None}
-            if is_seen.all() or not is_seen.any():
+            own = results[name] = dict(results[name])
+            if is_seen.any():
+                own["num_trained_on"] = int(is_seen.sum())
+            if is_seen.all():
+                continue
+            if not ids[0].all():
+                own["num_compared"] = int(np.count_nonzero(ids[0]))
+            if trained_on["count_if_partial"] is not None:
+                own["num_train_compared"] = trained_on["count_if_partial"]
+            if not is_seen.any():
                 continue
             if index_of(dataset).size is None:
                 rest = Without(dataset, ids[0, is_seen])
@@ -227,7 +222,7 @@ class RunData:
                 logger.info("The rest of %s cannot be scored alone: %s", name, error)
         return results
 
-    def _trained_on_by_config(self) -> dict[str, Any]:
+    def _trained_on_by_config(self) -> Record:
         """For weights that come with no record, take the config's training data for theirs."""
         try:
             with comm.alone():
@@ -235,25 +230,23 @@ class RunData:
                     return _trained_on(self.train)
         except (UserError, OSError) as error:
             logger.info("The training data cannot be compared with the scored data: %s", error)
-        return _trained_on(None) | {"count_if_partial": 0}
+        return {"ids": [], "count_if_partial": 0}
 
 
-def record_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def record_in(checkpoint: Mapping[str, Any]) -> Record:
     """Return a copy of a checkpoint's record, because its tensors may be mapped from the file."""
     return copy.deepcopy(checkpoint.get("trainer", {}).get("data", {}))
 
 
-def _trained_on(dataset: Any) -> dict[str, Any]:
-    ids = np.zeros((2, 0), dtype=np.int64) if dataset is None else _ids_on_all_ranks(dataset)
-    known = torch.from_numpy(np.unique(ids[ids != 0]))
-    return {"ids": known, "count_if_partial": _count_if_partial(ids)}
+def _trained_on(dataset: object, earlier: Record | None = None) -> Record:
+    """Return the numbers that identify a dataset's samples, together with any `earlier` ones."""
+    ids = _ids_on_all_ranks([] if dataset is None else dataset)
+    known = np.union1d(ids[ids != 0], earlier["ids"] if earlier else ids[0, :0])
+    count = None if ids[0].all() else int(np.count_nonzero(ids[0]))
+    return {"ids": torch.from_numpy(known), "count_if_partial": count}
 
 
-def _count_if_partial(ids: np.ndarray) -> int | None:
-    return None if ids[0].all() else int(np.count_nonzero(ids[0]))
-
-
-def _ids_on_all_ranks(dataset: Any) -> np.ndarray:
+def _ids_on_all_ranks(dataset: object) -> np.ndarray:
     if index_of(dataset).size is not None:
         return comm.decided_by_main(lambda: sample_ids(dataset))
     # A stream may give each rank its own samples, or all ranks the same ones.
@@ -262,15 +255,16 @@ def _ids_on_all_ranks(dataset: Any) -> np.ndarray:
     return np.concatenate([ids, *new], axis=1)
 
 
-def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+def _change(before: Record, now: Record) -> str:
     """Describe how a dataset has changed. The record of an older run lacks some of the values."""
-    texts = {
+    for name, text in {
         "size": f"has {now['size']} samples in place of {before.get('size')}",
         "samples": "has other samples, other labels or another order",
         "contents": "has files with other contents",
-    }
-    changed = (text for name, text in texts.items() if name in before and before[name] != now[name])
-    return next(changed, "")
+    }.items():
+        if name in before and before[name] != now[name]:
+            return text
+    return ""
 
 
 def _changed(change: str) -> UserError:
@@ -283,7 +277,7 @@ def _changed(change: str) -> UserError:
 def _named_files(source: object) -> Iterator[str]:
     if isinstance(source, Mapping):
         source = list(source.values())
-    if isinstance(source, list):
+    if isinstance(source, list | tuple):
         for each in source:
             yield from _named_files(each)
     elif isinstance(source, str) and os.sep in source and "://" not in source:

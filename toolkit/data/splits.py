@@ -1,6 +1,5 @@
 """Holding out validation data: by `DATASETS.VAL_FRACTION`, or by `FOLDS` and `FOLD`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from torch.utils.data import ConcatDataset
 from toolkit.config import CfgNode, reads
 from toolkit.utils import UserError, seeding
 
-from .identity import THOROUGH, for_evaluation, is_random, sample_ids
-from .index import index_of
+from .identity import for_evaluation, is_random, sample_ids
+from .index import index_of, inner_datasets
 from .subsets import is_columnar, select
 
 # Dealing out groups one by one gives the most exact shares, but is slow for more samples than this.
@@ -28,8 +27,10 @@ def holds_out(cfg: CfgNode) -> str:
         The key that asks for it, such as `DATASETS.FOLDS` or `DATASETS.VAL_FRACTION`, or an empty
         string if nothing is held out.
     """
-    names = (name for name in ("FOLDS", "FOLD", "VAL_FRACTION") if reads.peek(cfg.DATASETS, name))
-    return next((f"DATASETS.{name}" for name in names), "")
+    for name in "FOLDS", "FOLD", "VAL_FRACTION":
+        if reads.peek(cfg.DATASETS, name):
+            return f"DATASETS.{name}"
+    return ""
 
 
 def split(cfg: CfgNode, dataset: Any, strata: np.ndarray | None = None) -> tuple[Any, Any]:
@@ -69,56 +70,6 @@ def split_at(dataset: Any, rows: np.ndarray) -> tuple[Any, Any]:
 def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.ndarray:
     """Choose the samples that `split` holds out."""
     index, data, key = index_of(dataset), cfg.DATASETS, holds_out(cfg)
-    _check_keys(data, key)
-    if index.size is None:
-        raise UserError(f"{key} cannot split a stream. Set it to 0, and give DATASETS.VAL.")
-    groups, sequences = index.groups, index.sequences
-    if groups is not None or sequences is None:
-        sequences = np.full(index.size, -1)
-    held = np.zeros(index.size, dtype=bool)
-    for number in np.unique(sequences[sequences >= 0]):
-        members = np.flatnonzero(sequences == number)
-        held[members] = block(data, len(members))
-    rows = np.flatnonzero(sequences < 0)
-    if len(rows):
-        are_classes = strata is None
-        strata = (class_labels(dataset) if strata is None else strata)[rows]
-        columns = list(sample_ids(dataset, THOROUGH)[:, rows])
-        if groups is not None:
-            columns.append(np.unique(groups, return_inverse=True)[1] + 1)
-        firsts, related = np.unique(_linked(columns), return_inverse=True)
-        if groups is not None:
-            held[rows] = draw(data, strata, groups[firsts][related], are_classes)
-        elif len(firsts) < len(rows) <= _MOST_DEALT:
-            held[rows] = draw(data, strata, related, are_classes)
-        else:
-            # One of each set of identical samples is drawn, and any others follow it.
-            held[rows] = draw(data, strata[firsts], None, are_classes)[related]
-    if held.all() or not held.any():
-        raise UserError(
-            f"{key} {data[key.partition('.')[2]]} holds out {held.sum()} of the {len(held)} "
-            "samples. Identical samples count as one. Change it, or give DATASETS.VAL instead."
-        )
-    _refuse_augmented(dataset, key)
-    return np.flatnonzero(held)
-
-
-def _refuse_augmented(dataset: Any, key: str) -> None:
-    if isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            _refuse_augmented(part, key)
-    elif is_columnar(dataset) or index_of(dataset).fact("for_evaluation"):
-        return
-    elif is_random(dataset.__getitem__, np.arange(len(dataset)), trials=100):
-        raise UserError(
-            f"The training data gives a different item each time that it is read, so {key} would "
-            "score augmented samples. Move its random transform to INPUT.AUGMENTATIONS, or give "
-            "validation data of its own, or give the dataset a method `for_evaluation()` that "
-            "returns the same samples without augmentation."
-        )
-
-
-def _check_keys(data: CfgNode, key: str) -> None:
     if data.FOLDS == 1 or (key != "DATASETS.VAL_FRACTION" and data.FOLD >= data.FOLDS):
         raise UserError(
             f"DATASETS.FOLDS is {data.FOLDS} and DATASETS.FOLD is {data.FOLD}. Set FOLDS to 2 or "
@@ -128,11 +79,52 @@ def _check_keys(data: CfgNode, key: str) -> None:
         raise UserError("Set DATASETS.FOLDS or DATASETS.VAL_FRACTION, not both.")
     if data.VAL:
         raise UserError(f"Set DATASETS.VAL or {key}, not both.")
+    if index.size is None:
+        raise UserError(f"{key} cannot split a stream. Set it to 0, and give DATASETS.VAL.")
+    groups, held, is_drawn = index.groups, np.zeros(index.size, bool), np.ones(index.size, bool)
+    for source, _, places in inner_datasets(dataset):
+        if groups is None and index_of(source).fact("is_sequence"):
+            held[places], is_drawn[places] = block(data, len(places)), False
+    rows = np.flatnonzero(is_drawn)
+    if len(rows):
+        are_classes = strata is None
+        strata = (class_labels(dataset) if strata is None else strata)[rows]
+        # A split must not depend on the machine's speed, and is worth one pass over the data.
+        columns = list(sample_ids(dataset, is_thorough=True)[:, rows])
+        if groups is not None:
+            columns.append(np.unique(groups, return_inverse=True)[1] + 1)
+        firsts, related = np.unique(_linked(columns), return_inverse=True)
+        if groups is not None or len(firsts) < len(rows) <= _MOST_DEALT:
+            names = related if groups is None else groups[firsts][related]
+            held[rows] = draw(data, strata, names, are_classes)
+        else:
+            # One of each set of identical samples is drawn, and any others follow it.
+            held[rows] = draw(data, strata[firsts], None, are_classes)[related]
+    if held.all() or not held.any():
+        raise UserError(
+            f"{key} {data.FOLDS or data.VAL_FRACTION} holds out {held.sum()} of the {len(held)} "
+            "samples. Identical samples count as one. Change it, or give DATASETS.VAL instead."
+        )
+    if _is_augmented(dataset):
+        raise UserError(
+            f"The training data gives a different item each time that it is read, so {key} would "
+            "score augmented samples. Move its random transform to INPUT.AUGMENTATIONS, or give "
+            "validation data of its own, or give the dataset a method `for_evaluation()` that "
+            "returns the same samples without augmentation."
+        )
+    return np.flatnonzero(held)
+
+
+def _is_augmented(dataset: Any) -> bool:
+    if isinstance(dataset, ConcatDataset):
+        return any(map(_is_augmented, dataset.datasets))
+    has_plain_form = is_columnar(dataset) or index_of(dataset).fact("for_evaluation")
+    return not has_plain_form and is_random(dataset.__getitem__, range(len(dataset)), trials=100)
 
 
 def block(data: CfgNode, size: int) -> np.ndarray:
     """Hold out one block. Neighbours in a sequence are alike, so a random split scores too well."""
-    held = np.zeros(size, dtype=bool)
+    held = np.zeros(size, bool)
     if data.FOLDS:
         held[size * data.FOLD // data.FOLDS : size * (data.FOLD + 1) // data.FOLDS] = True
     else:
@@ -155,7 +147,7 @@ def if_few(labels: np.ndarray | None, size: int) -> np.ndarray:
     """Return `labels`, or zeros if they have too many values to be classes, as counts do."""
     if labels is not None and labels.dtype.kind in "iuU" and 4 * len(np.unique(labels)) <= size:
         return labels
-    return np.zeros(size, dtype=np.int64)
+    return np.zeros(size, int)
 
 
 def _label_of(item: object) -> int | None:
@@ -164,7 +156,7 @@ def _label_of(item: object) -> int | None:
     return int(target) if is_single else None
 
 
-def _linked(columns: Sequence[np.ndarray]) -> np.ndarray:
+def _linked(columns: list[np.ndarray]) -> np.ndarray:
     """For each sample, return the first that a chain of equal values other than 0 leads to."""
     first = np.arange(len(columns[0]))
     while True:
@@ -209,9 +201,9 @@ def draw(
         return np.equal(_deal_groups(strata, groups, shares, generator), fold)
     shuffled = torch.randperm(count, generator=generator).numpy()
     order = shuffled[np.argsort(strata[shuffled], kind="stable")]
-    held, places = np.zeros(count, dtype=bool), np.arange(count)
+    held = np.zeros(count, bool)
     if folds:
-        held[order] = places % folds == fold
+        held[order] = np.arange(count) % folds == fold
     elif are_classes:
         ends = np.cumsum(np.unique(strata, return_counts=True)[1])[:-1]
         for members in np.split(order, ends):
@@ -222,7 +214,7 @@ def draw(
 
 
 def _deal_groups(
-    strata: np.ndarray, groups: np.ndarray, shares: Sequence[float], generator: torch.Generator
+    strata: np.ndarray, groups: np.ndarray, shares: list[float], generator: torch.Generator
 ) -> np.ndarray:
     """Assign whole groups to sides of the sizes in `shares`, and return each sample's side.
 
@@ -236,7 +228,7 @@ def _deal_groups(
     # Sizes within a factor of two count as equal, so that the seed still decides the split.
     order = shuffled[np.argsort(-np.log2(sizes[shuffled]).astype(int), kind="stable")]
     wanted = np.outer(shares, totals)
-    filled, sides = np.zeros_like(wanted), np.zeros(len(sizes), dtype=np.int64)
+    filled, sides = np.zeros_like(wanted), np.zeros_like(sizes)
     load = np.zeros(len(shares))
     for dealt, group in enumerate(order):
         own, counts = np.unique(members[group], return_counts=True)

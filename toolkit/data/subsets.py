@@ -2,7 +2,7 @@
 
 import copy
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,9 +14,11 @@ from toolkit.utils.tree import TARGET_KEYS, target_key
 
 from .index import class_names, index_of
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar(
+    "Method",
+)
 
-_COLUMN_READERS: list[Callable[..., Any]] = []
+_COLUMN_READERS: list[object] = []
 
 
 def reads_columns(getitem: Method) -> Method:
@@ -82,8 +84,9 @@ class Renumbered(Selected):
 
     def renumber(self, target: object) -> Any:
         """Renumber a label, an array of labels such as a mask, or the labels in a dict."""
-        if isinstance(target, Mapping) and (name := target_key(target)):
-            return {**target, name: self.renumber(target[name])}
+        if isinstance(target, Mapping):
+            name = target_key(target)
+            return {**target, name: self.renumber(target.get(name))}
         old = np.asarray(target)
         if old.size and old.dtype.kind not in "iu":
             raise UserError(
@@ -131,11 +134,10 @@ def join(parts: Sequence[Any], key: str = "DATASETS.TRAIN") -> Any:
     """
     if len(parts) == 1:
         return parts[0]
-    indexes = [index_of(part) for part in parts]
-    if any(index.size is None for index in indexes):
-        raise UserError(f"A stream must be alone in {key}. Mix streams in your own dataset.")
     classes: list[str] = []
-    for index in indexes:
+    for index in map(index_of, parts):
+        if index.size is None:
+            raise UserError(f"A stream must be alone in {key}. Mix streams in your own dataset.")
         classes = _with_new(classes, index.classes)
     return Joined([align(part, classes, key) for part in parts])
 
@@ -207,7 +209,9 @@ def merged(view: object, parts: Sequence[Any]) -> Any:
     first, index = parts[0], index_of(view)
     if not is_columnar(first) or any(layout(part) != layout(first) for part in parts):
         return view
+    if len(parts) > 1 and any(index_of(part).fact("is_sequence") for part in parts):
+        return view  # A split must find where each sequence ends.
     flat = copy.copy(first)
-    for name in [*vars(first), "groups", "sequence_numbers"]:
+    for name in [*vars(first), "groups"]:
         vars(flat)[name] = index.fact(name)
     return flat

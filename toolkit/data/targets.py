@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from toolkit.utils import UserError, did_you_mean
 from toolkit.utils.tables import Table, column_key
 
 from .files import composed
+from .index import class_names
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ TargetKind = Literal["class", "numbers", "sets"]
 T = TypeVar("T")
 #: A value of a table, with its lists turned into tuples so that equal cells can be found.
 Cell = str | int | float | tuple["Cell", ...] | None
+Split = Callable[[Cell], Sequence[Cell]]
+Columns = list[str]
+Labels = tuple[str, ...]
 
 LABEL_NAMES = (
     "label",
@@ -50,13 +54,14 @@ _ABOUT_SPLITS = re.compile(r"k?fold|split|test|is(train|val|valid|test)")
 _COORDINATE = re.compile(r"(.*[\W_])?[xyz]\d*", re.IGNORECASE)
 
 # R, pandas, spreadsheets and databases write a missing value in these ways.
-_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 _YES = ("1", "true", "yes", "y", "x")
 _NO = ("0", "false", "no", "n", "")
 _FLAGS = {*_YES, *_NO, "-1", *map(str.lower, _MISSING)}
 _VECTOR_ENTRIES = {"0", "1", "-1", "true", "false"}
 _SEPARATORS = "|;,"
 _LIST = re.compile(r"\[.*\]|\{.*\}|\(.*\)", re.DOTALL)
+_DECIMAL_COMMA = re.compile(r"[+\-−]?\d+,\d+([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -116,21 +121,18 @@ def read_targets(
         UserError: if it is not clear which columns to read, or a cell is missing, unknown or
             ambiguous. The message lists the columns, or gives the cell's place.
     """
-    columns = table.pick(label, (), key)
     known = names or classes
-    if not columns and all(map(table.find, known)):
-        columns = table.pick(known, (), key)
+    columns = table.pick(label or (known if all(map(table.find, known)) else ()), (), key)
     if columns:
         cells = _Cells(table, columns)
     else:
         cells, columns = _choose(table, kind, ignore, key)
     logger.info("%s: the targets are in %s.", table.name, ", ".join(columns))
-    reader = _Reader(cells, table.pick(columns, (), key), key, names, classes)
-    if kind == "class":
-        return reader.read_classes()
+    table.pick(columns, (), key)  # This refuses two columns of one name.
     if kind == "numbers":
-        return reader.read_numbers()
-    return reader.read_sets(separator, uncertain, samples)
+        return _read_numbers(cells, columns, key)
+    reader = _LabelReader(cells, columns, key, names, classes, uncertain)
+    return reader.read_classes() if kind == "class" else reader.read_sets(separator, samples)
 
 
 def _text(value: Cell) -> str:
@@ -155,7 +157,7 @@ class _Cells:
         current: the number of the row whose cell `converted` is converting.
     """
 
-    def __init__(self, table: Table, columns: list[str]) -> None:
+    def __init__(self, table: Table, columns: Columns) -> None:
         self.table, self.current = table, 0
         self.numbers: list[int] = []
         self.values: dict[str, list[Cell]] = {column: [] for column in columns}
@@ -166,23 +168,23 @@ class _Cells:
         if not self.numbers:
             raise UserError(f"{table.name} has no rows of data.")
 
-    def texts(self, columns: Iterable[str]) -> set[str]:
+    def texts(self, *columns: str) -> set[str]:
         return {_text(value) for column in columns for value in set(self.values[column])}
 
-    def distinct_rows(self, columns: list[str]) -> set[tuple[Cell, ...]]:
-        return set(zip(*map(self.values.__getitem__, columns), strict=True))
+    def distinct_rows(self, *columns: str) -> set[tuple[Cell, ...]]:
+        return set(zip(*(self.values[column] for column in columns), strict=True))
 
-    def are_flags(self, columns: Iterable[str]) -> bool:
-        return all(text.lower() in _FLAGS for text in self.texts(columns))
+    def are_flags(self, *columns: str) -> bool:
+        return _FLAGS.issuperset(map(str.lower, self.texts(*columns)))
 
-    def converted(self, column: str, convert: Callable[[Cell], T]) -> list[T]:
+    def converted(self, column: str, convert: Callable[[Cell, str], T]) -> list[T]:
         """Convert each distinct cell once. A ValueError becomes a UserError with its place."""
         results = {}
         for number, value in zip(self.numbers, self.values[column], strict=True):
             if value not in results:
                 self.current = number
                 try:
-                    results[value] = convert(value)
+                    results[value] = convert(value, column)
                 except ValueError as error:
                     raise UserError(f"{self.table.place(number)}: {error}") from None
         return [results[value] for value in self.values[column]]
@@ -196,12 +198,12 @@ def _words(column: str) -> set[str]:
     return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]+[a-z]*|[a-z]+", column)}
 
 
-def _is_series(columns: list[str]) -> bool:
+def _is_series(columns: Columns) -> bool:
     """Whether the names differ only in a final number, as `label` and `label_2` do."""
     return len(set(map(_stem, columns))) == 1
 
 
-def usual_columns(table: Table, columns: Sequence[str]) -> list[str]:
+def usual_columns(table: Table, columns: Columns) -> Columns:
     """Those of `columns` that have a usual name, best first, or else those of declared classes."""
     named = [column for name in LABEL_NAMES for column in columns if _stem(column) == name]
     return named or list(filter(table.class_names, columns))
@@ -209,7 +211,7 @@ def usual_columns(table: Table, columns: Sequence[str]) -> list[str]:
 
 def _choose(
     table: Table, kind: TargetKind, ignore: Collection[str], key: str
-) -> tuple[_Cells, list[str]]:
+) -> tuple[_Cells, Columns]:
     """Read the columns that may be meant, and choose. Refuse if another choice could be right."""
     candidates = table.others(ignore)
     if not candidates:
@@ -219,67 +221,71 @@ def _choose(
         )
     usual = usual_columns(table, candidates)
     # Beside `label`, a column such as `second_label` may hold labels too.
-    words = {_stem(each).removesuffix("s") for each in usual if _stem(each) in LABEL_NAMES}
+    words = {stem.removesuffix("s") for stem in map(_stem, usual) if stem in LABEL_NAMES}
     usual += [each for each in candidates if each not in usual and words & _words(each)]
+    flags = []
     if kind == "sets":
         # A column called `index` or `file` is one more label if it holds flags that repeat.
         cells = _Cells(table, [column for column in table.columns if column not in ignore])
-        candidates = [
-            column
-            for column in cells.values
-            if column in candidates or (len(cells.numbers) > 2 and cells.are_flags([column]))
-        ]
+        may_repeat = len(cells.numbers) > 2
+        flags = [c for c in cells.values if cells.are_flags(c) and (may_repeat or c in candidates)]
+        candidates = [column for column in cells.values if column in candidates + flags]
     else:
         candidates = usual if usual and kind == "class" else candidates
         cells = _Cells(table, candidates)
-    filled = [column for column in candidates if cells.texts([column]) != {""}] or candidates
-    choose = {"class": _class_columns, "numbers": _number_columns, "sets": _set_columns}[kind]
-    chosen = filled if len(filled) == 1 and not usual else choose(cells, filled, usual)
+    filled = [column for column in candidates if cells.texts(column) != {""}] or candidates
+    flags = [column for column in flags if column in filled]
+    plain = [column for column in filled if column_key(column) not in _ABOUT_SAMPLING]
+    if len(filled) == 1 and not usual:
+        chosen = filled
+    elif kind == "class":
+        chosen = _class_columns(cells, usual or plain, bool(usual))
+    elif kind == "numbers":
+        chosen = _number_columns(cells, filled, usual)
+    else:
+        chosen = _set_columns(cells, plain, usual, flags)
     # A single column may hold the ids of classes, but an id is no number to learn, and no flag.
     has_id = (kind == "numbers" or len(chosen) > 1) and any("id" in _words(c) for c in chosen)
-    if chosen and not has_id and not any(_ABOUT_SPLITS.fullmatch(column_key(c)) for c in chosen):
-        return cells, chosen
-    flags = [column for column in filled if kind == "sets" and cells.are_flags([column])]
-    raise UserError(
-        f"{table.name}: it is not clear which of these columns to learn: {', '.join(candidates)}. "
-        f"Name the right ones in {key}, such as "
-        f"'{json.dumps(flags or (usual + filled)[:1], ensure_ascii=False)}'"
-    )
+    if not chosen or has_id or any(map(_ABOUT_SPLITS.fullmatch, map(column_key, chosen))):
+        raise UserError(
+            f"{table.name}: it is not clear which of these columns to learn: "
+            f"{', '.join(candidates)}. Name the right ones in {key}, such as "
+            f"'{json.dumps(flags or (usual + filled)[:1], ensure_ascii=False)}'"
+        )
+    return cells, chosen
 
 
-def _class_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[str]:
-    columns = usual or [each for each in filled if column_key(each) not in _ABOUT_SAMPLING]
-    if cells.are_flags(columns) and not any(column_key(each) in LABEL_NAMES for each in columns):
+def _class_columns(cells: _Cells, columns: Columns, are_usual: bool) -> Columns:
+    is_one_hot = cells.are_flags(*columns) and set(map(column_key, columns)).isdisjoint(LABEL_NAMES)
+    if is_one_hot or len(columns) == 1:
         return columns
     # Columns such as `label` and `class_name` may say the same in other words.
     distinct = {len(set(cells.values[column])) for column in columns}
-    together = len(cells.distinct_rows(columns))
-    return columns[:1] if len(columns) == 1 or (usual and distinct == {together}) else []
+    return columns[:1] if are_usual and distinct == {len(cells.distinct_rows(*columns))} else []
 
 
-def _number_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[str]:
+def _number_columns(cells: _Cells, filled: Columns, usual: Columns) -> Columns:
     # One digit is enough, so that a column with units is refused and not passed over.
     columns = [column for column in usual if _words(column) & {"label", "target"}] or [
         column
         for column in filled
-        if column_key(column) not in GROUP_NAMES
-        and re.search(r"\d", "".join(cells.texts([column])))
+        if column_key(column) not in GROUP_NAMES and re.search(r"\d", "".join(cells.texts(column)))
     ]
     return columns if _is_series(columns) or all(map(_COORDINATE.fullmatch, columns)) else []
 
 
-def _set_columns(cells: _Cells, filled: list[str], usual: list[str]) -> list[str]:
-    plain = [column for column in filled if column_key(column) not in _ABOUT_SAMPLING]
-    flags = [column for column in filled if cells.are_flags([column])]
-    if not set(flags) <= set(plain) and cells.are_flags(usual or plain):
-        return []  # A column of flags called `group` or `weight` may be one more label.
+def _set_columns(cells: _Cells, plain: Columns, usual: Columns, flags: Columns) -> Columns:
+    # A column of flags called `group` or `weight` may be one more label.
+    is_doubtful = not set(flags) <= set(plain)
+    if is_doubtful and cells.are_flags(*usual or plain):
+        return []
     if usual and set(flags) & set(plain) <= set(usual):
         return usual if _is_series(usual) else []
     if _is_series(plain):
         return plain
     # Beside columns of flags, only one of numbers above 1, such as an age, is surely no label.
-    rest = cells.texts(set(plain) - set(flags)) - {"", *_MISSING}
-    is_settled = set(flags) <= set(plain) and all(to_number(text) > 1 for text in rest)
+    rest = cells.texts(*set(plain) - set(flags)) - _MISSING
+    is_settled = not is_doubtful and all(to_number(text) > 1 for text in rest)
     return flags if is_settled and len(flags) > 1 else []
 
 
@@ -291,28 +297,117 @@ def to_number(text: str) -> float:
         return math.nan
 
 
+def _read_numbers(cells: _Cells, columns: Columns, key: str) -> Targets:
+    # `1,500` is read as 1.5 only if another cell shows that commas are decimal separators. The same
+    # goes for `1.500` in a file with semicolons, where it often means 1500.
+    written = (each for column in columns for each in cells.values[column] if isinstance(each, str))
+    telling = set(itertools.filterfalse(_MAYBE_THOUSANDS.fullmatch, written))
+    wrong_marks = {","}
+    if any(map(_DECIMAL_COMMA.fullmatch, telling)):
+        wrong_marks = {"."}
+    elif cells.table.delimiter == ";" and "." not in "".join(telling):
+        wrong_marks.add(".")
+
+    def numbers_of(value: Cell, column: str) -> list[float]:
+        texts = [str(int(item) if isinstance(item, bool) else item) for item in _items(value)]
+        numbers = [to_number(text.replace("−", "-").replace(",", ".")) for text in texts]
+        is_finite = all(abs(number) < 3.4e38 for number in numbers)  # The model uses float32.
+        width = len(_items(cells.values[column][0]))
+        if not is_finite or len(numbers) != width or wrong_marks & set("".join(texts)):
+            wanted = "a plain number" if width == 1 else f"{width} plain numbers"
+            raise ValueError(
+                f"{column} is {value!r:.80}, but TASK regression needs {wanted}, without units or "
+                "a mark that may separate thousands. Correct the cell, delete the row, or name "
+                f"other columns in {key}."
+            )
+        return numbers
+
+    names, parts = [], []
+    for column in columns:
+        parts.append(np.array(cells.converted(column, numbers_of)))
+        names += _entry_names(column, parts[-1].shape[1])
+    return Targets(columns, names, np.arange(len(cells.numbers)), np.hstack(parts))
+
+
 @dataclasses.dataclass
-class _Reader:
-    """Reads the chosen `columns`. The other attributes are the arguments of `read_targets`."""
+class _LabelReader:
+    """Reads labels from `columns`. The other attributes are the arguments of `read_targets`."""
 
     cells: _Cells
-    columns: list[str]
+    columns: Columns
     key: str
     names: Sequence[str]
     classes: Sequence[str]
+    uncertain: int | None
 
     def __post_init__(self) -> None:
-        declared = self.cells.table.class_names(self.columns[0])
-        self._is_declared = bool(declared)
-        self.classes = [composed(str(name)) for name in self.classes or declared]
+        self._declared = self.cells.table.class_names(self.columns[0])
+        self.classes = class_names(self.classes or self._declared)
         self._known = {*self.names, *self.classes}
+        self._missing = _MISSING - self._known
         self._arguments = self.key.rpartition(".")[0]
         # The first spelling of each label with its row, and the key that it is sorted by.
         self._spellings: dict[str, tuple[str, int]] = {}
         self._order: dict[str, tuple[bool, Any]] = {}
 
-    def _is_missing(self, value: Cell) -> bool:
-        return _text(value) in ("", *_MISSING) and _text(value) not in self._known
+    def read_classes(self) -> Targets:
+        if len(self.columns) == 1:
+            labels = self.cells.converted(self.columns[0], self._class)
+            names = self._label_names()
+        else:
+            self.uncertain, names = None, sorted(class_names(self.columns))
+            labels = []
+            for number, own in zip(self.cells.numbers, self._flagged(self.columns), strict=True):
+                if len(own) != 1:
+                    raise UserError(
+                        f"{self.cells.table.place(number)}: {len(own)} of the columns "
+                        f"{', '.join(self.columns)} are set, but classification needs exactly one. "
+                        f"Set TASK multilabel, or name other columns in {self.key}."
+                    )
+                labels += own
+        index = {name: number for number, name in enumerate(names)}
+        return Targets(self.columns, names, np.array([index[label] for label in labels]))
+
+    def read_sets(self, separator: str, samples: Sequence[int]) -> Targets:
+        cells, columns = self.cells, self.columns
+        samples = samples or range(len(cells.numbers))
+        names = class_names(columns)
+        if self._holds_flags():
+            rows = self._flagged(columns)
+        else:
+            keeps_spaces = len(set(samples)) < len(samples) or len(columns) > 1
+            split = self._splitter(separator, keeps_spaces)
+            names = self._spread_flags(split)
+            if names:
+                rows = self._flagged(names)
+            else:
+                rows = _joined(
+                    [cells.converted(c, lambda v, _: self._set(split(v))) for c in columns]
+                )
+                names = self._label_names()
+        merged: dict[int, Labels] = {}
+        for sample, own in zip(samples, rows, strict=True):
+            merged[sample] = merged.get(sample, ()) + own
+        distinct: dict[frozenset[str], int] = {}
+        labels = [distinct.setdefault(frozenset(merged[each]), len(distinct)) for each in samples]
+        index = {name: number for number, name in enumerate(names)}
+        vectors = np.zeros((len(distinct), len(names)), dtype=bool)
+        for present, row in distinct.items():
+            vectors[row, [index[name] for name in present]] = True
+        return Targets(columns, names, np.array(labels), vectors)
+
+    def _class(self, value: Cell, column: str) -> str:
+        if _text(value) in self._missing or (self._declared and value == -1):
+            raise ValueError(
+                f"the label is missing ({value!r}). Fill it in or delete the row. If that is a "
+                "class, rename it; if a row may have no label, set TASK multilabel."
+            )
+        return self._label(value)
+
+    def _set(self, items: Sequence[Cell]) -> Labels:
+        # Python writes a missing set as `None`.
+        missing = self._missing | {"None"} - self._known
+        return tuple(self._label(item) for item in items if _text(item) not in missing)
 
     def _label(self, value: Cell) -> str:
         """Turn a cell, or an item of a list, into the name of a class."""
@@ -323,11 +418,12 @@ class _Reader:
                 f"{value!r:.80} is no class. For numbers or sets of labels, set TASK regression or "
                 "multilabel."
             )
-        if "\n" in label:
-            raise ValueError("the label spans several lines. Close its quotes.")
         if re.search(r"[\x00-\x1f]", label):
-            raise ValueError(f"the label {label!r} has a control character. Remove it.")
-        if self.classes and (is_number or self._is_declared or label not in self.classes):
+            raise ValueError(
+                f"the label {label!r:.80} spans several lines or has a control character. Close "
+                "its quotes, or remove the character."
+            )
+        if self.classes and (is_number or self._declared or label not in self.classes):
             number = value if isinstance(value, int) else to_number(label)
             if number not in range(len(self.classes)):
                 raise ValueError(f"{label!r} is none of the {len(self.classes)} classes.")
@@ -340,10 +436,9 @@ class _Reader:
         likeness = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         first, number = self._spellings.setdefault(likeness, (label, self.cells.current))
         if first != label and label not in self._known:
-            place = self.cells.table.place(number).rpartition(", ")[2]
             raise ValueError(
-                f"the label {label!r} is nearly the same as {first!r} on {place}. "
-                "Spell one class one way, and two classes differently."
+                f"the label {label!r} is nearly the same as {first!r} on {self.cells.table.unit} "
+                f"{number}. Spell one class one way, and two classes differently."
             )
         self._order[label] = (False, value) if is_number else (True, label)
         return label
@@ -351,140 +446,42 @@ class _Reader:
     def _label_names(self) -> list[str]:
         return list(self.names or self.classes or sorted(self._order, key=self._order.__getitem__))
 
-    def _flags(self, uncertain: int | None) -> Iterable[tuple[bool, ...]]:
-        """Each row's flags. Where there are only -1 and 1, as in CelebA, -1 means no."""
-        if uncertain is None and self.cells.texts(self.columns) <= {"-1", "1"}:
-            uncertain = 0
+    def _flagged(self, columns: Columns) -> Iterator[Labels]:
+        """Yield the names of the columns whose flags are set, for each row."""
+        uncertain = self.uncertain
+        if uncertain is None and self.cells.texts(*columns) <= {"-1", "1"}:
+            uncertain = 0  # Where there are only -1 and 1, as in CelebA, -1 means no.
 
-        def flags_of(column: str) -> list[bool]:
-            def flag(value: Cell) -> bool:
-                text = _text(value).lower()
-                if text in _YES or text in _NO:
-                    return text in _YES
-                if text in _FLAGS and uncertain is not None:
-                    return bool(uncertain)
+        def name_if_set(value: Cell, column: str) -> Labels:
+            text = _text(value).lower()
+            is_doubtful = text not in _YES + _NO
+            if text not in _FLAGS or (is_doubtful and uncertain is None):
                 cure = f"Say in {self._arguments}.uncertain which it counts as."
                 raise ValueError(
                     f"{column} is {_text(value)!r}, but must be 0 or 1. "
                     + (cure if text in _FLAGS else f"Correct it, or change {self.key}.")
                 )
+            return (composed(column),) if text in _YES or (is_doubtful and uncertain) else ()
 
-            return self.cells.converted(column, flag)
-
-        return zip(*map(flags_of, self.columns), strict=True)
-
-    def read_classes(self) -> Targets:
-        def label_of(value: Cell) -> str:
-            if self._is_missing(value) or (self._is_declared and value == -1):
-                raise ValueError(
-                    f"the label is missing ({value!r}). Fill it in or delete the row. If that is a "
-                    "class, rename it; if a row may have no label, set TASK multilabel."
-                )
-            return self._label(value)
-
-        if len(self.columns) == 1:
-            labels = self.cells.converted(self.columns[0], label_of)
-        else:
-            labels, own = [], list(map(composed, self.columns))
-            self._order = {name: (True, name) for name in own}
-            self.names = self.classes = ()
-            for number, flags in zip(self.cells.numbers, self._flags(None), strict=True):
-                if sum(flags) != 1:
-                    raise UserError(
-                        f"{self.cells.table.place(number)}: {sum(flags)} of the columns "
-                        f"{', '.join(own)} are set, but classification needs exactly one. Set TASK "
-                        f"multilabel, or name other columns in {self.key}."
-                    )
-                labels.append(own[flags.index(True)])
-        index = {name: number for number, name in enumerate(self._label_names())}
-        return Targets(self.columns, list(index), np.array([index[label] for label in labels]))
-
-    def read_numbers(self) -> Targets:
-        parts = [self._numbers(column) for column in self.columns]
-        names = []
-        for column, part in zip(self.columns, parts, strict=True):
-            width = part.shape[1]
-            names += [composed(column)] if width == 1 else _numbered(column, width)
-        return Targets(self.columns, names, np.arange(len(parts[0])), np.concatenate(parts, 1))
-
-    def _numbers(self, column: str) -> np.ndarray:
-        """The numbers (N, K) in a column. K is 1 unless its cells are lists."""
-        written = [value for each in self.columns for value in set(self.cells.values[each])]
-        # `1,500` is read as 1.5 only if another cell shows that commas are decimal separators. The
-        # same goes for `1.500` in a file with semicolons, where it often means 1500.
-        telling = [v for v in written if isinstance(v, str) and not _MAYBE_THOUSANDS.fullmatch(v)]
-        if any(re.fullmatch(r"[+\-−]?\d+,\d+([eE][+-]?\d+)?", text) for text in telling):
-            wrong = "."
-        elif self.cells.table.delimiter == ";" and not any("." in text for text in telling):
-            wrong = ".,"
-        else:
-            wrong = ","
-        first = self.cells.values[column][0]
-        width = len(first) if isinstance(first, tuple) else 1
-
-        def numbers_of(value: Cell) -> list[float]:
-            items = value if isinstance(value, tuple) else [value]
-            texts = [str(int(item) if isinstance(item, bool) else item) for item in items]
-            numbers = [to_number(text.replace("−", "-").replace(",", ".")) for text in texts]
-            is_finite = all(abs(number) < 3.4e38 for number in numbers)  # The model uses float32.
-            if not is_finite or len(numbers) != width or set(wrong) & set("".join(texts)):
-                wanted = "a plain number" if width == 1 else f"{width} plain numbers"
-                raise ValueError(
-                    f"{column} is {value!r:.80}, but TASK regression needs {wanted}, without units "
-                    "or a mark that may separate thousands. Correct the cell, delete the row, or "
-                    f"name other columns in {self.key}."
-                )
-            return numbers
-
-        return np.array(self.cells.converted(column, numbers_of))
-
-    def read_sets(self, separator: str, uncertain: int | None, samples: Sequence[int]) -> Targets:
-        has_repeats = len(set(samples)) < len(samples)
-        columns, names = self.columns, list(map(composed, self.columns))
-        if not self._holds_flags():
-            split = self._splitter(separator, keeps_spaces=has_repeats or len(columns) > 1)
-            names = self._spread_flags(split)
-        if names:
-            rows = (itertools.compress(names, flags) for flags in self._flags(uncertain))
-        else:
-            lists = [self.cells.converted(c, lambda v: self._labels(split(v))) for c in columns]
-            rows = (itertools.chain(*row) for row in zip(*lists, strict=True))  # type: ignore[misc]
-            names = self._label_names()
-        sets: Iterable[frozenset[str]] = map(frozenset, rows)
-        if has_repeats:
-            merged: dict[int, frozenset[str]] = {}
-            for sample, own in zip(samples, sets, strict=True):
-                merged[sample] = own.union(merged.get(sample, ()))
-            sets = (merged[sample] for sample in samples)
-        distinct: dict[frozenset[str], int] = {}
-        labels = np.array([distinct.setdefault(own, len(distinct)) for own in sets])
-        index = {name: number for number, name in enumerate(names)}
-        vectors = np.zeros((len(distinct), len(names)), dtype=bool)
-        for own, row in distinct.items():
-            vectors[row, [index[name] for name in own]] = True
-        return Targets(columns, names, labels, vectors)
+        return _joined([self.cells.converted(column, name_if_set) for column in columns])
 
     def _holds_flags(self) -> bool:
         """Whether each column stands for one label. Otherwise the cells name the labels."""
-        if len(self.columns) == 1 and usual_columns(self.cells.table, self.columns):
+        cells, columns = self.cells, self.columns
+        if len(columns) == 1 and usual_columns(cells.table, columns):
             return False
-        if _is_series(self.columns):
+        if _is_series(columns):
             # No list of labels has the label 0 twice, so an odd cell does not make this one.
-            rows = self.cells.distinct_rows(self.columns)
+            rows = cells.distinct_rows(*columns)
             has_zeros = any(list(map(_text, row)).count("0") > 1 for row in rows)
-            return has_zeros or self.cells.are_flags(self.columns)
-        return any(text.lower() in _YES or text == "0" for text in self.cells.texts(self.columns))
+            return has_zeros or cells.are_flags(*columns)
+        return any(text.lower() in (*_YES, "0") for text in cells.texts(*columns))
 
-    def _labels(self, items: Sequence[Cell]) -> list[str]:
-        present = [item for item in items if not self._is_missing(item)]
-        # Python writes a missing set as `None`.
-        return [self._label(item) for item in present if item != "None" or item in self._known]
-
-    def _splitter(self, separator: str, keeps_spaces: bool) -> Callable[[Cell], Sequence[Cell]]:
+    def _splitter(self, separator: str, keeps_spaces: bool) -> Split:
         """Make the function that splits a cell. A separator in any cell holds for all of them."""
-        texts = [t for t in self.cells.texts(self.columns) - self._known if not _LIST.fullmatch(t)]
-        marks = [mark for mark in _SEPARATORS if any(mark in text for text in texts)]
-        marks = [separator] if separator else marks
+        texts = self.cells.texts(*self.columns) - self._known
+        written = "".join(itertools.filterfalse(_LIST.fullmatch, texts))
+        marks = [separator] if separator else [mark for mark in _SEPARATORS if mark in written]
         if len(marks) > 1:
             raise UserError(
                 f"{self.cells.table.name}: the labels contain both {marks[0]!r} and {marks[1]!r}. "
@@ -492,48 +489,50 @@ class _Reader:
             )
 
         def split(value: Cell) -> Sequence[Cell]:
-            if isinstance(value, tuple):
-                return value
             if not isinstance(value, str) or value in self._known:
-                return [value]
+                return _items(value)
             if _LIST.fullmatch(value):
                 return _list_items(value)
-            if marks:
-                return value.split(marks[0])
-            return [value] if keeps_spaces else value.split()
+            return [value] if keeps_spaces and not marks else value.split(*marks)
 
         return split
 
-    def _spread_flags(self, split: Callable[[Cell], Sequence[Cell]]) -> list[str]:
+    def _spread_flags(self, split: Split) -> Columns:
         """If every cell is a vector such as `[0, 1, 0]`, make its entries the columns to read.
 
         Returns:
             The names of the entries, or [] if the cells are no such vectors.
         """
         column, *others = self.columns
-        vectors = self.cells.converted(column, lambda value: tuple(map(_text, split(value))))
-        widths = set(map(len, vectors))
+        vectors = self.cells.converted(column, lambda value, _: tuple(map(_text, split(value))))
+        width, *other_widths = set(map(len, vectors))
         entries = {text.lower() for vector in set(vectors) for text in vector}
-        if others or len(widths) > 1 or widths <= {0, 1} or not entries <= _VECTOR_ENTRIES:
+        if others or other_widths or width < 2 or not entries <= _VECTOR_ENTRIES:
             return []
-        self.columns = _numbered(column, len(vectors[0]))
-        if self.classes and len(self.classes) != len(self.columns):
-            raise UserError(f"{self._arguments}.classes must name the {len(self.columns)} flags.")
-        self.cells.values = dict(
-            zip(self.columns, map(list, zip(*vectors, strict=True)), strict=True)
-        )
-        return list(self.classes or self.columns)
+        names = list(self.classes or _entry_names(column, width))
+        if len(set(names)) != width:
+            raise UserError(f"{self._arguments}.classes must name the {width} flags.")
+        self.cells.values = dict(zip(names, map(list, zip(*vectors, strict=True)), strict=True))
+        return names
 
 
-def _numbered(column: str, count: int) -> list[str]:
-    return [f"{column}_{number}" for number in range(count)]
+def _items(value: Cell) -> Sequence[Cell]:
+    return value if isinstance(value, tuple) else [value]
+
+
+def _joined(columns: list[list[Labels]]) -> Iterator[Labels]:
+    """Yield the labels that each row has in all the columns together."""
+    return (sum(row, ()) for row in zip(*columns, strict=True))
+
+
+def _entry_names(column: str, width: int) -> list[str]:
+    """Name the entries of the vectors in a column. A single number keeps the column's name."""
+    return [composed(column)] if width == 1 else [f"{column}_{number}" for number in range(width)]
 
 
 def _list_items(cell: str) -> list[str]:
     """The items of a list as JSON, Python or NumPy writes it, with or without quotes."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
-        return [str(item) for item in json.loads(cell)]
-    quoted = re.findall("'[^']*'|\"[^\"]*\"", cell)
-    if quoted:
-        return [text[1:-1] for text in quoted]
-    return cell[1:-1].split("," if "," in cell else None)
+        return list(map(str, json.loads(cell)))
+    quoted = [text[1:-1] for text in re.findall("'[^']*'|\"[^\"]*\"", cell)]
+    return quoted or cell[1:-1].split("," if "," in cell else None)

@@ -1,15 +1,17 @@
 """Tables as people save them: CSV, JSON lines and Arrow behind one interface."""
 
+import collections
 import csv
+import dataclasses
 import functools
 import io
 import itertools
 import json
-import math
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
 from .errors import UserError, did_you_mean, require
@@ -18,7 +20,8 @@ from .file_io import local_path, open_text
 __all__ = ["TABLE_SUFFIXES", "Record", "Table", "column_key", "read_table"]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet", ".arrow")
+_ARROW_SUFFIXES = (".parquet", ".arrow")
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *_ARROW_SUFFIXES)
 """The suffixes of the files that hold tables."""
 
 _DELIMITERS = ",;\t|"
@@ -31,6 +34,7 @@ _IDENTIFIER = re.compile(
 Record = Mapping[str, Any]
 """One row of a table: its values by the names of their columns."""
 
+Rows = Iterator[tuple[int, Record]]
 _Line = tuple[int, list[str]]
 
 
@@ -46,19 +50,23 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+@dataclasses.dataclass
 class Table:
     """Records with named columns, which are read only when asked for. `read_table` returns one.
 
     Attributes:
         name: What messages call the table, such as its file's path.
         delimiter: The character between the cells of a CSV file. It is empty for other tables.
+        source: The records or texts, if they are not read from a text file.
+        unit: What the numbers of the rows count, such as `line`.
     """
 
     name: str
+    source: Any = None
     delimiter = ""
-    _unit = "line"
+    unit = "item"
 
-    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+    def rows(self, columns: Sequence[str] = ()) -> Rows:
         """Read the table from its start, skipping blank rows.
 
         Args:
@@ -71,7 +79,11 @@ class Table:
         Raises:
             UserError: If the file is malformed.
         """
-        raise NotImplementedError
+        for number, item in enumerate(self.source, 1):
+            if not isinstance(item, str | Mapping):
+                kind = type(item).__name__
+                raise UserError(f"{self.place(number)} is a {kind}. Give texts, or dicts of them.")
+            yield number, {"text": item} if isinstance(item, str) else item
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -80,9 +92,9 @@ class Table:
 
     @functools.cached_property
     def _by_key(self) -> dict[str, list[str]]:
-        by_key: dict[str, list[str]] = {}
+        by_key = collections.defaultdict(list)
         for column in self.columns:
-            by_key.setdefault(column_key(column), []).append(column)
+            by_key[column_key(column)].append(column)
         return by_key
 
     def class_names(self, column: str) -> list[str]:
@@ -91,7 +103,7 @@ class Table:
 
     def place(self, number: int) -> str:
         """Return the words with which a message points to the row that has this `number`."""
-        return f"{self.name}, {self._unit} {number}"
+        return f"{self.name}, {self.unit} {number}"
 
     def find(self, *names: str) -> str | None:
         """Find a column by any of several names, ignoring case, spaces and punctuation.
@@ -106,7 +118,7 @@ class Table:
             UserError: If two columns have that name.
         """
         for name in filter(None, names):
-            alike = self._by_key.get(column_key(name), [])
+            alike = self._by_key[column_key(name)]
             # Punctuation does count where it tells columns apart, as in `C++` and `C#`.
             found = [column for column in alike if column.lower() == name.lower()] or alike
             if len(found) > 1:
@@ -142,8 +154,7 @@ class Table:
 
     def others(self, used: Collection[str]) -> list[str]:
         """Return the columns that are not among `used`, and do not just identify the rows."""
-        unused = [column for column in self.columns if column not in used]
-        return [column for column in unused if not _IDENTIFIER.fullmatch(column_key(column))]
+        return [c for c in self.columns if not (c in used or _IDENTIFIER.fullmatch(column_key(c)))]
 
     def text(self, number: int, record: Record, column: str) -> str:
         """Return one value of a record as text.
@@ -164,11 +175,11 @@ class Table:
                 f"{self.place(number)} has no {column!r}. Add it, or delete the record."
             )
         value = record[column]
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return ""
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, str | int | float | None):
             kind = type(value).__name__
             raise UserError(f"{self.place(number)}: {column!r} is a {kind}. Give one text there.")
+        if value is None or value != value:  # Only NaN differs from itself.
+            return ""
         text = str(value).replace("\r\n", "\n")
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise UserError(
@@ -203,28 +214,36 @@ def read_table(
         UserError: If the file is unreadable or empty.
     """
     if not isinstance(source, str | os.PathLike):
-        datasets = sys.modules.get("datasets")
-        if datasets and isinstance(source, datasets.Dataset):
-            return _ArrowTable(source, name)
-        return _ListTable(list(source) if isinstance(source, Iterator) else source, name)
+        if isinstance(source, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            return _ArrowTable(name, source)
+        return Table(name, list(source) if isinstance(source, Iterator) else source)
     path = os.path.abspath(local_path(source))
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix in (".parquet", ".arrow"):
-        dataset = require("datasets", extra="datasets").Dataset
-        try:
-            read = dataset.from_parquet if suffix == ".parquet" else dataset.from_file
-            return _ArrowTable(read(path), path)
-        except Exception as error:  # The library and its readers raise many types of error.
-            raise UserError(f"Cannot read {path}: {error.__cause__ or error}") from None
+    if path.lower().endswith(_ARROW_SUFFIXES):
+        return _ArrowTable(path, _read_arrow(path))
     with open_text(path) as file:
         start = file.read(_START)
         if not start.strip():
             raise UserError(f"{path} is empty.")
-        if suffix not in _JSON_SUFFIXES:
+        if not path.lower().endswith(_JSON_SUFFIXES):
             return _CsvTable(path, start, expected, tuple(file_suffixes))
         if not start.lstrip().startswith("["):
             return _JsonLinesTable(path)
-        return _ListTable(_parse_json(start + file.read(), f"{path} is not valid JSON"), path)
+        return Table(path, _parse_json(start + file.read(), f"{path} is not valid JSON"))
+
+
+def _read_arrow(path: str) -> Any:
+    dataset = require("datasets", extra="datasets").Dataset
+    try:
+        if path.lower().endswith(".parquet"):
+            return dataset.from_parquet(path)
+        with open(path, "rb") as file:
+            # The library writes Arrow's stream format. pandas and polars write its file format.
+            if file.read(6) != b"ARROW1":
+                return dataset.from_file(path)
+        # Without a fingerprint, the library would hash the whole table.
+        return dataset(require("pyarrow.feather", "datasets").read_table(path), fingerprint="file")
+    except Exception as error:  # The library and its readers raise many types of error.
+        raise UserError(f"Cannot read {path}: {error.__cause__ or error}") from None
 
 
 def _parse_json(text: str, complaint: str) -> Any:
@@ -235,10 +254,9 @@ def _parse_json(text: str, complaint: str) -> Any:
 
 
 class _JsonLinesTable(Table):
-    def __init__(self, path: str) -> None:
-        self.name = path
+    unit = "line"
 
-    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+    def rows(self, columns: Sequence[str] = ()) -> Rows:
         with open_text(self.name) as file:
             for line, text in enumerate(file, 1):
                 if text.isspace():
@@ -250,56 +268,43 @@ class _JsonLinesTable(Table):
                 yield line, record
 
 
-class _ListTable(Table):
-    _unit = "item"
-
-    def __init__(self, items: Iterable[Any], name: str) -> None:
-        self._items, self.name = items, name
-
-    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
-        for number, item in enumerate(self._items, 1):
-            if not isinstance(item, str | Mapping):
-                kind = type(item).__name__
-                raise UserError(f"{self.place(number)} is a {kind}. Give texts, or dicts of them.")
-            yield number, {"text": item} if isinstance(item, str) else item
-
-
 class _ArrowTable(Table):
-    _unit = "row"
+    unit = "row"
 
-    def __init__(self, dataset: Any, name: str) -> None:
-        self._dataset, self.name, self.columns = dataset, name, dataset.column_names
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        return list(self.source.features)
 
-    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
-        batches = self._dataset.select_columns(columns or self.columns).with_format("arrow")
+    def rows(self, columns: Sequence[str] = ()) -> Rows:
+        batches = self.source.select_columns(columns or self.columns).with_format("arrow")
         return enumerate(record for batch in batches.iter(1000) for record in batch.to_pylist())
 
     def class_names(self, column: str) -> list[str]:
-        feature = self._dataset.features[column]
+        feature = self.source.features[column]
         # A column of lists declares the type of their items as its `feature`.
         return list(getattr(getattr(feature, "feature", feature), "names", ()))
 
 
 class _Layout(NamedTuple):
-    """How the start of a CSV file reads with one delimiter. A better reading compares greater.
+    """How the start of a CSV file reads with one delimiter.
 
     Attributes:
-        is_named: Whether the header has an expected name.
-        is_split: Whether there are several columns.
-        has_files: Whether a cell is a file's name.
-        even_rows: How many rows have the most common `width`.
-        first: The header or, if there is none, the first row of data.
+        merit: Whether the header has an expected name, whether there are several columns, whether a
+            cell is a file's name, and how many rows have the most common `width`.
+        line: The number of the line with the header or, if there is none, the first row of data.
+        cells: The cells on that line.
     """
 
-    is_named: bool
-    is_split: bool
-    has_files: bool
-    even_rows: int
+    merit: tuple[bool, bool, bool, int]
+    delimiter: str
     width: int
-    first: _Line
+    line: int
+    cells: list[str]
 
 
 class _CsvTable(Table):
+    unit = "line"
+
     def __init__(
         self, path: str, start: str, expected: Collection[str], file_suffixes: tuple[str, ...]
     ) -> None:
@@ -308,14 +313,10 @@ class _CsvTable(Table):
         self._expected = set(map(column_key, expected))
         # The first of equally good delimiters wins.
         delimiters = "\t" + _DELIMITERS if path.lower().endswith(".tsv") else _DELIMITERS
-        layouts = {delimiter: self._layout(start, delimiter) for delimiter in delimiters}
-        self.delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][:4])
-        layout = layouts[self.delimiter]
-        if not layout.is_split:
-            self.delimiter = " " if file_suffixes else delimiters[0]
-            layout = self._layout(start, " ") if file_suffixes else layout
-        self._header_line, header = layout.first
-        header = header[: _width(header)]
+        layout = max((self._layout(start, each) for each in delimiters), key=attrgetter("merit"))
+        if len(layout.cells) == 1:
+            layout = self._layout(start, " " if file_suffixes else delimiters[0])
+        _, self.delimiter, width, self._header_line, header = layout
         if self._has_file(header):
             self._header_line -= 1
             header = ["path" if self._has_file([cell]) else "target" for cell in header]
@@ -324,7 +325,7 @@ class _CsvTable(Table):
                     f"{path} is not a manifest. It needs rows of path,label; with other columns "
                     "too, it needs a header that names them."
                 )
-        elif self.delimiter == " " and len(header) < layout.width and not self._count(header[:1]):
+        elif self.delimiter == " " and len(header) < width and not self._count(header[:1]):
             header.insert(0, "path")  # CelebA's header names only the attributes.
         self.columns = [column or f"Unnamed: {index}" for index, column in enumerate(header)]
 
@@ -336,22 +337,22 @@ class _CsvTable(Table):
         return len(self._expected.intersection(map(column_key, cells)))
 
     def _layout(self, start: str, delimiter: str) -> _Layout:
-        lines = self._lines(io.StringIO(start), delimiter)
-        rows = list(itertools.islice(lines, 2 * _MAX_TITLE_ROWS)) or [(1, [""])]
+        lines = itertools.islice(self._lines(io.StringIO(start), delimiter), 2 * _MAX_TITLE_ROWS)
+        rows = [(line, _without_empty_end(cells)) for line, cells in lines] or [(1, [""])]
         data = next((i for i, (_, cells) in enumerate(rows) if self._has_file(cells)), None)
         above = rows[:_MAX_TITLE_ROWS][:data]
-        widths = [_width(cells) for _, cells in rows[data:]]
+        widths = [len(cells) for _, cells in rows[data:]]
         width = max(widths, key=lambda each: (widths.count(each), each))
         # A row with two expected names is the header even if the data has too many cells.
         named = [row for row in above if self._count(row[1]) > 1]
-        named += [row for row in above if self._count(row[1]) and _width(row[1]) >= width]
+        named += [row for row in above if self._count(row[1]) and len(row[1]) >= width]
         full = [row for row in above if sum(map(bool, row[1])) >= max(width - 1, min(width, 2))]
         if named or data is None:
-            first = [*named, *full, *rows][0]
+            line, cells = [*named, *full, *rows][0]
         else:
-            first = above[-1] if above and above[-1] in full else rows[data]
-        is_split = _width(first[1]) > 1
-        return _Layout(bool(named), is_split, data is not None, widths.count(width), width, first)
+            line, cells = above[-1] if above and above[-1] in full else rows[data]
+        merit = bool(named), len(cells) > 1, data is not None, widths.count(width)
+        return _Layout(merit, delimiter, width, line, cells)
 
     def _lines(self, file: IO[str], delimiter: str, **dialect: Any) -> Iterator[_Line]:
         """Yield the number and the cells of each row that is not blank."""
@@ -391,7 +392,7 @@ class _CsvTable(Table):
                 return csv.QUOTE_NONE
         return csv.QUOTE_MINIMAL
 
-    def rows(self, columns: Sequence[str] | None = None) -> Iterator[tuple[int, Record]]:
+    def rows(self, columns: Sequence[str] = ()) -> Rows:
         width, line = len(self.columns), 0
         with open_text(self.name) as file:
             lines = self._lines(file, self.delimiter, strict=True, quoting=self._quoting)
@@ -411,5 +412,7 @@ class _CsvTable(Table):
                 ) from None
 
 
-def _width(cells: list[str]) -> int:
-    return max((index for index, cell in enumerate(cells) if cell), default=0) + 1
+def _without_empty_end(cells: list[str]) -> list[str]:
+    while not cells[-1]:
+        cells.pop()
+    return cells

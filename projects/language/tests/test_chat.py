@@ -258,10 +258,12 @@ def test_a_base_model_learns_a_template_and_new_tokens(
     opts += ["SOLVER.MAX_ITER", 120, "SOLVER.BASE_LR", 0.01, "MODEL.ARGS.dropout", 0]
     trainer("chat", request.getfixturevalue(model), "DATASETS.TRAIN", data, *opts).train()
     checkpoint = str(tmp_path / "run/model_final.pth")
-    conversation = write("b.jsonl", [{"messages": talk("card", "ignored")}])
+    conversation = write("b.jsonl", [{"messages": talk(text, "ignored")} for text in pairs])
     capsys.readouterr()
-    assert main(["predict", checkpoint, "my", conversation, "-o", "-"]) == 0
-    assert capsys.readouterr().out == "prompt,continuation\nmy,<colour>\ncard,<shape>\n"
+    assert main(["predict", checkpoint, "card", conversation, "-o", "-"]) == 0
+    assert (
+        capsys.readouterr().out == "prompt,continuation\ncard,<shape>\nmy,<colour>\ncard,<shape>\n"
+    )
     assert main(["sample", checkpoint, "--prompt", "my", "--temperature", "0"]) == 0
     assert capsys.readouterr().out == "my\n<colour>\n"
 

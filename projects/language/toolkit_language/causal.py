@@ -35,7 +35,7 @@ from .data.records import Exchange, Turns, as_messages, read_exchanges
 from .evaluators import Perplexity
 from .generation import Generator
 from .models import head, repository
-from .task import TextTask, differ
+from .task import TextTask, Tokenize, differ
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class CausalLanguageTask(TextTask):
             come from a text task.
     """
 
-    tokenized = documents_or_examples
+    tokenized: Tokenize = staticmethod(documents_or_examples)
 
     def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
@@ -299,8 +299,10 @@ class CausalLanguageTask(TextTask):
             yield from self.texts_in(table)
             return
         for _, (prompt, conversations, tools) in read_exchanges(self.cfg, table, 0):
-            for messages in conversations:
-                prompt += messages[:-1] if messages[-1]["role"] == "assistant" else messages
+            if conversations:
+                prompt = as_messages(prompt, "user") + as_messages(conversations[0], "user")
+                if prompt[-1]["role"] == "assistant":
+                    prompt.pop()
             yield Exchange(prompt, [], tools)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from .models import pretrained, repository  # noqa: F401  (registers the models)
 from .models.gpt import TiedHead
 
 T = TypeVar("T")
+Tokenize = Callable[[list[Source], Encoding, Info], Any]
 
 
 class TextTask(Task):
@@ -36,7 +37,7 @@ class TextTask(Task):
         input_names: What an exported tokenizer gives the model.
     """
 
-    tokenized: ClassVar[Callable[[list[Source], Encoding, Info], Any]]
+    tokenized: Tokenize
     input_names: tuple[str, ...] = ("input_ids", "attention_mask")
 
     def __init__(self, cfg: CfgNode, info: Info) -> None:
@@ -108,7 +109,7 @@ class TextTask(Task):
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
         """Tokenize one entry of `DATASETS.VAL` or `TEST` with the run's tokenizer."""
         sources = self.build_dataset(self.cfg, spec, key)
-        return type(self).tokenized(sources, self.encoding, self.info)
+        return self.tokenized(sources, self.encoding, self.info)
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
         """Return a split's datasets by file name, keeping a suffix only to tell two files apart."""
@@ -159,7 +160,7 @@ class TextTask(Task):
             raise UserError(f"This model takes {wanted}.")
         rows, are_cut = zip(*self.encoding.frame(texts), strict=True)
         batch = batch_of(list(map(sample_of, rows)), self.tokenizer.pad)
-        return batch | {"truncated": sum(are_cut)}
+        return dict(batch, truncated=sum(are_cut))
 
     def batch_logits(self, batch: Batch) -> Tensor:
         """Return the model's logits for a padded batch, which may be on any device."""

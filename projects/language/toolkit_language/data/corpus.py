@@ -1,7 +1,7 @@
 """What all datasets of causal models share, and the dataset of packed documents."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from .sources import BLOCK, Source
 IGNORE = -100
 
 Sample = dict[str, Any]
-Batch = dict[str, Any]
+Batch = Mapping[str, Any]
 
 _LEAD = 16
 # A match ends where tokenizers begin a new word. The more reliable places are tried first.

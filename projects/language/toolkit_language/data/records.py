@@ -55,7 +55,7 @@ def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int
             if names == [whole] or isinstance(value, list | Mapping):
                 parts.append(_messages(_parsed(value, place), place))
             else:
-                parts.append(names and joined(table, number, record, names))
+                parts.append(joined(table, number, record, names) if names else [])
         prompt, *responses = parts
         # Many preference files have the prompt at the start of both responses.
         starts = (as_messages(response, "assistant")[0]["role"] for response in responses)
