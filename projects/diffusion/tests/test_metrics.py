@@ -119,6 +119,6 @@ def test_dinov2_equals_the_librarys_pipeline(pretrained):
     image = torch.randint(256, (1, 3, 56, 56), generator=torch.Generator().manual_seed(0)).byte()
     processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
     inputs = processor(image, do_resize=False, do_center_crop=False, return_tensors="pt")
-    expected = extractor.network.network(**inputs).pooler_output
+    expected = extractor.network(**inputs).pooler_output
     torch.testing.assert_close(extractor(image), expected, atol=1e-3, rtol=1e-3)
     assert extractor.name == "dinov2-small_56px"

@@ -25,36 +25,32 @@ def draw_augmentations(count: int, probability: float, device: torch.device) -> 
     return draws * torch.cat([active[:, :4], active[:, 4:].repeat_interleave(2, dim=1)], dim=1)
 
 
-def describe_augmentations(draws: Tensor) -> Tensor:
-    """Encode draws as the network's input (B, 9), in a form that is continuous at angles of ±pi."""
-    flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
-    turns = [angle.cos() - 1, angle.sin(), stretch * axis.cos(), stretch * axis.sin()]
-    return torch.stack([flip_x, flip_y, zoom, *turns, shift_x, shift_y], dim=1)
+def augment(images: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Warp (B, C, H, W) floats about their centre: bicubic, with reflection, not clipped.
 
-
-def apply_augmentations(images: Tensor, draws: Tensor) -> Tensor:
-    """Warp (B, C, H, W) floats about their centre: bicubic, with reflection, not clipped."""
+    Returns:
+        The images, and the draws as the network's input (B, 9), in a form that is continuous at
+        angles of ±pi.
+    """
     height, width = images.shape[2:]
-    flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.unbind(dim=1)
+    flip_x, flip_y, zoom, angle, axis, stretch, shift_x, shift_y = draws.T
+    turns = [angle.cos() - 1, angle.sin(), stretch * axis.cos(), stretch * axis.sin()]
+    description = torch.stack([flip_x, flip_y, zoom, *turns, shift_x, shift_y], dim=1)
     # Half precision would make the sampling grid inexact.
     with without_autocast(images.device):
         # grid_sample maps output pixels to input positions, so each factor is inverted.
         inverse = (
             _rotation(axis)
-            @ _diagonal(2 ** (-0.2 * stretch), 2 ** (0.2 * stretch))
+            @ torch.diag_embed(torch.stack([2 ** (-0.2 * stretch), 2 ** (0.2 * stretch)], dim=1))
             @ _rotation(angle - axis)
-            @ _diagonal((1 - 2 * flip_x) / 2 ** (0.2 * zoom), (1 - 2 * flip_y) / 2 ** (0.2 * zoom))
+            @ torch.diag_embed((1 - 2 * draws[:, :2]) / 2 ** (0.2 * zoom[:, None]))
         )
         shift = torch.stack([shift_x * width / 8, shift_y * height / 8], dim=1)
         radii = (torch.tensor([width - 1, height - 1]) / 2).to(images, non_blocking=True)
         affine = torch.cat([inverse * radii, -shift[:, :, None]], dim=2) / radii[:, None]
         grid = F.affine_grid(affine, list(images.shape), align_corners=True)
-        return F.grid_sample(images, grid, "bicubic", "reflection", align_corners=True)
+        return F.grid_sample(images, grid, "bicubic", "reflection", align_corners=True), description
 
 
 def _rotation(angle: Tensor) -> Tensor:
     return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1).view(-1, 2, 2)
-
-
-def _diagonal(x: Tensor, y: Tensor) -> Tensor:
-    return torch.diag_embed(torch.stack([x, y], dim=1))

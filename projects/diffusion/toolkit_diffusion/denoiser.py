@@ -61,8 +61,8 @@ class Denoiser(nn.Module):
         Returns:
             The estimates, in the shape of `x`.
         """
-        skip, out, output = self._precondition(x, sigma, condition)
-        return skip * x + out * output[:, : x.shape[1]]
+        skipped, out, output = self._precondition(x, sigma, condition)
+        return skipped + out * output[:, : x.shape[1]]
 
     def loss(
         self, clean: Tensor, noise: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION
@@ -79,17 +79,17 @@ class Denoiser(nn.Module):
             The weighted losses (B,).
         """
         noisy = clean + per_sample(sigma, clean) * noise
-        skip, out, output = self._precondition(noisy, sigma, condition)
-        error = (output[:, : clean.shape[1]] - (clean - skip * noisy) / out).square()
+        skipped, out, output = self._precondition(noisy, sigma, condition)
+        error = (output[:, : clean.shape[1]] - (clean - skipped) / out).square()
         if self.channel_weights is not None:
             error = error * self.channel_weights
         error = error.flatten(1).mean(dim=1)
         if self.learned_variance:
             log_variance = output[:, -1].flatten(1).mean(dim=1)
             error = (error * torch.exp(-log_variance) + log_variance) / 2
-        if self.weighting == "soft-min-snr":
-            return (sigma * self.sigma_data / (sigma**2 + self.sigma_data**2)) ** 2 * error
-        return skip.flatten() * error if self.weighting == "snr" else error
+        data, variance = self.sigma_data, sigma**2 + self.sigma_data**2
+        weights = {"snr": data**2 / variance, "soft-min-snr": (sigma * data / variance) ** 2}
+        return error if self.weighting == "karras" else weights[self.weighting] * error
 
     def guided(
         self, condition: Condition, guidance: float = 1.0, interval: Sequence[float] = ()
@@ -123,12 +123,11 @@ class Denoiser(nn.Module):
         return denoise
 
     def _precondition(self, x: Tensor, sigma: Tensor, condition: Condition) -> tuple[Tensor, ...]:
-        """Return c_skip, c_out and F's output. The factors give F's input and target variance 1."""
+        """Return c_skip x, c_out and F's output. F's input and target then have unit variance."""
         level, data = per_sample(sigma, x), self.sigma_data
         variance = level**2 + data**2
-        scale = variance.rsqrt()
-        output = self.network(scale * x, sigma, condition).to(x.dtype)
-        return data**2 / variance, level * data * scale, output
+        skipped, scale = data**2 / variance * x, variance.rsqrt()
+        return skipped, level * data * scale, self.network(scale * x, sigma, condition).to(x.dtype)
 
 
 def build_denoiser(cfg: CfgNode, blueprint: Mapping[str, Any]) -> Denoiser:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from toolkit.config import Count
 from toolkit.modeling import hub
 from toolkit.utils import Registry, require
 
@@ -35,30 +36,6 @@ def _load_frozen(name: str, tower: str, processor: str) -> tuple[Any, Any]:
 
 def _is_unused(tensor: str) -> bool:
     return "pooler" in tensor or tensor.startswith("decoder.")
-
-
-class VisionTransformer(nn.Module):
-    """Maps images in [-1, 1] to the (B, L, width) tokens of DINOv2, CLIP or a ViT.
-
-    Images are stretched to `size` pixels a side. Token 0 is the class token.
-    """
-
-    def __init__(self, name: str, size: int) -> None:
-        super().__init__()
-        self.size = size
-        self.network, processor = _load_frozen(name, "vision_model", "AutoImageProcessor")
-        patch = getattr(self.network.config, "patch_size", None)
-        if patch is None:
-            raise ValueError(f"{name} is not a vision transformer")
-        if size < patch or size % patch:
-            raise ValueError(f"size must be a multiple of {patch}, the patch size of {name}")
-        self.mean = nn.Buffer(torch.tensor(processor.image_mean)[:, None, None])
-        self.std = nn.Buffer(torch.tensor(processor.image_std)[:, None, None])
-
-    def forward(self, images: Tensor) -> Tensor:
-        images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True)
-        pixels = ((images + 1) / 2 - self.mean) / self.std  # a grey channel broadcasts to three
-        return self.network(pixels, interpolate_pos_encoding=True).last_hidden_state
 
 
 @ENCODER_REGISTRY.register(name="text")
@@ -101,6 +78,8 @@ class TextEncoder:
 class ImageEncoder:
     """Encodes source images as the class token and patch tokens of a frozen vision transformer.
 
+    The model may be DINOv2, CLIP or a ViT. Token 0 is the class token.
+
     Args:
         model: A Hugging Face model's name or folder.
         size: Images are stretched to a square with this side, in pixels.
@@ -113,13 +92,23 @@ class ImageEncoder:
 
     reads = "source"
 
-    def __init__(self, model: str = "facebook/dinov2-small", size: int = 224) -> None:
-        self.network = VisionTransformer(model, size)
-        self.width = self.network.network.config.hidden_size
+    def __init__(self, model: str = "facebook/dinov2-small", size: Count = 224) -> None:
+        self.network, processor = _load_frozen(model, "vision_model", "AutoImageProcessor")
+        patch = getattr(self.network.config, "patch_size", None)
+        if patch is None:
+            raise ValueError(f"{model} is not a vision transformer")
+        if size % patch:
+            raise ValueError(f"size must be a multiple of {patch}, the patch size of {model}")
+        self.size, self.width = size, self.network.config.hidden_size
+        self.statistics = torch.tensor([processor.image_mean, processor.image_std])
 
     @torch.no_grad()
     def __call__(self, batch: Batch, device: torch.device) -> tuple[Tensor, None]:
-        return self.network.to(device)(batch["source"]), None
+        images = F.interpolate(batch["source"], self.size, mode="bicubic", antialias=True)
+        mean, std = self.statistics.to(device, non_blocking=True)[:, :, None, None]
+        pixels = ((images + 1) / 2 - mean) / std  # A grey channel broadcasts to three.
+        output = self.network.to(device)(pixels, interpolate_pos_encoding=True)
+        return output.last_hidden_state, None
 
 
 @ENCODER_REGISTRY.register(name="none")

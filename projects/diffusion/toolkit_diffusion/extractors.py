@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.checkpoint import read_checkpoint
+from toolkit.config import Count
 from toolkit.data import ImageSpec
 from toolkit.engine import load_task
 from toolkit.modeling import forward_features
 from toolkit.utils import Registry, UserError, require
 
-from .encoders import VisionTransformer
+from .encoders import ImageEncoder
 
 EXTRACTOR_REGISTRY = Registry("feature extractor")
 """The choices for `FID.EXTRACTOR`. Entries are subclasses of `Extractor`."""
@@ -88,13 +89,15 @@ class ClassToken(Extractor):
             patch size.
     """
 
-    def __init__(self, model: str = "facebook/dinov2-small", size: int = 224) -> None:
+    def __init__(self, model: str = "facebook/dinov2-small", size: Count = 224) -> None:
         super().__init__()
         self.name = Path(model).name + ("" if size == 224 else f"_{size}px")
-        self.network = VisionTransformer(model, size)
+        self.encoder = ImageEncoder(model, size)
+        self.network = self.encoder.network  # Cached statistics are keyed by these weights.
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images / 127.5 - 1)[:, 0]
+        tokens, _ = self.encoder({"source": images / 127.5 - 1}, images.device)
+        return tokens[:, 0]
 
 
 @EXTRACTOR_REGISTRY.register(name="classifier")

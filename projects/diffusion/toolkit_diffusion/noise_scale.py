@@ -35,13 +35,11 @@ class GradientNoiseScale(HookBase):
         self._squares: dict[tuple[str, int], Tensor] = {}
 
     def before_train(self) -> None:
-        trainer, device = self.trainer, self.trainer.device.type
+        trainer, cfg = self.trainer, self.trainer.cfg
         self._chunks = trainer.plan.world_size * trainer.plan.accumulation_steps
-        with trainer.evaluating():
-            dtype = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        cfg = trainer.cfg
+        is_scaled = trainer.runtime.amp_dtype is torch.float16
         is_stratified = isinstance(trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED
-        if self._chunks < 2 or is_stratified or dtype is torch.float16 or cfg.DISTRIBUTED.FSDP:
+        if self._chunks < 2 or is_stratified or is_scaled or cfg.DISTRIBUTED.FSDP:
             raise UserError(
                 "HOOKS: gradient_noise_scale compares the whole, unscaled gradients of independent "
                 "chunks. It needs two processes or SOLVER.ACCUMULATION_STEPS 2, "

@@ -1,7 +1,6 @@
 """Solvers that turn noise into images, and the noise levels that they step through."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -43,12 +42,6 @@ def _slope(denoise: Denoise, x: Tensor, sigma: float) -> Tensor:
     return (x - _denoised(denoise, x, sigma)) / sigma
 
 
-def _ancestral_split(sigma: float, target: float, eta: float) -> tuple[float, float]:
-    """Return the level to step down to, and the size of the noise that restores `target`."""
-    up = target * min(1, eta * math.sqrt(1 - (target / sigma) ** 2))
-    return math.sqrt(target**2 - up**2), up
-
-
 @DIFFUSION_SAMPLER_REGISTRY.register(name="euler")
 @dataclass
 class Euler:
@@ -67,20 +60,19 @@ class Euler:
     churn_min: float = 0.0
     churn_max: float = math.inf
     churn_noise: float = 1.0
+    order = 1
 
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
         growth = 1 + min(self.churn / (len(sigmas) - 1), math.sqrt(2) - 1)
         for sigma, target in pairwise(sigmas):
             if growth > 1 and self.churn_min <= sigma <= self.churn_max:
                 x = x + self.churn_noise * sigma * math.sqrt(growth**2 - 1) * noise()
                 sigma *= growth
-            x = self.step(denoise, x, sigma, target)
+            slope = _slope(denoise, x, sigma)
+            if self.order == 2 and target > 0:
+                slope = (slope + _slope(denoise, x + (target - sigma) * slope, target)) / 2
+            x = x + (target - sigma) * slope
         return x
-
-    def step(self, denoise: Denoise, x: Tensor, sigma: float, target: float) -> Tensor:
-        return x + (target - sigma) * _slope(denoise, x, sigma)
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="heun")
@@ -90,11 +82,7 @@ class Heun(Euler):
     The last step makes only one call. The arguments are those of `euler`.
     """
 
-    def step(self, denoise: Denoise, x: Tensor, sigma: float, target: float) -> Tensor:
-        slope = _slope(denoise, x, sigma)
-        if target > 0:
-            slope = (slope + _slope(denoise, x + (target - sigma) * slope, target)) / 2
-        return x + (target - sigma) * slope
+    order = 2
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="euler_ancestral")
@@ -104,20 +92,35 @@ class EulerAncestral:
 
     Args:
         eta: How much of the noise each step replaces. 0 is plain Euler.
+        noise_scale: A factor on the new noise.
     """
 
     eta: NonNegative = 1.0
+    noise_scale: NonNegative = 1.0
+    order = 1
 
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
         for sigma, target in pairwise(sigmas):
-            down, up = _ancestral_split(sigma, target, self.eta)
-            x = x + (down - sigma) * _slope(denoise, x, sigma) + up * noise()
+            added = target * min(1, self.eta * math.sqrt(1 - (target / sigma) ** 2))
+            clean, kept = _denoised(denoise, x, sigma), math.sqrt(target**2 - added**2) / sigma
+            if self.order == 2 and kept > 0:
+                halfway = math.sqrt(kept)
+                clean = _denoised(denoise, clean + halfway * (x - clean), halfway * sigma)
+            x = clean + kept * (x - clean) + self.noise_scale * added * noise()
         return x
 
 
-def lms_coefficients(nodes: Sequence[float], target: float) -> list[float]:
+@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2s_ancestral")
+class DpmSolver2SAncestral(EulerAncestral):
+    """Ancestral DPM-Solver++ 2S, which makes two network calls a step and one in the last.
+
+    The arguments are those of `euler_ancestral`.
+    """
+
+    order = 2
+
+
+def lms_coefficients(nodes: list[float], target: float) -> list[float]:
     """The integral of each node's Lagrange basis polynomial, from `nodes[0]` to `target`."""
     # The coefficients are those that integrate each power below `len(nodes)` exactly.
     offsets, powers = np.array(nodes) - nodes[0], np.arange(1, len(nodes) + 1)
@@ -136,9 +139,7 @@ class LinearMultistep:
 
     order: Count = 4
 
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
         nodes: list[float] = []
         slopes: list[Tensor] = []
         for sigma, target in pairwise(sigmas):
@@ -147,36 +148,6 @@ class LinearMultistep:
             for weight, slope in zip(lms_coefficients(nodes, target), slopes, strict=True):
                 x = x + weight * slope
         return x
-
-
-@DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2s_ancestral")
-@dataclass
-class DpmSolver2SAncestral:
-    """Ancestral DPM-Solver++ 2S, which makes two network calls a step and one in the last.
-
-    Args:
-        eta: How much of the noise each step replaces.
-        noise_scale: A factor on the new noise.
-    """
-
-    eta: NonNegative = 1.0
-    noise_scale: NonNegative = 1.0
-
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor:
-        for sigma, target in pairwise(sigmas):
-            down, up = _ancestral_split(sigma, target, self.eta)
-            clean, kept = _denoised(denoise, x, sigma), down / sigma
-            if down > 0:
-                halfway = math.sqrt(kept)
-                clean = _denoised(denoise, clean + halfway * (x - clean), halfway * sigma)
-            x = clean + kept * (x - clean) + self.noise_scale * up * noise()
-        return x
-
-
-def _heun_weight(decay: float) -> float:
-    return 1 + math.expm1(-decay) / decay
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_3m_sde")
@@ -191,10 +162,10 @@ class DpmSolver3MSde:
 
     eta: NonNegative = 1.0
     noise_scale: NonNegative = 1.0
+    order, form = 3, "heun"
 
-    def __call__(
-        self, denoise: Denoise, x: Tensor, sigmas: Sequence[float], noise: Noise
-    ) -> Tensor:
+    def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
+        # These are earlier steps, latest first: their denoised images and lengths in ln sigma.
         past: list[tuple[Tensor, float]] = []
         for sigma, target in pairwise(sigmas):
             clean = _denoised(denoise, x, sigma)
@@ -202,30 +173,23 @@ class DpmSolver3MSde:
                 return clean
             length = math.log(sigma / target)
             decay = (1 + self.eta) * length
-            x = x - math.expm1(-decay) * (clean - x)
+            replaced = -math.expm1(-decay)
+            x = x + replaced * (clean - x)
+            # The terms of higher order account for the denoiser's change over the step.
             if past:
-                x = x + self.correction(clean, [(old, span / length) for old, span in past], decay)
+                weight = replaced / 2 if self.form == "midpoint" else 1 - replaced / decay
+                previous, span = past[0]
+                x = x + weight / (span / length) * (clean - previous)
+            if len(past) == 2:
+                earlier, earlier_span = past[1]
+                bend = (clean - previous) / span - (previous - earlier) / earlier_span
+                factor = weight * (span / length - 1 / decay) + 0.5
+                x = x + factor * length**2 / (span + earlier_span) * bend
             if self.eta:
                 fresh = target * math.sqrt(-math.expm1(-2 * self.eta * length))
                 x = x + self.noise_scale * fresh * noise()
-            past = [(clean, length), *past[:1]]
+            past = [(clean, length), *past][: self.order - 1]
         return x
-
-    def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
-        """Return the higher-order term, which accounts for the denoiser's change over the step.
-
-        Args:
-            past: One or two earlier steps, latest first. Each is its denoised images, and its
-                length in ln sigma divided by this step's length.
-            decay: This step keeps exp(-decay) of its input.
-        """
-        (previous, ratio), weight = past[0], _heun_weight(decay)
-        slope = (clean - previous) / ratio
-        if len(past) == 1:
-            return weight * slope
-        earlier, earlier_ratio = past[1]
-        bend = (slope - (previous - earlier) / earlier_ratio) / (ratio + earlier_ratio)
-        return weight * (slope + ratio * bend) - (weight / decay - 0.5) * bend
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register(name="dpmpp_2m_sde")
@@ -237,11 +201,7 @@ class DpmSolver2MSde(DpmSolver3MSde):
     """
 
     form: Form = "midpoint"
-
-    def correction(self, clean: Tensor, past: list[tuple[Tensor, float]], decay: float) -> Tensor:
-        previous, ratio = past[0]
-        weight = -math.expm1(-decay) / 2 if self.form == "midpoint" else _heun_weight(decay)
-        return weight / ratio * (clean - previous)
+    order = 2
 
 
 @DIFFUSION_SAMPLER_REGISTRY.register()

@@ -25,7 +25,7 @@ from toolkit.utils import (
     signature_of,
 )
 
-from .augmentation import apply_augmentations, describe_augmentations, draw_augmentations
+from .augmentation import augment, draw_augmentations
 from .condition import IMAGE_CONDITION_REGISTRY, Condition
 from .data import Batch, Examples
 from .denoiser import Denoiser, build_denoiser
@@ -116,15 +116,15 @@ class DiffusionTask(GenerativeTask):
         )
 
     def _check_keys(self) -> None:
-        keys = self.cfg.DIFFUSION
+        cfg, keys = self.cfg, self.cfg.DIFFUSION
         if keys.SIGMA_MIN >= keys.SIGMA_MAX:
             raise UserError("DIFFUSION.SIGMA_MIN must be lower than DIFFUSION.SIGMA_MAX.")
-        if self.cfg.SAMPLING.GUIDANCE != 1 and not (self.reads and keys.CONDITION_DROPOUT):
+        if cfg.SAMPLING.GUIDANCE != 1 and not (self.reads and keys.CONDITION_DROPOUT):
             raise UserError(
                 "SAMPLING.GUIDANCE needs a model that is trained with a condition and with "
                 "DIFFUSION.CONDITION_DROPOUT above 0. Set it to 1."
             )
-        interval = list(self.cfg.SAMPLING.GUIDANCE_INTERVAL)
+        interval = list(cfg.SAMPLING.GUIDANCE_INTERVAL)
         if interval and (
             len(interval) != 2
             or max(interval[0], keys.SIGMA_MIN) >= min(interval[1], keys.SIGMA_MAX)
@@ -133,6 +133,15 @@ class DiffusionTask(GenerativeTask):
                 f"SAMPLING.GUIDANCE_INTERVAL is {interval}. Give a lower and a higher noise level, "
                 f"such as [0, 5], that overlap sampling's {keys.SIGMA_MIN} to {keys.SIGMA_MAX}."
             )
+        if cfg.LIKELIHOOD.COUNT:
+            require("scipy", extra="diffusion")
+            if cfg.DISTRIBUTED.FSDP:
+                raise UserError(
+                    "LIKELIHOOD.COUNT does not work with DISTRIBUTED.FSDP. Set it afterwards, with "
+                    "--eval-only and DISTRIBUTED.FSDP false."
+                )
+            if cfg.FID.STATISTICS and not cfg.DATASETS.TEST:
+                raise UserError("LIKELIHOOD.COUNT needs images to score. Set DATASETS.TEST.")
         weights = list(keys.CHANNEL_WEIGHTS)
         if weights and (len(weights) != self.shape[0] or not any(weights)):
             raise UserError(
@@ -211,9 +220,8 @@ class DiffusionTask(GenerativeTask):
         count, augmentation = len(parts["image"]), None
         if keys.AUGMENT_PROB:
             draws = draw_augmentations(count, keys.AUGMENT_PROB, self.device)
-            augmentation = describe_augmentations(draws)
             for name in {"image", "source"} & set(parts):
-                parts[name] = apply_augmentations(parts[name], draws)
+                parts[name], augmentation = augment(parts[name], draws)
         images, condition = parts["image"], self._encode(parts, augmentation)
         if condition.can_guide:
             unlucky = torch.rand(count, device=self.device) < keys.CONDITION_DROPOUT
@@ -294,40 +302,15 @@ class DiffusionTask(GenerativeTask):
 
     # Likelihood
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        """Return the reference datasets by name.
-
-        Raises:
-            UserError: If `LIKELIHOOD.COUNT` is set together with FSDP, or with no images to score.
-        """
-        datasets = super().build_eval_datasets(split)
-        if self.cfg.LIKELIHOOD.COUNT:
-            require("scipy", extra="diffusion")
-            if self.cfg.DISTRIBUTED.FSDP:
-                raise UserError(
-                    "LIKELIHOOD.COUNT does not work with DISTRIBUTED.FSDP. Set it afterwards, with "
-                    "--eval-only and DISTRIBUTED.FSDP false."
-                )
-            if split == "TEST" and self.cfg.FID.STATISTICS and not self.cfg.DATASETS.TEST:
-                raise UserError("LIKELIHOOD.COUNT needs images to score. Set DATASETS.TEST.")
-        return datasets
-
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
     ) -> dict[str, dict[str, float]]:
-        """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set."""
-        results = super().evaluate(datasets, plan, output_dir)
-        if self.cfg.LIKELIHOOD.COUNT:
-            for name, dataset in datasets.items():
-                results[name] |= self._likelihood(dataset, plan)
-        return results
+        """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set.
 
-    def _likelihood(self, dataset: Any, plan: BatchPlan) -> dict[str, float]:
-        """Return the mean bits per dimension of some images, each under its own conditions.
-
-        Guidance is not applied.
+        That is the mean bits per dimension of some images, each under its own conditions and
+        without guidance.
         """
-        keys, tolerance = self.cfg.DIFFUSION, self.cfg.LIKELIHOOD.TOLERANCE
+        keys, likelihood = self.cfg.DIFFUSION, self.cfg.LIKELIHOOD
 
         def score(part: range) -> list[Tensor]:
             batch = self.examples(part, dataset)
@@ -336,13 +319,18 @@ class DiffusionTask(GenerativeTask):
             pixels = to_uint8(batch["image"]).to(self.device)
             x = (pixels + torch.erf(noise() / math.sqrt(2)) / 2) / 127.5 - 1
             signs = torch.ones_like(x).copysign(noise())
-            denoise = self.model.guided(self._encode(batch))
+            denoise, tolerance = self.model.guided(self._encode(batch)), likelihood.TOLERANCE
             return [log_likelihood(denoise, x, signs, keys.SIGMA_MIN, keys.SIGMA_MAX, tolerance)]
 
-        indices = plan.test_shard(min(self.cfg.LIKELIHOOD.COUNT, len(dataset)))
-        (nats,) = comm.gather_outputs(score, in_batches(indices, plan.test_batch_size))
-        bits = math.log2(127.5) - float(nats.mean()) / math.prod(self.shape) / math.log(2)
-        return {"bpd": bits, "num_likelihoods": len(nats)}
+        results = super().evaluate(datasets, plan, output_dir)
+        if not likelihood.COUNT:
+            return results
+        for name, dataset in datasets.items():
+            indices = plan.test_shard(min(likelihood.COUNT, len(dataset)))
+            (nats,) = comm.gather_outputs(score, in_batches(indices, plan.test_batch_size))
+            bits = math.log2(127.5) - float(nats.mean()) / math.prod(self.shape) / math.log(2)
+            results[name] |= {"bpd": bits, "num_likelihoods": len(nats)}
+        return results
 
 
 def _check_network(name: str, facts: Mapping[str, Any]) -> None:

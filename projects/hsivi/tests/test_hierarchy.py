@@ -8,10 +8,10 @@ from pytest import approx
 from torch import nn
 
 from toolkit.config import Timeline
-from toolkit_hsivi import Hierarchy
+from toolkit_hsivi import Hierarchy, HsiviTask
 from toolkit_hsivi.grid import alpha_bars, time_grid
-from toolkit_hsivi.objective import auxiliary_loss, draw_batch, sampler_loss
-from toolkit_hsivi.schedules import hsivi_cosine, hsivi_stepped
+from toolkit_hsivi.objective import draw_batch
+from toolkit_hsivi.schedules import Cosine, Stepped
 
 ALPHAS = alpha_bars().float()
 
@@ -85,8 +85,9 @@ def test_layers():
 def test_losses_and_gradients(layer, expected, fix_draws):
     phi, f, teacher = hierarchy(), Scale(0.6), Scale(0.8)
     fix_draws([layer], 0.5)
-    phi_loss = sampler_loss(f, teacher, draw_rows(phi, 1))
-    f_loss = auxiliary_loss(f, torch.no_grad()(draw_rows)(phi, 1))
+    cfg = SimpleNamespace(HSIVI=SimpleNamespace(ANTITHETIC=False, LAYER_WEIGHT_POWER=2))
+    task = SimpleNamespace(cfg=cfg, model=phi, auxiliary=f, teacher=teacher, classes=[])
+    phi_loss, f_loss = HsiviTask.phi_loss(task, 1), HsiviTask.f_loss(task, 1)
     phi_gradients = torch.autograd.grad(phi_loss, [phi.network.factor, phi.log_gamma])
     f_loss.backward()
     found = [phi_loss, *phi_gradients, f_loss, f.factor.grad]
@@ -154,8 +155,8 @@ def test_batches_mirror_their_layers_and_pair_their_noise():
 @pytest.mark.parametrize(
     ("schedule", "expected"),
     [
-        (hsivi_stepped, [0.0004, 0.5, 0.9, 0.348678, 0.0309032, 0.000955005]),
-        (hsivi_cosine, [0.0004, 0.5, 0.999445, 0.945555, 0.500478, 0.000955005]),
+        (Stepped, [0.0004, 0.5, 0.9, 0.348678, 0.0309032, 0.000955005]),
+        (Cosine, [0.0004, 0.5, 0.999445, 0.945555, 0.500478, 0.000955005]),
     ],
 )
 def test_schedules(schedule, expected):

@@ -286,7 +286,7 @@ def test_a_wrong_file_is_answered_with_the_layout(tmp_path):
     with pytest.raises(UserError, match=r"no checkpoint file.*downsamples\.level_"):
         ddpm_torch(path, 32)
     for content, problem in [
-        ({"epoch": 3}, "entries epoch hold no state dict"),
+        ({"epoch": 3}, "unknown tensor epoch"),
         ({}, "no tensor for"),
         (ImprovedUNet().state_dict(), r"unknown tensor time_embed\.0"),
         ({k: v for k, v in weights.items() if k != "middle.2.fc.bias"}, "Missing.*mid_block"),

@@ -121,6 +121,7 @@ def convert(weights: Weights, layout: Layout, heads: int) -> Weights:
 
     The rows of a joint projection are ordered by head first, and then by query, key and value.
     """
+    weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     renamed = {}
     for name, tensor in weights.items():
         module, _, kind = name.rpartition(".")

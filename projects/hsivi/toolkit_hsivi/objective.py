@@ -1,4 +1,4 @@
-"""The two losses of HSIVI, a minimax game whose value is the Fisher divergence from the teacher.
+"""The batches of HSIVI, a minimax game whose value is the Fisher divergence from the teacher.
 
 Averaged over all the ways to reach x_k, a layer's `target` is the noise prediction of the sampler's
 own marginal distribution. The auxiliary network f learns that average, and the sampler phi then
@@ -8,7 +8,7 @@ moves it towards the teacher's prediction. Both losses sum over a sample's eleme
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from toolkit.config import CfgNode
 
@@ -60,15 +60,3 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> D
     mean, std = phi(x[rows], k, labels)
     weights = phi.spread[k].flatten() ** keys.LAYER_WEIGHT_POWER
     return Draw((mean + std * z, phi.times[k], labels), z * phi.spread[k] / std, weights)
-
-
-def auxiliary_loss(f: nn.Module, draw: Draw) -> Tensor:
-    """Return the loss of f, on a batch that was drawn without gradients."""
-    return draw.mean((f(*draw.inputs) - draw.target).square())
-
-
-def sampler_loss(f: nn.Module, teacher: nn.Module, draw: Draw) -> Tensor:
-    """Return the loss of phi. Its gradient must pass through both f and the teacher into x_k."""
-    wanted = teacher(*draw.inputs)
-    gap = f(*draw.inputs) - wanted
-    return draw.mean(2 * gap * (draw.target - wanted) - gap.square())

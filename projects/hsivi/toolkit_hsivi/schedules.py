@@ -1,29 +1,15 @@
 """The learning-rate schedules of the HSIVI paper's code, in iterations counted from 1."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from toolkit.config import Length, Share, Timeline
 from toolkit.solver import SCHEDULER_REGISTRY
 
-Schedule = Callable[[int], float]
 
-
-def _after_warmup(schedule: Schedule, warmup: int) -> Schedule:
-    return lambda step: (step + 1) / warmup if step < warmup else schedule(step + 1)
-
-
-def _stairs(timeline: Timeline, decay: float, period: Length) -> Schedule:
-    steps = timeline.steps(period, "The schedule's period")
-    if steps < 1:
-        raise ValueError("period must be at least one step")
-    return lambda iteration: decay ** (iteration // steps)
-
-
-@SCHEDULER_REGISTRY.register()
-def hsivi_stepped(
-    timeline: Timeline, warmup: Length = 2500, decay: Share = 0.9, period: Length = 3000
-) -> Schedule:
+@SCHEDULER_REGISTRY.register(name="hsivi_stepped")
+@dataclass
+class Stepped:
     """Warms up linearly, and multiplies the rate by `decay` after each `period`.
 
     Args:
@@ -35,27 +21,33 @@ def hsivi_stepped(
     Raises:
         ValueError: If `period` is shorter than one step.
     """
-    return _after_warmup(_stairs(timeline, decay, period), timeline.steps(warmup, "warmup"))
+
+    timeline: Timeline
+    warmup: Length = 2500
+    decay: Share = 0.9
+    period: Length = 3000
+
+    def __post_init__(self) -> None:
+        self._warmup = self.timeline.steps(self.warmup, "warmup")
+        self._period = self.timeline.steps(self.period, "The schedule's period")
+        if self._period < 1:
+            raise ValueError("period must be at least one step")
+
+    def __call__(self, step: int) -> float:
+        return (step + 1) / self._warmup if step < self._warmup else self.factor(step + 1)
+
+    def factor(self, iteration: int) -> float:
+        return self.decay ** (iteration // self._period)
 
 
-@SCHEDULER_REGISTRY.register()
-def hsivi_cosine(
-    timeline: Timeline, warmup: Length = 2500, decay: Share = 0.9, period: Length = 3000
-) -> Schedule:
+@SCHEDULER_REGISTRY.register(name="hsivi_cosine")
+class Cosine(Stepped):
     """Warms up linearly, then follows half a cosine down to the last rate of `hsivi_stepped`.
 
-    Args:
-        timeline: The run's timeline, which the trainer supplies.
-        warmup: The length of the warm-up, in steps or as a length such as `10%`.
-        decay: The final factor is `decay` to the power of the number of whole periods in the run.
-        period: The length of one such period.
-
-    Raises:
-        ValueError: If `period` is shorter than one step.
+    The arguments are those of `hsivi_stepped`.
     """
-    last = _stairs(timeline, decay, period)(timeline.max_iter)
 
-    def cosine(iteration: int) -> float:
-        return last + (1 - last) * (1 + math.cos(math.pi * iteration / timeline.max_iter)) / 2
-
-    return _after_warmup(cosine, timeline.steps(warmup, "warmup"))
+    def factor(self, iteration: int) -> float:
+        total = self.timeline.max_iter
+        last = super().factor(total)
+        return last + (1 - last) * (1 + math.cos(math.pi * iteration / total)) / 2

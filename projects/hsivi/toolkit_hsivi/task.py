@@ -18,7 +18,7 @@ from toolkit_diffusion import Batch, GenerativeTask, Noise, add_config
 
 from .grid import time_grid
 from .hierarchy import Hierarchy
-from .objective import auxiliary_loss, draw_batch, sampler_loss
+from .objective import draw_batch
 from .teachers import TEACHER_REGISTRY, Blueprint, Teacher
 
 
@@ -157,13 +157,16 @@ class HsiviTask(GenerativeTask):
     def phi_loss(self, count: int) -> Tensor:
         """Return the sampler's mean loss on `count` new samples. It can be negative."""
         draw = draw_batch(self.model, count, len(self.classes), self.cfg.HSIVI)
-        return sampler_loss(self.auxiliary, self.teacher, draw)
+        # The gradient must pass through both f and the teacher into the layer's output.
+        wanted = self.teacher(*draw.inputs)
+        gap = self.auxiliary(*draw.inputs) - wanted
+        return draw.mean(2 * gap * (draw.target - wanted) - gap.square())
 
     def f_loss(self, count: int) -> Tensor:
         """Return the auxiliary network's mean loss on `count` new samples."""
         with torch.no_grad():
             draw = draw_batch(self.model, count, len(self.classes), self.cfg.HSIVI)
-        return auxiliary_loss(self.auxiliary, draw)
+        return draw.mean((self.auxiliary(*draw.inputs) - draw.target).square())
 
     # Sampling
 

@@ -112,7 +112,7 @@ class KarrasTeacher(Teacher):
         return (x - signal * denoise(x / signal, (spread / signal).flatten())) / spread
 
     def student(self) -> nn.Module:
-        student = copy.deepcopy(self).requires_grad_(True)
+        student: Any = super().student()
         student.guidance = 1.0
         return student
 

@@ -3,7 +3,6 @@
 import json
 import textwrap
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -108,9 +107,9 @@ def ddpm_torch(
         UserError: If the file cannot be read or does not hold such a network.
         ValueError: If the network cannot take images of this `size`.
     """
-    return (
-        UNetTeacher(blueprint) if blueprint else _convert(checkpoint, size, schedule, 1, DDPM_TORCH)
-    )
+    if blueprint:
+        return UNetTeacher(blueprint)
+    return _convert(checkpoint, size, schedule, 1, DDPM_TORCH)
 
 
 @TEACHER_REGISTRY.register()
@@ -136,43 +135,28 @@ def improved_diffusion(
         UserError: If the file cannot be read or does not hold such a network.
         ValueError: If the network cannot take images of this `size`.
     """
-    return (
-        UNetTeacher(blueprint)
-        if blueprint
-        else _convert(checkpoint, size, schedule, heads, IMPROVED)
-    )
+    if blueprint:
+        return UNetTeacher(blueprint)
+    return _convert(checkpoint, size, schedule, heads, IMPROVED)
 
 
 def _convert(
     checkpoint: Path, size: int, schedule: Schedule, heads: int, layout: Layout
 ) -> Teacher:
     try:
-        weights = convert(_weights_in(read_checkpoint(checkpoint)), layout, heads)
+        state = read_checkpoint(checkpoint)
+        stored = (state.get("ema") or {}).get("shadow") or state.get("model", state)
+        weights = convert(stored, layout, heads)
         config = read_config(weights) | layout.options | {"sample_size": size}
         scheduler = {"beta_schedule": _BETAS[schedule]}
         teacher = UNetTeacher({"unet": config, "scheduler": scheduler, "heads": heads}, weights)
-    except (UserError, ValueError, KeyError, RuntimeError) as error:
-        problem = (
-            f"it has no tensor for diffusers' {error}"
-            if isinstance(error, KeyError)
-            else str(error)
-        )
+    except (UserError, ValueError, KeyError, RuntimeError, AttributeError) as error:
+        problem = f"it has no tensor for diffusers' {error}" if type(error) is KeyError else error
         raise UserError(
-            f"{checkpoint} does not hold this teacher: {textwrap.shorten(problem, 400)}. Set "
+            f"{checkpoint} does not hold this teacher: {textwrap.shorten(str(problem), 400)}. Set "
             f"HSIVI.TEACHER.ARGS.checkpoint to {layout.description}."
         ) from None
     stride = 2 ** (len(teacher.unet.down_blocks) - 1)
     if size % stride:
         raise ValueError(f"size must be a multiple of {stride} for the network in {checkpoint}")
     return teacher
-
-
-def _weights_in(state: dict[str, Any]) -> Weights:
-    average = state.get("ema")
-    averaged = average.get("shadow") if isinstance(average, dict) else None
-    weights = averaged or state.get("model", state)
-    if not isinstance(weights, dict) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in weights.items()
-    ):
-        raise ValueError(f"its entries {', '.join(map(str, list(state)[:5]))} hold no state dict")
-    return {name.removeprefix("module."): tensor for name, tensor in weights.items()}

@@ -192,6 +192,13 @@ def test_frozen_weights_in_bfloat16(configure, tmp_path):
     cli.run(["sample", str(tmp_path / "model_final.pth"), "--output", str(tmp_path / "a.gif")])
 
 
+def test_the_2d_model_is_shown_beside_prompts_without_hints(configure, tmp_path):
+    changes = ["VIDEO.SAMPLE.PROMPTS", "cat", "VIDEO.COMPARE_2D", True, "SOLVER.MAX_ITER", 1]
+    DefaultTrainer(configure(tmp_path, *changes)).train()
+    with Image.open(tmp_path / "samples/0000000.gif") as gif:
+        assert (gif.n_frames, gif.size) == (3, (66 + 2, 2 * 66 + 2))
+
+
 def test_everything_trains_on_pixels_encoded_as_it_goes(configure, base_folder, tmp_path):
     from toolkit.data import DATASET_REGISTRY
 

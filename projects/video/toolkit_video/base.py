@@ -21,16 +21,6 @@ TEMPORAL_FILE = "unet/temporal.safetensors"
 PIXELS_FILE = "pixels.json"
 ENCODER_PARTS = ("vae", "text_encoder", "tokenizer")
 
-# A briefly trained model is stable at high noise if it predicts the velocity, but not if it
-# predicts the noise.
-_PIXEL_SCHEDULE = {
-    "_class_name": "DDIMScheduler",
-    "beta_schedule": "squaredcos_cap_v2",
-    "num_train_timesteps": 1000,
-    "prediction_type": "v_prediction",
-    "timestep_spacing": "trailing",
-}
-
 
 class Base(NamedTuple):
     """Everything about a model folder except its weights, as plain values that checkpoints keep.
@@ -77,7 +67,16 @@ class Base(NamedTuple):
     def for_pixels(cls, channels: int) -> Self:
         """Return the base of a new model that works on frames with this many `channels`."""
         unet = {"out_channels": channels, "cross_attention_dim": 32}
-        return cls(unet, _PIXEL_SCHEDULE.copy(), pixels=True)
+        # A briefly trained model is stable at high noise if it predicts the velocity, but not if
+        # it predicts the noise.
+        scheduler = {
+            "_class_name": "DDIMScheduler",
+            "beta_schedule": "squaredcos_cap_v2",
+            "num_train_timesteps": 1000,
+            "prediction_type": "v_prediction",
+            "timestep_spacing": "trailing",
+        }
+        return cls(unet, scheduler, pixels=True)
 
     @property
     def channels(self) -> int:
@@ -108,7 +107,8 @@ def weight_files(folder: Path) -> list[Path]:
     for suffix in ("safetensors", "bin"):
         files = sorted(folder.glob(f"*model*.{suffix}"))
         plain = [file for file in files if "." not in file.stem]
-        if chosen := plain or [file for file in files if ".fp16" in file.stem]:
+        chosen = plain or [file for file in files if ".fp16" in file.stem]
+        if chosen:
             return chosen
     raise UserError(f"{folder} holds no weights (.safetensors or .bin). Download them again.")
 

@@ -106,9 +106,8 @@ class LatentCodec(Codec):
         self.colors = config.get("in_channels", 3)
         self.stride = 2 ** (len(config.get("block_out_channels", [64])) - 1)
         self.scale = config.get("scaling_factor", 0.18215)
-        self.tokens = read_json(folder / "text_encoder/config.json").get(
-            "max_position_embeddings", 77
-        )
+        text = read_json(folder / "text_encoder/config.json")
+        self.tokens = text.get("max_position_embeddings", 77)
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -156,9 +155,8 @@ class LatentCodec(Codec):
     def encode(self, pixels: Tensor) -> Tensor:
         parts = _passes(super().encode(pixels), 1)
         with without_autocast(self.device):
-            return (
-                torch.cat([self._vae.encode(part).latent_dist.mean for part in parts]) * self.scale
-            )
+            means = [self._vae.encode(part).latent_dist.mean for part in parts]
+        return torch.cat(means) * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
         pixels = []

@@ -44,12 +44,16 @@ class Diffusion:
                 "schedule that the model is trained on. Remove the ARGS that change it, or choose "
                 "ddim."
             )
+        self.timesteps(keys.STEPS)  # Refuse a bad number now, and not at the first sample.
+
+    def check_guidance(self) -> None:
+        """Refuse a negative prompt that would have no effect."""
+        keys = self.video.SAMPLE
         if keys.NEGATIVE_PROMPT and keys.GUIDANCE == 1 and keys.HINT_GUIDANCE in ("auto", 1):
             raise UserError(
                 "A negative prompt has no effect at guidance 1. Raise --guidance or "
                 "VIDEO.SAMPLE.GUIDANCE, or leave the negative prompt out."
             )
-        self.timesteps(keys.STEPS)  # Refuse a bad number now, and not at the first sample.
 
     def errors(self, model: Denoiser, clips: Batch) -> Tensor:
         """Return the mean squared error of each frame (B, F), at the noise of each clip's seed."""
@@ -80,11 +84,12 @@ class Diffusion:
 
         The noise follows from the clips' seeds and `purpose`. Both passes of guidance see the hint.
         """
+        self.check_guidance()
         solver, keys, avoided = self.solver, self.video.SAMPLE, clips.codec.empty_text
         if keys.NEGATIVE_PROMPT:
             avoided = clips.codec.encode_text([keys.NEGATIVE_PROMPT])
         offered = {
-            "use_clipped_model_output": clips.codec.base.pixels,
+            "use_clipped_model_output": self.scheduler.config.clip_sample,
             "generator": clips.generators(f"{purpose} solver"),
         }
         extras = {

@@ -86,6 +86,7 @@ class SampleWriter(HookBase):
         task: Any = self.trainer.task
         keys = task.cfg.VIDEO.SAMPLE
         check_format(f".{keys.FORMAT}")
+        task.diffusion.check_guidance()
         if keys.HINTS and not keys.PROMPTS:
             raise UserError("VIDEO.SAMPLE.HINTS needs VIDEO.SAMPLE.PROMPTS: a caption for each.")
         self._count = len(keys.PROMPTS)

@@ -1,6 +1,6 @@
 """A learning rate that is held, then decays over the last part of the run."""
 
-import math
+import dataclasses
 from collections.abc import Callable
 
 from toolkit.config import Length, Share, Timeline
@@ -19,10 +19,5 @@ def flat_cosine(
             would overlap the warm-up. 0 keeps the rate flat.
         min_factor: The final rate, as a fraction of the base rate.
     """
-    length = min(timeline.steps(decay, "flat_cosine's decay"), timeline.max_iter - timeline.warmup)
-
-    def schedule(step: int) -> float:
-        left = min(max(timeline.max_iter - step, 0) / length, 1.0) if length > 0 else 1.0
-        return min_factor + (1 - min_factor) * (1 - math.cos(math.pi * left)) / 2
-
-    return schedule
+    start = max(timeline.max_iter - timeline.steps(decay, "flat_cosine's decay"), timeline.warmup)
+    return SCHEDULER_REGISTRY.get("cosine")(dataclasses.replace(timeline, warmup=start), min_factor)

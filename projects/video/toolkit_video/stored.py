@@ -92,10 +92,9 @@ class StoredLatents(LatentClips):
                 raise UserError(f"{root} has no splits. Remove ARGS.split.")
             names, self._records = _pair_files(folders[0])
         else:
-            self._records = load_split(cfg, str(root), split, default=default_split).with_format(
-                "arrow"
-            )
-            names = [f"row {row}" for row in range(len(self._records))]
+            table = load_split(cfg, str(root), split, default=default_split)
+            self._records = table.with_format("arrow")
+            names = [f"row {row}" for row in range(len(table))]
         if not names:
             raise UserError(f"{root} holds no clips. {_LAYOUT}")
         size = self._record(0)[0].shape[-2:]

@@ -94,13 +94,7 @@ class VideoTask(Task):
         """Declare the flags of `toolkit sample`, whose defaults are in the `VIDEO` keys."""
         add = parser.add_argument
         add("--prompt", "--text", action="append", help="a caption; repeat it for several clips")
-        add(
-            "--hint",
-            "--image",
-            action="append",
-            default=[],
-            help="the first frame, or each key frame",
-        )
+        add("--hint", "--image", action="append", default=[], help="the first or each key frame")
         add("--mask", help="a picture that is white where the hint is to be repainted")
         add("--size", type=image_size, default=self.info["image_size"], help="SIDE or HEIGHTxWIDTH")
         add("--frames", type=number(int, 1, 1024), default=self.cfg.VIDEO.FRAMES, help="in a clip")
@@ -123,7 +117,7 @@ class VideoTask(Task):
         captions, place = request.prompt or [""], self.codec.device
         diffusion = Diffusion(self.base, video)
         prompts = Prompts(diffusion, self.codec, captions, request.hint, request.size, request.mask)
-        half = amp.ENABLED and place != device.CPU
+        half = amp.ENABLED and place != torch.device("cpu")
         if not half:
             self.float()  # Frozen weights may be stored in a half type.
         dtype = torch.float16 if amp.DTYPE == "float16" else device.half_dtype(place)

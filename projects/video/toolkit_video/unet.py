@@ -47,9 +47,11 @@ def check_config(config: Mapping[str, Any]) -> None:
 
 
 def frame_by_frame(model: Denoiser) -> Denoiser:
-    """Wrap `model` to take clips, whose frames it gets as one batch of images."""
+    """Wrap `model` to take clips too, whose frames it gets as one batch of images."""
 
     def denoise(x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
+        if x.ndim == 4:
+            return model(x, timesteps, text)
         frames = x.shape[2]
         repeated = (value.repeat_interleave(frames, dim=0) for value in (timesteps, text))
         output = model(x.transpose(1, 2).flatten(0, 1), *repeated)
@@ -107,7 +109,7 @@ class VideoUNet(nn.Module):
             return self.unet(*inputs, return_dict=False)[0]
 
         x = x if frames else x[:, : self.unet.conv_in.in_channels]
-        output = (frame_by_frame(run) if x.ndim == 5 else run)(x, timesteps, text)
+        output = frame_by_frame(run)(x, timesteps, text)
         if not torch.compiler.is_compiling() and output.requires_grad:
             # Activation checkpointing reruns layers during the backward pass, possibly after a clip
             # of another length has gone through the model. Restore the length first.
