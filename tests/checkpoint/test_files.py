@@ -71,22 +71,23 @@ def test_a_newer_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_full_disk_leaves_older_files_whole(tmp_path, background):
-    checkpointer = Checkpointer(tmp_path, keep_last=1)
-    checkpointer.save({"x": 1}, ["model_best.pth", "model_0000001.pth"])
+    saved = []
+    checkpointer = Checkpointer(tmp_path, keep_last=1, sharded=False, on_saved=saved.append)
+    checkpointer.save({"iteration": 1}, ["model_best.pth", "model_0000001.pth"])
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))
     try:
         with pytest.raises(RunError, match=r"Cannot write .*model_best.pth"):
-            checkpointer.save(
-                {"x": torch.zeros(10**6)}, ["model_best.pth", "model_0000002.pth"], background
-            )
+            state = {"iteration": 2, "x": torch.zeros(10**6)}
+            checkpointer.save(state, ["model_best.pth", "model_0000002.pth"], background)
             checkpointer.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert set(saved) == {2}
 
 
 def test_a_snapshot_is_cut_off_from_training_and_keeps_ties():

@@ -14,12 +14,12 @@ import torch
 from PIL import Image
 
 from toolkit.cli import main
-from toolkit.engine import load_task
+from toolkit.engine import load_task, write_embeddings
 from toolkit.engine.inference.export import export_task
 from toolkit.engine.inference.predictor import DefaultPredictor
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import ClassificationTask
-from toolkit.utils import UserError
+from toolkit.utils import PredictionRequest, UserError
 from toolkit.utils.errors import RunError
 
 COLOURS = {"=red": (200, 40, 40), "blå": (40, 40, 200), "green": (40, 200, 40)}
@@ -228,6 +228,22 @@ def test_embeddings_are_the_input_of_the_head(checkpoint, home, photos, tmp_path
     torch.testing.assert_close(torch.from_numpy(arrays["features"]), expected)
     _, *rows = csv.reader((tmp_path / "a.csv").read_text(encoding="utf-8").splitlines())
     assert np.float32([row[1:] for row in rows]) == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+def test_a_task_embeds_inputs_that_are_no_images(tmp_path):
+    class Words(torch.nn.Module):
+        def embed_inputs(self, request):
+            for text in request.inputs:
+                yield text, torch.tensor([len(text), text.count("a")])
+
+    for name in "a.npz", "a.csv":
+        write_embeddings(Words(), PredictionRequest(["banana", "kiwi"], str(tmp_path / name)))
+    arrays = np.load(tmp_path / "a.npz")
+    assert list(arrays["inputs"]) == ["banana", "kiwi"]
+    assert arrays["features"].tolist() == [[6, 3], [4, 0]]
+    header, *rows = csv.reader((tmp_path / "a.csv").read_text().splitlines())
+    assert header == ["input", "feature_0", "feature_1"]
+    assert [(text, *map(float, row)) for text, *row in rows] == [("banana", 6, 3), ("kiwi", 4, 0)]
 
 
 def with_inference(checkpoint, inference):

@@ -224,14 +224,8 @@ def test_pruning_keeps_the_bits_whatever_the_jobs_and_interruptions(
     command, start, train, tmp_path
 ):
     rates, seeds = [0.0001, 0.003, 0.03, 0.3], [0, 1]
-    shared = [
-        "DATASETS.VAL",
-        "toy_points_test",
-        "TEST.BEST_METRIC",
-        "loss",
-        "SOLVER.MAX_EPOCHS",
-        "5",
-    ]
+    shared = ["DATASETS.VAL", "toy_points_test", "DATASETS.TEST.0.seed", "2"]
+    shared += ["TEST.BEST_METRIC", "loss", "SOLVER.MAX_EPOCHS", "5"]
     words = ["--prune", "SOLVER.BASE_LR", ",".join(map(str, rates)), "SEED", "0,1", *shared]
     words += ["NUM_THREADS", "1"]
     assert start(command(*words, "--jobs", "2")).wait() == 0
@@ -261,6 +255,7 @@ def test_pruning_keeps_the_bits_whatever_the_jobs_and_interruptions(
 @pytest.mark.slow
 def test_pruning_trials_of_two_ranks(command, start, toy_file, tmp_path):
     shared = ["DATASETS.VAL", "toy_points_test", "TEST.BEST_METRIC", "loss", "NUM_THREADS", "1"]
+    shared += ["DATASETS.TEST.0.seed", "2"]
     shared += ["SOLVER.MAX_EPOCHS", "5", "TEST.EVAL_PERIOD", "5", "--num-gpus", "2"]
     assert start(command("--prune", "SOLVER.BASE_LR", "0,0.0001,0.05,1e30", *shared)).wait() == 1
     folders = [RunFolder(path) for path in sorted(tmp_path.glob("sweep/base_lr=*"))]

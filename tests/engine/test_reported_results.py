@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from toolkit.checkpoint import load_weights, read_checkpoint
-from toolkit.engine import DefaultTrainer, HookBase, load_task
+from toolkit.engine import DefaultTrainer, HookBase, fit, load_task
 from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
 from toolkit.runs import RunFolder, read_rows, weights_path
 from toolkit.testing import run_difference
@@ -174,6 +174,53 @@ def test_a_run_keeps_the_weights_that_it_started_from(train, tmp_path):
     with pytest.raises(UserError, match=r"cannot change .*\n  MODEL.WEIGHTS"):
         train("run", "MODEL.WEIGHTS", other)
     train("run", "MODEL.WEIGHTS", shutil.copy(one, tmp_path / "copy.pth"))
+
+
+@pytest.mark.parametrize("form", ["file", "folder"])
+@pytest.mark.parametrize("fault", ["", "SIGTERM@5"], ids=["finished", "stopped"])
+def test_weights_that_were_replaced_in_place_are_refused(train, tmp_path, form, fault):
+    file = tmp_path / "pytorch_model.bin"
+    opts = ["MODEL.WEIGHTS", file if form == "file" else tmp_path]
+    weights = read_checkpoint(train("source"))["model"]
+    torch.save(weights, file)
+    train("run", *opts, fault=fault)
+    original = file.read_bytes()
+    weights["out.bias"][0] += 1
+    torch.save(weights, file)
+    with pytest.raises(UserError, match="WEIGHTS: replaced"):
+        train("run", *opts)
+    file.unlink()  # The run needs the file no longer, and still remembers it.
+    results = RunFolder(train("run", *opts)).results()
+    torch.save(weights, file)
+    with pytest.raises(UserError, match="WEIGHTS: replaced"):
+        train("run", *opts)
+    file.write_bytes(original)
+    assert RunFolder(train("run", *opts)).results() == results
+
+
+@pytest.mark.parametrize("size", [23, 16, 200], ids=["the same", "the most", "a superset"])
+def test_validation_on_the_test_data_is_refused(train, tmp_path, size):
+    with pytest.raises(UserError, match="have the same samples"):
+        train("run", "DATASETS.VAL", f"{{NAME: toy_points_test, ARGS: {{size: {size}}}}}")
+    assert not RunFolder(tmp_path / "run").has_checkpoint()
+
+
+def test_validation_on_a_small_part_of_the_test_data_is_warned_of(train, caplog):
+    train("run", "DATASETS.VAL", "{NAME: toy_points_test, ARGS: {size: 8}}")
+    assert "have the same samples, 8 in all" in caplog.text
+
+
+def test_fit_refuses_a_copy_of_the_test_data_but_not_a_few_common_samples(tmp_path):
+    inputs = torch.randn(100, 3, generator=torch.Generator().manual_seed(0))
+
+    def run(name, val, test):
+        train, val, test = ((inputs[rows], inputs[rows, :1]) for rows in (range(40), val, test))
+        options = {"loss": "mse", "epochs": 1, "batch_size": 8, "output_dir": tmp_path / name}
+        return fit(torch.nn.Linear(3, 1), train, val=val, test=test, **options)
+
+    with pytest.raises(UserError, match="have the same samples"):
+        run("shuffled", range(40, 70), range(69, 39, -1))
+    assert run("few", range(40, 70), range(67, 100))["test"]["num_samples"] == 33
 
 
 @pytest.mark.parametrize("opts", [[], EARLY_BEST], ids=["last", "best"])

@@ -243,8 +243,10 @@ def test_frozen_weights_are_left_out_and_verified(train, tmp_path):
     assert "body.0.weight" not in read_checkpoint(folder / "model_0000005.pth")["model"]
     assert "body.0.weight" in read_checkpoint(folder / "model_best.pth")["model"]
     shutil.copy(train("other", "SEED", 1) / "model_final.pth", base)
-    with pytest.raises(UserError, match="no longer the same"):
+    with pytest.raises(UserError, match="WEIGHTS: replaced"):
         train("run", *opts)
+    with pytest.raises(UserError, match="no longer the same"):
+        train("run", *opts, "MODEL.WEIGHTS", "")
 
 
 def test_resume_never_goes_back_to_before_the_best(train, toy_cfg, monkeypatch, capsys):
@@ -266,7 +268,7 @@ def test_a_hooks_long_loop_is_not_broken_off(train):
         def build_hooks(self):
             return [*super().build_hooks(), Validation()]
 
-    opts = ["DATASETS.VAL", "toy_points_test"]
+    opts = VAL
     train("broken", *opts, trainer=Trainer, fault="SIGTERM@5")
     assert (
         run_difference(*(train(name, *opts, trainer=Trainer) for name in ("whole", "broken")))
@@ -275,7 +277,7 @@ def test_a_hooks_long_loop_is_not_broken_off(train):
 
 
 def test_a_stop_in_the_final_test_keeps_the_last_partial_epoch(train, monkeypatch):
-    opts = ["TENSORBOARD.ENABLED", True, "SOLVER.MAX_ITER", 6, "DATASETS.VAL", "toy_points_test"]
+    opts = ["TENSORBOARD.ENABLED", True, "SOLVER.MAX_ITER", 6, *VAL]
 
     class Trainer(DefaultTrainer):
         def build_hooks(self):

@@ -17,7 +17,7 @@ PLUGINS = [str(Path(__file__).parents[1] / "toy" / name) for name in ("toy.py", 
 FSDP = ["DISTRIBUTED.FSDP", "true", "SOLVER.CLIP_GRAD_NORM", 0.5, "SOLVER.ACCUMULATION_STEPS", 2]
 WIDE = ["PLUGINS", str(PLUGINS), "MODEL", "{NAME: wide_net, DEVICE: cpu}", "HOOKS", "irregular"]
 WIDE += ["LOG_PERIOD", 1, "SOLVER.IMS_PER_BATCH", 11, "SOLVER.BASE_LR", 0.002, *FSDP]
-FEW = ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {size: 2}}"]  # a rank gets none of them
+FEW = ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {size: 2, seed: 2}}"]  # fewer than ranks
 
 
 def losses(folder):
@@ -162,7 +162,7 @@ def test_a_full_disk_is_told_and_leaves_no_checkpoint(job, tmp_path, period, vic
         "resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))\n"
     )
     opts = [*WIDE, "PLUGINS", str([*PLUGINS, str(tmp_path / "quota.py")])]
-    opts += ["DATASETS.VAL", "toy_points_test"]  # Without it, there would be no best weights.
+    opts += FEW  # Without it, there would be no best weights.
     output = job("run", *opts, "SOLVER.CHECKPOINT_PERIOD", period, procs=2).wait(1).output
     assert f"{victim}: File too large. Earlier files are intact." in output
     assert not list((tmp_path / "run").glob("*.pth"))

@@ -17,7 +17,8 @@ from toolkit.tasks import Task
 from toolkit.testing.compare import run_difference
 from toolkit.utils import pictures
 
-VALIDATED = ["DATASETS.VAL", "toy_points_test", "TEST.BEST_METRIC", "loss"]
+VALIDATED = ["DATASETS.VAL", "{NAME: toy_points_test, ARGS: {seed: 2}}"]
+VALIDATED += ["TEST.BEST_METRIC", "loss"]
 
 
 def test_the_terminal_has_sizes_epochs_time_and_memory(train, capsys):

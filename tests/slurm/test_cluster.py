@@ -198,6 +198,7 @@ def test_a_sweep_is_a_throttled_array(slurm, submit, config, tmp_path, capsys):
 
 def test_a_pruned_sweep_submits_its_rungs_in_turn(slurm, submit, config, tmp_path):
     root, shared = tmp_path / "sweep", ["DATASETS.VAL", "toy_points_test", "SOLVER.MAX_EPOCHS", "8"]
+    shared += ["DATASETS.TEST.0.seed", "2"]
     submit(root, "--slurm", "--prune", "SOLVER.BASE_LR", "0,0.05,1e30", *shared, command="sweep")
     slurm.wait(lambda: not slurm.run("squeue", "--noheader").stdout)
     states = [status(root / f"base_lr={rate}")["state"] for rate in ("0", "0.05", "1e+30")]

@@ -249,7 +249,7 @@ def test_muon_is_torchs_for_matrices_and_filters_and_adamw_for_the_rest(layout):
             "[{RANKS: 2, OPTIMIZER: muon, START: 7}, "
             "{MATCH: out, SCHEDULER: {NAME: plateau, ARGS: {patience: 0, threshold: 9}}}]",
             "DATASETS.VAL",
-            "toy_points_test",
+            "{NAME: toy_points_test, ARGS: {seed: 2}}",
         ],
     ],
 )

@@ -5,20 +5,25 @@ holds a CRC-32 of all the bytes before it.
 """
 
 import argparse
+import contextlib
 import functools
 import logging
+import math
 import os
-import pickle
+import re
 import weakref
-import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.serialization import get_safe_globals, safe_globals
 
 from toolkit.utils import UserError, torch_compat
 from toolkit.utils.file_io import atomic_write
@@ -28,8 +33,10 @@ from .lazy import LazyTensor
 
 logger = logging.getLogger(__name__)
 
-_TAG = b"toolkit-crc32:"
-_TRAILER_SIZE = 2 + len(_TAG) + 8  # the comment's length field, the tag, the CRC in hex
+END = b"end of the archive"
+
+# The comment's length, which is 22 bytes, and its start. Eight hexadecimal digits follow.
+_LABEL = b"\x16\x00toolkit-crc32:"
 _BLOCK = 1 << 22
 
 
@@ -41,18 +48,18 @@ class DamagedCheckpointError(UserError):
 class _SummingWriter:
     """Writes bytes and updates their CRC. It stores any error, because torch would garble it."""
 
-    def __init__(self, file: IO[bytes], after_write: Callable[[bytes], None] | None) -> None:
+    crc = 0
+    error: Exception | None = None
+
+    def __init__(self, file: IO[bytes], after_write: Callable[[bytes], None]) -> None:
         self.file, self.after_write = file, after_write
-        self.crc = 0
-        self.error: Exception | None = None
 
     def write(self, data: bytes) -> int:
-        if self.error is None:
+        if not self.error:
             try:
                 self.file.write(data)
                 self.crc = zlib.crc32(data, self.crc)
-                if self.after_write:
-                    self.after_write(data)
+                self.after_write(data)
             except Exception as error:
                 self.error = error
         return len(data)
@@ -62,56 +69,32 @@ class _SummingWriter:
 
 
 def write_archive(
-    path: Path,
-    state: dict[str, Any],
-    after_write: Callable[[bytes], None] | None = None,
-    before_commit: Callable[[], None] | None = None,
+    path: Path, state: object, after_write: Callable[[bytes], None] = lambda data: None
 ) -> None:
-    """Write `state` to `path`. If either callback raises, `path` is left as it was.
+    """Write `state` to `path`. If anything raises, `path` is left as it was.
 
     Args:
         path: the file to write.
         state: what to pass to `torch.save`.
-        after_write: called with each block of bytes, after that block is written.
-        before_commit: called when everything is written, before the file replaces `path`.
+        after_write: called with each block of bytes once it is written, and last with `END`.
     """
     with atomic_write(path) as file:
         writer: Any = _SummingWriter(file, after_write)
         torch.save(state, writer)
-        if writer.error is not None:
+        if writer.error:
             raise writer.error
-        if before_commit:
-            before_commit()
+        after_write(END)
         file.seek(-2, os.SEEK_END)
-        file.write((_TRAILER_SIZE - 2).to_bytes(2, "little") + _TAG + b"%08x" % writer.crc)
+        file.write(_LABEL + b"%08x" % writer.crc)
 
 
-def checksum(path: Path, length: int | None = None) -> int:
-    """The CRC-32 of a file, or of its first `length` bytes."""
-    crc, remaining = 0, path.stat().st_size if length is None else length
+def checksum(path: Path, length: float = math.inf) -> int:
+    """Return the CRC-32 of a file, or of its first `length` bytes."""
+    crc = 0
     with path.open("rb") as file:
-        while remaining > 0 and (block := file.read(min(_BLOCK, remaining))):
-            crc, remaining = zlib.crc32(block, crc), remaining - len(block)
+        while block := file.read(int(min(_BLOCK, length - file.tell()))):
+            crc = zlib.crc32(block, crc)
     return crc
-
-
-def _verify(path: Path) -> None:
-    length = path.stat().st_size - _TRAILER_SIZE
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
-        file.seek(max(length, 0))
-        trailer = file.read()
-    if trailer[2:-8] == _TAG:
-        if b"%08x" % zlib.crc32(b"\0\0", checksum(path, length)) != trailer[-8:]:
-            raise DamagedCheckpointError(path, "its checksum does not match")
-    elif is_archive:  # The file was written by another program, or is truncated.
-        try:
-            with zipfile.ZipFile(path) as archive:
-                bad = archive.testzip()
-        except Exception:  # zipfile reports damage as one of half a dozen types
-            raise DamagedCheckpointError(path, "it is cut short or garbled") from None
-        if bad is not None:
-            raise DamagedCheckpointError(path, f"the checksum of its part {bad} does not match")
 
 
 def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
@@ -123,18 +106,16 @@ def load_archive(path: Path, lazily: bool = False, verify: bool = True) -> Any:
         verify: compare the checksum first, which reads the whole file one block at a time.
     """
     try:
+        archive = _Archive(path)
         if verify:
-            _verify(path)
-        file = path.open("rb")
+            archive.verify()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    with file:
-        if lazily:
-            try:
-                return _load_lazily(file, path)
-            except Exception:  # If the file is damaged, the ordinary load reports how.
-                file.seek(0)
-        state = _load(file, path, "cpu")
+    if lazily:
+        with contextlib.suppress(Exception):  # If the file is damaged, the ordinary load says how.
+            if not any(part.compress_type for part in ZipFile(archive.file).infolist()):
+                return map_tensors(functools.cache(archive.lazy), archive.load("meta"))
+    state = archive.load("cpu")
     if lazily:
         logger.warning("%s cannot be read a tensor at a time, so all of it is in memory.", path)
     return state
@@ -159,59 +140,59 @@ _PLAIN_VALUES: list[Any] = [
 ]
 
 
-def _load(file: IO[bytes], path: Path, device: str) -> Any:
-    try:
-        # `safe_globals` removes its list on exit, so leave out what the caller has already allowed.
-        allowed = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([v for v in _PLAIN_VALUES if v not in allowed]):
-            return torch.load(file, map_location=device, weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:
-        is_refusal = "GLOBAL" in str(error) or "numpy.dtypes" in str(error)
-        if isinstance(error, pickle.UnpicklingError) and is_refusal:
-            raise UserError(
-                f"{path} holds Python objects besides tensors, and loading those could run code. "
-                "If you trust it, load it yourself and save its state dict alone."
-            ) from None
-        raise DamagedCheckpointError(path, "torch cannot read it") from error
-
-
-class _OpenArchive:
+class _Archive:
     """Keeps the file open, so that later reads cannot come from a newer file of the same name."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
-        self.path = path
-        self.file = os.fdopen(os.dup(file.fileno()), "rb")
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path.open("rb")
         weakref.finalize(self, self.file.close)
 
-    def read(self, layout: torch.Tensor, offset: int, rows: slice | None) -> torch.Tensor:
-        """Read the values of the meta tensor `layout`, whose storage begins at byte `offset`."""
-        part = layout if rows is None else layout[rows]
-        if not part.numel():
-            return torch.empty(part.shape, dtype=part.dtype)
-        span = 1 + sum((n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True))
-        data = torch.empty(span * part.element_size(), dtype=torch.uint8)
-        self.file.seek(offset + int(part.storage_offset()) * part.element_size())
-        if self.file.readinto(data.numpy().data) != len(data):
-            raise DamagedCheckpointError(self.path, "it is cut short")
-        return data.view(part.dtype).as_strided(part.shape, part.stride())
+    def verify(self) -> None:
+        is_zip = self.file.read(2) == b"PK"
+        length = self.file.seek(max(self.path.stat().st_size - len(_LABEL) - 8, 0))
+        trailer = self.file.read()
+        if trailer[2:-8] == _LABEL[2:]:
+            # When the checksum was computed, the comment's length was still zero.
+            if trailer[-8:] != b"%08x" % zlib.crc32(b"\0\0", checksum(self.path, length)):
+                raise DamagedCheckpointError(self.path, "its checksum does not match")
+        elif is_zip:  # The file was written by another program, or is truncated.
+            try:
+                bad = ZipFile(self.file).testzip()
+            except Exception:  # zipfile reports damage as one of half a dozen types.
+                raise DamagedCheckpointError(self.path, "it is cut short or garbled") from None
+            if bad:
+                raise DamagedCheckpointError(self.path, f"the checksum of its part {bad} is wrong")
 
+    def load(self, device: str) -> object:
+        self.file.seek(0)
+        try:
+            # `safe_globals` removes its list on exit, so leave out what the caller has allowed.
+            with safe_globals([each for each in _PLAIN_VALUES if each not in get_safe_globals()]):
+                return torch.load(self.file, device, weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:
+            if isinstance(error, UnpicklingError) and re.search("GLOBAL|numpy.dtypes", str(error)):
+                raise UserError(
+                    f"{self.path} holds Python objects besides tensors, and loading those could "
+                    "run code. If you trust it, load it yourself and save its state dict alone."
+                ) from None
+            raise DamagedCheckpointError(self.path, "torch cannot read it") from error
 
-def _load_lazily(file: IO[bytes], path: Path) -> Any:
-    with zipfile.ZipFile(file) as listing:
-        if any(part.compress_type != zipfile.ZIP_STORED for part in listing.infolist()):
-            raise ValueError("it is compressed")
-    file.seek(0)
-    layouts = _load(file, path, "meta")
-    archive = _OpenArchive(file, path)
-    made: dict[int, LazyTensor] = {}
+    def lazy(self, layout: Tensor) -> LazyTensor:
+        """Return the tensor that `load` put on the meta device as `layout`. It must be dense."""
+        offset = torch_compat.offset_in_file(layout)
 
-    def lazy(layout: torch.Tensor) -> LazyTensor:
-        if id(layout) not in made:
-            offset = torch_compat.offset_in_file(layout)  # raises for a sparse tensor
-            fetch = functools.partial(archive.read, layout.detach(), offset)
-            made[id(layout)] = LazyTensor.like(layout, fetch)
-        return made[id(layout)]
+        def read(rows: slice | None) -> Tensor:
+            part = layout if rows is None else layout[rows]
+            if not part.numel():
+                return torch.empty(part.shape, dtype=part.dtype)
+            steps = zip(part.shape, part.stride(), strict=True)
+            span = 1 + sum((size - 1) * stride for size, stride in steps)
+            data = torch.empty(span * part.itemsize, dtype=torch.uint8)
+            self.file.seek(offset + int(part.storage_offset()) * part.itemsize)
+            if self.file.readinto(data.numpy().data) != len(data):
+                raise DamagedCheckpointError(self.path, "it is cut short")
+            return data.view(part.dtype).as_strided(part.shape, part.stride())
 
-    return map_tensors(lazy, layouts)
+        return LazyTensor.like(layout, read)

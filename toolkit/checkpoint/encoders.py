@@ -2,15 +2,17 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from toolkit.utils import CAVEAT, UserError, torch_compat
 
+from .files import Checkpoint
 from .lazy import read_all
+from .migrations import State
 
 logger = logging.getLogger(__name__)
 
@@ -67,23 +69,14 @@ def _has(names: Collection[str], start: str | tuple[str, ...]) -> bool:
     return any(name.startswith(start) for name in names)
 
 
-def normalization(names: Collection[str]) -> dict[str, Any]:
+def normalization(names: Collection[str]) -> State:
     """Return ImageNet's statistics if `names` are from one of these methods, which all use them."""
-    layout = find_layout(names)
-    if layout is None or layout is _ANY_ENCODER:
-        return {}
+    layout = find_layout(names) or _ANY_ENCODER
     stems = f"{layout.prefix}conv1.", f"{layout.prefix}patch_embed."
-    return dict(_IMAGENET) if _has(names, stems) else {}
+    return _IMAGENET if layout is not _ANY_ENCODER and _has(names, stems) else {}
 
 
-def encoder_weights(weights: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    """Return the encoder's weights, without their prefix and without the projection head."""
-    start = layout.prefix
-    inside = {n.removeprefix(start): value for n, value in weights.items() if n.startswith(start)}
-    return {name: value for name, value in inside.items() if not name.startswith(layout.projection)}
-
-
-def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Mapping[str, Any]:
+def with_timm_swin_names(weights: State, own: State) -> State:
     """Rename the original Swin's weights to timm's names, if the model is timm's.
 
     The original merges patches at the end of a stage, and timm at the start of the next stage.
@@ -99,7 +92,7 @@ def with_timm_swin_names(weights: Mapping[str, Any], own: Collection[str]) -> Ma
 
 
 def check_attention_heads(
-    model: nn.Module, weights: Mapping[str, Any], layout: Layout | None, arch: object, source: str
+    model: nn.Module, weights: State, layout: Layout | None, checkpoint: Checkpoint
 ) -> None:
     """Check that a ViT-S has as many attention heads as the weights were trained with.
 
@@ -109,8 +102,7 @@ def check_attention_heads(
         model: the model that the weights are for.
         weights: the weights that will be loaded, by name.
         layout: the layout of the whole file.
-        arch: the file's entry `arch`, in which MoCo names the network.
-        source: the file's name, for messages.
+        checkpoint: the file. MoCo names the network in its entry `arch`.
 
     Raises:
         UserError: if the weights are certainly MoCo v3's ViT-S, and `model` does not have 12 heads.
@@ -121,6 +113,7 @@ def check_attention_heads(
     heads = next((count for count in counts if isinstance(count, int)), None)
     if not heads or getattr(positions, "shape", ())[2:] != (_VIT_S_WIDTH,):
         return
+    arch = checkpoint.state.get("arch")
     is_sure = layout is _MOCO_V3 and arch is None
     layout = _MOCO_V3 if _is_moco_v3_table(positions) else layout
     if layout is None or layout.heads in (None, heads):
@@ -131,8 +124,8 @@ def check_attention_heads(
         f"MODEL.ARGS.options.num_heads {layout.heads}."
     )
     if is_sure or (layout is _MOCO_V3 and arch in _MOCO_V3_VIT_S):
-        raise UserError(f"{source} holds {message}")
-    logger.warning("%s seems to hold %s", source, message, extra=CAVEAT)
+        raise UserError(f"{checkpoint.path} holds {message}")
+    logger.warning("%s seems to hold %s", checkpoint.path, message, extra=CAVEAT)
 
 
 def _is_moco_v3_table(positions: torch.Tensor | None) -> bool:

@@ -1,21 +1,56 @@
-"""Reading checkpoints. Each is one archive; a periodic one under FSDP also has a shard folder."""
+"""Reading checkpoints, and the files of weights that transformers, timm and safetensors write."""
 
+import functools
+import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from toolkit.runs import weights_path
-from toolkit.utils import UserError
-from toolkit.utils.file_io import local_path
+from toolkit.utils import UserError, require
+from toolkit.utils.file_io import local_path, read_text
 from toolkit.utils.tree import map_leaves
 
 from . import migrations
 from .archive import DamagedCheckpointError, load_archive
-from .foreign import INDEX_SUFFIX, read_safetensors, read_shards, weights_file
-from .lazy import read_all
+from .lazy import LazyTensor, read_all
+from .migrations import State
+from .shard_folder import MARKER
 
-SHARD_MARKER = "__shard__"
+_RAW = ("model", "state_dict", "model_state_dict")
+_AVERAGED = ("ema", "state_dict_ema", "model_ema")
+_IN_FOLDER = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+
+
+@dataclass
+class Checkpoint:
+    """A file of weights, and its contents."""
+
+    path: str
+    state: State
+
+    def weights(self, kind: str) -> State:
+        """Return the model's state dict: `raw`, `ema`, or for `auto` any average that it has."""
+        for key in {"raw": _RAW, "ema": _AVERAGED}.get(kind, _AVERAGED + _RAW):
+            if isinstance(self.state.get(key), Mapping):
+                return dict(self.state[key])
+        if kind == "ema":
+            raise UserError(
+                f"MODEL.WEIGHTS_KIND is ema, but {self.path} has no averaged weights. Use raw."
+            )
+        return self.state
+
+    def refuse_if_partial(self) -> None:
+        if self.state.get("frozen"):
+            raise UserError(
+                f"{self.path} leaves out frozen weights, so it serves resume only. "
+                "Use model_best.pth or model_final.pth."
+            )
 
 
 def is_toolkit_checkpoint(state: Mapping[str, Any]) -> bool:
@@ -27,7 +62,7 @@ def is_toolkit_checkpoint(state: Mapping[str, Any]) -> bool:
     return "format_version" in state
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_checkpoint(path: str | os.PathLike[str]) -> State:
     """Read a whole checkpoint into CPU memory, without running any code from the file.
 
     The checksums of a zip-format `torch.save` file are verified first.
@@ -49,7 +84,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def open_checkpoint(
     path: str | os.PathLike[str], lazily: bool = True, verify: bool = True
-) -> dict[str, Any]:
+) -> State:
     """Like `read_checkpoint`, but for a checkpoint that may not fit in memory.
 
     Args:
@@ -64,43 +99,71 @@ def open_checkpoint(
     Raises:
         UserError: as for `read_checkpoint`.
     """
-    file = local_path(weights_path(path))
-    file = (weights_file(file) or file) if file.is_dir() else file
-    if not file.is_file():
-        cure = " Give a .pth file in it." if file.is_dir() else ""
-        raise UserError(f"There is no checkpoint file {file}.{cure}")
-    if file.name.endswith(INDEX_SUFFIX):
-        return read_shards(file, lambda shard: open_checkpoint(shard, lazily, verify))
-    if file.suffix.lower() == ".safetensors":
-        return read_safetensors(file, lazily)
-    state = load_archive(file, lazily, verify)
-    if not isinstance(state, dict):
-        raise DamagedCheckpointError(file, f"it holds a {type(state).__name__}, not a dict")
+    state: State = {}
+    for file in weight_files(path):
+        if not file.is_file():
+            cure = " Give a .pth file in it." if file.is_dir() else ""
+            raise UserError(f"There is no checkpoint file {file}.{cure}")
+        if file.suffix.lower() == ".safetensors":
+            state |= _read_safetensors(file, lazily)
+            continue
+        contents = load_archive(file, lazily, verify)
+        if not isinstance(contents, dict):
+            raise DamagedCheckpointError(file, f"it holds a {type(contents).__name__}, not a dict")
+        state |= contents
     if not is_toolkit_checkpoint(state):
         return state
     migrations.refuse_newer(state, file)
     if "shards" in state:
-        state = _with_shards(state, file, verify)
+        tensors = migrations.open_shards(state, file, verify)
+        state = map_leaves(
+            lambda marker: tensors[marker[MARKER]],
+            lambda value: isinstance(value, dict) and MARKER in value,
+            state,
+        )
+        del state["shards"]
         if not lazily:
             state = read_all(state)
     if lazily:
         _read_small_parts(state)
     migrations.upgrade(state)
-    return dict(state)
+    return state
 
 
-def _with_shards(state: dict[str, Any], file: Path, verify: bool) -> dict[str, Any]:
-    folder = file.with_name(Path(state["shards"]["folder"]).name)
-    tensors = migrations.open_shards(state, folder, file, verify)
-    del state["shards"]
-    return map_leaves(
-        lambda marker: tensors[marker[SHARD_MARKER]],
-        lambda value: isinstance(value, dict) and SHARD_MARKER in value,
-        state,
-    )
+def weight_files(path: str | os.PathLike[str]) -> list[Path]:
+    """Return the file that a path, URL or folder stands for, or the files that its index lists."""
+    file = local_path(weights_path(path))
+    inside = (file / f"{name}{suffix}" for name in _IN_FOLDER for suffix in ("", _INDEX))
+    file = next(filter(Path.is_file, inside), file)
+    if not file.name.endswith(_INDEX):
+        return [file]
+    try:
+        names = json.loads(read_text(file))["weight_map"].values()
+        return sorted({file.with_name(Path(name).name) for name in names})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{file} does not list shards under `weight_map`. Save it again.") from None
 
 
-def _read_small_parts(state: dict[str, Any]) -> None:
+def _read_safetensors(file: Path, lazily: bool) -> dict[str, Tensor]:
+    library = require("safetensors.torch", extra="export")
+
+    def fetch(name: str, rows: slice | None) -> Tensor:
+        # safetensors memory-maps the file, and pages that were read count as used memory until it
+        # is closed, so open it anew for each tensor.
+        with library.safe_open(file, "pt") as opened:
+            whole: Tensor = opened.get_tensor(name)
+            return whole[rows or ...].clone()
+
+    try:
+        mapped: dict[str, Tensor] = library.load_file(file)
+    except Exception as error:
+        raise DamagedCheckpointError(file, str(error)) from None
+    if not lazily:
+        return mapped
+    return {name: LazyTensor.like(mapped[name], functools.partial(fetch, name)) for name in mapped}
+
+
+def _read_small_parts(state: State) -> None:
     """Read all but the weights and optimizer state, as hooks and loaders keep what they get."""
     trainer = state.get("trainer", {})
     levels = [(state, {"model", "ema", "task", "trainer"}), (trainer, {"optimizers"})]

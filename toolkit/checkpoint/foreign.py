@@ -1,143 +1,83 @@
-"""Reading weights in the forms that transformers, timm and safetensors write."""
+"""Matching weights to a model that ties some of them, or that is from transformers."""
 
 import copy
-import functools
-import json
 import logging
-from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from toolkit.utils import UserError, require, torch_compat
-from toolkit.utils.file_io import read_text
+from toolkit.utils import seeding, torch_compat
 
-from .archive import DamagedCheckpointError
 from .lazy import LazyTensor, read_all
+from .migrations import State
 
 logger = logging.getLogger(__name__)
-
-_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
-INDEX_SUFFIX = ".index.json"
-
-
-def weights_file(folder: Path) -> Path | None:
-    """Return the file of a `save_pretrained` folder that holds or indexes the weights."""
-    candidates = (folder / f"{name}{suffix}" for name in _FILES for suffix in ("", INDEX_SUFFIX))
-    return next((path for path in candidates if path.is_file()), None)
-
-
-def read_safetensors(file: Path, lazily: bool) -> dict[str, Any]:
-    library = require("safetensors.torch", extra="export")
-
-    def fetch(name: str, rows: slice | None) -> torch.Tensor:
-        # safetensors memory-maps the file, and pages that were read count as used memory until it
-        # is closed, so open it anew for each tensor.
-        with library.safe_open(file, "pt") as opened:
-            whole: torch.Tensor = opened.get_tensor(name)
-            return (whole if rows is None else whole[rows]).clone()
-
-    try:
-        if not lazily:
-            return dict(library.load_file(file))
-        with library.safe_open(file, "pt") as opened:
-            return {
-                name: LazyTensor.like(opened.get_tensor(name), functools.partial(fetch, name))
-                # Use the same order as `load_file`.
-                for name in getattr(opened, "offset_keys", opened.keys)()
-            }
-    except Exception as error:
-        raise DamagedCheckpointError(file, str(error)) from None
-
-
-def read_shards(index: Path, read: Callable[[Path], Mapping[str, Any]]) -> dict[str, Any]:
-    try:
-        names = sorted(
-            {Path(name).name for name in json.loads(read_text(index))["weight_map"].values()}
-        )
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(
-            f"{index} does not list shards under `weight_map`. Save it again."
-        ) from None
-    return {name: value for shard in names for name, value in read(index.with_name(shard)).items()}
 
 
 def is_transformers_model(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
-def as_transformers_reads(
-    model: nn.Module, weights: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
+def is_outside_base(model: Any, name: str) -> bool:
+    """Return whether a weight is of a task's head, or of the pooler, which only some tasks have."""
+    root = name.partition(".")[0]
+    in_base = root == model.base_model_prefix or hasattr(model.base_model, root)
+    return "pooler" in name or not in_base
+
+
+def as_transformers_reads(model: Any, weights: State) -> tuple[State, list[str]]:
     """Return the weights under the names that `model` uses, and the names of the unused ones.
 
     transformers saves some models under other names than they have in memory, adds or drops the
     base model's prefix, and leaves out tied weights. Its own loader handles all of that, so it is
     used unless the weights are lazy and match by prefix alone.
     """
+    from transformers.utils import logging as its_logging
+
     if any(isinstance(value, LazyTensor) for value in weights.values()):
-        matched = _matched_by_prefix(model, weights)
-        if matched:
+        if matched := _matched_by_prefix(model, weights):
             return matched
         logger.warning(
             "Only transformers can match these weights to the model, so for a moment each rank "
             "holds all of them."
         )
-    with torch_compat.without_dispatch_modes():
-        return _matched_by_transformers(model, read_all(weights))
-
-
-def _matched_by_prefix(
-    model: Any, weights: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[str]] | None:
-    """Match weights without reading them, if only the head differs. Otherwise return None."""
-    own, prefix = model.state_dict(), f"{model.base_model_prefix}."
-    names = {name.removeprefix(prefix): name for name in own}
-    theirs = {name.removeprefix(prefix): name for name in weights}
-    found = {names[short]: weights[name] for short, name in theirs.items() if short in names}
-    unused = [name for short, name in theirs.items() if short not in names]
-    found = with_tied(found, model)
-    missing = own.keys() - found.keys()
-    base = {name.partition(".")[0] for name in model.base_model.state_dict()} - {"pooler"}
-    in_base = any(
-        name.removeprefix(prefix).partition(".")[0] in base for name in (*missing, *unused)
-    )
-    may_be_renamed = {own[name].shape for name in missing} & {weights[n].shape for n in unused}
-    return None if in_base or may_be_renamed else (found, sorted(unused))
-
-
-def _matched_by_transformers(
-    model: Any, weights: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
-    from transformers.utils import logging as its_logging
-
     verbosity = its_logging.get_verbosity()
-    its_logging.set_verbosity_error()  # the caller reports what is left out
+    its_logging.set_verbosity_error()  # The caller reports what is left out.
     try:
-        loaded, report = type(model).from_pretrained(
-            None,
-            config=copy.deepcopy(model.config),
-            state_dict=dict(weights),
-            dtype=model.dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        with torch_compat.without_dispatch_modes(), seeding.isolated_rng():
+            loaded, report = type(model).from_pretrained(
+                None,
+                config=copy.deepcopy(model.config),
+                state_dict=read_all(weights),
+                dtype=model.dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+            found = loaded.state_dict()
     finally:
         its_logging.set_verbosity(verbosity)
-    misshapen = [
-        entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]
-    ]
-    invented = {*report["missing_keys"], *misshapen}
-    found = {name: value for name, value in loaded.state_dict().items() if name not in invented}
+    for entry in *report["missing_keys"], *report["mismatched_keys"]:
+        found.pop(entry if isinstance(entry, str) else entry[0], None)
     return found, sorted(report["unexpected_keys"])
 
 
-def with_tied(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+def _matched_by_prefix(model: Any, weights: State) -> tuple[State, list[str]] | None:
+    """Match weights without reading them, if only the head differs. Otherwise return None."""
+    own, prefix = model.state_dict(), f"{model.base_model_prefix}."
+    own_names = {name.removeprefix(prefix): name for name in own}
+    renamed = {own_names.get(name.removeprefix(prefix), name): weights[name] for name in weights}
+    found = with_tied(renamed, model)
+    missing, unused = own.keys() - found, found.keys() - own
+    may_be_renamed = {own[name].shape for name in missing} & {found[n].shape for n in unused}
+    if may_be_renamed or not all(is_outside_base(model, name) for name in missing | unused):
+        return None
+    return found, sorted(unused)
+
+
+def with_tied(weights: State, model: nn.Module) -> State:
     """Add the missing names of tied weights, because safetensors stores only one name of each."""
     own = model.state_dict(keep_vars=True)
-    tensors = {name: value for name, value in own.items() if torch.is_tensor(value)}
-    stored = {id(tensor): weights[name] for name, tensor in tensors.items() if name in weights}
-    missing = {name: id(tensor) for name, tensor in tensors.items() if name not in weights}
-    return {**weights, **{name: stored[key] for name, key in missing.items() if key in stored}}
+    ids = {name: id(value) for name, value in own.items() if torch.is_tensor(value)}
+    stored = {ids[name]: weights[name] for name in ids if name in weights}
+    return weights | {n: stored[ids[n]] for n in ids if n not in weights and ids[n] in stored}

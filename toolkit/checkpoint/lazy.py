@@ -1,14 +1,19 @@
 """Tensors whose values stay where they are, in a file or on other ranks, until they are used."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from toolkit.utils import torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors
 
+Fetch = Callable[[slice | None], Tensor]
+
+# These describe a tensor, and so need none of its values.
 _DESCRIPTIONS = {
     "shape",
     "size",
@@ -30,7 +35,9 @@ _DESCRIPTIONS = {
     "is_sparse",
     "is_nested",
     "is_quantized",
+    "requires_grad_",
     "__hash__",
+    "__set__",
 }
 
 
@@ -40,19 +47,15 @@ def function_name(function: Any) -> str:
     return str(function.__self__.__name__ if name == "__get__" else name)
 
 
-class LazyTensor(torch.Tensor):
+class LazyTensor(Tensor):
     """A tensor that knows its shape, dtype and device, and fetches its values at every use."""
 
-    fetch: Callable[[slice | None], torch.Tensor]
+    fetch: Fetch
     home: torch.device
-    assigned: torch.Tensor | None
+    assigned: Tensor | None = None
 
     @staticmethod
-    def like(
-        model: torch.Tensor,
-        fetch: Callable[[slice | None], torch.Tensor],
-        home: torch.device = CPU,
-    ) -> "LazyTensor":
+    def like(model: Tensor, fetch: Fetch, home: torch.device = CPU) -> "LazyTensor":
         """Make a lazy tensor with the shape and dtype of the tensor `model`.
 
         `fetch(rows)` must return those rows, or all rows for None, on the device `home`.
@@ -61,27 +64,28 @@ class LazyTensor(torch.Tensor):
             lazy = torch.empty(model.shape, dtype=model.dtype, device="meta").as_subclass(
                 LazyTensor
             )
-        lazy.fetch, lazy.home, lazy.assigned = fetch, home, None
+        lazy.fetch, lazy.home = fetch, home
         return lazy
 
-    def read(self, rows: slice | None = None) -> torch.Tensor:
+    def read(self, rows: slice | None = None) -> Tensor:
         if self.assigned is not None:
             return self.assigned if rows is None else self.assigned[rows]
         with torch_compat.without_dispatch_modes():
             return self.fetch(rows)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.read().clone()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
-        if args and isinstance(own := args[0], LazyTensor):
+        if args and isinstance(args[0], LazyTensor):
+            own = args[0]
             if name == "__set__" and func.__self__.__name__ == "data":
                 own.assigned = _read(args[1])
                 return None
             if own.assigned is None:
-                if name in _DESCRIPTIONS or name in ("requires_grad_", "__set__"):
+                if name in _DESCRIPTIONS:
                     with torch_compat.without_torch_functions():
                         return func(*args, **kwargs)
                 if name in ("data", "detach"):
@@ -91,17 +95,10 @@ class LazyTensor(torch.Tensor):
         return func(*map_tensors(_read, args), **map_tensors(_read, kwargs))
 
 
-def _read(tensor: torch.Tensor) -> torch.Tensor:
+def _read(tensor: Tensor) -> Tensor:
     return tensor.read() if isinstance(tensor, LazyTensor) else tensor
 
 
 def read_all(state: object) -> Any:
     """Return `state` with ordinary tensors in place of lazy ones. Tied tensors stay tied."""
-    values: dict[int, torch.Tensor] = {}
-
-    def read_once(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in values:
-            values[id(tensor)] = _read(tensor)
-        return values[id(tensor)]
-
-    return map_tensors(read_once, state)
+    return map_tensors(functools.cache(_read), state)

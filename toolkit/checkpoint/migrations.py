@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
     from .lazy import LazyTensor
 
+State = dict[str, Any]
+"""The contents of a checkpoint, or a part of them, such as a state dict or the config."""
+
 FORMAT_VERSION = 3
 
 # The key in `info` that lists the settings which `replace_settings` replaced.
@@ -31,12 +34,12 @@ _FIRST_GROUPS = "first_groups"
 _FULL_LENGTH_SAMPLERS = ("shuffle", "sequential", "class_balanced", "weighted", "grouped")
 
 
-def upgrade_config(tree: dict[str, Any]) -> None:
+def upgrade_config(tree: State) -> None:
     """Bring the keys of a config file, or of a checkpoint's config, up to date in place."""
     tree.pop("RULES", None)
 
 
-def refuse_newer(state: Mapping[str, Any], file: Path) -> None:
+def refuse_newer(state: State, file: Path) -> None:
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{file} has format version {state['format_version']}, but this toolkit reads up to "
@@ -44,7 +47,7 @@ def refuse_newer(state: Mapping[str, Any], file: Path) -> None:
         )
 
 
-def upgrade(state: dict[str, Any]) -> None:
+def upgrade(state: State) -> None:
     """Bring a checkpoint up to date in place. Its weights may still be on disk."""
     if state["format_version"] == FORMAT_VERSION:
         return
@@ -74,18 +77,18 @@ def upgrade(state: dict[str, Any]) -> None:
     state["format_version"] = FORMAT_VERSION
 
 
-def replace_settings(state: dict[str, Any], new: Mapping[str, Any]) -> None:
+def replace_settings(state: State, new: State) -> None:
     """Change dotted keys of a checkpoint's config, and record the change in its `info`.
 
     The user's own config file still has the old values. The record lets `with_replaced_settings`
     make the same change there, at this resume and at every later one.
     """
-    old = {key: _setting(state["config"], key) for key in new}
+    old = {key: setting_at(state["config"], key) for key in new}
     state["info"].setdefault(_REPLACED, []).append({"old": old, "new": dict(new)})
     _assign(state["config"], new)
 
 
-def with_replaced_settings(cfg: Any, info: Mapping[str, Any]) -> Any:
+def with_replaced_settings(cfg: Any, info: State) -> Any:
     """Return a frozen copy of `cfg` with the replacements that a checkpoint's `info` records.
 
     A setting that the user has changed since the run was stored keeps the user's value.
@@ -93,13 +96,13 @@ def with_replaced_settings(cfg: Any, info: Mapping[str, Any]) -> Any:
     cfg = cfg.clone()
     cfg.defrost()
     for change in info.get(_REPLACED, ()):
-        if all(_setting(cfg, key) == value for key, value in change["old"].items()):
+        if all(setting_at(cfg, key) == value for key, value in change["old"].items()):
             _assign(cfg, change["new"])
     cfg.freeze()
     return cfg
 
 
-def _setting(config: Any, key: str) -> Any:
+def setting_at(config: Any, key: str) -> Any:
     """Return the value of a dotted key, or None if the config lacks it."""
     for name in key.split("."):
         if isinstance(config, list | tuple):
@@ -108,69 +111,69 @@ def _setting(config: Any, key: str) -> Any:
     return config
 
 
-def _assign(config: Any, settings: Mapping[str, Any]) -> None:
+def _assign(config: Any, settings: State) -> None:
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        _setting(config, section)[name] = value
+        setting_at(config, section)[name] = value
 
 
-def _keep_ddim(state: dict[str, Any]) -> None:
+def _keep_ddim(state: State) -> None:
     """Name DDIM in a video run, because it was the only solver and `auto` now means another."""
     if "VIDEO" not in state["config"]:
         return
     state["config"]["VIDEO"]["SAMPLE"].setdefault("SCHEDULER", {"NAME": "auto", "ARGS": {}})
-    if _setting(state["config"], "VIDEO.SAMPLE.SCHEDULER.NAME") == "auto":
+    if setting_at(state["config"], "VIDEO.SAMPLE.SCHEDULER.NAME") == "auto":
         replace_settings(state, {"VIDEO.SAMPLE.SCHEDULER.NAME": "ddim"})
 
 
-def _keep_augmentations(state: dict[str, Any]) -> None:
+def _keep_augmentations(state: State) -> None:
     """Keep the augmentations that a regression inherited from a recipe for classes."""
     config = state["config"]
-    if str(_setting(config, "TASK.NAME")).lower() != "regression":
+    if str(setting_at(config, "TASK.NAME")).lower() != "regression":
         return
     for key, unset in ("INPUT.AUGMENTATIONS", ()), ("TEST.FLIP", False), ("TEST.SHIFT", 0):
-        if stored := _setting(config, key):
+        if stored := setting_at(config, key):
             _assign(config, {key: unset})  # This is what the user's recipe gives now.
             replace_settings(state, {key: stored})
 
 
-def _keep_columns(state: dict[str, Any]) -> None:
+def _keep_columns(state: State) -> None:
     """Name the several targets that a run read from a table, whose choice may now be refused."""
     names = list(state["info"].get("targets", ()))
-    for index, entry in enumerate(_setting(state["config"], "DATASETS.TRAIN") or ()):
+    for index, entry in enumerate(setting_at(state["config"], "DATASETS.TRAIN") or ()):
         is_table = entry["NAME"].lower().endswith((".csv", ".tsv", ".txt"))
         if len(names) > 1 and is_table and "label" not in map(str.lower, entry["ARGS"]):
             replace_settings(state, {f"DATASETS.TRAIN.{index}.ARGS.classes": names})
 
 
-def _keep_size_limits(state: dict[str, Any]) -> None:
+def _keep_size_limits(state: State) -> None:
     """Shorten a detector's `INPUT.SIZE` to its two least numbers, which were the ones used."""
-    sizes = _setting(state["config"], "INPUT.SIZE") or ()
+    sizes = setting_at(state["config"], "INPUT.SIZE") or ()
     if "DETECTION" in state["config"] and len(sizes) > 2:
         replace_settings(state, {"INPUT.SIZE": tuple(sorted(sizes)[:2])})
 
 
-def _keep_texts_joined(state: dict[str, Any]) -> None:
+def _keep_texts_joined(state: State) -> None:
     """A classifier learned from two text columns as one text, where a new run gets a pair."""
-    if "classes" in state["info"] and len(_setting(state["config"], "TEXT.COLUMN") or ()) == 2:
+    if "classes" in state["info"] and len(setting_at(state["config"], "TEXT.COLUMN") or ()) == 2:
         state["config"]["TEXT"]["PAIR"] = True
         replace_settings(state, {"TEXT.PAIR": False})
 
 
-def _drop_readers_name(state: dict[str, Any]) -> None:
+def _drop_readers_name(state: State) -> None:
     """Results are now named after their data. A bare metric is the first dataset's, as before."""
     config = state["config"]
-    name, _, metric = (_setting(config, "TEST.BEST_METRIC") or "").partition("/")
-    first = _setting(config, "DATASETS.VAL.0") or _setting(config, "DATASETS.TEST.0")
+    name, _, metric = (setting_at(config, "TEST.BEST_METRIC") or "").partition("/")
+    first = setting_at(config, "DATASETS.VAL.0") or setting_at(config, "DATASETS.TEST.0")
     if metric and first and first["NAME"] == name:
         replace_settings(state, {"TEST.BEST_METRIC": metric})
 
 
-def _keep_length(state: dict[str, Any]) -> None:
+def _keep_length(state: State) -> None:
     """Give the run's length in steps, because an epoch had the length of the dataset."""
     solver = state["config"]["SOLVER"]
     size = state["trainer"]["circumstances"].get("training set's size")
-    if not size or _setting(state["config"], "DATALOADER.SAMPLER.NAME") in _FULL_LENGTH_SAMPLERS:
+    if not size or setting_at(state["config"], "DATALOADER.SAMPLER.NAME") in _FULL_LENGTH_SAMPLERS:
         return
     steps = size // solver["IMS_PER_BATCH"]
     if solver["MAX_EPOCHS"]:
@@ -180,7 +183,7 @@ def _keep_length(state: dict[str, Any]) -> None:
         replace_settings(state, {"SOLVER.WARMUP": round(float(solver["WARMUP"][:-2]) * steps)})
 
 
-def _upgrade_data(state: dict[str, Any], first_rules: bool) -> None:
+def _upgrade_data(state: State, first_rules: bool) -> None:
     """Keep those parts of the record of the data that are still computed in the same way."""
     trainer, data = state["trainer"], state["config"]["DATASETS"]
     datasets = {"DATASETS.TRAIN": {"size": trainer["circumstances"].get("training set's size")}}
@@ -196,7 +199,7 @@ def _upgrade_data(state: dict[str, Any], first_rules: bool) -> None:
 
 
 def redraw_split(
-    record: Mapping[str, Any], dataset: Any, task: type[Any], splits: ModuleType, data: Any
+    record: State, dataset: Any, task: type[Any], splits: ModuleType, data: Any
 ) -> "np.ndarray":
     """Draw the split of a run that did not store it, as that run's kind of task did.
 
@@ -246,7 +249,7 @@ def redraw_split(
     return np.flatnonzero(held)
 
 
-def _record_given_optimizer(state: dict[str, Any]) -> None:
+def _record_given_optimizer(state: State) -> None:
     """Let a run of `fit` go on as it began. It left out partial batches, and recorded no optimizer.
 
     It also seeded its sampler itself. The config keeps naming the optimizer that it did, whatever
@@ -263,7 +266,7 @@ def _record_given_optimizer(state: dict[str, Any]) -> None:
         state["info"].setdefault(_REPLACED, []).append({"old": {}, "new": kept})
 
 
-def narrow_to_samplers(state: dict[str, Any], sizes: Mapping[str, tuple[Any, Any]]) -> None:
+def narrow_to_samplers(state: State, sizes: Mapping[str, tuple[Any, Any]]) -> None:
     """Make the record of a run of `fit` count only the samples that its DataLoaders give.
 
     It counted their whole datasets, and validated on all samples, so those scores are dropped.
@@ -306,7 +309,7 @@ def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:
             layout.update(by_worker=layout.pop("by_lane"), readers=layout.pop("lanes"))
 
 
-def _regroup_training_state(state: dict[str, Any]) -> None:
+def _regroup_training_state(state: State) -> None:
     """Move the state of validation and EMA out of the hooks, and let no test data stop a run."""
     trainer, datasets = state["trainer"], state["config"]["DATASETS"]
     for own in trainer["ranks"]:
@@ -323,7 +326,7 @@ def _regroup_training_state(state: dict[str, Any]) -> None:
         replace_settings(state, {"TEST.PATIENCE": 0})
 
 
-def _rename_held_out(state: dict[str, Any]) -> None:
+def _rename_held_out(state: State) -> None:
     """Give the held-out data of a generative task, which was called `val`, the usual name."""
     config, trainer = state["config"], state["trainer"]
     if "DIFFUSION" not in config or config["DATASETS"]["VAL"]:
@@ -339,7 +342,7 @@ def _rename_held_out(state: dict[str, Any]) -> None:
         replace_settings(state, {"TEST.BEST_METRIC": metric.replace("val", "held_out", 1)})
 
 
-def _earlier_shortcuts(environment: dict[str, Any]) -> dict[str, str | None]:
+def _earlier_shortcuts(environment: State) -> dict[str, str | None]:
     """Return the proof's verdicts for a run that began without one.
 
     The run keeps its split, and stays without kernels if it had none. The rest is checked anew.
@@ -351,7 +354,7 @@ def _earlier_shortcuts(environment: dict[str, Any]) -> dict[str, str | None]:
 
 
 def regroup_optimizer(
-    saved: dict[str, Any],
+    saved: State,
     optimizer: "torch.optim.Optimizer",
     module: "torch.nn.Module",
     rebuild: Callable[..., "torch.optim.Optimizer"],
@@ -405,9 +408,7 @@ def regroup_optimizer(
     return True
 
 
-def open_shards(
-    state: Mapping[str, Any], folder: Path, owner: Path, verify: bool
-) -> "Mapping[Any, LazyTensor]":
+def open_shards(state: State, owner: Path, verify: bool) -> "Mapping[Any, LazyTensor]":
     """Return the tensors in a checkpoint's shard folder, by the markers that stand for them.
 
     In format 1, each rank wrote an archive with a list of its own shards.
@@ -418,6 +419,7 @@ def open_shards(
     from .lazy import LazyTensor
     from .shard_folder import existing_shard, open_shard_folder
 
+    folder = owner.with_name(Path(state["shards"]["folder"]).name)
     if state["format_version"] > 1:
         return open_shard_folder(folder, owner, verify)
     paths = [folder / f"rank{rank}.pth" for rank in range(state["shards"]["count"])]

@@ -8,26 +8,32 @@ index says where each piece is, in plain values, and holds each file's checksum.
 
 import functools
 import io
-from collections.abc import Mapping
+import secrets
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from toolkit.utils import comm
-from toolkit.utils.errors import RunError
+from toolkit.utils import RunError, comm
 
 from .archive import DamagedCheckpointError, checksum, load_archive, write_archive
 from .lazy import LazyTensor
+from .snapshot import snapshot
 
 INDEX = "index.pth"
+MARKER = "__shard__"
 
 
-def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Write each rank's part of `tensors`. Every rank must call it; rank 0 returns last."""
+def write_shards(path: Path, state: object) -> dict[str, Any]:
+    """Write the sharded tensors of live `state` into a new folder for the checkpoint `path`.
+
+    Every rank must call this function, and rank 0 returns last.
+
+    Returns:
+        A snapshot of the rest of the state, which refers to the folder and its tensors.
+    """
     import torch.distributed.checkpoint as dcp
-
-    described: dict[str, Any] = {}
 
     class Writer(dcp.FileSystemWriter):
         def write_data(self, plan: Any, planner: Any) -> Any:
@@ -38,12 +44,17 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
                 # first.
                 raise error.__context__ or error from None
 
-        def finish(self, metadata: Any, results: Any) -> None:
-            super().finish(metadata, results)
-            described.update(_describe(metadata, results))
+    tensors: dict[str, torch.Tensor] = {}
 
+    def set_aside(tensor: torch.Tensor, name: str) -> dict[str, str]:
+        key = f"{name}#{len(tensors)}" if name in tensors else name
+        tensors[key] = tensor
+        return {MARKER: key}
+
+    rest = snapshot(state, set_aside)
+    folder = path.with_suffix(comm.broadcast(f".{secrets.token_hex(4)}.shards"))
     try:
-        dcp.save(dict(tensors), storage_writer=Writer(folder))
+        metadata: Any = dcp.save(tensors, storage_writer=Writer(folder))
     except dcp.CheckpointException as error:  # This is a BaseException, not an Exception.
         rank, (cause, _) = min(error.failures.items())
         reason = getattr(cause, "strerror", None) or cause
@@ -52,32 +63,24 @@ def write_shard_folder(folder: Path, tensors: Mapping[str, torch.Tensor]) -> Non
         ) from cause
     # Each rank checksums the files that it wrote, because its machine still has them cached.
     own = folder.glob(f"__{comm.get_rank()}_*.distcp")
-    sums = comm.all_gather({path.name: checksum(path) for path in own})
-    if comm.is_main_process():
-        files = {name: crc for each in sums for name, crc in each.items()}
-        write_archive(folder / INDEX, {"files": files, "tensors": described})
+    sums = comm.all_gather({file.name: checksum(file) for file in own})
 
-
-def _describe(metadata: Any, results: list[list[Any]]) -> dict[str, Any]:
-    places = {
-        (result.index.fqn, result.index.offset): result.storage_data
-        for of_rank in results
-        for result in of_rank
-    }
-
-    def piece(name: str, chunk: Any) -> dict[str, Any]:
-        place = places[name, chunk.offsets]
+    def piece(name: str, chunk: dcp.ChunkStorageMetadata) -> dict[str, object]:
+        place = metadata.storage_data[dcp.metadata.MetadataIndex(name, chunk.offsets)]
         stored = {"file": place.relative_path, "offset": place.offset, "length": place.length}
         return {"corner": list(chunk.offsets), "shape": list(chunk.sizes), **stored}
 
-    return {
-        name: {
-            "shape": list(entry.size),
-            "dtype": entry.properties.dtype,
-            "pieces": [piece(name, chunk) for chunk in entry.chunks if chunk.sizes.numel()],
+    if comm.is_main_process():
+        described = {
+            name: {
+                "shape": list(entry.size),
+                "dtype": entry.properties.dtype,
+                "pieces": [piece(name, chunk) for chunk in entry.chunks if chunk.sizes.numel()],
+            }
+            for name, entry in metadata.state_dict_metadata.items()
         }
-        for name, entry in metadata.state_dict_metadata.items()
-    }
+        write_archive(folder / INDEX, {"files": dict(ChainMap(*sums)), "tensors": described})
+    return {**rest, "shards": {"folder": folder.name}}
 
 
 def open_shard_folder(folder: Path, owner: Path, verify: bool) -> dict[str, LazyTensor]:

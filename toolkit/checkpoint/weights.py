@@ -4,22 +4,20 @@ import collections
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from toolkit.utils import UserError, did_you_mean, seeding, torch_compat
+from toolkit.utils import UserError, did_you_mean, torch_compat
 
 from . import encoders
-from .files import is_toolkit_checkpoint, open_checkpoint
-from .foreign import as_transformers_reads, is_transformers_model, with_tied
+from .files import Checkpoint, is_toolkit_checkpoint, open_checkpoint
+from .foreign import as_transformers_reads, is_outside_base, is_transformers_model, with_tied
 from .lazy import read_all
+from .migrations import State
 
 logger = logging.getLogger(__name__)
 
-_RAW = ("model", "state_dict", "model_state_dict")
-_AVERAGED = ("ema", "state_dict_ema", "model_ema")
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
@@ -56,177 +54,135 @@ def load_weights(
     # During a build on the meta device, a torch function mode makes deferred weights look real.
     with torch_compat.without_torch_functions():
         lazily = any(p.is_meta for p in model.parameters())
-    load_part(model, open_checkpoint(path, lazily), str(path), kind, into, allow_new_head, part)
+    checkpoint = Checkpoint(str(path), open_checkpoint(path, lazily))
+    load_part(model, checkpoint, kind, into, allow_new_head, part)
 
 
 def load_part(
-    model: nn.Module,
-    state: Mapping[str, Any],
-    source: str,
-    kind: str,
-    into: str,
-    allow_new_head: bool,
-    part: str,
+    model: nn.Module, checkpoint: Checkpoint, kind: str, into: str, allow_new_head: bool, part: str
 ) -> None:
-    """Like `load_weights`, for the contents of a file that is already open."""
-    weights = select_part(state, kind, source, part)
-    target = submodule(model, into)
-    if not (is_toolkit_checkpoint(state) or is_transformers_model(target)):
-        weights = _encoder_or_all(target, weights, source)
-        layout = encoders.find_layout(_flattened(select_weights(state, "raw", source)))
-        arch = state.get("arch")
-        encoders.check_attention_heads(target, _flattened(weights), layout, arch, source)
-    fit_weights(target, weights, source, allow_new_head)
+    """Like `load_weights`, for a file that is already open."""
+    checkpoint.refuse_if_partial()
+    weights = checkpoint.weights(kind)
+    if part:
+        weights = _part_of(checkpoint, weights, part)
+    try:
+        target = model.get_submodule(into)
+    except AttributeError:
+        hint = did_you_mean(into, filter(None, dict(model.named_modules())))
+        raise UserError(
+            f"MODEL.WEIGHTS_INTO: the model has no submodule {into!r}. {hint}"
+        ) from None
+    if not (is_toolkit_checkpoint(checkpoint.state) or is_transformers_model(target)):
+        weights = _encoder_or_all(target, weights, checkpoint)
+    fit_weights(target, weights, checkpoint.path, allow_new_head)
     loaded = set(target.parameters())
     rest = [name for name, parameter in model.named_parameters() if parameter not in loaded]
-    if rest:
-        logger.info("Outside %s, these keep their initial values: %s.", into, _summary(rest))
+    _log_names(f"Outside {into}, these keep their initial values", rest)
 
 
-def _encoder_or_all(model: nn.Module, weights: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+def _encoder_or_all(model: nn.Module, weights: State, checkpoint: Checkpoint) -> State:
     flat, own = _flattened(weights), _flattened(model.state_dict())
-    layout = encoders.find_layout(flat, own)
-    if layout:
-        weights = encoders.encoder_weights(flat, layout)
+    if layout := encoders.find_layout(flat, own):
+        inside = _under(flat, layout.prefix)
+        weights = {name: inside[name] for name in inside if not name.startswith(layout.projection)}
         others = [name for name in flat if name.removeprefix(layout.prefix) not in weights]
-        logger.info(
-            "%s has the layout of %s. Only its encoder is taken, and not: %s.",
-            source,
-            layout.method,
-            _summary(others) or "anything else",
-        )
+        text = f"{checkpoint.path} has the layout of {layout.method}. Only its encoder is taken"
+        _log_names(f"{text}, and not", others or ["anything else"])
+    layout = encoders.find_layout(_flattened(checkpoint.weights("raw")))
+    encoders.check_attention_heads(model, _flattened(weights), layout, checkpoint)
     return encoders.with_timm_swin_names(weights, own)
 
 
-def trained_preprocessing(state: Mapping[str, Any]) -> Mapping[str, Any]:
+def trained_preprocessing(state: State) -> State:
     """Return what a file says about the images that its weights expect, as entries of `info`."""
     if is_toolkit_checkpoint(state):
         return dict(state["info"])
-    return encoders.normalization(_flattened(select_weights(state, "raw", "MODEL.WEIGHTS")))
+    return encoders.normalization(_flattened(Checkpoint("", state).weights("raw")))
 
 
-def select_part(state: Mapping[str, Any], kind: str, source: str, part: str) -> Mapping[str, Any]:
-    """Return the weights under `part`, looking first in the model's state dict, then elsewhere."""
-    weights = select_weights(state, kind, source)
-    if not part:
-        return weights
+def _part_of(checkpoint: Checkpoint, weights: State, part: str) -> State:
+    """Return the tensors under `part`, looking first in the model's `weights`, then elsewhere."""
+    source, state = checkpoint.path, checkpoint.state
     prefix = part.rstrip(".") + "."
-    for candidates in weights, state.get("task", {}) if is_toolkit_checkpoint(state) else {}, state:
-        flat = _flattened(candidates)
-        found = {n.removeprefix(prefix): v for n, v in flat.items() if n.startswith(prefix)}
-        if found:
-            others = [name for name in _flattened(weights) if not name.startswith(prefix)]
-            if others:
-                logger.info(
-                    "Only %s is taken from %s, and not: %s.", part, source, _summary(others)
-                )
+    task = state["task"] if is_toolkit_checkpoint(state) else {}
+    places = [_flattened(each) for each in (weights, task, state)]
+    for flat in places:
+        if found := _under(flat, prefix):
+            others = [name for name in places[0] if not name.startswith(prefix)]
+            _log_names(f"Only {part} is taken from {source}, and not", others)
             return found
-    names = [*_flattened(weights), *_flattened(state.get("task", {})), *_flattened(state)]
-    parts = {".".join(name.split(".")[: prefix.count(".")]) for name in names}
+    parts = {".".join(name.split(".")[: prefix.count(".")]) for flat in places for name in flat}
     raise UserError(
         f"MODEL.WEIGHTS_FROM: {source} has no part {part!r}. {did_you_mean(part, parts, 20)}"
     )
 
 
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _under(weights: State, prefix: str) -> State:
+    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+
+
+def _flattened(tree: Mapping[str, object], prefix: str = "") -> State:
     """Return every tensor by its dotted name, without the prefixes of DDP and `torch.compile`."""
-    flat: dict[str, Any] = {}
+    flat: State = {}
     for name, value in tree.items():
         name = prefix + _unwrapped(str(name), {})
         if isinstance(value, Mapping):
             flat |= _flattened(value, f"{name}.")
-        elif isinstance(value, torch.Tensor):
+        elif torch.is_tensor(value):
             flat[name] = value
     return flat
 
 
-def _summary(names: list[str]) -> str:
-    """List `names` for a message. If there are many, count them by top-level module instead."""
-    if len(names) <= 8:
-        return ", ".join(names)
-    counts = collections.Counter(name.partition(".")[0] for name in names)
-    return ", ".join(f"{top} ({count} tensors)" for top, count in counts.items())
-
-
-def submodule(model: nn.Module, name: str) -> nn.Module:
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        hint = did_you_mean(name, [name for name, _ in model.named_modules() if name])
-        raise UserError(
-            f"MODEL.WEIGHTS_INTO: the model has no submodule {name!r}. {hint}"
-        ) from None
-
-
-def select_weights(state: Mapping[str, Any], kind: str, source: str) -> Mapping[str, Any]:
-    """Return the model's state dict, raw or averaged, from the contents of a file."""
-    if state.get("frozen"):
-        raise UserError(
-            f"{source} leaves out frozen weights, so it serves resume only. "
-            "Use model_best.pth or model_final.pth."
-        )
-    keys = {"raw": _RAW, "ema": _AVERAGED}.get(kind, _AVERAGED + _RAW)
-    for key in keys:
-        if isinstance(state.get(key), Mapping):
-            return dict(state[key])
-    if kind == "ema":
-        raise UserError(
-            f"MODEL.WEIGHTS_KIND is ema, but {source} has no averaged weights. Use raw."
-        )
-    return state
+def _log_names(text: str, names: list[str]) -> None:
+    """Log `names` after `text`, if there are any. Many are counted by top-level module instead."""
+    if len(names) > 8:
+        counts = collections.Counter(name.partition(".")[0] for name in names)
+        names = [f"{top} ({count} tensors)" for top, count in counts.items()]
+    if names:
+        logger.info("%s: %s.", text, ", ".join(names))
 
 
 def fit_weights(
-    model: nn.Module, weights: Mapping[str, Any], source: str, allow_new_head: bool = False
+    model: nn.Module, weights: State, source: str, allow_new_head: bool = False
 ) -> None:
+    """Load a state dict whose names and shapes match the model's, or raise a UserError."""
     own = model.state_dict()
-    weights = {_unwrapped(str(name), own): value for name, value in weights.items()}
-    weights = with_tied(weights, model)
-    outside_base: set[str] = set()
-    unexpected = [name for name in weights if name not in own]
-    if is_transformers_model(model) and weights.keys() != own.keys():
-        with seeding.isolated_rng():
-            found, unexpected = as_transformers_reads(model, weights)
-        weights = {name: value for name, value in weights.items() if name in own} | found
-        # Only the task's head may differ, and the pooler, which only some tasks have.
-        base = getattr(model, "base_model_prefix", "")
-        is_base = not hasattr(model, base)
-        roots = {name.partition(".")[0] for name in own} if is_base else {base}
-        roots |= {base, *(name.split(".")[1] for name in own if name.startswith(f"{base}."))}
-        outside_base = {
-            name
-            for name in (*own, *unexpected)
-            if name.partition(".")[0] not in roots or "pooler" in name
-        }
+    weights = with_tied({_unwrapped(str(name), own): weights[name] for name in weights}, model)
+    unused = [name for name in weights if name not in own]
+    by_transformers = is_transformers_model(model) and weights.keys() != own.keys()
+    if by_transformers:
+        found, unused = as_transformers_reads(model, weights)
+        weights |= found
     computed = torch_compat.unsaved_buffer_names(model)
-    ignored = [name for name in unexpected if name in computed]
-    if ignored:
-        logger.info("The model computes these for itself: %s.", _summary(ignored))
-    unexpected = [name for name in unexpected if name not in computed]
+    _log_names("The model computes these for itself", sorted(computed.intersection(unused)))
+    unused = [name for name in unused if name not in computed]
     misshapen = [name for name in own if name in weights and _differ(own[name], weights[name])]
     missing = [name for name in own if name not in weights and "num_batches_tracked" not in name]
-    if misshapen or missing or unexpected:
-        head_only = outside_base.issuperset(misshapen + missing + unexpected) or (
-            _within_head(misshapen + missing, own) and _within_head(unexpected, weights)
-        )
-        if not (allow_new_head and head_only and len(misshapen + missing) < len(own)):
+    new = misshapen + missing
+    if new or unused:
+        head_only = _within_head(new, own) and _within_head(unused, weights)
+        head_only |= by_transformers and all(is_outside_base(model, name) for name in new + unused)
+        if not (allow_new_head and head_only and len(new) < len(own)):
             shapes = [
                 f"{name} is {tuple(getattr(weights[name], 'shape', ()))}, "
                 f"not {tuple(own[name].shape)}"
                 for name in misshapen
             ]
-            raise _misfit(source, {"wrong shape": shapes, "missing": missing, "unused": unexpected})
-        if misshapen or missing:
-            logger.info("New head: %s keep initial values.", ", ".join(misshapen + missing))
-        if unexpected:
-            logger.info("The old head in %s is not used: %s.", source, ", ".join(unexpected))
-    fitting = {name: weights[name] for name in own if name in weights and name not in misshapen}
-    # A module copies weights but keeps extra state as given, so that must not be lazy.
-    fitting |= {name: read_all(v) for name, v in fitting.items() if name.endswith("_extra_state")}
+            raise _misfit(source, {"wrong shape": shapes, "missing": missing, "unused": unused})
+        if new:
+            logger.info("New head: %s keep initial values.", ", ".join(new))
+        _log_names(f"The old head in {source} is not used", unused)
+    fitting = {
+        # A module copies weights but keeps extra state as given, so that must not be lazy.
+        name: read_all(weights[name]) if name.endswith("_extra_state") else weights[name]
+        for name in own
+        if name in weights and name not in misshapen
+    }
     model.load_state_dict(fitting, strict=False)
 
 
-def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
+def _unwrapped(name: str, own: State) -> str:
     """Remove the prefixes of DDP and `torch.compile`, unless the model has `name` itself."""
     while name not in own and name.startswith(_WRAPPERS):
         name = name.partition(".")[2]
@@ -239,9 +195,9 @@ def _differ(ours: object, theirs: object) -> bool:
     return getattr(theirs, "shape", None) != ours.shape
 
 
-def _within_head(names: list[str], state: Mapping[str, Any]) -> bool:
+def _within_head(names: list[str], state: State) -> bool:
     """Return whether all `names` are in the last layer of `state`, or in a child such as `fc`."""
-    last = str(next(reversed(list(state)), "")).rpartition(".")[0]
+    last = next(reversed(state), "").rpartition(".")[0]
     heads = ("head", "fc", "classifier")
     return all(name.rpartition(".")[0] == last or name.split(".")[0] in heads for name in names)
 

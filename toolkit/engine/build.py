@@ -1,22 +1,20 @@
 """Building the parts of a run from a config. Each part gets its own random seed."""
 
-import contextlib
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Literal
 
-from torch.nn.parameter import is_lazy
+from torch import nn
 
-from toolkit.checkpoint.files import is_toolkit_checkpoint
-from toolkit.checkpoint.migrations import with_replaced_settings
-from toolkit.checkpoint.weights import select_weights
+from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint
+from toolkit.checkpoint.migrations import State, with_replaced_settings
 from toolkit.config import CfgNode, Timeline, build_component, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
-from toolkit.data import TrainLoader
-from toolkit.data.run_data import RunData, record_in
+from toolkit.data import TrainLoader, holds_out, index_of
+from toolkit.data.run_data import HELD_OUT, Datasets, RunData, record_in
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
@@ -29,10 +27,11 @@ from .parallel.meta_build import build_on_meta
 from .parallel.placement import Placement, Replicated
 from .parallel.sharded import Sharded, is_sharding
 from .precision import sync_batch_norms, widen_trained_weights
+from .resume import ResumePoint
 from .runtime import Runtime
 from .step.compilation import compile_task
 from .step.recomputation import recompute_activations
-from .weights import Checkpoint, load_model, open_weights, restore_task
+from .weights import load_model, open_weights, restore_task
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ logger = logging.getLogger(__name__)
 GIVEN = "given"
 
 
-def settle_config(cfg: CfgNode, checkpoint: Mapping[str, Any] | None = None) -> CfgNode:
+def settle_config(cfg: CfgNode, checkpoint: State | None = None) -> CfgNode:
     """Return the frozen copy of `cfg` that a run uses.
 
     The components' names and arguments are checked, and paths are made absolute. A `SEED` of -1
@@ -58,70 +57,109 @@ def settle_config(cfg: CfgNode, checkpoint: Mapping[str, Any] | None = None) -> 
     cfg = resolve_components(cfg)
     cfg = with_replaced_settings(cfg, checkpoint["info"] if checkpoint else {})
     cfg.defrost()
+    amp = cfg.SOLVER.AMP
     if checkpoint and cfg.SEED == -1:
         cfg.SEED = checkpoint["config"]["SEED"]
-    if checkpoint and cfg.SOLVER.AMP.ENABLED == "auto":
-        cfg.SOLVER.AMP.ENABLED = checkpoint["config"]["SOLVER"]["AMP"]["ENABLED"]
+    if checkpoint and amp.ENABLED == "auto":
+        amp.ENABLED = checkpoint["config"]["SOLVER"]["AMP"]["ENABLED"]
     if cfg.SEED == -1:
         cfg.SEED = comm.broadcast(secrets.randbelow(2**31))
-    if cfg.SOLVER.AMP.ENABLED == "auto":
-        cfg.SOLVER.AMP.ENABLED = comm.broadcast(profits_from_amp(select(cfg.MODEL.DEVICE)))
+    if amp.ENABLED == "auto":
+        amp.ENABLED = comm.broadcast(profits_from_amp(select(cfg.MODEL.DEVICE)))
     cfg.freeze()
     reads.track(cfg)
     return cfg
 
 
-def task_class(cfg: CfgNode) -> type[Task]:
-    found = look_up(TASK_REGISTRY, cfg.TASK.NAME, "TASK")
-    if not (isinstance(found, type) and issubclass(found, Task)):
-        raise UserError(f"TASK: {cfg.TASK.NAME} must be a subclass of toolkit.tasks.Task.")
-    return found
-
-
-def _configured_dataset(cfg: CfgNode) -> Any:
-    return task_class(cfg).build_train_dataset(cfg)
-
-
-def _configured_task(cfg: CfgNode, info: Mapping[str, Any]) -> Task:
-    task: Task = build_component(TASK_REGISTRY, cfg.TASK, "TASK", cfg=cfg, info=info)
-    return task
-
-
-@dataclasses.dataclass(frozen=True)
 class TaskSource:
-    """Where a run gets its task and its training data. By default, both come from the config.
+    """Where a run or an evaluation gets its task and its data. By default, that is the config."""
 
-    Attributes:
-        task_class: returns the class whose `describe` is called.
-        dataset: returns the whole training dataset, or None.
-        task: returns the task, given the config and the data's `info`.
-    """
+    cfg: CfgNode
+    task: Task
+    model: nn.Module
 
-    task_class: Callable[[CfgNode], type[Task]] = task_class
-    dataset: Callable[[CfgNode], Any] = _configured_dataset
-    task: Callable[[CfgNode, Mapping[str, Any]], Task] = _configured_task
+    @classmethod
+    def task_class(cls, cfg: CfgNode) -> type[Task]:
+        """Return the class that `TASK` names. Its `describe` is called before the task is built.
+
+        Raises:
+            UserError: if the name is unknown, or is not that of a `Task` subclass.
+        """
+        found = look_up(TASK_REGISTRY, cfg.TASK.NAME, "TASK")
+        if not (isinstance(found, type) and issubclass(found, Task)):
+            raise UserError(f"TASK: {cfg.TASK.NAME} must be a subclass of toolkit.tasks.Task.")
+        return found
+
+    @classmethod
+    def build_train_dataset(cls, cfg: CfgNode) -> Any:
+        """Return `DATASETS.TRAIN` as one dataset, or None for a task that needs no data.
+
+        Rank 0 runs this method before the other ranks, so it must not communicate with them.
+        """
+        return cls.task_class(cfg).build_train_dataset(cfg)
+
+    @classmethod
+    def build_task(cls, cfg: CfgNode, info: State) -> Task:
+        """Build the task that `TASK` names, on the CPU. The trainer loads `MODEL.WEIGHTS` later.
+
+        Args:
+            cfg: the run's config.
+            info: what `Task.describe` found out about the data. On resume, the checkpoint's `info`.
+        """
+        return build_component(TASK_REGISTRY, cfg.TASK, "TASK", cfg=cfg, info=info)
+
+    def build_eval_datasets(self, split: str) -> Datasets:
+        """Build the datasets of one split. Under `test`, use only `cfg`, `task` and `model`.
+
+        Args:
+            split: `"VAL"` or `"TEST"`.
+
+        Returns:
+            The datasets, by the names under which their results are reported. The trainer adds the
+                part that is held out of the training data, if any.
+        """
+        return self.task.build_eval_datasets(split)
 
 
-FROM_CONFIG = TaskSource()
+def eval_datasets(source: TaskSource, split: str) -> Datasets:
+    """Build and check the datasets of `split`. Those of `"VAL"` include what is held out."""
+    task = source.task
+    held_out = task.splits.held_out if split == "VAL" else None
+    with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(task.cfg.SEED, split)):
+        datasets = dict(source.build_eval_datasets(split))
+        if held_out is not None:
+            datasets[HELD_OUT] = task.checked(held_out, f"DATASETS.VAL: {HELD_OUT}")
+    if held_out is not None and len(datasets) > 1 and task.splits.is_new:
+        raise UserError(
+            f"The run has validation data already, so {holds_out(task.cfg)} is not needed. Set it "
+            "to 0. A task need not read that key, because the trainer splits the data."
+        )
+    for name, dataset in datasets.items():
+        if index_of(dataset).size == 0:
+            raise UserError(f"DATASETS.{split}: {name} has no samples.")
+    return datasets
 
 
-def describe_data(cfg: CfgNode, source: TaskSource, data: RunData) -> dict[str, Any]:
-    """Return the `info` that `Task.describe` finds for the training data."""
+def describe_data(
+    cfg: CfgNode, source: TaskSource, data: RunData, weights: Checkpoint | None
+) -> State:
+    """Return the `info` of the training data, with the preprocessing that `weights` expect."""
     kind, dataset = source.task_class(cfg), data.train
     if kind.needs_data and dataset is None:
         raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
     with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
-        return kind.describe(cfg, dataset)
+        info = kind.describe(cfg, dataset)
+    return info | inherited_preprocessing(cfg, info, weights.state) if weights else info
 
 
 def build_task(
     cfg: CfgNode,
-    info: Mapping[str, Any],
+    info: State,
     purpose: Literal["training", "evaluation", "inference"],
-    source: TaskSource = FROM_CONFIG,
-    checkpoint: Checkpoint | None = None,
+    source: TaskSource,
+    checkpoint: Checkpoint | None,
     weights: Checkpoint | None = None,
-    dataset: Any = None,
+    dataset: object = None,
     defer: bool = False,
 ) -> Task:
     """Build a task with its weights, on the CPU, for a run, `--eval-only` or `load_task`.
@@ -145,20 +183,19 @@ def build_task(
     from_start = training or not weights
     if checkpoint:
         state = checkpoint.state
-        from_start = bool(state.get("frozen")) or (adds_modules and "training_only" in state)
         if not training:
-            # This refuses a checkpoint that leaves out frozen weights, and serves resume only.
-            select_weights(state, cfg.MODEL.WEIGHTS_KIND, checkpoint.path)
+            checkpoint.refuse_if_partial()
+        from_start = "frozen" in state or (adds_modules and "training_only" in state)
         first = cfg.MODEL.WEIGHTS if training else state["config"]["MODEL"]["WEIGHTS"]
         if from_start and first:
             weights = open_weights(cfg, first)
 
     def build() -> Task:
-        with contextlib.nullcontext() if from_start else skip_pretrained_weights():
-            task = source.task(cfg, info)
+        with nullcontext() if from_start else skip_pretrained_weights():
+            task = source.build_task(cfg, info)
         if weights and not from_start and len(task.state_dict()) > len(task.model.state_dict()):
             # The file has nothing for the task's other modules, so they need pretrained weights.
-            task = source.task(cfg, info)
+            task = source.build_task(cfg, info)
         widen_trained_weights(task, cfg, frozen_too=purpose == "inference")
         if training and not checkpoint and (modes := chosen_modes(task)):
             # The modes are stored because they depend on the initial weights, which a resumed run
@@ -166,39 +203,33 @@ def build_task(
             task.info["modes"] = modes
         if weights:
             load_model(task, weights, strict=not from_start)
-        for name, parameter in task.named_parameters():
-            if training and is_lazy(parameter):
-                raise UserError(f"{name} is lazy. Run one batch through its module in __init__.")
-        if training and from_start:
-            initialize_from_data(task, dataset, sharded=defer)
+        if training:
+            for name, parameter in task.named_parameters():
+                if nn.parameter.is_lazy(parameter):
+                    raise UserError(f"{name} is lazy. Run a batch through its module in __init__.")
+            if from_start:
+                initialize_from_data(task, dataset, sharded=defer)
         if adds_modules:
             freeze(task.model, cfg.SOLVER.FREEZE)
-            _add_training_modules(task)
+            if not task.training_only:  # `fit` may be given a task that it has trained before.
+                before = dict(task.named_children())
+                task.build_training_modules()
+                task.training_only = [n for n, _ in task.named_children() if n not in before]
         if checkpoint:
             restore_task(task, checkpoint, "raw" if training else cfg.MODEL.WEIGHTS_KIND)
         return task
 
     seeding.seed_all(seeding.derive_seed(cfg.SEED, "weights"))
     # Pretrained weights may have to be downloaded, which one rank should do for all.
-    with comm.main_process_first() if from_start else contextlib.nullcontext():
+    with comm.main_process_first() if from_start else nullcontext():
         return build_on_meta(build) if defer else build()
-
-
-def _add_training_modules(task: Task) -> None:
-    """Let the task add its teacher and the like, and note their names in `training_only`."""
-    if task.training_only:  # `fit` was given a task that it has trained before.
-        return
-    before = dict(task.named_children())
-    task.build_training_modules()
-    task.training_only = [name for name, _ in task.named_children() if name not in before]
 
 
 def build_task_and_data(
     cfg: CfgNode,
-    source: TaskSource = FROM_CONFIG,
-    start: Checkpoint | None = None,
+    source: TaskSource | None = None,
+    start: ResumePoint | None = None,
     defer: bool = False,
-    is_branch: bool = False,
 ) -> tuple[Task, Any]:
     """Build the training dataset, then the task with the weights that training starts from.
 
@@ -211,7 +242,6 @@ def build_task_and_data(
         start: the checkpoint that the run resumes from. Only `DefaultTrainer` passes one.
         defer: under FSDP, leave large parameters on the meta device until `place_task` gives each
             rank its shard. They must not be read or changed before then.
-        is_branch: whether `start` is of another run, whose training data need not be this one's.
 
     Returns:
         The task, on the CPU, and its training dataset, which is None for a task without data.
@@ -220,19 +250,19 @@ def build_task_and_data(
         UserError: if the data is missing or invalid, if the weights do not fit the model, or if a
             lazy module has not been initialised.
     """
-    state = start.state if start else None
-    data = RunData(cfg, source.task_class(cfg), source.dataset, state, is_own=not is_branch)
-    info = describe_data(cfg, source, data)
+    source = source or TaskSource()
+    state, is_own = (start.state, not start.branched) if start else (None, True)
+    data = RunData(cfg, source.task_class(cfg), source.build_train_dataset, state, is_own)
     weights = None
+    if cfg.MODEL.WEIGHTS and not start:
+        weights = open_weights(cfg, cfg.MODEL.WEIGHTS)
+        if is_toolkit_checkpoint(weights.state):
+            data.inherited = record_in(weights.state)
+    info = describe_data(cfg, source, data, weights)
     if start:
         if start.state["info"].get("classes") != info.get("classes"):
             raise UserError(f"DATASETS.TRAIN no longer has the classes that {start.path} learned.")
         info = start.state["info"]
-    elif cfg.MODEL.WEIGHTS:
-        weights = open_weights(cfg)
-        info |= inherited_preprocessing(cfg, info, weights.state)
-        if is_toolkit_checkpoint(weights.state):
-            data.inherited = record_in(weights.state)
     defer = defer and is_sharding(cfg)
     task = build_task(cfg, info, "training", source, start, weights, data.train, defer)
     task.splits = data

@@ -8,7 +8,8 @@ from torch import nn
 from toolkit.checkpoint.shards import local, shard_like
 from toolkit.config import CfgNode
 from toolkit.solver.groups import BATCH_NORM
-from toolkit.utils import torch_compat
+from toolkit.tasks import Task
+from toolkit.utils import UserError, torch_compat
 
 # An average in which the initial weights have a larger share does not stand for the trained model.
 _MAX_INITIAL_SHARE = 1 / 3
@@ -31,9 +32,10 @@ class Ema:
     `phases` holds the names of the phases that train the model.
     """
 
+    updates = 0
+
     def __init__(self, model: nn.Module, settings: CfgNode, phases: set[str]) -> None:
-        self.settings, self._phases = settings, phases
-        self.updates = 0
+        self.settings, self.phases = settings, phases
         tracked: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
         for module in model.modules():
             if isinstance(module, BATCH_NORM):
@@ -42,10 +44,10 @@ class Ema:
         named = model.state_dict(keep_vars=True).items()
         self.averages = {n: copies[t] for n, t in named if torch.is_tensor(t) and t in copies}
         self._live = [local(tensor.detach()) for tensor in copies]
-        self._average = [local(tensor) for tensor in copies.values()]
+        self._average = list(map(local, copies.values()))
 
     def update(self, stepped_phases: Sequence[str]) -> None:
-        if not self._phases.isdisjoint(stepped_phases):
+        if not self.phases.isdisjoint(stepped_phases):
             self.updates += 1
             weight = 1 - ema_decay(self.settings, self.updates)
             torch_compat.foreach_lerp_(self._average, self._live, weight)
@@ -53,9 +55,18 @@ class Ema:
     def is_trained_after(self, updates: int) -> bool:
         """Return whether the initial weights have faded from the average after so many updates."""
         # Both warm-ups all but forget them in the first update.
-        if self.settings.WARMUP != "none":
-            return True
-        return bool(self.settings.DECAY**updates <= _MAX_INITIAL_SHARE)
+        return self.settings.WARMUP != "none" or self.settings.DECAY**updates <= _MAX_INITIAL_SHARE
+
+    def refuse_short_run(self, task: Task, steps: int) -> None:
+        """Raise a UserError if the average would not be trained at the end of the run."""
+        periods = [phase.every for phase in task.phases() if phase.name in self.phases]
+        updates, decay = steps // min(periods, default=1), self.settings.DECAY
+        if not self.is_trained_after(updates):
+            raise UserError(
+                f"With EMA.DECAY {decay} and no warm-up, the average would still be "
+                f"{decay**updates:.0%} the initial weights after the run's {steps} steps, "
+                "and it is the average that is scored. Set EMA.WARMUP ratio, or lower EMA.DECAY."
+            )
 
     def swap(self) -> None:
         """Exchange the model's weights and their averages. Two calls restore both exactly."""

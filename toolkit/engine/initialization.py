@@ -1,14 +1,12 @@
 """What a new run starts from: inherited preprocessing, and weights that are set from its data."""
 
-import contextlib
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
+from toolkit.checkpoint.migrations import State
 from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, index_of
@@ -23,9 +21,7 @@ logger = logging.getLogger(__name__)
 _BATCH_SIZE = 100
 
 
-def inherited_preprocessing(
-    cfg: CfgNode, info: Mapping[str, Any], stored: Mapping[str, Any]
-) -> dict[str, Any]:
+def inherited_preprocessing(cfg: CfgNode, info: State, stored: State) -> State:
     """Return the preprocessing that the weights in `stored` were trained with, as `info` entries.
 
     Pretrained weights expect images that are normalised as their training images were. The result
@@ -33,22 +29,25 @@ def inherited_preprocessing(
     data.
     """
     earlier = trained_preprocessing(stored)
-    names: tuple[str, ...] = ("in_channels", "mean", "std")
-    if not all(name in earlier and name in info for name in names):
+    if not earlier.keys() & info >= {"in_channels", "mean", "std"}:
         return {}
-    if cfg.INPUT.CHANNELS not in ("auto", earlier["in_channels"]):
+    channels = earlier["in_channels"]
+    # Only grey and RGB convert to each other.
+    is_suitable = {channels, info["in_channels"]} in ({channels}, {1, 3})
+    if not is_suitable or cfg.INPUT.CHANNELS not in ("auto", channels):
         return {}
-    channels = {earlier["in_channels"], info["in_channels"]}
-    if len(channels) > 1 and not channels <= {1, 3}:  # Only grey and RGB convert to each other.
-        return {}
+    inherited = {
+        "in_channels": channels,
+        "mean": list(cfg.INPUT.MEAN) or earlier["mean"],
+        "std": list(cfg.INPUT.STD) or earlier["std"],
+    }
     if _covers(earlier.get("value_range"), info.get("value_range")) and info["clip"] != [0, 1]:
         # The new range was measured and not configured, and it resembles the old one, so the images
         # probably come from the same sensor.
-        names += ("value_range",)
+        inherited["value_range"] = earlier["value_range"]
     if not (cfg.INPUT.MEAN and cfg.INPUT.STD):
         logger.info("Images are normalised as they were for %s.", cfg.MODEL.WEIGHTS)
-    asked = {"mean": list(cfg.INPUT.MEAN), "std": list(cfg.INPUT.STD)}
-    return {name: asked.get(name) or earlier[name] for name in names}
+    return inherited
 
 
 def _covers(earlier: Any, now: Any) -> bool:
@@ -61,8 +60,12 @@ def _covers(earlier: Any, now: Any) -> bool:
     )
 
 
-class _InputsSeen(Exception):
-    """Ends a forward pass once it has reached the module that is being initialised."""
+class _InputSeen(Exception):
+    """Ends a forward pass at the module that is being initialised, and carries its input."""
+
+
+def _stop_with_input(module: object, args: tuple[object, ...], kwargs: State) -> None:
+    raise _InputSeen([*args, *kwargs.values()][0])
 
 
 def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> None:
@@ -73,9 +76,11 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
     later one sees the effect of an earlier one. Modules that took their weights from
     `MODEL.WEIGHTS` are left alone.
     """
-    cfg = task.cfg
+    cfg, loaded = task.cfg, []
+    if cfg.MODEL.WEIGHTS:
+        loaded = list(task.model.get_submodule(cfg.MODEL.WEIGHTS_INTO).modules())
     for name, module in task.named_modules():
-        if not hasattr(type(module), "initialize_from_data") or module in _loaded_modules(task):
+        if not hasattr(type(module), "initialize_from_data") or module in loaded:
             continue
         # `fit` may be given a model that it has trained before.
         if getattr(module, "was_initialized", False):
@@ -87,31 +92,20 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
             )
         seed = seeding.derive_seed(cfg.SEED, "initialization")
         chosen = np.random.default_rng(seed).permutation(len(dataset))[: cfg.MODEL.INIT_SAMPLES]
+        device = next(task.parameters()).device  # A model given to `fit` may be on any device.
+        plan = BatchPlan(
+            _BATCH_SIZE, device=device, test_batch_size=_BATCH_SIZE, rank=0, world_size=1
+        )
+        inputs: list[torch.Tensor] = []
         with evaluation_mode(task, seed):
-            inputs = _inputs_of(module, task, select(dataset, np.sort(chosen)))
+            with module.register_forward_pre_hook(_stop_with_input, with_kwargs=True):
+                for batch in task.build_eval_loader(select(dataset, np.sort(chosen)), plan):
+                    try:
+                        task.inference(batch)
+                    except _InputSeen as seen:
+                        inputs += seen.args
             if not inputs:
                 raise UserError(f"{name} has initialize_from_data, but inference never calls it.")
             module.initialize_from_data(torch.cat(inputs))
             module.was_initialized = True
         logger.info("Initialised %s from %d training samples.", name, len(chosen))
-
-
-def _loaded_modules(task: Task) -> set[nn.Module]:
-    model = task.cfg.MODEL
-    return set(task.model.get_submodule(model.WEIGHTS_INTO).modules()) if model.WEIGHTS else set()
-
-
-def _inputs_of(module: nn.Module, task: Task, samples: Any) -> list[Tensor]:
-    inputs: list[Tensor] = []
-
-    def keep_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs.append(args[0] if args else next(iter(kwargs.values())))
-        raise _InputsSeen
-
-    device = next(task.parameters()).device  # A model that `fit` was given may be on any device.
-    plan = BatchPlan(_BATCH_SIZE, device=device, test_batch_size=_BATCH_SIZE, rank=0, world_size=1)
-    with module.register_forward_pre_hook(keep_input, with_kwargs=True):
-        for batch in task.build_eval_loader(samples, plan):
-            with contextlib.suppress(_InputsSeen):
-                task.inference(batch)
-    return inputs

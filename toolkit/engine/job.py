@@ -2,106 +2,95 @@
 
 import contextlib
 import logging
+import os
 import secrets
-import threading
-import time
-from collections.abc import Iterator
+import socket
 from pathlib import Path
 from typing import Self
 
-from toolkit.config import CfgNode
-from toolkit.launch import supervisor, watchdog
-from toolkit.launch.agreement import confirm_one_job
+from toolkit.launch.supervisor import record_failures_in
 from toolkit.runs import RunFolder
 from toolkit.runs.lock import LOCK, identity
-from toolkit.runs.status import StatusFile
+from toolkit.runs.status import FILE_ONLY, FIRST_FAILURE, StatusFile
 from toolkit.utils import UserError, comm, signals
-from toolkit.utils.errors import CAVEAT, Paused, Preempted, RunError, describe_failure, summarize
+from toolkit.utils.errors import Paused, Preempted, RunError, summarize
 from toolkit.utils.file_io import guarding_writes
-
-from .log import FILE_ONLY
 
 logger = logging.getLogger(__name__)
 
-_CHECK_PERIOD_S = 1.0
 _LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
 
 
 class Job:
-    """A context that checks that all ranks were given the same run, then locks `OUTPUT_DIR`.
+    """A context that locks a run's folder, and records in its status how the block ended.
 
     A lock is not enough: the folder can still be deleted and reused, and NFS takes a lock away from
     a machine that is silent for too long. So the job also checks regularly that it still owns the
     folder.
     """
 
-    def __init__(self, cfg: CfgNode) -> None:
-        self._cfg, self.folder = cfg, RunFolder.of(cfg).path.absolute()
-        self._held = contextlib.ExitStack()
-        self._rank = comm.get_rank()
-        # A background save updates the status from its own thread.
-        self._writing = threading.Lock()
-        self._state, self._steps_saved, self._max_iter = "", 0, 0
-        self._checked = 0.0
+    _steps_saved = _max_iter = 0  # The length is 0 until the job has begun.
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
 
     def __enter__(self) -> Self:
-        for warning in confirm_one_job(self._cfg):
-            logger.warning("%s", warning, extra=CAVEAT)
-        with self._held:
+        with contextlib.ExitStack() as self._held:
             names = comm.decided_by_main(self._lock)
             if isinstance(names, Preempted):
                 raise names
             seen = None
             # Keep the lock file open, so that no other file can reuse its inode number.
             with contextlib.suppress(OSError):
-                lock_file = self._held.enter_context((self.folder / LOCK).open())
+                lock_file = self._held.enter_context(open(self.folder / LOCK))
                 seen = identity(self.folder), identity(lock_file)
             self._status = StatusFile(self.folder, *names, seen)
-            supervisor.if_this_rank_dies(self._status.fail_by_death)
-            self._held.callback(supervisor.if_this_rank_dies, None)
-            self._held.enter_context(watchdog.before_ending(self._record_failure))
+            record_failures_in(self._status)
+            self._held.callback(record_failures_in, None)
             self._held = self._held.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        with self._held:
-            if isinstance(error, UserError) and not self._state:
-                # A refused start must leave the run's status unchanged. The error is only noted, so
-                # that it is reported as the cause if other ranks go on and then fail.
-                if comm.get_world_size() > 1 and self._status.is_ours():
-                    self._status.note_failure(summarize(error), self._rank)
-            elif isinstance(error, Exception) and self._state != "failed":
-                self._write_failure(error)
-
     def _lock(self) -> tuple[str, str | None] | Preempted:
+        """Take the lock, and return the names of this start and of the one before."""
+        folder = RunFolder(self.folder)
         try:
-            self._held.enter_context(RunFolder(self.folder).lock(_LEASE_S, watchdog.beat))
+            self._held.enter_context(folder.lock(_LEASE_S))
         except Preempted as stop:
             return stop
-        names = secrets.token_hex(8), RunFolder(self.folder).status().get("start")
-        StatusFile(self.folder, *names, None).forget_failure()
-        return names
+        (self.folder / FIRST_FAILURE).unlink(missing_ok=True)
+        return secrets.token_hex(8), folder.status().get("start")
 
-    def check(self) -> None:
-        """Raise RunError if this job no longer owns the folder."""
-        if not self._status.is_ours():
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._held:
+            if isinstance(error, UserError) and not self._max_iter:
+                # A refused start must leave the run's status unchanged. The error is only noted, so
+                # that it is reported as the cause if other ranks go on and then fail.
+                if comm.get_world_size() > 1:
+                    self._status.fail(summarize(error), comm.get_rank(), only_note=True)
+            elif isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
+                self._status.record_error(error, comm.get_rank())
+            elif self._max_iter:
+                self._write("stopped" if error else "finished")
+                if isinstance(error, Preempted):
+                    # Wait for rank 0, because a rank that exited would end the job while it writes.
+                    steps = comm.all_gather(self._steps_saved)[0]
+                    cause = "as asked" if isinstance(error, Paused) else "by a signal"
+                    message = f"Stopped {cause} with {steps} steps saved in {self.folder}."
+                    logger.info("%s", message, extra=FILE_ONLY)
+                    raise type(error)(message) from None
+
+    def check(self, path: Path | None = None) -> None:
+        """Raise RunError if this job no longer owns the folder, unless `path` is outside it."""
+        if (path or self.folder).is_relative_to(self.folder) and not self._status.is_ours():
             raise RunError(
                 f"{self.folder} is no longer this job's: it was deleted or moved, or another job "
                 "has taken it. This job ends without writing there."
             )
 
-    def _check_write(self, path: Path) -> None:
-        if path.is_relative_to(self.folder):
-            self.check()
-
-    def check_now_and_then(self) -> None:
-        if time.monotonic() - self._checked > _CHECK_PERIOD_S:
-            self._checked = time.monotonic()
-            self.check()
-
     def begin(self, steps_saved: int, max_iter: int) -> None:
-        """Mark the run as running."""
-        self._held.enter_context(guarding_writes(self._check_write))
+        """Mark the run as running. From here on, the job checks before each write and on waking."""
+        self._held.enter_context(guarding_writes(self.check))
+        self._held.enter_context(signals.on_waking(self.check))
         self.check()
         self._steps_saved, self._max_iter = steps_saved, max_iter
         self._write("running")
@@ -111,43 +100,16 @@ class Job:
         self._steps_saved = steps
         # The checkpoint is safe, so go on. If the fault lasts, the next save reports it.
         with contextlib.suppress(RunError):
-            self._write()
+            self._write("running")
 
-    @contextlib.contextmanager
-    def recording_outcome(self) -> Iterator[None]:
-        """Record in the status and the log whether the block finished, was stopped or failed."""
-        try:
-            with watchdog.explaining(), signals.on_waking(self.check):
-                yield
-        except Preempted as stop:
-            self._write("stopped")
-            # A rank that exited would end the job while rank 0 may still be writing.
-            comm.synchronize()
-            cause = "as asked" if isinstance(stop, Paused) else "by a signal"
-            message = f"Stopped {cause} with {self._steps_saved} steps saved in {self.folder}."
-            logger.info("%s", message, extra=FILE_ONLY)
-            raise type(stop)(message) from None
-        except BaseException as error:
-            if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
-                self._record_failure(error)
-            else:
-                self._write("stopped")
-            raise
-        self._write("finished")
-        logger.info("The run's files are in %s", self._cfg.OUTPUT_DIR)
-
-    def _write(self, state: str = "") -> None:
-        with self._writing:
-            self._state = state or self._state
-            if self._rank == 0 and self._state != "failed":
-                self._status.write(self._state, self._steps_saved, self._max_iter)
-
-    def _record_failure(self, error: BaseException) -> None:
-        self._write_failure(error)
-        logger.error("%s", describe_failure(error)[1], extra=FILE_ONLY)
-
-    def _write_failure(self, error: BaseException) -> None:
-        # The failure may be that the disk cannot be written.
-        with self._writing, contextlib.suppress(Exception):
-            self._state = "failed"
-            self._status.fail(summarize(error), self._rank)
+    def _write(self, state: str) -> None:
+        if comm.is_main_process():
+            self._status.write(
+                {
+                    "state": state,
+                    "steps_saved": self._steps_saved,
+                    "max_iter": self._max_iter,
+                    "host": socket.gethostname(),
+                    "pid": os.getpid(),
+                }
+            )

@@ -1,7 +1,6 @@
 """A run's log, and what the run says there about its environment, its model and its config."""
 
 import contextlib
-import logging
 import logging.handlers
 import os
 import platform
@@ -9,9 +8,8 @@ import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import torch
 import torchvision
@@ -27,31 +25,30 @@ from toolkit.config.plugins import (
     names_looked_up,
     source_digests,
 )
-from toolkit.launch import unused_allocation
+from toolkit.data.index import index_of
+from toolkit.data.run_data import Datasets
+from toolkit.launch.environment import unused_allocation
 from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
+from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import comm, credentials, seeding
+from toolkit.utils import CAVEAT, comm, credentials, seeding
 from toolkit.utils import device as devices
-from toolkit.utils.errors import CAVEAT
 from toolkit.utils.file_io import write_text
 from toolkit.utils.tree import to_device
 
-from .parallel.placement import Placement
 from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
 PLUGIN_CODE = "code of the plugin "
 
-FILE_ONLY = {"file_only": True}
-"""Pass this as a log call's `extra` to write the record to the log file only."""
-
 
 class RunLog(logging.Handler):
-    """Logs to the terminal on rank 0, and to a file on every rank.
+    """A context in which to log to the terminal on rank 0, and to a file on every rank.
 
-    Records are kept in memory until `open`, so that a refused start does not change the file.
+    It captures the toolkit's and plugins' records from INFO up, and all other warnings. They are
+    kept in memory until `begin`, so that a refused start does not change the file.
     """
 
     def __init__(self) -> None:
@@ -60,33 +57,33 @@ class RunLog(logging.Handler):
         # This handler passes each record on at once, or keeps it if there is no target yet.
         self._file = logging.handlers.MemoryHandler(capacity=1)
 
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        """Capture the toolkit's and plugins' records from INFO up, and all other warnings."""
+    def __enter__(self) -> Self:
         plugins = [load_plugin(name).__name__.partition(".")[0] for name in loaded_plugins()]
-        with contextlib.ExitStack() as undo:
-            for each in map(logging.getLogger, ["toolkit", "__main__", *plugins]):
-                undo.callback(each.setLevel, each.level)
-                each.setLevel(each.level or logging.INFO)
-            logging.root.addHandler(self)
-            undo.callback(logging.root.removeHandler, self)
-            undo.callback(self._close_file)
-            yield
+        loggers = map(logging.getLogger, ["toolkit", "__main__", *plugins])
+        self._without_level = [each for each in loggers if not each.level]
+        for each in self._without_level:
+            each.setLevel(logging.INFO)
+        logging.root.addHandler(self)
+        return self
 
-    def _close_file(self) -> None:
+    def __exit__(self, *error: object) -> None:
+        logging.root.removeHandler(self)
+        for each in self._without_level:
+            each.setLevel(logging.NOTSET)
         if self._file.target:
             self._file.target.close()
 
-    def open(self, folder: Path) -> None:
+    def begin(self, runtime: Runtime, folder: Path) -> None:
+        """Open the log file, and describe the run's start there and in `env.yaml`."""
         rank = comm.get_rank()
         path = folder / (f"log.txt.rank{rank}" if rank else "log.txt")
         file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
         file.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s"))
         self._file.setTarget(file)
-        self._file.flush()
+        _log_start(runtime, folder)
 
     def repeat_caveats(self) -> None:
-        for text in list(self.caveats):
+        for text in self.caveats:
             logger.warning("%s", text)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -101,12 +98,11 @@ class RunLog(logging.Handler):
             warning = "warning: " if record.levelno >= logging.WARNING else ""
             # A closed terminal must not end the run.
             with contextlib.suppress(OSError, UnicodeError):
-                print(warning + self.format(record), file=sys.stdout, flush=True)
+                print(warning + self.format(record), flush=True)
 
 
-def environment(placement: Placement, trainer: type) -> dict[str, Any]:
+def environment(runtime: Runtime, trainer: type) -> dict[str, object]:
     """Return what affects a run's exact results besides its config. Warnings quote the keys."""
-    runtime = placement.runtime
     facts = {
         "process count": runtime.plan.world_size,
         "thread count": runtime.threads,
@@ -116,7 +112,7 @@ def environment(placement: Placement, trainer: type) -> dict[str, Any]:
         "torch version": str(torch.__version__),
         "toolkit version": toolkit.__version__,
     }
-    modules = [load_plugin(plugin) for plugin in runtime.cfg.PLUGINS]
+    modules = list(map(load_plugin, runtime.cfg.PLUGINS))
     if not trainer.__module__.startswith("toolkit."):
         modules.append(sys.modules[trainer.__module__])
     return facts | {PLUGIN_CODE + k: v for k, v in source_digests(modules).items()}
@@ -132,9 +128,10 @@ def _code_state() -> str:
     return result.stdout.strip()
 
 
-def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
+def _log_start(runtime: Runtime, folder: Path) -> None:
     """Log a short table to the terminal and all details to the log file, and write `env.yaml`."""
-    plan, plugins = runtime.plan, [load_plugin(plugin) for plugin in cfg.PLUGINS]
+    cfg, plan = runtime.cfg, runtime.plan
+    plugins = list(map(load_plugin, cfg.PLUGINS))
     brief = {
         "toolkit": toolkit.__version__,
         "python": platform.python_version(),
@@ -168,6 +165,16 @@ def log_start(cfg: CfgNode, runtime: Runtime, folder: Path) -> None:
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)
     if comm.is_main_process():
         write_text(folder / ENVIRONMENT, yaml_text.dump(brief | details))
+
+
+def log_sizes(*groups: Datasets) -> None:
+    parts = []
+    for datasets in groups:
+        for name, dataset in datasets.items():
+            if dataset is not None:
+                size = index_of(dataset).size
+                parts.append(f"{name} of unknown size" if size is None else f"{name} {size:,}")
+    logger.info("Data: %s", ", ".join(parts) or "none")
 
 
 def describe_model(task: Task) -> str:
@@ -211,7 +218,7 @@ def unread_after_first_step(task: Task) -> list[str]:
     return [key for key in keys if key.rpartition(".")[2] not in awaited]
 
 
-def warn_of_unread(cfg: CfgNode, keys: Sequence[str]) -> None:
+def warn_of_unread(cfg: CfgNode, keys: list[str]) -> None:
     if keys:
         logger.warning(
             "Nothing has read %s, so setting that has no effect with the task %s and this config. "

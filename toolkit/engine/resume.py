@@ -1,19 +1,21 @@
 """Finding the checkpoint to resume from, and checking what has changed since it was written."""
 
-import dataclasses
+import contextlib
 import filecmp
 import logging
 import os
 import re
 import shutil
 import sys
-from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from toolkit.checkpoint.archive import checksum
 from toolkit.checkpoint.checkpointer import Checkpointer
-from toolkit.checkpoint.files import open_checkpoint
+from toolkit.checkpoint.files import Checkpoint, open_checkpoint, weight_files
+from toolkit.checkpoint.migrations import State, setting_at
 from toolkit.config import CfgNode, get_cfg
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, to_plain, walk
@@ -24,7 +26,7 @@ from toolkit.utils import UserError, comm, credentials
 from toolkit.utils.file_io import atomic_write, is_url
 
 from .log import PLUGIN_CODE
-from .weights import Checkpoint
+from .weights import checkpoint_reader
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +34,18 @@ logger = logging.getLogger(__name__)
 # that has the last step's weights.
 CONTINUE_FROM = "continue_from"
 
-_RATE = r"(.*\.)?(ARGS|GROUPS\.\d+)\.(lr|weight_decay)"
-_PERIOD = r"(.*\.)?(ARGS|GROUPS\.\d+)\.(\w+_)?period"
+STARTING_FILES = "starting files"
+
+Changes = dict[str, str]  # For each config key, a description of its change.
+
+# These values match whatever the run chose.
+_AS_THE_RUN_CHOSE = ("SEED", -1), ("SOLVER.AMP.ENABLED", "auto")
+_RATE_OR_PERIOD = r"(.*\.)?(ARGS|GROUPS\.\d+)\.(lr|weight_decay|(\w+_)?period)"
 # These may change on resume, besides the keys that are defined with `may_change`.
-_FREE = re.compile(rf"{_RATE}|{_PERIOD}|DATASETS\.TEST(\..*)?", re.IGNORECASE)
+_FREE = re.compile(rf"{_RATE_OR_PERIOD}|DATASETS\.TEST(\..*)?", re.IGNORECASE)
 # These may change too, but would have given a finished run other weights.
 _TRAINING = re.compile(
-    rf"{_RATE}|{_PERIOD}|TEST\.PATIENCE"
+    rf"{_RATE_OR_PERIOD}|TEST\.PATIENCE"
     r"|SOLVER\.(BASE_LR|WEIGHT_DECAY|MAX_ITER|MAX_EPOCHS|ACCUMULATION_STEPS)",
     re.IGNORECASE,
 )
@@ -47,59 +54,47 @@ _CHOOSING = ("TEST.EVAL_PERIOD", "TEST.EVAL_START")
 _NEW_RUN = "start a new run with another OUTPUT_DIR (and MODEL.WEIGHTS, to keep the weights)"
 
 
-@dataclasses.dataclass
-class ResumePoint:
-    """Where a run continues.
+@dataclass
+class ResumePoint(Checkpoint):
+    """The checkpoint with the training state from which a run continues.
 
     Attributes:
-        path: the checkpoint with the training state.
         branched: whether it is another run's, given as `resume_from`.
         ended: whether the folder's run had taken its last step.
     """
 
-    path: str
-    branched: bool = False
-    ended: bool = False
+    branched: bool
+    ended: bool
 
 
 def find_resume_point(
-    checkpointer: Checkpointer, resume: bool, resume_from: str | None
-) -> tuple[ResumePoint, Checkpoint] | tuple[None, None]:
-    """Return where to continue and that checkpoint, or two Nones for a new run.
+    cfg: CfgNode, checkpointer: Checkpointer, resume: bool, resume_from: str | None
+) -> ResumePoint | None:
+    """Return where to continue, or None for a new run.
 
     Rank 0 chooses, so that all ranks agree even if they see the folder at different moments.
     """
-    states: list[dict[str, Any]] = []
+    read = checkpoint_reader(cfg)
 
-    def choose() -> ResumePoint | None:
-        RunFolder(checkpointer.folder).refuse_if_occupied(resume)
-        newest = checkpointer.load_newest(or_best=True) if resume else None
-        if newest:
-            path, state = newest
-            point = ResumePoint(str(path), ended=path.name == FINAL)
-        elif resume_from:
-            point = ResumePoint(weights_path(resume_from), branched=True)
-            state = checkpointer.read(point.path)
-        else:
+    def choose() -> tuple[str, bool, bool] | None:
+        RunFolder.of(cfg).refuse_if_occupied(resume)
+        newest = checkpointer.find_newest(read) if resume else None
+        if not (newest or resume_from):
             return None
-        if CONTINUE_FROM in state:
-            point.path = os.path.join(os.path.dirname(point.path), Path(state[CONTINUE_FROM]).name)
-            state = checkpointer.read(point.path)
-        if "trainer" not in state:
-            raise UserError(
-                f"{point.path} holds weights but no training state. Use it as MODEL.WEIGHTS."
-            )
-        states.append(state)
-        return point
+        path = weights_path(newest or str(resume_from))
+        if name := read(path).get(CONTINUE_FROM):
+            path = os.path.join(os.path.dirname(path), Path(name).name)
+        if "trainer" not in read(path):
+            raise UserError(f"{path} holds weights but no training state. Use it as MODEL.WEIGHTS.")
+        return path, not newest, newest == checkpointer.folder / FINAL
 
-    point = comm.decided_by_main(choose)
-    if point is None:
-        return None, None
-    state = states[0] if states else checkpointer.read(point.path, verified=True)
-    return point, Checkpoint(point.path, state)
+    if chosen := comm.decided_by_main(choose):
+        path, branched, ended = chosen
+        return ResumePoint(path, read(path), branched, ended)
+    return None
 
 
-def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
+def config_changes(saved: State, cfg: CfgNode) -> Changes:
     """Describe each key in which `cfg` differs from a saved config.
 
     Raises:
@@ -110,17 +105,14 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         if key.may_change and path != "MODEL.WEIGHTS":
             free.append(f"{path}.")
         # A key that was added after the save counts as having had its default.
-        if not _has(saved, path):
+        if path not in old and setting_at(saved, path) is None:
             old |= flatten({path: default_of(section, name)})
     new = flatten(credentials.hide_all(to_plain(cfg)))
-    # These two values match whatever the run chose.
-    for path, undecided in ("SEED", -1), ("SOLVER.AMP.ENABLED", "auto"):
-        if new[path] == undecided:
-            old[path] = undecided
-    changes, refused = {}, []
+    changes, refused = {}, {}
     for path in old | new:
         before, after = old.get(path, _NOT_SET), new.get(path, _NOT_SET)
-        if before == after or (path.endswith("NAME") and str(before).lower() == str(after).lower()):
+        is_respelt = path.endswith("NAME") and str(before).lower() == str(after).lower()
+        if before == after or is_respelt or (path, after) in _AS_THE_RUN_CHOSE:
             continue
         changes[path] = f"{shorten(before)} -> {shorten(after)}"
         is_free = f"{path}.".startswith(tuple(free)) or _FREE.fullmatch(path)
@@ -128,21 +120,45 @@ def config_changes(saved: Mapping[str, Any], cfg: CfgNode) -> dict[str, str]:
         is_dropped = path == "MODEL.WEIGHTS" and not after
         is_new_token = credentials.has_mark(before) and not is_url(before)
         if not (is_free or is_dropped or is_new_token or _has_moved(path, before, after)):
-            refused.append(path)
-    _refuse("These keys cannot change when a run is resumed", changes, refused, "or")
+            refused[path] = changes[path]
+    _refuse("These keys cannot change when a run is resumed", refused, "or")
     return changes
 
 
-def refuse_new_training(changes: Mapping[str, str], validates: bool) -> None:
+def starting_files(cfg: CfgNode, earlier: State) -> dict[str, list[int]]:
+    """Return the checksums of the files that the model and the task were first built from.
+
+    Args:
+        cfg: the config, whose keys under `MODEL` and `TASK` name the files.
+        earlier: the environment in the run's checkpoint, or `{}` for a new run.
+
+    Raises:
+        UserError: if one of those keys now names a file with other contents.
+    """
+    now = {}
+    for key, value in flatten(cfg).items():
+        if key.startswith(("MODEL.", "TASK.")) and os.path.isabs(str(value)):
+            with contextlib.suppress(OSError):  # It may be a folder, or no longer be needed.
+                now[key] = list(map(checksum, weight_files(value)))
+    first: dict[str, list[int]] = earlier.get(STARTING_FILES, now)
+    replaced = {key: "replaced" for key in now if first.get(key, now[key]) != now[key]}
+    problem = "The run began with other contents in the files of these keys"
+    _refuse(problem, replaced, 'set MODEL.WEIGHTS "" to go on without that file, or')
+    return first
+
+
+def refuse_new_training(changes: Changes, validates: bool) -> None:
     """Refuse the changes that would only have had an effect if the run had steps left."""
-    late = [key for key in changes if _TRAINING.fullmatch(key) or (validates and key in _CHOOSING)]
+    late = {
+        key: changes[key]
+        for key in changes
+        if _TRAINING.fullmatch(key) or (validates and key in _CHOOSING)
+    }
     problem = "The run has taken its last step, so its results would not be those of these settings"
-    _refuse(problem, changes, late, "make the run longer, or")
+    _refuse(problem, late, "make the run longer, or")
 
 
-def refuse_new_plugins(
-    changes: Mapping[str, str], earlier: Mapping[str, Any], now: Mapping[str, Any]
-) -> None:
+def refuse_new_plugins(changes: Changes, earlier: State, now: State) -> None:
     """Refuse to report a finished run's weights under other code or other keys of a plugin.
 
     Nothing says whether those affect the training or only the evaluation.
@@ -161,28 +177,19 @@ def refuse_new_plugins(
             if is_gone and (name in now or "PLUGINS" in changes):
                 found[f"the {name}"] = "edited or replaced"
     problem = "The run is finished, so its weights may not be those that these changes would give"
-    _refuse(problem, found, found, "score the weights with --eval-only, or")
+    _refuse(problem, found, "score the weights with --eval-only, or")
 
 
-def _refuse(problem: str, changes: Mapping[str, str], keys: Collection[str], other: str) -> None:
-    if keys:
-        lines = "".join(f"\n  {key}: {changes[key]}" for key in keys)
+def _refuse(problem: str, changes: Changes, other: str) -> None:
+    if changes:
+        lines = "".join(f"\n  {key}: {text}" for key, text in changes.items())
         raise UserError(f"{problem}:{lines}\nRestore them, {other} {_NEW_RUN}.")
-
-
-def _has(tree: Any, path: str) -> bool:
-    for part in path.split("."):
-        if not isinstance(tree, Mapping) or part not in tree:
-            return False
-        tree = tree[part]
-    return True
 
 
 def _has_moved(key: str, before: Any, after: Any) -> bool:
     """Return whether two values may be the old and the new place of the same files."""
-    if isinstance(before, list) and isinstance(after, list):
-        pairs = zip(before, after, strict=False)
-        return len(before) == len(after) and all(_has_moved(key, *pair) for pair in pairs)
+    if type(before) is type(after) is list and len(before) == len(after):
+        return all(_has_moved(key, *pair) for pair in zip(before, after, strict=True))
     if not all(isinstance(v, str) and (os.path.isabs(v) or is_url(v)) for v in (before, after)):
         return False
     if key.startswith("DATASETS."):  # The samples themselves are compared with the run's record.
@@ -193,10 +200,10 @@ def _has_moved(key: str, before: Any, after: Any) -> bool:
     return not (os.path.isfile(before) and os.path.isfile(after)) or filecmp.cmp(before, after)
 
 
-def report_differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def report_differences(earlier: State, now: State) -> None:
     """Warn about each change, such as a new device, that keeps a resume from being bit-exact."""
-    for name in earlier.keys() & now.keys():
-        if earlier[name] != now[name]:
+    for name in now:
+        if earlier.get(name, now[name]) != now[name]:
             logger.warning(
                 "The %s changed from %s to %s. The run goes on from the same step, but will not "
                 "match an unbroken one bit for bit.",
@@ -206,19 +213,22 @@ def report_differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> No
             )
 
 
-def adopt_history(parent_checkpoint: str, folder: Path, best_step: int | None) -> bool:
-    """Copy the parent run's metrics into a branch, and its best weights if they still exist.
+def adopt_history(parent_checkpoint: str, folder: Path, best: State) -> State:
+    """Copy the parent run's metrics into a branch, and the weights of its `best` validation.
 
     Returns:
-        Whether the weights of `best_step` were found.
+        `best`, or `{}` if those weights no longer exist.
     """
-    if is_url(parent_checkpoint):
-        return False
     parent = Path(parent_checkpoint).expanduser().parent
     names = [METRICS] if (parent / METRICS).exists() else []
-    if (parent / BEST).exists() and open_checkpoint(parent / BEST)["iteration"] == best_step:
-        names.append(BEST)
+    if best:
+        file = parent / BEST
+        if file.exists() and open_checkpoint(file)["iteration"] == best["iteration"]:
+            names.append(BEST)
+        else:
+            text = "The best weights up to %s are gone; the branch finds its own."
+            logger.warning(text, parent_checkpoint)
     for name in names:
-        with (parent / name).open("rb") as old, atomic_write(folder / name) as new:
+        with open(parent / name, "rb") as old, atomic_write(folder / name) as new:
             shutil.copyfileobj(old, new)
-    return BEST in names
+    return best if BEST in names else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -48,11 +49,21 @@ class Runtime:
         Raises:
             UserError: if `MODEL.DEVICE` names a device that is not available.
         """
-        earlier, world = earlier or {}, comm.get_world_size()
+        earlier = earlier or {}
         device = devices.select(cfg.MODEL.DEVICE, began_on=earlier.get("device", ""))
-        same_ranks = earlier.get("process count") == world
-        threads = _threads(cfg, earlier["thread count"] if same_ranks else None)
-        amp_dtype = _amp_dtype(cfg, device, earlier.get("precision"))
+        threads = cfg.NUM_THREADS
+        if threads == "auto":
+            # Stay within torch's default, which counts physical cores and not hardware threads.
+            threads = _count("OMP_NUM_THREADS") or min(_share_of_cores(), torch.get_num_threads())
+            if earlier.get("process count") == comm.get_world_size():
+                threads = earlier["thread count"]
+        amp, amp_dtype = cfg.SOLVER.AMP, None
+        is_enabled = devices.profits_from_amp(device) if amp.ENABLED == "auto" else amp.ENABLED
+        if is_enabled:
+            name = amp.DTYPE
+            if name == "auto" and earlier.get("precision") == "float16":
+                name = "float16"
+            amp_dtype = devices.half_dtype(device) if name == "auto" else getattr(torch, name)
         return cls(cfg, _plan(cfg, device), amp_dtype, threads)
 
     @contextlib.contextmanager
@@ -73,10 +84,13 @@ class Runtime:
             benchmark=cfg.CUDA.BENCHMARK and training,
             tf32=cfg.CUDA.TF32,
         )
-        with contextlib.ExitStack() as undo, kernels, watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(self.threads)
-            yield
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            with kernels, watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
+                yield
+        finally:
+            torch.set_num_threads(threads)
 
     @property
     def device(self) -> torch.device:
@@ -95,56 +109,36 @@ class Runtime:
         return torch.autocast(self.device.type, self.amp_dtype)
 
 
+def _count(variable: str) -> int:
+    """Return the number in an environment variable, or 0 if there is none."""
+    text = os.getenv(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
 def _share_of_cores() -> int:
-    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
-    if per_task.isdecimal() and os.environ.get("SLURM_STEP_NUM_TASKS") == str(
-        comm.get_world_size()
-    ):
-        return min(int(per_task), len(devices.usable_cores()))
-    return max(len(devices.usable_cores()) // comm.get_local_size(), 1)
-
-
-def _threads(cfg: CfgNode, earlier: int | None) -> int:
-    if cfg.NUM_THREADS != "auto":
-        return int(cfg.NUM_THREADS)
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    # Stay within torch's default, which counts physical cores and not hardware threads.
-    default = int(asked) if asked.isdecimal() else min(_share_of_cores(), torch.get_num_threads())
-    return earlier or max(default, 1)
-
-
-def _amp_dtype(cfg: CfgNode, device: torch.device, earlier: str | None) -> torch.dtype | None:
-    enabled = cfg.SOLVER.AMP.ENABLED
-    if not (devices.profits_from_amp(device) if enabled == "auto" else enabled):
-        return None
-    name = cfg.SOLVER.AMP.DTYPE
-    if name == "auto":
-        if earlier != "float16":
-            return devices.half_dtype(device)
-        name = earlier
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+    cores, per_task = len(devices.usable_cores()), _count("SLURM_CPUS_PER_TASK")
+    if per_task and _count("SLURM_STEP_NUM_TASKS") == comm.get_world_size():
+        return min(per_task, cores)
+    return cores // comm.get_local_size() or 1
 
 
 def _plan(cfg: CfgNode, device: torch.device) -> BatchPlan:
-    solver, world = cfg.SOLVER, comm.get_world_size()
-    workers, share = cfg.DATALOADER.NUM_WORKERS, _share_of_cores()
-    chunk = -(-solver.IMS_PER_BATCH // (world * solver.ACCUMULATION_STEPS))
-    # The samples that are scored must not depend on the number of processes.
-    if cfg.TEST.MAX_BATCHES:
-        chunk = solver.IMS_PER_BATCH
-    test_batch = cfg.TEST.IMS_PER_BATCH or chunk
+    solver, loader, limit = cfg.SOLVER, cfg.DATALOADER, cfg.TEST.MAX_BATCHES
+    workers, share = loader.NUM_WORKERS, _share_of_cores()
+    if workers == "auto":
+        workers = min(share, _MAX_AUTO_WORKERS) if share > 1 else 0
+    # If only some batches are scored, their samples must not depend on the number of processes.
+    chunks = 1 if limit else comm.get_world_size() * solver.ACCUMULATION_STEPS
+    test_batch = cfg.TEST.IMS_PER_BATCH or math.ceil(solver.IMS_PER_BATCH / chunks)
     return BatchPlan(
         batch_size=solver.IMS_PER_BATCH,
         accumulation_steps=solver.ACCUMULATION_STEPS,
         seed=cfg.SEED,
         device=device,
-        num_workers=(min(share, _MAX_AUTO_WORKERS) if share > 1 else 0)
-        if workers == "auto"
-        else workers,
-        auto_workers=workers == "auto",
-        start_method=None if cfg.DATALOADER.START_METHOD == "auto" else cfg.DATALOADER.START_METHOD,
+        num_workers=workers,
+        auto_workers=loader.NUM_WORKERS == "auto",
+        start_method=None if loader.START_METHOD == "auto" else loader.START_METHOD,
         test_batch_size=test_batch,
-        max_test_samples=cfg.TEST.MAX_BATCHES * test_batch or None,
+        max_test_samples=limit * test_batch or None,
         loader_numbers=LoaderNumbers(),
     )

@@ -3,18 +3,17 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from toolkit.data import BatchPlan, holds_out, index_of
-from toolkit.data.run_data import HELD_OUT
+from toolkit.data import BatchPlan
+from toolkit.data.run_data import Datasets
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.tasks import Task
 from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE, Results
 from toolkit.utils import UserError, comm, events, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
@@ -35,9 +34,10 @@ class Scorer:
         ema: the model's moving average, which is scored in place of its live weights, or None.
     """
 
+    ema: Ema | None = None
+
     def __init__(self, placement: Placement) -> None:
-        self.placement, self.task = placement, placement.task
-        self.ema: Ema | None = None
+        self.placement, self.task, self.plan = placement, placement.task, placement.runtime.plan
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class Scorer:
     def evaluating(self) -> Iterator[None]:
         """Use eval mode, no gradients, the run's precision, and the same seed every time."""
         runtime = self.placement.runtime
-        seed = seeding.derive_seed(runtime.plan.seed, "evaluation rank", runtime.plan.rank)
+        seed = seeding.derive_seed(self.plan.seed, "evaluation rank", self.plan.rank)
         with (
             self.averaged(),
             self.placement.whole(),
@@ -63,18 +63,18 @@ class Scorer:
         ):
             yield
 
-    def score(self, datasets: Mapping[str, Any], output_dir: Path | None = None) -> Results:
+    def score(self, datasets: Datasets, output_dir: Path | None = None) -> Results:
         """Evaluate, and return rank 0's results on every rank. Reports go to `output_dir`."""
         with self.evaluating():
-            results = self.task.evaluate(datasets, self.placement.runtime.plan, output_dir) or {}
+            results = self.task.evaluate(datasets, self.plan, output_dir) or {}
         return comm.broadcast(_plain(results))
 
-    def with_overlap(self, results: Results, datasets: Mapping[str, Any]) -> Results:
+    def with_overlap(self, results: Results, datasets: Datasets) -> Results:
         """Add to final results how much of each dataset was trained on, and the rest's metrics."""
-        limit = self.placement.runtime.plan.max_test_samples
+        limit = self.plan.max_test_samples
         return self.task.splits.with_overlap(results, datasets, self.score, limit)
 
-    def rehearse(self, datasets: Mapping[str, Any]) -> Results:
+    def rehearse(self, datasets: Datasets) -> Results:
         """Score one batch of each dataset, so that a mistake shows before training starts.
 
         This does not affect the run. The results are empty if a metric fails in a way that more
@@ -96,7 +96,7 @@ class Scorer:
                 logger.info("One batch was not enough for a trial evaluation: %r", error)
                 return {}
 
-    def log_pictures(self, datasets: Mapping[str, Any]) -> None:
+    def log_pictures(self, datasets: Datasets) -> None:
         """Log the images in the first batch of each dataset, as `inputs/NAME`."""
         with seeding.isolated_rng(0), signals.interruptions(False), comm.alone():
             for name, dataset in datasets.items():
@@ -111,36 +111,17 @@ class Scorer:
                     events.log(f"inputs/{name}", images[:64], "image")
 
     def _one_batch(self) -> BatchPlan:
-        plan = self.placement.runtime.plan
-        size = plan.test_batch_size
-        return dataclasses.replace(plan, rank=0, world_size=1, max_test_samples=size, num_workers=0)
+        size = self.plan.test_batch_size
+        return dataclasses.replace(
+            self.plan, rank=0, world_size=1, max_test_samples=size, num_workers=0
+        )
 
 
-def _plain(results: Any) -> Results:
+def _plain(results: Results) -> Results:
     return {
         str(name): {metric: _number(metric, value) for metric, value in metrics.items()}
         for name, metrics in results.items()
     }
-
-
-def build_eval_datasets(
-    task: Task, split: str, build: Callable[[str], Any] | None = None
-) -> dict[str, Any]:
-    """Build the datasets of `split`. Those of `"VAL"` include what the config holds out."""
-    held_out = task.splits.held_out if split == "VAL" else None
-    with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(task.cfg.SEED, split)):
-        datasets: dict[str, Any] = (build or task.build_eval_datasets)(split)
-        if held_out is not None:
-            datasets = datasets | {HELD_OUT: task.checked(held_out, f"DATASETS.VAL: {HELD_OUT}")}
-    if held_out is not None and len(datasets) > 1 and task.splits.is_new:
-        raise UserError(
-            f"The run has validation data already, so {holds_out(task.cfg)} is not needed. Set it "
-            "to 0. A task need not read that key, because the trainer splits the data."
-        )
-    for name, dataset in datasets.items():
-        if index_of(dataset).size == 0:
-            raise UserError(f"DATASETS.{split}: {name} has no samples.")
-    return datasets
 
 
 def _number(metric: str, value: Any) -> Any:
@@ -171,9 +152,9 @@ def format_number(value: float | str) -> str:
 def results_table(results: Results) -> str:
     """Format a table with a row per dataset, or a row per metric if that would be too wide."""
     metrics = list(dict.fromkeys(metric for values in results.values() for metric in values))
-    rows = [["dataset", *metrics]]
+    rows: list[Sequence[str]] = [["dataset", *metrics]]
     for name, values in results.items():
         rows.append([name, *(format_number(values.get(metric, "")) for metric in metrics)])
     if sum(len(metric) + 4 for metric in metrics) > 60:
-        rows = [list(column) for column in zip(*rows, strict=True)]
-    return tabulate(rows[1:], headers=rows[0], disable_numparse=True)
+        rows = list(zip(*rows, strict=True))
+    return tabulate(rows, "firstrow", disable_numparse=True)

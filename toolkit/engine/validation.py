@@ -1,17 +1,22 @@
 """Evaluating during a run, and choosing its best weights."""
 
+import itertools
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
+from toolkit.checkpoint.files import Checkpoint
+from toolkit.checkpoint.migrations import State
+from toolkit.data.identity import sample_ids
+from toolkit.data.run_data import HELD_OUT, UNSEEN, Datasets
 from toolkit.data.stream.evaluation import check_eval_streams
-from toolkit.tasks import Task
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, did_you_mean, seeding, signals
+from toolkit.runs.folder import BEST
+from toolkit.tasks.task import Results, Task
+from toolkit.utils import CAVEAT, UserError, comm, did_you_mean, seeding, signals
 
 from .loop import TrainingLoop
 from .scoring import flat_metrics, format_number, results_table
+from .weights import checkpoint_reader, restore_task
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +36,20 @@ class Validation:
         best: the same for the best validation.
         waited: the number of validations since the best one.
         pending: whether a signal interrupted this step's evaluation, which a resume must repeat.
-        test_results: the test results of the last step, if this start of the run has computed them.
+        known: the results on `datasets` of the weights to report, if they need not be scored again.
     """
 
-    def __init__(
-        self, loop: TrainingLoop, val: Mapping[str, Any], test: Mapping[str, Any], is_new: bool
-    ) -> None:
-        self.loop, self.task, self.datasets = loop, loop.task, val or test
-        self.chooses = bool(val)
-        self.latest: dict[str, Any] = {}
-        self.best: dict[str, Any] = {}
-        self.waited = 0
-        self.pending = False
-        self.test_results: Results | None = None
+    waited = 0
+    pending = False
+    known: Results | None = None
+
+    def __init__(self, loop: TrainingLoop, val: Datasets, test: Datasets, is_new: bool) -> None:
+        self.loop, self.task, self.scorer, self.keys = loop, loop.task, loop.scorer, loop.cfg.TEST
+        self.val, self.test, self.datasets, self.chooses = val, test, val or test, bool(val)
+        self.latest: State = {}
+        self.best: State = {}
         self.enabled = self.task.has_evaluation(self.datasets)
-        if not val and loop.cfg.TEST.PATIENCE:
+        if not val and self.keys.PATIENCE:
             raise UserError(
                 "TEST.PATIENCE needs validation data, because the test data may not decide when a "
                 f"run stops. {_HOLD_OUT}"
@@ -56,34 +60,29 @@ class Validation:
                 f"data may not steer a run. {_HOLD_OUT}"
             )
         check_eval_streams([*val.values(), *test.values()], loop.plan)
-        self._period = loop.timeline.period(loop.cfg.TEST.EVAL_PERIOD, "TEST.EVAL_PERIOD")
-        self._start = loop.timeline.steps(loop.cfg.TEST.EVAL_START, "TEST.EVAL_START")
+        if is_new:
+            comm.decided_by_main(lambda: _compare_samples(val, test))
+        self._period = loop.timeline.period(self.keys.EVAL_PERIOD, "TEST.EVAL_PERIOD")
+        self._start = loop.timeline.steps(self.keys.EVAL_START, "TEST.EVAL_START")
 
     def before_first_step(self) -> Results:
         """Find mistakes in the evaluation before training. Return the results of `EVAL_FIRST`."""
         if not self.enabled:
             return {}
-        cfg, scorer = self.loop.cfg, self.loop.scorer
         # A task's own `evaluate` may be slow and may not read its data in batches. It gets no
         # pictures, and gets a trial only if there is a setting or a metric to be checked.
         is_standard = type(self.task).evaluate is Task.evaluate
-        if cfg.TENSORBOARD.IMAGES and is_standard:
-            scorer.log_pictures(self.datasets)
-        results: Results = {}
-        if cfg.TEST.EVAL_FIRST:
-            self._prepare_weights()
-            results = self._evaluate(-1, reports=False)
-        elif is_standard or self.chooses or cfg.TEST.BEST_METRIC or cfg.TEST.EVALUATORS:
-            results = scorer.rehearse(self.datasets)
-        # These calls refuse a metric that is not computed, or whose direction is unknown.
-        self._main_metric(results)
-        if self.chooses:
+        if self.loop.cfg.TENSORBOARD.IMAGES and is_standard:
+            self.scorer.log_pictures(self.datasets)
+        if self.keys.EVAL_FIRST:
+            results = self._evaluate(-1)
             self._score_of(results)
-        if not cfg.TEST.EVAL_FIRST:
-            return {}
-        for hook in self.loop.hooks:
-            hook.after_eval(results)
-        return results
+            for hook in self.loop.hooks:
+                hook.after_eval(results)
+            return results
+        if is_standard or self.chooses or self.keys.BEST_METRIC or self.keys.EVALUATORS:
+            self._score_of(self.scorer.rehearse(self.datasets))
+        return {}
 
     def run_if_due(self) -> bool:
         """Evaluate if the current step calls for it, and return whether it did."""
@@ -92,25 +91,31 @@ class Validation:
         if not (is_due or loop.is_last_step):
             return False
         loop.check()
-        self._prepare_weights()
         if not self.enabled:
+            self._call_before_eval()
             return False
-        is_result = loop.is_last_step and not self.chooses
-        results = self._evaluate(loop.iter, reports=is_result)
-        if is_result:
-            self.test_results = results
-        for name, value in flat_metrics(results).items():
+        if loop.is_last_step and not self.chooses:
+            results = self.known = self._evaluate(loop.iter, loop.output_dir)
+        else:
+            results = self._evaluate(loop.iter)
+        metrics = flat_metrics(results)
+        for name, value in metrics.items():
             loop.log(name, value, "latest")
-        if self.chooses:
-            self._rank(results)
-        if found := self._main_metric(results):
-            name, metric = found
+        score, ema = self._score_of(results), self.scorer.ema
+        if score is not None and (not ema or ema.is_trained_after(ema.updates)):
+            best = self._score_of(self.best.get("results", {}))
+            self.waited += 1
+            if score > (-math.inf if best is None else best):
+                self.best, self.waited = self.latest, 0
+            loop.optimization.observe(score)
+        if main := self._main_metric(results):
             note = " (best so far)" if self.is_best else ""
-            shown = format_number(results[name][metric])
-            logger.info("step %d: %s/%s %s%s", loop.steps_done, name, metric, shown, note)
+            logger.info(
+                "step %d: %s %s%s", loop.steps_done, main, format_number(metrics[main]), note
+            )
         for hook in loop.hooks:
             hook.after_eval(results)
-        if 0 < loop.cfg.TEST.PATIENCE <= self.waited and not loop.is_last_step:
+        if 0 < self.keys.PATIENCE <= self.waited and not loop.is_last_step:
             logger.info("Stopping early: no new best in %d validations.", self.waited)
             loop.stop_early()
         return True
@@ -129,38 +134,62 @@ class Validation:
         step = self.loop.steps_done - 1
         if self.latest.get("iteration") != step:
             self.loop.move_to(step)
-            self._prepare_weights()
-            self._evaluate(step, reports=False)
+            self._evaluate(step)
         logger.info("%s", results_table(self.latest["results"]))
         return self._score_of(self.latest["results"])
 
-    def _prepare_weights(self) -> None:
+    def load_best_weights(self) -> bool:
+        """Give the task its best weights, and return whether there were any."""
+        if not (self.chooses and self.best):
+            return False
+        path, read = str(self.loop.output_dir / BEST), checkpoint_reader(self.loop.cfg)
+        try:
+            step = comm.decided_by_main(lambda: read(path)["iteration"])
+        except UserError as error:
+            logger.warning("%s The last weights are scored instead.", error)
+            return False
+        if step != self.best["iteration"]:
+            text = "%s is from steps that were abandoned on a resume, and scored best then."
+            logger.warning(text, BEST)
+        restore_task(self.task, Checkpoint(path, read(path)), "auto", verify=False)
+        self.known = read(path)["trainer"]["validation"]["best"]["results"]
+        return True
+
+    def final_results(self) -> Results:
+        """Return the model's results on all validation and test data, and write the reports."""
+        scorer, folder = self.scorer, self.loop.output_dir
+        if self.chooses:
+            validated = self.known or scorer.score(self.val)
+            tested = scorer.score(self.test, folder) if self.test else {}
+        else:
+            validated = {}
+            tested = self.known or (scorer.score(self.test, folder) if self.enabled else {})
+        tested = scorer.with_overlap(tested, self.test)
+        results = {}  # A validation result's name must differ from those of the test results.
+        for name, metrics in scorer.with_overlap(validated, self.val).items():
+            dataset = name.removesuffix(UNSEEN)
+            if dataset in tested:
+                name = name.replace(dataset, f"{dataset}_val", 1)
+            results[name] = metrics
+        return results | tested
+
+    def _call_before_eval(self) -> None:
         loop = self.loop
         if loop.hooks:
             seed = seeding.derive_seed(loop.plan.seed, "before evaluation", loop.plan.rank)
-            with loop.scorer.averaged(), seeding.isolated_rng(seed):
+            with self.scorer.averaged(), seeding.isolated_rng(seed):
                 for hook in loop.hooks:
                     hook.before_eval()
 
-    def _evaluate(self, iteration: int, reports: bool) -> Results:
+    def _evaluate(self, iteration: int, report_folder: Path | None = None) -> Results:
+        self._call_before_eval()
         with signals.interruptions(allowed=True):
-            folder = self.loop.output_dir if reports else None
-            results = self.loop.scorer.score(self.datasets, folder)
+            results = self.scorer.score(self.datasets, report_folder)
         self.latest = {"iteration": iteration, "results": results}
         return results
 
-    def _rank(self, results: Results) -> None:
-        score, ema = self._score_of(results), self.loop.scorer.ema
-        if score is None or (ema and not ema.is_trained_after(ema.updates)):
-            return
-        best = self._score_of(self.best.get("results", {}))
-        self.waited += 1
-        if score > (-math.inf if best is None else best):
-            self.best, self.waited = self.latest, 0
-        self.loop.optimization.observe(score)
-
-    def _main_metric(self, results: Results) -> tuple[str, str] | None:
-        """Return the dataset and the metric that judge the weights, or None if there is none."""
+    def _main_metric(self, results: Results) -> str:
+        """Return the `DATASET/METRIC` that judges the weights, or "". Refuse an unknown one."""
         known = {
             f"{name}/{metric}": (name, metric)
             for name, metrics in results.items()
@@ -168,24 +197,25 @@ class Validation:
             if not isinstance(value, str)
         }
         if not known:
-            return None
+            return ""
         first = next(iter(known.values()))[0]
         candidates = [metric for name, metric in known.values() if name == first]
-        wanted = self.loop.cfg.TEST.BEST_METRIC or self.task.best_metric(candidates)
-        found = known.get(wanted) or known.get(f"{first}/{wanted}")
-        if wanted and found is None:
+        wanted = self.keys.BEST_METRIC or self.task.best_metric(candidates)
+        if not wanted:
+            return ""
+        main = wanted if wanted in known else f"{first}/{wanted}"
+        if main not in known:
             hint = did_you_mean(wanted, known if "/" in wanted else candidates)
             raise UserError(f"TEST.BEST_METRIC is {wanted!r}, which is not computed. {hint}")
-        self.loop.main_metric = found[1] if found else ""
-        return found
+        self.loop.main_metric = known[main][1]
+        return main
 
     def _score_of(self, results: Results) -> float | None:
-        """Return the main metric's value, negated if lower is better."""
-        found = self._main_metric(results)
-        if found is None:
+        """Return the main metric's value, negated if lower is better, if it is to choose."""
+        main = self._main_metric(results)
+        if not (main and self.chooses):
             return None
-        name, metric = found
-        mode = self.loop.cfg.TEST.BEST_MODE
+        metric, mode = self.loop.main_metric, self.keys.BEST_MODE
         lower = self.task.lower_is_better(metric) if mode == "auto" else mode == "min"
         if lower is None:
             raise UserError(
@@ -193,10 +223,32 @@ class Validation:
                 "higher or a lower value is better. Set TEST.BEST_MODE to max or min, or name the "
                 "metric in its evaluator's higher_is_better or lower_is_better."
             )
-        return -results[name][metric] if lower else results[name][metric]
+        value = flat_metrics(results)[main]
+        return -value if lower else value
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {name: getattr(self, name) for name in ("latest", "best", "waited", "pending")}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         vars(self).update(state)
+
+
+def _compare_samples(val: Datasets, test: Datasets) -> None:
+    """Refuse a test set that mostly consists of validation data, and warn of the reverse.
+
+    A few common samples are accepted, because published splits have some. So is held-out data,
+    because the results say how much of a test set comes from the training data.
+    """
+    for val_name, test_name in itertools.product(val.keys() - {HELD_OUT}, test):
+        both = val[val_name], test[test_name]
+        val_ids, test_ids = (list(filter(None, sample_ids(each)[0])) for each in both)
+        shared = len(set(val_ids) & set(test_ids))
+        text = f"DATASETS.VAL: {val_name} and DATASETS.TEST: {test_name} have the same samples"
+        # Repeated samples count once, so that few possible inputs do not look like an overlap.
+        if shared and (val_ids == test_ids or 2 * shared > len(test_ids)):
+            raise UserError(
+                f"{text}, so the test data would choose the best weights. Remove one of the two, "
+                "or validate on a part of the training data with DATASETS.VAL_FRACTION."
+            )
+        if 2 * shared > len(val_ids):
+            logger.warning("%s, %d in all, which choose the weights.", text, shared, extra=CAVEAT)

@@ -6,19 +6,18 @@ that are left out have a digest instead: under `frozen`, or under `training_only
 used without them.
 """
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
-from toolkit.checkpoint.files import open_checkpoint
+from toolkit.checkpoint.files import Checkpoint, open_checkpoint
 from toolkit.checkpoint.gathering import write_gathered
-from toolkit.checkpoint.migrations import FORMAT_VERSION
+from toolkit.checkpoint.migrations import FORMAT_VERSION, State
 from toolkit.checkpoint.shards import is_sharded, local, shard_like
-from toolkit.checkpoint.snapshot import snapshot
-from toolkit.checkpoint.weights import fit_weights, load_part, select_weights
+from toolkit.checkpoint.weights import fit_weights, load_part
 from toolkit.config import CfgNode
 from toolkit.config.section import to_plain
 from toolkit.modeling import MomentumCopy
@@ -26,6 +25,7 @@ from toolkit.runs import weights_path
 from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, credentials
 from toolkit.utils.digests import digest, raw_bytes
+from toolkit.utils.tree import tensors_in
 
 from .parallel.replay import computed
 from .parallel.sharded import is_sharding
@@ -33,55 +33,53 @@ from .parallel.sharded import is_sharding
 _MODEL = "model."
 
 
-class Checkpoint(NamedTuple):
-    """A file of weights, and its contents."""
-
-    path: str
-    state: dict[str, Any]
-
-
-def open_weights(cfg: CfgNode, path: str | Path = "") -> Checkpoint:
-    """Open `path`, or else `MODEL.WEIGHTS`, on all ranks. Under FSDP, the tensors stay on disk."""
-    path = weights_path(path or cfg.MODEL.WEIGHTS)
+def checkpoint_reader(cfg: CfgNode) -> Callable[[str], State]:
+    """Return a function that opens each checkpoint once. Under FSDP, the tensors stay on disk."""
     lazily = is_sharding(cfg)
     verify = not lazily or comm.get_local_rank() == 0
+    return functools.cache(lambda path: open_checkpoint(path, lazily, verify))
+
+
+def open_weights(cfg: CfgNode, path: str | Path) -> Checkpoint:
+    """Open a file of weights, or those that a run's folder stands for, on all ranks."""
+    path = weights_path(path)
     with comm.main_process_first():
-        return Checkpoint(path, open_checkpoint(path, lazily, verify))
+        return Checkpoint(path, checkpoint_reader(cfg)(path))
 
 
 def load_model(task: Task, weights: Checkpoint, strict: bool) -> None:
     """Load `MODEL.WEIGHTS` into the task's model. Unless `strict`, a part may stay as it is."""
     settings = task.cfg.MODEL
-    if settings.WEIGHTS_INTO and strict:
+    into = settings.WEIGHTS_INTO
+    if not strict:
+        weights = Checkpoint(weights.path, dict(task.adapt_checkpoint(weights.state)))
+    elif into:
         raise UserError(
             "MODEL.WEIGHTS_INTO would leave the rest of the model untrained, so it cannot be used "
             'to evaluate. Give weights for the whole model, and set MODEL.WEIGHTS_INTO "".'
         )
-    load_part(
-        task.model,
-        weights.state if strict else task.adapt_checkpoint(weights.state),
-        source=weights.path,
-        kind=settings.WEIGHTS_KIND,
-        into=settings.WEIGHTS_INTO,
-        allow_new_head=not strict,
-        part=settings.WEIGHTS_FROM,
-    )
+    load_part(task.model, weights, settings.WEIGHTS_KIND, into, not strict, settings.WEIGHTS_FROM)
 
 
 def _is_for_training(task: Task, name: str) -> bool:
     return name.partition(".")[0] in task.training_only
 
 
-def frozen_digests(task: Task, everywhere: bool) -> dict[str, str]:
-    """Return the digests of frozen parameters, by name. Call it before the task is sharded.
+def _digest(weight: torch.Tensor) -> str:
+    return digest(raw_bytes(computed(weight)))
 
-    They are those of the modules that only training needs, or with `everywhere` all of them.
+
+def frozen_digests(task: Task) -> dict[str, str]:
+    """Return the digests of the frozen parameters that checkpoints leave out, by name.
+
+    They are those of the modules that only training needs, or under `CHECKPOINT.SKIP_FROZEN` all of
+    them. Call this function before the task is sharded.
     """
+    everywhere, saved = task.cfg.CHECKPOINT.SKIP_FROZEN, task.state_dict()
     # A momentum copy has no gradients, but its weights change, so it must be saved.
     moving = {p for m in task.modules() if isinstance(m, MomentumCopy) for p in m.parameters()}
-    saved = task.state_dict().keys()
     return {
-        name: digest(raw_bytes(computed(p)))
+        name: _digest(p)
         for name, p in task.named_parameters(remove_duplicate=False)
         if (everywhere or _is_for_training(task, name))
         and not p.requires_grad
@@ -92,49 +90,35 @@ def frozen_digests(task: Task, everywhere: bool) -> dict[str, str]:
 
 def weights_digest(task: Task) -> str:
     """Return a digest of this rank's part of the task's tensors."""
-    return digest(*[local(each) for each in task.state_dict().values() if torch.is_tensor(each)])
+    return digest(*map(local, tensors_in(task.state_dict())))
 
 
-def task_state(
-    task: Task,
-    averages: Mapping[str, torch.Tensor] | None,
-    digests: Mapping[str, str],
-    whole: bool = True,
-) -> dict[str, Any]:
-    """Return a checkpoint without its training state. The tensors are not copied.
+def task_state(task: Task, digests: dict[str, str], whole: bool = True) -> State:
+    """Return a checkpoint without the average and the training state. No tensor is copied.
 
     Args:
         task: the task.
-        averages: the moving averages of the model's tensors, if there are any.
         digests: the result of `frozen_digests`.
         whole: keep every parameter that inference needs, even if it has a digest.
     """
-    model, others, frozen = {}, {}, {}
-    for_training: dict[str, dict[str, Any]] = {"weights": {}, "frozen": {}}
-    for name, value in task.state_dict().items():
-        if _is_for_training(task, name):
-            kind = "frozen" if name in digests else "weights"
-            for_training[kind][name] = digests.get(name, value)
-        elif name in digests and not whole:
-            frozen[name] = digests[name]
-        elif name.startswith(_MODEL):
-            model[name.removeprefix(_MODEL)] = value
-        else:
-            others[name] = value
-    state = {
+    state: State = {
         "format_version": FORMAT_VERSION,
         "iteration": task.step,
         "config": credentials.hide_all(to_plain(task.cfg)),
         "info": task.info,
-        "model": model,
-        "task": others,
+        "model": {},
+        "task": {},
     }
-    if averages is not None:
-        state["ema"] = model | dict(averages)
-    if frozen:
-        state["frozen"] = frozen
     if task.training_only:
-        state["training_only"] = for_training
+        state["training_only"] = {"weights": {}, "frozen": {}}
+    for name, value in task.state_dict().items():
+        if _is_for_training(task, name):
+            kind = "frozen" if name in digests else "weights"
+            state["training_only"][kind][name] = digests.get(name, value)
+        elif name in digests and not whole:
+            state.setdefault("frozen", {})[name] = digests[name]
+        else:
+            state["model" if name.startswith(_MODEL) else "task"][name.removeprefix(_MODEL)] = value
     return state
 
 
@@ -144,24 +128,24 @@ def restore_task(task: Task, checkpoint: Checkpoint, kind: str, verify: bool = T
     If the checkpoint leaves out frozen parameters, the task must already hold them. With `verify`,
     they are compared with the checkpoint's digests.
     """
-    path, state = checkpoint
-    own, frozen = task.state_dict(), state.get("frozen", {})
-    model = select_weights(state | {"frozen": None}, kind, path)
-    weights = {_MODEL + name: value for name, value in model.items()} | state["task"]
+    state, own = checkpoint.state, task.state_dict()
+    weights = {_MODEL + name: value for name, value in checkpoint.weights(kind).items()}
+    weights |= state["task"]
+    frozen = state.get("frozen", {})
     if task.training_only and "training_only" in state:
         weights |= state["training_only"]["weights"]
         frozen = frozen | state["training_only"]["frozen"]
     for name, expected in frozen.items():
-        if name not in own or (verify and digest(raw_bytes(computed(own[name]))) != expected):
+        if name not in own or (verify and _digest(own[name]) != expected):
             raise UserError(
-                f"{path} leaves out frozen weights, and they are no longer the same: {name} "
-                "differs. Restore the weights that the run started from."
+                f"{checkpoint.path} leaves out frozen weights, and they are no longer the same: "
+                f"{name} differs. Restore the weights that the run started from."
             )
         weights[name] = own[name]
-    for name, value in weights.items():
+    for name in weights:
         if name in own and is_sharded(own[name]):
-            weights[name] = shard_like(value, own[name])
-    fit_weights(task, weights, path)
+            weights[name] = shard_like(weights[name], own[name])
+    fit_weights(task, weights, checkpoint.path)
     task.step = state["iteration"]
 
 
@@ -179,6 +163,6 @@ def save_task(task: Task, path: str | os.PathLike[str]) -> None:
         UserError: if the task's state holds a value that a checkpoint could not load again.
         RunError: if the file cannot be written.
     """
-    state = task_state(task, None, {})
+    state = task_state(task, {})
     state.pop("training_only", None)
-    write_gathered(Path(path), snapshot(state, lambda tensor, name: tensor))
+    write_gathered(Path(path), state)

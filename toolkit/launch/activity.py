@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 import time
-from pathlib import Path
+from pathlib import Path, PosixPath
 from types import FrameType
 
 # These threads keep polling even when the job is stuck, so their work does not count.
@@ -20,7 +20,7 @@ class Activity:
     """Looks for signs of work in this process and its descendants."""
 
     def __init__(self) -> None:
-        self._time = self._cpu_seconds = self._traffic = 0.0
+        self._time = self._cpu_seconds = 0.0
         self._states: set[int] = set()
 
     def has_moved(self, frames: list[FrameType]) -> bool:
@@ -32,12 +32,12 @@ class Activity:
             return True
         now, (cpu_seconds, traffic) = time.monotonic(), _usage()
         enough = max(_LEAST_BUSY_S, _BUSY_SHARE * (now - self._time))
-        worked = abs(cpu_seconds - self._cpu_seconds) > enough or traffic != self._traffic
-        self._time, self._cpu_seconds, self._traffic = now, cpu_seconds, traffic
-        state = hash(tuple(map(_state, frames)))
+        computed = abs(cpu_seconds - self._cpu_seconds) > enough
+        self._time, self._cpu_seconds = now, cpu_seconds
+        state = hash((traffic, *map(_state, frames)))
         is_new = state not in self._states
         self._states.add(state)
-        return worked or is_new
+        return computed or is_new
 
 
 def _state(frame: FrameType) -> tuple[object, ...]:
@@ -46,9 +46,9 @@ def _state(frame: FrameType) -> tuple[object, ...]:
     While a thread lists files on a slow server, these are the only things that change.
     """
     values = list(frame.f_locals.values())
-    plain = [v for v in values if type(v) in (int, str)]
-    paths = [str(v) for v in values if issubclass(type(v), Path | os.DirEntry)]
-    return frame.f_code, frame.f_lineno, *plain, *paths
+    plain = [v for v in values if type(v) in (int, str, PosixPath)]
+    entries = [v.path for v in values if type(v) is os.DirEntry]
+    return frame.f_code, frame.f_lineno, *plain, *entries
 
 
 def _usage() -> tuple[float, int]:

@@ -1,8 +1,6 @@
 """Checking that all processes of a job were given the same config and flags."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from toolkit.config import CfgNode
 from toolkit.config.keys import shorten
@@ -14,7 +12,7 @@ _MOST_SHOWN = 10
 _UNSET = "(not set)"
 
 
-def confirm_one_job(cfg: CfgNode, flags: Mapping[str, Any] | None = None) -> list[str]:
+def confirm_one_job(cfg: CfgNode, flags: dict[str, object]) -> list[str]:
     """Raise UserError on every rank unless all ranks have the same config and flags.
 
     Each machine may have its own device, thread and worker counts, and paths to read from.
@@ -25,21 +23,22 @@ def confirm_one_job(cfg: CfgNode, flags: Mapping[str, Any] | None = None) -> lis
     if comm.get_world_size() == 1:
         return []
     own = {key: value for key, value in flatten(cfg).items() if key not in _OF_A_MACHINE}
-    own |= {**(flags or {}), "OUTPUT_DIR": os.path.realpath(cfg.OUTPUT_DIR)}
-    main = comm.broadcast(own)
-    warnings, errors = {}, {}
-    for key in sorted({*main, *own}):
-        first, other = main.get(key, _UNSET), own.get(key, _UNSET)
-        if repr(first) != repr(other):
+    own |= flags | {"OUTPUT_DIR": os.path.realpath(cfg.OUTPUT_DIR)}
+    main, *others = comm.all_gather(own)
+    warnings: dict[str, str] = {}
+    errors: dict[str, str] = {}
+    for rank, theirs in enumerate(others, 1):
+        for key in main | theirs:
+            first, other = main.get(key, _UNSET), theirs.get(key, _UNSET)
+            if repr(first) == repr(other):
+                continue
             show = repr if _are_paths(first, other) else shorten
-            text = f"{key} is {show(first)} on rank 0, but {show(other)} on rank {comm.get_rank()}"
+            text = f"{key} is {show(first)} on rank 0, but {show(other)} on rank {rank}"
+            # For each key, keep the words of the lowest rank that differs.
             if _are_paths(first, other) and key != "OUTPUT_DIR":
-                warnings[key] = f"{text}. Those must be copies of each other."
+                warnings.setdefault(key, f"{text}. Those must be copies of each other.")
             else:
-                errors[key] = text
-    # For each key, keep the words of the lowest rank that differs.
-    for rank_warnings, rank_errors in reversed(comm.all_gather((warnings, errors))):
-        warnings, errors = warnings | rank_warnings, errors | rank_errors
+                errors.setdefault(key, text)
     if errors:
         lines = "".join(f"  {errors[key]}\n" for key in sorted(errors)[:_MOST_SHOWN])
         raise UserError(

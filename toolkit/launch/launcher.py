@@ -1,18 +1,18 @@
 """Running a function on every rank of a job."""
 
+import functools
 import os
+import re
 import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from toolkit.utils import UserError, comm, signals
-from toolkit.utils.errors import RunError, exit_with_status
-from toolkit.utils.output import tell
+from toolkit.utils.errors import exit_with_status
 
 from . import watchdog
 from .environment import (
@@ -22,7 +22,7 @@ from .environment import (
     restoring_variables,
     tasks_per_node,
 )
-from .rendezvous import DEFAULT_TIMEOUT_S, Timeout, check_url, join
+from .rendezvous import DEFAULT_TIMEOUT_S, Timeout, join
 from .supervisor import run_ranks
 
 
@@ -69,26 +69,39 @@ def launch(
     """
     if sys.excepthook is sys.__excepthook__ and not (hasattr(sys, "ps1") or "--debug" in sys.argv):
         sys.excepthook = exit_with_status
+    work = functools.partial(main_func, *args)
     processes, url = num_gpus_per_machine, dist_url or "auto"
     given = rank_from_environment() if url in ("auto", "env://") else None
     if dist.is_initialized():
-        return main_func(*args)
-    if given and _is_one_rank(given, processes):
-        return _run_here(main_func, args, given, timeout)
+        return work()
     if given:
+        if _is_one_rank(given, processes):
+            return _run_here(work, given, timeout)
         num_machines, machine_rank, url = given.world_size, given.rank, given.url
     if not 0 <= machine_rank < num_machines:
         raise UserError(f"--machine-rank is {machine_rank}; expected 0 to {num_machines - 1}.")
-    if processes * num_machines == 1:
-        return main_func(*args)
+    first, world_size = machine_rank * processes, processes * num_machines
+    if world_size == 1:
+        return work()
     with tempfile.TemporaryDirectory(prefix="toolkit-") as folder, signals.deferred():
         if url == "auto" and num_machines == 1:
             # Meeting through a file needs no port, so it cannot collide with another job.
-            url = Path(folder, "meeting").as_uri()
-        check_url(url)
-        first, world_size = machine_rank * processes, processes * num_machines
+            url = f"file://{folder}/meeting"
+        _check_url(url)
         ranks = [RankInfo(first + i, world_size, i, processes, url) for i in range(processes)]
-        return run_ranks(main_func, args, ranks, start_method, timeout)
+        return run_ranks(work, ranks, start_method, timeout)
+
+
+def _check_url(url: str) -> None:
+    address = re.fullmatch(r"tcp://.+:(\d{1,5})/?", url)
+    if url == "env://":
+        if not (os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT", "").isdecimal()):
+            raise UserError("--dist-url env:// needs the variables MASTER_ADDR and MASTER_PORT.")
+    elif not ((address and 0 < int(address[1]) < 2**16) or re.match("file://.*/.", url)):
+        raise UserError(
+            f"--dist-url is {url!r}. Give tcp://HOST:PORT, where HOST is machine 0 and the port is "
+            "free there, and the same on every machine."
+        )
 
 
 def _is_one_rank(given: RankInfo, processes: int) -> bool:
@@ -96,29 +109,23 @@ def _is_one_rank(given: RankInfo, processes: int) -> bool:
 
     All nodes must reach the same answer, so under srun it depends on the task counts of all nodes.
     """
-    counts = [given.local_size] if given.url == "env://" else tasks_per_node()
-    if processes == 1 or set(counts) == {processes}:
+    counts = {given.local_size} if given.url == "env://" else set(tasks_per_node())
+    if processes == 1 or counts == {processes}:
         return True
-    if set(counts) == {1} and given.url != "env://":
+    if counts == {1} and given.url != "env://":
         return False
-    started = " or ".join(map(str, sorted(set(counts))))
+    started = " or ".join(map(str, sorted(counts)))
     raise UserError(
         f"--num-gpus is {processes}, but torchrun or srun has already started {started} "
         "process(es) on each machine. Leave the flag out."
     )
 
 
-def _run_here(
-    main_func: Callable[..., Any], args: Sequence[Any], info: RankInfo, timeout: Timeout
-) -> Any:
-    def end_frozen_tasks(error: RunError) -> None:
+def _run_here(work: Callable[[], object], info: RankInfo, timeout: Timeout) -> object:
+    def report(error: BaseException) -> None:
+        watchdog.tell_error(error)
         if isinstance(error, watchdog.Hang) and error.silent and info.url != "env://":
-            tell(f"error: {error}")  # Ending the step kills this task too.
-            end_slurm_step()
-
-    def report(error: RunError) -> None:
-        end_frozen_tasks(error)
-        tell(f"error: {error}")
+            end_slurm_step()  # This kills this task too.
 
     with signals.deferred(), restoring_variables():
         # If torchrun is killed, it leaves its workers running.
@@ -126,11 +133,12 @@ def _run_here(
             signals.die_with_parent(os.getppid(), signal.SIGTERM)
         join(info, timeout)
         try:
-            with watchdog.guarding_rank(report):
-                result = main_func(*args)
+            with watchdog.watching(0, report, tell_others=True):
+                result = work()
                 comm.wait_for_all()
-        except RunError as error:
-            end_frozen_tasks(error)
+        except watchdog.Hang as error:
+            if error.silent and info.url != "env://":
+                report(error)
             raise
     dist.destroy_process_group()
     return result

@@ -4,12 +4,14 @@ import contextlib
 import datetime
 import json
 import logging
+import math
 import os
+import re
 import socket
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
@@ -20,13 +22,14 @@ from toolkit.utils.file_io import is_url, read_text, write_text
 
 from .lock import is_locked, try_lock
 from .metrics import METRICS, rows_from_end, to_json
-from .status import STATUS, read_json, read_status, write_status
+from .status import STATUS, Record, read_json, read_status, write_status
 
 logger = logging.getLogger(__name__)
 
 BEST = "model_best.pth"
 FINAL = "model_final.pth"
 STABLE = "model_stable.pth"
+RESUMABLE = re.compile(r"model_(\d{7,}|final)\.pth")
 POINTER = "last_checkpoint"
 CONFIG = "config.yaml"
 ENVIRONMENT = "env.yaml"
@@ -35,7 +38,7 @@ HISTORY = "results_history.jsonl"
 STOPS = "stops.json"
 
 _DYING_S = 3.0  # A job that was just killed may take this long to release its lock.
-_POLL_S = 0.1
+_TRIES_PER_S = 10
 
 
 class RunFolder:
@@ -86,33 +89,29 @@ class RunFolder:
                 f"Another job is running in {self.path}. Stop it, or change OUTPUT_DIR."
             )
 
-    def lock(
-        self, patience: float = _DYING_S, while_waiting: Callable[[], None] = lambda: None
-    ) -> IO[str]:
+    def lock(self, patience: float = _DYING_S) -> IO[str]:
         """Create and lock the folder, until the returned file is closed or this process dies.
 
         Args:
             patience: the seconds to wait for the lock, unless its holder is known to be alive.
-            while_waiting: called several times in each second of that wait.
 
         Raises:
             UserError: if another job has locked the folder.
             Preempted: if a stop signal arrives during the wait.
         """
         self.create()
-        started, told = time.monotonic(), False
-        while (file := try_lock(self.path)) is None:
-            waited = time.monotonic() - started
-            if waited > patience or (waited > _DYING_S and self._runs_on_this_machine()):
+        tries = 0  # The watchdog takes a changing integer for a sign of life.
+        while not (file := try_lock(self.path)):
+            waited = tries / _TRIES_PER_S
+            if waited >= patience or (waited >= _DYING_S and self._runs_on_this_machine()):
                 self.refuse_if_locked()
             if signals.stop_requested():
                 raise Preempted(f"Stopped by a signal while waiting for {self.path}.")
-            if waited > _DYING_S and not told:
+            if waited == _DYING_S:
                 text = "%s is locked. Waiting up to %d s, in case the job that locked it has died."
                 logger.warning(text, self.path, patience)
-                told = True
-            while_waiting()
-            time.sleep(_POLL_S)
+            tries += 1
+            time.sleep(1 / _TRIES_PER_S)
         return file
 
     def _runs_on_this_machine(self) -> bool:
@@ -139,8 +138,12 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, or set another "
                 "OUTPUT_DIR."
             )
-        if has_run or "state" in self.status() or self._has_environment():
+        if has_run or "state" in self.status():
             return
+        # An evaluation writes no status, so its folder is known by `env.yaml`.
+        with contextlib.suppress(OSError):
+            if (self.path / ENVIRONMENT).read_bytes().startswith(b"toolkit: "):
+                return
         own = [CONFIG, "config_min.yaml", ENVIRONMENT, "curves.png", METRICS, RESULTS, STATUS]
         for name in [*own, *reports]:
             if (self.path / name).exists():
@@ -149,14 +152,9 @@ class RunFolder:
                     "it, or set another OUTPUT_DIR."
                 )
 
-    def _has_environment(self) -> bool:
-        """Return whether `env.yaml` is the toolkit's. An evaluation writes that, but no status."""
-        path = self.path / ENVIRONMENT
-        return path.is_file() and path.read_bytes().startswith(b"toolkit: ")
-
     # Status
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Record:
         """Return what `read_status` does."""
         return read_status(self.path)
 
@@ -182,7 +180,7 @@ class RunFolder:
         if status.get("state") == "stopped":
             write_status(self.path, status | {"state": "pruned"})
 
-    def stops(self) -> dict[str, dict[str, float | None]]:
+    def stops(self) -> dict[str, Record]:
         """Return what is known of each `--stop-at` that the run has reached.
 
         An entry's `score` is the validation score there, signed so that higher is better, or None
@@ -190,12 +188,12 @@ class RunFolder:
         """
         return read_json(self.path / STOPS)
 
-    def record_stop(self, length: str, facts: Mapping[str, float | None]) -> None:
+    def record_stop(self, length: str, facts: Record) -> None:
         write_text(self.path / STOPS, to_json({length: facts} | self.stops()) + "\n")
 
     # Config and results
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Record:
         """Return the saved config as plain values, or `{}`. No plugins are loaded."""
         path = self.path / CONFIG
         if not path.exists():
@@ -208,11 +206,11 @@ class RunFolder:
         write_text(self.path / CONFIG, cfg.dump())
         write_text(self.path / "config_min.yaml", yaml_text.dump(changed_from_defaults(cfg)))
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Record:
         """Return the final metrics by dataset name, or `{}` if there are none yet."""
         return read_json(self.path / RESULTS)
 
-    def write_results(self, results: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    def write_results(self, results: Record, facts: Record) -> None:
         """Write `results.json`, and append the results to the history with `facts` about them."""
         now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         history = self.path / HISTORY
@@ -221,14 +219,14 @@ class RunFolder:
         write_text(history, earlier + to_json(entry) + "\n")
         write_text(self.path / RESULTS, to_json(results, indent=2) + "\n")
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Record]:
         """Return the facts about each set of results, oldest first, with those under `results`."""
         try:
             return list(map(json.loads, (self.path / HISTORY).read_text().splitlines()))
         except (OSError, ValueError):
             return []
 
-    def reported(self) -> dict[str, Any]:
+    def reported(self) -> Record:
         """Return the facts about the latest results, or `{}`.
 
         `weights` is the name of the checkpoint that was scored, and `iteration` is its last step.
@@ -241,9 +239,22 @@ class RunFolder:
         name = self.reported().get("weights")
         if name and (self.path / RESULTS).exists():
             return self.path / str(name)
-        # In this order of names, the final checkpoint follows the periodic ones.
-        saved = [*self.path.glob("model_[0-9]*.pth"), *self.path.glob(FINAL)]
-        return max(saved or self.path.glob(BEST), default=None)
+        return next(iter(resumable(self.path) or self.path.glob(BEST)), None)
+
+
+def resumable(folder: Path) -> list[Path]:
+    """Return the paths of a run's final and periodic checkpoints, newest first."""
+    found = [path for path in folder.glob("*.pth") if RESUMABLE.fullmatch(path.name)]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def periodic_name(iteration: int) -> str:
+    return f"model_{iteration:07d}.pth"
+
+
+def step_of(checkpoint: Path) -> float:
+    """Return the last step of a periodic checkpoint. That of the final one counts as infinite."""
+    return math.inf if checkpoint.name == FINAL else int(checkpoint.stem.removeprefix("model_"))
 
 
 def weights_path(path: str | os.PathLike[str]) -> str:

@@ -1,6 +1,5 @@
 """Keeping a second job out of a run's folder."""
 
-import errno
 import fcntl
 import logging
 import os
@@ -23,7 +22,7 @@ _held: weakref.WeakValueDictionary[Identity, IO[str]] = weakref.WeakValueDiction
 
 def _close_inherited() -> None:
     """Close the lock files after a fork, so that an orphaned loader worker holds no lock."""
-    for file in list(_held.values()):
+    for file in _held.values():
         file.close()
 
 
@@ -49,22 +48,19 @@ def _acquire(file: IO[str], shared: bool = False) -> bool:
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
         else:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        raise
+    except (BlockingIOError, PermissionError):
+        return False
     return True
 
 
 def try_lock(folder: Path) -> IO[str] | None:
     """Lock `folder` until the returned file is closed. Return None if another job holds it."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         file = (folder / LOCK).open("a+")
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Change OUTPUT_DIR.") from None
     own = _held.get(identity(file))
-    if own is not None and not own.closed:
+    if own and not own.closed:
         # This process has the lock already: a notebook may build a trainer twice and run only one.
         file.close()
         return own

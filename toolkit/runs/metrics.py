@@ -2,17 +2,15 @@
 
 import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
+from mmap import MAP_PRIVATE, PROT_READ, mmap
 from pathlib import Path
-from typing import Any
+
+from .status import Record
 
 METRICS = "metrics.json"
 
-Row = dict[str, Any]
-
-_BLOCK_BYTES = 1 << 16
 _LOWER = """
     loss error error_rate perplexity ppl nll bpc bpd brier ece regret l1 l2 mse rmse mae mape smape
     msle rmsle wer cer ter eer epe fid kid lpips kl hausdorff chamfer logloss log_loss cross_entropy
@@ -36,18 +34,18 @@ def known_direction(metric: str) -> bool | None:
     return False if name in _HIGHER.split() else None
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Return strict JSON, with null in place of NaN and infinity."""
-
-    def strict(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {key: strict(inner) for key, inner in item.items()}
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(strict(value), indent=indent)
+    return json.dumps(_finite(value), indent=indent)
 
 
-def read_rows(folder: Path) -> list[Row]:
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _finite(inner) for key, inner in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_rows(folder: Path) -> list[Record]:
     """Return the rows of a run's `metrics.json`, except any that a kill cut short.
 
     Args:
@@ -56,7 +54,7 @@ def read_rows(folder: Path) -> list[Row]:
     return list(rows_of(folder / METRICS))
 
 
-def _parsed(line: bytes) -> Row | None:
+def _parsed(line: bytes) -> Record | None:
     try:
         row = json.loads(line)
     except ValueError:
@@ -64,26 +62,20 @@ def _parsed(line: bytes) -> Row | None:
     return row if isinstance(row, dict) and "iteration" in row else None
 
 
-def rows_of(path: Path) -> Iterator[Row]:
+def rows_of(path: Path) -> Iterator[Record]:
     """Yield the rows in order, skipping any that a kill cut short. A missing file has no rows."""
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(_parsed, file))
 
 
-def rows_from_end(path: Path) -> Iterator[tuple[Row, int]]:
+def rows_from_end(path: Path) -> Iterator[tuple[Record, int]]:
     """Yield the rows from last to first, each with the byte offset of the end of its text."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        end = start = file.seek(0, os.SEEK_END)
-        partial = b""
-        while start:
-            size = min(start, max(_BLOCK_BYTES, len(partial)))
-            start = file.seek(start - size)
-            lines = (file.read(size) + partial).split(b"\n")
-            partial = lines.pop(0) if start else b""
-            for line in reversed(lines):
-                if row := _parsed(line):
+    end = path.stat().st_size if path.exists() else 0
+    if end:
+        with path.open("rb") as file, mmap(file.fileno(), 0, MAP_PRIVATE, PROT_READ) as data:
+            while end > 0:
+                start = data.rfind(b"\n", 0, end)
+                if row := _parsed(data[start + 1 : end]):
                     yield row, end
-                end -= len(line) + 1
+                end = start

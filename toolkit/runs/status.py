@@ -1,25 +1,34 @@
 """`status.json`, which says whether a run is running, stopped, finished or failed."""
 
 import contextlib
-import dataclasses
 import errno
 import json
-import os
-import socket
+import logging
+import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit.utils import credentials
+from toolkit.utils.errors import RunError, describe_failure, summarize
 from toolkit.utils.file_io import write_text
 
 from .lock import LOCK, Identity, identity, is_locked
 
+logger = logging.getLogger(__name__)
+
 STATUS = "status.json"
+FIRST_FAILURE = ".failure"
 
-_FIRST_FAILURE = ".failure"
+FILE_ONLY = {"file_only": True}
+"""Pass this as a log call's `extra` to write the record to the log file only."""
+
+Record = dict[str, Any]
+"""A JSON object, such as a status, a row of metrics or the facts about a result."""
+
+_writing = threading.Lock()  # A background save and the watchdog write from their own threads.
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Record:
     """Return the object in a JSON file, or an empty dict if the file is missing or damaged.
 
     Args:
@@ -32,7 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_status(folder: Path) -> dict[str, Any]:
+def read_status(folder: Path) -> Record:
     """Return the contents of a run's `status.json`, or an empty dict if it never started.
 
     The keys are `state` (running, stopped, pruned, failed or finished), `steps_saved` and
@@ -47,16 +56,16 @@ def read_status(folder: Path) -> dict[str, Any]:
     return status
 
 
-def write_status(folder: Path, status: dict[str, Any]) -> None:
+def write_status(folder: Path, status: Record) -> None:
     write_text(folder / STATUS, json.dumps(credentials.hide_all(status), indent=2) + "\n")
 
 
-@dataclasses.dataclass(frozen=True)
-class StatusFile:
+class StatusFile(NamedTuple):
     """The status file, as seen by one start of a job.
 
     Any rank may record a failure. So may the launcher, which receives a pickled copy of this
-    object.
+    object. The first failure is the cause, and is kept in a file of its own. The other ranks then
+    fail only because that rank is gone.
 
     Attributes:
         start: a random name for this start of the job, which is written into the status.
@@ -74,62 +83,48 @@ class StatusFile:
         """Return False once the folder was deleted or moved, or another job has started in it."""
         if self.identities is None:
             return True
-        if not _still_is(self.folder, self.identities[0]):
-            return False
-        if not _still_is(self.folder / LOCK, self.identities[1]):
-            return self._writer() == self.start  # Perhaps only the lock file was deleted.
-        return self._writer() in (self.start, self.earlier, None)
+        writers: list[str | None] = [self.start]
+        # If the lock file alone was deleted, the folder is ours for as long as the status is.
+        if _still_is(self.folder / LOCK, self.identities[1]):
+            writers += self.earlier, None
+        writer = read_json(self.folder / STATUS).get("start")
+        return writer in writers and _still_is(self.folder, self.identities[0])
 
-    def _writer(self) -> str | None:
-        return read_json(self.folder / STATUS).get("start")
+    def write(self, status: Record) -> None:
+        """Write the status. A recorded failure replaces any state but `finished`."""
+        with _writing:
+            failure = read_json(self.folder / FIRST_FAILURE)
+            if status["state"] != "finished":
+                status = status | failure
+            write_status(self.folder, status | {"start": self.start})
+        # Processes write without a lock, so this may have replaced a failure that came meanwhile.
+        if read_json(self.folder / FIRST_FAILURE) != failure:
+            self.write(status)
 
-    def forget_failure(self) -> None:
-        (self.folder / _FIRST_FAILURE).unlink(missing_ok=True)
+    def fail(self, error: str, rank: int, is_cause: bool = False, only_note: bool = False) -> None:
+        """Record a failure, unless a rank has failed before. This raises nothing on a full disk.
 
-    def write(self, state: str, steps_saved: int, max_iter: int) -> None:
-        """Write the status, on rank 0. `state` is `running`, `stopped` or `finished`."""
-        status = {"state": state, "steps_saved": steps_saved, "max_iter": max_iter}
-        self._write(status | {"host": socket.gethostname(), "pid": os.getpid()})
-        self._restore_failure()
-
-    def note_failure(self, error: str, rank: int) -> dict[str, Any]:
-        """Record this failure unless a rank has already failed, and return the recorded failure.
-
-        The first failure is the cause. The other ranks then fail only because that rank is gone.
+        Args:
+            error: what went wrong.
+            rank: where it went wrong.
+            is_cause: replace an earlier failure. Only the launcher can know why a rank died.
+            only_note: leave the status as it is until another rank writes it.
         """
-        failure, path = {"error": error[:1000], "rank": rank}, self.folder / _FIRST_FAILURE
-        with contextlib.suppress(OSError), path.open("x") as file:
+        if not self.is_ours():
+            return
+        failure = {"state": "failed", "error": error, "rank": rank}
+        mode = "w" if is_cause else "x"
+        with contextlib.suppress(OSError), open(self.folder / FIRST_FAILURE, mode) as file:
             json.dump(failure, file)
-        return read_json(path) or failure
-
-    def fail(self, error: str, rank: int) -> None:
-        if self.is_ours():
-            failure = self.note_failure(error, rank)
-            self._write_failure(failure)
-            self._restore_failure(unless=failure)
-
-    def fail_by_death(self, error: str, rank: int) -> None:
-        """Record that a rank died without reporting an error. Only the launcher can know why."""
-        if self.is_ours():
-            write_text(self.folder / _FIRST_FAILURE, json.dumps({"error": error, "rank": rank}))
-            self._restore_failure()
-
-    def _restore_failure(self, unless: dict[str, Any] | None = None) -> None:
-        """Write a recorded failure into the status again, in case this process overwrote it.
-
-        Processes write the status without a lock, so each one calls this method after writing.
-        """
-        failure = read_json(self.folder / _FIRST_FAILURE)
-        if failure and failure != unless:
-            self._write_failure(failure)
-
-    def _write_failure(self, failure: dict[str, Any]) -> None:
         status = read_json(self.folder / STATUS)
-        if status.get("state") != "finished":
-            self._write(status | {"state": "failed"} | failure)
+        if not only_note and status.get("state") != "finished":
+            with contextlib.suppress(RunError):
+                self.write(status | failure)
 
-    def _write(self, status: dict[str, Any]) -> None:
-        write_status(self.folder, status | {"start": self.start})
+    def record_error(self, error: BaseException, rank: int) -> None:
+        """Record a failure in the status, and with its traceback in the log."""
+        self.fail(summarize(error), rank)
+        logger.error("%s", describe_failure(error)[1], extra=FILE_ONLY)
 
 
 def _still_is(path: Path, expected: Identity) -> bool:

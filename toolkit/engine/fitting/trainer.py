@@ -10,11 +10,10 @@ from toolkit.checkpoint.migrations import narrow_to_samplers
 from toolkit.config import CfgNode, reads
 from toolkit.data import BatchPlan, MapLoader, TrainLoader
 from toolkit.data.given import GivenData, GivenTrainingData
-from toolkit.engine.build import GIVEN, TaskSource
+from toolkit.engine.build import GIVEN
 from toolkit.engine.loop import HookBase
 from toolkit.engine.resume import ResumePoint
 from toolkit.engine.trainer import DefaultTrainer
-from toolkit.engine.weights import Checkpoint
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.denominators import setting_of
@@ -52,22 +51,22 @@ class FitTrainer(DefaultTrainer):
             for key, split in splits.items()
         }
         kind = GivenModelTask if given.task is None else type(given.task)
-        source = TaskSource(
-            lambda cfg: kind,
-            lambda cfg: data.dataset if data else kind.build_train_dataset(cfg),
-            self._given_task,
+        # These refer to no trainer, because the task keeps them after the run.
+        vars(self).update(
+            task_class=lambda cfg: kind,
+            build_train_dataset=lambda cfg: data.dataset if data else kind.build_train_dataset(cfg),
         )
-        super().__init__(cfg, resume, source=source)
+        super().__init__(cfg, resume)
 
-    def _build(self, source: TaskSource, start: Checkpoint | None) -> None:
+    def _build(self, start: ResumePoint | None) -> None:
         if start and self._data:
             sizes = {"DATASETS.TRAIN": self._data.sizes(self._data.dataset)}
             for name, data in self._splits["VAL"].items():
                 sizes[f"DATASETS.VAL: {name}"] = data.sizes(self._datasets["VAL"][name])
             narrow_to_samplers(start.state, sizes)
-        super()._build(source, start)
+        super()._build(start)
 
-    def _given_task(self, cfg: CfgNode, info: Mapping[str, Any]) -> Task:
+    def build_task(self, cfg: CfgNode, info: Mapping[str, Any]) -> Task:  # type: ignore[override]
         given, data, solver = self._given, self._data, self._solver
         earlier = info.get(GIVEN, {})
         names = {role: name_of(getattr(given, role)) for role in ("model", "loss", "step")}
@@ -145,8 +144,8 @@ class FitTrainer(DefaultTrainer):
             schedule.check(self.timeline, validates=self._validation.chooses)
         return [*schedules, *super().build_hooks(), *self._hooks]
 
-    def _resume(self, point: ResumePoint, start: Checkpoint, changes: dict[str, str]) -> None:
-        super()._resume(point, start, changes)
+    def _resume(self, start: ResumePoint, changes: dict[str, str]) -> None:
+        super()._resume(start, changes)
         before = start.state["info"].get(GIVEN, {}).get("details", {})
         for role, text in self.task.info[GIVEN]["details"].items():
             if before.get(role, text) != text and not self.loop.has_steps_left:

@@ -1,8 +1,8 @@
-"""`toolkit predict --embeddings`: a vector of features for each image."""
+"""`toolkit predict --embeddings`: a vector of features for each input."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,62 +16,65 @@ from toolkit.utils import PredictionRequest, UserError, file_io
 
 
 def write_embeddings(task: Task, request: PredictionRequest) -> None:
-    """Write a row of features for each image, or an `.npz` file with `paths` and `features`.
+    """Write a row of features for each input, or an `.npz` file with the inputs and `features`.
 
-    The features are the result of the task's `embed(images)`, if it has that method. Otherwise they
-    are the outputs of `inference`, unless those are one number for each class or target; then they
-    are the input of the model's head.
+    For images, which are listed as `paths`, the features are the result of the task's
+    `embed(images)`, if it has that method. Otherwise they are the outputs of `inference`, unless
+    those are one number for each class or target; then they are the input of the model's head.
+
+    A task with other `inputs`, such as texts, defines `embed_inputs(request)`, which yields each
+    input as a string, together with its vector.
 
     Args:
-        task: a task with `preprocess(image)`, in eval mode.
+        task: a task with `preprocess(image)` or `embed_inputs(request)`, in eval mode.
         request: the inputs and the output of the command.
 
     Raises:
-        UserError: if the task does not turn an image into one vector, or no input can be read.
+        UserError: if the task does not turn an input into one vector, or no input can be read.
     """
     request.refuse_all_but()
-    found = _features(task, request)
+    column, found = "path", _embed_images(task, request)
+    if embed_inputs := getattr(task, "embed_inputs", None):
+        column, found = "input", embed_inputs(request)
     first = next(found, None)
-    if first is None:
+    if not first:
         raise UserError("No input could be read, so nothing was written.")
     pairs = itertools.chain([first], found)
-    if request.output and request.output.lower().endswith(".npz"):
-        paths, features = zip(*pairs, strict=True)
-        with file_io.atomic_write(Path(request.output).expanduser()) as file:
-            np.savez(file, paths=np.array(paths), features=np.stack(features))
-        print(f"Wrote the features of {len(paths)} images to {request.output}")
+    if str(request.output).lower().endswith(".npz"):
+        names, vectors = zip(*pairs, strict=True)
+        arrays: dict[str, Any] = {
+            f"{column}s": names,
+            "features": torch.stack(vectors).float().cpu(),
+        }
+        with file_io.atomic_write(os.path.expanduser(str(request.output))) as file:
+            np.savez(file, **arrays)
+        print(f"Wrote the features of {len(names)} inputs to {request.output}")
     else:
-        columns = ["path", *(f"feature_{index}" for index in range(len(first[1])))]
-        request.write_rows(columns, ([path, *row.tolist()] for path, row in pairs), _describe)
+        columns = [column, *(f"feature_{index}" for index in range(len(first[1])))]
+        request.write_rows(columns, ([name, *row.tolist()] for name, row in pairs), _describe)
 
 
-def _features(task: Any, request: PredictionRequest) -> Iterator[tuple[str, np.ndarray]]:
+def _embed_images(task: Any, request: PredictionRequest) -> Iterator[tuple[str, Tensor]]:
+    refusal = UserError(
+        f"--embeddings needs a task that turns an input into one vector, and {task.cfg.TASK.NAME} "
+        "does not. A task of your own can define preprocess(image) and embed(images), or "
+        "embed_inputs(request)."
+    )
     if not (hasattr(task, "preprocess") and (hasattr(task, "embed") or hasattr(task, "predict"))):
-        raise _no_embeddings(task)
-    device = next(task.parameters()).device
+        raise refusal
     files = [path for path, _ in named_images(request.inputs)]
     for batch in request.batches(files, task.preprocess):
-        paths, images = zip(*batch, strict=True)
-        features = _embed(task, torch.stack(images).to(device))
-        if not isinstance(features, Tensor) or features.ndim != 2:
-            raise _no_embeddings(task)
-        yield from zip(paths, features.float().cpu().numpy(), strict=True)
-
-
-def _embed(task: Any, images: Tensor) -> Tensor:
-    if hasattr(task, "embed"):
-        return task.embed(images)
-    outputs = task.inference((images, None))
-    if getattr(outputs, "shape", None) == (len(images), task.info.get("num_classes")):
-        return forward_features(task.model, images).embedding
-    return outputs
-
-
-def _no_embeddings(task: Task) -> UserError:
-    return UserError(
-        f"--embeddings needs a task that turns an image into one vector, and {task.cfg.TASK.NAME} "
-        "does not. A task of your own can define preprocess(image) and embed(images)."
-    )
+        paths, inputs = zip(*batch, strict=True)
+        images = torch.stack(inputs).to(next(task.parameters()).device)
+        if hasattr(task, "embed"):
+            features = task.embed(images)
+        else:
+            features = task.inference((images, None))
+            if getattr(features, "shape", None) == (len(images), task.info.get("num_classes")):
+                features = forward_features(task.model, images).embedding
+        if getattr(features, "ndim", 0) != 2:
+            raise refusal
+        yield from zip(paths, features.cpu(), strict=True)
 
 
 def _describe(row: Sequence[Any]) -> str:

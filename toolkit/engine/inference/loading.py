@@ -4,16 +4,15 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from toolkit.checkpoint.files import is_toolkit_checkpoint, open_checkpoint
+from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint, open_checkpoint
 from toolkit.checkpoint.lazy import read_all
 from toolkit.config.loading import config_from_saved
 from toolkit.config.plugins import installed_plugins
-from toolkit.engine.build import GIVEN, build_task
-from toolkit.engine.weights import Checkpoint
+from toolkit.engine.build import GIVEN, TaskSource, build_task
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
 from toolkit.utils import UserError, seeding
-from toolkit.utils import device as devices
+from toolkit.utils.device import select
 from toolkit.utils.registry import UnknownNameError
 
 
@@ -56,7 +55,9 @@ def load_task(
     cfg.freeze()
     try:
         with seeding.isolated_rng():
-            task = build_task(cfg, state["info"], "inference", checkpoint=Checkpoint(source, state))
+            task = build_task(
+                cfg, state["info"], "inference", TaskSource(), Checkpoint(source, state)
+            )
     except (UserError, AttributeError) as error:
         unknown = isinstance(error, AttributeError) or isinstance(error.__cause__, UnknownNameError)
         absent = [name for name in state["config"]["PLUGINS"] if name not in installed_plugins()]
@@ -67,4 +68,4 @@ def load_task(
             f"{source} needs code from plugins, which a checkpoint may not import by itself "
             f"({error.__cause__ or error}). If you trust them, add: {flags}"
         ) from error
-    return task.to(devices.select(cfg.MODEL.DEVICE)).eval()
+    return task.to(select(cfg.MODEL.DEVICE)).eval()

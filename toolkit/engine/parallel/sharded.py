@@ -53,13 +53,7 @@ class Sharded(Replicated):
         self._agree()
         mesh = init_device_mesh(device.type, (comm.get_world_size(),))
         self._evaluation_group = dist.new_group(backend="gloo", timeout=comm.LONG_TIMEOUT)
-        if patterns := self.runtime.cfg.DISTRIBUTED.FSDP_UNITS:
-            units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
-        else:
-            units = list(blocks_of(task))
         self._root = LossCaller(task)
-        units = _without_shared_parameters(units, task)
-        _warn_of_a_large_root(units, task)
         policy = MixedPrecisionPolicy()
         if self.runtime.amp_dtype is torch.bfloat16:
             # Autocast would round most weights anyway, and would keep its copies of all of them
@@ -67,7 +61,7 @@ class Sharded(Replicated):
             policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
             for module in task.modules():
                 _widen_when_called(module, device)
-        for module in [*units, self._root]:
+        for module in [*_units(task, self.runtime.cfg.DISTRIBUTED.FSDP_UNITS), self._root]:
             _prepare_parameters(module)
             fully_shard(module, mesh=mesh, mp_policy=policy)
         task.to(device)
@@ -128,10 +122,10 @@ def _deferred_on_all_ranks(task: Task) -> dict[str, nn.Parameter]:
 
 def _prepare_parameters(unit: nn.Module) -> None:
     """Allocate memory for deferred parameters. It costs nothing until it is written to."""
-    deferred = [parameter for parameter in unit.parameters() if record_of(parameter)]
+    deferred = filter(record_of, unit.parameters())
     _replace(unit, {p: torch.empty(p.shape, dtype=p.dtype) for p in deferred})
     for parameter in unit.parameters():
-        if not parameter.is_contiguous():  # FSDP refuses channels-last weights
+        if not parameter.is_contiguous():  # FSDP refuses channels-last weights.
             parameter.data = parameter.data.contiguous()
 
 
@@ -161,10 +155,16 @@ def _fill(task: Task, deferred: dict[str, nn.Parameter]) -> None:
         shard.copy_(distribute_tensor(whole.contiguous(), shard.device_mesh, shard.placements))
 
 
-def _warn_of_a_large_root(units: list[nn.Module], task: Task) -> None:
-    in_units = {parameter for unit in units for parameter in unit.parameters()}
-    total = sum(parameter.nbytes for parameter in task.parameters())
-    rest = sum(parameter.nbytes for parameter in task.parameters() if parameter not in in_units)
+def _units(task: Task, patterns: list[str]) -> list[nn.Module]:
+    """Return the modules whose parameters are gathered together. The root unit has the others."""
+    units = list(blocks_of(task))
+    if patterns:
+        units = select_modules(task.model, patterns, "DISTRIBUTED.FSDP_UNITS")
+    # Tied weights must be gathered together, so the root unit does that.
+    uses = collections.Counter(p for _, p in task.named_parameters(remove_duplicate=False))
+    units = [unit for unit in units if all(uses[p] == 1 for p in unit.parameters())]
+    total = sum(parameter.nbytes for parameter in uses)
+    rest = total - sum(parameter.nbytes for parameter in nn.ModuleList(units).parameters())
     if rest > max(total // 2, _LARGE_UNIT_BYTES):
         logger.warning(
             "%d of the model's %d MiB are in no unit, so each rank gathers those together for "
@@ -172,14 +172,8 @@ def _warn_of_a_large_root(units: list[nn.Module], task: Task) -> None:
             rest >> 20,
             total >> 20,
         )
+    return units
 
 
 def _is_fsdp(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
-
-
-def _without_shared_parameters(units: list[nn.Module], task: Task) -> list[nn.Module]:
-    """Drop units with tied weights. Those must be gathered together, so the root unit does it."""
-    uses = collections.Counter(p for _, p in task.named_parameters(remove_duplicate=False))
-    tied = {parameter for parameter, count in uses.items() if count > 1}
-    return [unit for unit in units if tied.isdisjoint(unit.parameters())]

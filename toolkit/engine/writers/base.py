@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
-import torch
+from torch import Tensor
 
 from toolkit.engine.loop import TrainingLoop
+
+Metrics = Mapping[str, float]
 
 
 class Writer:
@@ -38,7 +40,7 @@ class Writer:
                 an earlier start wrote for this step or later ones, because they will be repeated.
         """
 
-    def write_row(self, row: Mapping[str, float]) -> None:
+    def write_row(self, row: Metrics) -> None:
         """Write one row of metrics, as it appears in `metrics.json`.
 
         Args:
@@ -47,7 +49,7 @@ class Writer:
                 `iteration` -1, and only validation metrics.
         """
 
-    def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
+    def write_epoch(self, epochs_done: int, means: Metrics) -> None:
         """Write the summary of an epoch.
 
         Args:
@@ -56,19 +58,19 @@ class Writer:
             means: the means over the epoch, and the metrics of its last validation.
         """
 
-    def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
+    def write_image(self, name: str, images: Tensor, step: int) -> None:
         """Write an image (C×H×W) or a batch (N×C×H×W), in uint8 or in floats from 0 to 1."""
 
-    def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
+    def write_video(self, name: str, frames: Tensor, step: int) -> None:
         """Write a video, given as frames (F×C×H×W) in uint8 or in floats from 0 to 1."""
 
-    def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None:
+    def write_histogram(self, name: str, values: Tensor, step: int) -> None:
         """Write a histogram of a tensor of any shape, whose values may not all be finite."""
 
     def write_text(self, name: str, text: str, step: int) -> None:
         """Write a text, to be shown as it is."""
 
-    def write_results(self, metrics: Mapping[str, float]) -> None:
+    def write_results(self, metrics: Metrics) -> None:
         """Write the final results, whose names have the form `<dataset>/<metric>`."""
 
     def flush(self) -> None:

@@ -24,6 +24,5 @@ class CurvesWriter(Writer):
             self._due = started + _PERIOD_S + 100 * (time.monotonic() - started)
 
     def close(self) -> None:
-        if hasattr(self, "_trainer"):
-            folder = self._trainer.output_dir
-            run_chart(folder, self._trainer.main_metric).save(folder / "curves.png")
+        folder = self._trainer.output_dir
+        run_chart(folder, self._trainer.main_metric).save(folder / "curves.png")

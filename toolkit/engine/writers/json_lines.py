@@ -1,16 +1,16 @@
 """`metrics.json`: the record of a run."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator
 
 from toolkit.engine.loop import TrainingLoop
 from toolkit.runs.metrics import METRICS, rows_from_end, to_json
-from toolkit.utils.errors import RunError
+from toolkit.utils import RunError
 from toolkit.utils.file_io import atomic_write, write_text
 
-from .base import Writer
+from .base import Metrics, Writer
 
 
 class JsonWriter(Writer):
@@ -20,55 +20,47 @@ class JsonWriter(Writer):
     """
 
     essential = True
+    _unwritten = b""
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
-        self._path = trainer.output_dir / METRICS
-        earlier = rows_from_end(self._path) if trainer.steps_done else ()
+        path = self._path = trainer.output_dir / METRICS
+        earlier = rows_from_end(path) if trainer.steps_done else ()
         end = next((end for row, end in earlier if row["iteration"] < first_step), 0)
-        _cut_back(self._path, end)
-        self._file = self._path.open("ab", buffering=0)
-        self._unwritten = b""
+        if not end:
+            write_text(path, "")
+        elif path.is_symlink() or path.stat().st_nlink > 1:
+            # Another run's folder may link to the same file, so make a private copy first.
+            with path.open("rb") as shared, atomic_write(path) as own:
+                shutil.copyfileobj(shared, own)
+        with self._explaining():
+            self._file = path.open("r+b", buffering=0)
+            if end:  # Drop the later rows, without rewriting the others.
+                self._file.seek(end)
+                self._file.write(b"\n")
+                self._file.truncate()
 
-    def write_row(self, row: Mapping[str, float]) -> None:
+    def write_row(self, row: Metrics) -> None:
         self._unwritten += to_json(row).encode() + b"\n"
-        try:
+        with contextlib.suppress(OSError):
             self._drain()
-        except OSError:
-            return
+
+    def flush(self) -> None:
+        with self._explaining():
+            self._drain()
+            os.fsync(self._file)
+
+    def close(self) -> None:
+        self._file.close()
 
     def _drain(self) -> None:
         while self._unwritten:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
-    def flush(self) -> None:
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            self._drain()
-            os.fsync(self._file.fileno())
+            yield
         except OSError as error:
-            raise _cannot_write(self._path, error) from error
-
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
-
-
-def _cut_back(path: Path, end: int) -> None:
-    """Truncate the file after the row that ends at the byte `end`, without rewriting other rows."""
-    if end == 0:
-        write_text(path, "")
-        return
-    # Another run's folder may link to the same file, so make a private copy first.
-    if path.is_symlink() or path.stat().st_nlink > 1:
-        with path.open("rb") as shared, atomic_write(path) as own:
-            shutil.copyfileobj(shared, own)
-    try:
-        with path.open("r+b") as file:
-            file.seek(end)
-            file.write(b"\n")
-            file.truncate()
-    except OSError as error:
-        raise _cannot_write(path, error) from error
-
-
-def _cannot_write(path: Path, error: OSError) -> RunError:
-    return RunError(f"Cannot write {path}: {error.strerror}. Earlier files are intact.")
+            raise RunError(
+                f"Cannot write {self._path}: {error.strerror}. Earlier files are intact."
+            ) from error

@@ -2,15 +2,13 @@
 
 import math
 import re
-import time
-from collections.abc import Mapping
 
 from toolkit.config.section import flatten
 from toolkit.engine.loop import TrainingLoop
 from toolkit.utils import credentials, require
 from toolkit.utils.file_io import write_text
 
-from .base import Writer
+from .base import Metrics, Writer
 
 
 class MlflowWriter(Writer):
@@ -20,9 +18,10 @@ class MlflowWriter(Writer):
     `MLFLOW_TRACKING_URI`.
     """
 
+    _status = "KILLED"
+
     def __init__(self) -> None:
         self._mlflow = require("mlflow", extra="mlflow")
-        self._id, self._status = "", "KILLED"
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
         client = self._client = self._mlflow.MlflowClient()
@@ -37,28 +36,24 @@ class MlflowWriter(Writer):
         known = client.get_run(self._id).data
         self._last_step = known.metrics.get("iteration", -math.inf)
         config = credentials.hide_all(flatten(trainer.cfg))
-        new = {_safe(key): str(config[key]) for key in config if _safe(key) not in known.params}
-        client.log_batch(self._id, params=[self._mlflow.entities.Param(*p) for p in new.items()])
+        params = {_safe(key): value for key, value in config.items()}
+        self._mlflow.log_params(params | known.params, run_id=self._id)
 
-    def write_row(self, row: Mapping[str, float]) -> None:
+    def write_row(self, row: Metrics) -> None:
         if row["iteration"] > self._last_step:
             self._last_step = row["iteration"]
             self._log(row)
 
-    def write_results(self, metrics: Mapping[str, float]) -> None:
-        self._log({f"result/{name}": value for name, value in metrics.items()})
+    def write_results(self, metrics: Metrics) -> None:
+        self._log(metrics, "result/")
         self._status = "FINISHED"
 
-    def _log(self, values: Mapping[str, float]) -> None:
-        now, step = int(1000 * time.time()), int(self._last_step) + 1
-        metric = self._mlflow.entities.Metric
-        self._client.log_batch(
-            self._id, [metric(_safe(k), v, now, step) for k, v in values.items()]
-        )
+    def _log(self, values: Metrics, prefix: str = "") -> None:
+        named = {_safe(prefix + name): value for name, value in values.items()}
+        self._mlflow.log_metrics(named, int(self._last_step) + 1, run_id=self._id)
 
     def close(self) -> None:
-        if self._id:
-            self._client.set_terminated(self._id, self._status)
+        self._client.set_terminated(self._id, self._status)
 
 
 def _safe(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 from toolkit.checkpoint.shards import is_sharded
@@ -23,11 +22,11 @@ class Reporter:
     Every rank takes part in averaging the values, but only rank 0 has writers.
     """
 
-    def __init__(self, loop: TrainingLoop, writers: Sequence[Writer]) -> None:
+    def __init__(self, loop: TrainingLoop, writers: list[Writer]) -> None:
         self.loop, self.writers = loop, list(writers)
         self._period = loop.timeline.period(loop.cfg.LOG_PERIOD, "LOG_PERIOD")
 
-    def call(self, method: str, *args: Any) -> None:
+    def call(self, method: str, *args: object) -> None:
         """Call a method of every writer. Errors are logged, unless the writer is essential."""
         for writer in list(self.writers):
             try:
@@ -78,6 +77,7 @@ class Reporter:
     def report_results(self, results: Results) -> None:
         self._write_media()
         self.call("write_results", flat_metrics(results))
+        self.close()
 
     def _write_media(self) -> None:
         storage = self.loop.storage

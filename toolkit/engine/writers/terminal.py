@@ -1,18 +1,18 @@
 """Showing progress: a live bar on a terminal or in a notebook, and plain lines elsewhere."""
 
-import datetime
 import html
 import logging
 import math
+import re
 import sys
 import time
-from collections.abc import Mapping
+from datetime import timedelta
 
-from toolkit.engine.log import FILE_ONLY
 from toolkit.engine.loop import TrainingLoop
 from toolkit.engine.scoring import format_number
+from toolkit.runs.status import FILE_ONLY
 
-from .base import Writer
+from .base import Metrics, Writer
 
 logger = logging.getLogger(__name__)
 
@@ -61,24 +61,22 @@ class _NotebookBar:
         self._output.update(self._content, raw=True)
 
 
-def _is_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-
-
 class TerminalWriter(Writer):
+    _bar: _TerminalBar | _NotebookBar | None = None
+
     def __init__(self, live: bool = True) -> None:
         self._live = live
-        self._bar: _TerminalBar | _NotebookBar | None = None
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
         self._steps, self._noun = trainer.max_iter, trainer.task.sample_noun
         self._epochs = math.ceil(self._steps / (trainer.timeline.steps_per_epoch or math.inf))
-        if self._live and (_is_notebook() or sys.stdout.isatty()):
-            self._bar = (_NotebookBar if _is_notebook() else _TerminalBar)(trainer.max_iter)
+        ipython = sys.modules.get("IPython")
+        is_notebook = ipython and hasattr(ipython.get_ipython(), "kernel")
+        if self._live and (is_notebook or sys.stdout.isatty()):
+            self._bar = (_NotebookBar if is_notebook else _TerminalBar)(self._steps)
             self._bar.update(first_step, "starting", "")
 
-    def write_row(self, row: Mapping[str, float]) -> None:
+    def write_row(self, row: Metrics) -> None:
         done = int(row["iteration"]) + 1
         where = f"step {done}/{self._steps}"
         if self._epochs:
@@ -86,25 +84,22 @@ class TerminalWriter(Writer):
         parts = [f"loss {format_number(row['loss'])}"] if "loss" in row else []
         if "time/eta" in row:
             rate = row["time/images_per_s"]
-            parts.append(
-                f"{rate:,.0f} {self._noun}/s" if rate >= 10 else f"{rate:.2g} {self._noun}/s"
-            )
-            parts.append(f"ETA {datetime.timedelta(seconds=round(row['time/eta']))}")
-        if self._bar is not None:
+            speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+            parts.append(f"{speed} {self._noun}/s  ETA {timedelta(seconds=round(row['time/eta']))}")
+        if self._bar:
             self._bar.update(done, where, "  ".join(parts))
-        shown = [name for name in row if name.startswith("loss/") or name == "lr"]
-        if done == 0:
-            shown = [name for name in row if "/" in name]
-        parts[1:1] = [f"{name} {row[name]:.4g}" for name in shown]
+        # The row before the first step has only validation metrics.
+        shown = "loss/.*|lr" if done else ".*/.*"
+        parts[1:1] = [f"{name} {row[name]:.4g}" for name in row if re.fullmatch(shown, name)]
         logger.info(
             "%s", "  ".join([where, *parts]), extra=FILE_ONLY if self._bar and done else None
         )
 
-    def write_epoch(self, epochs_done: int, means: Mapping[str, float]) -> None:
+    def write_epoch(self, epochs_done: int, means: Metrics) -> None:
         if self._epochs and "loss" in means:
             loss = format_number(means["loss"])
             logger.info("epoch %d/%d: training loss %s", epochs_done, self._epochs, loss)
 
     def close(self) -> None:
-        if self._bar is not None:
+        if self._bar:
             self._bar.close()

@@ -3,17 +3,15 @@
 import html
 import io
 import secrets
-from collections.abc import Mapping
-from typing import Any
 
-import torch
+from torch import Tensor
 
 from toolkit.config.section import to_plain
 from toolkit.engine.loop import TrainingLoop
 from toolkit.utils import credentials, pictures, require
 from toolkit.utils.file_io import write_text
 
-from .base import Writer
+from .base import Metrics, Writer
 
 
 class WandbWriter(Writer):
@@ -25,7 +23,6 @@ class WandbWriter(Writer):
 
     def __init__(self) -> None:
         self._wandb = require("wandb", extra="wandb")
-        self._run: Any = None
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
         id_file = trainer.output_dir / "wandb" / "run_id"
@@ -42,18 +39,18 @@ class WandbWriter(Writer):
         )
         self._run.config.update(credentials.hide_all(to_plain(trainer.cfg)), allow_val_change=True)
 
-    def write_row(self, row: Mapping[str, float]) -> None:
+    def write_row(self, row: Metrics) -> None:
         self._run.log(dict(row), step=int(row["iteration"]) + 1)  # W&B has no step -1
 
-    def write_image(self, name: str, images: torch.Tensor, step: int) -> None:
+    def write_image(self, name: str, images: Tensor, step: int) -> None:
         picture = pictures.grid(images).permute(1, 2, 0).numpy()
         self._run.log({name: self._wandb.Image(picture)}, step=step + 1)
 
-    def write_video(self, name: str, frames: torch.Tensor, step: int) -> None:
+    def write_video(self, name: str, frames: Tensor, step: int) -> None:
         video = self._wandb.Video(io.BytesIO(pictures.gif_bytes(frames)), format="gif")
         self._run.log({name: video}, step=step + 1)
 
-    def write_histogram(self, name: str, values: torch.Tensor, step: int) -> None:
+    def write_histogram(self, name: str, values: Tensor, step: int) -> None:
         finite = values.float()[values.isfinite()].numpy()
         self._run.log({name: self._wandb.Histogram(finite)}, step=step + 1)
 
@@ -61,9 +58,8 @@ class WandbWriter(Writer):
         page = self._wandb.Html(io.StringIO(f"<pre>{html.escape(text)}</pre>"))
         self._run.log({name: page}, step=step + 1)
 
-    def write_results(self, metrics: Mapping[str, float]) -> None:
+    def write_results(self, metrics: Metrics) -> None:
         self._run.summary.update({f"result/{name}": value for name, value in metrics.items()})
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish()
+        self._run.finish()
