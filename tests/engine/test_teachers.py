@@ -93,7 +93,7 @@ def test_a_student_resumes_with_its_teacher_and_is_used_without(home, tmp_path, 
     weights = torch.load(teacher / "model_final.pth", weights_only=True)
     weights["model"]["head.bias"] += 1
     torch.save(weights, teacher / "model_final.pth")
-    with pytest.raises(UserError, match=r"teacher.model.head.bias differs"):
+    with pytest.raises(UserError, match=r"ARGS.teacher: replaced"):
         DefaultTrainer(cfg, resume=True)
     shutil.copy(home / "teacher" / "model_final.pth", teacher)
     results = DefaultTrainer(cfg, resume=True).train()

@@ -143,7 +143,8 @@ def starting_files(cfg: CfgNode, earlier: State) -> dict[str, list[int]]:
     first: dict[str, list[int]] = earlier.get(STARTING_FILES, now)
     replaced = {key: "replaced" for key in now if first.get(key, now[key]) != now[key]}
     problem = "The run began with other contents in the files of these keys"
-    _refuse(problem, replaced, 'set MODEL.WEIGHTS "" to go on without that file, or')
+    cure = 'set MODEL.WEIGHTS "" to go on without it, or' if "MODEL.WEIGHTS" in replaced else "or"
+    _refuse(problem, replaced, cure)
     return first
 
 
