@@ -33,9 +33,9 @@ from .drawing import draw
 from .evaluator import category_ids
 from .geometry import MIRROR, Objects, rescaled, select, turned
 from .keypoints import order_from_names, swapped
+from .models.batching import SharedPadding
 from .models.heads import for_classes
 from .models.pooling import FastPooling
-from .padding import SharedPadding
 from .predicting import write_detections
 from .samples import (
     ITEMS,

@@ -1,5 +1,7 @@
 """Extraction, and when its cache may and may not be used."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -72,6 +74,16 @@ def test_cache_follows_pixels_and_labels(data, extracts, resident):
     assert extracts(dataset)
     data.targets[19] = 0
     assert extracts(dataset)
+
+
+def test_a_trial_on_one_batch_does_not_hide_later_samples_from_the_cache(model, data):
+    dataset, keys = Subset(data, range(20)), []
+    for _ in range(2):
+        extract = extractor(model, SPEC, "max")
+        extract.key(dataset, dataclasses.replace(PLAN, max_test_samples=8))
+        keys.append(extract.key(dataset, PLAN))
+        data.images[19, 0, 0, 0] ^= 1
+    assert keys[0] != keys[1]
 
 
 def test_cache_follows_files(data, extracts, tmp_path):

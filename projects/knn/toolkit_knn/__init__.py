@@ -1,6 +1,6 @@
 """Nearest neighbours joined with a classifier (after Jia et al., 2021, arXiv:2112.08459)."""
 
-from . import datasets, stored_task  # noqa: F401  (they register their parts)
+from . import datasets, stored  # noqa: F401  (they register their parts)
 from .bank import FeatureBank
 from .config import add_config
 from .features import unlimited

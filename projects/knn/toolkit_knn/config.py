@@ -1,6 +1,7 @@
-"""The `KNN` keys."""
+"""The `KNN` keys, and their conflicts with other keys."""
 
 from toolkit.config import CfgNode
+from toolkit.utils import UserError
 
 TEMPERATURES = (1e-4, 1e-3, *(n / scale for scale in (100, 10) for n in range(1, 10)), 1.0, 10.0)
 MIXES = tuple(n / 20 for n in range(21))
@@ -74,3 +75,32 @@ def add_config(cfg: CfgNode) -> None:
         "path",
         may_change=True,
     )
+
+
+def check_config(cfg: CfgNode, has_images: bool) -> None:
+    keys, data = cfg.KNN, cfg.DATASETS
+    for name in "TEMPERATURE", "MIX":
+        if not keys[name]:
+            raise UserError(f"KNN.{name} is empty. Give one value, or a list of values to try.")
+    if keys.TRAIN_TYPE == "finetune" and not has_images:
+        raise UserError("Stored features have no backbone. Set KNN.TRAIN_TYPE linear or knn.")
+    if cfg.TEST.FLIP or cfg.TEST.SHIFT:
+        raise UserError("The knn task uses one view of an image. Remove TEST.FLIP and TEST.SHIFT.")
+    if keys.TRAIN_TYPE != "finetune" and cfg.INPUT.AUGMENTATIONS:
+        raise UserError(
+            f"KNN.TRAIN_TYPE {keys.TRAIN_TYPE} sees each image once, so INPUT.AUGMENTATIONS must "
+            "be []. To train only the head on augmented images, use finetune and freeze the rest."
+        )
+    for spec in data.VAL:
+        # A file of features holds all its splits, so it may be named for each.
+        if has_images and spec in (*data.TEST, *data.TRAIN):
+            raise UserError(
+                f"{spec.NAME} is in DATASETS.VAL too, so the kNN would be tuned on data that is "
+                "reported, or that fills the bank. Use DATASETS.VAL_FRACTION instead of VAL."
+            )
+    choices = [keys.K, keys.TEMPERATURE] + ([] if keys.TRAIN_TYPE == "knn" else [keys.MIX])
+    if data.TRAIN and not (data.VAL or data.VAL_FRACTION) and any(len(c) != 1 for c in choices):
+        raise UserError(
+            "The kNN is tuned on held-out data, never on DATASETS.TEST. Set DATASETS.VAL or "
+            "DATASETS.VAL_FRACTION, or give KNN.K, KNN.TEMPERATURE and KNN.MIX one value each."
+        )

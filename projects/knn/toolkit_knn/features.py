@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.data import BatchPlan, ImageFiles, ImageSpec, ResidentImages, index_of
-from toolkit.modeling import forward_features, get_head
+from toolkit.modeling import evaluation_mode, forward_features, get_head
 from toolkit.utils import UserError, cached, comm, digest, seeding
 
 
@@ -41,9 +41,9 @@ class Extractor:
     transient_state = ("_fingerprints", "_latest")
 
     def __post_init__(self) -> None:
-        # Both are keyed by `id(dataset)`. Keeping a reference to a dataset stops Python from
-        # reusing its id.
-        self._fingerprints: dict[int, tuple[object, str]] = {}
+        # Both are keyed by `id(dataset)`, and a fingerprint also by the number of samples that it
+        # covers. Keeping a reference to a dataset stops Python from reusing its id.
+        self._fingerprints: dict[tuple[int, int], tuple[object, str]] = {}
         self._latest: dict[int, dict[str, Extracted]] = {}
 
     def backbone_digest(self) -> str:
@@ -54,12 +54,12 @@ class Extractor:
 
     def key(self, dataset: Any, plan: BatchPlan) -> str:
         """Return a digest of everything that the features of `dataset` depend on."""
-        if id(dataset) not in self._fingerprints:
-            self._fingerprints[id(dataset)] = dataset, self._fingerprint(dataset, plan)
-        _, data = self._fingerprints[id(dataset)]
-        device = plan.device.type
-        precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         count = min(len(dataset), plan.max_test_samples or len(dataset))
+        part, device = (id(dataset), count), plan.device.type
+        if part not in self._fingerprints:
+            self._fingerprints[part] = dataset, self._fingerprint(dataset, plan)
+        _, data = self._fingerprints[part]
+        precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         return comm.broadcast(digest(self.backbone_digest(), data, count, str(precision)))
 
     def __call__(self, dataset: Any, plan: BatchPlan) -> Extracted:
@@ -133,3 +133,23 @@ class Extractor:
 def unlimited(plan: BatchPlan) -> BatchPlan:
     """Lift `TEST.MAX_BATCHES` from `plan`. It limits what is scored, but never the bank."""
     return dataclasses.replace(plan, max_test_samples=None)
+
+
+def check_head(model: nn.Module, spec: ImageSpec, num_classes: int) -> None:
+    """Check that the head alone turns embeddings into the model's logits.
+
+    The task computes logits from stored embeddings, which would otherwise give wrong results.
+    """
+    with evaluation_mode(model, seed=0):
+        found = forward_features(model, torch.randn(2, spec.in_channels, *spec.image_size))
+        head = get_head(model)
+        logits = None if isinstance(head, nn.Conv2d) else head(found.embedding)
+    if logits is None or not (
+        logits.shape == found.logits.shape == (2, num_classes)
+        and torch.allclose(logits.softmax(1), found.logits.softmax(1), atol=1e-5, equal_nan=True)
+    ):
+        raise UserError(
+            f"The knn task needs a MODEL whose last layer maps one vector per image to the "
+            f"{num_classes} logits, and {head} does not. Choose another model, or give yours a "
+            "get_classifier() method that returns that layer."
+        )

@@ -23,8 +23,8 @@ from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Phase
 from toolkit.utils import UserError, comm, digest, events, file_io, seeding
 
 from .bank import FeatureBank
-from .checks import check_config, check_head
-from .features import Extracted, Extractor, unlimited
+from .config import check_config
+from .features import Extracted, Extractor, check_head, unlimited
 from .losses import KnnWeightedLoss
 from .report import write_reports, write_tuning
 from .search import over_rows
@@ -217,6 +217,12 @@ class KnnTask(ClassificationTask):
         return votes.gather(1, labels[:, None].to(votes.device))[:, 0]
 
     # The bank
+
+    def begin_epoch(self, plan: BatchPlan) -> None:
+        """Bring the bank up to date, and let the loss use it until the next call."""
+        self.refresh(plan)
+        if self.loss_uses_knn:
+            self.epoch_bank.load_state_dict(self.bank.state_dict())
 
     def refresh(self, plan: BatchPlan) -> None:
         """Rebuild or retune the bank if the weights, the data or the `KNN` keys have changed."""

@@ -37,13 +37,13 @@ class BankBuilder(HookBase):
     """Builds the bank and features that the loss needs. Evaluation refreshes the bank itself."""
 
     def before_train(self) -> None:
-        trainer = self.trainer
-        task: Any = trainer.task
-        if trainer.steps_done == 0:  # The first epoch needs a bank too.
-            self.after_epoch()
-        if task.train_type != "linear":
-            return
+        trainer: Any = self.trainer
+        task = trainer.task
         with trainer.evaluating():
+            if trainer.steps_done == 0 and (task.train_type != "finetune" or task.loss_uses_knn):
+                task.begin_epoch(trainer.plan)
+            if task.train_type != "linear":
+                return
             vectors, embeddings, labels = task.extract(task.train_data, unlimited(trainer.plan))
             task.table.tensors = [embeddings, labels]
             if task.loss_uses_knn:
@@ -54,10 +54,8 @@ class BankBuilder(HookBase):
 
     def after_epoch(self) -> None:
         trainer: Any = self.trainer
-        task, step = trainer.task, trainer.steps_done
         # A run that stops within an epoch keeps that epoch's bank, so that it can be extended.
-        is_due = task.train_type == "finetune" and step % trainer.timeline.steps_per_epoch == 0
-        if task.loss_uses_knn and (is_due or step == 0):
+        is_whole = trainer.steps_done % trainer.timeline.steps_per_epoch == 0
+        if is_whole and trainer.task.train_type == "finetune" and trainer.task.loss_uses_knn:
             with trainer.evaluating():
-                task.refresh(trainer.plan)
-            task.epoch_bank.load_state_dict(task.bank.state_dict())
+                trainer.task.begin_epoch(trainer.plan)

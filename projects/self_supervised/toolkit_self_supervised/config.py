@@ -1,5 +1,7 @@
 """The `VIEWS` and `BANK` keys."""
 
+from collections.abc import Sequence
+
 from toolkit.config import CfgNode
 from toolkit.data import View
 from toolkit.utils import UserError
@@ -77,17 +79,22 @@ def configured_views(cfg: CfgNode, input_size: tuple[int, int]) -> list[View]:
             "INPUT.AUGMENTATIONS is empty, so an image's views would be the same, and teach "
             "nothing. Start from the recipe self_supervised/base, which lists the usual ones."
         )
-    for name in "SIZE", "SMALL_SIZE":
-        if len(keys[name]) > 2:
+    large = _size(keys, "SIZE", input_size)
+    views = [View(large)] * keys.COUNT
+    if keys.SMALL_COUNT:
+        scale = keys.SMALL_SCALE
+        if len(scale) != 2 or not 0 < scale[0] <= scale[1] <= 1:
             raise UserError(
-                f"VIEWS.{name} must be one side or [height, width], not {list(keys[name])}."
+                "VIEWS.SMALL_SCALE must be [low, high] with 0 < low <= high <= 1, not "
+                f"{list(scale)}."
             )
-    scale = keys.SMALL_SCALE
-    if len(scale) != 2 or not 0 < scale[0] <= scale[1] <= 1:
-        raise UserError(
-            f"VIEWS.SMALL_SCALE must be [low, high] with 0 < low <= high <= 1, not {list(scale)}."
-        )
-    large = keys.SIZE or input_size
-    small = keys.SMALL_SIZE or [side // 2 or 1 for side in large]
-    views = [View((large[0], large[-1]))] * keys.COUNT
-    return views + [View((small[0], small[-1]), scale)] * keys.SMALL_COUNT
+        small = _size(keys, "SMALL_SIZE", [side // 2 or 1 for side in large])
+        views += [View(small, scale)] * keys.SMALL_COUNT
+    return views
+
+
+def _size(keys: CfgNode, name: str, default: Sequence[int]) -> tuple[int, int]:
+    sides = keys[name] or default
+    if len(sides) > 2:
+        raise UserError(f"VIEWS.{name} must be one side or [height, width], not {list(sides)}.")
+    return sides[0], sides[-1]

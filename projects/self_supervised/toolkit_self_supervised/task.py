@@ -18,12 +18,11 @@ from toolkit.data import (
     TrainLoader,
     align,
     build_view_loader,
-    describe_images,
     holds_out,
     index_of,
 )
 from toolkit.engine import HookBase, write_embeddings
-from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, model_preprocessing, without_head
+from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, without_head
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import ImageTask, Phase
 from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, events, seeding
@@ -125,11 +124,9 @@ class SelfSupervisedTask(ImageTask):
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
-        info = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT)).to_info()
-        classes = index_of(dataset).classes
-        # A folder with a single subfolder has no labels.
-        if len(classes) > 1:
-            info.update(classes=classes, num_classes=len(classes))
+        info = super().describe(cfg, dataset)
+        if len(info.get("classes", ())) == 1:  # A folder with a single subfolder has no labels.
+            del info["classes"], info["num_classes"]
         return info
 
     @functools.cached_property
@@ -173,7 +170,8 @@ class SelfSupervisedTask(ImageTask):
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
         if not self.splittable and plan.batch_size < 2:
             raise UserError("This method compares images, so SOLVER.IMS_PER_BATCH must exceed 1.")
-        dataset, self._is_training = self.checked(dataset, "DATASETS.TRAIN"), True
+        self._is_training = True
+        dataset = self.checked(dataset, "DATASETS.TRAIN")
         size = index_of(dataset).size
         for queue in self.modules():
             if size and isinstance(queue, Queue) and len(queue.value) > size:

@@ -1,5 +1,6 @@
-"""From a list of images of any sizes to one normalised tensor."""
+"""From a step's images of any sizes to normalised tensors of one size."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
+from toolkit.engine import HookBase
+from toolkit.utils import UserError, comm
 
 from ..geometry import Objects
 
@@ -84,3 +86,20 @@ def count_boxes(targets: Sequence[Objects]) -> int:
     The counts of the chunks of a batch add up to the count of the whole batch, however it is split.
     """
     return sum(len(target["labels"]) or 1 for target in targets)
+
+
+class SharedPadding(HookBase):
+    """Adds to each target a `padded_size` (H, W) that fits every image of the step, on all ranks.
+
+    A detector treats padding as more background, so its loss depends on the amount of padding. If
+    each chunk were padded to its own largest image, the gradient would change with the number of
+    processes.
+    """
+
+    def before_step(self) -> None:
+        batches = [chunk.batch for chunk in self.trainer.chunks]
+        own = [image.shape[1:] for images, _ in batches for image in images]
+        heights, widths = zip(*itertools.chain(*comm.all_gather(own)), strict=True)
+        for _, targets in batches:
+            for target in targets:
+                target["padded_size"] = max(heights), max(widths)
