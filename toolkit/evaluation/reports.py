@@ -56,11 +56,11 @@ def write_classification_report(
                     continue
                 confusions[label, predicted] += 1
                 if row in batch["pictures"]:
-                    source = Path(paths[index]).name if paths else f"index {index}"
+                    source = f"index {index}" if paths is None else Path(paths[index]).name
                     caption = [f"{confidence:.0%} {drawn[predicted]}", f"label: {drawn[label]}"]
                     caption += textwrap.wrap(source, 15, max_lines=3, placeholder="…")
                     mistakes.append((-confidence, index, batch["pictures"][row], caption))
-                start = [index, paths[index]] if paths else [index]
+                start = [index] if paths is None else [index, str(paths[index])]
                 yield [
                     *start,
                     names[label],
@@ -70,7 +70,7 @@ def write_classification_report(
                     int(label == predicted),
                 ]
 
-    header = ["index", "path"] if paths else ["index"]
+    header = ["index"] if paths is None else ["index", "path"]
     header += ["label", "predicted", "probability", "label_probability", "correct"]
     write_csv(folder / "predictions.csv", header, samples())
     cells = [

@@ -8,7 +8,6 @@ into that gap, so memory use would grow with every batch.
 import contextlib
 import pickle
 import tempfile
-import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -23,9 +22,13 @@ class Spool:
 
     def __init__(self) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
-        weakref.finalize(self, _close_quietly, self._file)
+
         self._size = 0
         self._unpicklable: list[Any] = []
+
+    def __del__(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy or pickle as an empty spool, so that an evaluator that holds one can be copied."""
@@ -72,8 +75,3 @@ class Spool:
                 if comm.is_main_process():
                     whole.write_bytes(piece)
         return whole
-
-
-def _close_quietly(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):
-        file.close()

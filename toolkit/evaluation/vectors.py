@@ -34,7 +34,9 @@ class _VectorEvaluator(PredictionEvaluator):
             write_csv(self.output_dir / name, columns, rows)
 
     def write_samples(self, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        numbered = ([i, self.paths[i] if self.paths else "", *row] for i, row in enumerate(rows))
+        numbered = (
+            [i, "" if self.paths is None else self.paths[i], *row] for i, row in enumerate(rows)
+        )
         self.write("predictions.csv", ["index", "path", *columns], numbered)
 
     def names_of(self, targets: np.ndarray) -> list[str]:

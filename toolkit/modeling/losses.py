@@ -75,7 +75,7 @@ class CrossEntropy(nn.Module):
                     f"weight must hold numbers that are 0 or more, not all 0: {weight}"
                 )
         self.register_buffer(
-            "weight", torch.tensor(weight).float() if weight else None, persistent=False
+            "weight", None if weight is None else torch.tensor(weight).float(), persistent=False
         )
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -84,7 +84,8 @@ class AdaBound(GroupOptimizer):
         for weight, step in zip(weights, steps, strict=True):
             self.state[weight]["step"] = step
         rate, gamma = group["lr"], group["gamma"]
-        final = group["final_lr"] * rate / group["initial_lr"] if group["initial_lr"] else 0.0
+        initial = group.setdefault("initial_lr", rate)  # The group may have been added late.
+        final = group["final_lr"] * rate / initial if initial else 0.0
         sizes = torch_compat.foreach_sqrt(squares)
         torch_compat.foreach_add_(sizes, group["eps"])
         torch_compat.foreach_reciprocal_(sizes)

@@ -12,7 +12,7 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if not isinstance(module, _LISTS) or isinstance(child, (*_LISTS, nn.ModuleDict)):
             yield from blocks_of(child)
-        elif next(child.parameters(), None) is not None:
+        elif list(child.parameters()):
             yield child
 
 

@@ -139,10 +139,8 @@ class GivenModelTask(SupervisedTask):
             tolerance = max(1e-5, torch.finfo(value.dtype).eps)
             usuals = _CLASS_LOSSES
             if targets.numel() == predictions.numel():
-                usuals, targets = (
-                    _CLASS_LOSSES + _ELEMENT_LOSSES,
-                    targets.float().view_as(predictions),
-                )
+                usuals = _CLASS_LOSSES + _ELEMENT_LOSSES
+                targets = targets.float().view_as(predictions)
             for kind, usual in usuals:
                 with contextlib.suppress(IndexError, RuntimeError, ValueError):
                     if usual(predictions.float(), targets).isclose(value.float(), tolerance, 0):

@@ -28,12 +28,18 @@ def check_class_names(index: Index) -> None:
             combined,
             extra=CAVEAT,
         )
-    if repeated := _with_two_labels(index):
-        logger.warning(
-            "%s is listed with two labels. If an image can have several, set TASK multilabel.",
-            repeated,
-            extra=CAVEAT,
-        )
+    paths, labels = index.paths, index.labels
+    if paths is not None and labels is not None:
+        # Sorted by their paths' hashes, the rows of one file are neighbours.
+        hashes = np.fromiter(map(hash, paths), np.int64)
+        order = hashes.argsort()
+        repeated = order[1:][(np.diff(hashes[order]) == 0) & (np.diff(labels[order]) != 0)]
+        if len(repeated):
+            logger.warning(
+                "%s is listed with two labels. If an image can have several, set TASK multilabel.",
+                paths[int(repeated.min())],
+                extra=CAVEAT,
+            )
 
 
 def _check_numbers(classes: Sequence[str], samples: float) -> None:
@@ -64,13 +70,3 @@ def combination_among(classes: Sequence[str]) -> str | None:
         if len(own) > 1 and (is_marked or own <= parts.keys()):
             return name
     return None
-
-
-def _with_two_labels(index: Index) -> str | None:
-    paths, labels = index.paths, index.labels
-    if paths is None or labels is None:
-        return None
-    hashes = np.fromiter(map(hash, paths), np.int64, len(paths))
-    order = np.argsort(hashes, kind="stable")
-    differs = (np.diff(hashes[order]) == 0) & (np.diff(labels[order]) != 0)
-    return str(paths[int(order[1:][differs].min())]) if differs.any() else None

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 
-import torch
 from torch import nn
 
 from toolkit.solver.groups import BATCH_NORM, is_frozen
@@ -46,7 +45,7 @@ def _outermost_frozen_and_layers(
     parent: nn.Module, prefix: str = ""
 ) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     for name, child in parent.named_children():
-        is_layer = next(child.children(), None) is None
+        is_layer = not list(child.children())
         if is_frozen(child) or (is_layer and _depends_on_mode(child)):
             yield prefix + name, child, parent
         else:
@@ -65,7 +64,7 @@ def _is_copy(module: nn.Module, trained: list[nn.Parameter]) -> bool:
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     return bool(matrices) and all(
         any(
-            own.shape == other.shape and own.device == other.device and torch.equal(own, other)
+            own.shape == other.shape and own.device == other.device and own.equal(other)
             for other in trained
         )
         for own in matrices

@@ -1,6 +1,7 @@
 """What `fit` returns."""
 
 import collections
+import itertools
 import math
 import os
 from pathlib import Path
@@ -28,7 +29,7 @@ class FitResult(dict[str, dict[str, float]]):
         super().__init__(results)
         self.output_dir, self.best_step = output_dir, best_step
         rows = [{"step": row["iteration"] + 1, **row} for row in read_rows(output_dir)]
-        names = dict.fromkeys(name for row in rows for name in row)
+        names = dict.fromkeys(itertools.chain(*rows))
         self.history = {name: [row.get(name, math.nan) for row in rows] for name in names}
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Image:

@@ -150,7 +150,8 @@ def _plain_part(values: Settings) -> Settings:
     return {
         key: value
         for key, value in values.items()
-        if key != "initial_lr" and isinstance(value[0] if type(value) is tuple else value, _PLAIN)
+        if key != "initial_lr"
+        and all(isinstance(each, _PLAIN) for each in (value if type(value) is tuple else [value]))
     }
 
 

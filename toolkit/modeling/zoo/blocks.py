@@ -78,6 +78,8 @@ def stage_sizes(
 ) -> Sequence[int]:
     """The number of blocks in each stage."""
 
+    if stem not in ("small", "imagenet"):
+        raise ValueError(f"stem must be small or imagenet, not {stem!r}")
     if blocks is not None:
         if min(blocks, default=0) < 1:
             raise ValueError(f"blocks must be at least 1, not {blocks}")

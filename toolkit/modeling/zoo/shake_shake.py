@@ -25,22 +25,18 @@ class Shake(nn.Module):
     ) -> None:
         super().__init__()
         self.first, self.second = first, second
-        self.shake_forward, self.shake_backward, self.per_image = forward, backward, per_image
+        self.shakes, self.per_image = (forward, backward), per_image
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = self.first(x), self.second(x)
         if not self.training:
             return (first + second) / 2
-        alpha = self._share(first, self.shake_forward)
-        beta = self._share(first, self.shake_backward)
+        shape = len(first) if self.per_image else 1, 1, 1, 1
+        alpha, beta = (
+            first.new_empty(shape).uniform_() if shakes else 0.5 for shakes in self.shakes
+        )
         gap = first - second
         return second + beta * gap + (alpha - beta) * gap.detach()
-
-    def _share(self, like: Tensor, shake: bool) -> Tensor | float:
-        if not shake:
-            return 0.5
-        count = len(like) if self.per_image else 1
-        return torch.rand(count, 1, 1, 1, dtype=like.dtype, device=like.device)
 
 
 class ShiftedProjection(nn.Module):
