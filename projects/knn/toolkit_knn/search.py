@@ -46,8 +46,8 @@ def search(
             if own is not None:
                 cosines.masked_fill_(own[:, None].to(rows) == rows, _BELOW_ANY_COSINE)
             # One integer holds both a cosine and its row, so that no two entries tie.
-            keys = cosines.mul_(_RESOLUTION).long().mul_(count).sub_(rows)
-            best = largest(torch.cat([best, largest(keys)], 1))
+            nearest = largest(cosines.mul_(_RESOLUTION).long().mul_(count).sub_(rows))
+            best = largest(torch.cat([best, nearest], 1))
     rows = -best % count
     return (best + rows) // count / _RESOLUTION, rows
 
