@@ -96,6 +96,18 @@ def test_finished_trials_are_skipped_unless_the_config_changed(command, train, c
     assert "cannot change" in capsys.readouterr().err
 
 
+def test_finished_trials_do_not_answer_for_other_weights(command, train, tmp_path, capsys):
+    file = tmp_path / "start.pth"
+    weights = torch.load(train("source") / "model_final.pth")["model"]
+    torch.save(weights, file)
+    train("sweep/seed=0", "MODEL.WEIGHTS", file)
+    argv = command("SEED", "0,1", "MODEL.WEIGHTS", str(file), "--dry-run")
+    assert main(argv) == 0 and "1 finished, 1 to run" in capsys.readouterr().out
+    weights["out.bias"][0] += 1
+    torch.save(weights, file)
+    assert main(argv) == 2 and "WEIGHTS: replaced" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Iterable
 
+from toolkit.checkpoint.files import open_checkpoint
 from toolkit.checkpoint.migrations import upgrade_config
 from toolkit.config import CfgNode
-from toolkit.engine.resume import config_changes
-from toolkit.runs import RunFolder
+from toolkit.config.section import flatten
+from toolkit.engine.resume import config_changes, starting_files
+from toolkit.runs.folder import FINAL, RunFolder
 from toolkit.utils import UserError
 
 
@@ -41,4 +43,10 @@ def changes_on_resume(cfg: CfgNode) -> dict[str, str]:
     if not saved:
         return {}
     upgrade_config(saved)
-    return config_changes(saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}, cfg)
+    changes = config_changes(saved | {"OUTPUT_DIR": cfg.OUTPUT_DIR}, cfg)
+    # A finished run is not started again, so it could not notice a file that has been replaced.
+    values = flatten({"MODEL": cfg.MODEL, "TASK": cfg.TASK}).values()
+    if folder.is_finished() and any(os.path.isabs(str(value)) for value in values):
+        final = open_checkpoint(folder.path / FINAL, verify=False)
+        starting_files(cfg, final.get("trainer", {}).get("environment", {}))
+    return changes

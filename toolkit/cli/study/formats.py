@@ -1,6 +1,5 @@
 """Formatting a table as text, Markdown, LaTeX, CSV or JSON, with users' text escaped in each."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from toolkit.runs.metrics import to_json
 from toolkit.utils import csv_row, printable
 
 from .names import short_keys, show
@@ -128,15 +128,13 @@ def as_json(table: Table) -> str:
             "config": group.config,
             "status": group.status,
             "seeds": group.seeds,
-            "runs": [run.folder for run in group.runs],
+            "runs": [str(run.folder) for run in group.runs],
             "baseline": group is table.baseline,
             "metrics": {metric: _exact_scores(group, metric) for metric in table.metrics},
         }
         for group in table.groups
     ]
-    text = json.dumps({"rows": rows, "best": table.best()}, default=str)
-    # Strict JSON has null in place of NaN and infinity.
-    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2) + "\n"
+    return to_json({"rows": rows, "best": table.best()}, indent=2) + "\n"
 
 
 FORMATS: dict[str, Callable[[Table], str]] = {
