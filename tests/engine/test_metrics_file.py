@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from toolkit.engine.writers.json_lines import JsonWriter
+from toolkit.engine.writers.files import JsonWriter
 from toolkit.runs import metrics
 
 

@@ -15,10 +15,9 @@ from toolkit.utils import UserError, comm
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
 from .archive import DamagedCheckpointError, write_archive
-from .gathering import write_gathered
 from .migrations import State
 from .shard_folder import write_shards
-from .snapshot import snapshot
+from .snapshot import snapshot, write_gathered
 
 logger = logging.getLogger(__name__)
 

@@ -84,7 +84,7 @@ def replace_settings(state: State, new: State) -> None:
     make the same change there, at this resume and at every later one.
     """
     old = {key: setting_at(state["config"], key) for key in new}
-    state["info"].setdefault(_REPLACED, []).append({"old": old, "new": dict(new)})
+    state["info"].setdefault(_REPLACED, []).append({"old": old, "new": new})
     _assign(state["config"], new)
 
 

@@ -1,19 +1,25 @@
-"""Turning live training state into plain data that training can no longer change."""
+"""Turning live training state into plain data, and writing it without gathering all of it."""
 
 import collections
 import copy
 import io
+import mmap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from toolkit.utils import UserError
+from toolkit.utils import RunError, UserError, comm
+from toolkit.utils.tree import map_tensors, tensors_in
 
+from .archive import END, write_archive
 from .shards import is_cut_by_rows, is_sharded, local
 
 Replace = Callable[[Any, str], object]  # It is given a tensor and its dotted path.
 
+_SPACING = 64  # This many bytes keep every type aligned.
 _ATOMS = (type(None), bool, int, float, str, bytes)
 
 
@@ -75,3 +81,50 @@ def _copy(value: Any, copy_tensor: Replace, path: str) -> Any:
             f"The state {path} is a {kind.__module__}.{kind.__qualname__}, which a checkpoint "
             "could not load again. Keep state in tensors, plain numbers, strings, lists and dicts."
         ) from None
+
+
+def write_gathered(path: Path, state: object) -> None:
+    """Write live state that may have sharded tensors. Every rank must call this; rank 0 writes.
+
+    `torch.save` takes all tensors at once, but writes them one by one. So it is given placeholder
+    tensors that overlap in one buffer. Each time a placeholder has been written, the next tensor is
+    gathered into the buffer.
+    """
+    state = snapshot(state, lambda tensor, name: tensor)
+    waiting: list[Any] = list(dict.fromkeys(filter(is_sharded, tensors_in(state))))
+    size = max((tensor.nbytes for tensor in waiting), default=1) + _SPACING * len(waiting)
+    window = mmap.mmap(-1, size)
+    # Each placeholder starts at its own address, by which `after_write` recognises it.
+    placeholders = {
+        tensor: torch.frombuffer(
+            window, dtype=tensor.dtype, count=tensor.numel(), offset=_SPACING * place
+        ).view(tensor.shape)
+        for place, tensor in enumerate(waiting)
+    }
+    # The address and size of the placeholder that holds values. The first is filled once the
+    # archive's header, which precedes all tensors, has been written.
+    filled: tuple[int, int] | None = None
+
+    def after_write(data: bytes) -> None:
+        nonlocal filled
+        written = np.frombuffer(data, np.uint8).ctypes.data, len(data)
+        if filled == written:
+            filled = None
+        if waiting and not filled:
+            tensor = waiting.pop(0)
+            whole = placeholders[tensor].copy_(tensor.full_tensor())
+            filled = whole.data_ptr(), whole.nbytes
+        if filled and data is END:
+            raise RunError(
+                f"Cannot write {path}: torch {torch.__version__} does not save tensors one by one "
+                "and in order. Earlier files are intact."
+            )
+
+    try:
+        if comm.is_main_process():
+            write_archive(path, map_tensors(lambda t: placeholders.get(t, t), state), after_write)
+    finally:
+        # If the write failed, rank 0 must still join the gathers that the other ranks wait in.
+        for tensor in waiting:
+            tensor.full_tensor()
+    comm.wait_for_all()  # Syncing a large file to disk may outlast the hang timeout.

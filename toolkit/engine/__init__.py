@@ -16,8 +16,7 @@ from .inference.teacher import load_teacher
 from .loop import HookBase, TrainingLoop
 from .runtime import Runtime
 from .step.optimization import Optimization
-from .trainer import DefaultTrainer
-from .tuning import default_setup
+from .trainer import DefaultTrainer, default_setup
 from .weights import save_task
 from .writers import Writer
 

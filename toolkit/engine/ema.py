@@ -52,8 +52,9 @@ class Ema:
             weight = 1 - ema_decay(self.settings, self.updates)
             torch_compat.foreach_lerp_(self._average, self._live, weight)
 
-    def is_trained_after(self, updates: int) -> bool:
-        """Return whether the initial weights have faded from the average after so many updates."""
+    def is_trained(self, further_updates: int = 0) -> bool:
+        """Return whether the initial weights have faded from the average."""
+        updates = self.updates + further_updates
         # Both warm-ups all but forget them in the first update.
         return self.settings.WARMUP != "none" or self.settings.DECAY**updates <= _MAX_INITIAL_SHARE
 
@@ -61,7 +62,7 @@ class Ema:
         """Raise a UserError if the average would not be trained at the end of the run."""
         periods = [phase.every for phase in task.phases() if phase.name in self.phases]
         updates, decay = steps // min(periods, default=1), self.settings.DECAY
-        if not self.is_trained_after(updates):
+        if not self.is_trained(updates):
             raise UserError(
                 f"With EMA.DECAY {decay} and no warm-up, the average would still be "
                 f"{decay**updates:.0%} the initial weights after the run's {steps} steps, "

@@ -1,7 +1,6 @@
 """Conversions of a task that leave what it computes as it is: float32 weights, and synced norms."""
 
 import functools
-import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.tasks import Task
 from toolkit.utils import torch_compat
 from toolkit.utils.tree import map_tensors
 
@@ -20,22 +18,21 @@ _HALF = (torch.float16, torch.bfloat16)
 _PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def widen_trained_weights(task: Task, cfg: CfgNode, frozen_too: bool = False) -> None:
+def widen_trained_weights(task: nn.Module, cfg: CfgNode, frozen_too: bool) -> None:
     """Convert trained 16-bit weights to float32, in which small updates do not round to nothing.
 
     Without autocast a model cannot mix types, so its frozen weights and its 16-bit inputs are
     converted too. `frozen_too` does the same under AMP, for a task that is then used without it.
     """
-    narrow = [p for p in task.parameters() if p.requires_grad and p.dtype in _HALF]
+    narrow = any(p.requires_grad and p.dtype in _HALF for p in task.parameters())
     if not (narrow and cfg.SOLVER.FLOAT32_WEIGHTS):
         return
-    kind = str(narrow[0].dtype).removeprefix("torch.")
-    logger.info("The model's %s weights are trained in float32 (SOLVER.FLOAT32_WEIGHTS).", kind)
+    logger.info("The model's 16-bit weights are trained in float32 (SOLVER.FLOAT32_WEIGHTS).")
     everything = frozen_too or not cfg.SOLVER.AMP.ENABLED
     for module in task.modules():
         own = list(module.parameters(recurse=False))
         if everything or any(parameter.requires_grad for parameter in own):
-            for tensor in itertools.chain(own, module.buffers(recurse=False)):
+            for tensor in [*own, *module.buffers(recurse=False)]:
                 tensor.data = _widened(tensor.data)
     if everything:
         for child in task.children():
@@ -60,8 +57,7 @@ def sync_batch_norms(module: nn.Module) -> None:
     for name, child in module.named_children():
         if type(child) in _PLAIN_NORMS:
             module.add_module(name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
-            continue
-        if isinstance(child, torch_compat.BatchNorm) and not isinstance(child, nn.SyncBatchNorm):
+        elif isinstance(child, torch_compat.BatchNorm) and not isinstance(child, nn.SyncBatchNorm):
             vars(child)["forward"] = functools.partial(_forward_synced, child.forward)
         sync_batch_norms(child)
 
@@ -86,5 +82,4 @@ def _synced_norm(
         return None
     norm = nn.SyncBatchNorm(0, eps, momentum, affine=False, device="cpu")
     vars(norm).update(weight=weight, bias=bias, running_mean=mean, running_var=variance)
-    synced: Tensor = norm.forward(x)
-    return synced
+    return norm.forward(x)

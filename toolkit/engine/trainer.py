@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import gc
 import logging
 import tempfile
 import time
@@ -21,7 +22,8 @@ from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodi
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.audit import describe_groups
 from toolkit.tasks.task import Results
-from toolkit.utils import CAVEAT, UserError, comm, signals
+from toolkit.utils import CAVEAT, UserError, allocator, comm, signals
+from toolkit.utils.arguments import refuse_conflicting_flags
 from toolkit.utils.device import describe_peak_memory
 from toolkit.utils.errors import Paused, Preempted
 from toolkit.utils.events import EventStorage
@@ -51,12 +53,10 @@ from .scoring import results_table
 from .state import TrainingState
 from .step.finite import NotFinite
 from .step.optimization import Optimization
-from .tuning import default_setup
 from .validation import Validation
 from .weights import frozen_digests, open_weights, restore_task, weights_digest
 from .writers import Writer
-from .writers.curves import CurvesWriter
-from .writers.json_lines import JsonWriter
+from .writers.files import CurvesWriter, JsonWriter
 from .writers.mlflow import MlflowWriter
 from .writers.reporter import Reporter
 from .writers.terminal import TerminalWriter
@@ -475,13 +475,11 @@ class DefaultTrainer(build.TaskSource):
         name = BEST if validation.load_best_weights() else FINAL
         # From here on the model itself holds the weights that are scored.
         ema, loop.scorer.ema = loop.scorer.ema, None
-        drops_average = False
-        if ema and name == FINAL:
-            drops_average = not ema.is_trained_after(ema.updates)
-            if drops_average:
-                logger.info("The run ended before its average was trained, so that is not scored.")
-            else:
-                ema.swap()
+        drops_average = ema and name == FINAL and not ema.is_trained()
+        if drops_average:
+            logger.info("The run ended before its average was trained, so that is not scored.")
+        elif ema and name == FINAL:
+            ema.swap()
         iteration = self.task.step
         if self._call_after_train() or drops_average:
             loop.move_to(loop.iter)
@@ -513,6 +511,26 @@ class DefaultTrainer(build.TaskSource):
         for hook in self.hooks:
             hook.after_train()
         return comm.any_rank(weights_digest(self.task) != before)[0]
+
+
+def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
+    """Check the flags and the config's components, and tune this process for training.
+
+    The tuning changes glibc's memory allocator, unless a `MALLOC_*` variable is set, and exempts
+    all existing objects from garbage collection. Both affect the whole process, so the constructor
+    of `DefaultTrainer` leaves this call to the script. `DefaultTrainer.main` makes the call.
+
+    Args:
+        cfg: the config, which is not changed.
+        args: the flags, as parsed by `default_argument_parser()`, if the script has any.
+
+    Raises:
+        UserError: if the flags conflict, or a component or one of its arguments is invalid.
+    """
+    refuse_conflicting_flags(args)
+    resolve_components(cfg)
+    allocator.tune(keep_freed=not cfg.DISTRIBUTED.FSDP)
+    gc.freeze()  # Otherwise the garbage collector would scan every imported object repeatedly.
 
 
 def _blame_data(loop: TrainingLoop, step: int) -> None:

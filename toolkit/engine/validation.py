@@ -102,7 +102,7 @@ class Validation:
         for name, value in metrics.items():
             loop.log(name, value, "latest")
         score, ema = self._score_of(results), self.scorer.ema
-        if score is not None and (not ema or ema.is_trained_after(ema.updates)):
+        if score is not None and (not ema or ema.is_trained()):
             best = self._score_of(self.best.get("results", {}))
             self.waited += 1
             if score > (-math.inf if best is None else best):

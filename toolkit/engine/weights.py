@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from toolkit.checkpoint.files import Checkpoint, open_checkpoint
-from toolkit.checkpoint.gathering import write_gathered
 from toolkit.checkpoint.migrations import FORMAT_VERSION, State
 from toolkit.checkpoint.shards import is_sharded, local, shard_like
+from toolkit.checkpoint.snapshot import write_gathered
 from toolkit.checkpoint.weights import fit_weights, load_part
 from toolkit.config import CfgNode
 from toolkit.config.section import to_plain

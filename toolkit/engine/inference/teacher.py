@@ -35,20 +35,21 @@ def load_teacher(
     """
     teacher = load_task(checkpoint, plugins, ["MODEL.DEVICE", "cpu"])
     known, wanted = (list(task.info.get("classes") or ()) for task in (teacher, student))
-    if missing := [name for name in wanted if name not in known]:
-        raise UserError(
-            f"The teacher in {checkpoint} does not know the class {missing[0]!r}. Train it on all "
-            "of the student's classes."
-        )
+    for name in wanted:
+        if name not in known:
+            raise UserError(
+                f"The teacher in {checkpoint} does not know the class {name!r}. Train it on all of "
+                "the student's classes."
+            )
     specs = None
     if isinstance(teacher, ImageTask) and isinstance(student, ImageTask):
         ours, theirs = specs = student.spec, teacher.spec
         if (ours.bands, ours.value_range) != (theirs.bands, theirs.value_range):
             raise UserError(
                 f"The teacher in {checkpoint} reads other bands or another range of values than "
-                f"the student. Set INPUT.BANDS and INPUT.RANGE as in the teacher's run."
+                "the student. Set INPUT.BANDS and INPUT.RANGE as in the teacher's run."
             )
-    columns = [known.index(name) for name in wanted]
+    columns = list(map(known.index, wanted))
     return Teacher(teacher.model, specs, columns).requires_grad_(False).eval()
 
 

@@ -67,7 +67,7 @@ class Sharded(Replicated):
         task.to(device)
         _fill(task, deferred)
 
-    def wrap(self, parameters: Sequence[nn.Parameter]) -> Forward:
+    def wrap(self, parameters: Sequence[torch.Tensor]) -> Forward:
         return self._root
 
     def accumulating(self, forward: Any) -> contextlib.AbstractContextManager[Any]:

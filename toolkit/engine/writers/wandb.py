@@ -25,16 +25,17 @@ class WandbWriter(Writer):
         self._wandb = require("wandb", extra="wandb")
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
-        id_file = trainer.output_dir / "wandb" / "run_id"
+        folder, settings = trainer.output_dir, trainer.cfg.WANDB
+        id_file = folder / "wandb/run_id"
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(8))
         self._run = self._wandb.init(
             id=id_file.read_text().strip(),
             resume="allow",
-            dir=trainer.output_dir,
-            name=trainer.output_dir.name,
-            project=trainer.cfg.WANDB.PROJECT or None,
-            group=trainer.cfg.WANDB.GROUP or None,
+            dir=folder,
+            name=folder.name,
+            project=settings.PROJECT or None,
+            group=settings.GROUP or None,
             settings=self._wandb.Settings(console="off"),
         )
         self._run.config.update(credentials.hide_all(to_plain(trainer.cfg)), allow_val_change=True)

@@ -1,16 +1,20 @@
-"""`metrics.json`: the record of a run."""
+"""The record of a run in its folder: `metrics.json`, and its picture `curves.png`."""
 
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 
 from toolkit.engine.loop import TrainingLoop
+from toolkit.runs.curves import run_chart
 from toolkit.runs.metrics import METRICS, rows_from_end, to_json
 from toolkit.utils import RunError
 from toolkit.utils.file_io import atomic_write, write_text
 
 from .base import Metrics, Writer
+
+_DRAWING_PERIOD_S = 60
 
 
 class JsonWriter(Writer):
@@ -64,3 +68,21 @@ class JsonWriter(Writer):
             raise RunError(
                 f"Cannot write {self._path}: {error.strerror}. Earlier files are intact."
             ) from error
+
+
+class CurvesWriter(Writer):
+    """Draws the rows of `metrics.json` when the run ends or stops, and at some checkpoints."""
+
+    def open(self, trainer: TrainingLoop, first_step: int) -> None:
+        self._trainer, self._due = trainer, time.monotonic() + _DRAWING_PERIOD_S
+
+    def flush(self) -> None:
+        started = time.monotonic()
+        if started > self._due:
+            self.close()
+            # A long history is slow to read, so drawing is held to a hundredth of the time.
+            self._due = started + _DRAWING_PERIOD_S + 100 * (time.monotonic() - started)
+
+    def close(self) -> None:
+        folder = self._trainer.output_dir
+        run_chart(folder, self._trainer.main_metric).save(folder / "curves.png")
