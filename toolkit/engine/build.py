@@ -108,7 +108,7 @@ class TaskSource:
         """
         return build_component(TASK_REGISTRY, cfg.TASK, "TASK", cfg=cfg, info=info)
 
-    def build_eval_datasets(self, split: str) -> Datasets:
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
         """Build the datasets of one split. Under `test`, use only `cfg`, `task` and `model`.
 
         Args:
