@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -75,6 +76,11 @@ class CausalLanguageTask(TextTask):
         self.is_chat = info.get("chat", False)
         self._scored_only = head.ScoredOnly()
         size = self.tokenizer.size
+        if size >= head.MIN_VOCABULARY:
+            # oneDNN would keep about 9 MB for each length of batch, in blocks that fragment the
+            # heap. It reads these limits when it is first used. They hold the products of one step.
+            os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+            os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
         texts = (torch.tensor([[0, 1, 2, 3], [0, 1, 4, 5]], device=self.device) + size // 2) % size
         with evaluation_mode(self.model):
             logits = self.logits(texts)

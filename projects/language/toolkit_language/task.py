@@ -50,13 +50,12 @@ class TextTask(Task):
     def build(self, registry: Registry, spec: Any, key: str = "", /, **offered: Any) -> Any:
         """Build a component, and offer it more than the usual facts.
 
-        They are `tokenizer`, `vocab_size`, `context`, `class_counts` and `info`.
+        They are `tokenizer`, `vocab_size`, `context` and `info`.
         """
         facts = {
             "tokenizer": self.tokenizer,
             "vocab_size": self.tokenizer.size,
             "context": self.info["max_length"],
-            "class_counts": self.info.get("class_counts"),
             "info": self.info,
         }
         return super().build(registry, spec, key, **facts | offered)

@@ -4,6 +4,7 @@ With a large vocabulary, that layer takes much of a step's time and most of its 
 texts, L tokens, T scored tokens, D channels, V tokens in the vocabulary.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,10 +88,11 @@ class _SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         total = features.new_zeros((), dtype=torch.float32)
-        of_features = []
+        of_features = torch.zeros_like(features, dtype=torch.float32)
         of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        count = -(-len(features) * len(weight) // _LOGITS_AT_ONCE)
-        for rows, wanted in zip(features.chunk(count), labels[:, None].chunk(count), strict=True):
+        count = math.ceil(len(features) * len(weight) / _LOGITS_AT_ONCE)
+        chunks = (each.chunk(count) for each in (features, labels[:, None], of_features))
+        for rows, wanted, of_rows in zip(*chunks, strict=True):
             # The softmax is computed in place, which spares a second tensor of this size.
             shares = linear(rows, weight).float()
             right = shares.sub_(shares.amax(1, keepdim=True)).gather(1, wanted)
@@ -98,15 +100,15 @@ class _SummedCrossEntropy(torch.autograd.Function):
             total += (sums.log() - right).sum()
             # The gradient of the logits is the probabilities, less 1 at the label.
             shares.div_(sums).scatter_(1, wanted, shares.gather(1, wanted) - 1)
-            shares = shares.to(weight.dtype)
-            of_features.append(linear(shares, weight.T))
-            if of_weight is not None:
-                # A product for the whole vocabulary would be another tensor as large as the weight.
-                for start in range(0, len(weight), _WORDS_AT_ONCE):
-                    words = slice(start, start + _WORDS_AT_ONCE)
-                    of_weight[words] += linear(shares[:, words].contiguous().T, rows.T)
+            # Products over the whole vocabulary are slower, and one is as large as the weight.
+            for start in range(0, len(weight), _WORDS_AT_ONCE):
+                words = slice(start, start + _WORDS_AT_ONCE)
+                part = shares[:, words].to(weight.dtype).contiguous()
+                of_rows += linear(part, weight[words].T)
+                if of_weight is not None:
+                    of_weight[words] += linear(part.T, rows.T)
             del shares
-        ctx.gradients = torch.cat(of_features).to(features.dtype), of_weight
+        ctx.gradients = of_features.to(features.dtype), of_weight
         return total
 
     @staticmethod
