@@ -1,6 +1,7 @@
 """Reading the samples at given indices of a dataset, and collating them into batches."""
 
 import contextlib
+import dataclasses
 import random
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from toolkit.utils import comm, seeding, torch_compat
+from toolkit.utils import seeding, torch_compat
 from toolkit.utils.tree import map_tensors, to_device
 
 from .index import index_of
-from .plan import BatchPlan
+from .plan import BatchPlan, even_slices
 from .workers import map_in_workers
 
 Collate = Callable[[list[Any]], Any]
@@ -43,18 +44,16 @@ class Request(NamedTuple):
     chunks: int = 1
 
     def slices(self) -> list[slice]:
-        size = len(self.indices)
-        if self.chunks == 1:
-            return [slice(0, size)]
-        parts = comm.split_evenly(range(size), min(self.chunks, size))
-        return [slice(part.start, part.stop) for part in parts]
+        return even_slices(len(self.indices), min(self.chunks, len(self.indices)))
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Columns(Dataset[Any]):
     """A dataset of tensors with a row for each sample, nested in lists and dicts as a batch is."""
 
-    def __init__(self, tensors: object, size: int, classes: Sequence[str] = ()) -> None:
-        self.tensors, self.size, self.classes = tensors, size, list(classes)
+    tensors: object
+    size: int
+    classes: list[str]
 
     def __len__(self) -> int:
         return self.size
@@ -133,17 +132,15 @@ class _SampleReader:
     """
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
-        self.dataset, self.collate = dataset, collate
         if collate is default_collate:
-            self.collate = torch_compat.collating(_ARRAY_TYPES, _stack_arrays)
+            collate = torch_compat.collating(_ARRAY_TYPES, _stack_arrays)
+        self.dataset, self.collate, self.seeds_all = dataset, collate, not _reads_batches(dataset)
         self.used: list[Callable[[int], object]] = []
-        self.seeds_all = not _reads_batches(dataset)
 
     def __call__(self, request: Request) -> list[Chunk]:
         indices = request.indices.tolist()
         # The collate function goes on from the last sample's seed.
         last_seed = seeding.derive_seed(*request.seed, request.position + len(indices) - 1)
-        watched = [seed for seed in _GENERATORS if seed not in self.used]
 
         def probe(seed: Callable[[int], object]) -> object:
             number = _GENERATORS[seed]()
@@ -151,7 +148,7 @@ class _SampleReader:
             return number
 
         seeding.seed_host(last_seed)
-        expected = list(map(probe, watched))
+        watched = {seed: probe(seed) for seed in _GENERATORS if seed not in self.used}
         seeded = list(_GENERATORS) if self.seeds_all else self.used
         if seeded or request.chunks > 1:
             samples = []
@@ -161,10 +158,9 @@ class _SampleReader:
                 samples.append(self.dataset[index])
         else:
             samples = read_samples(self.dataset, indices)
-        pairs = zip(watched, expected, strict=True)
         # A probe spoils a generator that has moved, which matters if this batch is kept.
         with seeding.isolated_rng() if self.seeds_all else contextlib.nullcontext():
-            moved = [seed for seed, number in pairs if probe(seed) != number]
+            moved = [seed for seed, number in watched.items() if probe(seed) != number]
         self.used += moved
         if moved and not self.seeds_all:
             return self(request)

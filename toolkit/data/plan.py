@@ -6,25 +6,25 @@ import functools
 import torch
 
 from toolkit.utils import comm, seeding
+from toolkit.utils.device import CPU
 
 
+@functools.cache
+def even_slices(size: int, count: int) -> list[slice]:
+    """Divide `size` samples into `count` chunks. Callers share the list, and must not change it."""
+    return [slice(part.start, part.stop) for part in comm.split_evenly(range(size), count)]
+
+
+@dataclasses.dataclass
 class LoaderNumbers:
-    """Numbers a run's training loaders in the order they are built, to give each its own seed."""
+    """Numbers a run's training loaders in the order they are built, to give each its own seed.
 
-    def __init__(self) -> None:
-        self._next, self._step = 0, 1
+    Attributes:
+        next: the next loader's number. Once training has begun, it stays -1, because a resumed run
+            does not repeat the earlier steps, and so would count their loaders differently.
+    """
 
-    def take(self) -> int:
-        self._next += self._step
-        return self._next - self._step
-
-    def stop_counting(self) -> None:
-        """Give the same number to all loaders that are built from now on.
-
-        This is called when training begins. A resumed run does not repeat the earlier steps, so it
-        would count the loaders built during training differently.
-        """
-        self._next, self._step = -1, 0
+    next: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class BatchPlan:
     batch_size: int
     accumulation_steps: int = 1
     seed: int = 0
-    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = CPU
     num_workers: int = 0
     auto_workers: bool = False
     start_method: str | None = None
@@ -71,7 +71,10 @@ class BatchPlan:
         A run's first loader gets this plan. Each later one gets a copy with another seed, so that
         two loaders do not draw the same order.
         """
-        number = self.loader_numbers.take() if self.loader_numbers else 0
+        numbers = self.loader_numbers or LoaderNumbers()
+        number = numbers.next
+        if number >= 0:
+            numbers.next += 1
         seed = seeding.derive_seed(self.seed, "loader", number)
         return dataclasses.replace(self, seed=seed) if number else self
 
@@ -95,8 +98,7 @@ class BatchPlan:
     @functools.cached_property
     def chunks(self) -> list[slice]:
         """The accumulation chunks, as slices of this rank's part of the batch."""
-        parts = comm.split_evenly(range(len(self.rows)), self.accumulation_steps)
-        return [slice(part.start, part.stop) for part in parts]
+        return even_slices(len(self.rows), self.accumulation_steps)
 
     def test_shard(self, size: int) -> range:
         """Choose the part of a dataset that this rank scores.

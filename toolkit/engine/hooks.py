@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,7 +88,9 @@ class PreciseBN(HookBase):
 
     def before_train(self) -> None:
         norms = (m for m in self.trainer.model.modules() if isinstance(m, torch_compat.BatchNorm))
-        self._layers = [layer for layer in norms if layer.training and layer.track_running_stats]
+        self._layers: list[Any] = [
+            layer for layer in norms if layer.training and layer.track_running_stats
+        ]
         if not self._layers:
             raise UserError("HOOKS: MODEL trains no BatchNorm layer, so remove precise_bn.")
         if self.trainer.loader.state_dict():
@@ -95,9 +98,7 @@ class PreciseBN(HookBase):
 
     def before_eval(self) -> None:
         # For each layer and channel: the number of values, their sum, and the sum of their squares.
-        sums: dict[nn.Module, Tensor] = {
-            layer: torch.zeros(3, layer.num_features).double() for layer in self._layers
-        }
+        sums = {layer: torch.zeros(3, layer.num_features).double() for layer in self._layers}
 
         def add(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             values = inputs[0].detach().transpose(0, 1).flatten(1).float()

@@ -208,21 +208,20 @@ class TrainingLoop:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Call the hooks' `before_train`, and keep the loader open for `run_step` in the block."""
-        plan = self.plan
         for hook in self.hooks:
             hook.trainer = self
         self.task.train()
         # `before_train` runs again on every resume, so the random numbers that it draws must not
         # shift those of the training steps.
-        seeding.seed_all(seeding.derive_seed(plan.seed, "start", plan.rank))
+        self._seed("start")
         for hook in self.hooks:
             hook.before_train()
-        if plan.loader_numbers:
-            plan.loader_numbers.stop_counting()
+        if self.plan.loader_numbers:
+            self.plan.loader_numbers.next = -1
         if self.resumed_rng:
             seeding.set_rng_state(self.resumed_rng)
         else:
-            seeding.seed_all(seeding.derive_seed(plan.seed, "step", self.steps_done, plan.rank))
+            self._seed("step", self.steps_done)
         # A step does less work if nothing waits for its gradients, so idle hooks are left out.
         self._after_backward = [
             hook.after_backward
@@ -238,6 +237,10 @@ class TrainingLoop:
         ):
             yield
 
+    def _seed(self, *parts: int | str) -> None:
+        # The rank is part of the seed, so that each rank draws its own noise.
+        seeding.seed_all(seeding.derive_seed(self.plan.seed, *parts, self.plan.rank))
+
     def _read(self) -> Generator[list[Chunk], None, None]:
         """Start the loader at the first request, so that a run with no steps left reads nothing."""
         yield from self.loader.steps(self.steps_done)
@@ -246,15 +249,13 @@ class TrainingLoop:
         """Take the next step, from `before_epoch` to `after_epoch`. Call it inside `running`."""
         self.move_to(self.steps_done)
         if self.begins_epoch:
-            # The rank is part of the seed, so that each rank draws its own noise.
-            seed = seeding.derive_seed(self.plan.seed, "epoch", self.epoch, self.plan.rank)
-            seeding.seed_all(seed)
+            self._seed("epoch", self.epoch)
             for hook in self.hooks:
                 hook.before_epoch()
         started = self.timer.now()
         self.chunks = next(self._batches)
         loaded = self.timer.now()
-        forget_cudnn_dropout(self.plan.device)
+        forget_cudnn_dropout(self.device)
         self.optimization.prepare(self.iter, self.chunks)
         for hook in self.hooks:
             hook.before_step()

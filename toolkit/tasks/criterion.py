@@ -1,6 +1,7 @@
 """`Criterion`: any loss of outputs and targets, made exact however its batch is split."""
 
 import contextlib
+import functools
 import logging
 import math
 import warnings
@@ -10,13 +11,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from toolkit.evaluation.batches import predictions_of
+from toolkit.evaluation.batches import IGNORED, predictions_of
 from toolkit.modeling.trials import shapes_made_by, trial
 from toolkit.utils import CAVEAT, UserError
+from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors
 
 from .denominators import (
-    IGNORE_INDEX,
     TOTAL,
     Count,
     count_of,
@@ -29,6 +30,7 @@ from .rows import Part, join_rows, padded_alike
 logger = logging.getLogger(__name__)
 
 _TOTAL_KEYS = ("loss", "total", "total_loss", "loss_total")
+_TAKING_TENSORS = ("torch.", "toolkit.modeling.")  # The losses of these packages take no dict.
 
 Loss = Tensor | Mapping[str, Tensor]
 Terms = dict[str, Tensor]
@@ -106,34 +108,23 @@ class Criterion(nn.Module):
 
     def forward(self, outputs: Any, targets: Any, *extra: Any, **options: Any) -> Loss:
         """Return the loss. Further arguments are passed on to it."""
-        return self._apply_to(outputs, targets, None, extra, options)
+        return self._apply_to(None, outputs, targets, options, *extra)
 
     def of_batch(self, outputs: Any, batch: Any, targets_in: Callable[[Any], Any]) -> Loss:
         """Return the loss for `targets_in(batch)`, which gives the other chunks' targets too."""
-        return self._apply_to(outputs, targets_in(batch), targets_in, (), {})
+        return self._apply_to(targets_in, outputs, targets_in(batch), {})
 
-    def _apply_to(
-        self,
-        outputs: Any,
-        targets: Any,
-        targets_in: TargetsIn,
-        extra: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> Loss:
-        if not isinstance(outputs, Tensor) and self._takes_a_tensor():
+    def _apply_to(self, targets_in: TargetsIn, outputs: Any, targets: Any, *others: Any) -> Loss:
+        if not isinstance(outputs, Tensor) and owner(self.function).startswith(_TAKING_TENSORS):
             outputs = self._predictions_in(outputs)
-        arguments, scope = (outputs, targets, options, *extra), _scopes[-1]
+        arguments, scope = (outputs, targets, *others), _scopes[-1]
         if scope is None:
             return self.compute(*arguments)
         # Further arguments, such as `weight`, can change the denominator of one of torch's losses.
-        count = None if self.kind and (extra or options) else count_of(self.function)
+        count = None if self.kind and (len(others) > 1 or others[0]) else count_of(self.function)
         if count is None:
             return scope.whole(self, arguments)
         return as_means(self.compute(*arguments), count, targets, targets_in)
-
-    def _takes_a_tensor(self) -> bool:
-        loss = getattr(self.function, "func", self.function)
-        return str(getattr(loss, "__module__", "")).startswith(("torch.", "toolkit.modeling."))
 
     def _predictions_in(self, outputs: Any) -> Any:
         predictions = predictions_of(outputs)
@@ -172,7 +163,7 @@ class Criterion(nn.Module):
         if loss.is_cpu and is_scalar(loss) and not math.isnan(loss.item()):
             return loss
         # torch's mean over no labels is NaN.
-        labelled = targets != setting_of(self.function, "ignore_index", IGNORE_INDEX)
+        labelled = targets != setting_of(self.function, "ignore_index", IGNORED)
         return torch.where(labelled.any(), loss, 0.0)
 
     def _matched(self, outputs: Tensor, targets: Tensor, call: Callable[..., Loss]) -> Tensor:
@@ -219,7 +210,7 @@ class Criterion(nn.Module):
                 f"so the loss needs labels of shape {expected}, not {tuple(labels.shape)}. "
                 "Reshape one."
             ) from None
-        kept = labels[labels != setting_of(self.function, "ignore_index", IGNORE_INDEX)]
+        kept = labels[labels != setting_of(self.function, "ignore_index", IGNORED)]
         outside = kept[(kept < 0) | (kept >= outputs.shape[1])]
         if len(outside):
             raise UserError(
@@ -325,10 +316,7 @@ def terms_of(loss: Loss) -> Terms:
 def total_of(loss: Loss) -> Tensor:
     """Return the value that is trained: the loss's own total, or else the sum of its terms."""
     terms = terms_of(loss)
-    if TOTAL in terms:
-        return terms[TOTAL]
-    first, *rest = terms.values()
-    return sum(rest, first)
+    return terms[TOTAL] if TOTAL in terms else functools.reduce(torch.add, terms.values())
 
 
 def is_scalar(term: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.evaluation.batches import IGNORED
 from toolkit.modeling import losses
 from toolkit.utils import UserError, torch_compat
 
@@ -23,7 +24,6 @@ TOTAL = ""
 """The name, among a loss's terms, of a total that the loss has computed itself."""
 
 SUM = "sum"
-IGNORE_INDEX = -100
 
 _KINDS: dict[Kind, tuple[object, ...]] = {
     "classes": (
@@ -74,8 +74,7 @@ def kind_of(loss: Any) -> Kind | None:
 def count_of(loss: Any) -> Count | None:
     """Return the count of a loss that declares one or is of a known type, and otherwise None."""
     if callable(getattr(loss, "count", None)):
-        declared: Count = loss.count
-        return declared
+        return loss.count
     kind = kind_of(loss)
     if kind is None:
         return None
@@ -84,7 +83,7 @@ def count_of(loss: Any) -> Count | None:
     if kind != "classes":
         return torch.numel
     weight = setting_of(loss, "weight", None)
-    return _ClassCount(weight, setting_of(loss, "ignore_index", IGNORE_INDEX))
+    return _ClassCount(weight, setting_of(loss, "ignore_index", IGNORED))
 
 
 def denominators(count: Count, targets: Any, names: list[str], size: int) -> list[Any]:
@@ -104,7 +103,7 @@ class _ClassCount:
     """The denominator of torch's class losses. `first` labels of each row are left out."""
 
     weight: Tensor | None = None
-    ignore_index: int = IGNORE_INDEX
+    ignore_index: int = IGNORED
     first: int = 0
 
     def __call__(self, targets: Tensor) -> Tensor | int:
@@ -136,7 +135,7 @@ def recording_loss_calls(marked: bool = False) -> Iterator[list[LossCall]]:
         targets: Tensor,
         weight: Tensor | None = None,
         reduction: int = MEAN,
-        ignore_index: int = IGNORE_INDEX,
+        ignore_index: int = IGNORED,
         *_: Any,
     ) -> Tensor | None:
         if type(targets) is Tensor:  # The compiler traces with tensors that have no values.

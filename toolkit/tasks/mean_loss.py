@@ -53,13 +53,14 @@ class MeanLoss(Evaluator):
         self._samples, self._is_recording = 0, True
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        count = self._size = self.size(inputs)
-        self._samples += count
+        self._size = self.size(inputs)
+        self._samples += self._size
         with recording_loss_calls() as calls:
             rest = self._total(inputs, outputs)
         if rest is None:
             return
         self._last = inputs, outputs
+        count: Tensor | int = self._size
         # A loss that declares nothing, but takes the cross-entropy of one set of labels, has the
         # denominator of that.
         if self._call < 0 and len({id(call.targets) for call in calls}) == 1:
@@ -74,10 +75,10 @@ class MeanLoss(Evaluator):
             for call in self._held:
                 self._score(call, [part for own in ranks for part in own.get(call, ())])
         sums = comm.all_gather(self._sums)
-        means = {
-            key: float(np.divide(*sum(own.get(key, 0) for own in sums)))
-            for key in set[Key]().union(*sums)
-        }
+        means = {}
+        for key in set[Key]().union(*sums):
+            total, weight = np.sum([own[key] for own in sums if key in own], 0)
+            means[key] = float(total / weight)
         metrics: dict[str, float] = {"num_samples": sum(comm.all_gather(self._samples))}
         if _REST not in means:
             return metrics

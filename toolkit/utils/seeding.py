@@ -13,6 +13,8 @@ from . import device
 
 __all__ = ["derive_seed", "generator", "isolated_rng", "seed_all", "seed_host"]
 
+_numpy: Any = np.random  # Its annotations lack the bit generators' functions, and blur the state.
+
 
 def derive_seed(*parts: int | str) -> int:
     """Derive a seed from several values, as in `derive_seed(cfg.SEED, "epoch", epoch)`.
@@ -65,8 +67,7 @@ def seed_all(seed: int) -> None:
 
 def get_rng_state() -> dict[str, Any]:
     """Return the state of all global generators, in types that a checkpoint can hold."""
-    numpy_state: Any = np.random.get_state()
-    name, keys, *rest = numpy_state
+    name, keys, *rest = _numpy.get_state()
     return {
         "python": random.getstate(),
         "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
@@ -107,13 +108,13 @@ def borrowed_generators(scratch: np.random.BitGenerator) -> Iterator[None]:
     Copying NumPy's state is slow, so NumPy draws from `scratch` instead. That makes it forget the
     spare number that it keeps after drawing an odd count of normal ones.
     """
-    python, numpy, host = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()
+    python, numpy, host = random.getstate(), _numpy.get_bit_generator(), torch.get_rng_state()
     accelerator = device.generator_state()
-    np.random.set_bit_generator(scratch)
+    _numpy.set_bit_generator(scratch)
     try:
         yield
     finally:
         random.setstate(python)
-        np.random.set_bit_generator(numpy)
+        _numpy.set_bit_generator(numpy)
         torch.set_rng_state(host)
         device.set_generator_state(accelerator)

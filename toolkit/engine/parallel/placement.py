@@ -20,7 +20,6 @@ from toolkit.utils import torch_compat
 _BROADCAST_BUCKET_BYTES = 256 << 20
 _SMALL_MODEL_BYTES = 4 << 20
 
-Forward = Callable[[Callable[[Any], Any], Any], Any]
 Context = contextlib.AbstractContextManager[Any]
 
 
@@ -49,7 +48,8 @@ class Placement:
     def __init__(self, task: Task, runtime: Runtime) -> None:
         self.task, self.runtime = task, runtime
         self.kernels: Callable[[], Context] = contextlib.nullcontext
-        self.layout_watch = self.products = self.kernels
+        self.layout_watch: Callable[[], Context] = contextlib.nullcontext
+        self.products: Callable[[], Context] = contextlib.nullcontext
         self._place()
 
     def _place(self) -> None:
@@ -64,13 +64,9 @@ class Placement:
             for batch, count in chunks
         ]
 
-    def wrap(self, parameters: Sequence[Tensor]) -> Forward | None:
-        """Return a `LossCaller` whose backward pass averages these gradients, if any is needed."""
+    def wrap(self, parameters: Sequence[Tensor]) -> nn.Module | None:
+        """Return a `LossCaller` whose backward pass averages these gradients, or None."""
         return None
-
-    def accumulating(self, forward: Any) -> Context:
-        """Return the context in which `wrap`'s result runs each chunk of a step except the last."""
-        return forward.no_sync()
 
     def average_gradients(self, parameters: Sequence[Tensor], weight: float) -> None:
         """Average the gradients over the ranks, for a phase whose `wrap` gave None.
@@ -96,10 +92,10 @@ class Replicated(Placement):
     def _agree(self) -> None:
         task = self.task
         _broadcast([*(p for p in task.parameters() if not p.is_meta), *task.buffers()])
-        self._wrappers: dict[frozenset[Tensor], Forward] = {}
+        self._wrappers: dict[frozenset[Tensor], nn.Module] = {}
         self._holders = [module for module in task.modules() if torch_compat.buffer_table(module)]
 
-    def wrap(self, parameters: Sequence[Tensor]) -> Forward | None:
+    def wrap(self, parameters: Sequence[Tensor]) -> nn.Module | None:
         key, task = frozenset(parameters), self.task
         # DDP learns that a gradient will be sparse from the module that holds its parameter.
         sparse = [m for m in task.modules() if getattr(m, "sparse", False) is True]
@@ -165,14 +161,13 @@ def _silence_ddp_advice(device: torch.device) -> None:
         LossCaller(nn.ParameterList([weight])), find_unused_parameters=True, init_sync=False
     )
     standard_error = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
     try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            result = dummy(torch.sum, weight)
+        dummy(torch.sum, weight).backward()
     finally:
         os.dup2(standard_error, 2)
         os.close(standard_error)
-    result.backward()
 
 
 def _broadcast(tensors: list[Tensor]) -> None:

@@ -1,10 +1,10 @@
 """Computing a deferred tensor's values, by replaying the operators that were recorded for it."""
 
 import contextlib
-import dataclasses
 import itertools
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -17,13 +17,13 @@ _numbers = itertools.count()
 _Memory = dict[int, torch.UntypedStorage]
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Record:
     """The size of a storage on the meta device, and the last step that wrote to it."""
 
     nbytes: int
     last: "Step | None" = None
-    number: int = dataclasses.field(default_factory=_numbers.__next__)
+    number: int = field(default_factory=_numbers.__next__)
 
 
 records: weakref.WeakKeyDictionary[torch.UntypedStorage, Record] = weakref.WeakKeyDictionary()
@@ -65,7 +65,7 @@ class View:
         return torch.empty(0, dtype=self.dtype).set_(memory[self.number], *self.layout)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Step:
     """One recorded call of an operator.
 
@@ -82,11 +82,11 @@ class Step:
     args: Any
     kwargs: dict[str, Any]
     parents: list[Self]
-    results: list[View | None] = dataclasses.field(default_factory=list)
+    results: list[View | None] = field(default_factory=list)
     generator: torch.Generator | None = None
     random_state: torch.Tensor | None = None
-    default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
-    number: int = dataclasses.field(default_factory=_numbers.__next__)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    number: int = field(default_factory=_numbers.__next__)
 
     def views(self) -> list[View]:
         found: list[View] = []

@@ -18,7 +18,7 @@ from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, torch_compat
 
 from .on_demand import parameters_on_demand
-from .placement import Forward, LossCaller, Replicated, substitute
+from .placement import LossCaller, Replicated, substitute
 from .replay import computed, record_of, stored_source
 
 logger = logging.getLogger(__name__)
@@ -67,13 +67,8 @@ class Sharded(Replicated):
         task.to(device)
         _fill(task, deferred)
 
-    def wrap(self, parameters: Sequence[torch.Tensor]) -> Forward:
+    def wrap(self, parameters: Sequence[torch.Tensor]) -> LossCaller:
         return self._root
-
-    def accumulating(self, forward: Any) -> contextlib.AbstractContextManager[Any]:
-        # Sync every chunk, because keeping whole gradients between chunks would use the memory that
-        # FSDP saves.
-        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:

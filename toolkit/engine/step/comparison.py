@@ -168,7 +168,7 @@ class SideStep:
 
         for runner in self.runners:
             trained = [parameter for parameter in runner.parameters if parameter.requires_grad]
-            for loss, _, split in runner.losses(chunks, enter_chunk):
+            for loss, _, split in runner.losses(chunks, enter_chunk, is_trial=True):
                 add(outcome.losses, f"loss{runner.suffix}", loss)
                 if not (loss.requires_grad and trained):
                     continue

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from toolkit.checkpoint.shards import local
 from toolkit.data import Chunk
-from toolkit.engine.parallel.placement import Forward, Placement
+from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.solver.base import needs_closure
 from toolkit.tasks import Phase, SupervisedTask
@@ -199,7 +200,7 @@ class PhaseRunner:
         frozen = self.frozen.union(stopped) if can_spare else self.frozen
         switched_off = [p.requires_grad_(False) for p in frozen if p.requires_grad]
         parts, weight = [], 0.0
-        for part, terms, split in self.losses(chunks, enter_chunk, self.forward, self._defers):
+        for part, terms, split in self.losses(chunks, enter_chunk):
             self._backward(part, split)
             parts.append(part)
             count = split.denominator if split else 1
@@ -216,30 +217,28 @@ class PhaseRunner:
         return parts
 
     def losses(
-        self,
-        chunks: list[Chunk],
-        enter_chunk: EnterChunk,
-        forward: Forward | None = None,
-        defers: bool = False,
+        self, chunks: list[Chunk], enter_chunk: EnterChunk, is_trial: bool = False
     ) -> Iterator[tuple[Tensor, Terms, Split | None]]:
         """Run each chunk forward. The caller runs it backward before it asks for the next.
 
-        The losses are called through `forward`, if there is one. `defers` is as for `Split`.
+        In a trial, the gradients are not going to be synced.
 
         Yields:
             The chunk's weighted part of the loss, its terms with their total, and the `Split`,
                 which is None if the chunk is the whole batch.
         """
         placement, plan, split = self.placement, self.runtime.plan, None
+        forward: Any = None if is_trial else self.forward
         if len(chunks) > 1 or comm.get_world_size() > 1:
-            split = Split(placement, self.phase, chunks, enter_chunk, defers)
+            split = Split(placement, self.phase, chunks, enter_chunk, self._defers and not is_trial)
         for index, (batch, count) in enumerate(chunks):
             enter_chunk(index)
             self.storage.weight, gathers = count, comm.gathers_with_grad
-            waits = forward and index < len(chunks) - 1
+            # FSDP syncs every chunk, since keeping whole gradients would use the memory it saves.
+            waits = forward and index < len(chunks) - 1 and not placement.sharded
             try:
                 with (
-                    placement.accumulating(forward) if waits else contextlib.nullcontext(),
+                    forward.no_sync() if waits else contextlib.nullcontext(),
                     self.runtime.autocast(),
                     placement.kernels(),
                     placement.layout_watch(),
@@ -261,7 +260,7 @@ class PhaseRunner:
                     "would let it see only a chunk of it at a time. Set that to 1, or compute the "
                     "loss in a toolkit.tasks.Criterion, which is given the whole batch."
                 )
-            if not self._terms_were_checked and torch.is_grad_enabled():
+            if not (is_trial or self._terms_were_checked):
                 self._terms_were_checked = True
                 if not (split and split.kept):  # A criterion's weights hide the terms' origins.
                     _warn_of_untrained_terms(result)

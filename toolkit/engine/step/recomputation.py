@@ -4,7 +4,6 @@ import copy
 import enum
 import functools
 import itertools
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.modeling.selection import select_modules
+from toolkit.utils.tree import map_leaves
 
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -44,23 +44,18 @@ def _forward_recomputed(
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def _structural_copy(value: Any, depth: int = 6) -> Any:
-    """Copy the lists, dicts and plain objects in `value`, but share its tensors and modules."""
-    if (
-        not depth
-        or isinstance(value, torch.Tensor | enum.Enum | types.ModuleType)
-        or callable(value)
-    ):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(_structural_copy(item, depth - 1) for item in value)
-    if type(value) is dict:
-        return {key: _structural_copy(item, depth - 1) for key, item in value.items()}
-    if not hasattr(value, "__dict__") or isinstance(value, Mapping):
-        return value
-    try:
-        copied = copy.copy(value)
-    except TypeError:  # An object that holds a file or a lock is not a cache.
-        return value
-    vars(copied).update({name: _structural_copy(v, depth - 1) for name, v in vars(value).items()})
-    return copied
+def _structural_copy(tree: Any, depth: int = 4) -> Any:
+    """Copy the lists, dicts and plain objects in `tree`, but share its tensors and modules."""
+
+    def copied(value: Any) -> Any:
+        is_shared = callable(value) or isinstance(value, torch.Tensor | enum.Enum | Mapping)
+        if is_shared or not depth or not hasattr(value, "__dict__"):
+            return value
+        try:
+            duplicate = copy.copy(value)
+        except TypeError:  # An object that holds a file or a lock is not a cache.
+            return value
+        vars(duplicate).update(_structural_copy(vars(value), depth - 1))
+        return duplicate
+
+    return map_leaves(copied, lambda value: type(value) not in (list, tuple, dict), tree)

@@ -74,15 +74,15 @@ def _reshaped_copies() -> Iterator[list[Tensor]]:
     """List the copies that the block makes by reshaping channels-last tensors."""
     copies: list[Tensor] = []
 
-    def record(method: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    def record(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         if x.ndim != 4 or x.stride(1) != 1 or type(x) is not Tensor or x.is_inference():
             return None
-        result = getattr(x, method)(*args, **kwargs)
+        result = getattr(x, name.partition(".")[0])(*args, **kwargs)
         if result.data_ptr() != x.data_ptr():
             copies.append(result)
         return result
 
-    handlers = {name: functools.partial(record, name.partition(".")[0]) for name in _RESHAPES}
+    handlers = {name: functools.partial(record, name) for name in _RESHAPES}
     with torch_compat.intercepting(handlers, often=True):
         yield copies
 
