@@ -102,10 +102,11 @@ class TorchMetricsEvaluator(PredictionEvaluator):
         for part in self.metric.modules():
             part.distributed_available_fn = lambda: False
         self.best_metric, self.logits = name or metric.lower(), logits
-        if mode == "min" or (mode == "auto" and self.metric.higher_is_better is False):
-            self.lower_is_better = (self.best_metric,)
-        elif mode == "max" or self.metric.higher_is_better:
+        is_higher = self.metric.higher_is_better if mode == "auto" else mode == "max"
+        if is_higher:
             self.higher_is_better = (self.best_metric,)
+        elif is_higher is False:
+            self.lower_is_better = (self.best_metric,)
         # torchmetrics has a class for each kind of classifier, such as BinaryAUROC.
         kinds = [kind for part in self.metric.modules() for kind in type(part).__mro__]
         self._classifier = next(

@@ -148,9 +148,8 @@ class LightningTask(StepTask):
 
     def _loss_evaluator(self, name: str) -> Evaluator:
         stages = ["test", "validation"] if name in self.test_names else ["validation", "test"]
-        return _Logged(
-            self, next((each for each in stages if self.defines(f"{each}_step")), "training")
-        )
+        defined = (stage for stage in stages if self.defines(f"{stage}_step"))
+        return _Logged(self, next(defined, "training"))
 
     def best_metric(self, metrics: Sequence[str]) -> str:
         """Choose none, so that the run ends with the last weights, as it does in Lightning."""

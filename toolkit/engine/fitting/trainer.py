@@ -18,6 +18,7 @@ from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.denominators import setting_of
 from toolkit.tasks.given import GivenModelTask
+from toolkit.tasks.task import Info
 from toolkit.utils import UserError, digest
 
 from .model import GivenModel
@@ -66,7 +67,7 @@ class FitTrainer(DefaultTrainer):
             narrow_to_samplers(start.state, sizes)
         super()._build(start)
 
-    def build_task(self, cfg: CfgNode, info: Mapping[str, Any]) -> Task:  # type: ignore[override]
+    def build_task(self, cfg: CfgNode, info: Info) -> Task:  # type: ignore[override]
         given, data, solver = self._given, self._data, self._solver
         earlier = info.get(GIVEN, {})
         names = {role: name_of(getattr(given, role)) for role in ("model", "loss", "step")}
@@ -100,8 +101,7 @@ class FitTrainer(DefaultTrainer):
         return task
 
     def build_eval_datasets(self, split: str) -> dict[str, Any]:
-        given = self._datasets[split].items()
-        own = {name: self.task.checked(dataset, name) for name, dataset in given}
+        own = {name: self.task.checked(each, name) for name, each in self._datasets[split].items()}
         return own or super().build_eval_datasets(split)
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
@@ -120,8 +120,11 @@ class FitTrainer(DefaultTrainer):
                     "DATASETS.VAL_FRACTION or with this task's loader. Give `val`, or remove it."
                 )
         if data and data.loader is not None:
-            order = digest(data.order and data.order.latest)
-            parts = [order, data.loader.collate_fn, data.drop_last]
+            parts = [
+                digest(data.order and data.order.latest),
+                data.loader.collate_fn,
+                data.drop_last,
+            ]
             self.task.info[GIVEN]["details"]["train"] = describe(parts)
         if plan.world_size > 1 and isinstance(loader, MapLoader):
             size = loader.smallest_batch
