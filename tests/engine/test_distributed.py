@@ -81,14 +81,15 @@ def test_a_signal_makes_all_ranks_save(job, tmp_path, fault):
 
 COUNTING = """
 import torch.distributed as dist, toy
+import sys
 from toolkit.utils import comm
 
 votes, all_reduce = [], dist.all_reduce
 comm.StepVote._PERIOD_S = 1000  # so that the steps count as fast on any machine
 
-def counting(tensor, op=dist.ReduceOp.SUM, **options):
-    votes.append(op == dist.ReduceOp.MAX)
-    return all_reduce(tensor, op, **options)
+def counting(tensor, op=dist.ReduceOp.SUM, *args, **options):
+    votes.append(sys._getframe(2).f_code.co_qualname.startswith("StepVote"))
+    return all_reduce(tensor, op, *args, **options)
 dist.all_reduce = counting
 
 @toy.HOOK_REGISTRY.register()
@@ -108,7 +109,7 @@ def test_fast_steps_rarely_vote_and_keep_one_copy_of_the_gradients(job, tmp_path
     opts += ["SOLVER.MAX_ITER", 160, "SOLVER.CHECKPOINT_PERIOD", 0, "TEST.EVAL_PERIOD", 0]
     output = job("whole", *opts, procs=2).wait().output
     votes, storages = map(int, re.search(r"(\d+) votes, (\d+) storages", output).groups())
-    assert 16 < votes < 60 and storages == 1  # The gradients are views of DDP's one bucket.
+    assert 16 < votes < 60 and storages == 1  # The gradients are views of one message.
     job("broken", *opts, procs=2, fault="SIGTERM@120@1").wait(75)
     assert 121 <= read_status(tmp_path / "broken")["steps_saved"] <= 121 + 16
     job("broken", *opts, procs=2).wait()

@@ -183,6 +183,7 @@ def test_a_shortcut_that_the_user_asks_for_is_refused(middle, key, reason):
 )
 def test_a_write_that_the_layout_would_lose_later_stops_the_run(reshaped):
     def writes_later(net, y, x):
+        y = net.norm(y)
         net.calls += net.training
         if net.calls > 1:
             reshaped(y)[:, ::2] = 0

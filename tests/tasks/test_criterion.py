@@ -344,7 +344,9 @@ import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from test_criterion import *
 from toolkit.engine import HookBase
-for chunks in 1, 2:
+from toolkit.engine.parallel import placement
+for chunks, uses_ddp in (2, True), (1, False), (2, False):
+    placement._SMALL_MODEL_BYTES = 0 if uses_ddp else 1 << 20
     for name, (loss, targets) in (LOSSES | {{"tempered": (Tempered(), LABELS)}}).items():
         torch.manual_seed(0)
         model, data = nn.Linear(4, 3), (INPUTS[:11], targets[:11])
@@ -353,7 +355,7 @@ for chunks in 1, 2:
         with comm.alone():
             expected, before = stepped(both, lambda both: used(both)(both[0](data[0]), data[1]))
         settings = STEP | {{"SOLVER.ACCUMULATION_STEPS": chunks, "SOLVER.IMS_PER_BATCH": 11}}
-        settings["OUTPUT_DIR"] = f"{{name}}{{chunks}}"
+        settings["OUTPUT_DIR"] = f"{{name}}{{chunks}}{{uses_ddp}}"
         given = dict(test=data, loss=loss, evaluators=[NoMetrics()], overrides=settings)
         results = fit(model, data, **given)
         torch.testing.assert_close(both.state_dict(), expected.state_dict(), msg=name)

@@ -54,7 +54,7 @@ class Validation:
                 "TEST.PATIENCE needs validation data, because the test data may not decide when a "
                 f"run stops. {_HOLD_OUT}"
             )
-        if not val and is_new and loop.optimization.follows_validation():
+        if not val and is_new and loop.optimization.observers():
             raise UserError(
                 "SOLVER.SCHEDULER follows a score, and so needs validation data, because the test "
                 f"data may not steer a run. {_HOLD_OUT}"
@@ -107,7 +107,8 @@ class Validation:
             self.waited += 1
             if score > (-math.inf if best is None else best):
                 self.best, self.waited = self.latest, 0
-            loop.optimization.observe(score)
+            for schedule in loop.optimization.observers():
+                schedule.observe(score)
         if main := self._main_metric(results):
             note = " (best so far)" if self.is_best else ""
             logger.info(

@@ -16,7 +16,7 @@ from toolkit.utils.tree import TARGET_KEYS, target_key, tensors_in
 from .criterion import total_key
 
 
-class _Signature(NamedTuple):
+class Forward(NamedTuple):
     """A model's `forward`: all its parameters, how many need a value, and that of the targets."""
 
     parameters: Mapping[str, inspect.Parameter]
@@ -25,28 +25,19 @@ class _Signature(NamedTuple):
 
 
 # Reading a signature takes longer than running a small model.
-_signatures: weakref.WeakKeyDictionary[object, _Signature] = weakref.WeakKeyDictionary()
+_signatures: weakref.WeakKeyDictionary[object, Forward] = weakref.WeakKeyDictionary()
 
 
-def _signature(model: nn.Module) -> _Signature:
+def forward_of(model: nn.Module) -> Forward:
+    """Return the signature of a model's `forward`."""
     key = getattr(model.forward, "__func__", model.forward)
     if key not in _signatures:
         parameters = signature_of(model.forward).parameters
         listed = list(parameters.values())
         required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in listed)
         targets = next((p for p in listed[1:] if p.name in (*TARGET_KEYS, "y")), None)
-        _signatures[key] = _Signature(parameters, required, targets)
+        _signatures[key] = Forward(parameters, required, targets)
     return _signatures[key]
-
-
-def required_arguments(model: nn.Module) -> int:
-    """Return how many positional arguments `forward` must be given."""
-    return _signature(model).required
-
-
-def target_parameter(model: nn.Module) -> inspect.Parameter | None:
-    """Return the parameter of `forward` through which a model takes its targets, if it has one."""
-    return _signature(model).targets
 
 
 def call_model(model: nn.Module, batch: Any, targets_as: str | None = None) -> Any:
@@ -70,7 +61,7 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[Sequence[Any], dict[str, A
         raise _unknown_batch(type(batch).__name__)
     if isinstance(inputs, Tensor):
         return [inputs], {}
-    parameters, required, targets = _signature(model)
+    parameters, required, targets = forward_of(model)
     needs_targets = targets is not None and targets.default is targets.empty
     if inputs is batch:
         inputs = {name: value for name, value in batch.items() if name != target_key(batch)}
@@ -103,7 +94,7 @@ def refuse_unused_entries(model: nn.Module, batch: Any, evaluators: Sequence[Any
     if isinstance(batch, Mapping) and "inputs" in batch:
         used = "inputs", target_key(batch)
         unused = [name for name in batch if name not in used and tensors_in(batch[name])]
-    (_, keywords), parameters = _arguments(model, batch), _signature(model).parameters
+    (_, keywords), parameters = _arguments(model, batch), forward_of(model).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name in keywords:
         if name not in parameters and not (takes_any and _reads(model, keywords, name)):

@@ -20,7 +20,7 @@ from toolkit.utils import UserError, comm
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
-from .calling import call_model, has_targets, refuse_unused_entries, required_arguments
+from .calling import call_model, forward_of, has_targets, refuse_unused_entries
 from .criterion import total_of
 from .denominators import setting_of
 from .supervised import SupervisedTask, has_default_loss
@@ -68,7 +68,7 @@ class StepTask(Task):
         """Call the model as the supervised task does, or with all of a batch that it needs."""
         if not isinstance(batch, list | tuple):
             return call_model(self.model, batch)
-        if len(batch) == required_arguments(self.model) and all(map(torch.is_tensor, batch)):
+        if len(batch) == forward_of(self.model).required and all(map(torch.is_tensor, batch)):
             return self.model(*batch)
         return call_model(self.model, (batch[0], None))
 

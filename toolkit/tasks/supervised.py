@@ -16,11 +16,11 @@ from toolkit.utils.tree import map_tensors
 
 from .calling import (
     call_model,
+    forward_of,
     has_targets,
     own_loss,
     refuse_unused_entries,
     require_targets,
-    target_parameter,
 )
 from .criterion import Criterion, as_means, terms_of
 from .denominators import Count, count_of_own_loss
@@ -117,7 +117,7 @@ class SupervisedTask(Task):
         """Return the model's outputs for a batch, unchanged."""
         if self._has_own_loss is not None:
             return call_model(self.model, batch, self._targets_as)
-        parameter = target_parameter(self.model)
+        parameter = forward_of(self.model).targets
         if parameter:
             self._try_with_targets(batch, parameter)
             return call_model(self.model, batch, self._targets_as)

@@ -1,5 +1,7 @@
 """Detecting a NaN or infinite loss or gradient, without waiting for the GPU at every step."""
 
+import itertools
+
 import torch
 
 from toolkit.checkpoint.shards import local
@@ -26,33 +28,25 @@ class FiniteGuard:
         self.allowed_skips, self.storage = allowed_skips, storage
         self.skipped = 0
 
-    def _first_problem(self) -> str | None:
-        """Describe the earliest value that was not finite on any rank since the last call."""
+    def check(self, may_skip: bool = False) -> str | None:
+        """Raise RunError if a value that was watched since the last call is not finite.
+
+        With `may_skip`, use up one of `allowed_skips` instead, and return a description of it.
+        """
         self.storage.fetch()
         own, self.storage.not_finite = self.storage.not_finite[:1], []
         if not comm.any_rank(bool(own))[0]:
             return None
-        found = [entry for entries in comm.all_gather(own) for entry in entries]
+        found = itertools.chain(*comm.all_gather(own))
         first = min(found, key=lambda entry: (entry.step, "gradient" in entry.name))
-        self._step = first.step
-        return f"At step {first.step}, {first.name} is {first.value}."
-
-    def check(self) -> None:
-        """Raise RunError if any watched value was not finite."""
-        if problem := self._first_problem():
+        problem = f"At step {first.step}, {first.name} is {first.value}."
+        if not (may_skip and self.allowed_skips):
             error = NotFinite(f"{problem} {_CURE}")
-            error.step = self._step
+            error.step = first.step
             raise error
-
-    def skip(self) -> str | None:
-        """Like `check`, but return the problem's description as long as steps may be skipped.
-
-        Each problem uses up one of `allowed_skips`. The result is None if all values were finite.
-        """
-        problem = self._first_problem()
-        if problem and self.skipped >= self.allowed_skips:
+        if self.skipped >= self.allowed_skips:
             raise RunError(f"{problem} {self.skipped} steps were skipped already. {_CURE}")
-        self.skipped += problem is not None
+        self.skipped += 1
         return problem
 
     def check_weights(self, module: torch.nn.Module) -> None:

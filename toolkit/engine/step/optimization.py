@@ -213,15 +213,9 @@ class Optimization:
                 "a START in SOLVER.GROUPS, or let a hook clear requires_grad in before_step."
             )
 
-    def follows_validation(self) -> bool:
-        """Return whether any schedule, such as `plateau`, needs validation scores."""
-        return any(each.observers() for each in self.schedules.values())
-
-    def observe(self, score: float) -> None:
-        """Pass a validation score to the schedules that need one. A higher score must be better."""
-        for each in self.schedules.values():
-            for observer in each.observers():
-                observer.observe(score)
+    def observers(self) -> list[Any]:
+        """Return the schedules, such as `plateau`, whose `observe` takes each validation score."""
+        return [observer for each in self.schedules.values() for observer in each.observers()]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the optimizers, schedules and loss scalers, without copying it."""

@@ -76,7 +76,7 @@ class PhaseRunner:
                 "MODEL.CHECKPOINT_ACTIVATIONS."
             )
         self.with_closure = any(map(needs_closure, self.optimizers))
-        # These tasks add nothing to a criterion's result. If the step is simple too, the ranks'
+        # `Split` knows how these tasks use their criteria. If the step is simple too, the ranks'
         # weights can travel with the gradients, in the step's only message.
         is_known = type(placement.task) in (SupervisedTask, GivenModelTask, StepTask, LightningTask)
         is_simple = not (self.forward or self.with_closure or self.is_scaled)
@@ -140,8 +140,9 @@ class PhaseRunner:
 
         mark = storage.mark()
         _, norm = find_gradients()
-        is_finite = self._log_norm(norm)
-        problem = guard.skip() if guard.allowed_skips else None
+        # Other ranks would not know to join a check that only this one has a reason for.
+        is_alarmed = not self._log_norm(norm) and self.runtime.plan.world_size == 1
+        problem = guard.check(may_skip=True) if guard.allowed_skips or is_alarmed else None
         if problem:
             logger.warning("%s Skipping that step.", problem)
             for buffer, before in zip(task.buffers(), buffers, strict=True):
@@ -149,8 +150,6 @@ class PhaseRunner:
             storage.rewind(mark)
             storage.put("skipped_steps", guard.skipped, "latest")
         else:
-            if not is_finite and self.runtime.plan.world_size == 1:
-                guard.check()
             self._clip(norm)
             for optimizer in self.optimizers:
                 if self.with_closure:

@@ -32,8 +32,8 @@ class SplitError(UserError):
     """The step depends on how its batch is split."""
 
 
-class _Unchecked(Exception):
-    """There is no plain step to compare with. The message says why."""
+class _Problem(Exception):
+    """A step cannot be compared, or a shortcut cannot be used. The message says why."""
 
 
 class Proof:
@@ -65,10 +65,10 @@ class Proof:
         """
         earlier, self.verdicts, self.is_due = self.verdicts, {}, False
         runtime = self.placement.runtime
-        parts = runtime.plan.world_size, runtime.plan.accumulation_steps
+        ranks, chunks_each = runtime.plan.world_size, runtime.plan.accumulation_steps
         self._switch_to([])
-        if parts != (1, 1):
-            split = _SPLIT + "{} process(es) and {} chunk(s) each".format(*parts)
+        if ranks * chunks_each > 1:
+            split = f"{_SPLIT}{ranks} process(es) and {chunks_each} chunk(s) each"
             self.verdicts[split] = earlier.get(split) or "not checked"
             if split not in earlier and runtime.cfg.SOLVER.CHECK_SPLIT:
                 self.verdicts[split] = self.check_split(runners, chunks)
@@ -81,18 +81,20 @@ class Proof:
             return take(disturbance)
 
         for shortcut in self.shortcuts:
-            verdict, problem = earlier.get(shortcut.name), on_any_rank(shortcut.obstacle())
-            is_new = shortcut.name not in earlier or (shortcut.required and not verdict)
-            if is_new and not problem:
-                verdict, problem = self._try([*in_use, shortcut], plain, take)
-            if problem and shortcut.required:
-                cure = f" Set {shortcut.key} to auto or false." if shortcut.key else ""
-                raise UserError(f"Cannot use {shortcut.name}: {problem}.{cure}")
-            if problem:
+            verdict = earlier.get(shortcut.name)
+            try:
+                _agree_on(shortcut.obstacle())
+                if shortcut.name not in earlier or (shortcut.required and not verdict):
+                    verdict = self._try([*in_use, shortcut], plain, take)
+            except _Problem as problem:
+                if shortcut.required:
+                    cure = f" Set {shortcut.key} to auto or false." if shortcut.key else ""
+                    raise UserError(f"Cannot use {shortcut.name}: {problem}.{cure}") from None
                 logger.info("Not using %s: %s.", shortcut.name, problem)
-            elif verdict:
+                verdict = None
+            self.verdicts[shortcut.name] = verdict
+            if verdict:
                 in_use.append(shortcut)
-            self.verdicts[shortcut.name] = None if problem else verdict
         self._switch_to(in_use)
         if used := [f"{name} ({verdict})" for name, verdict in self.verdicts.items() if verdict]:
             logger.info("Shortcuts: %s.", "; ".join(used))
@@ -110,8 +112,8 @@ class Proof:
 
     def _try(
         self, together: list[Shortcut], plain: Callable[[int], Outcome], take: Callable[[], Outcome]
-    ) -> tuple[str | None, str | None]:
-        """Try the last of these shortcuts on top of the others. Return a verdict, or a problem."""
+    ) -> str | None:
+        """Try the last of these shortcuts on top of the others, and return its verdict."""
         shortcut = together[-1]
 
         def with_shortcuts() -> Outcome:
@@ -121,17 +123,17 @@ class Proof:
 
         try:
             _attempt(lambda: plain(0), "the plain step")
-        except _Unchecked as reason:  # The first real step will fail too, with the whole story.
-            return (f"not checked: {reason}", None) if shortcut.required else (None, str(reason))
-        try:
-            outcome = _attempt(with_shortcuts, "the step")
-        except _Unchecked as reason:
-            return None, f"with it, {reason}"
+        except _Problem as problem:  # The first real step will fail too, with the whole story.
+            if not shortcut.required:
+                raise
+            return f"not checked: {problem}"
+        outcome = _attempt(with_shortcuts, "with it, the step")
         if not comm.any_rank(shortcut.was_taken)[0]:
-            verdict = "not checked: no call suited it" if shortcut.required else None
-            return verdict, on_any_rank(shortcut.obstacle())
-        gap = disagreement(plain, outcome)
-        return (None, f"with it, {gap} from plain PyTorch's") if gap else (self._agreed, None)
+            _agree_on(shortcut.obstacle())
+            return "not checked: no call suited it" if shortcut.required else None
+        if gap := disagreement(plain, outcome):
+            raise _Problem(f"with it, {gap} from plain PyTorch's")
+        return self._agreed
 
     def check_split(self, runners: Sequence[PhaseRunner], chunks: list[Chunk]) -> str:
         """Compare the step on samples of this batch, whole and split. Return the verdict.
@@ -148,13 +150,13 @@ class Proof:
             collectives = torch_compat.collectives_so_far()
             _attempt(lambda: plain(0), "the plain step")
             if torch_compat.collectives_so_far() != collectives:
-                raise _Unchecked("the loss calls torch.distributed")
+                raise _Problem("the loss calls torch.distributed")
             gap = disagreement(plain, _attempt(lambda: step.split(parts, first_row), "a part"))
             if gap:
                 drift, _ = largest_gap(plain(0).losses, step.plain(whole, repeats=2).losses, set())
                 if comm.any_rank(step.drew_numbers or drift > 1e-7)[0]:
-                    raise _Unchecked("the loss draws random numbers, or keeps state")
-        except _Unchecked as reason:
+                    raise _Problem("the loss draws random numbers, or keeps state")
+        except _Problem as reason:
             return f"not checked: {reason}"
         if gap:
             raise SplitError(
@@ -197,7 +199,7 @@ class Proof:
         least = min(2, *(part.size for part in parts))
         count = min(len(chunks), size // least // world)
         if count * world < 2:
-            raise _Unchecked("too few samples fit at once")
+            raise _Problem("too few samples fit at once")
         rows = [index * pool.size // size for index in range(size)]
         mine = comm.split_evenly(range(size), world)[rank]
         wanted = [range(size), *comm.split_evenly(mine, count)]
@@ -206,20 +208,24 @@ class Proof:
                 Chunk(take_rows(pool, rows[each.start : each.stop]), len(each)) for each in wanted
             ]
         except ValueError as error:
-            raise _Unchecked(str(error)) from None
+            raise _Problem(str(error)) from None
         return whole, own_chunks, mine.start
 
 
+def _agree_on(problem: str | None) -> None:
+    """Raise `_Problem` on all ranks if any of them has one."""
+    if found := on_any_rank(problem):
+        raise _Problem(found)
+
+
 def _attempt(take: Callable[[], Outcome], what: str) -> Outcome:
-    """Return the outcome of a step, or raise `_Unchecked` on all ranks if one has none."""
-    problem = None
+    """Return the outcome of a step, or raise `_Problem` on all ranks if one has none."""
     try:
         outcome = take()
-        if not all(each.isfinite().all() for part in outcome for each in part.values()):
-            problem = f"{what} is not finite"
+        is_finite = all(each.isfinite().all() for part in outcome for each in part.values())
+        problem = None if is_finite else f"{what} is not finite"
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         problem = f"{what} fails ({first_line:.300})"
-    if problem := on_any_rank(problem):
-        raise _Unchecked(problem)
+    _agree_on(problem)
     return outcome

@@ -71,15 +71,19 @@ class ChannelsLast(Shortcut):
 
 @contextlib.contextmanager
 def _reshaped_copies() -> Iterator[list[Tensor]]:
-    """List the copies that the block makes by reshaping channels-last tensors."""
+    """List an alias of each copy that the block makes by reshaping channels-last tensors."""
     copies: list[Tensor] = []
 
     def record(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if x.ndim != 4 or x.stride(1) != 1 or type(x) is not Tensor or x.is_inference():
+        is_plain = type(x) in (Tensor, torch_compat.WatchedTensor) and not x.is_inference()
+        if not (is_plain and x.ndim == 4 and x.stride(1) == 1 and torch_compat.runs_eagerly()):
             return None
         result = getattr(x, name.partition(".")[0])(*args, **kwargs)
         if result.data_ptr() != x.data_ptr():
-            copies.append(result)
+            # The alias shares the copy's count of writes, and lets go of its memory.
+            alias = result.detach()
+            alias.data = x.new_empty(0)
+            copies.append(alias)
         return result
 
     handlers = {name: functools.partial(record, name) for name in _RESHAPES}

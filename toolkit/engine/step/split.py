@@ -12,7 +12,7 @@ from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Placement
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.tasks import Criterion, Phase
+from toolkit.tasks import Criterion, Phase, SupervisedTask
 from toolkit.tasks.calling import has_targets
 from toolkit.tasks.criterion import Loss, TargetsIn, Terms, in_scope
 from toolkit.tasks.denominators import SUM, Count, denominators
@@ -103,8 +103,9 @@ class Split:
         return self.kept[self._calls - 1]
 
     def means(self, terms: Terms, count: Count, targets: Any, targets_in: TargetsIn) -> Terms:
-        # A step or a model that calls a criterion gives no `targets_in`, and may add to the terms.
-        if self.defers and targets_in and not self.kept and len(terms) == 1:
+        # A step or a model that calls a criterion itself may go on to add to the terms.
+        is_final = isinstance(self.task, SupervisedTask) and targets_in and not self.kept
+        if self.defers and is_final and len(terms) == 1:
             [(name, term)] = terms.items()
             [denominator] = denominators(count, targets, [name], self.sizes[0])
             if denominator is not SUM:
