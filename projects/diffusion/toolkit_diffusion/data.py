@@ -57,12 +57,12 @@ class Examples(Dataset):
         return example
 
     def batch(self, indices: Iterable[int]) -> Batch:
-        """Collate these examples. Indices wrap around, and each seeds its item's random draws."""
+        """Collate these examples. Each index seeds its item's random draws."""
         rows = []
         with seeding.isolated_rng():
             for index in indices:
                 seeding.seed_host(seeding.derive_seed("example", index))
-                rows.append(self[index % len(self)])
+                rows.append(self[index])
         return default_collate(rows)
 
 

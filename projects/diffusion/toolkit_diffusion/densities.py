@@ -129,8 +129,6 @@ def cosine_interpolated(
         ValueError: Unless `lowest` < `highest`.
     """
     size = max(image_size)
-    low, high = (
-        cosine(sigma_data * size / resolution, lowest, highest)
-        for resolution in (low_resolution, high_resolution or size)
-    )
+    low = cosine(sigma_data * size / low_resolution, lowest, highest)
+    high = cosine(sigma_data * size / (high_resolution or size), lowest, highest)
     return lambda u: low(1 - u) ** (1 - u) * high(1 - u) ** u

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -50,10 +49,19 @@ class GenerativeTask(ImageTask):
         classes: The names of the classes that samples are conditioned on, or an empty list.
         shape: The shape (C, H, W) of one sample.
         reads: The keys of a `Batch` that `generate` uses: any of `label`, `text` and `source`.
+
+    Raises:
+        UserError: If `INPUT.MEAN`, `INPUT.STD` or `INPUT.CROP_FRACTION` asks for anything but whole
+            images that are scaled to [-1, 1].
     """
 
     def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
         super().__init__(cfg, info)
+        if {*self.spec.mean, *self.spec.std} != {0.5} or self.spec.crop_fraction != 1:
+            raise UserError(
+                "Diffusion scales whole images to [-1, 1]. Remove INPUT.MEAN, INPUT.STD and "
+                "INPUT.CROP_FRACTION."
+            )
         self.classes: list[str] = info.get("classes", [])
         self.shape = self.spec.in_channels, *self.spec.image_size
         self.reads = {"label"} if self.classes else set()
@@ -72,20 +80,9 @@ class GenerativeTask(ImageTask):
         raise NotImplementedError
 
     def configured_preprocessing(self) -> dict[str, Any]:
-        """Return the preprocessing that `INPUT` asks for, with whole images scaled to [-1, 1].
-
-        Raises:
-            UserError: If `INPUT.MEAN`, `INPUT.STD` or `INPUT.CROP_FRACTION` asks for anything else.
-        """
-        if not self.needs_data:  # The INPUT keys stay unread, and are reported as such.
-            return dict(WHOLE_IMAGES)
-        asked = super().configured_preprocessing()
-        if any(np.any(np.array(asked.get(key, own)) != own) for key, own in WHOLE_IMAGES.items()):
-            raise UserError(
-                "Diffusion scales whole images to [-1, 1]. Remove INPUT.MEAN, INPUT.STD and "
-                "INPUT.CROP_FRACTION."
-            )
-        return asked | WHOLE_IMAGES
+        """Return what `INPUT` asks for. By default, whole images are scaled to [-1, 1]."""
+        # Without data the INPUT keys stay unread, and are reported as such.
+        return WHOLE_IMAGES | (super().configured_preprocessing() if self.needs_data else {})
 
     @property
     def device(self) -> torch.device:
@@ -162,7 +159,7 @@ class GenerativeTask(ImageTask):
         parser.add_argument("--batch-size", type=number(int, 1), default=64, help="in each process")
         group = parser.add_argument_group("conditions", "Repeat a flag to cycle through it.")
         add = functools.partial(group.add_argument, action="append")
-        if "label" in self.reads:
+        if self.classes:
             add("--class", dest="label", type=self._class_index, help="default: each in turn")
         if "text" in self.reads:
             add("--text", "--prompt", help="a caption")
@@ -217,16 +214,16 @@ class GenerativeTask(ImageTask):
             UserError: If samples need captions or source images, and no dataset gives them, or if
                 `FID.STATISTICS` is combined with validation data.
         """
-        datasets = super().build_eval_datasets(split)
-        if split == "VAL" and self.cfg.FID.STATISTICS and (datasets or holds_out(self.cfg)):
+        datasets, statistics = super().build_eval_datasets(split), self.cfg.FID.STATISTICS
+        if split == "VAL" and statistics and (datasets or holds_out(self.cfg)):
             raise UserError(
                 "FID.STATISTICS would stand in for the validation data too, so the test's "
                 "reference would choose the best weights. Remove one of the two."
             )
-        if split == "TEST" and not datasets and self.cfg.FID.STATISTICS:
+        if split == "TEST" and not datasets and statistics:
             if self.reads - {"label"}:
                 raise UserError("Set DATASETS.TEST too: samples take their conditions from it.")
-            datasets = {Path(self.cfg.FID.STATISTICS).stem: None}
+            datasets = {Path(statistics).stem: None}
         if datasets and not self.cfg.TEST.EVALUATORS:
             self.default_evaluators()  # A mistake in the FID keys should show before training.
         return datasets
@@ -241,7 +238,7 @@ class GenerativeTask(ImageTask):
         index = index_of(dataset)
         if (key != "DATASETS.TRAIN" or self.reads - {"label"}) and (index.size or 0) < 2:
             raise UserError(f"{key} must be a dataset of two or more images, and not a stream.")
-        if "label" in self.reads and not index.classes:
+        if self.classes and not index.classes:
             raise UserError(f"The model is conditioned on classes, but {key} has none.")
         if "text" in self.reads and not (index.fact("caption") or index.classes):
             raise UserError(f"{key} has no captions or classes to encode. Use captioned_images.")

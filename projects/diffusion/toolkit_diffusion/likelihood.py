@@ -65,7 +65,8 @@ def log_likelihood(
         slope, math.log(sigma_min), start, math.log(sigma_max), rtol=tolerances, atol=tolerances
     )
     while solver.status == "running":
-        if failure := solver.step():
+        failure = solver.step()
+        if failure:
             raise UserError(f"The likelihood's solver failed: {failure} Raise its tolerance.")
     end, log_volume = torch.from_numpy(solver.y).split([count * size, count])
     prior = torch.distributions.Normal(0.0, sigma_max).log_prob(end).view(count, -1).sum(dim=1)

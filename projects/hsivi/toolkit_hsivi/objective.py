@@ -40,7 +40,8 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> D
     only in the sign of its noise. The largest term of both gradients is odd in that noise, so it
     cancels within a pair. Only half as many rows then need to pass through the upper layers.
     """
-    distinct, device = (count + 1) // 2 if keys.ANTITHETIC else count, phi.times.device
+    distinct = (count + 1) // 2 if keys.ANTITHETIC else count
+    device = phi.times.device
     # Mirrored pairs of layers balance high and low. The layers stay on the CPU, so that choosing
     # the rows for a layer does not wait for a GPU.
     half = torch.randint(phi.num_layers, (distinct // 2 + 1,))
@@ -56,7 +57,8 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> D
                 x[rows] = mean + std * torch.randn_like(mean)
     z = torch.randn_like(x)
     rows, z = torch.arange(count, device=device) % distinct, torch.cat([z, -z])[:count]
-    k, labels = layers.to(device, non_blocking=True)[rows], None if labels is None else labels[rows]
+    k = layers.to(device, non_blocking=True)[rows]
+    labels = None if labels is None else labels[rows]
     mean, std = phi(x[rows], k, labels)
     weights = phi.spread[k].flatten() ** keys.LAYER_WEIGHT_POWER
     return Draw((mean + std * z, phi.times[k], labels), z * phi.spread[k] / std, weights)

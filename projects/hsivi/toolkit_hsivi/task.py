@@ -172,9 +172,8 @@ class HsiviTask(GenerativeTask):
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         """Generate samples (B, C, H, W) with `HSIVI.NUM_STEPS` network calls."""
-        return self.model.sample(
-            noise, conditions["label"].to(self.device) if self.classes else None
-        )
+        labels = conditions["label"].to(self.device) if self.classes else None
+        return self.model.sample(noise, labels)
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None

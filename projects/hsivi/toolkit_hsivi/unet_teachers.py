@@ -86,9 +86,8 @@ def pipeline(folder: Path, blueprint: Blueprint | None = None) -> Teacher:
             f"{folder} is not a DDPM pipeline of diffusers that works on pixels and gives their "
             "sample_size"
         )
-    return UNetTeacher(
-        {"unet": json.loads(unet.to_json_string()), "scheduler": scheduler}, unet.state_dict()
-    )
+    blueprint = {"unet": json.loads(unet.to_json_string()), "scheduler": scheduler}
+    return UNetTeacher(blueprint, unet.state_dict())
 
 
 @TEACHER_REGISTRY.register()

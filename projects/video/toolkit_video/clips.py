@@ -59,9 +59,8 @@ class Clip(NamedTuple):
 
     def frames(self, size: Sequence[int], colors: int, fps: float = 0) -> Iterator[Tensor]:
         """Yield uint8 frames (C, H, W). A video file faster than `fps` is thinned to that rate."""
-        images = (
-            map(read_image, self.files) if self.name.endswith("/") else _decode(self.files[0], fps)
-        )
+        is_folder = self.name.endswith("/")
+        images = map(read_image, self.files) if is_folder else _decode(self.files[0], fps)
         return (fit(image, size, colors) for image in images)
 
 
@@ -96,9 +95,8 @@ def _natural_order(path: Path) -> list[tuple[str, int]]:
 
 def fit(image: Image.Image, size: Sequence[int], colors: int) -> Tensor:
     """Resize a picture and crop it at its centre. Return it as uint8 (C, H, W)."""
-    return pil_to_tensor(
-        ImageOps.fit(image.convert("L" if colors == 1 else "RGB"), (size[1], size[0]))
-    )
+    image = image.convert("L" if colors == 1 else "RGB")
+    return pil_to_tensor(ImageOps.fit(image, (size[1], size[0])))
 
 
 def _decode(path: Path, fps: float) -> Iterator[Image.Image]:

@@ -38,14 +38,13 @@ class Codec:
     stride = 1
 
     def __init__(self, base: Base, device: torch.device) -> None:
-        self.base, self.device = base, device
-        self.colors = base.channels
+        self.colors, self.text_width, self.device = base.channels, base.text_width, device
         self.blanks: dict[tuple[int, ...], Tensor] = {}
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
         """Texts that are equal for two codecs only if they produce the same encodings."""
-        return {"base": f"pixels/{self.colors}/{self.base.text_width}"}
+        return {"base": f"pixels/{self.colors}/{self.text_width}"}
 
     def latent_size(self, size: Sequence[int], what: str) -> tuple[int, ...]:
         """Return the size of the latents of frames of `size`. A refusal calls the frames `what`."""
@@ -82,7 +81,7 @@ class Codec:
         rows = []
         for caption in captions:
             words = (re.findall(r"\w+", caption.casefold()) + [""] * _MAX_WORDS)[:_MAX_WORDS]
-            rows.append(torch.stack([_word_code(word, self.base.text_width) for word in words]))
+            rows.append(torch.stack([_word_code(word, self.text_width) for word in words]))
         return torch.stack(rows).to(self.device, non_blocking=True)
 
 

@@ -50,17 +50,16 @@ class MovingImages(Dataset):
         sprite = TF.to_dtype(TF.to_image(image), torch.uint8, scale=True)
         sprite = TF.resize(sprite, [self.size, self.size])
         down, right = _DIRECTIONS[int(torch.randint(len(_DIRECTIONS), ()))]
-        clip = torch.zeros(self.frames, len(sprite), self.canvas, self.canvas, dtype=torch.uint8)
-        for frame, top, left in zip(clip, self._path(down), self._path(right), strict=True):
-            frame[:, top : top + self.size, left : left + self.size] = sprite
-        return clip, str(self.images.classes[int(label)])
+        room = self.canvas - self.size
+        corners = zip(self._path(down, room), self._path(right, room), strict=True)
+        clip = [TF.pad(sprite, [left, top, room - left, room - top]) for top, left in corners]
+        return torch.stack(clip), str(self.images.classes[int(label)])
 
     def sample_input(self, index: int) -> Any:
         """Return a clip's image and label, by which it can be compared with other clips."""
         return self.images[index]
 
-    def _path(self, velocity: int) -> list[int]:
-        room = self.canvas - self.size
+    def _path(self, velocity: int, room: int) -> list[int]:
         travel = min(abs(velocity) * (self.frames - 1), room)
         start = int(torch.randint(room - travel + 1, ()))
         path = [(start + abs(velocity) * frame) % (2 * room) for frame in range(self.frames)]

@@ -69,9 +69,8 @@ class Prompts:
             blank = Batch(latents, text, [seed], codec, hidden)
             latents = self.diffusion.sample(frame_by_frame(model), blank, guidance, "hint")
             hidden = ~hidden
-        return self.diffusion.animate(
-            model, Batch(latents[:, :, self.held], text, [seed], codec, hidden)
-        )
+        clips = Batch(latents[:, :, self.held], text, [seed], codec, hidden)
+        return self.diffusion.animate(model, clips)
 
 
 class SampleWriter(HookBase):

@@ -29,9 +29,6 @@ _LAYOUT = (
     "Face dataset in Parquet or Arrow files, with the columns video and prompt."
 )
 _SUFFIXES = (".npy", ".pt", ".pth", ".safetensors")
-# Correctly scaled latents have a standard deviation near 1. Omitting Stable Diffusion's scaling
-# factor, or applying it twice, changes that by a factor of 5.5.
-_USUAL_DEVIATION = (0.4, 2.5)
 _CLIPS_MEASURED = 32
 
 
@@ -70,12 +67,7 @@ class StoredLatents(LatentClips):
         default_split: str | None = None,
     ) -> None:
         folders = [each for each in (root, root / "data") if (each / "prompts").is_dir()]
-        tables = (
-            root.glob("*/" * depth + name)
-            for depth in range(3)
-            for name in ("*.parquet", "*.arrow")
-        )
-        if not (folders or any(map(any, tables))):
+        if not (folders or (root.is_dir() and find_files(root, [".parquet", ".arrow"]))):
             raise UserError(
                 f"{root} is not an encoded cache, and not a folder of stored latents. "
                 f"{_LAYOUT} To encode videos, run: {ENCODE}"
@@ -143,8 +135,10 @@ class StoredLatents(LatentClips):
         rows = self.rows[:: math.ceil(len(self) / _CLIPS_MEASURED)]
         videos = (self._record(row)[0] for row in rows)
         middles = torch.stack([_floats(video[len(video) // 2]) for video in videos])
-        deviation, (lowest, highest) = float(middles.std()), _USUAL_DEVIATION
-        if deviation * self._scale < lowest < deviation < highest:
+        deviation = float(middles.std())
+        # Correctly scaled latents have a standard deviation near 1. Omitting Stable Diffusion's
+        # scaling factor, or applying it twice, changes that by a factor of 5.5.
+        if deviation * self._scale < 0.4 < deviation < 2.5:
             raise UserError(
                 f"{self.root}: the latents have a deviation of {deviation:.2f}, as if they were "
                 "stored times the VAE's scaling factor. Set ARGS.scaled to true or false."
@@ -199,7 +193,5 @@ def _nested_array(cell: Any) -> np.ndarray:
 
 
 def _floats(array: Array) -> Tensor:
-    """A float32 copy, which keeps no file open."""
-    if isinstance(array, Tensor):
-        return array.detach().to(torch.float32, copy=True)
-    return torch.from_numpy(np.array(array, np.float32, order="C"))
+    """Return a float32 copy, which keeps no file open."""
+    return torch.asarray(array, dtype=torch.float32, copy=True, requires_grad=False)

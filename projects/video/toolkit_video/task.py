@@ -244,8 +244,7 @@ class VideoTask(Task):
 def _random_mask(size: torch.Size, generator: torch.Generator) -> Tensor:
     """Return a mask of a random rectangle or, one time in four, of the whole frame."""
     mask = torch.full(size, bool(torch.rand((), generator=generator) < 0.25))
-    (top, bottom), (left, right) = (
-        sorted(torch.randint(side, (2,), generator=generator)) for side in size
-    )
+    spans = (sorted(torch.randint(side, (2,), generator=generator).tolist()) for side in size)
+    (top, bottom), (left, right) = spans
     mask[top : bottom + 1, left : right + 1] = True
     return mask

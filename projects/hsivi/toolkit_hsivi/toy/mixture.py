@@ -21,20 +21,24 @@ class MixtureTeacher(Teacher):
         self.width = width
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        return self.predict(x.flatten(1), t).view_as(x)
-
-    def predict(
-        self, x: Tensor, t: Tensor, sharpness: Tensor | float = 1.0, pull: Tensor | float = 1.0
-    ) -> Tensor:
-        """Predict the noise in points (B, 2).
-
-        `sharpness` scales the logits of the mixture's components, and `pull` scales their centres.
-        """
-        signal, spread = self.levels(t, x)
+        points = x.flatten(1)
+        signal, spread = self.levels(t, points)
+        # A DDIM step divides errors by the signal level, so the adjustments are scaled by it.
+        changes = signal * self.adjustments(points, t)
+        shift, sharpness, pull, gain = changes.split([2, 1, 1, 1], dim=1)
         variance = (signal * GAUSSIAN_STD) ** 2 + spread**2
         # All centres are equally far from the origin, so only this term tells them apart.
-        weights = (sharpness * signal / variance * (x @ self.centres.T)).softmax(dim=1)
-        return spread / variance * (x - pull * signal * (weights @ self.centres))
+        logits = sharpness.exp() * signal / variance * (points @ self.centres.T)
+        offset = points - (1 + pull) * signal * (logits.softmax(dim=1) @ self.centres)
+        return ((1 + gain) * (spread / variance * offset) + shift).view_as(x)
+
+    def adjustments(self, points: Tensor, t: Tensor) -> Tensor:
+        """Return the changes (B, 5) to the formula, which are zero for the teacher.
+
+        They shift the result, sharpen the components' logits, pull their centres outwards, and
+        add to the result's gain.
+        """
+        return points.new_zeros(len(points), 5)
 
     def student(self) -> nn.Module:
         return AdjustedMixture(self.width)
@@ -59,11 +63,5 @@ class AdjustedMixture(MixtureTeacher):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        points = x.flatten(1)
-        # A DDIM step divides errors by the signal level, so the adjustments are scaled by it.
-        changes = self.levels(t, points)[0] * self.head(
-            self.hidden(self.point(points) + self.time(t))
-        )
-        shift, sharpness, pull, gain = changes.split([2, 1, 1, 1], dim=1)
-        return ((1 + gain) * self.predict(points, t, sharpness.exp(), 1 + pull) + shift).view_as(x)
+    def adjustments(self, points: Tensor, t: Tensor) -> Tensor:
+        return self.head(self.hidden(self.point(points) + self.time(t)))
