@@ -10,8 +10,7 @@ from sklearn import metrics
 
 from toolkit.evaluation import spool
 from toolkit.evaluation.classification import ClassificationEvaluator
-from toolkit.evaluation.confusion_picture import INK, confusion_picture
-from toolkit.evaluation.reports import write_csv
+from toolkit.evaluation.reports import INK, confusion_picture, write_csv
 from toolkit.utils import UserError, comm
 from toolkit.utils.pictures import GAP, TILE
 

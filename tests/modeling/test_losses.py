@@ -107,6 +107,9 @@ def test_a_column_of_outputs_is_not_broadcast(name, expected):
     [
         ({"weight": [1, 2], "num_classes": 3}, "2 entries, but there are 3 classes"),
         ({"weight": [1, -1]}, "0 or more"),
+        ({"weight": [1, float("nan")]}, "0 or more"),
+        ({"weight": [1, float("inf")]}, "0 or more"),
+        ({"weight": "inverse", "class_counts": [1, 2]}, "or 'balanced'"),
         ({"weight": "balanced"}, "needs class_counts"),
         ({"label_smoothing": 1.5}, "label_smoothing"),
     ],

@@ -215,6 +215,7 @@ def test_shaking_draws_separately_for_each_pass(per_image):
         ("resnet", {"depth": 2}, "such as 8 or 14"),
         ("resnet", {"depth": 20, "stem": "imagenet"}, r"\[18, 34\]"),
         ("resnet", {"blocks": []}, "blocks must be at least 1"),
+        ("densenet", {"compression": 0}, "above 0"),
         ("wrn", {"depth": 20}, r"6n\+4"),
         ("preact_resnet", {"preact_stages": [True]}, "needs 3 flags"),
         ("vgg", {"widths": [8]}, "5 stages, but 1 widths"),

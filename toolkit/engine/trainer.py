@@ -20,7 +20,7 @@ from toolkit.launch import watchdog
 from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodic_name
 from toolkit.solver import OptimizerSpec, build_optimizer
-from toolkit.solver.audit import describe_groups
+from toolkit.solver.build import describe_groups
 from toolkit.tasks.task import Results
 from toolkit.utils import CAVEAT, UserError, allocator, comm, signals
 from toolkit.utils.arguments import refuse_conflicting_flags

@@ -130,11 +130,8 @@ class TorchMetricsEvaluator(PredictionEvaluator):
             if self._classifier and outputs.is_floating_point():
                 if are_logits:
                     outputs = _probabilities(outputs, targets)
-                if self._classifier.startswith("Binary") and outputs.shape == (
-                    len(targets),
-                    2,
-                    *targets.shape[1:],
-                ):
+                has_two = outputs.shape == (len(targets), 2, *targets.shape[1:])
+                if has_two and self._classifier.startswith("Binary"):
                     outputs = outputs[:, 1]
                 if torch.equal(targets, targets.long()):
                     targets = targets.long()

@@ -60,6 +60,7 @@ def _scores(counts: np.ndarray) -> tuple[Metrics, dict[str, np.ndarray]]:
 
 
 @EVALUATOR_REGISTRY.register(name="classification")
+@dataclasses.dataclass(eq=False)
 class ClassificationEvaluator(Evaluator):
     """Report accuracy, top-5 accuracy, cross-entropy, balanced accuracy and macro-F1.
 
@@ -80,31 +81,25 @@ class ClassificationEvaluator(Evaluator):
 
     best_metric = "accuracy"
 
-    def __init__(
-        self,
-        num_classes: int,
-        classes: Sequence[str] | None = None,
-        output_dir: str | os.PathLike[str] | None = None,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
-        paths: Sequence[str] | None = None,
-        ignore_index: int = IGNORED,
-    ) -> None:
-        self.classes = list(classes or map(str, range(num_classes)))
-        self.output_dir = Path(output_dir) if output_dir else None
-        self.mean, self.std, self.paths = mean, std, paths
-        self.ignore_index = ignore_index
+    num_classes: int
+    classes: Sequence[str] = ()
+    output_dir: str | os.PathLike[str] | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    paths: Sequence[str] | None = None
+    ignore_index: int = IGNORED
+
+    def __post_init__(self) -> None:
+        self.classes = list(self.classes or map(str, range(self.num_classes)))
         self.reset()
 
     def reset(self) -> None:
         self._counts, self._spool = np.zeros((3, len(self.classes)), int), Spool()
         self._pending: list[dict[str, Tensor]] = []
-        self._sums = np.zeros(
-            3
-        )  # of the loss, the labels that are in the top five, and all samples
-        self._worst = np.zeros(
-            MISTAKES_SHOWN
-        )  # the highest confidences of mistakes, in rising order
+        # These are the sums of the loss, of the labels in the top five, and of all samples.
+        self._sums = np.zeros(3)
+        # These are the highest confidences of mistakes, in rising order.
+        self._worst = np.zeros(MISTAKES_SHOWN)
 
     def process(self, inputs: Any, outputs: Any) -> None:
         """Add one batch to the evaluation.
@@ -194,13 +189,12 @@ class ClassificationEvaluator(Evaluator):
             metrics = {"accuracy": metrics["accuracy"], "top5_accuracy": top5} | metrics
         batches = self._spool.joined()
         if self.output_dir and comm.is_main_process():
+            folder = Path(self.output_dir)
             rows = zip(self.classes, *per_class.values(), strict=True)
-            write_csv(self.output_dir / "per_class.csv", ["class", *per_class], rows)
-            write_classification_report(self.output_dir, self.classes, batches, self.paths)
-        return {name: float(value) for name, value in metrics.items()} | {
-            "loss": float(loss),
-            "num_samples": total,
-        }
+            write_csv(folder / "per_class.csv", ["class", *per_class], rows)
+            write_classification_report(folder, self.classes, batches, self.paths)
+        metrics["loss"] = loss
+        return {name: float(value) for name, value in metrics.items()} | {"num_samples": total}
 
 
 @EVALUATOR_REGISTRY.register(name="tokens")

@@ -22,7 +22,6 @@ class Spool:
 
     def __init__(self) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
-
         self._size = 0
         self._unpicklable: list[Any] = []
 

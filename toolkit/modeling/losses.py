@@ -57,6 +57,8 @@ class CrossEntropy(nn.Module):
             raise ValueError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
         if isinstance(weight, str):
+            if weight != "balanced":
+                raise ValueError(f"weight must be a list of numbers or 'balanced', not {weight!r}")
             if class_counts is None:
                 raise ValueError(
                     "weight 'balanced' needs class_counts, which this dataset does not provide. "
@@ -70,7 +72,7 @@ class CrossEntropy(nn.Module):
                 raise ValueError(
                     f"weight has {len(weight)} entries, but there are {num_classes} classes"
                 )
-            if not any(weight) or min(weight) < 0:
+            if not (any(weight) and all(0 <= value < math.inf for value in weight)):
                 raise ValueError(
                     f"weight must hold numbers that are 0 or more, not all 0: {weight}"
                 )
@@ -150,7 +152,6 @@ class Focal(CrossEntropy):
         class_counts: Sequence[int] | None = None,
     ) -> None:
         super().__init__(label_smoothing, weight, ignore_index, num_classes, class_counts)
-
         self.gamma = gamma
 
     def total(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -211,11 +212,9 @@ class BinaryCrossEntropy(nn.Module):
 
     def __init__(self, positive_weight: Positive = 1.0) -> None:
         super().__init__()
-
         self.register_buffer("weight", torch.tensor(positive_weight), persistent=False)
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-
         return F.binary_cross_entropy_with_logits(
             *_same_shape(outputs, targets), pos_weight=self.weight
         )

@@ -1,7 +1,7 @@
-"""Choosing parameters by name or module type: `SOLVER.GROUPS`, freezing and weight decay."""
+"""Choosing parameters by name, type or depth, for their rate, weight decay and freezing."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -15,6 +15,7 @@ BATCH_NORM = torch_compat.BatchOrInstanceNorm
 GROUP_NAME = "group_name"
 
 _NORMS = (BATCH_NORM, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_LISTS = (nn.ModuleList, nn.Sequential)
 
 
 def first_match(name: str, patterns: Iterable[str]) -> str:
@@ -107,3 +108,29 @@ def group_of(name: str, parameter: nn.Parameter, groups: dict[str, CfgNode]) -> 
         if group.NAME and is_named and parameter.ndim in (group.RANKS or [parameter.ndim]):
             return str(group.NAME)
     return ""
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The model's blocks: the members of its outermost module lists that have parameters."""
+    for child in module.children():
+        if not isinstance(module, _LISTS) or isinstance(child, (*_LISTS, nn.ModuleDict)):
+            yield from blocks_of(child)
+        elif list(child.parameters()):
+            yield child
+
+
+def layer_factors(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
+    """Each parameter's rate factor: 1 in the last layer, `decay` in the one before, and so on.
+
+    This is `SOLVER.LAYER_DECAY` (Clark et al., 2020).
+
+    As in BEiT, each block is one layer, everything before the blocks is one layer, and everything
+    after them is one layer. In a model without lists of blocks, each child module is a layer.
+    """
+    blocks = list(blocks_of(module)) or list(module.children())
+    owners = {p: block for block in reversed(blocks) for p in block.parameters()}
+    depths, depth, previous = {}, 0, None
+    for parameter in module.parameters():
+        depth += owners.get(parameter) is not previous
+        depths[parameter], previous = depth, owners.get(parameter)
+    return {parameter: decay ** (depth - own) for parameter, own in depths.items()}

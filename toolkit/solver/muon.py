@@ -62,7 +62,7 @@ def muon(
         One optimizer that steps both Muon and AdamW.
 
     Raises:
-        ValueError: if `params` is empty, or torch refuses a setting as out of range.
+        ValueError: if `params` is empty, or torch refuses `betas` as out of range.
     """
     layers = [] if module is None else module.modules()
     tables = {each.weight for each in layers if isinstance(each, nn.Embedding | nn.EmbeddingBag)}

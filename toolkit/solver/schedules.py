@@ -63,7 +63,6 @@ def polynomial(timeline: Timeline, power: NonNegative = 0.9, min_factor: Share =
     Returns:
         A function from the step to the factor that multiplies the learning rate.
     """
-
     return lambda step: min_factor + (1 - min_factor) * (1 - timeline.progress(step)) ** power
 
 
@@ -92,7 +91,6 @@ def cosine(timeline: Timeline, min_factor: Share = 0.001) -> Schedule:
     Returns:
         A function from the step to the factor that multiplies the learning rate.
     """
-
     return lambda step: _half_cosine(timeline.progress(step), min_factor)
 
 
@@ -138,7 +136,6 @@ def multistep(
     Raises:
         UserError: if a milestone is not a valid length, or is in epochs and the run has none.
     """
-
     steps = sorted(timeline.steps(milestone, "A milestone") for milestone in milestones)
     return lambda step: float(gamma ** bisect.bisect_right(steps, step))
 
@@ -164,7 +161,6 @@ def sgdr(
         ValueError: if `period` is under one step, or `growth` is below 1.
         UserError: if `period` is not a valid length, or is in epochs and the run has none.
     """
-
     length = timeline.steps(period, "sgdr's period")
     if length < 1 or growth < 1:
         raise ValueError("period must be at least one step, and growth at least 1")

@@ -1,6 +1,6 @@
 """Tasks: what is learned, in which phases, and how it is evaluated."""
 
-from . import multilabel, regression  # noqa: F401  (registers the tasks)
+from . import vectors  # noqa: F401  (registers the tasks)
 from .classification import ClassificationTask
 from .criterion import Criterion
 from .image import ImageTask

@@ -13,7 +13,7 @@ from toolkit.modeling import dual_cutout_loss
 from toolkit.utils import UserError, events
 
 from .criterion import Criterion
-from .image_model import ImageModelTask
+from .image import ImageModelTask
 from .label_checks import check_class_names
 from .task import TASK_REGISTRY, Loss
 
@@ -88,7 +88,7 @@ class ClassificationTask(ImageModelTask):
 
     def predict(self, images: Tensor) -> Tensor:
         """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
-        return self.inference((self.laid_out(images), None)).float().softmax(1)
+        return super().predict(images).float().softmax(1)
 
     def default_evaluators(self) -> list[Any]:
         return ["classification"]

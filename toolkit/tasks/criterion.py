@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.evaluation.batches import IGNORED, predictions_of
-from toolkit.modeling.trials import shapes_made_by, trial
+from toolkit.modeling.modes import shapes_made_by, trial
 from toolkit.utils import CAVEAT, UserError
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors

@@ -15,7 +15,7 @@ from toolkit.config import CfgNode
 from toolkit.evaluation.adapters import FunctionEvaluator, TorchMetricsEvaluator
 from toolkit.evaluation.batches import Inferred, pooled, predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
-from toolkit.modeling.trials import trial
+from toolkit.modeling.modes import trial
 from toolkit.utils import UserError, comm
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, tensors_in, to_device

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from toolkit.evaluation import Evaluator
-from toolkit.modeling.trials import shapes_made_by
+from toolkit.modeling.modes import shapes_made_by
 from toolkit.utils import comm, events, seeding
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors, tensors_in, to_device

@@ -10,7 +10,7 @@ from toolkit.config import CfgNode
 from toolkit.config.section import default_of, to_plain
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
-from toolkit.modeling.trials import trial
+from toolkit.modeling.modes import trial
 from toolkit.utils import UserError
 from toolkit.utils.tree import map_tensors
 

@@ -1,4 +1,4 @@
-"""What regression and multi-label classification share: a vector of targets for each image."""
+"""Regression and multi-label classification: a vector of targets for each image."""
 
 import logging
 from collections.abc import Sequence
@@ -10,24 +10,28 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import (
-    build_dataset,
-    describe_images,
-    index_of,
-    join,
-)
+from toolkit.data import build_dataset, describe_images, index_of, join
 from toolkit.data.images.datasets.base import read_item, split_item
 from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_table
 from toolkit.data.stream import first_items
+from toolkit.evaluation.vectors import THRESHOLD, joined_labels
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
-from toolkit.utils import UserError, seeding
+from toolkit.utils import CAVEAT, PredictionRequest, UserError, seeding
 
 from .denominators import kind_of
-from .image_model import ImageModelTask
+from .image import ImageModelTask
+from .label_checks import combination_among
+from .predicting import predict_files
+from .task import TASK_REGISTRY, Info
 
 logger = logging.getLogger(__name__)
 
 _READ_OF_A_STREAM = 1024
+_STRATA = 10
+# The smallest standard deviation, as a share of the mean, at which float32 can still distinguish
+# about a hundred levels.
+_LEAST_SPREAD = 1e-5
+_LABELS_SHOWN = 20
 
 
 class Targets(NamedTuple):
@@ -120,11 +124,8 @@ class VectorTask(ImageModelTask):
         if cls.target_kind == "numbers":
             preferred["crop_fraction"] = 1.0  # A position or a count may depend on the margins.
         spec = describe_images(cfg, dataset, preferred)
-        return (
-            {"targets": names, "num_classes": width}
-            | cls.describe_targets(targets, names)
-            | spec.to_info()
-        )
+        info = cls.describe_targets(targets, names) | spec.to_info()
+        return {"targets": names, "num_classes": width, **info}
 
     @classmethod
     def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
@@ -169,3 +170,130 @@ class VectorTask(ImageModelTask):
 def _names(dataset: Any) -> list[str]:
     index = index_of(dataset)
     return index.target_names or index.classes
+
+
+@TASK_REGISTRY.register(name="regression")
+class RegressionTask(VectorTask):
+    """Predicts one or several numbers for each image.
+
+    A batch is `(images, targets)`, with images (N, C, H, W) and targets (N, K). The model and the
+    loss work with targets that are scaled to mean 0 and standard deviation 1. Batches, evaluators,
+    predictions and exported graphs all use the data's own units. If `LOSS` is `cross_entropy`, as
+    by default, `mse` is used instead.
+    """
+
+    target_kind = "numbers"
+    usual_loss = "mse"
+    target_mean: Tensor
+    target_std: Tensor
+
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
+        super().__init__(cfg, info)
+        for name in "target_mean", "target_std":
+            self.register_buffer(name, torch.tensor(self.info[name]), persistent=False)
+
+    @classmethod
+    def split_strata(cls, dataset: Any) -> np.ndarray:
+        """Return the decile of the first target in which each sample lies."""
+        table, rows = targets_of(dataset)
+        values = table[rows, 0]
+        return np.searchsorted(np.quantile(values, np.arange(1, _STRATA) / _STRATA), values)
+
+    @classmethod
+    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        """Return each target's mean and standard deviation. Refuse a target that hardly varies."""
+        values = targets.table[targets.rows]
+        means, spreads = values.mean(0).tolist(), values.std(0).tolist()
+        for name, mean, spread in zip(names, means, spreads, strict=True):
+            if spread <= _LEAST_SPREAD * abs(mean):
+                raise UserError(
+                    f"DATASETS.TRAIN: {name} hardly varies (mean {mean:.9g}, deviation "
+                    f"{spread:.3g}). Leave that column out, or subtract a constant from it."
+                )
+        return {"target_mean": means, "target_std": spreads}
+
+    def loss_targets(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return (super().loss_targets(batch) - self.target_mean) / self.target_std
+
+    def inference(self, batch: tuple[Tensor, Any]) -> Tensor:
+        """Return the predicted numbers (N, K), in the data's own units."""
+        return super().inference(batch) * self.target_std + self.target_mean
+
+    def default_evaluators(self) -> list[Any]:
+        return ["numbers"]
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        names = self.info["targets"]
+
+        def describe(row: Sequence[Any]) -> str:
+            return f"{row[0]}  " + ", ".join(map("{} {:.7g}".format, names, row[1:]))
+
+        rows = ([path, *row.numpy()] for path, row in predict_files(self, request, names))
+        request.write_rows(["path", *names], rows, describe)
+
+
+@TASK_REGISTRY.register(name="multilabel")
+class MultilabelTask(VectorTask):
+    """Predicts for each label whether an image has it.
+
+    A batch is `(images, targets)`, with images (N, C, H, W) and targets (N, K). The targets are 0
+    or 1, or in between after mixup or CutMix. The model returns one logit for each label. If `LOSS`
+    is `cross_entropy`, as by default, `binary_cross_entropy` is used instead.
+    """
+
+    target_kind = "sets"
+    usual_loss = "binary_cross_entropy"
+
+    @classmethod
+    def split_strata(cls, dataset: Any) -> np.ndarray:
+        """Return each sample's rarest label, so that both sides of a split get the rare labels."""
+        targets = targets_of(dataset)
+        rarest_first = np.argsort(_counts(targets), kind="stable")
+        table = targets.table[:, rarest_first] > 0.5
+        return np.where(table.any(1), table.argmax(1), -1).take(targets.rows)
+
+    @classmethod
+    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+        if not targets.table.any() or targets.table.min() < 0 or targets.table.max() > 1:
+            raise UserError(
+                "DATASETS.TRAIN must give each image a 0 or a 1 for every label, and some image a "
+                "1. For one class per image, set TASK classification."
+            )
+        listed = ", ".join(map("{} ({})".format, names[:_LABELS_SHOWN], _counts(targets)))
+        more = ", ..." if len(names) > _LABELS_SHOWN else ""
+        logger.info("%d labels, with their images: %s%s", len(names), listed, more)
+        if combined := combination_among(names):
+            logger.warning(
+                "The label %r looks like several. If it is, write all cells with one separator, "
+                "or name it in DATASETS.TRAIN.0.ARGS.separator.",
+                combined,
+                extra=CAVEAT,
+            )
+        return {"classes": names}
+
+    def default_evaluators(self) -> list[Any]:
+        return ["multilabel"]
+
+    def predict(self, images: Tensor) -> Tensor:
+        """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
+        return super().predict(images).sigmoid()
+
+    def write_predictions(self, request: PredictionRequest) -> None:
+        names = self.info["targets"]
+
+        def describe(row: Sequence[Any]) -> str:
+            pairs = sorted(zip(row[2:], names, strict=True), reverse=True)
+            found = [f"{name} {share:.1%}" for share, name in pairs if share > THRESHOLD]
+            return f"{row[0]}  {', '.join(found) or '(no label)'}"
+
+        rows = (
+            [path, joined_labels(names, row > THRESHOLD), *row.numpy()]
+            for path, row in predict_files(self, request, names)
+        )
+        request.write_rows(["path", "labels", *names], rows, describe)
+
+
+def _counts(targets: Targets) -> np.ndarray:
+    """Return the number of samples that have each label."""
+    uses = np.bincount(targets.rows, minlength=len(targets.table))
+    return np.array([uses[column > 0.5].sum() for column in targets.table.T])

@@ -13,7 +13,7 @@ from torch import nn
 from toolkit.checkpoint.shards import local, own_rows
 from toolkit.config import CfgNode
 from toolkit.modeling.selection import select_modules
-from toolkit.solver.layer_decay import blocks_of
+from toolkit.solver.groups import blocks_of
 from toolkit.tasks import Task
 from toolkit.utils import UserError, comm, torch_compat
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Placement
-from toolkit.modeling.trials import trial
+from toolkit.modeling.modes import trial
 from toolkit.utils import comm, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors

@@ -15,8 +15,7 @@ from toolkit.engine.parallel.placement import Placement
 from toolkit.launch import watchdog
 from toolkit.modeling.momentum import MomentumCopy
 from toolkit.solver import OptimizerSpec, build_optimizer
-from toolkit.solver.audit import check_specs
-from toolkit.solver.build import build_with_exempt
+from toolkit.solver.build import build_with_exempt, check_specs
 from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
 from toolkit.tasks import Phase

@@ -9,7 +9,7 @@ import torch
 
 from toolkit.data import Chunk
 from toolkit.engine.parallel.placement import Placement
-from toolkit.modeling.trials import shapes_made_by
+from toolkit.modeling.modes import shapes_made_by
 from toolkit.tasks import Shortcut
 from toolkit.tasks.rows import Part, join_rows, take_rows
 from toolkit.utils import UserError, allocator, comm, torch_compat

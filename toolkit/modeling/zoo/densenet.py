@@ -75,9 +75,11 @@ def densenet(
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
 
     Raises:
-        ValueError: if `depth` does not fit the stem.
+        ValueError: if `depth` does not fit the stem, or `compression` is 0.
     """
     sizes = stage_sizes(depth, stem, blocks, 2 if bottleneck else 1, 4, IMAGENET_DEPTHS)
+    if not compression:
+        raise ValueError("compression must be above 0")
     if growth is None:
         growth = 12 if stem == "small" else 48 if depth == 161 else 32
 

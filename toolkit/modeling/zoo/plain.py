@@ -48,7 +48,6 @@ def convnet(
     Raises:
         ValueError: if `pool_after` names a convolution that does not exist.
     """
-
     if pool_after is None:
         pool_after = (1, 2, len(widths))
     elif not all(1 <= number <= len(widths) for number in pool_after):
@@ -156,7 +155,6 @@ def airbench(
     Returns:
         A model that maps images (N, C, H, W) to logits (N, `num_classes`).
     """
-
     whitening = PatchWhitening(in_channels, size=min(2, *image_size))
     body = [nn.Sequential(whitening, nn.GELU())]
     inputs, side = whitening.out_channels, min(image_size) - 1

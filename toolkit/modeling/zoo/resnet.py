@@ -16,8 +16,18 @@ from torch import Tensor, nn
 from toolkit.config import Count, NonNegative
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import Classifier, Init, Layers, Stem, conv, norm_relu, optional_dropout
-from .stages import Residual, Slot, Stages
+from .blocks import (
+    Classifier,
+    Init,
+    Layers,
+    Residual,
+    Slot,
+    Stages,
+    Stem,
+    conv,
+    norm_relu,
+    optional_dropout,
+)
 
 
 @MODEL_REGISTRY.register()
@@ -243,7 +253,6 @@ def se_resnet(
         ValueError: if `depth` does not fit the stem and the kind of block, or
             `preact_stages` does not have one flag per stage.
     """
-
     return preact_resnet(
         num_classes,
         in_channels,

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 
-from .blocks import Classifier, Init, Stem, conv
-from .stages import Residual, Slot, Stages
+from .blocks import Classifier, Init, Residual, Slot, Stages, Stem, conv
 
 
 class Shake(nn.Module):
