@@ -29,10 +29,10 @@ from toolkit.utils import (
 from toolkit.utils.tables import Table
 
 from .data.columns import CONVERSATIONS, PROMPTS
-from .data.corpus import IGNORE, Batch
+from .data.corpus import IGNORE, Batch, NextTokens
 from .data.encoding import Info
 from .data.examples import documents_or_examples
-from .data.records import Exchange, Turns, as_messages, read_exchanges
+from .data.records import Turns, as_messages, read_exchanges
 from .evaluators import Perplexity
 from .generation import Generator
 from .models import head, repository
@@ -40,6 +40,7 @@ from .task import TextTask, Tokenize, differ
 
 logger = logging.getLogger(__name__)
 
+_DRAWING_KEYS = ("max_tokens", "temperature", "top_k")
 _BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"
 
 
@@ -99,7 +100,7 @@ class CausalLanguageTask(TextTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: NextTokens) -> dict[str, Any]:
         """Add `chat`, whether the data are conversations, and an `hf/` model's `generation`."""
         info = super().describe(cfg, dataset) | {"chat": dataset.is_chat}
         if "model_location" in info:
@@ -125,7 +126,7 @@ class CausalLanguageTask(TextTask):
             texts.append(_printable(shown))
         return texts
 
-    def build_sampler(self, dataset: Any) -> Any:
+    def build_sampler(self, dataset: NextTokens) -> Any:
         """Return the configured sampler. Packed text is shuffled in place of being `grouped`."""
         if self.cfg.DATALOADER.SAMPLER.NAME.lower() == "grouped" and dataset.is_sequence:
             # Packed windows all have the same length, so there is nothing to group by.
@@ -161,9 +162,11 @@ class CausalLanguageTask(TextTask):
         inputs, scored = batch["input_ids"], batch["scored"]
         if not self._scored_only.is_on:
             return self.logits(inputs, model).flatten(0, 1)[scored].float()
-        with head.of(model).register_forward_pre_hook(
-            lambda _, x: x[0].flatten(0, 1)[None, scored]
-        ):
+
+        def select(module: nn.Module, features: tuple[Tensor]) -> Tensor:
+            return features[0].flatten(0, 1)[None, scored]
+
+        with head.of(model).register_forward_pre_hook(select):
             return self.logits(inputs, model)[0].float()
 
     def inference(self, batch: Batch) -> Tensor:
@@ -224,16 +227,8 @@ class CausalLanguageTask(TextTask):
 
     def continue_all(self, prompts: Sequence[Prompt], seed: int = 0, **drawing: Any) -> list[str]:
         """Like `complete`, for several results of `prompt_of`."""
-        keys, context, decode = (
-            self.cfg.TEXT.SAMPLE,
-            self.encoding.max_length,
-            self.tokenizer.decode,
-        )
-        settings = {
-            "max_tokens": keys.MAX_TOKENS,
-            "temperature": keys.TEMPERATURE,
-            "top_k": keys.TOP_K,
-        }
+        context, decode = self.encoding.max_length, self.tokenizer.decode
+        settings = {name: self.cfg.TEXT.SAMPLE[name.upper()] for name in _DRAWING_KEYS}
         settings |= {name: value for name, value in drawing.items() if value is not None}
         generator = Generator(self.model, self.end_tokens(), context, **settings)
         kept, start = len(self.tokenizer.prefix), self.tokenizer.start
@@ -266,9 +261,8 @@ class CausalLanguageTask(TextTask):
         An `--output` that ends in `.txt` receives all the samples. Any other `--output` is a
         folder, which receives one file for each sample.
         """
-        flags = ("max_tokens", "temperature", "top_k", "top_p")
         prompts = request.prompts or self.cfg.TEXT.SAMPLE.PROMPTS or [""]
-        drawing, own = {name: getattr(request, name) for name in flags}, []
+        drawing, own = {name: getattr(request, name) for name in (*_DRAWING_KEYS, "top_p")}, []
         for index in comm.shard(request.count or len(prompts)):
             prompt, seed = prompts[index % len(prompts)], seeding.derive_seed(request.seed, index)
             own.append(self.with_continuation(prompt, seed, **drawing))
@@ -287,8 +281,8 @@ class CausalLanguageTask(TextTask):
         """Write the greedy continuation of each prompt, for `toolkit predict`."""
         request.refuse_all_but()
 
-        def load(given: Exchange | str) -> tuple[str, Prompt]:
-            prompt, _, tools = given if isinstance(given, Exchange) else (given, [], None)
+        def load(given: str | tuple[Turns, object]) -> tuple[str, Prompt]:
+            prompt, tools = (given, None) if isinstance(given, str) else given
             return as_messages(prompt, "user")[-1]["content"], self.prompt_of(prompt, tools)
 
         def rows() -> Iterator[tuple[str, str]]:
@@ -300,16 +294,12 @@ class CausalLanguageTask(TextTask):
         request.write_rows(["prompt", "continuation"], rows(), gap.join)
 
     def _prompts_in(self, table: Table) -> Iterator[Any]:
-        """Yield each record's prompt. A conversation is answered again from its last question."""
+        """Yield each record's text, or its prompt with its tools."""
         if not table.find(*self.cfg.TEXT.PROMPT_COLUMN or (*PROMPTS, *CONVERSATIONS)):
             yield from self.texts_in(table)
             return
-        for _, (prompt, conversations, tools) in read_exchanges(self.cfg, table, 0):
-            if conversations:
-                prompt = as_messages(prompt, "user") + as_messages(conversations[0], "user")
-                if prompt[-1]["role"] == "assistant":
-                    prompt.pop()
-            yield Exchange(prompt, [], tools)
+        for _, (prompt, _, tools) in read_exchanges(self.cfg, table, 0):
+            yield prompt, tools
 
 
 class LogSamples(HookBase):
@@ -329,7 +319,7 @@ class LogSamples(HookBase):
             logger.info("The first example, with its scored tokens between ⟦ and ⟧:\n%s", text)
         lengths = (batch["labels"] != IGNORE).long().argmax(1) + (8 if dataset.is_sequence else 1)
         rows = zip(batch["input_ids"][:2].tolist(), lengths, strict=False)
-        self._openings = [Prompt(tokens[:length]) for tokens, length in rows]
+        self._openings = [tokens[:length] for tokens, length in rows]
 
     def after_step(self) -> None:
         task, keys = self.task, self.task.cfg.TEXT.SAMPLE
@@ -340,7 +330,7 @@ class LogSamples(HookBase):
         with self.trainer.evaluating(), torch.compiler.set_stance("force_eager"):
             texts = [task.with_continuation(text, seed) for seed, text in enumerate(keys.PROMPTS)]
             texts = texts or [
-                task.tokenizer.decode(opening.tokens) + task.continue_all([opening], seed)[0]
+                task.tokenizer.decode(opening) + task.continue_all([Prompt(opening)], seed)[0]
                 for seed, opening in enumerate(self._openings)
             ]
         for index, text in enumerate(texts):

@@ -20,7 +20,7 @@ from toolkit.utils import PredictionRequest, UserError, events
 from .data.columns import Input
 from .data.corpus import Batch
 from .data.encoding import Info
-from .data.labelled import LabelledTexts, batch_of, sample_of
+from .data.labelled import LabelledTexts
 from .evaluators import Mistakes
 from .task import TextTask, differ, shown
 
@@ -63,26 +63,23 @@ class TextClassificationTask(TextTask, SupervisedTask):
         types = getattr(getattr(self.model, "config", None), "type_vocab_size", 0)
         if info.get("pairs") and types > 1:
             self.input_names += ("token_type_ids",)
-        self._check_padding()
-
-    def _check_padding(self) -> None:
-        tokenizer, middle = self.tokenizer, self.tokenizer.size // 2
-        text = [*tokenizer.prefix, middle, middle + 1, *tokenizer.suffix]
-        longer = (2 * text)[: self.encoding.max_length]
-        samples = [sample_of(np.outer([1, 0], tokens)) for tokens in (text, longer)]
+        text = self.tokenizer.decode([self.tokenizer.size // 2] * 2)
+        texts: list[Input] = [
+            (each, each) if info.get("pairs") else each for each in (text, 4 * text)
+        ]
         with evaluation_mode(self.model):
-            alone = self.batch_logits(batch_of(samples[:1], tokenizer.pad))
-            beside = self.batch_logits(batch_of(samples, tokenizer.pad))
+            alone = self.batch_logits(self.batch_of(texts[:1]))
+            beside = self.batch_logits(self.batch_of(texts))
         if differ(alone[0], beside[0]):
             raise UserError(
-                f"MODEL.NAME {self.cfg.MODEL.NAME} gives a text another output if padding follows "
+                f"MODEL.NAME {cfg.MODEL.NAME} gives a text another output if padding follows "
                 "it, so results would depend on the batches. Let the model heed `attention_mask`."
             )
 
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: LabelledTexts) -> dict[str, Any]:
         """Return facts about the training data, including `classes` and `class_counts`.
 
         Raises:
@@ -96,7 +93,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
         counts = np.bincount(dataset.labels, minlength=len(dataset.classes)).tolist()
         return super().describe(cfg, dataset) | {"class_counts": counts, "pairs": dataset.has_pairs}
 
-    def build_eval_loader(self, dataset: Any, plan: BatchPlan) -> Iterable[Any]:
+    def build_eval_loader(self, dataset: LabelledTexts, plan: BatchPlan) -> Iterable[Batch]:
         """Return batches 16 times the usual size, which `inference` sorts by length and splits.
 
         Sorting the whole dataset would also save padding, but reports need its original order.
@@ -144,13 +141,14 @@ class TextClassificationTask(TextTask, SupervisedTask):
         """Return the `classification` evaluator."""
         return ["classification"]
 
-    def build_evaluators(self, name: str, dataset: Any, output_dir: Path | None) -> list[Any]:
+    def build_evaluators(
+        self, name: str, dataset: LabelledTexts, output_dir: Path | None
+    ) -> list[Any]:
         """Build the evaluators. The final evaluation adds one that writes `mistakes.csv`."""
         evaluators = super().build_evaluators(name, dataset, output_dir)
-        if output_dir is None:
-            return evaluators
-        path = output_dir / name / "mistakes.csv"
-        return [*evaluators, Mistakes(self.tokenizer, self.info["classes"], path)]
+        if output_dir:
+            evaluators.append(Mistakes(self.tokenizer, self.info["classes"], output_dir / name))
+        return evaluators
 
     # Prediction
 

@@ -47,7 +47,7 @@ class Mistakes(GatheringEvaluator):
 
     tokenizer: Tokenizer
     classes: list[str]
-    path: Path
+    folder: Path
 
     def select(self, inputs: Batch, outputs: Tensor) -> tuple[Tensor, list[list[str]]]:
         """Return each sample's highest probability, and its cells in the file if it is wrong."""
@@ -68,6 +68,7 @@ class Mistakes(GatheringEvaluator):
             wrong = [index for index in order if rows[index]][:_MISTAKES_KEPT]
             lines = (csv_row([index, *rows[index], f"{shares[index]:.6g}"]) for index in wrong)
             file_io.write_text(
-                self.path, "index,text,label,predicted,probability\n" + "".join(lines)
+                self.folder / "mistakes.csv",
+                "index,text,label,predicted,probability\n" + "".join(lines),
             )
         return {}

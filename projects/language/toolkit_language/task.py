@@ -16,10 +16,10 @@ from toolkit.utils.tables import Table
 
 from .data.columns import Input, read_inputs, text_columns
 from .data.corpus import Batch
-from .data.encoding import Encoding, Info
+from .data.encoding import Encoding, Info, choose
 from .data.labelled import batch_of, sample_of
-from .data.sources import Source, sources_of, texts_or_tables
-from .models import pretrained, repository  # noqa: F401  (registers the models)
+from .data.sources import SUFFIXES, Source, sources_of
+from .models import pretrained  # noqa: F401  (registers the models)
 from .models.gpt import TiedHead
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class TextTask(Task):
     def __init__(self, cfg: CfgNode, info: Info) -> None:
         if "tokenizer" not in info:
             raise UserError(f"The weights are not those of a {cfg.TASK.NAME} run. Check TASK.")
-        self.encoding = Encoding.from_info(cfg, info)
+        self.encoding = Encoding(cfg, info)
         self.tokenizer = self.encoding.tokenizer
         super().__init__(cfg, info)
 
@@ -92,18 +92,12 @@ class TextTask(Task):
         sources = []
         for spec in cfg.DATASETS.TRAIN:
             sources += cls.build_dataset(cfg, spec, "DATASETS.TRAIN")
-        return cls.tokenized(sources, Encoding.choose(cfg, sources), {}) if sources else None
+        return cls.tokenized(sources, choose(cfg, sources), {}) if sources else None
 
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
         """Return the facts that checkpoints keep, with the tokenizer and any `hf/` architecture."""
-        info, tokenizer = super().describe(cfg, dataset), dataset.encoding.tokenizer
-        info.update(tokenizer=tokenizer.state, max_length=dataset.encoding.max_length)
-        info.update(vocab_size=tokenizer.size, pad_token=tokenizer.pad)
-        location = repository.location(cfg.MODEL.NAME)
-        if location:
-            info.update(model_location=location, model_config=repository.load_config(location))
-        return info
+        return {**super().describe(cfg, dataset), **dataset.encoding.info}
 
     def build_eval_dataset(self, spec: CfgNode, key: str) -> Any:
         """Tokenize one entry of `DATASETS.VAL` or `TEST` with the run's tokenizer."""
@@ -137,10 +131,25 @@ class TextTask(Task):
     def inputs_of(
         self, request: PredictionRequest, read: Callable[[Table], Iterable[T]]
     ) -> list[T | str]:
-        """Return the texts given to `toolkit predict`, and what `read` finds in its tables."""
+        """Return the inputs of `toolkit predict`, which takes tables, text files, folders or texts.
+
+        A text file that is named directly gives one text for each line. A text file inside a folder
+        is one text as a whole. `read` gives the inputs in a table.
+        """
         inputs: list[T | str] = []
-        for each in texts_or_tables(request.inputs):
-            inputs += [each] if isinstance(each, str) else read(each)
+        for given in request.inputs:
+            path = os.path.expanduser(given)
+            # A mistyped file name must not get a prediction as if it were a text.
+            may_be_path = " " not in given or os.path.isdir(os.path.dirname(path))
+            if not os.path.exists(path) and not (may_be_path and path.lower().endswith(SUFFIXES)):
+                inputs.append(given.encode(errors="replace").decode())
+                continue
+            for source in sources_of(path, given):
+                if source.table:
+                    inputs += read(source.table)
+                else:
+                    text = "".join(source.blocks())
+                    inputs += [text] if os.path.isdir(path) else filter(str.strip, text.split("\n"))
         if not inputs:
             raise UserError(f"There are no texts in {', '.join(request.inputs)}.")
         return inputs

@@ -1,5 +1,6 @@
 """Checksums that tell a stream's items apart, and are the same in every process."""
 
+import io
 import os
 import pickle
 import zlib
@@ -13,27 +14,15 @@ _VALUES_LOOKED_AT = 16384
 
 def fingerprint(item: object) -> int:
     """A 32-bit checksum of an item's content. An item that cannot be pickled gets a random one."""
-    checksum = _Checksum()
-    pickler = _ContentPickler(checksum, protocol=4)
+    content = io.BytesIO()
+    pickler = _ContentPickler(content, protocol=4)
     # Turn off the memo, or the bytes would depend on whether equal objects are the same object.
     pickler.fast = True
     try:
         pickler.dump(item)
     except Exception:
-        return int.from_bytes(os.urandom(4))
-    return checksum.value
-
-
-def chained(earlier: int, item: object) -> int:
-    """Extend `earlier`, the checksum of a sequence of items, by one more item."""
-    return zlib.crc32(fingerprint(item).to_bytes(4), earlier)
-
-
-class _Checksum:
-    value = 0
-
-    def write(self, data: Any) -> None:
-        self.value = zlib.crc32(data, self.value)
+        content.write(os.urandom(8))
+    return zlib.crc32(content.getbuffer())
 
 
 class _ContentPickler(pickle.Pickler):

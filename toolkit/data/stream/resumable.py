@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import zlib
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
@@ -10,7 +11,7 @@ from torch.utils.data import default_collate
 from toolkit.data.batches import Chunk, Collate, collate_chunks
 from toolkit.utils import seeding
 
-from .fingerprints import chained
+from .fingerprints import fingerprint
 from .reader import StreamReader
 
 Position = dict[str, Any]
@@ -55,7 +56,8 @@ class ResumableReader(StreamReader):
         return {"read": self.read, "kept": self._kept, "digest": self._digest}
 
     def _note(self, item: object) -> None:
-        self._kept, self._digest = self._kept + 1, chained(self._digest, item)
+        self._kept += 1
+        self._digest = zlib.crc32(fingerprint(item).to_bytes(4), self._digest)
         if self._kept <= _ITEMS_COMPARED:
             self._opening = [self.read, self._digest]
             if not self.epoch:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -28,53 +28,19 @@ class Encoding:
     """How a run turns texts into tokens.
 
     Args:
-        usual_length: What a `TEXT.MAX_LENGTH` of `auto` stands for.
-        limit: The most tokens that the model takes, or at most 0 if it has no limit.
+        info: The facts that `choose` found. `TEXT.MAX_LENGTH` may have changed since then, to
+            evaluate or predict.
     """
 
-    def __init__(self, cfg: CfgNode, tokenizer: Tokenizer, usual_length: int, limit: int) -> None:
-        self.cfg, self.tokenizer = cfg, tokenizer
-        self.max_length = usual_length if cfg.TEXT.MAX_LENGTH == "auto" else cfg.TEXT.MAX_LENGTH
-        if 0 < limit < self.max_length:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
+        self.cfg, self.info, self.tokenizer = cfg, info, restore(info["tokenizer"])
+        length = info["max_length"] if cfg.TEXT.MAX_LENGTH == "auto" else cfg.TEXT.MAX_LENGTH
+        self.max_length, limit = length, _limit(info, info["max_length"])
+        if length > limit:
             raise UserError(
-                f"TEXT.MAX_LENGTH is {self.max_length}, but {cfg.MODEL.NAME} takes at most {limit} "
-                "tokens. Lower it."
+                f"TEXT.MAX_LENGTH is {length}, but {cfg.MODEL.NAME} takes at most {limit} tokens. "
+                "Lower it."
             )
-
-    @classmethod
-    def choose(cls, cfg: CfgNode, training: list[Source]) -> Self:
-        """Return the configured encoding. A `characters` tokenizer is built from `training`."""
-        state = open_checkpoint(cfg.MODEL.WEIGHTS, verify=False) if cfg.MODEL.WEIGHTS else {}
-        earlier = state["info"] if is_toolkit_checkpoint(state) else {}
-        tokenizer = _named_tokenizer(cfg, training, earlier)
-        words, template = cfg.TEXT.ADDED_TOKENS, cfg.TEXT.CHAT_TEMPLATE
-        if template.lower() == "chatml":
-            tokenizer = extended(tokenizer, words, CHATML_TOKENS, CHATML)
-        elif template or words:
-            tokenizer = extended(tokenizer, words, (), template and file_io.read_text(template))
-        if tokenizer.size > earlier.get("vocab_size", tokenizer.size):
-            raise UserError(
-                "MODEL.WEIGHTS has no embeddings for the new tokens. Export it with --format "
-                "transformers, and set MODEL.NAME to hf/ and that folder."
-            )
-        model = repository.location(cfg.MODEL.NAME)
-        limit = repository.position_limit(repository.load_config(model)) if model else 0
-        longest = _LONGEST_AUTO_CHAT if cfg.TEXT.CHAT else _LONGEST_AUTO
-        return cls(
-            cfg,
-            tokenizer,
-            earlier.get("max_length", limit if 0 < limit < longest else longest),
-            limit,
-        )
-
-    @classmethod
-    def from_info(cls, cfg: CfgNode, info: Info) -> Self:
-        """Restore a run's encoding. `TEXT.MAX_LENGTH` may differ now, to evaluate or predict."""
-        length = info["max_length"]
-        limit = (
-            repository.position_limit(info["model_config"]) if "model_config" in info else length
-        )
-        return cls(cfg, restore(info["tokenizer"]), length, limit)
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -108,6 +74,36 @@ class Encoding:
             whole = own[:room] + suffix or [tokenizer.pad]
             framed.append((np.array([whole, [0] * len(whole)]), len(own) > room))
         return framed
+
+
+def choose(cfg: CfgNode, training: list[Source]) -> Encoding:
+    """Return the configured encoding. A `characters` tokenizer is built from `training`."""
+    state = open_checkpoint(cfg.MODEL.WEIGHTS, verify=False) if cfg.MODEL.WEIGHTS else {}
+    earlier = state["info"] if is_toolkit_checkpoint(state) else {}
+    tokenizer = _named_tokenizer(cfg, training, earlier)
+    words, template = cfg.TEXT.ADDED_TOKENS, cfg.TEXT.CHAT_TEMPLATE
+    if template.lower() == "chatml":
+        tokenizer = extended(tokenizer, words, CHATML_TOKENS, CHATML)
+    elif template or words:
+        tokenizer = extended(tokenizer, words, (), template and file_io.read_text(template))
+    if tokenizer.size > earlier.get("vocab_size", tokenizer.size):
+        raise UserError(
+            "MODEL.WEIGHTS has no embeddings for the new tokens. Export it with --format "
+            "transformers, and set MODEL.NAME to hf/ and that folder."
+        )
+    info = {"tokenizer": tokenizer.state, "vocab_size": tokenizer.size, "pad_token": tokenizer.pad}
+    location, length = repository.location(cfg.MODEL.NAME), cfg.TEXT.MAX_LENGTH
+    if location:
+        info.update(model_location=location, model_config=repository.load_config(location))
+    if length == "auto":
+        longest = _LONGEST_AUTO_CHAT if cfg.TEXT.CHAT else _LONGEST_AUTO
+        length = earlier.get("max_length", min(_limit(info, longest), longest))
+    return Encoding(cfg, info | {"max_length": length})
+
+
+def _limit(info: Info, default: int) -> float:
+    """Return the most tokens that an `hf/` model takes, and `default` for any other model."""
+    return repository.position_limit(info["model_config"]) if "model_config" in info else default
 
 
 def cache_dir(cfg: CfgNode) -> Path:

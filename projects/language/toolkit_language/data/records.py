@@ -38,7 +38,8 @@ def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int
 
     Args:
         count: The number of responses in a record: 0 to predict, 1 to imitate, or 2 to compare. A
-            whole conversation is one response to an empty prompt.
+            whole conversation is one response to an empty prompt. To predict, it is the prompt, up
+            to its last question.
 
     Raises:
         UserError: If the columns are missing or ambiguous, or a message is malformed.
@@ -70,6 +71,10 @@ def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int
                 prompt = f"{text}\n\n{prompt}"
             else:
                 prompt = as_messages(text, "system") + as_messages(prompt, "user")
+        if whole and not count:
+            prompt += responses.pop()
+            if prompt[-1]["role"] == "assistant":
+                prompt.pop()
         offered = _parsed(record.get(tools) or None, place) if tools else None
         yield number, Exchange(prompt, responses, offered)
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from toolkit.data import LABEL_NAMES, find_files
@@ -92,25 +92,3 @@ def _file(path: str) -> Source:
     )
     # The suffix is part of the digest, because it decides how the same bytes are read.
     return Source(path, f"{file_digest(path)} {not table} {name.endswith(('.csv', '.tsv'))}", table)
-
-
-def texts_or_tables(arguments: Iterable[str]) -> Iterator[str | Table]:
-    """Yield what the arguments of `toolkit predict` name: tables, text files, folders or texts.
-
-    A text file that is named directly gives one text for each line. A text file inside a folder is
-    one text as a whole.
-    """
-    for given in arguments:
-        path = os.path.expanduser(given)
-        # A mistyped file name must not get a prediction as if it were a text.
-        is_named_like_a_file = given.lower().endswith(SUFFIXES) and (
-            " " not in given or os.path.isdir(os.path.dirname(path))
-        )
-        if not (os.path.exists(path) or is_named_like_a_file):
-            yield given.encode(errors="replace").decode()
-            continue
-        for source in sources_of(path, given):
-            if source.table or os.path.isdir(path):
-                yield source.table or file_io.read_text(source.name)
-            else:
-                yield from filter(str.strip, file_io.read_text(source.name).split("\n"))

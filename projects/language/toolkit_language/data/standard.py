@@ -12,26 +12,26 @@ from .sources import Source
 
 _GITHUB = "https://raw.githubusercontent.com"
 _BANKING = f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/master/banking_data"
-# Each file's place under DATASETS.ROOT, its publisher's address, and its SHA-256.
+# Each file's place under DATASETS.ROOT, its publisher's address, and its checksum.
 _FILES = {
     "shakespeare.txt": (
         f"{_GITHUB}/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
-        "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+        "sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
     ),
     "banking77/train.csv": (
         f"{_BANKING}/train.csv",
-        "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b",
+        "sha256=b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b",
     ),
     "banking77/test.csv": (
         f"{_BANKING}/test.csv",
-        "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d",
+        "sha256=d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d",
     ),
 }
 
 
 def _standard_file(cfg: CfgNode, name: str) -> Path:
     url, checksum = _FILES[name]
-    download_files(cfg, datasets_root(cfg), {name: (f"sha256={checksum}", [url])})
+    download_files(cfg, datasets_root(cfg), {name: (checksum, [url])})
     return datasets_root(cfg) / name
 
 

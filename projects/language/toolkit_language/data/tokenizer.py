@@ -124,6 +124,7 @@ class Characters(Tokenizer):
 
     def __init__(self, characters: str, has_end: bool, state: State | None = None) -> None:
         self._characters = characters
+        self._symbols: Sequence[str] = characters  # This is how the backend spells the tokens.
         special = {"eos_token": END} if has_end else {}
         state = state or {"characters": characters, "has_end": has_end}
         super().__init__(state, special, _numbered([*characters, *special.values()]))
@@ -154,9 +155,9 @@ class Characters(Tokenizer):
         symbols = [*self._characters, END if special else ""]
         return "".join(symbols[token] for token in tokens if token < self.size)
 
-    def backend(self, symbols: Sequence[str] = ()) -> Any:
+    def backend(self) -> Any:
         library = _library()
-        backend = library.Tokenizer(library.models.BPE(_numbered(symbols or self._characters), []))
+        backend = library.Tokenizer(library.models.BPE(_numbered(self._symbols), []))
         backend.add_special_tokens(list(self.special.values()))
         backend.decoder = library.decoders.Fuse()
         return backend
@@ -167,6 +168,7 @@ class Bytes(Characters):
 
     def __init__(self) -> None:
         super().__init__(bytes(range(256)).decode("latin1"), True, {"bytes": True})
+        self._symbols = [f"<0x{byte:02X}>" for byte in range(256)]
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -177,9 +179,9 @@ class Bytes(Characters):
     def decode(self, tokens: list[int], special: bool = False) -> str:
         return super().decode(tokens, special).encode("latin1").decode(errors="replace")
 
-    def backend(self, symbols: Sequence[str] = ()) -> Any:
+    def backend(self) -> Any:
         # With no other symbol in its vocabulary, the library falls back on bytes for all text.
-        backend = super().backend([f"<0x{byte:02X}>" for byte in range(256)])
+        backend = super().backend()
         backend.model.byte_fallback = True
         decoders = _library().decoders
         backend.decoder = decoders.Sequence([decoders.ByteFallback(), backend.decoder])

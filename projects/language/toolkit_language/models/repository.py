@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -39,9 +40,8 @@ def load_tokenizer(where: str) -> Any:
             raise
         tokenizer = None
     # Without files, transformers 5 makes a tokenizer that knows only its special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
-        set(tokenizer.all_special_tokens)
-    ):
+    is_fast = hasattr(tokenizer, "backend_tokenizer")
+    if not is_fast or len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
         raise UserError(
             f"{PREFIX}/{where} has no tokenizer of the tokenizers library. Save one there, or name "
             "one in TEXT.TOKENIZER."
@@ -69,15 +69,16 @@ def load_config(where: str) -> dict[str, Any]:
 
 def load_generation_config(where: str) -> dict[str, Any]:
     """The model's `generation_config.json`, or nothing if it has none."""
-    cached_file = library().utils.cached_file
     try:
-        path = cached_file(where, "generation_config.json")
+        path = library().utils.cached_file(where, "generation_config.json")
     except OSError:
         return {}
     return dict(json.loads(file_io.read_text(path))) if path else {}
 
 
-def position_limit(settings: Mapping[str, Any]) -> int:
-    """The most tokens that the model with this config takes, or at most 0 if it has no limit."""
-    limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", 0) or 0
-    return limit - 2 if settings["model_type"] in _OFFSET_POSITIONS else limit
+def position_limit(settings: Mapping[str, Any]) -> float:
+    """The most tokens that the model with this config takes, which may be infinitely many."""
+    limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return math.inf
+    return int(limit - 2 if settings["model_type"] in _OFFSET_POSITIONS else limit)
