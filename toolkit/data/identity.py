@@ -25,7 +25,7 @@ from .stream import first_items
 from .subsets import is_columnar
 
 # The limits for a comparison that is not thorough. A run's start waits for it.
-_SAMPLES, _SECONDS = 100_000, 1
+_SAMPLES, _SECONDS = 100_000, 10
 STREAM_SAMPLES = 10_000
 _MOST_BYTES = 2**30
 _LONGEST_LABEL = 32  # in bytes
