@@ -230,10 +230,10 @@ def inner_datasets(dataset: Any) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]
         if isinstance(part, Subset):
             pending.append((part.dataset, np.asarray(part.indices, np.int64)[rows], places))
         elif isinstance(part, ConcatDataset):
-            for inner in part.datasets:
-                inside = (rows >= 0) & (rows < len(inner))
-                pending.append((inner, rows[inside], places[inside]))
-                rows = rows - len(inner)
+            bounds = itertools.pairwise([0, *part.cumulative_sizes])
+            for inner, (start, end) in zip(part.datasets, bounds, strict=True):
+                inside = (start <= rows) & (rows < end)
+                pending.append((inner, rows[inside] - start, places[inside]))
         elif len(rows):
             yield part, rows, places
 

@@ -493,7 +493,9 @@ class _LabelReader:
                 return _items(value)
             if _LIST.fullmatch(value):
                 return _list_items(value)
-            return [value] if keeps_spaces and not marks else value.split(*marks)
+            if marks:
+                return value.split(marks[0])
+            return [value] if keeps_spaces else value.split()
 
         return split
 

@@ -102,7 +102,8 @@ class CausalLanguageTask(TextTask):
     @classmethod
     def describe(cls, cfg: CfgNode, dataset: NextTokens) -> dict[str, Any]:
         """Add `chat`, whether the data are conversations, and an `hf/` model's `generation`."""
-        info = super().describe(cfg, dataset) | {"chat": dataset.is_chat}
+        info = super().describe(cfg, dataset)
+        info["chat"] = dataset.is_chat
         if "model_location" in info:
             info["generation"] = repository.load_generation_config(info["model_location"])
         return info
@@ -126,7 +127,7 @@ class CausalLanguageTask(TextTask):
             texts.append(_printable(shown))
         return texts
 
-    def build_sampler(self, dataset: NextTokens) -> Any:
+    def build_sampler(self, dataset: Any) -> Any:
         """Return the configured sampler. Packed text is shuffled in place of being `grouped`."""
         if self.cfg.DATALOADER.SAMPLER.NAME.lower() == "grouped" and dataset.is_sequence:
             # Packed windows all have the same length, so there is nothing to group by.

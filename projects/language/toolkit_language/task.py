@@ -149,7 +149,8 @@ class TextTask(Task):
                     inputs += read(source.table)
                 else:
                     text = "".join(source.blocks())
-                    inputs += [text] if os.path.isdir(path) else filter(str.strip, text.split("\n"))
+                    lines = (line for line in text.split("\n") if line.strip())
+                    inputs += [text] if os.path.isdir(path) else lines
         if not inputs:
             raise UserError(f"There are no texts in {', '.join(request.inputs)}.")
         return inputs

@@ -32,6 +32,8 @@ class Encoding:
             evaluate or predict.
     """
 
+    transient_state = ("info",)  # `toolkit check` compares the task's own.
+
     def __init__(self, cfg: CfgNode, info: Info) -> None:
         self.cfg, self.info, self.tokenizer = cfg, info, restore(info["tokenizer"])
         length = info["max_length"] if cfg.TEXT.MAX_LENGTH == "auto" else cfg.TEXT.MAX_LENGTH
