@@ -88,7 +88,7 @@ class ClassificationTask(ImageModelTask):
 
     def predict(self, images: Tensor) -> Tensor:
         """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
-        return super().predict(images).float().softmax(1)
+        return self.inference((self.laid_out(images), None)).float().softmax(1)
 
     def default_evaluators(self) -> list[Any]:
         return ["classification"]

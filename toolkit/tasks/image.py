@@ -195,10 +195,6 @@ class ImageModelTask(ImageTask, SupervisedTask):
     def training_outputs(self, batch: Any) -> Any:
         return self.run_model(batch[0])
 
-    def predict(self, images: Tensor) -> Tensor:
-        """Return the predictions (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
-        return self.inference((self.laid_out(images), None))
-
     def view_outputs(self, images: Tensor) -> list[tuple[float, Tensor]]:
         """Return the weight and the outputs (N, K) of each view of `TEST.SHIFT` and `TEST.FLIP`."""
         views, shift, (height, width) = [(1.0, images)], self.cfg.TEST.SHIFT, images.shape[2:]

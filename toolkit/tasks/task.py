@@ -48,7 +48,10 @@ TASK_REGISTRY = Registry("task")
 """The subclasses of `Task` that the config key `TASK` can name."""
 
 Info = Mapping[str, Any]
+"""The facts about the training data that `Task.describe` returns, and that checkpoints keep."""
+
 Results = dict[str, dict[str, float]]
+"""The metrics of an evaluation, by the name of the dataset and then of the metric."""
 
 # Notes that are added to evaluation errors. They tell the trial evaluation before training that
 # more samples or better weights would not fix the error.

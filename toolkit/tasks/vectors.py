@@ -222,6 +222,10 @@ class RegressionTask(VectorTask):
     def default_evaluators(self) -> list[Any]:
         return ["numbers"]
 
+    def predict(self, images: Tensor) -> Tensor:
+        """Return the numbers (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
+        return self.inference((self.laid_out(images), None))
+
     def write_predictions(self, request: PredictionRequest) -> None:
         names = self.info["targets"]
 
@@ -276,7 +280,7 @@ class MultilabelTask(VectorTask):
 
     def predict(self, images: Tensor) -> Tensor:
         """Return probabilities (N, K) for preprocessed images (N, C, H, W). Use eval mode."""
-        return super().predict(images).sigmoid()
+        return self.inference((self.laid_out(images), None)).sigmoid()
 
     def write_predictions(self, request: PredictionRequest) -> None:
         names = self.info["targets"]
