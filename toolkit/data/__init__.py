@@ -1,5 +1,7 @@
 """Datasets, augmentation and loaders."""
 
+from toolkit.utils.tree import map_tensors
+
 from .combining import MixedLoader, PairedLoader
 from .files import files_by_stem, find_files, find_folder, pair_by_stem
 from .images.datasets.base import ImageFiles, ResidentImages, read_item
@@ -28,6 +30,7 @@ from .index import Index, PackedStrings, index_of
 from .loader import Chunk, MapLoader, TrainLoader
 from .plan import BatchPlan
 from .registry import DATASET_REGISTRY, SAMPLER_REGISTRY
+from .run_data import building_data
 from .splits import holds_out, split
 from .stream import StreamLoader, eval_batches
 from .subsets import align, join, select
@@ -61,6 +64,7 @@ __all__ = [
     "build_dataset",
     "build_image_loader",
     "build_view_loader",
+    "building_data",
     "datasets_root",
     "describe_images",
     "download_files",
@@ -74,6 +78,7 @@ __all__ = [
     "index_of",
     "join",
     "load_split",
+    "map_tensors",
     "named_images",
     "pair_by_stem",
     "read_image",

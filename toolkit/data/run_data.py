@@ -1,5 +1,6 @@
 """`RunData`: a run's training data, split once, and the record of it that checkpoints keep."""
 
+import contextlib
 import copy
 import functools
 import glob
@@ -33,6 +34,17 @@ _SPLIT_KEYS = ("VAL_FRACTION", "FOLDS", "FOLD", "SPLIT_SEED")
 Datasets = Mapping[str, Any]
 Record = dict[str, Any]
 Results = dict[str, dict[str, float]]
+
+
+@contextlib.contextmanager
+def building_data(cfg: CfgNode, split: str) -> Iterator[None]:
+    """Build the data of `split` as the trainer does. Every rank must enter this context.
+
+    The main process goes first, so that files are downloaded once. The random numbers inside depend
+    only on `SEED` and `split`, so that every rank builds the same data.
+    """
+    with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, split)):
+        yield
 
 
 class RunData:
@@ -86,8 +98,7 @@ class RunData:
 
     @functools.cached_property
     def _parts(self) -> tuple[Any, Any]:
-        seed = seeding.derive_seed(self._cfg.SEED, "TRAIN")
-        with comm.main_process_first(), seeding.isolated_rng(seed):
+        with building_data(self._cfg, "TRAIN"):
             dataset = self._build(self._cfg)
         if dataset is None or not splits.holds_out(self._cfg):
             return dataset, None

@@ -13,7 +13,7 @@ from toolkit.checkpoint.migrations import State, with_replaced_settings
 from toolkit.config import CfgNode, Timeline, build_component, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
-from toolkit.data import TrainLoader, holds_out, index_of
+from toolkit.data import TrainLoader, building_data, holds_out, index_of
 from toolkit.data.run_data import HELD_OUT, Datasets, RunData, record_in
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
@@ -125,7 +125,7 @@ def eval_datasets(source: TaskSource, split: str) -> Datasets:
     """Build and check the datasets of `split`. Those of `"VAL"` include what is held out."""
     task = source.task
     held_out = task.splits.held_out if split == "VAL" else None
-    with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(task.cfg.SEED, split)):
+    with building_data(task.cfg, split):
         datasets = dict(source.build_eval_datasets(split))
         if held_out is not None:
             datasets[HELD_OUT] = task.checked(held_out, f"DATASETS.VAL: {HELD_OUT}")
@@ -147,7 +147,7 @@ def describe_data(
     kind, dataset = source.task_class(cfg), data.train
     if kind.needs_data and dataset is None:
         raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
-    with comm.main_process_first(), seeding.isolated_rng(seeding.derive_seed(cfg.SEED, "TRAIN")):
+    with building_data(cfg, "TRAIN"):
         info = kind.describe(cfg, dataset)
     return info | inherited_preprocessing(cfg, info, weights.state) if weights else info
 

@@ -23,7 +23,7 @@ from toolkit.data import (
 )
 from toolkit.engine import HookBase
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut, Task
+from toolkit.tasks import TASK_REGISTRY, Info, Phase, Shortcut, Task
 from toolkit.utils import PredictionRequest, UserError, pictures
 
 from . import export
@@ -90,7 +90,7 @@ class DetectionTask(Task):
 
     offers_channels_last = evaluates_published_models = True
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         _check_size(cfg)
         offered = {

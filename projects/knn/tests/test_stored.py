@@ -76,6 +76,7 @@ def test_a_run_stores_the_features_that_its_head_gets(tmp_path):
         ({"y_train": np.array([print] * 60)}, "holds Python objects"),
         ({"y_train": np.arange(59)}, "60 rows in X_train"),
         ({"y_train": np.linspace(0, 1, 60)}, "not whole numbers"),
+        ({"y_train": np.arange(60) * 1e30}, "not whole numbers"),
         ({"X_train": np.full((60, 5), np.nan)}, "row 0 of X_train is NaN"),
         ({"X_test": np.ones((40, 1))}, "features of size 1"),
         ({"y_test": np.arange(40)}, "classes that the training data lacks"),

@@ -21,8 +21,8 @@ _SAME, _OTHER = "#006e3c", "#c81e1e"
 
 def write_tuning(path: Path, table: Tensor) -> None:
     """Write `table`, whose rows are k, temperature, mix and held-out accuracy, as CSV."""
-    rows = (f"{k:.0f},{tau:g},{mix:g},{accuracy:.6f}" for k, tau, mix, accuracy in table.tolist())
-    file_io.write_text(path, "\n".join(["k,temperature,mix,accuracy", *rows, ""]))
+    with file_io.atomic_write(path) as file:
+        np.savetxt(file, table, "%d,%g,%g,%.6f", header="k,temperature,mix,accuracy", comments="")
 
 
 def write_reports(task: "KnnTask", dataset: Any, plan: BatchPlan, folder: Path) -> None:

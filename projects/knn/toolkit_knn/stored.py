@@ -50,7 +50,7 @@ class FeatureFile:
             raise self._error(f"has {len(vectors)} rows in X_{split}, but y_{split} {labels.shape}")
         labels, are_numbers = labels.ravel(), labels.dtype.kind not in "US"
         if are_numbers:
-            if not np.isfinite(labels).all() or (labels % 1).any():
+            if not (abs(labels) < 2.0**63).all() or (labels % 1).any():
                 raise self._error(f"has labels in y_{split} that are not whole numbers")
             labels = labels.astype(np.int64)
         if are_numbers and "classes" in self.names:

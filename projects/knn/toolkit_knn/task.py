@@ -14,12 +14,20 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from toolkit.config import CfgNode
-from toolkit.data import BatchMix, BatchPlan, MapLoader, TrainLoader, index_of, select
+from toolkit.data import (
+    BatchMix,
+    BatchPlan,
+    MapLoader,
+    TrainLoader,
+    building_data,
+    index_of,
+    select,
+)
 from toolkit.engine import HookBase
 from toolkit.evaluation import collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Phase
+from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Info, Phase, Results
 from toolkit.utils import UserError, comm, digest, events, file_io, seeding
 
 from .bank import FeatureBank
@@ -65,7 +73,7 @@ class KnnTask(ClassificationTask):
 
     has_images = True
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         keys, num_classes = cfg.KNN, info["num_classes"]
         check_config(cfg, self.has_images)
@@ -144,8 +152,7 @@ class KnnTask(ClassificationTask):
         """The validation sets, on which the kNN is tuned."""
         if self.splits.held_out is not None:
             return [self.checked(self.splits.held_out, "DATASETS.TRAIN")]
-        seed = seeding.derive_seed(self.cfg.SEED, "VAL")
-        with comm.main_process_first(), seeding.isolated_rng(seed):
+        with building_data(self.cfg, "VAL"):
             return list(self.build_eval_datasets("VAL").values())
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
@@ -278,7 +285,7 @@ class KnnTask(ClassificationTask):
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
-    ) -> dict[str, dict[str, float]]:
+    ) -> Results:
         """Score the joint prediction, after refreshing the bank if there is training data.
 
         Evaluators receive `(None, labels)` as their inputs, because scoring works on features.

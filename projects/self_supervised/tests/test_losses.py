@@ -1,6 +1,7 @@
 """Each loss, with its gradient and its memory, against lightly's."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -109,3 +110,14 @@ def test_spread_and_dimensions():
     assert collapse.measure(torch.zeros(8, 3)) == {"spread": 0, "dimensions": 0}
     on_a_line = collapse.measure(torch.randn(32, 1) * torch.randn(8))
     assert on_a_line["dimensions"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("directions", [1, 8])
+def test_outputs_that_vary_along_one_line_are_warned_of_as_a_collapse(directions, caplog):
+    outputs = torch.randn(1, 32, directions) @ torch.eye(8)[:directions]
+    watch = collapse.CollapseWatch()
+    watch.trainer, watch.every = Mock(iter=9, max_iter=10), lambda period: True
+    watch.trainer.task.outputs = {0: {"features": outputs, "embeddings": outputs}}
+    watch.before_train()
+    watch.after_step()
+    assert ("they vary in only 1.0 dimensions" in caplog.text) == (directions == 1)

@@ -253,7 +253,7 @@ def test_teachers_and_memories_resume_exactly_even_if_frozen_weights_are_skipped
         ({"VIEWS.SMALL_SCALE": [0.5, 0.1]}, "SMALL_SCALE must be"),
         ({"VIEWS.SIZE": [8, 8, 8]}, "VIEWS.SIZE must be"),
         ({"MODEL.ARGS.neck": "flatten"}, "cannot take views of 12×12"),
-        ({"TASK.ARGS.temperature": 0}, "temperature must be above 0"),
+        ({"TASK.ARGS.temperature": 0}, "temperature.* above 0"),
         ({"TASK.NAME": "byol", "TASK.ARGS.momentum": 1.5}, "momentum must be from 0 to 1"),
         ({"DATASETS.TEST": "fashion_mnist_sample_train"}, "vote for itself"),
         ({"DATASETS.TEST": "flat"}, "has no labels for the kNN"),

@@ -18,14 +18,15 @@ from toolkit.data import (
     TrainLoader,
     align,
     build_view_loader,
+    building_data,
     holds_out,
     index_of,
 )
 from toolkit.engine import HookBase, write_embeddings
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, without_head
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import ImageTask, Phase
-from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, events, seeding
+from toolkit.tasks import ImageTask, Info, Phase, Results
+from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, events
 from toolkit_knn import FeatureBank, unlimited
 
 from .collapse import CollapseWatch, measure
@@ -74,7 +75,7 @@ class SelfSupervisedTask(ImageTask):
     projector: nn.Module
     splittable = True
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         if cfg.TEST.EVALUATORS:
             raise UserError("A self-supervised task has its own metrics. Remove TEST.EVALUATORS.")
@@ -89,8 +90,8 @@ class SelfSupervisedTask(ImageTask):
         self.width = self._width_at(self.spec.image_size)
         self.classes = info.get("classes", [])
         if self.classes:
-            with seeding.isolated_rng():
-                linear = nn.Linear(self.width, len(self.classes))
+            # Random initial values would also let the labels change the run.
+            linear = nn.utils.skip_init(nn.Linear, self.width, len(self.classes))
             for parameter in linear.parameters():
                 nn.init.zeros_(parameter)
             self.probe = nn.Sequential(nn.BatchNorm1d(self.width, affine=False), linear)
@@ -134,8 +135,7 @@ class SelfSupervisedTask(ImageTask):
         """The labelled dataset in which the kNN looks for neighbours, or None if there is none."""
         cfg = self.cfg
         if cfg.BANK.DATASET.NAME:
-            seed = seeding.derive_seed(cfg.SEED, "TRAIN")
-            with comm.main_process_first(), seeding.isolated_rng(seed):
+            with building_data(cfg, "TRAIN"):
                 dataset = self.build_dataset(cfg, cfg.BANK.DATASET, "BANK.DATASET")
             _require_labels(dataset, "BANK.DATASET")
             return dataset
@@ -153,8 +153,6 @@ class SelfSupervisedTask(ImageTask):
         return super().build_eval_dataset(spec, key)
 
     def checked(self, dataset: Any, key: str) -> Any:
-        if key == "DATASETS.TRAIN":
-            return align(dataset, self.classes, key)
         _require_labels(dataset, key)
         if self.cfg.BANK.DATASET.NAME:
             return align(dataset, index_of(self.bank_data).classes, key)
@@ -171,7 +169,7 @@ class SelfSupervisedTask(ImageTask):
         if not self.splittable and plan.batch_size < 2:
             raise UserError("This method compares images, so SOLVER.IMS_PER_BATCH must exceed 1.")
         self._is_training = True
-        dataset = self.checked(dataset, "DATASETS.TRAIN")
+        dataset = align(dataset, self.classes, "DATASETS.TRAIN")
         size = index_of(dataset).size
         for queue in self.modules():
             if size and isinstance(queue, Queue) and len(queue.value) > size:
@@ -299,7 +297,7 @@ class SelfSupervisedTask(ImageTask):
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
-    ) -> dict[str, dict[str, float]]:
+    ) -> Results:
         """Score the features of each dataset. Every rank must call this.
 
         Args:
@@ -339,17 +337,19 @@ class SelfSupervisedTask(ImageTask):
         for name, dataset in datasets.items():
             features, labels = extract(dataset, plan)
             bank = shared or bank_of(dataset)
-            guesses = {"knn": bank.classify(features, keys.K, keys.TEMPERATURE, not shared)}
+            guesses = {
+                "knn_accuracy": bank.classify(features, keys.K, keys.TEMPERATURE, not shared)
+            }
             # Bare weights come without a trained probe.
             has_probe = index_of(dataset).classes == self.classes
             if has_probe and (self._is_training or self.probe[0].num_batches_tracked):
-                guesses["probe"] = self.probe(features.to(plan.device)).argmax(1).cpu()
-            metrics = {
-                f"{kind}_accuracy": (found == labels).double().mean().item()
-                for kind, found in guesses.items()
+                guesses["probe_accuracy"] = self.probe(features.to(plan.device)).argmax(1).cpu()
+            results[name] = {
+                **{key: (found == labels).double().mean().item() for key, found in guesses.items()},
+                **measure(features),
+                "bank_size": bank.size,
+                "num_samples": len(labels),
             }
-            sizes = {"bank_size": bank.size, "num_samples": len(labels)}
-            results[name] = metrics | measure(features) | sizes
         return results
 
     def lower_is_better(self, metric: str) -> bool:

@@ -73,9 +73,10 @@ def coco_json(
         for entry in content["annotations"]:
             if entry["image_id"] not in by_id:
                 raise ValueError("no image has its image_id")
-            if _whole(entry["category_id"]) not in names:
+            number = _whole(entry["category_id"])
+            if number not in names:
                 raise ValueError("no category has its category_id")
-            used.add(_whole(entry["category_id"]))
+            used.add(number)
         # Roboflow adds a category without objects above the others, often with the name of one.
         taken = set(map(names.get, used))
         kept = [number for number in sorted(names) if number in used or names[number] not in taken]

@@ -14,6 +14,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign, box_area, poolers
 
 from toolkit.config import CfgNode, Count, Positive
+from toolkit.data import map_tensors
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.utils import UserError, did_you_mean
 
@@ -371,8 +372,4 @@ def _box_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
 
 def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
     """Cast a head's outputs to float32, because torchvision decodes boxes in the outputs' dtype."""
-    if isinstance(outputs, Tensor):
-        return outputs.float().contiguous()
-    if isinstance(outputs, dict):
-        return {name: each.float() for name, each in outputs.items()}
-    return type(outputs)(_in_float32(module, inputs, each) for each in outputs)
+    return map_tensors(lambda each: each.float().contiguous(), outputs)

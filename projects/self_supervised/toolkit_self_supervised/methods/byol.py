@@ -1,15 +1,12 @@
 """BYOL (Grill et al., 2020): predict a teacher's embedding of another view, with no negatives."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.config import CfgNode
 from toolkit.modeling import MomentumCopy
-from toolkit.tasks import TASK_REGISTRY
+from toolkit.tasks import TASK_REGISTRY, Info
 from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs, over_views
 from toolkit_self_supervised.task import SelfSupervisedTask
 
@@ -40,7 +37,7 @@ class Byol(SelfSupervisedTask):
     def __init__(
         self,
         cfg: CfgNode,
-        info: Mapping[str, Any],
+        info: Info,
         momentum: float = 0.99,
         hidden: int = 512,
         dim: int = 128,

@@ -3,22 +3,18 @@
 Unlike in the paper, the teacher's temperature is constant, and the head has BatchNorm and ReLU.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Count, Positive
 from toolkit.modeling import MomentumCopy
-from toolkit.tasks import TASK_REGISTRY
+from toolkit.tasks import TASK_REGISTRY, Info
 from toolkit_self_supervised.layers import (
     Mlp,
     full_precision,
     mean_over_pairs,
     over_views,
-    require_positive,
 )
 from toolkit_self_supervised.memory import RunningMean
 from toolkit_self_supervised.task import SelfSupervisedTask
@@ -57,25 +53,22 @@ class Dino(SelfSupervisedTask):
         dim: the width of the embeddings that the projector puts out.
 
     Raises:
-        ValueError: if a temperature or a size is not positive, or a momentum is not from 0 to 1.
+        ValueError: if a width is below 1, or a momentum is not from 0 to 1.
     """
 
     def __init__(
         self,
         cfg: CfgNode,
-        info: Mapping[str, Any],
-        temperature: float = 0.1,
-        teacher_temperature: float = 0.04,
-        prototypes: int = 1024,
+        info: Info,
+        temperature: Positive = 0.1,
+        teacher_temperature: Positive = 0.04,
+        prototypes: Count = 1024,
         momentum: float = 0.99,
         center_momentum: float = 0.9,
         hidden: int = 512,
         dim: int = 128,
     ) -> None:
         super().__init__(cfg, info)
-        require_positive(
-            temperature=temperature, teacher_temperature=teacher_temperature, prototypes=prototypes
-        )
         self.temperature, self.teacher_temperature = temperature, teacher_temperature
         self.projector = Mlp(self.width, hidden, hidden, dim)
         self.prototypes = Prototypes(dim, prototypes, bias=False)

@@ -7,22 +7,18 @@ key by those statistics. The paper prevents this by shuffling the keys across GP
 are encoded in `KEY_GROUPS` smaller groups instead.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.config import CfgNode
+from toolkit.config import CfgNode, Count, Positive
 from toolkit.modeling import MomentumCopy
-from toolkit.tasks import TASK_REGISTRY
+from toolkit.tasks import TASK_REGISTRY, Info
 from toolkit_self_supervised.layers import (
     Mlp,
     full_precision,
     mean_over_pairs,
     over_views,
-    require_positive,
 )
 from toolkit_self_supervised.memory import Queue
 from toolkit_self_supervised.task import SelfSupervisedTask
@@ -54,21 +50,20 @@ class Moco(SelfSupervisedTask):
         dim: the width of the embeddings that the projector puts out.
 
     Raises:
-        ValueError: if a temperature or a size is not positive, or a momentum is not from 0 to 1.
+        ValueError: if a width is below 1, or a momentum is not from 0 to 1.
     """
 
     def __init__(
         self,
         cfg: CfgNode,
-        info: Mapping[str, Any],
-        temperature: float = 0.2,
-        queue_size: int = 4096,
+        info: Info,
+        temperature: Positive = 0.2,
+        queue_size: Count = 4096,
         momentum: float = 0.99,
         hidden: int = 512,
         dim: int = 128,
     ) -> None:
         super().__init__(cfg, info)
-        require_positive(temperature=temperature, queue_size=queue_size)
         self.temperature = temperature
         self.projector = Mlp(self.width, hidden, dim, standardize=True)
         self.teacher = MomentumCopy(self.model, self.projector, momentum=momentum)

@@ -1,17 +1,15 @@
 """SimCLR (Chen et al., 2020): pick out an image's other views from the rest of the batch."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.config import CfgNode
-from toolkit.tasks import TASK_REGISTRY
+from toolkit.config import CfgNode, Positive
+from toolkit.tasks import TASK_REGISTRY, Info
 from toolkit.utils import comm
-from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs, require_positive
+from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs
 from toolkit_self_supervised.task import SelfSupervisedTask
 
 
@@ -45,7 +43,7 @@ class Simclr(SelfSupervisedTask):
         dim: the width of the embeddings that the projector puts out.
 
     Raises:
-        ValueError: if `temperature` is not positive, or a width is below 1.
+        ValueError: if a width is below 1.
     """
 
     splittable = False
@@ -53,13 +51,12 @@ class Simclr(SelfSupervisedTask):
     def __init__(
         self,
         cfg: CfgNode,
-        info: Mapping[str, Any],
-        temperature: float = 0.2,
+        info: Info,
+        temperature: Positive = 0.2,
         hidden: int = 512,
         dim: int = 128,
     ) -> None:
         super().__init__(cfg, info)
-        require_positive(temperature=temperature)
         self.temperature = temperature
         self.projector = Mlp(self.width, hidden, dim)
 
