@@ -1,6 +1,8 @@
-# SimCLR with a small convnet on CIFAR-10, sized for two CPU cores.
+# SimCLR with a small convnet on CIFAR-10, sized for two CPU cores. The settings of this recipe
+# and of those that build on it are from self_supervised/sweeps/settings.
 # Result: 69.3% kNN accuracy, against 43.3% before training
 _BASE_: base.yaml
+TASK: {NAME: simclr, ARGS: {temperature: 0.1}}
 MODEL:
   NAME: convnet
   ARGS: {widths: [32, 64, 128, 256], pool_after: [1, 2, 3], neck: average}
@@ -14,6 +16,6 @@ INPUT:
     - horizontal_flip
     - color_jitter
     - random_grayscale
-SOLVER: {BASE_LR: 4e-3, IMS_PER_BATCH: 128, MAX_EPOCHS: 12}
+SOLVER: {BASE_LR: 2e-3, IMS_PER_BATCH: 128, MAX_EPOCHS: 12}
 TEST: {EVAL_FIRST: true, EVAL_PERIOD: 0, IMS_PER_BATCH: 128}
 LOG_PERIOD: 50

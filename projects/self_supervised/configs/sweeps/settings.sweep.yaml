@@ -8,7 +8,7 @@ SET:
   SOLVER.MAX_EPOCHS: 1
   TEST.EVAL_FIRST: false
 CASES:
-  - {TASK.NAME: simclr}
+  - {TASK.NAME: simclr, TASK.ARGS.temperature: 0.2}
   - {TASK.NAME: simclr, TASK.ARGS.temperature: 0.1}
   - {TASK.NAME: moco}
   - {TASK.NAME: moco, TASK.ARGS.momentum: 0.95, TASK.ARGS.queue_size: 1024}
