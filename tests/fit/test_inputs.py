@@ -142,6 +142,15 @@ def test_the_optimizer_is_recorded(build, name):
     assert (name, 0.3, 0.01) == (solver.OPTIMIZER.NAME, solver.BASE_LR, solver.WEIGHT_DECAY)
 
 
+def test_an_optimizer_keeps_the_groups_that_it_may_share_with_another():
+    model = nn.Linear(4, 3)
+    optimizer = Adam(model.parameters())
+    (group,) = optimizer.param_groups
+    for _ in range(2):
+        fit(model, DATA, optimizer=optimizer, epochs=1)
+        assert optimizer.param_groups[0] is group
+
+
 def test_a_finished_run_answers_only_the_same_call():
     def run(rate=0.1, weight=1.0):
         model = nn.Linear(4, 3)

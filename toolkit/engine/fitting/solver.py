@@ -19,6 +19,7 @@ from toolkit.tasks import Task
 from toolkit.tasks.lightning import LightningTask
 from toolkit.tasks.task import Results
 from toolkit.utils import CAVEAT, UserError, did_you_mean, signature_of
+from toolkit.utils.tree import tensors_in
 
 from .model import GivenModel
 from .settings import Arguments, Settings, optimizer_settings, scheduler_settings
@@ -165,9 +166,12 @@ def _check_parameters(optimizer: Optimizer, module: nn.Module, task: Task) -> No
 
 
 def _follow_parameters(optimizer: Optimizer) -> None:
-    """Move an optimizer's state to the device of its parameters, which loading it does."""
-    if optimizer.state:
-        optimizer.load_state_dict(optimizer.state_dict())
+    """Move an optimizer's state to the device of its parameters, if it is elsewhere."""
+    for parameter, state in optimizer.state.items():
+        if any(each.ndim and each.device != parameter.device for each in tensors_in(state)):
+            # Loading moves it, but also replaces the groups, which a wrapped optimizer may share.
+            optimizer.load_state_dict(optimizer.state_dict())
+            return
 
 
 def _restore(optimizer: Optimizer, groups: list[Settings]) -> None:
