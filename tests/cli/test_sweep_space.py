@@ -126,6 +126,7 @@ def test_a_plugin_is_found_beside_the_file_and_quoted_arguments_stay_text(trials
         ("GRID: {OUTPUT_DIR: [a, b]}", "cannot vary"),
         ("GRID:\n  EMA.DECAY: uniform(0, 1)", "--draws N"),
         ("GRID:\n  EMA.DECAY: loguniform(0, 1)", "two positive numbers"),
+        ("GRID:\n  EMA.DECAY: uniform(0 1)", "two finite numbers"),
         ("GRID:\n  EMA.DECAY: unifrom(0, 1)", "Did you mean uniform"),
         ("GRID: {SEED: [0, 1]}\nDRAWS: 3", "nothing to draw"),
         ("GRID: {SEED: [0]}\nCASES: [{seed: 1}]", "Keep one"),

@@ -84,6 +84,8 @@ def test_debug_leaves_nothing_and_shows_tracebacks(cli, tmp_path, capsys):
     assert "step 5/5" in capsys.readouterr().out and not list(tmp_path.iterdir())
     assert cli("--debug", "MODEL.ARGS.widht", "1") == 2
     assert "Traceback" in capsys.readouterr().err
+    assert cli("--debug", "--config-file", "quickstart", "SEDE", "1") == 2
+    assert "Traceback" in capsys.readouterr().err
 
 
 @pytest.mark.slow

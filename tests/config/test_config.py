@@ -1,3 +1,4 @@
+import copy
 import pickle
 import random
 import string
@@ -254,3 +255,14 @@ def test_lengths():
     assert Timeline(1000).period("1ep") == 100
     with pytest.raises(UserError, match=r"SOLVER.WARMUP is 2ep, but this run has no epochs"):
         Timeline(1000).steps("2ep", "SOLVER.WARMUP")
+
+
+def test_a_node_takes_the_positional_arguments_of_yacs():
+    assert CfgNode({"A": 1}, None, True).is_new_allowed()
+
+
+def test_a_new_name_leaves_the_arguments_of_a_shallow_copy():
+    cfg = get_cfg()
+    cfg.MODEL.ARGS.width = 8
+    copy.copy(cfg.MODEL).NAME = "another"
+    assert cfg.MODEL.ARGS == {"width": 8}

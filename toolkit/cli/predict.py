@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
     add("-o", "--output", metavar="PATH", help="a file, or a folder for masks; - is the terminal")
     add("--top", type=positive_int, metavar="K", help="classes per input (default: 3)")
     add("--draw", "--overlays", action="store_true", help="also draw masks or boxes on the images")
-    add("--embeddings", action="store_true", help="write each image's features, as CSV or .npz")
+    add("--embeddings", action="store_true", help="write each input's features, as CSV or .npz")
     parser.add_plugins()
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     add("--batch-size", type=positive_int, default=32, metavar="N", help="default: 32")

@@ -16,9 +16,9 @@ _LEAST_JOIN_TIMEOUT_S = 30.0  # Ranks import torch at different speeds.
 
 def main(argv: list[str]) -> int:
     args = default_argument_parser(prog="toolkit train").parse_args(argv)
-    check_early(args.config_file, args.opts)
     if args.debug:
         try:
+            check_early(args.config_file, args.opts)
             from toolkit.engine import DefaultTrainer
 
             DefaultTrainer.main(args)
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
         return 0
     can_fork = _can_fork()
     with signals.deferred():
+        check_early(args.config_file, args.opts)
         # Garbage collection would waste time on the many lasting objects of torch's import.
         gc.disable()
         from toolkit.engine import DefaultTrainer, launch

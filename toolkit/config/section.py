@@ -31,9 +31,12 @@ class Section(YacsNode):
     read_mark = ("", "")  # The token of `reads.track`, and this section's dotted path.
 
     def __init__(
-        self, init_dict: Mapping[str, Any] | None = None, *, new_allowed: bool = False
+        self,
+        init_dict: Mapping[str, Any] | None = None,
+        key_list: list[str] | None = None,
+        new_allowed: bool = False,
     ) -> None:
-        super().__init__(new_allowed=new_allowed)
+        super().__init__(None, key_list, new_allowed)
         self.__dict__["declarations"] = {}
         for name, value in (init_dict or {}).items():
             self[name] = value
@@ -276,7 +279,7 @@ def _merge_key(node: Section, name: str, value: object, path: str) -> None:
     if is_component(node) and name == "NAME":
         chosen = Key(str).convert(value, path)
         if chosen.lower() != node.NAME.lower():
-            dict.clear(node.ARGS)
+            dict.update(node, ARGS=type(node)(new_allowed=True))
         dict.update(node, NAME=chosen)
         return
     # An argument has no declared type, and may be text in parentheses, such as a pattern.

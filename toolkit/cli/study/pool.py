@@ -119,8 +119,9 @@ def _record_error(folder: Path, status: int) -> str:
     if status in (0, EXIT_PREEMPTED) or -status in signals.STOP_SIGNALS:
         return ""
     output = b""
-    with contextlib.suppress(OSError):
-        output = (folder / OUTPUT).read_bytes()[-TAIL:]
+    with contextlib.suppress(OSError), open(folder / OUTPUT, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))
+        output = file.read()
     error = explain_exit(status, output.decode(errors="replace"))
     RunFolder(folder).record_failure(error)
     return error

@@ -107,7 +107,8 @@ class Space:
 
 def parse_axis(text: str, key: str) -> Axis:
     """Parse `a,b,c` or a distribution. A comma inside brackets or quotes is part of its value."""
-    if call := re.fullmatch(r"\s*([A-Za-z_]+)\s*\((.*),(.*)\)\s*", text):
+    call = re.fullmatch(r"\s*([A-Za-z_]+)\s*\((.*)\)\s*", text)
+    if call and ("," in text or call[1] in _DISTRIBUTIONS):
         return _distribution(key, *call.groups())
     parts, depth = [""], 0
     for token in _TOKEN.findall(text):
@@ -121,13 +122,13 @@ def parse_axis(text: str, key: str) -> Axis:
     return [parse_value(part.strip(), key) for part in parts]
 
 
-def _distribution(key: str, name: str, first: str, last: str) -> Distribution:
+def _distribution(key: str, name: str, bounds: str) -> Distribution:
     kind = name.lower().replace("_", "")
     if kind not in _DISTRIBUTIONS:
         hint = did_you_mean(kind, _DISTRIBUTIONS)
         raise UserError(f"{key}: there is no distribution {name}. {hint}")
     with contextlib.suppress(ValueError):
-        low, high = map(to_int if kind == "randint" else to_float, [first, last])
+        low, high = map(to_int if kind == "randint" else to_float, bounds.split(","))
         if (0 if kind == "loguniform" else -math.inf) < low < high < math.inf:
             return Distribution(kind, low, high)
     numbers = _DISTRIBUTIONS[kind]
