@@ -67,9 +67,8 @@ def _ids_at(dataset: Any, rows: list[int], limit: int, deadline: float) -> np.nd
         found = [_number(*(table[row].data for table in tables)) for row in some]
     else:
         read = _reader(dataset)
-        found = (
-            [] if is_random(read, rows, trials=4) else _item_ids(map(read, rows), limit, deadline)
-        )
+        is_comparable = not is_random(read, rows, trials=4)
+        found = _item_ids(map(read, rows), limit, deadline) if is_comparable else []
     ids[0, : len(found)] = found
     return ids
 

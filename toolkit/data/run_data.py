@@ -116,9 +116,8 @@ class RunData:
             rows, before = np.asarray(rows), self._stored["datasets"]
             change = _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)})
             if not change:
-                for key, part in zip(
-                    [TRAIN, _HELD_OUT_KEY], splits.split_at(dataset, rows), strict=True
-                ):
+                train, held_out = splits.split_at(dataset, rows)
+                for key, part in (TRAIN, train), (_HELD_OUT_KEY, held_out):
                     change = change or _change(before.get(key, {}), self._fingerprint(key, part))
             if not change:
                 return rows
@@ -268,11 +267,12 @@ def _ids_on_all_ranks(dataset: object) -> np.ndarray:
 
 def _change(before: Record, now: Record) -> str:
     """Describe how a dataset has changed. The record of an older run lacks some of the values."""
-    for name, text in {
+    texts = {
         "size": f"has {now['size']} samples in place of {before.get('size')}",
         "samples": "has other samples, other labels or another order",
         "contents": "has files with other contents",
-    }.items():
+    }
+    for name, text in texts.items():
         if name in before and before[name] != now[name]:
             return text
     return ""

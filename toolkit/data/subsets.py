@@ -3,7 +3,7 @@
 import copy
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,25 +14,15 @@ from toolkit.utils.tree import TARGET_KEYS, target_key
 
 from .index import class_names, index_of
 
-Method = TypeVar(
-    "Method",
-)
-
-_COLUMN_READERS: list[object] = []
-
-
-def reads_columns(getitem: Method) -> Method:
-    """Mark a `__getitem__` that uses nothing but the dataset's stored columns and facts.
-
-    A part of such a dataset is a copy of it with shorter columns, which keeps the loaders' fast
-    paths. A subclass that overrides the method loses the mark.
-    """
-    _COLUMN_READERS.append(getitem)
-    return getitem
-
 
 def is_columnar(dataset: Any) -> bool:
-    return type(dataset).__getitem__ in _COLUMN_READERS
+    """Whether a dataset's items come from nothing but its stored columns and facts.
+
+    A class says so by naming its `__getitem__` as `column_reader` too, so a subclass that overrides
+    the method is not columnar. A part of such a dataset is a copy of it with shorter columns, which
+    keeps the loaders' fast paths.
+    """
+    return type(dataset).__getitem__ is getattr(type(dataset), "column_reader", None)
 
 
 class _Forwarding:

@@ -16,7 +16,7 @@ import transformers
 from toolkit.utils import UserError
 from toolkit_language import CausalLanguageTask, TextClassificationTask
 from toolkit_language.data import corpus, sources
-from toolkit_language.data.tokenizer import Bytes, Characters, Subwords
+from toolkit_language.data.tokenizer import Bytes, Characters, Tokenizer
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def test_an_unknown_character_is_refused_with_its_line(trainer, write):
 @pytest.mark.parametrize("tokenizer", [Bytes(), Characters("\n abé𝄞", has_end=True)])
 def test_our_tokenizers_agree_with_their_exported_form(tokenizer):
     text = "ab é\n\n𝄞 a"
-    exported = Subwords({"definition": tokenizer.backend().to_str(), "special": tokenizer.special})
+    exported = Tokenizer({"definition": tokenizer.backend().to_str(), "special": tokenizer.special})
     tokens = tokenizer.encode([text])[0].tolist()
     assert exported.encode([text])[0].tolist() == tokens and exported.end == tokenizer.end
     assert tokenizer.decode([*tokens, tokenizer.end]) == exported.decode(tokens) == text

@@ -51,6 +51,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
 
     sample_noun = "texts"
     tokenized = LabelledTexts
+    input_names: tuple[str, ...] = ("input_ids", "attention_mask")
 
     def __init__(self, cfg: CfgNode, info: Info, head_rate: Positive = 1.0) -> None:
         if cfg.MODEL.NAME.lower() in ("resnet", "gpt"):
@@ -132,10 +133,6 @@ class TextClassificationTask(TextTask, SupervisedTask):
             }
             parts.append(self.batch_logits(part))
         return torch.cat(parts)[order.argsort()]
-
-    def batch_logits(self, batch: Batch) -> Tensor:
-        """Return the logits (N, K) of a padded batch, which may be on any device."""
-        return self.logits(**{name: batch[name].to(self.device) for name in self.input_names})
 
     def default_evaluators(self) -> list[Any]:
         """Return the `classification` evaluator."""

@@ -109,13 +109,13 @@ def _as_gpt2(gpt: GPT) -> Any:
 
 
 def _tokenizer_of(task: TextTask) -> Any:
-    tokenizer = task.tokenizer
+    tokenizer, is_classifier = task.tokenizer, "classes" in task.info
     # A pipeline cannot make batches without a pad token.
     pad = tokenizer.backend().id_to_token(tokenizer.pad)
     return tokenizer.to_transformers(
         model_max_length=task.encoding.max_length,
-        model_input_names=task.input_names,
-        padding_side="right" if "classes" in task.info else "left",
+        model_input_names=task.input_names if is_classifier else ["input_ids", "attention_mask"],
+        padding_side="right" if is_classifier else "left",
         chat_template=tokenizer.state.get("chat_template"),
         clean_up_tokenization_spaces=False,
         pad_token=pad if pad in tokenizer.special.values() else None,

@@ -97,4 +97,4 @@ class Generator:
                 top_k=self.top_k,
                 top_p=self.top_p,
             )
-        return list(outputs[:, width:].tolist())
+        return outputs[:, width:].tolist()

@@ -34,11 +34,11 @@ class TextTask(Task):
             task's `info`, which is empty for the training data.
         encoding: The tokenizer that the run began with, and the maximum length of an input.
         tokenizer: That tokenizer.
-        input_names: What an exported tokenizer gives the model.
+        input_names: The entries of a batch that the model is called with.
     """
 
     tokenized: Tokenize
-    input_names: tuple[str, ...] = ("input_ids", "attention_mask")
+    input_names: tuple[str, ...] = ("input_ids",)
 
     def __init__(self, cfg: CfgNode, info: Info) -> None:
         if "tokenizer" not in info:
@@ -71,8 +71,7 @@ class TextTask(Task):
         if hasattr(model, "can_generate") and model.can_generate():
             inputs["use_cache"] = False  # Only generation needs the keys and values again.
         outputs = model(input_ids, **inputs)
-        logits: Tensor = getattr(outputs, "logits", outputs)
-        return logits
+        return getattr(outputs, "logits", outputs)
 
     # Data
 
@@ -173,7 +172,7 @@ class TextTask(Task):
 
     def batch_logits(self, batch: Batch) -> Tensor:
         """Return the model's logits for a padded batch, which may be on any device."""
-        return self.logits(batch["input_ids"].to(self.device))
+        return self.logits(**{name: batch[name].to(self.device) for name in self.input_names})
 
     def embed_inputs(self, request: PredictionRequest) -> Iterator[tuple[str, Tensor]]:
         """Yield each text with the input of the model's head, averaged over the text's tokens."""

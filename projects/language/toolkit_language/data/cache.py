@@ -133,7 +133,7 @@ class Tokens:
                 self._offsets, self.entries = index["offsets"], index["entries"]
                 counts, self._firsts = json.loads(index["notes"].item())
             self.counts, self.lengths = collections.Counter(counts), np.diff(self._offsets) // 2
-            return bool(self.path.stat().st_size == self._offsets[-1] * self._dtype.itemsize)
+            return self.path.stat().st_size == self._offsets[-1] * self._dtype.itemsize
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return False
 

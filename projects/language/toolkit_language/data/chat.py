@@ -4,7 +4,6 @@ A turn is found as a model meets it in use. The messages before it are rendered 
 prompt, and the turn is what the template adds to that text. A template therefore needs no marks.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from toolkit.utils import UserError
@@ -69,18 +68,17 @@ class ChatTemplate:
         self.end: int = added[end]
         self._after_end = self._closing.partition(end)[2]
 
-    def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
+    def prompt(self, messages: list[Message], tools: Any = None) -> str:
         """Return the text that the model continues to answer `messages`."""
         return self._render(messages, tools, add_generation_prompt=True)
 
-    def _render(self, messages: Sequence[Message], tools: Any = None, **options: bool) -> str:
+    def _render(self, messages: list[Message], tools: Any = None, **options: bool) -> str:
         try:
-            render = self._renderer.apply_chat_template
-            return str(render(list(messages), tools=tools, tokenize=False, **options))
+            return self._renderer.apply_chat_template(messages, tools, tokenize=False, **options)
         except Exception as error:  # A template may raise anything, often on purpose.
             raise UserError(f"The chat template refuses the messages: {error}") from None
 
-    def mark(self, messages: Sequence[Message], first: int, tools: Any = None) -> list[MarkedText]:
+    def mark(self, messages: list[Message], first: int, tools: Any = None) -> list[MarkedText]:
         """Render a conversation, and mark the assistant's turns from the message `first` on.
 
         Most conversations give one text. Some templates render a turn differently once another
@@ -104,7 +102,7 @@ class ChatTemplate:
             )
         return texts
 
-    def _last_turn(self, messages: Sequence[Message], tools: Any) -> tuple[str, tuple[int, int]]:
+    def _last_turn(self, messages: list[Message], tools: Any) -> tuple[str, tuple[int, int]]:
         """Return the text, and the span of its last turn, checked against the messages."""
         asked, text = self.prompt(messages[:-1], tools), self._render(messages, tools)
         if not text.startswith(asked):
@@ -117,9 +115,8 @@ class ChatTemplate:
         stop = len(text) - len(self._after_end) if is_usual else len(text.rstrip())
         *earlier, answer = messages
         expected = [(each["content"], asked) for each in earlier if each["role"] != "assistant"]
-        calls = [
-            call.get("function", call).get("name", "") for call in answer.get("tool_calls", ())
-        ]
+        tool_calls = answer.get("tool_calls", ())
+        calls = [call.get("function", call).get("name", "") for call in tool_calls]
         expected += [(part, text[len(asked) : stop]) for part in (answer["content"], *calls)]
         for part, place in expected:
             if part not in place and "".join(part.split()) not in "".join(place.split()):

@@ -61,7 +61,7 @@ class Source:
         if self.table is None:
             raise UserError(
                 f"{self.name} is read as running text, which has no {wanted}. Give a .csv, .tsv or "
-                f".jsonl file with a column of texts and a column of {wanted}."
+                f".jsonl file whose columns hold the texts and their {wanted}."
             )
         return self.table
 
@@ -87,8 +87,7 @@ def sources_of(given: Any, name: str) -> list[Source]:
 def _file(path: str) -> Source:
     """A table if the suffix says so. Any other file is running text."""
     name = path.lower()
-    table = (
-        read_table(path, [*USUAL_NAMES, *LABEL_NAMES]) if name.endswith(TABLE_SUFFIXES) else None
-    )
+    is_table = name.endswith(TABLE_SUFFIXES)
+    table = read_table(path, [*USUAL_NAMES, *LABEL_NAMES]) if is_table else None
     # The suffix is part of the digest, because it decides how the same bytes are read.
     return Source(path, f"{file_digest(path)} {not table} {name.endswith(('.csv', '.tsv'))}", table)

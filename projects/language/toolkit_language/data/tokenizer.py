@@ -29,7 +29,7 @@ class UnknownCharacterError(UserError):
 
 
 class Tokenizer:
-    """Turns texts into token ids, and back.
+    """Turns texts into token ids, and back, with a tokenizer of the `tokenizers` library.
 
     Attributes:
         state: Plain data from which `restore` rebuilds the tokenizer.
@@ -43,15 +43,18 @@ class Tokenizer:
         unknown: The token for text that the tokenizer does not know, or -1.
     """
 
-    def __init__(self, state: State, special: dict[str, str], vocabulary: dict[str, int]) -> None:
-        self.state, self.special, self.size = (
-            state,
-            special,
-            max(vocabulary.values(), default=0) + 1,
-        )
-        self.digest = digest(sorted(state.items()))
-        self.prefix: list[int] = []
-        self.suffix: list[int] = []
+    def __init__(self, state: State) -> None:
+        self._backend = _library().Tokenizer.from_str(state["definition"])
+        self._describe(state, state["special"], self._backend.get_vocab())
+        probe = self._backend.encode("a")
+        own = np.flatnonzero(np.logical_not(probe.special_tokens_mask))
+        if len(own):
+            self.prefix, self.suffix = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+
+    def _describe(self, state: State, special: dict[str, str], vocabulary: dict[str, int]) -> None:
+        self.state, self.special, self.digest = state, special, digest(sorted(state.items()))
+        self.size = max(vocabulary.values(), default=0) + 1
+        self.prefix, self.suffix = [], []
         ids = {name: vocabulary[text] for name, text in special.items() if text in vocabulary}
         self.start = ids.get("bos_token", ids.get("eos_token", 0))
         self.end = ids.get("eos_token", ids.get("sep_token"))
@@ -61,19 +64,21 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Return the tokens of each text, without `prefix` and `suffix`."""
-        raise NotImplementedError
+        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(each.ids, int) for each in encoded]
 
     def locate(self, texts: list[str]) -> list[Located]:
         """Like `encode`, but also say where in its text each token is."""
-        raise NotImplementedError
+        encoded = self._backend.encode_batch(texts, add_special_tokens=False)
+        return [(np.array(each.ids, int), np.reshape(each.offsets, (-1, 2))) for each in encoded]
 
     def decode(self, tokens: list[int], special: bool = False) -> str:
         """Return the text of `tokens`. The special ones are left out, unless `special` is set."""
-        raise NotImplementedError
+        return self._backend.decode(tokens, skip_special_tokens=not special)
 
     def backend(self) -> Any:
         """Return a new `tokenizers.Tokenizer` that gives the same tokens."""
-        raise NotImplementedError
+        return self._backend.from_str(self.state["definition"])
 
     def to_transformers(self, **options: object) -> Any:
         """Return a new tokenizer of transformers that gives the same tokens."""
@@ -93,41 +98,18 @@ class Tokenizer:
         return [] if is_ended else [self.end]
 
 
-class Subwords(Tokenizer):
-    """A tokenizer of the `tokenizers` library."""
-
-    def __init__(self, state: State) -> None:
-        self._backend = _library().Tokenizer.from_str(state["definition"])
-        super().__init__(state, state["special"], self._backend.get_vocab())
-        probe = self._backend.encode("a")
-        own = np.flatnonzero(np.logical_not(probe.special_tokens_mask))
-        if len(own):
-            self.prefix, self.suffix = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
-
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(each.ids, int) for each in encoded]
-
-    def locate(self, texts: list[str]) -> list[Located]:
-        encoded = self._backend.encode_batch(texts, add_special_tokens=False)
-        return [(np.array(each.ids, int), np.reshape(each.offsets, (-1, 2))) for each in encoded]
-
-    def decode(self, tokens: list[int], special: bool = False) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=not special))
-
-    def backend(self) -> Any:
-        return self._backend.from_str(self.state["definition"])
-
-
 class Characters(Tokenizer):
-    """A NumPy tokenizer with one token for each of `characters`, and optionally an end token."""
+    """A tokenizer with one token for each of `characters`, and optionally an end token.
+
+    It computes with NumPy, so that only `backend` needs the library.
+    """
 
     def __init__(self, characters: str, has_end: bool, state: State | None = None) -> None:
         self._characters = characters
         self._symbols: Sequence[str] = characters  # This is how the backend spells the tokens.
         special = {"eos_token": END} if has_end else {}
         state = state or {"characters": characters, "has_end": has_end}
-        super().__init__(state, special, _numbered([*characters, *special.values()]))
+        self._describe(state, special, _numbered([*characters, *special.values()]))
 
     @functools.cached_property
     def _table(self) -> np.ndarray:
@@ -198,7 +180,7 @@ def _numbered(symbols: Sequence[str]) -> dict[str, int]:
 
 def restore(state: State) -> Tokenizer:
     if "definition" in state:
-        return Subwords(state)
+        return Tokenizer(state)
     return Characters(**state) if "characters" in state else Bytes()
 
 
@@ -208,7 +190,7 @@ def published(location: str) -> Tokenizer:
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     definition.update(padding=None, truncation=None)
     special = sorted(tokenizer.special_tokens_map.items())
-    return Subwords(
+    return Tokenizer(
         {
             "definition": json.dumps(definition, ensure_ascii=False, separators=(",", ":")),
             "special": {name: text for name, text in special if isinstance(text, str)},
@@ -234,7 +216,7 @@ def extended(
     present = {each.content for each in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([text for text in markers if text not in present])
     backend.add_tokens([token(text, normalized=False) for text in words if text not in present])
-    return Subwords(
+    return Tokenizer(
         {
             "definition": backend.to_str(),
             "special": tokenizer.special,

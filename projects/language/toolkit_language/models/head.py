@@ -75,8 +75,7 @@ def mean_loss(model: nn.Module, forward: Forward, scored: Tensor, labels: Tensor
 
     with head.register_forward_pre_hook(intercept):
         forward()
-    total: Tensor = _SummedCrossEntropy.apply(features[0], head.weight, labels)
-    return total / len(labels)
+    return _SummedCrossEntropy.apply(features[0], head.weight, labels) / len(labels)
 
 
 class _SummedCrossEntropy(torch.autograd.Function):

@@ -62,9 +62,8 @@ def weights_folder(where: str) -> str:
 
 def load_config(where: str) -> dict[str, Any]:
     """A model's architecture, as plain data."""
-    return dict(
-        json.loads(json.dumps(hub.load(library().AutoConfig, where).to_dict(), default=str))
-    )
+    config = hub.load(library().AutoConfig, where).to_dict()
+    return json.loads(json.dumps(config, default=str))
 
 
 def load_generation_config(where: str) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def load_generation_config(where: str) -> dict[str, Any]:
         path = library().utils.cached_file(where, "generation_config.json")
     except OSError:
         return {}
-    return dict(json.loads(file_io.read_text(path))) if path else {}
+    return json.loads(file_io.read_text(path)) if path else {}
 
 
 def position_limit(settings: Mapping[str, Any]) -> float:
@@ -81,4 +80,4 @@ def position_limit(settings: Mapping[str, Any]) -> float:
     limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", None)
     if not limit or limit < 0:
         return math.inf
-    return int(limit - 2 if settings["model_type"] in _OFFSET_POSITIONS else limit)
+    return limit - 2 if settings["model_type"] in _OFFSET_POSITIONS else limit

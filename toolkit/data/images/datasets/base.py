@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from toolkit.data.images.decoding import ImageFile, ImageLike, read_image
 from toolkit.data.index import PackedStrings, locate
-from toolkit.data.subsets import Joined, Renumbered, Selected, reads_columns
+from toolkit.data.subsets import Joined, Renumbered, Selected
 from toolkit.utils import UserError
 
 #: The label of an unlabelled image. A dataset of such images has no `classes`.
@@ -64,10 +64,11 @@ class ResidentImages(Dataset):
     def __len__(self) -> int:
         return len(self.images)
 
-    @reads_columns
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         target = self.targets[index]
         return self.images[index].clone(), target.clone() if target.ndim else target.item()
+
+    column_reader = __getitem__
 
 
 class ImageFiles(Dataset):
@@ -118,9 +119,10 @@ class ImageFiles(Dataset):
     def __len__(self) -> int:
         return len(self.paths)
 
-    @reads_columns
     def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
         return read_image(self.paths[index]), self.target(index)
+
+    column_reader = __getitem__
 
     def target(self, index: int) -> Any:
         """Return an item's target without reading its file. A subclass may override this.
