@@ -1,7 +1,7 @@
 """`MODEL.NAME hf/<hub name or folder>`: a classifier or a causal model of transformers."""
 
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from toolkit.checkpoint import load_weights
 from toolkit.config import CfgNode, Share
 from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
+from toolkit.tasks import Info
 from toolkit.utils import comm, did_you_mean
 
 from . import repository
@@ -101,7 +102,7 @@ def transformers_model(
 MODEL_REGISTRY.register_family(repository.PREFIX, transformers_model)
 
 
-def _config(info: Mapping[str, Any], dropout: float | None, options: dict[str, Any]) -> Any:
+def _config(info: Info, dropout: float | None, options: dict[str, Any]) -> Any:
     settings = dict(info["model_config"])
     for key in options:
         if key not in settings:
@@ -130,14 +131,14 @@ def _config(info: Mapping[str, Any], dropout: float | None, options: dict[str, A
     return config
 
 
-def auto_class(info: Mapping[str, Any]) -> Any:
+def auto_class(info: Info) -> Any:
     if "classes" in info:
         return repository.library().AutoModelForSequenceClassification
     return repository.library().AutoModelForCausalLM
 
 
 @torch.no_grad()
-def _add_embeddings(model: Any, info: Mapping[str, Any]) -> None:
+def _add_embeddings(model: Any, info: Info) -> None:
     """Give each new token the mean of the old embeddings, which disturbs the model little.
 
     Nothing random is used, so that a LoRA checkpoint finds the same base when it is loaded.
