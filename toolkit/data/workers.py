@@ -5,7 +5,6 @@ The workers ignore a stop signal that is sent to the whole job, and exit when th
 
 import gc
 import multiprocessing
-import multiprocessing.resource_tracker
 import os
 import signal
 import threading
@@ -19,7 +18,7 @@ from toolkit.config.plugins import load_plugin, loaded_plugins
 from toolkit.config.section import keys_read
 from toolkit.utils import UserError, seeding, torch_compat
 from toolkit.utils import device as devices
-from toolkit.utils.signals import STOP_SIGNALS
+from toolkit.utils.signals import STOP_SIGNALS, blocked_in_children
 
 from .plan import BatchPlan
 
@@ -105,15 +104,8 @@ def _start(
         # Without its own generator, the DataLoader would draw from the global one.
         generator=seeding.generator(plan.seed, "workers"),
     )
-    if (plan.start_method or multiprocessing.get_start_method()) != "fork":
-        # Start the tracker now, because starting it unblocks the signals that are blocked below.
-        multiprocessing.resource_tracker.ensure_running()
-    # The workers inherit the signal mask, so stop signals are blocked from the moment they start.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
+    with blocked_in_children(plan.start_method):
         return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _unchanged(result: object) -> Any:

@@ -198,7 +198,7 @@ def describe_model(task: Task) -> str:
 
 def unread_keys(cfg: CfgNode) -> list[str]:
     """Return the keys that were set and that no rank has read. All ranks must call this."""
-    read = set().union(*comm.all_gather(reads.read_so_far(cfg)))
+    read = set(comm.all_gather_items(reads.read_so_far(cfg)))
     return reads.unread(cfg, read)
 
 

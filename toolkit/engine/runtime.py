@@ -84,13 +84,12 @@ class Runtime:
             benchmark=cfg.CUDA.BENCHMARK and training,
             tf32=cfg.CUDA.TF32,
         )
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            with kernels, watchdog.watching(cfg.DISTRIBUTED.TIMEOUT):
-                yield
-        finally:
-            torch.set_num_threads(threads)
+        with (
+            devices.using_threads(self.threads),
+            kernels,
+            watchdog.watching(cfg.DISTRIBUTED.TIMEOUT),
+        ):
+            yield
 
     @property
     def device(self) -> torch.device:

@@ -3,13 +3,20 @@
 from . import adapters, vectors  # noqa: F401  (they register their evaluators)
 from .batches import predictions_of
 from .classification import ClassificationEvaluator
-from .evaluator import EVALUATOR_REGISTRY, Evaluator, GatheringEvaluator, collect_metrics
+from .evaluator import (
+    EVALUATOR_REGISTRY,
+    Evaluator,
+    GatheringEvaluator,
+    MeansEvaluator,
+    collect_metrics,
+)
 
 __all__ = [
     "EVALUATOR_REGISTRY",
     "ClassificationEvaluator",
     "Evaluator",
     "GatheringEvaluator",
+    "MeansEvaluator",
     "collect_metrics",
     "predictions_of",
 ]

@@ -1,6 +1,7 @@
 """The base classes of evaluators, and how the metrics of several are merged."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,7 +116,7 @@ class GatheringEvaluator(Evaluator):
         self._selected.append(to_host(self.select(inputs, outputs)))
 
     def evaluate(self) -> Metrics:
-        parts = [part for shard in comm.all_gather(list(self._selected)) for part in shard]
+        parts = comm.all_gather_items(self._selected)
         return self.compute(*map(join, zip(*parts, strict=True))) if parts else {}
 
 
@@ -128,6 +129,29 @@ class PredictionEvaluator(GatheringEvaluator):
         # one of several outputs.
         by_sample = isinstance(outputs, list | tuple) and isinstance(targets, list | tuple)
         return outputs if by_sample else predictions_of(outputs), targets
+
+
+class MeansEvaluator(Evaluator):
+    """Reports the mean of each score that `inference` computes for the samples.
+
+    The outputs are a dict of tensors with one value for each sample, among them `loss`. A batch may
+    give another score for only some of its samples.
+    """
+
+    best_metric = "loss"
+
+    def reset(self) -> None:
+        self._scores: list[tuple[str, list[float]]] = []
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        self._scores += [(name, values.tolist()) for name, values in outputs.items()]
+
+    def evaluate(self) -> Metrics:
+        scores: dict[str, list[float]] = defaultdict(list)
+        for name, values in comm.all_gather_items(self._scores):
+            scores[name] += values
+        means = {name: sum(values) / len(values) for name, values in scores.items()}
+        return means | {"num_samples": len(scores["loss"])}
 
 
 def to_host(values: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import faulthandler
 import math
-import multiprocessing.resource_tracker
+import multiprocessing
 import os
 import signal
 import sys
@@ -89,15 +89,9 @@ def run_ranks(
 ) -> None:
     """Call `work` in a process for each rank. Raise the first failure, or Preempted."""
     context: Any = multiprocessing.get_context(start_method)
-    if start_method != "fork":
-        # Start the resource tracker now, because starting it later would unblock the signals.
-        multiprocessing.resource_tracker.ensure_running()
     ranks: list[_Rank] = []
     try:
-        # Block the stop signals. They stay pending, across fork and exec, until a rank has
-        # installed its handlers.
-        previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
-        try:
+        with signals.blocked_in_children(start_method):
             for info in infos:
                 receiver, sender = context.Pipe(duplex=False)
                 with sender:
@@ -105,8 +99,6 @@ def run_ranks(
                     process = context.Process(target=_run_rank, args=arguments)
                     process.start()
                 ranks.append(_Rank(info.rank, process, receiver))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
         _supervise(ranks)
     finally:
         for rank in ranks:

@@ -17,6 +17,7 @@ from toolkit.evaluation.batches import Inferred, pooled, predictions_of, targets
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
 from toolkit.utils import UserError, comm
+from toolkit.utils.device import device_of
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
@@ -216,9 +217,7 @@ class GivenModelTask(SupervisedTask):
         """Also refuse tensors with a NaN that reaches the loss."""
         for column in tensors_in(getattr(dataset, "tensors", ())):
             for row in column.isnan().nonzero()[:1, 0].tolist():
-                batch = to_device(
-                    default_collate([dataset[row]] * 2), next(self.parameters()).device
-                )
+                batch = to_device(default_collate([dataset[row]] * 2), device_of(self))
                 with evaluation_mode(self), comm.alone():
                     loss = self._evaluation_loss(batch, None)
                 if loss is not None and total_of(loss).isnan():

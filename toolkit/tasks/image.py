@@ -27,6 +27,7 @@ from toolkit.data.subsets import merged
 from toolkit.data.targets import TargetKind
 from toolkit.modeling import model_preprocessing
 from toolkit.utils import Registry, UserError
+from toolkit.utils.device import device_of
 
 from .supervised import SupervisedTask
 from .task import Info, Task
@@ -137,7 +138,7 @@ class ImageTask(Task):
         return self.spec.to_uint8(batch[0][:, : self.spec.in_channels]) / 255
 
     def example_inputs(self) -> tuple[Any, ...] | None:
-        device = next((parameter.device for parameter in self.parameters()), None)
+        device = device_of(self)
         return (torch.zeros(1, self.spec.in_channels, *self.spec.image_size, device=device),)
 
     def preprocess(self, image: Any) -> Tensor:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import math
 import re
 import statistics
@@ -16,6 +15,8 @@ from torch.optim import Optimizer
 
 from toolkit.evaluation import Evaluator
 from toolkit.utils import UserError, comm, events
+from toolkit.utils.attributes import temporarily
+from toolkit.utils.device import device_of
 from toolkit.utils.registry import signature_of
 
 from .calling import is_loss
@@ -109,7 +110,7 @@ class LightningTask(StepTask):
 
     def run(self, name: str, *arguments: Any) -> Any:
         """Call one of the module's methods, with as many of the arguments as it takes."""
-        device = next(self.parameters(), torch.empty(0)).device
+        device = device_of(self)
         if self.model.device != device:  # Lightning notices only a move of the module itself.
             self.model.to(device)
         method = getattr(self.model, name)
@@ -204,11 +205,8 @@ class _Logged(Evaluator):
 
     def _call(self, name: str, *arguments: Any) -> Any:
         """Call a step or a hook of the module, if it has one, and receive what that logs."""
-        self.task.receiver = self
-        try:
+        with temporarily(self.task, receiver=self):
             return self.task.run(name, *arguments) if hasattr(self.task.model, name) else None
-        finally:
-            self.task.receiver = None
 
     def add(self, name: str, value: Any, size: int | None = None) -> None:
         if hasattr(value, "compute"):
@@ -226,7 +224,7 @@ class _Logged(Evaluator):
     def evaluate(self) -> dict[str, float]:
         self._call(f"on_{self.stage}_epoch_end")
         logged = collections.defaultdict(list)
-        for name, value, size in itertools.chain(*comm.all_gather(self.values)):
+        for name, value, size in comm.all_gather_items(self.values):
             logged[name].append((value, size))
         results = {
             name: statistics.fmean(*zip(*pairs, strict=True)) for name, pairs in logged.items()

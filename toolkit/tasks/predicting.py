@@ -1,6 +1,5 @@
 """Predictions for image files, from any task that has `preprocess(image)` and `predict(batch)`."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from toolkit.data import named_images
 from toolkit.utils import PredictionRequest, UserError
+from toolkit.utils.device import device_of
 
 _DEFAULT_TOP = 3
 _WIDEST = 60
@@ -30,8 +30,7 @@ def is_image_classifier(task: Any) -> bool:
 
 def predict_batch(task: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
     """Return the task's outputs (N, `width`) on the CPU, for N results of its `preprocess`."""
-    device = next(itertools.chain(task.parameters(), task.buffers()), inputs[0]).device
-    outputs: Tensor = task.predict(torch.stack(list(inputs)).to(device))
+    outputs: Tensor = task.predict(torch.stack(list(inputs)).to(device_of(task)))
     if getattr(outputs, "shape", None) != (len(inputs), width):
         raise cannot_predict(task)
     return outputs.float().cpu()

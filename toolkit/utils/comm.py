@@ -23,6 +23,7 @@ from .tree import map_tensors, tensors_in
 
 __all__ = [
     "all_gather",
+    "all_gather_items",
     "all_gather_with_grad",
     "all_reduce_sum",
     "broadcast",
@@ -137,6 +138,18 @@ def all_gather(value: T) -> list[T]:
     values: list[Any] = [None] * get_world_size()
     dist.all_gather_object(values, value, group=_group())
     return values
+
+
+def all_gather_items(items: Iterable[T]) -> list[T]:
+    """Join the items of all ranks into one list. Every rank must call this.
+
+    Args:
+        items: This rank's items, which may be any picklable objects, as for `all_gather`.
+
+    Returns:
+        The items of all ranks, in rank order.
+    """
+    return list(itertools.chain(*all_gather(list(items))))
 
 
 def all_gather_with_grad(tensor: torch.Tensor) -> torch.Tensor:
@@ -374,5 +387,4 @@ def gather_outputs(
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             logger.info("Computed the outputs of %d batches so far.", len(own))
             reported = time.monotonic()
-    outputs = itertools.chain(*all_gather(own))
-    return list(map(torch.cat, zip(*outputs, strict=True)))
+    return list(map(torch.cat, zip(*all_gather_items(own), strict=True)))

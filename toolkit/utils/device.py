@@ -5,6 +5,7 @@ No other file of the toolkit tests for a kind of device, such as CUDA, by its na
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import resource
@@ -17,9 +18,10 @@ import torch
 import torch.distributed as dist
 
 from . import comm, torch_compat
+from .attributes import temporarily
 from .errors import CAVEAT, UserError
 
-__all__ = ["half_dtype", "select", "without_autocast", "without_tf32"]
+__all__ = ["device_of", "half_dtype", "select", "without_autocast", "without_tf32"]
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +127,31 @@ def prepare_process_group(local_rank: int) -> str:
         return "gloo"
     torch.accelerator.set_device_index(local_rank % accelerator_count())
     return f"cpu:gloo,{found.type}:{backend}"
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Let torch compute on `count` CPU threads inside the block."""
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
+
+
+def device_of(module: torch.nn.Module) -> torch.device:
+    """Return the device that holds a module, for the inputs that it is to be called with.
+
+    Args:
+        module: A module. One without parameters or buffers is taken to be on the CPU.
+
+    Returns:
+        The device of its first parameter, or else of its first buffer.
+    """
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        return tensor.device
+    return CPU
 
 
 def usable_cores() -> list[int]:
@@ -266,8 +293,7 @@ def capture(device: torch.device, function: Callable[[], None]) -> Callable[[], 
         # The threads that pin batches and save checkpoints may go on using the device.
         with backend.graph(graph, stream=stream, capture_error_mode="thread_local"):
             function()
-    replay: Callable[[], None] = graph.replay
-    return replay
+    return graph.replay
 
 
 @contextlib.contextmanager
@@ -362,7 +388,9 @@ def kernel_settings(
     with contextlib.ExitStack() as undo:
         if deterministic:
             _use_deterministic_kernels(device, undo)
-        _set(torch.backends.cudnn, "benchmark", benchmark and not deterministic, undo)
+        undo.enter_context(
+            temporarily(torch.backends.cudnn, benchmark=benchmark and not deterministic)
+        )
         if device.type == "cuda":
             asked = torch.backends.cuda.matmul.fp32_precision
             if asked not in ("none", "tf32" if tf32 else "ieee"):
@@ -387,12 +415,6 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def _set(owner: object, name: str, value: object, undo: contextlib.ExitStack) -> None:
-    """Set an attribute until `undo` is closed."""
-    undo.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
-
-
 def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack) -> None:
     """Use deterministic kernels wherever torch has them, and log once each kernel that it lacks."""
     show, named = warnings.showwarning, set()
@@ -411,8 +433,8 @@ def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack)
             )
 
     # Filling every new tensor with NaN costs time, and only matters to code that reads it.
-    _set(torch.utils.deterministic, "fill_uninitialized_memory", False, undo)
-    _set(warnings, "showwarning", show_or_log, undo)
+    undo.enter_context(temporarily(torch.utils.deterministic, fill_uninitialized_memory=False))
+    undo.enter_context(temporarily(warnings, showwarning=show_or_log))
     warnings.filterwarnings("always", f".*{_NOT_DETERMINISTIC}")
     # A script that has asked torch for errors in place of warnings keeps them.
     undo.enter_context(_determinism(max(torch.get_deterministic_debug_mode(), 1)))

@@ -32,6 +32,7 @@ __all__ = [
     "new_folder",
     "open_text",
     "read_text",
+    "write_bytes",
     "write_text",
 ]
 
@@ -302,5 +303,18 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     Raises:
         RunError: If the file cannot be written.
     """
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
+    """Write a file through `atomic_write`.
+
+    Args:
+        path: The file to write. Missing folders are created.
+        data: The whole contents of the file.
+
+    Raises:
+        RunError: If the file cannot be written.
+    """
     with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(data)

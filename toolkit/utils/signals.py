@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing.resource_tracker
 import os
 import signal
 import sys
@@ -101,6 +102,22 @@ def on_waking(call: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def blocked_in_children(start_method: str | None) -> Iterator[None]:
+    """Make the processes that are started in the block begin with the stop signals blocked.
+
+    The signals stay pending, across fork and exec, until a process has installed its handlers.
+    """
+    if (start_method or multiprocessing.get_start_method()) != "fork":
+        # Start the tracker now, because starting it later would unblock the signals.
+        multiprocessing.resource_tracker.ensure_running()
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def may_interrupt() -> bool:

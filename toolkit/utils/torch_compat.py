@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils import _python_dispatch, backend_registration
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _loader_worker
+
+from .attributes import temporarily
 
 # Kernels that work on a whole list of tensors at once.
 
@@ -103,18 +106,15 @@ def saved_buffers(module: nn.Module) -> list[torch.Tensor]:
     return [b for name, b in module._buffers.items() if b is not None and name not in unsaved]
 
 
-@contextlib.contextmanager
-def without_forward_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> Iterator[None]:
+def without_forward_hooks(
+    module: nn.Module, unwanted: Callable[[Any], bool]
+) -> AbstractContextManager[None]:
     """Inside the block, remove the forward hooks and pre-hooks for which `unwanted` is true."""
-    earlier = module._forward_pre_hooks, module._forward_hooks
-    module._forward_pre_hooks, module._forward_hooks = (
+    before, after = (
         collections.OrderedDict((key, hook) for key, hook in table.items() if not unwanted(hook))
-        for table in earlier
+        for table in (module._forward_pre_hooks, module._forward_hooks)
     )
-    try:
-        yield
-    finally:
-        module._forward_pre_hooks, module._forward_hooks = earlier
+    return temporarily(module, _forward_pre_hooks=before, _forward_hooks=after)
 
 
 def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -126,14 +126,9 @@ def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[.
     module._compiled_call_impl = wrap(module._call_impl)
 
 
-@contextlib.contextmanager
-def keeping_call(module: nn.Module) -> Iterator[None]:
+def keeping_call(module: nn.Module) -> AbstractContextManager[None]:
     """On leaving the block, undo any `wrap_call` that was applied to the module inside it."""
-    earlier = module._compiled_call_impl
-    try:
-        yield
-    finally:
-        module._compiled_call_impl = earlier
+    return temporarily(module, _compiled_call_impl=module._compiled_call_impl)
 
 
 def unsaved_buffer_names(model: nn.Module) -> set[str]:
@@ -149,14 +144,9 @@ def stop_loader_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
-@contextlib.contextmanager
-def worker_info_as(info: Any) -> Iterator[None]:
+def worker_info_as(info: Any) -> AbstractContextManager[None]:
     """Make `get_worker_info()` return `info`, which may be None, within the block."""
-    earlier, _loader_worker._worker_info = _loader_worker._worker_info, info
-    try:
-        yield
-    finally:
-        _loader_worker._worker_info = earlier
+    return temporarily(_loader_worker, _worker_info=info)
 
 
 def pose_as_rank(rank: int, world_size: int) -> None:
@@ -304,8 +294,7 @@ def records_plain_autograd() -> bool:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Compute `F.linear` with oneDNN, without a gradient."""
-    y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return y
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def enable_amx() -> bool:

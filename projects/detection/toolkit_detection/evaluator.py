@@ -113,7 +113,7 @@ class CocoEvaluator(Evaluator):
         """
         from .scoring import score  # It imports pycocotools, which is an extra.
 
-        seen = list(chain(*comm.all_gather(self._seen)))
+        seen = comm.all_gather_items(self._seen)
         kinds = [key for key in _KINDS if all(key in each for each in chain(*seen))]
         self.best_metric = f"{_KINDS[kinds[-1]][1]}AP"
         if not (seen and comm.is_main_process()):

@@ -78,8 +78,7 @@ def write_onnx(task: "DetectionTask", path: Path) -> float:
     info = task.info | {"limits": task.limits}
     info.pop("blueprint", None)
     model.metadata_props.add(key="toolkit_info", value=json.dumps(info))
-    with file_io.atomic_write(path) as written:
-        written.write(model.SerializeToString())
+    file_io.write_bytes(path, model.SerializeToString())
     return max(gaps)
 
 

@@ -25,6 +25,7 @@ from toolkit.utils import (
     pictures,
     seeding,
 )
+from toolkit.utils.device import device_of
 
 from .data import Batch, Examples
 from .extractors import EXTRACTOR_REGISTRY
@@ -87,7 +88,7 @@ class GenerativeTask(ImageTask):
     @property
     def device(self) -> torch.device:
         """The device that the task's parameters are on."""
-        return next(self.parameters()).device
+        return device_of(self)
 
     def example_inputs(self) -> tuple[Any, ...] | None:
         """Return None, because a generator's inputs are not just an image."""

@@ -127,7 +127,7 @@ class Extractor:
         own: list[str] = []
         for batch in comm.interruptible(self.batches(dataset, plan)):
             own += map(digest, *batch)
-        return digest([each for shard in comm.all_gather(own) for each in shard])
+        return digest(comm.all_gather_items(own))
 
 
 def unlimited(plan: BatchPlan) -> BatchPlan:

@@ -267,7 +267,7 @@ class CausalLanguageTask(TextTask):
         for index in comm.shard(request.count or len(prompts)):
             prompt, seed = prompts[index % len(prompts)], seeding.derive_seed(request.seed, index)
             own.append(self.with_continuation(prompt, seed, **drawing))
-        texts = [text for part in comm.all_gather(own) for text in part]
+        texts = comm.all_gather_items(own)
         if not comm.is_main_process():
             return
         whole = _BETWEEN_SAMPLES.join(texts) + "\n"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from toolkit.evaluation import GatheringEvaluator
+from toolkit.evaluation import MeansEvaluator
 from toolkit.tasks import Phase
 from toolkit.utils import UserError, events
 
@@ -83,17 +83,4 @@ class PreferenceTask(CausalLanguageTask):
 
     def default_evaluators(self) -> list[Any]:
         """Return the evaluator that averages the values of `compare`."""
-        return [PairMeans()]
-
-
-class PairMeans(GatheringEvaluator):
-    """Reports the mean over all pairs of each value that `PreferenceTask.compare` returns."""
-
-    best_metric = "loss"
-
-    def select(self, inputs: Batch, outputs: Values) -> tuple[Values]:
-        return (outputs,)
-
-    def compute(self, values: Values) -> dict[str, float]:
-        means = {name: float(each.double().mean()) for name, each in values.items()}
-        return means | {"num_samples": len(values["loss"])}
+        return [MeansEvaluator()]

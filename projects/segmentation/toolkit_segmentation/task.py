@@ -1,6 +1,5 @@
 """The `segmentation` task: the `supervised` task, with a mask as each image's target."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -22,6 +21,7 @@ from toolkit.data import (
 from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
 from toolkit.utils import PredictionRequest, UserError
+from toolkit.utils.device import device_of
 
 from .evaluators import IGNORE, ImageCount, Overlays
 from .mask_files import write_masks
@@ -152,7 +152,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
             height, width = max(height, _LARGE_WINDOW), max(width, _LARGE_WINDOW)
         else:
             is_fixed = True
-        device = next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
+        device = device_of(self)
         count = self.scaling.num_classes
         return Windows(
             self._run_model, count, device, (height, width), is_fixed, self.overlap, pixels

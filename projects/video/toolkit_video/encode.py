@@ -130,5 +130,4 @@ def _encode_clip(clip: Clip, path: Path, codec: Codec, args: Namespace) -> int:
 
 def _write(path: Path, latents: Tensor, text: Tensor) -> None:
     tensors = {"latents": latents.cpu().contiguous(), "text": text.cpu().contiguous()}
-    with file_io.atomic_write(path) as file:
-        file.write(require("safetensors.torch", extra="video").save(tensors))
+    file_io.write_bytes(path, require("safetensors.torch", extra="video").save(tensors))

@@ -2,39 +2,22 @@
 
 import itertools
 import math
-from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from toolkit.evaluation import Evaluator
-from toolkit.utils import comm
+from toolkit.evaluation import MeansEvaluator
 
 _REACH = 2
 _LONGEST_SIDE = 64
 
 
-class ClipScores(Evaluator):
+class ClipScores(MeansEvaluator):
     """The mean of each score that the task's `inference` gives, over the clips that have it."""
 
-    best_metric = "loss"
     lower_is_better = ("loss", "loss_unhinted", "loss_2d", "loss_unhinted_2d")
     higher_is_better = ("consistency", "hint_match")
-
-    def reset(self) -> None:
-        self._scores: list[tuple[str, list[float]]] = []
-
-    def process(self, inputs: Any, outputs: Any) -> None:
-        self._scores += [(name, values.tolist()) for name, values in outputs.items()]
-
-    def evaluate(self) -> dict[str, float]:
-        scores: dict[str, list[float]] = defaultdict(list)
-        for name, values in itertools.chain(*comm.all_gather(self._scores)):
-            scores[name] += values
-        means = {name: sum(values) / len(values) for name, values in scores.items()}
-        return means | {"num_samples": len(scores["loss"])}
 
 
 def correlation(first: Tensor, second: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class VideoTask(Task):
         folder = self.cfg.VIDEO.BASE
         if not (self.base.pixels or Path(folder, "vae").is_dir()):
             raise UserError(f"{folder} has no vae/. If the base has moved, set VIDEO.BASE to it.")
-        return build_codec(self.base, folder, next(self.parameters()).device)
+        return build_codec(self.base, folder, device.device_of(self))
 
     def models(self) -> dict[str, Denoiser]:
         """Return the models to score by their metrics' suffix, with `_2d` under `COMPARE_2D`."""

@@ -93,7 +93,7 @@ class ImageLoader(MapLoader):
         for loaded in read_batches(self._source, maker, jobs_ahead, plan, size):
             views, targets = to_device(loaded, plan.device)
             draws = torch.from_numpy(next(jobs).draws)
-            with _one_thread() if spares_cores else contextlib.nullcontext():
+            with devices.using_threads(1) if spares_cores else contextlib.nullcontext():
                 views, targets = maker.augment(views, targets, draws)
             for first in range(0, len(draws), size):
                 own = _rows((views, targets, draws), slice(first, first + size))
@@ -127,16 +127,6 @@ class _StreamLoader(StreamLoader):
     def __init__(self, dataset: IterableDataset, plan: BatchPlan, maker: BatchMaker) -> None:
         super().__init__(dataset, plan, maker.collate)
         self.pipeline = maker.pipeline
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def build_image_loader(

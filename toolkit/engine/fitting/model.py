@@ -17,6 +17,7 @@ from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, lightning_base
 from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils.device import device_of
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
 from .settings import Config, base_config, describe
@@ -101,7 +102,7 @@ class GivenModel:
             ) from error
 
     def _sample(self, data: GivenData) -> Any:
-        device = next(self.model.parameters(), torch.empty(0)).device
+        device = device_of(self.model)
         sample = data.sample(1 if data.batch_size() == 1 else 2)
         # Copy it, because trials may change it. The data may be on a GPU before the model is.
         return map_tensors(lambda tensor: tensor.to(device, copy=True), to_device(sample, device))

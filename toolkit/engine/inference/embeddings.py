@@ -13,6 +13,7 @@ from toolkit.data import named_images
 from toolkit.modeling import forward_features
 from toolkit.tasks import Task
 from toolkit.utils import PredictionRequest, UserError, file_io
+from toolkit.utils.device import device_of
 
 
 def write_embeddings(task: Task, request: PredictionRequest) -> None:
@@ -65,7 +66,7 @@ def _embed_images(task: Any, request: PredictionRequest) -> Iterator[tuple[str, 
     files = [path for path, _ in named_images(request.inputs)]
     for batch in request.batches(files, task.preprocess):
         paths, inputs = zip(*batch, strict=True)
-        images = torch.stack(inputs).to(next(task.parameters()).device)
+        images = torch.stack(inputs).to(device_of(task))
         if hasattr(task, "embed"):
             features = task.embed(images)
         else:

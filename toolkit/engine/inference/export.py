@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from toolkit.config.components import look_up
 from toolkit.tasks import Task
-from toolkit.utils import Registry, RunError, UserError, require
-from toolkit.utils.file_io import atomic_write
+from toolkit.utils import Registry, RunError, UserError, file_io, require
 from toolkit.utils.tree import tensors_in
 
 EXPORT_REGISTRY = Registry("export format")
@@ -74,8 +73,7 @@ def write_safetensors(task: Task, path: Path, /) -> float:
     for name, tensor in library.load(data).items():
         if not torch.equal(state[name], tensor):
             raise RunError(f"The exported {name} differs from the model's. Nothing was written.")
-    with atomic_write(path) as file:
-        file.write(data)
+    file_io.write_bytes(path, data)
     return 0.0
 
 
@@ -231,8 +229,7 @@ class _Graph(nn.Module):
                         "written."
                     )
                 gap = max(gap, float((live - found).abs().max()))
-        with atomic_write(path) as file:
-            file.write(data)
+        file_io.write_bytes(path, data)
         return gap
 
 

@@ -138,7 +138,7 @@ def _fill(task: Task, deferred: dict[str, nn.Parameter]) -> None:
     from torch.distributed.tensor import distribute_tensor
 
     sources = {name: stored_source(parameter) for name, parameter in deferred.items()}
-    missing = set().union(*comm.all_gather({name for name in sources if sources[name] is None}))
+    missing = comm.all_gather_items(name for name in sources if sources[name] is None)
     for name, parameter in deferred.items():
         shard: Any = task.get_parameter(name)
         source = sources[name]

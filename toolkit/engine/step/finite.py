@@ -1,7 +1,5 @@
 """Detecting a NaN or infinite loss or gradient, without waiting for the GPU at every step."""
 
-import itertools
-
 import torch
 
 from toolkit.checkpoint.shards import local
@@ -37,7 +35,7 @@ class FiniteGuard:
         own, self.storage.not_finite = self.storage.not_finite[:1], []
         if not comm.any_rank(bool(own))[0]:
             return None
-        found = itertools.chain(*comm.all_gather(own))
+        found = comm.all_gather_items(own)
         first = min(found, key=lambda entry: (entry.step, "gradient" in entry.name))
         problem = f"At step {first.step}, {first.name} is {first.value}."
         if not (may_skip and self.allowed_skips):

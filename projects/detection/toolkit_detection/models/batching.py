@@ -1,6 +1,5 @@
 """From a step's images of any sizes to normalised tensors of one size."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -99,7 +98,7 @@ class SharedPadding(HookBase):
     def before_step(self) -> None:
         batches = [chunk.batch for chunk in self.trainer.chunks]
         own = [image.shape[1:] for images, _ in batches for image in images]
-        heights, widths = zip(*itertools.chain(*comm.all_gather(own)), strict=True)
+        heights, widths = zip(*comm.all_gather_items(own), strict=True)
         for _, targets in batches:
             for target in targets:
                 target["padded_size"] = max(heights), max(widths)

@@ -134,7 +134,6 @@ def _named_tokenizer(cfg: CfgNode, training: list[Source], earlier: Info) -> Tok
             for _, text in source.lines():
                 found.update(text)
         # Half of a surrogate pair is no character. It is refused when its text is read.
-        with file_io.atomic_write(path) as file:
-            file.write("".join(sorted(found)).encode(errors="ignore"))
+        file_io.write_bytes(path, "".join(sorted(found)).encode(errors="ignore"))
     is_one_document = len(training) == 1 and not training[0].table
     return Characters(path.read_bytes().decode(), has_end=not is_one_document)
