@@ -19,7 +19,8 @@ from toolkit.config import load_config
 from toolkit.data import DATASET_REGISTRY
 from toolkit.engine import DefaultTrainer, load_task
 from toolkit_hsivi import TEACHER_REGISTRY, Hierarchy, Teacher
-from toolkit_hsivi.grid import alpha_bars, time_grid
+from toolkit_hsivi.hierarchy import time_grid
+from toolkit_hsivi.teachers import alpha_bars
 
 SAMPLES = 2000
 # The learning rates of phi and f for each student. The noise scales keep the recipe's rate.

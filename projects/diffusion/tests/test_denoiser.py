@@ -100,6 +100,8 @@ def test_schedules():
     assert [exponential(10, min_factor=0.2)(step) for step in (0, 20, 90)] == [1, 0.25, 0.2]
     with pytest.raises(ValueError, match="warmup is a factor"):
         inverse(warmup=100)
+    with pytest.raises(ValueError, match="decay must be above 0"):
+        exponential(10, decay=0)
 
 
 def test_channel_weights_multiply_each_channels_error():

@@ -65,6 +65,13 @@ def test_bad_statistics_are_refused(tmp_path, arrays, message):
         read_statistics(tmp_path / "bad.npz")
 
 
+def test_statistics_may_have_any_byte_order(tmp_path):
+    arrays = {"mu": np.arange(2), "sigma": np.eye(2), "features": np.ones((3, 2))}
+    np.savez(tmp_path / "big.npz", **{name: each.astype(">f8") for name, each in arrays.items()})
+    read = read_statistics(tmp_path / "big.npz")
+    assert [each.tolist() for each in read] == [each.tolist() for each in arrays.values()]
+
+
 def test_class_accuracy_matches_classes_by_name():
     class Judge(Pixels):
         classes = ("bright", "dark")

@@ -205,6 +205,13 @@ def test_mistakes_are_refused(train, options, message):
         train(*options)
 
 
+def test_only_an_evaluation_refuses_likelihoods_without_images(configure):
+    cfg = configure("LIKELIHOOD.COUNT", 2, "FID.STATISTICS", "a.npz", "DATASETS.TEST", "[]")
+    task = DiffusionTask(cfg, DiffusionTask.describe(cfg, DiffusionTask.build_train_dataset(cfg)))
+    with pytest.raises(UserError, match="needs images to score"):
+        task.build_eval_datasets("TEST")
+
+
 def test_classes_need_labels(train, photos):
     with pytest.raises(UserError, match="TRAIN has no classes"):
         train("DATASETS.TRAIN", str(photos / "dark"))

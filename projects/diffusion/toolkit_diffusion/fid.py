@@ -41,8 +41,8 @@ def read_statistics(path: str) -> Statistics:
     """Read a `.npz` file, and refuse it if its arrays are missing, misshapen or not finite."""
     try:
         with np.load(file_io.local_path(path), allow_pickle=False) as file:
-            mu, sigma = (torch.tensor(file[name]).double() for name in ("mu", "sigma"))
-            features = torch.tensor(file["features"]) if "features" in file else None
+            mu, sigma = (torch.tensor(file[name].astype(float)) for name in ("mu", "sigma"))
+            features = torch.tensor(file["features"].astype("f4")) if "features" in file else None
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         reason = getattr(error, "strerror", None) or "it is no .npz file of the arrays mu and sigma"
         raise UserError(f"Cannot read the statistics in {path}: {reason}.") from None

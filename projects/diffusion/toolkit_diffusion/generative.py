@@ -13,7 +13,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, align, holds_out, image_eval_batches, index_of
 from toolkit.engine import HookBase
 from toolkit.evaluation import collect_metrics
-from toolkit.tasks import ImageTask
+from toolkit.tasks import ImageTask, Info, Results
 from toolkit.utils import (
     ArgumentParser,
     SampleRequest,
@@ -56,7 +56,7 @@ class GenerativeTask(ImageTask):
             images that are scaled to [-1, 1].
     """
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         if {*self.spec.mean, *self.spec.std} != {0.5} or self.spec.crop_fraction != 1:
             raise UserError(
@@ -247,7 +247,7 @@ class GenerativeTask(ImageTask):
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
-    ) -> dict[str, dict[str, float]]:
+    ) -> Results:
         """Draw `SAMPLING.EVAL_COUNT` samples for each dataset, and score them.
 
         Evaluators receive each batch's conditions as inputs, and its samples as outputs. Given an

@@ -48,6 +48,8 @@ def exponential(
         min_factor: The lowest factor, before the warm-up is applied.
 
     Raises:
-        ValueError: Unless 0 <= `warmup` < 1.
+        ValueError: If `decay` is 0, or unless 0 <= `warmup` < 1.
     """
+    if not decay:
+        raise ValueError("decay must be above 0, or the rate would be 0 from the second step")
     return _warmed(lambda step: decay ** (step / num_steps), warmup, min_factor)

@@ -14,7 +14,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, MapLoader, TrainLoader, describe_images, index_of
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.tasks import TASK_REGISTRY, Info, Phase, Results
 from toolkit.utils import (
     ArgumentParser,
     SampleRequest,
@@ -65,7 +65,7 @@ class DiffusionTask(GenerativeTask):
 
     model: Denoiser
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         keys = cfg.DIFFUSION
         self.encoder = self.build(ENCODER_REGISTRY, keys.ENCODER, "DIFFUSION.ENCODER")
@@ -133,15 +133,6 @@ class DiffusionTask(GenerativeTask):
                 f"SAMPLING.GUIDANCE_INTERVAL is {interval}. Give a lower and a higher noise level, "
                 f"such as [0, 5], that overlap sampling's {keys.SIGMA_MIN} to {keys.SIGMA_MAX}."
             )
-        if cfg.LIKELIHOOD.COUNT:
-            require("scipy", extra="diffusion")
-            if cfg.DISTRIBUTED.FSDP:
-                raise UserError(
-                    "LIKELIHOOD.COUNT does not work with DISTRIBUTED.FSDP. Set it afterwards, with "
-                    "--eval-only and DISTRIBUTED.FSDP false."
-                )
-            if cfg.FID.STATISTICS and not cfg.DATASETS.TEST:
-                raise UserError("LIKELIHOOD.COUNT needs images to score. Set DATASETS.TEST.")
         weights = list(keys.CHANNEL_WEIGHTS)
         if weights and (len(weights) != self.shape[0] or not any(weights)):
             raise UserError(
@@ -302,9 +293,23 @@ class DiffusionTask(GenerativeTask):
 
     # Likelihood
 
+    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+        """Also raise a UserError if `LIKELIHOOD.COUNT` asks for what cannot be scored."""
+        cfg = self.cfg
+        if cfg.LIKELIHOOD.COUNT:
+            require("scipy", extra="diffusion")
+            if cfg.DISTRIBUTED.FSDP:
+                raise UserError(
+                    "LIKELIHOOD.COUNT does not work with DISTRIBUTED.FSDP. Set it afterwards, with "
+                    "--eval-only and DISTRIBUTED.FSDP false."
+                )
+            if cfg.FID.STATISTICS and not cfg.DATASETS.TEST:
+                raise UserError("LIKELIHOOD.COUNT needs images to score. Set DATASETS.TEST.")
+        return super().build_eval_datasets(split)
+
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
-    ) -> dict[str, dict[str, float]]:
+    ) -> Results:
         """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set.
 
         That is the mean bits per dimension of some images, each under its own conditions and

@@ -9,9 +9,10 @@ from torch import nn
 
 from toolkit.config import Timeline
 from toolkit_hsivi import Hierarchy, HsiviTask
-from toolkit_hsivi.grid import alpha_bars, time_grid
+from toolkit_hsivi.hierarchy import time_grid
 from toolkit_hsivi.objective import draw_batch
 from toolkit_hsivi.schedules import Cosine, Stepped
+from toolkit_hsivi.teachers import alpha_bars
 
 ALPHAS = alpha_bars().float()
 

@@ -13,7 +13,7 @@ from toolkit.config import load_config
 from toolkit.engine import load_task
 from toolkit.utils import UserError
 from toolkit_hsivi.conversion import DDPM_TORCH, IMPROVED, convert, read_config
-from toolkit_hsivi.grid import alpha_bars
+from toolkit_hsivi.teachers import alpha_bars
 from toolkit_hsivi.unet_teachers import UNetTeacher, ddpm_torch, improved_diffusion
 
 pytest.importorskip("diffusers")
@@ -288,6 +288,7 @@ def test_a_wrong_file_is_answered_with_the_layout(tmp_path):
     for content, problem in [
         ({"epoch": 3}, "unknown tensor epoch"),
         ({}, "no tensor for"),
+        (weights | {"out_conv.2.weight": 3}, "does not hold this teacher"),
         (ImprovedUNet().state_dict(), r"unknown tensor time_embed\.0"),
         ({k: v for k, v in weights.items() if k != "middle.2.fc.bias"}, "Missing.*mid_block"),
         (weights | {"in_conv.bias": torch.zeros(5)}, r"conv_in\.bias.*\[5\]"),

@@ -15,7 +15,7 @@ from toolkit.engine import DefaultTrainer, HookBase, load_task
 from toolkit.testing import check_config
 from toolkit.utils import UserError
 from toolkit_hsivi import TEACHER_REGISTRY, Teacher
-from toolkit_hsivi.grid import alpha_bars
+from toolkit_hsivi.teachers import alpha_bars
 
 
 class GaussianTeacher(Teacher):

@@ -8,7 +8,7 @@ from toolkit.engine import load_task
 from toolkit.utils import UserError
 from toolkit_diffusion import Condition
 from toolkit_hsivi import Hierarchy
-from toolkit_hsivi.grid import time_grid
+from toolkit_hsivi.hierarchy import time_grid
 from toolkit_hsivi.unet_teachers import pipeline
 
 ON_IMAGES = [

@@ -6,7 +6,7 @@ from pytest import approx
 from torch import distributions
 
 from toolkit_hsivi import Hierarchy
-from toolkit_hsivi.grid import time_grid
+from toolkit_hsivi.hierarchy import time_grid
 from toolkit_hsivi.toy.mixture import MixtureTeacher
 from toolkit_hsivi.toy.points import ToyPoints, gaussian_centres, jensen_shannon
 

@@ -8,6 +8,15 @@ from torch import Tensor, nn
 from toolkit_diffusion import Noise, per_sample
 
 
+def time_grid(skip_type: str, points: int, steps: int = 1000) -> list[int]:
+    """Return `points` rising times from 0. A sampler calls its network once for each gap."""
+    if skip_type == "uniform":
+        return [k * (steps // points) for k in range(points)]
+    # On a fine grid, the first few times would round to the same value, giving a layer with no
+    # noise. `max` keeps them apart.
+    return [max(k, round(0.8 * steps * (k / (points - 1)) ** 2)) for k in range(points)]
+
+
 class Hierarchy(nn.Module):
     """A sampler of Gaussian layers, in which layer k maps x_{k+1} to a distribution over x_k.
 

@@ -12,12 +12,11 @@ from toolkit.data import BatchPlan
 from toolkit.engine import load_task
 from toolkit.modeling import pretrained_weights_wanted
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.tasks import TASK_REGISTRY, Info, Phase, Results
 from toolkit.utils import UserError
 from toolkit_diffusion import Batch, GenerativeTask, Noise, add_config
 
-from .grid import time_grid
-from .hierarchy import Hierarchy
+from .hierarchy import Hierarchy, time_grid
 from .objective import draw_batch
 from .teachers import TEACHER_REGISTRY, Blueprint, Teacher
 
@@ -45,7 +44,7 @@ class HsiviTask(GenerativeTask):
     model: Hierarchy
     needs_data = False
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         # These keys exist because the diffusion project is loaded, but would have no effect.
         defaults = CfgNode()
@@ -177,7 +176,7 @@ class HsiviTask(GenerativeTask):
 
     def evaluate(
         self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
-    ) -> dict[str, dict[str, float]]:
+    ) -> Results:
         """Score the sampler. The final evaluation also scores the teacher under DDIM.
 
         Each count in `HSIVI.DDIM_STEPS` adds the results `<dataset>_ddim<steps>`, which use the

@@ -1,10 +1,12 @@
 """The pretrained diffusion models that HSIVI learns from, all seen as noise predictors."""
 
 import copy
+import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
@@ -12,15 +14,25 @@ from toolkit.engine import load_task
 from toolkit.utils import Registry
 from toolkit_diffusion import Condition, DiffusionTask, build_denoiser, per_sample
 
-from .grid import Schedule, alpha_bars
-
 Blueprint = dict[str, Any]
+Schedule = Literal["linear", "cosine"]
 
 TEACHER_REGISTRY = Registry("teacher")
 """The choices for `HSIVI.TEACHER`. Entries are subclasses of `Teacher`.
 
 An entry that reads files should also take the argument `blueprint`; see `Teacher`.
 """
+
+
+def alpha_bars(schedule: Schedule = "linear", steps: int = 1000) -> Tensor:
+    """The share of the variance that is still signal after each of `steps` steps, in float64."""
+    if schedule == "linear":
+        betas = torch.linspace(1e-4, 0.02, steps, dtype=torch.double)
+    else:
+        progress = torch.linspace(0, 1, steps + 1, dtype=torch.double)
+        signal = torch.cos((progress + 0.008) / 1.008 * math.pi / 2) ** 2
+        betas = (1 - signal[1:] / signal[:-1]).clamp(max=0.999)
+    return torch.cumprod(1 - betas, dim=0)
 
 
 class Teacher(nn.Module):

@@ -12,8 +12,7 @@ from toolkit.modeling import hub
 from toolkit.utils import UserError, file_io, require
 
 from .conversion import DDPM_TORCH, IMPROVED, Layout, Weights, convert, read_config
-from .grid import Schedule
-from .teachers import TEACHER_REGISTRY, Blueprint, Teacher
+from .teachers import TEACHER_REGISTRY, Blueprint, Schedule, Teacher
 
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 
@@ -149,7 +148,7 @@ def _convert(
         config = read_config(weights) | layout.options | {"sample_size": size}
         scheduler = {"beta_schedule": _BETAS[schedule]}
         teacher = UNetTeacher({"unet": config, "scheduler": scheduler, "heads": heads}, weights)
-    except (UserError, ValueError, KeyError, RuntimeError, AttributeError) as error:
+    except (UserError, ValueError, KeyError, RuntimeError, AttributeError, TypeError) as error:
         problem = f"it has no tensor for diffusers' {error}" if type(error) is KeyError else error
         raise UserError(
             f"{checkpoint} does not hold this teacher: {textwrap.shorten(str(problem), 400)}. Set "

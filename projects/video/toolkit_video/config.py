@@ -4,7 +4,7 @@ import functools
 
 from toolkit.config import CfgNode
 
-from .solvers import SOLVER_REGISTRY
+from .diffusion import SOLVER_REGISTRY
 
 
 def add_config(cfg: CfgNode) -> None:

@@ -1,7 +1,7 @@
 """The `video` task, which learns to denoise a clip given its caption and its first frame."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from toolkit.config import CfgNode, build_component
 from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, Task
+from toolkit.tasks import TASK_REGISTRY, Info, Task
 from toolkit.utils import (
     ArgumentParser,
     SampleRequest,
@@ -50,7 +50,7 @@ class VideoTask(Task):
 
     model: VideoUNet
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         video = cfg.VIDEO
         if cfg.MODEL.NAME.lower() == "resnet":

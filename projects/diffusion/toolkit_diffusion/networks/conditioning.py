@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..condition import Condition
+from ..condition import NO_CONDITION, Condition
 
 AUGMENTATION_WIDTH = 9
 
@@ -89,14 +89,34 @@ class Blocks(nn.ModuleList):
         return x
 
 
-def join_image_condition(x: Tensor, condition: Condition, channels: int) -> Tensor:
-    """Append the image condition to `x`, or zeros where there is none."""
-    if not channels:
-        return x
-    image = condition.image
-    if image is None:
-        image = x.new_zeros(len(x), channels, *x.shape[2:])
-    return torch.cat([x, image], dim=1)
+class PatchNetwork(nn.Module):
+    """The base class of the networks, which read patches of the image and its image condition.
+
+    A subclass has the modules `mapping`, `stem` and `head`, and implements `transform`.
+    """
+
+    mapping: nn.Module
+
+    def __init__(self, patch_size: int, condition_channels: int) -> None:
+        super().__init__()
+        self.patch_size, self.condition_channels = patch_size, condition_channels
+
+    def no_weight_decay(self) -> set[str]:
+        """Return the names of the input and output projections, which get no weight decay."""
+        return {"stem.weight", "head.weight"}
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
+        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
+        if self.condition_channels:
+            image = condition.image
+            if image is None:
+                image = x.new_zeros(len(x), self.condition_channels, *x.shape[2:])
+            x = torch.cat([x, image], dim=1)
+        return self.transform(x, self.mapping(sigma, condition), condition)
+
+    def transform(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
+        """Compute the outputs from the joined images and the mapping network's output."""
+        raise NotImplementedError
 
 
 class Attention(nn.Module):

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from toolkit.config import Count
 
-from ..condition import NO_CONDITION, Condition
+from ..condition import Condition
 from .conditioning import (
     AUGMENTATION_WIDTH,
     Attention,
     Blocks,
+    PatchNetwork,
     class_rows,
-    join_image_condition,
     levels_with_tokens,
     random_frequencies,
     zeroed,
@@ -152,7 +152,7 @@ class SplitWithSkip(nn.Module):
         return skip + self.share * (split(self.projection(x), 2) - skip)
 
 
-class Hourglass(nn.Module):
+class Hourglass(PatchNetwork):
     """An hourglass transformer for diffusion, which merges 2×2 tokens into one at each level.
 
     The diffusion task supplies the arguments from `in_channels` to `augmented`. The output is zero
@@ -204,7 +204,7 @@ class Hourglass(nn.Module):
         mapping_width: Count = 256,
         dropout: float | Sequence[float] = 0.0,
     ) -> None:
-        super().__init__()
+        super().__init__(patch_size, condition_channels)
         last = len(widths) - 1
         sides = [8] * last + [0] if windows is None else windows
         rates = dropout if isinstance(dropout, Sequence) else [dropout] * len(widths)
@@ -243,7 +243,6 @@ class Hourglass(nn.Module):
                 for number in range(first, first + depths[level])
             )
 
-        self.patch_size, self.condition_channels = patch_size, condition_channels
         self.mapping = ResidualMapping(mapping_width, num_classes)
         area = patch_size**2
         self.stem = nn.Linear((in_channels + condition_channels) * area, widths[0], bias=False)
@@ -257,18 +256,11 @@ class Hourglass(nn.Module):
         self.norm = RMSNorm(widths[0])
         self.head = zeroed(nn.Linear(widths[0], (out_channels or in_channels) * area, bias=False))
 
-    def no_weight_decay(self) -> set[str]:
-        """Return the names of the input and output projections, which get no weight decay."""
-        return {"stem.weight", "head.weight"}
-
     def lr_multipliers(self) -> dict[str, float]:
         """Return the factor of 1/3 on the mapping network's learning rate."""
         return {"mapping": 1 / 3}
 
-    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
-        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
-        style = self.mapping(sigma, condition)
-        x = join_image_condition(x, condition, self.condition_channels)
+    def transform(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
         x = self.stem(merge(x.permute(0, 2, 3, 1), self.patch_size))
         skips = []
         for blocks, projection in zip(self.down, self.merges, strict=False):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from toolkit.config import Count
 
-from ..condition import NO_CONDITION, Condition
-from .conditioning import Attention, Blocks, MappingNetwork, join_image_condition, zeroed
+from ..condition import Condition
+from .conditioning import Attention, Blocks, MappingNetwork, PatchNetwork, zeroed
 
 
 class AdaptiveLayerNorm(nn.Module):
@@ -46,7 +46,7 @@ class TransformerBlock(nn.Module):
         return x + self.mlp(self.mlp_norm(x, style))
 
 
-class DiffusionTransformer(nn.Module):
+class DiffusionTransformer(PatchNetwork):
     """A transformer over image patches for diffusion, with learned positions.
 
     The diffusion task supplies the arguments from `in_channels` to `augmented`. The output is zero
@@ -87,13 +87,12 @@ class DiffusionTransformer(nn.Module):
         mapping_width: Count = 256,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__()
+        super().__init__(patch_size, condition_channels)
         if any(side % patch_size for side in image_size):
             raise ValueError(
                 f"images of {image_size[0]}x{image_size[1]} cannot be cut into patches of "
                 f"{patch_size}. Set INPUT.SIZE or patch_size so that they can"
             )
-        self.patch_size, self.condition_channels = patch_size, condition_channels
         area = patch_size**2
         self.mapping = MappingNetwork(mapping_width, num_classes, augmented)
         self.stem = nn.Linear((in_channels + condition_channels) * area, width)
@@ -110,10 +109,7 @@ class DiffusionTransformer(nn.Module):
         """Return the names of the projections and positions, which get no weight decay."""
         return {"stem.weight", "head.weight", "positions"}
 
-    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
-        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
-        style = self.mapping(sigma, condition)
-        x = join_image_condition(x, condition, self.condition_channels)
+    def transform(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
         patches = F.pixel_unshuffle(x, self.patch_size)
         hidden = self.stem(patches.flatten(2).mT) + self.positions
         hidden = self.head(self.norm(self.blocks(hidden, style, condition), style))

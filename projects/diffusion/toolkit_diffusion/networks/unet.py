@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from toolkit.config import Count
 
-from ..condition import NO_CONDITION, Condition
+from ..condition import Condition
 from .conditioning import (
     Attention,
     Blocks,
     MappingNetwork,
-    join_image_condition,
+    PatchNetwork,
     level_numbers,
     levels_with_tokens,
     orthogonal,
@@ -81,7 +81,7 @@ def resample(x: Tensor, up: bool) -> Tensor:
     return F.conv2d(padded, kernel, stride=2, groups=channels)
 
 
-class DiffusionUNet(nn.Module):
+class DiffusionUNet(PatchNetwork):
     """A U-Net for diffusion, in the design of k-diffusion.
 
     The diffusion task supplies the arguments from `in_channels` to `augmented`. The output is zero
@@ -128,7 +128,7 @@ class DiffusionUNet(nn.Module):
         mapping_width: Count = 256,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__()
+        super().__init__(patch_size, condition_channels)
         levels = len(channels)
         if not levels or len(depths) != levels:
             raise ValueError(
@@ -157,7 +157,6 @@ class DiffusionUNet(nn.Module):
                 inputs = width
             return blocks
 
-        self.patch_size, self.condition_channels = patch_size, condition_channels
         self.mapping = MappingNetwork(mapping_width, num_classes, augmented)
         area = patch_size**2
         self.stem = nn.Conv2d((in_channels + condition_channels) * area, channels[0], 1)
@@ -168,14 +167,7 @@ class DiffusionUNet(nn.Module):
             self.up.append(stack(level, width if level == levels - 1 else 2 * width, finer))
         self.head = zeroed(nn.Conv2d(channels[0], (out_channels or in_channels) * area, 1))
 
-    def no_weight_decay(self) -> set[str]:
-        """Return the names of the input and output projections, which get no weight decay."""
-        return {"stem.weight", "head.weight"}
-
-    def forward(self, x: Tensor, sigma: Tensor, condition: Condition = NO_CONDITION) -> Tensor:
-        """Map images (B, C, H, W) at noise levels (B,) to outputs (B, out_channels, H, W)."""
-        style = self.mapping(sigma, condition)
-        x = join_image_condition(x, condition, self.condition_channels)
+    def transform(self, x: Tensor, style: Tensor, condition: Condition) -> Tensor:
         x = self.stem(F.pixel_unshuffle(x, self.patch_size))
         skips = []
         for level, blocks in enumerate(self.down):

@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..grid import alpha_bars
-from ..teachers import TEACHER_REGISTRY, Teacher
+from ..teachers import TEACHER_REGISTRY, Teacher, alpha_bars
 from .points import GAUSSIAN_STD, gaussian_centres
 
 
