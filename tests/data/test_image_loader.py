@@ -16,6 +16,7 @@ from toolkit.data import (
     ResidentImages,
     build_augmentations,
     build_image_loader,
+    describe_images,
     image_eval_batches,
 )
 from toolkit.data.images.batching import BatchMaker
@@ -224,6 +225,12 @@ def test_a_transform_that_would_leave_the_mask_behind_is_refused(listed):
         (Items(), "[cutout, RandAugment]", "list RandAugment before Cutout"),
         (Items(), "[Normalize]", "INPUT.MEAN"),
         (Items(), "[{NAME: mixup, ARGS: {alpha: 0}}]", "AUGMENTATIONS.0.*alpha is 0.* above 0"),
+        (Items(), "[{NAME: mixup, ARGS: {alpha: .inf}}]", "alpha is inf"),
+        (Items(), "[{NAME: random_resized_crop, ARGS: {ratio: [1, .inf]}}]", "ratio must be"),
+        (Items(), "[{NAME: random_erasing, ARGS: {tries: 5000}}]", "from 1 to 1000"),
+        (Items(), "[dual_cutout, color_jitter]", "hue needs RGB"),
+        (Items(targets=[[1] * (1 + i) for i in range(20)]), "[]", "same length for every image"),
+        (Items(targets=[[[1], [1, 2]]] * 20), "[]", "label must be a number"),
         (Items(), "[RandAugmnet]", "Did you mean RandAugment"),
         (Items(), [lambda image: image + 0.5], "divide by 255"),
         (Items(), [lambda image: None], "must return one image"),
@@ -236,6 +243,11 @@ def test_a_transform_that_would_leave_the_mask_behind_is_refused(listed):
 def test_mistakes_are_explained(dataset, listed, message):
     with pytest.raises(UserError, match=message):
         take(dataset, listed)
+
+
+def test_an_interpolation_that_a_dataset_or_model_prefers_is_checked():
+    with pytest.raises(UserError, match=r"INPUT.INTERPOLATION must be .*lanczos"):
+        describe_images(get_cfg(), resident(), {"interpolation": "lanczos"})
 
 
 @pytest.mark.parametrize("size", [(50, 37), (31, 90)])

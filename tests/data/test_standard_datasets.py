@@ -122,6 +122,34 @@ def test_a_cut_idx_file_is_named(cfg, tmp_path, suffix):
         build_dataset(cfg, "mnist_test")
 
 
+@pytest.mark.parametrize(
+    ("header", "count"),
+    [((0x0901, 4), 4), ((0x0801, 2**32 - 1), 4), ((0x0801, 4), 5)],
+    ids=["signed", "huge", "too long"],
+)
+def test_an_idx_file_with_a_wrong_header_is_named(cfg, tmp_path, header, count):
+    write_idx(tmp_path / "root/mnist")
+    content = gzip.compress(struct.pack(">2I", *header) + bytes(count))
+    (tmp_path / "root/mnist/t10k-labels-idx1-ubyte.gz").write_bytes(content)
+    with pytest.raises(UserError, match=r"t10k-labels.*Delete it"):
+        build_dataset(cfg, "mnist_test")
+
+
+def test_a_wrong_cifar_archive_is_named(cfg, tmp_path, monkeypatch):
+    write_cifar10(tmp_path / "source")
+    (tmp_path / "source/data_batch_3").unlink()
+    (tmp_path / "root/cifar10").mkdir(parents=True)
+    with tarfile.open(tmp_path / "root/cifar10/cifar-10-python.tar.gz", "w:gz") as tar:
+        tar.add(tmp_path / "source", "./cifar-10-batches-py")
+    with pytest.raises(UserError, match=r"python.tar.gz: it lacks .*data_batch_3"):
+        build_dataset(cfg, "cifar10_train")
+    with monkeypatch.context() as patch:
+        patch.setattr(standard, "_MAX_FILE_BYTES", 1000)
+        with pytest.raises(UserError, match=r"python.tar.gz: .*test_batch is not a file of"):
+            build_dataset(cfg, "cifar10_test")
+    assert_holds(build_dataset(cfg, "cifar10_test"), PIXELS)
+
+
 def test_missing_files_are_downloaded_once(cfg, served, monkeypatch):
     write_idx(served)
     resources = [(path.name, md5(path)) for path in served.iterdir()]

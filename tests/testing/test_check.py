@@ -39,7 +39,7 @@ class MeanOfMeans(Evaluator):
         self.means.append(outputs.mean().item())
     def evaluate(self):
         means = sum(toy.comm.all_gather(self.means), [])
-        return {"mean": sum(means) / len(means)}
+        return {"method": "by batch", "undefined": float("nan"), "mean": sum(means) / len(means)}
 """
 
 

@@ -1,6 +1,7 @@
 """Annotations that limit a component's numeric argument. `build_component` enforces them."""
 
 import math
+import sys
 from typing import Annotated, NamedTuple
 
 
@@ -15,11 +16,11 @@ class Limits(NamedTuple):
 Count = Annotated[int, Limits(1, math.inf, "a whole number of at least 1")]
 """The annotation for an argument that takes a whole number of at least 1."""
 
-Positive = Annotated[float, Limits(math.ulp(0), math.inf, "a number above 0")]
-"""The annotation for an argument that takes a number above 0."""
+Positive = Annotated[float, Limits(math.ulp(0), sys.float_info.max, "a number above 0")]
+"""The annotation for an argument that takes a finite number above 0."""
 
-NonNegative = Annotated[float, Limits(0, math.inf, "a number of at least 0")]
-"""The annotation for an argument that takes a number of at least 0."""
+NonNegative = Annotated[float, Limits(0, sys.float_info.max, "a number of at least 0")]
+"""The annotation for an argument that takes a finite number of at least 0."""
 
 Share = Annotated[float, Limits(0, 1, "a number from 0 to 1")]
 """The annotation for an argument that takes a number from 0 to 1."""

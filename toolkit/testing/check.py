@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from toolkit.config import load_config
 from toolkit.runs.folder import FINAL
 from toolkit.utils import UserError
@@ -231,7 +229,11 @@ class _Checks:
         for name, metrics in one.items():
             for metric, value in metrics.items():
                 other = two.get(name, {}).get(metric, math.nan)
-                if not np.isclose(value, other, rtol=1e-4, atol=1e-6, equal_nan=True):
+                # A metric may also be a text, a count or NaN, which must be the same.
+                is_close = isinstance(value, float) and math.isclose(
+                    value, other, rel_tol=1e-4, abs_tol=1e-6
+                )
+                if str(value) != str(other) and not is_close:
                     raise Failure(
                         f"{name}/{metric} is {value} on one process and {other} on two. An "
                         "evaluator must combine sums and counts from all ranks (comm.all_gather)."

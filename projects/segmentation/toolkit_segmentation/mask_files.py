@@ -1,55 +1,19 @@
-"""`toolkit predict`: a PNG mask for each image, at its size and under its name."""
+"""`toolkit predict`: the names of the PNG files that the masks are written to."""
 
 import os
-import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image
-
 from toolkit.data import named_images
-from toolkit.utils import PredictionRequest, UserError, file_io, pictures
-
-from .evaluators import overlay
-from .scaling import Scaling
-from .windows import Windows
-
-_ROWS_AT_ONCE = 256
+from toolkit.utils import PredictionRequest, UserError, file_io
 
 
-def write_masks(
-    request: PredictionRequest,
-    scaling: Scaling,
-    windows: Windows,
-    classes: Sequence[str],
-    values: Sequence[int],
-) -> None:
-    """Write grey PNGs in which class i has the value `values[i]`, and with `draw`, overlays.
+def plan_files(request: PredictionRequest) -> list[tuple[str, list[Path]]]:
+    """List each image with the file for its mask and, with `draw`, that for its overlay.
 
     Raises:
-        UserError: before anything is written, if two results would share a file, or if one would
-            replace a file that this command did not write.
+        UserError: if two results would share a file, or if one would replace a file that this
+            command did not write.
     """
-    request.refuse_all_but("draw")
-    jobs = _plan(request)
-    stored = np.array(values, np.min_scalar_type(max(values)))
-    request.batch_size = 1  # The images may be large, and their windows are batched instead.
-    for (((_, files), whole),) in request.batches(jobs, lambda job: scaling.whole(job[0])):
-        mask = windows.segment(whole.scaled, whole.size)
-        pictures.write_png(files[0], Image.fromarray(stored[mask.numpy()]))
-        if request.draw:
-            parts = map(overlay, whole.image[0].split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE))
-            pictures.write_png(files[1], torch.cat(list(parts), dim=1))
-    if request.done:
-        legend = ", ".join(f"{value} {name}" for value, name in zip(values, classes, strict=True))
-        legend = textwrap.shorten(legend, 200)
-        print(f"Wrote {request.done} mask(s) to {request.output}. Their values: {legend}")
-
-
-def _plan(request: PredictionRequest) -> list[tuple[str, list[Path]]]:
-    """List each image with the file for its mask and, with `draw`, that for its overlay."""
     output = Path(request.output or "-").expanduser()
     is_file = output.is_file() or output.suffix.lower() in (".csv", ".json", ".png")
     if str(output) == "-" or is_file:

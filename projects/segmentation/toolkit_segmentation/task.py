@@ -1,10 +1,13 @@
 """The `segmentation` task: the `supervised` task, with a mask as each image's target."""
 
+import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
@@ -20,16 +23,17 @@ from toolkit.data import (
 )
 from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
-from toolkit.utils import PredictionRequest, UserError
+from toolkit.utils import PredictionRequest, UserError, pictures
 from toolkit.utils.device import device_of
 
-from .evaluators import IGNORE, ImageCount, Overlays
-from .mask_files import write_masks
+from .evaluators import IGNORE, ImageCount, Overlays, overlay
+from .mask_files import plan_files
 from .scaling import RandomWindows, Scaling
 from .whole_masks import WholeBatch, whole_batches
 from .windows import Windows
 
 _LARGE_WINDOW = 512
+_ROWS_AT_ONCE = 256
 
 
 @TASK_REGISTRY.register(name="segmentation")
@@ -198,6 +202,20 @@ class SegmentationTask(ImageTask, SupervisedTask):
         return self._windows(8).segment(whole.scaled, whole.size).long()
 
     def write_predictions(self, request: PredictionRequest) -> None:
+        """Write a grey PNG of class values for each image, and with `draw`, an overlay."""
+        request.refuse_all_but("draw")
+        jobs, windows = plan_files(request), self._windows(request.batch_size)
         classes = self.info["classes"]
         values = self.info.get("mask_values", range(len(classes)))
-        write_masks(request, self.scaling, self._windows(request.batch_size), classes, values)
+        stored = np.array(values, np.min_scalar_type(max(values)))
+        request.batch_size = 1  # The images may be large, and their windows are batched instead.
+        for (((_, files), whole),) in request.batches(jobs, lambda job: self.scaling.whole(job[0])):
+            mask = windows.segment(whole.scaled, whole.size)
+            pictures.write_png(files[0], Image.fromarray(stored[mask.numpy()]))
+            if request.draw:
+                strips = whole.image[0].split(_ROWS_AT_ONCE, 1), mask.split(_ROWS_AT_ONCE)
+                pictures.write_png(files[1], torch.cat(list(map(overlay, *strips)), dim=1))
+        if request.done:
+            pairs = zip(values, classes, strict=True)
+            legend = textwrap.shorten(", ".join(f"{value} {name}" for value, name in pairs), 200)
+            print(f"Wrote {request.done} mask(s) to {request.output}. Their values: {legend}")

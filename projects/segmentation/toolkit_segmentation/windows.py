@@ -83,13 +83,10 @@ class Windows:
             windows = torch.cat([images[..., left : left + width] for left, _ in group])
             if self.is_fixed:
                 windows = F.pad(windows, (0, self.size[1] - width, 0, self.size[0] - height))
-            outputs = _resized(self.run(windows.to(self.device)).float(), windows.shape[2:])[
-                ..., :height, :width
-            ]
+            outputs = _resized(self.run(windows.to(self.device)).float(), windows.shape[2:])
             for (left, weights), logits in zip(group, outputs.split(count), strict=True):
-                band[..., left : left + width] += logits * row_weights.outer(weights).to(
-                    self.device
-                )
+                blend = row_weights.outer(weights).to(self.device)
+                band[..., left : left + width] += logits[..., :height, :width] * blend
 
     def _places(self, length: int, side: int) -> list[tuple[int, Tensor]]:
         """Along one axis, list each window's start and weights, which sum to 1 at each pixel.

@@ -23,6 +23,11 @@ Views = tuple[list[Tensor], Tensor]
 #: What a loader gives a task: the images, or a list of them for each view, and the targets.
 ImageBatch = tuple[Tensor | list[Tensor], Tensor]
 
+_BAD_LABEL = (
+    "A dataset's label must be a number, such as an index into its `classes`, or a vector that has "
+    "the same length for every image."
+)
+
 
 @dataclasses.dataclass
 class BatchMaker:
@@ -79,9 +84,8 @@ class BatchMaker:
                 )
             if self.gives_list and isinstance(image, ImageFile):
                 # Decode once for all views, as small as the most detailed one allows.
-                image = image.to_tensor(min(each.shrink(size, own[row]) for each, own in parts))[
-                    None
-                ]
+                shrink = min(each.shrink(size, own[row]) for each, own in parts)
+                image = image.to_tensor(shrink)[None]
             for images, (pipeline, own) in zip(views, parts, strict=True):
                 loaded, target = pipeline.load(image, target, own[row, None])
                 images.append(loaded)
@@ -93,6 +97,8 @@ class BatchMaker:
                     f"INPUT.AUGMENTATIONS gave images of different sizes, such as {sizes[:2]}. End "
                     "the per-image transforms with one that sets the size, such as RandomCrop."
                 )
+        if len({target.shape for target in targets}) > 1:
+            raise UserError(_BAD_LABEL)
         return views, check_targets(torch.cat(targets), self.pipeline.num_classes)
 
     def load_batch(self, images: Tensor, targets: Tensor, draws: Tensor) -> Views:
@@ -132,10 +138,8 @@ def _batch_of_one(target: object) -> Tensor:
     """Convert an item's target to a label (1,), a vector (1, K) or an int64 mask (1, H, W)."""
     try:
         tensor = target if isinstance(target, Tensor) else torch.from_numpy(np.array(target))
-    except TypeError:
-        raise UserError(
-            "A dataset's label must be a number, such as an index into its `classes`."
-        ) from None
+    except (TypeError, ValueError):
+        raise UserError(_BAD_LABEL) from None
     if tensor.ndim < 2:
         return tensor[None]
     if tensor.shape[:-2] not in ((), (1,)) or tensor.is_floating_point():

@@ -98,6 +98,11 @@ class ImageSpec:
             raise UserError(
                 f"INPUT.MEAN must be finite and INPUT.STD positive; got {self.mean} and {self.std}."
             )
+        if self.interpolation not in ("bilinear", "bicubic", "nearest"):
+            raise UserError(
+                "INPUT.INTERPOLATION must be one of bilinear, bicubic, nearest, "
+                f"not {self.interpolation!r}."
+            )
         if not 0.1 <= self.crop_fraction <= 1:
             raise UserError(f"INPUT.CROP_FRACTION must be from 0.1 to 1, not {self.crop_fraction}.")
 

@@ -56,14 +56,9 @@ class Manifest:
     uncertain: Literal[0, 1] | None = None
 
 
-_OPTIONS = Registry("CSV options")
 # This registry exists only to check a CSV file's ARGS, so it is hidden from lists of registries.
+_OPTIONS = Registry("CSV options", fallback=lambda name: Manifest)
 Registry.instances.remove(_OPTIONS)
-_OPTIONS.register(Manifest, name="a CSV file")
-
-
-def _options(entry: Mapping[str, Any], key: str) -> Manifest:
-    return build_component(_OPTIONS, {"NAME": "a CSV file", "ARGS": entry.get("ARGS", {})}, key)
 
 
 def is_manifest(name: str) -> bool:
@@ -89,8 +84,8 @@ def read_manifest(
         key += f".{listed.index(entry)}"
     files = [each for each in reads.peek(cfg.DATASETS, "TRAIN") if is_manifest(each.NAME)]
     if files and split != "TRAIN":
-        training = _options(files[0], "DATASETS.TRAIN.0")
-    options, allow_missing = _options(entry, key), cfg.DATASETS.SKIP_UNREADABLE
+        training = build_component(_OPTIONS, files[0], "DATASETS.TRAIN.0")
+    options, allow_missing = build_component(_OPTIONS, entry, key), cfg.DATASETS.SKIP_UNREADABLE
     expected = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, "name", *options.label]
     table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
     path = _path_column(table, options.path or table.find(training.path), key)

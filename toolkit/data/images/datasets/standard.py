@@ -2,10 +2,11 @@
 
 import contextlib
 import gzip
-import itertools
+import math
 import os
 import pickle
 import shutil
+import struct
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,9 @@ from toolkit.utils import RunError, UserError, file_io
 
 from .base import ImageFiles, ResidentImages
 from .folder import read_folder
+
+# A wrong archive could otherwise fill the disk or the memory when it is unpacked.
+_MAX_FILE_BYTES = 2**31
 
 
 def datasets_root(cfg: CfgNode) -> Path:
@@ -131,14 +135,20 @@ def _unpickle(path: Path) -> dict[str, Any]:
     return {os.fsdecode(key): value for key, value in content.items()}
 
 
-def _unpack(archive: Path, folder: Path) -> None:
-    """Copy the files of the archive's folder of the same name. No other path is written to."""
+def _unpack(archive: Path, files: list[Path]) -> None:
+    """Copy the files out of an archive. No path from the archive is used for writing."""
+    wanted = {Path(file.parent.name, file.name): file for file in files}
     with _reading(archive), tarfile.open(archive) as tar:
         for member in tar:
-            path, source = Path(member.name), tar.extractfile(member)
-            if source and path.parent.name == folder.name:
-                with file_io.atomic_write(folder / path.name) as target:
+            file = wanted.pop(Path(member.name), None)
+            if file:
+                source = tar.extractfile(member)
+                if not source or member.size > _MAX_FILE_BYTES:
+                    raise ValueError(f"its {member.name} is not a file of at most 2 GiB")
+                with file_io.atomic_write(file) as target:
                     shutil.copyfileobj(source, target)
+        if wanted:
+            raise ValueError(f"it lacks {min(wanted)}")
 
 
 class _Release(NamedTuple):
@@ -166,31 +176,24 @@ class _Cifar(NamedTuple):
     prefix: str = ""
 
     def load(self, cfg: CfgNode, train: bool) -> ResidentImages:
-        def files(base: Path, release: _Release) -> list[Path]:
-            folder = base if base.name == release.folder else base / release.folder
-            batches = [
-                stem + release.batch_suffix for stem in (self.train if train else [self.test])
-            ]
-            return [folder / name for name in (release.classes, *batches)]
-
-        root = datasets_root(cfg)
-        bases = root, root / self.title, root / self.title.lower()
-        places = list(itertools.product(bases, self.releases))
-        for base, release in places:
-            if all(map(Path.is_file, files(base, release))):
-                return self._read(*files(base, release))
-        for base, release in places:
-            if (base / release.archive).is_file():
-                break
-        else:
+        root, stems = datasets_root(cfg), self.train if train else [self.test]
+        archives = {}  # These are the files that each possible archive would be unpacked to.
+        for base in root, find_folder(root, self.title):
+            for archive, name, classes, suffix in self.releases:
+                folder = base if base.name == name else base / name
+                files = [folder / classes, *(folder / (stem + suffix) for stem in stems)]
+                if all(map(Path.is_file, files)):
+                    return self._read(*files)
+                archives[base / archive] = files
+        found = next(filter(Path.is_file, archives), None)
+        if found is None:
             import torchvision.datasets
 
             source = getattr(torchvision.datasets, self.title)
             download_files(cfg, root, {source.filename: (f"md5={source.tgz_md5}", [source.url])})
-            base, release = places[0]
-        paths = files(base, release)
-        _unpack(base / release.archive, paths[0].parent)
-        return self._read(*paths)
+            found = root / source.filename
+        _unpack(found, archives[found])
+        return self._read(*archives[found])
 
     def _read(self, names: Path, *batches: Path) -> ResidentImages:
         with _reading(names):
@@ -301,10 +304,13 @@ def idx_files(folder: Path, train: bool) -> list[Path]:
 
 def _read_idx(path: Path) -> torch.Tensor:
     """Read an idx file of bytes. Its fourth byte is the number of axes, whose lengths follow."""
-    with _reading(path):
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
-        return torch.tensor(np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape))
+    with _reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        magic, axes = struct.unpack(">3sB", file.read(4))
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+        if magic != b"\0\0\x08" or math.prod(shape) > _MAX_FILE_BYTES:
+            raise ValueError("it is not an idx file of bytes, of at most 2 GiB")
+        # With one more byte, a file that is longer than its header says fails too.
+        return torch.tensor(np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape))
 
 
 _GARMENTS = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"

@@ -4,7 +4,6 @@ Any other callable in a list of transforms is applied to one image at a time.
 """
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from toolkit.config import CfgNode, build_component
 from toolkit.config.components import look_up
+from toolkit.config.keys import find_key
 from toolkit.config.plugins import plugin_that_offers
 from toolkit.data.images.spec import ImageSpec
 from toolkit.utils import Registry, UserError, did_you_mean
@@ -107,7 +107,7 @@ def between(draws: Tensor, bounds: tuple[float, float]) -> Tensor:
     return low + (high - low) * draws
 
 
-def check_interval(name: str, bounds: tuple[float, float], most: float = math.inf) -> None:
+def check_interval(name: str, bounds: tuple[float, float], most: float = 1000) -> None:
     if not 0 < bounds[0] <= bounds[1] <= most:
         raise ValueError(f"{name} must be [low, high] with 0 < low <= high <= {most}, not {bounds}")
 
@@ -121,7 +121,7 @@ def _torchvision_transforms() -> dict[str, type]:
 
 def _find_in_torchvision(name: str) -> type | None:
     known = _torchvision_transforms()
-    return next((known[each] for each in known if each.lower() == name.lower()), None)
+    return known.get(find_key(known, name) or name)
 
 
 TRANSFORM_REGISTRY = Registry(

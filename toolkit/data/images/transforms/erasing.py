@@ -1,11 +1,13 @@
 """Augmentations that blank out a box. They work on normalised images and leave masks alone."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from toolkit.config import Count, NonNegative, Share
+from toolkit.config.limits import Limits
 from toolkit.data.images.ops import size_of
 from toolkit.utils.tree import to_device
 
@@ -90,14 +92,14 @@ class RandomErasing(BatchTransform):
         p: the probability that an image is changed.
         scale: the least and greatest area of the box, as fractions of the image's area.
         ratio: the least and greatest ratio of the box's height to its width.
-        tries: how many boxes are drawn. The first that fits into the image is used, and the image
+        tries: how many boxes are drawn, up to 1000. The first that fits is used, and the image
             stays unchanged if none fits.
     """
 
     p: Share = 0.5
     scale: tuple[float, float] = (0.02, 0.4)
     ratio: tuple[float, float] = (0.3, 1 / 0.3)
-    tries: Count = 20
+    tries: Annotated[int, Limits(1, 1000, "a whole number from 1 to 1000")] = 20
 
     normalized = True
     geometric = False

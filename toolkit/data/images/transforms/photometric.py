@@ -14,6 +14,7 @@ from torch import Tensor
 from toolkit.config import NonNegative, Share
 from toolkit.config.limits import Limits
 from toolkit.data.images.ops import to_channels, to_nchw, to_nhwc
+from toolkit.utils import UserError
 from toolkit.utils.tree import to_device
 
 from .base import TRANSFORM_REGISTRY, BatchTransform, between, check_interval
@@ -32,10 +33,8 @@ class _Photometric(BatchTransform):
             return images
         rows, pixels = to_device(chosen, images.device), to_nhwc(images).contiguous()
         # Each band is made contiguous, because arithmetic on interleaved bands does not vectorise.
-        planes, draws = (
-            to_nchw(pixels.index_select(0, rows)).contiguous().float(),
-            draws[chosen, 1:],
-        )
+        planes = to_nchw(pixels.index_select(0, rows)).contiguous().float()
+        draws = draws[chosen, 1:]
         if images.is_floating_point():
             planes = self.change(planes, draws)
         else:
@@ -187,6 +186,8 @@ def _saturate(images: Tensor, factors: Tensor) -> Tensor:
 
 def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     """Rotate the hue in HSV space, which keeps each pixel's largest and smallest value."""
+    if images.shape[1] != 3:  # An earlier transform has changed the number of bands.
+        raise UserError("INPUT.AUGMENTATIONS: color_jitter's hue needs RGB. List it earlier.")
     red, green, blue = images.split(1, dim=1)
     top = red.maximum(green).maximum(blue)
     chroma = top - red.minimum(green).minimum(blue)
