@@ -1,5 +1,5 @@
 # One epoch of BYOL on CIFAR-10.
-# Result: 45.0% kNN accuracy, against 43.3% before training
+# Result: 43.7% kNN accuracy, against 43.3% before training
 _BASE_: simclr.yaml
 TASK: {NAME: byol}
 SOLVER: {MAX_EPOCHS: 1}

@@ -1,6 +1,6 @@
 # One epoch of DINO on CIFAR-10. As in the paper, the prototypes are frozen for the first epoch. For
 # multi-crop, set VIEWS.SMALL_COUNT.
-# Result: 40.3% kNN accuracy, against 43.3% before training; 47.5% after three epochs
+# Result: 40.3% kNN accuracy, against 43.3% before training; 44.7% after three epochs
 _BASE_: simclr.yaml
 TASK: {NAME: dino}
 SOLVER:

@@ -1,6 +1,6 @@
 # SimCLR with a small convnet on CIFAR-10, sized for two CPU cores. The settings of this recipe
 # and of those that build on it are from self_supervised/sweeps/settings.
-# Result: 69.3% kNN accuracy, against 43.3% before training
+# Result: 68.3% kNN accuracy, against 43.3% before training
 _BASE_: base.yaml
 TASK: {NAME: simclr, ARGS: {temperature: 0.1}}
 MODEL:
