@@ -24,7 +24,7 @@ from torch.nn import functional
 from toolkit.config import get_cfg
 from toolkit.data import MapLoader
 from toolkit.engine import Optimization, Runtime, build_timeline, place_task
-from toolkit.engine.step.proof import CHECKED, Proof
+from toolkit.engine.step.proof import CHECKED
 from toolkit.modeling.cpu_kernels import substitution
 from toolkit.tasks import Task
 from toolkit.utils import UserError
@@ -96,7 +96,7 @@ def run(name: str, amp: bool) -> bool:
     loader = MapLoader(samples, runtime.plan, lambda generator: torch.arange(BATCH))
     optimization = Optimization(place_task(task, runtime), build_timeline(cfg, loader))
     chunks, gradients = next(loader.steps(0)), []
-    log, logger = io.StringIO(), logging.getLogger(Proof.__module__)
+    log, logger = io.StringIO(), logging.getLogger("toolkit")
     logger.handlers, logger.propagate = [logging.StreamHandler(log)], False
     logger.setLevel(logging.INFO)
     optimization.prepare(0, chunks)

@@ -7,7 +7,6 @@ holds a CRC-32 of all the bytes before it.
 import argparse
 import contextlib
 import functools
-import logging
 import math
 import os
 import re
@@ -25,13 +24,11 @@ import torch
 from torch import Tensor
 from torch.serialization import get_safe_globals, safe_globals
 
-from toolkit.utils import UserError, torch_compat
+from toolkit.utils import UserError, logger, torch_compat
 from toolkit.utils.file_io import atomic_write
 from toolkit.utils.tree import map_tensors
 
 from .lazy import LazyTensor
-
-logger = logging.getLogger(__name__)
 
 END = b"end of the archive"
 

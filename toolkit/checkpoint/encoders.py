@@ -1,6 +1,5 @@
 """Finding the encoder in a checkpoint that the original code of MoCo, SwAV, MoBY or DINO saved."""
 
-import logging
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -8,13 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from toolkit.utils import CAVEAT, UserError, torch_compat
+from toolkit.utils import UserError, log_caveat, torch_compat
 
 from .files import Checkpoint
 from .lazy import read_all
 from .migrations import State
-
-logger = logging.getLogger(__name__)
 
 _IMAGENET = {"in_channels": 3, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _VIT_S_WIDTH = 384
@@ -125,7 +122,7 @@ def check_attention_heads(
     )
     if is_sure or (layout is _MOCO_V3 and arch in _MOCO_V3_VIT_S):
         raise UserError(f"{checkpoint.path} holds {message}")
-    logger.warning("%s seems to hold %s", checkpoint.path, message, extra=CAVEAT)
+    log_caveat("%s seems to hold %s", checkpoint.path, message)
 
 
 def _is_moco_v3_table(positions: torch.Tensor | None) -> bool:

@@ -1,18 +1,15 @@
 """Matching weights to a model that ties some of them, or that is from transformers."""
 
 import copy
-import logging
 from typing import Any
 
 import torch
 from torch import nn
 
-from toolkit.utils import seeding, torch_compat
+from toolkit.utils import logger, seeding, torch_compat
 
 from .lazy import LazyTensor, read_all
 from .migrations import State
-
-logger = logging.getLogger(__name__)
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -1,22 +1,19 @@
 """Loading weights into a model: strictly, except for a new head when fine-tuning."""
 
 import collections
-import logging
 import os
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
-from toolkit.utils import UserError, did_you_mean, torch_compat
+from toolkit.utils import UserError, did_you_mean, logger, torch_compat
 
 from . import encoders
 from .files import Checkpoint, is_toolkit_checkpoint, open_checkpoint
 from .foreign import as_transformers_reads, is_outside_base, is_transformers_model, with_tied
 from .lazy import read_all
 from .migrations import State
-
-logger = logging.getLogger(__name__)
 
 _WRAPPERS = ("module.", "_orig_mod.")
 

@@ -1,20 +1,17 @@
 """Training loaders that can start at any step."""
 
 import itertools
-import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from toolkit.utils import CAVEAT, UserError, seeding
+from toolkit.utils import UserError, log_caveat, seeding
 
 from .batches import Chunk, Collate, Request, collate_of, read_chunks
 from .plan import BatchPlan
 from .samplers import Sampler, as_sampler, shuffle
-
-logger = logging.getLogger(__name__)
 
 
 class TrainLoader:
@@ -133,11 +130,10 @@ class MapLoader(TrainLoader):
                 self._draw_epoch(epoch)
             indices, bounds, count = self._indices, self._bounds, len(self._bounds) - 1
             if count != self._drawn_steps:
-                logger.warning(
+                log_caveat(
                     "The sampler gives epochs of different lengths. Each is cut or repeated to the "
                     "first one's %d steps.",
                     self._drawn_steps,
-                    extra=CAVEAT,
                 )
             for step in range(offset, self.steps_per_epoch):
                 begin, end = bounds[step % count], bounds[step % count + 1]

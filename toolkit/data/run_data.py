@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import glob
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,14 +14,12 @@ import torch
 
 from toolkit.checkpoint.migrations import redraw_split
 from toolkit.config import CfgNode, reads
-from toolkit.utils import CAVEAT, UserError, comm, seeding
+from toolkit.utils import UserError, comm, log_caveat, logger, seeding
 
 from . import splits
 from .identity import Without, sample_ids
 from .index import index_of
 from .subsets import select
-
-logger = logging.getLogger(__name__)
 
 TRAIN = "DATASETS.TRAIN"
 HELD_OUT = "held_out"
@@ -167,11 +164,10 @@ class RunData:
             elif change:
                 raise _changed(f"{key} {change}.")
             elif before.get("times", now[key]["times"]) != now[key]["times"]:
-                logger.warning(
+                log_caveat(
                     "Since this run began, %s has files that were edited, or copied without their "
                     "modification times. Their names and sizes are the same.",
                     key,
-                    extra=CAVEAT,
                 )
         _warn_of_shared_groups(datasets)
         return now
@@ -307,11 +303,10 @@ def _warn_of_shared_groups(datasets: Datasets) -> None:
             continue
         count = len(np.intersect1d(trained, own))
         if count:
-            logger.warning(
+            log_caveat(
                 "%s: %d of its groups also have samples in %s, so its results may be too good. "
                 "Keep each group on one side.",
                 key,
                 count,
                 TRAIN,
-                extra=CAVEAT,
             )

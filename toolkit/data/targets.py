@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import logging
 import math
 import re
 import sys
@@ -14,13 +13,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import UserError, did_you_mean, logger
 from toolkit.utils.tables import Table, column_key
 
 from .files import composed
 from .index import class_names
-
-logger = logging.getLogger(__name__)
 
 TargetKind = Literal["class", "numbers", "sets"]
 T = TypeVar("T")

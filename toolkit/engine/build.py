@@ -1,7 +1,6 @@
 """Building the parts of a run from a config. Each part gets its own random seed."""
 
 import dataclasses
-import logging
 import secrets
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -19,7 +18,7 @@ from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.tasks.modes import chosen_modes
-from toolkit.utils import UserError, comm, seeding
+from toolkit.utils import UserError, comm, logger, seeding
 from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
 from .initialization import inherited_preprocessing, initialize_from_data
@@ -32,8 +31,6 @@ from .runtime import Runtime
 from .step.compilation import compile_task
 from .step.recomputation import recompute_activations
 from .weights import load_model, open_weights, restore_task
-
-logger = logging.getLogger(__name__)
 
 # The key in a task's `info` under which `fit` records the names of the objects that it was given.
 GIVEN = "given"

@@ -1,7 +1,5 @@
 """`--eval-only`: scoring stored weights."""
 
-import logging
-
 from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint
 from toolkit.checkpoint.migrations import State, setting_at
 from toolkit.config import CfgNode
@@ -10,7 +8,7 @@ from toolkit.config.section import to_plain
 from toolkit.data.run_data import RunData
 from toolkit.runs import RunFolder
 from toolkit.tasks.task import Results
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, logger
 from toolkit.utils.errors import Preempted
 
 from .build import TaskSource, build_task, describe_data, eval_datasets, settle_config
@@ -20,8 +18,6 @@ from .parallel.sharded import Sharded, is_sharding
 from .runtime import Runtime
 from .scoring import Scorer, results_table
 from .weights import open_weights
-
-logger = logging.getLogger(__name__)
 
 _OF_VALIDATION = ("TEST.EVAL_", "TEST.BEST_", "TEST.PATIENCE")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 from typing import Any
 
 import torch
@@ -10,12 +9,10 @@ from torch import Tensor, nn
 
 from toolkit.config import Count
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.utils import Registry, UserError, comm, events, torch_compat
+from toolkit.utils import Registry, UserError, comm, events, logger, torch_compat
 from toolkit.utils.device import CPU
 
 from .loop import HookBase
-
-logger = logging.getLogger(__name__)
 
 HOOK_REGISTRY = Registry("hook")
 """The subclasses of `HookBase` that the config key `HOOKS` can name."""

@@ -1,6 +1,5 @@
 """What a new run starts from: inherited preprocessing, and weights that are set from its data."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,7 @@ from toolkit.data import BatchPlan, index_of
 from toolkit.data.subsets import select
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
-from toolkit.utils import UserError, seeding
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import UserError, logger, seeding
 
 # This size is fixed, so that the weights do not depend on how a run divides its batches.
 _BATCH_SIZE = 100

@@ -1,7 +1,6 @@
 """A job's ownership of its folder, from taking the lock to recording how the job ended."""
 
 import contextlib
-import logging
 import os
 import secrets
 import socket
@@ -12,11 +11,9 @@ from toolkit.launch.supervisor import record_failures_in
 from toolkit.runs import RunFolder
 from toolkit.runs.lock import LOCK, identity
 from toolkit.runs.status import FILE_ONLY, FIRST_FAILURE, StatusFile
-from toolkit.utils import UserError, comm, signals
+from toolkit.utils import UserError, comm, logger, signals
 from toolkit.utils.errors import Paused, Preempted, RunError, summarize
 from toolkit.utils.file_io import guarding_writes
-
-logger = logging.getLogger(__name__)
 
 _LEASE_S = 180.0  # NFS frees a dead machine's locks when its lease expires, by default after 90 s.
 

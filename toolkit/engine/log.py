@@ -32,14 +32,12 @@ from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
 from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import CAVEAT, comm, credentials, seeding
+from toolkit.utils import comm, credentials, log_caveat, logger, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.file_io import write_text
 from toolkit.utils.tree import to_device
 
 from .runtime import Runtime
-
-logger = logging.getLogger(__name__)
 
 PLUGIN_CODE = "code of the plugin "
 
@@ -157,9 +155,9 @@ def _log_start(runtime: Runtime, folder: Path) -> None:
     logger.info("Started:\n%s%s", yaml_text.dump(details), torch.__config__.show(), extra=FILE_ONLY)
     for path in edited_since_import(plugins):
         text = "%s was edited after it was imported, and its old code runs. Restart Python."
-        logger.warning(text, path, extra=CAVEAT)
+        log_caveat(text, path)
     if text := unused_allocation(plan.world_size, plan.world_size // comm.get_local_size()):
-        logger.warning("%s", text, extra=CAVEAT)
+        log_caveat("%s", text)
     if source := source_of(cfg):
         logger.info("Config file %s:\n%s", *source, extra=FILE_ONLY)
     logger.info("Merged config:\n%s", cfg.dump(), extra=FILE_ONLY)

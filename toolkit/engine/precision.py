@@ -1,7 +1,6 @@
 """Conversions of a task that leave what it computes as it is: float32 weights, and synced norms."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.utils import torch_compat
+from toolkit.utils import logger, torch_compat
 from toolkit.utils.tree import map_tensors
-
-logger = logging.getLogger(__name__)
 
 _HALF = (torch.float16, torch.bfloat16)
 _PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

@@ -2,7 +2,6 @@
 
 import contextlib
 import filecmp
-import logging
 import os
 import re
 import shutil
@@ -22,13 +21,11 @@ from toolkit.config.section import default_of, flatten, to_plain, walk
 from toolkit.runs import RunFolder, weights_path
 from toolkit.runs.folder import BEST, FINAL
 from toolkit.runs.metrics import METRICS
-from toolkit.utils import UserError, comm, credentials
+from toolkit.utils import UserError, comm, credentials, logger
 from toolkit.utils.file_io import atomic_write, is_url
 
 from .log import PLUGIN_CODE
 from .weights import checkpoint_reader
-
-logger = logging.getLogger(__name__)
 
 # If a hook changed the weights after training, the final checkpoint names under this key the file
 # that has the last step's weights.

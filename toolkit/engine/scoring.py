@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,11 @@ from toolkit.modeling import evaluation_mode
 from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.modeling.modes import scratch_buffers
 from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE, Results
-from toolkit.utils import UserError, comm, events, seeding, signals
+from toolkit.utils import UserError, comm, events, logger, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory
 
 from .ema import Ema
 from .parallel.placement import Placement
-
-logger = logging.getLogger(__name__)
 
 # These errors mean a mistake in the code, which more samples would not fix.
 _MISFITS = (TypeError, AttributeError, NameError, NotImplementedError)

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import datetime
 import gc
-import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodi
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.build import describe_groups
 from toolkit.tasks.task import Results
-from toolkit.utils import CAVEAT, UserError, allocator, comm, signals
+from toolkit.utils import UserError, allocator, comm, log_caveat, logger, signals
 from toolkit.utils.arguments import refuse_conflicting_flags
 from toolkit.utils.device import describe_peak_memory
 from toolkit.utils.errors import Paused, Preempted
@@ -61,8 +60,6 @@ from .writers.mlflow import MlflowWriter
 from .writers.reporter import Reporter
 from .writers.terminal import TerminalWriter
 from .writers.wandb import WandbWriter
-
-logger = logging.getLogger(__name__)
 
 _DETECTRON2_METHODS = {
     "build_model": "register the model, or override build_task",
@@ -150,7 +147,7 @@ class DefaultTrainer(build.TaskSource):
         )
         with self._log, self._storage.activate(), contextlib.ExitStack() as held:
             for warning in confirm_one_job(cfg, {}):
-                logger.warning("%s", warning, extra=CAVEAT)
+                log_caveat("%s", warning)
             held.enter_context(self._job)
             start = self._start = find_resume_point(cfg, self._checkpointer, resume, resume_from)
             state = start.state if start else {}

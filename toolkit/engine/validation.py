@@ -1,7 +1,6 @@
 """Evaluating during a run, and choosing its best weights."""
 
 import itertools
-import logging
 import math
 from pathlib import Path
 
@@ -12,13 +11,11 @@ from toolkit.data.run_data import HELD_OUT, UNSEEN, Datasets
 from toolkit.data.stream.evaluation import check_eval_streams
 from toolkit.runs.folder import BEST
 from toolkit.tasks.task import Results, Task
-from toolkit.utils import CAVEAT, UserError, comm, did_you_mean, seeding, signals
+from toolkit.utils import UserError, comm, did_you_mean, log_caveat, logger, seeding, signals
 
 from .loop import TrainingLoop
 from .scoring import flat_metrics, format_number, results_table
 from .weights import checkpoint_reader, restore_task
-
-logger = logging.getLogger(__name__)
 
 _HOLD_OUT = "Set DATASETS.VAL, or hold out a part of the training data with DATASETS.VAL_FRACTION."
 
@@ -252,4 +249,4 @@ def _compare_samples(val: Datasets, test: Datasets) -> None:
                 "or validate on a part of the training data with DATASETS.VAL_FRACTION."
             )
         if 2 * shared > len(val_ids):
-            logger.warning("%s, %d in all, which choose the weights.", text, shared, extra=CAVEAT)
+            log_caveat("%s, %d in all, which choose the weights.", text, shared)

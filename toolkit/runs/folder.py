@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import json
-import logging
 import math
 import os
 import re
@@ -16,15 +15,13 @@ from typing import IO, Self
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import changed_from_defaults, to_plain
-from toolkit.utils import UserError, credentials, signals
+from toolkit.utils import UserError, credentials, logger, signals
 from toolkit.utils.errors import Preempted
 from toolkit.utils.file_io import is_url, read_text, write_text
 
 from .lock import is_locked, try_lock
 from .metrics import METRICS, rows_from_end, to_json
 from .status import STATUS, Record, read_json, read_status, write_status
-
-logger = logging.getLogger(__name__)
 
 BEST = "model_best.pth"
 FINAL = "model_final.pth"

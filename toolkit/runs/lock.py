@@ -1,7 +1,6 @@
 """Keeping a second job out of a run's folder."""
 
 import fcntl
-import logging
 import os
 import struct
 import sys
@@ -9,9 +8,7 @@ import weakref
 from pathlib import Path
 from typing import IO
 
-from toolkit.utils import UserError
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import UserError, logger
 
 LOCK = ".lock"
 

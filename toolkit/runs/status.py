@@ -3,18 +3,15 @@
 import contextlib
 import errno
 import json
-import logging
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.utils import credentials
+from toolkit.utils import credentials, logger
 from toolkit.utils.errors import RunError, describe_failure, summarize
 from toolkit.utils.file_io import write_text
 
 from .lock import LOCK, Identity, identity, is_locked
-
-logger = logging.getLogger(__name__)
 
 STATUS = "status.json"
 FIRST_FAILURE = ".failure"

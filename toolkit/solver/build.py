@@ -2,7 +2,6 @@
 
 import dataclasses
 import glob
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from toolkit.config import CfgNode
 from toolkit.config.components import bind, parameters, takes_any_argument
-from toolkit.utils import CAVEAT, UserError
+from toolkit.utils import UserError, log_caveat
 
 from .base import OPTIMIZER_REGISTRY, Combined, Group, needs_closure
 from .groups import (
@@ -25,8 +24,6 @@ from .groups import (
     read_groups,
     select_parameters,
 )
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,11 +199,10 @@ def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
     select_parameters(dict(named), patterns, "SOLVER.LR_MULTIPLIERS")
     decisive = {first_match(name, patterns) for name, _ in trained}
     for pattern in sorted(set(patterns) - decisive):
-        logger.warning(
+        log_caveat(
             "SOLVER.LR_MULTIPLIERS: %r has no effect. All that it matches is frozen, or is taken "
             "by an earlier pattern.",
             pattern,
-            extra=CAVEAT,
         )
     filled = {group_of(*entry, groups) for entry in trained}
     for name, group in groups.items():
@@ -220,7 +216,7 @@ def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
         for pattern in [*spec.lr_multipliers, *spec.no_decay]:
             if not any(first_match(each, [pattern]) for each, _ in spec.module.named_parameters()):
                 text = "The pattern %r in the OptimizerSpec %r matches no parameter."
-                logger.warning(text, pattern, name, extra=CAVEAT)
+                log_caveat(text, pattern, name)
 
 
 def describe_groups(optimizers: Mapping[str, torch.optim.Optimizer]) -> str:

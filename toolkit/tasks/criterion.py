@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import IGNORED, predictions_of
 from toolkit.modeling.modes import shapes_made_by, trial
-from toolkit.utils import CAVEAT, UserError
+from toolkit.utils import UserError, log_caveat
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors
 
@@ -26,8 +25,6 @@ from .denominators import (
     setting_of,
 )
 from .rows import Part, join_rows, padded_alike
-
-logger = logging.getLogger(__name__)
 
 _TOTAL_KEYS = ("loss", "total", "total_loss", "loss_total")
 _TAKING_TENSORS = ("torch.", "toolkit.modeling.")  # The losses of these packages take no dict.
@@ -133,13 +130,12 @@ class Criterion(nn.Module):
             self._has_checked_outputs = True
             trained = [each for each in outputs if getattr(each, "requires_grad", False)]
             if any(_may_be_meant(each, predictions) for each in trained if each is not predictions):
-                logger.warning(
+                log_caveat(
                     "The model returns %d tensors, and the loss and the metrics use only one, of "
                     "shape %s. If that is wrong, return a dict with `logits`, or write your own "
                     "loss.",
                     len(trained),
                     tuple(predictions.shape),
-                    extra=CAVEAT,
                 )
         return predictions
 

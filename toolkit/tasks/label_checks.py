@@ -1,16 +1,13 @@
 """Detecting class names that were meant as numbers, or as sets of labels."""
 
 import collections
-import logging
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from toolkit.data import Index
-from toolkit.utils import CAVEAT, UserError
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import UserError, log_caveat
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 _MANY = 10
@@ -22,11 +19,10 @@ def check_class_names(index: Index) -> None:
     if all(map(_NUMBER.fullmatch, classes)):
         _check_numbers(classes, index.size or np.inf)
     elif combined := combination_among(classes):
-        logger.warning(
+        log_caveat(
             "The class %r looks like several labels, but is learned as a class of its own. If an "
             "image can have several labels, set TASK multilabel.",
             combined,
-            extra=CAVEAT,
         )
     paths, labels = index.paths, index.labels
     if paths is not None and labels is not None:
@@ -35,10 +31,9 @@ def check_class_names(index: Index) -> None:
         order = hashes.argsort()
         repeated = order[1:][(np.diff(hashes[order]) == 0) & (np.diff(labels[order]) != 0)]
         if len(repeated):
-            logger.warning(
+            log_caveat(
                 "%s is listed with two labels. If an image can have several, set TASK multilabel.",
                 paths[int(repeated.min())],
-                extra=CAVEAT,
             )
 
 
@@ -54,7 +49,7 @@ def _check_numbers(classes: Sequence[str], samples: float) -> None:
         raise UserError(f"DATASETS.TRAIN: {message} If they are classes, give them names.")
     # Whole numbers that many samples share, such as years or product codes, are ordinary classes.
     if are_mostly_alone or not are_whole:
-        logger.warning("%s", message, extra=CAVEAT)
+        log_caveat("%s", message)
 
 
 def combination_among(classes: Sequence[str]) -> str | None:

@@ -1,14 +1,11 @@
 """Deciding which of a task's modules are in training mode while the task trains."""
 
-import logging
 from collections.abc import Iterator
 
 from torch import nn
 
 from toolkit.solver.groups import BATCH_NORM, is_frozen
-from toolkit.utils import CAVEAT
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import log_caveat
 
 
 def chosen_modes(task: nn.Module) -> dict[str, bool]:
@@ -32,11 +29,10 @@ def chosen_modes(task: nn.Module) -> dict[str, bool]:
         elif not module.training or _is_copy(module, trained):
             modes |= {inner: child.training for inner, child in module.named_modules(prefix=name)}
         elif parent is task and name != "model":
-            logger.warning(
+            log_caveat(
                 "%s is frozen, so it runs in eval mode, without dropout or batch statistics. Call "
                 "its eval() to confirm that, or override the task's train() to change it.",
                 name,
-                extra=CAVEAT,
             )
     return modes
 

@@ -1,6 +1,5 @@
 """Regression and multi-label classification: a vector of targets for each image."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,15 +15,13 @@ from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_tabl
 from toolkit.data.stream import first_items
 from toolkit.evaluation.vectors import THRESHOLD, joined_labels
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
-from toolkit.utils import CAVEAT, PredictionRequest, UserError, seeding
+from toolkit.utils import PredictionRequest, UserError, log_caveat, logger, seeding
 
 from .denominators import kind_of
 from .image import ImageModelTask
 from .label_checks import combination_among
 from .predicting import predict_files
 from .task import TASK_REGISTRY, Info
-
-logger = logging.getLogger(__name__)
 
 _READ_OF_A_STREAM = 1024
 _STRATA = 10
@@ -267,11 +264,10 @@ class MultilabelTask(VectorTask):
         more = ", ..." if len(names) > _LABELS_SHOWN else ""
         logger.info("%d labels, with their images: %s%s", len(names), listed, more)
         if combined := combination_among(names):
-            logger.warning(
+            log_caveat(
                 "The label %r looks like several. If it is, write all cells with one separator, "
                 "or name it in DATASETS.TRAIN.0.ARGS.separator.",
                 combined,
-                extra=CAVEAT,
             )
         return {"classes": names}
 

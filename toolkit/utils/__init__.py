@@ -8,14 +8,14 @@ public too.
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
 from .csv_text import csv_row
 from .digests import cached, digest, file_digest
-from .errors import CAVEAT, RunError, UserError, did_you_mean, exit_status, require
+from .errors import RunError, UserError, did_you_mean, exit_status, require
+from .log import log_caveat, logger
 from .output import printable
 from .prediction_request import PredictionRequest
 from .registry import Registry, signature_of
 from .sample_request import SampleRequest
 
 __all__ = [
-    "CAVEAT",
     "ArgumentParser",
     "PredictionRequest",
     "Registry",
@@ -30,6 +30,8 @@ __all__ = [
     "exit_status",
     "file_digest",
     "image_size",
+    "log_caveat",
+    "logger",
     "number",
     "printable",
     "require",

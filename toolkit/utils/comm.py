@@ -8,7 +8,6 @@ communicates must be called by every rank, in the same order; otherwise the othe
 import contextlib
 import datetime
 import itertools
-import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ import torch.distributed as dist
 
 from . import signals
 from .errors import Preempted, UserError
+from .log import logger
 from .tree import map_tensors, tensors_in
 
 __all__ = [
@@ -38,7 +38,6 @@ __all__ = [
     "synchronize",
 ]
 
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ No other file of the toolkit tests for a kind of device, such as CUDA, by its na
 import contextlib
 import functools
 import itertools
-import logging
 import os
 import resource
 import sys
@@ -19,11 +18,11 @@ import torch.distributed as dist
 
 from . import comm, torch_compat
 from .attributes import temporarily
-from .errors import CAVEAT, UserError
+from .errors import UserError
+from .log import log_caveat, logger
 
 __all__ = ["device_of", "half_dtype", "select", "without_autocast", "without_tf32"]
 
-logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 
@@ -425,11 +424,10 @@ def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack)
             show(message, *args, **kwargs)
         elif kernel not in named:
             named.add(kernel)
-            logger.warning(
+            log_caveat(
                 "%s has no deterministic form on this device, so a repeated or resumed run matches "
                 "this one only up to rounding. Replace that operation, or set DETERMINISTIC false.",
                 kernel,
-                extra=CAVEAT,
             )
 
     # Filling every new tensor with NaN costs time, and only matters to code that reads it.

@@ -5,7 +5,6 @@ Stored runs and users' caches hold these digests, so the digest of a value must 
 
 import dataclasses
 import hashlib
-import logging
 import os
 import pickle
 import sys
@@ -16,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from . import file_io
 from .errors import RunError
+from .log import logger
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-logger = logging.getLogger(__name__)
 
 _PROBE = "cache_probe"
 _PROBE_TOLERANCE = 0.02  # This is loose enough for bfloat16 on another device.

@@ -18,12 +18,6 @@ EXIT_PREEMPTED = 75  # EX_TEMPFAIL: run the same command again
 
 _MOST_MISTAKES = 100
 
-CAVEAT = {"caveat": True}
-"""Marks a warning that affects how the results should be read.
-
-The run repeats a warning that is logged as `logger.warning(..., extra=CAVEAT)` beside its results.
-"""
-
 
 class UserError(Exception):
     """A mistake in a config, a flag or an input file.

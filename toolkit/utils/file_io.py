@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import io
 import json
-import logging
 import math
 import os
 import re
@@ -22,6 +21,7 @@ import iopath
 
 from . import credentials
 from .errors import RunError, UserError
+from .log import logger
 
 __all__ = [
     "PathManager",
@@ -36,7 +36,6 @@ __all__ = [
     "write_text",
 ]
 
-logger = logging.getLogger(__name__)
 
 TEMPORARY_SUFFIX = ".partial"
 _TIMEOUT_S = 60

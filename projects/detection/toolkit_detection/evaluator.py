@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import os
 from collections.abc import Sequence
 from itertools import chain
@@ -13,14 +12,12 @@ from typing import Any
 from toolkit.config import CfgNode
 from toolkit.data import index_of
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
-from toolkit.utils import UserError, comm, events, file_io, pictures, require
+from toolkit.utils import UserError, comm, events, file_io, logger, pictures, require
 
 from .drawing import draw
 from .geometry import Objects, select, turned_back, turned_size
 from .results import coco_entries
 from .samples import Batch, read_pixels, scaled, with_arrays, with_tensors
-
-logger = logging.getLogger(__name__)
 
 _Seen = list[tuple[Objects, Objects]]
 

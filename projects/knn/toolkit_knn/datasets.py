@@ -1,7 +1,6 @@
 """Readers for the unpacked archives of CUB-200-2011, Oxford Flowers, Stanford Dogs and Cars."""
 
 import functools
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +10,7 @@ from torchvision.datasets import Flowers102
 
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, ImageFiles, datasets_root
-from toolkit.utils import CAVEAT, UserError, file_io, require
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import UserError, file_io, log_caveat, require
 
 #: The images' paths within the dataset's folder, their labels counted from 1, and the classes.
 Listing = tuple[list[str], list[int], list[str]]
@@ -110,10 +107,9 @@ class Archive(NamedTuple):
                 f"DATASETS.ROOT to the folder that holds it.\n  {folder}/: {self.contents}"
             ) from None
         if len(paths) != self.sizes[split]:
-            logger.warning(
+            log_caveat(
                 f"The {split} split in {folder} has {len(paths)} images, but the published one has "
-                f"{self.sizes[split]}.",
-                extra=CAVEAT,
+                f"{self.sizes[split]}."
             )
         return ImageFiles(paths, np.array(labels, np.int64) - 1, classes)
 

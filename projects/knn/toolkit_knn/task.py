@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,7 +27,7 @@ from toolkit.evaluation import collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Info, Phase, Results
-from toolkit.utils import UserError, comm, digest, events, file_io, seeding
+from toolkit.utils import UserError, comm, digest, events, file_io, logger, seeding
 
 from .bank import FeatureBank
 from .config import check_config
@@ -38,8 +37,6 @@ from .report import write_reports, write_tuning
 from .search import over_rows
 from .training import BankBuilder, IdleLoader, LoaderWithIds
 from .tuning import candidate_ks, tune
-
-logger = logging.getLogger(__name__)
 
 # This floor keeps the reported loss finite when no neighbour has the true label.
 _LEAST_PROBABILITY = 1e-12

@@ -1,7 +1,6 @@
 """Causal language modelling: each token predicts the next."""
 
 import itertools
-import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -23,6 +22,7 @@ from toolkit.utils import (
     UserError,
     comm,
     file_io,
+    logger,
     number,
     seeding,
 )
@@ -37,8 +37,6 @@ from .evaluators import Perplexity
 from .generation import Generator
 from .models import head, repository
 from .task import TextTask, Tokenize, differ
-
-logger = logging.getLogger(__name__)
 
 _DRAWING_KEYS = ("max_tokens", "temperature", "top_k")
 _BETWEEN_SAMPLES = "\n" + "-" * 40 + "\n"

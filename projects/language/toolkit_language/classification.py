@@ -1,7 +1,6 @@
 """Text classification: one label for each text."""
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from toolkit.data import BatchPlan
 from toolkit.modeling import evaluation_mode
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, SupervisedTask, write_top_classes
-from toolkit.utils import PredictionRequest, UserError, events
+from toolkit.utils import PredictionRequest, UserError, events, logger
 
 from .data.columns import Input
 from .data.corpus import Batch
@@ -23,8 +22,6 @@ from .data.encoding import Info
 from .data.labelled import LabelledTexts
 from .evaluators import Mistakes
 from .task import TextTask, differ, shown
-
-logger = logging.getLogger(__name__)
 
 _BATCHES_SORTED_TOGETHER = 16
 

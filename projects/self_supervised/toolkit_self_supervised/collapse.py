@@ -1,15 +1,12 @@
 """Detecting a collapse, in which a network gives nearly the same output for every image."""
 
-import logging
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from toolkit.engine import HookBase
-from toolkit.utils import CAVEAT, comm
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import comm, log_caveat
 
 _LEAST_SPREAD, _LEAST_DIMENSIONS = 0.02, 1.5
 _IMAGES_TO_COUNT_DIMENSIONS = 16
@@ -64,9 +61,8 @@ class CollapseWatch(HookBase):
             else:
                 continue
             self.warned.append(name)
-            logger.warning(
+            log_caveat(
                 f"The {name} have collapsed at step {trainer.iter}: {sign}. Unless {name}/spread "
                 f"and {name}/dimensions recover, lower SOLVER.BASE_LR or the weight decay, or give "
-                "the teacher more momentum.",
-                extra=CAVEAT,
+                "the teacher more momentum."
             )

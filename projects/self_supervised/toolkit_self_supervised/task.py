@@ -1,7 +1,6 @@
 """What every self-supervised method shares: a backbone, views, an online probe and a kNN score."""
 
 import functools
-import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,15 +25,13 @@ from toolkit.engine import HookBase, write_embeddings
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, without_head
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import ImageTask, Info, Phase, Results
-from toolkit.utils import CAVEAT, PredictionRequest, UserError, comm, events
+from toolkit.utils import PredictionRequest, UserError, comm, events, log_caveat
 from toolkit_knn import FeatureBank, unlimited
 
 from .collapse import CollapseWatch, measure
 from .config import configured_views
 from .layers import over_views
 from .memory import MemoryUpdate, Queue
-
-logger = logging.getLogger(__name__)
 
 Batch = tuple[list[Tensor], Tensor]
 Loss = Tensor | Mapping[str, Tensor]
@@ -158,10 +155,9 @@ class SelfSupervisedTask(ImageTask):
             return align(dataset, index_of(self.bank_data).classes, key)
         if self.classes and self.cfg.DATASETS.TRAIN:
             return align(dataset, self.classes, key)
-        logger.warning(
+        log_caveat(
             f"There are no labelled training images, so in {key} each image's neighbours are "
-            "sought among that dataset's other images. For the usual kNN score, set BANK.DATASET.",
-            extra=CAVEAT,
+            "sought among that dataset's other images. For the usual kNN score, set BANK.DATASET."
         )
         return dataset
 
@@ -173,10 +169,9 @@ class SelfSupervisedTask(ImageTask):
         size = index_of(dataset).size
         for queue in self.modules():
             if size and isinstance(queue, Queue) and len(queue.value) > size:
-                logger.warning(
+                log_caveat(
                     f"The queue holds {len(queue.value)} keys of only {size} images, so "
-                    "each image is among its own negatives. Lower TASK.ARGS.queue_size.",
-                    extra=CAVEAT,
+                    "each image is among its own negatives. Lower TASK.ARGS.queue_size."
                 )
         options = self.loader_options()
         options.update(channels_last=self.offers_channels_last, num_classes=len(self.classes))

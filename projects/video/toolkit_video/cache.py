@@ -7,7 +7,6 @@ those that were left out.
 """
 
 import contextlib
-import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import CAVEAT, UserError, require
+from toolkit.utils import UserError, log_caveat, require
 
 from .base import read_json
 from .codec import Codec
-
-logger = logging.getLogger(f"toolkit.{__name__}")
 
 FORMAT = 1
 ENCODE = "toolkit video-encode VIDEOS CACHE --base BASE"
@@ -92,9 +89,7 @@ class LatentClips(Dataset):
     def report_left_out(self, reason: str, names: list[str]) -> None:
         if names:
             shown = ", ".join(names[:_NAMES_SHOWN])
-            logger.warning(
-                "%s: %d left out as %s: %s", self.root, len(names), reason, shown, extra=CAVEAT
-            )
+            log_caveat("%s: %d left out as %s: %s", self.root, len(names), reason, shown)
 
     def read(self, row: int, frames: slice) -> dict[str, Tensor]:
         """Return the item that has these frames of the clip at the position `row`."""

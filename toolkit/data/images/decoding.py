@@ -6,7 +6,6 @@ viewer shows. "As stored" gives the file's own numbers, with every band at its f
 
 import functools
 import io
-import logging
 import math
 import os
 import warnings
@@ -18,12 +17,10 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from toolkit.utils import CAVEAT, UserError
+from toolkit.utils import UserError, log_caveat
 
 from . import stored
 from .stored import MAX_PIXELS, Stored
-
-logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 2**30
 
@@ -253,11 +250,10 @@ def _orientation(image: Image.Image) -> int:
 
 @functools.cache
 def _warn_of_loss() -> None:
-    logger.warning(
+    log_caveat(
         "Images are read as a viewer shows them, which loses most of the levels or bands that "
         "these files have. They are kept if its dataset is a folder or a CSV file, or gives "
-        "toolkit.data.ImageFile(path) in place of read_image(path).",
-        extra=CAVEAT,
+        "toolkit.data.ImageFile(path) in place of read_image(path)."
     )
 
 

@@ -1,7 +1,6 @@
 """Choosing the preprocessing for a training set, from the config, the model and the images."""
 
 import contextlib
-import logging
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,15 +14,13 @@ from torch.utils.data import Dataset, IterableDataset
 from toolkit.config import CfgNode
 from toolkit.data.index import index_of
 from toolkit.data.stream import first_items
-from toolkit.utils import UserError, seeding
+from toolkit.utils import UserError, logger, seeding
 
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
 from .decoding import FORMATS, ImageFile, ImageLike, UnreadableImageError, to_stored
 from .spec import FAR_VALUE_CURE, FIELDS, MAX_SPREADS, MIXED, ImageSpec, Range, configured_fields
 from .stored import Stored
-
-logger = logging.getLogger(__name__)
 
 _MEASURED_IMAGES = 256
 _THUMBNAIL = 64

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,14 +11,12 @@ from torch.utils.data import IterableDataset
 
 from toolkit.data.batches import Chunk, Collate, Request, collate_of, collated, read_chunks
 from toolkit.data.plan import BatchPlan
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, logger
 from toolkit.utils.tree import to_device
 
 from .fingerprints import fingerprint
 from .layout import UNREPEATABLE, examine_ranks, gathered
 from .reader import Layout, Splitter, StreamReader
-
-logger = logging.getLogger(__name__)
 
 # Caches the results of `_splitter`, so that a run examines each stream only once.
 _splitters: dict[object, Splitter | None] = {}

@@ -6,19 +6,16 @@ compared to find out.
 """
 
 import itertools
-import logging
 from typing import TypeVar
 
 from torch.utils.data import IterableDataset
 
 from toolkit.data.plan import BatchPlan
-from toolkit.utils import UserError, comm
+from toolkit.utils import UserError, comm, logger
 
 from .copies import divides_evenly
 from .fingerprints import fingerprint
 from .reader import Layout, Splitter, StreamReader
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 

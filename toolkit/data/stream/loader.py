@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import logging
 import time
 from collections.abc import Callable, Iterator
 from operator import methodcaller
@@ -18,14 +17,12 @@ from toolkit.data.batches import Chunk, Collate, collate_chunks, collate_of
 from toolkit.data.loader import TrainLoader
 from toolkit.data.plan import BatchPlan
 from toolkit.data.workers import map_in_workers
-from toolkit.utils import CAVEAT, UserError, seeding, torch_compat
+from toolkit.utils import UserError, log_caveat, logger, seeding, torch_compat
 from toolkit.utils.tree import to_device
 
 from .layout import choose_layout, gathered
 from .reader import Layout
 from .resumable import Delivery, Position, ResumableReader
-
-logger = logging.getLogger(__name__)
 
 Job = methodcaller
 """A call of a `ResumableReader`'s method. A job that returns None delivers no result."""
@@ -205,12 +202,11 @@ class StreamLoader(TrainLoader):
         seconds = time.monotonic() - started
         logger.info("The replay read %d items, and took %.1f s.", sum(costs), seconds)
         if not all(are_exact):
-            logger.warning(
+            log_caveat(
                 "The training stream does not give the items that it gave before the stop, so this "
                 "run differs from an unbroken one, and the current pass may repeat or miss "
                 "samples. Either its data has changed, or it draws random numbers without a seed: "
-                "give it a seed, or let it draw from the global generators.",
-                extra=CAVEAT,
+                "give it a seed, or let it draw from the global generators."
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -236,10 +232,7 @@ class StreamLoader(TrainLoader):
         self._epoch = max([epoch, *(position.get("epoch", 0) for position in self._positions)])
         self._layout = state["layout"] and Layout(**state["layout"])
         if state["world_size"] != self.plan.world_size:
-            logger.warning(
-                "The stream is split anew for this process count, so it starts a new pass.",
-                extra=CAVEAT,
-            )
+            log_caveat("The stream is split anew for this process count, so it starts a new pass.")
             self._epoch = 1 + max(gathered(self._epoch, self.plan))
             self._layout, self._turn, self._leftover_steps = None, 0, 0
         elif self._layout and self._layout.readers != self._most_readers:

@@ -1,7 +1,6 @@
 """The optimizer and the learning-rate scheduler that the caller of `fit` built."""
 
 import copy
-import logging
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -18,13 +17,11 @@ from toolkit.solver.rates import step_quietly
 from toolkit.tasks import Task
 from toolkit.tasks.lightning import LightningTask
 from toolkit.tasks.task import Results
-from toolkit.utils import CAVEAT, UserError, did_you_mean, signature_of
+from toolkit.utils import UserError, did_you_mean, log_caveat, signature_of
 from toolkit.utils.tree import tensors_in
 
 from .model import GivenModel
 from .settings import Arguments, Settings, optimizer_settings, scheduler_settings
-
-logger = logging.getLogger(__name__)
 
 _SETTINGS = ("scheduler", "interval", "frequency", "monitor", "name", "strict")
 
@@ -156,12 +153,11 @@ def _check_parameters(optimizer: Optimizer, module: nn.Module, task: Task) -> No
         if p.requires_grad and p in own and p not in held
     ]
     if left:
-        logger.warning(
+        log_caveat(
             "The optimizer lacks %d trainable parameter(s), such as %s, so they do not train. Add "
             "them to it, or freeze them with requires_grad_(False).",
             len(left),
             left[0],
-            extra=CAVEAT,
         )
 
 

@@ -8,7 +8,6 @@ ordinary tensors throughout.
 
 import contextlib
 import gc
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,14 +20,12 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.checkpoint.lazy import LazyTensor, function_name
 from toolkit.tasks import Task
-from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils import UserError, logger, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors, tensors_in
 
 from .placement import substitute
 from .replay import Record, Step, View, computed, draw, record_of, records
-
-logger = logging.getLogger(__name__)
 
 SMALLEST_DEFERRED = 1 << 14  # elements
 WORTH_A_WARNING = 64 << 20  # bytes

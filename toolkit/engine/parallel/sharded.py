@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,13 +14,11 @@ from toolkit.config import CfgNode
 from toolkit.modeling.selection import select_modules
 from toolkit.solver.groups import blocks_of
 from toolkit.tasks import Task
-from toolkit.utils import UserError, comm, torch_compat
+from toolkit.utils import UserError, comm, logger, torch_compat
 
 from .on_demand import parameters_on_demand
 from .placement import LossCaller, Replicated, substitute
 from .replay import computed, record_of, stored_source
-
-logger = logging.getLogger(__name__)
 
 _LARGE_UNIT_BYTES = 256 << 20
 _CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import operator
 import random
 import sys
@@ -17,12 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from toolkit.data import Chunk
-from toolkit.utils import device, seeding
+from toolkit.utils import device, logger, seeding
 from toolkit.utils.tree import map_leaves, map_tensors, tensors_in
 
 from .phase import Calls, PhaseRunner
-
-logger = logging.getLogger(__name__)
 
 Step = Callable[[list[Chunk]], None]
 

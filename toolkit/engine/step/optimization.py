@@ -1,7 +1,6 @@
 """A task's optimizers, schedules and phases, and the state that a checkpoint keeps of them."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ from toolkit.solver.build import build_with_exempt, check_specs
 from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
 from toolkit.tasks import Phase
-from toolkit.utils import CAVEAT, UserError, did_you_mean, torch_compat
+from toolkit.utils import UserError, did_you_mean, log_caveat, torch_compat
 from toolkit.utils.events import EventStorage
 
 from .capture import Capture, start_capture
@@ -27,8 +26,6 @@ from .finite import FiniteGuard
 from .phase import Calls, PhaseRunner
 from .proof import Proof
 from .shortcuts import shortcuts_for
-
-logger = logging.getLogger(__name__)
 
 
 class Optimization:
@@ -275,11 +272,10 @@ def _check_phases(phases: list[Phase], specs: Mapping[str, OptimizerSpec]) -> No
             f"{did_you_mean(name, specs)}"
         )
     for name in specs.keys() - stepped.keys():
-        logger.warning(
+        log_caveat(
             "No phase steps the optimizer %r, so its parameters do not train. Name it in the "
             "`optimizers` of a Phase.",
             name,
-            extra=CAVEAT,
         )
 
 

@@ -1,7 +1,6 @@
 """One phase of one step: precision, accumulation, gradient sync, clipping and the update."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,13 +18,11 @@ from toolkit.tasks.criterion import Loss, Terms, graph_of, terms_of, total_key, 
 from toolkit.tasks.denominators import TOTAL
 from toolkit.tasks.given import GivenModelTask, StepTask
 from toolkit.tasks.lightning import LightningTask
-from toolkit.utils import CAVEAT, UserError, comm, seeding, torch_compat
+from toolkit.utils import UserError, comm, log_caveat, logger, seeding, torch_compat
 from toolkit.utils.device import CPU
 
 from .finite import FiniteGuard
 from .split import EnterChunk, Split
-
-logger = logging.getLogger(__name__)
 
 Calls = Sequence[Callable[[], None]]
 
@@ -307,9 +304,8 @@ def _warn_of_untrained_terms(result: Loss) -> None:
     terms = terms_of(result)
     reached = graph_of(terms[TOTAL]) | {None}
     if left_out := [name for name, term in terms.items() if term.grad_fn not in reached]:
-        logger.warning(
+        log_caveat(
             f"The loss has an entry {key!r}, which is taken as its total. {', '.join(left_out)} is "
             f"no part of it, so is only logged. To train on the sum of all entries, rename "
-            f"{key!r}.",
-            extra=CAVEAT,
+            f"{key!r}."
         )

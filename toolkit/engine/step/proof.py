@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,13 +11,11 @@ from toolkit.engine.parallel.placement import Placement
 from toolkit.modeling.modes import shapes_made_by
 from toolkit.tasks import Shortcut
 from toolkit.tasks.rows import Part, join_rows, take_rows
-from toolkit.utils import UserError, allocator, comm, torch_compat
+from toolkit.utils import UserError, allocator, comm, logger, torch_compat
 from toolkit.utils.tree import map_tensors
 
 from .comparison import Outcome, SideStep, disagreement, largest_gap, on_any_rank
 from .phase import PhaseRunner
-
-logger = logging.getLogger(__name__)
 
 CHECKED = "checked against plain PyTorch"
 _SPLIT = "a batch split over "

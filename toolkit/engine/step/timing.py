@@ -1,15 +1,13 @@
 """Measuring a run's speed, and warning when the data loader is the bottleneck."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 
 import torch
 
+from toolkit.utils import logger
 from toolkit.utils.device import CPU, synchronize
-
-logger = logging.getLogger(__name__)
 
 _SETTLING_STEPS = 10  # The first steps include the start-up of workers and kernels.
 _VERDICT_AFTER_S = 10.0

@@ -1,17 +1,15 @@
 """Passing a run's logged values to its writers."""
 
 import contextlib
-import logging
 from typing import Any
 
 from toolkit.checkpoint.shards import is_sharded
 from toolkit.engine.loop import TrainingLoop
 from toolkit.engine.scoring import flat_metrics
 from toolkit.tasks.task import Results
+from toolkit.utils import logger
 
 from .base import Writer
-
-logger = logging.getLogger(__name__)
 
 _MAX_FAILURES = 5
 

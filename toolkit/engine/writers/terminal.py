@@ -1,7 +1,6 @@
 """Showing progress: a live bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import html
-import logging
 import math
 import re
 import sys
@@ -11,11 +10,9 @@ from datetime import timedelta
 from toolkit.engine.loop import TrainingLoop
 from toolkit.engine.scoring import format_number
 from toolkit.runs.status import FILE_ONLY
+from toolkit.utils import logger
 
 from .base import Metrics, Writer
-
-logger = logging.getLogger(__name__)
-
 
 _NOTEBOOK_PERIOD_S = 0.1  # A notebook's server drops output that comes much faster.
 

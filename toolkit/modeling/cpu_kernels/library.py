@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import logging
 import os
 import shutil
 import subprocess
@@ -14,10 +13,8 @@ from typing import Any
 
 import torch
 
-from toolkit.utils import RunError, UserError, torch_compat
+from toolkit.utils import RunError, UserError, logger, torch_compat
 from toolkit.utils.file_io import atomic_write, cache_dir
-
-logger = logging.getLogger(__name__)
 
 _DIGEST_BYTES = 32
 _FOLDER = Path(__file__).parent

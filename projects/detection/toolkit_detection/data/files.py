@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import json
-import logging
 import math
 import os
 import unicodedata
@@ -17,12 +16,10 @@ from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
 from toolkit.data import EXIF_TURNS, ImageFile, PackedStrings, screen_images
-from toolkit.utils import CAVEAT, UserError, digest
+from toolkit.utils import UserError, digest, log_caveat, logger
 
 from .. import masks
 from ..geometry import Objects, turned, turned_size
-
-logger = logging.getLogger(__name__)
 
 Exif = Literal["auto", "upright", "stored"]
 
@@ -204,7 +201,7 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
                 "and scoring takes them as they are."
             )
             if len(faulty) > _STRAY_SHARE * len(owners):
-                logger.warning(message, extra=CAVEAT)
+                log_caveat(message)
             else:
                 logger.info(message)
 
@@ -236,10 +233,7 @@ def _check_names(classes: Sequence[str], source: object) -> None:
             )
         other = spellings.setdefault(name.casefold(), name)
         if other != name and len(name) > 1:  # A and a are two classes of handwriting.
-            logger.warning(
-                f"{source} has both {other!r} and {name!r}, which count as two classes.",
-                extra=CAVEAT,
-            )
+            log_caveat(f"{source} has both {other!r} and {name!r}, which count as two classes.")
 
 
 def _keypoint_names(images: Sequence[Labelled], names: Sequence[str], source: object) -> list[str]:

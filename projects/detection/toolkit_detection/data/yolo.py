@@ -1,6 +1,5 @@
 """YOLO's text labels: a file for each image, with a line for each object."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,11 +17,9 @@ from toolkit.data import (
     find_images,
     pair_by_stem,
 )
-from toolkit.utils import UserError, file_io
+from toolkit.utils import UserError, file_io, logger
 
 from .files import BoxFiles, Exif, Labelled, class_name
-
-logger = logging.getLogger(__name__)
 
 _SETTINGS_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")

@@ -1,14 +1,13 @@
 """Adapting a detector's weights to a different set of classes."""
 
 import collections
-import logging
 import textwrap
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-logger = logging.getLogger(__name__)
+from toolkit.utils import logger
 
 
 class ClassLayer(NamedTuple):

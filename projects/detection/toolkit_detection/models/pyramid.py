@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,9 +14,7 @@ from torchvision.ops import FeaturePyramidNetwork
 
 from toolkit.config import CfgNode, build_component
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, model_preprocessing
-from toolkit.utils import UserError
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import UserError, logger
 
 _KEY = "MODEL.ARGS.backbone"
 _PROBE = (128, 192)

@@ -4,7 +4,6 @@ import array
 import collections
 import itertools
 import json
-import logging
 import mmap
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,13 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from toolkit.utils import CAVEAT, UserError, digest, file_io
+from toolkit.utils import UserError, digest, file_io, log_caveat, logger
 
 from .encoding import Encoding, cache_dir
 from .sources import Source
 from .tokenizer import UnknownCharacterError
-
-logger = logging.getLogger(__name__)
 
 _VERSION = 3  # Increase this whenever the same inputs would produce another file.
 _ENTRIES_AT_ONCE = 32
@@ -114,17 +111,15 @@ class Tokens:
         ):
             if counts[event]:
                 source, line = self._firsts[event]
-                logger.warning(
+                log_caveat(
                     f"{counts[event]} of {counts['texts']} texts {what}, the first at "
-                    f"{sources[source].place(line)}. {remark}",
-                    extra=CAVEAT,
+                    f"{sources[source].place(line)}. {remark}"
                 )
         share = counts["unknown"] / counts["tokens"]
         if share > _MANY_UNKNOWN:
-            logger.warning(
+            log_caveat(
                 f"The tokenizer does not know {share:.0%} of the tokens of {name}. Is it for that "
-                "language?",
-                extra=CAVEAT,
+                "language?"
             )
 
     def _load(self) -> bool:

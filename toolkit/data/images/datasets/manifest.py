@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import logging
 import math
 import os
 import unicodedata
@@ -19,13 +18,11 @@ from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS
 from toolkit.data.index import PackedStrings
 from toolkit.data.subsets import select
 from toolkit.data.targets import GROUP_NAMES, LABEL_NAMES, TargetKind, read_targets, to_number
-from toolkit.utils import Registry, UserError
+from toolkit.utils import Registry, UserError, logger
 from toolkit.utils.tables import TABLE_SUFFIXES, Table, read_table
 
 from .base import ImageFiles
 from .vectors import FilesWithVectors
-
-logger = logging.getLogger(__name__)
 
 # The names are in order of preference, spelt as `column_key` returns them.
 _PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img")

@@ -1,6 +1,5 @@
 """Finding unreadable image files before training rather than hours into it."""
 
-import logging
 from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
@@ -8,9 +7,7 @@ from typing import TypeVar
 import torch
 
 from toolkit.data.images.decoding import UnreadableImageError
-from toolkit.utils import CAVEAT, UserError
-
-logger = logging.getLogger(__name__)
+from toolkit.utils import UserError, log_caveat
 
 SKIP_HINT = "Replace or remove such files, or set DATASETS.SKIP_UNREADABLE true."
 
@@ -57,5 +54,5 @@ def screen_images(read: Callable[[int], T], count: int, name: str, skip: bool) -
     if len(problems) == count:
         raise UserError(f"{name} has no readable image.\n{listing}")
     message = "%s: skipped %d unreadable of %d images.\n%s"
-    logger.warning(message, name, len(problems), count, listing, extra=CAVEAT)
+    log_caveat(message, name, len(problems), count, listing)
     return results
