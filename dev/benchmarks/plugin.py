@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from toolkit.data import DATASET_REGISTRY, BatchPlan, Chunk, ResidentImages, Tra
 from toolkit.engine import HOOK_REGISTRY, HookBase
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, Task
-from toolkit.utils import comm
+from toolkit.utils import Info, comm
 
 from . import jobs
 from .trial import Clock, Trial, memory_mib
@@ -60,7 +60,7 @@ class _ReadyBatches(TrainLoader):
 class EmptyTask(Task):
     needs_data = False
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
         self.model = Empty()
 

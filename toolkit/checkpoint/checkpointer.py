@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 
 from toolkit.runs.folder import BEST, FINAL, POINTER, RESUMABLE, periodic_name, resumable, step_of
-from toolkit.utils import UserError, comm, logger
+from toolkit.utils import State, UserError, comm, logger
 from toolkit.utils.file_io import TEMPORARY_SUFFIX, write_text
 
 from .archive import DamagedCheckpointError, write_archive
-from .migrations import State
 from .shard_folder import write_shards
 from .snapshot import snapshot, write_gathered
 

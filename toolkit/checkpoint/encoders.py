@@ -7,11 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from toolkit.utils import UserError, log_caveat, torch_compat
+from toolkit.utils import State, UserError, log_caveat, torch_compat
 
 from .files import Checkpoint
 from .lazy import read_all
-from .migrations import State
 
 _IMAGENET = {"in_channels": 3, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _VIT_S_WIDTH = 384

@@ -2,23 +2,20 @@
 
 import functools
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from toolkit.runs import weights_path
-from toolkit.utils import UserError, require
+from toolkit.utils import State, StrPath, UserError, require
 from toolkit.utils.file_io import local_path, read_text
 from toolkit.utils.tree import map_leaves
 
 from . import migrations
 from .archive import DamagedCheckpointError, load_archive
 from .lazy import LazyTensor, read_all
-from .migrations import State
 from .shard_folder import MARKER
 
 _RAW = ("model", "state_dict", "model_state_dict")
@@ -53,7 +50,7 @@ class Checkpoint:
             )
 
 
-def is_toolkit_checkpoint(state: Mapping[str, Any]) -> bool:
+def is_toolkit_checkpoint(state: State) -> bool:
     """Return whether this toolkit wrote a checkpoint, which then has a `config` and an `info`.
 
     Args:
@@ -62,7 +59,7 @@ def is_toolkit_checkpoint(state: Mapping[str, Any]) -> bool:
     return "format_version" in state
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> State:
+def read_checkpoint(path: StrPath) -> State:
     """Read a whole checkpoint into CPU memory, without running any code from the file.
 
     The checksums of a zip-format `torch.save` file are verified first.
@@ -82,9 +79,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
     return open_checkpoint(path, lazily=False)
 
 
-def open_checkpoint(
-    path: str | os.PathLike[str], lazily: bool = True, verify: bool = True
-) -> State:
+def open_checkpoint(path: StrPath, lazily: bool = True, verify: bool = True) -> State:
     """Like `read_checkpoint`, but for a checkpoint that may not fit in memory.
 
     Args:
@@ -130,7 +125,7 @@ def open_checkpoint(
     return state
 
 
-def weight_files(path: str | os.PathLike[str]) -> list[Path]:
+def weight_files(path: StrPath) -> list[Path]:
     """Return the file that a path, URL or folder stands for, or the files that its index lists."""
     file = local_path(weights_path(path))
     inside = (file / f"{name}{suffix}" for name in _IN_FOLDER for suffix in ("", _INDEX))

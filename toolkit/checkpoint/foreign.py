@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.utils import logger, seeding, torch_compat
+from toolkit.utils import State, logger, seeding, torch_compat
 
 from .lazy import LazyTensor, read_all
-from .migrations import State
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from toolkit.utils import UserError
+from toolkit.utils import State, UserError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
     from .lazy import LazyTensor
 
-State = dict[str, Any]
-"""The contents of a checkpoint, or a part of them, such as a state dict or the config."""
 
 FORMAT_VERSION = 3
 

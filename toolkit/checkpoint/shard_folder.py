@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from toolkit.utils import RunError, comm
+from toolkit.utils import RunError, State, comm
 
 from .archive import DamagedCheckpointError, checksum, load_archive, write_archive
 from .lazy import LazyTensor
@@ -25,7 +25,7 @@ INDEX = "index.pth"
 MARKER = "__shard__"
 
 
-def write_shards(path: Path, state: object) -> dict[str, Any]:
+def write_shards(path: Path, state: object) -> State:
     """Write the sharded tensors of live `state` into a new folder for the checkpoint `path`.
 
     Every rank must call this function, and rank 0 returns last.

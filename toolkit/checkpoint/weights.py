@@ -1,26 +1,24 @@
 """Loading weights into a model: strictly, except for a new head when fine-tuning."""
 
 import collections
-import os
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
-from toolkit.utils import UserError, did_you_mean, logger, torch_compat
+from toolkit.utils import State, StrPath, UserError, did_you_mean, logger, torch_compat
 
 from . import encoders
 from .files import Checkpoint, is_toolkit_checkpoint, open_checkpoint
 from .foreign import as_transformers_reads, is_outside_base, is_transformers_model, with_tied
 from .lazy import read_all
-from .migrations import State
 
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
 def load_weights(
     model: nn.Module,
-    path: str | os.PathLike[str],
+    path: StrPath,
     kind: str = "auto",
     into: str = "",
     allow_new_head: bool = False,

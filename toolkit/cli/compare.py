@@ -4,9 +4,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from toolkit.utils import ArgumentParser, UserError, credentials, printable
+from toolkit.utils import ArgumentParser, Settings, UserError, credentials, printable
 from toolkit.utils.chart import COLOURS
 from toolkit.utils.file_io import write_text
 from toolkit.utils.overwriting import protecting_files
@@ -38,7 +37,7 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    listed: dict[str, Any] = {
+    listed: Settings = {
         "type": _names,
         "action": "extend",
         "default": [],

@@ -7,11 +7,11 @@ from typing import Any
 
 from toolkit.config import yaml_text
 from toolkit.config.keys import is_missing, shorten
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean
 from toolkit.utils.file_io import read_text
 
 
-def read_sections(path: str | Path, known: Sequence[str]) -> dict[str, Any]:
+def read_sections(path: str | Path, known: Sequence[str]) -> Settings:
     """Return the file's non-empty top-level values, whose keys must be among `known`."""
     tree = as_mapping(yaml_text.parse(read_text(path, yaml_text.MAX_BYTES), path) or {}, path)
     for name in tree:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.utils import Registry, UserError, credentials, did_you_mean
+from toolkit.utils import Registry, Settings, UserError, credentials, did_you_mean
 from toolkit.utils.errors import Mistakes
 from toolkit.utils.file_io import is_url
 from toolkit.utils.registry import UnknownNameError, owner, signature_of
@@ -33,11 +33,11 @@ class Bound:
 
     name: str
     factory: Callable[..., Any]
-    arguments: dict[str, Any]
+    arguments: Settings
     key: str
     called_with: int = 0
 
-    def build(self, offered: Mapping[str, Any]) -> Any:
+    def build(self, offered: Settings) -> Any:
         known = parameters(self.factory)
         arguments = {name: offered[name] for name in known if name in offered}
         for name, value in self.arguments.items():
@@ -237,7 +237,7 @@ def _registry_of(nested: CfgNode | str, preferred: Registry, path: str) -> Regis
     return holders[0] if holders else preferred
 
 
-def _build_nested(value: object, offered: Mapping[str, Any]) -> Any:
+def _build_nested(value: object, offered: Settings) -> Any:
     if isinstance(value, Bound):
         return value.build(offered)
     if type(value) is dict:

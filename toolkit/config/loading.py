@@ -1,9 +1,10 @@
 """Loading a whole config, from a file and overrides or from a checkpoint."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from toolkit.utils import Settings, StrPath
 
 from .defaults import get_cfg
 from .merging import merge_file, plugins_of, read_layers
@@ -13,7 +14,7 @@ from .recipes import find_config
 from .section import merge
 
 
-def load_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> CfgNode:
+def load_config(config_file: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
     """Load a config from a file and overrides, and import the plugins that they name.
 
     The sources are applied in this order: the defaults, the plugins' keys, the `_BASE_` files, the
@@ -49,7 +50,7 @@ def check_early(config_file: str | Path, overrides: Sequence[Any]) -> None:
         load_config(path, overrides)
 
 
-def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> CfgNode:
+def config_from_saved(saved: Settings, trusted: Sequence[str] = ()) -> CfgNode:
     """Rebuild the config that is stored in a checkpoint, which may come from an untrusted source.
 
     Of the plugins that the stored config names, only installed ones are imported, besides the
@@ -62,7 +63,7 @@ def config_from_saved(saved: Mapping[str, Any], trusted: Sequence[str] = ()) -> 
     return cfg
 
 
-def _known_part(tree: Mapping[str, Any], node: CfgNode) -> dict[str, Any]:
+def _known_part(tree: Mapping[str, Any], node: CfgNode) -> Settings:
     known = {}
     for name, value in tree.items():
         if name in node:

@@ -1,12 +1,11 @@
 """Merging into a config: plugins' keys, `_BASE_` files, a file, and overrides."""
 
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit.checkpoint.migrations import upgrade_config
-from toolkit.utils import UserError, credentials
+from toolkit.utils import Settings, StrPath, UserError, credentials
 from toolkit.utils.errors import Mistakes, errors_in
 from toolkit.utils.file_io import read_text
 
@@ -27,10 +26,10 @@ class Layer(NamedTuple):
 
     text: str
     plugins: list[str]
-    tree: dict[str, Any]
+    tree: Settings
 
 
-def merge_file(cfg: Section, name: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
+def merge_file(cfg: Section, name: StrPath, overrides: Sequence[Any] = ()) -> None:
     """Merge a file or a recipe into `cfg`, after its plugins' keys and its `_BASE_` files.
 
     The overrides are applied last. One error reports the mistakes of all files and overrides.
@@ -128,7 +127,7 @@ def read_layers(top: Path) -> dict[Path, Layer]:
     return layers
 
 
-def _pop_names(tree: dict[str, Any], key: str) -> tuple[str, ...]:
+def _pop_names(tree: Settings, key: str) -> tuple[str, ...]:
     return names_in(tree.pop(find_key(tree, key) or key, []), key)
 
 

@@ -1,8 +1,9 @@
 """The class of a config and of all its sections."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
+
+from toolkit.utils import StrPath
 
 from .merging import merge_file, merge_overrides
 from .section import Section
@@ -20,7 +21,7 @@ class CfgNode(Section):
         new_allowed: Whether files and overrides may add keys to this section.
     """
 
-    def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
+    def merge_from_file(self, cfg_filename: StrPath) -> None:
         """Merge a YAML file or a recipe, after its plugins' keys and its `_BASE_` files.
 
         If `OUTPUT_DIR` is still empty afterwards, it is set to `output/<recipe name>`.

@@ -2,11 +2,10 @@
 
 import importlib.util
 import itertools
-import os
 import re
 from pathlib import Path
 
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import StrPath, UserError, did_you_mean
 from toolkit.utils.file_io import local_path
 
 from .keys import find_key
@@ -68,7 +67,7 @@ def recipe_name(path: Path) -> str:
     return next((name for name, known in all_recipes().items() if known == path), path.stem)
 
 
-def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
+def find_config(name: StrPath, folder: Path = Path()) -> Path:
     """Return the real path of the config `name`: a file relative to `folder`, or else a recipe."""
     path = (folder / local_path(name)).absolute()
     if path.suffix.lower() == ".py":

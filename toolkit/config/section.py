@@ -7,7 +7,7 @@ from typing import Any
 
 from yacs.config import CfgNode as YacsNode
 
-from toolkit.utils import Registry, UserError, did_you_mean
+from toolkit.utils import Registry, Settings, UserError, did_you_mean
 from toolkit.utils.errors import Mistakes
 
 from . import yaml_text
@@ -166,7 +166,7 @@ def _refuse_if_frozen(node: Section, name: str) -> None:
 # Looking at a config. None of these functions counts as reading a key.
 
 
-def entries(tree: dict[str, Any]) -> ItemsView[str, Any]:
+def entries(tree: Settings) -> ItemsView[str, Any]:
     return dict.items(tree)
 
 
@@ -187,7 +187,7 @@ def to_plain(value: object) -> Any:
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     """Return every value of `tree` under its dotted path.
 
     In a list of components, an entry's position is part of the path, as in `HOOKS.0.NAME`.
@@ -214,7 +214,7 @@ def walk(node: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, K
             yield from walk(value, f"{prefix}{name}.")
 
 
-def changed_from_defaults(node: Section) -> dict[str, Any]:
+def changed_from_defaults(node: Section) -> Settings:
     """Return the smallest tree that gives `node` when it is merged into the defaults."""
     changed = {}
     for name, value in entries(node):

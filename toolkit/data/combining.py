@@ -3,11 +3,10 @@
 import collections
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
-from toolkit.utils import UserError, seeding
+from toolkit.utils import State, UserError, seeding
 
 from .batches import Chunk
 from .loader import TrainLoader
@@ -22,10 +21,10 @@ class _Combination(TrainLoader):
         super().__init__(first.plan)
         self.steps_per_epoch = first.steps_per_epoch
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {name: loader.state_dict() for name, loader in self.loaders.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         for name, loader in self.loaders.items():
             loader.load_state_dict(state[name])
 

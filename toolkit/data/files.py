@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from toolkit.utils import UserError, did_you_mean
-
-StrPath = str | os.PathLike[str]
+from toolkit.utils import StrPath, UserError, did_you_mean
 
 #: The usual names of each split's folder, by the key of `DATASETS` that takes it.
 SPLIT_FOLDERS = {

@@ -22,7 +22,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from toolkit.utils import UserError, comm, digest, seeding, torch_compat
+from toolkit.utils import Settings, UserError, comm, digest, seeding, torch_compat
 from toolkit.utils.tree import target_key, tensors_in
 
 from .batches import Collate, Columns, collate_of, read_samples
@@ -176,7 +176,7 @@ class GivenTrainingData(GivenData):
         """The batch size without a DataLoader. An epoch has steps even if a part is held out."""
         return BATCH_SIZE if self.is_stream else min(BATCH_SIZE, len(self.dataset) // 2 or 1)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """Config values that reproduce the DataLoader's batch size, workers and order."""
         loader, size = self.loader, self.batch_size()
         if loader is None:

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from toolkit.utils import digest, signature_of
+from toolkit.utils import StrPath, digest, signature_of
 
-from .files import StrPath, composed
+from .files import composed
 
 # A dataset within both limits is small: reading all its files takes a few seconds at most.
 SMALL_FILE_COUNT = 5000

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from toolkit.utils import UserError, log_caveat, seeding
+from toolkit.utils import State, UserError, log_caveat, seeding
 
 from .batches import Chunk, Collate, Request, collate_of, read_chunks
 from .plan import BatchPlan
@@ -45,14 +45,14 @@ class TrainLoader:
         sizes = [chunk.stop - chunk.start for chunk in self.plan.chunks]
         return itertools.repeat([Chunk(size, size) for size in sizes])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return what a checkpoint must hold for the loader to continue. By default, nothing.
 
         The state must reflect the steps taken so far, not the steps that were fetched ahead.
         """
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore the loader's position. A resumed run calls this before `steps`.
 
         Args:

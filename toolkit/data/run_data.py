@@ -14,7 +14,7 @@ import torch
 
 from toolkit.checkpoint.migrations import redraw_split
 from toolkit.config import CfgNode, reads
-from toolkit.utils import UserError, comm, log_caveat, logger, seeding
+from toolkit.utils import Datasets, Results, State, UserError, comm, log_caveat, logger, seeding
 
 from . import splits
 from .identity import Without, sample_ids
@@ -28,9 +28,7 @@ UNSEEN = "/unseen"
 _HELD_OUT_KEY = f"DATASETS.VAL: {HELD_OUT}"
 _SPLIT_KEYS = ("VAL_FRACTION", "FOLDS", "FOLD", "SPLIT_SEED")
 
-Datasets = Mapping[str, Any]
 Record = dict[str, Any]
-Results = dict[str, dict[str, float]]
 
 
 @contextlib.contextmanager
@@ -69,7 +67,7 @@ class RunData:
         cfg: CfgNode,
         kind: type[Any],
         build: Callable[[CfgNode], Any],
-        checkpoint: Mapping[str, Any] | None = None,
+        checkpoint: State | None = None,
         is_own: bool = True,
     ) -> None:
         self._cfg, self._kind, self._build, self._is_own = cfg, kind, build, is_own
@@ -239,7 +237,7 @@ class RunData:
         return {"ids": [], "count_if_partial": 0}
 
 
-def record_in(checkpoint: Mapping[str, Any]) -> Record:
+def record_in(checkpoint: State) -> Record:
     """Return a copy of a checkpoint's record, because its tensors may be mapped from the file."""
     return copy.deepcopy(checkpoint.get("trainer", {}).get("data", {}))
 

@@ -8,17 +8,17 @@ from typing import Any, Literal
 from torch import nn
 
 from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint
-from toolkit.checkpoint.migrations import State, with_replaced_settings
+from toolkit.checkpoint.migrations import with_replaced_settings
 from toolkit.config import CfgNode, Timeline, build_component, reads
 from toolkit.config.components import look_up
 from toolkit.config.resolving import resolve_components
 from toolkit.data import TrainLoader, building_data, holds_out, index_of
-from toolkit.data.run_data import HELD_OUT, Datasets, RunData, record_in
+from toolkit.data.run_data import HELD_OUT, RunData, record_in
 from toolkit.modeling import skip_pretrained_weights
 from toolkit.solver.groups import freeze
 from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.tasks.modes import chosen_modes
-from toolkit.utils import UserError, comm, logger, seeding
+from toolkit.utils import Datasets, State, UserError, comm, logger, seeding
 from toolkit.utils.device import can_sync_batch_norm, profits_from_amp, select
 
 from .initialization import inherited_preprocessing, initialize_from_data
@@ -105,7 +105,7 @@ class TaskSource:
         """
         return build_component(TASK_REGISTRY, cfg.TASK, "TASK", cfg=cfg, info=info)
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         """Build the datasets of one split. Under `test`, use only `cfg`, `task` and `model`.
 
         Args:

@@ -1,14 +1,13 @@
 """`--eval-only`: scoring stored weights."""
 
 from toolkit.checkpoint.files import Checkpoint, is_toolkit_checkpoint
-from toolkit.checkpoint.migrations import State, setting_at
+from toolkit.checkpoint.migrations import setting_at
 from toolkit.config import CfgNode
 from toolkit.config.resolving import resolve_components
 from toolkit.config.section import to_plain
 from toolkit.data.run_data import RunData
 from toolkit.runs import RunFolder
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, comm, logger
+from toolkit.utils import Results, State, UserError, comm, logger
 from toolkit.utils.errors import Preempted
 
 from .build import TaskSource, build_task, describe_data, eval_datasets, settle_config

@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit.checkpoint.migrations import State
 from toolkit.checkpoint.weights import trained_preprocessing
 from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, index_of
 from toolkit.data.subsets import select
 from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
-from toolkit.utils import UserError, logger, seeding
+from toolkit.utils import State, UserError, logger, seeding
 
 # This size is fixed, so that the weights do not depend on how a run divides its batches.
 _BATCH_SIZE = 100

@@ -26,13 +26,12 @@ from toolkit.config.plugins import (
     source_digests,
 )
 from toolkit.data.index import index_of
-from toolkit.data.run_data import Datasets
 from toolkit.launch.environment import unused_allocation
 from toolkit.modeling import count_macs
 from toolkit.runs.folder import ENVIRONMENT
 from toolkit.runs.status import FILE_ONLY
 from toolkit.tasks import Task
-from toolkit.utils import comm, credentials, log_caveat, logger, seeding
+from toolkit.utils import Datasets, comm, credentials, log_caveat, logger, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.file_io import write_text
 from toolkit.utils.tree import to_device

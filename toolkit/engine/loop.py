@@ -10,8 +10,7 @@ from toolkit.config import Length
 from toolkit.data import Chunk, TrainLoader
 from toolkit.tasks import Task
 from toolkit.tasks.modes import chosen_modes
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, seeding, signals
+from toolkit.utils import Results, State, UserError, seeding, signals
 from toolkit.utils.device import explaining_out_of_memory, forget_cudnn_dropout
 from toolkit.utils.events import Kind
 
@@ -102,7 +101,7 @@ class HookBase:
         are saved as `model_final.pth`.
         """
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return what the hook must remember on resume, as tensors and plain Python values.
 
         Each rank's state is saved, under the name of the hook's class. A run cannot resume if its
@@ -111,7 +110,7 @@ class HookBase:
         """
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what `state_dict` returned. It is not called if the saved state was empty.
 
         Tensors that were on an accelerator come back on the trainer's device.
@@ -185,7 +184,7 @@ class TrainingLoop:
         self.train_dataset = getattr(loader, "dataset", None)
         self.scorer = Scorer(optimization.placement)
         self.timer = StepTimer(self.plan.batch_size, self.plan.num_workers, self.device)
-        self.resumed_rng: dict[str, Any] = {}
+        self.resumed_rng: State = {}
         self.chunks: list[Chunk] = []
         self.iter = self.steps_done = 0
         self.stopped_early = False

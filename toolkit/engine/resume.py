@@ -14,14 +14,14 @@ from urllib.parse import urlsplit
 from toolkit.checkpoint.archive import checksum
 from toolkit.checkpoint.checkpointer import Checkpointer
 from toolkit.checkpoint.files import Checkpoint, open_checkpoint, weight_files
-from toolkit.checkpoint.migrations import State, setting_at
+from toolkit.checkpoint.migrations import setting_at
 from toolkit.config import CfgNode, get_cfg
 from toolkit.config.keys import shorten
 from toolkit.config.section import default_of, flatten, to_plain, walk
 from toolkit.runs import RunFolder, weights_path
 from toolkit.runs.folder import BEST, FINAL
 from toolkit.runs.metrics import METRICS
-from toolkit.utils import UserError, comm, credentials, logger
+from toolkit.utils import State, UserError, comm, credentials, logger
 from toolkit.utils.file_io import atomic_write, is_url
 
 from .log import PLUGIN_CODE

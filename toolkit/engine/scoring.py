@@ -9,12 +9,21 @@ from typing import Any
 from tabulate import tabulate
 
 from toolkit.data import BatchPlan
-from toolkit.data.run_data import Datasets
 from toolkit.modeling import evaluation_mode
 from toolkit.modeling.cpu_kernels.inference import fast_inference
 from toolkit.modeling.modes import scratch_buffers
-from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE, Results
-from toolkit.utils import UserError, comm, events, logger, seeding, signals
+from toolkit.tasks.task import BATCH_FAILURE, BUILD_FAILURE
+from toolkit.utils import (
+    Datasets,
+    Metrics,
+    Results,
+    UserError,
+    comm,
+    events,
+    logger,
+    seeding,
+    signals,
+)
 from toolkit.utils.device import explaining_out_of_memory
 
 from .ema import Ema
@@ -131,7 +140,7 @@ def _number(metric: str, value: Any) -> Any:
         raise UserError(f"The metric {metric} must be one number, not {value!r:.60}.") from None
 
 
-def flat_metrics(results: Results) -> dict[str, float]:
+def flat_metrics(results: Results) -> Metrics:
     return {
         f"{name}/{metric}": value
         for name, metrics in results.items()

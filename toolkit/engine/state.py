@@ -7,11 +7,10 @@ import time
 import torch
 
 from toolkit.checkpoint.checkpointer import Checkpointer
-from toolkit.checkpoint.migrations import State
 from toolkit.checkpoint.snapshot import check_storable, snapshot
 from toolkit.config import lengths, reads
 from toolkit.runs.folder import BEST, FINAL, periodic_name
-from toolkit.utils import UserError, comm, seeding, signals
+from toolkit.utils import State, UserError, comm, seeding, signals
 from toolkit.utils.tree import map_tensors, tensors_in
 
 from .job import Job

@@ -20,8 +20,7 @@ from toolkit.launch.agreement import confirm_one_job
 from toolkit.runs.folder import BEST, FINAL, RESULTS, STABLE, RunFolder, periodic_name
 from toolkit.solver import OptimizerSpec, build_optimizer
 from toolkit.solver.build import describe_groups
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, allocator, comm, log_caveat, logger, signals
+from toolkit.utils import Results, UserError, allocator, comm, log_caveat, logger, signals
 from toolkit.utils.arguments import refuse_conflicting_flags
 from toolkit.utils.device import describe_peak_memory
 from toolkit.utils.errors import Paused, Preempted

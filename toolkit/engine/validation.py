@@ -5,13 +5,23 @@ import math
 from pathlib import Path
 
 from toolkit.checkpoint.files import Checkpoint
-from toolkit.checkpoint.migrations import State
 from toolkit.data.identity import sample_ids
-from toolkit.data.run_data import HELD_OUT, UNSEEN, Datasets
+from toolkit.data.run_data import HELD_OUT, UNSEEN
 from toolkit.data.stream.evaluation import check_eval_streams
 from toolkit.runs.folder import BEST
-from toolkit.tasks.task import Results, Task
-from toolkit.utils import UserError, comm, did_you_mean, log_caveat, logger, seeding, signals
+from toolkit.tasks.task import Task
+from toolkit.utils import (
+    Datasets,
+    Results,
+    State,
+    UserError,
+    comm,
+    did_you_mean,
+    log_caveat,
+    logger,
+    seeding,
+    signals,
+)
 
 from .loop import TrainingLoop
 from .scoring import flat_metrics, format_number, results_table

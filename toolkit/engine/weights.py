@@ -7,14 +7,13 @@ used without them.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from toolkit.checkpoint.files import Checkpoint, open_checkpoint
-from toolkit.checkpoint.migrations import FORMAT_VERSION, State
+from toolkit.checkpoint.migrations import FORMAT_VERSION
 from toolkit.checkpoint.shards import is_sharded, local, shard_like
 from toolkit.checkpoint.snapshot import write_gathered
 from toolkit.checkpoint.weights import fit_weights, load_part
@@ -23,7 +22,7 @@ from toolkit.config.section import to_plain
 from toolkit.modeling import MomentumCopy
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
-from toolkit.utils import UserError, comm, credentials
+from toolkit.utils import State, StrPath, UserError, comm, credentials
 from toolkit.utils.digests import digest, raw_bytes
 from toolkit.utils.tree import tensors_in
 
@@ -149,7 +148,7 @@ def restore_task(task: Task, checkpoint: Checkpoint, kind: str, verify: bool = T
     task.step = state["iteration"]
 
 
-def save_task(task: Task, path: str | os.PathLike[str]) -> None:
+def save_task(task: Task, path: StrPath) -> None:
     """Write a task's weights, config and `info` to a checkpoint, for a loop of your own.
 
     `load_task`, evaluation and prediction accept the file. A run cannot resume from it, because it

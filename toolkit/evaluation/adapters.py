@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from toolkit.runs.metrics import known_direction
-from toolkit.utils import UserError, comm, did_you_mean, require, signature_of
+from toolkit.utils import Metrics, Settings, UserError, comm, did_you_mean, require, signature_of
 from toolkit.utils.registry import owner
 
 from .batches import IGNORED
-from .evaluator import EVALUATOR_REGISTRY, Metrics, PredictionEvaluator
+from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 from .spool import Spool
 
 
@@ -82,7 +82,7 @@ class TorchMetricsEvaluator(PredictionEvaluator):
     def __init__(
         self,
         metric: Any,
-        options: Mapping[str, Any] | None = None,
+        options: Settings | None = None,
         mode: Literal["auto", "max", "min"] = "auto",
         logits: bool = False,
         name: str = "",

@@ -1,7 +1,6 @@
 """Scoring a classifier."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.utils import UserError, comm
+from toolkit.utils import Metrics, StrPath, UserError, comm
 from toolkit.utils.pictures import thumbnail
 
 from .batches import IGNORED, join, predictions_of, targets_of
-from .evaluator import EVALUATOR_REGISTRY, Evaluator, Metrics
+from .evaluator import EVALUATOR_REGISTRY, Evaluator
 from .reports import MISTAKES_SHOWN, write_classification_report, write_csv
 from .spool import Spool
 
@@ -83,7 +82,7 @@ class ClassificationEvaluator(Evaluator):
 
     num_classes: int
     classes: Sequence[str] = ()
-    output_dir: str | os.PathLike[str] | None = None
+    output_dir: StrPath | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     paths: Sequence[str] | None = None

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from toolkit.runs.metrics import known_direction
-from toolkit.utils import Registry, comm
+from toolkit.utils import Metrics, Registry, comm
 from toolkit.utils.tree import map_tensors
 
 from .batches import join, predictions_of, targets_of
 from .spool import Spool
-
-Metrics = dict[str, float]
 
 EVALUATOR_REGISTRY = Registry("evaluator")
 """The evaluators that `TEST.EVALUATORS` can name.

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit.utils import comm
+from toolkit.utils import Metrics, comm
 
 from .batches import IGNORED
-from .evaluator import EVALUATOR_REGISTRY, Metrics, PredictionEvaluator
+from .evaluator import EVALUATOR_REGISTRY, PredictionEvaluator
 from .reports import write_csv
 
 Column = torch.Tensor | list[torch.Tensor]

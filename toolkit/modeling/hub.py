@@ -8,10 +8,10 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from toolkit.utils import UserError
+from toolkit.utils import Settings, StrPath, UserError
 
 __all__ = ["build_config", "load", "load_model", "quiet"]
 
@@ -34,7 +34,7 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def load(loader: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+def load(loader: Any, name: StrPath, **options: Any) -> Any:
     """Call `loader.from_pretrained`, for a config, a tokenizer or a processor.
 
     Args:
@@ -65,7 +65,7 @@ def load(loader: Any, name: str | os.PathLike[str], **options: Any) -> Any:
 
 def load_model(
     loader: Any,
-    name: str | os.PathLike[str],
+    name: StrPath,
     may_be_new: Callable[[str], bool] = lambda tensor: False,
     **options: Any,
 ) -> tuple[Any, set[str]]:
@@ -99,7 +99,7 @@ def load_model(
     return model, new
 
 
-def build_config(transformers: Any, settings: Mapping[str, Any]) -> Any:
+def build_config(transformers: Any, settings: Settings) -> Any:
     """Rebuild a config of transformers from the plain values that a checkpoint stores.
 
     Args:
@@ -110,7 +110,7 @@ def build_config(transformers: Any, settings: Mapping[str, Any]) -> Any:
         The config.
     """
 
-    def without_code(entries: dict[str, Any]) -> dict[str, Any]:
+    def without_code(entries: dict[str, Any]) -> Settings:
         return {
             key: value
             for key, value in entries.items()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config import CfgNode
-from toolkit.utils import events, seeding, torch_compat
+from toolkit.utils import Settings, events, seeding, torch_compat
 
 # Larger tensors and containers hold weights or data, which a forward pass does not change, and
 # which are not worth a copy.
@@ -135,7 +135,7 @@ class _ShapeRecorder(torch_compat.DispatchMode):
         super().__init__()
         self.shapes: list[torch.Size] = []
 
-    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: Settings) -> Any:
         result = operator(*args, **kwargs)
         if isinstance(result, Tensor):
             self.shapes.append(result.shape)

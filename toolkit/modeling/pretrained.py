@@ -14,7 +14,7 @@ from torch import nn
 
 from toolkit.config.section import to_plain
 from toolkit.modeling.features import get_head
-from toolkit.utils import UserError, did_you_mean, require
+from toolkit.utils import Settings, Size, UserError, did_you_mean, require
 from toolkit.utils.tree import map_leaves
 
 _weights_wanted = ContextVar("pretrained_weights_wanted", default=True)
@@ -55,8 +55,8 @@ def find_library_model(name: str) -> Callable[..., nn.Module] | None:
 
 
 def model_preprocessing(
-    model: str | Mapping[str, Any], settings: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+    model: str | Mapping[str, Any], settings: Settings | None = None
+) -> Settings:
     """Look up the preprocessing that a model's pretrained weights expect, without a download.
 
     Args:
@@ -96,7 +96,7 @@ def model_preprocessing(
     return next(iter(found.values()), {})
 
 
-def _library_preprocessing(name: str) -> dict[str, Any]:
+def _library_preprocessing(name: str) -> Settings:
     library, _, model = name.partition("/")
     if library.lower() == "timm":
         spec = require("timm", extra="pretrained").get_pretrained_cfg(_timm_name(model))
@@ -122,10 +122,10 @@ def timm_model(
     /,
     num_classes: int = 1000,
     in_channels: int = 3,
-    image_size: tuple[int, int] | None = None,
+    image_size: Size | None = None,
     pretrained: bool = True,
     frozen: bool = False,
-    options: dict[str, Any] | None = None,
+    options: Settings | None = None,
 ) -> nn.Module:
     """Build a timm model. A config selects it as `timm/NAME[.TAG]`.
 
@@ -150,7 +150,7 @@ def timm_model(
     spec = timm.get_pretrained_cfg(name)
     if pretrained and not spec.has_weights:
         raise UserError(f"timm has no weights for {name}. Set MODEL.ARGS.pretrained false.")
-    arguments: dict[str, Any] = {"num_classes": num_classes, "in_chans": in_channels}
+    arguments: Settings = {"num_classes": num_classes, "in_chans": in_channels}
     if image_size and spec.fixed_input_size:
         arguments["img_size"] = tuple(image_size)
     with _explaining(f"timm/{name}"):
@@ -165,10 +165,10 @@ def torchvision_model(
     /,
     num_classes: int = 1000,
     in_channels: int = 3,
-    image_size: tuple[int, int] | None = None,
+    image_size: Size | None = None,
     pretrained: bool = True,
     frozen: bool = False,
-    options: dict[str, Any] | None = None,
+    options: Settings | None = None,
 ) -> nn.Module:
     """Build a torchvision classifier. A config selects it as `torchvision/NAME[.TAG]`.
 
@@ -199,7 +199,7 @@ def torchvision_model(
         )
     # torchvision changes some architectures when it is asked for weights. Build those the same way
     # with and without weights, so that a checkpoint fits a model rebuilt without the download.
-    arguments: dict[str, Any] = {"num_classes": num_classes}
+    arguments: Settings = {"num_classes": num_classes}
     if architecture in ("googlenet", "inception_v3"):
         arguments.update(aux_logits=False, transform_input=True, init_weights=False)
     if architecture.startswith("vit_"):

@@ -15,7 +15,7 @@ from typing import IO, Self
 from toolkit.config import CfgNode, yaml_text
 from toolkit.config.keys import untyped
 from toolkit.config.section import changed_from_defaults, to_plain
-from toolkit.utils import UserError, credentials, logger, signals
+from toolkit.utils import StrPath, UserError, credentials, logger, signals
 from toolkit.utils.errors import Preempted
 from toolkit.utils.file_io import is_url, read_text, write_text
 
@@ -48,7 +48,7 @@ class RunFolder:
         path: the folder, as a `Path`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: StrPath) -> None:
         self.path = Path(path).expanduser()
 
     @classmethod
@@ -254,7 +254,7 @@ def step_of(checkpoint: Path) -> float:
     return math.inf if checkpoint.name == FINAL else int(checkpoint.stem.removeprefix("model_"))
 
 
-def weights_path(path: str | os.PathLike[str]) -> str:
+def weights_path(path: StrPath) -> str:
     """Return `path`, or if it is a run's folder, the checkpoint that `RunFolder.weights` names."""
     text = os.fspath(path)
     return text if is_url(text) else str(RunFolder(text).weights() or text)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from toolkit.config import CfgNode
 from toolkit.config.components import bind, parameters, takes_any_argument
-from toolkit.utils import UserError, log_caveat
+from toolkit.utils import Settings, UserError, log_caveat
 
 from .base import OPTIMIZER_REGISTRY, Combined, Group, needs_closure
 from .groups import (
@@ -137,7 +137,7 @@ def _build_part(
     entries: dict[str, CfgNode],
     owner: str,
     members: _Groups,
-    offered: dict[str, Any],
+    offered: Settings,
 ) -> Optimizer:
     """Build the optimizer of the `SOLVER.GROUPS` entry `owner`, or the main one if that is ""."""
     chosen = entries[owner].OPTIMIZER if owner else spec.optimizer

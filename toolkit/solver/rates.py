@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from toolkit.config import CfgNode, Timeline
 from toolkit.config.components import bind
-from toolkit.utils import UserError
+from toolkit.utils import State, UserError
 
 from .base import Group
 from .groups import GROUP_NAME, read_groups
@@ -145,13 +145,13 @@ class RateSchedule:
         """Return the schedules that have an `observe` method to receive validation scores."""
         return [each for each in self.schedules.values() if hasattr(each, "observe")]
 
-    def state_dict(self) -> dict[str, Any]:
-        states: dict[str, Any] = {
+    def state_dict(self) -> State:
+        states: State = {
             name: getattr(each, "state_dict", dict)() for name, each in self.schedules.items()
         }
         return states if len(states) > 1 else states[""]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         for name, own in (state if len(self.schedules) > 1 else {"": state}).items():
             if own:
                 self.schedules.get(name, self.schedule).load_state_dict(own)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from toolkit.config import Length, NonNegative, Share, Timeline
-from toolkit.utils import Registry
+from toolkit.utils import Registry, State
 
 _OF_TORCH = {name.lower(): getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
 
@@ -216,8 +216,8 @@ class ReduceOnPlateau:
         if self.waited > self.patience:
             self.factor, self.waited = max(self.factor * self.gamma, self.min_factor), 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"factor": self.factor, "best": self.best, "waited": self.waited}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         vars(self).update(state)

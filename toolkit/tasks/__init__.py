@@ -7,16 +7,14 @@ from .image import ImageTask
 from .predicting import write_top_classes
 from .shortcut import Shortcut
 from .supervised import SupervisedTask
-from .task import TASK_REGISTRY, Info, Phase, Results, Task
+from .task import TASK_REGISTRY, Phase, Task
 
 __all__ = [
     "TASK_REGISTRY",
     "ClassificationTask",
     "Criterion",
     "ImageTask",
-    "Info",
     "Phase",
-    "Results",
     "Shortcut",
     "SupervisedTask",
     "Task",

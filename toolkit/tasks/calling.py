@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import evaluation_mode
-from toolkit.utils import UserError
+from toolkit.utils import Settings, UserError
 from toolkit.utils.registry import owner, signature_of
 from toolkit.utils.tree import TARGET_KEYS, target_key, tensors_in
 
@@ -107,7 +107,7 @@ def refuse_unused_entries(model: nn.Module, batch: Any, evaluators: Sequence[Any
         )
 
 
-def _reads(model: nn.Module, keywords: dict[str, Any], name: str) -> bool:
+def _reads(model: nn.Module, keywords: Settings, name: str) -> bool:
     """Return whether a model with `**kwargs` reads one. It does if it fails on a useless value."""
     try:
         with evaluation_mode(model):

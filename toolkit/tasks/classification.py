@@ -10,7 +10,7 @@ from toolkit.config import CfgNode
 from toolkit.data import index_of
 from toolkit.data.images.batching import check_targets
 from toolkit.modeling import dual_cutout_loss
-from toolkit.utils import UserError, events
+from toolkit.utils import Info, UserError, events
 
 from .criterion import Criterion
 from .image import ImageModelTask
@@ -30,7 +30,7 @@ class ClassificationTask(ImageModelTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the classes, the preprocessing and, if the labels are listed, `class_counts`.
 
         Raises:

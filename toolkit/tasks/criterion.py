@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from toolkit.evaluation.batches import IGNORED, predictions_of
 from toolkit.modeling.modes import shapes_made_by, trial
-from toolkit.utils import UserError, log_caveat
+from toolkit.utils import Settings, UserError, log_caveat
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors
 
@@ -139,7 +139,7 @@ class Criterion(nn.Module):
                 )
         return predictions
 
-    def compute(self, outputs: Any, targets: Any, options: dict[str, Any], *extra: Any) -> Loss:
+    def compute(self, outputs: Any, targets: Any, options: Settings, *extra: Any) -> Loss:
         """Return the loss of these samples alone, without the pitfalls of torch's losses."""
 
         def call(outputs: Any, targets: Any) -> Any:

@@ -16,7 +16,7 @@ from toolkit.evaluation.adapters import FunctionEvaluator, TorchMetricsEvaluator
 from toolkit.evaluation.batches import Inferred, pooled, predictions_of, targets_of
 from toolkit.modeling import LOSS_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
-from toolkit.utils import UserError, comm
+from toolkit.utils import Info, UserError, comm
 from toolkit.utils.device import device_of
 from toolkit.utils.registry import owner
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
@@ -25,7 +25,7 @@ from .calling import call_model, forward_of, has_targets, refuse_unused_entries
 from .criterion import total_of
 from .denominators import setting_of
 from .supervised import SupervisedTask, has_default_loss
-from .task import Info, Loss, Task
+from .task import Loss, Task
 
 Step = Callable[[Any, Any], Loss]
 

@@ -26,11 +26,11 @@ from toolkit.data.images.transforms.erasing import DualCutout
 from toolkit.data.subsets import merged
 from toolkit.data.targets import TargetKind
 from toolkit.modeling import model_preprocessing
-from toolkit.utils import Registry, UserError
+from toolkit.utils import Info, Registry, Settings, UserError
 from toolkit.utils.device import device_of
 
 from .supervised import SupervisedTask
-from .task import Info, Task
+from .task import Task
 
 
 class ImageTask(Task):
@@ -55,7 +55,7 @@ class ImageTask(Task):
         spec = ImageSpec.from_info(self.info | self.configured_preprocessing())
         super().__init__(cfg, self.info | spec.to_info())
 
-    def configured_preprocessing(self) -> dict[str, Any]:
+    def configured_preprocessing(self) -> Settings:
         """Return the `ImageSpec` fields that the `INPUT` keys set. They override `info`."""
         return configured_fields(self.cfg)
 
@@ -92,7 +92,7 @@ class ImageTask(Task):
         return joined
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the facts of `Task.describe`, and the preprocessing from `describe_images`."""
         spec = describe_images(cfg, dataset, model_preprocessing(cfg.MODEL, cfg.INPUT))
         return super().describe(cfg, dataset) | spec.to_info()
@@ -117,7 +117,7 @@ class ImageTask(Task):
             for path in dataset.examples:
                 self.spec.decode_unless_jpeg(ImageFile(path))
 
-    def loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> Settings:
         """Return more keyword arguments for `build_image_loader` and `image_eval_batches`."""
         return {}
 
@@ -182,7 +182,7 @@ class ImageModelTask(ImageTask, SupervisedTask):
                 offered["names"] = self.info["targets"]
         return super().build(registry, spec, key, **offered)
 
-    def loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> Settings:
         # Only labels can be mixed with their images.
         return {"num_classes": self.info["num_classes"]} if "classes" in self.info else {}
 

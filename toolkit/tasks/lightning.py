@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.evaluation import Evaluator
-from toolkit.utils import UserError, comm, events
+from toolkit.utils import Metrics, UserError, comm, events
 from toolkit.utils.attributes import temporarily
 from toolkit.utils.device import device_of
 from toolkit.utils.registry import signature_of
@@ -221,7 +221,7 @@ class _Logged(Evaluator):
             self.add("loss", loss)
         self.sizes.append(self.task.eval_batch_size)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         self._call(f"on_{self.stage}_epoch_end")
         logged = collections.defaultdict(list)
         for name, value, size in comm.all_gather_items(self.values):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toolkit.evaluation import Evaluator
 from toolkit.modeling.modes import shapes_made_by
-from toolkit.utils import comm, events, seeding
+from toolkit.utils import Metrics, comm, events, seeding
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors, tensors_in, to_device
 
@@ -68,7 +68,7 @@ class MeanLoss(Evaluator):
             count = counter(targets) if counter and reduction == MEAN else count
         self._add(_REST, rest, count)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         # Rank 0 has the dataset's first samples, and so knows the criterion of each call.
         ranks = comm.all_gather({call: held.parts for call, held in self._held.items()})
         if comm.is_main_process():
@@ -79,7 +79,7 @@ class MeanLoss(Evaluator):
         for key in set[Key]().union(*sums):
             total, weight = np.sum([own[key] for own in sums if key in own], 0)
             means[key] = float(total / weight)
-        metrics: dict[str, float] = {"num_samples": sum(comm.all_gather(self._samples))}
+        metrics: Metrics = {"num_samples": sum(comm.all_gather(self._samples))}
         if _REST not in means:
             return metrics
         rest, added, self._is_recording = means.pop(_REST), [], False

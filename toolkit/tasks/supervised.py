@@ -11,7 +11,7 @@ from toolkit.config.section import default_of, to_plain
 from toolkit.evaluation.batches import targets_of
 from toolkit.modeling import LOSS_REGISTRY, MODEL_REGISTRY, evaluation_mode
 from toolkit.modeling.modes import trial
-from toolkit.utils import UserError
+from toolkit.utils import Info, UserError
 from toolkit.utils.tree import map_tensors
 
 from .calling import (
@@ -24,7 +24,7 @@ from .calling import (
 )
 from .criterion import Criterion, as_means, terms_of
 from .denominators import Count, count_of_own_loss
-from .task import TASK_REGISTRY, Info, Loss, Task
+from .task import TASK_REGISTRY, Loss, Task
 
 
 def has_default_loss(cfg: CfgNode) -> bool:

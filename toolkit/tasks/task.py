@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
@@ -33,7 +33,16 @@ from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
 from toolkit.evaluation.batches import Inferred
 from toolkit.evaluation.evaluator import collect_metrics, lower_is_better
 from toolkit.solver import OptimizerSpec
-from toolkit.utils import PredictionRequest, Registry, UserError, comm
+from toolkit.utils import (
+    Datasets,
+    Info,
+    PredictionRequest,
+    Registry,
+    Results,
+    State,
+    UserError,
+    comm,
+)
 from toolkit.utils.file_io import is_url
 from toolkit.utils.tree import map_tensors, tensors_in
 
@@ -47,11 +56,6 @@ from .shortcut import Shortcut
 TASK_REGISTRY = Registry("task")
 """The subclasses of `Task` that the config key `TASK` can name."""
 
-Info = Mapping[str, Any]
-"""The facts about the training data that `Task.describe` returns, and that checkpoints keep."""
-
-Results = dict[str, dict[str, float]]
-"""The metrics of an evaluation, by the name of the dataset and then of the metric."""
 
 # Notes that are added to evaluation errors. They tell the trial evaluation before training that
 # more samples or better weights would not fix the error.
@@ -249,7 +253,7 @@ class Task(nn.Module):
         return RunData(self.cfg, type(self), self.build_train_dataset)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Collect the facts about the training data that `__init__` gets as `info`.
 
         Args:
@@ -266,7 +270,7 @@ class Task(nn.Module):
             info.update(classes=index.classes, num_classes=len(index.classes))
         return info
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         """Build the datasets of one split.
 
         Args:
@@ -277,7 +281,7 @@ class Task(nn.Module):
                 `NAME` without its folder or a CSV or TSV suffix, and is made unique. For a reader
                 such as `voc_folder`, it is the name of the path that is read, with its `split`.
         """
-        datasets: dict[str, Any] = {}
+        datasets: Datasets = {}
         for spec in self.cfg.DATASETS[split]:
             name = stem = _name_of_data(spec)
             while name in datasets:
@@ -356,7 +360,7 @@ class Task(nn.Module):
 
     # Training
 
-    def adapt_checkpoint(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    def adapt_checkpoint(self, state: State) -> State:
         """Change the contents of `MODEL.WEIGHTS` before a new run loads them into `model`.
 
         Override this method to fit the weights to the task, for example to replace a head that was
@@ -494,7 +498,7 @@ class Task(nn.Module):
         """
         return []
 
-    def has_evaluation(self, datasets: Mapping[str, Any]) -> bool:
+    def has_evaluation(self, datasets: Datasets) -> bool:
         """Return whether there is anything to evaluate, given the `datasets` by name.
 
         By default that is so if there is a dataset. Override this method to evaluate without data.
@@ -502,7 +506,7 @@ class Task(nn.Module):
         return bool(datasets)
 
     def evaluate(
-        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Compute the metrics. The default runs `inference` and the evaluators on each dataset.
 

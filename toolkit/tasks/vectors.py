@@ -15,13 +15,13 @@ from toolkit.data.images.datasets.vectors import FilesWithVectors, with_one_tabl
 from toolkit.data.stream import first_items
 from toolkit.evaluation.vectors import THRESHOLD, joined_labels
 from toolkit.modeling import LOSS_REGISTRY, model_preprocessing
-from toolkit.utils import PredictionRequest, UserError, log_caveat, logger, seeding
+from toolkit.utils import Info, PredictionRequest, UserError, log_caveat, logger, seeding
 
 from .denominators import kind_of
 from .image import ImageModelTask
 from .label_checks import combination_among
 from .predicting import predict_files
-from .task import TASK_REGISTRY, Info
+from .task import TASK_REGISTRY
 
 _READ_OF_A_STREAM = 1024
 _STRATA = 10
@@ -107,7 +107,7 @@ class VectorTask(ImageModelTask):
         return join(parts)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         targets = targets_of(dataset)
         width = targets.table.shape[1]
         unnamed = ["target"] if width == 1 else [f"target_{column}" for column in range(width)]
@@ -125,7 +125,7 @@ class VectorTask(ImageModelTask):
         return {"targets": names, "num_classes": width, **info}
 
     @classmethod
-    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+    def describe_targets(cls, targets: Targets, names: list[str]) -> Info:
         """Check the training targets, and return more entries for `info`."""
         raise NotImplementedError
 
@@ -197,7 +197,7 @@ class RegressionTask(VectorTask):
         return np.searchsorted(np.quantile(values, np.arange(1, _STRATA) / _STRATA), values)
 
     @classmethod
-    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+    def describe_targets(cls, targets: Targets, names: list[str]) -> Info:
         """Return each target's mean and standard deviation. Refuse a target that hardly varies."""
         values = targets.table[targets.rows]
         means, spreads = values.mean(0).tolist(), values.std(0).tolist()
@@ -254,7 +254,7 @@ class MultilabelTask(VectorTask):
         return np.where(table.any(1), table.argmax(1), -1).take(targets.rows)
 
     @classmethod
-    def describe_targets(cls, targets: Targets, names: list[str]) -> dict[str, Any]:
+    def describe_targets(cls, targets: Targets, names: list[str]) -> Info:
         if not targets.table.any() or targets.table.min() < 0 or targets.table.max() > 1:
             raise UserError(
                 "DATASETS.TRAIN must give each image a 0 or a 1 for every label, and some image a "

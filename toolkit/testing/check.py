@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from toolkit.config import load_config
 from toolkit.runs.folder import FINAL
-from toolkit.utils import UserError
+from toolkit.utils import Settings, StrPath, UserError
 from toolkit.utils.errors import Preempted
 
 from . import probe
@@ -53,7 +53,7 @@ class Finding(NamedTuple):
         return "\n      ".join(lines + [f"advice: {line}" for line in self.advice])
 
 
-def check_config(config_file: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> None:
+def check_config(config_file: StrPath, overrides: Sequence[Any] = ()) -> None:
     """Run the checks of `toolkit check` from a test.
 
     The checks make short runs in a temporary folder. Those runs are separate processes, so the
@@ -101,7 +101,7 @@ class _Checks:
 
     def __init__(self, config_file: str, overrides: Sequence[Any], folder: Path) -> None:
         self.config_file, self.overrides, self.folder = config_file, overrides, folder
-        self.settings: dict[str, Any] = {"SEED": 0, "WANDB.ENABLED": False, "MLFLOW.ENABLED": False}
+        self.settings: Settings = {"SEED": 0, "WANDB.ENABLED": False, "MLFLOW.ENABLED": False}
         self.audits: dict[str, dict[str, str]] = {}
 
     def _run(
@@ -109,7 +109,7 @@ class _Checks:
         function: Callable[[Load], T],
         name: str,
         processes: int = 1,
-        only: dict[str, Any] | None = None,
+        only: Settings | None = None,
     ) -> T:
         """Run in the folder `name`, with the shared settings and those `only` for this run."""
         settings = self.settings | (only or {}) | {"OUTPUT_DIR": self.folder / name}

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 import random
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from toolkit.checkpoint import read_checkpoint
 from toolkit.config.keys import shorten
 from toolkit.runs import read_json, read_rows
 from toolkit.runs.folder import FINAL, RESULTS
-from toolkit.utils import torch_compat
+from toolkit.utils import StrPath, torch_compat
 
 _MISSING = "(missing)"
 _MAX_DEPTH = 4
@@ -98,7 +97,7 @@ def _outcome(folder: Path) -> dict[str, object]:
     }
 
 
-def run_difference(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> str | None:
+def run_difference(first: StrPath, second: StrPath) -> str | None:
     """Compare two finished runs bit for bit, such as a resumed run and an uninterrupted one.
 
     The comparison covers the weights and their moving averages, the state of optimizers, hooks and

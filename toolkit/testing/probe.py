@@ -23,8 +23,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, TrainLoader
 from toolkit.engine import DefaultTrainer, HookBase, launch
 from toolkit.engine.step.proof import CHECKED, SplitError
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, comm, digest
+from toolkit.utils import Results, UserError, comm, digest
 from toolkit.utils import device as devices
 from toolkit.utils.errors import describe_failure
 

@@ -5,6 +5,7 @@ quick. The submodules `comm`, `device`, `events`, `file_io`, `pictures`, `seedin
 public too.
 """
 
+from .aliases import Datasets, Info, Metrics, Results, Settings, Size, State, StrPath
 from .arguments import ArgumentParser, default_argument_parser, image_size, number
 from .csv_text import csv_row
 from .digests import cached, digest, file_digest
@@ -17,10 +18,18 @@ from .sample_request import SampleRequest
 
 __all__ = [
     "ArgumentParser",
+    "Datasets",
+    "Info",
+    "Metrics",
     "PredictionRequest",
     "Registry",
+    "Results",
     "RunError",
     "SampleRequest",
+    "Settings",
+    "Size",
+    "State",
+    "StrPath",
     "UserError",
     "cached",
     "csv_row",

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .aliases import Size
 from .errors import UserError
 
 _EXAMPLES = """\
@@ -162,7 +163,7 @@ def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[st
 positive_int = number(int, 1)
 
 
-def image_size(text: str) -> tuple[int, int]:
+def image_size(text: str) -> Size:
     """An argparse type for a size in pixels.
 
     Args:

@@ -7,13 +7,13 @@ import functools
 import html
 import itertools
 import math
-import os
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from .aliases import StrPath
 from .errors import UserError
 from .file_io import atomic_write
 from .output import printable
@@ -128,7 +128,7 @@ class Chart:
             parts.append(f"<text {place}>{html.escape(printable(text))}</text>")
         return "\n".join(parts) + "\n</svg>\n"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Write the chart in the format that the file's suffix names."""
         kind = Path(path).suffix.lower()
         if kind not in (".png", ".pdf", ".svg"):

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from . import comm, torch_compat
+from .aliases import State
 from .attributes import temporarily
 from .errors import UserError
 from .log import log_caveat, logger
@@ -360,7 +361,7 @@ def generator_state() -> dict[str, torch.Tensor]:
     return {kind: backend.get_rng_state() for kind, backend in _backends_in_use().items()}
 
 
-def set_generator_state(state: dict[str, Any]) -> None:
+def set_generator_state(state: State) -> None:
     for kind, backend in _backends_in_use().items():
         if kind in state:
             backend.set_rng_state(state[kind])

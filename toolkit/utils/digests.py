@@ -5,7 +5,6 @@ Stored runs and users' caches hold these digests, so the digest of a value must 
 
 import dataclasses
 import hashlib
-import os
 import pickle
 import sys
 import zipfile
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import file_io
+from .aliases import StrPath
 from .errors import RunError
 from .log import logger
 
@@ -85,7 +85,7 @@ def _is_plain(value: object) -> bool:
     return entries is not None and all(map(_is_plain, entries))
 
 
-def file_digest(path: str | os.PathLike[str]) -> str:
+def file_digest(path: StrPath) -> str:
     """Hash the contents of a file, without holding them in memory.
 
     Args:

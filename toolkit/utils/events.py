@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from . import comm, device
+from .aliases import Metrics, State
 from .tree import map_tensors
 
 __all__ = ["log"]
@@ -57,7 +58,7 @@ class Means:
         total, count = self.totals.get(name, (0.0, 0)) if keep_earlier else (0.0, 0)
         self.totals[name] = (total + value, count + 1)
 
-    def pop(self) -> dict[str, float]:
+    def pop(self) -> Metrics:
         means = {name: total / count for name, (total, count) in sorted(self.totals.items())}
         self.totals = {}
         return means
@@ -163,12 +164,12 @@ class EventStorage:
         del self._pending[mark[0] :], self.media[mark[1] :]
         self._fetched = min(self._fetched, mark[0])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         self.reduce()
         row, epoch = dict(self.since_row.totals), dict(self.since_epoch.totals)
         return {"row": row, "epoch": epoch, "media": list(self.media)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.since_row.totals = dict(state["row"])
         self.since_epoch.totals = dict(state["epoch"])
         self.media = list(state["media"])

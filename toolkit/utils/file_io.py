@@ -20,6 +20,7 @@ from urllib.request import Request, urlopen
 import iopath
 
 from . import credentials
+from .aliases import StrPath
 from .errors import RunError, UserError
 from .log import logger
 
@@ -128,7 +129,7 @@ def is_url(path: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", path) is not None
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
+def local_path(path: StrPath) -> Path:
     """Return a path on this machine for a path or a URL.
 
     Args:
@@ -157,7 +158,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextlib.contextmanager
-def open_text(path: str | os.PathLike[str]) -> Iterator[IO[str]]:
+def open_text(path: StrPath) -> Iterator[IO[str]]:
     """Open a text file in UTF-8 or UTF-16, to read it a part at a time.
 
     Args:
@@ -182,7 +183,7 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[IO[str]]:
         raise UserError(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
 
 
-def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str:
+def read_text(path: StrPath, max_bytes: int | None = None) -> str:
     """Read a whole text file through `open_text`.
 
     Args:
@@ -211,7 +212,7 @@ def guarding_writes(check: Callable[[Path], None]) -> Iterator[None]:
         _guards.remove(check)
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+def check_writable(path: StrPath) -> None:
     """Raise now if `atomic_write` would refuse a path, so that no work is done in vain.
 
     Args:
@@ -225,7 +226,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
     """Open a temporary file that replaces `path` once it is complete and flushed to disk.
 
     If the block raises an error or the process is killed, an existing file at `path` is unchanged.
@@ -292,7 +293,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
+def write_text(path: StrPath, text: str) -> None:
     """Write a text file in UTF-8, through `atomic_write`.
 
     Args:
@@ -305,7 +306,7 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
 
 
-def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
+def write_bytes(path: StrPath, data: bytes) -> None:
     """Write a file through `atomic_write`.
 
     Args:

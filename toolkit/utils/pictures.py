@@ -5,13 +5,13 @@ In this module, "pixels" means a tensor (C, H, W) on any device, of uint8 or of 
 
 import io
 import math
-import os
 from collections.abc import Iterable, Sequence
 
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from .aliases import StrPath
 from .chart import font
 from .file_io import atomic_write
 
@@ -125,7 +125,7 @@ def captioned_grid(
     return sheet
 
 
-def write_png(path: str | os.PathLike[str], picture: Tensor | Image.Image) -> None:
+def write_png(path: StrPath, picture: Tensor | Image.Image) -> None:
     """Write a PNG file atomically.
 
     Args:

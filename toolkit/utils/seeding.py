@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from . import device
+from .aliases import State
 
 __all__ = ["derive_seed", "generator", "isolated_rng", "seed_all", "seed_host"]
 
@@ -65,7 +66,7 @@ def seed_all(seed: int) -> None:
     device.seed_generator(seed)
 
 
-def get_rng_state() -> dict[str, Any]:
+def get_rng_state() -> State:
     """Return the state of all global generators, in types that a checkpoint can hold."""
     name, keys, *rest = _numpy.get_state()
     return {
@@ -76,7 +77,7 @@ def get_rng_state() -> dict[str, Any]:
     }
 
 
-def set_rng_state(state: dict[str, Any]) -> None:
+def set_rng_state(state: State) -> None:
     random.setstate(state["python"])
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
+from .aliases import StrPath
 from .errors import UserError, did_you_mean, require
 from .file_io import local_path, open_text
 
@@ -189,7 +190,7 @@ class Table:
 
 
 def read_table(
-    source: str | os.PathLike[str] | Iterable[Any],
+    source: StrPath | Iterable[Any],
     expected: Collection[str] = (),
     name: str = "the data",
     file_suffixes: Sequence[str] = (),

@@ -18,6 +18,7 @@ from torch.utils import _python_dispatch, backend_registration
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _loader_worker
 
+from .aliases import Settings
 from .attributes import temporarily
 
 # Kernels that work on a whole list of tensors at once.
@@ -176,7 +177,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: Settings) -> Any:
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

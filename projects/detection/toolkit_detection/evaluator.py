@@ -12,7 +12,7 @@ from typing import Any
 from toolkit.config import CfgNode
 from toolkit.data import index_of
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
-from toolkit.utils import UserError, comm, events, file_io, logger, pictures, require
+from toolkit.utils import Metrics, UserError, comm, events, file_io, logger, pictures, require
 
 from .drawing import draw
 from .geometry import Objects, select, turned_back, turned_size
@@ -98,7 +98,7 @@ class CocoEvaluator(Evaluator):
                 (target | {"views": None}, with_arrays(found) | {"size": target["size"]})
             )
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         """Gather the detections of all ranks and score them. Every rank must call this.
 
         Returns:
@@ -129,7 +129,7 @@ class CocoEvaluator(Evaluator):
             images.append({"id": image_id, "file_name": name, "height": height, "width": width})
         truths, results = ([each["entries"] for each in side] for side in zip(*seen, strict=True))
         limit = self.cfg.DETECTION.MAX_DETECTIONS
-        metrics: dict[str, float] = {}
+        metrics: Metrics = {}
         for key in kinds:
             kind, prefix = _KINDS[key]
             sigmas = self._sigmas(*seen[0]) if key == "keypoints" else ()

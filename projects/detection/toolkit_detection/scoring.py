@@ -7,6 +7,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from toolkit.utils import Metrics
+
 from .results import Entry
 
 _STANDARD_LIMIT = 100
@@ -55,7 +57,7 @@ def score(
     names: dict[int, str],
     limit: int,
     sigmas: Sequence[float],
-) -> tuple[dict[str, float], dict[int, int]]:
+) -> tuple[Metrics, dict[int, int]]:
     """Score the detections of each image against its true objects.
 
     Each class is scored alone, on the images in which it is present or detected.

@@ -23,8 +23,8 @@ from toolkit.data import (
 )
 from toolkit.engine import HookBase
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.tasks import TASK_REGISTRY, Info, Phase, Shortcut, Task
-from toolkit.utils import PredictionRequest, UserError, pictures
+from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut, Task
+from toolkit.utils import Info, PredictionRequest, State, UserError, pictures
 
 from . import export
 from .augmentation import Augmentations
@@ -180,7 +180,7 @@ class DetectionTask(Task):
         return align(dataset, self.classes, key, keep_unknown=used <= set(self.classes))
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Collect the facts about the training data that checkpoints store.
 
         Args:
@@ -220,7 +220,7 @@ class DetectionTask(Task):
 
     # Training
 
-    def adapt_checkpoint(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    def adapt_checkpoint(self, state: State) -> State:
         old = state["info"].get("classes") if is_toolkit_checkpoint(state) else None
         source = self.cfg.MODEL.WEIGHTS
         parts = {
@@ -229,7 +229,7 @@ class DetectionTask(Task):
             if key in state
         }
         if parts:
-            return {**state, **parts}
+            return state | parts
         return for_classes(state, self.model, old, self.classes, source)
 
     def shortcuts(self) -> list[Shortcut]:

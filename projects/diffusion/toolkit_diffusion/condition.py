@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.utils import Registry
+from toolkit.utils import Registry, Size
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def grayscale() -> ImageCondition:
 
 
 @IMAGE_CONDITION_REGISTRY.register()
-def low_resolution(image_size: tuple[int, int], factor: int = 4) -> ImageCondition:
+def low_resolution(image_size: Size, factor: int = 4) -> ImageCondition:
     """Conditions on the image shrunk by `factor` and enlarged again, for super-resolution.
 
     Args:

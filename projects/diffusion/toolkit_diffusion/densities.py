@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.config import NonNegative, Positive
-from toolkit.utils import Registry
+from toolkit.utils import Registry, Size
 
 Density = Callable[[Tensor], Tensor]
 """A function that maps values u, uniform on (0, 1), to noise levels of the same shape."""
@@ -108,7 +108,7 @@ def cosine(sigma_data: float, lowest: Positive = 1e-3, highest: float = 1e3) -> 
 @DENSITY_REGISTRY.register()
 def cosine_interpolated(
     sigma_data: float,
-    image_size: tuple[int, int],
+    image_size: Size,
     low_resolution: Positive = 32,
     high_resolution: float | None = None,
     lowest: Positive = 1e-3,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from toolkit.evaluation import GatheringEvaluator
-from toolkit.utils import UserError, cached, comm, digest, file_io
+from toolkit.utils import Metrics, UserError, cached, comm, digest, file_io
 from toolkit.utils.device import without_autocast
 
 from .data import Batch
@@ -147,7 +147,7 @@ class FidEvaluator(GatheringEvaluator):
         with without_autocast(outputs.device):
             return features, self.extractor.classify(to_uint8(outputs)).cpu() == asked
 
-    def compute(self, *columns: Tensor) -> dict[str, float]:
+    def compute(self, *columns: Tensor) -> Metrics:
         """Return the metrics on rank 0. KID needs a reference that has its features."""
         features, *hits = columns
         real = self.supplied or self.real_statistics()

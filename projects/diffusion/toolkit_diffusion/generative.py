@@ -1,7 +1,7 @@
 """The base class of generative tasks, with reproducible samples, evaluation and the demo grid."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,14 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, align, holds_out, image_eval_batches, index_of
 from toolkit.engine import HookBase
 from toolkit.evaluation import collect_metrics
-from toolkit.tasks import ImageTask, Info, Results
+from toolkit.tasks import ImageTask
 from toolkit.utils import (
     ArgumentParser,
+    Datasets,
+    Info,
+    Results,
     SampleRequest,
+    Settings,
     UserError,
     comm,
     did_you_mean,
@@ -80,7 +84,7 @@ class GenerativeTask(ImageTask):
         """
         raise NotImplementedError
 
-    def configured_preprocessing(self) -> dict[str, Any]:
+    def configured_preprocessing(self) -> Settings:
         """Return what `INPUT` asks for. By default, whole images are scaled to [-1, 1]."""
         # Without data the INPUT keys stay unread, and are reported as such.
         return WHOLE_IMAGES | (super().configured_preprocessing() if self.needs_data else {})
@@ -205,7 +209,7 @@ class GenerativeTask(ImageTask):
 
     # Evaluation
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         """Return the datasets that samples are compared with, by name.
 
         If `FID.STATISTICS` is set and `DATASETS.TEST` is empty, the result has one entry, which is
@@ -246,7 +250,7 @@ class GenerativeTask(ImageTask):
         return align(dataset, self.classes, key)
 
     def evaluate(
-        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Draw `SAMPLING.EVAL_COUNT` samples for each dataset, and score them.
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,12 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, MapLoader, TrainLoader, describe_images, index_of
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, Info, Phase, Results
+from toolkit.tasks import TASK_REGISTRY, Phase
 from toolkit.utils import (
     ArgumentParser,
+    Datasets,
+    Info,
+    Results,
     SampleRequest,
     UserError,
     comm,
@@ -143,7 +145,7 @@ class DiffusionTask(GenerativeTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the images' size, channels and decoding, `sigma_data`, and any classes.
 
         Raises:
@@ -293,7 +295,7 @@ class DiffusionTask(GenerativeTask):
 
     # Likelihood
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         """Also raise a UserError if `LIKELIHOOD.COUNT` asks for what cannot be scored."""
         cfg = self.cfg
         if cfg.LIKELIHOOD.COUNT:
@@ -308,7 +310,7 @@ class DiffusionTask(GenerativeTask):
         return super().build_eval_datasets(split)
 
     def evaluate(
-        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Return each dataset's FID and KID, and its `bpd` if `LIKELIHOOD.COUNT` is set.
 
@@ -338,7 +340,7 @@ class DiffusionTask(GenerativeTask):
         return results
 
 
-def _check_network(name: str, facts: Mapping[str, Any]) -> None:
+def _check_network(name: str, facts: Info) -> None:
     """Refuse a model that does not take the facts that it would have to read."""
     taken = signature_of(MODEL_REGISTRY.get(name)).parameters
     if "out_channels" not in taken:

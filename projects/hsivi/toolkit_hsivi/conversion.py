@@ -6,9 +6,11 @@ that is unknown raises ValueError, and one whose shape is needed but that is mis
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
+
+from toolkit.utils import Settings
 
 Weights = dict[str, Tensor]
 
@@ -90,7 +92,7 @@ class Layout(NamedTuple):
     """
 
     rename: Callable[[str, Weights], str]
-    options: dict[str, Any]
+    options: Settings
     description: str
 
 
@@ -142,7 +144,7 @@ def convert(weights: Weights, layout: Layout, heads: int) -> Weights:
     return renamed
 
 
-def read_config(weights: Weights) -> dict[str, Any]:
+def read_config(weights: Weights) -> Settings:
     """Return the arguments of `UNet2DModel` that the converted `weights` call for."""
     blocks = [f"down_blocks.{i}" for i in range(_count(weights, r"down_blocks\.(\d+)\.") or 1)]
     widths = [len(weights[f"{block}.resnets.0.conv1.weight"]) for block in blocks]

@@ -1,6 +1,5 @@
 """The `hsivi` task, which trains a few-step sampler from a teacher and without data."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +11,8 @@ from toolkit.data import BatchPlan
 from toolkit.engine import load_task
 from toolkit.modeling import pretrained_weights_wanted
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, Info, Phase, Results
-from toolkit.utils import UserError
+from toolkit.tasks import TASK_REGISTRY, Phase
+from toolkit.utils import Datasets, Info, Results, UserError
 from toolkit_diffusion import Batch, GenerativeTask, Noise, add_config
 
 from .hierarchy import Hierarchy, time_grid
@@ -70,7 +69,7 @@ class HsiviTask(GenerativeTask):
             self._warm_start(keys.WARM_START)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the teacher's sample shape, classes and blueprint, since there is no dataset.
 
         Raises:
@@ -175,7 +174,7 @@ class HsiviTask(GenerativeTask):
         return self.model.sample(noise, labels)
 
     def evaluate(
-        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Score the sampler. The final evaluation also scores the teacher under DDIM.
 

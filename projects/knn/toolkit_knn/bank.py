@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.utils import State
+
 from .search import over_rows, search
 
 _TENSORS = ("entries", "labels", "mean")
@@ -115,11 +117,11 @@ class FeatureBank(nn.Module):
 
         return over_rows(guess, len(features))[0]
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> State:
         """Return the tensors and `notes`, for the state dict."""
         return {name: getattr(self, name) for name in _TENSORS} | {"notes": dict(self.notes)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: State) -> None:
         """Replace the contents with a result of `get_extra_state`."""
         for name in _TENSORS:
             setattr(self, name, state[name].to(self.entries.device))

@@ -11,7 +11,7 @@ from toolkit.config import CfgNode
 from toolkit.data import ImageSpec, ResidentImages
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY, write_top_classes
-from toolkit.utils import PredictionRequest, UserError, file_io
+from toolkit.utils import Datasets, Info, PredictionRequest, Settings, Size, UserError, file_io
 
 from .task import KnnTask
 
@@ -78,7 +78,7 @@ class FeatureFile:
 
 
 @MODEL_REGISTRY.register()
-def linear_probe(num_classes: int, in_channels: int, image_size: tuple[int, int]) -> nn.Module:
+def linear_probe(num_classes: int, in_channels: int, image_size: Size) -> nn.Module:
     """One linear layer on the flattened input.
 
     Args:
@@ -105,7 +105,7 @@ class StoredFeaturesTask(KnnTask):
     sample_noun = "samples"
     has_images = False
 
-    def configured_preprocessing(self) -> dict[str, Any]:
+    def configured_preprocessing(self) -> Settings:
         return {}
 
     @classmethod
@@ -122,7 +122,7 @@ class StoredFeaturesTask(KnnTask):
         return super().join_datasets(parts)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: ResidentImages) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: ResidentImages) -> Info:
         classes = dataset.classes
         if len(classes) < 2:
             raise UserError(f"DATASETS.TRAIN has only the class {classes[0]!r}. It needs two.")
@@ -131,7 +131,7 @@ class StoredFeaturesTask(KnnTask):
         facts = {"classes": classes, "num_classes": len(classes), "class_counts": counts}
         return facts | spec.to_info()
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         datasets, specs = super().build_eval_datasets(split), self.cfg.DATASETS.TRAIN
         if split == "TEST" and not datasets:
             for number, spec in enumerate(specs, 1):

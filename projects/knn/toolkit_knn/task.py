@@ -26,8 +26,20 @@ from toolkit.engine import HookBase
 from toolkit.evaluation import collect_metrics
 from toolkit.modeling import forward_features, get_head
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Info, Phase, Results
-from toolkit.utils import UserError, comm, digest, events, file_io, logger, seeding
+from toolkit.tasks import TASK_REGISTRY, ClassificationTask, Phase
+from toolkit.utils import (
+    Datasets,
+    Info,
+    Metrics,
+    Results,
+    UserError,
+    comm,
+    digest,
+    events,
+    file_io,
+    logger,
+    seeding,
+)
 
 from .bank import FeatureBank
 from .config import check_config
@@ -132,7 +144,7 @@ class KnnTask(ClassificationTask):
         kept = [order[shuffled == label][: cfg.KNN.PER_CLASS] for label in np.unique(labels)]
         return select(dataset, np.sort(np.concatenate(kept)))
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         """Return a split's datasets by name, and remember those of `VAL` for tuning."""
         datasets = super().build_eval_datasets(split)
         if split == "VAL" and datasets:
@@ -281,7 +293,7 @@ class KnnTask(ClassificationTask):
         return True
 
     def evaluate(
-        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Score the joint prediction, after refreshing the bank if there is training data.
 
@@ -308,7 +320,7 @@ class KnnTask(ClassificationTask):
             write_tuning(output_dir / "tuning.csv", self.bank.notes["table"])
         return results
 
-    def _score(self, features: Extracted, evaluators: list[Any]) -> dict[str, float]:
+    def _score(self, features: Extracted, evaluators: list[Any]) -> Metrics:
         (k, temperature, _), joint = self.bank.notes["alone"], self.bank.notes["joint"]
         for evaluator in evaluators:
             evaluator.reset()

@@ -17,6 +17,7 @@ from toolkit.modeling import MODEL_REGISTRY, evaluation_mode
 from toolkit.tasks import TASK_REGISTRY, Phase, Shortcut
 from toolkit.utils import (
     ArgumentParser,
+    Info,
     PredictionRequest,
     SampleRequest,
     UserError,
@@ -30,7 +31,6 @@ from toolkit.utils.tables import Table
 
 from .data.columns import CONVERSATIONS, PROMPTS
 from .data.corpus import IGNORE, Batch, NextTokens
-from .data.encoding import Info
 from .data.examples import documents_or_examples
 from .data.records import Turns, as_messages, read_exchanges
 from .evaluators import Perplexity
@@ -98,7 +98,7 @@ class CausalLanguageTask(TextTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: NextTokens) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: NextTokens) -> Info:
         """Add `chat`, whether the data are conversations, and an `hf/` model's `generation`."""
         info = super().describe(cfg, dataset)
         info["chat"] = dataset.is_chat

@@ -14,11 +14,10 @@ from toolkit.data import BatchPlan
 from toolkit.modeling import evaluation_mode
 from toolkit.solver import OptimizerSpec
 from toolkit.tasks import TASK_REGISTRY, SupervisedTask, write_top_classes
-from toolkit.utils import PredictionRequest, UserError, events, logger
+from toolkit.utils import Info, PredictionRequest, UserError, events, logger
 
 from .data.columns import Input
 from .data.corpus import Batch
-from .data.encoding import Info
 from .data.labelled import LabelledTexts
 from .evaluators import Mistakes
 from .task import TextTask, differ, shown
@@ -77,7 +76,7 @@ class TextClassificationTask(TextTask, SupervisedTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: LabelledTexts) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: LabelledTexts) -> Info:
         """Return facts about the training data, including `classes` and `class_counts`.
 
         Raises:

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 
 from toolkit.config import CfgNode
 from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import Info
 from toolkit_language.preference import PreferenceTask
 
 
@@ -25,7 +26,7 @@ class DirectPreferenceTask(PreferenceTask):
         beta: The scale of the rewards. A larger one keeps the model nearer to where it started.
     """
 
-    def __init__(self, cfg: CfgNode, info: Mapping[str, Any], beta: float = 0.1) -> None:
+    def __init__(self, cfg: CfgNode, info: Info, beta: float = 0.1) -> None:
         super().__init__(cfg, info)
         self.beta = beta
 

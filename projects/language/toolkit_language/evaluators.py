@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
-from toolkit.utils import comm, csv_row, file_io
+from toolkit.utils import Metrics, comm, csv_row, file_io
 
 from .data.corpus import IGNORE, Batch
 from .data.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ class Perplexity(GatheringEvaluator):
         losses = cross_entropy(outputs.flatten(0, 1).float(), labels.flatten(), reduction="none")
         return losses.view_as(labels).cpu().double().sum(1), (labels != IGNORE).sum(1)
 
-    def compute(self, losses: Tensor, counts: Tensor) -> dict[str, float]:
+    def compute(self, losses: Tensor, counts: Tensor) -> Metrics:
         loss = losses.sum() / counts.sum()
         return {
             "loss": float(loss),
@@ -62,7 +62,7 @@ class Mistakes(GatheringEvaluator):
             rows.append(cells)
         return shares, rows
 
-    def compute(self, shares: Tensor, rows: list[list[str]]) -> dict[str, float]:
+    def compute(self, shares: Tensor, rows: list[list[str]]) -> Metrics:
         if comm.is_main_process():
             order = shares.argsort(stable=True).flip(0).tolist()
             wrong = [index for index in order if rows[index]][:_MISTAKES_KEPT]

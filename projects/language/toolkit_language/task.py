@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from toolkit.config import CfgNode
 from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
 from toolkit.tasks import Task
-from toolkit.utils import PredictionRequest, Registry, UserError
+from toolkit.utils import Datasets, Info, PredictionRequest, Registry, UserError
 from toolkit.utils.tables import Table
 
 from .data.columns import Input, read_inputs, text_columns
 from .data.corpus import Batch
-from .data.encoding import Encoding, Info, choose
+from .data.encoding import Encoding, choose
 from .data.labelled import batch_of, sample_of
 from .data.sources import SUFFIXES, Source, sources_of
 from .models import pretrained  # noqa: F401  (registers the models)
@@ -94,7 +94,7 @@ class TextTask(Task):
         return cls.tokenized(sources, choose(cfg, sources), {}) if sources else None
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the facts that checkpoints keep, with the tokenizer and any `hf/` architecture."""
         return {**super().describe(cfg, dataset), **dataset.encoding.info}
 
@@ -103,7 +103,7 @@ class TextTask(Task):
         sources = self.build_dataset(self.cfg, spec, key)
         return self.tokenized(sources, self.encoding, self.info)
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         """Return a split's datasets by file name, keeping a suffix only to tell two files apart."""
         named = super().build_eval_datasets(split)
         stems = [Path(name).stem for name in named]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toolkit.data import ImageSpec
 from toolkit.evaluation import EVALUATOR_REGISTRY, Evaluator
-from toolkit.utils import UserError, comm, events, pictures
+from toolkit.utils import Metrics, UserError, comm, events, pictures
 
 #: The label of the pixels that the loss and the metrics ignore.
 IGNORE = 255
@@ -51,7 +51,7 @@ class MeanIoU(Evaluator):
         pairs = (masks * count + outputs.argmax(1))[masks != IGNORE]
         self.confusion += pairs.bincount(minlength=count**2).view(count, count).cpu()
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         """Sum the counts of all ranks and compute the metrics. Every rank must call this.
 
         Returns:
@@ -85,7 +85,7 @@ class ImageCount(Evaluator):
         if getattr(inputs, "is_first", True):
             self.count += len(outputs)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         return {"num_samples": sum(comm.all_gather(self.count))}
 
 
@@ -110,7 +110,7 @@ class Overlays(Evaluator):
             pixels = self.spec.to_uint8(image)
             self.columns.append((pixels, overlay(pixels, mask), overlay(pixels, logits.argmax(0))))
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Metrics:
         if self.columns:
             cells = [cell for row in zip(*self.columns, strict=True) for cell in row]
             picture = pictures.grid(cells, len(self.columns), background=255)

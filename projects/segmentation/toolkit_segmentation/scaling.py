@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from toolkit.data import ImageFile, ImageSpec
-from toolkit.utils import UserError
+from toolkit.utils import Size, UserError
 
 from .evaluators import IGNORE
-from .windows import Size
 
 
 class Whole(NamedTuple):

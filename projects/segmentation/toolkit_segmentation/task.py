@@ -1,7 +1,7 @@
 """The `segmentation` task: the `supervised` task, with a mask as each image's target."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ from toolkit.data import (
 )
 from toolkit.evaluation import predictions_of
 from toolkit.tasks import TASK_REGISTRY, ImageTask, SupervisedTask
-from toolkit.utils import PredictionRequest, UserError, pictures
+from toolkit.utils import Info, PredictionRequest, UserError, pictures
 from toolkit.utils.device import device_of
 
 from .evaluators import IGNORE, ImageCount, Overlays, overlay
@@ -65,7 +65,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
     def __init__(
         self,
         cfg: CfgNode,
-        info: Mapping[str, Any],
+        info: Info,
         scale: float = 0.0,
         window: int = 0,
         overlap: float = 0.25,
@@ -103,7 +103,7 @@ class SegmentationTask(ImageTask, SupervisedTask):
         return dataset
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Collect the facts about the training data that checkpoints store.
 
         Args:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Size = tuple[int, int]
+from toolkit.utils import Size
 
 #: The most logits (pixels times classes) that are computed at once at an image's own size. A larger
 #: image is processed in strips of rows.

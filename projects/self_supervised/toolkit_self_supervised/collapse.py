@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from toolkit.engine import HookBase
-from toolkit.utils import comm, log_caveat
+from toolkit.utils import Metrics, comm, log_caveat
 
 _LEAST_SPREAD, _LEAST_DIMENSIONS = 0.02, 1.5
 _IMAGES_TO_COUNT_DIMENSIONS = 16
@@ -16,7 +16,7 @@ _IMAGES_TO_COUNT_DIMENSIONS = 16
 _SETTLING = 0.1
 
 
-def measure(vectors: torch.Tensor) -> dict[str, float]:
+def measure(vectors: torch.Tensor) -> Metrics:
     """Measure how much the rows of `vectors` (N, D) differ, after scaling them to unit length.
 
     Returns:

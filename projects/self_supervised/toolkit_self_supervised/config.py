@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from toolkit.config import CfgNode
 from toolkit.data import View
-from toolkit.utils import UserError
+from toolkit.utils import Size, UserError
 
 
 def add_config(cfg: CfgNode) -> None:
@@ -69,7 +69,7 @@ def add_config(cfg: CfgNode) -> None:
     )
 
 
-def configured_views(cfg: CfgNode, input_size: tuple[int, int]) -> list[View]:
+def configured_views(cfg: CfgNode, input_size: Size) -> list[View]:
     """The views that `VIEWS` describes: the large ones, followed by the small ones."""
     keys = cfg.VIEWS
     if keys.COUNT + keys.SMALL_COUNT < 2:
@@ -93,7 +93,7 @@ def configured_views(cfg: CfgNode, input_size: tuple[int, int]) -> list[View]:
     return views
 
 
-def _size(keys: CfgNode, name: str, default: Sequence[int]) -> tuple[int, int]:
+def _size(keys: CfgNode, name: str, default: Sequence[int]) -> Size:
     sides = keys[name] or default
     if len(sides) > 2:
         raise UserError(f"VIEWS.{name} must be one side or [height, width], not {list(sides)}.")

@@ -24,8 +24,18 @@ from toolkit.data import (
 from toolkit.engine import HookBase, write_embeddings
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, without_head
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import ImageTask, Info, Phase, Results
-from toolkit.utils import PredictionRequest, UserError, comm, events, log_caveat
+from toolkit.tasks import ImageTask, Phase
+from toolkit.utils import (
+    Datasets,
+    Info,
+    PredictionRequest,
+    Results,
+    Size,
+    UserError,
+    comm,
+    events,
+    log_caveat,
+)
 from toolkit_knn import FeatureBank, unlimited
 
 from .collapse import CollapseWatch, measure
@@ -106,7 +116,7 @@ class SelfSupervisedTask(ImageTask):
                     "convnet, `options: {dynamic_img_size: true}` for timm's ViTs."
                 ) from None
 
-    def _width_at(self, size: tuple[int, int]) -> int:
+    def _width_at(self, size: Size) -> int:
         """Return the model's number of features for images of this (height, width)."""
         with evaluation_mode(self.model, seed=0):
             features = self.model(torch.randn(2, self.spec.in_channels, *size))
@@ -121,7 +131,7 @@ class SelfSupervisedTask(ImageTask):
     # Data
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         info = super().describe(cfg, dataset)
         if len(info.get("classes", ())) == 1:  # A folder with a single subfolder has no labels.
             del info["classes"], info["num_classes"]
@@ -291,7 +301,7 @@ class SelfSupervisedTask(ImageTask):
             write_embeddings(self, request)
 
     def evaluate(
-        self, datasets: Mapping[str, Any], plan: BatchPlan, output_dir: Path | None = None
+        self, datasets: Datasets, plan: BatchPlan, output_dir: Path | None = None
     ) -> Results:
         """Score the features of each dataset. Every rank must call this.
 

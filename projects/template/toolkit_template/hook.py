@@ -1,11 +1,10 @@
 """An example of a hook whose state survives a resume."""
 
-from typing import Any
-
 import torch
 from torch.nn.utils import parameters_to_vector
 
 from toolkit.engine import HOOK_REGISTRY, HookBase
+from toolkit.utils import State
 
 
 @HOOK_REGISTRY.register(name="template_weight_travel")
@@ -35,8 +34,8 @@ class WeightTravel(HookBase):
         if self.origin is not None and self.every(self.period):
             self.trainer.log("weight_travel", (self._weights() - self.origin).norm(), "latest")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"origin": self.origin}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.origin = state["origin"]

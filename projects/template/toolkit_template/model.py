@@ -3,6 +3,7 @@
 from torch import nn
 
 from toolkit.modeling import MODEL_REGISTRY
+from toolkit.utils import Size
 
 
 @MODEL_REGISTRY.register(name="template_mlp")
@@ -24,7 +25,7 @@ class Mlp(nn.Sequential):
         self,
         num_classes: int,
         in_channels: int,
-        image_size: tuple[int, int],
+        image_size: Size,
         width: int = 64,
         dropout: float = 0.1,
     ) -> None:

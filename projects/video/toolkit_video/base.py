@@ -13,7 +13,7 @@ import torch
 
 from toolkit.checkpoint import read_checkpoint
 from toolkit.modeling import hub
-from toolkit.utils import UserError, file_io, require
+from toolkit.utils import Settings, UserError, file_io, require
 
 from .unet import VideoUNet, check_config
 
@@ -31,8 +31,8 @@ class Base(NamedTuple):
         pixels: Whether the model works on pixels and fixed word codes, with no VAE or text encoder.
     """
 
-    unet: dict[str, Any]
-    scheduler: dict[str, Any]
+    unet: Settings
+    scheduler: Settings
     pixels: bool
 
     @classmethod

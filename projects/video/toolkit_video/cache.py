@@ -7,7 +7,7 @@ those that were left out.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from toolkit.data import DATASET_REGISTRY
-from toolkit.utils import UserError, log_caveat, require
+from toolkit.utils import Settings, UserError, log_caveat, require
 
 from .base import read_json
 from .codec import Codec
@@ -26,7 +26,7 @@ ENCODE = "toolkit video-encode VIDEOS CACHE --base BASE"
 _NAMES_SHOWN = 20
 
 
-def read_settings(cache: Path) -> dict[str, Any]:
+def read_settings(cache: Path) -> Settings:
     """Return how a cache was encoded, and refuse a folder that is no cache."""
     path = cache / "settings.json"
     settings = read_json(path) if path.exists() else {}
@@ -35,7 +35,7 @@ def read_settings(cache: Path) -> dict[str, Any]:
     return settings
 
 
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def differences(stored: Settings, wanted: Settings) -> list[str]:
     """Describe each of the `wanted` settings for which a cache has recorded another value."""
     return [
         f"{key}: {stored[key]}, not {value}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from toolkit.config import CfgNode, build_component
-from toolkit.utils import Registry, UserError, did_you_mean, signature_of
+from toolkit.utils import Registry, Settings, UserError, did_you_mean, signature_of
 from toolkit.utils.device import without_autocast
 
 from .base import Base, diffusers
@@ -18,14 +18,14 @@ SOLVER_REGISTRY = Registry("video scheduler")
 
 
 @SOLVER_REGISTRY.register()
-def auto(config: dict[str, Any]) -> Any:
+def auto(config: Settings) -> Any:
     """Chooses `dpm_solver` for a latent model, and `ddim` for a pixel model."""
     # Only DDIM clips its estimates to the range of pixels.
     return SOLVER_REGISTRY.get("ddim" if config["clip_sample"] else "dpm_solver")(config)
 
 
 def _register(name: str, class_name: str) -> None:
-    def solver(config: dict[str, Any], **options: Any) -> Any:
+    def solver(config: Settings, **options: Any) -> Any:
         kind = getattr(diffusers(), class_name)
         known = signature_of(kind).parameters
         for option in options.keys() - known:

@@ -12,9 +12,10 @@ from toolkit.config import CfgNode, build_component
 from toolkit.data import DATASET_REGISTRY, BatchPlan, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.solver import OptimizerSpec
-from toolkit.tasks import TASK_REGISTRY, Info, Task
+from toolkit.tasks import TASK_REGISTRY, Task
 from toolkit.utils import (
     ArgumentParser,
+    Info,
     SampleRequest,
     UserError,
     comm,
@@ -151,7 +152,7 @@ class VideoTask(Task):
         return SeededClips(source, frames, key)
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         """Return the base model's configs as `base`, and the frames' size as `image_size`.
 
         Raises:

@@ -1,10 +1,12 @@
 """Inflation: a diffusers `UNet2DConditionModel` becomes a model of clips."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from toolkit.utils import Settings
 
 from .layers import Fold, PseudoConv3d, SpaceTimeBlock
 
@@ -27,7 +29,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_config(config: Mapping[str, Any]) -> None:
+def check_config(config: Settings) -> None:
     """Raise ValueError if a U-Net with this diffusers config cannot be inflated."""
     for key, allowed in _SUPPORTED.items():
         value = config.get(key, allowed[0])

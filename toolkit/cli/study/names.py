@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from toolkit.config.keys import untyped
+from toolkit.utils import Settings
 from toolkit.utils.credentials import hide_all
 
 _MAX_NAME = 120
@@ -41,7 +42,7 @@ def show(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def trial_name(setting: Mapping[str, Any]) -> str:
+def trial_name(setting: Settings) -> str:
     """Return a folder name that depends only on the values, not on their spelling or order."""
     values = {key.lower(): show(value) for key, value in hide_all(untyped(setting)).items()}
     short = short_keys(values)

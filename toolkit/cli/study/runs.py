@@ -13,7 +13,7 @@ from toolkit.config.keys import untyped
 from toolkit.config.section import flatten
 from toolkit.runs import RunFolder
 from toolkit.runs.metrics import known_direction
-from toolkit.utils import UserError, credentials
+from toolkit.utils import Info, Settings, UserError, credentials
 from toolkit.utils.file_io import read_text, write_text
 
 _COMMANDS = "launch/commands.txt"
@@ -35,10 +35,10 @@ class Run:
     """
 
     folder: Path
-    config: dict[str, Any]
+    config: Settings
     status: dict[str, Any]
     state: str
-    facts: dict[str, Any]
+    facts: Info
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     main_results: list[str] = dataclasses.field(default_factory=list)
 
@@ -89,13 +89,13 @@ def _frozen_config(folder: Path) -> Path | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_section(text: str) -> dict[str, Any]:
+def _parse_section(text: str) -> Settings:
     """Parse a top-level section. It is cached because parsing is slow and runs share sections."""
     tree = untyped(yaml_text.parse(text, ""))
     return credentials.hide_all(flatten(tree)) if isinstance(tree, dict) else {}
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path) -> Settings:
     path = folder / "config.yaml"
     if not path.exists():
         path = _frozen_config(folder) or path

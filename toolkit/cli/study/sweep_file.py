@@ -5,7 +5,6 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from toolkit.cli.sections import as_mapping, read_sections
 from toolkit.config.keys import Key, find_key, is_missing
@@ -14,7 +13,7 @@ from toolkit.config.merging import names_in
 from toolkit.config.overrides import pair_up
 from toolkit.config.plugins import canonical
 from toolkit.config.recipes import SWEEP_SUFFIX, all_recipes, bare_name, find_config
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean
 from toolkit.utils.errors import errors_in
 from toolkit.utils.file_io import local_path
 
@@ -122,7 +121,7 @@ def read_sweep_file(path: Path, name: str = "") -> Sweep:
     return sweep
 
 
-def _add_axes(grid: dict[str, Axis], tree: dict[str, Any], prefix: str = "") -> None:
+def _add_axes(grid: dict[str, Axis], tree: Settings, prefix: str = "") -> None:
     """Add the axes of `GRID` by dotted key. Keys may also be nested, as they are in a config."""
     for name, value in tree.items():
         key = prefix + name

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from toolkit.runs import RunFolder
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean
 
 from .names import short_keys, show
 from .runs import Run
@@ -29,7 +29,7 @@ class Group:
         differences: By metric, how the row differs from the table's baseline.
     """
 
-    config: dict[str, Any]
+    config: Settings
     runs: list[Run]
     differences: dict[str, Difference] = dataclasses.field(default_factory=dict)
 

@@ -17,7 +17,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from toolkit.utils import UserError, log_caveat
+from toolkit.utils import Size, StrPath, UserError, log_caveat
 
 from . import stored
 from .stored import MAX_PIXELS, Stored
@@ -63,7 +63,7 @@ class ImageFile:
             not an image. The message names the file.
     """
 
-    def __init__(self, path: str | os.PathLike[str], data: bytes | None = None) -> None:
+    def __init__(self, path: StrPath, data: bytes | None = None) -> None:
         self.path = os.fspath(path)
         if data is None:
             with self._naming_failures(), open(path, "rb") as file:
@@ -92,7 +92,7 @@ class ImageFile:
         return 1
 
     @functools.cached_property
-    def size(self) -> tuple[int, int]:
+    def size(self) -> Size:
         """The height and width in pixels, after the rotation that the file asks for.
 
         For any format other than JPEG, reading this decodes the file.
@@ -257,7 +257,7 @@ def _warn_of_loss() -> None:
     )
 
 
-def read_image(path: str | os.PathLike[str], background: str = "white") -> Image.Image:
+def read_image(path: StrPath, background: str = "white") -> Image.Image:
     """Read an image file as a viewer shows it.
 
     To keep more than 8 bits or other bands than grey and RGB, use `ImageFile` instead.
@@ -275,7 +275,7 @@ def read_image(path: str | os.PathLike[str], background: str = "white") -> Image
     return ImageFile(path).to_pil(background=background)
 
 
-def read_mask(path: str | os.PathLike[str], data: bytes | None = None) -> np.ndarray:
+def read_mask(path: StrPath, data: bytes | None = None) -> np.ndarray:
     """Read the numbers in a mask: a grey or palette image, or a `.npy` array.
 
     Args:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from toolkit.config import CfgNode
 from toolkit.data.index import index_of
 from toolkit.data.stream import first_items
-from toolkit.utils import UserError, logger, seeding
+from toolkit.utils import Settings, Size, UserError, logger, seeding
 
 from . import ops
 from .datasets.base import ImageFiles, ResidentImages, is_plain, read_item, split_item
@@ -44,16 +44,14 @@ class _Glance(NamedTuple):
         is_picture: whether the image was a file or a PIL image, and not an array or a tensor.
     """
 
-    size: ops.Size
+    size: Size
     sample: Stored
     levels: np.ndarray
     is_picture: bool
 
 
 @seeding.isolated_rng(0)
-def describe_images(
-    cfg: CfgNode, dataset: Dataset, preferred: Mapping[str, Any] | None = None
-) -> ImageSpec:
+def describe_images(cfg: CfgNode, dataset: Dataset, preferred: Settings | None = None) -> ImageSpec:
     """Choose the preprocessing for training on a dataset.
 
     Each field of the result comes from the first of these sources that has it:
@@ -112,15 +110,15 @@ def describe_images(
     return _finished(_statistics(samples, _unnormalized(fields)) | fields, configured)
 
 
-def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+def _merged(*layers: Settings) -> Settings:
     return {key: layer[key] for layer in layers for key in FIELDS if layer.get(key) is not None}
 
 
-def _unnormalized(fields: dict[str, Any]) -> ImageSpec:
+def _unnormalized(fields: Settings) -> ImageSpec:
     return ImageSpec.from_info(fields | {"mean": 0, "std": 1})
 
 
-def _finished(fields: dict[str, Any], configured: Mapping[str, Any]) -> ImageSpec:
+def _finished(fields: Settings, configured: Settings) -> ImageSpec:
     # Colour statistics are averaged when the images are turned grey.
     if fields["in_channels"] == 1:
         for name in {"mean", "std"} - set(configured):
@@ -297,7 +295,7 @@ def _statistics(samples: Sequence[Stored], spec: ImageSpec) -> dict[str, np.ndar
     return {"mean": mean, "std": np.where(std < 10 ** (1 - digits), 1.0, std)}
 
 
-def _choose_size(glances: Sequence[_Glance], max_side: int) -> ops.Size:
+def _choose_size(glances: Sequence[_Glance], max_side: int) -> Size:
     """Choose the input size from the images' sizes.
 
     Images in memory that all have one size keep it. Otherwise the result is the common size or, for

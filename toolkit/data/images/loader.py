@@ -18,7 +18,7 @@ from toolkit.data.loader import Chunk, MapLoader, StepIndices
 from toolkit.data.plan import BatchPlan
 from toolkit.data.samplers import Sampler
 from toolkit.data.stream import StreamLoader, eval_batches
-from toolkit.utils import UserError, seeding
+from toolkit.utils import Size, UserError, seeding
 from toolkit.utils import device as devices
 from toolkit.utils.tree import map_tensors, to_device
 
@@ -184,7 +184,7 @@ class View:
             of `random_resized_crop`, which must then be listed exactly once.
     """
 
-    size: tuple[int, int] | None = None
+    size: Size | None = None
     scale: tuple[float, float] | None = None
 
 

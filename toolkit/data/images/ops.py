@@ -10,11 +10,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from toolkit.utils import UserError
+from toolkit.utils import Size, UserError
 
 from .decoding import ImageFile
-
-Size = tuple[int, int]
 
 
 def size_of(images: Tensor | ImageFile) -> Size:

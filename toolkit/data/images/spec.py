@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,11 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
+from toolkit.utils import Info, Settings, Size, StrPath, UserError
 
 from . import ops
 from .decoding import DIM_16_BITS, ImageFile, ImageLike, to_stored, to_tensor
-from .ops import Size
 from .stored import Stored
 
 Range = tuple[float, float]
@@ -114,7 +112,7 @@ class ImageSpec:
         shown = [name for name in self.to_info() if name != "sample_type"]
         return f"ImageSpec({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
-    def to_info(self) -> dict[str, Any]:
+    def to_info(self) -> Info:
         """Return the fields that are set, as a dict of plain values for a task's `info`."""
         fields = dataclasses.asdict(self)
         if not self.value_range:
@@ -122,7 +120,7 @@ class ImageSpec:
         return {key: np.asarray(value).tolist() for key, value in fields.items() if value}
 
     @classmethod
-    def from_info(cls, info: Mapping[str, Any]) -> Self:
+    def from_info(cls, info: Info) -> Self:
         """Build a spec from stored fields.
 
         Args:
@@ -133,7 +131,7 @@ class ImageSpec:
         """
         return cls(**{key: info[key] for key in FIELDS if key in info})
 
-    def preprocess(self, image: ImageLike | str | os.PathLike[str]) -> Tensor:
+    def preprocess(self, image: ImageLike | StrPath) -> Tensor:
         """Convert one image to the form that the model takes.
 
         Args:
@@ -405,7 +403,7 @@ def _row_coefficients(spec: ImageSpec, white: int, width: int, device: torch.dev
     return torch.from_numpy(np.stack([1 / (white * std), -mean / std])).float().to(device)
 
 
-def configured_fields(cfg: CfgNode) -> dict[str, Any]:
+def configured_fields(cfg: CfgNode) -> Settings:
     """Return the fields of `ImageSpec` that the `INPUT` keys set."""
     keys = cfg.INPUT
     fields = {

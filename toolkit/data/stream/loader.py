@@ -17,7 +17,7 @@ from toolkit.data.batches import Chunk, Collate, collate_chunks, collate_of
 from toolkit.data.loader import TrainLoader
 from toolkit.data.plan import BatchPlan
 from toolkit.data.workers import map_in_workers
-from toolkit.utils import UserError, log_caveat, logger, seeding, torch_compat
+from toolkit.utils import State, UserError, log_caveat, logger, seeding, torch_compat
 from toolkit.utils.tree import to_device
 
 from .layout import choose_layout, gathered
@@ -209,7 +209,7 @@ class StreamLoader(TrainLoader):
                 "give it a seed, or let it draw from the global generators."
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return how the stream is split, and the position of each of this rank's readers."""
         return {
             "world_size": self.plan.world_size,
@@ -218,7 +218,7 @@ class StreamLoader(TrainLoader):
             "progress": [self._epoch, self._turn, self._leftover_steps],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Continue from a saved position.
 
         If the stream's own saved state does not lead back to the position, `steps` first reads the

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from toolkit.evaluation.batches import join_outputs
 from toolkit.evaluation.evaluator import to_host
 from toolkit.tasks.given import Step, StepTask
 from toolkit.tasks.lightning import LightningTask
-from toolkit.utils import UserError, comm
+from toolkit.utils import Metrics, StrPath, UserError, comm
 from toolkit.utils.errors import Preempted
 
 from .model import GivenModel, failure_on
@@ -53,7 +52,7 @@ def fit(
     epochs: int | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
-    output_dir: str | os.PathLike[str] | None = None,
+    output_dir: StrPath | None = None,
     config: Config = None,
     overrides: Overrides = None,
     resume: bool = False,
@@ -172,7 +171,7 @@ def evaluate(
     batch_size: int | None = None,
     config: Config = None,
     overrides: Overrides = None,
-) -> dict[str, float]:
+) -> Metrics:
     """Score a model as it is, as `fit` scores its validation data. Nothing is written.
 
     Args:

@@ -16,7 +16,7 @@ from toolkit.modeling import evaluation_mode
 from toolkit.tasks import Task
 from toolkit.tasks.given import GivenModelTask, Step, StepTask
 from toolkit.tasks.lightning import LightningTask, lightning_base
-from toolkit.utils import UserError, seeding, torch_compat
+from toolkit.utils import Info, UserError, seeding, torch_compat
 from toolkit.utils.device import device_of
 from toolkit.utils.tree import map_tensors, target_key, to_device
 
@@ -83,7 +83,7 @@ class GivenModel:
             cfg.MODEL.WEIGHTS = ""
         return cfg
 
-    def build_task(self, cfg: CfgNode, info: Mapping[str, Any], data: GivenData | None) -> Task:
+    def build_task(self, cfg: CfgNode, info: Info, data: GivenData | None) -> Task:
         task, evaluators = self.task, as_evaluators(self.evaluators)
         if task is not None:
             task.cfg, task.info, task.given_evaluators = cfg, {**info, **task.info}, evaluators

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from PIL.Image import Image
 
 from toolkit.runs import RunFolder, read_rows
 from toolkit.runs.curves import run_chart
-from toolkit.tasks.task import Results
+from toolkit.utils import Results, StrPath
 
 
 class FitResult(dict[str, dict[str, float]]):
@@ -32,7 +31,7 @@ class FitResult(dict[str, dict[str, float]]):
         names = dict.fromkeys(itertools.chain(*rows))
         self.history = {name: [row.get(name, math.nan) for row in rows] for name in names}
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Image:
+    def plot(self, path: StrPath | None = None) -> Image:
         """Return the picture of the loss and the main metric, which a notebook shows by itself.
 
         Args:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import re
 import types
 from collections.abc import Mapping, Sequence
@@ -19,12 +18,11 @@ from toolkit.config.components import parameters
 from toolkit.config.section import flatten
 from toolkit.runs import RunFolder
 from toolkit.solver import OPTIMIZER_REGISTRY
-from toolkit.utils import UserError, digest
+from toolkit.utils import Settings, StrPath, UserError, digest
 from toolkit.utils.errors import errors_in
 
-Config = CfgNode | str | os.PathLike[str] | None
+Config = CfgNode | StrPath | None
 Overrides = Mapping[str, Any] | Sequence[Any] | None
-Settings = dict[str, Any]
 Arguments = dict[str, Settings]  # The config values that each argument settles.
 
 _DEFAULTS = {

@@ -16,12 +16,11 @@ from toolkit.solver import OPTIMIZER_REGISTRY, SCHEDULER_REGISTRY, OptimizerSpec
 from toolkit.solver.rates import step_quietly
 from toolkit.tasks import Task
 from toolkit.tasks.lightning import LightningTask
-from toolkit.tasks.task import Results
-from toolkit.utils import UserError, did_you_mean, log_caveat, signature_of
+from toolkit.utils import Results, Settings, UserError, did_you_mean, log_caveat, signature_of
 from toolkit.utils.tree import tensors_in
 
 from .model import GivenModel
-from .settings import Arguments, Settings, optimizer_settings, scheduler_settings
+from .settings import Arguments, optimizer_settings, scheduler_settings
 
 _SETTINGS = ("scheduler", "interval", "frequency", "monitor", "name", "strict")
 

@@ -18,8 +18,7 @@ from toolkit.solver import OptimizerSpec
 from toolkit.tasks import Task
 from toolkit.tasks.denominators import setting_of
 from toolkit.tasks.given import GivenModelTask
-from toolkit.tasks.task import Info
-from toolkit.utils import UserError, digest
+from toolkit.utils import Datasets, Info, UserError, digest
 
 from .model import GivenModel
 from .settings import describe, name_of
@@ -100,7 +99,7 @@ class FitTrainer(DefaultTrainer):
             reads.mark_read(cfg, ["TASK.NAME"])
         return task
 
-    def build_eval_datasets(self, split: str) -> dict[str, Any]:
+    def build_eval_datasets(self, split: str) -> Datasets:
         own = {name: self.task.checked(each, name) for name, each in self._datasets[split].items()}
         return own or super().build_eval_datasets(split)
 

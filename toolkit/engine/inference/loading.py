@@ -1,6 +1,5 @@
 """Rebuilding a task from a checkpoint alone."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +10,13 @@ from toolkit.config.plugins import installed_plugins
 from toolkit.engine.build import GIVEN, TaskSource, build_task
 from toolkit.runs import weights_path
 from toolkit.tasks import Task
-from toolkit.utils import UserError, seeding
+from toolkit.utils import StrPath, UserError, seeding
 from toolkit.utils.device import select
 from toolkit.utils.registry import UnknownNameError
 
 
 def load_task(
-    checkpoint: str | os.PathLike[str], plugins: Sequence[str] = (), overrides: Sequence[Any] = ()
+    checkpoint: StrPath, plugins: Sequence[str] = (), overrides: Sequence[Any] = ()
 ) -> Task:
     """Rebuild the task in a checkpoint, ready for inference.
 

@@ -1,7 +1,6 @@
 """Predicting from images with nothing but a checkpoint."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit.tasks.predicting import cannot_predict, is_image_classifier, predict_batch
-from toolkit.utils import UserError
+from toolkit.utils import StrPath, UserError
 
 from .loading import load_task
 
@@ -73,7 +72,7 @@ class DefaultPredictor:
 
     def __init__(
         self,
-        checkpoint: str | os.PathLike[str],
+        checkpoint: StrPath,
         plugins: Sequence[str] = (),
         overrides: Sequence[str] = (),
         batch_size: int = 32,

@@ -1,6 +1,5 @@
 """Loading a trained classifier to teach another."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -9,14 +8,12 @@ from torch import Tensor, nn
 from toolkit.data import ImageSpec
 from toolkit.data.images import ops
 from toolkit.tasks import ImageTask, Task
-from toolkit.utils import UserError
+from toolkit.utils import StrPath, UserError
 
 from .loading import load_task
 
 
-def load_teacher(
-    checkpoint: str | os.PathLike[str], student: Task, plugins: Sequence[str] = ()
-) -> nn.Module:
+def load_teacher(checkpoint: StrPath, student: Task, plugins: Sequence[str] = ()) -> nn.Module:
     """Load a classifier as a frozen module that takes the student's inputs and has its classes.
 
     Call this in the student's `build_training_modules`. The module converts the student's

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.checkpoint.lazy import LazyTensor, function_name
 from toolkit.tasks import Task
-from toolkit.utils import UserError, logger, seeding, torch_compat
+from toolkit.utils import Settings, UserError, logger, seeding, torch_compat
 from toolkit.utils.device import CPU
 from toolkit.utils.tree import map_tensors, tensors_in
 
@@ -103,12 +103,12 @@ def _build_recorded(build: Callable[[], Task], recorder: "_Recorder") -> Task:
 class _Call:
     """An operator with its arguments."""
 
-    def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, operator: Any, args: Any, kwargs: Settings) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
         self.name = operator.__name__.partition(".")[0]  # The overload's name follows the dot.
         self.tensors = tensors_in((args, kwargs))
 
-    def kwargs_on(self, device: torch.device) -> dict[str, Any]:
+    def kwargs_on(self, device: torch.device) -> Settings:
         return self.kwargs | {"device": device} if "device" in self.kwargs else self.kwargs
 
     def run_on_meta(self) -> object:

@@ -20,7 +20,7 @@ from torch import nn
 
 from toolkit.checkpoint.lazy import LazyTensor
 from toolkit.checkpoint.shards import is_sharded
-from toolkit.utils import torch_compat
+from toolkit.utils import Settings, torch_compat
 from toolkit.utils.comm import LONG_TIMEOUT
 
 from .placement import substitute
@@ -67,7 +67,7 @@ class _Gatherer(torch_compat.DispatchMode):
         self.kept: collections.OrderedDict[int, torch.Tensor] = collections.OrderedDict()
         self.changed: dict[int, torch.Tensor] = {}
 
-    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: Settings) -> Any:
         if "c10d" in getattr(operator, "namespace", ""):
             name = operator.overloadpacket.__name__
             if not name.startswith(("send", "recv", "wait", "_wrap")):

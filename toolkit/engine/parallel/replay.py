@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from toolkit.checkpoint.lazy import LazyTensor
-from toolkit.utils import torch_compat
+from toolkit.utils import Settings, torch_compat
 from toolkit.utils.tree import map_leaves, map_tensors, tensors_in
 
 _numbers = itertools.count()
@@ -80,7 +80,7 @@ class Step:
 
     operator: Any
     args: Any
-    kwargs: dict[str, Any]
+    kwargs: Settings
     parents: list[Self]
     results: list[View | None] = field(default_factory=list)
     generator: torch.Generator | None = None

@@ -18,7 +18,15 @@ from toolkit.solver.build import build_with_exempt, check_specs
 from toolkit.solver.optimizers import match_memory_layout
 from toolkit.solver.rates import RateSchedule
 from toolkit.tasks import Phase
-from toolkit.utils import UserError, did_you_mean, log_caveat, torch_compat
+from toolkit.utils import (
+    Metrics,
+    Settings,
+    State,
+    UserError,
+    did_you_mean,
+    log_caveat,
+    torch_compat,
+)
 from toolkit.utils.events import EventStorage
 
 from .capture import Capture, start_capture
@@ -165,7 +173,7 @@ class Optimization:
             if phases.intersection(self.stepped_phases):
                 _follow(copy, copy.momentum_at(step / self.timeline.max_iter))
 
-    def read_means(self) -> dict[str, float]:
+    def read_means(self) -> Metrics:
         """Call `check`, then return the means of what was logged since the last call.
 
         This method is for a loop that has no writers. Every rank must call it.
@@ -178,7 +186,7 @@ class Optimization:
         self.storage.reduce()
         return self.summarize(self.storage.since_row.pop())
 
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+    def summarize(self, means: Metrics) -> Metrics:
         """Return `means` with the learning rates added, and the phases' summed losses as `loss`."""
         names = [f"loss{runner.suffix}" for runner in self.runners]
         losses = [means[name] for name in names if name in means]
@@ -213,7 +221,7 @@ class Optimization:
         """Return the schedules, such as `plateau`, whose `observe` takes each validation score."""
         return [observer for each in self.schedules.values() for observer in each.observers()]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the state of the optimizers, schedules and loss scalers, without copying it."""
         return {
             "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
@@ -225,7 +233,7 @@ class Optimization:
             "shortcuts": self.proof.verdicts,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what `state_dict` returned.
 
         If the config has changed an optimizer's setting since the state was saved, the new value is
@@ -286,7 +294,7 @@ def _follow(copy: MomentumCopy, momentum: float) -> None:
     torch_compat.foreach_lerp_(own, followed, 1 - momentum)
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+def _settings(optimizer: torch.optim.Optimizer) -> list[Settings]:
     simple = (bool, int, float, type(None))
     return [
         {key: value for key, value in group.items() if isinstance(value, simple)}
@@ -294,7 +302,7 @@ def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: State) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for index, parameter in enumerate(parameters):
         entry = saved["state"].get(index, {})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from toolkit.utils import logger
+from toolkit.utils import Metrics, logger
 from toolkit.utils.device import CPU, synchronize
 
 _SETTLING_STEPS = 10  # The first steps include the start-up of workers and kernels.
@@ -61,7 +61,7 @@ class StepTimer:
         yield
         self._paused = time.perf_counter() - started
 
-    def pop_row(self, steps_left: int) -> dict[str, float]:
+    def pop_row(self, steps_left: int) -> Metrics:
         """Return the timings since the last call. `time/eta` includes validation and saving."""
         steps, seconds, waiting = self._row_steps, self._row_seconds, self._row_waiting
         self._row_steps = self._row_seconds = self._row_waiting = 0

@@ -6,8 +6,7 @@ from typing import Any
 from toolkit.checkpoint.shards import is_sharded
 from toolkit.engine.loop import TrainingLoop
 from toolkit.engine.scoring import flat_metrics
-from toolkit.tasks.task import Results
-from toolkit.utils import logger
+from toolkit.utils import Results, logger
 
 from .base import Writer
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from toolkit.config import Count
 from toolkit.modeling.registry import MODEL_REGISTRY
 from toolkit.modeling.whitening import PatchWhitening
+from toolkit.utils import Size
 
 from .blocks import Classifier, Init, Layers, Stem, conv, he_init, norm_relu, optional_dropout
 
@@ -21,7 +22,7 @@ from .blocks import Classifier, Init, Layers, Stem, conv, he_init, norm_relu, op
 def convnet(
     num_classes: int,
     in_channels: int = 3,
-    image_size: tuple[int, int] = (32, 32),
+    image_size: Size = (32, 32),
     widths: Sequence[Count] = (16, 32, 64, 64),
     pool_after: Sequence[int] | None = None,
     neck: Literal["flatten", "average"] = "flatten",
@@ -76,7 +77,7 @@ HIDDEN = 4096
 def vgg(
     num_classes: int,
     in_channels: int = 3,
-    image_size: tuple[int, int] = (32, 32),
+    image_size: Size = (32, 32),
     depth: int = 16,
     stem: Stem = "small",
     blocks: Sequence[Count] | None = None,
@@ -135,7 +136,7 @@ def vgg(
 def airbench(
     num_classes: int,
     in_channels: int = 3,
-    image_size: tuple[int, int] = (32, 32),
+    image_size: Size = (32, 32),
     widths: Sequence[Count] = (64, 256, 256),
     norm_momentum: float = 0.4,
 ) -> Classifier:

@@ -1,14 +1,13 @@
 """What a GPU refuses, and what makes the host wait for one."""
 
 import collections
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from toolkit.testing.source_line import current_line
-from toolkit.utils import torch_compat
+from toolkit.utils import Settings, torch_compat
 from toolkit.utils.tree import tensors_in
 
 from .memory import DEVICE_TYPE, is_on_device
@@ -111,7 +110,7 @@ class Rules:
             and "for_cpu" not in self.name
         )
 
-    def enforce(self, arguments: Mapping[str, Any]) -> None:
+    def enforce(self, arguments: Settings) -> None:
         """Raise if a GPU would refuse this call, and note if the host would have to wait."""
         on_host = [
             (name, tensor)
@@ -150,7 +149,7 @@ class Rules:
                 f"{tuple(tensor.shape)}, is on the CPU"
             )
 
-    def _result_depends_on_values(self, arguments: Mapping[str, Any]) -> bool:
+    def _result_depends_on_values(self, arguments: Settings) -> bool:
         if self.name not in _INDEXING:
             return self.name in _WAITING and arguments.get("output_size") is None
         masked = any(is_on_device(i) and i.dtype == torch.bool for i in arguments["indices"])
@@ -158,6 +157,6 @@ class Rules:
         return masked and ("values" not in arguments or arguments["values"].numel() > 1)
 
 
-def leaves_device(arguments: Mapping[str, Any]) -> bool:
+def leaves_device(arguments: Settings) -> bool:
     target = arguments.get("device")
     return target is not None and target.type != DEVICE_TYPE

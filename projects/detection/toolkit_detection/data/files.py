@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
 from toolkit.data import EXIF_TURNS, ImageFile, PackedStrings, screen_images
-from toolkit.utils import UserError, digest, log_caveat, logger
+from toolkit.utils import Size, StrPath, UserError, digest, log_caveat, logger
 
 from .. import masks
 from ..geometry import Objects, turned, turned_size
@@ -48,7 +48,7 @@ class Labelled:
 
     path: str
     image_id: int | str
-    size: tuple[int, int] | None = None
+    size: Size | None = None
     objects: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
     masks: dict[int, Any] = dataclasses.field(default_factory=dict)
     keypoints: dict[int, list[float]] = dataclasses.field(default_factory=dict)
@@ -102,7 +102,7 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         self,
         images: Sequence[Labelled],
         classes: Sequence[str],
-        source: str | os.PathLike[str],
+        source: StrPath,
         category_ids: Mapping[str, int] | None = None,
         relative: bool = False,
         exif: Exif = "auto",

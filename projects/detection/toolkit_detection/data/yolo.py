@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
@@ -17,7 +16,7 @@ from toolkit.data import (
     find_images,
     pair_by_stem,
 )
-from toolkit.utils import UserError, file_io, logger
+from toolkit.utils import Settings, UserError, file_io, logger
 
 from .files import BoxFiles, Exif, Labelled, class_name
 
@@ -115,7 +114,7 @@ def _existing(folders: Sequence[Path], names: Sequence[str]) -> Iterator[Path]:
     return filter(Path.is_file, candidates)
 
 
-def _read_settings(folders: Sequence[Path]) -> dict[str, Any]:
+def _read_settings(folders: Sequence[Path]) -> Settings:
     """The `names`, `kpt_shape` and `flip_idx` of the YAML file, or nothing if there is none."""
     for path in _existing(folders, _SETTINGS_FILES):
         try:

@@ -1,6 +1,6 @@
 """From a step's images of any sizes to normalised tensors of one size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torchvision.models.detection.image_list import ImageList
 
 from toolkit.config import CfgNode
 from toolkit.engine import HookBase
-from toolkit.utils import UserError, comm
+from toolkit.utils import Settings, UserError, comm
 
 from ..geometry import Objects
 
@@ -35,7 +35,7 @@ class Batching(nn.Module):
     std: Tensor
 
     def __init__(
-        self, cfg: CfgNode, expected: Mapping[str, Any], multiple: int = 1, channels: int = 3
+        self, cfg: CfgNode, expected: Settings, multiple: int = 1, channels: int = 3
     ) -> None:
         super().__init__()
         self.multiple, self.channels = multiple, channels

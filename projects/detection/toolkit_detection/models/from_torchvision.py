@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_area, poolers
 from toolkit.config import CfgNode, Count, Positive
 from toolkit.data import map_tensors
 from toolkit.modeling import MODEL_REGISTRY
-from toolkit.utils import UserError, did_you_mean
+from toolkit.utils import Settings, UserError, did_you_mean
 
 from .batching import Batching, count_boxes
 from .heads import ClassLayer
@@ -45,7 +45,7 @@ class _Detector:
     strides: Sequence[int] = (8, 16, 32, 64, 128)
     channels: Count = 256
     freeze_norm: bool | None = None
-    options: Mapping[str, Any] | None = None
+    options: Settings | None = None
     in_channels: int = 3
 
     def __init_subclass__(cls, name: str) -> None:

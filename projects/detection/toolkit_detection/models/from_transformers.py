@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torchvision.ops import box_convert, clip_boxes_to_image
 
 from toolkit.config import CfgNode
 from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
-from toolkit.utils import did_you_mean, require
+from toolkit.utils import Settings, Size, did_you_mean, require
 
 from ..geometry import Objects
 from .batching import Batching, count_boxes, round_up
@@ -58,7 +58,7 @@ class TransformersDetector(nn.Module):
         name: str,
         classes: Sequence[str] = (),
         pretrained: bool = True,
-        options: Mapping[str, Any] | None = None,
+        options: Settings | None = None,
         blueprint: str | None = None,
     ) -> None:
         super().__init__()
@@ -197,7 +197,7 @@ class TransformersDetector(nn.Module):
             self._shape_term: count_boxes(targets),
         }
 
-    def _detections(self, outputs: Any, row: int, size: tuple[int, int]) -> Objects:
+    def _detections(self, outputs: Any, row: int, size: Size) -> Objects:
         logits = (outputs.class_queries_logits if self.segments else outputs.logits)[row]
         scores = logits.softmax(1)[:, :-1] if self.has_background else logits.sigmoid()
         if self.has_background and not self.segments:  # A query has one class, or none.
@@ -223,7 +223,7 @@ class TransformersDetector(nn.Module):
         return {key: value[order] for key, value in found.items()}
 
 
-def _boxes_around(logits: Tensor, size: tuple[int, int]) -> Tensor:
+def _boxes_around(logits: Tensor, size: Size) -> Tensor:
     """The boxes (N, 4) in which `logits` (N, 1, h, w) are positive, once stretched to `size`."""
     stretched = F.interpolate(logits, list(size), mode="bilinear")[:, 0]
     lines = [(stretched.amax(axis) > 0).float() for axis in (1, 2)]
@@ -231,7 +231,7 @@ def _boxes_around(logits: Tensor, size: tuple[int, int]) -> Tensor:
     return torch.stack([line.argmax(1) for line in lines] + ends, 1).float()
 
 
-def _sides(size: tuple[int, int], like: Tensor) -> Tensor:
+def _sides(size: Size, like: Tensor) -> Tensor:
     # Stacking keeps the sides variable in a traced graph, where a list would fix them.
     sides = torch.stack([torch.as_tensor(side) for side in size[::-1] * 2])
     return sides.to(like.device, non_blocking=True)

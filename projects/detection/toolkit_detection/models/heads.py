@@ -3,11 +3,11 @@
 import collections
 import textwrap
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from toolkit.utils import logger
+from toolkit.utils import Info, logger
 
 
 class ClassLayer(NamedTuple):
@@ -29,12 +29,12 @@ class ClassLayer(NamedTuple):
 
 
 def for_classes(
-    weights: Mapping[str, Tensor],
+    weights: dict[str, Tensor],
     model: nn.Module,
     old: list[str] | None,
     new: list[str],
     source: str,
-) -> Mapping[str, Tensor]:
+) -> dict[str, Tensor]:
     """Return the `weights` from `source`, with the class layers adapted to the classes `new`.
 
     A class that is also in `old` keeps its rows, and the other classes get the model's. If `old` is
@@ -80,7 +80,7 @@ def _slots(classes: list[str], background: str | None) -> list[str | None]:
     return [*classes, None] if background else [*classes]
 
 
-def published_facts(names: Mapping[int, str], shorter_side: int = 800) -> dict[str, Any]:
+def published_facts(names: Mapping[int, str], shorter_side: int = 800) -> Info:
     """The `info` of a task that uses a published model as it is, from its class names by id.
 
     COCO's detectors have rows for unused ids, which are all called `N/A`. Those stay, since they

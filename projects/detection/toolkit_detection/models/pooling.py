@@ -13,6 +13,7 @@ from torch.nn.functional import embedding_bag
 from torchvision.ops import MultiScaleRoIAlign
 
 from toolkit.tasks import Shortcut
+from toolkit.utils import Size
 
 
 class FastPooling(Shortcut):
@@ -37,7 +38,7 @@ def _pool(
     pool: MultiScaleRoIAlign,
     features: Mapping[str, Tensor],
     boxes: list[Tensor],
-    image_shapes: Sequence[tuple[int, int]],
+    image_shapes: Sequence[Size],
 ) -> Tensor:
     maps = [each for name, each in features.items() if name in pool.featmap_names]
     if not (pool.training and maps[0].is_cpu):

@@ -1,8 +1,7 @@
 """torchvision's detectors with their COCO weights, as `torchvision/maskrcnn_resnet50_fpn[.TAG]`."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from toolkit.config import CfgNode
 from toolkit.modeling import MODEL_REGISTRY, evaluation_mode, pretrained_weights_wanted
-from toolkit.utils import UserError
+from toolkit.utils import Settings, UserError
 
 from .batching import Batching
 from .from_torchvision import check_options, prepare
@@ -31,7 +30,7 @@ def published_detector(
     classes: Sequence[str] = (),
     keypoint_names: Sequence[str] = (),
     pretrained: bool = True,
-    options: Mapping[str, Any] | None = None,
+    options: Settings | None = None,
 ) -> nn.Module:
     """One of torchvision's detectors that were trained on COCO.
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.config import Count
+from toolkit.utils import Size
 
 from ..condition import Condition
 from .conditioning import Attention, Blocks, MappingNetwork, PatchNetwork, zeroed
@@ -74,7 +75,7 @@ class DiffusionTransformer(PatchNetwork):
     def __init__(
         self,
         in_channels: int,
-        image_size: tuple[int, int],
+        image_size: Size,
         out_channels: int | None = None,
         num_classes: int = 0,
         condition_channels: int = 0,

@@ -10,7 +10,7 @@ from toolkit.config import CfgNode
 from toolkit.data import BatchPlan, MapLoader, TrainLoader
 from toolkit.modeling import MODEL_REGISTRY
 from toolkit.tasks import TASK_REGISTRY
-from toolkit.utils import UserError
+from toolkit.utils import Info, UserError
 from toolkit_diffusion import Condition, DiffusionTask
 
 from .points import ToyPoints
@@ -51,7 +51,7 @@ class ToyDiffusionTask(DiffusionTask):
     """The diffusion task on a `toy_points` dataset."""
 
     @classmethod
-    def describe(cls, cfg: CfgNode, dataset: Any) -> dict[str, Any]:
+    def describe(cls, cfg: CfgNode, dataset: Any) -> Info:
         if not isinstance(dataset, ToyPoints):
             raise UserError("The task toy_diffusion needs one toy_points in DATASETS.TRAIN.")
         sigma_data = cfg.DIFFUSION.SIGMA_DATA

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from toolkit.data import DATASET_REGISTRY
 from toolkit.evaluation import EVALUATOR_REGISTRY, GatheringEvaluator
-from toolkit.utils import seeding
+from toolkit.utils import Metrics, seeding
 
 GAUSSIAN_STD = 0.5 / 1.414
 
@@ -110,6 +110,6 @@ class JensenShannonEvaluator(GatheringEvaluator):
     def select(self, inputs: Any, outputs: Tensor) -> tuple[Tensor]:
         return (outputs,)
 
-    def compute(self, *columns: Tensor) -> dict[str, float]:
+    def compute(self, *columns: Tensor) -> Metrics:
         (drawn,) = columns
         return {"jensen_shannon": jensen_shannon(drawn, self.real), "num_samples": len(drawn)}

@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
+from toolkit.utils import Info, UserError
 
 from .cache import Entry, Tokenized, Tokens, in_batches
 from .columns import joined, text_columns
-from .encoding import Encoding, Info
+from .encoding import Encoding
 from .sources import BLOCK, Source
 
 IGNORE = -100

@@ -1,7 +1,7 @@
 """A run's choice of tokenizer and maximum length."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,13 @@ import numpy as np
 
 from toolkit.checkpoint import is_toolkit_checkpoint, open_checkpoint
 from toolkit.config import CfgNode
-from toolkit.utils import UserError, digest, file_io
+from toolkit.utils import Info, UserError, digest, file_io
 
 from ..models import repository
 from .chat import CHATML, CHATML_TOKENS, ChatTemplate
 from .columns import Input
 from .sources import Source
 from .tokenizer import Bytes, Characters, Tokenizer, extended, published, restore
-
-Info = Mapping[str, Any]
-"""The facts about the training data that a task's `describe` returns, and checkpoints keep."""
 
 _LONGEST_AUTO = 512
 _LONGEST_AUTO_CHAT = 2048

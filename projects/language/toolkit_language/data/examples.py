@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError
+from toolkit.utils import Info, UserError
 from toolkit.utils.tables import read_table
 
 from .cache import Entry, Tokenized, Tokens, in_batches
 from .chat import ChatTemplate, MarkedText
 from .columns import CONVERSATIONS, PROMPTS, RESPONSES, TEXTS
 from .corpus import IGNORE, Batch, NextTokens, PackedText, Sample
-from .encoding import Encoding, Info
+from .encoding import Encoding
 from .records import Exchange, as_messages, read_exchanges
 from .sources import Source
 

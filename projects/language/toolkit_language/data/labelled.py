@@ -7,11 +7,12 @@ import torch
 from torch.utils.data import Dataset
 
 from toolkit.data import read_targets
+from toolkit.utils import Info
 
 from .cache import Entry, Tokenized, Tokens, in_batches
 from .columns import read_inputs, text_columns
 from .corpus import Batch, Sample, padded
-from .encoding import Encoding, Info
+from .encoding import Encoding
 from .sources import Source
 
 

@@ -1,18 +1,16 @@
 """LoRA (Hu et al., 2021, arXiv:2106.09685) through peft, with checkpoints that omit the base."""
 
 import functools
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
 
 from toolkit.config import CfgNode
-from toolkit.utils import UserError, did_you_mean, digest, require
+from toolkit.utils import Info, State, UserError, did_you_mean, digest, require
 
 
-def add_adapters(
-    model: Any, settings: CfgNode, info: MutableMapping[str, Any], new: Collection[str]
-) -> Any:
+def add_adapters(model: Any, settings: CfgNode, info: Info, new: Collection[str]) -> Any:
     """Return `model` with LoRA adapters. Its state dict holds only the weights that train.
 
     Args:
@@ -83,7 +81,7 @@ def _named_by(targets: Sequence[str], layers: list[str]) -> list[str]:
 
 
 def _leave_out(
-    names: Collection[str], module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+    names: Collection[str], module: nn.Module, state: State, prefix: str, metadata: Any
 ) -> None:
     for name in names:
         state.pop(prefix + name, None)

@@ -1,7 +1,6 @@
 """`MODEL.NAME hf/<hub name or folder>`: a classifier or a causal model of transformers."""
 
 import os
-from collections.abc import MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor, nn
 from toolkit.checkpoint import load_weights
 from toolkit.config import CfgNode, Share
 from toolkit.modeling import MODEL_REGISTRY, hub, pretrained_weights_wanted
-from toolkit.tasks import Info
-from toolkit.utils import comm, did_you_mean
+from toolkit.utils import Info, Settings, comm, did_you_mean
 
 from . import repository
 from .lora import add_adapters
@@ -32,11 +30,11 @@ def transformers_model(
     name: str,
     /,
     cfg: CfgNode,
-    info: MutableMapping[str, Any] | None = None,
+    info: Info | None = None,
     pretrained: bool = True,
     dropout: Share | None = None,
     dtype: Literal["float32", "bfloat16"] = "float32",
-    options: dict[str, Any] | None = None,
+    options: Settings | None = None,
 ) -> nn.Module:
     """Builds a transformers model from its hub name or folder, for the text tasks.
 
@@ -102,7 +100,7 @@ def transformers_model(
 MODEL_REGISTRY.register_family(repository.PREFIX, transformers_model)
 
 
-def _config(info: Info, dropout: float | None, options: dict[str, Any]) -> Any:
+def _config(info: Info, dropout: float | None, options: Settings) -> Any:
     settings = dict(info["model_config"])
     for key in options:
         if key not in settings:

@@ -4,11 +4,10 @@ import glob
 import json
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from toolkit.modeling import hub
-from toolkit.utils import UserError, file_io, require
+from toolkit.utils import Settings, UserError, file_io, require
 
 PREFIX = "hf"
 
@@ -60,13 +59,13 @@ def weights_folder(where: str) -> str:
     return where if glob.glob(_WEIGHTS, root_dir=where) else ""
 
 
-def load_config(where: str) -> dict[str, Any]:
+def load_config(where: str) -> Settings:
     """A model's architecture, as plain data."""
     config = hub.load(library().AutoConfig, where).to_dict()
     return json.loads(json.dumps(config, default=str))
 
 
-def load_generation_config(where: str) -> dict[str, Any]:
+def load_generation_config(where: str) -> Settings:
     """The model's `generation_config.json`, or nothing if it has none."""
     try:
         path = library().utils.cached_file(where, "generation_config.json")
@@ -75,7 +74,7 @@ def load_generation_config(where: str) -> dict[str, Any]:
     return json.loads(file_io.read_text(path)) if path else {}
 
 
-def position_limit(settings: Mapping[str, Any]) -> float:
+def position_limit(settings: Settings) -> float:
     """The most tokens that the model with this config takes, which may be infinitely many."""
     limit = getattr(hub.build_config(library(), settings), "max_position_embeddings", None)
     if not limit or limit < 0:

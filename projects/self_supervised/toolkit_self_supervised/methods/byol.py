@@ -6,7 +6,8 @@ from torch import Tensor
 
 from toolkit.config import CfgNode
 from toolkit.modeling import MomentumCopy
-from toolkit.tasks import TASK_REGISTRY, Info
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import Info
 from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs, over_views
 from toolkit_self_supervised.task import SelfSupervisedTask
 

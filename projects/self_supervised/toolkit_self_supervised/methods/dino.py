@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from toolkit.config import CfgNode, Count, Positive
 from toolkit.modeling import MomentumCopy
-from toolkit.tasks import TASK_REGISTRY, Info
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import Info
 from toolkit_self_supervised.layers import (
     Mlp,
     full_precision,

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.config import CfgNode, Positive
-from toolkit.tasks import TASK_REGISTRY, Info
-from toolkit.utils import comm
+from toolkit.tasks import TASK_REGISTRY
+from toolkit.utils import Info, comm
 from toolkit_self_supervised.layers import Mlp, full_precision, mean_over_pairs
 from toolkit_self_supervised.task import SelfSupervisedTask
 

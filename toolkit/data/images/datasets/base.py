@@ -1,6 +1,5 @@
 """The two kinds of image dataset that the loaders have a fast path for."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.utils.data import Dataset
 from toolkit.data.images.decoding import ImageFile, ImageLike, read_image
 from toolkit.data.index import PackedStrings, locate
 from toolkit.data.subsets import Joined, Renumbered, Selected
-from toolkit.utils import UserError
+from toolkit.utils import Settings, StrPath, UserError
 
 #: The label of an unlabelled image. A dataset of such images has no `classes`.
 UNLABELLED = -1
@@ -100,7 +99,7 @@ class ImageFiles(Dataset):
 
     def __init__(
         self,
-        paths: Iterable[str | os.PathLike[str]],
+        paths: Iterable[StrPath],
         labels: Sequence[int] | np.ndarray | None = None,
         classes: Sequence[str] = (),
         weights: Sequence[float] | np.ndarray | None = None,
@@ -114,7 +113,7 @@ class ImageFiles(Dataset):
             raise ValueError(f"there are {len(self.paths)} paths but {len(labels)} labels")
         self.labels, self.classes = np.asarray(labels, dtype=np.int64), list(classes)
         self.weights = None if weights is None else np.asarray(weights, dtype=np.float64)
-        self.preprocessing: dict[str, Any] = {}
+        self.preprocessing: Settings = {}
 
     def __len__(self) -> int:
         return len(self.paths)

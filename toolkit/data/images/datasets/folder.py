@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from toolkit.data.files import SPLIT_FOLDERS, StrPath, composed, walk
+from toolkit.data.files import SPLIT_FOLDERS, composed, walk
 from toolkit.data.images.decoding import ARRAY_EXTENSION, FILE_EXTENSIONS, IMAGE_EXTENSIONS
-from toolkit.utils import UserError, file_io
+from toolkit.utils import StrPath, UserError, file_io
 
 from .base import ImageFiles
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from toolkit.config import Share
 from toolkit.config.limits import Limits
-from toolkit.data.images.ops import Size, size_of, to_nchw, to_nhwc
-from toolkit.utils import seeding
+from toolkit.data.images.ops import size_of, to_nchw, to_nhwc
+from toolkit.utils import Size, seeding
 from toolkit.utils.tree import to_device
 
 from .base import TRANSFORM_REGISTRY, BatchTransform, check_interval, integers

@@ -11,7 +11,7 @@ from torch import Tensor
 from toolkit.data.images import ops
 from toolkit.data.images.decoding import ImageFile
 from toolkit.data.images.spec import ImageSpec
-from toolkit.utils import UserError, seeding
+from toolkit.utils import Size, UserError, seeding
 
 from . import per_image
 from .base import BatchMix, BatchTransform, Transform
@@ -112,7 +112,7 @@ class Pipeline:
             if isinstance(transform, BatchMix) and not self.num_classes:
                 raise refusal(transform, "mixes class labels, which this task lacks. Remove it.")
 
-    def shrink(self, size: ops.Size, draws: Tensor) -> float:
+    def shrink(self, size: Size, draws: Tensor) -> float:
         """Return the factor by which decoding may shrink an image of `size`, losing no detail."""
         crop = next(iter(self.transforms), None)
         if not isinstance(crop, RandomResizedCrop):
