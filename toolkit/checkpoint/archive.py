@@ -49,7 +49,8 @@ class _SummingWriter:
     error: Exception | None = None
 
     def __init__(self, file: IO[bytes], after_write: Callable[[bytes], None]) -> None:
-        self.file, self.after_write = file, after_write
+        self.file = file
+        self.after_write = after_write
 
     def write(self, data: bytes) -> int:
         if not self.error:
@@ -141,7 +142,8 @@ class _Archive:
     """Keeps the file open, so that later reads cannot come from a newer file of the same name."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.file = path, path.open("rb")
+        self.path = path
+        self.file = path.open("rb")
         weakref.finalize(self, self.file.close)
 
     def verify(self) -> None:

@@ -49,7 +49,8 @@ class Checkpointer:
         Raises:
             UserError: if checkpoints were written, but all are missing or damaged.
         """
-        problems, candidates = [], resumable(self.folder)
+        problems = []
+        candidates = resumable(self.folder)
         pointer = self.folder / POINTER
         name = pointer.read_text(errors="replace").strip() if pointer.exists() else ""
         if RESUMABLE.fullmatch(name) and self.folder / name not in candidates:
@@ -116,7 +117,8 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Wait for a background save, and raise its error if it had one."""
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
 

@@ -60,11 +60,13 @@ def as_transformers_reads(model: Any, weights: State) -> tuple[State, list[str]]
 
 def _matched_by_prefix(model: Any, weights: State) -> tuple[State, list[str]] | None:
     """Match weights without reading them, if only the head differs. Otherwise return None."""
-    own, prefix = model.state_dict(), f"{model.base_model_prefix}."
+    own = model.state_dict()
+    prefix = f"{model.base_model_prefix}."
     own_names = {name.removeprefix(prefix): name for name in own}
     renamed = {own_names.get(name.removeprefix(prefix), name): weights[name] for name in weights}
     found = with_tied(renamed, model)
-    missing, unused = own.keys() - found, found.keys() - own
+    missing = own.keys() - found
+    unused = found.keys() - own
     may_be_renamed = {own[name].shape for name in missing} & {found[n].shape for n in unused}
     if may_be_renamed or not all(is_outside_base(model, name) for name in missing | unused):
         return None

@@ -64,7 +64,8 @@ class LazyTensor(Tensor):
             lazy = torch.empty(model.shape, dtype=model.dtype, device="meta").as_subclass(
                 LazyTensor
             )
-        lazy.fetch, lazy.home = fetch, home
+        lazy.fetch = fetch
+        lazy.home = home
         return lazy
 
     def read(self, rows: slice | None = None) -> Tensor:
@@ -78,7 +79,8 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
+        name = function_name(func)
+        kwargs = kwargs or {}
         if args and isinstance(args[0], LazyTensor):
             own = args[0]
             if name == "__set__" and func.__self__.__name__ == "data":

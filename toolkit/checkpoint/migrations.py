@@ -183,7 +183,8 @@ def _keep_length(state: State) -> None:
 
 def _upgrade_data(state: State, first_rules: bool) -> None:
     """Keep those parts of the record of the data that are still computed in the same way."""
-    trainer, data = state["trainer"], state["config"]["DATASETS"]
+    trainer = state["trainer"]
+    data = state["config"]["DATASETS"]
     datasets = {"DATASETS.TRAIN": {"size": trainer["circumstances"].get("training set's size")}}
     for key, old in trainer.get("data", {}).items():
         kept = ("size", "contents", "times") if old["contents"] else ("size",)
@@ -215,7 +216,8 @@ def redraw_split(
     if len(dataset) == record["datasets"]["DATASETS.TRAIN"]["size"]:
         return np.empty(0, dtype=np.int64)
     bases = {kind.__name__ for kind in task.__mro__}
-    strata, is_joined = task.split_strata(dataset), isinstance(dataset, ConcatDataset)
+    strata = task.split_strata(dataset)
+    is_joined = isinstance(dataset, ConcatDataset)
     # Detection joined its datasets into one that had no parts, groups or sequences.
     has_parts = is_joined and "DetectionTask" not in bases
     parts = dataset.datasets if has_parts else [dataset]
@@ -253,7 +255,8 @@ def _record_given_optimizer(state: State) -> None:
     It also seeded its sampler itself. The config keeps naming the optimizer that it did, whatever
     `fit` would record now.
     """
-    given, solver = state["info"].get("given"), state["config"]["SOLVER"]
+    given = state["info"].get("given")
+    solver = state["config"]["SOLVER"]
     if given is None:
         return
     given.update(drop_last=True, sampler_seed=False)
@@ -309,7 +312,8 @@ def _upgrade_streams(loaders: list[Any], first_rules: bool) -> None:
 
 def _regroup_training_state(state: State) -> None:
     """Move the state of validation and EMA out of the hooks, and let no test data stop a run."""
-    trainer, datasets = state["trainer"], state["config"]["DATASETS"]
+    trainer = state["trainer"]
+    datasets = state["config"]["DATASETS"]
     for own in trainer["ranks"]:
         own.setdefault("keys_read", [])
         validation = own["hooks"].pop("toolkit.Validation", {})
@@ -326,10 +330,12 @@ def _regroup_training_state(state: State) -> None:
 
 def _rename_held_out(state: State) -> None:
     """Give the held-out data of a generative task, which was called `val`, the usual name."""
-    config, trainer = state["config"], state["trainer"]
+    config = state["config"]
+    trainer = state["trainer"]
     if "DIFFUSION" not in config or config["DATASETS"]["VAL"]:
         return
-    datasets, validation = trainer["data"]["datasets"], trainer["validation"]
+    datasets = trainer["data"]["datasets"]
+    validation = trainer["validation"]
     if "DATASETS.VAL: val" not in datasets:
         return
     datasets["DATASETS.VAL: held_out"] = datasets.pop("DATASETS.VAL: val")

@@ -19,7 +19,8 @@ def is_cut_by_rows(tensor: Any) -> bool:
 
 def own_rows(tensor: Any) -> slice:
     """Return the range of rows that this rank holds of a row-sharded tensor. It may be empty."""
-    mesh, length = tensor.device_mesh, len(tensor)
+    mesh = tensor.device_mesh
+    length = len(tensor)
     share = -(-length // mesh.size())
     start = min(share * mesh.get_local_rank(), length)
     return slice(start, min(start + share, length))

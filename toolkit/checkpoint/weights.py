@@ -77,7 +77,8 @@ def load_part(
 
 
 def _encoder_or_all(model: nn.Module, weights: State, checkpoint: Checkpoint) -> State:
-    flat, own = _flattened(weights), _flattened(model.state_dict())
+    flat = _flattened(weights)
+    own = _flattened(model.state_dict())
     if layout := encoders.find_layout(flat, own):
         inside = _under(flat, layout.prefix)
         weights = {name: inside[name] for name in inside if not name.startswith(layout.projection)}
@@ -98,7 +99,8 @@ def trained_preprocessing(state: State) -> State:
 
 def _part_of(checkpoint: Checkpoint, weights: State, part: str) -> State:
     """Return the tensors under `part`, looking first in the model's `weights`, then elsewhere."""
-    source, state = checkpoint.path, checkpoint.state
+    source = checkpoint.path
+    state = checkpoint.state
     prefix = part.rstrip(".") + "."
     task = state["task"] if is_toolkit_checkpoint(state) else {}
     places = [_flattened(each) for each in (weights, task, state)]

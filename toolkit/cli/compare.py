@@ -103,7 +103,8 @@ def main(argv: list[str]) -> None:
 
 def _read(folders: Sequence[Path]) -> list[Run]:
     """Read the runs. A damaged folder gets a warning, so that the other runs are still shown."""
-    runs, problems = [], []
+    runs = []
+    problems = []
     for folder in folders:
         try:
             runs.append(read_run(folder))

@@ -31,14 +31,17 @@ def main(argv: list[str]) -> None:
     if args.machine_rank or args.dist_url != "auto":
         raise UserError("Slurm places the machines. Leave out --machine-rank and --dist-url.")
     refuse_conflicting_flags(args)
-    site, cfg = site_from_flags(args), load_config(args.config_file, args.opts)
+    site = site_from_flags(args)
+    cfg = load_config(args.config_file, args.opts)
 
     from .preflight import changes_on_resume, require_inputs
 
-    cfg, resume_from = resolve_components(cfg), to_path(args.resume_from or "")
+    cfg = resolve_components(cfg)
+    resume_from = to_path(args.resume_from or "")
     require_inputs([cfg], site.may_make_files, resume_from)
     run = RunFolder.of(cfg)
-    folder, flags = run.path, []
+    folder = run.path
+    flags = []
     if resume_from:
         flags += ["--resume-from", resume_from]
     if args.stop_at:

@@ -104,9 +104,12 @@ def bind(registry: Registry, spec: Any, key: str) -> Bound:
     """Look up `spec` and check its arguments, without building anything."""
     spec = spec if is_component(spec) else component(CfgNode, spec, key)
     factory = look_up(registry, spec.NAME, key)
-    known, arguments, mistakes = parameters(factory), {}, Mistakes()
+    known = parameters(factory)
+    arguments = {}
+    mistakes = Mistakes()
     for written, value in spec.ARGS.items():
-        name, path = find_key(known, written) or written, f"{key}.ARGS.{written}"
+        name = find_key(known, written) or written
+        path = f"{key}.ARGS.{written}"
         with mistakes:
             if name not in known and not takes_any_argument(factory):
                 hint = did_you_mean(name, known, 30) or "It takes none."
@@ -161,10 +164,12 @@ def _annotation(factory: Callable[..., Any], parameter: inspect.Parameter) -> ob
 
 def _convert(value: Any, annotation: object, registry: Registry, path: str) -> Any:
     """Convert `value` to the annotated type, or raise a ValueError that says what was expected."""
-    origin, options = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    origin = typing.get_origin(annotation) or annotation
+    options = typing.get_args(annotation)
     if origin is typing.Annotated:
         registry = next((extra for extra in options if isinstance(extra, Registry)), registry)
-        result, limits = _convert(value, options[0], registry, path), options[1]
+        result = _convert(value, options[0], registry, path)
+        limits = options[1]
         if isinstance(limits, Limits) and not limits.lowest <= result <= limits.highest:
             raise ValueError(limits.expected)
         return result

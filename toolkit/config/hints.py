@@ -26,7 +26,8 @@ def describe_unknown_key(
     `leaves` are the paths of the values that were given under the key. If it is a section of
     another toolkit, each of them gets a line.
     """
-    path, upper = prefix + name, name.upper()
+    path = prefix + name
+    upper = name.upper()
     if path.lower() in installed_plugins():
         return f"There is no key {name}. Add {name.lower()} to PLUGINS."
     close = did_you_mean(name, section, list_up_to=0)

@@ -31,7 +31,8 @@ def _input(cfg: CfgNode) -> None:
     cfg.INPUT.define_component(
         "AUGMENTATIONS", (), "The transforms to apply to training images, in order.", "transform"
     )
-    define, follow = cfg.INPUT.define, "it comes from the pretrained model, or else the dataset."
+    define = cfg.INPUT.define
+    follow = "it comes from the pretrained model, or else the dataset."
     define(
         "SIZE",
         (),

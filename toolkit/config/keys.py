@@ -14,7 +14,8 @@ from toolkit.utils.file_io import is_url
 from . import lengths
 from .yaml_text import Plain, infer
 
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 
 
 def to_bool(value: object) -> bool:

@@ -52,7 +52,8 @@ def _apply(node: Section, path: str, value: object, prefix: str) -> None:
     """Set the value at the dotted `path` below `node`, whose own path is `prefix`."""
     first, _, rest = path.partition(".")
     name = find_key(node, first) or first
-    current, key = node.get(name), node.declarations.get(name)
+    current = node.get(name)
+    key = node.declarations.get(name)
     if not rest or name not in node:
         # The text for a key of one simple value stays as it was typed.
         is_simple = key and not key.many and key.kind not in ("component", "factors", "any")
@@ -69,7 +70,8 @@ def _apply(node: Section, path: str, value: object, prefix: str) -> None:
         _apply(node, path, value, prefix)
     elif isinstance(current, tuple) and all(isinstance(entry, dict) for entry in current):
         selector, _, inner = rest.partition(".")
-        entries, index = list(current), _position(current, selector, prefix + name)
+        entries = list(current)
+        index = _position(current, selector, prefix + name)
         entry = entries[index]
         if not is_component(entry):  # An entry of SOLVER.GROUPS is a plain mapping.
             if not inner:

@@ -74,7 +74,8 @@ def find_config(name: StrPath, folder: Path = Path()) -> Path:
         raise UserError(f"{name} is Python, but a config is YAML. Name code in its PLUGINS.")
     if path.exists() and not path.is_dir():
         return path.resolve()
-    recipes, wanted = all_recipes(), bare_name(str(name))
+    recipes = all_recipes()
+    wanted = bare_name(str(name))
     if known := find_key(recipes, wanted):
         return recipes[known]
     if (saved := path / "config.yaml").is_file():  # This is a run's folder.

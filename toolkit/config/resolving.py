@@ -19,7 +19,8 @@ def resolve_components(cfg: CfgNode) -> CfgNode:
 
     In the copy, the components' paths are absolute, so that the saved config works from any folder.
     """
-    cfg, mistakes = cfg.clone(), Mistakes()
+    cfg = cfg.clone()
+    mistakes = Mistakes()
     cfg.defrost()
     follow_task(cfg)  # The task may have been assigned in Python.
     registries = {registry.kind: registry for registry in Registry.instances}

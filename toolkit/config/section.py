@@ -218,7 +218,8 @@ def changed_from_defaults(node: Section) -> Settings:
     """Return the smallest tree that gives `node` when it is merged into the defaults."""
     changed = {}
     for name, value in entries(node):
-        key, plain = node.declarations.get(name), to_plain(value)
+        key = node.declarations.get(name)
+        plain = to_plain(value)
         if isinstance(value, Section) and not value.is_new_allowed():
             plain = changed_from_defaults(value)
             if key and key.default == {"NAME": plain["NAME"], "ARGS": plain.get("ARGS", {})}:
@@ -254,10 +255,12 @@ def merge(node: Section, tree: object, prefix: str = "") -> None:
         keys = f" such as {', '.join(list(node)[:3])}" if node else ""
         raise UserError(f"{prefix[:-1]} {found}; it is a section, which holds keys{keys}.")
     names = {written: find_key(node, written) or written for written in tree}
-    merged, mistakes = set(), Mistakes()
+    merged = set()
+    mistakes = Mistakes()
     # ARGS come last, because a new NAME drops the arguments of the old component.
     for written, name in sorted(names.items(), key=lambda pair: pair[1] == "ARGS"):
-        path, key = prefix + name, node.declarations.get(name)
+        path = prefix + name
+        key = node.declarations.get(name)
         _refuse_if_frozen(node, path)
         with mistakes:
             if name not in node and not node.is_new_allowed():
@@ -275,7 +278,8 @@ def merge(node: Section, tree: object, prefix: str = "") -> None:
 
 
 def _merge_key(node: Section, name: str, value: object, path: str) -> None:
-    current, key = node.get(name), node.declarations.get(name)
+    current = node.get(name)
+    key = node.declarations.get(name)
     if is_component(node) and name == "NAME":
         chosen = Key(str).convert(value, path)
         if chosen.lower() != node.NAME.lower():

@@ -81,7 +81,8 @@ class _Composer:
         self.events = events
         self.sizes: list[tuple[int, int]] = []  # the length and the depth of each value so far
         self.anchors: dict[str, Any] = {}  # each one's value, depth and part of `sizes`
-        self.line, self.characters = 1, 0
+        self.line = 1
+        self.characters = 0
 
     def values(self, depth: int) -> Iterator[Any]:
         """Yield each value up to the end of the current list, mapping or stream."""

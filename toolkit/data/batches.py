@@ -134,7 +134,9 @@ class _SampleReader:
     def __init__(self, dataset: Any, collate: Collate) -> None:
         if collate is default_collate:
             collate = torch_compat.collating(_ARRAY_TYPES, _stack_arrays)
-        self.dataset, self.collate, self.seeds_all = dataset, collate, not _reads_batches(dataset)
+        self.dataset = dataset
+        self.collate = collate
+        self.seeds_all = not _reads_batches(dataset)
         self.used: list[Callable[[int], object]] = []
 
     def __call__(self, request: Request) -> list[Chunk]:

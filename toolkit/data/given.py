@@ -52,7 +52,8 @@ class GivenData:
     def __init__(self, data: Any, encoding: Encoding, numbers_labels: bool = True) -> None:
         loader: Any = data if isinstance(data, DataLoader) else None
         dataset = data if loader is None else data.dataset
-        self.loader, self.dataset = loader, dataset
+        self.loader = loader
+        self.dataset = dataset
         self.is_stream = isinstance(dataset, IterableDataset)
         is_pair = isinstance(data, list) and len(data) == 2 and all(map(is_column, data))
         if is_pair and data[0].ndim != data[1].ndim:  # They cannot be two samples.
@@ -68,7 +69,8 @@ class GivenData:
                 f"Cannot read data from a {type(dataset).__name__}. Give a Dataset, an "
                 "IterableDataset, a DataLoader, or a pair of tensors, arrays or pandas objects."
             )
-        collate, worker_init = collate_of(dataset), None
+        collate = collate_of(dataset)
+        worker_init = None
         if loader is not None:
             if type(loader).__iter__ is not DataLoader.__iter__:
                 raise UserError(
@@ -150,9 +152,12 @@ class GivenTrainingData(GivenData):
         if loader is None or self.is_stream:
             return
         if loader.batch_sampler is not None and loader.batch_size is None:
-            self.order, self.may_be_split, self.drop_last = _Order(loader), False, False
+            self.order = _Order(loader)
+            self.may_be_split = False
+            self.drop_last = False
             return
-        sampler, self.drop_last = loader.sampler, loader.drop_last
+        sampler = loader.sampler
+        self.drop_last = loader.drop_last
         # Rows that a sampler never gives are left out, or they would count as trained on.
         if type(sampler) is SubsetRandomSampler:
             self.dataset = select(self.dataset, np.asarray(sampler.indices))
@@ -178,7 +183,8 @@ class GivenTrainingData(GivenData):
 
     def settings(self) -> Settings:
         """Config values that reproduce the DataLoader's batch size, workers and order."""
-        loader, size = self.loader, self.batch_size()
+        loader = self.loader
+        size = self.batch_size()
         if loader is None:
             return {}
         if isinstance(loader.sampler, DistributedSampler) or loader.batch_sampler is None:
@@ -195,7 +201,8 @@ class _Order:
     def __init__(self, loader: DataLoader[Any], sampler: Any = None) -> None:
         if sampler is None:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self.sampler, self.loader = sampler, loader
+        self.sampler = sampler
+        self.loader = loader
         self.parts = [sampler, getattr(sampler, "sampler", sampler)]  # One may wrap another.
         found = [getattr(part, "generator", None) for part in self.parts]
         self.first_states = {g: g.get_state() for g in found if isinstance(g, torch.Generator)}
@@ -266,7 +273,9 @@ class _Prepared(Selected):
 
     def __init__(self, dataset: Any, worker_init: Callable[[int], None]) -> None:
         super().__init__(dataset, range(len(dataset)))
-        self.worker_init, self.rank, self.prepared_in = worker_init, comm.get_rank(), 0
+        self.worker_init = worker_init
+        self.rank = comm.get_rank()
+        self.prepared_in = 0
 
     def __getitem__(self, index: int) -> Any:
         return self._read(lambda: self.dataset[index])

@@ -25,7 +25,8 @@ from .stream import first_items
 from .subsets import is_columnar
 
 # The limits for a comparison that is not thorough. A run's start waits for it.
-_SAMPLES, _SECONDS = 100_000, 10
+_SAMPLES = 100_000
+_SECONDS = 10
 STREAM_SAMPLES = 10_000
 _MOST_BYTES = 2**30
 _LONGEST_LABEL = 32  # in bytes
@@ -52,7 +53,8 @@ def sample_ids(dataset: Any, is_thorough: bool = False) -> np.ndarray:
 
 
 def _ids_at(dataset: Any, rows: list[int], limit: int, deadline: float) -> np.ndarray:
-    ids, index = np.zeros((2, len(rows)), np.int64), index_of(dataset)
+    ids = np.zeros((2, len(rows)), np.int64)
+    index = index_of(dataset)
     paths = None if index.fact("sample_input") else index.paths
     if paths is not None:
         sizes, _, ids[1] = stat_files(paths[row] for row in rows)
@@ -171,7 +173,8 @@ class Without(IterableDataset[Any]):
     """A stream without the samples whose numbers are among `ids`."""
 
     def __init__(self, stream: Iterable[object], ids: np.ndarray) -> None:
-        self.stream, self.ids = stream, set(ids.tolist())
+        self.stream = stream
+        self.ids = set(ids.tolist())
         for name in "classes", "collate", "collate_fn", "splits_by_rank":
             setattr(self, name, index_of(stream).fact(name))
 

@@ -24,8 +24,10 @@ SMALL_FILE_COUNT = 5000
 SMALL_BYTES = 100 * 2**20
 
 # Of larger arrays, longer lists and datasets that are not small, an evenly spaced part is read.
-_ALL_ARRAY_BYTES, _ALL_ENTRIES = 2**29, 50_000
-_SAMPLED_FILES, _SAMPLED_BYTES = 256, 2**16
+_ALL_ARRAY_BYTES = 2**29
+_ALL_ENTRIES = 50_000
+_SAMPLED_FILES = 256
+_SAMPLED_BYTES = 2**16
 
 # These describe the whole dataset, even if they happen to have as many entries as it has samples.
 _FACTS = (
@@ -54,7 +56,8 @@ class PackedStrings(Sequence[str]):
     """
 
     def __init__(self, strings: Iterable[StrPath]) -> None:
-        packed, offsets = bytearray(), array("q", [0])
+        packed = bytearray()
+        offsets = array("q", [0])
         for string in strings:
             packed += os.fsencode(string)
             offsets.append(len(packed))
@@ -65,7 +68,8 @@ class PackedStrings(Sequence[str]):
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> str:  # type: ignore[override]
-        index, offsets = range(len(self))[index], self._offsets.numpy()
+        index = range(len(self))[index]
+        offsets = self._offsets.numpy()
         return os.fsdecode(self._bytes.numpy()[offsets[index] : offsets[index + 1]].tobytes())
 
     def __iter__(self) -> Iterator[str]:
@@ -169,7 +173,8 @@ class Index:
         return None
 
     def _of_subset(self, name: str) -> Any:
-        whole, rows = Index(self.dataset.dataset), self.dataset.indices
+        whole = Index(self.dataset.dataset)
+        rows = self.dataset.indices
         value = whole.fact(name)
         if _takes_index(value):
             return lambda index, *args, **kwargs: value(int(rows[index]), *args, **kwargs)
@@ -213,7 +218,8 @@ def class_names(names: Iterable[object]) -> list[str]:
 
 def locate(joined: ConcatDataset[Any], index: int) -> tuple[int, int]:
     """Return the number of the part that holds a sample, and the sample's index in that part."""
-    index, ends = range(len(joined))[index], joined.cumulative_sizes
+    index = range(len(joined))[index]
+    ends = joined.cumulative_sizes
     part = bisect.bisect_right(ends, index)
     return part, index - (ends[part - 1] if part else 0)
 
@@ -276,7 +282,8 @@ def _concatenated(columns: list[Any]) -> Any:
 
 def _stored_values(dataset: Any) -> Iterator[object]:
     """Yield the data that a dataset holds. No property is read, because it may read each item."""
-    index, own = Index(dataset), getattr(dataset, "__dict__", {})
+    index = Index(dataset)
+    own = getattr(dataset, "__dict__", {})
     fingerprint = index.fact("fingerprint")
     if isinstance(fingerprint, str):
         yield fingerprint

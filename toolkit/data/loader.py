@@ -128,7 +128,9 @@ class MapLoader(TrainLoader):
         for epoch in itertools.count(first_epoch):
             if epoch != self._drawn_epoch:
                 self._draw_epoch(epoch)
-            indices, bounds, count = self._indices, self._bounds, len(self._bounds) - 1
+            indices = self._indices
+            bounds = self._bounds
+            count = len(self._bounds) - 1
             if count != self._drawn_steps:
                 log_caveat(
                     "The sampler gives epochs of different lengths. Each is cut or repeated to the "
@@ -136,7 +138,8 @@ class MapLoader(TrainLoader):
                     self._drawn_steps,
                 )
             for step in range(offset, self.steps_per_epoch):
-                begin, end = bounds[step % count], bounds[step % count + 1]
+                begin = bounds[step % count]
+                end = bounds[step % count + 1]
                 rows = self.plan.rows_of(end - begin)
                 position = begin + rows.start
                 # A view would take the whole epoch with it to a worker.
@@ -146,14 +149,16 @@ class MapLoader(TrainLoader):
 
     def _draw_epoch(self, epoch: int) -> None:
         """Draw an epoch's indices, and find the places among them at which the batches meet."""
-        plan, size = self.plan, self.plan.batch_size
+        plan = self.plan
+        size = self.plan.batch_size
         with seeding.isolated_rng(seeding.derive_seed(plan.seed, "sampler", epoch)):
             if hasattr(self.sampler, "set_epoch"):
                 self.sampler.set_epoch(epoch)
             order = self.sampler(seeding.generator(plan.seed, "order", epoch))
             order = order if hasattr(order, "shape") else list(order)
         if len(order) and np.ndim(order[0]) > 0:
-            indices, sizes = torch.cat(list(map(torch.as_tensor, order))), list(map(len, order))
+            indices = torch.cat(list(map(torch.as_tensor, order)))
+            sizes = list(map(len, order))
         else:
             indices = torch.as_tensor(order)
             whole, rest = divmod(len(indices), size)
@@ -177,7 +182,9 @@ class MapLoader(TrainLoader):
                 f"process(es) with SOLVER.ACCUMULATION_STEPS {plan.accumulation_steps}. Let it "
                 "leave such a batch out."
             )
-        self._drawn_epoch, self._indices, self.smallest_batch = epoch, indices, min(sizes)
+        self._drawn_epoch = epoch
+        self._indices = indices
+        self.smallest_batch = min(sizes)
         self._bounds = list(itertools.accumulate(sizes, initial=0))
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:

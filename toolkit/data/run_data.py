@@ -70,7 +70,10 @@ class RunData:
         checkpoint: State | None = None,
         is_own: bool = True,
     ) -> None:
-        self._cfg, self._kind, self._build, self._is_own = cfg, kind, build, is_own
+        self._cfg = cfg
+        self._kind = kind
+        self._build = build
+        self._is_own = is_own
         self._stored = record_in(checkpoint or {})
         self._stored_keys = checkpoint["config"]["DATASETS"] if checkpoint else {}
         self._state: Record = {}
@@ -103,12 +106,14 @@ class RunData:
 
     def _held_out_rows(self, dataset: Any) -> np.ndarray:
         """Return the stored rows if they still mean the same samples, and else draw new ones."""
-        data, rows = self._cfg.DATASETS, self._stored.get(HELD_OUT)
+        data = self._cfg.DATASETS
+        rows = self._stored.get(HELD_OUT)
         change = "is split by other settings"
         if rows is not None and all(data[k] == self._stored_keys.get(k, 0) for k in _SPLIT_KEYS):
             if isinstance(rows, dict):  # An older checkpoint has no rows.
                 rows = redraw_split(self._stored, dataset, self._kind, splits, data)
-            rows, before = np.asarray(rows), self._stored["datasets"]
+            rows = np.asarray(rows)
+            before = self._stored["datasets"]
             change = _change({"size": before[TRAIN]["size"] + len(rows)}, {"size": len(dataset)})
             if not change:
                 train, held_out = splits.split_at(dataset, rows)
@@ -143,7 +148,8 @@ class RunData:
     @property
     def tests_changed(self) -> bool:
         """Whether `record` found other test data than the resumed checkpoint was scored on."""
-        before, now = self._stored["datasets"], self._state["datasets"]
+        before = self._stored["datasets"]
+        now = self._state["datasets"]
         # The record of an older run does not list every dataset.
         has_others = "samples" in before[TRAIN] and before.keys() != now.keys()
         return has_others or any(_change(before.get(key, {}), now[key]) for key in now)

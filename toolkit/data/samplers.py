@@ -170,7 +170,8 @@ def grouped(
     Raises:
         ValueError: if the attribute does not have one number for each sample.
     """
-    values, size = _per_sample(dataset, by), cfg.SOLVER.IMS_PER_BATCH
+    values = _per_sample(dataset, by)
+    size = cfg.SOLVER.IMS_PER_BATCH
     if values.shape != (len(dataset),):
         raise ValueError(f"the dataset's `{by}` must have one number for each sample")
     draw_epoch = shuffle(dataset) if base is None else as_sampler(base)
@@ -182,7 +183,8 @@ def grouped(
             return order
         # Set the last, partial batch aside before sorting. Otherwise the samples that it leaves out
         # of the epoch would always be the largest.
-        whole, rest = order[: batches * size], order[batches * size :]
+        whole = order[: batches * size]
+        rest = order[batches * size :]
         pools = whole.split(size * max(min(pool, batches // 4), 1))
         rows = torch.cat([part[values[part].argsort(stable=True)] for part in pools]).view(-1, size)
         return torch.cat([rows[torch.randperm(batches, generator=generator)].flatten(), rest])

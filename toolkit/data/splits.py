@@ -69,7 +69,9 @@ def split_at(dataset: Any, rows: np.ndarray) -> tuple[Any, Any]:
 
 def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.ndarray:
     """Choose the samples that `split` holds out."""
-    index, data, key = index_of(dataset), cfg.DATASETS, holds_out(cfg)
+    index = index_of(dataset)
+    data = cfg.DATASETS
+    key = holds_out(cfg)
     if data.FOLDS == 1 or (key != "DATASETS.VAL_FRACTION" and data.FOLD >= data.FOLDS):
         raise UserError(
             f"DATASETS.FOLDS is {data.FOLDS} and DATASETS.FOLD is {data.FOLD}. Set FOLDS to 2 or "
@@ -81,10 +83,13 @@ def held_out_rows(cfg: CfgNode, dataset: Any, strata: np.ndarray | None) -> np.n
         raise UserError(f"Set DATASETS.VAL or {key}, not both.")
     if index.size is None:
         raise UserError(f"{key} cannot split a stream. Set it to 0, and give DATASETS.VAL.")
-    groups, held, is_drawn = index.groups, np.zeros(index.size, bool), np.ones(index.size, bool)
+    groups = index.groups
+    held = np.zeros(index.size, bool)
+    is_drawn = np.ones(index.size, bool)
     for source, _, places in inner_datasets(dataset):
         if groups is None and index_of(source).fact("is_sequence"):
-            held[places], is_drawn[places] = block(data, len(places)), False
+            held[places] = block(data, len(places))
+            is_drawn[places] = False
     rows = np.flatnonzero(is_drawn)
     if len(rows):
         are_classes = strata is None
@@ -187,7 +192,9 @@ def draw(
         groups: a group for each sample. All samples of a group stay on the same side.
         are_classes: whether each stratum must keep at least one sample to train on.
     """
-    folds, fold, fraction = data.FOLDS, data.FOLD, data.VAL_FRACTION
+    folds = data.FOLDS
+    fold = data.FOLD
+    fraction = data.VAL_FRACTION
     generator = seeding.generator(data.SPLIT_SEED, "split")
     count = len(strata if groups is None else np.unique(groups))
     if count < max(folds, 2):
@@ -222,13 +229,15 @@ def _deal_groups(
     share of the group's strata.
     """
     group_of, stratum_of = (np.unique(each, return_inverse=True)[1] for each in (groups, strata))
-    sizes, totals = np.bincount(group_of), np.bincount(stratum_of)
+    sizes = np.bincount(group_of)
+    totals = np.bincount(stratum_of)
     members = np.split(stratum_of[np.argsort(group_of, kind="stable")], np.cumsum(sizes)[:-1])
     shuffled = torch.randperm(len(sizes), generator=generator).numpy()
     # Sizes within a factor of two count as equal, so that the seed still decides the split.
     order = shuffled[np.argsort(-np.log2(sizes[shuffled]).astype(int), kind="stable")]
     wanted = np.outer(shares, totals)
-    filled, sides = np.zeros_like(wanted), np.zeros_like(sizes)
+    filled = np.zeros_like(wanted)
+    sides = np.zeros_like(sizes)
     load = np.zeros(len(shares))
     for dealt, group in enumerate(order):
         own, counts = np.unique(members[group], return_counts=True)

@@ -54,7 +54,8 @@ class Renumbered(Selected):
 
     def __init__(self, dataset: Any, numbers: Sequence[int], key: str) -> None:
         super().__init__(dataset, range(len(dataset)))
-        self.numbers, self.key = np.array(numbers), key
+        self.numbers = np.array(numbers)
+        self.key = key
         for name in TARGET_KEYS:
             column = index_of(dataset).column(name)
             # A column may also hold the classes' names, which stay as they are.
@@ -147,7 +148,8 @@ def align(dataset: Any, classes: Sequence[str], key: str, keep_unknown: bool = F
     Raises:
         UserError: if the dataset has an unknown class, or is a stream in another order.
     """
-    index, known = index_of(dataset), class_names(classes)
+    index = index_of(dataset)
+    known = class_names(classes)
     own = index.classes
     if not own or not known or own == known:
         return dataset
@@ -165,7 +167,8 @@ def align(dataset: Any, classes: Sequence[str], key: str, keep_unknown: bool = F
     view: Any = Selected(dataset, range(index.size))
     if not is_in_order:
         view = Renumbered(dataset, [numbers[name] for name in own], key)
-    view.classes, view.num_classes = classes, len(classes)
+    view.classes = classes
+    view.num_classes = len(classes)
     return merged(view, [dataset])
 
 
@@ -196,7 +199,8 @@ def merged(view: object, parts: Sequence[Any]) -> Any:
         tensors = filter(torch.is_tensor, vars(part).values())
         return type(part).__getitem__, [(each.shape[1:], each.dtype) for each in tensors]
 
-    first, index = parts[0], index_of(view)
+    first = parts[0]
+    index = index_of(view)
     if not is_columnar(first) or any(layout(part) != layout(first) for part in parts):
         return view
     if len(parts) > 1 and any(index_of(part).fact("is_sequence") for part in parts):

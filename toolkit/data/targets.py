@@ -155,7 +155,8 @@ class _Cells:
     """
 
     def __init__(self, table: Table, columns: Columns) -> None:
-        self.table, self.current = table, 0
+        self.table = table
+        self.current = 0
         self.numbers: list[int] = []
         self.values: dict[str, list[Cell]] = {column: [] for column in columns}
         for number, record in table.rows(columns):
@@ -319,7 +320,8 @@ def _read_numbers(cells: _Cells, columns: Columns, key: str) -> Targets:
             )
         return numbers
 
-    names, parts = [], []
+    names = []
+    parts = []
     for column in columns:
         parts.append(np.array(cells.converted(column, numbers_of)))
         names += _entry_names(column, parts[-1].shape[1])
@@ -366,7 +368,8 @@ class _LabelReader:
         return Targets(self.columns, names, np.array([index[label] for label in labels]))
 
     def read_sets(self, separator: str, samples: Sequence[int]) -> Targets:
-        cells, columns = self.cells, self.columns
+        cells = self.cells
+        columns = self.columns
         samples = samples or range(len(cells.numbers))
         names = class_names(columns)
         if self._holds_flags():
@@ -464,7 +467,8 @@ class _LabelReader:
 
     def _holds_flags(self) -> bool:
         """Whether each column stands for one label. Otherwise the cells name the labels."""
-        cells, columns = self.cells, self.columns
+        cells = self.cells
+        columns = self.columns
         if len(columns) == 1 and usual_columns(cells.table, columns):
             return False
         if _is_series(columns):

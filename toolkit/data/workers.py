@@ -73,7 +73,8 @@ class _Jobs(Dataset[Any]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         # The plugins come first, so that their classes exist when `function` is unpickled.
         self.plugins = _Plugins()
-        self.function, self.keys_known = function, set(keys_read)
+        self.function = function
+        self.keys_known = set(keys_read)
 
     def __getitem__(self, job: Any) -> tuple[Any, str | None, frozenset[tuple[str, str]]]:
         """Return the result, a UserError's message, and the config keys that were newly read.
@@ -83,7 +84,8 @@ class _Jobs(Dataset[Any]):
         try:
             result, refusal = self.function(job), None
         except UserError as error:
-            result, refusal = None, str(error)
+            result = None
+            refusal = str(error)
         new_keys = frozenset(keys_read - self.keys_known)
         self.keys_known |= new_keys
         return result, refusal, new_keys

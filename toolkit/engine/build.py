@@ -141,7 +141,8 @@ def describe_data(
     cfg: CfgNode, source: TaskSource, data: RunData, weights: Checkpoint | None
 ) -> State:
     """Return the `info` of the training data, with the preprocessing that `weights` expect."""
-    kind, dataset = source.task_class(cfg), data.train
+    kind = source.task_class(cfg)
+    dataset = data.train
     if kind.needs_data and dataset is None:
         raise UserError(f"DATASETS.TRAIN is empty, but the task {cfg.TASK.NAME} needs data.")
     with building_data(cfg, "TRAIN"):
@@ -285,7 +286,8 @@ def place_task(task: Task, runtime: Runtime) -> Placement:
         UserError: if the batch has fewer samples than there are chunks on all ranks, or one of
             those settings does not suit the device or the model.
     """
-    cfg, plan = runtime.cfg, runtime.plan
+    cfg = runtime.cfg
+    plan = runtime.plan
     if plan.batch_size < plan.world_size * plan.accumulation_steps:
         raise UserError(
             f"SOLVER.IMS_PER_BATCH is {plan.batch_size}, too few for {plan.world_size} process(es) "
@@ -317,7 +319,8 @@ def build_timeline(cfg: CfgNode, loader: TrainLoader) -> Timeline:
         UserError: if the run has no length, or a length is in epochs and the data's size is
             unknown.
     """
-    solver, steps_per_epoch = cfg.SOLVER, loader.steps_per_epoch
+    solver = cfg.SOLVER
+    steps_per_epoch = loader.steps_per_epoch
     if not (solver.MAX_ITER or (solver.MAX_EPOCHS and steps_per_epoch)):
         reason = "this run has no dataset of known length" if solver.MAX_EPOCHS else "both are 0"
         raise UserError(

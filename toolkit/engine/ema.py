@@ -35,7 +35,8 @@ class Ema:
     updates = 0
 
     def __init__(self, model: nn.Module, settings: CfgNode, phases: set[str]) -> None:
-        self.settings, self.phases = settings, phases
+        self.settings = settings
+        self.phases = phases
         tracked: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
         for module in model.modules():
             if isinstance(module, BATCH_NORM):
@@ -61,7 +62,8 @@ class Ema:
     def refuse_short_run(self, task: Task, steps: int) -> None:
         """Raise a UserError if the average would not be trained at the end of the run."""
         periods = [phase.every for phase in task.phases() if phase.name in self.phases]
-        updates, decay = steps // min(periods, default=1), self.settings.DECAY
+        updates = steps // min(periods, default=1)
+        decay = self.settings.DECAY
         if not self.is_trained(updates):
             raise UserError(
                 f"With EMA.DECAY {decay} and no warm-up, the average would still be "

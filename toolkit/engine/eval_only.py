@@ -43,7 +43,8 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource | None = None) -> Results:
             model, or if the run's held-out data has changed.
         Preempted: if a stop signal interrupts the evaluation.
     """
-    cfg, source = resolve_components(cfg), source or TaskSource()
+    cfg = resolve_components(cfg)
+    source = source or TaskSource()
     run = RunFolder.of(cfg)
     folder = RunFolder(run.path / "eval")
     with RunLog() as log:
@@ -76,7 +77,9 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource | None = None) -> Results:
             of_model = weights if path and not whole else None
             sharded = is_sharding(cfg)
             task = build_task(cfg, info, "evaluation", source, whole, of_model, defer=sharded)
-            source.task, source.model, task.splits = task, task.model, data
+            source.task = task
+            source.model = task.model
+            task.splits = data
             scorer = Scorer((Sharded if sharded else Placement)(task, runtime))
             datasets = eval_datasets(source, "TEST") or eval_datasets(source, "VAL")
             if not task.has_evaluation(datasets):
@@ -101,7 +104,8 @@ def evaluate_weights(cfg: CfgNode, source: TaskSource | None = None) -> Results:
 
 def _own_weights(cfg: CfgNode, run: RunFolder) -> str:
     """Return the checkpoint of the run in `OUTPUT_DIR`, or "" if `MODEL.WEIGHTS` is meant."""
-    own, asked = run.weights(), cfg.MODEL.WEIGHTS
+    own = run.weights()
+    asked = cfg.MODEL.WEIGHTS
     if own is None or asked not in ("", run.config().get("MODEL", {}).get("WEIGHTS")):
         return ""
     if asked:

@@ -37,7 +37,9 @@ class Profiler(HookBase):
     def __init__(self, start: int = 10, steps: Count = 5, memory: bool = False) -> None:
         if start < 0:
             raise ValueError("start must be at least 0")
-        self.start, self.steps, self.memory = start, steps, memory
+        self.start = start
+        self.steps = steps
+        self.memory = memory
         self._profile: torch.profiler.profile | None = None
 
     def before_train(self) -> None:
@@ -50,11 +52,13 @@ class Profiler(HookBase):
             self._profile.start()
 
     def after_step(self) -> None:
-        trainer, rank = self.trainer, comm.get_rank()
+        trainer = self.trainer
+        rank = comm.get_rank()
         done = trainer.iter + 1 >= self.start + self.steps or trainer.is_last_step
         if self._profile is None or not done:
             return
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         profile.stop()
         path = trainer.output_dir / "profile" / f"trace_rank{rank}.json"
         path.parent.mkdir(exist_ok=True)

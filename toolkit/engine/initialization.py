@@ -72,7 +72,8 @@ def initialize_from_data(task: Task, dataset: Any, sharded: bool = False) -> Non
     later one sees the effect of an earlier one. Modules that took their weights from
     `MODEL.WEIGHTS` are left alone.
     """
-    cfg, loaded = task.cfg, []
+    cfg = task.cfg
+    loaded = []
     if cfg.MODEL.WEIGHTS:
         loaded = list(task.model.get_submodule(cfg.MODEL.WEIGHTS_INTO).modules())
     for name, module in task.named_modules():

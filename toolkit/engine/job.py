@@ -89,7 +89,8 @@ class Job:
         self._held.enter_context(guarding_writes(self.check))
         self._held.enter_context(signals.on_waking(self.check))
         self.check()
-        self._steps_saved, self._max_iter = steps_saved, max_iter
+        self._steps_saved = steps_saved
+        self._max_iter = max_iter
         self._write("running")
 
     def saved(self, steps: int) -> None:

@@ -85,7 +85,8 @@ class RunLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # The record is changed in place, so that the handlers after this one get no secret either.
-        record.msg, record.args = credentials.hide(record.getMessage()), None
+        record.msg = credentials.hide(record.getMessage())
+        record.args = None
         if getattr(record, "caveat", False):
             if record.msg in self.caveats:
                 return
@@ -127,7 +128,8 @@ def _code_state() -> str:
 
 def _log_start(runtime: Runtime, folder: Path) -> None:
     """Log a short table to the terminal and all details to the log file, and write `env.yaml`."""
-    cfg, plan = runtime.cfg, runtime.plan
+    cfg = runtime.cfg
+    plan = runtime.plan
     plugins = list(map(load_plugin, cfg.PLUGINS))
     brief = {
         "toolkit": toolkit.__version__,

@@ -173,8 +173,12 @@ class TrainingLoop:
             runtime = dataclasses.replace(Runtime.from_config(task.cfg), plan=loader.plan)
             task.info.setdefault("modes", chosen_modes(task))
             optimization = Optimization(place_task(task, runtime), build_timeline(task.cfg, loader))
-        self.task, self.model, self.loader, self.hooks = task, task.model, loader, list(hooks)
-        self.optimization, self.optimizers = optimization, optimization.optimizers
+        self.task = task
+        self.model = task.model
+        self.loader = loader
+        self.hooks = list(hooks)
+        self.optimization = optimization
+        self.optimizers = optimization.optimizers
         self.storage = optimization.storage
         self.runtime = optimization.placement.runtime
         self.cfg, self.plan, self.device = self.runtime.cfg, self.runtime.plan, self.runtime.device

@@ -97,7 +97,8 @@ def config_changes(saved: State, cfg: CfgNode) -> Changes:
     Raises:
         UserError: if one of those keys may not change when a run is resumed.
     """
-    free, old = [], flatten(credentials.hide_all(saved))
+    free = []
+    old = flatten(credentials.hide_all(saved))
     for path, section, name, key in walk(cfg):
         if key.may_change and path != "MODEL.WEIGHTS":
             free.append(f"{path}.")
@@ -105,7 +106,8 @@ def config_changes(saved: State, cfg: CfgNode) -> Changes:
         if path not in old and setting_at(saved, path) is None:
             old |= flatten({path: default_of(section, name)})
     new = flatten(credentials.hide_all(to_plain(cfg)))
-    changes, refused = {}, {}
+    changes = {}
+    refused = {}
     for path in old | new:
         before, after = old.get(path, _NOT_SET), new.get(path, _NOT_SET)
         is_respelt = path.endswith("NAME") and str(before).lower() == str(after).lower()

@@ -57,7 +57,8 @@ class Runtime:
             threads = _count("OMP_NUM_THREADS") or min(_share_of_cores(), torch.get_num_threads())
             if earlier.get("process count") == comm.get_world_size():
                 threads = earlier["thread count"]
-        amp, amp_dtype = cfg.SOLVER.AMP, None
+        amp = cfg.SOLVER.AMP
+        amp_dtype = None
         is_enabled = devices.profits_from_amp(device) if amp.ENABLED == "auto" else amp.ENABLED
         if is_enabled:
             name = amp.DTYPE
@@ -115,15 +116,19 @@ def _count(variable: str) -> int:
 
 
 def _share_of_cores() -> int:
-    cores, per_task = len(devices.usable_cores()), _count("SLURM_CPUS_PER_TASK")
+    cores = len(devices.usable_cores())
+    per_task = _count("SLURM_CPUS_PER_TASK")
     if per_task and _count("SLURM_STEP_NUM_TASKS") == comm.get_world_size():
         return min(per_task, cores)
     return cores // comm.get_local_size() or 1
 
 
 def _plan(cfg: CfgNode, device: torch.device) -> BatchPlan:
-    solver, loader, limit = cfg.SOLVER, cfg.DATALOADER, cfg.TEST.MAX_BATCHES
-    workers, share = loader.NUM_WORKERS, _share_of_cores()
+    solver = cfg.SOLVER
+    loader = cfg.DATALOADER
+    limit = cfg.TEST.MAX_BATCHES
+    workers = loader.NUM_WORKERS
+    share = _share_of_cores()
     if workers == "auto":
         workers = min(share, _MAX_AUTO_WORKERS) if share > 1 else 0
     # If only some batches are scored, their samples must not depend on the number of processes.

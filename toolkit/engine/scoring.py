@@ -43,7 +43,9 @@ class Scorer:
     ema: Ema | None = None
 
     def __init__(self, placement: Placement) -> None:
-        self.placement, self.task, self.plan = placement, placement.task, placement.runtime.plan
+        self.placement = placement
+        self.task = placement.task
+        self.plan = placement.runtime.plan
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

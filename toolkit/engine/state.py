@@ -45,14 +45,16 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         period = self.loop.cfg.SOLVER.CHECKPOINT_PERIOD
-        self._seconds, self._steps = lengths.seconds(period), 0
+        self._seconds = lengths.seconds(period)
+        self._steps = 0
         if self._seconds is None:
             self._steps = self.loop.timeline.period(period, "SOLVER.CHECKPOINT_PERIOD")
         self._last_save = self._last_check = time.monotonic()
         self._vote = comm.StepVote()
 
     def _shared(self, whole: bool = True) -> State:
-        loop, ema = self.loop, self.loop.scorer.ema
+        loop = self.loop
+        ema = self.loop.scorer.ema
         state = task_state(loop.task, self.digests, whole)
         if ema:
             state["ema"] = state["model"] | ema.averages
@@ -69,7 +71,8 @@ class TrainingState:
 
     def _own(self) -> State:
         loop = self.loop
-        states, on_device = {}, {}
+        states = {}
+        on_device = {}
         for name, hook in _by_name(loop.hooks).items():
             if state := hook.state_dict():
                 states[name] = state
@@ -84,7 +87,8 @@ class TrainingState:
 
     def restore(self, state: State) -> None:
         """Load all but the task's weights, which were loaded before the task was placed."""
-        loop, shared = self.loop, state["trainer"]
+        loop = self.loop
+        shared = state["trainer"]
         loop.optimization.load_state_dict(shared)
         loop.storage.load_state_dict(shared["events"])
         self.validation.load_state_dict(shared["validation"])
@@ -97,7 +101,8 @@ class TrainingState:
         goes_on = loop.has_steps_left and not self.validation.pending
         loop.move_to(loop.steps_done if goes_on else loop.steps_done - 1)
 
-        ranks, rank = shared["ranks"], comm.get_rank()
+        ranks = shared["ranks"]
+        rank = comm.get_rank()
         own = ranks[rank if rank < len(ranks) else 0]
         reads.mark_read(loop.cfg, own["keys_read"])
         # With another number of ranks, two of them could continue with the same random numbers.
@@ -118,11 +123,13 @@ class TrainingState:
 
     def save_if_due(self, validated: bool) -> bool:
         """Save at a new best, periodically, at the end and on a signal. Return whether to stop."""
-        loop, now = self.loop, time.monotonic()
+        loop = self.loop
+        now = time.monotonic()
         if now - self._last_check > _CHECK_PERIOD_S:
             self._last_check = now
             self.job.check()
-        is_last, is_due = loop.is_last_step, loop.ends_period(self._steps)
+        is_last = loop.is_last_step
+        is_due = loop.ends_period(self._steps)
         signalled, overdue = self._vote.any_rank(
             signals.stop_requested(),
             now - self._last_save >= (self._seconds or math.inf),
@@ -169,7 +176,8 @@ class TrainingState:
 
 def _by_name(hooks: list[HookBase]) -> dict[str, HookBase]:
     """Name the hooks: `toolkit.Name` for a built-in one, and `Name#2` for a class's second."""
-    names, named = [], {}
+    names = []
+    named = {}
     for hook in hooks:
         name = type(hook).__name__
         if hook.__module__.startswith("toolkit."):

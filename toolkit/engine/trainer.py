@@ -137,7 +137,8 @@ class DefaultTrainer(build.TaskSource):
         cfg = resolve_components(cfg)
         self.folder = RunFolder.of(cfg)
         self.output_dir = self.folder.path
-        self._debug, self._started = debug, time.monotonic()
+        self._debug = debug
+        self._started = time.monotonic()
         self._log = log.RunLog()
         self._storage = EventStorage()
         self._job = Job(self.output_dir)
@@ -167,7 +168,9 @@ class DefaultTrainer(build.TaskSource):
         cfg = self.cfg
         files = comm.decided_by_main(lambda: starting_files(cfg, self._earlier))
         task, dataset = build.build_task_and_data(cfg, self, start, defer=True)
-        self.task, self.model, self.train_dataset = task, task.model, dataset
+        self.task = task
+        self.model = task.model
+        self.train_dataset = dataset
         digests = frozen_digests(task)
         with shapes_only(task):
             self._summary = log.describe_model(task) if comm.is_main_process() else ""
@@ -388,7 +391,10 @@ class DefaultTrainer(build.TaskSource):
 
     def _open_folder(self) -> None:
         """Mark the run as running and prepare its folder. No earlier code changes a run's files."""
-        start, loop, validation, path = self._start, self.loop, self._validation, self.output_dir
+        start = self._start
+        loop = self.loop
+        validation = self._validation
+        path = self.output_dir
         self._job.begin(loop.steps_done if start and not start.branched else 0, loop.max_iter)
         if comm.is_main_process():
             (path / RESULTS).unlink(missing_ok=True)
@@ -436,7 +442,8 @@ class DefaultTrainer(build.TaskSource):
 
     def _pause(self, is_on_time: bool) -> None:
         """Save the run, and record its validation score for `toolkit sweep --prune`."""
-        loop, facts = self.loop, {}
+        loop = self.loop
+        facts = {}
         if loop.iter < loop.steps_done:  # Otherwise the run has just begun or been resumed.
             self._state.save([periodic_name(loop.iter)])
         if is_on_time and self._validation.chooses:
@@ -446,7 +453,8 @@ class DefaultTrainer(build.TaskSource):
 
     def _finish_step(self) -> bool:
         """Validate, report and save. Return whether a signal has asked the run to stop."""
-        loop, mark = self.loop, self._storage.mark()
+        loop = self.loop
+        mark = self._storage.mark()
         self._validation.pending = False
         try:
             evaluated = self._validation.run_if_due()
@@ -467,10 +475,12 @@ class DefaultTrainer(build.TaskSource):
 
         If the run is stopped here, a resume does all of it again.
         """
-        loop, validation = self.loop, self._validation
+        loop = self.loop
+        validation = self._validation
         name = BEST if validation.load_best_weights() else FINAL
         # From here on the model itself holds the weights that are scored.
-        ema, loop.scorer.ema = loop.scorer.ema, None
+        ema = loop.scorer.ema
+        loop.scorer.ema = None
         drops_average = ema and name == FINAL and not ema.is_trained()
         if drops_average:
             logger.info("The run ended before its average was trained, so that is not scored.")
@@ -480,7 +490,8 @@ class DefaultTrainer(build.TaskSource):
         if self._call_after_train() or drops_average:
             loop.move_to(loop.iter)
             self._state.save_changed_weights()
-            name, validation.known = FINAL, None
+            name = FINAL
+            validation.known = None
         if self._is_changed and validation.chooses:
             validation.known = None  # The stored validation was computed under other settings.
         results = validation.final_results()

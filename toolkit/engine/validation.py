@@ -51,8 +51,14 @@ class Validation:
     known: Results | None = None
 
     def __init__(self, loop: TrainingLoop, val: Datasets, test: Datasets, is_new: bool) -> None:
-        self.loop, self.task, self.scorer, self.keys = loop, loop.task, loop.scorer, loop.cfg.TEST
-        self.val, self.test, self.datasets, self.chooses = val, test, val or test, bool(val)
+        self.loop = loop
+        self.task = loop.task
+        self.scorer = loop.scorer
+        self.keys = loop.cfg.TEST
+        self.val = val
+        self.test = test
+        self.datasets = val or test
+        self.chooses = bool(val)
         self.latest: State = {}
         self.best: State = {}
         self.enabled = self.task.has_evaluation(self.datasets)
@@ -108,12 +114,14 @@ class Validation:
         metrics = flat_metrics(results)
         for name, value in metrics.items():
             loop.log(name, value, "latest")
-        score, ema = self._score_of(results), self.scorer.ema
+        score = self._score_of(results)
+        ema = self.scorer.ema
         if score is not None and (not ema or ema.is_trained()):
             best = self._score_of(self.best.get("results", {}))
             self.waited += 1
             if score > (-math.inf if best is None else best):
-                self.best, self.waited = self.latest, 0
+                self.best = self.latest
+                self.waited = 0
             for schedule in loop.optimization.observers():
                 schedule.observe(score)
         if main := self._main_metric(results):
@@ -150,7 +158,8 @@ class Validation:
         """Give the task its best weights, and return whether there were any."""
         if not (self.chooses and self.best):
             return False
-        path, read = str(self.loop.output_dir / BEST), checkpoint_reader(self.loop.cfg)
+        path = str(self.loop.output_dir / BEST)
+        read = checkpoint_reader(self.loop.cfg)
         try:
             step = comm.decided_by_main(lambda: read(path)["iteration"])
         except UserError as error:
@@ -165,7 +174,8 @@ class Validation:
 
     def final_results(self) -> Results:
         """Return the model's results on all validation and test data, and write the reports."""
-        scorer, folder = self.scorer, self.loop.output_dir
+        scorer = self.scorer
+        folder = self.loop.output_dir
         if self.chooses:
             validated = self.known or scorer.score(self.val)
             tested = scorer.score(self.test, folder) if self.test else {}
@@ -223,7 +233,8 @@ class Validation:
         main = self._main_metric(results)
         if not (main and self.chooses):
             return None
-        metric, mode = self.loop.main_metric, self.keys.BEST_MODE
+        metric = self.loop.main_metric
+        mode = self.keys.BEST_MODE
         lower = self.task.lower_is_better(metric) if mode == "auto" else mode == "min"
         if lower is None:
             raise UserError(

@@ -74,7 +74,8 @@ def frozen_digests(task: Task) -> dict[str, str]:
     They are those of the modules that only training needs, or under `CHECKPOINT.SKIP_FROZEN` all of
     them. Call this function before the task is sharded.
     """
-    everywhere, saved = task.cfg.CHECKPOINT.SKIP_FROZEN, task.state_dict()
+    everywhere = task.cfg.CHECKPOINT.SKIP_FROZEN
+    saved = task.state_dict()
     # A momentum copy has no gradients, but its weights change, so it must be saved.
     moving = {p for m in task.modules() if isinstance(m, MomentumCopy) for p in m.parameters()}
     return {
@@ -127,7 +128,8 @@ def restore_task(task: Task, checkpoint: Checkpoint, kind: str, verify: bool = T
     If the checkpoint leaves out frozen parameters, the task must already hold them. With `verify`,
     they are compared with the checkpoint's digests.
     """
-    state, own = checkpoint.state, task.state_dict()
+    state = checkpoint.state
+    own = task.state_dict()
     weights = {_MODEL + name: value for name, value in checkpoint.weights(kind).items()}
     weights |= state["task"]
     frozen = state.get("frozen", {})

@@ -29,7 +29,8 @@ class FunctionEvaluator(PredictionEvaluator):
     logits = False
 
     def __init__(self, function: Callable[..., Any], name: str = "") -> None:
-        self.function, plain = function, getattr(function, "func", function)
+        self.function = function
+        plain = getattr(function, "func", function)
         self._own_name = getattr(plain, "__name__", type(plain).__name__).strip("<>")
         self.name = name or self._own_name
         # A bare function does not say which way is better, so the loss then chooses the weights.
@@ -41,14 +42,16 @@ class FunctionEvaluator(PredictionEvaluator):
         if owner(self.function).startswith("sklearn."):
             if self.logits and "y_true" in names:
                 if targets.ndim == 1:
-                    outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
+                    outputs = outputs[targets != IGNORED]
+                    targets = targets[targets != IGNORED]
                 outputs, by_class = _probabilities(outputs, targets), outputs.ndim > targets.ndim
                 # In some versions, `log_loss` also calls its probabilities `y_pred`.
                 if "y_pred" in names and self._own_name != "log_loss":
                     outputs = outputs.argmax(1) if by_class else outputs > 0.5
                 elif by_class and outputs.shape[1] == 2:
                     outputs = outputs[:, 1]
-            outputs, targets = np.asarray(outputs), np.asarray(targets)
+            outputs = np.asarray(outputs)
+            targets = np.asarray(targets)
         if names[:1] == ["y_true"]:
             outputs, targets = targets, outputs
         value = self.function(outputs, targets)
@@ -89,7 +92,8 @@ class TorchMetricsEvaluator(PredictionEvaluator):
     ) -> None:
         library = require("torchmetrics", extra="metrics")
         if isinstance(metric, library.Metric):
-            self.metric, metric = metric.clone().cpu(), type(metric).__name__
+            self.metric = metric.clone().cpu()
+            metric = type(metric).__name__
         elif isinstance(metric, str) and hasattr(library, metric):
             self.metric = getattr(library, metric)(**(options or {}))
         else:
@@ -101,7 +105,8 @@ class TorchMetricsEvaluator(PredictionEvaluator):
         # Rank 0 updates the metric with the samples of all ranks instead.
         for part in self.metric.modules():
             part.distributed_available_fn = lambda: False
-        self.best_metric, self.logits = name or metric.lower(), logits
+        self.best_metric = name or metric.lower()
+        self.logits = logits
         is_higher = self.metric.higher_is_better if mode == "auto" else mode == "max"
         if is_higher:
             self.higher_is_better = (self.best_metric,)

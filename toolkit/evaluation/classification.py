@@ -43,7 +43,8 @@ def _scores(counts: np.ndarray) -> tuple[Metrics, dict[str, np.ndarray]]:
     """Return the metrics of all ranks' counts, and their columns by class. 0 over 0 is NaN."""
     samples, chosen, correct = np.sum(comm.all_gather(counts), 0)
     with warnings.catch_warnings(action="ignore"):
-        recall, f1 = correct / samples, 2 * correct / (samples + chosen)
+        recall = correct / samples
+        f1 = 2 * correct / (samples + chosen)
         metrics = {
             "accuracy": correct.sum() / samples.sum(),
             "balanced_accuracy": np.nanmean(recall),
@@ -93,7 +94,8 @@ class ClassificationEvaluator(Evaluator):
         self.reset()
 
     def reset(self) -> None:
-        self._counts, self._spool = np.zeros((3, len(self.classes)), int), Spool()
+        self._counts = np.zeros((3, len(self.classes)), int)
+        self._spool = Spool()
         self._pending: list[dict[str, Tensor]] = []
         # These are the sums of the loss, of the labels in the top five, and of all samples.
         self._sums = np.zeros(3)
@@ -112,7 +114,9 @@ class ClassificationEvaluator(Evaluator):
         Raises:
             UserError: if the labels or the logits have another shape.
         """
-        labels, logits, count = targets_of(inputs), predictions_of(outputs), len(self.classes)
+        labels = targets_of(inputs)
+        logits = predictions_of(outputs)
+        count = len(self.classes)
         if labels.ndim != 1 or logits.shape != (len(labels), count):
             raise UserError(
                 f"Classification is scored on N labels and N×{count} logits, one for each class, "
@@ -155,7 +159,8 @@ class ClassificationEvaluator(Evaluator):
         """Keep a batch for the reports, with pictures of the most confident mistakes so far."""
         pictures = {}
         if isinstance(images, Tensor) and images.ndim == 4:
-            labels, confidence = columns["labels"], columns["confidence"]
+            labels = columns["labels"]
+            confidence = columns["confidence"]
             is_wrong = (labels != columns["predicted"]) & (labels != IGNORED)
             rows = np.flatnonzero(is_wrong & (confidence > self._worst[0]))
             pictures = {row: thumbnail(images[row], self.mean, self.std) for row in rows}
@@ -222,9 +227,11 @@ class TokenEvaluator(Evaluator):
         self._counts = np.zeros((3, self.num_classes), int)
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        predicted, labels = predictions_of(outputs).argmax(self.class_axis), targets_of(inputs)
+        predicted = predictions_of(outputs).argmax(self.class_axis)
+        labels = targets_of(inputs)
         if self.shifted:
-            predicted, labels = predicted[:, :-1], labels[:, 1:]
+            predicted = predicted[:, :-1]
+            labels = labels[:, 1:]
         is_scored = labels != self.ignore_index
         self._counts += _class_counts(
             labels[is_scored].numpy(force=True),

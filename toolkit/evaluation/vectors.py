@@ -62,9 +62,11 @@ class RegressionEvaluator(_VectorEvaluator):
     """
 
     def compute(self, outputs: Column, targets: Column) -> Metrics:
-        predicted, true = _as_table(outputs), _as_table(targets)
+        predicted = _as_table(outputs)
+        true = _as_table(targets)
         errors = np.abs(predicted.reshape(true.shape) - true)
-        squared, variance = np.square(errors).mean(0), true.var(0)
+        squared = np.square(errors).mean(0)
+        variance = true.var(0)
         # As in scikit-learn, r2 for a constant target is 1 if it is predicted exactly, and else 0.
         unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
         each = {"mae": errors.mean(0), "rmse": np.sqrt(squared), "r2": 1 - unexplained}
@@ -115,12 +117,15 @@ class BinaryEvaluator(PredictionEvaluator):
     ignore_index: int = IGNORED
 
     def compute(self, outputs: Column, targets: Column) -> Metrics:
-        scores, labels = _as_table(outputs), _as_table(targets)
+        scores = _as_table(outputs)
+        labels = _as_table(targets)
         threshold = THRESHOLD if self.probabilities else 0.0
         if scores.shape[1] == 2:
-            scores, threshold = np.diff(scores), 0.0
+            scores = np.diff(scores)
+            threshold = 0.0
         is_scored = labels != self.ignore_index
-        scores, true = scores[is_scored], labels[is_scored] > THRESHOLD
+        scores = scores[is_scored]
+        true = labels[is_scored] > THRESHOLD
         chosen = scores > threshold
         correct = (true & chosen).sum()
         # AUROC is the chance that a positive sample outscores a negative one. A tie counts half.
@@ -160,9 +165,13 @@ class MultilabelEvaluator(_VectorEvaluator):
     probabilities: bool = False
 
     def compute(self, outputs: torch.Tensor, targets: torch.Tensor) -> Metrics:
-        logits, true = outputs.float().numpy(), targets.numpy()
-        chosen, names = logits > 0, self.names_of(true)
-        samples, said, correct = true.sum(0), chosen.sum(0), (true & chosen).sum(0)
+        logits = outputs.float().numpy()
+        true = targets.numpy()
+        chosen = logits > 0
+        names = self.names_of(true)
+        samples = true.sum(0)
+        said = chosen.sum(0)
+        correct = (true & chosen).sum(0)
         f1 = 2 * correct / np.where(samples + said, samples + said, np.nan)
         precision = list(map(_average_precision, logits.T, true.T))
         self.write(

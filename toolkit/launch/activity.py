@@ -30,10 +30,12 @@ class Activity:
         """
         if not os.path.exists("/proc/self/io"):
             return True
-        now, (cpu_seconds, traffic) = time.monotonic(), _usage()
+        now = time.monotonic()
+        cpu_seconds, traffic = _usage()
         enough = max(_LEAST_BUSY_S, _BUSY_SHARE * (now - self._time))
         computed = abs(cpu_seconds - self._cpu_seconds) > enough
-        self._time, self._cpu_seconds = now, cpu_seconds
+        self._time = now
+        self._cpu_seconds = cpu_seconds
         state = hash((traffic, *map(_state, frames)))
         is_new = state not in self._states
         self._states.add(state)

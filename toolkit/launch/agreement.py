@@ -29,7 +29,8 @@ def confirm_one_job(cfg: CfgNode, flags: dict[str, object]) -> list[str]:
     errors: dict[str, str] = {}
     for rank, theirs in enumerate(others, 1):
         for key in main | theirs:
-            first, other = main.get(key, _UNSET), theirs.get(key, _UNSET)
+            first = main.get(key, _UNSET)
+            other = theirs.get(key, _UNSET)
             if repr(first) == repr(other):
                 continue
             show = repr if _are_paths(first, other) else shorten

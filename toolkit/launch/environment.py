@@ -54,7 +54,9 @@ def rank_from_environment() -> RankInfo | None:
     if owner != str(os.getpid()) and signature == _signature():
         return None  # This process only inherited a rank's variables, as a hook's subprocess does.
     if "RANK" in environ and "MASTER_ADDR" in environ and _number("WORLD_SIZE", 1) > 1:
-        rank, size, port = _number("RANK"), _number("WORLD_SIZE"), _number("MASTER_PORT")
+        rank = _number("RANK")
+        size = _number("WORLD_SIZE")
+        port = _number("MASTER_PORT")
         if rank >= size or not 0 < port < 2**16:
             raise UserError(
                 f"The environment describes no rank of a job: RANK={rank}, WORLD_SIZE={size}, "
@@ -93,7 +95,8 @@ def tasks_per_node() -> list[int]:
 
 
 def _slurm_url() -> str:
-    job, step = _number("SLURM_JOB_ID"), _number("SLURM_STEP_ID")
+    job = _number("SLURM_JOB_ID")
+    step = _number("SLURM_STEP_ID")
     if _number("SLURM_STEP_NUM_NODES") == 1:
         attempt = f"{_number('SLURM_RESTART_COUNT')}.{_number('SLURM_SRUN_COMM_PORT')}"
         return f"file://{tempfile.gettempdir()}/toolkit-{job}.{step}.{attempt}"
@@ -117,7 +120,8 @@ def unused_allocation(world_size: int, machines: int) -> str:
     typed = _is_typed_into_srun()
     if "SLURM_JOB_ID" not in environ or ("SLURM_STEP_NUM_TASKS" in environ and not typed):
         return ""
-    tasks, nodes = _number("SLURM_NTASKS", 1), _number("SLURM_JOB_NUM_NODES", 1)
+    tasks = _number("SLURM_NTASKS", 1)
+    nodes = _number("SLURM_JOB_NUM_NODES", 1)
     if world_size >= tasks and machines >= nodes:
         return ""
     cause = "was typed into one task's shell" if typed else "was not started by srun"

@@ -70,17 +70,21 @@ def launch(
     if sys.excepthook is sys.__excepthook__ and not (hasattr(sys, "ps1") or "--debug" in sys.argv):
         sys.excepthook = exit_with_status
     work = functools.partial(main_func, *args)
-    processes, url = num_gpus_per_machine, dist_url or "auto"
+    processes = num_gpus_per_machine
+    url = dist_url or "auto"
     given = rank_from_environment() if url in ("auto", "env://") else None
     if dist.is_initialized():
         return work()
     if given:
         if _is_one_rank(given, processes):
             return _run_here(work, given, timeout)
-        num_machines, machine_rank, url = given.world_size, given.rank, given.url
+        num_machines = given.world_size
+        machine_rank = given.rank
+        url = given.url
     if not 0 <= machine_rank < num_machines:
         raise UserError(f"--machine-rank is {machine_rank}; expected 0 to {num_machines - 1}.")
-    first, world_size = machine_rank * processes, processes * num_machines
+    first = machine_rank * processes
+    world_size = processes * num_machines
     if world_size == 1:
         return work()
     with tempfile.TemporaryDirectory(prefix="toolkit-") as folder, signals.deferred():

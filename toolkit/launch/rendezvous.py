@@ -96,7 +96,9 @@ class _Rendezvous(threading.Thread):
 
     def __init__(self, info: RankInfo) -> None:
         super().__init__(name="rendezvous", daemon=True)
-        self.rank, self.size, self.url = info.rank, info.world_size, info.url
+        self.rank = info.rank
+        self.size = info.world_size
+        self.url = info.url
         self.backend = devices.prepare_process_group(info.local_rank)
         self.cancelled = threading.Event()
         self.missing = [0]
@@ -164,7 +166,8 @@ class _Rendezvous(threading.Thread):
             # Unlike `get`, this does not block until the key is set.
             announced = shared.compare_set("toolkit/prefix", "", "none yet").decode()
             if announced != prefix:
-                prefix, store = announced, dist.PrefixStore(announced, shared)
+                prefix = announced
+                store = dist.PrefixStore(announced, shared)
                 store.append("arrivals", json.dumps(self.entry) + "\n")  # type: ignore[attr-defined]
             # A roster without this process is of an earlier start, whose rank 0 is gone.
             is_closed = store.check(["roster"])
@@ -200,7 +203,9 @@ class _Rendezvous(threading.Thread):
 
     def wait(self, timeout: Timeout) -> None:
         """In the main thread, wait for this one, and say now and then what it is waiting for."""
-        started, next_note, stop_at = time.monotonic(), _FIRST_NOTE_S, math.inf
+        started = time.monotonic()
+        next_note = _FIRST_NOTE_S
+        stop_at = math.inf
         while True:
             self.join(_POLL_S)
             if not self.is_alive():

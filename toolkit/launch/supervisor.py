@@ -74,7 +74,8 @@ class _Rank:
                 vars(self).update(self.pipe.recv())
         if self.ended == math.inf and code is not None:
             # A death comes before any report of the other ranks that it caused.
-            self.death, self.ended = signals.describe_exit(code), 0
+            self.death = signals.describe_exit(code)
+            self.ended = 0
             self.error = RunError(f"Rank {self.number} failed first: the process {self.death}.")
         return self.ended < math.inf
 
@@ -111,7 +112,8 @@ def run_ranks(
 
 def _supervise(ranks: list[_Rank]) -> None:
     """Wait until all ranks have ended or one has failed, and pass a stop signal on to them."""
-    forwarded, deadline = False, math.inf
+    forwarded = False
+    deadline = math.inf
     while True:
         working = [rank for rank in ranks if not rank.poll()]
         alive = [rank.process for rank in ranks if rank.process.is_alive()]
@@ -177,7 +179,8 @@ def _for_launcher(error: BaseException, rank: int) -> BaseException | None:
     status, text = describe_failure(error)
     text = text.removeprefix("error: ")
     if isinstance(error, SystemExit):
-        status, text = error.code, f"it exited with {error.code}."
+        status = error.code
+        text = f"it exited with {error.code}."
     if status == EXIT_PREEMPTED:
         return Preempted(text)
     if status == EXIT_USER_ERROR:

@@ -78,7 +78,8 @@ def watching(
     if is_outermost:
         _running.append(_Watchdog(report))
     watchdog = _running[0]
-    earlier, watchdog.timeout = watchdog.timeout, timeout
+    earlier = watchdog.timeout
+    watchdog.timeout = timeout
     beat()
     try:
         yield
@@ -143,7 +144,8 @@ class _Watchdog:
     def raise_alarm(self, cause: str) -> dict[int, str]:
         """Tell all ranks that the job must end, and return the stacks that they send in time."""
         stacks = {self.rank: self._stack()}
-        everyone, deadline = set(range(dist.get_world_size())), time.monotonic() + _ANSWER_S
+        everyone = set(range(dist.get_world_size()))
+        deadline = time.monotonic() + _ANSWER_S
 
         def collect(store: dist.Store) -> None:
             with contextlib.suppress(RuntimeError):
@@ -163,7 +165,8 @@ class _Watchdog:
         if not self._store:
             return Hang(f"The run {verdict}\nIt is here{self._stack()}")
         stacks = self.raise_alarm(f"The job {verdict}")
-        suspects, ranks_at = [], collections.defaultdict(list)
+        suspects = []
+        ranks_at = collections.defaultdict(list)
         for rank in range(dist.get_world_size()):
             stack = stacks.get(rank, "")
             ranks_at[stack].append(rank)
@@ -220,11 +223,13 @@ class _Watchdog:
         while not self._closing.wait(_TICK_S):
             self.ticks_without_step += 1
             self._idle_ticks += 1
-            ticks, limit = self.ticks_without_step, round(self.timeout / _TICK_S)
+            ticks = self.ticks_without_step
+            limit = round(self.timeout / _TICK_S)
             # Looking for activity is slow, so it is done only ten times in each timeout.
             period = max(limit // 10, 1)
             if ticks <= period or not limit or (ticks % period == 0 and self._is_working(activity)):
-                self._idle_ticks, self._is_active = 0, True
+                self._idle_ticks = 0
+                self._is_active = True
             if ticks == limit and not (self._is_waiting() or self._is_in(_DEBUGGERS)):
                 who = f"rank {self.rank}" if self._store else "the run"
                 note = f"note: {who} has finished no step for {self.timeout:g} s, and is here"

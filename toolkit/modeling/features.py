@@ -81,7 +81,8 @@ def forward_features(model: nn.Module, images: Tensor) -> Features:
     Raises:
         UserError: if the model has no head, or its forward pass never calls the head.
     """
-    head, seen = get_head(model), list[Tensor]()
+    head = get_head(model)
+    seen = list[Tensor]()
     with head.register_forward_pre_hook(lambda _, x: seen.append(x[0])), _PoolWatcher() as watcher:
         logits = model(images)
     if not seen:

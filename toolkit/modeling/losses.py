@@ -55,7 +55,8 @@ class CrossEntropy(nn.Module):
         super().__init__()
         if not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}")
-        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
         if isinstance(weight, str):
             if weight != "balanced":
                 raise ValueError(f"weight must be a list of numbers or 'balanced', not {weight!r}")
@@ -161,7 +162,8 @@ class Focal(CrossEntropy):
         miss = (-log_p.expm1()).clamp_min(torch.finfo(log_p.dtype).eps)
         losses = self._weigh(-(miss**self.gamma) * log_p)
         if targets.is_floating_point():
-            kept, on_target = targets.sum(1), (losses * targets).sum(1)
+            kept = targets.sum(1)
+            on_target = (losses * targets).sum(1)
         else:
             kept = targets != self.ignore_index
             on_target = losses.gather(1, (targets.long() * kept).unsqueeze(1)).squeeze(1) * kept

@@ -100,10 +100,13 @@ def _library_preprocessing(name: str) -> Settings:
     library, _, model = name.partition("/")
     if library.lower() == "timm":
         spec = require("timm", extra="pretrained").get_pretrained_cfg(_timm_name(model))
-        size, fraction, interpolation = spec.input_size[1:], spec.crop_pct, spec.interpolation
+        size = spec.input_size[1:]
+        fraction = spec.crop_pct
+        interpolation = spec.interpolation
     elif library.lower() == "torchvision":
         spec = _torchvision_weights(model)[1].transforms()
-        size, fraction = spec.crop_size * 2, spec.crop_size[0] / spec.resize_size[0]
+        size = spec.crop_size * 2
+        fraction = spec.crop_size[0] / spec.resize_size[0]
         interpolation = spec.interpolation.value
     else:
         return {}
@@ -215,9 +218,11 @@ def torchvision_model(
         model = get_model(architecture, **arguments | (options or {}))
         if pretrained and _weights_wanted.get():
             published = get_model(architecture, weights=weights)
-            head, their_head = get_head(model), get_head(published)
+            head = get_head(model)
+            their_head = get_head(published)
             if head.weight.shape != their_head.weight.shape:
-                their_head.weight, their_head.bias = head.weight, head.bias
+                their_head.weight = head.weight
+                their_head.bias = head.bias
             # The published model may have auxiliary heads, which this one lacks.
             if model.load_state_dict(published.state_dict(), strict=False).missing_keys:
                 raise ValueError("the published weights lack layers that its options add")

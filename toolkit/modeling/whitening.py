@@ -28,7 +28,8 @@ class PatchWhitening(nn.Module):
 
     def __init__(self, in_channels: int, size: int = 2, eps: float = 5e-4) -> None:
         super().__init__()
-        self.size, self.eps = size, eps
+        self.size = size
+        self.eps = eps
         self.out_channels = 2 * in_channels * size**2
         # Until it has seen data, the layer passes each value of a patch through unchanged.
         identity = torch.eye(self.out_channels // 2).view(-1, in_channels, size, size)
@@ -41,10 +42,12 @@ class PatchWhitening(nn.Module):
         if self.is_fitted:  # The layers after this one may have been trained on its outputs.
             return
         self.is_fitted.fill_(True)
-        moments, count = torch.zeros((), dtype=torch.float64), 0
+        moments = torch.zeros((), dtype=torch.float64)
+        count = 0
         for image in images.cpu():
             patches = functional.unfold(image, self.size).double()
-            moments, count = moments + patches @ patches.T, count + patches.shape[1]
+            moments = moments + patches @ patches.T
+            count = count + patches.shape[1]
         values, vectors = torch.linalg.eigh(moments / count)
         whitening = (vectors / (values + self.eps).sqrt()).T
         self.filters.copy_(torch.cat([whitening, -whitening]).view_as(self.filters))

@@ -64,7 +64,8 @@ class AdaBound(GroupOptimizer):
     def _update(self, weights: list[Any], group: Group) -> None:
         means = buffers_of(self, weights, "exp_avg")
         squares = buffers_of(self, weights, "exp_avg_sq")
-        (beta1, beta2), decay = group["betas"], group["weight_decay"]
+        beta1, beta2 = group["betas"]
+        decay = group["weight_decay"]
         grads: Any = [weight.grad for weight in weights]
         if decay and self.decoupled_decay:
             torch_compat.foreach_mul_(weights, 1 - decay)
@@ -83,7 +84,8 @@ class AdaBound(GroupOptimizer):
         steps = [self.state[weight].get("step", 0) + 1 for weight in weights]
         for weight, step in zip(weights, steps, strict=True):
             self.state[weight]["step"] = step
-        rate, gamma = group["lr"], group["gamma"]
+        rate = group["lr"]
+        gamma = group["gamma"]
         initial = group.setdefault("initial_lr", rate)  # The group may have been added late.
         final = group["final_lr"] * rate / initial if initial else 0.0
         sizes = torch_compat.foreach_sqrt(squares)

@@ -60,7 +60,8 @@ class Combined(Optimizer):
 
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
-        self.parts, self.defaults = parts, parts[0].defaults
+        self.parts = parts
+        self.defaults = parts[0].defaults
         for part in parts:
             self.state.update(part.state)
         self.share()
@@ -71,7 +72,8 @@ class Combined(Optimizer):
         """Point each part at this optimizer's `param_groups` and `state`."""
         groups = iter(self.param_groups)
         for part in self.parts:
-            part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
+            part.param_groups = [next(groups) for _ in part.param_groups]
+            part.state = self.state
             if isinstance(part, Combined):
                 part.share()
 

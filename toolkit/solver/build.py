@@ -195,7 +195,8 @@ def check_specs(cfg: CfgNode, specs: Mapping[str, OptimizerSpec]) -> None:
     """
     named = [entry for spec in specs.values() for entry in spec.module.named_parameters()]
     trained = [(name, parameter) for name, parameter in named if parameter.requires_grad]
-    patterns, groups = cfg.SOLVER.LR_MULTIPLIERS, read_groups(cfg)
+    patterns = cfg.SOLVER.LR_MULTIPLIERS
+    groups = read_groups(cfg)
     select_parameters(dict(named), patterns, "SOLVER.LR_MULTIPLIERS")
     decisive = {first_match(name, patterns) for name, _ in trained}
     for pattern in sorted(set(patterns) - decisive):

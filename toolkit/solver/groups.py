@@ -76,7 +76,8 @@ def read_groups(cfg: CfgNode) -> dict[str, CfgNode]:
     """
     groups = {"": _default_entry("")}
     for index, entry in enumerate(cfg.SOLVER.GROUPS):
-        key, group = f"SOLVER.GROUPS.{index}", _default_entry(f"group{index}")
+        key = f"SOLVER.GROUPS.{index}"
+        group = _default_entry(f"group{index}")
         if not isinstance(entry, Mapping):
             raise UserError(f"{key} is {entry!r}; expected keys, as {{MATCH: head, LR: 0.01}}.")
         merge(group, entry, f"{key}.")
@@ -129,8 +130,11 @@ def layer_factors(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
     """
     blocks = list(blocks_of(module)) or list(module.children())
     owners = {p: block for block in reversed(blocks) for p in block.parameters()}
-    depths, depth, previous = {}, 0, None
+    depths = {}
+    depth = 0
+    previous = None
     for parameter in module.parameters():
         depth += owners.get(parameter) is not previous
-        depths[parameter], previous = depth, owners.get(parameter)
+        depths[parameter] = depth
+        previous = owners.get(parameter)
     return {parameter: decay ** (depth - own) for parameter, own in depths.items()}

@@ -52,7 +52,8 @@ class Lars(GroupOptimizer):
         )
 
     def _update(self, weights: list[Any], group: Group) -> None:
-        grads, decay = [weight.grad for weight in weights], group["weight_decay"]
+        grads = [weight.grad for weight in weights]
+        decay = group["weight_decay"]
         weight_norms = torch.stack(torch_compat.foreach_norm(weights))
         grad_norms = torch.stack(torch_compat.foreach_norm(grads))
         ratios = group["trust"] * weight_norms / (grad_norms + decay * weight_norms + group["eps"])

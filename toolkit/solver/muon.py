@@ -66,7 +66,8 @@ def muon(
     """
     layers = [] if module is None else module.modules()
     tables = {each.weight for each in layers if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
-    matrices, others = [], []
+    matrices = []
+    others = []
     for group in as_groups(params):
         chosen = [weight for weight in group["params"] if weight.ndim > 1 and weight not in tables]
         rest = [weight for weight in group["params"] if weight.ndim < 2 or weight in tables]
@@ -105,7 +106,8 @@ class Muon(GroupOptimizer):
         self, params: Params, defaults: Group, normalize_weights: bool, precision: Precision
     ) -> None:
         super().__init__(params, defaults)
-        self.normalize_weights, self.precision = normalize_weights, precision
+        self.normalize_weights = normalize_weights
+        self.precision = precision
 
     def _update(self, weights: list[Any], group: Group) -> None:
         batches: dict[object, dict[Tensor, Tensor]] = {}
@@ -123,7 +125,8 @@ class Muon(GroupOptimizer):
 
     def _update_batch(self, gradients: dict[Tensor, Tensor], group: Group) -> None:
         """Update weights of one shape, given their gradients as matrices."""
-        directions, momentum = [], group["momentum"]
+        directions = []
+        momentum = group["momentum"]
         for weight, gradient in gradients.items():
             state = self.state[weight]
             if not state:

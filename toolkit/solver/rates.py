@@ -32,8 +32,10 @@ class RateSchedule:
     def __init__(
         self, cfg: CfgNode, optimizer: torch.optim.Optimizer, timeline: Timeline, spec: Any = None
     ) -> None:
-        self.optimizer, self._timeline = optimizer, timeline
-        self._start, self._power = cfg.SOLVER.WARMUP_FACTOR, cfg.SOLVER.WARMUP_POWER
+        self.optimizer = optimizer
+        self._timeline = timeline
+        self._start = cfg.SOLVER.WARMUP_FACTOR
+        self._power = cfg.SOLVER.WARMUP_POWER
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
         self._base_lr: float = optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"])
@@ -176,7 +178,8 @@ class _TorchSchedule:
     """
 
     def __init__(self, scheduler: LRScheduler, groups: list[Group], base_lr: float) -> None:
-        self.scheduler, self.step = scheduler, 0
+        self.scheduler = scheduler
+        self.step = 0
         self._latest = [dict(group) for group in groups]
         self._bases = [group["lr"] or base_lr for group in groups]
         # A scheduler may give all groups one absolute rate, as OneCycleLR does with max_lr. Measure

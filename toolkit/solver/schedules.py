@@ -200,7 +200,8 @@ class ReduceOnPlateau:
     min_factor: Share = 0.0
 
     def __post_init__(self) -> None:
-        self.factor, self.waited = 1.0, 0
+        self.factor = 1.0
+        self.waited = 0
         self.best: float | None = None
 
     def __call__(self, step: int) -> float:
@@ -210,11 +211,13 @@ class ReduceOnPlateau:
         """Record the score of one validation. A higher score is better."""
         bar = -math.inf if self.best is None else self.best + abs(self.best) * self.threshold
         if score > bar:
-            self.best, self.waited = score, 0
+            self.best = score
+            self.waited = 0
             return
         self.waited += 1
         if self.waited > self.patience:
-            self.factor, self.waited = max(self.factor * self.gamma, self.min_factor), 0
+            self.factor = max(self.factor * self.gamma, self.min_factor)
+            self.waited = 0
 
     def state_dict(self) -> State:
         return {"factor": self.factor, "best": self.best, "waited": self.waited}

@@ -94,7 +94,8 @@ def refuse_unused_entries(model: nn.Module, batch: Any, evaluators: Sequence[Any
     if isinstance(batch, Mapping) and "inputs" in batch:
         used = "inputs", target_key(batch)
         unused = [name for name in batch if name not in used and tensors_in(batch[name])]
-    (_, keywords), parameters = _arguments(model, batch), forward_of(model).parameters
+    _, keywords = _arguments(model, batch)
+    parameters = forward_of(model).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name in keywords:
         if name not in parameters and not (takes_any and _reads(model, keywords, name)):

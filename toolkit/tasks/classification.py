@@ -62,7 +62,8 @@ class ClassificationTask(ImageModelTask):
         else:
             first, second = (self.run_model(view) for view in images.chunk(2, dim=1))
             self.outputs = (first + second).detach() / 2
-            function, alpha = self.criterion.function, self._dual_cutout.alpha
+            function = self.criterion.function
+            alpha = self._dual_cutout.alpha
             of_both = Criterion(
                 lambda pair, labels: dual_cutout_loss(function, pair[0], pair[1], labels, alpha)
             )

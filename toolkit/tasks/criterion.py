@@ -114,7 +114,8 @@ class Criterion(nn.Module):
     def _apply_to(self, targets_in: TargetsIn, outputs: Any, targets: Any, *others: Any) -> Loss:
         if not isinstance(outputs, Tensor) and owner(self.function).startswith(_TAKING_TENSORS):
             outputs = self._predictions_in(outputs)
-        arguments, scope = (outputs, targets, *others), _scopes[-1]
+        arguments = (outputs, targets, *others)
+        scope = _scopes[-1]
         if scope is None:
             return self.compute(*arguments)
         # Further arguments, such as `weight`, can change the denominator of one of torch's losses.
@@ -258,7 +259,8 @@ def _may_be_meant(other: Tensor, predictions: Tensor) -> bool:
 
 def graph_of(tensor: Tensor) -> set[torch.autograd.graph.Node]:
     """Return the nodes of autograd's graph that a backward pass from `tensor` would reach."""
-    reached, waiting = set(), [tensor.grad_fn]
+    reached = set()
+    waiting = [tensor.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in reached:

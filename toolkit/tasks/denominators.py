@@ -53,7 +53,8 @@ _KINDS: dict[Kind, tuple[object, ...]] = {
 }
 
 # aten's codes for the argument `reduction`.
-MEAN, SUMMED = 1, 2
+MEAN = 1
+SUMMED = 2
 # A value that no real loss reaches, and that stays recognisable when it is scaled.
 _MARK = 2.0**60
 

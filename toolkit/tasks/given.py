@@ -87,7 +87,8 @@ class GivenModelTask(SupervisedTask):
         sample: Any,
     ) -> None:
         Task.__init__(self, cfg, info)  # The supervised task would build a model and a loss.
-        self.model, self.given_evaluators = model, evaluators
+        self.model = model
+        self.given_evaluators = evaluators
         self.takes_own_loss = loss is None and has_default_loss(cfg)
         targets = targets_of(sample) if has_targets(sample) else None
         if self.takes_own_loss and isinstance(targets, Tensor) and targets.is_floating_point():
@@ -162,7 +163,8 @@ class GivenModelTask(SupervisedTask):
             loss: Any = self._evaluation_loss(sample, outputs)
             (gradient,) = torch.autograd.grad(total_of(loss), predictions_of(outputs))
             is_label = F.one_hot(labels.clamp(min=0), gradient.shape[1]).bool()
-            sums, sizes = gradient.sum(1).abs(), gradient.abs().sum(1)
+            sums = gradient.sum(1).abs()
+            sizes = gradient.abs().sum(1)
             is_relative = (sums <= 1e-2 * sizes).all() and sizes.any()
             if not (is_relative or torch.equal(gradient < 0, is_label)):
                 return False

@@ -51,7 +51,8 @@ class ImageTask(Task):
     def __init__(self, cfg: CfgNode, info: Info) -> None:
         # `info` may come from a checkpoint that is now evaluated with other INPUT keys. It is
         # settled first, because another base class may build the model from it.
-        self.cfg, self.info = cfg, dict(info)
+        self.cfg = cfg
+        self.info = dict(info)
         spec = ImageSpec.from_info(self.info | self.configured_preprocessing())
         super().__init__(cfg, self.info | spec.to_info())
 
@@ -100,7 +101,8 @@ class ImageTask(Task):
     def checked(self, dataset: Any, key: str) -> Any:
         """Like `Task.checked`, but also refuse images that the model cannot be scored on."""
         self._try_examples(dataset)
-        classes, index = self.info.get("classes", ()), index_of(dataset)
+        classes = self.info.get("classes", ())
+        index = index_of(dataset)
         if classes and not index.classes and index.fact("classes") is not None:
             raise UserError(
                 f"{key} has no labels to score. Put its images in one subfolder per class; "
@@ -198,7 +200,9 @@ class ImageModelTask(ImageTask, SupervisedTask):
 
     def view_outputs(self, images: Tensor) -> list[tuple[float, Tensor]]:
         """Return the weight and the outputs (N, K) of each view of `TEST.SHIFT` and `TEST.FLIP`."""
-        views, shift, (height, width) = [(1.0, images)], self.cfg.TEST.SHIFT, images.shape[2:]
+        views = [(1.0, images)]
+        shift = self.cfg.TEST.SHIFT
+        height, width = images.shape[2:]
         if shift:
             padded = functional.pad(images, (shift,) * 4, mode="reflect")
             moved = (padded[:, :, at : at + height, at : at + width] for at in (0, 2 * shift))

@@ -24,7 +24,8 @@ def check_class_names(index: Index) -> None:
             "image can have several labels, set TASK multilabel.",
             combined,
         )
-    paths, labels = index.paths, index.labels
+    paths = index.paths
+    labels = index.labels
     if paths is not None and labels is not None:
         # Sorted by their paths' hashes, the rows of one file are neighbours.
         hashes = np.fromiter(map(hash, paths), np.int64)

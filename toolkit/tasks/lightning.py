@@ -99,7 +99,8 @@ class LightningTask(StepTask):
             case [[optimizer], [scheduler] | (Mapping() as scheduler)]:
                 pass
             case {"optimizer": optimizer, **rest} | [{"optimizer": optimizer, **rest}]:
-                scheduler, monitor = rest.get("lr_scheduler"), rest.get("monitor")
+                scheduler = rest.get("lr_scheduler")
+                monitor = rest.get("monitor")
             case _:
                 raise UserError(
                     "configure_optimizers must give one optimizer, and at most one scheduler. For "

@@ -43,14 +43,16 @@ class MeanLoss(Evaluator):
     fills_gaps = True
 
     def __init__(self, loss: Callable[[Any, Any], Loss | None], size: Callable[[Any], int]) -> None:
-        self.loss, self.size = loss, size
+        self.loss = loss
+        self.size = size
 
     def reset(self) -> None:
         self._sums: dict[Key, np.ndarray] = {}  # Each is a weighted sum and its weight.
         self._held: dict[int, _Held] = {}
         self._results: dict[Key, float] = {}
         self._last: tuple[Any, Any] | None = None
-        self._samples, self._is_recording = 0, True
+        self._samples = 0
+        self._is_recording = True
 
     def process(self, inputs: Any, outputs: Any) -> None:
         self._size = self.size(inputs)
@@ -82,7 +84,9 @@ class MeanLoss(Evaluator):
         metrics: Metrics = {"num_samples": sum(comm.all_gather(self._samples))}
         if _REST not in means:
             return metrics
-        rest, added, self._is_recording = means.pop(_REST), [], False
+        rest = means.pop(_REST)
+        added = []
+        self._is_recording = False
         if self._last and means:
             added.append(self._total_with(means) - self._total_with({}))
         return {"loss": rest + next(itertools.chain(*comm.all_gather(added)), 0.0)} | metrics
@@ -139,7 +143,8 @@ class MeanLoss(Evaluator):
 
     def _score(self, call: int, parts: list[Part]) -> None:
         """Add the loss of these parts together or, if they cannot be joined, of each alone."""
-        criterion, parts = self._held[call].criterion, to_device(parts, self._held[call].device)
+        criterion = self._held[call].criterion
+        parts = to_device(parts, self._held[call].device)
         with comm.alone():
             if len(parts) > 1:
                 with contextlib.suppress(ValueError):
@@ -154,7 +159,8 @@ class _Held:
 
     def __init__(self, criterion: Criterion, arguments: tuple[Any, ...], size: int) -> None:
         tensors = tensors_in(arguments)
-        self.criterion, self.device = criterion, tensors[0].device if tensors else CPU
+        self.criterion = criterion
+        self.device = tensors[0].device if tensors else CPU
         self.parts: list[Part] = []
         with comm.alone():
             made = shapes_made_by(lambda: criterion.compute(*map_tensors(torch.clone, arguments)))

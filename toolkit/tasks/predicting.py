@@ -77,7 +77,8 @@ def write_top_classes(
         rows: for each input, the cells of those columns and the probabilities (K,).
         classes: the names of the K classes.
     """
-    top, first = min(request.top or _DEFAULT_TOP, len(classes)), len(columns)
+    top = min(request.top or _DEFAULT_TOP, len(classes))
+    first = len(columns)
 
     def likeliest(probabilities: Tensor) -> Iterator[str | float]:
         for index in probabilities.argsort(descending=True, stable=True)[:top].tolist():

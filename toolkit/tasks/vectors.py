@@ -200,7 +200,8 @@ class RegressionTask(VectorTask):
     def describe_targets(cls, targets: Targets, names: list[str]) -> Info:
         """Return each target's mean and standard deviation. Refuse a target that hardly varies."""
         values = targets.table[targets.rows]
-        means, spreads = values.mean(0).tolist(), values.std(0).tolist()
+        means = values.mean(0).tolist()
+        spreads = values.std(0).tolist()
         for name, mean, spread in zip(names, means, spreads, strict=True):
             if spread <= _LEAST_SPREAD * abs(mean):
                 raise UserError(

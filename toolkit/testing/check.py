@@ -100,7 +100,9 @@ class _Checks:
     """The checks, which build on each other. Each returns any advice, or raises a `Failure`."""
 
     def __init__(self, config_file: str, overrides: Sequence[Any], folder: Path) -> None:
-        self.config_file, self.overrides, self.folder = config_file, overrides, folder
+        self.config_file = config_file
+        self.overrides = overrides
+        self.folder = folder
         self.settings: Settings = {"SEED": 0, "WANDB.ENABLED": False, "MLFLOW.ENABLED": False}
         self.audits: dict[str, dict[str, str]] = {}
 
@@ -156,7 +158,8 @@ class _Checks:
         with contextlib.suppress(Preempted):
             self._run(functools.partial(probe.train, stop_after=self.half + 1), "resumed")
             raise Failure("the run did not stop on SIGTERM")
-        first, resumed = self.first["attributes"], self._run(probe.train, "resumed")["attributes"]
+        first = self.first["attributes"]
+        resumed = self._run(probe.train, "resumed")["attributes"]
         # Attributes such as times and paths differ between any two runs.
         incidental = dict(differences(first, self.again["attributes"]))
         found = run_difference(self.first_folder, self.folder / "resumed")

@@ -77,7 +77,8 @@ def _plain(value: object, depth: int) -> object:
 
 def _outcome(folder: Path) -> dict[str, object]:
     state = read_checkpoint(folder / FINAL)
-    trainer, hooks = state["trainer"], {}
+    trainer = state["trainer"]
+    hooks = {}
     for rank, own in enumerate(trainer["ranks"]):
         own.pop("keys_read", None)  # A resume itself reads other keys.
         hooks[f"rank{rank}"] = own.pop("hooks")

@@ -136,7 +136,8 @@ def train(load: Load, stop_after: int = 0) -> dict[str, Any]:
         The run's `results`, its `unread` keys, its `idle` parameters, and the `attributes` of the
         plugins' objects, whether or not a checkpoint saves them.
     """
-    trainer, hook = _ShortEpochs(load(), resume=True), _Training()
+    trainer = _ShortEpochs(load(), resume=True)
+    hook = _Training()
     hook.stop_after = stop_after
     trainer.hooks.append(hook)
     results = trainer.train()
@@ -184,7 +185,8 @@ class _Audit(HookBase):
 
 def audit(load: Load) -> dict[str, str]:
     """Train, and describe any `drift` of weights, and a `split` that is wrong or `unchecked`."""
-    trainer, hook = DefaultTrainer(load()), _Audit()
+    trainer = DefaultTrainer(load())
+    hook = _Audit()
     trainer.hooks.append(hook)
     trainer.train()
     return hook.found

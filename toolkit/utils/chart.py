@@ -65,7 +65,8 @@ class Chart:
         self.height = y + _LINE
 
     def _panel(self, left: int, top: int, title: str, axis: str, lines: Lines) -> None:
-        right, bottom = left + _WIDTH - 90, top + _HEIGHT - 85
+        right = left + _WIDTH - 90
+        bottom = top + _HEIGHT - 85
         self._texts.append(((left + right) / 2, top - 15, title, "m"))
         self._texts.append(((left + right) / 2, bottom + 30, axis, "m"))
         means = {label: mean_curve(curves) for label, curves in lines.items()}
@@ -77,7 +78,8 @@ class Chart:
         # Without a logarithmic scale, one diverged run would flatten the other curves.
         is_logarithmic = "loss" in title and 0 < 20 * least < most
         scale = math.log10 if is_logarithmic else float
-        across, up = _ticks(0, max(xs)), _ticks(scale(least), scale(most))
+        across = _ticks(0, max(xs))
+        up = _ticks(scale(least), scale(most))
 
         def place(x: float, y: float) -> tuple[float, float]:
             share = min((y - up[0]) / (up[-1] - up[0]), 1)

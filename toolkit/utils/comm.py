@@ -79,7 +79,8 @@ def alone() -> Iterator[None]:
     A rank can then fail in the block without leaving the others waiting for it.
     """
     global _alone
-    earlier, _alone = _alone, True
+    earlier = _alone
+    _alone = True
     try:
         yield
     finally:
@@ -291,7 +292,8 @@ class StepVote:
         # The first steps say little about the later ones, so the interval grows gradually.
         limit = min(self._MAX_STEPS, 1 + self._step // self._MAX_STEPS)
         self._next_step = self._step + min(limit, int(self._PERIOD_S / max(slowest, 1e-6)))
-        self._last_step, self._last_time = self._step, time.monotonic()
+        self._last_step = self._step
+        self._last_time = time.monotonic()
         return list(map(bool, agreed))
 
 
@@ -380,7 +382,8 @@ def gather_outputs(
     Returns:
         For each of the function's tensors, the rows of all ranks in rank order, on the CPU.
     """
-    own, reported = [], time.monotonic()
+    own = []
+    reported = time.monotonic()
     for batch in interruptible(batches):
         own.append([tensor.detach().cpu() for tensor in function(batch)])
         if time.monotonic() - reported > _PROGRESS_SECONDS:

@@ -45,7 +45,8 @@ def _mark(secret: str) -> str:
 
 
 def _hide_parameter(match: re.Match[str]) -> str:
-    name, value = match[1] or "", match[2]
+    name = match[1] or ""
+    value = match[2]
     if len(value) <= _LONGEST_PLAIN_VALUE and not _SECRET_PARAMETER.search(name):
         return match[0]
     return match[0].removesuffix(value) + _mark(value)

@@ -79,7 +79,8 @@ def select(name: str, began_on: str = "") -> torch.device:
     backend: Any = getattr(torch, device.type, None)
     if not (hasattr(backend, "is_available") and backend.is_available()):
         raise UserError(f"MODEL.DEVICE is {name}, but torch sees no such device. Use auto or cpu.")
-    index, visible = device.index or 0, backend.device_count()
+    index = device.index or 0
+    visible = backend.device_count()
     if device.index is not None and comm.get_local_size() > 1:
         raise UserError(f"With several processes, set MODEL.DEVICE cuda and {_VISIBLE_GPUS}.")
     if device.index is None and _collective_backend(device):
@@ -104,7 +105,8 @@ def _automatic(began_on: str) -> torch.device:
 
 def _is_bound_by_slurm() -> bool:
     """Return whether this rank is a task of srun that sees only the GPUs which are meant for it."""
-    env, rank = os.environ, str(comm.get_local_rank())
+    env = os.environ
+    rank = str(comm.get_local_rank())
     if env.get("SLURM_LOCALID", rank) != rank:  # The task has started ranks of its own.
         return False
     # From version 23.11 on, Slurm exports --gpus-per-task and --gpu-bind as trackable resources.
@@ -169,7 +171,8 @@ def gpus_to_share(names: Sequence[str]) -> list[str]:
     """
     if not any(name.lower() in ("auto", "cuda") for name in names):
         return []
-    count, named = torch.cuda.device_count(), os.getenv(_VISIBLE_GPUS)
+    count = torch.cuda.device_count()
+    named = os.getenv(_VISIBLE_GPUS)
     return named.split(",")[:count] if named else list(map(str, range(count)))
 
 
@@ -276,7 +279,8 @@ def capture(device: torch.device, function: Callable[[], None]) -> Callable[[], 
         RuntimeError: If `function` waits for the device, or does anything else that a graph cannot.
     """
     backend = torch.get_device_module(device)
-    graph, stream = backend.CUDAGraph(), backend.Stream()
+    graph = backend.CUDAGraph()
+    stream = backend.Stream()
     synchronize(device)
     with backend.stream(stream), warnings.catch_warnings(record=True) as caught:
         # The first call sets up the libraries on this stream. It also finds any wait, which in the
@@ -417,7 +421,8 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 
 def _use_deterministic_kernels(device: torch.device, undo: contextlib.ExitStack) -> None:
     """Use deterministic kernels wherever torch has them, and log once each kernel that it lacks."""
-    show, named = warnings.showwarning, set()
+    show = warnings.showwarning
+    named = set()
 
     def show_or_log(message: Warning | str, *args: Any, **kwargs: Any) -> None:
         kernel, is_about_it, _ = str(message).partition(_NOT_DETERMINISTIC)
@@ -484,7 +489,8 @@ def _tf32(allowed: bool) -> Iterator[None]:
     they disagree. This function therefore reads only `fp32_precision`. It writes both switches,
     because other code may read the older one.
     """
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     operators: list[Any] = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
 
     def apply(precisions: list[str]) -> None:

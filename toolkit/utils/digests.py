@@ -52,7 +52,8 @@ def digest(*parts: object) -> str:
 
 def _contents(value: object) -> list[str | bytes | memoryview]:
     # A value can only be a tensor or an array once its library has been imported.
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy")
     if isinstance(value, bytes | memoryview):
         return [value]
     if torch and isinstance(value, torch.Tensor):

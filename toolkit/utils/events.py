@@ -87,8 +87,10 @@ class EventStorage:
     """
 
     def __init__(self) -> None:
-        self.iter, self.weight = 0, 1
-        self.since_row, self.since_epoch = Means(), Means()
+        self.iter = 0
+        self.weight = 1
+        self.since_row = Means()
+        self.since_epoch = Means()
         self.media: list[tuple[Kind, str, torch.Tensor | str, int]] = []
         self.not_finite: list[Entry] = []
         self._pending: list[Entry] = []
@@ -135,7 +137,9 @@ class EventStorage:
     def reduce(self) -> None:
         """Add the pending values of all ranks to the means. Every rank must call this."""
         self.fetch()
-        own, self._pending, self._fetched = self._pending, [], 0
+        own = self._pending
+        self._pending = []
+        self._fetched = 0
         sums: dict[tuple[int, str, str], tuple[float, float]] = {}
         for entries in reversed(comm.all_gather(own)):  # In this order, rank 0's `latest` is kept.
             for step, name, kind, value, weight in entries:
@@ -166,7 +170,8 @@ class EventStorage:
 
     def state_dict(self) -> State:
         self.reduce()
-        row, epoch = dict(self.since_row.totals), dict(self.since_epoch.totals)
+        row = dict(self.since_row.totals)
+        epoch = dict(self.since_epoch.totals)
         return {"row": row, "epoch": epoch, "media": list(self.media)}
 
     def load_state_dict(self, state: State) -> None:

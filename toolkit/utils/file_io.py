@@ -94,7 +94,8 @@ def _receive(url: str, file: IO[bytes], max_bytes: int, checksum: str) -> None:
     with urlopen(request, timeout=_TIMEOUT_S) as response:
         announced = int(response.headers.get("Content-Length", 0))
         chunks = iter(lambda: response.read(_CHUNK), b"")
-        total, console = math.ceil(announced / _CHUNK), Console(stderr=True)
+        total = math.ceil(announced / _CHUNK)
+        console = Console(stderr=True)
         for chunk in track(chunks, "Downloading", total or None, console=console, transient=True):
             file.write(chunk)
             digest.update(chunk)

@@ -54,7 +54,8 @@ def tolerant() -> Iterator[None]:
 
     That happens when a run is stopped: Ctrl-C also ends a `tee`, and a hang-up closes the terminal.
     """
-    out, err = _Tolerant(sys.stdout), _Tolerant(sys.stderr)
+    out = _Tolerant(sys.stdout)
+    err = _Tolerant(sys.stderr)
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield

@@ -32,7 +32,9 @@ def protecting_files(
     before: dict[Path, dict[str, str]] = collections.defaultdict(dict)
 
     def check(path: Path) -> None:
-        folder, name, stamp = path.parent.resolve(), path.name, _stamp(path)
+        folder = path.parent.resolve()
+        name = path.name
+        stamp = _stamp(path)
         is_result = stamp == record_of(folder).get(name) and os.path.realpath(path) not in protected
         if stamp and not (is_result or overwrite or name in before[folder]):
             raise UserError(

@@ -71,7 +71,9 @@ class PredictionRequest:
         Yields:
             Lists of at most `batch_size` pairs `(item, load(item))`.
         """
-        batch, reported, is_long = [], time.monotonic(), len(items) >= _MANY_INPUTS
+        batch = []
+        reported = time.monotonic()
+        is_long = len(items) >= _MANY_INPUTS
         for count, item in enumerate(items, 1):
             try:
                 batch.append((item, load(item)))
@@ -85,7 +87,8 @@ class PredictionRequest:
                 is_due = time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS
                 if is_due or (is_long and (is_last or self.done == len(batch))):
                     print(f"Predicted {count:,} of {len(items):,}", file=sys.stderr)
-                    is_long, reported = True, time.monotonic()
+                    is_long = True
+                    reported = time.monotonic()
                 batch = []
 
     def write_rows(

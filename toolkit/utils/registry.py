@@ -46,7 +46,8 @@ class Registry(FvcoreRegistry):
         super().__init__(kind)
         self.kind = kind
         self._fallback = fallback
-        self.others, self.called_with = others, called_with
+        self.others = others
+        self.called_with = called_with
         self.families: dict[str, Callable[..., Any]] = {}
         Registry.instances.append(self)
 

@@ -109,7 +109,9 @@ def borrowed_generators(scratch: np.random.BitGenerator) -> Iterator[None]:
     Copying NumPy's state is slow, so NumPy draws from `scratch` instead. That makes it forget the
     spare number that it keeps after drawing an odd count of normal ones.
     """
-    python, numpy, host = random.getstate(), _numpy.get_bit_generator(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = _numpy.get_bit_generator()
+    host = torch.get_rng_state()
     accelerator = device.generator_state()
     _numpy.set_bit_generator(scratch)
     try:

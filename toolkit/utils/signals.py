@@ -78,7 +78,8 @@ def deferred(ends_process: bool = True) -> Iterator[None]:
         return
     taken = [n for n in STOP_SIGNALS if n not in _IF_FATAL or signal.getsignal(n) == signal.SIG_DFL]
     previous = {number: signal.signal(number, _on_signal) for number in taken}
-    _active, _ends_process = True, ends_process
+    _active = True
+    _ends_process = ends_process
     try:
         with output.tolerant():
             yield
@@ -131,7 +132,8 @@ def interruptions(allowed: bool) -> Iterator[None]:
     Allow this only where a resumed run repeats the work.
     """
     global _may_interrupt
-    previous, _may_interrupt = _may_interrupt, allowed
+    previous = _may_interrupt
+    _may_interrupt = allowed
     try:
         yield
     finally:

@@ -310,7 +310,8 @@ class _CsvTable(Table):
         self, path: str, start: str, expected: Collection[str], file_suffixes: tuple[str, ...]
     ) -> None:
         csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
-        self.name, self._file_suffixes = path, file_suffixes
+        self.name = path
+        self._file_suffixes = file_suffixes
         self._expected = set(map(column_key, expected))
         # The first of equally good delimiters wins.
         delimiters = "\t" + _DELIMITERS if path.lower().endswith(".tsv") else _DELIMITERS
@@ -394,7 +395,8 @@ class _CsvTable(Table):
         return csv.QUOTE_MINIMAL
 
     def rows(self, columns: Sequence[str] = ()) -> Rows:
-        width, line = len(self.columns), 0
+        width = len(self.columns)
+        line = 0
         with open_text(self.name) as file:
             lines = self._lines(file, self.delimiter, strict=True, quoting=self._quoting)
             try:

@@ -31,7 +31,8 @@ class Augmentations:
     def __init__(self, cfg: CfgNode, flip_order: Sequence[int]) -> None:
         entries = enumerate(cfg.INPUT.AUGMENTATIONS)
         self._transforms = [_build(entry, f"{_KEY}.{n}", cfg) for n, entry in entries]
-        self._resizer, self._flip_order = None, flip_order
+        self._resizer = None
+        self._flip_order = flip_order
         if self._transforms and isinstance(self._transforms[0], _RESIZERS):
             self._resizer = self._transforms.pop(0)
         for transform in _members(self._transforms):
@@ -89,7 +90,8 @@ def _inside(target: Objects, size: Sequence[int]) -> Objects:
 
 def _resized(image: Tensor, target: Objects, size: Sequence[int], resizer: v2.Transform) -> Objects:
     """Resize the image and the targets that move with it, whose coordinates refer to `size`."""
-    settings, kinds = resizer.make_params([image]), tv_tensors.Image | tv_tensors.Mask
+    settings = resizer.make_params([image])
+    kinds = tv_tensors.Image | tv_tensors.Mask
     sample = {
         "image": tv_tensors.Image(image),
         "boxes": tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size),
@@ -127,7 +129,8 @@ def _apply(transform: nn.Module, sample: Objects, dtype: torch.dtype) -> Objects
 
 
 def _build(entry: CfgNode, key: str, cfg: CfgNode) -> nn.Module:
-    factory, for_batches = TRANSFORM_REGISTRY.get(entry.NAME), BatchTransform | BatchMix
+    factory = TRANSFORM_REGISTRY.get(entry.NAME)
+    for_batches = BatchTransform | BatchMix
     if not (isinstance(factory, type) and issubclass(factory, for_batches)):
         try:
             transform = build_component(TRANSFORM_REGISTRY, entry, key, cfg=cfg, in_channels=3)

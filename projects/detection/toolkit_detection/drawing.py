@@ -43,7 +43,8 @@ def draw(
     size = pixels.shape[1:]
     objects = rescaled(objects, objects.get("size", size), size)
     picture = to_pil_image(pictures.to_rgb(pixels))
-    pen, unit = ImageDraw.Draw(picture), round(max(size) / 400) or 1
+    pen = ImageDraw.Draw(picture)
+    unit = round(max(size) / 400) or 1
     text_size = max(10, 7 * unit)
     font = ImageFont.load_default(text_size)
 

@@ -28,7 +28,9 @@ _KINDS = {
     "keypoints": ("keypoints", "keypoints/"),
 }
 _COCO_KEYPOINTS = 17
-_SHOWN, _COLUMNS, _TILE = 9, 3, (480, 480)
+_SHOWN = 9
+_COLUMNS = 3
+_TILE = (480, 480)
 
 
 def category_ids(dataset: object, classes: Sequence[str]) -> list[int | None]:
@@ -121,7 +123,9 @@ class CocoEvaluator(Evaluator):
         images = []
         for target, found in seen:
             # The entries are on the pixels to which the dataset's own file refers.
-            image_id, turn, size = target["image_id"], target.get("turn", 1), target["size"]
+            image_id = target["image_id"]
+            turn = target.get("turn", 1)
+            size = target["size"]
             for each in target, found:
                 each["entries"] = coco_entries(image_id, turned_back(each, turn, size), self.ids)
             height, width = turned_size(size, turn)
@@ -159,7 +163,8 @@ class CocoEvaluator(Evaluator):
         return metrics | {"num_samples": len(seen)}
 
     def _sigmas(self, target: Objects, found: Objects) -> Sequence[float]:
-        count, sigmas = found["keypoints"].shape[1], self.cfg.DETECTION.KEYPOINT_SIGMAS
+        count = found["keypoints"].shape[1]
+        sigmas = self.cfg.DETECTION.KEYPOINT_SIGMAS
         if target["keypoints"].shape[1] != count:
             raise UserError(f"{self.dataset_name} lacks the {count} keypoints of the model.")
         if len(sigmas) == 1:
@@ -173,7 +178,9 @@ class CocoEvaluator(Evaluator):
 
     def _draw_worst(self, seen: _Seen, matches: dict[int, int], path: Path) -> None:
         """Draw the images with the most missed objects (red) and false detections (blue)."""
-        threshold, outcomes, tiles = self.cfg.DETECTION.DRAW_THRESHOLD, [], []
+        threshold = self.cfg.DETECTION.DRAW_THRESHOLD
+        outcomes = []
+        tiles = []
         for target, found in seen:
             found = select(found, found["scores"] >= threshold)
             partners = [matches.get(id(entry)) for entry in found["entries"]]

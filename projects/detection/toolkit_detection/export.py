@@ -23,7 +23,8 @@ _TOLERANCE = 1e-3
 _OPSET = 17
 # Rounding can reorder detections whose scores tie, and so change which are kept. Those that tie
 # with the last are therefore excused, as is a share of the others.
-_TIE, _MOST_DIFFERING = 1e-5, 0.2
+_TIE = 1e-5
+_MOST_DIFFERING = 0.2
 
 
 class _Graph(nn.Module):
@@ -44,10 +45,14 @@ def write_onnx(task: "DetectionTask", path: Path) -> float:
     The threshold on scores is an input only while the graph is checked. It is -1 then, since a
     trained detector finds nothing in noise, and a comparison of nothing would prove nothing.
     """
-    onnx, runtime = require("onnx", extra="export"), require("onnxruntime", extra="export")
-    graph, side, no_threshold = _Graph(task).eval(), task.limits[0], torch.tensor(-1.0)
+    onnx = require("onnx", extra="export")
+    runtime = require("onnxruntime", extra="export")
+    graph = _Graph(task).eval()
+    side = task.limits[0]
+    no_threshold = torch.tensor(-1.0)
     images = [_noise(task, side, side), _noise(task, side * 3 // 4, side * 5 // 4)]
-    names, file = list(graph(images[0], no_threshold)), io.BytesIO()
+    names = list(graph(images[0], no_threshold))
+    file = io.BytesIO()
     try:
         # torchvision's detectors are written for the tracing exporter, and not for torch.export.
         with warnings.catch_warnings(action="ignore"):
@@ -96,7 +101,8 @@ def _gap(live: dict[str, Tensor], exported: list[Any]) -> float:
 
     gaps = torch.cdist(rows(live.values()), rows(exported), torch.inf).amin(1)
     ours, theirs = live["scores"].numpy(), exported[1]
-    lowest, best_gap = ours.min() + _TIE, abs(ours.max() - theirs.max())
+    lowest = ours.min() + _TIE
+    best_gap = abs(ours.max() - theirs.max())
     clear = max(sum(scores > lowest) for scores in (ours, theirs))
     differing = clear - sum(gaps[ours > lowest] <= _TOLERANCE)
     if differing > _MOST_DIFFERING * len(ours) or not best_gap <= _TOLERANCE:

@@ -65,7 +65,8 @@ def paste(votes: Sequence[tuple[Tensor, Tensor]], size: Sequence[int]) -> Rle:
 
 def _bilinear(pixels: Tensor, span: Tensor, cells: int) -> Tensor:
     """The weights (pixels, cells) that interpolate `cells` values spread evenly over a span."""
-    (start, end), centres = span, pixels[:, None] + 0.5
+    start, end = span
+    centres = pixels[:, None] + 0.5
     places = ((centres - start) * cells / (end - start) - 0.5).clamp(0, cells - 1)
     # Beyond the ends, the outermost values fade to nothing within one pixel.
     beyond = (centres - centres.clamp(start, end)).abs()

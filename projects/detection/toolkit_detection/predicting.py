@@ -28,7 +28,8 @@ def write_detections(task: "DetectionTask", request: PredictionRequest) -> None:
     if to_terminal and request.draw:
         raise UserError("--draw needs --output, a .json file or a folder.")
     file, drawn = _destinations(Path("." if to_terminal else str(request.output)).expanduser())
-    paths, threshold = _paths_by_name(request), task.cfg.DETECTION.DRAW_THRESHOLD
+    paths = _paths_by_name(request)
+    threshold = task.cfg.DETECTION.DRAW_THRESHOLD
     # An image's id is its name, as a number if all names are distinct numbers, as in COCO.
     are_numbers = len({int(name) for name in paths if name.isdecimal()}) == len(paths)
     results = []

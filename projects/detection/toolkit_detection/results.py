@@ -13,7 +13,8 @@ def coco_entries(image_id: int | str, objects: Objects, ids: Sequence[int | None
 
     `ids` holds the category id of each label.
     """
-    entries, labels = [], objects["labels"].tolist()
+    entries = []
+    labels = objects["labels"].tolist()
     for row, (left, top, right, bottom) in enumerate(objects["boxes"].tolist()):
         bbox = [left, top, right - left, bottom - top]
         entry = {"image_id": image_id, "category_id": ids[labels[row]], "bbox": bbox}

@@ -105,7 +105,8 @@ class _Samples(Dataset[tuple[Tensor, Objects]]):
             if key in target
         }
         known["boxes"] = known["boxes"].reshape(-1, 4)
-        count, labels = len(known["boxes"]), known["labels"]
+        count = len(known["boxes"])
+        labels = known["labels"]
         if (labels != labels.clamp(0, self.num_classes - 1)).any():
             raise ValueError("each label must be an index into `classes`, from 0")
         for flag in "iscrowd", "difficult":

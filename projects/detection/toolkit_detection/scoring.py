@@ -74,7 +74,8 @@ def score(
         The metrics, and the matches at an IoU of 0.5. The matches map the `id()` of each entry that
         counts to that of its partner, or to 0 if it has none.
     """
-    true, found = _index(truths), _index(results)
+    true = _index(truths)
+    found = _index(results)
     parts = collections.defaultdict(list)
     matches: dict[int, int] = {}
     for category, name in names.items():

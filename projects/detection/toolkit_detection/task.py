@@ -150,7 +150,8 @@ class DetectionTask(Task):
 
     @classmethod
     def join_datasets(cls, parts: list[Any]) -> Any:
-        joined, indexes = super().join_datasets(parts), [index_of(part) for part in parts]
+        joined = super().join_datasets(parts)
+        indexes = [index_of(part) for part in parts]
         tables = [index.fact("category_ids", {}) for index in indexes]
         pairs = {pair for table in tables for pair in table.items()}
         ids = dict(pairs)
@@ -162,13 +163,15 @@ class DetectionTask(Task):
         return joined
 
     def checked(self, dataset: Any, key: str) -> Any:
-        index, learns = index_of(dataset), self.learns or ()
+        index = index_of(dataset)
+        learns = self.learns or ()
         label_sets = index.column("label_sets")
         used = set(index.classes) if label_sets is None else set().union(*label_sets)
         if not used:
             raise UserError(f"{key} has no boxes, so it serves only for `toolkit predict`.")
         # Data without any mask or keypoint can still be scored by its boxes.
-        unmasked, names = index.fact("unmasked"), list(index.fact("keypoint_names", ()))
+        unmasked = index.fact("unmasked")
+        names = list(index.fact("keypoint_names", ()))
         if "masks" in learns and unmasked and (key == _TRAIN or index.fact("has_masks")):
             raise UserError(f"MODEL learns masks, but {key} has an object without one: {unmasked}.")
         known = self.info.get("keypoint_names", [])
@@ -206,7 +209,8 @@ class DetectionTask(Task):
         }
 
     def build_train_loader(self, dataset: Any, plan: BatchPlan) -> TrainLoader:
-        dataset, augment = self.checked(dataset, _TRAIN), Augmentations(self.cfg, self.flip_order)
+        dataset = self.checked(dataset, _TRAIN)
+        augment = Augmentations(self.cfg, self.flip_order)
         samples = TrainingSamples(
             dataset, self.spec, len(self.classes), [self.limits], _TRAIN, augment, self.learns
         )
@@ -336,7 +340,8 @@ class DetectionTask(Task):
 
     def _find(self, sizes: Sequence[Tensor], own_size: Sequence[int]) -> Objects:
         """Run each view alone, so that the result does not depend on the padding of a batch."""
-        device, settings = next(self.parameters()).device, self.cfg.DETECTION
+        device = next(self.parameters()).device
+        settings = self.cfg.DETECTION
         # Half precision is too coarse for coordinates.
         with torch.autocast(device.type, enabled=False):
             views = [
@@ -349,7 +354,8 @@ class DetectionTask(Task):
     def _run(self, pixels: Tensor, is_mirrored: bool) -> Objects:
         outputs = self.run_model(pixels.flip(2) if is_mirrored else pixels)
         found = {key: value.cpu() for key, value in outputs.items()}
-        boxes, (_, height, width) = found["boxes"], pixels.shape
+        boxes = found["boxes"]
+        _, height, width = pixels.shape
         if "masks" in found:
             found.setdefault("mask_boxes", boxes.new_tensor([0, 0, width, height]).expand_as(boxes))
         if is_mirrored:

@@ -24,7 +24,8 @@ def merge(views: Sequence[Objects], size: Sequence[int], threshold: float, limit
     shares = torch.eye(len(found["boxes"]))
     if len(views) > 1:
         kept = batched_nms(found["boxes"], found["scores"], found["labels"], threshold)
-        boxes, labels = found["boxes"][kept], found["labels"][kept]
+        boxes = found["boxes"][kept]
+        labels = found["labels"][kept]
         votes = torch.cat([_votes(view, boxes, labels, threshold) for view in views], 1)
         totals = votes.sum(1)
         best = totals.argsort(descending=True, stable=True)[: min(limit, int((totals > 0).sum()))]

@@ -37,7 +37,9 @@ class Examples(Dataset):
     """
 
     def __init__(self, dataset: Any, spec: ImageSpec) -> None:
-        self.dataset, self.spec, self.index = dataset, spec, index_of(dataset)
+        self.dataset = dataset
+        self.spec = spec
+        self.index = index_of(dataset)
         self.classes = self.index.classes
 
     def __len__(self) -> int:

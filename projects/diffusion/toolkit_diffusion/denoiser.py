@@ -87,7 +87,8 @@ class Denoiser(nn.Module):
         if self.learned_variance:
             log_variance = output[:, -1].flatten(1).mean(dim=1)
             error = (error * torch.exp(-log_variance) + log_variance) / 2
-        data, variance = self.sigma_data, sigma**2 + self.sigma_data**2
+        data = self.sigma_data
+        variance = sigma**2 + self.sigma_data**2
         weights = {"snr": data**2 / variance, "soft-min-snr": (sigma * data / variance) ** 2}
         return error if self.weighting == "karras" else weights[self.weighting] * error
 
@@ -124,9 +125,11 @@ class Denoiser(nn.Module):
 
     def _precondition(self, x: Tensor, sigma: Tensor, condition: Condition) -> tuple[Tensor, ...]:
         """Return c_skip x, c_out and F's output. F's input and target then have unit variance."""
-        level, data = per_sample(sigma, x), self.sigma_data
+        level = per_sample(sigma, x)
+        data = self.sigma_data
         variance = level**2 + data**2
-        skipped, scale = data**2 / variance * x, variance.rsqrt()
+        skipped = data**2 / variance * x
+        scale = variance.rsqrt()
         return skipped, level * data * scale, self.network(scale * x, sigma, condition).to(x.dtype)
 
 

@@ -58,7 +58,8 @@ class TextEncoder:
         self.network, self.tokenizer = _load_frozen(model, "text_model", "AutoTokenizer")
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.width, self.max_tokens = self.network.config.hidden_size, max_tokens
+        self.width = self.network.config.hidden_size
+        self.max_tokens = max_tokens
 
     @torch.no_grad()
     def __call__(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:

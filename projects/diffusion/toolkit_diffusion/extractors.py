@@ -124,7 +124,8 @@ class Classifier(Extractor):
         if not hasattr(task, "predict") or "classes" not in task.info:
             raise ValueError(f"{checkpoint} holds a {task.cfg.TASK.NAME} task, not a classifier")
         self.name = task.cfg.MODEL.NAME.rpartition("/")[2].lower()
-        self.network, self.classes = task.model, task.info["classes"]
+        self.network = task.model
+        self.classes = task.info["classes"]
         self.spec = ImageSpec.from_info(task.info)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -152,7 +153,8 @@ class Pixels(Extractor):
         super().__init__()
         if not 1 <= size <= 32:
             raise ValueError(f"size must be from 1 to 32, got {size}")
-        self.name, self.size = f"pixels{size}", size
+        self.name = f"pixels{size}"
+        self.size = size
 
     def forward(self, images: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(images / 255, self.size).flatten(1)

@@ -123,7 +123,8 @@ class FidEvaluator(GatheringEvaluator):
     def __init__(
         self, extractor: Extractor, probe: Tensor, classes: list[str], statistics: str
     ) -> None:
-        self.extractor, self.classes = extractor, classes
+        self.extractor = extractor
+        self.classes = classes
         self.lower_is_better = f"fid_{extractor.name}", f"kid_{extractor.name}"
         self.probe = self._features(probe)
         self.supplied = read_statistics(statistics) if statistics else None
@@ -140,7 +141,8 @@ class FidEvaluator(GatheringEvaluator):
 
     def select(self, inputs: Batch, outputs: Tensor) -> tuple[Tensor, ...]:
         """Keep the features of samples (B, C, H, W), and whether each shows its class."""
-        features, known = self._features(outputs), self.extractor.classes
+        features = self._features(outputs)
+        known = self.extractor.classes
         if not self.classes or set(self.classes) - set(known):
             return (features,)
         asked = torch.tensor([known.index(self.classes[label]) for label in inputs["label"]])

@@ -187,11 +187,13 @@ class GenerativeTask(ImageTask):
 
         A sample depends only on the seed and its number, not on its batch or its process.
         """
-        folder, count = request.output, request.count or 64
+        folder = request.output
+        count = request.count or 64
         if folder.is_file():
             raise UserError(f"{folder} exists and is not an empty folder. Choose another --output.")
         given = {name: vars(request)[name] for name in self.reads if vars(request)[name]}
-        indices, are_points = comm.shard(count), self.shape == POINT_SHAPE
+        indices = comm.shard(count)
+        are_points = self.shape == POINT_SHAPE
         paths = (folder / f"{index:06d}.png" for index in indices)
 
         def write(conditions: Batch, drawn: Tensor) -> None:
@@ -219,7 +221,8 @@ class GenerativeTask(ImageTask):
             UserError: If samples need captions or source images, and no dataset gives them, or if
                 `FID.STATISTICS` is combined with validation data.
         """
-        datasets, statistics = super().build_eval_datasets(split), self.cfg.FID.STATISTICS
+        datasets = super().build_eval_datasets(split)
+        statistics = self.cfg.FID.STATISTICS
         if split == "VAL" and statistics and (datasets or holds_out(self.cfg)):
             raise UserError(
                 "FID.STATISTICS would stand in for the validation data too, so the test's "
@@ -262,8 +265,10 @@ class GenerativeTask(ImageTask):
             for evaluator in evaluators:
                 evaluator.process(conditions, drawn)
 
-        results, keys = {}, self.cfg.SAMPLING
-        indices, size = plan.test_shard(keys.EVAL_COUNT), plan.test_batch_size
+        results = {}
+        keys = self.cfg.SAMPLING
+        indices = plan.test_shard(keys.EVAL_COUNT)
+        size = plan.test_batch_size
         for name, dataset in datasets.items():
             evaluators = self.build_evaluators(name, dataset, output_dir)
             for evaluator in evaluators:
@@ -294,17 +299,21 @@ class DemoGrid(HookBase):
     """Writes `demo/<step>.png` and the TensorBoard image `demo`, as set by the `DEMO` keys."""
 
     def after_step(self) -> None:
-        trainer, demo = self.trainer, self.trainer.cfg.DEMO
+        trainer = self.trainer
+        demo = self.trainer.cfg.DEMO
         start = trainer.timeline.steps(demo.START, "DEMO.START")
         period = trainer.timeline.period(demo.PERIOD, "DEMO.PERIOD")
         if not (period and trainer.iter + 1 >= start and self.every(period)):
             return
         task: Any = trainer.task
         # Class labels can be enumerated, but captions and source images must come from a dataset.
-        dataset, columns = None, len(task.classes)
+        dataset = None
+        columns = len(task.classes)
         if task.reads - {"label"}:
-            dataset, columns = task.checked(trainer.train_dataset, "DATASETS.TRAIN"), 0
-        indices, size = comm.shard(demo.COUNT), trainer.plan.test_batch_size
+            dataset = task.checked(trainer.train_dataset, "DATASETS.TRAIN")
+            columns = 0
+        indices = comm.shard(demo.COUNT)
+        size = trainer.plan.test_batch_size
         with trainer.evaluating():
             drawn = task.draw_samples(indices, demo.SEED, size, dataset, kept=demo.COUNT)
         path = trainer.output_dir / f"demo/{trainer.iter:07d}.png"

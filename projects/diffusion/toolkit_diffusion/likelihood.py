@@ -38,7 +38,8 @@ def log_likelihood(
     Raises:
         UserError: If the denoiser's values are not finite, or vary too sharply for the solver.
     """
-    count, size = len(x), x[0].numel()
+    count = len(x)
+    size = x[0].numel()
 
     def slope(log_sigma: float, state: np.ndarray) -> np.ndarray:
         """The derivative of the state, which holds the samples and then their log volumes.

@@ -31,11 +31,13 @@ class GradientNoiseScale(HookBase):
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be from 0 to below 1, got {decay}")
         # These are moving averages of the gradient's squared mean and of its variance.
-        self.decay, self.averages = decay, {"signal": 0.0, "noise": 0.0}
+        self.decay = decay
+        self.averages = {"signal": 0.0, "noise": 0.0}
         self._squares: dict[tuple[str, int], Tensor] = {}
 
     def before_train(self) -> None:
-        trainer, cfg = self.trainer, self.trainer.cfg
+        trainer = self.trainer
+        cfg = self.trainer.cfg
         self._chunks = trainer.plan.world_size * trainer.plan.accumulation_steps
         is_scaled = trainer.runtime.amp_dtype is torch.float16
         is_stratified = isinstance(trainer.task, DiffusionTask) and cfg.DIFFUSION.STRATIFIED
@@ -53,7 +55,8 @@ class GradientNoiseScale(HookBase):
 
     def _add_chunk(self, parameter: str, gradient: Tensor) -> None:
         """Called with one chunk's own gradient, which the trainer has weighted by its size."""
-        plan, rows = self.trainer.plan, self.trainer.task.rows
+        plan = self.trainer.plan
+        rows = self.trainer.task.rows
         weight = plan.world_size * len(rows) / plan.batch_size
         # The trainer's trials before the first step call this too, and the step replaces them.
         self._squares[parameter, rows.start] = gradient.detach().float().square().sum() / weight**2

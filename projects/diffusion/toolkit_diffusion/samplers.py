@@ -102,7 +102,8 @@ class EulerAncestral:
     def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
         for sigma, target in pairwise(sigmas):
             added = target * min(1, self.eta * math.sqrt(1 - (target / sigma) ** 2))
-            clean, kept = _denoised(denoise, x, sigma), math.sqrt(target**2 - added**2) / sigma
+            clean = _denoised(denoise, x, sigma)
+            kept = math.sqrt(target**2 - added**2) / sigma
             if self.order == 2 and kept > 0:
                 halfway = math.sqrt(kept)
                 clean = _denoised(denoise, clean + halfway * (x - clean), halfway * sigma)
@@ -123,7 +124,8 @@ class DpmSolver2SAncestral(EulerAncestral):
 def lms_coefficients(nodes: list[float], target: float) -> list[float]:
     """The integral of each node's Lagrange basis polynomial, from `nodes[0]` to `target`."""
     # The coefficients are those that integrate each power below `len(nodes)` exactly.
-    offsets, powers = np.array(nodes) - nodes[0], np.arange(1, len(nodes) + 1)
+    offsets = np.array(nodes) - nodes[0]
+    powers = np.arange(1, len(nodes) + 1)
     integrals = (target - nodes[0]) ** powers / powers
     return np.linalg.solve(np.vander(offsets, increasing=True).T, integrals).tolist()
 
@@ -162,7 +164,8 @@ class DpmSolver3MSde:
 
     eta: NonNegative = 1.0
     noise_scale: NonNegative = 1.0
-    order, form = 3, "heun"
+    order = 3
+    form = "heun"
 
     def __call__(self, denoise: Denoise, x: Tensor, sigmas: list[float], noise: Noise) -> Tensor:
         # These are earlier steps, latest first: their denoised images and lengths in ln sigma.

@@ -118,7 +118,8 @@ class DiffusionTask(GenerativeTask):
         )
 
     def _check_keys(self) -> None:
-        cfg, keys = self.cfg, self.cfg.DIFFUSION
+        cfg = self.cfg
+        keys = self.cfg.DIFFUSION
         if keys.SIGMA_MIN >= keys.SIGMA_MAX:
             raise UserError("DIFFUSION.SIGMA_MIN must be lower than DIFFUSION.SIGMA_MAX.")
         if cfg.SAMPLING.GUIDANCE != 1 and not (self.reads and keys.CONDITION_DROPOUT):
@@ -152,7 +153,8 @@ class DiffusionTask(GenerativeTask):
             UserError: If `DIFFUSION.SIGMA_DATA` is `auto` and cannot be measured, or if
                 `DIFFUSION.CLASS_CONDITIONAL` is set and the data has no classes.
         """
-        spec, index = describe_images(cfg, dataset, WHOLE_IMAGES), index_of(dataset)
+        spec = describe_images(cfg, dataset, WHOLE_IMAGES)
+        index = index_of(dataset)
         sigma_data = cfg.DIFFUSION.SIGMA_DATA
         if sigma_data == "auto" and index.size:
             rows = np.unique(np.linspace(0, index.size - 1, _MEASURED_IMAGES).astype(int))
@@ -210,12 +212,14 @@ class DiffusionTask(GenerativeTask):
         """
         keys = self.cfg.DIFFUSION
         parts = {**batch} if isinstance(batch, dict) else {"image": batch[0], "label": batch[1]}
-        count, augmentation = len(parts["image"]), None
+        count = len(parts["image"])
+        augmentation = None
         if keys.AUGMENT_PROB:
             draws = draw_augmentations(count, keys.AUGMENT_PROB, self.device)
             for name in {"image", "source"} & set(parts):
                 parts[name], augmentation = augment(parts[name], draws)
-        images, condition = parts["image"], self._encode(parts, augmentation)
+        images = parts["image"]
+        condition = self._encode(parts, augmentation)
         if condition.can_guide:
             unlucky = torch.rand(count, device=self.device) < keys.CONDITION_DROPOUT
             condition = condition.dropped(unlucky)
@@ -232,7 +236,8 @@ class DiffusionTask(GenerativeTask):
 
     def _encode(self, batch: Batch, augmentation: Tensor | None = None) -> Condition:
         """Encode the batch's conditions. If it has no source images, its own images are used."""
-        parts, source = dict(batch), batch.get("source", batch.get("image"))
+        parts = dict(batch)
+        source = batch.get("source", batch.get("image"))
         labels = image = tokens = padding = None
         if source is not None:
             parts["source"] = source = source.to(self.device)
@@ -268,7 +273,8 @@ class DiffusionTask(GenerativeTask):
     def add_sample_flags(self, parser: ArgumentParser) -> None:
         """Also declare `--steps` and `--guidance`, which stand for the keys in `SAMPLING`."""
         super().add_sample_flags(parser)
-        add, keys = parser.add_argument, self.cfg.SAMPLING
+        add = parser.add_argument
+        keys = self.cfg.SAMPLING
         add("--steps", type=number(int, 1), default=keys.STEPS, help="of the sampler")
         add("--guidance", type=number(float, 0), default=keys.GUIDANCE, help="1 means none")
 
@@ -281,13 +287,15 @@ class DiffusionTask(GenerativeTask):
                 if comm.is_main_process():
                     print(f"No {flag} was given, so the samples are drawn without that condition.")
         self.cfg.defrost()
-        self.cfg.SAMPLING.STEPS, self.cfg.SAMPLING.GUIDANCE = request.steps, request.guidance
+        self.cfg.SAMPLING.STEPS = request.steps
+        self.cfg.SAMPLING.GUIDANCE = request.guidance
         self._check_keys()
         super().write_samples(request)
 
     def generate(self, noise: Noise, conditions: Batch) -> Tensor:
         """Generate images (B, C, H, W) with the sampler, steps and guidance set in `SAMPLING`."""
-        keys, sampling = self.cfg.DIFFUSION, self.cfg.SAMPLING
+        keys = self.cfg.DIFFUSION
+        sampling = self.cfg.SAMPLING
         sigmas = karras_sigmas(sampling.STEPS, keys.SIGMA_MIN, keys.SIGMA_MAX, sampling.RHO)
         condition = self._encode(conditions)
         denoise = self.model.guided(condition, sampling.GUIDANCE, sampling.GUIDANCE_INTERVAL)
@@ -317,7 +325,8 @@ class DiffusionTask(GenerativeTask):
         That is the mean bits per dimension of some images, each under its own conditions and
         without guidance.
         """
-        keys, likelihood = self.cfg.DIFFUSION, self.cfg.LIKELIHOOD
+        keys = self.cfg.DIFFUSION
+        likelihood = self.cfg.LIKELIHOOD
 
         def score(part: range) -> list[Tensor]:
             batch = self.examples(part, dataset)
@@ -326,7 +335,8 @@ class DiffusionTask(GenerativeTask):
             pixels = to_uint8(batch["image"]).to(self.device)
             x = (pixels + torch.erf(noise() / math.sqrt(2)) / 2) / 127.5 - 1
             signs = torch.ones_like(x).copysign(noise())
-            denoise, tolerance = self.model.guided(self._encode(batch)), likelihood.TOLERANCE
+            denoise = self.model.guided(self._encode(batch))
+            tolerance = likelihood.TOLERANCE
             return [log_likelihood(denoise, x, signs, keys.SIGMA_MIN, keys.SIGMA_MAX, tolerance)]
 
         results = super().evaluate(datasets, plan, output_dir)

@@ -47,7 +47,8 @@ class Hierarchy(nn.Module):
     ) -> None:
         super().__init__()
         self.network = network
-        self.shape, self.num_layers = tuple(shape), len(times) - 1
+        self.shape = tuple(shape)
+        self.num_layers = len(times) - 1
         self.gamma_per_layer = gamma_per_layer
         gamma_shape = self.shape if gamma_per_element else ()
         if gamma_per_layer:

@@ -56,7 +56,8 @@ def draw_batch(phi: Hierarchy, count: int, num_classes: int, keys: CfgNode) -> D
                 mean, std = phi(x[rows], torch.full_like(rows, layer), chosen)
                 x[rows] = mean + std * torch.randn_like(mean)
     z = torch.randn_like(x)
-    rows, z = torch.arange(count, device=device) % distinct, torch.cat([z, -z])[:count]
+    rows = torch.arange(count, device=device) % distinct
+    z = torch.cat([z, -z])[:count]
     k = layers.to(device, non_blocking=True)[rows]
     labels = None if labels is None else labels[rows]
     mean, std = phi(x[rows], k, labels)

@@ -54,7 +54,8 @@ class HsiviTask(GenerativeTask):
                     f"SAMPLING.{name} does not apply to HSIVI, whose sampler is fixed by training. "
                     "See HSIVI.NUM_STEPS and HSIVI.TEACHER.ARGS.guidance."
                 )
-        keys, fresh = cfg.HSIVI, pretrained_weights_wanted()
+        keys = cfg.HSIVI
+        fresh = pretrained_weights_wanted()
         self.teacher = _build_teacher(cfg, None if fresh else info["teacher"])
         self.model = self._hierarchy(self.teacher.student(), keys.NUM_STEPS, "NUM_STEPS", keys.ETA)
         self.auxiliary = self.teacher.student()
@@ -87,7 +88,8 @@ class HsiviTask(GenerativeTask):
         }
 
     def _hierarchy(self, network: nn.Module, steps: int, key: str, eta: float) -> Hierarchy:
-        keys, schedule = self.cfg.HSIVI, self.teacher.alpha_bars
+        keys = self.cfg.HSIVI
+        schedule = self.teacher.alpha_bars
         if steps >= len(schedule):
             raise UserError(
                 f"HSIVI.{key} is {steps}, but the teacher's schedule has room for 1 to "
@@ -181,7 +183,8 @@ class HsiviTask(GenerativeTask):
         Each count in `HSIVI.DDIM_STEPS` adds the results `<dataset>_ddim<steps>`, which use the
         same noise and classes as the sampler.
         """
-        results, trained = super().evaluate(datasets, plan, output_dir), self.model
+        results = super().evaluate(datasets, plan, output_dir)
+        trained = self.model
         if not output_dir:
             return results
         try:

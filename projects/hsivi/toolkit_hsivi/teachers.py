@@ -59,7 +59,8 @@ class Teacher(nn.Module):
     ) -> None:
         super().__init__()
         self.alpha_bars = nn.Buffer(schedule.float(), persistent=False)
-        self.shape, self.classes = shape, list(classes)
+        self.shape = shape
+        self.classes = list(classes)
         self.blueprint: Blueprint = {}
 
     def levels(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,16 +106,15 @@ class KarrasTeacher(Teacher):
         weights = {}
         if not blueprint:
             task = _load_diffusion(checkpoint, guidance)
-            blueprint, weights = (
-                {**task.blueprint, "classes": task.classes},
-                task.model.state_dict(),
-            )
+            blueprint = {**task.blueprint, "classes": task.classes}
+            weights = task.model.state_dict()
         facts = blueprint["facts"]
         shape = facts["in_channels"], *facts["image_size"]
         super().__init__(alpha_bars(schedule, steps), shape, blueprint["classes"])
         # The task's own denoiser would go on following that task's choice of memory layout.
         self.denoiser = build_denoiser(cfg, blueprint)
-        self.guidance, self.blueprint = guidance, blueprint
+        self.guidance = guidance
+        self.blueprint = blueprint
         if weights:
             self.denoiser.load_state_dict(weights)
 

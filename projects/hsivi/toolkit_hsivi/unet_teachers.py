@@ -41,7 +41,8 @@ class UNetTeacher(Teacher):
         shape = unet.config.in_channels, *((size, size) if isinstance(size, int) else size)
         classes = map(str, range(unet.config.num_class_embeds or 0))
         super().__init__(scheduler.alphas_cumprod, shape, classes)
-        self.unet, self.blueprint = unet, blueprint
+        self.unet = unet
+        self.blueprint = blueprint
         self.predicts = scheduler.config.prediction_type
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:

@@ -45,7 +45,9 @@ class FeatureBank(nn.Module):
         similarity: Literal["distance", "cosine"] = "distance",
     ) -> None:
         super().__init__()
-        self.num_classes, self.center, self.similarity = num_classes, center, similarity
+        self.num_classes = num_classes
+        self.center = center
+        self.similarity = similarity
         self.notes: dict[str, Any] = {}
         for name in _TENSORS:
             self.register_buffer(name, torch.empty(0), persistent=False)

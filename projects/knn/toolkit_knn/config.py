@@ -78,7 +78,8 @@ def add_config(cfg: CfgNode) -> None:
 
 
 def check_config(cfg: CfgNode, has_images: bool) -> None:
-    keys, data = cfg.KNN, cfg.DATASETS
+    keys = cfg.KNN
+    data = cfg.DATASETS
     for name in "TEMPERATURE", "MIX":
         if not keys[name]:
             raise UserError(f"KNN.{name} is empty. Give one value, or a list of values to try.")

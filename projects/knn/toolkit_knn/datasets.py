@@ -52,7 +52,8 @@ def _flowers(folder: Path, split: str) -> Listing:
 
 def _dogs(folder: Path, split: str) -> Listing:
     path = folder / f"{split}_list.mat"
-    files, labels = _matlab(path, "file_list"), _matlab(path, "labels")
+    files = _matlab(path, "file_list")
+    labels = _matlab(path, "labels")
     names = {label: file.partition("/")[0] for label, file in zip(labels, files, strict=True)}
     return [f"Images/{file}" for file in files], labels, _in_order(names)
 

@@ -55,7 +55,8 @@ class Extractor:
     def key(self, dataset: Any, plan: BatchPlan) -> str:
         """Return a digest of everything that the features of `dataset` depend on."""
         count = min(len(dataset), plan.max_test_samples or len(dataset))
-        part, device = (id(dataset), count), plan.device.type
+        part = (id(dataset), count)
+        device = plan.device.type
         if part not in self._fingerprints:
             self._fingerprints[part] = dataset, self._fingerprint(dataset, plan)
         _, data = self._fingerprints[part]
@@ -79,7 +80,8 @@ class Extractor:
             tensors = {"embeddings": embeddings, "labels": labels}
             return tensors if vectors.equal(embeddings) else tensors | {"vectors": vectors}
 
-        key, latest = self.key(dataset, plan), self._latest.setdefault(id(dataset), {})
+        key = self.key(dataset, plan)
+        latest = self._latest.setdefault(id(dataset), {})
         if key not in latest:
             latest.clear()
             found = (

@@ -15,7 +15,8 @@ from .features import unlimited
 if TYPE_CHECKING:
     from .task import KnnTask
 
-_QUERIES, _NEIGHBOURS = 8, 7
+_QUERIES = 8
+_NEIGHBOURS = 7
 _SAME, _OTHER = "#006e3c", "#c81e1e"
 
 
@@ -27,7 +28,9 @@ def write_tuning(path: Path, table: Tensor) -> None:
 
 def write_reports(task: "KnnTask", dataset: Any, plan: BatchPlan, folder: Path) -> None:
     """Write `neighbours.png`, and `features.npz` if it is wanted. Every rank must call this."""
-    scored, classes, spec = task.extract(dataset, plan), task.info["classes"], task.spec
+    scored = task.extract(dataset, plan)
+    classes = task.info["classes"]
+    spec = task.spec
     labelled = []
     if task.cfg.KNN.SAVE_FEATURES and id(dataset) not in map(id, task.held_out):
         labelled = [
@@ -48,9 +51,12 @@ def write_reports(task: "KnnTask", dataset: Any, plan: BatchPlan, folder: Path) 
     # Each row of the picture shows a random image beside its nearest training images.
     queries = torch.randperm(len(scored.labels), generator=seeding.generator("neighbours"))
     _, nearest = task.bank.neighbours(scored.vectors[queries[:_QUERIES]], _NEIGHBOURS)
-    samples, captions, colours = [], [], []
+    samples = []
+    captions = []
+    colours = []
     for query, ids in zip(queries.tolist(), nearest.tolist(), strict=False):
-        truth, labels = scored.labels[query], task.bank.labels[ids].tolist()
+        truth = scored.labels[query]
+        labels = task.bank.labels[ids].tolist()
         samples += [dataset[query], *(task.train_data[index] for index in ids)]
         captions += [[f"query: {classes[truth]}"], *([classes[label]] for label in labels)]
         colours += ["black", *(_SAME if label == truth else _OTHER for label in labels)]

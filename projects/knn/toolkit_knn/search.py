@@ -9,7 +9,8 @@ from toolkit.utils import comm
 from toolkit.utils.device import without_autocast, without_tf32
 
 #: At most `QUERY_CHUNK` × `ENTRY_CHUNK` similarities exist at a time.
-QUERY_CHUNK, ENTRY_CHUNK = 1024, 4096
+QUERY_CHUNK = 1024
+ENTRY_CHUNK = 4096
 
 _BELOW_ANY_COSINE = -2.0
 _RESOLUTION = 2**30
@@ -29,7 +30,8 @@ def search(
     Returns:
         The cosines and the rows, both (queries, k), with the nearest first.
     """
-    count, block = len(entries), ENTRY_CHUNK
+    count = len(entries)
+    block = ENTRY_CHUNK
     k = min(k, count - (own is not None))
     # Counting the queries would fix the batch size of an exported model.
     if not torch.compiler.is_exporting() and len(queries) > QUERY_CHUNK:

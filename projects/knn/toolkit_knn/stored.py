@@ -45,7 +45,8 @@ class FeatureFile:
         return torch.from_numpy(values)[..., None, None]
 
     def dataset(self, split: str) -> ResidentImages:
-        vectors, labels = self.vectors(f"X_{split}"), self._array(f"y_{split}")
+        vectors = self.vectors(f"X_{split}")
+        labels = self._array(f"y_{split}")
         if labels.shape[:1] != (len(vectors),) or labels.size != len(vectors):
             raise self._error(f"has {len(vectors)} rows in X_{split}, but y_{split} {labels.shape}")
         labels, are_numbers = labels.ravel(), labels.dtype.kind not in "US"
@@ -132,10 +133,12 @@ class StoredFeaturesTask(KnnTask):
         return facts | spec.to_info()
 
     def build_eval_datasets(self, split: str) -> Datasets:
-        datasets, specs = super().build_eval_datasets(split), self.cfg.DATASETS.TRAIN
+        datasets = super().build_eval_datasets(split)
+        specs = self.cfg.DATASETS.TRAIN
         if split == "TEST" and not datasets:
             for number, spec in enumerate(specs, 1):
-                file, name = FeatureFile(spec.NAME), f"test_{number}" if len(specs) > 1 else "test"
+                file = FeatureFile(spec.NAME)
+                name = f"test_{number}" if len(specs) > 1 else "test"
                 if {"X_test", "y_test"} & set(file.names):
                     datasets[name] = self.checked(file.dataset("test"), f"X_test of {file.path}")
         return datasets

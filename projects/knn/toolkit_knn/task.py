@@ -84,14 +84,16 @@ class KnnTask(ClassificationTask):
 
     def __init__(self, cfg: CfgNode, info: Info) -> None:
         super().__init__(cfg, info)
-        keys, num_classes = cfg.KNN, info["num_classes"]
+        keys = cfg.KNN
+        num_classes = info["num_classes"]
         check_config(cfg, self.has_images)
         check_head(self.model, self.spec, num_classes)
         self.train_type = keys.TRAIN_TYPE
         is_weighted = isinstance(self.criterion.function, KnnWeightedLoss)
         self.loss_uses_knn = is_weighted and self.train_type != "knn"
         self.bank = FeatureBank(num_classes, keys.CENTER, keys.SIMILARITY)
-        self.epoch_bank, self.table = copy.deepcopy(self.bank), TensorDataset(torch.empty(0))
+        self.epoch_bank = copy.deepcopy(self.bank)
+        self.table = TensorDataset(torch.empty(0))
         folder = Path(keys.CACHE_DIR or file_io.cache_dir() / "knn")
         is_cached = keys.CACHE and self.has_images and self.train_type != "finetune"
         self.extract = Extractor(
@@ -242,7 +244,9 @@ class KnnTask(ClassificationTask):
 
     def refresh(self, plan: BatchPlan) -> None:
         """Rebuild or retune the bank if the weights, the data or the `KNN` keys have changed."""
-        bank, keys, whole = self.bank, self.cfg.KNN, unlimited(plan)
+        bank = self.bank
+        keys = self.cfg.KNN
+        whole = unlimited(plan)
         source = self.extract.key(self.train_data, whole), bank.center
         # The first entry is a part of the digest, because a trial evaluation puts the old entries
         # back when it ends, but leaves the notes.
@@ -321,7 +325,8 @@ class KnnTask(ClassificationTask):
         return results
 
     def _score(self, features: Extracted, evaluators: list[Any]) -> Metrics:
-        (k, temperature, _), joint = self.bank.notes["alone"], self.bank.notes["joint"]
+        k, temperature, _ = self.bank.notes["alone"]
+        joint = self.bank.notes["joint"]
         for evaluator in evaluators:
             evaluator.reset()
 
@@ -357,7 +362,8 @@ class KnnTask(ClassificationTask):
         if not (self._fits_weights or torch.compiler.is_exporting()):
             self._check_bank()
             self._fits_weights = True
-        features, k = forward_features(self.model, batch[0]), self.bank.notes["joint"][0]
+        features = forward_features(self.model, batch[0])
+        k = self.bank.notes["joint"][0]
         found = self.bank.neighbours(features.pooled(self.cfg.KNN.POOL), k)
         return self._joint(features.logits, found)
 

@@ -21,7 +21,8 @@ class LoaderWithIds(TrainLoader):
 
     def __init__(self, loader: MapLoader) -> None:
         super().__init__(loader.plan)
-        self.loader, self.steps_per_epoch = loader, loader.steps_per_epoch
+        self.loader = loader
+        self.steps_per_epoch = loader.steps_per_epoch
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
         steps = zip(self.loader.steps(start), self.loader.step_indices(start), strict=True)

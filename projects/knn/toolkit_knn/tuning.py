@@ -44,8 +44,10 @@ def tune(
 
     def score(rows: Tensor) -> list[Tensor]:
         """Return each setting's number of hits and sum of squared errors, as (1, settings, 2)."""
-        found, truth = bank.neighbours(vectors[rows], max(ks)), labels[rows].to(logits.device)
-        classifier, ideal = logits[rows].softmax(1), F.one_hot(truth, bank.num_classes)
+        found = bank.neighbours(vectors[rows], max(ks))
+        truth = labels[rows].to(logits.device)
+        classifier = logits[rows].softmax(1)
+        ideal = F.one_hot(truth, bank.num_classes)
         sums = []
         for k, temperature in product(ks, temperatures):
             joint = classifier.lerp(bank.vote(found, k, temperature), weights)

@@ -115,7 +115,9 @@ class CausalLanguageTask(TextTask):
             while labels[-1] == IGNORE:
                 labels.pop()
             tokens = [*inputs[: len(labels)], labels[-1]]
-            shown, done, count = "", 0, 0
+            shown = ""
+            done = 0
+            count = 0
             for is_scored, run in itertools.groupby(each != IGNORE for each in [IGNORE, *labels]):
                 # Decode from the start, because a tokenizer may drop a text's first space.
                 count += len(list(run))
@@ -149,7 +151,8 @@ class CausalLanguageTask(TextTask):
 
     def loss(self, batch: Batch) -> Tensor:
         """Return the mean cross-entropy over the batch's scored tokens, in nats."""
-        labels, scored = batch["labels"].flatten(), batch["scored"]
+        labels = batch["labels"].flatten()
+        scored = batch["scored"]
         if not self._scored_only.is_on:
             return cross_entropy(self.inference(batch).flatten(0, 1).float(), labels)
         if self._chunks_logits:
@@ -158,7 +161,8 @@ class CausalLanguageTask(TextTask):
 
     def scored_logits(self, batch: Batch, model: nn.Module) -> Tensor:
         """Return the logits (T, V) that `model` gives for the T scored tokens, in float32."""
-        inputs, scored = batch["input_ids"], batch["scored"]
+        inputs = batch["input_ids"]
+        scored = batch["scored"]
         if not self._scored_only.is_on:
             return self.logits(inputs, model).flatten(0, 1)[scored].float()
 
@@ -226,11 +230,13 @@ class CausalLanguageTask(TextTask):
 
     def continue_all(self, prompts: Sequence[Prompt], seed: int = 0, **drawing: Any) -> list[str]:
         """Like `complete`, for several results of `prompt_of`."""
-        context, decode = self.encoding.max_length, self.tokenizer.decode
+        context = self.encoding.max_length
+        decode = self.tokenizer.decode
         settings = {name: self.cfg.TEXT.SAMPLE[name.upper()] for name in _DRAWING_KEYS}
         settings |= {name: value for name, value in drawing.items() if value is not None}
         generator = Generator(self.model, self.end_tokens(), context, **settings)
-        kept, start = len(self.tokenizer.prefix), self.tokenizer.start
+        kept = len(self.tokenizer.prefix)
+        start = self.tokenizer.start
         openings = [ids[:kept] + ids[kept:][kept - context :] or [start] for ids, _ in prompts]
         with seeding.isolated_rng(seed):
             endings = generator.continue_all(openings)
@@ -261,9 +267,11 @@ class CausalLanguageTask(TextTask):
         folder, which receives one file for each sample.
         """
         prompts = request.prompts or self.cfg.TEXT.SAMPLE.PROMPTS or [""]
-        drawing, own = {name: getattr(request, name) for name in (*_DRAWING_KEYS, "top_p")}, []
+        drawing = {name: getattr(request, name) for name in (*_DRAWING_KEYS, "top_p")}
+        own = []
         for index in comm.shard(request.count or len(prompts)):
-            prompt, seed = prompts[index % len(prompts)], seeding.derive_seed(request.seed, index)
+            prompt = prompts[index % len(prompts)]
+            seed = seeding.derive_seed(request.seed, index)
             own.append(self.with_continuation(prompt, seed, **drawing))
         texts = comm.all_gather_items(own)
         if not comm.is_main_process():
@@ -321,7 +329,8 @@ class LogSamples(HookBase):
         self._openings = [tokens[:length] for tokens, length in rows]
 
     def after_step(self) -> None:
-        task, keys = self.task, self.task.cfg.TEXT.SAMPLE
+        task = self.task
+        keys = self.task.cfg.TEXT.SAMPLE
         if not (self.trainer.timeline.period(keys.PERIOD) and self.every(keys.PERIOD)):
             return
         # Every rank generates, because a sharded model needs all ranks. Generation runs eagerly,

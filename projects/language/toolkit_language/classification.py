@@ -56,7 +56,8 @@ class TextClassificationTask(TextTask, SupervisedTask):
                 "folder>, such as hf/sentence-transformers/all-MiniLM-L6-v2."
             )
         super().__init__(cfg, info)
-        self.head_rate, self._texts_at_once = head_rate, 32
+        self.head_rate = head_rate
+        self._texts_at_once = 32
         types = getattr(getattr(self.model, "config", None), "type_vocab_size", 0)
         if info.get("pairs") and types > 1:
             self.input_names += ("token_type_ids",)
@@ -103,7 +104,8 @@ class TextClassificationTask(TextTask, SupervisedTask):
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
         """Return the model's optimizer, with the head's learning rate multiplied by `head_rate`."""
-        specs, model = super().optimizer_specs(), self.model
+        specs = super().optimizer_specs()
+        model = self.model
         if self.head_rate == 1 or not hasattr(model, "base_model_prefix"):
             return specs
         prefix = f".{model.base_model_prefix}."
@@ -121,7 +123,8 @@ class TextClassificationTask(TextTask, SupervisedTask):
             events.log("train_accuracy", (logits.argmax(1) == batch["labels"]).float().mean())
             return logits
         lengths, order = torch.tensor(batch["lengths"]).sort(stable=True)
-        parts, order = [], order.to(batch["input_ids"].device)
+        parts = []
+        order = order.to(batch["input_ids"].device)
         for start in range(0, len(order), self._texts_at_once):
             some = slice(start, start + self._texts_at_once)
             part = {
@@ -164,7 +167,8 @@ class TextClassificationTask(TextTask, SupervisedTask):
     def write_predictions(self, request: PredictionRequest) -> None:
         """Write each text's likeliest labels (three by default), for `toolkit predict`."""
         request.refuse_all_but("top")
-        inputs, truncated = self.inputs_of(request, self.texts_in), []
+        inputs = self.inputs_of(request, self.texts_in)
+        truncated = []
         self._texts_at_once = request.batch_size
         request.batch_size *= _BATCHES_SORTED_TOGETHER
 

@@ -86,7 +86,8 @@ def _write_generation_config(task: CausalLanguageTask, folder: Path) -> None:
 
 def _as_gpt2(gpt: GPT) -> Any:
     """Convert our GPT to transformers' GPT-2, which is the same network if its biases are zero."""
-    library, first = repository.library(), gpt.get_submodule("blocks.0.attention")
+    library = repository.library()
+    first = gpt.get_submodule("blocks.0.attention")
     config = library.GPT2Config(
         vocab_size=gpt.tokens.num_embeddings,
         n_positions=gpt.positions.num_embeddings,
@@ -109,7 +110,8 @@ def _as_gpt2(gpt: GPT) -> Any:
 
 
 def _tokenizer_of(task: TextTask) -> Any:
-    tokenizer, is_classifier = task.tokenizer, "classes" in task.info
+    tokenizer = task.tokenizer
+    is_classifier = "classes" in task.info
     # A pipeline cannot make batches without a pad token.
     pad = tokenizer.backend().id_to_token(tokenizer.pad)
     return tokenizer.to_transformers(

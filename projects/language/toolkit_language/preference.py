@@ -44,7 +44,8 @@ class PreferenceTask(CausalLanguageTask):
             batch: A batch of N pairs. Its `labels` (2N, L) are -100 outside the responses.
             reference: Whether to ask the reference model, and not the one that trains.
         """
-        labels, scored = batch["labels"], batch["scored"]
+        labels = batch["labels"]
+        scored = batch["scored"]
         with torch.set_grad_enabled(torch.is_grad_enabled() and not reference):
             logits = self.scored_logits(batch, self.reference if reference else self.model)
         losses = cross_entropy(logits, labels.flatten()[scored], reduction="none")

@@ -47,7 +47,8 @@ class MeanIoU(Evaluator):
             inputs: `(images, masks)`, where the masks are class indices (N, H, W).
             outputs: the logits (N, K, H, W) for K classes.
         """
-        masks, count = inputs[1], len(self.classes)
+        masks = inputs[1]
+        count = len(self.classes)
         pairs = (masks * count + outputs.argmax(1))[masks != IGNORE]
         self.confusion += pairs.bincount(minlength=count**2).view(count, count).cpu()
 
@@ -122,5 +123,6 @@ class Overlays(Evaluator):
 
 def overlay(image: Tensor, mask: Tensor) -> Tensor:
     """Tint an image (C, H, W) by class. Class 0 is not tinted, and ignored pixels are whitened."""
-    pixels, colours = pictures.to_rgb(image), _COLOURS[:, mask.long() % 256]
+    pixels = pictures.to_rgb(image)
+    colours = _COLOURS[:, mask.long() % 256]
     return pixels.where(mask == 0, (0.4 * pixels + 0.6 * colours).byte())

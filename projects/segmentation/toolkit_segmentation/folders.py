@@ -72,20 +72,29 @@ class MaskFolders(Dataset):
         root = find_folder(root.parent, root.name)
         if not classes:
             classes, values = _listed_classes(find_folder(root, "_classes.csv"))
-        self.classes, values = list(classes), values or range(len(classes))
+        self.classes = list(classes)
+        values = values or range(len(classes))
         if not 2 <= len(set(classes)) == len(classes) == len(set(values)) == len(values) <= IGNORE:
             raise ValueError(f"give 2 to {IGNORE} distinct classes, and a distinct value for each")
         self.labels_by_value = {ignore: IGNORE} | {value: i for i, value in enumerate(values)}
-        images, masks, ending = find_folder(root, "images"), find_folder(root, "masks"), ""
+        images = find_folder(root, "images")
+        masks = find_folder(root, "masks")
+        ending = ""
         if not images.is_dir():
-            images, masks, ending, group = root, root, "_mask", group or _ROBOFLOW_SOURCE
+            images = root
+            masks = root
+            ending = "_mask"
+            group = group or _ROBOFLOW_SOURCE
         pairs = pair_by_stem(
             find_images(images), images, find_images(masks), masks, ending=ending, required="mask"
         )
-        self.paths, self._masks = list(pairs), list(pairs.values())
+        self.paths = list(pairs)
+        self._masks = list(pairs.values())
         if group:
             self.groups = [_group_of(path, images, group) for path in self.paths]
-        seen, sizes, self.fingerprint = set(), set(), ""
+        seen = set()
+        sizes = set()
+        self.fingerprint = ""
         for index in range(len(self)):
             labels = self[index][1]
             seen.update(torch.from_numpy(labels).flatten().bincount().nonzero()[:, 0].tolist())
@@ -105,7 +114,8 @@ class MaskFolders(Dataset):
     def __getitem__(self, index: int) -> tuple[Image.Image | ImageFile, np.ndarray]:
         """Return the image and its labels (H, W)."""
         path = self._masks[index]
-        image, mask = ImageFile(self.paths[index]), read_mask(path)
+        image = ImageFile(self.paths[index])
+        mask = read_mask(path)
         if mask.shape != image.size:
             raise UserError(
                 f"{path} is of size {mask.shape[::-1]}, but its image {image.size[::-1]}."

@@ -9,7 +9,8 @@ from toolkit.data import DATASET_REGISTRY, ResidentImages
 from .evaluators import IGNORE
 
 # Grey levels. Pixels between the two form a garment's uncertain rim, which the masks ignore.
-_GARMENT_FROM, _BACKGROUND_BELOW = 32, 8
+_GARMENT_FROM = 32
+_BACKGROUND_BELOW = 8
 
 
 @DATASET_REGISTRY.register()
@@ -43,7 +44,8 @@ def garment_scenes(source: ResidentImages, count: Count = 1000, size: int = 48) 
     for image, mask in zip(images, masks, strict=True):
         for index in rng.integers(len(garments), size=rng.integers(2, 4)):
             top, left = rng.integers([size - height + 1, size - width + 1])
-            place, garment = np.s_[top : top + height, left : left + width], garments[index]
+            place = np.s_[top : top + height, left : left + width]
+            garment = garments[index]
             shown = garment >= _BACKGROUND_BELOW
             image[place][shown] = garment[shown]
             mask[place][shown] = IGNORE

@@ -82,7 +82,9 @@ class SegmentationTask(ImageTask, SupervisedTask):
         if scale and score == "centre":
             raise UserError("TASK.ARGS.score centre does not follow TASK.ARGS.scale. Remove one.")
         self.scaling = Scaling(self.spec, scale, self.info["num_classes"])
-        self.window, self.overlap, self.score = window, overlap, score
+        self.window = window
+        self.overlap = overlap
+        self.score = score
 
     # Data
 
@@ -126,7 +128,8 @@ class SegmentationTask(ImageTask, SupervisedTask):
         if isinstance(dataset, IterableDataset):
             raise UserError("TASK.ARGS.scale cannot cut windows from a stream. Remove it.")
         windows = RandomWindows(self.checked(dataset, "DATASETS.TRAIN"), self.scaling)
-        spec, sampler = self.spec.after_decoding(), self.build_sampler(dataset)
+        spec = self.spec.after_decoding()
+        sampler = self.build_sampler(dataset)
         return build_image_loader(self.cfg, windows, plan, spec, sampler, **self.loader_options())
 
     # Evaluation
@@ -149,7 +152,8 @@ class SegmentationTask(ImageTask, SupervisedTask):
     def _windows(self, batch_size: int) -> Windows:
         """Set up the windows. One pass takes the pixels of `batch_size` images of `INPUT.SIZE`."""
         height, width = self.spec.image_size
-        pixels, is_fixed = batch_size * height * width, False
+        pixels = batch_size * height * width
+        is_fixed = False
         if self.window:
             height = width = self.window
         elif getattr(self.model, "takes_any_size", False):
@@ -204,7 +208,8 @@ class SegmentationTask(ImageTask, SupervisedTask):
     def write_predictions(self, request: PredictionRequest) -> None:
         """Write a grey PNG of class values for each image, and with `draw`, an overlay."""
         request.refuse_all_but("draw")
-        jobs, windows = plan_files(request), self._windows(request.batch_size)
+        jobs = plan_files(request)
+        windows = self._windows(request.batch_size)
         classes = self.info["classes"]
         values = self.info.get("mask_values", range(len(classes)))
         stored = np.array(values, np.min_scalar_type(max(values)))

@@ -45,5 +45,6 @@ def whole_batches(
                 images = torch.cat([whole.image[:, :, rows] for whole in wholes]).to(plan.device)
                 labels = torch.cat([each[:, rows] for each in masks]).to(plan.device).long()
                 batch = WholeBatch((scaling.spec.normalize(images), labels))
-                batch.logits, batch.is_first = functools.cache(sweep.__next__), rows.start == 0
+                batch.logits = functools.cache(sweep.__next__)
+                batch.is_first = rows.start == 0
                 yield batch

@@ -44,7 +44,8 @@ class Windows:
 
     def strips(self, size: Size) -> list[slice]:
         """Split the rows of an image of this size into as few strips as `MAX_LOGITS` allows."""
-        height, rows = size[0], max(MAX_LOGITS // (self.num_classes * size[1]), 1)
+        height = size[0]
+        rows = max(MAX_LOGITS // (self.num_classes * size[1]), 1)
         return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
 
     @torch.no_grad()
@@ -61,7 +62,8 @@ class Windows:
             above, below = sources.floor().long(), sources.ceil().long()
             while to_do and to_do[0][0] <= below[-1]:
                 top, weights = to_do.pop(0)
-                first, bottom = min(int(above[0]), top), top + len(weights)
+                first = min(int(above[0]), top)
+                bottom = top + len(weights)
                 band = F.pad(band, (0, 0, start - first, bottom - stop))
                 start, stop = first, bottom
                 self._add_row(band[:, :, top - start :], images[:, :, top:bottom], weights)
@@ -76,7 +78,8 @@ class Windows:
     def _add_row(self, band: Tensor, images: Tensor, row_weights: Tensor) -> None:
         """Run a row of windows on images that are as high as one, and blend them into `band`."""
         count, _, height, width = images.shape
-        columns, width = self._places(width, self.size[1]), min(width, self.size[1])
+        columns = self._places(width, self.size[1])
+        width = min(width, self.size[1])
         at_once = max(self.pixels // (count * height * width), 1)
         for first in range(0, len(columns), at_once):
             group = columns[first : first + at_once]
@@ -97,7 +100,8 @@ class Windows:
         gaps = math.ceil((length - side) / max(int(side * (1 - self.overlap)), 1))
         starts = [(length - side) * number // max(gaps, 1) for number in range(gaps + 1)]
         rising = torch.arange(1.0, side + 1)
-        tent, total = rising.minimum(rising.flip(0)), torch.zeros(length)
+        tent = rising.minimum(rising.flip(0))
+        total = torch.zeros(length)
         for start in starts:
             total[start : start + side] += tent
         return [(start, tent / total[start : start + side]) for start in starts]

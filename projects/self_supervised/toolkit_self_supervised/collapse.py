@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from toolkit.engine import HookBase
 from toolkit.utils import Metrics, comm, log_caveat
 
-_LEAST_SPREAD, _LEAST_DIMENSIONS = 0.02, 1.5
+_LEAST_SPREAD = 0.02
+_LEAST_DIMENSIONS = 1.5
 _IMAGES_TO_COUNT_DIMENSIONS = 16
 
 # No collapse is reported in this first fraction of a run, because an untrained network can have a
@@ -27,7 +28,8 @@ def measure(vectors: torch.Tensor) -> Metrics:
     units = F.normalize(vectors.double())
     centred = units - units.mean(0)
     products = centred @ centred.T if len(units) < units.shape[1] else centred.T @ centred
-    variance, squares = products.trace().item(), products.square().sum().item()
+    variance = products.trace().item()
+    squares = products.square().sum().item()
     return {"spread": (variance / len(units)) ** 0.5, "dimensions": variance**2 / (squares or 1)}
 
 
@@ -42,7 +44,8 @@ class CollapseWatch(HookBase):
 
     def after_step(self) -> None:
         trainer: Any = self.trainer
-        chunks, trainer.task.outputs = trainer.task.outputs.values(), {}
+        chunks = trainer.task.outputs.values()
+        trainer.task.outputs = {}
         if not (chunks and trainer.stepped_phases and self.every(trainer.cfg.LOG_PERIOD)):
             return
         for name in "features", "embeddings":

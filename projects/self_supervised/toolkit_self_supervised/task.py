@@ -242,7 +242,8 @@ class SelfSupervisedTask(ImageTask):
             The mean cross-entropy, whose gradient reaches only the probe.
         """
         features = self.outputs[self.rows.start]["features"][: self.cfg.VIEWS.COUNT]
-        logits, labels = self.probe(features.flatten(0, 1).float()), batch[1].repeat(len(features))
+        logits = self.probe(features.flatten(0, 1).float())
+        labels = batch[1].repeat(len(features))
         events.log("train_probe_accuracy", (logits.argmax(1) == labels).float().mean())
         return F.cross_entropy(logits, labels)
 
@@ -338,7 +339,8 @@ class SelfSupervisedTask(ImageTask):
             return bank
 
         shared = None if self.bank_data is None else bank_of(self.bank_data)
-        keys, results = self.cfg.BANK, {}
+        keys = self.cfg.BANK
+        results = {}
         for name, dataset in datasets.items():
             features, labels = extract(dataset, plan)
             bank = shared or bank_of(dataset)

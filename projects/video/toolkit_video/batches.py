@@ -29,15 +29,18 @@ class SeededClips(Dataset):
         index = index_of(source)
         if not index.size:
             raise UserError(f"{key} is empty or a stream. The video task needs clips by index.")
-        self.source, self.key = source, key
-        self.groups, self.is_sequence = index.groups, index.fact("is_sequence")
+        self.source = source
+        self.key = key
+        self.groups = index.groups
+        self.is_sequence = index.fact("is_sequence")
         self.sample_input = index.fact("sample_input", source.__getitem__)
         with seeding.isolated_rng(0):
             first = source[0]
         match first:
             case {"latents": latents} if isinstance(source, LatentClips):
                 # A resumed run uses these two attributes to notice that the data has changed.
-                self.paths, self.fingerprint = index.paths, index.fact("fingerprint")
+                self.paths = index.paths
+                self.fingerprint = index.fact("fingerprint")
                 self.form = True, latents.shape[1], *source.image_size
             case (Tensor(dtype=torch.uint8, ndim=4) as pixels, str()) if len(pixels) == frames:
                 self.form = False, *pixels.shape[1:]
@@ -109,7 +112,8 @@ class Batch(NamedTuple):
 
     def hints(self, spacing: int) -> Tensor:
         """Return the U-Net's last C + 1 inputs: the mask, and the hints, grey where masked."""
-        frames, device = self.latents.shape[2], self.codec.device
+        frames = self.latents.shape[2]
+        device = self.codec.device
         spacing = spacing or frames
         hints = self.latents[:, :, torch.arange(frames, device=device) // spacing * spacing]
         hidden = self.hidden.to(device, non_blocking=True)[:, None, None].expand_as(hints[:, :1])
@@ -120,8 +124,10 @@ class Batch(NamedTuple):
 def encode_batch(items: Mapping[str, Any], codec: Codec) -> Batch:
     """Build a batch from the collated items of `SeededClips`."""
     if "pixels" in items:
-        pixels, text = items["pixels"], codec.encode_text(items["caption"])
+        pixels = items["pixels"]
+        text = codec.encode_text(items["caption"])
         latents = codec.encode(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2])
     else:
-        latents, text = items["latents"].to(codec.device), items["text"].to(codec.device)
+        latents = items["latents"].to(codec.device)
+        text = items["text"].to(codec.device)
     return Batch(latents.transpose(1, 2), text, list(map(int, items["seed"])), codec)

@@ -77,7 +77,9 @@ class LatentClips(Dataset):
     image_size: list[int]
 
     def __init__(self, root: Path, frames: int, lengths: dict[str, int]) -> None:
-        self.root, self.frames, self._lengths = root, frames, list(lengths.values())
+        self.root = root
+        self.frames = frames
+        self._lengths = list(lengths.values())
         self.rows = [row for row, length in enumerate(self._lengths) if length >= frames]
         if not self.rows:
             raise UserError(

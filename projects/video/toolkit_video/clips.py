@@ -73,7 +73,8 @@ def find_clips(root: Path) -> list[Clip]:
     def captions_of(*stems: Path) -> list[Path]:
         return [path for stem in stems for path in captions[stem.parent, stem.name.casefold()]]
 
-    clips, stems = [], set()
+    clips = []
+    stems = set()
     for path in map(Path, find_files(root, VIDEO_SUFFIXES)):
         require("av", extra="video")
         stem = path.with_suffix("")

@@ -38,7 +38,9 @@ class Codec:
     stride = 1
 
     def __init__(self, base: Base, device: torch.device) -> None:
-        self.colors, self.text_width, self.device = base.channels, base.text_width, device
+        self.colors = base.channels
+        self.text_width = base.text_width
+        self.device = device
         self.blanks: dict[tuple[int, ...], Tensor] = {}
 
     @functools.cached_property

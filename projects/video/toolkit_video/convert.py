@@ -33,11 +33,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     source = Path(args.source)
     if source.is_dir() and not (source / "config.yaml").exists():
-        base, model = Base.read(source), load_unet(source, temporal=not args.deflate)
+        base = Base.read(source)
+        model = load_unet(source, temporal=not args.deflate)
     else:
         task = load_task(args.source, ["video", *args.plugin], args.opts)
         if not isinstance(task, VideoTask):
             raise UserError(f"{source} is from the task {task.cfg.TASK.NAME}, not video.")
-        base, model, source = task.base, task.model, Path(task.cfg.VIDEO.BASE)
+        base = task.base
+        model = task.model
+        source = Path(task.cfg.VIDEO.BASE)
     save_folder(args.folder, model, base, source, not args.deflate, getattr(torch, args.dtype))
     print(f"Wrote {args.folder}")

@@ -60,7 +60,8 @@ class Diffusion:
     """
 
     def __init__(self, base: Base, video: CfgNode) -> None:
-        self.video, keys = video, video.SAMPLE
+        self.video = video
+        keys = video.SAMPLE
         # Other solvers' configs lack clip_sample, and DDIM's default would clip latents.
         config = base.scheduler | {"clip_sample": base.pixels, "thresholding": False}
         kind = config.get("prediction_type", "epsilon")
@@ -73,7 +74,8 @@ class Diffusion:
         self.solver = build_component(
             SOLVER_REGISTRY, keys.SCHEDULER, "VIDEO.SAMPLE.SCHEDULER", config=config
         )
-        ours, trained = self.solver.alphas_cumprod, self.scheduler.alphas_cumprod
+        ours = self.solver.alphas_cumprod
+        trained = self.scheduler.alphas_cumprod
         is_same = ours.shape == trained.shape and ours.allclose(trained, atol=1e-6)
         if not is_same or self.solver.config.prediction_type != kind:
             raise UserError(
@@ -94,10 +96,13 @@ class Diffusion:
 
     def errors(self, model: Denoiser, clips: Batch) -> Tensor:
         """Return the mean squared error of each frame (B, F), at the noise of each clip's seed."""
-        clean, noise, count = clips.latents, clips.noise("loss"), len(self.scheduler)
+        clean = clips.latents
+        noise = clips.noise("loss")
+        count = len(self.scheduler)
         draws = [torch.randint(count, (), generator=each) for each in clips.generators("level")]
         levels = torch.stack(draws).to(clean.device, non_blocking=True)
-        noisy, target = self.scheduler.add_noise(clean, noise, levels), noise
+        noisy = self.scheduler.add_noise(clean, noise, levels)
+        target = noise
         if self.scheduler.config.prediction_type == "v_prediction":
             target = self.scheduler.get_velocity(clean, noise, levels)
         inputs = torch.cat([noisy, clips.hints(self.video.HINT_SPACING)], dim=1)
@@ -122,7 +127,9 @@ class Diffusion:
         The noise follows from the clips' seeds and `purpose`. Both passes of guidance see the hint.
         """
         self.check_guidance()
-        solver, keys, avoided = self.solver, self.video.SAMPLE, clips.codec.empty_text
+        solver = self.solver
+        keys = self.video.SAMPLE
+        avoided = clips.codec.empty_text
         if keys.NEGATIVE_PROMPT:
             avoided = clips.codec.encode_text([keys.NEGATIVE_PROMPT])
         offered = {
@@ -132,7 +139,8 @@ class Diffusion:
         extras = {
             name: offered[name] for name in signature_of(solver.step).parameters if name in offered
         }
-        timesteps, hints = self.timesteps(keys.STEPS), clips.hints(self.video.HINT_SPACING)
+        timesteps = self.timesteps(keys.STEPS)
+        hints = clips.hints(self.video.HINT_SPACING)
         x = clips.noise(purpose) * solver.init_noise_sigma
         for level in timesteps:
             inputs = torch.cat([solver.scale_model_input(x, level), hints], dim=1)

@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _open_cache(codec: Codec, args: Namespace) -> None:
     """Start a cache, or make sure that an earlier one was encoded in the same way."""
-    cache, blank = args.cache, codec.blank(codec.latent_size(args.size, "--size"))
+    cache = args.cache
+    blank = codec.blank(codec.latent_size(args.size, "--size"))
     wanted = {"size": list(args.size), "fps": args.fps, "max_frames": args.max_frames}
     wanted |= {**codec.identity, "format": FORMAT}
     if not (cache.is_file() or any(cache.glob("[!.]*"))):
@@ -76,7 +77,10 @@ def _open_cache(codec: Codec, args: Namespace) -> None:
 
 def _encode_clips(clips: list[Clip], codec: Codec, args: Namespace) -> None:
     """Bring the cache up to date with the clips, and print what became of them."""
-    ready, short, broken, reused = [], {}, {}, 0
+    ready = []
+    short = {}
+    broken = {}
+    reused = 0
     shown = track(clips, "Encoding", transient=True) if sys.stdout.isatty() else clips
     for clip in shown:
         try:
@@ -119,7 +123,8 @@ def _stored_frames(path: Path) -> int:
 def _encode_clip(clip: Clip, path: Path, codec: Codec, args: Namespace) -> int:
     """Write a clip's file, and return its number of frames."""
     frames = clip.frames(args.size, codec.colors, args.fps)
-    frames, parts = itertools.islice(frames, args.max_frames or None), []
+    frames = itertools.islice(frames, args.max_frames or None)
+    parts = []
     while group := list(itertools.islice(frames, _GROUP)):  # A long video may not fit in memory.
         parts.append(codec.encode(torch.stack(group)).cpu())
     if not parts:

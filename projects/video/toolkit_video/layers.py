@@ -31,7 +31,9 @@ class PseudoConv3d(nn.Conv2d):
     def __init__(self, spatial: Any, fold: Fold, hint_channels: int = 0) -> None:
         geometry = spatial.out_channels, spatial.kernel_size, spatial.stride, spatial.padding
         super().__init__(spatial.in_channels, *geometry, device="meta")
-        self.weight, self.bias, self.fold = spatial.weight, spatial.bias, fold
+        self.weight = spatial.weight
+        self.bias = spatial.bias
+        self.fold = fold
         self.temporal_conv = _FrameConv(self.out_channels, self.out_channels, 3)
         self.temporal_hint = None
         if hint_channels:
@@ -86,11 +88,14 @@ class SpaceTimeBlock(nn.Module):
     def __init__(self, block: Any, fold: Fold) -> None:
         super().__init__()
         self.fold = fold
-        self.norm1, self.attn1 = block.norm1, block.attn1
-        self.norm2, self.attn2 = block.norm2, block.attn2
+        self.norm1 = block.norm1
+        self.attn1 = block.attn1
+        self.norm2 = block.norm2
+        self.attn2 = block.attn2
         self.norm_temporal = nn.LayerNorm(block.dim)
         self.attn_temporal = TemporalAttention(block.dim, block.attn1.heads)
-        self.norm3, self.ff = block.norm3, block.ff
+        self.norm3 = block.norm3
+        self.ff = block.ff
 
     def forward(self, x: Tensor, encoder_hidden_states: Tensor, **unused: Any) -> Tensor:
         x = x + self.attn1(self.norm1(x))

@@ -40,7 +40,9 @@ class MovingImages(Dataset):
         if not 0 < size < canvas:
             raise ValueError(f"size must be positive and less than canvas, {canvas}, not {size}")
         self.images: Any = images
-        self.frames, self.canvas, self.size = frames, canvas, size
+        self.frames = frames
+        self.canvas = canvas
+        self.size = size
 
     def __len__(self) -> int:
         return len(self.images)

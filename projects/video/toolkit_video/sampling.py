@@ -39,7 +39,9 @@ class Prompts:
         size: Sequence[int],
         mask: str | None = None,
     ) -> None:
-        self.diffusion, self.codec, self.captions = diffusion, codec, captions
+        self.diffusion = diffusion
+        self.codec = codec
+        self.captions = captions
         codec.latent_size(size, "a sample")
         frames = diffusion.video.FRAMES
         # This is the number of each frame's hint.
@@ -60,7 +62,8 @@ class Prompts:
 
     def animate(self, model: Denoiser, index: int, seed: int) -> Tensor:
         """Return the clip (1, F, C, H, W) for a request. `index` wraps around."""
-        codec, keys = self.codec, self.diffusion.video.SAMPLE
+        codec = self.codec
+        keys = self.diffusion.video.SAMPLE
         latents = codec.encode(self.hints[index % len(self.hints)]).transpose(0, 1)[None]
         text = codec.encode_text([self.captions[index % len(self.captions)]])
         hidden = self.hidden[:, :: codec.stride, :: codec.stride]
@@ -100,7 +103,8 @@ class SampleWriter(HookBase):
             self._count = min(keys.CLIPS, len(self._dataset))
 
     def after_step(self) -> None:
-        trainer, keys = self.trainer, self.trainer.cfg.VIDEO.SAMPLE
+        trainer = self.trainer
+        keys = self.trainer.cfg.VIDEO.SAMPLE
         if not self._count or not self.every(keys.PERIOD):
             return
         with trainer.evaluating():

@@ -76,7 +76,8 @@ class StoredLatents(LatentClips):
         if base is None or base.pixels:
             raise UserError(f"{root}: set VIDEO.BASE to the model whose VAE made these latents.")
         codec = LatentCodec(base, torch.device("cpu"), Path(cfg.VIDEO.BASE))
-        self.root, self._scale = root, 1.0 if scaled else codec.scale
+        self.root = root
+        self._scale = 1.0 if scaled else codec.scale
         # The records are a list of pairs of files, or else a table.
         self._records: Any
         if folders:
@@ -114,7 +115,8 @@ class StoredLatents(LatentClips):
         self, names: list[str], frame: tuple[int, ...], text: tuple[int, ...]
     ) -> dict[str, int]:
         """Return each clip's length, checking every record now so that none fails mid-run."""
-        lengths, self.fingerprint = {}, ""
+        lengths = {}
+        self.fingerprint = ""
         for row, name in enumerate(names):
             video, prompt = self._record(row)
             if video.shape[1:] != frame or prompt.shape not in (text, (1, *text)):
@@ -152,7 +154,8 @@ class StoredLatents(LatentClips):
 
 def _pair_files(folder: Path) -> tuple[list[str], list[tuple[str, str]]]:
     """Return the ids in `videos/`, or those of any `id_list.json`, and each one's two files."""
-    places, listing = [folder / "videos", folder / "prompts"], folder / "id_list.json"
+    places = [folder / "videos", folder / "prompts"]
+    listing = folder / "id_list.json"
     videos, prompts = (files_by_stem(find_files(place, _SUFFIXES), place) for place in places)
     names = sorted(set(map(str, read_json(listing, list)))) if listing.is_file() else list(videos)
     for place, found in zip(places, [videos, prompts], strict=True):
@@ -187,7 +190,8 @@ def _nested_array(cell: Any) -> np.ndarray:
     """Convert an Arrow array that holds one nested list to NumPy, without copying it."""
     shape = []
     while hasattr(cell := getattr(cell, "storage", cell), "value_lengths"):
-        lists, cell = len(cell), cell.flatten()
+        lists = len(cell)
+        cell = cell.flatten()
         shape.append(len(cell) // max(lists, 1))
     return cell.to_numpy().reshape(shape)
 

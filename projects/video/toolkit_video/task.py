@@ -109,13 +109,15 @@ class VideoTask(Task):
         is_folder = request.output.is_dir() or not request.output.suffix
         path = request.output / "clips.gif" if is_folder else request.output
         check_format(path.suffix)
-        video, amp = self.cfg.VIDEO, self.cfg.SOLVER.AMP
+        video = self.cfg.VIDEO
+        amp = self.cfg.SOLVER.AMP
         video.defrost()
         video.FRAMES = request.frames
         for key in _KEYS_WITH_FLAGS:
             if vars(request)[key] is not None:
                 video.SAMPLE[key] = vars(request)[key]
-        captions, place = request.prompt or [""], self.codec.device
+        captions = request.prompt or [""]
+        place = self.codec.device
         diffusion = Diffusion(self.base, video)
         prompts = Prompts(diffusion, self.codec, captions, request.hint, request.size, request.mask)
         half = amp.ENABLED and place != torch.device("cpu")
@@ -141,7 +143,8 @@ class VideoTask(Task):
         Raises:
             UserError: If the entry is empty, is a stream, or does not hold clips.
         """
-        frames, root = cfg.VIDEO.FRAMES, Path(spec.NAME)
+        frames = cfg.VIDEO.FRAMES
+        root = Path(spec.NAME)
         if spec.NAME not in DATASET_REGISTRY and root.exists():
             name = "encoded_clips" if (root / "settings.json").exists() else "stored_latents"
             spec = {"NAME": name, "ARGS": {**spec.ARGS, "root": spec.NAME}}
@@ -188,8 +191,10 @@ class VideoTask(Task):
 
     def loss(self, batch: Any) -> Tensor:
         """Return the mean squared denoising error, with random masks and caption dropout."""
-        clips, video = encode_batch(batch, self.codec), self.cfg.VIDEO
-        masks, texts = [], []
+        clips = encode_batch(batch, self.codec)
+        video = self.cfg.VIDEO
+        masks = []
+        texts = []
         for generator, text in zip(clips.generators("condition"), clips.text, strict=True):
             for_mask, for_caption = torch.rand(2, generator=generator).tolist()
             mask = _random_mask(clips.latents.shape[-2:], generator)
@@ -217,7 +222,8 @@ class VideoTask(Task):
             `consistency`, `motion` and `hint_match` cover only the clips that are among the
             dataset's first `VIDEO.SAMPLE.SCORED`.
         """
-        clips, video = encode_batch(batch, self.codec), self.cfg.VIDEO
+        clips = encode_batch(batch, self.codec)
+        video = self.cfg.VIDEO
         unhinted = torch.arange(video.FRAMES) % (video.HINT_SPACING or video.FRAMES) > 0
         count = max(video.SAMPLE.SCORED - batch["start"], 0)
         first = Batch(clips.latents[:count], clips.text[:count], clips.seeds[:count], self.codec)

@@ -40,7 +40,8 @@ def check_config(config: Settings) -> None:
                     f"{key} is {item!r}, but only {' or '.join(map(repr, allowed))} is supported. "
                     "Use a model with the layout of Stable Diffusion 1 or 2."
                 )
-    given, channels = config.get("in_channels", 4), config.get("out_channels", 4)
+    given = config.get("in_channels", 4)
+    channels = config.get("out_channels", 4)
     if given not in (channels, 2 * channels + 1):
         raise ValueError(
             f"in_channels is {given}. Use a text-to-image model ({channels}) or an inpainting "
@@ -81,7 +82,9 @@ class VideoUNet(nn.Module):
     def __init__(self, unet: Any, temporal: bool = True) -> None:
         super().__init__()
         check_config(unet.config)
-        self.unet, self.inflated, self._fold = unet, temporal, Fold()
+        self.unet = unet
+        self.inflated = temporal
+        self._fold = Fold()
         if not temporal:
             return
         hint_channels = 2 * unet.config.out_channels + 1 - unet.config.in_channels

@@ -45,7 +45,10 @@ class _Start:
         if task := os.getenv("SLURM_ARRAY_TASK_ID"):
             self.job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
         self.signals: set[int] = set()
-        self.errors, self.said, self.requeued, self.next_query = "", "", False, 0.0
+        self.errors = ""
+        self.said = ""
+        self.requeued = False
+        self.next_query = 0.0
         srun = ["srun", "--export=ALL", "--kill-on-bad-exit=1"]
         if cores := os.getenv("SLURM_CPUS_PER_TASK"):  # Some versions of srun do not inherit it.
             srun.append(f"-c{cores}")
@@ -85,7 +88,8 @@ class _Start:
             return 0
         if self.requeued:
             return EXIT_PREEMPTED
-        after, record = self.folder.status(), self.record()
+        after = self.folder.status()
+        record = self.record()
         reported = after != self.before and after.get("state") == "failed"
         code = status if status > 0 else 128 - status
         # srun exits with the worst status of its tasks, and kills the others as soon as one has

@@ -25,7 +25,8 @@ def set_baseline(table: Table, conditions: Sequence[str]) -> None:
     ]
     directions = {metric: table.lower_is_better(metric) for metric in table.metrics}
     for group, metric in compared:
-        own, base = group.numbers(metric), baseline.numbers(metric)
+        own = group.numbers(metric)
+        base = baseline.numbers(metric)
         shared = own.keys() & base.keys()
         differences = [own[repeat] - base[repeat] for repeat in shared]
         seeds = len({seed for seed, _ in shared})

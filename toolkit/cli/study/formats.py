@@ -37,7 +37,8 @@ def _number(value: float, like: float, sign: str = "") -> str:
 
 def _score_text(group: Group, metric: str) -> str:
     score = group.score(metric)
-    mean, count = score["mean"], score.get("n")
+    mean = score["mean"]
+    count = score.get("n")
     if not count:
         return mean or ""
     text = " ± ".join(_number(each, mean) for each in (mean, score["std"]) if each is not None)

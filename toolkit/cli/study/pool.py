@@ -39,7 +39,8 @@ def divide_machine(
     count = min(jobs or max(len(gpus or cores) // processes, 1), trials)
     width = max(len(cores) // count, processes)
     # With more jobs than cores or GPUs, they are shared.
-    each_core, each_gpu = cycle(cores), cycle(gpus)
+    each_core = cycle(cores)
+    each_gpu = cycle(gpus)
     return [Slot([*islice(each_core, width)], [*islice(each_gpu, processes)]) for _ in range(count)]
 
 
@@ -71,7 +72,8 @@ class Pool:
             As each trial ends: its folder, its exit status and, if it has failed, its error.
         """
         waiting = [freeze_config(*run) for run in runs.items()]
-        free, is_stopping = list(self.slots), False
+        free = list(self.slots)
+        is_stopping = False
         running: dict[Any, tuple[Path, Slot]] = {}
         try:
             while running or waiting:

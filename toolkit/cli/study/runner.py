@@ -52,7 +52,9 @@ class SweepRunner:
         site: Site | None,
         can_fork: bool,
     ) -> None:
-        self.args, self.command, self.site = args, command, site
+        self.args = args
+        self.command = command
+        self.site = site
         trials = self.trials = build_trials(sweep, args.eval_only)
         self.root = Path(trials[0].cfg.OUTPUT_DIR).parent
         self.ended = Counter[str]()
@@ -67,7 +69,8 @@ class SweepRunner:
         self.pool = Pool(slots, args.num_gpus, threads, can_fork and not gpus)
 
     def run(self) -> int:
-        args, trials = self.args, self.trials
+        args = self.args
+        trials = self.trials
         rungs = choose_rungs(trials) if args.prune else ()
         self._check()
         if signals.stop_requested():
@@ -98,7 +101,9 @@ class SweepRunner:
         return self._conclude() if trains_here else 0
 
     def _check(self) -> None:
-        args, trials, site = self.args, self.trials, self.site
+        args = self.args
+        trials = self.trials
+        site = self.site
         may_appear = bool(site and site.may_make_files)
         require_inputs([trial.cfg for trial in trials if not trial.done], may_appear)
         has_begun = any(RunFolder.of(trial.cfg).has_checkpoint() for trial in trials)
@@ -136,9 +141,12 @@ class SweepRunner:
         """Return the trials to start, and whether any others are still running or queued."""
         # With --dry-run, only the sbatch script goes to standard output, so it can be redirected.
         out = sys.stderr if self.site and self.args.dry_run else sys.stdout
-        due, counts, queued = [], Counter[str](), self._queued()
+        due = []
+        counts = Counter[str]()
+        queued = self._queued()
         for trial in trials:
-            folder, name = RunFolder(trial.folder), Path(trial.cfg.OUTPUT_DIR).name
+            folder = RunFolder(trial.folder)
+            name = Path(trial.cfg.OUTPUT_DIR).name
             if trial.done:
                 state = "finished"
             elif rung in folder.stops():
@@ -176,7 +184,8 @@ class SweepRunner:
             print(f"Follow it with: toolkit compare {shlex.quote(str(self.root))}")
 
     def _run_here(self, due: list[Trial], flags: list[str]) -> None:
-        runs, count = {trial.folder: trial.cfg for trial in due}, 0
+        runs = {trial.folder: trial.cfg for trial in due}
+        count = 0
         for count, (folder, status, error) in enumerate(self.pool.run(runs, flags), 1):
             if status:
                 state = "failed" if error else "stopped"

@@ -65,12 +65,14 @@ class Run:
 
 def find_runs(tops: Sequence[str]) -> list[Path]:
     """Return the run folders at or below each of `tops`, without duplicates."""
-    found, seen = [], set()
+    found = []
+    seen = set()
     for top in map(os.path.expanduser, tops):
         if not os.path.isdir(top):
             raise UserError(f"{top} is not a folder. Give a run's OUTPUT_DIR, or one above it.")
         for parent, folders, files in os.walk(top, followlinks=True):
-            folder, real = Path(parent), os.path.realpath(parent)
+            folder = Path(parent)
+            real = os.path.realpath(parent)
             started = "config.yaml" in files and ("status.json" in files or "results.json" in files)
             if real in seen:
                 folders.clear()
@@ -100,7 +102,8 @@ def _read_config(folder: Path) -> Settings:
     if not path.exists():
         path = _frozen_config(folder) or path
     text = read_text(path, yaml_text.MAX_BYTES)
-    sections, config = re.split(r"(?m)^(?=\w+:)", text), {}
+    sections = re.split(r"(?m)^(?=\w+:)", text)
+    config = {}
     if "&" in text or len(sections) > _MOST_SECTIONS:  # The limits must hold for the whole file.
         sections = [text]
     try:
@@ -118,7 +121,9 @@ def _read_config(folder: Path) -> Settings:
 def read_run(folder: Path) -> Run:
     """Read a run's folder. Raise a UserError if its config is damaged."""
     files = RunFolder(folder)
-    status, scores, facts = files.status(), files.results(), files.reported()
+    status = files.status()
+    scores = files.results()
+    facts = files.reported()
     state = status.get("state", "finished" if scores else "pending")  # --eval-only has no status.
     run = Run(folder, _read_config(folder), status, state, facts)
     if state != "finished":

@@ -110,7 +110,8 @@ def parse_axis(text: str, key: str) -> Axis:
     call = re.fullmatch(r"\s*([A-Za-z_]+)\s*\((.*)\)\s*", text)
     if call and ("," in text or call[1] in _DISTRIBUTIONS):
         return _distribution(key, *call.groups())
-    parts, depth = [""], 0
+    parts = [""]
+    depth = 0
     for token in _TOKEN.findall(text):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
         if token == "," and depth == 0:

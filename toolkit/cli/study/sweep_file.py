@@ -87,7 +87,8 @@ def naming_trial(setting: Setting) -> Iterator[None]:
 
 def load_sweep(name: str) -> Sweep:
     """Load a sweep file or a plain config, by its path or by its name in `toolkit list`."""
-    path, shipped = local_path(name), all_recipes(sweeps=True)
+    path = local_path(name)
+    shipped = all_recipes(sweeps=True)
     if path.is_file():
         if path.name.lower().endswith((SWEEP_SUFFIX, ".sweep.yml")):
             return read_sweep_file(path.resolve())
@@ -102,7 +103,8 @@ def load_sweep(name: str) -> Sweep:
 
 def read_sweep_file(path: Path, name: str = "") -> Sweep:
     sections = read_sections(path, ["CONFIG", "SET", "GRID", "CASES", "DRAWS", "DRAW_SEED"])
-    count, cases = Key(int, minimum=0), sections.get("CASES", [])
+    count = Key(int, minimum=0)
+    cases = sections.get("CASES", [])
     with errors_in(path):
         if "CONFIG" not in sections:
             raise UserError("CONFIG is missing. Give a config's path, or a recipe's name.")

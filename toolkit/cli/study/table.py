@@ -68,7 +68,8 @@ class Group:
         if not values:
             texts = {run.results.get(metric, "") for run in self.runs} - {""}
             return {"mean": ", ".join(sorted(texts)) or None}
-        mean, count = statistics.fmean(values), len(values)
+        mean = statistics.fmean(values)
+        count = len(values)
         spread = statistics.stdev(values) if count > 1 and math.isfinite(mean) else None
         return {"mean": mean, "std": spread, "n": count}
 
@@ -186,7 +187,8 @@ def result_names(runs: Iterable[Run]) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    name, wanted = name.lower(), pattern.lower()
+    name = name.lower()
+    wanted = pattern.lower()
     return name == wanted or fnmatch.fnmatchcase(f"/{name}", f"*/{wanted}")
 
 

@@ -51,7 +51,8 @@ def judge(
         reason = "a score is not finite" if pairs > 1 else "needs 3 or more seeds in common"
         return Difference(mean, math.nan, math.nan, pairs, f"cannot tell apart: {reason}", None)
     spread = statistics.stdev(differences)
-    noise, level = max(spread, resolution), 1 - _FALSE_WINNERS / comparisons
+    noise = max(spread, resolution)
+    level = 1 - _FALSE_WINNERS / comparisons
 
     def is_clear(count: int, margin: float) -> bool:
         bar = (t_bound(level, count - 1) + margin) * noise / math.sqrt(count)

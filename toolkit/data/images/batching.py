@@ -72,10 +72,12 @@ class BatchMaker:
         self, items: Iterable[tuple[ImageLike, object]], draws: Tensor
     ) -> tuple[list[list[Tensor]], Tensor]:
         """Run the per-image stage. Return each view's images (1, C, H, W), and the targets."""
-        parts, targets = self._with_draws(draws), []
+        parts = self._with_draws(draws)
+        targets = []
         views: list[list[Tensor]] = [[] for _ in parts]
         for row, (source, given) in enumerate(items):
-            image, target = self.pipeline.spec.decode_unless_jpeg(source), _batch_of_one(given)
+            image = self.pipeline.spec.decode_unless_jpeg(source)
+            target = _batch_of_one(given)
             size = ops.size_of(image)
             if target.ndim == 3 and ops.size_of(target) != size:
                 name = source.path if isinstance(source, ImageFile) else "An image"
@@ -126,7 +128,8 @@ class BatchMaker:
 
     def collate(self, samples: list[Any]) -> ImageBatch:
         """Run all stages on a stream's samples, seeded from torch's global generator."""
-        items, seed = list(map(split_item, samples)), int(torch.randint(2**31, ()))
+        items = list(map(split_item, samples))
+        seed = int(torch.randint(2**31, ()))
         draws = self.draw(seed, 0, len(items))
         self.check_target(items[0][1])
         singles, targets = self.load(items, draws)

@@ -71,12 +71,14 @@ class ImageFile:
                     raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
                 data = file.read()
         self._data = data
-        self._is_npy, self.is_jpeg = data.startswith(b"\x93NUMPY"), data.startswith(b"\xff\xd8\xff")
+        self._is_npy = data.startswith(b"\x93NUMPY")
+        self.is_jpeg = data.startswith(b"\xff\xd8\xff")
         # This is 1 or 3 for an upright grey or RGB JPEG, which has a faster path, and otherwise 0.
         self._plain_bands = 0
         shape = self.is_jpeg and stored.plain_jpeg_shape(data)
         if shape:
-            self.size, self._plain_bands = shape[:2], shape[2]
+            self.size = shape[:2]
+            self._plain_bands = shape[2]
         elif self.is_jpeg:
             with self._open() as image:
                 self.orientation = _orientation(image)
@@ -114,7 +116,8 @@ class ImageFile:
             An upright 8-bit image in mode L or RGB.
         """
         if self._is_npy:
-            values, bands = self._stored.values, self._stored.bands
+            values = self._stored.values
+            bands = self._stored.bands
             if values.dtype != np.uint8 or bands not in (1, 3):
                 reason = f"it has {bands} band(s) of {values.dtype}, not 8-bit RGB or grey"
                 raise UnreadableImageError(self.path, reason)
@@ -300,7 +303,8 @@ def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
         values = np.nan_to_num(np.asarray(image, np.float32))
         # Integers are taken to span 16 bits. Floats have no fixed range, so they are taken to span
         # 0 to 1 if none exceeds 1, and 0 to 255 otherwise.
-        most, is_float = values.max(), image.mode == "F"
+        most = values.max()
+        is_float = image.mode == "F"
         white = (1 if most <= 1 else 255) if is_float else 65535
         if most > white or (most < DIM_16_BITS and not is_float):
             _warn_of_loss()
@@ -308,7 +312,8 @@ def as_viewed(image: Image.Image, background: str = "white") -> Image.Image:
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 
-        profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+        profile = io.BytesIO(image.info["icc_profile"])
+        srgb = ImageCms.createProfile("sRGB")
         with suppress(ImageCms.PyCMSError):  # A broken profile is ignored, as image viewers do.
             image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"

@@ -78,7 +78,9 @@ def describe_images(cfg: CfgNode, dataset: Dataset, preferred: Settings | None =
         UserError: if the dataset has no images, an `INPUT` key is invalid, or a measured image is
             unreadable or has other bands or another depth than the rest.
     """
-    index, configured, preferred = index_of(dataset), configured_fields(cfg), preferred or {}
+    index = index_of(dataset)
+    configured = configured_fields(cfg)
+    preferred = preferred or {}
     declared = {"mean": index.fact("mean"), "std": index.fact("std")}
     own = _merged(declared, index.fact("preprocessing", {}))
     fields = _merged(own, preferred, configured)
@@ -197,7 +199,8 @@ def _alpha_is_a_band(dataset: Any, samples: Sequence[Stored]) -> bool:
     marked = [sample for sample in samples if sample.has_alpha]
     if not marked:
         return False
-    bands, could_be_kept = marked[0].bands, len(marked) > len(samples) / 2
+    bands = marked[0].bands
+    could_be_kept = len(marked) > len(samples) / 2
     is_used, is_measurement = _judge_alpha(marked)
     is_unknown = False
     if could_be_kept and not is_measurement and len(samples) == _MEASURED_IMAGES:
@@ -290,7 +293,8 @@ def _statistics(samples: Sequence[Stored], spec: ImageSpec) -> dict[str, np.ndar
     images = (ops.to_floats(spec.from_stored(sample)[None]) for sample in samples)
     pixels = [ops.to_channels(image, spec.in_channels)[0].flatten(1) for image in images]
     # NumPy's sums, unlike torch's, do not depend on the number of threads.
-    values, digits = torch.cat(pixels, 1).double().numpy(), 7 if spec.value_range else 4
+    values = torch.cat(pixels, 1).double().numpy()
+    digits = 7 if spec.value_range else 4
     mean, std = values.mean(1).round(digits), values.std(1).round(digits)
     return {"mean": mean, "std": np.where(std < 10 ** (1 - digits), 1.0, std)}
 

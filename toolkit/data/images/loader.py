@@ -55,8 +55,10 @@ class ImageLoader(MapLoader):
         self, dataset: Any, plan: BatchPlan, maker: BatchMaker, sampler: Sampler | None = None
     ) -> None:
         super().__init__(dataset, plan, sampler)
-        self.maker, self.pipeline = maker, maker.pipeline
-        self._source, self._block_steps = dataset, 1
+        self.maker = maker
+        self.pipeline = maker.pipeline
+        self._source = dataset
+        self._block_steps = 1
         # Try the first sample now, so that unsuitable transforms are refused before training. One
         # that was made for photos may fail on other images for only some of its random choices.
         with seeding.isolated_rng(0):
@@ -70,7 +72,9 @@ class ImageLoader(MapLoader):
 
     def _keep_resident(self, dataset: ResidentImages) -> None:
         """Put the images on the device, unless they would take over a quarter of its memory."""
-        images, targets, device = dataset.images, dataset.targets, self.plan.device
+        images = dataset.images
+        targets = dataset.targets
+        device = self.plan.device
         specs = [pipeline.spec for pipeline in self.maker.pipelines]
         made = sum(spec.in_channels * math.prod(spec.image_size) for spec in specs)
         values = _CPU_BLOCK_VALUES if device == devices.CPU else _GPU_BLOCK_VALUES
@@ -80,7 +84,10 @@ class ImageLoader(MapLoader):
         self._source = ResidentImages(ops.channels_last(images.to(device)), targets.to(device), ())
 
     def steps(self, start: int) -> Iterator[list[Chunk]]:
-        plan, maker, size, step = self.plan, self.maker, len(self.plan.rows), start
+        plan = self.plan
+        maker = self.maker
+        size = len(self.plan.rows)
+        step = start
         # After each parallel operation, torch's threads spin for a while on cores that the workers
         # need, so one thread is used if the workers fill the cores. That is done only if images are
         # just normalised, because a transform's result may depend on the number of threads.
@@ -110,7 +117,8 @@ class ImageLoader(MapLoader):
             yield Job((self.plan.seed, "sample", block[0].epoch), block[0].position, indices, draws)
 
     def _draws(self, step: StepIndices) -> Tensor:
-        plan, rows = self.plan, self.plan.rows
+        plan = self.plan
+        rows = self.plan.rows
         draws = self.maker.draw(plan.seed, step.step, plan.batch_size)[rows.start : rows.stop]
         for transform, columns in self.pipeline.tied_to_samples:
             draws[:, columns] = transform.draws_for(plan.seed, step.epoch, step.indices)
@@ -274,7 +282,9 @@ def _cached(cfg: CfgNode, dataset: Any, plan: BatchPlan, spec: ImageSpec) -> tup
             )
         return ops.to_nchw(torch.empty(shape, dtype=dtype))
 
-    images, targets, start = allocate(spec.dtype), [], 0
+    images = allocate(spec.dtype)
+    targets = []
+    start = 0
     uncropped = dataclasses.replace(spec, image_size=(height, width), crop_fraction=1.0)
     maker = BatchMaker([Pipeline((), uncropped)])
     for (batch,), own in _read_in_order(dataset, range(len(dataset)), plan, maker):

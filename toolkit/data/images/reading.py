@@ -80,7 +80,8 @@ def read_batches(
 def _select(
     dataset: ResidentImages, maker: BatchMaker, jobs: Iterable[Job], device: torch.device
 ) -> Iterator[Views]:
-    pixels, targets = ops.to_nhwc(dataset.images), dataset.targets
+    pixels = ops.to_nhwc(dataset.images)
+    targets = dataset.targets
     if targets.ndim == 1:
         targets = check_targets(targets, maker.pipeline.num_classes)
     for job in jobs:

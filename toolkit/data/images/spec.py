@@ -72,7 +72,8 @@ class ImageSpec:
     sample_type: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        channels, size = self.in_channels, tuple(map(int, self.image_size))
+        channels = self.in_channels
+        size = tuple(map(int, self.image_size))
         if len(size) != 2 or not 0 < min(size) <= max(size) <= MAX_SIDE:
             raise UserError(
                 f"INPUT.SIZE must be one side or [height, width], each from 1 to {MAX_SIDE}; "
@@ -204,7 +205,8 @@ class ImageSpec:
         Raises:
             UserError: if the image lacks one of `bands`, or its bands do not suit `in_channels`.
         """
-        count, name = image.bands, image.path or "An image"
+        count = image.bands
+        name = image.path or "An image"
         if max(self.bands, default=0) >= count:
             raise UserError(
                 f"{name} has {count} band(s), but INPUT.BANDS asks for band {max(self.bands)}. "
@@ -234,7 +236,9 @@ class ImageSpec:
         Raises:
             UserError: if the image has other bands or another depth than the training images.
         """
-        bands, ranges, values = self.chosen_bands(image), self._ranges_for(image), image.values
+        bands = self.chosen_bands(image)
+        ranges = self._ranges_for(image)
+        values = image.values
         is_transparent = not self.bands and len(bands) < image.bands
         if is_transparent and values.dtype == np.uint8 and not ranges:
             return to_tensor(Image.fromarray(values))
@@ -260,7 +264,8 @@ class ImageSpec:
 
     def _ranges_for(self, image: Stored) -> tuple[Range, ...]:
         """Return the stored values that map to 0 and 1 in this image, if it needs scaling."""
-        dtype, name = image.values.dtype, image.path or "An image"
+        dtype = image.values.dtype
+        name = image.path or "An image"
         if dtype == np.uint8 and self.value_range and self.sample_type not in ("", "uint8", MIXED):
             raise UserError(
                 f"{name} has 8 bits, but the training images hold {self.sample_type} values, "

@@ -87,7 +87,8 @@ def is_deep_colour(image: Any, data: bytes) -> bool:
 def pillow_reads_whole(tiff: Any) -> bool:
     """Whether Pillow can read everything in this opened TIFF, so that tifffile is not needed."""
     tags = tiff.tag_v2
-    bits, formats = set(tags.get(258, [1])), set(tags.get(339, [1]))
+    bits = set(tags.get(258, [1]))
+    formats = set(tags.get(339, [1]))
     # An extra band of the kind 0 has no stated meaning, and Pillow drops it.
     has_other_bands = tags.get(277, 1) != len(tiff.getbands()) or 0 in tags.get(338, [])
     if tiff.is_animated or _GDAL_NO_DATA in tags or has_other_bands:
@@ -140,7 +141,8 @@ def read_tiff(data: bytes) -> Stored:
         series = [s for s in file.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
         # Pages always have the layout (planes, depth, H, W, samples), whatever the axes are called.
         page = series[0].keyframe
-        size, count = page.shaped[2:4], sum(each.size for each in series)
+        size = page.shaped[2:4]
+        count = sum(each.size for each in series)
         if any(each.keyframe.shaped[2:4] != size for each in series):
             raise ValueError(
                 "its pages differ in size; save the ones you mean in a file of their own"
@@ -149,7 +151,8 @@ def read_tiff(data: bytes) -> Stored:
         values = np.dstack(
             [plane for s in series for plane in s.asarray().reshape(-1, *s.keyframe.shaped[2:])]
         )
-        orientation, no_data = page.tags.valueof(274), page.tags.valueof(_GDAL_NO_DATA)
+        orientation = page.tags.valueof(274)
+        no_data = page.tags.valueof(_GDAL_NO_DATA)
         has_alpha = values.shape[2] == page.samplesperpixel and page.extrasamples in ((1,), (2,))
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and values.shape[2] == 1:
             values = (page.colormap.T[values[..., 0]] >> 8).astype(np.uint8)
@@ -173,7 +176,8 @@ def plain_jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
     Pillow takes a seventh of a decoding to read a header. For every other file, including a damaged
     or oversized one, return None so that Pillow examines it.
     """
-    shape, position = None, 2
+    shape = None
+    position = 2
     while position + 10 <= len(data):
         lead, marker, length, bits, height, width, bands = struct.unpack_from(
             ">BBHBHHB", data, position

@@ -36,8 +36,10 @@ class StreamCopy:
         try:
             self.dataset = copy.deepcopy(source, self._parts)
         except TypeError:  # The stream holds a lock, a connection or an open file.
-            self.dataset, self._parts = copy.copy(source), {}
-        self._seed, self._has_begun = plan.seed, False
+            self.dataset = copy.copy(source)
+            self._parts = {}
+        self._seed = plan.seed
+        self._has_begun = False
         self.unsplit_shards: list[object] = []
         # A stream that `split_dataset_by_node` has split holds a DistributedConfig.
         configs = self._find("datasets.iterable_dataset", "DistributedConfig")
@@ -51,7 +53,8 @@ class StreamCopy:
         # A WebDataset draws a random seed when it is built, which may be before `fit` sets the
         # run's seed. Stages with such a seed are treated as unseeded.
         drawn = [None, *(getattr(pipeline, "seed", None) for pipeline in pipelines)]
-        self._shuffles, self._seeded = [], []
+        self._shuffles = []
+        self._seeded = []
         for pipeline in pipelines:
             wds = sys.modules["webdataset"]
             for stage in pipeline.pipeline:
@@ -72,8 +75,10 @@ class StreamCopy:
 
     def _split(self, pipeline: Any, ranks: int, pipelines: int) -> bool:
         """Split a WebDataset by shard if that is even enough. Return whether it is now split."""
-        wds, stages = sys.modules["webdataset"], pipeline.pipeline
-        source, is_wanted = stages[0], True
+        wds = sys.modules["webdataset"]
+        stages = pipeline.pipeline
+        source = stages[0]
+        is_wanted = True
         if wds.single_node_only in stages:
             self.unsplit_shards.append(getattr(source, "urls", None))
         # `with_epoch` sets the number of samples for one reader, so the user's choice is kept.
@@ -96,7 +101,8 @@ class StreamCopy:
             stage.kw = stage.kw | {"seed": None, "rng": generator}
         for number, (stage, own_seed) in enumerate(self._seeded):
             stage.seed = seeding.derive_seed(self._seed, own_seed, epoch, number)
-            stage.epoch, stage.deterministic = -1, True
+            stage.epoch = -1
+            stage.deterministic = True
         # Clear a loaded state, or Hugging Face would start every later pass from it too.
         if self._has_begun:
             for stream in self._find("datasets", "IterableDataset"):

@@ -53,7 +53,8 @@ def eval_chunks(dataset: Any, plan: BatchPlan, collate: Collate | None = None) -
     """
     collate = collate or collate_of(dataset)
     if not isinstance(dataset, IterableDataset):
-        shard, size = plan.test_shard(len(dataset)), plan.test_batch_size
+        shard = plan.test_shard(len(dataset))
+        size = plan.test_batch_size
         requests = [
             Request(
                 (plan.seed, "evaluation"), start, np.arange(start, min(start + size, shard.stop))
@@ -77,7 +78,9 @@ def check_eval_streams(datasets: Iterable[object], plan: BatchPlan) -> None:
 
 
 def _own_items(dataset: IterableDataset, plan: BatchPlan) -> Iterator[Any]:
-    ranks, limit, splitter = plan.world_size, plan.max_test_samples, _splitter(dataset, plan)
+    ranks = plan.world_size
+    limit = plan.max_test_samples
+    splitter = _splitter(dataset, plan)
     # With this batch size, the ranks that stride over the stream take one item each in turn.
     in_turns = dataclasses.replace(plan, batch_size=ranks)
     items = StreamReader(dataset, in_turns, Layout(splitter or "itself")).items(

@@ -46,7 +46,8 @@ def examine_ranks(dataset: IterableDataset, plan: BatchPlan) -> tuple[Splitter, 
         but perhaps only in a different order; and whether the stream gave the same first items when
         it was read a second time.
     """
-    ranks, can_shard = plan.world_size, hasattr(dataset, "shard")
+    ranks = plan.world_size
+    can_shard = hasattr(dataset, "shard")
     splitter: Splitter = "shard" if can_shard else "stride"
     if ranks == 1:
         return splitter, True, True
@@ -89,7 +90,8 @@ def choose_layout(dataset: IterableDataset, plan: BatchPlan, most: int) -> Layou
         ranks = plan.world_size if by_rank == "shard" else 1
         shards = getattr(dataset, "num_shards", most * ranks) // ranks
         # All ranks must cut the stream into the same parts, because each may take some of each.
-        by_worker, readers = "shard", max(min(most, *gathered(shards, plan)), 1)
+        by_worker = "shard"
+        readers = max(min(most, *gathered(shards, plan)), 1)
     elif most > 1:
         split = Layout("itself", "itself", most, from_dataloader)
         whole = Layout(from_dataloader=from_dataloader)

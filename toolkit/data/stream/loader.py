@@ -135,7 +135,8 @@ class StreamLoader(TrainLoader):
         Leftovers are never saved. Until the pass ends, each reader's saved position stays before
         its leftover items, so a resumed run reads them again.
         """
-        numbers, size = range(len(self._positions)), len(self.plan.rows)
+        numbers = range(len(self._positions))
+        size = len(self.plan.rows)
         leftovers: list[Any] = []
         while True:
             # The last items of the pass before are made a whole step with the first of this one.
@@ -151,7 +152,8 @@ class StreamLoader(TrainLoader):
             pool.standing_job = Job("step", self._epoch)
             endings: dict[int, Delivery] = {}
             while len(endings) < len(numbers):
-                number, self._turn = self._turn, (self._turn + 1) % len(numbers)
+                number = self._turn
+                self._turn = (self._turn + 1) % len(numbers)
                 if number not in endings:
                     delivery = pool.receive(number)
                     if delivery.chunks is None:
@@ -175,7 +177,9 @@ class StreamLoader(TrainLoader):
                     "processes. A stream must also start again each time that it is read to its "
                     "end."
                 )
-            self._epoch, self._turn, self._leftover_steps = self._epoch + 1, 0, 0
+            self._epoch = self._epoch + 1
+            self._turn = 0
+            self._leftover_steps = 0
 
     def _collated(self, items: list[Any]) -> list[Chunk]:
         plan = self.plan
@@ -234,6 +238,8 @@ class StreamLoader(TrainLoader):
         if state["world_size"] != self.plan.world_size:
             log_caveat("The stream is split anew for this process count, so it starts a new pass.")
             self._epoch = 1 + max(gathered(self._epoch, self.plan))
-            self._layout, self._turn, self._leftover_steps = None, 0, 0
+            self._layout = None
+            self._turn = 0
+            self._leftover_steps = 0
         elif self._layout and self._layout.readers != self._most_readers:
             logger.info("The stream keeps its %d readers per process.", self._layout.readers)

@@ -37,7 +37,8 @@ class Layout:
 
     def pattern(self, reader: int, plan: BatchPlan) -> list[bool]:
         """Which items this rank's reader number `reader` keeps. The pattern repeats."""
-        ranks, kept = plan.world_size, [True]
+        ranks = plan.world_size
+        kept = [True]
         if self.by_rank == "stride":
             # Each rank gets items in proportion to its part of the batch. Each reader starts with
             # another rank, so that those left over at the readers' ends do not all go to rank 0.
@@ -54,8 +55,11 @@ class WorkerInfo:
     """The result of `get_worker_info()` in a reader. It records whether `num_workers` is read."""
 
     def __init__(self, count: int, index: int, dataset: object) -> None:
-        self.id, self.seed, self.dataset = index, index, dataset
-        self._count, self.count_was_read = count, False
+        self.id = index
+        self.seed = index
+        self.dataset = dataset
+        self._count = count
+        self.count_was_read = False
 
     @property
     def num_workers(self) -> int:
@@ -86,7 +90,8 @@ class StreamReader:
 
     def _open(self, epoch: int, state: object = None) -> None:
         """Take a new copy of the stream, load `state` into it, and begin the pass `epoch`."""
-        plan, layout = self.plan, self.layout
+        plan = self.plan
+        layout = self.layout
         stream = self.stream = StreamCopy(self.source, plan)
         # Readers that divide one order of items among them, or let the stream divide it, must all
         # see the same order. So the seed differs only between readers that read different shards.
@@ -112,7 +117,9 @@ class StreamReader:
         self._begin(epoch, state)
 
     def _begin(self, epoch: int, state: object) -> None:
-        self.epoch, self.read, self._start_state = epoch, 0, state
+        self.epoch = epoch
+        self.read = 0
+        self._start_state = state
         self._iterator: Iterator[Any] | None = None
 
     def _note(self, item: object) -> None:

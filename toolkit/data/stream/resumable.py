@@ -127,9 +127,13 @@ class ResumableReader(StreamReader):
         if mark is None:
             return False
         self._open(position["epoch"], mark["state"])
-        self.read, self._kept, self._digest = mark["read"], mark["kept"], mark["digest"]
-        self._opening, self._origin = position["opening"], position["origin"]
-        self._start_state, self._marks = position["start_state"], [mark]
+        self.read = mark["read"]
+        self._kept = mark["kept"]
+        self._digest = mark["digest"]
+        self._opening = position["opening"]
+        self._origin = position["origin"]
+        self._start_state = position["start_state"]
+        self._marks = [mark]
         return self._arrives(position["read"], position["digest"])
 
     def replay(self, position: Position) -> tuple[bool, int]:
@@ -139,7 +143,9 @@ class ResumableReader(StreamReader):
             Whether the stream gave the same items as before, and the number of items read. If the
             items differed, the reader is left as near to the position as the stream allows.
         """
-        epoch, read, cost = position["epoch"], position["read"], 0
+        epoch = position["epoch"]
+        read = position["read"]
+        cost = 0
         # The items of a pass may be independent of earlier passes, depend on how many were started,
         # or depend on their having been read in full. Try these cases from the cheapest on, by
         # reading no item, one item, or all items of each earlier pass.

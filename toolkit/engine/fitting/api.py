@@ -232,7 +232,8 @@ def predict(
     if isinstance(data, list) and data and _holds_numbers(data[0]):
         data = given.encoding.inputs(data)  # Its rows are inputs, and not pairs with a target.
     with _scoring(given, data, batch_size, config, overrides) as (scorer, dataset):
-        task, plan = scorer.task, scorer.placement.runtime.plan
+        task = scorer.task
+        plan = scorer.placement.runtime.plan
         is_stream = index_of(dataset).size is None
         if is_stream:  # Processes would take its items in turns, so each runs all of them instead.
             plan = dataclasses.replace(plan, rank=0, world_size=1)

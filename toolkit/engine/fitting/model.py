@@ -42,7 +42,10 @@ class GivenModel:
             model = model.module
         if not isinstance(model, nn.Module):
             raise UserError(f"The model must be a torch.nn.Module, not {model!r:.60}.")
-        self.model, self.loss, self.step, self.evaluators = model, loss, step, evaluators
+        self.model = model
+        self.loss = loss
+        self.step = step
+        self.evaluators = evaluators
         self.task: Task | None = model if isinstance(model, Task) else None
         if lightning_base(model):
             self.task = LightningTask(model, stages)
@@ -84,7 +87,8 @@ class GivenModel:
         return cfg
 
     def build_task(self, cfg: CfgNode, info: Info, data: GivenData | None) -> Task:
-        task, evaluators = self.task, as_evaluators(self.evaluators)
+        task = self.task
+        evaluators = as_evaluators(self.evaluators)
         if task is not None:
             task.cfg, task.info, task.given_evaluators = cfg, {**info, **task.info}, evaluators
             if data and any(map(nn.parameter.is_lazy, self.model.parameters())):
@@ -121,7 +125,8 @@ class GivenModel:
     def borrow(self) -> contextlib.ExitStack:
         """Return a context that undoes all changes to the model but those to its weights."""
         join_job_from_environment()
-        model, undo = self.model, contextlib.ExitStack()
+        model = self.model
+        undo = contextlib.ExitStack()
         undo.enter_context(seeding.isolated_rng())
         devices = {tensor.device for tensor in [*model.parameters(), *model.buffers()]}
         if len(devices) == 1:

@@ -26,7 +26,8 @@ class FitResult(dict[str, dict[str, float]]):
 
     def __init__(self, results: Results, output_dir: Path, best_step: int | None) -> None:
         super().__init__(results)
-        self.output_dir, self.best_step = output_dir, best_step
+        self.output_dir = output_dir
+        self.best_step = best_step
         rows = [{"step": row["iteration"] + 1, **row} for row in read_rows(output_dir)]
         names = dict.fromkeys(itertools.chain(*rows))
         self.history = {name: [row.get(name, math.nan) for row in rows] for name in names}

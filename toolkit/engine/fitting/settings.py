@@ -111,15 +111,18 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> Settings:
         _plain_part(group | {"lr": float(group.get("initial_lr", group["lr"]))})
         for group in optimizer.param_groups
     ]
-    name, first = type(optimizer).__name__, groups[0]
+    name = type(optimizer).__name__
+    first = groups[0]
     is_torchs = type(optimizer) is getattr(torch.optim, name, None)
     accepted = parameters(OPTIMIZER_REGISTRY.get(name)) if is_torchs else {}
     arguments = {key: value for key, value in first.items() if key not in ("lr", "weight_decay")}
     others = arguments.keys() - accepted - _NEUTRAL
     if is_torchs and not any(map(first.get, others)) and all(group == first for group in groups):
-        name, arguments = name.lower(), {k: v for k, v in arguments.items() if k in accepted}
+        name = name.lower()
+        arguments = {k: v for k, v in arguments.items() if k in accepted}
     else:
-        name, arguments = f"given/{name}", {k: v for k, v in arguments.items() if k not in _NEUTRAL}
+        name = f"given/{name}"
+        arguments = {k: v for k, v in arguments.items() if k not in _NEUTRAL}
         for number, group in enumerate(groups[1:], 1):
             arguments[f"group_{number}"] = {k: v for k, v in group.items() if v != first.get(k)}
     return {
@@ -134,7 +137,8 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> Settings:
 
 def scheduler_settings(given: Settings) -> Settings:
     """Return the config value that describes a scheduler, which `GivenSchedule` steps."""
-    scheduler, arguments = given["scheduler"], _plain_part(given)
+    scheduler = given["scheduler"]
+    arguments = _plain_part(given)
     if isinstance(scheduler, LRScheduler):
         arguments["settings"] = describe(scheduler, with_code=False)
     return {

@@ -62,7 +62,8 @@ class GivenSolver:
     def __init__(
         self, given: GivenModel, optimizer: Any, scheduler: Any, lr: float | None, undo: ExitStack
     ) -> None:
-        self.lr, self.schedules = lr, list[GivenSchedule]()
+        self.lr = lr
+        self.schedules = list[GivenSchedule]()
         self.optimizer = None if _is_name(optimizer) else optimizer
         self.scheduler = None if _is_name(scheduler) else _read_scheduler(scheduler)
         self.settings: Arguments = {
@@ -210,12 +211,14 @@ class GivenSchedule(HookBase):
         self.settings = settings
         self.follows_scores = isinstance(self.scheduler, ReduceLROnPlateau)
         self.scores: list[float] = []
-        self._steps, self._period = 0, settings.get("frequency", 1)
+        self._steps = 0
+        self._period = settings.get("frequency", 1)
         self._groups = list(map(dict, optimizer.param_groups))
 
     def check(self, timeline: Timeline, validates: bool) -> None:
         """Refuse a scheduler that this run cannot step as its author meant."""
-        name, steps_per_epoch = type(self.scheduler).__name__, timeline.steps_per_epoch
+        name = type(self.scheduler).__name__
+        steps_per_epoch = timeline.steps_per_epoch
         if self.follows_scores:
             if not validates:
                 raise UserError(f"{name} needs validation data. Give `val`.")
@@ -251,7 +254,8 @@ class GivenSchedule(HookBase):
 
     def after_eval(self, results: Results) -> None:
         if self.follows_scores and self.trainer.steps_done:
-            metrics, name = next(iter(results.values())), self.settings.get("monitor") or "loss"
+            metrics = next(iter(results.values()))
+            name = self.settings.get("monitor") or "loss"
             if name not in metrics:
                 raise UserError(
                     f"The scheduler monitors {name!r}, which the validation does not report. "
@@ -268,7 +272,8 @@ class GivenSchedule(HookBase):
 
 def _may_count_epochs(scheduler: LRScheduler, timeline: Timeline) -> bool:
     """Return whether a script could have stepped this scheduler once an epoch, with other rates."""
-    settings, steps = vars(scheduler), timeline.max_iter
+    settings = vars(scheduler)
+    steps = timeline.max_iter
     epochs = math.ceil(steps / (timeline.steps_per_epoch or 1))
     if epochs == steps or isinstance(scheduler, OneCycleLR | CyclicLR):  # These are for batches.
         return False

@@ -43,8 +43,11 @@ class FitTrainer(DefaultTrainer):
         solver: GivenSolver,
         hooks: Sequence[HookBase],
     ) -> None:
-        self._given, self._data, self._splits = given, data, splits
-        self._solver, self._hooks = solver, hooks
+        self._given = given
+        self._data = data
+        self._splits = splits
+        self._solver = solver
+        self._hooks = hooks
         # The ranks compare their samplers here, as they may not communicate in the builders.
         self._datasets = {
             key: {name: each.for_evaluation() for name, each in split.items()}
@@ -67,7 +70,9 @@ class FitTrainer(DefaultTrainer):
         super()._build(start)
 
     def build_task(self, cfg: CfgNode, info: Info) -> Task:  # type: ignore[override]
-        given, data, solver = self._given, self._data, self._solver
+        given = self._given
+        data = self._data
+        solver = self._solver
         earlier = info.get(GIVEN, {})
         names = {role: name_of(getattr(given, role)) for role in ("model", "loss", "step")}
         if solver.optimizer is not None:

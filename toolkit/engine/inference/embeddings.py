@@ -34,9 +34,11 @@ def write_embeddings(task: Task, request: PredictionRequest) -> None:
         UserError: if the task does not turn an input into one vector, or no input can be read.
     """
     request.refuse_all_but()
-    column, found = "path", _embed_images(task, request)
+    column = "path"
+    found = _embed_images(task, request)
     if embed_inputs := getattr(task, "embed_inputs", None):
-        column, found = "input", embed_inputs(request)
+        column = "input"
+        found = embed_inputs(request)
     first = next(found, None)
     if not first:
         raise UserError("No input could be read, so nothing was written.")

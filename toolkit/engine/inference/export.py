@@ -89,7 +89,8 @@ def write_pt2(task: Task, path: Path, /) -> float:
         UserError: if the task has no example inputs.
         RunError: if the model cannot be traced, or the reloaded program disagrees with it.
     """
-    graph, file = _Graph(task), io.BytesIO()
+    graph = _Graph(task)
+    file = io.BytesIO()
     # Like safetensors, a saved program needs its weights in the contiguous layout.
     program = graph.to(memory_format=torch.contiguous_format).trace()
     with _exporting("torch.export"):
@@ -117,7 +118,8 @@ def write_onnx(task: Task, path: Path, /) -> float:
     if sum(tensor.nbytes for tensor in task.model.parameters()) >= 2**31:
         raise UserError("One ONNX file holds at most 2 GiB of weights. Use --format pt2.")
     graph = _Graph(task)
-    count, program = len(graph.example), graph.trace()
+    count = len(graph.example)
+    program = graph.trace()
     names = ["input"] if count == 1 else [f"input_{index}" for index in range(count)]
     with _exporting("ONNX"):
         converted: Any = torch.onnx.export(
@@ -167,7 +169,8 @@ class _Graph(nn.Module):
 
     def __init__(self, task: Any) -> None:
         super().__init__()
-        self.task, self.example = task, task.example_inputs()
+        self.task = task
+        self.example = task.example_inputs()
         if not self.example or not all(map(torch.is_tensor, self.example)):
             raise UserError(
                 f"The task {task.cfg.TASK.NAME} has no example_inputs() of tensors to trace its "
@@ -221,7 +224,8 @@ class _Graph(nn.Module):
             inputs = self.noise(size)
             outputs = tensors_in(self(*inputs)), tensors_in(reloaded(*inputs))
             for live, found in zip(*outputs, strict=True):
-                live, found = live.double(), found.double()
+                live = live.double()
+                found = found.double()
                 if live.shape != found.shape or not _agree(live, found):
                     raise RunError(
                         f"The exported model disagrees with the live one on a batch of {size}. "
@@ -236,7 +240,8 @@ class _Graph(nn.Module):
 def _agree(live: Tensor, found: Tensor) -> bool:
     if live.ndim > 1 and live.min() >= 0 and (live.sum(1) - 1).abs().max() < TOLERANCE:
         # Compare probabilities by their logs, since a saturated softmax hides errors in the logits.
-        live, found = live.clamp_min(1e-30).log(), found.clamp_min(1e-30).log()
+        live = live.clamp_min(1e-30).log()
+        found = found.clamp_min(1e-30).log()
     return bool((live - found).abs().max() <= TOLERANCE * live.abs().max().clamp_min(1))
 
 

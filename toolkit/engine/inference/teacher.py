@@ -59,7 +59,8 @@ class Teacher(nn.Module):
         self, model: nn.Module, specs: tuple[ImageSpec, ImageSpec] | None, columns: list[int]
     ) -> None:
         super().__init__()
-        self.model, self.specs = model, specs
+        self.model = model
+        self.specs = specs
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.long), persistent=False)
 
     def forward(self, inputs: Tensor) -> Tensor:

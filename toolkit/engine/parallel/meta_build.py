@@ -52,7 +52,8 @@ def build_on_meta(build: Callable[[], Task]) -> Task:
     warning. Until the task is placed, its parameters must be read through `replay.computed`, and
     must not be written to.
     """
-    random_state, recorder = seeding.get_rng_state(), _Recorder()
+    random_state = seeding.get_rng_state()
+    recorder = _Recorder()
     try:
         return _build_recorded(build, recorder)
     except Exception as error:
@@ -104,7 +105,9 @@ class _Call:
     """An operator with its arguments."""
 
     def __init__(self, operator: Any, args: Any, kwargs: Settings) -> None:
-        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.operator = operator
+        self.args = args
+        self.kwargs = kwargs
         self.name = operator.__name__.partition(".")[0]  # The overload's name follows the dot.
         self.tensors = tensors_in((args, kwargs))
 
@@ -156,7 +159,9 @@ class _Recorder(torch_compat.DispatchMode):
             return operator(*args, **kwargs)
 
     def _on_deferred(self, call: _Call) -> object:
-        operator, args, kwargs = call.operator, call.args, call.kwargs
+        operator = call.operator
+        args = call.args
+        kwargs = call.kwargs
         declared = torch_compat.operator_arguments(operator)
         given = {each.name: value for each, value in zip(declared, args, strict=False)} | kwargs
         writes = (each for each in declared if each.alias_info and each.alias_info.is_write)
@@ -193,7 +198,8 @@ class _Recorder(torch_compat.DispatchMode):
 
     def _record(self, call: _Call, written: list[Tensor], returned: object) -> object:
         """Add a step for a call that has run on the meta device, and pass on what it returned."""
-        name, read = call.name, call.tensors
+        name = call.name
+        read = call.tensors
         takes_only_shape = name.endswith("_like") or name.startswith("new_")
         if takes_only_shape or (name in _OVERWRITING and View(read[0]).fills_storage()):
             read = read[1:]
@@ -271,7 +277,8 @@ class _AsOnCpu(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function_name(func)
+        kwargs = kwargs or {}
+        name = function_name(func)
         first: Any = args[0] if args else None
         if record := record_of(first):
             if name in ("device", "is_meta", "is_cpu"):

@@ -63,7 +63,9 @@ def parameters_on_demand(module: nn.Module, group: Any, timeout: float) -> Itera
 class _Gatherer(torch_compat.DispatchMode):
     def __init__(self, parameters: list[Any], group: Any, timeout: datetime.timedelta) -> None:
         super().__init__()
-        self.parameters, self.group, self.timeout = parameters, group, timeout
+        self.parameters = parameters
+        self.group = group
+        self.timeout = timeout
         self.kept: collections.OrderedDict[int, torch.Tensor] = collections.OrderedDict()
         self.changed: dict[int, torch.Tensor] = {}
 

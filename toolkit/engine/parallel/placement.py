@@ -46,7 +46,8 @@ class Placement:
     sharded = False
 
     def __init__(self, task: Task, runtime: Runtime) -> None:
-        self.task, self.runtime = task, runtime
+        self.task = task
+        self.runtime = runtime
         self.kernels: Callable[[], Context] = contextlib.nullcontext
         self.layout_watch: Callable[[], Context] = contextlib.nullcontext
         self.products: Callable[[], Context] = contextlib.nullcontext
@@ -96,7 +97,8 @@ class Replicated(Placement):
         self._holders = [module for module in task.modules() if torch_compat.buffer_table(module)]
 
     def wrap(self, parameters: Sequence[Tensor]) -> nn.Module | None:
-        key, task = frozenset(parameters), self.task
+        key = frozenset(parameters)
+        task = self.task
         # DDP learns that a gradient will be sparse from the module that holds its parameter.
         sparse = [m for m in task.modules() if getattr(m, "sparse", False) is True]
         forms = {(p.is_cpu, p.dtype, p.is_contiguous()) for p in key}

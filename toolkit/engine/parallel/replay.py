@@ -47,7 +47,9 @@ class View:
     def __init__(self, tensor: torch.Tensor) -> None:
         record = record_of(tensor)
         assert record is not None
-        self.number, self.nbytes, self.dtype = record.number, record.nbytes, tensor.dtype
+        self.number = record.number
+        self.nbytes = record.nbytes
+        self.dtype = tensor.dtype
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def fills_storage(self) -> bool:
@@ -127,7 +129,8 @@ def _unobserved() -> Iterator[None]:
 
 def replay(last_steps: list[Step], keep: set[int]) -> _Memory:
     """Run `last_steps` and the steps that they need. Return the storages numbered in `keep`."""
-    needed, unvisited = set(last_steps), list(last_steps)
+    needed = set(last_steps)
+    unvisited = list(last_steps)
     while unvisited:
         parents = set(unvisited.pop().parents) - needed
         needed |= parents

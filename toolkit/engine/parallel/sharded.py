@@ -41,7 +41,8 @@ class Sharded(Replicated):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        task, device = self.task, self.runtime.device
+        task = self.task
+        device = self.runtime.device
         if scalar := next((name for name, p in task.named_parameters() if p.ndim == 0), None):
             raise UserError(
                 f"DISTRIBUTED.FSDP cannot shard the scalar {scalar}. Give it shape (1,)."

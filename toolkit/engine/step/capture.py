@@ -35,7 +35,8 @@ def start_capture(
     runners: list[PhaseRunner], optimizers: Mapping[str, Optimizer], after_backward: Calls
 ) -> "Capture | None":
     """Return a `Capture` if the run's settings allow one, and otherwise log the reason."""
-    first, runtime = runners[0], runners[0].runtime
+    first = runners[0]
+    runtime = runners[0].runtime
     model = runtime.cfg.MODEL
     groups = [group for each in optimizers.values() for group in each.param_groups]
     has_closure = any(runner.with_closure for runner in runners)
@@ -71,8 +72,10 @@ class Capture:
     """
 
     def __init__(self, runner: PhaseRunner, optimizers: list[Optimizer]) -> None:
-        self.task, self.device = runner.placement.task, runner.runtime.device
-        self.storage, self.optimizers = runner.storage, optimizers
+        self.task = runner.placement.task
+        self.device = runner.runtime.device
+        self.storage = runner.storage
+        self.optimizers = optimizers
         self.groups = [group for each in optimizers for group in each.param_groups]
         self.rates = list(torch.zeros(len(self.groups), dtype=torch.float32, device=self.device))
         self.patience: float = _PATIENCE
@@ -95,7 +98,8 @@ class Capture:
 
     def _give_up(self, reason: object) -> None:
         logger.info("The step stays eager: %s", reason)
-        self.patience, self.replay = -1, None
+        self.patience = -1
+        self.replay = None
 
     def _has_changed(self, chunks: list[Chunk], resting: object) -> bool:
         """Return whether this step is no repetition of the last, and if so start again."""
@@ -108,7 +112,9 @@ class Capture:
             else:
                 return False
             self.state: _State = _State([*self.task.modules(), *self.optimizers])
-        self.form, self.replay, self.is_proven = form, None, False
+        self.form = form
+        self.replay = None
+        self.is_proven = False
         self.patience -= 1
         if self.patience < 0:
             self._give_up(change)
@@ -116,7 +122,9 @@ class Capture:
 
     def _prepare(self, step: Step, chunks: list[Chunk]) -> None:
         """Capture the step, or else check its graph. Undo that, and take the step eagerly."""
-        mark, tensors, replayed = self.storage.mark(), self.state.tensors, None
+        mark = self.storage.mark()
+        tensors = self.state.tensors
+        replayed = None
         before = self.state.values()
         trained = [each for each in tensors if each.requires_grad]
         try:
@@ -154,7 +162,8 @@ class Capture:
 
         if self.state.has_generator:
             raise RuntimeError("the task has a random generator of its own")
-        self.inputs, numbers = map_tensors(torch.clone, chunks), _next_host_numbers()
+        self.inputs = map_tensors(torch.clone, chunks)
+        numbers = _next_host_numbers()
         # The callers undo both of these changes.
         del self.task.step  # A graph cannot follow the step's number, so any use must fail.
         for group in self.groups:

@@ -39,10 +39,12 @@ class Outcome(NamedTuple):
 
 def largest_gap(plain: Values, other: Values, ignored: set[str]) -> tuple[float, str]:
     """Return the largest relative difference between two values of one name, and that name."""
-    zero, least = torch.zeros(()), max(_SMALL_GRADIENT * _norm(plain), 1e-12)
+    zero = torch.zeros(())
+    least = max(_SMALL_GRADIENT * _norm(plain), 1e-12)
     gaps = [(0.0, "nothing")]
     for name in (plain | other).keys() - ignored:
-        expected, found = plain.get(name, zero), other.get(name, zero)
+        expected = plain.get(name, zero)
+        found = other.get(name, zero)
         gaps.append((float((found - expected).norm() / expected.norm().clamp(least)), name))
     return max(gaps)
 
@@ -58,7 +60,9 @@ def disagreement(plain: Callable[[int], Outcome], other: Outcome) -> str | None:
     jump. So a gap is judged by what errors of the size of rounding do to the plain step, whose
     argument is the pattern of those errors.
     """
-    exact, limits, ignored = plain(0), [_AGREEMENT, _AGREEMENT], set[str]()
+    exact = plain(0)
+    limits = [_AGREEMENT, _AGREEMENT]
+    ignored = set[str]()
     for pattern in 1, 2, 3, None:
         beyond = []
         for expected, found, limit in zip(exact, other, limits, strict=True):
@@ -69,7 +73,8 @@ def disagreement(plain: Callable[[int], Outcome], other: Outcome) -> str | None:
         if not (gap and pattern):
             break
         # Some small gradients are all rounding, as that of a bias before a norm is.
-        disturbed, small = plain(pattern), 10 * _SMALL_GRADIENT * _norm(exact.gradients)
+        disturbed = plain(pattern)
+        small = 10 * _SMALL_GRADIENT * _norm(exact.gradients)
         for name, own in exact.gradients.items():
             if own.norm() < min(small, 10 * (disturbed.gradients.get(name, 0) - own).norm()):
                 ignored.add(name)
@@ -151,7 +156,8 @@ class SideStep:
         return tensor.copy_(fill(*args, **kwargs))
 
     def _take(self, chunks: list[Chunk], first_row: int) -> Outcome:
-        task, outcome = self.placement.task, Outcome({}, {})
+        task = self.placement.task
+        outcome = Outcome({}, {})
         starts = list(itertools.accumulate((chunk.count for chunk in chunks), initial=first_row))
         # A model may work in place on its inputs.
         chunks = self.placement.laid_out(map_tensors(torch.clone, chunks))

@@ -23,7 +23,8 @@ class FiniteGuard:
     """Checks the values that were given to `EventStorage.watch`. All ranks must make each call."""
 
     def __init__(self, allowed_skips: int, storage: EventStorage) -> None:
-        self.allowed_skips, self.storage = allowed_skips, storage
+        self.allowed_skips = allowed_skips
+        self.storage = storage
         self.skipped = 0
 
     def check(self, may_skip: bool = False) -> str | None:
@@ -32,7 +33,8 @@ class FiniteGuard:
         With `may_skip`, use up one of `allowed_skips` instead, and return a description of it.
         """
         self.storage.fetch()
-        own, self.storage.not_finite = self.storage.not_finite[:1], []
+        own = self.storage.not_finite[:1]
+        self.storage.not_finite = []
         if not comm.any_rank(bool(own))[0]:
             return None
         found = comm.all_gather_items(own)

@@ -69,13 +69,17 @@ class Optimization:
         build: Callable[[OptimizerSpec], torch.optim.Optimizer] | None = None,
         storage: EventStorage | None = None,
     ) -> None:
-        task, cfg = placement.task, placement.runtime.cfg
-        self.placement, self.timeline, self.storage = placement, timeline, storage or EventStorage()
+        task = placement.task
+        cfg = placement.runtime.cfg
+        self.placement = placement
+        self.timeline = timeline
+        self.storage = storage or EventStorage()
         self.rates: dict[str, float] = {}
         self.batch: Any = None
         self.phase = ""
         self.stepped_phases: list[str] = []
-        self._specs, phases = task.optimizer_specs(), task.phases()
+        self._specs = task.optimizer_specs()
+        phases = task.phases()
         check_specs(cfg, self._specs)
         _check_phases(phases, self._specs)
         self._capture: Capture | None = None
@@ -108,7 +112,8 @@ class Optimization:
         watchdog.beat()
         # A module's own __setattr__ is slow.
         self.storage.iter = vars(self.placement.task)["step"] = step
-        self.batch, self.stepped_phases = chunks[0].batch, []
+        self.batch = chunks[0].batch
+        self.stepped_phases = []
         for schedule in self.schedules.values():
             schedule.apply(step)
         if step == 0:  # The copies were made before `MODEL.WEIGHTS` was loaded.
@@ -131,14 +136,18 @@ class Optimization:
             RunError: if a loss or gradient is known to be NaN or infinite, and no skips are left.
                 On a GPU or with several processes, this may be reported only by the next `check`.
         """
-        placement, plan, step = self.placement, self.placement.runtime.plan, self.storage.iter
+        placement = self.placement
+        plan = self.placement.runtime.plan
+        step = self.storage.iter
         if self.proof.is_due:
             self.proof.settle(self.runners, chunks)
             if self.runners and placement.runtime.cfg.MODEL.CAPTURE is True:
                 self._capture = start_capture(self.runners, self.optimizers, after_backward)
         chunks = placement.laid_out(chunks)
         # `lr` is the first optimizer's rate. The others and the named groups are logged by name.
-        self.rates, resting, stopped = {}, [], []
+        self.rates = {}
+        resting = []
+        stopped = []
         for name, schedule in self.schedules.items():
             self.rates.setdefault("lr", schedule.current())
             if len(self.schedules) > 1:
@@ -266,7 +275,8 @@ class Optimization:
         for runner in self.runners:
             if scaler := state["scalers"].get(runner.phase.name):
                 runner.scaler.load_state_dict(scaler)
-        self.guard.skipped, self.rates = state["skipped_steps"], state["rates"]
+        self.guard.skipped = state["skipped_steps"]
+        self.rates = state["rates"]
         self.proof.verdicts = dict(state["shortcuts"])
 
 

@@ -49,8 +49,10 @@ class PhaseRunner:
             return list(dict.fromkeys(p for group in groups for p in group["params"]))
 
         runtime = self.runtime = placement.runtime
-        self.phase, self.placement = phase, placement
-        self.guard, self.storage = guard, guard.storage
+        self.phase = phase
+        self.placement = placement
+        self.guard = guard
+        self.storage = guard.storage
         self.suffix = f"/{phase.name}" if len(phases) > 1 else ""
         self.clip = runtime.cfg.SOLVER.CLIP_GRAD_NORM
         self.optimizers = [optimizers[name] for name in phase.optimizers]
@@ -104,7 +106,9 @@ class PhaseRunner:
         Returns:
             False if the update was skipped because a loss or a gradient was not finite.
         """
-        task, storage, guard = self.placement.task, self.storage, self.guard
+        task = self.placement.task
+        storage = self.storage
+        guard = self.guard
         buffers = [each.clone() for each in task.buffers()] if guard.allowed_skips else []
         random_state = seeding.get_rng_state() if self.with_closure else {}
 
@@ -195,7 +199,8 @@ class PhaseRunner:
         can_spare = stopped and not self.placement.sharded and set(self.parameters) - set(stopped)
         frozen = self.frozen.union(stopped) if can_spare else self.frozen
         switched_off = [p.requires_grad_(False) for p in frozen if p.requires_grad]
-        parts, weight = [], 0.0
+        parts = []
+        weight = 0.0
         for part, terms, split in self.losses(chunks, enter_chunk):
             self._backward(part, split)
             parts.append(part)
@@ -223,13 +228,16 @@ class PhaseRunner:
             The chunk's weighted part of the loss, its terms with their total, and the `Split`,
                 which is None if the chunk is the whole batch.
         """
-        placement, plan, split = self.placement, self.runtime.plan, None
+        placement = self.placement
+        plan = self.runtime.plan
+        split = None
         forward: Any = None if is_trial else self.forward
         if len(chunks) > 1 or comm.get_world_size() > 1:
             split = Split(placement, self.phase, chunks, enter_chunk, self._defers and not is_trial)
         for index, (batch, count) in enumerate(chunks):
             enter_chunk(index)
-            self.storage.weight, gathers = count, comm.gathers_with_grad
+            self.storage.weight = count
+            gathers = comm.gathers_with_grad
             # FSDP syncs every chunk, since keeping whole gradients would use the memory it saves.
             waits = forward and index < len(chunks) - 1 and not placement.sharded
             try:

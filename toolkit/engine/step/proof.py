@@ -45,7 +45,8 @@ class Proof:
     """
 
     def __init__(self, placement: Placement, shortcuts: Sequence[Shortcut]) -> None:
-        self.placement, self.shortcuts = placement, shortcuts
+        self.placement = placement
+        self.shortcuts = shortcuts
         self.verdicts: dict[str, str | None] = {}
         self.is_due = True
         self._agreed = f"its losses {CHECKED}" if placement.sharded else CHECKED
@@ -60,9 +61,12 @@ class Proof:
         Raises:
             UserError: if the split, or a shortcut that the user asked for, changes the step.
         """
-        earlier, self.verdicts, self.is_due = self.verdicts, {}, False
+        earlier = self.verdicts
+        self.verdicts = {}
+        self.is_due = False
         runtime = self.placement.runtime
-        ranks, chunks_each = runtime.plan.world_size, runtime.plan.accumulation_steps
+        ranks = runtime.plan.world_size
+        chunks_each = runtime.plan.accumulation_steps
         self._switch_to([])
         if ranks * chunks_each > 1:
             split = f"{_SPLIT}{ranks} process(es) and {chunks_each} chunk(s) each"
@@ -172,7 +176,9 @@ class Proof:
         Returns:
             Those samples as one batch, this rank's chunks of it, and the position of their first.
         """
-        world, rank, own = comm.get_world_size(), comm.get_rank(), chunks[0]
+        world = comm.get_world_size()
+        rank = comm.get_rank()
+        own = chunks[0]
 
         def forward() -> None:
             with self.placement.runtime.autocast():

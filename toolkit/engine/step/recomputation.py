@@ -31,7 +31,8 @@ def _forward_recomputed(
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
     # The first pass may modify an argument, such as a language model's cache of keys and values, so
     # the second pass gets a copy that was made beforehand.
-    before, passes = _structural_copy((args, kwargs)), itertools.count()
+    before = _structural_copy((args, kwargs))
+    passes = itertools.count()
 
     def run(*tensors_and_others: Any) -> Any:
         if next(passes) == 0:

@@ -27,10 +27,12 @@ class ChannelsLast(Shortcut):
     later steps are watched for one.
     """
 
-    name, key = "channels-last", "MODEL.CHANNELS_LAST"
+    name = "channels-last"
+    key = "MODEL.CHANNELS_LAST"
 
     def __init__(self, placement: Placement) -> None:
-        self.placement, self.task = placement, placement.task
+        self.placement = placement
+        self.task = placement.task
         self.on_cpu = placement.runtime.device == CPU
         self.required = placement.runtime.cfg.MODEL.CHANNELS_LAST is True
         self.trial_had_no_writes = self.task.info.get(_WATCHED, False)
@@ -115,7 +117,8 @@ def _crashes(inputs: int, kernel: Sequence[int], stride: Sequence[int]) -> bool:
 class CpuKernels(Shortcut):
     """Computes losses with the toolkit's own kernels."""
 
-    name, key = "CPU kernels", "MODEL.CPU_KERNELS"
+    name = "CPU kernels"
+    key = "MODEL.CPU_KERNELS"
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -145,7 +148,8 @@ class CpuKernels(Shortcut):
 class Products(Shortcut):
     """Multiplies large matrices with oneDNN. It is tried last, as only its own trial applies it."""
 
-    name, key = "oneDNN's products", "MODEL.CPU_KERNELS"
+    name = "oneDNN's products"
+    key = "MODEL.CPU_KERNELS"
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -164,7 +168,8 @@ class Products(Shortcut):
 
 def shortcuts_for(placement: Placement) -> list[Shortcut]:
     """Return the shortcuts that the config allows and the task can take, in order of trial."""
-    task, model = placement.task, placement.runtime.cfg.MODEL
+    task = placement.task
+    model = placement.runtime.cfg.MODEL
     shortcuts: list[Shortcut] = []
     if task.offers_channels_last and model.CHANNELS_LAST is not False:
         shortcuts.append(ChannelsLast(placement))

@@ -53,10 +53,13 @@ class Split:
         enter_chunk: EnterChunk,
         defers: bool,
     ) -> None:
-        self.plan, self.defers = placement.runtime.plan, defers
+        self.plan = placement.runtime.plan
+        self.defers = defers
         self.denominator: float | None = None
         self.task, self.device = placement.task, self.plan.device
-        self.phase, self.chunks, self.enter_chunk = phase, chunks, enter_chunk
+        self.phase = phase
+        self.chunks = chunks
+        self.enter_chunk = enter_chunk
         # If the phase says what its loss is, that holds for any criterion in it.
         self.count = (lambda batch: SUM) if phase.reduction == "sum" else phase.count
         self.sizes = [chunk.count for chunk in chunks]
@@ -66,7 +69,8 @@ class Split:
 
     def scope(self, index: int) -> AbstractContextManager[None]:
         """Return the context for the forward pass of the chunk of this index."""
-        self._index, self._calls = index, 0
+        self._index = index
+        self._calls = 0
         if self._seeds:  # The chunk must draw the numbers that it drew in the preview.
             seeding.seed_all(self._seeds[index])
         return in_scope(None if self.count else self)

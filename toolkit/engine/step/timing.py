@@ -18,7 +18,9 @@ class StepTimer:
     """Times training steps, excluding the validation and saving between them."""
 
     def __init__(self, batch_size: int, num_workers: int, device: torch.device = CPU) -> None:
-        self.batch_size, self.num_workers, self.device = batch_size, num_workers, device
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.device = device
         self._steps = self._row_steps = 0
         self._paused = self._row_seconds = self._row_waiting = self._seconds = self._waiting = 0.0
 
@@ -28,7 +30,8 @@ class StepTimer:
 
     def add(self, started: float, loaded: float) -> None:
         """Record a step that ends now, given when it started and when its data was loaded."""
-        seconds, waiting = self.now() - started, loaded - started
+        seconds = self.now() - started
+        waiting = loaded - started
         self._steps += 1
         self._row_steps += 1
         self._row_seconds += seconds
@@ -63,7 +66,9 @@ class StepTimer:
 
     def pop_row(self, steps_left: int) -> Metrics:
         """Return the timings since the last call. `time/eta` includes validation and saving."""
-        steps, seconds, waiting = self._row_steps, self._row_seconds, self._row_waiting
+        steps = self._row_steps
+        seconds = self._row_seconds
+        waiting = self._row_waiting
         self._row_steps = self._row_seconds = self._row_waiting = 0
         if not steps or not seconds:
             return {}

@@ -74,7 +74,8 @@ class CurvesWriter(Writer):
     """Draws the rows of `metrics.json` when the run ends or stops, and at some checkpoints."""
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
-        self._trainer, self._due = trainer, time.monotonic() + _DRAWING_PERIOD_S
+        self._trainer = trainer
+        self._due = time.monotonic() + _DRAWING_PERIOD_S
 
     def flush(self) -> None:
         started = time.monotonic()

@@ -20,7 +20,8 @@ class Reporter:
     """
 
     def __init__(self, loop: TrainingLoop, writers: list[Writer]) -> None:
-        self.loop, self.writers = loop, list(writers)
+        self.loop = loop
+        self.writers = list(writers)
         self._period = loop.timeline.period(loop.cfg.LOG_PERIOD, "LOG_PERIOD")
 
     def call(self, method: str, *args: object) -> None:
@@ -46,7 +47,8 @@ class Reporter:
         self.call("write_epoch", 0, flat_metrics(results))
 
     def report_step(self, evaluated: bool) -> None:
-        loop, storage = self.loop, self.loop.storage
+        loop = self.loop
+        storage = self.loop.storage
         ends_epoch = loop.ends_epoch
         if loop.begins_epoch and loop.cfg.TENSORBOARD.IMAGES and loop.chunks:
             images = loop.task.input_images(loop.chunks[0].batch)
@@ -78,7 +80,8 @@ class Reporter:
 
     def _write_media(self) -> None:
         storage = self.loop.storage
-        media, storage.media = storage.media, []
+        media = storage.media
+        storage.media = []
         for kind, name, value, step in media:
             self.call(f"write_{kind}", name, value, step)
 

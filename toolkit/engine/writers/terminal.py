@@ -39,7 +39,8 @@ class _NotebookBar:
     """One output of the cell, which is replaced as the run goes on. It needs no widgets."""
 
     def __init__(self, total: int) -> None:
-        self._total, self._shown = total, 0.0
+        self._total = total
+        self._shown = 0.0
         self._content = {"text/plain": ""}
         self._output = sys.modules["IPython.display"].display(
             self._content, raw=True, display_id=True
@@ -65,7 +66,8 @@ class TerminalWriter(Writer):
         self._live = live
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
-        self._steps, self._noun = trainer.max_iter, trainer.task.sample_noun
+        self._steps = trainer.max_iter
+        self._noun = trainer.task.sample_noun
         self._epochs = math.ceil(self._steps / (trainer.timeline.steps_per_epoch or math.inf))
         ipython = sys.modules.get("IPython")
         is_notebook = ipython and hasattr(ipython.get_ipython(), "kernel")

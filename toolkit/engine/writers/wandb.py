@@ -25,7 +25,8 @@ class WandbWriter(Writer):
         self._wandb = require("wandb", extra="wandb")
 
     def open(self, trainer: TrainingLoop, first_step: int) -> None:
-        folder, settings = trainer.output_dir, trainer.cfg.WANDB
+        folder = trainer.output_dir
+        settings = trainer.cfg.WANDB
         id_file = folder / "wandb/run_id"
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(8))

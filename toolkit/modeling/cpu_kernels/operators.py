@@ -58,7 +58,8 @@ class Convolution(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
         rounded = weight.to(x.dtype).float()
         # As under torch's autocast, the weight may change in place before the backward pass.
-        ctx.graph, ctx.weight = graph, weight
+        ctx.graph = graph
+        ctx.weight = weight
         ctx.save_for_backward(x, rounded)
         return _convolve(x, rounded, None if bias is None else bias.to(x.dtype).float())
 
@@ -109,7 +110,8 @@ def _winograd_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> Grad
     if not needs_weight:
         dx = _convolve(dy, _reversed(weight), None) if needs_x else None
         return dx, None, _bias_gradient(ctx, dy), None
-    dx, filters = torch.empty_like(x) if needs_x else None, _filters(_reversed(weight))
+    dx = torch.empty_like(x) if needs_x else None
+    filters = _filters(_reversed(weight))
     by_thread = weight.new_zeros(torch.get_num_threads(), *filters.shape)
     call("convolve_backward", _is_bfloat16(x), *_sizes(x, weight), x, dy, filters, dx, by_thread)
     dweight = torch.empty_like(weight).copy_(_reversed(_summed_filters(by_thread)))
@@ -138,13 +140,15 @@ class AmxConvolution(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, graph: Graph) -> Tensor:
         rounded = weight.to(x.dtype, memory_format=torch.channels_last)
         # As under torch's autocast, the weight may change in place before the backward pass.
-        ctx.graph, ctx.weight = graph, weight
+        ctx.graph = graph
+        ctx.weight = weight
         ctx.save_for_backward(x, rounded)
         return functional.conv2d(x, rounded, bias, padding=1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (x, rounded), weight = ctx.saved_tensors, ctx.weight
+        x, rounded = ctx.saved_tensors
+        weight = ctx.weight
         needs_x, needs_weight, _, _ = ctx.needs_input_grad
         if ctx.graph.needs_torch(x):
             return _convolution_gradients_from_torch(ctx, x, weight.to(x.dtype), dy)
@@ -163,7 +167,8 @@ def _amx_filter_gradient(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
 
 
 def _convolution_gradients_from_torch(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor) -> Gradients:
-    ones, wanted = [1, 1], [*ctx.needs_input_grad[:2], False]
+    ones = [1, 1]
+    wanted = [*ctx.needs_input_grad[:2], False]
     dx, dweight, _ = aten.convolution_backward(
         dy, x, weight, None, ones, ones, ones, False, [0, 0], 1, wanted
     )
@@ -193,7 +198,8 @@ class MaxPool(Function):
         if ctx.graph.needs_torch(x):
             _, indices = functional.max_pool2d(x.detach(), 2, return_indices=True)
             return aten.max_pool2d_with_indices_backward(dy, x, 2, 2, 0, 1, False, indices), None
-        (count, channels, height, width), dx = x.shape, torch.empty_like(x)
+        count, channels, height, width = x.shape
+        dx = torch.empty_like(x)
         shape = count, height, width, channels
         call("max_pool_backward", _is_bfloat16(x), *shape, _dense(dy), places, dx)
         return dx, None
@@ -217,7 +223,9 @@ class BatchNorm(Function):
     ) -> Tensor:
         y = torch.empty_like(x)
         call("batch_norm_forward", *_norm_layout(x), eps, x, weight, bias, y, statistics)
-        ctx.graph, ctx.statistics, ctx.eps = graph, statistics, eps
+        ctx.graph = graph
+        ctx.statistics = statistics
+        ctx.eps = eps
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, bias)
         return y
@@ -250,7 +258,8 @@ class ReluAfterNorm(Function):
         ctx: Any, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, inplace: bool
     ) -> Tensor:
         result = _relu(ctx, y, inplace)
-        ctx.graph, ctx.statistics = norm.graph, norm.statistics
+        ctx.graph = norm.graph
+        ctx.statistics = norm.statistics
         ctx.save_for_backward(result, x, weight, bias)
         return result
 
@@ -290,7 +299,8 @@ class Bfloat16Gelu(Function):
     def forward(ctx: Any, x: Tensor, approximate: str, graph: Graph) -> Tensor:
         y = torch.empty_like(x)
         call("look_up", x.numel(), _gelu_tables(approximate)[0], x, y)
-        ctx.graph, ctx.approximate = graph, approximate
+        ctx.graph = graph
+        ctx.approximate = approximate
         ctx.save_for_backward(x)
         return y
 

@@ -24,7 +24,8 @@ _MIN_ROWS_TO_COPY = 128
 @functools.cache
 def suits_processor() -> bool:
     """Whether oneDNN multiplies faster here than torch's default library does."""
-    backends, description = torch.backends, Path("/proc/cpuinfo")
+    backends = torch.backends
+    description = Path("/proc/cpuinfo")
     return (
         backends.cpu.get_cpu_capability() == "AVX512"
         and backends.mkl.is_available()
@@ -85,7 +86,8 @@ class Product(torch.autograd.Function):
         ctx.is_transposed = b.T.is_contiguous()
         if bias is None and a.T.is_contiguous() and len(b) >= _MIN_ROWS_TO_COPY:
             # This is a weight's gradient. The other operator would transpose `a` on one thread.
-            of_outputs, inputs = a.T.to_mkldnn(), b.contiguous().to_mkldnn()
+            of_outputs = a.T.to_mkldnn()
+            inputs = b.contiguous().to_mkldnn()
             return torch.mkldnn_linear_backward_weights(of_outputs, inputs, b, False)[0]
         # oneDNN is a thousand times slower on a matrix with gaps between its rows.
         weight = b.T if ctx.is_transposed else b.contiguous().T
@@ -93,7 +95,8 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), (needs_bias, needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
+        a, b = ctx.saved_tensors
+        needs_bias, needs_a, needs_b = ctx.needs_input_grad
         db = None
         if needs_b:  # In the layout of `b`, the gradient need not be copied into `.grad`.
             db = (dy.T @ a).T if ctx.is_transposed else a.T @ dy

@@ -118,7 +118,8 @@ def conv2d(
     is_learned = weight.requires_grad or (x.requires_grad and isinstance(weight, nn.Parameter))
     if not (is_learned and weight.ndim == 4 and _is_channels_last(x)):
         return None
-    inputs, outputs = x.shape[1], len(weight)
+    inputs = x.shape[1]
+    outputs = len(weight)
     suitable = (
         _is_float32(weight, outputs, inputs, 3, 3)
         and _is_vector_or_none(bias, outputs)
@@ -132,7 +133,8 @@ def conv2d(
 
 def _convolution_for(x: Tensor, outputs: int) -> Any:
     count, inputs, height, width = x.shape
-    pixels, widest = count * height * width, max(inputs, outputs)
+    pixels = count * height * width
+    widest = max(inputs, outputs)
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     in_float32 = x.dtype is torch.float32 and not autocast
     if inputs in (1, 3):

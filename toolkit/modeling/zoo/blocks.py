@@ -177,7 +177,8 @@ class Stages:
             bottleneck = stem == "imagenet" and blocks is None and depth >= 50
         depths = BOTTLENECK_DEPTHS if bottleneck else BASIC_DEPTHS
         self.sizes = stage_sizes(depth, stem, blocks, 3 if bottleneck else 2, other_layers, depths)
-        self.stem, self.bottleneck = stem, bottleneck
+        self.stem = stem
+        self.bottleneck = bottleneck
         self.width = width or (64 if stem == "imagenet" else 16)
         self.widths = self.doubling(self.width)
 
@@ -201,12 +202,14 @@ class Stages:
             first: the layers after the small stem's convolution.
             last: maps the last block's number of channels to the layers that follow it.
         """
-        inputs, widths = self.width, iter(self.widths)
+        inputs = self.width
+        widths = iter(self.widths)
         body = [build_stem(self.stem, in_channels, inputs, *first)]
         for stage, size in enumerate(self.sizes):
             body.append(nn.Sequential())
             for index in range(size):
-                inner, stride = next(widths), 2 if stage and not index else 1
+                inner = next(widths)
+                stride = 2 if stage and not index else 1
                 outputs = 4 * inner if self.bottleneck else inner
                 body[-1].append(
                     block(Slot(stage, index, stride, inputs, inner, outputs, self.bottleneck))

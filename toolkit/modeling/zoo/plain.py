@@ -53,7 +53,9 @@ def convnet(
         pool_after = (1, 2, len(widths))
     elif not all(1 <= number <= len(widths) for number in pool_after):
         raise ValueError(f"pool_after must hold numbers from 1 to {len(widths)}, not {pool_after}")
-    body, inputs, (height, width) = [], in_channels, image_size
+    body = []
+    inputs = in_channels
+    height, width = image_size
     for number, outputs in enumerate(widths, start=1):
         layers: Layers = [conv(inputs, outputs, 3)]
         if number in pool_after and min(height, width) > 1:
@@ -63,9 +65,11 @@ def convnet(
         body.append(nn.Sequential(*layers, *norm_relu(outputs)))
         inputs = outputs
     if neck == "flatten":
-        layers, features = [nn.Flatten()], inputs * height * width
+        layers = [nn.Flatten()]
+        features = inputs * height * width
     else:
-        layers, features = [nn.AdaptiveAvgPool2d(1), nn.Flatten()], inputs
+        layers = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        features = inputs
     return Classifier(body, features, num_classes, layers + optional_dropout(dropout))
 
 
@@ -114,7 +118,8 @@ def vgg(
 
     if len(blocks) != len(widths):
         raise ValueError(f"there are {len(blocks)} stages, but {len(widths)} widths")
-    body, inputs = [], in_channels
+    body = []
+    inputs = in_channels
     for count, width in zip(blocks, widths, strict=True):
         stage: Layers = []
         for _ in range(count):
@@ -158,7 +163,8 @@ def airbench(
     """
     whitening = PatchWhitening(in_channels, size=min(2, *image_size))
     body = [nn.Sequential(whitening, nn.GELU())]
-    inputs, side = whitening.out_channels, min(image_size) - 1
+    inputs = whitening.out_channels
+    side = min(image_size) - 1
     for width in widths:
         group = nn.Sequential()
         for pools in side > 1, False:

@@ -316,7 +316,8 @@ def wrn(
 
 def _preact_block(slot: Slot, chain: Layers, share: bool, relu: bool = True) -> Residual:
     """Put BatchNorm and ReLU before `chain`. With `share`, they also precede the shortcut."""
-    inputs, outputs = slot.inputs, slot.outputs
+    inputs = slot.inputs
+    outputs = slot.outputs
     shortcut: Layers = [conv(inputs, outputs, 1, slot.stride)] if inputs != outputs else []
     start = norm_relu(inputs) if share or relu else [nn.BatchNorm2d(inputs)]
     return Residual(chain, shortcut, start) if share else Residual(start + chain, shortcut)

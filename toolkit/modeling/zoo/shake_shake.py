@@ -23,8 +23,10 @@ class Shake(nn.Module):
         self, first: nn.Module, second: nn.Module, forward: bool, backward: bool, per_image: bool
     ) -> None:
         super().__init__()
-        self.first, self.second = first, second
-        self.shakes, self.per_image = (forward, backward), per_image
+        self.first = first
+        self.second = second
+        self.shakes = (forward, backward)
+        self.per_image = per_image
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = self.first(x), self.second(x)

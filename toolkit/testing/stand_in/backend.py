@@ -43,7 +43,8 @@ _IN_FLOAT32 = (
 )
 
 # A library's kernels are removed when it is garbage-collected, so the libraries are global.
-_aten, _others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_aten = torch.library.Library("aten", "IMPL")
+_others = torch.library.Library("_", "IMPL")
 
 
 class _Module(torch_compat.BackendModule):
@@ -132,7 +133,9 @@ def _gru_cell(
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if input_bias is not None and hidden_bias is not None:
-        from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
-    (reset, keep, new), (old_reset, old_keep, old) = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+        from_input = from_input + input_bias
+        from_hidden = from_hidden + hidden_bias
+    reset, keep, new = from_input.chunk(3, 1)
+    old_reset, old_keep, old = from_hidden.chunk(3, 1)
     candidate = (new + (reset + old_reset).sigmoid() * old).tanh()
     return candidate.lerp(hidden, (keep + old_keep).sigmoid()), from_input

@@ -28,7 +28,8 @@ def as_device(source: Tensor) -> Tensor:
 
 def point_at(tensor: Tensor, source: Tensor) -> Tensor:
     """Give `tensor`, which is on the device, the memory and shape of the CPU tensor `source`."""
-    held, storage = source.untyped_storage(), tensor.untyped_storage()
+    held = source.untyped_storage()
+    storage = tensor.untyped_storage()
     if getattr(storage, "host_storage", None) is not held or storage.nbytes() != held.nbytes():
         storage = torch_compat.alias_storage(held, torch.device(DEVICE_TYPE, 0))
         storage.host_storage = held  # this keeps the memory alive

@@ -55,7 +55,10 @@ def coco_json(
     folder = images or Path(annotations).parent
     if not os.path.isdir(folder):
         raise UserError(f"There is no folder {folder}. Correct coco_json's `images`.")
-    names, by_id, used, keypoint_names = {}, {}, set(), ()
+    names = {}
+    by_id = {}
+    used = set()
+    keypoint_names = ()
     try:
         for entry in content["categories"]:
             number, keypoints = _whole(entry["id"]), entry.get("keypoints")
@@ -86,7 +89,8 @@ def coco_json(
             _add_object(by_id[entry["image_id"]], entry, label, _CORNER_AND_SIZE)
     except _FAULTS as error:
         raise _bad_entry(annotations, entry, error) from None
-    classes, ids = [names[number] for number in kept], {names[number]: number for number in kept}
+    classes = [names[number] for number in kept]
+    ids = {names[number]: number for number in kept}
     return BoxFiles(
         list(by_id.values()), classes, annotations, ids, False, exif, cfg, keypoint_names
     )
@@ -117,7 +121,9 @@ def dataset_dicts(
     Raises:
         UserError: if a dict is invalid, or an image fails the checks of `BoxFiles`.
     """
-    images, source, largest = [], "the list of dataset dicts", 0
+    images = []
+    source = "the list of dataset dicts"
+    largest = 0
     try:
         for number, record in enumerate(dicts):
             entry = record
@@ -148,7 +154,8 @@ def _add_object(image: Labelled, entry: Entry, label: int, mode: int) -> None:
         raise ValueError("its bbox is not an upright box of four numbers in pixels")
     if mode == _CORNER_AND_SIZE:
         box[2:] = box[0] + box[2], box[1] + box[3]
-    place, mask = len(image.objects), entry.get("segmentation")
+    place = len(image.objects)
+    mask = entry.get("segmentation")
     crowd, area = finite_numbers(entry.get(key) or 0 for key in ("iscrowd", "area"))
     image.objects.append((*box, label, crowd, 0, area))
     if isinstance(mask, dict):

@@ -109,7 +109,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         cfg: CfgNode | None = None,
         keypoint_names: Sequence[str] = (),
     ) -> None:
-        self.classes, self.category_ids = list(classes), dict(category_ids or {})
+        self.classes = list(classes)
+        self.category_ids = dict(category_ids or {})
         _check_names(self.classes, source)
         self.keypoint_names = _keypoint_names(images, keypoint_names, source)
         self.keypoint_flip: list[int] = []
@@ -130,7 +131,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         readable = filter(None, screen_images(read, len(images), str(source), skip))
         images, upright, turns = zip(*readable, strict=True)
         sizes = list(map(turned_size, upright, turns))
-        self._relative, self.has_masks = relative, any(image.masks for image in images)
+        self._relative = relative
+        self.has_masks = any(image.masks for image in images)
         unmasked = (image.path for image in images if len(image.masks) < len(image.objects))
         self.unmasked = next(unmasked, "")
         self.paths = PackedStrings(image.path for image in images)
@@ -143,7 +145,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         rows = (row for image in images for row in image.objects)
         self._objects = torch.from_numpy(np.fromiter(rows, np.dtype((np.float64, 8))))
         heights, widths = torch.tensor(upright).T
-        self.aspect_ratios, self.shorter_sides = widths / heights, heights.minimum(widths)
+        self.aspect_ratios = widths / heights
+        self.shorter_sides = heights.minimum(widths)
         owners = torch.repeat_interleave(counts)
         far_edges = torch.tensor(sizes).flip(1)[owners]
         if relative:
@@ -164,7 +167,8 @@ class BoxFiles(Dataset[tuple[ImageFile, Objects]]):
         index = range(len(self))[index]
         rows = self._objects[self._starts[index] : self._starts[index + 1]]
         image_id, size, turn, outlines, keypoints = json.loads(self._records[index])
-        places, scale = list(map(str, range(len(rows)))), size if self._relative else (1, 1)
+        places = list(map(str, range(len(rows))))
+        scale = size if self._relative else (1, 1)
         labels, crowd, difficult, stated_areas = rows[:, 4:].T
         target = {
             "labels": labels.long(),
@@ -251,7 +255,8 @@ def _keypoint_names(images: Sequence[Labelled], names: Sequence[str], source: ob
 
 def _turn(image: Labelled, file: ImageFile, exif: Exif, source: object) -> int:
     """The EXIF orientation to apply to an image's objects, or 1 to leave them as they are."""
-    turn, stored = file.orientation, turned_size(file.size, file.orientation)
+    turn = file.orientation
+    stored = turned_size(file.size, file.orientation)
     possible = {file.size, stored}
     stated = [image.size, *(m["size"] for m in image.masks.values() if isinstance(m, dict))]
     for height, width in filter(None, stated):

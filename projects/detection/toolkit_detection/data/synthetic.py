@@ -32,7 +32,8 @@ class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
     def __init__(self, count: int = 64, size: int = 64, seed: int = 0) -> None:
         if count < 1 or size < 16:
             raise ValueError("count must be at least 1, and size at least 16")
-        self.seed, self.size = seed, size
+        self.seed = seed
+        self.size = size
         self.aspect_ratios = [(1, 1.5, 1 / 1.5)[index % 3] for index in range(count)]
         self.shorter_sides = [size] * count
 
@@ -40,10 +41,12 @@ class Shapes(Dataset[tuple[Image.Image, dict[str, Any]]]):
         return len(self.aspect_ratios)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, dict[str, Any]]:
-        rng, ratio = np.random.default_rng([self.seed, index]), self.aspect_ratios[index]
+        rng = np.random.default_rng([self.seed, index])
+        ratio = self.aspect_ratios[index]
         width, height = round(self.size * max(ratio, 1)), round(self.size / min(ratio, 1))
         image = Image.fromarray(rng.integers(0, 80, (height, width, 3), np.uint8))
-        draw, boxes = ImageDraw.Draw(image), []
+        draw = ImageDraw.Draw(image)
+        boxes = []
         labels = rng.integers(2, size=0 if index % 8 == 7 else rng.integers(1, 4))
         for label in labels:
             across, down = rng.integers(self.size // 4, self.size // 2, 2).tolist()

@@ -52,7 +52,8 @@ def voc_folder(
         UserError: if a folder, the split's list or an XML file is missing or invalid, or an image
             fails the checks of `BoxFiles`.
     """
-    xml_folder, image_folder = find_folder(root, "Annotations"), find_folder(root, "JPEGImages")
+    xml_folder = find_folder(root, "Annotations")
+    image_folder = find_folder(root, "JPEGImages")
     is_standard = xml_folder.is_dir()
     if not is_standard:
         xml_folder = image_folder = find_folder(root, split)
@@ -67,9 +68,11 @@ def voc_folder(
     paths = find_images(image_folder)
     paired = pair_by_stem(paths, image_folder, xml_files.values(), xml_folder)
     pictures = {xml: path for path, xml in paired.items()}
-    names, alone = list(xml_files), [path for path in paths if path not in paired]
+    names = list(xml_files)
+    alone = [path for path in paths if path not in paired]
     if is_standard and split:
-        names, alone = _listed(root, split, xml_files), []
+        names = _listed(root, split, xml_files)
+        alone = []
     if alone and not unlabelled:
         raise UserError(
             f"{len(alone)} images have no XML file, such as {alone[0]}. Give voc_folder "

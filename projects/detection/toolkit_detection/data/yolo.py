@@ -71,7 +71,8 @@ def yolo_folder(
     written = dict(enumerate(classes)) or settings.get("names") or _read_names(places)
     names = {number: class_name(name) for number, name in written.items()}
     kpt_shape = settings.get("kpt_shape") if kpt_shape is None else kpt_shape
-    paths, texts = find_images(image_folder), find_files(label_folder, [".txt"])
+    paths = find_images(image_folder)
+    texts = find_files(label_folder, [".txt"])
     paired = pair_by_stem(paths, image_folder, texts, label_folder)
     if not paired:
         raise UserError(

@@ -38,7 +38,8 @@ class Batching(nn.Module):
         self, cfg: CfgNode, expected: Settings, multiple: int = 1, channels: int = 3
     ) -> None:
         super().__init__()
-        self.multiple, self.channels = multiple, channels
+        self.multiple = multiple
+        self.channels = channels
         for name, asked in ("mean", cfg.INPUT.MEAN), ("std", cfg.INPUT.STD):
             values = torch.tensor(asked or expected.get(name) or _IMAGENET[name]).float()
             if not asked and len(values) != channels:

@@ -62,7 +62,9 @@ class _Detector:
         raise NotImplementedError
 
     def build(self) -> nn.Module:
-        cfg, backbone, options = self.cfg, self.backbone or _BACKBONE, self.options or {}
+        cfg = self.cfg
+        backbone = self.backbone or _BACKBONE
+        options = self.options or {}
         pyramid = Pyramid(
             cfg, backbone, self.strides, self.channels, self.freeze_norm, self.in_channels
         )
@@ -356,7 +358,8 @@ def prepare(model: Any, cfg: CfgNode) -> Any:
         if _REGION_CLASSES.search(name):
             model.class_layers.append(ClassLayer(name, background="first"))
         elif _DENSE_CLASSES.search(name):
-            head, is_ssd = model.head.classification_head, isinstance(model, ssd.SSD)
+            head = model.head.classification_head
+            is_ssd = isinstance(model, ssd.SSD)
             anchors = len(weight) // (head.num_columns if is_ssd else head.num_classes)
             model.class_layers.append(ClassLayer(name, anchors, "first" if is_ssd else None))
     return model

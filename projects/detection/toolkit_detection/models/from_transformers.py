@@ -108,7 +108,8 @@ class TransformersDetector(nn.Module):
         self._shape_term = "mask" if self.segments else "bbox_regression"
         self.takes_mask = original.model_type in _TAKING_A_MASK and not self.fixed_size
         self.batching = Batching(cfg, described, 1 if self.takes_mask else _COARSEST_STRIDE)
-        self.score_thresh, self.limit = cfg.DETECTION.SCORE_THRESHOLD, cfg.DETECTION.MAX_DETECTIONS
+        self.score_thresh = cfg.DETECTION.SCORE_THRESHOLD
+        self.limit = cfg.DETECTION.MAX_DETECTIONS
         if pretrained:
             self.published = facts
         if pretrained and pretrained_weights_wanted():
@@ -132,8 +133,10 @@ class TransformersDetector(nn.Module):
             a segmenter's `masks`.
         """
         batch, _ = self.batching(images, targets)
-        pixels, sizes = batch.tensors, batch.image_sizes
-        shape, inputs = self.fixed_size or pixels.shape[2:], {}
+        pixels = batch.tensors
+        sizes = batch.image_sizes
+        shape = self.fixed_size or pixels.shape[2:]
+        inputs = {}
         if self.takes_mask:
             masks = [
                 F.pad(torch.ones_like(image[0]), (0, shape[1] - w, 0, shape[0] - h))
@@ -147,7 +150,8 @@ class TransformersDetector(nn.Module):
             outputs = self.detector(pixels, **inputs)
             return [self._detections(outputs, row, size) for row, size in enumerate(sizes)]
 
-        labels, terms = [target["labels"] for target in targets], []
+        labels = [target["labels"] for target in targets]
+        terms = []
         if self.segments:
             masks = [
                 F.interpolate(target["masks"][:, None].float(), shape, mode="bilinear")[:, 0]
@@ -167,7 +171,8 @@ class TransformersDetector(nn.Module):
             outputs = self.detector(pixels, **inputs, labels=truths)
             terms.append(outputs.loss_dict)
         # The model's total loss is split into terms that each have one denominator in `count`.
-        total, per_box = outputs.loss.sum(), (sum(map(len, labels)) or 1) / count_boxes(targets)
+        total = outputs.loss.sum()
+        per_box = (sum(map(len, labels)) or 1) / count_boxes(targets)
         if not self.has_background:
             return {"total": total * per_box}
         prefixes = "loss_ce", "loss_cross_entropy"
@@ -204,10 +209,12 @@ class TransformersDetector(nn.Module):
             scores = scores * (scores == scores.amax(1, keepdim=True))
         num_classes = scores.shape[1]
         scores, places = scores.flatten().topk(min(self.limit, scores.numel()))
-        queries, found = places // num_classes, {"labels": places % num_classes}
+        queries = places // num_classes
+        found = {"labels": places % num_classes}
         if self.segments:
             masks = outputs.masks_queries_logits[row][queries, None]
-            found["masks"], is_inside = masks.sigmoid(), masks > 0
+            found["masks"] = masks.sigmoid()
+            is_inside = masks > 0
             axes = 1, 2, 3
             scores = scores * (found["masks"] * is_inside).sum(axes) / (is_inside.sum(axes) + 1e-6)
             # A few masks at a time are stretched to the image's size, to keep memory modest.

@@ -42,16 +42,19 @@ def for_classes(
     """
     if old == new:
         return weights
-    adapted, fresh = {}, model.state_dict()
+    adapted = {}
+    fresh = model.state_dict()
     for name, groups, background in getattr(model, "class_layers", ()):
         if name not in weights:
             continue
-        given, result = weights[name], fresh[name].clone()
+        given = weights[name]
+        result = fresh[name].clone()
         if old is None:
             if given.shape != result.shape:
                 adapted[name] = result
             continue
-        sources, places = _slots(old, background), _slots(new, background)
+        sources = _slots(old, background)
+        places = _slots(new, background)
         # A layer that fails this test is from another architecture. It is left unchanged, so that
         # the checkpoint loader reports the mismatch.
         if given.shape[1:] == result.shape[1:] and len(given) * len(places) == len(result) * len(

@@ -54,11 +54,13 @@ def _pool(
 
     # Each cell has two samples along each axis, which gives the shape (K, 2 axes, S, 2 samples). As
     # in torchvision, a sample more than a pixel outside the map counts as 0.
-    samples, length = 2 * pool.output_size[0], sides.flip(1)[..., None, None]
+    samples = 2 * pool.output_size[0]
+    length = sides.flip(1)[..., None, None]
     places = start + (stop - start).clamp(1) * (torch.arange(0.5, samples).view(-1, 2) / samples)
     share = ((places >= -1) & (places <= length)) / 2
     places = places.relu().minimum(length - 1)
-    below, beyond = places.long(), places.frac()
+    below = places.long()
+    beyond = places.frac()
     xs, ys = torch.cat([below, (below + 1).minimum(length - 1)], 3).unbind(1)
     x_weights, y_weights = torch.cat([share * (1 - beyond), share * beyond], 3).unbind(1)
 

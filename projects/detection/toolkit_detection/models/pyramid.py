@@ -58,7 +58,8 @@ class Pyramid(nn.Module):
         doubling = all(later == 2 * earlier for earlier, later in itertools.pairwise(strides))
         if not (strides and strides[0] in (2, 4, 8, 16, 32) and doubling):
             raise ValueError(f"strides must be powers of two in a row, as [8, 16], not {strides}")
-        self.strides, self.out_channels = strides, channels
+        self.strides = strides
+        self.out_channels = channels
         self.body, self.read_maps = build_backbone(backbone, cfg, strides, in_channels)
         self.expected = model_preprocessing(backbone.NAME)
         self.fpn = FeaturePyramidNetwork(self.read_maps.channels, channels)

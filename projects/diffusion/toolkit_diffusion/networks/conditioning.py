@@ -99,7 +99,8 @@ class PatchNetwork(nn.Module):
 
     def __init__(self, patch_size: int, condition_channels: int) -> None:
         super().__init__()
-        self.patch_size, self.condition_channels = patch_size, condition_channels
+        self.patch_size = patch_size
+        self.condition_channels = condition_channels
 
     def no_weight_decay(self) -> set[str]:
         """Return the names of the input and output projections, which get no weight decay."""
@@ -138,14 +139,16 @@ class Attention(nn.Module):
         self.out = zeroed(nn.Linear(width, width))
 
     def forward(self, x: Tensor, condition: Condition) -> Tensor:
-        source, visible = x, None
+        source = x
+        visible = None
         if self.token_norm:
             if condition.tokens is None:
                 return torch.zeros_like(x)
             source = condition.tokens
             if condition.padding is not None:
                 padding = condition.padding.bool()[:, :, None]
-                source, empty = source.masked_fill(padding, 0), padding.all(dim=1, keepdim=True)
+                source = source.masked_fill(padding, 0)
+                empty = padding.all(dim=1, keepdim=True)
                 # A softmax over no tokens is undefined. Samples without tokens therefore attend to
                 # all positions, and their output is then set to zero.
                 visible = (~padding | empty).mT[:, None]

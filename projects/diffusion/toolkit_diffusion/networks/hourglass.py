@@ -92,7 +92,8 @@ class ResidualMapping(nn.Module):
         self.noise = FourierProjection(1, width)
         self.augmentation = FourierProjection(AUGMENTATION_WIDTH, width)
         self.classes = nn.Embedding(num_classes + 1, width) if num_classes else None
-        self.first_norm, self.last_norm = RMSNorm(width), RMSNorm(width)
+        self.first_norm = RMSNorm(width)
+        self.last_norm = RMSNorm(width)
         self.blocks = nn.ModuleList(
             nn.Sequential(RMSNorm(width), GatedFeedForward(width)) for _ in range(2)
         )

@@ -75,7 +75,8 @@ def resample(x: Tensor, up: bool) -> Tensor:
     # The taps are [1, 3, 3, 1] / 8. They are computed on the device, because copying them from the
     # host would make the host wait for the device.
     taps = (4 - 2 * torch.linspace(-1.5, 1.5, 4, device=x.device).abs()).to(x.dtype) / 8
-    channels, padded = x.shape[1], F.pad(x, [1] * 4, "reflect")
+    channels = x.shape[1]
+    padded = F.pad(x, [1] * 4, "reflect")
     kernel = taps.outer(taps).expand(channels, 1, 4, 4)
     if up:
         return F.conv_transpose2d(padded, 4 * kernel, stride=2, padding=3, groups=channels)
@@ -148,7 +149,8 @@ class DiffusionUNet(PatchNetwork):
         reads = levels_with_tokens(cross_attention, levels, token_width)
 
         def stack(level: int, inputs: int, outputs: int) -> Blocks:
-            inner, blocks = channels[level], Blocks()
+            inner = channels[level]
+            blocks = Blocks()
             for width in [inner] * (depths[level] - 1) + [outputs]:
                 blocks.append(ResidualBlock(inputs, inner, width, mapping_width, dropout))
                 if level in attends:
@@ -161,7 +163,8 @@ class DiffusionUNet(PatchNetwork):
         self.mapping = MappingNetwork(mapping_width, num_classes, augmented)
         area = patch_size**2
         self.stem = nn.Conv2d((in_channels + condition_channels) * area, channels[0], 1)
-        self.down, self.up = nn.ModuleList(), nn.ModuleList()
+        self.down = nn.ModuleList()
+        self.up = nn.ModuleList()
         for level, width in enumerate(channels):
             finer = channels[max(0, level - 1)]
             self.down.append(stack(level, finer, width))

@@ -49,7 +49,9 @@ class WindowAttention(nn.Module):
         self, width: int, head_width: int, window: int, shift: int, dropout: float
     ) -> None:
         super().__init__()
-        self.heads, self.window, self.shift = width // head_width, window, shift
+        self.heads = width // head_width
+        self.window = window
+        self.shift = shift
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.scale = nn.Parameter(torch.full((self.heads,), 10.0))
         self.dropout = nn.Dropout(dropout)
@@ -57,7 +59,9 @@ class WindowAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         batch, height, width, _ = x.shape
-        shift, tall, wide = self.shift, self.window or height, self.window or width
+        shift = self.shift
+        tall = self.window or height
+        wide = self.window or width
         down, across = height // tall, width // wide
 
         def cut(grid: Tensor) -> Tensor:
@@ -81,7 +85,8 @@ class WindowAttention(nn.Module):
         query, key = (
             rotate(F.normalize(part.float(), dim=-1, eps=1e-3), angles) for part in (query, key)
         )
-        query, key = (query * self.scale[:, None]).to(value), key.to(value)
+        query = (query * self.scale[:, None]).to(value)
+        key = key.to(value)
         mixed = F.scaled_dot_product_attention(cut(query), cut(key), cut(value), visible, scale=1.0)
         mixed = mixed.reshape(batch, self.heads, down, across, tall, wide, -1)
         mixed = mixed.permute(0, 2, 4, 3, 5, 1, 6).reshape(x.shape)

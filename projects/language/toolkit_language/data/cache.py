@@ -134,7 +134,9 @@ class Tokens:
 
     def _write(self, sources: list[Source], tokenized: Iterable[Tokenized], unknown: int) -> None:
         counts: collections.Counter[str] = collections.Counter()
-        offsets, entries, firsts = array.array("q", [0]), array.array("q"), {}
+        offsets = array.array("q", [0])
+        entries = array.array("q")
+        firsts = {}
         with file_io.atomic_write(self.path) as file:
             for number, (entry, rows, events) in enumerate(tokenized):
                 for row in rows:

@@ -24,7 +24,8 @@ _CURE = "Set TEXT.CHAT_TEMPLATE to chatml, or to a file with a Jinja template."
 # Some templates print today's date. A run's tokens must not depend on the day, so it is fixed, at
 # the date that Llama's templates use where they have no clock.
 _FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
-_QUESTION, _ANSWER = "What is asked?", "This is answered."
+_QUESTION = "What is asked?"
+_ANSWER = "This is answered."
 
 
 class MarkedText(NamedTuple):
@@ -104,7 +105,8 @@ class ChatTemplate:
 
     def _last_turn(self, messages: list[Message], tools: Any) -> tuple[str, tuple[int, int]]:
         """Return the text, and the span of its last turn, checked against the messages."""
-        asked, text = self.prompt(messages[:-1], tools), self._render(messages, tools)
+        asked = self.prompt(messages[:-1], tools)
+        text = self._render(messages, tools)
         if not text.startswith(asked):
             raise UserError(
                 "The chat template's generation prompt is not how it starts the assistant's turn, "

@@ -57,8 +57,10 @@ class PackedText(NextTokens):
     is_sequence = True
 
     def __init__(self, sources: list[Source], encoding: Encoding, info: Info) -> None:
-        self.encoding, window = encoding, encoding.max_length
-        settings, fate = encoding.cfg.TEXT.COLUMN, "They are left out."
+        self.encoding = encoding
+        window = encoding.max_length
+        settings = encoding.cfg.TEXT.COLUMN
+        fate = "They are left out."
         self.tokens = Tokens(sources, encoding, settings, self._tokenize(sources), fate)
         self.fingerprint, count = self.tokens.fingerprint, self.tokens.counts["tokens"]
         self._starts = range(0, count - (1 if info else window), window)
@@ -81,7 +83,8 @@ class PackedText(NextTokens):
         end: list[int] = []
         pieces = (piece for source in sources for piece in _pieces(self.encoding.cfg, source))
         for entry, (lead, tokens) in in_batches(tokenizer.encode, pieces):
-            is_first, is_empty = not entry.texts[0], not entry.texts[1]
+            is_first = not entry.texts[0]
+            is_empty = not entry.texts[1]
             rows = []
             if not is_empty:
                 before = end + tokenizer.missing_prefix(tokens) if is_first else []

@@ -32,9 +32,12 @@ class Encoding:
     transient_state = ("info",)  # `toolkit check` compares the task's own.
 
     def __init__(self, cfg: CfgNode, info: Info) -> None:
-        self.cfg, self.info, self.tokenizer = cfg, info, restore(info["tokenizer"])
+        self.cfg = cfg
+        self.info = info
+        self.tokenizer = restore(info["tokenizer"])
         length = info["max_length"] if cfg.TEXT.MAX_LENGTH == "auto" else cfg.TEXT.MAX_LENGTH
-        self.max_length, limit = length, _limit(info, info["max_length"])
+        self.max_length = length
+        limit = _limit(info, info["max_length"])
         if length > limit:
             raise UserError(
                 f"TEXT.MAX_LENGTH is {length}, but {cfg.MODEL.NAME} takes at most {limit} tokens. "
@@ -59,7 +62,8 @@ class Encoding:
         Returns:
             For each input, its tokens and their types (2, L), and whether any were cut off.
         """
-        tokenizer, framed = self.tokenizer, []
+        tokenizer = self.tokenizer
+        framed = []
         texts = [each for each in inputs if isinstance(each, str)]
         if not texts:
             pairs = self._pair_backend.encode_batch_fast(inputs)
@@ -80,7 +84,8 @@ def choose(cfg: CfgNode, training: list[Source]) -> Encoding:
     state = open_checkpoint(cfg.MODEL.WEIGHTS, verify=False) if cfg.MODEL.WEIGHTS else {}
     earlier = state["info"] if is_toolkit_checkpoint(state) else {}
     tokenizer = _named_tokenizer(cfg, training, earlier)
-    words, template = cfg.TEXT.ADDED_TOKENS, cfg.TEXT.CHAT_TEMPLATE
+    words = cfg.TEXT.ADDED_TOKENS
+    template = cfg.TEXT.CHAT_TEMPLATE
     if template.lower() == "chatml":
         tokenizer = extended(tokenizer, words, CHATML_TOKENS, CHATML)
     elif template or words:
@@ -91,7 +96,8 @@ def choose(cfg: CfgNode, training: list[Source]) -> Encoding:
             "transformers, and set MODEL.NAME to hf/ and that folder."
         )
     info = {"tokenizer": tokenizer.state, "vocab_size": tokenizer.size, "pad_token": tokenizer.pad}
-    location, length = repository.location(cfg.MODEL.NAME), cfg.TEXT.MAX_LENGTH
+    location = repository.location(cfg.MODEL.NAME)
+    length = cfg.TEXT.MAX_LENGTH
     if location:
         info.update(model_location=location, model_config=repository.load_config(location))
     if length == "auto":

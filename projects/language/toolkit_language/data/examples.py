@@ -32,13 +32,16 @@ class Examples(NextTokens):
     responses = 1
 
     def __init__(self, sources: list[Source], encoding: Encoding, info: Info) -> None:
-        keys, count = encoding.cfg.TEXT, self.responses
-        self.encoding, self.is_chat = encoding, keys.CHAT or info.get("chat", False)
+        keys = encoding.cfg.TEXT
+        count = self.responses
+        self.encoding = encoding
+        self.is_chat = keys.CHAT or info.get("chat", False)
         columns = keys.PROMPT_COLUMN, keys.RESPONSE_COLUMN
         settings = columns, count, self.is_chat, keys.CHAT, encoding.max_length
         fate = "Their prompts teach the model to give no response."
         tokens = self.tokens = Tokens(sources, encoding, settings, self._tokenize(sources), fate)
-        self.fingerprint, self.is_chat = tokens.fingerprint, "chat" in tokens.counts
+        self.fingerprint = tokens.fingerprint
+        self.is_chat = "chat" in tokens.counts
         self.lengths = tokens.lengths.reshape(-1, count).max(1) - 1
         if tokens.counts["texts"] < len(self):
             self.groups = tokens.entries  # One conversation's samples stay on one side of a split.
@@ -51,7 +54,8 @@ class Examples(NextTokens):
         return {"input_ids": tokens[:-1], "labels": np.where(scored, tokens, IGNORE)[1:]}
 
     def _tokenize(self, sources: list[Source]) -> Iterator[Tokenized]:
-        room, kept = self.encoding.max_length + 1, len(self.encoding.tokenizer.prefix)
+        room = self.encoding.max_length + 1
+        kept = len(self.encoding.tokenizer.prefix)
         for entry, rows in in_batches(self._rows, self._entries(sources)):
             shortened = []
             for first in range(0, len(rows), self.responses):
@@ -82,7 +86,8 @@ class Examples(NextTokens):
                             "text. Set TEXT.CHAT true."
                         )
                     self.is_chat = True
-                is_first, template = False, self.encoding.template if self.is_chat else None
+                is_first = False
+                template = self.encoding.template if self.is_chat else None
                 try:
                     yield Entry(source, line, self._mark(exchange, template))
                 except UserError as error:
@@ -94,7 +99,8 @@ class Examples(NextTokens):
         if not template:
             texts = [f"{prompt}{response}" for response in responses]
             return [MarkedText(text, [(len(prompt), len(text))]) for text in texts]
-        asked, marked = as_messages(prompt, "user"), []
+        asked = as_messages(prompt, "user")
+        marked = []
         for response in responses:
             messages = asked + as_messages(response, "assistant")
             marked += template.mark(messages, len(asked), tools)
@@ -102,7 +108,8 @@ class Examples(NextTokens):
 
     def _rows(self, marked: list[MarkedText]) -> list[np.ndarray]:
         """Return each text's tokens, and whether each is scored, (2, L)."""
-        tokenizer, rows = self.encoding.tokenizer, []
+        tokenizer = self.encoding.tokenizer
+        rows = []
         located = tokenizer.locate([each.text for each in marked])
         for (tokens, offsets), (_, spans) in zip(located, marked, strict=True):
             # A token is scored if it overlaps a span, as " blue" does in "Answer: " + "blue".
@@ -169,7 +176,8 @@ def _holds_documents(cfg: CfgNode, source: Source) -> bool:
     if has_responses or cfg.TEXT.COLUMN:
         return not has_responses
     first = read_table([record for _, record in itertools.islice(source.table.rows(), 1)])
-    prompt, response = first.find(*PROMPTS), first.find(*RESPONSES)
+    prompt = first.find(*PROMPTS)
+    response = first.find(*RESPONSES)
     if first.find(*CONVERSATIONS) or (prompt and response):
         return False
     # A record with a `text` column and only a `source` or a `target` is a document with metadata.

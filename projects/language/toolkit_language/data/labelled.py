@@ -29,12 +29,17 @@ class LabelledTexts(Dataset[Sample]):
     """
 
     def __init__(self, sources: list[Source], encoding: Encoding, info: Info) -> None:
-        self.encoding, cfg, known = encoding, encoding.cfg, info.get("classes", [])
-        columns, labels, names = [], [], set()
+        self.encoding = encoding
+        cfg = encoding.cfg
+        known = info.get("classes", [])
+        columns = []
+        labels = []
+        names = set()
         for source in sources:
             table = source.table_of("labels")
             columns.append(text_columns(cfg, table, cfg.TEXT.COLUMN))
-            key, label = "TEXT.LABEL_COLUMN", cfg.TEXT.LABEL_COLUMN
+            key = "TEXT.LABEL_COLUMN"
+            label = cfg.TEXT.LABEL_COLUMN
             found = read_targets(table, "class", key, label=label, ignore=columns[-1], names=known)
             labels += [found.names[number] for number in found.labels]
             names.update(found.names)

@@ -18,7 +18,8 @@ Turns = str | list[Message]
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_PROMPT_KEY, _RESPONSE_KEY = "TEXT.PROMPT_COLUMN", "TEXT.RESPONSE_COLUMN"
+_PROMPT_KEY = "TEXT.PROMPT_COLUMN"
+_RESPONSE_KEY = "TEXT.RESPONSE_COLUMN"
 
 
 class Exchange(NamedTuple):
@@ -47,7 +48,8 @@ def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int
     is_named = cfg.TEXT.PROMPT_COLUMN or cfg.TEXT.RESPONSE_COLUMN
     whole = None if is_named or count == 2 else table.find(*CONVERSATIONS)
     columns = [[], [whole]] if whole else _columns(cfg, table, count)
-    system, tools = table.find("system", "system_prompt"), table.find("tools")
+    system = table.find("system", "system_prompt")
+    tools = table.find("tools")
     for number, record in table.rows():
         place = table.place(number)
         parts: list[Any] = []
@@ -64,7 +66,8 @@ def read_exchanges(cfg: CfgNode, table: Table, count: int) -> Iterator[tuple[int
         if is_repeated or not (columns[0] or whole):
             are_equal = map(operator.eq, responses[0][:-1], responses[1][:-1])
             shared = sum(itertools.takewhile(bool, are_equal))
-            prompt, responses = responses[0][:shared], [each[shared:] for each in responses]
+            prompt = responses[0][:shared]
+            responses = [each[shared:] for each in responses]
         if system and record.get(system) and not is_repeated:
             text = table.text(number, record, system)
             if isinstance(prompt, str) and not cfg.TEXT.CHAT:

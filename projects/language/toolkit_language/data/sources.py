@@ -71,7 +71,8 @@ def sources_of(given: Any, name: str) -> list[Source]:
     if isinstance(given, Source):
         return [given]
     if not isinstance(given, str | os.PathLike):
-        table, hasher = read_table(given, name=name), hashlib.sha256()
+        table = read_table(given, name=name)
+        hasher = hashlib.sha256()
         for _, record in table.rows():
             hasher.update(ascii(record).encode())
         return [Source(name, hasher.hexdigest(), table)]

@@ -49,12 +49,16 @@ class Tokenizer:
         probe = self._backend.encode("a")
         own = np.flatnonzero(np.logical_not(probe.special_tokens_mask))
         if len(own):
-            self.prefix, self.suffix = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+            self.prefix = probe.ids[: own[0]]
+            self.suffix = probe.ids[own[-1] + 1 :]
 
     def _describe(self, state: State, special: dict[str, str], vocabulary: dict[str, int]) -> None:
-        self.state, self.special, self.digest = state, special, digest(sorted(state.items()))
+        self.state = state
+        self.special = special
+        self.digest = digest(sorted(state.items()))
         self.size = max(vocabulary.values(), default=0) + 1
-        self.prefix, self.suffix = [], []
+        self.prefix = []
+        self.suffix = []
         ids = {name: vocabulary[text] for name, text in special.items() if text in vocabulary}
         self.start = ids.get("bos_token", ids.get("eos_token", 0))
         self.end = ids.get("eos_token", ids.get("sep_token"))
@@ -212,7 +216,9 @@ def extended(
         markers: Special tokens to add, which `decode` leaves out.
         template: The chat template, or "" to keep the tokenizer's own.
     """
-    backend, state, token = tokenizer.backend(), tokenizer.state, _library().AddedToken
+    backend = tokenizer.backend()
+    state = tokenizer.state
+    token = _library().AddedToken
     present = {each.content for each in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([text for text in markers if text not in present])
     backend.add_tokens([token(text, normalized=False) for text in words if text not in present])

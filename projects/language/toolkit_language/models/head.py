@@ -67,7 +67,8 @@ def is_plain(model: nn.Module, forward: Forward) -> bool:
 
 def mean_loss(model: nn.Module, forward: Forward, scored: Tensor, labels: Tensor) -> Tensor:
     """Return the mean cross-entropy of `labels` (T,), for a head that `is_plain`."""
-    head, features = of(model), []
+    head = of(model)
+    features = []
 
     def intercept(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         features.append(inputs[0].flatten(0, 1)[scored])

@@ -35,7 +35,8 @@ def add_adapters(model: Any, settings: CfgNode, info: Info, new: Collection[str]
             f"The adapters were trained on other weights than {info['model_location']} has now. "
             "Restore the model that the run started from."
         )
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    inputs = model.get_input_embeddings()
+    outputs = model.get_output_embeddings()
     # GPT-2's linear layers are of a class called Conv1D. An output layer may share the embeddings.
     frozen = body - trained
     linear = [

@@ -61,8 +61,11 @@ def transformers_model(
     has_adapters = cfg.LORA.RANK > 0
     if has_adapters and not pretrained:
         raise ValueError("LORA.RANK needs pretrained weights to adapt")
-    kind, location, is_classifier = auto_class(info), info["model_location"], "classes" in info
-    config, precision = _config(info, dropout, options or {}), getattr(torch, dtype)
+    kind = auto_class(info)
+    location = info["model_location"]
+    is_classifier = "classes" in info
+    config = _config(info, dropout, options or {})
+    precision = getattr(torch, dtype)
     is_wanted = pretrained and pretrained_weights_wanted()
     # from_pretrained would load the whole model on every rank, whereas load_weights reads only each
     # rank's shard.

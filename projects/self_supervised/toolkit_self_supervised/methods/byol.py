@@ -15,7 +15,8 @@ from toolkit_self_supervised.task import SelfSupervisedTask
 @full_precision
 def squared_distance(predictions: Tensor, targets: Tensor) -> Tensor:
     """The mean squared distance of normalised `predictions` (V, N, D) and `targets` (W, N, D)."""
-    predictions, targets = F.normalize(predictions, dim=2), F.normalize(targets, dim=2)
+    predictions = F.normalize(predictions, dim=2)
+    targets = F.normalize(targets, dim=2)
     return mean_over_pairs(2 - 2 * torch.einsum("vnd,wnd->vwn", predictions, targets))
 
 

@@ -70,7 +70,8 @@ class Dino(SelfSupervisedTask):
         dim: int = 128,
     ) -> None:
         super().__init__(cfg, info)
-        self.temperature, self.teacher_temperature = temperature, teacher_temperature
+        self.temperature = temperature
+        self.teacher_temperature = teacher_temperature
         self.projector = Mlp(self.width, hidden, hidden, dim)
         self.prototypes = Prototypes(dim, prototypes, bias=False)
         self.teacher = MomentumCopy(

@@ -52,8 +52,11 @@ class ResidentImages(Dataset):
                 "images must be (N, C, H, W) uint8 or float32, with targets (N,), (N, K) or "
                 f"(N, H, W); got {tuple(images.shape)} {images.dtype} with {tuple(targets.shape)}"
             )
-        self.images, self.targets, self.classes = images, targets, list(classes)
-        self.mean, self.std = mean, std
+        self.images = images
+        self.targets = targets
+        self.classes = list(classes)
+        self.mean = mean
+        self.std = std
 
     @property
     def labels(self) -> np.ndarray | None:
@@ -111,7 +114,8 @@ class ImageFiles(Dataset):
             labels = np.full(len(self.paths), UNLABELLED)
         if len(labels) != len(self.paths):
             raise ValueError(f"there are {len(self.paths)} paths but {len(labels)} labels")
-        self.labels, self.classes = np.asarray(labels, dtype=np.int64), list(classes)
+        self.labels = np.asarray(labels, dtype=np.int64)
+        self.classes = list(classes)
         self.weights = None if weights is None else np.asarray(weights, dtype=np.float64)
         self.preprocessing: Settings = {}
 

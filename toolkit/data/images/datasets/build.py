@@ -53,7 +53,8 @@ def build_dataset(
             dataset has an unreadable image.
     """
     entry = spec if isinstance(spec, Mapping) else {"NAME": os.fspath(spec)}
-    name, skip = entry["NAME"], cfg.DATASETS.SKIP_UNREADABLE
+    name = entry["NAME"]
+    skip = cfg.DATASETS.SKIP_UNREADABLE
     is_path = os.sep in name or is_manifest(name) or os.path.exists(name)
     if name in DATASET_REGISTRY or not is_path:
         dataset = build_component(

@@ -112,9 +112,11 @@ def huggingface(
             uncertain=uncertain,
         )
         if vectors is None:
-            dataset.labels, dataset.classes = numbers, names
+            dataset.labels = numbers
+            dataset.classes = names
         else:
-            dataset.targets, dataset.target_names = vectors[numbers], names
+            dataset.targets = vectors[numbers]
+            dataset.target_names = names
     if group:
         dataset.groups = np.array(_texts(table, group, "ARGS.group"))
     if caption:
@@ -164,7 +166,8 @@ class HuggingFaceImages(Dataset):
     caption: Callable[[int], str]
 
     def __init__(self, rows: Any, name: str) -> None:
-        self.rows, self._name = rows, name
+        self.rows = rows
+        self._name = name
         self.classes: list[str] = []
         self.target_names: list[str] = []
 
@@ -173,7 +176,8 @@ class HuggingFaceImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[ImageFile, np.ndarray | int]:
         index = range(len(self))[index]
-        cells, where = list(self.rows[index].values()), f"{self._name}, row {index}"
+        cells = list(self.rows[index].values())
+        where = f"{self._name}, row {index}"
         image = ImageFile(where, _read(cells[0], where))
         if self.labels is not None:
             return image, int(self.labels[index])
@@ -226,7 +230,8 @@ def load_split(
     Raises:
         ValueError: if the dataset cannot be loaded, or the split is not clear.
     """
-    datasets, is_local = require("datasets", extra="datasets"), os.path.isdir(path)
+    datasets = require("datasets", extra="datasets")
+    is_local = os.path.isdir(path)
     if not is_local and (
         os.path.exists(path) or path.startswith((".", "/")) or path.count("/") > 1
     ):

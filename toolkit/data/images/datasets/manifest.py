@@ -75,14 +75,16 @@ def read_manifest(
     A validation or test file most likely has the training file's layout, so that file's options
     supply what `entry` leaves unset.
     """
-    split, training = key.partition(".")[2], Manifest()
+    split = key.partition(".")[2]
+    training = Manifest()
     listed = reads.peek(cfg.DATASETS, split) if split in cfg.DATASETS else ()
     if entry in listed:
         key += f".{listed.index(entry)}"
     files = [each for each in reads.peek(cfg.DATASETS, "TRAIN") if is_manifest(each.NAME)]
     if files and split != "TRAIN":
         training = build_component(_OPTIONS, files[0], "DATASETS.TRAIN.0")
-    options, allow_missing = build_component(_OPTIONS, entry, key), cfg.DATASETS.SKIP_UNREADABLE
+    options = build_component(_OPTIONS, entry, key)
+    allow_missing = cfg.DATASETS.SKIP_UNREADABLE
     expected = [*_PATH_NAMES, *_ID_NAMES, *LABEL_NAMES, "name", *options.label]
     table = read_table(file, expected, file_suffixes=FILE_EXTENSIONS)
     path = _path_column(table, options.path or table.find(training.path), key)
@@ -105,7 +107,8 @@ def read_manifest(
         uncertain=training.uncertain if options.uncertain is None else options.uncertain,
         samples=hashes.tolist() if kind == "sets" else (),
     )
-    weight, group = table.find("weight"), group or table.find(*GROUP_NAMES)
+    weight = table.find("weight")
+    group = group or table.find(*GROUP_NAMES)
     weights = groups = None
     if weight and weight not in targets.columns:
         weights = np.array([_weight(*cell) for cell in _cells(table, weight)])
@@ -139,7 +142,8 @@ def _path_column(table: Table, asked: str | None, key: str) -> str:
 def _cells(table: Table, column: str) -> Iterator[tuple[str, str]]:
     """Yield the place and the text of each cell of a column that must be filled in."""
     for number, record in table.rows([column]):
-        where, text = table.place(number), table.text(number, record, column)
+        where = table.place(number)
+        text = table.text(number, record, column)
         if not text:
             raise UserError(f"{where}: the {column} is missing. Fill it in, or delete the row.")
         if "\n" in text:
@@ -176,11 +180,13 @@ def _locate(
     """
     if images and not images.is_dir():
         raise UserError(f"{key}.ARGS.images: there is no folder {images}.")
-    beside, stem = Path(table.name).parent, Path(table.name).stem
+    beside = Path(table.name).parent
+    stem = Path(table.name).stem
     bare = stem.lower().replace("labels", "").strip("_- ")
     names = stem, bare, f"{bare}_images", f"images/{bare}", "images", also or ""
     usual = {os.path.abspath(beside / name) for name in names}
-    folder, is_settled = str(images or beside), bool(images)
+    folder = str(images or beside)
+    is_settled = bool(images)
     extensions_in = functools.lru_cache(1024)(_extensions_in)
 
     def matches(folder: str, written: str) -> list[str]:

@@ -201,16 +201,19 @@ class _Cifar(NamedTuple):
                 classes = file_io.read_text(names).split()
             else:
                 classes = list(map(os.fsdecode, _unpickle(names)[f"{self.prefix}label_names"]))
-        images, labels = [], []
+        images = []
+        labels = []
         for path in batches:
             with _reading(path):
                 if path.suffix == ".bin":  # A record has one or two labels, and then the pixels.
                     start = 2 if self.prefix else 1
                     records = np.fromfile(path, np.uint8).reshape(-1, start + 3 * 32 * 32)
-                    pixels, targets = records[:, start:], records[:, start - 1].tolist()
+                    pixels = records[:, start:]
+                    targets = records[:, start - 1].tolist()
                 else:
                     batch = _unpickle(path)
-                    pixels, targets = batch["data"].to_uint8(), batch[f"{self.prefix}labels"]
+                    pixels = batch["data"].to_uint8()
+                    targets = batch[f"{self.prefix}labels"]
                 if not set(targets) <= set(range(len(classes))):
                     raise ValueError("its labels do not match the classes")
                 images.append(pixels.reshape(len(targets), 3, 32, 32))
@@ -269,7 +272,8 @@ class _IdxDataset(NamedTuple):
     std: float
 
     def load(self, cfg: CfgNode, train: bool) -> ResidentImages:
-        root, dashed = datasets_root(cfg), self.name.replace("_", "-")
+        root = datasets_root(cfg)
+        dashed = self.name.replace("_", "-")
         home = root / self.title / "raw"
         # The three datasets use the same file names, so only the folder's name tells them apart.
         names = self.title, dashed, self.name

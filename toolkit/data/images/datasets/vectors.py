@@ -25,14 +25,16 @@ class FilesWithVectors(ImageFiles):
 
     def __init__(self, files: ImageFiles, table: np.ndarray) -> None:
         super().__init__(files.paths, files.labels, (), files.weights, files.groups)
-        self.table, self.target_names = table, files.classes
+        self.table = table
+        self.target_names = files.classes
 
     def target(self, index: int) -> np.ndarray:
         return self.table[self.labels[index]].astype(np.float32)
 
     def with_columns(self, names: Sequence[str], key: str) -> Self:
         """Return a dataset with its targets in the order of `names`. `key` names it."""
-        own, is_sets = self.target_names, self.table.dtype == bool
+        own = self.target_names
+        is_sets = self.table.dtype == bool
         if own == list(names) or (not is_sets and len(own) == len(names) == 1):
             return self
         if not is_sets and set(own) != set(names):
@@ -57,7 +59,8 @@ def with_one_table(parts: Sequence[FilesWithVectors]) -> list[FilesWithVectors]:
     if parts[0].table.dtype == bool:
         names = list(dict.fromkeys(name for part in parts for name in part.target_names))
     matched = [copy.copy(part.with_columns(names, "DATASETS.TRAIN")) for part in parts]
-    table, start = np.concatenate([part.table for part in matched]), 0
+    table = np.concatenate([part.table for part in matched])
+    start = 0
     for part in matched:
         part.labels = part.labels + start
         start += len(part.table)

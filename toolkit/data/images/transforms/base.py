@@ -161,7 +161,8 @@ def build_augmentations(cfg: CfgNode, spec: ImageSpec, num_classes: int = 0) -> 
         offered["num_classes"] = num_classes
     transforms = []
     for index, entry in enumerate(cfg.INPUT.AUGMENTATIONS):
-        name, key = entry.NAME, f"INPUT.AUGMENTATIONS.{index}"
+        name = entry.NAME
+        key = f"INPUT.AUGMENTATIONS.{index}"
         if name not in TRANSFORM_REGISTRY and not plugin_that_offers(TRANSFORM_REGISTRY, name):
             # The registry's own suggestions leave out torchvision's names.
             hint = did_you_mean(name, [*TRANSFORM_REGISTRY.names(), *_torchvision_transforms()])

@@ -48,7 +48,9 @@ class RandomCrop(BatchTransform):
 
     def _shift(self, images: Tensor, draws: Tensor, fill: float) -> Tensor:
         n, c, h, w = images.shape
-        padded, pad, device = to_nhwc(images), self.padding, images.device
+        padded = to_nhwc(images)
+        pad = self.padding
+        device = images.device
         if self.padding_mode == "constant":
             padded = F.pad(padded, (0, 0, pad, pad, pad, pad), value=fill)
         else:
@@ -57,7 +59,8 @@ class RandomCrop(BatchTransform):
                 padded = padded.index_select(axis, to_device(sources, device))
         # Each row of a window is contiguous in memory. Selecting whole rows costs one memcpy per
         # row, which is several times faster than indexing single pixels.
-        per_image, per_row = padded[0].numel(), (w + 2 * pad) * c
+        per_image = padded[0].numel()
+        per_row = (w + 2 * pad) * c
         top, left = integers(draws, 2 * pad + 1).unbind(1)
         corners = to_device(torch.arange(n) * per_image + top * per_row + left * c, device)
         starts = corners[:, None] + torch.arange(h, device=device) * per_row
@@ -85,7 +88,8 @@ class HorizontalFlip(BatchTransform):
             for index in chosen.tolist():
                 images[index : index + 1] = images[index : index + 1].flip(3)
         else:  # Whole images are selected fastest in the order N, H, W, C.
-            chosen, pixels = to_device(chosen, images.device), to_nhwc(images)
+            chosen = to_device(chosen, images.device)
+            pixels = to_nhwc(images)
             pixels[chosen] = to_nhwc(to_nchw(pixels.index_select(0, chosen)).flip(3))
         return images
 
@@ -146,7 +150,8 @@ class RandomResizedCrop(BatchTransform):
             The top, left, height and width of the box, in pixels.
         """
         height, width = source
-        (least, most), (narrow, wide) = self.scale, self.ratio
+        least, most = self.scale
+        narrow, wide = self.ratio
         for area_draw, ratio_draw in zip(draws[2::2], draws[3::2], strict=True):
             area = height * width * (least + (most - least) * area_draw)
             ratio = narrow * (wide / narrow) ** ratio_draw

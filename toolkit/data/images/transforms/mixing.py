@@ -36,7 +36,8 @@ class Mixup(BatchMix):
     def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         if rng.random() >= self.p:
             return images, targets
-        share, partners = rng.beta(self.alpha, self.alpha), _partners(images, rng)
+        share = rng.beta(self.alpha, self.alpha)
+        partners = _partners(images, rng)
         return images.lerp(images[partners], share), targets.lerp(targets[partners], share)
 
 
@@ -57,7 +58,8 @@ class CutMix(BatchMix):
     def __call__(self, images: Tensor, targets: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         if rng.random() >= self.p:
             return images, targets
-        side, partners = math.sqrt(rng.beta(self.alpha, self.alpha)), _partners(images, rng)
+        side = math.sqrt(rng.beta(self.alpha, self.alpha))
+        partners = _partners(images, rng)
         rows, columns = (_clipped_span(extent, side, rng) for extent in size_of(images))
         box = images[:, :, rows, columns]
         box.copy_(box[partners])
@@ -67,7 +69,8 @@ class CutMix(BatchMix):
 
 
 def _clipped_span(extent: int, fraction: float, rng: Generator) -> slice:
-    centre, half = rng.uniform(0, extent), extent * fraction / 2
+    centre = rng.uniform(0, extent)
+    half = extent * fraction / 2
     return slice(round(max(centre - half, 0)), round(min(centre + half, extent)))
 
 
@@ -90,10 +93,12 @@ class Ricap(BatchMix):
             return images, targets
         height, width = size_of(images)
         y, x = (round(side * rng.beta(self.beta, self.beta)) for side in (height, width))
-        patched, mixed = torch.empty_like(images), torch.zeros_like(targets)
+        patched = torch.empty_like(images)
+        mixed = torch.zeros_like(targets)
         for rows in slice(0, y), slice(y, height):
             for columns in slice(0, x), slice(x, width):
-                tile, sources = patched[:, :, rows, columns], _partners(images, rng)
+                tile = patched[:, :, rows, columns]
+                sources = _partners(images, rng)
                 h, w = size_of(tile)
                 top, left = rng.integers(height - h + 1), rng.integers(width - w + 1)
                 tile.copy_(images[:, :, top : top + h, left : left + w][sources])

@@ -44,7 +44,8 @@ def apply(
     transform: Transform, images: Tensor, targets: Tensor, fill: int
 ) -> tuple[Tensor, Tensor]:
     """Transform a batch of one image. A mask moves with it, and is padded with `fill`."""
-    image, moves_mask = images[0], targets.ndim == 3 and getattr(transform, "geometric", True)
+    image = images[0]
+    moves_mask = targets.ndim == 3 and getattr(transform, "geometric", True)
     try:
         if moves_mask:
             from torchvision import tv_tensors

@@ -31,7 +31,8 @@ class _Photometric(BatchTransform):
         chosen = (draws[:, 0] < self.p).nonzero()[:, 0]
         if not len(chosen):
             return images
-        rows, pixels = to_device(chosen, images.device), to_nhwc(images).contiguous()
+        rows = to_device(chosen, images.device)
+        pixels = to_nhwc(images).contiguous()
         # Each band is made contiguous, because arithmetic on interleaved bands does not vectorise.
         planes = to_nchw(pixels.index_select(0, rows)).contiguous().float()
         draws = draws[chosen, 1:]
@@ -90,7 +91,8 @@ class ColorJitter(_Photometric):
             changes += [_saturate, _turn_hue]
         for kinds in draws[:, 4:].argsort(1).unbind(1):
             for kind, change in enumerate(changes):
-                bounds, chosen = self.bounds[kind], (kinds == kind).nonzero()[:, 0]
+                bounds = self.bounds[kind]
+                chosen = (kinds == kind).nonzero()[:, 0]
                 if bounds[0] < bounds[1] and len(chosen):
                     amounts = between(draws[chosen, kind, None, None, None], bounds).float()
                     rows, amounts = to_device((chosen, amounts), images.device)

@@ -90,7 +90,8 @@ class Pipeline:
                     f"INPUT.AUGMENTATIONS: list {early} before {late}. {early} works on each image "
                     f"as it is read, and {late} on the normalised batch."
                 )
-            self._load, self._raw = [*self._load, *self._raw, step], []
+            self._load = [*self._load, *self._raw, step]
+            self._raw = []
             self.needs_single_images |= is_single
             self._resizes |= not is_single or per_image.sets_size(transform)
         elif self._mix or isinstance(transform, BatchMix):
@@ -135,19 +136,22 @@ class Pipeline:
                 image, target = self._run([(step, columns)], image.clone(), target.clone(), draws)
             elif draws[0, columns.start].item() < step.p:
                 # For one image, a flip needs neither the batch code nor a copy beforehand.
-                image, target = image.flip(3), target.flip(2) if target.ndim == 3 else target
+                image = image.flip(3)
+                target = target.flip(2) if target.ndim == 3 else target
         return ops.to_channels(image, self.spec.in_channels), target
 
     def _crop(
         self, crop: RandomResizedCrop, image: Tensor | ImageFile, target: Tensor, draws: Tensor
     ) -> Batch:
         """Cut out the box of one image, and resize it. A JPEG is decoded no larger than needed."""
-        source, size = ops.size_of(image), crop.image_size
+        source = ops.size_of(image)
+        size = crop.image_size
         top, left, h, w = crop.box(source, draws.tolist())
         shrink = min(h / size[0], w / size[1])
         if target.ndim == 3:
             # A box that is rounded to the pixels of a smaller image would not match the mask's.
-            target, shrink = ops.resize(target[:, top : top + h, left : left + w], size), 1
+            target = ops.resize(target[:, top : top + h, left : left + w], size)
+            shrink = 1
         if isinstance(image, ImageFile):
             image = image.to_tensor(shrink)[None]
             top, h = _scale_span(top, h, image.shape[2] / source[0])
